@@ -1,0 +1,43 @@
+//! The handshake that makes a restored guest its own machine.
+//!
+//! It runs over a virtio-serial port, one JSON object a line. The host asks and the agent answers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+
+/// The name of the virtio-serial port.
+pub const PORT_NAME: &str = "forkyard";
+
+/// The longest line that the host accepts from a guest.
+pub const MAX_REPLY_BYTES: usize = 4096;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Request {
+    pub version: u32,
+    /// Echoed in the reply, so that a reply still buffered in a snapshot is not taken for this one's.
+    pub nonce: u64,
+    /// The host's wall clock, which the agent adopts before it does anything else.
+    pub unix_nanos: u64,
+    /// Absent when the request only corrects the clock.
+    pub identity: Option<Identity>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Identity {
+    pub sandbox_id: String,
+    pub template: String,
+    /// Credited to the kernel's pool, which is then reseeded.
+    pub entropy: [u8; 32],
+    /// Replaces the variables that every later command starts with.
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reply {
+    pub version: u32,
+    pub nonce: u64,
+    pub error: Option<String>,
+}

@@ -1,0 +1,7 @@
+//! What the host and the guest agent say to each other.
+//!
+//! Old agents live on inside snapshots, so everything here only grows: no field changes its
+//! meaning, and a new field has a default.
+
+pub mod handshake;
+pub mod link;

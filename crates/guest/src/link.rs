@@ -1,0 +1,16 @@
+//! The point-to-point link between a guest and its network slot.
+//!
+//! Every guest has the same addresses, so a restored guest's network works with no
+//! reconfiguration, and both sides pin each other's MAC so that nothing waits for ARP.
+
+use std::net::Ipv4Addr;
+
+pub const HOST_IP: Ipv4Addr = Ipv4Addr::new(10, 255, 255, 1);
+pub const GUEST_IP: Ipv4Addr = Ipv4Addr::new(10, 255, 255, 2);
+pub const PREFIX_LEN: u8 = 30;
+
+pub const HOST_MAC: [u8; 6] = [0x02, 0x46, 0x59, 0x00, 0x00, 0x01];
+pub const GUEST_MAC: [u8; 6] = [0x02, 0x46, 0x59, 0x00, 0x00, 0x02];
+
+/// Where the agent serves commands and files. The E2B SDKs fix the number.
+pub const AGENT_PORT: u16 = 49983;
