@@ -1,0 +1,131 @@
+//! Connect's stream framing: a flag byte, a 4-byte big-endian length, and that much JSON.
+
+use bytes::{Buf, Bytes, BytesMut};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::RpcError;
+
+/// The largest message, framed or unary, that either side sends or accepts.
+pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
+
+const HEADER_BYTES: usize = 5;
+const MESSAGE: u8 = 0;
+const END: u8 = 2;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Frame<T> {
+    Message(T),
+    End(EndOfStream),
+}
+
+/// The last frame of an answer. An answer without one was cut short.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EndOfStream {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<RpcError>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FrameError {
+    #[error("a message of {0} bytes is over the limit of {MAX_MESSAGE_BYTES}")]
+    TooLarge(usize),
+    #[error("a frame has the flags {0:#04x}; only uncompressed frames are supported")]
+    Flags(u8),
+    #[error("a frame does not hold the expected JSON: {0}")]
+    Json(serde_json::Error),
+}
+
+pub fn frame(message: &impl Serialize) -> Result<Bytes, FrameError> {
+    encode(MESSAGE, message)
+}
+
+pub fn end_frame(error: Option<RpcError>) -> Result<Bytes, FrameError> {
+    encode(END, &EndOfStream { error })
+}
+
+fn encode(flags: u8, message: &impl Serialize) -> Result<Bytes, FrameError> {
+    let mut frame = vec![flags, 0, 0, 0, 0];
+    serde_json::to_writer(&mut frame, message).map_err(FrameError::Json)?;
+    let length = frame.len() - HEADER_BYTES;
+    if length > MAX_MESSAGE_BYTES {
+        return Err(FrameError::TooLarge(length));
+    }
+    frame[1..HEADER_BYTES].copy_from_slice(&(length as u32).to_be_bytes());
+    Ok(frame.into())
+}
+
+/// Reassembles frames from a body's chunks. Drained after each push, it holds at most one chunk
+/// more than [`MAX_MESSAGE_BYTES`].
+#[derive(Debug, Default)]
+pub struct FrameDecoder {
+    buffer: BytesMut,
+}
+
+impl FrameDecoder {
+    pub fn push(&mut self, chunk: &[u8]) {
+        self.buffer.extend_from_slice(chunk);
+    }
+
+    /// The next whole frame, or `None` until more is pushed.
+    pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<Frame<T>>, FrameError> {
+        let Some(&[flags, length @ ..]) = self.buffer.first_chunk::<HEADER_BYTES>() else {
+            return Ok(None);
+        };
+        let length = u32::from_be_bytes(length) as usize;
+        if flags != MESSAGE && flags != END {
+            return Err(FrameError::Flags(flags));
+        }
+        if length > MAX_MESSAGE_BYTES {
+            return Err(FrameError::TooLarge(length));
+        }
+        if self.buffer.len() < HEADER_BYTES + length {
+            return Ok(None);
+        }
+        self.buffer.advance(HEADER_BYTES);
+        let json = self.buffer.split_to(length);
+        let frame = match flags {
+            END => serde_json::from_slice(&json).map(Frame::End),
+            _ => serde_json::from_slice(&json).map(Frame::Message),
+        };
+        frame.map(Some).map_err(FrameError::Json)
+    }
+
+    /// False if the body has stopped in the middle of a frame.
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::envd::Code;
+
+    #[test]
+    fn frames_are_reassembled_from_single_bytes() {
+        let error = Some(RpcError::new(Code::NotFound, "gone"));
+        let wire = [frame(&7).unwrap(), end_frame(error.clone()).unwrap()].concat();
+        assert_eq!(&wire[..7], b"\0\0\0\0\x017\x02");
+
+        let mut decoder = FrameDecoder::default();
+        let mut frames = Vec::new();
+        for byte in wire {
+            decoder.push(&[byte]);
+            frames.extend(decoder.pop::<u8>().unwrap());
+        }
+        assert_eq!(frames, [Frame::Message(7), Frame::End(EndOfStream { error })]);
+        assert!(decoder.is_empty());
+    }
+
+    #[test]
+    fn a_bad_frame_is_refused_from_its_header() {
+        let refusal = |header: &[u8]| {
+            let mut decoder = FrameDecoder::default();
+            decoder.push(header);
+            decoder.pop::<u8>().unwrap_err()
+        };
+        assert!(matches!(refusal(b"\0\xff\0\0\0"), FrameError::TooLarge(_)));
+        assert!(matches!(refusal(b"\x01\0\0\0\x01"), FrameError::Flags(1)));
+    }
+}
