@@ -1,1 +1,14 @@
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    // Booting remounts the root and rewrites the network, which must never happen to a host.
+    if !rustix::process::getpid().is_init() {
+        eprintln!("forkyard-agent: this is a guest's init, and runs only as process 1");
+        return ExitCode::FAILURE;
+    }
+    let Err(failure) = forkyard_agent::run();
+    eprintln!("forkyard-agent: {failure}");
+    // The kernel panics when init exits, and would not print what the console still holds.
+    let _ = rustix::termios::tcdrain(std::io::stderr());
+    ExitCode::FAILURE
+}

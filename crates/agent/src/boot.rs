@@ -1,0 +1,12 @@
+//! From the initramfs to a machine that can run commands. All of it happens once, before the
+//! template's first snapshot.
+
+mod devices;
+mod mounts;
+mod network;
+mod resources;
+
+pub use devices::open_handshake_port;
+pub use mounts::mount_root;
+pub use network::bring_up_network;
+pub use resources::share_resources;

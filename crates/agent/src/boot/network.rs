@@ -1,0 +1,21 @@
+use std::fs;
+
+use forkyard_guest::link::{GUEST_IP, GUEST_MAC, HOST_IP, HOST_MAC, PREFIX_LEN};
+use forkyard_sys::guest::Interface;
+
+use super::devices::await_probe;
+use crate::failure::{Doing, Failure};
+
+pub fn bring_up_network() -> Result<(), Failure> {
+    Interface::named("lo").and_then(|lo| lo.bring_up()).doing("bring up lo")?;
+
+    await_probe(|| fs::metadata("/sys/class/net/eth0")).doing("find eth0")?;
+    // Router solicitations would wake an idle guest, on a link that has no IPv6.
+    fs::write("/proc/sys/net/ipv6/conf/eth0/disable_ipv6", "1").doing("turn off IPv6 on eth0")?;
+    let eth0 = Interface::named("eth0").doing("open eth0")?;
+    eth0.set_mac(GUEST_MAC).doing("set eth0's MAC")?;
+    eth0.set_address(GUEST_IP, PREFIX_LEN).doing("set eth0's address")?;
+    eth0.bring_up().doing("bring up eth0")?;
+    eth0.add_default_route(HOST_IP).doing("add the default route")?;
+    eth0.pin_neighbour(HOST_IP, HOST_MAC).doing("pin the host's MAC")
+}

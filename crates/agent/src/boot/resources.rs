@@ -1,0 +1,31 @@
+use std::fs;
+use std::io;
+use std::path::Path;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use super::mounts::CGROUP_ROOT;
+use crate::command::Cgroups;
+use crate::failure::{Doing, Failure};
+
+const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
+
+/// Sets things up so that a command which hogs the CPU or forks without end leaves room for the
+/// agent and for the next command.
+pub fn share_resources() -> Result<Cgroups, Failure> {
+    setrlimit(Resource::Nofile, OPEN_FILES).doing("raise the limit on open files")?;
+
+    // The kernel sizes one user's limit from memory, at half of the machine's.
+    let per_user = getrlimit(Resource::Nproc).current.unwrap_or(u32::MAX.into());
+    let root = Path::new(CGROUP_ROOT);
+    let commands = root.join("commands");
+    let delegate = |cgroup: &Path| fs::write(cgroup.join("cgroup.subtree_control"), "+cpu +pids");
+    let make = || -> io::Result<()> {
+        delegate(root)?;
+        fs::create_dir(&commands)?;
+        delegate(&commands)?;
+        fs::write(commands.join("pids.max"), (per_user * 3 / 2).to_string())
+    };
+    make().doing(format_args!("set up the cgroup {}", commands.display()))?;
+    Ok(Cgroups::under(commands).with_task_limit(per_user * 3 / 4))
+}

@@ -1,0 +1,183 @@
+//! The commands that are running.
+//!
+//! One task follows each command from its start to its exit, and it alone removes the command from
+//! the table. No client is needed for that, so commands go on when their connections are gone, as
+//! they all are in a fork's child.
+
+mod cgroup;
+mod channel;
+mod fanout;
+mod launch;
+mod reaper;
+mod supervise;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_guest::envd::{
+    Code, Input, ProcessConfig, PtySize, RpcError, Selector, Signal, StartRequest,
+};
+use parking_lot::Mutex;
+
+pub use cgroup::Cgroups;
+pub(crate) use fanout::Subscription;
+
+use crate::users::User;
+use cgroup::Cgroup;
+use channel::Channel;
+use fanout::Fanout;
+
+const MAX_COMMANDS: usize = 2048;
+
+#[derive(Clone)]
+pub struct Commands(Arc<Table>);
+
+struct Table {
+    running: Mutex<BTreeMap<u32, Arc<Command>>>,
+    variables: Mutex<BTreeMap<String, String>>,
+    cgroups: Cgroups,
+}
+
+pub(crate) struct Command {
+    pub pid: u32,
+    pub config: ProcessConfig,
+    pub tag: Option<String>,
+    cgroup: Cgroup,
+    terminal: Option<Channel>,
+    /// Held through a write, so that inputs do not interleave.
+    input: tokio::sync::Mutex<Option<Channel>>,
+    output: Fanout,
+}
+
+impl Commands {
+    /// From here on, the runtime reaps every child of this process.
+    pub fn new(cgroups: Cgroups) -> io::Result<Self> {
+        reaper::start()?;
+        Ok(Self(Arc::new(Table {
+            running: Mutex::default(),
+            variables: Mutex::default(),
+            cgroups,
+        })))
+    }
+
+    /// Replaces the variables that later commands start with.
+    pub fn set_variables(&self, variables: BTreeMap<String, String>) {
+        *self.0.variables.lock() = variables;
+    }
+
+    pub(crate) fn start(
+        &self,
+        request: StartRequest,
+        user: &User,
+        groups: &[u32],
+        timeout: Option<Duration>,
+    ) -> Result<(u32, Subscription), RpcError> {
+        if self.0.running.lock().len() >= MAX_COMMANDS {
+            let message = format!("{MAX_COMMANDS} commands are running already; end some first");
+            return Err(RpcError::new(Code::ResourceExhausted, message));
+        }
+        let cgroup = self.0.cgroups.create().map_err(|error| {
+            RpcError::new(Code::Internal, format!("cannot make the command's cgroup: {error}"))
+        })?;
+        let launched = launch::launch(&request, user, groups, &self.0.variables.lock(), &cgroup)?;
+        let command = Arc::new(Command {
+            pid: launched.pid,
+            config: request.process,
+            tag: request.tag,
+            cgroup,
+            terminal: request.pty.and(launched.input.clone()),
+            input: launched.input.into(),
+            output: Fanout::new(),
+        });
+        let subscription = command.subscribe();
+        self.0.running.lock().insert(command.pid, command.clone());
+
+        let table = self.0.clone();
+        tokio::spawn(async move {
+            let outcome =
+                supervise::follow(&command, &launched.outputs, launched.exit, timeout).await;
+            table.running.lock().remove(&command.pid);
+            command.output.finish(outcome);
+            // The client's answer goes out before the cgroup is torn down.
+            tokio::task::yield_now().await;
+            drop(command);
+            supervise::discard(launched.outputs).await;
+        });
+        Ok((launched.pid, subscription))
+    }
+
+    pub(crate) fn list(&self) -> Vec<Arc<Command>> {
+        self.0.running.lock().values().cloned().collect()
+    }
+
+    pub(crate) fn find(&self, selector: &Selector) -> Result<Arc<Command>, RpcError> {
+        let running = self.0.running.lock();
+        let found = match selector {
+            Selector::Pid(pid) => running.get(pid).ok_or_else(|| format!("pid {pid}")),
+            Selector::Tag(tag) => running
+                .values()
+                .find(|command| command.tag.as_ref() == Some(tag))
+                .ok_or_else(|| format!("tag {tag:?}")),
+        };
+        found
+            .cloned()
+            .map_err(|name| RpcError::new(Code::NotFound, format!("process with {name} not found")))
+    }
+}
+
+impl Command {
+    pub fn subscribe(&self) -> Subscription {
+        self.output.subscribe()
+    }
+
+    /// Signals the command and all that it started. A kill answers once the command is gone.
+    pub async fn signal(&self, signal: Signal) -> Result<(), RpcError> {
+        self.cgroup.signal(signal).map_err(|error| self.refusal("cannot be signalled", error))?;
+        if signal == Signal::Kill {
+            self.output.finished().await;
+            self.cgroup.emptied().await;
+        }
+        Ok(())
+    }
+
+    pub async fn send_input(&self, input: Input) -> Result<(), RpcError> {
+        let bytes = match (input, &self.terminal) {
+            (Input::Stdin(bytes), None) | (Input::Pty(bytes), Some(_)) => bytes,
+            (Input::Stdin(_), Some(_)) => {
+                return Err(self.refusal("has a terminal", "send pty input"));
+            }
+            (Input::Pty(_), None) => {
+                return Err(self.refusal("has no terminal", "send stdin input"));
+            }
+        };
+        let input = self.input.lock().await;
+        let channel = input.as_ref().ok_or_else(|| {
+            self.refusal("has its stdin closed", "start it with stdin enabled to send input")
+        })?;
+        tokio::select! {
+            biased;
+            sent = channel.write_all(&bytes.0) => sent.map_err(|e| self.refusal("takes no input", e)),
+            () = self.output.finished() => Err(self.refusal("takes no input", "it has ended")),
+        }
+    }
+
+    pub async fn close_stdin(&self) -> Result<(), RpcError> {
+        if self.terminal.is_some() {
+            return Err(self.refusal("has a terminal", "send Ctrl+D (0x04) to end its input"));
+        }
+        *self.input.lock().await = None;
+        Ok(())
+    }
+
+    pub fn resize(&self, size: PtySize) -> Result<(), RpcError> {
+        let terminal =
+            self.terminal.as_ref().ok_or_else(|| self.refusal("has no terminal", "start a pty"))?;
+        terminal.resize(size).map_err(|error| self.refusal("cannot be resized", error))
+    }
+
+    fn refusal(&self, state: &str, detail: impl std::fmt::Display) -> RpcError {
+        RpcError::new(Code::FailedPrecondition, format!("process {} {state}: {detail}", self.pid))
+    }
+}

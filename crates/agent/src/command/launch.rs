@@ -1,0 +1,118 @@
+//! Turning a start request into a process.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::process::{Command, Stdio};
+
+use forkyard_guest::envd::{Base64, Code, Output, PtySize, RpcError, StartRequest};
+use forkyard_sys::guest::Session;
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{Gid, Uid};
+use rustix::pty::{self, OpenptFlags};
+
+use super::cgroup::Cgroup;
+use super::channel::Channel;
+use super::reaper::{self, PendingExit};
+use crate::users::User;
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A channel that a command writes to, and how its bytes are labelled.
+pub type Source = (Channel, fn(Base64) -> Output);
+
+pub struct Launched {
+    pub pid: u32,
+    pub input: Option<Channel>,
+    pub outputs: Vec<Source>,
+    pub exit: PendingExit,
+}
+
+pub fn launch(
+    request: &StartRequest,
+    user: &User,
+    groups: &[u32],
+    variables: &BTreeMap<String, String>,
+    cgroup: &Cgroup,
+) -> Result<Launched, RpcError> {
+    let config = &request.process;
+    let cwd = user.resolve(config.cwd.as_deref().unwrap_or_default());
+    if !cwd.is_dir() {
+        let message = format!("cwd '{}' does not exist or is not a directory", cwd.display());
+        return Err(RpcError::new(Code::InvalidArgument, message));
+    }
+    if let Some(name) = config.envs.keys().find(|name| name.is_empty() || name.contains('=')) {
+        let message = format!("{name:?} cannot name a variable: it is empty or holds '='");
+        return Err(RpcError::new(Code::InvalidArgument, message));
+    }
+
+    let mut command = Command::new(&config.cmd);
+    command.args(&config.args).current_dir(cwd).env_clear();
+    command.env("PATH", PATH).env("HOME", &user.home).env("SHELL", &user.shell);
+    command.env("USER", &user.name).env("LOGNAME", &user.name);
+    command.envs(variables).envs(&config.envs);
+
+    let spawn = || {
+        let (input, outputs) = match request.pty {
+            Some(pty) => attach_terminal(&mut command, pty.size, user)?,
+            None => attach_pipes(&mut command, request.stdin.unwrap_or(true), user)?,
+        };
+        let session = Session {
+            cgroup_procs: cgroup.open_procs()?,
+            terminal: request.pty.is_some(),
+            uid: Uid::from_raw(user.uid),
+            gid: Gid::from_raw(user.gid),
+            groups: groups.iter().copied().map(Gid::from_raw).collect(),
+        };
+        session.apply_to(&mut command);
+        let (pid, exit) = reaper::spawn(command)?;
+        Ok(Launched { pid, input, outputs, exit })
+    };
+    spawn().map_err(|error: io::Error| {
+        let code = match error.kind() {
+            ErrorKind::WouldBlock | ErrorKind::OutOfMemory => Code::ResourceExhausted,
+            _ => Code::InvalidArgument,
+        };
+        RpcError::new(code, format!("cannot start {:?}: {error}", config.cmd))
+    })
+}
+
+type Channels = (Option<Channel>, Vec<Source>);
+
+fn attach_terminal(command: &mut Command, size: PtySize, user: &User) -> io::Result<Channels> {
+    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+    let ours = pty::openpt(flags)?;
+    pty::unlockpt(&ours)?;
+    let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
+    give(&theirs, user)?;
+    command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
+    let terminal = Channel::new(ours)?;
+    terminal.resize(size)?;
+    Ok((Some(terminal.clone()), vec![(terminal, Output::Pty)]))
+}
+
+fn attach_pipes(command: &mut Command, stdin: bool, user: &User) -> io::Result<Channels> {
+    let pipe = || -> io::Result<_> {
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        give(&reader, user)?;
+        Ok((reader, writer))
+    };
+    let (stdout, their_stdout) = pipe()?;
+    let (stderr, their_stderr) = pipe()?;
+    command.stdin(Stdio::null()).stdout(their_stdout).stderr(their_stderr);
+    let mut input = None;
+    if stdin {
+        let (their_stdin, writer) = pipe()?;
+        command.stdin(their_stdin);
+        input = Some(Channel::new(writer)?);
+    }
+    Ok((
+        input,
+        vec![(Channel::new(stdout)?, Output::Stdout), (Channel::new(stderr)?, Output::Stderr)],
+    ))
+}
+
+/// Opening `/dev/stderr` or `/dev/stdin` checks the owner of what is behind it.
+fn give(fd: &OwnedFd, user: &User) -> io::Result<()> {
+    std::os::unix::fs::fchown(fd, Some(user.uid), None)
+}

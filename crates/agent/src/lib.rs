@@ -1,0 +1,67 @@
+//! The guest's process 1: it boots the machine, takes each new identity from the host, and serves
+//! commands and files.
+//!
+//! Being process 1 is what protects it: neither the OOM killer nor a command's `kill` can end it,
+//! and commands inherit none of that. It runs on one thread, with a few more for file I/O, and
+//! sets no timer while idle.
+
+mod api;
+mod boot;
+mod command;
+mod failure;
+mod files;
+mod identity;
+mod serial;
+mod server;
+mod users;
+
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use forkyard_guest::link;
+
+pub use api::Api;
+pub use command::{Cgroups, Commands};
+pub use failure::Failure;
+pub use server::Server;
+pub use users::Users;
+
+use failure::Doing;
+use identity::Machine;
+use serial::Port;
+
+const FILE_THREADS: usize = 8;
+/// Longer than any guest lives, so that no timer wakes an idle one to end a thread.
+const FILE_THREAD_LIFE: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+pub fn run() -> Result<Infallible, Failure> {
+    boot::mount_root()?;
+    boot::bring_up_network()?;
+    let cgroups = boot::share_resources()?;
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(FILE_THREADS)
+        .thread_keep_alive(FILE_THREAD_LIFE)
+        .build()
+        .doing("start the runtime")?
+        .block_on(serve(cgroups))
+}
+
+async fn serve(cgroups: Cgroups) -> Result<Infallible, Failure> {
+    let commands = Commands::new(cgroups).doing("listen for SIGCHLD")?;
+    let api = Api::new(Users::in_folder("/etc"), commands.clone());
+    let mut server = Server::bind((Ipv4Addr::UNSPECIFIED, link::AGENT_PORT).into(), api)
+        .doing("listen for commands")?;
+    let machine = Machine::prepare(commands)?;
+    let mut port = Port::new(boot::open_handshake_port()?).doing("watch the handshake port")?;
+    loop {
+        let line = tokio::select! {
+            biased;
+            line = port.read_line() => line.doing("read the handshake port")?,
+            never = server.serve() => match never {},
+        };
+        let reply = machine.answer(&line, &mut server).await;
+        port.send(&reply).doing("write the handshake port")?;
+    }
+}

@@ -1,0 +1,90 @@
+//! The TCP listener and its connections.
+//!
+//! The server owns every connection's task, so that a fork can end them all before it answers the
+//! handshake. Commands belong to no connection and outlive theirs.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use rustix::net::sockopt::set_socket_linger;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::api::Api;
+
+/// Further connections wait in the listener's queue, which holds as many again.
+const MAX_CONNECTIONS: usize = 4096;
+/// For a request's head, and for what one connection buffers in each direction.
+const BUFFER_BYTES: usize = 128 << 10;
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
+
+pub struct Server {
+    listener: TcpListener,
+    api: Api,
+    connections: JoinSet<()>,
+    abort: CancellationToken,
+}
+
+impl Server {
+    pub fn bind(address: SocketAddr, api: Api) -> io::Result<Self> {
+        let socket = TcpSocket::new_v4()?;
+        // Accepted sockets inherit it.
+        socket.set_nodelay(true)?;
+        socket.bind(address)?;
+        let listener = socket.listen(MAX_CONNECTIONS as u32)?;
+        Ok(Self { listener, api, connections: JoinSet::new(), abort: CancellationToken::new() })
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Accepts connections. Dropping the future loses none.
+    pub async fn serve(&mut self) -> Infallible {
+        loop {
+            let accepted = tokio::select! {
+                accepted = self.listener.accept(), if self.connections.len() < MAX_CONNECTIONS => accepted,
+                Some(_) = self.connections.join_next() => continue,
+            };
+            match accepted {
+                Ok((stream, _)) => {
+                    self.connections.spawn(converse(stream, self.api.clone(), self.abort.clone()));
+                }
+                Err(_) => tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await,
+            }
+        }
+    }
+
+    /// Resets every connection, those still queued too: a request that the parent had not read yet
+    /// must not run in the child as well.
+    pub async fn abort_connections(&mut self) {
+        std::mem::take(&mut self.abort).cancel();
+        while let Ok(queued) = rustix::net::accept(&self.listener) {
+            let _ = set_socket_linger(queued, Some(Duration::ZERO));
+        }
+        while self.connections.join_next().await.is_some() {}
+    }
+}
+
+async fn converse(mut stream: TcpStream, api: Api, abort: CancellationToken) {
+    let service = service_fn(|request| async { Ok::<_, Infallible>(api.answer(request).await) });
+    let connection = http1::Builder::new()
+        .auto_date_header(false)
+        .max_buf_size(BUFFER_BYTES)
+        .serve_connection(TokioIo::new(&mut stream), service);
+    let aborted = tokio::select! {
+        biased;
+        () = abort.cancelled() => true,
+        _ = connection => false,
+    };
+    if aborted {
+        // The peer is on the parent's link, so an orderly close would retransmit for minutes.
+        let _ = set_socket_linger(&stream, Some(Duration::ZERO));
+    }
+}
