@@ -1,0 +1,10 @@
+//! Builds the `base` image, or finds it in the cache, with the given program as its `/init`.
+//!
+//! `cargo run -p forkyard-template --example base_image -- PROGRAM`
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    let init = std::fs::read(std::env::args_os().nth(1).ok_or("usage: base_image PROGRAM")?)?;
+    println!("{:#?}", forkyard_template::base_image(&forkyard_template::default_cache(), &init)?);
+    Ok(())
+}

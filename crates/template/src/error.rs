@@ -1,0 +1,35 @@
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("building the base template needs root: run this with sudo")]
+    NotRoot,
+    #[error(
+        "the base template is built on a Debian amd64 release, and this host is {host}: \
+         copy a built cache from such a host (`cp -a`) and name it in FORKYARD_CACHE"
+    )]
+    UnsupportedHost { host: String },
+    #[error("`{tool}` is not installed: run `apt-get install {package}`")]
+    MissingTool { tool: &'static str, package: &'static str },
+    #[error(
+        "apt has no working source for Debian {codename} main: \
+         add one, and check that `apt-get update` succeeds. It said:\n{last_lines}"
+    )]
+    NoDebianSource { codename: String, last_lines: String },
+    #[error("{what} failed ({status}). Its last lines:\n{last_lines}")]
+    Tool { what: &'static str, status: ExitStatus, last_lines: String },
+    #[error("cannot run {what}")]
+    Spawn { what: &'static str, source: io::Error },
+    #[error("{name} is {bytes} bytes, and a file in an initrd must be under 4 GiB")]
+    TooLarge { name: String, bytes: usize },
+    #[error("cannot {action} {}", path.display())]
+    File { action: &'static str, path: PathBuf, source: io::Error },
+}
+
+/// Adds the action and the path to an I/O error.
+pub(crate) fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Error {
+    let path = path.to_owned();
+    move |source| Error::File { action, path, source }
+}

@@ -1,0 +1,139 @@
+//! The cache and the initrd, around a small system that takes no time to build.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::*;
+
+fn system_with(work: &Path, disk_offset: u64) -> Result<PathBuf, Error> {
+    let out = work.join("out");
+    fs::create_dir_all(out.join("modules")).unwrap();
+    fs::write(out.join("kernel"), "kernel").unwrap();
+    fs::write(out.join("modules/01-virtio_blk.ko"), "second").unwrap();
+    fs::write(out.join("modules/00-virtio.ko"), "first").unwrap();
+    let disk = File::create(out.join("disk.ext4")).unwrap();
+    disk.set_len(16 << 20).unwrap();
+    disk.write_all_at(b"data", disk_offset).unwrap();
+    Ok(out)
+}
+
+fn small_system(work: &Path) -> Result<PathBuf, Error> {
+    system_with(work, 1 << 20)
+}
+
+fn no_build(_: &Path) -> Result<PathBuf, Error> {
+    panic!("the system should have been cached")
+}
+
+#[test]
+fn the_initrd_holds_the_agent_the_console_and_the_drivers_in_order() {
+    let cache = tempfile::tempdir().unwrap();
+    let image = image_from(cache.path(), b"agent", small_system).unwrap();
+
+    let mut archive = File::open(image.initrd).unwrap();
+    let mut listing = Vec::new();
+    loop {
+        let mut file = cpio::NewcReader::new(archive).unwrap();
+        let entry = file.entry().clone();
+        if entry.is_trailer() {
+            break;
+        }
+        let mut text = String::new();
+        file.read_to_string(&mut text).unwrap();
+        let (major, minor) = (entry.rdev_major(), entry.rdev_minor());
+        listing.push(format!("{} {:o} {major}:{minor} {text}", entry.name(), entry.mode()));
+        archive = file.finish().unwrap();
+    }
+    let expected = [
+        "dev 40755 0:0 ",
+        "modules 40755 0:0 ",
+        "proc 40755 0:0 ",
+        "root 40755 0:0 ",
+        "sys 40755 0:0 ",
+        "dev/console 20600 5:1 ",
+        "init 100755 0:0 agent",
+        "modules/00-virtio.ko 100644 0:0 first",
+        "modules/01-virtio_blk.ko 100644 0:0 second",
+    ];
+    assert_eq!(listing, expected);
+}
+
+#[test]
+fn a_new_agent_changes_the_initrd_and_the_digest_and_builds_nothing() {
+    let cache = tempfile::tempdir().unwrap();
+    let first = image_from(cache.path(), b"one", small_system).unwrap();
+    let second = image_from(cache.path(), b"two", no_build).unwrap();
+    assert_eq!((&first.kernel, &first.disk), (&second.kernel, &second.disk));
+    assert_ne!(first.initrd, second.initrd);
+    assert_ne!(first.digest, second.digest);
+    assert_eq!(image_from(cache.path(), b"one", no_build).unwrap(), first);
+}
+
+#[test]
+fn the_digest_follows_the_disk_and_not_the_cache() {
+    let digest = |offset| {
+        let cache = tempfile::tempdir().unwrap();
+        image_from(cache.path(), b"agent", |work| system_with(work, offset)).unwrap().digest
+    };
+    assert_eq!(digest(1 << 20), digest(1 << 20));
+    assert_ne!(digest(1 << 20), digest(2 << 20));
+}
+
+#[test]
+fn old_initrds_are_dropped_and_one_in_use_is_kept() {
+    let cache = tempfile::tempdir().unwrap();
+    let in_use = image_from(cache.path(), b"in use", small_system).unwrap();
+    for agent in 0..2 * cache::KEPT_INITRDS {
+        image_from(cache.path(), &agent.to_le_bytes(), no_build).unwrap();
+        assert!(in_use.initrd.exists());
+        image_from(cache.path(), b"in use", no_build).unwrap();
+    }
+    let kept = fs::read_dir(in_use.initrd.parent().unwrap()).unwrap().count();
+    assert_eq!(kept, cache::KEPT_INITRDS);
+}
+
+#[test]
+fn concurrent_callers_share_one_build() {
+    let cache = tempfile::tempdir().unwrap();
+    let builds = AtomicUsize::new(0);
+    let counted = |work: &Path| {
+        builds.fetch_add(1, Ordering::Relaxed);
+        small_system(work)
+    };
+    let images = std::thread::scope(|scope| {
+        [(); 8]
+            .map(|()| scope.spawn(|| image_from(cache.path(), b"agent", counted).unwrap()))
+            .map(|caller| caller.join().unwrap())
+    });
+    assert_eq!(builds.into_inner(), 1);
+    assert!(images.iter().all(|image| *image == images[0]));
+}
+
+#[test]
+fn an_interrupted_build_is_never_taken_for_a_finished_one() {
+    let cache = tempfile::tempdir().unwrap();
+    let partial = cache.path().join("base-v1/systems.partial");
+    let crashed = std::panic::catch_unwind(|| {
+        image_from(cache.path(), b"agent", |work| small_system(work).and_then(|_| no_build(work)))
+    });
+    assert!(crashed.is_err() && partial.exists());
+
+    let failed = image_from(cache.path(), b"agent", |work| {
+        assert_eq!(fs::read_dir(work).unwrap().count(), 0);
+        small_system(work).and(Err(Error::NotRoot))
+    });
+    assert!(matches!(failed, Err(Error::NotRoot)));
+    assert!(!partial.exists());
+    assert_eq!(fs::read_dir(cache.path().join("base-v1/systems")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_system_that_lost_its_disk_is_built_again() {
+    let cache = tempfile::tempdir().unwrap();
+    let image = image_from(cache.path(), b"agent", small_system).unwrap();
+    fs::remove_file(&image.disk).unwrap();
+    assert_eq!(image_from(cache.path(), b"agent", small_system).unwrap(), image);
+    assert!(image.disk.exists());
+}
