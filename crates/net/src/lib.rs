@@ -1,0 +1,26 @@
+//! Network namespaces and what joins them.
+//!
+//! - A [`Slot`] is one run's network: a TAP device for its VMM, and a veth pair to its worker.
+//! - A [`Lan`] joins the nodes of a development region, and [`relay`] carries TCP in and out of it.
+//!
+//! Namespaces have no names and are held by descriptors alone, so the kernel removes them, with
+//! their devices, when their holders die.
+
+mod dialer;
+mod error;
+mod lan;
+mod namespace;
+mod netlink;
+mod relay;
+mod slot;
+mod uplink;
+mod veth;
+
+pub use dialer::Dialer;
+pub use error::Error;
+pub use lan::{Host, Lan};
+pub use namespace::Namespace;
+pub use netlink::Netlink;
+pub use relay::relay;
+pub use slot::{Slot, Slots};
+pub use uplink::Uplink;

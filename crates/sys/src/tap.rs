@@ -1,0 +1,35 @@
+//! TAP devices.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+/// Makes a TAP device in the calling thread's network namespace. It lasts until the last copy of
+/// the returned descriptor, which does not block, is closed.
+///
+/// Each frame is preceded by a virtio-net header, of 10 bytes until a VMM sets another size.
+pub fn create(name: &str) -> io::Result<OwnedFd> {
+    if name.len() >= libc::IFNAMSIZ || name.contains('\0') {
+        let reason = format!("{name:?} cannot name a device: use at most 15 bytes, without NUL");
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
+    }
+    // SAFETY: `ifreq` is plain data, for which all zeros are a valid value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (to, from) in request.ifr_name.iter_mut().zip(name.bytes()) {
+        *to = from as libc::c_char;
+    }
+    request.ifr_ifru.ifru_flags =
+        (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as libc::c_short;
+
+    let tap = File::options()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open("/dev/net/tun")?;
+    // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.
+    if unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(tap.into())
+}
