@@ -1,0 +1,28 @@
+//! The replicated state machine of a region, and the decisions that its leader takes.
+//!
+//! Pure: no I/O, clock, randomness or hash-order iteration. The leader plans a [`Command`] that
+//! carries its choice of hosts, the ids and the time; every replica applies it, checking it again,
+//! and rejects it with a value rather than a panic.
+
+mod apply;
+mod assignment;
+mod command;
+mod lease;
+mod listing;
+mod placement;
+mod preconditions;
+mod records;
+mod rejection;
+mod tables;
+
+pub use apply::Applied;
+pub use assignment::{Assignment, CaptureOrder, RunOrder, TemplateOrder};
+pub use command::{Child, Command};
+pub use lease::{LEASE, Leases, RENEW_EVERY};
+pub use listing::{Cursor, Filter};
+pub use placement::{Newborn, Planner};
+pub use records::{
+    Addresses, EndReason, Ended, Key, Offer, Pending, Row, Sandbox, Snapshot, Template, Worker,
+};
+pub use rejection::Rejection;
+pub use tables::{Catalog, Change};

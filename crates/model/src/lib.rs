@@ -1,0 +1,16 @@
+//! Ids, shapes and limits shared by every part of a region. Pure: no I/O, clock or randomness.
+
+mod ids;
+pub mod limits;
+mod machine;
+mod names;
+mod spec;
+mod time;
+mod token;
+
+pub use ids::{ClusterId, Epoch, Incarnation, LayerId, LayerUse, Revision, SnapshotId};
+pub use machine::{Accelerator, Compat, Resources, Shape};
+pub use names::{InvalidName, SandboxId, TemplateName, WorkerName};
+pub use spec::{InvalidSpec, Placement, Spec, lifetime};
+pub use time::UnixMillis;
+pub use token::TokenDigest;

@@ -1,0 +1,35 @@
+//! Messages, services and clients between nodes: gRPC, with MessagePack bodies.
+//!
+//! The messages are the catalog's own serde types, so nothing is declared twice. Fields travel by
+//! name and unknown ones are skipped, so a message grows by fields with defaults.
+
+mod channel;
+pub mod codec;
+pub mod control;
+mod leader;
+pub mod pager;
+pub mod raft;
+pub mod worker;
+
+pub use channel::{InvalidAddress, MAX_MESSAGE_BYTES, server, tcp_channel, unix_channel};
+pub use leader::{ControlError, Leader};
+
+/// The body of a request or reply that has nothing to say.
+pub type Nothing = ();
+
+/// An error and its causes on one line, for a reason that crosses to another node.
+pub fn chain(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut line = String::new();
+    for cause in std::iter::successors(Some(error), |error| error.source()) {
+        let text = match cause.downcast_ref::<tonic::Status>() {
+            Some(status) => status.message().to_owned(),
+            None => cause.to_string(),
+        };
+        // Some libraries print their cause and also return it.
+        if !line.contains(&text) {
+            line += if line.is_empty() { "" } else { ": " };
+            line += &text;
+        }
+    }
+    line
+}

@@ -1,0 +1,89 @@
+//! A worker's whole desired state, as it pulls it.
+
+use std::collections::BTreeMap;
+
+use forkyard_model::{
+    Epoch, Incarnation, Revision, SandboxId, Shape, SnapshotId, TemplateName, TokenDigest,
+    WorkerName,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{Catalog, Rejection};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub revision: Revision,
+    pub runs: Vec<RunOrder>,
+    pub captures: Vec<CaptureOrder>,
+    /// The templates that this worker can restore, so that it can be ready for them.
+    pub templates: Vec<TemplateOrder>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunOrder {
+    pub sandbox: SandboxId,
+    pub epoch: Epoch,
+    pub template: TemplateName,
+    pub snapshot: SnapshotId,
+    /// Until it is, the run waits: for the capture if that is on this worker, else for the upload.
+    pub durable: bool,
+    pub shape: Shape,
+    pub env: BTreeMap<String, String>,
+    pub token: TokenDigest,
+}
+
+/// Stands for as long as the snapshot is pending. The worker carries it out once.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CaptureOrder {
+    pub snapshot: SnapshotId,
+    pub source: SandboxId,
+    pub epoch: Epoch,
+    pub publish: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TemplateOrder {
+    pub name: TemplateName,
+    pub snapshot: SnapshotId,
+    pub shape: Shape,
+}
+
+impl Catalog {
+    pub fn assignment(
+        &self,
+        name: &WorkerName,
+        incarnation: Incarnation,
+    ) -> Result<Assignment, Rejection> {
+        let worker = self.incarnate(name, incarnation)?;
+        let runs = self.runs_on.get(name).filter_map(|id| {
+            let sandbox = self.sandbox(id).ok()?;
+            Some(RunOrder {
+                sandbox: id.clone(),
+                epoch: sandbox.epoch,
+                template: sandbox.template.clone(),
+                snapshot: sandbox.snapshot,
+                durable: self.snapshot(sandbox.snapshot)?.pending.is_none(),
+                shape: sandbox.shape,
+                env: sandbox.spec.env.clone(),
+                token: sandbox.token,
+            })
+        });
+        let captures = self.pending_on.get(name).filter_map(|&snapshot| {
+            let pending = self.snapshot(snapshot)?.pending.as_ref()?;
+            let source = pending.source.clone();
+            Some(CaptureOrder { snapshot, source, epoch: pending.epoch, publish: pending.publish })
+        });
+        let templates = self.templates().filter_map(|template| {
+            let mut builds = self.builds_of(&template.name).ok()?;
+            let build = builds.find(|build| build.compat == worker.offer.compat)?;
+            let name = template.name.clone();
+            Some(TemplateOrder { name, snapshot: build.id, shape: build.shape })
+        });
+        Ok(Assignment {
+            revision: worker.revision,
+            runs: runs.collect(),
+            captures: captures.collect(),
+            templates: templates.collect(),
+        })
+    }
+}

@@ -1,0 +1,82 @@
+//! What the leader has heard from workers. It lives in the leader's memory, outside the log.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use forkyard_model::limits::MAX_REPORTED_LAYERS;
+use forkyard_model::{Incarnation, LayerId, WorkerName};
+
+use crate::{Catalog, Command, Worker};
+
+/// How long a worker may be quiet before it is found silent.
+pub const LEASE: Duration = Duration::from_secs(10);
+pub const RENEW_EVERY: Duration = Duration::from_secs(1);
+
+/// A worker this quiet is passed over for new work well before any verdict.
+const LATE: Duration = Duration::from_secs(4);
+
+/// When at least this many workers lapse together, and they are most of the region, the likelier
+/// fault is the leader's own network.
+const MASS_SILENCE: usize = 3;
+
+/// One term's leases. Times are monotonic, counted from the start of the term, so a new leader
+/// gives every worker a full lease of grace.
+#[derive(Debug, Default)]
+pub struct Leases {
+    heard: BTreeMap<WorkerName, Heard>,
+}
+
+#[derive(Debug)]
+struct Heard {
+    incarnation: Incarnation,
+    at: Duration,
+    cached: BTreeSet<LayerId>,
+}
+
+impl Leases {
+    /// Call it only for a worker's newest incarnation, and after checking that this node leads.
+    pub fn renew(
+        &mut self,
+        worker: WorkerName,
+        incarnation: Incarnation,
+        cached: impl IntoIterator<Item = LayerId>,
+        now: Duration,
+    ) {
+        let cached = cached.into_iter().take(MAX_REPORTED_LAYERS).collect();
+        self.heard.insert(worker, Heard { incarnation, at: now, cached });
+    }
+
+    /// The verdicts that would bring the catalog in line with what has been heard.
+    pub fn verdicts(&self, catalog: &Catalog, now: Duration) -> Vec<Command> {
+        let lapsed = |worker: &Worker| self.quiet_for(worker, now) > LEASE;
+        let (silent, answering): (Vec<_>, Vec<_>) = catalog.workers().partition(|w| w.silent);
+        let mut changed: Vec<_> = answering.iter().copied().filter(|w| lapsed(w)).collect();
+        if changed.len() >= MASS_SILENCE && changed.len() * 2 > answering.len() {
+            changed.clear();
+        }
+        changed.extend(silent.into_iter().filter(|w| self.heard_from(w).is_some() && !lapsed(w)));
+        let verdict = |worker: &Worker| Command::Verdict {
+            worker: worker.offer.name.clone(),
+            incarnation: worker.offer.incarnation,
+            silent: !worker.silent,
+        };
+        changed.into_iter().map(verdict).collect()
+    }
+
+    pub(crate) fn takes_work(&self, worker: &Worker, now: Duration) -> bool {
+        !worker.silent && self.quiet_for(worker, now) <= LATE
+    }
+
+    pub(crate) fn has_cached(&self, worker: &Worker, layer: LayerId) -> bool {
+        self.heard_from(worker).is_some_and(|heard| heard.cached.contains(&layer))
+    }
+
+    fn heard_from(&self, worker: &Worker) -> Option<&Heard> {
+        let heard = self.heard.get(&worker.offer.name);
+        heard.filter(|heard| heard.incarnation == worker.offer.incarnation)
+    }
+
+    fn quiet_for(&self, worker: &Worker, now: Duration) -> Duration {
+        now.saturating_sub(self.heard_from(worker).map_or(Duration::ZERO, |heard| heard.at))
+    }
+}

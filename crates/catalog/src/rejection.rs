@@ -1,0 +1,43 @@
+use forkyard_model::{SandboxId, SnapshotId, TemplateName, WorkerName};
+use serde::{Deserialize, Serialize};
+
+use crate::EndReason;
+
+/// Why a request changed nothing.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Rejection {
+    #[error("sandbox {0} was not found; `forkyard ls` lists the running ones")]
+    UnknownSandbox(SandboxId),
+    #[error("sandbox {id} was not found: {reason}")]
+    Ended { id: SandboxId, reason: EndReason },
+    #[error("template {name} was not found; {}", alternatives(known))]
+    UnknownTemplate { name: TemplateName, known: Vec<TemplateName> },
+    /// The leader found no worker to plan with. The text names the cause and the cure.
+    #[error("no capacity: {0}")]
+    NoCapacity(String),
+    /// The plan was overtaken by another entry. Planning again may succeed.
+    #[error("worker {0} filled up or went away while the request was being placed; try again")]
+    Overtaken(WorkerName),
+    #[error("worker {0}, which runs the sandbox, is not answering; try again when it is back")]
+    WorkerSilent(WorkerName),
+    #[error("another process has registered as worker {0}; give each worker a name of its own")]
+    Superseded(WorkerName),
+    #[error("sandbox {0} has moved on to a newer run")]
+    StaleEpoch(SandboxId),
+    #[error("the order for snapshot {0} is closed")]
+    OrderClosed(SnapshotId),
+    #[error("snapshot {0} is not in the store, so it can start only where it was made")]
+    NotDurable(SnapshotId),
+    #[error("the id {0} is already in use")]
+    IdTaken(String),
+    #[error("a fork has 1 to {max} children, not {0}", max = forkyard_model::limits::MAX_FORK_WIDTH)]
+    ForkWidth(usize),
+}
+
+fn alternatives(known: &[TemplateName]) -> String {
+    if known.is_empty() {
+        return "the region has none yet: start a worker and wait for it to build `base`".into();
+    }
+    let names: Vec<_> = known.iter().map(TemplateName::as_str).collect();
+    format!("use one of: {}", names.join(", "))
+}

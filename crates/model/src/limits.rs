@@ -1,0 +1,21 @@
+//! The bounds on what a user may ask for. `docs/limits.md` lists them.
+
+use std::time::Duration;
+
+pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
+pub const MAX_LIFETIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+pub const MAX_FORK_WIDTH: usize = 1000;
+
+/// For metadata and for environment variables, each on its own.
+pub const MAX_PAIRS: usize = 1024;
+pub const MAX_METADATA_BYTES: usize = 64 * 1024;
+pub const MAX_ENV_BYTES: usize = 128 * 1024;
+
+pub const MAX_LIST_PAGE: usize = 1000;
+
+/// The reason why a sandbox ended is cut to this length.
+pub const MAX_REASON_CHARS: usize = 2000;
+
+/// How many layers a worker may report as cached.
+pub const MAX_REPORTED_LAYERS: usize = 4096;

@@ -1,0 +1,122 @@
+//! Names that users type. Each is checked once, here, and is then safe in a path, URL or label.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// A name fits one DNS label.
+const MAX_NAME_BYTES: usize = 63;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} is not a {what}: expected {expected}")]
+pub struct InvalidName {
+    what: &'static str,
+    text: String,
+    expected: &'static str,
+}
+
+impl InvalidName {
+    pub(crate) fn new(what: &'static str, text: &str, expected: &'static str) -> Self {
+        Self { what, text: text.chars().take(MAX_NAME_BYTES + 1).collect(), expected }
+    }
+}
+
+macro_rules! name {
+    ($(#[$doc:meta])* $name:ident, $what:literal, $punctuation:literal, $expected:literal) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(try_from = "String")]
+        pub struct $name(String);
+
+        impl $name {
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = InvalidName;
+
+            /// Letter case and surrounding white space do not matter.
+            fn from_str(text: &str) -> Result<Self, InvalidName> {
+                let name = text.trim();
+                let valid = name.len() <= MAX_NAME_BYTES
+                    && name.starts_with(|c: char| c.is_ascii_alphanumeric())
+                    && name.chars().all(|c| c.is_ascii_alphanumeric() || $punctuation.contains(c));
+                if !valid {
+                    return Err(InvalidName::new($what, text, $expected));
+                }
+                Ok(Self(name.to_ascii_lowercase()))
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = InvalidName;
+
+            fn try_from(text: String) -> Result<Self, InvalidName> {
+                text.parse()
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&self.0)
+            }
+        }
+    };
+}
+
+name!(
+    /// The lasting identity of a sandbox.
+    SandboxId,
+    "sandbox id",
+    "",
+    "1 to 63 letters and digits"
+);
+name!(
+    /// The name of a worker node, chosen by the operator.
+    WorkerName,
+    "worker name",
+    "-_.",
+    "1 to 63 letters, digits, '-', '_' and '.', starting with a letter or digit"
+);
+name!(
+    /// The name of a snapshot that sandboxes are created from.
+    TemplateName,
+    "template name",
+    "-_.",
+    "1 to 63 letters, digits, '-', '_' and '.', starting with a letter or digit"
+);
+
+impl SandboxId {
+    /// The id that 80 random bits stand for.
+    pub fn from_entropy(bytes: [u8; 10]) -> Self {
+        Self(hex::encode(bytes))
+    }
+}
+
+impl TemplateName {
+    /// The template that every region has.
+    pub fn base() -> Self {
+        Self("base".to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn case_and_line_endings_do_not_matter() {
+        assert_eq!(" Base\r\n".parse(), Ok(TemplateName::base()));
+    }
+
+    #[test]
+    fn nothing_that_could_leave_a_path_or_label_is_a_name() {
+        for text in ["", "..", "a/b", "a b", "a\"", "é", &"a".repeat(64)] {
+            assert!(text.parse::<TemplateName>().is_err(), "{text:?}");
+        }
+        assert!("a-b".parse::<SandboxId>().is_err());
+    }
+}

@@ -1,0 +1,127 @@
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::limits::{MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_PAIRS};
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidSpec {
+    #[error("{field} has {count} entries; the limit is {MAX_PAIRS}")]
+    TooMany { field: &'static str, count: usize },
+    #[error("{field} holds {bytes} bytes; the limit is {limit}")]
+    TooLarge { field: &'static str, bytes: usize, limit: usize },
+    #[error("environment variable {0:?} has an empty name, '=' in its name, or a NUL character")]
+    Variable(String),
+    #[error("a timeout of {0} seconds is out of range: use 1 to {max}", max = MAX_LIFETIME.as_secs())]
+    Lifetime(i64),
+    #[error("{0:?} is not a placement: use same-host, other-host or spread")]
+    Placement(String),
+}
+
+/// What a user attaches to a sandbox. A fork's children inherit it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spec {
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl Spec {
+    pub fn check(&self) -> Result<(), InvalidSpec> {
+        check_size("metadata", &self.metadata, MAX_METADATA_BYTES)?;
+        check_size("the environment", &self.env, MAX_ENV_BYTES)?;
+        for (name, value) in &self.env {
+            if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+                return Err(InvalidSpec::Variable(name.chars().take(64).collect()));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn check_size(
+    field: &'static str,
+    pairs: &BTreeMap<String, String>,
+    limit: usize,
+) -> Result<(), InvalidSpec> {
+    if pairs.len() > MAX_PAIRS {
+        return Err(InvalidSpec::TooMany { field, count: pairs.len() });
+    }
+    let bytes = pairs.iter().map(|(key, value)| key.len() + value.len()).sum();
+    if bytes > limit {
+        return Err(InvalidSpec::TooLarge { field, bytes, limit });
+    }
+    Ok(())
+}
+
+/// How long a sandbox may live, from a user's count of seconds.
+pub fn lifetime(seconds: i64) -> Result<Duration, InvalidSpec> {
+    u64::try_from(seconds)
+        .ok()
+        .map(Duration::from_secs)
+        .filter(|lifetime| !lifetime.is_zero() && *lifetime <= MAX_LIFETIME)
+        .ok_or(InvalidSpec::Lifetime(seconds))
+}
+
+/// Where new sandboxes go, relative to the worker that made their snapshot.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Placement {
+    /// Forks stay with their parent while they fit; everything else goes to the best worker.
+    #[default]
+    Auto,
+    SameHost,
+    OtherHost,
+    /// As evenly as possible over all workers.
+    Spread,
+}
+
+impl Placement {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::SameHost => "same-host",
+            Self::OtherHost => "other-host",
+            Self::Spread => "spread",
+        }
+    }
+}
+
+impl FromStr for Placement {
+    type Err = InvalidSpec;
+
+    fn from_str(text: &str) -> Result<Self, InvalidSpec> {
+        [Self::Auto, Self::SameHost, Self::OtherHost, Self::Spread]
+            .into_iter()
+            .find(|placement| placement.as_str().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| InvalidSpec::Placement(text.chars().take(64).collect()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_env(name: &str, value: &str) -> Spec {
+        Spec { env: [(name.to_owned(), value.to_owned())].into(), ..Spec::default() }
+    }
+
+    #[test]
+    fn variables_that_no_process_could_have_are_refused() {
+        assert_eq!(with_env("A", "b=c\n").check(), Ok(()));
+        for (name, value) in [("", "x"), ("A=B", "x"), ("A", "\0")] {
+            assert_eq!(with_env(name, value).check(), Err(InvalidSpec::Variable(name.into())));
+        }
+        let large = with_env("A", &"x".repeat(MAX_ENV_BYTES));
+        assert!(matches!(large.check(), Err(InvalidSpec::TooLarge { .. })));
+    }
+
+    #[test]
+    fn a_lifetime_is_positive_and_bounded() {
+        assert_eq!(lifetime(1), Ok(Duration::from_secs(1)));
+        for seconds in [0, -1, i64::MAX] {
+            assert_eq!(lifetime(seconds), Err(InvalidSpec::Lifetime(seconds)));
+        }
+    }
+}

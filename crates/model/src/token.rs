@@ -1,0 +1,16 @@
+use serde::{Deserialize, Serialize};
+
+/// The hash of a sandbox's access token. The log and the workers hold only this.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TokenDigest([u8; 32]);
+
+impl TokenDigest {
+    pub fn of(token: &[u8]) -> Self {
+        Self(*blake3::hash(token).as_bytes())
+    }
+
+    pub fn admits(&self, token: &[u8]) -> bool {
+        // `Hash` compares in constant time.
+        blake3::hash(token) == self.0
+    }
+}

@@ -1,0 +1,71 @@
+//! Generates the gRPC clients and servers. The messages are the serde types in `src/`.
+
+use tonic_build::manual::{Builder, Method, Service};
+
+/// Each method is its name, request and reply, with the types as `src/<module>.rs` names them.
+fn service(name: &str, methods: &[(&str, &str, &str)]) -> Service {
+    let service = Service::builder().name(name).package("forkyard.v1");
+    let service = methods.iter().fold(service, |service, (method, request, reply)| {
+        let words = method.split('_').map(|word| word[..1].to_uppercase() + &word[1..]);
+        let method = Method::builder()
+            .name(method)
+            .route_name(words.collect::<String>())
+            .input_type(format!("super::{request}"))
+            .output_type(format!("super::{reply}"))
+            .codec_path("crate::codec::MessagePack");
+        service.method(method.build())
+    });
+    service.build()
+}
+
+fn main() {
+    let control = service(
+        "Control",
+        &[
+            ("create", "Create", "Answer<super::Located>"),
+            ("fork", "Fork", "Answer<super::Children>"),
+            ("replace", "Replace", "Answer<super::Located>"),
+            ("set_timeout", "SetTimeout", "Answer<super::Located>"),
+            ("end", "End", "Answer<()>"),
+            ("get", "Get", "Answer<super::Located>"),
+            ("locate", "Get", "Answer<super::Located>"),
+            ("list", "List", "Answer<super::Page>"),
+            ("region", "Nothing", "Answer<super::Region>"),
+            ("register", "Register", "Answer<super::ClusterId>"),
+            ("renew", "Renew", "Answer<()>"),
+            ("poll", "Poll", "Answer<Option<super::Assignment>>"),
+            ("add_template", "AddTemplate", "Answer<()>"),
+            ("publish", "Publish", "Answer<()>"),
+            ("abandon", "Abandon", "Answer<()>"),
+        ],
+    );
+    let raft = service(
+        "Raft",
+        &[
+            ("append", "Envelope", "Envelope"),
+            ("vote", "Envelope", "Envelope"),
+            ("pre_vote", "Envelope", "Envelope"),
+            ("snapshot", "Envelope", "Envelope"),
+        ],
+    );
+    let worker = service("Worker", &[("await_run", "AwaitRun", "RunOutcome")]);
+    let pager = service(
+        "Pager",
+        &[
+            ("open", "Shape", "Opened"),
+            ("attach", "VmId", "Nothing"),
+            ("bind", "Bind", "DeviceState"),
+            ("learn", "VmId", "Nothing"),
+            ("prepare", "VmId", "Nothing"),
+            ("seal", "Seal", "Nothing"),
+            ("watch", "VmId", "Fault"),
+            ("close", "VmId", "Nothing"),
+            ("publish", "SnapshotId", "Layers"),
+            ("warm", "SnapshotId", "Nothing"),
+            ("retain", "Snapshots", "Nothing"),
+            ("cached", "Nothing", "LayerIds"),
+            ("metrics", "Nothing", "Exposition"),
+        ],
+    );
+    Builder::new().compile(&[control, raft, worker, pager]);
+}

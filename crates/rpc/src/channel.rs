@@ -1,0 +1,48 @@
+//! Connection settings that every node shares.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use tokio::net::UnixStream;
+use tonic::transport::{Channel, Endpoint, Server};
+
+/// The largest message is a Raft snapshot or a full worker's assignment.
+pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Pings end a long call to a peer that has stalled or been cut off.
+const PING_EVERY: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a node's address: expected host:port")]
+pub struct InvalidAddress(pub(crate) String);
+
+/// A channel to `host:port` that connects on first use and again after a failure.
+pub fn tcp_channel(address: &str) -> Result<Channel, InvalidAddress> {
+    let endpoint = Endpoint::from_shared(format!("http://{}", address.trim()))
+        .ok()
+        .filter(|endpoint| endpoint.uri().port().is_some() && endpoint.uri().path() == "/")
+        .ok_or_else(|| InvalidAddress(address.to_owned()))?;
+    Ok(endpoint
+        .connect_timeout(CONNECT_TIMEOUT)
+        .http2_keep_alive_interval(PING_EVERY)
+        .keep_alive_timeout(PING_TIMEOUT)
+        .connect_lazy())
+}
+
+pub fn unix_channel(path: PathBuf) -> Channel {
+    let connect = tower::service_fn(move |_| {
+        let path = path.clone();
+        async move { UnixStream::connect(path).await.map(TokioIo::new) }
+    });
+    Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect)
+}
+
+/// Give it a `TcpIncoming` with `with_nodelay(Some(true))`.
+pub fn server() -> Server {
+    // Every waiting child and long poll is a stream.
+    Server::builder().max_concurrent_streams(Some(16_384))
+}

@@ -1,0 +1,138 @@
+//! A client of the control nodes that finds the leader and follows it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use forkyard_catalog::Rejection;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use crate::control::control_client::ControlClient;
+use crate::control::*;
+use crate::{InvalidAddress, MAX_MESSAGE_BYTES, chain, tcp_channel};
+
+/// How long a call keeps trying. It outlasts an election.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long one node has to answer.
+const ATTEMPT: Duration = Duration::from_secs(4);
+
+/// The rest after every node has been tried.
+const BETWEEN_ROUNDS: Duration = Duration::from_millis(50);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ControlError {
+    /// The request may or may not have had its effect.
+    #[error(
+        "no control node leads a quorum (last tried {address}: {cause}); check that most of \
+         them are running and can reach each other"
+    )]
+    Unavailable { address: String, cause: String },
+    #[error(transparent)]
+    Rejected(Rejection),
+    #[error("{0}")]
+    OtherCluster(Refusal),
+}
+
+#[derive(Clone)]
+pub struct Leader {
+    nodes: Arc<[(String, ControlClient<Channel>)]>,
+    /// The node that answered last.
+    current: Arc<AtomicUsize>,
+}
+
+macro_rules! calls {
+    ($($name:ident($request:ty) -> $reply:ty;)*) => {$(
+        pub async fn $name(&self, request: $request) -> Result<$reply, ControlError> {
+            self.call(ATTEMPT, request, |mut node, request| async move { node.$name(request).await })
+                .await
+        }
+    )*};
+}
+
+impl Leader {
+    pub fn new(addresses: &[String]) -> Result<Self, InvalidAddress> {
+        if addresses.is_empty() {
+            return Err(InvalidAddress(String::new()));
+        }
+        let node = |address: &String| {
+            let client = ControlClient::new(tcp_channel(address)?);
+            Ok((address.trim().to_owned(), client.max_decoding_message_size(MAX_MESSAGE_BYTES)))
+        };
+        let nodes = addresses.iter().map(node).collect::<Result<_, _>>()?;
+        Ok(Self { nodes, current: Arc::default() })
+    }
+
+    calls! {
+        create(Create) -> Located;
+        fork(Fork) -> Children;
+        replace(Replace) -> Located;
+        set_timeout(SetTimeout) -> Located;
+        end(End) -> ();
+        get(Get) -> Located;
+        locate(Get) -> Located;
+        list(List) -> Page;
+        region(()) -> Region;
+        register(Register) -> ClusterId;
+        renew(Renew) -> ();
+        add_template(AddTemplate) -> ();
+        publish(Publish) -> ();
+        abandon(Abandon) -> ();
+    }
+
+    pub async fn poll(&self, request: Poll) -> Result<Option<Assignment>, ControlError> {
+        let send = |mut node: ControlClient<_>, request| async move { node.poll(request).await };
+        self.call(POLL_WAIT + ATTEMPT, request, send).await
+    }
+
+    async fn call<Q: Clone, T, F>(
+        &self,
+        attempt: Duration,
+        request: Q,
+        send: impl Fn(ControlClient<Channel>, Q) -> F,
+    ) -> Result<T, ControlError>
+    where
+        F: Future<Output = Result<Response<Answer<T>>, Status>>,
+    {
+        let give_up = Instant::now() + PATIENCE;
+        let mut index = self.current.load(Ordering::Relaxed);
+        let mut tried = vec![false; self.nodes.len()];
+        loop {
+            let (address, node) = &self.nodes[index];
+            let answer = timeout(attempt, send(node.clone(), request.clone())).await;
+            let (cause, hint) = match answer.map(|reply| reply.map(Response::into_inner)) {
+                Ok(Ok(Ok(reply))) => {
+                    self.current.store(index, Ordering::Relaxed);
+                    return Ok(reply);
+                }
+                Ok(Ok(Err(refusal))) => match refusal {
+                    Refusal::Rejected(rejection) => return Err(ControlError::Rejected(rejection)),
+                    Refusal::OtherCluster { .. } => {
+                        return Err(ControlError::OtherCluster(refusal));
+                    }
+                    Refusal::NotLeader { ref leader } => (refusal.to_string(), leader.clone()),
+                },
+                Ok(Err(status)) => (chain(&status), None),
+                Err(_) => ("no answer".to_owned(), None),
+            };
+            if Instant::now() >= give_up {
+                return Err(ControlError::Unavailable { address: address.clone(), cause });
+            }
+            // A hint may name a leader that has just died, so no node is tried twice in a round.
+            tried[index] = true;
+            if !tried.contains(&false) {
+                tried.fill(false);
+                sleep(BETWEEN_ROUNDS).await;
+            }
+            let count = self.nodes.len();
+            let mut untried = (1..=count).map(|step| (index + step) % count).filter(|i| !tried[*i]);
+            let hinted = untried.clone().find(|i| Some(&self.nodes[*i].0) == hint.as_ref());
+            let next = hinted.or_else(|| untried.next()).unwrap_or(index);
+            // Other calls start from the next node, unless one of them has found the leader.
+            _ = self.current.compare_exchange(index, next, Ordering::Relaxed, Ordering::Relaxed);
+            index = next;
+        }
+    }
+}

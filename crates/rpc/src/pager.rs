@@ -1,0 +1,67 @@
+//! What a worker asks of its pager, over a Unix socket. A failure is a status with its reason.
+//!
+//! A VM is opened and attached while it is still empty, bound to a snapshot when it gets a run,
+//! prepared and sealed for each capture, and closed before its process is killed.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use forkyard_model::{LayerId, LayerUse};
+pub use forkyard_model::{Shape, SnapshotId};
+use serde::{Deserialize, Serialize};
+
+use crate::Nothing;
+
+include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Pager.rs"));
+
+pub type Layers = Vec<LayerUse>;
+pub type LayerIds = Vec<LayerId>;
+pub type Snapshots = Vec<SnapshotId>;
+/// Why the pager can no longer serve a VM.
+pub type Fault = String;
+/// Metrics in Prometheus's text format.
+pub type Exposition = String;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct VmId(pub u64);
+
+impl fmt::Display for VmId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Opened {
+    pub vm: VmId,
+    /// The VM's disk, as a raw image.
+    pub disk: PathBuf,
+    /// Where the VMM connects to have its memory served.
+    pub memory_socket: PathBuf,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Bind {
+    pub vm: VmId,
+    pub source: Source,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Source {
+    /// One that this pager holds, or else one in the store.
+    Snapshot(SnapshotId),
+    /// Empty memory and a raw disk image, which become a layer of the snapshot named.
+    Boot { disk: PathBuf, snapshot: SnapshotId },
+}
+
+/// Everything of a VM but its memory and disk, in its VMM's own format.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct DeviceState(#[serde(with = "serde_bytes")] pub Vec<u8>);
+
+/// Sent while the VM is stopped. It may run again as soon as this is answered.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Seal {
+    pub vm: VmId,
+    pub snapshot: SnapshotId,
+    pub devices: DeviceState,
+}

@@ -1,0 +1,52 @@
+//! What gateways ask of a worker.
+//!
+//! A worker also has a plain HTTP port, its proxy. A request there names its run in the headers
+//! below and carries the sandbox's token; the worker checks both and passes it to the guest.
+
+use std::time::Duration;
+
+use forkyard_model::{Epoch, Revision, SandboxId};
+use serde::{Deserialize, Serialize};
+
+include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Worker.rs"));
+
+pub const SANDBOX_HEADER: &str = "forkyard-sandbox";
+pub const EPOCH_HEADER: &str = "forkyard-epoch";
+pub const TOKEN_HEADER: &str = "x-access-token";
+
+/// On a response that the worker made itself, with an empty body. A guest cannot set it.
+pub const REFUSAL_HEADER: &str = "forkyard-refusal";
+/// The worker has no such run, or it has ended.
+pub const REFUSAL_NO_RUN: &str = "no-run";
+pub const REFUSAL_BAD_TOKEN: &str = "bad-token";
+/// The run exists, but its agent did not answer.
+pub const REFUSAL_NO_ANSWER: &str = "no-answer";
+
+/// Waits until a run is ready or never will be.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AwaitRun {
+    pub sandbox: SandboxId,
+    pub epoch: Epoch,
+    /// The worker first waits for this revision of its assignment.
+    pub revision: Revision,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum RunOutcome {
+    Ready(Timings),
+    /// The worker ends the sandbox in the catalog with the same reason.
+    Failed(String),
+    /// It is no longer assigned here. The catalog knows why.
+    Gone,
+}
+
+/// Where a start's time went.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Timings {
+    /// For the capture or the upload of the snapshot, and for a VMM.
+    pub wait: Duration,
+    /// Mapping memory and loading the devices.
+    pub restore: Duration,
+    /// The guest taking its new identity.
+    pub handshake: Duration,
+}
