@@ -1,0 +1,25 @@
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub listen: SocketAddr,
+    /// The `host:port` of every control node.
+    pub controls: Vec<String>,
+    /// Any of these opens the API.
+    pub api_keys: Vec<String>,
+    /// Access tokens derive from it, so every gateway of a region has the same one.
+    pub token_secret: String,
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("listen", &self.listen)
+            .field("controls", &self.controls)
+            .finish_non_exhaustive()
+    }
+}
