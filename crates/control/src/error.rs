@@ -1,0 +1,41 @@
+use std::collections::BTreeSet;
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use forkyard_rpc::InvalidAddress;
+
+/// Why a control node did not start, or stopped.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("node {0} is not in `peers`; list every control node there, this one included")]
+    NotAPeer(u64),
+    #[error("`peers` repeats the id or address of node {id} at {address}; list each node once")]
+    RepeatedPeer { id: u64, address: String },
+    #[error("`peers` has {0} nodes, which survive no more failures than one fewer; list 1, 3 or 5")]
+    EvenPeers(usize),
+    #[error("`compact_every` is 0; use 1 or more, or leave it out")]
+    CompactEvery,
+    #[error("an entry of `peers` is wrong")]
+    Address(#[from] InvalidAddress),
+    #[error("cannot listen on {address}; stop whatever uses that port, or change `listen`")]
+    Listen { address: SocketAddr, source: io::Error },
+    #[error("another control node is using {0}; stop it, or give this one its own `dir`")]
+    FolderInUse(PathBuf),
+    #[error(
+        "{dir} belongs to control node {owner}, not {id}; set `id` to {owner}, or give this node \
+         its own `dir`"
+    )]
+    OtherNode { dir: PathBuf, owner: u64, id: u64 },
+    #[error(
+        "the region in {dir} was formed by nodes {formed:?}, but `peers` lists {listed:?}; list \
+         the former, or start a new region in empty folders"
+    )]
+    OtherPeers { dir: PathBuf, formed: BTreeSet<u64>, listed: BTreeSet<u64> },
+    #[error("cannot use the control node's folder {dir}")]
+    Folder { dir: PathBuf, source: io::Error },
+    #[error("Raft has stopped: {0}")]
+    Raft(String),
+    #[error("the server has stopped")]
+    Serve(#[from] tonic::transport::Error),
+}
