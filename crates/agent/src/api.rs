@@ -5,6 +5,7 @@ mod filesystem;
 mod multipart;
 mod process;
 mod transfer;
+mod watch;
 
 use std::io;
 
@@ -29,11 +30,12 @@ type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
 pub struct Api {
     users: Users,
     commands: Commands,
+    watchers: watch::Watchers,
 }
 
 impl Api {
     pub fn new(users: Users, commands: Commands) -> Self {
-        Self { users, commands }
+        Self { users, commands, watchers: watch::Watchers::default() }
     }
 
     pub(crate) async fn answer(&self, request: Request) -> Response {
@@ -68,6 +70,10 @@ impl Api {
             "/filesystem.Filesystem/Move" => unary(filesystem::rename(self, request).await),
             "/filesystem.Filesystem/ListDir" => unary(filesystem::list_dir(self, request).await),
             "/filesystem.Filesystem/Remove" => unary(filesystem::remove(self, request).await),
+            "/filesystem.Filesystem/WatchDir" => streamed(watch::stream(self, request).await),
+            "/filesystem.Filesystem/CreateWatcher" => unary(watch::create(self, request).await),
+            "/filesystem.Filesystem/GetWatcherEvents" => unary(watch::poll(self, request).await),
+            "/filesystem.Filesystem/RemoveWatcher" => unary(watch::remove(self, request).await),
             _ => unary::<()>(Err(RpcError::new(
                 Code::Unimplemented,
                 format!("this sandbox's agent does not have {procedure}"),

@@ -5,6 +5,7 @@ mod entry;
 mod metadata;
 pub mod tree;
 mod upload;
+pub mod watch;
 
 use std::fs::File;
 use std::io::{self, ErrorKind};

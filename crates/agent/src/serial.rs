@@ -28,7 +28,7 @@ impl Port {
         let changes = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let edges = epoll::EventFlags::IN | epoll::EventFlags::OUT | epoll::EventFlags::ET;
         epoll::add(&changes, &device, epoll::EventData::new_u64(0), edges)?;
-        let changes = AsyncFd::with_interest(changes, tokio::io::Interest::READABLE)?;
+        let changes = forkyard_sys::guest::register(changes, tokio::io::Interest::READABLE)?;
         Ok(Self { device, changes, received: Vec::new(), unsent: Vec::new() })
     }
 

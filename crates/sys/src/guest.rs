@@ -155,3 +155,14 @@ impl Session {
         unsafe { command.pre_exec(enter) };
     }
 }
+
+/// Lets the current runtime say when `fd` is ready.
+#[cfg(feature = "tokio")]
+pub fn register(
+    fd: OwnedFd,
+    interest: tokio::io::Interest,
+) -> io::Result<tokio::io::unix::AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open and the same until it is dropped, and the agent never swaps
+    // one out through `get_mut`.
+    Ok(unsafe { tokio::io::unix::AsyncFd::register_with_interest(fd, interest) }?)
+}

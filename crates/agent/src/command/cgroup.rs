@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,7 +14,6 @@ use forkyard_guest::envd::Signal;
 use parking_lot::Mutex;
 use rustix::process::{Pid, kill_process};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 /// More than the one that each command can add, so the backlog shrinks.
 const RETRIES_PER_COMMAND: usize = 2;
@@ -77,10 +75,10 @@ impl Cgroup {
     pub async fn emptied(&self) {
         let wait = async {
             let events = File::open(self.path.join("cgroup.events"))?;
-            let events = AsyncFd::with_interest(events, Interest::PRIORITY)?;
+            let events = forkyard_sys::guest::register(events.into(), Interest::PRIORITY)?;
             let mut text = [0; 64];
             loop {
-                let length = events.get_ref().read_at(&mut text, 0)?;
+                let length = rustix::io::pread(&events, &mut text, 0)?;
                 if text[..length].starts_with(b"populated 0") {
                     return io::Result::Ok(());
                 }

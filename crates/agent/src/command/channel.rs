@@ -22,7 +22,10 @@ pub struct Channel(Arc<AsyncFd<OwnedFd>>);
 impl Channel {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&fd, true)?;
-        Ok(Self(Arc::new(AsyncFd::new(fd)?)))
+        Ok(Self(Arc::new(forkyard_sys::guest::register(
+            fd,
+            Interest::READABLE | Interest::WRITABLE,
+        )?)))
     }
 
     /// The next chunk, or `None` once every writer has gone.

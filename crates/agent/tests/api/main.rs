@@ -1,0 +1,7 @@
+//! The agent's real server on loopback. Like the agent, these tests need root and cgroup v2.
+
+#![cfg(test)]
+
+mod agent;
+mod commands;
+mod files;
