@@ -14,6 +14,7 @@ mod supervise;
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use forkyard_guest::envd::{
@@ -49,6 +50,7 @@ pub(crate) struct Command {
     /// Held through a write, so that inputs do not interleave.
     input: tokio::sync::Mutex<Option<Channel>>,
     output: Fanout,
+    killed_by_client: AtomicBool,
 }
 
 impl Commands {
@@ -90,6 +92,7 @@ impl Commands {
             terminal: request.pty.and(launched.input.clone()),
             input: launched.input.into(),
             output: Fanout::new(),
+            killed_by_client: false.into(),
         });
         let subscription = command.subscribe();
         self.0.running.lock().insert(command.pid, command.clone());
@@ -136,6 +139,7 @@ impl Command {
     pub async fn signal(&self, signal: Signal) -> Result<(), RpcError> {
         self.cgroup.signal(signal).map_err(|error| self.refusal("cannot be signalled", error))?;
         if signal == Signal::Kill {
+            self.killed_by_client.store(true, Ordering::Relaxed);
             self.output.finished().await;
             self.cgroup.emptied().await;
         }

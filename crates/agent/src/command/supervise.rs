@@ -37,7 +37,7 @@ pub async fn follow(
     };
     let outcome = tokio::select! {
         biased;
-        status = &mut exit => status.map(describe).map_err(|_| {
+        status = &mut exit => status.map(|status| describe(command, status)).map_err(|_| {
             RpcError::new(Code::Internal, "the command's exit status was lost")
         }),
         timeout = expiry => Err(expire(command, exit, timeout).await),
@@ -81,17 +81,18 @@ pub async fn discard(outputs: Vec<Source>) {
     .await;
 }
 
-fn describe(wait: WaitStatus) -> Exit {
+fn describe(command: &Command, wait: WaitStatus) -> Exit {
     let (exit_code, signal) = (wait.exit_status().unwrap_or(-1), wait.terminating_signal());
     let status = match signal {
         Some(SIGKILL) => "signal: killed".into(),
         Some(signal) => format!("signal: {signal}"),
         None => format!("exit status {exit_code}"),
     };
-    let killed = signal == Some(SIGKILL) || exit_code == SHELL_SIGKILL;
+    let unexplained_kill = (signal == Some(SIGKILL) || exit_code == SHELL_SIGKILL)
+        && !command.killed_by_client.load(Ordering::Relaxed);
     let error = match exit_code {
         0 => None,
-        _ if killed && oom_killer_has_struck() => {
+        _ if unexplained_kill && oom_killer_has_struck() => {
             Some(format!("{status}: the sandbox ran out of memory"))
         }
         _ => Some(status.clone()),
