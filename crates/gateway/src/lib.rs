@@ -1,21 +1,70 @@
 //! The public API and the proxy into sandboxes.
+//!
+//! `operations` is what a client can do, in no protocol's terms; `e2b` is a dialect over it; `proxy`
+//! carries commands and files. A gateway stores nothing, so any number can serve one region.
 
+mod api_error;
 mod config;
+mod e2b;
+mod keys;
+mod measure;
+mod operations;
+mod proxy;
+mod routes;
 
+use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::serve::ListenerExt;
+use axum::{Router, middleware};
+use forkyard_rpc::{InvalidAddress, Leader};
+use tokio::net::TcpListener;
 
 pub use config::Config;
+use keys::{ApiKeys, MIN_SECRET_BYTES, TokenKey};
+use operations::Operations;
+use proxy::Proxy;
+use routes::Routes;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot listen on {address}; stop what uses it, or choose another address")]
-    Listen { address: SocketAddr, source: std::io::Error },
+    Listen { address: SocketAddr, source: io::Error },
+    #[error("`controls` must list the address of every control node")]
+    Controls(#[from] InvalidAddress),
+    #[error("`api_keys` must hold at least one key, and each must be printable ASCII")]
+    ApiKeys,
+    #[error(
+        "`token_secret` is shorter than {MIN_SECRET_BYTES} bytes; make one with \
+         `openssl rand -hex 32`"
+    )]
+    TokenSecret,
 }
 
-/// Serves until the future is dropped.
+/// Listens on `config.listen` and serves until the process ends.
 pub async fn run(config: Config) -> Result<(), Error> {
     let address = config.listen;
-    let failed = |source| Error::Listen { address, source };
-    let listener = tokio::net::TcpListener::bind(address).await.map_err(failed)?;
-    axum::serve(listener, axum::Router::new()).await.map_err(failed)
+    let listener = TcpListener::bind(address).await;
+    serve(listener.map_err(|source| Error::Listen { address, source })?, config).await
+}
+
+/// As [`run`], on a socket that is bound already.
+pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
+    let keys = ApiKeys::new(&config.api_keys).ok_or(Error::ApiKeys)?;
+    let tokens = TokenKey::new(&config.token_secret).ok_or(Error::TokenSecret)?;
+    let control = Leader::new(&config.controls)?;
+    measure::describe();
+
+    let routes = Arc::new(Routes::new(control.clone()));
+    let operations = Arc::new(Operations::new(control, tokens, routes.clone()));
+    let app = Router::new()
+        .fallback_service(e2b::router(operations, keys).layer(middleware::from_fn(measure::api)))
+        .layer(middleware::from_fn_with_state(Arc::new(Proxy::new(routes)), proxy::intercept));
+
+    let address = listener.local_addr().unwrap_or(config.listen);
+    tracing::info!(%address, "the gateway is listening");
+    // Streamed output is many small writes, which Nagle's algorithm would hold back.
+    let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
+    axum::serve(listener, app).await.map_err(|source| Error::Listen { address, source })
 }
