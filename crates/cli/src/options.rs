@@ -1,0 +1,63 @@
+//! What several verbs accept.
+
+use std::time::Duration;
+
+use url::Url;
+
+#[derive(clap::Args)]
+pub struct Shared {
+    /// The address of a gateway
+    #[arg(long, env = "FORKYARD_URL", default_value = "http://127.0.0.1:7700", value_parser = url)]
+    pub url: Url,
+    /// One of the region's API keys
+    #[arg(long, env = "FORKYARD_API_KEY", value_name = "KEY", hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+fn url(text: &str) -> Result<Url, String> {
+    let text = text.trim();
+    let scheme = if text.contains("://") { "" } else { "http://" };
+    let url = Url::parse(&format!("{scheme}{text}")).ok();
+    url.filter(|url| matches!(url.scheme(), "http" | "https") && url.query().is_none())
+        .ok_or_else(|| "expected an address such as http://127.0.0.1:7700".into())
+}
+
+pub fn pair(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.into(), value.into())),
+        _ => Err("expected KEY=VALUE".into()),
+    }
+}
+
+/// A bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    let duration = text.parse().map(Duration::from_secs).or(humantime::parse_duration(text));
+    duration
+        .ok()
+        .filter(|duration| duration.as_millis() > 0)
+        .ok_or_else(|| "expected a time above zero, such as 90 (seconds), 5m or 2h".into())
+}
+
+/// The API counts lifetimes in whole seconds.
+pub fn seconds(text: &str) -> Result<u64, String> {
+    Ok(duration(text)?.as_millis().div_ceil(1000).try_into().unwrap_or(u64::MAX))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        assert_eq!(url(" localhost:7700\r").unwrap().as_str(), "http://localhost:7700/");
+        assert!(url("ftp://localhost").is_err() && url("").is_err());
+        assert_eq!(pair("A=b=c"), Ok(("A".into(), "b=c".into())));
+        assert!(pair("A").is_err() && pair("=b").is_err());
+        assert_eq!(["90", "5m", "1500ms"].map(seconds), [Ok(90), Ok(300), Ok(2)]);
+        assert!(seconds("0").is_err() && seconds("-1").is_err());
+    }
+}
