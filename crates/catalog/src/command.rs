@@ -18,7 +18,8 @@ pub struct Child {
 
 /// One entry of the log. It is stored, so a variant keeps its name, fields and meaning for good.
 ///
-/// Raft does not deduplicate, so applying a command a second time succeeds and changes nothing.
+/// Raft does not deduplicate, so applying a command twice in a row changes nothing the second
+/// time. Only `Expire` goes on, where its limit stopped it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
     /// Names the region. The first one wins.

@@ -34,7 +34,7 @@ struct Heard {
 }
 
 impl Leases {
-    /// Call it only for a worker's newest incarnation, and after checking that this node leads.
+    /// Call it only for a worker's newest incarnation, or for one that is about to register.
     pub fn renew(
         &mut self,
         worker: WorkerName,
@@ -76,7 +76,9 @@ impl Leases {
         heard.filter(|heard| heard.incarnation == worker.offer.incarnation)
     }
 
+    /// Any incarnation counts, so that a worker is not found silent while it registers.
     fn quiet_for(&self, worker: &Worker, now: Duration) -> Duration {
-        now.saturating_sub(self.heard_from(worker).map_or(Duration::ZERO, |heard| heard.at))
+        let heard = self.heard.get(&worker.offer.name);
+        now.saturating_sub(heard.map_or(Duration::ZERO, |heard| heard.at))
     }
 }

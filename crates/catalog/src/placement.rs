@@ -133,9 +133,9 @@ impl<'a> Planner<'a> {
 
     fn candidate(self, worker: &'a Worker, snapshot: &'a Snapshot) -> Candidate<'a> {
         let layers = snapshot.layers.iter();
-        let total: u64 = layers.clone().map(|layer| layer.stored_bytes).sum();
+        let total = layers.clone().map(|layer| layer.stored_bytes).fold(0, u64::saturating_add);
         let cached = layers.filter(|layer| self.leases.has_cached(worker, layer.id));
-        let cached: u64 = cached.map(|layer| layer.stored_bytes).sum();
+        let cached = cached.map(|layer| layer.stored_bytes).fold(0, u64::saturating_add);
         Candidate {
             worker,
             snapshot,

@@ -33,7 +33,8 @@ impl Catalog {
 
     /// Whether the fork that chose these ids has been applied already.
     pub fn has_forked(&self, snapshot: SnapshotId, first_child: &SandboxId) -> bool {
-        self.snapshot(snapshot).is_some() || self.ended.contains_key(first_child)
+        self.sandbox(first_child).is_ok_and(|child| child.snapshot == snapshot)
+            || self.ended.contains_key(first_child)
     }
 
     pub(crate) fn knows(&self, id: &SandboxId) -> bool {

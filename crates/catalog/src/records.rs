@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{
     ClusterId, Compat, Epoch, Incarnation, LayerUse, Resources, Revision, SandboxId, Shape,
     SnapshotId, Spec, TemplateName, TokenDigest, UnixMillis, WorkerName,
@@ -60,6 +61,16 @@ pub enum EndReason {
     TimedOut,
     WorkerRestarted(WorkerName),
     Failed(String),
+}
+
+impl EndReason {
+    /// With its text cut to the length that the catalog keeps.
+    pub fn shortened(self) -> Self {
+        match self {
+            Self::Failed(text) => Self::Failed(text.chars().take(MAX_REASON_CHARS).collect()),
+            other => other,
+        }
+    }
 }
 
 impl fmt::Display for EndReason {

@@ -32,6 +32,9 @@ pub enum Rejection {
     IdTaken(String),
     #[error("a fork has 1 to {max} children, not {0}", max = forkyard_model::limits::MAX_FORK_WIDTH)]
     ForkWidth(usize),
+    /// The request is past a limit or malformed. The text names the cause and the cure.
+    #[error("{0}")]
+    Invalid(String),
 }
 
 fn alternatives(known: &[TemplateName]) -> String {

@@ -34,6 +34,8 @@ pub enum Error {
     OtherPeers { dir: PathBuf, formed: BTreeSet<u64>, listed: BTreeSet<u64> },
     #[error("cannot use the control node's folder {dir}")]
     Folder { dir: PathBuf, source: io::Error },
+    #[error("the leader sent what this node cannot apply")]
+    Unreadable(#[source] io::Error),
     #[error("Raft has stopped: {0}")]
     Raft(String),
     #[error("the server has stopped")]

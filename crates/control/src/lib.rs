@@ -1,13 +1,54 @@
-//! The control node: Raft and the leader's loops.
+//! The control node: Raft, its storage, and the leader's loops. `docs/control.md` describes it.
 
 mod config;
+mod duties;
 mod error;
+mod format;
+mod node;
+mod raft;
+mod replica;
+mod service;
+mod storage;
+mod telemetry;
+
+use std::sync::Arc;
+
+use forkyard_rpc::MAX_MESSAGE_BYTES;
+use forkyard_rpc::control::control_server::ControlServer;
+use forkyard_rpc::raft::raft_server::RaftServer;
+use tokio::sync::mpsc;
+use tonic::transport::server::TcpIncoming;
 
 pub use config::{Config, Peer};
 pub use error::Error;
 
-/// Serves until a fatal error.
+/// Serves until a fatal error. The process may be killed at any instant.
 pub async fn run(config: Config) -> Result<(), Error> {
     config.check()?;
-    Err(Error::Raft(format!("this build cannot run nodes {:?}", config.peer_ids())))
+    let replica = Arc::new(replica::Replica::default());
+    let network = raft::Network::new(&config, replica.clone())?;
+    let incoming = TcpIncoming::bind(config.listen)
+        .map_err(|source| Error::Listen { address: config.listen, source })?;
+    let (log, machine) = storage::open(&config, replica.clone()).await?;
+    let raft = raft::start(&config, network, log, machine).await?;
+    let node = Arc::new(node::Node::new(&config, raft.clone(), replica));
+
+    let (fatal, mut unreadable) = mpsc::channel(1);
+    let peers = RaftServer::new(raft::Service { node: node.clone(), fatal });
+    let clients = ControlServer::new(service::Service(node.clone()));
+    let server = forkyard_rpc::server()
+        .add_service(peers.max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(clients.max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .serve_with_incoming(incoming.with_nodelay(Some(true)));
+    tracing::info!(id = config.id, address = %config.listen, "the control node is listening");
+
+    let outcome = tokio::select! {
+        served = server => served.map_err(Error::Serve),
+        error = raft::stopped(&raft) => Err(error),
+        Some(error) = unreadable.recv() => Err(error),
+        never = duties::lead_when_elected(&node) => match never {},
+        never = telemetry::report(&node) => match never {},
+    };
+    _ = raft.shutdown().await;
+    outcome
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use forkyard_catalog::Rejection;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -13,11 +14,11 @@ use crate::control::control_client::ControlClient;
 use crate::control::*;
 use crate::{InvalidAddress, MAX_MESSAGE_BYTES, chain, tcp_channel};
 
-/// How long a call keeps trying. It outlasts an election.
+/// How long a call keeps trying after its first failure. It outlasts an election.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// How long one node has to answer.
-const ATTEMPT: Duration = Duration::from_secs(4);
+/// How long one node has to answer. A leader without a quorum says so within two seconds.
+const ATTEMPT: Duration = Duration::from_millis(2500);
 
 /// The rest after every node has been tried.
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(50);
@@ -39,14 +40,16 @@ pub enum ControlError {
 #[derive(Clone)]
 pub struct Leader {
     nodes: Arc<[(String, ControlClient<Channel>)]>,
-    /// The node that answered last.
+    /// The node that calls try first.
     current: Arc<AtomicUsize>,
+    /// The node that answered last.
+    answered: watch::Sender<usize>,
 }
 
 macro_rules! calls {
     ($($name:ident($request:ty) -> $reply:ty;)*) => {$(
         pub async fn $name(&self, request: $request) -> Result<$reply, ControlError> {
-            self.call(ATTEMPT, request, |mut node, request| async move { node.$name(request).await })
+            self.call(ATTEMPT, request, |_, mut node, request| async move { node.$name(request).await })
                 .await
         }
     )*};
@@ -62,7 +65,7 @@ impl Leader {
             Ok((address.trim().to_owned(), client.max_decoding_message_size(MAX_MESSAGE_BYTES)))
         };
         let nodes = addresses.iter().map(node).collect::<Result<_, _>>()?;
-        Ok(Self { nodes, current: Arc::default() })
+        Ok(Self { nodes, current: Arc::default(), answered: watch::Sender::new(0) })
     }
 
     calls! {
@@ -83,28 +86,50 @@ impl Leader {
     }
 
     pub async fn poll(&self, request: Poll) -> Result<Option<Assignment>, ControlError> {
-        let send = |mut node: ControlClient<_>, request| async move { node.poll(request).await };
+        let send = |index, mut node: ControlClient<_>, request| async move {
+            tokio::select! {
+                biased;
+                reply = node.poll(request) => reply,
+                // A stalled leader would hold the poll long after its successor has work to give.
+                leader = self.answer_from_other_than(index) => {
+                    Ok(Response::new(Err(Refusal::NotLeader { leader })))
+                }
+            }
+        };
         self.call(POLL_WAIT + ATTEMPT, request, send).await
+    }
+
+    /// The address of the next node to answer any call, unless that is node `index`.
+    async fn answer_from_other_than(&self, index: usize) -> Option<String> {
+        let mut answered = self.answered.subscribe();
+        loop {
+            answered.changed().await.ok()?;
+            let other = *answered.borrow_and_update();
+            if other != index {
+                return Some(self.nodes[other].0.clone());
+            }
+        }
     }
 
     async fn call<Q: Clone, T, F>(
         &self,
         attempt: Duration,
         request: Q,
-        send: impl Fn(ControlClient<Channel>, Q) -> F,
+        send: impl Fn(usize, ControlClient<Channel>, Q) -> F,
     ) -> Result<T, ControlError>
     where
         F: Future<Output = Result<Response<Answer<T>>, Status>>,
     {
-        let give_up = Instant::now() + PATIENCE;
+        let mut first_failure = None;
         let mut index = self.current.load(Ordering::Relaxed);
         let mut tried = vec![false; self.nodes.len()];
         loop {
             let (address, node) = &self.nodes[index];
-            let answer = timeout(attempt, send(node.clone(), request.clone())).await;
+            let answer = timeout(attempt, send(index, node.clone(), request.clone())).await;
             let (cause, hint) = match answer.map(|reply| reply.map(Response::into_inner)) {
                 Ok(Ok(Ok(reply))) => {
                     self.current.store(index, Ordering::Relaxed);
+                    self.answered.send_replace(index);
                     return Ok(reply);
                 }
                 Ok(Ok(Err(refusal))) => match refusal {
@@ -117,7 +142,7 @@ impl Leader {
                 Ok(Err(status)) => (chain(&status), None),
                 Err(_) => ("no answer".to_owned(), None),
             };
-            if Instant::now() >= give_up {
+            if first_failure.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
                 return Err(ControlError::Unavailable { address: address.clone(), cause });
             }
             // A hint may name a leader that has just died, so no node is tried twice in a round.

@@ -1,7 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use forkyard_model::limits::{MAX_FORK_WIDTH, MAX_REASON_CHARS};
+use forkyard_model::limits::MAX_FORK_WIDTH;
 use forkyard_model::{Epoch, SandboxId, SnapshotId, Spec, TemplateName, UnixMillis, WorkerName};
 
 use super::Entry;
@@ -64,6 +64,9 @@ impl Entry<'_> {
         if self.catalog.has_forked(id, &first.id) {
             return Ok(());
         }
+        if self.catalog.snapshot(id).is_some() {
+            return Err(Rejection::IdTaken(id.to_string()));
+        }
         let mut ids = BTreeSet::new();
         if let Some(child) =
             children.iter().find(|c| self.catalog.knows(&c.id) || !ids.insert(&c.id))
@@ -120,7 +123,7 @@ impl Entry<'_> {
         only_later: bool,
     ) -> Result<(), Rejection> {
         let sandbox = self.catalog.sandbox(id)?;
-        if deadline > sandbox.deadline || !only_later {
+        if deadline > sandbox.deadline || (deadline < sandbox.deadline && !only_later) {
             self.put(Row::Sandbox(Sandbox { deadline, ..sandbox.clone() }));
         }
         Ok(())
@@ -132,6 +135,8 @@ impl Entry<'_> {
         epoch: Option<Epoch>,
         reason: EndReason,
     ) -> Result<(), Rejection> {
+        // A repeat is recognised by the reason as it was stored.
+        let reason = reason.shortened();
         match self.catalog.sandbox(id) {
             Err(Rejection::Ended { reason: earlier, .. }) if earlier == reason => Ok(()),
             Err(rejection) => Err(rejection),
@@ -156,11 +161,8 @@ impl Entry<'_> {
         }
     }
 
-    pub(super) fn end(&mut self, id: &SandboxId, mut reason: EndReason) {
+    pub(super) fn end(&mut self, id: &SandboxId, reason: EndReason) {
         let Ok(sandbox) = self.catalog.sandbox(id).cloned() else { return };
-        if let EndReason::Failed(text) = &mut reason {
-            *text = text.chars().take(MAX_REASON_CHARS).collect();
-        }
         self.reassign(&sandbox.worker);
         self.delete(Key::Sandbox(id.clone()));
         self.put(Row::Ended(Ended { id: id.clone(), reason, revision: self.revision }));

@@ -75,8 +75,9 @@ impl Entry<'_> {
             .collect();
         self.reassign(&snapshot.origin);
         self.put(Row::Snapshot(snapshot));
+        let reason = EndReason::Failed(reason.to_owned()).shortened();
         for child in &stranded {
-            self.end(child, EndReason::Failed(reason.to_owned()));
+            self.end(child, reason.clone());
         }
     }
 

@@ -1,0 +1,105 @@
+//! What a leader does unasked: names the region, judges leases and ends sandboxes on time.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use forkyard_catalog::Command;
+use forkyard_model::{ClusterId, UnixMillis};
+use forkyard_rpc::control::{Answer, Refusal};
+use openraft::async_runtime::WatchReceiver;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::node::{Node, Tenure};
+
+const JUDGE_EVERY: Duration = Duration::from_millis(500);
+
+/// A leader that was itself stalled for this long has missed renewals through no worker's fault.
+const STALL: Duration = Duration::from_secs(3);
+
+/// The rest before an elected node that found no quorum looks for one again.
+const RETRY: Duration = Duration::from_millis(50);
+
+/// Deadlines are on the wall clock, which can jump while a timer runs.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+pub async fn lead_when_elected(node: &Node) -> Infallible {
+    let mut server = node.raft.server_metrics();
+    loop {
+        let (elected, term) = {
+            let server = server.borrow_and_update();
+            (server.state.is_leader(), server.vote.leader_id.term)
+        };
+        tokio::select! {
+            biased;
+            Ok(()) = server.changed() => {}
+            () = lead(node, term), if elected => {}
+            // Raft has stopped, and the node is about to.
+            else => std::future::pending().await,
+        }
+        if node.tenure.send_if_modified(|tenure| tenure.take().is_some()) {
+            tracing::warn!(term, "no longer leading a quorum");
+        }
+    }
+}
+
+/// Returns when the quorum is lost. Workers cannot renew without one, so should it come back in
+/// the same term, they get the full grace of a new tenure.
+async fn lead(node: &Node, term: u64) {
+    while establish(node).await.is_err() {
+        sleep(RETRY).await;
+    }
+    let tenure = Arc::new(Tenure::begin());
+    node.tenure.send_replace(Some(tenure.clone()));
+    tracing::info!(term, "leading");
+    tokio::select! {
+        _ = judge_leases(node, &tenure) => {}
+        _ = expire_sandboxes(node) => {}
+    }
+}
+
+async fn establish(node: &Node) -> Answer<()> {
+    node.confirm().await?;
+    if node.replica.catalog().cluster().is_none() {
+        node.commit(Command::Found { cluster: ClusterId(rand::random()) }).await?;
+    }
+    Ok(())
+}
+
+async fn judge_leases(node: &Node, tenure: &Tenure) -> Answer<Infallible> {
+    let mut judged = Instant::now();
+    loop {
+        sleep(JUDGE_EVERY).await;
+        node.confirm().await?;
+        if std::mem::replace(&mut judged, Instant::now()).elapsed() > STALL {
+            return Err(node.not_leader());
+        }
+        let verdicts =
+            tenure.plan(&node.replica.catalog(), |p| p.leases.verdicts(p.catalog, p.term_age));
+        for verdict in verdicts {
+            if let Command::Verdict { worker, silent, .. } = &verdict {
+                tracing::warn!(%worker, silent, "committing a verdict on a lease");
+            }
+            match node.commit(verdict).await {
+                // A worker that has registered again meanwhile needs no verdict.
+                Ok(()) | Err(Refusal::Rejected(_)) => {}
+                Err(refusal) => return Err(refusal),
+            }
+        }
+    }
+}
+
+async fn expire_sandboxes(node: &Node) -> Answer<Infallible> {
+    let mut next_deadline = node.replica.watch_next_deadline();
+    loop {
+        let now = UnixMillis::from(SystemTime::now());
+        let next = *next_deadline.borrow_and_update();
+        let left =
+            next.map_or(LONGEST_SLEEP, |at| Duration::from_millis(at.0.saturating_sub(now.0)));
+        if left.is_zero() {
+            node.commit(Command::Expire { now }).await?;
+        } else {
+            _ = timeout(left.min(LONGEST_SLEEP), next_deadline.changed()).await;
+        }
+    }
+}

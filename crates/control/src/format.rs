@@ -1,0 +1,164 @@
+//! Version 1 of all that a control node stores or sends to a peer: a version byte, then
+//! MessagePack with named fields.
+//!
+//! openraft's types may change before its 1.0, so none is encoded; each has a twin here. A field
+//! that changes what a command does needs a new version, since an older node would skip it.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use forkyard_catalog::Command;
+use openraft::impls::leader_id_adv::LeaderId;
+use openraft::{EntryPayload, Membership, StoredMembership};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::raft::{self, LogId, Proposal};
+
+const VERSION: u8 = 1;
+
+pub fn encode(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![VERSION];
+    rmp_serde::encode::write_named(&mut bytes, value).map_err(io::Error::other)?;
+    Ok(bytes)
+}
+
+/// `what` names the bytes in an error.
+pub fn decode<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> io::Result<T> {
+    let cause = match bytes.split_first() {
+        Some((&VERSION, body)) => match rmp_serde::from_slice(body) {
+            Ok(value) => return Ok(value),
+            Err(error) => format!("is damaged or of an unknown kind ({error})"),
+        },
+        Some((version, _)) => format!("has format version {version}, not {VERSION}"),
+        None => "is empty".to_owned(),
+    };
+    let message = format!("{what} {cause}; if a newer Forkyard wrote it, upgrade this node");
+    Err(io::Error::new(io::ErrorKind::InvalidData, message))
+}
+
+pub fn encode_entry(entry: &raft::Entry) -> io::Result<Vec<u8>> {
+    let payload = match &entry.payload {
+        EntryPayload::Blank => Payload::Blank,
+        EntryPayload::Normal(Proposal(command)) => Payload::Command(command),
+        EntryPayload::Membership(membership) => Payload::Members(membership.into()),
+    };
+    encode(&Entry { at: entry.log_id.into(), payload })
+}
+
+pub fn decode_entry(bytes: &[u8]) -> io::Result<raft::Entry> {
+    let entry: Entry<Command> = decode("a log entry", bytes)?;
+    let payload = match entry.payload {
+        Payload::Blank => EntryPayload::Blank,
+        Payload::Command(command) => EntryPayload::Normal(Proposal(command)),
+        Payload::Members(members) => EntryPayload::Membership(members.into()),
+    };
+    Ok(raft::Entry { log_id: entry.at.into(), payload })
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry<C> {
+    at: Position,
+    payload: Payload<C>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Payload<C> {
+    Blank,
+    Members(Members),
+    Command(C),
+}
+
+/// Whose folder this is, and the nodes that formed its region.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    pub node: u64,
+    pub peers: BTreeSet<u64>,
+}
+
+/// An entry's index and the leader that wrote it. The order is Raft's.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Position {
+    pub term: u64,
+    pub node: u64,
+    pub index: u64,
+}
+
+impl From<LogId> for Position {
+    fn from(id: LogId) -> Self {
+        Self { term: id.leader_id.term, node: id.leader_id.node_id, index: id.index }
+    }
+}
+
+impl From<Position> for LogId {
+    fn from(Position { term, node, index }: Position) -> Self {
+        Self::new(LeaderId { term, node_id: node }, index)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Vote {
+    pub term: u64,
+    pub node: u64,
+    /// A quorum has granted it.
+    pub committed: bool,
+}
+
+impl From<raft::Vote> for Vote {
+    fn from(raft::Vote { leader_id, committed }: raft::Vote) -> Self {
+        Self { term: leader_id.term, node: leader_id.node_id, committed }
+    }
+}
+
+impl From<Vote> for raft::Vote {
+    fn from(Vote { term, node, committed }: Vote) -> Self {
+        Self { leader_id: LeaderId { term, node_id: node }, committed }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Members {
+    /// One set, or two while the membership changes.
+    pub voters: Vec<BTreeSet<u64>>,
+    pub learners: BTreeSet<u64>,
+}
+
+impl From<&raft::Membership> for Members {
+    fn from(membership: &raft::Membership) -> Self {
+        let voters = membership.get_joint_config().clone();
+        Self { voters, learners: membership.learner_ids().collect() }
+    }
+}
+
+impl From<Members> for raft::Membership {
+    fn from(members: Members) -> Self {
+        Membership::new_with_defaults(members.voters, members.learners)
+    }
+}
+
+/// How much of the log a set of rows stands for.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub applied: Option<Position>,
+    pub members_at: Option<Position>,
+    pub members: Members,
+}
+
+impl From<&raft::SnapshotMeta> for Progress {
+    fn from(meta: &raft::SnapshotMeta) -> Self {
+        Self {
+            applied: meta.last_log_id.map(Into::into),
+            members_at: meta.last_membership.log_id().map(Into::into),
+            members: meta.last_membership.membership().into(),
+        }
+    }
+}
+
+impl From<Progress> for raft::SnapshotMeta {
+    fn from(Progress { applied, members_at, members }: Progress) -> Self {
+        Self {
+            last_log_id: applied.map(Into::into),
+            last_membership: StoredMembership::new(members_at.map(Into::into), members.into()),
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Reads and writes through Raft, on behalf of requests and of the leader's own loops.
+//!
+//! `duties` alone sets the tenure. While there is one, the catalog has a cluster id and every
+//! entry of earlier terms. The node may have been deposed all the same, so what it says rests on a
+//! commit or a read-index check.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use forkyard_catalog::{Catalog, Command, Leases, Planner, Rejection};
+use forkyard_model::{Incarnation, LayerId, WorkerName};
+use forkyard_rpc::control::{Answer, Refusal};
+use openraft::ReadPolicy;
+use openraft::async_runtime::WatchReceiver;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
+
+use crate::raft::{Proposal, Raft};
+use crate::replica::Replica;
+use crate::{Config, telemetry};
+
+/// How long a commit or a read-index check may take before the caller is sent elsewhere.
+const QUORUM_WAIT: Duration = Duration::from_secs(2);
+
+/// Each plan that is overtaken finds one more worker full.
+const MAX_PLANS: usize = 8;
+
+/// An unbroken stretch of leading a quorum, within one term.
+pub struct Tenure {
+    began: Instant,
+    leases: Mutex<Leases>,
+}
+
+impl Tenure {
+    pub fn begin() -> Self {
+        Self { began: Instant::now(), leases: Mutex::default() }
+    }
+
+    pub fn renew(&self, worker: WorkerName, incarnation: Incarnation, cached: Vec<LayerId>) {
+        self.leases.lock().renew(worker, incarnation, cached, self.began.elapsed());
+    }
+
+    pub fn plan<T>(&self, catalog: &Catalog, plan: impl FnOnce(Planner) -> T) -> T {
+        let leases = &self.leases.lock();
+        let (term_age, now) = (self.began.elapsed(), SystemTime::now().into());
+        plan(Planner { catalog, leases, term_age, now })
+    }
+}
+
+pub struct Node {
+    pub raft: Raft,
+    pub replica: Arc<Replica>,
+    pub tenure: watch::Sender<Option<Arc<Tenure>>>,
+    addresses: BTreeMap<u64, String>,
+}
+
+impl Node {
+    pub fn new(config: &Config, raft: Raft, replica: Arc<Replica>) -> Self {
+        let addresses = config.peers.iter().map(|peer| (peer.id, peer.address.trim().to_owned()));
+        Self { raft, replica, tenure: watch::Sender::new(None), addresses: addresses.collect() }
+    }
+
+    pub fn leading(&self) -> Answer<Arc<Tenure>> {
+        self.tenure.borrow().clone().ok_or_else(|| self.not_leader())
+    }
+
+    pub fn not_leader(&self) -> Refusal {
+        let leader = self.raft.server_metrics().borrow_watched().current_leader;
+        let other = leader.filter(|leader| leader != self.raft.node_id());
+        Refusal::NotLeader { leader: other.and_then(|id| self.addresses.get(&id).cloned()) }
+    }
+
+    /// The read-index check: afterwards the catalog holds all that was committed before the call.
+    pub async fn confirm(&self) -> Answer<()> {
+        match timeout(QUORUM_WAIT, self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await {
+            Ok(Ok(_)) => Ok(()),
+            _ => Err(self.not_leader()),
+        }
+    }
+
+    pub async fn read<T>(&self, read: impl FnOnce(&Catalog) -> Result<T, Rejection>) -> Answer<T> {
+        self.leading()?;
+        self.confirm().await?;
+        Ok(read(&self.replica.catalog())?)
+    }
+
+    /// After `NotLeader`, the command may still be committed.
+    pub async fn commit(&self, command: Command) -> Answer<()> {
+        let proposal = Proposal(command);
+        let (name, began) = (proposal.name(), Instant::now());
+        let Ok(Ok(written)) = timeout(QUORUM_WAIT, self.raft.client_write(proposal)).await else {
+            return Err(self.not_leader());
+        };
+        telemetry::committed(name, began.elapsed());
+        Ok(written.data?)
+    }
+
+    /// Commits the command that `plan` gives, or nothing if it finds the work done already.
+    ///
+    /// The first plan is made on the catalog as it is, since applying checks it again. So the
+    /// common case costs one commit, and only an answer without one needs a read-index check.
+    pub async fn decide(
+        &self,
+        plan: impl Fn(Planner) -> Result<Option<Command>, Rejection>,
+    ) -> Answer<()> {
+        let mut plans = 0;
+        loop {
+            plans += 1;
+            let planned = self.leading()?.plan(&self.replica.catalog(), &plan);
+            match planned {
+                Ok(Some(command)) => match self.commit(command).await {
+                    Err(Refusal::Rejected(Rejection::Overtaken(_))) if plans < MAX_PLANS => {}
+                    outcome => return outcome,
+                },
+                _ if plans == 1 => self.confirm().await?,
+                Ok(None) => return Ok(()),
+                Err(rejection) => return Err(rejection.into()),
+            }
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Sends Raft's messages to the other nodes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_rpc::raft::Envelope;
+use forkyard_rpc::raft::raft_client::RaftClient;
+use forkyard_rpc::{InvalidAddress, chain, tcp_channel};
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::RPCOption;
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
+};
+use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use super::wire::{Addressed, Append, Appended, Ballot, Candidacy, Install};
+use super::{Snapshot, Types, Vote};
+use crate::replica::Replica;
+use crate::{Config, format};
+
+/// openraft allows an append one heartbeat interval, in which a busy disk does not always sync.
+const APPEND_WAIT: Duration = Duration::from_secs(10);
+
+pub struct Network {
+    /// Each peer's clients for entries and for heartbeats. They have a connection each, so that a
+    /// snapshot in flight does not cause an election.
+    peers: BTreeMap<u64, [RaftClient<Channel>; 2]>,
+    replica: Arc<Replica>,
+}
+
+impl Network {
+    pub fn new(config: &Config, replica: Arc<Replica>) -> Result<Self, InvalidAddress> {
+        let mut peers = BTreeMap::new();
+        for peer in &config.peers {
+            let client = || tcp_channel(&peer.address).map(RaftClient::new);
+            peers.insert(peer.id, [client()?, client()?]);
+        }
+        Ok(Self { peers, replica })
+    }
+
+    fn link(&self, to: u64, connection: usize) -> Link {
+        let client = self.peers.get(&to).map(|clients| clients[connection].clone());
+        Link { to, client, replica: self.replica.clone() }
+    }
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Link;
+
+    async fn new_client(&mut self, to: u64, _: &EmptyNode) -> Link {
+        self.link(to, 0)
+    }
+
+    async fn new_heartbeat_client(&mut self, to: u64, _: &EmptyNode) -> Link {
+        self.link(to, 1)
+    }
+}
+
+pub struct Link {
+    to: u64,
+    client: Option<RaftClient<Channel>>,
+    replica: Arc<Replica>,
+}
+
+impl Link {
+    async fn call<T: DeserializeOwned, F>(
+        &self,
+        wait: Duration,
+        body: impl Serialize,
+        send: impl FnOnce(RaftClient<Channel>, Envelope) -> F,
+    ) -> Result<T, Unreachable<Types>>
+    where
+        F: Future<Output = Result<Response<Envelope>, Status>>,
+    {
+        let exchange = async {
+            let client = self.client.clone().ok_or_else(|| io::Error::other("not in `peers`"))?;
+            let cluster = self.replica.catalog().cluster();
+            let request = Envelope(format::encode(&Addressed { to: self.to, cluster, body })?);
+            let reply = tokio::time::timeout(wait, send(client, request)).await?;
+            let reply = reply.map_err(|status| io::Error::other(chain(&status)))?;
+            format::decode("a peer's reply", &reply.into_inner().0)
+        };
+        exchange.await.map_err(|error: io::Error| Unreachable::new(&error))
+    }
+}
+
+impl RaftNetworkV2<Types> for Link {
+    type SnapshotData = Vec<u8>;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+        let append = Append::try_from(request).map_err(|error| Unreachable::new(&error))?;
+        let send = |mut peer: RaftClient<_>, message| async move { peer.append(message).await };
+        Ok(self.call::<Appended, _>(APPEND_WAIT, append, send).await?.into())
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        option: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let send = |mut peer: RaftClient<_>, message| async move { peer.vote(message).await };
+        Ok(self.call::<Ballot, _>(option.hard_ttl(), Candidacy::from(request), send).await?.into())
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        option: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let send = |mut peer: RaftClient<_>, message| async move { peer.pre_vote(message).await };
+        Ok(self.call::<Ballot, _>(option.hard_ttl(), Candidacy::from(request), send).await?.into())
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        Snapshot { meta, snapshot }: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        option: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let install =
+            Install { vote: vote.into(), progress: (&meta).into(), rows: snapshot.into() };
+        let send = |mut peer: RaftClient<_>, message| async move { peer.snapshot(message).await };
+        tokio::select! {
+            vote = self.call::<format::Vote, _>(option.hard_ttl(), install, send) => {
+                Ok(SnapshotResponse::new(vote?.into()))
+            }
+            closed = cancel => Err(closed.into()),
+        }
+    }
+}

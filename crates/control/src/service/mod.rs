@@ -1,0 +1,45 @@
+//! The `Control` service. Each call is a method of [`Node`] in the file for its kind of caller.
+
+mod gateways;
+mod workers;
+
+use std::sync::Arc;
+
+use forkyard_rpc::control::*;
+use tonic::{Request, Response, Status};
+
+use crate::node::Node;
+
+pub struct Service(pub Arc<Node>);
+
+macro_rules! calls {
+    ($($name:ident($request:ty) -> $reply:ty;)*) => {
+        #[tonic::async_trait]
+        impl control_server::Control for Service {$(
+            async fn $name(
+                &self,
+                request: Request<$request>,
+            ) -> Result<Response<Answer<$reply>>, Status> {
+                Ok(Response::new(self.0.$name(request.into_inner()).await))
+            }
+        )*}
+    };
+}
+
+calls! {
+    create(Create) -> Located;
+    fork(Fork) -> Children;
+    replace(Replace) -> Located;
+    set_timeout(SetTimeout) -> Located;
+    end(End) -> ();
+    get(Get) -> Located;
+    locate(Get) -> Located;
+    list(List) -> Page;
+    region(()) -> Region;
+    register(Register) -> ClusterId;
+    renew(Renew) -> ();
+    poll(Poll) -> Option<Assignment>;
+    add_template(AddTemplate) -> ();
+    publish(Publish) -> ();
+    abandon(Abandon) -> ();
+}

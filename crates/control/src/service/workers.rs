@@ -1,0 +1,99 @@
+//! The calls by which a worker joins, keeps its lease, learns its work and reports snapshots.
+
+use forkyard_catalog::{Catalog, Command, Rejection};
+use forkyard_model::limits::MAX_REASON_CHARS;
+use forkyard_rpc::control::*;
+use tokio::time::{Instant, sleep_until};
+
+use crate::node::Node;
+
+impl Node {
+    pub(super) fn cluster(&self) -> Answer<ClusterId> {
+        self.leading()?;
+        let cluster = self.replica.catalog().cluster();
+        cluster.ok_or_else(|| self.not_leader())
+    }
+
+    /// The cluster id never changes, so this needs no read-index check.
+    fn admit(&self, theirs: ClusterId) -> Answer<()> {
+        match self.cluster()? {
+            ours if ours == theirs => Ok(()),
+            ours => Err(Refusal::OtherCluster { ours, theirs }),
+        }
+    }
+
+    pub(super) async fn register(&self, request: Register) -> Answer<ClusterId> {
+        let Register { offer, cluster } = request;
+        self.admit(cluster)?;
+        let (worker, incarnation) = (offer.name.clone(), offer.incarnation);
+        // Before the commit, or a verdict could find the worker in the catalog with no lease.
+        self.leading()?.renew(worker.clone(), incarnation, Vec::new());
+        self.commit(Command::Register(offer)).await?;
+        tracing::info!(%worker, %incarnation, "registered");
+        Ok(cluster)
+    }
+
+    pub(super) async fn renew(&self, Renew { caller, cached }: Renew) -> Answer<()> {
+        self.admit(caller.cluster)?;
+        self.read(|catalog| is_current(catalog, &caller)).await?;
+        self.leading()?.renew(caller.worker, caller.incarnation, cached);
+        Ok(())
+    }
+
+    /// An assignment is committed and newer than the worker's own, so it goes out with no
+    /// read-index check. Only "nothing new" and a rejection could be stale.
+    pub(super) async fn poll(&self, Poll { caller, after }: Poll) -> Answer<Option<Assignment>> {
+        let mut tenure = self.tenure.subscribe();
+        self.admit(caller.cluster)?;
+        let news = |catalog: &Catalog| {
+            let worker = catalog.incarnate(&caller.worker, caller.incarnation)?;
+            let assignment = || catalog.assignment(&caller.worker, caller.incarnation);
+            (worker.revision > after).then(assignment).transpose()
+        };
+        // Only a registered name gets a signal, which bounds their number.
+        if is_current(&self.replica.catalog(), &caller).is_err() {
+            return self.read(news).await;
+        }
+        let mut worker = self.replica.watch_worker(&caller.worker);
+        let give_up = Instant::now() + POLL_WAIT;
+        loop {
+            let found = news(&self.replica.catalog());
+            match found {
+                Ok(Some(assignment)) => return Ok(Some(assignment)),
+                Ok(None) => {}
+                Err(_) => break,
+            }
+            tokio::select! {
+                _ = worker.changed() => {}
+                _ = tenure.changed() => return Err(self.not_leader()),
+                () = sleep_until(give_up) => break,
+            }
+        }
+        self.read(news).await
+    }
+
+    pub(super) async fn add_template(&self, request: AddTemplate) -> Answer<()> {
+        let AddTemplate { caller, name, snapshot, shape, layers } = request;
+        let Caller { cluster, worker, incarnation } = caller;
+        self.admit(cluster)?;
+        self.commit(Command::AddTemplate { name, worker, incarnation, snapshot, shape, layers })
+            .await
+    }
+
+    pub(super) async fn publish(&self, request: Publish) -> Answer<()> {
+        let Publish { caller, snapshot, layers } = request;
+        self.admit(caller.cluster)?;
+        self.commit(Command::Publish { snapshot, incarnation: caller.incarnation, layers }).await
+    }
+
+    pub(super) async fn abandon(&self, request: Abandon) -> Answer<()> {
+        let Abandon { caller, snapshot, reason } = request;
+        self.admit(caller.cluster)?;
+        let reason = reason.chars().take(MAX_REASON_CHARS).collect();
+        self.commit(Command::Abandon { snapshot, incarnation: caller.incarnation, reason }).await
+    }
+}
+
+fn is_current(catalog: &Catalog, caller: &Caller) -> Result<(), Rejection> {
+    catalog.incarnate(&caller.worker, caller.incarnation).map(drop)
+}

@@ -1,0 +1,167 @@
+//! The redb file: the log, the vote, the committed index and Raft's latest snapshot.
+//!
+//! Any thread reads; only the [`Writer`](super::writer::Writer) writes. Each write is one synced
+//! transaction, so a crash leaves all of it or none.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
+use serde::de::DeserializeOwned;
+
+use crate::format::{self, Owner, Position, Progress};
+use crate::raft::{Entry, Snapshot};
+
+const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
+const SLOTS: TableDefinition<&str, &[u8]> = TableDefinition::new("slots");
+
+const CACHE_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Copy)]
+pub enum Slot {
+    Owner,
+    Vote,
+    Committed,
+    Purged,
+    Snapshot,
+    SnapshotRows,
+}
+
+impl Slot {
+    fn key(self) -> &'static str {
+        match self {
+            Self::Owner => "owner",
+            Self::Vote => "vote",
+            Self::Committed => "committed",
+            Self::Purged => "purged",
+            Self::Snapshot => "snapshot",
+            Self::SnapshotRows => "snapshot_rows",
+        }
+    }
+}
+
+/// Values are encoded already.
+pub enum Write {
+    Set(Slot, Vec<u8>),
+    Append(Vec<(u64, Vec<u8>)>),
+    /// Removes the entries from this index on.
+    Truncate(u64),
+    /// Removes the entries up to and including this one.
+    Purge(Position),
+    /// Has no effect over a newer one: building can finish after an install has overtaken it.
+    Snapshot(Progress, Vec<u8>),
+}
+
+pub struct Journal {
+    database: Database,
+    /// Holds the folder's lock until the database has closed.
+    _folder: File,
+}
+
+impl Journal {
+    /// A new file gets its name only once it is whole and records `owner`.
+    pub fn open(path: &Path, folder: File, owner: &Owner) -> io::Result<Self> {
+        if !path.try_exists()? {
+            let draft = path.with_extension("new");
+            File::create(&draft)?;
+            let database = Database::create(&draft).map_err(described)?;
+            let owner = Write::Set(Slot::Owner, format::encode(owner)?);
+            transact(&database, [owner]).map_err(described)?;
+            drop(database);
+            fs::rename(&draft, path)?;
+            folder.sync_all()?;
+            File::open(path.with_file_name(".."))?.sync_all()?;
+        }
+        let mut builder = Database::builder();
+        let database = builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
+        let database = database.open(path).map_err(|error| {
+            io::Error::other(format!(
+                "cannot open raft.redb ({error}); if it is damaged and the other control nodes \
+                 have a leader, empty this folder and they will refill it"
+            ))
+        })?;
+        Ok(Self { database, _folder: folder })
+    }
+
+    pub fn write(&self, writes: impl IntoIterator<Item = Write>) -> io::Result<()> {
+        transact(&self.database, writes).map_err(described)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, slot: Slot) -> io::Result<Option<T>> {
+        let [bytes] = self.slots([slot]).map_err(described)?;
+        bytes
+            .map(|bytes| format::decode(&format!("the record `{}`", slot.key()), &bytes))
+            .transpose()
+    }
+
+    pub fn snapshot(&self) -> io::Result<Option<Snapshot>> {
+        let slots = self.slots([Slot::Snapshot, Slot::SnapshotRows]).map_err(described)?;
+        let [Some(progress), Some(rows)] = slots else { return Ok(None) };
+        let progress: Progress = format::decode("Raft's snapshot", &progress)?;
+        Ok(Some(Snapshot { meta: progress.into(), snapshot: rows }))
+    }
+
+    pub fn entries(&self, range: Range<u64>) -> io::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        self.visit(range, |entry| entries.push(entry))?;
+        Ok(entries)
+    }
+
+    pub fn visit(&self, range: Range<u64>, mut visit: impl FnMut(Entry)) -> io::Result<()> {
+        let transaction = self.database.begin_read().map_err(described)?;
+        let log = transaction.open_table(LOG).map_err(described)?;
+        for pair in log.range(range).map_err(described)? {
+            visit(format::decode_entry(pair.map_err(described)?.1.value())?);
+        }
+        Ok(())
+    }
+
+    fn slots<const N: usize>(&self, slots: [Slot; N]) -> Result<[Option<Vec<u8>>; N], redb::Error> {
+        let table = self.database.begin_read()?.open_table(SLOTS)?;
+        let mut values = [const { None }; N];
+        for (value, slot) in values.iter_mut().zip(slots) {
+            *value = table.get(slot.key())?.map(|bytes| bytes.value().to_vec());
+        }
+        Ok(values)
+    }
+}
+
+fn transact(
+    database: &Database,
+    writes: impl IntoIterator<Item = Write>,
+) -> Result<(), redb::Error> {
+    let transaction = database.begin_write()?;
+    let (mut log, mut slots) = (transaction.open_table(LOG)?, transaction.open_table(SLOTS)?);
+    for write in writes {
+        match write {
+            Write::Set(slot, value) => drop(slots.insert(slot.key(), &*value)?),
+            Write::Append(entries) => {
+                for (index, entry) in entries {
+                    log.insert(index, &*entry)?;
+                }
+            }
+            Write::Truncate(from) => log.retain_in(from.., |_, _| false)?,
+            Write::Purge(last) => {
+                log.retain_in(..=last.index, |_, _| false)?;
+                slots.insert(Slot::Purged.key(), &*format::encode(&last)?)?;
+            }
+            Write::Snapshot(progress, rows) => {
+                let held = (slots.get(Slot::Snapshot.key())?)
+                    .map(|bytes| format::decode::<Progress>("Raft's snapshot", bytes.value()))
+                    .transpose()?;
+                if held.is_none_or(|held| held.applied <= progress.applied) {
+                    slots.insert(Slot::Snapshot.key(), &*format::encode(&progress)?)?;
+                    slots.insert(Slot::SnapshotRows.key(), &*rows)?;
+                }
+            }
+        }
+    }
+    drop((log, slots));
+    Ok(transaction.commit()?)
+}
+
+fn described(error: impl Into<redb::Error>) -> io::Error {
+    io::Error::other(format!("raft.redb: {}", error.into()))
+}

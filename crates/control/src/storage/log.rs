@@ -1,0 +1,166 @@
+//! Raft's log and vote.
+//!
+//! `tail` holds the end of the log, including every entry that is not synced yet, so Raft never
+//! waits for the disk to read or replicate one. Raft counts an entry only once it is synced.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
+
+use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::{LogIdOptionExt, LogState, RaftLogReader};
+use parking_lot::Mutex;
+
+use super::blocking;
+use super::journal::{Journal, Slot, Write};
+use super::writer::Writer;
+use crate::format::{self, Position};
+use crate::raft::{Entry, LogId, Types, Vote};
+
+#[derive(Clone)]
+pub struct Log {
+    journal: Arc<Journal>,
+    writer: Arc<Writer>,
+    held: Arc<Mutex<Held>>,
+    recent_entries: usize,
+}
+
+/// What the journal holds, or will once the writer has caught up.
+struct Held {
+    tail: BTreeMap<u64, Entry>,
+    vote: Option<Vote>,
+    committed: Option<LogId>,
+    purged: Option<LogId>,
+    last: Option<LogId>,
+}
+
+impl Log {
+    /// Reads every entry, so that one which this build does not know stops the node at once.
+    pub(super) fn open(
+        journal: Arc<Journal>,
+        writer: Arc<Writer>,
+        recent_entries: usize,
+    ) -> io::Result<Self> {
+        let mut held = Held {
+            tail: BTreeMap::new(),
+            vote: journal.get::<format::Vote>(Slot::Vote)?.map(Into::into),
+            committed: journal.get::<Option<Position>>(Slot::Committed)?.flatten().map(Into::into),
+            purged: journal.get::<Position>(Slot::Purged)?.map(Into::into),
+            last: None,
+        };
+        journal.visit(0..u64::MAX, |entry| held.last = Some(entry.log_id))?;
+        Ok(Self { journal, writer, held: Arc::new(Mutex::new(held)), recent_entries })
+    }
+}
+
+impl RaftLogReader<Types> for Log {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> io::Result<Vec<Entry>> {
+        let start = match range.start_bound() {
+            Bound::Included(start) => *start,
+            Bound::Excluded(before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(last) => last.saturating_add(1),
+            Bound::Excluded(end) => *end,
+            Bound::Unbounded => u64::MAX,
+        };
+        let recent: Vec<_> =
+            self.held.lock().tail.range(start..end.max(start)).map(|(_, e)| e.clone()).collect();
+        let older = start..recent.first().map_or(end, |entry| entry.log_id.index);
+        if older.is_empty() {
+            return Ok(recent);
+        }
+        let journal = self.journal.clone();
+        let mut entries = blocking(move || journal.entries(older)).await?;
+        entries.extend(recent);
+        Ok(entries)
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.held.lock().vote)
+    }
+}
+
+impl RaftLogStorage<Types> for Log {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let held = self.held.lock();
+        Ok(LogState { last_purged_log_id: held.purged, last_log_id: held.last.or(held.purged) })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        let bytes = format::encode(&format::Vote::from(*vote))?;
+        self.writer.sync(Write::Set(Slot::Vote, bytes)).await?;
+        self.held.lock().vote = Some(*vote);
+        Ok(())
+    }
+
+    /// A sync here would double the cost of a commit. After a crash the next leader says how far
+    /// the log is committed.
+    async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
+        self.held.lock().committed = committed;
+        let bytes = format::encode(&committed.map(Position::from))?;
+        self.writer.defer(Write::Set(Slot::Committed, bytes))
+    }
+
+    async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
+        Ok(self.held.lock().committed)
+    }
+
+    async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+        I::IntoIter: Send,
+    {
+        let mut encoded = Vec::new();
+        for entry in entries {
+            encoded.push((entry.log_id.index, format::encode_entry(&entry)?));
+            let mut held = self.held.lock();
+            if entry.log_id.index >= held.last.index().unwrap_or(0) {
+                held.last = Some(entry.log_id);
+            }
+            held.tail.insert(entry.log_id.index, entry);
+        }
+        let synced = encoded.last().map_or(0, |(index, _)| index + 1);
+        let keep_from = synced.saturating_sub(self.recent_entries as u64);
+        let held = self.held.clone();
+        self.writer.submit(Write::Append(encoded), move |result| {
+            if result.is_ok() {
+                let tail = &mut held.lock().tail;
+                *tail = tail.split_off(&keep_from);
+            }
+            flushed.io_completed(result);
+        })
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        let from = last.next_index();
+        self.writer.sync(Write::Truncate(from)).await?;
+        let mut held = self.held.lock();
+        held.tail.split_off(&from);
+        if held.last.next_index() > from {
+            held.last = last.filter(|_| from > held.purged.next_index());
+        }
+        Ok(())
+    }
+
+    async fn purge(&mut self, last: LogId) -> io::Result<()> {
+        self.writer.sync(Write::Purge(last.into())).await?;
+        let mut held = self.held.lock();
+        held.tail = held.tail.split_off(&(last.index + 1));
+        held.purged = Some(last);
+        held.last = held.last.filter(|entry| entry.index > last.index);
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! Raft's state machine: applies entries to the replica, and writes the changes through to sled.
+//!
+//! openraft's one state machine task owns it. Clients are answered before sled is written, since
+//! the log has made the entry durable already. At start, openraft brings a catalog that is behind
+//! up to date from the snapshot and the log.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use forkyard_catalog::{Catalog, Row};
+use forkyard_model::Revision;
+use futures::{Stream, TryStreamExt};
+use openraft::type_config::alias::StoredMembershipOf;
+use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::{EntryPayload, RaftSnapshotBuilder};
+use parking_lot::Mutex;
+
+use super::blocking;
+use super::journal::{Journal, Slot, Write};
+use super::mirror::Mirror;
+use super::writer::Writer;
+use crate::format::{self, Progress};
+use crate::raft::{LogId, Proposal, Snapshot, SnapshotMeta, Types};
+use crate::replica::Replica;
+
+pub struct Machine {
+    replica: Arc<Replica>,
+    progress: Progress,
+    mirror: Arc<Mutex<Mirror>>,
+    journal: Arc<Journal>,
+    writer: Arc<Writer>,
+}
+
+impl Machine {
+    pub(super) fn open(
+        path: &Path,
+        journal: Arc<Journal>,
+        writer: Arc<Writer>,
+        replica: Arc<Replica>,
+    ) -> io::Result<Self> {
+        let loaded = Mirror::load(path).and_then(|loaded| match on_the_log(&loaded.1, &journal)? {
+            true => Ok(loaded),
+            false => Err(io::Error::other("the log does not hold its last entry")),
+        });
+        let (mirror, progress, catalog) = match loaded {
+            Ok(loaded) => loaded,
+            Err(cause) => {
+                tracing::warn!(path = %path.display(), %cause, "rebuilding the catalog from the log");
+                (Mirror::start_afresh(path)?, Progress::default(), Catalog::default())
+            }
+        };
+        replica.replace(catalog);
+        Ok(Self { replica, progress, mirror: Arc::new(Mutex::new(mirror)), journal, writer })
+    }
+}
+
+/// Whether the log can carry on from `progress`. It cannot if sled is behind the purged entries,
+/// comes from another history, or got an entry that a crash kept out of this node's log.
+fn on_the_log(progress: &Progress, journal: &Journal) -> io::Result<bool> {
+    let Some(applied) = progress.applied else { return Ok(true) };
+    let snapshot = journal.get::<Progress>(Slot::Snapshot)?;
+    let entry = journal.entries(applied.index..applied.index.saturating_add(1))?.pop();
+    Ok(snapshot.as_ref() == Some(progress) || entry.is_some_and(|e| e.log_id == applied.into()))
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = Vec<u8>;
+    type SnapshotBuilder = Builder;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembershipOf<Types>)> {
+        let meta = SnapshotMeta::from(self.progress.clone());
+        Ok((meta.last_log_id, meta.last_membership))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let mut changes = Vec::new();
+        while let Some((entry, responder)) = entries.try_next().await? {
+            self.progress.applied = Some(entry.log_id.into());
+            let result = match entry.payload {
+                EntryPayload::Blank => Ok(()),
+                EntryPayload::Membership(membership) => {
+                    self.progress.members_at = self.progress.applied;
+                    self.progress.members = (&membership).into();
+                    Ok(())
+                }
+                EntryPayload::Normal(Proposal(command)) => {
+                    let applied = self.replica.apply(Revision(entry.log_id.index), command);
+                    changes.extend(applied.changes);
+                    applied.result
+                }
+            };
+            if let Some(responder) = responder {
+                responder.send(result);
+            }
+        }
+        let (mirror, progress) = (self.mirror.clone(), self.progress.clone());
+        blocking(move || mirror.lock().follow(changes, progress)).await
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Builder {
+        let rows = self.replica.catalog().rows().collect();
+        Builder { rows, progress: self.progress.clone(), writer: self.writer.clone() }
+    }
+
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta, bytes: Vec<u8>) -> io::Result<()> {
+        let progress = Progress::from(meta);
+        let (rows, bytes): (Vec<Row>, _) =
+            blocking(move || Ok((format::decode("Raft's snapshot", &bytes)?, bytes))).await?;
+        self.writer.sync(Write::Snapshot(progress.clone(), bytes)).await?;
+        self.progress = progress.clone();
+        let (mirror, replica) = (self.mirror.clone(), self.replica.clone());
+        blocking(move || {
+            replica.replace(rows.iter().cloned().collect());
+            mirror.lock().replace(rows, progress)
+        })
+        .await
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        let journal = self.journal.clone();
+        blocking(move || journal.snapshot()).await
+    }
+}
+
+/// The catalog as it was at one entry.
+pub struct Builder {
+    rows: Arc<[Row]>,
+    progress: Progress,
+    writer: Arc<Writer>,
+}
+
+impl RaftSnapshotBuilder<Types> for Builder {
+    type SnapshotData = Vec<u8>;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        let rows = self.rows.clone();
+        let bytes = blocking(move || format::encode(&rows)).await?;
+        self.writer.sync(Write::Snapshot(self.progress.clone(), bytes.clone())).await?;
+        Ok(Snapshot { meta: self.progress.clone().into(), snapshot: bytes })
+    }
+}

@@ -1,0 +1,131 @@
+//! The applied catalog in sled, so that a start need not replay the log.
+//!
+//! Each batch holds an apply's rows and a head that says how far they go. sled does not really
+//! sync, so a crash can leave an older batch, or damage. The head's digest tells which.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io, panic};
+
+use forkyard_catalog::{Catalog, Change, Key, Row};
+use serde::{Deserialize, Serialize};
+
+use crate::format::{self, Progress};
+
+const HEAD: &[u8] = b"head";
+const CACHE_BYTES: u64 = 8 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    progress: Progress,
+    digest: Digest,
+}
+
+/// The XOR of the hashes of all rows, so their order does not matter.
+#[derive(Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+struct Digest(#[serde(with = "serde_bytes")] [u8; 32]);
+
+impl Digest {
+    /// Adds a row that is absent, or takes out one that is present.
+    fn toggle(&mut self, key: &[u8], value: &[u8]) {
+        let hash = blake3::Hasher::new().update(key).update(&[0]).update(value).finalize();
+        self.0.iter_mut().zip(hash.as_bytes()).for_each(|(ours, theirs)| *ours ^= theirs);
+    }
+}
+
+pub struct Mirror {
+    tree: sled::Db,
+    digest: Digest,
+}
+
+impl Mirror {
+    /// Any error means that the folder is of no use.
+    pub fn load(path: &Path) -> io::Result<(Self, Progress, Catalog)> {
+        // sled panics on some kinds of damage.
+        let loaded = panic::catch_unwind(|| Self::read(path));
+        loaded.unwrap_or_else(|_| Err(io::Error::other("sled panicked while reading it")))
+    }
+
+    fn read(path: &Path) -> io::Result<(Self, Progress, Catalog)> {
+        let tree = open(path)?;
+        let (mut head, mut digest, mut rows) = (None, Digest::default(), Vec::<Row>::new());
+        for pair in tree.iter() {
+            let (key, value) = pair?;
+            if key == HEAD {
+                head = Some(format::decode::<Head>("its head", &value)?);
+            } else {
+                digest.toggle(&key, &value);
+                rows.push(format::decode("a row", &value)?);
+            }
+        }
+        let head =
+            head.unwrap_or(Head { progress: Progress::default(), digest: Digest::default() });
+        if head.digest != digest {
+            return Err(io::Error::other("its rows do not match their digest"));
+        }
+        Ok((Self { tree, digest }, head.progress, rows.into_iter().collect()))
+    }
+
+    pub fn start_afresh(path: &Path) -> io::Result<Self> {
+        if path.try_exists()? {
+            fs::remove_dir_all(path)?;
+        }
+        Ok(Self { tree: open(path)?, digest: Digest::default() })
+    }
+
+    pub fn follow(&mut self, changes: Vec<Change>, progress: Progress) -> io::Result<()> {
+        self.write(BTreeMap::new(), changes, progress)
+    }
+
+    pub fn replace(&mut self, rows: Vec<Row>, progress: Progress) -> io::Result<()> {
+        let keys = self.tree.iter().keys().map(|key| Ok((key?.to_vec(), None)));
+        let mut removals = keys.collect::<io::Result<BTreeMap<_, _>>>()?;
+        removals.remove(HEAD);
+        self.write(removals, rows.into_iter().map(Change::Put), progress)
+    }
+
+    fn write(
+        &mut self,
+        mut values: BTreeMap<Vec<u8>, Option<Vec<u8>>>,
+        changes: impl IntoIterator<Item = Change>,
+        progress: Progress,
+    ) -> io::Result<()> {
+        for change in changes {
+            match change {
+                Change::Put(row) => values.insert(name(&row.key()), Some(format::encode(&row)?)),
+                Change::Delete(key) => values.insert(name(&key), None),
+            };
+        }
+        let mut batch = sled::Batch::default();
+        for (key, value) in values {
+            if let Some(old) = self.tree.get(&key)? {
+                self.digest.toggle(&key, &old);
+            }
+            match value {
+                Some(value) => {
+                    self.digest.toggle(&key, &value);
+                    batch.insert(key, value);
+                }
+                None => batch.remove(key),
+            }
+        }
+        batch.insert(HEAD, format::encode(&Head { progress, digest: self.digest })?);
+        Ok(self.tree.apply_batch(batch)?)
+    }
+}
+
+fn open(path: &Path) -> io::Result<sled::Db> {
+    Ok(sled::Config::new().path(path).cache_capacity(CACHE_BYTES).open()?)
+}
+
+fn name(key: &Key) -> Vec<u8> {
+    let name = match key {
+        Key::Cluster => "cluster".to_owned(),
+        Key::Worker(name) => format!("worker/{name}"),
+        Key::Snapshot(id) => format!("snapshot/{id}"),
+        Key::Template(name) => format!("template/{name}"),
+        Key::Sandbox(id) => format!("sandbox/{id}"),
+        Key::Ended(id) => format!("ended/{id}"),
+    };
+    name.into_bytes()
+}

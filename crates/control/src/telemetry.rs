@@ -1,0 +1,63 @@
+//! The control node's metrics.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use forkyard_catalog::Catalog;
+use metrics::{Unit, describe_gauge, describe_histogram, gauge, histogram};
+use openraft::LogIdOptionExt;
+use openraft::async_runtime::WatchReceiver;
+
+use crate::node::Node;
+
+const SAMPLE_EVERY: Duration = Duration::from_millis(500);
+
+const TERM: &str = "forkyard_raft_term";
+const LEADER: &str = "forkyard_raft_leader";
+const APPLIED: &str = "forkyard_raft_applied_index";
+const COMMITTED: &str = "forkyard_raft_committed_index";
+const COMMIT_DURATION: &str = "forkyard_raft_commit_duration_seconds";
+const SANDBOXES: &str = "forkyard_catalog_sandboxes";
+const SNAPSHOTS: &str = "forkyard_catalog_snapshots";
+const WORKERS: &str = "forkyard_catalog_workers";
+
+pub fn committed(command: &'static str, took: Duration) {
+    histogram!(COMMIT_DURATION, "command" => command).record(took);
+}
+
+pub async fn report(node: &Node) -> Infallible {
+    describe_gauge!(TERM, "The Raft term that this node is in.");
+    describe_gauge!(LEADER, "1 while this node leads a quorum, else 0.");
+    describe_gauge!(APPLIED, "The last log entry in this node's catalog.");
+    describe_gauge!(COMMITTED, "The last log entry that this node knows to be committed.");
+    describe_histogram!(COMMIT_DURATION, Unit::Seconds, "From proposing a command to applying it.");
+    describe_gauge!(SANDBOXES, "Sandboxes that are running, or unknown as their worker is silent.");
+    describe_gauge!(SNAPSHOTS, "Snapshots that are pending on one worker, or durable.");
+    describe_gauge!(WORKERS, "Workers that are answering, or silent.");
+    let mut tenure = node.tenure.subscribe();
+    loop {
+        gauge!(LEADER).set(u8::from(tenure.borrow_and_update().is_some()));
+        let raft = node.raft.metrics().borrow_watched().clone();
+        gauge!(TERM).set(raft.current_term as f64);
+        gauge!(APPLIED).set(raft.last_applied.index().unwrap_or(0) as f64);
+        gauge!(COMMITTED).set(raft.local_committed.index().unwrap_or(0) as f64);
+        count_rows(&node.replica.catalog());
+        _ = tokio::time::timeout(SAMPLE_EVERY, tenure.changed()).await;
+    }
+}
+
+fn count_rows(catalog: &Catalog) {
+    let silent = |name| catalog.worker(name).is_some_and(|worker| worker.silent);
+    count(SANDBOXES, ["running", "unknown"], catalog.sandboxes().map(|s| silent(&s.worker)));
+    count(SNAPSHOTS, ["durable", "pending"], catalog.snapshots().map(|s| s.pending.is_some()));
+    count(WORKERS, ["answering", "silent"], catalog.workers().map(|worker| worker.silent));
+}
+
+/// Each row is in the second state if it is true.
+fn count(name: &'static str, states: [&'static str; 2], rows: impl Iterator<Item = bool>) {
+    let mut counts = [0_u32; 2];
+    rows.for_each(|second| counts[usize::from(second)] += 1);
+    for (state, count) in states.into_iter().zip(counts) {
+        gauge!(name, "state" => state).set(count);
+    }
+}
