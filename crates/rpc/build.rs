@@ -62,7 +62,7 @@ fn main() {
             ("close", "VmId", "Nothing"),
             ("publish", "SnapshotId", "Layers"),
             ("warm", "SnapshotId", "Nothing"),
-            ("retain", "Snapshots", "Nothing"),
+            ("release", "SnapshotId", "Nothing"),
             ("cached", "Nothing", "LayerIds"),
             ("metrics", "Nothing", "Exposition"),
         ],

@@ -1,0 +1,33 @@
+//! Manifest and layer formats. Pure: no I/O, clock or randomness. `docs/formats.md` specifies them.
+//!
+//! An address space, memory or disk, is a run of 4 KiB pages. A layer holds some of them, each at
+//! its own address, and a manifest says which layer holds which range.
+
+mod chunk;
+mod extents;
+mod layer;
+mod manifest;
+
+pub use chunk::{
+    CHUNK_BYTES, CHUNK_PAGES, Chunk, Mask, PAGE_BYTES, Page, Pages, offset_of, pages_in,
+};
+pub use extents::Extents;
+pub use layer::{Frame, Index, IndexWriter, LAYER_HEADER, LayerRef, Place};
+pub use manifest::{MAX_MANIFEST_BYTES, Manifest};
+
+/// Why stored bytes cannot be used.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum FormatError {
+    #[error("its checksum does not match")]
+    Checksum,
+    #[error("it has format version {0}, which this release does not know; upgrade this node")]
+    Version(u8),
+    #[error("it is malformed: {0}")]
+    Malformed(String),
+}
+
+impl FormatError {
+    fn malformed(cause: impl ToString) -> Self {
+        Self::Malformed(cause.to_string())
+    }
+}

@@ -80,6 +80,17 @@ impl fmt::Display for LayerId {
     }
 }
 
+impl FromStr for LayerId {
+    type Err = InvalidName;
+
+    fn from_str(text: &str) -> Result<Self, InvalidName> {
+        let parsed = text.split_once('-').and_then(|(snapshot, part)| {
+            Some(Self { snapshot: snapshot.parse().ok()?, part: part.parse().ok()? })
+        });
+        parsed.ok_or_else(|| InvalidName::new("layer id", text, "a snapshot id, '-' and a number"))
+    }
+}
+
 /// A layer that a snapshot reads from, and its size in the store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LayerUse {

@@ -1,0 +1,49 @@
+//! Loaded into QEMU with `LD_PRELOAD`, because QEMU hands out no userfaultfd and cannot map its
+//! guest's memory from many files. It adds one thread, which does both as the pager says.
+
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::path::PathBuf;
+
+use forkyard_sys::mapping;
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static START: extern "C" fn() = start;
+
+extern "C" fn start() {
+    let Some(pager) = std::env::var_os(mapping::SOCKET_VARIABLE).map(PathBuf::from) else { return };
+    let thread = std::thread::Builder::new().name("forkyard-mapper".into());
+    let spawned = with_signals_blocked(|| {
+        thread.spawn(move || match mapping::serve(&pager) {
+            Ok(()) => die("the pager has gone"),
+            Err(error) => die(&format!("lost the pager: {error}")),
+        })
+    });
+    if let Err(error) = spawned {
+        die(&format!("cannot start the mapping thread: {error}"));
+    }
+}
+
+/// QEMU routes signals by blocking them in all its threads, so the new one must inherit that.
+fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is written by the call before the one that reads it.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let result = work();
+    // SAFETY: `before` was written above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    result
+}
+
+/// With no pager, the guest's next fault would hang for good. Ending makes the loss visible.
+fn die(reason: &str) -> ! {
+    use std::io::Write;
+    _ = writeln!(std::io::stderr(), "{reason}");
+    // SAFETY: it ends the process at once, with no exit handler that could touch guest memory.
+    unsafe { libc::_exit(1) }
+}

@@ -16,7 +16,6 @@ include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Pager.rs"));
 
 pub type Layers = Vec<LayerUse>;
 pub type LayerIds = Vec<LayerId>;
-pub type Snapshots = Vec<SnapshotId>;
 /// Why the pager can no longer serve a VM.
 pub type Fault = String;
 /// Metrics in Prometheus's text format.

@@ -1,5 +1,15 @@
+//! Safe wrappers over the kernel, and the home of `unsafe`.
+
 #![allow(unsafe_code)]
 
-pub mod namespace;
-pub mod tap;
+pub mod descriptor;
 pub mod guest;
+pub mod mapping;
+pub mod namespace;
+pub mod pagemap;
+pub mod tap;
+pub mod tsc;
+pub mod userfault;
+
+/// The size of a host page. Forkyard runs on x86-64 alone.
+pub const PAGE_BYTES: u64 = 4096;

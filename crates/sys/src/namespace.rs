@@ -31,16 +31,18 @@ pub fn enter_on_spawn(command: &mut Command, net: BorrowedFd) -> io::Result<()> 
     Ok(())
 }
 
-/// Gives the child a mount namespace of its own. It sees the host's later mounts, the host never
-/// sees its mounts, and they vanish with its last descendant.
+/// Gives the calling thread, and those it starts later, a mount namespace of its own. It sees the
+/// host's later mounts, the host never sees its mounts, and they vanish with its last descendant.
+pub fn private_mounts() -> io::Result<()> {
+    // SAFETY: only `FILES` is unsound to unshare, since it splits the descriptor table.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
+    Ok(mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+}
+
+/// Makes the child start with [`private_mounts`].
 pub fn private_mounts_on_spawn(command: &mut Command) {
-    let detach = || {
-        // SAFETY: only `FILES` is unsound to unshare, since it splits the descriptor table.
-        unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
-        Ok(mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
-    };
-    // SAFETY: the closure makes two system calls, and neither allocates nor locks.
-    unsafe { command.pre_exec(detach) };
+    // SAFETY: the function makes two system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(private_mounts) };
 }
 
 /// Has the kernel send the child SIGKILL when its parent ends.

@@ -1,0 +1,170 @@
+//! A layer object: a header, one compressed frame for each chunk that is not all zeros, an index.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use forkyard_model::{LayerId, LayerUse};
+use serde::{Deserialize, Serialize};
+
+use crate::{CHUNK_BYTES, CHUNK_PAGES, Chunk, FormatError, Mask, PAGE_BYTES, Page, Pages};
+
+const VERSION: u8 = 1;
+pub const LAYER_HEADER: [u8; 4] = [VERSION, b'F', b'Y', b'L'];
+
+const ENTRY_BYTES: usize = 26;
+
+/// Zstandard never grows a chunk by as much as a page.
+const MAX_FRAME_BYTES: usize = CHUNK_BYTES + PAGE_BYTES;
+
+/// The fastest level that still codes entropy: an upload holds up a fork.
+const LEVEL: i32 = 1;
+
+type Checksum = [u8; 16];
+
+fn checksum(bytes: &[u8]) -> Checksum {
+    let mut checksum = Checksum::default();
+    blake3::Hasher::new().update(bytes).finalize_xof().fill(&mut checksum);
+    checksum
+}
+
+/// How a manifest names a stored layer. It vouches for the index, which vouches for each frame.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LayerRef {
+    pub id: LayerId,
+    index_offset: u64,
+    frames: u32,
+    #[serde(with = "serde_bytes")]
+    index_checksum: Checksum,
+}
+
+impl LayerRef {
+    /// Where the index lies in the object, which ends with it.
+    pub fn index_range(&self) -> Range<u64> {
+        let length = 1 + u64::from(self.frames) * ENTRY_BYTES as u64;
+        self.index_offset..self.index_offset.saturating_add(length)
+    }
+
+    pub fn usage(&self) -> LayerUse {
+        LayerUse { id: self.id, stored_bytes: self.index_range().end }
+    }
+
+    pub(crate) fn fits(&self, pages: Page) -> bool {
+        self.frames <= pages.div_ceil(CHUNK_PAGES)
+    }
+}
+
+/// One chunk, compressed.
+pub struct Frame {
+    chunk: Chunk,
+    mask: Mask,
+    checksum: Checksum,
+    bytes: Vec<u8>,
+}
+
+impl Frame {
+    /// Chunks that are all zeros get no frame.
+    pub fn encode_all(chunks: impl IntoIterator<Item = Pages>) -> std::io::Result<Vec<Self>> {
+        let mut compressor = zstd::bulk::Compressor::new(LEVEL)?;
+        let encode = |pages: Pages| {
+            let bytes = compressor.compress(&pages.bytes)?;
+            Ok(Self { chunk: pages.chunk, mask: pages.mask, checksum: checksum(&bytes), bytes })
+        };
+        chunks.into_iter().filter(|pages| pages.mask != Mask::NONE).map(encode).collect()
+    }
+}
+
+/// Builds the index while frames are written after [`LAYER_HEADER`], in any order of chunks.
+pub struct IndexWriter {
+    bytes: Vec<u8>,
+    offset: u64,
+}
+
+impl Default for IndexWriter {
+    fn default() -> Self {
+        Self { bytes: vec![VERSION], offset: LAYER_HEADER.len() as u64 }
+    }
+}
+
+impl IndexWriter {
+    /// Returns what to write next.
+    pub fn push(&mut self, frame: Frame) -> Vec<u8> {
+        self.bytes.extend(frame.chunk.0.to_le_bytes());
+        self.bytes.extend(frame.mask.0.to_le_bytes());
+        self.bytes.extend((frame.bytes.len() as u32).to_le_bytes());
+        self.bytes.extend(frame.checksum);
+        self.offset += frame.bytes.len() as u64;
+        frame.bytes
+    }
+
+    /// Returns the layer's reference, and what to write last.
+    pub fn finish(&self, id: LayerId) -> (LayerRef, &[u8]) {
+        let frames = (self.bytes.len() / ENTRY_BYTES) as u32;
+        let index_checksum = checksum(&self.bytes);
+        (LayerRef { id, index_offset: self.offset, frames, index_checksum }, &self.bytes)
+    }
+}
+
+/// Where a chunk's frame lies in the object.
+#[derive(Debug, Clone, Copy)]
+pub struct Place {
+    chunk: Chunk,
+    mask: Mask,
+    offset: u64,
+    length: u32,
+    checksum: Checksum,
+}
+
+impl Place {
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset + u64::from(self.length)
+    }
+
+    pub fn decode(&self, frame: &[u8]) -> Result<Pages, FormatError> {
+        if checksum(frame) != self.checksum {
+            return Err(FormatError::Checksum);
+        }
+        let length = self.mask.count() * PAGE_BYTES;
+        let bytes = zstd::bulk::decompress(frame, length).map_err(FormatError::malformed)?;
+        if bytes.len() != length {
+            return Err(FormatError::malformed("a frame is shorter than its pages"));
+        }
+        Ok(Pages { chunk: self.chunk, mask: self.mask, bytes })
+    }
+}
+
+#[derive(Debug)]
+pub struct Index(BTreeMap<Chunk, Place>);
+
+impl Index {
+    pub fn decode(layer: &LayerRef, bytes: &[u8]) -> Result<Self, FormatError> {
+        if checksum(bytes) != layer.index_checksum {
+            return Err(FormatError::Checksum);
+        }
+        let entries = match bytes.split_first() {
+            Some((&VERSION, entries)) => entries,
+            other => return Err(FormatError::Version(other.map_or(0, |(version, _)| *version))),
+        };
+        let mut places = BTreeMap::new();
+        let mut offset = LAYER_HEADER.len() as u64;
+        for entry in entries.as_chunks::<ENTRY_BYTES>().0 {
+            let [c0, c1, c2, c3, m0, m1, l0, l1, l2, l3, checksum @ ..] = *entry;
+            let chunk = Chunk(u32::from_le_bytes([c0, c1, c2, c3]));
+            let mask = Mask(u16::from_le_bytes([m0, m1]));
+            let length = u32::from_le_bytes([l0, l1, l2, l3]);
+            let place = Place { chunk, mask, offset, length, checksum };
+            if length as usize > MAX_FRAME_BYTES || places.insert(chunk, place).is_some() {
+                return Err(FormatError::malformed("a frame is too long or comes twice"));
+            }
+            offset += u64::from(length);
+        }
+        if offset != layer.index_offset {
+            return Err(FormatError::malformed("the frames do not end where the index starts"));
+        }
+        Ok(Self(places))
+    }
+
+    /// `None` for a chunk that is all zeros.
+    pub fn place(&self, chunk: Chunk) -> Option<Place> {
+        self.0.get(&chunk).copied()
+    }
+}

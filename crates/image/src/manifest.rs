@@ -1,0 +1,119 @@
+//! A manifest object: a header, a checksum, and a compressed MessagePack body.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use forkyard_model::{LayerId, Shape, SnapshotId};
+use serde::{Deserialize, Serialize};
+
+use crate::{CHUNK_PAGES, Chunk, Extents, FormatError, LayerRef, Page, pages_in};
+
+const VERSION: u8 = 1;
+const HEADER: [u8; 4] = [VERSION, b'F', b'Y', b'M'];
+
+/// For the object, and for its body once expanded.
+pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;
+
+/// Everything needed to start a run from a snapshot, short of the pages themselves.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Manifest {
+    pub snapshot: SnapshotId,
+    pub shape: Shape,
+    /// Every layer that `memory` and `disk` name.
+    pub layers: BTreeMap<LayerId, LayerRef>,
+    pub memory: Extents<LayerId>,
+    pub disk: Extents<LayerId>,
+    /// The chunks of memory that a run is expected to touch first.
+    pub working_set: Vec<Chunk>,
+    /// In the VMM's own format.
+    pub devices: Vec<u8>,
+}
+
+/// The first page, the count of pages, and the layer's position in `layers`.
+type Extent = (Page, u32, usize);
+
+#[derive(Serialize, Deserialize)]
+struct Body {
+    snapshot: SnapshotId,
+    shape: Shape,
+    layers: Vec<LayerRef>,
+    memory: Vec<Extent>,
+    disk: Vec<Extent>,
+    working_set: Vec<Chunk>,
+    #[serde(with = "serde_bytes")]
+    devices: Vec<u8>,
+}
+
+impl Manifest {
+    pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
+        let layers: Vec<_> = self.layers.values().copied().collect();
+        let flatten = |extents: &Extents<LayerId>| {
+            let flat = extents.iter().map(|(range, id)| {
+                let position = layers.binary_search_by_key(id, |layer| layer.id).ok()?;
+                Some((range.start, range.end - range.start, position))
+            });
+            flat.collect::<Option<_>>().ok_or(FormatError::malformed("a layer is not listed"))
+        };
+        let body = Body {
+            snapshot: self.snapshot,
+            shape: self.shape,
+            memory: flatten(&self.memory)?,
+            disk: flatten(&self.disk)?,
+            layers,
+            working_set: self.working_set.clone(),
+            devices: self.devices.clone(),
+        };
+        let body = rmp_serde::to_vec_named(&body).map_err(FormatError::malformed)?;
+        if body.len() as u64 > MAX_MANIFEST_BYTES {
+            return Err(FormatError::malformed("it has too many extents"));
+        }
+        let body = zstd::bulk::compress(&body, 1).map_err(FormatError::malformed)?;
+        Ok([&HEADER[..], blake3::hash(&body).as_bytes(), &body].concat())
+    }
+
+    pub fn decode(object: &[u8]) -> Result<Self, FormatError> {
+        let rest = match object.split_first_chunk() {
+            Some((&HEADER, rest)) => rest,
+            Some(([version, b'F', b'Y', b'M'], _)) => return Err(FormatError::Version(*version)),
+            _ => return Err(FormatError::malformed("it is not a manifest")),
+        };
+        let (_, packed) = (rest.split_first_chunk::<32>())
+            .filter(|(checksum, packed)| blake3::hash(packed) == **checksum)
+            .ok_or(FormatError::Checksum)?;
+        let mut body = Vec::new();
+        zstd::Decoder::with_buffer(packed)
+            .and_then(|decoder| decoder.take(MAX_MANIFEST_BYTES).read_to_end(&mut body))
+            .map_err(FormatError::malformed)?;
+        let body: Body = rmp_serde::from_slice(&body).map_err(FormatError::malformed)?;
+
+        let memory_pages = pages_in(body.shape.memory_mib);
+        let memory = expand(&body.memory, &body.layers, memory_pages)?;
+        let disk = expand(&body.disk, &body.layers, pages_in(body.shape.disk_mib))?;
+        if body.working_set.iter().any(|chunk| chunk.0 >= memory_pages / CHUNK_PAGES) {
+            return Err(FormatError::malformed("its working set lies outside its memory"));
+        }
+        Ok(Self {
+            snapshot: body.snapshot,
+            shape: body.shape,
+            layers: body.layers.into_iter().map(|layer| (layer.id, layer)).collect(),
+            memory,
+            disk,
+            working_set: body.working_set,
+            devices: body.devices,
+        })
+    }
+}
+
+fn expand(
+    extents: &[Extent],
+    layers: &[LayerRef],
+    pages: Page,
+) -> Result<Extents<LayerId>, FormatError> {
+    let mut last_end = 0;
+    let checked = extents.iter().map(|&(start, count, position)| {
+        let end = start.checked_add(count).filter(|end| count > 0 && *end <= pages)?;
+        let layer = layers.get(position).filter(|layer| layer.fits(pages))?;
+        (std::mem::replace(&mut last_end, end) <= start).then_some((start..end, layer.id))
+    });
+    checked.collect::<Option<_>>().ok_or(FormatError::malformed("an extent is out of place"))
+}

@@ -1,0 +1,120 @@
+//! The host's bounded cache of layer objects, shared by all its runs.
+//!
+//! Each layer is one sparse file that mirrors the parts of its object that have been read. Nothing
+//! records which parts those are: readers verify checksums, so a hole, a torn write and a rotted
+//! block are all just misses, and a crash leaves nothing to repair. Layers are evicted whole, least
+//! recently used first.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use forkyard_model::LayerId;
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::Error;
+
+pub(crate) const CACHE_BYTES: &str = "forkyard_cache_bytes";
+
+/// Keeps the folder from filling the file system's inodes with tiny layers.
+const MAX_LAYERS: usize = 100_000;
+
+/// What a write may take beyond its length: a block at each end, and one of metadata.
+const WRITE_SLACK_BYTES: u64 = 3 * 4096;
+
+pub struct Cache {
+    dir: PathBuf,
+    limit_bytes: u64,
+    usage: Mutex<Usage>,
+}
+
+struct Usage {
+    layers: LruCache<LayerId, u64>,
+    total_bytes: u64,
+}
+
+impl Usage {
+    fn set(&mut self, layer: LayerId, file: &fs::Metadata) {
+        let bytes = file.blocks() * 512;
+        self.total_bytes = self.total_bytes + bytes - self.layers.put(layer, bytes).unwrap_or(0);
+        metrics::gauge!(CACHE_BYTES).set(self.total_bytes as f64);
+    }
+}
+
+impl Cache {
+    /// Takes over whatever an earlier process left in `dir`.
+    pub fn open(dir: &Path, limit_bytes: u64) -> Result<Self, Error> {
+        let usage = Mutex::new(Usage { layers: LruCache::unbounded(), total_bytes: 0 });
+        let cache = Self { dir: dir.to_owned(), limit_bytes, usage };
+        cache.take_stock().map_err(|source| Error::Folder { path: dir.to_owned(), source })?;
+        Ok(cache)
+    }
+
+    fn take_stock(&self) -> io::Result<()> {
+        fs::create_dir_all(&self.dir)?;
+        let mut found = Vec::new();
+        for entry in fs::read_dir(&self.dir)? {
+            let entry = entry?;
+            if let Some(layer) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+                found.push((layer, entry.metadata()?));
+            }
+        }
+        found.sort_by_key(|(_, file)| file.mtime());
+        let mut usage = self.usage.lock();
+        found.iter().for_each(|(layer, file)| usage.set(*layer, file));
+        self.make_room(&mut usage, 0)
+    }
+
+    /// Most recently used first.
+    pub fn layers(&self) -> Vec<LayerId> {
+        self.usage.lock().layers.iter().map(|(layer, _)| *layer).collect()
+    }
+
+    /// Whatever the cache has there. It is right only if its checksum says so.
+    pub(crate) fn read(&self, layer: LayerId, range: Range<u64>) -> Option<Vec<u8>> {
+        self.usage.lock().layers.get(&layer)?;
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        File::open(self.path(layer)).ok()?.read_exact_at(&mut bytes, range.start).ok()?;
+        Some(bytes)
+    }
+
+    /// The caller has the bytes already, so a failure costs only a later miss.
+    pub(crate) fn write(&self, layer: LayerId, offset: u64, bytes: &[u8]) {
+        let needed = bytes.len() as u64 + WRITE_SLACK_BYTES;
+        if needed > self.limit_bytes {
+            return;
+        }
+        let mut usage = self.usage.lock();
+        usage.layers.promote(&layer);
+        let written = self.make_room(&mut usage, needed).and_then(|()| {
+            let file =
+                File::options().write(true).create(true).truncate(false).open(self.path(layer))?;
+            let written = file.write_all_at(bytes, offset);
+            usage.set(layer, &file.metadata()?);
+            written
+        });
+        if let Err(error) = written {
+            tracing::warn!(%layer, %error, "cannot write to the host cache");
+        }
+    }
+
+    fn make_room(&self, usage: &mut Usage, needed: u64) -> io::Result<()> {
+        while usage.total_bytes + needed > self.limit_bytes || usage.layers.len() >= MAX_LAYERS {
+            let Some((layer, bytes)) = usage.layers.pop_lru() else { break };
+            usage.total_bytes -= bytes;
+            match fs::remove_file(self.path(layer)) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+        metrics::gauge!(CACHE_BYTES).set(usage.total_bytes as f64);
+        Ok(())
+    }
+
+    fn path(&self, layer: LayerId) -> PathBuf {
+        self.dir.join(layer.to_string())
+    }
+}

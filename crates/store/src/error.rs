@@ -1,0 +1,39 @@
+use std::io;
+use std::path::PathBuf;
+
+use forkyard_image::FormatError;
+
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Trying again later may succeed.
+    #[error(
+        "cannot use the object store {store} (check that it is running, and its endpoint and \
+         credentials)"
+    )]
+    Unavailable { store: String, source: Cause },
+    #[error("object {object} is missing from the store")]
+    Missing { object: String },
+    #[error("object {object} in the store is damaged")]
+    Damaged { object: String, source: FormatError },
+    #[error("cannot use the folder {}", path.display())]
+    Folder { path: PathBuf, source: io::Error },
+    #[error("cannot read the layer to upload")]
+    Source(#[source] Cause),
+    #[error(
+        "the store {0} needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (or, to \
+         use the instance's role, leave AWS_EC2_METADATA_DISABLED and the endpoint unset)"
+    )]
+    NoCredentials(String),
+}
+
+impl Error {
+    pub(crate) fn unavailable(store: impl ToString, source: impl Into<Cause>) -> Self {
+        Self::Unavailable { store: store.to_string(), source: source.into() }
+    }
+
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Unavailable { .. })
+    }
+}

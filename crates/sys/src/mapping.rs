@@ -1,0 +1,231 @@
+//! How the pager has a VMM map its guest's memory. Only the process itself can call `mmap`.
+//!
+//! The pager sends requests over a `SEQPACKET` socket, and a thread in the VMM answers each. A
+//! request is a version byte, a kind byte and pairs of little-endian `u32`s, the first page of a
+//! range and the page after it. A reply is an `errno`, or zero, and an address, both `u64`.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
+use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+
+use crate::PAGE_BYTES;
+use crate::userfault::Userfault;
+
+/// Tells the VMM's preload library where the pager listens.
+pub const SOCKET_VARIABLE: &str = "FORKYARD_MEMORY_SOCKET";
+
+/// The name of the empty file that the VMM is given as its guest's memory.
+pub const PLACEHOLDER: &str = "guest-memory";
+
+const VERSION: u8 = 1;
+/// Replaces the placeholder with zeros, and returns its address and a userfaultfd.
+const ATTACH: u8 = 1;
+/// Maps ranges of the attached file, privately, at the same offsets of the guest's memory.
+const MAP: u8 = 2;
+
+const RANGES_A_REQUEST: usize = 2048;
+const REQUEST_BYTES: usize = 2 + RANGES_A_REQUEST * 8;
+
+/// A VMM that is stopped or hostile must not hold the pager for longer.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+fn socket() -> io::Result<OwnedFd> {
+    let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+    Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?)
+}
+
+pub struct Listener(OwnedFd);
+
+impl Listener {
+    pub fn bind(path: &Path) -> io::Result<Self> {
+        let socket = socket()?;
+        rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
+        rustix::net::listen(&socket, 1)?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+        Ok(Self(socket))
+    }
+
+    pub fn accept(&self) -> io::Result<Mapper> {
+        let socket = retry_on_intr(|| rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC))?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+        set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
+        Ok(Mapper(socket))
+    }
+}
+
+/// The pager's end.
+pub struct Mapper(OwnedFd);
+
+impl Mapper {
+    pub fn pid(&self) -> io::Result<i32> {
+        Ok(socket_peercred(&self.0)?.pid.as_raw_pid())
+    }
+
+    /// Returns where the guest's `pages` start in the VMM, and the VMM's userfaultfd.
+    pub fn attach(&mut self, pages: u32) -> io::Result<(u64, Userfault)> {
+        match self.ask(ATTACH, std::slice::from_ref(&(0..pages)), None)? {
+            (address, Some(userfault)) if address % PAGE_BYTES == 0 && address < 1 << 57 => {
+                Ok((address, userfault.into()))
+            }
+            _ => Err(Errno::PROTO.into()),
+        }
+    }
+
+    /// Whatever the VMM had in those ranges is gone, its userfaultfd registration included.
+    pub fn map(&mut self, file: &File, ranges: &[Range<u32>]) -> io::Result<()> {
+        for ranges in ranges.chunks(RANGES_A_REQUEST) {
+            self.ask(MAP, ranges, Some(file.as_fd()))?;
+        }
+        Ok(())
+    }
+
+    fn ask(
+        &mut self,
+        kind: u8,
+        ranges: &[Range<u32>],
+        file: Option<BorrowedFd>,
+    ) -> io::Result<(u64, Option<OwnedFd>)> {
+        let mut request = vec![VERSION, kind];
+        request.extend(ranges.iter().flat_map(|r| [r.start, r.end]).flat_map(u32::to_le_bytes));
+        send(&self.0, &request, file)?;
+        let mut reply = [[0; 8]; 2];
+        let (length, descriptor) = receive(&self.0, reply.as_flattened_mut())?;
+        match (length, reply.map(u64::from_le_bytes)) {
+            (16, [0, address]) => Ok((address, descriptor)),
+            (16, [errno, _]) => Err(io::Error::from_raw_os_error(errno as i32)),
+            _ => Err(io::Error::other("the VMM has gone")),
+        }
+    }
+}
+
+/// The VMM's end. It answers requests until the pager goes away.
+///
+/// It takes over this process's mapping of the file named [`PLACEHOLDER`], whose contents are
+/// from then on the pager's to decide. The process must not outlive the call.
+pub fn serve(pager: &Path) -> io::Result<()> {
+    let socket = socket()?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new(pager)?)?;
+    let mut memory = None;
+    let mut request = vec![0; REQUEST_BYTES];
+    let ended = loop {
+        let (length, file) = match receive(&socket, &mut request) {
+            Ok((0, _)) => break Ok(()),
+            Ok(received) => received,
+            Err(error) => break Err(error),
+        };
+        let (reply, userfault) = match answer(&mut memory, &request[..length], file) {
+            Ok((address, userfault)) => ([0, address], userfault),
+            Err(error) => ([error.raw_os_error().unwrap_or(libc::EIO) as u64, 0], None),
+        };
+        if let Err(error) = send(&socket, reply.map(u64::to_le_bytes).as_flattened(), userfault) {
+            break Err(error);
+        }
+    };
+    // Once the last copy of a userfaultfd closes, unserved pages silently read as zeros.
+    std::mem::forget(memory);
+    ended
+}
+
+struct GuestMemory {
+    address: u64,
+    pages: u32,
+    userfault: Userfault,
+}
+
+fn answer<'a>(
+    memory: &'a mut Option<GuestMemory>,
+    request: &[u8],
+    file: Option<OwnedFd>,
+) -> io::Result<(u64, Option<BorrowedFd<'a>>)> {
+    let [VERSION, kind, body @ ..] = request else { return Err(Errno::PROTO.into()) };
+    let pairs = body.as_chunks::<4>().0.as_chunks::<2>().0.iter();
+    let mut ranges = pairs.map(|[start, end]| u32::from_le_bytes(*start)..u32::from_le_bytes(*end));
+    match (*kind, memory, file) {
+        (ATTACH, memory @ None, None) => {
+            let pages = ranges.next().ok_or(Errno::PROTO)?.end;
+            let memory = memory.insert(GuestMemory::take_over(pages)?);
+            Ok((memory.address, Some(memory.userfault.as_fd())))
+        }
+        (MAP, Some(memory), Some(file)) => {
+            ranges.try_for_each(|range| memory.map(&file, range))?;
+            Ok((memory.address, None))
+        }
+        _ => Err(Errno::PROTO.into()),
+    }
+}
+
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const OVER: MapFlags = MapFlags::PRIVATE.union(MapFlags::FIXED).union(MapFlags::NORESERVE);
+
+impl GuestMemory {
+    fn take_over(pages: u32) -> io::Result<Self> {
+        let length = u64::from(pages) * PAGE_BYTES;
+        let maps = std::fs::read("/proc/self/maps")?;
+        let address = String::from_utf8_lossy(&maps)
+            .lines()
+            .filter(|line| line.ends_with(PLACEHOLDER))
+            .filter_map(|line| line.split(' ').next()?.split_once('-'))
+            .filter_map(|(start, end)| {
+                Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+            })
+            .find(|mapped| mapped.end - mapped.start == length)
+            .ok_or(Errno::NOENT)?
+            .start;
+        let userfault = Userfault::open()?;
+        // SAFETY: the range is exactly the placeholder's mapping, which holds no Rust value, and it
+        // stays readable and writable.
+        unsafe { mmap_anonymous(address as *mut _, length as usize, ACCESS, OVER) }?;
+        // SAFETY: this advice changes no contents. With huge pages, one write would dirty 2 MiB;
+        // the call fails only on a kernel that has none.
+        _ = unsafe { madvise(address as *mut _, length as usize, Advice::LinuxNoHugepage) };
+        Ok(Self { address, pages, userfault })
+    }
+
+    fn map(&self, file: &OwnedFd, range: Range<u32>) -> io::Result<()> {
+        if range.is_empty() || range.end > self.pages {
+            return Err(Errno::RANGE.into());
+        }
+        let offset = u64::from(range.start) * PAGE_BYTES;
+        let length = range.len() * PAGE_BYTES as usize;
+        // SAFETY: the range lies within the guest's memory, which holds no Rust value, and it stays
+        // readable and writable.
+        unsafe { mmap((self.address + offset) as *mut _, length, ACCESS, OVER, file, offset) }?;
+        Ok(())
+    }
+}
+
+fn send(socket: &OwnedFd, message: &[u8], descriptor: Option<BorrowedFd>) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut rights = SendAncillaryBuffer::new(&mut space);
+    if descriptor.is_some() {
+        rights.push(SendAncillaryMessage::ScmRights(descriptor.as_slice()));
+    }
+    let message = [IoSlice::new(message)];
+    retry_on_intr(|| rustix::net::sendmsg(socket, &message, &mut rights, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+fn receive(socket: &OwnedFd, buffer: &mut [u8]) -> io::Result<(usize, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut rights = RecvAncillaryBuffer::new(&mut space);
+    let mut buffer = [IoSliceMut::new(buffer)];
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    let received = retry_on_intr(|| rustix::net::recvmsg(socket, &mut buffer, &mut rights, flags))?;
+    let descriptor = rights.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    Ok((received.bytes, descriptor))
+}
