@@ -11,8 +11,8 @@ use std::sync::Arc;
 use forkyard_catalog::{Catalog, Row};
 use forkyard_model::Revision;
 use futures::{Stream, TryStreamExt};
-use openraft::type_config::alias::StoredMembershipOf;
 use openraft::storage::{EntryResponder, RaftStateMachine};
+use openraft::type_config::alias::StoredMembershipOf;
 use openraft::{EntryPayload, RaftSnapshotBuilder};
 use parking_lot::Mutex;
 

@@ -42,14 +42,22 @@ impl Mirror {
     /// Any error means that the folder is of no use.
     pub fn load(path: &Path) -> io::Result<(Self, Progress, Catalog)> {
         // sled panics on some kinds of damage.
-        let loaded = panic::catch_unwind(|| Self::read(path));
+        let loaded = panic::catch_unwind(|| {
+            let mut mirror = Self::over(open(path)?);
+            let (progress, catalog) = mirror.contents()?;
+            Ok((mirror, progress, catalog))
+        });
         loaded.unwrap_or_else(|_| Err(io::Error::other("sled panicked while reading it")))
     }
 
-    fn read(path: &Path) -> io::Result<(Self, Progress, Catalog)> {
-        let tree = open(path)?;
+    /// Unless `tree` is empty, read its `contents` before writing.
+    pub(super) fn over(tree: sled::Db) -> Self {
+        Self { tree, digest: Digest::default() }
+    }
+
+    pub(super) fn contents(&mut self) -> io::Result<(Progress, Catalog)> {
         let (mut head, mut digest, mut rows) = (None, Digest::default(), Vec::<Row>::new());
-        for pair in tree.iter() {
+        for pair in self.tree.iter() {
             let (key, value) = pair?;
             if key == HEAD {
                 head = Some(format::decode::<Head>("its head", &value)?);
@@ -63,14 +71,15 @@ impl Mirror {
         if head.digest != digest {
             return Err(io::Error::other("its rows do not match their digest"));
         }
-        Ok((Self { tree, digest }, head.progress, rows.into_iter().collect()))
+        self.digest = digest;
+        Ok((head.progress, rows.into_iter().collect()))
     }
 
     pub fn start_afresh(path: &Path) -> io::Result<Self> {
         if path.try_exists()? {
             fs::remove_dir_all(path)?;
         }
-        Ok(Self { tree: open(path)?, digest: Digest::default() })
+        Ok(Self::over(open(path)?))
     }
 
     pub fn follow(&mut self, changes: Vec<Change>, progress: Progress) -> io::Result<()> {

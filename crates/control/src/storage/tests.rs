@@ -1,1 +1,115 @@
+use forkyard_catalog::{Change, Key, Row};
+use forkyard_model::ClusterId;
+use openraft::StorageError;
+use openraft::testing::log::{StoreBuilder, Suite};
+use tempfile::TempDir;
 
+use super::journal::Write;
+use super::mirror::Mirror;
+use super::*;
+use crate::format::{self, Position, Progress};
+use crate::raft::Types;
+
+fn owner() -> Owner {
+    Owner { node: 1, peers: [1].into() }
+}
+
+struct Folders {
+    recent_entries: usize,
+}
+
+impl StoreBuilder<Types, Log, Machine, TempDir> for Folders {
+    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+        let dir = TempDir::new().unwrap();
+        let (log, machine) =
+            open_folder(dir.path(), &owner(), Arc::default(), self.recent_entries).unwrap();
+        Ok((dir, log, machine))
+    }
+}
+
+#[tokio::test]
+async fn passes_openrafts_suite() {
+    Suite::test_all(Folders { recent_entries: RECENT_ENTRIES }).await.unwrap();
+}
+
+#[tokio::test]
+async fn passes_openrafts_suite_when_entries_come_from_disk() {
+    Suite::test_all(Folders { recent_entries: 0 }).await.unwrap();
+}
+
+fn progress(index: u64) -> Progress {
+    Progress { applied: Some(Position { term: 1, node: 1, index }), ..Progress::default() }
+}
+
+fn journal(dir: &TempDir) -> Journal {
+    let folder = File::open(dir.path()).unwrap();
+    Journal::open(&dir.path().join("raft.redb"), folder, &owner()).unwrap()
+}
+
+#[test]
+fn an_older_snapshot_does_not_replace_a_newer() {
+    let dir = TempDir::new().unwrap();
+    let journal = journal(&dir);
+    let snapshots = [Write::Snapshot(progress(9), vec![9]), Write::Snapshot(progress(5), vec![5])];
+    journal.write(snapshots).unwrap();
+    assert_eq!(journal.snapshot().unwrap().unwrap().snapshot, [9]);
+}
+
+#[test]
+fn a_first_start_that_was_cut_short_is_done_again() {
+    let dir = TempDir::new().unwrap();
+    std::fs::write(dir.path().join("raft.new"), [0; 100]).unwrap();
+    assert_eq!(journal(&dir).get(Slot::Owner).unwrap(), Some(owner()));
+}
+
+#[test]
+fn an_entry_of_a_newer_version_stops_the_start() {
+    let dir = TempDir::new().unwrap();
+    journal(&dir).write([Write::Append(vec![(0, vec![2, 0x80])])]).unwrap();
+    let error = open_folder(dir.path(), &owner(), Arc::default(), 0).err().unwrap();
+    assert!(forkyard_rpc::chain(&error).contains("a log entry has format version 2"), "{error}");
+}
+
+#[test]
+fn the_mirror_loads_what_it_followed() {
+    let dir = TempDir::new().unwrap();
+    let path = dir.path().join("catalog.sled");
+    let row = |byte| Row::Cluster(ClusterId([byte; 16]));
+    let mut mirror = Mirror::start_afresh(&path).unwrap();
+    mirror.replace(vec![row(1)], progress(1)).unwrap();
+    mirror.replace(vec![], progress(2)).unwrap();
+    mirror.follow(vec![Change::Put(row(2))], progress(3)).unwrap();
+    mirror.follow(vec![Change::Delete(Key::Cluster), Change::Put(row(3))], progress(4)).unwrap();
+    let (reached, catalog) = mirror.contents().unwrap();
+    assert_eq!((reached, catalog.rows().collect()), (progress(4), vec![row(3)]));
+}
+
+#[test]
+fn a_version_1_mirror_loads_unless_a_row_was_altered_or_lost() {
+    let head = hex::decode(include_str!("../../tests/fixtures/v1-head.hex").trim()).unwrap();
+    let cluster = |byte: Option<u8>| {
+        let tree = sled::Config::new().temporary(true).open().unwrap();
+        tree.insert("head", head.clone()).unwrap();
+        if let Some(byte) = byte {
+            let row = format::encode(&Row::Cluster(ClusterId([byte; 16]))).unwrap();
+            tree.insert("cluster", row).unwrap();
+        }
+        let (reached, catalog) = Mirror::over(tree).contents().ok()?;
+        assert_eq!(reached, progress(4));
+        Some(catalog.cluster())
+    };
+    assert_eq!(cluster(Some(3)), Some(Some(ClusterId([3; 16]))));
+    assert_eq!(cluster(Some(4)), None);
+    assert_eq!(cluster(None), None);
+}
+
+#[test]
+fn a_mirror_that_is_ahead_of_the_log_is_not_believed() {
+    let dir = TempDir::new().unwrap();
+    let mut mirror = Mirror::start_afresh(&dir.path().join("catalog.sled")).unwrap();
+    mirror.replace(vec![Row::Cluster(ClusterId([1; 16]))], progress(4)).unwrap();
+    drop(mirror);
+    let replica = Arc::<Replica>::default();
+    open_folder(dir.path(), &owner(), replica.clone(), 0).unwrap();
+    assert_eq!(replica.catalog().cluster(), None);
+}

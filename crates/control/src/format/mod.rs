@@ -4,6 +4,9 @@
 //! openraft's types may change before its 1.0, so none is encoded; each has a twin here. A field
 //! that changes what a command does needs a new version, since an older node would skip it.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 use std::io;
 

@@ -1,0 +1,99 @@
+use forkyard_catalog::*;
+use forkyard_model::Placement::*;
+use forkyard_model::*;
+
+use crate::region::*;
+
+/// The workers' names, run together.
+fn hosts(sandboxes: Result<Vec<Sandbox>, Rejection>) -> String {
+    sandboxes.unwrap().iter().map(|sandbox| sandbox.worker.as_str()).collect()
+}
+
+fn creates(region: &mut Region, count: usize, placement: Placement) -> String {
+    hosts((0..count).map(|_| region.create(placement)).collect())
+}
+
+#[track_caller]
+fn lacks<T: std::fmt::Debug>(outcome: Result<T, Rejection>, words: &str) {
+    assert!(
+        matches!(&outcome, Err(Rejection::NoCapacity(why)) if why.contains(words)),
+        "{outcome:?}"
+    );
+}
+
+#[test]
+fn whichever_is_scarcer_of_memory_and_cpu_decides() {
+    for small in [("a", 64, 1024), ("a", 2, 65_536)] {
+        let mut region = Region::of(&[small, ("b", 4, 2048)]);
+        assert_eq!(creates(&mut region, 6, Auto), "abbabb");
+        lacks(region.create(Auto), "room for 0 more sandboxes of 512 MiB and 1 vCPU");
+    }
+}
+
+#[test]
+fn a_snapshot_goes_only_to_its_kind_of_worker() {
+    let mut region = Region::even(&["a"], 2);
+    region.commit(Command::Register(offer("k", 8, 8192, Accelerator::Kvm)));
+    assert_eq!(creates(&mut region, 2, Auto), "aa");
+    region.age += LEASE;
+    region.renew("k", &[]);
+    lacks(region.create(Auto), "needs a worker with qemu 10.0 on tcg");
+
+    let own_build = region.snapshot_id();
+    region.build("k", own_build);
+    assert_eq!(region.create(Auto).unwrap().snapshot, own_build);
+}
+
+#[test]
+fn a_warm_cache_outweighs_a_little_load_but_not_much() {
+    let mut region = Region::even(&["a", "b"], 10);
+    region.renew("b", &[LAYER]);
+    assert_eq!(creates(&mut region, 4, Auto), "bbba");
+    assert_eq!(creates(&mut region, 2, Spread), "aa");
+}
+
+#[test]
+fn a_create_is_placed_relative_to_the_templates_builder() {
+    let mut region = Region::even(&["b", "a"], 4);
+    assert_eq!(creates(&mut region, 2, SameHost), "bb");
+    assert_eq!(creates(&mut region, 4, OtherHost), "aaaa");
+}
+
+#[test]
+fn each_placement_of_a_fork() {
+    for (placement, width, expected) in
+        [(Auto, 6, "bbbaaa"), (SameHost, 3, "bbb"), (OtherHost, 5, "aaaac"), (Spread, 6, "acbacb")]
+    {
+        let mut region = Region::even(&["b", "a", "c"], 4);
+        let parent = region.create(SameHost).unwrap();
+        assert_eq!(hosts(region.fork(&parent, width, placement)), expected, "{placement:?}");
+    }
+}
+
+#[test]
+fn a_fork_is_all_or_nothing() {
+    let mut region = Region::even(&["a"], 4);
+    let parent = region.create(Auto).unwrap();
+    lacks(region.fork(&parent, 4, SameHost), "room for 3 more");
+    lacks(region.fork(&parent, 1, OtherHost), "leave the placement out");
+    assert_eq!(region.catalog.sandboxes().len(), 1);
+}
+
+#[test]
+fn a_late_run_moves_to_another_worker_once_its_snapshot_is_durable() {
+    let mut region = Region::even(&["a", "b", "c"], 4);
+    let parent = region.create(SameHost).unwrap();
+    let child = region.fork(&parent, 1, OtherHost).unwrap().remove(0);
+    let plan = |region: &Region| region.planner().replace(&child.id, child.epoch, OtherHost);
+    assert_eq!(plan(&region), Err(Rejection::NotDurable(child.snapshot)));
+
+    region.commit(Command::Publish {
+        snapshot: child.snapshot,
+        incarnation: FIRST,
+        layers: vec![],
+    });
+    region.commit(plan(&region).unwrap());
+    let moved = region.catalog.sandbox(&child.id).unwrap();
+    assert_eq!((child.worker.as_str(), moved.worker.as_str(), moved.epoch), ("b", "c", Epoch(2)));
+    assert_eq!(plan(&region), Err(Rejection::StaleEpoch(child.id)));
+}

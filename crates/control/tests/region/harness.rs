@@ -1,0 +1,242 @@
+//! Real control nodes on loopback, each in a runtime of its own so that it can be stopped dead.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use forkyard_catalog::{Addresses, Filter, Newborn, Offer, RENEW_EVERY, Rejection, Sandbox};
+use forkyard_control::{Config, Error, Peer};
+use forkyard_model::*;
+use forkyard_rpc::control::control_client::ControlClient;
+use forkyard_rpc::control::*;
+use forkyard_rpc::{ControlError, Leader, tcp_channel};
+use tempfile::TempDir;
+use tokio::sync::oneshot;
+use tonic::transport::Channel;
+
+pub const HOUR: Duration = Duration::from_secs(3600);
+const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 512, disk_mib: 1024 };
+
+type Running = (oneshot::Sender<()>, JoinHandle<Result<(), Error>>);
+
+pub struct Nodes {
+    pub configs: Vec<Config>,
+    pub client: Leader,
+    running: Vec<Option<Running>>,
+    _dir: TempDir,
+}
+
+impl Nodes {
+    pub fn start(count: u16, compact_every: u64) -> Self {
+        // An address of its own, so that no other test can take a port while its node is down.
+        static REGIONS: AtomicU8 = AtomicU8::new(1);
+        let [.., high, low] = std::process::id().to_be_bytes();
+        let host = Ipv4Addr::new(127, high, low, REGIONS.fetch_add(1, Ordering::Relaxed));
+        let listen = |id| SocketAddr::from((host, 27_100 + id));
+        let peer = |id: u16| Peer { id: id.into(), address: listen(id).to_string() };
+        let peers: Vec<_> = (1..=count).map(peer).collect();
+        let dir = TempDir::new().expect("a temporary folder");
+        let config = |id: u16| Config {
+            id: id.into(),
+            dir: dir.path().join(id.to_string()),
+            listen: listen(id),
+            peers: peers.clone(),
+            compact_every,
+        };
+        let addresses: Vec<_> = peers.iter().map(|peer| peer.address.clone()).collect();
+        let mut nodes = Self {
+            configs: (1..=count).map(config).collect(),
+            client: Leader::new(&addresses).expect("valid addresses"),
+            running: (0..count).map(|_| None).collect(),
+            _dir: dir,
+        };
+        nodes.resume_all();
+        nodes
+    }
+
+    pub fn resume(&mut self, node: usize) {
+        let (config, (stop, stopped)) = (self.configs[node].clone(), oneshot::channel());
+        let thread = std::thread::spawn(move || {
+            tokio::runtime::Runtime::new().expect("a runtime").block_on(async {
+                tokio::select! {
+                    outcome = forkyard_control::run(config) => outcome,
+                    _ = stopped => Ok(()),
+                }
+            })
+        });
+        self.running[node] = Some((stop, thread));
+    }
+
+    pub fn resume_all(&mut self) {
+        (0..self.configs.len()).for_each(|node| self.resume(node));
+    }
+
+    pub fn stop(&mut self, node: usize) {
+        if let Some((stop, thread)) = self.running[node].take() {
+            drop(stop);
+            thread.join().expect("no panic").expect("no fatal error");
+        }
+    }
+
+    pub fn stop_all(&mut self) {
+        (0..self.configs.len()).for_each(|node| self.stop(node));
+    }
+
+    /// The error with which a node stops by itself.
+    pub async fn failure(&mut self, node: usize) -> Error {
+        let (_stop, thread) = self.running[node].take().expect("a running node");
+        eventually(async || thread.is_finished().then_some(())).await;
+        thread.join().expect("no panic").expect_err("a fatal error")
+    }
+
+    pub fn direct(&self, node: usize) -> ControlClient<Channel> {
+        ControlClient::new(tcp_channel(&self.configs[node].listen.to_string()).expect("an address"))
+    }
+
+    pub async fn leader(&self) -> usize {
+        eventually(async || {
+            for node in 0..self.configs.len() {
+                if self.direct(node).region(()).await.is_ok_and(|reply| reply.get_ref().is_ok()) {
+                    return Some(node);
+                }
+            }
+            None
+        })
+        .await
+    }
+
+    /// Waits until the node's own catalog has each of `sandboxes`.
+    pub async fn holds(&self, node: usize, sandboxes: &[Sandbox]) {
+        let mut direct = self.direct(node);
+        for sandbox in sandboxes {
+            let get = Get { id: sandbox.id.clone() };
+            let found =
+                eventually(async || direct.locate(get.clone()).await.ok()?.into_inner().ok());
+            assert_eq!(&found.await.sandbox, sandbox);
+        }
+    }
+
+    /// Registers a worker that offers `base` and has room for `room` sandboxes, and keeps its lease.
+    pub async fn worker(&self, name: &str, room: u64) -> Caller {
+        let caller = self.mute_worker(name, room).await;
+        let (client, renew) =
+            (self.client.clone(), Renew { caller: caller.clone(), cached: vec![] });
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(RENEW_EVERY / 4).await;
+                _ = client.renew(renew.clone()).await;
+            }
+        });
+        caller
+    }
+
+    pub async fn mute_worker(&self, name: &str, room: u64) -> Caller {
+        let cluster = self.client.region(()).await.expect("a leader").cluster;
+        let offer = offer(name, room);
+        let caller = Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
+        self.client.register(Register { offer, cluster }).await.expect("registered");
+        let template = AddTemplate {
+            caller: caller.clone(),
+            name: TemplateName::base(),
+            snapshot: SnapshotId(rand::random()),
+            shape: SHAPE,
+            layers: vec![],
+        };
+        self.client.add_template(template).await.expect("a template");
+        caller
+    }
+
+    pub async fn create(&self, count: usize) -> Vec<Sandbox> {
+        let mut sandboxes = Vec::new();
+        for _ in 0..count {
+            sandboxes.push(self.client.create(create()).await.expect("a sandbox").sandbox);
+        }
+        sandboxes
+    }
+
+    /// Fetched in small pages.
+    pub async fn list(&self) -> Vec<Located> {
+        let (mut all, mut filter) = (Vec::new(), Filter::default());
+        loop {
+            let page = self.client.list(List { filter: filter.clone(), limit: 7 }).await;
+            let Page { sandboxes, next } = page.expect("a page");
+            all.extend(sandboxes);
+            filter.after = next;
+            if filter.after.is_none() {
+                return all;
+            }
+        }
+    }
+}
+
+impl Drop for Nodes {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.stop_all();
+        }
+    }
+}
+
+pub fn offer(name: &str, room: u64) -> Offer {
+    Offer {
+        name: name.parse().expect("a worker's name"),
+        incarnation: Incarnation(rand::random()),
+        addresses: Addresses { rpc: "127.0.0.1:1".into(), proxy: "127.0.0.1:2".into() },
+        capacity: Resources { vcpus: room, memory_mib: room * 512 },
+        compat: Compat {
+            vmm: "qemu".into(),
+            vmm_version: "10.0".into(),
+            accelerator: Accelerator::Tcg,
+            cpu_class: "qemu64".into(),
+        },
+    }
+}
+
+fn newborn() -> Newborn {
+    let entropy = rand::random();
+    Newborn { id: SandboxId::from_entropy(entropy), token: TokenDigest::of(&entropy) }
+}
+
+pub fn create() -> Create {
+    Create {
+        newborn: newborn(),
+        template: TemplateName::base(),
+        spec: Arc::default(),
+        lifetime: HOUR,
+        placement: Placement::Auto,
+    }
+}
+
+pub fn fork(parent: &Sandbox, width: usize, placement: Placement) -> Fork {
+    Fork {
+        parent: parent.id.clone(),
+        snapshot: SnapshotId(rand::random()),
+        children: (0..width).map(|_| newborn()).collect(),
+        lifetime: HOUR,
+        placement,
+    }
+}
+
+#[track_caller]
+pub fn rejection<T: std::fmt::Debug>(outcome: Result<T, ControlError>) -> Rejection {
+    match outcome {
+        Err(ControlError::Rejected(rejection)) => rejection,
+        other => panic!("expected a rejection, not {other:?}"),
+    }
+}
+
+pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
+    let waiting = async {
+        loop {
+            match attempt().await {
+                Some(value) => return value,
+                None => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), waiting)
+        .await
+        .expect("it happens within a minute")
+}
