@@ -85,7 +85,7 @@ fn status_of(rejection: &Rejection) -> StatusCode {
     match rejection {
         UnknownSandbox(_) | Ended { .. } | UnknownTemplate { .. } => StatusCode::NOT_FOUND,
         NoCapacity(_) | Overtaken(_) | WorkerSilent(_) => StatusCode::SERVICE_UNAVAILABLE,
-        ForkWidth(_) => StatusCode::BAD_REQUEST,
+        ForkWidth(_) | Invalid(_) => StatusCode::BAD_REQUEST,
         Superseded(_) | StaleEpoch(_) | OrderClosed(_) | NotDurable(_) | IdTaken(_) => {
             StatusCode::CONFLICT
         }
