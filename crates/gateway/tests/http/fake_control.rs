@@ -1,0 +1,214 @@
+//! A control node that keeps sandboxes in a map and places them as a test says.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use forkyard_catalog::{Addresses, Cursor, EndReason, Filter, Newborn, Rejection, Sandbox};
+use forkyard_model::{Epoch, Placement, Revision, SandboxId, Shape, SnapshotId, Spec, UnixMillis};
+use forkyard_rpc::control::control_server::Control;
+use forkyard_rpc::control::*;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tonic::{Request, Response, Status};
+
+#[derive(Default)]
+pub struct Books {
+    /// Each placement takes the first, unless it is the last.
+    pub workers: VecDeque<(&'static str, Addresses)>,
+    pub sandboxes: BTreeMap<SandboxId, Located>,
+    pub ended: BTreeMap<SandboxId, EndReason>,
+    /// What `locate` answers from, when it lags.
+    pub follower: Option<BTreeMap<SandboxId, Located>>,
+    pub no_quorum: bool,
+    /// Applies creates, and then loses its quorum before it can answer.
+    pub loses_answers: bool,
+    pub refuses_replace: bool,
+    pub placement: Placement,
+    pub filter: Filter,
+    pub calls: usize,
+}
+
+#[derive(Clone, Default)]
+pub struct FakeControl {
+    pub books: Arc<Mutex<Books>>,
+    pub called: Arc<Notify>,
+}
+
+type Reply<T> = Result<Response<Answer<T>>, Status>;
+
+impl Books {
+    fn find(&self, id: &SandboxId) -> Result<Located, Rejection> {
+        self.sandboxes.get(id).cloned().ok_or_else(|| match self.ended.get(id) {
+            Some(reason) => Rejection::Ended { id: id.clone(), reason: reason.clone() },
+            None => Rejection::UnknownSandbox(id.clone()),
+        })
+    }
+
+    fn place(&mut self, mut sandbox: Sandbox) -> Result<Located, Rejection> {
+        let first = self.workers.front().cloned();
+        let (name, addresses) = first.ok_or(Rejection::NoCapacity("add a worker".into()))?;
+        if self.workers.len() > 1 {
+            self.workers.pop_front();
+        }
+        sandbox.worker = name.parse().expect("a worker's name");
+        let located = Located {
+            sandbox,
+            addresses,
+            worker_silent: false,
+            revision: Revision(1),
+            origin: "home".parse().expect("a worker's name"),
+            durable: true,
+        };
+        self.sandboxes.insert(located.sandbox.id.clone(), located.clone());
+        Ok(located)
+    }
+
+    fn newborn(&self, Newborn { id, token }: Newborn, spec: Arc<Spec>) -> Sandbox {
+        Sandbox {
+            id,
+            template: forkyard_model::TemplateName::base(),
+            parent: None,
+            snapshot: SnapshotId([0; 16]),
+            shape: Shape { vcpus: 1, memory_mib: 512, disk_mib: 4096 },
+            spec,
+            token,
+            worker: "unplaced".parse().expect("a worker's name"),
+            epoch: Epoch::FIRST,
+            started_at: UnixMillis(self.sandboxes.len() as u64),
+            deadline: UnixMillis(0),
+        }
+    }
+
+    pub fn end(&mut self, id: &SandboxId, reason: EndReason) {
+        self.sandboxes.remove(id);
+        self.ended.insert(id.clone(), reason);
+    }
+}
+
+impl FakeControl {
+    fn lead<Q, T>(
+        &self,
+        request: Request<Q>,
+        act: impl FnOnce(&mut Books, Q) -> Result<T, Rejection>,
+    ) -> Reply<T> {
+        let mut books = self.books.lock();
+        books.calls += 1;
+        self.called.notify_one();
+        let answer = (!books.no_quorum).then(|| act(&mut books, request.into_inner()));
+        Ok(Response::new(match answer.filter(|_| !books.no_quorum) {
+            Some(answer) => answer.map_err(Refusal::Rejected),
+            None => Err(Refusal::NotLeader { leader: None }),
+        }))
+    }
+}
+
+fn for_workers<T>() -> Reply<T> {
+    Err(Status::permission_denied("only a worker may ask this"))
+}
+
+#[tonic::async_trait]
+impl Control for FakeControl {
+    async fn create(&self, request: Request<Create>) -> Reply<Located> {
+        self.lead(request, |books, Create { newborn, template, spec, lifetime, placement }| {
+            let sandbox = books.newborn(newborn, spec);
+            if template != sandbox.template {
+                let known = vec![sandbox.template];
+                return Err(Rejection::UnknownTemplate { name: template, known });
+            }
+            (books.placement, books.no_quorum) = (placement, books.loses_answers);
+            books.place(Sandbox { deadline: UnixMillis(0) + lifetime, ..sandbox })
+        })
+    }
+
+    async fn fork(&self, request: Request<Fork>) -> Reply<Children> {
+        self.lead(request, |books, fork| {
+            let spec = books.find(&fork.parent)?.sandbox.spec;
+            books.placement = fork.placement;
+            let children = fork.children.into_iter().map(|child| {
+                let child = books.newborn(child, spec.clone());
+                books.place(Sandbox { parent: Some(fork.parent.clone()), ..child })
+            });
+            Ok(children.collect())
+        })
+    }
+
+    async fn replace(&self, request: Request<Replace>) -> Reply<Located> {
+        self.lead(request, |books, Replace { id, epoch, .. }| {
+            let sandbox = books.find(&id)?.sandbox;
+            if books.refuses_replace {
+                return Err(Rejection::NotDurable(sandbox.snapshot));
+            }
+            books.place(Sandbox { epoch: epoch.next(), ..sandbox })
+        })
+    }
+
+    async fn set_timeout(&self, request: Request<SetTimeout>) -> Reply<Located> {
+        self.lead(request, |books, SetTimeout { id, lifetime, only_later }| {
+            let mut located = books.find(&id)?;
+            let floor = if only_later { located.sandbox.deadline } else { UnixMillis(0) };
+            located.sandbox.deadline = floor.max(UnixMillis(0) + lifetime);
+            books.sandboxes.insert(id, located.clone());
+            Ok(located)
+        })
+    }
+
+    async fn end(&self, request: Request<End>) -> Reply<()> {
+        self.lead(request, |books, End { id, reason, .. }| {
+            books.find(&id).map(|_| books.end(&id, reason))
+        })
+    }
+
+    async fn get(&self, request: Request<Get>) -> Reply<Located> {
+        self.lead(request, |books, Get { id }| books.find(&id))
+    }
+
+    async fn locate(&self, request: Request<Get>) -> Reply<Located> {
+        let (mut books, Get { id }) = (self.books.lock(), request.into_inner());
+        books.calls += 1;
+        let answer = match &books.follower {
+            Some(stale) => stale.get(&id).cloned().ok_or(Rejection::UnknownSandbox(id)),
+            None => books.find(&id),
+        };
+        Ok(Response::new(answer.map_err(Refusal::Rejected)))
+    }
+
+    async fn list(&self, request: Request<List>) -> Reply<Page> {
+        self.lead(request, |books, List { filter, limit }| {
+            let mut all: Vec<_> = books.sandboxes.values().cloned().collect();
+            all.retain(|one| filter.after.as_ref().is_none_or(|last| one.sandbox.id > last.id));
+            let next = all.get(limit).map(|_| &all[limit - 1].sandbox);
+            let next = next.map(|last| Cursor { started_at: last.started_at, id: last.id.clone() });
+            all.truncate(limit);
+            books.filter = filter;
+            Ok(Page { sandboxes: all, next })
+        })
+    }
+
+    async fn region(&self, request: Request<()>) -> Reply<Region> {
+        self.lead(request, |_, ()| Ok(Region { cluster: ClusterId([0; 16]), templates: vec![] }))
+    }
+
+    async fn register(&self, _: Request<Register>) -> Reply<ClusterId> {
+        for_workers()
+    }
+
+    async fn renew(&self, _: Request<Renew>) -> Reply<()> {
+        for_workers()
+    }
+
+    async fn poll(&self, _: Request<Poll>) -> Reply<Option<Assignment>> {
+        for_workers()
+    }
+
+    async fn add_template(&self, _: Request<AddTemplate>) -> Reply<()> {
+        for_workers()
+    }
+
+    async fn publish(&self, _: Request<Publish>) -> Reply<()> {
+        for_workers()
+    }
+
+    async fn abandon(&self, _: Request<Abandon>) -> Reply<()> {
+        for_workers()
+    }
+}

@@ -1,0 +1,92 @@
+//! A worker whose starts end as a test says, and whose guests echo what they are sent.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use forkyard_catalog::Addresses;
+use forkyard_model::SandboxId;
+use forkyard_rpc::worker::worker_server::{Worker, WorkerServer};
+use forkyard_rpc::worker::*;
+use serde_json::json;
+use tokio::net::TcpSocket;
+use tokio::sync::{mpsc, oneshot};
+use tonic::transport::server::TcpIncoming;
+
+use crate::fake_control::FakeControl;
+use crate::region::listen;
+
+pub const READY: RunOutcome = RunOutcome::Ready(Timings {
+    wait: Duration::from_micros(1500),
+    restore: Duration::from_millis(2),
+    handshake: Duration::from_millis(3),
+});
+
+/// A start that waits for the test's verdict.
+pub type Waiting = (SandboxId, oneshot::Sender<RunOutcome>);
+
+/// Without a channel, every run is ready at once.
+struct Starts(Option<mpsc::UnboundedSender<Waiting>>);
+
+#[tonic::async_trait]
+impl Worker for Starts {
+    async fn await_run(
+        &self,
+        request: tonic::Request<AwaitRun>,
+    ) -> Result<tonic::Response<RunOutcome>, tonic::Status> {
+        let Some(test) = &self.0 else { return Ok(READY.into()) };
+        let (verdict, outcome) = oneshot::channel();
+        test.send((request.into_inner().sandbox, verdict)).expect("the test listens");
+        Ok(outcome.await.expect("the test decides").into())
+    }
+}
+
+pub async fn start(
+    control: FakeControl,
+    test: Option<mpsc::UnboundedSender<Waiting>>,
+) -> Addresses {
+    let ((rpc_listener, rpc), (proxy_listener, proxy)) = (listen().await, listen().await);
+    let server = forkyard_rpc::server().add_service(WorkerServer::new(Starts(test)));
+    tokio::spawn(server.serve_with_incoming(TcpIncoming::from(rpc_listener)));
+    let app = Router::new().fallback(guest).with_state(control);
+    tokio::spawn(axum::serve(proxy_listener, app).into_future());
+    Addresses { rpc, proxy }
+}
+
+/// An address that refuses connections for as long as its socket is held.
+pub fn dead() -> (Addresses, TcpSocket) {
+    let socket = TcpSocket::new_v4().expect("a socket");
+    socket.bind(([127, 0, 0, 1], 0).into()).expect("a free port");
+    let address = socket.local_addr().expect("an address").to_string();
+    (Addresses { rpc: address.clone(), proxy: address }, socket)
+}
+
+async fn guest(State(control): State<FakeControl>, request: Request) -> Response {
+    let headers = request.headers().iter();
+    let headers: BTreeMap<_, _> =
+        headers.map(|(name, value)| (name.as_str(), value.to_str().unwrap_or_default())).collect();
+    let run = {
+        let books = control.books.lock();
+        let mut runs =
+            books.sandboxes.values().chain(books.follower.iter().flat_map(|f| f.values()));
+        runs.find(|run| {
+            run.sandbox.id.as_str() == headers[SANDBOX_HEADER]
+                && run.sandbox.epoch.to_string() == headers[EPOCH_HEADER]
+        })
+        .cloned()
+    };
+    let token = headers.get(TOKEN_HEADER).copied().unwrap_or_default();
+    let refusal = match run {
+        None => REFUSAL_NO_RUN,
+        Some(run) if !run.sandbox.token.admits(token.as_bytes()) => REFUSAL_BAD_TOKEN,
+        _ if request.uri() == "/deaf" => REFUSAL_NO_ANSWER,
+        _ if request.uri() == "/echo" => return Response::new(request.into_body()),
+        _ => {
+            let seen = json!({"uri": request.uri().to_string(), "headers": headers});
+            return ([("forkyard-note", "private")], Json(seen)).into_response();
+        }
+    };
+    (http::StatusCode::BAD_GATEWAY, [(REFUSAL_HEADER, refusal)]).into_response()
+}

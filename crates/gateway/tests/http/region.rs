@@ -1,0 +1,140 @@
+//! A real gateway in front of the fakes.
+
+use forkyard_gateway::Config;
+use forkyard_model::SandboxId;
+use forkyard_rpc::control::control_server::ControlServer;
+use http::{HeaderMap, Method};
+use parking_lot::MutexGuard;
+use reqwest::RequestBuilder;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::sync::mpsc;
+use tonic::transport::server::TcpIncoming;
+
+use crate::fake_control::{Books, FakeControl};
+use crate::fake_worker::{self, Waiting};
+
+pub const KEY: &str = "e2b_test";
+
+pub struct Region {
+    control: FakeControl,
+    control_address: String,
+    pub gateway: String,
+    http: reqwest::Client,
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: Value,
+}
+
+impl Reply {
+    /// Checks that this is an error in the API's form.
+    #[track_caller]
+    pub fn refused(&self, status: u16, words: &str) -> &Self {
+        assert_eq!((self.status, &self.body["code"]), (status, &json!(status)), "{self:?}");
+        assert!(text(&self.body["message"]).contains(words), "{words:?} is not in {self:?}");
+        self
+    }
+
+    pub fn forbids_retry(&self) -> bool {
+        self.headers.get("should-retry").is_some_and(|value| value == "false")
+    }
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().expect("a string")
+}
+
+pub fn id_of(sandbox: &Value) -> SandboxId {
+    text(&sandbox["sandboxID"]).parse().expect("an id")
+}
+
+pub async fn listen() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.expect("a free port");
+    let address = listener.local_addr().expect("an address").to_string();
+    (listener, address)
+}
+
+pub async fn send(request: RequestBuilder) -> Reply {
+    let response = request.send().await.expect("an answer");
+    let (status, headers) = (response.status().as_u16(), response.headers().clone());
+    Reply { status, headers, body: response.json().await.unwrap_or_default() }
+}
+
+impl Region {
+    /// With one worker, `home`, whose runs are ready at once.
+    pub async fn start() -> Self {
+        let (control, (listener, control_address)) = (FakeControl::default(), listen().await);
+        let server = forkyard_rpc::server().add_service(ControlServer::new(control.clone()));
+        tokio::spawn(server.serve_with_incoming(TcpIncoming::from(listener)));
+        let home = fake_worker::start(control.clone(), None).await;
+        control.books.lock().workers.push_back(("home", home));
+        let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build();
+        let http = http.expect("a client");
+        let mut region = Self { control, control_address, gateway: String::new(), http };
+        region.change_gateway().await;
+        region
+    }
+
+    /// Later requests go to a new gateway, which has nothing cached.
+    pub async fn change_gateway(&mut self) {
+        let (listener, address) = listen().await;
+        let config = Config {
+            listen: listener.local_addr().expect("an address"),
+            controls: vec![self.control_address.clone()],
+            api_keys: vec!["another".into(), KEY.into()],
+            token_secret: "a secret that is long enough".into(),
+        };
+        tokio::spawn(forkyard_gateway::serve(listener, config));
+        self.gateway = address;
+    }
+
+    /// Later runs go to the worker `away`, and wait for the test's verdict.
+    pub async fn hold_starts(&self) -> mpsc::UnboundedReceiver<Waiting> {
+        let (sender, starts) = mpsc::unbounded_channel();
+        let away = fake_worker::start(self.control.clone(), Some(sender)).await;
+        self.books().workers = [("away", away)].into();
+        starts
+    }
+
+    pub fn books(&self) -> MutexGuard<'_, Books> {
+        self.control.books.lock()
+    }
+
+    pub async fn until(&self, holds: impl Fn(&Books) -> bool) {
+        while !holds(&self.books()) {
+            self.control.called.notified().await;
+        }
+    }
+
+    pub fn keyless(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, format!("http://{}{path}", self.gateway))
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.keyless(method, path).header("X-API-KEY", KEY)
+    }
+
+    pub fn inside(&self, sandbox: &Value, path: &str) -> RequestBuilder {
+        (self.keyless(Method::POST, path))
+            .header("E2b-Sandbox-Id", text(&sandbox["sandboxID"]))
+            .header("X-Access-Token", text(&sandbox["envdAccessToken"]))
+    }
+
+    pub async fn get(&self, path: &str) -> Reply {
+        send(self.request(Method::GET, path)).await
+    }
+
+    pub async fn post(&self, path: &str, body: Value) -> Reply {
+        send(self.request(Method::POST, path).json(&body)).await
+    }
+
+    pub async fn create(&self) -> Value {
+        let reply = self.post("/v2/sandboxes", json!({"templateID": "base"})).await;
+        assert_eq!(reply.status, 201, "{reply:?}");
+        reply.body
+    }
+}

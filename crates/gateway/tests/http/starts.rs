@@ -1,0 +1,116 @@
+use forkyard_catalog::EndReason;
+use forkyard_model::Epoch;
+use forkyard_rpc::worker::RunOutcome;
+use http::Method;
+use metrics_exporter_prometheus::PrometheusBuilder;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::fake_worker::{READY, dead};
+use crate::region::{KEY, Region, id_of, send, text};
+
+#[tokio::test]
+async fn children_are_awaited_together_and_fail_apart() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let region = Region::start().await;
+    let parent = region.create().await;
+    let home = region.books().workers[0].clone();
+    let mut starts = region.hold_starts().await;
+    region.books().workers.push_front(home);
+
+    let verdicts = async {
+        let mut held = Vec::new();
+        for _ in 0..3 {
+            held.push(starts.recv().await.unwrap());
+        }
+        region.books().end(&held[2].0, EndReason::Failed("the upload was abandoned".into()));
+        let outcomes = [READY, RunOutcome::Failed("a layer is damaged".into()), RunOutcome::Gone];
+        for ((_, verdict), outcome) in held.into_iter().zip(outcomes) {
+            verdict.send(outcome).unwrap();
+        }
+    };
+    let path = format!("/sandboxes/{}/fork", id_of(&parent));
+    let (reply, ()) = tokio::join!(region.post(&path, json!({"count": 4})), verdicts);
+
+    let children = reply.body.as_array().unwrap();
+    assert_eq!((reply.status, children.len(), region.books().sandboxes.len()), (201, 4, 3));
+    for reason in ["a layer is damaged", "the upload was abandoned"] {
+        let mut errors = children.iter().filter_map(|child| child.get("error"));
+        assert!(
+            errors.any(|error| error["code"] == 500 && text(&error["message"]).contains(reason))
+        );
+    }
+    let first = &children[0]["sandbox"];
+    assert_ne!(first["envdAccessToken"], parent["envdAccessToken"]);
+    let detail = region.get(&format!("/sandboxes/{}", id_of(first))).await;
+    assert_eq!(detail.body["parentID"], parent["sandboxID"]);
+
+    let metrics = recorder.handle().render();
+    for line in [
+        r#"forkyard_fork_duration_seconds_count{placement="same-host"} 1"#,
+        r#"forkyard_fork_duration_seconds_count{placement="other-host"} 1"#,
+        "forkyard_create_duration_seconds_count 1",
+        r#"{method="POST",route="/sandboxes/{sandboxID}/fork",status="201"} 1"#,
+    ] {
+        assert!(metrics.contains(line), "{line} is not in {metrics}");
+    }
+}
+
+#[tokio::test]
+async fn the_widest_fork_is_answered_whole() {
+    let region = Region::start().await;
+    let path = format!("/sandboxes/{}/fork", id_of(&region.create().await));
+    let children = region.post(&path, json!({"count": 1000})).await.body;
+    let ready = children.as_array().unwrap().iter().filter_map(|child| child.get("sandbox"));
+    assert_eq!(ready.count(), 1000);
+}
+
+#[tokio::test]
+async fn a_run_on_an_unreachable_worker_is_placed_again() {
+    let (region, (addresses, _held)) = (Region::start().await, dead());
+    region.books().workers.push_front(("dead", addresses));
+    let sandbox = region.create().await;
+    assert_eq!(sandbox["workerID"], "home");
+    assert_eq!(region.books().sandboxes[&id_of(&sandbox)].sandbox.epoch, Epoch(2));
+    assert_eq!(send(region.inside(&sandbox, "/")).await.body["headers"]["forkyard-epoch"], "2");
+}
+
+#[tokio::test]
+async fn a_run_that_no_worker_takes_leaves_nothing() {
+    let (region, (addresses, _held)) = (Region::start().await, dead());
+    region.books().workers = [("dead", addresses)].into();
+    for (refuses_replace, words) in [(false, "nor could those before"), (true, "no other can")] {
+        region.books().refuses_replace = refuses_replace;
+        assert!(region.post("/sandboxes", json!({})).await.refused(500, words).forbids_retry());
+        assert!(region.books().sandboxes.is_empty());
+    }
+}
+
+#[tokio::test]
+async fn a_start_is_supervised_after_its_client_hangs_up() {
+    let region = Region::start().await;
+    let mut starts = region.hold_starts().await;
+    let mut client = tokio::net::TcpStream::connect(&region.gateway).await.unwrap();
+    let request = format!("POST /sandboxes HTTP/1.1\r\nHost: a\r\nX-API-KEY: {KEY}\r\n\r\n");
+    client.write_all(request.as_bytes()).await.unwrap();
+    let (id, verdict) = starts.recv().await.unwrap();
+    client.shutdown().await.unwrap();
+    assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+
+    verdict.send(RunOutcome::Failed("no VMM".into())).unwrap();
+    region.until(|books| books.sandboxes.is_empty()).await;
+    assert_eq!(region.books().ended[&id], EndReason::Failed("no VMM".into()));
+}
+
+#[tokio::test]
+async fn a_create_whose_answer_is_lost_is_not_repeated_and_is_ended_later() {
+    let region = Region::start().await;
+    region.books().loses_answers = true;
+    let reply = region.post("/sandboxes", json!({})).await;
+    assert!(reply.refused(503, "quorum").forbids_retry());
+    send(region.keyless(Method::GET, "/health")).await.refused(503, "quorum");
+    assert_eq!(region.books().sandboxes.len(), 1);
+    region.books().no_quorum = false;
+    region.until(|books| books.sandboxes.is_empty()).await;
+}
