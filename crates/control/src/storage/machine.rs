@@ -57,7 +57,7 @@ impl Machine {
 
 /// Whether the log can carry on from `progress`. It cannot if sled is behind the purged entries,
 /// comes from another history, or got an entry that a crash kept out of this node's log.
-fn on_the_log(progress: &Progress, journal: &Journal) -> io::Result<bool> {
+pub(super) fn on_the_log(progress: &Progress, journal: &Journal) -> io::Result<bool> {
     let Some(applied) = progress.applied else { return Ok(true) };
     let snapshot = journal.get::<Progress>(Slot::Snapshot)?;
     let entry = journal.entries(applied.index..applied.index.saturating_add(1))?.pop();

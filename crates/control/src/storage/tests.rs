@@ -113,3 +113,16 @@ fn a_mirror_that_is_ahead_of_the_log_is_not_believed() {
     open_folder(dir.path(), &owner(), replica.clone(), 0).unwrap();
     assert_eq!(replica.catalog().cluster(), None);
 }
+
+#[test]
+fn a_mirror_is_believed_at_the_snapshot_or_at_an_entry_of_the_log() {
+    let dir = TempDir::new().unwrap();
+    let journal = journal(&dir);
+    let at = Position { term: 1, node: 1, index: 6 };
+    let entry = crate::raft::Entry { log_id: at.into(), payload: openraft::EntryPayload::Blank };
+    let append = Write::Append(vec![(6, format::encode_entry(&entry).unwrap())]);
+    journal.write([Write::Snapshot(progress(5), vec![]), append]).unwrap();
+    let believed = |progress| machine::on_the_log(&progress, &journal).unwrap();
+    assert_eq!([4, 5, 6, 7].map(|index| believed(progress(index))), [false, true, true, false]);
+    assert!(!believed(Progress { applied: Some(Position { term: 2, ..at }), ..progress(6) }));
+}
