@@ -90,7 +90,10 @@ async fn no_route(method: Method, uri: Uri) -> ApiError {
          sandbox needs the header E2b-Sandbox-Id",
         uri.path()
     );
-    ApiError::new(StatusCode::NOT_FOUND, message)
+    // The SDKs would report a 404 here as a missing sandbox, and drop the message.
+    let of_a_sandbox = uri.path().trim_start_matches("/v2").starts_with("/sandboxes/");
+    let status = if of_a_sandbox { StatusCode::NOT_IMPLEMENTED } else { StatusCode::NOT_FOUND };
+    ApiError::new(status, message)
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> ApiError {

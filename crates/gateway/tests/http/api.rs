@@ -84,6 +84,7 @@ async fn every_documented_route_but_health_needs_a_key() {
 async fn malformed_requests_are_refused_in_json_before_control_hears_of_them() {
     let region = Region::start().await;
     region.get("/nowhere").await.refused(404, "/openapi.json");
+    region.post("/sandboxes/a/pause", json!({})).await.refused(501, "pause is not supported");
     send(region.request(Method::PUT, "/sandboxes")).await.refused(405, "PUT");
     for id in ["no-such-sandbox", "%ff"] {
         region.get(&format!("/sandboxes/{id}")).await.refused(404, "was not found");
