@@ -1,1 +1,82 @@
-fn main() {}
+//! The one binary: the roles of a region's nodes, `dev`, and the command-line client.
+
+mod dev;
+mod node;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Client(forkyard_cli::Verb),
+    /// Run a whole region on this machine, in the foreground
+    Dev(dev::Options),
+    /// Run a control node, which keeps the catalog
+    Control(Role),
+    /// Run a worker, which runs sandboxes
+    Worker(Role),
+    /// Run a gateway, which serves the public API
+    Gateway(Role),
+    /// A worker starts this, with a config in JSON
+    #[command(hide = true)]
+    Pager { config: String },
+    /// `dev` starts this, with a worker's config in JSON
+    #[command(hide = true)]
+    Preflight { config: String },
+}
+
+#[derive(Args)]
+struct Role {
+    /// The node's settings, in TOML
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+}
+
+fn main() -> ExitCode {
+    run(Arguments::parse().command).unwrap_or_else(|error| {
+        _ = writeln!(io::stderr(), "error: {}", forkyard_rpc::chain(error.as_ref()));
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Client(verb) => return block_on(forkyard_cli::run(verb))?,
+        Command::Preflight { config } => return block_on(dev::preflight::serve(&config)),
+        Command::Dev(options) => block_on(dev::run(options))??,
+        Command::Control(role) => block_on(node::control(&role.config))??,
+        Command::Worker(role) => block_on(node::worker(&role.config))??,
+        Command::Gateway(role) => block_on(node::gateway(&role.config))??,
+        Command::Pager { config } => {
+            // Before the runtime, since a process with threads cannot change its mount namespace.
+            forkyard_pager::isolate().map_err(node::Error::Isolate)?;
+            block_on(node::pager(&config))??;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Runs `work` on the main thread, and does not wait for the tasks that it leaves.
+fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(work);
+    runtime.shutdown_background();
+    Ok(outcome)
+}
+
+#[test]
+fn the_command_line_is_consistent() {
+    <Arguments as clap::CommandFactory>::command().debug_assert();
+}

@@ -1,0 +1,282 @@
+//! The region's folder.
+//!
+//! ```text
+//! region.json                   its keys and the options that cannot change
+//! NODE/, NODE.toml, NODE.log    a node's state, config and log
+//! store/                        the default store
+//! nodes.json, env               there only while the region is ready
+//! ```
+//!
+//! One `dev` at a time holds a lock on the folder itself. Files are replaced whole. A folder that
+//! was made for a region that never started is removed again.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+
+use forkyard_store::Location;
+use serde::{Deserialize, Serialize};
+
+use super::Options;
+use super::error::{Error, cannot};
+
+const IDENTITY: &str = "region.json";
+const NODES: &str = "nodes.json";
+const ENV: &str = "env";
+
+const QUOTED_LINES: usize = 20;
+const QUOTED_BYTES: u64 = 16 << 10;
+
+/// What makes a second `dev` on a folder the same region.
+#[derive(Serialize, Deserialize)]
+pub struct Identity {
+    format: Format,
+    controls: u8,
+    /// Absent for the default, so that the folder can be moved.
+    store: Option<String>,
+    pub api_key: String,
+    pub token_secret: String,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Format {
+    #[serde(rename = "forkyard-dev-1")]
+    V1,
+}
+
+/// A node's entry in `nodes.json`.
+#[derive(Serialize)]
+pub struct Listing {
+    pub pid: u32,
+    pub metrics: String,
+}
+
+pub struct Folder {
+    path: PathBuf,
+    /// Innermost first. Empty once the region has started.
+    created: Vec<PathBuf>,
+    _lock: File,
+}
+
+impl Folder {
+    /// Makes the folder if need be, locks it, and withdraws what a killed `dev` announced.
+    pub fn claim(path: &Path) -> Result<Self, Error> {
+        let unusable = || cannot(format!("use {} as the region's folder", path.display()));
+        let path = std::path::absolute(path).map_err(unusable())?;
+        let created = path.ancestors().take_while(|folder| !folder.exists());
+        let created = created.map(Path::to_owned).collect();
+        let lock = fs::create_dir_all(&path).and_then(|()| File::open(&path));
+        let lock = lock.map_err(unusable())?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Err(Error::InUse(path)),
+            locked => locked.map_err(io::Error::from).map_err(unusable())?,
+        }
+        let folder = Self { path: path.canonicalize().map_err(unusable())?, created, _lock: lock };
+        let announced = [ENV, NODES].map(|name| folder.join(name)).into_iter().find(|f| f.exists());
+        if let Some(file) = announced.filter(|_| !folder.join(IDENTITY).exists()) {
+            return Err(Error::Foreign(file));
+        }
+        folder.withdraw()?;
+        Ok(folder)
+    }
+
+    pub fn join(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    pub fn default_store(&self) -> Location {
+        Location::Folder(self.join("store"))
+    }
+
+    /// That of the region in the folder, if `options` agree with it; for a new folder, a new one.
+    pub fn identity(&self, options: &Options) -> Result<Identity, Error> {
+        let default_store = self.default_store().to_string();
+        let store = options.store.as_ref().map(Location::to_string);
+        let store = store.filter(|store| *store != default_store);
+        let file = self.join(IDENTITY);
+        let text = match fs::read(&file) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Ok(Identity {
+                    format: Format::V1,
+                    controls: options.controls,
+                    store,
+                    // Some of E2B's SDKs insist on this form.
+                    api_key: format!("e2b_{}", hex::encode(rand::random::<[u8; 20]>())),
+                    token_secret: hex::encode(rand::random::<[u8; 32]>()),
+                });
+            }
+            text => text.map_err(cannot(format!("read {}", file.display())))?,
+        };
+        let kept: Identity =
+            serde_json::from_slice(&text).map_err(|source| Error::Identity { file, source })?;
+        let made_with = if kept.controls != options.controls {
+            format!("--controls {}", kept.controls)
+        } else if kept.store != store {
+            kept.store.map_or("no --store".to_owned(), |store| format!("--store {store}"))
+        } else {
+            return Ok(kept);
+        };
+        Err(Error::OtherRegion { dir: self.path.clone(), made_with })
+    }
+
+    /// From here on the folder is a region's, and stays.
+    pub fn keep(&mut self, identity: &Identity) -> Result<(), Error> {
+        let text = serde_json::to_string_pretty(identity).map_err(cannot("encode the keys"))?;
+        self.write(IDENTITY, &text)?;
+        self.created.clear();
+        Ok(())
+    }
+
+    /// Replaces a file at one stroke. Only its owner may read it.
+    pub fn write(&self, name: &str, text: &str) -> Result<PathBuf, Error> {
+        self.replace(name, text, |_| Ok(()))
+    }
+
+    fn replace(
+        &self,
+        name: &str,
+        text: &str,
+        finish: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> Result<PathBuf, Error> {
+        let path = self.join(name);
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(&self.path)?;
+            file.write_all(text.as_bytes())?;
+            finish(file.path())?;
+            file.as_file().sync_all()?;
+            file.persist(&path).map_err(io::Error::from)
+        };
+        write().map_err(cannot(format!("write {}", path.display())))?;
+        Ok(path)
+    }
+
+    /// Writes `nodes.json`, and then `env`, whose path it returns.
+    pub fn announce(
+        &self,
+        nodes: &BTreeMap<String, Listing>,
+        url: &str,
+        key: &str,
+    ) -> Result<PathBuf, Error> {
+        let listed = serde_json::to_string_pretty(nodes).map_err(cannot("list the nodes"))?;
+        self.replace(NODES, &listed, hand_over)?;
+        let preview_host = url.replace("http://127.0.0.1", "localhost");
+        let variables = [
+            ("FORKYARD_URL", url),
+            ("FORKYARD_API_KEY", key),
+            ("E2B_API_URL", url),
+            ("E2B_SANDBOX_URL", url),
+            ("E2B_VOLUME_API_URL", url),
+            ("E2B_DOMAIN", "localhost"),
+            ("E2B_API_KEY", key),
+            ("PANDASTACK_API", url),
+            ("PANDASTACK_API_KEY", key),
+            ("PANDASTACK_PREVIEW_HOST", &preview_host),
+        ];
+        let lines = variables.map(|(name, value)| format!("export {name}={value}\n"));
+        self.replace(ENV, &lines.concat(), hand_over)
+    }
+
+    pub fn withdraw(&self) -> Result<(), Error> {
+        [ENV, NODES].iter().try_for_each(|name| match fs::remove_file(self.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed.map_err(cannot(format!("remove {}", self.join(name).display()))),
+        })
+    }
+
+    pub fn log_path(&self, node: &str) -> PathBuf {
+        self.join(&format!("{node}.log"))
+    }
+
+    /// Starts a node's log afresh, keeping the last start's as `NODE.log.1`.
+    pub fn open_log(&self, node: &str) -> io::Result<File> {
+        let path = self.log_path(node);
+        if path.exists() {
+            fs::rename(&path, path.with_added_extension("1"))?;
+        }
+        // A worker and its pager both write to it.
+        OpenOptions::new().create(true).append(true).open(path)
+    }
+
+    pub fn last_lines(&self, node: &str) -> String {
+        let read = || {
+            let mut log = File::open(self.log_path(node))?;
+            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(QUOTED_BYTES)))?;
+            let mut tail = Vec::new();
+            log.take(QUOTED_BYTES).read_to_end(&mut tail)?;
+            io::Result::Ok(String::from_utf8_lossy(&tail).into_owned())
+        };
+        let tail = read().unwrap_or_else(|error| format!("(unreadable: {error})"));
+        let lines: Vec<_> = tail.lines().collect();
+        lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n")
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        for folder in &self.created {
+            _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+/// Gives a file to the user who ran `sudo`, whose programs are the region's clients.
+fn hand_over(file: &Path) -> io::Result<()> {
+    let id = |name| std::env::var(name).ok()?.parse().ok();
+    chown(file, id("SUDO_UID"), id("SUDO_GID"))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn options(arguments: &[&str]) -> Options {
+        #[derive(Parser)]
+        struct Dev {
+            #[command(flatten)]
+            options: Options,
+        }
+        Dev::parse_from(["dev", "--dir=unused"].iter().chain(arguments)).options
+    }
+
+    #[test]
+    fn a_folder_of_format_1_is_the_same_region_under_the_same_options() {
+        let dir = tempfile::tempdir().unwrap();
+        let fixture = r#"{"format": "forkyard-dev-1", "controls": 3, "store": null,
+            "api_key": "key", "token_secret": "secret"}"#;
+        fs::write(dir.path().join(IDENTITY), fixture).unwrap();
+        fs::write(dir.path().join(ENV), "stale").unwrap();
+        let folder = Folder::claim(dir.path()).unwrap();
+        assert!(!dir.path().join(ENV).exists());
+        assert!(matches!(Folder::claim(dir.path()), Err(Error::InUse(_))));
+
+        assert_eq!(folder.identity(&options(&["--controls=3"])).unwrap().api_key, "key");
+        let refusal = |arguments| folder.identity(&options(arguments)).err().unwrap().to_string();
+        assert!(refusal(&[]).contains("--controls 3"));
+        assert!(refusal(&["--controls=3", "--store=/elsewhere"]).contains("no --store"));
+    }
+
+    #[test]
+    fn a_new_folder_stays_only_once_it_is_kept() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("a/b");
+        drop(Folder::claim(&path).unwrap());
+        assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
+
+        let mut folder = Folder::claim(&path).unwrap();
+        folder.keep(&folder.identity(&options(&[])).unwrap()).unwrap();
+        drop(folder);
+        assert!(path.join(IDENTITY).exists());
+    }
+
+    #[test]
+    fn someone_elses_env_file_is_spared() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(ENV), "mine").unwrap();
+        assert!(matches!(Folder::claim(dir.path()), Err(Error::Foreign(_))));
+        assert_eq!(fs::read(dir.path().join(ENV)).unwrap(), b"mine");
+    }
+}

@@ -1,0 +1,60 @@
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, value_parser};
+use forkyard_model::Accelerator;
+use forkyard_store::Location;
+
+#[derive(Args)]
+pub struct Options {
+    /// The region's folder. Starting again on the same one gives the same region
+    #[arg(long)]
+    pub dir: PathBuf,
+    /// The API's port on 127.0.0.1; 0 picks a free one
+    #[arg(long, default_value_t = 7700)]
+    pub port: u16,
+    /// How many control nodes to run; three survive the loss of one
+    #[arg(long, default_value_t = 1, value_parser = controls())]
+    pub controls: u8,
+    /// How many workers to run
+    #[arg(long, default_value_t = 2, value_parser = value_parser!(u8).range(1..=64))]
+    pub workers: u8,
+    /// A folder, or s3://BUCKET/PREFIX, gs://… or az://… [default: DIR/store]
+    #[arg(long, value_name = "URL", value_parser = store)]
+    pub store: Option<Location>,
+    /// Give no node or guest a route off this machine
+    #[arg(long)]
+    pub offline: bool,
+    /// How guests run [default: kvm if a guest boots under it]
+    #[arg(long, ignore_case = true, value_parser = accelerator())]
+    pub accelerator: Option<Accelerator>,
+    /// The guest memory that each worker offers
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u64).range(1..=MAX_MIB))]
+    pub worker_memory_mib: Option<u64>,
+    /// The size of each worker's cache of the store
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u64).range(1..=MAX_MIB))]
+    pub cache_mib: Option<u64>,
+}
+
+/// One PiB.
+const MAX_MIB: u64 = 1 << 30;
+
+/// Nodes run in other folders, so a relative one is settled here.
+fn store(text: &str) -> Result<Location, Box<dyn std::error::Error + Send + Sync>> {
+    Ok(match text.parse()? {
+        Location::Folder(path) => {
+            Location::Folder(std::path::absolute(path)?.components().collect())
+        }
+        bucket => bucket,
+    })
+}
+
+fn controls() -> impl TypedValueParser<Value = u8> {
+    PossibleValuesParser::new(["1", "3", "5", "7"]).try_map(|count| count.parse())
+}
+
+fn accelerator() -> impl TypedValueParser<Value = Accelerator> {
+    PossibleValuesParser::new(["kvm", "tcg"]).map(|name| {
+        if name.eq_ignore_ascii_case("kvm") { Accelerator::Kvm } else { Accelerator::Tcg }
+    })
+}

@@ -1,0 +1,214 @@
+//! The region's nodes: their places on its network, their configs, and their start.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+
+use forkyard_control::Peer;
+use forkyard_net::{Host, Lan, Namespace, relay};
+use forkyard_store::Location;
+use forkyard_sys::namespace::{enter_on_spawn, private_mounts_on_spawn};
+use serde::Serialize;
+use tokio::net::TcpListener;
+
+use super::Options;
+use super::error::{Error, cannot};
+use super::folder::{Folder, Identity, Listing};
+use super::processes::Processes;
+use super::store_route::StoreRoute;
+use crate::node::config::NodeConfig;
+
+// Every node has an address of its own, so all use the same ports.
+const API_PORT: u16 = 7700;
+const CONTROL_PORT: u16 = 7701;
+const WORKER_PORT: u16 = 7702;
+const PROXY_PORT: u16 = 7703;
+const METRICS_PORT: u16 = 7709;
+
+pub struct Region {
+    lan: Lan,
+    pub controls: Vec<Node<forkyard_control::Config>>,
+    pub gateway: Node<forkyard_gateway::Config>,
+    /// Never empty.
+    pub workers: Vec<Node<forkyard_worker::Config>>,
+    directory: BTreeMap<String, Listing>,
+}
+
+pub struct Node<Role> {
+    pub name: String,
+    pub host: Host,
+    pub config: NodeConfig<Role>,
+}
+
+impl Region {
+    /// Makes the network and decides the configs. It writes nothing and starts nothing.
+    pub async fn lay_out(
+        options: &Options,
+        folder: &Folder,
+        identity: &Identity,
+        store: &Location,
+    ) -> Result<Self, Error> {
+        let lan = Lan::new().await?;
+        // Control nodes come first, because Raft remembers their addresses between starts.
+        let mut hosts = Vec::new();
+        for id in 1..=u64::from(options.controls) {
+            hosts.push((id, lan.add_host().await?));
+        }
+        let peers: Vec<_> = (hosts.iter())
+            .map(|(id, host)| Peer { id: *id, address: at(host, CONTROL_PORT).to_string() })
+            .collect();
+        let addresses: Vec<_> = peers.iter().map(|peer| peer.address.clone()).collect();
+        let controls = hosts.into_iter().map(|(id, host)| {
+            let name = format!("control-{id}");
+            let config = forkyard_control::Config {
+                id,
+                dir: folder.join(&name),
+                listen: at(&host, CONTROL_PORT),
+                peers: peers.clone(),
+                compact_every: forkyard_control::Config::DEFAULT_COMPACT_EVERY,
+            };
+            Node::new(name, host, config)
+        });
+        let controls = controls.collect();
+
+        let host = lan.add_host().await?;
+        let config = forkyard_gateway::Config {
+            listen: at(&host, API_PORT),
+            controls: addresses.clone(),
+            api_keys: vec![identity.api_key.clone()],
+            token_secret: identity.token_secret.clone(),
+        };
+        let gateway = Node::new("gateway-1".to_owned(), host, config);
+
+        let mut workers = Vec::new();
+        for number in 1..=options.workers {
+            let (name, host) = (format!("worker-{number}"), lan.add_host().await?);
+            let mut config = forkyard_worker::Config::new(
+                name.parse().map_err(cannot("name a worker"))?,
+                folder.join(&name),
+                at(&host, WORKER_PORT),
+                at(&host, PROXY_PORT),
+                addresses.clone(),
+                store.clone(),
+            );
+            config.accelerator = options.accelerator;
+            config.memory_mib = options.worker_memory_mib;
+            config.cache_mib = options.cache_mib.unwrap_or(config.cache_mib);
+            // In a config file, a relative path would start at the region's folder.
+            config.template_cache = std::path::absolute(&config.template_cache)
+                .map_err(cannot("find the template cache"))?;
+            workers.push(Node::new(name, host, config));
+        }
+        Ok(Self { lan, controls, gateway, workers, directory: BTreeMap::new() })
+    }
+
+    pub fn first_worker(&self) -> &forkyard_worker::Config {
+        &self.workers[0].config.role
+    }
+
+    /// The nodes that have been started.
+    pub fn directory(&self) -> &BTreeMap<String, Listing> {
+        &self.directory
+    }
+
+    /// Starts every node and relay, and returns the API's URL.
+    pub async fn start(
+        &mut self,
+        api: TcpListener,
+        route: StoreRoute,
+        folder: &Folder,
+        processes: &mut Processes,
+    ) -> Result<String, Error> {
+        let mut resolver = None;
+        match route {
+            StoreRoute::Files => {}
+            StoreRoute::Relay(store) => {
+                let outside = Arc::new(Namespace::current()?);
+                for worker in &self.workers {
+                    let inside = worker.host.namespace().listen(store);
+                    let inside = inside.map_err(cannot(format!("relay the store at {store}")))?;
+                    tokio::spawn(relay(inside, outside.clone(), store));
+                }
+            }
+            StoreRoute::Uplink => {
+                let uplink = self.lan.uplink().await?;
+                let nameserver = format!("nameserver {}\n", uplink.dns());
+                resolver = Some(folder.write("resolv.conf", &nameserver)?);
+                // `Processes` reaps and ends its process, so it must not kill that pid itself.
+                std::mem::forget(uplink);
+            }
+        }
+
+        for control in &self.controls {
+            self.directory.extend([control.start("control", None, folder, processes).await?]);
+        }
+        self.directory.extend([self.gateway.start("gateway", None, folder, processes).await?]);
+        for worker in &self.workers {
+            let resolver = resolver.as_deref();
+            self.directory.extend([worker.start("worker", resolver, folder, processes).await?]);
+        }
+        self.gateway.expose(api, API_PORT).map_err(cannot("relay the API"))
+    }
+}
+
+impl<Role: Serialize> Node<Role> {
+    fn new(name: String, host: Host, role: Role) -> Self {
+        Self { name, config: NodeConfig { metrics_listen: at(&host, METRICS_PORT), role }, host }
+    }
+
+    async fn start(
+        &self,
+        role: &str,
+        resolver: Option<&Path>,
+        folder: &Folder,
+        processes: &mut Processes,
+    ) -> Result<(String, Listing), Error> {
+        let name = &self.name;
+        let config = toml::to_string(&self.config).map_err(cannot(format!("configure {name}")))?;
+        let config = folder.write(&format!("{name}.toml"), &config)?;
+        let start = async {
+            let mut command = this_program(resolver)?;
+            let log = folder.open_log(name)?;
+            command.args([role, "--config"]).arg(config).stdout(log.try_clone()?).stderr(log);
+            enter_on_spawn(&mut command, self.host.namespace().as_fd())?;
+            let pid = processes.spawn(name, command)?;
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+            io::Result::Ok(Listing {
+                pid,
+                metrics: self.expose(listener, METRICS_PORT)? + "/metrics",
+            })
+        };
+        Ok((name.clone(), start.await.map_err(cannot(format!("start {name}")))?))
+    }
+
+    /// Relays one of the node's ports from `listener`, and returns the URL that reaches it.
+    fn expose(&self, listener: TcpListener, port: u16) -> io::Result<String> {
+        let url = format!("http://{}", listener.local_addr()?);
+        tokio::spawn(relay(listener, self.host.namespace().clone(), at(&self.host, port)));
+        Ok(url)
+    }
+}
+
+/// It runs with mounts of its own, which end with it, and with `resolver` as its resolv.conf.
+fn this_program(resolver: Option<&Path>) -> io::Result<Command> {
+    let program = std::env::current_exe()?;
+    let mut command = match resolver {
+        None => Command::new(program),
+        Some(resolver) => {
+            let mut shell = Command::new("sh");
+            shell.args(["-c", r#"mount --bind "$0" /etc/resolv.conf && exec "$@""#]);
+            shell.arg(resolver).arg(program);
+            shell
+        }
+    };
+    private_mounts_on_spawn(&mut command);
+    Ok(command)
+}
+
+fn at(host: &Host, port: u16) -> SocketAddr {
+    (host.address(), port).into()
+}

@@ -1,0 +1,87 @@
+//! What every node does around its role: read a config, log, and serve metrics.
+
+pub mod config;
+pub mod logging;
+mod prometheus;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::Path;
+
+use forkyard_worker::{Embedded, Worker};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use config::NodeConfig;
+use prometheus::{Endpoint, Recorder};
+
+pub const EMBEDDED: Embedded = Embedded {
+    agent: include_bytes!(concat!(env!("OUT_DIR"), "/forkyard-agent")),
+    preload: include_bytes!(concat!(env!("OUT_DIR"), "/libforkyard_preload.so")),
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] config::Error),
+    #[error("the pager's argument is not its config; only a worker starts a pager")]
+    PagerConfig(#[source] serde_json::Error),
+    #[error("cannot give the pager a mount namespace of its own, which needs root")]
+    Isolate(#[source] io::Error),
+    #[error("cannot serve metrics on {address}; set `metrics_listen` to a free local address")]
+    MetricsListen { address: SocketAddr, source: io::Error },
+    #[error("cannot record metrics")]
+    Recorder(#[from] metrics_exporter_prometheus::BuildError),
+    #[error(transparent)]
+    Role(Box<dyn std::error::Error + Send + Sync>),
+}
+
+fn role_error(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
+    Error::Role(error.into())
+}
+
+pub async fn control(file: &Path) -> Result<(), Error> {
+    let config = NodeConfig::<forkyard_control::Config>::read(file)?;
+    let recorder = begin(format!("control-{}", config.role.id))?;
+    Endpoint::bind(config.metrics_listen).await?.serve(recorder, async || String::new());
+    forkyard_control::run(config.role).await.map_err(role_error)
+}
+
+pub async fn gateway(file: &Path) -> Result<(), Error> {
+    let config = NodeConfig::<forkyard_gateway::Config>::read(file)?;
+    let recorder = begin("gateway".to_owned())?;
+    Endpoint::bind(config.metrics_listen).await?.serve(recorder, async || String::new());
+    forkyard_gateway::run(config.role).await.map_err(role_error)
+}
+
+pub async fn worker(file: &Path) -> Result<(), Error> {
+    let config = NodeConfig::<forkyard_worker::Config>::read(file)?;
+    let recorder = begin(config.role.name.to_string())?;
+    let endpoint = Endpoint::bind(config.metrics_listen).await?;
+    let worker = Worker::start(config.role, EMBEDDED).await.map_err(role_error)?;
+    let pager = worker.pager_metrics();
+    endpoint.serve(recorder, move || {
+        let pager = pager.clone();
+        async move { pager.render().await }
+    });
+    worker.run().await.map_err(role_error)
+}
+
+pub async fn pager(config: &str) -> Result<(), Error> {
+    let config = serde_json::from_str(config).map_err(Error::PagerConfig)?;
+    let recorder = begin("pager".to_owned())?;
+    forkyard_pager::run(config, move || recorder.render()).await.map_err(role_error)
+}
+
+fn begin(name: String) -> Result<Recorder, Error> {
+    logging::init(name);
+    raise_open_file_limit();
+    Ok(Recorder::install()?)
+}
+
+/// The usual soft limit, 1,024, is a few dozen sandboxes' worth of sockets and layers.
+pub fn raise_open_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+}

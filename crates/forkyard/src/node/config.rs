@@ -1,0 +1,129 @@
+//! A node's config file: its role's keys, and beside them those that all roles have.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use toml::de::{DeTable, DeValue, Deserializer};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// The keys, of any role, whose value may be a relative path.
+const PATH_KEYS: [&str; 3] = ["dir", "store", "template_cache"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read the config file {}", file.display())]
+    Read { file: PathBuf, source: io::Error },
+    #[error("{} is not a config file: it is over {MAX_FILE_BYTES} bytes", file.display())]
+    TooLarge { file: PathBuf },
+    #[error("the config file {} is not valid", file.display())]
+    Invalid { file: PathBuf, source: Box<toml::de::Error> },
+}
+
+#[derive(Serialize)]
+pub struct NodeConfig<Role> {
+    pub metrics_listen: SocketAddr,
+    #[serde(flatten)]
+    pub role: Role,
+}
+
+impl<Role: DeserializeOwned> NodeConfig<Role> {
+    pub fn read(file: &Path) -> Result<Self, Error> {
+        let unreadable = |source| Error::Read { file: file.to_owned(), source };
+        let opened = File::open(file).map_err(unreadable)?;
+        let text = io::read_to_string(opened.take(MAX_FILE_BYTES + 1)).map_err(unreadable)?;
+        if text.len() as u64 > MAX_FILE_BYTES {
+            return Err(Error::TooLarge { file: file.to_owned() });
+        }
+        let mut folder = std::path::absolute(file).map_err(unreadable)?;
+        folder.pop();
+        Self::parse(&text, &folder).map_err(|mut error| {
+            error.set_input(Some(&text));
+            Error::Invalid { file: file.to_owned(), source: Box::new(error) }
+        })
+    }
+
+    /// In two passes, since serde's `flatten` would let unknown keys by and lose errors' places.
+    fn parse(text: &str, folder: &Path) -> Result<Self, toml::de::Error> {
+        #[derive(Deserialize)]
+        struct AllRoles {
+            metrics_listen: SocketAddr,
+        }
+
+        let mut table = DeTable::parse(text)?;
+        table.get_mut().remove("metrics_listen");
+        for key in PATH_KEYS {
+            if let Some(DeValue::String(path)) = table.get_mut().get_mut(key).map(|v| v.get_mut())
+                && !path.contains("://")
+                && !path.trim().is_empty()
+            {
+                *path = folder.join(&**path).display().to_string().into();
+            }
+        }
+        let role = Role::deserialize(Deserializer::from(table))?;
+        let AllRoles { metrics_listen } = toml::from_str(text)?;
+        Ok(Self { metrics_listen, role })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type Control = NodeConfig<forkyard_control::Config>;
+    type Gateway = NodeConfig<forkyard_gateway::Config>;
+    type Worker = NodeConfig<forkyard_worker::Config>;
+
+    const WORKER: &str = "name = 'w'\ndir = 'state'\nstore = 'layers'\n\
+        listen = '127.0.0.1:1'\nproxy_listen = '127.0.0.1:2'\nmetrics_listen = '127.0.0.1:3'\n\
+        controls = ['127.0.0.1:4']\n";
+
+    fn read_worker(text: &str) -> (tempfile::TempDir, Result<Worker, String>) {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("node.toml");
+        std::fs::write(&file, text).unwrap();
+        (folder, Worker::read(&file).map_err(|error| forkyard_rpc::chain(&error)))
+    }
+
+    #[test]
+    fn the_examples_describe_one_region() {
+        let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../cluster-configs");
+        let control = Control::read(&examples.join("control.toml")).unwrap().role;
+        let peers: Vec<_> = control.peers.iter().map(|peer| peer.address.clone()).collect();
+        assert_eq!(Gateway::read(&examples.join("gateway.toml")).unwrap().role.controls, peers);
+        assert_eq!(Worker::read(&examples.join("worker.toml")).unwrap().role.controls, peers);
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_works_and_its_paths_start_beside_it() {
+        let (folder, config) = read_worker(&format!("\u{feff}{}", WORKER.replace('\n', "\r\n")));
+        let config = config.unwrap();
+        assert_eq!(config.metrics_listen.port(), 3);
+        assert_eq!(config.role.dir, folder.path().join("state"));
+        let store = folder.path().join("layers");
+        assert!(config.role.store.to_string().contains(store.to_str().unwrap()));
+    }
+
+    #[test]
+    fn an_error_names_the_file_and_the_key() {
+        for (text, key) in [
+            (format!("{WORKER}cache_mb = 1"), "cache_mb"),
+            (format!("{WORKER}cache_mib = 'lots'"), "cache_mib"),
+            (WORKER.replace("127.0.0.1:3", "nowhere"), "metrics_listen"),
+            (WORKER.replace("metrics_listen", "#"), "metrics_listen"),
+            (WORKER.replace("controls", "#"), "controls"),
+        ] {
+            let message = read_worker(&text).1.err().unwrap();
+            assert!(message.contains("node.toml") && message.contains(key), "{message}");
+        }
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        assert!(matches!(Worker::read(Path::new("/dev/zero")), Err(Error::TooLarge { .. })));
+    }
+}

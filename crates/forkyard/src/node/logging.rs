@@ -1,0 +1,38 @@
+//! Log lines on standard error, each naming its node.
+
+use std::fmt;
+use std::io::{self, IsTerminal};
+
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
+
+/// A target matches by prefix, so `forkyard` covers every crate of the workspace. openraft logs
+/// errors for as long as a peer is away, which is routine.
+const DEFAULT_FILTER: &str = "warn,forkyard=info,openraft=off";
+
+pub fn init(node: String) {
+    let set = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
+    let filter = set("RUST_LOG").unwrap_or_else(|| DEFAULT_FILTER.to_owned());
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(filter.trim()))
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal() && set("NO_COLOR").is_none())
+        .with_timer(Stamp { node })
+        .with_target(false)
+        // It would report a closed terminal on that terminal, and panic.
+        .log_internal_errors(false)
+        .init();
+}
+
+/// The start of a line. A span could not carry the node's name into spawned tasks.
+struct Stamp {
+    node: String,
+}
+
+impl FormatTime for Stamp {
+    fn format_time(&self, line: &mut Writer<'_>) -> fmt::Result {
+        SystemTime.format_time(line)?;
+        write!(line, " {}", self.node)
+    }
+}
