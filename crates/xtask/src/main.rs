@@ -1,1 +1,52 @@
-fn main() {}
+//! `cargo xtask`: the project's demo, and its one command for every check and test.
+
+mod checkout;
+mod checks;
+mod tools;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use checkout::{Checkout, run};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Install what is missing, build, start a region, and fork a sandbox within and across hosts
+    Demo {
+        /// Use a debug build, which is quicker to make and slower to run
+        #[arg(long)]
+        debug: bool,
+    },
+    /// Install what is missing, and run the checks and tests
+    Test {
+        /// Also install the last commit with `cargo install`, and fork with that binary
+        #[arg(long)]
+        long: bool,
+    },
+}
+
+fn main() -> ExitCode {
+    let task = Task::parse();
+    let done = Checkout::find().and_then(|checkout| match task {
+        Task::Demo { debug } => demo(&checkout, debug),
+        Task::Test { long } => checks::run_all(&checkout, long),
+    });
+    if let Err(error) = done {
+        eprintln!("error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
+
+fn demo(checkout: &Checkout, debug: bool) -> Result<()> {
+    tools::install_for_demo(checkout)?;
+    let (profile, folder) = if debug { ("dev", "debug") } else { ("release", "release") };
+    let mut build = checkout.cargo();
+    run("Building", build.args(["build", "--locked", "--package=forkyard", "--profile", profile]))?;
+    let mut demo = checkout.as_root(checkout.python_tool("python"))?;
+    demo.arg("crates/xtask/python/demo.py").arg(checkout.binary(folder));
+    run("Running the demo", &mut demo)
+}

@@ -1,0 +1,95 @@
+"""A real S3 server on loopback."""
+
+import os
+import secrets
+import socket
+import subprocess
+from pathlib import Path
+
+import boto3
+from botocore.config import Config
+
+from region import wait_for
+
+BUCKET = "forkyard"
+
+
+def free_ports(count: int) -> list[int]:
+    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [server.getsockname()[1] for server in servers]
+    for server in servers:
+        server.close()
+    return ports
+
+
+class Garage:
+    """It has a key that may create buckets, and no bucket: `forkyard dev` makes that."""
+
+    def __init__(self, folder: Path):
+        self.folder = folder
+        s3_port, rpc_port = free_ports(2)
+        endpoint = f"http://127.0.0.1:{s3_port}"
+        self.key, self.secret = f"GK{secrets.token_hex(12)}", secrets.token_hex(32)
+        self.store = f"s3://{BUCKET}?endpoint={endpoint}&region=garage"
+        self.env = {
+            "AWS_ACCESS_KEY_ID": self.key,
+            "AWS_SECRET_ACCESS_KEY": self.secret,
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        self.s3 = boto3.client(
+            "s3",
+            endpoint_url=endpoint,
+            region_name="garage",
+            aws_access_key_id=self.key,
+            aws_secret_access_key=self.secret,
+            config=Config(proxies={}, response_checksum_validation="when_required"),
+        )
+        (folder / "garage.toml").write_text(f"""
+            metadata_dir = "{folder}/meta"
+            data_dir = "{folder}/data"
+            db_engine = "sqlite"
+            replication_factor = 1
+            compression_level = "none"
+            rpc_bind_addr = "127.0.0.1:{rpc_port}"
+            rpc_public_addr = "127.0.0.1:{rpc_port}"
+            rpc_secret = "{secrets.token_hex(32)}"
+            [s3_api]
+            s3_region = "garage"
+            api_bind_addr = "127.0.0.1:{s3_port}"
+        """)
+        self.command = ["garage", "-c", str(folder / "garage.toml")]
+
+    def __enter__(self):
+        self.server = subprocess.Popen(
+            ["setpriv", "--pdeathsig=KILL", *self.command, "server"],
+            env=os.environ | {"RUST_LOG": "error"},
+        )
+        status = [*self.command, "status"]
+        wait_for("Garage", lambda: subprocess.run(status, capture_output=True).returncode == 0)
+        node = self.admin("node", "id", "--quiet").partition("@")[0]
+        self.admin("layout", "assign", "--zone=here", "--capacity=100G", node)
+        self.admin("layout", "apply", "--version=1")
+        self.admin("key", "import", "--yes", self.key, self.secret)
+        self.admin("key", "allow", "--create-bucket", self.key)
+        return self
+
+    def __exit__(self, *_):
+        self.server.kill()
+        self.server.wait()
+
+    def admin(self, *arguments: str) -> str:
+        done = subprocess.run([*self.command, *arguments], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def layers(self) -> dict[str, int]:
+        """Each layer's key and size."""
+        pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=BUCKET)
+        objects = (entry for page in pages for entry in page.get("Contents", []))
+        return {entry["Key"]: entry["Size"] for entry in objects if "/layers/" in entry["Key"]}
+
+    def damage(self, key: str) -> None:
+        """Flips one bit in each KiB."""
+        body = bytearray(self.s3.get_object(Bucket=BUCKET, Key=key)["Body"].read())
+        body[512::1024] = bytes(byte ^ 1 for byte in body[512::1024])
+        self.s3.put_object(Bucket=BUCKET, Key=key, Body=bytes(body))

@@ -1,0 +1,68 @@
+"""Forks to another host, through the object store."""
+
+import pytest
+from e2b import SandboxException
+
+from conftest import WORKERS
+from region import MIB, wait_for
+from sandboxes import ask_keeper, create, fork, shell, start_keeper
+
+
+def test_a_child_elsewhere_runs_before_most_of_its_snapshot_is_fetched(region, garage):
+    parent = create()
+    [away] = set(WORKERS) - {region.worker_of(parent.sandbox_id)}
+    start_keeper(parent, 128)
+    shell(parent, "dd if=/dev/urandom of=data bs=1M count=32 iflag=fullblock oflag=direct")
+    shell(parent, "dd if=/dev/zero of=zeros bs=1M count=128 oflag=direct")
+    checksum = ask_keeper(parent, "checksum")
+
+    def stored():
+        return sum(garage.layers().values())
+
+    def fetched():
+        return region.metric(away, "forkyard_store_read_bytes_total")
+
+    stored_before, fetched_before = stored(), fetched()
+    child = fork(parent, "other-host")
+    assert region.worker_of(child.sandbox_id) == away
+    assert shell(child, "echo hello") == "hello"
+    uploaded = stored() - stored_before
+    assert 160 * MIB < uploaded < 200 * MIB
+    assert 0 < fetched() - fetched_before < uploaded / 3
+
+    assert ask_keeper(child, "checksum") == checksum
+    before_the_disk = fetched()
+    assert before_the_disk - fetched_before >= 128 * MIB
+    read_disk = "dd if=data bs=1M iflag=direct status=none | cksum"
+    assert shell(child, read_disk) == shell(parent, read_disk)
+    assert fetched() - before_the_disk > 24 * MIB
+    assert region.metric(away, "forkyard_cache_bytes") >= 160 * MIB
+
+    # A later sibling needs only the changes: the rest is in the store, and on its host.
+    stored_before, fetched_before = stored(), fetched()
+    assert ask_keeper(fork(parent, "other-host"), "checksum") == checksum
+    assert stored() - stored_before < 16 * MIB
+    assert fetched() - fetched_before < 32 * MIB
+
+
+def test_a_damaged_object_fails_the_run_with_a_reason(region, garage):
+    parent = create()
+    start_keeper(parent, 96)
+    checksum = ask_keeper(parent, "checksum")
+    older = garage.layers()
+    # Only a fork uploads. Its child has not touched the keeper's memory, so that is unread.
+    child = fork(parent, "other-host")
+    layers = garage.layers().keys() - older.keys()
+    for key in layers:
+        garage.damage(key)
+
+    with pytest.raises(SandboxException):
+        ask_keeper(child, "checksum")
+
+    def reason():
+        answer = region.api("GET", f"/sandboxes/{child.sandbox_id}")
+        return answer.status_code == 404 and answer.json()["message"]
+
+    message = wait_for("the run to fail", reason)
+    assert "damaged" in message and any(key in message for key in layers)
+    assert ask_keeper(parent, "checksum") == checksum

@@ -1,0 +1,25 @@
+"""Runs its arguments as a command, on what looks like a kernel built without userfaultfd."""
+
+import ctypes
+import errno
+import os
+import struct
+import sys
+
+SYS_USERFAULTFD = 323
+PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 22, 2
+LOAD_WORD, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
+FAIL_WITH, ALLOW = 0x0005_0000, 0x7FFF_0000
+
+FILTER = [
+    (LOAD_WORD, 0, 0, 0),
+    (JUMP_IF_EQUAL, 0, 1, SYS_USERFAULTFD),
+    (RETURN, 0, 0, FAIL_WITH | errno.ENOSYS),
+    (RETURN, 0, 0, ALLOW),
+]
+
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in FILTER))
+program = struct.pack("HP", len(FILTER), ctypes.addressof(code))
+if ctypes.CDLL(None).prctl(PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), program) != 0:
+    sys.exit("cannot install a seccomp filter")
+os.execv(sys.argv[1], sys.argv[1:])

@@ -1,0 +1,153 @@
+"""Runs `forkyard dev`, and reads what its nodes and the kernel say of it."""
+
+import json
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar
+
+import httpx
+
+MIB = 1 << 20
+# The first start on a machine builds the template.
+START_SECONDS = 1200
+STOP_SECONDS = 90
+
+T = TypeVar("T")
+
+
+def wait_for(what: str, probe: Callable[[], T | None], seconds: float = 120) -> T:
+    """The first true value that `probe` gives."""
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s for {what}")
+        time.sleep(0.05)
+    return value
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str
+    state: str
+    parent: int
+    session: int
+
+    def memory(self, field: str) -> int:
+        """In bytes, a field of /proc's `status` or `smaps_rollup`: RssAnon, Pss_Shmem…"""
+        file = "smaps_rollup" if field.startswith("Pss") else "status"
+        lines = Path(f"/proc/{self.pid}/{file}").read_text().splitlines()
+        return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) << 10
+
+
+def processes() -> list[Process]:
+    found = []
+    for file in Path("/proc").glob("[0-9]*"):
+        try:
+            head, _, tail = (file / "stat").read_text().rpartition(") ")
+        except (FileNotFoundError, ProcessLookupError):
+            continue
+        state, parent, _, session = tail.split()[:4]
+        name = head.partition("(")[2]
+        found.append(Process(int(file.name), name, state, int(parent), int(session)))
+    return found
+
+
+class Region:
+    """An offline region. As a context, it is ready inside, and the SDK points at it."""
+
+    def __init__(
+        self,
+        binary: Path,
+        folder: Path,
+        options: Sequence[str] = (),
+        env: dict[str, str] | None = None,
+        output: IO[bytes] | None = None,
+    ) -> None:
+        self.binary, self.folder = binary, folder
+        # A session of its own marks every process that it starts; setpriv ends it with this one.
+        command = ["setpriv", "--pdeathsig=TERM", str(binary), "dev", "--offline", "--port=0"]
+        self.dev = subprocess.Popen(
+            [*command, f"--dir={folder}", *options],
+            env=os.environ | (env or {}),
+            cwd=folder.parent,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        self.env: dict[str, str] = {}
+        self.nodes: dict[str, dict[str, Any]] = {}
+        self.http = httpx.Client(trust_env=False, timeout=300)
+
+    def __enter__(self) -> Self:
+        try:
+            wait_for("the region to start", self._is_ready, START_SECONDS)
+        except BaseException:
+            self.stop()
+            raise
+        lines = (self.folder / "env").read_text().splitlines()
+        self.env = dict(line.removeprefix("export ").split("=", 1) for line in lines)
+        self.point_sdk_here()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _is_ready(self) -> bool:
+        if self.dev.poll() is not None:
+            raise RuntimeError(f"`forkyard dev` ended with status {self.dev.returncode}")
+        try:
+            self.nodes = json.loads((self.folder / "nodes.json").read_text())
+        except FileNotFoundError:
+            return False
+        # A killed `dev` leaves its files, until this one removes them.
+        ours = self.nodes["gateway-1"]["pid"] in {process.pid for process in self.processes()}
+        return ours and (self.folder / "env").exists()
+
+    def point_sdk_here(self) -> None:
+        for name in list(os.environ):
+            if name.startswith("E2B_"):
+                del os.environ[name]
+        os.environ.update(self.env, NO_PROXY="127.0.0.1", no_proxy="127.0.0.1")
+
+    def stop(self, how: signal.Signals = signal.SIGTERM) -> int:
+        self.http.close()
+        self.dev.send_signal(how)
+        try:
+            return self.dev.wait(STOP_SECONDS)
+        finally:
+            self.dev.kill()
+
+    def processes(self) -> list[Process]:
+        """All that `dev` started, even after it has gone."""
+        return [process for process in processes() if process.session == self.dev.pid]
+
+    def vmms(self, worker: str) -> list[Process]:
+        """A worker's QEMU processes, spare ones included."""
+        children = (p for p in self.processes() if p.parent == self.nodes[worker]["pid"])
+        return [child for child in children if child.name.startswith("qemu") and child.state != "Z"]
+
+    def api(self, method: str, path: str, **options: Any) -> httpx.Response:
+        headers = {"X-API-KEY": self.env["E2B_API_KEY"]} | options.pop("headers", {})
+        return self.http.request(method, self.env["E2B_API_URL"] + path, headers=headers, **options)
+
+    def worker_of(self, sandbox_id: str) -> str:
+        return str(
+            self.api("GET", f"/sandboxes/{sandbox_id}").raise_for_status().json()["workerID"]
+        )
+
+    def samples(self, node: str) -> dict[str, float]:
+        """A node's metrics, keyed by name and labels as its page spells them."""
+        page = self.http.get(self.nodes[node]["metrics"]).raise_for_status().text
+        lines = (line for line in page.splitlines() if line and not line.startswith("#"))
+        return {key: float(value) for key, value in (line.rsplit(" ", 1) for line in lines)}
+
+    def metric(self, node: str, name: str, label: str = "") -> float:
+        """The sum of a metric's series, or of those with `label`, such as `kind="disk"`."""
+        samples = self.samples(node).items()
+        return sum(n for key, n in samples if key.partition("{")[0] == name and label in key)

@@ -1,0 +1,71 @@
+//! Every check and test, quickest first. None changes a tracked file.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use crate::checkout::{Checkout, run};
+use crate::tools;
+
+const END_TO_END: &str = "crates/forkyard/tests/e2e";
+/// Its name keeps pytest from collecting it unasked.
+const INSTALL_TEST: &str = "crates/forkyard/tests/e2e/long_install.py";
+
+pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
+    let started = Instant::now();
+    tools::install_for_tests(checkout)?;
+    lint(checkout)?;
+    rust_tests(checkout)?;
+    pytest(checkout, "End-to-end tests", END_TO_END)?;
+    if long {
+        pytest(checkout, "Installing from git, and forking with that binary", INSTALL_TEST)?;
+    }
+    eprintln!("==> Everything passed, in {} s", started.elapsed().as_secs());
+    Ok(())
+}
+
+fn lint(checkout: &Checkout) -> Result<()> {
+    let tool = |name| checkout.command(checkout.python_tool(name));
+    run("rustfmt", checkout.cargo().args(["fmt", "--all", "--check"]))?;
+    let clippy = ["clippy", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"];
+    run("clippy", checkout.cargo().args(clippy))?;
+
+    let python = files(checkout, &["*.py"])?;
+    run("ruff check", tool("ruff").arg("check").args(&python))?;
+    run("ruff format", tool("ruff").args(["format", "--check"]).args(&python))?;
+    let programs = python.iter().filter(|file| !file.contains("/tests/"));
+    run("mypy", tool("mypy").arg("--strict").args(programs))?;
+
+    let scripts = files(checkout, &["*.sh", ".ci/run"])?;
+    let strictness = ["--shell=sh", "--severity=warning"];
+    run("shellcheck", checkout.command("shellcheck").args(strictness).args(scripts))
+}
+
+fn rust_tests(checkout: &Checkout) -> Result<()> {
+    // With the tests' own features, so that the binary costs no second build of the dependencies.
+    let build = ["build", "--locked", "--workspace", "--all-targets"];
+    run("Building", checkout.cargo().args(build))?;
+    let mut test = checkout.cargo();
+    test.args(["test", "--locked", "--workspace", "--no-fail-fast"]);
+    // Tests make namespaces and serve page faults. Only they run as root, and the build does not.
+    if let Some(sudo) = checkout.sudo()? {
+        test.arg(format!("--config=target.'cfg(unix)'.runner={sudo:?}"));
+    }
+    run("Rust tests", &mut test)
+}
+
+fn pytest(checkout: &Checkout, step: &str, tests: &str) -> Result<()> {
+    let mut pytest = checkout.as_root(checkout.python_tool("pytest"))?;
+    run(step, pytest.arg(tests).env("FORKYARD_BINARY", checkout.binary("debug")))
+}
+
+/// The files that match, whether they are committed yet or not.
+fn files(checkout: &Checkout, patterns: &[&str]) -> Result<Vec<String>> {
+    let mut git = checkout.command("git");
+    git.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard", "--"]).args(patterns);
+    let listed = git.output()?;
+    ensure!(listed.status.success(), "git: {}", String::from_utf8_lossy(&listed.stderr).trim());
+    let listed = String::from_utf8(listed.stdout)?;
+    let present = listed.split_terminator('\0').filter(|file| checkout.root.join(file).exists());
+    Ok(present.map(str::to_owned).collect())
+}

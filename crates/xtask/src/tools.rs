@@ -1,0 +1,90 @@
+//! Installs what the demo and the tests need, and only what is missing.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::checkout::{Checkout, run};
+
+const TO_RUN: [&str; 9] = [
+    "build-essential",
+    "ca-certificates",
+    "e2fsprogs",
+    "git",
+    "mmdebstrap",
+    "mount",
+    "python3-venv",
+    "qemu-system-x86",
+    "xz-utils",
+];
+const TO_TEST: [&str; 2] = ["shellcheck", "slirp4netns"];
+
+const SDK: &str = "e2b==2.68.0";
+const PYTHON_TO_TEST: [&str; 4] = ["boto3==1.45.8", "mypy==2.5.0", "pytest==9.2.0", "ruff==0.17.8"];
+
+const GARAGE: &str = "garage=2.2.0";
+
+pub fn install_for_demo(checkout: &Checkout) -> Result<()> {
+    debian_packages(checkout, &TO_RUN)?;
+    python_packages(checkout, &[SDK])
+}
+
+pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
+    garage(checkout)?;
+    debian_packages(checkout, &[&TO_RUN[..], &TO_TEST].concat())?;
+    python_packages(checkout, &[&[SDK][..], &PYTHON_TO_TEST].concat())
+}
+
+fn debian_packages(checkout: &Checkout, wanted: &[&str]) -> Result<()> {
+    let mut query = checkout.command("dpkg-query");
+    query.args(["--show", "--showformat=${Package} ${db:Status-Status}\n"]);
+    let known = query.output().context("cannot run dpkg-query: this command needs Debian")?;
+    let known = String::from_utf8_lossy(&known.stdout);
+    let has = |name: &str| known.lines().any(|line| line.strip_suffix(" installed") == Some(name));
+    let missing: Vec<_> = wanted.iter().copied().filter(|name| !has(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let step = format!("Installing with apt: {}", missing.join(" "));
+    let mut apt = checkout.as_root("sh")?;
+    // A broken third-party source fails the update, though Debian's own were fetched.
+    let script = r#"apt-get update -qq; apt-get install -qq --no-install-recommends "$@""#;
+    run(
+        &step,
+        apt.args(["-c", script, "sh"]).args(missing).env("DEBIAN_FRONTEND", "noninteractive"),
+    )
+}
+
+fn python_packages(checkout: &Checkout, wanted: &[&str]) -> Result<()> {
+    let venv = checkout.venv();
+    // Written last, so that an interrupted installation is done again.
+    let receipt = venv.join("installed.txt");
+    let installed = fs::read_to_string(&receipt).unwrap_or_default();
+    if wanted.iter().all(|pin| installed.lines().any(|line| line == *pin)) {
+        return Ok(());
+    }
+    let mut create = checkout.command("/usr/bin/python3");
+    let step = format!("Making a Python environment in {}", venv.display());
+    run(&step, create.args(["-m", "venv", "--clear"]).arg(&venv))?;
+    let mut pip = checkout.command(checkout.python_tool("pip"));
+    let step = format!("Installing into it: {}", wanted.join(" "));
+    run(&step, pip.args(["install", "--quiet"]).args(wanted))?;
+    Ok(fs::write(receipt, wanted.join("\n"))?)
+}
+
+fn garage(checkout: &Checkout) -> Result<()> {
+    if checkout.has("garage") {
+        return Ok(());
+    }
+    ensure!(
+        checkout.has("micromamba"),
+        "the tests need Garage, an S3 server that Debian does not package. Install micromamba \
+         (https://mamba.readthedocs.io), and this command takes Garage from conda-forge; or put \
+         Garage 2's `garage` on PATH"
+    );
+    let prefix = checkout.garage_prefix();
+    let mut create = checkout.command("micromamba");
+    create.args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"]);
+    let step = format!("Installing {GARAGE} from conda-forge into {}", prefix.display());
+    run(&step, create.arg("--prefix").arg(&prefix).arg(GARAGE))
+}
