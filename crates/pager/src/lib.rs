@@ -1,0 +1,56 @@
+//! Serves and captures the memory and disk of every run on one worker.
+//!
+//! Memory is served through userfaultfd and disks through FUSE, both from immutable layers that
+//! all runs share. The pager is a process of its own, which its worker drives over a Unix socket.
+//! What it holds that is not in the store yet is lost when it ends, and its VMMs end with it.
+
+mod disk;
+mod error;
+mod image;
+mod layer;
+mod library;
+mod memory;
+mod service;
+mod stats;
+mod vm;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use error::Doing;
+pub use error::Error;
+pub use forkyard_rpc::pager::Config;
+use forkyard_rpc::pager::SOCKET_NAME;
+use forkyard_store::{Cache, Location, Store};
+use tokio::net::UnixListener;
+
+/// Moves the process into a mount namespace of its own, so that its mount vanishes with it. Call it
+/// before any thread is started.
+pub fn isolate() -> io::Result<()> {
+    forkyard_sys::namespace::private_mounts()
+}
+
+/// Prints one line when it is ready, and serves until its standard input closes.
+pub async fn run(
+    config: Config,
+    render_metrics: impl Fn() -> String + Send + Sync + 'static,
+) -> Result<(), Error> {
+    stats::describe();
+    forkyard_store::describe_metrics();
+    let store = Store::open(&config.store.parse::<Location>()?, &config.region)?;
+    let cache = Arc::new(Cache::open(&config.cache_dir, config.cache_bytes)?);
+    let library = library::Library::start(store, cache, config.dir.clone());
+
+    let service = service::Service::new(library, &config.dir, Box::new(render_metrics))?;
+    let socket: PathBuf = config.dir.join(SOCKET_NAME);
+    let listener = UnixListener::bind(socket).doing("listen for the worker")?;
+    writeln!(io::stdout(), "ready").doing("tell the worker that the pager is ready")?;
+
+    let (closed, worker_gone) = tokio::sync::oneshot::channel();
+    std::thread::spawn(move || closed.send(io::copy(&mut io::stdin(), &mut io::sink())));
+    tokio::select! {
+        served = service.serve(listener) => served,
+        _ = worker_gone => Ok(()),
+    }
+}

@@ -14,6 +14,23 @@ use crate::Nothing;
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Pager.rs"));
 
+/// In the pager's folder.
+pub const SOCKET_NAME: &str = "pager.sock";
+
+/// What a worker starts its pager with, as JSON. Both have the same working directory.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Config {
+    /// The worker's name, for the log.
+    pub worker: String,
+    /// An empty folder for sockets and disk layers.
+    pub dir: PathBuf,
+    pub store: String,
+    /// The prefix of this region's objects.
+    pub region: String,
+    pub cache_dir: PathBuf,
+    pub cache_bytes: u64,
+}
+
 pub type Layers = Vec<LayerUse>;
 pub type LayerIds = Vec<LayerId>;
 /// Why the pager can no longer serve a VM.
@@ -49,8 +66,8 @@ pub struct Bind {
 pub enum Source {
     /// One that this pager holds, or else one in the store.
     Snapshot(SnapshotId),
-    /// Empty memory and a raw disk image, which become a layer of the snapshot named.
-    Boot { disk: PathBuf, snapshot: SnapshotId },
+    /// Empty memory and a raw disk image.
+    Boot { disk: PathBuf },
 }
 
 /// Everything of a VM but its memory and disk, in its VMM's own format.

@@ -1,0 +1,137 @@
+//! One VM's disk: the layers of its snapshot, under a head layer that takes its writes.
+//!
+//! The head is this VM's alone. Sealing it makes it one more immutable layer and starts another, so
+//! a capture copies nothing. Nothing is synced: a disk outlives its host only as a snapshot.
+
+mod mount;
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use forkyard_image::{Chunk, PAGE_BYTES, Page, offset_of};
+pub use mount::Mount;
+use parking_lot::Mutex;
+use rustix::fs::{SeekFrom, seek};
+use rustix::io::Errno;
+
+use crate::error::{Alarm, Doing, Error};
+use crate::image::{Extents, Reading};
+use crate::layer::Layer;
+use crate::library::fold::Fold;
+
+pub struct Disk {
+    pages: Page,
+    state: Mutex<State>,
+    alarm: Alarm,
+}
+
+struct State {
+    /// The head included.
+    extents: Extents,
+    head: Arc<Layer>,
+}
+
+/// The pages that cover a range of bytes, and where in them it starts.
+fn covering(offset: u64, length: usize) -> (Range<Page>, usize) {
+    let page = PAGE_BYTES as u64;
+    let end = (offset + length as u64).div_ceil(page);
+    ((offset / page) as Page..end as Page, (offset % page) as usize)
+}
+
+impl Disk {
+    /// It reads as zeros until it is bound.
+    pub fn new(pages: Page, head: Layer, alarm: Alarm) -> Self {
+        let state = State { extents: Extents::default(), head: Arc::new(head) };
+        Self { pages, state: Mutex::new(state), alarm }
+    }
+
+    pub fn size(&self) -> u64 {
+        offset_of(self.pages)
+    }
+
+    pub fn bind(&self, extents: Extents) {
+        self.state.lock().extents = extents;
+    }
+
+    /// Returns the disk as it is now, and how many pages have been written since the last seal.
+    /// The VM must be stopped, with no write in flight.
+    pub fn seal(&self, next_head: Layer) -> (Extents, usize) {
+        let mut state = self.state.lock();
+        let sealed = std::mem::replace(&mut state.head, Arc::new(next_head));
+        let written = state.extents.layers().get(&sealed).copied().unwrap_or(0);
+        (state.extents.clone(), written)
+    }
+
+    pub fn fold(&self, fold: &Fold) {
+        fold.apply(&mut self.state.lock().extents);
+    }
+
+    /// Returns whole pages, and where in them the bytes asked for start. They lie within the disk.
+    pub fn read(&self, offset: u64, length: usize) -> Result<(Reading, usize), Error> {
+        let (pages, skip) = covering(offset, length);
+        Ok((Reading::start(&self.state.lock().extents, pages)?, skip))
+    }
+
+    /// The usual write, which never waits. `None` if `bytes` cover only part of a page.
+    pub fn write_whole_pages(&self, offset: u64, bytes: &[u8]) -> Option<Result<(), Error>> {
+        let (pages, _) = covering(offset, bytes.len());
+        if bytes.is_empty() {
+            return Some(Ok(()));
+        }
+        (bytes.len() == pages.len() * PAGE_BYTES).then(|| self.state.lock().write(pages, bytes))
+    }
+
+    /// Any write that lies within the disk.
+    pub async fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        if let Some(written) = self.write_whole_pages(offset, bytes) {
+            return written;
+        }
+        let (pages, skip) = covering(offset, bytes.len());
+        let edges = [pages.start, pages.end - 1];
+        let mut before = Vec::new();
+        for page in edges {
+            let (reading, _) = self.read(offset_of(page), PAGE_BYTES)?;
+            before.push(reading.finish().await?);
+        }
+        let mut state = self.state.lock();
+        let mut whole = vec![0; pages.len() * PAGE_BYTES];
+        for (page, before) in edges.into_iter().zip(before) {
+            // Another write may have changed the rest of the page meanwhile; it is then local.
+            let now = Reading::start(&state.extents, page..page + 1)?;
+            whole[(page - pages.start) as usize * PAGE_BYTES..][..PAGE_BYTES]
+                .copy_from_slice(now.done().unwrap_or(&before));
+        }
+        whole[skip..][..bytes.len()].copy_from_slice(bytes);
+        state.write(pages, &whole)
+    }
+}
+
+impl State {
+    fn write(&mut self, pages: Range<Page>, bytes: &[u8]) -> Result<(), Error> {
+        self.head.write(pages.start, bytes)?;
+        self.extents.overlay([pages], &self.head);
+        Ok(())
+    }
+}
+
+/// A raw image as one layer, with its holes left as zeros.
+pub fn import(path: &Path, pages: Page) -> Result<Extents, Error> {
+    let image = File::open(path).doing("open the boot disk")?;
+    if image.metadata().doing("open the boot disk")?.len() != offset_of(pages) {
+        return Err(Error::Misuse("the boot disk is not the size of the VM's disk"));
+    }
+    let mut ranges = Vec::new();
+    let mut end = 0;
+    loop {
+        let start = match seek(&image, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => break,
+            start => start.doing("scan the boot disk")?,
+        };
+        end = seek(&image, SeekFrom::Hole(start)).doing("scan the boot disk")?;
+        ranges.push(covering(start, (end - start) as usize).0);
+    }
+    let layer = Arc::new(Layer::borrowed(image, ranges.iter().cloned().flat_map(Chunk::covering)));
+    Ok(ranges.into_iter().map(|range| (range, layer.clone())).collect())
+}

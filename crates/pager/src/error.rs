@@ -1,0 +1,62 @@
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action}")]
+    System { action: &'static str, source: io::Error },
+    #[error(transparent)]
+    Store(#[from] forkyard_store::Error),
+    #[error(transparent)]
+    Location(#[from] forkyard_store::InvalidLocation),
+    /// The contents of a layer or a VM are gone for good.
+    #[error("{0}")]
+    Lost(String),
+    /// The worker broke the order of calls.
+    #[error("the pager cannot do that: {0}")]
+    Misuse(&'static str),
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::System { action: "finish a task in the pager", source: error.into() }
+    }
+}
+
+impl From<Error> for tonic::Status {
+    fn from(error: Error) -> Self {
+        Self::internal(forkyard_rpc::chain(&error))
+    }
+}
+
+pub(crate) trait Doing<T> {
+    /// `action` completes "cannot ...".
+    fn doing(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|source| Error::System { action, source: source.into() })
+    }
+}
+
+/// The first reason why a VM can no longer be served. Its worker waits for one, and ends the run.
+#[derive(Clone, Default)]
+pub(crate) struct Alarm(tokio::sync::watch::Sender<Option<String>>);
+
+impl Alarm {
+    pub fn raise(&self, error: &Error) {
+        self.0.send_modify(|reason| {
+            reason.get_or_insert_with(|| forkyard_rpc::chain(error));
+        });
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        self.0.borrow().clone().map_or(Ok(()), |reason| Err(Error::Lost(reason)))
+    }
+
+    pub async fn raised(&self) -> String {
+        let mut reason = self.0.subscribe();
+        let reason = reason.wait_for(Option::is_some).await;
+        reason.ok().and_then(|reason| reason.clone()).unwrap_or_default()
+    }
+}

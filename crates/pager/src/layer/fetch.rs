@@ -1,0 +1,96 @@
+//! Brings a layer's chunks from the store.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use backon::{ExponentialBuilder, Retryable};
+use forkyard_image::{Chunk, Pages};
+use futures::TryStreamExt;
+
+use super::Layer;
+use crate::error::{Doing, Error};
+
+/// How long a guest is kept waiting for a store that is down. Failing it loses its state, so this
+/// outlasts a restart of the store.
+const OUTAGE: Duration = Duration::from_secs(15 * 60);
+
+impl Layer {
+    /// Returns once the file has held each of `chunks`. Runs that want the same chunk at the same
+    /// time share one fetch.
+    pub async fn fetch(&self, chunks: &[Chunk]) -> Result<(), Error> {
+        loop {
+            let mut fetched = pin!(self.fetched.notified());
+            fetched.as_mut().enable();
+            let (claim, awaited) = self.claim(chunks);
+            if !claim.chunks.is_empty() {
+                self.stream(&claim.chunks, |pages| self.accept(pages)).await?;
+            } else if awaited {
+                fetched.await;
+            } else {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Hands each of `chunks` to `accept` at least once, without keeping it.
+    pub async fn stream(
+        &self,
+        chunks: &[Chunk],
+        accept: impl Fn(&Pages) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let stored = self.stored.get().ok_or(Error::Misuse("a page in use is held nowhere"))?;
+        let attempt = || async {
+            let mut batches = pin!(stored.read(chunks).await?);
+            while let Some(batch) = batches.try_next().await? {
+                batch.iter().try_for_each(&accept)?;
+                self.fetched.notify_waiters();
+            }
+            Ok(())
+        };
+        let patience = ExponentialBuilder::new()
+            .with_max_delay(Duration::from_secs(5))
+            .with_total_delay(Some(OUTAGE))
+            .without_max_times();
+        attempt
+            .retry(patience)
+            .when(|error| matches!(error, Error::Store(error) if error.is_transient()))
+            .notify(|error, _| tracing::warn!(error = forkyard_rpc::chain(error), "a guest waits"))
+            .await
+    }
+
+    fn accept(&self, pages: &Pages) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        if state.held.contains_key(&pages.chunk()) {
+            return Ok(());
+        }
+        self.hold(&mut state, pages).doing("hold a fetched page")
+    }
+
+    /// The chunks that are this caller's to fetch, and whether others are fetching some more.
+    fn claim(&self, chunks: &[Chunk]) -> (Claim<'_>, bool) {
+        let state = &mut *self.state.lock();
+        let absent = (chunks.iter().copied())
+            .filter(|chunk| !state.held.contains_key(chunk) && !state.pending.contains_key(chunk));
+        let (mine, theirs): (Vec<_>, Vec<_>) = absent.partition(|c| state.fetching.insert(*c));
+        (Claim { layer: self, chunks: mine }, !theirs.is_empty())
+    }
+}
+
+/// Given up on drop, so that after a failure each waiter tries for its own chunks alone.
+struct Claim<'a> {
+    layer: &'a Layer,
+    chunks: Vec<Chunk>,
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        if self.chunks.is_empty() {
+            return;
+        }
+        let mut state = self.layer.state.lock();
+        for chunk in &self.chunks {
+            state.fetching.remove(chunk);
+        }
+        self.layer.fetched.notify_waiters();
+    }
+}

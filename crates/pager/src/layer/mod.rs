@@ -1,0 +1,248 @@
+//! A layer on this host: a sparse file with each page at its own address.
+//!
+//! A layer's contents never change once it is in an image, but the file may not have them all. A
+//! chunk is *held* in the file, *pending* in the VM that is being captured, or only in the store.
+//! `held` alone says what the file has: a write into tmpfs can briefly expose a page of zeros, and
+//! a trimmed chunk reads as zeros too. So the file is read and mapped only under the lock.
+
+mod fetch;
+mod upload;
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{self, AtomicU64};
+
+use forkyard_image::{CHUNK_BYTES, Chunk, Mask, PAGE_BYTES, Page, Pages, offset_of};
+use forkyard_model::LayerId;
+use forkyard_store::StoredLayer;
+use parking_lot::{Mutex, MutexGuard};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+use tokio::sync::{Notify, OnceCell};
+
+use crate::error::{Doing, Error};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Space {
+    Memory,
+    Disk,
+}
+
+/// The memory of a VM, as another process reads it.
+pub struct ProcessMemory {
+    /// `/proc/PID/mem`, which unlike a pid can never come to mean another process.
+    pub file: File,
+    pub address: u64,
+}
+
+pub struct Layer {
+    /// Orders layers and tells them apart. A layer gets its lasting id only when it is uploaded.
+    serial: u64,
+    space: Space,
+    file: File,
+    state: Mutex<State>,
+    /// Signalled when chunks leave `fetching`.
+    fetched: Notify,
+    stored: OnceCell<StoredLayer>,
+}
+
+#[derive(Default)]
+struct State {
+    /// For each chunk in the file, the pages that it has. The others are zeros.
+    held: HashMap<Chunk, Mask>,
+    /// Pages still to be copied from `source`, where they are write-protected until then.
+    pending: BTreeMap<Chunk, Mask>,
+    source: Option<Arc<ProcessMemory>>,
+    fetching: HashSet<Chunk>,
+    /// Why the pending pages will never arrive.
+    lost: Option<String>,
+}
+
+/// One chunk in a layer's file, for as long as the layer is locked.
+pub struct Held<'a> {
+    file: &'a File,
+    chunk: Chunk,
+    pub mask: Mask,
+}
+
+impl Held<'_> {
+    pub fn read(&self, wanted: Mask) -> Result<Pages, Error> {
+        let read = |page, buffer: &mut [u8]| self.file.read_exact_at(buffer, offset_of(page));
+        Pages::gather(self.chunk, self.mask & wanted, read).doing("read a layer")
+    }
+}
+
+impl Layer {
+    /// An empty layer in tmpfs, which is what lets VMMs map and share it.
+    pub fn memory(pages: Page) -> Result<Self, Error> {
+        let file = memfd_create("forkyard-layer", MemfdFlags::CLOEXEC).doing("make a layer")?;
+        let file = File::from(file);
+        file.set_len(offset_of(pages)).doing("make a layer")?;
+        Ok(Self::over(file, Space::Memory))
+    }
+
+    /// An empty layer in an unnamed file, so that a crash leaves nothing.
+    pub fn disk(dir: &Path) -> Result<Self, Error> {
+        Ok(Self::over(tempfile::tempfile_in(dir).doing("make a disk layer")?, Space::Disk))
+    }
+
+    /// A layer over an image that is not the pager's, and is opened read-only.
+    pub fn borrowed(image: File, chunks: impl IntoIterator<Item = (Chunk, Mask)>) -> Self {
+        let mut layer = Self::over(image, Space::Disk);
+        for (chunk, mask) in chunks {
+            *layer.state.get_mut().held.entry(chunk).or_default() |= mask;
+        }
+        layer
+    }
+
+    fn over(file: File, space: Space) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let serial = SERIAL.fetch_add(1, atomic::Ordering::Relaxed);
+        let (state, fetched, stored) = Default::default();
+        Self { serial, space, file, state, fetched, stored }
+    }
+
+    pub fn stored_as(self, stored: StoredLayer) -> Self {
+        Self { stored: stored.into(), ..self }
+    }
+
+    pub fn capturing(
+        mut self,
+        source: Arc<ProcessMemory>,
+        chunks: impl IntoIterator<Item = (Chunk, Mask)>,
+    ) -> Self {
+        let state = self.state.get_mut();
+        state.source = Some(source);
+        for (chunk, mask) in chunks {
+            *state.pending.entry(chunk).or_default() |= mask;
+        }
+        self
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    pub fn stored_id(&self) -> Option<LayerId> {
+        self.stored.get().map(|stored| stored.reference().id)
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        let file = self.file.metadata().ok().filter(|_| self.space == Space::Memory);
+        file.map_or(0, |file| file.blocks() * 512)
+    }
+
+    /// For a VMM, which must not be able to write a page that others share.
+    pub fn read_only(&self) -> Result<File, Error> {
+        File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())).doing("reopen a layer")
+    }
+
+    /// Writes whole pages. Only for a layer that is in no image yet.
+    pub fn write(&self, first: Page, bytes: &[u8]) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        self.file.write_all_at(bytes, offset_of(first)).doing("write a layer")?;
+        for (chunk, mask) in Chunk::covering(first..first + (bytes.len() / PAGE_BYTES) as Page) {
+            *state.held.entry(chunk).or_default() |= mask;
+        }
+        Ok(())
+    }
+
+    /// Uses a chunk, copying it first if it is pending. `None` means that only the store has it.
+    pub fn with_chunk<T>(
+        &self,
+        chunk: Chunk,
+        work: impl FnOnce(Held) -> Result<T, Error>,
+    ) -> Result<Option<T>, Error> {
+        let mut state = self.state.lock();
+        self.copy(&mut state, chunk)?;
+        state.held.get(&chunk).map(|&mask| work(Held { file: &self.file, chunk, mask })).transpose()
+    }
+
+    /// Makes it safe for the VM that is being captured to write to this chunk. If the copy fails it
+    /// is the layer that is lost, not the VM.
+    pub fn rescue(&self, chunk: Chunk) {
+        _ = self.copy(&mut self.state.lock(), chunk);
+    }
+
+    /// Blocks until nothing is pending.
+    pub fn copy_all(&self) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        while let Some((&chunk, _)) = state.pending.first_key_value() {
+            self.copy(&mut state, chunk)?;
+            // A guest may be waiting for one chunk.
+            MutexGuard::bump(&mut state);
+        }
+        state.source = None;
+        Ok(())
+    }
+
+    /// The lock is held throughout: a second, slower copy could see what the guest wrote after the
+    /// first one let it go on.
+    fn copy(&self, state: &mut State, chunk: Chunk) -> Result<(), Error> {
+        let (Some(&wanted), Some(source)) = (state.pending.get(&chunk), state.source.clone())
+        else {
+            return Ok(());
+        };
+        if state.lost.is_none() {
+            let read = |page, buffer: &mut [u8]| {
+                source.file.read_exact_at(buffer, source.address + offset_of(page))
+            };
+            match Pages::gather(chunk, wanted, read).and_then(|pages| self.hold(state, &pages)) {
+                Ok(()) => drop(state.pending.remove(&chunk)),
+                Err(error) => {
+                    state.lost = Some(format!("the parent's memory could not be copied: {error}"));
+                }
+            }
+        }
+        state.lost.clone().map_or(Ok(()), |reason| Err(Error::Lost(reason)))
+    }
+
+    fn hold(&self, state: &mut State, pages: &Pages) -> io::Result<()> {
+        for (page, bytes) in pages.runs(pages.mask()) {
+            self.file.write_all_at(bytes, offset_of(page))?;
+        }
+        state.held.insert(pages.chunk(), pages.mask());
+        Ok(())
+    }
+
+    /// Frees the chunks that nothing uses any more. A VM's private copies of them stay.
+    pub fn trim(&self, is_used: impl Fn(Chunk) -> bool) {
+        let unused: Vec<_> =
+            self.state.lock().held.keys().copied().filter(|c| !is_used(*c)).collect();
+        for chunk in unused {
+            let mut state = self.state.lock();
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let offset = offset_of(chunk.pages().start);
+            if fallocate(&self.file, punch, offset, CHUNK_BYTES as u64).is_err() {
+                // A borrowed image cannot be trimmed, and need not be.
+                return;
+            }
+            state.held.remove(&chunk);
+        }
+    }
+}
+
+impl PartialEq for Layer {
+    fn eq(&self, other: &Self) -> bool {
+        self.serial == other.serial
+    }
+}
+
+impl Eq for Layer {}
+
+impl PartialOrd for Layer {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Layer {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.serial.cmp(&other.serial)
+    }
+}

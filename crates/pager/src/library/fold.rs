@@ -1,0 +1,57 @@
+//! Bounds the layers of an image, however many generations made it, by merging the smallest.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use forkyard_image::Page;
+
+use crate::error::Error;
+use crate::image::{Extents, Reading};
+use crate::layer::Layer;
+
+/// For memory and for disk, each on its own.
+pub const MAX_LAYERS: usize = 64;
+
+const PAGES_A_READ: Page = 256;
+
+/// One new layer that has all the pages which an image used from some old ones.
+pub struct Fold {
+    old: BTreeSet<Arc<Layer>>,
+    new: Arc<Layer>,
+}
+
+impl Fold {
+    /// `None` while there is room for another layer. Otherwise it halves their number.
+    pub async fn of(
+        extents: &Extents,
+        empty_layer: impl FnOnce() -> Result<Layer, Error>,
+    ) -> Result<Option<Self>, Error> {
+        let mut layers: Vec<_> = extents.layers().into_iter().collect();
+        if layers.len() < MAX_LAYERS {
+            return Ok(None);
+        }
+        layers.sort_by_key(|(_, pages)| *pages);
+        layers.truncate(layers.len() - MAX_LAYERS / 2 + 1);
+        let old = layers.into_iter().map(|(layer, _)| layer.clone()).collect();
+        let fold = Self { old, new: Arc::new(empty_layer()?) };
+        for range in fold.ranges(extents) {
+            for first in range.clone().step_by(PAGES_A_READ as usize) {
+                let reading = Reading::start(extents, first..range.end.min(first + PAGES_A_READ))?;
+                fold.new.write(first, &reading.finish().await?)?;
+                tokio::task::coop::consume_budget().await;
+            }
+        }
+        Ok(Some(fold))
+    }
+
+    /// `extents` must be those that it was made of, or a later state of them.
+    pub fn apply(&self, extents: &mut Extents) {
+        extents.overlay(self.ranges(extents), &self.new);
+    }
+
+    fn ranges(&self, extents: &Extents) -> Vec<Range<Page>> {
+        let folded = extents.iter().filter(|(_, layer)| self.old.contains(*layer));
+        folded.map(|(range, _)| range).collect()
+    }
+}

@@ -1,0 +1,110 @@
+//! The snapshots and layers that this host has.
+//!
+//! A snapshot is held from its capture or first use until the worker releases it. Images and layers
+//! live for as long as a snapshot or a VM uses them; the library only watches them, so that a
+//! stored layer is on the host once and so that [`trim`] knows every user of a page.
+
+pub mod fold;
+mod snapshot;
+mod transfer;
+mod trim;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Weak};
+
+use forkyard_image::pages_in;
+use forkyard_model::{LayerId, Shape, SnapshotId};
+use forkyard_store::{Cache, Store};
+use parking_lot::Mutex;
+pub use snapshot::{MAX_WORKING_SET, Snapshot, WorkingSet};
+use tokio::sync::{Notify, OnceCell};
+
+use crate::error::Error;
+use crate::image::Image;
+use crate::layer::{Layer, Space};
+use crate::memory::Memory;
+
+pub struct Library {
+    store: Store,
+    cache: Arc<Cache>,
+    /// Where disk layers are made.
+    dir: PathBuf,
+    snapshots: Mutex<HashMap<SnapshotId, Arc<OnceCell<Arc<Snapshot>>>>>,
+    stored: Mutex<HashMap<LayerId, Weak<Layer>>>,
+    users: Mutex<Users>,
+    untidy: Notify,
+}
+
+#[derive(Default)]
+struct Users {
+    /// By serial: every layer that has been in an image.
+    layers: HashMap<u64, Weak<Layer>>,
+    images: Vec<Weak<Image>>,
+    memories: Vec<Weak<Memory>>,
+}
+
+impl Library {
+    pub fn start(store: Store, cache: Arc<Cache>, dir: PathBuf) -> Arc<Self> {
+        let (snapshots, stored, users, untidy) = Default::default();
+        let library = Arc::new(Self { store, cache, dir, snapshots, stored, users, untidy });
+        tokio::spawn(library.clone().keep_trimmed());
+        library
+    }
+
+    pub fn empty_layer(&self, space: Space, shape: Shape) -> Result<Layer, Error> {
+        match space {
+            Space::Memory => Layer::memory(pages_in(shape.memory_mib)),
+            Space::Disk => Layer::disk(&self.dir),
+        }
+    }
+
+    /// The caller must still hold whatever image `image` was derived from.
+    pub fn admit(&self, image: Image) -> Arc<Image> {
+        let image = Arc::new(image);
+        let layers = [image.memory.layers(), image.disk.layers()];
+        let layers = layers.iter().flat_map(|layers| layers.keys());
+        let mut users = self.users.lock();
+        users.layers.extend(layers.map(|layer| (layer.serial(), Arc::downgrade(layer))));
+        users.images.push(Arc::downgrade(&image));
+        image.clone()
+    }
+
+    /// A VM may go on using pages that its newest image has folded into another layer.
+    pub fn watch(&self, memory: &Arc<Memory>) {
+        self.users.lock().memories.push(Arc::downgrade(memory));
+    }
+
+    pub fn hold(&self, id: SnapshotId, snapshot: Snapshot) {
+        self.snapshots.lock().insert(id, Arc::new(Arc::new(snapshot).into()));
+    }
+
+    /// From the store, unless it is held already.
+    pub async fn snapshot(&self, id: SnapshotId) -> Result<Arc<Snapshot>, Error> {
+        let held = self.snapshots.lock().entry(id).or_default().clone();
+        held.get_or_try_init(|| self.load(id)).await.cloned()
+    }
+
+    pub fn release(&self, id: SnapshotId) {
+        let released = self.snapshots.lock().remove(&id);
+        self.discard(released);
+    }
+
+    /// Drops what may be the last user of large layers, which is slow, off the caller's thread.
+    pub fn discard(&self, user: impl Send + 'static) {
+        tokio::task::spawn_blocking(move || drop(user));
+        self.untidy.notify_one();
+    }
+
+    /// The stored layers that a run would find on this host, in whole or in part.
+    pub fn cached(&self) -> Vec<LayerId> {
+        let stored = self.stored.lock();
+        let in_use = stored.iter().filter(|(_, layer)| layer.strong_count() > 0);
+        in_use.map(|(id, _)| *id).chain(self.cache.layers()).collect()
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        let layers: Vec<_> = self.users.lock().layers.values().filter_map(Weak::upgrade).collect();
+        layers.iter().map(|layer| layer.memory_bytes()).sum()
+    }
+}

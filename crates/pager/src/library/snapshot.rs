@@ -1,0 +1,44 @@
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use forkyard_image::Chunk;
+use forkyard_model::Shape;
+use parking_lot::Mutex;
+
+use crate::image::Image;
+
+/// 64 MiB. It bounds what a cold host fetches before anything has asked for it.
+pub const MAX_WORKING_SET: usize = 1024;
+
+pub struct Snapshot {
+    pub shape: Shape,
+    pub image: Arc<Image>,
+    pub devices: Vec<u8>,
+    pub working_set: WorkingSet,
+}
+
+/// The chunks of memory that runs have needed on their way to being ready, oldest finding first.
+///
+/// The runs that start from a snapshot add to its set, and their captures inherit a copy: the
+/// kernel and the agent stay at the same addresses down a lineage.
+#[derive(Clone, Default)]
+pub struct WorkingSet(Arc<Mutex<Vec<Chunk>>>);
+
+impl WorkingSet {
+    pub fn new(chunks: Vec<Chunk>) -> Self {
+        let set = Self::default();
+        set.extend(chunks);
+        set
+    }
+
+    pub fn chunks(&self) -> Vec<Chunk> {
+        self.0.lock().clone()
+    }
+
+    pub fn extend(&self, touched: Vec<Chunk>) {
+        let mut chunks = self.0.lock();
+        let mut known: HashSet<_> = chunks.iter().copied().collect();
+        let room = MAX_WORKING_SET - chunks.len();
+        chunks.extend(touched.into_iter().filter(|chunk| known.insert(*chunk)).take(room));
+    }
+}

@@ -1,0 +1,67 @@
+//! Frees the parts of layers that nothing uses.
+//!
+//! One page in use keeps a whole layer open, so without this a busy parent would grow by all that
+//! it had written each time it was forked.
+//!
+//! It needs no lock over the whole pass. A new image or mapping only ever uses pages that an image
+//! alive at that moment uses, so the images alive at the start cover all later uses of the layers
+//! known at the start. The exception is a manifest from the store, whose pages are fetched again.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use forkyard_image::Chunk;
+
+use super::Library;
+use crate::error::Error;
+use crate::image::Extents;
+
+const AT_MOST_EVERY: Duration = Duration::from_secs(1);
+
+impl Library {
+    pub(super) async fn keep_trimmed(self: Arc<Self>) {
+        loop {
+            self.untidy.notified().await;
+            tokio::time::sleep(AT_MOST_EVERY).await;
+            if let Err(error) = self.trim().await {
+                tracing::error!(error = forkyard_rpc::chain(&error), "cannot trim layers");
+            }
+        }
+    }
+
+    pub async fn trim(self: &Arc<Self>) -> Result<(), Error> {
+        let library = self.clone();
+        Ok(tokio::task::spawn_blocking(move || library.trim_now()).await?)
+    }
+
+    fn trim_now(&self) {
+        self.stored.lock().retain(|_, layer| layer.strong_count() > 0);
+        let (layers, images, memories) = {
+            let mut users = self.users.lock();
+            users.layers.retain(|_, layer| layer.strong_count() > 0);
+            let layers: Vec<_> = users.layers.values().filter_map(Weak::upgrade).collect();
+            (layers, alive(&mut users.images), alive(&mut users.memories))
+        };
+
+        let mut used = HashMap::<u64, HashSet<Chunk>>::new();
+        let mut count = |extents: &Extents| {
+            for (range, layer) in extents.iter() {
+                let chunks = Chunk::covering(range).map(|(chunk, _)| chunk);
+                used.entry(layer.serial()).or_default().extend(chunks);
+            }
+        };
+        images.iter().flat_map(|image| [&image.memory, &image.disk]).for_each(&mut count);
+        memories.iter().for_each(|memory| count(&memory.backing()));
+
+        for layer in layers {
+            let used = used.remove(&layer.serial()).unwrap_or_default();
+            layer.trim(|chunk| used.contains(&chunk));
+        }
+    }
+}
+
+fn alive<T>(users: &mut Vec<Weak<T>>) -> Vec<Arc<T>> {
+    users.retain(|user| user.strong_count() > 0);
+    users.iter().filter_map(Weak::upgrade).collect()
+}

@@ -1,0 +1,180 @@
+//! Where a page fault is answered.
+//!
+//! One thread a VM answers whatever the host has. A fault that needs the store becomes a task, so
+//! the VM's other processors and devices are not held up behind it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use forkyard_image::{Chunk, PAGE_BYTES, Page};
+use forkyard_sys::userfault::{Access, Fault};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use tokio::runtime::Handle;
+
+use super::{Memory, State};
+use crate::error::{Doing, Error};
+use crate::layer::{Held, Layer};
+use crate::library::MAX_WORKING_SET;
+use crate::stats;
+
+/// After this many faults in one aligned 2 MiB have needed the store, the rest of it is fetched.
+/// Guests walk physical memory downwards as often as upwards, so no direction is assumed.
+const MISSES_TO_READ_AHEAD: u8 = 4;
+const READ_AHEAD_PAGES: Page = 512;
+
+impl Memory {
+    pub(super) fn answer_faults(self: Arc<Self>, runtime: &Handle) {
+        if let Err(error) = self.listen(runtime) {
+            self.alarm.raise(&error);
+        }
+    }
+
+    fn listen(self: &Arc<Self>, runtime: &Handle) -> Result<(), Error> {
+        loop {
+            let mut ready = [
+                PollFd::new(&self.userfault, PollFlags::IN),
+                PollFd::new(&self.closing, PollFlags::IN),
+            ];
+            retry_on_intr(|| poll(&mut ready, None)).doing("wait for page faults")?;
+            if !ready[1].revents().is_empty() {
+                return Ok(());
+            }
+            for fault in self.userfault.faults().doing("read page faults")? {
+                // The fault stays unanswered, and the worker ends the run. Others are still
+                // answered, so that the VMM does not hang in the meantime.
+                if let Err(error) = self.answer(fault, runtime) {
+                    self.alarm.raise(&error);
+                }
+            }
+        }
+    }
+
+    fn answer(self: &Arc<Self>, fault: Fault, runtime: &Handle) -> Result<(), Error> {
+        let page = (fault.address.checked_sub(self.process.address))
+            .and_then(|offset| Page::try_from(offset / PAGE_BYTES as u64).ok())
+            .filter(|page| *page < self.pages)
+            .ok_or(Error::Misuse("a fault lies outside the guest's memory"))?;
+        let mut state = self.state.lock();
+        if fault.access == Access::Protected {
+            stats::PROTECTED_FAULTS.increment(1);
+            return self.let_write(&mut state, page);
+        }
+        if let Some(touched) = &mut state.touched
+            && touched.len() < MAX_WORKING_SET * 16
+        {
+            touched.push(Chunk::of(page));
+        }
+        match self.install(&state, page, fault.access)? {
+            None => stats::HOST_FAULTS.increment(1),
+            Some(layer) => {
+                stats::STORE_FAULTS.increment(1);
+                let ahead = read_ahead(&mut state, &layer, page);
+                runtime.spawn(self.clone().fetch(layer, page, fault.access, ahead));
+            }
+        }
+        Ok(())
+    }
+
+    async fn fetch(
+        self: Arc<Self>,
+        layer: Arc<Layer>,
+        page: Page,
+        access: Access,
+        ahead: Vec<Chunk>,
+    ) {
+        let demanded = async {
+            let started = Instant::now();
+            let mut lacking = Some(layer.clone());
+            while let Some(layer) = lacking {
+                layer.fetch(&[Chunk::of(page)]).await?;
+                lacking =
+                    tokio::task::block_in_place(|| self.install(&self.state.lock(), page, access))?;
+            }
+            metrics::histogram!(stats::STORE_FAULT_SECONDS).record(started.elapsed());
+            Ok(())
+        };
+        let demanded = async { demanded.await.unwrap_or_else(|error| self.alarm.raise(&error)) };
+        // A page that cannot be read ahead fails the run only if the guest comes to need it.
+        let work = futures::future::join(demanded, layer.fetch(&ahead));
+        tokio::select! {
+            _ = work => {}
+            _ = self.alarm.raised() => {}
+        }
+    }
+
+    /// Gives the guest `page` and wakes it, or else returns the layer that must fetch it first.
+    fn install(
+        &self,
+        state: &State,
+        page: Page,
+        access: Access,
+    ) -> Result<Option<Arc<Layer>>, Error> {
+        let chunk = Chunk::of(page);
+        let copy = |contents: Option<&[u8]>| {
+            let contents =
+                contents.and_then(|bytes| bytes.first_chunk()).unwrap_or(&[0; PAGE_BYTES]);
+            // Protection is what tells a copy that was only read from one that has been written.
+            let address = self.addresses(page..page + 1).start;
+            self.userfault.copy(address, contents, access == Access::Read).doing("copy in a page")
+        };
+        match state.backing.get(page) {
+            None => copy(None)?,
+            Some(layer) => {
+                let installed = layer.with_chunk(chunk, |held| {
+                    if held.mask.has(page) && state.windows.is_shared(page) {
+                        return self.share(state, layer, chunk, &held);
+                    }
+                    let pages = held.read(chunk.mask(&(page..page + 1)))?;
+                    copy(pages.runs(pages.mask()).next().map(|(_, bytes)| bytes))
+                })?;
+                if installed.is_none() {
+                    return Ok(Some(layer.clone()));
+                }
+            }
+        }
+        self.userfault.wake(self.addresses(page..page + 1)).doing("wake the guest")?;
+        Ok(None)
+    }
+
+    /// Maps what the host has of these chunks ahead of any fault. It copies nothing.
+    pub fn premap(&self, chunks: impl IntoIterator<Item = Chunk>) -> Result<(), Error> {
+        for chunk in chunks {
+            let state = self.state.lock();
+            for layer in state.backing.chunks(chunk.pages()).into_keys() {
+                layer.with_chunk(chunk, |held| self.share(&state, layer, chunk, &held))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Maps every page of `chunk` that comes from `layer` and lies in a shared window.
+    fn share(
+        &self,
+        state: &State,
+        layer: &Arc<Layer>,
+        chunk: Chunk,
+        held: &Held,
+    ) -> Result<(), Error> {
+        let backed = state.backing.within(chunk.pages()).filter(|(_, other)| *other == layer);
+        let windows = backed.flat_map(|(range, _)| state.windows.split(range));
+        for (window, _) in windows.filter(|(_, shared)| *shared) {
+            for run in chunk.runs(held.mask & chunk.mask(&window)) {
+                self.userfault.share(self.addresses(run)).doing("map a shared page")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Counts a miss, and returns the chunks that are now worth fetching along with it.
+fn read_ahead(state: &mut State, layer: &Arc<Layer>, page: Page) -> Vec<Chunk> {
+    let first = page - page % READ_AHEAD_PAGES;
+    let misses = state.misses.entry(first).or_default();
+    *misses = misses.saturating_add(1);
+    if *misses < MISSES_TO_READ_AHEAD {
+        return Vec::new();
+    }
+    let mut layers = state.backing.chunks(first..first + READ_AHEAD_PAGES);
+    layers.remove(layer).unwrap_or_default().into_keys().collect()
+}

@@ -1,0 +1,35 @@
+//! The pager's metrics. Its worker serves them with its own.
+
+use std::sync::LazyLock;
+
+use metrics::{Counter, counter, describe_counter, describe_gauge, describe_histogram};
+
+const FAULTS: &str = "forkyard_page_faults_total";
+pub const CAPTURED_BYTES: &str = "forkyard_captured_bytes_total";
+pub const STORE_FAULT_SECONDS: &str = "forkyard_store_fault_duration_seconds";
+pub const LAYER_MEMORY_BYTES: &str = "forkyard_layer_memory_bytes";
+
+pub static HOST_FAULTS: LazyLock<Counter> = LazyLock::new(|| faults("host"));
+pub static STORE_FAULTS: LazyLock<Counter> = LazyLock::new(|| faults("store"));
+pub static PROTECTED_FAULTS: LazyLock<Counter> = LazyLock::new(|| faults("write-protect"));
+
+fn faults(source: &'static str) -> Counter {
+    counter!(FAULTS, "source" => source)
+}
+
+pub fn describe() {
+    describe_counter!(
+        FAULTS,
+        "Guest page faults, by what answered them: a layer on the host, the store or its cache, \
+         or lifting write protection."
+    );
+    describe_counter!(CAPTURED_BYTES, "Bytes that captures found changed, by memory or disk.");
+    describe_histogram!(STORE_FAULT_SECONDS, "How long a fault waited for the store or its cache.");
+    describe_gauge!(LAYER_MEMORY_BYTES, "Memory that holds the layers which runs share.");
+    for faults in [&HOST_FAULTS, &STORE_FAULTS, &PROTECTED_FAULTS] {
+        faults.increment(0);
+    }
+    for kind in ["memory", "disk"] {
+        counter!(CAPTURED_BYTES, "kind" => kind).increment(0);
+    }
+}

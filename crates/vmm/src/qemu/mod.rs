@@ -1,0 +1,211 @@
+//! QEMU's `microvm` machine, with the preload library inside it to hand its memory to the pager.
+
+mod arguments;
+mod host;
+mod monitor;
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::net::UnixStream as StdUnixStream;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use forkyard_model::{Accelerator, Compat};
+use forkyard_sys::descriptor::inherit;
+use forkyard_sys::mapping::{PLACEHOLDER, SOCKET_VARIABLE};
+use host::Host;
+use monitor::Monitor;
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+use tokio::time::timeout;
+
+use crate::console::Console;
+use crate::{Error, Hardware, doing};
+
+/// For any one step. Each takes milliseconds on a host that is not overloaded.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// How long a VMM that has failed a step gets to end, so that its own words can be the reason.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+
+pub struct Launcher {
+    host: Host,
+    preload: File,
+}
+
+impl Launcher {
+    /// Says early, and without a kernel to try, whether there is a VMM at all.
+    pub async fn check_installed() -> Result<(), Error> {
+        host::find_qemu().await.map(drop)
+    }
+
+    /// With no accelerator named, it boots `kernel` to choose one, and remembers that in `cache`.
+    pub async fn new(
+        accelerator: Option<Accelerator>,
+        kernel: &Path,
+        cache: &Path,
+        preload_library: &[u8],
+    ) -> Result<Self, Error> {
+        let host = Host::survey(accelerator, kernel, cache).await?;
+        let sealed = || -> std::io::Result<File> {
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let mut file = File::from(memfd_create("forkyard-preload", flags)?);
+            file.write_all(preload_library)?;
+            fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
+            Ok(file)
+        };
+        Ok(Self { host, preload: sealed().map_err(doing("unpack the preload library"))? })
+    }
+
+    pub fn compat(&self) -> Compat {
+        self.host.compat()
+    }
+
+    /// Returns a stopped VMM whose memory has not been touched, and the line to its guest's agent.
+    pub async fn launch(&self, hardware: Hardware<'_>) -> Result<(Vmm, UnixStream), Error> {
+        let (dir, boots) = (hardware.dir, hardware.boot.is_some());
+        let (mut command, ends) = self.command(hardware).map_err(doing("prepare to run QEMU"))?;
+        // A fork with hooks is slow enough to stall a thread of the runtime.
+        let child = tokio::task::spawn_blocking(move || command.spawn()).await;
+        let child = child.map_err(doing("run QEMU"))?.map_err(doing("run QEMU"))?;
+        let mut process = Process { child, console: ends.console };
+        let start = async {
+            let mut monitor = Monitor::open(ends.monitor, dir).await?;
+            if !boots {
+                monitor.expect_devices().await?;
+            }
+            Ok(monitor)
+        };
+        let monitor = process.step("start", start).await?;
+        Ok((Vmm { process, monitor }, ends.agent))
+    }
+
+    fn command(&self, hardware: Hardware) -> std::io::Result<(Command, Ends)> {
+        File::create(hardware.dir.join(PLACEHOLDER))?.set_len(hardware.shape.memory_bytes())?;
+        // The path is relative to the worker's folder, which QEMU does not work in.
+        std::fs::hard_link(hardware.memory_socket, hardware.dir.join("memory.sock"))?;
+
+        let mut command = Command::new(&self.host.binary);
+        let plain = command.as_std_mut();
+        let mut line = || -> std::io::Result<_> {
+            let (ours, theirs) = StdUnixStream::pair()?;
+            ours.set_nonblocking(true)?;
+            Ok((UnixStream::from_std(ours)?, inherit(plain, theirs)?))
+        };
+        let ((monitor, monitor_fd), (agent, agent_fd)) = (line()?, line()?);
+        let descriptors = arguments::Descriptors {
+            monitor: monitor_fd,
+            agent: agent_fd,
+            disk: inherit(plain, &hardware.disk)?,
+            tap: inherit(plain, hardware.tap)?,
+        };
+        let preload = format!("/proc/self/fd/{}", inherit(plain, &self.preload)?);
+        forkyard_sys::namespace::enter_on_spawn(plain, hardware.namespace)?;
+
+        command.args(arguments::sandbox(&self.host, hardware.shape, &descriptors));
+        match hardware.boot {
+            None => command.args(["-incoming", "defer"]),
+            Some(boot) => (command.arg("-kernel").arg(&boot.kernel))
+                .arg("-initrd")
+                .arg(&boot.initrd)
+                .arg("-append")
+                .arg(arguments::kernel(&self.host)),
+        };
+        // The worker's environment holds the store's credentials.
+        command.env_clear().env("LD_PRELOAD", preload).env(SOCKET_VARIABLE, "memory.sock");
+        let (printed, output) = std::io::pipe()?;
+        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        command.current_dir(hardware.dir).kill_on_drop(true);
+        let printed = tokio::net::unix::pipe::Receiver::from_owned_fd(printed.into())?;
+        Ok((command, Ends { monitor, agent, console: Console::follow(printed) }))
+    }
+}
+
+/// The worker's ends of what QEMU inherits.
+struct Ends {
+    monitor: UnixStream,
+    agent: UnixStream,
+    console: Console,
+}
+
+/// Dropping it kills the process. After a call is cancelled, dropping it is all that is left.
+pub struct Vmm {
+    process: Process,
+    monitor: Monitor,
+}
+
+impl Vmm {
+    pub fn pid(&self) -> Option<u32> {
+        self.process.child.id()
+    }
+
+    /// For a VMM that was launched with no kernel. It stays stopped.
+    pub async fn load_devices(&mut self, state: &[u8]) -> Result<(), Error> {
+        self.process.step("load its devices", self.monitor.load_devices(state)).await
+    }
+
+    pub async fn resume(&mut self) -> Result<(), Error> {
+        self.process.step("resume", self.monitor.cont()).await
+    }
+
+    /// Returns once no processor runs and no disk request is in flight.
+    pub async fn pause(&mut self) -> Result<(), Error> {
+        self.process.step("stop", self.monitor.stop()).await
+    }
+
+    /// For a VMM that is paused.
+    pub async fn save_devices(&mut self) -> Result<Vec<u8>, Error> {
+        self.process.step("save its devices", self.monitor.save_devices()).await
+    }
+
+    /// Waits for the process to end, and says how it did. Safe to cancel.
+    pub async fn ended(&mut self) -> Error {
+        self.process.ended().await
+    }
+
+    pub fn last_output(&self) -> String {
+        self.process.console.tail()
+    }
+
+    pub fn kill(&mut self) {
+        _ = self.process.child.start_kill();
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.process.child.try_wait(), Ok(None))
+    }
+}
+
+struct Process {
+    child: Child,
+    console: Console,
+}
+
+impl Process {
+    async fn step<T>(
+        &mut self,
+        action: &'static str,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        tokio::select! {
+            done = timeout(PATIENCE, work) => match done {
+                Ok(Ok(value)) => Ok(value),
+                Ok(Err(error)) => Err(timeout(LAST_WORDS, self.ended()).await.unwrap_or(error)),
+                Err(_) => {
+                    // Its monitor is in an unknown state now.
+                    _ = self.child.start_kill();
+                    Err(Error::Refused { action, cause: format!("no answer in {PATIENCE:?}") })
+                }
+            },
+            ended = self.ended() => Err(ended),
+        }
+    }
+
+    async fn ended(&mut self) -> Error {
+        let status = self.child.wait().await.map_or_else(|e| e.to_string(), |s| s.to_string());
+        _ = timeout(LAST_WORDS, self.console.drained()).await;
+        Error::Ended { status, output: self.console.tail() }
+    }
+}

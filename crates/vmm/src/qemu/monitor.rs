@@ -1,0 +1,121 @@
+//! Drives QEMU over QMP. Device state travels as a migration stream with the memory left out.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use backon::{ConstantBuilder, Retryable};
+use futures::StreamExt;
+use qapi::futures::{QapiService, QmpStreamTokio};
+use qapi::qmp::{self, MigrationCapability, MigrationCapabilityStatus, MigrationStatus};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, WriteHalf};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::mpsc;
+
+use crate::{Error, doing};
+
+/// In the VMM's folder, which is QEMU's working directory.
+const INCOMING: &str = "load.sock";
+const OUTGOING: &str = "save.sock";
+
+/// The state of a microVM's devices is about 300 KB.
+const MAX_STATE_BYTES: u64 = 32 << 20;
+
+pub struct Monitor {
+    commands: QapiService<QmpStreamTokio<WriteHalf<UnixStream>>>,
+    /// Whether each migration that has ended completed.
+    migrations: mpsc::Receiver<bool>,
+    dir: PathBuf,
+}
+
+fn refused<E: ToString>(action: &'static str) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Refused { action, cause: cause.to_string() }
+}
+
+impl Monitor {
+    /// Returns once QEMU has built its machine.
+    pub async fn open(socket: UnixStream, dir: &Path) -> Result<Self, Error> {
+        let greeted = QmpStreamTokio::open(socket).await.map_err(refused("start"))?;
+        let (commands, mut events) =
+            greeted.negotiate().await.map_err(refused("start"))?.into_parts();
+        let (ended, migrations) = mpsc::channel(4);
+        // Reading events is also what delivers the answers to commands.
+        tokio::spawn(async move {
+            while let Some(Ok(event)) = events.next().await {
+                let qmp::Event::MIGRATION { data, .. } = event else { continue };
+                match data.status {
+                    MigrationStatus::completed => _ = ended.try_send(true),
+                    MigrationStatus::failed | MigrationStatus::cancelled => {
+                        _ = ended.try_send(false)
+                    }
+                    _ => {}
+                }
+            }
+        });
+        let capabilities = [MigrationCapability::x_ignore_shared, MigrationCapability::events]
+            .map(|capability| MigrationCapabilityStatus { capability, state: true })
+            .into();
+        let configured = commands.execute(qmp::migrate_set_capabilities { capabilities });
+        configured.await.map_err(refused("take its settings"))?;
+        Ok(Self { commands, migrations, dir: dir.to_owned() })
+    }
+
+    pub async fn expect_devices(&mut self) -> Result<(), Error> {
+        let uri = Some(format!("unix:{INCOMING}"));
+        let incoming = qmp::migrate_incoming { uri, channels: None, exit_on_error: None };
+        self.commands.execute(incoming).await.map_err(refused("wait for a snapshot"))?;
+        Ok(())
+    }
+
+    pub async fn load_devices(&mut self, state: &[u8]) -> Result<(), Error> {
+        let action = "load the state of its devices";
+        let mut stream =
+            UnixStream::connect(self.dir.join(INCOMING)).await.map_err(refused(action))?;
+        stream.write_all(state).await.map_err(refused(action))?;
+        stream.shutdown().await.map_err(refused(action))?;
+        self.migrated(action).await
+    }
+
+    pub async fn save_devices(&mut self) -> Result<Vec<u8>, Error> {
+        let action = "save the state of its devices";
+        let path = self.dir.join(OUTGOING);
+        _ = std::fs::remove_file(&path);
+        let listener = UnixListener::bind(&path).map_err(doing("listen for device state"))?;
+        let uri = Some(format!("unix:{OUTGOING}"));
+        let migrate = qmp::migrate { uri, channels: None, detach: None, resume: None };
+        self.commands.execute(migrate).await.map_err(refused(action))?;
+        let receive = async {
+            let (stream, _) = listener.accept().await.map_err(refused(action))?;
+            let mut state = Vec::with_capacity(512 << 10);
+            stream.take(MAX_STATE_BYTES).read_to_end(&mut state).await.map_err(refused(action))?;
+            if state.len() as u64 == MAX_STATE_BYTES {
+                return Err(refused(action)("it is too large"));
+            }
+            Ok(state)
+        };
+        Ok(tokio::try_join!(receive, self.migrated(action))?.0)
+    }
+
+    pub async fn stop(&mut self) -> Result<(), Error> {
+        self.commands.execute(qmp::stop {}).await.map_err(refused("stop"))?;
+        Ok(())
+    }
+
+    pub async fn cont(&mut self) -> Result<(), Error> {
+        // QEMU reports a migration complete just before it will take this command.
+        let soon = ConstantBuilder::new().with_delay(Duration::from_millis(1)).with_max_times(1000);
+        (|| self.commands.execute(qmp::cont {}))
+            .retry(soon)
+            .when(|error| matches!(error, qapi::ExecuteError::Qapi(_)))
+            .await
+            .map_err(refused("resume"))?;
+        Ok(())
+    }
+
+    async fn migrated(&mut self, action: &'static str) -> Result<(), Error> {
+        match self.migrations.recv().await {
+            Some(true) => Ok(()),
+            Some(false) => Err(refused(action)("the migration failed")),
+            None => Err(refused(action)("its monitor closed")),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use forkyard_model::{Accelerator, Resources, WorkerName};
+use forkyard_store::Location;
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpListener;
+
+use crate::error::{Doing, Error};
+
+/// Most sandboxes are idle most of the time.
+const DEFAULT_VCPUS_A_CORE: u64 = 32;
+
+const MAX_SPARE_VMMS: usize = 1024;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub name: WorkerName,
+    pub dir: PathBuf,
+    /// For gateways' gRPC calls.
+    pub listen: SocketAddr,
+    /// For gateways' traffic into sandboxes.
+    pub proxy_listen: SocketAddr,
+    pub controls: Vec<String>,
+    pub store: Location,
+    /// The name or address that gateways use, if it is not the one listened on.
+    pub advertise_host: Option<String>,
+    /// The most that its sandboxes may have in all. The default is the host's memory.
+    pub memory_mib: Option<u64>,
+    pub vcpus: Option<u64>,
+    /// The default is KVM if a guest boots under it.
+    pub accelerator: Option<Accelerator>,
+    /// The size of the on-disk cache of layers.
+    #[serde(default = "default_cache_mib")]
+    pub cache_mib: u64,
+    /// How many empty VMMs, each in its network slot, wait for a run.
+    #[serde(default = "default_spare_vmms")]
+    pub spare_vmms: usize,
+    #[serde(default = "forkyard_template::default_cache")]
+    pub template_cache: PathBuf,
+}
+
+fn default_cache_mib() -> u64 {
+    10 * 1024
+}
+
+fn default_spare_vmms() -> usize {
+    4
+}
+
+/// The programs that the binary carries inside it.
+#[derive(Clone, Copy)]
+pub struct Embedded {
+    pub agent: &'static [u8],
+    pub preload: &'static [u8],
+}
+
+impl Config {
+    pub fn new(
+        name: WorkerName,
+        dir: PathBuf,
+        listen: SocketAddr,
+        proxy_listen: SocketAddr,
+        controls: Vec<String>,
+        store: Location,
+    ) -> Self {
+        Self {
+            name,
+            dir,
+            listen,
+            proxy_listen,
+            controls,
+            store,
+            advertise_host: None,
+            memory_mib: None,
+            vcpus: None,
+            accelerator: None,
+            cache_mib: default_cache_mib(),
+            spare_vmms: default_spare_vmms(),
+            template_cache: forkyard_template::default_cache(),
+        }
+    }
+
+    /// With its paths made absolute, since the working directory is about to change.
+    pub(crate) fn checked(self) -> Result<Self, Error> {
+        if self.spare_vmms > MAX_SPARE_VMMS {
+            return Err(Error::Config(format!("`spare_vmms` may be at most {MAX_SPARE_VMMS}")));
+        }
+        if self.memory_mib == Some(0) || self.vcpus == Some(0) {
+            return Err(Error::Config("`memory_mib` and `vcpus` must be above zero".into()));
+        }
+        let everywhere = [self.listen, self.proxy_listen].iter().any(|a| a.ip().is_unspecified());
+        if everywhere && self.advertise_host.is_none() {
+            let cure =
+                "it listens on every address, so set `advertise_host` to one that gateways reach";
+            return Err(Error::Config(cure.into()));
+        }
+        let here = std::env::current_dir().doing("find the working directory")?;
+        Ok(Self {
+            dir: here.join(&self.dir),
+            template_cache: here.join(&self.template_cache),
+            store: self.store.relative_to(&here),
+            ..self
+        })
+    }
+
+    pub(crate) fn advertised(&self, listener: &TcpListener) -> Result<String, Error> {
+        let bound = listener.local_addr().doing("find a listening address")?;
+        let Some(host) = self.advertise_host.as_deref().map(str::trim) else {
+            return Ok(bound.to_string());
+        };
+        let address = match host.parse() {
+            Ok(ip) => SocketAddr::new(ip, bound.port()).to_string(),
+            Err(_) => format!("{host}:{}", bound.port()),
+        };
+        forkyard_rpc::tcp_channel(&address)?;
+        Ok(address)
+    }
+
+    pub(crate) fn capacity(&self) -> Resources {
+        let system = rustix::system::sysinfo();
+        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+        Resources {
+            vcpus: self.vcpus.unwrap_or(cores * DEFAULT_VCPUS_A_CORE),
+            memory_mib: self
+                .memory_mib
+                .unwrap_or((system.totalram * u64::from(system.mem_unit)) >> 20),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the worker's config is wrong: {0}")]
+    Config(String),
+    #[error("a worker must run as root, to make namespaces and serve page faults; use sudo")]
+    NotRoot,
+    #[error(
+        "userfaultfd with write protection and minor faults is not available; use Linux 5.19 or \
+         later with CONFIG_USERFAULTFD, and in a container allow the system call and CAP_SYS_PTRACE"
+    )]
+    NoUserfaultfd(#[source] io::Error),
+    #[error("cannot open {path}; run `modprobe {module}`, and in a container pass the device in")]
+    NoDevice { path: &'static str, module: &'static str, source: io::Error },
+    #[error("cannot listen on {address}; stop what is using it, or change `{key}`")]
+    Listen { key: &'static str, address: SocketAddr, source: io::Error },
+    #[error("cannot use the folder {}", path.display())]
+    Folder { path: PathBuf, source: io::Error },
+    #[error("another worker is using the folder {}; give each its own", .0.display())]
+    FolderInUse(PathBuf),
+    #[error("cannot {action}")]
+    System { action: &'static str, source: io::Error },
+    #[error("the pager ended ({0}), and its sandboxes with it; its log lines say why")]
+    PagerEnded(String),
+    /// What the pager said.
+    #[error("{0}")]
+    Pager(String),
+    #[error("the guest's agent {what}; the console's last output was: {console}")]
+    Agent { what: String, console: String },
+    /// Why a run's snapshot will never be there.
+    #[error("{0}")]
+    NoSnapshot(String),
+    #[error(transparent)]
+    Address(#[from] forkyard_rpc::InvalidAddress),
+    #[error(transparent)]
+    Control(#[from] forkyard_rpc::ControlError),
+    #[error(transparent)]
+    Net(#[from] forkyard_net::Error),
+    #[error(transparent)]
+    Store(#[from] forkyard_store::Error),
+    #[error(transparent)]
+    Template(#[from] forkyard_template::Error),
+    #[error(transparent)]
+    Vmm(#[from] forkyard_vmm::Error),
+}
+
+impl From<tonic::Status> for Error {
+    fn from(status: tonic::Status) -> Self {
+        Self::Pager(match status.code() {
+            tonic::Code::Internal => status.message().to_owned(),
+            _ => format!("the pager does not answer: {}", forkyard_rpc::chain(&status)),
+        })
+    }
+}
+
+pub(crate) trait Doing<T> {
+    /// `action` completes "cannot ...".
+    fn doing(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, action: &'static str) -> Result<T, Error> {
+        self.map_err(|source| Error::System { action, source: source.into() })
+    }
+}

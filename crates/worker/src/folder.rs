@@ -1,0 +1,94 @@
+//! The worker's folder. Only the cluster id and the cache outlast a restart.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use forkyard_model::ClusterId;
+use forkyard_rpc::Leader;
+
+use crate::error::Error;
+use crate::membership::persist;
+
+/// Sockets, VMMs' folders and disk layers.
+pub const SCRATCH: &str = "scratch";
+pub const CACHE: &str = "cache";
+
+/// One line: the format's version, a space and the id.
+const CLUSTER: &str = "cluster";
+const VERSION: &str = "1";
+
+pub struct Folder {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Folder {
+    /// Locks the folder, makes it the working directory, and clears what an earlier start left.
+    pub fn enter(path: &Path) -> Result<Self, Error> {
+        let failed = |source| Error::Folder { path: path.to_owned(), source };
+        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
+        let lock = File::create(path.join("lock")).map_err(failed)?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => Error::FolderInUse(path.to_owned()),
+            TryLockError::Error(source) => failed(source),
+        })?;
+        std::env::set_current_dir(path).map_err(failed)?;
+        // Guests' memory and disks pass through these.
+        let mut private = DirBuilder::new();
+        private.recursive(true).mode(0o700);
+        remove_tree(SCRATCH.as_ref()).map_err(failed)?;
+        private.create(SCRATCH).and_then(|()| private.create(CACHE)).map_err(failed)?;
+        Ok(Self { path: path.to_owned(), _lock: lock })
+    }
+
+    /// The region that this folder belongs to: the first one that it met.
+    pub async fn cluster(&self, leader: &Leader) -> Result<ClusterId, Error> {
+        let failed = |source| Error::Folder { path: self.path.clone(), source };
+        match fs::read_to_string(CLUSTER) {
+            Ok(line) => parse(&line).ok_or_else(|| {
+                failed(io::Error::other("its `cluster` file is damaged, or from a later release"))
+            }),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                let cluster = persist(|| leader.region(())).await?.cluster;
+                write_atomically(CLUSTER.as_ref(), format!("{VERSION} {cluster}\n").as_bytes())
+                    .map_err(failed)?;
+                Ok(cluster)
+            }
+            Err(error) => Err(failed(error)),
+        }
+    }
+}
+
+fn parse(line: &str) -> Option<ClusterId> {
+    line.strip_prefix(VERSION)?.strip_prefix(' ')?.trim().parse().ok()
+}
+
+/// It is fine if there is none.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    fs::remove_dir_all(path)
+        .or_else(|e| if e.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(e) })
+}
+
+pub fn write_atomically(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let dir = path.parent().unwrap_or(&path);
+    let mut file = tempfile::NamedTempFile::new_in(dir)?;
+    file.write_all(contents)?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    File::open(dir)?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_of_the_cluster_file_opens_and_no_other_does() {
+        assert_eq!(parse("1 07070707070707070707070707070707\n"), Some(ClusterId([7; 16])));
+        assert_eq!(parse("10 07070707070707070707070707070707\n"), None);
+        assert_eq!(parse("1 0707\n"), None);
+    }
+}

@@ -1,0 +1,36 @@
+//! What a host must have to run sandboxes. The quick checks come first.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use forkyard_sys::userfault::Userfault;
+use forkyard_template::BootImage;
+use forkyard_vmm::Launcher;
+
+use crate::error::{Doing, Error};
+use crate::{Config, Embedded};
+
+pub struct Host {
+    pub launcher: Arc<Launcher>,
+    pub base: BootImage,
+}
+
+impl Host {
+    pub async fn survey(config: &Config, embedded: Embedded) -> Result<Self, Error> {
+        if !rustix::process::geteuid().is_root() {
+            return Err(Error::NotRoot);
+        }
+        Launcher::check_installed().await?;
+        Userfault::open().map_err(Error::NoUserfaultfd)?;
+        for (path, module) in [("/dev/fuse", "fuse"), ("/dev/net/tun", "tun")] {
+            let opened = File::options().read(true).write(true).open(path);
+            opened.map_err(|source| Error::NoDevice { path, module, source })?;
+        }
+        let cache = config.template_cache.clone();
+        let build = move || forkyard_template::base_image(&cache, embedded.agent);
+        let base = tokio::task::spawn_blocking(build).await.doing("build the base image")??;
+        let cache = &config.template_cache;
+        let launcher = Launcher::new(config.accelerator, &base.kernel, cache, embedded.preload);
+        Ok(Self { launcher: Arc::new(launcher.await?), base })
+    }
+}

@@ -1,0 +1,133 @@
+//! Brings the runs and snapshots on this host in line with the newest assignment.
+//!
+//! Each order is carried out once. A run that has failed stays in the table until control takes it
+//! out of the assignment: starting it again would silently roll its sandbox back.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use forkyard_catalog::{Assignment, CaptureOrder};
+use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
+use tokio::sync::watch;
+
+use crate::machine::Workshop;
+use crate::membership::Membership;
+use crate::pager::Pager;
+use crate::run::{PARENT_ENDED, Run};
+use crate::snapshot::Snapshot;
+use crate::spares::Spares;
+
+/// The runs as of one revision of the assignment.
+#[derive(Default)]
+pub struct Table {
+    pub revision: Revision,
+    runs: HashMap<SandboxId, Arc<Run>>,
+}
+
+impl Table {
+    pub fn get(&self, sandbox: &SandboxId, epoch: Epoch) -> Option<Arc<Run>> {
+        self.runs.get(sandbox).filter(|run| run.epoch == epoch).cloned()
+    }
+}
+
+pub type Runs = watch::Receiver<Table>;
+
+pub struct Reconciler {
+    table: watch::Sender<Table>,
+    snapshots: HashMap<SnapshotId, Tracked>,
+    spares: Arc<Spares>,
+    membership: Arc<Membership>,
+    pager: Pager,
+}
+
+/// A snapshot, and which orders about it have been taken up.
+struct Tracked {
+    snapshot: Arc<Snapshot>,
+    /// The last revision that named it.
+    wanted_at: Revision,
+    capturing: bool,
+    publishing: bool,
+    warming: bool,
+}
+
+impl Reconciler {
+    pub fn new(workshop: Workshop, membership: Arc<Membership>, spare_vmms: usize) -> (Self, Runs) {
+        let (table, runs) = watch::channel(Table::default());
+        let pager = workshop.pager.clone();
+        let spares = Spares::start(workshop, spare_vmms);
+        (Self { table, snapshots: HashMap::new(), spares, membership, pager }, runs)
+    }
+
+    pub async fn follow(mut self, mut assignments: watch::Receiver<Arc<Assignment>>) {
+        while assignments.changed().await.is_ok() {
+            let assignment = assignments.borrow_and_update().clone();
+            self.reconcile(&assignment);
+        }
+    }
+
+    fn reconcile(&mut self, assignment: &Assignment) {
+        let revision = assignment.revision;
+        let mut runs = HashMap::with_capacity(assignment.runs.len());
+        for order in &assignment.runs {
+            let snapshot = self.track(order.snapshot, revision).snapshot.clone();
+            if order.durable {
+                snapshot.settle(Ok(()));
+            }
+            let known = self.table.borrow().get(&order.sandbox, order.epoch);
+            let run = known.unwrap_or_else(|| {
+                let (spares, membership) = (self.spares.clone(), self.membership.clone());
+                Arc::new(Run::start(order.clone(), snapshot, spares, membership))
+            });
+            runs.insert(order.sandbox.clone(), run);
+        }
+        let table = Table { revision, runs };
+        for order in &assignment.captures {
+            self.take_up(order, &table);
+        }
+        for order in &assignment.templates {
+            self.spares.expect(order.shape);
+            let tracked = self.track(order.snapshot, revision);
+            if !std::mem::replace(&mut tracked.warming, true) {
+                tokio::spawn(tracked.snapshot.clone().warm());
+            }
+        }
+        self.snapshots.retain(|_, tracked| tracked.wanted_at == revision);
+
+        let before = self.table.send_replace(table);
+        let table = self.table.borrow();
+        for (sandbox, run) in &before.runs {
+            if table.get(sandbox, run.epoch).is_none() {
+                run.stop();
+            }
+        }
+    }
+
+    fn take_up(&mut self, order: &CaptureOrder, table: &Table) {
+        // One assignment can bring both a fork and the end of its parent.
+        let source = table.get(&order.source, order.epoch);
+        let source = source.or_else(|| self.table.borrow().get(&order.source, order.epoch));
+        let membership = self.membership.clone();
+        let tracked = self.track(order.snapshot, table.revision);
+        if !std::mem::replace(&mut tracked.capturing, true) {
+            match source {
+                Some(run) => run.capture(tracked.snapshot.clone()),
+                None => tracked.snapshot.settle(Err(PARENT_ENDED.into())),
+            }
+        }
+        if order.publish && !std::mem::replace(&mut tracked.publishing, true) {
+            tokio::spawn(tracked.snapshot.clone().publish(membership));
+        }
+    }
+
+    fn track(&mut self, id: SnapshotId, revision: Revision) -> &mut Tracked {
+        let tracked = self.snapshots.entry(id).or_insert_with(|| Tracked {
+            snapshot: Snapshot::awaited(id, self.pager.clone()),
+            wanted_at: revision,
+            capturing: false,
+            publishing: false,
+            warming: false,
+        });
+        tracked.wanted_at = revision;
+        tracked
+    }
+}

@@ -1,0 +1,78 @@
+//! A snapshot that this worker has a use for. The pager holds it until the last handle is dropped.
+
+use std::sync::Arc;
+
+use forkyard_model::SnapshotId;
+use forkyard_rpc::chain;
+use forkyard_rpc::control::{Abandon, Publish};
+use tokio::sync::watch;
+
+use crate::error::Error;
+use crate::membership::{Membership, persist};
+use crate::pager::Pager;
+
+pub struct Snapshot {
+    pub id: SnapshotId,
+    /// Unset until it has been captured here or is in the store, or never will be.
+    outcome: watch::Sender<Option<Result<(), String>>>,
+    pager: Pager,
+}
+
+impl Snapshot {
+    pub fn awaited(id: SnapshotId, pager: Pager) -> Arc<Self> {
+        Arc::new(Self { id, outcome: watch::Sender::new(None), pager })
+    }
+
+    /// Only the first outcome counts.
+    pub fn settle(&self, outcome: Result<(), String>) {
+        self.outcome.send_if_modified(|known| known.is_none() && known.replace(outcome).is_none());
+    }
+
+    pub async fn available(&self) -> Result<(), Error> {
+        let mut outcome = self.outcome.subscribe();
+        let outcome = outcome.wait_for(Option::is_some).await.ok().and_then(|known| known.clone());
+        outcome.unwrap_or(Ok(())).map_err(Error::NoSnapshot)
+    }
+
+    /// Loads it and fetches its working set, ahead of the first run.
+    pub async fn warm(self: Arc<Self>) {
+        if let Err(status) = self.pager.clone().warm(self.id).await {
+            tracing::warn!(snapshot = %self.id, error = status.message(), "cannot load a template");
+        }
+    }
+
+    /// Uploads it once it is captured, and tells control how that went.
+    pub async fn publish(self: Arc<Self>, membership: Arc<Membership>) {
+        let Membership { leader, caller } = &*membership;
+        let snapshot = self.id;
+        let uploaded = async {
+            self.available().await?;
+            Ok::<_, Error>(self.pager.clone().publish(snapshot).await?.into_inner())
+        };
+        let told = match uploaded.await {
+            Ok(layers) => {
+                let request = Publish { caller: caller.clone(), snapshot, layers };
+                persist(|| leader.publish(request.clone())).await
+            }
+            Err(error) => {
+                let reason = format!("its snapshot could not be uploaded: {}", chain(&error));
+                tracing::error!(%snapshot, reason, "abandoning a snapshot");
+                let request = Abandon { caller: caller.clone(), snapshot, reason };
+                persist(|| leader.abandon(request.clone())).await
+            }
+        };
+        match told {
+            Ok(()) => tracing::info!(%snapshot, "closed the order to publish"),
+            Err(error) => {
+                tracing::info!(%snapshot, %error, "nothing waits for the snapshot any more")
+            }
+        }
+    }
+}
+
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        let (mut pager, id) = (self.pager.clone(), self.id);
+        tokio::spawn(async move { pager.release(id).await });
+    }
+}

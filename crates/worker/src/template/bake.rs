@@ -1,0 +1,105 @@
+//! Boots an image once and snapshots it. This is the only time that a kernel boots.
+
+use std::path::Path;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{Request, header};
+use forkyard_guest::envd::{
+    self, Frame, FrameDecoder, ProcessConfig, ProcessEvent, ProcessResponse, StartRequest,
+};
+use forkyard_guest::handshake::Identity;
+use forkyard_model::{Shape, SnapshotId};
+use forkyard_rpc::pager::Source;
+use forkyard_store::Location;
+use forkyard_vmm::Boot;
+
+use super::shelf::REGION;
+use crate::Config;
+use crate::error::{Doing, Error};
+use crate::folder::{SCRATCH, remove_tree};
+use crate::host::Host;
+use crate::machine::{Machine, Workshop};
+use crate::pager::PagerProcess;
+use crate::proxy::Guest;
+
+/// Brings the programs that most sandboxes run into the guest's page cache, which they then share.
+pub const WARM_UP: &str =
+    "python3 -c 'import json, os, re, subprocess' && git --version && sudo true && ls / && sync";
+
+/// What a typical first command needs becomes the working set.
+const REHEARSAL: &str = "echo | cat";
+
+const COMMAND_DEADLINE: Duration = Duration::from_secs(180);
+const MAX_OUTPUT_BYTES: usize = 1 << 20;
+
+/// It uses a pager of its own, whose store is `destination`.
+pub async fn bake(
+    config: &Config,
+    host: &Host,
+    shape: Shape,
+    destination: &Location,
+) -> Result<SnapshotId, Error> {
+    let dir = Path::new(SCRATCH).join("bake");
+    std::fs::create_dir(&dir).doing("make a folder to bake in")?;
+    let process =
+        PagerProcess::start(config, destination, REGION, &dir, &dir.join("cache")).await?;
+    let workshop = Workshop::new(host.launcher.clone(), process.client(), &dir)?;
+    let snapshot = SnapshotId(rand::random());
+
+    tracing::info!("booting the base template");
+    let boot = Boot { kernel: host.base.kernel.clone(), initrd: host.base.initrd.clone() };
+    let mut first = workshop.clone().make(shape, Some(boot)).await?;
+    exercise(&mut first, Source::Boot { disk: host.base.disk.clone() }, WARM_UP).await?;
+    first.capture(snapshot).await?;
+    first.dismantle().await;
+
+    tracing::info!("recording the base template's working set");
+    let mut second = workshop.make(shape, None).await?;
+    exercise(&mut second, Source::Snapshot(snapshot), REHEARSAL).await?;
+    second.learn().await?;
+    second.dismantle().await;
+
+    tracing::info!("compressing the base template");
+    process.client().publish(snapshot).await?;
+    process.stop().await;
+    remove_tree(&dir).doing("clear up after baking")?;
+    Ok(snapshot)
+}
+
+async fn exercise(machine: &mut Machine, source: Source, command: &str) -> Result<(), Error> {
+    machine.start(source).await?;
+    let (sandbox_id, template) = ("template".to_owned(), "base".to_owned());
+    let identity = Identity { sandbox_id, template, entropy: rand::random(), env: [].into() };
+    machine.introduce(identity).await?;
+    let guest = Guest::behind(machine.dialer());
+    let ran = tokio::select! {
+        ran = tokio::time::timeout(COMMAND_DEADLINE, run(&guest, command)) => ran,
+        error = machine.failure() => return Err(error),
+    };
+    let ran = ran.unwrap_or_else(|late| Err(late.into()));
+    ran.map_err(|cause| machine.blame_agent(format!("could not run `{command}`: {cause}")))
+}
+
+async fn run(guest: &Guest, command: &str) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    let start = StartRequest {
+        process: ProcessConfig::shell(command),
+        pty: None,
+        tag: None,
+        stdin: Some(false),
+    };
+    let request = Request::post(envd::START_PATH)
+        .header(header::CONTENT_TYPE, envd::STREAM_CONTENT_TYPE)
+        .body(Body::from(envd::frame(&start)?))?;
+    let response = guest.send(request).await?;
+    let mut frames = FrameDecoder::default();
+    frames.push(&axum::body::to_bytes(response.into_body(), MAX_OUTPUT_BYTES).await?);
+    while let Some(Frame::Message(ProcessResponse { event })) = frames.pop()? {
+        match event {
+            ProcessEvent::End(exit) if exit.exit_code == 0 => return Ok(()),
+            ProcessEvent::End(exit) => return Err(format!("exit code {}", exit.exit_code).into()),
+            _ => {}
+        }
+    }
+    Err("it did not finish".into())
+}

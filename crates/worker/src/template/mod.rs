@@ -1,0 +1,62 @@
+//! Gives the region a `base` template that this kind of worker can restore.
+//!
+//! The snapshot is made once for each host, into a folder store in the template cache, and copied
+//! from there into each region's store.
+
+mod bake;
+mod shelf;
+
+use std::sync::Arc;
+
+use forkyard_catalog::Assignment;
+use forkyard_model::{Revision, Shape, TemplateName};
+use forkyard_rpc::control::AddTemplate;
+use forkyard_store::Store;
+use shelf::Shelf;
+use tokio::sync::watch;
+
+use crate::Config;
+use crate::error::Error;
+use crate::host::Host;
+use crate::membership::{Membership, persist};
+
+const BASE_VCPUS: u32 = 1;
+const BASE_MEMORY_MIB: u32 = 512;
+
+pub async fn install_base(
+    config: &Config,
+    host: &Host,
+    store: &Store,
+    Membership { leader, caller }: &Membership,
+    mut assignments: watch::Receiver<Arc<Assignment>>,
+) -> Result<(), Error> {
+    let name = TemplateName::base();
+    let has_base = |assignment: &Assignment| assignment.templates.iter().any(|t| t.name == name);
+    let first = assignments.wait_for(|assignment| assignment.revision > Revision::default()).await;
+    if first.map_or(true, |assignment| has_base(&assignment)) {
+        return Ok(());
+    }
+    let shape =
+        Shape { vcpus: BASE_VCPUS, memory_mib: BASE_MEMORY_MIB, disk_mib: host.base.disk_mib };
+    let recipe =
+        format!("{} {} {shape:?} {}", host.base.digest, host.launcher.compat(), bake::WARM_UP);
+    let shelf = Shelf::lock(&config.template_cache, &recipe).await?;
+    // Another worker on this host may have installed it while this one waited for the lock.
+    if has_base(&assignments.borrow()) {
+        return Ok(());
+    }
+    let snapshot = match shelf.finished() {
+        Some(snapshot) => snapshot,
+        None => shelf.finish(bake::bake(config, host, shape, &shelf.emptied()?).await?)?,
+    };
+    tracing::info!(%snapshot, "copying the base template into the store");
+    let baked = Store::open(&shelf.location(), shelf::REGION)?;
+    let manifest = store.import(&baked, snapshot).await?;
+    let layers = manifest.layers.values().map(|layer| layer.usage()).collect();
+    let request =
+        AddTemplate { caller: caller.clone(), name: name.clone(), snapshot, shape, layers };
+    persist(|| leader.add_template(request.clone())).await?;
+    _ = assignments.wait_for(|assignment| has_base(assignment)).await;
+    tracing::info!("the base template is ready");
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! One baked snapshot in the template cache: a folder store, and a file that names the snapshot.
+//!
+//! That file is written last, so a bake that was cut short leaves nothing that looks finished.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use forkyard_model::SnapshotId;
+use forkyard_store::Location;
+
+use crate::error::{Doing, Error};
+use crate::folder::{remove_tree, write_atomically};
+
+pub const REGION: &str = "template";
+
+const FINISHED: &str = "snapshot";
+
+/// Each new agent, kernel or QEMU makes another, and the least recently used make way.
+const KEPT: usize = 3;
+
+/// While one is held, no other process uses any shelf of that cache.
+pub struct Shelf {
+    dir: PathBuf,
+    _lock: File,
+}
+
+impl Shelf {
+    pub async fn lock(cache: &Path, recipe: &str) -> Result<Self, Error> {
+        let shelves = cache.join("snapshots");
+        let dir = shelves.join(&blake3::hash(recipe.as_bytes()).to_hex()[..32]);
+        let lock = {
+            let dir = dir.clone();
+            move || -> io::Result<File> {
+                fs::create_dir_all(&shelves)?;
+                let lock = File::open(&shelves)?;
+                lock.lock()?;
+                fs::create_dir_all(&dir)?;
+                File::open(&dir)?.set_modified(SystemTime::now())?;
+                evict(&shelves)?;
+                Ok(lock)
+            }
+        };
+        match tokio::task::spawn_blocking(lock).await.doing("lock the template cache")? {
+            Ok(lock) => Ok(Self { dir, _lock: lock }),
+            Err(source) => Err(Error::Folder { path: dir, source }),
+        }
+    }
+
+    pub fn location(&self) -> Location {
+        Location::Folder(self.dir.clone())
+    }
+
+    pub fn finished(&self) -> Option<SnapshotId> {
+        fs::read_to_string(self.dir.join(FINISHED)).ok()?.parse().ok()
+    }
+
+    pub fn emptied(&self) -> Result<Location, Error> {
+        remove_tree(&self.dir.join(REGION)).map_err(|error| self.failed(error))?;
+        Ok(self.location())
+    }
+
+    pub fn finish(&self, snapshot: SnapshotId) -> Result<SnapshotId, Error> {
+        let written = write_atomically(&self.dir.join(FINISHED), snapshot.to_string().as_bytes());
+        written.map(|()| snapshot).map_err(|error| self.failed(error))
+    }
+
+    fn failed(&self, source: io::Error) -> Error {
+        Error::Folder { path: self.dir.clone(), source }
+    }
+}
+
+fn evict(shelves: &Path) -> io::Result<()> {
+    let used = |entry: io::Result<fs::DirEntry>| {
+        entry.and_then(|e| Ok((e.metadata()?.modified()?, e.path())))
+    };
+    let mut shelves = fs::read_dir(shelves)?.map(used).collect::<io::Result<Vec<_>>>()?;
+    shelves.sort();
+    shelves.iter().rev().skip(KEPT).try_for_each(|(_, shelf)| {
+        _ = fs::remove_file(shelf.join(FINISHED));
+        remove_tree(shelf)
+    })
+}
