@@ -67,8 +67,9 @@ pub async fn worker(file: &Path) -> Result<(), Error> {
 }
 
 pub async fn pager(config: &str) -> Result<(), Error> {
-    let config = serde_json::from_str(config).map_err(Error::PagerConfig)?;
-    let recorder = begin("pager".to_owned())?;
+    let config: forkyard_pager::Config =
+        serde_json::from_str(config).map_err(Error::PagerConfig)?;
+    let recorder = begin(format!("{}/pager", config.worker))?;
     forkyard_pager::run(config, move || recorder.render()).await.map_err(role_error)
 }
 

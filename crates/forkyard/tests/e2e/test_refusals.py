@@ -89,7 +89,8 @@ def test_a_remote_store_while_offline(refusal, garage):
 
 
 def test_no_qemu(refusal, scratch):
-    assert "apt-get install qemu-system-x86" in refusal(env={"PATH": str(scratch)})
+    said = refusal(env={"PATH": str(scratch)})
+    assert "install QEMU" in said and "qemu-system-x86" in said
 
 
 def test_no_userfaultfd(refusal):
