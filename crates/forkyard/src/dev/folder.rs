@@ -11,9 +11,9 @@
 //! was made for a region that never started is removed again.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use forkyard_store::Location;
@@ -23,6 +23,7 @@ use super::Options;
 use super::error::{Error, cannot};
 
 const IDENTITY: &str = "region.json";
+const STORE: &str = "store";
 const NODES: &str = "nodes.json";
 const ENV: &str = "env";
 
@@ -87,7 +88,7 @@ impl Folder {
     }
 
     pub fn default_store(&self) -> Location {
-        Location::Folder(self.join("store"))
+        Location::Folder(self.join(STORE))
     }
 
     /// That of the region in the folder, if `options` agree with it; for a new folder, a new one.
@@ -126,6 +127,11 @@ impl Folder {
         let text = serde_json::to_string_pretty(identity).map_err(cannot("encode the keys"))?;
         self.write(IDENTITY, &text)?;
         self.created.clear();
+        if identity.store.is_none() {
+            // It will hold guests' memory.
+            fs::set_permissions(self.join(STORE), Permissions::from_mode(0o700))
+                .map_err(cannot("make the store private"))?;
+        }
         Ok(())
     }
 
@@ -267,6 +273,7 @@ mod tests {
         assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
 
         let mut folder = Folder::claim(&path).unwrap();
+        fs::create_dir(path.join(STORE)).unwrap();
         folder.keep(&folder.identity(&options(&[])).unwrap()).unwrap();
         drop(folder);
         assert!(path.join(IDENTITY).exists());

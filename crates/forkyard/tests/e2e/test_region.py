@@ -46,6 +46,7 @@ def test_a_region_stops_without_a_trace_and_starts_with_its_keys_and_catalog(bin
     assert host_state() == before
     assert not (folder / "env").exists() and not (folder / "nodes.json").exists()
     assert (folder / "region.json").stat().st_mode & 0o777 == 0o600
+    assert (folder / "store").stat().st_mode & 0o777 == 0o700
 
     with Region(binary, folder, [TCG]) as second:
         assert second.env["E2B_API_KEY"] == first.env["E2B_API_KEY"]
