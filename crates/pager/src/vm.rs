@@ -25,7 +25,7 @@ pub struct Vm {
     library: Arc<Library>,
     shape: Shape,
     listener: Mutex<Option<Listener>>,
-    memory: OnceLock<Arc<Memory>>,
+    memory: OnceLock<Attached>,
     pub disk: Arc<Disk>,
     /// The VM is this image, plus its dirty pages and the head of its disk.
     base: Mutex<Arc<Image>>,
@@ -33,6 +33,16 @@ pub struct Vm {
     working_set: OnceLock<WorkingSet>,
     capturing: Arc<tokio::sync::Mutex<()>>,
     pub alarm: Alarm,
+}
+
+/// The thread that answers faults holds the memory too, so it must be told when no `Vm` does: an
+/// attach can finish after its caller has given up, or after the VM was closed.
+struct Attached(Arc<Memory>);
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 impl Vm {
@@ -57,9 +67,11 @@ impl Vm {
         let listener =
             self.listener.lock().take().ok_or(Error::Misuse("it is attached already"))?;
         let (pages, alarm) = (pages_in(self.shape.memory_mib), self.alarm.clone());
-        let attach = move || Memory::attach(listener.accept().doing("meet the VMM")?, pages, alarm);
+        let attach = move || {
+            Memory::attach(listener.accept().doing("meet the VMM")?, pages, alarm).map(Attached)
+        };
         let memory = spawn_blocking(attach).await??;
-        self.library.watch(self.memory.get_or_init(|| memory));
+        self.library.watch(&self.memory.get_or_init(|| memory).0);
         Ok(())
     }
 
@@ -184,16 +196,19 @@ impl Vm {
     pub async fn close(&self) {
         let _settled = self.capturing.lock().await;
         self.alarm.raise(&Error::Lost("the VM was closed".into()));
-        if let Some(memory) = self.memory.get() {
+        if let Some(Attached(memory)) = self.memory.get() {
             memory.close();
         }
     }
 
     fn memory(&self) -> Result<Arc<Memory>, Error> {
-        self.memory.get().cloned().ok_or(Error::Misuse("the VM is not attached"))
+        Ok(self.memory.get().ok_or(Error::Misuse("the VM is not attached"))?.0.clone())
     }
 
     fn working_set(&self) -> Result<&WorkingSet, Error> {
         self.working_set.get().ok_or(Error::Misuse("the VM is not bound"))
     }
 }
+
+#[cfg(test)]
+mod tests;

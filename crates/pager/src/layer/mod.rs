@@ -27,6 +27,9 @@ use tokio::sync::{Notify, OnceCell};
 
 use crate::error::{Doing, Error};
 
+/// Unlike truncating, this spares the private copies that VMs have made of the pages.
+const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Space {
     Memory,
@@ -107,8 +110,9 @@ impl Layer {
         Self { serial, space, file, state, fetched, stored }
     }
 
-    pub fn stored_as(self, stored: StoredLayer) -> Self {
-        Self { stored: stored.into(), ..self }
+    pub fn stored_as(mut self, stored: StoredLayer) -> Self {
+        self.stored = stored.into();
+        self
     }
 
     pub fn capturing(
@@ -216,13 +220,24 @@ impl Layer {
             self.state.lock().held.keys().copied().filter(|c| !is_used(*c)).collect();
         for chunk in unused {
             let mut state = self.state.lock();
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let offset = offset_of(chunk.pages().start);
-            if fallocate(&self.file, punch, offset, CHUNK_BYTES as u64).is_err() {
+            if fallocate(&self.file, PUNCH, offset, CHUNK_BYTES as u64).is_err() {
                 // A borrowed image cannot be trimmed, and need not be.
                 return;
             }
             state.held.remove(&chunk);
+        }
+    }
+}
+
+impl Drop for Layer {
+    /// Closing the file is not enough: a VMM keeps all of it for as long as it maps one page of it,
+    /// even a page that it has since overwritten.
+    fn drop(&mut self) {
+        if self.space == Space::Memory
+            && let Ok(file) = self.file.metadata()
+        {
+            _ = fallocate(&self.file, PUNCH, 0, file.len());
         }
     }
 }

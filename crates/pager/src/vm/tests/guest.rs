@@ -1,0 +1,233 @@
+//! This process as the VMM, with plain arrays that say what each guest should hold.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use forkyard_model::{Shape, SnapshotId};
+use forkyard_rpc::pager::Source;
+use forkyard_store::{Cache, Location, Store};
+use forkyard_sys::mapping::{self, Listener};
+use parking_lot::Mutex;
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tempfile::TempDir;
+
+use super::{block_on, eventually};
+use crate::library::Library;
+use crate::vm::Vm;
+
+pub const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 4, disk_mib: 2 };
+pub const MEMORY_BYTES: usize = (SHAPE.memory_mib as usize) << 20;
+pub const DISK_BYTES: usize = (SHAPE.disk_mib as usize) << 20;
+
+/// Two hosts that share a store.
+pub struct Region {
+    pub hosts: [Arc<Library>; 2],
+    pub dir: TempDir,
+}
+
+impl Region {
+    pub fn new() -> Self {
+        let mut files = getrlimit(Resource::Nofile);
+        files.current = files.maximum;
+        setrlimit(Resource::Nofile, files).unwrap();
+        let dir = TempDir::new().unwrap();
+        let store = Store::open(&Location::Folder(dir.path().join("store")), "region").unwrap();
+        let hosts = ["a", "b"].map(|host| {
+            let cache = Arc::new(Cache::open(&dir.path().join(host), 8 << 20).unwrap());
+            block_on(async { Library::start(store.clone(), cache, dir.path().to_owned()) })
+        });
+        Self { hosts, dir }
+    }
+
+    /// A guest whose memory and disk are zeros.
+    pub fn boot(&self) -> Guest {
+        let disk = tempfile::NamedTempFile::new_in(&self.dir).unwrap();
+        disk.as_file().set_len(DISK_BYTES as u64).unwrap();
+        let plain = Plain { memory: vec![0; MEMORY_BYTES], disk: vec![0; DISK_BYTES] };
+        self.start(0, Source::Boot { disk: disk.path().to_owned() }, plain).0
+    }
+
+    pub fn child(&self, host: usize, of: &Sealed) -> Guest {
+        let (guest, devices) = self.start(host, Source::Snapshot(of.id), of.plain.clone());
+        assert_eq!(devices, of.id.0);
+        guest
+    }
+
+    fn start(&self, host: usize, source: Source, plain: Plain) -> (Guest, Vec<u8>) {
+        let (vm, socket) = self.open(host);
+        let vmm = Vmm::start(socket, || block_on(vm.attach()).unwrap());
+        let devices = block_on(vm.bind(source)).unwrap();
+        (Guest { vm, vmm, host, plain }, devices)
+    }
+
+    pub fn open(&self, host: usize) -> (Arc<Vm>, PathBuf) {
+        let socket = self.dir.path().join(rand::random::<u64>().to_string());
+        let listener = Listener::bind(&socket).unwrap();
+        (Arc::new(Vm::new(self.hosts[host].clone(), SHAPE, listener).unwrap()), socket)
+    }
+
+    pub fn release(&self, snapshot: &Sealed) {
+        block_on(async { self.hosts.iter().for_each(|host| host.release(snapshot.id)) });
+    }
+
+    /// Waits until no layer is left, in memory or as an open file.
+    pub fn assert_empty(&self) {
+        eventually("every layer is freed", || {
+            let files = std::fs::read_dir("/proc/self/fd").unwrap();
+            let mut files = files.filter_map(|file| file.ok()?.path().read_link().ok());
+            !files.any(|file| file.starts_with(&self.dir))
+                && self.hosts.iter().all(|host| host.memory_bytes() == 0)
+        });
+    }
+}
+
+/// A guest's memory. It is never borrowed, because the pager remaps it at any time.
+#[derive(Clone, Copy)]
+pub struct Ram(usize);
+
+impl Ram {
+    fn at(self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= MEMORY_BYTES);
+        (self.0 + range.start) as *mut u8
+    }
+
+    pub fn read(self, range: Range<usize>) -> Vec<u8> {
+        let mut bytes = vec![0; range.len()];
+        // SAFETY: the range is inside the mapping, which lasts until its VMM is ended.
+        unsafe { self.at(&range).copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+        bytes
+    }
+
+    pub fn write(self, offset: usize, bytes: &[u8]) {
+        let at = self.at(&(offset..offset + bytes.len()));
+        // SAFETY: as in `read`.
+        unsafe { at.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
+    /// Drops pages behind the pager's back.
+    pub fn lose(self, range: Range<usize>) {
+        // SAFETY: as in `read`, and the mapping holds no Rust value.
+        unsafe { madvise(self.at(&range).cast(), range.len(), Advice::LinuxDontNeed) }.unwrap();
+    }
+}
+
+pub struct Vmm {
+    pub ram: Ram,
+    mapper: JoinHandle<std::io::Result<()>>,
+}
+
+impl Vmm {
+    pub fn start(socket: PathBuf, attach: impl FnOnce()) -> Self {
+        // `serve` finds the placeholder by name, so a process can have only one at a time.
+        static ATTACHING: Mutex<()> = Mutex::new(());
+        let _alone = ATTACHING.lock();
+        let placeholder = socket.with_file_name(mapping::PLACEHOLDER);
+        let file = File::create_new(&placeholder).unwrap();
+        let anywhere = std::ptr::null_mut();
+        // SAFETY: the kernel picks an unused address.
+        let address =
+            unsafe { mmap(anywhere, MEMORY_BYTES, ProtFlags::READ, MapFlags::SHARED, &file, 0) };
+        let mapper = std::thread::spawn(move || mapping::serve(&socket));
+        attach();
+        std::fs::remove_file(placeholder).unwrap();
+        Self { ram: Ram(address.unwrap() as usize), mapper }
+    }
+
+    /// The pager hangs up only when its fault thread and every task have let go of the memory.
+    pub fn wait_for_hang_up(&self) {
+        eventually("the pager lets go of the VMM", || self.mapper.is_finished());
+    }
+
+    pub fn end(self) {
+        self.wait_for_hang_up();
+        // SAFETY: the pager has gone, and the tests use no `Ram` after its VMM.
+        unsafe { munmap(self.ram.0 as *mut _, MEMORY_BYTES) }.unwrap();
+    }
+}
+
+#[derive(Clone)]
+pub struct Plain {
+    pub memory: Vec<u8>,
+    pub disk: Vec<u8>,
+}
+
+pub struct Sealed {
+    pub id: SnapshotId,
+    pub host: usize,
+    pub plain: Plain,
+}
+
+pub struct Guest {
+    pub vm: Arc<Vm>,
+    pub vmm: Vmm,
+    pub host: usize,
+    pub plain: Plain,
+}
+
+impl Guest {
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.vmm.ram.write(offset, bytes);
+        self.plain.memory[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    pub fn write_disk(&mut self, offset: usize, bytes: &[u8]) {
+        block_on(self.vm.disk.write(offset as u64, bytes)).unwrap();
+        self.plain.disk[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    #[track_caller]
+    pub fn check_memory(&self, range: Range<usize>) {
+        assert_same("memory", range.start, &self.vmm.ram.read(range), &self.plain.memory);
+    }
+
+    #[track_caller]
+    pub fn check_disk(&self, range: Range<usize>) {
+        let (reading, skip) = self.vm.disk.read(range.start as u64, range.len()).unwrap();
+        let pages = block_on(reading.finish()).unwrap();
+        assert_same("disk", range.start, &pages[skip..][..range.len()], &self.plain.disk);
+    }
+
+    /// The capture is still copying when this returns.
+    pub fn seal(&self) -> Sealed {
+        let sealed = self.next_snapshot();
+        block_on(self.vm.prepare()).unwrap();
+        block_on(self.vm.clone().seal(sealed.id, sealed.id.0.to_vec())).unwrap();
+        sealed
+    }
+
+    pub fn next_snapshot(&self) -> Sealed {
+        Sealed { id: SnapshotId(rand::random()), host: self.host, plain: self.plain.clone() }
+    }
+
+    pub fn settle(&self) {
+        drop(block_on(self.vm.capturing.lock()));
+    }
+
+    #[track_caller]
+    pub fn check_and_close(self) {
+        self.check_memory(0..MEMORY_BYTES);
+        self.check_disk(0..DISK_BYTES);
+        self.vm.alarm.check().unwrap();
+        self.close().end();
+    }
+
+    pub fn close(self) -> Vmm {
+        block_on(self.vm.close());
+        self.vmm
+    }
+}
+
+#[track_caller]
+fn assert_same(space: &str, offset: usize, found: &[u8], whole: &[u8]) {
+    let expected = &whole[offset..][..found.len()];
+    if found != expected {
+        let at = found.iter().zip(expected).position(|(a, b)| a != b).unwrap();
+        panic!("{space} has {} at {:#x}, not {}", found[at], offset + at, expected[at]);
+    }
+}
