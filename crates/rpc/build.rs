@@ -25,6 +25,18 @@ fn main() {
             ("create", "Create", "Answer<super::Located>"),
             ("fork", "Fork", "Answer<super::Children>"),
             ("replace", "Replace", "Answer<super::Located>"),
+            ("pause", "Pause", "Answer<()>"),
+            ("resume", "Resume", "Answer<super::Located>"),
+            ("settled", "Get", "Answer<Option<super::Located>>"),
+            ("keep", "Keep", "Answer<super::SnapshotId>"),
+            ("await_snapshot", "AwaitSnapshot", "Answer<Option<super::Weighed>>"),
+            ("list_snapshots", "ListSnapshots", "Answer<super::SnapshotPage>"),
+            ("delete_snapshot", "DeleteSnapshot", "Answer<()>"),
+            ("take_checkpoint", "TakeCheckpoint", "Answer<super::Located>"),
+            ("rollback", "Rollback", "Answer<super::Located>"),
+            ("set_policy", "SetPolicy", "Answer<super::Located>"),
+            ("family", "GetFamily", "Answer<super::FamilyAndWorkers>"),
+            ("end_family", "EndFamily", "Answer<super::SandboxIds>"),
             ("set_timeout", "SetTimeout", "Answer<super::Located>"),
             ("end", "End", "Answer<()>"),
             ("get", "Get", "Answer<super::Located>"),
@@ -48,7 +60,7 @@ fn main() {
             ("snapshot", "Envelope", "Envelope"),
         ],
     );
-    let worker = service("Worker", &[("await_run", "AwaitRun", "RunOutcome")]);
+    let worker = service("Worker", &[("await_run", "AwaitRun", "RunOutcome"), ("await_capture", "AwaitCapture", "CaptureOutcome"), ("captured_bytes", "SnapshotIds", "CapturedBytes")]);
     let pager = service(
         "Pager",
         &[
@@ -57,7 +69,7 @@ fn main() {
             ("bind", "Bind", "DeviceState"),
             ("learn", "VmId", "Nothing"),
             ("prepare", "VmId", "Nothing"),
-            ("seal", "Seal", "Nothing"),
+            ("seal", "Seal", "Sealed"),
             ("watch", "VmId", "Fault"),
             ("close", "VmId", "Nothing"),
             ("publish", "SnapshotId", "Layers"),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use forkyard_model::{
-    Epoch, Incarnation, Revision, SandboxId, Shape, SnapshotId, TemplateName, TokenDigest,
+    Contents, Epoch, Incarnation, Revision, SandboxId, Shape, SnapshotId, TemplateName, TokenDigest,
     WorkerName,
 };
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,9 @@ pub struct RunOrder {
     pub snapshot: SnapshotId,
     /// Until it is, the run waits: for the capture if that is on this worker, else for the upload.
     pub durable: bool,
+    pub contents: Contents,
+    /// The pause that it is in. Its guest stays stopped from that capture until this changes.
+    pub pausing: Option<SnapshotId>,
     pub shape: Shape,
     pub env: BTreeMap<String, String>,
     pub token: TokenDigest,
@@ -38,6 +41,7 @@ pub struct CaptureOrder {
     pub snapshot: SnapshotId,
     pub source: SandboxId,
     pub epoch: Epoch,
+    pub contents: Contents,
     pub publish: bool,
 }
 

@@ -7,6 +7,7 @@
 mod apply;
 mod assignment;
 mod command;
+mod family;
 mod lease;
 mod listing;
 mod placement;
@@ -19,10 +20,11 @@ pub use apply::Applied;
 pub use assignment::{Assignment, CaptureOrder, RunOrder, TemplateOrder};
 pub use command::{Child, Command};
 pub use lease::{LEASE, Leases, RENEW_EVERY};
-pub use listing::{Cursor, Filter};
-pub use placement::{Newborn, Planner};
+pub use family::{Family, Living, Relative, Weighed};
+pub use listing::{Cursor, Filter, SnapshotFilter};
+pub use placement::{Newborn, Planner, Source};
 pub use records::{
-    Addresses, EndReason, Ended, Key, Offer, Pending, Row, Sandbox, Snapshot, Template, Worker,
+    Addresses, Checkpoint, Kept, State, EndReason, Ended, Key, Offer, Pending, Row, Sandbox, Snapshot, Template, Worker,
 };
 pub use rejection::Rejection;
 pub use tables::{Catalog, Change};

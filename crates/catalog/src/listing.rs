@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 
-use forkyard_model::{SandboxId, TemplateName, UnixMillis};
+use forkyard_model::{SandboxId, SnapshotId, SnapshotName, TemplateName, UnixMillis};
 use serde::{Deserialize, Serialize};
 
 use crate::{Catalog, Sandbox};
@@ -20,10 +20,22 @@ pub struct Filter {
     /// Every pair must match.
     pub metadata: BTreeMap<String, String>,
     pub template: Option<TemplateName>,
+    /// `None` for both. One that is pausing counts as running.
+    pub paused: Option<bool>,
     /// Inclusive.
     pub started_after: Option<UnixMillis>,
     pub oldest_first: bool,
     pub after: Option<Cursor>,
+}
+
+/// Over the kept snapshots that are durable, newest first.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotFilter {
+    pub source: Option<SandboxId>,
+    /// Without a tag it matches that name with any tag or none. An id matches too.
+    pub name: Option<SnapshotName>,
+    /// When the last of the page before was created, and its id.
+    pub after: Option<(UnixMillis, SnapshotId)>,
 }
 
 impl Filter {

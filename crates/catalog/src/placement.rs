@@ -1,12 +1,13 @@
 //! Chooses workers for new runs, and turns requests into commands.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_model::limits::MAX_FORK_WIDTH;
 use forkyard_model::{
-    Epoch, Placement, Resources, SandboxId, SnapshotId, Spec, TemplateName, TokenDigest,
+    Epoch, Placement, Resources, SandboxId, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest,
     UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,18 @@ const CACHE_BONUS: u64 = 250;
 pub struct Newborn {
     pub id: SandboxId,
     pub token: TokenDigest,
+    /// Laid over what it would otherwise have.
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+}
+
+/// What a fork starts from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source {
+    /// Running, or paused, which it stays.
+    Sandbox(SandboxId),
+    /// The name of a template, or the name or id of a kept snapshot.
+    Named(SnapshotName),
 }
 
 /// All that the leader knows at one moment.

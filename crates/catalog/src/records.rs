@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{
-    ClusterId, Compat, Epoch, Incarnation, LayerUse, Resources, Revision, SandboxId, Shape,
+    Contents, SnapshotName, ClusterId, Compat, Epoch, Incarnation, LayerUse, Resources, Revision, SandboxId, Shape,
     SnapshotId, Spec, TemplateName, TokenDigest, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
@@ -40,16 +40,44 @@ pub struct Worker {
 pub struct Sandbox {
     pub id: SandboxId,
     pub template: TemplateName,
+    /// The sandbox that it was forked from, or whose snapshot it was created from.
     pub parent: Option<SandboxId>,
-    /// What its run starts from.
+    pub state: State,
+    /// What its run started from or, while it is paused, what its next will.
     pub snapshot: SnapshotId,
     pub shape: Shape,
     pub spec: Arc<Spec>,
     pub token: TokenDigest,
+    /// While it is paused, where it last ran.
     pub worker: WorkerName,
     pub epoch: Epoch,
     pub started_at: UnixMillis,
+    /// When its timeout passes or, while it is paused, its retention. It may be `NEVER`.
     pub deadline: UnixMillis,
+    /// Oldest first. They are on its worker alone, and go when it leaves that worker.
+    pub checkpoints: Vec<Checkpoint>,
+    /// The last pause, snapshot or checkpoint of it that failed, and why.
+    pub setback: Option<(SnapshotId, String)>,
+    /// A digest of the request that made it, if that had an idempotency key.
+    pub made_by: Option<u64>,
+    /// The last request that gave it a new run, so that a repeat is recognised.
+    pub last_request: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    Running,
+    /// Its guest is stopped while `snapshot` is uploaded. If that fails, it runs again.
+    Pausing { snapshot: SnapshotId, since: UnixMillis },
+    /// It is in the store, and holds nothing on any worker.
+    Paused { since: UnixMillis },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub snapshot: SnapshotId,
+    pub at: UnixMillis,
+    pub label: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,8 +87,11 @@ pub enum EndReason {
         request: u64,
     },
     TimedOut,
+    RetentionPassed,
     WorkerRestarted(WorkerName),
     Failed(String),
+    /// A run never became ready. If it was to resume the sandbox, that goes back to being paused.
+    NotStarted(String),
 }
 
 impl EndReason {
@@ -68,6 +99,9 @@ impl EndReason {
     pub fn shortened(self) -> Self {
         match self {
             Self::Failed(text) => Self::Failed(text.chars().take(MAX_REASON_CHARS).collect()),
+            Self::NotStarted(text) => {
+                Self::NotStarted(text.chars().take(MAX_REASON_CHARS).collect())
+            }
             other => other,
         }
     }
@@ -78,8 +112,10 @@ impl fmt::Display for EndReason {
         match self {
             Self::Killed { .. } => f.write_str("it was killed"),
             Self::TimedOut => f.write_str("its timeout passed"),
+            Self::RetentionPassed => f.write_str("it was paused for longer than its retention"),
             Self::WorkerRestarted(worker) => write!(f, "its worker, {worker}, was restarted"),
             Self::Failed(reason) => write!(f, "it failed: {reason}"),
+            Self::NotStarted(reason) => write!(f, "it did not start: {reason}"),
         }
     }
 }
@@ -90,6 +126,8 @@ pub struct Ended {
     pub id: SandboxId,
     pub reason: EndReason,
     pub revision: Revision,
+    /// Keeps its descendants in their family tree.
+    pub parent: Option<SandboxId>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,8 +139,24 @@ pub struct Snapshot {
     pub origin: WorkerName,
     /// Its layers in the store. While it is pending, those of the snapshot that it descends from.
     pub layers: Vec<LayerUse>,
+    pub contents: Contents,
     /// Absent once it is durable.
     pub pending: Option<Pending>,
+    /// Present while a user keeps it. Otherwise it goes when nothing uses it.
+    pub kept: Option<Kept>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Kept {
+    /// A name moves to the newest snapshot that is given it, once that one is durable.
+    pub names: Vec<SnapshotName>,
+    pub source: SandboxId,
+    pub template: TemplateName,
+    /// The source's, whose environment the sandboxes created from it start with.
+    pub spec: Arc<Spec>,
+    pub created_at: UnixMillis,
+    /// It may be `NEVER`.
+    pub expires_at: UnixMillis,
 }
 
 /// A snapshot that exists on its origin alone, and the order to capture it.
@@ -110,7 +164,7 @@ pub struct Snapshot {
 pub struct Pending {
     pub source: SandboxId,
     pub epoch: Epoch,
-    /// Whether its origin is to upload it, because a child waits for it on another worker.
+    /// Whether its origin is to upload it, for a pause, a user, or a child on another worker.
     pub publish: bool,
 }
 

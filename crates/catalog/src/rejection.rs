@@ -32,6 +32,20 @@ pub enum Rejection {
     IdTaken(String),
     #[error("a fork has 1 to {max} children, not {0}", max = forkyard_model::limits::MAX_FORK_WIDTH)]
     ForkWidth(usize),
+    #[error("sandbox {0} is paused; connect to it or resume it first")]
+    Paused(SandboxId),
+    /// Wait with `settled`, and ask again.
+    #[error("sandbox {0} is being paused; try again when that is done")]
+    Pausing(SandboxId),
+    #[error("snapshot {0} was not found; `forkyard snapshot ls` lists them")]
+    UnknownSnapshot(String),
+    #[error("sandbox {0} has no checkpoint to go back to; create it with checkpoints turned on")]
+    NoCheckpoint(SandboxId),
+    /// A pause, snapshot or checkpoint failed, and the sandbox is as it was.
+    #[error("{0}")]
+    NotCaptured(String),
+    #[error("that idempotency key was first used with other arguments; use a new key")]
+    KeyReused,
     /// The request is past a limit or malformed. The text names the cause and the cure.
     #[error("{0}")]
     Invalid(String),

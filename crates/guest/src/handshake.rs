@@ -23,6 +23,9 @@ pub struct Request {
     pub unix_nanos: u64,
     /// Absent when the request only corrects the clock.
     pub identity: Option<Identity>,
+    /// Write everything that is cached to the disk before replying.
+    #[serde(default)]
+    pub flush: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -67,7 +67,17 @@ random_id!(
     "snapshot id"
 );
 
-/// A layer is named after the snapshot that made it, so its id is committed before it is uploaded.
+impl SnapshotId {
+    /// One of many ids from one random seed, for a command that cannot know how many it will need.
+    pub fn derive(self, sandbox: &crate::SandboxId) -> Self {
+        let mut id = [0; 16];
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.0).update(sandbox.as_str().as_bytes()).finalize_xof().fill(&mut id);
+        Self(id)
+    }
+}
+
+/// A layer is named after the snapshot that first needed it stored, so its id is committed before it is uploaded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LayerId {
     pub snapshot: SnapshotId,

@@ -4,13 +4,15 @@ mod ids;
 pub mod limits;
 mod machine;
 mod names;
+mod policy;
 mod spec;
 mod time;
 mod token;
 
 pub use ids::{ClusterId, Epoch, Incarnation, LayerId, LayerUse, Revision, SnapshotId};
 pub use machine::{Accelerator, Compat, Resources, Shape};
-pub use names::{InvalidName, SandboxId, TemplateName, WorkerName};
-pub use spec::{InvalidSpec, Placement, Spec, lifetime};
+pub use names::{InvalidName, SandboxId, SnapshotName, TemplateName, WorkerName};
+pub use policy::{Contents, OnTimeout, Policy};
+pub use spec::{InvalidSpec, Placement, Size, Spec, lifetime};
 pub use time::UnixMillis;
 pub use token::TokenDigest;

@@ -5,6 +5,17 @@ use std::time::Duration;
 pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
 pub const MAX_LIFETIME: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
+/// The lifetime of a sandbox that has no deadline.
+pub const FOREVER: Duration = Duration::MAX;
+
+pub const MAX_CHECKPOINTS: u32 = 64;
+
+/// A checkpoint's label, which is the command that it came before, is cut to this length.
+pub const MAX_LABEL_CHARS: usize = 200;
+
+/// How many sandboxes one family tree lists.
+pub const MAX_FAMILY: usize = 20_000;
+
 pub const MAX_FORK_WIDTH: usize = 1000;
 
 /// For metadata and for environment variables, each on its own.

@@ -88,6 +88,13 @@ name!(
     "-_.",
     "1 to 63 letters, digits, '-', '_' and '.', starting with a letter or digit"
 );
+name!(
+    /// What a user calls a snapshot that is kept. It may carry a tag, as in `name:tag`.
+    SnapshotName,
+    "snapshot name",
+    "-_.:",
+    "1 to 63 letters, digits, '-', '_', '.' and ':', starting with a letter or digit"
+);
 
 impl SandboxId {
     /// The id that 80 random bits stand for.

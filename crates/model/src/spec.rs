@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_PAIRS};
+use crate::limits::{MAX_CHECKPOINTS, MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_PAIRS};
+use crate::{Policy, Shape};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidSpec {
@@ -18,6 +19,13 @@ pub enum InvalidSpec {
     Lifetime(i64),
     #[error("{0:?} is not a placement: use same-host, other-host or spread")]
     Placement(String),
+    #[error("a sandbox keeps at most {MAX_CHECKPOINTS} checkpoints, not {0}")]
+    Checkpoints(u32),
+    #[error(
+        "{field} is {asked}, but a sandbox has the size of its template, here {fixed}; leave \
+         {field} out"
+    )]
+    OtherSize { field: &'static str, asked: u32, fixed: u32 },
 }
 
 /// What a user attaches to a sandbox. A fork's children inherit it.
@@ -25,10 +33,32 @@ pub enum InvalidSpec {
 pub struct Spec {
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
+    pub policy: Policy,
+}
+
+/// The size that a client insists on, if any.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size {
+    pub vcpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+}
+
+impl Size {
+    pub fn check(self, shape: Shape) -> Result<(), InvalidSpec> {
+        let check = |field, asked: Option<u32>, fixed| match asked {
+            Some(asked) if asked != fixed => Err(InvalidSpec::OtherSize { field, asked, fixed }),
+            _ => Ok(()),
+        };
+        check("cpuCount", self.vcpus, shape.vcpus)?;
+        check("memoryMB", self.memory_mib, shape.memory_mib)
+    }
 }
 
 impl Spec {
     pub fn check(&self) -> Result<(), InvalidSpec> {
+        if self.policy.checkpoints > MAX_CHECKPOINTS {
+            return Err(InvalidSpec::Checkpoints(self.policy.checkpoints));
+        }
         check_size("metadata", &self.metadata, MAX_METADATA_BYTES)?;
         check_size("the environment", &self.env, MAX_ENV_BYTES)?;
         for (name, value) in &self.env {

@@ -3,14 +3,15 @@
 //! Only the leader answers, after a commit or a read-index check; the exception is `locate`.
 //! Every request is safe to repeat.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use forkyard_catalog::Assignment;
-use forkyard_catalog::{Addresses, Cursor, EndReason, Filter, Newborn, Offer, Rejection, Sandbox};
-pub use forkyard_model::ClusterId;
+pub use forkyard_catalog::{Assignment, Weighed};
+use forkyard_catalog::{Addresses, Family, SnapshotFilter, Source, Cursor, EndReason, Filter, Newborn, Offer, Rejection, Sandbox};
+pub use forkyard_model::{ClusterId, SnapshotId};
 use forkyard_model::{
-    Epoch, Incarnation, LayerId, LayerUse, Placement, Revision, SandboxId, Shape, SnapshotId, Spec,
+    Epoch, Incarnation, LayerId, LayerUse, Placement, Revision, SandboxId, Shape, SnapshotName, Size, Policy, Contents, UnixMillis, Spec,
     TemplateName, WorkerName,
 };
 use serde::{Deserialize, Serialize};
@@ -38,7 +39,7 @@ pub enum Refusal {
     Rejected(#[from] Rejection),
 }
 
-/// A sandbox and where its run is.
+/// A sandbox and where its run is, or was if it is paused.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Located {
     pub sandbox: Sandbox,
@@ -56,19 +57,133 @@ pub struct Located {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Create {
     pub newborn: Newborn,
-    pub template: TemplateName,
+    /// The name of a template, or the name or id of a kept snapshot.
+    pub template: SnapshotName,
+    /// Its environment is laid over a kept snapshot's.
     pub spec: Arc<Spec>,
+    pub size: Size,
     pub lifetime: Duration,
     pub placement: Placement,
+    /// With an idempotency key, the id derives from the key and this from the arguments.
+    pub made_by: Option<u64>,
 }
 
+/// One commit, whatever its width. The children inherit the source's spec.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Fork {
-    pub parent: SandboxId,
+    pub source: Source,
+    /// Used if the source is running, for its capture.
     pub snapshot: SnapshotId,
     pub children: Vec<Newborn>,
     pub lifetime: Duration,
     pub placement: Placement,
+}
+
+/// Commits the order and answers; `await_snapshot` waits for its outcome. A sandbox that is paused
+/// or pausing already is rejected as such.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pause {
+    pub id: SandboxId,
+    pub snapshot: SnapshotId,
+    pub contents: Contents,
+}
+
+/// Gives a paused sandbox a run. One that is running only has its deadline moved, never sooner.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Resume {
+    pub id: SandboxId,
+    /// Becomes the sandbox's `last_request` if this call is what resumes it.
+    pub request: u64,
+    pub lifetime: Duration,
+    /// `DiskOnly` boots from the disk of a snapshot that has memory too.
+    pub contents: Contents,
+    pub placement: Placement,
+}
+
+/// Makes a kept snapshot, and answers with its id: of a paused sandbox, the one that it has.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Keep {
+    pub id: SandboxId,
+    pub snapshot: SnapshotId,
+    pub contents: Contents,
+    pub name: Option<SnapshotName>,
+    /// It may be `FOREVER`.
+    pub ttl: Duration,
+}
+
+/// Answers once the snapshot is durable, is rejected as `NotCaptured` if it never will be, and
+/// answers `None` after `POLL_WAIT`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AwaitSnapshot {
+    pub source: SandboxId,
+    pub snapshot: SnapshotId,
+}
+
+/// Orders a capture that stays on the sandbox's worker, and drops the oldest past its policy's count.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct TakeCheckpoint {
+    pub id: SandboxId,
+    pub snapshot: SnapshotId,
+    pub label: String,
+}
+
+/// Starts the sandbox's next run from an earlier state, whether it is running or paused.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Rollback {
+    pub id: SandboxId,
+    pub request: u64,
+    /// A kept snapshot, or one of its checkpoints. `None` is its last checkpoint. Going back to a
+    /// checkpoint drops it and those after it; going back to anything else drops them all.
+    pub to: Option<SnapshotName>,
+    /// For a sandbox that is paused. One that is running keeps its deadline.
+    pub lifetime: Duration,
+}
+
+/// Replaces a sandbox's policy. A paused one's retention is counted from its pause.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SetPolicy {
+    pub id: SandboxId,
+    pub policy: Policy,
+}
+
+/// Ends a sandbox, which may have ended already, and all its descendants, in one commit.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct EndFamily {
+    pub root: SandboxId,
+    pub request: u64,
+}
+
+pub type SandboxIds = Vec<SandboxId>;
+
+/// With no root, every family.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct GetFamily {
+    pub root: Option<SandboxId>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct FamilyAndWorkers {
+    pub family: Family,
+    /// Where to ask about its pending snapshots.
+    pub workers: BTreeMap<WorkerName, Addresses>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ListSnapshots {
+    pub filter: SnapshotFilter,
+    pub limit: usize,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SnapshotPage {
+    pub snapshots: Vec<Weighed>,
+    pub next: Option<(UnixMillis, SnapshotId)>,
+}
+
+/// Stops keeping a snapshot. The sandboxes that use it are not affected.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DeleteSnapshot {
+    pub name: SnapshotName,
 }
 
 /// In the order of the request. A child that has ended already is an error.
@@ -98,7 +213,8 @@ pub struct End {
     pub reason: EndReason,
 }
 
-/// For `get`, and for `locate`, which any node answers from its own catalog with no quorum.
+/// For `get`; for `locate`, which any node answers from its own catalog with no quorum; and for
+/// `settled`, which answers once the sandbox is not pausing, or with `None` after `POLL_WAIT`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Get {
     pub id: SandboxId,
@@ -166,6 +282,7 @@ pub struct Publish {
     pub layers: Vec<LayerUse>,
 }
 
+/// For any capture or upload that failed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Abandon {
     pub caller: Caller,

@@ -55,6 +55,25 @@ macro_rules! calls {
     )*};
 }
 
+/// Calls that the leader holds for up to `POLL_WAIT`, and then answers with `None`.
+macro_rules! long_calls {
+    ($($name:ident($request:ty) -> $reply:ty;)*) => {$(
+        pub async fn $name(&self, request: $request) -> Result<Option<$reply>, ControlError> {
+            let send = |index, mut node: ControlClient<_>, request| async move {
+                tokio::select! {
+                    biased;
+                    reply = node.$name(request) => reply,
+                    // A stalled leader would hold the call long after its successor could answer.
+                    leader = self.answer_from_other_than(index) => {
+                        Ok(Response::new(Err(Refusal::NotLeader { leader })))
+                    }
+                }
+            };
+            self.call(POLL_WAIT + ATTEMPT, request, send).await
+        }
+    )*};
+}
+
 impl Leader {
     pub fn new(addresses: &[String]) -> Result<Self, InvalidAddress> {
         if addresses.is_empty() {
@@ -72,6 +91,16 @@ impl Leader {
         create(Create) -> Located;
         fork(Fork) -> Children;
         replace(Replace) -> Located;
+        pause(Pause) -> ();
+        resume(Resume) -> Located;
+        keep(Keep) -> SnapshotId;
+        list_snapshots(ListSnapshots) -> SnapshotPage;
+        delete_snapshot(DeleteSnapshot) -> ();
+        take_checkpoint(TakeCheckpoint) -> Located;
+        rollback(Rollback) -> Located;
+        set_policy(SetPolicy) -> Located;
+        family(GetFamily) -> FamilyAndWorkers;
+        end_family(EndFamily) -> SandboxIds;
         set_timeout(SetTimeout) -> Located;
         end(End) -> ();
         get(Get) -> Located;
@@ -85,18 +114,10 @@ impl Leader {
         abandon(Abandon) -> ();
     }
 
-    pub async fn poll(&self, request: Poll) -> Result<Option<Assignment>, ControlError> {
-        let send = |index, mut node: ControlClient<_>, request| async move {
-            tokio::select! {
-                biased;
-                reply = node.poll(request) => reply,
-                // A stalled leader would hold the poll long after its successor has work to give.
-                leader = self.answer_from_other_than(index) => {
-                    Ok(Response::new(Err(Refusal::NotLeader { leader })))
-                }
-            }
-        };
-        self.call(POLL_WAIT + ATTEMPT, request, send).await
+    long_calls! {
+        poll(Poll) -> Assignment;
+        settled(Get) -> Located;
+        await_snapshot(AwaitSnapshot) -> Weighed;
     }
 
     /// The address of the next node to answer any call, unless that is node `index`.

@@ -66,6 +66,8 @@ pub struct Bind {
 pub enum Source {
     /// One that this pager holds, or else one in the store.
     Snapshot(SnapshotId),
+    /// Empty memory, and the disk of such a snapshot.
+    DiskOf(SnapshotId),
     /// Empty memory and a raw disk image.
     Boot { disk: PathBuf },
 }
@@ -79,5 +81,12 @@ pub struct DeviceState(#[serde(with = "serde_bytes")] pub Vec<u8>);
 pub struct Seal {
     pub vm: VmId,
     pub snapshot: SnapshotId,
-    pub devices: DeviceState,
+    /// Absent for a snapshot of the disk alone.
+    pub devices: Option<DeviceState>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Sealed {
+    /// How much of the memory and disk had changed since the last capture.
+    pub bytes: u64,
 }

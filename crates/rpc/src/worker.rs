@@ -5,20 +5,24 @@
 
 use std::time::Duration;
 
-use forkyard_model::{Epoch, Revision, SandboxId};
+use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Worker.rs"));
 
 pub const SANDBOX_HEADER: &str = "forkyard-sandbox";
 pub const EPOCH_HEADER: &str = "forkyard-epoch";
+/// The guest's port. Without it, the request is for the agent.
+pub const PORT_HEADER: &str = "forkyard-port";
 pub const TOKEN_HEADER: &str = "x-access-token";
 
 /// On a response that the worker made itself, with an empty body. A guest cannot set it.
 pub const REFUSAL_HEADER: &str = "forkyard-refusal";
-/// The worker has no such run, or it has ended.
+/// The worker has no such run, or it has ended or is stopped for a pause.
 pub const REFUSAL_NO_RUN: &str = "no-run";
 pub const REFUSAL_BAD_TOKEN: &str = "bad-token";
+/// Nothing in the guest listens on that port.
+pub const REFUSAL_PORT_CLOSED: &str = "port-closed";
 /// The run exists, but its agent did not answer.
 pub const REFUSAL_NO_ANSWER: &str = "no-answer";
 
@@ -30,6 +34,20 @@ pub struct AwaitRun {
     /// The worker first waits for this revision of its assignment.
     pub revision: Revision,
 }
+
+/// Waits until a snapshot that was ordered here has been captured or never will be.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AwaitCapture {
+    pub snapshot: SnapshotId,
+    pub revision: Revision,
+}
+
+pub type CaptureOutcome = Result<(), String>;
+
+pub type SnapshotIds = Vec<SnapshotId>;
+
+/// For each of those snapshots that was captured here, how much had changed since the one before.
+pub type CapturedBytes = Vec<(SnapshotId, u64)>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum RunOutcome {

@@ -1,0 +1,36 @@
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// How the region treats a sandbox over its life.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    pub on_timeout: OnTimeout,
+    /// Whether a request into it resumes it when it is paused.
+    pub wake_on_traffic: bool,
+    /// How long it is kept once paused. Without it, until it is killed.
+    pub retention: Option<Duration>,
+    /// With it, each use moves the deadline to this long from then.
+    pub idle: Option<Duration>,
+    /// With more than zero, it is captured before each command, and this many captures are kept.
+    pub checkpoints: u32,
+    /// Whether its preview URLs need its traffic token.
+    pub private_preview: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnTimeout {
+    #[default]
+    Kill,
+    Pause(Contents),
+}
+
+/// What a snapshot holds.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Contents {
+    /// Memory, devices and disk, so its processes go on.
+    #[default]
+    Everything,
+    /// A run boots from it.
+    DiskOnly,
+}
