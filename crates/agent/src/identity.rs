@@ -40,6 +40,9 @@ impl Machine {
             tv_nsec: (request.unix_nanos % NANOS_PER_SECOND) as _,
         };
         rustix::time::clock_settime(ClockId::Realtime, now).doing("set the clock")?;
+        if request.flush {
+            rustix::fs::sync();
+        }
         let Some(Identity { sandbox_id, template, entropy, mut env }) = request.identity else {
             return Ok(());
         };
