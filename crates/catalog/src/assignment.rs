@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use forkyard_model::{
-    Contents, Epoch, Incarnation, Revision, SandboxId, Shape, SnapshotId, TemplateName, TokenDigest,
-    WorkerName,
+    Contents, Epoch, Incarnation, Revision, SandboxId, Shape, SnapshotId, TemplateName,
+    TokenDigest, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -67,6 +67,8 @@ impl Catalog {
                 template: sandbox.template.clone(),
                 snapshot: sandbox.snapshot,
                 durable: self.snapshot(sandbox.snapshot)?.pending.is_none(),
+                contents: self.snapshot(sandbox.snapshot)?.contents,
+                pausing: None,
                 shape: sandbox.shape,
                 env: sandbox.spec.env.clone(),
                 token: sandbox.token,
@@ -75,7 +77,14 @@ impl Catalog {
         let captures = self.pending_on.get(name).filter_map(|&snapshot| {
             let pending = self.snapshot(snapshot)?.pending.as_ref()?;
             let source = pending.source.clone();
-            Some(CaptureOrder { snapshot, source, epoch: pending.epoch, publish: pending.publish })
+            let contents = self.snapshot(snapshot)?.contents;
+            Some(CaptureOrder {
+                snapshot,
+                source,
+                contents,
+                epoch: pending.epoch,
+                publish: pending.publish,
+            })
         });
         let templates = self.templates().filter_map(|template| {
             let mut builds = self.builds_of(&template.name).ok()?;

@@ -19,12 +19,13 @@ mod tables;
 pub use apply::Applied;
 pub use assignment::{Assignment, CaptureOrder, RunOrder, TemplateOrder};
 pub use command::{Child, Command};
-pub use lease::{LEASE, Leases, RENEW_EVERY};
 pub use family::{Family, Living, Relative, Weighed};
+pub use lease::{LEASE, Leases, RENEW_EVERY};
 pub use listing::{Cursor, Filter, SnapshotFilter};
 pub use placement::{Newborn, Planner, Source};
 pub use records::{
-    Addresses, Checkpoint, Kept, State, EndReason, Ended, Key, Offer, Pending, Row, Sandbox, Snapshot, Template, Worker,
+    Addresses, Checkpoint, EndReason, Ended, Kept, Key, Offer, Pending, Row, Sandbox, Snapshot,
+    State, Template, Worker,
 };
 pub use rejection::Rejection;
 pub use tables::{Catalog, Change};

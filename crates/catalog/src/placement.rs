@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use forkyard_model::limits::MAX_FORK_WIDTH;
 use forkyard_model::{
-    Epoch, Placement, Resources, SandboxId, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest,
-    UnixMillis, WorkerName,
+    Epoch, Placement, Resources, SandboxId, SnapshotId, SnapshotName, Spec, TemplateName,
+    TokenDigest, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -51,7 +51,7 @@ pub struct Planner<'a> {
 impl<'a> Planner<'a> {
     pub fn create(
         self,
-        Newborn { id, token }: Newborn,
+        Newborn { id, token, .. }: Newborn,
         template: &TemplateName,
         spec: Arc<Spec>,
         lifetime: Duration,
@@ -88,7 +88,7 @@ impl<'a> Planner<'a> {
         let (parent, ancestor) = self.catalog.forkable(parent)?;
         let home = &parent.worker;
         let mut field = self.field(&[ancestor], |worker, _| admits(placement, worker, home));
-        let children = children.into_iter().map(|Newborn { id, token }| {
+        let children = children.into_iter().map(|Newborn { id, token, .. }| {
             let (worker, _) = match placement {
                 Placement::Spread => field.take(|c| (Reverse(c.taken), c.headroom()))?,
                 // Siblings on one worker share their memory and fetch it once.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{
-    Contents, SnapshotName, ClusterId, Compat, Epoch, Incarnation, LayerUse, Resources, Revision, SandboxId, Shape,
-    SnapshotId, Spec, TemplateName, TokenDigest, UnixMillis, WorkerName,
+    ClusterId, Compat, Contents, Epoch, Incarnation, LayerUse, Resources, Revision, SandboxId,
+    Shape, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -68,9 +68,14 @@ pub struct Sandbox {
 pub enum State {
     Running,
     /// Its guest is stopped while `snapshot` is uploaded. If that fails, it runs again.
-    Pausing { snapshot: SnapshotId, since: UnixMillis },
+    Pausing {
+        snapshot: SnapshotId,
+        since: UnixMillis,
+    },
     /// It is in the store, and holds nothing on any worker.
-    Paused { since: UnixMillis },
+    Paused {
+        since: UnixMillis,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -38,6 +38,11 @@ impl Entry<'_> {
             id,
             template,
             parent: None,
+            state: crate::State::Running,
+            checkpoints: Vec::new(),
+            setback: None,
+            made_by: None,
+            last_request: 0,
             snapshot,
             shape,
             spec,
@@ -165,7 +170,12 @@ impl Entry<'_> {
         let Ok(sandbox) = self.catalog.sandbox(id).cloned() else { return };
         self.reassign(&sandbox.worker);
         self.delete(Key::Sandbox(id.clone()));
-        self.put(Row::Ended(Ended { id: id.clone(), reason, revision: self.revision }));
+        self.put(Row::Ended(Ended {
+            id: id.clone(),
+            reason,
+            revision: self.revision,
+            parent: sandbox.parent.clone(),
+        }));
         if self.catalog.ended.len() > MAX_ENDED
             && let Some((_, oldest)) = self.catalog.by_end.first()
         {

@@ -26,7 +26,16 @@ impl Entry<'_> {
         let offers = self.catalog.workers().map(|worker| &worker.offer);
         self.reassigned.extend(offers.filter(|o| o.compat == compat).map(|o| o.name.clone()));
         let origin = worker.clone();
-        self.put(Row::Snapshot(Snapshot { id, shape, compat, origin, layers, pending: None }));
+        self.put(Row::Snapshot(Snapshot {
+            id,
+            shape,
+            compat,
+            origin,
+            layers,
+            pending: None,
+            kept: None,
+            contents: Default::default(),
+        }));
         snapshots.push(id);
         self.put(Row::Template(Template { name, snapshots }));
         Ok(())
