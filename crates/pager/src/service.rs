@@ -89,9 +89,14 @@ impl Pager for Service {
         Ok(Response::new(self.vm(id.into_inner())?.prepare().await?))
     }
 
-    async fn seal(&self, request: Request<Seal>) -> Reply<()> {
+    async fn seal(&self, request: Request<Seal>) -> Reply<Sealed> {
         let Seal { vm, snapshot, devices } = request.into_inner();
-        Ok(Response::new(self.vm(vm)?.seal(snapshot, devices.0).await?))
+        let vm = self.vm(vm)?;
+        let bytes = match devices {
+            Some(DeviceState(devices)) => vm.seal(snapshot, devices).await?,
+            None => vm.seal_disk(snapshot).await?,
+        };
+        Ok(Response::new(Sealed { bytes }))
     }
 
     async fn watch(&self, id: Request<VmId>) -> Reply<Fault> {

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use metrics::{Counter, counter, describe_counter, describe_gauge, describe_histogram};
 
 const FAULTS: &str = "forkyard_page_faults_total";
-pub const CAPTURED_BYTES: &str = "forkyard_captured_bytes_total";
+const CAPTURED_BYTES: &str = "forkyard_captured_bytes_total";
 pub const STORE_FAULT_SECONDS: &str = "forkyard_store_fault_duration_seconds";
 pub const LAYER_MEMORY_BYTES: &str = "forkyard_layer_memory_bytes";
 
@@ -15,6 +15,13 @@ pub static PROTECTED_FAULTS: LazyLock<Counter> = LazyLock::new(|| faults("write-
 
 fn faults(source: &'static str) -> Counter {
     counter!(FAULTS, "source" => source)
+}
+
+/// Counts the pages of a capture, and returns their size in bytes.
+pub fn captured(kind: &'static str, pages: usize) -> u64 {
+    let bytes = (pages * forkyard_image::PAGE_BYTES) as u64;
+    counter!(CAPTURED_BYTES, "kind" => kind).increment(bytes);
+    bytes
 }
 
 pub fn describe() {

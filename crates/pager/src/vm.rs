@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use forkyard_image::{PAGE_BYTES, pages_in};
+use forkyard_image::pages_in;
 use forkyard_model::{Shape, SnapshotId};
 use forkyard_rpc::pager::Source;
 use forkyard_sys::mapping::Listener;
@@ -79,11 +79,13 @@ impl Vm {
     pub async fn bind(&self, source: Source) -> Result<Vec<u8>, Error> {
         let snapshot = match source {
             Source::Snapshot(id) => self.library.snapshot(id).await?,
+            Source::DiskOf(id) => {
+                let whole = self.library.snapshot(id).await?;
+                Arc::new(self.disk_only(whole.shape, whole.image.disk.clone()))
+            }
             Source::Boot { disk } => {
                 let disk = disk::import(&disk, pages_in(self.shape.disk_mib))?;
-                let image = self.library.admit(Image { memory: Extents::default(), disk });
-                let (devices, working_set) = Default::default();
-                Arc::new(Snapshot { shape: self.shape, image, devices, working_set })
+                Arc::new(self.disk_only(self.shape, disk))
             }
         };
         if snapshot.shape != self.shape {
@@ -115,6 +117,23 @@ impl Vm {
         Ok(snapshot.devices.clone())
     }
 
+    fn disk_only(&self, shape: Shape, disk: Extents) -> Snapshot {
+        let image = self.library.admit(Image { memory: Extents::default(), disk });
+        Snapshot { shape, image, devices: Vec::new(), working_set: WorkingSet::default() }
+    }
+
+    /// Makes the stopped VM's disk a snapshot, and returns how many bytes of it had changed.
+    pub async fn seal_disk(&self, id: SnapshotId) -> Result<u64, Error> {
+        let _settled = self.capturing.lock().await;
+        self.alarm.check()?;
+        let (disk, written) = self.disk.seal(self.library.empty_layer(Space::Disk, self.shape)?);
+        let before = self.base.lock().clone();
+        let image = Image { memory: before.memory.clone(), disk: disk.clone() };
+        *self.base.lock() = self.library.admit(image);
+        self.library.hold(id, self.disk_only(self.shape, disk));
+        Ok(stats::captured("disk", written))
+    }
+
     /// Adds what the run has needed so far to the working set of its snapshot.
     pub fn learn(&self) -> Result<(), Error> {
         self.working_set()?.extend(self.memory()?.take_touched());
@@ -143,16 +162,17 @@ impl Vm {
         Ok(())
     }
 
-    /// Makes the stopped VM's state a snapshot, which children can start from at once.
-    pub async fn seal(self: Arc<Self>, id: SnapshotId, devices: Vec<u8>) -> Result<(), Error> {
+    /// Makes the stopped VM's state a snapshot, which children can start from at once. Returns
+    /// how many bytes had changed.
+    pub async fn seal(self: Arc<Self>, id: SnapshotId, devices: Vec<u8>) -> Result<u64, Error> {
         let capturing = self.capturing.clone().lock_owned().await;
         let (sealed, done) = tokio::sync::oneshot::channel();
         spawn_blocking(move || {
             let _capturing = capturing;
             match self.freeze(id, devices) {
                 Err(error) => drop(sealed.send(Err(error))),
-                Ok(settle) => {
-                    _ = sealed.send(Ok(()));
+                Ok((bytes, settle)) => {
+                    _ = sealed.send(Ok(bytes));
                     settle();
                 }
             }
@@ -161,7 +181,7 @@ impl Vm {
     }
 
     /// Does the part of a capture that needs the VM stopped, and returns the rest.
-    fn freeze(&self, id: SnapshotId, devices: Vec<u8>) -> Result<impl FnOnce(), Error> {
+    fn freeze(&self, id: SnapshotId, devices: Vec<u8>) -> Result<(u64, impl FnOnce()), Error> {
         self.alarm.check()?;
         let memory = self.memory()?;
         let working_set = WorkingSet::new(self.working_set()?.chunks());
@@ -178,18 +198,15 @@ impl Vm {
         self.library.hold(id, snapshot);
 
         let dirty = capture.ranges.iter().map(ExactSizeIterator::len).sum();
-        for (kind, pages) in [("memory", dirty), ("disk", written)] {
-            metrics::counter!(stats::CAPTURED_BYTES, "kind" => kind)
-                .increment((pages * PAGE_BYTES) as u64);
-        }
-        Ok(move || {
+        let bytes = stats::captured("memory", dirty) + stats::captured("disk", written);
+        Ok((bytes, move || {
             if let Err(error) = memory.settle(&capture) {
                 tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
                 let undone = Image { memory: before.memory.clone(), disk: image.disk.clone() };
                 *self.base.lock() = self.library.admit(undone);
             }
             self.library.discard(before);
-        })
+        }))
     }
 
     /// Returns once no child depends on the VM's process any more.

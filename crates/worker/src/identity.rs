@@ -15,6 +15,7 @@ const CLOCK_CORRECTIONS: usize = 4;
 /// Replies to other requests, which a snapshot can hold, are passed over up to this number.
 const MAX_STRAY_REPLIES: usize = 8;
 
+/// Its errors complete "the guest's agent ...".
 pub struct AgentLine(FramedRead<UnixStream, LinesCodec>);
 
 impl AgentLine {
@@ -22,24 +23,28 @@ impl AgentLine {
         Self(FramedRead::new(line, LinesCodec::new_with_max_length(MAX_REPLY_BYTES)))
     }
 
-    /// An error completes "the guest's agent ...".
-    pub async fn introduce(&mut self, identity: Identity) -> Result<(), String> {
-        let mut took = self.ask(Some(identity)).await?;
+    /// Sets the guest's clock and, with an identity, makes it a new machine.
+    pub async fn greet(&mut self, identity: Option<Identity>) -> Result<(), String> {
+        let mut took = self.ask(identity, false).await?;
         for _ in 0..CLOCK_CORRECTIONS {
             if took <= CLOCK_TOLERANCE {
                 break;
             }
-            took = self.ask(None).await?;
+            took = self.ask(None, false).await?;
         }
         Ok(())
     }
 
-    async fn ask(&mut self, identity: Option<Identity>) -> Result<Duration, String> {
+    /// Has the guest write all that it has cached to its disk.
+    pub async fn flush(&mut self) -> Result<(), String> {
+        self.ask(None, true).await.map(drop)
+    }
+
+    async fn ask(&mut self, identity: Option<Identity>, flush: bool) -> Result<Duration, String> {
         let started = Instant::now();
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let nonce = rand::random();
-        let request =
-            Request { version: VERSION, nonce, unix_nanos: now.as_nanos() as u64, identity };
+        let (nonce, unix_nanos) = (rand::random(), now.as_nanos() as u64);
+        let request = Request { version: VERSION, nonce, unix_nanos, identity, flush };
         let mut line = serde_json::to_vec(&request).map_err(|e| format!("cannot be asked: {e}"))?;
         line.push(b'\n');
         self.0.get_mut().write_all(&line).await.map_err(|e| format!("cannot be reached: {e}"))?;
@@ -76,7 +81,7 @@ mod tests {
             }
         });
         let (sandbox_id, template, entropy, env) = Default::default();
-        AgentLine::new(host).introduce(Identity { sandbox_id, template, entropy, env }).await
+        AgentLine::new(host).greet(Some(Identity { sandbox_id, template, entropy, env })).await
     }
 
     fn reply(nonce: u64) -> String {

@@ -8,14 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkyard_guest::handshake::Identity;
-use forkyard_model::{Shape, SnapshotId};
+use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_net::{Dialer, Slot, Slots};
+use forkyard_rpc::chain;
 use forkyard_rpc::pager::{Bind, DeviceState, Opened, Seal, Source, VmId};
 use forkyard_vmm::{Boot, Hardware, Launcher, Vmm};
 use tokio::fs::File;
 use tokio::time::timeout;
 
 use crate::error::{Doing, Error};
+use crate::host::Host;
 use crate::identity::AgentLine;
 use crate::pager::Pager;
 
@@ -26,19 +28,23 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(180);
 #[derive(Clone)]
 pub struct Workshop {
     launcher: Arc<Launcher>,
+    /// What every guest that boots is booted with. No disk has a kernel or drivers of its own.
+    boot: Arc<Boot>,
     slots: Slots,
     pub pager: Pager,
     dir: PathBuf,
 }
 
 impl Workshop {
-    pub fn new(launcher: Arc<Launcher>, pager: Pager, dir: &Path) -> Result<Self, Error> {
-        Ok(Self { launcher, slots: Slots::new()?, pager, dir: dir.to_owned() })
+    pub fn new(host: &Host, pager: Pager, dir: &Path) -> Result<Self, Error> {
+        let boot = Boot { kernel: host.base.kernel.clone(), initrd: host.base.initrd.clone() };
+        let (launcher, slots) = (host.launcher.clone(), Slots::new()?);
+        Ok(Self { launcher, boot: Arc::new(boot), slots, pager, dir: dir.to_owned() })
     }
 
-    /// With `boot` it is ready to boot that kernel; otherwise, to restore a snapshot. Cancelling
-    /// this leaks a VM in the pager.
-    pub async fn make(mut self, shape: Shape, boot: Option<Boot>) -> Result<Machine, Error> {
+    /// A machine for a guest with these contents: one with only a disk boots. Cancelling this leaks
+    /// a VM in the pager.
+    pub async fn make(mut self, shape: Shape, contents: Contents) -> Result<Machine, Error> {
         let slot = self.slots.make().await?;
         let Opened { vm, disk, memory_socket } = self.pager.open(shape).await?.into_inner();
         let seat = Seat { pager: self.pager.clone(), vm, dir: self.dir.join(format!("vm-{vm}")) };
@@ -52,7 +58,7 @@ impl Workshop {
                 disk: disk.doing("open a VM's disk")?.into_std().await,
                 namespace: slot.namespace().as_fd(),
                 tap: slot.tap(),
-                boot: boot.as_ref(),
+                boot: (contents == Contents::DiskOnly).then_some(&self.boot),
             };
             let launched = self.launcher.launch(hardware).await?;
             self.pager.attach(vm).await?;
@@ -88,6 +94,12 @@ impl Seat {
     async fn alarm(mut pager: Pager, vm: VmId) -> Error {
         pager.watch(vm).await.map_or_else(Error::from, |fault| Error::Pager(fault.into_inner()))
     }
+}
+
+pub struct Captured {
+    pub stopped_at: Instant,
+    /// How much had changed since the last capture.
+    pub bytes: u64,
 }
 
 /// Its owner must end it with [`Machine::dismantle`].
@@ -132,8 +144,15 @@ impl Machine {
 
     /// Sets the guest's clock, reseeds its kernel, names it, and drops its parent's connections.
     pub async fn introduce(&mut self, identity: Identity) -> Result<(), Error> {
+        self.talk(async |agent| agent.greet(Some(identity)).await).await
+    }
+
+    async fn talk(
+        &mut self,
+        exchange: impl AsyncFnOnce(&mut AgentLine) -> Result<(), String>,
+    ) -> Result<(), Error> {
         let what = tokio::select! {
-            answer = timeout(HANDSHAKE_DEADLINE, self.agent.introduce(identity)) => match answer {
+            answer = timeout(HANDSHAKE_DEADLINE, exchange(&mut self.agent)) => match answer {
                 Ok(Ok(())) => return Ok(()),
                 Ok(Err(what)) => what,
                 Err(_) => format!("did not answer in {HANDSHAKE_DEADLINE:?}"),
@@ -155,21 +174,54 @@ impl Machine {
         Ok(())
     }
 
-    /// Makes a snapshot that children can start from at once, and returns how long the guest was
-    /// paused. The guest runs again whatever the outcome; if it cannot, its VMM ends.
-    pub async fn capture(&mut self, snapshot: SnapshotId) -> Result<Duration, Error> {
+    /// Makes a snapshot that children can start from at once, and lets the guest go on.
+    pub async fn capture(&mut self, id: SnapshotId, contents: Contents) -> Result<Captured, Error> {
+        let captured = self.capture_and_hold(id, contents).await?;
+        self.resume().await?;
+        Ok(captured)
+    }
+
+    /// As [`Machine::capture`], but the guest stays stopped unless the capture fails.
+    pub async fn capture_and_hold(
+        &mut self,
+        snapshot: SnapshotId,
+        contents: Contents,
+    ) -> Result<Captured, Error> {
+        if contents == Contents::DiskOnly {
+            self.talk(async |agent| agent.flush().await).await?;
+        }
         let Seat { pager, vm, .. } = &mut self.seat;
         pager.prepare(*vm).await?;
-        let paused = Instant::now();
+        let stopped_at = Instant::now();
         let sealed = async {
             self.vmm.pause().await?;
-            let devices = DeviceState(self.vmm.save_devices().await?);
-            pager.seal(Seal { vm: *vm, snapshot, devices }).await?;
-            Ok::<_, Error>(())
+            let devices = match contents {
+                Contents::Everything => Some(DeviceState(self.vmm.save_devices().await?)),
+                Contents::DiskOnly => None,
+            };
+            let bytes = pager.seal(Seal { vm: *vm, snapshot, devices }).await?.into_inner().bytes;
+            Ok(Captured { stopped_at, bytes })
         };
         let sealed = sealed.await;
-        let resumed = self.vmm.resume().await.inspect_err(|_| self.vmm.kill());
-        sealed.and(resumed.map_err(Error::from)).map(|()| paused.elapsed())
+        if sealed.is_err() {
+            _ = self.resume().await;
+        }
+        sealed
+    }
+
+    /// Lets a guest that has been held go on, with its clock put right.
+    pub async fn release(&mut self) -> Result<(), Error> {
+        self.resume().await?;
+        // A guest that is too busy to answer keeps a slow clock, which is no reason to end it.
+        if let Err(error) = self.talk(async |agent| agent.greet(None).await).await {
+            tracing::warn!(error = chain(&error), "cannot correct the guest's clock");
+        }
+        Ok(())
+    }
+
+    /// A guest that cannot run again must not pass for running, so its VMM is ended.
+    async fn resume(&mut self) -> Result<(), Error> {
+        Ok(self.vmm.resume().await.inspect_err(|_| self.vmm.kill())?)
     }
 
     /// Waits until the guest cannot go on, and says why. Safe to cancel.

@@ -105,7 +105,7 @@ pub async fn serve(listener: TcpListener, runs: Runs) -> Result<(), Error> {
 }
 
 async fn forward(State(runs): State<Runs>, mut request: Request) -> Response {
-    let answered = match admit(&runs, request.headers_mut()) {
+    let answered = match admit(&runs, request.headers_mut()).await {
         Ok(guest) => guest.send(request).await,
         Err(refusal) => Err(refusal),
     };
@@ -121,7 +121,7 @@ async fn forward(State(runs): State<Runs>, mut request: Request) -> Response {
 }
 
 /// Takes the headers that are for the host out of the request.
-fn admit(runs: &Runs, headers: &mut HeaderMap) -> Result<Arc<Guest>, &'static str> {
+async fn admit(runs: &Runs, headers: &mut HeaderMap) -> Result<Arc<Guest>, &'static str> {
     let mut take = |name| Some(headers.remove(name)?.to_str().ok()?.to_owned());
     let sandbox = take(SANDBOX_HEADER).and_then(|id| id.parse().ok());
     let epoch = take(EPOCH_HEADER).and_then(|epoch| epoch.parse().ok()).map(Epoch);
@@ -131,7 +131,7 @@ fn admit(runs: &Runs, headers: &mut HeaderMap) -> Result<Arc<Guest>, &'static st
     if !run.token.admits(token.as_bytes()) {
         return Err(REFUSAL_BAD_TOKEN);
     }
-    run.guest().ok_or(REFUSAL_NO_RUN)
+    run.guest().await.ok_or(REFUSAL_NO_RUN)
 }
 
 #[cfg(test)]

@@ -13,15 +13,17 @@ use tokio::sync::watch;
 use crate::machine::Workshop;
 use crate::membership::Membership;
 use crate::pager::Pager;
-use crate::run::{PARENT_ENDED, Run};
+use crate::run::{Run, SOURCE_ENDED};
 use crate::snapshot::Snapshot;
 use crate::spares::Spares;
 
-/// The runs as of one revision of the assignment.
+/// The runs and captures as of one revision of the assignment.
 #[derive(Default)]
 pub struct Table {
     pub revision: Revision,
     runs: HashMap<SandboxId, Arc<Run>>,
+    /// The snapshots that are pending here.
+    pub captures: HashMap<SnapshotId, Arc<Snapshot>>,
 }
 
 impl Table {
@@ -46,7 +48,6 @@ struct Tracked {
     /// The last revision that named it.
     wanted_at: Revision,
     capturing: bool,
-    publishing: bool,
     warming: bool,
 }
 
@@ -78,11 +79,13 @@ impl Reconciler {
                 let (spares, membership) = (self.spares.clone(), self.membership.clone());
                 Arc::new(Run::start(order.clone(), snapshot, spares, membership))
             });
+            run.set_pausing(order.pausing);
             runs.insert(order.sandbox.clone(), run);
         }
-        let table = Table { revision, runs };
+        let mut table = Table { revision, runs, captures: HashMap::new() };
         for order in &assignment.captures {
-            self.take_up(order, &table);
+            let snapshot = self.take_up(order, &table);
+            table.captures.insert(order.snapshot, snapshot);
         }
         for order in &assignment.templates {
             self.spares.expect(order.shape);
@@ -102,21 +105,21 @@ impl Reconciler {
         }
     }
 
-    fn take_up(&mut self, order: &CaptureOrder, table: &Table) {
+    fn take_up(&mut self, order: &CaptureOrder, table: &Table) -> Arc<Snapshot> {
         // One assignment can bring both a fork and the end of its parent.
         let source = table.get(&order.source, order.epoch);
         let source = source.or_else(|| self.table.borrow().get(&order.source, order.epoch));
         let membership = self.membership.clone();
         let tracked = self.track(order.snapshot, table.revision);
+        let snapshot = tracked.snapshot.clone();
         if !std::mem::replace(&mut tracked.capturing, true) {
             match source {
-                Some(run) => run.capture(tracked.snapshot.clone()),
-                None => tracked.snapshot.settle(Err(PARENT_ENDED.into())),
+                Some(run) => run.capture(snapshot.clone(), order.contents),
+                None => snapshot.settle(Err(SOURCE_ENDED.into())),
             }
+            tokio::spawn(snapshot.clone().see_through(order.publish, membership));
         }
-        if order.publish && !std::mem::replace(&mut tracked.publishing, true) {
-            tokio::spawn(tracked.snapshot.clone().publish(membership));
-        }
+        snapshot
     }
 
     fn track(&mut self, id: SnapshotId, revision: Revision) -> &mut Tracked {
@@ -124,7 +127,6 @@ impl Reconciler {
             snapshot: Snapshot::awaited(id, self.pager.clone()),
             wanted_at: revision,
             capturing: false,
-            publishing: false,
             warming: false,
         });
         tracked.wanted_at = revision;

@@ -1,9 +1,8 @@
 //! A snapshot that this worker has a use for. The pager holds it until the last handle is dropped.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use forkyard_model::SnapshotId;
-use forkyard_rpc::chain;
 use forkyard_rpc::control::{Abandon, Publish};
 use tokio::sync::watch;
 
@@ -15,12 +14,19 @@ pub struct Snapshot {
     pub id: SnapshotId,
     /// Unset until it has been captured here or is in the store, or never will be.
     outcome: watch::Sender<Option<Result<(), String>>>,
+    /// How much had changed, if it was captured here.
+    pub captured_bytes: OnceLock<u64>,
     pager: Pager,
 }
 
 impl Snapshot {
     pub fn awaited(id: SnapshotId, pager: Pager) -> Arc<Self> {
-        Arc::new(Self { id, outcome: watch::Sender::new(None), pager })
+        Arc::new(Self {
+            id,
+            outcome: watch::Sender::new(None),
+            captured_bytes: OnceLock::new(),
+            pager,
+        })
     }
 
     /// Only the first outcome counts.
@@ -41,31 +47,32 @@ impl Snapshot {
         }
     }
 
-    /// Uploads it once it is captured, and tells control how that went.
-    pub async fn publish(self: Arc<Self>, membership: Arc<Membership>) {
+    /// Waits for its capture, uploads it if it is to be published, and tells control how that went.
+    pub async fn see_through(self: Arc<Self>, publish: bool, membership: Arc<Membership>) {
         let Membership { leader, caller } = &*membership;
         let snapshot = self.id;
-        let uploaded = async {
-            self.available().await?;
-            Ok::<_, Error>(self.pager.clone().publish(snapshot).await?.into_inner())
+        let outcome = match self.available().await {
+            Err(error) => Err(error.to_string()),
+            Ok(()) if !publish => return,
+            Ok(()) => self.pager.clone().publish(snapshot).await.map_err(|status| {
+                format!("the snapshot could not be uploaded: {}", Error::from(status))
+            }),
         };
-        let told = match uploaded.await {
+        let told = match outcome {
             Ok(layers) => {
+                let layers = layers.into_inner();
+                tracing::info!(%snapshot, layers = layers.len(), "uploaded");
                 let request = Publish { caller: caller.clone(), snapshot, layers };
                 persist(|| leader.publish(request.clone())).await
             }
-            Err(error) => {
-                let reason = format!("its snapshot could not be uploaded: {}", chain(&error));
+            Err(reason) => {
                 tracing::error!(%snapshot, reason, "abandoning a snapshot");
                 let request = Abandon { caller: caller.clone(), snapshot, reason };
                 persist(|| leader.abandon(request.clone())).await
             }
         };
-        match told {
-            Ok(()) => tracing::info!(%snapshot, "closed the order to publish"),
-            Err(error) => {
-                tracing::info!(%snapshot, %error, "nothing waits for the snapshot any more")
-            }
+        if let Err(error) = told {
+            tracing::info!(%snapshot, %error, "nothing waits for the snapshot any more");
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_model::Shape;
+use forkyard_model::{Contents, Shape};
 use forkyard_rpc::chain;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -59,7 +59,10 @@ impl Spares {
         Starting(self)
     }
 
-    pub async fn take(&self, shape: Shape) -> Result<Machine, Error> {
+    pub async fn take(&self, shape: Shape, contents: Contents) -> Result<Machine, Error> {
+        if contents == Contents::DiskOnly {
+            return self.workshop.clone().make(shape, contents).await;
+        }
         let spare = {
             let mut machines = self.machines.lock();
             let unfit = machines.extract_if(.., |machine| machine.has_ended());
@@ -69,7 +72,7 @@ impl Spares {
         self.demand.send_modify(|demand| demand.shape = Some(shape));
         match spare {
             Some(machine) => Ok(machine),
-            None => self.workshop.clone().make(shape, None).await,
+            None => self.workshop.clone().make(shape, contents).await,
         }
     }
 
@@ -84,7 +87,7 @@ impl Spares {
                 _ = demand.changed().await;
                 continue;
             };
-            match self.workshop.clone().make(shape, None).await {
+            match self.workshop.clone().make(shape, Contents::Everything).await {
                 Ok(machine) => {
                     let mut machines = self.machines.lock();
                     machines.push(machine);

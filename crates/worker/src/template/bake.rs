@@ -9,10 +9,9 @@ use forkyard_guest::envd::{
     self, Frame, FrameDecoder, ProcessConfig, ProcessEvent, ProcessResponse, StartRequest,
 };
 use forkyard_guest::handshake::Identity;
-use forkyard_model::{Shape, SnapshotId};
+use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_rpc::pager::Source;
 use forkyard_store::Location;
-use forkyard_vmm::Boot;
 
 use super::shelf::REGION;
 use crate::Config;
@@ -44,18 +43,17 @@ pub async fn bake(
     std::fs::create_dir(&dir).doing("make a folder to bake in")?;
     let process =
         PagerProcess::start(config, destination, REGION, &dir, &dir.join("cache")).await?;
-    let workshop = Workshop::new(host.launcher.clone(), process.client(), &dir)?;
+    let workshop = Workshop::new(host, process.client(), &dir)?;
     let snapshot = SnapshotId(rand::random());
 
     tracing::info!("booting the base template");
-    let boot = Boot { kernel: host.base.kernel.clone(), initrd: host.base.initrd.clone() };
-    let mut first = workshop.clone().make(shape, Some(boot)).await?;
+    let mut first = workshop.clone().make(shape, Contents::DiskOnly).await?;
     exercise(&mut first, Source::Boot { disk: host.base.disk.clone() }, WARM_UP).await?;
-    first.capture(snapshot).await?;
+    first.capture(snapshot, Contents::Everything).await?;
     first.dismantle().await;
 
     tracing::info!("recording the base template's working set");
-    let mut second = workshop.make(shape, None).await?;
+    let mut second = workshop.make(shape, Contents::Everything).await?;
     exercise(&mut second, Source::Snapshot(snapshot), REHEARSAL).await?;
     second.learn().await?;
     second.dismantle().await;
