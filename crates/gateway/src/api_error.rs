@@ -23,14 +23,42 @@ pub struct ApiError {
     code: u16,
     /// The cause, and what to do about it.
     message: String,
+    kind: Kind,
+    /// E2B's name for the failure, where it has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error_code: Option<&'static str>,
     #[serde(skip)]
     may_have_had_effect: bool,
+}
+
+/// Whose failure it is. A command's own failure is never an HTTP error.
+#[derive(Debug, Clone, Copy, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = ErrorKind)]
+pub enum Kind {
+    /// The caller's mistake.
+    Request,
+    /// The region is full.
+    Capacity,
+    /// Forkyard or its host failed, so another try may work.
+    Infrastructure,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         let message = message.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
-        Self { code: status.as_u16(), message, may_have_had_effect: false }
+        let callers = status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED;
+        let kind = if callers { Kind::Request } else { Kind::Infrastructure };
+        Self { code: status.as_u16(), message, kind, error_code: None, may_have_had_effect: false }
+    }
+
+    /// For a failure whose status, chosen to suit the SDKs, misleads about its kind.
+    pub fn of_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
     }
 
     pub fn bad_request(message: impl Display) -> Self {
@@ -45,8 +73,7 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let mut response = (status, Json(&self)).into_response();
+        let mut response = (self.status(), Json(&self)).into_response();
         if self.may_have_had_effect {
             response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
         }
@@ -62,32 +89,46 @@ impl From<InvalidSpec> for ApiError {
 
 impl From<OperationError> for ApiError {
     fn from(error: OperationError) -> Self {
+        use OperationError::*;
         match &error {
-            OperationError::Invalid(_) | OperationError::OtherSize { .. } => {
-                Self::bad_request(error)
-            }
-            OperationError::Control(ControlError::Rejected(rejection)) => {
-                Self::new(status_of(rejection), error)
-            }
-            OperationError::Control(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
-            OperationError::Undecided(_) => {
+            Invalid(_) | OverMaxLifetime(_) => Self::bad_request(error),
+            KeySpent { .. } => Self::new(StatusCode::CONFLICT, error),
+            Control(ControlError::Rejected(rejection)) => Self::rejected(rejection),
+            Control(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            Undecided(_) | Unreachable { .. } | SlowUpload(_) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error).not_to_be_repeated()
             }
-            OperationError::NotStarted { .. } | OperationError::Interrupted(_) => {
+            NotStarted { .. } | Interrupted(_) => {
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, error).not_to_be_repeated()
             }
         }
     }
 }
 
-fn status_of(rejection: &Rejection) -> StatusCode {
-    use Rejection::*;
-    match rejection {
-        UnknownSandbox(_) | Ended { .. } | UnknownTemplate { .. } => StatusCode::NOT_FOUND,
-        NoCapacity(_) | Overtaken(_) | WorkerSilent(_) => StatusCode::SERVICE_UNAVAILABLE,
-        ForkWidth(_) | Invalid(_) => StatusCode::BAD_REQUEST,
-        Superseded(_) | StaleEpoch(_) | OrderClosed(_) | NotDurable(_) | IdTaken(_) => {
-            StatusCode::CONFLICT
+impl ApiError {
+    /// The SDKs take any 409 from a pause to mean that the sandbox is safely paused, so nothing
+    /// else that a pause can meet has that status.
+    fn rejected(rejection: &Rejection) -> Self {
+        use Rejection::*;
+        let with = |status| Self::new(status, rejection);
+        match rejection {
+            UnknownSandbox(_) | Ended { .. } | UnknownTemplate { .. } | UnknownSnapshot(_) => {
+                with(StatusCode::NOT_FOUND)
+            }
+            ForkWidth(_) | Invalid(_) => with(StatusCode::BAD_REQUEST),
+            Paused(_) | NoCheckpoint(_) | NotDurable(_) => with(StatusCode::CONFLICT),
+            KeyReused => Self {
+                error_code: Some("idempotency_request_mismatch"),
+                ..with(StatusCode::CONFLICT)
+            },
+            NoCapacity(_) | Overtaken(_) => Self {
+                error_code: Some("sandbox_capacity_unavailable"),
+                ..with(StatusCode::SERVICE_UNAVAILABLE).of_kind(Kind::Capacity)
+            },
+            WorkerSilent(_) | Pausing(_) => with(StatusCode::SERVICE_UNAVAILABLE),
+            NotCaptured(_) | Superseded(_) | StaleEpoch(_) | OrderClosed(_) | IdTaken(_) => {
+                with(StatusCode::INTERNAL_SERVER_ERROR).not_to_be_repeated()
+            }
         }
     }
 }

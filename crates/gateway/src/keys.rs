@@ -1,4 +1,4 @@
-//! The two secrets: API keys, which open the region, and access tokens, which open one sandbox.
+//! The secrets: API keys, which open the region, and tokens, which open one sandbox.
 
 use forkyard_model::SandboxId;
 use subtle::{Choice, ConstantTimeEq};
@@ -38,6 +38,24 @@ impl TokenKey {
 
     pub fn token_of(&self, id: &SandboxId) -> String {
         hex::encode(blake3::keyed_hash(&self.0, id.as_str().as_bytes()).as_bytes())
+    }
+
+    pub fn traffic_token_of(&self, id: &SandboxId) -> String {
+        let mut hasher = self.hasher("forkyard sandbox traffic token v1");
+        hex::encode(hasher.update(id.as_str().as_bytes()).finalize().as_bytes())
+    }
+
+    /// The id of the sandbox that an idempotency key makes. Each API key has keys of its own.
+    pub fn id_for(&self, api_key: &[u8], idempotency_key: &[u8]) -> SandboxId {
+        let mut hasher = self.hasher("forkyard idempotent sandbox id v1");
+        hasher.update(blake3::hash(api_key).as_bytes()).update(idempotency_key);
+        let mut entropy = [0; 10];
+        hasher.finalize_xof().fill(&mut entropy);
+        SandboxId::from_entropy(entropy)
+    }
+
+    fn hasher(&self, purpose: &str) -> blake3::Hasher {
+        blake3::Hasher::new_keyed(&blake3::derive_key(purpose, &self.0))
     }
 }
 

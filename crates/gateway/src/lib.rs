@@ -15,6 +15,7 @@ mod routes;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::serve::ListenerExt;
 use axum::{Router, middleware};
@@ -57,7 +58,8 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
     measure::describe();
 
     let routes = Arc::new(Routes::new(control.clone()));
-    let operations = Arc::new(Operations::new(control, tokens, routes.clone()));
+    let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));
+    let operations = Arc::new(Operations::new(control, tokens, routes.clone(), max_lifetime));
     let app = Router::new()
         .fallback_service(e2b::router(operations, keys).layer(middleware::from_fn(measure::api)))
         .layer(middleware::from_fn_with_state(Arc::new(Proxy::new(routes)), proxy::intercept));

@@ -11,11 +11,15 @@ use metrics::{Unit, counter, describe_counter, describe_histogram, histogram};
 
 const FORK: &str = "forkyard_fork_duration_seconds";
 const CREATE: &str = "forkyard_create_duration_seconds";
+const PAUSE: &str = "forkyard_pause_duration_seconds";
+const RESUME: &str = "forkyard_resume_duration_seconds";
 const REQUESTS: &str = "forkyard_gateway_requests_total";
 
 pub fn describe() {
     describe_histogram!(FORK, Unit::Seconds, "From a fork's request until each child is ready");
     describe_histogram!(CREATE, Unit::Seconds, "From a create's request until it is ready");
+    describe_histogram!(PAUSE, Unit::Seconds, "From a pause's request until it is durable");
+    describe_histogram!(RESUME, Unit::Seconds, "From a resume's request until it is ready");
     describe_counter!(REQUESTS, "Requests answered, by method, route template and status");
 }
 
@@ -25,6 +29,14 @@ pub fn forked(landed: Placement, took: Duration) {
 
 pub fn created(took: Duration) {
     histogram!(CREATE).record(took.as_secs_f64());
+}
+
+pub fn paused(took: Duration) {
+    histogram!(PAUSE).record(took.as_secs_f64());
+}
+
+pub fn resumed(took: Duration) {
+    histogram!(RESUME).record(took.as_secs_f64());
 }
 
 pub fn answered(method: &Method, route: &str, status: StatusCode) {

@@ -1,147 +1,62 @@
 //! What a client can do with sandboxes, in no protocol's terms.
+//!
+//! An operation of several steps goes on if its caller stops waiting, and one that meets a pause in
+//! progress waits for the outcome. Each tells the route cache what it has changed.
 
+mod births;
+mod captures;
+mod error;
+mod idle;
+mod lineage;
+mod restarts;
 mod start;
+mod turns;
+mod workers;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use forkyard_catalog::{EndReason, Filter, Newborn, Rejection};
-use forkyard_model::limits::MAX_FORK_WIDTH;
-use forkyard_model::{
-    InvalidSpec, Placement, SandboxId, Shape, SnapshotId, Spec, TemplateName, TokenDigest,
-};
-use forkyard_rpc::control::{Create, End, Fork, Get, List, Located, Page, SetTimeout};
+use forkyard_catalog::{EndReason, Filter, Rejection};
+use forkyard_model::limits::DEFAULT_LIFETIME;
+use forkyard_model::{Policy, SandboxId, Spec};
+use forkyard_rpc::control::{End, Get, List, Located, Page, SetPolicy, SetTimeout};
 use forkyard_rpc::{ControlError, Leader};
-use futures::future::join_all;
 
 use crate::keys::TokenKey;
-use crate::measure;
 use crate::routes::Routes;
+pub use births::{Idempotency, NewChild, NewFork, NewSandbox};
+pub use captures::NewSnapshot;
+use error::failed_write;
+pub use error::{OperationError, Outcome};
+
+use idle::Uses;
+pub use lineage::Lineage;
 pub use start::Started;
-use start::Supervisor;
+use turns::Turns;
+use workers::Workers;
 
-#[derive(Debug, thiserror::Error)]
-pub enum OperationError {
-    #[error(transparent)]
-    Invalid(#[from] InvalidSpec),
-    #[error(
-        "{field} is {asked}, but a sandbox has the size of its template, here {fixed}; leave \
-         {field} out"
-    )]
-    OtherSize { field: &'static str, asked: u32, fixed: u32 },
-    /// Nothing has changed.
-    #[error(transparent)]
-    Control(#[from] ControlError),
-    #[error("{0}; the request may still take effect")]
-    Undecided(ControlError),
-    #[error("sandbox {id} did not start: {reason}")]
-    NotStarted { id: SandboxId, reason: String },
-    #[error("the gateway dropped the request ({0}); list the sandboxes to see what it made")]
-    Interrupted(#[from] tokio::task::JoinError),
-}
-
-pub type Outcome<T> = Result<T, OperationError>;
-
-/// The size that a client insists on, if any.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-pub struct Size {
-    pub vcpus: Option<u32>,
-    pub memory_mib: Option<u32>,
-}
-
-impl Size {
-    pub fn check(self, shape: Shape) -> Outcome<()> {
-        let check = |field, asked: Option<u32>, fixed| match asked {
-            Some(asked) if asked != fixed => Err(OperationError::OtherSize { field, asked, fixed }),
-            _ => Ok(()),
-        };
-        check("cpuCount", self.vcpus, shape.vcpus)?;
-        check("memoryMB", self.memory_mib, shape.memory_mib)
-    }
-}
-
-pub struct NewSandbox {
-    pub template: TemplateName,
-    pub spec: Spec,
-    pub size: Size,
-    pub lifetime: Duration,
-    pub placement: Placement,
-}
+/// How long a request waits for a snapshot to reach the store.
+const UPLOAD_WITHIN: Duration = Duration::from_secs(1800);
 
 pub struct Operations {
     control: Leader,
     tokens: TokenKey,
     routes: Arc<Routes>,
-    supervisor: Supervisor,
+    max_lifetime: Option<Duration>,
+    workers: Workers,
+    turns: Turns,
+    uses: Uses,
 }
 
 impl Operations {
-    pub fn new(control: Leader, tokens: TokenKey, routes: Arc<Routes>) -> Self {
-        let supervisor = Supervisor::new(control.clone(), routes.clone());
-        Self { control, tokens, routes, supervisor }
-    }
-
-    /// Answers when the sandbox is ready. The work goes on if the caller stops waiting.
-    pub async fn create(self: Arc<Self>, new: NewSandbox) -> Outcome<Started> {
-        let asked = Instant::now();
-        let NewSandbox { template, spec, size, lifetime, placement } = new;
-        spec.check()?;
-        let work = async move {
-            let newborn = self.newborn();
-            let ids = vec![newborn.id.clone()];
-            let create = Create { newborn, template, spec: Arc::new(spec), lifetime, placement };
-            let located = self.control.create(create).await.map_err(|e| self.unborn(ids, e))?;
-            // Placement chooses among a template's builds, so the shape is known only now.
-            if let Err(error) = size.check(located.sandbox.shape) {
-                self.supervisor.discard(&located.sandbox.id, &error.to_string()).await;
-                return Err(error);
-            }
-            let started = self.supervisor.see_started(located, placement).await?;
-            measure::created(asked.elapsed());
-            Ok(started)
-        };
-        tokio::spawn(work).await?
-    }
-
-    /// Answers when every child is ready or has failed. The work goes on if the caller stops waiting.
-    pub async fn fork(
-        self: Arc<Self>,
-        parent: SandboxId,
-        count: usize,
-        lifetime: Duration,
-        placement: Placement,
-    ) -> Outcome<Vec<Outcome<Started>>> {
-        let asked = Instant::now();
-        if !(1..=MAX_FORK_WIDTH).contains(&count) {
-            return Err(ControlError::Rejected(Rejection::ForkWidth(count)).into());
-        }
-        let work = async move {
-            let children: Vec<_> = (0..count).map(|_| self.newborn()).collect();
-            let ids = children.iter().map(|child| child.id.clone()).collect();
-            let snapshot = SnapshotId(rand::random());
-            let fork = Fork { parent, snapshot, children, lifetime, placement };
-            let children = self.control.fork(fork).await.map_err(|e| self.unborn(ids, e))?;
-            let children = children.into_iter().map(|child| self.child(child, placement, asked));
-            Ok(join_all(children).await)
-        };
-        tokio::spawn(work).await?
-    }
-
-    async fn child(
-        &self,
-        child: Result<Located, Rejection>,
-        placement: Placement,
-        asked: Instant,
-    ) -> Outcome<Started> {
-        let located = child.map_err(|rejection| match rejection {
-            Rejection::Ended { id, reason } => start::not_started(id, reason),
-            rejection => ControlError::Rejected(rejection).into(),
-        })?;
-        let started = self.supervisor.see_started(located, placement).await?;
-        let at_home = started.located.sandbox.worker == started.located.origin;
-        let landed = if at_home { Placement::SameHost } else { Placement::OtherHost };
-        measure::forked(landed, asked.elapsed());
-        Ok(started)
+    pub fn new(
+        control: Leader,
+        tokens: TokenKey,
+        routes: Arc<Routes>,
+        max_lifetime: Option<Duration>,
+    ) -> Self {
+        let (workers, turns, uses) = Default::default();
+        Self { control, tokens, routes, max_lifetime, workers, turns, uses }
     }
 
     pub async fn get(&self, id: SandboxId) -> Outcome<Located> {
@@ -152,32 +67,60 @@ impl Operations {
         Ok(self.control.list(List { filter, limit }).await?)
     }
 
-    pub async fn kill(&self, id: SandboxId) -> Outcome<()> {
-        let reason = EndReason::Killed { request: rand::random() };
-        match self.control.end(End { id: id.clone(), epoch: None, reason: reason.clone() }).await {
-            Ok(()) => {
-                tracing::info!(sandbox = %id, "killed");
-                self.routes.ended(&id, reason);
-                Ok(())
-            }
-            Err(error) => {
-                if let ControlError::Rejected(Rejection::Ended { reason, .. }) = &error {
-                    self.routes.ended(&id, reason.clone());
+    /// Ends a sandbox in any state.
+    pub async fn kill(self: &Arc<Self>, id: SandboxId) -> Outcome<()> {
+        self.detached(|this| async move {
+            let reason = EndReason::Killed { request: rand::random() };
+            let end = End { id: id.clone(), epoch: None, reason: reason.clone() };
+            match this.control.end(end).await {
+                Ok(()) => {
+                    tracing::info!(sandbox = %id, "killed");
+                    this.routes.ended(&id, reason);
+                    Ok(())
                 }
-                Err(failed_write(error))
+                Err(error) => {
+                    if let ControlError::Rejected(Rejection::Ended { reason, .. }) = &error {
+                        this.routes.ended(&id, reason.clone());
+                    }
+                    Err(failed_write(error))
+                }
             }
-        }
+        })
+        .await
     }
 
-    /// Ends the sandbox `lifetime` from now; with `only_later`, never sooner than it would have.
+    /// Moves the deadline to `lifetime` from now; with `only_later`, never sooner than it was.
     pub async fn set_timeout(
-        &self,
+        self: &Arc<Self>,
         id: SandboxId,
         lifetime: Duration,
         only_later: bool,
     ) -> Outcome<Located> {
-        let request = SetTimeout { id, lifetime, only_later };
-        self.control.set_timeout(request).await.map_err(failed_write)
+        self.check_lifetime(lifetime)?;
+        self.detached(|this| async move {
+            let request = SetTimeout { id, lifetime, only_later };
+            this.when_settled(|| this.control.set_timeout(request.clone())).await
+        })
+        .await
+    }
+
+    /// Changes a part of a sandbox's policy.
+    pub async fn set_policy(
+        self: &Arc<Self>,
+        id: SandboxId,
+        change: impl FnOnce(&mut Policy) + Send + 'static,
+    ) -> Outcome<Located> {
+        self.detached(|this| async move {
+            let _turn = this.turns.take(&id).await;
+            let mut policy = this.get(id.clone()).await?.sandbox.spec.policy;
+            change(&mut policy);
+            this.check_spec(&Spec { policy, ..Spec::default() })?;
+            let request = SetPolicy { id, policy };
+            let located = this.when_settled(|| this.control.set_policy(request.clone())).await?;
+            this.routes.learn(&located);
+            Ok(located)
+        })
+        .await
     }
 
     /// Succeeds if a control node leads a quorum.
@@ -185,33 +128,57 @@ impl Operations {
         Ok(self.control.region(()).await.map(drop)?)
     }
 
+    /// Opens the sandbox's commands and files.
     pub fn token_of(&self, id: &SandboxId) -> String {
         self.tokens.token_of(id)
     }
 
-    fn newborn(&self) -> Newborn {
-        let id = SandboxId::from_entropy(rand::random());
-        Newborn { token: TokenDigest::of(self.token_of(&id).as_bytes()), id }
+    /// Opens the sandbox's private preview URLs, and nothing else.
+    pub fn traffic_token_of(&self, id: &SandboxId) -> String {
+        self.tokens.traffic_token_of(id)
     }
 
-    /// A commit that was not confirmed may yet apply, and make sandboxes that nobody knows of.
-    fn unborn(&self, ids: Vec<SandboxId>, error: ControlError) -> OperationError {
-        match error {
-            ControlError::Rejected(Rejection::Ended { id, reason }) if ids.contains(&id) => {
-                start::not_started(id, reason)
-            }
-            ControlError::Unavailable { .. } => {
-                self.supervisor.discard_later(ids, "its request got no answer from control");
-                OperationError::Undecided(error)
-            }
-            error => error.into(),
+    /// For a request that names none.
+    pub fn default_lifetime(&self) -> Duration {
+        self.max_lifetime.map_or(DEFAULT_LIFETIME, |max| max.min(DEFAULT_LIFETIME))
+    }
+
+    fn check_lifetime(&self, lifetime: Duration) -> Outcome<()> {
+        match self.max_lifetime {
+            Some(max) if lifetime > max => Err(OperationError::OverMaxLifetime(max)),
+            _ => Ok(()),
         }
     }
-}
 
-fn failed_write(error: ControlError) -> OperationError {
-    match error {
-        ControlError::Unavailable { .. } => OperationError::Undecided(error),
-        error => error.into(),
+    fn check_spec(&self, spec: &Spec) -> Outcome<()> {
+        spec.check()?;
+        self.check_lifetime(spec.policy.idle.unwrap_or_default())
+    }
+
+    /// Does `work` to its end, even if this future is dropped.
+    async fn detached<T, F>(self: &Arc<Self>, work: impl FnOnce(Arc<Self>) -> F) -> Outcome<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Outcome<T>> + Send + 'static,
+    {
+        tokio::spawn(work(self.clone())).await?
+    }
+
+    /// Makes a write, and again after each pause that was in its way.
+    async fn when_settled<T, F>(&self, write: impl Fn() -> F) -> Outcome<T>
+    where
+        F: Future<Output = Result<T, ControlError>>,
+    {
+        let began = tokio::time::Instant::now();
+        loop {
+            match write().await {
+                Err(ControlError::Rejected(Rejection::Pausing(id)))
+                    if began.elapsed() < UPLOAD_WITHIN =>
+                {
+                    self.control.settled(Get { id }).await?;
+                }
+                answer => return answer.map_err(failed_write),
+            }
+        }
     }
 }

@@ -81,6 +81,8 @@ impl Region {
             controls: addresses.clone(),
             api_keys: vec![identity.api_key.clone()],
             token_secret: identity.token_secret.clone(),
+            domain: None,
+            max_lifetime_seconds: None,
         };
         let gateway = Node::new("gateway-1".to_owned(), host, config);
 

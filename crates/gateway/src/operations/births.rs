@@ -1,0 +1,193 @@
+//! Makes sandboxes: one from a template or a kept snapshot, or many by a fork.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use forkyard_catalog::{Newborn, Rejection, Source};
+use forkyard_model::limits::MAX_FORK_WIDTH;
+use forkyard_model::{Placement, SandboxId, Size, SnapshotId, SnapshotName, Spec, TokenDigest};
+use forkyard_rpc::control::{Create, Fork, Located};
+use futures::stream::{BoxStream, FuturesUnordered, StreamExt};
+
+use super::start::{Audience, why};
+use super::{OperationError, Operations, Outcome, Started, failed_write};
+use crate::measure;
+
+pub struct NewSandbox {
+    /// The name of a template, or the name or id of a kept snapshot.
+    pub template: SnapshotName,
+    pub spec: Spec,
+    pub size: Size,
+    pub lifetime: Duration,
+    pub placement: Placement,
+    pub idempotency: Option<Idempotency>,
+}
+
+/// Creates with the same pair are one create.
+pub struct Idempotency {
+    pub api_key: Vec<u8>,
+    pub key: Vec<u8>,
+}
+
+pub struct NewFork {
+    pub source: Source,
+    pub children: Vec<NewChild>,
+    pub lifetime: Duration,
+    pub placement: Placement,
+}
+
+/// What is laid over the source's own.
+#[derive(Clone, Default)]
+pub struct NewChild {
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl NewChild {
+    /// `count` children that differ in nothing.
+    pub fn alike(count: usize) -> Outcome<Vec<Self>> {
+        check_width(count)?;
+        Ok(vec![Self::default(); count])
+    }
+}
+
+/// Each child's place in the request and its outcome, in the order that they become ready.
+pub type Forked = BoxStream<'static, (usize, Outcome<Started>)>;
+
+impl Operations {
+    /// Answers when the sandbox is ready. A repeat by idempotency key may find it paused.
+    pub async fn create(self: &Arc<Self>, new: NewSandbox) -> Outcome<Started> {
+        let asked = Instant::now();
+        self.check_spec(&new.spec)?;
+        self.check_lifetime(new.lifetime)?;
+        let made_by = new.idempotency.as_ref().map(|_| new.digest());
+        let NewSandbox { template, spec, size, lifetime, placement, idempotency } = new;
+        let id = match idempotency {
+            Some(Idempotency { api_key, key }) => self.tokens.id_for(&api_key, &key),
+            None => SandboxId::from_entropy(rand::random()),
+        };
+        let (newborn, spec) = (self.newborn(id, NewChild::default()), Arc::new(spec));
+        let create = Create { newborn, template, spec, size, lifetime, placement, made_by };
+        self.detached(|this| async move {
+            if made_by.is_some() {
+                return this.create_once(create, asked).await;
+            }
+            let ids = vec![create.newborn.id.clone()];
+            let located = this.control.create(create).await.map_err(failed_write);
+            let located = located.map_err(|error| this.unborn(ids, error))?;
+            let started = this.see_started(located, placement, Audience::Nobody).await?;
+            measure::created(asked.elapsed());
+            Ok(started)
+        })
+        .await
+    }
+
+    /// The client can find whatever this makes by asking again, so a lost answer discards nothing.
+    async fn create_once(&self, create: Create, asked: Instant) -> Outcome<Started> {
+        let (id, placement) = (create.newborn.id.clone(), create.placement);
+        let turn = self.turns.take(&id).await;
+        let is_repeat = match self.get(id).await {
+            Ok(_) => true,
+            Err(error) => match error.rejection().cloned() {
+                Some(Rejection::UnknownSandbox(_)) => false,
+                Some(Rejection::Ended { id, reason }) => {
+                    return Err(OperationError::KeySpent { id, reason });
+                }
+                _ => return Err(error),
+            },
+        };
+        let located = self.control.create(create).await?;
+        if is_repeat {
+            drop(turn);
+            return self.join(located).await;
+        }
+        let started = self.see_started(located, placement, Audience::AnyClient).await?;
+        measure::created(asked.elapsed());
+        Ok(started)
+    }
+
+    /// Answers once the children are committed, all or none.
+    pub async fn fork(self: &Arc<Self>, new: NewFork) -> Outcome<Forked> {
+        let asked = Instant::now();
+        let NewFork { source, children, lifetime, placement } = new;
+        check_width(children.len())?;
+        self.check_lifetime(lifetime)?;
+        let newborn = |NewChild { metadata, env }| {
+            let spec = Spec { metadata, env, ..Spec::default() };
+            spec.check()?;
+            let child = NewChild { metadata: spec.metadata, env: spec.env };
+            Ok(self.newborn(SandboxId::from_entropy(rand::random()), child))
+        };
+        let children = children.into_iter().map(newborn).collect::<Outcome<Vec<_>>>()?;
+        let ids = children.iter().map(|child| child.id.clone()).collect();
+        let snapshot = SnapshotId(rand::random());
+        let fork = Fork { source, snapshot, children, lifetime, placement };
+        self.detached(|this| async move {
+            let children = this.when_settled(|| this.control.fork(fork.clone())).await;
+            let children = children.map_err(|error| this.unborn(ids, error))?;
+            let outcomes = children.into_iter().enumerate().map(|(index, child)| {
+                let start = tokio::spawn(this.clone().child(child, placement, asked));
+                async move { (index, start.await.unwrap_or_else(|error| Err(error.into()))) }
+            });
+            Ok(outcomes.collect::<FuturesUnordered<_>>().boxed())
+        })
+        .await
+    }
+
+    async fn child(
+        self: Arc<Self>,
+        child: Result<Located, Rejection>,
+        placement: Placement,
+        asked: Instant,
+    ) -> Outcome<Started> {
+        let located = child.map_err(|rejection| match rejection {
+            Rejection::Ended { id, reason } => {
+                OperationError::NotStarted { id, reason: why(reason) }
+            }
+            rejection => rejection.into(),
+        })?;
+        let started = self.see_started(located, placement, Audience::Nobody).await?;
+        let at_home = started.located.sandbox.worker == started.located.origin;
+        let landed = if at_home { Placement::SameHost } else { Placement::OtherHost };
+        measure::forked(landed, asked.elapsed());
+        Ok(started)
+    }
+
+    fn newborn(&self, id: SandboxId, NewChild { metadata, env }: NewChild) -> Newborn {
+        Newborn { token: TokenDigest::of(self.token_of(&id).as_bytes()), id, metadata, env }
+    }
+
+    /// A commit that was not confirmed may yet apply, and make sandboxes that nobody knows of.
+    fn unborn(&self, ids: Vec<SandboxId>, error: OperationError) -> OperationError {
+        match error.rejection() {
+            Some(Rejection::Ended { id, reason }) if ids.contains(id) => {
+                return OperationError::NotStarted { id: id.clone(), reason: why(reason.clone()) };
+            }
+            None if matches!(error, OperationError::Undecided(_)) => {
+                self.discard_later(ids, "its request got no answer from control");
+            }
+            _ => {}
+        }
+        error
+    }
+}
+
+impl NewSandbox {
+    /// Tells a repeat of this request from another use of its idempotency key.
+    fn digest(&self) -> u64 {
+        let Self { template, spec, size, lifetime, placement, idempotency: _ } = self;
+        let arguments = serde_json::json!([template, spec, size, lifetime.as_secs(), placement]);
+        let mut digest = [0; 8];
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(arguments.to_string().as_bytes()).finalize_xof().fill(&mut digest);
+        u64::from_le_bytes(digest)
+    }
+}
+
+fn check_width(count: usize) -> Outcome<()> {
+    match count {
+        1..=MAX_FORK_WIDTH => Ok(()),
+        _ => Err(Rejection::ForkWidth(count).into()),
+    }
+}

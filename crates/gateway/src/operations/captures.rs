@@ -1,0 +1,107 @@
+//! Captures a sandbox: to pause it, to keep a snapshot of it, or as a checkpoint.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_catalog::{Rejection, SnapshotFilter, Weighed};
+use forkyard_model::limits::MAX_LABEL_CHARS;
+use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName};
+use forkyard_rpc::control::{
+    AwaitSnapshot, DeleteSnapshot, Keep, ListSnapshots, Pause, SnapshotPage, TakeCheckpoint,
+};
+use tokio::time::{Instant, timeout};
+
+use super::start::unreachable;
+use super::{OperationError, Operations, Outcome, UPLOAD_WITHIN, failed_write};
+use crate::measure;
+
+/// A checkpoint may have to wait for its run to start.
+const CAPTURE_WITHIN: Duration = Duration::from_secs(300);
+
+pub struct NewSnapshot {
+    pub contents: Contents,
+    pub name: Option<SnapshotName>,
+    /// It may be `FOREVER`.
+    pub ttl: Duration,
+}
+
+impl Operations {
+    /// Answers when the sandbox is durable. One that was paused already is `Rejection::Paused`.
+    pub async fn pause(self: &Arc<Self>, id: SandboxId, contents: Contents) -> Outcome<()> {
+        let asked = Instant::now();
+        self.detached(|this| async move {
+            let snapshot = SnapshotId(rand::random());
+            let pause = Pause { id: id.clone(), snapshot, contents };
+            let outcome = match this.when_settled(|| this.control.pause(pause.clone())).await {
+                Ok(()) => this.durable(&id, snapshot).await.map(drop),
+                Err(error) if matches!(error.rejection(), Some(Rejection::Paused(_))) => Err(error),
+                Err(error) => return Err(error),
+            };
+            let now = this.get(id.clone()).await.inspect(|now| _ = this.routes.learn(now));
+            // If control's first answer was lost, the pause that was in the way was this one.
+            if !now.is_ok_and(|now| now.sandbox.snapshot == snapshot) {
+                outcome?;
+            }
+            tracing::info!(sandbox = %id, %snapshot, "paused");
+            measure::paused(asked.elapsed());
+            Ok(())
+        })
+        .await
+    }
+
+    /// Answers when the snapshot is durable. The sandbox stays as it is, running or paused.
+    pub async fn snapshot(self: &Arc<Self>, id: SandboxId, new: NewSnapshot) -> Outcome<Weighed> {
+        let NewSnapshot { contents, name, ttl } = new;
+        let keep = Keep { id, snapshot: SnapshotId(rand::random()), contents, name, ttl };
+        self.detached(|this| async move {
+            let snapshot = this.when_settled(|| this.control.keep(keep.clone())).await?;
+            this.durable(&keep.id, snapshot).await
+        })
+        .await
+    }
+
+    pub async fn list_snapshots(
+        &self,
+        filter: SnapshotFilter,
+        limit: usize,
+    ) -> Outcome<SnapshotPage> {
+        Ok(self.control.list_snapshots(ListSnapshots { filter, limit }).await?)
+    }
+
+    pub async fn delete_snapshot(self: &Arc<Self>, name: SnapshotName) -> Outcome<()> {
+        self.detached(|this| async move {
+            this.control.delete_snapshot(DeleteSnapshot { name }).await.map_err(failed_write)
+        })
+        .await
+    }
+
+    /// Answers when the worker has captured it. `label` is the command that it comes before.
+    pub async fn checkpoint(self: &Arc<Self>, id: SandboxId, label: String) -> Outcome<SnapshotId> {
+        let snapshot = SnapshotId(rand::random());
+        let label = label.chars().take(MAX_LABEL_CHARS).collect();
+        let take = TakeCheckpoint { id, snapshot, label };
+        self.detached(|this| async move {
+            let located = this.when_settled(|| this.control.take_checkpoint(take.clone())).await?;
+            match timeout(CAPTURE_WITHIN, this.workers.await_capture(&located, snapshot)).await {
+                Ok(Ok(Ok(()))) => Ok(snapshot),
+                Ok(Ok(Err(reason))) => Err(Rejection::NotCaptured(reason).into()),
+                Ok(Err(silence)) => Err(unreachable(&located, silence.cause)),
+                Err(_) => Err(unreachable(&located, "its checkpoint took too long".to_owned())),
+            }
+        })
+        .await
+    }
+
+    async fn durable(&self, source: &SandboxId, snapshot: SnapshotId) -> Outcome<Weighed> {
+        let began = Instant::now();
+        while began.elapsed() < UPLOAD_WITHIN {
+            let request = AwaitSnapshot { source: source.clone(), snapshot };
+            if let Some(durable) =
+                self.control.await_snapshot(request).await.map_err(failed_write)?
+            {
+                return Ok(durable);
+            }
+        }
+        Err(OperationError::SlowUpload(source.clone()))
+    }
+}

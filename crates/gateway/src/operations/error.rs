@@ -1,0 +1,59 @@
+use std::time::Duration;
+
+use forkyard_catalog::{EndReason, Rejection};
+use forkyard_model::{InvalidSpec, SandboxId, WorkerName};
+use forkyard_rpc::ControlError;
+
+pub type Outcome<T> = Result<T, OperationError>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum OperationError {
+    #[error(transparent)]
+    Invalid(#[from] InvalidSpec),
+    #[error("this region allows a timeout of at most {} seconds; ask for no more", .0.as_secs())]
+    OverMaxLifetime(Duration),
+    /// Nothing has changed.
+    #[error(transparent)]
+    Control(#[from] ControlError),
+    #[error("{0}; the request may still take effect")]
+    Undecided(ControlError),
+    #[error("sandbox {id} did not start: {reason}")]
+    NotStarted { id: SandboxId, reason: String },
+    #[error("that idempotency key made sandbox {id}, which has ended ({reason}); use a new key")]
+    KeySpent { id: SandboxId, reason: EndReason },
+    #[error(
+        "cannot reach {worker}, the worker of sandbox {id} ({cause}), so its state is unknown; \
+         try again when that worker is back"
+    )]
+    Unreachable { id: SandboxId, worker: WorkerName, cause: String },
+    #[error(
+        "the snapshot of sandbox {0} is still not in the store, and may yet arrive; check its \
+         worker's log and the object store"
+    )]
+    SlowUpload(SandboxId),
+    #[error("the gateway dropped the request ({0}); list the sandboxes to see what it made")]
+    Interrupted(#[from] tokio::task::JoinError),
+}
+
+impl OperationError {
+    /// Why control said no, if that is what happened.
+    pub fn rejection(&self) -> Option<&Rejection> {
+        match self {
+            Self::Control(ControlError::Rejected(rejection)) => Some(rejection),
+            _ => None,
+        }
+    }
+}
+
+impl From<Rejection> for OperationError {
+    fn from(rejection: Rejection) -> Self {
+        Self::Control(ControlError::Rejected(rejection))
+    }
+}
+
+pub fn failed_write(error: ControlError) -> OperationError {
+    match error {
+        ControlError::Unavailable { .. } => OperationError::Undecided(error),
+        error => error.into(),
+    }
+}

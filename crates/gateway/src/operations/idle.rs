@@ -1,0 +1,73 @@
+//! Keeps a sandbox with an idle timeout alive while it is used.
+//!
+//! One task for each run in use sets the deadline a little further off than the policy asks, and
+//! again when that margin is spent, so any number of uses costs one commit a margin. If the gateway
+//! dies, its uses have ended with it.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_model::{Epoch, SandboxId};
+use forkyard_rpc::control::{Located, SetTimeout};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::Operations;
+
+const MIN_MARGIN: Duration = Duration::from_secs(1);
+const MAX_MARGIN: Duration = Duration::from_secs(60);
+/// Commands go on while there is no quorum, so a use waits no longer for its commit.
+const COMMIT_WITHIN: Duration = Duration::from_millis(250);
+
+/// A run and its idle timeout.
+type Key = (SandboxId, Epoch, Duration);
+
+#[derive(Default)]
+pub struct Uses(Mutex<HashMap<Key, Arc<()>>>);
+
+/// While it is held, the sandbox is not idle.
+#[must_use]
+pub struct InUse {
+    _count: Option<Arc<()>>,
+}
+
+impl Operations {
+    pub async fn used(self: &Arc<Self>, Located { sandbox, .. }: &Located) -> InUse {
+        let Some(idle) = sandbox.spec.policy.idle else {
+            return InUse { _count: None };
+        };
+        let key = (sandbox.id.clone(), sandbox.epoch, idle);
+        let count = match self.uses.0.lock().entry(key.clone()) {
+            Entry::Occupied(entry) => return InUse { _count: Some(entry.get().clone()) },
+            Entry::Vacant(entry) => entry.insert(Arc::default()).clone(),
+        };
+        let (committed, first_commit) = oneshot::channel();
+        tokio::spawn(self.clone().keep_alive(key, committed));
+        _ = timeout(COMMIT_WITHIN, first_commit).await;
+        InUse { _count: Some(count) }
+    }
+
+    async fn keep_alive(self: Arc<Self>, key: Key, committed: oneshot::Sender<()>) {
+        let (id, _, idle) = &key;
+        let margin = (*idle / 10).clamp(MIN_MARGIN, MAX_MARGIN);
+        let lifetime = idle.saturating_add(margin);
+        let mut committed = Some(committed);
+        loop {
+            let spent_at = Instant::now() + margin;
+            let request = SetTimeout { id: id.clone(), lifetime, only_later: true };
+            if let Err(error) = self.control.set_timeout(request).await {
+                tracing::debug!(sandbox = %id, %error, "its idle timeout was not put off");
+            }
+            drop(committed.take());
+            sleep_until(spent_at).await;
+            let mut uses = self.uses.0.lock();
+            if uses.get(&key).is_none_or(|count| Arc::strong_count(count) == 1) {
+                uses.remove(&key);
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Families of sandboxes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_catalog::{EndReason, Family};
+use forkyard_model::{SandboxId, SnapshotId};
+use forkyard_rpc::control::{EndFamily, FamilyAndWorkers, GetFamily};
+use futures::future::join_all;
+
+use super::{Operations, Outcome, failed_write};
+
+/// A tree is worth showing without the sizes that a stalled worker holds.
+const SIZES_WITHIN: Duration = Duration::from_secs(2);
+
+pub struct Lineage {
+    pub family: Family,
+    /// What each snapshot that is only on its worker holds, where that worker has said.
+    pub captured_bytes: BTreeMap<SnapshotId, u64>,
+}
+
+impl Operations {
+    /// With no root, every family.
+    pub async fn family(&self, root: Option<SandboxId>) -> Outcome<Lineage> {
+        let FamilyAndWorkers { family, workers } = self.control.family(GetFamily { root }).await?;
+        let mut pending = BTreeMap::<_, Vec<_>>::new();
+        for snapshot in family.snapshots.iter().map(|weighed| &weighed.snapshot) {
+            if snapshot.pending.is_some() {
+                pending.entry(&snapshot.origin).or_default().push(snapshot.id);
+            }
+        }
+        let mut questions = Vec::new();
+        for (worker, snapshots) in pending {
+            if let Some(addresses) = workers.get(worker) {
+                let question = self.workers.captured_bytes(addresses, snapshots);
+                questions.push(tokio::time::timeout(SIZES_WITHIN, question));
+            }
+        }
+        let answers = join_all(questions).await.into_iter().flatten().flatten();
+        Ok(Lineage { captured_bytes: answers.flatten().collect(), family })
+    }
+
+    /// Ends `root`, which may have ended already, and its descendants. Answers with those it ended.
+    pub async fn kill_family(self: &Arc<Self>, root: SandboxId) -> Outcome<Vec<SandboxId>> {
+        self.detached(|this| async move {
+            let request = rand::random();
+            let end = EndFamily { root: root.clone(), request };
+            let killed = this.control.end_family(end).await.map_err(failed_write)?;
+            for id in &killed {
+                this.routes.ended(id, EndReason::Killed { request });
+            }
+            tracing::info!(sandbox = %root, count = killed.len(), "killed with its descendants");
+            Ok(killed)
+        })
+        .await
+    }
+}
