@@ -60,7 +60,14 @@ fn main() {
             ("snapshot", "Envelope", "Envelope"),
         ],
     );
-    let worker = service("Worker", &[("await_run", "AwaitRun", "RunOutcome"), ("await_capture", "AwaitCapture", "CaptureOutcome"), ("captured_bytes", "SnapshotIds", "CapturedBytes")]);
+    let worker = service(
+        "Worker",
+        &[
+            ("await_run", "AwaitRun", "RunOutcome"),
+            ("await_capture", "AwaitCapture", "CaptureOutcome"),
+            ("captured_bytes", "SnapshotIds", "CapturedBytes"),
+        ],
+    );
     let pager = service(
         "Pager",
         &[

@@ -7,12 +7,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forkyard_catalog::{
+    Addresses, Cursor, EndReason, Family, Filter, Newborn, Offer, Rejection, Sandbox,
+    SnapshotFilter, Source,
+};
 pub use forkyard_catalog::{Assignment, Weighed};
-use forkyard_catalog::{Addresses, Family, SnapshotFilter, Source, Cursor, EndReason, Filter, Newborn, Offer, Rejection, Sandbox};
 pub use forkyard_model::{ClusterId, SnapshotId};
 use forkyard_model::{
-    Epoch, Incarnation, LayerId, LayerUse, Placement, Revision, SandboxId, Shape, SnapshotName, Size, Policy, Contents, UnixMillis, Spec,
-    TemplateName, WorkerName,
+    Contents, Epoch, Incarnation, LayerId, LayerUse, Placement, Policy, Revision, SandboxId, Shape,
+    Size, SnapshotName, Spec, TemplateName, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 

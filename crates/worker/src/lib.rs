@@ -107,8 +107,7 @@ impl Worker {
 
     pub async fn run(mut self) -> Result<(), Error> {
         let pager = self.pager.client();
-        let workshop =
-            Workshop::new(&self.host, pager.clone(), folder::SCRATCH.as_ref())?;
+        let workshop = Workshop::new(&self.host, pager.clone(), folder::SCRATCH.as_ref())?;
         let membership = Arc::new(self.membership);
         let (assigned, assignments) = watch::channel(Arc::default());
         let (reconciler, runs) =
