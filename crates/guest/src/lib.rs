@@ -6,3 +6,7 @@
 pub mod envd;
 pub mod handshake;
 pub mod link;
+pub mod logs;
+pub mod metrics;
+pub mod ports;
+pub mod tunnel;
