@@ -3,7 +3,7 @@
 //! Each order is carried out once. A run that has failed stays in the table until control takes it
 //! out of the assignment: starting it again would silently roll its sandbox back.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use forkyard_catalog::{Assignment, CaptureOrder};
@@ -83,7 +83,11 @@ impl Reconciler {
             runs.insert(order.sandbox.clone(), run);
         }
         let mut table = Table { revision, runs, captures: HashMap::new() };
-        for order in &assignment.captures {
+        // A guest stays stopped from a pause's capture on, so any other must be queued before it.
+        let pauses: HashSet<_> = assignment.runs.iter().filter_map(|run| run.pausing).collect();
+        let (last, first): (Vec<_>, Vec<_>) =
+            assignment.captures.iter().partition(|order| pauses.contains(&order.snapshot));
+        for order in first.into_iter().chain(last) {
             let snapshot = self.take_up(order, &table);
             table.captures.insert(order.snapshot, snapshot);
         }
