@@ -1,35 +1,77 @@
-//! Where each sandbox's traffic goes.
+//! Where each sandbox's traffic goes, and under what policy.
 //!
-//! A bounded cache in the gateway's memory, shared by the operations and the proxy. A stale route is
-//! safe, because the worker checks the id and the epoch. An entry never goes back: not to an older
-//! epoch, and not from ended to running, whatever a lagging follower says. A crash loses only speed.
+//! A bounded cache in the gateway's memory, shared by the operations and the proxy. A stale address
+//! is safe, because the worker checks the id and the epoch. Nothing checks a stale policy, so an
+//! entry that is older than [`FRESH_FOR`] is read again before it is used. An entry never goes back:
+//! not to an older epoch, and not from ended to running, whatever a lagging follower says. A crash
+//! loses only speed.
 
 use std::num::NonZeroUsize;
+use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_catalog::{EndReason, Rejection};
-use forkyard_model::{Epoch, SandboxId, WorkerName};
+use forkyard_catalog::{EndReason, Rejection, Sandbox, State};
+use forkyard_model::{SandboxId, Spec};
 use forkyard_rpc::control::{Get, Located};
 use forkyard_rpc::{ControlError, Leader};
 use lru::LruCache;
 use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+
+const FRESH_FOR: Duration = Duration::from_secs(1);
+/// Past this the old entry serves, so that traffic goes on while control is away.
+const REFRESH_WITHIN: Duration = Duration::from_millis(250);
 
 /// An explanation is not worth waiting out an election for.
 const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Route {
-    pub worker: WorkerName,
-    /// The worker's proxy, as `host:port`.
-    pub address: String,
-    pub epoch: Epoch,
+/// A sandbox's record without its metadata, environment and checkpoints, which may be large.
+#[derive(Debug, Clone)]
+pub struct Route(Arc<Located>);
+
+impl Route {
+    fn to(located: &Located) -> Self {
+        let mut located = located.clone();
+        let sandbox = &mut located.sandbox;
+        sandbox.spec = Arc::new(Spec { policy: sandbox.spec.policy, ..Spec::default() });
+        sandbox.checkpoints = Vec::new();
+        Self(Arc::new(located))
+    }
+
+    pub fn located(&self) -> &Located {
+        &self.0
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state == State::Running
+    }
+
+    /// Whether this leads to the same run as `earlier`, at the same address, and it still runs.
+    pub fn continues(&self, earlier: &Self) -> bool {
+        self.is_running() && self.epoch == earlier.epoch && self.0.addresses == earlier.0.addresses
+    }
+}
+
+impl Deref for Route {
+    type Target = Sandbox;
+
+    fn deref(&self) -> &Sandbox {
+        &self.0.sandbox
+    }
+}
+
+#[derive(Clone)]
+enum Entry {
+    Live { route: Route, read_at: Instant },
+    Ended(EndReason),
 }
 
 pub struct Routes {
     control: Leader,
-    cache: Mutex<LruCache<SandboxId, Result<Route, EndReason>>>,
+    cache: Mutex<LruCache<SandboxId, Entry>>,
 }
 
 impl Routes {
@@ -37,30 +79,58 @@ impl Routes {
         Self { control, cache: Mutex::new(LruCache::new(CAPACITY)) }
     }
 
-    pub fn learn(&self, Located { sandbox, addresses, .. }: &Located) -> Route {
-        let route = Route {
-            worker: sandbox.worker.clone(),
-            address: addresses.proxy.clone(),
-            epoch: sandbox.epoch,
-        };
-        let mut cache = self.cache.lock();
-        let known = cache.peek(&sandbox.id);
-        if known.is_none_or(|known| known.as_ref().is_ok_and(|known| known.epoch <= route.epoch)) {
-            cache.put(sandbox.id.clone(), Ok(route.clone()));
-        }
-        route
+    pub fn learn(&self, located: &Located) -> Route {
+        self.keep(Route::to(located), Instant::now())
     }
 
     pub fn ended(&self, id: &SandboxId, reason: EndReason) {
-        self.cache.lock().put(id.clone(), Err(reason));
+        self.cache.lock().put(id.clone(), Entry::Ended(reason));
     }
 
-    pub async fn find(&self, id: &SandboxId) -> Result<Route, ControlError> {
+    pub async fn find(self: &Arc<Self>, id: &SandboxId) -> Result<Route, ControlError> {
         let cached = self.cache.lock().get(id).cloned();
-        if let Some(known) = cached {
-            let ended = |reason| Rejection::Ended { id: id.clone(), reason };
-            return known.map_err(ended).map_err(ControlError::Rejected);
+        match cached {
+            None => self.locate(id).await,
+            Some(Entry::Ended(reason)) => {
+                Err(ControlError::Rejected(Rejection::Ended { id: id.clone(), reason }))
+            }
+            Some(Entry::Live { route, read_at }) if read_at.elapsed() < FRESH_FOR => Ok(route),
+            Some(Entry::Live { route, .. }) => self.refresh(route).await,
         }
+    }
+
+    /// Asks the leader what became of a sandbox whose route has failed.
+    pub async fn doubt(&self, id: &SandboxId) -> Option<Result<Route, Rejection>> {
+        let asked = Instant::now();
+        let answer = timeout(EXPLAIN_WITHIN, self.control.get(Get { id: id.clone() })).await;
+        let answer = match answer {
+            Ok(Err(ControlError::Unavailable { .. })) | Err(_) => return None,
+            Ok(answer) => answer,
+        };
+        match self.note(answer, asked) {
+            Ok(route) => Some(Ok(route)),
+            Err(ControlError::Rejected(rejection)) => Some(Err(rejection)),
+            Err(_) => None,
+        }
+    }
+
+    async fn refresh(self: &Arc<Self>, old: Route) -> Result<Route, ControlError> {
+        let (routes, id, asked) = (self.clone(), old.id.clone(), Instant::now());
+        // It outlives the wait, or it would never get past a node that has stalled.
+        let lookup = tokio::spawn(async move { routes.locate(&id).await });
+        match timeout(REFRESH_WITHIN, lookup).await {
+            Ok(Ok(answer @ (Ok(_) | Err(ControlError::Rejected(_))))) => answer,
+            _ => {
+                if let Some(Entry::Live { read_at, .. }) = self.cache.lock().peek_mut(&old.id) {
+                    *read_at = asked.max(*read_at);
+                }
+                Ok(old)
+            }
+        }
+    }
+
+    async fn locate(&self, id: &SandboxId) -> Result<Route, ControlError> {
+        let asked = Instant::now();
         let answer = match self.control.locate(Get { id: id.clone() }).await {
             // A follower may not have applied the sandbox's birth yet.
             Err(ControlError::Rejected(Rejection::UnknownSandbox(_))) => {
@@ -68,29 +138,32 @@ impl Routes {
             }
             answer => answer,
         };
-        self.note(answer)
+        self.note(answer, asked)
     }
 
-    /// Drops a route that has failed, and asks the leader what became of the sandbox.
-    pub async fn doubt(&self, id: &SandboxId, failed: &Route) -> Option<Result<Route, Rejection>> {
-        {
-            let mut cache = self.cache.lock();
-            if cache.peek(id).is_some_and(|known| known.as_ref() == Ok(failed)) {
-                cache.pop(id);
-            }
-        }
-        let answer = self.control.get(Get { id: id.clone() });
-        match self.note(tokio::time::timeout(EXPLAIN_WITHIN, answer).await.ok()?) {
-            Ok(route) => Some(Ok(route)),
-            Err(ControlError::Rejected(rejection)) => Some(Err(rejection)),
-            Err(_) => None,
-        }
-    }
-
-    fn note(&self, answer: Result<Located, ControlError>) -> Result<Route, ControlError> {
+    fn note(
+        &self,
+        answer: Result<Located, ControlError>,
+        asked: Instant,
+    ) -> Result<Route, ControlError> {
         if let Err(ControlError::Rejected(Rejection::Ended { id, reason })) = &answer {
             self.ended(id, reason.clone());
         }
-        answer.map(|located| self.learn(&located))
+        answer.map(|located| self.keep(Route::to(&located), asked))
+    }
+
+    /// Returns the later of `route` and what is cached.
+    fn keep(&self, route: Route, read_at: Instant) -> Route {
+        let mut cache = self.cache.lock();
+        match cache.peek(&route.id) {
+            Some(Entry::Ended(_)) => {}
+            Some(Entry::Live { route: known, read_at: known_at })
+                if (known.epoch, *known_at) > (route.epoch, read_at) =>
+            {
+                return known.clone();
+            }
+            _ => drop(cache.put(route.id.clone(), Entry::Live { route: route.clone(), read_at })),
+        }
+        route
     }
 }

@@ -14,16 +14,19 @@ pub const SANDBOX_HEADER: &str = "forkyard-sandbox";
 pub const EPOCH_HEADER: &str = "forkyard-epoch";
 /// The guest's port. Without it, the request is for the agent.
 pub const PORT_HEADER: &str = "forkyard-port";
-pub const TOKEN_HEADER: &str = "x-access-token";
+pub const TOKEN_HEADER: &str = "forkyard-token";
 
 /// On a response that the worker made itself, with an empty body. A guest cannot set it.
 pub const REFUSAL_HEADER: &str = "forkyard-refusal";
-/// The worker has no such run, or it has ended or is stopped for a pause.
+/// The worker has no such run, or it has ended or is stopped for a pause. The guest has not seen
+/// the request.
 pub const REFUSAL_NO_RUN: &str = "no-run";
 pub const REFUSAL_BAD_TOKEN: &str = "bad-token";
 /// Nothing in the guest listens on that port.
 pub const REFUSAL_PORT_CLOSED: &str = "port-closed";
-/// The run exists, but its agent did not answer.
+/// The run has as many connections as it may.
+pub const REFUSAL_BUSY: &str = "busy";
+/// The guest did not answer, though it may have acted on the request.
 pub const REFUSAL_NO_ANSWER: &str = "no-answer";
 
 /// Waits until a run is ready or never will be.

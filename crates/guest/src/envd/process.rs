@@ -36,6 +36,15 @@ impl ProcessConfig {
         let args = ["-l", "-c", command].map(String::from).into();
         Self { cmd: "/bin/bash".into(), args, ..Self::default() }
     }
+
+    /// The command as its user wrote it, for people to read.
+    pub fn label(&self) -> String {
+        let words: Vec<_> = [&self.cmd].into_iter().chain(&self.args).map(String::as_str).collect();
+        match words[..] {
+            ["/bin/bash", "-l", "-c", script] => script.to_owned(),
+            _ => words.join(" "),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,0 +1,211 @@
+//! Gets an admitted request to its sandbox's current run.
+//!
+//! The route may be stale, since any gateway can pause, resume or roll back. The request is sent
+//! again only if the guest has not seen it, or if it only reads.
+
+use std::time::Duration;
+
+use axum::extract::Request;
+use axum::response::Response;
+use forkyard_catalog::Rejection;
+use forkyard_guest::link::AGENT_PORT;
+use forkyard_model::{Contents, Epoch, SnapshotId};
+use forkyard_rpc::ControlError;
+use forkyard_rpc::control::Located;
+use forkyard_rpc::worker::RunOutcome;
+use http::HeaderValue;
+use hyper::upgrade::OnUpgrade;
+use tokio::time::{sleep, timeout};
+
+use super::admission::{ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER, carries};
+use super::hop::{self, Miss, Parcel};
+use super::replay::Replay;
+use super::{Proxy, checkpoint, refusal, relay};
+use crate::api_error::ApiError;
+use crate::e2b::API_KEY_HEADER;
+use crate::operations::OperationError;
+use crate::routes::{Route, Routes};
+
+const MAX_ATTEMPTS: usize = 6;
+/// For a run that another request is starting.
+const START_WITHIN: Duration = Duration::from_secs(300);
+/// For a worker to hear what control has just said, or the other way round.
+const CATCH_UP: Duration = Duration::from_millis(50);
+
+impl Proxy {
+    pub(super) async fn deliver(
+        &self,
+        mut route: Route,
+        port: u16,
+        mut request: Request,
+        wake: bool,
+    ) -> Result<Response, ApiError> {
+        let upgrade = request.extensions_mut().remove::<OnUpgrade>();
+        let mut parcel = self.pack(&route, port, request, upgrade.is_some()).await?;
+        let mut checkpointed = None;
+        for _ in 0..MAX_ATTEMPTS {
+            route = self.running(route, wake).await?;
+            let used = self.operations.used(route.located()).await;
+            if !self.checkpoint(&mut route, &mut parcel, &mut checkpointed).await? {
+                continue;
+            }
+            let miss = match self.workers.attempt(&route, &parcel).await {
+                Ok(response) => {
+                    let routes = self.routes.clone();
+                    return Ok(relay::answer(response, upgrade, routes, route, port, used));
+                }
+                Err(miss) => miss,
+            };
+            route = self.reroute(&route, &mut parcel, miss).await?;
+        }
+        Err(refusal::missed(&route, port, &Miss::NoRun))
+    }
+
+    /// Takes out what no guest may see. A server in one may use the same names for its own keys.
+    async fn pack(
+        &self,
+        route: &Route,
+        port: u16,
+        request: Request,
+        upgrading: bool,
+    ) -> Result<Parcel, ApiError> {
+        let (head, body) = request.into_parts();
+        let path = head.uri.path_and_query().filter(|path| path.path().starts_with('/'));
+        let path = path.cloned().ok_or_else(|| {
+            ApiError::bad_request("a request into a sandbox needs a path that starts with '/'")
+        })?;
+        let (mut headers, token) = (head.headers, self.operations.token_of(&route.id));
+        hop::strip(&mut headers, upgrading);
+        headers.remove(TRAFFIC_TOKEN_HEADER);
+        if port == AGENT_PORT || carries(&headers, ACCESS_TOKEN_HEADER, &token) {
+            headers.remove(ACCESS_TOKEN_HEADER);
+        }
+        let holds_key = |value: &HeaderValue| {
+            let value = value.to_str().unwrap_or_default();
+            let after_scheme = value.split_once(' ').map_or(value, |(_, key)| key.trim());
+            [value, after_scheme].iter().any(|key| self.keys.admit(key.as_bytes()))
+        };
+        for name in [API_KEY_HEADER, "authorization"] {
+            if headers.get_all(name).iter().any(holds_key) {
+                headers.remove(name);
+            }
+        }
+        let body = Replay::of(body).await?;
+        Ok(Parcel { method: head.method, path, headers, body, port, token })
+    }
+
+    async fn running(&self, route: Route, wake: bool) -> Result<Route, ApiError> {
+        if route.is_running() {
+            return Ok(route);
+        }
+        let route = self.routes.doubt(&route.id).await.unwrap_or(Ok(route));
+        let route = route.map_err(refusal::gone)?;
+        let policy = route.spec.policy;
+        if route.is_running() {
+            return Ok(route);
+        } else if !wake && !policy.wake_on_traffic {
+            return Err(refusal::paused(&route));
+        }
+        let lifetime = policy.idle.unwrap_or(self.operations.default_lifetime());
+        let resumed = self.operations.resume(route.id.clone(), lifetime, Contents::Everything);
+        Ok(self.routes.learn(&resumed.await.map_err(refuse)?.0))
+    }
+
+    /// Takes a checkpoint if one is due. False if the route has to be tried anew.
+    async fn checkpoint(
+        &self,
+        route: &mut Route,
+        parcel: &mut Parcel,
+        taken: &mut Option<(Epoch, SnapshotId)>,
+    ) -> Result<bool, ApiError> {
+        let wanted = |route: &Route| route.spec.policy.checkpoints > 0;
+        if !wanted(route) || !checkpoint::starts_a_command(parcel) {
+            return Ok(true);
+        }
+        if let Some((epoch, snapshot)) = *taken {
+            // Control orders the capture from the current run, even if the route was stale.
+            let holds =
+                |now: Located| now.sandbox.checkpoints.iter().any(|c| c.snapshot == snapshot);
+            if epoch == route.epoch || self.operations.get(route.id.clone()).await.is_ok_and(holds)
+            {
+                return Ok(true);
+            }
+        }
+        let label = checkpoint::label(parcel).await?;
+        match self.operations.checkpoint(route.id.clone(), label).await {
+            Ok(snapshot) => {
+                *taken = Some((route.epoch, snapshot));
+                Ok(true)
+            }
+            Err(error) => match self.routes.doubt(&route.id).await {
+                Some(Err(rejection)) => Err(refusal::gone(rejection)),
+                Some(Ok(now)) if !now.continues(route) || !wanted(&now) => {
+                    *route = now;
+                    Ok(false)
+                }
+                _ => Err(ApiError::from(error)
+                    .after("the command was not run, because no checkpoint could be taken first")),
+            },
+        }
+    }
+
+    /// Where to send the request next, or why not to.
+    async fn reroute(
+        &self,
+        route: &Route,
+        parcel: &mut Parcel,
+        miss: Miss,
+    ) -> Result<Route, ApiError> {
+        let missed = refusal::missed(route, parcel.port, &miss);
+        if let Miss::Unreachable(cause) | Miss::Broken(cause) = &miss {
+            let (sandbox, worker) = (&route.id, &route.worker);
+            tracing::warn!(%sandbox, %worker, cause, "a request did not get through");
+        }
+        let (now, unseen) = match miss {
+            Miss::PortClosed | Miss::Busy | Miss::BadToken => return Err(missed),
+            Miss::NoRun => (fate(&self.routes, route, START_WITHIN).await, true),
+            Miss::NoAnswer => (fate(&self.routes, route, relay::EXPLAIN_WITHIN).await, false),
+            Miss::Unreachable(_) => (self.routes.doubt(&route.id).await, true),
+            Miss::Broken(_) => (self.routes.doubt(&route.id).await, false),
+        };
+        let repeatable = (unseen || parcel.method.is_safe()) && parcel.body.is_whole();
+        let refused = match now {
+            Some(Err(rejection)) => refusal::gone(rejection),
+            Some(Ok(now)) if now.continues(route) && repeatable && matches!(miss, Miss::NoRun) => {
+                sleep(CATCH_UP).await;
+                return Ok(now);
+            }
+            Some(Ok(now)) if now.continues(route) => missed,
+            Some(Ok(now)) if repeatable => return Ok(now),
+            Some(Ok(now)) if now.is_running() => refusal::rolled_over(&now),
+            Some(Ok(now)) => refusal::paused(&now),
+            None => missed,
+        };
+        Err(if unseen { refused } else { refused.not_to_be_repeated() })
+    }
+}
+
+/// What has become of a run that did not answer. If control still has it running, its worker may
+/// know better: it may be starting, or have failed a moment ago.
+pub async fn fate(
+    routes: &Routes,
+    route: &Route,
+    patience: Duration,
+) -> Option<Result<Route, Rejection>> {
+    match routes.doubt(&route.id).await? {
+        Ok(now) if now.continues(route) => match timeout(patience, hop::await_run(&now)).await {
+            Ok(Some(RunOutcome::Ready(_))) | Err(_) => Some(Ok(now)),
+            Ok(_) => routes.doubt(&route.id).await,
+        },
+        changed => Some(changed),
+    }
+}
+
+fn refuse(error: OperationError) -> ApiError {
+    match error {
+        OperationError::Control(ControlError::Rejected(
+            rejection @ (Rejection::Ended { .. } | Rejection::UnknownSandbox(_)),
+        )) => refusal::gone(rejection),
+        error => ApiError::from(error).after("the sandbox is paused, and could not be woken"),
+    }
+}

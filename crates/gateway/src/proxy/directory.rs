@@ -1,0 +1,136 @@
+//! Finds the sandbox that signed a URL which does not name it, by trying each one's token.
+//!
+//! The gateway keeps the ids in memory, and lists again only when none of them fits. Anyone can send
+//! a bad signature, so the work is bounded: one search at a time, a short queue, and a rest after
+//! each listing. A signature that has been found before skips all of that.
+
+use std::collections::BTreeSet;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_catalog::Filter;
+use forkyard_model::limits::MAX_LIST_PAGE;
+use forkyard_model::{SandboxId, UnixMillis};
+use http::StatusCode;
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep_until};
+
+use super::signature::Signature;
+use crate::api_error::ApiError;
+use crate::operations::{OperationError, Operations, Outcome};
+
+/// Only the newest are searched.
+const MAX_SANDBOXES: usize = 100_000;
+const MAX_WAITING: usize = 256;
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
+
+/// The least rest after a listing. A slow one earns [`REST_FACTOR`] times what it took.
+const REST: Duration = Duration::from_millis(100);
+const REST_FACTOR: u32 = 4;
+/// In between, only new sandboxes are listed, and those that have ended stay in.
+const LIST_ALL_EVERY: Duration = Duration::from_secs(60);
+/// A sandbox may commit after one whose start time is later.
+const OVERLAP_MILLIS: u64 = 10_000;
+
+pub struct Directory {
+    operations: Arc<Operations>,
+    found: Mutex<LruCache<[u8; 32], SandboxId>>,
+    queue: Arc<Semaphore>,
+    listing: Arc<tokio::sync::Mutex<Listing>>,
+}
+
+#[derive(Default)]
+struct Listing {
+    ids: Arc<BTreeSet<SandboxId>>,
+    newest: UnixMillis,
+    /// When the last listing that succeeded began, and the last such of every sandbox.
+    began: Option<Instant>,
+    began_whole: Option<Instant>,
+    rest_until: Option<Instant>,
+}
+
+impl Directory {
+    pub fn new(operations: Arc<Operations>) -> Self {
+        let (found, queue) = (LruCache::new(REMEMBERED).into(), Semaphore::new(MAX_WAITING).into());
+        Self { operations, found, queue, listing: Arc::default() }
+    }
+
+    pub async fn signer_of(&self, signature: Signature) -> Result<Option<SandboxId>, ApiError> {
+        let Some(digest) = signature.digest else { return Ok(None) };
+        let known = self.found.lock().get(&digest).cloned();
+        if let Some(id) = known {
+            return Ok(signature.was_made_with(&self.operations.token_of(&id)).then_some(id));
+        }
+        let place = self.queue.clone().try_acquire_owned().map_err(|_| {
+            ApiError::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                "too many signed URLs are waiting for their sandbox to be found; try again, or \
+                 name it in the header E2b-Sandbox-Id",
+            )
+        })?;
+        let (listing, operations, arrived) =
+            (self.listing.clone(), self.operations.clone(), Instant::now());
+        // A task of its own, so that a client cannot escape the bounds by hanging up.
+        let search = tokio::spawn(async move {
+            let _place = place;
+            listing.lock().await.search(&operations, &signature, arrived).await
+        });
+        let signer = search.await.map_err(OperationError::from)??;
+        Ok(signer.inspect(|id| drop(self.found.lock().put(digest, id.clone()))))
+    }
+}
+
+impl Listing {
+    async fn search(
+        &mut self,
+        operations: &Arc<Operations>,
+        signature: &Signature,
+        arrived: Instant,
+    ) -> Outcome<Option<SandboxId>> {
+        loop {
+            let (ids, tokens, signature) =
+                (self.ids.clone(), operations.clone(), signature.clone());
+            let signer = tokio::task::spawn_blocking(move || {
+                ids.iter().find(|id| signature.was_made_with(&tokens.token_of(id))).cloned()
+            });
+            let signer = signer.await?;
+            if signer.is_some() || self.began >= Some(arrived) {
+                return Ok(signer);
+            }
+            sleep_until(self.rest_until.unwrap_or(arrived)).await;
+            let began = Instant::now();
+            let listed = self.list(operations, began).await;
+            let rest = if listed.is_ok() { began.elapsed() * REST_FACTOR } else { REST };
+            self.rest_until = Some(Instant::now() + rest.max(REST));
+            listed?;
+        }
+    }
+
+    async fn list(&mut self, operations: &Operations, began: Instant) -> Outcome<()> {
+        let whole = self.began_whole.is_none_or(|last| began - last > LIST_ALL_EVERY);
+        let since = UnixMillis(self.newest.0.saturating_sub(OVERLAP_MILLIS));
+        let mut filter = Filter { started_after: (!whole).then_some(since), ..Filter::default() };
+        let (mut ids, mut newest) = (BTreeSet::new(), self.newest);
+        loop {
+            let page = operations.list(filter.clone(), MAX_LIST_PAGE).await?;
+            for located in page.sandboxes {
+                newest = newest.max(located.sandbox.started_at);
+                ids.insert(located.sandbox.id);
+            }
+            filter.after = page.next;
+            if filter.after.is_none() || ids.len() >= MAX_SANDBOXES {
+                break;
+            }
+        }
+        if whole {
+            (self.ids, self.began_whole) = (ids.into(), Some(began));
+        } else {
+            Arc::make_mut(&mut self.ids).extend(ids);
+        }
+        (self.newest, self.began) = (newest, Some(began));
+        Ok(())
+    }
+}

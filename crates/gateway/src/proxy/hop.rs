@@ -1,0 +1,154 @@
+//! One attempt to pass a request to a worker.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::response::Response;
+use forkyard_guest::link::AGENT_PORT;
+use forkyard_rpc::worker::worker_client::WorkerClient;
+use forkyard_rpc::worker::*;
+use forkyard_rpc::{chain, tcp_channel};
+use http::header::{CONNECTION, UPGRADE};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderValue, Method, Uri};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+
+use super::replay::Replay;
+use crate::routes::Route;
+
+/// Headers with this prefix pass between nodes alone.
+const INTERNAL_PREFIX: &str = "forkyard-";
+const HOP_BY_HOP: [&str; 10] = [
+    "connection",
+    "expect",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A command may be silent for hours, so only TCP's probes can tell that its worker has vanished.
+const PROBE_EVERY: Duration = Duration::from_secs(5);
+const PROBES: u32 = 4;
+const MAX_IDLE_PER_WORKER: usize = 256;
+
+/// A request as every attempt sends it.
+pub struct Parcel {
+    pub method: Method,
+    pub path: PathAndQuery,
+    pub headers: HeaderMap,
+    pub body: Replay,
+    pub port: u16,
+    pub token: String,
+}
+
+/// Why an attempt brought no answer from the guest.
+pub enum Miss {
+    /// The guest has not seen the request.
+    NoRun,
+    /// Nor in this case.
+    Unreachable(String),
+    PortClosed,
+    Busy,
+    BadToken,
+    /// The guest may have acted on the request.
+    NoAnswer,
+    /// And in this case.
+    Broken(String),
+}
+
+pub struct Workers(Client<HttpConnector, Body>);
+
+impl Workers {
+    pub fn new() -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        connector.set_keepalive(Some(PROBE_EVERY));
+        connector.set_keepalive_interval(Some(PROBE_EVERY));
+        connector.set_keepalive_retries(Some(PROBES));
+        let client = Client::builder(TokioExecutor::new())
+            .pool_timer(TokioTimer::new())
+            .pool_max_idle_per_host(MAX_IDLE_PER_WORKER)
+            .build(connector);
+        Self(client)
+    }
+
+    pub async fn attempt(&self, route: &Route, parcel: &Parcel) -> Result<Response, Miss> {
+        let mut request = address(route, parcel).map_err(|error| {
+            let address = &route.located().addresses.proxy;
+            Miss::Unreachable(format!("it advertises {address:?}, not a host:port: {error}"))
+        })?;
+        let gate = parcel.body.attach(&mut request);
+        let response = self.0.request(request).await.map_err(|error| {
+            if error.is_connect() {
+                Miss::Unreachable(chain(&error))
+            } else {
+                Miss::Broken(chain(&error))
+            }
+        })?;
+        match response.headers().get(REFUSAL_HEADER).map(|why| why.to_str().unwrap_or_default()) {
+            None => {
+                gate.open();
+                Ok(response.map(Body::new))
+            }
+            Some(REFUSAL_NO_RUN) => Err(Miss::NoRun),
+            Some(REFUSAL_PORT_CLOSED) => Err(Miss::PortClosed),
+            Some(REFUSAL_BUSY) => Err(Miss::Busy),
+            Some(REFUSAL_BAD_TOKEN) => Err(Miss::BadToken),
+            Some(_) => Err(Miss::NoAnswer),
+        }
+    }
+}
+
+fn address(route: &Route, parcel: &Parcel) -> http::Result<Request> {
+    let uri = Uri::builder().scheme("http").authority(&*route.located().addresses.proxy);
+    let uri = uri.path_and_query(parcel.path.clone()).build()?;
+    let mut request = Request::builder().method(&parcel.method).uri(uri);
+    if let Some(headers) = request.headers_mut() {
+        headers.clone_from(&parcel.headers);
+    }
+    if parcel.port != AGENT_PORT {
+        request = request.header(PORT_HEADER, parcel.port);
+    }
+    request
+        .header(SANDBOX_HEADER, route.id.as_str())
+        .header(EPOCH_HEADER, route.epoch.0)
+        .header(TOKEN_HEADER, &parcel.token)
+        .body(Body::empty())
+}
+
+/// Waits until the run is ready or never will be. `None` if its worker does not say.
+pub async fn await_run(route: &Route) -> Option<RunOutcome> {
+    let located = route.located();
+    let mut worker = WorkerClient::new(tcp_channel(&located.addresses.rpc).ok()?);
+    let run =
+        AwaitRun { sandbox: route.id.clone(), epoch: route.epoch, revision: located.revision };
+    worker.await_run(run).await.ok().map(tonic::Response::into_inner)
+}
+
+/// Removes the headers that are for one connection, and those that are for nodes. An upgrade that
+/// is `upgrading` stays, since each hop makes the same one.
+pub fn strip(headers: &mut HeaderMap, upgrading: bool) {
+    let protocol = headers.get(UPGRADE).filter(|_| upgrading).cloned();
+    let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());
+    let listed = listed.flat_map(|names| names.split(',')).map(str::trim);
+    let internal = headers.keys().map(|name| name.as_str());
+    let internal = internal.filter(|name| name.starts_with(INTERNAL_PREFIX));
+    let unwanted: Vec<_> = listed.chain(internal).map(str::to_owned).collect();
+    for name in unwanted.iter().map(String::as_str).chain(HOP_BY_HOP) {
+        headers.remove(name);
+    }
+    if let Some(protocol) = protocol {
+        headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+        headers.insert(UPGRADE, protocol);
+    }
+}

@@ -1,0 +1,100 @@
+//! What the proxy says when it has no answer from a guest.
+//!
+//! The SDKs match words in a 502: "was not found" means that the sandbox has ended or is paused, and
+//! "port is not open" that it runs. No other message may hold either.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use forkyard_catalog::{EndReason, Rejection};
+use forkyard_guest::link::AGENT_PORT;
+use forkyard_rpc::ControlError;
+use http::StatusCode;
+use serde_json::json;
+
+use super::hop::Miss;
+use crate::api_error::{ApiError, Kind};
+use crate::routes::Route;
+
+pub fn not_found(message: impl Display) -> ApiError {
+    ApiError::new(StatusCode::BAD_GATEWAY, message).of_kind(Kind::Request)
+}
+
+fn failed(message: impl Display) -> ApiError {
+    ApiError::new(StatusCode::BAD_GATEWAY, message).of_kind(Kind::Infrastructure)
+}
+
+pub fn unrouted(error: ControlError) -> ApiError {
+    match error {
+        ControlError::Rejected(rejection) => gone(rejection),
+        error => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error),
+    }
+}
+
+pub fn gone(rejection: Rejection) -> ApiError {
+    use EndReason::*;
+    match rejection {
+        Rejection::Ended { reason: Failed(_) | NotStarted(_) | WorkerRestarted(_), .. } => {
+            failed(rejection)
+        }
+        _ => not_found(rejection),
+    }
+}
+
+pub fn paused(route: &Route) -> ApiError {
+    not_found(format_args!(
+        "sandbox {} was not found running: it is paused or pausing; connect to it or resume it",
+        route.id
+    ))
+}
+
+pub fn rolled_over(route: &Route) -> ApiError {
+    failed(format_args!(
+        "sandbox {} was rolled back or resumed while the request was under way",
+        route.id
+    ))
+}
+
+/// For a sandbox that, as far as control knows, still runs.
+pub fn missed(route: &Route, port: u16, miss: &Miss) -> ApiError {
+    let (id, worker) = (&route.id, &route.worker);
+    match miss {
+        Miss::NoRun => failed(format_args!(
+            "sandbox {id} was not found on its worker, {worker}: it is still starting or has just \
+             ended; GET /sandboxes/{id} tells which"
+        )),
+        Miss::Unreachable(cause) | Miss::Broken(cause) => failed(format_args!(
+            "cannot reach {worker}, the worker of sandbox {id} ({cause}); try again when it is back"
+        )),
+        Miss::PortClosed => not_found(format_args!(
+            "sandbox {id} is running, but the port is not open: nothing in it listens on {port}"
+        )),
+        Miss::Busy => ApiError::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            format_args!("sandbox {id} has as many connections as it may; close some first"),
+        ),
+        Miss::BadToken => failed(format_args!(
+            "{worker} refuses this gateway's token for sandbox {id}; give every gateway the \
+             `token_secret` that the sandbox was made under"
+        )),
+        Miss::NoAnswer if port == AGENT_PORT => failed(format_args!(
+            "the agent in sandbox {id} did not answer, so its port is not open; the sandbox may \
+             be overloaded or ending: try again, or kill it"
+        )),
+        Miss::NoAnswer => not_found(format_args!(
+            "the server on port {port} of sandbox {id} hung up, or did not answer in HTTP"
+        )),
+    }
+}
+
+/// E2B's clients compare the whole body, so it has no `kind`.
+pub fn expired() -> Response {
+    let body = json!({"code": 401, "message": "signature is already expired"});
+    marked((StatusCode::UNAUTHORIZED, Json(body)))
+}
+
+/// Marks an answer as the gateway's own. No guest can, since the relay drops such headers.
+pub fn marked(answer: impl IntoResponse) -> Response {
+    ([("forkyard-answered-by", "gateway")], answer).into_response()
+}

@@ -1,0 +1,146 @@
+//! Opens a bounded number of connections to one guest: to its agent, or through that to a port.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::{Request, StatusCode, Uri, header};
+use forkyard_guest::link::AGENT_PORT;
+use forkyard_guest::tunnel;
+use forkyard_net::Dialer;
+use forkyard_rpc::worker::{REFUSAL_BUSY, REFUSAL_NO_ANSWER, REFUSAL_PORT_CLOSED};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use hyper::rt::{Read, ReadBufCursor, Write};
+use hyper_util::client::legacy::connect::{Connected, Connection};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// A guest that is busy or waiting for pages can be slow to accept.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The way to a guest's agent.
+pub trait Dial: Clone + Send + Sync + 'static {
+    fn agent(&self) -> impl Future<Output = io::Result<TcpStream>> + Send;
+    /// A guest that dies resets no connection, so its end is watched for.
+    fn ended(&self) -> impl Future<Output = ()> + Send;
+}
+
+impl Dial for Dialer {
+    async fn agent(&self) -> io::Result<TcpStream> {
+        self.connect(AGENT_PORT).await
+    }
+
+    async fn ended(&self) {
+        Dialer::ended(self).await;
+    }
+}
+
+/// One of the `REFUSAL_` words.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(pub &'static str);
+
+#[derive(Clone)]
+pub struct Connector<D> {
+    dialer: D,
+    room: Arc<Semaphore>,
+}
+
+impl<D: Dial> Connector<D> {
+    pub fn new(dialer: D, max_connections: usize) -> Self {
+        Self { dialer, room: Semaphore::new(max_connections).into() }
+    }
+
+    async fn connect(self, port: u16) -> Result<Line, Refused> {
+        let _place = self.room.try_acquire_owned().map_err(|_| Refused(REFUSAL_BUSY))?;
+        let line = Line { io: TokioIo::new(self.dialer.agent().await.map_err(silent)?), _place };
+        if port == AGENT_PORT { Ok(line) } else { tunnel_to(port, line).await }
+    }
+}
+
+async fn tunnel_to(port: u16, line: Line) -> Result<Line, Refused> {
+    let request = Request::get(format!("{}?port={port}", tunnel::PATH))
+        .header(header::CONNECTION, "upgrade")
+        .header(header::UPGRADE, tunnel::PROTOCOL)
+        .body(Body::empty())
+        .map_err(silent)?;
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(line).await.map_err(silent)?;
+    let upgrade = async {
+        let response = sender.send_request(request).await.map_err(silent)?;
+        match response.status() {
+            StatusCode::SWITCHING_PROTOCOLS => hyper::upgrade::on(response).await.map_err(silent),
+            StatusCode::BAD_GATEWAY => Err(Refused(REFUSAL_PORT_CLOSED)),
+            status => Err(silent(status)),
+        }
+    };
+    // If the connection fails, so does the upgrade.
+    let (upgraded, ()) = tokio::try_join!(upgrade, connection.with_upgrades().map(|_| Ok(())))?;
+    let parts = upgraded.downcast::<Line>().map_err(silent)?;
+    // An HTTP server never speaks first.
+    if parts.read_buf.is_empty() { Ok(parts.io) } else { Err(Refused(REFUSAL_NO_ANSWER)) }
+}
+
+fn silent<E>(_: E) -> Refused {
+    Refused(REFUSAL_NO_ANSWER)
+}
+
+impl<D: Dial> tower::Service<Uri> for Connector<D> {
+    type Response = Line;
+    type Error = Refused;
+    type Future = BoxFuture<'static, Result<Line, Refused>>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Refused>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let connect = self.clone().connect(uri.port_u16().unwrap_or(AGENT_PORT));
+        async { tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(silent)? }.boxed()
+    }
+}
+
+/// A connection that counts against its guest's limit until it closes, pooled or upgraded.
+pub struct Line {
+    io: TokioIo<TcpStream>,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Connection for Line {
+    fn connected(&self) -> Connected {
+        Connected::new()
+    }
+}
+
+impl Read for Line {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: ReadBufCursor,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_read(context, buffer)
+    }
+}
+
+impl Write for Line {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(context)
+    }
+}

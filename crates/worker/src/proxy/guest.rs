@@ -1,0 +1,133 @@
+//! The HTTP way into one guest. Whatever it carries ends when the run does.
+
+use std::error::Error;
+use std::io;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::extract::Request;
+use axum::http::uri::Scheme;
+use axum::http::{StatusCode, Uri, Version, header};
+use axum::response::Response;
+use forkyard_guest::link::AGENT_PORT;
+use forkyard_net::Dialer;
+use forkyard_rpc::worker::*;
+use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+
+use super::connector::{Connector, Dial, Refused};
+
+/// Counted apart, so that visitors to a public preview cannot keep commands out. Together they are
+/// within what the agent accepts.
+const MAX_AGENT_CONNECTIONS: usize = 3072;
+const MAX_PORT_CONNECTIONS: usize = 1024;
+/// For each port.
+const MAX_IDLE_CONNECTIONS: usize = 16;
+
+const AGENT_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// Under the 5 s of Node and Uvicorn, so that no request is sent just as its server hangs up.
+const PORT_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+
+pub struct Guest<D = Dialer> {
+    agent: Client<Connector<D>, Body>,
+    ports: Client<Connector<D>, Body>,
+    dialer: D,
+}
+
+impl<D: Dial> Guest<D> {
+    pub fn behind(dialer: D) -> Self {
+        Self::with_room(dialer, MAX_PORT_CONNECTIONS)
+    }
+
+    fn with_room(dialer: D, port_connections: usize) -> Self {
+        let client = |connections, idle_timeout| {
+            Client::builder(TokioExecutor::new())
+                .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
+                .pool_idle_timeout(idle_timeout)
+                .pool_timer(TokioTimer::new())
+                .build(Connector::new(dialer.clone(), connections))
+        };
+        let agent = client(MAX_AGENT_CONNECTIONS, AGENT_IDLE_TIMEOUT);
+        Self { agent, ports: client(port_connections, PORT_IDLE_TIMEOUT), dialer }
+    }
+
+    /// Sends to the port in `PORT_HEADER`, or else to the agent. An error is a refusal.
+    pub async fn send(&self, mut request: Request) -> Result<Response, &'static str> {
+        let port = address(&mut request).ok_or(REFUSAL_PORT_CLOSED)?;
+        let caller = request.extensions_mut().remove::<OnUpgrade>();
+        let client = if port == AGENT_PORT { &self.agent } else { &self.ports };
+        if self.has_ended() {
+            return Err(REFUSAL_NO_RUN);
+        }
+        let mut response = tokio::select! {
+            biased;
+            response = client.request(request) => response.map_err(|error| self.refusal(&error))?,
+            // Not "no run", which would have the gateway send again what the guest may have done.
+            () = self.dialer.ended() => return Err(REFUSAL_NO_ANSWER),
+        };
+        // Under HTTP/1.0, a body that was cut short would look whole.
+        *response.version_mut() = Version::HTTP_11;
+        response.headers_mut().remove(REFUSAL_HEADER);
+        let dialer = self.dialer.clone();
+        let ended = async move { dialer.ended().await };
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            let joined = join(caller.ok_or(REFUSAL_NO_ANSWER)?, hyper::upgrade::on(&mut response));
+            tokio::spawn(futures::future::select(joined.boxed(), ended.boxed()).map(drop));
+            return Ok(response.map(|_| Body::empty()));
+        }
+        response.headers_mut().remove(header::CONNECTION);
+        Ok(response.map(|body| Body::from_stream(broken_by(Body::new(body), ended))))
+    }
+
+    fn has_ended(&self) -> bool {
+        self.dialer.ended().now_or_never().is_some()
+    }
+
+    fn refusal(&self, error: &hyper_util::client::legacy::Error) -> &'static str {
+        match error.source().and_then(|cause| cause.downcast_ref()) {
+            Some(Refused(_)) if self.has_ended() => REFUSAL_NO_RUN,
+            Some(Refused(refusal)) => refusal,
+            None => REFUSAL_NO_ANSWER,
+        }
+    }
+}
+
+/// Moves the port into the URI, by which connections are pooled.
+fn address(request: &mut Request) -> Option<u16> {
+    let port = match request.headers_mut().remove(PORT_HEADER) {
+        Some(port) => port.to_str().ok()?.parse().ok()?,
+        None => AGENT_PORT,
+    };
+    // The gateway is asked for the body as soon as the guest is connected.
+    request.headers_mut().remove(header::EXPECT);
+    let mut target = request.uri().clone().into_parts();
+    target.scheme = Some(Scheme::HTTP);
+    target.authority = Some(format!("localhost:{port}").parse().ok()?);
+    *request.uri_mut() = Uri::from_parts(target).ok()?;
+    Some(port)
+}
+
+async fn join(caller: OnUpgrade, guest: OnUpgrade) -> Option<(u64, u64)> {
+    let (caller, guest) = tokio::try_join!(caller, guest).ok()?;
+    tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(guest)).await.ok()
+}
+
+/// Ends in an error if `ended` comes first, so that half a file never passes for the whole.
+fn broken_by(
+    body: Body,
+    ended: impl Future<Output = ()> + Send + 'static,
+) -> impl Stream<Item = io::Result<Bytes>> {
+    let chunks = body.into_data_stream().map_err(io::Error::other).take_until(ended.boxed());
+    stream::unfold(Some(chunks), |chunks| async {
+        let mut chunks = chunks?;
+        match chunks.next().await {
+            Some(chunk) => Some((chunk, Some(chunks))),
+            None => chunks.take_result().map(|()| (Err(io::Error::other("the run ended")), None)),
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,136 @@
+//! The test plays the guest, byte by byte, on loopback.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::*;
+
+const SWITCHING: &str = "HTTP/1.1 101 Switching\r\nconnection: upgrade\r\nupgrade: x\r\n\r\n";
+
+#[derive(Clone)]
+struct Loopback(SocketAddr, CancellationToken);
+
+impl Dial for Loopback {
+    async fn agent(&self) -> io::Result<TcpStream> {
+        TcpStream::connect(self.0).await
+    }
+
+    async fn ended(&self) {
+        self.1.cancelled().await;
+    }
+}
+
+struct Stage {
+    guest: Arc<Guest<Loopback>>,
+    agent: TcpListener,
+    end: CancellationToken,
+}
+
+impl Stage {
+    /// With room for one connection to a port.
+    async fn new() -> Self {
+        let (agent, end) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Default::default());
+        let dialer = Loopback(agent.local_addr().unwrap(), CancellationToken::clone(&end));
+        Self { guest: Guest::with_room(dialer, 1).into(), agent, end }
+    }
+
+    fn send(&self, port: u16) -> JoinHandle<Result<StatusCode, &'static str>> {
+        let request = Request::get("/page").header(PORT_HEADER, port).body(Body::empty()).unwrap();
+        let guest = self.guest.clone();
+        tokio::spawn(async move { guest.send(request).await.map(|response| response.status()) })
+    }
+
+    async fn accept(&self) -> TcpStream {
+        self.agent.accept().await.unwrap().0
+    }
+}
+
+/// Reads a head that starts with `expected`, and answers it.
+async fn exchange(peer: &mut TcpStream, expected: &str, answer: &str) {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        head.push(peer.read_u8().await.unwrap().into());
+    }
+    assert!(head.starts_with(expected) && !head.contains(PORT_HEADER), "{head}");
+    peer.write_all(answer.as_bytes()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_port_is_reached_through_a_tunnel_that_is_used_again() {
+    let stage = Stage::new().await;
+    let first = stage.send(80);
+    let mut peer = stage.accept().await;
+    exchange(&mut peer, "GET /tunnel?port=80 ", SWITCHING).await;
+    exchange(&mut peer, "GET /page ", "HTTP/1.1 204 Done\r\n\r\n").await;
+    assert_eq!(first.await.unwrap(), Ok(StatusCode::NO_CONTENT));
+    tokio::task::yield_now().await;
+
+    let second = stage.send(80);
+    exchange(&mut peer, "GET /page ", "HTTP/1.1 204 Done\r\n\r\n").await;
+    assert_eq!(second.await.unwrap(), Ok(StatusCode::NO_CONTENT));
+}
+
+#[tokio::test]
+async fn a_closed_port_is_refused_and_takes_no_room() {
+    let stage = Stage::new().await;
+    for _ in 0..2 {
+        let sent = stage.send(80);
+        let closed = "HTTP/1.1 502 Closed\r\ncontent-length: 2\r\n\r\n{}";
+        exchange(&mut stage.accept().await, "GET /tunnel", closed).await;
+        assert_eq!(sent.await.unwrap(), Err(REFUSAL_PORT_CLOSED));
+    }
+}
+
+#[tokio::test]
+async fn ports_that_are_full_leave_room_for_the_agent() {
+    let stage = Stage::new().await;
+    let (_waiting, _peer) = (stage.send(80), stage.accept().await);
+    assert_eq!(stage.send(81).await.unwrap(), Err(REFUSAL_BUSY));
+    let command = stage.send(AGENT_PORT);
+    exchange(&mut stage.accept().await, "GET /page ", "HTTP/1.1 204 Done\r\n\r\n").await;
+    assert_eq!(command.await.unwrap(), Ok(StatusCode::NO_CONTENT));
+}
+
+#[tokio::test]
+async fn only_a_request_that_the_guest_has_not_seen_is_told_no_run() {
+    let stage = Stage::new().await;
+    let seen = stage.send(AGENT_PORT);
+    let mut peer = stage.accept().await;
+    exchange(&mut peer, "GET /page ", "").await;
+    stage.end.cancel();
+    assert_eq!(seen.await.unwrap(), Err(REFUSAL_NO_ANSWER));
+    assert_eq!(stage.send(AGENT_PORT).await.unwrap(), Err(REFUSAL_NO_RUN));
+}
+
+#[tokio::test]
+async fn an_upgrade_carries_bytes_until_the_run_ends() {
+    let stage = Stage::new().await;
+    let (front, guest) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), stage.guest.clone());
+    let mut client = TcpStream::connect(front.local_addr().unwrap()).await.unwrap();
+    let app = axum::Router::new().fallback(async move |request: Request| guest.send(request).await);
+    tokio::spawn(axum::serve(front, app).into_future());
+
+    client.write_all(b"GET / HTTP/1.1\r\nconnection: upgrade\r\nupgrade: x\r\n\r\n").await.unwrap();
+    let mut peer = stage.accept().await;
+    exchange(&mut peer, "GET / ", SWITCHING).await;
+    exchange(&mut client, "HTTP/1.1 101", "ping\r\n\r\n").await;
+    exchange(&mut peer, "ping", "pong\r\n\r\n").await;
+    exchange(&mut client, "pong", "").await;
+    stage.end.cancel();
+    assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+}
+
+#[tokio::test]
+async fn a_body_that_the_end_of_its_run_cuts_short_is_an_error() {
+    let whole = broken_by(Body::from("all"), std::future::pending());
+    assert_eq!(whole.try_collect::<Vec<_>>().await.unwrap(), ["all"]);
+
+    let endless = Body::from_stream(stream::pending::<io::Result<String>>());
+    let cut = broken_by(endless, async {}).try_collect::<Vec<_>>().await;
+    assert_eq!(cut.unwrap_err().to_string(), "the run ended");
+}
