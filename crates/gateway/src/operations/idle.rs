@@ -9,13 +9,14 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_model::{Epoch, SandboxId};
+use forkyard_catalog::Rejection;
+use forkyard_model::{Contents, Epoch, Policy, SandboxId};
 use forkyard_rpc::control::{Located, SetTimeout};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Operations;
+use super::{Operations, Outcome};
 
 const MIN_MARGIN: Duration = Duration::from_secs(1);
 const MAX_MARGIN: Duration = Duration::from_secs(60);
@@ -34,6 +35,10 @@ pub struct InUse {
     _count: Option<Arc<()>>,
 }
 
+fn margin(idle: Duration) -> Duration {
+    (idle / 10).clamp(MIN_MARGIN, MAX_MARGIN)
+}
+
 impl Operations {
     pub async fn used(self: &Arc<Self>, Located { sandbox, .. }: &Located) -> InUse {
         let Some(idle) = sandbox.spec.policy.idle else {
@@ -50,9 +55,48 @@ impl Operations {
         InUse { _count: Some(count) }
     }
 
+    /// A start may take longer than a short idle timeout, so `begin_idling` follows it.
+    pub fn lifetime_to_start(&self, policy: Policy) -> Duration {
+        self.default_lifetime().max(policy.idle.unwrap_or_default())
+    }
+
+    /// For a run that has just become ready. If this fails, it only lives longer.
+    pub async fn begin_idling(&self, located: &Located) {
+        let policy = located.sandbox.spec.policy;
+        if policy.idle.is_some_and(|idle| idle < self.lifetime_to_start(policy)) {
+            _ = self.restart_idling(located.clone()).await;
+        }
+    }
+
+    /// Counts the idle timeout from now, which may bring the deadline closer.
+    pub async fn restart_idling(&self, located: Located) -> Outcome<Located> {
+        let id = located.sandbox.id.clone();
+        let Some(idle) = located.sandbox.spec.policy.idle else { return Ok(located) };
+        // A use that began under a longer timeout may put the deadline off too seldom for this one.
+        let only_later = self.uses.0.lock().iter().any(|((used, _, its_idle), count)| {
+            *used == id && *its_idle > idle && Arc::strong_count(count) > 1
+        });
+        let request = SetTimeout { id, lifetime: idle.saturating_add(margin(idle)), only_later };
+        match self.when_settled(|| self.control.set_timeout(request.clone())).await {
+            Err(error) if matches!(error.rejection(), Some(Rejection::Paused(_))) => Ok(located),
+            outcome => outcome,
+        }
+    }
+
+    /// Resumes a sandbox for a request that names no timeout.
+    pub async fn wake(self: &Arc<Self>, id: SandboxId, policy: Policy) -> Outcome<Located> {
+        self.detached(|this| async move {
+            let lifetime = this.lifetime_to_start(policy);
+            let (located, _) = this.resume(id, lifetime, Contents::Everything).await?;
+            this.begin_idling(&located).await;
+            Ok(located)
+        })
+        .await
+    }
+
     async fn keep_alive(self: Arc<Self>, key: Key, committed: oneshot::Sender<()>) {
         let (id, _, idle) = &key;
-        let margin = (*idle / 10).clamp(MIN_MARGIN, MAX_MARGIN);
+        let margin = margin(*idle);
         let lifetime = idle.saturating_add(margin);
         let mut committed = Some(committed);
         loop {

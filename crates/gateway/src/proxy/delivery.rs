@@ -9,7 +9,7 @@ use axum::extract::Request;
 use axum::response::Response;
 use forkyard_catalog::Rejection;
 use forkyard_guest::link::AGENT_PORT;
-use forkyard_model::{Contents, Epoch, SnapshotId};
+use forkyard_model::{Epoch, SnapshotId};
 use forkyard_rpc::ControlError;
 use forkyard_rpc::control::Located;
 use forkyard_rpc::worker::RunOutcome;
@@ -106,9 +106,8 @@ impl Proxy {
         } else if !wake && !policy.wake_on_traffic {
             return Err(refusal::paused(&route));
         }
-        let lifetime = policy.idle.unwrap_or(self.operations.default_lifetime());
-        let resumed = self.operations.resume(route.id.clone(), lifetime, Contents::Everything);
-        Ok(self.routes.learn(&resumed.await.map_err(refuse)?.0))
+        let woken = self.operations.wake(route.id.clone(), policy).await;
+        Ok(self.routes.learn(&woken.map_err(refuse)?))
     }
 
     /// Takes a checkpoint if one is due. False if the route has to be tried anew.
