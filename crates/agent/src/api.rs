@@ -4,16 +4,19 @@ mod connect;
 mod filesystem;
 mod multipart;
 mod process;
+mod reports;
 mod transfer;
+mod tunnel;
 mod watch;
 
 use std::io;
 
 use bytes::Bytes;
 use forkyard_guest::envd::{self, Code, RpcError};
+use forkyard_guest::{logs, metrics, ports};
 use futures::{Stream, TryStreamExt};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::Frame;
@@ -22,6 +25,7 @@ use serde::Serialize;
 use crate::command::Commands;
 use crate::users::{Accounts, User, Users};
 use connect::{streamed, unary};
+pub(crate) use tunnel::FarEnd;
 
 type Request = http::Request<hyper::body::Incoming>;
 type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;
@@ -48,10 +52,12 @@ impl Api {
             }
             (&Method::GET, "/files") => transfer::download(self, request).await,
             (&Method::POST, "/files") => transfer::upload(self, request).await,
+            (&Method::GET, metrics::PATH) => reports::metrics().await,
+            (&Method::GET, ports::PATH) => reports::ports().await,
+            (&Method::GET, logs::PATH) => reports::logs(self, &uri),
+            (&Method::GET, forkyard_guest::tunnel::PATH) => tunnel::open(request).await,
             (&Method::POST, procedure) => self.call(procedure, request).await,
-            (_, path) => {
-                transfer::refusal(StatusCode::NOT_FOUND, format!("no route {method} {path}"))
-            }
+            (_, path) => refusal(StatusCode::NOT_FOUND, format!("no route {method} {path}")),
         }
     }
 
@@ -93,6 +99,24 @@ impl Api {
         let name = name.filter(|name| !name.is_empty()).unwrap_or(envd::DEFAULT_USER);
         Ok((accounts.user(name)?, accounts))
     }
+}
+
+/// The first value that is not empty.
+fn parameter(uri: &Uri, wanted: &str) -> Option<String> {
+    form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
+        .find(|(name, value)| name == wanted && !value.is_empty())
+        .map(|(_, value)| value.into_owned())
+}
+
+/// Unlike an RPC's error, its code is the HTTP status.
+#[derive(Serialize)]
+struct Refusal {
+    code: u16,
+    message: String,
+}
+
+fn refusal(status: StatusCode, message: String) -> Response {
+    json(status, &Refusal { code: status.as_u16(), message })
 }
 
 fn json(status: StatusCode, value: &impl Serialize) -> Response {

@@ -20,15 +20,18 @@ use std::time::Duration;
 use forkyard_guest::envd::{
     Code, Input, ProcessConfig, PtySize, RpcError, Selector, Signal, StartRequest,
 };
+use forkyard_guest::logs::Stream;
 use parking_lot::Mutex;
 
 pub use cgroup::Cgroups;
 pub(crate) use fanout::Subscription;
 
+use crate::log::Log;
 use crate::users::User;
 use cgroup::Cgroup;
 use channel::Channel;
 use fanout::Fanout;
+use supervise::Tap;
 
 const MAX_COMMANDS: usize = 2048;
 
@@ -39,6 +42,7 @@ struct Table {
     running: Mutex<BTreeMap<u32, Arc<Command>>>,
     variables: Mutex<BTreeMap<String, String>>,
     cgroups: Cgroups,
+    log: Log,
 }
 
 pub(crate) struct Command {
@@ -61,12 +65,17 @@ impl Commands {
             running: Mutex::default(),
             variables: Mutex::default(),
             cgroups,
+            log: Log::default(),
         })))
     }
 
     /// Replaces the variables that later commands start with.
     pub fn set_variables(&self, variables: BTreeMap<String, String>) {
         *self.0.variables.lock() = variables;
+    }
+
+    pub(crate) fn log(&self) -> &Log {
+        &self.0.log
     }
 
     pub(crate) fn start(
@@ -98,15 +107,23 @@ impl Commands {
         self.0.running.lock().insert(command.pid, command.clone());
 
         let table = self.0.clone();
+        table.log.note(command.pid, Stream::Start, &command.config.label());
+        let taps =
+            launched.outputs.into_iter().map(|source| Tap::on(source, command.pid, &table.log));
+        let mut taps: Vec<_> = taps.collect();
         tokio::spawn(async move {
-            let outcome =
-                supervise::follow(&command, &launched.outputs, launched.exit, timeout).await;
+            let outcome = supervise::follow(&command, &mut taps, launched.exit, timeout).await;
             table.running.lock().remove(&command.pid);
+            let status = match &outcome {
+                Ok(exit) => exit.error.as_ref().unwrap_or(&exit.status),
+                Err(error) => &error.message,
+            };
+            table.log.note(command.pid, Stream::End, status);
             command.output.finish(outcome);
             // The client's answer goes out before the cgroup is torn down.
             tokio::task::yield_now().await;
             drop(command);
-            supervise::discard(launched.outputs).await;
+            supervise::drain(taps).await;
         });
         Ok((launched.pid, subscription))
     }

@@ -7,6 +7,7 @@ use rustix::time::{ClockId, Timespec};
 
 use crate::command::Commands;
 use crate::failure::{Doing, Failure};
+use crate::hooks::Hooks;
 use crate::server::Server;
 
 const FIRST_NAME: &str = "sandbox";
@@ -15,16 +16,18 @@ const NANOS_PER_SECOND: u64 = 1_000_000_000;
 pub struct Machine {
     random: File,
     commands: Commands,
+    hooks: Hooks,
+    sandbox_id: String,
 }
 
 impl Machine {
-    pub fn prepare(commands: Commands) -> Result<Self, Failure> {
+    pub fn prepare(commands: Commands, hooks: Hooks) -> Result<Self, Failure> {
         let random = File::open("/dev/urandom").doing("open /dev/urandom")?;
         take_name(FIRST_NAME)?;
-        Ok(Self { random, commands })
+        Ok(Self { random, commands, hooks, sandbox_id: String::new() })
     }
 
-    pub async fn answer(&self, line: &[u8], server: &mut Server) -> Reply {
+    pub async fn answer(&mut self, line: &[u8], server: &mut Server) -> Reply {
         let (nonce, error) = match parse(line) {
             Ok(request) => {
                 (request.nonce, self.obey(request, server).await.err().map(|e| e.to_string()))
@@ -34,7 +37,7 @@ impl Machine {
         Reply { version: VERSION, nonce, error }
     }
 
-    async fn obey(&self, request: Request, server: &mut Server) -> Result<(), Failure> {
+    async fn obey(&mut self, request: Request, server: &mut Server) -> Result<(), Failure> {
         let now = Timespec {
             tv_sec: (request.unix_nanos / NANOS_PER_SECOND) as _,
             tv_nsec: (request.unix_nanos % NANOS_PER_SECOND) as _,
@@ -48,11 +51,15 @@ impl Machine {
         };
         forkyard_sys::guest::reseed(&self.random, entropy).doing("reseed the kernel")?;
         take_name(&sandbox_id)?;
+        if std::mem::replace(&mut self.sandbox_id, sandbox_id.clone()) != sandbox_id {
+            self.commands.log().clear();
+        }
         env.insert("E2B_SANDBOX".into(), "true".into());
         env.insert("E2B_SANDBOX_ID".into(), sandbox_id);
         env.insert("E2B_TEMPLATE_ID".into(), template);
         self.commands.set_variables(env);
         server.abort_connections().await;
+        self.hooks.run().await;
         Ok(())
     }
 }

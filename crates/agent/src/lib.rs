@@ -10,9 +10,12 @@ mod boot;
 mod command;
 mod failure;
 mod files;
+mod hooks;
 mod identity;
+mod log;
 mod serial;
 mod server;
+mod usage;
 mod users;
 
 use std::convert::Infallible;
@@ -24,12 +27,16 @@ use forkyard_guest::link;
 pub use api::Api;
 pub use command::{Cgroups, Commands};
 pub use failure::Failure;
+pub use hooks::Hooks;
 pub use server::Server;
 pub use users::Users;
 
 use failure::Doing;
 use identity::Machine;
 use serial::Port;
+
+const HOOKS: &str = "/etc/forkyard/after-fork.d";
+const HOOKS_TIME_LIMIT: Duration = Duration::from_secs(30);
 
 const FILE_THREADS: usize = 8;
 /// Longer than any guest lives, so that no timer wakes an idle one to end a thread.
@@ -50,10 +57,17 @@ pub fn run() -> Result<Infallible, Failure> {
 
 async fn serve(cgroups: Cgroups) -> Result<Infallible, Failure> {
     let commands = Commands::new(cgroups).doing("listen for SIGCHLD")?;
-    let api = Api::new(Users::in_folder("/etc"), commands.clone());
+    let users = Users::in_folder("/etc");
+    let api = Api::new(users.clone(), commands.clone());
+    let hooks = Hooks {
+        folder: HOOKS.into(),
+        time_limit: HOOKS_TIME_LIMIT,
+        users,
+        commands: commands.clone(),
+    };
     let mut server = Server::bind((Ipv4Addr::UNSPECIFIED, link::AGENT_PORT).into(), api)
         .doing("listen for commands")?;
-    let machine = Machine::prepare(commands)?;
+    let mut machine = Machine::prepare(commands, hooks)?;
     let mut port = Port::new(boot::open_handshake_port()?).doing("watch the handshake port")?;
     loop {
         let line = tokio::select! {

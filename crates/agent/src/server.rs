@@ -6,22 +6,26 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use rustix::net::sockopt::set_socket_linger;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::api::Api;
+use crate::api::{Api, FarEnd};
 
 /// Further connections wait in the listener's queue, which holds as many again.
 const MAX_CONNECTIONS: usize = 4096;
 /// For a request's head, and for what one connection buffers in each direction.
 const BUFFER_BYTES: usize = 128 << 10;
+const TUNNEL_BYTES: usize = 16 << 10;
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
 
 pub struct Server {
@@ -73,18 +77,51 @@ impl Server {
 }
 
 async fn converse(mut stream: TcpStream, api: Api, abort: CancellationToken) {
-    let service = service_fn(|request| async { Ok::<_, Infallible>(api.answer(request).await) });
-    let connection = http1::Builder::new()
-        .auto_date_header(false)
-        .max_buf_size(BUFFER_BYTES)
-        .serve_connection(TokioIo::new(&mut stream), service);
-    let aborted = tokio::select! {
+    let reset = tokio::select! {
         biased;
-        () = abort.cancelled() => true,
-        _ = connection => false,
-    };
-    if aborted {
         // The peer is on the parent's link, so an orderly close would retransmit for minutes.
+        () = abort.cancelled() => true,
+        () = carry(&mut stream, api) => false,
+    };
+    if reset {
         let _ = set_socket_linger(&stream, Some(Duration::ZERO));
     }
+}
+
+/// Answers requests, and then carries the tunnel that the last one has opened, if it has.
+async fn carry(stream: &mut TcpStream, api: Api) {
+    let far_end = Mutex::new(None);
+    let service = service_fn(|request| async {
+        let mut response = api.answer(request).await;
+        *far_end.lock() = response.extensions_mut().remove::<FarEnd>();
+        Ok::<_, Infallible>(response)
+    });
+    let mut connection = http1::Builder::new()
+        .auto_date_header(false)
+        .max_buf_size(BUFFER_BYTES)
+        .serve_connection(TokioIo::new(&mut *stream), service);
+    let answered = (&mut connection).await;
+    let early = connection.into_parts().read_buf;
+    let far_end = far_end.into_inner().and_then(|FarEnd(stream)| Arc::into_inner(stream));
+    if let (Ok(()), Some(far_end)) = (answered, far_end) {
+        join(stream, &early, far_end).await;
+    }
+}
+
+/// A server may answer and hang up before it has read all of a request, so its answer is passed on
+/// even though writing to it has failed.
+async fn join(caller: &mut TcpStream, early: &[u8], mut far_end: TcpStream) {
+    let ((from_caller, to_caller), (from_far, to_far)) = (caller.split(), far_end.split());
+    let request = async {
+        let mut from_caller = early.chain(from_caller);
+        pour(&mut from_caller, to_far).await;
+        // A close with bytes unread would be a reset, which can overtake the answer.
+        tokio::io::copy(&mut from_caller, &mut tokio::io::sink()).await
+    };
+    let _ = tokio::join!(request, pour(from_far, to_caller));
+}
+
+async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    let _ = tokio::io::copy_buf(&mut BufReader::with_capacity(TUNNEL_BYTES, from), &mut to).await;
+    let _ = to.shutdown().await;
 }

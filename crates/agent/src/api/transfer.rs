@@ -18,20 +18,13 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::connect::status_of;
 use super::multipart::Form;
-use super::{Api, Request, Response, chunked, json};
+use super::{Api, Refusal, Request, Response, chunked, json, parameter, refusal};
 use crate::files::{self, FileError, Metadata, Upload};
 use crate::users::User;
 
 const CHUNK_BYTES: usize = 128 << 10;
 const MAX_FILES: usize = 100_000;
 const METADATA_HEADER_PREFIX: &str = "x-metadata-";
-
-/// Unlike an RPC's error, its code is the HTTP status.
-#[derive(Serialize)]
-struct Refusal {
-    code: u16,
-    message: String,
-}
 
 #[derive(Serialize)]
 struct Written {
@@ -40,10 +33,6 @@ struct Written {
     path: String,
     #[serde(skip_serializing_if = "Metadata::is_empty")]
     metadata: Metadata,
-}
-
-pub fn refusal(status: StatusCode, message: String) -> Response {
-    json(status, &Refusal { code: status.as_u16(), message })
 }
 
 pub async fn download(api: &Api, request: Request) -> Response {
@@ -148,13 +137,8 @@ fn decoded<'a>(
 }
 
 fn target(api: &Api, uri: &Uri) -> Result<(User, Option<String>), Refusal> {
-    let parameter = |wanted| {
-        form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
-            .find(|(name, value)| name == wanted && !value.is_empty())
-            .map(|(_, value)| value.into_owned())
-    };
-    let (user, _) = api.account(parameter("username").as_deref())?;
-    Ok((user, parameter("path")))
+    let (user, _) = api.account(parameter(uri, "username").as_deref())?;
+    Ok((user, parameter(uri, "path")))
 }
 
 fn metadata(headers: &HeaderMap) -> Result<Metadata, Refusal> {

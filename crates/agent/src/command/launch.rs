@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::process::{Command, Stdio};
 
 use forkyard_guest::envd::{Base64, Code, Output, PtySize, RpcError, StartRequest};
+use forkyard_guest::logs::Stream;
 use forkyard_sys::guest::Session;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Gid, Uid};
@@ -18,8 +19,8 @@ use crate::users::User;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// A channel that a command writes to, and how its bytes are labelled.
-pub type Source = (Channel, fn(Base64) -> Output);
+/// A channel that a command writes to, and how its bytes are labelled for clients and in the log.
+pub type Source = (Channel, fn(Base64) -> Output, Stream);
 
 pub struct Launched {
     pub pid: u32,
@@ -88,7 +89,7 @@ fn attach_terminal(command: &mut Command, size: PtySize, user: &User) -> io::Res
     command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
     let terminal = Channel::new(ours)?;
     terminal.resize(size)?;
-    Ok((Some(terminal.clone()), vec![(terminal, Output::Pty)]))
+    Ok((Some(terminal.clone()), vec![(terminal, Output::Pty, Stream::Stdout)]))
 }
 
 fn attach_pipes(command: &mut Command, stdin: bool, user: &User) -> io::Result<Channels> {
@@ -108,7 +109,10 @@ fn attach_pipes(command: &mut Command, stdin: bool, user: &User) -> io::Result<C
     }
     Ok((
         input,
-        vec![(Channel::new(stdout)?, Output::Stdout), (Channel::new(stderr)?, Output::Stderr)],
+        vec![
+            (Channel::new(stdout)?, Output::Stdout, Stream::Stdout),
+            (Channel::new(stderr)?, Output::Stderr, Stream::Stderr),
+        ],
     ))
 }
 

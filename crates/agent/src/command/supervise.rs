@@ -4,29 +4,47 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use forkyard_guest::envd::{Base64, Code, Exit, RpcError, Signal};
+use forkyard_guest::envd::{Base64, Code, Exit, Output, RpcError, Signal};
 use futures::future::join_all;
 use rustix::process::WaitStatus;
 
 use super::Command;
-use super::channel::CHUNK_BYTES;
+use super::channel::{CHUNK_BYTES, Channel};
 use super::launch::Source;
 use super::reaper::PendingExit;
+use crate::log::{Log, Recorder};
 
 const SIGKILL: i32 = 9;
 /// How a shell reports that its child died of SIGKILL.
 const SHELL_SIGKILL: i32 = 128 + SIGKILL;
 
+/// One of a command's outputs. All that is read from it is logged.
+pub struct Tap {
+    channel: Channel,
+    label: fn(Base64) -> Output,
+    recorder: Recorder,
+}
+
+impl Tap {
+    pub fn on((channel, label, stream): Source, pid: u32, log: &Log) -> Self {
+        Self { channel, label, recorder: log.recorder(pid, stream) }
+    }
+
+    async fn read(&mut self) -> Option<Bytes> {
+        self.channel.read().await.inspect(|chunk| self.recorder.record(chunk))
+    }
+}
+
 /// Relays output until the command's own process exits. That ends the command, even if something
 /// it left in the background still holds the pipes.
 pub async fn follow(
     command: &Command,
-    outputs: &[Source],
+    taps: &mut [Tap],
     mut exit: PendingExit,
     timeout: Option<Duration>,
 ) -> Result<Exit, RpcError> {
     let relay = async {
-        join_all(outputs.iter().map(|source| relay(command, source))).await;
+        join_all(taps.iter_mut().map(|tap| relay(command, tap))).await;
         std::future::pending().await
     };
     let expiry = async {
@@ -43,8 +61,9 @@ pub async fn follow(
         timeout = expiry => Err(expire(command, exit, timeout).await),
         never = relay => never,
     };
-    for (channel, label) in outputs {
+    for Tap { channel, label, recorder } in taps {
         let rest = Bytes::from(channel.buffered());
+        recorder.record(&rest);
         for chunk in rest.chunks(CHUNK_BYTES) {
             command.output.publish(label(Base64(rest.slice_ref(chunk))));
         }
@@ -52,9 +71,9 @@ pub async fn follow(
     outcome
 }
 
-async fn relay(command: &Command, (channel, label): &Source) {
-    while let Some(chunk) = channel.read().await {
-        command.output.publish(label(Base64(chunk)));
+async fn relay(command: &Command, tap: &mut Tap) {
+    while let Some(chunk) = tap.read().await {
+        command.output.publish((tap.label)(Base64(chunk)));
         command.output.room().await;
         tokio::task::yield_now().await;
     }
@@ -72,9 +91,9 @@ async fn expire(command: &Command, exit: PendingExit, timeout: Duration) -> RpcE
 
 /// Reads what background processes write later, which would otherwise block them or kill them
 /// with SIGPIPE.
-pub async fn discard(outputs: Vec<Source>) {
-    join_all(outputs.into_iter().map(|(channel, _)| async move {
-        while channel.read().await.is_some() {
+pub async fn drain(taps: Vec<Tap>) {
+    join_all(taps.into_iter().map(|mut tap| async move {
+        while tap.read().await.is_some() {
             tokio::task::yield_now().await;
         }
     }))

@@ -10,6 +10,7 @@ use forkyard_guest::envd::{
     self, Exit, Frame, FrameDecoder, Output, ProcessConfig, ProcessEvent, ProcessResponse,
     RpcError, StartRequest,
 };
+use forkyard_guest::logs::Line;
 use reqwest::RequestBuilder;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -23,6 +24,7 @@ pub struct Agent {
     pub home: PathBuf,
     pub address: SocketAddr,
     pub commands: Commands,
+    pub users: Users,
     client: reqwest::Client,
     aborts: mpsc::UnboundedSender<oneshot::Sender<()>>,
     cgroup: TempDir,
@@ -44,7 +46,8 @@ impl Agent {
 
         let cgroup = TempDir::with_prefix_in("forkyard-agent-test-", own_cgroup()).unwrap();
         let commands = Commands::new(Cgroups::under(cgroup.path().into())).unwrap();
-        let api = Api::new(Users::in_folder(folder.path()), commands.clone());
+        let users = Users::in_folder(folder.path());
+        let api = Api::new(users.clone(), commands.clone());
         let mut server = Server::bind((Ipv4Addr::LOCALHOST, 0).into(), api).unwrap();
         let address = server.address().unwrap();
         let (aborts, mut orders) = mpsc::unbounded_channel::<oneshot::Sender<()>>();
@@ -59,7 +62,7 @@ impl Agent {
             }
         });
         let client = reqwest::Client::builder().no_proxy().build().unwrap();
-        Self { home, address, commands, client, aborts, cgroup, _folder: folder }
+        Self { home, address, commands, users, client, aborts, cgroup, _folder: folder }
     }
 
     pub async fn abort_connections(&self) {
@@ -83,6 +86,13 @@ impl Agent {
         } else {
             Err(response.json().await.unwrap())
         }
+    }
+
+    /// Each line of the log as `stream text`.
+    pub async fn log(&self) -> Vec<String> {
+        let body = self.get("/logs").send().await.unwrap().text().await.unwrap();
+        let lines = body.lines().map(|line| serde_json::from_str::<Line>(line).unwrap());
+        lines.map(|line| format!("{:?} {}", line.stream, line.text)).collect()
     }
 
     pub async fn spawn(&self, script: &str) -> Stream {

@@ -5,3 +5,6 @@
 mod agent;
 mod commands;
 mod files;
+mod hooks;
+mod reports;
+mod tunnel;
