@@ -14,6 +14,7 @@ use crate::{Catalog, Rejection};
 pub struct Assignment {
     pub revision: Revision,
     pub runs: Vec<RunOrder>,
+    /// Pauses come last, since a guest that is held for one makes no other capture.
     pub captures: Vec<CaptureOrder>,
     /// The templates that this worker can restore, so that it can be ready for them.
     pub templates: Vec<TemplateOrder>,
@@ -59,22 +60,24 @@ impl Catalog {
         incarnation: Incarnation,
     ) -> Result<Assignment, Rejection> {
         let worker = self.incarnate(name, incarnation)?;
-        let runs = self.runs_on.get(name).filter_map(|id| {
+        let runs = self.index.runs_on.get(name).filter_map(|id| {
             let sandbox = self.sandbox(id).ok()?;
+            let snapshot = self.snapshot(sandbox.snapshot)?;
+            let boots = sandbox.revival.is_some_and(|run| run.contents == Contents::DiskOnly);
             Some(RunOrder {
                 sandbox: id.clone(),
                 epoch: sandbox.epoch,
                 template: sandbox.template.clone(),
                 snapshot: sandbox.snapshot,
-                durable: self.snapshot(sandbox.snapshot)?.pending.is_none(),
-                contents: self.snapshot(sandbox.snapshot)?.contents,
-                pausing: None,
+                durable: snapshot.pending.is_none(),
+                contents: if boots { Contents::DiskOnly } else { snapshot.contents },
+                pausing: sandbox.pausing(),
                 shape: sandbox.shape,
                 env: sandbox.spec.env.clone(),
                 token: sandbox.token,
             })
         });
-        let captures = self.pending_on.get(name).filter_map(|&snapshot| {
+        let captures = self.index.pending_on.get(name).filter_map(|&snapshot| {
             let pending = self.snapshot(snapshot)?.pending.as_ref()?;
             let source = pending.source.clone();
             let contents = self.snapshot(snapshot)?.contents;
@@ -86,8 +89,12 @@ impl Catalog {
                 publish: pending.publish,
             })
         });
+        let mut captures: Vec<_> = captures.collect();
+        captures.sort_by_cached_key(|order| {
+            self.sandbox(&order.source).is_ok_and(|source| source.pausing() == Some(order.snapshot))
+        });
         let templates = self.templates().filter_map(|template| {
-            let mut builds = self.builds_of(&template.name).ok()?;
+            let mut builds = self.builds_of(template);
             let build = builds.find(|build| build.compat == worker.offer.compat)?;
             let name = template.name.clone();
             Some(TemplateOrder { name, snapshot: build.id, shape: build.shape })
@@ -95,7 +102,7 @@ impl Catalog {
         Ok(Assignment {
             revision: worker.revision,
             runs: runs.collect(),
-            captures: captures.collect(),
+            captures,
             templates: templates.collect(),
         })
     }

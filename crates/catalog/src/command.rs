@@ -1,18 +1,17 @@
 use std::sync::Arc;
 
 use forkyard_model::{
-    ClusterId, Epoch, Incarnation, LayerUse, SandboxId, Shape, SnapshotId, Spec, TemplateName,
-    TokenDigest, UnixMillis, WorkerName,
+    ClusterId, Contents, Epoch, Incarnation, LayerUse, Policy, Revision, SandboxId, Shape, Size,
+    SnapshotId, SnapshotName, Spec, TemplateName, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{EndReason, Offer};
+use crate::{Checkpoint, EndReason, Newborn, Offer, Source};
 
 /// A new sandbox and the worker that the leader chose for it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Child {
-    pub id: SandboxId,
-    pub token: TokenDigest,
+    pub newborn: Newborn,
     pub worker: WorkerName,
 }
 
@@ -26,8 +25,12 @@ pub enum Command {
     Found {
         cluster: ClusterId,
     },
-    /// A worker has started. Whatever an earlier incarnation ran is gone.
-    Register(Offer),
+    /// A worker has started. Whatever an earlier incarnation ran is gone. That incarnation was
+    /// sent no assignment newer than `sent`.
+    Register {
+        offer: Offer,
+        sent: Revision,
+    },
     /// The leader's finding on a worker's lease.
     Verdict {
         worker: WorkerName,
@@ -45,15 +48,17 @@ pub enum Command {
     },
     Create {
         child: Child,
-        template: TemplateName,
-        snapshot: SnapshotId,
+        template: SnapshotName,
         spec: Arc<Spec>,
+        size: Size,
+        made_by: Option<u64>,
         now: UnixMillis,
         deadline: UnixMillis,
     },
-    /// Reserves the children and orders the capture of `snapshot`, all or nothing.
+    /// Reserves the children, all or none. If the source is running, orders the capture of
+    /// `snapshot`.
     Fork {
-        parent: SandboxId,
+        source: Source,
         snapshot: SnapshotId,
         children: Vec<Child>,
         now: UnixMillis,
@@ -65,31 +70,86 @@ pub enum Command {
         epoch: Epoch,
         worker: WorkerName,
     },
+    /// Orders the capture whose publishing will pause the sandbox.
+    Pause {
+        id: SandboxId,
+        snapshot: SnapshotId,
+        contents: Contents,
+        now: UnixMillis,
+    },
+    /// Gives a sandbox that is paused at `epoch` its next run. One that runs only lives longer.
+    Resume {
+        id: SandboxId,
+        epoch: Epoch,
+        request: u64,
+        worker: WorkerName,
+        contents: Contents,
+        deadline: UnixMillis,
+    },
+    /// Orders the capture of `snapshot`, or keeps the one that a paused sandbox has.
+    Keep {
+        id: SandboxId,
+        snapshot: SnapshotId,
+        contents: Contents,
+        name: Option<SnapshotName>,
+        now: UnixMillis,
+        expires_at: UnixMillis,
+    },
+    /// Stops keeping a snapshot. Given one of its several names, drops that name alone.
+    DeleteSnapshot {
+        name: SnapshotName,
+    },
+    TakeCheckpoint {
+        id: SandboxId,
+        checkpoint: Checkpoint,
+    },
+    /// Starts the run after `epoch` from `to`. `deadline` is for a sandbox that is paused.
+    Rollback {
+        id: SandboxId,
+        epoch: Epoch,
+        request: u64,
+        to: SnapshotId,
+        worker: WorkerName,
+        now: UnixMillis,
+        deadline: UnixMillis,
+    },
     /// A snapshot's objects are all in the store. This is the moment it becomes durable.
     Publish {
         snapshot: SnapshotId,
         incarnation: Incarnation,
         layers: Vec<LayerUse>,
+        now: UnixMillis,
     },
-    /// A snapshot will not be published, so its children on other workers end.
+    /// A capture or its upload has failed.
     Abandon {
         snapshot: SnapshotId,
         incarnation: Incarnation,
         reason: String,
+        now: UnixMillis,
     },
     SetDeadline {
         id: SandboxId,
         deadline: UnixMillis,
         only_later: bool,
     },
-    /// With an epoch, ends the sandbox only if that run is still its newest.
+    SetPolicy {
+        id: SandboxId,
+        policy: Policy,
+    },
+    /// With an epoch, ends the sandbox only if that run is still its own.
     End {
         id: SandboxId,
         epoch: Option<Epoch>,
         reason: EndReason,
     },
-    /// Ends the sandboxes whose deadlines have passed.
+    /// Kills a sandbox and its descendants.
+    EndFamily {
+        root: SandboxId,
+        request: u64,
+    },
+    /// Acts on the deadlines that have passed. The ids of its pauses derive from `seed`.
     Expire {
         now: UnixMillis,
+        seed: SnapshotId,
     },
 }

@@ -1,16 +1,21 @@
 //! Who came from whom.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use forkyard_model::limits::MAX_FAMILY;
 use forkyard_model::{SandboxId, SnapshotId, TemplateName, UnixMillis, WorkerName};
 use serde::{Deserialize, Serialize};
 
-use crate::{EndReason, Snapshot, State};
+use crate::{Catalog, EndReason, Ended, Rejection, Role, Snapshot, State};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Family {
     /// Parents before their children. An ended sandbox is here only if a descendant lives, or a
     /// snapshot of it or of a descendant is kept.
     pub sandboxes: Vec<Relative>,
-    /// Those that the living ones started from or have as checkpoints, and those kept of any.
+    /// Those that the living ones started from or have as checkpoints, and those kept of any, the
+    /// last with an empty spec.
     pub snapshots: Vec<Weighed>,
     /// There were more than `MAX_FAMILY`.
     pub truncated: bool,
@@ -38,4 +43,85 @@ pub struct Weighed {
     pub snapshot: Snapshot,
     /// The stored bytes that no other durable snapshot uses. Zero while it is pending.
     pub exclusive_bytes: u64,
+}
+
+impl Catalog {
+    /// `root` and its descendants or, with no root, every family.
+    pub fn family(&self, root: Option<&SandboxId>) -> Result<Family, Rejection> {
+        if let Some(root) = root
+            && self.ended.get(root).is_none_or(|ended| ended.role == Role::Spare)
+        {
+            self.sandbox(root)?;
+        }
+        let mut members = self.descend(root, MAX_FAMILY + 1);
+        let mut truncated = members.len() > MAX_FAMILY;
+        members.truncate(MAX_FAMILY);
+        let sandboxes: Vec<_> = members.into_iter().filter_map(|id| self.relative(id)).collect();
+
+        let mut seen = BTreeSet::new();
+        let used = sandboxes.iter().flat_map(|Relative { id, life, .. }| {
+            let held = life.iter().flat_map(|it| [&it.snapshot].into_iter().chain(&it.checkpoints));
+            held.chain(self.index.kept_of.get(id))
+        });
+        let mut used = used.filter(|id| seen.insert(**id)).filter_map(|id| self.snapshot(*id));
+        let mut snapshots: Vec<_> = used.by_ref().take(MAX_FAMILY).map(|s| self.weigh(s)).collect();
+        truncated |= used.next().is_some();
+        drop(used);
+        // Thousands of environments would not fit in one answer.
+        for kept in snapshots.iter_mut().filter_map(|weighed| weighed.snapshot.kept.as_mut()) {
+            kept.spec = Arc::default();
+        }
+        Ok(Family { sandboxes, snapshots, truncated })
+    }
+
+    pub fn weigh(&self, snapshot: &Snapshot) -> Weighed {
+        let stored = snapshot.layers.iter().filter(|_| snapshot.pending.is_none());
+        let own = stored.filter(|layer| self.index.readers.count(&layer.id) == 1);
+        let exclusive_bytes = own.map(|layer| layer.stored_bytes).fold(0, u64::saturating_add);
+        Weighed { snapshot: snapshot.clone(), exclusive_bytes }
+    }
+
+    /// The sandboxes that a kill ended, for as long as they are remembered.
+    pub fn killed_by(&self, request: u64) -> impl Iterator<Item = &SandboxId> {
+        self.index.killed_by.get(&request)
+    }
+
+    /// Up to `limit` sandboxes from `root` down, a generation at a time.
+    pub(crate) fn descend<'a>(
+        &'a self,
+        root: Option<&'a SandboxId>,
+        limit: usize,
+    ) -> Vec<&'a SandboxId> {
+        let children = |parent: Option<SandboxId>| {
+            self.index.living_children.get(&parent).chain(self.index.ended_children.get(&parent))
+        };
+        let mut found = match root {
+            Some(root) => vec![root],
+            None => children(None).take(limit).collect(),
+        };
+        let mut visited = 0;
+        while let Some(&parent) = found.get(visited) {
+            let room = limit.saturating_sub(found.len());
+            found.extend(children(Some(parent.clone())).take(room));
+            visited += 1;
+        }
+        found
+    }
+
+    fn relative(&self, id: &SandboxId) -> Option<Relative> {
+        if let Some(Ended { parent, reason, .. }) = self.ended.get(id) {
+            let life = Err(reason.clone());
+            return Some(Relative { id: id.clone(), parent: parent.clone(), life });
+        }
+        let sandbox = self.sandbox(id).ok()?;
+        let living = Living {
+            state: sandbox.state,
+            template: sandbox.template.clone(),
+            worker: sandbox.worker.clone(),
+            snapshot: sandbox.snapshot,
+            checkpoints: sandbox.checkpoints.iter().map(|checkpoint| checkpoint.snapshot).collect(),
+            started_at: sandbox.started_at,
+        };
+        Some(Relative { id: id.clone(), parent: sandbox.parent.clone(), life: Ok(living) })
+    }
 }

@@ -8,12 +8,15 @@ mod apply;
 mod assignment;
 mod command;
 mod family;
+mod indexes;
 mod lease;
 mod listing;
 mod placement;
+mod planner;
 mod preconditions;
 mod records;
 mod rejection;
+mod seed;
 mod tables;
 
 pub use apply::Applied;
@@ -22,10 +25,11 @@ pub use command::{Child, Command};
 pub use family::{Family, Living, Relative, Weighed};
 pub use lease::{LEASE, Leases, RENEW_EVERY};
 pub use listing::{Cursor, Filter, SnapshotFilter};
-pub use placement::{Newborn, Planner, Source};
+pub use planner::Planner;
 pub use records::{
-    Addresses, Checkpoint, EndReason, Ended, Kept, Key, Offer, Pending, Row, Sandbox, Snapshot,
-    State, Template, Worker,
+    Addresses, Checkpoint, EndReason, Ended, Kept, Key, Offer, Pending, Revival, Role, Row,
+    Sandbox, Snapshot, State, Template, Worker,
 };
 pub use rejection::Rejection;
+pub use seed::{Newborn, Source};
 pub use tables::{Catalog, Change};

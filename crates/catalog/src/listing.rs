@@ -1,12 +1,12 @@
-//! Pages of sandboxes in the order that they started.
+//! Pages of sandboxes and of kept snapshots, in the order that they were made.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
 
 use forkyard_model::{SandboxId, SnapshotId, SnapshotName, TemplateName, UnixMillis};
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Sandbox};
+use crate::{Catalog, Sandbox, Snapshot};
 
 /// The last sandbox of a page. It stays valid after that sandbox ends.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,11 +49,38 @@ impl Filter {
 impl Catalog {
     pub fn list<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a Sandbox> {
         let last = filter.after.clone().map_or(Unbounded, |c| Excluded((c.started_at, c.id)));
-        let keys: Box<dyn Iterator<Item = _>> = if filter.oldest_first {
-            Box::new(self.by_start.range((last, Unbounded)))
-        } else {
-            Box::new(self.by_start.range((Unbounded, last)).rev())
+        let keys: Box<dyn Iterator<Item = _>> = match self.index.by_start.set(&filter.paused) {
+            None => Box::new(std::iter::empty()),
+            Some(keys) if filter.oldest_first => Box::new(keys.range((last, Unbounded))),
+            Some(keys) => Box::new(keys.range((Unbounded, last)).rev()),
         };
         keys.filter_map(|(_, id)| self.sandbox(id).ok()).filter(|sandbox| filter.admits(sandbox))
+    }
+
+    pub fn list_snapshots(&self, filter: &SnapshotFilter, limit: usize) -> Vec<&Snapshot> {
+        let of_source = |source| self.index.kept_of.get(source).copied().collect();
+        let chosen = filter.name.as_ref().map(|name| self.called(name));
+        let chosen = chosen.or_else(|| filter.source.as_ref().map(of_source));
+        let key = |id| {
+            let kept = self.kept(id)?.1;
+            let admitted = filter.source.as_ref().is_none_or(|source| *source == kept.source);
+            admitted.then_some((kept.created_at, id))
+        };
+        let chosen: Option<BTreeSet<_>> =
+            chosen.map(|ids| ids.into_iter().filter_map(key).collect());
+        let keys = chosen.as_ref().unwrap_or(&self.index.by_creation);
+        let keys = keys.range((Unbounded, filter.after.map_or(Unbounded, Excluded))).rev();
+        keys.filter_map(|(_, id)| self.snapshot(*id)).take(limit).collect()
+    }
+
+    /// The snapshots with that id, that name, or that name and a tag.
+    fn called(&self, name: &SnapshotName) -> Vec<SnapshotId> {
+        let tails = self
+            .index
+            .named
+            .range(name..)
+            .map_while(|(other, id)| Some((other.as_str().strip_prefix(name.as_str())?, *id)));
+        let named = tails.filter(|(tail, _)| tail.is_empty() || tail.starts_with(':'));
+        named.map(|(_, id)| id).chain(name.as_str().parse().ok()).collect()
     }
 }

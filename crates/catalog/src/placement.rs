@@ -1,127 +1,18 @@
-//! Chooses workers for new runs, and turns requests into commands.
+//! Chooses workers for new runs.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::Duration;
 
-use forkyard_model::limits::MAX_FORK_WIDTH;
-use forkyard_model::{
-    Epoch, Placement, Resources, SandboxId, SnapshotId, SnapshotName, Spec, TemplateName,
-    TokenDigest, UnixMillis, WorkerName,
-};
-use serde::{Deserialize, Serialize};
+use forkyard_model::{Placement, Resources, WorkerName};
 
-use crate::{Catalog, Child, Command, Leases, Rejection, Snapshot, Worker};
+use crate::{Planner, Rejection, Snapshot, Worker};
 
 /// A worker that has all of a snapshot cached beats one that is emptier by up to this much, in
 /// thousandths of its capacity.
 const CACHE_BONUS: u64 = 250;
 
-/// The identity of a sandbox that is yet to be placed. The requester chooses it, so that a
-/// repeated request is recognised.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Newborn {
-    pub id: SandboxId,
-    pub token: TokenDigest,
-    /// Laid over what it would otherwise have.
-    pub metadata: BTreeMap<String, String>,
-    pub env: BTreeMap<String, String>,
-}
-
-/// What a fork starts from.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Source {
-    /// Running, or paused, which it stays.
-    Sandbox(SandboxId),
-    /// The name of a template, or the name or id of a kept snapshot.
-    Named(SnapshotName),
-}
-
-/// All that the leader knows at one moment.
-#[derive(Clone, Copy)]
-pub struct Planner<'a> {
-    pub catalog: &'a Catalog,
-    pub leases: &'a Leases,
-    /// On the leases' clock.
-    pub term_age: Duration,
-    pub now: UnixMillis,
-}
-
 impl<'a> Planner<'a> {
-    pub fn create(
-        self,
-        Newborn { id, token, .. }: Newborn,
-        template: &TemplateName,
-        spec: Arc<Spec>,
-        lifetime: Duration,
-        placement: Placement,
-    ) -> Result<Command, Rejection> {
-        let builds: Vec<_> = self.catalog.builds_of(template)?.collect();
-        let mut field =
-            self.field(&builds, |worker, build| admits(placement, worker, &build.origin));
-        let (worker, snapshot) = field.take(|c| match placement {
-            Placement::Spread => c.headroom(),
-            _ => c.score(),
-        })?;
-        Ok(Command::Create {
-            child: Child { id, token, worker },
-            template: template.clone(),
-            snapshot,
-            spec,
-            now: self.now,
-            deadline: self.now + lifetime,
-        })
-    }
-
-    pub fn fork(
-        self,
-        parent: &SandboxId,
-        snapshot: SnapshotId,
-        children: Vec<Newborn>,
-        lifetime: Duration,
-        placement: Placement,
-    ) -> Result<Command, Rejection> {
-        if !(1..=MAX_FORK_WIDTH).contains(&children.len()) {
-            return Err(Rejection::ForkWidth(children.len()));
-        }
-        let (parent, ancestor) = self.catalog.forkable(parent)?;
-        let home = &parent.worker;
-        let mut field = self.field(&[ancestor], |worker, _| admits(placement, worker, home));
-        let children = children.into_iter().map(|Newborn { id, token, .. }| {
-            let (worker, _) = match placement {
-                Placement::Spread => field.take(|c| (Reverse(c.taken), c.headroom()))?,
-                // Siblings on one worker share their memory and fetch it once.
-                _ => field.take(|c| (c.worker.offer.name == *home, c.taken > 0, c.score()))?,
-            };
-            Ok(Child { id, token, worker })
-        });
-        Ok(Command::Fork {
-            parent: parent.id.clone(),
-            snapshot,
-            children: children.collect::<Result<_, _>>()?,
-            now: self.now,
-            deadline: self.now + lifetime,
-        })
-    }
-
-    /// Moves a run that its worker has not started. `placement` is what its request asked for.
-    pub fn replace(
-        self,
-        id: &SandboxId,
-        epoch: Epoch,
-        placement: Placement,
-    ) -> Result<Command, Rejection> {
-        let (sandbox, snapshot) = self.catalog.movable(id, epoch)?;
-        let mut field = self.field(&[snapshot], |worker, _| {
-            *worker != sandbox.worker && admits(placement, worker, &snapshot.origin)
-        });
-        let (worker, _) = field.take(Candidate::score)?;
-        Ok(Command::Replace { id: id.clone(), epoch, worker })
-    }
-
     /// The workers that could run one of `builds`. Each stage that leaves none explains why.
-    fn field(
+    pub(crate) fn field(
         self,
         builds: &[&'a Snapshot],
         allowed: impl Fn(&WorkerName, &Snapshot) -> bool,
@@ -159,7 +50,7 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn admits(placement: Placement, worker: &WorkerName, home: &WorkerName) -> bool {
+pub(crate) fn admits(placement: Placement, worker: &WorkerName, home: &WorkerName) -> bool {
     match placement {
         Placement::SameHost => worker == home,
         Placement::OtherHost => worker != home,
@@ -167,30 +58,38 @@ fn admits(placement: Placement, worker: &WorkerName, home: &WorkerName) -> bool 
     }
 }
 
-struct Candidate<'a> {
+pub(crate) struct Candidate<'a> {
     worker: &'a Worker,
     snapshot: &'a Snapshot,
     reserved: Resources,
     cache_bonus: u64,
     /// How many sandboxes this request has put here so far.
-    taken: usize,
+    pub(crate) taken: usize,
 }
 
 impl Candidate<'_> {
+    pub(crate) fn name(&self) -> &WorkerName {
+        &self.worker.offer.name
+    }
+
     fn fits(&self) -> bool {
         self.reserved.plus(self.snapshot.shape).fits_in(self.worker.offer.capacity)
     }
 
     /// The thousandths that are free of whichever is scarcer, memory or CPU.
-    fn headroom(&self) -> u64 {
+    pub(crate) fn headroom(&self) -> u64 {
         let capacity = self.worker.offer.capacity;
         let free = |used: u64, all: u64| all.saturating_sub(used).saturating_mul(1000) / all.max(1);
         free(self.reserved.memory_mib, capacity.memory_mib)
             .min(free(self.reserved.vcpus, capacity.vcpus))
     }
 
-    fn score(&self) -> u64 {
+    pub(crate) fn score(&self) -> u64 {
         self.headroom() + self.cache_bonus
+    }
+
+    pub(crate) fn score_if_cached(&self) -> u64 {
+        self.headroom() + CACHE_BONUS
     }
 }
 
@@ -201,24 +100,31 @@ enum Shortage {
     NoneAllowed,
 }
 
-struct Field<'a> {
+pub(crate) struct Field<'a> {
     candidates: Vec<Candidate<'a>>,
     shortage: Shortage,
 }
 
 impl<'a> Field<'a> {
+    /// Counts as free the room of one run on `worker`, which the new run takes the place of.
+    pub(crate) fn vacate(&mut self, worker: &WorkerName) {
+        for candidate in self.candidates.iter_mut().filter(|c| c.name() == worker) {
+            candidate.reserved = candidate.reserved.minus(candidate.snapshot.shape);
+        }
+    }
+
     /// Reserves room on the candidate that ranks highest. A tie goes to the first name.
-    fn take<R: Ord>(
+    pub(crate) fn take<R: Ord>(
         &mut self,
         rank: impl Fn(&Candidate<'a>) -> R,
-    ) -> Result<(WorkerName, SnapshotId), Rejection> {
+    ) -> Result<WorkerName, Rejection> {
         let roomy = self.candidates.iter_mut().filter(|candidate| candidate.fits());
         let Some(best) = roomy.min_by_key(|candidate| Reverse(rank(candidate))) else {
             return Err(Rejection::NoCapacity(self.explain()));
         };
         best.reserved = best.reserved.plus(best.snapshot.shape);
         best.taken += 1;
-        Ok((best.worker.offer.name.clone(), best.snapshot.id))
+        Ok(best.name().clone())
     }
 
     fn explain(&self) -> String {
@@ -227,7 +133,7 @@ impl<'a> Field<'a> {
             let room: usize = self.candidates.iter().map(|candidate| candidate.taken).sum();
             return format!(
                 "the eligible workers have room for {room} more sandboxes of {} MiB and {} vCPU; \
-                 kill some, add a worker, or raise `memory_mib` and `vcpus` in a worker's config",
+                 kill or pause some, add a worker, or raise `memory_mib` and `vcpus` in a worker's config",
                 shape.memory_mib, shape.vcpus
             );
         }

@@ -1,10 +1,10 @@
 //! The checks that planning a command and applying it have in common.
 
 use forkyard_model::{
-    Epoch, Incarnation, SandboxId, SnapshotId, TemplateName, TokenDigest, WorkerName,
+    Epoch, Incarnation, SandboxId, SnapshotId, SnapshotName, TemplateName, WorkerName,
 };
 
-use crate::{Catalog, Rejection, Sandbox, Snapshot, Worker};
+use crate::{Catalog, Kept, Newborn, Rejection, Sandbox, Snapshot, State, Template, Worker};
 
 /// How many templates an error offers in place of an unknown one.
 const MAX_ALTERNATIVES: usize = 20;
@@ -21,58 +21,119 @@ impl Catalog {
             .ok_or_else(|| Rejection::Superseded(name.clone()))
     }
 
-    /// Whether the create that chose this id and token has been applied already.
-    pub fn is_born(&self, id: &SandboxId, token: TokenDigest) -> Result<bool, Rejection> {
-        match self.sandbox(id) {
-            Ok(sandbox) if sandbox.token == token => Ok(true),
-            Ok(_) => Err(Rejection::IdTaken(id.to_string())),
+    /// Whether the request that chose this id and token has been applied already.
+    pub fn is_born(&self, newborn: &Newborn, made_by: Option<u64>) -> Result<bool, Rejection> {
+        match self.sandbox(&newborn.id) {
+            Ok(born) if born.token != newborn.token => Err(Rejection::IdTaken(born.id.to_string())),
+            Ok(born) if born.made_by != made_by => Err(Rejection::KeyReused),
+            Ok(_) => Ok(true),
             Err(Rejection::UnknownSandbox(_)) => Ok(false),
             Err(ended) => Err(ended),
         }
     }
 
-    /// Whether the fork that chose these ids has been applied already.
-    pub fn has_forked(&self, snapshot: SnapshotId, first_child: &SandboxId) -> bool {
-        self.sandbox(first_child).is_ok_and(|child| child.snapshot == snapshot)
-            || self.ended.contains_key(first_child)
+    /// Whether the fork that chose this child has been applied already.
+    pub fn has_forked(&self, first_child: &Newborn) -> bool {
+        matches!(self.is_born(first_child, None), Ok(true) | Err(Rejection::Ended { .. }))
+    }
+
+    /// A snapshot that was ordered of `source`: durable, `None` while it may yet be, or an error.
+    pub fn outcome_of(
+        &self,
+        source: &SandboxId,
+        id: SnapshotId,
+    ) -> Result<Option<&Snapshot>, Rejection> {
+        match self.snapshot(id).map(|snapshot| (snapshot, &snapshot.pending)) {
+            Some((snapshot, None)) => return Ok(Some(snapshot)),
+            Some((_, Some(pending))) if pending.publish => return Ok(None),
+            _ => {}
+        }
+        Err(Rejection::NotCaptured(match self.sandbox(source) {
+            Ok(Sandbox { setback: Some((failed, why)), .. }) if *failed == id => why.clone(),
+            Err(Rejection::Ended { reason, .. }) => {
+                format!("snapshot {id} was not stored, and sandbox {source} has ended: {reason}")
+            }
+            _ => format!("snapshot {id} was not stored, or has been deleted since; try again"),
+        }))
+    }
+
+    /// The snapshot that a `Keep` has just kept: the one it ordered or, if the sandbox was paused,
+    /// that of its pause. If there is neither, `outcome_of` the answer says why.
+    pub fn kept_for(&self, source: &SandboxId, ordered: SnapshotId) -> SnapshotId {
+        let sandbox = self.sandbox(source).ok().filter(|sandbox| {
+            let failed = sandbox.setback.as_ref().is_some_and(|(failed, _)| *failed == ordered);
+            !failed && self.snapshot(ordered).is_none()
+        });
+        // It may have been resumed since.
+        let paused_at = match sandbox {
+            Some(Sandbox { revival: Some(revival), .. }) => Some(revival.fallback),
+            other => other.filter(|sandbox| sandbox.is_paused()).map(|sandbox| sandbox.snapshot),
+        };
+        paused_at.filter(|id| self.kept(*id).is_some()).unwrap_or(ordered)
     }
 
     pub(crate) fn knows(&self, id: &SandboxId) -> bool {
         !matches!(self.sandbox(id), Err(Rejection::UnknownSandbox(_)))
     }
 
-    pub(crate) fn children_of(&self, snapshot: SnapshotId) -> impl Iterator<Item = &Sandbox> {
-        self.started_from.get(&snapshot).filter_map(|id| self.sandbox(id).ok())
+    /// The sandboxes that have a use for a snapshot.
+    pub(crate) fn holders(&self, snapshot: SnapshotId) -> impl Iterator<Item = &Sandbox> {
+        self.index.held_by.get(&snapshot).filter_map(|id| self.sandbox(id).ok())
     }
 
-    pub(crate) fn builds_of(
-        &self,
-        name: &TemplateName,
-    ) -> Result<impl Iterator<Item = &Snapshot> + use<'_>, Rejection> {
-        let template = self.template(name).ok_or_else(|| Rejection::UnknownTemplate {
-            name: name.clone(),
-            known: self.templates().take(MAX_ALTERNATIVES).map(|t| t.name.clone()).collect(),
-        })?;
-        Ok(template.snapshots.iter().filter_map(|id| self.snapshot(*id)))
+    pub(crate) fn template_called(&self, name: &SnapshotName) -> Option<&Template> {
+        self.template(&name.as_str().parse().ok()?)
     }
 
-    /// A sandbox whose worker can take an order, and the snapshot that it started from.
-    pub(crate) fn forkable(&self, id: &SandboxId) -> Result<(&Sandbox, &Snapshot), Rejection> {
-        let (sandbox, snapshot) = self.with_snapshot(id)?;
+    pub(crate) fn unknown_template(&self, name: TemplateName) -> Rejection {
+        let known = self.templates().take(MAX_ALTERNATIVES).map(|t| t.name.clone()).collect();
+        Rejection::UnknownTemplate { name, known }
+    }
+
+    pub(crate) fn builds_of<'a>(&'a self, of: &'a Template) -> impl Iterator<Item = &'a Snapshot> {
+        of.snapshots.iter().filter_map(|id| self.snapshot(*id))
+    }
+
+    /// A snapshot that is kept and durable.
+    pub(crate) fn kept(&self, id: SnapshotId) -> Option<(&Snapshot, &Kept)> {
+        let snapshot = self.snapshot(id).filter(|snapshot| snapshot.pending.is_none())?;
+        Some((snapshot, snapshot.kept.as_ref()?))
+    }
+
+    /// Likewise, by its name or id.
+    pub(crate) fn kept_as(&self, name: &SnapshotName) -> Result<(&Snapshot, &Kept), Rejection> {
+        let id = self.index.named.get(name).copied().or_else(|| name.as_str().parse().ok());
+        id.and_then(|id| self.kept(id)).ok_or_else(|| Rejection::UnknownSnapshot(name.to_string()))
+    }
+
+    /// A sandbox that is running or paused, and not between the two.
+    pub(crate) fn settled(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
+        let sandbox = self.sandbox(id)?;
+        sandbox.pausing().map_or(Ok(sandbox), |_| Err(Rejection::Pausing(id.clone())))
+    }
+
+    pub(crate) fn running(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
+        let sandbox = self.settled(id)?;
+        if sandbox.is_paused() { Err(Rejection::Paused(id.clone())) } else { Ok(sandbox) }
+    }
+
+    /// A running sandbox whose worker can take an order.
+    pub(crate) fn capturable(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
+        let sandbox = self.running(id)?;
         if self.worker(&sandbox.worker).is_none_or(|worker| worker.silent) {
             return Err(Rejection::WorkerSilent(sandbox.worker.clone()));
         }
-        Ok((sandbox, snapshot))
+        Ok(sandbox)
     }
 
-    /// A sandbox at `epoch` whose snapshot any worker can read, and that snapshot.
+    /// A sandbox that runs at `epoch` and whose snapshot any worker can read, and that snapshot.
     pub(crate) fn movable(
         &self,
         id: &SandboxId,
         epoch: Epoch,
     ) -> Result<(&Sandbox, &Snapshot), Rejection> {
         let (sandbox, snapshot) = self.with_snapshot(id)?;
-        if sandbox.epoch != epoch {
+        if sandbox.epoch != epoch || sandbox.state != State::Running {
             return Err(Rejection::StaleEpoch(id.clone()));
         }
         if snapshot.pending.is_some() {
@@ -81,7 +142,30 @@ impl Catalog {
         Ok((sandbox, snapshot))
     }
 
-    fn with_snapshot(&self, id: &SandboxId) -> Result<(&Sandbox, &Snapshot), Rejection> {
+    /// The checkpoint or kept snapshot `to`, if the sandbox can go back to it.
+    pub(crate) fn rollback_target(
+        &self,
+        sandbox: &Sandbox,
+        to: SnapshotId,
+    ) -> Result<&Snapshot, Rejection> {
+        let target = if sandbox.checkpoints.iter().any(|checkpoint| checkpoint.snapshot == to) {
+            self.capturable(&sandbox.id)?;
+            self.snapshot(to)
+        } else {
+            self.kept(to).map(|(snapshot, _)| snapshot)
+        };
+        let target = target.ok_or_else(|| Rejection::UnknownSnapshot(to.to_string()))?;
+        if target.shape != sandbox.shape {
+            return Err(Rejection::Invalid(format!(
+                "snapshot {to} is not of the size of sandbox {}, which a rollback cannot change; \
+                 create a sandbox from it instead",
+                sandbox.id
+            )));
+        }
+        Ok(target)
+    }
+
+    pub(crate) fn with_snapshot(&self, id: &SandboxId) -> Result<(&Sandbox, &Snapshot), Rejection> {
         let sandbox = self.sandbox(id)?;
         let snapshot = self.snapshot(sandbox.snapshot);
         Ok((sandbox, snapshot.ok_or(Rejection::OrderClosed(sandbox.snapshot))?))

@@ -60,8 +60,44 @@ pub struct Sandbox {
     pub setback: Option<(SnapshotId, String)>,
     /// A digest of the request that made it, if that had an idempotency key.
     pub made_by: Option<u64>,
-    /// The last request that gave it a new run, so that a repeat is recognised.
+    /// The last request that gave it a new run, so that a repeat is recognised. Zero for none.
     pub last_request: u64,
+    /// Present while it runs after a resume or a rollback, if it has a state in the store.
+    pub revival: Option<Revival>,
+}
+
+impl Sandbox {
+    pub fn is_paused(&self) -> bool {
+        matches!(self.state, State::Paused { .. })
+    }
+
+    /// The snapshot of the pause that it is in.
+    pub fn pausing(&self) -> Option<SnapshotId> {
+        match self.state {
+            State::Pausing { snapshot, .. } => Some(snapshot),
+            _ => None,
+        }
+    }
+
+    /// The snapshots that must outlive this row.
+    pub fn holds(&self) -> impl Iterator<Item = SnapshotId> {
+        (std::iter::once(self.snapshot).chain(self.pausing()))
+            .chain(self.revival.map(|revival| revival.fallback))
+            .chain(self.checkpoints.iter().map(|checkpoint| checkpoint.snapshot))
+    }
+}
+
+/// How a sandbox got its present run, and where it goes should that run never start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revival {
+    /// The entry that gave the sandbox to its worker.
+    pub ordered: Revision,
+    /// `DiskOnly` if the run boots whatever its snapshot holds.
+    pub contents: Contents,
+    /// The durable snapshot that it would be paused at.
+    pub fallback: SnapshotId,
+    /// What its retention would be counted from.
+    pub since: UnixMillis,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,6 +169,18 @@ pub struct Ended {
     pub revision: Revision,
     /// Keeps its descendants in their family tree.
     pub parent: Option<SandboxId>,
+    pub role: Role,
+}
+
+/// What an ended sandbox is to its family, which decides how long it is remembered.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Role {
+    /// It has a living child or a kept snapshot, so it is never forgotten.
+    Source,
+    /// A descendant of it is a `Source`.
+    Link,
+    /// It is in no family tree.
+    Spare,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -160,7 +208,7 @@ pub struct Kept {
     /// The source's, whose environment the sandboxes created from it start with.
     pub spec: Arc<Spec>,
     pub created_at: UnixMillis,
-    /// It may be `NEVER`.
+    /// It may be `NEVER`. Publishing puts it off by the time that the upload took.
     pub expires_at: UnixMillis,
 }
 

@@ -1,4 +1,4 @@
-use forkyard_model::{SandboxId, SnapshotId, TemplateName, WorkerName};
+use forkyard_model::{InvalidSpec, SandboxId, SnapshotId, TemplateName, WorkerName};
 use serde::{Deserialize, Serialize};
 
 use crate::EndReason;
@@ -6,7 +6,7 @@ use crate::EndReason;
 /// Why a request changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Rejection {
-    #[error("sandbox {0} was not found; `forkyard ls` lists the running ones")]
+    #[error("sandbox {0} was not found; `forkyard ls` lists those there are")]
     UnknownSandbox(SandboxId),
     #[error("sandbox {id} was not found: {reason}")]
     Ended { id: SandboxId, reason: EndReason },
@@ -49,6 +49,12 @@ pub enum Rejection {
     /// The request is past a limit or malformed. The text names the cause and the cure.
     #[error("{0}")]
     Invalid(String),
+}
+
+impl From<InvalidSpec> for Rejection {
+    fn from(cause: InvalidSpec) -> Self {
+        Self::Invalid(cause.to_string())
+    }
 }
 
 fn alternatives(known: &[TemplateName]) -> String {

@@ -1,14 +1,15 @@
-//! The catalog's rows and the indexes over them.
+//! The catalog's rows.
 //!
 //! Every change goes through [`Catalog::put`] and [`Catalog::delete`], which keep the indexes
 //! right, so a catalog rebuilt from its rows equals the one that wrote them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use forkyard_model::{
-    ClusterId, Resources, Revision, SandboxId, SnapshotId, TemplateName, UnixMillis, WorkerName,
+    ClusterId, Resources, SandboxId, SnapshotId, TemplateName, UnixMillis, WorkerName,
 };
 
+use crate::indexes::Indexes;
 use crate::{Ended, Key, Rejection, Row, Sandbox, Snapshot, Template, Worker};
 
 /// What a store must do to follow the catalog.
@@ -26,14 +27,7 @@ pub struct Catalog {
     templates: BTreeMap<TemplateName, Template>,
     sandboxes: BTreeMap<SandboxId, Sandbox>,
     pub(crate) ended: BTreeMap<SandboxId, Ended>,
-
-    reserved: BTreeMap<WorkerName, Resources>,
-    pub(crate) runs_on: Groups<WorkerName, SandboxId>,
-    pub(crate) pending_on: Groups<WorkerName, SnapshotId>,
-    pub(crate) started_from: Groups<SnapshotId, SandboxId>,
-    pub(crate) by_deadline: BTreeSet<(UnixMillis, SandboxId)>,
-    pub(crate) by_start: BTreeSet<(UnixMillis, SandboxId)>,
-    pub(crate) by_end: BTreeSet<(Revision, SandboxId)>,
+    pub(crate) index: Indexes,
 }
 
 impl FromIterator<Row> for Catalog {
@@ -73,7 +67,7 @@ impl Catalog {
         self.templates.values()
     }
 
-    /// A running sandbox, or what is known of why there is none.
+    /// A sandbox that is running or paused, or what is known of why there is none.
     pub fn sandbox(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
         self.sandboxes.get(id).ok_or_else(|| match self.ended.get(id) {
             Some(ended) => Rejection::Ended { id: id.clone(), reason: ended.reason.clone() },
@@ -86,11 +80,14 @@ impl Catalog {
     }
 
     pub fn reserved_on(&self, worker: &WorkerName) -> Resources {
-        self.reserved.get(worker).copied().unwrap_or_default()
+        self.index.reserved.get(worker).copied().unwrap_or_default()
     }
 
+    /// When an `Expire` will next have something to do.
     pub fn next_deadline(&self) -> Option<UnixMillis> {
-        self.by_deadline.first().map(|(deadline, _)| *deadline)
+        let sandbox = self.index.by_deadline.first().map(|(at, _)| *at);
+        let snapshot = self.index.by_expiry.first().map(|(at, _)| *at);
+        sandbox.into_iter().chain(snapshot).min()
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row> {
@@ -110,87 +107,33 @@ impl Catalog {
                 self.workers.insert(worker.offer.name.clone(), worker);
             }
             Row::Template(template) => {
+                self.index.template(&template, true);
                 self.templates.insert(template.name.clone(), template);
             }
             Row::Snapshot(snapshot) => {
-                if snapshot.pending.is_some() {
-                    self.pending_on.insert(snapshot.origin.clone(), snapshot.id);
-                }
+                self.index.snapshot(&snapshot, true);
                 self.snapshots.insert(snapshot.id, snapshot);
             }
             Row::Sandbox(sandbox) => {
-                let id = &sandbox.id;
-                let reserved = self.reserved_on(&sandbox.worker).plus(sandbox.shape);
-                self.reserved.insert(sandbox.worker.clone(), reserved);
-                self.runs_on.insert(sandbox.worker.clone(), id.clone());
-                self.started_from.insert(sandbox.snapshot, id.clone());
-                self.by_deadline.insert((sandbox.deadline, id.clone()));
-                self.by_start.insert((sandbox.started_at, id.clone()));
-                self.sandboxes.insert(id.clone(), sandbox);
+                self.index.sandbox(&sandbox, true);
+                self.sandboxes.insert(sandbox.id.clone(), sandbox);
             }
             Row::Ended(ended) => {
-                self.by_end.insert((ended.revision, ended.id.clone()));
+                self.index.ended(&ended, true);
                 self.ended.insert(ended.id.clone(), ended);
             }
         }
     }
 
     pub(crate) fn delete(&mut self, key: &Key) {
+        let index = &mut self.index;
         match key {
-            Key::Cluster => self.cluster = None,
-            Key::Worker(name) => drop(self.workers.remove(name)),
-            Key::Template(name) => drop(self.templates.remove(name)),
-            Key::Snapshot(id) => {
-                if let Some(snapshot) = self.snapshots.remove(id) {
-                    self.pending_on.remove(&snapshot.origin, id);
-                }
-            }
-            Key::Sandbox(id) => {
-                let Some(sandbox) = self.sandboxes.remove(id) else { return };
-                let reserved = self.reserved_on(&sandbox.worker).minus(sandbox.shape);
-                if reserved == Resources::default() {
-                    self.reserved.remove(&sandbox.worker);
-                } else {
-                    self.reserved.insert(sandbox.worker.clone(), reserved);
-                }
-                self.runs_on.remove(&sandbox.worker, id);
-                self.started_from.remove(&sandbox.snapshot, id);
-                self.by_deadline.remove(&(sandbox.deadline, id.clone()));
-                self.by_start.remove(&(sandbox.started_at, id.clone()));
-            }
-            Key::Ended(id) => {
-                if let Some(ended) = self.ended.remove(id) {
-                    self.by_end.remove(&(ended.revision, ended.id));
-                }
-            }
-        }
-    }
-}
-
-/// Ordered sets by key, none of them empty.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Groups<K, V>(BTreeMap<K, BTreeSet<V>>);
-
-impl<K, V> Default for Groups<K, V> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
-}
-
-impl<K: Ord, V: Ord> Groups<K, V> {
-    pub fn get(&self, key: &K) -> impl Iterator<Item = &V> + use<'_, K, V> {
-        self.0.get(key).into_iter().flatten()
-    }
-
-    fn insert(&mut self, key: K, value: V) {
-        self.0.entry(key).or_default().insert(value);
-    }
-
-    fn remove(&mut self, key: &K, value: &V) {
-        let Some(group) = self.0.get_mut(key) else { return };
-        group.remove(value);
-        if group.is_empty() {
-            self.0.remove(key);
-        }
+            Key::Cluster => self.cluster.take().map(drop),
+            Key::Worker(name) => self.workers.remove(name).map(drop),
+            Key::Template(name) => self.templates.remove(name).map(|t| index.template(&t, false)),
+            Key::Snapshot(id) => self.snapshots.remove(id).map(|s| index.snapshot(&s, false)),
+            Key::Sandbox(id) => self.sandboxes.remove(id).map(|s| index.sandbox(&s, false)),
+            Key::Ended(id) => self.ended.remove(id).map(|ended| index.ended(&ended, false)),
+        };
     }
 }

@@ -1,16 +1,16 @@
-//! What a leader does unasked: names the region, judges leases and ends sandboxes on time.
+//! What a leader does unasked: names the region, judges leases and acts on deadlines.
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use forkyard_catalog::Command;
-use forkyard_model::{ClusterId, UnixMillis};
+use forkyard_model::{ClusterId, SnapshotId};
 use forkyard_rpc::control::{Answer, Refusal};
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::node::{Node, Tenure};
+use crate::node::{Node, Tenure, now};
 
 const JUDGE_EVERY: Duration = Duration::from_millis(500);
 
@@ -49,12 +49,12 @@ async fn lead(node: &Node, term: u64) {
     while establish(node).await.is_err() {
         sleep(RETRY).await;
     }
-    let tenure = Arc::new(Tenure::begin());
+    let tenure = Arc::new(Tenure::begin(&node.replica.catalog()));
     node.tenure.send_replace(Some(tenure.clone()));
     tracing::info!(term, "leading");
     tokio::select! {
         _ = judge_leases(node, &tenure) => {}
-        _ = expire_sandboxes(node) => {}
+        _ = expire(node) => {}
     }
 }
 
@@ -89,15 +89,14 @@ async fn judge_leases(node: &Node, tenure: &Tenure) -> Answer<Infallible> {
     }
 }
 
-async fn expire_sandboxes(node: &Node) -> Answer<Infallible> {
+async fn expire(node: &Node) -> Answer<Infallible> {
     let mut next_deadline = node.replica.watch_next_deadline();
     loop {
-        let now = UnixMillis::from(SystemTime::now());
+        let now = now();
         let next = *next_deadline.borrow_and_update();
-        let left =
-            next.map_or(LONGEST_SLEEP, |at| Duration::from_millis(at.0.saturating_sub(now.0)));
+        let left = next.map_or(LONGEST_SLEEP, |at| at.since(now));
         if left.is_zero() {
-            node.commit(Command::Expire { now }).await?;
+            node.commit(Command::Expire { now, seed: SnapshotId(rand::random()) }).await?;
         } else {
             _ = timeout(left.min(LONGEST_SLEEP), next_deadline.changed()).await;
         }

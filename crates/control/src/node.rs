@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use forkyard_catalog::{Catalog, Command, Leases, Planner, Rejection};
-use forkyard_model::{Incarnation, LayerId, WorkerName};
-use forkyard_rpc::control::{Answer, Refusal};
+use forkyard_model::{Incarnation, LayerId, Revision, UnixMillis, WorkerName};
+use forkyard_rpc::control::{Answer, POLL_WAIT, Refusal};
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::raft::{Proposal, Raft};
 use crate::replica::Replica;
@@ -27,15 +27,32 @@ const QUORUM_WAIT: Duration = Duration::from_secs(2);
 /// Each plan that is overtaken finds one more worker full.
 const MAX_PLANS: usize = 8;
 
+pub fn now() -> UnixMillis {
+    SystemTime::now().into()
+}
+
 /// An unbroken stretch of leading a quorum, within one term.
 pub struct Tenure {
     began: Instant,
     leases: Mutex<Leases>,
+    /// The newest assignment that each worker may have been sent, by this leader or any before.
+    sent: Mutex<BTreeMap<WorkerName, Revision>>,
 }
 
 impl Tenure {
-    pub fn begin() -> Self {
-        Self { began: Instant::now(), leases: Mutex::default() }
+    pub fn begin(catalog: &Catalog) -> Self {
+        let sent = catalog.workers().map(|worker| (worker.offer.name.clone(), worker.revision));
+        Self { began: Instant::now(), leases: Mutex::default(), sent: Mutex::new(sent.collect()) }
+    }
+
+    pub fn sending(&self, worker: WorkerName, revision: Revision) {
+        let mut sent = self.sent.lock();
+        let newest = sent.entry(worker).or_default();
+        *newest = revision.max(*newest);
+    }
+
+    pub fn sent_to(&self, worker: &WorkerName) -> Revision {
+        self.sent.lock().get(worker).copied().unwrap_or_default()
     }
 
     pub fn renew(&self, worker: WorkerName, incarnation: Incarnation, cached: Vec<LayerId>) {
@@ -44,8 +61,7 @@ impl Tenure {
 
     pub fn plan<T>(&self, catalog: &Catalog, plan: impl FnOnce(Planner) -> T) -> T {
         let leases = &self.leases.lock();
-        let (term_age, now) = (self.began.elapsed(), SystemTime::now().into());
-        plan(Planner { catalog, leases, term_age, now })
+        plan(Planner { catalog, leases, term_age: self.began.elapsed(), now: now() })
     }
 }
 
@@ -95,6 +111,31 @@ impl Node {
         };
         telemetry::committed(name, began.elapsed());
         Ok(written.data?)
+    }
+
+    /// Commits a command that needs no plan.
+    pub async fn write(&self, command: Command) -> Answer<()> {
+        self.leading()?;
+        self.commit(command).await
+    }
+
+    /// Waits for `read` to find something, as it may after a snapshot has changed. `None` after
+    /// `POLL_WAIT`.
+    pub async fn wait_for<T>(
+        &self,
+        read: impl Fn(&Catalog) -> Result<Option<T>, Rejection>,
+    ) -> Answer<Option<T>> {
+        let (mut tenure, mut snapshots) = (self.tenure.subscribe(), self.replica.watch_snapshots());
+        self.leading()?;
+        let give_up = Instant::now() + POLL_WAIT;
+        while matches!(read(&self.replica.catalog()), Ok(None)) {
+            tokio::select! {
+                _ = snapshots.changed() => {}
+                _ = tenure.changed() => return Err(self.not_leader()),
+                () = sleep_until(give_up) => break,
+            }
+        }
+        self.read(read).await
     }
 
     /// Commits the command that `plan` gives, or nothing if it finds the work done already.

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use forkyard_catalog::{Applied, Catalog, Change, Command, Row};
+use forkyard_catalog::{Applied, Catalog, Change, Command, Key, Row};
 use forkyard_model::{Revision, UnixMillis, WorkerName};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::watch;
@@ -13,6 +13,7 @@ use tokio::sync::watch;
 pub struct Replica {
     catalog: RwLock<Catalog>,
     workers: Mutex<BTreeMap<WorkerName, watch::Sender<()>>>,
+    snapshots: watch::Sender<()>,
     next_deadline: watch::Sender<Option<UnixMillis>>,
 }
 
@@ -24,6 +25,11 @@ impl Replica {
     /// Signals each later change to a worker's row, and so to its assignment.
     pub fn watch_worker(&self, name: &WorkerName) -> watch::Receiver<()> {
         self.workers.lock().entry(name.clone()).or_default().subscribe()
+    }
+
+    /// Signals each later change to any snapshot. Every pause ends with one.
+    pub fn watch_snapshots(&self) -> watch::Receiver<()> {
+        self.snapshots.subscribe()
     }
 
     pub fn watch_next_deadline(&self) -> watch::Receiver<Option<UnixMillis>> {
@@ -39,7 +45,10 @@ impl Replica {
                         signal.send_replace(());
                     }
                 }
-                Change::Put(Row::Ended(ended)) => {
+                Change::Put(Row::Snapshot(_)) | Change::Delete(Key::Snapshot(_)) => {
+                    self.snapshots.send_replace(());
+                }
+                Change::Put(Row::Ended(ended)) if ended.revision == revision => {
                     tracing::info!(sandbox = %ended.id, reason = ?ended.reason, "ended");
                 }
                 _ => {}
@@ -52,6 +61,7 @@ impl Replica {
     pub fn replace(&self, catalog: Catalog) {
         *self.catalog.write() = catalog;
         self.workers.lock().values().for_each(|signal| signal.send_replace(()));
+        self.snapshots.send_replace(());
         self.announce_deadline();
     }
 

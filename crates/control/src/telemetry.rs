@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use forkyard_catalog::Catalog;
+use forkyard_catalog::{Catalog, Sandbox};
 use metrics::{Unit, describe_gauge, describe_histogram, gauge, histogram};
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
@@ -31,7 +31,10 @@ pub async fn report(node: &Node) -> Infallible {
     describe_gauge!(APPLIED, "The last log entry in this node's catalog.");
     describe_gauge!(COMMITTED, "The last log entry that this node knows to be committed.");
     describe_histogram!(COMMIT_DURATION, Unit::Seconds, "From proposing a command to applying it.");
-    describe_gauge!(SANDBOXES, "Sandboxes that are running, or unknown as their worker is silent.");
+    describe_gauge!(
+        SANDBOXES,
+        "Sandboxes that are running, paused, or unknown on a silent worker."
+    );
     describe_gauge!(SNAPSHOTS, "Snapshots that are pending on one worker, or durable.");
     describe_gauge!(WORKERS, "Workers that are answering, or silent.");
     let mut tenure = node.tenure.subscribe();
@@ -47,16 +50,22 @@ pub async fn report(node: &Node) -> Infallible {
 }
 
 fn count_rows(catalog: &Catalog) {
-    let silent = |name| catalog.worker(name).is_some_and(|worker| worker.silent);
-    count(SANDBOXES, ["running", "unknown"], catalog.sandboxes().map(|s| silent(&s.worker)));
-    count(SNAPSHOTS, ["durable", "pending"], catalog.snapshots().map(|s| s.pending.is_some()));
-    count(WORKERS, ["answering", "silent"], catalog.workers().map(|worker| worker.silent));
+    let silent = |name: &_| catalog.worker(name).is_some_and(|worker| worker.silent);
+    let state = |s: &Sandbox| if s.is_paused() { 2 } else { usize::from(silent(&s.worker)) };
+    count(SANDBOXES, ["running", "unknown", "paused"], catalog.sandboxes().map(state));
+    let pending = catalog.snapshots().map(|snapshot| snapshot.pending.is_some().into());
+    count(SNAPSHOTS, ["durable", "pending"], pending);
+    count(WORKERS, ["answering", "silent"], catalog.workers().map(|worker| worker.silent.into()));
 }
 
-/// Each row is in the second state if it is true.
-fn count(name: &'static str, states: [&'static str; 2], rows: impl Iterator<Item = bool>) {
-    let mut counts = [0_u32; 2];
-    rows.for_each(|second| counts[usize::from(second)] += 1);
+/// Each row is the index of its state.
+fn count<const N: usize>(
+    name: &'static str,
+    states: [&'static str; N],
+    rows: impl Iterator<Item = usize>,
+) {
+    let mut counts = [0_u32; N];
+    rows.for_each(|state| counts[state] += 1);
     for (state, count) in states.into_iter().zip(counts) {
         gauge!(name, "state" => state).set(count);
     }

@@ -13,10 +13,19 @@ pub const MAX_CHECKPOINTS: u32 = 64;
 /// A checkpoint's label, which is the command that it came before, is cut to this length.
 pub const MAX_LABEL_CHARS: usize = 200;
 
-/// How many sandboxes one family tree lists.
+/// How many sandboxes one family tree lists, and how many snapshots.
 pub const MAX_FAMILY: usize = 20_000;
 
 pub const MAX_FORK_WIDTH: usize = 1000;
+
+/// The metadata and environments of all of one fork's children, with what they inherit.
+pub const MAX_FORK_BYTES: usize = 16 * 1024 * 1024;
+
+/// In a region.
+pub const MAX_KEPT_SNAPSHOTS: usize = 100_000;
+
+/// Of one kept snapshot.
+pub const MAX_SNAPSHOT_NAMES: usize = 64;
 
 /// For metadata and for environment variables, each on its own.
 pub const MAX_PAIRS: usize = 1024;

@@ -55,6 +55,11 @@ impl Size {
 }
 
 impl Spec {
+    /// The length of the keys and values of its metadata and environment.
+    pub fn bytes(&self) -> usize {
+        bytes_of(&self.metadata) + bytes_of(&self.env)
+    }
+
     pub fn check(&self) -> Result<(), InvalidSpec> {
         if self.policy.checkpoints > MAX_CHECKPOINTS {
             return Err(InvalidSpec::Checkpoints(self.policy.checkpoints));
@@ -70,6 +75,10 @@ impl Spec {
     }
 }
 
+fn bytes_of(pairs: &BTreeMap<String, String>) -> usize {
+    pairs.iter().map(|(key, value)| key.len() + value.len()).sum()
+}
+
 fn check_size(
     field: &'static str,
     pairs: &BTreeMap<String, String>,
@@ -78,7 +87,7 @@ fn check_size(
     if pairs.len() > MAX_PAIRS {
         return Err(InvalidSpec::TooMany { field, count: pairs.len() });
     }
-    let bytes = pairs.iter().map(|(key, value)| key.len() + value.len()).sum();
+    let bytes = bytes_of(pairs);
     if bytes > limit {
         return Err(InvalidSpec::TooLarge { field, bytes, limit });
     }

@@ -10,6 +10,11 @@ pub struct UnixMillis(pub u64);
 impl UnixMillis {
     /// What any time plus [`FOREVER`](crate::limits::FOREVER) is.
     pub const NEVER: Self = Self(u64::MAX);
+
+    /// Zero if `earlier` is later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
 }
 
 fn millis(duration: Duration) -> u64 {

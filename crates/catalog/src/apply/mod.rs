@@ -1,14 +1,22 @@
 //! Applies one command. Each handler checks everything before it writes anything.
 
-mod sandboxes;
-mod snapshots;
+mod ancestors;
+mod births;
+mod captures;
+mod deadlines;
+mod endings;
+mod kept;
+mod restarts;
+mod uploads;
 mod workers;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use forkyard_model::{Revision, WorkerName};
+use forkyard_model::{Revision, SnapshotId, WorkerName};
 
-use crate::{Catalog, Change, Command, Key, Rejection, Row, Worker};
+use crate::{Catalog, Change, Command, Key, Rejection, Row, Sandbox, Snapshot, Worker};
+use births::Birth;
+use restarts::Restart;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Applied {
@@ -23,6 +31,9 @@ impl Catalog {
         let mut entry =
             Entry { catalog: self, revision, changes: Vec::new(), reassigned: BTreeSet::new() };
         let result = entry.run(command);
+        if !entry.changes.is_empty() {
+            entry.forget_oldest();
+        }
         for name in std::mem::take(&mut entry.reassigned) {
             if let Some(worker) = entry.catalog.worker(&name).cloned() {
                 entry.put(Row::Worker(Worker { revision, ..worker }));
@@ -50,8 +61,8 @@ impl Entry<'_> {
                 }
                 Ok(())
             }
-            Command::Register(offer) => {
-                self.register(offer);
+            Command::Register { offer, sent } => {
+                self.register(offer, sent);
                 Ok(())
             }
             Command::Verdict { worker, incarnation, silent } => {
@@ -60,27 +71,41 @@ impl Entry<'_> {
             Command::AddTemplate { name, worker, incarnation, snapshot, shape, layers } => {
                 self.add_template(name, &worker, incarnation, snapshot, shape, layers)
             }
-            Command::Create { child, template, snapshot, spec, now, deadline } => {
-                self.create(child, template, snapshot, spec, now, deadline)
+            Command::Create { child, template, spec, size, made_by, now, deadline } => {
+                self.create(child, &template, &spec, size, Birth { made_by, now, deadline })
             }
-            Command::Fork { parent, snapshot, children, now, deadline } => {
-                self.fork(&parent, snapshot, children, now, deadline)
+            Command::Fork { source, snapshot, children, now, deadline } => {
+                self.fork(&source, snapshot, &children, Birth { made_by: None, now, deadline })
             }
             Command::Replace { id, epoch, worker } => self.replace(&id, epoch, worker),
-            Command::Publish { snapshot, incarnation, layers } => {
-                self.publish(snapshot, incarnation, layers)
+            Command::Pause { id, snapshot, contents, now } => {
+                self.pause(&id, snapshot, contents, now)
             }
-            Command::Abandon { snapshot, incarnation, reason } => {
-                self.order_for(snapshot, incarnation)?;
-                self.abandon(snapshot, &reason);
-                Ok(())
+            Command::Resume { id, epoch, request, worker, contents, deadline } => {
+                self.resume(Restart { id, epoch, request, worker, deadline }, contents)
+            }
+            Command::Keep { id, snapshot, contents, name, now, expires_at } => {
+                self.keep(&id, snapshot, contents, name, now, expires_at)
+            }
+            Command::DeleteSnapshot { name } => self.delete_snapshot(&name),
+            Command::TakeCheckpoint { id, checkpoint } => self.take_checkpoint(&id, checkpoint),
+            Command::Rollback { id, epoch, request, to, worker, now, deadline } => {
+                self.rollback(Restart { id, epoch, request, worker, deadline }, to, now)
+            }
+            Command::Publish { snapshot, incarnation, layers, now } => {
+                self.publish(snapshot, incarnation, layers, now)
+            }
+            Command::Abandon { snapshot, incarnation, reason, now } => {
+                self.abandon(snapshot, incarnation, &reason, now)
             }
             Command::SetDeadline { id, deadline, only_later } => {
                 self.set_deadline(&id, deadline, only_later)
             }
+            Command::SetPolicy { id, policy } => self.set_policy(&id, policy),
             Command::End { id, epoch, reason } => self.end_on_request(&id, epoch, reason),
-            Command::Expire { now } => {
-                self.expire(now);
+            Command::EndFamily { root, request } => self.end_family(&root, request),
+            Command::Expire { now, seed } => {
+                self.expire(now, seed);
                 Ok(())
             }
         }
@@ -98,5 +123,55 @@ impl Entry<'_> {
 
     fn reassign(&mut self, worker: &WorkerName) {
         self.reassigned.insert(worker.clone());
+    }
+
+    /// Writes a sandbox, tells the workers whose runs that changes, and lets go of the snapshots
+    /// that it held before.
+    fn store(&mut self, new: Sandbox) {
+        let old = self.catalog.sandbox(&new.id).ok().cloned();
+        if old.as_ref().is_none_or(|old| (old.epoch, old.state) != (new.epoch, new.state)) {
+            let runs = old.iter().chain([&new]).filter(|sandbox| !sandbox.is_paused());
+            self.reassigned.extend(runs.map(|sandbox| sandbox.worker.clone()));
+        } else if old.as_ref() == Some(&new) {
+            return;
+        }
+        self.put(Row::Sandbox(new));
+        old.iter().flat_map(Sandbox::holds).for_each(|snapshot| self.release(snapshot));
+    }
+
+    /// Forgets a snapshot, unless a sandbox, a template or a user has a use for it.
+    fn release(&mut self, id: SnapshotId) {
+        let Some(snapshot) = self.catalog.snapshot(id) else { return };
+        let index = &self.catalog.index;
+        if snapshot.kept.is_some() || index.held_by.has(&id) || index.builds.contains(&id) {
+            return;
+        }
+        if snapshot.pending.is_some() {
+            self.reassigned.insert(snapshot.origin.clone());
+        }
+        self.delete(Key::Snapshot(id));
+    }
+
+    /// For each of `workers`, the build that it can start beside its runs and those before it in
+    /// the list. The leader planned on an older catalog, so what it relied on is checked again.
+    fn find_room<'s, 'w>(
+        &self,
+        builds: &[&'s Snapshot],
+        workers: impl IntoIterator<Item = &'w WorkerName>,
+        replacing: Option<&Sandbox>,
+    ) -> Result<Vec<&'s Snapshot>, Rejection> {
+        let mut reserved = BTreeMap::new();
+        if let Some(old) = replacing.filter(|old| !old.is_paused()) {
+            reserved.insert(&old.worker, self.catalog.reserved_on(&old.worker).minus(old.shape));
+        }
+        let mut fit = |name: &'w WorkerName| {
+            let offer = &self.catalog.worker(name).filter(|worker| !worker.silent)?.offer;
+            let build = *builds.iter().find(|build| build.compat == offer.compat)?;
+            let used = reserved.entry(name).or_insert_with(|| self.catalog.reserved_on(name));
+            *used = used.plus(build.shape);
+            used.fits_in(offer.capacity).then_some(build)
+        };
+        let overtaken = |name: &WorkerName| Rejection::Overtaken(name.clone());
+        workers.into_iter().map(|name| fit(name).ok_or_else(|| overtaken(name))).collect()
     }
 }

@@ -1,20 +1,25 @@
-use forkyard_model::{Incarnation, WorkerName};
+use forkyard_model::{Incarnation, Revision, WorkerName};
 
 use super::Entry;
 use crate::{EndReason, Offer, Rejection, Row, Worker};
 
 impl Entry<'_> {
-    pub(super) fn register(&mut self, offer: Offer) {
+    pub(super) fn register(&mut self, offer: Offer, sent: Revision) {
         let name = offer.name.clone();
         if self.catalog.incarnate(&name, offer.incarnation).is_ok() {
             return;
         }
-        // Starting these again from their snapshots would silently roll them back.
-        let runs: Vec<_> = self.catalog.runs_on.get(&name).cloned().collect();
-        for id in &runs {
-            self.end(id, EndReason::WorkerRestarted(name.clone()));
+        let runs = self.catalog.index.runs_on.get(&name);
+        let runs: Vec<_> = runs.filter_map(|id| self.catalog.sandbox(id).ok()).cloned().collect();
+        let reason = EndReason::WorkerRestarted(name.clone());
+        for sandbox in runs {
+            match sandbox.revival.filter(|revival| revival.ordered > sent) {
+                Some(unseen) => self.fall_back(sandbox, unseen, reason.to_string()),
+                // Starting it again from its snapshot could silently roll it back.
+                None => self.end(&sandbox.id, reason.clone()),
+            }
         }
-        self.abandon_all(&name, "was restarted");
+        self.abandon_uploads(&name, "was restarted");
         self.put(Row::Worker(Worker { offer, silent: false, revision: self.revision }));
     }
 
@@ -29,16 +34,20 @@ impl Entry<'_> {
             self.put(Row::Worker(Worker { silent, ..worker }));
         }
         if silent {
-            self.abandon_all(name, "stopped answering");
+            self.abandon_uploads(name, "stopped answering");
         }
         Ok(())
     }
 
-    fn abandon_all(&mut self, worker: &WorkerName, what_happened: &str) {
+    fn abandon_uploads(&mut self, worker: &WorkerName, what_happened: &str) {
         let reason = format!("worker {worker} {what_happened} before it uploaded the snapshot");
-        let pending: Vec<_> = self.catalog.pending_on.get(worker).copied().collect();
-        for snapshot in pending {
-            self.abandon(snapshot, &reason);
+        let pending = self.catalog.index.pending_on.get(worker).copied();
+        let uploads = pending.filter(|id| {
+            let order = self.catalog.snapshot(*id).and_then(|snapshot| snapshot.pending.as_ref());
+            order.is_some_and(|order| order.publish)
+        });
+        for snapshot in uploads.collect::<Vec<_>>() {
+            self.give_up(snapshot, &reason, None);
         }
     }
 }

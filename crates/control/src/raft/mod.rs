@@ -40,16 +40,24 @@ impl Proposal {
     pub fn name(&self) -> &'static str {
         match self.0 {
             Command::Found { .. } => "found",
-            Command::Register(_) => "register",
+            Command::Register { .. } => "register",
             Command::Verdict { .. } => "verdict",
             Command::AddTemplate { .. } => "add_template",
             Command::Create { .. } => "create",
             Command::Fork { .. } => "fork",
             Command::Replace { .. } => "replace",
+            Command::Pause { .. } => "pause",
+            Command::Resume { .. } => "resume",
+            Command::Keep { .. } => "keep",
+            Command::DeleteSnapshot { .. } => "delete_snapshot",
+            Command::TakeCheckpoint { .. } => "take_checkpoint",
+            Command::Rollback { .. } => "rollback",
             Command::Publish { .. } => "publish",
             Command::Abandon { .. } => "abandon",
             Command::SetDeadline { .. } => "set_deadline",
+            Command::SetPolicy { .. } => "set_policy",
             Command::End { .. } => "end",
+            Command::EndFamily { .. } => "end_family",
             Command::Expire { .. } => "expire",
         }
     }

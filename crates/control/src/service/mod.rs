@@ -1,6 +1,9 @@
-//! The `Control` service. Each call is a method of [`Node`] in the file for its kind of caller.
+//! The `Control` service. Each call is a method of [`Node`] in the file for its subject.
 
-mod gateways;
+mod families;
+mod runs;
+mod sandboxes;
+mod snapshots;
 mod workers;
 
 use std::sync::Arc;
@@ -30,6 +33,18 @@ calls! {
     create(Create) -> Located;
     fork(Fork) -> Children;
     replace(Replace) -> Located;
+    pause(Pause) -> ();
+    resume(Resume) -> Located;
+    settled(Get) -> Option<Located>;
+    keep(Keep) -> SnapshotId;
+    await_snapshot(AwaitSnapshot) -> Option<Weighed>;
+    list_snapshots(ListSnapshots) -> SnapshotPage;
+    delete_snapshot(DeleteSnapshot) -> ();
+    take_checkpoint(TakeCheckpoint) -> Located;
+    rollback(Rollback) -> Located;
+    set_policy(SetPolicy) -> Located;
+    family(GetFamily) -> FamilyAndWorkers;
+    end_family(EndFamily) -> SandboxIds;
     set_timeout(SetTimeout) -> Located;
     end(End) -> ();
     get(Get) -> Located;

@@ -1,11 +1,12 @@
 //! The calls by which a worker joins, keeps its lease, learns its work and reports snapshots.
 
 use forkyard_catalog::{Catalog, Command, Rejection};
+use forkyard_model::Revision;
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_rpc::control::*;
 use tokio::time::{Instant, sleep_until};
 
-use crate::node::Node;
+use crate::node::{Node, now};
 
 impl Node {
     pub(super) fn cluster(&self) -> Answer<ClusterId> {
@@ -27,8 +28,9 @@ impl Node {
         self.admit(cluster)?;
         let (worker, incarnation) = (offer.name.clone(), offer.incarnation);
         // Before the commit, or a verdict could find the worker in the catalog with no lease.
-        self.leading()?.renew(worker.clone(), incarnation, Vec::new());
-        self.commit(Command::Register(offer)).await?;
+        let tenure = self.leading()?;
+        tenure.renew(worker.clone(), incarnation, Vec::new());
+        self.commit(Command::Register { offer, sent: tenure.sent_to(&worker) }).await?;
         tracing::info!(%worker, %incarnation, "registered");
         Ok(cluster)
     }
@@ -40,9 +42,21 @@ impl Node {
         Ok(())
     }
 
+    pub(super) async fn poll(&self, Poll { caller, after }: Poll) -> Answer<Option<Assignment>> {
+        let news = self.next_assignment(&caller, after).await?;
+        if let Some(assignment) = &news {
+            self.leading()?.sending(caller.worker, assignment.revision);
+        }
+        Ok(news)
+    }
+
     /// An assignment is committed and newer than the worker's own, so it goes out with no
     /// read-index check. Only "nothing new" and a rejection could be stale.
-    pub(super) async fn poll(&self, Poll { caller, after }: Poll) -> Answer<Option<Assignment>> {
+    async fn next_assignment(
+        &self,
+        caller: &Caller,
+        after: Revision,
+    ) -> Answer<Option<Assignment>> {
         let mut tenure = self.tenure.subscribe();
         self.admit(caller.cluster)?;
         let news = |catalog: &Catalog| {
@@ -51,7 +65,7 @@ impl Node {
             (worker.revision > after).then(assignment).transpose()
         };
         // Only a registered name gets a signal, which bounds their number.
-        if is_current(&self.replica.catalog(), &caller).is_err() {
+        if is_current(&self.replica.catalog(), caller).is_err() {
             return self.read(news).await;
         }
         let mut worker = self.replica.watch_worker(&caller.worker);
@@ -83,14 +97,26 @@ impl Node {
     pub(super) async fn publish(&self, request: Publish) -> Answer<()> {
         let Publish { caller, snapshot, layers } = request;
         self.admit(caller.cluster)?;
-        self.commit(Command::Publish { snapshot, incarnation: caller.incarnation, layers }).await
+        self.commit(Command::Publish {
+            snapshot,
+            incarnation: caller.incarnation,
+            layers,
+            now: now(),
+        })
+        .await
     }
 
     pub(super) async fn abandon(&self, request: Abandon) -> Answer<()> {
         let Abandon { caller, snapshot, reason } = request;
         self.admit(caller.cluster)?;
         let reason = reason.chars().take(MAX_REASON_CHARS).collect();
-        self.commit(Command::Abandon { snapshot, incarnation: caller.incarnation, reason }).await
+        self.commit(Command::Abandon {
+            snapshot,
+            incarnation: caller.incarnation,
+            reason,
+            now: now(),
+        })
+        .await
     }
 }
 

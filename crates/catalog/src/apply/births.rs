@@ -1,0 +1,92 @@
+//! Makes sandboxes.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use forkyard_model::{Contents, Epoch, Size, SnapshotId, SnapshotName, Spec, UnixMillis};
+
+use super::Entry;
+use crate::seed::Seed;
+use crate::{Child, Rejection, Sandbox, Source, State};
+
+/// What the sandboxes of one request have in common.
+pub(super) struct Birth {
+    pub made_by: Option<u64>,
+    pub now: UnixMillis,
+    pub deadline: UnixMillis,
+}
+
+impl Entry<'_> {
+    pub(super) fn create(
+        &mut self,
+        child: Child,
+        template: &SnapshotName,
+        spec: &Arc<Spec>,
+        size: Size,
+        birth: Birth,
+    ) -> Result<(), Rejection> {
+        if self.catalog.is_born(&child.newborn, birth.made_by)? {
+            return Ok(());
+        }
+        let seed = self.catalog.seed_of_create(template, spec, size)?;
+        self.grow(&seed, &[child], birth)?.into_iter().for_each(|sandbox| self.store(sandbox));
+        Ok(())
+    }
+
+    pub(super) fn fork(
+        &mut self,
+        source: &Source,
+        snapshot: SnapshotId,
+        children: &[Child],
+        birth: Birth,
+    ) -> Result<(), Rejection> {
+        if children.first().is_some_and(|first| self.catalog.has_forked(&first.newborn)) {
+            return Ok(());
+        }
+        let mut seen = BTreeSet::new();
+        let mut ids = children.iter().map(|child| &child.newborn.id);
+        if let Some(id) = ids.find(|id| self.catalog.knows(id) || !seen.insert(*id)) {
+            return Err(Rejection::IdTaken(id.to_string()));
+        }
+        let seed = self.catalog.seed_of_fork(source)?;
+        let mut sandboxes = self.grow(&seed, children, birth)?;
+        if let Some(parent) = seed.running {
+            let publish = children.iter().any(|child| child.worker != parent.worker);
+            let id = parent.id.clone();
+            self.order_capture(&id, snapshot, Contents::Everything, publish, None)?;
+            sandboxes.iter_mut().for_each(|sandbox| sandbox.snapshot = snapshot);
+        }
+        sandboxes.into_iter().for_each(|sandbox| self.store(sandbox));
+        Ok(())
+    }
+
+    fn grow(
+        &self,
+        seed: &Seed,
+        children: &[Child],
+        Birth { made_by, now, deadline }: Birth,
+    ) -> Result<Vec<Sandbox>, Rejection> {
+        let specs = seed.specs(children.iter().map(|child| &child.newborn))?;
+        let builds = self.find_room(&seed.builds, children.iter().map(|c| &c.worker), None)?;
+        let grown = children.iter().zip(specs).zip(builds).map(|((child, spec), build)| Sandbox {
+            id: child.newborn.id.clone(),
+            template: seed.template.clone(),
+            parent: seed.parent.cloned(),
+            state: State::Running,
+            snapshot: build.id,
+            shape: build.shape,
+            spec,
+            token: child.newborn.token,
+            worker: child.worker.clone(),
+            epoch: Epoch::FIRST,
+            started_at: now,
+            deadline,
+            checkpoints: Vec::new(),
+            setback: None,
+            made_by,
+            last_request: 0,
+            revival: None,
+        });
+        Ok(grown.collect())
+    }
+}

@@ -1,0 +1,97 @@
+//! Orders captures of running sandboxes.
+//!
+//! An order stands while anything has a use for its snapshot, even after the run that it names
+//! has been paused, rolled back or killed. The worker captures a run before it stops it.
+
+use forkyard_model::limits::MAX_LABEL_CHARS;
+use forkyard_model::{Contents, SandboxId, SnapshotId, UnixMillis};
+
+use super::Entry;
+use crate::{Checkpoint, Kept, Pending, Rejection, Row, Sandbox, Snapshot, State};
+
+impl Entry<'_> {
+    pub(super) fn pause(
+        &mut self,
+        id: &SandboxId,
+        snapshot: SnapshotId,
+        contents: Contents,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        if self.was_ordered(id, snapshot)? {
+            return Ok(());
+        }
+        let sandbox = self.order_capture(id, snapshot, contents, true, None)?;
+        self.store(Sandbox { state: State::Pausing { snapshot, since: now }, ..sandbox });
+        Ok(())
+    }
+
+    pub(super) fn take_checkpoint(
+        &mut self,
+        id: &SandboxId,
+        mut checkpoint: Checkpoint,
+    ) -> Result<(), Rejection> {
+        let snapshot = checkpoint.snapshot;
+        if self.was_ordered(id, snapshot)? {
+            return Ok(());
+        }
+        if self.catalog.running(id)?.spec.policy.checkpoints == 0 {
+            return Err(Rejection::NoCheckpoint(id.clone()));
+        }
+        let mut sandbox = self.order_capture(id, snapshot, Contents::Everything, false, None)?;
+        checkpoint.label = checkpoint.label.chars().take(MAX_LABEL_CHARS).collect();
+        sandbox.checkpoints.push(checkpoint);
+        trim_checkpoints(&mut sandbox);
+        self.store(sandbox);
+        Ok(())
+    }
+
+    /// Whether this is a repeat of an order. One that has failed is not given again.
+    pub(super) fn was_ordered(
+        &self,
+        id: &SandboxId,
+        snapshot: SnapshotId,
+    ) -> Result<bool, Rejection> {
+        let sandbox = self.catalog.sandbox(id)?;
+        if sandbox.holds().any(|held| held == snapshot) {
+            return Ok(true);
+        }
+        match &sandbox.setback {
+            Some((failed, why)) if *failed == snapshot => Err(Rejection::NotCaptured(why.clone())),
+            _ => Ok(false),
+        }
+    }
+
+    /// Answers with the source. Unless the snapshot is kept, the caller must give it a holder.
+    pub(super) fn order_capture(
+        &mut self,
+        source: &SandboxId,
+        id: SnapshotId,
+        contents: Contents,
+        publish: bool,
+        kept: Option<Kept>,
+    ) -> Result<Sandbox, Rejection> {
+        let sandbox = self.catalog.capturable(source)?.clone();
+        if self.catalog.snapshot(id).is_some() {
+            return Err(Rejection::IdTaken(id.to_string()));
+        }
+        let (_, ancestor) = self.catalog.with_snapshot(source)?;
+        self.put(Row::Snapshot(Snapshot {
+            id,
+            shape: ancestor.shape,
+            compat: ancestor.compat.clone(),
+            origin: sandbox.worker.clone(),
+            layers: ancestor.layers.clone(),
+            contents,
+            pending: Some(Pending { source: source.clone(), epoch: sandbox.epoch, publish }),
+            kept,
+        }));
+        self.reassign(&sandbox.worker);
+        Ok(sandbox)
+    }
+}
+
+/// Drops the oldest past the count of its policy.
+pub(super) fn trim_checkpoints(sandbox: &mut Sandbox) {
+    let excess = sandbox.checkpoints.len().saturating_sub(sandbox.spec.policy.checkpoints as usize);
+    sandbox.checkpoints.drain(..excess);
+}

@@ -1,0 +1,86 @@
+//! Timeouts, retention and the expiry of kept snapshots, and the policy that sets them.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_model::limits::FOREVER;
+use forkyard_model::{OnTimeout, Policy, SandboxId, SnapshotId, UnixMillis};
+
+use super::Entry;
+use super::captures::trim_checkpoints;
+use crate::{EndReason, Rejection, Sandbox, State};
+
+/// How long a sandbox whose timeout has passed runs on after a pause of it has failed.
+pub(super) const RETRY_PAUSE_AFTER: Duration = Duration::from_secs(30);
+
+/// Bounds the work of one entry. The leader proposes another while deadlines remain.
+const MAX_EXPIRED_AT_ONCE: usize = 1000;
+
+impl Entry<'_> {
+    pub(super) fn set_deadline(
+        &mut self,
+        id: &SandboxId,
+        deadline: UnixMillis,
+        only_later: bool,
+    ) -> Result<(), Rejection> {
+        let sandbox = self.catalog.running(id)?;
+        if deadline > sandbox.deadline || !only_later {
+            self.store(Sandbox { deadline, ..sandbox.clone() });
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_policy(&mut self, id: &SandboxId, policy: Policy) -> Result<(), Rejection> {
+        let mut sandbox = self.catalog.sandbox(id)?.clone();
+        Arc::make_mut(&mut sandbox.spec).policy = policy;
+        sandbox.spec.check()?;
+        trim_checkpoints(&mut sandbox);
+        if let State::Paused { since } = sandbox.state {
+            sandbox.deadline = retained_until(policy, since);
+        }
+        self.store(sandbox);
+        Ok(())
+    }
+
+    pub(super) fn expire(&mut self, now: UnixMillis, seed: SnapshotId) {
+        for id in due(&self.catalog.index.by_deadline, now) {
+            let Ok(sandbox) = self.catalog.sandbox(&id).cloned() else { continue };
+            match sandbox.spec.policy.on_timeout {
+                _ if sandbox.is_paused() => self.end(&id, EndReason::RetentionPassed),
+                OnTimeout::Kill => self.end(&id, EndReason::TimedOut),
+                OnTimeout::Pause(contents) => {
+                    _ = self.pause(&id, seed.derive(&id), contents, now);
+                    // Its worker may be silent. It is never killed for that.
+                    if self.catalog.running(&id).is_ok() {
+                        self.store(Sandbox { deadline: now + RETRY_PAUSE_AFTER, ..sandbox });
+                    }
+                }
+            }
+        }
+        for snapshot in due(&self.catalog.index.by_expiry, now) {
+            self.stop_keeping(snapshot);
+        }
+    }
+}
+
+/// The sandbox as it is once paused at the durable `snapshot`.
+pub(super) fn paused(sandbox: Sandbox, snapshot: SnapshotId, since: UnixMillis) -> Sandbox {
+    Sandbox {
+        state: State::Paused { since },
+        snapshot,
+        deadline: retained_until(sandbox.spec.policy, since),
+        checkpoints: Vec::new(),
+        revival: None,
+        ..sandbox
+    }
+}
+
+fn retained_until(policy: Policy, paused_at: UnixMillis) -> UnixMillis {
+    paused_at + policy.retention.unwrap_or(FOREVER)
+}
+
+fn due<T: Clone>(deadlines: &BTreeSet<(UnixMillis, T)>, now: UnixMillis) -> Vec<T> {
+    let due = deadlines.iter().take_while(|(deadline, _)| *deadline <= now);
+    due.take(MAX_EXPIRED_AT_ONCE).map(|(_, id)| id.clone()).collect()
+}

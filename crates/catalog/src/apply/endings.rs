@@ -1,0 +1,61 @@
+//! Ends sandboxes.
+
+use forkyard_model::{Epoch, SandboxId};
+
+use super::Entry;
+use crate::{EndReason, Ended, Key, Rejection, Row};
+
+impl Entry<'_> {
+    pub(super) fn end_on_request(
+        &mut self,
+        id: &SandboxId,
+        epoch: Option<Epoch>,
+        reason: EndReason,
+    ) -> Result<(), Rejection> {
+        // A repeat is recognised by the reason as it was stored.
+        let reason = reason.shortened();
+        let sandbox = match self.catalog.sandbox(id) {
+            Err(Rejection::Ended { reason: earlier, .. }) if earlier == reason => return Ok(()),
+            found => found?,
+        };
+        let stale = Err(Rejection::StaleEpoch(id.clone()));
+        match (reason, sandbox.revival) {
+            _ if epoch.is_some_and(|epoch| epoch != sandbox.epoch) => return stale,
+            (EndReason::NotStarted(_), _) if sandbox.is_paused() => {}
+            (EndReason::NotStarted(why), Some(revival)) => {
+                self.fall_back(sandbox.clone(), revival, why);
+            }
+            // What became of its last run no longer matters to it.
+            _ if epoch.is_some() && sandbox.is_paused() => return stale,
+            (reason, _) => self.end(id, reason),
+        }
+        Ok(())
+    }
+
+    pub(super) fn end_family(&mut self, root: &SandboxId, request: u64) -> Result<(), Rejection> {
+        if self.catalog.index.killed_by.has(&request) {
+            return Ok(());
+        }
+        if !self.catalog.knows(root) {
+            return Err(Rejection::UnknownSandbox(root.clone()));
+        }
+        let family = self.catalog.descend(Some(root), usize::MAX);
+        // Children first, so that each row is written once.
+        for id in family.into_iter().rev().cloned().collect::<Vec<_>>() {
+            self.end(&id, EndReason::Killed { request });
+        }
+        Ok(())
+    }
+
+    pub(super) fn end(&mut self, id: &SandboxId, reason: EndReason) {
+        let Ok(sandbox) = self.catalog.sandbox(id).cloned() else { return };
+        if !sandbox.is_paused() {
+            self.reassign(&sandbox.worker);
+        }
+        self.delete(Key::Sandbox(id.clone()));
+        let (revision, parent, role) = (self.revision, sandbox.parent.clone(), self.role_of(id));
+        self.put(Row::Ended(Ended { id: id.clone(), reason, revision, parent, role }));
+        self.recast(sandbox.parent.clone());
+        sandbox.holds().for_each(|snapshot| self.release(snapshot));
+    }
+}

@@ -1,0 +1,118 @@
+//! Gives a sandbox its next run, and takes back one that never started.
+
+use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, UnixMillis, WorkerName};
+
+use super::Entry;
+use super::deadlines::paused;
+use crate::{Rejection, Revival, Sandbox, State};
+
+pub(super) struct Restart {
+    pub id: SandboxId,
+    /// The one that the leader saw when it chose `worker`.
+    pub epoch: Epoch,
+    pub request: u64,
+    pub worker: WorkerName,
+    pub deadline: UnixMillis,
+}
+
+impl Entry<'_> {
+    pub(super) fn replace(
+        &mut self,
+        id: &SandboxId,
+        epoch: Epoch,
+        worker: WorkerName,
+    ) -> Result<(), Rejection> {
+        if self.catalog.sandbox(id)?.epoch > epoch {
+            return Ok(());
+        }
+        let (sandbox, snapshot) = self.catalog.movable(id, epoch)?;
+        self.find_room(&[snapshot], [&worker], Some(sandbox))?;
+        self.store(Sandbox {
+            worker,
+            epoch: epoch.next(),
+            checkpoints: Vec::new(),
+            revival: sandbox.revival.map(|revival| Revival { ordered: self.revision, ..revival }),
+            ..sandbox.clone()
+        });
+        Ok(())
+    }
+
+    pub(super) fn resume(&mut self, restart: Restart, contents: Contents) -> Result<(), Rejection> {
+        let Restart { id, epoch, request, worker, deadline } = restart;
+        let (sandbox, snapshot) = self.catalog.with_snapshot(&id)?;
+        if sandbox.last_request == request {
+            return Ok(());
+        }
+        let State::Paused { since } = sandbox.state else {
+            return self.set_deadline(&id, deadline, true);
+        };
+        if sandbox.epoch != epoch {
+            return Err(Rejection::Overtaken(worker));
+        }
+        self.find_room(&[snapshot], [&worker], None)?;
+        self.store(Sandbox {
+            state: State::Running,
+            worker,
+            epoch: epoch.next(),
+            deadline,
+            last_request: request,
+            revival: Some(Revival {
+                ordered: self.revision,
+                contents,
+                fallback: snapshot.id,
+                since,
+            }),
+            ..sandbox.clone()
+        });
+        Ok(())
+    }
+
+    pub(super) fn rollback(
+        &mut self,
+        Restart { id, epoch, request, worker, deadline }: Restart,
+        to: SnapshotId,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        if self.catalog.sandbox(&id)?.last_request == request {
+            return Ok(());
+        }
+        let old = self.catalog.settled(&id)?;
+        if old.epoch != epoch {
+            return Err(Rejection::Overtaken(worker));
+        }
+        let target = self.catalog.rollback_target(old, to)?;
+        let checkpoint = old.checkpoints.iter().position(|checkpoint| checkpoint.snapshot == to);
+        if checkpoint.is_some() && worker != old.worker {
+            return Err(Rejection::NotDurable(to));
+        }
+        self.find_room(&[target], [&worker], Some(old))?;
+
+        let (ordered, contents) = (self.revision, Contents::Everything);
+        let revival = match old.state {
+            State::Paused { since } => {
+                Some(Revival { ordered, contents, fallback: old.snapshot, since })
+            }
+            // A checkpoint is not in the store, so the sandbox keeps whatever it had there.
+            _ if checkpoint.is_some() => old.revival.map(|r| Revival { contents, since: now, ..r }),
+            _ => Some(Revival { ordered, contents, fallback: to, since: now }),
+        };
+        self.store(Sandbox {
+            state: State::Running,
+            snapshot: to,
+            worker,
+            epoch: epoch.next(),
+            deadline: if old.is_paused() { deadline } else { old.deadline },
+            checkpoints: old.checkpoints.iter().take(checkpoint.unwrap_or(0)).cloned().collect(),
+            last_request: request,
+            revival,
+            ..old.clone()
+        });
+        Ok(())
+    }
+
+    /// Pauses a sandbox at its fallback. Call it only for a run that no client can have used.
+    pub(super) fn fall_back(&mut self, sandbox: Sandbox, revival: Revival, reason: String) {
+        let sandbox = paused(sandbox, revival.fallback, revival.since);
+        self.store(Sandbox { setback: Some((revival.fallback, reason)), ..sandbox });
+    }
+}

@@ -1,0 +1,146 @@
+//! What is derived from the catalog's rows.
+//!
+//! One function both enters a row and takes it out, and it reads no other row. So the indexes do
+//! not depend on the order in which rows came, and nothing is left behind.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use forkyard_model::{
+    LayerId, Resources, Revision, SandboxId, SnapshotId, SnapshotName, UnixMillis, WorkerName,
+};
+
+use crate::{EndReason, Ended, Role, Sandbox, Snapshot, Template};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Indexes {
+    pub reserved: BTreeMap<WorkerName, Resources>,
+    pub runs_on: Groups<WorkerName, SandboxId>,
+    pub held_by: Groups<SnapshotId, SandboxId>,
+    /// A sandbox that is pausing has no deadline until its pause succeeds or fails.
+    pub by_deadline: BTreeSet<(UnixMillis, SandboxId)>,
+    /// By whether they are paused. `None` has them all.
+    pub by_start: Groups<Option<bool>, (UnixMillis, SandboxId)>,
+
+    /// By parent. `None` has the roots.
+    pub living_children: Groups<Option<SandboxId>, SandboxId>,
+    /// Likewise, without the spare ones.
+    pub ended_children: Groups<Option<SandboxId>, SandboxId>,
+    pub by_end: Groups<Role, (Revision, SandboxId)>,
+    pub killed_by: Groups<u64, SandboxId>,
+
+    pub builds: BTreeSet<SnapshotId>,
+    pub pending_on: Groups<WorkerName, SnapshotId>,
+    /// Pending ones too. The indexes below are of durable snapshots alone.
+    pub kept_of: Groups<SandboxId, SnapshotId>,
+    pub readers: Groups<LayerId, SnapshotId>,
+    pub named: BTreeMap<SnapshotName, SnapshotId>,
+    pub by_creation: BTreeSet<(UnixMillis, SnapshotId)>,
+    pub by_expiry: BTreeSet<(UnixMillis, SnapshotId)>,
+}
+
+impl Indexes {
+    pub fn sandbox(&mut self, sandbox: &Sandbox, present: bool) {
+        let Sandbox { id, worker, shape, .. } = sandbox;
+        if !sandbox.is_paused() {
+            let before = self.reserved.remove(worker).unwrap_or_default();
+            let after = if present { before.plus(*shape) } else { before.minus(*shape) };
+            if after != Resources::default() {
+                self.reserved.insert(worker.clone(), after);
+            }
+            self.runs_on.mark(worker.clone(), id.clone(), present);
+        }
+        for snapshot in sandbox.holds() {
+            self.held_by.mark(snapshot, id.clone(), present);
+        }
+        if sandbox.pausing().is_none() {
+            mark(&mut self.by_deadline, (sandbox.deadline, id.clone()), present);
+        }
+        for paused in [None, Some(sandbox.is_paused())] {
+            self.by_start.mark(paused, (sandbox.started_at, id.clone()), present);
+        }
+        self.living_children.mark(sandbox.parent.clone(), id.clone(), present);
+    }
+
+    pub fn ended(&mut self, Ended { id, reason, revision, parent, role }: &Ended, present: bool) {
+        self.by_end.mark(*role, (*revision, id.clone()), present);
+        if *role != Role::Spare {
+            self.ended_children.mark(parent.clone(), id.clone(), present);
+        }
+        if let EndReason::Killed { request } = reason {
+            self.killed_by.mark(*request, id.clone(), present);
+        }
+    }
+
+    pub fn template(&mut self, template: &Template, present: bool) {
+        for build in &template.snapshots {
+            mark(&mut self.builds, *build, present);
+        }
+    }
+
+    pub fn snapshot(&mut self, snapshot: &Snapshot, present: bool) {
+        let id = snapshot.id;
+        if let Some(kept) = &snapshot.kept {
+            self.kept_of.mark(kept.source.clone(), id, present);
+        }
+        if snapshot.pending.is_some() {
+            return self.pending_on.mark(snapshot.origin.clone(), id, present);
+        }
+        for layer in &snapshot.layers {
+            self.readers.mark(layer.id, id, present);
+        }
+        let Some(kept) = &snapshot.kept else { return };
+        mark(&mut self.by_creation, (kept.created_at, id), present);
+        mark(&mut self.by_expiry, (kept.expires_at, id), present);
+        for name in &kept.names {
+            if present {
+                self.named.insert(name.clone(), id);
+            } else {
+                self.named.remove(name);
+            }
+        }
+    }
+}
+
+fn mark<V: Ord>(set: &mut BTreeSet<V>, value: V, present: bool) {
+    if present {
+        set.insert(value);
+    } else {
+        set.remove(&value);
+    }
+}
+
+/// Ordered sets by key, none of them empty.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Groups<K, V>(BTreeMap<K, BTreeSet<V>>);
+
+impl<K, V> Default for Groups<K, V> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Ord, V: Ord> Groups<K, V> {
+    pub fn set(&self, key: &K) -> Option<&BTreeSet<V>> {
+        self.0.get(key)
+    }
+
+    pub fn get(&self, key: &K) -> impl Iterator<Item = &V> + use<'_, K, V> {
+        self.set(key).into_iter().flatten()
+    }
+
+    pub fn count(&self, key: &K) -> usize {
+        self.set(key).map_or(0, BTreeSet::len)
+    }
+
+    pub fn has(&self, key: &K) -> bool {
+        self.0.contains_key(key)
+    }
+
+    fn mark(&mut self, key: K, value: V, present: bool) {
+        if present {
+            self.0.entry(key).or_default().insert(value);
+        } else if self.0.get_mut(&key).is_some_and(|set| set.remove(&value) && set.is_empty()) {
+            self.0.remove(&key);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Turns the requests that need a worker into commands.
+//!
+//! A plan of `None` means that the catalog has the request's effect already.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_model::{
+    Contents, Epoch, Placement, SandboxId, Size, SnapshotId, SnapshotName, Spec, UnixMillis,
+};
+
+use crate::placement::{Candidate, admits};
+use crate::{Catalog, Child, Command, Leases, Newborn, Rejection, Source};
+
+type Plan = Result<Option<Command>, Rejection>;
+
+/// All that the leader knows at one moment.
+#[derive(Clone, Copy)]
+pub struct Planner<'a> {
+    pub catalog: &'a Catalog,
+    pub leases: &'a Leases,
+    /// On the leases' clock.
+    pub term_age: Duration,
+    pub now: UnixMillis,
+}
+
+impl Planner<'_> {
+    #[expect(clippy::too_many_arguments, reason = "the fields of one request")]
+    pub fn create(
+        self,
+        newborn: &Newborn,
+        template: &SnapshotName,
+        spec: &Arc<Spec>,
+        size: Size,
+        made_by: Option<u64>,
+        lifetime: Duration,
+        placement: Placement,
+    ) -> Plan {
+        if self.catalog.is_born(newborn, made_by)? {
+            return Ok(None);
+        }
+        let seed = self.catalog.seed_of_create(template, spec, size)?;
+        seed.specs([newborn].into_iter())?;
+        let mut field =
+            self.field(&seed.builds, |worker, build| admits(placement, worker, &build.origin));
+        let worker = field.take(|c| match placement {
+            Placement::Spread => c.headroom(),
+            _ => c.score(),
+        })?;
+        Ok(Some(Command::Create {
+            child: Child { newborn: newborn.clone(), worker },
+            template: template.clone(),
+            spec: spec.clone(),
+            size,
+            made_by,
+            now: self.now,
+            deadline: self.now + lifetime,
+        }))
+    }
+
+    pub fn fork(
+        self,
+        source: &Source,
+        snapshot: SnapshotId,
+        children: &[Newborn],
+        lifetime: Duration,
+        placement: Placement,
+    ) -> Plan {
+        if children.first().is_some_and(|first| self.catalog.has_forked(first)) {
+            return Ok(None);
+        }
+        let seed = self.catalog.seed_of_fork(source)?;
+        seed.specs(children.iter())?;
+        let home = seed.running.map(|parent| &parent.worker);
+        let mut field = self.field(&seed.builds, |worker, build| {
+            admits(placement, worker, home.unwrap_or(&build.origin))
+        });
+        let children = children.iter().map(|newborn| {
+            let worker = match placement {
+                Placement::Spread => field.take(|c| (Reverse(c.taken), c.headroom()))?,
+                // Siblings on one worker share their memory and fetch it once.
+                _ => field.take(|c| (Some(c.name()) == home, c.taken > 0, c.score()))?,
+            };
+            Ok(Child { newborn: newborn.clone(), worker })
+        });
+        Ok(Some(Command::Fork {
+            source: source.clone(),
+            snapshot,
+            children: children.collect::<Result<_, Rejection>>()?,
+            now: self.now,
+            deadline: self.now + lifetime,
+        }))
+    }
+
+    /// Moves a run that its worker has not started. `placement` is what its request asked for.
+    pub fn replace(self, id: &SandboxId, epoch: Epoch, placement: Placement) -> Plan {
+        if self.catalog.sandbox(id)?.epoch > epoch {
+            return Ok(None);
+        }
+        let (sandbox, snapshot) = self.catalog.movable(id, epoch)?;
+        let mut field = self.field(&[snapshot], |worker, _| {
+            *worker != sandbox.worker && admits(placement, worker, &snapshot.origin)
+        });
+        Ok(Some(Command::Replace { id: id.clone(), epoch, worker: field.take(Candidate::score)? }))
+    }
+
+    pub fn resume(
+        self,
+        id: &SandboxId,
+        request: u64,
+        contents: Contents,
+        lifetime: Duration,
+        placement: Placement,
+    ) -> Plan {
+        let (sandbox, snapshot) = self.catalog.with_snapshot(id)?;
+        if sandbox.last_request == request {
+            return Ok(None);
+        }
+        let (epoch, deadline) = (sandbox.epoch, self.now + lifetime);
+        let worker = if self.catalog.settled(id)?.is_paused() {
+            let home = &snapshot.origin;
+            let mut field = self.field(&[snapshot], |worker, _| admits(placement, worker, home));
+            field.take(|c| match placement {
+                Placement::Spread => c.headroom(),
+                // Its next renewal may be the first to say what it has just uploaded.
+                _ if c.name() == home => c.score_if_cached() + 1,
+                _ => c.score(),
+            })?
+        } else if deadline > sandbox.deadline {
+            sandbox.worker.clone()
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(Command::Resume { id: id.clone(), epoch, request, worker, contents, deadline }))
+    }
+
+    /// With no `to`, goes back to the last checkpoint.
+    pub fn rollback(
+        self,
+        id: &SandboxId,
+        request: u64,
+        to: Option<&SnapshotName>,
+        lifetime: Duration,
+    ) -> Plan {
+        if self.catalog.sandbox(id)?.last_request == request {
+            return Ok(None);
+        }
+        let sandbox = self.catalog.settled(id)?;
+        let to = match (to, sandbox.checkpoints.last()) {
+            (None, None) => return Err(Rejection::NoCheckpoint(id.clone())),
+            (None, Some(last)) => last.snapshot,
+            (Some(name), _) => match name.as_str().parse() {
+                Ok(id) => id,
+                Err(_) => self.catalog.kept_as(name)?.0.id,
+            },
+        };
+        let target = self.catalog.rollback_target(sandbox, to)?;
+        let worker = if target.pending.is_some() {
+            sandbox.worker.clone()
+        } else {
+            let mut field = self.field(&[target], |_, _| true);
+            let home = (!sandbox.is_paused()).then_some(&sandbox.worker);
+            home.inspect(|home| field.vacate(home));
+            field.take(|c| (Some(c.name()) == home, c.score()))?
+        };
+        let (epoch, now, deadline) = (sandbox.epoch, self.now, self.now + lifetime);
+        Ok(Some(Command::Rollback { id: id.clone(), epoch, request, to, worker, now, deadline }))
+    }
+}

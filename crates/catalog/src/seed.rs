@@ -1,0 +1,141 @@
+//! What new sandboxes start from and inherit. Planning and applying both work it out here.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use forkyard_model::limits::{MAX_FORK_BYTES, MAX_FORK_WIDTH};
+use forkyard_model::{SandboxId, Size, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest};
+use serde::{Deserialize, Serialize};
+
+use crate::{Catalog, Rejection, Sandbox, Snapshot};
+
+/// The identity of a sandbox that is yet to be placed. The requester chooses it, so that a
+/// repeated request is recognised.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Newborn {
+    pub id: SandboxId,
+    pub token: TokenDigest,
+    /// Laid over what it would otherwise have.
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+}
+
+/// What a fork starts from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source {
+    /// Running, or paused, which it stays.
+    Sandbox(SandboxId),
+    /// The name of a template, or the name or id of a kept snapshot.
+    Named(SnapshotName),
+}
+
+pub(crate) struct Seed<'a> {
+    /// At most one for each kind of worker.
+    pub builds: Vec<&'a Snapshot>,
+    /// The sandbox to capture. The one build is then what its run started from.
+    pub running: Option<&'a Sandbox>,
+    pub template: &'a TemplateName,
+    pub parent: Option<&'a SandboxId>,
+    spec: Arc<Spec>,
+}
+
+impl Seed<'_> {
+    /// The spec of each of `newborns`, if all are within the limits.
+    pub fn specs<'n>(
+        &self,
+        newborns: impl ExactSizeIterator<Item = &'n Newborn>,
+    ) -> Result<Vec<Arc<Spec>>, Rejection> {
+        let width = newborns.len();
+        if !(1..=MAX_FORK_WIDTH).contains(&width) {
+            return Err(Rejection::ForkWidth(width));
+        }
+        self.spec.check()?;
+        let mut bytes = 0;
+        let overlay = |(index, Newborn { metadata, env, .. }): (usize, &Newborn)| {
+            let mut spec = self.spec.clone();
+            if !(metadata.is_empty() && env.is_empty()) {
+                let own = Arc::make_mut(&mut spec);
+                own.metadata.extend(metadata.clone());
+                own.env.extend(env.clone());
+                own.check().map_err(|cause| {
+                    Rejection::Invalid(format!("child {index}, with what it inherits: {cause}"))
+                })?;
+            }
+            bytes += spec.bytes();
+            if bytes > MAX_FORK_BYTES {
+                return Err(Rejection::Invalid(format!(
+                    "the metadata and environments of {width} children come to more than \
+                     {MAX_FORK_BYTES} bytes; fork {index} or fewer at a time"
+                )));
+            }
+            Ok(spec)
+        };
+        newborns.enumerate().map(overlay).collect()
+    }
+}
+
+impl Catalog {
+    pub(crate) fn seed_of_fork(&self, source: &Source) -> Result<Seed<'_>, Rejection> {
+        let id = match source {
+            Source::Sandbox(id) => id,
+            Source::Named(name) => {
+                let unknown = || Rejection::UnknownSnapshot(name.to_string());
+                return self.seed_named(name).ok_or_else(unknown);
+            }
+        };
+        let (sandbox, snapshot) = self.with_snapshot(id)?;
+        let running = (!sandbox.is_paused()).then(|| self.capturable(id)).transpose()?;
+        Ok(Seed {
+            builds: vec![snapshot],
+            running,
+            template: &sandbox.template,
+            parent: Some(&sandbox.id),
+            spec: sandbox.spec.clone(),
+        })
+    }
+
+    /// Of a kept snapshot's spec, a create takes the environment alone.
+    pub(crate) fn seed_of_create(
+        &self,
+        name: &SnapshotName,
+        spec: &Arc<Spec>,
+        size: Size,
+    ) -> Result<Seed<'_>, Rejection> {
+        let mut seed = self.seed_named(name).ok_or_else(|| match name.as_str().parse() {
+            Ok(template) if name.as_str().parse::<SnapshotId>().is_err() => {
+                self.unknown_template(template)
+            }
+            _ => Rejection::UnknownSnapshot(name.to_string()),
+        })?;
+        let misfit = seed.builds.iter().find_map(|build| size.check(build.shape).err());
+        seed.builds.retain(|build| size.check(build.shape).is_ok());
+        if let Some(misfit) = misfit.filter(|_| seed.builds.is_empty()) {
+            return Err(misfit.into());
+        }
+        let inherited = std::mem::replace(&mut seed.spec, spec.clone());
+        for (name, value) in &inherited.env {
+            Arc::make_mut(&mut seed.spec).env.entry(name.clone()).or_insert_with(|| value.clone());
+        }
+        Ok(seed)
+    }
+
+    fn seed_named(&self, name: &SnapshotName) -> Option<Seed<'_>> {
+        if let Some(template) = self.template_called(name) {
+            return Some(Seed {
+                builds: self.builds_of(template).collect(),
+                running: None,
+                template: &template.name,
+                parent: None,
+                spec: Arc::default(),
+            });
+        }
+        let (snapshot, kept) = self.kept_as(name).ok()?;
+        Some(Seed {
+            builds: vec![snapshot],
+            running: None,
+            template: &kept.template,
+            parent: Some(&kept.source),
+            spec: kept.spec.clone(),
+        })
+    }
+}

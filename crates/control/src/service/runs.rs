@@ -1,0 +1,63 @@
+//! The calls that start runs.
+
+use forkyard_catalog::Newborn;
+use forkyard_rpc::control::*;
+
+use super::sandboxes::{check_lifetime, located};
+use crate::node::Node;
+
+impl Node {
+    pub(super) async fn create(&self, request: Create) -> Answer<Located> {
+        let Create { newborn, template, spec, size, lifetime, placement, made_by } = request;
+        check_lifetime(lifetime)?;
+        self.decide(|plan| {
+            plan.create(&newborn, &template, &spec, size, made_by, lifetime, placement)
+        })
+        .await?;
+        let located = located(&self.replica.catalog(), &newborn.id)?;
+        tracing::info!(sandbox = %newborn.id, %template, worker = %located.sandbox.worker, "created");
+        Ok(located)
+    }
+
+    pub(super) async fn fork(&self, request: Fork) -> Answer<Children> {
+        let Fork { source, snapshot, children, lifetime, placement } = request;
+        check_lifetime(lifetime)?;
+        self.decide(|plan| plan.fork(&source, snapshot, &children, lifetime, placement)).await?;
+        let child = |newborn: &Newborn| {
+            let (catalog, id) = (self.replica.catalog(), &newborn.id);
+            let child = catalog.is_born(newborn, None).and_then(|_| located(&catalog, id))?;
+            drop(catalog);
+            tracing::info!(sandbox = %id, ?source, worker = %child.sandbox.worker, "forked");
+            Ok(child)
+        };
+        Ok(children.iter().map(child).collect())
+    }
+
+    pub(super) async fn replace(&self, request: Replace) -> Answer<Located> {
+        let Replace { id, epoch, placement } = request;
+        self.decide(|plan| plan.replace(&id, epoch, placement)).await?;
+        let located = located(&self.replica.catalog(), &id)?;
+        tracing::info!(sandbox = %id, worker = %located.sandbox.worker, "placed again");
+        Ok(located)
+    }
+
+    pub(super) async fn resume(&self, request: Resume) -> Answer<Located> {
+        let Resume { id, request, lifetime, contents, placement } = request;
+        check_lifetime(lifetime)?;
+        self.decide(|plan| plan.resume(&id, request, contents, lifetime, placement)).await?;
+        let located = located(&self.replica.catalog(), &id)?;
+        if located.sandbox.last_request == request {
+            tracing::info!(sandbox = %id, worker = %located.sandbox.worker, "resumed");
+        }
+        Ok(located)
+    }
+
+    pub(super) async fn rollback(&self, request: Rollback) -> Answer<Located> {
+        let Rollback { id, request, to, lifetime } = request;
+        check_lifetime(lifetime)?;
+        self.decide(|plan| plan.rollback(&id, request, to.as_ref(), lifetime)).await?;
+        let located = located(&self.replica.catalog(), &id)?;
+        tracing::info!(sandbox = %id, snapshot = %located.sandbox.snapshot, "rolled back");
+        Ok(located)
+    }
+}

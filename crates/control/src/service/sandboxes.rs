@@ -1,0 +1,103 @@
+//! The calls that read, adjust and end sandboxes.
+
+use std::time::Duration;
+
+use forkyard_catalog::{Catalog, Command, Cursor, Rejection};
+use forkyard_model::limits::{FOREVER, MAX_LIFETIME, MAX_LIST_PAGE};
+use forkyard_model::{InvalidSpec, SandboxId};
+use forkyard_rpc::control::*;
+
+use crate::node::{Node, now};
+
+impl Node {
+    pub(super) async fn set_timeout(&self, request: SetTimeout) -> Answer<Located> {
+        let SetTimeout { id, lifetime, only_later } = request;
+        check_lifetime(lifetime)?;
+        let deadline = now() + lifetime;
+        self.write(Command::SetDeadline { id: id.clone(), deadline, only_later }).await?;
+        Ok(located(&self.replica.catalog(), &id)?)
+    }
+
+    pub(super) async fn set_policy(&self, SetPolicy { id, policy }: SetPolicy) -> Answer<Located> {
+        self.write(Command::SetPolicy { id: id.clone(), policy }).await?;
+        Ok(located(&self.replica.catalog(), &id)?)
+    }
+
+    pub(super) async fn end(&self, End { id, epoch, reason }: End) -> Answer<()> {
+        self.write(Command::End { id, epoch, reason: reason.shortened() }).await
+    }
+
+    pub(super) async fn get(&self, Get { id }: Get) -> Answer<Located> {
+        self.read(|catalog| located(catalog, &id)).await
+    }
+
+    pub(super) async fn settled(&self, Get { id }: Get) -> Answer<Option<Located>> {
+        self.wait_for(|catalog| {
+            let is_settled = catalog.sandbox(&id)?.pausing().is_none();
+            is_settled.then(|| located(catalog, &id)).transpose()
+        })
+        .await
+    }
+
+    pub(super) async fn locate(&self, request: Get) -> Answer<Located> {
+        let known = located(&self.replica.catalog(), &request.id);
+        match known {
+            // An end is final, but a sandbox that this node has not heard of may be new.
+            Err(Rejection::UnknownSandbox(_)) => self.get(request).await,
+            known => Ok(known?),
+        }
+    }
+
+    pub(super) async fn list(&self, List { filter, limit }: List) -> Answer<Page> {
+        check_page(limit)?;
+        self.read(|catalog| {
+            let mut found = catalog.list(&filter);
+            let page: Vec<_> = found.by_ref().take(limit).collect();
+            let last = found.next().and(page.last());
+            let sandboxes = page.iter().map(|sandbox| located(catalog, &sandbox.id));
+            Ok(Page {
+                sandboxes: sandboxes.collect::<Result<_, _>>()?,
+                next: last.map(|last| Cursor { started_at: last.started_at, id: last.id.clone() }),
+            })
+        })
+        .await
+    }
+
+    pub(super) async fn region(&self, (): ()) -> Answer<Region> {
+        let names = |catalog: &Catalog| Ok(catalog.templates().map(|t| t.name.clone()).collect());
+        Ok(Region { templates: self.read(names).await?, cluster: self.cluster()? })
+    }
+}
+
+pub(super) fn located(catalog: &Catalog, id: &SandboxId) -> Result<Located, Rejection> {
+    let sandbox = catalog.sandbox(id)?;
+    let worker = catalog.worker(&sandbox.worker);
+    let worker = worker.ok_or_else(|| Rejection::WorkerSilent(sandbox.worker.clone()))?;
+    let snapshot = catalog.snapshot(sandbox.snapshot);
+    let snapshot = snapshot.ok_or(Rejection::OrderClosed(sandbox.snapshot))?;
+    Ok(Located {
+        sandbox: sandbox.clone(),
+        addresses: worker.offer.addresses.clone(),
+        worker_silent: worker.silent && !sandbox.is_paused(),
+        revision: worker.revision,
+        origin: snapshot.origin.clone(),
+        durable: snapshot.pending.is_none(),
+    })
+}
+
+pub(super) fn check_lifetime(lifetime: Duration) -> Result<(), Rejection> {
+    if lifetime.is_zero() || (lifetime > MAX_LIFETIME && lifetime != FOREVER) {
+        let seconds = lifetime.as_secs().try_into().unwrap_or(i64::MAX);
+        return Err(InvalidSpec::Lifetime(seconds).into());
+    }
+    Ok(())
+}
+
+pub(super) fn check_page(limit: usize) -> Result<(), Rejection> {
+    match limit {
+        1..=MAX_LIST_PAGE => Ok(()),
+        _ => {
+            Err(Rejection::Invalid(format!("a page has 1 to {MAX_LIST_PAGE} entries, not {limit}")))
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The calls that order captures, wait for them, and manage the snapshots that are kept.
+
+use forkyard_catalog::{Checkpoint, Command};
+use forkyard_model::limits::MAX_LABEL_CHARS;
+use forkyard_rpc::control::*;
+
+use super::sandboxes::{check_lifetime, check_page, located};
+use crate::node::{Node, now};
+
+impl Node {
+    pub(super) async fn pause(&self, Pause { id, snapshot, contents }: Pause) -> Answer<()> {
+        self.write(Command::Pause { id, snapshot, contents, now: now() }).await
+    }
+
+    pub(super) async fn keep(&self, request: Keep) -> Answer<SnapshotId> {
+        let Keep { id, snapshot, contents, name, ttl } = request;
+        check_lifetime(ttl)?;
+        let now = now();
+        let (source, expires_at) = (id.clone(), now + ttl);
+        self.write(Command::Keep { id, snapshot, contents, name, now, expires_at }).await?;
+        Ok(self.replica.catalog().kept_for(&source, snapshot))
+    }
+
+    pub(super) async fn take_checkpoint(&self, request: TakeCheckpoint) -> Answer<Located> {
+        let TakeCheckpoint { id, snapshot, label } = request;
+        let label = label.chars().take(MAX_LABEL_CHARS).collect();
+        let checkpoint = Checkpoint { snapshot, at: now(), label };
+        self.write(Command::TakeCheckpoint { id: id.clone(), checkpoint }).await?;
+        Ok(located(&self.replica.catalog(), &id)?)
+    }
+
+    pub(super) async fn await_snapshot(&self, request: AwaitSnapshot) -> Answer<Option<Weighed>> {
+        let AwaitSnapshot { source, snapshot } = request;
+        self.wait_for(|catalog| {
+            Ok(catalog.outcome_of(&source, snapshot)?.map(|s| catalog.weigh(s)))
+        })
+        .await
+    }
+
+    pub(super) async fn list_snapshots(&self, request: ListSnapshots) -> Answer<SnapshotPage> {
+        let ListSnapshots { filter, limit } = request;
+        check_page(limit)?;
+        self.read(|catalog| {
+            let mut page = catalog.list_snapshots(&filter, limit + 1);
+            let has_more = page.len() > limit;
+            page.truncate(limit);
+            let last = page.last().filter(|_| has_more);
+            Ok(SnapshotPage {
+                next: last.and_then(|last| Some((last.kept.as_ref()?.created_at, last.id))),
+                snapshots: page.into_iter().map(|snapshot| catalog.weigh(snapshot)).collect(),
+            })
+        })
+        .await
+    }
+
+    pub(super) async fn delete_snapshot(&self, request: DeleteSnapshot) -> Answer<()> {
+        self.write(Command::DeleteSnapshot { name: request.name }).await
+    }
+}
