@@ -1,0 +1,140 @@
+//! The API that PandaStack's SDKs speak, under `/v1`. Commands and files are root's.
+
+mod agent;
+mod events;
+mod exec;
+mod failure;
+mod files;
+mod forks;
+mod lifecycle;
+mod logs;
+mod sandboxes;
+mod snapshots;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::middleware::{Next, from_fn_with_state, map_response};
+use axum::response::Response;
+use axum::routing::any;
+use http::StatusCode;
+use http::header::AUTHORIZATION;
+use utoipa::ToSchema;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::api_error::ApiError;
+use crate::e2b::extract::MAX_BODY_BYTES;
+use crate::keys::ApiKeys;
+use crate::operations::Operations;
+use crate::proxy::Proxy;
+use failure::Failure;
+
+/// The SDKs ask for no second page, so a list is whole or refused.
+const MAX_LISTED: usize = 20_000;
+
+#[derive(Clone)]
+struct Region {
+    operations: Arc<Operations>,
+    proxy: Arc<Proxy>,
+}
+
+type Api = State<Region>;
+type Answer<T> = Result<T, ApiError>;
+
+#[derive(utoipa::OpenApi)]
+#[openapi(components(schemas(Failure)))]
+struct Document;
+
+/// The routes, and their part of the OpenAPI document.
+pub fn router(operations: Arc<Operations>, proxy: Arc<Proxy>, keys: ApiKeys) -> (Router, OpenApi) {
+    let (router, mut document) =
+        OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi())
+            .routes(routes!(sandboxes::create, sandboxes::list))
+            .routes(routes!(sandboxes::get, sandboxes::kill))
+            .routes(routes!(lifecycle::get_lifecycle, lifecycle::set_lifecycle))
+            .routes(routes!(lifecycle::pause))
+            .routes(routes!(lifecycle::hibernate))
+            .routes(routes!(lifecycle::resume))
+            .routes(routes!(lifecycle::wake))
+            .routes(routes!(forks::fork))
+            .routes(routes!(forks::fork_tree))
+            .routes(routes!(forks::promote))
+            .routes(routes!(snapshots::snapshot))
+            .routes(routes!(snapshots::list_snapshots))
+            .routes(routes!(snapshots::get_snapshot, snapshots::delete_snapshot))
+            .routes(routes!(exec::exec))
+            .routes(routes!(exec::exec_stream))
+            .routes(routes!(files::read_file, files::write_file))
+            .routes(routes!(files::list_folder))
+            .routes(routes!(files::stat))
+            .routes(routes!(logs::logs))
+            .routes(routes!(sandboxes::ports))
+            .split_for_parts();
+    describe_what_routes_share(&mut document);
+    let router = router
+        .route("/v1/{*rest}", any(failure::unsupported))
+        .method_not_allowed_fallback(failure::unsupported)
+        .layer(from_fn_with_state(keys, authenticate))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(map_response(failure::reword));
+    (router.with_state(Region { operations, proxy }), document)
+}
+
+fn describe_what_routes_share(document: &mut OpenApi) {
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("bearer", bearer);
+    let body = Content::new(Some(Ref::from_schema_name(Failure::name())));
+    let failure =
+        ResponseBuilder::new().description("A failure").content("application/json", body).build();
+    for item in document.paths.paths.values_mut() {
+        let methods =
+            [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
+        for operation in methods.into_iter().flatten() {
+            operation.operation_id =
+                operation.operation_id.take().map(|name| format!("pandastack_{name}"));
+            operation.tags = Some(vec!["PandaStack".into()]);
+            operation.security = Some(vec![SecurityRequirement::new("bearer", [""; 0])]);
+            operation.responses.responses.insert("default".into(), failure.clone().into());
+        }
+    }
+}
+
+async fn authenticate(
+    State(keys): State<ApiKeys>,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let bearer = header.and_then(|text| text.split_once(' '));
+    let fault = match bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
+        Some((_, key)) if keys.admit(key.trim().as_bytes()) => return Ok(next.run(request).await),
+        Some(_) => "the API key is not one of this region's",
+        None => "the request has no `Authorization: Bearer` key",
+    };
+    let cure = "set PANDASTACK_API_KEY to one of the gateway's `api_keys` (`forkyard dev` writes \
+                its key to the file `env` in its folder)";
+    Err(ApiError::new(StatusCode::UNAUTHORIZED, format_args!("{fault}; {cure}")))
+}
+
+/// Every page of a list. `page` takes a cursor, and answers with the next.
+async fn whole_list<T, C, F>(page: impl Fn(Option<C>) -> F, paged_route: &str) -> Answer<Vec<T>>
+where
+    F: Future<Output = Answer<(Vec<T>, Option<C>)>>,
+{
+    let (mut all, mut next) = page(None).await?;
+    while next.is_some() {
+        if all.len() >= MAX_LISTED {
+            return Err(ApiError::bad_request(format_args!(
+                "the list has over {MAX_LISTED} entries; read it by pages from GET {paged_route}"
+            )));
+        }
+        let (more, after) = page(next).await?;
+        all.extend(more);
+        next = after;
+    }
+    Ok(all)
+}

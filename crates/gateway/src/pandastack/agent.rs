@@ -1,0 +1,95 @@
+//! Calls to a sandbox's agent, as root. Whatever it answers is a guest's word.
+
+use std::fmt::Display;
+
+use axum::body::{Body, Bytes};
+use axum::extract::Request;
+use forkyard_catalog::{Rejection, State};
+use forkyard_guest::envd::{self, MAX_MESSAGE_BYTES};
+use forkyard_model::SandboxId;
+use http::StatusCode;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::request::Builder;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Answer, Region};
+use crate::api_error::ApiError;
+use crate::operations::OperationError;
+
+pub const ROOT: &str = "root";
+
+#[derive(Deserialize)]
+struct Refusal {
+    message: String,
+}
+
+impl Region {
+    /// The body of the agent's answer, if that is a success. A hibernated sandbox is woken.
+    pub async fn ask(&self, id: &SandboxId, head: Builder, body: impl Into<Body>) -> Answer<Body> {
+        let request = head.header(AUTHORIZATION, envd::authorization(ROOT)).body(body.into());
+        let request = request.map_err(ApiError::bad_request)?;
+        let response = match self.proxy.send(id, None, request, false).await {
+            Ok(response) => response,
+            Err(error) => return Err(self.explain(id, error).await),
+        };
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response.into_body());
+        }
+        let Refusal { message } = json(response.into_body()).await?;
+        Err(refused(status.as_u16(), message))
+    }
+
+    /// A unary call of the Connect protocol.
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        id: &SandboxId,
+        procedure: &str,
+        message: impl Serialize,
+    ) -> Answer<T> {
+        let head = Request::post(procedure).header(CONTENT_TYPE, envd::UNARY_CONTENT_TYPE);
+        let body = serde_json::to_vec(&message).map_err(ApiError::bad_request)?;
+        json(self.ask(id, head, body).await?).await
+    }
+
+    /// The proxy has one status for a sandbox that has ended, is paused or cannot be reached.
+    async fn explain(&self, id: &SandboxId, error: ApiError) -> ApiError {
+        if error.status() != StatusCode::BAD_GATEWAY {
+            return error;
+        }
+        match self.operations.get(id.clone()).await.map(|now| now.sandbox) {
+            Ok(now) if now.state != State::Running && !now.spec.policy.wake_on_traffic => {
+                OperationError::from(Rejection::Paused(now.id)).into()
+            }
+            Err(ended) if ended.rejection().is_some() => ended.into(),
+            _ => error,
+        }
+    }
+}
+
+pub async fn json<T: DeserializeOwned>(body: Body) -> Answer<T> {
+    let bytes: Bytes = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await.map_err(garbled)?;
+    serde_json::from_slice(&bytes).map_err(garbled)
+}
+
+/// A guest does not get to say that the caller's key is wrong, or that the region is full.
+pub fn refused(status: u16, message: String) -> ApiError {
+    let status = match status {
+        400 | 403 => StatusCode::BAD_REQUEST,
+        404 => StatusCode::NOT_FOUND,
+        409 => StatusCode::CONFLICT,
+        429 => StatusCode::TOO_MANY_REQUESTS,
+        507 => StatusCode::INSUFFICIENT_STORAGE,
+        _ => StatusCode::BAD_GATEWAY,
+    };
+    ApiError::new(status, message)
+}
+
+pub fn garbled(cause: impl Display) -> ApiError {
+    let message = format_args!(
+        "the sandbox's answer was cut short, too long or malformed ({cause}); check that it runs, \
+         and try again"
+    );
+    ApiError::new(StatusCode::BAD_GATEWAY, message)
+}

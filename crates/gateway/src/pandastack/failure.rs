@@ -1,0 +1,60 @@
+//! PandaStack's form for a failure, and the refusal of what Forkyard does not have.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use http::header::RETRY_AFTER;
+use http::{Method, StatusCode, Uri};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::api_error::ApiError;
+
+/// Holds the longest `ApiError`.
+const MAX_ERROR_BYTES: usize = 64 << 10;
+const FULL_FOR_SECONDS: &str = "5";
+
+#[derive(Serialize, Deserialize, ToSchema)]
+#[schema(as = pandastack::Error)]
+pub struct Failure {
+    /// The cause, and what to do about it.
+    #[serde(alias = "message")]
+    error: String,
+    /// `request`, `capacity` or `infrastructure`.
+    kind: String,
+}
+
+/// Handlers and extractors are shared with E2B's dialect, so they fail in its form.
+pub async fn reword(response: Response) -> Response {
+    let status = response.status();
+    if status.is_success() {
+        return response;
+    }
+    let body = axum::body::to_bytes(response.into_body(), MAX_ERROR_BYTES).await;
+    let failure = serde_json::from_slice(&body.unwrap_or_default());
+    let failure =
+        failure.unwrap_or(Failure { error: status.to_string(), kind: "infrastructure".into() });
+    // With this header the Python SDK repeats a create, so it is sent only when nothing was made.
+    let again = (failure.kind == "capacity").then_some([(RETRY_AFTER, FULL_FOR_SECONDS)]);
+    (status, again, Json(failure)).into_response()
+}
+
+/// Never a 404, which the SDKs would take for a missing sandbox or file.
+pub async fn unsupported(method: Method, uri: Uri) -> ApiError {
+    let words: Vec<_> = uri.path().split('/').skip(2).collect();
+    let message = match words[..] {
+        ["sandboxes", _, "repl", ..] => "code contexts are not supported; run code with `exec` or \
+                                         `run_code`, and keep its state in a process or a file"
+            .to_owned(),
+        ["templates", ..] => "calls on templates are not supported; prepare a sandbox, take a \
+                              snapshot of it, and create others with `from_snapshot`"
+            .to_owned(),
+        ["me", ..] => "accounts and tokens are not supported; the keys of a region are the \
+                       `api_keys` in its gateways' config"
+            .to_owned(),
+        [what @ ("apps" | "databases" | "functions" | "schedules" | "volumes"), ..] => {
+            format!("{what} are not supported; a region has only sandboxes and snapshots")
+        }
+        _ => format!("{method} {} is not supported; /openapi.json lists the routes", uri.path()),
+    };
+    ApiError::new(StatusCode::NOT_IMPLEMENTED, message)
+}

@@ -1,0 +1,166 @@
+//! PandaStack's states, in terms of a sandbox's policy.
+//!
+//! The TTL is the idle timeout, and a persistent sandbox is one that pauses when that passes. Both
+//! `pause` and `hibernate` put a sandbox in the store; they differ in whether use wakes it.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use axum::Json;
+use axum::extract::State;
+use forkyard_catalog::{Rejection, State as Life};
+use forkyard_model::{Contents, OnTimeout, Policy, SandboxId, UnixMillis};
+use forkyard_rpc::control::Located;
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Answer, Api, Region};
+use crate::api_error::ApiError;
+use crate::e2b::extract::{Id, Object};
+use crate::operations::{Operations, Outcome};
+
+pub fn is_persistent(policy: Policy) -> bool {
+    policy.on_timeout != OnTimeout::Kill
+}
+
+/// What a new sandbox makes of its source's policy: it keeps the TTL, and is not persistent.
+pub fn fresh(operations: &Operations, source: Policy) -> Policy {
+    let idle = source.idle.or(Some(operations.default_lifetime()));
+    Policy { idle, on_timeout: OnTimeout::Kill, wake_on_traffic: true, ..source }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = pandastack::LifecycleChange)]
+pub struct Change {
+    /// How long it may go unused.
+    pub ttl_seconds: Option<i64>,
+    /// Whether it then hibernates rather than ends.
+    pub persistent: Option<bool>,
+}
+
+impl Change {
+    /// Answers with the function that makes the change.
+    pub fn check(self, operations: &Operations) -> Answer<impl Fn(Policy) -> Policy + use<>> {
+        let ttl = self.ttl_seconds.map(forkyard_model::lifetime).transpose();
+        let ttl = ttl.map_err(|error| ApiError::from(error).after("ttl_seconds"))?;
+        let default = operations.default_lifetime();
+        Ok(move |policy: Policy| Policy {
+            idle: ttl.or(policy.idle).or(Some(default)),
+            on_timeout: match self.persistent {
+                Some(true) => OnTimeout::Pause(Contents::Everything),
+                Some(false) => OnTimeout::Kill,
+                None => policy.on_timeout,
+            },
+            ..policy
+        })
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = pandastack::Lifecycle)]
+pub struct Lifecycle {
+    /// For a sandbox with no idle timeout, the time that it has left.
+    ttl_seconds: u64,
+    persistent: bool,
+    /// It may be short by a tenth of the TTL. For one that is paused, since the pause.
+    idle_seconds: u64,
+}
+
+impl From<Located> for Lifecycle {
+    fn from(Located { sandbox, .. }: Located) -> Self {
+        let (now, policy) = (UnixMillis::from(SystemTime::now()), sandbox.spec.policy);
+        let seconds = |from: UnixMillis, to: UnixMillis| to.0.saturating_sub(from.0) / 1000;
+        let (left, paused_for) = match sandbox.state {
+            Life::Paused { since } => (0, Some(seconds(since, now))),
+            _ => (seconds(now, sandbox.deadline), None),
+        };
+        let ttl_seconds = policy.idle.map_or(left, |idle| idle.as_secs());
+        let idle_seconds = paused_for.unwrap_or(ttl_seconds.saturating_sub(left));
+        Self { ttl_seconds, persistent: is_persistent(policy), idle_seconds }
+    }
+}
+
+/// Tell how long a sandbox may be idle, and what happens then
+#[utoipa::path(get, path = "/v1/sandboxes/{id}/lifecycle", params(("id" = String, Path)),
+    responses((status = 200, description = "Asking is not a use", body = Lifecycle)),
+)]
+pub async fn get_lifecycle(State(region): Api, Id(id): Id) -> Answer<Json<Lifecycle>> {
+    Ok(Json(region.operations.get(id).await?.into()))
+}
+
+/// Change how long a sandbox may be idle, or what happens then
+#[utoipa::path(patch, path = "/v1/sandboxes/{id}/lifecycle", params(("id" = String, Path)),
+    request_body = Change,
+    responses((status = 200, description = "Its TTL counts from now", body = Lifecycle)),
+)]
+pub async fn set_lifecycle(
+    State(Region { operations, .. }): Api,
+    Id(id): Id,
+    Object(change): Object<Change>,
+) -> Answer<Json<Lifecycle>> {
+    let change = change.check(&operations)?;
+    let changed = operations.set_policy(id, move |policy| *policy = change(*policy)).await?;
+    Ok(Json(operations.restart_idling(changed).await?.into()))
+}
+
+/// Put a sandbox in the store, until it is resumed
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
+    responses((status = 204, description = "It is durable")),
+)]
+pub async fn pause(State(region): Api, Id(id): Id) -> Answer<StatusCode> {
+    put_away(&region.operations, id, false).await
+}
+
+/// Put a sandbox in the store, until it is used
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/hibernate", params(("id" = String, Path)),
+    responses((status = 204, description = "It is durable")),
+)]
+pub async fn hibernate(State(region): Api, Id(id): Id) -> Answer<StatusCode> {
+    put_away(&region.operations, id, true).await
+}
+
+async fn put_away(operations: &Arc<Operations>, id: SandboxId, wakes: bool) -> Answer<StatusCode> {
+    let before = operations.get(id.clone()).await?;
+    // First, or a request that arrived during the pause would undo it.
+    set_waking(operations, &before, wakes).await?;
+    match operations.pause(id.clone(), Contents::Everything).await {
+        Err(error) if !matches!(error.rejection(), Some(Rejection::Paused(_))) => {
+            let woke = before.sandbox.spec.policy.wake_on_traffic;
+            if woke != wakes {
+                _ = operations.set_policy(id, move |policy| policy.wake_on_traffic = woke).await;
+            }
+            Err(error.into())
+        }
+        _ => Ok(StatusCode::NO_CONTENT),
+    }
+}
+
+/// Run a paused or hibernated sandbox again
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", params(("id" = String, Path)),
+    responses((status = 204, description = "It runs")),
+)]
+pub async fn resume(State(Region { operations, .. }): Api, Id(id): Id) -> Answer<StatusCode> {
+    let policy = operations.get(id.clone()).await?.sandbox.spec.policy;
+    let running = operations.wake(id, policy).await?;
+    // So that it wakes by itself after its next idle spell.
+    set_waking(&operations, &running, policy.wake_on_traffic || policy.idle.is_some()).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// The same as `resume`
+#[utoipa::path(post, path = "/v1/sandboxes/{id}/wake", params(("id" = String, Path)),
+    responses((status = 204, description = "It runs")),
+)]
+pub async fn wake(api: Api, id: Id) -> Answer<StatusCode> {
+    resume(api, id).await
+}
+
+async fn set_waking(operations: &Arc<Operations>, now: &Located, wakes: bool) -> Outcome<()> {
+    if now.sandbox.spec.policy.wake_on_traffic != wakes {
+        let id = now.sandbox.id.clone();
+        operations.set_policy(id, move |policy| policy.wake_on_traffic = wakes).await?;
+    }
+    Ok(())
+}
