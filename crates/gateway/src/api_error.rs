@@ -57,6 +57,15 @@ impl ApiError {
         Self { kind, ..self }
     }
 
+    /// Puts what the failure led to in front of its cause.
+    pub fn after(self, outcome: &str) -> Self {
+        Self { message: format!("{outcome}: {}", self.message), ..self }
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     pub fn status(&self) -> StatusCode {
         StatusCode::from_u16(self.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
     }

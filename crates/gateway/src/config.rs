@@ -2,7 +2,10 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
+use http::uri::Authority;
 use serde::{Deserialize, Serialize};
+
+use crate::Error;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -20,6 +23,18 @@ pub struct Config {
     pub max_lifetime_seconds: Option<NonZeroU64>,
 }
 
+pub fn domain(text: &str) -> Result<Authority, Error> {
+    let domain = text.trim().to_ascii_lowercase().parse::<Authority>().ok();
+    let in_a_name = |c: char| c.is_ascii_alphanumeric() || "-.".contains(c);
+    let is_usable = |domain: &Authority| {
+        domain.host().starts_with(|c: char| c.is_ascii_alphanumeric())
+            && domain.host().chars().all(in_a_name)
+            && !domain.as_str().contains('@')
+            && (domain.port_u16().is_some() || domain.as_str() == domain.host())
+    };
+    domain.filter(is_usable).ok_or_else(|| Error::Domain(text.to_owned()))
+}
+
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Config")
@@ -28,5 +43,18 @@ impl fmt::Debug for Config {
             .field("domain", &self.domain)
             .field("max_lifetime_seconds", &self.max_lifetime_seconds)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_domain_is_a_host_and_perhaps_a_port() {
+        assert_eq!(domain(" Example.com:8443\r\n").unwrap().as_str(), "example.com:8443");
+        for text in ["", "https://a.b", "a.b/", "*.a.b", ".a.b", "me@a.b", "a.b:x", "a.b:70000"] {
+            assert!(domain(text).is_err(), "{text}");
+        }
     }
 }

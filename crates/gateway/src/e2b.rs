@@ -1,10 +1,23 @@
 //! The API that the E2B SDKs speak, with Forkyard's additions.
+//!
+//! Each module holds a few routes with their bodies, whose comments and attributes are the OpenAPI
+//! document. A field that asks for what Forkyard cannot do is refused by name, and so is an unknown
+//! one; `null` is the same as leaving a field out.
 
-mod answers;
-mod extract;
-mod handlers;
+pub mod answers;
+mod creation;
+pub mod extract;
+mod fields;
+mod forks;
+mod lifecycle;
 mod listing;
-mod requests;
+mod network;
+mod paging;
+mod rollback;
+mod sandboxes;
+mod snapshots;
+mod tree;
+mod usage;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,15 +27,18 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
+use http::uri::Authority;
 use http::{Method, StatusCode, Uri};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityScheme};
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::api_error::ApiError;
 use crate::keys::ApiKeys;
 use crate::operations::Operations;
+use crate::proxy::Proxy;
 
 pub const API_KEY_HEADER: &str = "x-api-key";
 
@@ -33,27 +49,66 @@ const HEALTHY_WITHIN: Duration = Duration::from_secs(2);
 #[openapi(info(title = "Forkyard"), security(("apiKey" = [])))]
 struct Document;
 
-pub fn router(operations: Arc<Operations>, keys: ApiKeys) -> Router {
+type Answer<T> = Result<T, ApiError>;
+
+#[derive(Clone)]
+pub struct Api {
+    pub operations: Arc<Operations>,
+    pub proxy: Arc<Proxy>,
+    /// What preview URLs end in. Extracting this from a request makes its `Host` the default.
+    pub domain: Option<Authority>,
+}
+
+/// It serves the one OpenAPI document, which takes in `other_dialect`.
+pub fn router(api: Api, keys: ApiKeys, other_dialect: utoipa::openapi::OpenApi) -> Router {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
-        .routes(routes!(handlers::create, handlers::list))
-        .routes(routes!(handlers::create_v1, handlers::list_v1))
-        .routes(routes!(handlers::get, handlers::kill))
-        .routes(routes!(handlers::set_timeout))
-        .routes(routes!(handlers::connect))
-        .routes(routes!(handlers::connect_v1))
-        .routes(routes!(handlers::fork))
+        .routes(routes!(creation::create, listing::list))
+        .routes(routes!(creation::create_v1, listing::list_v1))
+        .routes(routes!(sandboxes::get, sandboxes::kill))
+        .routes(routes!(lifecycle::set_timeout))
+        .routes(routes!(lifecycle::pause))
+        .routes(routes!(lifecycle::connect))
+        .routes(routes!(lifecycle::connect_v1))
+        .routes(routes!(lifecycle::set_retention))
+        .routes(routes!(network::set_network))
+        .routes(routes!(usage::get_metrics))
+        .routes(routes!(forks::fork))
+        .routes(routes!(forks::fork_snapshot))
+        .routes(routes!(snapshots::create_snapshot))
+        .routes(routes!(snapshots::list_snapshots))
+        .routes(routes!(snapshots::delete_snapshot))
+        .routes(routes!(rollback::rollback))
+        .routes(routes!(rollback::undo))
+        .routes(routes!(rollback::list_checkpoints, rollback::set_checkpoints))
+        .routes(routes!(tree::get_trees))
+        .routes(routes!(tree::get_tree, tree::kill_tree))
         .route_layer(from_fn_with_state(Arc::new(keys), authenticate))
         .routes(routes!(health))
         .split_for_parts();
-    let scheme = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-KEY")));
-    document.components.get_or_insert_default().add_security_scheme("apiKey", scheme);
+    add_what_routes_share(&mut document);
+    document.merge(other_dialect);
     let document = Json(Arc::new(document));
     router
         .route("/openapi.json", get(move || async { document }))
         .fallback(no_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(DefaultBodyLimit::max(extract::MAX_BODY_BYTES))
-        .with_state(operations)
+        .with_state(api)
+}
+
+fn add_what_routes_share(document: &mut utoipa::openapi::OpenApi) {
+    let scheme = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-KEY")));
+    document.components.get_or_insert_default().add_security_scheme("apiKey", scheme);
+    let failure = ResponseBuilder::new()
+        .description("A failure")
+        .content("application/json", Content::new(Some(Ref::from_schema_name("Error"))))
+        .build();
+    for path in document.paths.paths.values_mut() {
+        let methods = [&mut path.get, &mut path.post, &mut path.put, &mut path.delete];
+        for operation in methods.into_iter().flatten() {
+            operation.responses.responses.insert("default".to_owned(), failure.clone().into());
+        }
+    }
 }
 
 async fn authenticate(
@@ -76,11 +131,12 @@ async fn authenticate(
     (status = 200, description = "A control node leads a quorum"),
     (status = 503, description = "None does", body = ApiError),
 ))]
-async fn health(State(operations): State<Arc<Operations>>) -> Result<(), ApiError> {
-    let answer = tokio::time::timeout(HEALTHY_WITHIN, operations.ping()).await.map_err(|_| {
-        let message = "no control node leads a quorum; check that most of them are running";
-        ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
-    })?;
+async fn health(api: Api) -> Answer<()> {
+    let answer =
+        tokio::time::timeout(HEALTHY_WITHIN, api.operations.ping()).await.map_err(|_| {
+            let message = "no control node leads a quorum; check that most of them are running";
+            ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        })?;
     Ok(answer?)
 }
 

@@ -6,6 +6,7 @@ use subtle::{Choice, ConstantTimeEq};
 pub const MIN_SECRET_BYTES: usize = 16;
 
 /// Held as hashes, so that a comparison does not tell a key's length either.
+#[derive(Clone)]
 pub struct ApiKeys(Vec<[u8; 32]>);
 
 impl ApiKeys {

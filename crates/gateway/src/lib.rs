@@ -1,7 +1,8 @@
 //! The public API and the proxy into sandboxes.
 //!
-//! `operations` is what a client can do, in no protocol's terms; `e2b` is a dialect over it; `proxy`
-//! carries commands and files. A gateway stores nothing, so any number can serve one region.
+//! `operations` is what a client can do, in no protocol's terms; `e2b` and `pandastack` are dialects
+//! over it; `proxy` carries commands and files. A gateway stores nothing, so any number can serve
+//! one region.
 
 mod api_error;
 mod config;
@@ -9,6 +10,7 @@ mod e2b;
 mod keys;
 mod measure;
 mod operations;
+mod pandastack;
 mod proxy;
 mod routes;
 
@@ -41,6 +43,8 @@ pub enum Error {
          `openssl rand -hex 32`"
     )]
     TokenSecret,
+    #[error("`domain` is {0:?}; give a host name and perhaps a port, as in \"example.com:8443\"")]
+    Domain(String),
 }
 
 /// Listens on `config.listen` and serves until the process ends.
@@ -54,15 +58,20 @@ pub async fn run(config: Config) -> Result<(), Error> {
 pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
     let keys = ApiKeys::new(&config.api_keys).ok_or(Error::ApiKeys)?;
     let tokens = TokenKey::new(&config.token_secret).ok_or(Error::TokenSecret)?;
+    let domain = config.domain.as_deref().map(config::domain).transpose()?;
     let control = Leader::new(&config.controls)?;
     measure::describe();
 
     let routes = Arc::new(Routes::new(control.clone()));
     let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));
     let operations = Arc::new(Operations::new(control, tokens, routes.clone(), max_lifetime));
+    let proxy = Arc::new(Proxy::new(routes, operations.clone(), keys.clone()));
+    let api = e2b::Api { operations: operations.clone(), proxy: proxy.clone(), domain };
+    let (pandastack, its_document) = pandastack::router(operations, proxy.clone(), keys.clone());
+    let dialects = e2b::router(api, keys, its_document).merge(pandastack);
     let app = Router::new()
-        .fallback_service(e2b::router(operations, keys).layer(middleware::from_fn(measure::api)))
-        .layer(middleware::from_fn_with_state(Arc::new(Proxy::new(routes)), proxy::intercept));
+        .fallback_service(dialects.layer(middleware::from_fn(measure::api)))
+        .layer(middleware::from_fn_with_state(proxy, proxy::intercept));
 
     let address = listener.local_addr().unwrap_or(config.listen);
     tracing::info!(%address, "the gateway is listening");

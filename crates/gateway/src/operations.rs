@@ -16,7 +16,7 @@ mod workers;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_catalog::{EndReason, Filter, Rejection};
+use forkyard_catalog::{EndReason, Filter, Rejection, State};
 use forkyard_model::limits::DEFAULT_LIFETIME;
 use forkyard_model::{Policy, SandboxId, Spec};
 use forkyard_rpc::control::{End, Get, List, Located, Page, SetPolicy, SetTimeout};
@@ -24,7 +24,7 @@ use forkyard_rpc::{ControlError, Leader};
 
 use crate::keys::TokenKey;
 use crate::routes::Routes;
-pub use births::{Idempotency, NewChild, NewFork, NewSandbox};
+pub use births::{Forked, Idempotency, NewChild, NewFork, NewSandbox};
 pub use captures::NewSnapshot;
 use error::failed_write;
 pub use error::{OperationError, Outcome};
@@ -37,6 +37,8 @@ use workers::Workers;
 
 /// How long a request waits for a snapshot to reach the store.
 const UPLOAD_WITHIN: Duration = Duration::from_secs(1800);
+/// How long a read waits for a pause.
+const SETTLE_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Operations {
     control: Leader,
@@ -61,6 +63,18 @@ impl Operations {
 
     pub async fn get(&self, id: SandboxId) -> Outcome<Located> {
         Ok(self.control.get(Get { id }).await?)
+    }
+
+    /// As `get`, but a pause in progress has a moment to finish first.
+    pub async fn get_settled(&self, id: SandboxId) -> Outcome<Located> {
+        let located = self.get(id.clone()).await?;
+        if !matches!(located.sandbox.state, State::Pausing { .. }) {
+            return Ok(located);
+        }
+        match tokio::time::timeout(SETTLE_WITHIN, self.control.settled(Get { id })).await {
+            Ok(settled) => Ok(settled?.unwrap_or(located)),
+            Err(_) => Ok(located),
+        }
     }
 
     pub async fn list(&self, filter: Filter, limit: usize) -> Outcome<Page> {

@@ -1,17 +1,16 @@
-//! Response bodies.
+//! What several routes say of a sandbox.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use forkyard_guest::envd;
 use forkyard_model::UnixMillis;
 use forkyard_rpc::control::Located;
-use forkyard_rpc::worker;
 use jiff::Timestamp;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::api_error::ApiError;
+use super::Api;
+use crate::operations::Started;
 
 /// What every answer says of a sandbox.
 #[derive(Serialize, ToSchema)]
@@ -23,7 +22,7 @@ pub struct Identity {
     template_id: String,
     /// The template's name again.
     alias: String,
-    /// The worker that runs it.
+    /// The worker that runs it or, while it is paused, that last did.
     #[serde(rename = "workerID")]
     worker_id: String,
     /// The worker's name again.
@@ -33,13 +32,19 @@ pub struct Identity {
     cpu_count: u32,
     #[serde(rename = "memoryMB")]
     memory_mb: u32,
+    /// Its preview URLs are `PORT-ID.domain`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    domain: Option<String>,
     /// For `X-Access-Token` on requests into the sandbox. Lists leave it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     envd_access_token: Option<String>,
+    /// For `E2B-Traffic-Access-Token`, if its preview URLs are private. Lists leave it out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic_access_token: Option<String>,
 }
 
 impl Identity {
-    fn of(Located { sandbox, .. }: &Located, token: Option<String>) -> Self {
+    pub fn without_tokens(api: &Api, Located { sandbox, .. }: &Located) -> Self {
         Self {
             sandbox_id: sandbox.id.to_string(),
             template_id: sandbox.template.to_string(),
@@ -49,7 +54,18 @@ impl Identity {
             envd_version: envd::VERSION,
             cpu_count: sandbox.shape.vcpus,
             memory_mb: sandbox.shape.memory_mib,
-            envd_access_token: token,
+            domain: api.domain.as_ref().map(ToString::to_string),
+            envd_access_token: None,
+            traffic_access_token: None,
+        }
+    }
+
+    pub fn of(api: &Api, located: &Located) -> Self {
+        let (id, private) = (&located.sandbox.id, located.sandbox.spec.policy.private_preview);
+        Self {
+            envd_access_token: Some(api.operations.token_of(id)),
+            traffic_access_token: private.then(|| api.operations.traffic_token_of(id)),
+            ..Self::without_tokens(api, located)
         }
     }
 }
@@ -59,20 +75,24 @@ impl Identity {
 pub struct Sandbox {
     #[serde(flatten)]
     identity: Identity,
-    /// From create and fork.
+    /// Connect leaves it out.
     #[serde(skip_serializing_if = "Option::is_none")]
     timings: Option<Timings>,
 }
 
 impl Sandbox {
-    pub fn of(located: &Located, token: String, timings: Option<worker::Timings>) -> Self {
+    pub fn of(api: &Api, located: &Located) -> Self {
+        Self { identity: Identity::of(api, located), timings: None }
+    }
+
+    pub fn started(api: &Api, Started { located, timings }: Started) -> Self {
         let millis = |time: Duration| time.as_micros() as f64 / 1000.0;
-        let timings = timings.map(|timings| Timings {
+        let timings = Timings {
             wait_ms: millis(timings.wait),
             restore_ms: millis(timings.restore),
             handshake_ms: millis(timings.handshake),
-        });
-        Self { identity: Identity::of(located, Some(token)), timings }
+        };
+        Self { timings: Some(timings), ..Self::of(api, &located) }
     }
 }
 
@@ -88,61 +108,21 @@ pub struct Timings {
     handshake_ms: f64,
 }
 
-/// One child of a fork.
+/// A time in RFC 3339's form.
 #[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub enum ForkResult {
-    Sandbox(Sandbox),
-    Error(ApiError),
-}
+#[schema(value_type = String, format = DateTime)]
+pub struct Time(Timestamp);
 
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct SandboxDetail {
-    #[serde(flatten)]
-    identity: Identity,
-    #[schema(value_type = String, format = DateTime)]
-    started_at: Timestamp,
-    #[schema(value_type = String, format = DateTime)]
-    end_at: Timestamp,
-    #[serde(rename = "diskSizeMB")]
-    disk_size_mb: u32,
-    /// Always `running`.
-    state: &'static str,
-    metadata: BTreeMap<String, String>,
-    /// Always null. The SDKs need the field.
-    paused_retention_seconds: Option<u64>,
-    /// Always null. The SDKs need the field.
-    expires_at: Option<String>,
-    /// The sandbox that it was forked from.
-    #[serde(rename = "parentID")]
-    parent_id: Option<String>,
-    /// Whether the snapshot that it started from is in object storage.
-    durable: bool,
-    /// Its worker's lease has lapsed, so whether it still runs is unknown.
-    worker_silent: bool,
-}
+impl Time {
+    /// Late enough to stand for never, and early enough for a client to add to.
+    const LAST: UnixMillis = UnixMillis(253_370_764_800_000);
 
-impl SandboxDetail {
-    pub fn of(located: &Located, token: Option<String>) -> Self {
-        let sandbox = &located.sandbox;
-        Self {
-            identity: Identity::of(located, token),
-            started_at: timestamp(sandbox.started_at),
-            end_at: timestamp(sandbox.deadline),
-            disk_size_mb: sandbox.shape.disk_mib,
-            state: "running",
-            metadata: sandbox.spec.metadata.clone(),
-            paused_retention_seconds: None,
-            expires_at: None,
-            parent_id: sandbox.parent.as_ref().map(ToString::to_string),
-            durable: located.durable,
-            worker_silent: located.worker_silent,
-        }
+    pub fn of(time: UnixMillis) -> Self {
+        let millis = time.min(Self::LAST).0.cast_signed();
+        Self(Timestamp::from_millisecond(millis).unwrap_or(Timestamp::MAX))
     }
-}
 
-fn timestamp(UnixMillis(millis): UnixMillis) -> Timestamp {
-    let millis = i64::try_from(millis).unwrap_or(i64::MAX);
-    Timestamp::from_millisecond(millis).unwrap_or(Timestamp::MAX)
+    pub fn unless_never(time: UnixMillis) -> Option<Self> {
+        (time != UnixMillis::NEVER).then(|| Self::of(time))
+    }
 }

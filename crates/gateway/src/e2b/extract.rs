@@ -1,20 +1,34 @@
 //! The parts of a request, each refused in the API's own form rather than the framework's.
 
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::str::FromStr;
 use std::time::Duration;
 
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
-use forkyard_model::{Placement, SandboxId};
+use forkyard_model::{Placement, SandboxId, SnapshotName};
 use http::StatusCode;
+use http::header::HOST;
 use http::request::Parts;
 use serde::de::DeserializeOwned;
 
+use super::{Answer, Api};
 use crate::api_error::ApiError;
 
 /// Holds the largest metadata and environment even if every character is escaped.
 pub const MAX_BODY_BYTES: usize = 2 << 20;
 const BODY_WITHIN: Duration = Duration::from_secs(60);
+
+impl FromRequestParts<Api> for Api {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(head: &mut Parts, api: &Api) -> Result<Self, Infallible> {
+        let host = || head.headers.get(HOST)?.as_bytes().try_into().ok();
+        Ok(Self { domain: api.domain.clone().or_else(host), ..api.clone() })
+    }
+}
 
 /// A JSON object, whatever the content type says, since `curl -d` calls it a form. No body is `{}`.
 pub struct Object<T>(pub T);
@@ -31,7 +45,10 @@ impl<S: Sync + Send, T: DeserializeOwned> FromRequest<S> for Object<T> {
         let body = body.map_err(|rejection| match rejection.status() {
             status @ StatusCode::PAYLOAD_TOO_LARGE => ApiError::new(
                 status,
-                format_args!("the body is over {MAX_BODY_BYTES} bytes; put large data in files"),
+                format_args!(
+                    "the body is over {MAX_BODY_BYTES} bytes; put large data in files, and split \
+                     a wide fork into several"
+                ),
             ),
             status => ApiError::new(status, rejection.body_text()),
         })?;
@@ -67,29 +84,42 @@ impl<S: Sync + Send> FromRequestParts<S> for Id {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
-        let id = match Path::<String>::from_request_parts(head, state).await {
-            Ok(Path(text)) => text.parse::<SandboxId>().map_err(|error| error.to_string()),
-            Err(rejection) => Err(rejection.body_text()),
-        };
-        id.map(Self).map_err(|cause| {
-            ApiError::new(StatusCode::NOT_FOUND, format_args!("the sandbox was not found: {cause}"))
-        })
+        in_path("sandbox", head, state).await.map(Self)
     }
 }
 
-/// What the headers of a create or a fork ask for.
+/// The name or id of the snapshot in the path.
+pub struct Named(pub SnapshotName);
+
+impl<S: Sync + Send> FromRequestParts<S> for Named {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        in_path("snapshot", head, state).await.map(Self)
+    }
+}
+
+async fn in_path<T: FromStr<Err: Display>>(
+    what: &str,
+    head: &mut Parts,
+    state: &(impl Sync + Send),
+) -> Answer<T> {
+    let name = match Path::<String>::from_request_parts(head, state).await {
+        Ok(Path(text)) => text.parse::<T>().map_err(|error| error.to_string()),
+        Err(rejection) => Err(rejection.body_text()),
+    };
+    name.map_err(|cause| {
+        ApiError::new(StatusCode::NOT_FOUND, format_args!("the {what} was not found: {cause}"))
+    })
+}
+
+/// Where a request asks its sandboxes to run.
 pub struct Placed(pub Placement);
 
 impl<S: Sync> FromRequestParts<S> for Placed {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        if head.headers.contains_key("idempotency-key") {
-            return Err(ApiError::bad_request(
-                "Idempotency-Key is not supported; leave it out, and tag the sandbox with \
-                 metadata to find it again",
-            ));
-        }
         Ok(Self(match head.headers.get("forkyard-placement") {
             Some(value) => String::from_utf8_lossy(value.as_bytes()).parse()?,
             None => Placement::Auto,

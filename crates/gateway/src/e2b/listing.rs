@@ -1,7 +1,8 @@
-//! The query of a list, and the token that continues one.
+//! Lists sandboxes, a page at a time.
 
 use std::collections::BTreeMap;
 
+use axum::response::Response;
 use forkyard_catalog::{Cursor, Filter};
 use forkyard_model::UnixMillis;
 use forkyard_model::limits::MAX_LIST_PAGE;
@@ -10,7 +11,10 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::api_error::ApiError;
+use super::extract::Parameters;
+use super::paging::{self, DEFAULT_PAGE, read};
+use super::sandboxes::SandboxDetail;
+use super::{Answer, Api};
 
 #[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -31,53 +35,39 @@ pub struct ListQuery {
     next_token: Option<String>,
 }
 
-impl ListQuery {
-    pub fn limit(&self, default: usize) -> Result<usize, ApiError> {
-        match self.limit.unwrap_or(default) {
-            limit @ 1..=MAX_LIST_PAGE => Ok(limit),
-            limit => Err(ApiError::bad_request(format_args!(
-                "limit {limit} is out of range: use 1 to {MAX_LIST_PAGE}, and page by nextToken"
-            ))),
-        }
-    }
-
-    /// `None` if it asks only for paused sandboxes, of which there are none.
-    pub fn filter(&self) -> Result<Option<Filter>, ApiError> {
-        let filter = Filter {
-            metadata: read("metadata", &self.metadata, "key=value&key=value, no key twice", pairs)?
-                .unwrap_or_default(),
-            template: read("template", &self.template, "a template's name", |t| t.parse().ok())?,
-            started_after: read("startedAfter", &self.started_after, "an RFC 3339 time", time)?,
-            oldest_first: read("order", &self.order, "asc or desc", ascending)?.unwrap_or(false),
-            after: read("nextToken", &self.next_token, "the last page's X-Next-Token", cursor)?,
-        };
-        let running = read("state", &self.state, "running, paused or both", wants_running)?;
-        Ok(running.unwrap_or(true).then_some(filter))
-    }
+/// List sandboxes, 100 to a page unless `limit` is given
+#[utoipa::path(get, path = "/v2/sandboxes", params(ListQuery), responses(
+    (status = 200, description = "One page", body = Vec<SandboxDetail>,
+        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+))]
+pub async fn list(api: Api, Parameters(query): Parameters<ListQuery>) -> Answer<Response> {
+    page(&api, query, DEFAULT_PAGE).await
 }
 
-pub fn next_token(Cursor { started_at, id }: &Cursor) -> String {
-    format!("{}-{id}", started_at.0)
+/// List running sandboxes, 1000 to a page, unless `state` or `limit` is given
+#[utoipa::path(get, path = "/sandboxes", params(ListQuery), responses(
+    (status = 200, description = "One page", body = Vec<SandboxDetail>,
+        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+))]
+pub async fn list_v1(api: Api, Parameters(mut query): Parameters<ListQuery>) -> Answer<Response> {
+    query.state.get_or_insert_with(|| "running".to_owned());
+    page(&api, query, MAX_LIST_PAGE).await
 }
 
-/// An empty parameter is an absent one.
-fn read<T>(
-    name: &str,
-    text: &Option<String>,
-    expected: &str,
-    parse: impl Fn(&str) -> Option<T>,
-) -> Result<Option<T>, ApiError> {
-    let Some(text) = text.as_deref().map(str::trim).filter(|text| !text.is_empty()) else {
-        return Ok(None);
+async fn page(api: &Api, query: ListQuery, default_limit: usize) -> Answer<Response> {
+    let limit = paging::limit(query.limit.unwrap_or(default_limit))?;
+    let filter = Filter {
+        metadata: read("metadata", &query.metadata, "key=value&key=value, no key twice", pairs)?
+            .unwrap_or_default(),
+        template: read("template", &query.template, "a template's name", |t| t.parse().ok())?,
+        paused: read("state", &query.state, "running, paused or both", paused)?.flatten(),
+        started_after: read("startedAfter", &query.started_after, "an RFC 3339 time", time)?,
+        oldest_first: read("order", &query.order, "asc or desc", ascending)?.unwrap_or(false),
+        after: paging::after(&query.next_token)?.map(|(started_at, id)| Cursor { started_at, id }),
     };
-    parse(text).map(Some).ok_or_else(|| {
-        ApiError::bad_request(format_args!("{name} must be {expected}, not {text:?}"))
-    })
-}
-
-fn cursor(token: &str) -> Option<Cursor> {
-    let (started_at, id) = token.split_once('-')?;
-    Some(Cursor { started_at: UnixMillis(started_at.parse().ok()?), id: id.parse().ok()? })
+    let page = api.operations.list(filter, limit).await?;
+    let sandboxes = page.sandboxes.iter().map(|one| SandboxDetail::listed(api, one)).collect();
+    Ok(paging::page(sandboxes, page.next.map(|last| (last.started_at, last.id))))
 }
 
 fn time(text: &str) -> Option<UnixMillis> {
@@ -93,12 +83,16 @@ fn ascending(order: &str) -> Option<bool> {
     }
 }
 
-fn wants_running(states: &str) -> Option<bool> {
-    states.to_ascii_lowercase().split(',').try_fold(false, |wanted, state| match state.trim() {
-        "running" => Some(true),
-        "paused" => Some(wanted),
+/// `Some(None)` is both.
+fn paused(states: &str) -> Option<Option<bool>> {
+    let is_paused = |state: &str| match state.trim() {
+        "running" => Some(false),
+        "paused" => Some(true),
         _ => None,
-    })
+    };
+    let states: Vec<_> =
+        states.to_ascii_lowercase().split(',').map(is_paused).collect::<Option<_>>()?;
+    Some(states.first().copied().filter(|first| states.iter().all(|state| state == first)))
 }
 
 fn pairs(text: &str) -> Option<BTreeMap<String, String>> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_catalog::State;
+use forkyard_catalog::{Rejection, State};
 use forkyard_model::{Contents, Placement, SandboxId, SnapshotName};
 use forkyard_rpc::control::{Located, Resume, Rollback};
 
@@ -20,8 +20,19 @@ impl Operations {
         lifetime: Duration,
         contents: Contents,
     ) -> Outcome<(Located, bool)> {
+        self.resume_placed(id, lifetime, contents, Placement::Auto).await
+    }
+
+    /// As `resume`, with `placement` relative to the worker that paused it.
+    pub async fn resume_placed(
+        self: &Arc<Self>,
+        id: SandboxId,
+        lifetime: Duration,
+        contents: Contents,
+        placement: Placement,
+    ) -> Outcome<(Located, bool)> {
         self.check_lifetime(lifetime)?;
-        let (asked, placement) = (std::time::Instant::now(), Placement::Auto);
+        let asked = std::time::Instant::now();
         self.detached(|this| async move {
             loop {
                 let turn = this.turns.take(&id).await;
@@ -54,10 +65,32 @@ impl Operations {
         self.check_lifetime(lifetime)?;
         self.detached(|this| async move {
             let _turn = this.turns.take(&id).await;
-            let rollback = Rollback { id, request: rand::random(), to, lifetime };
-            let located = this.when_settled(|| this.control.rollback(rollback.clone())).await?;
-            this.see_started(located, Placement::Auto, Audience::AnyClient).await
+            this.roll_back(id, to, lifetime).await
         })
         .await
+    }
+
+    /// Takes back a sandbox's last command, and answers with that command too.
+    pub async fn undo(self: &Arc<Self>, id: SandboxId) -> Outcome<(Started, String)> {
+        self.detached(|this| async move {
+            let _turn = this.turns.take(&id).await;
+            let last = this.get(id.clone()).await?.sandbox.checkpoints.pop();
+            let last = last.ok_or_else(|| Rejection::NoCheckpoint(id.clone()))?;
+            // By its id, so that the answer is true even if another command starts meanwhile.
+            let to = last.snapshot.to_string().parse().ok();
+            Ok((this.roll_back(id, to, this.default_lifetime()).await?, last.label))
+        })
+        .await
+    }
+
+    async fn roll_back(
+        &self,
+        id: SandboxId,
+        to: Option<SnapshotName>,
+        lifetime: Duration,
+    ) -> Outcome<Started> {
+        let rollback = Rollback { id, request: rand::random(), to, lifetime };
+        let located = self.when_settled(|| self.control.rollback(rollback.clone())).await?;
+        self.see_started(located, Placement::Auto, Audience::AnyClient).await
     }
 }

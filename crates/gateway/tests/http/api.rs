@@ -1,3 +1,4 @@
+use forkyard_catalog::{Rejection, State};
 use forkyard_model::{Placement, UnixMillis};
 use http::Method;
 use serde_json::{Value, json};
@@ -29,7 +30,9 @@ async fn a_sandbox_is_created_described_and_killed() {
         "cpuCount": 1, "memoryMB": 512, "diskSizeMB": 4096, "state": "running",
         "startedAt": "1970-01-01T00:00:00Z", "endAt": "1970-01-01T00:01:00Z",
         "metadata": {"a": "b"}, "pausedRetentionSeconds": null, "expiresAt": null,
-        "parentID": null, "durable": true, "workerSilent": false,
+        "parentID": null, "durable": true, "workerSilent": false, "checkpoints": 0,
+        "domain": region.gateway, "lifecycle": {"onTimeout": "kill", "autoResume": false},
+        "allowInternetAccess": false, "network": {"allowPublicTraffic": true},
     });
     assert_eq!(region.get(&path).await.body, expected);
 
@@ -51,108 +54,76 @@ async fn timeout_may_shorten_a_life_and_connect_may_not() {
     assert_eq!((connected.status, deadline()), (200, UnixMillis(10_000)));
 
     let connect = format!("/v2/sandboxes/{id}/connect");
-    region.post(&connect, json!({"memoryMB": 1024})).await.refused(400, "memoryMB");
     region.post(&timeout, json!({})).await.refused(400, "timeout");
     assert_eq!(deadline(), UnixMillis(10_000));
     assert_eq!(send(region.request(Method::POST, &connect)).await.status, 200);
     assert_eq!(deadline(), UnixMillis(300_000));
+    assert_eq!(region.post(&timeout, json!({"timeout": 0})).await.status, 204);
+    assert_eq!(deadline(), UnixMillis(0));
 }
 
 #[tokio::test]
-async fn every_documented_route_but_health_needs_a_key() {
-    let region = Region::start().await;
-    let document = send(region.keyless(Method::GET, "/openapi.json")).await.body;
-    let paths = document["paths"].as_object().unwrap();
-    assert!(paths.contains_key("/sandboxes/{sandboxID}/fork"));
-    for (path, methods) in paths.iter().filter(|(path, _)| *path != "/health") {
-        for method in methods.as_object().unwrap().keys() {
-            let method: Method = method.to_uppercase().parse().unwrap();
-            let request = || region.keyless(method.clone(), &path.replace("{sandboxID}", "a"));
-            send(request()).await.refused(401, "no API key");
-            send(request().header("X-API-KEY", "e2b_tes")).await.refused(401, "not one of");
-        }
-    }
-    assert_eq!(region.books().calls, 0);
-    assert_eq!(send(region.keyless(Method::GET, "/health")).await.status, 200);
-    for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
-        let pointer = reference.split('"').next().unwrap();
-        assert!(document.pointer(pointer).is_some(), "{pointer} is not in the document");
+async fn an_operator_sets_the_domain_and_the_longest_timeout() {
+    let mut region = Region::start().await;
+    let configure = |config: &mut forkyard_gateway::Config| {
+        config.domain = Some("Previews.test:8443".into());
+        config.max_lifetime_seconds = 60.try_into().ok();
+    };
+    region.configure_gateway(configure).await;
+    let sandbox = region.create().await;
+    let id = id_of(&sandbox);
+    assert_eq!(sandbox["domain"], "previews.test:8443");
+    assert_eq!(region.books().sandboxes[&id].sandbox.deadline, UnixMillis(60_000));
+    for verb in ["", "/ID/timeout", "/ID/connect", "/ID/fork"] {
+        let path = format!("/sandboxes{}", verb.replace("ID", id.as_str()));
+        region.post(&path, json!({"timeout": 61})).await.refused(400, "at most 60 seconds");
     }
 }
 
 #[tokio::test]
-async fn malformed_requests_are_refused_in_json_before_control_hears_of_them() {
+async fn a_paused_sandbox_is_not_woken_to_be_described_measured_or_resized() {
     let region = Region::start().await;
-    region.get("/nowhere").await.refused(404, "/openapi.json");
-    region.post("/sandboxes/a/pause", json!({})).await.refused(501, "pause is not supported");
-    send(region.request(Method::PUT, "/sandboxes")).await.refused(405, "PUT");
-    for id in ["no-such-sandbox", "%ff"] {
-        region.get(&format!("/sandboxes/{id}")).await.refused(404, "was not found");
-    }
-    let create = || region.request(Method::POST, "/v2/sandboxes");
-    let large = json!({"metadata": {"a": "b".repeat(70_000)}}).to_string();
-    for (body, words) in [
-        ("{", "EOF"),
-        ("[]", "JSON object"),
-        (r#"{"timeout": "soon"}"#, "timeout"),
-        (r#"{"timeout": 0}"#, "out of range"),
-        (r#"{"metadata": {"a": 1}}"#, "metadata.a"),
-        (r#"{"envVars": {"A=": ""}}"#, "A="),
-        (r#"{"templateID": "../x"}"#, "template name"),
-        (&large, "the limit is"),
-    ] {
-        send(create().body(body.to_owned())).await.refused(400, words);
-    }
-    send(create().body(vec![b' '; (2 << 20) + 1])).await.refused(413, "2097152");
-    send(create().header("Forkyard-Placement", "moon")).await.refused(400, "same-host");
-    send(create().header("Idempotency-Key", "a")).await.refused(400, "Idempotency-Key");
-    for count in [0, 1001, u64::MAX] {
-        region.post("/sandboxes/a/fork", json!({"count": count})).await.refused(400, "1 to 1000");
-    }
-    for query in
-        ["limit=0", "limit=1001", "order=up", "state=x", "nextToken=x", "metadata=x", "x=1"]
-    {
-        let name = query.split('=').next().unwrap();
-        region.get(&format!("/v2/sandboxes?{query}")).await.refused(400, name);
-    }
-    assert_eq!(region.books().calls, 0);
-}
-
-#[tokio::test]
-async fn missing_features_are_refused_by_name_and_their_defaults_accepted() {
-    let region = Region::start().await;
-    for (body, name) in [
-        (json!({"autoPause": true}), "autoPause"),
-        (json!({"autoResume": {"enabled": true}}), "autoResume"),
-        (json!({"pausedRetentionSeconds": 3600}), "pausedRetentionSeconds"),
-        (json!({"network": {"allowPublicTraffic": false}}), "network.allowPublicTraffic"),
-        (json!({"volumeMounts": [{"name": "a", "path": "/a"}]}), "volumeMounts"),
-        (json!({"mcp": {"a": {}}}), "mcp"),
-        (json!({"iam": {"tokens": {"a": {}}}}), "iam"),
-        (json!({"gpu": 1}), "gpu"),
-        (json!({"cpuCount": 2}), "cpuCount"),
-        (json!({"memoryMB": 1024}), "memoryMB"),
-    ] {
-        region.post("/v2/sandboxes", body).await.refused(400, name);
-    }
-    assert!(region.books().sandboxes.is_empty());
-    let defaults = json!({
-        "templateID": "base", "autoPause": false, "autoPauseMemory": true, "secure": true,
-        "autoResume": {"enabled": false}, "allow_internet_access": true, "metadata": null,
-        "network": {"denyOut": []}, "volumeMounts": [], "mcp": null, "cpuCount": 1, "memoryMB": 512,
-    });
-    assert_eq!(region.post("/v2/sandboxes", defaults).await.status, 201);
-}
-
-#[tokio::test]
-async fn rejections_keep_their_reasons_and_may_be_retried() {
-    let region = Region::start().await;
-    region.post("/sandboxes", json!({"templateID": "x"})).await.refused(404, "use one of: base");
-    region.post("/sandboxes/a/fork", json!({})).await.refused(404, "sandbox a was not found");
-    region.books().workers.clear();
-    assert!(
-        !region.post("/sandboxes", json!({})).await.refused(503, "no capacity").forbids_retry()
+    let body = json!({"autoResume": {"enabled": true}, "pausedRetentionSeconds": 60});
+    let id = id_of(&region.post("/sandboxes", body).await.body);
+    let paused = State::Paused { since: UnixMillis(1000) };
+    region.books().sandboxes.get_mut(&id).unwrap().sandbox.state = paused;
+    let detail = region.get(&format!("/sandboxes/{id}")).await.body;
+    assert_eq!(
+        json!([detail["state"], detail["endAt"], detail["expiresAt"]]),
+        json!(["paused", "1970-01-01T00:00:01Z", "1970-01-01T00:05:00Z"])
     );
+    let calls = region.books().calls;
+    assert_eq!(region.get(&format!("/sandboxes/{id}/metrics")).await.body, json!([]));
+    let larger = region.post(&format!("/sandboxes/{id}/connect"), json!({"memoryMB": 1024})).await;
+    larger.refused(400, "memoryMB");
+    assert_eq!(region.books().calls, calls + 2);
+}
+
+#[tokio::test]
+async fn only_a_sandbox_that_is_paused_already_makes_a_pause_a_conflict() {
+    let region = Region::start().await;
+    let id = id_of(&region.create().await);
+    for (rejection, status, kind) in [
+        (Rejection::Paused(id.clone()), 409, "request"),
+        (Rejection::WorkerSilent("home".parse().unwrap()), 503, "infrastructure"),
+        (Rejection::NotCaptured("the store is full".into()), 500, "infrastructure"),
+    ] {
+        let words = rejection.to_string();
+        region.books().refuses_pause = Some(rejection);
+        let reply = region.post(&format!("/sandboxes/{id}/pause"), json!({})).await;
+        assert_eq!(reply.refused(status, &words).body["kind"], kind);
+    }
+}
+
+#[tokio::test]
+async fn a_guest_that_does_not_answer_gives_no_metrics_and_is_not_paused_strictly() {
+    let region = Region::start().await;
+    let id = id_of(&region.create().await);
+    let (addresses, _held) = crate::fake_worker::dead();
+    region.books().sandboxes.get_mut(&id).unwrap().addresses = addresses;
+    region.get(&format!("/sandboxes/{id}/metrics")).await.refused(503, "no usable answer");
+    let strict = json!({"requireHealthyGuest": true});
+    region.post(&format!("/sandboxes/{id}/pause"), strict).await.refused(503, "was not paused");
 }
 
 #[tokio::test]
@@ -170,7 +141,6 @@ async fn pages_cover_every_sandbox_once_and_hold_no_tokens() {
     assert_eq!(pages.iter().map(Vec::len).collect::<Vec<_>>(), [2, 2, 1]);
     assert!(pages.concat().iter().map(id_of).eq(region.books().sandboxes.keys().cloned()));
     assert!(pages.concat().iter().all(|one| one.get("envdAccessToken").is_none()));
-    assert_eq!(region.get("/sandboxes?state=paused").await.body, json!([]));
 }
 
 #[tokio::test]
@@ -183,4 +153,9 @@ async fn filters_are_read_as_the_sdk_writes_them() {
     assert_eq!(json!(filter.metadata), json!({"a b": "c&=+%", "d": ""}));
     assert_eq!((filter.oldest_first, filter.started_after), (true, Some(UnixMillis(1500))));
     assert_eq!(filter.template, "base".parse().ok());
+    assert_eq!(filter.paused, None);
+    for (path, paused) in [("/v2/sandboxes?state=Paused", true), ("/sandboxes", false)] {
+        region.get(path).await;
+        assert_eq!(region.books().filter.paused, Some(paused));
+    }
 }

@@ -1,10 +1,15 @@
-//! A control node that keeps sandboxes in a map and places them as a test says.
+//! A control node that keeps sandboxes in a map and places them as a test says. What a real
+//! region can be made to do is tested end to end, and is not here.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use forkyard_catalog::{Addresses, Cursor, EndReason, Filter, Newborn, Rejection, Sandbox};
-use forkyard_model::{Epoch, Placement, Revision, SandboxId, Shape, SnapshotId, Spec, UnixMillis};
+use forkyard_catalog::{
+    Addresses, Cursor, EndReason, Filter, Newborn, Rejection, Sandbox, Source, State,
+};
+use forkyard_model::{
+    Epoch, Placement, Revision, SandboxId, Shape, SnapshotId, Spec, TemplateName, UnixMillis,
+};
 use forkyard_rpc::control::control_server::Control;
 use forkyard_rpc::control::*;
 use parking_lot::Mutex;
@@ -23,6 +28,8 @@ pub struct Books {
     /// Applies creates, and then loses its quorum before it can answer.
     pub loses_answers: bool,
     pub refuses_replace: bool,
+    /// Why the next pause is refused.
+    pub refuses_pause: Option<Rejection>,
     pub placement: Placement,
     pub filter: Filter,
     pub calls: usize,
@@ -63,20 +70,42 @@ impl Books {
         Ok(located)
     }
 
-    fn newborn(&self, Newborn { id, token }: Newborn, spec: Arc<Spec>) -> Sandbox {
+    fn newborn(&self, Newborn { id, token, metadata, env }: Newborn, spec: &Spec) -> Sandbox {
+        let mut spec = spec.clone();
+        spec.metadata.extend(metadata);
+        spec.env.extend(env);
         Sandbox {
             id,
-            template: forkyard_model::TemplateName::base(),
+            template: TemplateName::base(),
             parent: None,
             snapshot: SnapshotId([0; 16]),
             shape: Shape { vcpus: 1, memory_mib: 512, disk_mib: 4096 },
-            spec,
+            spec: spec.into(),
             token,
             worker: "unplaced".parse().expect("a worker's name"),
             epoch: Epoch::FIRST,
             started_at: UnixMillis(self.sandboxes.len() as u64),
             deadline: UnixMillis(0),
+            state: State::Running,
+            checkpoints: Vec::new(),
+            setback: None,
+            made_by: None,
+            last_request: 0,
+            revival: None,
         }
+    }
+
+    fn set_deadline(
+        &mut self,
+        id: SandboxId,
+        deadline: UnixMillis,
+        only_later: bool,
+    ) -> Result<Located, Rejection> {
+        let mut located = self.find(&id)?;
+        let floor = if only_later { located.sandbox.deadline } else { UnixMillis(0) };
+        located.sandbox.deadline = floor.max(deadline);
+        self.sandboxes.insert(id, located.clone());
+        Ok(located)
     }
 
     pub fn end(&mut self, id: &SandboxId, reason: EndReason) {
@@ -102,19 +131,24 @@ impl FakeControl {
     }
 }
 
-fn for_workers<T>() -> Reply<T> {
-    Err(Status::permission_denied("only a worker may ask this"))
+fn not_faked<T>() -> Reply<T> {
+    Err(Status::unimplemented("no test here should ask this"))
 }
 
 #[tonic::async_trait]
 impl Control for FakeControl {
     async fn create(&self, request: Request<Create>) -> Reply<Located> {
-        self.lead(request, |books, Create { newborn, template, spec, lifetime, placement }| {
-            let sandbox = books.newborn(newborn, spec);
-            if template != sandbox.template {
-                let known = vec![sandbox.template];
-                return Err(Rejection::UnknownTemplate { name: template, known });
+        self.lead(request, |books, create| {
+            let Create { newborn, template, spec, size, lifetime, placement, made_by } = create;
+            if let Ok(first) = books.find(&newborn.id) {
+                return Ok(first);
             }
+            let sandbox = Sandbox { made_by, ..books.newborn(newborn, &spec) };
+            if template.as_str() != sandbox.template.as_str() {
+                let name = template.as_str().parse().expect("a template's name");
+                return Err(Rejection::UnknownTemplate { name, known: vec![sandbox.template] });
+            }
+            size.check(sandbox.shape)?;
             (books.placement, books.no_quorum) = (placement, books.loses_answers);
             books.place(Sandbox { deadline: UnixMillis(0) + lifetime, ..sandbox })
         })
@@ -122,11 +156,14 @@ impl Control for FakeControl {
 
     async fn fork(&self, request: Request<Fork>) -> Reply<Children> {
         self.lead(request, |books, fork| {
-            let spec = books.find(&fork.parent)?.sandbox.spec;
+            let Source::Sandbox(parent) = fork.source else {
+                return Err(Rejection::UnknownSnapshot("any".into()));
+            };
+            let spec = books.find(&parent)?.sandbox.spec;
             books.placement = fork.placement;
             let children = fork.children.into_iter().map(|child| {
-                let child = books.newborn(child, spec.clone());
-                books.place(Sandbox { parent: Some(fork.parent.clone()), ..child })
+                let child = books.newborn(child, &spec);
+                books.place(Sandbox { parent: Some(parent.clone()), ..child })
             });
             Ok(children.collect())
         })
@@ -144,12 +181,18 @@ impl Control for FakeControl {
 
     async fn set_timeout(&self, request: Request<SetTimeout>) -> Reply<Located> {
         self.lead(request, |books, SetTimeout { id, lifetime, only_later }| {
-            let mut located = books.find(&id)?;
-            let floor = if only_later { located.sandbox.deadline } else { UnixMillis(0) };
-            located.sandbox.deadline = floor.max(UnixMillis(0) + lifetime);
-            books.sandboxes.insert(id, located.clone());
-            Ok(located)
+            books.set_deadline(id, UnixMillis(0) + lifetime, only_later)
         })
+    }
+
+    async fn resume(&self, request: Request<Resume>) -> Reply<Located> {
+        self.lead(request, |books, Resume { id, lifetime, .. }| {
+            books.set_deadline(id, UnixMillis(0) + lifetime, true)
+        })
+    }
+
+    async fn pause(&self, request: Request<Pause>) -> Reply<()> {
+        self.lead(request, |books, _| books.refuses_pause.take().map_or(Ok(()), Err))
     }
 
     async fn end(&self, request: Request<End>) -> Reply<()> {
@@ -188,27 +231,67 @@ impl Control for FakeControl {
         self.lead(request, |_, ()| Ok(Region { cluster: ClusterId([0; 16]), templates: vec![] }))
     }
 
+    async fn keep(&self, _: Request<Keep>) -> Reply<SnapshotId> {
+        not_faked()
+    }
+
+    async fn list_snapshots(&self, _: Request<ListSnapshots>) -> Reply<SnapshotPage> {
+        not_faked()
+    }
+
+    async fn delete_snapshot(&self, _: Request<DeleteSnapshot>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn take_checkpoint(&self, _: Request<TakeCheckpoint>) -> Reply<Located> {
+        not_faked()
+    }
+
+    async fn rollback(&self, _: Request<Rollback>) -> Reply<Located> {
+        not_faked()
+    }
+
+    async fn set_policy(&self, _: Request<SetPolicy>) -> Reply<Located> {
+        not_faked()
+    }
+
+    async fn family(&self, _: Request<GetFamily>) -> Reply<FamilyAndWorkers> {
+        not_faked()
+    }
+
+    async fn end_family(&self, _: Request<EndFamily>) -> Reply<SandboxIds> {
+        not_faked()
+    }
+
+    async fn settled(&self, _: Request<Get>) -> Reply<Option<Located>> {
+        not_faked()
+    }
+
+    async fn await_snapshot(&self, _: Request<AwaitSnapshot>) -> Reply<Option<Weighed>> {
+        not_faked()
+    }
+
     async fn register(&self, _: Request<Register>) -> Reply<ClusterId> {
-        for_workers()
+        not_faked()
     }
 
     async fn renew(&self, _: Request<Renew>) -> Reply<()> {
-        for_workers()
+        not_faked()
     }
 
     async fn poll(&self, _: Request<Poll>) -> Reply<Option<Assignment>> {
-        for_workers()
+        not_faked()
     }
 
     async fn add_template(&self, _: Request<AddTemplate>) -> Reply<()> {
-        for_workers()
+        not_faked()
     }
 
     async fn publish(&self, _: Request<Publish>) -> Reply<()> {
-        for_workers()
+        not_faked()
     }
 
     async fn abandon(&self, _: Request<Abandon>) -> Reply<()> {
-        for_workers()
+        not_faked()
     }
 }

@@ -4,5 +4,6 @@ mod api;
 mod fake_control;
 mod fake_worker;
 mod proxy;
+mod refusals;
 mod region;
 mod starts;

@@ -81,13 +81,20 @@ impl Region {
 
     /// Later requests go to a new gateway, which has nothing cached.
     pub async fn change_gateway(&mut self) {
+        self.configure_gateway(|_| {}).await;
+    }
+
+    pub async fn configure_gateway(&mut self, change: impl FnOnce(&mut Config)) {
         let (listener, address) = listen().await;
-        let config = Config {
+        let mut config = Config {
             listen: listener.local_addr().expect("an address"),
             controls: vec![self.control_address.clone()],
             api_keys: vec!["another".into(), KEY.into()],
             token_secret: "a secret that is long enough".into(),
+            domain: None,
+            max_lifetime_seconds: None,
         };
+        change(&mut config);
         tokio::spawn(forkyard_gateway::serve(listener, config));
         self.gateway = address;
     }

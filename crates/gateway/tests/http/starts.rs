@@ -3,7 +3,7 @@ use forkyard_model::Epoch;
 use forkyard_rpc::worker::RunOutcome;
 use http::Method;
 use metrics_exporter_prometheus::PrometheusBuilder;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::fake_worker::{READY, dead};
@@ -38,7 +38,8 @@ async fn children_are_awaited_together_and_fail_apart() {
     for reason in ["a layer is damaged", "the upload was abandoned"] {
         let mut errors = children.iter().filter_map(|child| child.get("error"));
         assert!(
-            errors.any(|error| error["code"] == 500 && text(&error["message"]).contains(reason))
+            errors.any(|error| error["kind"] == "infrastructure"
+                && text(&error["message"]).contains(reason))
         );
     }
     let first = &children[0]["sandbox"];
@@ -58,12 +59,43 @@ async fn children_are_awaited_together_and_fail_apart() {
 }
 
 #[tokio::test]
-async fn the_widest_fork_is_answered_whole() {
+async fn the_widest_fork_gives_each_child_its_own_variables() {
     let region = Region::start().await;
     let path = format!("/sandboxes/{}/fork", id_of(&region.create().await));
-    let children = region.post(&path, json!({"count": 1000})).await.body;
-    let ready = children.as_array().unwrap().iter().filter_map(|child| child.get("sandbox"));
-    assert_eq!(ready.count(), 1000);
+    let request = |bytes| {
+        let child = |index| json!({"envVars": {"N": format!("{index}"), "PAD": "x".repeat(bytes)}});
+        json!({"children": (0..1000).map(child).collect::<Vec<_>>()})
+    };
+    region.post(&path, request(2100)).await.refused(413, "split a wide fork");
+    let children = region.post(&path, request(2000)).await.body;
+    assert_eq!(children.as_array().unwrap().len(), 1000);
+    for (index, child) in children.as_array().unwrap().iter().enumerate() {
+        let spec = region.books().sandboxes[&id_of(&child["sandbox"])].sandbox.spec.clone();
+        assert_eq!((&child["index"], &spec.env["N"]), (&json!(index), &index.to_string()));
+    }
+}
+
+#[tokio::test]
+async fn a_child_is_reported_while_its_elder_still_starts() {
+    let region = Region::start().await;
+    let path = format!("/sandboxes/{}/fork", id_of(&region.create().await));
+    let home = region.books().workers[0].clone();
+    let mut starts = region.hold_starts().await;
+    region.books().workers.push_back(home);
+    let request = region.request(Method::POST, &path).header("Accept", "application/x-ndjson");
+    let mut lines = request.json(&json!({"count": 2})).send().await.unwrap();
+    assert_eq!(lines.status(), 201);
+    let mut line = async || {
+        let chunk = lines.chunk().await.unwrap()?;
+        serde_json::from_slice::<Value>(chunk.strip_suffix(b"\n").unwrap()).ok()
+    };
+
+    let ready = line().await.unwrap();
+    assert_eq!((&ready["index"], &ready["sandbox"]["workerID"]), (&json!(1), &json!("home")));
+    starts.recv().await.unwrap().1.send(RunOutcome::Failed("no VMM".into())).unwrap();
+    let failed = line().await.unwrap();
+    assert_eq!((&failed["index"], &failed["error"]["kind"]), (&json!(0), &json!("infrastructure")));
+    assert_eq!(line().await, None);
 }
 
 #[tokio::test]
@@ -100,7 +132,7 @@ async fn a_start_is_supervised_after_its_client_hangs_up() {
 
     verdict.send(RunOutcome::Failed("no VMM".into())).unwrap();
     region.until(|books| books.sandboxes.is_empty()).await;
-    assert_eq!(region.books().ended[&id], EndReason::Failed("no VMM".into()));
+    assert_eq!(region.books().ended[&id], EndReason::NotStarted("no VMM".into()));
 }
 
 #[tokio::test]
@@ -113,4 +145,21 @@ async fn a_create_whose_answer_is_lost_is_not_repeated_and_is_ended_later() {
     assert_eq!(region.books().sandboxes.len(), 1);
     region.books().no_quorum = false;
     region.until(|books| books.sandboxes.is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_lost_answer_to_a_create_with_a_key_is_found_through_any_gateway() {
+    let mut region = Region::start().await;
+    let create = |region: &Region, key| {
+        let request = region.keyless(Method::POST, "/sandboxes").header("X-API-KEY", key);
+        send(request.header("Idempotency-Key", "once"))
+    };
+    region.books().loses_answers = true;
+    assert!(!create(&region, KEY).await.refused(503, "quorum").forbids_retry());
+    region.books().loses_answers = false;
+    region.books().no_quorum = false;
+    region.change_gateway().await;
+    let found = id_of(&create(&region, KEY).await.body);
+    assert!(region.books().sandboxes.keys().eq([&found]));
+    assert_ne!(id_of(&create(&region, "another").await.body), found);
 }

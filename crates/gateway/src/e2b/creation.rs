@@ -1,0 +1,158 @@
+//! Creates a sandbox.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use forkyard_model::{OnTimeout, Policy, Size, Spec, TemplateName};
+use http::{HeaderMap, StatusCode};
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use super::answers::Sandbox;
+use super::extract::{Object, Placed};
+use super::fields::{asks, contents, kept_for, refuse_any};
+use super::network::{NO_ROUTE, Network};
+use super::{API_KEY_HEADER, Answer, Api};
+use crate::api_error::ApiError;
+use crate::operations::{Idempotency, NewSandbox};
+
+pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
+const MAX_KEY_BYTES: usize = 255;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct CreateRequest {
+    /// A template's name, or a kept snapshot's name or id; `base` unless given.
+    #[serde(rename = "templateID")]
+    template_id: Option<String>,
+    /// Seconds until the sandbox is killed or paused; 300 unless given.
+    timeout: Option<i64>,
+    metadata: Option<BTreeMap<String, String>>,
+    /// Laid over a snapshot's own.
+    env_vars: Option<BTreeMap<String, String>>,
+    /// Must be the template's.
+    cpu_count: Option<u32>,
+    /// Must be the template's.
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    /// Pause it when its timeout passes, rather than kill it.
+    auto_pause: Option<bool>,
+    /// With false, that pause keeps only the disk.
+    auto_pause_memory: Option<bool>,
+    auto_resume: Option<AutoResume>,
+    /// How long it is kept once paused; until it is killed unless given.
+    paused_retention_seconds: Option<i64>,
+    /// Take a checkpoint before each command, and keep this many.
+    #[schema(maximum = 64)]
+    checkpoints: Option<u32>,
+    network: Option<Network>,
+    /// Guests have no route out, so `/v2/sandboxes` refuses true. `/sandboxes` takes it, because the
+    /// SDKs that use that route send it unasked.
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    /// Either value is accepted. Every sandbox needs its access token.
+    #[serde(rename = "secure")]
+    _secure: Option<bool>,
+    /// Asks nothing of the server: the SDK itself runs `mcp-gateway` in the sandbox.
+    #[serde(default, rename = "mcp")]
+    _mcp: Value,
+    /// Must be empty.
+    #[serde(default)]
+    volume_mounts: Value,
+    /// Must be empty.
+    iam: Option<BTreeMap<String, Value>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct AutoResume {
+    /// A request into the sandbox resumes it when it is paused.
+    enabled: Option<bool>,
+}
+
+/// Create a sandbox from a template or a snapshot
+#[utoipa::path(post, path = "/v2/sandboxes", request_body = CreateRequest,
+    params(
+        ("Forkyard-Placement" = Option<String>, Header, description = "same-host, other-host or spread"),
+        ("Idempotency-Key" = Option<String>, Header, description = "A repeat finds the same sandbox"),
+    ),
+    responses((status = 201, description = "It is ready", body = Sandbox)),
+)]
+pub async fn create(
+    api: Api,
+    Placed(placement): Placed,
+    headers: HeaderMap,
+    Object(request): Object<CreateRequest>,
+) -> Answer<(StatusCode, Json<Sandbox>)> {
+    let policy = request.policy()?;
+    let template = request.template_id.unwrap_or_else(|| TemplateName::base().to_string());
+    let (metadata, env) = (request.metadata, request.env_vars);
+    let new = NewSandbox {
+        template: template.parse().map_err(|error| {
+            ApiError::bad_request(format_args!("templateID names no template or snapshot: {error}"))
+        })?,
+        spec: Spec { metadata: metadata.unwrap_or_default(), env: env.unwrap_or_default(), policy },
+        size: Size { vcpus: request.cpu_count, memory_mib: request.memory_mb },
+        lifetime: api.lifetime(request.timeout)?,
+        placement,
+        idempotency: idempotency(&headers)?,
+    };
+    let started = api.operations.create(new).await?;
+    Ok((StatusCode::CREATED, Json(Sandbox::started(&api, started))))
+}
+
+/// Create a sandbox, as older SDKs do
+#[utoipa::path(post, path = "/sandboxes", request_body = CreateRequest,
+    params(
+        ("Forkyard-Placement" = Option<String>, Header, description = "same-host, other-host or spread"),
+        ("Idempotency-Key" = Option<String>, Header, description = "A repeat finds the same sandbox"),
+    ),
+    responses((status = 201, description = "It is ready", body = Sandbox)),
+)]
+pub async fn create_v1(
+    api: Api,
+    placed: Placed,
+    headers: HeaderMap,
+    Object(request): Object<CreateRequest>,
+) -> Answer<(StatusCode, Json<Sandbox>)> {
+    let request = CreateRequest { allow_internet_access: None, ..request };
+    create(api, placed, headers, Object(request)).await
+}
+
+impl CreateRequest {
+    fn policy(&self) -> Answer<Policy> {
+        let identities = self.iam.iter().flat_map(BTreeMap::values).any(asks);
+        refuse_any([
+            ("allow_internet_access", self.allow_internet_access == Some(true), NO_ROUTE),
+            ("volumeMounts", asks(&self.volume_mounts), "there are no volumes"),
+            ("iam", identities, "there is no workload identity"),
+        ])?;
+        let on_timeout = match self.auto_pause {
+            Some(true) => OnTimeout::Pause(contents(self.auto_pause_memory)),
+            _ => OnTimeout::Kill,
+        };
+        Ok(Policy {
+            on_timeout,
+            wake_on_traffic: self.auto_resume.as_ref().is_some_and(|it| it.enabled == Some(true)),
+            retention: kept_for("pausedRetentionSeconds", self.paused_retention_seconds)?,
+            idle: None,
+            checkpoints: self.checkpoints.unwrap_or(0),
+            private_preview: self.network.as_ref().map_or(Ok(false), Network::is_private)?,
+        })
+    }
+}
+
+fn idempotency(headers: &HeaderMap) -> Answer<Option<Idempotency>> {
+    let bytes = |name| headers.get(name).map(|value| value.as_bytes().to_vec());
+    match bytes(IDEMPOTENCY_HEADER) {
+        None => Ok(None),
+        Some(key) if (1..=MAX_KEY_BYTES).contains(&key.len()) => {
+            Ok(Some(Idempotency { api_key: bytes(API_KEY_HEADER).unwrap_or_default(), key }))
+        }
+        Some(key) => Err(ApiError::bad_request(format_args!(
+            "Idempotency-Key has {} bytes; use 1 to {MAX_KEY_BYTES}, such as a UUID",
+            key.len()
+        ))),
+    }
+}

@@ -1,0 +1,56 @@
+//! Fields that several requests have.
+
+use std::time::Duration;
+
+use forkyard_model::Contents;
+use serde_json::Value;
+
+use super::{Answer, Api};
+use crate::api_error::ApiError;
+
+/// For a retention or a time to live: 100 years.
+const MAX_KEPT_SECONDS: u64 = 100 * 366 * 24 * 3600;
+
+impl Api {
+    /// What a request's `timeout` stands for.
+    pub fn lifetime(&self, timeout: Option<i64>) -> Answer<Duration> {
+        Ok(timeout.map_or(Ok(self.operations.default_lifetime()), forkyard_model::lifetime)?)
+    }
+}
+
+/// How long something is to be kept.
+pub fn kept_for(field: &str, seconds: Option<i64>) -> Answer<Option<Duration>> {
+    let Some(seconds) = seconds else { return Ok(None) };
+    match u64::try_from(seconds) {
+        Ok(seconds @ 1..=MAX_KEPT_SECONDS) => Ok(Some(Duration::from_secs(seconds))),
+        _ => Err(ApiError::bad_request(format_args!(
+            "{field} of {seconds} is out of range: use 1 to {MAX_KEPT_SECONDS}, or null for no end"
+        ))),
+    }
+}
+
+/// What a request's `memory` stands for.
+pub fn contents(memory: Option<bool>) -> Contents {
+    if memory.unwrap_or(true) { Contents::Everything } else { Contents::DiskOnly }
+}
+
+/// Refuses the first of some fields that asks for anything. Each comes with why it cannot be had.
+pub fn refuse_any<const N: usize>(fields: [(&str, bool, &str); N]) -> Answer<()> {
+    match fields.into_iter().find(|(_, asked, _)| *asked) {
+        Some((field, _, reason)) => Err(ApiError::bad_request(format_args!(
+            "{field} is not supported: {reason}; leave it out"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Whether a value is anything but absent or empty.
+pub fn asks(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+        Value::Bool(_) | Value::Number(_) => true,
+    }
+}

@@ -1,0 +1,53 @@
+//! What the queries and answers of lists have in common.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use axum::Json;
+use axum::response::{AppendHeaders, IntoResponse, Response};
+use forkyard_model::UnixMillis;
+use forkyard_model::limits::MAX_LIST_PAGE;
+use serde::Serialize;
+
+use super::Answer;
+use crate::api_error::ApiError;
+
+pub const DEFAULT_PAGE: usize = 100;
+
+pub fn limit(limit: usize) -> Answer<usize> {
+    match limit {
+        1..=MAX_LIST_PAGE => Ok(limit),
+        _ => Err(ApiError::bad_request(format_args!(
+            "limit {limit} is out of range: use 1 to {MAX_LIST_PAGE}, and page by nextToken"
+        ))),
+    }
+}
+
+/// `last` is the time and id of the last item, if more follow.
+pub fn page<T: Serialize>(items: Vec<T>, last: Option<(UnixMillis, impl Display)>) -> Response {
+    let next = last.map(|(time, id)| ("x-next-token", format!("{}-{id}", time.0)));
+    (AppendHeaders(next), Json(items)).into_response()
+}
+
+/// Reads back what [`page`] sent.
+pub fn after<Id: FromStr>(token: &Option<String>) -> Answer<Option<(UnixMillis, Id)>> {
+    read("nextToken", token, "the last page's X-Next-Token", |token| {
+        let (time, id) = token.split_once('-')?;
+        Some((UnixMillis(time.parse().ok()?), id.parse().ok()?))
+    })
+}
+
+/// An empty parameter is an absent one.
+pub fn read<T>(
+    name: &str,
+    text: &Option<String>,
+    expected: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Answer<Option<T>> {
+    let Some(text) = text.as_deref().map(str::trim).filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    parse(text).map(Some).ok_or_else(|| {
+        ApiError::bad_request(format_args!("{name} must be {expected}, not {text:?}"))
+    })
+}

@@ -1,0 +1,116 @@
+//! Describes a sandbox, and kills one.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use forkyard_catalog::State;
+use forkyard_model::OnTimeout;
+use forkyard_rpc::control::Located;
+use http::StatusCode;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::answers::{Identity, Time};
+use super::extract::Id;
+use super::{Answer, Api};
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SandboxDetail {
+    #[serde(flatten)]
+    identity: Identity,
+    /// `running` or `paused`. It is `running` until a pause is durable.
+    state: &'static str,
+    started_at: Time,
+    /// When its timeout passes, or when it was paused. With no timeout, the year 9999.
+    end_at: Time,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u32,
+    metadata: BTreeMap<String, String>,
+    lifecycle: Lifecycle,
+    /// How long it is kept once paused.
+    #[schema(required)]
+    paused_retention_seconds: Option<u64>,
+    /// When its retention passes, if it is paused.
+    #[schema(required)]
+    expires_at: Option<Time>,
+    /// How many checkpoints it keeps.
+    checkpoints: u32,
+    /// Always false.
+    allow_internet_access: bool,
+    network: NetworkDetail,
+    /// The sandbox that it was forked from, or whose snapshot it was created from.
+    #[serde(rename = "parentID")]
+    parent_id: Option<String>,
+    /// Whether the snapshot that it started from, or will resume from, is in object storage.
+    durable: bool,
+    /// Its worker's lease has lapsed, so whether it still runs is unknown.
+    worker_silent: bool,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Lifecycle {
+    /// `kill` or `pause`.
+    on_timeout: &'static str,
+    auto_resume: bool,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct NetworkDetail {
+    allow_public_traffic: bool,
+}
+
+impl SandboxDetail {
+    pub fn listed(api: &Api, located: &Located) -> Self {
+        let (sandbox, policy) = (&located.sandbox, located.sandbox.spec.policy);
+        let (state, end_at, expires_at) = match sandbox.state {
+            State::Paused { since } => ("paused", since, Time::unless_never(sandbox.deadline)),
+            State::Running | State::Pausing { .. } => ("running", sandbox.deadline, None),
+        };
+        let on_timeout = match policy.on_timeout {
+            OnTimeout::Kill => "kill",
+            OnTimeout::Pause(_) => "pause",
+        };
+        Self {
+            identity: Identity::without_tokens(api, located),
+            state,
+            started_at: Time::of(sandbox.started_at),
+            end_at: Time::of(end_at),
+            disk_size_mb: sandbox.shape.disk_mib,
+            metadata: sandbox.spec.metadata.clone(),
+            lifecycle: Lifecycle { on_timeout, auto_resume: policy.wake_on_traffic },
+            paused_retention_seconds: policy.retention.map(|retention| retention.as_secs()),
+            expires_at,
+            checkpoints: policy.checkpoints,
+            allow_internet_access: false,
+            network: NetworkDetail { allow_public_traffic: !policy.private_preview },
+            parent_id: sandbox.parent.as_ref().map(ToString::to_string),
+            durable: located.durable,
+            worker_silent: located.worker_silent && state == "running",
+        }
+    }
+}
+
+/// Describe a sandbox
+#[utoipa::path(get, path = "/sandboxes/{sandboxID}", params(("sandboxID" = String, Path)),
+    responses(
+        (status = 200, description = "It is running or paused", body = SandboxDetail),
+        (status = 404, description = "The message says why it ended", body = crate::api_error::ApiError),
+    ),
+)]
+pub async fn get(api: Api, Id(id): Id) -> Answer<Json<SandboxDetail>> {
+    let located = api.operations.get_settled(id).await?;
+    let identity = Identity::of(&api, &located);
+    Ok(Json(SandboxDetail { identity, ..SandboxDetail::listed(&api, &located) }))
+}
+
+/// Kill a sandbox, running or paused
+#[utoipa::path(delete, path = "/sandboxes/{sandboxID}", params(("sandboxID" = String, Path)),
+    responses((status = 204, description = "It has ended")),
+)]
+pub async fn kill(api: Api, Id(id): Id) -> Answer<StatusCode> {
+    api.operations.kill(id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
