@@ -20,7 +20,8 @@ impl Checkout {
         let program = env::current_exe()?;
         let target = program.ancestors().nth(2).context("run this as `cargo xtask`")?.to_owned();
         let mut checkout = Self { root, target, path: OsString::new() };
-        let ours = [checkout.venv().join("bin"), checkout.garage_prefix().join("bin")];
+        let prefixes = [checkout.venv(), checkout.prefix("garage"), checkout.prefix("node")];
+        let ours = prefixes.map(|prefix| prefix.join("bin"));
         let theirs = env::var_os("PATH").unwrap_or_default();
         let folders = ours.into_iter().chain(env::split_paths(&theirs));
         checkout.path = env::join_paths(folders.chain(["/usr/sbin".into()]))?;
@@ -35,8 +36,9 @@ impl Checkout {
         self.venv().join("bin").join(name)
     }
 
-    pub fn garage_prefix(&self) -> PathBuf {
-        self.target.join("garage")
+    /// Where a program from conda-forge goes.
+    pub fn prefix(&self, program: &str) -> PathBuf {
+        self.target.join(program)
     }
 
     pub fn binary(&self, profile_folder: &str) -> PathBuf {

@@ -8,17 +8,15 @@ use crate::checkout::{Checkout, run};
 use crate::tools;
 
 const END_TO_END: &str = "crates/forkyard/tests/e2e";
-/// Its name keeps pytest from collecting it unasked.
-const INSTALL_TEST: &str = "crates/forkyard/tests/e2e/long_install.py";
 
 pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     let started = Instant::now();
     tools::install_for_tests(checkout)?;
     lint(checkout)?;
     rust_tests(checkout)?;
-    pytest(checkout, "End-to-end tests", END_TO_END)?;
+    pytest(checkout, "End-to-end tests", "test_*.py")?;
     if long {
-        pytest(checkout, "Installing from git, and forking with that binary", INSTALL_TEST)?;
+        pytest(checkout, "Long end-to-end tests", "long_*.py")?;
     }
     eprintln!("==> Everything passed, in {} s", started.elapsed().as_secs());
     Ok(())
@@ -35,6 +33,11 @@ fn lint(checkout: &Checkout) -> Result<()> {
     run("ruff format", tool("ruff").args(["format", "--check"]).args(&python))?;
     let programs = python.iter().filter(|file| !file.contains("/tests/"));
     run("mypy", tool("mypy").arg("--strict").args(programs))?;
+
+    let javascript = checkout.root.join(tools::JAVASCRIPT);
+    let mut eslint = checkout.command(javascript.join("node_modules/.bin/eslint"));
+    eslint.args(["--max-warnings=0", "--config"]).arg(javascript.join("eslint.config.js"));
+    run("eslint", eslint.args(files(checkout, &["*.js", "*.mjs", "*.cjs"])?))?;
 
     let scripts = files(checkout, &["*.sh", ".ci/run"])?;
     let strictness = ["--shell=sh", "--severity=warning"];
@@ -54,9 +57,10 @@ fn rust_tests(checkout: &Checkout) -> Result<()> {
     run("Rust tests", &mut test)
 }
 
-fn pytest(checkout: &Checkout, step: &str, tests: &str) -> Result<()> {
+fn pytest(checkout: &Checkout, step: &str, pattern: &str) -> Result<()> {
     let mut pytest = checkout.as_root(checkout.python_tool("pytest"))?;
-    run(step, pytest.arg(tests).env("FORKYARD_BINARY", checkout.binary("debug")))
+    pytest.arg(format!("--override-ini=python_files={pattern}")).arg(END_TO_END);
+    run(step, pytest.env("FORKYARD_BINARY", checkout.binary("debug")))
 }
 
 /// The files that match, whether they are committed yet or not.

@@ -22,7 +22,7 @@ enum Task {
     },
     /// Install what is missing, and run the checks and tests
     Test {
-        /// Also install the last commit with `cargo install`, and fork with that binary
+        /// Also run the slow end-to-end tests, which are the files named `long_*.py`
         #[arg(long)]
         long: bool,
     },

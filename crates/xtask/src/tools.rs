@@ -20,9 +20,23 @@ const TO_RUN: [&str; 9] = [
 const TO_TEST: [&str; 2] = ["shellcheck", "slirp4netns"];
 
 const SDK: &str = "e2b==2.68.0";
-const PYTHON_TO_TEST: [&str; 4] = ["boto3==1.45.8", "mypy==2.5.0", "pytest==9.2.0", "ruff==0.17.8"];
+const PYTHON_TO_TEST: [&str; 7] = [
+    "boto3==1.45.8",
+    "mcp==2.4.1",
+    "mypy==2.5.0",
+    "pandastack==0.10.0",
+    "pytest==9.2.0",
+    "ruff==0.17.8",
+    "websockets==17.4",
+];
 
 const GARAGE: &str = "garage=2.2.0";
+const NODE: &str = "nodejs=22.21.1";
+/// What E2B's JavaScript SDK needs.
+const OLDEST_NODE: [u32; 2] = [22, 19];
+
+/// The npm package that holds the JavaScript tests and their tools.
+pub const JAVASCRIPT: &str = "crates/forkyard/tests/e2e/javascript";
 
 pub fn install_for_demo(checkout: &Checkout) -> Result<()> {
     debian_packages(checkout, &TO_RUN)?;
@@ -31,6 +45,8 @@ pub fn install_for_demo(checkout: &Checkout) -> Result<()> {
 
 pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
     garage(checkout)?;
+    node(checkout)?;
+    npm_packages(checkout)?;
     debian_packages(checkout, &[&TO_RUN[..], &TO_TEST].concat())?;
     python_packages(checkout, &[&[SDK][..], &PYTHON_TO_TEST].concat())
 }
@@ -76,15 +92,43 @@ fn garage(checkout: &Checkout) -> Result<()> {
     if checkout.has("garage") {
         return Ok(());
     }
+    from_conda_forge(checkout, "garage", GARAGE, "Garage 2, an S3 server")
+}
+
+fn node(checkout: &Checkout) -> Result<()> {
+    let version = checkout.command("node").arg("--version").output().map(|run| run.stdout);
+    let version = String::from_utf8(version.unwrap_or_default())?;
+    let numbers = version.trim_start_matches('v').split('.').map_while(|n| n.parse::<u32>().ok());
+    if numbers.ge(OLDEST_NODE) && checkout.has("npm") {
+        return Ok(());
+    }
+    let [major, minor] = OLDEST_NODE;
+    from_conda_forge(checkout, "node", NODE, &format!("Node.js {major}.{minor} or later, with npm"))
+}
+
+fn from_conda_forge(checkout: &Checkout, program: &str, pin: &str, what: &str) -> Result<()> {
     ensure!(
         checkout.has("micromamba"),
-        "the tests need Garage, an S3 server that Debian does not package. Install micromamba \
-         (https://mamba.readthedocs.io), and this command takes Garage from conda-forge; or put \
-         Garage 2's `garage` on PATH"
+        "the tests need {what}. Install micromamba (https://mamba.readthedocs.io), and this \
+         command takes it from conda-forge; or put such a `{program}` on PATH"
     );
-    let prefix = checkout.garage_prefix();
+    let prefix = checkout.prefix(program);
     let mut create = checkout.command("micromamba");
     create.args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"]);
-    let step = format!("Installing {GARAGE} from conda-forge into {}", prefix.display());
-    run(&step, create.arg("--prefix").arg(&prefix).arg(GARAGE))
+    let step = format!("Installing {pin} from conda-forge into {}", prefix.display());
+    run(&step, create.arg("--prefix").arg(&prefix).arg(pin))
+}
+
+fn npm_packages(checkout: &Checkout) -> Result<()> {
+    let folder = checkout.root.join(JAVASCRIPT);
+    let wanted = fs::read(folder.join("package-lock.json"))?;
+    // `npm ci` begins by removing this, so an interrupted installation is done again.
+    let receipt = folder.join("node_modules/.installed.json");
+    if fs::read(&receipt).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    let mut npm = checkout.command("npm");
+    npm.args(["ci", "--no-audit", "--no-fund", "--no-update-notifier"]).current_dir(&folder);
+    run(&format!("Installing with npm into {JAVASCRIPT}"), &mut npm)?;
+    Ok(fs::write(receipt, wanted)?)
 }
