@@ -14,7 +14,6 @@ use crate::{Catalog, Rejection};
 pub struct Assignment {
     pub revision: Revision,
     pub runs: Vec<RunOrder>,
-    /// Pauses come last, since a guest that is held for one makes no other capture.
     pub captures: Vec<CaptureOrder>,
     /// The templates that this worker can restore, so that it can be ready for them.
     pub templates: Vec<TemplateOrder>,
@@ -89,10 +88,6 @@ impl Catalog {
                 publish: pending.publish,
             })
         });
-        let mut captures: Vec<_> = captures.collect();
-        captures.sort_by_cached_key(|order| {
-            self.sandbox(&order.source).is_ok_and(|source| source.pausing() == Some(order.snapshot))
-        });
         let templates = self.templates().filter_map(|template| {
             let mut builds = self.builds_of(template);
             let build = builds.find(|build| build.compat == worker.offer.compat)?;
@@ -102,7 +97,7 @@ impl Catalog {
         Ok(Assignment {
             revision: worker.revision,
             runs: runs.collect(),
-            captures,
+            captures: captures.collect(),
             templates: templates.collect(),
         })
     }

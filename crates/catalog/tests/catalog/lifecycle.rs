@@ -15,20 +15,17 @@ fn family() -> (Region, [Sandbox; 3]) {
 #[test]
 fn a_silent_origin_strands_only_the_children_that_wait_for_its_upload() {
     let (mut region, [parent, near, far]) = family();
-    region.commit(Command::Verdict { worker: name("a"), incarnation: FIRST, silent: true });
+    region.silence("a", true);
     assert_eq!((region.ending(&parent), region.ending(&near)), (None, None));
     assert!(region.ending(&far).unwrap().to_string().contains("stopped answering"));
-    let late = Command::Publish { snapshot: far.snapshot, incarnation: FIRST, layers: vec![] };
-    assert_eq!(region.apply(late).result, Err(Rejection::OrderClosed(far.snapshot)));
+    assert_eq!(region.publish(far.snapshot), Err(Rejection::OrderClosed(far.snapshot)));
 }
 
 #[test]
 fn a_restart_ends_a_workers_runs_but_not_their_published_children() {
     let (mut region, [parent, _, far]) = family();
-    region.commit(Command::Publish { snapshot: far.snapshot, incarnation: FIRST, layers: vec![] });
-    let again =
-        Offer { incarnation: Incarnation([1; 16]), ..offer("a", 2, 1024, Accelerator::Tcg) };
-    region.commit(Command::Register(again));
+    region.publish(far.snapshot).unwrap();
+    region.restart("a", region.revision);
     assert_eq!(region.ending(&parent), Some(EndReason::WorkerRestarted(name("a"))));
     assert_eq!(region.catalog.sandboxes().collect::<Vec<_>>(), [&far]);
 }
@@ -37,8 +34,12 @@ fn a_restart_ends_a_workers_runs_but_not_their_published_children() {
 fn a_fork_cannot_take_the_id_of_another_snapshot() {
     let mut region = Region::even(&["a"], 2);
     let (parent, child) = (region.create(Placement::Auto).unwrap(), region.newborn());
-    let fork = region.planner().fork(&parent.id, BASE, vec![child], MINUTE, Placement::Auto);
-    assert_eq!(region.apply(fork.unwrap()).result, Err(Rejection::IdTaken(BASE.to_string())));
+    let fork =
+        region.planner().fork(&Source::Sandbox(parent.id), BASE, &[child], MINUTE, Placement::Auto);
+    assert_eq!(
+        region.apply(fork.unwrap().unwrap()).result,
+        Err(Rejection::IdTaken(BASE.to_string()))
+    );
 }
 
 #[test]
@@ -50,7 +51,7 @@ fn expiry_and_the_memory_of_endings_are_bounded() {
     }
     for left in (0..=10).rev() {
         assert_eq!(region.catalog.sandboxes().len(), left * 1000 + 1);
-        region.commit(Command::Expire { now: region.now() + MINUTE });
+        region.commit(Command::Expire { now: region.now() + MINUTE, seed: BASE });
     }
     assert_eq!(region.catalog.rows().filter(|row| matches!(row, Row::Ended(_))).count(), 10_000);
     assert_eq!(region.catalog.sandbox(&parent.id), Err(Rejection::UnknownSandbox(parent.id)));

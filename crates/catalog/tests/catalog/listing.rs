@@ -12,7 +12,7 @@ fn six() -> Region {
         region.age = Duration::from_millis(index / 2);
         let metadata = [("odd".into(), (index % 2 == 0).to_string()), ("k".into(), "v".into())];
         let spec = Spec { metadata: metadata.into(), ..Spec::default() };
-        region.create_with(spec, Placement::Auto).unwrap();
+        region.create_from("base", spec, Placement::Auto).unwrap();
     }
     region
 }
@@ -47,4 +47,16 @@ fn every_part_of_a_filter_must_match() {
     assert_eq!(listed(&region, odd.clone()), "531");
     assert_eq!(listed(&region, Filter { started_after: Some(UnixMillis(1)), ..odd.clone() }), "53");
     assert_eq!(listed(&region, Filter { template: "other".parse().ok(), ..odd }), "");
+}
+
+#[test]
+fn a_sandbox_is_listed_as_paused_only_once_it_is_durable() {
+    let mut region = six();
+    let all: Vec<_> = region.catalog.sandboxes().cloned().collect();
+    let state = |paused| Filter { paused, ..Filter::default() };
+    region.order_pause(&all[1]).unwrap();
+    assert_eq!(listed(&region, state(Some(true))), "");
+    region.pause(&all[3]);
+    let lists = [Some(true), Some(false), None].map(|paused| listed(&region, state(paused)));
+    assert_eq!(lists, ["4", "65321", "654321"]);
 }

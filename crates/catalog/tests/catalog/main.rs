@@ -2,9 +2,15 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod births;
+mod families;
+mod invariants;
+mod kept;
 mod leases;
 mod lifecycle;
 mod listing;
+mod pausing;
 mod placement;
 mod properties;
 mod region;
+mod rollback;

@@ -33,7 +33,7 @@ fn whichever_is_scarcer_of_memory_and_cpu_decides() {
 #[test]
 fn a_snapshot_goes_only_to_its_kind_of_worker() {
     let mut region = Region::even(&["a"], 2);
-    region.commit(Command::Register(offer("k", 8, 8192, Accelerator::Kvm)));
+    region.register(offer("k", 8, 8192, Accelerator::Kvm));
     assert_eq!(creates(&mut region, 2, Auto), "aa");
     region.age += LEASE;
     region.renew("k", &[]);
@@ -87,13 +87,9 @@ fn a_late_run_moves_to_another_worker_once_its_snapshot_is_durable() {
     let plan = |region: &Region| region.planner().replace(&child.id, child.epoch, OtherHost);
     assert_eq!(plan(&region), Err(Rejection::NotDurable(child.snapshot)));
 
-    region.commit(Command::Publish {
-        snapshot: child.snapshot,
-        incarnation: FIRST,
-        layers: vec![],
-    });
-    region.commit(plan(&region).unwrap());
+    region.publish(child.snapshot).unwrap();
+    region.commit(plan(&region).unwrap().unwrap());
     let moved = region.catalog.sandbox(&child.id).unwrap();
     assert_eq!((child.worker.as_str(), moved.worker.as_str(), moved.epoch), ("b", "c", Epoch(2)));
-    assert_eq!(plan(&region), Err(Rejection::StaleEpoch(child.id)));
+    assert_eq!(plan(&region), Ok(None));
 }

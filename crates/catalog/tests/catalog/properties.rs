@@ -6,12 +6,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forkyard_catalog::Rejection::{OrderClosed, UnknownSnapshot};
 use forkyard_catalog::*;
 use forkyard_model::*;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
+use crate::invariants;
 use crate::region::*;
 
 const WORKERS: [&str; 3] = ["a", "b", "c"];
@@ -25,10 +27,18 @@ enum Act {
     Create,
     Fork,
     Replace,
+    Pause,
+    Resume,
+    Keep,
+    Delete,
+    Checkpoint,
+    Rollback,
     Publish,
     Abandon,
     SetDeadline,
+    SetPolicy,
     End,
+    EndFamily,
     Expire,
     /// Any command that was planned earlier, applied or not.
     Recall,
@@ -39,6 +49,8 @@ struct Step {
     act: Act,
     /// Chooses the worker, sandbox or earlier command.
     target: Index,
+    /// Chooses the snapshot, name or policy.
+    detail: Index,
     amount: u8,
     flag: bool,
     placement: Placement,
@@ -50,15 +62,18 @@ fn step() -> impl Strategy<Value = Step> {
     use Act::*;
     use Placement::*;
     let act = prop_oneof![
-        4 => select(vec![Create, Fork, Recall]),
-        3 => select(vec![Replace, Publish, End, SetDeadline, AddTemplate]),
-        2 => select(vec![Found, Register, Verdict, Abandon, Expire]),
+        9 => select(vec![Create, Fork, Pause, Resume, Keep, Checkpoint, Rollback, Recall]),
+        3 => Just(Publish),
+        4 => select(vec![Replace, End, SetDeadline, SetPolicy, Delete, Abandon, Expire]),
+        1 => select(vec![Found, Register, Verdict, AddTemplate, EndFamily]),
     ];
     let placement = select(vec![Auto, SameHost, OtherHost, Spread]);
-    (act, any::<Index>(), 1..5_u8, any::<bool>(), placement, prop::bool::weighted(0.2)).prop_map(
-        |(act, target, amount, flag, placement, held)| Step {
+    let choices = (any::<Index>(), any::<Index>(), 1..5_u8, any::<bool>());
+    (act, choices, placement, prop::bool::weighted(0.2)).prop_map(
+        |(act, (target, detail, amount, flag), placement, held)| Step {
             act,
             target,
+            detail,
             amount,
             flag,
             placement,
@@ -67,109 +82,111 @@ fn step() -> impl Strategy<Value = Step> {
     )
 }
 
-fn pick<T: Clone>(items: &[T], index: Index) -> Option<T> {
-    (!items.is_empty()).then(|| index.get(items).clone())
+fn pick<T>(items: impl IntoIterator<Item = T>, index: Index) -> Option<T> {
+    let mut items: Vec<_> = items.into_iter().collect();
+    (!items.is_empty()).then(|| items.swap_remove(index.index(items.len())))
 }
 
 fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command> {
-    let Step { act, target, amount, flag, placement, .. } = *step;
+    let Step { act, target, detail, amount, flag, placement, .. } = *step;
     let fresh = region.snapshot_id();
-    let mut newborns: Vec<_> = (0..amount).map(|_| region.newborn()).collect();
-    let (catalog, planner) = (&region.catalog, region.planner());
-    let worker = name(target.get::<&str>(&WORKERS));
+    let env = pairs(&[("N", "1")][..flag.into()]);
+    let newborns: Vec<_> =
+        (0..amount).map(|_| Newborn { env: env.clone(), ..region.newborn() }).collect();
+    let (catalog, planner, now) = (&region.catalog, region.planner(), region.now());
+    let (worker, request) = (name(target.get::<&str>(&WORKERS)), now.0);
     let incarnation_of = |name| catalog.worker(name).unwrap().offer.incarnation;
     let incarnation = incarnation_of(&worker);
-    let sandbox = pick(&catalog.sandboxes().collect::<Vec<_>>(), target);
-    let snapshot = sandbox.and_then(|sandbox| catalog.snapshot(sandbox.snapshot));
-    let template = if amount == 4 { "other".parse().unwrap() } else { TemplateName::base() };
-    let lifetime = Duration::from_millis(u64::from(amount) * 15);
-    let layers =
-        vec![LayerUse { id: LayerId { snapshot: fresh, part: 0 }, stored_bytes: u64::MAX }; 2];
+    let sandbox = pick(catalog.sandboxes(), target);
+    let paused = pick(catalog.sandboxes().filter(|sandbox| sandbox.is_paused()), target);
+    let id = sandbox.map(|sandbox| sandbox.id.clone());
+    let snapshot = pick(catalog.snapshots(), detail)?;
+    let pending = pick(catalog.snapshots().filter(|s| s.pending.is_some()), detail);
+    let upload = |snapshot: &&Snapshot| snapshot.pending.as_ref().is_some_and(|p| p.publish);
+    let upload = pick(catalog.snapshots().filter(upload), detail);
+    let named = called(detail.get(&["base", "base", "other", "x", "y", &snapshot.id.to_string()]));
+    let contents = if amount == 3 { Contents::DiskOnly } else { Contents::Everything };
+    let lifetime = Duration::from_millis(u64::from(amount) * 20);
+    let policy = Policy {
+        on_timeout: if flag { OnTimeout::Pause(contents) } else { OnTimeout::Kill },
+        retention: (amount < 3).then_some(lifetime),
+        checkpoints: detail.index(4) as u32,
+        ..Policy::default()
+    };
+    let layer = |snapshot| LayerUse { id: LayerId { snapshot, part: 0 }, stored_bytes: u64::MAX };
+    let layers = [fresh, fresh, snapshot.id].map(layer).to_vec();
     let long_reason = "é".repeat(usize::from(amount) * 800);
     Some(match act {
         Act::Found => Command::Found { cluster: ClusterId(fresh.0) },
         Act::Register => {
             let kind = if flag && amount == 1 { Accelerator::Kvm } else { Accelerator::Tcg };
             let offer = offer(worker.as_str(), u64::from(amount) * 2, 2560, kind);
-            Command::Register(Offer { incarnation: Incarnation(fresh.0), ..offer })
+            let offer = Offer { incarnation: Incarnation(fresh.0), ..offer };
+            Command::Register { offer, sent: Revision(if flag { region.revision } else { 0 }) }
         }
         Act::Verdict => Command::Verdict { worker, incarnation, silent: flag },
         Act::AddTemplate => {
+            let name = if flag { "other" } else { "base" }.parse().unwrap();
             let shape = Shape { vcpus: 2, memory_mib: u32::from(amount) * 256, ..SHAPE };
-            Command::AddTemplate {
-                name: template,
-                worker,
-                incarnation,
-                snapshot: fresh,
-                shape,
-                layers,
-            }
+            Command::AddTemplate { name, worker, incarnation, snapshot: fresh, shape, layers }
         }
         Act::Create => {
-            planner.create(newborns.pop()?, &template, Arc::default(), lifetime, placement).ok()?
+            let (spec, size) = (Arc::new(Spec { policy, ..Spec::default() }), Size::default());
+            let made_by = flag.then_some(request);
+            planner
+                .create(&newborns[0], &named, &spec, size, made_by, lifetime, placement)
+                .ok()??
         }
-        Act::Fork => planner.fork(&sandbox?.id, fresh, newborns, lifetime, placement).ok()?,
-        Act::Replace => planner.replace(&sandbox?.id, sandbox?.epoch, placement).ok()?,
+        Act::Fork => {
+            let source =
+                if flag && amount == 1 { Source::Named(named) } else { Source::Sandbox(id?) };
+            planner.fork(&source, fresh, &newborns, lifetime, placement).ok()??
+        }
+        Act::Replace => planner.replace(&id?, sandbox?.epoch, placement).ok()??,
+        Act::Pause => Command::Pause { id: id?, snapshot: fresh, contents, now },
+        Act::Resume => planner
+            .resume(&paused.or(sandbox)?.id, request, contents, lifetime, placement)
+            .ok()??,
+        Act::Keep => {
+            let (name, expires_at) = (pick(["x", "y", ""], detail)?.parse().ok(), now + lifetime);
+            Command::Keep { id: id?, snapshot: fresh, contents, name, now, expires_at }
+        }
+        Act::Delete => Command::DeleteSnapshot { name: named },
+        Act::Checkpoint => {
+            let checkpoint = Checkpoint { snapshot: fresh, at: now, label: long_reason };
+            Command::TakeCheckpoint { id: id?, checkpoint }
+        }
+        Act::Rollback => {
+            let to = if flag { Some(&named) } else { None };
+            let able =
+                catalog.sandboxes().filter(|sandbox| flag || !sandbox.checkpoints.is_empty());
+            planner.rollback(&pick(able, target)?.id, request, to, lifetime).ok()??
+        }
         Act::Publish => {
-            let incarnation = incarnation_of(&snapshot?.origin);
-            Command::Publish { snapshot: snapshot?.id, incarnation, layers }
+            let Snapshot { id, origin, .. } = upload.unwrap_or(snapshot);
+            Command::Publish { snapshot: *id, incarnation: incarnation_of(origin), layers, now }
         }
         Act::Abandon => {
-            let incarnation = incarnation_of(&snapshot?.origin);
-            Command::Abandon { snapshot: snapshot?.id, incarnation, reason: long_reason }
+            let Snapshot { id, origin, .. } = pending.unwrap_or(snapshot);
+            let incarnation = incarnation_of(origin);
+            Command::Abandon { snapshot: *id, incarnation, reason: long_reason, now }
         }
         Act::SetDeadline => {
-            let deadline = region.now() + lifetime;
-            Command::SetDeadline { id: sandbox?.id.clone(), deadline, only_later: flag }
+            Command::SetDeadline { id: id?, deadline: now + lifetime, only_later: flag }
         }
+        Act::SetPolicy => Command::SetPolicy { id: id?, policy },
         Act::End => {
-            let epoch = flag.then_some(sandbox?.epoch);
-            Command::End { id: sandbox?.id.clone(), epoch, reason: EndReason::Failed(long_reason) }
+            let (epoch, reason) = match amount {
+                1 => (None, EndReason::Killed { request }),
+                2 => (Some(sandbox?.epoch), EndReason::Failed(long_reason)),
+                _ => (flag.then_some(sandbox?.epoch), EndReason::NotStarted(long_reason)),
+            };
+            Command::End { id: id?, epoch, reason }
         }
-        Act::Expire => Command::Expire { now: region.now() },
-        Act::Recall => pick(earlier, target)?,
+        Act::EndFamily => Command::EndFamily { root: sandbox?.parent.clone().or(id)?, request },
+        Act::Expire => Command::Expire { now, seed: fresh },
+        Act::Recall => pick(earlier, target)?.clone(),
     })
-}
-
-fn check_capacity(catalog: &Catalog) {
-    for Worker { offer, .. } in catalog.workers() {
-        let runs = catalog.sandboxes().filter(|sandbox| sandbox.worker == offer.name);
-        let used = runs.fold(Resources::default(), |used, sandbox| used.plus(sandbox.shape));
-        assert_eq!(used, catalog.reserved_on(&offer.name));
-        assert!(used.fits_in(offer.capacity));
-    }
-}
-
-fn check_snapshots(catalog: &Catalog) {
-    let mut used: Vec<_> = catalog.templates().flat_map(|t| t.snapshots.clone()).collect();
-    assert!(used.iter().all(|id| catalog.snapshot(*id).unwrap().pending.is_none()));
-    for sandbox in catalog.sandboxes() {
-        let snapshot = catalog.snapshot(sandbox.snapshot).unwrap();
-        assert_eq!(snapshot.compat, catalog.worker(&sandbox.worker).unwrap().offer.compat);
-        let can_arrive = snapshot.pending.as_ref().is_none_or(|pending| pending.publish);
-        assert!(can_arrive || sandbox.worker == snapshot.origin, "{} is stranded", sandbox.id);
-        used.push(snapshot.id);
-    }
-    assert!(catalog.snapshots().all(|snapshot| used.contains(&snapshot.id)));
-}
-
-fn check_history(before: &Catalog, after: &Catalog) {
-    let assignment = |catalog: &Catalog, name| {
-        catalog.assignment(name, catalog.worker(name).unwrap().offer.incarnation).unwrap()
-    };
-    for Worker { offer, .. } in before.workers() {
-        let (old, new) = (assignment(before, &offer.name), assignment(after, &offer.name));
-        assert!(new == old || new.revision > old.revision, "{old:?} became {new:?}");
-    }
-    for new in after.sandboxes() {
-        match before.sandbox(&new.id) {
-            Ok(old) => assert!(
-                new.epoch > old.epoch || (new.epoch, &new.worker) == (old.epoch, &old.worker)
-            ),
-            Err(absent) => assert_eq!(absent, Rejection::UnknownSandbox(new.id.clone())),
-        }
-    }
-    assert!(before.cluster().is_none() || before.cluster() == after.cluster());
 }
 
 fn config() -> ProptestConfig {
@@ -184,7 +201,7 @@ proptest! {
     #![proptest_config(config())]
 
     #[test]
-    fn every_history_keeps_the_invariants(steps in prop::collection::vec(step(), 1..100)) {
+    fn every_history_keeps_the_invariants(steps in prop::collection::vec(step(), 1..150)) {
         let mut region = Region::even(&WORKERS, 4);
         let mut stored: BTreeMap<_, _> = region.catalog.rows().map(|row| (row.key(), row)).collect();
         let mut earlier = Vec::new();
@@ -198,13 +215,13 @@ proptest! {
             let before = region.catalog.clone();
             let applied = region.apply(command.clone());
             if applied.result.is_err() {
-                let planned = matches!(step.act, Act::Create | Act::Fork | Act::Replace);
+                let planned = matches!(step.act, Act::Create | Act::Fork | Act::Replace
+                    | Act::Resume | Act::Rollback);
                 prop_assert!(!planned, "a fresh plan was rejected: {:?}", applied.result);
                 prop_assert_eq!((&applied.changes, &region.catalog), (&vec![], &before));
             }
-            check_capacity(&region.catalog);
-            check_snapshots(&region.catalog);
-            check_history(&before, &region.catalog);
+            invariants::check(&region.catalog);
+            invariants::check_step(&before, &command, &region.catalog);
 
             for change in applied.changes {
                 match change {
@@ -218,8 +235,8 @@ proptest! {
 
             let repeat = region.apply(command);
             prop_assert_eq!((repeat.changes, &region.catalog), (vec![], &after));
-            // An abandoned snapshot whose children were all elsewhere is forgotten at once.
-            if !matches!(repeat.result, Err(Rejection::OrderClosed(_))) {
+            // A snapshot that was abandoned or deleted may be forgotten at once.
+            if !matches!(repeat.result, Err(OrderClosed(_) | UnknownSnapshot(_))) {
                 prop_assert_eq!(repeat.result, applied.result);
             }
         }

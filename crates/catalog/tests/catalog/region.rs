@@ -1,9 +1,11 @@
 //! A catalog with its leases and clocks, as a leader holds them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::*;
+use forkyard_model::limits::FOREVER;
 use forkyard_model::*;
 
 pub const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 512, disk_mib: 1024 };
@@ -23,6 +25,19 @@ pub struct Region {
 
 pub fn name(text: &str) -> WorkerName {
     text.parse().unwrap()
+}
+
+pub fn called(name: impl ToString) -> SnapshotName {
+    name.to_string().parse().unwrap()
+}
+
+pub fn pairs(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
+    pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+}
+
+#[track_caller]
+pub fn is_invalid<T: std::fmt::Debug>(outcome: Result<T, Rejection>, words: &str) {
+    assert!(matches!(&outcome, Err(Rejection::Invalid(why)) if why.contains(words)), "{outcome:?}");
 }
 
 pub fn offer(worker: &str, vcpus: u64, memory_mib: u64, accelerator: Accelerator) -> Offer {
@@ -45,7 +60,7 @@ impl Region {
     pub fn of(workers: &[(&str, u64, u64)]) -> Self {
         let mut region = Self::default();
         for &(worker, vcpus, memory_mib) in workers {
-            region.commit(Command::Register(offer(worker, vcpus, memory_mib, Accelerator::Tcg)));
+            region.register(offer(worker, vcpus, memory_mib, Accelerator::Tcg));
         }
         region.build(workers[0].0, BASE);
         region
@@ -96,7 +111,12 @@ impl Region {
     pub fn newborn(&mut self) -> Newborn {
         self.ids += 1;
         let id = format!("s{:06}", self.ids);
-        Newborn { id: id.parse().unwrap(), token: TokenDigest::of(id.as_bytes()) }
+        Newborn {
+            id: id.parse().unwrap(),
+            token: TokenDigest::of(id.as_bytes()),
+            metadata: [].into(),
+            env: [].into(),
+        }
     }
 
     pub fn snapshot_id(&mut self) -> SnapshotId {
@@ -104,15 +124,75 @@ impl Region {
         SnapshotId(self.ids.to_be_bytes())
     }
 
-    pub fn create_with(&mut self, spec: Spec, placement: Placement) -> Result<Sandbox, Rejection> {
-        let (newborn, base) = (self.newborn(), TemplateName::base());
-        let plan = self.planner().create(newborn.clone(), &base, Arc::new(spec), MINUTE, placement);
-        self.commit(plan?);
+    /// As a worker that had been sent all its orders.
+    pub fn register(&mut self, offer: Offer) {
+        self.commit(Command::Register { offer, sent: Revision(self.revision) });
+    }
+
+    /// A new incarnation of a worker whose old one was sent nothing after `sent`.
+    pub fn restart(&mut self, worker: &str, sent: u64) {
+        let old = self.catalog.worker(&name(worker)).unwrap().offer.clone();
+        let offer = Offer { incarnation: Incarnation(self.snapshot_id().0), ..old };
+        self.commit(Command::Register { offer, sent: Revision(sent) });
+    }
+
+    pub fn silence(&mut self, worker: &str, silent: bool) {
+        self.commit(Command::Verdict { worker: name(worker), incarnation: FIRST, silent });
+    }
+
+    pub fn assignment(&self, worker: &str) -> Assignment {
+        let offer = &self.catalog.worker(&name(worker)).unwrap().offer;
+        self.catalog.assignment(&offer.name, offer.incarnation).unwrap()
+    }
+
+    /// Moves the clocks on, with every lease renewed, and acts on the deadlines.
+    pub fn wait(&mut self, time: Duration) {
+        self.age += time;
+        for Worker { offer, .. } in self.catalog.workers() {
+            self.leases.renew(offer.name.clone(), offer.incarnation, [], self.age);
+        }
+        let seed = self.snapshot_id();
+        self.commit(Command::Expire { now: self.now(), seed });
+    }
+
+    pub fn create_from(
+        &mut self,
+        template: &str,
+        spec: Spec,
+        placement: Placement,
+    ) -> Result<Sandbox, Rejection> {
+        let (newborn, spec, size) = (self.newborn(), Arc::new(spec), Size::default());
+        let plan = self.planner().create(
+            &newborn,
+            &called(template),
+            &spec,
+            size,
+            None,
+            MINUTE,
+            placement,
+        );
+        self.commit(plan?.unwrap());
         self.catalog.sandbox(&newborn.id).cloned()
     }
 
     pub fn create(&mut self, placement: Placement) -> Result<Sandbox, Rejection> {
-        self.create_with(Spec::default(), placement)
+        self.create_from("base", Spec::default(), placement)
+    }
+
+    /// On the worker that built `base`.
+    pub fn create_under(&mut self, policy: Policy) -> Sandbox {
+        self.create_from("base", Spec { policy, ..Spec::default() }, Placement::SameHost).unwrap()
+    }
+
+    pub fn fork_from(
+        &mut self,
+        source: Source,
+        children: &[Newborn],
+        placement: Placement,
+    ) -> Result<Vec<Sandbox>, Rejection> {
+        let snapshot = self.snapshot_id();
+        self.commit(self.planner().fork(&source, snapshot, children, MINUTE, placement)?.unwrap());
+        children.iter().map(|child| self.catalog.sandbox(&child.id).cloned()).collect()
     }
 
     pub fn fork(
@@ -122,15 +202,101 @@ impl Region {
         placement: Placement,
     ) -> Result<Vec<Sandbox>, Rejection> {
         let children: Vec<_> = (0..width).map(|_| self.newborn()).collect();
+        self.fork_from(Source::Sandbox(parent.id.clone()), &children, placement)
+    }
+
+    pub fn child_of(&mut self, parent: &Sandbox) -> Sandbox {
+        self.fork(parent, 1, Placement::Auto).unwrap().remove(0)
+    }
+
+    /// With the layers that it descends from, and 100 bytes of its own.
+    pub fn publish(&mut self, snapshot: SnapshotId) -> Result<(), Rejection> {
+        let mut layers = self.catalog.snapshot(snapshot).map_or(vec![], |s| s.layers.clone());
+        layers.push(LayerUse { id: LayerId { snapshot, part: 0 }, stored_bytes: 100 });
+        self.apply(Command::Publish { snapshot, incarnation: FIRST, layers, now: self.now() })
+            .result
+    }
+
+    pub fn abandon(&mut self, snapshot: SnapshotId) {
+        let reason = "the store is full".into();
+        self.commit(Command::Abandon { snapshot, incarnation: FIRST, reason, now: self.now() });
+    }
+
+    pub fn order_pause(&mut self, sandbox: &Sandbox) -> Result<SnapshotId, Rejection> {
+        let (id, snapshot, contents) =
+            (sandbox.id.clone(), self.snapshot_id(), Contents::Everything);
+        self.apply(Command::Pause { id, snapshot, contents, now: self.now() }).result?;
+        Ok(snapshot)
+    }
+
+    pub fn pause(&mut self, sandbox: &Sandbox) -> SnapshotId {
+        let snapshot = self.order_pause(sandbox).unwrap();
+        self.publish(snapshot).unwrap();
+        snapshot
+    }
+
+    pub fn resume(&mut self, sandbox: &Sandbox, contents: Contents) -> Result<Sandbox, Rejection> {
+        let plan =
+            self.planner().resume(&sandbox.id, self.revision, contents, MINUTE, Placement::Auto);
+        plan?.into_iter().for_each(|command| self.commit(command));
+        Ok(self.current(sandbox))
+    }
+
+    pub fn order_keep(
+        &mut self,
+        sandbox: &Sandbox,
+        name: &str,
+        ttl: Duration,
+    ) -> Result<SnapshotId, Rejection> {
+        let (id, snapshot, now) = (sandbox.id.clone(), self.snapshot_id(), self.now());
+        let (contents, name) = (Contents::Everything, name.parse().ok());
+        self.apply(Command::Keep { id, snapshot, contents, name, now, expires_at: now + ttl })
+            .result?;
+        Ok(self.catalog.kept_for(&sandbox.id, snapshot))
+    }
+
+    /// An empty name is none.
+    pub fn keep(&mut self, sandbox: &Sandbox, name: &str) -> SnapshotId {
+        self.age += Duration::from_millis(1);
+        let snapshot = self.order_keep(sandbox, name, FOREVER).unwrap();
+        self.publish(snapshot).unwrap();
+        snapshot
+    }
+
+    pub fn delete(&mut self, name: impl ToString) -> Result<(), Rejection> {
+        self.apply(Command::DeleteSnapshot { name: called(name) }).result
+    }
+
+    pub fn checkpoint(&mut self, sandbox: &Sandbox) -> Result<SnapshotId, Rejection> {
         let snapshot = self.snapshot_id();
-        self.commit(self.planner().fork(
-            &parent.id,
-            snapshot,
-            children.clone(),
-            MINUTE,
-            placement,
-        )?);
-        children.iter().map(|child| self.catalog.sandbox(&child.id).cloned()).collect()
+        let checkpoint = Checkpoint { snapshot, at: self.now(), label: "make".into() };
+        self.apply(Command::TakeCheckpoint { id: sandbox.id.clone(), checkpoint }).result?;
+        Ok(snapshot)
+    }
+
+    pub fn rollback(
+        &mut self,
+        sandbox: &Sandbox,
+        to: Option<SnapshotName>,
+    ) -> Result<Sandbox, Rejection> {
+        let plan = self.planner().rollback(&sandbox.id, self.revision, to.as_ref(), MINUTE * 2);
+        self.commit(plan?.unwrap());
+        Ok(self.current(sandbox))
+    }
+
+    /// Reports on the run at `run.epoch`, as its worker would.
+    pub fn end_run(&mut self, run: &Sandbox, reason: EndReason) -> Result<(), Rejection> {
+        self.apply(Command::End { id: run.id.clone(), epoch: Some(run.epoch), reason }).result
+    }
+
+    pub fn kill(&mut self, sandbox: &Sandbox) {
+        let reason = EndReason::Killed { request: self.revision };
+        self.commit(Command::End { id: sandbox.id.clone(), epoch: None, reason });
+    }
+
+    #[track_caller]
+    pub fn current(&self, sandbox: &Sandbox) -> Sandbox {
+        self.catalog.sandbox(&sandbox.id).unwrap().clone()
     }
 
     pub fn ending(&self, sandbox: &Sandbox) -> Option<EndReason> {

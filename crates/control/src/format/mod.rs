@@ -5,6 +5,8 @@
 //! that changes what a command does needs a new version, since an older node would skip it.
 
 #[cfg(test)]
+mod history;
+#[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;

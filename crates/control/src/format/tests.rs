@@ -2,20 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
-use std::sync::Arc;
 
 use forkyard_catalog::*;
 use forkyard_model::*;
 
+use super::history::commands;
 use super::*;
 
 const AT: Position = Position { term: 2, node: 3, index: 300 };
-const NOW: UnixMillis = UnixMillis(1_700_000_000_000);
-const DEADLINE: UnixMillis = UnixMillis(1_700_000_300_000);
-const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 512, disk_mib: 4096 };
-const INCARNATION: Incarnation = Incarnation([2; 16]);
-const BASE: SnapshotId = SnapshotId([3; 16]);
-const FORKED: SnapshotId = SnapshotId([4; 16]);
 
 /// Each line of a fixture is a value in hex.
 fn check<T: PartialEq + Debug>(
@@ -26,10 +20,10 @@ fn check<T: PartialEq + Debug>(
 ) {
     let path = format!("{}/tests/fixtures/{file}", env!("CARGO_MANIFEST_DIR"));
     let fixture = std::fs::read_to_string(path).unwrap();
-    assert_eq!(fixture.lines().count(), values.len());
+    let lines: String = values.iter().map(|v| hex::encode(encode(v).unwrap()) + "\n").collect();
+    assert!(lines == fixture, "{file} differs from what is now written:\n{lines}");
     for (line, value) in fixture.lines().zip(values) {
         assert_eq!(&decode(&hex::decode(line).unwrap()).unwrap(), value);
-        assert_eq!(hex::encode(encode(value).unwrap()), line, "{value:?}");
     }
 }
 
@@ -37,82 +31,14 @@ fn check_plain<T: Serialize + DeserializeOwned + PartialEq + Debug>(file: &str, 
     check(file, values, encode, |bytes| decode(file, bytes));
 }
 
-fn id(text: &str) -> SandboxId {
-    text.parse().unwrap()
-}
-
-fn worker() -> WorkerName {
-    "worker-1".parse().unwrap()
-}
-
-fn layers() -> Vec<LayerUse> {
-    vec![LayerUse { id: LayerId { snapshot: BASE, part: 1 }, stored_bytes: 70_000 }]
-}
-
 fn members() -> Members {
     Members { voters: vec![[1, 2, 3].into()], learners: [4].into() }
-}
-
-/// A history that uses every command, and leaves every kind of row and of ending.
-fn commands() -> Vec<Command> {
-    let child = |name, worker| Child { id: id(name), token: TokenDigest::of(b"token"), worker };
-    let other: WorkerName = "worker-2".parse().unwrap();
-    let offer = |name, accelerator| Offer {
-        name,
-        incarnation: INCARNATION,
-        addresses: Addresses { rpc: "w:1".into(), proxy: "w:2".into() },
-        capacity: Resources { vcpus: 8, memory_mib: 8192 },
-        compat: Compat {
-            vmm: "qemu".into(),
-            vmm_version: "10.0".into(),
-            accelerator,
-            cpu_class: "qemu64".into(),
-        },
-    };
-    let spec = Spec {
-        metadata: [("k".into(), "v".into())].into(),
-        env: [("A".into(), "é".into())].into(),
-    };
-    let end = |name, epoch, reason| Command::End { id: id(name), epoch, reason };
-    let mut children = ["b", "c", "d", "e", "f"].map(|name| child(name, worker())).to_vec();
-    children.push(child("g", other.clone()));
-    vec![
-        Command::Found { cluster: ClusterId([1; 16]) },
-        Command::Register(offer(worker(), Accelerator::Tcg)),
-        Command::Register(offer(other.clone(), Accelerator::Tcg)),
-        Command::Register(offer("worker-3".parse().unwrap(), Accelerator::Kvm)),
-        Command::AddTemplate {
-            name: TemplateName::base(),
-            worker: worker(),
-            incarnation: INCARNATION,
-            snapshot: BASE,
-            shape: SHAPE,
-            layers: layers(),
-        },
-        Command::Create {
-            child: child("a", other.clone()),
-            template: TemplateName::base(),
-            snapshot: BASE,
-            spec: Arc::new(spec),
-            now: NOW,
-            deadline: DEADLINE,
-        },
-        Command::Replace { id: id("a"), epoch: Epoch::FIRST, worker: worker() },
-        Command::Fork { parent: id("a"), snapshot: FORKED, children, now: NOW, deadline: DEADLINE },
-        Command::Abandon { snapshot: FORKED, incarnation: INCARNATION, reason: "full".into() },
-        Command::Publish { snapshot: FORKED, incarnation: INCARNATION, layers: layers() },
-        Command::SetDeadline { id: id("b"), deadline: NOW, only_later: false },
-        Command::Expire { now: NOW },
-        end("c", None, EndReason::Killed { request: 7 }),
-        end("d", Some(Epoch::FIRST), EndReason::WorkerRestarted(worker())),
-        Command::Verdict { worker: other, incarnation: INCARNATION, silent: true },
-    ]
 }
 
 fn rows() -> Vec<Row> {
     let mut catalog = Catalog::default();
     for (index, command) in (1..).zip(commands()) {
-        catalog.apply(Revision(index), command);
+        assert_eq!(catalog.apply(Revision(index), command).result, Ok(()), "entry {index}");
     }
     catalog.rows().collect()
 }
@@ -120,7 +46,7 @@ fn rows() -> Vec<Row> {
 #[test]
 fn commands_keep_their_bytes() {
     let names: BTreeSet<_> = commands().into_iter().map(|c| Proposal(c).name()).collect();
-    assert_eq!(names.len(), 12);
+    assert_eq!(names.len(), 20);
     let encode = |command: &Command| {
         let payload = EntryPayload::Normal(Proposal(command.clone()));
         encode_entry(&raft::Entry { log_id: AT.into(), payload })
@@ -152,8 +78,12 @@ fn rafts_own_entries_keep_their_bytes() {
 
 /// The rows come from applying the commands, so this also holds those to their meaning.
 #[test]
-fn rows_and_rafts_snapshot_keep_their_bytes() {
+fn rows_keep_their_bytes() {
     check_plain("v1-rows.hex", &rows());
+}
+
+#[test]
+fn rafts_snapshot_keeps_its_bytes() {
     check_plain("v1-snapshot-rows.hex", &[rows()]);
     let members_at = Some(Position { term: 0, node: 1, index: 0 });
     check_plain(

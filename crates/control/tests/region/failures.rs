@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use forkyard_catalog::LEASE;
+use forkyard_catalog::{LEASE, Rejection};
 use forkyard_model::{Placement, Revision};
 use forkyard_rpc::control::*;
 use redb::{ReadableDatabase, ReadableTable, TableDefinition};
@@ -149,4 +149,23 @@ async fn without_a_quorum_a_leader_only_locates_and_no_worker_is_blamed() {
     tokio::time::sleep(LEASE).await;
     followers.into_iter().for_each(|node| nodes.resume(node));
     assert!(!nodes.client.create(create()).await.unwrap().worker_silent);
+}
+
+#[tokio::test]
+async fn a_create_with_a_key_is_found_again_after_its_reply_and_its_leader_are_lost() {
+    let mut nodes = Nodes::start(3, 1000);
+    let caller = nodes.worker("w", 4).await;
+    let (keyed, leader) = (Create { made_by: Some(7), ..create() }, nodes.leader().await);
+    let idle = nodes.assignment(&caller, Revision(0)).await.revision;
+    let (mut direct, request) = (nodes.direct(leader), keyed.clone());
+    let unheard = tokio::spawn(async move { drop(direct.create(request).await) });
+    let ordered = nodes.assignment(&caller, idle).await;
+    unheard.abort();
+    nodes.stop(leader);
+
+    let again = nodes.client.create(keyed.clone()).await.unwrap();
+    assert_eq!((&again.sandbox.id, again.revision), (&ordered.runs[0].sandbox, ordered.revision));
+    let other = nodes.client.create(Create { made_by: Some(8), ..keyed }).await;
+    assert_eq!(rejection(other), Rejection::KeyReused);
+    assert_eq!(nodes.list().await, [again]);
 }

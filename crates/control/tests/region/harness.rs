@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use forkyard_catalog::{Addresses, Filter, Newborn, Offer, RENEW_EVERY, Rejection, Sandbox};
+use forkyard_catalog::{
+    Addresses, Filter, Newborn, Offer, RENEW_EVERY, Rejection, Sandbox, Source,
+};
 use forkyard_control::{Config, Error, Peer};
 use forkyard_model::*;
 use forkyard_rpc::control::control_client::ControlClient;
@@ -156,6 +158,17 @@ impl Nodes {
         sandboxes
     }
 
+    pub async fn publish(&self, caller: &Caller, snapshot: SnapshotId) {
+        let layers = vec![LayerUse { id: LayerId { snapshot, part: 0 }, stored_bytes: 100 }];
+        let publish = Publish { caller: caller.clone(), snapshot, layers };
+        self.client.publish(publish).await.expect("published");
+    }
+
+    pub async fn assignment(&self, caller: &Caller, after: Revision) -> Assignment {
+        let poll = Poll { caller: caller.clone(), after };
+        self.client.poll(poll).await.expect("a poll").expect("an assignment")
+    }
+
     /// Fetched in small pages.
     pub async fn list(&self) -> Vec<Located> {
         let (mut all, mut filter) = (Vec::new(), Filter::default());
@@ -196,14 +209,21 @@ pub fn offer(name: &str, room: u64) -> Offer {
 
 fn newborn() -> Newborn {
     let entropy = rand::random();
-    Newborn { id: SandboxId::from_entropy(entropy), token: TokenDigest::of(&entropy) }
+    Newborn {
+        id: SandboxId::from_entropy(entropy),
+        token: TokenDigest::of(&entropy),
+        metadata: [].into(),
+        env: [].into(),
+    }
 }
 
 pub fn create() -> Create {
     Create {
         newborn: newborn(),
-        template: TemplateName::base(),
+        template: "base".parse().expect("a name"),
         spec: Arc::default(),
+        size: Size::default(),
+        made_by: None,
         lifetime: HOUR,
         placement: Placement::Auto,
     }
@@ -211,7 +231,7 @@ pub fn create() -> Create {
 
 pub fn fork(parent: &Sandbox, width: usize, placement: Placement) -> Fork {
     Fork {
-        parent: parent.id.clone(),
+        source: Source::Sandbox(parent.id.clone()),
         snapshot: SnapshotId(rand::random()),
         children: (0..width).map(|_| newborn()).collect(),
         lifetime: HOUR,

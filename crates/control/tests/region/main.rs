@@ -4,5 +4,7 @@
 
 mod failures;
 mod harness;
+mod hibernation;
+mod lineage;
 mod refusals;
 mod requests;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use forkyard_catalog::{Filter, Rejection};
 use forkyard_control::{Config, Peer, run};
+use forkyard_model::limits::MAX_LIFETIME;
 use forkyard_model::{Placement, Revision, Spec};
 use forkyard_rpc::control::*;
 use forkyard_rpc::raft::{Envelope, raft_client::RaftClient};
@@ -68,11 +69,11 @@ async fn requests_past_a_limit_leave_nothing_behind() {
     nodes.worker("w", 4).await;
     let (client, parent) = (&nodes.client, nodes.create(1).await.remove(0));
     let spec = Arc::new(Spec { env: [("A=B".into(), String::new())].into(), ..Spec::default() });
-    let forever = Fork { lifetime: Duration::MAX, ..fork(&parent, 1, Placement::Auto) };
+    let too_long = Fork { lifetime: MAX_LIFETIME * 2, ..fork(&parent, 1, Placement::Auto) };
     for why in [
         rejection(client.create(Create { spec, ..create() }).await),
         rejection(client.create(Create { lifetime: Duration::ZERO, ..create() }).await),
-        rejection(client.fork(forever).await),
+        rejection(client.fork(too_long).await),
         rejection(client.list(List { filter: Filter::default(), limit: 0 }).await),
     ] {
         assert!(matches!(why, Rejection::Invalid(_)), "{why:?}");

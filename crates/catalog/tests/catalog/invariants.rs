@@ -1,0 +1,150 @@
+//! What holds of every catalog, and between one and the next. Each is worked out from the rows.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use forkyard_catalog::*;
+use forkyard_model::*;
+
+pub fn check(catalog: &Catalog) {
+    check_workers(catalog);
+    catalog.sandboxes().for_each(|sandbox| check_sandbox(catalog, sandbox));
+    check_snapshots(catalog);
+    check_families(catalog);
+}
+
+fn assignment(catalog: &Catalog, name: &WorkerName) -> Assignment {
+    catalog.assignment(name, catalog.worker(name).unwrap().offer.incarnation).unwrap()
+}
+
+fn kept(catalog: &Catalog) -> impl Iterator<Item = (&Snapshot, &Kept)> {
+    catalog.snapshots().filter_map(|snapshot| Some((snapshot, snapshot.kept.as_ref()?)))
+}
+
+fn check_workers(catalog: &Catalog) {
+    for Worker { offer, .. } in catalog.workers() {
+        let runs = || catalog.sandboxes().filter(|s| s.worker == offer.name && !s.is_paused());
+        let used = runs().fold(Resources::default(), |used, sandbox| used.plus(sandbox.shape));
+        assert_eq!(used, catalog.reserved_on(&offer.name));
+        assert!(used.fits_in(offer.capacity));
+        let assigned = assignment(catalog, &offer.name).runs;
+        assert!(assigned.iter().map(|run| &run.sandbox).eq(runs().map(|sandbox| &sandbox.id)));
+    }
+}
+
+fn check_sandbox(catalog: &Catalog, sandbox: &Sandbox) {
+    let order = |id| catalog.snapshot(id).unwrap().pending.as_ref();
+    let snapshot = catalog.snapshot(sandbox.snapshot).unwrap();
+    assert_eq!(snapshot.shape, sandbox.shape);
+    assert_eq!(sandbox.spec.check(), Ok(()));
+    assert!(sandbox.revival.is_none_or(|revival| order(revival.fallback).is_none()));
+    assert!(sandbox.checkpoints.len() <= sandbox.spec.policy.checkpoints as usize);
+    for checkpoint in &sandbox.checkpoints {
+        assert_eq!(catalog.snapshot(checkpoint.snapshot).unwrap().origin, sandbox.worker);
+        assert!(!order(checkpoint.snapshot).unwrap().publish);
+    }
+    if let State::Paused { since } = sandbox.state {
+        assert!(snapshot.pending.is_none() && sandbox.holds().count() == 1);
+        let retention = sandbox.spec.policy.retention;
+        return assert_eq!(sandbox.deadline, retention.map_or(UnixMillis::NEVER, |r| since + r));
+    }
+    assert_eq!(snapshot.compat, catalog.worker(&sandbox.worker).unwrap().offer.compat);
+    let can_arrive = snapshot.pending.as_ref().is_none_or(|pending| pending.publish);
+    assert!(can_arrive || sandbox.worker == snapshot.origin, "{} is stranded", sandbox.id);
+    if let Some(pause) = sandbox.pausing() {
+        let expected = Pending { source: sandbox.id.clone(), epoch: sandbox.epoch, publish: true };
+        assert_eq!(order(pause), Some(&expected));
+    }
+}
+
+fn check_snapshots(catalog: &Catalog) {
+    let mut used: BTreeSet<_> = catalog.templates().flat_map(|t| t.snapshots.clone()).collect();
+    assert!(used.iter().all(|id| catalog.snapshot(*id).unwrap().pending.is_none()));
+    used.extend(catalog.sandboxes().flat_map(Sandbox::holds));
+    used.extend(kept(catalog).map(|(snapshot, _)| snapshot.id));
+    assert!(catalog.snapshots().map(|snapshot| snapshot.id).eq(used));
+
+    for snapshot in catalog.snapshots() {
+        let uploading = snapshot.pending.as_ref().map(|pending| pending.publish);
+        assert!(uploading != Some(true) || !catalog.worker(&snapshot.origin).unwrap().silent);
+        assert!(uploading != Some(false) || snapshot.kept.is_none());
+    }
+    let durable = || kept(catalog).filter(|(snapshot, _)| snapshot.pending.is_none());
+    let mut names = BTreeSet::new();
+    assert!(durable().flat_map(|(_, kept)| &kept.names).all(|name| names.insert(name)));
+    let listed = catalog.list_snapshots(&SnapshotFilter::default(), usize::MAX);
+    assert_eq!(listed.len(), durable().count());
+}
+
+/// The trees hold the living, the sources of kept snapshots, their ancestors, and nothing else.
+fn check_families(catalog: &Catalog) {
+    let parents: BTreeMap<_, _> = (catalog.rows())
+        .filter_map(|row| match row {
+            Row::Sandbox(Sandbox { id, parent, .. }) | Row::Ended(Ended { id, parent, .. }) => {
+                Some((id, parent))
+            }
+            _ => None,
+        })
+        .collect();
+    let mut expected = BTreeSet::new();
+    for id in catalog.sandboxes().map(|s| &s.id).chain(kept(catalog).map(|(_, k)| &k.source)) {
+        expected.extend(std::iter::successors(Some(id), |id| parents[*id].as_ref()).cloned());
+    }
+    let mut listed = BTreeSet::new();
+    for Relative { id, parent, .. } in catalog.family(None).unwrap().sandboxes {
+        assert!(parent.is_none_or(|parent| listed.contains(&parent)));
+        assert!(listed.insert(id));
+    }
+    assert_eq!(listed, expected);
+}
+
+pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
+    assert!(before.cluster().is_none() || before.cluster() == after.cluster());
+    for Worker { offer, .. } in before.workers() {
+        let (old, new) = (assignment(before, &offer.name), assignment(after, &offer.name));
+        assert!(new == old || new.revision > old.revision, "{old:?} became {new:?}");
+        for run in &new.runs {
+            let same = old.runs.iter().find(|r| (&r.sandbox, r.epoch) == (&run.sandbox, run.epoch));
+            match (same, before.sandbox(&run.sandbox)) {
+                (Some(was), _) => {
+                    assert_eq!((was.snapshot, was.contents), (run.snapshot, run.contents))
+                }
+                (None, Ok(was)) => assert!(run.epoch > was.epoch, "{run:?} is started twice"),
+                (None, Err(absent)) => assert!(matches!(absent, Rejection::UnknownSandbox(_))),
+            }
+        }
+        let restarted = after.incarnate(&offer.name, offer.incarnation).is_err();
+        assert!(!restarted || (new.runs.is_empty() && new.captures.is_empty()));
+    }
+    for old in before.sandboxes() {
+        match after.sandbox(&old.id) {
+            Ok(new) => {
+                assert!(new.epoch >= old.epoch);
+                assert_eq!(
+                    (new.token, new.shape, &new.parent),
+                    (old.token, old.shape, &old.parent)
+                );
+                let rests_or_falls_back = new.holds().any(|held| held == old.snapshot);
+                assert!(!old.is_paused() || rests_or_falls_back, "{} lost its pause", old.id);
+            }
+            Err(Rejection::Ended { reason, .. }) => check_ending(old, &reason),
+            Err(other) => panic!("{other}"),
+        }
+    }
+    let may_drop = matches!(command, Command::DeleteSnapshot { .. } | Command::Expire { .. });
+    for (old, _) in kept(before).filter(|(old, _)| old.pending.is_none() && !may_drop) {
+        assert!(after.snapshot(old.id).unwrap().kept.is_some());
+    }
+}
+
+fn check_ending(old: &Sandbox, reason: &EndReason) {
+    let allowed = match reason {
+        EndReason::Killed { .. } => true,
+        EndReason::RetentionPassed => old.is_paused() && old.spec.policy.retention.is_some(),
+        EndReason::TimedOut => {
+            old.state == State::Running && old.spec.policy.on_timeout == OnTimeout::Kill
+        }
+        EndReason::NotStarted(_) => !old.is_paused() && old.revival.is_none(),
+        EndReason::Failed(_) | EndReason::WorkerRestarted(_) => !old.is_paused(),
+    };
+    assert!(allowed, "{old:?} ended because {reason}");
+}

@@ -1,0 +1,175 @@
+//! A history that uses every command, and leaves every kind of row, state, role and ending.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_catalog::*;
+use forkyard_model::Contents::{DiskOnly, Everything};
+use forkyard_model::*;
+
+const NOW: UnixMillis = UnixMillis(1_700_000_000_000);
+const DEADLINE: UnixMillis = UnixMillis(1_700_000_300_000);
+const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 512, disk_mib: 4096 };
+const INCARNATION: Incarnation = Incarnation([2; 16]);
+const BASE: SnapshotId = SnapshotId([3; 16]);
+const FORKED: SnapshotId = SnapshotId([4; 16]);
+
+fn id(text: &str) -> SandboxId {
+    text.parse().unwrap()
+}
+
+fn worker() -> WorkerName {
+    "worker-1".parse().unwrap()
+}
+
+fn layers() -> Vec<LayerUse> {
+    vec![LayerUse { id: LayerId { snapshot: BASE, part: 1 }, stored_bytes: 70_000 }]
+}
+
+fn child(name: &str, worker: WorkerName) -> Child {
+    let (metadata, env) = ([("n".into(), name.into())].into(), [("B".into(), "1".into())].into());
+    Child {
+        newborn: Newborn { id: id(name), token: TokenDigest::of(b"token"), metadata, env },
+        worker,
+    }
+}
+
+fn fork(source: Source, snapshot: SnapshotId, children: Vec<Child>) -> Command {
+    Command::Fork { source, snapshot, children, now: NOW, deadline: DEADLINE }
+}
+
+fn publish(byte: u8) -> Command {
+    let snapshot = SnapshotId([byte; 16]);
+    Command::Publish { snapshot, incarnation: INCARNATION, layers: layers(), now: NOW }
+}
+
+fn pause(name: &str, byte: u8, contents: Contents) -> Command {
+    Command::Pause { id: id(name), snapshot: SnapshotId([byte; 16]), contents, now: NOW }
+}
+
+fn checkpoint(byte: u8) -> Command {
+    let checkpoint = Checkpoint { snapshot: SnapshotId([byte; 16]), at: NOW, label: "ls".into() };
+    Command::TakeCheckpoint { id: id("a"), checkpoint }
+}
+
+fn keep(byte: u8, name: Option<SnapshotName>) -> Command {
+    let (id, snapshot, expires_at) = (id("e"), SnapshotId([byte; 16]), UnixMillis::NEVER);
+    Command::Keep { id, snapshot, contents: Everything, name, now: NOW, expires_at }
+}
+
+pub fn commands() -> Vec<Command> {
+    let other: WorkerName = "worker-2".parse().unwrap();
+    let offer = |name, accelerator| Offer {
+        name,
+        incarnation: INCARNATION,
+        addresses: Addresses { rpc: "w:1".into(), proxy: "w:2".into() },
+        capacity: Resources { vcpus: 16, memory_mib: 8192 },
+        compat: Compat {
+            vmm: "qemu".into(),
+            vmm_version: "10.0".into(),
+            accelerator,
+            cpu_class: "qemu64".into(),
+        },
+    };
+    let register = |name, accelerator| Command::Register {
+        offer: offer(name, accelerator),
+        sent: Revision(1),
+    };
+    let policy = Policy {
+        on_timeout: OnTimeout::Pause(Everything),
+        wake_on_traffic: true,
+        retention: Some(Duration::from_secs(3600)),
+        idle: Some(Duration::from_millis(1500)),
+        checkpoints: 2,
+        private_preview: true,
+    };
+    let (metadata, env) = ([("k".into(), "v".into())].into(), [("A".into(), "é".into())].into());
+    let end = |name, epoch, reason| Command::End { id: id(name), epoch, reason };
+    let set_policy = |name, policy| Command::SetPolicy { id: id(name), policy };
+    let time_out = |name| Command::SetDeadline { id: id(name), deadline: NOW, only_later: false };
+    let saved: SnapshotName = "saved:v1".parse().unwrap();
+    let names = ["b", "c", "d", "e", "f", "h", "i", "j", "k"];
+    let mut children = names.map(|name| child(name, worker())).to_vec();
+    children.push(child("g", other.clone()));
+    vec![
+        Command::Found { cluster: ClusterId([1; 16]) },
+        register(worker(), Accelerator::Tcg),
+        register(other.clone(), Accelerator::Tcg),
+        register("worker-3".parse().unwrap(), Accelerator::Kvm),
+        Command::AddTemplate {
+            name: TemplateName::base(),
+            worker: worker(),
+            incarnation: INCARNATION,
+            snapshot: BASE,
+            shape: SHAPE,
+            layers: layers(),
+        },
+        Command::Create {
+            child: child("a", other.clone()),
+            template: "base".parse().unwrap(),
+            spec: Arc::new(Spec { metadata, env, policy }),
+            size: Size { vcpus: Some(1), memory_mib: None },
+            made_by: Some(9),
+            now: NOW,
+            deadline: DEADLINE,
+        },
+        Command::Replace { id: id("a"), epoch: Epoch::FIRST, worker: worker() },
+        fork(Source::Sandbox(id("a")), FORKED, children),
+        Command::Abandon {
+            snapshot: FORKED,
+            incarnation: INCARNATION,
+            reason: "full".into(),
+            now: NOW,
+        },
+        pause("a", 5, Everything),
+        publish(5),
+        Command::Resume {
+            id: id("a"),
+            epoch: Epoch(2),
+            request: 11,
+            worker: worker(),
+            contents: DiskOnly,
+            deadline: DEADLINE,
+        },
+        checkpoint(6),
+        checkpoint(7),
+        Command::Rollback {
+            id: id("a"),
+            epoch: Epoch(3),
+            request: 12,
+            to: SnapshotId([7; 16]),
+            worker: worker(),
+            now: NOW,
+            deadline: DEADLINE,
+        },
+        keep(8, None),
+        publish(8),
+        Command::DeleteSnapshot { name: SnapshotId([8; 16]).to_string().parse().unwrap() },
+        keep(9, Some(saved.clone())),
+        publish(9),
+        fork(Source::Named(saved), SnapshotId([10; 16]), vec![child("l", worker())]),
+        fork(Source::Sandbox(id("l")), SnapshotId([11; 16]), vec![child("m", worker())]),
+        fork(Source::Sandbox(id("m")), SnapshotId([12; 16]), vec![child("n", worker())]),
+        end("l", None, EndReason::Killed { request: 7 }),
+        end("m", Some(Epoch::FIRST), EndReason::WorkerRestarted(worker())),
+        end("c", Some(Epoch::FIRST), EndReason::NotStarted("slow".into())),
+        Command::EndFamily { root: id("d"), request: 13 },
+        pause("f", 13, DiskOnly),
+        publish(13),
+        pause("h", 14, Everything),
+        publish(14),
+        pause("i", 15, Everything),
+        Command::Abandon {
+            snapshot: SnapshotId([15; 16]),
+            incarnation: INCARNATION,
+            reason: "full".into(),
+            now: NOW,
+        },
+        set_policy("h", Policy { retention: Some(Duration::ZERO), ..policy }),
+        set_policy("b", Policy::default()),
+        time_out("b"),
+        time_out("j"),
+        Command::Expire { now: NOW, seed: SnapshotId([16; 16]) },
+        Command::Verdict { worker: other, incarnation: INCARNATION, silent: true },
+    ]
+}
