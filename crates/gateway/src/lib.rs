@@ -22,6 +22,7 @@ use std::time::Duration;
 use axum::serve::ListenerExt;
 use axum::{Router, middleware};
 use forkyard_rpc::{InvalidAddress, Leader};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpListener;
 
 pub use config::Config;
@@ -29,6 +30,9 @@ use keys::{ApiKeys, MIN_SECRET_BYTES, TokenKey};
 use operations::Operations;
 use proxy::Proxy;
 use routes::Routes;
+
+const PROBES: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -75,7 +79,11 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
 
     let address = listener.local_addr().unwrap_or(config.listen);
     tracing::info!(%address, "the gateway is listening");
-    // Streamed output is many small writes, which Nagle's algorithm would hold back.
-    let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
+    let listener = listener.tap_io(|socket| {
+        // Streamed output is many small writes, which Nagle's algorithm would hold back.
+        _ = socket.set_nodelay(true);
+        // Or a quiet WebSocket whose client has vanished would keep its sandbox in use for ever.
+        _ = SockRef::from(&*socket).set_tcp_keepalive(&PROBES);
+    });
     axum::serve(listener, app).await.map_err(|source| Error::Listen { address, source })
 }

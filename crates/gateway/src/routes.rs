@@ -2,9 +2,9 @@
 //!
 //! A bounded cache in the gateway's memory, shared by the operations and the proxy. A stale address
 //! is safe, because the worker checks the id and the epoch. Nothing checks a stale policy, so an
-//! entry that is older than [`FRESH_FOR`] is read again before it is used. An entry never goes back:
-//! not to an older epoch, and not from ended to running, whatever a lagging follower says. A crash
-//! loses only speed.
+//! entry that is older than [`FRESH_FOR`] is read again before it is used. Whatever a lagging
+//! follower says, an entry does not go back to an older epoch, nor for [`ENDED_FOR`] from ended to
+//! running. A crash loses only speed.
 
 use std::num::NonZeroUsize;
 use std::ops::Deref;
@@ -22,6 +22,8 @@ use tokio::time::{Instant, timeout};
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
+/// Not for ever: once control has forgotten a sandbox, its idempotency key makes its id again.
+const ENDED_FOR: Duration = Duration::from_secs(10);
 /// Past this the old entry serves, so that traffic goes on while control is away.
 const REFRESH_WITHIN: Duration = Duration::from_millis(250);
 
@@ -66,7 +68,7 @@ impl Deref for Route {
 #[derive(Clone)]
 enum Entry {
     Live { route: Route, read_at: Instant },
-    Ended(EndReason),
+    Ended { reason: EndReason, read_at: Instant },
 }
 
 pub struct Routes {
@@ -84,16 +86,16 @@ impl Routes {
     }
 
     pub fn ended(&self, id: &SandboxId, reason: EndReason) {
-        self.cache.lock().put(id.clone(), Entry::Ended(reason));
+        self.cache.lock().put(id.clone(), Entry::Ended { reason, read_at: Instant::now() });
     }
 
     pub async fn find(self: &Arc<Self>, id: &SandboxId) -> Result<Route, ControlError> {
         let cached = self.cache.lock().get(id).cloned();
         match cached {
-            None => self.locate(id).await,
-            Some(Entry::Ended(reason)) => {
+            Some(Entry::Ended { reason, read_at }) if read_at.elapsed() < ENDED_FOR => {
                 Err(ControlError::Rejected(Rejection::Ended { id: id.clone(), reason }))
             }
+            None | Some(Entry::Ended { .. }) => self.locate(id).await,
             Some(Entry::Live { route, read_at }) if read_at.elapsed() < FRESH_FOR => Ok(route),
             Some(Entry::Live { route, .. }) => self.refresh(route).await,
         }
@@ -156,9 +158,10 @@ impl Routes {
     fn keep(&self, route: Route, read_at: Instant) -> Route {
         let mut cache = self.cache.lock();
         match cache.peek(&route.id) {
-            Some(Entry::Ended(_)) => {}
+            Some(Entry::Ended { read_at, .. }) if read_at.elapsed() < ENDED_FOR => {}
             Some(Entry::Live { route: known, read_at: known_at })
-                if (known.epoch, *known_at) > (route.epoch, read_at) =>
+                if (known.started_at, known.epoch, *known_at)
+                    > (route.started_at, route.epoch, read_at) =>
             {
                 return known.clone();
             }

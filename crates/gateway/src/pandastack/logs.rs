@@ -40,7 +40,7 @@ enum Wanted {
     Both,
 }
 
-/// One SDK writes words, and the other digits.
+// One SDK writes words, and the other digits.
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum Follow {

@@ -41,6 +41,20 @@ impl Worker for Starts {
         test.send((request.into_inner().sandbox, verdict)).expect("the test listens");
         Ok(outcome.await.expect("the test decides").into())
     }
+
+    async fn await_capture(
+        &self,
+        _: tonic::Request<AwaitCapture>,
+    ) -> Result<tonic::Response<CaptureOutcome>, tonic::Status> {
+        Ok(Ok(()).into())
+    }
+
+    async fn captured_bytes(
+        &self,
+        _: tonic::Request<SnapshotIds>,
+    ) -> Result<tonic::Response<CapturedBytes>, tonic::Status> {
+        Ok(Vec::new().into())
+    }
 }
 
 pub async fn start(
@@ -67,21 +81,24 @@ async fn guest(State(control): State<FakeControl>, request: Request) -> Response
     let headers = request.headers().iter();
     let headers: BTreeMap<_, _> =
         headers.map(|(name, value)| (name.as_str(), value.to_str().unwrap_or_default())).collect();
+    let id: SandboxId = headers[SANDBOX_HEADER].parse().expect("an id");
     let run = {
-        let books = control.books.lock();
-        let mut runs =
-            books.sandboxes.values().chain(books.follower.iter().flat_map(|f| f.values()));
-        runs.find(|run| {
-            run.sandbox.id.as_str() == headers[SANDBOX_HEADER]
-                && run.sandbox.epoch.to_string() == headers[EPOCH_HEADER]
-        })
-        .cloned()
+        let mut books = control.books.lock();
+        // Like a follower that lags, the worker has not heard of an end.
+        let run = books.sandboxes.get(&id).or_else(|| books.follower.as_ref()?.get(&id)).cloned();
+        let run = run.filter(|run| run.sandbox.epoch.to_string() == headers[EPOCH_HEADER]);
+        if request.uri() == "/rolled-back" && headers[EPOCH_HEADER] == "1" {
+            books.sandboxes.get_mut(&id).expect("it runs").sandbox.epoch.0 += 1;
+        }
+        run
     };
     let token = headers.get(TOKEN_HEADER).copied().unwrap_or_default();
     let refusal = match run {
         None => REFUSAL_NO_RUN,
         Some(run) if !run.sandbox.token.admits(token.as_bytes()) => REFUSAL_BAD_TOKEN,
         _ if request.uri() == "/deaf" => REFUSAL_NO_ANSWER,
+        _ if request.uri() == "/rolled-back" && headers[EPOCH_HEADER] == "1" => REFUSAL_NO_ANSWER,
+        _ if request.uri() == "/closed" => REFUSAL_PORT_CLOSED,
         _ if request.uri() == "/echo" => return Response::new(request.into_body()),
         _ => {
             let seen = json!({"uri": request.uri().to_string(), "headers": headers});

@@ -1,11 +1,17 @@
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
 use forkyard_catalog::EndReason;
+use forkyard_rpc::control::Located;
 use http::Method;
 use serde_json::json;
+use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use crate::fake_worker::dead;
-use crate::region::{KEY, Region, id_of, send};
+use crate::region::{KEY, Region, id_of, send, text};
 
 #[tokio::test]
 async fn any_path_is_forwarded_without_the_clients_private_headers() {
@@ -24,7 +30,7 @@ async fn any_path_is_forwarded_without_the_clients_private_headers() {
     let seen = &reply.body["headers"];
     assert_eq!(reply.body["uri"], "/sandboxes?path=a%20b");
     assert_eq!([&seen["forkyard-epoch"], &seen["authorization"]], ["1", "Basic cm9vdDo="]);
-    for name in ["x-api-key", "forkyard-other", "connection", "x-hop"] {
+    for name in ["x-api-key", "x-access-token", "forkyard-other", "connection", "x-hop"] {
         assert!(seen.get(name).is_none(), "{name} reached the worker");
     }
     assert!(!reply.headers.contains_key("forkyard-note"));
@@ -78,15 +84,78 @@ async fn a_kill_holds_before_the_worker_and_the_followers_know() {
 }
 
 #[tokio::test]
-async fn a_stale_route_gives_way_to_what_control_knows() {
+async fn a_request_on_a_stale_route_is_sent_again_with_all_of_its_body() {
     let region = Region::start().await;
     let sandbox = region.create().await;
     let id = id_of(&sandbox);
-    region.books().sandboxes.get_mut(&id).unwrap().sandbox.epoch.0 += 1;
-    send(region.inside(&sandbox, "/")).await.refused(503, "has moved");
-    assert_eq!(send(region.inside(&sandbox, "/")).await.status, 200);
+    for bytes in [0, 100, 1 << 20] {
+        let before = region.books().sandboxes.clone();
+        region.books().follower = Some(before);
+        region.books().sandboxes.get_mut(&id).unwrap().sandbox.epoch.0 += 1;
+        let body: Vec<_> = (0..bytes).map(|index| (index % 251) as u8).collect();
+        let echo = region.inside(&sandbox, "/echo").body(body.clone()).send().await.unwrap();
+        assert!(echo.bytes().await.unwrap() == body, "{bytes}");
+    }
+    region.books().follower = None;
     region.books().end(&id, EndReason::TimedOut);
     send(region.inside(&sandbox, "/")).await.refused(502, "was not found: its timeout passed");
+}
+
+#[tokio::test]
+async fn an_id_that_is_made_again_is_not_held_to_its_earlier_epoch() {
+    let region = Region::start().await;
+    let (sandbox, later) = (region.create().await, Duration::from_secs(1));
+    for (epoch, born_later) in [(5, Duration::ZERO), (1, later)] {
+        if let Some(Located { sandbox, .. }) = region.books().sandboxes.get_mut(&id_of(&sandbox)) {
+            (sandbox.epoch.0, sandbox.started_at) = (epoch, sandbox.started_at + born_later);
+        }
+        let seen = send(region.inside(&sandbox, "/")).await.body;
+        assert_eq!(seen["headers"]["forkyard-epoch"], epoch.to_string());
+    }
+}
+
+#[tokio::test]
+async fn a_request_that_a_guest_has_seen_is_sent_again_only_if_it_reads() {
+    let region = Region::start().await;
+    let write = send(region.inside(&region.create().await, "/rolled-back")).await;
+    assert!(write.refused(502, "was rolled back").forbids_retry());
+
+    let read = region.keyless(Method::GET, "/rolled-back");
+    let read =
+        send(read.header("Host", format!("80-{}.test", id_of(&region.create().await)))).await;
+    assert_eq!(read.body["headers"]["forkyard-epoch"], "2");
+}
+
+#[tokio::test]
+async fn a_preview_gets_its_own_credentials_and_none_of_the_regions() {
+    let region = Region::start().await;
+    let sandbox = region.create().await;
+    let (host, token) = (format!("80-{}.test", id_of(&sandbox)), &sandbox["envdAccessToken"]);
+    let names = ["x-api-key", "authorization", "x-access-token"];
+    let ours = [KEY, &format!("Bearer {KEY}"), text(token)];
+    for (values, passes) in [(ours, false), (["a", "Bearer b", "c"], true)] {
+        let request = region.keyless(Method::GET, "/").header("Host", &host);
+        let request = names.iter().zip(values).fold(request, |r, (name, v)| r.header(*name, v));
+        let seen = &send(request).await.body["headers"];
+        assert_eq!(seen["forkyard-port"], "80");
+        assert_eq!(names.map(|name| seen.get(name).is_some()), [passes; 3]);
+    }
+}
+
+#[tokio::test]
+async fn a_signed_url_finds_its_sandbox_and_only_what_was_signed_goes_in() {
+    let region = Region::start().await;
+    for _ in 0..2 {
+        let sandbox = region.create().await;
+        let signed = format!("a b:read::{}", text(&sandbox["envdAccessToken"]));
+        let signature = format!("v1_{}", STANDARD_NO_PAD.encode(Sha256::digest(signed)));
+        let query = [("path", "a b"), ("signature", &signature), ("path", "other")];
+        let seen = send(region.keyless(Method::GET, "/files").query(&query)).await.body;
+        assert_eq!(seen["uri"], "/files?path=a+b");
+        assert_eq!(seen["headers"]["forkyard-sandbox"], sandbox["sandboxID"]);
+        let write = send(region.keyless(Method::POST, "/files").query(&query)).await;
+        write.refused(401, "signature is not valid");
+    }
 }
 
 #[tokio::test]
@@ -104,8 +173,10 @@ async fn an_unreachable_worker_is_not_taken_for_an_ended_sandbox() {
 async fn refusals_name_their_cause() {
     let region = Region::start().await;
     let sandbox = region.create().await;
-    let other_port = region.inside(&sandbox, "/").header("E2b-Sandbox-Port", "8080");
-    send(other_port).await.refused(400, "8080");
+    for (port, status, words) in [("8080", 502, "port is not open"), ("0", 400, "not a port")] {
+        let reply = send(region.inside(&sandbox, "/closed").header("E2b-Sandbox-Port", port)).await;
+        assert_eq!(reply.refused(status, words).headers["forkyard-answered-by"], "gateway");
+    }
     send(region.inside(&sandbox, "/deaf")).await.refused(502, "port is not open");
     for (id, status, words) in [
         (&sandbox["sandboxID"], 401, "X-Access-Token"),

@@ -64,7 +64,7 @@ fn a_capture_that_has_copied_nothing_can_be_forked_captured_trimmed_and_publishe
     let mut parent = region.boot();
     parent.write(0, &vec![1; MEMORY_BYTES]);
     let (vm, first) = (parent.vm.clone(), parent.next_snapshot());
-    let settle = vm.freeze(first.id, first.id.0.to_vec()).unwrap();
+    let (_, settle) = vm.freeze(first.id, first.id.0.to_vec()).unwrap();
 
     parent.write(5 * PAGE_BYTES, &[2; 40 * PAGE_BYTES]);
     let mut child = region.child(0, &first);
@@ -132,7 +132,7 @@ fn a_layer_that_nothing_uses_is_freed_though_a_vmm_still_maps_it() {
 
     parent.write(0, &vec![2; MEMORY_BYTES]);
     let (vm, second) = (parent.vm.clone(), parent.next_snapshot());
-    let settle = vm.freeze(second.id, Vec::new()).unwrap();
+    let (_, settle) = vm.freeze(second.id, Vec::new()).unwrap();
     // A page that is written again is not remapped, so it stays a mapping of the first layer.
     parent.write(0, &[3]);
     settle();

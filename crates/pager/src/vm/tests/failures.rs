@@ -51,7 +51,7 @@ fn what_a_failed_capture_held_is_in_the_next_one() {
     parent.write(0, &[2; 100 * PAGE_BYTES]);
     parent.write_disk(1, &[2; 3 * PAGE_BYTES]);
     let (vm, failed) = (parent.vm.clone(), parent.next_snapshot());
-    let settle = vm.freeze(failed.id, failed.id.0.to_vec()).unwrap();
+    let (_, settle) = vm.freeze(failed.id, failed.id.0.to_vec()).unwrap();
     parent.vmm.ram.lose(50 * PAGE_BYTES..51 * PAGE_BYTES);
     settle();
     drop(vm);
