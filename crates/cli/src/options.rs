@@ -2,19 +2,52 @@
 
 use std::time::Duration;
 
+use anyhow::Result;
+use forkyard_model::limits::MAX_CHECKPOINTS;
+use serde::Serialize;
 use url::Url;
+
+use crate::client::Api;
+use crate::terminal::{print, print_json};
+
+#[derive(clap::Args)]
+pub struct Region {
+    /// The address of a gateway
+    #[arg(long, env = "FORKYARD_URL", default_value = "http://127.0.0.1:7700", value_parser = url)]
+    url: Url,
+    /// One of the region's API keys
+    #[arg(long, env = "FORKYARD_API_KEY", value_name = "KEY", hide_env_values = true)]
+    api_key: Option<String>,
+}
 
 #[derive(clap::Args)]
 pub struct Shared {
-    /// The address of a gateway
-    #[arg(long, env = "FORKYARD_URL", default_value = "http://127.0.0.1:7700", value_parser = url)]
-    pub url: Url,
-    /// One of the region's API keys
-    #[arg(long, env = "FORKYARD_API_KEY", value_name = "KEY", hide_env_values = true)]
-    pub api_key: Option<String>,
+    #[command(flatten)]
+    region: Region,
     /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
+}
+
+impl Region {
+    pub fn api(&self) -> Result<Api> {
+        Api::new(&self.url, self.api_key.as_deref())
+    }
+}
+
+impl Shared {
+    pub fn api(&self) -> Result<Api> {
+        self.region.api()
+    }
+
+    /// Prints a result in the form that was asked for.
+    pub fn report(&self, result: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        if self.json { print_json(result) } else { print(&text()) }
+    }
+}
+
+pub fn checkpoints() -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(0..=i64::from(MAX_CHECKPOINTS))
 }
 
 fn url(text: &str) -> Result<Url, String> {

@@ -1,6 +1,9 @@
 //! Standard input, output and error.
 
-use std::fmt;
+mod progress;
+pub mod raw;
+pub mod table;
+
 use std::io::{self, ErrorKind, Read, Write};
 
 use anyhow::Result;
@@ -9,47 +12,58 @@ use serde::Serialize;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_stream::wrappers::ReceiverStream;
 
+pub use progress::Progress;
+
 pub const CHUNK_BYTES: usize = 128 << 10;
 
 /// The reader has gone, as `head` does. That is no fault.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("the output was closed")]
 pub struct OutputClosed;
-
-impl fmt::Display for OutputClosed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the output was closed")
-    }
-}
-
-impl std::error::Error for OutputClosed {}
 
 pub async fn write(output: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Result<()> {
     let written = async {
         output.write_all(bytes).await?;
         output.flush().await
     };
-    written.await.map_err(|error| match error.kind() {
+    written.await.map_err(unwritten)
+}
+
+pub fn print(text: &str) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).map_err(unwritten)
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(&(json(value)? + "\n"))
+}
+
+fn unwritten(error: io::Error) -> anyhow::Error {
+    match error.kind() {
         ErrorKind::BrokenPipe => OutputClosed.into(),
         _ => anyhow::Error::new(error).context("cannot write the output"),
-    })
-}
-
-pub async fn print(text: &str) -> Result<()> {
-    write(&mut tokio::io::stdout(), text.as_bytes()).await
-}
-
-pub async fn print_json(value: &impl Serialize) -> Result<()> {
-    print(&(json(value)? + "\n")).await
+    }
 }
 
 /// Reports a failure that does not stop the verb.
 pub fn complain(message: &str) {
-    _ = writeln!(io::stderr(), "error: {}", printable(message));
+    note(&format!("error: {message}"));
+}
+
+pub fn note(message: &str) {
+    _ = writeln!(io::stderr(), "{}", printable(message));
 }
 
 /// Text that a terminal shows and does not obey.
 pub fn printable(text: &str) -> String {
     escape(text, |c| c.escape_default().to_string())
+}
+
+pub fn shorten(text: &str, max_chars: usize) -> String {
+    match text.char_indices().nth(max_chars) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
 }
 
 /// JSON itself escapes only the first 32 control characters.

@@ -11,7 +11,8 @@ use axum::body::{Body, Bytes};
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use forkyard_cli::FAILED;
 use forkyard_guest::envd::{self, Exit, ProcessEvent, ProcessResponse};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
@@ -41,7 +42,9 @@ async fn gateway(
         ("DELETE", "/sandboxes/a") | ("POST", "/files") => ().into_response(),
         ("GET", "/v2/sandboxes") if query.contains_key("nextToken") => "[]".into_response(),
         ("GET", "/v2/sandboxes") => ([("x-next-token", "more")], "[]").into_response(),
-        (_, "/sandboxes/a/fork") => r#"[{"error": {"message": "no room"}}]"#.into_response(),
+        (_, "/sandboxes/a/fork") => {
+            r#"{"index": 0, "error": {"message": "no room"}}"#.into_response()
+        }
         (_, "/filesystem.Filesystem/Stat") if sent["path"] == "/tmp" => {
             entry("FILE_TYPE_DIRECTORY")
         }
@@ -51,6 +54,10 @@ async fn gateway(
             Body::from_stream(stream::iter([Ok("half")]).chain(cut)).into_response()
         }
         ("GET", "/files") => "contents".into_response(),
+        (_, envd::START_PATH) if String::from_utf8_lossy(&body).contains("paused") => {
+            let error = envd::RpcError::new(envd::Code::Unavailable, "it is paused");
+            envd::end_frame(Some(error)).expect("a frame").into_response()
+        }
         (_, envd::START_PATH) => {
             let event = ProcessEvent::End(Exit { exit_code: 7, ..Exit::default() });
             envd::frame(&ProcessResponse { event }).expect("a frame").into_response()
@@ -68,7 +75,11 @@ async fn run(verb: &str, rest: &[&str]) -> (anyhow::Result<ExitCode>, Vec<Seen>)
     let app = axum::Router::new().fallback(gateway).with_state(log);
     tokio::spawn(axum::serve(listener, app).into_future());
     let line = [&["forkyard", verb, "--url", &url, "--api-key", "key"], rest].concat();
-    let outcome = forkyard_cli::run(Arguments::try_parse_from(line).expect("a verb").verb).await;
+    let outcome = forkyard_cli::run(
+        Arguments::try_parse_from(line).expect("a verb").verb,
+        Arguments::command,
+    )
+    .await;
     (outcome, seen.try_iter().collect())
 }
 
@@ -77,7 +88,7 @@ async fn exec_keeps_arguments_apart_and_passes_the_exit_code_through() {
     let (code, seen) = run("exec", &["a", "-u", "root", "ls", "-i", "a b; $c", "--json"]).await;
     assert_eq!(code.unwrap(), ExitCode::from(7));
     let start: envd::StartRequest = serde_json::from_slice(&seen[1].body[5..]).unwrap();
-    assert!(start.process.args.ends_with(&["ls", "-i", "a b; $c", "--json"].map(String::from)));
+    assert_eq!(start.process, envd::ProcessConfig::shell("ls -i 'a b; $c' --json"));
     assert_eq!(start.stdin, Some(false));
     let headers = &seen[1].headers;
     assert_eq!(headers["authorization"], envd::authorization("root"));
@@ -94,8 +105,20 @@ async fn ls_follows_pages_with_its_filter() {
 #[tokio::test]
 async fn a_partial_failure_is_a_failure_and_spares_nothing() {
     let (code, seen) = run("kill", &["b", "a"]).await;
-    assert_eq!((code.unwrap(), seen.len()), (ExitCode::FAILURE, 2));
-    assert_eq!(run("fork", &["a"]).await.0.unwrap(), ExitCode::FAILURE);
+    assert_eq!((code.unwrap(), seen.len()), (ExitCode::from(FAILED), 2));
+    assert_eq!(run("fork", &["a"]).await.0.unwrap(), ExitCode::from(FAILED));
+}
+
+#[tokio::test]
+async fn a_fork_that_is_cut_short_says_how_many_children_it_missed() {
+    let error = run("fork", &["a", "-n", "3"]).await.0.unwrap_err().to_string();
+    assert!(error.starts_with("2 of the children may have started"), "{error}");
+}
+
+#[tokio::test]
+async fn a_command_that_lost_its_sandbox_is_not_signalled_which_could_wake_it() {
+    let (outcome, seen) = run("exec", &["a", "paused"]).await;
+    assert_eq!((&*outcome.unwrap_err().to_string(), seen.len()), ("it is paused", 2));
 }
 
 #[tokio::test]

@@ -64,7 +64,8 @@ async fn serve(
     if !store.is_folder() {
         store.prepare().await?;
     }
-    let mut region = Region::lay_out(options, folder, &identity, &store).await?;
+    let port = api.local_addr().map_err(cannot("find the API's port"))?.port();
+    let mut region = Region::lay_out(options, folder, &identity, &store, port).await?;
     preflight::run(region.first_worker(), processes).await?;
     if store.is_folder() {
         store.prepare().await?;

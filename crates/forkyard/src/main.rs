@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use forkyard_cli::Verb;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -20,7 +21,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     #[command(flatten)]
-    Client(forkyard_cli::Verb),
+    Client(Verb),
     /// Run a whole region on this machine, in the foreground
     Dev(dev::Options),
     /// Run a control node, which keeps the catalog
@@ -45,15 +46,29 @@ struct Role {
 }
 
 fn main() -> ExitCode {
-    run(Arguments::parse().command).unwrap_or_else(|error| {
+    let command = match Arguments::try_parse() {
+        Ok(arguments) => arguments.command,
+        // The usual 2 could be taken for the command's own.
+        Err(error) if error.use_stderr() && passes_exit_codes() => {
+            _ = error.print();
+            return forkyard_cli::FAILED.into();
+        }
+        Err(error) => error.exit(),
+    };
+    let failed = if matches!(command, Command::Client(_)) { forkyard_cli::FAILED } else { 1 };
+    run(command).unwrap_or_else(|error| {
         _ = writeln!(io::stderr(), "error: {}", forkyard_rpc::chain(error.as_ref()));
-        ExitCode::FAILURE
+        failed.into()
     })
+}
+
+fn passes_exit_codes() -> bool {
+    std::env::args_os().nth(1).is_some_and(|verb| Verb::passes_exit_codes(&verb.to_string_lossy()))
 }
 
 fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Client(verb) => return block_on(forkyard_cli::run(verb))?,
+        Command::Client(verb) => return block_on(forkyard_cli::run(verb, Arguments::command))?,
         Command::Preflight { config } => return block_on(dev::preflight::serve(&config)),
         Command::Dev(options) => block_on(dev::run(options))??,
         Command::Control(role) => block_on(node::control(&role.config))??,
@@ -78,5 +93,5 @@ fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
 
 #[test]
 fn the_command_line_is_consistent() {
-    <Arguments as clap::CommandFactory>::command().debug_assert();
+    Arguments::command().debug_assert();
 }

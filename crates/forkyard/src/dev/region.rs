@@ -51,6 +51,7 @@ impl Region {
         folder: &Folder,
         identity: &Identity,
         store: &Location,
+        api_port: u16,
     ) -> Result<Self, Error> {
         let lan = Lan::new().await?;
         // Control nodes come first, because Raft remembers their addresses between starts.
@@ -81,7 +82,7 @@ impl Region {
             controls: addresses.clone(),
             api_keys: vec![identity.api_key.clone()],
             token_secret: identity.token_secret.clone(),
-            domain: None,
+            domain: Some(format!("localhost:{api_port}")),
             max_lifetime_seconds: None,
         };
         let gateway = Node::new("gateway-1".to_owned(), host, config);

@@ -6,24 +6,21 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
 use forkyard_guest::envd;
 use forkyard_model::SandboxId;
 use futures::{StreamExt, TryStreamExt};
-use reqwest::header::CONTENT_TYPE;
-use reqwest::{Body, Method, Response, StatusCode};
-use serde::Deserialize;
+use reqwest::StatusCode;
 use serde_json::json;
 use tokio::fs::File;
 use tokio::io::AsyncWrite;
 use tokio_util::io::ReaderStream;
 
-use crate::api::{Api, Refusal, small_json};
-use crate::guest::Guest;
+use crate::client::Failure;
+use crate::client::guest::{Download, Guest};
 use crate::options::Shared;
+use crate::terminal::Progress;
 use crate::{signals, terminal};
 
 const FILES_ONLY: &str = "is a folder, and cp copies one file; pipe tar through `forkyard exec -i`";
@@ -46,24 +43,6 @@ enum Place {
     /// `None` is standard input or output.
     Local(Option<PathBuf>),
     Sandbox(SandboxId, String),
-}
-
-#[derive(Deserialize)]
-struct Stat {
-    entry: Entry,
-}
-
-#[derive(Deserialize)]
-struct Entry {
-    r#type: String,
-    #[serde(default)]
-    mode: u32,
-}
-
-impl Entry {
-    fn is_folder(&self) -> bool {
-        self.r#type == "FILE_TYPE_DIRECTORY"
-    }
 }
 
 impl Place {
@@ -90,17 +69,17 @@ impl Cp {
     }
 
     async fn copy(self) -> Result<()> {
-        let api = Api::new(&self.shared)?;
+        let api = self.shared.api()?;
         let (path, bytes) = match (Place::of(self.source)?, Place::of(self.destination)?) {
             (Place::Local(from), Place::Sandbox(id, to)) => {
-                upload(&Guest::open(api, id, self.user).await?, from.as_deref(), to).await?
+                upload(&api.open(&id, &self.user).await?, from.as_deref(), to).await?
             }
             (Place::Sandbox(id, from), Place::Local(to)) => {
                 ensure!(
                     to.is_some() || !self.shared.json,
                     "the file and --json cannot share standard output; name a destination"
                 );
-                download(&Guest::open(api, id, self.user).await?, &from, to).await?
+                download(&api.open(&id, &self.user).await?, &from, to).await?
             }
             (Place::Local(_), Place::Local(_)) => {
                 bail!("neither path is in a sandbox; write one of them as ID:PATH")
@@ -111,15 +90,10 @@ impl Cp {
             ),
         };
         if self.shared.json {
-            terminal::print_json(&json!({"path": path, "bytes": bytes})).await?;
+            terminal::print_json(&json!({"path": path, "bytes": bytes}))?;
         }
         Ok(())
     }
-}
-
-async fn stat(guest: &Guest, path: &str) -> Result<Entry> {
-    let answer = guest.unary("/filesystem.Filesystem/Stat", &json!({"path": path})).await?;
-    Ok(small_json::<Stat>(answer).await.context("the sandbox's answer is malformed")?.entry)
 }
 
 async fn upload(guest: &Guest, from: Option<&Path>, mut to: String) -> Result<(String, u64)> {
@@ -132,10 +106,9 @@ async fn upload(guest: &Guest, from: Option<&Path>, mut to: String) -> Result<(S
             ReaderStream::with_capacity(file, terminal::CHUNK_BYTES).boxed()
         }
     };
-    let is_missing = |refusal: &Refusal| refusal.status == StatusCode::NOT_FOUND;
-    let into_folder = match stat(guest, &to).await {
+    let into_folder = match guest.stat(&to).await {
         Ok(entry) => entry.is_folder(),
-        Err(error) if error.downcast_ref().is_some_and(is_missing) => to.ends_with('/'),
+        Err(error) if Failure::status(&error) == Some(StatusCode::NOT_FOUND) => to.ends_with('/'),
         Err(error) => return Err(error),
     };
     if into_folder {
@@ -144,39 +117,40 @@ async fn upload(guest: &Guest, from: Option<&Path>, mut to: String) -> Result<(S
         to = Path::new(if to.is_empty() { "~" } else { &to }).join(name).display().to_string();
     }
 
-    let sent = Arc::new(AtomicU64::new(0));
-    let count = sent.clone();
-    let chunks =
-        chunks.inspect_ok(move |chunk| _ = count.fetch_add(chunk.len() as u64, Ordering::Relaxed));
-    let request = guest.file(Method::POST, &to).header(CONTENT_TYPE, "application/octet-stream");
-    guest.send(request.body(Body::wrap_stream(chunks))).await?;
-    Ok((to, sent.load(Ordering::Relaxed)))
+    // Whatever feeds standard input may be using the terminal.
+    let progress =
+        if from.is_some() { Progress::of_bytes("Uploading") } else { Progress::hidden() };
+    let count = progress.counter();
+    guest.write(&to, chunks.inspect_ok(move |chunk| count(chunk.len()))).await?;
+    Ok((to, progress.count()))
 }
 
 async fn download(guest: &Guest, from: &str, to: Option<PathBuf>) -> Result<(String, u64)> {
-    let entry = stat(guest, from).await?;
+    let entry = guest.stat(from).await?;
     ensure!(!entry.is_folder(), "'{from}' {FILES_ONLY}");
-    let contents = guest.send(guest.file(Method::GET, from)).await?;
+    let contents = guest.read(from).await?;
     let Some(mut to) = to else {
-        return Ok(("-".into(), drain(guest, contents, &mut tokio::io::stdout()).await?));
+        let bytes = drain(contents, &mut tokio::io::stdout(), &Progress::hidden()).await?;
+        return Ok(("-".into(), bytes));
     };
     if to.is_dir() {
         // The name is the one that the user typed, never one that the guest chose.
         to.push(Path::new(from).file_name().context("add a name for the file")?);
     }
-    let saved = save(guest, contents, &to, entry.mode).await;
+    let saved = save(contents, &to, entry.mode).await;
     let bytes = saved.with_context(|| format!("cannot copy to {}", to.display()))?;
     Ok((to.display().to_string(), bytes))
 }
 
 /// A file is replaced only once all of its contents are here.
-async fn save(guest: &Guest, contents: Response, to: &Path, mode: u32) -> Result<u64> {
+async fn save(contents: Download<'_>, to: &Path, mode: u32) -> Result<u64> {
+    let progress = Progress::of_bytes("Downloading");
     let (to, kept) = match fs::metadata(to) {
         Ok(existing) => {
             // Opening it checks the right to write, as a rename would not.
             let mut file = File::options().write(true).open(to).await?;
             if !existing.is_file() {
-                return drain(guest, contents, &mut file).await;
+                return drain(contents, &mut file, &progress).await;
             }
             (fs::canonicalize(to)?, Some(existing))
         }
@@ -191,7 +165,7 @@ async fn save(guest: &Guest, contents: Response, to: &Path, mode: u32) -> Result
         .permissions(Permissions::from_mode(mode))
         .tempfile_in(folder.context("its folder does not exist; make it first")?)?;
     let mut file = File::from_std(partial.as_file().try_clone()?);
-    let bytes = drain(guest, contents, &mut file).await?;
+    let bytes = drain(contents, &mut file, &progress).await?;
     if let Some(existing) = kept {
         // Only root may give a file away; anyone else comes to own it.
         _ = fchown(&file, Some(existing.uid()), Some(existing.gid()));
@@ -203,21 +177,16 @@ async fn save(guest: &Guest, contents: Response, to: &Path, mode: u32) -> Result
 }
 
 async fn drain(
-    guest: &Guest,
-    mut contents: Response,
+    mut contents: Download<'_>,
     output: &mut (impl AsyncWrite + Unpin),
+    progress: &Progress,
 ) -> Result<u64> {
-    let mut bytes = 0;
-    loop {
-        match contents.chunk().await {
-            Ok(Some(chunk)) => {
-                terminal::write(output, &chunk).await?;
-                bytes += chunk.len() as u64;
-            }
-            Ok(None) => return Ok(bytes),
-            Err(_) => return Err(guest.broke_off().await),
-        }
+    let count = progress.counter();
+    while let Some(chunk) = contents.chunk().await? {
+        terminal::write(output, &chunk).await?;
+        count(chunk.len());
     }
+    Ok(progress.count())
 }
 
 #[cfg(test)]

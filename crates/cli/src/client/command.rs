@@ -1,0 +1,248 @@
+//! Running a command in a sandbox, and seeing it to its end.
+
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use forkyard_guest::envd::{
+    self, Base64, Code, EndOfStream, Exit, Frame, FrameDecoder, Input, Output, ProcessConfig,
+    ProcessEvent, ProcessResponse, Pty, PtySize, RpcError, SelectRequest, Selector,
+    SendInputRequest, SendSignalRequest, Signal, StartRequest,
+};
+use futures::stream::{BoxStream, StreamExt};
+use reqwest::header::CONTENT_TYPE;
+use serde::Serialize;
+use serde::de::IgnoredAny;
+use serde_json::json;
+use tokio::time::timeout;
+
+use super::guest::{Download, Guest};
+use super::{Failure, Kind};
+use crate::signals;
+
+/// How long a command has between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+const KILL_WITHIN: Duration = Duration::from_secs(5);
+/// Half of what Linux allows one argument.
+const MAX_LINE_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Launch {
+    pub process: ProcessConfig,
+    pub timeout: Option<Duration>,
+    pub terminal: Option<PtySize>,
+    /// Without it, standard input is empty.
+    pub input: Option<BoxStream<'static, io::Result<Feed>>>,
+}
+
+pub enum Feed {
+    Bytes(Bytes),
+    Resize(PtySize),
+}
+
+/// Where a command's output goes.
+pub trait Sink {
+    async fn take(&mut self, bytes: Bytes, is_stderr: bool) -> Result<()>;
+}
+
+pub enum Ending<T> {
+    /// `code` is as a shell has it, and `remark` what the agent adds, such as that memory ran out.
+    Exited {
+        code: u8,
+        remark: Option<String>,
+    },
+    TimedOut(String),
+    /// The caller stopped it. `confirmed` is whether the sandbox said that it is gone.
+    Stopped {
+        by: T,
+        confirmed: bool,
+    },
+}
+
+/// Known by a tag, so that it can be ended even before its start is confirmed.
+struct Command<'a> {
+    guest: &'a Guest,
+    tag: String,
+}
+
+/// A program and its arguments, in the login shell that gives the SDKs' commands their environment.
+pub fn program(words: &[String]) -> ProcessConfig {
+    // Logs and checkpoints show the shell's line, so it reads as it was typed wherever it can.
+    match shlex::try_join(words.iter().map(String::as_str)) {
+        Ok(line) if line.len() <= MAX_LINE_BYTES && !line.starts_with(['-', '+']) => {
+            ProcessConfig::shell(&line)
+        }
+        _ => {
+            let mut process = ProcessConfig::shell(r#"exec -- "$@""#);
+            process.args.push("forkyard".into());
+            process.args.extend_from_slice(words);
+            process
+        }
+    }
+}
+
+impl Guest {
+    /// The agent keeps a command whose client has gone, so this ends it when `stop` completes or
+    /// this side fails. After the region's failure it does not: that could wake a paused sandbox.
+    pub async fn run<T>(
+        &self,
+        launch: Launch,
+        sink: &mut impl Sink,
+        stop: impl Future<Output = T>,
+    ) -> Result<Ending<T>> {
+        let tag = format!("exec-{}", hex::encode(rand::random::<[u8; 8]>()));
+        let command = Command { guest: self, tag };
+        // An interactive shell ignores SIGTERM.
+        let heeds_term = launch.terminal.is_none();
+        let mut running = pin!(command.follow(launch, sink));
+        let stopped = tokio::select! {
+            outcome = &mut running => match outcome {
+                Err(error) if !error.is::<Failure>() => Err(error),
+                outcome => return outcome,
+            },
+            by = stop => Ok(by),
+        };
+        if stopped.is_ok() && heeds_term {
+            _ = timeout(GRACE, async { tokio::join!(command.signal(Signal::Term), running).0 })
+                .await;
+        }
+        let killed = timeout(KILL_WITHIN, command.signal(Signal::Kill)).await;
+        stopped.map(|by| Ending::Stopped { by, confirmed: matches!(killed, Ok(Ok(_))) })
+    }
+}
+
+impl Command<'_> {
+    async fn follow<T>(&self, launch: Launch, sink: &mut impl Sink) -> Result<Ending<T>> {
+        let Launch { process, timeout, terminal, input } = launch;
+        let (tag, stdin) = (Some(self.tag.clone()), Some(input.is_some()));
+        let start = StartRequest { process, pty: terminal.map(|size| Pty { size }), tag, stdin };
+        let mut request = (self.guest.rpc(envd::START_PATH))
+            .header(CONTENT_TYPE, envd::STREAM_CONTENT_TYPE)
+            .body(envd::frame(&start)?);
+        if let Some(timeout) = timeout {
+            request = request.header(envd::TIMEOUT_HEADER, timeout.as_millis().to_string());
+        }
+        let events = self.guest.download(request).await?;
+        tokio::select! {
+            outcome = self.relay(events, sink) => outcome,
+            Err(error) = self.feed(input, terminal.is_some()) => Err(error),
+        }
+    }
+
+    async fn relay<T>(&self, mut events: Download<'_>, sink: &mut impl Sink) -> Result<Ending<T>> {
+        let mut decoder = FrameDecoder::default();
+        loop {
+            match decoder.pop().context("the sandbox's answer is malformed")? {
+                Some(Frame::Message(ProcessResponse { event })) => match event {
+                    ProcessEvent::Data(Output::Stderr(bytes)) => sink.take(bytes.0, true).await?,
+                    ProcessEvent::Data(Output::Stdout(bytes) | Output::Pty(bytes)) => {
+                        sink.take(bytes.0, false).await?
+                    }
+                    ProcessEvent::End(exit) => return Ok(exited(exit)),
+                    ProcessEvent::Start { .. } | ProcessEvent::Keepalive {} => {}
+                },
+                Some(Frame::End(EndOfStream { error })) => {
+                    let RpcError { code, message } =
+                        error.context("the sandbox did not say how the command ended")?;
+                    let kind = match code {
+                        Code::DeadlineExceeded => return Ok(Ending::TimedOut(message)),
+                        code if code.http_status() < 500 => Kind::Request,
+                        _ => Kind::Infrastructure,
+                    };
+                    return Err(Failure::new(kind, message).into());
+                }
+                None => match events.chunk().await? {
+                    Some(chunk) => decoder.push(&chunk),
+                    None => return Err(self.guest.broke_off().await),
+                },
+            }
+        }
+    }
+
+    async fn feed(
+        &self,
+        input: Option<BoxStream<'static, io::Result<Feed>>>,
+        has_terminal: bool,
+    ) -> Result<()> {
+        let Some(mut input) = input else { return Ok(()) };
+        let wrap = if has_terminal { Input::Pty } else { Input::Stdin };
+        while let Some(feed) = input.next().await {
+            let process = self.selector();
+            let heard = match feed.context("cannot read standard input")? {
+                Feed::Bytes(bytes) => {
+                    let request = SendInputRequest { process, input: wrap(Base64(bytes)) };
+                    self.tell("SendInput", &request).await?
+                }
+                Feed::Resize(size) => {
+                    self.tell("Update", &json!({"process": process, "pty": Pty { size }})).await?
+                }
+            };
+            if !heard {
+                return Ok(());
+            }
+        }
+        self.tell("CloseStdin", &SelectRequest { process: self.selector() }).await.map(drop)
+    }
+
+    async fn signal(&self, signal: Signal) -> Result<bool> {
+        self.tell("SendSignal", &SendSignalRequest { process: self.selector(), signal }).await
+    }
+
+    /// False if the command is past hearing: it has ended, or closed its input.
+    async fn tell(&self, procedure: &str, message: &impl Serialize) -> Result<bool> {
+        match self.guest.unary(&format!("/process.Process/{procedure}"), message).await {
+            Ok(IgnoredAny) => Ok(true),
+            Err(error) => match Failure::status(&error).map(u16::from) {
+                Some(400 | 404) => Ok(false),
+                _ => Err(error),
+            },
+        }
+    }
+
+    fn selector(&self) -> Selector {
+        Selector::Tag(self.tag.clone())
+    }
+}
+
+fn exited<T>(Exit { exit_code, status, error, .. }: Exit) -> Ending<T> {
+    let code = match status.strip_prefix("signal: ") {
+        // Only SIGKILL goes by a word.
+        Some(signal) => signals::shell_code(signal.parse().unwrap_or(signals::SIGKILL)),
+        None => exit_code.try_into().unwrap_or(u8::MAX),
+    };
+    Ending::Exited { code, remark: error.filter(|error| *error != status) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn death_by_a_signal_is_reported_as_a_shell_would() {
+        for (exit_code, status, expected) in [
+            (3, "exit status 3", 3),
+            (-1, "signal: 15", 143),
+            (-1, "signal: killed", 137),
+            (256, "", 255),
+        ] {
+            let exit = Exit { exit_code, status: status.into(), ..Exit::default() };
+            assert!(matches!(exited::<()>(exit), Ending::Exited { code, .. } if code == expected));
+        }
+    }
+
+    #[test]
+    fn arguments_reach_the_program_unchanged() {
+        let odd = ["a b; $c", "", "'\"\\", "*", "~", "{a,b}", "#", "!x", "é\n", "A=b", "`id`"];
+        let long = "x".repeat(MAX_LINE_BYTES);
+        for arguments in [&odd[..], &[&long, &long, &long, "$c"]] {
+            let words = [&["printf", "[%s]"], arguments].concat();
+            let process = program(&words.into_iter().map(String::from).collect::<Vec<_>>());
+            // Without its `-l`, which would read this machine's profile.
+            let ran = std::process::Command::new(process.cmd).args(&process.args[1..]).output();
+            assert_eq!(ran.unwrap().stdout, format!("[{}]", arguments.join("][")).as_bytes());
+        }
+        assert_eq!(program(&["rm".into(), "a b".into()]), ProcessConfig::shell("rm 'a b'"));
+    }
+}

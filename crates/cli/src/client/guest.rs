@@ -1,0 +1,155 @@
+//! Requests into one sandbox, through the gateway's proxy.
+
+use std::io;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use forkyard_guest::link::AGENT_PORT;
+use forkyard_guest::{envd, logs, tunnel};
+use forkyard_model::SandboxId;
+use futures::Stream;
+use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, UPGRADE};
+use reqwest::{Body, Method, RequestBuilder, Response, Upgraded};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::sandboxes::Listed;
+use super::{Api, Failure, JsonLines, Kind, small_json};
+
+#[derive(Clone)]
+pub struct Guest {
+    api: Api,
+    id: SandboxId,
+    token: String,
+    user: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Access {
+    envd_access_token: String,
+}
+
+#[derive(Deserialize)]
+struct Stat {
+    entry: Entry,
+}
+
+#[derive(Deserialize)]
+pub struct Entry {
+    r#type: String,
+    #[serde(default)]
+    pub mode: u32,
+}
+
+/// A file's contents, or a command's events, on their way.
+pub struct Download<'a> {
+    guest: &'a Guest,
+    body: Response,
+}
+
+impl Api {
+    /// This leaves the sandbox's state and timeout alone.
+    pub async fn open(&self, id: &SandboxId, user: &str) -> Result<Guest> {
+        Ok(self.guest(id, user, self.detail(id).await?))
+    }
+
+    /// This resumes the sandbox, and sees that it has at least `timeout` seconds left.
+    pub async fn open_for(&self, id: &SandboxId, user: &str, timeout: u64) -> Result<Guest> {
+        Ok(self.guest(id, user, self.connect(id, Some(timeout)).await?))
+    }
+
+    fn guest(&self, id: &SandboxId, user: &str, access: Access) -> Guest {
+        let token = access.envd_access_token;
+        Guest { api: self.clone(), id: id.clone(), token, user: user.to_owned() }
+    }
+}
+
+impl Guest {
+    pub async fn stat(&self, path: &str) -> Result<Entry> {
+        let stat: Stat = self.unary("/filesystem.Filesystem/Stat", &json!({"path": path})).await?;
+        Ok(stat.entry)
+    }
+
+    pub async fn read(&self, path: &str) -> Result<Download<'_>> {
+        self.download(self.file(Method::GET, path)).await
+    }
+
+    pub async fn write(
+        &self,
+        path: &str,
+        chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+    ) -> Result<()> {
+        let request = self.file(Method::POST, path).body(Body::wrap_stream(chunks));
+        self.api.send(request.header(CONTENT_TYPE, "application/octet-stream")).await.map(drop)
+    }
+
+    pub async fn logs(&self, follow: bool) -> Result<JsonLines<logs::Line>> {
+        let request = self.request(Method::GET, logs::PATH).query(&[("follow", follow)]);
+        self.api.send(request).await.map(JsonLines::new)
+    }
+
+    /// A connection to one of the guest's TCP ports.
+    pub async fn tunnel(&self, port: u16) -> Result<Upgraded> {
+        let request = (self.request(Method::GET, tunnel::PATH).query(&[("port", port)]))
+            .header(CONNECTION, "upgrade")
+            .header(UPGRADE, tunnel::PROTOCOL);
+        let answer = self.api.send(request).await?;
+        answer.upgrade().await.context("the gateway, or a proxy before it, allows no HTTP upgrade")
+    }
+
+    /// Why an answer stopped half way: the sandbox's end or pause, if that is known.
+    pub async fn broke_off(&self) -> anyhow::Error {
+        let lost = format!("the connection to sandbox {} was lost", self.id);
+        let why = match self.api.detail::<Listed>(&self.id).await {
+            Ok(now) if now.is_paused() => Failure::new(Kind::Request, "it is paused; resume it"),
+            Ok(_) => Failure::new(Kind::Infrastructure, "it was rolled back, or a node failed"),
+            Err(error) => error.into(),
+        };
+        anyhow::Error::new(why).context(lost)
+    }
+
+    pub(super) async fn download(&self, request: RequestBuilder) -> Result<Download<'_>> {
+        Ok(Download { guest: self, body: self.api.send(request).await? })
+    }
+
+    pub(super) async fn unary<T: DeserializeOwned>(
+        &self,
+        procedure: &str,
+        message: &impl Serialize,
+    ) -> Result<T> {
+        let answer = self.api.send(self.rpc(procedure).json(message)).await?;
+        small_json(answer).await.context("the sandbox's answer is malformed")
+    }
+
+    pub(super) fn rpc(&self, procedure: &str) -> RequestBuilder {
+        self.request(Method::POST, procedure).header(AUTHORIZATION, envd::authorization(&self.user))
+    }
+
+    fn file(&self, method: Method, path: &str) -> RequestBuilder {
+        self.request(method, "/files").query(&[("path", path), ("username", &self.user)])
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        (self.api.keyless(method, path))
+            .header("e2b-sandbox-id", self.id.as_str())
+            .header("e2b-sandbox-port", AGENT_PORT)
+            .header("x-access-token", &self.token)
+    }
+}
+
+impl Entry {
+    pub fn is_folder(&self) -> bool {
+        self.r#type == "FILE_TYPE_DIRECTORY"
+    }
+}
+
+impl Download<'_> {
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
+        match self.body.chunk().await {
+            Ok(chunk) => Ok(chunk),
+            Err(_) => Err(self.guest.broke_off().await),
+        }
+    }
+}

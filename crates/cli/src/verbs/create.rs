@@ -1,0 +1,69 @@
+//! `create`.
+
+use anyhow::Result;
+use forkyard_model::{Placement, SnapshotName};
+
+use crate::client::sandboxes::NewSandbox;
+use crate::options::{Shared, checkpoints, pair, seconds};
+use crate::terminal::Progress;
+
+#[derive(clap::Args)]
+pub struct Create {
+    /// A template, or a snapshot's name or id [default: base]
+    from: Option<SnapshotName>,
+    /// Set an environment variable for every command
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
+    env: Vec<(String, String)>,
+    /// Attach a label that `ls` can filter by
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
+    metadata: Vec<(String, String)>,
+    #[command(flatten)]
+    start: Start,
+    /// Pause it when its time is up, in place of ending it
+    #[arg(long)]
+    pause_on_timeout: bool,
+    /// Keep only its disk in that pause, so that it boots when it is resumed
+    #[arg(long, requires = "pause_on_timeout", conflicts_with = "wake")]
+    disk_only: bool,
+    /// Resume it when a command, file or preview request finds it paused
+    #[arg(long, requires = "pause_on_timeout")]
+    wake: bool,
+    /// Delete it once it has been paused this long [default: never]
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    retention: Option<u64>,
+    /// Take a checkpoint before each command, for `undo`, and keep the last N
+    #[arg(long, value_name = "N", value_parser = checkpoints())]
+    checkpoints: Option<u32>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+/// What `create` and `fork` share.
+#[derive(clap::Args)]
+pub struct Start {
+    /// How long a new sandbox runs: seconds, or a time such as 10m [default: 5m]
+    #[arg(short, long, value_name = "TIME", value_parser = seconds)]
+    pub timeout: Option<u64>,
+    /// Where it runs: same-host, other-host or spread
+    #[arg(long, value_name = "WHERE")]
+    pub placement: Option<Placement>,
+}
+
+impl Create {
+    pub async fn run(self) -> Result<()> {
+        let new = NewSandbox {
+            from: self.from,
+            timeout: self.start.timeout,
+            env: self.env.into_iter().collect(),
+            metadata: self.metadata.into_iter().collect(),
+            placement: self.start.placement.unwrap_or_default(),
+            pause_on_timeout: self.pause_on_timeout,
+            disk_only: self.disk_only,
+            wake: self.wake,
+            retention: self.retention,
+            checkpoints: self.checkpoints,
+        };
+        let started = Progress::during("Starting", self.shared.api()?.create(&new)).await?;
+        self.shared.report(&started, || format!("{}\n", started.fields.id))
+    }
+}

@@ -1,0 +1,49 @@
+//! `pause` and `resume`.
+
+use anyhow::Result;
+use forkyard_model::SandboxId;
+use serde_json::{Value, json};
+
+use crate::options::{Shared, seconds};
+use crate::terminal::{Progress, note};
+
+#[derive(clap::Args)]
+pub struct Pause {
+    /// The sandbox to pause
+    id: SandboxId,
+    /// Keep only its disk. Its processes end, and it boots when it is resumed
+    #[arg(long)]
+    disk_only: bool,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(clap::Args)]
+pub struct Resume {
+    /// The sandbox to resume
+    id: SandboxId,
+    /// The least that it runs from now: seconds, or a time such as 10m [default: 5m]
+    #[arg(short, long, value_name = "TIME", value_parser = seconds)]
+    timeout: Option<u64>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+impl Pause {
+    pub async fn run(self) -> Result<()> {
+        let api = self.shared.api()?;
+        let was_running = Progress::during("Pausing", api.pause(&self.id, !self.disk_only)).await?;
+        if !was_running {
+            note(&format!("sandbox {} was paused already, and stays as it was", self.id));
+        }
+        self.shared.report(&json!({"sandboxID": self.id, "wasRunning": was_running}), String::new)
+    }
+}
+
+impl Resume {
+    pub async fn run(self) -> Result<()> {
+        let api = self.shared.api()?;
+        let resumed = api.connect::<Value>(&self.id, self.timeout);
+        self.shared.report(&Progress::during("Resuming", resumed).await?, String::new)
+    }
+}

@@ -1,0 +1,124 @@
+//! `snapshot`, `snapshot ls` and `snapshot rm`.
+
+use std::process::ExitCode;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result};
+use forkyard_model::{SandboxId, SnapshotName};
+use serde_json::json;
+
+use crate::FAILED;
+use crate::client::snapshots::NewSnapshot;
+use crate::options::{Shared, seconds};
+use crate::terminal::table::{NOTHING, bytes, optional, since, table, until};
+use crate::terminal::{Progress, complain, printable};
+
+const HEADINGS: [&str; 7] = ["ID", "NAME", "SANDBOX", "HOLDS", "ALONE", "AGE", "EXPIRES IN"];
+
+#[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+pub struct Snapshot {
+    #[command(subcommand)]
+    other: Option<Other>,
+    /// The sandbox to capture. It stays as it is, running or paused
+    #[arg(required = true)]
+    id: Option<SandboxId>,
+    /// A name to use in place of its id
+    #[arg(short, long)]
+    name: Option<SnapshotName>,
+    /// Delete it after this long: seconds, or a time such as 7d [default: never]
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    ttl: Option<u64>,
+    /// Keep only the disk, so that a sandbox made from it boots
+    #[arg(long)]
+    disk_only: bool,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(clap::Subcommand)]
+enum Other {
+    /// List the snapshots that are kept
+    Ls(Ls),
+    /// Delete snapshots. Sandboxes that started from them go on
+    Rm(Rm),
+}
+
+#[derive(clap::Args)]
+struct Ls {
+    /// Only those of this sandbox
+    id: Option<SandboxId>,
+    /// Print only ids, one a line
+    #[arg(short, long, conflicts_with = "json")]
+    quiet: bool,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+#[derive(clap::Args)]
+struct Rm {
+    /// Their names or ids
+    #[arg(required = true, value_name = "SNAPSHOT")]
+    snapshots: Vec<SnapshotName>,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+impl Snapshot {
+    pub async fn run(self) -> Result<ExitCode> {
+        match self.other {
+            Some(Other::Rm(rm)) => return rm.run().await,
+            Some(Other::Ls(ls)) => ls.run().await?,
+            None => {
+                let (api, id) = (self.shared.api()?, self.id.context("name a sandbox")?);
+                let memory = !self.disk_only;
+                let new = NewSnapshot { name: self.name, ttl_seconds: self.ttl, memory };
+                let kept =
+                    Progress::during("Storing the snapshot", api.snapshot(&id, &new)).await?;
+                self.shared.report(&kept, || printable(&kept.fields.id) + "\n")?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Ls {
+    async fn run(self) -> Result<()> {
+        let all = self.shared.api()?.snapshots(self.id.as_ref()).await?;
+        let (snapshots, now) = (all.iter().map(|one| &one.fields), SystemTime::now());
+        let rows = snapshots.clone().map(|one| {
+            [
+                one.id.clone(),
+                one.names.first().map_or(NOTHING, |name| name).to_owned(),
+                optional(&one.sandbox),
+                if one.memory { "everything" } else { "disk" }.to_owned(),
+                bytes(one.exclusive_bytes),
+                since(&one.created_at, now),
+                until(one.expires_at.as_deref(), now),
+            ]
+        });
+        self.shared.report(&all, || match self.quiet {
+            true => snapshots.map(|one| printable(&one.id) + "\n").collect(),
+            false => table(HEADINGS, rows),
+        })
+    }
+}
+
+impl Rm {
+    /// One that fails does not spare the rest.
+    async fn run(self) -> Result<ExitCode> {
+        let api = self.shared.api()?;
+        let (mut results, mut code) = (Vec::new(), ExitCode::SUCCESS);
+        for snapshot in &self.snapshots {
+            let error = api.delete_snapshot(snapshot).await.err().map(|error| format!("{error:#}"));
+            if let Some(error) = &error {
+                complain(&format!("cannot delete {snapshot}: {error}"));
+                code = FAILED.into();
+            }
+            let deleted = error.is_none();
+            results.push(json!({"snapshotID": snapshot, "deleted": deleted, "error": error}));
+        }
+        self.shared.report(&results, String::new)?;
+        Ok(code)
+    }
+}
