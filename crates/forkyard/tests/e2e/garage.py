@@ -82,11 +82,14 @@ class Garage:
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def layers(self) -> dict[str, int]:
-        """Each layer's key and size."""
+    def objects(self) -> dict[str, int]:
+        """Each object's key and size."""
         pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=BUCKET)
         objects = (entry for page in pages for entry in page.get("Contents", []))
-        return {entry["Key"]: entry["Size"] for entry in objects if "/layers/" in entry["Key"]}
+        return {entry["Key"]: entry["Size"] for entry in objects}
+
+    def layers(self) -> dict[str, int]:
+        return {key: size for key, size in self.objects().items() if "/layers/" in key}
 
     def damage(self, key: str) -> None:
         """Flips one bit in each KiB."""

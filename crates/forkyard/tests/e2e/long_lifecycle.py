@@ -1,0 +1,48 @@
+"""Lifecycles that take a long wait, or a region of their own."""
+
+import os
+import signal
+import time
+import uuid
+
+from e2b import Sandbox
+
+from region import Region, wait_for
+from sandboxes import ask_keeper, create, shell, start_keeper
+
+
+def test_the_clock_is_right_after_thirty_seconds_in_the_store(region):
+    sandbox = create()
+    # The command's own start-up then hides little of an error.
+    shell(sandbox, "date")
+    snapshot = sandbox.create_snapshot().snapshot_id
+    sandbox.pause()
+    time.sleep(30)
+    for restore in (sandbox.connect, lambda: Sandbox.create(snapshot)):
+        restored = restore()
+        earliest = time.time()
+        guest = float(shell(restored, "date +%s.%N"))
+        assert earliest - 0.5 < guest < time.time() + 0.5
+    Sandbox.delete_snapshot(snapshot)
+
+
+def test_a_paused_sandbox_outlives_its_worker_and_a_key_outlives_the_leader(binary, scratch):
+    with Region(binary, scratch / "region", ["--controls=3", "--accelerator=tcg"]) as region:
+        key = str(uuid.uuid4())
+        sandbox = Sandbox.create(idempotency_key=key, timeout=1800)
+        home = region.worker_of(sandbox.sandbox_id)
+        start_keeper(sandbox, 16)
+        checksum = ask_keeper(sandbox, "checksum")
+
+        def leaders():
+            controls = (node for node in region.nodes if node.startswith("control"))
+            return [node for node in controls if region.metric(node, "forkyard_raft_leader")]
+
+        os.kill(region.nodes[wait_for("a leader", leaders)[0]]["pid"], signal.SIGKILL)
+        assert Sandbox.create(idempotency_key=key, timeout=1800).sandbox_id == sandbox.sandbox_id
+
+        sandbox.pause()
+        os.kill(region.nodes[home]["pid"], signal.SIGKILL)
+        sandbox.connect()
+        assert region.worker_of(sandbox.sandbox_id) != home
+        assert ask_keeper(sandbox, "checksum") == checksum
