@@ -28,7 +28,7 @@ fn main() {
             ("pause", "Pause", "Answer<()>"),
             ("resume", "Resume", "Answer<super::Located>"),
             ("settled", "Get", "Answer<Option<super::Located>>"),
-            ("keep", "Keep", "Answer<super::SnapshotId>"),
+            ("keep", "Keep", "Answer<()>"),
             ("await_snapshot", "AwaitSnapshot", "Answer<Option<super::Weighed>>"),
             ("list_snapshots", "ListSnapshots", "Answer<super::SnapshotPage>"),
             ("delete_snapshot", "DeleteSnapshot", "Answer<()>"),

@@ -55,6 +55,7 @@ pub(crate) struct Command {
     input: tokio::sync::Mutex<Option<Channel>>,
     output: Fanout,
     killed_by_client: AtomicBool,
+    asked_to_end: AtomicBool,
 }
 
 impl Commands {
@@ -102,6 +103,7 @@ impl Commands {
             input: launched.input.into(),
             output: Fanout::new(),
             killed_by_client: false.into(),
+            asked_to_end: false.into(),
         });
         let subscription = command.subscribe();
         self.0.running.lock().insert(command.pid, command.clone());
@@ -155,6 +157,7 @@ impl Command {
     /// Signals the command and all that it started. A kill answers once the command is gone.
     pub async fn signal(&self, signal: Signal) -> Result<(), RpcError> {
         self.cgroup.signal(signal).map_err(|error| self.refusal("cannot be signalled", error))?;
+        self.asked_to_end.store(true, Ordering::Relaxed);
         if signal == Signal::Kill {
             self.killed_by_client.store(true, Ordering::Relaxed);
             self.output.finished().await;

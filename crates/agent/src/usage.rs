@@ -1,74 +1,56 @@
 //! What the guest uses, as its kernel tells it.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::time::{Duration, SystemTime};
-use std::{fs, io};
 
 use forkyard_guest::link::AGENT_PORT;
 use forkyard_guest::metrics::Metrics;
 use forkyard_guest::ports::Port;
+use procfs_core::net::{TcpNetEntries, TcpState};
+use procfs_core::{CpuTime, ExplicitSystemInfo, FromRead, FromReadSI, KernelStats, Meminfo};
 
 use crate::files::off_thread;
 
 /// The load is measured when it is asked for, so that an idle guest needs no timer.
 const LOAD_WINDOW: Duration = Duration::from_millis(250);
-const LISTENING: &str = "0A";
+
+const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
+    boot_time_secs: 0,
+    ticks_per_second: 100,
+    page_size: 4096,
+    is_little_endian: true,
+};
 
 pub async fn metrics() -> io::Result<Metrics> {
-    let before = Ticks::read()?;
+    let processors = || KernelStats::from_file("/proc/stat", &SYSTEM).map_err(io::Error::other);
+    let before = processors()?.total;
     tokio::time::sleep(LOAD_WINDOW).await;
-    let after = Ticks::read()?;
-    let all = after.all.saturating_sub(before.all);
-    let busy = all.saturating_sub(after.idle.saturating_sub(before.idle));
+    let after = processors()?;
+    let spent = |ticks: fn(&CpuTime) -> u64| ticks(&after.total).saturating_sub(ticks(&before));
+    let busy = spent(|cpu| cpu.user + cpu.nice + cpu.system + cpu.softirq.unwrap_or(0));
+    let idle = spent(|cpu| cpu.idle + cpu.iowait.unwrap_or(0));
 
-    let memory = fs::read_to_string("/proc/meminfo")?;
-    let bytes = |name| {
-        let row = memory.lines().find_map(|line| line.strip_prefix(name));
-        row.and_then(|row| numbers(row).next()).unwrap_or_default() << 10
-    };
+    let memory = Meminfo::from_file("/proc/meminfo").map_err(io::Error::other)?;
     let disk = rustix::fs::statvfs("/")?;
     Ok(Metrics {
         ts: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed(),
-        cpu_count: after.processors,
-        cpu_used_pct: 100.0 * busy as f32 / all.max(1) as f32,
-        mem_total: bytes("MemTotal:"),
-        mem_used: bytes("MemTotal:").saturating_sub(bytes("MemAvailable:")),
-        mem_cache: bytes("Cached:"),
+        cpu_count: after.cpu_time.len() as u32,
+        cpu_used_pct: 100.0 * busy as f32 / (busy + idle).max(1) as f32,
+        mem_total: memory.mem_total,
+        mem_used: memory.mem_total.saturating_sub(memory.mem_available.unwrap_or(memory.mem_free)),
+        mem_cache: memory.cached,
         disk_total: disk.f_blocks * disk.f_frsize,
         disk_used: disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_frsize,
     })
 }
 
-/// The time that all processors together have spent since the boot.
-struct Ticks {
-    all: u64,
-    idle: u64,
-    processors: u32,
-}
-
-impl Ticks {
-    fn read() -> io::Result<Self> {
-        let table = fs::read_to_string("/proc/stat")?;
-        let mut rows = table.lines().filter_map(|line| line.strip_prefix("cpu"));
-        // The columns after the eighth count time that the first two have counted.
-        let ticks: Vec<_> = numbers(rows.next().unwrap_or_default()).take(8).collect();
-        let idle = ticks.iter().skip(3).take(2).sum();
-        Ok(Self { all: ticks.iter().sum(), idle, processors: rows.count() as u32 })
-    }
-}
-
-fn numbers(row: &str) -> impl Iterator<Item = u64> {
-    row.split_whitespace().map_while(|word| word.parse().ok())
-}
-
 pub async fn ports() -> BTreeSet<Port> {
     // The second is absent without IPv6.
-    let tables = || ["/proc/net/tcp", "/proc/net/tcp6"].map(fs::read_to_string);
-    let tables = off_thread(tables).await;
-    let listening = tables.iter().flatten().flat_map(|table| table.lines()).filter_map(|row| {
-        let mut columns = row.split_whitespace();
-        let (_, port) = columns.nth(1)?.rsplit_once(':')?;
-        u16::from_str_radix(port, 16).ok().filter(|_| columns.nth(1) == Some(LISTENING))
-    });
-    listening.filter(|&port| port != AGENT_PORT).map(|port| Port { port }).collect()
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"];
+    let tables = off_thread(move || tables.map(|it| TcpNetEntries::from_file(it, &SYSTEM))).await;
+    let sockets = tables.into_iter().flatten().flat_map(|TcpNetEntries(sockets)| sockets);
+    let listening = sockets.filter(|socket| socket.state == TcpState::Listen);
+    let ports = listening.map(|socket| socket.local_address.port());
+    ports.filter(|&port| port != AGENT_PORT).map(|port| Port { port }).collect()
 }

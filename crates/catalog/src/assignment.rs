@@ -24,12 +24,15 @@ pub struct RunOrder {
     pub sandbox: SandboxId,
     pub epoch: Epoch,
     pub template: TemplateName,
+    /// The one whose manifest it starts from.
     pub snapshot: SnapshotId,
     /// Until it is, the run waits: for the capture if that is on this worker, else for the upload.
     pub durable: bool,
     pub contents: Contents,
     /// The pause that it is in. Its guest stays stopped from that capture until this changes.
     pub pausing: Option<SnapshotId>,
+    /// Oldest first.
+    pub checkpoints: Vec<SnapshotId>,
     pub shape: Shape,
     pub env: BTreeMap<String, String>,
     pub token: TokenDigest,
@@ -62,15 +65,16 @@ impl Catalog {
         let runs = self.index.runs_on.get(name).filter_map(|id| {
             let sandbox = self.sandbox(id).ok()?;
             let snapshot = self.snapshot(sandbox.snapshot)?;
-            let boots = sandbox.revival.is_some_and(|run| run.contents == Contents::DiskOnly);
+            let boots = sandbox.contents() == Contents::DiskOnly;
             Some(RunOrder {
                 sandbox: id.clone(),
                 epoch: sandbox.epoch,
                 template: sandbox.template.clone(),
-                snapshot: sandbox.snapshot,
+                snapshot: snapshot.manifest,
                 durable: snapshot.pending.is_none(),
                 contents: if boots { Contents::DiskOnly } else { snapshot.contents },
                 pausing: sandbox.pausing(),
+                checkpoints: sandbox.checkpoints.iter().map(|c| c.snapshot).collect(),
                 shape: sandbox.shape,
                 env: sandbox.spec.env.clone(),
                 token: sandbox.token,

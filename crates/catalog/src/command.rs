@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use forkyard_model::{
-    ClusterId, Contents, Epoch, Incarnation, LayerUse, Policy, Revision, SandboxId, Shape, Size,
+    ClusterId, Contents, Epoch, Incarnation, LayerUse, Revision, SandboxId, Setting, Shape, Size,
     SnapshotId, SnapshotName, Spec, TemplateName, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
@@ -36,6 +36,7 @@ pub enum Command {
         worker: WorkerName,
         incarnation: Incarnation,
         silent: bool,
+        now: UnixMillis,
     },
     /// A worker has uploaded a template. The first for each kind of worker wins.
     AddTemplate {
@@ -86,7 +87,7 @@ pub enum Command {
         contents: Contents,
         deadline: UnixMillis,
     },
-    /// Orders the capture of `snapshot`, or keeps the one that a paused sandbox has.
+    /// Orders the capture of `snapshot`, or gives that id to what a paused sandbox has in the store.
     Keep {
         id: SandboxId,
         snapshot: SnapshotId,
@@ -95,7 +96,7 @@ pub enum Command {
         now: UnixMillis,
         expires_at: UnixMillis,
     },
-    /// Stops keeping a snapshot. Given one of its several names, drops that name alone.
+    /// Stops keeping a snapshot.
     DeleteSnapshot {
         name: SnapshotName,
     },
@@ -134,7 +135,7 @@ pub enum Command {
     },
     SetPolicy {
         id: SandboxId,
-        policy: Policy,
+        settings: Vec<Setting>,
     },
     /// With an epoch, ends the sandbox only if that run is still its own.
     End {

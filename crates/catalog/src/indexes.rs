@@ -91,7 +91,7 @@ impl Indexes {
         let Some(kept) = &snapshot.kept else { return };
         mark(&mut self.by_creation, (kept.created_at, id), present);
         mark(&mut self.by_expiry, (kept.expires_at, id), present);
-        for name in &kept.names {
+        if let Some(name) = &kept.name {
             if present {
                 self.named.insert(name.clone(), id);
             } else {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use forkyard_model::limits::MAX_REPORTED_LAYERS;
-use forkyard_model::{Incarnation, LayerId, WorkerName};
+use forkyard_model::{Incarnation, LayerId, UnixMillis, WorkerName};
 
 use crate::{Catalog, Command, Worker};
 
@@ -47,7 +47,7 @@ impl Leases {
     }
 
     /// The verdicts that would bring the catalog in line with what has been heard.
-    pub fn verdicts(&self, catalog: &Catalog, now: Duration) -> Vec<Command> {
+    pub fn verdicts(&self, catalog: &Catalog, now: Duration, wall: UnixMillis) -> Vec<Command> {
         let lapsed = |worker: &Worker| self.quiet_for(worker, now) > LEASE;
         let (silent, answering): (Vec<_>, Vec<_>) = catalog.workers().partition(|w| w.silent);
         let mut changed: Vec<_> = answering.iter().copied().filter(|w| lapsed(w)).collect();
@@ -56,6 +56,7 @@ impl Leases {
         }
         changed.extend(silent.into_iter().filter(|w| self.heard_from(w).is_some() && !lapsed(w)));
         let verdict = |worker: &Worker| Command::Verdict {
+            now: wall,
             worker: worker.offer.name.clone(),
             incarnation: worker.offer.incarnation,
             silent: !worker.silent,

@@ -14,12 +14,12 @@ impl<'a> Planner<'a> {
     /// The workers that could run one of `builds`. Each stage that leaves none explains why.
     pub(crate) fn field(
         self,
-        builds: &[&'a Snapshot],
+        builds: &'a [Snapshot],
         allowed: impl Fn(&WorkerName, &Snapshot) -> bool,
     ) -> Field<'a> {
         let live = self.catalog.workers().filter(|w| self.leases.takes_work(w, self.term_age));
         let live: Vec<_> = live.collect();
-        let build_for = |w: &Worker| builds.iter().copied().find(|b| b.compat == w.offer.compat);
+        let build_for = |w: &Worker| builds.iter().find(|build| build.suits(&w.offer.compat));
         let compatible: Vec<_> = live.iter().filter_map(|w| Some((*w, build_for(w)?))).collect();
         let candidates: Vec<_> = (compatible.iter())
             .filter(|(worker, build)| allowed(&worker.offer.name, build))

@@ -3,6 +3,7 @@
 //! A plan of `None` means that the catalog has the request's effect already.
 
 use std::cmp::Reverse;
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -99,7 +100,7 @@ impl Planner<'_> {
             return Ok(None);
         }
         let (sandbox, snapshot) = self.catalog.movable(id, epoch)?;
-        let mut field = self.field(&[snapshot], |worker, _| {
+        let mut field = self.field(slice::from_ref(&snapshot), |worker, _| {
             *worker != sandbox.worker && admits(placement, worker, &snapshot.origin)
         });
         Ok(Some(Command::Replace { id: id.clone(), epoch, worker: field.take(Candidate::score)? }))
@@ -119,8 +120,8 @@ impl Planner<'_> {
         }
         let (epoch, deadline) = (sandbox.epoch, self.now + lifetime);
         let worker = if self.catalog.settled(id)?.is_paused() {
-            let home = &snapshot.origin;
-            let mut field = self.field(&[snapshot], |worker, _| admits(placement, worker, home));
+            let (home, builds) = (&snapshot.origin, [snapshot.cut_to(contents)]);
+            let mut field = self.field(&builds, |worker, _| admits(placement, worker, home));
             field.take(|c| match placement {
                 Placement::Spread => c.headroom(),
                 // Its next renewal may be the first to say what it has just uploaded.
@@ -159,7 +160,7 @@ impl Planner<'_> {
         let worker = if target.pending.is_some() {
             sandbox.worker.clone()
         } else {
-            let mut field = self.field(&[target], |_, _| true);
+            let mut field = self.field(slice::from_ref(target), |_, _| true);
             let home = (!sandbox.is_paused()).then_some(&sandbox.worker);
             home.inspect(|home| field.vacate(home));
             field.take(|c| (Some(c.name()) == home, c.score()))?

@@ -1,7 +1,7 @@
 //! The checks that planning a command and applying it have in common.
 
 use forkyard_model::{
-    Epoch, Incarnation, SandboxId, SnapshotId, SnapshotName, TemplateName, WorkerName,
+    Contents, Epoch, Incarnation, SandboxId, SnapshotId, SnapshotName, TemplateName, WorkerName,
 };
 
 use crate::{Catalog, Kept, Newborn, Rejection, Sandbox, Snapshot, State, Template, Worker};
@@ -55,21 +55,6 @@ impl Catalog {
             }
             _ => format!("snapshot {id} was not stored, or has been deleted since; try again"),
         }))
-    }
-
-    /// The snapshot that a `Keep` has just kept: the one it ordered or, if the sandbox was paused,
-    /// that of its pause. If there is neither, `outcome_of` the answer says why.
-    pub fn kept_for(&self, source: &SandboxId, ordered: SnapshotId) -> SnapshotId {
-        let sandbox = self.sandbox(source).ok().filter(|sandbox| {
-            let failed = sandbox.setback.as_ref().is_some_and(|(failed, _)| *failed == ordered);
-            !failed && self.snapshot(ordered).is_none()
-        });
-        // It may have been resumed since.
-        let paused_at = match sandbox {
-            Some(Sandbox { revival: Some(revival), .. }) => Some(revival.fallback),
-            other => other.filter(|sandbox| sandbox.is_paused()).map(|sandbox| sandbox.snapshot),
-        };
-        paused_at.filter(|id| self.kept(*id).is_some()).unwrap_or(ordered)
     }
 
     pub(crate) fn knows(&self, id: &SandboxId) -> bool {
@@ -126,12 +111,21 @@ impl Catalog {
         Ok(sandbox)
     }
 
+    /// What a running sandbox started from, as a capture of it would be: for its own worker's kind,
+    /// even if it booted from a disk that another kind made.
+    pub(crate) fn next_capture(&self, id: &SandboxId) -> Result<Snapshot, Rejection> {
+        let (Sandbox { worker, .. }, ancestor) = self.with_snapshot(id)?;
+        let worker = self.worker(worker).ok_or_else(|| Rejection::WorkerSilent(worker.clone()))?;
+        let compat = worker.offer.compat.clone();
+        Ok(Snapshot { compat, contents: Contents::Everything, ..ancestor.clone() })
+    }
+
     /// A sandbox that runs at `epoch` and whose snapshot any worker can read, and that snapshot.
     pub(crate) fn movable(
         &self,
         id: &SandboxId,
         epoch: Epoch,
-    ) -> Result<(&Sandbox, &Snapshot), Rejection> {
+    ) -> Result<(&Sandbox, Snapshot), Rejection> {
         let (sandbox, snapshot) = self.with_snapshot(id)?;
         if sandbox.epoch != epoch || sandbox.state != State::Running {
             return Err(Rejection::StaleEpoch(id.clone()));
@@ -139,7 +133,7 @@ impl Catalog {
         if snapshot.pending.is_some() {
             return Err(Rejection::NotDurable(snapshot.id));
         }
-        Ok((sandbox, snapshot))
+        Ok((sandbox, snapshot.cut_to(sandbox.contents())))
     }
 
     /// The checkpoint or kept snapshot `to`, if the sandbox can go back to it.

@@ -79,6 +79,11 @@ impl Sandbox {
         }
     }
 
+    /// How much of its snapshot its run asked for.
+    pub(crate) fn contents(&self) -> Contents {
+        self.revival.map_or(Contents::Everything, |revival| revival.contents)
+    }
+
     /// The snapshots that must outlive this row.
     pub fn holds(&self) -> impl Iterator<Item = SnapshotId> {
         (std::iter::once(self.snapshot).chain(self.pausing()))
@@ -186,6 +191,8 @@ pub enum Role {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub id: SnapshotId,
+    /// Whose manifest it reads: its own, unless it was kept of a paused sandbox.
+    pub manifest: SnapshotId,
     pub shape: Shape,
     pub compat: Compat,
     /// The worker that made it.
@@ -199,10 +206,25 @@ pub struct Snapshot {
     pub kept: Option<Kept>,
 }
 
+impl Snapshot {
+    /// A disk boots on any kind of worker.
+    pub fn suits(&self, worker: &Compat) -> bool {
+        self.contents == Contents::DiskOnly || self.compat == *worker
+    }
+
+    /// What is left of it for a use that takes no more than `contents`.
+    pub(crate) fn cut_to(&self, contents: Contents) -> Self {
+        match contents {
+            Contents::Everything => self.clone(),
+            Contents::DiskOnly => Self { contents, ..self.clone() },
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Kept {
     /// A name moves to the newest snapshot that is given it, once that one is durable.
-    pub names: Vec<SnapshotName>,
+    pub name: Option<SnapshotName>,
     pub source: SandboxId,
     pub template: TemplateName,
     /// The source's, whose environment the sandboxes created from it start with.

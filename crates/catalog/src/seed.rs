@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forkyard_model::limits::{MAX_FORK_BYTES, MAX_FORK_WIDTH};
-use forkyard_model::{SandboxId, Size, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest};
+use forkyard_model::{
+    SandboxId, Setting, Size, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Catalog, Rejection, Sandbox, Snapshot};
@@ -18,6 +20,7 @@ pub struct Newborn {
     /// Laid over what it would otherwise have.
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, String>,
+    pub settings: Vec<Setting>,
 }
 
 /// What a fork starts from.
@@ -31,8 +34,8 @@ pub enum Source {
 
 pub(crate) struct Seed<'a> {
     /// At most one for each kind of worker.
-    pub builds: Vec<&'a Snapshot>,
-    /// The sandbox to capture. The one build is then what its run started from.
+    pub builds: Vec<Snapshot>,
+    /// The sandbox to capture. The one build is then its `next_capture`.
     pub running: Option<&'a Sandbox>,
     pub template: &'a TemplateName,
     pub parent: Option<&'a SandboxId>,
@@ -51,12 +54,13 @@ impl Seed<'_> {
         }
         self.spec.check()?;
         let mut bytes = 0;
-        let overlay = |(index, Newborn { metadata, env, .. }): (usize, &Newborn)| {
+        let overlay = |(index, Newborn { metadata, env, settings, .. }): (usize, &Newborn)| {
             let mut spec = self.spec.clone();
-            if !(metadata.is_empty() && env.is_empty()) {
+            if !(metadata.is_empty() && env.is_empty() && settings.is_empty()) {
                 let own = Arc::make_mut(&mut spec);
                 own.metadata.extend(metadata.clone());
                 own.env.extend(env.clone());
+                own.policy = own.policy.with(settings);
                 own.check().map_err(|cause| {
                     Rejection::Invalid(format!("child {index}, with what it inherits: {cause}"))
                 })?;
@@ -86,7 +90,7 @@ impl Catalog {
         let (sandbox, snapshot) = self.with_snapshot(id)?;
         let running = (!sandbox.is_paused()).then(|| self.capturable(id)).transpose()?;
         Ok(Seed {
-            builds: vec![snapshot],
+            builds: vec![if running.is_some() { self.next_capture(id)? } else { snapshot.clone() }],
             running,
             template: &sandbox.template,
             parent: Some(&sandbox.id),
@@ -122,7 +126,7 @@ impl Catalog {
     fn seed_named(&self, name: &SnapshotName) -> Option<Seed<'_>> {
         if let Some(template) = self.template_called(name) {
             return Some(Seed {
-                builds: self.builds_of(template).collect(),
+                builds: self.builds_of(template).cloned().collect(),
                 running: None,
                 template: &template.name,
                 parent: None,
@@ -131,7 +135,7 @@ impl Catalog {
         }
         let (snapshot, kept) = self.kept_as(name).ok()?;
         Some(Seed {
-            builds: vec![snapshot],
+            builds: vec![snapshot.clone()],
             running: None,
             template: &kept.template,
             parent: Some(&kept.source),

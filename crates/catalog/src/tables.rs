@@ -14,6 +14,7 @@ use crate::{Ended, Key, Rejection, Row, Sandbox, Snapshot, Template, Worker};
 
 /// What a store must do to follow the catalog.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "most changes are puts")]
 pub enum Change {
     Put(Row),
     Delete(Key),

@@ -20,6 +20,9 @@ const STALL: Duration = Duration::from_secs(3);
 /// The rest before an elected node that found no quorum looks for one again.
 const RETRY: Duration = Duration::from_millis(50);
 
+/// Nobody can put a deadline off while there is no leader, so a new one gives them this long to.
+const CATCH_UP: Duration = Duration::from_secs(5);
+
 /// Deadlines are on the wall clock, which can jump while a timer runs.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
@@ -74,8 +77,8 @@ async fn judge_leases(node: &Node, tenure: &Tenure) -> Answer<Infallible> {
         if std::mem::replace(&mut judged, Instant::now()).elapsed() > STALL {
             return Err(node.not_leader());
         }
-        let verdicts =
-            tenure.plan(&node.replica.catalog(), |p| p.leases.verdicts(p.catalog, p.term_age));
+        let verdicts = tenure
+            .plan(&node.replica.catalog(), |p| p.leases.verdicts(p.catalog, p.term_age, p.now));
         for verdict in verdicts {
             if let Command::Verdict { worker, silent, .. } = &verdict {
                 tracing::warn!(%worker, silent, "committing a verdict on a lease");
@@ -91,6 +94,9 @@ async fn judge_leases(node: &Node, tenure: &Tenure) -> Answer<Infallible> {
 
 async fn expire(node: &Node) -> Answer<Infallible> {
     let mut next_deadline = node.replica.watch_next_deadline();
+    if next_deadline.borrow().is_some() {
+        sleep(CATCH_UP).await;
+    }
     loop {
         let now = now();
         let next = *next_deadline.borrow_and_update();

@@ -39,6 +39,7 @@ use crate::api_error::ApiError;
 use crate::keys::ApiKeys;
 use crate::operations::Operations;
 use crate::proxy::Proxy;
+use crate::queries;
 
 pub const API_KEY_HEADER: &str = "x-api-key";
 
@@ -82,9 +83,13 @@ pub fn router(api: Api, keys: ApiKeys, other_dialect: utoipa::openapi::OpenApi) 
         .routes(routes!(rollback::list_checkpoints, rollback::set_checkpoints))
         .routes(routes!(tree::get_trees))
         .routes(routes!(tree::get_tree, tree::kill_tree))
-        .route_layer(from_fn_with_state(Arc::new(keys), authenticate))
-        .routes(routes!(health))
         .split_for_parts();
+    // A probe may add a query, to get past a cache.
+    let (probe, its_document) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();
+    let router = queries::refuse_unread(router, &document)
+        .route_layer(from_fn_with_state(Arc::new(keys), authenticate))
+        .merge(probe);
+    document.merge(its_document);
     add_what_routes_share(&mut document);
     document.merge(other_dialect);
     let document = Json(Arc::new(document));

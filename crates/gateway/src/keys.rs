@@ -1,6 +1,7 @@
 //! The secrets: API keys, which open the region, and tokens, which open one sandbox.
 
 use forkyard_model::SandboxId;
+use http::HeaderValue;
 use subtle::{Choice, ConstantTimeEq};
 
 pub const MIN_SECRET_BYTES: usize = 16;
@@ -25,6 +26,12 @@ impl ApiKeys {
         let matches = self.0.iter().map(|known| known.ct_eq(offered.as_bytes()));
         matches.fold(Choice::from(0), |any, one| any | one).into()
     }
+}
+
+/// The credential in an `Authorization: Bearer` header.
+pub fn bearer(header: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, credential) = header.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| credential.trim().as_bytes())
 }
 
 /// A token is a keyed hash of the sandbox's id, so any gateway can tell it again and none stores it.

@@ -12,6 +12,7 @@ mod measure;
 mod operations;
 mod pandastack;
 mod proxy;
+mod queries;
 mod routes;
 
 use std::io;

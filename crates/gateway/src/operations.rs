@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use forkyard_catalog::{EndReason, Filter, Rejection, State};
 use forkyard_model::limits::DEFAULT_LIFETIME;
-use forkyard_model::{Policy, SandboxId, Spec};
+use forkyard_model::{Policy, SandboxId, Setting, Spec};
 use forkyard_rpc::control::{End, Get, List, Located, Page, SetPolicy, SetTimeout};
 use forkyard_rpc::{ControlError, Leader};
 
@@ -118,18 +118,14 @@ impl Operations {
         .await
     }
 
-    /// Changes a part of a sandbox's policy.
     pub async fn set_policy(
         self: &Arc<Self>,
         id: SandboxId,
-        change: impl FnOnce(&mut Policy) + Send + 'static,
+        settings: Vec<Setting>,
     ) -> Outcome<Located> {
+        self.check_spec(&Spec { policy: Policy::default().with(&settings), ..Spec::default() })?;
         self.detached(|this| async move {
-            let _turn = this.turns.take(&id).await;
-            let mut policy = this.get(id.clone()).await?.sandbox.spec.policy;
-            change(&mut policy);
-            this.check_spec(&Spec { policy, ..Spec::default() })?;
-            let request = SetPolicy { id, policy };
+            let request = SetPolicy { id, settings };
             let located = this.when_settled(|| this.control.set_policy(request.clone())).await?;
             this.routes.learn(&located);
             Ok(located)

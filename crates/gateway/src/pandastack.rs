@@ -28,9 +28,10 @@ use utoipa_axum::routes;
 
 use crate::api_error::ApiError;
 use crate::e2b::extract::MAX_BODY_BYTES;
-use crate::keys::ApiKeys;
+use crate::keys::{self, ApiKeys};
 use crate::operations::Operations;
 use crate::proxy::Proxy;
+use crate::queries;
 use failure::Failure;
 
 /// The SDKs ask for no second page, so a list is whole or refused.
@@ -75,7 +76,7 @@ pub fn router(operations: Arc<Operations>, proxy: Arc<Proxy>, keys: ApiKeys) -> 
             .routes(routes!(sandboxes::ports))
             .split_for_parts();
     describe_what_routes_share(&mut document);
-    let router = router
+    let router = queries::refuse_unread(router, &document)
         .route("/v1/{*rest}", any(failure::unsupported))
         .method_not_allowed_fallback(failure::unsupported)
         .layer(from_fn_with_state(keys, authenticate))
@@ -108,10 +109,8 @@ async fn authenticate(
     request: Request,
     next: Next,
 ) -> Answer<Response> {
-    let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let bearer = header.and_then(|text| text.split_once(' '));
-    let fault = match bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
-        Some((_, key)) if keys.admit(key.trim().as_bytes()) => return Ok(next.run(request).await),
+    let fault = match request.headers().get(AUTHORIZATION).and_then(keys::bearer) {
+        Some(key) if keys.admit(key) => return Ok(next.run(request).await),
         Some(_) => "the API key is not one of this region's",
         None => "the request has no `Authorization: Bearer` key",
     };

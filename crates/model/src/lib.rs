@@ -12,7 +12,7 @@ mod token;
 pub use ids::{ClusterId, Epoch, Incarnation, LayerId, LayerUse, Revision, SnapshotId};
 pub use machine::{Accelerator, Compat, Resources, Shape};
 pub use names::{InvalidName, SandboxId, SnapshotName, TemplateName, WorkerName};
-pub use policy::{Contents, OnTimeout, Policy};
+pub use policy::{Contents, OnTimeout, Policy, Setting};
 pub use spec::{InvalidSpec, Placement, Size, Spec, lifetime};
 pub use time::UnixMillis;
 pub use token::TokenDigest;

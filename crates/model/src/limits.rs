@@ -10,6 +10,9 @@ pub const FOREVER: Duration = Duration::MAX;
 
 pub const MAX_CHECKPOINTS: u32 = 64;
 
+/// What a sandbox's checkpoints may hold of memory, and of disk, in multiples of its own.
+pub const MAX_CHECKPOINT_SIZES: u64 = 4;
+
 /// A checkpoint's label, which is the command that it came before, is cut to this length.
 pub const MAX_LABEL_CHARS: usize = 200;
 
@@ -23,9 +26,6 @@ pub const MAX_FORK_BYTES: usize = 16 * 1024 * 1024;
 
 /// In a region.
 pub const MAX_KEPT_SNAPSHOTS: usize = 100_000;
-
-/// Of one kept snapshot.
-pub const MAX_SNAPSHOT_NAMES: usize = 64;
 
 /// For metadata and for environment variables, each on its own.
 pub const MAX_PAIRS: usize = 1024;

@@ -18,6 +18,31 @@ pub struct Policy {
     pub private_preview: bool,
 }
 
+/// One part of a policy. A change names only its own parts, so two at once cannot undo each other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Setting {
+    OnTimeout(OnTimeout),
+    WakeOnTraffic(bool),
+    Retention(Option<Duration>),
+    Idle(Option<Duration>),
+    Checkpoints(u32),
+}
+
+impl Policy {
+    pub fn with(mut self, settings: &[Setting]) -> Self {
+        for setting in settings {
+            match *setting {
+                Setting::OnTimeout(action) => self.on_timeout = action,
+                Setting::WakeOnTraffic(wakes) => self.wake_on_traffic = wakes,
+                Setting::Retention(time) => self.retention = time,
+                Setting::Idle(time) => self.idle = time,
+                Setting::Checkpoints(count) => self.checkpoints = count,
+            }
+        }
+        self
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OnTimeout {
     #[default]

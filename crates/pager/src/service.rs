@@ -92,11 +92,11 @@ impl Pager for Service {
     async fn seal(&self, request: Request<Seal>) -> Reply<Sealed> {
         let Seal { vm, snapshot, devices } = request.into_inner();
         let vm = self.vm(vm)?;
-        let bytes = match devices {
+        let sealed = match devices {
             Some(DeviceState(devices)) => vm.seal(snapshot, devices).await?,
             None => vm.seal_disk(snapshot).await?,
         };
-        Ok(Response::new(Sealed { bytes }))
+        Ok(Response::new(sealed))
     }
 
     async fn watch(&self, id: Request<VmId>) -> Reply<Fault> {

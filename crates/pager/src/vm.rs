@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use forkyard_image::pages_in;
 use forkyard_model::{Shape, SnapshotId};
-use forkyard_rpc::pager::Source;
+use forkyard_rpc::pager::{Sealed, Source};
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
@@ -122,8 +122,8 @@ impl Vm {
         Snapshot { shape, image, devices: Vec::new(), working_set: WorkingSet::default() }
     }
 
-    /// Makes the stopped VM's disk a snapshot, and returns how many bytes of it had changed.
-    pub async fn seal_disk(&self, id: SnapshotId) -> Result<u64, Error> {
+    /// Makes the stopped VM's disk a snapshot.
+    pub async fn seal_disk(&self, id: SnapshotId) -> Result<Sealed, Error> {
         let _settled = self.capturing.lock().await;
         self.alarm.check()?;
         let (disk, written) = self.disk.seal(self.library.empty_layer(Space::Disk, self.shape)?);
@@ -131,7 +131,7 @@ impl Vm {
         let image = Image { memory: before.memory.clone(), disk: disk.clone() };
         *self.base.lock() = self.library.admit(image);
         self.library.hold(id, self.disk_only(self.shape, disk));
-        Ok(stats::captured("disk", written))
+        Ok(Sealed { memory_bytes: 0, disk_bytes: stats::captured("disk", written) })
     }
 
     /// Adds what the run has needed so far to the working set of its snapshot.
@@ -162,17 +162,16 @@ impl Vm {
         Ok(())
     }
 
-    /// Makes the stopped VM's state a snapshot, which children can start from at once. Returns
-    /// how many bytes had changed.
-    pub async fn seal(self: Arc<Self>, id: SnapshotId, devices: Vec<u8>) -> Result<u64, Error> {
+    /// Makes the stopped VM's state a snapshot, which children can start from at once.
+    pub async fn seal(self: Arc<Self>, id: SnapshotId, devices: Vec<u8>) -> Result<Sealed, Error> {
         let capturing = self.capturing.clone().lock_owned().await;
         let (sealed, done) = tokio::sync::oneshot::channel();
         spawn_blocking(move || {
             let _capturing = capturing;
             match self.freeze(id, devices) {
                 Err(error) => drop(sealed.send(Err(error))),
-                Ok((bytes, settle)) => {
-                    _ = sealed.send(Ok(bytes));
+                Ok((changed, settle)) => {
+                    _ = sealed.send(Ok(changed));
                     settle();
                 }
             }
@@ -181,7 +180,7 @@ impl Vm {
     }
 
     /// Does the part of a capture that needs the VM stopped, and returns the rest.
-    fn freeze(&self, id: SnapshotId, devices: Vec<u8>) -> Result<(u64, impl FnOnce()), Error> {
+    fn freeze(&self, id: SnapshotId, devices: Vec<u8>) -> Result<(Sealed, impl FnOnce()), Error> {
         self.alarm.check()?;
         let memory = self.memory()?;
         let working_set = WorkingSet::new(self.working_set()?.chunks());
@@ -198,8 +197,8 @@ impl Vm {
         self.library.hold(id, snapshot);
 
         let dirty = capture.ranges.iter().map(ExactSizeIterator::len).sum();
-        let bytes = stats::captured("memory", dirty) + stats::captured("disk", written);
-        Ok((bytes, move || {
+        let memory_bytes = stats::captured("memory", dirty);
+        Ok((Sealed { memory_bytes, disk_bytes: stats::captured("disk", written) }, move || {
             if let Err(error) = memory.settle(&capture) {
                 tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
                 let undone = Image { memory: before.memory.clone(), disk: image.disk.clone() };

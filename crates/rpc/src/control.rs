@@ -14,8 +14,8 @@ use forkyard_catalog::{
 pub use forkyard_catalog::{Assignment, Weighed};
 pub use forkyard_model::{ClusterId, SnapshotId};
 use forkyard_model::{
-    Contents, Epoch, Incarnation, LayerId, LayerUse, Placement, Policy, Revision, SandboxId, Shape,
-    Size, SnapshotName, Spec, TemplateName, UnixMillis, WorkerName,
+    Contents, Epoch, Incarnation, LayerId, LayerUse, Placement, Revision, SandboxId, Setting,
+    Shape, Size, SnapshotName, Spec, TemplateName, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -103,7 +103,7 @@ pub struct Resume {
     pub placement: Placement,
 }
 
-/// Makes a kept snapshot, and answers with its id: of a paused sandbox, the one that it has.
+/// Orders a kept snapshot; `await_snapshot` waits for its outcome.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Keep {
     pub id: SandboxId,
@@ -142,11 +142,11 @@ pub struct Rollback {
     pub lifetime: Duration,
 }
 
-/// Replaces a sandbox's policy. A paused one's retention is counted from its pause.
+/// Changes a sandbox's policy. A paused one's retention is counted from its pause.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SetPolicy {
     pub id: SandboxId,
-    pub policy: Policy,
+    pub settings: Vec<Setting>,
 }
 
 /// Ends a sandbox, which may have ended already, and all its descendants, in one commit.

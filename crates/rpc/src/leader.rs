@@ -93,7 +93,7 @@ impl Leader {
         replace(Replace) -> Located;
         pause(Pause) -> ();
         resume(Resume) -> Located;
-        keep(Keep) -> SnapshotId;
+        keep(Keep) -> ();
         list_snapshots(ListSnapshots) -> SnapshotPage;
         delete_snapshot(DeleteSnapshot) -> ();
         take_checkpoint(TakeCheckpoint) -> Located;

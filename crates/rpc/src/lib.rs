@@ -9,10 +9,12 @@ pub mod control;
 mod leader;
 pub mod pager;
 pub mod raft;
+mod splice;
 pub mod worker;
 
 pub use channel::{InvalidAddress, MAX_MESSAGE_BYTES, server, tcp_channel, unix_channel};
 pub use leader::{ControlError, Leader};
+pub use splice::splice;
 
 /// The body of a request or reply that has nothing to say.
 pub type Nothing = ();

@@ -85,8 +85,9 @@ pub struct Seal {
     pub devices: Option<DeviceState>,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+/// How much had changed since the last capture.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Sealed {
-    /// How much of the memory and disk had changed since the last capture.
-    pub bytes: u64,
+    pub memory_bytes: u64,
+    pub disk_bytes: u64,
 }

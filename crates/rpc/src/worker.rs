@@ -45,7 +45,8 @@ pub struct AwaitCapture {
     pub revision: Revision,
 }
 
-pub type CaptureOutcome = Result<(), String>;
+/// `None` if the order has been closed already.
+pub type CaptureOutcome = Option<Result<(), String>>;
 
 pub type SnapshotIds = Vec<SnapshotId>;
 

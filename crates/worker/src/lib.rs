@@ -4,6 +4,7 @@
 //! a pager process of the worker's own serves all their memory and disks. Losing control kills
 //! nothing. When the worker ends, its pager and VMMs end too, and its next start tells control so.
 
+mod checkpoints;
 mod config;
 mod error;
 mod folder;

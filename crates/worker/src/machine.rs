@@ -11,7 +11,7 @@ use forkyard_guest::handshake::Identity;
 use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_net::{Dialer, Slot, Slots};
 use forkyard_rpc::chain;
-use forkyard_rpc::pager::{Bind, DeviceState, Opened, Seal, Source, VmId};
+use forkyard_rpc::pager::{Bind, DeviceState, Opened, Seal, Sealed, Source, VmId};
 use forkyard_vmm::{Boot, Hardware, Launcher, Vmm};
 use tokio::fs::File;
 use tokio::time::timeout;
@@ -98,8 +98,7 @@ impl Seat {
 
 pub struct Captured {
     pub stopped_at: Instant,
-    /// How much had changed since the last capture.
-    pub bytes: u64,
+    pub changed: Sealed,
 }
 
 /// Its owner must end it with [`Machine::dismantle`].
@@ -187,11 +186,11 @@ impl Machine {
         snapshot: SnapshotId,
         contents: Contents,
     ) -> Result<Captured, Error> {
+        self.seat.pager.prepare(self.seat.vm).await?;
         if contents == Contents::DiskOnly {
             self.talk(async |agent| agent.flush().await).await?;
         }
         let Seat { pager, vm, .. } = &mut self.seat;
-        pager.prepare(*vm).await?;
         let stopped_at = Instant::now();
         let sealed = async {
             self.vmm.pause().await?;
@@ -199,8 +198,8 @@ impl Machine {
                 Contents::Everything => Some(DeviceState(self.vmm.save_devices().await?)),
                 Contents::DiskOnly => None,
             };
-            let bytes = pager.seal(Seal { vm: *vm, snapshot, devices }).await?.into_inner().bytes;
-            Ok(Captured { stopped_at, bytes })
+            let changed = pager.seal(Seal { vm: *vm, snapshot, devices }).await?.into_inner();
+            Ok(Captured { stopped_at, changed })
         };
         let sealed = sealed.await;
         if sealed.is_err() {

@@ -6,15 +6,16 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use forkyard_catalog::{Assignment, CaptureOrder};
+use forkyard_catalog::{Assignment, CaptureOrder, RunOrder};
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 use tokio::sync::watch;
 
+use crate::checkpoints;
 use crate::machine::Workshop;
 use crate::membership::Membership;
 use crate::pager::Pager;
 use crate::run::{Run, SOURCE_ENDED};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{self, Snapshot};
 use crate::spares::Spares;
 
 /// The runs and captures as of one revision of the assignment.
@@ -49,6 +50,7 @@ struct Tracked {
     wanted_at: Revision,
     capturing: bool,
     warming: bool,
+    dropping: bool,
 }
 
 impl Reconciler {
@@ -91,6 +93,7 @@ impl Reconciler {
             let snapshot = self.take_up(order, &table);
             table.captures.insert(order.snapshot, snapshot);
         }
+        assignment.runs.iter().for_each(|order| self.bound_checkpoints(order));
         for order in &assignment.templates {
             self.spares.expect(order.shape);
             let tracked = self.track(order.snapshot, revision);
@@ -126,12 +129,27 @@ impl Reconciler {
         snapshot
     }
 
+    fn bound_checkpoints(&mut self, RunOrder { sandbox, shape, checkpoints, .. }: &RunOrder) {
+        let changed = |id| self.snapshots.get(id)?.snapshot.changed.get().copied();
+        let changes: Vec<_> =
+            checkpoints.iter().map(|id| changed(id).unwrap_or_default()).collect();
+        for &id in &checkpoints[..checkpoints::excess(*shape, &changes)] {
+            let tracked = self.snapshots.get_mut(&id);
+            if tracked.is_some_and(|tracked| !std::mem::replace(&mut tracked.dropping, true)) {
+                let reason = checkpoints::TOO_LARGE;
+                tracing::info!(%sandbox, snapshot = %id, reason);
+                tokio::spawn(snapshot::abandon(id, reason.into(), self.membership.clone()));
+            }
+        }
+    }
+
     fn track(&mut self, id: SnapshotId, revision: Revision) -> &mut Tracked {
         let tracked = self.snapshots.entry(id).or_insert_with(|| Tracked {
             snapshot: Snapshot::awaited(id, self.pager.clone()),
             wanted_at: revision,
             capturing: false,
             warming: false,
+            dropping: false,
         });
         tracked.wanted_at = revision;
         tracked

@@ -50,8 +50,8 @@ impl Worker for Service {
         let AwaitCapture { snapshot, revision } = request.into_inner();
         let ordered = self.at(revision, |table| table.captures.get(&snapshot).cloned()).await?;
         Ok(Response::new(match ordered {
-            Some(snapshot) => snapshot.available().await.map_err(|error| error.to_string()),
-            None => Err("the order for the capture was withdrawn".into()),
+            Some(snapshot) => Some(snapshot.available().await.map_err(|error| error.to_string())),
+            None => None,
         }))
     }
 
@@ -60,7 +60,10 @@ impl Worker for Service {
         request: Request<SnapshotIds>,
     ) -> Result<Response<CapturedBytes>, Status> {
         let table = self.0.borrow();
-        let bytes = |id| Some((id, *table.captures.get(&id)?.captured_bytes.get()?));
+        let bytes = |id| {
+            let changed = table.captures.get(&id)?.changed.get()?;
+            Some((id, changed.memory_bytes + changed.disk_bytes))
+        };
         Ok(Response::new(request.into_inner().into_iter().filter_map(bytes).collect()))
     }
 }

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use forkyard_model::SnapshotId;
 use forkyard_rpc::control::{Abandon, Publish};
+use forkyard_rpc::pager::Sealed;
 use tokio::sync::watch;
 
 use crate::error::Error;
@@ -14,19 +15,14 @@ pub struct Snapshot {
     pub id: SnapshotId,
     /// Unset until it has been captured here or is in the store, or never will be.
     outcome: watch::Sender<Option<Result<(), String>>>,
-    /// How much had changed, if it was captured here.
-    pub captured_bytes: OnceLock<u64>,
+    /// Set if it was captured here.
+    pub changed: OnceLock<Sealed>,
     pager: Pager,
 }
 
 impl Snapshot {
     pub fn awaited(id: SnapshotId, pager: Pager) -> Arc<Self> {
-        Arc::new(Self {
-            id,
-            outcome: watch::Sender::new(None),
-            captured_bytes: OnceLock::new(),
-            pager,
-        })
+        Arc::new(Self { id, outcome: watch::Sender::new(None), changed: OnceLock::new(), pager })
     }
 
     /// Only the first outcome counts.
@@ -58,23 +54,26 @@ impl Snapshot {
                 format!("the snapshot could not be uploaded: {}", Error::from(status))
             }),
         };
-        let told = match outcome {
-            Ok(layers) => {
-                let layers = layers.into_inner();
-                tracing::info!(%snapshot, layers = layers.len(), "uploaded");
-                let request = Publish { caller: caller.clone(), snapshot, layers };
-                persist(|| leader.publish(request.clone())).await
-            }
+        let layers = match outcome {
+            Ok(layers) => layers.into_inner(),
             Err(reason) => {
                 tracing::error!(%snapshot, reason, "abandoning a snapshot");
-                let request = Abandon { caller: caller.clone(), snapshot, reason };
-                persist(|| leader.abandon(request.clone())).await
+                return abandon(snapshot, reason, membership).await;
             }
         };
-        if let Err(error) = told {
+        tracing::info!(%snapshot, layers = layers.len(), "uploaded");
+        let request = Publish { caller: caller.clone(), snapshot, layers };
+        if let Err(error) = persist(|| leader.publish(request.clone())).await {
             tracing::info!(%snapshot, %error, "nothing waits for the snapshot any more");
         }
     }
+}
+
+/// Has control close the order for a pending snapshot.
+pub async fn abandon(snapshot: SnapshotId, reason: String, membership: Arc<Membership>) {
+    let request = Abandon { caller: membership.caller.clone(), snapshot, reason };
+    // A rejection means that it is closed already.
+    _ = persist(|| membership.leader.abandon(request.clone())).await;
 }
 
 impl Drop for Snapshot {

@@ -5,7 +5,8 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
@@ -131,6 +132,14 @@ class Region:
         """A worker's QEMU processes, spare ones included."""
         children = (p for p in self.processes() if p.parent == self.nodes[worker]["pid"])
         return [child for child in children if child.name.startswith("qemu") and child.state != "Z"]
+
+    @contextmanager
+    def stalled(self, node: str) -> Iterator[None]:
+        os.kill(self.nodes[node]["pid"], signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self.nodes[node]["pid"], signal.SIGCONT)
 
     def api(self, method: str, path: str, **options: Any) -> httpx.Response:
         headers = {"X-API-KEY": self.env["E2B_API_KEY"]} | options.pop("headers", {})

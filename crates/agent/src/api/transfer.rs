@@ -1,7 +1,7 @@
 //! `/files`: whole files in and out, streamed.
 
 use std::fmt::Display;
-use std::io;
+use std::io::{self, Seek, SeekFrom};
 use std::path::PathBuf;
 
 use async_compression::tokio::bufread::GzipDecoder;
@@ -39,7 +39,12 @@ pub async fn download(api: &Api, request: Request) -> Response {
     let open = async {
         let (user, path) = target(api, request.uri())?;
         let path = user.resolve(&path.ok_or_else(|| bad("the query has no path"))?);
-        Ok::<_, Refusal>(files::off_thread(move || files::open_to_read(&path)).await?)
+        let mut file = files::off_thread(move || files::open_to_read(&path)).await?;
+        if let Some(offset) = parameter(request.uri(), "offset") {
+            let offset = offset.parse().map_err(|_| bad("offset must be a number of bytes"))?;
+            file.seek(SeekFrom::Start(offset)).map_err(|e| bad(format_args!("offset: {e}")))?;
+        }
+        Ok::<_, Refusal>(file)
     };
     match open.await {
         Ok(file) => {

@@ -1,11 +1,12 @@
 //! Following one command to its end.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
 use forkyard_guest::envd::{Base64, Code, Exit, Output, RpcError, Signal};
 use futures::future::join_all;
+use procfs_core::{FromRead, VmStat};
 use rustix::process::WaitStatus;
 
 use super::Command;
@@ -14,6 +15,8 @@ use super::launch::Source;
 use super::reaper::PendingExit;
 use crate::log::{Log, Recorder};
 
+/// How long what a signalled command started may outlast it.
+const GRACE: Duration = Duration::from_secs(2);
 const SIGKILL: i32 = 9;
 /// How a shell reports that its child died of SIGKILL.
 const SHELL_SIGKILL: i32 = 128 + SIGKILL;
@@ -61,6 +64,11 @@ pub async fn follow(
         timeout = expiry => Err(expire(command, exit, timeout).await),
         never = relay => never,
     };
+    // A shell dies of SIGTERM at once. Whatever ignored it could never be reached again.
+    if command.asked_to_end.load(Ordering::Relaxed) {
+        _ = tokio::time::timeout(GRACE, command.cgroup.emptied()).await;
+        _ = command.cgroup.signal(Signal::Kill);
+    }
     for Tap { channel, label, recorder } in taps {
         let rest = Bytes::from(channel.buffered());
         recorder.record(&rest);
@@ -122,8 +130,8 @@ fn describe(command: &Command, wait: WaitStatus) -> Exit {
 /// Whether it has since the last time of asking. The memory controller could say whom it struck,
 /// but would slow every command's start.
 fn oom_killer_has_struck() -> bool {
-    static SEEN: AtomicU64 = AtomicU64::new(0);
-    let counters = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
-    let kills = counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok());
+    static SEEN: AtomicI64 = AtomicI64::new(0);
+    let counters = VmStat::from_file("/proc/vmstat").ok();
+    let kills = counters.and_then(|VmStat(counters)| counters.get("oom_kill").copied());
     kills.is_some_and(|kills| SEEN.swap(kills, Ordering::Relaxed) < kills)
 }

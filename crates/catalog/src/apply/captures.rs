@@ -74,16 +74,14 @@ impl Entry<'_> {
         if self.catalog.snapshot(id).is_some() {
             return Err(Rejection::IdTaken(id.to_string()));
         }
-        let (_, ancestor) = self.catalog.with_snapshot(source)?;
         self.put(Row::Snapshot(Snapshot {
             id,
-            shape: ancestor.shape,
-            compat: ancestor.compat.clone(),
+            manifest: id,
             origin: sandbox.worker.clone(),
-            layers: ancestor.layers.clone(),
             contents,
             pending: Some(Pending { source: source.clone(), epoch: sandbox.epoch, publish }),
             kept,
+            ..self.catalog.next_capture(source)?
         }));
         self.reassign(&sandbox.worker);
         Ok(sandbox)

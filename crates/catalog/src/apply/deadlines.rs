@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_model::limits::FOREVER;
-use forkyard_model::{OnTimeout, Policy, SandboxId, SnapshotId, UnixMillis};
+use forkyard_model::{OnTimeout, Policy, SandboxId, Setting, SnapshotId, UnixMillis};
 
 use super::Entry;
 use super::captures::trim_checkpoints;
 use crate::{EndReason, Rejection, Sandbox, State};
 
-/// How long a sandbox whose timeout has passed runs on after a pause of it has failed.
+/// The least that a sandbox runs on after a pause of it has failed.
 pub(super) const RETRY_PAUSE_AFTER: Duration = Duration::from_secs(30);
 
 /// Bounds the work of one entry. The leader proposes another while deadlines remain.
@@ -31,8 +31,13 @@ impl Entry<'_> {
         Ok(())
     }
 
-    pub(super) fn set_policy(&mut self, id: &SandboxId, policy: Policy) -> Result<(), Rejection> {
+    pub(super) fn set_policy(
+        &mut self,
+        id: &SandboxId,
+        settings: &[Setting],
+    ) -> Result<(), Rejection> {
         let mut sandbox = self.catalog.sandbox(id)?.clone();
+        let policy = sandbox.spec.policy.with(settings);
         Arc::make_mut(&mut sandbox.spec).policy = policy;
         sandbox.spec.check()?;
         trim_checkpoints(&mut sandbox);

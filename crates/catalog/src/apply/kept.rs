@@ -1,6 +1,6 @@
 //! The snapshots that users keep, and their names.
 
-use forkyard_model::limits::{MAX_KEPT_SNAPSHOTS, MAX_SNAPSHOT_NAMES};
+use forkyard_model::limits::MAX_KEPT_SNAPSHOTS;
 use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName, UnixMillis};
 
 use super::Entry;
@@ -22,44 +22,28 @@ impl Entry<'_> {
         }
         name.iter().try_for_each(|name| self.check_name(name))?;
         let (sandbox, held) = self.catalog.with_snapshot(id)?;
-        let earlier = held.kept.clone().filter(|_| sandbox.is_paused());
-        if earlier.is_none() && self.catalog.index.by_creation.len() >= MAX_KEPT_SNAPSHOTS {
+        if self.catalog.index.by_creation.len() >= MAX_KEPT_SNAPSHOTS {
             return Err(Rejection::NoCapacity(format!(
                 "the region keeps {MAX_KEPT_SNAPSHOTS} snapshots, which is its limit; delete some"
             )));
         }
-        let mut kept = earlier.unwrap_or_else(|| Kept {
-            names: Vec::new(),
+        let mut kept = Kept {
+            name,
             source: id.clone(),
             template: sandbox.template.clone(),
             spec: sandbox.spec.clone(),
             created_at: now,
             expires_at,
-        });
-        let name = name.filter(|name| !kept.names.contains(name));
-        kept.names.extend(name.clone());
-        kept.expires_at = kept.expires_at.max(expires_at);
+        };
         if !sandbox.is_paused() {
             return self.order_capture(id, snapshot, contents, true, Some(kept)).map(drop);
         }
-
-        if contents == Contents::DiskOnly && held.contents != contents {
-            return Err(Rejection::Invalid(format!(
-                "sandbox {id} was paused with its memory, so a snapshot of it has that too; leave \
-                 `memory` out, or resume it first"
-            )));
+        if self.catalog.snapshot(snapshot).is_some() {
+            return Err(Rejection::IdTaken(snapshot.to_string()));
         }
-        if kept.names.len() > MAX_SNAPSHOT_NAMES {
-            return Err(Rejection::Invalid(format!(
-                "snapshot {} has {MAX_SNAPSHOT_NAMES} names, which is the limit; delete one",
-                held.id
-            )));
-        }
-        if held.kept.as_ref() != Some(&kept) {
-            let snapshot = Snapshot { kept: Some(kept), ..held.clone() };
-            name.inspect(|name| self.drop_name(name));
-            self.put(Row::Snapshot(snapshot));
-        }
+        let stored = held.cut_to(contents);
+        kept.name.take_if(|name| !self.free_name(name, now));
+        self.put(Row::Snapshot(Snapshot { id: snapshot, kept: Some(kept), ..stored }));
         Ok(())
     }
 
@@ -69,13 +53,7 @@ impl Entry<'_> {
             let cause = format!("{name} is a template; only snapshots can be deleted");
             return Err(Rejection::Invalid(cause));
         }
-        let (snapshot, kept) = found?;
-        // Each name was asked for as a snapshot of its own.
-        if kept.names.len() > 1 && kept.names.contains(name) {
-            self.drop_name(name);
-        } else {
-            self.stop_keeping(snapshot.id);
-        }
+        self.stop_keeping(found?.0.id);
         Ok(())
     }
 
@@ -89,18 +67,15 @@ impl Entry<'_> {
 
     /// Takes a name from the snapshot that has it, unless that was created after `at`.
     pub(super) fn free_name(&mut self, name: &SnapshotName, at: UnixMillis) -> bool {
-        let is_free = !self.catalog.kept_as(name).is_ok_and(|(_, kept)| kept.created_at > at);
-        if is_free {
-            self.drop_name(name);
+        match self.catalog.kept_as(name) {
+            Ok((_, kept)) if kept.created_at > at => return false,
+            Ok((snapshot, kept)) => {
+                let kept = Some(Kept { name: None, ..kept.clone() });
+                self.put(Row::Snapshot(Snapshot { kept, ..snapshot.clone() }));
+            }
+            Err(_) => {}
         }
-        is_free
-    }
-
-    fn drop_name(&mut self, name: &SnapshotName) {
-        let Ok((snapshot, _)) = self.catalog.kept_as(name) else { return };
-        let mut snapshot = snapshot.clone();
-        snapshot.kept.iter_mut().for_each(|kept| kept.names.retain(|other| other != name));
-        self.put(Row::Snapshot(snapshot));
+        true
     }
 
     /// Templates, names and ids are looked up alike, so a name must be neither of the others.

@@ -65,8 +65,8 @@ impl Entry<'_> {
                 self.register(offer, sent);
                 Ok(())
             }
-            Command::Verdict { worker, incarnation, silent } => {
-                self.verdict(&worker, incarnation, silent)
+            Command::Verdict { worker, incarnation, silent, now } => {
+                self.verdict(&worker, incarnation, silent, now)
             }
             Command::AddTemplate { name, worker, incarnation, snapshot, shape, layers } => {
                 self.add_template(name, &worker, incarnation, snapshot, shape, layers)
@@ -101,7 +101,7 @@ impl Entry<'_> {
             Command::SetDeadline { id, deadline, only_later } => {
                 self.set_deadline(&id, deadline, only_later)
             }
-            Command::SetPolicy { id, policy } => self.set_policy(&id, policy),
+            Command::SetPolicy { id, settings } => self.set_policy(&id, &settings),
             Command::End { id, epoch, reason } => self.end_on_request(&id, epoch, reason),
             Command::EndFamily { root, request } => self.end_family(&root, request),
             Command::Expire { now, seed } => {
@@ -156,7 +156,7 @@ impl Entry<'_> {
     /// the list. The leader planned on an older catalog, so what it relied on is checked again.
     fn find_room<'s, 'w>(
         &self,
-        builds: &[&'s Snapshot],
+        builds: &'s [Snapshot],
         workers: impl IntoIterator<Item = &'w WorkerName>,
         replacing: Option<&Sandbox>,
     ) -> Result<Vec<&'s Snapshot>, Rejection> {
@@ -166,7 +166,7 @@ impl Entry<'_> {
         }
         let mut fit = |name: &'w WorkerName| {
             let offer = &self.catalog.worker(name).filter(|worker| !worker.silent)?.offer;
-            let build = *builds.iter().find(|build| build.compat == offer.compat)?;
+            let build = builds.iter().find(|build| build.suits(&offer.compat))?;
             let used = reserved.entry(name).or_insert_with(|| self.catalog.reserved_on(name));
             *used = used.plus(build.shape);
             used.fits_in(offer.capacity).then_some(build)

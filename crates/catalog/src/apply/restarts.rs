@@ -1,5 +1,7 @@
 //! Gives a sandbox its next run, and takes back one that never started.
 
+use std::slice;
+
 use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, UnixMillis, WorkerName};
 
 use super::Entry;
@@ -49,7 +51,7 @@ impl Entry<'_> {
         if sandbox.epoch != epoch {
             return Err(Rejection::Overtaken(worker));
         }
-        self.find_room(&[snapshot], [&worker], None)?;
+        self.find_room(&[snapshot.cut_to(contents)], [&worker], None)?;
         self.store(Sandbox {
             state: State::Running,
             worker,
@@ -85,7 +87,7 @@ impl Entry<'_> {
         if checkpoint.is_some() && worker != old.worker {
             return Err(Rejection::NotDurable(to));
         }
-        self.find_room(&[target], [&worker], Some(old))?;
+        self.find_room(slice::from_ref(target), [&worker], Some(old))?;
 
         let (ordered, contents) = (self.revision, Contents::Everything);
         let revival = match old.state {

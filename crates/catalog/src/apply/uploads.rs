@@ -32,6 +32,7 @@ impl Entry<'_> {
         self.reassigned.extend(offers.filter(|o| o.compat == compat).map(|o| o.name.clone()));
         self.put(Row::Snapshot(Snapshot {
             id,
+            manifest: id,
             shape,
             compat,
             origin: worker.clone(),
@@ -63,7 +64,7 @@ impl Entry<'_> {
         if let Some(kept) = &mut snapshot.kept {
             kept.expires_at = kept.expires_at + now.since(kept.created_at);
             let created_at = kept.created_at;
-            kept.names.retain(|name| self.free_name(name, created_at));
+            kept.name.take_if(|name| !self.free_name(name, created_at));
         }
         self.put(Row::Snapshot(Snapshot { layers, ..snapshot }));
         if let Some(sandbox) =
@@ -108,8 +109,8 @@ impl Entry<'_> {
         if sandbox.pausing() == Some(id) {
             sandbox.state = State::Running;
             // Whoever asked for the pause meant to save it, and gets the time to ask again.
-            if let Some(now) = now.filter(|now| sandbox.deadline <= *now) {
-                sandbox.deadline = now + RETRY_PAUSE_AFTER;
+            if let Some(now) = now {
+                sandbox.deadline = sandbox.deadline.max(now + RETRY_PAUSE_AFTER);
             }
         } else if !was_kept && !was_checkpoint {
             return;

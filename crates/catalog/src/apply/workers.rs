@@ -1,4 +1,4 @@
-use forkyard_model::{Incarnation, Revision, WorkerName};
+use forkyard_model::{Incarnation, Revision, UnixMillis, WorkerName};
 
 use super::Entry;
 use crate::{EndReason, Offer, Rejection, Row, Worker};
@@ -19,7 +19,7 @@ impl Entry<'_> {
                 None => self.end(&sandbox.id, reason.clone()),
             }
         }
-        self.abandon_uploads(&name, "was restarted");
+        self.abandon_uploads(&name, "was restarted", None);
         self.put(Row::Worker(Worker { offer, silent: false, revision: self.revision }));
     }
 
@@ -28,18 +28,24 @@ impl Entry<'_> {
         name: &WorkerName,
         incarnation: Incarnation,
         silent: bool,
+        now: UnixMillis,
     ) -> Result<(), Rejection> {
         let worker = self.catalog.incarnate(name, incarnation)?.clone();
         if worker.silent != silent {
             self.put(Row::Worker(Worker { silent, ..worker }));
         }
         if silent {
-            self.abandon_uploads(name, "stopped answering");
+            self.abandon_uploads(name, "stopped answering", Some(now));
         }
         Ok(())
     }
 
-    fn abandon_uploads(&mut self, worker: &WorkerName, what_happened: &str) {
+    fn abandon_uploads(
+        &mut self,
+        worker: &WorkerName,
+        what_happened: &str,
+        now: Option<UnixMillis>,
+    ) {
         let reason = format!("worker {worker} {what_happened} before it uploaded the snapshot");
         let pending = self.catalog.index.pending_on.get(worker).copied();
         let uploads = pending.filter(|id| {
@@ -47,7 +53,7 @@ impl Entry<'_> {
             order.is_some_and(|order| order.publish)
         });
         for snapshot in uploads.collect::<Vec<_>>() {
-            self.give_up(snapshot, &reason, None);
+            self.give_up(snapshot, &reason, now);
         }
     }
 }

@@ -28,7 +28,9 @@ fn an_ended_sandbox_is_in_a_tree_while_a_descendant_lives_or_is_kept() {
     let kept = region.keep(&leaf, "leaf");
     for sandbox in [&root, &middle, &leaf] {
         region.kill(sandbox);
-        assert_eq!(members(&region, None), ids([&root, &stranger, &middle, &leaf]));
+        let mut members = members(&region, None);
+        members[..2].sort();
+        assert_eq!(members, ids([&root, &stranger, &middle, &leaf]));
     }
     let Family { sandboxes, snapshots, truncated } =
         region.catalog.family(Some(&middle.id)).unwrap();

@@ -47,7 +47,8 @@ fn check_sandbox(catalog: &Catalog, sandbox: &Sandbox) {
         let retention = sandbox.spec.policy.retention;
         return assert_eq!(sandbox.deadline, retention.map_or(UnixMillis::NEVER, |r| since + r));
     }
-    assert_eq!(snapshot.compat, catalog.worker(&sandbox.worker).unwrap().offer.compat);
+    let boots = sandbox.revival.is_some_and(|revival| revival.contents == Contents::DiskOnly);
+    assert!(boots || snapshot.suits(&catalog.worker(&sandbox.worker).unwrap().offer.compat));
     let can_arrive = snapshot.pending.as_ref().is_none_or(|pending| pending.publish);
     assert!(can_arrive || sandbox.worker == snapshot.origin, "{} is stranded", sandbox.id);
     if let Some(pause) = sandbox.pausing() {
@@ -70,7 +71,7 @@ fn check_snapshots(catalog: &Catalog) {
     }
     let durable = || kept(catalog).filter(|(snapshot, _)| snapshot.pending.is_none());
     let mut names = BTreeSet::new();
-    assert!(durable().flat_map(|(_, kept)| &kept.names).all(|name| names.insert(name)));
+    assert!(durable().flat_map(|(_, kept)| &kept.name).all(|name| names.insert(name)));
     let listed = catalog.list_snapshots(&SnapshotFilter::default(), usize::MAX);
     assert_eq!(listed.len(), durable().count());
 }

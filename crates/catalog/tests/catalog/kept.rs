@@ -70,15 +70,32 @@ fn a_snapshot_outlives_its_source_even_one_killed_before_the_upload() {
 }
 
 #[test]
-fn a_paused_sandboxs_snapshot_is_kept_under_each_name_until_the_last_is_deleted() {
+fn each_snapshot_of_a_paused_sandbox_is_its_own_and_reads_the_manifest_of_the_pause() {
     let (mut region, sandbox) = running();
-    let snapshot = region.pause(&sandbox);
-    assert_eq!([region.keep(&sandbox, "x"), region.keep(&sandbox, "y")], [snapshot; 2]);
-    region.delete("x").unwrap();
-    assert_eq!((named(&region, "x"), named(&region, "y")), (vec![], vec![snapshot]));
+    let pause = region.pause(&sandbox);
+    let [nameless, x, _] = ["", "x", "y"].map(|name| region.keep(&sandbox, name));
+    assert_eq!(region.assignment("a").captures, []);
     region.delete("y").unwrap();
-    assert_eq!(listed(&region, SnapshotFilter::default()), []);
-    assert_eq!(region.resume(&sandbox, Contents::Everything).unwrap().snapshot, snapshot);
+    region.kill(&sandbox);
+    assert_eq!(listed(&region, SnapshotFilter::default()), [x, nameless]);
+    region.delete(nameless).unwrap();
+
+    let made = region.create_from("x", Spec::default(), Auto).unwrap();
+    assert_eq!(
+        (made.snapshot, region.assignment(made.worker.as_str()).runs[0].snapshot),
+        (x, pause)
+    );
+}
+
+#[test]
+fn the_disk_alone_can_be_kept_of_a_sandbox_that_was_paused_with_its_memory() {
+    let (mut region, sandbox) = running();
+    region.pause(&sandbox);
+    let (id, snapshot, now) = (sandbox.id.clone(), region.snapshot_id(), region.now());
+    let (contents, expires_at) = (Contents::DiskOnly, UnixMillis::NEVER);
+    region.commit(Command::Keep { id, snapshot, contents, name: None, now, expires_at });
+    let made = region.create_from(&snapshot.to_string(), Spec::default(), Auto).unwrap();
+    assert_eq!(region.assignment(made.worker.as_str()).runs[0].contents, contents);
 }
 
 #[test]
@@ -88,16 +105,6 @@ fn what_cannot_be_kept_as_asked_is_refused() {
     is_invalid(region.order_keep(&sandbox, &BASE.to_string(), FOREVER), "snapshot's id");
     is_invalid(region.delete("base"), "is a template");
     assert_eq!(region.delete(BASE), Err(Rejection::UnknownSnapshot(BASE.to_string())));
-
-    region.pause(&sandbox);
-    let (id, snapshot, now) = (sandbox.id.clone(), region.snapshot_id(), region.now());
-    let contents = Contents::DiskOnly;
-    let disk = Command::Keep { id, snapshot, contents, name: None, now, expires_at: now };
-    is_invalid(region.apply(disk).result, "paused with its memory");
-    for index in 0..MAX_SNAPSHOT_NAMES {
-        region.keep(&sandbox, &format!("name-{index}"));
-    }
-    is_invalid(region.order_keep(&sandbox, "more", FOREVER), "delete one");
 }
 
 #[test]

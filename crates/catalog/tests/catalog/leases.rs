@@ -1,18 +1,18 @@
 use std::time::Duration;
 
 use forkyard_catalog::*;
-use forkyard_model::{Incarnation, Placement};
+use forkyard_model::{Incarnation, Placement, UnixMillis};
 
 use crate::region::*;
 
 const MOMENT: Duration = Duration::from_millis(1);
 
 fn verdicts(region: &Region) -> Vec<Command> {
-    region.leases.verdicts(&region.catalog, region.age)
+    region.leases.verdicts(&region.catalog, region.age, UnixMillis(0))
 }
 
 fn verdict(worker: &str, silent: bool) -> Command {
-    Command::Verdict { worker: name(worker), incarnation: FIRST, silent }
+    Command::Verdict { worker: name(worker), incarnation: FIRST, silent, now: UnixMillis(0) }
 }
 
 #[test]

@@ -173,12 +173,37 @@ fn a_timeout_pauses_and_tries_again_until_it_succeeds() {
 
 #[test]
 fn a_timeout_that_passes_during_a_pause_kills_nothing() {
-    let (mut region, sandbox) = running();
-    let snapshot = region.order_pause(&sandbox).unwrap();
-    region.wait(MINUTE * 2);
-    region.abandon(snapshot);
-    region.wait(SECOND);
-    assert_eq!(region.current(&sandbox).state, State::Running);
+    for (upload, by_silence) in [(MINUTE * 2, false), (MINUTE * 2, true), (SECOND * 59, false)] {
+        let (mut region, sandbox) = running();
+        let snapshot = region.order_pause(&sandbox).unwrap();
+        region.wait(upload);
+        if by_silence {
+            region.silence("b", true)
+        } else {
+            region.abandon(snapshot)
+        }
+        region.wait(SECOND * 29);
+        assert_eq!(region.current(&sandbox).state, State::Running);
+    }
+}
+
+#[test]
+fn a_disk_boots_on_another_kind_of_worker_whose_captures_are_then_its_own() {
+    let mut region = Region::even(&["a"], 8);
+    let sandbox = region.create_under(Policy::default());
+    region.register(offer("k", 2, 8192, Accelerator::Kvm));
+    region.pause(&sandbox);
+    region.silence("a", true);
+    assert!(matches!(region.resume(&sandbox, Everything), Err(Rejection::NoCapacity(_))));
+    assert_eq!(region.resume(&sandbox, DiskOnly).unwrap().worker, name("k"));
+
+    region.silence("a", false);
+    let child = region.child_of(&sandbox);
+    assert_eq!(
+        region.catalog.snapshot(child.snapshot).unwrap().compat.accelerator,
+        Accelerator::Kvm
+    );
+    assert!(matches!(region.fork(&sandbox, 1, Placement::Auto), Err(Rejection::NoCapacity(_))));
 }
 
 #[test]
@@ -187,8 +212,7 @@ fn retention_is_counted_from_the_pause_and_follows_the_policy() {
     region.pause(&sandbox);
     region.wait(MINUTE * 5);
     let retain = |region: &mut Region, retention| {
-        let policy = Policy { retention, ..Policy::default() };
-        region.commit(Command::SetPolicy { id: sandbox.id.clone(), policy });
+        region.set(&sandbox, Setting::Retention(retention)).unwrap();
         region.current(&sandbox).deadline
     };
     assert_eq!(retain(&mut region, Some(MINUTE * 9)), UnixMillis(0) + MINUTE * 9);

@@ -124,7 +124,7 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
             let offer = Offer { incarnation: Incarnation(fresh.0), ..offer };
             Command::Register { offer, sent: Revision(if flag { region.revision } else { 0 }) }
         }
-        Act::Verdict => Command::Verdict { worker, incarnation, silent: flag },
+        Act::Verdict => Command::Verdict { worker, incarnation, silent: flag, now },
         Act::AddTemplate => {
             let name = if flag { "other" } else { "base" }.parse().unwrap();
             let shape = Shape { vcpus: 2, memory_mib: u32::from(amount) * 256, ..SHAPE };
@@ -174,7 +174,15 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
         Act::SetDeadline => {
             Command::SetDeadline { id: id?, deadline: now + lifetime, only_later: flag }
         }
-        Act::SetPolicy => Command::SetPolicy { id: id?, policy },
+        Act::SetPolicy => {
+            let Policy { on_timeout, retention, checkpoints, .. } = policy;
+            let settings = vec![
+                Setting::OnTimeout(on_timeout),
+                Setting::Retention(retention),
+                Setting::Checkpoints(checkpoints),
+            ];
+            Command::SetPolicy { id: id?, settings }
+        }
         Act::End => {
             let (epoch, reason) = match amount {
                 1 => (None, EndReason::Killed { request }),

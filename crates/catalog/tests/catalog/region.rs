@@ -116,6 +116,7 @@ impl Region {
             token: TokenDigest::of(id.as_bytes()),
             metadata: [].into(),
             env: [].into(),
+            settings: vec![],
         }
     }
 
@@ -137,7 +138,12 @@ impl Region {
     }
 
     pub fn silence(&mut self, worker: &str, silent: bool) {
-        self.commit(Command::Verdict { worker: name(worker), incarnation: FIRST, silent });
+        self.commit(Command::Verdict {
+            worker: name(worker),
+            incarnation: FIRST,
+            silent,
+            now: self.now(),
+        });
     }
 
     pub fn assignment(&self, worker: &str) -> Assignment {
@@ -252,7 +258,7 @@ impl Region {
         let (contents, name) = (Contents::Everything, name.parse().ok());
         self.apply(Command::Keep { id, snapshot, contents, name, now, expires_at: now + ttl })
             .result?;
-        Ok(self.catalog.kept_for(&sandbox.id, snapshot))
+        Ok(snapshot)
     }
 
     /// An empty name is none.
@@ -261,6 +267,10 @@ impl Region {
         let snapshot = self.order_keep(sandbox, name, FOREVER).unwrap();
         self.publish(snapshot).unwrap();
         snapshot
+    }
+
+    pub fn set(&mut self, sandbox: &Sandbox, setting: Setting) -> Result<(), Rejection> {
+        self.apply(Command::SetPolicy { id: sandbox.id.clone(), settings: vec![setting] }).result
     }
 
     pub fn delete(&mut self, name: impl ToString) -> Result<(), Rejection> {

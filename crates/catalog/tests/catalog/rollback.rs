@@ -53,10 +53,7 @@ fn checkpoints_go_by_failure_policy_or_pause_but_not_by_silence() {
     region.silence("a", false);
     assert_eq!(checkpoints(&region.current(&sandbox)), [first, last]);
 
-    let keep = |region: &mut Region, checkpoints| {
-        let policy = Policy { checkpoints, ..Policy::default() };
-        region.apply(Command::SetPolicy { id: sandbox.id.clone(), policy }).result
-    };
+    let keep = |region: &mut Region, count| region.set(&sandbox, Setting::Checkpoints(count));
     is_invalid(keep(&mut region, 65), "at most 64");
     keep(&mut region, 1).unwrap();
     assert_eq!(ordered(&region), [last]);

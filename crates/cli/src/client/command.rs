@@ -11,12 +11,14 @@ use forkyard_guest::envd::{
     ProcessEvent, ProcessResponse, Pty, PtySize, RpcError, SelectRequest, Selector,
     SendInputRequest, SendSignalRequest, Signal, StartRequest,
 };
+use futures::future::{FusedFuture, FutureExt};
 use futures::stream::{BoxStream, StreamExt};
 use reqwest::header::CONTENT_TYPE;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::guest::{Download, Guest};
 use super::{Failure, Kind};
@@ -25,6 +27,8 @@ use crate::signals;
 /// How long a command has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 const KILL_WITHIN: Duration = Duration::from_secs(5);
+/// How long past a command's deadline the sandbox has to report it.
+pub const REPORT_SECONDS: u64 = 60;
 /// Half of what Linux allows one argument.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
@@ -65,6 +69,8 @@ pub enum Ending<T> {
 struct Command<'a> {
     guest: &'a Guest,
     tag: String,
+    /// Until then, a signal may overtake the start and find nothing.
+    started: CancellationToken,
 }
 
 /// A program and its arguments, in the login shell that gives the SDKs' commands their environment.
@@ -93,10 +99,10 @@ impl Guest {
         stop: impl Future<Output = T>,
     ) -> Result<Ending<T>> {
         let tag = format!("exec-{}", hex::encode(rand::random::<[u8; 8]>()));
-        let command = Command { guest: self, tag };
+        let command = Command { guest: self, tag, started: CancellationToken::new() };
         // An interactive shell ignores SIGTERM.
         let heeds_term = launch.terminal.is_none();
-        let mut running = pin!(command.follow(launch, sink));
+        let mut running = pin!(command.follow(launch, sink).fuse());
         let stopped = tokio::select! {
             outcome = &mut running => match outcome {
                 Err(error) if !error.is::<Failure>() => Err(error),
@@ -104,12 +110,19 @@ impl Guest {
             },
             by = stop => Ok(by),
         };
-        if stopped.is_ok() && heeds_term {
+        if stopped.is_ok() {
+            _ = timeout(KILL_WITHIN, command.started.run_until_cancelled(&mut running)).await;
+        }
+        let is_known = command.started.is_cancelled() || running.is_terminated();
+        if stopped.is_ok() && heeds_term && !running.is_terminated() {
             _ = timeout(GRACE, async { tokio::join!(command.signal(Signal::Term), running).0 })
                 .await;
         }
         let killed = timeout(KILL_WITHIN, command.signal(Signal::Kill)).await;
-        stopped.map(|by| Ending::Stopped { by, confirmed: matches!(killed, Ok(Ok(_))) })
+        stopped.map(|by| Ending::Stopped {
+            by,
+            confirmed: matches!(killed, Ok(Ok(found)) if found || is_known),
+        })
     }
 }
 
@@ -126,12 +139,23 @@ impl Command<'_> {
         }
         let events = self.guest.download(request).await?;
         tokio::select! {
-            outcome = self.relay(events, sink) => outcome,
+            outcome = self.relay(events, sink, timeout) => outcome,
             Err(error) = self.feed(input, terminal.is_some()) => Err(error),
         }
     }
 
-    async fn relay<T>(&self, mut events: Download<'_>, sink: &mut impl Sink) -> Result<Ending<T>> {
+    async fn relay<T>(
+        &self,
+        mut events: Download<'_>,
+        sink: &mut impl Sink,
+        allowed: Option<Duration>,
+    ) -> Result<Ending<T>> {
+        let began = Instant::now();
+        // The guest enforces the deadline, but may hang. A slow sink is no fault of the guest's.
+        let patience = || {
+            let left = allowed.unwrap_or(Duration::MAX).saturating_sub(began.elapsed());
+            left.saturating_add(Duration::from_secs(REPORT_SECONDS))
+        };
         let mut decoder = FrameDecoder::default();
         loop {
             match decoder.pop().context("the sandbox's answer is malformed")? {
@@ -141,7 +165,8 @@ impl Command<'_> {
                         sink.take(bytes.0, false).await?
                     }
                     ProcessEvent::End(exit) => return Ok(exited(exit)),
-                    ProcessEvent::Start { .. } | ProcessEvent::Keepalive {} => {}
+                    ProcessEvent::Start { .. } => self.started.cancel(),
+                    ProcessEvent::Keepalive {} => {}
                 },
                 Some(Frame::End(EndOfStream { error })) => {
                     let RpcError { code, message } =
@@ -153,7 +178,7 @@ impl Command<'_> {
                     };
                     return Err(Failure::new(kind, message).into());
                 }
-                None => match events.chunk().await? {
+                None => match timeout(patience(), events.chunk()).await.map_err(|_| silence())?? {
                     Some(chunk) => decoder.push(&chunk),
                     None => return Err(self.guest.broke_off().await),
                 },
@@ -204,6 +229,13 @@ impl Command<'_> {
     fn selector(&self) -> Selector {
         Selector::Tag(self.tag.clone())
     }
+}
+
+pub fn silence() -> Failure {
+    Failure::new(
+        Kind::Infrastructure,
+        "the sandbox has stopped answering; undo, roll back or kill it",
+    )
 }
 
 fn exited<T>(Exit { exit_code, status, error, .. }: Exit) -> Ending<T> {

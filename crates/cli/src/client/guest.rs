@@ -73,7 +73,12 @@ impl Guest {
     }
 
     pub async fn read(&self, path: &str) -> Result<Download<'_>> {
-        self.download(self.file(Method::GET, path)).await
+        self.read_from(path, 0).await
+    }
+
+    pub async fn read_from(&self, path: &str, offset: u64) -> Result<Download<'_>> {
+        let offset = (offset > 0).then_some(offset);
+        self.download(self.file(Method::GET, path).query(&[("offset", offset)])).await
     }
 
     pub async fn write(

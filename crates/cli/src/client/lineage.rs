@@ -20,6 +20,16 @@ pub struct NewFork {
     pub children: Vec<NewChild>,
     pub timeout: Option<u64>,
     pub placement: Placement,
+    pub policy: ChildPolicy,
+}
+
+/// What is left out is the source's.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ChildPolicy {
+    pub auto_pause: Option<bool>,
+    pub paused_retention_seconds: Option<u64>,
+    pub checkpoints: Option<u32>,
 }
 
 /// What is laid over the source's own.
@@ -104,7 +114,8 @@ impl Api {
             Source::Sandbox(id) => format!("/sandboxes/{id}/fork"),
             Source::Snapshot(name) => format!("/snapshots/{name}/fork"),
         };
-        let body = json!({"children": new.children, "timeout": new.timeout});
+        let mut body = json!(new.policy);
+        (body["children"], body["timeout"]) = (json!(new.children), json!(new.timeout));
         let request = (self.slow_post(&path, &body))
             .header(ACCEPT, "application/x-ndjson")
             .header(PLACEMENT_HEADER, new.placement.as_str());

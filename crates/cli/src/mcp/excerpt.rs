@@ -55,15 +55,13 @@ impl Excerpt {
     }
 }
 
-/// One page of a file, from `offset`.
+/// One page of a file that is being read from `offset`.
 pub async fn page(mut file: Download<'_>, offset: u64) -> Result<Contents> {
-    let (mut bytes, mut to_skip) = (Vec::new(), offset);
+    let mut bytes = Vec::new();
     while bytes.len() <= PAGE_BYTES
         && let Some(chunk) = file.chunk().await?
     {
-        let skipped = to_skip.min(chunk.len() as u64);
-        to_skip -= skipped;
-        bytes.extend_from_slice(&chunk[skipped as usize..]);
+        bytes.extend_from_slice(&chunk);
     }
     Ok(encode(&bytes, offset))
 }

@@ -14,17 +14,16 @@ use tokio_util::sync::CancellationToken;
 use super::arguments::{self, Encoding, MAX_COMMAND_SECONDS};
 use super::excerpt::{self, Excerpts};
 use super::{Server, results};
-use crate::client::command::{Ending, Launch};
+use crate::client::command::{Ending, Launch, REPORT_SECONDS, silence};
 use crate::client::guest::Guest;
-use crate::client::lineage::{Birth, NewChild, NewFork, Source};
+use crate::client::lineage::{Birth, ChildPolicy, NewChild, NewFork, Source};
 use crate::client::sandboxes::{Filter, NewSandbox};
 use crate::client::snapshots::NewSnapshot;
 use crate::client::{Failure, Kind};
 use crate::terminal::shorten;
 
 const DEFAULT_COMMAND_SECONDS: u64 = 60;
-/// How long past a command's deadline the sandbox has to report it.
-const REPORT_SECONDS: u64 = 60;
+const TRANSFER_WITHIN: Duration = Duration::from_secs(120);
 const MAX_LISTED: usize = 100;
 const MAX_LISTED_LABELS: usize = 8;
 const MAX_LABEL_CHARS: usize = 100;
@@ -95,10 +94,7 @@ impl Server {
             Ending::Exited { code, remark } => (Some(code), remark),
             Ending::TimedOut(how) => (None, Some(how)),
             Ending::Stopped { by: true, .. } => return Err(mistake("the call was cancelled")),
-            Ending::Stopped { by: false, .. } => {
-                let silence = "the sandbox has stopped answering; undo, roll back or kill it";
-                return Err(Failure::new(Kind::Infrastructure, silence));
-            }
+            Ending::Stopped { by: false, .. } => return Err(silence()),
         };
         Ok(Json(results::Ran {
             exit_code,
@@ -117,7 +113,10 @@ impl Server {
         Parameters(read): Parameters<arguments::Read>,
     ) -> Result<Json<results::Contents>, Failure> {
         let guest = self.enter(&read.sandbox, 0).await?;
-        Ok(Json(excerpt::page(guest.read(&read.path).await?, read.offset).await?))
+        let page = async {
+            excerpt::page(guest.read_from(&read.path, read.offset).await?, read.offset).await
+        };
+        Ok(Json(promptly(page).await?))
     }
 
     /// Make or replace a file, and make any folders that it needs.
@@ -133,7 +132,7 @@ impl Server {
                 .map_err(|error| mistake(format!("content is not base64: {error}")))?,
         };
         let (guest, bytes) = (self.enter(&write.sandbox, 0).await?, content.len());
-        guest.write(&write.path, futures::stream::iter([Ok(content.into())])).await?;
+        promptly(guest.write(&write.path, futures::stream::iter([Ok(content.into())]))).await?;
         Ok(Json(results::Written { bytes }))
     }
 
@@ -164,8 +163,17 @@ impl Server {
         let count @ 1..=MAX_FORK_WIDTH = fork.count.unwrap_or(1) else {
             return Err(mistake(format!("count must be 1 to {MAX_FORK_WIDTH}")));
         };
-        let (children, timeout) = (vec![NewChild::default(); count], Some(self.options.timeout));
-        let new = NewFork { source, children, timeout, placement: Placement::Auto };
+        let new = NewFork {
+            source,
+            children: vec![NewChild::default(); count],
+            timeout: Some(self.options.timeout),
+            placement: Placement::Auto,
+            policy: ChildPolicy {
+                auto_pause: Some(true),
+                paused_retention_seconds: Some(self.options.retention),
+                checkpoints: Some(self.options.checkpoints),
+            },
+        };
         let mut births = self.api.fork(&new).await?;
         let (mut sandboxes, mut failure) = (Vec::new(), None);
         loop {
@@ -221,6 +229,10 @@ impl Server {
     async fn enter(&self, id: &SandboxId, seconds: u64) -> anyhow::Result<Guest> {
         self.api.open_for(id, envd::DEFAULT_USER, seconds.max(self.options.timeout)).await
     }
+}
+
+async fn promptly<T>(transfer: impl Future<Output = anyhow::Result<T>>) -> Result<T, Failure> {
+    Ok(tokio::time::timeout(TRANSFER_WITHIN, transfer).await.map_err(|_| silence())??)
 }
 
 fn mistake(message: impl ToString) -> Failure {

@@ -10,7 +10,7 @@ use forkyard_model::{SandboxId, SnapshotName};
 use super::children;
 use super::create::Start;
 use crate::FAILED;
-use crate::client::lineage::{Birth, NewChild, NewFork, Source};
+use crate::client::lineage::{Birth, ChildPolicy, NewChild, NewFork, Source};
 use crate::options::Shared;
 use crate::terminal::{Progress, complain};
 
@@ -41,6 +41,7 @@ impl Fork {
         let api = self.shared.api()?;
         let source = self.id.map(Source::Sandbox).or(self.snapshot.map(Source::Snapshot));
         let new = NewFork {
+            policy: ChildPolicy::default(),
             source: source.context("name a sandbox, or a snapshot with --snapshot")?,
             children: match &self.children {
                 Some(file) => children::read(file)?,

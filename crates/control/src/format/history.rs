@@ -28,10 +28,8 @@ fn layers() -> Vec<LayerUse> {
 
 fn child(name: &str, worker: WorkerName) -> Child {
     let (metadata, env) = ([("n".into(), name.into())].into(), [("B".into(), "1".into())].into());
-    Child {
-        newborn: Newborn { id: id(name), token: TokenDigest::of(b"token"), metadata, env },
-        worker,
-    }
+    let (token, settings) = (TokenDigest::of(b"token"), vec![Setting::WakeOnTraffic(true)]);
+    Child { newborn: Newborn { id: id(name), token, metadata, env, settings }, worker }
 }
 
 fn fork(source: Source, snapshot: SnapshotId, children: Vec<Child>) -> Command {
@@ -52,8 +50,8 @@ fn checkpoint(byte: u8) -> Command {
     Command::TakeCheckpoint { id: id("a"), checkpoint }
 }
 
-fn keep(byte: u8, name: Option<SnapshotName>) -> Command {
-    let (id, snapshot, expires_at) = (id("e"), SnapshotId([byte; 16]), UnixMillis::NEVER);
+fn keep(of: &str, byte: u8, name: Option<SnapshotName>) -> Command {
+    let (id, snapshot, expires_at) = (id(of), SnapshotId([byte; 16]), UnixMillis::NEVER);
     Command::Keep { id, snapshot, contents: Everything, name, now: NOW, expires_at }
 }
 
@@ -85,7 +83,7 @@ pub fn commands() -> Vec<Command> {
     };
     let (metadata, env) = ([("k".into(), "v".into())].into(), [("A".into(), "é".into())].into());
     let end = |name, epoch, reason| Command::End { id: id(name), epoch, reason };
-    let set_policy = |name, policy| Command::SetPolicy { id: id(name), policy };
+    let set_policy = |name, settings| Command::SetPolicy { id: id(name), settings };
     let time_out = |name| Command::SetDeadline { id: id(name), deadline: NOW, only_later: false };
     let saved: SnapshotName = "saved:v1".parse().unwrap();
     let names = ["b", "c", "d", "e", "f", "h", "i", "j", "k"];
@@ -142,10 +140,10 @@ pub fn commands() -> Vec<Command> {
             now: NOW,
             deadline: DEADLINE,
         },
-        keep(8, None),
+        keep("e", 8, None),
         publish(8),
         Command::DeleteSnapshot { name: SnapshotId([8; 16]).to_string().parse().unwrap() },
-        keep(9, Some(saved.clone())),
+        keep("e", 9, Some(saved.clone())),
         publish(9),
         fork(Source::Named(saved), SnapshotId([10; 16]), vec![child("l", worker())]),
         fork(Source::Sandbox(id("l")), SnapshotId([11; 16]), vec![child("m", worker())]),
@@ -156,6 +154,7 @@ pub fn commands() -> Vec<Command> {
         Command::EndFamily { root: id("d"), request: 13 },
         pause("f", 13, DiskOnly),
         publish(13),
+        keep("f", 17, None),
         pause("h", 14, Everything),
         publish(14),
         pause("i", 15, Everything),
@@ -165,11 +164,14 @@ pub fn commands() -> Vec<Command> {
             reason: "full".into(),
             now: NOW,
         },
-        set_policy("h", Policy { retention: Some(Duration::ZERO), ..policy }),
-        set_policy("b", Policy::default()),
+        set_policy("h", vec![Setting::Retention(Some(Duration::ZERO))]),
+        set_policy(
+            "b",
+            vec![Setting::OnTimeout(OnTimeout::Kill), Setting::Idle(None), Setting::Checkpoints(0)],
+        ),
         time_out("b"),
         time_out("j"),
         Command::Expire { now: NOW, seed: SnapshotId([16; 16]) },
-        Command::Verdict { worker: other, incarnation: INCARNATION, silent: true },
+        Command::Verdict { worker: other, incarnation: INCARNATION, silent: true, now: NOW },
     ]
 }

@@ -36,7 +36,7 @@ calls! {
     pause(Pause) -> ();
     resume(Resume) -> Located;
     settled(Get) -> Option<Located>;
-    keep(Keep) -> SnapshotId;
+    keep(Keep) -> ();
     await_snapshot(AwaitSnapshot) -> Option<Weighed>;
     list_snapshots(ListSnapshots) -> SnapshotPage;
     delete_snapshot(DeleteSnapshot) -> ();

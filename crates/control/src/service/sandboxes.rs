@@ -12,14 +12,16 @@ use crate::node::{Node, now};
 impl Node {
     pub(super) async fn set_timeout(&self, request: SetTimeout) -> Answer<Located> {
         let SetTimeout { id, lifetime, only_later } = request;
-        check_lifetime(lifetime)?;
+        // Zero is a timeout at once.
+        check_lifetime(lifetime.max(Duration::from_secs(1)))?;
         let deadline = now() + lifetime;
         self.write(Command::SetDeadline { id: id.clone(), deadline, only_later }).await?;
         Ok(located(&self.replica.catalog(), &id)?)
     }
 
-    pub(super) async fn set_policy(&self, SetPolicy { id, policy }: SetPolicy) -> Answer<Located> {
-        self.write(Command::SetPolicy { id: id.clone(), policy }).await?;
+    pub(super) async fn set_policy(&self, request: SetPolicy) -> Answer<Located> {
+        let SetPolicy { id, settings } = request;
+        self.write(Command::SetPolicy { id: id.clone(), settings }).await?;
         Ok(located(&self.replica.catalog(), &id)?)
     }
 

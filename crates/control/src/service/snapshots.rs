@@ -4,7 +4,7 @@ use forkyard_catalog::{Checkpoint, Command};
 use forkyard_model::limits::MAX_LABEL_CHARS;
 use forkyard_rpc::control::*;
 
-use super::sandboxes::{check_lifetime, check_page, located};
+use super::sandboxes::{check_page, located};
 use crate::node::{Node, now};
 
 impl Node {
@@ -12,13 +12,10 @@ impl Node {
         self.write(Command::Pause { id, snapshot, contents, now: now() }).await
     }
 
-    pub(super) async fn keep(&self, request: Keep) -> Answer<SnapshotId> {
+    pub(super) async fn keep(&self, request: Keep) -> Answer<()> {
         let Keep { id, snapshot, contents, name, ttl } = request;
-        check_lifetime(ttl)?;
         let now = now();
-        let (source, expires_at) = (id.clone(), now + ttl);
-        self.write(Command::Keep { id, snapshot, contents, name, now, expires_at }).await?;
-        Ok(self.replica.catalog().kept_for(&source, snapshot))
+        self.write(Command::Keep { id, snapshot, contents, name, now, expires_at: now + ttl }).await
     }
 
     pub(super) async fn take_checkpoint(&self, request: TakeCheckpoint) -> Answer<Located> {

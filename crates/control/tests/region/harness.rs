@@ -214,6 +214,7 @@ fn newborn() -> Newborn {
         token: TokenDigest::of(&entropy),
         metadata: [].into(),
         env: [].into(),
+        settings: vec![],
     }
 }
 

@@ -116,9 +116,9 @@ async fn the_leader_pauses_on_timeout_and_ends_what_is_past_its_retention() {
     nodes.publish(&caller, order.snapshot).await;
     assert!(nodes.list().await[0].sandbox.is_paused());
 
-    let policy = Policy { retention: Some(brief), ..policy };
+    let settings = vec![Setting::Retention(Some(brief))];
     // The answer is the ending itself if the retention has passed by now.
-    _ = nodes.client.set_policy(SetPolicy { id: id.clone(), policy }).await;
+    _ = nodes.client.set_policy(SetPolicy { id: id.clone(), settings }).await;
     let why = eventually(async || nodes.client.get(Get { id: id.clone() }).await.err()).await;
     assert_eq!(
         why.to_string(),

@@ -63,9 +63,10 @@ async fn snapshots_and_checkpoints_are_there_to_go_back_to_after_control_restart
         let (snapshot, contents) = (SnapshotId([index; 16]), Contents::Everything);
         let name = format!("step:{index}").parse().ok();
         let keep = Keep { id: id.clone(), snapshot, contents, name, ttl: FOREVER };
-        assert_eq!(client.keep(keep.clone()).await.unwrap(), snapshot);
+        client.keep(keep.clone()).await.unwrap();
         nodes.publish(&caller, snapshot).await;
-        kept.insert(0, client.keep(keep).await.unwrap());
+        client.keep(keep).await.unwrap();
+        kept.insert(0, snapshot);
     }
     let [earlier, last] = [(); 2].map(|()| SnapshotId(rand::random()));
     for snapshot in [earlier, last, last] {

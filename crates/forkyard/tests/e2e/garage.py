@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import boto3
@@ -81,6 +82,18 @@ class Garage:
         done = subprocess.run([*self.command, *arguments], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    @contextmanager
+    def refusing_writes(self):
+        # A bucket that a key has made is named for that key alone, so this takes its id.
+        rows = (line.split() for line in self.admin("bucket", "list").splitlines())
+        [bucket] = (row[0] for row in rows if any(BUCKET in cell for cell in row[1:]))
+        permission = ["--write", bucket, "--key", self.key]
+        self.admin("bucket", "deny", *permission)
+        try:
+            yield
+        finally:
+            self.admin("bucket", "allow", *permission)
 
     def objects(self) -> dict[str, int]:
         """Each object's key and size."""

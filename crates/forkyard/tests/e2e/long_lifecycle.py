@@ -46,3 +46,17 @@ def test_a_paused_sandbox_outlives_its_worker_and_a_key_outlives_the_leader(bina
         sandbox.connect()
         assert region.worker_of(sandbox.sandbox_id) != home
         assert ask_keeper(sandbox, "checksum") == checksum
+
+
+def test_checkpoints_that_grow_too_large_lose_their_oldest(region):
+    sandbox = create()
+    path = f"/sandboxes/{sandbox.sandbox_id}"
+    region.api("PUT", f"{path}/checkpoints", json={"keep": 64}).raise_for_status()
+    # Each changes over 200 MiB, and the limit is four times 512.
+    commands = [f"yes {round} | head -c 200M >/dev/shm/large" for round in range(14)]
+    for command in commands:
+        shell(sandbox, command)
+    kept = [entry["command"] for entry in region.api("GET", f"{path}/checkpoints").json()]
+    assert 4 < len(kept) <= 12 and kept == commands[-len(kept) :]
+    region.api("POST", f"{path}/undo").raise_for_status()
+    assert shell(sandbox, "tail -c 1M /dev/shm/large | sed -n 2p") == "12"

@@ -89,7 +89,7 @@ def test_the_command_line_has_the_same_verbs(region, scratch):
     parent = answer("create")["sandboxID"]
     (scratch / "note").write_text("from the host")
     answer("cp", "note", f"{parent}:note")
-    [child] = (entry["sandbox"]["sandboxID"] for entry in answer("fork", parent))
+    child = answer("fork", parent)["sandbox"]["sandboxID"]
     assert {entry["sandboxID"] for entry in answer("ls")} == {parent, child}
     assert answer("exec", child, "--", "cat", "note")["stdout"] == "from the host"
     assert forkyard("exec", child, "--", "sh", "-c", "echo x >>note; exit 7").returncode == 7

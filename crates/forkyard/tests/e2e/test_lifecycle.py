@@ -82,15 +82,11 @@ def test_a_pause_or_a_resume_without_memory_boots_from_the_disk(region):
 def test_a_store_that_refuses_writes_leaves_the_sandbox_running(region, garage):
     sandbox = create()
     shell(sandbox, "echo kept >/dev/shm/note")
-    permission = ["--write", BUCKET, "--key", garage.key]
-    garage.admin("bucket", "deny", *permission)
-    try:
+    with garage.refusing_writes():
         with pytest.raises(SandboxException, match="store"):
             sandbox.pause()
         with pytest.raises(SandboxException, match="store"):
             sandbox.create_snapshot(name="refused")
-    finally:
-        garage.admin("bucket", "allow", *permission)
     assert not is_paused(sandbox) and shell(sandbox, "cat /dev/shm/note") == "kept"
     assert sandbox.list_snapshots().next_items() == []
 
@@ -193,6 +189,32 @@ def test_a_snapshot_outlives_its_sandbox_until_it_is_deleted_or_expires(region):
     show = "echo $A $B $(cat /dev/shm/note)"
     assert shell(made, show) == "source own in memory"
     assert shell(handle(child["sandbox"]), show) == "child source in memory"
+
+
+def test_snapshots_of_a_paused_sandbox_are_apart_and_may_be_of_its_disk(region):
+    source = create()
+    shell(source, "echo memory >/dev/shm/note; echo disk >note; sync")
+    source.pause()
+    whole = source.create_snapshot().snapshot_id
+    source.create_snapshot(name="brief")
+    century = {"memory": False, "ttlSeconds": 100 * 365 * 24 * 3600}
+    disk = call(region, "POST", source, "/snapshots", json=century).json()["snapshotID"]
+    assert Sandbox.delete_snapshot("brief") and source.kill()
+
+    show = "cat note /dev/shm/note 2>/dev/null | xargs"
+    for snapshot, expected in [(whole, "disk memory"), (disk, "disk")]:
+        assert shell(Sandbox.create(snapshot, api_headers=ELSEWHERE), show) == expected
+        assert Sandbox.delete_snapshot(snapshot)
+
+
+def test_more_commands_at_once_than_checkpoints_all_run(region):
+    sandbox = create()
+    call(region, "PUT", sandbox, "/checkpoints", json={"keep": 1}).raise_for_status()
+    with ThreadPoolExecutor(8) as pool:
+        assert "".join(pool.map(lambda n: shell(sandbox, f"echo {n}"), range(8))) == "01234567"
+    keyed = call(region, "POST", sandbox, "/undo", headers={"Idempotency-Key": "once"})
+    assert keyed.status_code == 400 and "Idempotency-Key" in keyed.text
+    assert len(call(region, "GET", sandbox, "/checkpoints").json()) == 1
 
 
 def test_a_rollback_keeps_the_id_and_token_and_undo_brings_memory_back(region):

@@ -75,7 +75,7 @@ def test_commands_and_files_come_back_bounded(region):
         assert await tools.kind("fork", sandbox=sandbox, count=1000) == "capacity"
         assert "`timeout`" in await tools.error("run", sandbox=sandbox, command="ls", timeout=5)
 
-        call = asyncio.create_task(tools.stdout(sandbox, "sleep 601"))
+        call = asyncio.create_task(tools.stdout(sandbox, "(trap '' TERM; sleep 601); echo"))
         while not await tools.stdout(sandbox, "pgrep -xf 'sleep 601'"):
             assert not call.done()
         call.cancel()
@@ -100,6 +100,13 @@ def test_state_is_saved_forked_and_taken_back(region):
         listed = {one["sandbox"]: one for one in (await tools("list"))["sandboxes"]}
         assert (listed[child]["state"], listed[child]["parent"]) == ("paused", sandbox)
         assert (await tools("read", sandbox=child, path="note"))["content"] == "two"
+
+        # A template has no policy for its children to inherit.
+        [fresh] = (await tools("fork", snapshot="base"))["sandboxes"]
+        detail = region.api("GET", f"/sandboxes/{fresh}").json()
+        assert detail["lifecycle"]["onTimeout"] == "pause"
+        await tools.stdout(fresh, "true")
+        assert await tools("undo", sandbox=fresh) == {"undone": "true"}
 
         assert await tools("kill", sandbox=sandbox, tree=True) == {"killed": 2}
         assert await tools.kind("run", sandbox=child, command="true") == "request"

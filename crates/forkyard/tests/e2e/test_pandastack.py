@@ -121,6 +121,8 @@ def test_forks_and_promotion(region, client, sandbox):
         # This child inherits the tree's tag, but is no sibling.
         [heir] = region.api("POST", f"/sandboxes/{winner.id}/fork").raise_for_status().json()
         heir = client.sandboxes.get(heir["sandbox"]["sandboxID"])
+        with pytest.raises(BadRequestError, match="in no tree"):
+            heir.promote(cleanup_siblings=True)
         assert winner.promote(cleanup_siblings=True)["deleted"] == [loser.id]
         assert winner.promote(cleanup_siblings=True)["deleted"] == []
         assert ids(client) == {sandbox.id, cousin.id, winner.id, heir.id}
@@ -191,6 +193,11 @@ def test_use_wakes_a_hibernated_sandbox_but_not_a_paused_one(region, sandbox):
     assert sandbox.exec("echo awake").stdout == "awake\n"
     sandbox.wake()
     assert region.http.get(region.env["PANDASTACK_API"], headers=host).text == "page"
+
+
+def test_a_change_of_lifecycle_keeps_a_timeout_that_was_set_another_way(region, client):
+    made = region.api("POST", "/v2/sandboxes", json={"timeout": 8 * 3600}).json()
+    assert client.sandboxes.get(made["sandboxID"]).set_persistent(False)["ttl_seconds"] > 7 * 3600
 
 
 def test_an_idle_sandbox_ends_unless_it_is_persistent(client, sandbox):

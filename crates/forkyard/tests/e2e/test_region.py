@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+from e2b import Sandbox
 
 from region import Region, wait_for
 from sandboxes import create, fork, shell
@@ -41,6 +42,9 @@ def test_a_region_stops_without_a_trace_and_starts_with_its_keys_and_catalog(bin
         parent = create()
         killed = fork(parent, "other-host")
         killed.kill()
+        paused = create()
+        shell(paused, "echo asleep >/dev/shm/note")
+        paused.pause()
         assert first.stop(signal.SIGTERM) == 0
     assert first.processes() == []
     assert host_state() == before
@@ -53,6 +57,7 @@ def test_a_region_stops_without_a_trace_and_starts_with_its_keys_and_catalog(bin
         assert "was killed" in second.api("GET", f"/sandboxes/{killed.sandbox_id}").text
         assert "was restarted" in second.api("GET", f"/sandboxes/{parent.sandbox_id}").text
         assert shell(fork(create(), "other-host"), "echo again") == "again"
+        assert shell(Sandbox.connect(paused.sandbox_id), "cat /dev/shm/note") == "asleep"
         assert len(list((folder / "store").iterdir())) == 1
 
         second.stop(signal.SIGKILL)

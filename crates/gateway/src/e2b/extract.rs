@@ -12,8 +12,11 @@ use forkyard_model::{Placement, SandboxId, SnapshotName};
 use http::StatusCode;
 use http::header::HOST;
 use http::request::Parts;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::creation::IDEMPOTENCY_HEADER;
+use super::fields::refuse_any;
 use super::{Answer, Api};
 use crate::api_error::ApiError;
 
@@ -61,6 +64,23 @@ impl<S: Sync + Send, T: DeserializeOwned> FromRequest<S> for Object<T> {
             ApiError::bad_request(format_args!("{}; see /openapi.json", rejection.body_text()))
         })?;
         Ok(Self(value))
+    }
+}
+
+/// The body of a route that takes no fields. A client that sends one means something else.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Nothing {}
+
+/// For a route that acts again each time, so a client must not think that a repeat is safe.
+pub struct Unkeyed;
+
+impl<S: Sync> FromRequestParts<S> for Unkeyed {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let keyed = head.headers.contains_key(IDEMPOTENCY_HEADER);
+        refuse_any([("Idempotency-Key", keyed, "only create takes one")]).map(|()| Self)
     }
 }
 

@@ -6,6 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use forkyard_catalog::Source;
+use forkyard_model::{Contents, OnTimeout, Setting};
 use futures::StreamExt;
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderMap, StatusCode};
@@ -13,9 +14,8 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::answers::Sandbox;
-use super::creation::IDEMPOTENCY_HEADER;
-use super::extract::{Id, Named, Object, Placed};
-use super::fields::refuse_any;
+use super::extract::{Id, Named, Object, Placed, Unkeyed};
+use super::fields::kept_for;
 use super::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::{Forked, NewChild, NewFork};
@@ -23,7 +23,7 @@ use crate::operations::{Forked, NewChild, NewFork};
 const LINES: &str = "application/x-ndjson";
 
 #[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct ForkRequest {
     /// How many children, all alike; 1 unless given.
     #[schema(minimum = 1, maximum = 1000)]
@@ -33,6 +33,13 @@ pub struct ForkRequest {
     children: Option<Vec<ChildRequest>>,
     /// Seconds until each child's timeout; 300 unless given.
     timeout: Option<i64>,
+    /// Whether each is paused, with its memory, at its timeout; as the source unless given.
+    auto_pause: Option<bool>,
+    /// How long each is kept once paused; as the source unless given.
+    paused_retention_seconds: Option<i64>,
+    /// How many checkpoints each keeps; as the source unless given.
+    #[schema(maximum = 64)]
+    checkpoints: Option<u32>,
 }
 
 /// What is laid over the source's own.
@@ -69,10 +76,11 @@ pub async fn fork(
     api: Api,
     Id(parent): Id,
     placed: Placed,
+    _: Unkeyed,
     headers: HeaderMap,
     Object(request): Object<ForkRequest>,
 ) -> Answer<Response> {
-    let children = request.commit(&api, Source::Sandbox(parent), placed, &headers).await?;
+    let children = request.commit(&api, Source::Sandbox(parent), placed).await?;
     Ok(answer(api, children, &headers).await)
 }
 
@@ -91,23 +99,27 @@ pub async fn fork_snapshot(
     api: Api,
     Named(snapshot): Named,
     placed: Placed,
+    _: Unkeyed,
     headers: HeaderMap,
     Object(request): Object<ForkRequest>,
 ) -> Answer<Response> {
-    let children = request.commit(&api, Source::Named(snapshot), placed, &headers).await?;
+    let children = request.commit(&api, Source::Named(snapshot), placed).await?;
     Ok(answer(api, children, &headers).await)
 }
 
 impl ForkRequest {
-    async fn commit(
-        self,
-        api: &Api,
-        source: Source,
-        Placed(placement): Placed,
-        headers: &HeaderMap,
-    ) -> Answer<Forked> {
-        let keyed = headers.contains_key(IDEMPOTENCY_HEADER);
-        refuse_any([("Idempotency-Key", keyed, "only create takes one")])?;
+    async fn commit(self, api: &Api, source: Source, Placed(placement): Placed) -> Answer<Forked> {
+        let on_timeout = self.auto_pause.map(|pauses| match pauses {
+            true => OnTimeout::Pause(Contents::Everything),
+            false => OnTimeout::Kill,
+        });
+        let retention = kept_for("pausedRetentionSeconds", self.paused_retention_seconds)?;
+        let settings = [
+            on_timeout.map(Setting::OnTimeout),
+            retention.map(Some).map(Setting::Retention),
+            self.checkpoints.map(Setting::Checkpoints),
+        ];
+        let settings = settings.into_iter().flatten().collect();
         let child = |ChildRequest { metadata, env_vars }| NewChild {
             metadata: metadata.unwrap_or_default(),
             env: env_vars.unwrap_or_default(),
@@ -120,7 +132,7 @@ impl ForkRequest {
             (None, count) => NewChild::alike(count.unwrap_or(1))?,
         };
         let lifetime = api.lifetime(self.timeout)?;
-        Ok(api.operations.fork(NewFork { source, children, lifetime, placement }).await?)
+        Ok(api.operations.fork(NewFork { source, children, settings, lifetime, placement }).await?)
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::Json;
 use forkyard_catalog::State;
-use forkyard_model::Size;
+use forkyard_model::{Setting, Size};
 use http::StatusCode;
 use serde::Deserialize;
 use utoipa::ToSchema;
@@ -156,6 +156,6 @@ pub async fn set_retention(
     Object(request): Object<RetentionRequest>,
 ) -> Answer<StatusCode> {
     let retention = kept_for("pausedRetentionSeconds", request.paused_retention_seconds)?;
-    api.operations.set_policy(id, move |policy| policy.retention = retention).await?;
+    api.operations.set_policy(id, vec![Setting::Retention(retention)]).await?;
     Ok(StatusCode::NO_CONTENT)
 }

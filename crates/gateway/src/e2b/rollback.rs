@@ -1,12 +1,13 @@
 //! Takes a sandbox back in place, to a snapshot or to a checkpoint.
 
 use axum::Json;
+use forkyard_model::Setting;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::answers::{Sandbox, Time};
-use super::extract::{Id, Object};
+use super::extract::{Id, Nothing, Object, Unkeyed};
 use super::{Answer, Api};
 use crate::api_error::ApiError;
 
@@ -26,17 +27,13 @@ pub struct RollbackRequest {
 pub async fn rollback(
     api: Api,
     Id(id): Id,
+    _: Unkeyed,
     Object(request): Object<RollbackRequest>,
 ) -> Answer<Json<Sandbox>> {
     let to = request.snapshot_id.parse().map_err(ApiError::bad_request)?;
     let started = api.operations.rollback(id, Some(to), api.lifetime(None)?).await?;
     Ok(Json(Sandbox::started(&api, started)))
 }
-
-/// Undo takes no fields, and a client that sends one means something else.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct UndoRequest {}
 
 #[derive(Serialize, ToSchema)]
 pub struct Undone {
@@ -53,7 +50,7 @@ pub struct Undone {
         (status = 409, description = "It has no checkpoint", body = ApiError),
     ),
 )]
-pub async fn undo(api: Api, Id(id): Id, _: Object<UndoRequest>) -> Answer<Json<Undone>> {
+pub async fn undo(api: Api, Id(id): Id, _: Unkeyed, _: Object<Nothing>) -> Answer<Json<Undone>> {
     let (started, undone) = api.operations.undo(id).await?;
     Ok(Json(Undone { sandbox: Sandbox::started(&api, started), undone }))
 }
@@ -101,6 +98,6 @@ pub async fn set_checkpoints(
     Id(id): Id,
     Object(CheckpointsRequest { keep }): Object<CheckpointsRequest>,
 ) -> Answer<StatusCode> {
-    api.operations.set_policy(id, move |policy| policy.checkpoints = keep).await?;
+    api.operations.set_policy(id, vec![Setting::Checkpoints(keep)]).await?;
     Ok(StatusCode::NO_CONTENT)
 }

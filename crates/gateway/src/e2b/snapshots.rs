@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::answers::Time;
-use super::extract::{Id, Named, Object, Parameters};
+use super::extract::{Id, Named, Object, Parameters, Unkeyed};
 use super::fields::{contents, kept_for};
 use super::paging::{self, DEFAULT_PAGE, read};
 use super::{Answer, Api};
@@ -51,7 +51,7 @@ impl Snapshot {
         let kept = snapshot.kept?;
         Some(Self {
             snapshot_id: snapshot.id.to_string(),
-            names: kept.names.iter().map(ToString::to_string).collect(),
+            names: kept.name.iter().map(ToString::to_string).collect(),
             sandbox_id: kept.source.to_string(),
             created_at: Time::of(kept.created_at),
             expires_at: Time::unless_never(kept.expires_at),
@@ -69,6 +69,7 @@ impl Snapshot {
 pub async fn create_snapshot(
     api: Api,
     Id(id): Id,
+    _: Unkeyed,
     Object(request): Object<SnapshotRequest>,
 ) -> Answer<(StatusCode, Json<Snapshot>)> {
     let new = NewSnapshot {

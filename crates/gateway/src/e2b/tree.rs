@@ -76,7 +76,7 @@ impl From<Lineage> for Tree {
                     snapshot_id: snapshot.id.to_string(),
                     names: kept
                         .iter()
-                        .flat_map(|kept| &kept.names)
+                        .flat_map(|kept| &kept.name)
                         .map(ToString::to_string)
                         .collect(),
                     sandbox_id: source.map(ToString::to_string),

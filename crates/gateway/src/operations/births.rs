@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use forkyard_catalog::{Newborn, Rejection, Source};
 use forkyard_model::limits::MAX_FORK_WIDTH;
-use forkyard_model::{Placement, SandboxId, Size, SnapshotId, SnapshotName, Spec, TokenDigest};
+use forkyard_model::{
+    Placement, Policy, SandboxId, Setting, Size, SnapshotId, SnapshotName, Spec, TokenDigest,
+};
 use forkyard_rpc::control::{Create, Fork, Located};
 use futures::stream::{BoxStream, FuturesUnordered, StreamExt};
 
@@ -33,6 +35,8 @@ pub struct Idempotency {
 pub struct NewFork {
     pub source: Source,
     pub children: Vec<NewChild>,
+    /// Laid over the source's policy, for every child.
+    pub settings: Vec<Setting>,
     pub lifetime: Duration,
     pub placement: Placement,
 }
@@ -67,7 +71,7 @@ impl Operations {
             Some(Idempotency { api_key, key }) => self.tokens.id_for(&api_key, &key),
             None => SandboxId::from_entropy(rand::random()),
         };
-        let (newborn, spec) = (self.newborn(id, NewChild::default()), Arc::new(spec));
+        let (newborn, spec) = (self.newborn(id), Arc::new(spec));
         let create = Create { newborn, template, spec, size, lifetime, placement, made_by };
         self.detached(|this| async move {
             if made_by.is_some() {
@@ -110,14 +114,15 @@ impl Operations {
     /// Answers once the children are committed, all or none.
     pub async fn fork(self: &Arc<Self>, new: NewFork) -> Outcome<Forked> {
         let asked = Instant::now();
-        let NewFork { source, children, lifetime, placement } = new;
+        let NewFork { source, children, settings, lifetime, placement } = new;
         check_width(children.len())?;
         self.check_lifetime(lifetime)?;
         let newborn = |NewChild { metadata, env }| {
-            let spec = Spec { metadata, env, ..Spec::default() };
-            spec.check()?;
-            let child = NewChild { metadata: spec.metadata, env: spec.env };
-            Ok(self.newborn(SandboxId::from_entropy(rand::random()), child))
+            let spec = Spec { metadata, env, policy: Policy::default().with(&settings) };
+            self.check_spec(&spec)?;
+            let (Spec { metadata, env, .. }, settings) = (spec, settings.clone());
+            let id = SandboxId::from_entropy(rand::random());
+            Ok(Newborn { metadata, env, settings, ..self.newborn(id) })
         };
         let children = children.into_iter().map(newborn).collect::<Outcome<Vec<_>>>()?;
         let ids = children.iter().map(|child| child.id.clone()).collect();
@@ -154,8 +159,10 @@ impl Operations {
         Ok(started)
     }
 
-    fn newborn(&self, id: SandboxId, NewChild { metadata, env }: NewChild) -> Newborn {
-        Newborn { token: TokenDigest::of(self.token_of(&id).as_bytes()), id, metadata, env }
+    fn newborn(&self, id: SandboxId) -> Newborn {
+        let (metadata, env, settings) = Default::default();
+        let token = TokenDigest::of(self.token_of(&id).as_bytes());
+        Newborn { id, token, metadata, env, settings }
     }
 
     /// A commit that was not confirmed may yet apply, and make sandboxes that nobody knows of.

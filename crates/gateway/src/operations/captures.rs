@@ -54,8 +54,8 @@ impl Operations {
         let NewSnapshot { contents, name, ttl } = new;
         let keep = Keep { id, snapshot: SnapshotId(rand::random()), contents, name, ttl };
         self.detached(|this| async move {
-            let snapshot = this.when_settled(|| this.control.keep(keep.clone())).await?;
-            this.durable(&keep.id, snapshot).await
+            this.when_settled(|| this.control.keep(keep.clone())).await?;
+            this.durable(&keep.id, keep.snapshot).await
         })
         .await
     }
@@ -82,12 +82,18 @@ impl Operations {
         let take = TakeCheckpoint { id, snapshot, label };
         self.detached(|this| async move {
             let located = this.when_settled(|| this.control.take_checkpoint(take.clone())).await?;
-            match timeout(CAPTURE_WITHIN, this.workers.await_capture(&located, snapshot)).await {
-                Ok(Ok(Ok(()))) => Ok(snapshot),
-                Ok(Ok(Err(reason))) => Err(Rejection::NotCaptured(reason).into()),
-                Ok(Err(silence)) => Err(unreachable(&located, silence.cause)),
-                Err(_) => Err(unreachable(&located, "its checkpoint took too long".to_owned())),
-            }
+            let outcome = timeout(CAPTURE_WITHIN, this.workers.await_capture(&located, snapshot));
+            let failure = match outcome.await {
+                Ok(Ok(Some(outcome))) => outcome.err(),
+                // It has failed already, or later commands have pushed it out.
+                Ok(Ok(None)) => {
+                    let setback = this.get(take.id).await?.sandbox.setback;
+                    setback.filter(|(failed, _)| *failed == snapshot).map(|(_, why)| why)
+                }
+                Ok(Err(silence)) => return Err(unreachable(&located, silence.cause)),
+                Err(_) => return Err(unreachable(&located, "its checkpoint took too long".into())),
+            };
+            failure.map_or(Ok(snapshot), |why| Err(Rejection::NotCaptured(why).into()))
         })
         .await
     }

@@ -43,6 +43,14 @@ impl OperationError {
             _ => None,
         }
     }
+
+    /// For a failure to learn how a change turned out, after which no client should repeat it.
+    pub(super) fn after_a_commit(self) -> Self {
+        match self {
+            Self::Control(error) => failed_write(error),
+            other => other,
+        }
+    }
 }
 
 impl From<Rejection> for OperationError {

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use forkyard_catalog::Rejection;
 use forkyard_model::{Contents, Epoch, Policy, SandboxId};
+use forkyard_rpc::ControlError;
 use forkyard_rpc::control::{Located, SetTimeout};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -102,8 +103,11 @@ impl Operations {
         loop {
             let spent_at = Instant::now() + margin;
             let request = SetTimeout { id: id.clone(), lifetime, only_later: true };
-            if let Err(error) = self.control.set_timeout(request).await {
-                tracing::debug!(sandbox = %id, %error, "its idle timeout was not put off");
+            // The call paces itself, by trying every node for some seconds.
+            while let Err(ControlError::Unavailable { .. }) =
+                self.control.set_timeout(request.clone()).await
+            {
+                tracing::debug!(sandbox = %id, "its idle timeout cannot be put off yet");
             }
             drop(committed.take());
             sleep_until(spent_at).await;

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use forkyard_catalog::{Rejection, State};
 use forkyard_model::{Contents, Placement, SandboxId, SnapshotName};
-use forkyard_rpc::control::{Located, Resume, Rollback};
+use forkyard_rpc::control::{Located, Resume, Rollback, SetTimeout};
 
 use super::start::Audience;
 use super::{Operations, Outcome, Started};
 use crate::measure;
+
+const PUT_OFF_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
 
 impl Operations {
     /// Answers when the sandbox runs and has at least `lifetime` left, with whether this request
@@ -40,7 +42,7 @@ impl Operations {
                 let resume = Resume { id: id.clone(), request, lifetime, contents, placement };
                 let located = this.when_settled(|| this.control.resume(resume.clone())).await?;
                 if located.sandbox.last_request == request {
-                    let started = this.see_started(located, placement, Audience::AnyClient).await?;
+                    let started = this.see_revived(located, placement, lifetime).await?;
                     measure::resumed(asked.elapsed());
                     return Ok((started.located, true));
                 }
@@ -65,7 +67,12 @@ impl Operations {
         self.check_lifetime(lifetime)?;
         self.detached(|this| async move {
             let _turn = this.turns.take(&id).await;
-            this.roll_back(id, to, lifetime).await
+            let was_running = this.get(id.clone()).await?.sandbox.state == State::Running;
+            let located = this.roll_back(id, to, lifetime).await?;
+            match was_running {
+                true => this.see_started(located, Placement::Auto, Audience::AnyClient).await,
+                false => this.see_revived(located, Placement::Auto, lifetime).await,
+            }
         })
         .await
     }
@@ -78,7 +85,8 @@ impl Operations {
             let last = last.ok_or_else(|| Rejection::NoCheckpoint(id.clone()))?;
             // By its id, so that the answer is true even if another command starts meanwhile.
             let to = last.snapshot.to_string().parse().ok();
-            Ok((this.roll_back(id, to, this.default_lifetime()).await?, last.label))
+            let located = this.roll_back(id, to, this.default_lifetime()).await?;
+            Ok((this.see_started(located, Placement::Auto, Audience::AnyClient).await?, last.label))
         })
         .await
     }
@@ -88,9 +96,29 @@ impl Operations {
         id: SandboxId,
         to: Option<SnapshotName>,
         lifetime: Duration,
-    ) -> Outcome<Started> {
+    ) -> Outcome<Located> {
         let rollback = Rollback { id, request: rand::random(), to, lifetime };
-        let located = self.when_settled(|| self.control.rollback(rollback.clone())).await?;
-        self.see_started(located, Placement::Auto, Audience::AnyClient).await
+        self.when_settled(|| self.control.rollback(rollback.clone())).await
+    }
+
+    /// Follows the start of a sandbox that was paused. Its timeout is put off meanwhile, or a slow
+    /// store or worker would have it killed, with the state that it was safe in.
+    async fn see_revived(
+        &self,
+        located: Located,
+        placement: Placement,
+        lifetime: Duration,
+    ) -> Outcome<Started> {
+        let request = SetTimeout { id: located.sandbox.id.clone(), lifetime, only_later: true };
+        let put_off = async {
+            loop {
+                tokio::time::sleep(PUT_OFF_AT_LEAST_EVERY.min(lifetime / 3)).await;
+                _ = self.control.set_timeout(request.clone()).await;
+            }
+        };
+        tokio::select! {
+            started = self.see_started(located, placement, Audience::AnyClient) => started,
+            never = put_off => never,
+        }
     }
 }

@@ -71,13 +71,19 @@ impl Operations {
                 }
                 Ok(Fate::Failed(reason)) => break reason,
                 Ok(Fate::Superseded(now)) => break superseded(&now),
+                // Its state is on that worker alone, which may come back with it.
+                Ok(Fate::Stranded(cause))
+                    if audience == Audience::AnyClient && !located.durable =>
+                {
+                    return Err(unreachable(&located, cause));
+                }
                 Ok(Fate::Stranded(cause)) => {
                     format!("its worker, {}, cannot be reached ({cause})", located.sandbox.worker)
                 }
                 Err(error) => match error.rejection() {
                     Some(Rejection::Ended { reason, .. }) => break why(reason.clone()),
                     _ if audience == Audience::Nobody => break error.to_string(),
-                    _ => return Err(error),
+                    _ => return Err(error.after_a_commit()),
                 },
             };
             if replacements == MAX_REPLACEMENTS {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::extract::State;
 use forkyard_catalog::{Filter, Rejection, Source};
-use forkyard_model::{Placement, Policy, SandboxId, Spec};
+use forkyard_model::{Placement, SandboxId, Spec};
 use futures::{StreamExt, stream};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ use super::sandboxes::{self, Sandbox};
 use super::{Answer, Api, Region};
 use crate::api_error::ApiError;
 use crate::e2b::extract::{Id, Object};
-use crate::operations::{NewChild, NewFork, OperationError, Outcome, Started};
+use crate::operations::{NewChild, NewFork, OperationError, Started};
 
 /// The SDKs read these two from a child's metadata, and write the third for `explore`'s TTL.
 const TREE_KEY: &str = "fork_tree_id";
@@ -74,7 +74,7 @@ pub async fn fork_tree(
     Id(id): Id,
     Object(ForkTreeRequest { count, metadata }): Object<ForkTreeRequest>,
 ) -> Answer<(StatusCode, Json<Tree>)> {
-    // A client that gave up would otherwise leave children with a persistent parent's policy.
+    // A client that gave up would otherwise leave children that outlive a short TTL.
     let tree = tokio::spawn(grow(region, id, count, metadata.unwrap_or_default())).await;
     let tree = tree.map_err(OperationError::from)??;
     Ok((StatusCode::CREATED, Json(tree)))
@@ -91,7 +91,7 @@ async fn grow(
     let ttl_seconds = ttl_seconds.map_err(|_| {
         ApiError::bad_request(format_args!("{TTL_KEY} must be a whole number of seconds"))
     })?;
-    let change = Change { ttl_seconds, persistent: None }.check(operations)?;
+    let change = Change { ttl_seconds, persistent: None }.settings()?;
     let tree_id = hex::encode(rand::random::<[u8; 8]>());
     metadata.extend([(TREE_KEY.into(), tree_id.clone()), (PARENT_KEY.into(), id.to_string())]);
     // Before it is copied for each child.
@@ -102,11 +102,12 @@ async fn grow(
 
     let parent = operations.get(id.clone()).await?;
     let _used = operations.used(&parent).await;
-    let policy = change(lifecycle::fresh(operations, parent.sandbox.spec.policy));
-    let (source, lifetime) = (Source::Sandbox(id), operations.lifetime_to_start(policy));
-    let new = NewFork { source, children, lifetime, placement: Placement::Auto };
-    let outcomes = operations.fork(new).await?.map(|(_, child)| settle(&region, child, policy));
-    let outcomes: Vec<_> = outcomes.buffer_unordered(COMMITS_AT_ONCE).collect().await;
+    let inherited = parent.sandbox.spec.policy;
+    let settings = [lifecycle::fresh(operations, inherited), change].concat();
+    let lifetime = operations.lifetime_to_start(inherited.with(&settings));
+    let (source, placement) = (Source::Sandbox(id), Placement::Auto);
+    let new = NewFork { source, children, settings, lifetime, placement };
+    let outcomes: Vec<_> = operations.fork(new).await?.map(|(_, child)| child).collect().await;
 
     let (mut ready, mut failures) = (Vec::new(), Vec::new());
     for outcome in outcomes {
@@ -125,20 +126,6 @@ async fn grow(
     idling.await;
     let children = ready.into_iter().map(Into::into).collect();
     Ok(Tree { tree_id, children, failures: failures.iter().map(ToString::to_string).collect() })
-}
-
-/// A child is born with its parent's policy.
-async fn settle(region: &Region, child: Outcome<Started>, policy: Policy) -> Outcome<Started> {
-    let Started { located, timings } = child?;
-    if located.sandbox.spec.policy == policy {
-        return Ok(Started { located, timings });
-    }
-    let id = located.sandbox.id;
-    let changed = region.operations.set_policy(id.clone(), move |old| *old = policy).await;
-    if changed.is_err() {
-        _ = region.operations.kill(id).await;
-    }
-    Ok(Started { located: changed?, timings })
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -174,8 +161,11 @@ pub async fn promote(
     Object(request): Object<PromoteRequest>,
 ) -> Answer<Json<Promotion>> {
     let winner = region.operations.get(id.clone()).await?.sandbox;
-    let Some(tree_id) = winner.spec.metadata.get(TREE_KEY).filter(|_| winner.parent.is_some())
-    else {
+    // A child that was forked by another route has only inherited the tags.
+    let tagged = |key| winner.spec.metadata.get(key);
+    let parent = winner.parent.as_ref().map(SandboxId::to_string);
+    let is_own = parent.is_some() && tagged(PARENT_KEY) == parent.as_ref();
+    let Some(tree_id) = tagged(TREE_KEY).filter(|_| is_own) else {
         return Err(ApiError::bad_request(format_args!(
             "sandbox {id} is in no tree; promote a child from `fork` or `fork_tree`"
         )));

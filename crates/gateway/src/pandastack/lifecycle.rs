@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use axum::Json;
 use axum::extract::State;
 use forkyard_catalog::{Rejection, State as Life};
-use forkyard_model::{Contents, OnTimeout, Policy, SandboxId, UnixMillis};
+use forkyard_model::{Contents, OnTimeout, Policy, SandboxId, Setting, UnixMillis};
 use forkyard_rpc::control::Located;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ use utoipa::ToSchema;
 
 use super::{Answer, Api, Region};
 use crate::api_error::ApiError;
-use crate::e2b::extract::{Id, Object};
+use crate::e2b::extract::{Id, Nothing, Object};
 use crate::operations::{Operations, Outcome};
 
 pub fn is_persistent(policy: Policy) -> bool {
@@ -25,9 +25,9 @@ pub fn is_persistent(policy: Policy) -> bool {
 }
 
 /// What a new sandbox makes of its source's policy: it keeps the TTL, and is not persistent.
-pub fn fresh(operations: &Operations, source: Policy) -> Policy {
+pub fn fresh(operations: &Operations, source: Policy) -> Vec<Setting> {
     let idle = source.idle.or(Some(operations.default_lifetime()));
-    Policy { idle, on_timeout: OnTimeout::Kill, wake_on_traffic: true, ..source }
+    vec![Setting::Idle(idle), Setting::OnTimeout(OnTimeout::Kill), Setting::WakeOnTraffic(true)]
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -41,20 +41,15 @@ pub struct Change {
 }
 
 impl Change {
-    /// Answers with the function that makes the change.
-    pub fn check(self, operations: &Operations) -> Answer<impl Fn(Policy) -> Policy + use<>> {
+    pub fn settings(self) -> Answer<Vec<Setting>> {
         let ttl = self.ttl_seconds.map(forkyard_model::lifetime).transpose();
         let ttl = ttl.map_err(|error| ApiError::from(error).after("ttl_seconds"))?;
-        let default = operations.default_lifetime();
-        Ok(move |policy: Policy| Policy {
-            idle: ttl.or(policy.idle).or(Some(default)),
-            on_timeout: match self.persistent {
-                Some(true) => OnTimeout::Pause(Contents::Everything),
-                Some(false) => OnTimeout::Kill,
-                None => policy.on_timeout,
-            },
-            ..policy
-        })
+        let on_timeout = self.persistent.map(|persistent| match persistent {
+            true => OnTimeout::Pause(Contents::Everything),
+            false => OnTimeout::Kill,
+        });
+        let idle = ttl.map(Some).map(Setting::Idle);
+        Ok(idle.into_iter().chain(on_timeout.map(Setting::OnTimeout)).collect())
     }
 }
 
@@ -100,8 +95,7 @@ pub async fn set_lifecycle(
     Id(id): Id,
     Object(change): Object<Change>,
 ) -> Answer<Json<Lifecycle>> {
-    let change = change.check(&operations)?;
-    let changed = operations.set_policy(id, move |policy| *policy = change(*policy)).await?;
+    let changed = operations.set_policy(id, change.settings()?).await?;
     Ok(Json(operations.restart_idling(changed).await?.into()))
 }
 
@@ -109,7 +103,7 @@ pub async fn set_lifecycle(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
     responses((status = 204, description = "It is durable")),
 )]
-pub async fn pause(State(region): Api, Id(id): Id) -> Answer<StatusCode> {
+pub async fn pause(State(region): Api, Id(id): Id, _: Object<Nothing>) -> Answer<StatusCode> {
     put_away(&region.operations, id, false).await
 }
 
@@ -117,7 +111,7 @@ pub async fn pause(State(region): Api, Id(id): Id) -> Answer<StatusCode> {
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/hibernate", params(("id" = String, Path)),
     responses((status = 204, description = "It is durable")),
 )]
-pub async fn hibernate(State(region): Api, Id(id): Id) -> Answer<StatusCode> {
+pub async fn hibernate(State(region): Api, Id(id): Id, _: Object<Nothing>) -> Answer<StatusCode> {
     put_away(&region.operations, id, true).await
 }
 
@@ -129,7 +123,7 @@ async fn put_away(operations: &Arc<Operations>, id: SandboxId, wakes: bool) -> A
         Err(error) if !matches!(error.rejection(), Some(Rejection::Paused(_))) => {
             let woke = before.sandbox.spec.policy.wake_on_traffic;
             if woke != wakes {
-                _ = operations.set_policy(id, move |policy| policy.wake_on_traffic = woke).await;
+                _ = operations.set_policy(id, vec![Setting::WakeOnTraffic(woke)]).await;
             }
             Err(error.into())
         }
@@ -141,7 +135,11 @@ async fn put_away(operations: &Arc<Operations>, id: SandboxId, wakes: bool) -> A
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", params(("id" = String, Path)),
     responses((status = 204, description = "It runs")),
 )]
-pub async fn resume(State(Region { operations, .. }): Api, Id(id): Id) -> Answer<StatusCode> {
+pub async fn resume(
+    State(Region { operations, .. }): Api,
+    Id(id): Id,
+    _: Object<Nothing>,
+) -> Answer<StatusCode> {
     let policy = operations.get(id.clone()).await?.sandbox.spec.policy;
     let running = operations.wake(id, policy).await?;
     // So that it wakes by itself after its next idle spell.
@@ -153,14 +151,14 @@ pub async fn resume(State(Region { operations, .. }): Api, Id(id): Id) -> Answer
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/wake", params(("id" = String, Path)),
     responses((status = 204, description = "It runs")),
 )]
-pub async fn wake(api: Api, id: Id) -> Answer<StatusCode> {
-    resume(api, id).await
+pub async fn wake(api: Api, id: Id, body: Object<Nothing>) -> Answer<StatusCode> {
+    resume(api, id, body).await
 }
 
 async fn set_waking(operations: &Arc<Operations>, now: &Located, wakes: bool) -> Outcome<()> {
     if now.sandbox.spec.policy.wake_on_traffic != wakes {
         let id = now.sandbox.id.clone();
-        operations.set_policy(id, move |policy| policy.wake_on_traffic = wakes).await?;
+        operations.set_policy(id, vec![Setting::WakeOnTraffic(wakes)]).await?;
     }
     Ok(())
 }

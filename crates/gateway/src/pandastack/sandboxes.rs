@@ -7,7 +7,7 @@ use axum::extract::{Request, State};
 use forkyard_catalog::{Filter, Rejection, State as Life};
 use forkyard_guest::ports::{self, Port};
 use forkyard_model::limits::MAX_LIST_PAGE;
-use forkyard_model::{Placement, Size, Spec, TemplateName};
+use forkyard_model::{Placement, Policy, Size, Spec, TemplateName};
 use forkyard_rpc::control::{Located, Page};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -107,8 +107,8 @@ pub async fn create(
             "volumes are not supported; leave them out, and keep the data in a snapshot",
         ));
     }
-    let change = Change { ttl_seconds, persistent };
-    let policy = change.check(&operations)?(lifecycle::fresh(&operations, Default::default()));
+    let policy = Policy::default().with(&lifecycle::fresh(&operations, Policy::default()));
+    let policy = policy.with(&Change { ttl_seconds, persistent }.settings()?);
     let spec = Spec { metadata: metadata.unwrap_or_default(), policy, ..Spec::default() };
     let create = async |name: &str| {
         let new = NewSandbox {

@@ -13,7 +13,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::{Answer, Api, Region, whole_list};
 use crate::api_error::ApiError;
 use crate::e2b::answers::Time;
-use crate::e2b::extract::{Id, Named, Parameters};
+use crate::e2b::extract::{Id, Named, Nothing, Object, Parameters};
 use crate::operations::{NewSnapshot, OperationError};
 
 #[derive(Serialize, ToSchema)]
@@ -48,6 +48,7 @@ impl Snapshot {
 pub async fn snapshot(
     State(Region { operations, .. }): Api,
     Id(id): Id,
+    _: Object<Nothing>,
 ) -> Answer<(StatusCode, Json<Snapshot>)> {
     let _used = operations.used(&operations.get(id.clone()).await?).await;
     let new = NewSnapshot { contents: Contents::Everything, name: None, ttl: FOREVER };

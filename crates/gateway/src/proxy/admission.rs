@@ -2,7 +2,6 @@
 
 use axum::extract::Request;
 use axum::response::Response;
-use forkyard_guest::link::AGENT_PORT;
 use forkyard_model::SandboxId;
 use http::{HeaderMap, StatusCode};
 use subtle::ConstantTimeEq;
@@ -21,7 +20,6 @@ impl Proxy {
         id: &SandboxId,
         request: Request,
     ) -> Result<Response, ApiError> {
-        let route = self.routes.find(id).await.map_err(refusal::unrouted)?;
         if !carries(request.headers(), ACCESS_TOKEN_HEADER, &self.operations.token_of(id)) {
             return Err(ApiError::new(
                 StatusCode::UNAUTHORIZED,
@@ -31,7 +29,7 @@ impl Proxy {
                 ),
             ));
         }
-        self.deliver(route, AGENT_PORT, request, false).await
+        self.send(id, None, request, false).await
     }
 
     pub(super) async fn preview(
@@ -79,6 +77,6 @@ impl Proxy {
     }
 }
 
-pub fn carries(headers: &HeaderMap, name: &str, token: &str) -> bool {
+fn carries(headers: &HeaderMap, name: &str, token: &str) -> bool {
     headers.get_all(name).iter().any(|offered| offered.as_bytes().ct_eq(token.as_bytes()).into())
 }

@@ -15,14 +15,16 @@ use forkyard_rpc::control::Located;
 use forkyard_rpc::worker::RunOutcome;
 use http::HeaderValue;
 use hyper::upgrade::OnUpgrade;
+use subtle::ConstantTimeEq;
 use tokio::time::{sleep, timeout};
 
-use super::admission::{ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER, carries};
+use super::admission::{ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER};
 use super::hop::{self, Miss, Parcel};
 use super::replay::Replay;
 use super::{Proxy, checkpoint, refusal, relay};
 use crate::api_error::ApiError;
 use crate::e2b::API_KEY_HEADER;
+use crate::keys;
 use crate::operations::OperationError;
 use crate::routes::{Route, Routes};
 
@@ -77,16 +79,16 @@ impl Proxy {
         let (mut headers, token) = (head.headers, self.operations.token_of(&route.id));
         hop::strip(&mut headers, upgrading);
         headers.remove(TRAFFIC_TOKEN_HEADER);
-        if port == AGENT_PORT || carries(&headers, ACCESS_TOKEN_HEADER, &token) {
+        if port == AGENT_PORT {
             headers.remove(ACCESS_TOKEN_HEADER);
         }
-        let holds_key = |value: &HeaderValue| {
-            let value = value.to_str().unwrap_or_default();
-            let after_scheme = value.split_once(' ').map_or(value, |(_, key)| key.trim());
-            [value, after_scheme].iter().any(|key| self.keys.admit(key.as_bytes()))
+        let tokens = [&token, &self.operations.traffic_token_of(&route.id)];
+        let is_secret = |value: &HeaderValue| {
+            let value = keys::bearer(value).unwrap_or(value.as_bytes());
+            self.keys.admit(value) || tokens.iter().any(|it| it.as_bytes().ct_eq(value).into())
         };
-        for name in [API_KEY_HEADER, "authorization"] {
-            if headers.get_all(name).iter().any(holds_key) {
+        for name in [API_KEY_HEADER, ACCESS_TOKEN_HEADER, "authorization"] {
+            if headers.get_all(name).iter().any(is_secret) {
                 headers.remove(name);
             }
         }

@@ -70,7 +70,7 @@ impl Books {
         Ok(located)
     }
 
-    fn newborn(&self, Newborn { id, token, metadata, env }: Newborn, spec: &Spec) -> Sandbox {
+    fn newborn(&self, Newborn { id, token, metadata, env, .. }: Newborn, spec: &Spec) -> Sandbox {
         let mut spec = spec.clone();
         spec.metadata.extend(metadata);
         spec.env.extend(env);
@@ -231,7 +231,7 @@ impl Control for FakeControl {
         self.lead(request, |_, ()| Ok(Region { cluster: ClusterId([0; 16]), templates: vec![] }))
     }
 
-    async fn keep(&self, _: Request<Keep>) -> Reply<SnapshotId> {
+    async fn keep(&self, _: Request<Keep>) -> Reply<()> {
         not_faked()
     }
 

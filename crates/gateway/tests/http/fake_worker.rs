@@ -46,7 +46,7 @@ impl Worker for Starts {
         &self,
         _: tonic::Request<AwaitCapture>,
     ) -> Result<tonic::Response<CaptureOutcome>, tonic::Status> {
-        Ok(Ok(()).into())
+        Ok(Some(Ok(())).into())
     }
 
     async fn captured_bytes(

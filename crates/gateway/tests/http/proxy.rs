@@ -133,7 +133,8 @@ async fn a_preview_gets_its_own_credentials_and_none_of_the_regions() {
     let (host, token) = (format!("80-{}.test", id_of(&sandbox)), &sandbox["envdAccessToken"]);
     let names = ["x-api-key", "authorization", "x-access-token"];
     let ours = [KEY, &format!("Bearer {KEY}"), text(token)];
-    for (values, passes) in [(ours, false), (["a", "Bearer b", "c"], true)] {
+    let misplaced = [text(token), &format!("bearer {}", text(token)), KEY];
+    for (values, passes) in [(ours, false), (misplaced, false), (["a", "Bearer b", "c"], true)] {
         let request = region.keyless(Method::GET, "/").header("Host", &host);
         let request = names.iter().zip(values).fold(request, |r, (name, v)| r.header(*name, v));
         let seen = &send(request).await.body["headers"];
@@ -180,10 +181,12 @@ async fn refusals_name_their_cause() {
     send(region.inside(&sandbox, "/deaf")).await.refused(502, "port is not open");
     for (id, status, words) in [
         (&sandbox["sandboxID"], 401, "X-Access-Token"),
-        (&json!("unknown"), 502, "was not found"),
+        (&json!("unknown"), 401, "X-Access-Token"),
         (&json!("not an id"), 502, "was not found"),
     ] {
         let named = json!({"sandboxID": id, "envdAccessToken": "wrong"});
         send(region.inside(&named, "/")).await.refused(status, words);
     }
+    let preview = region.keyless(Method::GET, "/").header("Host", "80-unknown.test");
+    send(preview).await.refused(502, "was not found");
 }

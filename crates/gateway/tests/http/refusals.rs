@@ -1,10 +1,10 @@
 use http::Method;
 use serde_json::json;
 
-use crate::region::{Region, send};
+use crate::region::{KEY, Region, send};
 
 #[tokio::test]
-async fn every_documented_route_but_health_needs_a_key() {
+async fn every_documented_route_but_health_needs_a_key_and_refuses_an_unknown_query() {
     let region = Region::start().await;
     let document = send(region.keyless(Method::GET, "/openapi.json")).await.body;
     let paths = document["paths"].as_object().unwrap();
@@ -15,8 +15,14 @@ async fn every_documented_route_but_health_needs_a_key() {
         for method in methods.as_object().unwrap().keys() {
             let method: Method = method.to_uppercase().parse().unwrap();
             let request = || region.keyless(method.clone(), &path.replace(['{', '}'], ""));
-            send(request()).await.refused(401, "no API key");
-            send(request().header("X-API-KEY", "e2b_tes")).await.refused(401, "not one of");
+            assert_eq!(send(request()).await.status, 401, "{path}");
+            let wrong = request().header("X-API-KEY", "e2b_tes").bearer_auth("e2b_tes");
+            let wrong = send(wrong).await;
+            assert!(wrong.status == 401 && wrong.body.to_string().contains("not one of"), "{path}");
+            let dry =
+                request().header("X-API-KEY", KEY).bearer_auth(KEY).query(&[("dryRun", true)]);
+            let dry = send(dry).await;
+            assert!(dry.status == 400 && dry.body.to_string().contains("dryRun"), "{path}");
         }
     }
     assert_eq!(region.books().calls, 0);

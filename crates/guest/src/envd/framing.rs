@@ -97,6 +97,35 @@ impl FrameDecoder {
     }
 }
 
+/// Where a stream is among its frames, without holding any.
+#[derive(Default)]
+pub struct Position {
+    header: Vec<u8>,
+    payload_left: usize,
+    ended: bool,
+}
+
+impl Position {
+    pub fn pass(&mut self, mut bytes: &[u8]) {
+        loop {
+            let skipped = self.payload_left.min(bytes.len());
+            self.payload_left -= skipped;
+            let Some((&byte, rest)) = bytes[skipped..].split_first() else { return };
+            bytes = rest;
+            self.header.push(byte);
+            if let Some(&[flags, length @ ..]) = self.header.first_chunk::<HEADER_BYTES>() {
+                self.payload_left = u32::from_be_bytes(length) as usize;
+                self.ended |= flags == END;
+                self.header.clear();
+            }
+        }
+    }
+
+    pub fn takes_a_frame(&self) -> bool {
+        self.header.is_empty() && self.payload_left == 0 && !self.ended
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -116,6 +145,20 @@ mod tests {
         }
         assert_eq!(frames, [Frame::Message(7), Frame::End(EndOfStream { error })]);
         assert!(decoder.is_empty());
+    }
+
+    #[test]
+    fn a_frame_can_be_added_only_between_frames_and_before_the_end() {
+        let message = frame(&"hello").unwrap();
+        let wire = [&message[..], &message, &end_frame(None).unwrap()].concat();
+        for cut in 0..=wire.len() {
+            for chunk_bytes in [1, 7, 100] {
+                let mut position = Position::default();
+                wire[..cut].chunks(chunk_bytes).for_each(|chunk| position.pass(chunk));
+                let between = [0, message.len(), 2 * message.len()].contains(&cut);
+                assert_eq!(position.takes_a_frame(), between, "{cut}");
+            }
+        }
     }
 
     #[test]

@@ -11,11 +11,13 @@ use axum::http::{StatusCode, Uri, Version, header};
 use axum::response::Response;
 use forkyard_guest::link::AGENT_PORT;
 use forkyard_net::Dialer;
+use forkyard_rpc::splice;
 use forkyard_rpc::worker::*;
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::client::legacy::Client;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use tokio::sync::watch;
 
 use super::connector::{Connector, Dial, Refused};
 
@@ -34,6 +36,7 @@ pub struct Guest<D = Dialer> {
     agent: Client<Connector<D>, Body>,
     ports: Client<Connector<D>, Body>,
     dialer: D,
+    muted: watch::Sender<bool>,
 }
 
 impl<D: Dial> Guest<D> {
@@ -50,7 +53,13 @@ impl<D: Dial> Guest<D> {
                 .build(Connector::new(dialer.clone(), connections))
         };
         let agent = client(MAX_AGENT_CONNECTIONS, AGENT_IDLE_TIMEOUT);
-        Self { agent, ports: client(port_connections, PORT_IDLE_TIMEOUT), dialer }
+        let ports = client(port_connections, PORT_IDLE_TIMEOUT);
+        Self { agent, ports, dialer, muted: watch::Sender::new(false) }
+    }
+
+    /// While it is muted, its answers wait, those that it has begun too.
+    pub fn mute(&self, muted: bool) {
+        self.muted.send_replace(muted);
     }
 
     /// Sends to the port in `PORT_HEADER`, or else to the agent. An error is a refusal.
@@ -61,9 +70,11 @@ impl<D: Dial> Guest<D> {
         if self.has_ended() {
             return Err(REFUSAL_NO_RUN);
         }
+        let muted = self.muted.subscribe();
+        let answer = client.request(request).then(|answer| once_unmuted(muted.clone(), answer));
         let mut response = tokio::select! {
             biased;
-            response = client.request(request) => response.map_err(|error| self.refusal(&error))?,
+            response = answer => response.map_err(|error| self.refusal(&error))?,
             // Not "no run", which would have the gateway send again what the guest may have done.
             () = self.dialer.ended() => return Err(REFUSAL_NO_ANSWER),
         };
@@ -73,12 +84,16 @@ impl<D: Dial> Guest<D> {
         let dialer = self.dialer.clone();
         let ended = async move { dialer.ended().await };
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            let joined = join(caller.ok_or(REFUSAL_NO_ANSWER)?, hyper::upgrade::on(&mut response));
-            tokio::spawn(futures::future::select(joined.boxed(), ended.boxed()).map(drop));
+            let caller = caller.ok_or(REFUSAL_NO_ANSWER)?;
+            tokio::spawn(splice(caller, hyper::upgrade::on(&mut response), ended));
             return Ok(response.map(|_| Body::empty()));
         }
         response.headers_mut().remove(header::CONNECTION);
-        Ok(response.map(|body| Body::from_stream(broken_by(Body::new(body), ended))))
+        Ok(response.map(|body| {
+            let chunks = Body::new(body).into_data_stream();
+            let chunks = chunks.then(move |chunk| once_unmuted(muted.clone(), chunk)).boxed();
+            Body::from_stream(broken_by(chunks, ended))
+        }))
     }
 
     fn has_ended(&self) -> bool {
@@ -109,17 +124,20 @@ fn address(request: &mut Request) -> Option<u16> {
     Some(port)
 }
 
-async fn join(caller: OnUpgrade, guest: OnUpgrade) -> Option<(u64, u64)> {
-    let (caller, guest) = tokio::try_join!(caller, guest).ok()?;
-    tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(guest)).await.ok()
+async fn once_unmuted<T>(mut muted: watch::Receiver<bool>, answer: T) -> T {
+    if muted.wait_for(|muted| !muted).await.is_err() {
+        // The run has ended muted.
+        std::future::pending().await
+    }
+    answer
 }
 
 /// Ends in an error if `ended` comes first, so that half a file never passes for the whole.
 fn broken_by(
-    body: Body,
+    chunks: impl Stream<Item = Result<Bytes, axum::Error>> + Unpin,
     ended: impl Future<Output = ()> + Send + 'static,
 ) -> impl Stream<Item = io::Result<Bytes>> {
-    let chunks = body.into_data_stream().map_err(io::Error::other).take_until(ended.boxed());
+    let chunks = chunks.map_err(io::Error::other).take_until(ended.boxed());
     stream::unfold(Some(chunks), |chunks| async {
         let mut chunks = chunks?;
         match chunks.next().await {

@@ -133,7 +133,7 @@ impl Owner {
         snapshot: &Snapshot,
         contents: Contents,
     ) -> Result<(), Error> {
-        self.set_held(true);
+        self.hold(Some(contents));
         let captured = machine.capture_and_hold(snapshot.id, contents).await;
         report(snapshot, &captured);
         if captured.is_ok() {
@@ -146,14 +146,17 @@ impl Owner {
             tracing::info!("the pause was called off");
             machine.release().await?;
         }
-        self.set_held(false);
+        self.hold(None);
         Ok(())
     }
 
-    fn set_held(&self, value: bool) {
+    /// With what the pause keeps, or `None` to let the guest go.
+    fn hold(&self, contents: Option<Contents>) {
         self.phase.send_modify(|phase| {
-            if let Phase::Ready { held, .. } = phase {
-                *held = value;
+            if let Phase::Ready { held, guest, .. } = phase {
+                *held = contents.is_some();
+                // It runs on after its flush, and could acknowledge a write that the disk lacks.
+                guest.mute(contents == Some(Contents::DiskOnly));
             }
         });
     }
@@ -179,11 +182,11 @@ impl Owner {
 
 fn report(snapshot: &Snapshot, captured: &Result<Captured, Error>) {
     match captured {
-        Ok(Captured { stopped_at, bytes }) => {
+        Ok(Captured { stopped_at, changed }) => {
             let pause = stopped_at.elapsed();
-            _ = snapshot.captured_bytes.set(*bytes);
+            _ = snapshot.changed.set(*changed);
             snapshot.settle(Ok(()));
-            tracing::info!(snapshot = %snapshot.id, ?pause, bytes, "captured");
+            tracing::info!(snapshot = %snapshot.id, ?pause, ?changed, "captured");
         }
         Err(error) => snapshot.settle(Err(format!("the capture failed: {}", chain(error)))),
     }

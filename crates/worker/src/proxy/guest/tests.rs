@@ -108,6 +108,26 @@ async fn only_a_request_that_the_guest_has_not_seen_is_told_no_run() {
 }
 
 #[tokio::test]
+async fn what_a_muted_guest_says_is_heard_only_if_it_goes_on() {
+    for goes_on in [true, false] {
+        let stage = Stage::new().await;
+        let sent = stage.send(AGENT_PORT);
+        let mut peer = stage.accept().await;
+        stage.guest.mute(true);
+        exchange(&mut peer, "GET /page ", "HTTP/1.1 204 Done\r\nconnection: close\r\n\r\n").await;
+        // The worker hangs up once it has read the answer.
+        assert_eq!(peer.read(&mut [0]).await.unwrap(), 0);
+        if goes_on {
+            stage.guest.mute(false)
+        } else {
+            stage.end.cancel()
+        }
+        let expected = if goes_on { Ok(StatusCode::NO_CONTENT) } else { Err(REFUSAL_NO_ANSWER) };
+        assert_eq!(sent.await.unwrap(), expected);
+    }
+}
+
+#[tokio::test]
 async fn an_upgrade_carries_bytes_until_the_run_ends() {
     let stage = Stage::new().await;
     let (front, guest) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), stage.guest.clone());
@@ -122,15 +142,15 @@ async fn an_upgrade_carries_bytes_until_the_run_ends() {
     exchange(&mut peer, "ping", "pong\r\n\r\n").await;
     exchange(&mut client, "pong", "").await;
     stage.end.cancel();
-    assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+    assert_eq!(client.read(&mut [0]).await.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
 }
 
 #[tokio::test]
 async fn a_body_that_the_end_of_its_run_cuts_short_is_an_error() {
-    let whole = broken_by(Body::from("all"), std::future::pending());
+    let whole = broken_by(Body::from("all").into_data_stream(), std::future::pending());
     assert_eq!(whole.try_collect::<Vec<_>>().await.unwrap(), ["all"]);
 
-    let endless = Body::from_stream(stream::pending::<io::Result<String>>());
+    let endless = stream::pending();
     let cut = broken_by(endless, async {}).try_collect::<Vec<_>>().await;
     assert_eq!(cut.unwrap_err().to_string(), "the run ended");
 }

@@ -1,0 +1,86 @@
+//! One hop of an upgraded connection, on its way from a client to a guest.
+
+use std::io;
+use std::time::Duration;
+
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use hyper_util::server::conn::auto::upgrade::downcast;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+/// A caller that has gone looks like one that has only finished sending. Without this, a guest that
+/// says nothing more would keep its connection, and so its sandbox in use, for ever.
+const HALF_CLOSED_SILENCE: Duration = Duration::from_secs(300);
+const BUFFER_BYTES: usize = 16 << 10;
+
+/// Carries bytes both ways until both have ended. If one fails or `cut` comes first, the caller is
+/// reset, so that it cannot take half a stream for the whole. `caller` is from `axum::serve`.
+pub async fn splice(caller: OnUpgrade, callee: OnUpgrade, cut: impl Future<Output = ()>) {
+    let Ok((caller, callee)) = tokio::try_join!(caller, callee) else { return };
+    let Ok(caller) = downcast::<TokioIo<TcpStream>>(caller) else { return };
+    let (early, mut caller) = (caller.read_buf, caller.io.into_inner());
+    let (from_caller, to_caller) = caller.split();
+    let is_whole = tokio::select! {
+        carried = carry(early.chain(from_caller), to_caller, TokioIo::new(callee)) => carried.is_ok(),
+        () = cut => false,
+    };
+    if !is_whole {
+        _ = caller.set_zero_linger();
+    }
+}
+
+async fn carry(
+    mut from_caller: impl AsyncRead + Unpin,
+    mut to_caller: impl AsyncWrite + Unpin,
+    callee: impl AsyncRead + AsyncWrite,
+) -> io::Result<()> {
+    let (mut from_callee, mut to_callee) = tokio::io::split(callee);
+    let (sending, mut sent) = tokio::sync::watch::channel(());
+    let request = async {
+        tokio::io::copy(&mut from_caller, &mut to_callee).await?;
+        drop(sending);
+        to_callee.shutdown().await
+    };
+    let answer = async {
+        let mut buffer = vec![0; BUFFER_BYTES];
+        loop {
+            let length = tokio::select! {
+                length = from_callee.read(&mut buffer) => length?,
+                _ = sent.changed() => {
+                    timeout(HALF_CLOSED_SILENCE, from_callee.read(&mut buffer)).await??
+                }
+            };
+            if length == 0 {
+                return to_caller.shutdown().await;
+            }
+            to_caller.write_all(&buffer[..length]).await?;
+        }
+    };
+    tokio::try_join!(request, answer).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn silence_ends_a_connection_only_once_its_caller_has_finished() {
+        let ((mut client, caller), (callee, mut guest)) =
+            (tokio::io::duplex(8), tokio::io::duplex(8));
+        let (from_caller, to_caller) = tokio::io::split(caller);
+        let carried = tokio::spawn(carry(from_caller, to_caller, callee));
+        sleep(HALF_CLOSED_SILENCE * 2).await;
+        client.shutdown().await.unwrap();
+        assert_eq!(guest.read(&mut [0]).await.unwrap(), 0);
+        for byte in 0..3 {
+            sleep(HALF_CLOSED_SILENCE / 2).await;
+            guest.write_u8(byte).await.unwrap();
+            assert_eq!(client.read_u8().await.unwrap(), byte);
+        }
+        assert_eq!(carried.await.unwrap().unwrap_err().kind(), io::ErrorKind::TimedOut);
+    }
+}
