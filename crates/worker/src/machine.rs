@@ -191,7 +191,7 @@ impl Machine {
             self.talk(async |agent| agent.flush().await).await?;
         }
         let Seat { pager, vm, .. } = &mut self.seat;
-        let stopped_at = Instant::now();
+        let (alarm, stopped_at) = (Seat::alarm(pager.clone(), *vm), Instant::now());
         let sealed = async {
             self.vmm.pause().await?;
             let devices = match contents {
@@ -201,7 +201,12 @@ impl Machine {
             let changed = pager.seal(Seal { vm: *vm, snapshot, devices }).await?.into_inner();
             Ok(Captured { stopped_at, changed })
         };
-        let sealed = sealed.await;
+        let sealed = tokio::select! {
+            biased;
+            sealed = sealed => sealed,
+            // A guest that waits for a page which will never come cannot be stopped.
+            error = alarm => return Err(error),
+        };
         if sealed.is_err() {
             _ = self.resume().await;
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use backon::{ExponentialBuilder, Retryable};
 use forkyard_image::{Chunk, Pages};
 use futures::TryStreamExt;
+use tokio::time::Instant;
 
 use super::Layer;
 use crate::error::{Doing, Error};
@@ -47,13 +48,15 @@ impl Layer {
             }
             Ok(())
         };
-        let patience = ExponentialBuilder::new()
-            .with_max_delay(Duration::from_secs(5))
-            .with_total_delay(Some(OUTAGE))
-            .without_max_times();
+        let patience =
+            ExponentialBuilder::new().with_max_delay(Duration::from_secs(5)).without_max_times();
+        let began = Instant::now();
         attempt
             .retry(patience)
-            .when(|error| matches!(error, Error::Store(error) if error.is_transient()))
+            .when(|error| {
+                matches!(error, Error::Store(error) if error.is_transient())
+                    && began.elapsed() < OUTAGE
+            })
             .notify(|error, _| tracing::warn!(error = forkyard_rpc::chain(error), "a guest waits"))
             .await
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use forkyard_image::Page;
+use futures::{TryStreamExt, stream};
 
 use crate::error::Error;
 use crate::image::{Extents, Reading};
@@ -14,6 +15,8 @@ use crate::layer::Layer;
 pub const MAX_LAYERS: usize = 64;
 
 const PAGES_A_READ: Page = 256;
+/// The smallest layers are the most scattered, and may be in the store alone.
+const READS_AT_ONCE: usize = 32;
 
 /// One new layer that has all the pages which an image used from some old ones.
 pub struct Fold {
@@ -35,13 +38,16 @@ impl Fold {
         layers.truncate(layers.len() - MAX_LAYERS / 2 + 1);
         let old = layers.into_iter().map(|(layer, _)| layer.clone()).collect();
         let fold = Self { old, new: Arc::new(empty_layer()?) };
-        for range in fold.ranges(extents) {
-            for first in range.clone().step_by(PAGES_A_READ as usize) {
-                let reading = Reading::start(extents, first..range.end.min(first + PAGES_A_READ))?;
-                fold.new.write(first, &reading.finish().await?)?;
-                tokio::task::coop::consume_budget().await;
-            }
-        }
+        let pieces = fold.ranges(extents).into_iter().flat_map(|range| {
+            let starts = range.clone().step_by(PAGES_A_READ as usize);
+            starts.map(move |first| first..range.end.min(first + PAGES_A_READ))
+        });
+        let copy = async |piece: Range<Page>| {
+            tokio::task::coop::consume_budget().await;
+            fold.new.write(piece.start, &Reading::start(extents, piece)?.finish().await?)
+        };
+        let pieces = stream::iter(pieces.map(Ok).collect::<Vec<_>>());
+        pieces.try_for_each_concurrent(READS_AT_ONCE, copy).await?;
         Ok(Some(fold))
     }
 

@@ -12,13 +12,14 @@ mod trim;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use forkyard_image::pages_in;
 use forkyard_model::{LayerId, Shape, SnapshotId};
 use forkyard_store::{Cache, Store};
 use parking_lot::Mutex;
 pub use snapshot::{MAX_WORKING_SET, Snapshot, WorkingSet};
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::{Notify, OnceCell, Semaphore};
 
 use crate::error::Error;
 use crate::image::Image;
@@ -34,6 +35,9 @@ pub struct Library {
     stored: Mutex<HashMap<LayerId, Weak<Layer>>>,
     users: Mutex<Users>,
     untidy: Notify,
+    /// Held through a pass of [`trim`], with when the last began.
+    trimmed: tokio::sync::Mutex<Option<Instant>>,
+    uploads: Semaphore,
 }
 
 #[derive(Default)]
@@ -46,8 +50,19 @@ struct Users {
 
 impl Library {
     pub fn start(store: Store, cache: Arc<Cache>, dir: PathBuf) -> Arc<Self> {
-        let (snapshots, stored, users, untidy) = Default::default();
-        let library = Arc::new(Self { store, cache, dir, snapshots, stored, users, untidy });
+        let (snapshots, stored, users, untidy, trimmed) = Default::default();
+        let uploads = Semaphore::new(transfer::UPLOADS_AT_ONCE);
+        let library = Arc::new(Self {
+            store,
+            cache,
+            dir,
+            snapshots,
+            stored,
+            users,
+            untidy,
+            trimmed,
+            uploads,
+        });
         tokio::spawn(library.clone().keep_trimmed());
         library
     }

@@ -14,7 +14,8 @@ use crate::error::Error;
 use crate::image::{Extents, Image};
 use crate::layer::{Layer, Space};
 
-const UPLOADS_AT_ONCE: usize = 8;
+/// On the host. Each buffers up to 80 MiB, and each of its parts has 30 s on a link that all share.
+pub const UPLOADS_AT_ONCE: usize = 8;
 
 impl Library {
     /// Uploads the layers that are not stored yet, and then the manifest.
@@ -58,6 +59,10 @@ impl Library {
         id: LayerId,
         first: &HashSet<Chunk>,
     ) -> Result<(LayerId, LayerRef), Error> {
+        let _turn = match layer.stored_id() {
+            None => Some(self.uploads.acquire().await),
+            Some(_) => None,
+        };
         let reference = layer.upload(id, first, &self.store, &self.cache).await?;
         self.stored.lock().insert(reference.id, Arc::downgrade(&layer));
         Ok((reference.id, reference))

@@ -7,11 +7,12 @@
 //! alive at that moment uses, so the images alive at the start cover all later uses of the layers
 //! known at the start. The exception is a manifest from the store, whose pages are fetched again.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use forkyard_image::Chunk;
+use forkyard_image::Page;
+use rangemap::RangeSet;
 
 use super::Library;
 use crate::error::Error;
@@ -30,9 +31,15 @@ impl Library {
         }
     }
 
+    /// Callers that wait together share a pass.
     pub async fn trim(self: &Arc<Self>) -> Result<(), Error> {
-        let library = self.clone();
-        Ok(tokio::task::spawn_blocking(move || library.trim_now()).await?)
+        let (library, asked) = (self.clone(), Instant::now());
+        let mut last_began = self.trimmed.lock().await;
+        if last_began.is_none_or(|began| began <= asked) {
+            *last_began = Some(Instant::now());
+            tokio::task::spawn_blocking(move || library.trim_now()).await?;
+        }
+        Ok(())
     }
 
     fn trim_now(&self) {
@@ -44,11 +51,10 @@ impl Library {
             (layers, alive(&mut users.images), alive(&mut users.memories))
         };
 
-        let mut used = HashMap::<u64, HashSet<Chunk>>::new();
+        let mut used = HashMap::<u64, RangeSet<Page>>::new();
         let mut count = |extents: &Extents| {
             for (range, layer) in extents.iter() {
-                let chunks = Chunk::covering(range).map(|(chunk, _)| chunk);
-                used.entry(layer.serial()).or_default().extend(chunks);
+                used.entry(layer.serial()).or_default().insert(range);
             }
         };
         images.iter().flat_map(|image| [&image.memory, &image.disk]).for_each(&mut count);
@@ -56,7 +62,7 @@ impl Library {
 
         for layer in layers {
             let used = used.remove(&layer.serial()).unwrap_or_default();
-            layer.trim(|chunk| used.contains(&chunk));
+            layer.trim(|chunk| used.overlaps(&chunk.pages()));
         }
     }
 }

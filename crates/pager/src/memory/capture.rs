@@ -90,8 +90,10 @@ impl Memory {
         if runs.is_empty() || state.windows.is_full() {
             return Ok(());
         }
+        // Short of descriptors, it only keeps its own copy.
+        let Ok(file) = layer.read_only() else { return Ok(()) };
         state.backing.overlay(runs.iter().cloned(), layer);
-        self.map(&mut state, layer, &runs)?;
+        self.map(&mut state, &file, &runs)?;
         self.userfault.wake(self.addresses(piece)).doing("wake the guest")?;
         drop(state);
         self.premap(runs.into_iter().flat_map(Chunk::covering).map(|(chunk, _)| chunk))

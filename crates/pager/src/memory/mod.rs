@@ -98,7 +98,7 @@ impl Memory {
             by_layer.entry(layer).or_default().push(range);
         }
         for (layer, ranges) in by_layer {
-            self.map(&mut state, layer, &ranges)?;
+            self.map(&mut state, &layer.read_only()?, &ranges)?;
         }
         for range in plan.copied {
             self.register(range.clone(), Report::Anonymous)?;
@@ -123,8 +123,8 @@ impl Memory {
 
     /// Until the ranges are registered, the guest reads the file with no word to the pager. So
     /// either the guest is not running, or the layer holds all of them.
-    fn map(&self, state: &mut State, layer: &Layer, ranges: &[Range<Page>]) -> Result<(), Error> {
-        state.mapper.map(&layer.read_only()?, ranges).doing("map a layer into the VMM")?;
+    fn map(&self, state: &mut State, layer: &File, ranges: &[Range<Page>]) -> Result<(), Error> {
+        state.mapper.map(layer, ranges).doing("map a layer into the VMM")?;
         for range in ranges {
             self.register(range.clone(), Report::File)?;
             state.windows.add(range.clone(), true);

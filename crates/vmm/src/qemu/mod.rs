@@ -27,6 +27,10 @@ use crate::{Error, Hardware, doing};
 /// For any one step. Each takes milliseconds on a host that is not overloaded.
 const PATIENCE: Duration = Duration::from_secs(120);
 
+/// For a step that waits for a running guest's faults and disk reads. It outlasts the pager's own
+/// wait for a store that is down, since giving up loses the guest.
+const PATIENCE_WITH_A_GUEST: Duration = Duration::from_secs(20 * 60);
+
 /// How long a VMM that has failed a step gets to end, so that its own words can be the reason.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 
@@ -147,17 +151,19 @@ impl Vmm {
     }
 
     pub async fn resume(&mut self) -> Result<(), Error> {
-        self.process.step("resume", self.monitor.cont()).await
+        self.process.step_within(PATIENCE_WITH_A_GUEST, "resume", self.monitor.cont()).await
     }
 
     /// Returns once no processor runs and no disk request is in flight.
     pub async fn pause(&mut self) -> Result<(), Error> {
-        self.process.step("stop", self.monitor.stop()).await
+        self.process.step_within(PATIENCE_WITH_A_GUEST, "stop", self.monitor.stop()).await
     }
 
     /// For a VMM that is paused.
     pub async fn save_devices(&mut self) -> Result<Vec<u8>, Error> {
-        self.process.step("save its devices", self.monitor.save_devices()).await
+        self.process
+            .step_within(PATIENCE_WITH_A_GUEST, "save its devices", self.monitor.save_devices())
+            .await
     }
 
     /// Waits for the process to end, and says how it did. Safe to cancel.
@@ -189,14 +195,23 @@ impl Process {
         action: &'static str,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
+        self.step_within(PATIENCE, action, work).await
+    }
+
+    async fn step_within<T>(
+        &mut self,
+        patience: Duration,
+        action: &'static str,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
         tokio::select! {
-            done = timeout(PATIENCE, work) => match done {
+            done = timeout(patience, work) => match done {
                 Ok(Ok(value)) => Ok(value),
                 Ok(Err(error)) => Err(timeout(LAST_WORDS, self.ended()).await.unwrap_or(error)),
                 Err(_) => {
                     // Its monitor is in an unknown state now.
                     _ = self.child.start_kill();
-                    Err(Error::Refused { action, cause: format!("no answer in {PATIENCE:?}") })
+                    Err(Error::Refused { action, cause: format!("no answer in {patience:?}") })
                 }
             },
             ended = self.ended() => Err(ended),

@@ -1,6 +1,7 @@
 //! Drives QEMU over QMP. Device state travels as a migration stream with the memory left out.
 
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
@@ -83,7 +84,7 @@ impl Monitor {
         let uri = Some(format!("unix:{OUTGOING}"));
         let migrate = qmp::migrate { uri, channels: None, detach: None, resume: None };
         self.commands.execute(migrate).await.map_err(refused(action))?;
-        let receive = async {
+        let receive = async move {
             let (stream, _) = listener.accept().await.map_err(refused(action))?;
             let mut state = Vec::with_capacity(512 << 10);
             stream.take(MAX_STATE_BYTES).read_to_end(&mut state).await.map_err(refused(action))?;
@@ -92,7 +93,18 @@ impl Monitor {
             }
             Ok(state)
         };
-        Ok(tokio::try_join!(receive, self.migrated(action))?.0)
+        let (mut receive, mut migrated) = (pin!(receive), pin!(self.migrated(action)));
+        tokio::select! {
+            // Its end is awaited even after a failure, or the next save would take it for its own.
+            state = &mut receive => {
+                let ended = migrated.await;
+                state.and_then(|state| ended.map(|()| state))
+            }
+            ended = &mut migrated => {
+                ended?;
+                receive.await
+            }
+        }
     }
 
     pub async fn stop(&mut self) -> Result<(), Error> {
