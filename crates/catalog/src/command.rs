@@ -85,6 +85,7 @@ pub enum Command {
         request: u64,
         worker: WorkerName,
         contents: Contents,
+        now: UnixMillis,
         deadline: UnixMillis,
     },
     /// Orders the capture of `snapshot`, or gives that id to what a paused sandbox has in the store.

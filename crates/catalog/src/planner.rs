@@ -118,7 +118,7 @@ impl Planner<'_> {
         if sandbox.last_request == request {
             return Ok(None);
         }
-        let (epoch, deadline) = (sandbox.epoch, self.now + lifetime);
+        let (epoch, now, deadline) = (sandbox.epoch, self.now, self.now + lifetime);
         let worker = if self.catalog.settled(id)?.is_paused() {
             let (home, builds) = (&snapshot.origin, [snapshot.cut_to(contents)]);
             let mut field = self.field(&builds, |worker, _| admits(placement, worker, home));
@@ -133,7 +133,15 @@ impl Planner<'_> {
         } else {
             return Ok(None);
         };
-        Ok(Some(Command::Resume { id: id.clone(), epoch, request, worker, contents, deadline }))
+        Ok(Some(Command::Resume {
+            id: id.clone(),
+            epoch,
+            request,
+            worker,
+            contents,
+            now,
+            deadline,
+        }))
     }
 
     /// With no `to`, goes back to the last checkpoint.

@@ -1,7 +1,10 @@
 //! The checks that planning a command and applying it have in common.
 
+use std::time::Duration;
+
 use forkyard_model::{
-    Contents, Epoch, Incarnation, SandboxId, SnapshotId, SnapshotName, TemplateName, WorkerName,
+    Contents, Epoch, Incarnation, SandboxId, SnapshotId, SnapshotName, TemplateName, UnixMillis,
+    WorkerName,
 };
 
 use crate::{Catalog, Kept, Newborn, Rejection, Sandbox, Snapshot, State, Template, Worker};
@@ -55,6 +58,18 @@ impl Catalog {
             }
             _ => format!("snapshot {id} was not stored, or has been deleted since; try again"),
         }))
+    }
+
+    /// As much of `lifetime` as a running sandbox may have, if none may run longer than `max_run`.
+    pub fn cut_lifetime(
+        &self,
+        id: &SandboxId,
+        lifetime: Duration,
+        max_run: Option<Duration>,
+        now: UnixMillis,
+    ) -> Duration {
+        let end = self.running(id).ok().zip(max_run).map(|(it, max)| it.running_since + max);
+        end.map_or(lifetime, |end| lifetime.min(end.since(now)))
     }
 
     pub(crate) fn knows(&self, id: &SandboxId) -> bool {

@@ -52,6 +52,8 @@ pub struct Sandbox {
     pub worker: WorkerName,
     pub epoch: Epoch,
     pub started_at: UnixMillis,
+    /// Its birth, or when it last stopped being paused.
+    pub running_since: UnixMillis,
     /// When its timeout passes or, while it is paused, its retention. It may be `NEVER`.
     pub deadline: UnixMillis,
     /// Oldest first. They are on its worker alone, and go when it leaves that worker.

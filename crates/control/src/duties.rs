@@ -14,7 +14,8 @@ use crate::node::{Node, Tenure, now};
 
 const JUDGE_EVERY: Duration = Duration::from_millis(500);
 
-/// A leader that was itself stalled for this long has missed renewals through no worker's fault.
+/// A leader that was itself stalled for this long has missed renewals and deadlines' changes through
+/// nobody else's fault, so it begins a new tenure.
 const STALL: Duration = Duration::from_secs(3);
 
 /// The rest before an elected node that found no quorum looks for one again.
@@ -97,7 +98,11 @@ async fn expire(node: &Node) -> Answer<Infallible> {
     if next_deadline.borrow().is_some() {
         sleep(CATCH_UP).await;
     }
+    let mut looked = Instant::now();
     loop {
+        if std::mem::replace(&mut looked, Instant::now()).elapsed() > STALL {
+            return Err(node.not_leader());
+        }
         let now = now();
         let next = *next_deadline.borrow_and_update();
         let left = next.map_or(LONGEST_SLEEP, |at| at.since(now));

@@ -104,7 +104,7 @@ impl From<OperationError> for ApiError {
             KeySpent { .. } => Self::new(StatusCode::CONFLICT, error),
             Control(ControlError::Rejected(rejection)) => Self::rejected(rejection),
             Control(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
-            Undecided(_) | Unreachable { .. } | SlowUpload(_) => {
+            Undecided(_) | Unreachable { .. } | UndoUnconfirmed { .. } | SlowUpload(_) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error).not_to_be_repeated()
             }
             NotStarted { .. } | Interrupted(_) => {

@@ -19,7 +19,7 @@ pub struct Config {
     pub token_secret: String,
     /// What preview URLs end in, with a port if need be. Without it, the `Host` of each request.
     pub domain: Option<String>,
-    /// The longest timeout that a request may set.
+    /// The longest that a sandbox may run, from its birth or its last resume.
     pub max_lifetime_seconds: Option<NonZeroU64>,
 }
 

@@ -14,6 +14,7 @@ mod pandastack;
 mod proxy;
 mod queries;
 mod routes;
+mod unread;
 
 use std::io;
 use std::net::SocketAddr;
@@ -76,7 +77,8 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
     let dialects = e2b::router(api, keys, its_document).merge(pandastack);
     let app = Router::new()
         .fallback_service(dialects.layer(middleware::from_fn(measure::api)))
-        .layer(middleware::from_fn_with_state(proxy, proxy::intercept));
+        .layer(middleware::from_fn_with_state(proxy, proxy::intercept))
+        .layer(middleware::from_fn(unread::settle));
 
     let address = listener.local_addr().unwrap_or(config.listen);
     tracing::info!(%address, "the gateway is listening");

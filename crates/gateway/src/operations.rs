@@ -112,7 +112,7 @@ impl Operations {
     ) -> Outcome<Located> {
         self.check_lifetime(lifetime)?;
         self.detached(|this| async move {
-            let request = SetTimeout { id, lifetime, only_later };
+            let request = this.timeout_of(id, lifetime, only_later);
             this.when_settled(|| this.control.set_timeout(request.clone())).await
         })
         .await
@@ -151,6 +151,10 @@ impl Operations {
     /// For a request that names none.
     pub fn default_lifetime(&self) -> Duration {
         self.max_lifetime.map_or(DEFAULT_LIFETIME, |max| max.min(DEFAULT_LIFETIME))
+    }
+
+    fn timeout_of(&self, id: SandboxId, lifetime: Duration, only_later: bool) -> SetTimeout {
+        SetTimeout { id, lifetime, only_later, max_run: self.max_lifetime }
     }
 
     fn check_lifetime(&self, lifetime: Duration) -> Outcome<()> {

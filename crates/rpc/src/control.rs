@@ -101,6 +101,8 @@ pub struct Resume {
     /// `DiskOnly` boots from the disk of a snapshot that has memory too.
     pub contents: Contents,
     pub placement: Placement,
+    /// As for `SetTimeout`, if it is running.
+    pub max_run: Option<Duration>,
 }
 
 /// Orders a kept snapshot; `await_snapshot` waits for its outcome.
@@ -207,6 +209,8 @@ pub struct SetTimeout {
     /// From now.
     pub lifetime: Duration,
     pub only_later: bool,
+    /// The deadline is cut to this long after the sandbox's birth or last resume.
+    pub max_run: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -16,14 +16,20 @@ const HALF_CLOSED_SILENCE: Duration = Duration::from_secs(300);
 const BUFFER_BYTES: usize = 16 << 10;
 
 /// Carries bytes both ways until both have ended. If one fails or `cut` comes first, the caller is
-/// reset, so that it cannot take half a stream for the whole. `caller` is from `axum::serve`.
-pub async fn splice(caller: OnUpgrade, callee: OnUpgrade, cut: impl Future<Output = ()>) {
+/// reset, so that it cannot take half a stream for the whole. Each piece of the answer waits for
+/// `gate`. `caller` is from `axum::serve`.
+pub async fn splice<F: Future<Output = ()>>(
+    caller: OnUpgrade,
+    callee: OnUpgrade,
+    gate: impl Fn() -> F,
+    cut: impl Future<Output = ()>,
+) {
     let Ok((caller, callee)) = tokio::try_join!(caller, callee) else { return };
     let Ok(caller) = downcast::<TokioIo<TcpStream>>(caller) else { return };
     let (early, mut caller) = (caller.read_buf, caller.io.into_inner());
     let (from_caller, to_caller) = caller.split();
     let is_whole = tokio::select! {
-        carried = carry(early.chain(from_caller), to_caller, TokioIo::new(callee)) => carried.is_ok(),
+        carried = carry(early.chain(from_caller), to_caller, TokioIo::new(callee), gate) => carried.is_ok(),
         () = cut => false,
     };
     if !is_whole {
@@ -31,10 +37,11 @@ pub async fn splice(caller: OnUpgrade, callee: OnUpgrade, cut: impl Future<Outpu
     }
 }
 
-async fn carry(
+async fn carry<F: Future<Output = ()>>(
     mut from_caller: impl AsyncRead + Unpin,
     mut to_caller: impl AsyncWrite + Unpin,
     callee: impl AsyncRead + AsyncWrite,
+    gate: impl Fn() -> F,
 ) -> io::Result<()> {
     let (mut from_callee, mut to_callee) = tokio::io::split(callee);
     let (sending, mut sent) = tokio::sync::watch::channel(());
@@ -52,6 +59,7 @@ async fn carry(
                     timeout(HALF_CLOSED_SILENCE, from_callee.read(&mut buffer)).await??
                 }
             };
+            gate().await;
             if length == 0 {
                 return to_caller.shutdown().await;
             }
@@ -72,7 +80,7 @@ mod tests {
         let ((mut client, caller), (callee, mut guest)) =
             (tokio::io::duplex(8), tokio::io::duplex(8));
         let (from_caller, to_caller) = tokio::io::split(caller);
-        let carried = tokio::spawn(carry(from_caller, to_caller, callee));
+        let carried = tokio::spawn(carry(from_caller, to_caller, callee, || async {}));
         sleep(HALF_CLOSED_SILENCE * 2).await;
         client.shutdown().await.unwrap();
         assert_eq!(guest.read(&mut [0]).await.unwrap(), 0);

@@ -130,10 +130,9 @@ impl Reconciler {
     }
 
     fn bound_checkpoints(&mut self, RunOrder { sandbox, shape, checkpoints, .. }: &RunOrder) {
-        let changed = |id| self.snapshots.get(id)?.snapshot.changed.get().copied();
-        let changes: Vec<_> =
-            checkpoints.iter().map(|id| changed(id).unwrap_or_default()).collect();
-        for &id in &checkpoints[..checkpoints::excess(*shape, &changes)] {
+        let in_all = |id| Some(self.snapshots.get(id)?.snapshot.changed.get()?.in_all);
+        let totals: Vec<_> = checkpoints.iter().map_while(in_all).collect();
+        for &id in &checkpoints[..checkpoints::excess(*shape, &totals)] {
             let tracked = self.snapshots.get_mut(&id);
             if tracked.is_some_and(|tracked| !std::mem::replace(&mut tracked.dropping, true)) {
                 let reason = checkpoints::TOO_LARGE;

@@ -61,7 +61,7 @@ impl Worker for Service {
     ) -> Result<Response<CapturedBytes>, Status> {
         let table = self.0.borrow();
         let bytes = |id| {
-            let changed = table.captures.get(&id)?.changed.get()?;
+            let changed = table.captures.get(&id)?.changed.get()?.since_last;
             Some((id, changed.memory_bytes + changed.disk_bytes))
         };
         Ok(Response::new(request.into_inner().into_iter().filter_map(bytes).collect()))

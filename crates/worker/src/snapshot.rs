@@ -11,12 +11,19 @@ use crate::error::Error;
 use crate::membership::{Membership, persist};
 use crate::pager::Pager;
 
+#[derive(Clone, Copy)]
+pub struct Changed {
+    pub since_last: Sealed,
+    /// The sum over this capture and all that led up to it on this worker.
+    pub in_all: Sealed,
+}
+
 pub struct Snapshot {
     pub id: SnapshotId,
     /// Unset until it has been captured here or is in the store, or never will be.
     outcome: watch::Sender<Option<Result<(), String>>>,
     /// Set if it was captured here.
-    pub changed: OnceLock<Sealed>,
+    pub changed: OnceLock<Changed>,
     pager: Pager,
 }
 

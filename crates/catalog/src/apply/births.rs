@@ -80,6 +80,7 @@ impl Entry<'_> {
             worker: child.worker.clone(),
             epoch: Epoch::FIRST,
             started_at: now,
+            running_since: now,
             deadline,
             checkpoints: Vec::new(),
             setback: None,

@@ -41,7 +41,14 @@ impl Entry<'_> {
         if self.catalog.snapshot(snapshot).is_some() {
             return Err(Rejection::IdTaken(snapshot.to_string()));
         }
-        let stored = held.cut_to(contents);
+        // Its guest was not asked to flush, so the disk alone would lack what it had cached.
+        if contents == Contents::DiskOnly && held.contents != contents {
+            return Err(Rejection::Invalid(format!(
+                "sandbox {id} was paused with its memory, so a snapshot of it has that too; leave \
+                 `memory` out, or resume it first"
+            )));
+        }
+        let stored = held.clone();
         kept.name.take_if(|name| !self.free_name(name, now));
         self.put(Row::Snapshot(Snapshot { id: snapshot, kept: Some(kept), ..stored }));
         Ok(())

@@ -81,8 +81,8 @@ impl Entry<'_> {
             Command::Pause { id, snapshot, contents, now } => {
                 self.pause(&id, snapshot, contents, now)
             }
-            Command::Resume { id, epoch, request, worker, contents, deadline } => {
-                self.resume(Restart { id, epoch, request, worker, deadline }, contents)
+            Command::Resume { id, epoch, request, worker, contents, now, deadline } => {
+                self.resume(Restart { id, epoch, request, worker, now, deadline }, contents)
             }
             Command::Keep { id, snapshot, contents, name, now, expires_at } => {
                 self.keep(&id, snapshot, contents, name, now, expires_at)
@@ -90,7 +90,7 @@ impl Entry<'_> {
             Command::DeleteSnapshot { name } => self.delete_snapshot(&name),
             Command::TakeCheckpoint { id, checkpoint } => self.take_checkpoint(&id, checkpoint),
             Command::Rollback { id, epoch, request, to, worker, now, deadline } => {
-                self.rollback(Restart { id, epoch, request, worker, deadline }, to, now)
+                self.rollback(Restart { id, epoch, request, worker, now, deadline }, to)
             }
             Command::Publish { snapshot, incarnation, layers, now } => {
                 self.publish(snapshot, incarnation, layers, now)

@@ -14,6 +14,7 @@ pub(super) struct Restart {
     pub epoch: Epoch,
     pub request: u64,
     pub worker: WorkerName,
+    pub now: UnixMillis,
     pub deadline: UnixMillis,
 }
 
@@ -40,7 +41,7 @@ impl Entry<'_> {
     }
 
     pub(super) fn resume(&mut self, restart: Restart, contents: Contents) -> Result<(), Rejection> {
-        let Restart { id, epoch, request, worker, deadline } = restart;
+        let Restart { id, epoch, request, worker, now, deadline } = restart;
         let (sandbox, snapshot) = self.catalog.with_snapshot(&id)?;
         if sandbox.last_request == request {
             return Ok(());
@@ -56,6 +57,7 @@ impl Entry<'_> {
             state: State::Running,
             worker,
             epoch: epoch.next(),
+            running_since: now,
             deadline,
             last_request: request,
             revival: Some(Revival {
@@ -71,9 +73,8 @@ impl Entry<'_> {
 
     pub(super) fn rollback(
         &mut self,
-        Restart { id, epoch, request, worker, deadline }: Restart,
+        Restart { id, epoch, request, worker, now, deadline }: Restart,
         to: SnapshotId,
-        now: UnixMillis,
     ) -> Result<(), Rejection> {
         if self.catalog.sandbox(&id)?.last_request == request {
             return Ok(());
@@ -103,6 +104,7 @@ impl Entry<'_> {
             snapshot: to,
             worker,
             epoch: epoch.next(),
+            running_since: if old.is_paused() { now } else { old.running_since },
             deadline: if old.is_paused() { deadline } else { old.deadline },
             checkpoints: old.checkpoints.iter().take(checkpoint.unwrap_or(0)).cloned().collect(),
             last_request: request,

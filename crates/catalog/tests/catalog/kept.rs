@@ -88,14 +88,13 @@ fn each_snapshot_of_a_paused_sandbox_is_its_own_and_reads_the_manifest_of_the_pa
 }
 
 #[test]
-fn the_disk_alone_can_be_kept_of_a_sandbox_that_was_paused_with_its_memory() {
+fn the_disk_alone_cannot_be_kept_of_a_sandbox_that_was_paused_with_its_memory() {
     let (mut region, sandbox) = running();
     region.pause(&sandbox);
     let (id, snapshot, now) = (sandbox.id.clone(), region.snapshot_id(), region.now());
     let (contents, expires_at) = (Contents::DiskOnly, UnixMillis::NEVER);
-    region.commit(Command::Keep { id, snapshot, contents, name: None, now, expires_at });
-    let made = region.create_from(&snapshot.to_string(), Spec::default(), Auto).unwrap();
-    assert_eq!(region.assignment(made.worker.as_str()).runs[0].contents, contents);
+    let disk = Command::Keep { id, snapshot, contents, name: None, now, expires_at };
+    is_invalid(region.apply(disk).result, "paused with its memory");
 }
 
 #[test]

@@ -21,7 +21,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::guest::{Download, Guest};
-use super::{Failure, Kind};
+use super::{ANSWER_WITHIN, Failure, Kind};
 use crate::signals;
 
 /// How long a command has between SIGTERM and SIGKILL.
@@ -137,7 +137,9 @@ impl Command<'_> {
         if let Some(timeout) = timeout {
             request = request.header(envd::TIMEOUT_HEADER, timeout.as_millis().to_string());
         }
-        let events = self.guest.download(request).await?;
+        let patience = timeout.unwrap_or(Duration::MAX).saturating_add(ANSWER_WITHIN);
+        let events = tokio::time::timeout(patience, self.guest.download(request));
+        let events = events.await.map_err(|_| silence())??;
         tokio::select! {
             outcome = self.relay(events, sink, timeout) => outcome,
             Err(error) = self.feed(input, terminal.is_some()) => Err(error),

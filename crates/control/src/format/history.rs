@@ -127,6 +127,7 @@ pub fn commands() -> Vec<Command> {
             request: 11,
             worker: worker(),
             contents: DiskOnly,
+            now: NOW,
             deadline: DEADLINE,
         },
         checkpoint(6),

@@ -42,9 +42,13 @@ impl Node {
     }
 
     pub(super) async fn resume(&self, request: Resume) -> Answer<Located> {
-        let Resume { id, request, lifetime, contents, placement } = request;
+        let Resume { id, request, lifetime, contents, placement, max_run } = request;
         check_lifetime(lifetime)?;
-        self.decide(|plan| plan.resume(&id, request, contents, lifetime, placement)).await?;
+        self.decide(|plan| {
+            let lifetime = plan.catalog.cut_lifetime(&id, lifetime, max_run, plan.now);
+            plan.resume(&id, request, contents, lifetime, placement)
+        })
+        .await?;
         let located = located(&self.replica.catalog(), &id)?;
         if located.sandbox.last_request == request {
             tracing::info!(sandbox = %id, worker = %located.sandbox.worker, "resumed");

@@ -11,10 +11,11 @@ use crate::node::{Node, now};
 
 impl Node {
     pub(super) async fn set_timeout(&self, request: SetTimeout) -> Answer<Located> {
-        let SetTimeout { id, lifetime, only_later } = request;
+        let SetTimeout { id, lifetime, only_later, max_run } = request;
         // Zero is a timeout at once.
         check_lifetime(lifetime.max(Duration::from_secs(1)))?;
-        let deadline = now() + lifetime;
+        let now = now();
+        let deadline = now + self.replica.catalog().cut_lifetime(&id, lifetime, max_run, now);
         self.write(Command::SetDeadline { id: id.clone(), deadline, only_later }).await?;
         Ok(located(&self.replica.catalog(), &id)?)
     }

@@ -21,7 +21,7 @@ async fn order_pause(nodes: &Nodes, sandbox: &Sandbox) -> AwaitSnapshot {
 
 fn resume(sandbox: &Sandbox, request: u64) -> Resume {
     let (id, contents) = (sandbox.id.clone(), Contents::Everything);
-    Resume { id, request, lifetime: FOREVER, contents, placement: Placement::Auto }
+    Resume { id, request, lifetime: FOREVER, contents, placement: Placement::Auto, max_run: None }
 }
 
 #[tokio::test]
@@ -100,6 +100,24 @@ async fn a_restart_keeps_a_resumed_sandbox_only_if_no_leader_can_have_sent_its_r
             assert!(after.is_paused() && after.snapshot == snapshot);
         }
     }
+}
+
+#[tokio::test]
+async fn no_request_takes_a_sandbox_past_the_cap_on_running_until_it_has_been_paused() {
+    let nodes = Nodes::start(1, 1000);
+    let caller = nodes.worker("w", 1).await;
+    let sandbox = nodes.create(1).await.remove(0);
+    let (id, hour) = (sandbox.id.clone(), Duration::from_secs(3600));
+    let longer = SetTimeout { id, lifetime: hour * 2, only_later: false, max_run: Some(hour) };
+    let connect = |request| Resume { max_run: Some(hour), ..resume(&sandbox, request) };
+    let set = nodes.client.set_timeout(longer.clone()).await.unwrap().sandbox;
+    let connected = nodes.client.resume(connect(1)).await.unwrap().sandbox;
+    assert_eq!([set.deadline, connected.deadline], [sandbox.started_at + hour; 2]);
+
+    nodes.publish(&caller, order_pause(&nodes, &sandbox).await.snapshot).await;
+    let State::Paused { since } = nodes.list().await[0].sandbox.state else { panic!("it runs") };
+    nodes.client.resume(connect(2)).await.unwrap();
+    assert!(nodes.client.set_timeout(longer).await.unwrap().sandbox.deadline >= since + hour);
 }
 
 #[tokio::test]

@@ -84,7 +84,7 @@ async fn a_sandbox_ends_at_its_deadline() {
     let sandboxes = nodes.create(2).await;
     let shorten = |index: usize, only_later| {
         let (id, lifetime) = (sandboxes[index].id.clone(), Duration::from_secs(2));
-        nodes.client.set_timeout(SetTimeout { id, lifetime, only_later })
+        nodes.client.set_timeout(SetTimeout { id, lifetime, only_later, max_run: None })
     };
     assert_eq!(shorten(0, true).await.unwrap().sandbox, sandboxes[0]);
     let doomed = shorten(1, false).await.unwrap();

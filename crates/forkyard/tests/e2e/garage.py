@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import socket
 import subprocess
 from contextlib import contextmanager
@@ -82,6 +83,14 @@ class Garage:
         done = subprocess.run([*self.command, *arguments], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    @contextmanager
+    def stalled(self):
+        self.server.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.server.send_signal(signal.SIGCONT)
 
     @contextmanager
     def refusing_writes(self):

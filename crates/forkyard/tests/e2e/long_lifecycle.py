@@ -4,11 +4,12 @@ import os
 import signal
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 from e2b import Sandbox
 
 from region import Region, wait_for
-from sandboxes import ask_keeper, create, shell, start_keeper
+from sandboxes import ask_keeper, create, fork, shell, start_keeper
 
 
 def test_the_clock_is_right_after_thirty_seconds_in_the_store(region):
@@ -56,7 +57,28 @@ def test_checkpoints_that_grow_too_large_lose_their_oldest(region):
     commands = [f"yes {round} | head -c 200M >/dev/shm/large" for round in range(14)]
     for command in commands:
         shell(sandbox, command)
+        # A capture in between hides nothing from the count.
+        fork(sandbox, "same-host").kill()
     kept = [entry["command"] for entry in region.api("GET", f"{path}/checkpoints").json()]
     assert 4 < len(kept) <= 12 and kept == commands[-len(kept) :]
     region.api("POST", f"{path}/undo").raise_for_status()
     assert shell(sandbox, "tail -c 1M /dev/shm/large | sed -n 2p") == "12"
+
+
+def test_a_fork_of_a_guest_that_waits_for_the_store_waits_with_it(region, garage):
+    parent = create()
+    start_keeper(parent, 32)
+    checksum = ask_keeper(parent, "checksum")
+    streaming = fork(parent, "other-host")
+    with ThreadPoolExecutor() as pool:
+        with garage.stalled():
+            read = pool.submit(ask_keeper, streaming, "checksum")
+            time.sleep(5)
+            path = f"/sandboxes/{streaming.sandbox_id}/fork"
+            forked = pool.submit(region.api, "POST", path, json={"timeout": 600})
+            # Longer than any other step of a VMM may take.
+            time.sleep(130)
+            assert not read.done()
+        assert read.result() == checksum
+        [child] = forked.result().json()
+    assert ask_keeper(Sandbox.connect(child["sandbox"]["sandboxID"]), "checksum") == checksum

@@ -191,20 +191,26 @@ def test_a_snapshot_outlives_its_sandbox_until_it_is_deleted_or_expires(region):
     assert shell(handle(child["sandbox"]), show) == "child source in memory"
 
 
-def test_snapshots_of_a_paused_sandbox_are_apart_and_may_be_of_its_disk(region):
+def test_snapshots_of_a_paused_sandbox_are_deleted_apart(region):
     source = create()
-    shell(source, "echo memory >/dev/shm/note; echo disk >note; sync")
+    shell(source, "echo memory >/dev/shm/note")
     source.pause()
-    whole = source.create_snapshot().snapshot_id
+    century = {"ttlSeconds": 100 * 365 * 24 * 3600}
+    lasting = call(region, "POST", source, "/snapshots", json=century).json()["snapshotID"]
     source.create_snapshot(name="brief")
-    century = {"memory": False, "ttlSeconds": 100 * 365 * 24 * 3600}
-    disk = call(region, "POST", source, "/snapshots", json=century).json()["snapshotID"]
     assert Sandbox.delete_snapshot("brief") and source.kill()
+    assert shell(Sandbox.create(lasting, api_headers=ELSEWHERE), "cat /dev/shm/note") == "memory"
+    assert Sandbox.delete_snapshot(lasting)
 
+
+def test_a_snapshot_of_the_disk_alone_has_what_was_never_synced(region):
+    source = create()
+    shell(source, "echo memory >/dev/shm/note; echo disk >note")
+    disk = call(region, "POST", source, "/snapshots", json={"memory": False}).json()["snapshotID"]
     show = "cat note /dev/shm/note 2>/dev/null | xargs"
-    for snapshot, expected in [(whole, "disk memory"), (disk, "disk")]:
-        assert shell(Sandbox.create(snapshot, api_headers=ELSEWHERE), show) == expected
-        assert Sandbox.delete_snapshot(snapshot)
+    assert shell(Sandbox.create(disk, api_headers=ELSEWHERE), show) == "disk"
+    assert shell(source, show) == "disk memory"
+    assert Sandbox.delete_snapshot(disk)
 
 
 def test_more_commands_at_once_than_checkpoints_all_run(region):

@@ -36,6 +36,7 @@ def test_an_undo_that_meets_a_silent_worker_is_done_when_it_returns(small):
     with small.stalled("worker-1"):
         answer = small.api("POST", f"{path}/undo")
     assert (answer.status_code, answer.headers["Should-Retry"]) == (503, "false")
+    assert 'undo of "rm note"' in answer.json()["message"]
     wait_for("its lease", lambda: not small.api("GET", path).json()["workerSilent"])
     assert sandbox.files.read("note") == "kept"
 

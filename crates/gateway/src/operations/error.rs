@@ -27,6 +27,11 @@ pub enum OperationError {
     )]
     Unreachable { id: SandboxId, worker: WorkerName, cause: String },
     #[error(
+        "the undo of {command:?} in sandbox {id} was ordered but is not confirmed. Another would \
+         take back one more command, so wait for its worker and control, and list its checkpoints"
+    )]
+    UndoUnconfirmed { id: SandboxId, command: String },
+    #[error(
         "the snapshot of sandbox {0} is still not in the store, and may yet arrive; check its \
          worker's log and the object store"
     )]

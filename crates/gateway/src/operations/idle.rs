@@ -12,7 +12,7 @@ use std::time::Duration;
 use forkyard_catalog::Rejection;
 use forkyard_model::{Contents, Epoch, Policy, SandboxId};
 use forkyard_rpc::ControlError;
-use forkyard_rpc::control::{Located, SetTimeout};
+use forkyard_rpc::control::Located;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -77,7 +77,7 @@ impl Operations {
         let only_later = self.uses.0.lock().iter().any(|((used, _, its_idle), count)| {
             *used == id && *its_idle > idle && Arc::strong_count(count) > 1
         });
-        let request = SetTimeout { id, lifetime: idle.saturating_add(margin(idle)), only_later };
+        let request = self.timeout_of(id, idle.saturating_add(margin(idle)), only_later);
         match self.when_settled(|| self.control.set_timeout(request.clone())).await {
             Err(error) if matches!(error.rejection(), Some(Rejection::Paused(_))) => Ok(located),
             outcome => outcome,
@@ -102,7 +102,7 @@ impl Operations {
         let mut committed = Some(committed);
         loop {
             let spent_at = Instant::now() + margin;
-            let request = SetTimeout { id: id.clone(), lifetime, only_later: true };
+            let request = self.timeout_of(id.clone(), lifetime, true);
             // The call paces itself, by trying every node for some seconds.
             while let Err(ControlError::Unavailable { .. }) =
                 self.control.set_timeout(request.clone()).await

@@ -8,7 +8,7 @@ use forkyard_model::{Contents, Placement, SandboxId, SnapshotName};
 use forkyard_rpc::control::{Located, Resume, Rollback, SetTimeout};
 
 use super::start::Audience;
-use super::{Operations, Outcome, Started};
+use super::{OperationError, Operations, Outcome, Started};
 use crate::measure;
 
 const PUT_OFF_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
@@ -39,7 +39,14 @@ impl Operations {
             loop {
                 let turn = this.turns.take(&id).await;
                 let request = rand::random();
-                let resume = Resume { id: id.clone(), request, lifetime, contents, placement };
+                let resume = Resume {
+                    id: id.clone(),
+                    request,
+                    lifetime,
+                    contents,
+                    placement,
+                    max_run: this.max_lifetime,
+                };
                 let located = this.when_settled(|| this.control.resume(resume.clone())).await?;
                 if located.sandbox.last_request == request {
                     let started = this.see_revived(located, placement, lifetime).await?;
@@ -85,8 +92,16 @@ impl Operations {
             let last = last.ok_or_else(|| Rejection::NoCheckpoint(id.clone()))?;
             // By its id, so that the answer is true even if another command starts meanwhile.
             let to = last.snapshot.to_string().parse().ok();
-            let located = this.roll_back(id, to, this.default_lifetime()).await?;
-            Ok((this.see_started(located, Placement::Auto, Audience::AnyClient).await?, last.label))
+            let undone = async {
+                let located = this.roll_back(id.clone(), to, this.default_lifetime()).await?;
+                this.see_started(located, Placement::Auto, Audience::AnyClient).await
+            };
+            match undone.await {
+                Err(OperationError::Unreachable { .. } | OperationError::Undecided(_)) => {
+                    Err(OperationError::UndoUnconfirmed { id, command: last.label })
+                }
+                outcome => Ok((outcome?, last.label)),
+            }
         })
         .await
     }
@@ -109,7 +124,11 @@ impl Operations {
         placement: Placement,
         lifetime: Duration,
     ) -> Outcome<Started> {
-        let request = SetTimeout { id: located.sandbox.id.clone(), lifetime, only_later: true };
+        // The operator's cap is on running, which it has yet to do.
+        let request = SetTimeout {
+            max_run: None,
+            ..self.timeout_of(located.sandbox.id.clone(), lifetime, true)
+        };
         let put_off = async {
             loop {
                 tokio::time::sleep(PUT_OFF_AT_LEAST_EVERY.min(lifetime / 3)).await;

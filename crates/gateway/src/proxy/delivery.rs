@@ -24,7 +24,6 @@ use super::replay::Replay;
 use super::{Proxy, checkpoint, refusal, relay};
 use crate::api_error::ApiError;
 use crate::e2b::API_KEY_HEADER;
-use crate::keys;
 use crate::operations::OperationError;
 use crate::routes::{Route, Routes};
 
@@ -84,8 +83,11 @@ impl Proxy {
         }
         let tokens = [&token, &self.operations.traffic_token_of(&route.id)];
         let is_secret = |value: &HeaderValue| {
-            let value = keys::bearer(value).unwrap_or(value.as_bytes());
-            self.keys.admit(value) || tokens.iter().any(|it| it.as_bytes().ct_eq(value).into())
+            let whole = value.as_bytes();
+            let after_scheme = whole.splitn(2, |byte| *byte == b' ').last().unwrap_or(whole);
+            [whole, after_scheme.trim_ascii()].into_iter().any(|value| {
+                self.keys.admit(value) || tokens.iter().any(|it| it.as_bytes().ct_eq(value).into())
+            })
         };
         for name in [API_KEY_HEADER, ACCESS_TOKEN_HEADER, "authorization"] {
             if headers.get_all(name).iter().any(is_secret) {

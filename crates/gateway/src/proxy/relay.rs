@@ -37,7 +37,7 @@ pub fn answer(
         let worker = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {
             let _used = used;
-            forkyard_rpc::splice(client, worker, std::future::pending()).await;
+            forkyard_rpc::splice(client, worker, || async {}, std::future::pending()).await;
         });
         return response;
     }

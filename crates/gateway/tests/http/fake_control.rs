@@ -85,6 +85,7 @@ impl Books {
             worker: "unplaced".parse().expect("a worker's name"),
             epoch: Epoch::FIRST,
             started_at: UnixMillis(self.sandboxes.len() as u64),
+            running_since: UnixMillis(0),
             deadline: UnixMillis(0),
             state: State::Running,
             checkpoints: Vec::new(),
@@ -180,7 +181,7 @@ impl Control for FakeControl {
     }
 
     async fn set_timeout(&self, request: Request<SetTimeout>) -> Reply<Located> {
-        self.lead(request, |books, SetTimeout { id, lifetime, only_later }| {
+        self.lead(request, |books, SetTimeout { id, lifetime, only_later, .. }| {
             books.set_deadline(id, UnixMillis(0) + lifetime, only_later)
         })
     }

@@ -133,7 +133,7 @@ async fn a_preview_gets_its_own_credentials_and_none_of_the_regions() {
     let (host, token) = (format!("80-{}.test", id_of(&sandbox)), &sandbox["envdAccessToken"]);
     let names = ["x-api-key", "authorization", "x-access-token"];
     let ours = [KEY, &format!("Bearer {KEY}"), text(token)];
-    let misplaced = [text(token), &format!("bearer {}", text(token)), KEY];
+    let misplaced = [text(token), &format!("Token {}", text(token)), KEY];
     for (values, passes) in [(ours, false), (misplaced, false), (["a", "Bearer b", "c"], true)] {
         let request = region.keyless(Method::GET, "/").header("Host", &host);
         let request = names.iter().zip(values).fold(request, |r, (name, v)| r.header(*name, v));

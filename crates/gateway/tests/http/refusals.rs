@@ -1,5 +1,7 @@
 use http::Method;
 use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::region::{KEY, Region, send};
 
@@ -131,4 +133,23 @@ async fn rejections_keep_their_reasons_and_may_be_retried() {
     let full = region.post("/sandboxes", json!({})).await;
     assert!(!full.refused(503, "no capacity").forbids_retry());
     assert_eq!(full.body["kind"], "capacity");
+}
+
+#[tokio::test]
+async fn a_connection_outlives_a_refusal_that_came_before_its_body_or_says_that_it_ends() {
+    let region = Region::start().await;
+    let head = |more| {
+        format!("POST /sandboxes HTTP/1.1\r\nHost: a\r\n{more}Content-Length: 1000000\r\n\r\n")
+    };
+    let last = "GET /health HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n";
+    for (request, words) in [
+        (head("") + &" ".repeat(1_000_000) + last, "HTTP/1.1 200"),
+        (head("Expect: 100-continue\r\n"), "connection: close"),
+    ] {
+        let (mut client, mut answers) =
+            (TcpStream::connect(&region.gateway).await.unwrap(), String::new());
+        client.write_all(request.as_bytes()).await.unwrap();
+        client.read_to_string(&mut answers).await.unwrap();
+        assert!(answers.starts_with("HTTP/1.1 401") && answers.contains(words), "{answers}");
+    }
 }

@@ -85,7 +85,8 @@ impl<D: Dial> Guest<D> {
         let ended = async move { dialer.ended().await };
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let caller = caller.ok_or(REFUSAL_NO_ANSWER)?;
-            tokio::spawn(splice(caller, hyper::upgrade::on(&mut response), ended));
+            let gate = move || once_unmuted(muted.clone(), ());
+            tokio::spawn(splice(caller, hyper::upgrade::on(&mut response), gate, ended));
             return Ok(response.map(|_| Body::empty()));
         }
         response.headers_mut().remove(header::CONNECTION);

@@ -59,7 +59,16 @@ impl Run {
         let stop = CancellationToken::new();
         let (epoch, token) = (order.epoch, order.token);
         let span = tracing::info_span!("run", sandbox = %order.sandbox, %epoch);
-        let owner = Owner { order, phase, queue, pausing, stop: stop.clone(), spares, membership };
+        let owner = Owner {
+            order,
+            phase,
+            queue,
+            pausing,
+            stop: stop.clone(),
+            spares,
+            membership,
+            changed: Default::default(),
+        };
         tokio::spawn(owner.live(snapshot).instrument(span));
         Self { epoch, token, phase: observed, captures, pausing: pause, stop }
     }

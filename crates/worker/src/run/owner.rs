@@ -8,7 +8,7 @@ use forkyard_guest::handshake::Identity;
 use forkyard_model::{Contents, SnapshotId};
 use forkyard_rpc::chain;
 use forkyard_rpc::control::End;
-use forkyard_rpc::pager::Source;
+use forkyard_rpc::pager::{Sealed, Source};
 use forkyard_rpc::worker::Timings;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -19,7 +19,7 @@ use crate::error::Error;
 use crate::machine::{Captured, Machine};
 use crate::membership::{Membership, persist};
 use crate::proxy::Guest;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Changed, Snapshot};
 use crate::spares::Spares;
 use crate::stats;
 
@@ -34,6 +34,8 @@ pub struct Owner {
     pub stop: CancellationToken,
     pub spares: Arc<Spares>,
     pub membership: Arc<Membership>,
+    /// What its captures, and those that led up to the one it started from, have found changed.
+    pub changed: Sealed,
 }
 
 impl Owner {
@@ -59,8 +61,10 @@ impl Owner {
         let spares = self.spares.clone();
         let starting = spares.starting();
         let mut machine = spares.take(self.order.shape, self.order.contents).await?;
-        let start = self.start(&mut machine, snapshot, ordered);
+        let start = self.start(&mut machine, &snapshot, ordered);
         let started = self.stop.run_until_cancelled(start).await;
+        self.changed = snapshot.changed.get().map(|changed| changed.in_all).unwrap_or_default();
+        drop(snapshot);
         drop(starting);
         let outcome = match started {
             Some(Ok(())) => self.serve(&mut machine).await,
@@ -73,7 +77,7 @@ impl Owner {
     async fn start(
         &self,
         machine: &mut Machine,
-        snapshot: Arc<Snapshot>,
+        snapshot: &Snapshot,
         ordered: Instant,
     ) -> Result<(), Error> {
         let RunOrder { sandbox, template, env, contents, .. } = &self.order;
@@ -122,7 +126,7 @@ impl Owner {
             if let Ok(captured) = &captured {
                 metrics::histogram!(stats::PAUSE_SECONDS).record(captured.stopped_at.elapsed());
             }
-            report(&snapshot, &captured);
+            report(&snapshot, &captured, &mut self.changed);
         }
     }
 
@@ -135,7 +139,7 @@ impl Owner {
     ) -> Result<(), Error> {
         self.hold(Some(contents));
         let captured = machine.capture_and_hold(snapshot.id, contents).await;
-        report(snapshot, &captured);
+        report(snapshot, &captured, &mut self.changed);
         if captured.is_ok() {
             // The VMM is not watched meanwhile: the snapshot may become durable without it.
             let called_off = self.pausing.wait_for(|pausing| *pausing != Some(snapshot.id));
@@ -180,11 +184,13 @@ impl Owner {
     }
 }
 
-fn report(snapshot: &Snapshot, captured: &Result<Captured, Error>) {
+fn report(snapshot: &Snapshot, captured: &Result<Captured, Error>, in_all: &mut Sealed) {
     match captured {
         Ok(Captured { stopped_at, changed }) => {
             let pause = stopped_at.elapsed();
-            _ = snapshot.changed.set(*changed);
+            in_all.memory_bytes += changed.memory_bytes;
+            in_all.disk_bytes += changed.disk_bytes;
+            _ = snapshot.changed.set(Changed { since_last: *changed, in_all: *in_all });
             snapshot.settle(Ok(()));
             tracing::info!(snapshot = %snapshot.id, ?pause, ?changed, "captured");
         }
