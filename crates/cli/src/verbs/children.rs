@@ -42,7 +42,14 @@ fn parse(bytes: &[u8]) -> Result<Vec<NewChild>> {
     while let Some(value) = values.next() {
         let value = value.map_err(|error| anyhow::anyhow!("{error}; {FORM}"))?;
         let line = || format!("line {}", text[..values.byte_offset()].lines().count());
-        children.push(child(value).with_context(line)?);
+        match value {
+            Value::Array(items) => {
+                for (index, item) in items.into_iter().enumerate() {
+                    children.push(child(item).with_context(|| format!("index {index}"))?);
+                }
+            }
+            value => children.push(child(value).with_context(line)?),
+        }
         ensure!(
             children.len() <= MAX_FORK_WIDTH,
             "a fork has at most {MAX_FORK_WIDTH} children; split them between forks"
@@ -89,8 +96,9 @@ mod tests {
         let second = NewChild { metadata: [("n".into(), "2".into())].into(), ..Default::default() };
         let text =
             "\u{feff}{\"envVars\": {\"A\": \"é\"}}\r\n\r\n  {\"metadata\": {\"n\": 2}}\r\n\n";
+        let array = r#"[{"env": {"A": "é"}}, {"metadata": {"n": "2"}}]"#;
         let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [text.as_bytes(), &utf16] {
+        for bytes in [text.as_bytes(), &utf16, array.as_bytes()] {
             assert_eq!(parse(bytes).unwrap(), [first.clone(), second.clone()]);
         }
     }
@@ -101,7 +109,7 @@ mod tests {
         for (bytes, complaint) in [
             (&b"{}\n\n{\"envs\": {}}"[..], "line 3: \"envs\" is not a field"),
             (b"{}\n{\"env\": {\"V\": 3.10}}", "line 2: the value of \"V\" is not text"),
-            (b"[{}, {}]", "line 1: that is not an object"),
+            (b"[{}, 7]", "index 1: that is not an object"),
             (b"{}\n{'env': {}}", "at line 2 column 2"),
             (b"{\"env\": {\"A\": \"\xe9\"}}", "not UTF-8"),
             (b"\r\n", "there are none"),

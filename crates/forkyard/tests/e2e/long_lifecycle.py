@@ -72,13 +72,14 @@ def test_a_fork_of_a_guest_that_waits_for_the_store_waits_with_it(region, garage
     streaming = fork(parent, "other-host")
     with ThreadPoolExecutor() as pool:
         with garage.stalled():
-            read = pool.submit(ask_keeper, streaming, "checksum")
+            # It makes the guest need a page, and its client may give up.
+            pool.submit(ask_keeper, streaming, "checksum")
             time.sleep(5)
             path = f"/sandboxes/{streaming.sandbox_id}/fork"
             forked = pool.submit(region.api, "POST", path, json={"timeout": 600})
             # Longer than any other step of a VMM may take.
             time.sleep(130)
-            assert not read.done()
-        assert read.result() == checksum
+            assert not forked.done()
         [child] = forked.result().json()
-    assert ask_keeper(Sandbox.connect(child["sandbox"]["sandboxID"]), "checksum") == checksum
+    for sandbox in (streaming, Sandbox.connect(child["sandbox"]["sandboxID"])):
+        assert ask_keeper(sandbox, "checksum") == checksum
