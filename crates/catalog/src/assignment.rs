@@ -65,14 +65,13 @@ impl Catalog {
         let runs = self.index.runs_on.get(name).filter_map(|id| {
             let sandbox = self.sandbox(id).ok()?;
             let snapshot = self.snapshot(sandbox.snapshot)?;
-            let boots = sandbox.contents() == Contents::DiskOnly;
             Some(RunOrder {
                 sandbox: id.clone(),
                 epoch: sandbox.epoch,
                 template: sandbox.template.clone(),
                 snapshot: snapshot.manifest,
                 durable: snapshot.pending.is_none(),
-                contents: if boots { Contents::DiskOnly } else { snapshot.contents },
+                contents: snapshot.contents.cut_to(sandbox.contents()),
                 pausing: sandbox.pausing(),
                 checkpoints: sandbox.checkpoints.iter().map(|c| c.snapshot).collect(),
                 shape: sandbox.shape,

@@ -40,6 +40,7 @@ pub struct Living {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Weighed {
+    /// Without its layers, which are most of its size and which no client is shown.
     pub snapshot: Snapshot,
     /// The stored bytes that no other durable snapshot uses. Zero while it is pending.
     pub exclusive_bytes: u64,
@@ -78,7 +79,7 @@ impl Catalog {
         let stored = snapshot.layers.iter().filter(|_| snapshot.pending.is_none());
         let own = stored.filter(|layer| self.index.readers.count(&layer.id) == 1);
         let exclusive_bytes = own.map(|layer| layer.stored_bytes).fold(0, u64::saturating_add);
-        Weighed { snapshot: snapshot.clone(), exclusive_bytes }
+        Weighed { snapshot: Snapshot { layers: Vec::new(), ..snapshot.clone() }, exclusive_bytes }
     }
 
     /// The sandboxes that a kill ended, for as long as they are remembered.

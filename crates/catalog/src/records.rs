@@ -216,10 +216,7 @@ impl Snapshot {
 
     /// What is left of it for a use that takes no more than `contents`.
     pub(crate) fn cut_to(&self, contents: Contents) -> Self {
-        match contents {
-            Contents::Everything => self.clone(),
-            Contents::DiskOnly => Self { contents, ..self.clone() },
-        }
+        Self { contents: self.contents.cut_to(contents), ..self.clone() }
     }
 }
 

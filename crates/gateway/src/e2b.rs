@@ -31,7 +31,6 @@ use http::uri::Authority;
 use http::{Method, StatusCode, Uri};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{ApiKey, ApiKeyValue, SecurityScheme};
-use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -39,7 +38,7 @@ use crate::api_error::ApiError;
 use crate::keys::ApiKeys;
 use crate::operations::Operations;
 use crate::proxy::Proxy;
-use crate::queries;
+use crate::{openapi, queries};
 
 pub const API_KEY_HEADER: &str = "x-api-key";
 
@@ -86,7 +85,7 @@ pub fn router(api: Api, keys: ApiKeys, other_dialect: utoipa::openapi::OpenApi) 
         .split_for_parts();
     // A probe may add a query, to get past a cache.
     let (probe, its_document) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();
-    let router = queries::refuse_unread(router, &document)
+    let router = queries::refuse_unread(router, &mut document)
         .route_layer(from_fn_with_state(Arc::new(keys), authenticate))
         .merge(probe);
     document.merge(its_document);
@@ -104,16 +103,7 @@ pub fn router(api: Api, keys: ApiKeys, other_dialect: utoipa::openapi::OpenApi) 
 fn add_what_routes_share(document: &mut utoipa::openapi::OpenApi) {
     let scheme = SecurityScheme::ApiKey(ApiKey::Header(ApiKeyValue::new("X-API-KEY")));
     document.components.get_or_insert_default().add_security_scheme("apiKey", scheme);
-    let failure = ResponseBuilder::new()
-        .description("A failure")
-        .content("application/json", Content::new(Some(Ref::from_schema_name("Error"))))
-        .build();
-    for path in document.paths.paths.values_mut() {
-        let methods = [&mut path.get, &mut path.post, &mut path.put, &mut path.delete];
-        for operation in methods.into_iter().flatten() {
-            operation.responses.responses.insert("default".to_owned(), failure.clone().into());
-        }
-    }
+    openapi::describe_failures(document, "Error");
 }
 
 async fn authenticate(

@@ -9,6 +9,7 @@ mod config;
 mod e2b;
 mod keys;
 mod measure;
+mod openapi;
 mod operations;
 mod pandastack;
 mod proxy;

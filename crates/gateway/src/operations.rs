@@ -103,16 +103,15 @@ impl Operations {
         .await
     }
 
-    /// Moves the deadline to `lifetime` from now; with `only_later`, never sooner than it was.
+    /// Moves the deadline to `lifetime` from now, sooner or later than it was.
     pub async fn set_timeout(
         self: &Arc<Self>,
         id: SandboxId,
         lifetime: Duration,
-        only_later: bool,
     ) -> Outcome<Located> {
         self.check_lifetime(lifetime)?;
         self.detached(|this| async move {
-            let request = this.timeout_of(id, lifetime, only_later);
+            let request = this.timeout_of(id, lifetime, false);
             this.when_settled(|| this.control.set_timeout(request.clone())).await
         })
         .await

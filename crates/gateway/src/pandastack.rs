@@ -21,8 +21,8 @@ use axum::routing::any;
 use http::StatusCode;
 use http::header::AUTHORIZATION;
 use utoipa::ToSchema;
+use utoipa::openapi::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
-use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -31,7 +31,7 @@ use crate::e2b::extract::MAX_BODY_BYTES;
 use crate::keys::{self, ApiKeys};
 use crate::operations::Operations;
 use crate::proxy::Proxy;
-use crate::queries;
+use crate::{openapi, queries};
 use failure::Failure;
 
 /// The SDKs ask for no second page, so a list is whole or refused.
@@ -76,7 +76,7 @@ pub fn router(operations: Arc<Operations>, proxy: Arc<Proxy>, keys: ApiKeys) -> 
             .routes(routes!(sandboxes::ports))
             .split_for_parts();
     describe_what_routes_share(&mut document);
-    let router = queries::refuse_unread(router, &document)
+    let router = queries::refuse_unread(router, &mut document)
         .route("/v1/{*rest}", any(failure::unsupported))
         .method_not_allowed_fallback(failure::unsupported)
         .layer(from_fn_with_state(keys, authenticate))
@@ -88,19 +88,12 @@ pub fn router(operations: Arc<Operations>, proxy: Arc<Proxy>, keys: ApiKeys) -> 
 fn describe_what_routes_share(document: &mut OpenApi) {
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("bearer", bearer);
-    let body = Content::new(Some(Ref::from_schema_name(Failure::name())));
-    let failure =
-        ResponseBuilder::new().description("A failure").content("application/json", body).build();
-    for item in document.paths.paths.values_mut() {
-        let methods =
-            [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
-        for operation in methods.into_iter().flatten() {
-            operation.operation_id =
-                operation.operation_id.take().map(|name| format!("pandastack_{name}"));
-            operation.tags = Some(vec!["PandaStack".into()]);
-            operation.security = Some(vec![SecurityRequirement::new("bearer", [""; 0])]);
-            operation.responses.responses.insert("default".into(), failure.clone().into());
-        }
+    openapi::describe_failures(document, &Failure::name());
+    for (_, _, operation) in openapi::routes(document) {
+        operation.operation_id =
+            operation.operation_id.take().map(|name| format!("pandastack_{name}"));
+        operation.tags = Some(vec!["PandaStack".into()]);
+        operation.security = Some(vec![SecurityRequirement::new("bearer", [""; 0])]);
     }
 }
 

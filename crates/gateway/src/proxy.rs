@@ -66,19 +66,12 @@ impl Proxy {
         Self { routes, operations, keys, workers: Workers::new(), directory }
     }
 
-    /// Sends a request of a caller that is trusted to a port in a sandbox, or to its agent.
+    /// Sends a request of a caller that is trusted to a sandbox's agent.
     ///
-    /// A paused sandbox is woken if `wake` or its policy says so. What the guest answers is `Ok`
-    /// whatever its status; a sandbox that has ended, or stays paused, is a 502 that says "was not
-    /// found".
-    pub async fn send(
-        &self,
-        id: &SandboxId,
-        port: Option<u16>,
-        request: Request,
-        wake: bool,
-    ) -> Result<Response, ApiError> {
+    /// A paused sandbox is woken if its policy says so. What the guest answers is `Ok` whatever its
+    /// status; a sandbox that has ended, or stays paused, is a 502 that says "was not found".
+    pub async fn send(&self, id: &SandboxId, request: Request) -> Result<Response, ApiError> {
         let route = self.routes.find(id).await.map_err(refusal::unrouted)?;
-        self.deliver(route, port.unwrap_or(AGENT_PORT), request, wake).await
+        self.deliver(route, AGENT_PORT, request).await
     }
 }

@@ -12,27 +12,17 @@ use utoipa::openapi::path::{Operation, ParameterIn};
 use utoipa::openapi::{OpenApi, RefOr};
 
 use crate::api_error::ApiError;
+use crate::openapi;
 
 type Queryless = Arc<HashSet<(Method, String)>>;
 
 /// The routes that `document` gives a query check their own.
-pub fn refuse_unread<S>(router: Router<S>, document: &OpenApi) -> Router<S>
+pub fn refuse_unread<S>(router: Router<S>, document: &mut OpenApi) -> Router<S>
 where
     S: Clone + Send + Sync + 'static,
 {
-    let mut queryless = HashSet::new();
-    for (path, item) in &document.paths.paths {
-        let operations = [
-            (Method::GET, &item.get),
-            (Method::POST, &item.post),
-            (Method::PUT, &item.put),
-            (Method::PATCH, &item.patch),
-            (Method::DELETE, &item.delete),
-        ];
-        let operations =
-            operations.into_iter().filter(|(_, it)| it.as_ref().is_some_and(reads_none));
-        queryless.extend(operations.map(|(method, _)| (method, path.clone())));
-    }
+    let routes = openapi::routes(document).filter(|(_, _, operation)| reads_none(operation));
+    let queryless: HashSet<_> = routes.map(|(method, path, _)| (method, path.to_owned())).collect();
     router.route_layer(from_fn_with_state(Arc::new(queryless), check))
 }
 

@@ -59,3 +59,13 @@ pub enum Contents {
     /// A run boots from it.
     DiskOnly,
 }
+
+impl Contents {
+    /// What is left for a use that takes no more than `wanted`.
+    pub fn cut_to(self, wanted: Self) -> Self {
+        match wanted {
+            Self::Everything => self,
+            Self::DiskOnly => wanted,
+        }
+    }
+}

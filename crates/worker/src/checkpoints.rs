@@ -12,12 +12,11 @@ pub const TOO_LARGE: &str = "the sandbox's checkpoints grew too large, so the ol
 /// kept.
 pub fn excess(shape: Shape, totals: &[Sealed]) -> usize {
     let last = totals.last().copied().unwrap_or_default();
-    let over = |then: u64, now: u64, mib: u32| {
-        now.saturating_sub(then) > (u64::from(mib) << 20) * MAX_CHECKPOINT_SIZES
-    };
+    let over =
+        |then: u64, now: u64, own: u64| now.saturating_sub(then) > own * MAX_CHECKPOINT_SIZES;
     totals.partition_point(|then| {
-        over(then.memory_bytes, last.memory_bytes, shape.memory_mib)
-            || over(then.disk_bytes, last.disk_bytes, shape.disk_mib)
+        over(then.memory_bytes, last.memory_bytes, shape.memory_bytes())
+            || over(then.disk_bytes, last.disk_bytes, shape.disk_bytes())
     })
 }
 

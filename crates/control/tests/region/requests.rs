@@ -16,14 +16,11 @@ async fn a_fork_across_workers_is_one_entry_and_wakes_both() {
     let away = nodes.worker("away", 4).await;
     let create = Create { placement: Placement::SameHost, ..create() };
     let parent = nodes.client.create(create).await.unwrap();
-    let poll = async |caller: &Caller, after| {
-        nodes.client.poll(Poll { caller: caller.clone(), after }).await.unwrap().unwrap()
-    };
 
     let fork = fork(&parent.sandbox, 2, Placement::OtherHost);
     let (at_home, at_away, children) = tokio::join!(
-        poll(&home, parent.revision),
-        poll(&away, parent.revision),
+        nodes.assignment(&home, parent.revision),
+        nodes.assignment(&away, parent.revision),
         nodes.client.fork(fork.clone())
     );
     let child = children.unwrap().remove(1).unwrap();
@@ -34,7 +31,7 @@ async fn a_fork_across_workers_is_one_entry_and_wakes_both() {
 
     let publish = Publish { caller: home, snapshot: fork.snapshot, layers: vec![] };
     let (at_away, published) =
-        tokio::join!(poll(&away, child.revision), nodes.client.publish(publish));
+        tokio::join!(nodes.assignment(&away, child.revision), nodes.client.publish(publish));
     published.unwrap();
     assert_eq!(at_away.runs.iter().map(|run| run.durable).collect::<Vec<_>>(), [true; 2]);
 }
@@ -89,7 +86,7 @@ async fn a_sandbox_ends_at_its_deadline() {
     assert_eq!(shorten(0, true).await.unwrap().sandbox, sandboxes[0]);
     let doomed = shorten(1, false).await.unwrap();
 
-    let left = nodes.client.poll(Poll { caller, after: doomed.revision }).await.unwrap().unwrap();
+    let left = nodes.assignment(&caller, doomed.revision).await;
     assert!(UnixMillis::from(SystemTime::now()) >= doomed.sandbox.deadline);
     assert_eq!(left.runs.iter().map(|run| &run.sandbox).collect::<Vec<_>>(), [&sandboxes[0].id]);
     let id = doomed.sandbox.id;

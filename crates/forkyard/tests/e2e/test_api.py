@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 
 import pytest
 from e2b import (
@@ -13,6 +12,7 @@ from e2b import (
     SandboxNotFoundException,
 )
 
+from command_line import CommandLine
 from region import wait_for
 from sandboxes import create, fork, shell
 
@@ -77,9 +77,7 @@ def test_bad_requests_name_their_cause_and_start_nothing(region):
 
 
 def test_the_command_line_has_the_same_verbs(region, scratch):
-    def forkyard(*arguments):
-        command = [region.binary, *arguments]
-        return subprocess.run(command, cwd=scratch, capture_output=True, text=True, timeout=300)
+    forkyard = CommandLine(region.binary, scratch).attempt
 
     def answer(verb, *arguments):
         done = forkyard(verb, "--json", *arguments)

@@ -178,13 +178,13 @@ def test_a_url_outlives_pause_rollback_and_a_change_of_host(site, region, scratc
 
 def test_a_quiet_websocket_keeps_a_sandbox_from_being_idle(site, region):
     sandbox = serve(site)
-    api = f"{region.env['PANDASTACK_API']}/v1/sandboxes/{sandbox.sandbox_id}/lifecycle"
+    path = f"/v1/sandboxes/{sandbox.sandbox_id}/lifecycle"
     key = {"Authorization": f"Bearer {region.env['E2B_API_KEY']}"}
 
     def deadline():
         return sandbox.get_info().end_at
 
-    region.http.patch(api, headers=key, json={"ttl_seconds": 20}).raise_for_status()
+    region.api("PATCH", path, headers=key, json={"ttl_seconds": 20}).raise_for_status()
     with websocket(region, sandbox):
         for _ in range(2):
             was = deadline()

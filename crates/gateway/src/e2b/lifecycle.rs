@@ -33,7 +33,7 @@ pub async fn set_timeout(
     Object(TimeoutRequest { timeout }): Object<TimeoutRequest>,
 ) -> Answer<StatusCode> {
     let lifetime = if timeout == 0 { Duration::ZERO } else { api.lifetime(Some(timeout))? };
-    api.operations.set_timeout(id, lifetime, false).await?;
+    api.operations.set_timeout(id, lifetime).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -109,8 +109,7 @@ pub async fn connect(
         }
     }
     let contents = contents(request.memory);
-    let (located, resumed) =
-        api.operations.resume_placed(id, lifetime, contents, placement).await?;
+    let (located, resumed) = api.operations.resume(id, lifetime, contents, placement).await?;
     let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(Sandbox::of(&api, &located))))
 }

@@ -31,7 +31,7 @@ pub async fn rollback(
     Object(request): Object<RollbackRequest>,
 ) -> Answer<Json<Sandbox>> {
     let to = request.snapshot_id.parse().map_err(ApiError::bad_request)?;
-    let started = api.operations.rollback(id, Some(to), api.lifetime(None)?).await?;
+    let started = api.operations.rollback(id, to).await?;
     Ok(Json(Sandbox::started(&api, started)))
 }
 

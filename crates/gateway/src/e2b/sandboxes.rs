@@ -88,7 +88,7 @@ impl SandboxDetail {
             network: NetworkDetail { allow_public_traffic: !policy.private_preview },
             parent_id: sandbox.parent.as_ref().map(ToString::to_string),
             durable: located.durable,
-            worker_silent: located.worker_silent && state == "running",
+            worker_silent: located.worker_silent,
         }
     }
 }

@@ -16,17 +16,9 @@ const PUT_OFF_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
 impl Operations {
     /// Answers when the sandbox runs and has at least `lifetime` left, with whether this request
     /// is what resumed it. Of any number of requests at once, one is.
+    ///
+    /// `placement` is relative to the worker that paused it.
     pub async fn resume(
-        self: &Arc<Self>,
-        id: SandboxId,
-        lifetime: Duration,
-        contents: Contents,
-    ) -> Outcome<(Located, bool)> {
-        self.resume_placed(id, lifetime, contents, Placement::Auto).await
-    }
-
-    /// As `resume`, with `placement` relative to the worker that paused it.
-    pub async fn resume_placed(
         self: &Arc<Self>,
         id: SandboxId,
         lifetime: Duration,
@@ -63,22 +55,16 @@ impl Operations {
         .await
     }
 
-    /// Takes a sandbox back to a kept snapshot or one of its checkpoints: with `None`, to the last
-    /// checkpoint. Answers when it is ready. `lifetime` is for a sandbox that is paused.
-    pub async fn rollback(
-        self: &Arc<Self>,
-        id: SandboxId,
-        to: Option<SnapshotName>,
-        lifetime: Duration,
-    ) -> Outcome<Started> {
-        self.check_lifetime(lifetime)?;
+    /// Takes a sandbox back to a kept snapshot or one of its checkpoints, and answers when it is
+    /// ready. One that was paused gets the default lifetime.
+    pub async fn rollback(self: &Arc<Self>, id: SandboxId, to: SnapshotName) -> Outcome<Started> {
         self.detached(|this| async move {
             let _turn = this.turns.take(&id).await;
             let was_running = this.get(id.clone()).await?.sandbox.state == State::Running;
-            let located = this.roll_back(id, to, lifetime).await?;
+            let located = this.roll_back(id, Some(to)).await?;
             match was_running {
                 true => this.see_started(located, Placement::Auto, Audience::AnyClient).await,
-                false => this.see_revived(located, Placement::Auto, lifetime).await,
+                false => this.see_revived(located, Placement::Auto, this.default_lifetime()).await,
             }
         })
         .await
@@ -93,7 +79,7 @@ impl Operations {
             // By its id, so that the answer is true even if another command starts meanwhile.
             let to = last.snapshot.to_string().parse().ok();
             let undone = async {
-                let located = this.roll_back(id.clone(), to, this.default_lifetime()).await?;
+                let located = this.roll_back(id.clone(), to).await?;
                 this.see_started(located, Placement::Auto, Audience::AnyClient).await
             };
             match undone.await {
@@ -106,13 +92,9 @@ impl Operations {
         .await
     }
 
-    async fn roll_back(
-        &self,
-        id: SandboxId,
-        to: Option<SnapshotName>,
-        lifetime: Duration,
-    ) -> Outcome<Located> {
-        let rollback = Rollback { id, request: rand::random(), to, lifetime };
+    async fn roll_back(&self, id: SandboxId, to: Option<SnapshotName>) -> Outcome<Located> {
+        let rollback =
+            Rollback { id, request: rand::random(), to, lifetime: self.default_lifetime() };
         self.when_settled(|| self.control.rollback(rollback.clone())).await
     }
 
@@ -125,10 +107,8 @@ impl Operations {
         lifetime: Duration,
     ) -> Outcome<Started> {
         // The operator's cap is on running, which it has yet to do.
-        let request = SetTimeout {
-            max_run: None,
-            ..self.timeout_of(located.sandbox.id.clone(), lifetime, true)
-        };
+        let id = located.sandbox.id.clone();
+        let request = SetTimeout { id, lifetime, only_later: true, max_run: None };
         let put_off = async {
             loop {
                 tokio::time::sleep(PUT_OFF_AT_LEAST_EVERY.min(lifetime / 3)).await;

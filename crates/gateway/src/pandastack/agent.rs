@@ -29,7 +29,7 @@ impl Region {
     pub async fn ask(&self, id: &SandboxId, head: Builder, body: impl Into<Body>) -> Answer<Body> {
         let request = head.header(AUTHORIZATION, envd::authorization(ROOT)).body(body.into());
         let request = request.map_err(ApiError::bad_request)?;
-        let response = match self.proxy.send(id, None, request, false).await {
+        let response = match self.proxy.send(id, request).await {
             Ok(response) => response,
             Err(error) => return Err(self.explain(id, error).await),
         };

@@ -66,10 +66,9 @@ pub struct Lifecycle {
 impl From<Located> for Lifecycle {
     fn from(Located { sandbox, .. }: Located) -> Self {
         let (now, policy) = (UnixMillis::from(SystemTime::now()), sandbox.spec.policy);
-        let seconds = |from: UnixMillis, to: UnixMillis| to.0.saturating_sub(from.0) / 1000;
         let (left, paused_for) = match sandbox.state {
-            Life::Paused { since } => (0, Some(seconds(since, now))),
-            _ => (seconds(now, sandbox.deadline), None),
+            Life::Paused { since } => (0, Some(now.since(since).as_secs())),
+            _ => (sandbox.deadline.since(now).as_secs(), None),
         };
         let ttl_seconds = policy.idle.map_or(left, |idle| idle.as_secs());
         let idle_seconds = paused_for.unwrap_or(ttl_seconds.saturating_sub(left));

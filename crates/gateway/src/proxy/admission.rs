@@ -29,7 +29,7 @@ impl Proxy {
                 ),
             ));
         }
-        self.send(id, None, request, false).await
+        self.send(id, request).await
     }
 
     pub(super) async fn preview(
@@ -50,7 +50,7 @@ impl Proxy {
                 ),
             ));
         }
-        self.deliver(route, port, request, false).await
+        self.deliver(route, port, request).await
     }
 
     pub(super) async fn signed(
@@ -73,7 +73,7 @@ impl Proxy {
             )
         })?;
         *request.uri_mut() = signature::unsigned(request.uri()).map_err(ApiError::bad_request)?;
-        self.send(&id, None, request, false).await
+        self.send(&id, request).await
     }
 }
 

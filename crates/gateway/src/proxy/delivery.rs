@@ -39,13 +39,12 @@ impl Proxy {
         mut route: Route,
         port: u16,
         mut request: Request,
-        wake: bool,
     ) -> Result<Response, ApiError> {
         let upgrade = request.extensions_mut().remove::<OnUpgrade>();
         let mut parcel = self.pack(&route, port, request, upgrade.is_some()).await?;
         let mut checkpointed = None;
         for _ in 0..MAX_ATTEMPTS {
-            route = self.running(route, wake).await?;
+            route = self.running(route).await?;
             let used = self.operations.used(route.located()).await;
             if !self.checkpoint(&mut route, &mut parcel, &mut checkpointed).await? {
                 continue;
@@ -98,7 +97,7 @@ impl Proxy {
         Ok(Parcel { method: head.method, path, headers, body, port, token })
     }
 
-    async fn running(&self, route: Route, wake: bool) -> Result<Route, ApiError> {
+    async fn running(&self, route: Route) -> Result<Route, ApiError> {
         if route.is_running() {
             return Ok(route);
         }
@@ -107,7 +106,7 @@ impl Proxy {
         let policy = route.spec.policy;
         if route.is_running() {
             return Ok(route);
-        } else if !wake && !policy.wake_on_traffic {
+        } else if !policy.wake_on_traffic {
             return Err(refusal::paused(&route));
         }
         let woken = self.operations.wake(route.id.clone(), policy).await;
