@@ -45,7 +45,7 @@ fn main() {
             ("region", "Nothing", "Answer<super::Region>"),
             ("register", "Register", "Answer<super::ClusterId>"),
             ("renew", "Renew", "Answer<()>"),
-            ("poll", "Poll", "Answer<Option<super::Assignment>>"),
+            ("poll", "Poll", "Answer<Option<super::News>>"),
             ("add_template", "AddTemplate", "Answer<()>"),
             ("publish", "Publish", "Answer<()>"),
             ("abandon", "Abandon", "Answer<()>"),
@@ -68,6 +68,14 @@ fn main() {
             ("captured_bytes", "SnapshotIds", "CapturedBytes"),
         ],
     );
+    let lender = service(
+        "Lender",
+        &[
+            ("draft", "AwaitCapture", "Lent"),
+            ("frames", "Wanted", "Frames"),
+            ("await_upload", "SnapshotId", "Uploading"),
+        ],
+    );
     let pager = service(
         "Pager",
         &[
@@ -75,16 +83,19 @@ fn main() {
             ("attach", "VmId", "Nothing"),
             ("bind", "Bind", "DeviceState"),
             ("learn", "VmId", "Nothing"),
-            ("prepare", "VmId", "Nothing"),
+            ("prepare", "Prepare", "Nothing"),
             ("seal", "Seal", "Sealed"),
             ("watch", "VmId", "Fault"),
             ("close", "VmId", "Nothing"),
-            ("publish", "SnapshotId", "Layers"),
+            ("publish", "Upload", "Layers"),
+            ("draft", "SnapshotId", "Draft"),
+            ("frames", "Wanted", "Frames"),
+            ("borrow", "Borrow", "Nothing"),
             ("warm", "SnapshotId", "Nothing"),
             ("release", "SnapshotId", "Nothing"),
             ("cached", "Nothing", "LayerIds"),
             ("metrics", "Nothing", "Exposition"),
         ],
     );
-    Builder::new().compile(&[control, raft, worker, pager]);
+    Builder::new().compile(&[control, raft, worker, lender, pager]);
 }

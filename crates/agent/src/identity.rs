@@ -58,7 +58,7 @@ impl Machine {
         env.insert("E2B_SANDBOX_ID".into(), sandbox_id);
         env.insert("E2B_TEMPLATE_ID".into(), template);
         self.commands.set_variables(env);
-        server.abort_connections().await;
+        server.abort_connections();
         self.hooks.run().await;
         Ok(())
     }

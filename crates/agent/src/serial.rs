@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 
+use forkyard_guest::handshake::PING;
 use rustix::event::{Timespec, epoll};
 use serde::Serialize;
 use tokio::io::unix::AsyncFd;
@@ -32,13 +33,18 @@ impl Port {
         Ok(Self { device, changes, received: Vec::new(), unsent: Vec::new() })
     }
 
-    /// The next line that is not blank. Waiting for it also sends what [`Self::send`] could not.
+    /// The next line that is not blank. Waiting for it also answers pings, and sends what
+    /// [`Self::send`] could not.
     pub async fn read_line(&mut self) -> io::Result<Vec<u8>> {
         let mut searched = 0;
         loop {
             if let Some(end) = self.received[searched..].iter().position(|&byte| byte == b'\n') {
                 let line: Vec<u8> = self.received.drain(..=searched + end).collect();
                 searched = 0;
+                if line == [PING] {
+                    self.unsent.push(PING);
+                    self.flush()?;
+                }
                 if line.trim_ascii().is_empty() {
                     continue;
                 }

@@ -66,13 +66,13 @@ impl Server {
     }
 
     /// Resets every connection, those still queued too: a request that the parent had not read yet
-    /// must not run in the child as well.
-    pub async fn abort_connections(&mut self) {
+    /// must not run in the child as well. From here on they do nothing but close, so that need not
+    /// hold up the handshake.
+    pub fn abort_connections(&mut self) {
         std::mem::take(&mut self.abort).cancel();
         while let Ok(queued) = rustix::net::accept(&self.listener) {
             let _ = set_socket_linger(queued, Some(Duration::ZERO));
         }
-        while self.connections.join_next().await.is_some() {}
     }
 }
 

@@ -1,4 +1,4 @@
-//! A worker's whole desired state, as it pulls it.
+//! A worker's whole desired state.
 
 use std::collections::BTreeMap;
 
@@ -8,11 +8,12 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Rejection};
+use crate::{Catalog, Rejection, Snapshot};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
     pub revision: Revision,
+    /// In the order of their ids, as the captures are.
     pub runs: Vec<RunOrder>,
     pub captures: Vec<CaptureOrder>,
     /// The templates that this worker can restore, so that it can be ready for them.
@@ -26,8 +27,7 @@ pub struct RunOrder {
     pub template: TemplateName,
     /// The one whose manifest it starts from.
     pub snapshot: SnapshotId,
-    /// Until it is, the run waits: for the capture if that is on this worker, else for the upload.
-    pub durable: bool,
+    pub whereabouts: Whereabouts,
     pub contents: Contents,
     /// The pause that it is in. Its guest stays stopped from that capture until this changes.
     pub pausing: Option<SnapshotId>,
@@ -38,6 +38,24 @@ pub struct RunOrder {
     pub token: TokenDigest,
 }
 
+/// Where a run finds its snapshot.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Whereabouts {
+    Store,
+    /// Its own worker captures it.
+    Here,
+    /// Another worker captures it, and serves it until it is uploaded.
+    Lent(Lender),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lender {
+    pub worker: WorkerName,
+    pub address: String,
+    /// The revision of its assignment that brought the order to capture.
+    pub revision: Revision,
+}
+
 /// Stands for as long as the snapshot is pending. The worker carries it out once.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CaptureOrder {
@@ -46,6 +64,8 @@ pub struct CaptureOrder {
     pub epoch: Epoch,
     pub contents: Contents,
     pub publish: bool,
+    /// Children on other workers run from it before it is stored, so its upload must not give up.
+    pub lent: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,7 +90,7 @@ impl Catalog {
                 epoch: sandbox.epoch,
                 template: sandbox.template.clone(),
                 snapshot: snapshot.manifest,
-                durable: snapshot.pending.is_none(),
+                whereabouts: self.whereabouts(snapshot, name)?,
                 contents: snapshot.contents.cut_to(sandbox.contents()),
                 pausing: sandbox.pausing(),
                 checkpoints: sandbox.checkpoints.iter().map(|c| c.snapshot).collect(),
@@ -89,6 +109,7 @@ impl Catalog {
                 contents,
                 epoch: pending.epoch,
                 publish: pending.publish,
+                lent: self.is_lent(snapshot),
             })
         });
         let templates = self.templates().filter_map(|template| {
@@ -103,5 +124,23 @@ impl Catalog {
             captures: captures.collect(),
             templates: templates.collect(),
         })
+    }
+
+    fn whereabouts(&self, snapshot: &Snapshot, asking: &WorkerName) -> Option<Whereabouts> {
+        Some(match &snapshot.pending {
+            None => Whereabouts::Store,
+            Some(_) if snapshot.origin == *asking => Whereabouts::Here,
+            Some(order) => Whereabouts::Lent(Lender {
+                worker: snapshot.origin.clone(),
+                address: self.worker(&snapshot.origin)?.offer.addresses.rpc.clone(),
+                revision: order.ordered,
+            }),
+        })
+    }
+
+    /// Whether it is being uploaded for a fork's children, and not for a pause or a user.
+    pub fn is_lent(&self, id: SnapshotId) -> bool {
+        let order = self.snapshot(id).and_then(|snapshot| snapshot.pending.as_ref());
+        order.is_some_and(|order| order.publish) && self.holders(id).any(|it| it.snapshot == id)
     }
 }

@@ -13,6 +13,8 @@ use crate::{EndReason, Ended, Role, Sandbox, Snapshot, Template};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Indexes {
+    /// Every worker, in order, so that a search can begin at any of them.
+    pub roster: Vec<WorkerName>,
     pub reserved: BTreeMap<WorkerName, Resources>,
     pub runs_on: Groups<WorkerName, SandboxId>,
     pub held_by: Groups<SnapshotId, SandboxId>,
@@ -68,6 +70,14 @@ impl Indexes {
         }
         if let EndReason::Killed { request } = reason {
             self.killed_by.mark(*request, id.clone(), present);
+        }
+    }
+
+    pub fn worker(&mut self, name: &WorkerName, present: bool) {
+        match (self.roster.binary_search(name), present) {
+            (Err(at), true) => self.roster.insert(at, name.clone()),
+            (Ok(at), false) => drop(self.roster.remove(at)),
+            _ => {}
         }
     }
 

@@ -34,15 +34,20 @@ struct Heard {
 }
 
 impl Leases {
-    /// Call it only for a worker's newest incarnation, or for one that is about to register.
+    /// Call it only for a worker's newest incarnation, or for one that is about to register. With
+    /// no `cached`, what it last reported stands.
     pub fn renew(
         &mut self,
         worker: WorkerName,
         incarnation: Incarnation,
-        cached: impl IntoIterator<Item = LayerId>,
+        cached: Option<&[LayerId]>,
         now: Duration,
     ) {
-        let cached = cached.into_iter().take(MAX_REPORTED_LAYERS).collect();
+        let before = self.heard.remove(&worker).filter(|heard| heard.incarnation == incarnation);
+        let cached = match cached {
+            Some(cached) => cached.iter().copied().take(MAX_REPORTED_LAYERS).collect(),
+            None => before.map(|heard| heard.cached).unwrap_or_default(),
+        };
         self.heard.insert(worker, Heard { incarnation, at: now, cached });
     }
 

@@ -6,6 +6,7 @@
 
 mod apply;
 mod assignment;
+mod census;
 mod command;
 mod family;
 mod indexes;
@@ -18,9 +19,11 @@ mod records;
 mod rejection;
 mod seed;
 mod tables;
+mod update;
 
 pub use apply::Applied;
-pub use assignment::{Assignment, CaptureOrder, RunOrder, TemplateOrder};
+pub use assignment::{Assignment, CaptureOrder, Lender, RunOrder, TemplateOrder, Whereabouts};
+pub use census::Census;
 pub use command::{Child, Command};
 pub use family::{Family, Living, Relative, Weighed};
 pub use lease::{LEASE, Leases, RENEW_EVERY};
@@ -33,3 +36,4 @@ pub use records::{
 pub use rejection::Rejection;
 pub use seed::{Newborn, Source};
 pub use tables::{Catalog, Change};
+pub use update::Update;

@@ -1,8 +1,12 @@
 //! Chooses workers for new runs.
+//!
+//! A choice is made among a few workers, so it takes no longer in a large region than in a small
+//! one, and requests that are planned together do not all pick the same.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
-use forkyard_model::{Placement, Resources, WorkerName};
+use forkyard_model::{Placement, Resources, SandboxId, WorkerName};
 
 use crate::{Planner, Rejection, Snapshot, Worker};
 
@@ -10,29 +14,70 @@ use crate::{Planner, Rejection, Snapshot, Worker};
 /// thousandths of its capacity.
 const CACHE_BONUS: u64 = 250;
 
+/// How many workers with room are compared, if there are that many.
+const SAMPLE: usize = 16;
+/// The workers of this many sandboxes that use a snapshot are always among those compared.
+const USERS_SAMPLED: usize = 4;
+
+/// What a request asks of placement.
+pub(crate) struct Search<'a> {
+    /// Decides which workers are compared.
+    pub sandbox: &'a SandboxId,
+    pub runs: usize,
+    pub placement: Placement,
+    /// What `placement` is relative to, if not the worker that made the snapshot.
+    pub home: Option<&'a WorkerName>,
+    pub avoid: Option<&'a WorkerName>,
+}
+
+impl<'a> Search<'a> {
+    pub fn for_one(sandbox: &'a SandboxId, placement: Placement) -> Self {
+        Self { sandbox, runs: 1, placement, home: None, avoid: None }
+    }
+
+    fn admits(&self, worker: &WorkerName, build: &Snapshot) -> bool {
+        let is_home = worker == self.home.unwrap_or(&build.origin);
+        Some(worker) != self.avoid
+            && match self.placement {
+                Placement::SameHost => is_home,
+                Placement::OtherHost => !is_home,
+                Placement::Auto | Placement::Spread => true,
+            }
+    }
+}
+
 impl<'a> Planner<'a> {
-    /// The workers that could run one of `builds`. Each stage that leaves none explains why.
-    pub(crate) fn field(
-        self,
-        builds: &'a [Snapshot],
-        allowed: impl Fn(&WorkerName, &Snapshot) -> bool,
-    ) -> Field<'a> {
-        let live = self.catalog.workers().filter(|w| self.leases.takes_work(w, self.term_age));
-        let live: Vec<_> = live.collect();
-        let build_for = |w: &Worker| builds.iter().find(|build| build.suits(&w.offer.compat));
-        let compatible: Vec<_> = live.iter().filter_map(|w| Some((*w, build_for(w)?))).collect();
-        let candidates: Vec<_> = (compatible.iter())
-            .filter(|(worker, build)| allowed(&worker.offer.name, build))
-            .map(|(worker, build)| self.candidate(worker, build))
-            .collect();
-        let shortage = if live.is_empty() {
-            Shortage::NoWorker
-        } else if compatible.is_empty() {
-            Shortage::NoneCompatible(builds.iter().map(|b| b.compat.to_string()).collect())
-        } else {
-            Shortage::NoneAllowed
+    /// Workers that could run one of `builds`: those likeliest to have it, and then others until
+    /// there is room enough to choose from. It lacks room only if the region does.
+    pub(crate) fn field(self, builds: &'a [Snapshot], search: Search<'a>) -> Field<'a> {
+        let users = builds.iter().flat_map(|b| self.catalog.holders(b.id).take(USERS_SAMPLED));
+        let likeliest = (search.home.into_iter())
+            .chain(builds.iter().map(|build| &build.origin))
+            .chain(users.map(|user| &user.worker));
+        let roster = match search.placement {
+            Placement::SameHost => &[][..],
+            _ => &self.catalog.index.roster,
         };
-        Field { candidates, shortage }
+        let mix = |hash: usize, byte: u8| hash.wrapping_mul(31).wrapping_add(byte.into());
+        let first = search.sandbox.as_str().bytes().fold(0, mix) % roster.len().max(1);
+
+        let (mut candidates, mut roomy) = (BTreeMap::new(), 0);
+        for name in likeliest.chain(&roster[first..]).chain(&roster[..first]) {
+            if roomy >= SAMPLE.max(search.runs) {
+                break;
+            }
+            if let Some(worker) = self.catalog.worker(name)
+                && let Some(build) = build_for(worker, builds)
+                && search.admits(name, build)
+                && self.leases.takes_work(worker, self.term_age)
+                && !candidates.contains_key(name)
+            {
+                let candidate = self.candidate(worker, build);
+                roomy += usize::from(candidate.fits());
+                candidates.insert(name, candidate);
+            }
+        }
+        Field { candidates: candidates.into_values().collect(), planner: self, builds }
     }
 
     fn candidate(self, worker: &'a Worker, snapshot: &'a Snapshot) -> Candidate<'a> {
@@ -50,12 +95,8 @@ impl<'a> Planner<'a> {
     }
 }
 
-pub(crate) fn admits(placement: Placement, worker: &WorkerName, home: &WorkerName) -> bool {
-    match placement {
-        Placement::SameHost => worker == home,
-        Placement::OtherHost => worker != home,
-        Placement::Auto | Placement::Spread => true,
-    }
+fn build_for<'a>(worker: &Worker, builds: &'a [Snapshot]) -> Option<&'a Snapshot> {
+    builds.iter().find(|build| build.suits(&worker.offer.compat))
 }
 
 pub(crate) struct Candidate<'a> {
@@ -93,16 +134,10 @@ impl Candidate<'_> {
     }
 }
 
-/// Why there is no candidate, should there be none.
-enum Shortage {
-    NoWorker,
-    NoneCompatible(Vec<String>),
-    NoneAllowed,
-}
-
 pub(crate) struct Field<'a> {
     candidates: Vec<Candidate<'a>>,
-    shortage: Shortage,
+    planner: Planner<'a>,
+    builds: &'a [Snapshot],
 }
 
 impl<'a> Field<'a> {
@@ -137,16 +172,17 @@ impl<'a> Field<'a> {
                 shape.memory_mib, shape.vcpus
             );
         }
-        match &self.shortage {
-            Shortage::NoWorker => "no worker is answering; start one".into(),
-            Shortage::NoneCompatible(kinds) => {
-                format!("the snapshot needs a worker with {}; start one", kinds.join(" or "))
-            }
-            Shortage::NoneAllowed => {
-                "no answering worker suits the placement that was asked for; add a worker or \
-                 leave the placement out"
-                    .into()
-            }
+        let Planner { catalog, leases, term_age, .. } = self.planner;
+        let mut live = catalog.workers().filter(|w| leases.takes_work(w, term_age)).peekable();
+        if live.peek().is_none() {
+            "no worker is answering; start one".into()
+        } else if !live.any(|worker| build_for(worker, self.builds).is_some()) {
+            let kinds: Vec<_> = self.builds.iter().map(|build| build.compat.to_string()).collect();
+            format!("the snapshot needs a worker with {}; start one", kinds.join(" or "))
+        } else {
+            "no answering worker suits the placement that was asked for; add a worker or leave the \
+             placement out"
+                .into()
         }
     }
 }

@@ -11,7 +11,7 @@ use forkyard_model::{
     Contents, Epoch, Placement, SandboxId, Size, SnapshotId, SnapshotName, Spec, UnixMillis,
 };
 
-use crate::placement::{Candidate, admits};
+use crate::placement::{Candidate, Search};
 use crate::{Catalog, Child, Command, Leases, Newborn, Rejection, Source};
 
 type Plan = Result<Option<Command>, Rejection>;
@@ -43,8 +43,7 @@ impl Planner<'_> {
         }
         let seed = self.catalog.seed_of_create(template, spec, size)?;
         seed.specs([newborn].into_iter())?;
-        let mut field =
-            self.field(&seed.builds, |worker, build| admits(placement, worker, &build.origin));
+        let mut field = self.field(&seed.builds, Search::for_one(&newborn.id, placement));
         let worker = field.take(|c| match placement {
             Placement::Spread => c.headroom(),
             _ => c.score(),
@@ -74,9 +73,9 @@ impl Planner<'_> {
         let seed = self.catalog.seed_of_fork(source)?;
         seed.specs(children.iter())?;
         let home = seed.running.map(|parent| &parent.worker);
-        let mut field = self.field(&seed.builds, |worker, build| {
-            admits(placement, worker, home.unwrap_or(&build.origin))
-        });
+        let first = children.first().ok_or(Rejection::ForkWidth(0))?;
+        let search = Search { runs: children.len(), home, ..Search::for_one(&first.id, placement) };
+        let mut field = self.field(&seed.builds, search);
         let children = children.iter().map(|newborn| {
             let worker = match placement {
                 Placement::Spread => field.take(|c| (Reverse(c.taken), c.headroom()))?,
@@ -100,9 +99,8 @@ impl Planner<'_> {
             return Ok(None);
         }
         let (sandbox, snapshot) = self.catalog.movable(id, epoch)?;
-        let mut field = self.field(slice::from_ref(&snapshot), |worker, _| {
-            *worker != sandbox.worker && admits(placement, worker, &snapshot.origin)
-        });
+        let search = Search { avoid: Some(&sandbox.worker), ..Search::for_one(id, placement) };
+        let mut field = self.field(slice::from_ref(&snapshot), search);
         Ok(Some(Command::Replace { id: id.clone(), epoch, worker: field.take(Candidate::score)? }))
     }
 
@@ -121,7 +119,7 @@ impl Planner<'_> {
         let (epoch, now, deadline) = (sandbox.epoch, self.now, self.now + lifetime);
         let worker = if self.catalog.settled(id)?.is_paused() {
             let (home, builds) = (&snapshot.origin, [snapshot.cut_to(contents)]);
-            let mut field = self.field(&builds, |worker, _| admits(placement, worker, home));
+            let mut field = self.field(&builds, Search::for_one(id, placement));
             field.take(|c| match placement {
                 Placement::Spread => c.headroom(),
                 // Its next renewal may be the first to say what it has just uploaded.
@@ -168,8 +166,9 @@ impl Planner<'_> {
         let worker = if target.pending.is_some() {
             sandbox.worker.clone()
         } else {
-            let mut field = self.field(slice::from_ref(target), |_, _| true);
             let home = (!sandbox.is_paused()).then_some(&sandbox.worker);
+            let search = Search { home, ..Search::for_one(id, Placement::Auto) };
+            let mut field = self.field(slice::from_ref(target), search);
             home.inspect(|home| field.vacate(home));
             field.take(|c| (Some(c.name()) == home, c.score()))?
         };

@@ -240,6 +240,8 @@ pub struct Pending {
     pub epoch: Epoch,
     /// Whether its origin is to upload it, for a pause, a user, or a child on another worker.
     pub publish: bool,
+    /// The entry that gave the order.
+    pub ordered: Revision,
 }
 
 /// One durable snapshot for each kind of worker that has built the template.

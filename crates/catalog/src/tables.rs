@@ -20,6 +20,15 @@ pub enum Change {
     Delete(Key),
 }
 
+impl Change {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Put(row) => row.key(),
+            Self::Delete(key) => key.clone(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Catalog {
     cluster: Option<ClusterId>,
@@ -101,10 +110,14 @@ impl Catalog {
     }
 
     pub(crate) fn put(&mut self, row: Row) {
-        self.delete(&row.key());
+        // Most entries rewrite a worker's row, of which only the name is indexed.
+        if !matches!(row, Row::Worker(_)) {
+            self.delete(&row.key());
+        }
         match row {
             Row::Cluster(cluster) => self.cluster = Some(cluster),
             Row::Worker(worker) => {
+                self.index.worker(&worker.offer.name, true);
                 self.workers.insert(worker.offer.name.clone(), worker);
             }
             Row::Template(template) => {
@@ -130,7 +143,7 @@ impl Catalog {
         let index = &mut self.index;
         match key {
             Key::Cluster => self.cluster.take().map(drop),
-            Key::Worker(name) => self.workers.remove(name).map(drop),
+            Key::Worker(name) => self.workers.remove(name).map(|_| index.worker(name, false)),
             Key::Template(name) => self.templates.remove(name).map(|t| index.template(&t, false)),
             Key::Snapshot(id) => self.snapshots.remove(id).map(|s| index.snapshot(&s, false)),
             Key::Sandbox(id) => self.sandboxes.remove(id).map(|s| index.sandbox(&s, false)),

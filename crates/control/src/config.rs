@@ -17,7 +17,7 @@ pub struct Config {
     /// Every control node, this one included. The ids are fixed at the first start; the addresses
     /// may change.
     pub peers: Vec<Peer>,
-    /// How many log entries are written between two compactions.
+    /// The fewest log entries between two compactions.
     #[serde(default = "default_compact_every")]
     pub compact_every: u64,
 }

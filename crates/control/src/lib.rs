@@ -47,6 +47,7 @@ pub async fn run(config: Config) -> Result<(), Error> {
         error = raft::stopped(&raft) => Err(error),
         Some(error) = unreadable.recv() => Err(error),
         never = duties::lead_when_elected(&node) => match never {},
+        never = raft::compact_when_due(&node, config.compact_every) => match never {},
         never = telemetry::report(&node) => match never {},
     };
     _ = raft.shutdown().await;

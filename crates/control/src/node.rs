@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use forkyard_catalog::{Catalog, Command, Leases, Planner, Rejection};
+use forkyard_catalog::{Assignment, Catalog, Command, Leases, Planner, Rejection};
 use forkyard_model::{Incarnation, LayerId, Revision, UnixMillis, WorkerName};
-use forkyard_rpc::control::{Answer, POLL_WAIT, Refusal};
+use forkyard_rpc::control::{Answer, News, POLL_WAIT, Refusal};
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
@@ -37,25 +37,34 @@ pub struct Tenure {
     leases: Mutex<Leases>,
     /// The newest assignment that each worker may have been sent, by this leader or any before.
     sent: Mutex<BTreeMap<WorkerName, Revision>>,
+    /// The last that this leader sent to each, and its tag.
+    told: Mutex<BTreeMap<WorkerName, (u64, Arc<Assignment>)>>,
 }
 
 impl Tenure {
     pub fn begin(catalog: &Catalog) -> Self {
         let sent = catalog.workers().map(|worker| (worker.offer.name.clone(), worker.revision));
-        Self { began: Instant::now(), leases: Mutex::default(), sent: Mutex::new(sent.collect()) }
+        let (leases, told) = Default::default();
+        Self { began: Instant::now(), leases, sent: Mutex::new(sent.collect()), told }
     }
 
-    pub fn sending(&self, worker: WorkerName, revision: Revision) {
+    /// Records that `assignment` goes to a worker whose last news had `known` for its tag.
+    pub fn tell(&self, worker: WorkerName, known: Option<u64>, assignment: Assignment) -> News {
+        let (tag, assignment) = (rand::random(), Arc::new(assignment));
         let mut sent = self.sent.lock();
-        let newest = sent.entry(worker).or_default();
-        *newest = revision.max(*newest);
+        let newest = sent.entry(worker.clone()).or_default();
+        *newest = assignment.revision.max(*newest);
+        drop(sent);
+        let last = self.told.lock().insert(worker, (tag, assignment.clone()));
+        let last = last.filter(|(tag, _)| Some(*tag) == known).map(|(_, last)| last);
+        News { update: assignment.since(last.as_deref()), tag }
     }
 
     pub fn sent_to(&self, worker: &WorkerName) -> Revision {
         self.sent.lock().get(worker).copied().unwrap_or_default()
     }
 
-    pub fn renew(&self, worker: WorkerName, incarnation: Incarnation, cached: Vec<LayerId>) {
+    pub fn renew(&self, worker: WorkerName, incarnation: Incarnation, cached: Option<&[LayerId]>) {
         self.leases.lock().renew(worker, incarnation, cached, self.began.elapsed());
     }
 

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use forkyard_catalog::{Catalog, Sandbox};
+use forkyard_catalog::{Catalog, Census};
 use metrics::{Unit, describe_gauge, describe_histogram, gauge, histogram};
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
@@ -50,23 +50,16 @@ pub async fn report(node: &Node) -> Infallible {
 }
 
 fn count_rows(catalog: &Catalog) {
-    let silent = |name: &_| catalog.worker(name).is_some_and(|worker| worker.silent);
-    let state = |s: &Sandbox| if s.is_paused() { 2 } else { usize::from(silent(&s.worker)) };
-    count(SANDBOXES, ["running", "unknown", "paused"], catalog.sandboxes().map(state));
-    let pending = catalog.snapshots().map(|snapshot| snapshot.pending.is_some().into());
-    count(SNAPSHOTS, ["durable", "pending"], pending);
-    count(WORKERS, ["answering", "silent"], catalog.workers().map(|worker| worker.silent.into()));
-}
-
-/// Each row is the index of its state.
-fn count<const N: usize>(
-    name: &'static str,
-    states: [&'static str; N],
-    rows: impl Iterator<Item = usize>,
-) {
-    let mut counts = [0_u32; N];
-    rows.for_each(|state| counts[state] += 1);
-    for (state, count) in states.into_iter().zip(counts) {
-        gauge!(name, "state" => state).set(count);
+    let Census { paused, unknown, pending_snapshots, silent_workers } = catalog.census();
+    for (name, state, count) in [
+        (SANDBOXES, "running", catalog.sandboxes().len() - unknown - paused),
+        (SANDBOXES, "unknown", unknown),
+        (SANDBOXES, "paused", paused),
+        (SNAPSHOTS, "durable", catalog.snapshots().len() - pending_snapshots),
+        (SNAPSHOTS, "pending", pending_snapshots),
+        (WORKERS, "answering", catalog.workers().len() - silent_workers),
+        (WORKERS, "silent", silent_workers),
+    ] {
+        gauge!(name, "state" => state).set(count as f64);
     }
 }

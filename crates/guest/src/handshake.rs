@@ -11,6 +11,9 @@ pub const VERSION: u32 = 1;
 /// The name of the virtio-serial port.
 pub const PORT_NAME: &str = "forkyard";
 
+/// A line of this one byte is answered with the same, and changes nothing.
+pub const PING: u8 = b'\n';
+
 /// The longest line that the host accepts from a guest.
 pub const MAX_REPLY_BYTES: usize = 4096;
 

@@ -20,6 +20,11 @@ pub fn pages_in(mib: u32) -> Page {
     mib.saturating_mul((1 << 20) / PAGE_BYTES as u32)
 }
 
+/// Cuts `range` into pieces of at most `pages`.
+pub fn pieces(range: Range<Page>, pages: Page) -> impl Iterator<Item = Range<Page>> {
+    range.clone().step_by(pages as usize).map(move |first| first..range.end.min(first + pages))
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Chunk(pub u32);
 
@@ -59,7 +64,7 @@ impl Chunk {
 }
 
 /// Some of the pages of a chunk. Bit 0 is its first.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mask(pub u16);
 
 impl Mask {

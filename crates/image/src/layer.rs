@@ -38,6 +38,15 @@ pub struct LayerRef {
 }
 
 impl LayerRef {
+    /// Stands for a layer that is not stored. Nothing can be read through it.
+    pub fn placeholder(id: LayerId) -> Self {
+        Self { id, index_offset: 0, frames: 0, index_checksum: Checksum::default() }
+    }
+
+    pub fn is_placeholder(&self) -> bool {
+        self.index_offset == 0
+    }
+
     /// Where the index lies in the object, which ends with it.
     pub fn index_range(&self) -> Range<u64> {
         let length = 1 + u64::from(self.frames) * ENTRY_BYTES as u64;
@@ -54,10 +63,13 @@ impl LayerRef {
 }
 
 /// One chunk, compressed.
+#[derive(Serialize, Deserialize)]
 pub struct Frame {
     chunk: Chunk,
     mask: Mask,
+    #[serde(with = "serde_bytes")]
     checksum: Checksum,
+    #[serde(with = "serde_bytes")]
     bytes: Vec<u8>,
 }
 
@@ -70,6 +82,11 @@ impl Frame {
             Ok(Self { chunk: pages.chunk, mask: pages.mask, checksum: checksum(&bytes), bytes })
         };
         chunks.into_iter().filter(|pages| pages.mask != Mask::NONE).map(encode).collect()
+    }
+
+    pub fn decode(&self) -> Result<Pages, FormatError> {
+        let Self { chunk, mask, checksum, .. } = *self;
+        Place { chunk, mask, checksum, offset: 0, length: 0 }.decode(&self.bytes)
     }
 }
 

@@ -9,7 +9,7 @@ mod layer;
 mod manifest;
 
 pub use chunk::{
-    CHUNK_BYTES, CHUNK_PAGES, Chunk, Mask, PAGE_BYTES, Page, Pages, offset_of, pages_in,
+    CHUNK_BYTES, CHUNK_PAGES, Chunk, Mask, PAGE_BYTES, Page, Pages, offset_of, pages_in, pieces,
 };
 pub use extents::Extents;
 pub use layer::{Frame, Index, IndexWriter, LAYER_HEADER, LayerRef, Place};

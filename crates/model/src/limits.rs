@@ -1,5 +1,6 @@
 //! The bounds on what a user may ask for. `docs/limits.md` lists them.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
@@ -33,6 +34,10 @@ pub const MAX_METADATA_BYTES: usize = 64 * 1024;
 pub const MAX_ENV_BYTES: usize = 128 * 1024;
 
 pub const MAX_LIST_PAGE: usize = 1000;
+
+/// The sizes that the `base` template may be given.
+pub const BASE_VCPUS: RangeInclusive<u32> = 1..=64;
+pub const BASE_MEMORY_MIB: RangeInclusive<u32> = 256..=262_144;
 
 /// The reason why a sandbox ended is cut to this length.
 pub const MAX_REASON_CHARS: usize = 2000;

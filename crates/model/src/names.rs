@@ -1,8 +1,11 @@
 //! Names that users type. Each is checked once, here, and is then safe in a path, URL or label.
+//!
+//! A short one is held inline, since the catalog's indexes copy and compare them all the time.
 
 use std::fmt;
 use std::str::FromStr;
 
+use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
 /// A name fits one DNS label.
@@ -27,7 +30,7 @@ macro_rules! name {
         $(#[$doc])*
         #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[serde(try_from = "String")]
-        pub struct $name(String);
+        pub struct $name(CompactString);
 
         impl $name {
             pub fn as_str(&self) -> &str {
@@ -47,7 +50,7 @@ macro_rules! name {
                 if !valid {
                     return Err(InvalidName::new($what, text, $expected));
                 }
-                Ok(Self(name.to_ascii_lowercase()))
+                Ok(Self(name.to_ascii_lowercase().into()))
             }
         }
 
@@ -99,14 +102,14 @@ name!(
 impl SandboxId {
     /// The id that 80 random bits stand for.
     pub fn from_entropy(bytes: [u8; 10]) -> Self {
-        Self(hex::encode(bytes))
+        Self(hex::encode(bytes).into())
     }
 }
 
 impl TemplateName {
     /// The template that every region has.
     pub fn base() -> Self {
-        Self("base".to_owned())
+        Self("base".into())
     }
 }
 

@@ -16,6 +16,13 @@ pub enum Error {
     Misuse(&'static str),
 }
 
+impl Error {
+    /// Whether the store may answer if it is asked again.
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self, Self::Store(error) if error.is_transient())
+    }
+}
+
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
         Self::System { action: "finish a task in the pager", source: error.into() }

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use crate::error::Error;
 use crate::layer::Layer;
+use crate::loan::Loan;
 
 pub type Extents = forkyard_image::Extents<Arc<Layer>>;
 
@@ -17,6 +18,14 @@ pub type Extents = forkyard_image::Extents<Arc<Layer>>;
 pub struct Image {
     pub memory: Extents,
     pub disk: Extents,
+}
+
+impl Image {
+    /// The loans that it still depends on.
+    pub fn loans(&self) -> Vec<Arc<Loan>> {
+        let layers = self.memory.layers().into_keys().chain(self.disk.layers().into_keys());
+        layers.filter(|layer| layer.stored().is_none()).filter_map(|l| l.loan().cloned()).collect()
+    }
 }
 
 /// A read whose local part is done. It is split so that a caller can hold a lock over that part,
@@ -43,7 +52,7 @@ impl Reading {
         Ok(Self { first, bytes, remote })
     }
 
-    /// The bytes, if the store is not needed.
+    /// The bytes, if this host has them all.
     pub fn done(&self) -> Option<&[u8]> {
         self.remote.is_empty().then_some(&self.bytes)
     }

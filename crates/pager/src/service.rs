@@ -85,8 +85,9 @@ impl Pager for Service {
         Ok(Response::new(self.vm(id.into_inner())?.learn()?))
     }
 
-    async fn prepare(&self, id: Request<VmId>) -> Reply<()> {
-        Ok(Response::new(self.vm(id.into_inner())?.prepare().await?))
+    async fn prepare(&self, request: Request<Prepare>) -> Reply<()> {
+        let Prepare { vm, contents } = request.into_inner();
+        Ok(Response::new(self.vm(vm)?.prepare(contents).await?))
     }
 
     async fn seal(&self, request: Request<Seal>) -> Reply<Sealed> {
@@ -94,7 +95,7 @@ impl Pager for Service {
         let vm = self.vm(vm)?;
         let sealed = match devices {
             Some(DeviceState(devices)) => vm.seal(snapshot, devices).await?,
-            None => vm.seal_disk(snapshot).await?,
+            None => vm.seal_disk(snapshot)?,
         };
         Ok(Response::new(sealed))
     }
@@ -114,8 +115,24 @@ impl Pager for Service {
         Ok(Response::new(()))
     }
 
-    async fn publish(&self, id: Request<SnapshotId>) -> Reply<Layers> {
-        Ok(Response::new(self.library.publish(id.into_inner()).await?))
+    async fn publish(&self, request: Request<Upload>) -> Reply<Layers> {
+        Ok(Response::new(match request.into_inner() {
+            Upload { snapshot, insist: true } => self.library.insist(snapshot).await?,
+            Upload { snapshot, insist: false } => self.library.publish(snapshot).await?,
+        }))
+    }
+
+    async fn draft(&self, id: Request<SnapshotId>) -> Reply<Draft> {
+        Ok(Response::new(Draft(self.library.draft(id.into_inner()).await?)))
+    }
+
+    async fn frames(&self, wanted: Request<Wanted>) -> Reply<Frames> {
+        Ok(Response::new(self.library.frames(wanted.into_inner()).await?))
+    }
+
+    async fn borrow(&self, request: Request<Borrow>) -> Reply<()> {
+        let Borrow { snapshot, lender } = request.into_inner();
+        Ok(Response::new(self.library.borrow(snapshot, lender).await?))
     }
 
     async fn warm(&self, id: Request<SnapshotId>) -> Reply<()> {

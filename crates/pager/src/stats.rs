@@ -6,6 +6,7 @@ use metrics::{Counter, counter, describe_counter, describe_gauge, describe_histo
 
 const FAULTS: &str = "forkyard_page_faults_total";
 const CAPTURED_BYTES: &str = "forkyard_captured_bytes_total";
+pub const BORROWED_BYTES: &str = "forkyard_borrowed_bytes_total";
 pub const STORE_FAULT_SECONDS: &str = "forkyard_store_fault_duration_seconds";
 pub const LAYER_MEMORY_BYTES: &str = "forkyard_layer_memory_bytes";
 
@@ -27,11 +28,13 @@ pub fn captured(kind: &'static str, pages: usize) -> u64 {
 pub fn describe() {
     describe_counter!(
         FAULTS,
-        "Guest page faults, by what answered them: a layer on the host, the store or its cache, \
-         or lifting write protection."
+        "Guest page faults, by what answered them: a layer on the host, a fetch from the store, its \
+         cache or a lender, or lifting write protection."
     );
     describe_counter!(CAPTURED_BYTES, "Bytes that captures found changed, by memory or disk.");
-    describe_histogram!(STORE_FAULT_SECONDS, "How long a fault waited for the store or its cache.");
+    describe_counter!(BORROWED_BYTES, "Bytes of pages fetched from the worker that captured them.");
+    counter!(BORROWED_BYTES).increment(0);
+    describe_histogram!(STORE_FAULT_SECONDS, "How long a fault waited for a fetch.");
     describe_gauge!(LAYER_MEMORY_BYTES, "Memory that holds the layers which runs share.");
     for faults in [&HOST_FAULTS, &STORE_FAULTS, &PROTECTED_FAULTS] {
         faults.increment(0);

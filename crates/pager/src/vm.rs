@@ -1,15 +1,17 @@
 //! One VM as the pager knows it: its memory, its disk, and the image that they last equalled.
 //!
 //! Its worker makes one call at a time. A capture goes on in the background after `seal` has
-//! returned, and holds `capturing` until it is settled.
+//! returned, and holds one of `unsettled` until it has been copied.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use forkyard_image::pages_in;
-use forkyard_model::{Shape, SnapshotId};
+use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_rpc::pager::{Sealed, Source};
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
 use tokio::task::spawn_blocking;
 
 use crate::disk::{self, Disk};
@@ -21,6 +23,13 @@ use crate::library::{Library, Snapshot, WorkingSet};
 use crate::memory::Memory;
 use crate::stats;
 
+/// A capture need not wait for those before it to be copied, up to this many.
+const MAX_UNSETTLED: u32 = 4;
+
+/// How long the copy of a capture is put off. It would take a processor, and its layer's lock, from
+/// the children that are starting, which copy the few pages that they need themselves.
+const HEAD_START: Duration = Duration::from_millis(200);
+
 pub struct Vm {
     library: Arc<Library>,
     shape: Shape,
@@ -31,7 +40,14 @@ pub struct Vm {
     base: Mutex<Arc<Image>>,
     /// Set when the VM is bound.
     working_set: OnceLock<WorkingSet>,
-    capturing: Arc<tokio::sync::Mutex<()>>,
+    /// That of its own captures.
+    bequest: OnceLock<WorkingSet>,
+    unsettled: Arc<Semaphore>,
+    /// Held from taking the dirty pages until `base` has them. If a lost capture left `base` in
+    /// between, the new one would have gaps, and so zeros, for its pages.
+    freezing: Mutex<()>,
+    /// Ends the head starts, since something waits for the copies.
+    hurry: Notify,
     pub alarm: Alarm,
 }
 
@@ -57,7 +73,10 @@ impl Vm {
             disk: Arc::new(Disk::new(pages_in(shape.disk_mib), head, alarm.clone())),
             base: Mutex::default(),
             working_set: OnceLock::new(),
-            capturing: Arc::default(),
+            bequest: OnceLock::new(),
+            freezing: Mutex::default(),
+            hurry: Notify::new(),
+            unsettled: Semaphore::new(MAX_UNSETTLED as usize).into(),
             alarm,
         })
     }
@@ -97,6 +116,16 @@ impl Vm {
         *self.base.lock() = snapshot.image.clone();
         self.disk.bind(snapshot.image.disk.clone());
 
+        // It could run on without the pages that it lacks, but could never be stored.
+        for loan in snapshot.image.loans() {
+            let alarm = self.alarm.clone();
+            tokio::spawn(async move {
+                tokio::select! {
+                    ended = loan.ended() => ended.unwrap_or_else(|error| alarm.raise(&error)),
+                    _ = alarm.raised() => {}
+                }
+            });
+        }
         let prefetch = tokio::spawn({
             let (snapshot, alarm) = (snapshot.clone(), self.alarm.clone());
             async move {
@@ -106,9 +135,10 @@ impl Vm {
                 }
             }
         });
-        let (mapped, image) = (memory.clone(), snapshot.image.clone());
-        spawn_blocking(move || mapped.bind(&image.memory)).await??;
-        let chunks = snapshot.working_set.chunks();
+        let (mapped, image, chunks) =
+            (memory.clone(), snapshot.image.clone(), snapshot.working_set.chunks());
+        let chunks =
+            spawn_blocking(move || mapped.bind(&image.memory, &chunks).map(|()| chunks)).await??;
         tokio::spawn(async move {
             // Whatever fails here fails again in a fault, if the guest needs it.
             _ = prefetch.await;
@@ -123,13 +153,10 @@ impl Vm {
     }
 
     /// Makes the stopped VM's disk a snapshot.
-    pub async fn seal_disk(&self, id: SnapshotId) -> Result<Sealed, Error> {
-        let _settled = self.capturing.lock().await;
+    pub fn seal_disk(&self, id: SnapshotId) -> Result<Sealed, Error> {
         self.alarm.check()?;
         let (disk, written) = self.disk.seal(self.library.empty_layer(Space::Disk, self.shape)?);
-        let before = self.base.lock().clone();
-        let image = Image { memory: before.memory.clone(), disk: disk.clone() };
-        *self.base.lock() = self.library.admit(image);
+        self.rebase(|image| image.disk = disk.clone());
         self.library.hold(id, self.disk_only(self.shape, disk));
         Ok(Sealed { memory_bytes: 0, disk_bytes: stats::captured("disk", written) })
     }
@@ -141,79 +168,108 @@ impl Vm {
     }
 
     /// Does all that a capture needs and that need not happen while the VM is stopped.
-    pub async fn prepare(&self) -> Result<(), Error> {
-        let _settled = self.capturing.lock().await;
+    pub async fn prepare(&self, contents: Contents) -> Result<(), Error> {
+        self.await_copies(1).await;
         let base = self.base.lock().clone();
         let empty = |space| move || self.library.empty_layer(space, self.shape);
-        let memory = Fold::of(&base.memory, empty(Space::Memory)).await?;
-        let disk = Fold::of(&base.disk, empty(Space::Disk)).await?;
-        if memory.is_none() && disk.is_none() {
+        if let Some(fold) = Fold::of(&base.memory, empty(Space::Memory)).await? {
+            self.rebase(|image| fold.apply(&mut image.memory));
+        }
+        if let Some(fold) = Fold::of(&base.disk, empty(Space::Disk)).await? {
+            self.disk.fold(&fold);
+            self.rebase(|image| fold.apply(&mut image.disk));
+        }
+        if contents == Contents::DiskOnly {
             return Ok(());
         }
-        let mut folded = Image::clone(&base);
-        if let Some(fold) = memory {
-            fold.apply(&mut folded.memory);
-        }
-        if let Some(fold) = disk {
-            fold.apply(&mut folded.disk);
-            self.disk.fold(&fold);
-        }
-        *self.base.lock() = self.library.admit(folded);
-        Ok(())
+        let memory = self.memory()?;
+        spawn_blocking(move || memory.chill()).await?
+    }
+
+    fn rebase(&self, change: impl FnOnce(&mut Image)) -> Arc<Image> {
+        let mut base = self.base.lock();
+        let mut image = Image::clone(&base);
+        change(&mut image);
+        let before = std::mem::replace(&mut *base, self.library.admit(image));
+        self.library.discard(before);
+        base.clone()
     }
 
     /// Makes the stopped VM's state a snapshot, which children can start from at once.
     pub async fn seal(self: Arc<Self>, id: SnapshotId, devices: Vec<u8>) -> Result<Sealed, Error> {
-        let capturing = self.capturing.clone().lock_owned().await;
+        let unsettled = self.unsettled.clone().acquire_owned().await;
         let (sealed, done) = tokio::sync::oneshot::channel();
-        spawn_blocking(move || {
-            let _capturing = capturing;
-            match self.freeze(id, devices) {
+        // A task of its own, so that a caller that gives up leaves no capture half made.
+        tokio::spawn(async move {
+            let (vm, hurry) = (self.clone(), self.hurry.notified());
+            match spawn_blocking(move || vm.freeze(id, devices)).await? {
                 Err(error) => drop(sealed.send(Err(error))),
                 Ok((changed, settle)) => {
                     _ = sealed.send(Ok(changed));
-                    settle();
+                    _ = tokio::time::timeout(HEAD_START, hurry).await;
+                    spawn_blocking(settle).await?;
                 }
             }
+            drop(unsettled);
+            Ok::<_, Error>(())
         });
         done.await.map_err(|_| Error::Lost("the capture was cut short".into()))?
     }
 
     /// Does the part of a capture that needs the VM stopped, and returns the rest.
-    fn freeze(&self, id: SnapshotId, devices: Vec<u8>) -> Result<(Sealed, impl FnOnce()), Error> {
+    fn freeze(
+        self: Arc<Self>,
+        id: SnapshotId,
+        devices: Vec<u8>,
+    ) -> Result<(Sealed, impl FnOnce()), Error> {
         self.alarm.check()?;
         let memory = self.memory()?;
-        let working_set = WorkingSet::new(self.working_set()?.chunks());
+        let inherited = self.working_set()?;
+        let working_set = self.bequest.get_or_init(|| WorkingSet::new(inherited.chunks())).clone();
         let next_head = self.library.empty_layer(Space::Disk, self.shape)?;
+        let freezing = self.freezing.lock();
         let capture = memory.freeze()?;
         let (disk, written) = self.disk.seal(next_head);
 
-        let before = self.base.lock().clone();
-        let mut extents = before.memory.clone();
-        extents.overlay(capture.ranges.iter().cloned(), &capture.layer);
-        let image = self.library.admit(Image { memory: extents, disk });
-        *self.base.lock() = image.clone();
+        let image = self.rebase(|image| {
+            image.memory.overlay(capture.pages.iter().cloned(), &capture.layer);
+            image.disk = disk;
+        });
+        drop(freezing);
         let snapshot = Snapshot { shape: self.shape, image: image.clone(), devices, working_set };
         self.library.hold(id, snapshot);
 
-        let dirty = capture.ranges.iter().map(ExactSizeIterator::len).sum();
+        let dirty = capture.pages.iter().map(ExactSizeIterator::len).sum();
         let memory_bytes = stats::captured("memory", dirty);
         Ok((Sealed { memory_bytes, disk_bytes: stats::captured("disk", written) }, move || {
             if let Err(error) = memory.settle(&capture) {
                 tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
-                let undone = Image { memory: before.memory.clone(), disk: image.disk.clone() };
-                *self.base.lock() = self.library.admit(undone);
+                // Its pages are dirty again, so the next capture fills the gaps.
+                let _freezing = self.freezing.lock();
+                self.rebase(|image| {
+                    let others = image.memory.iter().filter(|(_, layer)| **layer != capture.layer);
+                    image.memory = others.map(|(range, layer)| (range, layer.clone())).collect();
+                });
             }
-            self.library.discard(before);
+            // Until here it has kept its layer from being trimmed under the remap.
+            self.library.discard(image);
         }))
     }
 
     /// Returns once no child depends on the VM's process any more.
     pub async fn close(&self) {
-        let _settled = self.capturing.lock().await;
+        self.await_copies(MAX_UNSETTLED).await;
         self.alarm.raise(&Error::Lost("the VM was closed".into()));
         if let Some(Attached(memory)) = self.memory.get() {
             memory.close();
+        }
+    }
+
+    /// Waits until there is room for that many more captures.
+    async fn await_copies(&self, room: u32) {
+        if self.unsettled.available_permits() < room as usize {
+            self.hurry.notify_waiters();
+            drop(self.unsettled.acquire_many(room).await);
         }
     }
 

@@ -1,5 +1,7 @@
 //! Connection settings that every node shares.
 
+use std::error::Error;
+use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -31,6 +33,13 @@ pub fn tcp_channel(address: &str) -> Result<Channel, InvalidAddress> {
         .http2_keep_alive_interval(PING_EVERY)
         .keep_alive_timeout(PING_TIMEOUT)
         .connect_lazy())
+}
+
+/// Whether a call failed because the peer's host says that nothing listens there.
+pub fn is_refusal(error: &(dyn Error + 'static)) -> bool {
+    std::iter::successors(Some(error), |&error| error.source())
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::ConnectionRefused)
 }
 
 pub fn unix_channel(path: PathBuf) -> Channel {

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use forkyard_catalog::Weighed;
 use forkyard_catalog::{
     Addresses, Cursor, EndReason, Family, Filter, Newborn, Offer, Rejection, Sandbox,
-    SnapshotFilter, Source,
+    SnapshotFilter, Source, Update,
 };
-pub use forkyard_catalog::{Assignment, Weighed};
 pub use forkyard_model::{ClusterId, SnapshotId};
 use forkyard_model::{
     Contents, Epoch, Incarnation, LayerId, LayerUse, Placement, Revision, SandboxId, Setting,
@@ -263,7 +263,8 @@ pub struct Caller {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Renew {
     pub caller: Caller,
-    pub cached: Vec<LayerId>,
+    /// A long list is left out of most renewals.
+    pub cached: Option<Vec<LayerId>>,
 }
 
 /// Answered as soon as the worker's assignment is newer than `after`.
@@ -271,6 +272,21 @@ pub struct Renew {
 pub struct Poll {
     pub caller: Caller,
     pub after: Revision,
+    /// That of the last news. If the leader remembers it, it sends only what has changed since.
+    pub tag: Option<u64>,
+}
+
+impl Poll {
+    pub fn first(caller: Caller) -> Self {
+        Self { caller, after: Revision::default(), tag: None }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct News {
+    pub update: Update,
+    /// Random, since one revision does not always come out as the same assignment.
+    pub tag: u64,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -115,7 +115,7 @@ impl Leader {
     }
 
     long_calls! {
-        poll(Poll) -> Assignment;
+        poll(Poll) -> News;
         settled(Get) -> Located;
         await_snapshot(AwaitSnapshot) -> Weighed;
     }

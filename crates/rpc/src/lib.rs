@@ -3,16 +3,21 @@
 //! The messages are the catalog's own serde types, so nothing is declared twice. Fields travel by
 //! name and unknown ones are skipped, so a message grows by fields with defaults.
 
+mod assignments;
 mod channel;
 pub mod codec;
 pub mod control;
 mod leader;
+pub mod lender;
 pub mod pager;
 pub mod raft;
 mod splice;
 pub mod worker;
 
-pub use channel::{InvalidAddress, MAX_MESSAGE_BYTES, server, tcp_channel, unix_channel};
+pub use assignments::Assignments;
+pub use channel::{
+    InvalidAddress, MAX_MESSAGE_BYTES, is_refusal, server, tcp_channel, unix_channel,
+};
 pub use leader::{ControlError, Leader};
 pub use splice::splice;
 

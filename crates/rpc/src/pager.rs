@@ -6,11 +6,13 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use forkyard_model::{LayerId, LayerUse};
+use forkyard_catalog::Lender;
+use forkyard_model::{Contents, LayerId, LayerUse};
 pub use forkyard_model::{Shape, SnapshotId};
 use serde::{Deserialize, Serialize};
 
 use crate::Nothing;
+pub use crate::lender::{Draft, Frames, Wanted};
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Pager.rs"));
 
@@ -76,6 +78,13 @@ pub enum Source {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct DeviceState(#[serde(with = "serde_bytes")] pub Vec<u8>);
 
+/// Sent just before the VM is stopped for a capture.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Prepare {
+    pub vm: VmId,
+    pub contents: Contents,
+}
+
 /// Sent while the VM is stopped. It may run again as soon as this is answered.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Seal {
@@ -83,6 +92,20 @@ pub struct Seal {
     pub snapshot: SnapshotId,
     /// Absent for a snapshot of the disk alone.
     pub devices: Option<DeviceState>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Upload {
+    pub snapshot: SnapshotId,
+    /// While the store is unavailable, it is tried again until the call is dropped.
+    pub insist: bool,
+}
+
+/// Answered once runs can be bound to the snapshot.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Borrow {
+    pub snapshot: SnapshotId,
+    pub lender: Lender,
 }
 
 /// How much had changed since the last capture.

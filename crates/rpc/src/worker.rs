@@ -65,7 +65,7 @@ pub enum RunOutcome {
 /// Where a start's time went.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Timings {
-    /// For the capture or the upload of the snapshot, and for a VMM.
+    /// For the capture of the snapshot, for a VMM, and for its turn among its siblings.
     pub wait: Duration,
     /// Mapping memory and loading the devices.
     pub restore: Duration,

@@ -3,6 +3,7 @@
 mod bucket;
 mod cache;
 mod error;
+mod hedge;
 mod layer;
 mod location;
 mod objects;
@@ -19,7 +20,10 @@ pub fn describe_metrics() {
     describe_counter!(objects::WRITTEN_BYTES, "Bytes uploaded to object storage.");
     describe_counter!(layer::CACHE_HIT_BYTES, "Bytes of layers found in the host cache.");
     describe_gauge!(cache::CACHE_BYTES, "Disk space that the host cache uses.");
-    for name in [objects::READ_BYTES, objects::WRITTEN_BYTES, layer::CACHE_HIT_BYTES] {
+    describe_counter!(hedge::HEDGED_READS, "Reads that were late, and were asked for again.");
+    for name in
+        [objects::READ_BYTES, objects::WRITTEN_BYTES, layer::CACHE_HIT_BYTES, hedge::HEDGED_READS]
+    {
         metrics::counter!(name).increment(0);
     }
 }

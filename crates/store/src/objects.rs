@@ -18,6 +18,7 @@ use object_store::{ObjectStore, ObjectStoreExt};
 use tokio::io::AsyncWriteExt;
 
 use crate::bucket::Bucket;
+use crate::hedge::Hedge;
 use crate::{Error, Location};
 
 pub(crate) const READ_BYTES: &str = "forkyard_store_read_bytes_total";
@@ -32,11 +33,13 @@ pub struct Store {
     location: Location,
     objects: Arc<dyn ObjectStore>,
     region: Key,
+    hedge: Arc<Hedge>,
 }
 
 impl Store {
     pub fn open(location: &Location, region: &str) -> Result<Self, Error> {
-        Ok(Self { location: location.clone(), objects: location.open()?, region: region.into() })
+        let (objects, hedge) = (location.open()?, Arc::default());
+        Ok(Self { location: location.clone(), objects, region: region.into(), hedge })
     }
 
     pub async fn put_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
@@ -86,7 +89,8 @@ impl Store {
     pub(crate) async fn read(&self, layer: LayerId, range: Range<u64>) -> Result<Bytes, Error> {
         let key = self.layer_key(layer);
         let cut_short = || damaged(&key, FormatError::Malformed("it is cut short".into()));
-        match self.objects.get_range(&key, range.clone()).await {
+        let attempt = || self.objects.get_range(&key, range.clone());
+        match self.hedge.read(range.end - range.start, attempt).await {
             Ok(bytes) => {
                 counter!(READ_BYTES).increment(bytes.len() as u64);
                 if bytes.len() as u64 == range.end - range.start {

@@ -1,12 +1,14 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS};
 use forkyard_model::{Accelerator, Resources, WorkerName};
 use forkyard_store::Location;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 
 use crate::error::{Doing, Error};
+use crate::host::cores;
 
 /// Most sandboxes are idle most of the time.
 const DEFAULT_VCPUS_A_CORE: u64 = 32;
@@ -34,7 +36,12 @@ pub struct Config {
     /// The size of the on-disk cache of layers.
     #[serde(default = "default_cache_mib")]
     pub cache_mib: u64,
-    /// How many empty VMMs, each in its network slot, wait for a run.
+    /// The size of `base`, if this worker is the first of its kind in the region.
+    #[serde(default = "default_base_vcpus")]
+    pub base_vcpus: u32,
+    #[serde(default = "default_base_memory_mib")]
+    pub base_memory_mib: u32,
+    /// The fewest empty VMMs, each in its network slot, that wait for a run.
     #[serde(default = "default_spare_vmms")]
     pub spare_vmms: usize,
     #[serde(default = "forkyard_template::default_cache")]
@@ -43,6 +50,14 @@ pub struct Config {
 
 fn default_cache_mib() -> u64 {
     10 * 1024
+}
+
+fn default_base_vcpus() -> u32 {
+    1
+}
+
+fn default_base_memory_mib() -> u32 {
+    512
 }
 
 fn default_spare_vmms() -> usize {
@@ -77,6 +92,8 @@ impl Config {
             vcpus: None,
             accelerator: None,
             cache_mib: default_cache_mib(),
+            base_vcpus: default_base_vcpus(),
+            base_memory_mib: default_base_memory_mib(),
             spare_vmms: default_spare_vmms(),
             template_cache: forkyard_template::default_cache(),
         }
@@ -89,6 +106,15 @@ impl Config {
         }
         if self.memory_mib == Some(0) || self.vcpus == Some(0) {
             return Err(Error::Config("`memory_mib` and `vcpus` must be above zero".into()));
+        }
+        for (key, value, allowed) in [
+            ("base_vcpus", self.base_vcpus, BASE_VCPUS),
+            ("base_memory_mib", self.base_memory_mib, BASE_MEMORY_MIB),
+        ] {
+            if !allowed.contains(&value) {
+                let (least, most) = allowed.into_inner();
+                return Err(Error::Config(format!("`{key}` is {value}; use {least} to {most}")));
+            }
         }
         let everywhere = [self.listen, self.proxy_listen].iter().any(|a| a.ip().is_unspecified());
         if everywhere && self.advertise_host.is_none() {
@@ -120,9 +146,8 @@ impl Config {
 
     pub(crate) fn capacity(&self) -> Resources {
         let system = rustix::system::sysinfo();
-        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
         Resources {
-            vcpus: self.vcpus.unwrap_or(cores * DEFAULT_VCPUS_A_CORE),
+            vcpus: self.vcpus.unwrap_or(cores() as u64 * DEFAULT_VCPUS_A_CORE),
             memory_mib: self
                 .memory_mib
                 .unwrap_or((system.totalram * u64::from(system.mem_unit)) >> 20),

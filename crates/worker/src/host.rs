@@ -1,7 +1,7 @@
 //! What a host must have to run sandboxes. The quick checks come first.
 
 use std::fs::File;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use forkyard_sys::userfault::Userfault;
 use forkyard_template::BootImage;
@@ -13,6 +13,12 @@ use crate::{Config, Embedded};
 pub struct Host {
     pub launcher: Arc<Launcher>,
     pub base: BootImage,
+}
+
+pub fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| std::thread::available_parallelism().map_or(1, Into::into));
+    *CORES
 }
 
 impl Host {

@@ -122,11 +122,11 @@ impl Worker {
         );
         tokio::select! {
             error = self.pager.ended() => Err(error),
-            error = membership.hold_lease(pager) => Err(error),
+            error = membership.hold_lease(pager.clone()) => Err(error),
             error = membership.pull(assigned) => Err(error),
             () = reconciler.follow(assignments) => Ok(()),
             Err(error) = base => Err(error),
-            served = service::serve(self.rpc, runs.clone()) => served,
+            served = service::serve(self.rpc, runs.clone(), pager) => served,
             served = proxy::serve(self.proxy, runs) => served,
             () = clear_uploads(&self.store) => Ok(()),
         }

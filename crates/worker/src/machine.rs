@@ -11,7 +11,7 @@ use forkyard_guest::handshake::Identity;
 use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_net::{Dialer, Slot, Slots};
 use forkyard_rpc::chain;
-use forkyard_rpc::pager::{Bind, DeviceState, Opened, Seal, Sealed, Source, VmId};
+use forkyard_rpc::pager::{Bind, DeviceState, Opened, Prepare, Seal, Sealed, Source, VmId};
 use forkyard_vmm::{Boot, Hardware, Launcher, Vmm};
 use tokio::fs::File;
 use tokio::time::timeout;
@@ -186,7 +186,7 @@ impl Machine {
         snapshot: SnapshotId,
         contents: Contents,
     ) -> Result<Captured, Error> {
-        self.seat.pager.prepare(self.seat.vm).await?;
+        self.seat.pager.prepare(Prepare { vm: self.seat.vm, contents }).await?;
         if contents == Contents::DiskOnly {
             self.talk(async |agent| agent.flush().await).await?;
         }
@@ -238,9 +238,8 @@ impl Machine {
 
     /// The VMM is killed only once the pager has finished copying from it, so that its children
     /// outlive it.
-    pub async fn dismantle(mut self) {
+    pub async fn dismantle(self) {
         self.seat.leave().await;
-        self.vmm.kill();
-        self.vmm.ended().await;
+        self.vmm.dispose().await;
     }
 }

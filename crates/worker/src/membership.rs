@@ -5,15 +5,18 @@ use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
 use forkyard_catalog::{Assignment, Offer, RENEW_EVERY};
+use forkyard_model::ClusterId;
 use forkyard_model::limits::MAX_REPORTED_LAYERS;
-use forkyard_model::{ClusterId, Revision};
-use forkyard_rpc::control::{Caller, Poll, Register, Renew};
-use forkyard_rpc::{ControlError, Leader};
+use forkyard_rpc::control::{Caller, Register, Renew};
+use forkyard_rpc::{Assignments, ControlError, Leader};
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use crate::error::Error;
 use crate::pager::Pager;
+
+/// A longer list of cached layers is reported that much less often.
+const LAYERS_A_RENEWAL: usize = 64;
 
 pub struct Membership {
     pub leader: Leader,
@@ -42,12 +45,19 @@ impl Membership {
     pub async fn hold_lease(&self, mut pager: Pager) -> Error {
         let mut ticks = interval(RENEW_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut renewals_to_report = 0_usize;
         loop {
             ticks.tick().await;
+            let mut cached = None;
+            renewals_to_report = renewals_to_report.saturating_sub(1);
             // A busy pager costs placement a hint, never the lease.
-            let cached = timeout(RENEW_EVERY, pager.cached(())).await.ok().and_then(Result::ok);
-            let mut cached = cached.map(tonic::Response::into_inner).unwrap_or_default();
-            cached.truncate(MAX_REPORTED_LAYERS);
+            if renewals_to_report == 0
+                && let Ok(Ok(layers)) = timeout(RENEW_EVERY, pager.cached(())).await
+            {
+                let layers = cached.insert(layers.into_inner());
+                layers.truncate(MAX_REPORTED_LAYERS);
+                renewals_to_report = layers.len().div_ceil(LAYERS_A_RENEWAL);
+            }
             let renewed = self.leader.renew(Renew { caller: self.caller.clone(), cached }).await;
             if let Err(error @ ControlError::Rejected(_)) = renewed {
                 return error.into();
@@ -57,14 +67,10 @@ impl Membership {
 
     /// Publishes each new assignment. Returns only when another process has taken its place.
     pub async fn pull(&self, assigned: watch::Sender<Arc<Assignment>>) -> Error {
-        let mut after = Revision::default();
+        let mut assignments = Assignments::new(self.leader.clone(), self.caller.clone());
         loop {
-            match self.leader.poll(Poll { caller: self.caller.clone(), after }).await {
-                Ok(Some(assignment)) if assignment.revision > after => {
-                    after = assignment.revision;
-                    assigned.send_replace(Arc::new(assignment));
-                }
-                Ok(_) => {}
+            match assignments.next().await {
+                Ok(assignment) => drop(assigned.send_replace(assignment)),
                 Err(error @ ControlError::Rejected(_)) => return error.into(),
                 Err(error) => {
                     tracing::warn!(%error, "cut off from control; the sandboxes keep running");

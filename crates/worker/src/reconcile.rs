@@ -6,16 +6,17 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use forkyard_catalog::{Assignment, CaptureOrder, RunOrder};
+use forkyard_catalog::{Assignment, CaptureOrder, RunOrder, Whereabouts};
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 use tokio::sync::watch;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::checkpoints;
 use crate::machine::Workshop;
 use crate::membership::Membership;
 use crate::pager::Pager;
 use crate::run::{Run, SOURCE_ENDED};
-use crate::snapshot::{self, Snapshot};
+use crate::snapshot::{self, Shipment, Snapshot};
 use crate::spares::Spares;
 
 /// The runs and captures as of one revision of the assignment.
@@ -25,6 +26,8 @@ pub struct Table {
     runs: HashMap<SandboxId, Arc<Run>>,
     /// The snapshots that are pending here.
     pub captures: HashMap<SnapshotId, Arc<Snapshot>>,
+    /// Each is cancelled when that upload ends, which may be after its order is closed.
+    pub uploads: HashMap<SnapshotId, CancellationToken>,
 }
 
 impl Table {
@@ -48,7 +51,9 @@ struct Tracked {
     snapshot: Arc<Snapshot>,
     /// The last revision that named it.
     wanted_at: Revision,
-    capturing: bool,
+    /// Says that the order is closed, when this is dropped.
+    capturing: Option<DropGuard>,
+    borrowing: bool,
     warming: bool,
     dropping: bool,
 }
@@ -72,9 +77,14 @@ impl Reconciler {
         let revision = assignment.revision;
         let mut runs = HashMap::with_capacity(assignment.runs.len());
         for order in &assignment.runs {
-            let snapshot = self.track(order.snapshot, revision).snapshot.clone();
-            if order.durable {
-                snapshot.settle(Ok(()));
+            let tracked = self.track(order.snapshot, revision);
+            let snapshot = tracked.snapshot.clone();
+            match &order.whereabouts {
+                Whereabouts::Store => snapshot.settle(Ok(())),
+                Whereabouts::Lent(lender) if !std::mem::replace(&mut tracked.borrowing, true) => {
+                    tokio::spawn(snapshot.clone().borrow(lender.clone()));
+                }
+                Whereabouts::Lent(_) | Whereabouts::Here => {}
             }
             let known = self.table.borrow().get(&order.sandbox, order.epoch);
             let run = known.unwrap_or_else(|| {
@@ -84,13 +94,15 @@ impl Reconciler {
             run.set_pausing(order.pausing);
             runs.insert(order.sandbox.clone(), run);
         }
-        let mut table = Table { revision, runs, captures: HashMap::new() };
+        let mut uploads = self.table.borrow().uploads.clone();
+        uploads.retain(|_, ended| !ended.is_cancelled());
+        let mut table = Table { revision, runs, captures: HashMap::new(), uploads };
         // A guest stays stopped from a pause's capture on, so any other must be queued before it.
         let pauses: HashSet<_> = assignment.runs.iter().filter_map(|run| run.pausing).collect();
         let (last, first): (Vec<_>, Vec<_>) =
             assignment.captures.iter().partition(|order| pauses.contains(&order.snapshot));
         for order in first.into_iter().chain(last) {
-            let snapshot = self.take_up(order, &table);
+            let snapshot = self.take_up(order, &mut table);
             table.captures.insert(order.snapshot, snapshot);
         }
         assignment.runs.iter().for_each(|order| self.bound_checkpoints(order));
@@ -112,19 +124,28 @@ impl Reconciler {
         }
     }
 
-    fn take_up(&mut self, order: &CaptureOrder, table: &Table) -> Arc<Snapshot> {
+    fn take_up(&mut self, order: &CaptureOrder, table: &mut Table) -> Arc<Snapshot> {
         // One assignment can bring both a fork and the end of its parent.
         let source = table.get(&order.source, order.epoch);
         let source = source.or_else(|| self.table.borrow().get(&order.source, order.epoch));
         let membership = self.membership.clone();
         let tracked = self.track(order.snapshot, table.revision);
         let snapshot = tracked.snapshot.clone();
-        if !std::mem::replace(&mut tracked.capturing, true) {
+        if tracked.capturing.is_none() {
+            let (unwanted, ended) = (CancellationToken::new(), CancellationToken::new());
+            tracked.capturing = Some(unwanted.clone().drop_guard());
             match source {
                 Some(run) => run.capture(snapshot.clone(), order.contents),
+                None if order.lent => {
+                    snapshot.settle(Err("the worker has restarted, or the parent has ended".into()))
+                }
                 None => snapshot.settle(Err(SOURCE_ENDED.into())),
             }
-            tokio::spawn(snapshot.clone().see_through(order.publish, membership));
+            let shipment = order.publish.then(|| {
+                table.uploads.insert(order.snapshot, ended.clone());
+                Shipment { lent: order.lent, unwanted, under_way: ended.drop_guard() }
+            });
+            tokio::spawn(snapshot.clone().see_through(shipment, membership));
         }
         snapshot
     }
@@ -146,7 +167,8 @@ impl Reconciler {
         let tracked = self.snapshots.entry(id).or_insert_with(|| Tracked {
             snapshot: Snapshot::awaited(id, self.pager.clone()),
             wanted_at: revision,
-            capturing: false,
+            capturing: None,
+            borrowing: false,
             warming: false,
             dropping: false,
         });

@@ -1,6 +1,12 @@
-//! Tells gateways when a run is ready or a capture is made. Neither is in the log.
+//! Tells gateways when a run is ready or a capture is made, neither of which is in the log, and lends
+//! captures to other workers.
 
-use forkyard_model::Revision;
+use std::sync::Arc;
+
+use forkyard_model::{Revision, SnapshotId};
+use forkyard_rpc::control::POLL_WAIT;
+use forkyard_rpc::lender::lender_server::{Lender, LenderServer};
+use forkyard_rpc::lender::{Frames, Lent, Uploading, Wanted};
 use forkyard_rpc::worker::worker_server::{Worker, WorkerServer};
 use forkyard_rpc::worker::{
     AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, RunOutcome, SnapshotIds,
@@ -10,24 +16,30 @@ use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 
 use crate::error::{Doing, Error};
+use crate::pager::Pager;
 use crate::reconcile::{Runs, Table};
 
-pub async fn serve(listener: TcpListener, runs: Runs) -> Result<(), Error> {
+pub async fn serve(listener: TcpListener, runs: Runs, pager: Pager) -> Result<(), Error> {
     let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-    let server = forkyard_rpc::server().add_service(WorkerServer::new(Service(runs)));
-    server
+    let service = Arc::new(Service { runs, pager });
+    forkyard_rpc::server()
+        .add_service(WorkerServer::from_arc(service.clone()))
+        .add_service(LenderServer::from_arc(service))
         .serve_with_incoming(incoming)
         .await
         .map_err(std::io::Error::other)
-        .doing("serve gateways")
+        .doing("serve gateways and workers")
 }
 
-struct Service(Runs);
+struct Service {
+    runs: Runs,
+    pager: Pager,
+}
 
 impl Service {
     /// Looks at the table once it has caught up with `revision`.
     async fn at<T>(&self, revision: Revision, look: impl FnOnce(&Table) -> T) -> Result<T, Status> {
-        let mut runs = self.0.clone();
+        let mut runs = self.runs.clone();
         let table = runs.wait_for(|table| table.revision >= revision).await;
         table.map(|table| look(&table)).map_err(|_| Status::unavailable("the worker is stopping"))
     }
@@ -59,11 +71,37 @@ impl Worker for Service {
         &self,
         request: Request<SnapshotIds>,
     ) -> Result<Response<CapturedBytes>, Status> {
-        let table = self.0.borrow();
+        let table = self.runs.borrow();
         let bytes = |id| {
             let changed = table.captures.get(&id)?.changed.get()?.since_last;
             Some((id, changed.memory_bytes + changed.disk_bytes))
         };
         Ok(Response::new(request.into_inner().into_iter().filter_map(bytes).collect()))
+    }
+}
+
+#[tonic::async_trait]
+impl Lender for Service {
+    async fn draft(&self, request: Request<AwaitCapture>) -> Result<Response<Lent>, Status> {
+        let AwaitCapture { snapshot, revision } = request.into_inner();
+        // Held to the end, so that the pager cannot release it first and then load it for good.
+        let ordered = self.at(revision, |table| table.captures.get(&snapshot).cloned()).await?;
+        let Some(ordered) = ordered else {
+            return Ok(Response::new(Err("the order to capture it is closed".into())));
+        };
+        Ok(Response::new(match ordered.available().await {
+            Ok(()) => Ok(self.pager.clone().draft(snapshot).await?.into_inner()),
+            Err(error) => Err(error.to_string()),
+        }))
+    }
+
+    async fn frames(&self, wanted: Request<Wanted>) -> Result<Response<Frames>, Status> {
+        Ok(self.pager.clone().frames(wanted.into_inner()).await?.into_inner().into())
+    }
+
+    async fn await_upload(&self, id: Request<SnapshotId>) -> Result<Response<Uploading>, Status> {
+        let ended = self.runs.borrow().uploads.get(id.get_ref()).cloned();
+        let Some(ended) = ended else { return Ok(false.into()) };
+        Ok(tokio::time::timeout(POLL_WAIT, ended.cancelled()).await.is_err().into())
     }
 }

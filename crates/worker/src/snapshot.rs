@@ -1,15 +1,29 @@
 //! A snapshot that this worker has a use for. The pager holds it until the last handle is dropped.
 
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use forkyard_catalog::Lender;
 use forkyard_model::SnapshotId;
 use forkyard_rpc::control::{Abandon, Publish};
-use forkyard_rpc::pager::Sealed;
-use tokio::sync::watch;
+use forkyard_rpc::pager::{Borrow, Layers, Sealed, Upload};
+use futures::FutureExt;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::sleep;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::error::Error;
+use crate::host::cores;
 use crate::membership::{Membership, persist};
 use crate::pager::Pager;
+
+/// A start that takes longer is waiting for the store or a hook, and holds up its siblings no more.
+const LONGEST_TURN: Duration = Duration::from_millis(500);
+
+/// How long an upload goes on after its order is closed. The catalog does not know that the
+/// descendants of a child still read what was lent to it.
+const UNWANTED_UPLOAD: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Clone, Copy)]
 pub struct Changed {
@@ -20,16 +34,29 @@ pub struct Changed {
 
 pub struct Snapshot {
     pub id: SnapshotId,
-    /// Unset until it has been captured here or is in the store, or never will be.
+    /// Unset until it has been captured here, is lent or is in the store, or never will be.
     outcome: watch::Sender<Option<Result<(), String>>>,
     /// Set if it was captured here.
     pub changed: OnceLock<Changed>,
+    /// For the runs that start from it.
+    turns: Semaphore,
     pager: Pager,
+}
+
+/// An order to upload a snapshot.
+pub struct Shipment {
+    /// Whether runs on other workers depend on it meanwhile.
+    pub lent: bool,
+    /// Cancelled when the order is closed.
+    pub unwanted: CancellationToken,
+    /// Dropped when those workers should look in the store.
+    pub under_way: DropGuard,
 }
 
 impl Snapshot {
     pub fn awaited(id: SnapshotId, pager: Pager) -> Arc<Self> {
-        Arc::new(Self { id, outcome: watch::Sender::new(None), changed: OnceLock::new(), pager })
+        let (outcome, changed) = Default::default();
+        Arc::new(Self { id, outcome, changed, turns: Semaphore::new(cores() + 1), pager })
     }
 
     /// Only the first outcome counts.
@@ -43,6 +70,27 @@ impl Snapshot {
         outcome.unwrap_or(Ok(())).map_err(Error::NoSnapshot)
     }
 
+    /// Does `start` when few enough other runs are starting from this snapshot. If all the children
+    /// of a wide fork shared the processors, the first would be ready no sooner than the last.
+    pub async fn in_turn<T>(&self, start: impl Future<Output = T>) -> T {
+        let mut start = pin!(start);
+        let turn = self.turns.acquire().await;
+        let lapse = async {
+            _ = self.available().await;
+            sleep(LONGEST_TURN).await;
+            drop(turn);
+        };
+        tokio::select! {
+            started = &mut start => started,
+            () = lapse => start.await,
+        }
+    }
+
+    pub async fn borrow(self: Arc<Self>, lender: Lender) {
+        let borrowed = self.pager.clone().borrow(Borrow { snapshot: self.id, lender }).await;
+        self.settle(borrowed.map(drop).map_err(|status| Error::from(status).to_string()));
+    }
+
     /// Loads it and fetches its working set, ahead of the first run.
     pub async fn warm(self: Arc<Self>) {
         if let Err(status) = self.pager.clone().warm(self.id).await {
@@ -51,28 +99,53 @@ impl Snapshot {
     }
 
     /// Waits for its capture, uploads it if it is to be published, and tells control how that went.
-    pub async fn see_through(self: Arc<Self>, publish: bool, membership: Arc<Membership>) {
+    pub async fn see_through(
+        self: Arc<Self>,
+        shipment: Option<Shipment>,
+        membership: Arc<Membership>,
+    ) {
         let Membership { leader, caller } = &*membership;
         let snapshot = self.id;
-        let outcome = match self.available().await {
-            Err(error) => Err(error.to_string()),
-            Ok(()) if !publish => return,
-            Ok(()) => self.pager.clone().publish(snapshot).await.map_err(|status| {
-                format!("the snapshot could not be uploaded: {}", Error::from(status))
-            }),
+        let outcome = match (self.available().await, &shipment) {
+            // This worker may have stored it just before a restart, and its borrowers run on.
+            (Err(cause), Some(shipment)) if shipment.lent => {
+                let source = format!("its source, worker {}", caller.worker);
+                let lost = format!("{source}, lost snapshot {snapshot} before it was durable");
+                self.upload(shipment).await.map_err(|_| format!("{lost}: {cause}"))
+            }
+            (Err(error), _) => Err(error.to_string()),
+            (Ok(()), None) => return,
+            (Ok(()), Some(shipment)) => self.upload(shipment).await,
         };
         let layers = match outcome {
-            Ok(layers) => layers.into_inner(),
+            Ok(layers) => layers,
             Err(reason) => {
                 tracing::error!(%snapshot, reason, "abandoning a snapshot");
                 return abandon(snapshot, reason, membership).await;
             }
         };
+        drop(shipment.map(|shipment| shipment.under_way));
         tracing::info!(%snapshot, layers = layers.len(), "uploaded");
         let request = Publish { caller: caller.clone(), snapshot, layers };
         if let Err(error) = persist(|| leader.publish(request.clone())).await {
             tracing::info!(%snapshot, %error, "nothing waits for the snapshot any more");
         }
+    }
+
+    async fn upload(&self, shipment: &Shipment) -> Result<Layers, String> {
+        let mut pager = self.pager.clone();
+        let cause = tokio::select! {
+            uploaded = pager.publish(Upload { snapshot: self.id, insist: shipment.lent }) => {
+                match uploaded {
+                    Ok(layers) => return Ok(layers.into_inner()),
+                    Err(status) => Error::from(status).to_string(),
+                }
+            }
+            () = shipment.unwanted.cancelled().then(|()| sleep(UNWANTED_UPLOAD)) => {
+                "nothing has needed it for a long time".to_owned()
+            }
+        };
+        Err(format!("the snapshot could not be uploaded: {cause}"))
     }
 }
 

@@ -1,24 +1,32 @@
 //! Empty machines, made ahead so that a start waits for neither a namespace nor a process.
 //!
-//! They are made one at a time, and only while no run is starting: on a small host, making one
-//! would slow the very start that it replaces.
+//! They are made one at a time, and only while starting runs leave processors idle: on a small host,
+//! making one would slow the very start that it replaces. A wide fork is likely to be followed by
+//! another, so the stock grows to the most runs that have lately started at once.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_model::{Contents, Shape};
 use forkyard_rpc::chain;
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 
 use crate::error::Error;
+use crate::host::cores;
 use crate::machine::{Machine, Workshop};
 
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 
+/// How far the stock grows by itself, and for how long.
+const MAX_BURST: usize = 64;
+const BURST_REMEMBERED: Duration = Duration::from_secs(300);
+
 pub struct Spares {
     workshop: Workshop,
-    target: usize,
+    least: usize,
     machines: Mutex<Vec<Machine>>,
     demand: watch::Sender<Demand>,
 }
@@ -28,6 +36,8 @@ struct Demand {
     /// Of the last run, or else of a template.
     shape: Option<Shape>,
     starting: usize,
+    /// The most runs that have been starting at once, and when that is forgotten.
+    burst: Option<(usize, Instant)>,
 }
 
 /// Holds back the making of spares.
@@ -40,9 +50,9 @@ impl Drop for Starting<'_> {
 }
 
 impl Spares {
-    pub fn start(workshop: Workshop, target: usize) -> Arc<Self> {
+    pub fn start(workshop: Workshop, least: usize) -> Arc<Self> {
         let (machines, demand) = Default::default();
-        let spares = Arc::new(Self { workshop, target, machines, demand });
+        let spares = Arc::new(Self { workshop, least, machines, demand });
         tokio::spawn(spares.clone().keep_stocked());
         spares
     }
@@ -55,7 +65,13 @@ impl Spares {
     }
 
     pub fn starting(&self) -> Starting<'_> {
-        self.demand.send_modify(|demand| demand.starting += 1);
+        self.demand.send_modify(|demand| {
+            demand.starting += 1;
+            let (width, now) = (demand.starting.min(MAX_BURST), Instant::now());
+            if demand.burst.is_none_or(|(widest, until)| width >= widest || until <= now) {
+                demand.burst = Some((width, now + BURST_REMEMBERED));
+            }
+        });
         Starting(self)
     }
 
@@ -79,24 +95,24 @@ impl Spares {
     async fn keep_stocked(self: Arc<Self>) {
         let mut demand = self.demand.subscribe();
         loop {
-            let wanted = {
-                let demand = demand.borrow_and_update();
-                demand.shape.filter(|_| demand.starting == 0)
+            let (shape, starting, burst) = {
+                let Demand { shape, starting, burst } = *demand.borrow_and_update();
+                (shape, starting, burst.filter(|(_, until)| *until > Instant::now()))
             };
-            let Some(shape) = wanted.filter(|shape| self.lacks(*shape)) else {
-                _ = demand.changed().await;
+            let widest = burst.filter(|_| self.least > 0).map_or(0, |(widest, _)| widest);
+            let target = self.least.max(widest);
+            self.shed(shape, target);
+            let is_quiet = starting < cores().div_ceil(2);
+            let Some(shape) = shape.filter(|shape| is_quiet && self.count(*shape) < target) else {
+                let forgotten = OptionFuture::from(burst.map(|(_, until)| sleep_until(until)));
+                tokio::select! {
+                    _ = demand.changed() => {}
+                    Some(()) = forgotten => {}
+                }
                 continue;
             };
             match self.workshop.clone().make(shape, Contents::Everything).await {
-                Ok(machine) => {
-                    let mut machines = self.machines.lock();
-                    machines.push(machine);
-                    // Over the target, the oldest is of another shape.
-                    if machines.len() > self.target {
-                        let unwanted = machines.iter().position(|spare| spare.shape != shape);
-                        tokio::spawn(machines.remove(unwanted.unwrap_or(0)).dismantle());
-                    }
-                }
+                Ok(machine) => self.machines.lock().push(machine),
                 Err(error) => {
                     tracing::warn!(error = chain(&error), "cannot make a spare VMM");
                     tokio::time::sleep(AFTER_FAILURE).await;
@@ -105,7 +121,16 @@ impl Spares {
         }
     }
 
-    fn lacks(&self, shape: Shape) -> bool {
-        self.machines.lock().iter().filter(|spare| spare.shape == shape).count() < self.target
+    /// Dismantles those over `target`, beginning with any of another shape.
+    fn shed(&self, shape: Option<Shape>, target: usize) {
+        let mut machines = self.machines.lock();
+        while machines.len() > target {
+            let unwanted = machines.iter().position(|spare| Some(spare.shape) != shape);
+            tokio::spawn(machines.remove(unwanted.unwrap_or(0)).dismantle());
+        }
+    }
+
+    fn count(&self, shape: Shape) -> usize {
+        self.machines.lock().iter().filter(|spare| spare.shape == shape).count()
     }
 }

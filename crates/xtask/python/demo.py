@@ -75,7 +75,7 @@ def fork_four(region: Region, parent: Sandbox, home: str, away: str) -> dict[str
         return [
             region.metric(home, "forkyard_capture_pause_seconds_sum"),
             region.metric(home, "forkyard_store_written_bytes_total"),
-            region.metric(away, "forkyard_store_read_bytes_total"),
+            region.fetched_bytes(away),
         ]
 
     children, workers, uploads, streams = {}, [], [], []
@@ -84,6 +84,8 @@ def fork_four(region: Region, parent: Sandbox, home: str, away: str) -> dict[str
         child = children[f"fork {number}"] = fork(parent, placement)
         took = time.monotonic() - started
         shell(child, "true")
+        if placement == "other-host":
+            region.wait_until_durable(child.sandbox_id)
         pause, uploaded, streamed = (now - then for now, then in zip(totals(), before, strict=True))
         workers.append(region.worker_of(child.sandbox_id))
         uploads.append(uploaded)
@@ -117,13 +119,13 @@ def demonstrate(region: Region) -> None:
     original = state(parent)
     home = region.worker_of(parent.sandbox_id)
     [away] = (worker for worker in WORKERS if worker != home)
-    read_before = region.metric(away, "forkyard_store_read_bytes_total")
+    read_before = region.fetched_bytes(away)
     children = fork_four(region, parent, home, away)
     family = {"parent": parent} | children
 
     print("\nEach asks its copy of the process to read all of its memory")
     claim("all have the parent's memory and files", set(show_states(family)) == {original})
-    streamed = region.metric(away, "forkyard_store_read_bytes_total") - read_before
+    streamed = region.fetched_bytes(away) - read_before
     claim(f"{away} has now streamed {mib(streamed)} on demand", streamed >= HELD_MIB * MIB)
 
     print("\nWhat that costs in memory")

@@ -6,6 +6,7 @@ word a connection, on port 7000:
 checksum   reads all of the memory
 scribble   overwrites a part of it with new random bytes
 churn      starts writing numbered records to memory and disk, without end
+storm      starts numbering each page of 32 MiB, lap after lap, as fast as it can
 audit      waits until each record has been checked, and counts those that were wrong
 """
 
@@ -22,16 +23,37 @@ PAGE = 4096
 SLOTS = 128
 
 
-class Churn(threading.Thread):
-    """Keeps one ring of records in memory and on disk, and checks each before overwriting it.
+class Writer(threading.Thread):
+    """Goes round a ring of numbered records, and checks each before overwriting it.
 
-    A fork whose memory and disk were not of one instant finds a record from another lap.
+    A fork that was not of one instant finds a record from another lap.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int) -> None:
         super().__init__()
+        self.slots = slots
         self.written = 0
         self.wrong = 0
+
+    def audit(self) -> str:
+        goal = max(self.written, self.slots) + self.slots
+        while self.is_alive() and self.written < goal:
+            time.sleep(0.05)
+        return f"{self.wrong} wrong" if self.is_alive() else "the writer died"
+
+
+class Storm(Writer):
+    def run(self) -> None:
+        ring = memoryview(bytearray(self.slots * PAGE)).cast("Q")[:: PAGE // 8]
+        while True:
+            lap, slot = divmod(self.written, self.slots)
+            self.wrong += ring[slot] != lap
+            ring[slot] = lap + 1
+            self.written += 1
+
+
+class Churn(Writer):
+    """Its ring is in memory and on disk alike."""
 
     def run(self) -> None:
         ring = bytearray(SLOTS * PAGE)
@@ -49,12 +71,6 @@ class Churn(threading.Thread):
             self.written += 1
             time.sleep(0.002)
 
-    def audit(self) -> str:
-        goal = max(self.written, SLOTS) + SLOTS
-        while self.is_alive() and self.written < goal:
-            time.sleep(0.05)
-        return f"{self.wrong} wrong" if self.is_alive() else "the writer died"
-
 
 def record(number: int) -> bytes:
     return (number + 1).to_bytes(8) * (PAGE // 8)
@@ -69,7 +85,7 @@ def main() -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
 
-    churn = Churn()
+    writer: Writer = Churn(SLOTS)
     while True:
         with server.accept()[0] as client, client.makefile() as lines:
             answer = "done"
@@ -82,9 +98,12 @@ def main() -> None:
                 case "scribble":
                     memory[0] = os.urandom(MIB)
                 case "churn":
-                    churn.start()
+                    writer.start()
+                case "storm":
+                    writer = Storm(32 * MIB // PAGE)
+                    writer.start()
                 case "audit":
-                    answer = churn.audit()
+                    answer = writer.audit()
                 case other:
                     answer = f"no such word: {other}"
             client.sendall(f"{answer}\n".encode())

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
@@ -39,6 +40,16 @@ class Process:
     parent: int
     session: int
 
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        head, _, tail = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")
+        state, parent, _, session = tail.split()[:4]
+        return cls(pid, head.partition("(")[2], state, int(parent), int(session))
+
+    def own_bytes(self) -> int:
+        """Its anonymous memory and its page tables."""
+        return self.memory("Pss_Anon") + self.memory("VmPTE")
+
     def memory(self, field: str) -> int:
         """In bytes, a field of /proc's `status` or `smaps_rollup`: RssAnon, Pss_Shmem…"""
         file = "smaps_rollup" if field.startswith("Pss") else "status"
@@ -49,13 +60,8 @@ class Process:
 def processes() -> list[Process]:
     found = []
     for file in Path("/proc").glob("[0-9]*"):
-        try:
-            head, _, tail = (file / "stat").read_text().rpartition(") ")
-        except (FileNotFoundError, ProcessLookupError):
-            continue
-        state, parent, _, session = tail.split()[:4]
-        name = head.partition("(")[2]
-        found.append(Process(int(file.name), name, state, int(parent), int(session)))
+        with suppress(FileNotFoundError, ProcessLookupError):
+            found.append(Process.of(int(file.name)))
     return found
 
 
@@ -133,6 +139,10 @@ class Region:
         children = (p for p in self.processes() if p.parent == self.nodes[worker]["pid"])
         return [child for child in children if child.name.startswith("qemu") and child.state != "Z"]
 
+    def vmm_of(self, worker: str, sandbox_id: str) -> Process:
+        log = (self.folder / f"{worker}.log").read_text()
+        return Process.of(int(re.findall(rf"{sandbox_id}.*vmm_pid=(\d+)", log)[-1]))
+
     @contextmanager
     def stalled(self, node: str) -> Iterator[None]:
         os.kill(self.nodes[node]["pid"], signal.SIGSTOP)
@@ -145,10 +155,26 @@ class Region:
         headers = {"X-API-KEY": self.env["E2B_API_KEY"]} | options.pop("headers", {})
         return self.http.request(method, self.env["E2B_API_URL"] + path, headers=headers, **options)
 
+    def detail(self, sandbox_id: str) -> dict[str, Any]:
+        return dict(self.api("GET", f"/sandboxes/{sandbox_id}").raise_for_status().json())
+
     def worker_of(self, sandbox_id: str) -> str:
-        return str(
-            self.api("GET", f"/sandboxes/{sandbox_id}").raise_for_status().json()["workerID"]
-        )
+        return str(self.detail(sandbox_id)["workerID"])
+
+    def wait_until_durable(self, sandbox_id: str) -> None:
+        wait_for("its snapshot to be durable", lambda: self.detail(sandbox_id)["durable"])
+
+    def why_it_ends(self, sandbox_id: str) -> str:
+        def reason() -> str | None:
+            answer = self.api("GET", f"/sandboxes/{sandbox_id}")
+            return answer.json()["message"] if answer.status_code == 404 else None
+
+        return wait_for("the sandbox to end", reason)
+
+    def fetched_bytes(self, worker: str) -> float:
+        """From the store and from other workers."""
+        names = ["forkyard_store_read_bytes_total", "forkyard_borrowed_bytes_total"]
+        return sum(self.metric(worker, name) for name in names)
 
     def samples(self, node: str) -> dict[str, float]:
         """A node's metrics, keyed by name and labels as its page spells them."""

@@ -57,7 +57,7 @@ impl Agent {
                 order = orders.recv() => order,
                 never = server.serve() => match never {},
             } {
-                server.abort_connections().await;
+                server.abort_connections();
                 done.send(()).unwrap();
             }
         });

@@ -79,7 +79,12 @@ impl Entry<'_> {
             manifest: id,
             origin: sandbox.worker.clone(),
             contents,
-            pending: Some(Pending { source: source.clone(), epoch: sandbox.epoch, publish }),
+            pending: Some(Pending {
+                source: source.clone(),
+                epoch: sandbox.epoch,
+                publish,
+                ordered: self.revision,
+            }),
             kept,
             ..self.catalog.next_capture(source)?
         }));

@@ -94,7 +94,7 @@ impl Entry<'_> {
         let (source, was_kept) = (pending.source.clone(), snapshot.kept.is_some());
         let reason: String = reason.chars().take(MAX_REASON_CHARS).collect();
         if std::mem::take(&mut pending.publish) {
-            // A fork's children on the origin go on; the others can never start.
+            // A fork's children on the origin go on; the others lack what was not stored.
             let stranded = self.catalog.holders(id).filter(|child| child.worker != snapshot.origin);
             let stranded: Vec<_> = stranded.map(|child| child.id.clone()).collect();
             self.reassign(&snapshot.origin);

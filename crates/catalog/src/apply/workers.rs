@@ -40,6 +40,8 @@ impl Entry<'_> {
         Ok(())
     }
 
+    /// All but those that it lends. Children may be running from one, and it may be in the store
+    /// already, so the workers judge whether it is lost.
     fn abandon_uploads(
         &mut self,
         worker: &WorkerName,
@@ -50,7 +52,7 @@ impl Entry<'_> {
         let pending = self.catalog.index.pending_on.get(worker).copied();
         let uploads = pending.filter(|id| {
             let order = self.catalog.snapshot(*id).and_then(|snapshot| snapshot.pending.as_ref());
-            order.is_some_and(|order| order.publish)
+            order.is_some_and(|order| order.publish) && !self.catalog.is_lent(*id)
         });
         for snapshot in uploads.collect::<Vec<_>>() {
             self.give_up(snapshot, &reason, now);

@@ -10,6 +10,18 @@ pub fn check(catalog: &Catalog) {
     catalog.sandboxes().for_each(|sandbox| check_sandbox(catalog, sandbox));
     check_snapshots(catalog);
     check_families(catalog);
+    check_census(catalog);
+}
+
+fn check_census(catalog: &Catalog) {
+    let (paused, running): (Vec<_>, Vec<_>) = catalog.sandboxes().partition(|s| s.is_paused());
+    let expected = Census {
+        paused: paused.len(),
+        unknown: running.iter().filter(|s| catalog.worker(&s.worker).unwrap().silent).count(),
+        pending_snapshots: catalog.snapshots().filter(|s| s.pending.is_some()).count(),
+        silent_workers: catalog.workers().filter(|worker| worker.silent).count(),
+    };
+    assert_eq!(catalog.census(), expected);
 }
 
 fn assignment(catalog: &Catalog, name: &WorkerName) -> Assignment {
@@ -52,8 +64,9 @@ fn check_sandbox(catalog: &Catalog, sandbox: &Sandbox) {
     let can_arrive = snapshot.pending.as_ref().is_none_or(|pending| pending.publish);
     assert!(can_arrive || sandbox.worker == snapshot.origin, "{} is stranded", sandbox.id);
     if let Some(pause) = sandbox.pausing() {
-        let expected = Pending { source: sandbox.id.clone(), epoch: sandbox.epoch, publish: true };
-        assert_eq!(order(pause), Some(&expected));
+        let Pending { source, epoch, publish, .. } = order(pause).unwrap();
+        assert_eq!((source, *epoch, *publish), (&sandbox.id, sandbox.epoch, true));
+        assert!(!catalog.is_lent(pause));
     }
 }
 
@@ -66,7 +79,9 @@ fn check_snapshots(catalog: &Catalog) {
 
     for snapshot in catalog.snapshots() {
         let uploading = snapshot.pending.as_ref().map(|pending| pending.publish);
-        assert!(uploading != Some(true) || !catalog.worker(&snapshot.origin).unwrap().silent);
+        let is_silent = catalog.worker(&snapshot.origin).unwrap().silent;
+        assert!(uploading != Some(true) || !is_silent || catalog.is_lent(snapshot.id));
+        assert!(snapshot.kept.is_none() || !catalog.is_lent(snapshot.id));
         assert!(uploading != Some(false) || snapshot.kept.is_none());
     }
     let durable = || kept(catalog).filter(|(snapshot, _)| snapshot.pending.is_none());
@@ -103,6 +118,9 @@ pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
     for Worker { offer, .. } in before.workers() {
         let (old, new) = (assignment(before, &offer.name), assignment(after, &offer.name));
         assert!(new == old || new.revision > old.revision, "{old:?} became {new:?}");
+        let update = new.since(Some(&old));
+        assert!(update.assignment.runs.iter().all(|run| !old.runs.contains(run)));
+        assert_eq!([old.updated(update), old.updated(new.since(None))], [new.clone(), new.clone()]);
         for run in &new.runs {
             let same = old.runs.iter().find(|r| (&r.sandbox, r.epoch) == (&run.sandbox, run.epoch));
             match (same, before.sandbox(&run.sandbox)) {
@@ -114,7 +132,7 @@ pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
             }
         }
         let restarted = after.incarnate(&offer.name, offer.incarnation).is_err();
-        assert!(!restarted || (new.runs.is_empty() && new.captures.is_empty()));
+        assert!(!restarted || (new.runs.is_empty() && new.captures.iter().all(|it| it.lent)));
     }
     for old in before.sandboxes() {
         match after.sandbox(&old.id) {

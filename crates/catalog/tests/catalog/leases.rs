@@ -57,6 +57,6 @@ fn no_verdict_is_given_when_most_workers_fall_silent_together() {
 fn a_worker_is_not_found_silent_while_it_registers_again() {
     let mut region = Region::even(&["a"], 4);
     region.age = LEASE * 2;
-    region.leases.renew(name("a"), Incarnation([1; 16]), [], region.age);
+    region.leases.renew(name("a"), Incarnation([1; 16]), None, region.age);
     assert_eq!(verdicts(&region), []);
 }

@@ -13,12 +13,27 @@ fn family() -> (Region, [Sandbox; 3]) {
 }
 
 #[test]
-fn a_silent_origin_strands_only_the_children_that_wait_for_its_upload() {
+fn a_child_elsewhere_borrows_its_snapshot_and_outlasts_the_lenders_silence() {
     let (mut region, [parent, near, far]) = family();
+    let revision = region.assignment("a").revision;
+    let lender = Lender { worker: name("a"), address: "w:1".into(), revision };
+    assert_eq!(region.assignment("b").runs[0].whereabouts, Whereabouts::Lent(lender));
+    assert!(region.assignment("a").captures[0].lent);
     region.silence("a", true);
-    assert_eq!((region.ending(&parent), region.ending(&near)), (None, None));
-    assert!(region.ending(&far).unwrap().to_string().contains("stopped answering"));
-    assert_eq!(region.publish(far.snapshot), Err(Rejection::OrderClosed(far.snapshot)));
+    assert_eq!([&parent, &near, &far].map(|it| region.ending(it)), [None, None, None]);
+    region.publish(far.snapshot).unwrap();
+    assert_eq!(region.assignment("b").runs[0].whereabouts, Whereabouts::Store);
+}
+
+#[test]
+fn a_lender_that_has_restarted_is_asked_whether_it_stored_the_snapshot() {
+    let (mut region, [.., far]) = family();
+    region.restart("a", region.revision);
+    assert!(region.assignment("a").captures[0].lent);
+    let incarnation = region.catalog.worker(&name("a")).unwrap().offer.incarnation;
+    let (snapshot, now) = (far.snapshot, region.now());
+    region.commit(Command::Publish { snapshot, incarnation, layers: vec![], now });
+    assert_eq!(region.assignment("b").runs[0].whereabouts, Whereabouts::Store);
 }
 
 #[test]

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use forkyard_catalog::*;
 use forkyard_model::Placement::*;
 use forkyard_model::*;
@@ -92,4 +94,29 @@ fn a_late_run_moves_to_another_worker_once_its_snapshot_is_durable() {
     let moved = region.catalog.sandbox(&child.id).unwrap();
     assert_eq!((child.worker.as_str(), moved.worker.as_str(), moved.epoch), ("b", "c", Epoch(2)));
     assert_eq!(plan(&region), Ok(None));
+}
+
+#[test]
+fn a_large_region_fills_evenly_and_to_its_last_place() {
+    let names: Vec<_> = (0..200).map(|number| format!("w{number}")).collect();
+    let mut region = Region::even(&names.iter().map(String::as_str).collect::<Vec<_>>(), 10);
+    creates(&mut region, 1000, Auto);
+    let runs = names.iter().map(|worker| region.assignment(worker).runs.len());
+    assert!(runs.clone().all(|count| (3..=7).contains(&count)), "{:?}", runs.collect::<Vec<_>>());
+
+    let parent = region.create(Auto).unwrap();
+    let children = region.fork(&parent, 200, Spread).unwrap();
+    assert_eq!(children.iter().map(|child| &child.worker).collect::<BTreeSet<_>>().len(), 200);
+    lacks(region.fork(&parent, 800, Auto), "room for 799 more");
+    region.fork(&parent, 798, Auto).unwrap();
+    region.create(Auto).unwrap();
+    lacks(region.create(Auto), "room for 0 more");
+}
+
+#[test]
+fn a_renewal_that_reports_no_cache_leaves_the_last_report() {
+    let mut region = Region::even(&["a", "b"], 10);
+    region.renew("b", &[LAYER]);
+    region.leases.renew(name("b"), FIRST, None, region.age);
+    assert_eq!(creates(&mut region, 2, Auto), "bb");
 }

@@ -105,7 +105,7 @@ impl Region {
     }
 
     pub fn renew(&mut self, worker: &str, cached: &[LayerId]) {
-        self.leases.renew(name(worker), FIRST, cached.iter().copied(), self.age);
+        self.leases.renew(name(worker), FIRST, Some(cached), self.age);
     }
 
     pub fn newborn(&mut self) -> Newborn {
@@ -155,7 +155,7 @@ impl Region {
     pub fn wait(&mut self, time: Duration) {
         self.age += time;
         for Worker { offer, .. } in self.catalog.workers() {
-            self.leases.renew(offer.name.clone(), offer.incarnation, [], self.age);
+            self.leases.renew(offer.name.clone(), offer.incarnation, None, self.age);
         }
         let seed = self.snapshot_id();
         self.commit(Command::Expire { now: self.now(), seed });

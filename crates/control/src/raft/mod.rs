@@ -1,5 +1,6 @@
 //! openraft's types and settings, and its traffic between nodes.
 
+mod compaction;
 mod network;
 mod service;
 mod wire;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::storage::{Log, Machine};
 use crate::{Config, Error};
+pub use compaction::compact_when_due;
 pub use network::Network;
 pub use service::Service;
 
@@ -95,7 +97,7 @@ fn settings(config: &Config) -> openraft::Config {
         max_payload_entries: 64,
         backoff: "50ms 100ms ...300ms".into(),
         install_snapshot_timeout: 120_000,
-        snapshot_policy: SnapshotPolicy::LogsSinceLast(config.compact_every),
+        snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: config.compact_every / 10,
         replication_lag_threshold: config.compact_every.saturating_mul(2),
         ..Default::default()

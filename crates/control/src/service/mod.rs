@@ -53,7 +53,7 @@ calls! {
     region(()) -> Region;
     register(Register) -> ClusterId;
     renew(Renew) -> ();
-    poll(Poll) -> Option<Assignment>;
+    poll(Poll) -> Option<News>;
     add_template(AddTemplate) -> ();
     publish(Publish) -> ();
     abandon(Abandon) -> ();

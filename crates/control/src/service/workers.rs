@@ -1,6 +1,6 @@
 //! The calls by which a worker joins, keeps its lease, learns its work and reports snapshots.
 
-use forkyard_catalog::{Catalog, Command, Rejection};
+use forkyard_catalog::{Assignment, Catalog, Command, Rejection};
 use forkyard_model::Revision;
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_rpc::control::*;
@@ -29,7 +29,7 @@ impl Node {
         let (worker, incarnation) = (offer.name.clone(), offer.incarnation);
         // Before the commit, or a verdict could find the worker in the catalog with no lease.
         let tenure = self.leading()?;
-        tenure.renew(worker.clone(), incarnation, Vec::new());
+        tenure.renew(worker.clone(), incarnation, None);
         self.commit(Command::Register { offer, sent: tenure.sent_to(&worker) }).await?;
         tracing::info!(%worker, %incarnation, "registered");
         Ok(cluster)
@@ -38,16 +38,13 @@ impl Node {
     pub(super) async fn renew(&self, Renew { caller, cached }: Renew) -> Answer<()> {
         self.admit(caller.cluster)?;
         self.read(|catalog| is_current(catalog, &caller)).await?;
-        self.leading()?.renew(caller.worker, caller.incarnation, cached);
+        self.leading()?.renew(caller.worker, caller.incarnation, cached.as_deref());
         Ok(())
     }
 
-    pub(super) async fn poll(&self, Poll { caller, after }: Poll) -> Answer<Option<Assignment>> {
-        let news = self.next_assignment(&caller, after).await?;
-        if let Some(assignment) = &news {
-            self.leading()?.sending(caller.worker, assignment.revision);
-        }
-        Ok(news)
+    pub(super) async fn poll(&self, Poll { caller, after, tag }: Poll) -> Answer<Option<News>> {
+        let Some(assignment) = self.next_assignment(&caller, after).await? else { return Ok(None) };
+        Ok(Some(self.leading()?.tell(caller.worker, tag, assignment)))
     }
 
     /// An assignment is committed and newer than the worker's own, so it goes out with no

@@ -111,7 +111,8 @@ impl RaftLogStorage<Types> for Log {
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
         self.held.lock().committed = committed;
         let bytes = format::encode(&committed.map(Position::from))?;
-        self.writer.defer(Write::Set(Slot::Committed, bytes))
+        self.writer.defer(Write::Set(Slot::Committed, bytes));
+        Ok(())
     }
 
     async fn read_committed(&mut self) -> io::Result<Option<LogId>> {

@@ -1,4 +1,4 @@
-//! Raft's state machine: applies entries to the replica, and writes the changes through to sled.
+//! Raft's state machine: applies entries to the replica, and passes the changes on to sled.
 //!
 //! openraft's one state machine task owns it. Clients are answered before sled is written, since
 //! the log has made the entry durable already. At start, openraft brings a catalog that is behind
@@ -14,8 +14,8 @@ use futures::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::StoredMembershipOf;
 use openraft::{EntryPayload, RaftSnapshotBuilder};
-use parking_lot::Mutex;
 
+use super::backlog::Backlog;
 use super::blocking;
 use super::journal::{Journal, Slot, Write};
 use super::mirror::Mirror;
@@ -27,7 +27,7 @@ use crate::replica::Replica;
 pub struct Machine {
     replica: Arc<Replica>,
     progress: Progress,
-    mirror: Arc<Mutex<Mirror>>,
+    backlog: Backlog,
     journal: Arc<Journal>,
     writer: Arc<Writer>,
 }
@@ -51,7 +51,7 @@ impl Machine {
             }
         };
         replica.replace(catalog);
-        Ok(Self { replica, progress, mirror: Arc::new(Mutex::new(mirror)), journal, writer })
+        Ok(Self { replica, progress, backlog: Backlog::of(mirror), journal, writer })
     }
 }
 
@@ -77,7 +77,6 @@ impl RaftStateMachine<Types> for Machine {
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        let mut changes = Vec::new();
         while let Some((entry, responder)) = entries.try_next().await? {
             self.progress.applied = Some(entry.log_id.into());
             let result = match entry.payload {
@@ -89,7 +88,7 @@ impl RaftStateMachine<Types> for Machine {
                 }
                 EntryPayload::Normal(Proposal(command)) => {
                     let applied = self.replica.apply(Revision(entry.log_id.index), command);
-                    changes.extend(applied.changes);
+                    self.backlog.extend(applied.changes);
                     applied.result
                 }
             };
@@ -97,8 +96,7 @@ impl RaftStateMachine<Types> for Machine {
                 responder.send(result);
             }
         }
-        let (mirror, progress) = (self.mirror.clone(), self.progress.clone());
-        blocking(move || mirror.lock().follow(changes, progress)).await
+        self.backlog.write_if_due(&self.progress).await
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
@@ -112,12 +110,13 @@ impl RaftStateMachine<Types> for Machine {
             blocking(move || Ok((format::decode("Raft's snapshot", &bytes)?, bytes))).await?;
         self.writer.sync(Write::Snapshot(progress.clone(), bytes)).await?;
         self.progress = progress.clone();
-        let (mirror, replica) = (self.mirror.clone(), self.replica.clone());
-        blocking(move || {
+        let replica = self.replica.clone();
+        let rows = blocking(move || {
             replica.replace(rows.iter().cloned().collect());
-            mirror.lock().replace(rows, progress)
-        })
-        .await
+            Ok(rows)
+        });
+        let rows = rows.await?;
+        self.backlog.write(|mirror| mirror.replace(rows, progress)).await
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {

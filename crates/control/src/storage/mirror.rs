@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use crate::format::{self, Progress};
 
 const HEAD: &[u8] = b"head";
-const CACHE_BYTES: u64 = 8 << 20;
+/// Ids are random, so a batch touches pages all over the tree, and reads each that is not cached.
+const CACHE_BYTES: u64 = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 struct Head {

@@ -1,5 +1,6 @@
 //! A control node's folder: `raft.redb` is the truth, and `catalog.sled` can be rebuilt from it.
 
+mod backlog;
 mod journal;
 mod log;
 mod machine;

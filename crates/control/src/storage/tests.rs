@@ -56,6 +56,18 @@ fn an_older_snapshot_does_not_replace_a_newer() {
 }
 
 #[test]
+fn the_last_deferred_write_is_made_by_the_time_that_the_writer_has_stopped() {
+    let dir = TempDir::new().unwrap();
+    let journal = Arc::new(journal(&dir));
+    let writer = Writer::start(journal.clone()).unwrap();
+    for index in [1_u64, 2] {
+        writer.defer(Write::Set(Slot::Committed, format::encode(&index).unwrap()));
+    }
+    drop(writer);
+    assert_eq!(journal.get(Slot::Committed).unwrap(), Some(2_u64));
+}
+
+#[test]
 fn a_first_start_that_was_cut_short_is_done_again() {
     let dir = TempDir::new().unwrap();
     std::fs::write(dir.path().join("raft.new"), [0; 100]).unwrap();

@@ -7,25 +7,29 @@ use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::journal::{Journal, Write};
 
-/// How long a write that nobody waits for may wait for one to share a sync with.
+/// How often the deferred write is made. Each costs a transaction some more pages.
 const LINGER: Duration = Duration::from_millis(200);
 
-type Done = Box<dyn FnOnce(io::Result<()>) + Send>;
-type Job = (Write, Option<Done>);
+type Job = (Write, Box<dyn FnOnce(io::Result<()>) + Send>);
 
-pub struct Writer(Option<(Sender<Job>, JoinHandle<()>)>);
+pub struct Writer {
+    running: Option<(Sender<Job>, JoinHandle<()>)>,
+    deferred: Arc<Mutex<Option<Write>>>,
+}
 
 impl Writer {
     pub fn start(journal: Arc<Journal>) -> io::Result<Self> {
-        let (jobs, queue) = mpsc::channel();
-        let thread = thread::Builder::new().name("raft-journal".into());
-        Ok(Self(Some((jobs, thread.spawn(move || drain(&journal, &queue))?))))
+        let ((jobs, queue), deferred) = (mpsc::channel(), Arc::<Mutex<_>>::default());
+        let (thread, late) = (thread::Builder::new().name("raft-journal".into()), deferred.clone());
+        let thread = thread.spawn(move || drain(&journal, &queue, &late))?;
+        Ok(Self { running: Some((jobs, thread)), deferred })
     }
 
     /// Calls `done`, on the writer's thread, once the write is synced.
@@ -34,7 +38,8 @@ impl Writer {
         write: Write,
         done: impl FnOnce(io::Result<()>) + Send + 'static,
     ) -> io::Result<()> {
-        self.send((write, Some(Box::new(done))))
+        let (jobs, _) = self.running.as_ref().ok_or_else(stopped)?;
+        jobs.send((write, Box::new(done))).map_err(|_| stopped())
     }
 
     pub async fn sync(&self, write: Write) -> io::Result<()> {
@@ -43,20 +48,16 @@ impl Writer {
         synced.await.map_err(|_| stopped())?
     }
 
-    /// For what a crash may lose.
-    pub fn defer(&self, write: Write) -> io::Result<()> {
-        self.send((write, None))
-    }
-
-    fn send(&self, job: Job) -> io::Result<()> {
-        self.0.as_ref().and_then(|(jobs, _)| jobs.send(job).ok()).ok_or_else(stopped)
+    /// For what a crash may lose. It replaces the last such write, if that is still waiting.
+    pub fn defer(&self, write: Write) {
+        *self.deferred.lock() = Some(write);
     }
 }
 
 impl Drop for Writer {
     /// Waits, so that the folder is free once the node is gone.
     fn drop(&mut self) {
-        if let Some((jobs, thread)) = self.0.take() {
+        if let Some((jobs, thread)) = self.running.take() {
             drop(jobs);
             _ = thread.join();
         }
@@ -67,21 +68,23 @@ fn stopped() -> io::Error {
     io::Error::other("the thread that writes raft.redb has stopped")
 }
 
-fn drain(journal: &Journal, queue: &Receiver<Job>) {
-    let mut failure = None;
-    while let Ok(first) = queue.recv() {
-        let mut batch = vec![first];
-        while batch.last().is_some_and(|(_, done)| done.is_none()) {
-            match queue.recv_timeout(LINGER) {
-                Ok(job) => batch.push(job),
-                Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => break,
-            }
+fn drain(journal: &Journal, queue: &Receiver<Job>, deferred: &Mutex<Option<Write>>) {
+    let (mut failure, mut due, mut is_open) = (None, Instant::now() + LINGER, true);
+    while is_open {
+        let first = queue.recv_timeout(due.saturating_duration_since(Instant::now()));
+        is_open = !matches!(first, Err(RecvTimeoutError::Disconnected));
+        // Taken before the queue is emptied, so that it overtakes no write that came before it.
+        let mut late = None;
+        if !is_open || Instant::now() >= due {
+            (late, due) = (deferred.lock().take(), Instant::now() + LINGER);
         }
-        let (writes, waiting): (Vec<_>, Vec<_>) = batch.into_iter().chain(queue.try_iter()).unzip();
-        if failure.is_none() {
+        let (mut writes, waiting): (Vec<_>, Vec<_>) =
+            first.into_iter().chain(queue.try_iter()).unzip();
+        writes.extend(late);
+        if failure.is_none() && !writes.is_empty() {
             failure = journal.write(writes).err().map(|error| error.to_string());
         }
-        for done in waiting.into_iter().flatten() {
+        for done in waiting {
             done(failure.clone().map_or(Ok(()), |cause| Err(io::Error::other(cause))));
         }
     }

@@ -25,7 +25,7 @@ async fn forks_repeats_and_polls_go_on_after_the_leader_is_lost() {
     let parent = nodes.client.create(create.clone()).await.unwrap().sandbox;
     let first = fork(&parent, 2, Placement::Auto);
     let children = nodes.client.fork(first.clone()).await.unwrap();
-    let poll = Poll { caller, after: children[0].as_ref().unwrap().revision };
+    let poll = Poll { caller, after: children[0].as_ref().unwrap().revision, tag: None };
     let client = nodes.client.clone();
     let poll = tokio::spawn(async move { client.poll(poll).await });
 
@@ -33,7 +33,7 @@ async fn forks_repeats_and_polls_go_on_after_the_leader_is_lost() {
     assert_eq!(nodes.client.create(create).await.unwrap().sandbox, parent);
     assert_eq!(nodes.client.fork(first).await.unwrap(), children);
     assert!(nodes.client.fork(fork(&parent, 1, Placement::Auto)).await.unwrap()[0].is_ok());
-    assert_eq!(poll.await.unwrap().unwrap().unwrap().runs.len(), 4);
+    assert_eq!(poll.await.unwrap().unwrap().unwrap().update.assignment.runs.len(), 4);
 }
 
 #[tokio::test]
@@ -42,14 +42,13 @@ async fn a_region_that_is_stopped_and_started_keeps_its_catalogs() {
     let caller = nodes.worker("w", 50).await;
     let sandboxes = nodes.create(23).await;
     nodes.client.fork(fork(&sandboxes[0], 2, Placement::Auto)).await.unwrap();
-    let poll = Poll { caller: caller.clone(), after: Revision(0) };
-    let before = (nodes.list().await, nodes.client.poll(poll.clone()).await.unwrap());
+    let before = (nodes.list().await, nodes.assignment(&caller, Revision(0)).await);
     assert_eq!(before.0.len(), 25);
 
     nodes.stop_all();
     nodes.resume_all();
     assert_eq!(nodes.client.region(()).await.unwrap().cluster, caller.cluster);
-    assert_eq!((nodes.list().await, nodes.client.poll(poll).await.unwrap()), before);
+    assert_eq!((nodes.list().await, nodes.assignment(&caller, Revision(0)).await), before);
     nodes.create(1).await;
 }
 
@@ -133,7 +132,7 @@ async fn without_a_quorum_a_leader_only_locates_and_no_worker_is_blamed() {
     let direct = || nodes.direct(leader);
     let unknown = Get { id: "unknown".parse().unwrap() };
     let no_template = Create { template: "absent".parse().unwrap(), ..create() };
-    let poll = Poll { caller, after: known.revision };
+    let poll = Poll { caller, after: known.revision, tag: None };
     let refusals = tokio::join!(
         async { direct().create(create()).await.unwrap().into_inner().err() },
         async { direct().create(no_template).await.unwrap().into_inner().err() },

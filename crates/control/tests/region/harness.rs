@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use forkyard_catalog::{
-    Addresses, Filter, Newborn, Offer, RENEW_EVERY, Rejection, Sandbox, Source,
+    Addresses, Assignment, Filter, Newborn, Offer, RENEW_EVERY, Rejection, Sandbox, Source,
 };
 use forkyard_control::{Config, Error, Peer};
 use forkyard_model::*;
@@ -123,8 +123,7 @@ impl Nodes {
     /// Registers a worker that offers `base` and has room for `room` sandboxes, and keeps its lease.
     pub async fn worker(&self, name: &str, room: u64) -> Caller {
         let caller = self.mute_worker(name, room).await;
-        let (client, renew) =
-            (self.client.clone(), Renew { caller: caller.clone(), cached: vec![] });
+        let (client, renew) = (self.client.clone(), Renew { caller: caller.clone(), cached: None });
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RENEW_EVERY / 4).await;
@@ -165,8 +164,8 @@ impl Nodes {
     }
 
     pub async fn assignment(&self, caller: &Caller, after: Revision) -> Assignment {
-        let poll = Poll { caller: caller.clone(), after };
-        self.client.poll(poll).await.expect("a poll").expect("an assignment")
+        let poll = Poll { caller: caller.clone(), after, tag: None };
+        self.client.poll(poll).await.expect("a poll").expect("an assignment").update.assignment
     }
 
     /// Fetched in small pages.

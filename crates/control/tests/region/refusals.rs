@@ -50,17 +50,17 @@ async fn a_worker_of_another_cluster_or_an_old_incarnation_is_refused() {
     let caller = Caller { cluster, ..old.clone() };
     for refusal in [
         client.register(Register { offer: offer("w", 4), cluster }).await.err(),
-        client.renew(Renew { caller: caller.clone(), cached: vec![] }).await.err(),
-        client.poll(Poll { caller, after: Revision(0) }).await.err(),
+        client.renew(Renew { caller: caller.clone(), cached: None }).await.err(),
+        client.poll(Poll::first(caller)).await.err(),
     ] {
         assert!(matches!(refusal, Some(ControlError::OtherCluster(_))), "{refusal:?}");
     }
 
-    let waiting = client.poll(Poll { caller: old.clone(), after: Revision(u64::MAX) });
+    let waiting = client.poll(Poll { caller: old.clone(), after: Revision(u64::MAX), tag: None });
     let (waiting, _) = tokio::join!(waiting, nodes.mute_worker("w", 4));
     let superseded = Rejection::Superseded(old.worker.clone());
     assert_eq!(rejection(waiting), superseded);
-    assert_eq!(rejection(client.renew(Renew { caller: old, cached: vec![] }).await), superseded);
+    assert_eq!(rejection(client.renew(Renew { caller: old, cached: None }).await), superseded);
 }
 
 #[tokio::test]

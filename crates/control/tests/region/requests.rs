@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use forkyard_catalog::{EndReason, Rejection};
-use forkyard_model::{Epoch, Placement, UnixMillis};
+use forkyard_catalog::{EndReason, Rejection, Whereabouts};
+use forkyard_model::{Epoch, Placement, Revision, UnixMillis};
+use forkyard_rpc::Assignments;
 use forkyard_rpc::control::*;
 use futures::future::join_all;
 
@@ -27,13 +28,19 @@ async fn a_fork_across_workers_is_one_entry_and_wakes_both() {
     assert_eq!((&child.sandbox.id, &child.origin), (&fork.children[1].id, &home.worker));
     assert_eq!((at_home.revision, at_away.revision), (child.revision, child.revision));
     assert!(at_home.captures[0].publish);
-    assert_eq!(at_away.runs.iter().map(|run| run.durable).collect::<Vec<_>>(), [false; 2]);
+    assert_eq!(
+        at_away.runs.iter().map(|run| run.whereabouts == Whereabouts::Store).collect::<Vec<_>>(),
+        [false; 2]
+    );
 
     let publish = Publish { caller: home, snapshot: fork.snapshot, layers: vec![] };
     let (at_away, published) =
         tokio::join!(nodes.assignment(&away, child.revision), nodes.client.publish(publish));
     published.unwrap();
-    assert_eq!(at_away.runs.iter().map(|run| run.durable).collect::<Vec<_>>(), [true; 2]);
+    assert_eq!(
+        at_away.runs.iter().map(|run| run.whereabouts == Whereabouts::Store).collect::<Vec<_>>(),
+        [true; 2]
+    );
 }
 
 #[tokio::test]
@@ -104,6 +111,26 @@ async fn a_worker_is_silent_from_when_its_lease_lapses_until_it_renews() {
     let refused = rejection(nodes.client.fork(fork(&parent, 1, Placement::Auto)).await);
     assert_eq!(refused, Rejection::WorkerSilent(caller.worker.clone()));
 
-    nodes.client.renew(Renew { caller, cached: vec![] }).await.unwrap();
+    nodes.client.renew(Renew { caller, cached: None }).await.unwrap();
     eventually(async || (!silent().await).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_worker_is_sent_only_what_has_changed_since_news_that_the_leader_remembers() {
+    let nodes = Nodes::start(1, 1000);
+    let caller = nodes.worker("w", 8).await;
+    let mut followed = Assignments::new(nodes.client.clone(), caller.clone());
+    nodes.create(3).await;
+    assert_eq!(followed.next().await.unwrap().runs.len(), 3);
+    nodes.create(1).await;
+    assert_eq!(*followed.next().await.unwrap(), nodes.assignment(&caller, Revision(0)).await);
+
+    let first = nodes.client.poll(Poll::first(caller.clone())).await.unwrap().unwrap();
+    nodes.create(1).await;
+    let poll = Poll { caller, after: first.update.assignment.revision, tag: Some(first.tag) };
+    // The second is a repeat, as after an answer that was lost.
+    for runs_sent in [1, 5] {
+        let news = nodes.client.poll(poll.clone()).await.unwrap().unwrap();
+        assert_eq!(news.update.assignment.runs.len(), runs_sent);
+    }
 }

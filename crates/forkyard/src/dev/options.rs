@@ -1,8 +1,10 @@
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use forkyard_model::Accelerator;
+use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS};
 use forkyard_store::Location;
 
 #[derive(Args)]
@@ -34,6 +36,12 @@ pub struct Options {
     /// The size of each worker's cache of the store
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u64).range(1..=MAX_MIB))]
     pub cache_mib: Option<u64>,
+    /// The processors of the `base` template, in a new region [default: 1]
+    #[arg(long, value_name = "N", value_parser = within(BASE_VCPUS))]
+    pub base_vcpus: Option<u32>,
+    /// The memory of the `base` template, in a new region [default: 512]
+    #[arg(long, value_name = "MIB", value_parser = within(BASE_MEMORY_MIB))]
+    pub base_memory_mib: Option<u32>,
 }
 
 /// One PiB.
@@ -47,6 +55,10 @@ fn store(text: &str) -> Result<Location, Box<dyn std::error::Error + Send + Sync
         }
         bucket => bucket,
     })
+}
+
+fn within(allowed: RangeInclusive<u32>) -> impl TypedValueParser<Value = u32> {
+    value_parser!(u32).range(i64::from(*allowed.start())..=i64::from(*allowed.end()))
 }
 
 fn controls() -> impl TypedValueParser<Value = u8> {

@@ -101,6 +101,8 @@ impl Region {
             config.accelerator = options.accelerator;
             config.memory_mib = options.worker_memory_mib;
             config.cache_mib = options.cache_mib.unwrap_or(config.cache_mib);
+            config.base_vcpus = options.base_vcpus.unwrap_or(config.base_vcpus);
+            config.base_memory_mib = options.base_memory_mib.unwrap_or(config.base_memory_mib);
             // In a config file, a relative path would start at the region's folder.
             config.template_cache = std::path::absolute(&config.template_cache)
                 .map_err(cannot("find the template cache"))?;

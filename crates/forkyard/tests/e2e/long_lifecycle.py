@@ -70,6 +70,7 @@ def test_a_fork_of_a_guest_that_waits_for_the_store_waits_with_it(region, garage
     start_keeper(parent, 32)
     checksum = ask_keeper(parent, "checksum")
     streaming = fork(parent, "other-host")
+    region.wait_until_durable(streaming.sandbox_id)
     with ThreadPoolExecutor() as pool:
         with garage.stalled():
             # It makes the guest need a page, and its client may give up.

@@ -2,9 +2,10 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException
 
 from region import MIB, wait_for
 from sandboxes import PATIENCE_SECONDS, ask_keeper, create, fork, shell, start_keeper
@@ -85,6 +86,21 @@ def test_the_parent_goes_on_as_the_same_process_and_captures_only_changes(region
     assert is_alive() and shell(parent, "echo here") == "here"
     parent.kill()
     wait_for("the parent's VMM to end", lambda: not is_alive())
+
+
+def test_a_child_outlives_a_parent_whose_guest_resets_while_it_is_being_copied(region):
+    parent = create()
+    start_keeper(parent, 128)
+    checksum = ask_keeper(parent, "checksum")
+    command = "echo armed; read -r key; echo $key >/proc/sysrq-trigger"
+    trigger = parent.commands.run(command, background=True, stdin=True, user="root")
+    next(iter(trigger))
+    child = fork(parent, "same-host")
+    # The guest may be gone before it has answered.
+    with suppress(SandboxException):
+        parent.commands.send_stdin(trigger.pid, "b\n")
+    assert "its guest shut down or reset" in region.why_it_ends(parent.sandbox_id)
+    assert ask_keeper(child, "checksum") == checksum
 
 
 def test_each_child_is_its_own_machine(region):

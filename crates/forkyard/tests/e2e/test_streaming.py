@@ -1,11 +1,13 @@
 """Forks to another host, through the object store."""
 
 import pytest
-from e2b import SandboxException
+from e2b import Sandbox, SandboxException
 
 from conftest import WORKERS
-from region import MIB, wait_for
+from region import MIB
 from sandboxes import ask_keeper, create, fork, shell, start_keeper
+
+ELSEWHERE = {"Forkyard-Placement": "other-host"}
 
 
 def test_a_child_elsewhere_runs_before_most_of_its_snapshot_is_fetched(region, garage):
@@ -20,12 +22,13 @@ def test_a_child_elsewhere_runs_before_most_of_its_snapshot_is_fetched(region, g
         return sum(garage.layers().values())
 
     def fetched():
-        return region.metric(away, "forkyard_store_read_bytes_total")
+        return region.fetched_bytes(away)
 
     stored_before, fetched_before = stored(), fetched()
     child = fork(parent, "other-host")
     assert region.worker_of(child.sandbox_id) == away
     assert shell(child, "echo hello") == "hello"
+    region.wait_until_durable(child.sandbox_id)
     uploaded = stored() - stored_before
     assert 160 * MIB < uploaded < 200 * MIB
     assert 0 < fetched() - fetched_before < uploaded / 3
@@ -40,7 +43,9 @@ def test_a_child_elsewhere_runs_before_most_of_its_snapshot_is_fetched(region, g
 
     # A later sibling needs only the changes: the rest is in the store, and on its host.
     stored_before, fetched_before = stored(), fetched()
-    assert ask_keeper(fork(parent, "other-host"), "checksum") == checksum
+    sibling = fork(parent, "other-host")
+    assert ask_keeper(sibling, "checksum") == checksum
+    region.wait_until_durable(sibling.sandbox_id)
     assert stored() - stored_before < 16 * MIB
     assert fetched() - fetched_before < 32 * MIB
 
@@ -50,8 +55,10 @@ def test_a_damaged_object_fails_the_run_with_a_reason(region, garage):
     start_keeper(parent, 96)
     checksum = ask_keeper(parent, "checksum")
     older = garage.layers()
-    # Only a fork uploads. Its child has not touched the keeper's memory, so that is unread.
-    child = fork(parent, "other-host")
+    # Its child has not touched the keeper's memory, so that is unread.
+    snapshot = parent.create_snapshot().snapshot_id
+    child = Sandbox.create(snapshot, api_headers=ELSEWHERE)
+    Sandbox.delete_snapshot(snapshot)
     layers = garage.layers().keys() - older.keys()
     for key in layers:
         garage.damage(key)
@@ -59,10 +66,6 @@ def test_a_damaged_object_fails_the_run_with_a_reason(region, garage):
     with pytest.raises(SandboxException):
         ask_keeper(child, "checksum")
 
-    def reason():
-        answer = region.api("GET", f"/sandboxes/{child.sandbox_id}")
-        return answer.status_code == 404 and answer.json()["message"]
-
-    message = wait_for("the run to fail", reason)
+    message = region.why_it_ends(child.sandbox_id)
     assert "damaged" in message and any(key in message for key in layers)
     assert ask_keeper(parent, "checksum") == checksum

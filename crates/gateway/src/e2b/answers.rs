@@ -32,6 +32,8 @@ pub struct Identity {
     cpu_count: u32,
     #[serde(rename = "memoryMB")]
     memory_mb: u32,
+    /// Whether the snapshot that it started from, or will resume from, is in object storage.
+    durable: bool,
     /// Its preview URLs are `PORT-ID.domain`.
     #[serde(skip_serializing_if = "Option::is_none")]
     domain: Option<String>,
@@ -44,7 +46,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn without_tokens(api: &Api, Located { sandbox, .. }: &Located) -> Self {
+    pub fn without_tokens(api: &Api, Located { sandbox, durable, .. }: &Located) -> Self {
         Self {
             sandbox_id: sandbox.id.to_string(),
             template_id: sandbox.template.to_string(),
@@ -54,6 +56,7 @@ impl Identity {
             envd_version: envd::VERSION,
             cpu_count: sandbox.shape.vcpus,
             memory_mb: sandbox.shape.memory_mib,
+            durable: *durable,
             domain: api.domain.as_ref().map(ToString::to_string),
             envd_access_token: None,
             traffic_access_token: None,
@@ -100,7 +103,7 @@ impl Sandbox {
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Timings {
-    /// Waiting for the snapshot's capture or upload, and for a VMM.
+    /// Waiting for the snapshot's capture, for a VMM, and for its turn among its siblings.
     wait_ms: f64,
     /// Mapping memory and loading the devices.
     restore_ms: f64,

@@ -42,8 +42,6 @@ pub struct SandboxDetail {
     /// The sandbox that it was forked from, or whose snapshot it was created from.
     #[serde(rename = "parentID")]
     parent_id: Option<String>,
-    /// Whether the snapshot that it started from, or will resume from, is in object storage.
-    durable: bool,
     /// Its worker's lease has lapsed, so whether it still runs is unknown.
     worker_silent: bool,
 }
@@ -87,7 +85,6 @@ impl SandboxDetail {
             allow_internet_access: false,
             network: NetworkDetail { allow_public_traffic: !policy.private_preview },
             parent_id: sandbox.parent.as_ref().map(ToString::to_string),
-            durable: located.durable,
             worker_silent: located.worker_silent,
         }
     }

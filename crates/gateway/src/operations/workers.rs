@@ -1,7 +1,6 @@
 //! Questions to workers, over one connection to each.
 
 use std::error::Error;
-use std::io;
 use std::num::NonZeroUsize;
 
 use forkyard_catalog::Addresses;
@@ -9,7 +8,7 @@ use forkyard_model::SnapshotId;
 use forkyard_rpc::control::Located;
 use forkyard_rpc::worker::worker_client::WorkerClient;
 use forkyard_rpc::worker::{AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, RunOutcome};
-use forkyard_rpc::{chain, tcp_channel};
+use forkyard_rpc::{chain, is_refusal, tcp_channel};
 use lru::LruCache;
 use parking_lot::Mutex;
 use tonic::transport::Channel;
@@ -27,10 +26,7 @@ pub struct NoAnswer {
 
 impl<E: Error + 'static> From<E> for NoAnswer {
     fn from(error: E) -> Self {
-        let refused = std::iter::successors(Some(&error as &dyn Error), |&error| error.source())
-            .filter_map(|cause| cause.downcast_ref::<io::Error>())
-            .any(|cause| cause.kind() == io::ErrorKind::ConnectionRefused);
-        Self { cause: chain(&error), refused }
+        Self { cause: chain(&error), refused: is_refusal(&error) }
     }
 }
 

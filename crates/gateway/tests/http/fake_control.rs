@@ -280,7 +280,7 @@ impl Control for FakeControl {
         not_faked()
     }
 
-    async fn poll(&self, _: Request<Poll>) -> Reply<Option<Assignment>> {
+    async fn poll(&self, _: Request<Poll>) -> Reply<Option<News>> {
         not_faked()
     }
 

@@ -132,6 +132,6 @@ pub fn import(path: &Path, pages: Page) -> Result<Extents, Error> {
         end = seek(&image, SeekFrom::Hole(start)).doing("scan the boot disk")?;
         ranges.push(covering(start, (end - start) as usize).0);
     }
-    let layer = Arc::new(Layer::borrowed(image, ranges.iter().cloned().flat_map(Chunk::covering)));
+    let layer = Arc::new(Layer::imported(image, ranges.iter().cloned().flat_map(Chunk::covering)));
     Ok(ranges.into_iter().map(|range| (range, layer.clone())).collect())
 }

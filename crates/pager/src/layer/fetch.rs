@@ -1,19 +1,15 @@
-//! Brings a layer's chunks from the store.
+//! Brings a layer's chunks from the store or, until it is there, from its lender.
 
 use std::pin::pin;
-use std::time::Duration;
 
-use backon::{ExponentialBuilder, Retryable};
+use backon::Retryable;
 use forkyard_image::{Chunk, Pages};
-use futures::TryStreamExt;
+use futures::{Stream, TryStreamExt};
 use tokio::time::Instant;
 
 use super::Layer;
 use crate::error::{Doing, Error};
-
-/// How long a guest is kept waiting for a store that is down. Failing it loses its state, so this
-/// outlasts a restart of the store.
-const OUTAGE: Duration = Duration::from_secs(15 * 60);
+use crate::outage;
 
 impl Layer {
     /// Returns once the file has held each of `chunks`. Runs that want the same chunk at the same
@@ -39,26 +35,34 @@ impl Layer {
         chunks: &[Chunk],
         accept: impl Fn(&Pages) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let stored = self.stored.get().ok_or(Error::Misuse("a page in use is held nowhere"))?;
-        let attempt = || async {
-            let mut batches = pin!(stored.read(chunks).await?);
-            while let Some(batch) = batches.try_next().await? {
-                batch.iter().try_for_each(&accept)?;
-                self.fetched.notify_waiters();
+        if let Some(loan) = &self.loan {
+            tokio::select! {
+                biased;
+                stored = loan.ended() => stored?,
+                poured = self.pour(loan.read(self.alias, chunks), &accept) => return poured,
             }
-            Ok(())
-        };
-        let patience =
-            ExponentialBuilder::new().with_max_delay(Duration::from_secs(5)).without_max_times();
+        }
+        let stored = self.stored.get().ok_or(Error::Misuse("a page in use is held nowhere"))?;
+        let attempt = || async { self.pour(stored.read(chunks).await?.err_into(), &accept).await };
         let began = Instant::now();
         attempt
-            .retry(patience)
-            .when(|error| {
-                matches!(error, Error::Store(error) if error.is_transient())
-                    && began.elapsed() < OUTAGE
-            })
+            .retry(outage::backoff())
+            .when(|error| error.is_transient() && began.elapsed() < outage::LONGEST)
             .notify(|error, _| tracing::warn!(error = forkyard_rpc::chain(error), "a guest waits"))
             .await
+    }
+
+    async fn pour(
+        &self,
+        batches: impl Stream<Item = Result<Vec<Pages>, Error>>,
+        accept: &impl Fn(&Pages) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut batches = pin!(batches);
+        while let Some(batch) = batches.try_next().await? {
+            batch.iter().try_for_each(accept)?;
+            self.fetched.notify_waiters();
+        }
+        Ok(())
     }
 
     fn accept(&self, pages: &Pages) -> Result<(), Error> {
@@ -72,8 +76,9 @@ impl Layer {
     /// The chunks that are this caller's to fetch, and whether others are fetching some more.
     fn claim(&self, chunks: &[Chunk]) -> (Claim<'_>, bool) {
         let state = &mut *self.state.lock();
-        let absent = (chunks.iter().copied())
-            .filter(|chunk| !state.held.contains_key(chunk) && !state.pending.contains_key(chunk));
+        let absent = (chunks.iter().copied()).filter(|chunk| {
+            !state.held.contains_key(chunk) && !state.pending.overlaps(&chunk.pages())
+        });
         let (mine, theirs): (Vec<_>, Vec<_>) = absent.partition(|c| state.fetching.insert(*c));
         (Claim { layer: self, chunks: mine }, !theirs.is_empty())
     }

@@ -1,7 +1,8 @@
 //! A layer on this host: a sparse file with each page at its own address.
 //!
 //! A layer's contents never change once it is in an image, but the file may not have them all. A
-//! chunk is *held* in the file, *pending* in the VM that is being captured, or only in the store.
+//! chunk is *held* in the file, *pending* in the VM that is being captured, or only *elsewhere*:
+//! in the store, or with the worker that lends the layer.
 //! `held` alone says what the file has: a write into tmpfs can briefly expose a page of zeros, and
 //! a trimmed chunk reads as zeros too. So the file is read and mapped only under the lock.
 
@@ -9,7 +10,7 @@ mod fetch;
 mod upload;
 
 use std::cmp::Ordering;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -18,14 +19,16 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{self, AtomicU64};
 
-use forkyard_image::{CHUNK_BYTES, Chunk, Mask, PAGE_BYTES, Page, Pages, offset_of};
-use forkyard_model::LayerId;
+use forkyard_image::{CHUNK_BYTES, Chunk, LayerRef, Mask, PAGE_BYTES, Page, Pages, offset_of};
+use forkyard_model::{LayerId, SnapshotId};
 use forkyard_store::StoredLayer;
 use parking_lot::{Mutex, MutexGuard};
+use rangemap::RangeSet;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use tokio::sync::{Notify, OnceCell};
 
 use crate::error::{Doing, Error};
+use crate::loan::Loan;
 
 /// Unlike truncating, this spares the private copies that VMs have made of the pages.
 const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
@@ -46,12 +49,16 @@ pub struct ProcessMemory {
 pub struct Layer {
     /// Orders layers and tells them apart. A layer gets its lasting id only when it is uploaded.
     serial: u64,
+    /// What workers call it among themselves until then. No object has this name.
+    alias: LayerId,
     space: Space,
     file: File,
     state: Mutex<State>,
     /// Signalled when chunks leave `fetching`.
     fetched: Notify,
     stored: OnceCell<StoredLayer>,
+    /// If another worker captured it, and had yet to upload it when it came here.
+    loan: Option<Arc<Loan>>,
 }
 
 #[derive(Default)]
@@ -59,11 +66,13 @@ struct State {
     /// For each chunk in the file, the pages that it has. The others are zeros.
     held: HashMap<Chunk, Mask>,
     /// Pages still to be copied from `source`, where they are write-protected until then.
-    pending: BTreeMap<Chunk, Mask>,
+    pending: RangeSet<Page>,
     source: Option<Arc<ProcessMemory>>,
     fetching: HashSet<Chunk>,
     /// Why the pending pages will never arrive.
     lost: Option<String>,
+    /// The chunks that its upload will have, in order, once another worker may rely on them.
+    promised: Option<Vec<Chunk>>,
 }
 
 /// One chunk in a layer's file, for as long as the layer is locked.
@@ -95,7 +104,7 @@ impl Layer {
     }
 
     /// A layer over an image that is not the pager's, and is opened read-only.
-    pub fn borrowed(image: File, chunks: impl IntoIterator<Item = (Chunk, Mask)>) -> Self {
+    pub fn imported(image: File, chunks: impl IntoIterator<Item = (Chunk, Mask)>) -> Self {
         let mut layer = Self::over(image, Space::Disk);
         for (chunk, mask) in chunks {
             *layer.state.get_mut().held.entry(chunk).or_default() |= mask;
@@ -106,25 +115,24 @@ impl Layer {
     fn over(file: File, space: Space) -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let serial = SERIAL.fetch_add(1, atomic::Ordering::Relaxed);
-        let (state, fetched, stored) = Default::default();
-        Self { serial, space, file, state, fetched, stored }
+        let alias = LayerId { snapshot: SnapshotId(rand::random()), part: 0 };
+        let (state, fetched, stored, loan) = Default::default();
+        Self { serial, alias, space, file, state, fetched, stored, loan }
     }
 
-    pub fn stored_as(mut self, stored: StoredLayer) -> Self {
-        self.stored = stored.into();
+    pub fn lent_as(mut self, alias: LayerId, loan: Arc<Loan>) -> Self {
+        (self.alias, self.loan) = (alias, Some(loan));
         self
     }
 
-    pub fn capturing(
-        mut self,
-        source: Arc<ProcessMemory>,
-        chunks: impl IntoIterator<Item = (Chunk, Mask)>,
-    ) -> Self {
+    /// For a layer that another worker has uploaded.
+    pub fn found_in_store(&self, stored: StoredLayer) {
+        _ = self.stored.set(stored);
+    }
+
+    pub fn capturing(mut self, source: Arc<ProcessMemory>, pages: RangeSet<Page>) -> Self {
         let state = self.state.get_mut();
-        state.source = Some(source);
-        for (chunk, mask) in chunks {
-            *state.pending.entry(chunk).or_default() |= mask;
-        }
+        (state.source, state.pending) = (Some(source), pages);
         self
     }
 
@@ -132,8 +140,12 @@ impl Layer {
         self.serial
     }
 
-    pub fn stored_id(&self) -> Option<LayerId> {
-        self.stored.get().map(|stored| stored.reference().id)
+    pub fn stored(&self) -> Option<LayerRef> {
+        self.stored.get().map(StoredLayer::reference)
+    }
+
+    pub fn loan(&self) -> Option<&Arc<Loan>> {
+        self.loan.as_ref()
     }
 
     pub fn memory_bytes(&self) -> u64 {
@@ -156,7 +168,7 @@ impl Layer {
         Ok(())
     }
 
-    /// Uses a chunk, copying it first if it is pending. `None` means that only the store has it.
+    /// Uses a chunk, copying it first if it is pending. `None` means that it is only elsewhere.
     pub fn with_chunk<T>(
         &self,
         chunk: Chunk,
@@ -176,7 +188,7 @@ impl Layer {
     /// Blocks until nothing is pending.
     pub fn copy_all(&self) -> Result<(), Error> {
         let mut state = self.state.lock();
-        while let Some((&chunk, _)) = state.pending.first_key_value() {
+        while let Some(chunk) = state.pending.first().map(|pages| Chunk::of(pages.start)) {
             self.copy(&mut state, chunk)?;
             // A guest may be waiting for one chunk.
             MutexGuard::bump(&mut state);
@@ -188,8 +200,9 @@ impl Layer {
     /// The lock is held throughout: a second, slower copy could see what the guest wrote after the
     /// first one let it go on.
     fn copy(&self, state: &mut State, chunk: Chunk) -> Result<(), Error> {
-        let (Some(&wanted), Some(source)) = (state.pending.get(&chunk), state.source.clone())
-        else {
+        let mut wanted = Mask::NONE;
+        state.pending.overlapping(chunk.pages()).for_each(|pages| wanted |= chunk.mask(pages));
+        let Some(source) = state.source.clone().filter(|_| wanted != Mask::NONE) else {
             return Ok(());
         };
         if state.lost.is_none() {
@@ -197,7 +210,7 @@ impl Layer {
                 source.file.read_exact_at(buffer, source.address + offset_of(page))
             };
             match Pages::gather(chunk, wanted, read).and_then(|pages| self.hold(state, &pages)) {
-                Ok(()) => drop(state.pending.remove(&chunk)),
+                Ok(()) => state.pending.remove(chunk.pages()),
                 Err(error) => {
                     state.lost = Some(format!("the parent's memory could not be copied: {error}"));
                 }
@@ -220,9 +233,12 @@ impl Layer {
             self.state.lock().held.keys().copied().filter(|c| !is_used(*c)).collect();
         for chunk in unused {
             let mut state = self.state.lock();
+            if state.promised.is_some() {
+                return;
+            }
             let offset = offset_of(chunk.pages().start);
             if fallocate(&self.file, PUNCH, offset, CHUNK_BYTES as u64).is_err() {
-                // A borrowed image cannot be trimmed, and need not be.
+                // An imported image cannot be trimmed, and need not be.
                 return;
             }
             state.held.remove(&chunk);

@@ -1,22 +1,51 @@
-//! Puts a layer in the store, once.
+//! Sends a layer away: to the store, once, and meanwhile to the workers that borrow it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use forkyard_image::{Chunk, Frame, LayerRef};
+use forkyard_image::{Chunk, Frame, LayerRef, Pages};
 use forkyard_model::LayerId;
 use forkyard_store::{Cache, Store, StoredLayer};
 use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
 
-use super::Layer;
+use super::{Layer, State};
 use crate::error::{Doing, Error};
 
 const CHUNKS_A_BATCH: usize = 32;
 const BATCHES_AT_ONCE: usize = 4;
 
+impl State {
+    /// The chunks in `first` go at the front, so that they can be prefetched in a few large reads.
+    fn to_upload(&self, first: &HashSet<Chunk>) -> Vec<Chunk> {
+        self.promised.clone().unwrap_or_else(|| {
+            let pending = self.pending.iter().cloned().flat_map(Chunk::covering);
+            let mut chunks: Vec<_> =
+                self.held.keys().copied().chain(pending.map(|(chunk, _)| chunk)).collect();
+            chunks.sort_by_cached_key(|chunk| (!first.contains(chunk), *chunk));
+            chunks.dedup();
+            chunks
+        })
+    }
+}
+
 impl Layer {
-    /// Uploads the layer as `id`, unless it is stored already. The chunks in `first` go at the
-    /// front, so that they can be prefetched in a few large reads.
+    /// How a draft names the layer.
+    ///
+    /// From here until it is stored, nothing is trimmed from it and its order is fixed. So its object
+    /// has every chunk that a borrower may use, and each attempt at the upload writes the same bytes.
+    pub fn promise(&self, first: &HashSet<Chunk>) -> LayerRef {
+        let mut state = self.state.lock();
+        self.stored().unwrap_or_else(|| {
+            if self.loan.is_none() && state.promised.is_none() {
+                state.promised = Some(state.to_upload(first));
+            }
+            LayerRef::placeholder(self.alias)
+        })
+    }
+
+    /// Uploads the layer as `id`, unless it is stored already. A loan of it must have ended well.
     pub async fn upload(
         self: &Arc<Self>,
         id: LayerId,
@@ -25,11 +54,7 @@ impl Layer {
         cache: &Arc<Cache>,
     ) -> Result<LayerRef, Error> {
         let upload = || {
-            let mut chunks: Vec<_> = {
-                let state = self.state.lock();
-                state.held.keys().chain(state.pending.keys()).copied().collect()
-            };
-            chunks.sort_by_key(|chunk| (!first.contains(chunk), *chunk));
+            let chunks = self.state.lock().to_upload(first);
             let batches: Vec<_> = chunks.chunks(CHUNKS_A_BATCH).map(<[_]>::to_vec).collect();
             let layer = self.clone();
             let frames = stream::iter(batches).map(move |batch| layer.clone().encode(batch));
@@ -38,16 +63,44 @@ impl Layer {
                 .map(|frames| frames.map_err(|error| forkyard_store::Error::Source(error.into())));
             StoredLayer::upload(id, frames.boxed(), store.clone(), cache.clone())
         };
-        Ok(self.stored.get_or_try_init(upload).await?.reference())
+        let reference = self.stored.get_or_try_init(upload).await?.reference();
+        self.state.lock().promised = None;
+        Ok(reference)
     }
 
     /// A chunk that has been trimmed meanwhile is left out: no snapshot can come to use it.
     async fn encode(self: Arc<Self>, chunks: Vec<Chunk>) -> Result<Vec<Frame>, Error> {
-        let encode = move || {
-            let read = |chunk| self.with_chunk(chunk, |held| held.read(held.mask)).transpose();
-            let pages: Vec<_> = chunks.into_iter().filter_map(read).collect::<Result<_, _>>()?;
-            Frame::encode_all(pages).doing("compress a layer")
-        };
-        tokio::task::spawn_blocking(encode).await?
+        spawn_blocking(move || compress(self.read_held(chunks)?.0)).await?
     }
+
+    /// Every one of `chunks`, from wherever this host would get it.
+    pub async fn lend(self: Arc<Self>, chunks: Vec<Chunk>) -> Result<Vec<Frame>, Error> {
+        let layer = self.clone();
+        let (held, absent) = spawn_blocking(move || layer.read_held(chunks)).await??;
+        let pages = Mutex::new(held);
+        if !absent.is_empty() {
+            let keep = |fetched: &Pages| {
+                pages.lock().push(fetched.clone());
+                Ok(())
+            };
+            self.stream(&absent, keep).await?;
+        }
+        spawn_blocking(move || compress(pages.into_inner())).await?
+    }
+
+    /// Those of `chunks` that this host has, and those that it has not.
+    fn read_held(&self, chunks: Vec<Chunk>) -> Result<(Vec<Pages>, Vec<Chunk>), Error> {
+        let (mut pages, mut absent) = (Vec::new(), Vec::new());
+        for chunk in chunks {
+            match self.with_chunk(chunk, |held| held.read(held.mask))? {
+                Some(held) => pages.push(held),
+                None => absent.push(chunk),
+            }
+        }
+        Ok((pages, absent))
+    }
+}
+
+fn compress(pages: Vec<Pages>) -> Result<Vec<Frame>, Error> {
+    Frame::encode_all(pages).doing("compress a layer")
 }

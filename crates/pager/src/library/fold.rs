@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use forkyard_image::Page;
+use forkyard_image::{Page, pieces};
 use futures::{TryStreamExt, stream};
 
 use crate::error::Error;
@@ -38,10 +38,8 @@ impl Fold {
         layers.truncate(layers.len() - MAX_LAYERS / 2 + 1);
         let old = layers.into_iter().map(|(layer, _)| layer.clone()).collect();
         let fold = Self { old, new: Arc::new(empty_layer()?) };
-        let pieces = fold.ranges(extents).into_iter().flat_map(|range| {
-            let starts = range.clone().step_by(PAGES_A_READ as usize);
-            starts.map(move |first| first..range.end.min(first + PAGES_A_READ))
-        });
+        let ranges = fold.ranges(extents).into_iter();
+        let pieces = ranges.flat_map(|range| pieces(range, PAGES_A_READ));
         let copy = async |piece: Range<Page>| {
             tokio::task::coop::consume_budget().await;
             fold.new.write(piece.start, &Reading::start(extents, piece)?.finish().await?)

@@ -5,8 +5,9 @@
 //! stored layer is on the host once and so that [`trim`] knows every user of a page.
 
 pub mod fold;
+mod load;
+mod publish;
 mod snapshot;
-mod transfer;
 mod trim;
 
 use std::collections::HashMap;
@@ -32,7 +33,8 @@ pub struct Library {
     /// Where disk layers are made.
     dir: PathBuf,
     snapshots: Mutex<HashMap<SnapshotId, Arc<OnceCell<Arc<Snapshot>>>>>,
-    stored: Mutex<HashMap<LayerId, Weak<Layer>>>,
+    /// Layers by their ids in the store, and by the aliases under which they are lent.
+    named: Mutex<HashMap<LayerId, Weak<Layer>>>,
     users: Mutex<Users>,
     untidy: Notify,
     /// Held through a pass of [`trim`], with when the last began.
@@ -50,19 +52,10 @@ struct Users {
 
 impl Library {
     pub fn start(store: Store, cache: Arc<Cache>, dir: PathBuf) -> Arc<Self> {
-        let (snapshots, stored, users, untidy, trimmed) = Default::default();
-        let uploads = Semaphore::new(transfer::UPLOADS_AT_ONCE);
-        let library = Arc::new(Self {
-            store,
-            cache,
-            dir,
-            snapshots,
-            stored,
-            users,
-            untidy,
-            trimmed,
-            uploads,
-        });
+        let (snapshots, named, users, untidy, trimmed) = Default::default();
+        let uploads = Semaphore::new(publish::UPLOADS_AT_ONCE);
+        let library =
+            Arc::new(Self { store, cache, dir, snapshots, named, users, untidy, trimmed, uploads });
         tokio::spawn(library.clone().keep_trimmed());
         library
     }
@@ -94,12 +87,6 @@ impl Library {
         self.snapshots.lock().insert(id, Arc::new(Arc::new(snapshot).into()));
     }
 
-    /// From the store, unless it is held already.
-    pub async fn snapshot(&self, id: SnapshotId) -> Result<Arc<Snapshot>, Error> {
-        let held = self.snapshots.lock().entry(id).or_default().clone();
-        held.get_or_try_init(|| self.load(id)).await.cloned()
-    }
-
     pub fn release(&self, id: SnapshotId) {
         let released = self.snapshots.lock().remove(&id);
         self.discard(released);
@@ -113,9 +100,9 @@ impl Library {
 
     /// The stored layers that a run would find on this host, in whole or in part.
     pub fn cached(&self) -> Vec<LayerId> {
-        let stored = self.stored.lock();
-        let in_use = stored.iter().filter(|(_, layer)| layer.strong_count() > 0);
-        in_use.map(|(id, _)| *id).chain(self.cache.layers()).collect()
+        let named: Vec<_> = self.named.lock().values().filter_map(Weak::upgrade).collect();
+        let in_use = named.iter().filter_map(|layer| Some(layer.stored()?.id));
+        in_use.chain(self.cache.layers()).collect()
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -19,8 +19,9 @@ pub struct Snapshot {
 
 /// The chunks of memory that runs have needed on their way to being ready, oldest finding first.
 ///
-/// The runs that start from a snapshot add to its set, and their captures inherit a copy: the
-/// kernel and the agent stay at the same addresses down a lineage.
+/// The runs that start from a snapshot add to its set. All the captures of one run share a copy of
+/// that, since the kernel and the agent stay at the same addresses down a lineage. So what one child
+/// has had to wait for is ready for the children of later forks.
 #[derive(Clone, Default)]
 pub struct WorkingSet(Arc<Mutex<Vec<Chunk>>>);
 

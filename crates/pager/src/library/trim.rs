@@ -5,7 +5,7 @@
 //!
 //! It needs no lock over the whole pass. A new image or mapping only ever uses pages that an image
 //! alive at that moment uses, so the images alive at the start cover all later uses of the layers
-//! known at the start. The exception is a manifest from the store, whose pages are fetched again.
+//! known at the start. The exception is a manifest from elsewhere, whose pages are fetched again.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -43,7 +43,7 @@ impl Library {
     }
 
     fn trim_now(&self) {
-        self.stored.lock().retain(|_, layer| layer.strong_count() > 0);
+        self.named.lock().retain(|_, layer| layer.strong_count() > 0);
         let (layers, images, memories) = {
             let mut users = self.users.lock();
             users.layers.retain(|_, layer| layer.strong_count() > 0);

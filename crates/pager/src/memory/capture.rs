@@ -2,12 +2,17 @@
 //!
 //! Only [`Memory::freeze`] needs the VM stopped. It write-protects the dirty pages, so each keeps
 //! its contents until it has been copied: by [`Memory::settle`], by a child that needs it, or by
-//! the fault of a write to it.
+//! the fault of a write to it. Most of them are protected beforehand, while the VM runs.
+//!
+//! Captures may overlap. A page is clean in one of them at most, since it had to be written, and so
+//! copied into the earlier one, to be in a later one.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use forkyard_image::{Chunk, Page};
+use forkyard_image::{Chunk, Page, pieces};
+use forkyard_sys::userfault::Report;
+use parking_lot::MutexGuard;
 use rangemap::RangeSet;
 
 use super::{Memory, State};
@@ -17,37 +22,58 @@ use crate::layer::Layer;
 /// A smaller run of pages frees too little to be worth two more mappings.
 const MIN_REMAPPED_PAGES: usize = 16;
 
-/// The guest's faults wait while one piece is remapped, so a piece is small.
+/// The guest's faults wait while one piece is protected or remapped, so a piece is small.
 const PAGES_A_PIECE: Page = 2048;
 
 /// What a VM had written since its last capture.
-#[derive(Clone)]
 pub struct Capture {
     pub layer: Arc<Layer>,
-    pub ranges: Vec<Range<Page>>,
+    pub pages: RangeSet<Page>,
 }
 
 impl Memory {
-    /// The VM must be stopped, and its last capture settled.
+    /// Does most of the work of [`Memory::freeze`] while the VM runs. What it writes meanwhile is
+    /// protected again then.
+    pub fn chill(&self) -> Result<(), Error> {
+        let mut pieces = self.unprotected()?.into_iter().flat_map(|s| pieces(s, PAGES_A_PIECE));
+        pieces.try_for_each(|piece| {
+            let mut state = self.state.lock();
+            let protected = self.protect_dirty(&mut state, piece);
+            MutexGuard::unlock_fair(state);
+            protected
+        })
+    }
+
+    /// The VM must be stopped.
     pub fn freeze(&self) -> Result<Capture, Error> {
         let layer = Layer::memory(self.pages)?;
         let mut state = self.state.lock();
-        let ranges = self.pagemap.dirty(self.process.address, self.pages);
-        let ranges = ranges.doing("find the guest's dirty pages")?;
-        let mut windows = ranges.iter().flat_map(|range| state.windows.split(range.clone()));
-        let protected =
-            windows.try_for_each(|(part, _)| self.userfault.protect(self.addresses(part)));
-        drop(windows);
-        if let Err(error) = protected.doing("write-protect the guest's memory") {
-            self.thaw(&mut state, &ranges);
-            return Err(error);
+        for stretch in self.unprotected()? {
+            self.protect_dirty(&mut state, stretch)?;
         }
+        let pages = std::mem::take(&mut state.unsaved);
         // These are private now, so they will not fault again until they are remapped.
-        ranges.iter().for_each(|range| state.backing.remove(range.clone()));
-        let chunks = ranges.iter().cloned().flat_map(Chunk::covering);
-        let layer = Arc::new(layer.capturing(self.process.clone(), chunks));
-        state.copying = Some((layer.clone(), ranges.iter().cloned().collect::<RangeSet<_>>()));
-        Ok(Capture { layer, ranges })
+        pages.iter().for_each(|range| state.backing.remove(range.clone()));
+        let layer = Arc::new(layer.capturing(self.process.clone(), pages.clone()));
+        state.copying.insert(layer.clone(), pages.clone());
+        Ok(Capture { layer, pages })
+    }
+
+    fn unprotected(&self) -> Result<Vec<Range<Page>>, Error> {
+        self.pagemap.unprotected(self.process.address, self.pages).doing("scan the guest's memory")
+    }
+
+    fn protect_dirty(&self, state: &mut State, within: Range<Page>) -> Result<(), Error> {
+        let dirty = self.pagemap.dirty(self.process.address, within);
+        for range in dirty.doing("find the guest's dirty pages")? {
+            // First, or a failure could leave a page that passes for clean.
+            state.unsaved.insert(range.clone());
+            let mut windows = state.windows.split(range);
+            let protected =
+                windows.try_for_each(|(part, _)| self.userfault.protect(self.addresses(part)));
+            protected.doing("write-protect the guest's memory")?;
+        }
+        Ok(())
     }
 
     /// Copies the capture, then frees the VM's own copy of each page that it has not written since.
@@ -55,25 +81,23 @@ impl Memory {
     /// After an error the capture is lost, and its pages are dirty again for the next one.
     pub fn settle(&self, capture: &Capture) -> Result<(), Error> {
         if let Err(error) = capture.layer.copy_all() {
-            self.thaw(&mut self.state.lock(), &capture.ranges);
+            let state = &mut *self.state.lock();
+            state.unsaved.extend(state.copying.remove(&capture.layer).unwrap_or_default());
             return Err(error);
         }
-        let large = capture.ranges.iter().filter(|range| range.len() >= MIN_REMAPPED_PAGES);
-        let mut pieces = large.flat_map(|range| {
-            let starts = range.clone().step_by(PAGES_A_PIECE as usize);
-            starts.map(|start| start..range.end.min(start + PAGES_A_PIECE))
-        });
+        let large = capture.pages.iter().filter(|range| range.len() >= MIN_REMAPPED_PAGES);
+        let mut pieces = large.flat_map(|range| pieces(range.clone(), PAGES_A_PIECE));
         if let Err(error) = pieces.try_for_each(|piece| self.remap(&capture.layer, piece)) {
             // The capture is whole, but nothing can be known of this VM's mappings any more.
             self.alarm.raise(&error);
         }
-        self.state.lock().copying = None;
+        self.state.lock().copying.remove(&capture.layer);
         Ok(())
     }
 
-    /// Answers a write to a clean page.
+    /// Answers a write to a page that is write-protected.
     pub(super) fn let_write(&self, state: &mut State, page: Page) -> Result<(), Error> {
-        if let Some((layer, clean)) = &mut state.copying {
+        for (layer, clean) in state.copying.iter_mut().filter(|(_, clean)| clean.contains(&page)) {
             layer.rescue(Chunk::of(page));
             clean.remove(page..page + 1);
         }
@@ -84,7 +108,8 @@ impl Memory {
     /// and a write that is waiting for it goes to the new mapping instead.
     fn remap(&self, layer: &Arc<Layer>, piece: Range<Page>) -> Result<(), Error> {
         let mut state = self.state.lock();
-        let clean = state.copying.iter().flat_map(|(_, clean)| clean.overlapping(&piece));
+        let clean =
+            state.copying.get(layer).into_iter().flat_map(|clean| clean.overlapping(&piece));
         let runs = clean.map(|run| run.start.max(piece.start)..run.end.min(piece.end));
         let runs: Vec<_> = runs.filter(|run| run.len() >= MIN_REMAPPED_PAGES).collect();
         if runs.is_empty() || state.windows.is_full() {
@@ -93,20 +118,10 @@ impl Memory {
         // Short of descriptors, it only keeps its own copy.
         let Ok(file) = layer.read_only() else { return Ok(()) };
         state.backing.overlay(runs.iter().cloned(), layer);
-        self.map(&mut state, &file, &runs)?;
+        state.map(&file, &runs)?;
+        runs.iter().try_for_each(|run| self.register(run.clone(), Report::File))?;
         self.userfault.wake(self.addresses(piece)).doing("wake the guest")?;
         drop(state);
         self.premap(runs.into_iter().flat_map(Chunk::covering).map(|(chunk, _)| chunk))
-    }
-
-    fn thaw(&self, state: &mut State, ranges: &[Range<Page>]) {
-        state.copying = None;
-        let mut windows = ranges.iter().flat_map(|range| state.windows.split(range.clone()));
-        let lifted =
-            windows.try_for_each(|(part, _)| self.userfault.unprotect(self.addresses(part)));
-        // A page left protected would pass for clean, and be missing from every later snapshot.
-        if let Err(error) = lifted.doing("undo a failed capture") {
-            self.alarm.raise(&error);
-        }
     }
 }

@@ -91,6 +91,7 @@ impl Memory {
                 lacking =
                     tokio::task::block_in_place(|| self.install(&self.state.lock(), page, access))?;
             }
+            tracing::debug!(page, layer = layer.serial(), took = ?started.elapsed(), "fetched");
             metrics::histogram!(stats::STORE_FAULT_SECONDS).record(started.elapsed());
             Ok(())
         };

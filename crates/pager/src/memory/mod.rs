@@ -3,7 +3,8 @@
 //! A page is in one of three states:
 //! - *backed*: absent, or mapped from a layer's file. `backing` says what it holds.
 //! - *clean*: private but write-protected, and equal to the VM's last snapshot.
-//! - *dirty*: private and writable. The kernel's page tables are the only record of these.
+//! - *dirty*: private, and writable or in `unsaved`. The kernel's page tables are the only record of
+//!   the writable ones.
 //!
 //! Every change to the VMM's page tables is made under `state`, after looking there for what the
 //! page should hold now, so that an answer which arrives late can never install an old page.
@@ -12,6 +13,7 @@ mod capture;
 mod faults;
 mod windows;
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
@@ -47,12 +49,24 @@ struct State {
     windows: Windows,
     /// In a shared window, this names no layer but the one that is mapped there.
     backing: Extents,
-    /// The layer that is being copied from this VM, and its pages that are still clean.
-    copying: Option<(Arc<Layer>, RangeSet<Page>)>,
+    /// The layers that are being copied from this VM, each with its pages that are still clean.
+    copying: BTreeMap<Arc<Layer>, RangeSet<Page>>,
+    /// Pages that may be write-protected though they are in no snapshot. The next capture has them.
+    unsaved: RangeSet<Page>,
     /// The chunks that have faulted, until the run is ready.
     touched: Option<Vec<Chunk>>,
     /// How many faults have needed the store, for each stretch that is read ahead as one.
     misses: HashMap<Page, u8>,
+}
+
+impl State {
+    /// Until the ranges are registered, the guest reads the file with no word to the pager. So
+    /// either the guest is not running, or the layer holds all of them.
+    fn map(&mut self, layer: &File, ranges: &[Range<Page>]) -> Result<(), Error> {
+        self.mapper.map(layer, ranges).doing("map a layer into the VMM")?;
+        ranges.iter().for_each(|range| self.windows.add(range.clone(), true));
+        Ok(())
+    }
 }
 
 impl Memory {
@@ -72,7 +86,8 @@ impl Memory {
                 mapper,
                 windows: Windows::new(pages),
                 backing: Extents::default(),
-                copying: None,
+                copying: BTreeMap::new(),
+                unsaved: RangeSet::new(),
                 touched: Some(Vec::new()),
                 misses: HashMap::new(),
             }),
@@ -89,17 +104,23 @@ impl Memory {
     }
 
     /// Makes untouched memory read as `extents`. Nothing is read or copied yet.
-    pub fn bind(&self, extents: &Extents) -> Result<(), Error> {
-        let plan = Plan::of(extents, self.pages);
+    pub fn bind(&self, extents: &Extents, working_set: &[Chunk]) -> Result<(), Error> {
+        let plan = Plan::of(extents, self.pages, &working_set.iter().copied().collect());
         let mut state = self.state.lock();
         state.backing = extents.clone();
         let mut by_layer = BTreeMap::<_, Vec<_>>::new();
-        for (range, layer) in plan.shared {
-            by_layer.entry(layer).or_default().push(range);
+        for (range, layer) in &plan.shared {
+            by_layer.entry(layer).or_default().push(range.clone());
         }
-        for (layer, ranges) in by_layer {
-            self.map(&mut state, &layer.read_only()?, &ranges)?;
+        let spans: RangeSet<_> = plan.shared.iter().map(|(range, _)| range.clone()).collect();
+        let spans = Vec::from_iter(spans);
+        // The layer with the most extents is laid under all the others in a few long mappings.
+        let mut by_layer = Vec::from_iter(by_layer);
+        by_layer.sort_by_key(|(_, ranges)| Reverse(ranges.len()));
+        for (number, (layer, ranges)) in by_layer.iter().enumerate() {
+            state.map(&layer.read_only()?, if number == 0 { &spans } else { ranges })?;
         }
+        spans.into_iter().try_for_each(|span| self.register(span, Report::File))?;
         for range in plan.copied {
             self.register(range.clone(), Report::Anonymous)?;
             state.windows.add(range, false);
@@ -119,17 +140,6 @@ impl Memory {
     /// Ends the thread that answers faults. The VMM ends when the last reference is dropped.
     pub fn close(&self) {
         _ = rustix::io::write(&self.closing, &1u64.to_ne_bytes());
-    }
-
-    /// Until the ranges are registered, the guest reads the file with no word to the pager. So
-    /// either the guest is not running, or the layer holds all of them.
-    fn map(&self, state: &mut State, layer: &File, ranges: &[Range<Page>]) -> Result<(), Error> {
-        state.mapper.map(layer, ranges).doing("map a layer into the VMM")?;
-        for range in ranges {
-            self.register(range.clone(), Report::File)?;
-            state.windows.add(range.clone(), true);
-        }
-        Ok(())
     }
 
     fn register(&self, range: Range<Page>, report: Report) -> Result<(), Error> {

@@ -43,8 +43,9 @@ pub fn sandbox(host: &Host, shape: Shape, fds: &Descriptors) -> Vec<String> {
     let mut arguments = machine(host, ",memory-backend=ram");
     // QEMU believes that the memory is a shared file, so it leaves it out of what it saves. It is
     // never opened with O_DIRECT, whose pinned pages would escape write protection.
+    // It outlives a guest that shuts down, since a capture may still have pages in it.
     arguments.extend(words(&format!(
-        "-S -smp {vcpus} -m {memory_mib}
+        "-S -no-shutdown -smp {vcpus} -m {memory_mib}
          -object memory-backend-file,id=ram,size={memory_mib}M,mem-path={PLACEHOLDER},share=on
          -chardev socket,id=monitor,fd={monitor} -mon chardev=monitor,mode=control
          -global virtio-mmio.force-legacy=false
@@ -61,7 +62,7 @@ pub fn sandbox(host: &Host, shape: Shape, fds: &Descriptors) -> Vec<String> {
 }
 
 pub fn kernel(host: &Host) -> String {
-    // With `-no-reboot`, this makes a guest that panics end its VMM.
+    // With `-no-reboot`, this makes a guest that panics shut down.
     let always = "console=ttyS0 quiet reboot=t panic=-1 pci=off i8042.noaux i8042.nokbd";
     match host.accelerator {
         Accelerator::Kvm => always.to_owned(),

@@ -9,6 +9,7 @@ use std::io::Write;
 use std::os::unix::net::UnixStream as StdUnixStream;
 use std::path::Path;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_model::{Accelerator, Compat};
@@ -19,6 +20,7 @@ use monitor::Monitor;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
+use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
 use crate::console::Console;
@@ -74,9 +76,10 @@ impl Launcher {
         // A fork with hooks is slow enough to stall a thread of the runtime.
         let child = tokio::task::spawn_blocking(move || command.spawn()).await;
         let child = child.map_err(doing("run QEMU"))?.map_err(doing("run QEMU"))?;
-        let mut process = Process { child, console: ends.console };
+        let halted = Arc::<SetOnce<()>>::default();
+        let mut process = Process { child, console: ends.console, halted: halted.clone() };
         let start = async {
-            let mut monitor = Monitor::open(ends.monitor, dir).await?;
+            let mut monitor = Monitor::open(ends.monitor, dir, halted).await?;
             if !boots {
                 monitor.expect_devices().await?;
             }
@@ -166,7 +169,7 @@ impl Vmm {
             .await
     }
 
-    /// Waits for the process to end, and says how it did. Safe to cancel.
+    /// Waits for the process or its guest to end, and says how it did. Safe to cancel.
     pub async fn ended(&mut self) -> Error {
         self.process.ended().await
     }
@@ -179,6 +182,11 @@ impl Vmm {
         _ = self.process.child.start_kill();
     }
 
+    /// Kills the process, and waits for it to go.
+    pub async fn dispose(mut self) {
+        _ = self.process.child.kill().await;
+    }
+
     pub fn has_ended(&mut self) -> bool {
         !matches!(self.process.child.try_wait(), Ok(None))
     }
@@ -187,6 +195,7 @@ impl Vmm {
 struct Process {
     child: Child,
     console: Console,
+    halted: Arc<SetOnce<()>>,
 }
 
 impl Process {
@@ -219,7 +228,10 @@ impl Process {
     }
 
     async fn ended(&mut self) -> Error {
-        let status = self.child.wait().await.map_or_else(|e| e.to_string(), |s| s.to_string());
+        let status = tokio::select! {
+            status = self.child.wait() => status.map_or_else(|e| e.to_string(), |s| s.to_string()),
+            _ = self.halted.wait() => "its guest shut down or reset".to_owned(),
+        };
         _ = timeout(LAST_WORDS, self.console.drained()).await;
         Error::Ended { status, output: self.console.tail() }
     }

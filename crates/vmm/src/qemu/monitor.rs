@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
@@ -10,7 +11,7 @@ use qapi::futures::{QapiService, QmpStreamTokio};
 use qapi::qmp::{self, MigrationCapability, MigrationCapabilityStatus, MigrationStatus};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, WriteHalf};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::mpsc;
+use tokio::sync::{SetOnce, mpsc};
 
 use crate::{Error, doing};
 
@@ -33,8 +34,12 @@ fn refused<E: ToString>(action: &'static str) -> impl FnOnce(E) -> Error {
 }
 
 impl Monitor {
-    /// Returns once QEMU has built its machine.
-    pub async fn open(socket: UnixStream, dir: &Path) -> Result<Self, Error> {
+    /// Returns once QEMU has built its machine. `halted` is set if the guest ever shuts down.
+    pub async fn open(
+        socket: UnixStream,
+        dir: &Path,
+        halted: Arc<SetOnce<()>>,
+    ) -> Result<Self, Error> {
         let greeted = QmpStreamTokio::open(socket).await.map_err(refused("start"))?;
         let (commands, mut events) =
             greeted.negotiate().await.map_err(refused("start"))?.into_parts();
@@ -42,6 +47,9 @@ impl Monitor {
         // Reading events is also what delivers the answers to commands.
         tokio::spawn(async move {
             while let Some(Ok(event)) = events.next().await {
+                if matches!(&event, qmp::Event::SHUTDOWN { data, .. } if data.guest) {
+                    _ = halted.set(());
+                }
                 let qmp::Event::MIGRATION { data, .. } = event else { continue };
                 match data.status {
                     MigrationStatus::completed => _ = ended.try_send(true),

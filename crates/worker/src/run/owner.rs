@@ -60,9 +60,16 @@ impl Owner {
         let ordered = Instant::now();
         let spares = self.spares.clone();
         let starting = spares.starting();
-        let mut machine = spares.take(self.order.shape, self.order.contents).await?;
-        let start = self.start(&mut machine, &snapshot, ordered);
-        let started = self.stop.run_until_cancelled(start).await;
+        let launch = snapshot.in_turn(async {
+            if self.stop.is_cancelled() {
+                return Ok(None);
+            }
+            let mut machine = spares.take(self.order.shape, self.order.contents).await?;
+            let start = self.start(&mut machine, &snapshot, ordered);
+            let started = self.stop.run_until_cancelled(start).await;
+            Ok::<_, Error>(Some((machine, started)))
+        });
+        let Some((mut machine, started)) = launch.await? else { return Ok(()) };
         self.changed = snapshot.changed.get().map(|changed| changed.in_all).unwrap_or_default();
         drop(snapshot);
         drop(starting);

@@ -10,7 +10,7 @@ use forkyard_guest::envd::{
 };
 use forkyard_guest::handshake::Identity;
 use forkyard_model::{Contents, Shape, SnapshotId};
-use forkyard_rpc::pager::Source;
+use forkyard_rpc::pager::{Source, Upload};
 use forkyard_store::Location;
 
 use super::shelf::REGION;
@@ -23,14 +23,22 @@ use crate::pager::PagerProcess;
 use crate::proxy::Guest;
 
 /// Brings the programs that most sandboxes run into the guest's page cache, which they then share.
-pub const WARM_UP: &str =
+const WARM_UP: &str =
     "python3 -c 'import json, os, re, subprocess' && git --version && sudo true && ls / && sync";
 
 /// What a typical first command needs becomes the working set.
 const REHEARSAL: &str = "echo | cat";
 
+/// A guest's kernel has work left from a command for this long. Each sandbox would have to do it.
+const SETTLE: Duration = Duration::from_secs(2);
+
 const COMMAND_DEADLINE: Duration = Duration::from_secs(180);
 const MAX_OUTPUT_BYTES: usize = 1 << 20;
+
+/// All that decides what a bake of one image gives.
+pub fn recipe() -> String {
+    format!("{WARM_UP} {REHEARSAL} {SETTLE:?}")
+}
 
 /// It uses a pager of its own, whose store is `destination`.
 pub async fn bake(
@@ -59,7 +67,7 @@ pub async fn bake(
     second.dismantle().await;
 
     tracing::info!("compressing the base template");
-    process.client().publish(snapshot).await?;
+    process.client().publish(Upload { snapshot, insist: false }).await?;
     process.stop().await;
     remove_tree(&dir).doing("clear up after baking")?;
     Ok(snapshot)
@@ -67,16 +75,24 @@ pub async fn bake(
 
 async fn exercise(machine: &mut Machine, source: Source, command: &str) -> Result<(), Error> {
     machine.start(source).await?;
-    let (sandbox_id, template) = ("template".to_owned(), "base".to_owned());
-    let identity = Identity { sandbox_id, template, entropy: rand::random(), env: [].into() };
-    machine.introduce(identity).await?;
+    introduce(machine).await?;
     let guest = Guest::behind(machine.dialer());
     let ran = tokio::select! {
         ran = tokio::time::timeout(COMMAND_DEADLINE, run(&guest, command)) => ran,
         error = machine.failure() => return Err(error),
     };
     let ran = ran.unwrap_or_else(|late| Err(late.into()));
-    ran.map_err(|cause| machine.blame_agent(format!("could not run `{command}`: {cause}")))
+    ran.map_err(|cause| machine.blame_agent(format!("could not run `{command}`: {cause}")))?;
+    // As the child of a fork does, it drops a connection that is open.
+    introduce(machine).await?;
+    tokio::time::sleep(SETTLE).await;
+    Ok(())
+}
+
+async fn introduce(machine: &mut Machine) -> Result<(), Error> {
+    let (sandbox_id, template) = ("template".to_owned(), "base".to_owned());
+    let identity = Identity { sandbox_id, template, entropy: rand::random(), env: [].into() };
+    machine.introduce(identity).await
 }
 
 async fn run(guest: &Guest, command: &str) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {

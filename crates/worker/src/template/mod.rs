@@ -20,9 +20,6 @@ use crate::error::Error;
 use crate::host::Host;
 use crate::membership::{Membership, persist};
 
-const BASE_VCPUS: u32 = 1;
-const BASE_MEMORY_MIB: u32 = 512;
-
 pub async fn install_base(
     config: &Config,
     host: &Host,
@@ -33,13 +30,18 @@ pub async fn install_base(
     let name = TemplateName::base();
     let has_base = |assignment: &Assignment| assignment.templates.iter().any(|t| t.name == name);
     let first = assignments.wait_for(|assignment| assignment.revision > Revision::default()).await;
-    if first.map_or(true, |assignment| has_base(&assignment)) {
+    let Ok(first) = first.map(|assignment| assignment.clone()) else { return Ok(()) };
+    let (vcpus, memory_mib) = (config.base_vcpus, config.base_memory_mib);
+    let shape = Shape { vcpus, memory_mib, disk_mib: host.base.disk_mib };
+    if let Some(base) = first.templates.iter().find(|template| template.name == name) {
+        if base.shape != shape {
+            let Shape { vcpus, memory_mib, .. } = base.shape;
+            tracing::warn!(vcpus, memory_mib, "the region's `base` keeps the size it was built at");
+        }
         return Ok(());
     }
-    let shape =
-        Shape { vcpus: BASE_VCPUS, memory_mib: BASE_MEMORY_MIB, disk_mib: host.base.disk_mib };
     let recipe =
-        format!("{} {} {shape:?} {}", host.base.digest, host.launcher.compat(), bake::WARM_UP);
+        format!("{} {} {shape:?} {}", host.base.digest, host.launcher.compat(), bake::recipe());
     let shelf = Shelf::lock(&config.template_cache, &recipe).await?;
     // Another worker on this host may have installed it while this one waited for the lock.
     if has_base(&assignments.borrow()) {

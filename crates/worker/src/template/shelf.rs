@@ -17,8 +17,8 @@ pub const REGION: &str = "template";
 
 const FINISHED: &str = "snapshot";
 
-/// Each new agent, kernel or QEMU makes another, and the least recently used make way.
-const KEPT: usize = 3;
+/// Each new size, agent, kernel or QEMU makes another, and the least recently used make way.
+const KEPT: usize = 8;
 
 /// While one is held, no other process uses any shelf of that cache.
 pub struct Shelf {

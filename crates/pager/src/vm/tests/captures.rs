@@ -4,6 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use forkyard_image::PAGE_BYTES;
+use forkyard_model::Contents;
 use parking_lot::{Mutex, MutexGuard};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
@@ -76,7 +77,6 @@ fn a_capture_that_has_copied_nothing_can_be_forked_captured_trimmed_and_publishe
     region.child(1, &second).check_and_close();
 
     settle();
-    drop(vm);
     parent.check_and_close();
     child.check_and_close();
 }
@@ -136,7 +136,44 @@ fn a_layer_that_nothing_uses_is_freed_though_a_vmm_still_maps_it() {
     // A page that is written again is not remapped, so it stays a mapping of the first layer.
     parent.write(0, &[3]);
     settle();
-    drop(vm);
     eventually("the first layer is freed", || file.metadata().unwrap().blocks() == 0);
+    parent.check_and_close();
+}
+
+#[test]
+fn captures_overlap_and_each_holds_its_own_instant() {
+    let _runtime = RUNTIME.enter();
+    let region = Region::new();
+    let mut parent = region.boot();
+    let vm = parent.vm.clone();
+    let captures = [1, 2, 3].map(|round| {
+        parent.write(round * 20 * PAGE_BYTES, &vec![round as u8; MEMORY_BYTES / (round + 1)]);
+        block_on(vm.prepare(Contents::Everything)).unwrap();
+        // Pages that were protected ahead of the stop, and pages that were not.
+        parent.write(round * 20 * PAGE_BYTES - 5000, &[round as u8 + 10; 10_000]);
+        let sealed = parent.next_snapshot();
+        let (_, settle) = vm.clone().freeze(sealed.id, sealed.id.0.to_vec()).unwrap();
+        (sealed, settle)
+    });
+    for (sealed, settle) in captures.into_iter().rev() {
+        parent.write(50 * PAGE_BYTES, &[9; 30 * PAGE_BYTES]);
+        settle();
+        region.child(0, &sealed).check_and_close();
+    }
+    drop(vm);
+    region.child(0, &parent.seal()).check_and_close();
+    parent.check_and_close();
+}
+
+#[test]
+fn a_scan_finds_each_of_many_scattered_pages() {
+    let region = Region::new();
+    let mut parent = region.boot();
+    for stride in [2, 70] {
+        (0..MEMORY_BYTES)
+            .step_by(stride * PAGE_BYTES)
+            .for_each(|at| parent.write(at, &[stride as u8]));
+        region.child(0, &parent.seal()).check_and_close();
+    }
     parent.check_and_close();
 }

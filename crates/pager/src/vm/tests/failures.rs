@@ -54,7 +54,6 @@ fn what_a_failed_capture_held_is_in_the_next_one() {
     let (_, settle) = vm.freeze(failed.id, failed.id.0.to_vec()).unwrap();
     parent.vmm.ram.lose(50 * PAGE_BYTES..51 * PAGE_BYTES);
     settle();
-    drop(vm);
 
     let refusal = forkyard_rpc::chain(&block_on(region.hosts[0].publish(failed.id)).unwrap_err());
     assert!(refusal.contains("the parent's memory could not be copied"), "{refusal}");

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use forkyard_model::{Shape, SnapshotId};
+use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_rpc::pager::Source;
 use forkyard_store::{Cache, Location, Store};
 use forkyard_sys::mapping::{self, Listener};
@@ -17,9 +17,10 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tempfile::TempDir;
 
+use super::lender::Lender;
 use super::{block_on, eventually};
 use crate::library::Library;
-use crate::vm::Vm;
+use crate::vm::{MAX_UNSETTLED, Vm};
 
 pub const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 4, disk_mib: 2 };
 pub const MEMORY_BYTES: usize = (SHAPE.memory_mib as usize) << 20;
@@ -28,6 +29,7 @@ pub const DISK_BYTES: usize = (SHAPE.disk_mib as usize) << 20;
 /// Two hosts that share a store.
 pub struct Region {
     pub hosts: [Arc<Library>; 2],
+    pub lenders: [Arc<Lender>; 2],
     pub dir: TempDir,
 }
 
@@ -42,7 +44,8 @@ impl Region {
             let cache = Arc::new(Cache::open(&dir.path().join(host), 8 << 20).unwrap());
             block_on(async { Library::start(store.clone(), cache, dir.path().to_owned()) })
         });
-        Self { hosts, dir }
+        let lenders = hosts.clone().map(|host| block_on(Lender::start(host)));
+        Self { hosts, lenders, dir }
     }
 
     /// A guest whose memory and disk are zeros.
@@ -57,6 +60,13 @@ impl Region {
         let (guest, devices) = self.start(host, Source::Snapshot(of.id), of.plain.clone());
         assert_eq!(devices, of.id.0);
         guest
+    }
+
+    /// A child on the other host, whether the snapshot is in the store or not.
+    pub fn borrower(&self, of: &Sealed) -> Guest {
+        let lender = self.lenders[of.host].address.clone();
+        block_on(self.hosts[1 - of.host].borrow(of.id, lender)).unwrap();
+        self.child(1 - of.host, of)
     }
 
     fn start(&self, host: usize, source: Source, plain: Plain) -> (Guest, Vec<u8>) {
@@ -196,7 +206,7 @@ impl Guest {
     /// The capture is still copying when this returns.
     pub fn seal(&self) -> Sealed {
         let sealed = self.next_snapshot();
-        block_on(self.vm.prepare()).unwrap();
+        block_on(self.vm.prepare(Contents::Everything)).unwrap();
         block_on(self.vm.clone().seal(sealed.id, sealed.id.0.to_vec())).unwrap();
         sealed
     }
@@ -206,7 +216,7 @@ impl Guest {
     }
 
     pub fn settle(&self) {
-        drop(block_on(self.vm.capturing.lock()));
+        block_on(self.vm.await_copies(MAX_UNSETTLED));
     }
 
     #[track_caller]

@@ -3,6 +3,8 @@
 mod captures;
 mod failures;
 mod guest;
+mod lender;
+mod loans;
 mod model;
 
 use std::sync::LazyLock;

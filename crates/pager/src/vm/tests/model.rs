@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use forkyard_image::PAGE_BYTES;
+use forkyard_model::SnapshotId;
 use proptest::prelude::{ProptestConfig, proptest};
 use proptest::test_runner::RngSeed;
 use rand::rngs::StdRng;
@@ -28,6 +29,8 @@ struct World {
     guests: Vec<Guest>,
     /// Each with whether it is in the store.
     snapshots: Vec<(Sealed, bool)>,
+    /// Those that are borrowed and not uploaded yet, with their hosts, oldest loan first.
+    lent: Vec<(usize, SnapshotId)>,
 }
 
 impl World {
@@ -86,19 +89,35 @@ impl World {
     fn capture(&mut self, guest: usize) {
         if self.snapshots.len() == MAX_SNAPSHOTS {
             let (released, _) = self.snapshots.remove(self.random.random_range(0..MAX_SNAPSHOTS));
+            if self.lent.contains(&(released.host, released.id)) {
+                self.upload_lent();
+            }
             self.region.release(&released);
         }
         self.snapshots.push((self.guests[guest].seal(), false));
     }
 
     fn child(&mut self, snapshot: usize) -> Guest {
-        let (sealed, stored) = &mut self.snapshots[snapshot];
-        let host = self.random.random_range(0..2);
-        if host != sealed.host && !*stored {
-            block_on(self.region.hosts[sealed.host].publish(sealed.id)).unwrap();
-            *stored = true;
+        let (sealed, stored) = &self.snapshots[snapshot];
+        let (host, loan) = (self.random.random_range(0..2), (sealed.host, sealed.id));
+        if host == sealed.host || *stored {
+            return self.region.child(host, sealed);
         }
-        self.region.child(host, sealed)
+        if !self.lent.contains(&loan) {
+            self.lent.push(loan);
+        }
+        if self.random.random() {
+            return self.region.borrower(sealed);
+        }
+        self.upload_lent();
+        self.region.child(host, &self.snapshots[snapshot].0)
+    }
+
+    fn upload_lent(&mut self) {
+        for (host, id) in self.lent.drain(..) {
+            self.region.lenders[host].upload(id);
+            self.snapshots.iter_mut().for_each(|(sealed, stored)| *stored |= sealed.id == id);
+        }
     }
 
     /// Returns how many layers the lineage's memory and disk now use.
@@ -119,8 +138,13 @@ impl World {
 fn live_through(seed: u64) {
     let region = Region::new();
     let guests = vec![region.boot()];
-    let mut world =
-        World { region, random: StdRng::seed_from_u64(seed), guests, snapshots: vec![] };
+    let mut world = World {
+        region,
+        random: StdRng::seed_from_u64(seed),
+        guests,
+        snapshots: vec![],
+        lent: vec![],
+    };
     let layers: Vec<_> = (0..GENERATIONS).map(|number| world.generation(number)).collect();
     for space in 0..2 {
         assert!(layers.iter().all(|counts| counts[space] <= MAX_LAYERS));
@@ -130,6 +154,7 @@ fn live_through(seed: u64) {
     for snapshot in 0..world.snapshots.len() {
         world.child(snapshot).check_and_close();
     }
+    world.upload_lent();
     world.snapshots.iter().for_each(|(sealed, _)| world.region.release(sealed));
     world.region.assert_empty();
 }

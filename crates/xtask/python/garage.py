@@ -5,11 +5,13 @@ import secrets
 import signal
 import socket
 import subprocess
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Self
 
-import boto3
-from botocore.config import Config
+import boto3  # type: ignore[import-untyped]
+from botocore.config import Config  # type: ignore[import-untyped]
 
 from region import wait_for
 
@@ -27,25 +29,17 @@ def free_ports(count: int) -> list[int]:
 class Garage:
     """It has a key that may create buckets, and no bucket: `forkyard dev` makes that."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        s3_port, rpc_port = free_ports(2)
-        endpoint = f"http://127.0.0.1:{s3_port}"
+        self.port, rpc_port = free_ports(2)
         self.key, self.secret = f"GK{secrets.token_hex(12)}", secrets.token_hex(32)
-        self.store = f"s3://{BUCKET}?endpoint={endpoint}&region=garage"
+        self.store = self.url(self.port)
         self.env = {
             "AWS_ACCESS_KEY_ID": self.key,
             "AWS_SECRET_ACCESS_KEY": self.secret,
             "AWS_EC2_METADATA_DISABLED": "true",
         }
-        self.s3 = boto3.client(
-            "s3",
-            endpoint_url=endpoint,
-            region_name="garage",
-            aws_access_key_id=self.key,
-            aws_secret_access_key=self.secret,
-            config=Config(proxies={}, response_checksum_validation="when_required"),
-        )
+        self.s3 = self.client(self.port)
         (folder / "garage.toml").write_text(f"""
             metadata_dir = "{folder}/meta"
             data_dir = "{folder}/data"
@@ -57,11 +51,26 @@ class Garage:
             rpc_secret = "{secrets.token_hex(32)}"
             [s3_api]
             s3_region = "garage"
-            api_bind_addr = "127.0.0.1:{s3_port}"
+            api_bind_addr = "127.0.0.1:{self.port}"
         """)
         self.command = ["garage", "-c", str(folder / "garage.toml")]
 
-    def __enter__(self):
+    def url(self, port: int) -> str:
+        """For a region, by way of its own port or of a relay's."""
+        return f"s3://{BUCKET}?endpoint=http://127.0.0.1:{port}&region=garage"
+
+    def client(self, port: int) -> Any:
+        checksums = ["request_checksum_calculation", "response_checksum_validation"]
+        return boto3.client(
+            "s3",
+            endpoint_url=f"http://127.0.0.1:{port}",
+            region_name="garage",
+            aws_access_key_id=self.key,
+            aws_secret_access_key=self.secret,
+            config=Config(proxies={}, **dict.fromkeys(checksums, "when_required")),
+        )
+
+    def __enter__(self) -> Self:
         self.server = subprocess.Popen(
             ["setpriv", "--pdeathsig=KILL", *self.command, "server"],
             env=os.environ | {"RUST_LOG": "error"},
@@ -75,7 +84,7 @@ class Garage:
         self.admin("key", "allow", "--create-bucket", self.key)
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, *_: object) -> None:
         self.server.kill()
         self.server.wait()
 
@@ -85,7 +94,7 @@ class Garage:
         return done.stdout
 
     @contextmanager
-    def stalled(self):
+    def stalled(self) -> Iterator[None]:
         self.server.send_signal(signal.SIGSTOP)
         try:
             yield
@@ -93,7 +102,7 @@ class Garage:
             self.server.send_signal(signal.SIGCONT)
 
     @contextmanager
-    def refusing_writes(self):
+    def refusing_writes(self) -> Iterator[None]:
         # A bucket that a key has made is named for that key alone, so this takes its id.
         rows = (line.split() for line in self.admin("bucket", "list").splitlines())
         [bucket] = (row[0] for row in rows if any(BUCKET in cell for cell in row[1:]))

@@ -1,0 +1,128 @@
+//! Brings snapshots to this host: from the store, or from the worker that is still uploading one.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use forkyard_catalog::Lender;
+use forkyard_image::{Extents, LayerRef, Manifest, Page};
+use forkyard_model::{LayerId, SnapshotId};
+use forkyard_store::StoredLayer;
+use futures::future::join_all;
+
+use super::{Library, Snapshot, WorkingSet};
+use crate::error::Error;
+use crate::image::Image;
+use crate::layer::{Layer, Space};
+use crate::loan::{Heard, Loan};
+
+/// A layer that came with a loan, and one of its pages, by which the stored manifest will name it.
+type Borrowed = (Weak<Layer>, Space, Page);
+
+impl Library {
+    /// From the store, unless it is held already.
+    pub async fn snapshot(&self, id: SnapshotId) -> Result<Arc<Snapshot>, Error> {
+        let load = async || Ok(self.load(self.store.manifest(id).await?, None)?.0);
+        let held = self.snapshots.lock().entry(id).or_default().clone();
+        held.get_or_try_init(load).await.cloned()
+    }
+
+    /// Holds a snapshot as soon as `lender` has captured it.
+    pub async fn borrow(self: &Arc<Self>, id: SnapshotId, lender: Lender) -> Result<(), Error> {
+        let borrow = async || {
+            let loan = Arc::new(Loan::new(id, lender, self.store.clone())?);
+            let loaded = self.load(loan.draft().await?, Some(&loan));
+            // Another draft may have come to share a layer that was made before the failure.
+            let (snapshot, layers) = loaded.inspect_err(|error| loan.end(Err(error)))?;
+            let library = self.clone();
+            tokio::spawn(
+                async move { loan.end(library.follow(&loan, layers).await.as_ref().copied()) },
+            );
+            Ok(snapshot)
+        };
+        let held = self.snapshots.lock().entry(id).or_default().clone();
+        held.get_or_try_init(borrow).await.map(drop)
+    }
+
+    /// Turns borrowed layers to the store once they are there.
+    async fn follow(&self, loan: &Loan, layers: Vec<Borrowed>) -> Result<(), Error> {
+        while layers.iter().any(|(layer, ..)| layer.strong_count() > 0) {
+            let Heard::Stored(manifest) = loan.await_upload().await? else { continue };
+            for (layer, space, page) in &layers {
+                let Some(layer) = layer.upgrade() else { continue };
+                let id = extents_of(&manifest, *space).get(*page);
+                let id = id.ok_or(Error::Misuse("a manifest differs from its draft"))?;
+                layer.found_in_store(self.object(manifest.layers[id]));
+                self.named.lock().insert(*id, Arc::downgrade(&layer));
+            }
+            break;
+        }
+        Ok(())
+    }
+
+    fn load(
+        &self,
+        manifest: Manifest,
+        loan: Option<&Arc<Loan>>,
+    ) -> Result<(Arc<Snapshot>, Vec<Borrowed>), Error> {
+        let mut borrowed = Vec::new();
+        let mut resolve = |space| {
+            let (mut named, mut layers) = (self.named.lock(), BTreeMap::new());
+            for (range, id) in extents_of(&manifest, space).iter() {
+                // The one copy on this host, whether it was fetched or was captured here.
+                if let Some(layer) = named.get(id).and_then(Weak::upgrade) {
+                    layers.insert(id, layer);
+                    continue;
+                }
+                let (empty, reference) =
+                    (self.empty_layer(space, manifest.shape)?, manifest.layers[id]);
+                let layer = match loan.filter(|_| reference.is_placeholder()) {
+                    Some(loan) => Arc::new(empty.lent_as(*id, loan.clone())),
+                    None => Arc::new(empty),
+                };
+                match layer.loan() {
+                    Some(_) => borrowed.push((Arc::downgrade(&layer), space, range.start)),
+                    None => layer.found_in_store(self.object(reference)),
+                }
+                named.insert(*id, Arc::downgrade(&layer));
+                layers.insert(id, layer);
+            }
+            let extents = extents_of(&manifest, space).iter();
+            Ok::<_, Error>(extents.map(|(range, id)| (range, layers[id].clone())).collect())
+        };
+        let image = Image { memory: resolve(Space::Memory)?, disk: resolve(Space::Disk)? };
+        let snapshot = Snapshot {
+            shape: manifest.shape,
+            image: self.admit(image),
+            devices: manifest.devices,
+            working_set: WorkingSet::new(manifest.working_set),
+        };
+        Ok((Arc::new(snapshot), borrowed))
+    }
+
+    fn object(&self, reference: LayerRef) -> StoredLayer {
+        StoredLayer::new(reference, self.store.clone(), self.cache.clone())
+    }
+}
+
+fn extents_of(manifest: &Manifest, space: Space) -> &Extents<LayerId> {
+    match space {
+        Space::Memory => &manifest.memory,
+        Space::Disk => &manifest.disk,
+    }
+}
+
+impl Snapshot {
+    /// Brings the working set onto the host. A failure is left for a fault to meet and report.
+    pub async fn prefetch(&self) {
+        let mut wanted = BTreeMap::<_, Vec<_>>::new();
+        for chunk in self.working_set.chunks() {
+            for layer in self.image.memory.chunks(chunk.pages()).into_keys() {
+                wanted.entry(layer).or_default().push(chunk);
+            }
+        }
+        let fetches: Vec<_> = wanted.iter().map(|(layer, chunks)| layer.fetch(chunks)).collect();
+        if let Some(error) = join_all(fetches).await.into_iter().find_map(Result::err) {
+            tracing::warn!(error = forkyard_rpc::chain(&error), "cannot prefetch a working set");
+        }
+    }
+}

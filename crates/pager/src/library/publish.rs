@@ -1,0 +1,129 @@
+//! Takes snapshots from this host: into the store, and meanwhile to the workers that borrow them.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, Weak};
+
+use backon::Retryable;
+use forkyard_image::{Chunk, Frame, LayerRef, Manifest, Page};
+use forkyard_model::{LayerId, LayerUse, SnapshotId};
+use forkyard_rpc::lender::{MAX_WANTED_CHUNKS, Wanted};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Library, Snapshot};
+use crate::error::{Doing, Error};
+use crate::image::Extents;
+use crate::layer::Layer;
+use crate::outage;
+
+/// On the host. Each buffers up to 80 MiB, and each of its parts has 30 s on a link that all share.
+pub const UPLOADS_AT_ONCE: usize = 8;
+
+impl Library {
+    /// Uploads the layers that are not stored yet, and then the manifest.
+    pub async fn publish(self: &Arc<Self>, id: SnapshotId) -> Result<Vec<LayerUse>, Error> {
+        let snapshot = self.snapshot(id).await?;
+        // What no image uses any more need not be uploaded.
+        self.trim().await?;
+        // A borrowed layer is its lender's to upload.
+        for loan in snapshot.image.loans() {
+            loan.ended().await?;
+        }
+        // Folding keeps an image to far fewer layers than there are parts.
+        let uploads =
+            snapshot.layers().into_iter().zip(0..=u8::MAX).map(|((layer, first), part)| {
+                self.upload(layer, LayerId { snapshot: id, part }, first)
+            });
+        let uploads = stream::iter(uploads.collect::<Vec<_>>()).buffer_unordered(UPLOADS_AT_ONCE);
+        let manifest = snapshot.manifest(id, uploads.boxed().try_collect().await?)?;
+        self.store.put_manifest(&manifest).await?;
+        Ok(manifest.layers.values().map(LayerRef::usage).collect())
+    }
+
+    /// As [`Self::publish`], but no outage of the store ends it.
+    pub async fn insist(self: &Arc<Self>, id: SnapshotId) -> Result<Vec<LayerUse>, Error> {
+        let attempt = || async {
+            self.promise(&*self.snapshot(id).await?);
+            self.publish(id).await
+        };
+        attempt
+            .retry(outage::backoff())
+            .when(Error::is_transient)
+            .notify(|error, _| {
+                let error = forkyard_rpc::chain(error);
+                tracing::warn!(snapshot = %id, error, "cannot upload a snapshot yet");
+            })
+            .await
+    }
+
+    /// The manifest of a snapshot as it stands, for a worker that borrows it.
+    pub async fn draft(&self, id: SnapshotId) -> Result<Vec<u8>, Error> {
+        let snapshot = self.snapshot(id).await?;
+        let draft = snapshot.manifest(id, self.promise(&snapshot))?.encode();
+        draft.map_err(std::io::Error::other).doing("describe a snapshot")
+    }
+
+    pub async fn frames(&self, Wanted { alias, chunks }: Wanted) -> Result<Vec<Frame>, Error> {
+        if chunks.len() > MAX_WANTED_CHUNKS {
+            return Err(Error::Misuse("too many chunks are wanted at once"));
+        }
+        if chunks.iter().any(|chunk| *chunk >= Chunk::of(Page::MAX)) {
+            return Err(Error::Misuse("no layer has such a chunk"));
+        }
+        let layer = self.named.lock().get(&alias).and_then(Weak::upgrade);
+        layer.ok_or(Error::Misuse("that layer is not lent any more"))?.lend(chunks).await
+    }
+
+    fn promise(&self, snapshot: &Snapshot) -> BTreeMap<Arc<Layer>, LayerRef> {
+        let promise = |(layer, first): (Arc<Layer>, Arc<HashSet<Chunk>>)| {
+            let reference = layer.promise(&first);
+            self.named.lock().insert(reference.id, Arc::downgrade(&layer));
+            (layer, reference)
+        };
+        snapshot.layers().into_iter().map(promise).collect()
+    }
+
+    async fn upload(
+        &self,
+        layer: Arc<Layer>,
+        id: LayerId,
+        first: Arc<HashSet<Chunk>>,
+    ) -> Result<(Arc<Layer>, LayerRef), Error> {
+        let _turn = match layer.stored() {
+            None => Some(self.uploads.acquire().await),
+            Some(_) => None,
+        };
+        let reference = layer.upload(id, &first, &self.store, &self.cache).await?;
+        self.named.lock().insert(reference.id, Arc::downgrade(&layer));
+        Ok((layer, reference))
+    }
+}
+
+impl Snapshot {
+    /// Each with the chunks that go first in its object.
+    fn layers(&self) -> Vec<(Arc<Layer>, Arc<HashSet<Chunk>>)> {
+        let hot = Arc::new(self.working_set.chunks().into_iter().collect::<HashSet<_>>());
+        let memory = self.image.memory.layers().into_keys().map(|l| (l.clone(), hot.clone()));
+        let disk = self.image.disk.layers().into_keys().map(|l| (l.clone(), Arc::default()));
+        memory.chain(disk).collect()
+    }
+
+    fn manifest(
+        &self,
+        id: SnapshotId,
+        layers: BTreeMap<Arc<Layer>, LayerRef>,
+    ) -> Result<Manifest, Error> {
+        let name = |extents: &Extents| {
+            let named = extents.iter().map(|(range, layer)| Some((range, layers.get(layer)?.id)));
+            named.collect::<Option<_>>().ok_or(Error::Misuse("the snapshot has too many layers"))
+        };
+        Ok(Manifest {
+            snapshot: id,
+            shape: self.shape,
+            memory: name(&self.image.memory)?,
+            disk: name(&self.image.disk)?,
+            layers: layers.values().map(|reference| (reference.id, *reference)).collect(),
+            working_set: self.working_set.chunks(),
+            devices: self.devices.clone(),
+        })
+    }
+}

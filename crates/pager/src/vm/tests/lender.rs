@@ -1,0 +1,66 @@
+//! What a worker does for its pager's borrowers, with a switch that stalls it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use forkyard_model::{Revision, SnapshotId};
+use forkyard_rpc::lender::lender_server::{self, LenderServer};
+use forkyard_rpc::lender::{AwaitCapture, Draft, Frames, Lent, Uploading, Wanted};
+use tokio::net::TcpListener;
+use tokio::sync::{RwLock, watch};
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status};
+
+use super::block_on;
+use crate::library::Library;
+
+pub struct Lender {
+    library: Arc<Library>,
+    pub address: forkyard_catalog::Lender,
+    /// While it is locked for writing, no page is served.
+    pub stall: RwLock<()>,
+    uploads_ended: watch::Sender<BTreeSet<SnapshotId>>,
+}
+
+impl Lender {
+    pub async fn start(library: Arc<Library>) -> Arc<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = forkyard_catalog::Lender {
+            worker: "lender".parse().unwrap(),
+            address: listener.local_addr().unwrap().to_string(),
+            revision: Revision::default(),
+        };
+        let (stall, uploads_ended) = Default::default();
+        let lender = Arc::new(Self { library, address, stall, uploads_ended });
+        let server = forkyard_rpc::server().add_service(LenderServer::from_arc(lender.clone()));
+        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+        tokio::spawn(server.serve_with_incoming(incoming));
+        lender
+    }
+
+    pub fn upload(&self, id: SnapshotId) {
+        block_on(self.library.insist(id)).unwrap();
+        self.end_upload(id);
+    }
+
+    pub fn end_upload(&self, id: SnapshotId) {
+        self.uploads_ended.send_modify(|ended| _ = ended.insert(id));
+    }
+}
+
+#[tonic::async_trait]
+impl lender_server::Lender for Lender {
+    async fn draft(&self, request: Request<AwaitCapture>) -> Result<Response<Lent>, Status> {
+        Ok(Ok(Draft(self.library.draft(request.get_ref().snapshot).await?)).into())
+    }
+
+    async fn frames(&self, wanted: Request<Wanted>) -> Result<Response<Frames>, Status> {
+        drop(self.stall.read().await);
+        Ok(self.library.frames(wanted.into_inner()).await?.into())
+    }
+
+    async fn await_upload(&self, id: Request<SnapshotId>) -> Result<Response<Uploading>, Status> {
+        _ = self.uploads_ended.subscribe().wait_for(|ended| ended.contains(id.get_ref())).await;
+        Ok(false.into())
+    }
+}

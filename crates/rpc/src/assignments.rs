@@ -1,0 +1,33 @@
+//! Follows one worker's assignment.
+
+use std::sync::Arc;
+
+use forkyard_catalog::Assignment;
+
+use crate::control::{Caller, News, Poll};
+use crate::{ControlError, Leader};
+
+pub struct Assignments {
+    leader: Leader,
+    poll: Poll,
+    current: Arc<Assignment>,
+}
+
+impl Assignments {
+    pub fn new(leader: Leader, caller: Caller) -> Self {
+        Self { leader, poll: Poll::first(caller), current: Arc::default() }
+    }
+
+    /// Waits for one that is newer than the last. After an error it can be called again.
+    pub async fn next(&mut self) -> Result<Arc<Assignment>, ControlError> {
+        loop {
+            if let Some(News { update, tag }) = self.leader.poll(self.poll.clone()).await?
+                && update.assignment.revision > self.poll.after
+            {
+                self.current = Arc::new(self.current.updated(update));
+                (self.poll.after, self.poll.tag) = (self.current.revision, Some(tag));
+                return Ok(self.current.clone());
+            }
+        }
+    }
+}
