@@ -1,5 +1,6 @@
 //! The verbs, a module for each or for a few of a kind.
 
+mod bench;
 mod children;
 mod cp;
 mod create;
@@ -59,6 +60,8 @@ pub enum Verb {
     Checkpoints(rollback::Checkpoints),
     /// End sandboxes
     Kill(kill::Kill),
+    /// Put a region under load, and report its latencies
+    Bench(bench::Bench),
     /// Serve sandboxes as MCP tools, on standard input and output
     Mcp(mcp::Mcp),
     /// Print a shell's completion script
@@ -79,6 +82,7 @@ impl Verb {
             Self::Cp(verb) => return verb.run().await,
             Self::Fork(verb) => return verb.run().await,
             Self::Kill(verb) => return verb.run().await,
+            Self::Bench(verb) => return verb.run().await,
             Self::Create(verb) => verb.run().await?,
             Self::Ls(verb) => verb.run().await?,
             Self::Logs(verb) => verb.run().await?,
