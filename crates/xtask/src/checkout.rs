@@ -20,8 +20,7 @@ impl Checkout {
         let program = env::current_exe()?;
         let target = program.ancestors().nth(2).context("run this as `cargo xtask`")?.to_owned();
         let mut checkout = Self { root, target, path: OsString::new() };
-        let prefixes = [checkout.venv(), checkout.prefix("garage"), checkout.prefix("node")];
-        let ours = prefixes.map(|prefix| prefix.join("bin"));
+        let ours = ["venv", "garage", "node", "etcd"].map(|name| checkout.output(name).join("bin"));
         let theirs = env::var_os("PATH").unwrap_or_default();
         let folders = ours.into_iter().chain(env::split_paths(&theirs));
         checkout.path = env::join_paths(folders.chain(["/usr/sbin".into()]))?;
@@ -36,13 +35,13 @@ impl Checkout {
         self.venv().join("bin").join(name)
     }
 
-    /// Where a program from conda-forge goes.
-    pub fn prefix(&self, program: &str) -> PathBuf {
-        self.target.join(program)
+    /// A folder for what is built, installed or measured.
+    pub fn output(&self, name: &str) -> PathBuf {
+        self.target.join(name)
     }
 
     pub fn binary(&self, profile_folder: &str) -> PathBuf {
-        self.target.join(profile_folder).join("forkyard")
+        self.output(profile_folder).join("forkyard")
     }
 
     pub fn has(&self, program: &str) -> bool {

@@ -16,6 +16,7 @@ pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     rust_tests(checkout)?;
     pytest(checkout, "End-to-end tests", "test_*.py")?;
     if long {
+        tools::install_for_bench(checkout)?;
         pytest(checkout, "Long end-to-end tests", "long_*.py")?;
     }
     eprintln!("==> Everything passed, in {} s", started.elapsed().as_secs());

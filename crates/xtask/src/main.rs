@@ -1,5 +1,6 @@
-//! `cargo xtask`: the project's demo, and its one command for every check and test.
+//! `cargo xtask`: the project's demo, its benchmarks, and its one command for every check and test.
 
+mod bench;
 mod checkout;
 mod checks;
 mod tools;
@@ -20,6 +21,8 @@ enum Task {
         #[arg(long)]
         debug: bool,
     },
+    /// Install what is missing, build, and measure Forkyard against its baselines
+    Bench(bench::Options),
     /// Install what is missing, and run the checks and tests
     Test {
         /// Also run the slow end-to-end tests, which are the files named `long_*.py`
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
     let task = Task::parse();
     let done = Checkout::find().and_then(|checkout| match task {
         Task::Demo { debug } => demo(&checkout, debug),
+        Task::Bench(options) => bench::run_all(&checkout, options),
         Task::Test { long } => checks::run_all(&checkout, long),
     });
     if let Err(error) = done {

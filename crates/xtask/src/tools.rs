@@ -1,4 +1,4 @@
-//! Installs what the demo and the tests need, and only what is missing.
+//! Installs what the demo, the benchmarks and the tests need, and only what is missing.
 
 use std::fs;
 
@@ -17,11 +17,12 @@ const TO_RUN: [&str; 9] = [
     "qemu-system-x86",
     "xz-utils",
 ];
+const TO_BENCH: [&str; 1] = ["iproute2"];
 const TO_TEST: [&str; 2] = ["shellcheck", "slirp4netns"];
 
 const SDK: &str = "e2b==2.68.0";
-const PYTHON_TO_TEST: [&str; 7] = [
-    "boto3==1.45.8",
+const PYTHON_TO_BENCH: [&str; 2] = ["boto3==1.45.8", "matplotlib==3.11.2"];
+const PYTHON_TO_TEST: [&str; 6] = [
     "mcp==2.4.1",
     "mypy==2.5.0",
     "pandastack==0.10.0",
@@ -31,6 +32,8 @@ const PYTHON_TO_TEST: [&str; 7] = [
 ];
 
 const GARAGE: &str = "garage=2.2.0";
+/// Debian's package would start a server of its own.
+const ETCD: &str = "etcd=3.4.16";
 const NODE: &str = "nodejs=22.21.1";
 /// What E2B's JavaScript SDK needs.
 const OLDEST_NODE: [u32; 2] = [22, 19];
@@ -43,12 +46,21 @@ pub fn install_for_demo(checkout: &Checkout) -> Result<()> {
     python_packages(checkout, &[SDK])
 }
 
+pub fn install_for_bench(checkout: &Checkout) -> Result<()> {
+    garage(checkout)?;
+    if !checkout.has("etcd") {
+        from_conda_forge(checkout, "etcd", ETCD, "etcd 3.4 or later")?;
+    }
+    debian_packages(checkout, &[&TO_RUN[..], &TO_BENCH].concat())?;
+    python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH].concat())
+}
+
 pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
     garage(checkout)?;
     node(checkout)?;
     npm_packages(checkout)?;
     debian_packages(checkout, &[&TO_RUN[..], &TO_TEST].concat())?;
-    python_packages(checkout, &[&[SDK][..], &PYTHON_TO_TEST].concat())
+    python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH, &PYTHON_TO_TEST].concat())
 }
 
 fn debian_packages(checkout: &Checkout, wanted: &[&str]) -> Result<()> {
@@ -109,10 +121,10 @@ fn node(checkout: &Checkout) -> Result<()> {
 fn from_conda_forge(checkout: &Checkout, program: &str, pin: &str, what: &str) -> Result<()> {
     ensure!(
         checkout.has("micromamba"),
-        "the tests need {what}. Install micromamba (https://mamba.readthedocs.io), and this \
+        "this needs {what}. Install micromamba (https://mamba.readthedocs.io), and this \
          command takes it from conda-forge; or put such a `{program}` on PATH"
     );
-    let prefix = checkout.prefix(program);
+    let prefix = checkout.output(program);
     let mut create = checkout.command("micromamba");
     create.args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"]);
     let step = format!("Installing {pin} from conda-forge into {}", prefix.display());

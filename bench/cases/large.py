@@ -1,0 +1,78 @@
+"""A parent with 1 GiB in use: its fork, its pause, and the memory that its children take."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import host
+from harness.bare import BareVm, Image
+from harness.bench import LARGE_GUEST, LARGE_MIB, SMALL_MIB, Bench
+from harness.client import Sandbox
+from harness.copies import bare_parent, state_file
+from region import MIB, Process
+
+ROUNDS = 7
+CHILDREN = 16
+OURS, SMALL, COPY = "fork, 1 GiB dirty", "fork, 16 MiB dirty of 1.5 GiB", "full copy, 1 GiB dirty"
+FAMILY, COPIES = f"memory of a parent and {CHILDREN} children", f"memory of {CHILDREN + 1} VMs"
+
+
+def run(bench: Bench) -> None:
+    with bench.region(LARGE_GUEST) as client, bare_parent(bench, client) as (image, bare):
+        large, small = bench.parent(client), bench.parent(client)
+        bench.take_turns(
+            ROUNDS,
+            lambda: full_copy(bench, image, bare),
+            lambda: bench.fork_once(OURS, large, LARGE_MIB),
+            lambda: bench.fork_once(SMALL, small, SMALL_MIB),
+        )
+        small.kill()
+        weigh_family(bench, large)
+        large.kill()
+        weigh_copies(bench, image, bare)
+    bench.results.compare("full_copy_vs_fork", COPY, OURS)
+    bench.results.compare("pause_1024_vs_16", f"{OURS}: parent paused", f"{SMALL}: parent paused")
+    bench.results.compare("memory_vs_copies", FAMILY, COPIES)
+
+
+def full_copy(bench: Bench, image: Image, parent: BareVm) -> None:
+    contents = parent.fill(LARGE_MIB)
+    with BareVm(image, mapped=False) as child, state_file() as state:
+        host.wait_for_quiet()
+        watch = host.Stopwatch()
+        parent.save(state.fileno())
+        saved_ms = watch.lap()
+        child.give(state.fileno())
+        bench.results.add_start(COPY, child.load(watch, save=saved_ms), child)
+        bench.results.add(f"{COPY}: parent paused", "ms", saved_ms)
+        child.check(contents)
+
+
+def weigh_family(bench: Bench, parent: Sandbox) -> None:
+    """All that the worker holds: itself, its pager, its VMMs and spares, its layers and cache."""
+    contents = parent.fill(LARGE_MIB)
+    children = parent.fork_many(CHILDREN)
+    with ThreadPoolExecutor(host.cores()) as pool:
+        list(pool.map(lambda sandbox: sandbox.check(contents), [parent, *children]))
+    host.wait_for_quiet()
+    region = parent.client.region
+    worker = region.nodes[parent.worker]["pid"]
+    processes = (it for it in region.processes() if worker in (it.pid, it.parent))
+    held = sum(process.own_bytes() + process.memory("Pss_File") for process in processes)
+    # Whole, where the processes' share would leave out the pages that none has mapped.
+    shared = parent.metric("forkyard_layer_memory_bytes") + parent.metric("forkyard_cache_bytes")
+    bench.results.add(FAMILY, "MiB", (held + shared) / MIB)
+    for child in children:
+        child.kill()
+
+
+def weigh_copies(bench: Bench, image: Image, parent: BareVm) -> None:
+    """Only what each has to itself. That is the same one at a time, which takes less of a host."""
+    contents, held = parent.fill(LARGE_MIB), 0
+    with state_file() as state:
+        parent.save(state.fileno())
+        for _ in range(CHILDREN + 1):
+            with BareVm(image, mapped=False, huge_pages=False) as copy:
+                copy.give(state.fileno())
+                copy.load()
+                copy.check(contents)
+                held += Process.of(copy.process.pid).own_bytes()
+    bench.results.add(COPIES, "MiB", held / MIB)

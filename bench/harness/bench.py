@@ -1,0 +1,113 @@
+"""One run of the benchmarks: its programs, its scratch folder and its results."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness import host
+from harness.bare import BareVm, Image
+from harness.client import Client, Sandbox
+from harness.results import Results
+from region import Region, wait_for
+
+SMALL_MIB = 16
+LARGE_MIB = 1024
+# A guest with room for that.
+LARGE_GUEST = "--base-memory-mib=1536"
+
+
+class Bench:
+    def __init__(self, programs: Path, scratch: Path, quick: bool) -> None:
+        self.binary, self.tools = programs / "forkyard", programs / "forkyard-bench"
+        self.probe, self.scratch, self.quick = programs / "probe", scratch, quick
+        # The first region on a machine builds the guests' image, and so needs its package sources.
+        with self.region() as client:
+            page = " ".join(client.region.samples("worker-1"))
+        [labels] = re.findall(r"forkyard_worker_info\{(.*?)\}", page)
+        self.results = Results(host.describe() | dict(re.findall(r'(\w+)="(.*?)"', labels)))
+        host.leave_network()
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+    def take_turns(self, rounds: int, *samplers: Callable[[], None]) -> None:
+        """Each round begins with another of them, so that none always follows the same."""
+        for number in range(self.rounds(rounds)):
+            first = number % len(samplers)
+            for sampler in samplers[first:] + samplers[:first]:
+                sampler()
+
+    def rounds(self, usual: int) -> int:
+        return max(1, usual // 8) if self.quick else usual
+
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
+            yield Path(folder)
+
+    @contextmanager
+    def region(
+        self, *options: str, workers: int = 1, env: dict[str, str] | None = None
+    ) -> Iterator[Client]:
+        """Three control nodes, a gateway and the workers, with their default settings."""
+        # Placement counts what guests reserve, of which they touch little.
+        common = ["--controls=3", f"--workers={workers}", "--worker-memory-mib=65536"]
+        with self.folder() as folder, open(folder / "dev.log", "wb") as log:
+            try:
+                with Region(self.binary, folder / "r", [*common, *options], env, log) as region:
+                    yield Client(region)
+            except Exception:
+                for file in sorted(folder.glob("**/*.log")):
+                    print(*file.read_text().splitlines()[-10:], sep="\n")
+                raise
+
+    def parent(self, client: Client) -> Sandbox:
+        sandbox = client.create()
+        sandbox.start_probe(self.probe)
+        return sandbox
+
+    @contextmanager
+    def image(self, client: Client, snapshot: str | None = None) -> Iterator[Image]:
+        """Of a snapshot in a region's folder store; by default of its only one, the template."""
+        store = client.region.folder / "store"
+        [manifest] = store.glob(f"*/manifests/{snapshot or '*'}")
+        vmm, *_ = wait_for("a VMM", lambda: client.region.vmms("worker-1"))
+        command = Path(f"/proc/{vmm.pid}/cmdline").read_text().split("\0")[:-1]
+        with self.folder() as folder:
+            cluster = manifest.parent.parent.name
+            self.tool("flatten", store, cluster, manifest.name, folder)
+            yield Image(folder, command)
+
+    def tool(self, *arguments: object) -> str:
+        command = [str(argument) for argument in (self.tools, *arguments)]
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    def sample_floor(self, name: str, image: Image) -> None:
+        with BareVm(image, mapped=True) as vm:
+            host.wait_for_quiet()
+            self.results.add_start(name, vm.load(), vm)
+
+    def sample_create(self, name: str, client: Client) -> None:
+        host.wait_for_quiet()
+        sandbox = client.create()
+        self.results.add_start(name, sandbox.start, sandbox)
+        sandbox.kill()
+
+    @contextmanager
+    def sample_fork(
+        self, name: str, parent: Sandbox, mib: int, placement: str = "same-host"
+    ) -> Iterator[Sandbox]:
+        """Dirties the parent and forks it. The child is checked and killed after the block."""
+        contents, paused_ms = parent.fill(mib), parent.paused_ms()
+        host.wait_for_quiet()
+        child = parent.fork(placement)
+        self.results.add_start(name, child.start, child)
+        self.results.add(f"{name}: parent paused", "ms", parent.paused_ms() - paused_ms)
+        yield child
+        child.check(contents)
+        child.kill()
+
+    def fork_once(self, name: str, parent: Sandbox, mib: int) -> None:
+        with self.sample_fork(name, parent, mib):
+            pass

@@ -1,0 +1,39 @@
+//! A stored snapshot as plain files, so that a bare VMM can load the very same guest.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::sync::Arc;
+
+use anyhow::Result;
+use forkyard_image::{offset_of, pages_in};
+use forkyard_model::SnapshotId;
+use forkyard_store::{Cache, Location, Store, StoredLayer};
+use futures::TryStreamExt;
+
+pub async fn run(store: PathBuf, cluster: &str, snapshot: SnapshotId, into: &Path) -> Result<()> {
+    let store = Store::open(&Location::Folder(store), cluster)?;
+    let no_cache = Arc::new(Cache::open(into, 0)?);
+    let manifest = store.manifest(snapshot).await?;
+    for (name, extents, mib) in [
+        ("memory", &manifest.memory, manifest.shape.memory_mib),
+        ("disk", &manifest.disk, manifest.shape.disk_mib),
+    ] {
+        let file = File::create(into.join(name))?;
+        file.set_len(offset_of(pages_in(mib)))?;
+        for (id, wanted) in extents.chunks(0..pages_in(mib)) {
+            let layer = StoredLayer::new(manifest.layers[id], store.clone(), no_cache.clone());
+            let chunks: Vec<_> = wanted.keys().copied().collect();
+            let mut batches = pin!(layer.read(&chunks).await?);
+            while let Some(batch) = batches.try_next().await? {
+                for (page, bytes) in batch.iter().flat_map(|it| it.runs(wanted[&it.chunk()])) {
+                    file.write_all_at(bytes, offset_of(page))?;
+                }
+            }
+        }
+        // Or its write-back would fall into some sample.
+        file.sync_all()?;
+    }
+    Ok(fs::write(into.join("devices"), manifest.devices)?)
+}

@@ -1,0 +1,115 @@
+//! Simulated workers, which register, renew their leases and pull assignments, and run nothing.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::Result;
+use forkyard_catalog::{Addresses, Newborn, Offer, RENEW_EVERY};
+use forkyard_model::*;
+use forkyard_rpc::Leader;
+use forkyard_rpc::control::{AddTemplate, Caller, Create, Poll, Register, Renew};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
+
+pub const LIFETIME: Duration = Duration::from_secs(3600);
+const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 512, disk_mib: 4096 };
+/// How many layers each reports as cached, which is as many as a real one may in each renewal.
+const CACHED_LAYERS: u8 = 64;
+
+/// Its workers fall silent when it is dropped.
+pub struct Fleet {
+    /// All that the workers have been sent of assignments, as it is encoded.
+    pub assignment_bytes: Arc<AtomicU64>,
+    workers: Vec<(Leader, Caller)>,
+    tasks: JoinSet<()>,
+}
+
+impl Fleet {
+    /// Each worker has connections of its own, and room for `room` sandboxes of `base`.
+    pub async fn join(controls: &[String], count: usize, room: u64) -> Result<Self> {
+        let (assignment_bytes, workers, tasks) = Default::default();
+        let mut fleet = Self { assignment_bytes, workers, tasks };
+        let cluster = Leader::new(controls)?.region(()).await?.cluster;
+        let snapshot = SnapshotId(rand::random());
+        let cached: Vec<_> = (0..CACHED_LAYERS).map(|part| LayerId { snapshot, part }).collect();
+        for number in 0..count {
+            let (leader, offer) = (Leader::new(controls)?, offer(number, room)?);
+            let caller =
+                Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
+            leader.register(Register { offer, cluster }).await?;
+            let renew = Renew { caller: caller.clone(), cached: Some(cached.clone()) };
+            fleet.tasks.spawn(hold_lease(leader.clone(), renew));
+            fleet.workers.push((leader, caller));
+        }
+        let (leader, caller) = fleet.workers[0].clone();
+        let layers = cached[..2].iter().map(|&id| LayerUse { id, stored_bytes: 1 << 26 }).collect();
+        let name = TemplateName::base();
+        leader.add_template(AddTemplate { caller, name, snapshot, shape: SHAPE, layers }).await?;
+        Ok(fleet)
+    }
+
+    pub fn pull_assignments(&mut self) {
+        for (leader, caller) in self.workers.clone() {
+            self.tasks.spawn(pull(leader, Poll::first(caller), self.assignment_bytes.clone()));
+        }
+    }
+}
+
+async fn hold_lease(leader: Leader, renew: Renew) {
+    let mut ticks = interval_at(Instant::now() + RENEW_EVERY.mul_f64(rand::random()), RENEW_EVERY);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        _ = leader.renew(renew.clone()).await;
+    }
+}
+
+async fn pull(leader: Leader, mut poll: Poll, bytes: Arc<AtomicU64>) {
+    loop {
+        match leader.poll(poll.clone()).await {
+            Ok(Some(news)) => {
+                let size = rmp_serde::to_vec_named(&news).map_or(0, |encoded| encoded.len());
+                bytes.fetch_add(size as u64, Ordering::Relaxed);
+                (poll.after, poll.tag) = (news.update.assignment.revision, Some(news.tag));
+            }
+            Ok(None) => {}
+            Err(_) => sleep(RENEW_EVERY).await,
+        }
+    }
+}
+
+fn offer(number: usize, room: u64) -> Result<Offer> {
+    Ok(Offer {
+        name: format!("worker-{number}").parse()?,
+        incarnation: Incarnation(rand::random()),
+        addresses: Addresses { rpc: "127.0.0.1:1".into(), proxy: "127.0.0.1:2".into() },
+        capacity: Resources { vcpus: room, memory_mib: room * u64::from(SHAPE.memory_mib) },
+        compat: Compat {
+            vmm: "simulated".into(),
+            vmm_version: "1".into(),
+            accelerator: Accelerator::Tcg,
+            cpu_class: "none".into(),
+        },
+    })
+}
+
+pub fn newborn() -> Newborn {
+    let (entropy, (metadata, env, settings)) = (rand::random(), Default::default());
+    let (id, token) = (SandboxId::from_entropy(entropy), TokenDigest::of(&entropy));
+    Newborn { id, token, metadata, env, settings }
+}
+
+/// Commits one placement.
+pub async fn place(leader: &Leader) -> Result<SandboxId> {
+    let create = Create {
+        newborn: newborn(),
+        template: "base".parse()?,
+        spec: Arc::default(),
+        size: Size::default(),
+        made_by: None,
+        lifetime: LIFETIME,
+        placement: Placement::Auto,
+    };
+    Ok(leader.create(create).await?.sandbox.id)
+}
