@@ -18,11 +18,6 @@ use crate::layer::{Held, Layer};
 use crate::library::MAX_WORKING_SET;
 use crate::stats;
 
-/// After this many faults in one aligned 2 MiB have needed the store, the rest of it is fetched.
-/// Guests walk physical memory downwards as often as upwards, so no direction is assumed.
-const MISSES_TO_READ_AHEAD: u8 = 4;
-const READ_AHEAD_PAGES: Page = 512;
-
 impl Memory {
     pub(super) fn answer_faults(self: Arc<Self>, runtime: &Handle) {
         if let Err(error) = self.listen(runtime) {
@@ -69,7 +64,9 @@ impl Memory {
             None => stats::HOST_FAULTS.increment(1),
             Some(layer) => {
                 stats::STORE_FAULTS.increment(1);
-                let ahead = read_ahead(&mut state, &layer, page);
+                let ahead = state.read_ahead.after_miss(page);
+                let ahead = state.backing.chunks(ahead).remove(&layer).unwrap_or_default();
+                let ahead = ahead.into_keys().collect();
                 runtime.spawn(self.clone().fetch(layer, page, fault.access, ahead));
             }
         }
@@ -166,16 +163,4 @@ impl Memory {
         }
         Ok(())
     }
-}
-
-/// Counts a miss, and returns the chunks that are now worth fetching along with it.
-fn read_ahead(state: &mut State, layer: &Arc<Layer>, page: Page) -> Vec<Chunk> {
-    let first = page - page % READ_AHEAD_PAGES;
-    let misses = state.misses.entry(first).or_default();
-    *misses = misses.saturating_add(1);
-    if *misses < MISSES_TO_READ_AHEAD {
-        return Vec::new();
-    }
-    let mut layers = state.backing.chunks(first..first + READ_AHEAD_PAGES);
-    layers.remove(layer).unwrap_or_default().into_keys().collect()
 }

@@ -11,10 +11,11 @@
 
 mod capture;
 mod faults;
+mod read_ahead;
 mod windows;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -26,6 +27,7 @@ use forkyard_sys::pagemap::Pagemap;
 use forkyard_sys::userfault::{Report, Userfault};
 use parking_lot::Mutex;
 use rangemap::RangeSet;
+use read_ahead::ReadAhead;
 use rustix::event::{EventfdFlags, eventfd};
 use windows::{Plan, Windows};
 
@@ -55,8 +57,7 @@ struct State {
     unsaved: RangeSet<Page>,
     /// The chunks that have faulted, until the run is ready.
     touched: Option<Vec<Chunk>>,
-    /// How many faults have needed the store, for each stretch that is read ahead as one.
-    misses: HashMap<Page, u8>,
+    read_ahead: ReadAhead,
 }
 
 impl State {
@@ -89,7 +90,7 @@ impl Memory {
                 copying: BTreeMap::new(),
                 unsaved: RangeSet::new(),
                 touched: Some(Vec::new()),
-                misses: HashMap::new(),
+                read_ahead: ReadAhead::default(),
             }),
             alarm,
             closing: eventfd(0, EventfdFlags::CLOEXEC).doing("make an event descriptor")?,
