@@ -12,20 +12,29 @@ use openraft::async_runtime::WatchReceiver;
 use crate::node::Node;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// Commits wait while entries are purged, so each look purges only this many more than were added.
+const PURGE_STEP: u64 = 1024;
 
 pub async fn compact_when_due(node: &Node, least_entries: u64) -> Infallible {
+    let mut seen = None;
     loop {
         tokio::time::sleep(LOOK_EVERY).await;
-        let entries = {
+        let [applied, stored, purged] = {
             let metrics = node.raft.data_metrics();
             let metrics = metrics.borrow_watched();
-            metrics.last_applied.next_index().saturating_sub(metrics.snapshot.next_index())
+            [metrics.last_applied, metrics.snapshot, metrics.purged].map(|id| id.next_index())
         };
+        let added = applied.saturating_sub(seen.replace(applied).unwrap_or(applied));
+        // The last few spare a follower that is a little behind the whole snapshot.
+        let keep_from = stored.saturating_sub(least_entries / 10).min(purged + added + PURGE_STEP);
+        if keep_from > purged {
+            _ = node.raft.trigger().purge_log(keep_from - 1).await;
+        }
         let rows = {
             let catalog = node.replica.catalog();
             catalog.sandboxes().len() + catalog.snapshots().len()
         };
-        if entries >= least_entries.max(rows as u64) {
+        if applied.saturating_sub(stored) >= least_entries.max(rows as u64) {
             // It is ignored while one is being built. If Raft has stopped, so will the node.
             _ = node.raft.trigger().snapshot().await;
         }

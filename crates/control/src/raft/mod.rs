@@ -98,7 +98,8 @@ fn settings(config: &Config) -> openraft::Config {
         backoff: "50ms 100ms ...300ms".into(),
         install_snapshot_timeout: 120_000,
         snapshot_policy: SnapshotPolicy::Never,
-        max_in_snapshot_log_to_keep: config.compact_every / 10,
+        // `compaction` takes the snapshots, and purges.
+        max_in_snapshot_log_to_keep: u64::MAX,
         replication_lag_threshold: config.compact_every.saturating_mul(2),
         ..Default::default()
     }
