@@ -5,7 +5,7 @@ import json
 from harness import host
 from harness.bench import Bench
 
-ROUNDS = 5
+ROUNDS = 4
 KEYS = {"1": "placements against etcd's puts, 1 at once", "64": "commits_vs_etcd"}
 # Workers and sandboxes.
 REGIONS = [(100, 10_000), (1000, 100_000)]

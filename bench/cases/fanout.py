@@ -9,7 +9,7 @@ from harness.bare import BareVm, Image
 from harness.bench import SMALL_MIB, Bench
 from harness.client import Sandbox
 
-ROUNDS = 4
+ROUNDS = 3
 WIDTH = 32
 OURS = f"{WIDTH} children"
 

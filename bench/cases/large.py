@@ -9,7 +9,7 @@ from harness.client import Sandbox
 from harness.copies import bare_parent, state_file
 from region import MIB, Process
 
-ROUNDS = 7
+ROUNDS = 5
 CHILDREN = 16
 OURS, SMALL, COPY = "fork, 1 GiB dirty", "fork, 16 MiB dirty of 1.5 GiB", "full copy, 1 GiB dirty"
 FAMILY, COPIES = f"memory of a parent and {CHILDREN} children", f"memory of {CHILDREN + 1} VMs"

@@ -38,7 +38,8 @@ def run(bench: Bench) -> None:
             lambda: download(bench, image, bare, s3, port),
             lambda: fork(bench, s3, port),
         )
-        bench.take_turns(ROUNDS, lambda: start_stored(bench, s3, port))
+        # Once, since what it fetches hardly varies.
+        start_stored(bench, s3, port)
     bench.results.compare("download_vs_remote_fork", DOWNLOAD, OURS)
     bench.results.compare("remote_bytes_share", FETCHED, IN_USE)
 

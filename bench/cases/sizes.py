@@ -8,7 +8,7 @@ from harness.bench import SMALL_MIB, Bench
 from harness.client import Sandbox
 from region import MIB
 
-ROUNDS = 8
+ROUNDS = 4
 # Processors and MiB.
 SHAPES = [(1, 512), (1, 4096), (2, 512), (4, 512)]
 # More than fits below the guest's hole at 3 GiB.

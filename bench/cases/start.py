@@ -2,7 +2,7 @@
 
 from harness.bench import SMALL_MIB, Bench
 
-ROUNDS = 40
+ROUNDS = 24
 
 
 def run(bench: Bench) -> None:

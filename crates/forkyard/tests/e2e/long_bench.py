@@ -17,5 +17,5 @@ def test_a_quick_run_gives_its_ratios_and_plots(binary, scratch):
     figures = json.loads((scratch / "run.json").read_text())
     keys = ["create_vs_floor", "fork_vs_floor", "depth_50_vs_1", "commits_vs_etcd"]
     assert list(figures["ratios"]) == keys and min(figures["ratios"].values()) > 0
-    assert figures["starts"]["fork"]["first_answer_ms"]["n"] == 5
+    assert figures["starts"]["fork"]["first_answer_ms"]["n"] == 3
     assert len(list(scratch.glob("*.svg"))) == 3
