@@ -29,7 +29,7 @@ pub struct Offer {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Worker {
-    pub offer: Offer,
+    pub offer: Arc<Offer>,
     /// Its lease has lapsed. Its sandboxes may still be running; it gets no new ones.
     pub silent: bool,
     /// The last entry that changed its assignment.
@@ -251,13 +251,14 @@ pub struct Template {
     pub snapshots: Vec<SnapshotId>,
 }
 
+/// The large ones are shared, so that copying out the whole catalog holds up no commit.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Row {
     Cluster(ClusterId),
     Worker(Worker),
-    Snapshot(Snapshot),
+    Snapshot(Arc<Snapshot>),
     Template(Template),
-    Sandbox(Sandbox),
+    Sandbox(Arc<Sandbox>),
     Ended(Ended),
 }
 

@@ -4,6 +4,7 @@
 //! right, so a catalog rebuilt from its rows equals the one that wrote them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use forkyard_model::{
     ClusterId, Resources, SandboxId, SnapshotId, TemplateName, UnixMillis, WorkerName,
@@ -14,7 +15,6 @@ use crate::{Ended, Key, Rejection, Row, Sandbox, Snapshot, Template, Worker};
 
 /// What a store must do to follow the catalog.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[expect(clippy::large_enum_variant, reason = "most changes are puts")]
 pub enum Change {
     Put(Row),
     Delete(Key),
@@ -33,9 +33,9 @@ impl Change {
 pub struct Catalog {
     cluster: Option<ClusterId>,
     workers: BTreeMap<WorkerName, Worker>,
-    snapshots: BTreeMap<SnapshotId, Snapshot>,
+    snapshots: BTreeMap<SnapshotId, Arc<Snapshot>>,
     templates: BTreeMap<TemplateName, Template>,
-    sandboxes: BTreeMap<SandboxId, Sandbox>,
+    sandboxes: BTreeMap<SandboxId, Arc<Sandbox>>,
     pub(crate) ended: BTreeMap<SandboxId, Ended>,
     pub(crate) index: Indexes,
 }
@@ -62,11 +62,11 @@ impl Catalog {
     }
 
     pub fn snapshot(&self, id: SnapshotId) -> Option<&Snapshot> {
-        self.snapshots.get(&id)
+        self.snapshots.get(&id).map(Arc::as_ref)
     }
 
     pub fn snapshots(&self) -> impl ExactSizeIterator<Item = &Snapshot> {
-        self.snapshots.values()
+        self.snapshots.values().map(Arc::as_ref)
     }
 
     pub fn template(&self, name: &TemplateName) -> Option<&Template> {
@@ -79,14 +79,14 @@ impl Catalog {
 
     /// A sandbox that is running or paused, or what is known of why there is none.
     pub fn sandbox(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
-        self.sandboxes.get(id).ok_or_else(|| match self.ended.get(id) {
+        self.sandboxes.get(id).map(Arc::as_ref).ok_or_else(|| match self.ended.get(id) {
             Some(ended) => Rejection::Ended { id: id.clone(), reason: ended.reason.clone() },
             None => Rejection::UnknownSandbox(id.clone()),
         })
     }
 
     pub fn sandboxes(&self) -> impl ExactSizeIterator<Item = &Sandbox> {
-        self.sandboxes.values()
+        self.sandboxes.values().map(Arc::as_ref)
     }
 
     pub fn reserved_on(&self, worker: &WorkerName) -> Resources {

@@ -7,7 +7,7 @@ use forkyard_model::limits::MAX_LABEL_CHARS;
 use forkyard_model::{Contents, SandboxId, SnapshotId, UnixMillis};
 
 use super::Entry;
-use crate::{Checkpoint, Kept, Pending, Rejection, Row, Sandbox, Snapshot, State};
+use crate::{Checkpoint, Kept, Pending, Rejection, Sandbox, Snapshot, State};
 
 impl Entry<'_> {
     pub(super) fn pause(
@@ -74,7 +74,7 @@ impl Entry<'_> {
         if self.catalog.snapshot(id).is_some() {
             return Err(Rejection::IdTaken(id.to_string()));
         }
-        self.put(Row::Snapshot(Snapshot {
+        self.put_snapshot(Snapshot {
             id,
             manifest: id,
             origin: sandbox.worker.clone(),
@@ -87,7 +87,7 @@ impl Entry<'_> {
             }),
             kept,
             ..self.catalog.next_capture(source)?
-        }));
+        });
         self.reassign(&sandbox.worker);
         Ok(sandbox)
     }

@@ -4,7 +4,7 @@ use forkyard_model::limits::MAX_KEPT_SNAPSHOTS;
 use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName, UnixMillis};
 
 use super::Entry;
-use crate::{Kept, Rejection, Row, Snapshot};
+use crate::{Kept, Rejection, Snapshot};
 
 impl Entry<'_> {
     pub(super) fn keep(
@@ -50,7 +50,7 @@ impl Entry<'_> {
         }
         let stored = held.clone();
         kept.name.take_if(|name| !self.free_name(name, now));
-        self.put(Row::Snapshot(Snapshot { id: snapshot, kept: Some(kept), ..stored }));
+        self.put_snapshot(Snapshot { id: snapshot, kept: Some(kept), ..stored });
         Ok(())
     }
 
@@ -67,7 +67,7 @@ impl Entry<'_> {
     pub(super) fn stop_keeping(&mut self, id: SnapshotId) {
         let Some(mut snapshot) = self.catalog.snapshot(id).cloned() else { return };
         let Some(kept) = snapshot.kept.take() else { return };
-        self.put(Row::Snapshot(snapshot));
+        self.put_snapshot(snapshot);
         self.release(id);
         self.recast(Some(kept.source));
     }
@@ -78,7 +78,7 @@ impl Entry<'_> {
             Ok((_, kept)) if kept.created_at > at => return false,
             Ok((snapshot, kept)) => {
                 let kept = Some(Kept { name: None, ..kept.clone() });
-                self.put(Row::Snapshot(Snapshot { kept, ..snapshot.clone() }));
+                self.put_snapshot(Snapshot { kept, ..snapshot.clone() });
             }
             Err(_) => {}
         }

@@ -116,6 +116,10 @@ impl Entry<'_> {
         self.changes.push(Change::Put(row));
     }
 
+    fn put_snapshot(&mut self, snapshot: Snapshot) {
+        self.put(Row::Snapshot(snapshot.into()));
+    }
+
     fn delete(&mut self, key: Key) {
         self.catalog.delete(&key);
         self.changes.push(Change::Delete(key));
@@ -135,7 +139,7 @@ impl Entry<'_> {
         } else if old.as_ref() == Some(&new) {
             return;
         }
-        self.put(Row::Sandbox(new));
+        self.put(Row::Sandbox(new.into()));
         old.iter().flat_map(Sandbox::holds).for_each(|snapshot| self.release(snapshot));
     }
 

@@ -30,7 +30,7 @@ impl Entry<'_> {
         }
         let offers = self.catalog.workers().map(|worker| &worker.offer);
         self.reassigned.extend(offers.filter(|o| o.compat == compat).map(|o| o.name.clone()));
-        self.put(Row::Snapshot(Snapshot {
+        self.put_snapshot(Snapshot {
             id,
             manifest: id,
             shape,
@@ -40,7 +40,7 @@ impl Entry<'_> {
             contents: Contents::Everything,
             pending: None,
             kept: None,
-        }));
+        });
         template.snapshots.push(id);
         self.put(Row::Template(template));
         Ok(())
@@ -66,7 +66,7 @@ impl Entry<'_> {
             let created_at = kept.created_at;
             kept.name.take_if(|name| !self.free_name(name, created_at));
         }
-        self.put(Row::Snapshot(Snapshot { layers, ..snapshot }));
+        self.put_snapshot(Snapshot { layers, ..snapshot });
         if let Some(sandbox) =
             self.catalog.sandbox(&source).ok().filter(|s| s.pausing() == Some(id))
         {
@@ -98,7 +98,7 @@ impl Entry<'_> {
             let stranded = self.catalog.holders(id).filter(|child| child.worker != snapshot.origin);
             let stranded: Vec<_> = stranded.map(|child| child.id.clone()).collect();
             self.reassign(&snapshot.origin);
-            self.put(Row::Snapshot(snapshot));
+            self.put_snapshot(snapshot);
             self.stop_keeping(id);
             for child in &stranded {
                 self.end(child, EndReason::Failed(reason.clone()));

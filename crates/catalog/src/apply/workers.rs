@@ -20,7 +20,8 @@ impl Entry<'_> {
             }
         }
         self.abandon_uploads(&name, "was restarted", None);
-        self.put(Row::Worker(Worker { offer, silent: false, revision: self.revision }));
+        let worker = Worker { offer: offer.into(), silent: false, revision: self.revision };
+        self.put(Row::Worker(worker));
     }
 
     pub(super) fn verdict(

@@ -95,9 +95,8 @@ fn check_snapshots(catalog: &Catalog) {
 fn check_families(catalog: &Catalog) {
     let parents: BTreeMap<_, _> = (catalog.rows())
         .filter_map(|row| match row {
-            Row::Sandbox(Sandbox { id, parent, .. }) | Row::Ended(Ended { id, parent, .. }) => {
-                Some((id, parent))
-            }
+            Row::Sandbox(sandbox) => Some((sandbox.id.clone(), sandbox.parent.clone())),
+            Row::Ended(Ended { id, parent, .. }) => Some((id, parent)),
             _ => None,
         })
         .collect();

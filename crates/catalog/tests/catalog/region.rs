@@ -132,7 +132,7 @@ impl Region {
 
     /// A new incarnation of a worker whose old one was sent nothing after `sent`.
     pub fn restart(&mut self, worker: &str, sent: u64) {
-        let old = self.catalog.worker(&name(worker)).unwrap().offer.clone();
+        let old = Offer::clone(&self.catalog.worker(&name(worker)).unwrap().offer);
         let offer = Offer { incarnation: Incarnation(self.snapshot_id().0), ..old };
         self.commit(Command::Register { offer, sent: Revision(sent) });
     }

@@ -1,4 +1,4 @@
-//! The redb file: the log, the vote, the committed index and Raft's latest snapshot.
+//! The redb file: the log, the vote and the committed index.
 //!
 //! Any thread reads; only the [`Writer`](super::writer::Writer) writes. Each write is one synced
 //! transaction, so a crash leaves all of it or none.
@@ -11,8 +11,9 @@ use std::path::Path;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 use serde::de::DeserializeOwned;
 
-use crate::format::{self, Owner, Position, Progress};
-use crate::raft::{Entry, Snapshot};
+use super::REFILL;
+use crate::format::{self, Owner, Position};
+use crate::raft::Entry;
 
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 const SLOTS: TableDefinition<&str, &[u8]> = TableDefinition::new("slots");
@@ -25,8 +26,6 @@ pub enum Slot {
     Vote,
     Committed,
     Purged,
-    Snapshot,
-    SnapshotRows,
 }
 
 impl Slot {
@@ -36,8 +35,6 @@ impl Slot {
             Self::Vote => "vote",
             Self::Committed => "committed",
             Self::Purged => "purged",
-            Self::Snapshot => "snapshot",
-            Self::SnapshotRows => "snapshot_rows",
         }
     }
 }
@@ -50,8 +47,6 @@ pub enum Write {
     Truncate(u64),
     /// Removes the entries up to and including this one.
     Purge(Position),
-    /// Has no effect over a newer one: building can finish after an install has overtaken it.
-    Snapshot(Progress, Vec<u8>),
 }
 
 pub struct Journal {
@@ -77,10 +72,7 @@ impl Journal {
         let mut builder = Database::builder();
         let database = builder.set_cache_size(CACHE_BYTES).set_check_integrity_on_open(true);
         let database = database.open(path).map_err(|error| {
-            io::Error::other(format!(
-                "cannot open raft.redb ({error}); if it is damaged and the other control nodes \
-                 have a leader, empty this folder and they will refill it"
-            ))
+            io::Error::other(format!("cannot open raft.redb ({error}); {REFILL}"))
         })?;
         Ok(Self { database, _folder: folder })
     }
@@ -90,17 +82,10 @@ impl Journal {
     }
 
     pub fn get<T: DeserializeOwned>(&self, slot: Slot) -> io::Result<Option<T>> {
-        let [bytes] = self.slots([slot]).map_err(described)?;
+        let bytes = self.slot(slot).map_err(described)?;
         bytes
             .map(|bytes| format::decode(&format!("the record `{}`", slot.key()), &bytes))
             .transpose()
-    }
-
-    pub fn snapshot(&self) -> io::Result<Option<Snapshot>> {
-        let slots = self.slots([Slot::Snapshot, Slot::SnapshotRows]).map_err(described)?;
-        let [Some(progress), Some(rows)] = slots else { return Ok(None) };
-        let progress: Progress = format::decode("Raft's snapshot", &progress)?;
-        Ok(Some(Snapshot { meta: progress.into(), snapshot: rows }))
     }
 
     pub fn entries(&self, range: Range<u64>) -> io::Result<Vec<Entry>> {
@@ -118,13 +103,9 @@ impl Journal {
         Ok(())
     }
 
-    fn slots<const N: usize>(&self, slots: [Slot; N]) -> Result<[Option<Vec<u8>>; N], redb::Error> {
+    fn slot(&self, slot: Slot) -> Result<Option<Vec<u8>>, redb::Error> {
         let table = self.database.begin_read()?.open_table(SLOTS)?;
-        let mut values = [const { None }; N];
-        for (value, slot) in values.iter_mut().zip(slots) {
-            *value = table.get(slot.key())?.map(|bytes| bytes.value().to_vec());
-        }
-        Ok(values)
+        Ok(table.get(slot.key())?.map(|bytes| bytes.value().to_vec()))
     }
 }
 
@@ -146,15 +127,6 @@ fn transact(
             Write::Purge(last) => {
                 log.retain_in(..=last.index, |_, _| false)?;
                 slots.insert(Slot::Purged.key(), &*format::encode(&last)?)?;
-            }
-            Write::Snapshot(progress, rows) => {
-                let held = (slots.get(Slot::Snapshot.key())?)
-                    .map(|bytes| format::decode::<Progress>("Raft's snapshot", bytes.value()))
-                    .transpose()?;
-                if held.is_none_or(|held| held.applied <= progress.applied) {
-                    slots.insert(Slot::Snapshot.key(), &*format::encode(&progress)?)?;
-                    slots.insert(Slot::SnapshotRows.key(), &*rows)?;
-                }
             }
         }
     }

@@ -17,9 +17,9 @@ use openraft::{EntryPayload, RaftSnapshotBuilder};
 
 use super::backlog::Backlog;
 use super::blocking;
-use super::journal::{Journal, Slot, Write};
+use super::journal::Journal;
 use super::mirror::Mirror;
-use super::writer::Writer;
+use super::snapshot::SnapshotFile;
 use crate::format::{self, Progress};
 use crate::raft::{LogId, Proposal, Snapshot, SnapshotMeta, Types};
 use crate::replica::Replica;
@@ -28,20 +28,21 @@ pub struct Machine {
     replica: Arc<Replica>,
     progress: Progress,
     backlog: Backlog,
-    journal: Arc<Journal>,
-    writer: Arc<Writer>,
+    snapshot: Arc<SnapshotFile>,
 }
 
 impl Machine {
     pub(super) fn open(
         path: &Path,
-        journal: Arc<Journal>,
-        writer: Arc<Writer>,
+        journal: &Journal,
+        snapshot: Arc<SnapshotFile>,
         replica: Arc<Replica>,
     ) -> io::Result<Self> {
-        let loaded = Mirror::load(path).and_then(|loaded| match on_the_log(&loaded.1, &journal)? {
-            true => Ok(loaded),
-            false => Err(io::Error::other("the log does not hold its last entry")),
+        let loaded = Mirror::load(path).and_then(|loaded| {
+            match on_the_log(&loaded.1, journal, &snapshot)? {
+                true => Ok(loaded),
+                false => Err(io::Error::other("the log does not hold its last entry")),
+            }
         });
         let (mirror, progress, catalog) = match loaded {
             Ok(loaded) => loaded,
@@ -51,17 +52,21 @@ impl Machine {
             }
         };
         replica.replace(catalog);
-        Ok(Self { replica, progress, backlog: Backlog::of(mirror), journal, writer })
+        Ok(Self { replica, progress, backlog: Backlog::of(mirror), snapshot })
     }
 }
 
 /// Whether the log can carry on from `progress`. It cannot if sled is behind the purged entries,
 /// comes from another history, or got an entry that a crash kept out of this node's log.
-pub(super) fn on_the_log(progress: &Progress, journal: &Journal) -> io::Result<bool> {
+pub(super) fn on_the_log(
+    progress: &Progress,
+    journal: &Journal,
+    snapshot: &SnapshotFile,
+) -> io::Result<bool> {
     let Some(applied) = progress.applied else { return Ok(true) };
-    let snapshot = journal.get::<Progress>(Slot::Snapshot)?;
     let entry = journal.entries(applied.index..applied.index.saturating_add(1))?.pop();
-    Ok(snapshot.as_ref() == Some(progress) || entry.is_some_and(|e| e.log_id == applied.into()))
+    let is_logged = entry.is_some_and(|entry| entry.log_id == applied.into());
+    Ok(is_logged || snapshot.progress().as_ref() == Some(progress))
 }
 
 impl RaftStateMachine<Types> for Machine {
@@ -100,18 +105,18 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
-        let rows = self.replica.catalog().rows().collect();
-        Builder { rows, progress: self.progress.clone(), writer: self.writer.clone() }
+        let rows = Arc::new(self.replica.catalog().rows().collect());
+        Builder { rows, progress: self.progress.clone(), file: self.snapshot.clone() }
     }
 
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, bytes: Vec<u8>) -> io::Result<()> {
         let progress = Progress::from(meta);
-        let (rows, bytes): (Vec<Row>, _) =
-            blocking(move || Ok((format::decode("Raft's snapshot", &bytes)?, bytes))).await?;
-        self.writer.sync(Write::Snapshot(progress.clone(), bytes)).await?;
         self.progress = progress.clone();
-        let replica = self.replica.clone();
+        let (file, replica, reached) =
+            (self.snapshot.clone(), self.replica.clone(), progress.clone());
         let rows = blocking(move || {
+            let rows: Vec<Row> = format::decode("Raft's snapshot", &bytes)?;
+            file.store(reached, &bytes)?;
             replica.replace(rows.iter().cloned().collect());
             Ok(rows)
         });
@@ -120,25 +125,29 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        let journal = self.journal.clone();
-        blocking(move || journal.snapshot()).await
+        let file = self.snapshot.clone();
+        blocking(move || file.load()).await
     }
 }
 
 /// The catalog as it was at one entry.
+#[derive(Clone)]
 pub struct Builder {
-    rows: Arc<[Row]>,
+    rows: Arc<Vec<Row>>,
     progress: Progress,
-    writer: Arc<Writer>,
+    file: Arc<SnapshotFile>,
 }
 
 impl RaftSnapshotBuilder<Types> for Builder {
     type SnapshotData = Vec<u8>;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        let rows = self.rows.clone();
-        let bytes = blocking(move || format::encode(&rows)).await?;
-        self.writer.sync(Write::Snapshot(self.progress.clone(), bytes.clone())).await?;
-        Ok(Snapshot { meta: self.progress.clone().into(), snapshot: bytes })
+        let Self { rows, progress, file } = self.clone();
+        blocking(move || {
+            let bytes = format::encode(&rows)?;
+            file.store(progress.clone(), &bytes)?;
+            Ok(Snapshot { meta: progress.into(), snapshot: bytes })
+        })
+        .await
     }
 }

@@ -1,10 +1,12 @@
-//! A control node's folder: `raft.redb` is the truth, and `catalog.sled` can be rebuilt from it.
+//! A control node's folder: `raft.redb` and `raft.snapshot` are the truth, and `catalog.sled` can
+//! be rebuilt from them.
 
 mod backlog;
 mod journal;
 mod log;
 mod machine;
 mod mirror;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -15,16 +17,20 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::format::Owner;
+use crate::format::{Owner, Position};
 use crate::replica::Replica;
 use crate::{Config, Error};
 use journal::{Journal, Slot};
 pub use log::Log;
 pub use machine::Machine;
+use snapshot::SnapshotFile;
 use writer::Writer;
 
 /// How many synced entries stay in memory, where replication and apply find them.
 const RECENT_ENTRIES: usize = 256;
+
+const REFILL: &str = "if the folder is damaged and the other control nodes have a leader, empty it \
+                      and they will refill it";
 
 pub async fn open(config: &Config, replica: Arc<Replica>) -> Result<(Log, Machine), Error> {
     let (dir, owner) = (config.dir.clone(), Owner { node: config.id, peers: config.peer_ids() });
@@ -47,6 +53,9 @@ fn open_folder(
         TryLockError::Error(error) => failed(error),
     })?;
 
+    let snapshot =
+        SnapshotFile::open(dir.join("raft.snapshot"), folder.try_clone().map_err(failed)?);
+    let snapshot = Arc::new(snapshot.map_err(failed)?);
     let journal = Arc::new(Journal::open(&dir.join("raft.redb"), folder, owner).map_err(failed)?);
     let found = journal.get::<Owner>(Slot::Owner).map_err(failed)?;
     let found = found.ok_or_else(|| failed(io::Error::other("raft.redb names no owner")))?;
@@ -58,9 +67,15 @@ fn open_folder(
         return Err(Error::OtherPeers { dir: dir.to_owned(), formed: found.peers, listed });
     }
 
+    let purged = journal.get::<Position>(Slot::Purged).map_err(failed)?;
+    if purged > snapshot.progress().and_then(|progress| progress.applied) {
+        let gap = format!("raft.snapshot is missing, or older than the log's start; {REFILL}");
+        return Err(failed(io::Error::other(gap)));
+    }
+
     let writer = Arc::new(Writer::start(journal.clone()).map_err(failed)?);
-    let log = Log::open(journal.clone(), writer.clone(), recent_entries).map_err(failed)?;
-    let machine = Machine::open(&dir.join("catalog.sled"), journal, writer, replica);
+    let log = Log::open(journal.clone(), writer, recent_entries).map_err(failed)?;
+    let machine = Machine::open(&dir.join("catalog.sled"), &journal, snapshot, replica);
     Ok((log, machine.map_err(failed)?))
 }
 

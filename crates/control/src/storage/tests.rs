@@ -46,13 +46,56 @@ fn journal(dir: &TempDir) -> Journal {
     Journal::open(&dir.path().join("raft.redb"), folder, &owner()).unwrap()
 }
 
+fn snapshot_file(dir: &TempDir) -> io::Result<SnapshotFile> {
+    SnapshotFile::open(dir.path().join("raft.snapshot"), File::open(dir.path())?)
+}
+
+fn refusal(dir: &TempDir) -> String {
+    forkyard_rpc::chain(&open_folder(dir.path(), &owner(), Arc::default(), 0).err().unwrap())
+}
+
 #[test]
 fn an_older_snapshot_does_not_replace_a_newer() {
     let dir = TempDir::new().unwrap();
-    let journal = journal(&dir);
-    let snapshots = [Write::Snapshot(progress(9), vec![9]), Write::Snapshot(progress(5), vec![5])];
-    journal.write(snapshots).unwrap();
-    assert_eq!(journal.snapshot().unwrap().unwrap().snapshot, [9]);
+    let rows = vec![9; 3 << 20];
+    snapshot_file(&dir).unwrap().store(progress(9), &rows).unwrap();
+    let file = snapshot_file(&dir).unwrap();
+    file.store(progress(5), &[5]).unwrap();
+    assert!(file.load().unwrap().unwrap().snapshot == rows);
+}
+
+#[test]
+fn a_snapshot_keeps_its_bytes_and_one_that_is_damaged_stops_the_start() {
+    let dir = TempDir::new().unwrap();
+    let path = dir.path().join("raft.snapshot");
+    let rows = format::encode(&[Row::Cluster(ClusterId([3; 16]))]).unwrap();
+    snapshot_file(&dir).unwrap().store(progress(4), &rows).unwrap();
+    let whole = std::fs::read(&path).unwrap();
+    assert_eq!(
+        hex::encode(&whole),
+        include_str!("../../tests/fixtures/v1-snapshot-file.hex").trim()
+    );
+    let loaded = snapshot_file(&dir).unwrap().load().unwrap().unwrap();
+    assert_eq!((Progress::from(&loaded.meta), loaded.snapshot), (progress(4), rows));
+
+    let mut altered = whole.clone();
+    altered[whole.len() - 40] ^= 1;
+    for damaged in [&altered[..], &whole[..whole.len() - 1], &[]] {
+        std::fs::write(&path, damaged).unwrap();
+        assert!(refusal(&dir).contains("raft.snapshot fails its checksum"));
+    }
+}
+
+#[test]
+fn a_snapshot_that_does_not_reach_the_log_stops_the_start() {
+    let dir = TempDir::new().unwrap();
+    journal(&dir).write([Write::Purge(progress(5).applied.unwrap())]).unwrap();
+    assert!(refusal(&dir).contains("raft.snapshot is missing"));
+    let rows = format::encode(&Vec::<Row>::new()).unwrap();
+    snapshot_file(&dir).unwrap().store(progress(4), &rows).unwrap();
+    assert!(refusal(&dir).contains("older than the log's start"));
+    snapshot_file(&dir).unwrap().store(progress(5), &rows).unwrap();
+    open_folder(dir.path(), &owner(), Arc::default(), 0).unwrap();
 }
 
 #[test]
@@ -78,8 +121,7 @@ fn a_first_start_that_was_cut_short_is_done_again() {
 fn an_entry_of_a_newer_version_stops_the_start() {
     let dir = TempDir::new().unwrap();
     journal(&dir).write([Write::Append(vec![(0, vec![2, 0x80])])]).unwrap();
-    let error = open_folder(dir.path(), &owner(), Arc::default(), 0).err().unwrap();
-    assert!(forkyard_rpc::chain(&error).contains("a log entry has format version 2"), "{error}");
+    assert!(refusal(&dir).contains("a log entry has format version 2"));
 }
 
 #[test]
@@ -133,8 +175,10 @@ fn a_mirror_is_believed_at_the_snapshot_or_at_an_entry_of_the_log() {
     let at = Position { term: 1, node: 1, index: 6 };
     let entry = crate::raft::Entry { log_id: at.into(), payload: openraft::EntryPayload::Blank };
     let append = Write::Append(vec![(6, format::encode_entry(&entry).unwrap())]);
-    journal.write([Write::Snapshot(progress(5), vec![]), append]).unwrap();
-    let believed = |progress| machine::on_the_log(&progress, &journal).unwrap();
+    journal.write([append]).unwrap();
+    let snapshot = snapshot_file(&dir).unwrap();
+    snapshot.store(progress(5), &[]).unwrap();
+    let believed = |progress| machine::on_the_log(&progress, &journal, &snapshot).unwrap();
     assert_eq!([4, 5, 6, 7].map(|index| believed(progress(index))), [false, true, true, false]);
     assert!(!believed(Progress { applied: Some(Position { term: 2, ..at }), ..progress(6) }));
 }
