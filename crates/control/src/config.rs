@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use forkyard_store::Location;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -20,6 +21,14 @@ pub struct Config {
     /// The fewest log entries between two compactions.
     #[serde(default = "default_compact_every")]
     pub compact_every: u64,
+    /// The same as the workers'. Without it, nothing is collected and no backup can be made.
+    pub store: Option<Location>,
+    /// How often the leader deletes from the store what nothing needs.
+    #[serde(default = "default_collect_every_seconds")]
+    pub collect_every_seconds: u64,
+    /// Whether the node waits to be added to a running region, and so never forms one.
+    #[serde(default)]
+    pub join: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,8 +43,13 @@ fn default_compact_every() -> u64 {
     Config::DEFAULT_COMPACT_EVERY
 }
 
+fn default_collect_every_seconds() -> u64 {
+    Config::DEFAULT_COLLECT_EVERY_SECONDS
+}
+
 impl Config {
     pub const DEFAULT_COMPACT_EVERY: u64 = 10_000;
+    pub const DEFAULT_COLLECT_EVERY_SECONDS: u64 = 60;
 
     pub(crate) fn peer_ids(&self) -> BTreeSet<u64> {
         self.peers.iter().map(|peer| peer.id).collect()
@@ -56,6 +70,9 @@ impl Config {
         }
         if self.compact_every == 0 {
             return Err(Error::CompactEvery);
+        }
+        if !(1..=86_400).contains(&self.collect_every_seconds) {
+            return Err(Error::CollectEvery(self.collect_every_seconds));
         }
         Ok(())
     }

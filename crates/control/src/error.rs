@@ -16,6 +16,8 @@ pub enum Error {
     EvenPeers(usize),
     #[error("`compact_every` is 0; use 1 or more, or leave it out")]
     CompactEvery,
+    #[error("`collect_every_seconds` is {0}; use 1 to 86400, or leave it out")]
+    CollectEvery(u64),
     #[error("an entry of `peers` is wrong")]
     Address(#[from] InvalidAddress),
     #[error("cannot listen on {address}; stop whatever uses that port, or change `listen`")]

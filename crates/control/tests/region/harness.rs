@@ -46,6 +46,9 @@ impl Nodes {
             listen: listen(id),
             peers: peers.clone(),
             compact_every,
+            store: None,
+            collect_every_seconds: Config::DEFAULT_COLLECT_EVERY_SECONDS,
+            join: false,
         };
         let addresses: Vec<_> = peers.iter().map(|peer| peer.address.clone()).collect();
         let mut nodes = Self {

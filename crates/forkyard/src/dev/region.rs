@@ -29,6 +29,8 @@ const WORKER_PORT: u16 = 7702;
 const PROXY_PORT: u16 = 7703;
 const METRICS_PORT: u16 = 7709;
 
+const COLLECT_EVERY_SECONDS: u64 = 5;
+
 pub struct Region {
     lan: Lan,
     pub controls: Vec<Node<forkyard_control::Config>>,
@@ -71,6 +73,9 @@ impl Region {
                 listen: at(&host, CONTROL_PORT),
                 peers: peers.clone(),
                 compact_every: forkyard_control::Config::DEFAULT_COMPACT_EVERY,
+                store: Some(store.clone()),
+                collect_every_seconds: COLLECT_EVERY_SECONDS,
+                join: false,
             };
             Node::new(name, host, config)
         });
@@ -133,8 +138,9 @@ impl Region {
             StoreRoute::Files => {}
             StoreRoute::Relay(store) => {
                 let outside = Arc::new(Namespace::current()?);
-                for worker in &self.workers {
-                    let inside = worker.host.namespace().listen(store);
+                let controls = self.controls.iter().map(|control| &control.host);
+                for host in controls.chain(self.workers.iter().map(|worker| &worker.host)) {
+                    let inside = host.namespace().listen(store);
                     let inside = inside.map_err(cannot(format!("relay the store at {store}")))?;
                     tokio::spawn(relay(inside, outside.clone(), store));
                 }
@@ -148,12 +154,12 @@ impl Region {
             }
         }
 
+        let resolver = resolver.as_deref();
         for control in &self.controls {
-            self.directory.extend([control.start("control", None, folder, processes).await?]);
+            self.directory.extend([control.start("control", resolver, folder, processes).await?]);
         }
         self.directory.extend([self.gateway.start("gateway", None, folder, processes).await?]);
         for worker in &self.workers {
-            let resolver = resolver.as_deref();
             self.directory.extend([worker.start("worker", resolver, folder, processes).await?]);
         }
         self.gateway.expose(api, API_PORT).map_err(cannot("relay the API"))
