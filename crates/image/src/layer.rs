@@ -180,6 +180,11 @@ impl Index {
         Ok(Self(places))
     }
 
+    /// The chunks that have a frame.
+    pub fn chunks(&self) -> impl Iterator<Item = Chunk> {
+        self.0.keys().copied()
+    }
+
     /// `None` for a chunk that is all zeros.
     pub fn place(&self, chunk: Chunk) -> Option<Place> {
         self.0.get(&chunk).copied()

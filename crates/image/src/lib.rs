@@ -4,6 +4,7 @@
 //! its own address, and a manifest says which layer holds which range.
 
 mod chunk;
+mod envelope;
 mod extents;
 mod layer;
 mod manifest;
@@ -11,6 +12,7 @@ mod manifest;
 pub use chunk::{
     CHUNK_BYTES, CHUNK_PAGES, Chunk, Mask, PAGE_BYTES, Page, Pages, offset_of, pages_in, pieces,
 };
+pub use envelope::Envelope;
 pub use extents::Extents;
 pub use layer::{Frame, Index, IndexWriter, LAYER_HEADER, LayerRef, Place};
 pub use manifest::{MAX_MANIFEST_BYTES, Manifest};
@@ -27,7 +29,7 @@ pub enum FormatError {
 }
 
 impl FormatError {
-    fn malformed(cause: impl ToString) -> Self {
+    pub fn malformed(cause: impl ToString) -> Self {
         Self::Malformed(cause.to_string())
     }
 }

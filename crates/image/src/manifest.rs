@@ -1,18 +1,14 @@
 //! A manifest object: a header, a checksum, and a compressed MessagePack body.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 
 use forkyard_model::{LayerId, Shape, SnapshotId};
 use serde::{Deserialize, Serialize};
 
-use crate::{CHUNK_PAGES, Chunk, Extents, FormatError, LayerRef, Page, pages_in};
-
-const VERSION: u8 = 1;
-const HEADER: [u8; 4] = [VERSION, b'F', b'Y', b'M'];
+use crate::{CHUNK_PAGES, Chunk, Envelope, Extents, FormatError, LayerRef, Page, pages_in};
 
 /// For the object, and for its body once expanded.
-pub const MAX_MANIFEST_BYTES: u64 = 256 << 20;
+pub const MAX_MANIFEST_BYTES: u64 = Envelope::MANIFEST.max_bytes;
 
 /// Everything needed to start a run from a snapshot, short of the pages themselves.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -45,6 +41,23 @@ struct Body {
 }
 
 impl Manifest {
+    /// The same snapshot under another id, with its layers numbered from 0 in their order. `None`
+    /// if it has more layers than one snapshot has parts.
+    pub fn renamed(&self, snapshot: SnapshotId) -> Option<Self> {
+        let name = |(part, &old)| Some((old, LayerId { snapshot, part: u8::try_from(part).ok()? }));
+        let names: BTreeMap<_, _> =
+            self.layers.keys().enumerate().map(name).collect::<Option<_>>()?;
+        let rename = |extents: &Extents<LayerId>| -> Option<_> {
+            extents.iter().map(|(range, old)| Some((range, *names.get(old)?))).collect()
+        };
+        let layers = self.layers.values().zip(names.values()).map(|(&(mut layer), &id)| {
+            layer.id = id;
+            (id, layer)
+        });
+        let (memory, disk) = (rename(&self.memory)?, rename(&self.disk)?);
+        Some(Self { snapshot, layers: layers.collect(), memory, disk, ..self.clone() })
+    }
+
     pub fn encode(&self) -> Result<Vec<u8>, FormatError> {
         let layers: Vec<_> = self.layers.values().copied().collect();
         let flatten = |extents: &Extents<LayerId>| {
@@ -63,27 +76,11 @@ impl Manifest {
             working_set: self.working_set.clone(),
             devices: self.devices.clone(),
         };
-        let body = rmp_serde::to_vec_named(&body).map_err(FormatError::malformed)?;
-        if body.len() as u64 > MAX_MANIFEST_BYTES {
-            return Err(FormatError::malformed("it has too many extents"));
-        }
-        let body = zstd::bulk::compress(&body, 1).map_err(FormatError::malformed)?;
-        Ok([&HEADER[..], blake3::hash(&body).as_bytes(), &body].concat())
+        Envelope::MANIFEST.seal(&rmp_serde::to_vec_named(&body).map_err(FormatError::malformed)?)
     }
 
     pub fn decode(object: &[u8]) -> Result<Self, FormatError> {
-        let rest = match object.split_first_chunk() {
-            Some((&HEADER, rest)) => rest,
-            Some(([version, b'F', b'Y', b'M'], _)) => return Err(FormatError::Version(*version)),
-            _ => return Err(FormatError::malformed("it is not a manifest")),
-        };
-        let (_, packed) = (rest.split_first_chunk::<32>())
-            .filter(|(checksum, packed)| blake3::hash(packed) == **checksum)
-            .ok_or(FormatError::Checksum)?;
-        let mut body = Vec::new();
-        zstd::Decoder::with_buffer(packed)
-            .and_then(|decoder| decoder.take(MAX_MANIFEST_BYTES).read_to_end(&mut body))
-            .map_err(FormatError::malformed)?;
+        let body = Envelope::MANIFEST.open(object)?;
         let body: Body = rmp_serde::from_slice(&body).map_err(FormatError::malformed)?;
 
         let memory_pages = pages_in(body.shape.memory_mib);

@@ -10,7 +10,7 @@ use aws_sdk_s3::{Client, Config};
 use object_store::aws::AmazonS3ConfigKey;
 
 use crate::location::custom_endpoint;
-use crate::{Error, Location};
+use crate::{Error, Location, retry};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -35,7 +35,8 @@ impl<'a> Bucket<'a> {
         let endpoint = custom_endpoint(&settings);
 
         // Both clients use the credentials that `object_store` finds, so they cannot disagree.
-        let key = location.open_s3(settings)?.credentials().get_credential().await;
+        let key = location.open_s3(settings.with_retry(retry::by_client()))?;
+        let key = key.credentials().get_credential().await;
         let key = key.map_err(|error| Error::unavailable(location, error))?;
         let key = Credentials::new(&key.key_id, &key.secret_key, key.token.clone(), None, "store");
         let mut config = Config::builder()

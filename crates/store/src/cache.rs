@@ -73,6 +73,21 @@ impl Cache {
         self.usage.lock().layers.iter().map(|(layer, _)| *layer).collect()
     }
 
+    /// Forgets layers that nothing will read again.
+    pub fn evict(&self, layers: &[LayerId]) {
+        for &layer in layers {
+            // Locked for one file at a time, since guests wait on reads.
+            if let Err(error) = self.remove(&mut self.usage.lock(), layer) {
+                tracing::warn!(%layer, %error, "cannot evict a layer from the host cache");
+            }
+        }
+    }
+
+    /// Gives back all its space, for a disk that is full. What is needed is fetched again.
+    pub fn shrink(&self) {
+        self.evict(&self.layers());
+    }
+
     /// Whatever the cache has there. It is right only if its checksum says so.
     pub(crate) fn read(&self, layer: LayerId, range: Range<u64>) -> Option<Vec<u8>> {
         self.usage.lock().layers.get(&layer)?;
@@ -103,15 +118,21 @@ impl Cache {
 
     fn make_room(&self, usage: &mut Usage, needed: u64) -> io::Result<()> {
         while usage.total_bytes + needed > self.limit_bytes || usage.layers.len() >= MAX_LAYERS {
-            let Some((layer, bytes)) = usage.layers.pop_lru() else { break };
-            usage.total_bytes -= bytes;
-            match fs::remove_file(self.path(layer)) {
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                _ => {}
-            }
+            let Some((&layer, _)) = usage.layers.peek_lru() else { break };
+            self.remove(usage, layer)?;
         }
         metrics::gauge!(CACHE_BYTES).set(usage.total_bytes as f64);
         Ok(())
+    }
+
+    fn remove(&self, usage: &mut Usage, layer: LayerId) -> io::Result<()> {
+        let Some(bytes) = usage.layers.pop(&layer) else { return Ok(()) };
+        usage.total_bytes -= bytes;
+        metrics::gauge!(CACHE_BYTES).set(usage.total_bytes as f64);
+        match fs::remove_file(self.path(layer)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(()),
+        }
     }
 
     fn path(&self, layer: LayerId) -> PathBuf {

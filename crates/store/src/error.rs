@@ -36,4 +36,11 @@ impl Error {
     pub fn is_transient(&self) -> bool {
         matches!(self, Self::Unavailable { .. })
     }
+
+    /// Whether asking again at once may help. A refusal of the credentials takes a person.
+    pub(crate) fn may_pass(&self) -> bool {
+        use object_store::Error::{PermissionDenied, Unauthenticated};
+        let Self::Unavailable { source, .. } = self else { return false };
+        !matches!(source.downcast_ref(), Some(PermissionDenied { .. } | Unauthenticated { .. }))
+    }
 }

@@ -11,8 +11,8 @@ use forkyard_model::LayerId;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::OnceCell;
 
-use crate::objects::damaged;
-use crate::{Cache, Error, Store};
+use crate::read::{Part, off_thread};
+use crate::{Cache, Error, Object, Store};
 
 pub(crate) const CACHE_HIT_BYTES: &str = "forkyard_cache_hit_bytes_total";
 
@@ -51,7 +51,7 @@ impl StoredLayer {
         });
         let header = stream::iter([Ok(Bytes::from_static(&LAYER_HEADER))]);
         let trailer = stream::once(async { Ok(index.lock().finish(id).1.to_vec().into()) });
-        store.put(&store.layer_key(id), header.chain(body).chain(trailer)).await?;
+        store.put(Object::Layer(id), header.chain(body).chain(trailer)).await?;
         let (reference, _) = index.lock().finish(id);
         Ok(Self::new(reference, store, cache))
     }
@@ -118,16 +118,8 @@ impl StoredLayer {
             metrics::counter!(CACHE_HIT_BYTES).increment(range.end - range.start);
             return Ok(cached);
         }
-        let bytes = self.store.read(id, range.clone()).await?;
-        let cache = self.cache.clone();
-        let decoded =
-            off_thread(move || decode(&bytes).inspect(|_| cache.write(id, range.start, &bytes)));
-        decoded.await?.map_err(|error| damaged(&self.store.layer_key(id), error))
+        let (cache, start) = (self.cache.clone(), range.start);
+        let decode = move |bytes: &Bytes| decode(bytes).inspect(|_| cache.write(id, start, bytes));
+        self.store.read(Object::Layer(id), Part::Range(range), decode).await
     }
-}
-
-async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Source(error.into()))
 }

@@ -4,7 +4,6 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::azure::MicrosoftAzureBuilder;
@@ -16,10 +15,7 @@ use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::Error;
-
-/// How long one request is retried. Callers that must not fail ask again.
-const RETRY_FOR: Duration = Duration::from_secs(10);
+use crate::{Error, retry};
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use that store: {0}; write a folder, or s3://, gs:// or az:// and BUCKET/PREFIX")]
@@ -123,7 +119,7 @@ impl Location {
         if let Some(bucket) = crate::bucket::Bucket::at(self).await? {
             bucket.ensure().await?;
         }
-        let objects = self.open()?;
+        let objects = self.open(retry::by_client())?;
         let probe = Key::from(format!("probe-{:032x}", rand::random::<u128>()));
         let round_trip = async {
             objects.put(&probe, "probe".into()).await?;
@@ -139,7 +135,7 @@ impl Location {
         }
     }
 
-    pub(crate) fn open(&self) -> Result<Arc<dyn ObjectStore>, Error> {
+    pub(crate) fn open(&self, retry: RetryConfig) -> Result<Arc<dyn ObjectStore>, Error> {
         let url = match self {
             Self::Folder(path) => {
                 std::fs::create_dir_all(path)
@@ -151,14 +147,14 @@ impl Location {
             Self::Bucket(url) => url,
         };
         let bucket: object_store::Result<Arc<dyn ObjectStore>> = match self.s3_settings() {
-            Some(settings) => Ok(Arc::new(self.open_s3(settings)?)),
+            Some(settings) => Ok(Arc::new(self.open_s3(settings.with_retry(retry))?)),
             None if url.scheme() == "gs" => {
                 let builder = GoogleCloudStorageBuilder::from_env().with_url(url.as_str());
-                builder.with_retry(retry()).build().map(|bucket| Arc::new(bucket) as _)
+                builder.with_retry(retry).build().map(|bucket| Arc::new(bucket) as _)
             }
             None => {
                 let builder = MicrosoftAzureBuilder::from_env().with_url(url.as_str());
-                builder.with_retry(retry()).build().map(|bucket| Arc::new(bucket) as _)
+                builder.with_retry(retry).build().map(|bucket| Arc::new(bucket) as _)
             }
         };
         let bucket = bucket.map_err(|error| Error::unavailable(self, error))?;
@@ -199,7 +195,7 @@ impl Location {
         let plain = endpoint.is_some_and(|endpoint| endpoint.starts_with("http://"));
         let settings = settings
             .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp), plain.to_string());
-        settings.with_retry(retry()).build().map_err(|error| Error::unavailable(self, error))
+        settings.build().map_err(|error| Error::unavailable(self, error))
     }
 }
 
@@ -207,10 +203,6 @@ pub(crate) fn custom_endpoint(settings: &AmazonS3Builder) -> Option<String> {
     [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint]
         .iter()
         .find_map(|key| settings.get_config_value(key))
-}
-
-fn retry() -> RetryConfig {
-    RetryConfig { retry_timeout: RETRY_FOR, ..RetryConfig::default() }
 }
 
 #[cfg(test)]

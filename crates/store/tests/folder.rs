@@ -4,11 +4,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use forkyard_image::{CHUNK_BYTES, Chunk, Frame, LayerRef, Manifest, Mask, Pages};
 use forkyard_model::{LayerId, Shape, SnapshotId};
-use forkyard_store::{Batch, Cache, Error, Location, Store, StoredLayer};
+use forkyard_store::{Batch, Cache, Error, Location, Object, Store, StoredLayer};
 use futures::{TryStreamExt, stream};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -95,10 +96,15 @@ async fn neighbouring_frames_are_one_request_of_at_most_a_mebibyte() -> Result<(
 #[tokio::test]
 async fn a_layer_of_several_parts_reads_back_and_can_be_imported() -> Result<()> {
     let (host, other) = (Host::new(0)?, Host::new(0)?);
-    let layer = host.upload(0, noise(0..300)).await?;
+    let layer = host.upload(7, noise(0..300)).await?;
     host.store.put_manifest(&manifest(layer)).await?;
-    assert_eq!(other.store.import(&host.store, layer.id.snapshot).await?, manifest(layer));
-    assert!(other.read(layer, 0..300).await?.concat() == noise(0..300));
+    let new_id = SnapshotId([2; 16]);
+    let imported = other.store.import(&host.store, layer.id.snapshot, new_id).await?;
+    let mut renamed = layer;
+    renamed.id = LayerId { snapshot: new_id, part: 0 };
+    assert_eq!(imported, manifest(renamed));
+    assert_eq!(other.store.manifest(new_id).await?, imported);
+    assert!(other.read(renamed, 0..300).await?.concat() == noise(0..300));
     assert_eq!(other.cache_bytes()?, 0);
     Ok(())
 }
@@ -220,5 +226,69 @@ async fn an_upload_whose_source_fails_leaves_no_object() -> Result<()> {
     let upload = StoredLayer::upload(id(0), stream::iter(frames), host.store, host.cache).await;
     assert!(matches!(upload, Err(Error::Source(_))));
     assert_eq!(fs::read_dir(host.dir.path().join("store/region/layers"))?.count(), 0);
+    Ok(())
+}
+
+#[tokio::test]
+async fn evicted_layers_give_their_space_back_and_are_fetched_again() -> Result<()> {
+    let host = Host::new(ROOMY)?;
+    let mut layers = Vec::new();
+    for part in 0..3 {
+        layers.push(host.upload(part, noise(0..4)).await?);
+        host.read(layers[usize::from(part)], 0..4).await?;
+    }
+    let all = host.cache_bytes()?;
+    host.cache.evict(&[id(1), id(9)]);
+    assert_eq!(host.cache.layers(), [id(2), id(0)]);
+    assert!(host.cache_bytes()? < all);
+    host.cache.shrink();
+    assert_eq!((host.cache.layers(), host.cache_bytes()?), (vec![], 0));
+    assert!(host.read(layers[1], 0..4).await? == [noise(0..4)]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn only_names_that_the_store_would_write_are_understood() -> Result<()> {
+    let host = Host::new(ROOMY)?;
+    let layer = host.upload(0, noise(0..1)).await?;
+    host.store.put_manifest(&manifest(layer)).await?;
+    let (root, hex) = (host.dir.path().join("store"), "AB".repeat(16));
+    let strangers = [
+        format!("region/layers/{}-01", id(0).snapshot),
+        format!("region/manifests/{hex}"),
+        format!("region/newer/{}", id(0)),
+    ];
+    for key in strangers.iter().chain([&format!("region-2/layers/{}", id(0))]) {
+        fs::create_dir_all(root.join(key).with_file_name(""))?;
+        fs::write(root.join(key), "x")?;
+    }
+    let mut listed: Vec<_> = host.store.list().try_collect().await?;
+    listed.sort_by(|a, b| a.key.cmp(&b.key));
+    let known: Vec<_> = listed.iter().filter_map(|found| found.object).collect();
+    assert_eq!(known, [Object::Layer(id(0)), Object::Manifest(id(0).snapshot)]);
+    assert_eq!(listed[0].bytes, layer.usage().stored_bytes);
+
+    host.store.delete(&known).await?;
+    host.store.delete(&known).await?;
+    let mut left: Vec<_> = host.store.list().map_ok(|found| found.key).try_collect().await?;
+    left.sort();
+    assert_eq!(left, strangers);
+    Ok(())
+}
+
+#[tokio::test]
+async fn the_files_of_killed_uploads_are_cleared_once_they_are_stale() -> Result<()> {
+    let host = Host::new(ROOMY)?;
+    host.upload(0, noise(0..1)).await?;
+    let layers = host.object(0).with_file_name("");
+    let cutoff = SystemTime::now() - Duration::from_secs(60);
+    let [stale, fresh] = [1, 2].map(|part| format!("{}#1", id(part)));
+    for name in [&stale, "notes#1", &id(0).to_string()] {
+        fs::File::create(layers.join(name))?.set_modified(cutoff - Duration::from_secs(1))?;
+    }
+    fs::write(layers.join(fresh), "x")?;
+    assert_eq!(host.store.clear_uploads(cutoff).await?, 1);
+    assert!(!layers.join(stale).exists());
+    assert_eq!(fs::read_dir(layers)?.count(), 3);
     Ok(())
 }

@@ -53,7 +53,7 @@ pub async fn install_base(
     };
     tracing::info!(%snapshot, "copying the base template into the store");
     let baked = Store::open(&shelf.location(), shelf::REGION)?;
-    let manifest = store.import(&baked, snapshot).await?;
+    let manifest = store.import(&baked, snapshot, snapshot).await?;
     let layers = manifest.layers.values().map(|layer| layer.usage()).collect();
     let request =
         AddTemplate { caller: caller.clone(), name: name.clone(), snapshot, shape, layers };

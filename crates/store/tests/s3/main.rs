@@ -3,6 +3,9 @@
 //! A store takes its credentials from the environment, so each test runs itself again in a process
 //! that has those and nothing else.
 
+mod faults;
+mod proxy;
+
 use std::net::TcpListener;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant, SystemTime};

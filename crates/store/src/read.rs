@@ -1,0 +1,105 @@
+//! Reads an object, and tells a bad answer from a bad object.
+//!
+//! Damage ends a run, so it takes a second witness: the object's size, or the same bytes twice.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use forkyard_image::FormatError;
+use object_store::path::Path as Key;
+use object_store::{GetOptions, ObjectStoreExt};
+
+use crate::retry::insist;
+use crate::{Error, Store};
+
+pub(crate) const READ_BYTES: &str = "forkyard_store_read_bytes_total";
+
+pub(crate) enum Part {
+    Range(Range<u64>),
+    Whole { max_bytes: u64 },
+}
+
+pub(crate) trait Decode<T>:
+    Fn(&Bytes) -> Result<T, FormatError> + Clone + Send + 'static
+{
+}
+impl<T, F: Fn(&Bytes) -> Result<T, FormatError> + Clone + Send + 'static> Decode<T> for F {}
+
+impl Store {
+    pub(crate) async fn read_key<T: Send + 'static>(
+        &self,
+        key: &Key,
+        part: &Part,
+        decode: impl Decode<T>,
+    ) -> Result<T, Error> {
+        let bytes = match part {
+            Part::Range(range) => range.end - range.start,
+            Part::Whole { .. } => 0,
+        };
+        let attempt = || async {
+            let answer = self.get(key, part).await?;
+            let (decode, bytes) = (decode.clone(), answer.clone());
+            let error = match off_thread(move || decode(&bytes)).await? {
+                Ok(decoded) => return Ok(decoded),
+                Err(error) => error,
+            };
+            let cut =
+                matches!(part, Part::Whole { .. }) && self.size(key).await? > answer.len() as u64;
+            if cut || self.get(key, part).await? != answer {
+                return Err(self.garbled(key));
+            }
+            Err(damaged(key, error))
+        };
+        insist(&self.location, bytes, attempt).await
+    }
+
+    async fn get(&self, key: &Key, part: &Part) -> Result<Bytes, Error> {
+        let bytes = match part {
+            Part::Range(range) => self.get_range(key, range).await?,
+            Part::Whole { max_bytes } => {
+                let found = self.once.get_opts(key, GetOptions::default()).await;
+                let found = found.map_err(|error| self.failed(key, error))?;
+                if found.meta.size > *max_bytes {
+                    return Err(damaged(key, FormatError::malformed("it is too large")));
+                }
+                found.bytes().await.map_err(|error| self.failed(key, error))?
+            }
+        };
+        metrics::counter!(READ_BYTES).increment(bytes.len() as u64);
+        Ok(bytes)
+    }
+
+    /// Exactly the bytes asked for.
+    async fn get_range(&self, key: &Key, range: &Range<u64>) -> Result<Bytes, Error> {
+        let length = range.end - range.start;
+        let error = match self.hedge.read(length, || self.once.get_range(key, range.clone())).await
+        {
+            Ok(bytes) if bytes.len() as u64 == length => return Ok(bytes),
+            Ok(_) => self.garbled(key),
+            Err(error) => self.failed(key, error),
+        };
+        // A range past the end is not an error of its own kind.
+        if error.may_pass() && self.size(key).await.is_ok_and(|size| size < range.end) {
+            return Err(damaged(key, FormatError::malformed("it is cut short")));
+        }
+        Err(error)
+    }
+
+    async fn size(&self, key: &Key) -> Result<u64, Error> {
+        Ok(self.once.head(key).await.map_err(|error| self.failed(key, error))?.size)
+    }
+
+    fn garbled(&self, key: &Key) -> Error {
+        Error::unavailable(&self.location, format!("its answer for {key} was short or garbled"))
+    }
+}
+
+fn damaged(key: &Key, source: FormatError) -> Error {
+    Error::Damaged { object: key.to_string(), source }
+}
+
+pub(crate) async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Source(error.into()))
+}
