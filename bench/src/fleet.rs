@@ -8,7 +8,7 @@ use anyhow::Result;
 use forkyard_catalog::{Addresses, Newborn, Offer, RENEW_EVERY};
 use forkyard_model::*;
 use forkyard_rpc::Leader;
-use forkyard_rpc::control::{AddTemplate, Caller, Create, Poll, Register, Renew};
+use forkyard_rpc::control::{AddTemplate, Caller, Claim, Create, Poll, Register, Renew};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
@@ -38,13 +38,15 @@ impl Fleet {
             let caller =
                 Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
             leader.register(Register { offer, cluster }).await?;
-            let renew = Renew { caller: caller.clone(), cached: Some(cached.clone()) };
+            let renew =
+                Renew { caller: caller.clone(), cached: Some(cached.clone()), refusing: None };
             fleet.tasks.spawn(hold_lease(leader.clone(), renew));
             fleet.workers.push((leader, caller));
         }
         let (leader, caller) = fleet.workers[0].clone();
         let layers = cached[..2].iter().map(|&id| LayerUse { id, stored_bytes: 1 << 26 }).collect();
         let name = TemplateName::base();
+        leader.claim(Claim { caller: caller.clone(), snapshot }).await?;
         leader.add_template(AddTemplate { caller, name, snapshot, shape: SHAPE, layers }).await?;
         Ok(fleet)
     }
@@ -91,6 +93,7 @@ fn offer(number: usize, room: u64) -> Result<Offer> {
             accelerator: Accelerator::Tcg,
             cpu_class: "none".into(),
         },
+        level: forkyard_catalog::FORMAT_LEVEL,
     })
 }
 

@@ -31,6 +31,8 @@ pub struct RunOrder {
     pub contents: Contents,
     /// The pause that it is in. Its guest stays stopped from that capture until this changes.
     pub pausing: Option<SnapshotId>,
+    /// It may be restored elsewhere, so it serves only while the worker's fence is open.
+    pub fenced: bool,
     /// Oldest first.
     pub checkpoints: Vec<SnapshotId>,
     pub shape: Shape,
@@ -66,6 +68,8 @@ pub struct CaptureOrder {
     pub publish: bool,
     /// Children on other workers run from it before it is stored, so its upload must not give up.
     pub lent: bool,
+    /// It is for the store and no child waits for it, so it may take the time to shed sparse layers.
+    pub compact: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -93,6 +97,7 @@ impl Catalog {
                 whereabouts: self.whereabouts(snapshot, name)?,
                 contents: snapshot.contents.cut_to(sandbox.contents()),
                 pausing: sandbox.pausing(),
+                fenced: sandbox.spec.policy.failover,
                 checkpoints: sandbox.checkpoints.iter().map(|c| c.snapshot).collect(),
                 shape: sandbox.shape,
                 env: sandbox.spec.env.clone(),
@@ -102,14 +107,15 @@ impl Catalog {
         let captures = self.index.pending_on.get(name).filter_map(|&snapshot| {
             let pending = self.snapshot(snapshot)?.pending.as_ref()?;
             let source = pending.source.clone();
-            let contents = self.snapshot(snapshot)?.contents;
+            let (contents, lent) = (self.snapshot(snapshot)?.contents, self.is_lent(snapshot));
             Some(CaptureOrder {
                 snapshot,
                 source,
                 contents,
                 epoch: pending.epoch,
                 publish: pending.publish,
-                lent: self.is_lent(snapshot),
+                lent,
+                compact: pending.publish && !lent,
             })
         });
         let templates = self.templates().filter_map(|template| {
@@ -141,6 +147,15 @@ impl Catalog {
     /// Whether it is being uploaded for a fork's children, and not for a pause or a user.
     pub fn is_lent(&self, id: SnapshotId) -> bool {
         let order = self.snapshot(id).and_then(|snapshot| snapshot.pending.as_ref());
-        order.is_some_and(|order| order.publish) && self.holders(id).any(|it| it.snapshot == id)
+        order.is_some_and(|order| order.publish)
+            && (self.index.borrowed_by.has(&id) || self.holders(id).any(|it| it.snapshot == id))
+    }
+
+    /// The snapshots that a worker has yet to publish.
+    pub fn uploads_of(&self, worker: &WorkerName) -> impl Iterator<Item = SnapshotId> + use<'_> {
+        self.index.pending_on.get(worker).copied().filter(|id| {
+            let order = self.snapshot(*id).and_then(|snapshot| snapshot.pending.as_ref());
+            order.is_some_and(|order| order.publish)
+        })
     }
 }

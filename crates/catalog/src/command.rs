@@ -1,12 +1,17 @@
 use std::sync::Arc;
 
 use forkyard_model::{
-    ClusterId, Contents, Epoch, Incarnation, LayerUse, Revision, SandboxId, Setting, Shape, Size,
-    SnapshotId, SnapshotName, Spec, TemplateName, UnixMillis, WorkerName,
+    BackupId, ClusterId, Contents, Epoch, Incarnation, LayerUse, Revision, SandboxId, Setting,
+    Shape, Size, SnapshotId, SnapshotName, Spec, TemplateName, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Checkpoint, EndReason, Newborn, Offer, Source};
+use crate::{Checkpoint, EndReason, Newborn, Offer, Row, Source};
+
+/// The highest format level that this build understands. A region is at level 1 until an operator
+/// raises it. A command, field or meaning that a later level brings is not written before then, so
+/// nodes can be upgraded one at a time, and taken back.
+pub const FORMAT_LEVEL: u32 = 1;
 
 /// A new sandbox and the worker that the leader chose for it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,11 +30,13 @@ pub enum Command {
     Found {
         cluster: ClusterId,
     },
-    /// A worker has started. Whatever an earlier incarnation ran is gone. That incarnation was
-    /// sent no assignment newer than `sent`.
+    /// A worker has started. With a new incarnation, whatever `replaces` ran is gone, and that one
+    /// was sent no assignment newer than `sent`.
     Register {
         offer: Offer,
+        replaces: Option<Incarnation>,
         sent: Revision,
+        now: UnixMillis,
     },
     /// The leader's finding on a worker's lease.
     Verdict {
@@ -37,6 +44,56 @@ pub enum Command {
         incarnation: Incarnation,
         silent: bool,
         now: UnixMillis,
+    },
+    /// Fails over the fenced runs of a worker whose lease has been over for the margin, and that
+    /// is still silent by the verdict at `judged`.
+    WriteOff {
+        worker: WorkerName,
+        judged: Revision,
+        now: UnixMillis,
+    },
+    /// Forgets a worker that is empty, or that could be written off. All its runs are lost.
+    RemoveWorker {
+        worker: WorkerName,
+        judged: Revision,
+        now: UnixMillis,
+    },
+    Drain {
+        worker: WorkerName,
+        draining: bool,
+        now: UnixMillis,
+    },
+    /// Orders a capture that will be the sandbox's last save.
+    Save {
+        id: SandboxId,
+        snapshot: SnapshotId,
+        now: UnixMillis,
+    },
+    /// Pauses the run at `epoch`, and puts its sandbox in transit.
+    Evacuate {
+        id: SandboxId,
+        epoch: Epoch,
+        snapshot: SnapshotId,
+        now: UnixMillis,
+    },
+    /// Gives a sandbox that is in transit after `epoch` its next run.
+    Land {
+        id: SandboxId,
+        epoch: Epoch,
+        worker: WorkerName,
+        now: UnixMillis,
+    },
+    /// A worker is about to upload a template's objects under this name.
+    Claim {
+        worker: WorkerName,
+        incarnation: Incarnation,
+        snapshot: SnapshotId,
+    },
+    /// A worker has no more use for the objects that are named after these.
+    Release {
+        worker: WorkerName,
+        incarnation: Incarnation,
+        snapshots: Vec<SnapshotId>,
     },
     /// A worker has uploaded a template. The first for each kind of worker wins.
     AddTemplate {
@@ -143,15 +200,41 @@ pub enum Command {
         id: SandboxId,
         epoch: Option<Epoch>,
         reason: EndReason,
+        now: UnixMillis,
     },
     /// Kills a sandbox and its descendants.
     EndFamily {
         root: SandboxId,
         request: u64,
     },
-    /// Acts on the deadlines that have passed. The ids of its pauses derive from `seed`.
+    /// Acts on the deadlines that have passed. The ids of its pauses and saves derive from `seed`.
     Expire {
         now: UnixMillis,
         seed: SnapshotId,
+    },
+    Backup {
+        id: BackupId,
+        now: UnixMillis,
+    },
+    DeleteBackup {
+        id: BackupId,
+    },
+    /// Fills an empty region with another's rows, as they were just after its `Backup`.
+    Restore {
+        backup: BackupId,
+        rows: Vec<Row>,
+        now: UnixMillis,
+    },
+    /// The region that this one was restored from will never run again.
+    Retire {
+        region: ClusterId,
+    },
+    RaiseLevel {
+        level: u32,
+    },
+    /// Records where a control node is or, with no address, that it has been removed.
+    SetControl {
+        id: u64,
+        address: Option<String>,
     },
 }

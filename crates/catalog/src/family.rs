@@ -116,7 +116,7 @@ impl Catalog {
         }
         let sandbox = self.sandbox(id).ok()?;
         let living = Living {
-            state: sandbox.state,
+            state: if sandbox.transit.is_some() { State::Running } else { sandbox.state },
             template: sandbox.template.clone(),
             worker: sandbox.worker.clone(),
             snapshot: sandbox.snapshot,

@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use forkyard_model::{
-    LayerId, Resources, Revision, SandboxId, SnapshotId, SnapshotName, UnixMillis, WorkerName,
+    LayerId, Object, Resources, Revision, SandboxId, SnapshotId, SnapshotName, UnixMillis,
+    WorkerName,
 };
 
-use crate::{EndReason, Ended, Role, Sandbox, Snapshot, Template};
+use crate::{Backup, EndReason, Ended, Hold, Role, Sandbox, Snapshot, Template};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Indexes {
@@ -20,7 +21,9 @@ pub(crate) struct Indexes {
     pub held_by: Groups<SnapshotId, SandboxId>,
     /// A sandbox that is pausing has no deadline until its pause succeeds or fails.
     pub by_deadline: BTreeSet<(UnixMillis, SandboxId)>,
-    /// By whether they are paused. `None` has them all.
+    pub by_save: BTreeSet<(UnixMillis, SandboxId)>,
+    pub in_transit: BTreeSet<SandboxId>,
+    /// By whether they are at rest. `None` has them all.
     pub by_start: Groups<Option<bool>, (UnixMillis, SandboxId)>,
 
     /// By parent. `None` has the roots.
@@ -32,6 +35,12 @@ pub(crate) struct Indexes {
 
     pub builds: BTreeSet<SnapshotId>,
     pub pending_on: Groups<WorkerName, SnapshotId>,
+    /// The pending snapshots that hold each one that was borrowed.
+    pub borrowed_by: Groups<SnapshotId, SnapshotId>,
+    /// How many snapshots and backups name each object.
+    pub uses: BTreeMap<Object, u32>,
+    pub holding: Groups<SnapshotId, WorkerName>,
+    pub holds_of: Groups<WorkerName, SnapshotId>,
     /// Pending ones too. The indexes below are of durable snapshots alone.
     pub kept_of: Groups<SandboxId, SnapshotId>,
     pub readers: Groups<LayerId, SnapshotId>,
@@ -57,7 +66,16 @@ impl Indexes {
         if sandbox.pausing().is_none() {
             mark(&mut self.by_deadline, (sandbox.deadline, id.clone()), present);
         }
-        for paused in [None, Some(sandbox.is_paused())] {
+        if let Some(due) = sandbox.saves.due
+            && sandbox.saves.under_way.is_none()
+            && sandbox.pausing().is_none()
+        {
+            mark(&mut self.by_save, (due, id.clone()), present);
+        }
+        if sandbox.transit.is_some() {
+            mark(&mut self.in_transit, id.clone(), present);
+        }
+        for paused in [None, Some(sandbox.is_at_rest())] {
             self.by_start.mark(paused, (sandbox.started_at, id.clone()), present);
         }
         self.living_children.mark(sandbox.parent.clone(), id.clone(), present);
@@ -87,12 +105,35 @@ impl Indexes {
         }
     }
 
+    pub fn hold(&mut self, Hold { snapshot, worker, .. }: &Hold, present: bool) {
+        self.holding.mark(*snapshot, worker.clone(), present);
+        self.holds_of.mark(worker.clone(), *snapshot, present);
+    }
+
+    pub fn backup(&mut self, backup: &Backup, present: bool) {
+        self.count(backup.objects.iter().copied(), present);
+    }
+
+    fn count(&mut self, objects: impl Iterator<Item = Object>, present: bool) {
+        for object in objects {
+            let uses = self.uses.entry(object).or_default();
+            *uses = if present { *uses + 1 } else { uses.saturating_sub(1) };
+            if *uses == 0 {
+                self.uses.remove(&object);
+            }
+        }
+    }
+
     pub fn snapshot(&mut self, snapshot: &Snapshot, present: bool) {
         let id = snapshot.id;
         if let Some(kept) = &snapshot.kept {
             self.kept_of.mark(kept.source.clone(), id, present);
         }
-        if snapshot.pending.is_some() {
+        self.count(snapshot.objects(), present);
+        if let Some(pending) = &snapshot.pending {
+            if let Some(borrowed) = pending.borrows {
+                self.borrowed_by.mark(borrowed, id, present);
+            }
             return self.pending_on.mark(snapshot.origin.clone(), id, present);
         }
         for layer in &snapshot.layers {

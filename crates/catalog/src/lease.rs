@@ -6,11 +6,15 @@ use std::time::Duration;
 use forkyard_model::limits::MAX_REPORTED_LAYERS;
 use forkyard_model::{Incarnation, LayerId, UnixMillis, WorkerName};
 
-use crate::{Catalog, Command, Worker};
+use crate::{Catalog, Command, Lease, Rejection, Worker};
 
 /// How long a worker may be quiet before it is found silent.
 pub const LEASE: Duration = Duration::from_secs(10);
 pub const RENEW_EVERY: Duration = Duration::from_secs(1);
+
+/// How long after a lease its runs may be restored elsewhere. It allows for a worker's clock that
+/// runs at two thirds of the leader's speed.
+pub const MARGIN: Duration = Duration::from_secs(5);
 
 /// A worker this quiet is passed over for new work well before any verdict.
 const LATE: Duration = Duration::from_secs(4);
@@ -31,6 +35,7 @@ struct Heard {
     incarnation: Incarnation,
     at: Duration,
     cached: BTreeSet<LayerId>,
+    refusing: Option<String>,
 }
 
 impl Leases {
@@ -48,7 +53,24 @@ impl Leases {
             Some(cached) => cached.iter().copied().take(MAX_REPORTED_LAYERS).collect(),
             None => before.map(|heard| heard.cached).unwrap_or_default(),
         };
-        self.heard.insert(worker, Heard { incarnation, at: now, cached });
+        self.heard.insert(worker, Heard { incarnation, at: now, cached, refusing: None });
+    }
+
+    /// Answers a renewal. `catalog` must have passed a read-index check since the renewal arrived.
+    pub fn grant(
+        &mut self,
+        catalog: &Catalog,
+        name: &WorkerName,
+        incarnation: Incarnation,
+        cached: Option<&[LayerId]>,
+        refusing: Option<String>,
+        now: Duration,
+    ) -> Result<Lease, Rejection> {
+        let worker = catalog.incarnate(name, incarnation)?;
+        self.renew(name.clone(), incarnation, cached, now);
+        self.heard.entry(name.clone()).and_modify(|heard| heard.refusing = refusing);
+        let holds = catalog.holds_of(name);
+        Ok(Lease { granted: !worker.silent, revision: worker.revision, holds })
     }
 
     /// The verdicts that would bring the catalog in line with what has been heard.
@@ -59,18 +81,45 @@ impl Leases {
         if changed.len() >= MASS_SILENCE && changed.len() * 2 > answering.len() {
             changed.clear();
         }
-        changed.extend(silent.into_iter().filter(|w| self.heard_from(w).is_some() && !lapsed(w)));
+        changed.extend(silent.iter().filter(|w| self.heard_from(w).is_some() && !lapsed(w)));
         let verdict = |worker: &Worker| Command::Verdict {
             now: wall,
             worker: worker.offer.name.clone(),
             incarnation: worker.offer.incarnation,
             silent: !worker.silent,
         };
-        changed.into_iter().map(verdict).collect()
+        let write_offs = silent.into_iter().filter(|w| self.is_lost(w, now)).filter_map(|worker| {
+            let mut runs = catalog.index.runs_on.get(&worker.offer.name);
+            runs.find_map(|id| catalog.sandbox(id).ok()?.fails_over_to())?;
+            let (worker, judged) = (worker.offer.name.clone(), worker.judged);
+            Some(Command::WriteOff { worker, judged, now: wall })
+        });
+        changed.into_iter().map(verdict).chain(write_offs).collect()
+    }
+
+    /// Whether its fence is surely shut.
+    pub(crate) fn is_lost(&self, worker: &Worker, now: Duration) -> bool {
+        worker.silent && self.quiet_for(worker, now) > LEASE + MARGIN
+    }
+
+    pub(crate) fn is_answering(&self, worker: &Worker, now: Duration) -> bool {
+        !worker.silent && self.quiet_for(worker, now) <= LATE
+    }
+
+    /// Why it wants no more work.
+    pub fn refusal(&self, worker: &Worker) -> Option<&str> {
+        self.heard_from(worker)?.refusing.as_deref()
+    }
+
+    /// How long ago it last renewed, if it has with this leader.
+    pub fn age(&self, worker: &Worker, now: Duration) -> Option<Duration> {
+        self.heard_from(worker).map(|heard| now.saturating_sub(heard.at))
     }
 
     pub(crate) fn takes_work(&self, worker: &Worker, now: Duration) -> bool {
-        !worker.silent && self.quiet_for(worker, now) <= LATE
+        self.is_answering(worker, now)
+            && worker.draining.is_none()
+            && self.refusal(worker).is_none()
     }
 
     pub(crate) fn has_cached(&self, worker: &Worker, layer: LayerId) -> bool {

@@ -9,29 +9,35 @@ mod assignment;
 mod census;
 mod command;
 mod family;
+mod fence;
 mod indexes;
 mod lease;
 mod listing;
+mod liveness;
+mod moves;
 mod placement;
 mod planner;
 mod preconditions;
+mod reconcile;
 mod records;
 mod rejection;
 mod seed;
 mod tables;
 mod update;
 
-pub use apply::Applied;
+pub use apply::{Applied, TRANSIT_LIMIT};
 pub use assignment::{Assignment, CaptureOrder, Lender, RunOrder, TemplateOrder, Whereabouts};
 pub use census::Census;
-pub use command::{Child, Command};
+pub use command::{Child, Command, FORMAT_LEVEL};
 pub use family::{Family, Living, Relative, Weighed};
-pub use lease::{LEASE, Leases, RENEW_EVERY};
+pub use fence::{Fence, Lease};
+pub use lease::{LEASE, Leases, MARGIN, RENEW_EVERY};
 pub use listing::{Cursor, Filter, SnapshotFilter};
 pub use planner::Planner;
+pub use reconcile::{Ledger, Steps};
 pub use records::{
-    Addresses, Checkpoint, EndReason, Ended, Kept, Key, Offer, Pending, Revival, Role, Row,
-    Sandbox, Snapshot, State, Template, Worker,
+    Addresses, Backup, Cause, Checkpoint, EndReason, Ended, Heritage, Hold, Kept, Key, Move, Offer,
+    Pending, Revival, Role, Row, Sandbox, Save, Saves, Snapshot, State, Template, Worker,
 };
 pub use rejection::Rejection;
 pub use seed::{Newborn, Source};

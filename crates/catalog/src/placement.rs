@@ -174,7 +174,14 @@ impl<'a> Field<'a> {
         }
         let Planner { catalog, leases, term_age, .. } = self.planner;
         let mut live = catalog.workers().filter(|w| leases.takes_work(w, term_age)).peekable();
-        if live.peek().is_none() {
+        let unwilling = catalog.workers().filter(|w| leases.is_answering(w, term_age));
+        let mut unwilling = unwilling.filter_map(|worker| {
+            let why = worker.draining.map(|_| "it is draining").or(leases.refusal(worker))?;
+            Some(format!("worker {} takes no work: {why}", worker.offer.name))
+        });
+        if let Some(why) = unwilling.next() {
+            format!("no worker that suits the request takes work ({why}); try later, or add one")
+        } else if live.peek().is_none() {
             "no worker is answering; start one".into()
         } else if !live.any(|worker| build_for(worker, self.builds).is_some()) {
             let kinds: Vec<_> = self.builds.iter().map(|build| build.compat.to_string()).collect();

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use forkyard_model::{
     Contents, Epoch, Placement, SandboxId, Size, SnapshotId, SnapshotName, Spec, UnixMillis,
+    WorkerName,
 };
 
 use crate::placement::{Candidate, Search};
@@ -142,6 +143,13 @@ impl Planner<'_> {
         }))
     }
 
+    pub fn remove_worker(self, name: &WorkerName) -> Plan {
+        let Some(worker) = self.catalog.worker(name) else { return Ok(None) };
+        self.catalog.check_removable(worker, self.leases.is_lost(worker, self.term_age))?;
+        let (worker, judged) = (name.clone(), worker.judged);
+        Ok(Some(Command::RemoveWorker { worker, judged, now: self.now }))
+    }
+
     /// With no `to`, goes back to the last checkpoint.
     pub fn rollback(
         self,
@@ -163,6 +171,12 @@ impl Planner<'_> {
             },
         };
         let target = self.catalog.rollback_target(sandbox, to)?;
+        // Its old run would go on serving any gateway that has not heard.
+        let worker = self.catalog.worker(&sandbox.worker);
+        let is_cut_off = worker.is_none_or(|it| !self.leases.is_answering(it, self.term_age));
+        if is_cut_off && !sandbox.is_paused() && target.pending.is_none() {
+            return Err(Rejection::WorkerSilent(sandbox.worker.clone()));
+        }
         let worker = if target.pending.is_some() {
             sandbox.worker.clone()
         } else {

@@ -24,6 +24,27 @@ impl Catalog {
             .ok_or_else(|| Rejection::Superseded(name.clone()))
     }
 
+    pub fn known_worker(&self, name: &WorkerName) -> Result<&Worker, Rejection> {
+        self.worker(name).ok_or_else(|| Rejection::UnknownWorker(name.clone()))
+    }
+
+    pub(crate) fn check_removable(&self, worker: &Worker, is_lost: bool) -> Result<(), Rejection> {
+        let name = &worker.offer.name;
+        let elsewhere = |id: &SnapshotId| {
+            let mut heirs = self.index.borrowed_by.get(id);
+            heirs.next().is_some() || self.holders(*id).any(|holder| holder.worker != *name)
+        };
+        let cause = if let Some(lent) = self.uploads_of(name).find(elsewhere) {
+            // They may have found it in the store, where only this worker's holds keep it.
+            format!("sandboxes elsewhere run from its snapshot {lent}; pause or kill them first")
+        } else if !is_lost && (self.index.runs_on.has(name) || self.index.pending_on.has(name)) {
+            "it has sandboxes, and has answered lately; drain it first".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Rejection::Invalid(format!("worker {name} cannot be removed: {cause}")))
+    }
+
     /// Whether the request that chose this id and token has been applied already.
     pub fn is_born(&self, newborn: &Newborn, made_by: Option<u64>) -> Result<bool, Rejection> {
         match self.sandbox(&newborn.id) {
@@ -109,7 +130,7 @@ impl Catalog {
     /// A sandbox that is running or paused, and not between the two.
     pub(crate) fn settled(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
         let sandbox = self.sandbox(id)?;
-        sandbox.pausing().map_or(Ok(sandbox), |_| Err(Rejection::Pausing(id.clone())))
+        if sandbox.is_settled() { Ok(sandbox) } else { Err(Rejection::Pausing(id.clone())) }
     }
 
     pub(crate) fn running(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
@@ -126,12 +147,15 @@ impl Catalog {
         Ok(sandbox)
     }
 
-    /// What a running sandbox started from, as a capture of it would be: for its own worker's kind,
-    /// even if it booted from a disk that another kind made.
+    /// What a running sandbox started from, as a capture of it would be. One that booted is of its
+    /// worker's kind. Any other keeps its own, since its VMM can outlive an upgrade of the worker.
     pub(crate) fn next_capture(&self, id: &SandboxId) -> Result<Snapshot, Rejection> {
-        let (Sandbox { worker, .. }, ancestor) = self.with_snapshot(id)?;
+        let (sandbox @ Sandbox { worker, .. }, ancestor) = self.with_snapshot(id)?;
         let worker = self.worker(worker).ok_or_else(|| Rejection::WorkerSilent(worker.clone()))?;
-        let compat = worker.offer.compat.clone();
+        let compat = match ancestor.contents.cut_to(sandbox.contents()) {
+            Contents::Everything => ancestor.compat.clone(),
+            Contents::DiskOnly => worker.offer.compat.clone(),
+        };
         Ok(Snapshot { compat, contents: Contents::Everything, ..ancestor.clone() })
     }
 

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{
-    ClusterId, Compat, Contents, Epoch, Incarnation, LayerUse, Resources, Revision, SandboxId,
-    Shape, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest, UnixMillis, WorkerName,
+    BackupId, ClusterId, Compat, Contents, Epoch, Incarnation, LayerUse, Object, Resources,
+    Revision, SandboxId, Shape, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest,
+    UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
 /// Where gateways reach a worker, each as `host:port`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Addresses {
     pub rpc: String,
     pub proxy: String,
@@ -25,6 +26,8 @@ pub struct Offer {
     pub addresses: Addresses,
     pub capacity: Resources,
     pub compat: Compat,
+    /// The highest format level that it understands.
+    pub level: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +37,12 @@ pub struct Worker {
     pub silent: bool,
     /// The last entry that changed its assignment.
     pub revision: Revision,
+    /// The entry that began its incarnation.
+    pub registered: Revision,
+    /// The last entry that changed `silent`.
+    pub judged: Revision,
+    /// Since when its sandboxes are being moved off it. It gets no new ones.
+    pub draining: Option<UnixMillis>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,11 +75,31 @@ pub struct Sandbox {
     pub last_request: u64,
     /// Present while it runs after a resume or a rollback, if it has a state in the store.
     pub revival: Option<Revival>,
+    pub saves: Saves,
+    /// Present while it is pausing or paused only in order to run elsewhere: its deadline there.
+    pub transit: Option<UnixMillis>,
+    /// The last time that it lost a run without being asked to.
+    pub last_move: Option<Move>,
 }
 
 impl Sandbox {
     pub fn is_paused(&self) -> bool {
         matches!(self.state, State::Paused { .. })
+    }
+
+    /// Paused as its users see it. To them, one in transit is still running.
+    pub fn is_at_rest(&self) -> bool {
+        self.is_paused() && self.transit.is_none()
+    }
+
+    /// Neither pausing nor in transit.
+    pub fn is_settled(&self) -> bool {
+        self.pausing().is_none() && self.transit.is_none()
+    }
+
+    /// The save that it is restored from if its worker is written off.
+    pub fn fails_over_to(&self) -> Option<Save> {
+        self.saves.last.filter(|_| self.spec.policy.failover && !self.saves.unheard)
     }
 
     /// The snapshot of the pause that it is in.
@@ -91,7 +120,50 @@ impl Sandbox {
         (std::iter::once(self.snapshot).chain(self.pausing()))
             .chain(self.revival.map(|revival| revival.fallback))
             .chain(self.checkpoints.iter().map(|checkpoint| checkpoint.snapshot))
+            .chain(
+                [self.saves.last, self.saves.under_way].into_iter().flatten().map(|s| s.snapshot),
+            )
     }
+}
+
+/// The snapshots that the region takes of a running sandbox, for its policy or before a move.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Saves {
+    /// Durable. It is what the sandbox goes back to if its run is lost.
+    pub last: Option<Save>,
+    pub under_way: Option<Save>,
+    pub due: Option<UnixMillis>,
+    /// When and why the last one failed, unless one has worked since.
+    pub failure: Option<(UnixMillis, String)>,
+    /// Failover was turned on in this run, and nothing shows yet that its worker knows.
+    pub unheard: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Save {
+    pub snapshot: SnapshotId,
+    /// It has all that the sandbox did before this time.
+    pub at: UnixMillis,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Move {
+    pub cause: Cause,
+    pub from: WorkerName,
+    /// When its run there was ordered to stop, or was given up.
+    pub at: UnixMillis,
+    /// The time of the save that it went back to. A drain loses nothing, and has none.
+    pub restored_to: Option<UnixMillis>,
+    /// When it was given its next run.
+    pub landed_at: Option<UnixMillis>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    Drain,
+    Failover,
+    /// It was left paused at its last save.
+    Lost,
 }
 
 /// How a sandbox got its present run, and where it goes should that run never start.
@@ -105,6 +177,8 @@ pub struct Revival {
     pub fallback: SnapshotId,
     /// What its retention would be counted from.
     pub since: UnixMillis,
+    /// It came from transit, and would go back to that.
+    pub moved: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,6 +211,9 @@ pub enum EndReason {
     TimedOut,
     RetentionPassed,
     WorkerRestarted(WorkerName),
+    WorkerRemoved(WorkerName),
+    /// It was running when the backup that its region was restored from was taken.
+    NotInBackup,
     Failed(String),
     /// A run never became ready. If it was to resume the sandbox, that goes back to being paused.
     NotStarted(String),
@@ -161,7 +238,15 @@ impl fmt::Display for EndReason {
             Self::Killed { .. } => f.write_str("it was killed"),
             Self::TimedOut => f.write_str("its timeout passed"),
             Self::RetentionPassed => f.write_str("it was paused for longer than its retention"),
-            Self::WorkerRestarted(worker) => write!(f, "its worker, {worker}, was restarted"),
+            Self::WorkerRestarted(worker) => {
+                write!(f, "its worker, {worker}, was restarted after losing its pager or its host")
+            }
+            Self::WorkerRemoved(worker) => {
+                write!(f, "its worker, {worker}, was lost, and an operator removed it")
+            }
+            Self::NotInBackup => {
+                f.write_str("the region was restored from a backup, at which it was running")
+            }
             Self::Failed(reason) => write!(f, "it failed: {reason}"),
             Self::NotStarted(reason) => write!(f, "it did not start: {reason}"),
         }
@@ -214,6 +299,11 @@ impl Snapshot {
         self.contents == Contents::DiskOnly || self.compat == *worker
     }
 
+    pub fn objects(&self) -> impl Iterator<Item = Object> {
+        let layers = self.layers.iter().map(|layer| Object::Layer(layer.id));
+        layers.chain([Object::Manifest(self.manifest)])
+    }
+
     /// What is left of it for a use that takes no more than `contents`.
     pub(crate) fn cut_to(&self, contents: Contents) -> Self {
         Self { contents: self.contents.cut_to(contents), ..self.clone() }
@@ -242,6 +332,35 @@ pub struct Pending {
     pub publish: bool,
     /// The entry that gave the order.
     pub ordered: Revision,
+    /// A snapshot that its origin was borrowing when this was ordered. Which layers that one has is
+    /// not known until it is published, so this one holds it.
+    pub borrows: Option<SnapshotId>,
+}
+
+/// A worker may use objects that are named after `snapshot`, whatever becomes of its row.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    pub snapshot: SnapshotId,
+    pub worker: WorkerName,
+    pub since: Revision,
+}
+
+/// Keeps every object that the catalog's durable snapshots had at one entry.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backup {
+    pub id: BackupId,
+    pub at: UnixMillis,
+    pub objects: Vec<Object>,
+}
+
+/// Where a region that was restored from a backup came from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Heritage {
+    pub backup: BackupId,
+    /// Those under whose prefixes it may have objects, the backup's own first.
+    pub regions: Vec<ClusterId>,
+    /// The operator has said that none of them will run again.
+    pub retired: bool,
 }
 
 /// One durable snapshot for each kind of worker that has built the template.
@@ -260,6 +379,13 @@ pub enum Row {
     Template(Template),
     Sandbox(Arc<Sandbox>),
     Ended(Ended),
+    Hold(Hold),
+    Backup(Arc<Backup>),
+    Heritage(Heritage),
+    /// The format level, once it has been raised.
+    Level(u32),
+    /// A control node's id and address. One that has been removed has no address.
+    Control(u64, Option<String>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -270,6 +396,11 @@ pub enum Key {
     Template(TemplateName),
     Sandbox(SandboxId),
     Ended(SandboxId),
+    Hold(SnapshotId, WorkerName),
+    Backup(BackupId),
+    Heritage,
+    Level,
+    Control(u64),
 }
 
 impl Row {
@@ -281,6 +412,11 @@ impl Row {
             Self::Template(template) => Key::Template(template.name.clone()),
             Self::Sandbox(sandbox) => Key::Sandbox(sandbox.id.clone()),
             Self::Ended(ended) => Key::Ended(ended.id.clone()),
+            Self::Hold(hold) => Key::Hold(hold.snapshot, hold.worker.clone()),
+            Self::Backup(backup) => Key::Backup(backup.id),
+            Self::Heritage(_) => Key::Heritage,
+            Self::Level(_) => Key::Level,
+            Self::Control(id, _) => Key::Control(*id),
         }
     }
 }

@@ -1,4 +1,4 @@
-use forkyard_model::{InvalidSpec, SandboxId, SnapshotId, TemplateName, WorkerName};
+use forkyard_model::{InvalidSpec, LayerId, SandboxId, SnapshotId, TemplateName, WorkerName};
 use serde::{Deserialize, Serialize};
 
 use crate::EndReason;
@@ -20,8 +20,15 @@ pub enum Rejection {
     Overtaken(WorkerName),
     #[error("worker {0}, which runs the sandbox, is not answering; try again when it is back")]
     WorkerSilent(WorkerName),
-    #[error("another process has registered as worker {0}; give each worker a name of its own")]
+    #[error(
+        "worker {0} has been removed, or another process has registered under its name; give each \
+         worker a name of its own"
+    )]
     Superseded(WorkerName),
+    #[error("worker {0} was not found; `forkyard cluster status` lists them")]
+    UnknownWorker(WorkerName),
+    #[error("layer {0} may have been deleted from the store, since nothing held it")]
+    Collected(LayerId),
     #[error("sandbox {0} has moved on to a newer run")]
     StaleEpoch(SandboxId),
     #[error("the order for snapshot {0} is closed")]
@@ -35,7 +42,7 @@ pub enum Rejection {
     #[error("sandbox {0} is paused; connect to it or resume it first")]
     Paused(SandboxId),
     /// Wait with `settled`, and ask again.
-    #[error("sandbox {0} is being paused; try again when that is done")]
+    #[error("sandbox {0} is being paused or moved; try again when that is done")]
     Pausing(SandboxId),
     #[error("snapshot {0} was not found; `forkyard snapshot ls` lists them")]
     UnknownSnapshot(String),

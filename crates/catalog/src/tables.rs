@@ -7,11 +7,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forkyard_model::{
-    ClusterId, Resources, SandboxId, SnapshotId, TemplateName, UnixMillis, WorkerName,
+    BackupId, ClusterId, Resources, SandboxId, SnapshotId, TemplateName, UnixMillis, WorkerName,
 };
 
 use crate::indexes::Indexes;
-use crate::{Ended, Key, Rejection, Row, Sandbox, Snapshot, Template, Worker};
+use crate::{
+    Backup, Ended, Heritage, Hold, Key, Rejection, Row, Sandbox, Snapshot, Template, Worker,
+};
 
 /// What a store must do to follow the catalog.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -37,6 +39,11 @@ pub struct Catalog {
     templates: BTreeMap<TemplateName, Template>,
     sandboxes: BTreeMap<SandboxId, Arc<Sandbox>>,
     pub(crate) ended: BTreeMap<SandboxId, Ended>,
+    pub(crate) holds: BTreeMap<(SnapshotId, WorkerName), Hold>,
+    backups: BTreeMap<BackupId, Arc<Backup>>,
+    heritage: Option<Heritage>,
+    level: Option<u32>,
+    controls: BTreeMap<u64, Option<String>>,
     pub(crate) index: Indexes,
 }
 
@@ -51,6 +58,28 @@ impl FromIterator<Row> for Catalog {
 impl Catalog {
     pub fn cluster(&self) -> Option<ClusterId> {
         self.cluster
+    }
+
+    /// The format level that has been committed.
+    pub fn level(&self) -> u32 {
+        self.level.unwrap_or(1)
+    }
+
+    /// The addresses of the control nodes that were added, and `None` for those removed.
+    pub fn controls(&self) -> &BTreeMap<u64, Option<String>> {
+        &self.controls
+    }
+
+    pub fn heritage(&self) -> Option<&Heritage> {
+        self.heritage.as_ref()
+    }
+
+    pub fn backup(&self, id: BackupId) -> Option<&Backup> {
+        self.backups.get(&id).map(Arc::as_ref)
+    }
+
+    pub fn backups(&self) -> impl ExactSizeIterator<Item = &Backup> {
+        self.backups.values().map(Arc::as_ref)
     }
 
     pub fn worker(&self, name: &WorkerName) -> Option<&Worker> {
@@ -97,7 +126,8 @@ impl Catalog {
     pub fn next_deadline(&self) -> Option<UnixMillis> {
         let sandbox = self.index.by_deadline.first().map(|(at, _)| *at);
         let snapshot = self.index.by_expiry.first().map(|(at, _)| *at);
-        sandbox.into_iter().chain(snapshot).min()
+        let save = self.index.by_save.first().map(|(at, _)| *at);
+        [sandbox, snapshot, save].into_iter().flatten().min()
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row> {
@@ -107,6 +137,11 @@ impl Catalog {
             .chain(self.templates.values().cloned().map(Row::Template))
             .chain(self.sandboxes.values().cloned().map(Row::Sandbox))
             .chain(self.ended.values().cloned().map(Row::Ended))
+            .chain(self.holds.values().cloned().map(Row::Hold))
+            .chain(self.backups.values().cloned().map(Row::Backup))
+            .chain(self.heritage.clone().map(Row::Heritage))
+            .chain(self.level.map(Row::Level))
+            .chain(self.controls.iter().map(|(id, address)| Row::Control(*id, address.clone())))
     }
 
     pub(crate) fn put(&mut self, row: Row) {
@@ -136,6 +171,17 @@ impl Catalog {
                 self.index.ended(&ended, true);
                 self.ended.insert(ended.id.clone(), ended);
             }
+            Row::Hold(hold) => {
+                self.index.hold(&hold, true);
+                self.holds.insert((hold.snapshot, hold.worker.clone()), hold);
+            }
+            Row::Backup(backup) => {
+                self.index.backup(&backup, true);
+                self.backups.insert(backup.id, backup);
+            }
+            Row::Heritage(heritage) => self.heritage = Some(heritage),
+            Row::Level(level) => self.level = Some(level),
+            Row::Control(id, address) => drop(self.controls.insert(id, address)),
         }
     }
 
@@ -148,6 +194,13 @@ impl Catalog {
             Key::Snapshot(id) => self.snapshots.remove(id).map(|s| index.snapshot(&s, false)),
             Key::Sandbox(id) => self.sandboxes.remove(id).map(|s| index.sandbox(&s, false)),
             Key::Ended(id) => self.ended.remove(id).map(|ended| index.ended(&ended, false)),
+            Key::Hold(snapshot, worker) => {
+                self.holds.remove(&(*snapshot, worker.clone())).map(|hold| index.hold(&hold, false))
+            }
+            Key::Backup(id) => self.backups.remove(id).map(|backup| index.backup(&backup, false)),
+            Key::Heritage => self.heritage.take().map(drop),
+            Key::Level => self.level.take().map(drop),
+            Key::Control(id) => self.controls.remove(id).map(drop),
         };
     }
 }

@@ -1,4 +1,5 @@
-//! What a leader does unasked: names the region, judges leases and acts on deadlines.
+//! What a leader does unasked: names the region, judges leases, acts on deadlines and moves
+//! sandboxes.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,6 +14,8 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::node::{Node, Tenure, now};
 
 const JUDGE_EVERY: Duration = Duration::from_millis(500);
+
+const LOOK_FOR_MOVES_EVERY: Duration = Duration::from_millis(250);
 
 /// A leader that was itself stalled for this long has missed renewals and deadlines' changes through
 /// nobody else's fault, so it begins a new tenure.
@@ -59,6 +62,7 @@ async fn lead(node: &Node, term: u64) {
     tokio::select! {
         _ = judge_leases(node, &tenure) => {}
         _ = expire(node) => {}
+        _ = move_sandboxes(node, &tenure) => {}
     }
 }
 
@@ -81,15 +85,46 @@ async fn judge_leases(node: &Node, tenure: &Tenure) -> Answer<Infallible> {
         let verdicts = tenure
             .plan(&node.replica.catalog(), |p| p.leases.verdicts(p.catalog, p.term_age, p.now));
         for verdict in verdicts {
-            if let Command::Verdict { worker, silent, .. } = &verdict {
-                tracing::warn!(%worker, silent, "committing a verdict on a lease");
+            match &verdict {
+                Command::Verdict { worker, silent, .. } => {
+                    tracing::warn!(%worker, silent, "committing a verdict on a lease");
+                }
+                Command::WriteOff { worker, .. } => tracing::warn!(%worker, "failing over"),
+                _ => {}
             }
-            match node.commit(verdict).await {
-                // A worker that has registered again meanwhile needs no verdict.
-                Ok(()) | Err(Refusal::Rejected(_)) => {}
-                Err(refusal) => return Err(refusal),
+            propose(node, verdict).await?;
+        }
+    }
+}
+
+async fn move_sandboxes(node: &Node, tenure: &Tenure) -> Answer<Infallible> {
+    let mut changes = node.replica.watch_snapshots();
+    loop {
+        let movers = tenure.plan(&node.replica.catalog(), |plan| plan.movers());
+        for id in &movers {
+            let snapshot = SnapshotId(rand::random());
+            let planned = tenure.plan(&node.replica.catalog(), |p| p.next_move(id, snapshot));
+            if let Ok(Some(command)) = planned {
+                if let Command::Land { worker, .. } = &command {
+                    tracing::info!(sandbox = %id, %worker, "moving");
+                }
+                propose(node, command).await?;
             }
         }
+        // A guest is stopped from its pause until it lands, so that is not left to a timer.
+        if movers.is_empty() {
+            sleep(LOOK_FOR_MOVES_EVERY).await;
+        } else {
+            _ = tokio::join!(timeout(JUDGE_EVERY, changes.changed()), sleep(RETRY));
+        }
+    }
+}
+
+/// A command that has been overtaken is planned again in the next round, if it is still called for.
+async fn propose(node: &Node, command: Command) -> Answer<()> {
+    match node.commit(command).await {
+        Err(Refusal::Rejected(_)) => Ok(()),
+        outcome => outcome,
     }
 }
 

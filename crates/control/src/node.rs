@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use forkyard_catalog::{Assignment, Catalog, Command, Leases, Planner, Rejection};
+use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{Incarnation, LayerId, Revision, UnixMillis, WorkerName};
-use forkyard_rpc::control::{Answer, News, POLL_WAIT, Refusal};
+use forkyard_rpc::control::{Answer, Lease, News, POLL_WAIT, Refusal, Renew};
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
@@ -66,6 +67,14 @@ impl Tenure {
 
     pub fn renew(&self, worker: WorkerName, incarnation: Incarnation, cached: Option<&[LayerId]>) {
         self.leases.lock().renew(worker, incarnation, cached, self.began.elapsed());
+    }
+
+    pub fn grant(&self, catalog: &Catalog, renewal: Renew) -> Result<Lease, Rejection> {
+        let Renew { caller, cached, refusing } = renewal;
+        let refusing = refusing.map(|why| why.chars().take(MAX_REASON_CHARS).collect());
+        let mut leases = self.leases.lock();
+        let now = self.began.elapsed();
+        leases.grant(catalog, &caller.worker, caller.incarnation, cached.as_deref(), refusing, now)
     }
 
     pub fn plan<T>(&self, catalog: &Catalog, plan: impl FnOnce(Planner) -> T) -> T {
@@ -128,7 +137,7 @@ impl Node {
         self.commit(command).await
     }
 
-    /// Waits for `read` to find something, as it may after a snapshot has changed. `None` after
+    /// Waits for `read` to find something, as it may after a snapshot or a move has changed. `None` after
     /// `POLL_WAIT`.
     pub async fn wait_for<T>(
         &self,

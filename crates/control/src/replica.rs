@@ -27,7 +27,8 @@ impl Replica {
         self.workers.lock().entry(name.clone()).or_default().subscribe()
     }
 
-    /// Signals each later change to any snapshot. Every pause ends with one.
+    /// Signals each later change to any snapshot, or to a sandbox that has been moved. Every pause
+    /// and transit ends with one.
     pub fn watch_snapshots(&self) -> watch::Receiver<()> {
         self.snapshots.subscribe()
     }
@@ -48,8 +49,12 @@ impl Replica {
                 Change::Put(Row::Snapshot(_)) | Change::Delete(Key::Snapshot(_)) => {
                     self.snapshots.send_replace(());
                 }
+                Change::Put(Row::Sandbox(sandbox)) if sandbox.last_move.is_some() => {
+                    self.snapshots.send_replace(());
+                }
                 Change::Put(Row::Ended(ended)) if ended.revision == revision => {
                     tracing::info!(sandbox = %ended.id, reason = ?ended.reason, "ended");
+                    self.snapshots.send_replace(());
                 }
                 _ => {}
             }

@@ -121,9 +121,11 @@ impl ApiError {
         use Rejection::*;
         let with = |status| Self::new(status, rejection);
         match rejection {
-            UnknownSandbox(_) | Ended { .. } | UnknownTemplate { .. } | UnknownSnapshot(_) => {
-                with(StatusCode::NOT_FOUND)
-            }
+            UnknownSandbox(_)
+            | Ended { .. }
+            | UnknownTemplate { .. }
+            | UnknownSnapshot(_)
+            | UnknownWorker(_) => with(StatusCode::NOT_FOUND),
             ForkWidth(_) | Invalid(_) => with(StatusCode::BAD_REQUEST),
             Paused(_) | NoCheckpoint(_) | NotDurable(_) => with(StatusCode::CONFLICT),
             KeyReused => Self {
@@ -135,9 +137,8 @@ impl ApiError {
                 ..with(StatusCode::SERVICE_UNAVAILABLE).of_kind(Kind::Capacity)
             },
             WorkerSilent(_) | Pausing(_) => with(StatusCode::SERVICE_UNAVAILABLE),
-            NotCaptured(_) | Superseded(_) | StaleEpoch(_) | OrderClosed(_) | IdTaken(_) => {
-                with(StatusCode::INTERNAL_SERVER_ERROR).not_to_be_repeated()
-            }
+            NotCaptured(_) | Superseded(_) | StaleEpoch(_) | OrderClosed(_) | IdTaken(_)
+            | Collected(_) => with(StatusCode::INTERNAL_SERVER_ERROR).not_to_be_repeated(),
         }
     }
 }

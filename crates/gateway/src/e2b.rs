@@ -5,6 +5,7 @@
 //! one; `null` is the same as leaving a field out.
 
 pub mod answers;
+mod autosave;
 mod creation;
 pub mod extract;
 mod fields;
@@ -70,6 +71,7 @@ pub fn router(api: Api, keys: ApiKeys, other_dialect: utoipa::openapi::OpenApi) 
         .routes(routes!(lifecycle::connect))
         .routes(routes!(lifecycle::connect_v1))
         .routes(routes!(lifecycle::set_retention))
+        .routes(routes!(autosave::set_autosave))
         .routes(routes!(network::set_network))
         .routes(routes!(usage::get_metrics))
         .routes(routes!(forks::fork))

@@ -77,6 +77,17 @@ impl Operations {
         }
     }
 
+    /// Waits for a sandbox that is being moved to have its new run, or to be left paused.
+    pub async fn landed(&self, id: SandboxId) -> Outcome<Located> {
+        let began = tokio::time::Instant::now();
+        while began.elapsed() < UPLOAD_WITHIN {
+            if let Some(located) = self.control.settled(Get { id: id.clone() }).await? {
+                return self.join(located).await.map(|started| started.located);
+            }
+        }
+        Err(OperationError::SlowUpload(id))
+    }
+
     pub async fn list(&self, filter: Filter, limit: usize) -> Outcome<Page> {
         Ok(self.control.list(List { filter, limit }).await?)
     }

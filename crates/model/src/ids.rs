@@ -57,7 +57,8 @@ random_id!(
     "cluster id"
 );
 random_id!(
-    /// One start of a worker's process. Orders are addressed to it, so a restart repeats none.
+    /// One life of what a worker has on its host. A worker that adopts its runs keeps it, and one
+    /// that has lost them takes a new one. Orders are addressed to it, so none is repeated.
     Incarnation,
     "incarnation"
 );
@@ -65,6 +66,12 @@ random_id!(
     /// Never reused, so neither are the names of the objects that derive from it.
     SnapshotId,
     "snapshot id"
+);
+
+random_id!(
+    /// One backup of a region's catalog.
+    BackupId,
+    "backup id"
 );
 
 impl SnapshotId {
@@ -98,6 +105,22 @@ impl FromStr for LayerId {
             Some(Self { snapshot: snapshot.parse().ok()?, part: part.parse().ok()? })
         });
         parsed.ok_or_else(|| InvalidName::new("layer id", text, "a snapshot id, '-' and a number"))
+    }
+}
+
+/// What a snapshot is made of in the store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Object {
+    Layer(LayerId),
+    Manifest(SnapshotId),
+}
+
+impl Object {
+    /// The snapshot that it is named after.
+    pub fn snapshot(self) -> SnapshotId {
+        match self {
+            Self::Layer(LayerId { snapshot, .. }) | Self::Manifest(snapshot) => snapshot,
+        }
     }
 }
 

@@ -9,7 +9,9 @@ mod spec;
 mod time;
 mod token;
 
-pub use ids::{ClusterId, Epoch, Incarnation, LayerId, LayerUse, Revision, SnapshotId};
+pub use ids::{
+    BackupId, ClusterId, Epoch, Incarnation, LayerId, LayerUse, Object, Revision, SnapshotId,
+};
 pub use machine::{Accelerator, Compat, Resources, Shape};
 pub use names::{InvalidName, SandboxId, SnapshotName, TemplateName, WorkerName};
 pub use policy::{Contents, OnTimeout, Policy, Setting};

@@ -44,3 +44,8 @@ pub const MAX_REASON_CHARS: usize = 2000;
 
 /// How many layers a worker may report as cached.
 pub const MAX_REPORTED_LAYERS: usize = 4096;
+
+pub const AUTOSAVE_SECONDS: RangeInclusive<u64> = 1..=86_400;
+
+/// In a region.
+pub const MAX_BACKUPS: usize = 64;

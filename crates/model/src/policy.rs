@@ -16,6 +16,10 @@ pub struct Policy {
     pub checkpoints: u32,
     /// Whether its preview URLs need its traffic token.
     pub private_preview: bool,
+    /// How often it is saved to the store. If its run is lost, it goes back to the last save.
+    pub autosave: Option<Duration>,
+    /// Whether it is then started again unasked. Its run serves only while its worker has a lease.
+    pub failover: bool,
 }
 
 /// One part of a policy. A change names only its own parts, so two at once cannot undo each other.
@@ -26,6 +30,7 @@ pub enum Setting {
     Retention(Option<Duration>),
     Idle(Option<Duration>),
     Checkpoints(u32),
+    Autosave { every: Option<Duration>, failover: bool },
 }
 
 impl Policy {
@@ -37,6 +42,9 @@ impl Policy {
                 Setting::Retention(time) => self.retention = time,
                 Setting::Idle(time) => self.idle = time,
                 Setting::Checkpoints(count) => self.checkpoints = count,
+                Setting::Autosave { every, failover } => {
+                    (self.autosave, self.failover) = (every, failover);
+                }
             }
         }
         self

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::{MAX_CHECKPOINTS, MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_PAIRS};
+use crate::limits::{
+    AUTOSAVE_SECONDS, MAX_CHECKPOINTS, MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_PAIRS,
+};
 use crate::{Policy, Shape};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -21,6 +23,10 @@ pub enum InvalidSpec {
     Placement(String),
     #[error("a sandbox keeps at most {MAX_CHECKPOINTS} checkpoints, not {0}")]
     Checkpoints(u32),
+    #[error("a sandbox is saved every {least} to {most} seconds, not every {0}", least = AUTOSAVE_SECONDS.start(), most = AUTOSAVE_SECONDS.end())]
+    Autosave(u64),
+    #[error("failover restores the last automatic snapshot, so say how often to take one")]
+    FailoverAlone,
     #[error(
         "{field} is {asked}, but a sandbox has the size of its template, here {fixed}; leave \
          {field} out"
@@ -63,6 +69,13 @@ impl Spec {
     pub fn check(&self) -> Result<(), InvalidSpec> {
         if self.policy.checkpoints > MAX_CHECKPOINTS {
             return Err(InvalidSpec::Checkpoints(self.policy.checkpoints));
+        }
+        match self.policy.autosave.map(|every| every.as_secs()) {
+            Some(every) if !AUTOSAVE_SECONDS.contains(&every) => {
+                return Err(InvalidSpec::Autosave(every));
+            }
+            None if self.policy.failover => return Err(InvalidSpec::FailoverAlone),
+            _ => {}
         }
         check_size("metadata", &self.metadata, MAX_METADATA_BYTES)?;
         check_size("the environment", &self.env, MAX_ENV_BYTES)?;

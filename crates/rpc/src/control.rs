@@ -3,23 +3,24 @@
 //! Only the leader answers, after a commit or a read-index check; the exception is `locate`.
 //! Every request is safe to repeat.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use forkyard_catalog::Weighed;
 use forkyard_catalog::{
     Addresses, Cursor, EndReason, Family, Filter, Newborn, Offer, Rejection, Sandbox,
     SnapshotFilter, Source, Update,
 };
-pub use forkyard_model::{ClusterId, SnapshotId};
+pub use forkyard_catalog::{Lease, Weighed};
+pub use forkyard_model::{BackupId, ClusterId, Incarnation, SnapshotId, WorkerName};
 use forkyard_model::{
-    Contents, Epoch, Incarnation, LayerId, LayerUse, Placement, Revision, SandboxId, Setting,
-    Shape, Size, SnapshotName, Spec, TemplateName, UnixMillis, WorkerName,
+    Contents, Epoch, LayerId, LayerUse, Placement, Revision, SandboxId, Setting, Shape, Size,
+    SnapshotName, Spec, TemplateName, UnixMillis,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::Nothing;
+pub use crate::upkeep::*;
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Control.rs"));
 
@@ -252,6 +253,13 @@ pub struct Register {
     pub cluster: ClusterId,
 }
 
+/// A registration that counts only if the worker's incarnation is still `replaces`, or its own.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Enlist {
+    pub register: Register,
+    pub replaces: Option<Incarnation>,
+}
+
 /// Who is speaking. A worker that names another cluster or an old incarnation is refused.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Caller {
@@ -265,6 +273,28 @@ pub struct Renew {
     pub caller: Caller,
     /// A long list is left out of most renewals.
     pub cached: Option<Vec<LayerId>>,
+    /// Why the worker wants no more work for now.
+    pub refusing: Option<String>,
+}
+
+/// Lets go of the snapshots that a worker holds and does not use. Answered with those of `cached`
+/// that nothing will read again.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Tidy {
+    pub caller: Caller,
+    /// The assignment that it had taken up before it looked for what is in use.
+    pub applied: Revision,
+    pub in_use: BTreeSet<SnapshotId>,
+    pub cached: LayerIds,
+}
+
+pub type LayerIds = Vec<LayerId>;
+
+/// Holds a new snapshot id, before objects are uploaded under it that no order asked for.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Claim {
+    pub caller: Caller,
+    pub snapshot: SnapshotId,
 }
 
 /// Answered as soon as the worker's assignment is newer than `after`.

@@ -107,17 +107,39 @@ impl Leader {
         locate(Get) -> Located;
         list(List) -> Page;
         region(()) -> Region;
-        register(Register) -> ClusterId;
-        renew(Renew) -> ();
+        incarnation(WorkerName) -> Option<Incarnation>;
+        enlist(Enlist) -> ClusterId;
+        renew(Renew) -> Lease;
+        tidy(Tidy) -> LayerIds;
+        claim(Claim) -> ();
         add_template(AddTemplate) -> ();
         publish(Publish) -> ();
         abandon(Abandon) -> ();
+        overview(()) -> Overview;
+        drain(Drain) -> ();
+        residents(WorkerName) -> Residents;
+        remove_worker(WorkerName) -> ();
+        inventory(()) -> Inventory;
+        backup(BackupId) -> BackupInfo;
+        delete_backup(BackupId) -> ();
+        restore(Restore) -> Restored;
+        retire(ClusterId) -> ();
     }
 
     long_calls! {
         poll(Poll) -> News;
         settled(Get) -> Located;
         await_snapshot(AwaitSnapshot) -> Weighed;
+    }
+
+    pub async fn register(&self, register: Register) -> Result<ClusterId, ControlError> {
+        loop {
+            let replaces = self.incarnation(register.offer.name.clone()).await?;
+            match self.enlist(Enlist { register: register.clone(), replaces }).await {
+                Err(ControlError::Rejected(Rejection::Overtaken(_))) => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// The address of the next node to answer any call, unless that is node `index`.

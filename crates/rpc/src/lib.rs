@@ -12,6 +12,7 @@ pub mod lender;
 pub mod pager;
 pub mod raft;
 mod splice;
+mod upkeep;
 pub mod worker;
 
 pub use assignments::Assignments;

@@ -95,6 +95,7 @@ impl Worker {
             },
             capacity: config.capacity(),
             compat: host.launcher.compat(),
+            level: forkyard_catalog::FORMAT_LEVEL,
         };
         stats::describe(&offer);
         tracing::info!(vmm = %offer.compat, memory_mib = offer.capacity.memory_mib, "joining");

@@ -58,7 +58,10 @@ impl Membership {
                 layers.truncate(MAX_REPORTED_LAYERS);
                 renewals_to_report = layers.len().div_ceil(LAYERS_A_RENEWAL);
             }
-            let renewed = self.leader.renew(Renew { caller: self.caller.clone(), cached }).await;
+            let renewed = self
+                .leader
+                .renew(Renew { caller: self.caller.clone(), cached, refusing: None })
+                .await;
             if let Err(error @ ControlError::Rejected(_)) = renewed {
                 return error.into();
             }

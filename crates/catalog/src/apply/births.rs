@@ -7,7 +7,7 @@ use forkyard_model::{Contents, Epoch, Size, SnapshotId, SnapshotName, Spec, Unix
 
 use super::Entry;
 use crate::seed::Seed;
-use crate::{Child, Rejection, Sandbox, Source, State};
+use crate::{Child, Rejection, Sandbox, Saves, Source, State};
 
 /// What the sandboxes of one request have in common.
 pub(super) struct Birth {
@@ -54,7 +54,12 @@ impl Entry<'_> {
             let publish = children.iter().any(|child| child.worker != parent.worker);
             let id = parent.id.clone();
             self.order_capture(&id, snapshot, Contents::Everything, publish, None)?;
-            sandboxes.iter_mut().for_each(|sandbox| sandbox.snapshot = snapshot);
+            for sandbox in &mut sandboxes {
+                (sandbox.snapshot, sandbox.saves.last) = (snapshot, None);
+                if publish {
+                    self.hold(snapshot, &sandbox.worker);
+                }
+            }
         }
         sandboxes.into_iter().for_each(|sandbox| self.store(sandbox));
         Ok(())
@@ -75,6 +80,7 @@ impl Entry<'_> {
             state: State::Running,
             snapshot: build.id,
             shape: build.shape,
+            saves: Saves::begin(spec.policy.autosave, build, now),
             spec,
             token: child.newborn.token,
             worker: child.worker.clone(),
@@ -87,6 +93,8 @@ impl Entry<'_> {
             made_by,
             last_request: 0,
             revival: None,
+            transit: None,
+            last_move: None,
         });
         Ok(grown.collect())
     }

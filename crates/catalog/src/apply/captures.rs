@@ -71,9 +71,11 @@ impl Entry<'_> {
         kept: Option<Kept>,
     ) -> Result<Sandbox, Rejection> {
         let sandbox = self.catalog.capturable(source)?.clone();
-        if self.catalog.snapshot(id).is_some() {
-            return Err(Rejection::IdTaken(id.to_string()));
-        }
+        self.catalog.check_unused(id)?;
+        let ancestor = self.catalog.next_capture(source)?;
+        let borrows = ancestor.pending.as_ref().and_then(|order| {
+            if ancestor.origin == sandbox.worker { order.borrows } else { Some(ancestor.id) }
+        });
         self.put_snapshot(Snapshot {
             id,
             manifest: id,
@@ -84,10 +86,14 @@ impl Entry<'_> {
                 epoch: sandbox.epoch,
                 publish,
                 ordered: self.revision,
+                borrows,
             }),
             kept,
-            ..self.catalog.next_capture(source)?
+            ..ancestor
         });
+        if publish {
+            self.hold(id, &sandbox.worker);
+        }
         self.reassign(&sandbox.worker);
         Ok(sandbox)
     }

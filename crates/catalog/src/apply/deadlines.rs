@@ -9,7 +9,8 @@ use forkyard_model::{OnTimeout, Policy, SandboxId, Setting, SnapshotId, UnixMill
 
 use super::Entry;
 use super::captures::trim_checkpoints;
-use crate::{EndReason, Rejection, Sandbox, State};
+use super::moves::TRANSIT_LIMIT;
+use crate::{EndReason, Rejection, Sandbox, Saves, State};
 
 /// The least that a sandbox runs on after a pause of it has failed.
 pub(super) const RETRY_PAUSE_AFTER: Duration = Duration::from_secs(30);
@@ -37,12 +38,22 @@ impl Entry<'_> {
         settings: &[Setting],
     ) -> Result<(), Rejection> {
         let mut sandbox = self.catalog.sandbox(id)?.clone();
-        let policy = sandbox.spec.policy.with(settings);
+        let (before, policy) = (sandbox.spec.policy, sandbox.spec.policy.with(settings));
         Arc::make_mut(&mut sandbox.spec).policy = policy;
         sandbox.spec.check()?;
         trim_checkpoints(&mut sandbox);
-        if let State::Paused { since } = sandbox.state {
-            sandbox.deadline = retained_until(policy, since);
+        match sandbox.state {
+            State::Paused { .. } if sandbox.transit.is_some() => {}
+            State::Paused { since } => sandbox.deadline = retained_until(policy, since),
+            _ if (policy.autosave, policy.failover) == (before.autosave, before.failover) => {}
+            _ if policy.autosave.is_none() => sandbox.saves = Saves::default(),
+            _ => {
+                // A save that is ordered from here on shows that the worker has heard.
+                if policy.failover && !before.failover {
+                    (sandbox.saves.unheard, sandbox.saves.under_way) = (true, None);
+                }
+                sandbox.saves.due = Some(UnixMillis::default());
+            }
         }
         self.store(sandbox);
         Ok(())
@@ -52,6 +63,7 @@ impl Entry<'_> {
         for id in due(&self.catalog.index.by_deadline, now) {
             let Ok(sandbox) = self.catalog.sandbox(&id).cloned() else { continue };
             match sandbox.spec.policy.on_timeout {
+                _ if sandbox.transit.is_some() => self.strand(sandbox, now),
                 _ if sandbox.is_paused() => self.end(&id, EndReason::RetentionPassed),
                 OnTimeout::Kill => self.end(&id, EndReason::TimedOut),
                 OnTimeout::Pause(contents) => {
@@ -61,6 +73,14 @@ impl Entry<'_> {
                         self.store(Sandbox { deadline: now + RETRY_PAUSE_AFTER, ..sandbox });
                     }
                 }
+            }
+        }
+        for id in due(&self.catalog.index.by_save, now) {
+            if self.save(&id, seed.derive(&id), now).is_err()
+                && let Ok(mut sandbox) = self.catalog.sandbox(&id).cloned()
+            {
+                sandbox.saves.due = sandbox.spec.policy.autosave.map(|every| now + every);
+                self.store(sandbox);
             }
         }
         for snapshot in due(&self.catalog.index.by_expiry, now) {
@@ -74,8 +94,12 @@ pub(super) fn paused(sandbox: Sandbox, snapshot: SnapshotId, since: UnixMillis) 
     Sandbox {
         state: State::Paused { since },
         snapshot,
-        deadline: retained_until(sandbox.spec.policy, since),
+        deadline: match sandbox.transit {
+            Some(_) => since + TRANSIT_LIMIT,
+            None => retained_until(sandbox.spec.policy, since),
+        },
         checkpoints: Vec::new(),
+        saves: Saves::default(),
         revival: None,
         ..sandbox
     }

@@ -1,6 +1,6 @@
 //! Ends sandboxes.
 
-use forkyard_model::{Epoch, SandboxId};
+use forkyard_model::{Epoch, SandboxId, UnixMillis};
 
 use super::Entry;
 use crate::{EndReason, Ended, Key, Rejection, Row};
@@ -11,6 +11,7 @@ impl Entry<'_> {
         id: &SandboxId,
         epoch: Option<Epoch>,
         reason: EndReason,
+        now: UnixMillis,
     ) -> Result<(), Rejection> {
         // A repeat is recognised by the reason as it was stored.
         let reason = reason.shortened();
@@ -27,6 +28,7 @@ impl Entry<'_> {
             }
             // What became of its last run no longer matters to it.
             _ if epoch.is_some() && sandbox.is_paused() => return stale,
+            (reason @ EndReason::Failed(_), _) => self.lose(sandbox.clone(), reason, now),
             (reason, _) => self.end(id, reason),
         }
         Ok(())

@@ -38,9 +38,7 @@ impl Entry<'_> {
         if !sandbox.is_paused() {
             return self.order_capture(id, snapshot, contents, true, Some(kept)).map(drop);
         }
-        if self.catalog.snapshot(snapshot).is_some() {
-            return Err(Rejection::IdTaken(snapshot.to_string()));
-        }
+        self.catalog.check_unused(snapshot)?;
         // Its guest was not asked to flush, so the disk alone would lack what it had cached.
         if contents == Contents::DiskOnly && held.contents != contents {
             return Err(Rejection::Invalid(format!(

@@ -1,11 +1,13 @@
 //! Applies one command. Each handler checks everything before it writes anything.
 
 mod ancestors;
+mod backups;
 mod births;
 mod captures;
 mod deadlines;
 mod endings;
 mod kept;
+mod moves;
 mod restarts;
 mod uploads;
 mod workers;
@@ -16,6 +18,7 @@ use forkyard_model::{Revision, SnapshotId, WorkerName};
 
 use crate::{Catalog, Change, Command, Key, Rejection, Row, Sandbox, Snapshot, Worker};
 use births::Birth;
+pub use moves::TRANSIT_LIMIT;
 use restarts::Restart;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -61,8 +64,25 @@ impl Entry<'_> {
                 }
                 Ok(())
             }
-            Command::Register { offer, sent } => {
-                self.register(offer, sent);
+            Command::Register { offer, replaces, sent, now } => {
+                self.register(offer, replaces, sent, now)
+            }
+            Command::WriteOff { worker, judged, now } => self.write_off(&worker, judged, now),
+            Command::RemoveWorker { worker, judged, now } => {
+                self.remove_worker(&worker, judged, now)
+            }
+            Command::Drain { worker, draining, now } => self.drain(&worker, draining, now),
+            Command::Save { id, snapshot, now } => self.save(&id, snapshot, now),
+            Command::Evacuate { id, epoch, snapshot, now } => {
+                self.evacuate(&id, epoch, snapshot, now)
+            }
+            Command::Land { id, epoch, worker, now } => self.land(&id, epoch, worker, now),
+            Command::Claim { worker, incarnation, snapshot } => {
+                self.claim(&worker, incarnation, snapshot)
+            }
+            Command::Release { worker, incarnation, snapshots } => {
+                self.catalog.incarnate(&worker, incarnation)?;
+                self.let_go(&worker, snapshots);
                 Ok(())
             }
             Command::Verdict { worker, incarnation, silent, now } => {
@@ -102,13 +122,40 @@ impl Entry<'_> {
                 self.set_deadline(&id, deadline, only_later)
             }
             Command::SetPolicy { id, settings } => self.set_policy(&id, &settings),
-            Command::End { id, epoch, reason } => self.end_on_request(&id, epoch, reason),
+            Command::End { id, epoch, reason, now } => self.end_on_request(&id, epoch, reason, now),
             Command::EndFamily { root, request } => self.end_family(&root, request),
             Command::Expire { now, seed } => {
                 self.expire(now, seed);
                 Ok(())
             }
+            Command::Backup { id, now } => self.backup(id, now),
+            Command::DeleteBackup { id } => {
+                self.delete_backup(id);
+                Ok(())
+            }
+            Command::Restore { backup, rows, now } => self.restore(backup, rows, now),
+            Command::Retire { region } => self.retire(region),
+            Command::RaiseLevel { level } => self.raise_level(level),
+            Command::SetControl { id, address } => {
+                if self.catalog.controls().get(&id) != Some(&address) {
+                    self.put(Row::Control(id, address));
+                }
+                Ok(())
+            }
         }
+    }
+
+    fn raise_level(&mut self, level: u32) -> Result<(), Rejection> {
+        if let Some(Worker { offer, .. }) = self.catalog.workers().find(|w| w.offer.level < level) {
+            return Err(Rejection::Invalid(format!(
+                "worker {} knows only format level {}; upgrade or remove it first",
+                offer.name, offer.level
+            )));
+        }
+        if level > self.catalog.level() {
+            self.put(Row::Level(level));
+        }
+        Ok(())
     }
 
     fn put(&mut self, row: Row) {
@@ -133,7 +180,8 @@ impl Entry<'_> {
     /// that it held before.
     fn store(&mut self, new: Sandbox) {
         let old = self.catalog.sandbox(&new.id).ok().cloned();
-        if old.as_ref().is_none_or(|old| (old.epoch, old.state) != (new.epoch, new.state)) {
+        let order = |it: &Sandbox| (it.epoch, it.state, it.spec.policy.failover);
+        if old.as_ref().is_none_or(|old| order(old) != order(&new)) {
             let runs = old.iter().chain([&new]).filter(|sandbox| !sandbox.is_paused());
             self.reassigned.extend(runs.map(|sandbox| sandbox.worker.clone()));
         } else if old.as_ref() == Some(&new) {
@@ -143,17 +191,21 @@ impl Entry<'_> {
         old.iter().flat_map(Sandbox::holds).for_each(|snapshot| self.release(snapshot));
     }
 
-    /// Forgets a snapshot, unless a sandbox, a template or a user has a use for it.
+    /// Forgets a snapshot, unless a sandbox, a template, a user or another snapshot has a use for it.
     fn release(&mut self, id: SnapshotId) {
-        let Some(snapshot) = self.catalog.snapshot(id) else { return };
-        let index = &self.catalog.index;
-        if snapshot.kept.is_some() || index.held_by.has(&id) || index.builds.contains(&id) {
-            return;
+        let mut next = Some(id);
+        while let Some(snapshot) = next.and_then(|id| self.catalog.snapshot(id)) {
+            let (index, id) = (&self.catalog.index, snapshot.id);
+            let is_held = index.held_by.has(&id) || index.borrowed_by.has(&id);
+            if snapshot.kept.is_some() || is_held || index.builds.contains(&id) {
+                return;
+            }
+            next = snapshot.pending.as_ref().and_then(|order| order.borrows);
+            if snapshot.pending.is_some() {
+                self.reassigned.insert(snapshot.origin.clone());
+            }
+            self.delete(Key::Snapshot(id));
         }
-        if snapshot.pending.is_some() {
-            self.reassigned.insert(snapshot.origin.clone());
-        }
-        self.delete(Key::Snapshot(id));
     }
 
     /// For each of `workers`, the build that it can start beside its runs and those before it in

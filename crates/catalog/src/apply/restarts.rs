@@ -6,7 +6,7 @@ use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, UnixMillis, WorkerN
 
 use super::Entry;
 use super::deadlines::paused;
-use crate::{Rejection, Revival, Sandbox, State};
+use crate::{Rejection, Revival, Sandbox, Saves, State};
 
 pub(super) struct Restart {
     pub id: SandboxId,
@@ -35,6 +35,7 @@ impl Entry<'_> {
             epoch: epoch.next(),
             checkpoints: Vec::new(),
             revival: sandbox.revival.map(|revival| Revival { ordered: self.revision, ..revival }),
+            saves: Saves { under_way: None, unheard: false, ..sandbox.saves.clone() },
             ..sandbox.clone()
         });
         Ok(())
@@ -46,7 +47,7 @@ impl Entry<'_> {
         if sandbox.last_request == request {
             return Ok(());
         }
-        let State::Paused { since } = sandbox.state else {
+        let State::Paused { since } = self.catalog.settled(&id)?.state else {
             return self.set_deadline(&id, deadline, true);
         };
         if sandbox.epoch != epoch {
@@ -65,7 +66,9 @@ impl Entry<'_> {
                 contents,
                 fallback: snapshot.id,
                 since,
+                moved: false,
             }),
+            saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, now),
             ..sandbox.clone()
         });
         Ok(())
@@ -90,15 +93,22 @@ impl Entry<'_> {
         }
         self.find_room(slice::from_ref(target), [&worker], Some(old))?;
 
-        let (ordered, contents) = (self.revision, Contents::Everything);
+        let (ordered, contents, moved) = (self.revision, Contents::Everything, false);
         let revival = match old.state {
             State::Paused { since } => {
-                Some(Revival { ordered, contents, fallback: old.snapshot, since })
+                Some(Revival { ordered, contents, fallback: old.snapshot, since, moved })
             }
             // A checkpoint is not in the store, so the sandbox keeps whatever it had there.
-            _ if checkpoint.is_some() => old.revival.map(|r| Revival { contents, since: now, ..r }),
-            _ => Some(Revival { ordered, contents, fallback: to, since: now }),
+            _ if checkpoint.is_some() => {
+                old.revival.map(|r| Revival { contents, since: now, moved, ..r })
+            }
+            _ => Some(Revival { ordered, contents, fallback: to, since: now, moved }),
         };
+        let mut saves = Saves::begin(old.spec.policy.autosave, target, now);
+        // The last save has what is being undone, but stands until there is another.
+        if checkpoint.is_some() && saves.due.is_some() {
+            saves = Saves { under_way: None, due: Some(now), ..old.saves.clone() };
+        }
         self.store(Sandbox {
             state: State::Running,
             snapshot: to,
@@ -109,6 +119,7 @@ impl Entry<'_> {
             checkpoints: old.checkpoints.iter().take(checkpoint.unwrap_or(0)).cloned().collect(),
             last_request: request,
             revival,
+            saves,
             ..old.clone()
         });
         Ok(())
@@ -116,7 +127,8 @@ impl Entry<'_> {
 
     /// Pauses a sandbox at its fallback. Call it only for a run that no client can have used.
     pub(super) fn fall_back(&mut self, sandbox: Sandbox, revival: Revival, reason: String) {
-        let sandbox = paused(sandbox, revival.fallback, revival.since);
+        let transit = revival.moved.then_some(sandbox.deadline);
+        let sandbox = paused(Sandbox { transit, ..sandbox }, revival.fallback, revival.since);
         self.store(Sandbox { setback: Some((revival.fallback, reason)), ..sandbox });
     }
 }

@@ -2,14 +2,29 @@
 
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{
-    Contents, Incarnation, LayerUse, Shape, SnapshotId, TemplateName, UnixMillis, WorkerName,
+    Compat, Contents, Incarnation, LayerUse, Shape, SnapshotId, TemplateName, UnixMillis,
+    WorkerName,
 };
 
 use super::Entry;
 use super::deadlines::{RETRY_PAUSE_AFTER, paused};
-use crate::{EndReason, Rejection, Row, Sandbox, Snapshot, State, Template};
+use crate::{Cause, EndReason, Move, Rejection, Row, Sandbox, Saves, Snapshot, State, Template};
 
 impl Entry<'_> {
+    pub(super) fn claim(
+        &mut self,
+        worker: &WorkerName,
+        incarnation: Incarnation,
+        snapshot: SnapshotId,
+    ) -> Result<(), Rejection> {
+        self.catalog.incarnate(worker, incarnation)?;
+        if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
+            self.catalog.check_unused(snapshot)?;
+            self.hold(snapshot, worker);
+        }
+        Ok(())
+    }
+
     pub(super) fn add_template(
         &mut self,
         name: TemplateName,
@@ -20,17 +35,12 @@ impl Entry<'_> {
         layers: Vec<LayerUse>,
     ) -> Result<(), Rejection> {
         let compat = self.catalog.incarnate(worker, incarnation)?.offer.compat.clone();
-        let known = self.catalog.template(&name).cloned();
-        let mut template = known.unwrap_or(Template { name, snapshots: Vec::new() });
-        if self.catalog.builds_of(&template).any(|build| build.compat == compat) {
-            return Ok(());
-        }
+        let Some(template) = self.lacking(&name, &compat) else { return Ok(()) };
         if self.catalog.snapshot(id).is_some() {
             return Err(Rejection::IdTaken(id.to_string()));
         }
-        let offers = self.catalog.workers().map(|worker| &worker.offer);
-        self.reassigned.extend(offers.filter(|o| o.compat == compat).map(|o| o.name.clone()));
-        self.put_snapshot(Snapshot {
+        self.catalog.check_live(&layers)?;
+        let build = Snapshot {
             id,
             manifest: id,
             shape,
@@ -40,10 +50,25 @@ impl Entry<'_> {
             contents: Contents::Everything,
             pending: None,
             kept: None,
-        });
-        template.snapshots.push(id);
-        self.put(Row::Template(template));
+        };
+        self.add_build(template, build);
         Ok(())
+    }
+
+    /// The template, unless it has a build for that kind of worker.
+    pub(super) fn lacking(&self, name: &TemplateName, compat: &Compat) -> Option<Template> {
+        let known = self.catalog.template(name).cloned();
+        let template = known.unwrap_or(Template { name: name.clone(), snapshots: Vec::new() });
+        let is_built = self.catalog.builds_of(&template).any(|build| build.compat == *compat);
+        (!is_built).then_some(template)
+    }
+
+    pub(super) fn add_build(&mut self, mut template: Template, build: Snapshot) {
+        let offers = self.catalog.workers().map(|worker| &worker.offer);
+        self.reassigned.extend(offers.filter(|o| o.compat == build.compat).map(|o| o.name.clone()));
+        template.snapshots.push(build.id);
+        self.put_snapshot(build);
+        self.put(Row::Template(template));
     }
 
     pub(super) fn publish(
@@ -54,11 +79,12 @@ impl Entry<'_> {
         now: UnixMillis,
     ) -> Result<(), Rejection> {
         let mut snapshot = self.order_for(id, incarnation)?.clone();
-        let source = match snapshot.pending.take() {
+        let order = match snapshot.pending.take() {
             None => return Ok(()),
             Some(pending) if !pending.publish => return Err(Rejection::OrderClosed(id)),
-            Some(pending) => pending.source,
+            Some(pending) => pending,
         };
+        self.catalog.check_live(&layers)?;
         self.reassign(&snapshot.origin);
         self.reassigned.extend(self.catalog.holders(id).map(|holder| holder.worker.clone()));
         if let Some(kept) = &mut snapshot.kept {
@@ -67,10 +93,21 @@ impl Entry<'_> {
             kept.name.take_if(|name| !self.free_name(name, created_at));
         }
         self.put_snapshot(Snapshot { layers, ..snapshot });
-        if let Some(sandbox) =
-            self.catalog.sandbox(&source).ok().filter(|s| s.pausing() == Some(id))
+        order.borrows.into_iter().for_each(|borrowed| self.release(borrowed));
+
+        let Ok(mut sandbox) = self.catalog.sandbox(&order.source).cloned() else { return Ok(()) };
+        if let State::Pausing { snapshot, since: at } = sandbox.state
+            && snapshot == id
         {
-            self.store(paused(sandbox.clone(), id, now));
+            if sandbox.transit.is_some() {
+                let (cause, from) = (Cause::Drain, sandbox.worker.clone());
+                sandbox.last_move =
+                    Some(Move { cause, from, at, restored_to: None, landed_at: None });
+            }
+            self.store(paused(sandbox, id, now));
+        } else if let last @ Some(_) = sandbox.saves.under_way.filter(|save| save.snapshot == id) {
+            sandbox.saves = Saves { last, due: sandbox.saves.due, ..Saves::default() };
+            self.store(sandbox);
         }
         Ok(())
     }
@@ -83,12 +120,12 @@ impl Entry<'_> {
         now: UnixMillis,
     ) -> Result<(), Rejection> {
         self.order_for(id, incarnation)?;
-        self.give_up(id, reason, Some(now));
+        self.give_up(id, reason, now);
         Ok(())
     }
 
     /// Closes the order for a pending snapshot. Whatever needed it in the store is told why.
-    pub(super) fn give_up(&mut self, id: SnapshotId, reason: &str, now: Option<UnixMillis>) {
+    pub(super) fn give_up(&mut self, id: SnapshotId, reason: &str, now: UnixMillis) {
         let Some(mut snapshot) = self.catalog.snapshot(id).cloned() else { return };
         let Some(pending) = snapshot.pending.as_mut() else { return };
         let (source, was_kept) = (pending.source.clone(), snapshot.kept.is_some());
@@ -96,21 +133,27 @@ impl Entry<'_> {
         if std::mem::take(&mut pending.publish) {
             // A fork's children on the origin go on; the others lack what was not stored.
             let stranded = self.catalog.holders(id).filter(|child| child.worker != snapshot.origin);
-            let stranded: Vec<_> = stranded.map(|child| child.id.clone()).collect();
+            let stranded: Vec<_> = stranded.cloned().collect();
             self.reassign(&snapshot.origin);
             self.put_snapshot(snapshot);
             self.stop_keeping(id);
-            for child in &stranded {
-                self.end(child, EndReason::Failed(reason.clone()));
+            for child in stranded {
+                self.lose(child, EndReason::Failed(reason.clone()), now);
             }
         }
         let Ok(mut sandbox) = self.catalog.sandbox(&source).cloned() else { return };
         let was_checkpoint = sandbox.checkpoints.extract_if(.., |c| c.snapshot == id).count() > 0;
-        if sandbox.pausing() == Some(id) {
+        if sandbox.saves.under_way.take_if(|save| save.snapshot == id).is_some() {
+            sandbox.saves.failure = Some((now, reason));
+            return self.store(sandbox);
+        } else if sandbox.pausing() == Some(id) {
             sandbox.state = State::Running;
             // Whoever asked for the pause meant to save it, and gets the time to ask again.
-            if let Some(now) = now {
-                sandbox.deadline = sandbox.deadline.max(now + RETRY_PAUSE_AFTER);
+            sandbox.deadline = sandbox.deadline.max(now + RETRY_PAUSE_AFTER);
+            if sandbox.transit.take().is_some() {
+                sandbox.saves.failure = Some((now, reason.clone()));
+                // So that a drain stops it again only after a save has worked.
+                sandbox.saves.last.take_if(|_| sandbox.spec.policy.autosave.is_none());
             }
         } else if !was_kept && !was_checkpoint {
             return;

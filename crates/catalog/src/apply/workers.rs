@@ -1,27 +1,68 @@
-use forkyard_model::{Incarnation, Revision, UnixMillis, WorkerName};
+//! Workers joining, falling silent and leaving.
+
+use forkyard_model::{Incarnation, Revision, SnapshotId, UnixMillis, WorkerName};
 
 use super::Entry;
-use crate::{EndReason, Offer, Rejection, Row, Worker};
+use crate::{EndReason, Hold, Key, Offer, Rejection, Row, Sandbox, Worker};
 
 impl Entry<'_> {
-    pub(super) fn register(&mut self, offer: Offer, sent: Revision) {
-        let name = offer.name.clone();
-        if self.catalog.incarnate(&name, offer.incarnation).is_ok() {
-            return;
+    pub(super) fn register(
+        &mut self,
+        offer: Offer,
+        replaces: Option<Incarnation>,
+        sent: Revision,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        let (name, level) = (offer.name.clone(), self.catalog.level());
+        if offer.level < level {
+            return Err(Rejection::Invalid(format!(
+                "the region is at format level {level}, and worker {name} knows only {}; upgrade it",
+                offer.level
+            )));
         }
-        let runs = self.catalog.index.runs_on.get(&name);
-        let runs: Vec<_> = runs.filter_map(|id| self.catalog.sandbox(id).ok()).cloned().collect();
+        let known = self.catalog.worker(&name).cloned();
+        if let Some(known) = known.clone().filter(|it| it.offer.incarnation == offer.incarnation) {
+            self.adopt(known, offer);
+            return Ok(());
+        }
+        // Or a registration that was held up could take the place of the one after it.
+        if known.as_ref().map(|worker| worker.offer.incarnation) != replaces {
+            return Err(Rejection::Overtaken(name));
+        }
         let reason = EndReason::WorkerRestarted(name.clone());
-        for sandbox in runs {
+        for sandbox in self.runs_on(&name) {
             match sandbox.revival.filter(|revival| revival.ordered > sent) {
                 Some(unseen) => self.fall_back(sandbox, unseen, reason.to_string()),
-                // Starting it again from its snapshot could silently roll it back.
-                None => self.end(&sandbox.id, reason.clone()),
+                None => self.lose(sandbox, reason.clone(), now),
             }
         }
-        self.abandon_uploads(&name, "was restarted", None);
-        let worker = Worker { offer: offer.into(), silent: false, revision: self.revision };
-        self.put(Row::Worker(worker));
+        self.abandon_uploads(&name, "was restarted", now);
+        self.reassign_borrowers(&name);
+        self.put(Row::Worker(Worker {
+            offer: offer.into(),
+            silent: false,
+            revision: self.revision,
+            registered: self.revision,
+            judged: self.revision,
+            draining: known.and_then(|worker| worker.draining),
+        }));
+        Ok(())
+    }
+
+    /// The worker has kept its runs, but an upgrade or a new config may have changed its offer.
+    fn adopt(&mut self, known: Worker, offer: Offer) {
+        if *known.offer != offer {
+            self.reassign(&offer.name);
+            self.reassign_borrowers(&offer.name);
+            self.put(Row::Worker(Worker { offer: offer.into(), ..known }));
+        }
+    }
+
+    /// Their orders have the lender's address.
+    fn reassign_borrowers(&mut self, lender: &WorkerName) {
+        let lent = self.catalog.index.pending_on.get(lender);
+        let holders = lent.flat_map(|snapshot| self.catalog.holders(*snapshot));
+        self.reassigned.extend(holders.map(|holder| holder.worker.clone()));
     }
 
     pub(super) fn verdict(
@@ -33,28 +74,91 @@ impl Entry<'_> {
     ) -> Result<(), Rejection> {
         let worker = self.catalog.incarnate(name, incarnation)?.clone();
         if worker.silent != silent {
-            self.put(Row::Worker(Worker { silent, ..worker }));
+            self.put(Row::Worker(Worker { silent, judged: self.revision, ..worker }));
         }
         if silent {
-            self.abandon_uploads(name, "stopped answering", Some(now));
+            self.abandon_uploads(name, "stopped answering", now);
         }
         Ok(())
     }
 
+    pub(super) fn write_off(
+        &mut self,
+        name: &WorkerName,
+        judged: Revision,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        if !self.catalog.worker(name).is_some_and(|it| it.silent && it.judged == judged) {
+            return Err(Rejection::Overtaken(name.clone()));
+        }
+        for sandbox in self.runs_on(name) {
+            if let Some(save) = sandbox.fails_over_to() {
+                self.go_back(sandbox, save, true, format!("its worker, {name}, was lost"), now);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn remove_worker(
+        &mut self,
+        name: &WorkerName,
+        judged: Revision,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        let Some(worker) = self.catalog.worker(name) else { return Ok(()) };
+        if worker.judged != judged {
+            return Err(Rejection::Overtaken(name.clone()));
+        }
+        self.catalog.check_removable(worker, worker.silent)?;
+        for sandbox in self.runs_on(name) {
+            self.lose(sandbox, EndReason::WorkerRemoved(name.clone()), now);
+        }
+        self.abandon_uploads(name, "was removed", now);
+        let holds: Vec<_> = self.catalog.index.holds_of.get(name).copied().collect();
+        self.let_go(name, holds);
+        self.delete(Key::Worker(name.clone()));
+        Ok(())
+    }
+
+    pub(super) fn drain(
+        &mut self,
+        name: &WorkerName,
+        draining: bool,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        let worker = self.catalog.known_worker(name)?.clone();
+        if worker.draining.is_some() != draining {
+            self.put(Row::Worker(Worker { draining: draining.then_some(now), ..worker }));
+        }
+        Ok(())
+    }
+
+    pub(super) fn hold(&mut self, snapshot: SnapshotId, worker: &WorkerName) {
+        if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
+            self.put(Row::Hold(Hold { snapshot, worker: worker.clone(), since: self.revision }));
+            // The worker can let go only of what is no newer than its assignment.
+            self.reassign(worker);
+        }
+    }
+
+    pub(super) fn let_go(&mut self, worker: &WorkerName, snapshots: Vec<SnapshotId>) {
+        for snapshot in snapshots {
+            if self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
+                self.delete(Key::Hold(snapshot, worker.clone()));
+            }
+        }
+    }
+
+    fn runs_on(&self, worker: &WorkerName) -> Vec<Sandbox> {
+        let runs = self.catalog.index.runs_on.get(worker);
+        runs.filter_map(|id| self.catalog.sandbox(id).ok()).cloned().collect()
+    }
+
     /// All but those that it lends. Children may be running from one, and it may be in the store
     /// already, so the workers judge whether it is lost.
-    fn abandon_uploads(
-        &mut self,
-        worker: &WorkerName,
-        what_happened: &str,
-        now: Option<UnixMillis>,
-    ) {
+    fn abandon_uploads(&mut self, worker: &WorkerName, what_happened: &str, now: UnixMillis) {
         let reason = format!("worker {worker} {what_happened} before it uploaded the snapshot");
-        let pending = self.catalog.index.pending_on.get(worker).copied();
-        let uploads = pending.filter(|id| {
-            let order = self.catalog.snapshot(*id).and_then(|snapshot| snapshot.pending.as_ref());
-            order.is_some_and(|order| order.publish) && !self.catalog.is_lent(*id)
-        });
+        let uploads = self.catalog.uploads_of(worker).filter(|id| !self.catalog.is_lent(*id));
         for snapshot in uploads.collect::<Vec<_>>() {
             self.give_up(snapshot, &reason, now);
         }

@@ -14,10 +14,10 @@ pub fn check(catalog: &Catalog) {
 }
 
 fn check_census(catalog: &Catalog) {
-    let (paused, running): (Vec<_>, Vec<_>) = catalog.sandboxes().partition(|s| s.is_paused());
+    let running = catalog.sandboxes().filter(|s| !s.is_paused());
     let expected = Census {
-        paused: paused.len(),
-        unknown: running.iter().filter(|s| catalog.worker(&s.worker).unwrap().silent).count(),
+        paused: catalog.sandboxes().filter(|s| s.is_at_rest()).count(),
+        unknown: running.filter(|s| catalog.worker(&s.worker).unwrap().silent).count(),
         pending_snapshots: catalog.snapshots().filter(|s| s.pending.is_some()).count(),
         silent_workers: catalog.workers().filter(|worker| worker.silent).count(),
     };
@@ -56,9 +56,13 @@ fn check_sandbox(catalog: &Catalog, sandbox: &Sandbox) {
     }
     if let State::Paused { since } = sandbox.state {
         assert!(snapshot.pending.is_none() && sandbox.holds().count() == 1);
-        let retention = sandbox.spec.policy.retention;
+        let retention = sandbox.transit.map(|_| TRANSIT_LIMIT).or(sandbox.spec.policy.retention);
         return assert_eq!(sandbox.deadline, retention.map_or(UnixMillis::NEVER, |r| since + r));
     }
+    assert!(sandbox.transit.is_none() || sandbox.pausing().is_some());
+    assert_eq!(sandbox.saves.due.is_some(), sandbox.spec.policy.autosave.is_some());
+    assert!(sandbox.saves.last.is_none_or(|save| order(save.snapshot).is_none()));
+    assert!(sandbox.saves.under_way.is_none_or(|save| order(save.snapshot).unwrap().publish));
     let boots = sandbox.revival.is_some_and(|revival| revival.contents == Contents::DiskOnly);
     assert!(boots || snapshot.suits(&catalog.worker(&sandbox.worker).unwrap().offer.compat));
     let can_arrive = snapshot.pending.as_ref().is_none_or(|pending| pending.publish);
@@ -75,6 +79,7 @@ fn check_snapshots(catalog: &Catalog) {
     assert!(used.iter().all(|id| catalog.snapshot(*id).unwrap().pending.is_none()));
     used.extend(catalog.sandboxes().flat_map(Sandbox::holds));
     used.extend(kept(catalog).map(|(snapshot, _)| snapshot.id));
+    used.extend(catalog.snapshots().filter_map(|snapshot| snapshot.pending.as_ref()?.borrows));
     assert!(catalog.snapshots().map(|snapshot| snapshot.id).eq(used));
 
     for snapshot in catalog.snapshots() {
@@ -84,6 +89,11 @@ fn check_snapshots(catalog: &Catalog) {
         assert!(snapshot.kept.is_none() || !catalog.is_lent(snapshot.id));
         assert!(uploading != Some(false) || snapshot.kept.is_none());
     }
+    for Worker { offer, .. } in catalog.workers() {
+        assert!(catalog.uploads_of(&offer.name).all(|id| catalog.held().any(|held| held == id)));
+    }
+    let holds: usize = catalog.workers().map(|worker| catalog.holds_of(&worker.offer.name)).sum();
+    assert_eq!(holds, catalog.held().count());
     let durable = || kept(catalog).filter(|(snapshot, _)| snapshot.pending.is_none());
     let mut names = BTreeSet::new();
     assert!(durable().flat_map(|(_, kept)| &kept.name).all(|name| names.insert(name)));
@@ -114,7 +124,11 @@ fn check_families(catalog: &Catalog) {
 
 pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
     assert!(before.cluster().is_none() || before.cluster() == after.cluster());
-    for Worker { offer, .. } in before.workers() {
+    for snapshot in after.snapshots().filter(|snapshot| snapshot.pending.is_none()) {
+        let mut layers = snapshot.layers.iter().map(|layer| Object::Layer(layer.id));
+        assert!(layers.all(|layer| before.needs(layer)), "{snapshot:?} has a dead layer");
+    }
+    for Worker { offer, .. } in before.workers().filter(|w| after.worker(&w.offer.name).is_some()) {
         let (old, new) = (assignment(before, &offer.name), assignment(after, &offer.name));
         assert!(new == old || new.revision > old.revision, "{old:?} became {new:?}");
         let update = new.since(Some(&old));
@@ -131,7 +145,7 @@ pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
             }
         }
         let restarted = after.incarnate(&offer.name, offer.incarnation).is_err();
-        assert!(!restarted || (new.runs.is_empty() && new.captures.iter().all(|it| it.lent)));
+        assert!(!restarted || (new.runs.is_empty() && new.captures.iter().all(|it| !it.compact)));
     }
     for old in before.sandboxes() {
         match after.sandbox(&old.id) {
@@ -157,12 +171,15 @@ pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
 fn check_ending(old: &Sandbox, reason: &EndReason) {
     let allowed = match reason {
         EndReason::Killed { .. } => true,
-        EndReason::RetentionPassed => old.is_paused() && old.spec.policy.retention.is_some(),
+        EndReason::RetentionPassed => old.is_at_rest() && old.spec.policy.retention.is_some(),
         EndReason::TimedOut => {
             old.state == State::Running && old.spec.policy.on_timeout == OnTimeout::Kill
         }
         EndReason::NotStarted(_) => !old.is_paused() && old.revival.is_none(),
-        EndReason::Failed(_) | EndReason::WorkerRestarted(_) => !old.is_paused(),
+        EndReason::Failed(_) | EndReason::WorkerRestarted(_) | EndReason::WorkerRemoved(_) => {
+            !old.is_paused() && old.saves.last.and(old.spec.policy.autosave).is_none()
+        }
+        EndReason::NotInBackup => false,
     };
     assert!(allowed, "{old:?} ended because {reason}");
 }

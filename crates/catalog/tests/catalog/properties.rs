@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_catalog::Rejection::{OrderClosed, UnknownSnapshot};
+use forkyard_catalog::Rejection::{OrderClosed, StaleEpoch, UnknownSnapshot};
 use forkyard_catalog::*;
 use forkyard_model::*;
 use proptest::prelude::*;
@@ -40,6 +40,14 @@ enum Act {
     End,
     EndFamily,
     Expire,
+    Adopt,
+    WriteOff,
+    RemoveWorker,
+    Drain,
+    Move,
+    Claim,
+    Release,
+    Backup,
     /// Any command that was planned earlier, applied or not.
     Recall,
 }
@@ -63,7 +71,9 @@ fn step() -> impl Strategy<Value = Step> {
     use Placement::*;
     let act = prop_oneof![
         9 => select(vec![Create, Fork, Pause, Resume, Keep, Checkpoint, Rollback, Recall]),
-        3 => Just(Publish),
+        4 => Just(Publish),
+        2 => Just(Move),
+        2 => select(vec![Adopt, WriteOff, RemoveWorker, Drain, Claim, Release, Backup]),
         4 => select(vec![Replace, End, SetDeadline, SetPolicy, Delete, Abandon, Expire]),
         1 => select(vec![Found, Register, Verdict, AddTemplate, EndFamily]),
     ];
@@ -95,7 +105,8 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
         (0..amount).map(|_| Newborn { env: env.clone(), ..region.newborn() }).collect();
     let (catalog, planner, now) = (&region.catalog, region.planner(), region.now());
     let (worker, request) = (name(target.get::<&str>(&WORKERS)), now.0);
-    let incarnation_of = |name| catalog.worker(name).unwrap().offer.incarnation;
+    let incarnation_of = |name| catalog.worker(name).map_or(FIRST, |it| it.offer.incarnation);
+    let judged = catalog.worker(&worker).map(|worker| worker.judged);
     let incarnation = incarnation_of(&worker);
     let sandbox = pick(catalog.sandboxes(), target);
     let paused = pick(catalog.sandboxes().filter(|sandbox| sandbox.is_paused()), target);
@@ -106,15 +117,18 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
     let upload = pick(catalog.snapshots().filter(upload), detail);
     let named = called(detail.get(&["base", "base", "other", "x", "y", &snapshot.id.to_string()]));
     let contents = if amount == 3 { Contents::DiskOnly } else { Contents::Everything };
-    let lifetime = Duration::from_millis(u64::from(amount) * 20);
+    let lifetime = Duration::from_secs(u64::from(amount) * 20);
     let policy = Policy {
         on_timeout: if flag { OnTimeout::Pause(contents) } else { OnTimeout::Kill },
         retention: (amount < 3).then_some(lifetime),
         checkpoints: detail.index(4) as u32,
+        autosave: (amount > 2).then_some(Duration::from_secs(1)),
+        failover: amount > 3,
         ..Policy::default()
     };
     let layer = |snapshot| LayerUse { id: LayerId { snapshot, part: 0 }, stored_bytes: u64::MAX };
-    let layers = [fresh, fresh, snapshot.id].map(layer).to_vec();
+    let held = pick(catalog.held(), detail).unwrap_or(fresh);
+    let layers = [held, held, if amount == 1 { snapshot.id } else { held }].map(layer).to_vec();
     let long_reason = "é".repeat(usize::from(amount) * 800);
     Some(match act {
         Act::Found => Command::Found { cluster: ClusterId(fresh.0) },
@@ -122,8 +136,22 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
             let kind = if flag && amount == 1 { Accelerator::Kvm } else { Accelerator::Tcg };
             let offer = offer(worker.as_str(), u64::from(amount) * 2, 2560, kind);
             let offer = Offer { incarnation: Incarnation(fresh.0), ..offer };
-            Command::Register { offer, sent: Revision(if flag { region.revision } else { 0 }) }
+            region.registration(offer, if flag { region.revision } else { 0 })
         }
+        Act::Adopt => {
+            let addresses = Addresses { rpc: format!("w:{amount}"), proxy: "w:2".into() };
+            region.registration(Offer { addresses, ..(*catalog.worker(&worker)?.offer).clone() }, 0)
+        }
+        Act::WriteOff => Command::WriteOff { worker, judged: judged?, now },
+        Act::RemoveWorker => Command::RemoveWorker { worker, judged: judged?, now },
+        Act::Drain => Command::Drain { worker, draining: flag, now },
+        Act::Move => planner.next_move(&pick(planner.movers(), target)?, fresh).ok()??,
+        Act::Claim => Command::Claim { worker, incarnation, snapshot: fresh },
+        Act::Release => {
+            catalog.release(&worker, incarnation, Revision(region.revision), &[].into()).ok()??
+        }
+        Act::Backup if flag => Command::Backup { id: BackupId([amount; 16]), now },
+        Act::Backup => Command::DeleteBackup { id: BackupId([amount; 16]) },
         Act::Verdict => Command::Verdict { worker, incarnation, silent: flag, now },
         Act::AddTemplate => {
             let name = if flag { "other" } else { "base" }.parse().unwrap();
@@ -175,11 +203,12 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
             Command::SetDeadline { id: id?, deadline: now + lifetime, only_later: flag }
         }
         Act::SetPolicy => {
-            let Policy { on_timeout, retention, checkpoints, .. } = policy;
+            let Policy { on_timeout, retention, checkpoints, autosave, failover, .. } = policy;
             let settings = vec![
                 Setting::OnTimeout(on_timeout),
                 Setting::Retention(retention),
                 Setting::Checkpoints(checkpoints),
+                Setting::Autosave { every: autosave, failover },
             ];
             Command::SetPolicy { id: id?, settings }
         }
@@ -189,7 +218,7 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
                 2 => (Some(sandbox?.epoch), EndReason::Failed(long_reason)),
                 _ => (flag.then_some(sandbox?.epoch), EndReason::NotStarted(long_reason)),
             };
-            Command::End { id: id?, epoch, reason }
+            Command::End { id: id?, epoch, reason, now }
         }
         Act::EndFamily => Command::EndFamily { root: sandbox?.parent.clone().or(id)?, request },
         Act::Expire => Command::Expire { now, seed: fresh },
@@ -214,7 +243,10 @@ proptest! {
         let mut stored: BTreeMap<_, _> = region.catalog.rows().map(|row| (row.key(), row)).collect();
         let mut earlier = Vec::new();
         for step in steps {
-            region.age += Duration::from_millis(1);
+            region.age += Duration::from_secs(1);
+            for Worker { offer, .. } in region.catalog.workers() {
+                region.leases.renew(offer.name.clone(), offer.incarnation, None, region.age);
+            }
             let Some(command) = plan(&mut region, &step, &earlier) else { continue };
             earlier.push(command.clone());
             if step.held {
@@ -224,7 +256,7 @@ proptest! {
             let applied = region.apply(command.clone());
             if applied.result.is_err() {
                 let planned = matches!(step.act, Act::Create | Act::Fork | Act::Replace
-                    | Act::Resume | Act::Rollback);
+                    | Act::Resume | Act::Rollback | Act::Move | Act::Release);
                 prop_assert!(!planned, "a fresh plan was rejected: {:?}", applied.result);
                 prop_assert_eq!((&applied.changes, &region.catalog), (&vec![], &before));
             }
@@ -243,8 +275,9 @@ proptest! {
 
             let repeat = region.apply(command);
             prop_assert_eq!((repeat.changes, &region.catalog), (vec![], &after));
-            // A snapshot that was abandoned or deleted may be forgotten at once.
-            if !matches!(repeat.result, Err(OrderClosed(_) | UnknownSnapshot(_))) {
+            // A snapshot that was abandoned or deleted may be forgotten at once, and a run that has
+            // failed is no longer its sandbox's if that went back to a save.
+            if !matches!(repeat.result, Err(OrderClosed(_) | UnknownSnapshot(_) | StaleEpoch(_))) {
                 prop_assert_eq!(repeat.result, applied.result);
             }
         }

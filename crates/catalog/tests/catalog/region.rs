@@ -52,6 +52,7 @@ pub fn offer(worker: &str, vcpus: u64, memory_mib: u64, accelerator: Accelerator
             accelerator,
             cpu_class: "qemu64".into(),
         },
+        level: forkyard_catalog::FORMAT_LEVEL,
     }
 }
 
@@ -72,6 +73,7 @@ impl Region {
     }
 
     pub fn build(&mut self, worker: &str, snapshot: SnapshotId) {
+        self.commit(Command::Claim { worker: name(worker), incarnation: FIRST, snapshot });
         self.commit(Command::AddTemplate {
             name: TemplateName::base(),
             worker: name(worker),
@@ -127,14 +129,19 @@ impl Region {
 
     /// As a worker that had been sent all its orders.
     pub fn register(&mut self, offer: Offer) {
-        self.commit(Command::Register { offer, sent: Revision(self.revision) });
+        self.commit(self.registration(offer, self.revision));
+    }
+
+    pub fn registration(&self, offer: Offer, sent: u64) -> Command {
+        let replaces = self.catalog.worker(&offer.name).map(|worker| worker.offer.incarnation);
+        Command::Register { offer, replaces, sent: Revision(sent), now: self.now() }
     }
 
     /// A new incarnation of a worker whose old one was sent nothing after `sent`.
     pub fn restart(&mut self, worker: &str, sent: u64) {
         let old = Offer::clone(&self.catalog.worker(&name(worker)).unwrap().offer);
         let offer = Offer { incarnation: Incarnation(self.snapshot_id().0), ..old };
-        self.commit(Command::Register { offer, sent: Revision(sent) });
+        self.commit(self.registration(offer, sent));
     }
 
     pub fn silence(&mut self, worker: &str, silent: bool) {
@@ -296,12 +303,13 @@ impl Region {
 
     /// Reports on the run at `run.epoch`, as its worker would.
     pub fn end_run(&mut self, run: &Sandbox, reason: EndReason) -> Result<(), Rejection> {
-        self.apply(Command::End { id: run.id.clone(), epoch: Some(run.epoch), reason }).result
+        let (id, epoch) = (run.id.clone(), Some(run.epoch));
+        self.apply(Command::End { id, epoch, reason, now: self.now() }).result
     }
 
     pub fn kill(&mut self, sandbox: &Sandbox) {
         let reason = EndReason::Killed { request: self.revision };
-        self.commit(Command::End { id: sandbox.id.clone(), epoch: None, reason });
+        self.commit(Command::End { id: sandbox.id.clone(), epoch: None, reason, now: self.now() });
     }
 
     #[track_caller]

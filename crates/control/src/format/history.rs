@@ -68,10 +68,13 @@ pub fn commands() -> Vec<Command> {
             accelerator,
             cpu_class: "qemu64".into(),
         },
+        level: 1,
     };
     let register = |name, accelerator| Command::Register {
         offer: offer(name, accelerator),
+        replaces: None,
         sent: Revision(1),
+        now: NOW,
     };
     let policy = Policy {
         on_timeout: OnTimeout::Pause(Everything),
@@ -80,9 +83,11 @@ pub fn commands() -> Vec<Command> {
         idle: Some(Duration::from_millis(1500)),
         checkpoints: 2,
         private_preview: true,
+        autosave: None,
+        failover: false,
     };
     let (metadata, env) = ([("k".into(), "v".into())].into(), [("A".into(), "é".into())].into());
-    let end = |name, epoch, reason| Command::End { id: id(name), epoch, reason };
+    let end = |name, epoch, reason| Command::End { id: id(name), epoch, reason, now: NOW };
     let set_policy = |name, settings| Command::SetPolicy { id: id(name), settings };
     let time_out = |name| Command::SetDeadline { id: id(name), deadline: NOW, only_later: false };
     let saved: SnapshotName = "saved:v1".parse().unwrap();
@@ -94,6 +99,7 @@ pub fn commands() -> Vec<Command> {
         register(worker(), Accelerator::Tcg),
         register(other.clone(), Accelerator::Tcg),
         register("worker-3".parse().unwrap(), Accelerator::Kvm),
+        Command::Claim { worker: worker(), incarnation: INCARNATION, snapshot: BASE },
         Command::AddTemplate {
             name: TemplateName::base(),
             worker: worker(),

@@ -19,8 +19,8 @@ fn check<T: PartialEq + Debug>(
     decode: impl Fn(&[u8]) -> io::Result<T>,
 ) {
     let path = format!("{}/tests/fixtures/{file}", env!("CARGO_MANIFEST_DIR"));
-    let fixture = std::fs::read_to_string(path).unwrap();
     let lines: String = values.iter().map(|v| hex::encode(encode(v).unwrap()) + "\n").collect();
+    let fixture = std::fs::read_to_string(path).unwrap();
     assert!(lines == fixture, "{file} differs from what is now written:\n{lines}");
     for (line, value) in fixture.lines().zip(values) {
         assert_eq!(&decode(&hex::decode(line).unwrap()).unwrap(), value);
@@ -46,7 +46,7 @@ fn rows() -> Vec<Row> {
 #[test]
 fn commands_keep_their_bytes() {
     let names: BTreeSet<_> = commands().into_iter().map(|c| Proposal(c).name()).collect();
-    assert_eq!(names.len(), 20);
+    assert_eq!(names.len(), 21);
     let encode = |command: &Command| {
         let payload = EntryPayload::Normal(Proposal(command.clone()));
         encode_entry(&raft::Entry { log_id: AT.into(), payload })

@@ -61,6 +61,20 @@ impl Proposal {
             Command::End { .. } => "end",
             Command::EndFamily { .. } => "end_family",
             Command::Expire { .. } => "expire",
+            Command::WriteOff { .. } => "write_off",
+            Command::RemoveWorker { .. } => "remove_worker",
+            Command::Drain { .. } => "drain",
+            Command::Save { .. } => "save",
+            Command::Evacuate { .. } => "evacuate",
+            Command::Land { .. } => "land",
+            Command::Claim { .. } => "claim",
+            Command::Release { .. } => "release",
+            Command::Backup { .. } => "backup",
+            Command::DeleteBackup { .. } => "delete_backup",
+            Command::Restore { .. } => "restore",
+            Command::Retire { .. } => "retire",
+            Command::RaiseLevel { .. } => "raise_level",
+            Command::SetControl { .. } => "set_control",
         }
     }
 }

@@ -1,9 +1,11 @@
 //! The `Control` service. Each call is a method of [`Node`] in the file for its subject.
 
+mod backups;
 mod families;
 mod runs;
 mod sandboxes;
 mod snapshots;
+mod upkeep;
 mod workers;
 
 use std::sync::Arc;
@@ -51,10 +53,22 @@ calls! {
     locate(Get) -> Located;
     list(List) -> Page;
     region(()) -> Region;
-    register(Register) -> ClusterId;
-    renew(Renew) -> ();
+    incarnation(WorkerName) -> Option<Incarnation>;
+    enlist(Enlist) -> ClusterId;
+    renew(Renew) -> Lease;
+    tidy(Tidy) -> LayerIds;
+    claim(Claim) -> ();
     poll(Poll) -> Option<News>;
     add_template(AddTemplate) -> ();
     publish(Publish) -> ();
     abandon(Abandon) -> ();
+    overview(()) -> Overview;
+    drain(Drain) -> ();
+    residents(WorkerName) -> Residents;
+    remove_worker(WorkerName) -> ();
+    inventory(()) -> Inventory;
+    backup(BackupId) -> BackupInfo;
+    delete_backup(BackupId) -> ();
+    restore(Restore) -> Restored;
+    retire(ClusterId) -> ();
 }

@@ -27,7 +27,7 @@ impl Node {
     }
 
     pub(super) async fn end(&self, End { id, epoch, reason }: End) -> Answer<()> {
-        self.write(Command::End { id, epoch, reason: reason.shortened() }).await
+        self.write(Command::End { id, epoch, reason: reason.shortened(), now: now() }).await
     }
 
     pub(super) async fn get(&self, Get { id }: Get) -> Answer<Located> {
@@ -36,7 +36,7 @@ impl Node {
 
     pub(super) async fn settled(&self, Get { id }: Get) -> Answer<Option<Located>> {
         self.wait_for(|catalog| {
-            let is_settled = catalog.sandbox(&id)?.pausing().is_none();
+            let is_settled = catalog.sandbox(&id)?.is_settled();
             is_settled.then(|| located(catalog, &id)).transpose()
         })
         .await
@@ -74,15 +74,15 @@ impl Node {
 
 pub(super) fn located(catalog: &Catalog, id: &SandboxId) -> Result<Located, Rejection> {
     let sandbox = catalog.sandbox(id)?;
+    // The worker that a paused sandbox last ran on may have been removed.
     let worker = catalog.worker(&sandbox.worker);
-    let worker = worker.ok_or_else(|| Rejection::WorkerSilent(sandbox.worker.clone()))?;
     let snapshot = catalog.snapshot(sandbox.snapshot);
     let snapshot = snapshot.ok_or(Rejection::OrderClosed(sandbox.snapshot))?;
     Ok(Located {
         sandbox: sandbox.clone(),
-        addresses: worker.offer.addresses.clone(),
-        worker_silent: worker.silent && !sandbox.is_paused(),
-        revision: worker.revision,
+        addresses: worker.map(|worker| worker.offer.addresses.clone()).unwrap_or_default(),
+        worker_silent: worker.is_some_and(|worker| worker.silent) && !sandbox.is_paused(),
+        revision: worker.map(|worker| worker.revision).unwrap_or_default(),
         origin: snapshot.origin.clone(),
         durable: snapshot.pending.is_none(),
     })

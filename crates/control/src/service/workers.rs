@@ -1,8 +1,8 @@
 //! The calls by which a worker joins, keeps its lease, learns its work and reports snapshots.
 
 use forkyard_catalog::{Assignment, Catalog, Command, Rejection};
-use forkyard_model::Revision;
 use forkyard_model::limits::MAX_REASON_CHARS;
+use forkyard_model::{Object, Revision};
 use forkyard_rpc::control::*;
 use tokio::time::{Instant, sleep_until};
 
@@ -23,23 +23,44 @@ impl Node {
         }
     }
 
-    pub(super) async fn register(&self, request: Register) -> Answer<ClusterId> {
-        let Register { offer, cluster } = request;
+    pub(super) async fn incarnation(&self, worker: WorkerName) -> Answer<Option<Incarnation>> {
+        self.read(|catalog| Ok(catalog.worker(&worker).map(|it| it.offer.incarnation))).await
+    }
+
+    pub(super) async fn enlist(&self, request: Enlist) -> Answer<ClusterId> {
+        let Enlist { register: Register { offer, cluster }, replaces } = request;
         self.admit(cluster)?;
         let (worker, incarnation) = (offer.name.clone(), offer.incarnation);
         // Before the commit, or a verdict could find the worker in the catalog with no lease.
         let tenure = self.leading()?;
         tenure.renew(worker.clone(), incarnation, None);
-        self.commit(Command::Register { offer, sent: tenure.sent_to(&worker) }).await?;
+        let sent = tenure.sent_to(&worker);
+        self.commit(Command::Register { offer, replaces, sent, now: now() }).await?;
         tracing::info!(%worker, %incarnation, "registered");
         Ok(cluster)
     }
 
-    pub(super) async fn renew(&self, Renew { caller, cached }: Renew) -> Answer<()> {
+    pub(super) async fn renew(&self, request: Renew) -> Answer<Lease> {
+        self.admit(request.caller.cluster)?;
+        // Should the tenure end meanwhile, the next begins after the worker asked.
+        let tenure = self.leading()?;
+        self.read(|catalog| tenure.grant(catalog, request)).await
+    }
+
+    pub(super) async fn tidy(&self, request: Tidy) -> Answer<LayerIds> {
+        let Tidy { caller, applied, in_use, mut cached } = request;
         self.admit(caller.cluster)?;
-        self.read(|catalog| is_current(catalog, &caller)).await?;
-        self.leading()?.renew(caller.worker, caller.incarnation, cached.as_deref());
-        Ok(())
+        let Caller { worker, incarnation, .. } = caller;
+        self.decide(|plan| plan.catalog.release(&worker, incarnation, applied, &in_use)).await?;
+        let catalog = self.replica.catalog();
+        cached.retain(|layer| !catalog.needs(Object::Layer(*layer)));
+        Ok(cached)
+    }
+
+    pub(super) async fn claim(&self, Claim { caller, snapshot }: Claim) -> Answer<()> {
+        let Caller { cluster, worker, incarnation } = caller;
+        self.admit(cluster)?;
+        self.commit(Command::Claim { worker, incarnation, snapshot }).await
     }
 
     pub(super) async fn poll(&self, Poll { caller, after, tag }: Poll) -> Answer<Option<News>> {
@@ -61,6 +82,10 @@ impl Node {
             let assignment = || catalog.assignment(&caller.worker, caller.incarnation);
             (worker.revision > after).then(assignment).transpose()
         };
+        // A worker that has just adopted its runs does not know how far it had come.
+        if after == Revision::default() {
+            self.confirm().await?;
+        }
         // Only a registered name gets a signal, which bounds their number.
         if is_current(&self.replica.catalog(), caller).is_err() {
             return self.read(news).await;

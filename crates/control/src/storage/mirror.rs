@@ -136,6 +136,11 @@ fn name(key: &Key) -> Vec<u8> {
         Key::Template(name) => format!("template/{name}"),
         Key::Sandbox(id) => format!("sandbox/{id}"),
         Key::Ended(id) => format!("ended/{id}"),
+        Key::Hold(snapshot, worker) => format!("hold/{snapshot}/{worker}"),
+        Key::Backup(id) => format!("backup/{id}"),
+        Key::Heritage => "heritage".to_owned(),
+        Key::Level => "level".to_owned(),
+        Key::Control(id) => format!("control/{id}"),
     };
     name.into_bytes()
 }

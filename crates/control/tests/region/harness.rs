@@ -126,7 +126,8 @@ impl Nodes {
     /// Registers a worker that offers `base` and has room for `room` sandboxes, and keeps its lease.
     pub async fn worker(&self, name: &str, room: u64) -> Caller {
         let caller = self.mute_worker(name, room).await;
-        let (client, renew) = (self.client.clone(), Renew { caller: caller.clone(), cached: None });
+        let (client, renew) =
+            (self.client.clone(), Renew { caller: caller.clone(), cached: None, refusing: None });
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RENEW_EVERY / 4).await;
@@ -206,6 +207,7 @@ pub fn offer(name: &str, room: u64) -> Offer {
             accelerator: Accelerator::Tcg,
             cpu_class: "qemu64".into(),
         },
+        level: forkyard_catalog::FORMAT_LEVEL,
     }
 }
 

@@ -111,7 +111,7 @@ async fn a_worker_is_silent_from_when_its_lease_lapses_until_it_renews() {
     let refused = rejection(nodes.client.fork(fork(&parent, 1, Placement::Auto)).await);
     assert_eq!(refused, Rejection::WorkerSilent(caller.worker.clone()));
 
-    nodes.client.renew(Renew { caller, cached: None }).await.unwrap();
+    nodes.client.renew(Renew { caller, cached: None, refusing: None }).await.unwrap();
     eventually(async || (!silent().await).then_some(())).await;
 }
 

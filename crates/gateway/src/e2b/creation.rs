@@ -10,6 +10,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::answers::Sandbox;
+use super::autosave::Autosave;
 use super::extract::{Object, Placed};
 use super::fields::{asks, contents, kept_for, refuse_any};
 use super::network::{NO_ROUTE, Network};
@@ -46,6 +47,7 @@ pub struct CreateRequest {
     /// Take a checkpoint before each command, and keep this many.
     #[schema(maximum = 64)]
     checkpoints: Option<u32>,
+    autosave: Option<Autosave>,
     network: Option<Network>,
     /// Guests have no route out, so `/v2/sandboxes` refuses true. `/sandboxes` takes it, because the
     /// SDKs that use that route send it unasked.
@@ -132,14 +134,16 @@ impl CreateRequest {
             Some(true) => OnTimeout::Pause(contents(self.auto_pause_memory)),
             _ => OnTimeout::Kill,
         };
-        Ok(Policy {
+        let policy = Policy {
             on_timeout,
             wake_on_traffic: self.auto_resume.as_ref().is_some_and(|it| it.enabled == Some(true)),
             retention: kept_for("pausedRetentionSeconds", self.paused_retention_seconds)?,
             idle: None,
             checkpoints: self.checkpoints.unwrap_or(0),
             private_preview: self.network.as_ref().map_or(Ok(false), Network::is_private)?,
-        })
+            ..Policy::default()
+        };
+        Ok(policy.with(&[self.autosave.unwrap_or_default().setting()]))
     }
 }
 

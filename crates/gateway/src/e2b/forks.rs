@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::answers::Sandbox;
+use super::autosave::Autosave;
 use super::extract::{Id, Named, Object, Placed, Unkeyed};
 use super::fields::kept_for;
 use super::{Answer, Api};
@@ -40,6 +41,8 @@ pub struct ForkRequest {
     /// How many checkpoints each keeps; as the source unless given.
     #[schema(maximum = 64)]
     checkpoints: Option<u32>,
+    /// As the source unless given.
+    autosave: Option<Autosave>,
 }
 
 /// What is laid over the source's own.
@@ -118,6 +121,7 @@ impl ForkRequest {
             on_timeout.map(Setting::OnTimeout),
             retention.map(Some).map(Setting::Retention),
             self.checkpoints.map(Setting::Checkpoints),
+            self.autosave.map(Autosave::setting),
         ];
         let settings = settings.into_iter().flatten().collect();
         let child = |ChildRequest { metadata, env_vars }| NewChild {

@@ -11,6 +11,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::answers::{Identity, Time};
+use super::autosave::{Autosave, LastMove};
 use super::extract::Id;
 use super::{Answer, Api};
 
@@ -19,7 +20,7 @@ use super::{Answer, Api};
 pub struct SandboxDetail {
     #[serde(flatten)]
     identity: Identity,
-    /// `running` or `paused`. It is `running` until a pause is durable.
+    /// `running` or `paused`. It is `running` until a pause is durable, and while it is moved.
     state: &'static str,
     started_at: Time,
     /// When its timeout passes, or when it was paused. With no timeout, the year 9999.
@@ -44,6 +45,21 @@ pub struct SandboxDetail {
     parent_id: Option<String>,
     /// Its worker's lease has lapsed, so whether it still runs is unknown.
     worker_silent: bool,
+    /// Counts its runs: it rises with each resume, rollback and move.
+    epoch: u64,
+    autosave: Autosave,
+    /// All that it did before this time is in its last automatic snapshot.
+    #[schema(required)]
+    saved_at: Option<Time>,
+    /// Why its last automatic snapshot failed, unless one has worked since.
+    #[schema(required)]
+    save_error: Option<String>,
+    /// The last time that it lost a run without being asked to.
+    #[schema(required)]
+    last_move: Option<LastMove>,
+    /// Why it is paused, if nobody asked for that.
+    #[schema(required)]
+    paused_because: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -63,10 +79,14 @@ struct NetworkDetail {
 impl SandboxDetail {
     pub fn listed(api: &Api, located: &Located) -> Self {
         let (sandbox, policy) = (&located.sandbox, located.sandbox.spec.policy);
-        let (state, end_at, expires_at) = match sandbox.state {
-            State::Paused { since } => ("paused", since, Time::unless_never(sandbox.deadline)),
-            State::Running | State::Pausing { .. } => ("running", sandbox.deadline, None),
+        let (state, end_at, expires_at) = match (sandbox.state, sandbox.transit) {
+            (State::Paused { since }, None) => {
+                ("paused", since, Time::unless_never(sandbox.deadline))
+            }
+            (_, transit) => ("running", transit.unwrap_or(sandbox.deadline), None),
         };
+        let setback = sandbox.setback.as_ref().filter(|_| sandbox.is_at_rest());
+        let setback = setback.filter(|(snapshot, _)| *snapshot == sandbox.snapshot);
         let on_timeout = match policy.on_timeout {
             OnTimeout::Kill => "kill",
             OnTimeout::Pause(_) => "pause",
@@ -86,6 +106,12 @@ impl SandboxDetail {
             network: NetworkDetail { allow_public_traffic: !policy.private_preview },
             parent_id: sandbox.parent.as_ref().map(ToString::to_string),
             worker_silent: located.worker_silent,
+            epoch: sandbox.epoch.0,
+            autosave: Autosave::of(policy),
+            saved_at: sandbox.saves.last.map(|save| Time::of(save.at)),
+            save_error: sandbox.saves.failure.as_ref().map(|(_, why)| why.clone()),
+            last_move: sandbox.last_move.as_ref().map(LastMove::from),
+            paused_because: setback.map(|(_, why)| why.clone()),
         }
     }
 }

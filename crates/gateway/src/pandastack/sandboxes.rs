@@ -71,6 +71,7 @@ impl From<Located> for Sandbox {
             cpu: sandbox.shape.vcpus,
             memory_mb: sandbox.shape.memory_mib,
             status: match sandbox.state {
+                _ if sandbox.transit.is_some() => "running",
                 Life::Paused { .. } if policy.wake_on_traffic => "hibernated",
                 Life::Paused { .. } => "paused",
                 _ if worker_silent => "unknown",

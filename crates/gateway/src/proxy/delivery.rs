@@ -102,7 +102,11 @@ impl Proxy {
             return Ok(route);
         }
         let route = self.routes.doubt(&route.id).await.unwrap_or(Ok(route));
-        let route = route.map_err(refusal::gone)?;
+        let mut route = route.map_err(refusal::gone)?;
+        if route.transit.is_some() {
+            let landed = self.operations.landed(route.id.clone()).await;
+            route = self.routes.learn(&landed.map_err(refuse)?);
+        }
         let policy = route.spec.policy;
         if route.is_running() {
             return Ok(route);
@@ -208,6 +212,6 @@ fn refuse(error: OperationError) -> ApiError {
         OperationError::Control(ControlError::Rejected(
             rejection @ (Rejection::Ended { .. } | Rejection::UnknownSandbox(_)),
         )) => refusal::gone(rejection),
-        error => ApiError::from(error).after("the sandbox is paused, and could not be woken"),
+        error => ApiError::from(error).after("the sandbox is not running, and could not be woken"),
     }
 }

@@ -35,14 +35,18 @@ pub fn unrouted(error: ControlError) -> ApiError {
 pub fn gone(rejection: Rejection) -> ApiError {
     use EndReason::*;
     match rejection {
-        Rejection::Ended { reason: Failed(_) | NotStarted(_) | WorkerRestarted(_), .. } => {
-            failed(rejection)
-        }
+        Rejection::Ended {
+            reason: Failed(_) | NotStarted(_) | WorkerRestarted(_) | WorkerRemoved(_) | NotInBackup,
+            ..
+        } => failed(rejection),
         _ => not_found(rejection),
     }
 }
 
 pub fn paused(route: &Route) -> ApiError {
+    if route.transit.is_some() {
+        return rolled_over(route);
+    }
     not_found(format_args!(
         "sandbox {} was not found running: it is paused or pausing; connect to it or resume it",
         route.id
@@ -51,7 +55,7 @@ pub fn paused(route: &Route) -> ApiError {
 
 pub fn rolled_over(route: &Route) -> ApiError {
     failed(format_args!(
-        "sandbox {} was rolled back or resumed while the request was under way",
+        "sandbox {} was rolled back, resumed or moved while the request was under way",
         route.id
     ))
 }

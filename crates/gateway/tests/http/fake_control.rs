@@ -93,6 +93,9 @@ impl Books {
             made_by: None,
             last_request: 0,
             revival: None,
+            saves: Default::default(),
+            transit: None,
+            last_move: None,
         }
     }
 
@@ -272,14 +275,6 @@ impl Control for FakeControl {
         not_faked()
     }
 
-    async fn register(&self, _: Request<Register>) -> Reply<ClusterId> {
-        not_faked()
-    }
-
-    async fn renew(&self, _: Request<Renew>) -> Reply<()> {
-        not_faked()
-    }
-
     async fn poll(&self, _: Request<Poll>) -> Reply<Option<News>> {
         not_faked()
     }
@@ -293,6 +288,62 @@ impl Control for FakeControl {
     }
 
     async fn abandon(&self, _: Request<Abandon>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn incarnation(&self, _: Request<WorkerName>) -> Reply<Option<Incarnation>> {
+        not_faked()
+    }
+
+    async fn enlist(&self, _: Request<Enlist>) -> Reply<ClusterId> {
+        not_faked()
+    }
+
+    async fn renew(&self, _: Request<Renew>) -> Reply<Lease> {
+        not_faked()
+    }
+
+    async fn tidy(&self, _: Request<Tidy>) -> Reply<LayerIds> {
+        not_faked()
+    }
+
+    async fn claim(&self, _: Request<Claim>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn overview(&self, _: Request<()>) -> Reply<Overview> {
+        not_faked()
+    }
+
+    async fn drain(&self, _: Request<Drain>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn residents(&self, _: Request<WorkerName>) -> Reply<Residents> {
+        not_faked()
+    }
+
+    async fn remove_worker(&self, _: Request<WorkerName>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn inventory(&self, _: Request<()>) -> Reply<Inventory> {
+        not_faked()
+    }
+
+    async fn backup(&self, _: Request<BackupId>) -> Reply<BackupInfo> {
+        not_faked()
+    }
+
+    async fn delete_backup(&self, _: Request<BackupId>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn restore(&self, _: Request<Restore>) -> Reply<Restored> {
+        not_faked()
+    }
+
+    async fn retire(&self, _: Request<ClusterId>) -> Reply<()> {
         not_faked()
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use forkyard_catalog::Assignment;
 use forkyard_model::{Revision, Shape, TemplateName};
-use forkyard_rpc::control::AddTemplate;
+use forkyard_rpc::control::{AddTemplate, Claim};
 use forkyard_store::Store;
 use shelf::Shelf;
 use tokio::sync::watch;
@@ -52,6 +52,7 @@ pub async fn install_base(
         None => shelf.finish(bake::bake(config, host, shape, &shelf.emptied()?).await?)?,
     };
     tracing::info!(%snapshot, "copying the base template into the store");
+    persist(|| leader.claim(Claim { caller: caller.clone(), snapshot })).await?;
     let baked = Store::open(&shelf.location(), shelf::REGION)?;
     let manifest = store.import(&baked, snapshot, snapshot).await?;
     let layers = manifest.layers.values().map(|layer| layer.usage()).collect();

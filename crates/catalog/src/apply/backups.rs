@@ -1,0 +1,110 @@
+//! Holds the objects of backups, and fills a new region from one.
+
+use std::collections::BTreeSet;
+
+use forkyard_model::limits::MAX_BACKUPS;
+use forkyard_model::{BackupId, ClusterId, Revision, UnixMillis};
+
+use super::Entry;
+use crate::{
+    Backup, Catalog, EndReason, Ended, Heritage, Key, Rejection, Row, Save, Snapshot, Template,
+};
+
+impl Entry<'_> {
+    pub(super) fn backup(&mut self, id: BackupId, now: UnixMillis) -> Result<(), Rejection> {
+        if self.catalog.backup(id).is_some() {
+            return Ok(());
+        }
+        if self.catalog.backups().len() >= MAX_BACKUPS {
+            let cause = format!("the region has {MAX_BACKUPS} backups, its limit; delete some");
+            return Err(Rejection::NoCapacity(cause));
+        }
+        let durable = self.catalog.snapshots().filter(|snapshot| snapshot.pending.is_none());
+        let objects: BTreeSet<_> = durable.flat_map(Snapshot::objects).collect();
+        self.put(Row::Backup(
+            Backup { id, at: now, objects: objects.into_iter().collect() }.into(),
+        ));
+        Ok(())
+    }
+
+    pub(super) fn delete_backup(&mut self, id: BackupId) {
+        if self.catalog.backup(id).is_some() {
+            self.delete(Key::Backup(id));
+        }
+    }
+
+    pub(super) fn restore(
+        &mut self,
+        backup: BackupId,
+        rows: Vec<Row>,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        let heritage = self.catalog.heritage();
+        if heritage.is_some_and(|heritage| heritage.backup == backup) {
+            return Ok(());
+        }
+        let old: Catalog = rows.into_iter().collect();
+        let is_used = heritage.is_some()
+            || self.catalog.sandboxes().len() > 0
+            || self.catalog.snapshots().any(|snapshot| snapshot.kept.is_some());
+        let Some(source) =
+            old.cluster().filter(|it| !is_used && Some(*it) != self.catalog.cluster())
+        else {
+            return Err(Rejection::Invalid(
+                "a backup can be restored only into a new region that has no sandbox or snapshot; \
+                 start control nodes and workers with empty folders"
+                    .into(),
+            ));
+        };
+        let older = old.heritage().into_iter().flat_map(|heritage| heritage.regions.clone());
+        let regions = [source].into_iter().chain(older).collect();
+        self.put(Row::Heritage(Heritage { backup, regions, retired: false }));
+
+        for row in old.rows() {
+            match row {
+                Row::Snapshot(ref snapshot) if snapshot.pending.is_none() => self.put(row),
+                Row::Sandbox(_) => self.put(row),
+                Row::Ended(ended) => self.put(Row::Ended(Ended { revision: Revision(0), ..ended })),
+                _ => {}
+            }
+        }
+        old.templates().for_each(|template| self.inherit(template, &old));
+        for sandbox in old.sandboxes().filter(|sandbox| !sandbox.is_paused()) {
+            let resumed = sandbox.revival.map(|it| Save { snapshot: it.fallback, at: it.since });
+            let reason = EndReason::NotInBackup;
+            match sandbox.saves.last.or(resumed) {
+                Some(save) => self.go_back(sandbox.clone(), save, false, reason.to_string(), now),
+                None => self.end(&sandbox.id, reason),
+            }
+        }
+        for snapshot in old.snapshots() {
+            self.release(snapshot.id);
+            self.recast(snapshot.kept.as_ref().map(|kept| kept.source.clone()));
+        }
+        Ok(())
+    }
+
+    /// Takes the builds for the kinds of worker that have made none in this region.
+    fn inherit(&mut self, template: &Template, old: &Catalog) {
+        for build in old.builds_of(template) {
+            if let Some(template) = self.lacking(&template.name, &build.compat) {
+                self.add_build(template, build.clone());
+            }
+        }
+    }
+
+    pub(super) fn retire(&mut self, region: ClusterId) -> Result<(), Rejection> {
+        let Some(heritage) = self.catalog.heritage().cloned() else {
+            let cause = "this region was not restored from a backup, so it has none to retire";
+            return Err(Rejection::Invalid(cause.into()));
+        };
+        if let Some(source) = heritage.regions.first().filter(|source| **source != region) {
+            let cause = format!("this region was restored from {source}, not from {region}");
+            return Err(Rejection::Invalid(cause));
+        }
+        if !heritage.retired {
+            self.put(Row::Heritage(Heritage { retired: true, ..heritage }));
+        }
+        Ok(())
+    }
+}

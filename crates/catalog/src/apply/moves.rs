@@ -1,0 +1,137 @@
+//! Saves sandboxes, and moves them when their worker is drained or their run is lost.
+//!
+//! A sandbox in transit is paused like any other, but the leader resumes it unasked. If no worker
+//! takes it in time it stays paused, so transit always ends.
+
+use std::slice;
+use std::time::Duration;
+
+use forkyard_model::limits::MAX_REASON_CHARS;
+use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, UnixMillis, WorkerName};
+
+use super::Entry;
+use super::deadlines::{RETRY_PAUSE_AFTER, paused};
+use crate::{Cause, EndReason, Move, Rejection, Revival, Sandbox, Save, Saves, Snapshot, State};
+
+/// How long a sandbox waits in transit for a worker.
+pub const TRANSIT_LIMIT: Duration = Duration::from_secs(120);
+
+impl Saves {
+    /// For a run that starts from `snapshot`.
+    pub(super) fn begin(every: Option<Duration>, snapshot: &Snapshot, now: UnixMillis) -> Self {
+        let is_stored = every.is_some() && snapshot.pending.is_none();
+        let last = is_stored.then_some(Save { snapshot: snapshot.id, at: now });
+        Self { last, due: every.map(|every| now + every), ..Self::default() }
+    }
+}
+
+impl Entry<'_> {
+    pub(super) fn save(
+        &mut self,
+        id: &SandboxId,
+        snapshot: SnapshotId,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        if self.was_ordered(id, snapshot)? || self.catalog.running(id)?.saves.under_way.is_some() {
+            return Ok(());
+        }
+        let mut sandbox = self.order_capture(id, snapshot, Contents::Everything, true, None)?;
+        sandbox.saves.under_way = Some(Save { snapshot, at: now });
+        sandbox.saves.due = sandbox.spec.policy.autosave.map(|every| now + every);
+        self.store(sandbox);
+        Ok(())
+    }
+
+    pub(super) fn evacuate(
+        &mut self,
+        id: &SandboxId,
+        epoch: Epoch,
+        snapshot: SnapshotId,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        if self.was_ordered(id, snapshot)? {
+            return Ok(());
+        }
+        if self.catalog.sandbox(id)?.epoch != epoch {
+            return Err(Rejection::StaleEpoch(id.clone()));
+        }
+        let sandbox = self.order_capture(id, snapshot, Contents::Everything, true, None)?;
+        let (state, transit) = (State::Pausing { snapshot, since: now }, Some(sandbox.deadline));
+        self.store(Sandbox { state, transit, ..sandbox });
+        Ok(())
+    }
+
+    pub(super) fn land(
+        &mut self,
+        id: &SandboxId,
+        epoch: Epoch,
+        worker: WorkerName,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        let (sandbox, snapshot) = self.catalog.with_snapshot(id)?;
+        let (State::Paused { since }, Some(deadline), true) =
+            (sandbox.state, sandbox.transit, sandbox.epoch == epoch)
+        else {
+            return Ok(());
+        };
+        self.find_room(slice::from_ref(snapshot), [&worker], None)?;
+        let (ordered, contents, fallback) = (self.revision, Contents::Everything, snapshot.id);
+        let last_move = sandbox.last_move.clone();
+        // Nobody could put its timeout off while it was away.
+        let away = last_move.as_ref().map_or(Duration::ZERO, |it| now.since(it.at));
+        self.store(Sandbox {
+            state: State::Running,
+            worker,
+            epoch: epoch.next(),
+            deadline: deadline.max((deadline + away).min(now + RETRY_PAUSE_AFTER)),
+            revival: Some(Revival { ordered, contents, fallback, since, moved: true }),
+            saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, now),
+            transit: None,
+            last_move: last_move.map(|it| Move { landed_at: Some(now), ..it }),
+            ..sandbox.clone()
+        });
+        Ok(())
+    }
+
+    /// Its run is gone. A sandbox that chose to be saved goes back to its last save, and any other
+    /// ends: starting it again from an older snapshot would silently roll it back.
+    pub(super) fn lose(&mut self, sandbox: Sandbox, reason: EndReason, now: UnixMillis) {
+        let policy = sandbox.spec.policy;
+        let Some(save) = sandbox.saves.last.filter(|_| policy.autosave.is_some()) else {
+            return self.end(&sandbox.id, reason);
+        };
+        // A guest that failed before it was ever saved would do so again, for ever.
+        let is_hopeless =
+            matches!(reason, EndReason::Failed(_)) && save.snapshot == sandbox.snapshot;
+        let restarts = policy.failover && !is_hopeless;
+        self.go_back(sandbox, save, restarts, reason.to_string(), now);
+    }
+
+    pub(super) fn go_back(
+        &mut self,
+        sandbox: Sandbox,
+        save: Save,
+        restarts: bool,
+        why: String,
+        now: UnixMillis,
+    ) {
+        let last_move = Some(Move {
+            cause: if restarts { Cause::Failover } else { Cause::Lost },
+            from: sandbox.worker.clone(),
+            at: now,
+            restored_to: Some(save.at),
+            landed_at: None,
+        });
+        let setback = Some((save.snapshot, why.chars().take(MAX_REASON_CHARS).collect()));
+        let transit = restarts.then_some(sandbox.deadline);
+        self.store(paused(Sandbox { transit, last_move, setback, ..sandbox }, save.snapshot, now));
+    }
+
+    /// For a sandbox whose time in transit is up.
+    pub(super) fn strand(&mut self, sandbox: Sandbox, now: UnixMillis) {
+        let seconds = TRANSIT_LIMIT.as_secs();
+        let why = format!("no worker could start it within {seconds} seconds, so it stays paused");
+        let (snapshot, setback) = (sandbox.snapshot, Some((sandbox.snapshot, why)));
+        self.store(paused(Sandbox { transit: None, setback, ..sandbox }, snapshot, now));
+    }
+}

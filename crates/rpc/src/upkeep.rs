@@ -1,0 +1,86 @@
+//! What operators ask of the leader about workers, the store and backups.
+
+use std::time::Duration;
+
+use forkyard_catalog::{Heritage, Offer};
+use forkyard_model::{
+    BackupId, ClusterId, LayerUse, SandboxId, SnapshotId, UnixMillis, WorkerName,
+};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Overview {
+    pub cluster: ClusterId,
+    pub level: u32,
+    pub workers: Vec<WorkerStatus>,
+    pub backups: Vec<BackupInfo>,
+    pub heritage: Option<Heritage>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub offer: Offer,
+    pub silent: bool,
+    pub draining: bool,
+    pub refusing: Option<String>,
+    /// Since its last renewal, if this leader has had one.
+    pub lease_age: Option<Duration>,
+    pub sandboxes: usize,
+    pub holds: usize,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Drain {
+    pub worker: WorkerName,
+    pub draining: bool,
+}
+
+/// What keeps a worker from being switched off.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Residents {
+    /// Each with what stands in the way of moving it, if anything does.
+    pub sandboxes: Vec<(SandboxId, Option<String>)>,
+    pub uploads: usize,
+}
+
+/// All that the catalog has a use for in the store.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Inventory {
+    pub cluster: ClusterId,
+    /// The regions whose prefixes it has inherited.
+    pub ancestors: Vec<ClusterId>,
+    pub durable: Vec<Stored>,
+    /// Objects that pending snapshots and backups keep.
+    pub pinned: Vec<forkyard_model::Object>,
+    /// Workers may use any object that is named after one of these.
+    pub held: Vec<SnapshotId>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Stored {
+    pub snapshot: SnapshotId,
+    pub manifest: SnapshotId,
+    pub layers: Vec<LayerUse>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BackupInfo {
+    pub cluster: ClusterId,
+    pub id: BackupId,
+    pub at: UnixMillis,
+    pub objects: usize,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Restore {
+    pub cluster: ClusterId,
+    /// Without it, that region's newest.
+    pub backup: Option<BackupId>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Restored {
+    pub backup: BackupInfo,
+    pub sandboxes: usize,
+    pub snapshots: usize,
+}
