@@ -69,7 +69,18 @@ fn main() {
             ("append", "Envelope", "Envelope"),
             ("vote", "Envelope", "Envelope"),
             ("pre_vote", "Envelope", "Envelope"),
+            ("hand_over", "Envelope", "Envelope"),
             ("snapshot", "Envelope", "Envelope"),
+        ],
+    );
+    let operator = service(
+        "Operator",
+        &[
+            ("report", "Detail", "Report"),
+            ("members", "Members", "Answer<Option<super::Members>>"),
+            ("add_control", "Add", "Answer<super::Added>"),
+            ("remove_control", "NodeId", "Answer<super::Removed>"),
+            ("upgrade", "Nothing", "Answer<super::Upgraded>"),
         ],
     );
     let worker = service(
@@ -109,5 +120,5 @@ fn main() {
             ("metrics", "Nothing", "Exposition"),
         ],
     );
-    Builder::new().compile(&[control, raft, worker, lender, pager]);
+    Builder::new().compile(&[control, raft, operator, worker, lender, pager]);
 }

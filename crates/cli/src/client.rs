@@ -5,6 +5,7 @@ mod failure;
 pub mod guest;
 pub mod lineage;
 mod lines;
+pub mod region;
 pub mod sandboxes;
 pub mod snapshots;
 

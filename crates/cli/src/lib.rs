@@ -1,4 +1,4 @@
-//! The command line's verbs for sandboxes, and the MCP server. Both speak the public API through
+//! The command line's verbs, and the MCP server. Both speak the public API through
 //! `client`, as any other program would.
 
 mod client;
@@ -11,7 +11,7 @@ mod verbs;
 use std::process::ExitCode;
 
 use terminal::{OutputClosed, printable};
-pub use verbs::Verb;
+pub use verbs::{Verb, WorkerVerb};
 
 /// The exit code of Forkyard's own failure. `env`, `timeout` and `git bisect` also set it apart
 /// from a command's.

@@ -30,13 +30,13 @@ pub struct Shared {
 }
 
 impl Region {
-    pub fn api(&self) -> Result<Api> {
+    pub(crate) fn api(&self) -> Result<Api> {
         Api::new(&self.url, self.api_key.as_deref())
     }
 }
 
 impl Shared {
-    pub fn api(&self) -> Result<Api> {
+    pub(crate) fn api(&self) -> Result<Api> {
         self.region.api()
     }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod children;
+mod cluster;
 mod cp;
 mod create;
 mod exec;
@@ -15,7 +16,9 @@ mod rollback;
 mod run;
 mod shell;
 mod snapshot;
+mod status;
 mod tree;
+mod worker;
 mod working_tree;
 
 use std::process::ExitCode;
@@ -23,6 +26,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::{mcp, terminal};
+pub use worker::WorkerVerb;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -60,6 +64,12 @@ pub enum Verb {
     Checkpoints(rollback::Checkpoints),
     /// End sandboxes
     Kill(kill::Kill),
+    /// Look at the region, change its control nodes, upgrade it or back it up
+    #[command(subcommand)]
+    Cluster(cluster::Cluster),
+    /// The program's own `worker` holds these, since that also runs one.
+    #[command(skip)]
+    Worker(WorkerVerb),
     /// Put a region under load, and report its latencies
     Bench(bench::Bench),
     /// Serve sandboxes as MCP tools, on standard input and output
@@ -83,6 +93,8 @@ impl Verb {
             Self::Fork(verb) => return verb.run().await,
             Self::Kill(verb) => return verb.run().await,
             Self::Bench(verb) => return verb.run().await,
+            Self::Worker(verb) => return verb.run().await,
+            Self::Cluster(verb) => verb.run().await?,
             Self::Create(verb) => verb.run().await?,
             Self::Ls(verb) => verb.run().await?,
             Self::Logs(verb) => verb.run().await?,

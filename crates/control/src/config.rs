@@ -15,8 +15,9 @@ pub struct Config {
     pub dir: PathBuf,
     /// Serves gateways, workers and the other control nodes.
     pub listen: SocketAddr,
-    /// Every control node, this one included. The ids are fixed at the first start; the addresses
-    /// may change.
+    /// The nodes that form the region, this one included. After that it only gives addresses, which
+    /// override the catalog's. A node that joins needs none.
+    #[serde(default)]
     pub peers: Vec<Peer>,
     /// The fewest log entries between two compactions.
     #[serde(default = "default_compact_every")]
@@ -62,11 +63,8 @@ impl Config {
                 return Err(Error::RepeatedPeer { id: peer.id, address: peer.address.clone() });
             }
         }
-        if !ids.contains(&self.id) {
+        if !self.join && !ids.contains(&self.id) {
             return Err(Error::NotAPeer(self.id));
-        }
-        if ids.len().is_multiple_of(2) {
-            return Err(Error::EvenPeers(ids.len()));
         }
         if self.compact_every == 0 {
             return Err(Error::CompactEvery);

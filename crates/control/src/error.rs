@@ -8,7 +8,10 @@ use forkyard_rpc::InvalidAddress;
 /// Why a control node did not start, or stopped.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("node {0} is not in `peers`; list every control node there, this one included")]
+    #[error(
+        "node {0} is not in `peers`; list every control node there, this one included, or set \
+         `join = true` to add it to a running region"
+    )]
     NotAPeer(u64),
     #[error("`peers` repeats the id or address of node {id} at {address}; list each node once")]
     RepeatedPeer { id: u64, address: String },
@@ -31,11 +34,21 @@ pub enum Error {
     OtherNode { dir: PathBuf, owner: u64, id: u64 },
     #[error(
         "the region in {dir} was formed by nodes {formed:?}, but `peers` lists {listed:?}; list \
-         the former, or start a new region in empty folders"
+         the former, and change them with `forkyard cluster add` and `remove`"
     )]
     OtherPeers { dir: PathBuf, formed: BTreeSet<u64>, listed: BTreeSet<u64> },
     #[error("cannot use the control node's folder {dir}")]
     Folder { dir: PathBuf, source: io::Error },
+    #[error(
+        "the disk of {dir} is full; nothing that was acknowledged is lost, so make room and start \
+         this node again"
+    )]
+    DiskFull { dir: PathBuf, source: Box<Error> },
+    #[error(
+        "control node {0} was removed from its region; to bring this host back, give it an empty \
+         folder, a new id and `join = true`"
+    )]
+    Removed(u64),
     #[error("the leader sent what this node cannot apply")]
     Unreadable(#[source] io::Error),
     #[error("Raft has stopped: {0}")]

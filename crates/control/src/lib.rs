@@ -4,6 +4,7 @@ mod config;
 mod duties;
 mod error;
 mod format;
+mod members;
 mod node;
 mod raft;
 mod replica;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 use forkyard_rpc::MAX_MESSAGE_BYTES;
 use forkyard_rpc::control::control_server::ControlServer;
+use forkyard_rpc::operator::operator_server::OperatorServer;
 use forkyard_rpc::raft::raft_server::RaftServer;
 use tokio::sync::mpsc;
 use tonic::transport::server::TcpIncoming;
@@ -25,26 +27,36 @@ pub use error::Error;
 /// Serves until a fatal error. The process may be killed at any instant.
 pub async fn run(config: Config) -> Result<(), Error> {
     config.check()?;
+    serve(&config).await.map_err(|error| storage::blame_full_disk(&config.dir, error))
+}
+
+async fn serve(config: &Config) -> Result<(), Error> {
     let replica = Arc::new(replica::Replica::default());
-    let network = raft::Network::new(&config, replica.clone())?;
+    let addresses = Arc::new(raft::Addresses::new(config, replica.clone())?);
+    let (log, machine) = storage::open(config, replica.clone()).await?;
+    let forms = log.is_empty() && members::may_form(config, &addresses).await?;
     let incoming = TcpIncoming::bind(config.listen)
         .map_err(|source| Error::Listen { address: config.listen, source })?;
-    let (log, machine) = storage::open(&config, replica.clone()).await?;
-    let raft = raft::start(&config, network, log, machine).await?;
-    let node = Arc::new(node::Node::new(&config, raft.clone(), replica));
+    let network = raft::Network { addresses: addresses.clone(), replica: replica.clone() };
+    let (raft, filling) = raft::start(config, network, log, machine, forms).await?;
+    let node = Arc::new(node::Node::new(addresses, raft.clone(), replica));
+    let filling = Arc::new(filling);
+    let roster = Arc::new(members::Roster::new(config, node.clone(), filling.clone()));
 
     let (fatal, mut unreadable) = mpsc::channel(1);
-    let peers = RaftServer::new(raft::Service { node: node.clone(), fatal });
+    let peers = RaftServer::new(raft::Service { node: node.clone(), filling, fatal });
     let clients = ControlServer::new(service::Service(node.clone()));
     let server = forkyard_rpc::server()
         .add_service(peers.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(clients.max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(OperatorServer::from_arc(roster.clone()))
         .serve_with_incoming(incoming.with_nodelay(Some(true)));
     tracing::info!(id = config.id, address = %config.listen, "the control node is listening");
 
     let outcome = tokio::select! {
         served = server => served.map_err(Error::Serve),
         error = raft::stopped(&raft) => Err(error),
+        error = roster.until_removed() => Err(error),
         Some(error) = unreadable.recv() => Err(error),
         never = duties::lead_when_elected(&node) => match never {},
         never = raft::compact_when_due(&node, config.compact_every) => match never {},

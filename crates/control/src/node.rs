@@ -18,9 +18,9 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::raft::{Proposal, Raft};
+use crate::raft::{Addresses, Proposal, Raft};
 use crate::replica::Replica;
-use crate::{Config, telemetry};
+use crate::telemetry;
 
 /// How long a commit or a read-index check may take before the caller is sent elsewhere.
 const QUORUM_WAIT: Duration = Duration::from_secs(2);
@@ -87,13 +87,12 @@ pub struct Node {
     pub raft: Raft,
     pub replica: Arc<Replica>,
     pub tenure: watch::Sender<Option<Arc<Tenure>>>,
-    addresses: BTreeMap<u64, String>,
+    pub addresses: Arc<Addresses>,
 }
 
 impl Node {
-    pub fn new(config: &Config, raft: Raft, replica: Arc<Replica>) -> Self {
-        let addresses = config.peers.iter().map(|peer| (peer.id, peer.address.trim().to_owned()));
-        Self { raft, replica, tenure: watch::Sender::new(None), addresses: addresses.collect() }
+    pub fn new(addresses: Arc<Addresses>, raft: Raft, replica: Arc<Replica>) -> Self {
+        Self { raft, replica, tenure: watch::Sender::new(None), addresses }
     }
 
     pub fn leading(&self) -> Answer<Arc<Tenure>> {
@@ -103,7 +102,7 @@ impl Node {
     pub fn not_leader(&self) -> Refusal {
         let leader = self.raft.server_metrics().borrow_watched().current_leader;
         let other = leader.filter(|leader| leader != self.raft.node_id());
-        Refusal::NotLeader { leader: other.and_then(|id| self.addresses.get(&id).cloned()) }
+        Refusal::NotLeader { leader: other.and_then(|id| self.addresses.of(id)) }
     }
 
     /// The read-index check: afterwards the catalog holds all that was committed before the call.

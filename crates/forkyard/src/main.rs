@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
-use forkyard_cli::Verb;
+use forkyard_cli::{Verb, WorkerVerb};
 
 /// With the C library's, a busy control node spends a tenth of its time allocating.
 #[global_allocator]
@@ -30,8 +30,8 @@ enum Command {
     Dev(dev::Options),
     /// Run a control node, which keeps the catalog
     Control(Role),
-    /// Run a worker, which runs sandboxes
-    Worker(Role),
+    /// Run a worker, which runs sandboxes; or drain or remove one
+    Worker(Worker),
     /// Run a gateway, which serves the public API
     Gateway(Role),
     /// A worker starts this, with a config in JSON
@@ -49,8 +49,21 @@ struct Role {
     config: PathBuf,
 }
 
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+struct Worker {
+    #[command(subcommand)]
+    verb: Option<WorkerVerb>,
+    /// The node's settings, in TOML
+    #[arg(long, value_name = "FILE", required = true)]
+    config: Option<PathBuf>,
+}
+
 fn main() -> ExitCode {
     let command = match Arguments::try_parse() {
+        Ok(Arguments { command: Command::Worker(Worker { verb: Some(verb), .. }) }) => {
+            Command::Client(Verb::Worker(verb))
+        }
         Ok(arguments) => arguments.command,
         // The usual 2 could be taken for the command's own.
         Err(error) if error.use_stderr() && passes_exit_codes() => {
@@ -76,7 +89,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Preflight { config } => return block_on(dev::preflight::serve(&config)),
         Command::Dev(options) => block_on(dev::run(options))??,
         Command::Control(role) => block_on(node::control(&role.config))??,
-        Command::Worker(role) => block_on(node::worker(&role.config))??,
+        Command::Worker(role) => block_on(node::worker(&role.config.unwrap_or_default()))??,
         Command::Gateway(role) => block_on(node::gateway(&role.config))??,
         Command::Pager { config } => {
             // Before the runtime, since a process with threads cannot change its mount namespace.

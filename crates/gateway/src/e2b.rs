@@ -28,6 +28,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
+use forkyard_rpc::Leader;
 use http::uri::Authority;
 use http::{Method, StatusCode, Uri};
 use utoipa::OpenApi;
@@ -39,7 +40,7 @@ use crate::api_error::ApiError;
 use crate::keys::ApiKeys;
 use crate::operations::Operations;
 use crate::proxy::Proxy;
-use crate::{openapi, queries};
+use crate::{openapi, operators, queries};
 
 pub const API_KEY_HEADER: &str = "x-api-key";
 
@@ -61,7 +62,12 @@ pub struct Api {
 }
 
 /// It serves the one OpenAPI document, which takes in `other_dialect`.
-pub fn router(api: Api, keys: ApiKeys, other_dialect: utoipa::openapi::OpenApi) -> Router {
+pub fn router(
+    api: Api,
+    control: Leader,
+    keys: ApiKeys,
+    other_dialect: utoipa::openapi::OpenApi,
+) -> Router {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(creation::create, listing::list))
         .routes(routes!(creation::create_v1, listing::list_v1))
@@ -84,6 +90,7 @@ pub fn router(api: Api, keys: ApiKeys, other_dialect: utoipa::openapi::OpenApi) 
         .routes(routes!(rollback::list_checkpoints, rollback::set_checkpoints))
         .routes(routes!(tree::get_trees))
         .routes(routes!(tree::get_tree, tree::kill_tree))
+        .merge(operators::router(control))
         .split_for_parts();
     // A probe may add a query, to get past a cache.
     let (probe, its_document) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();

@@ -11,6 +11,7 @@ mod keys;
 mod measure;
 mod openapi;
 mod operations;
+mod operators;
 mod pandastack;
 mod proxy;
 mod queries;
@@ -71,11 +72,12 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
 
     let routes = Arc::new(Routes::new(control.clone()));
     let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));
-    let operations = Arc::new(Operations::new(control, tokens, routes.clone(), max_lifetime));
+    let operations =
+        Arc::new(Operations::new(control.clone(), tokens, routes.clone(), max_lifetime));
     let proxy = Arc::new(Proxy::new(routes, operations.clone(), keys.clone()));
     let api = e2b::Api { operations: operations.clone(), proxy: proxy.clone(), domain };
     let (pandastack, its_document) = pandastack::router(operations, proxy.clone(), keys.clone());
-    let dialects = e2b::router(api, keys, its_document).merge(pandastack);
+    let dialects = e2b::router(api, control, keys, its_document).merge(pandastack);
     let app = Router::new()
         .fallback_service(dialects.layer(middleware::from_fn(measure::api)))
         .layer(middleware::from_fn_with_state(proxy, proxy::intercept))

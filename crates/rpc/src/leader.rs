@@ -1,24 +1,37 @@
 //! A client of the control nodes that finds the leader and follows it.
 
+mod nodes;
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use forkyard_catalog::Rejection;
-use tokio::sync::watch;
+use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
 use crate::control::control_client::ControlClient;
 use crate::control::*;
-use crate::{InvalidAddress, MAX_MESSAGE_BYTES, chain, tcp_channel};
+use crate::operator::operator_client::OperatorClient;
+use crate::operator::{Add, Added, Detail, Members, NodeId, Removed, Report, Upgraded, ask};
+use crate::{InvalidAddress, MAX_MESSAGE_BYTES, chain};
+use nodes::{Node, Nodes};
 
 /// How long a call keeps trying after its first failure. It outlasts an election.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// How long one node has to answer. A leader without a quorum says so within two seconds.
 const ATTEMPT: Duration = Duration::from_millis(2500);
+
+/// For a call that takes several commits, or waits for the object store.
+const SLOW_ATTEMPT: Duration = Duration::from_secs(120);
+
+/// The rest after nobody would say who the members are.
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 /// The rest after every node has been tried.
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(50);
@@ -39,18 +52,20 @@ pub enum ControlError {
 
 #[derive(Clone)]
 pub struct Leader {
-    nodes: Arc<[(String, ControlClient<Channel>)]>,
-    /// The node that calls try first.
-    current: Arc<AtomicUsize>,
-    /// The node that answered last.
-    answered: watch::Sender<usize>,
+    nodes: Arc<Nodes>,
+    /// Keeps `nodes` up to date for as long as there is a clone.
+    _upkeep: Arc<AbortOnDropHandle<Infallible>>,
+}
+
+fn control(channel: Channel) -> ControlClient<Channel> {
+    ControlClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
 }
 
 macro_rules! calls {
-    ($($name:ident($request:ty) -> $reply:ty;)*) => {$(
+    ($attempt:expr, $client:expr; $($name:ident($request:ty) -> $reply:ty;)*) => {$(
         pub async fn $name(&self, request: $request) -> Result<$reply, ControlError> {
-            self.call(ATTEMPT, request, |_, mut node, request| async move { node.$name(request).await })
-                .await
+            let send = |node, request| async move { $client(node).$name(request).await };
+            call(&self.nodes, Wait::Answer($attempt), request, send).await
         }
     )*};
 }
@@ -59,35 +74,28 @@ macro_rules! calls {
 macro_rules! long_calls {
     ($($name:ident($request:ty) -> $reply:ty;)*) => {$(
         pub async fn $name(&self, request: $request) -> Result<Option<$reply>, ControlError> {
-            let send = |index, mut node: ControlClient<_>, request| async move {
-                tokio::select! {
-                    biased;
-                    reply = node.$name(request) => reply,
-                    // A stalled leader would hold the call long after its successor could answer.
-                    leader = self.answer_from_other_than(index) => {
-                        Ok(Response::new(Err(Refusal::NotLeader { leader })))
-                    }
-                }
-            };
-            self.call(POLL_WAIT + ATTEMPT, request, send).await
+            let send = |node, request| async move { control(node).$name(request).await };
+            call(&self.nodes, Wait::Poll, request, send).await
         }
     )*};
 }
 
 impl Leader {
+    /// One address that leads to the region is enough, since the leader names the other members.
     pub fn new(addresses: &[String]) -> Result<Self, InvalidAddress> {
-        if addresses.is_empty() {
-            return Err(InvalidAddress(String::new()));
-        }
-        let node = |address: &String| {
-            let client = ControlClient::new(tcp_channel(address)?);
-            Ok((address.trim().to_owned(), client.max_decoding_message_size(MAX_MESSAGE_BYTES)))
-        };
-        let nodes = addresses.iter().map(node).collect::<Result<_, _>>()?;
-        Ok(Self { nodes, current: Arc::default(), answered: watch::Sender::new(0) })
+        let nodes = Arc::new(Nodes::new(addresses)?);
+        let kept = nodes.clone();
+        let upkeep = tokio::spawn(async move {
+            tokio::select! {
+                never = kept.scout() => never,
+                never = follow_members(&kept) => never,
+            }
+        });
+        Ok(Self { nodes, _upkeep: Arc::new(AbortOnDropHandle::new(upkeep)) })
     }
 
     calls! {
+        ATTEMPT, control;
         create(Create) -> Located;
         fork(Fork) -> Children;
         replace(Replace) -> Located;
@@ -119,11 +127,22 @@ impl Leader {
         drain(Drain) -> ();
         residents(WorkerName) -> Residents;
         remove_worker(WorkerName) -> ();
+        delete_backup(BackupId) -> ();
+        retire(ClusterId) -> ();
+    }
+
+    calls! {
+        SLOW_ATTEMPT, control;
         inventory(()) -> Inventory;
         backup(BackupId) -> BackupInfo;
-        delete_backup(BackupId) -> ();
         restore(Restore) -> Restored;
-        retire(ClusterId) -> ();
+    }
+
+    calls! {
+        SLOW_ATTEMPT, OperatorClient::new;
+        add_control(Add) -> Added;
+        remove_control(NodeId) -> Removed;
+        upgrade(()) -> Upgraded;
     }
 
     long_calls! {
@@ -142,65 +161,103 @@ impl Leader {
         }
     }
 
-    /// The address of the next node to answer any call, unless that is node `index`.
-    async fn answer_from_other_than(&self, index: usize) -> Option<String> {
-        let mut answered = self.answered.subscribe();
-        loop {
-            answered.changed().await.ok()?;
-            let other = *answered.borrow_and_update();
-            if other != index {
-                return Some(self.nodes[other].0.clone());
+    /// Each node's address with its report, or why there is none. It needs no quorum.
+    pub async fn reports(&self) -> Vec<(String, Result<Report, String>)> {
+        let report = async |node: &Arc<Node>| {
+            (node.address.clone(), ask(node.channel.clone(), Detail::Full, ATTEMPT).await)
+        };
+        let mut reports = join_all(self.nodes.known().iter().map(report)).await;
+        let members = reports.iter().flat_map(|(_, report)| report).flat_map(|it| &it.members);
+        let named: BTreeSet<_> = members.filter_map(|member| member.address.as_ref()).collect();
+        let unasked = named.into_iter().filter(|named| reports.iter().all(|(at, _)| at != *named));
+        let unasked: Vec<_> = unasked.filter_map(|address| self.nodes.learn(address)).collect();
+        reports.extend(join_all(unasked.iter().map(report)).await);
+        reports
+    }
+}
+
+/// A client that is otherwise idle would not notice all the nodes that it knows being replaced.
+async fn follow_members(nodes: &Nodes) -> Infallible {
+    let mut members = Members::new();
+    loop {
+        let send = |node, known| async move { OperatorClient::new(node).members(known).await };
+        match call(nodes, Wait::Poll, members.clone(), send).await {
+            Ok(None) => {}
+            Ok(Some(newer)) => {
+                nodes.set_members(&newer);
+                members = newer;
             }
+            Err(_) => sleep(ASK_AGAIN_AFTER).await,
         }
     }
+}
 
-    async fn call<Q: Clone, T, F>(
-        &self,
-        attempt: Duration,
-        request: Q,
-        send: impl Fn(usize, ControlClient<Channel>, Q) -> F,
-    ) -> Result<T, ControlError>
-    where
-        F: Future<Output = Result<Response<Answer<T>>, Status>>,
-    {
-        let mut first_failure = None;
-        let mut index = self.current.load(Ordering::Relaxed);
-        let mut tried = vec![false; self.nodes.len()];
-        loop {
-            let (address, node) = &self.nodes[index];
-            let answer = timeout(attempt, send(index, node.clone(), request.clone())).await;
-            let (cause, hint) = match answer.map(|reply| reply.map(Response::into_inner)) {
-                Ok(Ok(Ok(reply))) => {
-                    self.current.store(index, Ordering::Relaxed);
-                    self.answered.send_replace(index);
-                    return Ok(reply);
+#[derive(Clone, Copy)]
+enum Wait {
+    Answer(Duration),
+    /// Silence is no sign of trouble, so it is left to other calls to find a new leader.
+    Poll,
+}
+
+async fn call<Q: Clone, T, F>(
+    nodes: &Nodes,
+    wait: Wait,
+    request: Q,
+    send: impl Fn(Channel, Q) -> F,
+) -> Result<T, ControlError>
+where
+    F: Future<Output = Result<Response<Answer<T>>, Status>>,
+{
+    let (mut first_failure, mut tried, mut node) = (None, Vec::new(), nodes.current());
+    loop {
+        let successor = async {
+            match wait {
+                Wait::Answer(within) => timeout(within, nodes.successor_of(&node)).await,
+                Wait::Poll => {
+                    timeout(POLL_WAIT + ATTEMPT, nodes.answer_from_other_than(&node)).await
                 }
-                Ok(Ok(Err(refusal))) => match refusal {
-                    Refusal::Rejected(rejection) => return Err(ControlError::Rejected(rejection)),
-                    Refusal::OtherCluster { .. } => {
-                        return Err(ControlError::OtherCluster(refusal));
+            }
+        };
+        let (cause, hint) = tokio::select! {
+            biased;
+            answer = send(node.channel.clone(), request.clone()) => {
+                match answer.map(Response::into_inner) {
+                    Ok(Ok(reply)) => {
+                        nodes.answered(&node);
+                        return Ok(reply);
                     }
-                    Refusal::NotLeader { ref leader } => (refusal.to_string(), leader.clone()),
-                },
-                Ok(Err(status)) => (chain(&status), None),
-                Err(_) => ("no answer".to_owned(), None),
-            };
-            if first_failure.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
-                return Err(ControlError::Unavailable { address: address.clone(), cause });
+                    Ok(Err(Refusal::Rejected(why))) => return Err(ControlError::Rejected(why)),
+                    Ok(Err(refusal)) => match &refusal {
+                        Refusal::NotLeader { leader } => {
+                            (refusal.to_string(), leader.as_ref().and_then(|at| nodes.learn(at)))
+                        }
+                        _ => return Err(ControlError::OtherCluster(refusal)),
+                    },
+                    Err(status) => (chain(&status), None),
+                }
             }
-            // A hint may name a leader that has just died, so no node is tried twice in a round.
-            tried[index] = true;
-            if !tried.contains(&false) {
-                tried.fill(false);
-                sleep(BETWEEN_ROUNDS).await;
+            successor = successor => {
+                // It may have been tried before it was elected.
+                tried.retain(|it| !successor.as_ref().is_ok_and(|next| Arc::ptr_eq(next, it)));
+                ("no answer".to_owned(), successor.ok())
             }
-            let count = self.nodes.len();
-            let mut untried = (1..=count).map(|step| (index + step) % count).filter(|i| !tried[*i]);
-            let hinted = untried.clone().find(|i| Some(&self.nodes[*i].0) == hint.as_ref());
-            let next = hinted.or_else(|| untried.next()).unwrap_or(index);
-            // Other calls start from the next node, unless one of them has found the leader.
-            _ = self.current.compare_exchange(index, next, Ordering::Relaxed, Ordering::Relaxed);
-            index = next;
+        };
+        if first_failure.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
+            return Err(ControlError::Unavailable { address: node.address.clone(), cause });
         }
+        // A hint may name a leader that has just died, so no node is tried twice in a round.
+        tried.push(node.clone());
+        let mut known = nodes.known();
+        let after = known.iter().position(|it| Arc::ptr_eq(it, &node)).map_or(0, |at| at + 1);
+        known.rotate_left(after);
+        let mut choices = hint.iter().chain(&known);
+        let untried = choices.clone().find(|it| tried.iter().all(|tried| !Arc::ptr_eq(tried, it)));
+        let next = untried.or(choices.next()).unwrap_or(&node).clone();
+        if untried.is_none() {
+            tried.clear();
+            sleep(BETWEEN_ROUNDS).await;
+        }
+        nodes.pass_over(&node, &next);
+        node = next;
     }
 }

@@ -9,6 +9,7 @@ pub mod codec;
 pub mod control;
 mod leader;
 pub mod lender;
+pub mod operator;
 pub mod pager;
 pub mod raft;
 mod splice;

@@ -1,4 +1,4 @@
-//! A history that uses every command, and leaves every kind of row, state, role and ending.
+//! Two regions' histories, which use every command, and leave every kind of row, state, role and ending.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,9 +55,8 @@ fn keep(of: &str, byte: u8, name: Option<SnapshotName>) -> Command {
     Command::Keep { id, snapshot, contents: Everything, name, now: NOW, expires_at }
 }
 
-pub fn commands() -> Vec<Command> {
-    let other: WorkerName = "worker-2".parse().unwrap();
-    let offer = |name, accelerator| Offer {
+fn register(name: WorkerName, accelerator: Accelerator) -> Command {
+    let offer = Offer {
         name,
         incarnation: INCARNATION,
         addresses: Addresses { rpc: "w:1".into(), proxy: "w:2".into() },
@@ -70,12 +69,88 @@ pub fn commands() -> Vec<Command> {
         },
         level: 1,
     };
-    let register = |name, accelerator| Command::Register {
-        offer: offer(name, accelerator),
-        replaces: None,
-        sent: Revision(1),
+    Command::Register { offer, replaces: None, sent: Revision(1), now: NOW }
+}
+
+pub fn replay(commands: &[Command]) -> Vec<Row> {
+    let mut catalog = Catalog::default();
+    for (index, command) in (1..).zip(commands) {
+        let applied = catalog.apply(Revision(index), command.clone());
+        assert_eq!(applied.result, Ok(()), "entry {index}");
+    }
+    catalog.rows().collect()
+}
+
+/// A region's, and that of one which is restored from its backup.
+pub fn histories() -> [Vec<Command>; 2] {
+    let mut first = sandboxes();
+    moves(&mut first);
+    let [kept, deleted] = [BackupId([30; 16]), BackupId([31; 16])];
+    first.extend([
+        Command::Release { worker: worker(), incarnation: INCARNATION, snapshots: vec![BASE] },
+        Command::RaiseLevel { level: 1 },
+        Command::SetControl { id: 1, address: None },
+        Command::SetControl { id: 4, address: Some("c:1".into()) },
+        Command::Backup { id: deleted, now: NOW },
+        Command::DeleteBackup { id: deleted },
+        Command::Backup { id: kept, now: NOW },
+    ]);
+    let second = vec![
+        Command::Found { cluster: ClusterId([32; 16]) },
+        Command::Restore { backup: kept, rows: replay(&first), now: NOW },
+        Command::Retire { region: ClusterId([1; 16]) },
+    ];
+    [first, second]
+}
+
+/// A worker is drained of one sandbox, and then lost with three.
+fn moves(log: &mut Vec<Command>) {
+    let doomed: WorkerName = "worker-4".parse().unwrap();
+    let every = Some(Duration::from_secs(60));
+    let create = |name, autosave, failover| Command::Create {
+        child: child(name, doomed.clone()),
+        template: "base".parse().unwrap(),
+        spec: Arc::new(Spec {
+            policy: Policy { autosave, failover, ..Policy::default() },
+            ..Spec::default()
+        }),
+        size: Size::default(),
+        made_by: None,
         now: NOW,
+        deadline: DEADLINE,
     };
+    let snapshot = |byte| SnapshotId([byte; 16]);
+    let save = |name, byte| Command::Save { id: id(name), snapshot: snapshot(byte), now: NOW };
+    let (incarnation, epoch, now) = (INCARNATION, Epoch::FIRST, NOW);
+    log.extend([
+        register(doomed.clone(), Accelerator::Tcg),
+        create("p", every, false),
+        create("q", every, true),
+        create("r", every, false),
+        create("s", None, false),
+        Command::Drain { worker: doomed.clone(), draining: true, now },
+        Command::Drain { worker: "worker-3".parse().unwrap(), draining: true, now },
+        save("p", 20),
+        publish(20),
+        Command::Evacuate { id: id("p"), epoch, snapshot: snapshot(21), now },
+        publish(21),
+        Command::Land { id: id("p"), epoch, worker: worker(), now },
+        save("p", 22),
+        Command::SetPolicy {
+            id: id("k"),
+            settings: vec![Setting::Autosave { every, failover: true }],
+        },
+        save("k", 23),
+        Command::Abandon { snapshot: snapshot(23), incarnation, reason: "full".into(), now },
+        Command::Verdict { worker: doomed.clone(), incarnation, silent: true, now },
+    ]);
+    let judged = Revision(log.len() as u64);
+    log.push(Command::WriteOff { worker: doomed.clone(), judged, now });
+    log.push(Command::RemoveWorker { worker: doomed, judged, now });
+}
+
+fn sandboxes() -> Vec<Command> {
+    let other: WorkerName = "worker-2".parse().unwrap();
     let policy = Policy {
         on_timeout: OnTimeout::Pause(Everything),
         wake_on_traffic: true,

@@ -12,7 +12,7 @@ mod tests;
 use std::collections::BTreeSet;
 use std::io;
 
-use forkyard_catalog::Command;
+use forkyard_catalog::{Catalog, Command, FORMAT_LEVEL, Row};
 use openraft::impls::leader_id_adv::LeaderId;
 use openraft::{EntryPayload, Membership, StoredMembership};
 use serde::de::DeserializeOwned;
@@ -42,6 +42,23 @@ pub fn decode<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> io::Result<T> {
     Err(io::Error::new(io::ErrorKind::InvalidData, message))
 }
 
+pub fn check_level(what: &str, level: u32) -> io::Result<()> {
+    if level <= FORMAT_LEVEL {
+        return Ok(());
+    }
+    let message = format!(
+        "{what} has the region at format level {level}, and this build supports only \
+         {FORMAT_LEVEL}; upgrade this node"
+    );
+    Err(io::Error::new(io::ErrorKind::InvalidData, message))
+}
+
+/// From the rows of Raft's snapshot.
+pub fn decode_catalog(bytes: &[u8]) -> io::Result<Catalog> {
+    let catalog: Catalog = decode::<Vec<Row>>("Raft's snapshot", bytes)?.into_iter().collect();
+    check_level("Raft's snapshot", catalog.level()).map(|()| catalog)
+}
+
 pub fn encode_entry(entry: &raft::Entry) -> io::Result<Vec<u8>> {
     let payload = match &entry.payload {
         EntryPayload::Blank => Payload::Blank,
@@ -53,6 +70,9 @@ pub fn encode_entry(entry: &raft::Entry) -> io::Result<Vec<u8>> {
 
 pub fn decode_entry(bytes: &[u8]) -> io::Result<raft::Entry> {
     let entry: Entry<Command> = decode("a log entry", bytes)?;
+    if let Payload::Command(Command::RaiseLevel { level }) = entry.payload {
+        check_level("a log entry", level)?;
+    }
     let payload = match entry.payload {
         Payload::Blank => EntryPayload::Blank,
         Payload::Command(command) => EntryPayload::Normal(Proposal(command)),
@@ -74,11 +94,10 @@ enum Payload<C> {
     Command(C),
 }
 
-/// Whose folder this is, and the nodes that formed its region.
+/// Whose folder this is.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     pub node: u64,
-    pub peers: BTreeSet<u64>,
 }
 
 /// An entry's index and the leader that wrote it. The order is Raft's.

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 
 use forkyard_catalog::*;
-use forkyard_model::*;
 
-use super::history::commands;
+use super::history::{histories, replay};
 use super::*;
 
 const AT: Position = Position { term: 2, node: 3, index: 300 };
@@ -21,7 +20,11 @@ fn check<T: PartialEq + Debug>(
     let path = format!("{}/tests/fixtures/{file}", env!("CARGO_MANIFEST_DIR"));
     let lines: String = values.iter().map(|v| hex::encode(encode(v).unwrap()) + "\n").collect();
     let fixture = std::fs::read_to_string(path).unwrap();
-    assert!(lines == fixture, "{file} differs from what is now written:\n{lines}");
+    if lines != fixture {
+        let written = std::env::temp_dir().join(file);
+        std::fs::write(&written, lines).unwrap();
+        panic!("{file} differs from what is now written, which is in {}", written.display());
+    }
     for (line, value) in fixture.lines().zip(values) {
         assert_eq!(&decode(&hex::decode(line).unwrap()).unwrap(), value);
     }
@@ -35,18 +38,32 @@ fn members() -> Members {
     Members { voters: vec![[1, 2, 3].into()], learners: [4].into() }
 }
 
+fn commands() -> Vec<Command> {
+    histories().concat()
+}
+
+/// No history can raise the level while there is only one.
 fn rows() -> Vec<Row> {
-    let mut catalog = Catalog::default();
-    for (index, command) in (1..).zip(commands()) {
-        assert_eq!(catalog.apply(Revision(index), command).result, Ok(()), "entry {index}");
-    }
-    catalog.rows().collect()
+    histories().iter().flat_map(|history| replay(history)).chain([Row::Level(2)]).collect()
+}
+
+/// The variants of an enum that none of `values` is.
+fn missing<T: DeserializeOwned + Debug>(values: &[T]) -> Vec<String> {
+    let refusal = decode::<T>("", &encode(&"?").unwrap()).unwrap_err().to_string();
+    let variants = refusal.split_once("expected one of").unwrap().1.split('`').skip(1).step_by(2);
+    let name = |value: &T| format!("{value:?}").split(['(', ' ']).next().unwrap().to_owned();
+    let present: BTreeSet<_> = values.iter().map(name).collect();
+    variants.filter(|variant| !present.contains(*variant)).map(String::from).collect()
+}
+
+#[test]
+fn the_fixtures_have_every_command_and_every_row() {
+    assert_eq!([missing(&commands()), missing(&rows())].concat(), [""; 0]);
+    assert_eq!(missing(&[Cause::Drain]), ["Failover", "Lost"]);
 }
 
 #[test]
 fn commands_keep_their_bytes() {
-    let names: BTreeSet<_> = commands().into_iter().map(|c| Proposal(c).name()).collect();
-    assert_eq!(names.len(), 21);
     let encode = |command: &Command| {
         let payload = EntryPayload::Normal(Proposal(command.clone()));
         encode_entry(&raft::Entry { log_id: AT.into(), payload })
@@ -94,7 +111,7 @@ fn rafts_snapshot_keeps_its_bytes() {
 
 #[test]
 fn slots_keep_their_bytes() {
-    check_plain("v1-owner.hex", &[Owner { node: 1, peers: [1, 2, 3].into() }]);
+    check_plain("v1-owner.hex", &[Owner { node: 1 }]);
     check_plain("v1-vote.hex", &[Vote { term: 2, node: 3, committed: true }]);
     check_plain("v1-position.hex", &[None, Some(AT)]);
 }

@@ -1,10 +1,13 @@
 //! openraft's types and settings, and its traffic between nodes.
 
+mod addresses;
 mod compaction;
+mod filling;
 mod network;
 mod service;
 mod wire;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -16,12 +19,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::storage::{Log, Machine};
 use crate::{Config, Error};
+pub use addresses::{Addresses, Lane};
 pub use compaction::compact_when_due;
+pub use filling::Filling;
 pub use network::Network;
 pub use service::Service;
 
 openraft::declare_raft_types!(
-    /// Addresses come from the configuration, not the log, so that a node can move.
+    /// A membership has no addresses, so that a node can move.
     pub Types: D = Proposal, R = Result<(), Rejection>, Node = EmptyNode
 );
 
@@ -105,6 +110,7 @@ fn settings(config: &Config) -> openraft::Config {
         // could answer reads from before writes that it had acknowledged.
         enable_leader_restore: Some(false),
         // A follower whose disk was replaced is caught up; otherwise it would stop the leader.
+        // `Filling` keeps it from voting meanwhile.
         allow_log_reversion: Some(true),
         broadcast_submitted_on_append: Some(true),
         // An entry can hold 200 KiB.
@@ -123,20 +129,31 @@ fn failed(error: impl fmt::Display) -> Error {
     Error::Raft(error.to_string())
 }
 
-/// Every node of a new region proposes the same members, so none has to start first. Call this
-/// before serving: a node that has voted can no longer propose them.
+/// Every node that `forms` a region proposes the same members, so none has to start first. Call
+/// this before serving: a node that has voted can no longer propose them.
 pub async fn start(
     config: &Config,
     network: Network,
     log: Log,
     machine: Machine,
-) -> Result<Raft, Error> {
+    forms: bool,
+) -> Result<(Raft, Filling), Error> {
+    let (replica, is_empty) = (network.replica.clone(), log.is_empty());
     let settings = Arc::new(settings(config).validate().map_err(failed)?);
     let raft = Raft::new(config.id, settings, network, log, machine).await.map_err(failed)?;
-    if !raft.is_initialized().await.map_err(failed)? {
-        raft.initialize(config.peer_ids()).await.map_err(failed)?;
+    let listed = config.peer_ids();
+    if forms && !raft.is_initialized().await.map_err(failed)? {
+        raft.initialize(listed.clone()).await.map_err(failed)?;
     }
-    Ok(raft)
+    let formed = raft.with_raft_state(|it| it.membership_state.effective().voter_ids().collect());
+    let formed: BTreeSet<_> = formed.await.map_err(failed)?;
+    // Once the members have changed, `peers` only gives addresses.
+    let has_changed = config.join || !replica.catalog().controls().is_empty();
+    if !has_changed && !formed.is_empty() && formed != listed {
+        _ = raft.shutdown().await;
+        return Err(Error::OtherPeers { dir: config.dir.clone(), formed, listed });
+    }
+    Ok((raft.clone(), Filling::new(raft, is_empty && !forms)))
 }
 
 /// Resolves when Raft has met an error that it cannot go on from.

@@ -1,17 +1,17 @@
 //! Sends Raft's messages to the other nodes.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forkyard_rpc::chain;
 use forkyard_rpc::raft::Envelope;
 use forkyard_rpc::raft::raft_client::RaftClient;
-use forkyard_rpc::{InvalidAddress, chain, tcp_channel};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
+    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::{EmptyNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::Serialize;
@@ -19,34 +19,22 @@ use serde::de::DeserializeOwned;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
-use super::wire::{Addressed, Append, Appended, Ballot, Candidacy, Install};
-use super::{Snapshot, Types, Vote};
+use super::wire::{Addressed, Append, Appended, Ballot, Candidacy, Handover, Install};
+use super::{Addresses, Lane, Snapshot, Types, Vote};
+use crate::format;
 use crate::replica::Replica;
-use crate::{Config, format};
 
 /// openraft allows an append one heartbeat interval, in which a busy disk does not always sync.
 const APPEND_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Network {
-    /// Each peer's clients for entries and for heartbeats. They have a connection each, so that a
-    /// snapshot in flight does not cause an election.
-    peers: BTreeMap<u64, [RaftClient<Channel>; 2]>,
-    replica: Arc<Replica>,
+    pub addresses: Arc<Addresses>,
+    pub replica: Arc<Replica>,
 }
 
 impl Network {
-    pub fn new(config: &Config, replica: Arc<Replica>) -> Result<Self, InvalidAddress> {
-        let mut peers = BTreeMap::new();
-        for peer in &config.peers {
-            let client = || tcp_channel(&peer.address).map(RaftClient::new);
-            peers.insert(peer.id, [client()?, client()?]);
-        }
-        Ok(Self { peers, replica })
-    }
-
-    fn link(&self, to: u64, connection: usize) -> Link {
-        let client = self.peers.get(&to).map(|clients| clients[connection].clone());
-        Link { to, client, replica: self.replica.clone() }
+    fn link(&self, to: u64, lane: Lane) -> Link {
+        Link { to, lane, addresses: self.addresses.clone(), replica: self.replica.clone() }
     }
 }
 
@@ -54,17 +42,18 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
     async fn new_client(&mut self, to: u64, _: &EmptyNode) -> Link {
-        self.link(to, 0)
+        self.link(to, Lane::Entries)
     }
 
     async fn new_heartbeat_client(&mut self, to: u64, _: &EmptyNode) -> Link {
-        self.link(to, 1)
+        self.link(to, Lane::Heartbeats)
     }
 }
 
 pub struct Link {
     to: u64,
-    client: Option<RaftClient<Channel>>,
+    lane: Lane,
+    addresses: Arc<Addresses>,
     replica: Arc<Replica>,
 }
 
@@ -79,7 +68,9 @@ impl Link {
         F: Future<Output = Result<Response<Envelope>, Status>>,
     {
         let exchange = async {
-            let client = self.client.clone().ok_or_else(|| io::Error::other("not in `peers`"))?;
+            let channel = self.addresses.channel(self.to, self.lane);
+            let client =
+                RaftClient::new(channel.ok_or_else(|| io::Error::other("not in `peers`"))?);
             let cluster = self.replica.catalog().cluster();
             let request = Envelope(format::encode(&Addressed { to: self.to, cluster, body })?);
             let reply = tokio::time::timeout(wait, send(client, request)).await?;
@@ -119,6 +110,16 @@ impl RaftNetworkV2<Types> for Link {
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
         let send = |mut peer: RaftClient<_>, message| async move { peer.pre_vote(message).await };
         Ok(self.call::<Ballot, _>(option.hard_ttl(), Candidacy::from(request), send).await?.into())
+    }
+
+    /// If the successor declines, an ordinary election follows.
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        option: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let send = |mut peer: RaftClient<_>, message| async move { peer.hand_over(message).await };
+        Ok(Ok(self.call::<(), _>(option.hard_ttl(), Handover::from(request), send).await?))
     }
 
     async fn full_snapshot(

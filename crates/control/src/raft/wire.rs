@@ -3,7 +3,9 @@
 use std::io;
 
 use forkyard_model::ClusterId;
-use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, VoteRequest, VoteResponse};
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest, VoteResponse,
+};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -88,17 +90,22 @@ impl From<Appended> for AppendEntriesResponse<Types> {
 pub struct Candidacy {
     vote: Vote,
     last: Option<Position>,
+    /// The leader asked it to stand, so voters need not wait out that leader's lease.
+    #[serde(default)]
+    invited: bool,
 }
 
 impl From<VoteRequest<Types>> for Candidacy {
     fn from(request: VoteRequest<Types>) -> Self {
-        Self { vote: request.vote.into(), last: request.last_log_id.map(Into::into) }
+        let last = request.last_log_id.map(Into::into);
+        Self { vote: request.vote.into(), last, invited: request.leadership_transfer }
     }
 }
 
 impl From<Candidacy> for VoteRequest<Types> {
     fn from(candidacy: Candidacy) -> Self {
-        Self::new(candidacy.vote.into(), candidacy.last.map(Into::into))
+        let request = Self::new(candidacy.vote.into(), candidacy.last.map(Into::into));
+        Self { leadership_transfer: candidacy.invited, ..request }
     }
 }
 
@@ -119,6 +126,27 @@ impl From<VoteResponse<Types>> for Ballot {
 impl From<Ballot> for VoteResponse<Types> {
     fn from(ballot: Ballot) -> Self {
         Self::new(super::Vote::from(ballot.vote), ballot.last.map(Into::into), ballot.granted)
+    }
+}
+
+/// The leader asks `successor` to stand, once that has its log up to `last`.
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    vote: Vote,
+    successor: u64,
+    last: Option<Position>,
+}
+
+impl From<TransferLeaderRequest<Types>> for Handover {
+    fn from(request: TransferLeaderRequest<Types>) -> Self {
+        let last = request.last_log_id().copied().map(Into::into);
+        Self { vote: (*request.from_leader()).into(), successor: *request.to_node_id(), last }
+    }
+}
+
+impl From<Handover> for TransferLeaderRequest<Types> {
+    fn from(Handover { vote, successor, last }: Handover) -> Self {
+        Self::new(vote.into(), successor, last.map(Into::into))
     }
 }
 

@@ -53,6 +53,12 @@ impl Log {
         journal.visit(0..u64::MAX, |entry| held.last = Some(entry.log_id))?;
         Ok(Self { journal, writer, held: Arc::new(Mutex::new(held)), recent_entries })
     }
+
+    /// Whether it has never held an entry.
+    pub fn is_empty(&self) -> bool {
+        let held = self.held.lock();
+        held.last.or(held.purged).is_none()
+    }
 }
 
 impl RaftLogReader<Types> for Log {

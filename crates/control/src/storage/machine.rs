@@ -51,8 +51,17 @@ impl Machine {
                 (Mirror::start_afresh(path)?, Progress::default(), Catalog::default())
             }
         };
+        format::check_level("catalog.sled", catalog.level())?;
         replica.replace(catalog);
         Ok(Self { replica, progress, backlog: Backlog::of(mirror), snapshot })
+    }
+
+    pub fn applied_index(&self) -> Option<u64> {
+        self.progress.applied.map(|applied| applied.index)
+    }
+
+    pub fn rows(&self) -> Vec<Row> {
+        self.replica.catalog().rows().collect()
     }
 }
 
@@ -105,7 +114,7 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn get_snapshot_builder(&mut self) -> Builder {
-        let rows = Arc::new(self.replica.catalog().rows().collect());
+        let rows = Arc::new(self.rows());
         Builder { rows, progress: self.progress.clone(), file: self.snapshot.clone() }
     }
 
@@ -115,9 +124,10 @@ impl RaftStateMachine<Types> for Machine {
         let (file, replica, reached) =
             (self.snapshot.clone(), self.replica.clone(), progress.clone());
         let rows = blocking(move || {
-            let rows: Vec<Row> = format::decode("Raft's snapshot", &bytes)?;
+            let catalog = format::decode_catalog(&bytes)?;
+            let rows = catalog.rows().collect();
             file.store(reached, &bytes)?;
-            replica.replace(rows.iter().cloned().collect());
+            replica.replace(catalog);
             Ok(rows)
         });
         let rows = rows.await?;

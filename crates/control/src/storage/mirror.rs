@@ -34,6 +34,14 @@ impl Digest {
     }
 }
 
+pub fn digest(rows: &[Row]) -> io::Result<[u8; 32]> {
+    let mut digest = Digest::default();
+    for row in rows {
+        digest.toggle(&name(&row.key()), &format::encode(row)?);
+    }
+    Ok(digest.0)
+}
+
 pub struct Mirror {
     tree: sled::Db,
     digest: Digest,

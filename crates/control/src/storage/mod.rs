@@ -23,17 +23,21 @@ use crate::{Config, Error};
 use journal::{Journal, Slot};
 pub use log::Log;
 pub use machine::Machine;
+pub use mirror::digest;
 use snapshot::SnapshotFile;
 use writer::Writer;
 
 /// How many synced entries stay in memory, where replication and apply find them.
 const RECENT_ENTRIES: usize = 256;
 
+/// A disk with less room than this is full.
+const FULL_BYTES: u64 = 1 << 20;
+
 const REFILL: &str = "if the folder is damaged and the other control nodes have a leader, empty it \
-                      and they will refill it";
+                      and set `join = true`, and they will refill it";
 
 pub async fn open(config: &Config, replica: Arc<Replica>) -> Result<(Log, Machine), Error> {
-    let (dir, owner) = (config.dir.clone(), Owner { node: config.id, peers: config.peer_ids() });
+    let (dir, owner) = (config.dir.clone(), Owner { node: config.id });
     let opened = blocking(move || Ok(open_folder(&dir, &owner, replica, RECENT_ENTRIES))).await;
     opened.map_err(|source| Error::Folder { dir: config.dir.clone(), source })?
 }
@@ -62,10 +66,6 @@ fn open_folder(
     if found.node != owner.node {
         return Err(Error::OtherNode { dir: dir.to_owned(), owner: found.node, id: owner.node });
     }
-    if found.peers != owner.peers {
-        let listed = owner.peers.clone();
-        return Err(Error::OtherPeers { dir: dir.to_owned(), formed: found.peers, listed });
-    }
 
     let purged = journal.get::<Position>(Slot::Purged).map_err(failed)?;
     if purged > snapshot.progress().and_then(|progress| progress.applied) {
@@ -77,6 +77,18 @@ fn open_folder(
     let log = Log::open(journal.clone(), writer, recent_entries).map_err(failed)?;
     let machine = Machine::open(&dir.join("catalog.sled"), &journal, snapshot, replica);
     Ok((log, machine.map_err(failed)?))
+}
+
+/// The libraries underneath do not all pass on that a write failed for want of room.
+pub fn blame_full_disk(dir: &Path, error: Error) -> Error {
+    let disk = dir.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
+    let is_full = disk.is_some_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < FULL_BYTES);
+    match error {
+        Error::Raft(_) | Error::Folder { .. } if is_full => {
+            Error::DiskFull { dir: dir.to_owned(), source: Box::new(error) }
+        }
+        error => error,
+    }
 }
 
 async fn blocking<T: Send + 'static>(

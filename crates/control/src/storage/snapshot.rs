@@ -34,6 +34,8 @@ pub struct SnapshotFile {
 
 impl SnapshotFile {
     pub fn open(path: PathBuf, folder: File) -> io::Result<Self> {
+        // A draft that was cut short may be what has filled the disk.
+        _ = fs::remove_file(path.with_added_extension("new"));
         let progress = Mutex::new(read(&path)?.map(|contents| contents.progress));
         Ok(Self { path, folder, progress })
     }

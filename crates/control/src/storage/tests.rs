@@ -1,6 +1,7 @@
-use forkyard_catalog::{Change, Key, Row};
+use forkyard_catalog::{Change, Command, FORMAT_LEVEL, Key, Row};
 use forkyard_model::ClusterId;
 use openraft::StorageError;
+use openraft::storage::RaftStateMachine;
 use openraft::testing::log::{StoreBuilder, Suite};
 use tempfile::TempDir;
 
@@ -8,10 +9,10 @@ use super::journal::Write;
 use super::mirror::Mirror;
 use super::*;
 use crate::format::{self, Position, Progress};
-use crate::raft::Types;
+use crate::raft::{Entry, Proposal, Types};
 
 fn owner() -> Owner {
-    Owner { node: 1, peers: [1].into() }
+    Owner { node: 1 }
 }
 
 struct Folders {
@@ -125,6 +126,57 @@ fn an_entry_of_a_newer_version_stops_the_start() {
 }
 
 #[test]
+fn a_format_level_above_this_builds_stops_the_start_from_the_log_or_from_sled() {
+    let (level, at) = (FORMAT_LEVEL + 1, progress(0).applied.unwrap());
+    let payload = openraft::EntryPayload::Normal(Proposal(Command::RaiseLevel { level }));
+    let entry = format::encode_entry(&Entry { log_id: at.into(), payload }).unwrap();
+    let dir = TempDir::new().unwrap();
+    journal(&dir).write([Write::Append(vec![(0, entry)])]).unwrap();
+    assert!(refusal(&dir).contains(&format!("a log entry has the region at format level {level}")));
+
+    let dir = TempDir::new().unwrap();
+    let mut mirror = Mirror::start_afresh(&dir.path().join("catalog.sled")).unwrap();
+    mirror.replace(vec![Row::Level(level)], Progress::default()).unwrap();
+    drop(mirror);
+    assert!(refusal(&dir).contains("catalog.sled has the region at format level"));
+}
+
+#[tokio::test]
+async fn a_snapshot_of_a_higher_level_or_with_an_unknown_row_is_neither_stored_nor_applied() {
+    let cluster = Row::Cluster(ClusterId([3; 16]));
+    let higher = format::encode(&[cluster.clone(), Row::Level(FORMAT_LEVEL + 1)]).unwrap();
+    let unknown = format::encode(&(cluster, "Teleporter")).unwrap();
+    for (rows, cause) in [(higher, "format level"), (unknown, "Teleporter")] {
+        let (dir, replica) = (TempDir::new().unwrap(), Arc::<Replica>::default());
+        let (_, mut machine) = open_folder(dir.path(), &owner(), replica.clone(), 0).unwrap();
+        let error = machine.install_snapshot(&progress(4).into(), rows.clone()).await.unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+        assert_eq!(replica.catalog().cluster(), None);
+        assert_eq!(snapshot_file(&dir).unwrap().progress(), None);
+
+        // As a newer build would have left it.
+        drop(machine);
+        snapshot_file(&dir).unwrap().store(progress(4), &rows).unwrap();
+        let config = Config { dir: dir.path().into(), ..lone_node() };
+        let error = forkyard_rpc::chain(&crate::run(config).await.unwrap_err());
+        assert!(error.contains(cause) && error.contains("upgrade this node"), "{error}");
+    }
+}
+
+fn lone_node() -> Config {
+    Config {
+        id: 1,
+        dir: "unused".into(),
+        listen: ([127, 0, 0, 1], 0).into(),
+        peers: vec![],
+        compact_every: Config::DEFAULT_COMPACT_EVERY,
+        store: None,
+        collect_every_seconds: Config::DEFAULT_COLLECT_EVERY_SECONDS,
+        join: true,
+    }
+}
+
+#[test]
 fn the_mirror_loads_what_it_followed() {
     let dir = TempDir::new().unwrap();
     let path = dir.path().join("catalog.sled");
@@ -173,7 +225,7 @@ fn a_mirror_is_believed_at_the_snapshot_or_at_an_entry_of_the_log() {
     let dir = TempDir::new().unwrap();
     let journal = journal(&dir);
     let at = Position { term: 1, node: 1, index: 6 };
-    let entry = crate::raft::Entry { log_id: at.into(), payload: openraft::EntryPayload::Blank };
+    let entry = Entry { log_id: at.into(), payload: openraft::EntryPayload::Blank };
     let append = Write::Append(vec![(6, format::encode_entry(&entry).unwrap())]);
     journal.write([append]).unwrap();
     let snapshot = snapshot_file(&dir).unwrap();

@@ -13,6 +13,7 @@ use forkyard_control::{Config, Error, Peer};
 use forkyard_model::*;
 use forkyard_rpc::control::control_client::ControlClient;
 use forkyard_rpc::control::*;
+use forkyard_rpc::operator::{Detail, Report, ask};
 use forkyard_rpc::{ControlError, Leader, tcp_channel};
 use tempfile::TempDir;
 use tokio::sync::oneshot;
@@ -59,6 +60,27 @@ impl Nodes {
         };
         nodes.resume_all();
         nodes
+    }
+
+    /// Starts a node that waits to be added, and knows no other.
+    pub fn joiner(&mut self) -> usize {
+        self.joiner_with_id(self.configs.len() as u64 + 1)
+    }
+
+    pub fn joiner_with_id(&mut self, id: u64) -> usize {
+        let (node, first) = (self.configs.len(), self.configs[0].clone());
+        let listen = (first.listen.ip(), first.listen.port() + node as u16).into();
+        let dir = first.dir.with_file_name((node + 1).to_string());
+        self.configs.push(Config { id, dir, listen, peers: vec![], join: true, ..first });
+        self.running.push(None);
+        self.resume(node);
+        node
+    }
+
+    /// Waits for the node to answer.
+    pub async fn report(&self, node: usize) -> Report {
+        let channel = tcp_channel(&self.configs[node].listen.to_string()).expect("an address");
+        eventually(async || ask(channel.clone(), Detail::Full, HOUR).await.ok()).await
     }
 
     pub fn resume(&mut self, node: usize) {

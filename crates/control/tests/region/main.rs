@@ -6,5 +6,6 @@ mod failures;
 mod harness;
 mod hibernation;
 mod lineage;
+mod members;
 mod refusals;
 mod requests;

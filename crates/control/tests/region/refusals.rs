@@ -27,13 +27,14 @@ async fn wrong_settings_name_the_cause() {
     let peer = |id: u64| Peer { id, address: format!("{}:{id}", good.listen.ip()) };
     let with = |peers: &[Peer]| Config { peers: peers.to_vec(), ..good.clone() };
 
-    refuses(good.clone(), "stop whatever uses that port").await;
+    let elsewhere = |config| Config { dir: good.dir.with_file_name("elsewhere"), ..config };
+    refuses(elsewhere(good.clone()), "stop whatever uses that port").await;
     let listen = (good.listen.ip(), 0).into();
     refuses(Config { listen, ..good.clone() }, "another control node is using").await;
     nodes.stop(0);
     refuses(with(&[peer(2)]), "node 1 is not in `peers`").await;
     refuses(with(&[peer(1), peer(1)]), "list each node once").await;
-    refuses(with(&[peer(1), peer(2)]), "list 1, 3 or 5").await;
+    refuses(elsewhere(with(&[peer(1), peer(2)])), "list 1, 3 or 5").await;
     refuses(with(&[Peer { id: 1, address: "localhost".into() }]), "expected host:port").await;
     refuses(with(&[peer(1), peer(2), peer(3)]), "was formed by nodes {1}").await;
     refuses(Config { id: 2, ..with(&[peer(2)]) }, "belongs to control node 1, not 2").await;

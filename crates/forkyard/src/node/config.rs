@@ -90,12 +90,30 @@ mod tests {
     }
 
     #[test]
-    fn the_examples_describe_one_region() {
+    fn each_folder_of_examples_describes_one_region() {
         let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../cluster-configs");
-        let control = Control::read(&examples.join("control.toml")).unwrap().role;
-        let peers: Vec<_> = control.peers.iter().map(|peer| peer.address.clone()).collect();
-        assert_eq!(Gateway::read(&examples.join("gateway.toml")).unwrap().role.controls, peers);
-        assert_eq!(Worker::read(&examples.join("worker.toml")).unwrap().role.controls, peers);
+        for (folder, founders) in [("one-host", 1), ("three-controls", 3)] {
+            let files = |role: &'static str| {
+                let entries = std::fs::read_dir(examples.join(folder)).unwrap().map(Result::unwrap);
+                let named = entries.filter(|it| it.file_name().to_string_lossy().starts_with(role));
+                named.map(|entry| entry.path()).collect::<Vec<_>>()
+            };
+            let controls = Gateway::read(&files("gateway")[0]).unwrap().role.controls;
+            let store = Worker::read(&files("worker")[0]).unwrap().role.store;
+            for worker in files("worker").iter().map(|file| Worker::read(file).unwrap().role) {
+                assert_eq!((&worker.controls, &worker.store), (&controls, &store));
+            }
+            let mut listening = Vec::new();
+            for control in files("control").iter().map(|file| Control::read(file).unwrap().role) {
+                assert_eq!(control.store.as_ref(), Some(&store));
+                if !control.join {
+                    assert!(control.peers.iter().map(|peer| &peer.address).eq(&controls));
+                    listening.push(control.listen.to_string());
+                }
+            }
+            listening.sort();
+            assert_eq!((listening.len(), listening), (founders, controls));
+        }
     }
 
     #[test]

@@ -1,0 +1,69 @@
+//! `cluster status`.
+
+use anyhow::Result;
+
+use crate::client::region::{Control, Status, Worker};
+use crate::options::Shared;
+use crate::terminal::table::{NOTHING, table};
+use crate::terminal::{note, printable};
+
+const CONTROLS: [&str; 7] = ["CONTROL", "ADDRESS", "ROLE", "LAG", "INDEX", "DIGEST", "NOTE"];
+const WORKERS: [&str; 6] = ["WORKER", "STATE", "LEASE AGE", "SANDBOXES", "HOLDS", "NOTE"];
+const DIGEST_CHARS: usize = 12;
+
+pub async fn show(shared: &Shared) -> Result<()> {
+    let status = shared.api()?.status().await?;
+    if status.fields.leader.is_none() && !shared.json {
+        note(
+            "no control node leads a quorum, so changes are refused and this may be out of date; \
+             running sandboxes go on, unless they chose failover",
+        );
+    }
+    shared.report(&status, || text(&status.fields))
+}
+
+fn text(status: &Status) -> String {
+    let mut summary = format!(
+        "cluster {}, format level {}, leader {}, backups {}",
+        cell(status.cluster_id.as_ref()),
+        cell(status.format_level),
+        cell(status.leader),
+        cell(status.backups.as_ref().map(Vec::len)),
+    );
+    if let Some(origin) = &status.restored_from {
+        let retired = if origin.retired { "retired" } else { "not retired: nothing is collected" };
+        summary += &format!(", restored from {} ({retired})", cell(origin.cluster_id.as_ref()));
+    }
+    let controls = table(CONTROLS, status.controls.iter().map(control));
+    let workers = table(WORKERS, status.workers.iter().map(worker));
+    format!("{}\n\n{controls}\n{workers}", printable(&summary))
+}
+
+fn control(node: &Control) -> [String; 7] {
+    [
+        cell(node.id),
+        cell(node.address.as_ref()),
+        cell(node.role.as_ref()),
+        cell(node.lag),
+        cell(node.digest_index),
+        cell(node.digest.as_ref()).chars().take(DIGEST_CHARS).collect(),
+        node.trouble.clone().unwrap_or_default(),
+    ]
+}
+
+fn worker(worker: &Worker) -> [String; 6] {
+    let draining = worker.draining.then(|| "draining".to_owned());
+    let refusing = worker.refusing.as_ref().map(|why| format!("refusing work: {why}"));
+    [
+        worker.name.clone(),
+        worker.state.clone(),
+        cell(worker.lease_age_ms.map(|age| format!("{:.1}s", age as f64 / 1000.0))),
+        worker.sandboxes.to_string(),
+        worker.holds.to_string(),
+        draining.into_iter().chain(refusing).collect::<Vec<_>>().join("; "),
+    ]
+}
+
+fn cell(value: Option<impl ToString>) -> String {
+    value.map_or(NOTHING.to_owned(), |value| value.to_string())
+}

@@ -1,0 +1,182 @@
+//! Adds and removes control nodes, one at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use forkyard_catalog::Command;
+use forkyard_rpc::control::{Answer, POLL_WAIT};
+use forkyard_rpc::operator::*;
+use forkyard_rpc::tcp_channel;
+use openraft::async_runtime::WatchReceiver;
+use openraft::{ChangeMembers, EmptyNode};
+use tokio::time::{sleep, timeout};
+
+use super::{ASK_WITHIN, Roster};
+
+/// For the two commits of a change of voters, or for another node to take the lead.
+const STEP_WITHIN: Duration = Duration::from_secs(4);
+const LOOK_EVERY: Duration = Duration::from_millis(50);
+/// A learner this close to the leader would not hold up commits as a voter.
+const CAUGHT_UP_ENTRIES: u64 = 256;
+/// A host's name and a port.
+const MAX_ADDRESS_BYTES: usize = 260;
+
+impl Roster {
+    pub(super) async fn add_node(&self, Add { id, address }: Add) -> Answer<Added> {
+        let address = address.trim().to_owned();
+        let changing = self.changing.lock().await;
+        self.settle().await?;
+        if let Err(why) = self.check_newcomer(id, &address).await {
+            return Ok(Err(why));
+        }
+        self.record_addresses().await?;
+        self.node.commit(Command::SetControl { id, address: Some(address.clone()) }).await?;
+        if self.membership().voter_ids().any(|voter| voter == id) {
+            return Ok(Ok(true));
+        }
+        if self.membership().get_node(&id).is_none() {
+            self.change(ChangeMembers::AddNodes([(id, EmptyNode {})].into())).await?;
+        }
+        // A learner that never catches up must not keep anyone from removing it.
+        drop(changing);
+        match timeout(POLL_WAIT, self.catch_up(id)).await {
+            Ok(caught_up) => caught_up?,
+            Err(_) => return Ok(Ok(false)),
+        }
+        let _changing = self.changing.lock().await;
+        self.change(ChangeMembers::AddVoterIds([id].into())).await?;
+        tracing::info!(id, address, "added a control node");
+        Ok(Ok(true))
+    }
+
+    async fn check_newcomer(&self, id: NodeId, address: &str) -> Result<(), Unsafe> {
+        let ours = self.brief();
+        let member = ours.members.iter().find(|member| member.id == id);
+        if ours.removed.contains(&id) {
+            return Err(Unsafe::IdUsed(id));
+        }
+        if member.is_none() && ours.members.len() >= MAX_CONTROLS {
+            return Err(Unsafe::TooMany);
+        }
+        let address = address.to_owned();
+        let channel = tcp_channel(&address).ok().filter(|_| address.len() <= MAX_ADDRESS_BYTES);
+        let channel = channel.ok_or_else(|| Unsafe::Address(address.clone()))?;
+        let theirs = ask(channel, Detail::Brief, ASK_WITHIN).await;
+        let theirs =
+            theirs.map_err(|cause| Unsafe::Unreachable { address: address.clone(), cause })?;
+        let is_ours = theirs.cluster == ours.cluster;
+        match member {
+            _ if theirs.id != id => Err(Unsafe::OtherNode { address, found: theirs.id, id }),
+            _ if theirs.cluster.is_some() && !is_ours => Err(Unsafe::OtherRegion(address)),
+            _ if theirs.supported_level < ours.level => {
+                Err(Unsafe::TooOld { level: ours.level, supported: theirs.supported_level })
+            }
+            // A member may move with its folder. Any other node would be a second with its id.
+            Some(member) if is_ours || member.address.as_ref() == Some(&address) => Ok(()),
+            Some(_) => Err(Unsafe::IdUsed(id)),
+            None if is_ours => Err(Unsafe::IdUsed(id)),
+            None if !theirs.filling || theirs.last_index.is_some() => {
+                Err(Unsafe::OtherRegion(address))
+            }
+            None => Ok(()),
+        }
+    }
+
+    async fn catch_up(&self, id: NodeId) -> Answer<()> {
+        loop {
+            self.node.leading()?;
+            let goal = self.brief().applied_index.map(|at| at.saturating_sub(CAUGHT_UP_ENTRIES));
+            if let Ok(theirs) = self.report_of(id).await
+                && !theirs.filling
+                && theirs.applied_index >= goal
+            {
+                return Ok(());
+            }
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    pub(super) async fn remove_node(&self, id: NodeId) -> Answer<Removed> {
+        let _changing = self.changing.lock().await;
+        self.settle().await?;
+        let membership = self.membership();
+        if membership.voter_ids().any(|voter| voter == id) {
+            let others = membership.voter_ids().filter(|voter| *voter != id).collect();
+            let successor = match best_of(&others, &self.roll_call().await, id) {
+                Ok(successor) => successor,
+                Err(why) => return Ok(Err(why)),
+            };
+            self.record_addresses().await?;
+            if id == self.id() {
+                // The caller asks the next leader, which can see the removal through.
+                self.hand_over(successor).await;
+                return Err(self.node.not_leader());
+            }
+            self.change(ChangeMembers::RemoveVoters([id].into())).await?;
+        } else if membership.get_node(&id).is_some() {
+            self.change(ChangeMembers::RemoveNodes([id].into())).await?;
+        } else if !self.node.replica.catalog().controls().contains_key(&id) {
+            return Ok(Err(Unsafe::NoSuchNode(id)));
+        }
+        self.node.commit(Command::SetControl { id, address: None }).await?;
+        tracing::info!(id, "removed a control node");
+        Ok(Ok(()))
+    }
+
+    async fn hand_over(&self, successor: NodeId) {
+        tracing::info!(successor, "handing over the lead");
+        _ = self.node.raft.trigger().transfer_leader(successor).await;
+        let mut raft = self.node.raft.server_metrics();
+        let replaced = async {
+            while raft.borrow_and_update().current_leader.is_none_or(|leader| leader == self.id()) {
+                raft.changed().await.ok()?;
+            }
+            Some(())
+        };
+        _ = timeout(STEP_WITHIN, replaced).await;
+    }
+
+    /// A node that is added has the founders in no `peers`.
+    async fn record_addresses(&self) -> Answer<()> {
+        for Member { id, address, .. } in self.brief().members {
+            let is_recorded = self.node.replica.catalog().controls().contains_key(&id);
+            if address.is_some() && !is_recorded {
+                self.node.commit(Command::SetControl { id, address }).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks that this node leads, and finishes a change of voters that was left half done, in
+    /// which a commit needs a quorum of the old and of the new.
+    pub(super) async fn settle(&self) -> Answer<()> {
+        self.node.read(|_| Ok(())).await?;
+        if self.membership().get_joint_config().len() > 1 {
+            self.change(ChangeMembers::AddVoterIds(BTreeSet::new())).await?;
+        }
+        Ok(())
+    }
+
+    async fn change(&self, change: ChangeMembers<NodeId, EmptyNode>) -> Answer<()> {
+        match timeout(STEP_WITHIN, self.node.raft.change_membership(change, false)).await {
+            Ok(Ok(_)) => Ok(()),
+            _ => Err(self.node.not_leader()),
+        }
+    }
+}
+
+/// The one with the longest log of the voters that would be `left` without `id`, if enough of them
+/// are there for a quorum.
+fn best_of(
+    left: &BTreeSet<NodeId>,
+    reports: &BTreeMap<NodeId, Result<Report, String>>,
+    id: NodeId,
+) -> Result<NodeId, Unsafe> {
+    let present = |id: &NodeId| reports.get(id)?.as_ref().ok().filter(|report| !report.filling);
+    let absent: BTreeSet<_> = left.iter().copied().filter(|id| present(id).is_none()).collect();
+    match left.iter().filter_map(present).max_by_key(|report| report.last_index) {
+        Some(best) if absent.len() * 2 < left.len() => Ok(best.id),
+        _ if left.is_empty() => Err(Unsafe::LastVoter(id)),
+        _ => Err(Unsafe::NoQuorum { id, absent }),
+    }
+}

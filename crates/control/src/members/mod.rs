@@ -1,0 +1,105 @@
+//! The `Operator` service: who the control nodes are, and changes to that.
+//!
+//! Raft's membership says who is a member. The catalog has the address of each from before the
+//! first change that it sees, and remembers the ids of those that were removed. A change is several
+//! commits, and asking for it again finishes one that was cut short.
+
+mod changes;
+mod status;
+mod upgrade;
+mod watch;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_rpc::control::Answer;
+use forkyard_rpc::operator::*;
+use futures::future::join_all;
+use openraft::async_runtime::WatchReceiver;
+use tokio::sync::Mutex;
+use tonic::{Request, Response, Status};
+
+use crate::Config;
+use crate::node::Node;
+use crate::raft::{Filling, Lane, Membership};
+pub use watch::may_form;
+
+/// How long a node has to answer before it counts as absent.
+const ASK_WITHIN: Duration = Duration::from_millis(1500);
+
+pub struct Roster {
+    node: Arc<Node>,
+    filling: Arc<Filling>,
+    store: Option<String>,
+    /// Held from a change's checks to its last commit.
+    changing: Mutex<()>,
+    /// The last one taken. It is locked while the next is.
+    digest: Mutex<Option<Digest>>,
+}
+
+impl Roster {
+    pub fn new(config: &Config, node: Arc<Node>, filling: Arc<Filling>) -> Self {
+        let (store, (changing, digest)) =
+            (config.store.clone().map(Into::into), Default::default());
+        Self { node, filling, store, changing, digest }
+    }
+
+    fn id(&self) -> NodeId {
+        *self.node.raft.node_id()
+    }
+
+    /// The latest in the log, committed or not.
+    fn membership(&self) -> Membership {
+        self.node.raft.server_metrics().borrow_watched().membership_config.membership().clone()
+    }
+
+    /// A member's report, or why there is none.
+    async fn report_of(&self, id: NodeId) -> Result<Report, String> {
+        if id == self.id() {
+            return Ok(self.brief());
+        }
+        let channel = self.node.addresses.channel(id, Lane::Heartbeats).ok_or("no address")?;
+        let report = ask(channel, Detail::Brief, ASK_WITHIN).await?;
+        let clusters = report.cluster.zip(self.node.replica.catalog().cluster());
+        match report.id == id && clusters.is_none_or(|(theirs, ours)| theirs == ours) {
+            true => Ok(report),
+            false => Err("another node has its address".to_owned()),
+        }
+    }
+
+    async fn roll_call(&self) -> BTreeMap<NodeId, Result<Report, String>> {
+        let ids: Vec<_> = self.membership().nodes().map(|(id, _)| *id).collect();
+        let reports = join_all(ids.iter().map(|id| self.report_of(*id))).await;
+        ids.into_iter().zip(reports).collect()
+    }
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl operator_server::Operator for Roster {
+    async fn report(&self, request: Request<Detail>) -> Reply<Report> {
+        let (digest, workers) = match request.into_inner() {
+            Detail::Brief => (None, Vec::new()),
+            Detail::Full => (self.take_digest().await, self.workers()),
+        };
+        Ok(Response::new(Report { digest, workers, ..self.brief() }))
+    }
+
+    async fn members(&self, known: Request<Members>) -> Reply<Answer<Option<Members>>> {
+        Ok(Response::new(self.members_unlike(known.into_inner()).await))
+    }
+
+    async fn add_control(&self, request: Request<Add>) -> Reply<Answer<Added>> {
+        Ok(Response::new(self.add_node(request.into_inner()).await))
+    }
+
+    async fn remove_control(&self, id: Request<NodeId>) -> Reply<Answer<Removed>> {
+        Ok(Response::new(self.remove_node(id.into_inner()).await))
+    }
+
+    async fn upgrade(&self, _: Request<()>) -> Reply<Answer<Upgraded>> {
+        Ok(Response::new(self.raise_level().await))
+    }
+}

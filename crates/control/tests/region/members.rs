@@ -1,0 +1,142 @@
+//! Control nodes that are added and removed while the region serves.
+
+use std::fs;
+
+use forkyard_catalog::FORMAT_LEVEL;
+use forkyard_control::Error;
+use forkyard_rpc::Leader;
+use forkyard_rpc::operator::*;
+
+use crate::harness::*;
+
+fn addition(nodes: &Nodes, node: usize) -> Add {
+    Add { id: nodes.configs[node].id, address: nodes.configs[node].listen.to_string() }
+}
+
+async fn add(nodes: &Nodes, node: usize) -> Added {
+    nodes.report(node).await;
+    nodes.client.add_control(addition(nodes, node)).await.unwrap()
+}
+
+async fn remove(nodes: &Nodes, node: usize) -> Removed {
+    nodes.client.remove_control(nodes.configs[node].id).await.unwrap()
+}
+
+/// Waits until `those` nodes have one catalog, and are the voters.
+async fn agree(nodes: &Nodes, those: &[usize]) -> Digest {
+    let voters: Vec<_> = those.iter().map(|node| (nodes.configs[*node].id, true)).collect();
+    eventually(async || {
+        let reports = futures::future::join_all(those.iter().map(|node| nodes.report(*node))).await;
+        let digest = reports[0].digest?;
+        for Report { digest: theirs, members, filling, .. } in reports {
+            let members: Vec<_> = members.iter().map(|member| (member.id, member.votes)).collect();
+            (theirs?.index == digest.index && members == voters && !filling).then_some(())?;
+            assert_eq!(theirs, Some(digest));
+        }
+        Some(digest)
+    })
+    .await
+}
+
+#[tokio::test]
+async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keeps_up() {
+    let mut nodes = Nodes::start(3, 10);
+    nodes.worker("w", 100_000).await;
+    let idle = Leader::new(&[nodes.configs[0].listen.to_string()]).unwrap();
+    let mut made = nodes.create(25).await;
+    let before = agree(&nodes, &[0, 1, 2]).await;
+    let (client, (stop, mut stopped)) = (nodes.client.clone(), tokio::sync::oneshot::channel());
+    let load = tokio::spawn(async move {
+        while stopped.try_recv().is_err() {
+            made.push(client.create(create()).await.unwrap().sandbox);
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+        made
+    });
+
+    let leader = nodes.leader().await;
+    let (dead, follower) = ((leader + 1) % 3, (leader + 2) % 3);
+    nodes.stop(dead);
+    let absent = [nodes.configs[dead].id].into();
+    let id = nodes.configs[follower].id;
+    assert_eq!(remove(&nodes, follower).await, Err(Unsafe::NoQuorum { id, absent }));
+    for old in [dead, follower, leader] {
+        let new = nodes.joiner();
+        for _ in 0..2 {
+            assert_eq!(add(&nodes, new).await, Ok(true));
+            assert_eq!(remove(&nodes, old).await, Ok(()));
+        }
+        if old == dead {
+            nodes.resume(dead);
+        }
+        assert!(matches!(nodes.failure(old).await, Error::Removed(_)));
+    }
+    stop.send(()).unwrap();
+    let made = load.await.unwrap();
+    assert_ne!(agree(&nodes, &[3, 4, 5]).await.bytes, before.bytes);
+    nodes.holds(5, &made).await;
+
+    // None has the others in `peers`, and no client has any of them.
+    nodes.stop_all();
+    [4, 5].into_iter().for_each(|node| nodes.resume(node));
+    idle.create(create()).await.unwrap();
+    assert_eq!(nodes.list().await.len(), made.len() + 1);
+}
+
+#[tokio::test]
+async fn a_change_that_is_not_safe_is_refused_with_its_reason() {
+    let (mut nodes, other) = (Nodes::start(1, 1000), Nodes::start(3, 1000));
+    let client = nodes.client.clone();
+    let refusal = async |id, address: &str| {
+        client.add_control(Add { id, address: address.into() }).await.unwrap().unwrap_err()
+    };
+    let new = nodes.joiner();
+    assert_eq!(nodes.report(new).await.last_index, None);
+    let Add { address, .. } = addition(&nodes, new);
+    assert_eq!(remove(&nodes, 0).await, Err(Unsafe::LastVoter(1)));
+    assert_eq!(remove(&nodes, new).await, Err(Unsafe::NoSuchNode(2)));
+    assert!(matches!(refusal(2, "nowhere").await, Unsafe::Address(_)));
+    assert!(matches!(refusal(3, &address).await, Unsafe::OtherNode { found: 2, id: 3, .. }));
+    let unused = format!("{}:1", nodes.configs[0].listen.ip());
+    assert!(matches!(refusal(2, &unused).await, Unsafe::Unreachable { .. }));
+    agree(&other, &[0, 1, 2]).await;
+    assert!(matches!(refusal(2, &addition(&other, 1).address).await, Unsafe::OtherRegion(_)));
+    agree(&nodes, &[0]).await;
+
+    assert_eq!(add(&nodes, new).await, Ok(true));
+    let twin = nodes.joiner_with_id(2);
+    assert_eq!(add(&nodes, twin).await, Err(Unsafe::IdUsed(2)));
+    let levels = Levels { before: FORMAT_LEVEL, after: FORMAT_LEVEL };
+    assert_eq!(client.upgrade(()).await.unwrap(), Ok(levels));
+    assert_eq!(remove(&nodes, new).await, Ok(()));
+    assert!(matches!(nodes.failure(new).await, Error::Removed(2)));
+    assert_eq!(add(&nodes, twin).await, Err(Unsafe::IdUsed(2)));
+    agree(&nodes, &[0]).await;
+}
+
+#[tokio::test]
+async fn a_node_whose_folder_was_emptied_helps_elect_no_node_that_lacks_a_write() {
+    let mut nodes = Nodes::start(3, 1000);
+    nodes.worker("w", 10).await;
+    agree(&nodes, &[0, 1, 2]).await;
+    let leader = nodes.leader().await;
+    let (behind, emptied) = ((leader + 1) % 3, (leader + 2) % 3);
+    nodes.stop(behind);
+    let made = nodes.create(1).await;
+    let why = nodes.client.upgrade(()).await.unwrap().unwrap_err().to_string();
+    assert!(why.contains(&format!("control node {} does not answer", behind + 1)), "{why}");
+    nodes.stop_all();
+    fs::remove_dir_all(&nodes.configs[emptied].dir).unwrap();
+
+    nodes.resume(behind);
+    let term = nodes.report(behind).await.term;
+    nodes.resume(emptied);
+    assert!(nodes.report(emptied).await.filling);
+    // Time enough for an election.
+    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+    assert_eq!(nodes.report(behind).await.term, term);
+
+    nodes.resume(leader);
+    agree(&nodes, &[0, 1, 2]).await;
+    nodes.holds(emptied, &made).await;
+}

@@ -1,0 +1,176 @@
+//! The control nodes that a client knows of, and which of them it believes to lead.
+//!
+//! It starts with those of its config and never forgets them. The leader's list of members and the
+//! hints in refusals add the others.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tonic::transport::Channel;
+
+use crate::control::ClusterId;
+use crate::operator::{Detail, Member, NodeId, Report, ask};
+use crate::{InvalidAddress, tcp_channel};
+
+/// Hints cannot make it know more nodes than this.
+const MAX_NODES: usize = 64;
+/// A call that has waited this long has the other nodes asked whether one of them leads.
+const OVERDUE: Duration = Duration::from_millis(500);
+const SCOUT_EVERY: Duration = Duration::from_millis(100);
+const SCOUT_WITHIN: Duration = Duration::from_millis(500);
+
+pub struct Node {
+    pub address: String,
+    pub channel: Channel,
+    /// As it last reported. One node may be known under two addresses.
+    id: Mutex<Option<NodeId>>,
+}
+
+impl Node {
+    fn at(address: &str) -> Result<Arc<Self>, InvalidAddress> {
+        let channel = tcp_channel(address)?;
+        Ok(Arc::new(Self { address: address.trim().to_owned(), channel, id: Mutex::default() }))
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        let id = *self.id.lock();
+        self.address == other.address || id.is_some() && id == *other.id.lock()
+    }
+}
+
+pub struct Nodes {
+    configured: Vec<Arc<Node>>,
+    /// Members first. Never empty.
+    known: Mutex<Vec<Arc<Node>>>,
+    /// The one that calls try first.
+    current: Mutex<Arc<Node>>,
+    /// The one that answered last.
+    answered: watch::Sender<Arc<Node>>,
+    /// The one that a scout last found leading.
+    found: watch::Sender<Arc<Node>>,
+    /// The term in which it did.
+    newest: Mutex<(Option<ClusterId>, u64)>,
+    doubt: Notify,
+}
+
+impl Nodes {
+    pub fn new(addresses: &[String]) -> Result<Self, InvalidAddress> {
+        let configured: Vec<_> =
+            addresses.iter().map(|it| Node::at(it)).collect::<Result<_, _>>()?;
+        let first = configured.first().ok_or(InvalidAddress(String::new()))?.clone();
+        Ok(Self {
+            known: Mutex::new(configured.clone()),
+            configured,
+            current: Mutex::new(first.clone()),
+            answered: watch::Sender::new(first.clone()),
+            found: watch::Sender::new(first),
+            newest: Mutex::default(),
+            doubt: Notify::new(),
+        })
+    }
+
+    pub fn known(&self) -> Vec<Arc<Node>> {
+        self.known.lock().clone()
+    }
+
+    pub fn current(&self) -> Arc<Node> {
+        self.current.lock().clone()
+    }
+
+    pub fn answered(&self, node: &Arc<Node>) {
+        *self.current.lock() = node.clone();
+        self.answered.send_replace(node.clone());
+    }
+
+    /// Other calls start from `next`, unless one of them has found the leader.
+    pub fn pass_over(&self, failed: &Arc<Node>, next: &Arc<Node>) {
+        let mut current = self.current.lock();
+        if Arc::ptr_eq(&current, failed) {
+            *current = next.clone();
+        }
+    }
+
+    pub fn learn(&self, address: &str) -> Option<Arc<Node>> {
+        let mut known = self.known.lock();
+        if let Some(node) = known.iter().find(|node| node.address == address) {
+            return Some(node.clone());
+        }
+        let node = Node::at(address).ok().filter(|_| known.len() < MAX_NODES)?;
+        known.push(node.clone());
+        Some(node)
+    }
+
+    pub fn set_members(&self, members: &[Member]) {
+        let addresses = members.iter().filter_map(|member| member.address.as_deref());
+        let mut nodes: Vec<_> = addresses.filter_map(|address| self.learn(address)).collect();
+        for node in &self.configured {
+            if nodes.iter().all(|member| member.address != node.address) {
+                nodes.push(node.clone());
+            }
+        }
+        *self.known.lock() = nodes;
+    }
+
+    /// The next node to answer any call, other than `node`.
+    pub async fn answer_from_other_than(&self, node: &Node) -> Arc<Node> {
+        next_other_than(node, self.answered.subscribe()).await
+    }
+
+    /// Resolves once another node than `node` says that it leads. A leader that has stalled or is
+    /// cut off would otherwise hold a call long after its successor could answer.
+    pub async fn successor_of(&self, node: &Node) -> Arc<Node> {
+        sleep(OVERDUE).await;
+        let urge = async {
+            loop {
+                self.doubt.notify_one();
+                sleep(SCOUT_EVERY).await;
+            }
+        };
+        tokio::select! {
+            successor = next_other_than(node, self.found.subscribe()) => successor,
+            never = urge => never,
+        }
+    }
+
+    /// Looks for the leader while any call is overdue, at one pace however many are.
+    pub async fn scout(self: &Arc<Self>) -> Infallible {
+        let mut asking = JoinSet::new();
+        loop {
+            self.doubt.notified().await;
+            while asking.try_join_next().is_some() {}
+            for node in self.known() {
+                let nodes = self.clone();
+                asking.spawn(async move {
+                    let report = ask(node.channel.clone(), Detail::Brief, SCOUT_WITHIN).await;
+                    report.map(|report| nodes.note(node, &report))
+                });
+            }
+            sleep(SCOUT_EVERY).await;
+        }
+    }
+
+    fn note(&self, node: Arc<Node>, report: &Report) {
+        *node.id.lock() = Some(report.id);
+        let mut newest = self.newest.lock();
+        // A leader that is cut off takes a while to find out.
+        if report.leads && (report.cluster != newest.0 || report.term >= newest.1) {
+            *newest = (report.cluster, report.term);
+            self.found.send_replace(node);
+        }
+    }
+}
+
+async fn next_other_than(node: &Node, mut nodes: watch::Receiver<Arc<Node>>) -> Arc<Node> {
+    while nodes.changed().await.is_ok() {
+        let other = nodes.borrow_and_update().clone();
+        if !other.is(node) {
+            return other;
+        }
+    }
+    std::future::pending().await
+}
