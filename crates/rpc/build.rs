@@ -107,7 +107,7 @@ fn main() {
             ("bind", "Bind", "DeviceState"),
             ("learn", "VmId", "Nothing"),
             ("prepare", "Prepare", "Nothing"),
-            ("seal", "Seal", "Sealed"),
+            ("seal", "Seal", "Changed"),
             ("watch", "VmId", "Fault"),
             ("close", "VmId", "Nothing"),
             ("publish", "Upload", "Layers"),
@@ -118,6 +118,14 @@ fn main() {
             ("release", "SnapshotId", "Nothing"),
             ("cached", "Nothing", "LayerIds"),
             ("metrics", "Nothing", "Exposition"),
+            ("ping", "Nothing", "Nothing"),
+            ("take_over", "Nothing", "Inventory"),
+            ("record", "Record", "Nothing"),
+            ("forget", "VmId", "Nothing"),
+            ("in_use", "Nothing", "InUse"),
+            ("evict", "LayerIds", "Nothing"),
+            ("empty_cache", "Nothing", "Nothing"),
+            ("uncopied", "Nothing", "Bytes"),
         ],
     );
     Builder::new().compile(&[control, raft, operator, worker, lender, pager]);

@@ -6,7 +6,10 @@ mod prometheus;
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
 use forkyard_worker::{Embedded, Worker};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -19,6 +22,9 @@ pub const EMBEDDED: Embedded = Embedded {
     preload: include_bytes!(concat!(env!("OUT_DIR"), "/libforkyard_preload.so")),
 };
 
+/// For a VMM that is just being started, which shares the worker's sockets and lock for a moment.
+const BEFORE_STARTING_AGAIN: Duration = Duration::from_millis(500);
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -27,6 +33,8 @@ pub enum Error {
     PagerConfig(#[source] serde_json::Error),
     #[error("cannot give the pager a mount namespace of its own, which needs root")]
     Isolate(#[source] io::Error),
+    #[error("cannot start the worker again after its pager ended")]
+    StartAgain(#[source] io::Error),
     #[error("cannot serve metrics on {address}; set `metrics_listen` to a free local address")]
     MetricsListen { address: SocketAddr, source: io::Error },
     #[error("cannot record metrics")]
@@ -55,6 +63,9 @@ pub async fn gateway(file: &Path) -> Result<(), Error> {
 
 pub async fn worker(file: &Path) -> Result<(), Error> {
     let config = NodeConfig::<forkyard_worker::Config>::read(file)?;
+    // The worker changes its working directory.
+    let file = std::path::absolute(file).unwrap_or(file.to_owned());
+    let here = std::env::current_dir().unwrap_or("/".into());
     let recorder = begin(config.role.name.to_string())?;
     let endpoint = Endpoint::bind(config.metrics_listen).await?;
     let worker = Worker::start(config.role, EMBEDDED).await.map_err(role_error)?;
@@ -63,7 +74,17 @@ pub async fn worker(file: &Path) -> Result<(), Error> {
         let pager = pager.clone();
         async move { pager.render().await }
     });
-    worker.run().await.map_err(role_error)
+    match worker.run().await {
+        Err(error @ forkyard_worker::Error::PagerEnded(_)) => {
+            tracing::error!(%error, "starting again, as a new incarnation");
+            tokio::time::sleep(BEFORE_STARTING_AGAIN).await;
+            let program = std::env::args_os().next().unwrap_or("forkyard".into());
+            let mut again = Command::new("/proc/self/exe");
+            again.arg0(program).args(["worker", "--config"]).arg(file).current_dir(here);
+            Err(Error::StartAgain(again.exec()))
+        }
+        outcome => outcome.map_err(role_error),
+    }
 }
 
 pub async fn pager(config: &str) -> Result<(), Error> {

@@ -53,6 +53,11 @@ impl LayerRef {
         self.index_offset..self.index_offset.saturating_add(length)
     }
 
+    /// How many chunks the object has.
+    pub fn frames(&self) -> u32 {
+        self.frames
+    }
+
     pub fn usage(&self) -> LayerUse {
         LayerUse { id: self.id, stored_bytes: self.index_range().end }
     }

@@ -93,6 +93,12 @@ impl Namespace {
     }
 }
 
+impl From<File> for Namespace {
+    fn from(namespace: File) -> Self {
+        Self(namespace.into())
+    }
+}
+
 impl AsFd for Namespace {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()

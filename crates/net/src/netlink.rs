@@ -76,6 +76,39 @@ impl Netlink {
         request.execute().await.map_err(refused(format!("delete {name}")))
     }
 
+    /// The name, index and group of each device.
+    pub(crate) async fn devices(&self) -> Result<Vec<(String, u32, u32)>, Error> {
+        let describe = |link: LinkMessage| {
+            let (mut name, mut group) = Default::default();
+            for attribute in link.attributes {
+                match attribute {
+                    LinkAttribute::IfName(its) => name = its,
+                    LinkAttribute::Group(its) => group = its,
+                    _ => {}
+                }
+            }
+            (name, link.header.index, group)
+        };
+        let devices = self.handle.link().get().execute().map_ok(describe).try_collect().await;
+        devices.map_err(refused("list the network devices".to_owned()))
+    }
+
+    /// Moves the devices into a `group` that has no others, and deletes that. The kernel then waits
+    /// once for them all, where it would wait tens of milliseconds for each.
+    pub(crate) async fn delete_together(&self, indexes: &[u32], group: u32) -> Result<(), Error> {
+        for &index in indexes {
+            let moved = LinkUnspec::new_with_index(index).link_group(group).build();
+            // It may have gone by itself.
+            _ = self.handle.link().set(moved).execute().await;
+        }
+        let mut request = self.handle.link().del(0);
+        request.message_mut().attributes.push(LinkAttribute::Group(group));
+        match request.execute().await.map_err(refused("delete stale devices".to_owned())) {
+            Err(error) if error.is(rustix::io::Errno::NODEV) => Ok(()),
+            deleted => deleted,
+        }
+    }
+
     /// The kernel acts on a new carrier in the background, and drops frames until it has. A lost
     /// first ARP request or SYN would cost a second.
     pub(crate) async fn wait_for_carrier(&self, name: &str) -> Result<(), Error> {

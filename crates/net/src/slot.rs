@@ -9,8 +9,10 @@
 //!
 //! The kernel's device names are the only record of what is in use: whoever makes `fy<N>` owns the
 //! Nth /31, and both are free again when the device goes. After a crash a slot lasts as long as
-//! its VMM, and the next worker steps over its name.
+//! its VMM or its last socket. The next worker adopts it, or steps over its name and sweeps it away.
+//! Workers that share a namespace tell their devices apart by the devices' group.
 
+use std::collections::HashSet;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -33,6 +35,12 @@ pub(crate) const TAP: &str = "tap0";
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 254, 0, 0);
 const MAX_SLOTS: u32 = 1 << 15;
 
+const PREFIX: &str = "fy";
+
+/// A worker's group of devices is far from the small numbers that people choose, and is even. The
+/// next is for those that it is deleting.
+const GROUPS: u32 = 1 << 30;
+
 /// Making a slot holds one blocking thread while it waits for others, so a large enough burst
 /// would take the whole pool and never finish. The kernel does the work under one lock anyway.
 const MADE_AT_ONCE: usize = 4;
@@ -50,6 +58,7 @@ const ISOLATION: [(&str, &str); 4] = [
 #[derive(Clone, Debug)]
 pub struct Slots {
     worker: Arc<Namespace>,
+    group: u32,
     next_number: Arc<AtomicU32>,
     turns: Arc<Semaphore>,
 }
@@ -59,9 +68,34 @@ impl Slots {
     pub fn new() -> Result<Self, Error> {
         Ok(Self {
             worker: Arc::new(Namespace::current()?),
+            group: GROUPS,
             next_number: Arc::default(),
             turns: Arc::new(Semaphore::new(MADE_AT_ONCE)),
         })
+    }
+
+    /// `mark` must be the same at each start of a worker, and differ between workers.
+    pub fn marked(self, mark: u32) -> Self {
+        Self { group: GROUPS | ((mark % GROUPS) & !1), ..self }
+    }
+
+    /// Finds the devices that earlier starts left, but for those of the slots in `adopted`, and
+    /// returns the work of deleting them. Call it before any slot is made.
+    pub async fn sweep(
+        &self,
+        adopted: &HashSet<u32>,
+    ) -> Result<impl Future<Output = Result<usize, Error>> + use<>, Error> {
+        let (outside, doomed) = (self.worker.netlink()?, self.group + 1);
+        let mut stale = Vec::new();
+        for (name, index, group) in outside.devices().await? {
+            let number = name.strip_prefix(PREFIX).and_then(|number| number.parse().ok());
+            let Some(number) = number.filter(|number| *number < MAX_SLOTS) else { continue };
+            self.next_number.fetch_max(number + 1, Ordering::Relaxed);
+            if [0, self.group, doomed].contains(&group) && !adopted.contains(&number) {
+                stale.push(index);
+            }
+        }
+        Ok(async move { outside.delete_together(&stale, doomed).await.map(|()| stale.len()) })
     }
 
     /// A slot that carries traffic at once. A failed or cancelled call leaves nothing behind.
@@ -75,16 +109,16 @@ impl Slots {
         }
         namespace.disable_ipv6("default").await?;
 
-        let slot = off_runtime(move || Slot::in_namespace(namespace))
+        let mut slot = off_runtime(move || Slot::in_namespace(namespace))
             .await
             .map_err(cannot("create a TAP device with /dev/net/tun"))?;
         let inside = slot.namespace.netlink()?;
         link_to_guest(&inside).await?;
-        self.link_to_worker(&inside).await?;
+        slot.number = self.link_to_worker(&inside).await?;
         Ok(slot)
     }
 
-    async fn link_to_worker(&self, inside: &Netlink) -> Result<(), Error> {
+    async fn link_to_worker(&self, inside: &Netlink) -> Result<u32, Error> {
         let (name, number) = self.claim_veth(inside).await?;
         let worker_ip = Ipv4Addr::from_bits(FIRST_ADDRESS.to_bits() + 2 * number);
         let slot_ip = Ipv4Addr::from_bits(worker_ip.to_bits() + 1);
@@ -96,14 +130,14 @@ impl Slots {
         inside.add_address(veth::INNER, slot_ip, 31).await?;
         inside.set_up(veth::INNER).await?;
         inside.set_default_route(worker_ip).await?;
-        outside.wait_for_carrier(&name).await
+        outside.wait_for_carrier(&name).await.map(|()| number)
     }
 
     async fn claim_veth(&self, inside: &Netlink) -> Result<(String, u32), Error> {
         for _ in 0..MAX_SLOTS {
             let number = self.next_number.fetch_add(1, Ordering::Relaxed) % MAX_SLOTS;
-            let name = format!("fy{number}");
-            match veth::add(inside, &self.worker, &name).await {
+            let name = format!("{PREFIX}{number}");
+            match veth::add_in_group(inside, &self.worker, &name, self.group).await {
                 Err(error) if error.is(Errno::EXIST) => {}
                 added => return added.map(|()| (name, number)),
             }
@@ -127,7 +161,8 @@ async fn link_to_guest(inside: &Netlink) -> Result<(), Error> {
 #[derive(Debug)]
 pub struct Slot {
     namespace: Arc<Namespace>,
-    /// `None` only while the slot is being dropped.
+    number: u32,
+    /// An adopted slot's is held by its VMM alone.
     tap: Option<OwnedFd>,
     ended: CancellationToken,
     runtime: tokio::runtime::Handle,
@@ -136,8 +171,21 @@ pub struct Slot {
 impl Slot {
     fn in_namespace(namespace: Arc<Namespace>) -> std::io::Result<Self> {
         let tap = Some(namespace.run(|| forkyard_sys::tap::create(TAP))?);
+        Ok(Self::over(namespace, 0, tap))
+    }
+
+    /// The slot that an earlier start of the worker made in `namespace`.
+    pub fn adopt(namespace: Namespace, number: u32) -> Self {
+        Self::over(namespace.into(), number, None)
+    }
+
+    fn over(namespace: Arc<Namespace>, number: u32, tap: Option<OwnedFd>) -> Self {
         let runtime = tokio::runtime::Handle::current();
-        Ok(Self { namespace, tap, ended: CancellationToken::new(), runtime })
+        Self { namespace, number, tap, ended: CancellationToken::new(), runtime }
+    }
+
+    pub fn number(&self) -> u32 {
+        self.number
     }
 
     pub fn namespace(&self) -> &Namespace {
@@ -146,7 +194,7 @@ impl Slot {
 
     /// For the VMM. It does not block, and its frames start with a virtio-net header.
     pub fn tap(&self) -> BorrowedFd<'_> {
-        self.tap.as_ref().expect("the TAP is taken only on drop").as_fd()
+        self.tap.as_ref().expect("only a new slot is given to a VMM").as_fd()
     }
 
     pub fn dialer(&self) -> Dialer {

@@ -103,6 +103,18 @@ async fn a_new_worker_steps_over_the_slots_of_the_last() -> Result<()> {
 }
 
 #[tokio::test]
+async fn a_sweep_spares_the_slots_that_are_adopted_and_those_of_another_worker() -> Result<()> {
+    let (worker, slots) = worker().await?;
+    let (ours, theirs) = (slots.clone().marked(2), slots.marked(4));
+    let kept = [ours.make().await?, theirs.make().await?];
+    let baseline = link_count(&worker).await?;
+    let _stale = futures::future::try_join_all((0..3).map(|_| ours.make())).await?;
+    assert_eq!(ours.sweep(&[kept[0].number()].into()).await?.await?, 3);
+    assert_eq!(link_count(&worker).await?, baseline);
+    kept.iter().try_for_each(|slot| veth_addresses(slot).map(drop))
+}
+
+#[tokio::test]
 async fn a_dropped_slot_fails_its_dialers_and_goes_despite_open_connections() -> Result<()> {
     let (worker, slots) = worker().await?;
     let baseline = link_count(&worker).await?;

@@ -11,6 +11,10 @@ pub enum Error {
     /// The contents of a layer or a VM are gone for good.
     #[error("{0}")]
     Lost(String),
+    #[error(
+        "the disk of its worker's host is full, and the guest is waiting to write; free some space"
+    )]
+    DiskFull,
     /// The worker broke the order of calls.
     #[error("the pager cannot do that: {0}")]
     Misuse(&'static str),
@@ -20,6 +24,11 @@ impl Error {
     /// Whether the store may answer if it is asked again.
     pub(crate) fn is_transient(&self) -> bool {
         matches!(self, Self::Store(error) if error.is_transient())
+    }
+
+    pub(crate) fn is_lack_of_space(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        matches!(self, Self::System { source, .. } if matches!(source.kind(), StorageFull | QuotaExceeded))
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Memory is served through userfaultfd and disks through FUSE, both from immutable layers that
 //! all runs share. The pager is a process of its own, which its worker drives over a Unix socket.
+//! It outlives that worker, for the next one to take over.
 //! What it holds that is not in the store yet is lost when it ends, and its VMMs end with it.
 
 mod disk;
@@ -12,6 +13,7 @@ mod library;
 mod loan;
 mod memory;
 mod outage;
+mod register;
 mod service;
 mod stats;
 mod vm;
@@ -25,6 +27,8 @@ pub use error::Error;
 pub use forkyard_rpc::pager::Config;
 use forkyard_rpc::pager::SOCKET_NAME;
 use forkyard_store::{Cache, Location, Store};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use tokio::net::UnixListener;
 
 /// Moves the process into a mount namespace of its own, so that its mount vanishes with it. Call it
@@ -33,7 +37,7 @@ pub fn isolate() -> io::Result<()> {
     forkyard_sys::namespace::private_mounts()
 }
 
-/// Prints one line when it is ready, and serves until its standard input closes.
+/// Prints one line when it is ready, and serves until it is of no more use.
 pub async fn run(
     config: Config,
     render_metrics: impl Fn() -> String + Send + Sync + 'static,
@@ -43,16 +47,21 @@ pub async fn run(
     let store = Store::open(&config.store.parse::<Location>()?, &config.region)?;
     let cache = Arc::new(Cache::open(&config.cache_dir, config.cache_bytes)?);
     let library = library::Library::start(store, cache, config.dir.clone());
+    tokio::spawn(library.room.clone().keep_ballast(config.reserve_bytes));
 
-    let service = service::Service::new(library, &config.dir, Box::new(render_metrics))?;
+    let service =
+        service::Service::new(config.incarnation, library, &config.dir, Box::new(render_metrics))?;
     let socket: PathBuf = config.dir.join(SOCKET_NAME);
     let listener = UnixListener::bind(socket).doing("listen for the worker")?;
     writeln!(io::stdout(), "ready").doing("tell the worker that the pager is ready")?;
 
-    let (closed, worker_gone) = tokio::sync::oneshot::channel();
-    std::thread::spawn(move || closed.send(io::copy(&mut io::stdin(), &mut io::sink())));
+    let (cut, untied) = tokio::sync::oneshot::channel();
+    if config.tied {
+        let wait = || poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None);
+        std::thread::spawn(move || cut.send(retry_on_intr(wait)));
+    }
     tokio::select! {
         served = service.serve(listener) => served,
-        _ = worker_gone => Ok(()),
+        _ = untied, if config.tied => Ok(()),
     }
 }

@@ -12,7 +12,7 @@ use forkyard_image::{Chunk, Manifest, PAGE_BYTES, Pages};
 use forkyard_model::{LayerId, SnapshotId};
 use forkyard_rpc::lender::lender_client::LenderClient;
 use forkyard_rpc::lender::{AwaitCapture, Draft, MAX_WANTED_CHUNKS, Wanted};
-use forkyard_rpc::{MAX_MESSAGE_BYTES, chain, is_refusal, tcp_channel};
+use forkyard_rpc::{MAX_MESSAGE_BYTES, chain, tcp_channel};
 use forkyard_store::Store;
 use futures::{Stream, StreamExt, stream};
 use tokio::sync::SetOnce;
@@ -23,7 +23,8 @@ use tonic::transport::Channel;
 use crate::error::{Doing, Error};
 use crate::{outage, stats};
 
-/// How long a lender may stay silent. Its borrowers end with it, so this is far more than a lease.
+/// How long a lender may stay silent or stopped. Its borrowers end with it, so this is far more than
+/// a lease or a restart.
 const PATIENCE: Duration = Duration::from_secs(60);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(250);
 const REQUESTS_AT_ONCE: usize = 8;
@@ -48,6 +49,10 @@ impl Loan {
         let channel = tcp_channel(&lender.address).map_err(|e| Error::Lost(e.to_string()))?;
         let client = LenderClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         Ok(Self { snapshot, lender, client, store, outcome: SetOnce::new() })
+    }
+
+    pub fn snapshot(&self) -> SnapshotId {
+        self.snapshot
     }
 
     /// Waits for the capture.
@@ -87,7 +92,6 @@ impl Loan {
             let verdict = match answer {
                 Ok(Ok(answer)) => return Ok(Heard::Answer(answer)),
                 Ok(Err(reason)) => Some(reason),
-                Err(status) if is_refusal(&status) => Some("it has stopped".to_owned()),
                 Err(status) => (failing_for > PATIENCE)
                     .then(|| format!("it has not answered for {PATIENCE:?}: {}", chain(&status))),
             };

@@ -1,28 +1,44 @@
 //! The pager's side of its worker's calls.
+//!
+//! One worker process drives it at a time. When the next takes over, calls that the last one sent
+//! just before it died may still be queued, so each call that changes anything checks who sent it.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
+use forkyard_model::Incarnation;
 use forkyard_rpc::MAX_MESSAGE_BYTES;
 use forkyard_rpc::pager::pager_server::{Pager, PagerServer};
 use forkyard_rpc::pager::*;
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
+use rustix::process::{Pid, getppid, test_kill_process};
 use tokio::net::UnixListener;
+use tokio::sync::{OwnedRwLockReadGuard, RwLock};
+use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::UnixListenerStream;
+use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
 use crate::disk::Mount;
 use crate::error::{Doing, Error};
 use crate::library::Library;
+use crate::register::Register;
 use crate::stats;
 use crate::vm::Vm;
 
 type Reply<T> = Result<Response<T>, Status>;
 
+/// How often it looks whether it has been left with nothing to keep.
+const LINGER: Duration = Duration::from_secs(5);
+
 pub struct Service {
+    incarnation: Incarnation,
+    worker: Arc<RwLock<Option<Pid>>>,
+    register: Arc<Mutex<Register>>,
     library: Arc<Library>,
     mount: Mount,
     dir: PathBuf,
@@ -33,26 +49,70 @@ pub struct Service {
 
 impl Service {
     pub fn new(
+        incarnation: Incarnation,
         library: Arc<Library>,
         dir: &Path,
         render_metrics: Box<dyn Fn() -> String + Send + Sync>,
     ) -> Result<Self, Error> {
         let mount = Mount::at(&dir.join("disks"))?;
-        let (vms, next_vm) = Default::default();
-        Ok(Self { library, mount, dir: dir.to_owned(), vms, next_vm, render_metrics })
+        let (vms, next_vm, register) = Default::default();
+        let (dir, worker) = (dir.to_owned(), RwLock::new(getppid()).into());
+        Ok(Self {
+            incarnation,
+            worker,
+            register,
+            library,
+            mount,
+            dir,
+            vms,
+            next_vm,
+            render_metrics,
+        })
     }
 
+    /// Returns once there is no worker, and nothing for another to adopt.
     pub async fn serve(self, listener: UnixListener) -> Result<(), Error> {
-        forkyard_rpc::server()
-            .add_service(PagerServer::new(self).max_decoding_message_size(MAX_MESSAGE_BYTES))
-            .serve_with_incoming(UnixListenerStream::new(listener))
-            .await
-            .map_err(std::io::Error::other)
-            .doing("serve the worker")
+        let service = Arc::new(self);
+        let server = PagerServer::from_arc(service.clone());
+        let served = forkyard_rpc::server()
+            .add_service(server.max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .serve_with_incoming(UnixListenerStream::new(listener));
+        tokio::select! {
+            served = served => served.map_err(std::io::Error::other).doing("serve the worker"),
+            () = service.deserted() => Ok(()),
+        }
+    }
+
+    async fn deserted(&self) {
+        loop {
+            tokio::time::sleep(LINGER).await;
+            let worker = self.worker.read().await;
+            let is_gone = worker.is_some_and(|worker| test_kill_process(worker).is_err());
+            if is_gone && self.register.lock().is_empty() {
+                return tracing::info!("ending, with no worker and no sandbox");
+            }
+        }
+    }
+
+    /// No other worker takes over while the guard is held.
+    async fn turn<T>(&self, request: Request<T>) -> Result<(T, Turn), Error> {
+        let worker = self.worker.clone().read_owned().await;
+        if *worker != sender(&request) {
+            return Err(Error::Misuse("another worker has taken over"));
+        }
+        Ok((request.into_inner(), worker))
     }
 
     fn vm(&self, id: VmId) -> Result<Arc<Vm>, Error> {
         self.vms.lock().get(&id).cloned().ok_or(Error::Misuse("there is no such VM"))
+    }
+
+    async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Library) -> T + Send + 'static,
+    ) -> Reply<T> {
+        let library = self.library.clone();
+        Ok(Response::new(spawn_blocking(move || work(&library)).await.map_err(Error::from)?))
     }
 
     fn memory_socket(&self, id: VmId) -> PathBuf {
@@ -60,13 +120,21 @@ impl Service {
     }
 }
 
+type Turn = OwnedRwLockReadGuard<Option<Pid>>;
+
+fn sender<T>(request: &Request<T>) -> Option<Pid> {
+    Pid::from_raw(request.extensions().get::<UdsConnectInfo>()?.peer_cred?.pid()?)
+}
+
 #[tonic::async_trait]
 impl Pager for Service {
     async fn open(&self, shape: Request<Shape>) -> Reply<Opened> {
+        let (shape, _turn) = self.turn(shape).await?;
         let id = VmId(self.next_vm.fetch_add(1, Ordering::Relaxed));
         let memory_socket = self.memory_socket(id);
         let listener = Listener::bind(&memory_socket).doing("listen for a VMM")?;
-        let vm = Vm::new(self.library.clone(), shape.into_inner(), listener)?;
+        let vm = Vm::new(self.library.clone(), shape, listener);
+        let vm = vm.inspect_err(|_| drop(std::fs::remove_file(&memory_socket)))?;
         let disk = self.mount.add(id, vm.disk.clone());
         self.vms.lock().insert(id, Arc::new(vm));
         Ok(Response::new(Opened { vm: id, disk, memory_socket }))
@@ -78,7 +146,11 @@ impl Pager for Service {
 
     async fn bind(&self, request: Request<Bind>) -> Reply<DeviceState> {
         let Bind { vm, source } = request.into_inner();
-        Ok(Response::new(DeviceState(self.vm(vm)?.bind(source).await?)))
+        let empty = self.vm(vm)?;
+        if let Source::Snapshot(snapshot) | Source::DiskOf(snapshot) = source {
+            self.register.lock().bound(vm, snapshot);
+        }
+        Ok(Response::new(DeviceState(empty.bind(source).await?)))
     }
 
     async fn learn(&self, id: Request<VmId>) -> Reply<()> {
@@ -86,18 +158,27 @@ impl Pager for Service {
     }
 
     async fn prepare(&self, request: Request<Prepare>) -> Reply<()> {
-        let Prepare { vm, contents } = request.into_inner();
-        Ok(Response::new(self.vm(vm)?.prepare(contents).await?))
+        let (Prepare { vm, contents, compact_sparing }, _) = self.turn(request).await?;
+        let vm = self.vm(vm)?;
+        if let Some(spared) = compact_sparing {
+            vm.compact(contents, &spared).await;
+        }
+        Ok(Response::new(vm.prepare(contents).await?))
     }
 
-    async fn seal(&self, request: Request<Seal>) -> Reply<Sealed> {
-        let Seal { vm, snapshot, devices } = request.into_inner();
-        let vm = self.vm(vm)?;
-        let sealed = match devices {
-            Some(DeviceState(devices)) => vm.seal(snapshot, devices).await?,
-            None => vm.seal_disk(snapshot)?,
-        };
-        Ok(Response::new(sealed))
+    async fn seal(&self, request: Request<Seal>) -> Reply<Changed> {
+        let (Seal { vm: id, snapshot, devices }, turn) = self.turn(request).await?;
+        let (vm, register) = (self.vm(id)?, self.register.clone());
+        // If the worker dies now, the next must not resume the VM under it, nor find it unregistered.
+        let seal = tokio::spawn(async move {
+            let _turn = turn;
+            let sealed = match devices {
+                Some(DeviceState(devices)) => vm.seal(snapshot, devices).await?,
+                None => vm.seal_disk(snapshot)?,
+            };
+            Ok::<_, Error>(register.lock().sealed(id, snapshot, sealed))
+        });
+        Ok(Response::new(seal.await.map_err(Error::from)??))
     }
 
     async fn watch(&self, id: Request<VmId>) -> Reply<Fault> {
@@ -106,8 +187,9 @@ impl Pager for Service {
     }
 
     async fn close(&self, id: Request<VmId>) -> Reply<()> {
-        let id = id.into_inner();
+        let (id, _) = self.turn(id).await?;
         self.vm(id)?.close().await;
+        self.register.lock().closed(id);
         self.mount.remove(id);
         _ = std::fs::remove_file(self.memory_socket(id));
         let closed = self.vms.lock().remove(&id);
@@ -117,7 +199,12 @@ impl Pager for Service {
 
     async fn publish(&self, request: Request<Upload>) -> Reply<Layers> {
         Ok(Response::new(match request.into_inner() {
-            Upload { snapshot, insist: true } => self.library.insist(snapshot).await?,
+            Upload { snapshot, insist: true } => {
+                self.register.lock().owed.insert(snapshot);
+                let uploaded = self.library.insist(snapshot).await;
+                self.register.lock().owed.remove(&snapshot);
+                uploaded?
+            }
             Upload { snapshot, insist: false } => self.library.publish(snapshot).await?,
         }))
     }
@@ -141,7 +228,9 @@ impl Pager for Service {
     }
 
     async fn release(&self, id: Request<SnapshotId>) -> Reply<()> {
-        self.library.release(id.into_inner());
+        let (id, _turn) = self.turn(id).await?;
+        self.register.lock().released(id);
+        self.library.release(id);
         Ok(Response::new(()))
     }
 
@@ -152,5 +241,55 @@ impl Pager for Service {
     async fn metrics(&self, _: Request<()>) -> Reply<Exposition> {
         metrics::gauge!(stats::LAYER_MEMORY_BYTES).set(self.library.memory_bytes() as f64);
         Ok(Response::new((self.render_metrics)()))
+    }
+
+    async fn ping(&self, _: Request<()>) -> Reply<()> {
+        Ok(Response::new(()))
+    }
+
+    async fn take_over(&self, request: Request<()>) -> Reply<Inventory> {
+        let mut worker = self.worker.write().await;
+        *worker = sender(&request);
+        let (vms, held) = (self.vms.lock().keys().copied().collect(), self.library.held());
+        let register = self.register.lock();
+        Ok(Response::new(Inventory {
+            incarnation: self.incarnation,
+            vms,
+            records: register.records(),
+            snapshots: held.into_iter().map(|id| register.held(id)).collect(),
+        }))
+    }
+
+    async fn record(&self, record: Request<Record>) -> Reply<()> {
+        let (record, _turn) = self.turn(record).await?;
+        self.vm(record.vm)?;
+        self.register.lock().record(record);
+        Ok(Response::new(()))
+    }
+
+    async fn forget(&self, id: Request<VmId>) -> Reply<()> {
+        let (id, _turn) = self.turn(id).await?;
+        self.register.lock().forget(id);
+        Ok(Response::new(()))
+    }
+
+    async fn in_use(&self, _: Request<()>) -> Reply<InUse> {
+        self.blocking(|library| InUse {
+            snapshots: library.in_use(),
+            cached: library.cache.layers(),
+        })
+        .await
+    }
+
+    async fn evict(&self, layers: Request<LayerIds>) -> Reply<()> {
+        self.blocking(move |library| library.cache.evict(layers.get_ref())).await
+    }
+
+    async fn empty_cache(&self, _: Request<()>) -> Reply<()> {
+        self.blocking(|library| _ = library.room.empty_cache()).await
+    }
+
+    async fn uncopied(&self, _: Request<()>) -> Reply<Bytes> {
+        self.blocking(Library::uncopied_bytes).await
     }
 }

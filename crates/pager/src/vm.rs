@@ -30,6 +30,9 @@ const MAX_UNSETTLED: u32 = 4;
 /// the children that are starting, which copy the few pages that they need themselves.
 const HEAD_START: Duration = Duration::from_millis(200);
 
+/// Compaction only saves space, so a capture does not wait longer for a store that is slow or down.
+const LONGEST_COMPACTION: Duration = Duration::from_secs(5);
+
 pub struct Vm {
     library: Arc<Library>,
     shape: Shape,
@@ -65,12 +68,13 @@ impl Vm {
     pub fn new(library: Arc<Library>, shape: Shape, listener: Listener) -> Result<Self, Error> {
         let alarm = Alarm::default();
         let head = library.empty_layer(Space::Disk, shape)?;
+        let disk = Disk::new(pages_in(shape.disk_mib), head, alarm.clone(), library.room.clone());
         Ok(Self {
             library,
             shape,
             listener: Mutex::new(Some(listener)),
             memory: OnceLock::new(),
-            disk: Arc::new(Disk::new(pages_in(shape.disk_mib), head, alarm.clone())),
+            disk: Arc::new(disk),
             base: Mutex::default(),
             working_set: OnceLock::new(),
             bequest: OnceLock::new(),
@@ -179,11 +183,34 @@ impl Vm {
             self.disk.fold(&fold);
             self.rebase(|image| fold.apply(&mut image.disk));
         }
-        if contents == Contents::DiskOnly {
-            return Ok(());
+        if contents == Contents::Everything {
+            let memory = self.memory()?;
+            spawn_blocking(move || memory.chill()).await??;
         }
-        let memory = self.memory()?;
-        spawn_blocking(move || memory.chill()).await?
+        self.disk.check_not_waiting()
+    }
+
+    /// Leaves sparse stored layers out of the next capture, if that can be done soon.
+    pub async fn compact(&self, contents: Contents, spared: &[SnapshotId]) {
+        let compact = async {
+            let base = self.base.lock().clone();
+            let empty = |space| move || self.library.empty_layer(space, self.shape);
+            if contents == Contents::Everything
+                && let Some(fold) =
+                    Fold::of_sparse(&base.memory, spared, empty(Space::Memory)).await?
+            {
+                self.rebase(|image| fold.apply(&mut image.memory));
+            }
+            if let Some(fold) = Fold::of_sparse(&base.disk, spared, empty(Space::Disk)).await? {
+                self.disk.fold(&fold);
+                self.rebase(|image| fold.apply(&mut image.disk));
+            }
+            Ok(())
+        };
+        let compacted = tokio::time::timeout(LONGEST_COMPACTION, compact).await;
+        if let Err(error) = compacted.doing("read sparse layers in time").flatten() {
+            tracing::warn!(error = forkyard_rpc::chain(&error), "a capture is not compacted");
+        }
     }
 
     fn rebase(&self, change: impl FnOnce(&mut Image)) -> Arc<Image> {

@@ -2,12 +2,15 @@
 //!
 //! A VM is opened and attached while it is still empty, bound to a snapshot when it gets a run,
 //! prepared and sealed for each capture, and closed before its process is killed.
+//!
+//! A pager outlives its worker, so a worker may meet the pager of an earlier release. Calls and
+//! fields may be added, with defaults, and are never changed.
 
 use std::fmt;
 use std::path::PathBuf;
 
 use forkyard_catalog::Lender;
-use forkyard_model::{Contents, LayerId, LayerUse};
+use forkyard_model::{Contents, Incarnation, LayerId, LayerUse};
 pub use forkyard_model::{Shape, SnapshotId};
 use serde::{Deserialize, Serialize};
 
@@ -31,9 +34,15 @@ pub struct Config {
     pub region: String,
     pub cache_dir: PathBuf,
     pub cache_bytes: u64,
+    /// The free space that the worker tries to keep in `dir`.
+    pub reserve_bytes: u64,
+    pub incarnation: Incarnation,
+    /// Whether it ends when its standard input becomes readable: a pipe's end, or a pidfd.
+    pub tied: bool,
 }
 
 pub type Layers = Vec<LayerUse>;
+pub type Bytes = u64;
 pub type LayerIds = Vec<LayerId>;
 /// Why the pager can no longer serve a VM.
 pub type Fault = String;
@@ -79,10 +88,12 @@ pub enum Source {
 pub struct DeviceState(#[serde(with = "serde_bytes")] pub Vec<u8>);
 
 /// Sent just before the VM is stopped for a capture.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Prepare {
     pub vm: VmId,
     pub contents: Contents,
+    /// Set to have stored layers that are mostly unused rewritten, but for these snapshots' own.
+    pub compact_sparing: Option<Vec<SnapshotId>>,
 }
 
 /// Sent while the VM is stopped. It may run again as soon as this is answered.
@@ -113,4 +124,45 @@ pub struct Borrow {
 pub struct Sealed {
     pub memory_bytes: u64,
     pub disk_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Changed {
+    pub since_last: Sealed,
+    /// The sum over this capture and all that led up to it on this worker.
+    pub in_all: Sealed,
+}
+
+/// Says that a VM has become a run. It is kept, even after the VM is closed, until it is forgotten.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub vm: VmId,
+    /// What the next worker needs to know. The pager does not read it.
+    pub note: String,
+}
+
+/// All that earlier workers have left. Nothing that they asked for is done after it is taken.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Inventory {
+    pub incarnation: Incarnation,
+    pub vms: Vec<VmId>,
+    pub records: Vec<Record>,
+    pub snapshots: Vec<Held>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Held {
+    pub id: SnapshotId,
+    /// Set if it was sealed here.
+    pub changed: Option<Changed>,
+    /// Its upload for borrowers was cut short.
+    pub owed: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct InUse {
+    /// Those whose objects the pager may yet read, write or name in a manifest.
+    pub snapshots: Vec<SnapshotId>,
+    /// What the cache on disk has.
+    pub cached: LayerIds,
 }

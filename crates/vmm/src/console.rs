@@ -1,4 +1,7 @@
 //! The end of what a VMM and its guest have printed, for when they fail.
+//!
+//! It comes through a pipe that QEMU writes without blocking. While there is no worker the pipe has
+//! no reader, and QEMU drops what it cannot write.
 
 use std::collections::VecDeque;
 

@@ -3,8 +3,12 @@
 //! A [`Launcher`] starts a [`Vmm`] with no guest yet. The VMM is given its devices as descriptors,
 //! and a socket on which the pager takes over its memory. All that it saves and loads itself is the
 //! state of its devices. Everything that is particular to QEMU stays in `qemu/`.
+//!
+//! A VMM ends with its pager, not with its worker. The next worker finds it by its [`ProcessId`] and
+//! the sockets in its folder.
 
 mod console;
+mod process;
 mod qemu;
 
 use std::fs::File;
@@ -13,7 +17,8 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use forkyard_model::Shape;
-pub use qemu::{Launcher, Vmm};
+pub use process::ProcessId;
+pub use qemu::{Adopted, Launcher, Vmm};
 
 /// What a VMM is started with.
 pub struct Hardware<'a> {
@@ -49,6 +54,8 @@ pub enum Error {
     System { action: &'static str, source: io::Error },
     #[error("the VMM did not {action}: {cause}")]
     Refused { action: &'static str, cause: String },
+    #[error("the VMM ended while its worker was restarting")]
+    Gone,
     #[error("the VMM ended ({status}); its last output was: {output}")]
     Ended { status: String, output: String },
 }

@@ -28,9 +28,14 @@ pub struct Config {
     pub store: Location,
     /// The name or address that gateways use, if it is not the one listened on.
     pub advertise_host: Option<String>,
-    /// The most that its sandboxes may have in all. The default is the host's memory.
+    /// The most that its sandboxes may have in all. The default is the host's memory less the reserve.
     pub memory_mib: Option<u64>,
     pub vcpus: Option<u64>,
+    /// With less than this available, it takes no more work. The default is a twentieth of the host's
+    /// memory, from 256 MiB to 4 GiB.
+    pub reserve_memory_mib: Option<u64>,
+    /// The same for the disk that `dir` is on. The default is a twentieth of it, up to 2 GiB.
+    pub reserve_disk_mib: Option<u64>,
     /// The default is KVM if a guest boots under it.
     pub accelerator: Option<Accelerator>,
     /// The size of the on-disk cache of layers.
@@ -46,6 +51,8 @@ pub struct Config {
     pub spare_vmms: usize,
     #[serde(default = "forkyard_template::default_cache")]
     pub template_cache: PathBuf,
+    /// A process whose end is also that of the pager and its sandboxes, which outlive the worker.
+    pub tied_to_pid: Option<u32>,
 }
 
 fn default_cache_mib() -> u64 {
@@ -90,6 +97,9 @@ impl Config {
             advertise_host: None,
             memory_mib: None,
             vcpus: None,
+            reserve_memory_mib: None,
+            reserve_disk_mib: None,
+            tied_to_pid: None,
             accelerator: None,
             cache_mib: default_cache_mib(),
             base_vcpus: default_base_vcpus(),
@@ -106,6 +116,11 @@ impl Config {
         }
         if self.memory_mib == Some(0) || self.vcpus == Some(0) {
             return Err(Error::Config("`memory_mib` and `vcpus` must be above zero".into()));
+        }
+        let host_mib = host_memory_bytes() >> 20;
+        if self.memory_mib.is_none() && self.memory_reserve_bytes() >> 20 >= host_mib {
+            let cure = format!("`reserve_memory_mib` must be under the host's {host_mib} MiB");
+            return Err(Error::Config(cure));
         }
         for (key, value, allowed) in [
             ("base_vcpus", self.base_vcpus, BASE_VCPUS),
@@ -145,12 +160,25 @@ impl Config {
     }
 
     pub(crate) fn capacity(&self) -> Resources {
-        let system = rustix::system::sysinfo();
+        let unreserved = host_memory_bytes().saturating_sub(self.memory_reserve_bytes());
         Resources {
             vcpus: self.vcpus.unwrap_or(cores() as u64 * DEFAULT_VCPUS_A_CORE),
-            memory_mib: self
-                .memory_mib
-                .unwrap_or((system.totalram * u64::from(system.mem_unit)) >> 20),
+            memory_mib: self.memory_mib.unwrap_or(unreserved >> 20),
         }
     }
+
+    pub(crate) fn memory_reserve_bytes(&self) -> u64 {
+        let default = || (host_memory_bytes() / 20).clamp(256 << 20, 4 << 30);
+        self.reserve_memory_mib.map_or_else(default, |mib| mib.saturating_mul(1 << 20))
+    }
+
+    pub(crate) fn disk_reserve_bytes(&self) -> u64 {
+        let disk = rustix::fs::statvfs(&self.dir).map_or(0, |disk| disk.f_blocks * disk.f_frsize);
+        self.reserve_disk_mib.map_or((disk / 20).min(2 << 30), |mib| mib.saturating_mul(1 << 20))
+    }
+}
+
+fn host_memory_bytes() -> u64 {
+    let system = rustix::system::sysinfo();
+    system.totalram * u64::from(system.mem_unit)
 }

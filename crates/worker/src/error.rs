@@ -25,6 +25,14 @@ pub enum Error {
     System { action: &'static str, source: io::Error },
     #[error("the pager ended ({0}), and its sandboxes with it; its log lines say why")]
     PagerEnded(String),
+    #[error(
+        "the sandboxes on this host were started by a later release; run that, or kill the pager to \
+         give them up"
+    )]
+    LaterRecord,
+    /// Why the worker takes no work.
+    #[error("{0}")]
+    Refusing(String),
     /// What the pager said.
     #[error("{0}")]
     Pager(String),

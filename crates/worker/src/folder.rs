@@ -1,4 +1,4 @@
-//! The worker's folder. Only the cluster id and the cache outlast a restart.
+//! The worker's folder. Only the cluster id and the cache outlast its pager.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
@@ -25,7 +25,7 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Locks the folder, makes it the working directory, and clears what an earlier start left.
+    /// Locks the folder, and makes it the working directory.
     pub fn enter(path: &Path) -> Result<Self, Error> {
         let failed = |source| Error::Folder { path: path.to_owned(), source };
         DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
@@ -35,12 +35,22 @@ impl Folder {
             TryLockError::Error(source) => failed(source),
         })?;
         std::env::set_current_dir(path).map_err(failed)?;
+        Ok(Self { path: path.to_owned(), _lock: lock })
+    }
+
+    pub fn has_joined(path: &Path) -> bool {
+        path.join(CLUSTER).exists()
+    }
+
+    /// Clears what an earlier pager left.
+    pub fn clear_scratch(&self) -> Result<(), Error> {
         // Guests' memory and disks pass through these.
         let mut private = DirBuilder::new();
         private.recursive(true).mode(0o700);
-        remove_tree(SCRATCH.as_ref()).map_err(failed)?;
-        private.create(SCRATCH).and_then(|()| private.create(CACHE)).map_err(failed)?;
-        Ok(Self { path: path.to_owned(), _lock: lock })
+        let cleared = remove_tree(SCRATCH.as_ref());
+        let made =
+            cleared.and_then(|()| private.create(SCRATCH)).and_then(|()| private.create(CACHE));
+        made.map_err(|source| Error::Folder { path: self.path.clone(), source })
     }
 
     /// The region that this folder belongs to: the first one that it met.

@@ -2,25 +2,31 @@
 //!
 //! A worker pulls its whole desired state from control and reconciles. One task owns each run, and
 //! a pager process of the worker's own serves all their memory and disks. Losing control kills
-//! nothing. When the worker ends, its pager and VMMs end too, and its next start tells control so.
+//! nothing, and nor does the worker's own end: the pager and the VMMs go on, and the next worker
+//! adopts them.
 
+mod adoption;
 mod checkpoints;
 mod config;
 mod error;
+mod fence;
 mod folder;
 mod host;
 mod identity;
 mod machine;
 mod membership;
 mod pager;
+mod pressure;
 mod proxy;
 mod reconcile;
+mod record;
 mod run;
 mod service;
 mod snapshot;
 mod spares;
 mod stats;
 mod template;
+mod tidy;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -28,20 +34,26 @@ use std::time::{Duration, SystemTime};
 
 pub use config::{Config, Embedded};
 pub use error::Error;
-use forkyard_catalog::{Addresses, Offer};
-use forkyard_model::Incarnation;
-use forkyard_rpc::{Leader, chain};
+use forkyard_catalog::{Addresses, Offer, Rejection};
+use forkyard_model::Revision;
+use forkyard_net::Slots;
+use forkyard_rpc::{ControlError, Leader, chain};
 use forkyard_store::Store;
 pub use pager::PagerMetrics;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+use crate::adoption::Legacy;
 use crate::folder::Folder;
 use crate::host::Host;
 use crate::machine::Workshop;
 use crate::membership::Membership;
 use crate::pager::PagerProcess;
+use crate::pressure::Pressure;
 use crate::reconcile::Reconciler;
+use crate::spares::Spares;
+use crate::template::Installer;
+use crate::tidy::{Tidier, Uses};
 
 /// No upload takes a day, so one that old has been abandoned.
 const STALE_UPLOAD: Duration = Duration::from_secs(24 * 3600);
@@ -58,6 +70,7 @@ pub struct Worker {
     host: Host,
     store: Store,
     pager: PagerProcess,
+    legacy: Legacy,
     membership: Membership,
     rpc: TcpListener,
     proxy: TcpListener,
@@ -68,27 +81,25 @@ impl Worker {
     /// Makes the worker's folder the working directory, so that socket paths are short.
     pub async fn start(config: Config, embedded: Embedded) -> Result<Self, Error> {
         let config = config.checked()?;
+        adoption::reap_earlier_children();
         let leader = Leader::new(&config.controls)?;
         let rpc = listen("listen", config.listen).await?;
         let proxy = listen("proxy_listen", config.proxy_listen).await?;
         let host = Host::survey(&config, embedded).await?;
-        config.store.prepare().await?;
+        if Folder::has_joined(&config.dir) {
+            // A store that is down must not keep a worker from its sandboxes.
+            tokio::spawn(check_store(config.store.clone()));
+        } else {
+            config.store.prepare().await?;
+        }
         let folder = Folder::enter(&config.dir)?;
 
         let cluster = folder.cluster(&leader).await?;
         let store = Store::open(&config.store, &cluster.to_string())?;
-        let scratch = folder::SCRATCH.as_ref();
-        let pager = PagerProcess::start(
-            &config,
-            &config.store,
-            &cluster.to_string(),
-            scratch,
-            folder::CACHE.as_ref(),
-        )
-        .await?;
+        let (pager, legacy) = adoption::pager(&config, &folder, cluster).await?;
         let offer = Offer {
             name: config.name.clone(),
-            incarnation: Incarnation(rand::random()),
+            incarnation: pager.incarnation,
             addresses: Addresses {
                 rpc: config.advertised(&rpc)?,
                 proxy: config.advertised(&proxy)?,
@@ -100,37 +111,65 @@ impl Worker {
         stats::describe(&offer);
         tracing::info!(vmm = %offer.compat, memory_mib = offer.capacity.memory_mib, "joining");
         let membership = Membership::join(leader, cluster, offer).await?;
-        Ok(Self { config, host, store, pager, membership, rpc, proxy, _folder: folder })
+        Ok(Self { config, host, store, pager, legacy, membership, rpc, proxy, _folder: folder })
     }
 
     pub fn pager_metrics(&self) -> PagerMetrics {
         PagerMetrics::of(self.pager.client())
     }
 
-    pub async fn run(mut self) -> Result<(), Error> {
-        let pager = self.pager.client();
-        let workshop = Workshop::new(&self.host, pager.clone(), folder::SCRATCH.as_ref())?;
-        let membership = Arc::new(self.membership);
+    /// After [`Error::PagerEnded`], start the process again: it then joins as a new incarnation.
+    pub async fn run(self) -> Result<(), Error> {
+        let Self { config, host, store, legacy, .. } = self;
+        let (pager, membership) = (self.pager.client(), Arc::new(self.membership));
+        let mark = blake3::hash(config.name.as_str().as_bytes()).as_bytes().first_chunk().copied();
+        let slots = Slots::new()?.marked(mark.map_or(0, u32::from_le_bytes));
+        let workshop = Workshop::new(&host, slots.clone(), pager.clone(), folder::SCRATCH.as_ref());
+        legacy.clear_the_rest(&workshop).await?;
+
+        let (pressure, uses) = (Pressure::new(&config), Uses::default());
+        let spares = Spares::start(workshop, pressure.refusal(), config.spare_vmms);
         let (assigned, assignments) = watch::channel(Arc::default());
         let (reconciler, runs) =
-            Reconciler::new(workshop, membership.clone(), self.config.spare_vmms);
-        let base = template::install_base(
-            &self.config,
-            &self.host,
-            &self.store,
-            &membership,
-            assignments.clone(),
-        );
-        tokio::select! {
+            Reconciler::new(legacy, spares, membership.clone(), pressure.refusal(), uses.clone());
+        tokio::spawn(reconciler.follow(assignments.clone()));
+        let tidier = Tidier {
+            uses: uses.clone(),
+            runs: runs.clone(),
+            pager: pager.clone(),
+            membership: membership.clone(),
+        };
+        let (config, host, store) = (&config, &host, &store);
+        let base =
+            Installer { config, host, slots, store, membership: &membership, uses, assignments };
+        let serve = async {
+            // Until then callers wait, where they would be told that an adopted run is not here.
+            _ = runs.clone().wait_for(|table| table.revision > Revision::default()).await;
+            tokio::select! {
+                served = service::serve(self.rpc, runs.clone(), pager.clone()) => served,
+                served = proxy::serve(self.proxy, runs.clone()) => served,
+                () = tidier.run() => Ok(()),
+            }
+        };
+        let outcome = tokio::select! {
             error = self.pager.ended() => Err(error),
-            error = membership.hold_lease(pager.clone()) => Err(error),
+            error = membership.hold_lease(pager.clone(), pressure.refusal()) => Err(error),
             error = membership.pull(assigned) => Err(error),
-            () = reconciler.follow(assignments) => Ok(()),
-            Err(error) = base => Err(error),
-            served = service::serve(self.rpc, runs.clone(), pager) => served,
-            served = proxy::serve(self.proxy, runs) => served,
-            () = clear_uploads(&self.store) => Ok(()),
+            Err(error) = base.install_base() => Err(error),
+            served = serve => served,
+            () = pressure.watch(runs.clone(), pager.clone()) => Ok(()),
+            () = clear_uploads(store) => Ok(()),
+        };
+        if let Err(Error::Control(ControlError::Rejected(Rejection::Superseded(_)))) = outcome {
+            self.pager.stop().await;
         }
+        outcome
+    }
+}
+
+async fn check_store(store: forkyard_store::Location) {
+    if let Err(error) = store.prepare().await {
+        tracing::error!(error = chain(&error), "the store cannot be used for now");
     }
 }
 

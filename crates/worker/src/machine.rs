@@ -1,7 +1,9 @@
 //! One VMM with its network slot and its place in the pager.
 //!
 //! A machine is made empty, is given one guest, and is then dismantled. Nothing of it is reused.
+//! Dropping one ends nothing: a worker that stops leaves its machines for the next to adopt.
 
+use std::collections::HashSet;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,8 +13,8 @@ use forkyard_guest::handshake::Identity;
 use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_net::{Dialer, Slot, Slots};
 use forkyard_rpc::chain;
-use forkyard_rpc::pager::{Bind, DeviceState, Opened, Prepare, Seal, Sealed, Source, VmId};
-use forkyard_vmm::{Boot, Hardware, Launcher, Vmm};
+use forkyard_rpc::pager::{self, Bind, Changed, DeviceState, Opened, Prepare, Seal, Source, VmId};
+use forkyard_vmm::{Adopted, Boot, Hardware, Launcher, Vmm};
 use tokio::fs::File;
 use tokio::time::timeout;
 
@@ -20,9 +22,12 @@ use crate::error::{Doing, Error};
 use crate::host::Host;
 use crate::identity::AgentLine;
 use crate::pager::Pager;
+use crate::record::{Parts, Record};
 
 /// It covers a boot under emulation, and a restore from a slow store on a busy host.
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(180);
+
+const FOLDER_PREFIX: &str = "vm-";
 
 /// Makes machines.
 #[derive(Clone)]
@@ -30,16 +35,56 @@ pub struct Workshop {
     launcher: Arc<Launcher>,
     /// What every guest that boots is booted with. No disk has a kernel or drivers of its own.
     boot: Arc<Boot>,
-    slots: Slots,
+    pub slots: Slots,
     pub pager: Pager,
     dir: PathBuf,
 }
 
 impl Workshop {
-    pub fn new(host: &Host, pager: Pager, dir: &Path) -> Result<Self, Error> {
+    pub fn new(host: &Host, slots: Slots, pager: Pager, dir: &Path) -> Self {
         let boot = Boot { kernel: host.base.kernel.clone(), initrd: host.base.initrd.clone() };
-        let (launcher, slots) = (host.launcher.clone(), Slots::new()?);
-        Ok(Self { launcher, boot: Arc::new(boot), slots, pager, dir: dir.to_owned() })
+        let launcher = host.launcher.clone();
+        Self { launcher, boot: Arc::new(boot), slots, pager, dir: dir.to_owned() }
+    }
+
+    fn seat(&self, vm: VmId) -> Seat {
+        Seat { pager: self.pager.clone(), vm, dir: self.dir.join(format!("{FOLDER_PREFIX}{vm}")) }
+    }
+
+    /// An earlier worker's machine, and whether its guest is running. A failure leaves nothing of it.
+    pub async fn adopt(&self, parts: Parts) -> Result<(Machine, bool), Error> {
+        let (Parts { shape, vmm, slot, .. }, seat) = (parts, self.seat(parts.vm));
+        let adopted = tokio::select! {
+            biased;
+            adopted = Vmm::adopt(vmm, &seat.dir) => adopted.map_err(Error::from),
+            // Its VMM may be stuck on a page that will never come.
+            Ok(fault) = async { self.pager.clone().watch(parts.vm).await } => {
+                Err(Error::Pager(fault.into_inner()))
+            }
+        };
+        match adopted {
+            Ok(Adopted { vmm, agent, namespace, is_running }) => {
+                let (slot, agent) = (Slot::adopt(namespace.into(), slot), AgentLine::new(agent));
+                Ok((Machine { shape, seat, slot, vmm, agent }, is_running))
+            }
+            Err(error) => {
+                tokio::spawn(seat.leave());
+                Err(error)
+            }
+        }
+    }
+
+    /// Ends `vms`, and removes the folders of all machines but `kept`, in the background. A VMM
+    /// ends by itself when the pager lets go of it.
+    pub fn discard(&self, vms: &[VmId], kept: &HashSet<VmId>) -> std::io::Result<()> {
+        let mut unwanted: HashSet<_> = vms.iter().copied().collect();
+        for entry in std::fs::read_dir(&self.dir)? {
+            let name = entry?.file_name();
+            let vm = name.to_str().and_then(|name| name.strip_prefix(FOLDER_PREFIX)?.parse().ok());
+            unwanted.extend(vm.map(VmId));
+        }
+        unwanted.difference(kept).for_each(|vm| drop(tokio::spawn(self.seat(*vm).leave())));
+        Ok(())
     }
 
     /// A machine for a guest with these contents: one with only a disk boots. Cancelling this leaks
@@ -47,7 +92,7 @@ impl Workshop {
     pub async fn make(mut self, shape: Shape, contents: Contents) -> Result<Machine, Error> {
         let slot = self.slots.make().await?;
         let Opened { vm, disk, memory_socket } = self.pager.open(shape).await?.into_inner();
-        let seat = Seat { pager: self.pager.clone(), vm, dir: self.dir.join(format!("vm-{vm}")) };
+        let seat = self.seat(vm);
         let launched = async {
             std::fs::create_dir(&seat.dir).doing("make a VMM's folder")?;
             let disk = File::options().read(true).write(true).open(disk).await;
@@ -60,9 +105,12 @@ impl Workshop {
                 tap: slot.tap(),
                 boot: (contents == Contents::DiskOnly).then_some(&self.boot),
             };
-            let launched = self.launcher.launch(hardware).await?;
-            self.pager.attach(vm).await?;
-            Ok(launched)
+            let (vmm, agent) = self.launcher.launch(hardware).await?;
+            if let Err(status) = self.pager.attach(vm).await {
+                vmm.dispose().await;
+                return Err(status.into());
+            }
+            Ok((vmm, agent))
         };
         match launched.await {
             Ok((vmm, agent)) => {
@@ -96,9 +144,16 @@ impl Seat {
     }
 }
 
+/// How a capture is to be made.
+pub struct Manner {
+    pub contents: Contents,
+    /// As in [`Prepare`].
+    pub compact_sparing: Option<Vec<SnapshotId>>,
+}
+
 pub struct Captured {
     pub stopped_at: Instant,
-    pub changed: Sealed,
+    pub changed: Changed,
 }
 
 /// Its owner must end it with [`Machine::dismantle`].
@@ -115,12 +170,17 @@ impl Machine {
         self.slot.dialer()
     }
 
-    pub fn pid(&self) -> Option<u32> {
-        self.vmm.pid()
+    pub fn parts(&self) -> Parts {
+        Parts { vm: self.seat.vm, shape: self.shape, vmm: self.vmm.id(), slot: self.slot.number() }
     }
 
-    pub fn has_ended(&mut self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.vmm.has_ended()
+    }
+
+    pub async fn record(&mut self, record: &Record) -> Result<(), Error> {
+        self.seat.pager.record(pager::Record { vm: self.seat.vm, note: record.encode()? }).await?;
+        Ok(())
     }
 
     /// Gives an empty machine its guest, and sets it running.
@@ -174,8 +234,8 @@ impl Machine {
     }
 
     /// Makes a snapshot that children can start from at once, and lets the guest go on.
-    pub async fn capture(&mut self, id: SnapshotId, contents: Contents) -> Result<Captured, Error> {
-        let captured = self.capture_and_hold(id, contents).await?;
+    pub async fn capture(&mut self, id: SnapshotId, how: Manner) -> Result<Captured, Error> {
+        let captured = self.capture_and_hold(id, how).await?;
         self.resume().await?;
         Ok(captured)
     }
@@ -184,9 +244,9 @@ impl Machine {
     pub async fn capture_and_hold(
         &mut self,
         snapshot: SnapshotId,
-        contents: Contents,
+        Manner { contents, compact_sparing }: Manner,
     ) -> Result<Captured, Error> {
-        self.seat.pager.prepare(Prepare { vm: self.seat.vm, contents }).await?;
+        self.seat.pager.prepare(Prepare { vm: self.seat.vm, contents, compact_sparing }).await?;
         if contents == Contents::DiskOnly {
             self.talk(async |agent| agent.flush().await).await?;
         }
@@ -211,6 +271,14 @@ impl Machine {
             _ = self.resume().await;
         }
         sealed
+    }
+
+    /// Stops the guest until it is released.
+    pub async fn freeze(&mut self) -> Result<(), Error> {
+        tokio::select! {
+            stopped = self.vmm.pause() => Ok(stopped?),
+            error = Seat::alarm(self.seat.pager.clone(), self.seat.vm) => Err(error),
+        }
     }
 
     /// Lets a guest that has been held go on, with its clock put right.

@@ -1,6 +1,7 @@
 //! The worker's standing with control: its registration, its lease and its assignments.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
@@ -13,7 +14,9 @@ use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use crate::error::Error;
-use crate::pager::Pager;
+use crate::fence::{self, Fence};
+use crate::pager::{self, Pager};
+use crate::pressure::Refusal;
 
 /// A longer list of cached layers is reported that much less often.
 const LAYERS_A_RENEWAL: usize = 64;
@@ -21,6 +24,9 @@ const LAYERS_A_RENEWAL: usize = 64;
 pub struct Membership {
     pub leader: Leader,
     pub caller: Caller,
+    pub fence: Fence,
+    /// As of the last renewal.
+    holds: AtomicUsize,
 }
 
 /// Repeats a call for as long as control has no leader.
@@ -38,19 +44,26 @@ impl Membership {
     pub async fn join(leader: Leader, cluster: ClusterId, offer: Offer) -> Result<Self, Error> {
         let caller = Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
         persist(|| leader.register(Register { offer: offer.clone(), cluster })).await?;
-        Ok(Self { leader, caller })
+        Ok(Self { leader, caller, fence: Fence::default(), holds: AtomicUsize::default() })
+    }
+
+    /// How many snapshots control keeps for this worker.
+    pub fn holds(&self) -> usize {
+        self.holds.load(Ordering::Relaxed)
     }
 
     /// Returns only when another process has taken this worker's place.
-    pub async fn hold_lease(&self, mut pager: Pager) -> Error {
+    pub async fn hold_lease(&self, mut pager: Pager, refusal: Refusal) -> Error {
         let mut ticks = interval(RENEW_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut renewals_to_report = 0_usize;
         loop {
             ticks.tick().await;
+            // No guest gets a page from a stalled pager, so the worker must not pass for well.
+            pager::check(&pager).await;
             let mut cached = None;
             renewals_to_report = renewals_to_report.saturating_sub(1);
-            // A busy pager costs placement a hint, never the lease.
+            // A busy cache costs placement a hint, never the lease.
             if renewals_to_report == 0
                 && let Ok(Ok(layers)) = timeout(RENEW_EVERY, pager.cached(())).await
             {
@@ -58,12 +71,15 @@ impl Membership {
                 layers.truncate(MAX_REPORTED_LAYERS);
                 renewals_to_report = layers.len().div_ceil(LAYERS_A_RENEWAL);
             }
-            let renewed = self
-                .leader
-                .renew(Renew { caller: self.caller.clone(), cached, refusing: None })
-                .await;
-            if let Err(error @ ControlError::Rejected(_)) = renewed {
-                return error.into();
+            let (caller, refusing) = (self.caller.clone(), refusal.borrow().clone());
+            let asked_at = fence::now();
+            match self.leader.renew(Renew { caller, cached, refusing }).await {
+                Ok(lease) => {
+                    self.fence.renewed(asked_at, lease);
+                    self.holds.store(lease.holds, Ordering::Relaxed);
+                }
+                Err(error @ ControlError::Rejected(_)) => return error.into(),
+                Err(_) => {}
             }
         }
     }

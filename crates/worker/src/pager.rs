@@ -1,75 +1,163 @@
-//! The worker's pager process.
+//! The worker's pager process. It outlives the worker, and its life is the worker's incarnation.
 
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::pin::pin;
 use std::process::Stdio;
+use std::time::Duration;
 
-use forkyard_rpc::pager::{self, SOCKET_NAME};
+use forkyard_model::Incarnation;
+use forkyard_rpc::pager::{self, Inventory, SOCKET_NAME};
 use forkyard_rpc::{MAX_MESSAGE_BYTES, unix_channel};
-use forkyard_store::Location;
-use tokio::io::AsyncReadExt;
-use tokio::process::{Child, ChildStdin, Command};
+use rustix::io::Errno;
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe::Receiver;
+use tokio::time::{sleep, timeout};
 
-use crate::Config;
 use crate::error::{Doing, Error};
+use crate::stats;
 
 pub type Pager = pager::pager_client::PagerClient<tonic::transport::Channel>;
 
-/// The pager ends when this is dropped, or when the worker dies.
+/// A pager that takes longer to answer is said to be stalled.
+const PROMPT: Duration = Duration::from_secs(5);
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
+
 pub struct PagerProcess {
-    child: Child,
+    pidfd: AsyncFd<OwnedFd>,
     client: Pager,
-    lifeline: Option<ChildStdin>,
+    pub incarnation: Incarnation,
+}
+
+/// A descriptor that becomes readable when that process ends.
+pub fn pidfd(pid: u32) -> io::Result<OwnedFd> {
+    Ok(pidfd_open(Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?, PidfdFlags::empty())?)
 }
 
 impl PagerProcess {
-    /// `dir` is an empty folder, and `region` the prefix of its objects in `store`.
-    pub async fn start(
-        worker: &Config,
-        store: &Location,
-        region: &str,
-        dir: &Path,
-        cache_dir: &Path,
-    ) -> Result<Self, Error> {
-        let config = pager::Config {
-            worker: worker.name.to_string(),
-            dir: dir.to_owned(),
-            store: store.to_string(),
-            region: region.to_owned(),
-            cache_dir: cache_dir.to_owned(),
-            cache_bytes: worker.cache_mib.saturating_mul(1 << 20),
-        };
+    /// If `config` says that it is tied, it ends when `lifeline` becomes readable.
+    pub async fn start(config: &pager::Config, lifeline: Stdio) -> Result<Self, Error> {
+        let (printed, output) = io::pipe().doing("start the pager")?;
         // This is the running binary even after an upgrade has replaced its file.
-        let mut child = Command::new("/proc/self/exe")
+        let pid = std::process::Command::new("/proc/self/exe")
             .arg0("forkyard")
             .arg("pager")
-            .arg(serde_json::to_string(&config).doing("configure the pager")?)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
+            .arg(serde_json::to_string(config).doing("configure the pager")?)
+            .stdin(lifeline)
+            .stdout(output)
+            .process_group(0)
             .spawn()
+            .map(|child| child.id())
             .doing("start the pager")?;
-        let client = Pager::new(unix_channel(dir.join(SOCKET_NAME)));
-        let client = client.max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let (lifeline, output) = (child.stdin.take(), child.stdout.take());
-        let mut pager = Self { child, client, lifeline };
-        if let Some(mut output) = output
-            && output.read_u8().await.is_ok()
-        {
-            return Ok(pager);
+        let pidfd = watch(pid).doing("watch the pager")?;
+        let pager = Self { pidfd, client: client(&config.dir), incarnation: config.incarnation };
+        let mut printed = Receiver::from_owned_fd(printed.into()).doing("start the pager")?;
+        match printed.read_u8().await {
+            Ok(_) => Ok(pager),
+            Err(_) => Err(pager.ended().await),
         }
-        Err(pager.ended().await)
+    }
+
+    /// Takes over the pager that an earlier worker started in `dir`, if that is still alive. It waits
+    /// for one that is stalled, which may hold the only copy of its sandboxes.
+    pub async fn find(dir: &Path) -> Result<Option<(Self, Inventory)>, Error> {
+        use io::ErrorKind::{ConnectionRefused, NotFound};
+        let socket = match UnixStream::connect(dir.join(SOCKET_NAME)).await {
+            Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => return Ok(None),
+            socket => socket.doing("reach the pager")?,
+        };
+        let pid = socket.peer_cred().doing("identify the pager")?.pid().unwrap_or_default();
+        let pidfd = match watch(pid as u32) {
+            Err(error) if pid != 0 && Errno::from_io_error(&error) == Some(Errno::SRCH) => {
+                return Ok(None);
+            }
+            pidfd => pidfd.doing("watch the pager, which must be in the same PID namespace")?,
+        };
+        let client = client(dir);
+        // Its answer also shows that the pid was still its own.
+        let inventory = tokio::select! {
+            inventory = insist(|| async { client.clone().take_over(()).await }) => inventory,
+            _ = pidfd.readable() => return Ok(None),
+        };
+        Ok(Some((Self { pidfd, client, incarnation: inventory.incarnation }, inventory)))
     }
 
     pub fn client(&self) -> Pager {
         self.client.clone()
     }
 
-    pub async fn stop(mut self) {
-        drop(self.lifeline.take());
+    /// Its VMMs end with it.
+    pub async fn stop(&self) {
+        _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
         self.ended().await;
     }
 
-    pub async fn ended(&mut self) -> Error {
-        Error::PagerEnded(self.child.wait().await.map_or_else(|e| e.to_string(), |s| s.to_string()))
+    pub async fn ended(&self) -> Error {
+        _ = self.pidfd.readable().await;
+        // Only its parent learns how.
+        let reap = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+        let status = waitid(WaitId::PidFd(self.pidfd.as_fd()), reap).ok().flatten();
+        Error::PagerEnded(match status.map(|it| (it.exit_status(), it.terminating_signal())) {
+            Some((Some(code), _)) => format!("exit status {code}"),
+            Some((_, Some(signal))) => format!("signal {signal}"),
+            _ => "it was killed, or crashed".to_owned(),
+        })
+    }
+}
+
+fn watch(pid: u32) -> io::Result<AsyncFd<OwnedFd>> {
+    forkyard_sys::guest::register(pidfd(pid)?, Interest::READABLE)
+}
+
+fn client(dir: &Path) -> Pager {
+    Pager::new(unix_channel(dir.join(SOCKET_NAME))).max_decoding_message_size(MAX_MESSAGE_BYTES)
+}
+
+/// Returns once the pager has answered, and so never if it is dead.
+///
+/// Wait for it before reporting a failure. The death of the pager fails everything at once, and
+/// control is told of that by the next incarnation.
+pub async fn answering(pager: &Pager) {
+    let ping = || async { pager.clone().ping(()).await };
+    while ping().await.is_err() {
+        sleep(PROMPT).await;
+    }
+}
+
+/// As [`answering`], and it says so meanwhile.
+pub async fn check(pager: &Pager) {
+    insist(|| async { pager.clone().ping(()).await }).await
+}
+
+async fn insist<T, F>(call: impl Fn() -> F) -> T
+where
+    F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+{
+    let mut answer = pin!(async {
+        loop {
+            match call().await {
+                Ok(answer) => return answer.into_inner(),
+                Err(_) => sleep(ASK_AGAIN_AFTER).await,
+            }
+        }
+    });
+    loop {
+        let answer = timeout(PROMPT, &mut answer).await;
+        metrics::gauge!(stats::PAGER_STALLED).set(u8::from(answer.is_err()));
+        match answer {
+            Ok(answer) => return answer,
+            Err(_) => tracing::error!(
+                "the pager does not answer, so the lease is not renewed; continue it, or kill it \
+                 and lose this worker's running sandboxes"
+            ),
+        }
     }
 }
 
@@ -82,7 +170,9 @@ impl PagerMetrics {
         Self(pager)
     }
 
+    /// Empty if the pager is stalled.
     pub async fn render(&self) -> String {
-        self.0.clone().metrics(()).await.map(tonic::Response::into_inner).unwrap_or_default()
+        let page = timeout(PROMPT, self.0.clone().metrics(())).await;
+        page.ok().and_then(Result::ok).map(tonic::Response::into_inner).unwrap_or_default()
     }
 }

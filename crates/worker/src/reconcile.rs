@@ -1,23 +1,25 @@
 //! Brings the runs and snapshots on this host in line with the newest assignment.
 //!
-//! Each order is carried out once. A run that has failed stays in the table until control takes it
-//! out of the assignment: starting it again would silently roll its sandbox back.
+//! The [`Ledger`] decides what to do, and this does it. It is never dropped while the process lives,
+//! since that would have the pager release snapshots that the next worker could adopt.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use forkyard_catalog::{Assignment, CaptureOrder, RunOrder, Whereabouts};
+use forkyard_catalog::{Assignment, CaptureOrder, Ledger, RunOrder, Whereabouts};
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::adoption::Legacy;
 use crate::checkpoints;
-use crate::machine::Workshop;
+use crate::machine::Manner;
 use crate::membership::Membership;
-use crate::pager::Pager;
-use crate::run::{Run, SOURCE_ENDED};
+use crate::pressure::Refusal;
+use crate::run::{Origin, Run, SOURCE_ENDED};
 use crate::snapshot::{self, Shipment, Snapshot};
 use crate::spares::Spares;
+use crate::tidy::Uses;
 
 /// The runs and captures as of one revision of the assignment.
 #[derive(Default)]
@@ -34,16 +36,27 @@ impl Table {
     pub fn get(&self, sandbox: &SandboxId, epoch: Epoch) -> Option<Arc<Run>> {
         self.runs.get(sandbox).filter(|run| run.epoch == epoch).cloned()
     }
+
+    /// The footprint of each run that is ready.
+    pub fn guests(&self) -> Vec<(u32, u64)> {
+        self.runs.values().filter_map(|run| run.footprint()).collect()
+    }
 }
 
 pub type Runs = watch::Receiver<Table>;
 
 pub struct Reconciler {
+    ledger: Ledger,
+    /// Until the first assignment.
+    legacy: Option<Legacy>,
+    /// Those in the ledger.
+    runs: HashMap<(SandboxId, Epoch), Arc<Run>>,
     table: watch::Sender<Table>,
     snapshots: HashMap<SnapshotId, Tracked>,
     spares: Arc<Spares>,
     membership: Arc<Membership>,
-    pager: Pager,
+    refusal: Refusal,
+    uses: Uses,
 }
 
 /// A snapshot, and which orders about it have been taken up.
@@ -59,11 +72,20 @@ struct Tracked {
 }
 
 impl Reconciler {
-    pub fn new(workshop: Workshop, membership: Arc<Membership>, spare_vmms: usize) -> (Self, Runs) {
-        let (table, runs) = watch::channel(Table::default());
-        let pager = workshop.pager.clone();
-        let spares = Spares::start(workshop, spare_vmms);
-        (Self { table, snapshots: HashMap::new(), spares, membership, pager }, runs)
+    pub fn new(
+        legacy: Legacy,
+        spares: Arc<Spares>,
+        membership: Arc<Membership>,
+        refusal: Refusal,
+        uses: Uses,
+    ) -> (Self, Runs) {
+        let (table, observed) = watch::channel(Table::default());
+        let ledger = Ledger::adopting(legacy.runs.iter().map(|it| (it.sandbox.clone(), it.epoch)));
+        let (legacy, runs, snapshots) = (Some(legacy), HashMap::new(), HashMap::new());
+        (
+            Self { ledger, legacy, runs, table, snapshots, spares, membership, refusal, uses },
+            observed,
+        )
     }
 
     pub async fn follow(mut self, mut assignments: watch::Receiver<Arc<Assignment>>) {
@@ -71,38 +93,40 @@ impl Reconciler {
             let assignment = assignments.borrow_and_update().clone();
             self.reconcile(&assignment);
         }
+        std::future::pending().await
     }
 
     fn reconcile(&mut self, assignment: &Assignment) {
-        let revision = assignment.revision;
-        let mut runs = HashMap::with_capacity(assignment.runs.len());
-        for order in &assignment.runs {
-            let tracked = self.track(order.snapshot, revision);
-            let snapshot = tracked.snapshot.clone();
-            match &order.whereabouts {
-                Whereabouts::Store => snapshot.settle(Ok(())),
-                Whereabouts::Lent(lender) if !std::mem::replace(&mut tracked.borrowing, true) => {
-                    tokio::spawn(snapshot.clone().borrow(lender.clone()));
-                }
-                Whereabouts::Lent(_) | Whereabouts::Here => {}
-            }
-            let known = self.table.borrow().get(&order.sandbox, order.epoch);
-            let run = known.unwrap_or_else(|| {
-                let (spares, membership) = (self.spares.clone(), self.membership.clone());
-                Arc::new(Run::start(order.clone(), snapshot, spares, membership))
-            });
-            run.set_pausing(order.pausing);
-            runs.insert(order.sandbox.clone(), run);
-        }
+        let Some(steps) = self.ledger.reconcile(assignment) else { return };
+        let (revision, cue) = (assignment.revision, CancellationToken::new());
         let mut uploads = self.table.borrow().uploads.clone();
         uploads.retain(|_, ended| !ended.is_cancelled());
-        let mut table = Table { revision, runs, captures: HashMap::new(), uploads };
-        // A guest stays stopped from a pause's capture on, so any other must be queued before it.
-        let pauses: HashSet<_> = assignment.runs.iter().filter_map(|run| run.pausing).collect();
-        let (last, first): (Vec<_>, Vec<_>) =
-            assignment.captures.iter().partition(|order| pauses.contains(&order.snapshot));
-        for order in first.into_iter().chain(last) {
-            let snapshot = self.take_up(order, &mut table);
+        let mut table = Table { revision, uploads, ..Table::default() };
+        if let Some(legacy) = self.legacy.take() {
+            self.adopt(legacy, assignment, &cue, &mut table);
+        }
+
+        let replaced: HashSet<_> = steps.stop.iter().map(|(sandbox, _)| sandbox).collect();
+        for order in steps.start {
+            let snapshot = self.track(order.snapshot, revision).snapshot.clone();
+            // A rollback takes the room of the run that it ends, and refusing it could lose both.
+            let refusal = self.refusal.borrow().clone();
+            let refusal = refusal.filter(|_| !replaced.contains(&order.sandbox));
+            let origin = Origin::Ordered { order: order.clone().into(), snapshot, refusal };
+            self.begin((order.sandbox.clone(), order.epoch), origin, &cue);
+        }
+        for order in &assignment.runs {
+            self.find_snapshot(order, revision);
+            if let Some(run) = self.runs.get(&(order.sandbox.clone(), order.epoch)) {
+                run.obey(order);
+                table.runs.insert(order.sandbox.clone(), run.clone());
+            }
+        }
+        for order in steps.capture {
+            self.take_up(order, assignment, &mut table);
+        }
+        for order in &assignment.captures {
+            let snapshot = self.track(order.snapshot, revision).snapshot.clone();
             table.captures.insert(order.snapshot, snapshot);
         }
         assignment.runs.iter().for_each(|order| self.bound_checkpoints(order));
@@ -115,39 +139,93 @@ impl Reconciler {
         }
         self.snapshots.retain(|_, tracked| tracked.wanted_at == revision);
 
-        let before = self.table.send_replace(table);
-        let table = self.table.borrow();
-        for (sandbox, run) in &before.runs {
-            if table.get(sandbox, run.epoch).is_none() {
-                run.stop();
+        self.table.send_replace(table);
+        steps.stop.iter().filter_map(|run| self.runs.remove(run)).for_each(|run| run.stop());
+        self.membership.fence.applied(revision);
+        cue.cancel();
+    }
+
+    fn begin(&mut self, name: (SandboxId, Epoch), origin: Origin, cue: &CancellationToken) {
+        let run = Run::begin(origin, cue.clone(), self.spares.clone(), self.membership.clone());
+        self.runs.insert(name, run.into());
+    }
+
+    /// What the first assignment does not name is let go in the same pass.
+    fn adopt(
+        &mut self,
+        legacy: Legacy,
+        first: &Assignment,
+        cue: &CancellationToken,
+        table: &mut Table,
+    ) {
+        let ordered: HashSet<_> = first.captures.iter().map(|order| order.snapshot).collect();
+        for held in &legacy.snapshots {
+            let snapshot = self.track(held.id, Revision::default()).snapshot.clone();
+            held.changed.into_iter().for_each(|changed| snapshot.sealed(changed));
+            if held.owed && !ordered.contains(&held.id) {
+                snapshot.settle(Ok(()));
+                drop(self.see_through(snapshot, Some(true), table));
             }
+        }
+        let sealed = legacy.snapshots.iter().filter(|held| held.changed.is_some());
+        let sealed: HashSet<_> = sealed.map(|held| held.id).collect();
+        let pauses: HashMap<_, _> =
+            first.runs.iter().map(|run| ((run.sandbox.clone(), run.epoch), run.pausing)).collect();
+        for record in legacy.runs {
+            let name = (record.sandbox.clone(), record.epoch);
+            let held_for =
+                pauses.get(&name).and_then(|pause| pause.filter(|id| sealed.contains(id)));
+            self.begin(name, Origin::Adopted { record, held_for }, cue);
         }
     }
 
-    fn take_up(&mut self, order: &CaptureOrder, table: &mut Table) -> Arc<Snapshot> {
-        // One assignment can bring both a fork and the end of its parent.
-        let source = table.get(&order.source, order.epoch);
-        let source = source.or_else(|| self.table.borrow().get(&order.source, order.epoch));
-        let membership = self.membership.clone();
-        let tracked = self.track(order.snapshot, table.revision);
-        let snapshot = tracked.snapshot.clone();
-        if tracked.capturing.is_none() {
-            let (unwanted, ended) = (CancellationToken::new(), CancellationToken::new());
-            tracked.capturing = Some(unwanted.clone().drop_guard());
-            match source {
-                Some(run) => run.capture(snapshot.clone(), order.contents),
-                None if order.lent => {
-                    snapshot.settle(Err("the worker has restarted, or the parent has ended".into()))
-                }
-                None => snapshot.settle(Err(SOURCE_ENDED.into())),
+    fn find_snapshot(&mut self, order: &RunOrder, revision: Revision) {
+        let tracked = self.track(order.snapshot, revision);
+        match &order.whereabouts {
+            Whereabouts::Store => tracked.snapshot.settle(Ok(())),
+            Whereabouts::Lent(lender) if !std::mem::replace(&mut tracked.borrowing, true) => {
+                tokio::spawn(tracked.snapshot.clone().borrow(lender.clone()));
             }
-            let shipment = order.publish.then(|| {
-                table.uploads.insert(order.snapshot, ended.clone());
-                Shipment { lent: order.lent, unwanted, under_way: ended.drop_guard() }
-            });
-            tokio::spawn(snapshot.clone().see_through(shipment, membership));
+            Whereabouts::Lent(_) | Whereabouts::Here => {}
         }
-        snapshot
+    }
+
+    fn take_up(&mut self, order: &CaptureOrder, assignment: &Assignment, table: &mut Table) {
+        let snapshot = self.track(order.snapshot, table.revision).snapshot.clone();
+        // Pauses and saves free or protect state, so they go on under pressure.
+        let refusal = self.refusal.borrow().clone().filter(|_| !order.publish || order.lent);
+        match (self.runs.get(&(order.source.clone(), order.epoch)), refusal) {
+            // The last worker made it, and children may be running from it.
+            _ if snapshot.changed.get().is_some() => {}
+            (Some(_), Some(reason)) => snapshot.settle(Err(reason)),
+            (Some(run), None) => {
+                let templates = || assignment.templates.iter().map(|it| it.snapshot).collect();
+                let compact_sparing = order.compact.then(templates);
+                run.capture(snapshot.clone(), Manner { contents: order.contents, compact_sparing });
+            }
+            (None, _) if order.lent => {
+                snapshot.settle(Err("the worker has restarted, or the parent has ended".into()))
+            }
+            (None, _) => snapshot.settle(Err(SOURCE_ENDED.into())),
+        }
+        let wanted = self.see_through(snapshot, order.publish.then_some(order.lent), table);
+        self.track(order.snapshot, table.revision).capturing = Some(wanted);
+    }
+
+    /// `lent` is set if it is to be uploaded. Dropping the guard says that its order is closed.
+    fn see_through(
+        &self,
+        snapshot: Arc<Snapshot>,
+        lent: Option<bool>,
+        table: &mut Table,
+    ) -> DropGuard {
+        let (unwanted, ended) = (CancellationToken::new(), CancellationToken::new());
+        let shipment = lent.map(|lent| {
+            table.uploads.insert(snapshot.id, ended.clone());
+            Shipment { lent, unwanted: unwanted.clone(), under_way: ended.drop_guard() }
+        });
+        tokio::spawn(snapshot.see_through(shipment, self.membership.clone()));
+        unwanted.drop_guard()
     }
 
     fn bound_checkpoints(&mut self, RunOrder { sandbox, shape, checkpoints, .. }: &RunOrder) {
@@ -165,7 +243,7 @@ impl Reconciler {
 
     fn track(&mut self, id: SnapshotId, revision: Revision) -> &mut Tracked {
         let tracked = self.snapshots.entry(id).or_insert_with(|| Tracked {
-            snapshot: Snapshot::awaited(id, self.pager.clone()),
+            snapshot: Snapshot::awaited(id, self.spares.workshop.pager.clone(), &self.uses),
             wanted_at: revision,
             capturing: None,
             borrowing: false,

@@ -4,10 +4,11 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use forkyard_catalog::Lender;
+use forkyard_catalog::{Lender, Rejection};
 use forkyard_model::SnapshotId;
+use forkyard_rpc::ControlError;
 use forkyard_rpc::control::{Abandon, Publish};
-use forkyard_rpc::pager::{Borrow, Layers, Sealed, Upload};
+use forkyard_rpc::pager::{Borrow, Changed, Layers, Upload};
 use futures::FutureExt;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
@@ -16,21 +17,15 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::error::Error;
 use crate::host::cores;
 use crate::membership::{Membership, persist};
-use crate::pager::Pager;
+use crate::pager::{self, Pager};
+use crate::tidy::{Use, Uses};
 
 /// A start that takes longer is waiting for the store or a hook, and holds up its siblings no more.
 const LONGEST_TURN: Duration = Duration::from_millis(500);
 
-/// How long an upload goes on after its order is closed. The catalog does not know that the
-/// descendants of a child still read what was lent to it.
+/// How long an upload goes on after its order is closed. The catalog does not know that another loan
+/// may share its layers.
 const UNWANTED_UPLOAD: Duration = Duration::from_secs(15 * 60);
-
-#[derive(Clone, Copy)]
-pub struct Changed {
-    pub since_last: Sealed,
-    /// The sum over this capture and all that led up to it on this worker.
-    pub in_all: Sealed,
-}
 
 pub struct Snapshot {
     pub id: SnapshotId,
@@ -41,6 +36,7 @@ pub struct Snapshot {
     /// For the runs that start from it.
     turns: Semaphore,
     pager: Pager,
+    _use: Use,
 }
 
 /// An order to upload a snapshot.
@@ -54,9 +50,15 @@ pub struct Shipment {
 }
 
 impl Snapshot {
-    pub fn awaited(id: SnapshotId, pager: Pager) -> Arc<Self> {
+    pub fn awaited(id: SnapshotId, pager: Pager, uses: &Uses) -> Arc<Self> {
         let (outcome, changed) = Default::default();
-        Arc::new(Self { id, outcome, changed, turns: Semaphore::new(cores() + 1), pager })
+        let turns = Semaphore::new(cores() + 1);
+        Arc::new(Self { id, outcome, changed, turns, pager, _use: uses.begin(id) })
+    }
+
+    pub fn sealed(&self, changed: Changed) {
+        _ = self.changed.set(changed);
+        self.settle(Ok(()));
     }
 
     /// Only the first outcome counts.
@@ -104,7 +106,7 @@ impl Snapshot {
         shipment: Option<Shipment>,
         membership: Arc<Membership>,
     ) {
-        let Membership { leader, caller } = &*membership;
+        let Membership { leader, caller, .. } = &*membership;
         let snapshot = self.id;
         let outcome = match (self.available().await, &shipment) {
             // This worker may have stored it just before a restart, and its borrowers run on.
@@ -120,6 +122,7 @@ impl Snapshot {
         let layers = match outcome {
             Ok(layers) => layers,
             Err(reason) => {
+                pager::answering(&self.pager).await;
                 tracing::error!(%snapshot, reason, "abandoning a snapshot");
                 return abandon(snapshot, reason, membership).await;
             }
@@ -127,8 +130,15 @@ impl Snapshot {
         drop(shipment.map(|shipment| shipment.under_way));
         tracing::info!(%snapshot, layers = layers.len(), "uploaded");
         let request = Publish { caller: caller.clone(), snapshot, layers };
-        if let Err(error) = persist(|| leader.publish(request.clone())).await {
-            tracing::info!(%snapshot, %error, "nothing waits for the snapshot any more");
+        match persist(|| leader.publish(request.clone())).await {
+            Ok(()) => {}
+            Err(ControlError::Rejected(reason @ Rejection::Collected(_))) => {
+                tracing::error!(%snapshot, %reason, "abandoning a snapshot");
+                abandon(snapshot, reason.to_string(), membership).await;
+            }
+            Err(error) => {
+                tracing::info!(%snapshot, %error, "nothing waits for the snapshot any more")
+            }
         }
     }
 

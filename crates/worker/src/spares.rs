@@ -2,7 +2,8 @@
 //!
 //! They are made one at a time, and only while starting runs leave processors idle: on a small host,
 //! making one would slow the very start that it replaces. A wide fork is likely to be followed by
-//! another, so the stock grows to the most runs that have lately started at once.
+//! another, so the stock grows to the most runs that have lately started at once. A worker that is
+//! refusing work keeps none.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use tokio::time::{Instant, sleep_until};
 use crate::error::Error;
 use crate::host::cores;
 use crate::machine::{Machine, Workshop};
+use crate::pressure::Refusal;
 
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 
@@ -25,7 +27,8 @@ const MAX_BURST: usize = 64;
 const BURST_REMEMBERED: Duration = Duration::from_secs(300);
 
 pub struct Spares {
-    workshop: Workshop,
+    pub workshop: Workshop,
+    refusal: Refusal,
     least: usize,
     machines: Mutex<Vec<Machine>>,
     demand: watch::Sender<Demand>,
@@ -50,9 +53,9 @@ impl Drop for Starting<'_> {
 }
 
 impl Spares {
-    pub fn start(workshop: Workshop, least: usize) -> Arc<Self> {
+    pub fn start(workshop: Workshop, refusal: Refusal, least: usize) -> Arc<Self> {
         let (machines, demand) = Default::default();
-        let spares = Arc::new(Self { workshop, least, machines, demand });
+        let spares = Arc::new(Self { workshop, refusal, least, machines, demand });
         tokio::spawn(spares.clone().keep_stocked());
         spares
     }
@@ -93,20 +96,22 @@ impl Spares {
     }
 
     async fn keep_stocked(self: Arc<Self>) {
-        let mut demand = self.demand.subscribe();
+        let (mut demand, mut refusal) = (self.demand.subscribe(), self.refusal.clone());
         loop {
             let (shape, starting, burst) = {
                 let Demand { shape, starting, burst } = *demand.borrow_and_update();
                 (shape, starting, burst.filter(|(_, until)| *until > Instant::now()))
             };
             let widest = burst.filter(|_| self.least > 0).map_or(0, |(widest, _)| widest);
-            let target = self.least.max(widest);
+            let is_refusing = refusal.borrow_and_update().is_some();
+            let target = if is_refusing { 0 } else { self.least.max(widest) };
             self.shed(shape, target);
             let is_quiet = starting < cores().div_ceil(2);
             let Some(shape) = shape.filter(|shape| is_quiet && self.count(*shape) < target) else {
                 let forgotten = OptionFuture::from(burst.map(|(_, until)| sleep_until(until)));
                 tokio::select! {
                     _ = demand.changed() => {}
+                    Ok(()) = refusal.changed() => {}
                     Some(()) = forgotten => {}
                 }
                 continue;

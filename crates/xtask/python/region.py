@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import select
 import signal
 import subprocess
 import time
+import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -45,6 +47,11 @@ class Process:
         head, _, tail = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")
         state, parent, _, session = tail.split()[:4]
         return cls(pid, head.partition("(")[2], state, int(parent), int(session))
+
+    def works_in(self, folder: Path) -> bool:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            return Path(f"/proc/{self.pid}/cwd").readlink().is_relative_to(folder.resolve())
+        return False
 
     def own_bytes(self) -> int:
         """Its anonymous memory and its page tables."""
@@ -87,6 +94,9 @@ class Region:
             stderr=output,
             start_new_session=True,
         )
+        self.node_env = os.environ | (env or {})
+        # The nodes that were started again from here, each in a session of its own.
+        self.successors: list[subprocess.Popen[bytes]] = []
         self.env: dict[str, str] = {}
         self.nodes: dict[str, dict[str, Any]] = {}
         self.http = httpx.Client(trust_env=False, timeout=300)
@@ -129,15 +139,70 @@ class Region:
             return self.dev.wait(STOP_SECONDS)
         finally:
             self.dev.kill()
+            for successor in self.successors:
+                successor.kill()
+                successor.wait()
+            if self.successors:
+                wait_for("the pagers and VMMs to end", lambda: not self.processes())
 
     def processes(self) -> list[Process]:
-        """All that `dev` started, even after it has gone."""
-        return [process for process in processes() if process.session == self.dev.pid]
+        """All that `dev` and the successors started, even after they have gone."""
+        sessions = {self.dev.pid, *(successor.pid for successor in self.successors)}
+        return [process for process in processes() if process.session in sessions]
 
     def vmms(self, worker: str) -> list[Process]:
-        """A worker's QEMU processes, spare ones included."""
-        children = (p for p in self.processes() if p.parent == self.nodes[worker]["pid"])
-        return [child for child in children if child.name.startswith("qemu") and child.state != "Z"]
+        """A worker's QEMU processes, spare and adopted ones included."""
+        vmms = (process for process in self.processes() if process.name.startswith("qemu"))
+        return [vmm for vmm in vmms if vmm.works_in(self.folder / worker)]
+
+    def pager_of(self, worker: str) -> Process:
+        for process in self.processes():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                words = Path(f"/proc/{process.pid}/cmdline").read_text().split("\0")
+                if words[1:2] == ["pager"] and json.loads(words[2])["worker"] == worker:
+                    return process
+        raise LookupError(f"{worker} has no pager")
+
+    @contextmanager
+    def down(self, worker: str, **settings: object) -> Iterator[list[str]]:
+        """Kills a worker, and afterwards starts it again with `settings` laid over its config.
+
+        It gives the words that run a command in the worker's network.
+        """
+        pid = self.nodes[worker]["pid"]
+        with open(f"/proc/{pid}/ns/net") as network, open(os.pidfd_open(pid)) as ended:
+            os.kill(pid, signal.SIGKILL)
+            select.select([ended], [], [])
+            enter = ["nsenter", f"--net=/proc/{os.getpid()}/fd/{network.fileno()}"]
+            try:
+                yield enter
+            finally:
+                self.nodes[worker]["pid"] = self.start_worker(worker, enter, **settings).pid
+                wait_for(f"{worker} to answer", lambda: self._is_up(worker))
+
+    def start_worker(
+        self, worker: str, enter: list[str], **settings: object
+    ) -> subprocess.Popen[bytes]:
+        config = tomllib.loads((self.folder / f"{worker}.toml").read_text()) | settings
+        file = self.folder / f"{worker}.{len(self.successors)}.toml"
+        file.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items()))
+        command = ["setpriv", "--pdeathsig=KILL", str(self.binary), "worker", f"--config={file}"]
+        with (self.folder / f"{worker}.log").open("ab") as log:
+            successor = subprocess.Popen(
+                [*enter, *command],
+                env=self.node_env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self.successors.append(successor)
+        return successor
+
+    def _is_up(self, worker: str) -> bool:
+        with suppress(httpx.TransportError):
+            return "forkyard_worker_refusing" in self.samples(worker)
+        return False
 
     def vmm_of(self, worker: str, sandbox_id: str) -> Process:
         log = (self.folder / f"{worker}.log").read_text()

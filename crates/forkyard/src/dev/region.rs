@@ -103,6 +103,7 @@ impl Region {
                 addresses.clone(),
                 store.clone(),
             );
+            config.tied_to_pid = Some(std::process::id());
             config.accelerator = options.accelerator;
             config.memory_mib = options.worker_memory_mib;
             config.cache_mib = options.cache_mib.unwrap_or(config.cache_mib);

@@ -54,7 +54,7 @@ def test_a_child_fails_with_the_reason_only_if_its_source_dies_first(binary, scr
                 "POST", path, json={}, headers={"Forkyard-Placement": elsewhere}
             ).json()
             assert early["sandbox"]["durable"] is False
-            os.kill(region.nodes[source]["pid"], signal.SIGKILL)
+            os.kill(region.pager_of(source).pid, signal.SIGKILL)
             reason = region.why_it_ends(early["sandbox"]["sandboxID"])
         assert f"its source, worker {source}, lost snapshot" in reason
         assert "before it was durable" in reason

@@ -4,15 +4,18 @@
 //! a capture copies nothing. Nothing is synced: a disk outlives its host only as a snapshot.
 
 mod mount;
+mod room;
 
 use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use forkyard_image::{Chunk, PAGE_BYTES, Page, offset_of};
 pub use mount::Mount;
 use parking_lot::Mutex;
+pub use room::Room;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
@@ -20,11 +23,17 @@ use crate::error::{Alarm, Doing, Error};
 use crate::image::{Extents, Reading};
 use crate::layer::Layer;
 use crate::library::fold::Fold;
+use crate::outage;
+
+const TRY_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 pub struct Disk {
     pages: Page,
     state: Mutex<State>,
     alarm: Alarm,
+    room: Arc<Room>,
+    /// Shared by each write that waits for room on the host's disk.
+    waiting: Arc<()>,
 }
 
 struct State {
@@ -42,9 +51,9 @@ fn covering(offset: u64, length: usize) -> (Range<Page>, usize) {
 
 impl Disk {
     /// It reads as zeros until it is bound.
-    pub fn new(pages: Page, head: Layer, alarm: Alarm) -> Self {
+    pub fn new(pages: Page, head: Layer, alarm: Alarm, room: Arc<Room>) -> Self {
         let state = State { extents: Extents::default(), head: Arc::new(head) };
-        Self { pages, state: Mutex::new(state), alarm }
+        Self { pages, state: Mutex::new(state), alarm, room, waiting: Arc::default() }
     }
 
     pub fn size(&self) -> u64 {
@@ -74,8 +83,14 @@ impl Disk {
         Ok((Reading::start(&self.state.lock().extents, pages)?, skip))
     }
 
-    /// The usual write, which never waits. `None` if `bytes` cover only part of a page.
-    pub fn write_whole_pages(&self, offset: u64, bytes: &[u8]) -> Option<Result<(), Error>> {
+    /// The usual write, which never waits. `None` if `bytes` cover only part of a page, or if the
+    /// host's disk is full.
+    pub fn write_at_once(&self, offset: u64, bytes: &[u8]) -> Option<Result<(), Error>> {
+        let written = self.write_whole_pages(offset, bytes);
+        written.filter(|written| !written.as_ref().is_err_and(Error::is_lack_of_space))
+    }
+
+    fn write_whole_pages(&self, offset: u64, bytes: &[u8]) -> Option<Result<(), Error>> {
         let (pages, _) = covering(offset, bytes.len());
         if bytes.is_empty() {
             return Some(Ok(()));
@@ -83,8 +98,31 @@ impl Disk {
         (bytes.len() == pages.len() * PAGE_BYTES).then(|| self.state.lock().write(pages, bytes))
     }
 
-    /// Any write that lies within the disk.
+    /// Any write that lies within the disk. Failing it loses the guest, so it waits for room as long
+    /// as a read waits for the store.
     pub async fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        let (began, mut waiting) = (Instant::now(), None);
+        loop {
+            match self.try_write(offset, bytes).await {
+                Err(error) if error.is_lack_of_space() && began.elapsed() < outage::LONGEST => {}
+                written => return written,
+            }
+            let room = self.room.clone();
+            if !tokio::task::spawn_blocking(move || room.make()).await? {
+                if waiting.replace(self.waiting.clone()).is_none() {
+                    tracing::warn!("the host's disk is full, and a guest waits");
+                }
+                tokio::time::sleep(TRY_AGAIN_AFTER).await;
+            }
+        }
+    }
+
+    /// A VM cannot be stopped until its writes are done.
+    pub fn check_not_waiting(&self) -> Result<(), Error> {
+        if Arc::strong_count(&self.waiting) > 1 { Err(Error::DiskFull) } else { Ok(()) }
+    }
+
+    async fn try_write(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
         if let Some(written) = self.write_whole_pages(offset, bytes) {
             return written;
         }

@@ -189,7 +189,7 @@ impl Filesystem for Files {
             Ok(()) => reply.written(length),
             Err(errno) => reply.error(errno),
         };
-        if let Some(written) = disk.write_whole_pages(offset, bytes) {
+        if let Some(written) = disk.write_at_once(offset, bytes) {
             return answer(written.map_err(|error| disk.fail(&error)));
         }
         let bytes = bytes.to_vec();

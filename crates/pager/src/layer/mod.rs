@@ -153,6 +153,17 @@ impl Layer {
         file.map_or(0, |file| file.blocks() * 512)
     }
 
+    /// What a capture has yet to copy into it.
+    pub fn pending_bytes(&self) -> u64 {
+        let state = self.state.lock();
+        state.pending.iter().map(|pages| (pages.len() * PAGE_BYTES) as u64).sum()
+    }
+
+    pub fn holds_all(&self, mut chunks: impl Iterator<Item = Chunk>) -> bool {
+        let state = self.state.lock();
+        chunks.all(|chunk| state.held.contains_key(&chunk))
+    }
+
     /// For a VMM, which must not be able to write a page that others share.
     pub fn read_only(&self) -> Result<File, Error> {
         File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())).doing("reopen a layer")

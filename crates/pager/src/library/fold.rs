@@ -1,10 +1,12 @@
-//! Bounds the layers of an image, however many generations made it, by merging the smallest.
+//! Bounds the layers of an image, however many generations made it, by merging the smallest. And
+//! rewrites what an image still uses of large stored layers, so that their objects can be collected.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
 use forkyard_image::{Page, pieces};
+use forkyard_model::SnapshotId;
 use futures::{TryStreamExt, stream};
 
 use crate::error::Error;
@@ -13,6 +15,13 @@ use crate::layer::Layer;
 
 /// For memory and for disk, each on its own.
 pub const MAX_LAYERS: usize = 64;
+
+/// A stored layer is sparse if the image uses under one in this many of its chunks.
+const SPARSE_ONE_IN: u64 = 4;
+/// An object that wastes less is not worth a rewrite.
+const MIN_WASTED_BYTES: u64 = 4 << 20;
+/// 128 MiB, for each capture, unless a single layer needs more. Later captures do the rest.
+const MAX_COMPACTED_CHUNKS: u64 = 2048;
 
 const PAGES_A_READ: Page = 256;
 /// The smallest layers are the most scattered, and may be in the store alone.
@@ -37,7 +46,46 @@ impl Fold {
         layers.sort_by_key(|(_, pages)| *pages);
         layers.truncate(layers.len() - MAX_LAYERS / 2 + 1);
         let old = layers.into_iter().map(|(layer, _)| layer.clone()).collect();
-        let fold = Self { old, new: Arc::new(empty_layer()?) };
+        Self::merge(extents, old, empty_layer()?).await.map(Some)
+    }
+
+    /// `None` if no stored layer is sparse, but for those that are named after one of `spared`.
+    pub async fn of_sparse(
+        extents: &Extents,
+        spared: &[SnapshotId],
+        empty_layer: impl FnOnce() -> Result<Layer, Error>,
+    ) -> Result<Option<Self>, Error> {
+        let mut sparse = Vec::new();
+        for (layer, chunks) in extents.chunks(0..Page::MAX) {
+            let Some(stored) = layer.stored() else { continue };
+            let (used, all) = (chunks.len() as u64, u64::from(stored.frames()));
+            if used * SPARSE_ONE_IN < all
+                && stored.usage().stored_bytes / all * (all - used) > MIN_WASTED_BYTES
+                && !spared.contains(&stored.id.snapshot)
+            {
+                sparse.push((used, layer.clone()));
+            }
+        }
+        sparse.sort();
+        let (mut old, mut chunks) = (BTreeSet::new(), 0);
+        for (used, layer) in sparse {
+            chunks += used;
+            if old.is_empty() || chunks <= MAX_COMPACTED_CHUNKS {
+                old.insert(layer);
+            }
+        }
+        if old.is_empty() {
+            return Ok(None);
+        }
+        Self::merge(extents, old, empty_layer()?).await.map(Some)
+    }
+
+    async fn merge(
+        extents: &Extents,
+        old: BTreeSet<Arc<Layer>>,
+        new: Layer,
+    ) -> Result<Self, Error> {
+        let fold = Self { old, new: Arc::new(new) };
         let ranges = fold.ranges(extents).into_iter();
         let pieces = ranges.flat_map(|range| pieces(range, PAGES_A_READ));
         let copy = async |piece: Range<Page>| {
@@ -46,7 +94,7 @@ impl Fold {
         };
         let pieces = stream::iter(pieces.map(Ok).collect::<Vec<_>>());
         pieces.try_for_each_concurrent(READS_AT_ONCE, copy).await?;
-        Ok(Some(fold))
+        Ok(fold)
     }
 
     /// `extents` must be those that it was made of, or a later state of them.

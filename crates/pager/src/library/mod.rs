@@ -5,6 +5,7 @@
 //! stored layer is on the host once and so that [`trim`] knows every user of a page.
 
 pub mod fold;
+mod in_use;
 mod load;
 mod publish;
 mod snapshot;
@@ -22,6 +23,7 @@ use parking_lot::Mutex;
 pub use snapshot::{MAX_WORKING_SET, Snapshot, WorkingSet};
 use tokio::sync::{Notify, OnceCell, Semaphore};
 
+use crate::disk::Room;
 use crate::error::Error;
 use crate::image::Image;
 use crate::layer::{Layer, Space};
@@ -29,7 +31,8 @@ use crate::memory::Memory;
 
 pub struct Library {
     store: Store,
-    cache: Arc<Cache>,
+    pub cache: Arc<Cache>,
+    pub room: Arc<Room>,
     /// Where disk layers are made.
     dir: PathBuf,
     snapshots: Mutex<HashMap<SnapshotId, Arc<OnceCell<Arc<Snapshot>>>>>,
@@ -54,8 +57,19 @@ impl Library {
     pub fn start(store: Store, cache: Arc<Cache>, dir: PathBuf) -> Arc<Self> {
         let (snapshots, named, users, untidy, trimmed) = Default::default();
         let uploads = Semaphore::new(publish::UPLOADS_AT_ONCE);
-        let library =
-            Arc::new(Self { store, cache, dir, snapshots, named, users, untidy, trimmed, uploads });
+        let room = Room::new(dir.clone(), cache.clone()).into();
+        let library = Arc::new(Self {
+            store,
+            cache,
+            room,
+            dir,
+            snapshots,
+            named,
+            users,
+            untidy,
+            trimmed,
+            uploads,
+        });
         tokio::spawn(library.clone().keep_trimmed());
         library
     }
@@ -87,6 +101,10 @@ impl Library {
         self.snapshots.lock().insert(id, Arc::new(Arc::new(snapshot).into()));
     }
 
+    pub fn held(&self) -> Vec<SnapshotId> {
+        self.snapshots.lock().keys().copied().collect()
+    }
+
     pub fn release(&self, id: SnapshotId) {
         let released = self.snapshots.lock().remove(&id);
         self.discard(released);
@@ -106,7 +124,15 @@ impl Library {
     }
 
     pub fn memory_bytes(&self) -> u64 {
-        let layers: Vec<_> = self.users.lock().layers.values().filter_map(Weak::upgrade).collect();
-        layers.iter().map(|layer| layer.memory_bytes()).sum()
+        self.layers().iter().map(|layer| layer.memory_bytes()).sum()
+    }
+
+    /// The memory that captures will take as they are copied. It blocks.
+    pub fn uncopied_bytes(&self) -> u64 {
+        self.layers().iter().map(|layer| layer.pending_bytes()).sum()
+    }
+
+    fn layers(&self) -> Vec<Arc<Layer>> {
+        self.users.lock().layers.values().filter_map(Weak::upgrade).collect()
     }
 }

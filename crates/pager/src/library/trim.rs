@@ -67,7 +67,7 @@ impl Library {
     }
 }
 
-fn alive<T>(users: &mut Vec<Weak<T>>) -> Vec<Arc<T>> {
+pub(super) fn alive<T>(users: &mut Vec<Weak<T>>) -> Vec<Arc<T>> {
     users.retain(|user| user.strong_count() > 0);
     users.iter().filter_map(Weak::upgrade).collect()
 }

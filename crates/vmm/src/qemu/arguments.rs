@@ -11,7 +11,7 @@ use super::host::Host;
 
 pub const HARDWARE_REVISION: u32 = 1;
 
-/// The descriptors that QEMU inherits.
+/// The descriptors that QEMU inherits. It listens on the first two.
 pub struct Descriptors {
     pub monitor: RawFd,
     pub agent: RawFd,
@@ -47,14 +47,15 @@ pub fn sandbox(host: &Host, shape: Shape, fds: &Descriptors) -> Vec<String> {
     arguments.extend(words(&format!(
         "-S -no-shutdown -smp {vcpus} -m {memory_mib}
          -object memory-backend-file,id=ram,size={memory_mib}M,mem-path={PLACEHOLDER},share=on
-         -chardev socket,id=monitor,fd={monitor} -mon chardev=monitor,mode=control
+         -chardev socket,id=monitor,fd={monitor},server=on,wait=off
+         -mon chardev=monitor,mode=control
          -global virtio-mmio.force-legacy=false
          -add-fd fd={disk},set=1
          -blockdev driver=file,node-name=disk,filename=/dev/fdset/1,locking=off,cache.no-flush=on
          -device virtio-blk-device,drive=disk,werror=report,rerror=report
          -netdev tap,id=net,fd={tap}
          -device virtio-net-device,netdev=net,mac={mac},guest_announce=off
-         -chardev socket,id=agent,fd={agent}
+         -chardev socket,id=agent,fd={agent},server=on,wait=off
          -device virtio-serial-device,max_ports=2
          -device virtserialport,chardev=agent,name={port}"
     )));

@@ -84,7 +84,10 @@ impl Host {
             tracing::info!("checking whether a guest boots under KVM");
             findings.kvm_boots = Some(has_kvm && host.boots(kernel).await?);
         }
-        remember(&findings, cache, &path).map_err(doing("remember the accelerator"))?;
+        // A full disk must not keep a worker from its sandboxes.
+        if let Err(error) = remember(&findings, cache, &path) {
+            tracing::warn!(%error, "cannot remember the accelerator");
+        }
         host.accelerator = match (wanted, findings.kvm_boots) {
             (Some(Accelerator::Kvm) | None, Some(true)) => Accelerator::Kvm,
             (Some(Accelerator::Kvm), _) => return Err(Error::NoKvm),

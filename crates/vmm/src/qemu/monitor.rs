@@ -60,12 +60,35 @@ impl Monitor {
                 }
             }
         });
+        Ok(Self { commands, migrations, dir: dir.to_owned() })
+    }
+
+    /// Once for each QEMU: the settings outlast a connection.
+    pub async fn configure(&mut self) -> Result<(), Error> {
         let capabilities = [MigrationCapability::x_ignore_shared, MigrationCapability::events]
             .map(|capability| MigrationCapabilityStatus { capability, state: true })
             .into();
-        let configured = commands.execute(qmp::migrate_set_capabilities { capabilities });
+        let configured = self.commands.execute(qmp::migrate_set_capabilities { capabilities });
         configured.await.map_err(refused("take its settings"))?;
-        Ok(Self { commands, migrations, dir: dir.to_owned() })
+        Ok(())
+    }
+
+    /// Ends a save that an earlier worker began, and says what the guest is doing.
+    pub async fn recover(&mut self) -> Result<qmp::RunState, Error> {
+        use MigrationStatus::{cancelled, completed, failed, none};
+        let action = "say what it is doing";
+        loop {
+            let save = self.commands.execute(qmp::query_migrate {}).await;
+            if let None | Some(none | completed | failed | cancelled) =
+                save.map_err(refused(action))?.status
+            {
+                break;
+            }
+            self.commands.execute(qmp::migrate_cancel {}).await.map_err(refused(action))?;
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let state = self.commands.execute(qmp::query_status {}).await.map_err(refused(action))?;
+        Ok(state.status)
     }
 
     pub async fn expect_devices(&mut self) -> Result<(), Error> {
@@ -86,6 +109,8 @@ impl Monitor {
 
     pub async fn save_devices(&mut self) -> Result<Vec<u8>, Error> {
         let action = "save the state of its devices";
+        // The end of an earlier worker's save is not this one's.
+        while self.migrations.try_recv().is_ok() {}
         let path = self.dir.join(OUTGOING);
         _ = std::fs::remove_file(&path);
         let listener = UnixListener::bind(&path).map_err(doing("listen for device state"))?;

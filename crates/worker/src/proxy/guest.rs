@@ -20,6 +20,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::sync::watch;
 
 use super::connector::{Connector, Dial, Refused};
+use crate::fence::Gate;
 
 /// Counted apart, so that visitors to a public preview cannot keep commands out. Together they are
 /// within what the agent accepts.
@@ -37,11 +38,13 @@ pub struct Guest<D = Dialer> {
     ports: Client<Connector<D>, Body>,
     dialer: D,
     muted: watch::Sender<bool>,
+    gate: Gate,
 }
 
 impl<D: Dial> Guest<D> {
-    pub fn behind(dialer: D) -> Self {
-        Self::with_room(dialer, MAX_PORT_CONNECTIONS)
+    /// While `gate` is shut, it is as if it were muted.
+    pub fn behind(dialer: D, gate: Gate) -> Self {
+        Self { gate, ..Self::with_room(dialer, MAX_PORT_CONNECTIONS) }
     }
 
     fn with_room(dialer: D, port_connections: usize) -> Self {
@@ -54,7 +57,7 @@ impl<D: Dial> Guest<D> {
         };
         let agent = client(MAX_AGENT_CONNECTIONS, AGENT_IDLE_TIMEOUT);
         let ports = client(port_connections, PORT_IDLE_TIMEOUT);
-        Self { agent, ports, dialer, muted: watch::Sender::new(false) }
+        Self { agent, ports, dialer, muted: watch::Sender::new(false), gate: Gate::default() }
     }
 
     /// While it is muted, its answers wait, those that it has begun too.
@@ -70,7 +73,7 @@ impl<D: Dial> Guest<D> {
         if self.has_ended() {
             return Err(REFUSAL_NO_RUN);
         }
-        let muted = self.muted.subscribe();
+        let muted = (self.muted.subscribe(), self.gate.clone());
         let answer = client.request(request).then(|answer| once_unmuted(muted.clone(), answer));
         let mut response = tokio::select! {
             biased;
@@ -125,11 +128,12 @@ fn address(request: &mut Request) -> Option<u16> {
     Some(port)
 }
 
-async fn once_unmuted<T>(mut muted: watch::Receiver<bool>, answer: T) -> T {
+async fn once_unmuted<T>((mut muted, gate): (watch::Receiver<bool>, Gate), answer: T) -> T {
     if muted.wait_for(|muted| !muted).await.is_err() {
         // The run has ended muted.
         std::future::pending().await
     }
+    gate.open().await;
     answer
 }
 

@@ -1,40 +1,65 @@
 //! One run, as everything but the task that owns its machine sees it.
 //!
-//! Others can only queue a capture, say that it is pausing, or stop it. A capture that was queued
+//! Others can only queue a capture, pass on its order, or stop it. A capture that was queued
 //! before the stop is still made, so a fork survives the parent being killed right after.
 
 mod owner;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use forkyard_catalog::RunOrder;
-use forkyard_model::{Contents, Epoch, SnapshotId, TokenDigest};
+use forkyard_model::{Epoch, SnapshotId, TokenDigest};
 use forkyard_rpc::worker::{RunOutcome, Timings};
+use futures::TryFutureExt;
 use owner::Owner;
 use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+use crate::fence::Gate;
+use crate::machine::Manner;
 use crate::membership::Membership;
 use crate::proxy::Guest;
+use crate::record::{Parts, Record};
 use crate::snapshot::Snapshot;
 use crate::spares::Spares;
 
 pub const SOURCE_ENDED: &str = "the sandbox ended before it could be captured";
+
+/// How long a request waits at a shut fence: for a renewal or two. It is then sent back to its
+/// gateway, since the sandbox may be running elsewhere.
+const AT_THE_FENCE: Duration = Duration::from_secs(2);
 
 enum Phase {
     Starting,
     Ready {
         timings: Timings,
         guest: Arc<Guest>,
-        /// Stopped for a pause, so that nothing is acknowledged that the snapshot lacks.
+        parts: Parts,
+        /// Stopped for a pause, so that nothing is acknowledged that the snapshot lacks, or frozen.
         held: bool,
     },
     Failed(String),
     Stopped,
 }
 
-type Capture = (Arc<Snapshot>, Contents);
+type Capture = (Arc<Snapshot>, Manner);
+
+pub enum Origin {
+    Ordered {
+        order: Box<RunOrder>,
+        snapshot: Arc<Snapshot>,
+        /// Why it is not to be started after all.
+        refusal: Option<String>,
+    },
+    Adopted {
+        record: Record,
+        /// The pause that its guest was left stopped for, if that is sealed and still ordered.
+        held_for: Option<SnapshotId>,
+    },
+}
 
 pub struct Run {
     pub epoch: Epoch,
@@ -43,49 +68,68 @@ pub struct Run {
     /// Holds at most one for each pending snapshot in the assignment.
     captures: mpsc::UnboundedSender<Capture>,
     pausing: watch::Sender<Option<SnapshotId>>,
+    gate: Gate,
     stop: CancellationToken,
 }
 
 impl Run {
-    pub fn start(
-        order: RunOrder,
-        snapshot: Arc<Snapshot>,
+    /// Its task waits for `cue`, by when it has been given its order and captures, or been stopped.
+    pub fn begin(
+        origin: Origin,
+        cue: CancellationToken,
         spares: Arc<Spares>,
         membership: Arc<Membership>,
     ) -> Self {
+        let (sandbox, epoch, token) = match &origin {
+            Origin::Ordered { order, .. } => (order.sandbox.clone(), order.epoch, order.token),
+            Origin::Adopted { record, .. } => (record.sandbox.clone(), record.epoch, record.token),
+        };
         let (phase, observed) = watch::channel(Phase::Starting);
         let (captures, queue) = mpsc::unbounded_channel();
         let (pause, pausing) = watch::channel(None);
-        let stop = CancellationToken::new();
-        let (epoch, token) = (order.epoch, order.token);
-        let span = tracing::info_span!("run", sandbox = %order.sandbox, %epoch);
+        let (gate, stop) = (membership.fence.gate(), CancellationToken::new());
+        let span = tracing::info_span!("run", %sandbox, %epoch);
         let owner = Owner {
-            order,
+            sandbox,
+            epoch,
             phase,
             queue,
             pausing,
+            gate: gate.clone(),
             stop: stop.clone(),
             spares,
             membership,
-            changed: Default::default(),
+            recorded: None,
         };
-        tokio::spawn(owner.live(snapshot).instrument(span));
-        Self { epoch, token, phase: observed, captures, pausing: pause, stop }
+        let live = async move {
+            cue.cancelled().await;
+            owner.live(origin).await;
+        };
+        tokio::spawn(live.instrument(span));
+        Self { epoch, token, phase: observed, captures, pausing: pause, gate, stop }
     }
 
-    pub fn capture(&self, snapshot: Arc<Snapshot>, contents: Contents) {
-        if let Err(refused) = self.captures.send((snapshot, contents)) {
+    pub fn capture(&self, snapshot: Arc<Snapshot>, how: Manner) {
+        if let Err(refused) = self.captures.send((snapshot, how)) {
             refused.0.0.settle(Err(SOURCE_ENDED.into()));
         }
     }
 
-    /// Names the capture, queued after this, from which on the guest is held.
-    pub fn set_pausing(&self, snapshot: Option<SnapshotId>) {
-        self.pausing.send_if_modified(|known| std::mem::replace(known, snapshot) != snapshot);
+    /// Call it before queueing the capture of the order's pause, from which on the guest is held.
+    pub fn obey(&self, RunOrder { pausing, fenced, .. }: &RunOrder) {
+        self.gate.set_fenced(*fenced);
+        self.pausing.send_if_modified(|known| std::mem::replace(known, *pausing) != *pausing);
     }
 
     pub fn stop(&self) {
         self.stop.cancel();
+        self.gate.lock();
+    }
+
+    /// The pid of its VMM and the size of its guest's memory, once it is ready.
+    pub fn footprint(&self) -> Option<(u32, u64)> {
+        let Phase::Ready { parts, .. } = &*self.phase.borrow() else { return None };
+        Some((parts.vmm.pid, parts.shape.memory_bytes()))
     }
 
     /// The way into the guest. It waits while the guest is not yet its own machine, or is held.
@@ -93,9 +137,14 @@ impl Run {
         let mut phase = self.phase.clone();
         let shut =
             |phase: &Phase| matches!(phase, Phase::Starting | Phase::Ready { held: true, .. });
-        match phase.wait_for(|phase| !shut(phase)).await.as_deref() {
-            Ok(Phase::Ready { guest, .. }) => Some(guest.clone()),
-            _ => None,
+        loop {
+            tokio::select! {
+                biased;
+                () = self.gate.shut() => timeout(AT_THE_FENCE, self.gate.open()).await.ok()?,
+                phase = phase.wait_for(|phase| !shut(phase)).map_ok(|phase| phase.guest()) => {
+                    return phase.ok()?;
+                }
+            }
         }
     }
 
@@ -106,5 +155,11 @@ impl Run {
             Ok(Phase::Failed(reason)) => RunOutcome::Failed(reason.clone()),
             _ => RunOutcome::Gone,
         }
+    }
+}
+
+impl Phase {
+    fn guest(&self) -> Option<Arc<Guest>> {
+        if let Self::Ready { guest, .. } = self { Some(guest.clone()) } else { None }
     }
 }

@@ -1,47 +1,64 @@
-//! The one task that owns a run's machine, from its start to its end.
+//! The one task that owns a run's machine, from its start or adoption to its end.
+//!
+//! The run's record is made before it is ready, and is kept until its order is gone, so that no
+//! later worker takes a run that has died for one that never started.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkyard_catalog::{EndReason, RunOrder};
 use forkyard_guest::handshake::Identity;
-use forkyard_model::{Contents, SnapshotId};
+use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId};
 use forkyard_rpc::chain;
 use forkyard_rpc::control::End;
-use forkyard_rpc::pager::{Sealed, Source};
+use forkyard_rpc::pager::{Source, VmId};
 use forkyard_rpc::worker::Timings;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Capture, Phase, SOURCE_ENDED};
+use super::{Capture, Origin, Phase, SOURCE_ENDED};
 use crate::error::Error;
+use crate::fence::Gate;
 use crate::machine::{Captured, Machine};
 use crate::membership::{Membership, persist};
 use crate::proxy::Guest;
-use crate::snapshot::{Changed, Snapshot};
+use crate::record::Record;
+use crate::snapshot::Snapshot;
 use crate::spares::Spares;
-use crate::stats;
+use crate::{pager, stats};
 
 /// How long a failure is kept from those who wait for the run, so that the catalog has it first.
 const RECORD_FIRST: Duration = Duration::from_secs(2);
 
 pub struct Owner {
-    pub order: RunOrder,
+    pub sandbox: SandboxId,
+    pub epoch: Epoch,
     pub(super) phase: watch::Sender<Phase>,
     pub queue: mpsc::UnboundedReceiver<Capture>,
     pub pausing: watch::Receiver<Option<SnapshotId>>,
+    pub gate: Gate,
     pub stop: CancellationToken,
     pub spares: Arc<Spares>,
     pub membership: Arc<Membership>,
-    /// What its captures, and those that led up to the one it started from, have found changed.
-    pub changed: Sealed,
+    /// Set once the pager may have a record of the run.
+    pub recorded: Option<VmId>,
 }
 
 impl Owner {
-    pub async fn live(mut self, snapshot: Arc<Snapshot>) {
+    pub async fn live(mut self, origin: Origin) {
         metrics::gauge!(stats::RUNS).increment(1);
-        let outcome = self.run(snapshot).await;
+        let mut machine = None;
+        let outcome = match origin {
+            Origin::Ordered { refusal: Some(reason), .. } => Err(Error::Refusing(reason)),
+            Origin::Ordered { order, snapshot, .. } => {
+                self.run(&mut machine, &order, snapshot).await
+            }
+            Origin::Adopted { record, held_for } => {
+                self.adopt(&mut machine, record, held_for).await
+            }
+        };
+        let dismantled = machine.map(|machine| tokio::spawn(machine.dismantle()));
         metrics::gauge!(stats::RUNS).decrement(1);
         self.queue.close();
         while let Some((snapshot, _)) = self.queue.recv().await {
@@ -54,40 +71,47 @@ impl Owner {
             }
             Err(error) => self.fail(chain(&error)).await,
         }
+        if let Some(dismantled) = dismantled {
+            _ = dismantled.await;
+        }
+        if let Some(vm) = self.recorded {
+            self.stop.cancelled().await;
+            _ = self.spares.workshop.pager.clone().forget(vm).await;
+        }
     }
 
-    async fn run(&mut self, snapshot: Arc<Snapshot>) -> Result<(), Error> {
+    async fn run(
+        &mut self,
+        machine: &mut Option<Machine>,
+        order: &RunOrder,
+        snapshot: Arc<Snapshot>,
+    ) -> Result<(), Error> {
         let ordered = Instant::now();
-        let spares = self.spares.clone();
+        let (spares, stop) = (self.spares.clone(), self.stop.clone());
         let starting = spares.starting();
         let launch = snapshot.in_turn(async {
-            if self.stop.is_cancelled() {
+            if stop.is_cancelled() {
                 return Ok(None);
             }
-            let mut machine = spares.take(self.order.shape, self.order.contents).await?;
-            let start = self.start(&mut machine, &snapshot, ordered);
-            let started = self.stop.run_until_cancelled(start).await;
-            Ok::<_, Error>(Some((machine, started)))
+            let machine = machine.insert(spares.take(order.shape, order.contents).await?);
+            let start = self.start(machine, order, &snapshot, ordered);
+            stop.run_until_cancelled(start).await.transpose()
         });
-        let Some((mut machine, started)) = launch.await? else { return Ok(()) };
-        self.changed = snapshot.changed.get().map(|changed| changed.in_all).unwrap_or_default();
+        let (Some(()), Some(machine)) = (launch.await?, machine) else { return Ok(()) };
         drop(snapshot);
         drop(starting);
-        let outcome = match started {
-            Some(Ok(())) => self.serve(&mut machine).await,
-            stopped_or_failed => stopped_or_failed.unwrap_or(Ok(())),
-        };
-        tokio::spawn(machine.dismantle());
-        outcome
+        machine.learn().await?;
+        self.serve(machine, false).await
     }
 
     async fn start(
-        &self,
+        &mut self,
         machine: &mut Machine,
+        order: &RunOrder,
         snapshot: &Snapshot,
         ordered: Instant,
     ) -> Result<(), Error> {
-        let RunOrder { sandbox, template, env, contents, .. } = &self.order;
+        let RunOrder { sandbox, epoch, token, template, env, contents, .. } = order;
         snapshot.available().await?;
         let wait = ordered.elapsed();
         let source = match contents {
@@ -103,19 +127,50 @@ impl Owner {
             env: env.clone(),
         };
         machine.introduce(identity).await?;
+        let (sandbox, parts) = (sandbox.clone(), machine.parts());
+        self.recorded = Some(parts.vm);
+        machine.record(&Record { sandbox, epoch: *epoch, token: *token, machine: parts }).await?;
         let timings = Timings { wait, restore, handshake: ordered.elapsed() - wait - restore };
 
-        let guest = Guest::behind(machine.dialer()).into();
-        self.phase.send_replace(Phase::Ready { timings, guest, held: false });
-        tracing::info!(snapshot = %snapshot.id, vmm_pid = machine.pid(), ?timings, "ready");
+        self.be_ready(machine, timings, false);
+        tracing::info!(snapshot = %snapshot.id, vmm_pid = parts.vmm.pid, ?timings, "ready");
         stats::record_start(timings);
         Ok(())
     }
 
-    async fn serve(&mut self, machine: &mut Machine) -> Result<(), Error> {
-        machine.learn().await?;
+    async fn adopt(
+        &mut self,
+        machine: &mut Option<Machine>,
+        record: Record,
+        held_for: Option<SnapshotId>,
+    ) -> Result<(), Error> {
+        self.recorded = Some(record.machine.vm);
+        // Its VMM is not looked for meanwhile: the snapshot may become durable without it.
+        let is_paused = match held_for {
+            Some(pause) => !self.is_called_off(pause).await,
+            None => false,
+        };
+        let adopted = self.spares.workshop.adopt(record.machine).await;
+        let adopted = adopted.map(|(found, is_running)| (machine.insert(found), is_running));
+        if is_paused || (self.stop.is_cancelled() && self.queue.is_empty()) {
+            return Ok(());
+        }
+        let (machine, is_running) = adopted?;
+        self.be_ready(machine, Timings::default(), !is_running);
+        tracing::info!(vmm_pid = record.machine.vmm.pid, is_running, "adopted");
+        metrics::counter!(stats::ADOPTED).increment(1);
+        self.serve(machine, !is_running).await
+    }
+
+    fn be_ready(&self, machine: &Machine, timings: Timings, held: bool) {
+        let guest = Guest::behind(machine.dialer(), self.gate.clone()).into();
+        self.phase.send_replace(Phase::Ready { timings, guest, parts: machine.parts(), held });
+    }
+
+    async fn serve(&mut self, machine: &mut Machine, mut is_stopped: bool) -> Result<(), Error> {
         loop {
-            let (snapshot, contents) = tokio::select! {
+            let is_held = matches!(*self.phase.borrow(), Phase::Ready { held: true, .. });
+            let (snapshot, how) = tokio::select! {
                 biased;
                 Some(capture) = self.queue.recv() => capture,
                 // A capture may have been queued between the two checks.
@@ -124,41 +179,54 @@ impl Owner {
                     Err(_) => return Ok(()),
                 },
                 error = machine.failure() => return Err(error),
+                () = self.gate.open(), if is_held => {
+                    if std::mem::take(&mut is_stopped) {
+                        machine.release().await?;
+                    }
+                    self.hold(None);
+                    continue;
+                }
+                () = self.gate.shut(), if !is_stopped => {
+                    self.hold(Some(Contents::Everything));
+                    machine.freeze().await?;
+                    is_stopped = true;
+                    tracing::warn!("frozen until the worker has a lease");
+                    metrics::counter!(stats::FROZEN).increment(1);
+                    continue;
+                }
             };
-            if *self.pausing.borrow() == Some(snapshot.id) {
-                self.pause(machine, &snapshot, contents).await?;
+            // A VMM cannot be saved twice without running in between. Requests are still held.
+            if std::mem::take(&mut is_stopped) {
+                machine.release().await?;
+            }
+            if *self.pausing.borrow() != Some(snapshot.id) {
+                let captured = machine.capture(snapshot.id, how).await;
+                if let Ok(captured) = &captured {
+                    metrics::histogram!(stats::PAUSE_SECONDS).record(captured.stopped_at.elapsed());
+                }
+                report(&snapshot, &captured);
                 continue;
             }
-            let captured = machine.capture(snapshot.id, contents).await;
-            if let Ok(captured) = &captured {
-                metrics::histogram!(stats::PAUSE_SECONDS).record(captured.stopped_at.elapsed());
+            self.hold(Some(how.contents));
+            let captured = machine.capture_and_hold(snapshot.id, how).await;
+            report(&snapshot, &captured);
+            is_stopped = captured.is_ok();
+            // The VMM is not watched meanwhile: the snapshot may become durable without it.
+            if is_stopped && !self.is_called_off(snapshot.id).await {
+                return Ok(());
             }
-            report(&snapshot, &captured, &mut self.changed);
         }
     }
 
-    /// Holds the guest from its capture until control ends the run, or calls the pause off.
-    async fn pause(
-        &mut self,
-        machine: &mut Machine,
-        snapshot: &Snapshot,
-        contents: Contents,
-    ) -> Result<(), Error> {
-        self.hold(Some(contents));
-        let captured = machine.capture_and_hold(snapshot.id, contents).await;
-        report(snapshot, &captured, &mut self.changed);
-        if captured.is_ok() {
-            // The VMM is not watched meanwhile: the snapshot may become durable without it.
-            let called_off = self.pausing.wait_for(|pausing| *pausing != Some(snapshot.id));
-            let called_off = async { called_off.await.is_ok() };
-            if self.stop.run_until_cancelled(called_off).await != Some(true) {
-                return Ok(());
-            }
+    /// Waits until control calls the pause off, or else ends the run.
+    async fn is_called_off(&mut self, pause: SnapshotId) -> bool {
+        let called_off = self.pausing.wait_for(|pausing| *pausing != Some(pause));
+        let called_off = self.stop.run_until_cancelled(async { called_off.await.is_ok() }).await;
+        let called_off = called_off == Some(true);
+        if called_off {
             tracing::info!("the pause was called off");
-            machine.release().await?;
         }
-        self.hold(None);
-        Ok(())
+        called_off
     }
 
     /// With what the pause keeps, or `None` to let the guest go.
@@ -173,14 +241,15 @@ impl Owner {
     }
 
     async fn fail(&self, reason: String) {
+        pager::answering(&self.spares.workshop.pager).await;
         tracing::error!(reason, "failed");
         metrics::counter!(stats::FAILURES).increment(1);
         let end = End {
-            id: self.order.sandbox.clone(),
-            epoch: Some(self.order.epoch),
-            reason: match *self.phase.borrow() {
-                Phase::Starting => EndReason::NotStarted(reason.clone()),
-                _ => EndReason::Failed(reason.clone()),
+            id: self.sandbox.clone(),
+            epoch: Some(self.epoch),
+            reason: match self.recorded {
+                None => EndReason::NotStarted(reason.clone()),
+                Some(_) => EndReason::Failed(reason.clone()),
             },
         };
         let membership = self.membership.clone();
@@ -191,14 +260,12 @@ impl Owner {
     }
 }
 
-fn report(snapshot: &Snapshot, captured: &Result<Captured, Error>, in_all: &mut Sealed) {
+fn report(snapshot: &Snapshot, captured: &Result<Captured, Error>) {
     match captured {
         Ok(Captured { stopped_at, changed }) => {
             let pause = stopped_at.elapsed();
-            in_all.memory_bytes += changed.memory_bytes;
-            in_all.disk_bytes += changed.disk_bytes;
-            _ = snapshot.changed.set(Changed { since_last: *changed, in_all: *in_all });
-            snapshot.settle(Ok(()));
+            snapshot.sealed(*changed);
+            let changed = changed.since_last;
             tracing::info!(snapshot = %snapshot.id, ?pause, ?changed, "captured");
         }
         Err(error) => snapshot.settle(Err(format!("the capture failed: {}", chain(error)))),

@@ -9,16 +9,18 @@ use forkyard_guest::envd::{
     self, Frame, FrameDecoder, ProcessConfig, ProcessEvent, ProcessResponse, StartRequest,
 };
 use forkyard_guest::handshake::Identity;
-use forkyard_model::{Contents, Shape, SnapshotId};
-use forkyard_rpc::pager::{Source, Upload};
+use forkyard_model::{Contents, Incarnation, Shape, SnapshotId};
+use forkyard_net::Slots;
+use forkyard_rpc::pager::{self, Source, Upload};
 use forkyard_store::Location;
 
 use super::shelf::REGION;
 use crate::Config;
 use crate::error::{Doing, Error};
+use crate::fence::Gate;
 use crate::folder::{SCRATCH, remove_tree};
 use crate::host::Host;
-use crate::machine::{Machine, Workshop};
+use crate::machine::{Machine, Manner, Workshop};
 use crate::pager::PagerProcess;
 use crate::proxy::Guest;
 
@@ -44,20 +46,35 @@ pub fn recipe() -> String {
 pub async fn bake(
     config: &Config,
     host: &Host,
+    slots: &Slots,
     shape: Shape,
     destination: &Location,
 ) -> Result<SnapshotId, Error> {
     let dir = Path::new(SCRATCH).join("bake");
-    std::fs::create_dir(&dir).doing("make a folder to bake in")?;
-    let process =
-        PagerProcess::start(config, destination, REGION, &dir, &dir.join("cache")).await?;
-    let workshop = Workshop::new(host, process.client(), &dir)?;
+    remove_tree(&dir).and_then(|()| std::fs::create_dir(&dir)).doing("make a folder to bake in")?;
+    let settings = pager::Config {
+        worker: config.name.to_string(),
+        dir: dir.clone(),
+        store: destination.to_string(),
+        region: REGION.to_owned(),
+        cache_dir: dir.join("cache"),
+        cache_bytes: config.cache_mib.saturating_mul(1 << 20),
+        reserve_bytes: 0,
+        incarnation: Incarnation(rand::random()),
+        tied: true,
+    };
+    // Nothing here is adopted, so this pager ends with the bake or the worker.
+    let (lifeline, _held) = std::io::pipe().doing("start the pager")?;
+    let process = PagerProcess::start(&settings, lifeline.into()).await?;
+    let workshop = Workshop::new(host, slots.clone(), process.client(), &dir);
     let snapshot = SnapshotId(rand::random());
 
     tracing::info!("booting the base template");
     let mut first = workshop.clone().make(shape, Contents::DiskOnly).await?;
     exercise(&mut first, Source::Boot { disk: host.base.disk.clone() }, WARM_UP).await?;
-    first.capture(snapshot, Contents::Everything).await?;
+    first
+        .capture(snapshot, Manner { contents: Contents::Everything, compact_sparing: None })
+        .await?;
     first.dismantle().await;
 
     tracing::info!("recording the base template's working set");
@@ -76,7 +93,7 @@ pub async fn bake(
 async fn exercise(machine: &mut Machine, source: Source, command: &str) -> Result<(), Error> {
     machine.start(source).await?;
     introduce(machine).await?;
-    let guest = Guest::behind(machine.dialer());
+    let guest = Guest::behind(machine.dialer(), Gate::default());
     let ran = tokio::select! {
         ran = tokio::time::timeout(COMMAND_DEADLINE, run(&guest, command)) => ran,
         error = machine.failure() => return Err(error),

@@ -1,0 +1,62 @@
+//! What a restarted worker must know in order to carry out each order once.
+//!
+//! It is kept here, and in memory, because it is true for exactly as long as the pager lives, and
+//! because a full disk must not stop it from being written.
+
+use std::collections::{HashMap, HashSet};
+
+use forkyard_rpc::pager::{Changed, Held, Record, Sealed, SnapshotId, VmId};
+
+#[derive(Default)]
+pub struct Register {
+    notes: HashMap<VmId, String>,
+    /// What each VM's captures, and those that led up to the one it started from, found changed.
+    totals: HashMap<VmId, Sealed>,
+    captures: HashMap<SnapshotId, Changed>,
+    /// The uploads that borrowers wait for.
+    pub owed: HashSet<SnapshotId>,
+}
+
+impl Register {
+    pub fn record(&mut self, Record { vm, note }: Record) {
+        self.notes.insert(vm, note);
+    }
+
+    pub fn forget(&mut self, vm: VmId) {
+        self.notes.remove(&vm);
+    }
+
+    pub fn bound(&mut self, vm: VmId, snapshot: SnapshotId) {
+        self.totals.extend(self.captures.get(&snapshot).map(|changed| (vm, changed.in_all)));
+    }
+
+    pub fn sealed(&mut self, vm: VmId, snapshot: SnapshotId, since_last: Sealed) -> Changed {
+        let in_all = self.totals.entry(vm).or_default();
+        in_all.memory_bytes += since_last.memory_bytes;
+        in_all.disk_bytes += since_last.disk_bytes;
+        let changed = Changed { since_last, in_all: *in_all };
+        self.captures.insert(snapshot, changed);
+        changed
+    }
+
+    pub fn closed(&mut self, vm: VmId) {
+        self.totals.remove(&vm);
+    }
+
+    pub fn released(&mut self, snapshot: SnapshotId) {
+        self.captures.remove(&snapshot);
+        self.owed.remove(&snapshot);
+    }
+
+    pub fn records(&self) -> Vec<Record> {
+        self.notes.iter().map(|(&vm, note)| Record { vm, note: note.clone() }).collect()
+    }
+
+    pub fn held(&self, id: SnapshotId) -> Held {
+        Held { id, changed: self.captures.get(&id).copied(), owed: self.owed.contains(&id) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.notes.is_empty() && self.captures.is_empty() && self.owed.is_empty()
+    }
+}

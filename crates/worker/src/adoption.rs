@@ -1,0 +1,105 @@
+//! What a worker finds on its host when it starts.
+//!
+//! If the pager is alive and has runs, the worker carries on as the same incarnation. Whatever has
+//! no record is thrown away here; the rest waits for the first assignment, which says what is still
+//! wanted.
+
+use std::collections::HashSet;
+use std::process::Stdio;
+
+use forkyard_model::{ClusterId, Incarnation};
+use forkyard_rpc::chain;
+use forkyard_rpc::pager::{Held, VmId};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, WaitOptions, waitpid};
+
+use crate::Config;
+use crate::error::{Doing, Error};
+use crate::folder::{CACHE, Folder, SCRATCH};
+use crate::machine::Workshop;
+use crate::pager::{self, PagerProcess};
+use crate::record::Record;
+
+#[derive(Default)]
+pub struct Legacy {
+    pub runs: Vec<Record>,
+    pub snapshots: Vec<Held>,
+    /// Spares, and runs that were starting.
+    unrecorded: Vec<VmId>,
+}
+
+/// The pager that is there, or else a new one.
+pub async fn pager(
+    config: &Config,
+    folder: &Folder,
+    cluster: ClusterId,
+) -> Result<(PagerProcess, Legacy), Error> {
+    let mut incarnation = Incarnation(rand::random());
+    if let Some((pager, found)) = PagerProcess::find(SCRATCH.as_ref()).await? {
+        let is_only_here = |held: &Held| held.changed.is_some() || held.owed;
+        if !found.records.is_empty() || found.snapshots.iter().any(is_only_here) {
+            let runs = found.records.iter().map(|record| Record::decode(&record.note));
+            let runs = runs.collect::<Result<Vec<_>, _>>()?;
+            let recorded: HashSet<_> = runs.iter().map(|run| run.machine.vm).collect();
+            let unrecorded = found.vms.into_iter().filter(|vm| !recorded.contains(vm)).collect();
+            tracing::info!(runs = runs.len(), "adopting what the last worker left");
+            return Ok((pager, Legacy { runs, snapshots: found.snapshots, unrecorded }));
+        }
+        // It may be of an older release or config. No run that is still ordered has served.
+        incarnation = found.incarnation;
+        pager.stop().await;
+    }
+    folder.clear_scratch()?;
+    let settings = forkyard_rpc::pager::Config {
+        worker: config.name.to_string(),
+        dir: SCRATCH.into(),
+        store: config.store.to_string(),
+        region: cluster.to_string(),
+        cache_dir: CACHE.into(),
+        cache_bytes: config.cache_mib.saturating_mul(1 << 20),
+        reserve_bytes: config.disk_reserve_bytes(),
+        incarnation,
+        tied: config.tied_to_pid.is_some(),
+    };
+    let lifeline = config.tied_to_pid.map(lifeline).transpose()?.unwrap_or(Stdio::null());
+    Ok((PagerProcess::start(&settings, lifeline).await?, Legacy::default()))
+}
+
+fn lifeline(pid: u32) -> Result<Stdio, Error> {
+    let is_alive = |pidfd: &_| {
+        poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
+    };
+    let gone = || Error::Config(format!("`tied_to_pid` is {pid}, and that process has ended"));
+    pager::pidfd(pid).ok().filter(is_alive).map(Stdio::from).ok_or_else(gone)
+}
+
+impl Legacy {
+    /// Call it before any machine is made. The work goes on in the background.
+    pub async fn clear_the_rest(&self, workshop: &Workshop) -> Result<(), Error> {
+        let kept = self.runs.iter().map(|run| run.machine.vm).collect();
+        workshop.discard(&self.unrecorded, &kept).doing("clear the last worker's VMMs")?;
+        let slots = self.runs.iter().map(|run| run.machine.slot).collect();
+        let sweep = workshop.slots.sweep(&slots).await?;
+        tokio::spawn(async {
+            match sweep.await {
+                Ok(0) => {}
+                Ok(count) => tracing::info!(count, "cleared stale network slots"),
+                Err(error) => tracing::warn!(error = chain(&error), "cannot clear stale slots"),
+            }
+        });
+        Ok(())
+    }
+}
+
+/// A worker that has started itself again is still the parent of its last pager's VMMs. Call it
+/// before any child is started.
+pub fn reap_earlier_children() {
+    let children = format!("/proc/self/task/{}/children", std::process::id());
+    let children = std::fs::read_to_string(children).unwrap_or_default();
+    std::thread::spawn(move || {
+        for child in children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?))
+        {
+            _ = waitpid(Some(child), WaitOptions::empty());
+        }
+    });
+}

@@ -1,0 +1,129 @@
+//! Keeps a run that may be restored elsewhere from serving without a lease.
+//!
+//! No timer shuts the fence: whoever is about to serve reads the clock. So a worker that wakes from
+//! a stall or a suspend lets nothing through, whichever of its tasks runs first.
+
+use std::time::Duration;
+
+use forkyard_catalog::Lease;
+use forkyard_model::Revision;
+use rustix::time::{ClockId, clock_gettime};
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+/// Timers stand still while the host is suspended.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// The time since the host booted, suspends included.
+pub fn now() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or(Duration::MAX)
+}
+
+/// The worker's one fence. It starts shut.
+#[derive(Clone, Default)]
+pub struct Fence(watch::Sender<forkyard_catalog::Fence>);
+
+impl Fence {
+    pub fn renewed(&self, asked_at: Duration, lease: Lease) {
+        self.0.send_modify(|fence| fence.renewed(asked_at, lease));
+    }
+
+    /// Call it once the gates of the runs that this revision leaves out are locked.
+    pub fn applied(&self, revision: Revision) {
+        self.0.send_if_modified(|fence| {
+            let before = fence.shuts_at();
+            fence.applied(revision);
+            fence.shuts_at() != before
+        });
+    }
+
+    pub fn gate(&self) -> Gate {
+        Gate { fence: self.clone(), standing: Default::default() }
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Standing {
+    #[default]
+    Free,
+    Fenced,
+    Locked,
+}
+
+/// One run's way through the fence. It is always open unless the run is fenced.
+#[derive(Clone, Default)]
+pub struct Gate {
+    fence: Fence,
+    standing: watch::Sender<Standing>,
+}
+
+impl Gate {
+    pub fn set_fenced(&self, fenced: bool) {
+        let standing = if fenced { Standing::Fenced } else { Standing::Free };
+        self.standing.send_if_modified(|known| std::mem::replace(known, standing) != standing);
+    }
+
+    /// For a run that has left the assignment. If it is fenced, no later lease lets it serve.
+    pub fn lock(&self) {
+        if *self.standing.borrow() == Standing::Fenced {
+            self.standing.send_replace(Standing::Locked);
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        // The fence first, since it may open just after this gate is locked.
+        let shuts_at = self.fence.0.borrow().shuts_at();
+        match *self.standing.borrow() {
+            Standing::Free => true,
+            Standing::Fenced => now() < shuts_at,
+            Standing::Locked => false,
+        }
+    }
+
+    pub async fn open(&self) {
+        let (mut fence, mut standing) = (self.fence.0.subscribe(), self.standing.subscribe());
+        while !self.is_open() {
+            tokio::select! {
+                _ = fence.changed() => {}
+                _ = standing.changed() => {}
+            }
+        }
+    }
+
+    pub async fn shut(&self) {
+        let mut standing = self.standing.subscribe();
+        while self.is_open() {
+            let is_fenced = *standing.borrow() == Standing::Fenced;
+            let left = self.fence.0.borrow().shuts_at().saturating_sub(now());
+            tokio::select! {
+                () = sleep(left.min(LOOK_EVERY)), if is_fenced => {}
+                _ = standing.changed() => {}
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use forkyard_catalog::LEASE;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_fenced_run_serves_only_under_a_lease_and_never_after_it_has_left() {
+        let fence = Fence::default();
+        let [free, fenced, left] = [(); 3].map(|()| fence.gate());
+        let open = || [&free, &fenced, &left].map(Gate::is_open);
+        let lease = |revision| Lease { granted: true, revision: Revision(revision), holds: 0 };
+        [&fenced, &left].into_iter().for_each(|gate| gate.set_fenced(true));
+        assert_eq!(open(), [true, false, false]);
+
+        fence.renewed(now() + Duration::from_millis(50) - LEASE, lease(0));
+        fenced.shut().await;
+        fence.renewed(now(), lease(7));
+        assert_eq!(open(), [true, false, false]);
+        left.lock();
+        tokio::join!(fenced.open(), async { fence.applied(Revision(7)) });
+        assert_eq!(open(), [true, true, false]);
+    }
+}

@@ -1,0 +1,148 @@
+//! Refuses work before the host runs out of memory or disk.
+//!
+//! Placement reserves each guest's memory, but knows nothing of captures, of other programs or of
+//! the disk, and an operator may offer more memory than there is.
+
+use std::time::Duration;
+
+use forkyard_model::WorkerName;
+use tokio::sync::watch;
+
+use crate::Config;
+use crate::folder::SCRATCH;
+use crate::pager::Pager;
+use crate::reconcile::Runs;
+use crate::stats;
+
+const MEASURE_EVERY: Duration = Duration::from_secs(1);
+
+/// Why the worker takes no starts, forks or checkpoints for now.
+pub type Refusal = watch::Receiver<Option<String>>;
+
+pub struct Pressure {
+    worker: WorkerName,
+    memory_reserve_bytes: u64,
+    disk_reserve_bytes: u64,
+    /// The operator has said how much memory guests may have.
+    overcommits: bool,
+    refusal: watch::Sender<Option<String>>,
+}
+
+/// In bytes.
+#[derive(Clone, Copy)]
+struct Reading {
+    available: u64,
+    undirtied: u64,
+    uncopied: u64,
+    free_disk: u64,
+}
+
+impl Pressure {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            worker: config.name.clone(),
+            memory_reserve_bytes: config.memory_reserve_bytes(),
+            disk_reserve_bytes: config.disk_reserve_bytes(),
+            overcommits: config.memory_mib.is_some(),
+            refusal: Default::default(),
+        }
+    }
+
+    pub fn refusal(&self) -> Refusal {
+        self.refusal.subscribe()
+    }
+
+    pub async fn watch(&self, runs: Runs, mut pager: Pager) {
+        loop {
+            if free_disk_bytes() < self.disk_reserve_bytes {
+                _ = pager.empty_cache(()).await;
+            }
+            let uncopied = pager.uncopied(()).await.map_or(0, tonic::Response::into_inner);
+            let guests = runs.borrow().guests();
+            let measure = move || Reading {
+                undirtied: guests.into_iter().map(|(pid, all)| undirtied_bytes(pid, all)).sum(),
+                available: available_bytes(),
+                uncopied,
+                free_disk: free_disk_bytes(),
+            };
+            if let Ok(reading) = tokio::task::spawn_blocking(measure).await {
+                self.announce(self.judge(reading));
+            }
+            tokio::time::sleep(MEASURE_EVERY).await;
+        }
+    }
+
+    fn judge(&self, reading: Reading) -> Option<String> {
+        let Self { worker, memory_reserve_bytes, disk_reserve_bytes, .. } = self;
+        // Guests that are overcommitted are trusted to diverge only so far before they are seen to.
+        let most = if self.overcommits { *memory_reserve_bytes } else { u64::MAX };
+        let coming = reading.undirtied.min(most) + reading.uncopied;
+        if reading.free_disk < *disk_reserve_bytes {
+            let reserve = disk_reserve_bytes >> 20;
+            Some(format!(
+                "worker {worker} is short of disk: under its reserve of {reserve} MiB is free; free \
+                 some space, or pause or kill sandboxes"
+            ))
+        } else if reading.available.saturating_sub(coming) < *memory_reserve_bytes {
+            let reserve = memory_reserve_bytes >> 20;
+            Some(format!(
+                "worker {worker} is short of memory: under its reserve of {reserve} MiB is left \
+                 beside what its guests may yet use; pause or kill sandboxes, or add a worker"
+            ))
+        } else {
+            None
+        }
+    }
+
+    fn announce(&self, refusal: Option<String>) {
+        metrics::gauge!(stats::REFUSING).set(u8::from(refusal.is_some()));
+        if *self.refusal.borrow() != refusal {
+            match &refusal {
+                Some(reason) => tracing::warn!(reason, "refusing work"),
+                None => tracing::info!("taking work again"),
+            }
+            self.refusal.send_replace(refusal);
+        }
+    }
+}
+
+/// What cannot be measured is taken to be plenty, here and below.
+fn free_disk_bytes() -> u64 {
+    rustix::fs::statvfs(SCRATCH).map_or(u64::MAX, |disk| disk.f_bavail * disk.f_frsize)
+}
+
+fn available_bytes() -> u64 {
+    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let line = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+    kib.map_or(u64::MAX, |kib| kib << 10)
+}
+
+/// How much more a VMM takes if its guest writes all its memory.
+fn undirtied_bytes(pid: u32, memory_bytes: u64) -> u64 {
+    let statm = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+    let pages: Vec<u64> = statm.split(' ').map_while(|count| count.parse().ok()).collect();
+    let [_, resident, shared, ..] = pages[..] else { return 0 };
+    memory_bytes.saturating_sub(resident.saturating_sub(shared) * forkyard_sys::PAGE_BYTES)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_guests_and_captures_may_yet_take_counts_against_the_reserve() {
+        let judge = |overcommits, available, undirtied, uncopied, free_disk| {
+            let (worker, refusal) = ("w".parse().unwrap(), Default::default());
+            let (memory_reserve_bytes, disk_reserve_bytes) = (10, 20);
+            Pressure { worker, memory_reserve_bytes, disk_reserve_bytes, overcommits, refusal }
+                .judge(Reading { available, undirtied, uncopied, free_disk })
+        };
+        assert_eq!(judge(false, 100, 80, 10, 20), None);
+        assert!(judge(false, 100, 81, 10, 20).unwrap().contains("memory"));
+        assert!(judge(false, 100, 80, 11, 20).unwrap().contains("memory"));
+        assert!(judge(false, 100, 0, 0, 19).unwrap().contains("disk"));
+        assert_eq!(judge(true, 20, 1000, 0, 20), None);
+        assert!(judge(true, 19, 1000, 0, 20).unwrap().contains("memory"));
+    }
+}

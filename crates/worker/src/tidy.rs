@@ -1,0 +1,93 @@
+//! Tells control which snapshots this host has no more use for, so that their objects can be
+//! collected, and drops from the cache what control says is dead.
+//!
+//! A use passes from an order to the worker, and from the worker to the pager, each taking it up
+//! before the last lets go. They are read in that order, so none is missed on its way.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use forkyard_model::{LayerId, SnapshotId};
+use forkyard_rpc::chain;
+use forkyard_rpc::control::Tidy;
+use forkyard_rpc::pager::InUse;
+use parking_lot::Mutex;
+
+use crate::error::Error;
+use crate::membership::Membership;
+use crate::pager::Pager;
+use crate::reconcile::Runs;
+
+const EVERY: Duration = Duration::from_secs(3);
+/// For a cache that has not changed, whose layers may have been deleted all the same.
+const UNCHANGED_EVERY: Duration = Duration::from_secs(8);
+/// Longer lists are sent that much less often.
+const IDS_A_SECOND: usize = 64;
+
+/// The snapshots that the worker's own tasks are using.
+#[derive(Clone, Default)]
+pub struct Uses(Arc<Mutex<HashMap<SnapshotId, usize>>>);
+
+pub struct Use(Uses, SnapshotId);
+
+impl Uses {
+    pub fn begin(&self, id: SnapshotId) -> Use {
+        *self.0.lock().entry(id).or_default() += 1;
+        Use(self.clone(), id)
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        let mut uses = self.0.0.lock();
+        if let Some(more @ 2..) = uses.remove(&self.1) {
+            uses.insert(self.1, more - 1);
+        }
+    }
+}
+
+pub struct Tidier {
+    pub uses: Uses,
+    pub runs: Runs,
+    pub pager: Pager,
+    pub membership: Arc<Membership>,
+}
+
+impl Tidier {
+    pub async fn run(mut self) {
+        let (mut asked, mut ids) = (None, 0);
+        loop {
+            tokio::time::sleep(EVERY + Duration::from_secs((ids / IDS_A_SECOND) as u64)).await;
+            match self.pass(&mut asked).await {
+                Ok(count) => ids = count,
+                Err(error) => tracing::warn!(error = chain(&error), "cannot let go of snapshots"),
+            }
+        }
+    }
+
+    /// `asked` is what the cache kept after the last question, and when. Returns the lists' length.
+    async fn pass(
+        &mut self,
+        asked: &mut Option<(BTreeSet<LayerId>, Instant)>,
+    ) -> Result<usize, Error> {
+        let applied = self.runs.borrow().revision;
+        let mut in_use: BTreeSet<_> = self.uses.0.lock().keys().copied().collect();
+        let InUse { snapshots, cached } = self.pager.in_use(()).await?.into_inner();
+        in_use.extend(snapshots);
+        let ids = in_use.len() + cached.len();
+
+        let recent = asked.as_ref().filter(|(_, at)| at.elapsed() < UNCHANGED_EVERY);
+        let is_known = |layer| recent.is_some_and(|(kept, _)| kept.contains(layer));
+        if self.membership.holds() == 0 && cached.iter().all(is_known) {
+            return Ok(ids);
+        }
+        let mut kept: BTreeSet<_> = cached.iter().copied().collect();
+        let Membership { leader, caller, .. } = &*self.membership;
+        let dead = leader.tidy(Tidy { caller: caller.clone(), applied, in_use, cached }).await?;
+        dead.iter().for_each(|layer| _ = kept.remove(layer));
+        self.pager.evict(dead).await?;
+        *asked = Some((kept, Instant::now()));
+        Ok(ids)
+    }
+}
