@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::checkout::{Checkout, run};
-use crate::tools;
+use crate::{chaos, tools};
 
 const END_TO_END: &str = "crates/forkyard/tests/e2e";
 
@@ -15,6 +15,7 @@ pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     lint(checkout)?;
     rust_tests(checkout)?;
     pytest(checkout, "End-to-end tests", "test_*.py")?;
+    chaos::run_built(checkout, chaos::Options::ONE_ROUND)?;
     if long {
         tools::install_for_bench(checkout)?;
         pytest(checkout, "Long end-to-end tests", "long_*.py")?;

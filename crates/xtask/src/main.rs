@@ -1,6 +1,7 @@
-//! `cargo xtask`: the project's demo, its benchmarks, and its one command for every check and test.
+//! `cargo xtask`: the demo, the benchmarks, chaos runs, and one command for every check and test.
 
 mod bench;
+mod chaos;
 mod checkout;
 mod checks;
 mod tools;
@@ -23,6 +24,8 @@ enum Task {
     },
     /// Install what is missing, build, and measure Forkyard against its baselines
     Bench(bench::Options),
+    /// Install what is missing, build, and check that a region under load survives faults
+    Chaos(chaos::Options),
     /// Install what is missing, and run the checks and tests
     Test {
         /// Also run the slow end-to-end tests, which are the files named `long_*.py`
@@ -36,6 +39,7 @@ fn main() -> ExitCode {
     let done = Checkout::find().and_then(|checkout| match task {
         Task::Demo { debug } => demo(&checkout, debug),
         Task::Bench(options) => bench::run_all(&checkout, options),
+        Task::Chaos(options) => chaos::build_and_run(&checkout, options),
         Task::Test { long } => checks::run_all(&checkout, long),
     });
     if let Err(error) = done {

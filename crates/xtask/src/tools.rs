@@ -1,4 +1,4 @@
-//! Installs what the demo, the benchmarks and the tests need, and only what is missing.
+//! Installs what the demo, the benchmarks, chaos runs and the tests need, and only what is missing.
 
 use std::fs;
 
@@ -18,10 +18,12 @@ const TO_RUN: [&str; 9] = [
     "xz-utils",
 ];
 const TO_BENCH: [&str; 1] = ["iproute2"];
+const FOR_CHAOS: [&str; 2] = ["iproute2", "nftables"];
 const TO_TEST: [&str; 2] = ["shellcheck", "slirp4netns"];
 
 const SDK: &str = "e2b==2.68.0";
-const PYTHON_TO_BENCH: [&str; 2] = ["boto3==1.45.8", "matplotlib==3.11.2"];
+const S3_CLIENT: &str = "boto3==1.45.8";
+const PYTHON_TO_BENCH: [&str; 2] = [S3_CLIENT, "matplotlib==3.11.2"];
 const PYTHON_TO_TEST: [&str; 6] = [
     "mcp==2.4.1",
     "mypy==2.5.0",
@@ -55,11 +57,17 @@ pub fn install_for_bench(checkout: &Checkout) -> Result<()> {
     python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH].concat())
 }
 
+pub fn install_for_chaos(checkout: &Checkout) -> Result<()> {
+    garage(checkout)?;
+    debian_packages(checkout, &[&TO_RUN[..], &FOR_CHAOS].concat())?;
+    python_packages(checkout, &[SDK, S3_CLIENT])
+}
+
 pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
     garage(checkout)?;
     node(checkout)?;
     npm_packages(checkout)?;
-    debian_packages(checkout, &[&TO_RUN[..], &TO_TEST].concat())?;
+    debian_packages(checkout, &[&TO_RUN[..], &FOR_CHAOS, &TO_TEST].concat())?;
     python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH, &PYTHON_TO_TEST].concat())
 }
 

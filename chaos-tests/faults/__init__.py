@@ -1,0 +1,1 @@
+"""What is done to the region, and when."""

@@ -1,0 +1,1 @@
+"""What must hold whatever the faults."""

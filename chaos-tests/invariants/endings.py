@@ -1,0 +1,62 @@
+"""A sandbox or a node ends only if a client or a fault has given it cause."""
+
+import re
+
+from faults.stage import Fault
+from findings import Findings, clock
+from load.catalog import KILLED
+from load.sightings import Sighting
+from rig.host import Host
+
+# These take a host's runs. A killed worker process does not.
+FATAL_TO_RUNS = {"kill-pager", "kill-host", "full-disk-worker"}
+# No fault here takes anything from the store, and no timeout is left to pass.
+NEVER_EXPLAINED = re.compile("missing|damaged|checksum|timeout passed|retention|forkyard ls")
+# How long a fault's consequences may take to show.
+AFTERMATH_SECONDS = 15
+
+
+def during(faults: list[Fault], since: float, until: float) -> list[Fault]:
+    return [f for f in faults if f.began <= until and f.ended + AFTERMATH_SECONDS >= since]
+
+
+def harms(fault: Fault, sandbox: Sighting) -> bool:
+    """A fork's child needs its ancestors' VMMs and hosts until their captures are stored."""
+    return any(
+        fault.sandbox == kin.id or (fault.kind in FATAL_TO_RUNS and fault.host in kin.workers)
+        for kin in sandbox.lineage()
+    )
+
+
+def check_sandboxes(sandboxes: list[Sighting], faults: list[Fault], findings: Findings) -> None:
+    """The history shows whether one that was killed was asked to be, and that none was paused."""
+    for sandbox in sandboxes:
+        for move in sandbox.moves:
+            findings.count("moves", move.cause)
+            fatal = any(harms(f, sandbox) for f in faults if move.at - 120 <= f.began <= move.at)
+            if move.cause == "lost" and not fatal:
+                findings.violation(f"sandbox {sandbox.id} lost its run to no fault: {move}")
+        if not sandbox.ended or sandbox.ended[1] == KILLED:
+            continue
+        at, reason = sandbox.ended
+        causes = [fault for fault in during(faults, sandbox.worked_at, at) if harms(fault, sandbox)]
+        # Unless it is a fork's child, it has had a state in the store from its birth.
+        is_safe = sandbox.autosave and not sandbox.forked_from
+        if causes and not is_safe and not NEVER_EXPLAINED.search(reason):
+            findings.count("sandboxes lost", causes[0].kind)
+        else:
+            findings.violation(f"no fault explains sandbox {sandbox.id} at {clock(at)}: {reason}")
+
+
+def check_nodes(hosts: list[Host], faults: list[Fault], findings: Findings) -> None:
+    for host in hosts:
+        for line in re.findall(r".*panicked at.*\n.*", host.log_from(0))[:3]:
+            findings.violation(f"{host.name} panicked: {line}")
+        for at, words in host.exits:
+            fatal, recent = FATAL_TO_RUNS | {"full-disk-control"}, during(faults, at, at)
+            is_hit = any(fault.kind in fatal and fault.host == host.name for fault in recent)
+            # A node checks its store when it starts.
+            if is_hit or (recent and "cannot use the object store" in words.splitlines()[-1]):
+                findings.count("nodes that stopped themselves", host.role)
+            else:
+                findings.violation(f"{host.name} exited at {clock(at)}, unprovoked: {words}")

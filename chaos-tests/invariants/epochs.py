@@ -1,0 +1,71 @@
+"""Once a run has answered, no older run of its sandbox does.
+
+This asks the workers themselves, as a gateway with a stale route would. A run without failover goes
+on when its worker is cut off, so it is asked for only on a worker that has its successor.
+"""
+
+import threading
+from functools import partial
+
+import httpx
+
+from findings import Findings
+from load import ledger
+from load.sightings import Sighting, Sightings
+from rig.cluster import PROXY_PORT, Cluster
+
+REMEMBERED_RUNS = 2
+
+
+class Epochs:
+    def __init__(self, cluster: Cluster, sightings: Sightings, findings: Findings) -> None:
+        self.cluster, self.sightings, self.findings = cluster, sightings, findings
+        # Each sandbox's newest epoch that has answered.
+        self.answered: dict[str, int] = {}
+        # The sandboxes, epochs and workers that have been asked after that.
+        self.asked: set[tuple[str, int, str]] = set()
+        self._probes: dict[str, threading.Thread] = {}
+
+    def probe_all(self) -> None:
+        """Each in a thread, so that a worker that hangs holds up no other's."""
+        self._probes = {key: probe for key, probe in self._probes.items() if probe.is_alive()}
+        for sandbox in self.sightings.living():
+            if sandbox.has_ledger and sandbox.worker() and sandbox.id not in self._probes:
+                self._probes[sandbox.id] = self.findings.spawn(partial(self._probe, sandbox))
+
+    def _probe(self, sandbox: Sighting) -> None:
+        runs = sandbox.runs
+        *older, newest = sorted(runs)
+        stale = [(epoch, runs[epoch]) for epoch in older[-REMEMBERED_RUNS:] if sandbox.failover]
+        if self.answered.get(sandbox.id) != newest:
+            if not self._answers(sandbox, newest, runs[newest]):
+                return
+            self.answered[sandbox.id] = newest
+            stale += [(epoch, runs[newest]) for epoch in older[-1:]]
+        for epoch, worker in stale:
+            answers = self._answers(sandbox, epoch, worker)
+            if answers:
+                self.findings.violation(
+                    f"{worker} served epoch {epoch} of sandbox {sandbox.id} after epoch {newest} "
+                    f"had answered on {runs[newest]}"
+                )
+            if answers is not None:
+                self.asked.add((sandbox.id, epoch, worker))
+                where = "its successor's worker" if worker == runs[newest] else "its own worker"
+                self.findings.count("old epochs asked for", f"on {where}")
+
+    def _answers(self, sandbox: Sighting, epoch: int, worker: str) -> bool | None:
+        """`None` if the worker could not be asked."""
+        headers = {
+            "forkyard-sandbox": sandbox.id,
+            "forkyard-epoch": str(epoch),
+            "forkyard-port": str(ledger.PORT),
+            "forkyard-token": sandbox.token,
+        }
+        url = f"http://{self.cluster.hosts[worker].address}:{PROXY_PORT}/"
+        try:
+            return self.cluster.http.get(url, headers=headers, timeout=2).is_success
+        except httpx.ReadTimeout:
+            return False
+        except httpx.HTTPError:
+            return None

@@ -1,0 +1,1 @@
+"""The clients, and what they remember of the answers."""

@@ -1,0 +1,76 @@
+"""Requests to either gateway, with what is known of each one's effect."""
+
+import json
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from findings import Findings
+from rig.cluster import Cluster
+
+PATIENCE_SECONDS = 8.0
+
+
+@dataclass(frozen=True)
+class Answer:
+    # 0 if there was none.
+    status: int
+    text: str
+    called: float
+    returned: float
+    # It failed, yet may have had an effect, or may still.
+    open: bool
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def json(self) -> Any:
+        return json.loads(self.text)
+
+
+class Api:
+    def __init__(self, cluster: Cluster, findings: Findings, rng: random.Random) -> None:
+        self.cluster, self.findings, self.rng = cluster, findings, rng
+        self.patience = PATIENCE_SECONDS
+
+    def call(
+        self,
+        operation: str | None,
+        method: str,
+        path: str,
+        body: object = None,
+        headers: dict[str, str] | None = None,
+    ) -> Answer:
+        """Without the name of an operation, it is neither counted nor logged."""
+        headers = {"X-API-KEY": self.cluster.key} | (headers or {})
+        timeout = httpx.Timeout(self.patience, connect=1.5)
+        called = time.time()
+        status, text, is_open = 0, "no gateway could be reached", False
+        for url in self.rng.sample(self.cluster.urls, len(self.cluster.urls)):
+            try:
+                response = self.cluster.http.request(
+                    method, url + path, json=body, headers=headers, timeout=timeout
+                )
+                status, text = response.status_code, response.text
+                is_open = response.headers.get("Should-Retry") == "false"
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                continue
+            except httpx.HTTPError as error:
+                text, is_open = repr(error), True
+            break
+        answer = Answer(status, text, called, time.time(), is_open)
+        if operation:
+            outcome = "ok" if answer.ok else "refused" if 400 <= status < 500 else "failed"
+            self.findings.count(f"operation {operation}", "unknown" if is_open else outcome)
+            about = " ".join(value for name, value in headers.items() if name != "X-API-KEY")
+            took = f"{answer.returned - called:.3f} s"
+            self.findings.note(
+                f"{method} {url}{path} {about} {body}: {status} in {took} {text:.900}"
+            )
+        if status in (400, 401, 405, 501):
+            self.findings.violation(f"{method} {path} was refused as malformed: {text}")
+        return answer

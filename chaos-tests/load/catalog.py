@@ -1,0 +1,195 @@
+"""The operations on sandboxes and snapshots, each written to the history as steps of the model.
+
+The model is `linearizable/src/model.rs`. A request that is known to have changed nothing and shown
+nothing leaves no step.
+"""
+
+import itertools
+import json
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from load.api import Answer, Api
+from load.sightings import Sighting, Sightings, seconds
+
+DAY_SECONDS = 86400
+# It rounds to no days. Only `set_timeout` gives more, and so its value can be read back.
+LIFETIME_SECONDS = DAY_SECONDS // 4
+KILLED = "it was killed"
+
+Step = dict[str, Any]
+
+
+def step(name: str, **data: object) -> Step:
+    return {"step": name, **data}
+
+
+class Catalog:
+    def __init__(self, api: Api, sightings: Sightings) -> None:
+        self.api, self.sightings = api, sightings
+        # What the `birth` in a sandbox's metadata says, if no client was told of that sandbox.
+        self.unclaimed: set[str] = set()
+        self._births, self._days = itertools.count(), itertools.cycle(range(1, 3000))
+        self._history: list[Step] = []
+        self._lock = threading.Lock()
+
+    def create(
+        self,
+        template: str,
+        autosave: dict[str, Any] | None = None,
+        key: str | None = None,
+    ) -> Sighting | None:
+        birth = key or str(next(self._births))
+        body = {"templateID": template, "timeout": LIFETIME_SECONDS, "metadata": {"birth": birth}}
+        body |= {"autosave": autosave} if autosave else {}
+        operation, headers = (
+            ("create-with-key", {"Idempotency-Key": key}) if key else ("create", {})
+        )
+        answer = self.api.call(operation, "POST", "/v2/sandboxes", body, headers)
+        if not answer.ok:
+            if not key or answer.status == 409:
+                self.unclaimed.add(birth)
+            return None
+        born = self._born(answer, answer.json(), template != "base", autosave, None)
+        if key:
+            self._record(f"key {key}", answer, step("create-with-key", sandbox=born.id))
+        return born
+
+    def fork(self, parent: Sighting, placement: str) -> Sighting | None:
+        birth = str(next(self._births))
+        body = {"timeout": LIFETIME_SECONDS, "children": [{"metadata": {"birth": birth}}]}
+        path, headers = f"/sandboxes/{parent.id}/fork", {"Forkyard-Placement": placement}
+        answer = self.api.call(f"fork-{placement}", "POST", path, body, headers)
+        self._judge(parent.id, answer, {201: step("saw-alive")})
+        if answer.ok and (child := answer.json()[0].get("sandbox")):
+            return self._born(answer, child, parent.has_ledger, parent.autosave, parent)
+        self.unclaimed.add(birth)
+        return None
+
+    def get(self, sandbox: str) -> Answer:
+        answer = self.api.call("get", "GET", f"/sandboxes/{sandbox}")
+        known = {}
+        if answer.ok:
+            detail = answer.json()
+            self.sightings.described(detail)
+            days = round((seconds(detail["endAt"]) - time.time()) / DAY_SECONDS)
+            paused = detail["state"] == "paused"
+            known[200] = step("get", paused=paused, epoch=detail["epoch"], days=days)
+        return self._judge(sandbox, answer, known)
+
+    def pause(self, sandbox: str) -> Answer:
+        answer = self.api.call("pause", "POST", f"/sandboxes/{sandbox}/pause", {})
+        known = {204: step("pause"), 409: step("saw-paused")}
+        if answer.status == 409:
+            # If it has lost its run, only its detail says so.
+            self.get(sandbox)
+        return self._judge(sandbox, answer, known, known[204])
+
+    def resume(self, sandbox: str, placement: str = "auto") -> Answer:
+        path, body = f"/v2/sandboxes/{sandbox}/connect", {"timeout": LIFETIME_SECONDS}
+        answer = self.api.call("resume", "POST", path, body, {"Forkyard-Placement": placement})
+        known = {201: step("resume"), 200: step("saw-running")}
+        return self._judge(sandbox, answer, known, known[201], step("fall-back"))
+
+    def rollback(self, sandbox: str, snapshot: str) -> Answer:
+        path = f"/sandboxes/{sandbox}/rollback"
+        answer = self.api.call("rollback", "POST", path, {"snapshotID": snapshot})
+        known = {200: step("rollback")}
+        return self._judge(sandbox, answer, known, known[200], step("fall-back"))
+
+    def set_timeout(self, sandbox: str) -> Answer:
+        days, path = next(self._days), f"/sandboxes/{sandbox}/timeout"
+        answer = self.api.call("set-timeout", "POST", path, {"timeout": days * DAY_SECONDS})
+        known = {204: step("set-timeout", days=days), 409: step("saw-paused")}
+        return self._judge(sandbox, answer, known, known[204])
+
+    def kill(self, sandbox: str) -> Answer:
+        answer = self.api.call("kill", "DELETE", f"/sandboxes/{sandbox}")
+        if answer.ok:
+            self.sightings.ended(sandbox, KILLED)
+        return self._judge(sandbox, answer, {204: step("kill")}, step("kill"))
+
+    def snapshot(self, sandbox: str, name: str | None = None) -> str | None:
+        answer = self.api.call(
+            "snapshot", "POST", f"/sandboxes/{sandbox}/snapshots", {"name": name}
+        )
+        self._judge(sandbox, answer, {201: step("saw-alive")})
+        snapshot = str(answer.json()["snapshotID"]) if answer.ok else None
+        # A 404 or a 409 may mean that it was made, and deleted before the answer.
+        if name and (answer.ok or answer.open or answer.status in (404, 409)):
+            self._record(f"name {name}", answer, step("name", snapshot=snapshot), answer.ok)
+        return snapshot
+
+    def look_up(self, name: str) -> None:
+        answer = self.api.call("look-up", "GET", f"/snapshots?name={name}")
+        if answer.ok:
+            found = next((snapshot["snapshotID"] for snapshot in answer.json()), None)
+            self._record(f"name {name}", answer, step("look-up", snapshot=found))
+
+    def delete_snapshot(self, snapshot: str, by_name: bool = False) -> bool:
+        """Whether it is gone."""
+        answer = self.api.call("delete-snapshot", "DELETE", f"/templates/{snapshot}")
+        gone = answer.status in (204, 404)
+        if by_name and (gone or answer.open):
+            self._record(f"name {snapshot}", answer, step("unname", found=answer.ok), gone)
+        return gone
+
+    def write_history(self, file: Path) -> int:
+        """Snapshots whose ids no request was told cannot be told apart, and share one."""
+        with self._lock:
+            history = sorted(self._history + self._losses(), key=lambda line: line["called"])
+        told = {line["snapshot"] for line in history if line["step"] == "name"} - {None}
+        for line in history:
+            names_one = line["step"] == "name" or line.get("snapshot")
+            if names_one and line["snapshot"] not in told:
+                line["snapshot"] = "untold"
+        file.write_text("".join(json.dumps(line) + "\n" for line in history))
+        return len(history)
+
+    def _losses(self) -> list[Step]:
+        """A sandbox that is saved, and loses its run, is left paused with no request."""
+        return [
+            {"subject": f"sandbox {it.id}", "called": round(move.at * 1e6)} | step("fall-back")
+            for it in self.sightings.all()
+            for move in it.moves
+            if move.cause == "lost"
+        ]
+
+    def _born(
+        self,
+        answer: Answer,
+        told: dict[str, Any],
+        has_ledger: bool,
+        autosave: dict[str, Any] | None,
+        parent: Sighting | None,
+    ) -> Sighting:
+        sandbox, token, workers = told["sandboxID"], told["envdAccessToken"], [told["workerID"]]
+        return self.sightings.born(
+            Sighting(
+                sandbox, token, has_ledger, autosave, parent, answer.called, frozenset(workers)
+            )
+        )
+
+    def _judge(self, sandbox: str, answer: Answer, known: dict[int, Step], *maybe: Step) -> Answer:
+        subject = f"sandbox {sandbox}"
+        if answer.status in known:
+            self._record(subject, answer, known[answer.status])
+            return answer
+        is_gone = answer.status == 404 and f"{subject} was not found" in answer.text
+        if is_gone:
+            reason = answer.json()["message"].partition("was not found")[2].lstrip(":; ")
+            self.sightings.ended(sandbox, reason)
+            self._record(subject, answer, step("saw-killed" if reason == KILLED else "saw-lost"))
+        # It may have ended between this request's commit and its answer.
+        if answer.open or (is_gone and step("kill") not in maybe):
+            for possible in maybe:
+                self._record(subject, answer, possible, certain=False)
+        return answer
+
+    def _record(self, subject: str, answer: Answer, what: Step, certain: bool = True) -> None:
+        called, returned = round(answer.called * 1e6), round(answer.returned * 1e6)
+        line = {"subject": subject, "called": called, "returned": returned if certain else None}
+        with self._lock:
+            self._history.append(line | what)

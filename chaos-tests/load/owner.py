@@ -1,0 +1,104 @@
+"""A client that keeps state in sandboxes of its own, and checks it after everything it does."""
+
+import random
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from invariants.writes import Expectation, State, States
+from load.catalog import Catalog
+from load.janitor import Janitor
+
+MOST_SANDBOXES = 2
+MOST_SNAPSHOTS = 3
+FAILOVER = {"everySeconds": 5, "failover": True}
+POLICIES = [None, None, {"everySeconds": 5, "failover": False}, FAILOVER]
+
+
+class Writer:
+    """It only writes, to one sandbox with failover, which is there whenever a fault needs one."""
+
+    def __init__(self, catalog: Catalog, janitor: Janitor, seed: str, rng: random.Random) -> None:
+        self.catalog, self.janitor, self.rng = catalog, janitor, rng
+        self.seed: tuple[str, States] = (seed, frozenset([State()]))
+        self.sandboxes: list[Expectation] = []
+        self.snapshots: list[tuple[str, States]] = []
+
+    def step(self) -> None:
+        self.sandboxes = [it for it in self.sandboxes if not it.sandbox.ended]
+        if not self.sandboxes:
+            self.create()
+        elif self.write(it := self.rng.choice(self.sandboxes)):
+            self.act(it)
+
+    def act(self, it: Expectation) -> None:
+        pass
+
+    def create(self) -> None:
+        self.create_from(self.seed, FAILOVER)
+
+    def create_from(
+        self, source: tuple[str, States], autosave: dict[str, Any] | None
+    ) -> Expectation | None:
+        if not (born := self.catalog.create(source[0], autosave)):
+            return None
+        self.sandboxes.append(Expectation(self.catalog, born, source[1], "snapshot"))
+        return self.sandboxes[-1]
+
+    def write(self, it: Expectation) -> bool:
+        if it.write():
+            return True
+        if self.catalog.get(it.sandbox.id).ok and it.sandbox.paused:
+            self.catalog.resume(it.sandbox.id, self.rng.choice(["auto", "other-host"]))
+        return False
+
+
+class Owner(Writer):
+    def __init__(self, catalog: Catalog, janitor: Janitor, seed: str, rng: random.Random) -> None:
+        super().__init__(catalog, janitor, seed, rng)
+        self.deck: list[Callable[[Expectation], object]] = []
+
+    def act(self, it: Expectation) -> None:
+        if not self.deck:
+            self.deck = [self.pause, self.snapshot, self.snapshot, self.rollback, self.renew]
+            self.deck += [partial(self.fork, where) for where in ["same-host", "other-host"]]
+            self.deck += [lambda _: self.create()]
+            self.rng.shuffle(self.deck)
+        self.deck.pop()(it)
+        # Only one that has answered, so that nothing that was restored goes unchecked.
+        checked = [it for it in self.sandboxes if not it.origin]
+        if len(self.sandboxes) > MOST_SANDBOXES and checked:
+            self.sandboxes.remove(surplus := self.rng.choice(checked))
+            self.janitor.kill(surplus.sandbox.id)
+
+    def create(self) -> None:
+        self.create_from(self.rng.choice(self.snapshots or [self.seed]), self.rng.choice(POLICIES))
+
+    def fork(self, placement: str, it: Expectation) -> None:
+        if child := self.catalog.fork(it.sandbox, placement):
+            self.sandboxes.append(Expectation(self.catalog, child, it.captured(), "fork"))
+
+    def pause(self, it: Expectation) -> None:
+        if self.catalog.pause(it.sandbox.id).ok:
+            it.paused()
+
+    def snapshot(self, it: Expectation) -> None:
+        if snapshot := self.catalog.snapshot(it.sandbox.id):
+            self.janitor.spared.add(snapshot)
+            self.snapshots.append((snapshot, it.captured()))
+        # Any of them, so that those that stay share layers with older and newer ones that go.
+        if len(self.snapshots) > MOST_SNAPSHOTS:
+            snapshot, _ = self.snapshots.pop(self.rng.randrange(MOST_SNAPSHOTS))
+            self.catalog.delete_snapshot(snapshot)
+            self.janitor.spared.remove(snapshot)
+
+    def rollback(self, it: Expectation) -> None:
+        snapshot, states = self.rng.choice(self.snapshots or [self.seed])
+        answer = self.catalog.rollback(it.sandbox.id, snapshot)
+        if answer.ok:
+            it.rolled_back(states)
+        elif answer.open:
+            it.open_rollbacks.append(states)
+
+    def renew(self, it: Expectation) -> None:
+        self.catalog.set_timeout(it.sandbox.id)

@@ -1,0 +1,87 @@
+"""What any client has been told about each sandbox."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+
+def seconds(rfc3339: str) -> float:
+    return datetime.fromisoformat(rfc3339).timestamp()
+
+
+@dataclass(frozen=True)
+class Move:
+    cause: str
+    source: str
+    at: float
+    restored_to: float | None
+
+
+@dataclass
+class Sighting:
+    """Its collections are replaced, never changed, so any thread may read them."""
+
+    id: str
+    token: str
+    has_ledger: bool
+    # As it was asked for, or inherited.
+    autosave: dict[str, Any] | None
+    forked_from: "Sighting | None"
+    # When it was last known to have a run that works.
+    worked_at: float
+    workers: frozenset[str]
+    # Each epoch's worker.
+    runs: dict[int, str] = field(default_factory=dict)
+    moves: frozenset[Move] = frozenset()
+    paused: bool = False
+    ended: tuple[float, str] | None = None
+
+    @property
+    def failover(self) -> bool:
+        return bool(self.autosave and self.autosave["failover"])
+
+    def worker(self) -> str | None:
+        runs = self.runs
+        return runs[max(runs)] if runs and not self.paused and not self.ended else None
+
+    def lineage(self) -> list["Sighting"]:
+        return [self, *(self.forked_from.lineage() if self.forked_from else [])]
+
+
+class Sightings:
+    def __init__(self) -> None:
+        self._all: dict[str, Sighting] = {}
+        self._lock = threading.Lock()
+
+    def __getitem__(self, sandbox: str) -> Sighting:
+        return self._all[sandbox]
+
+    def all(self) -> list[Sighting]:
+        with self._lock:
+            return list(self._all.values())
+
+    def living(self) -> list[Sighting]:
+        return [sighting for sighting in self.all() if not sighting.ended]
+
+    def born(self, sighting: Sighting) -> Sighting:
+        with self._lock:
+            return self._all.setdefault(sighting.id, sighting)
+
+    def described(self, detail: dict[str, Any]) -> None:
+        with self._lock:
+            if not (it := self._all.get(detail["sandboxID"])):
+                return
+            if detail["epoch"] >= max(it.runs, default=0):
+                it.paused = detail["state"] == "paused"
+            it.runs = {detail["epoch"]: detail["workerID"]} | it.runs
+            it.workers |= {detail["workerID"]}
+            if move := detail.get("lastMove"):
+                back_to = move["restoredTo"] and seconds(move["restoredTo"])
+                it.moves |= {Move(move["cause"], move["from"], seconds(move["at"]), back_to)}
+
+    def ended(self, sandbox: str, reason: str) -> None:
+        with self._lock:
+            if (it := self._all.get(sandbox)) and not it.ended:
+                it.ended = (time.time(), reason)

@@ -1,0 +1,111 @@
+"""An HTTP proxy in front of the store, which spoils some of the requests when told to."""
+
+import http.client
+import random
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Literal
+
+from findings import clock
+from rig.network import ROUTER
+
+Harm = Literal["error", "stall", "throttle", "short-read"]
+
+
+@dataclass
+class Spell:
+    harm: Harm
+    share: float
+    hits: int = 0
+    over: threading.Event = field(default_factory=threading.Event)
+
+
+class StoreProxy(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, store_port: int, log: Path, rng: random.Random) -> None:
+        self.store_port, self.rng = store_port, rng
+        self.log = log.open("a", buffering=1)
+        self.spell: Spell | None = None
+        super().__init__((ROUTER, 0), Relay, bind_and_activate=False)
+        # Not `server_bind`, which looks the address's name up.
+        self.socket.bind((ROUTER, 0))
+        self.server_activate()
+        self.endpoint = f"http://{ROUTER}:{self.socket.getsockname()[1]}"
+
+    @contextmanager
+    def spoiling(self, harm: Harm, share: float) -> Iterator[Spell]:
+        spell = self.spell = Spell(harm, share)
+        try:
+            yield spell
+        finally:
+            self.spell = None
+            spell.over.set()
+
+
+class Relay(BaseHTTPRequestHandler):
+    server: StoreProxy
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        # Its clients are killed and cut off.
+        with suppress(OSError, http.client.HTTPException):
+            super().handle()
+
+    def relay(self) -> None:
+        length = int(self.headers.get("Content-Length", 0))
+        body = self.rfile.read(length)
+        if len(body) < length:
+            raise ConnectionAbortedError
+        spell, rng = self.server.spell, self.server.rng
+        self.harm: Harm | None = None
+        fits = spell and (spell.harm != "short-read" or self.command == "GET")
+        if spell and fits and rng.random() < spell.share:
+            self.harm = spell.harm
+            spell.hits += 1
+            if spell.harm == "stall":
+                # It then takes effect late, even if its sender has died or has given up.
+                spell.over.wait()
+        if self.harm == "throttle":
+            self.refuse(503, "SlowDown")
+        elif self.harm == "error":
+            # A request that failed may have had its effect.
+            if rng.random() < 0.5:
+                self.ask_store(body)
+            self.refuse(500, "InternalError")
+        else:
+            self.answer(*self.ask_store(body))
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def ask_store(self, body: bytes) -> tuple[int, dict[str, str], bytes]:
+        with closing(http.client.HTTPConnection("127.0.0.1", self.server.store_port)) as store:
+            # With its `Host`, which is signed.
+            store.request(self.command, self.path, body or None, dict(self.headers))
+            response = store.getresponse()
+            headers = {name.lower(): value for name, value in response.getheaders()}
+            return response.status, headers, response.read()
+
+    def refuse(self, status: int, code: str) -> None:
+        body = f"<Error><Code>{code}</Code><Message>Injected</Message></Error>"
+        self.answer(status, {"content-type": "application/xml"}, body.encode())
+
+    def answer(self, status: int, headers: dict[str, str], body: bytes) -> None:
+        request = f"{self.client_address[0]} {self.command} {self.path}"
+        self.server.log.write(f"{clock(time.time())} {request} {status} {self.harm or ''}\n")
+        headers.pop("transfer-encoding", None)
+        headers.setdefault("content-length", str(len(body)))
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.harm == "short-read":
+            body, self.close_connection = body[: len(body) // 2], True
+        if self.command != "HEAD":
+            self.wfile.write(body)

@@ -1,0 +1,75 @@
+"""One run from start to verdict. It must be alone in new namespaces, which clean up after it."""
+
+import random
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from faults.schedule import Schedule
+from faults.stage import Stage
+from findings import Findings
+from garage import Garage
+from invariants import coverage, endings
+from invariants.aftermath import Aftermath
+from invariants.leftovers import Baseline
+from load.crowd import Crowd
+from region import START_SECONDS, wait_for
+from rig import network
+from rig.cluster import Cluster
+from rig.store_proxy import StoreProxy
+
+
+def start(
+    binary: Path, garage: Garage, scratch: Path, logs: Path, findings: Findings, rng: random.Random
+) -> Cluster:
+    proxy = StoreProxy(garage.port, logs / "store.log", random.Random(rng.random()))
+    findings.spawn(proxy.serve_forever)
+    cluster = Cluster(binary, scratch, logs, garage, proxy)
+    cluster.start(findings)
+
+    def is_ready() -> bool:
+        for host in cluster.hosts.values():
+            if host.exits:
+                raise RuntimeError(f"{host.name} did not start: {host.exits[0][1]}")
+        has_base = any("base template is ready" in host.log_from(0) for host in cluster.workers)
+        return has_base and cluster.is_whole()
+
+    wait_for("the region to start", is_ready, START_SECONDS)
+    return cluster
+
+
+def check_history(programs: Path, crowd: Crowd, file: Path, findings: Findings) -> None:
+    findings.counts["checks"]["steps in the history"] = crowd.catalog.write_history(file)
+    command = [programs / "forkyard-linearizable", file]
+    verdict = subprocess.run(command, capture_output=True, text=True)
+    if verdict.returncode != 0:
+        findings.violation(f"in {file.name}: {verdict.stdout}{verdict.stderr}".strip())
+
+
+def conduct(
+    programs: Path, scratch: Path, logs: Path, findings: Findings, seed: int, minutes: float
+) -> None:
+    rng = random.Random(seed)
+    network.become_router()
+    with Garage(scratch) as garage:
+        cluster = start(programs / "forkyard", garage, scratch, logs, findings, rng)
+        baseline = Baseline(cluster)
+        crowd = Crowd(cluster, findings, rng)
+        schedule = Schedule(Stage(cluster, crowd), findings, rng)
+        findings.note("the region is ready", aloud=True)
+        began = time.monotonic()
+        crowd.start()
+        try:
+            wait_for("the first writes", crowd.is_under_way)
+            schedule.run(minutes * 60)
+            with suppress(TimeoutError):
+                wait_for("the load", lambda: not coverage.unexercised(findings), 60)
+            crowd.stop()
+            findings.note("the faults have healed", aloud=True)
+            coverage.check(findings, (time.monotonic() - began) / 60)
+            Aftermath(cluster, crowd, findings).check(baseline)
+        finally:
+            endings.check_sandboxes(crowd.sightings.all(), schedule.faults, findings)
+            endings.check_nodes(list(cluster.hosts.values()), schedule.faults, findings)
+            check_history(programs, crowd, logs / "history.jsonl", findings)
