@@ -114,7 +114,7 @@ impl Planner<'_> {
         placement: Placement,
     ) -> Plan {
         let (sandbox, snapshot) = self.catalog.with_snapshot(id)?;
-        if sandbox.last_request == request {
+        if sandbox.has_had(request) {
             return Ok(None);
         }
         let (epoch, now, deadline) = (sandbox.epoch, self.now, self.now + lifetime);
@@ -158,7 +158,7 @@ impl Planner<'_> {
         to: Option<&SnapshotName>,
         lifetime: Duration,
     ) -> Plan {
-        if self.catalog.sandbox(id)?.last_request == request {
+        if self.catalog.sandbox(id)?.has_had(request) {
             return Ok(None);
         }
         let sandbox = self.catalog.settled(id)?;

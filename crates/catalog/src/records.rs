@@ -11,6 +11,9 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
+/// A repeat that is overtaken by more requests than this for its sandbox is taken for a new one.
+const REQUESTS_REMEMBERED: usize = 16;
+
 /// Where gateways reach a worker, each as `host:port`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Addresses {
@@ -71,8 +74,10 @@ pub struct Sandbox {
     pub setback: Option<(SnapshotId, String)>,
     /// A digest of the request that made it, if that had an idempotency key.
     pub made_by: Option<u64>,
-    /// The last request that gave it a new run, so that a repeat is recognised. Zero for none.
+    /// The last request that gave it a new run. Zero for none.
     pub last_request: u64,
+    /// Its latest pauses, snapshots, resumes and rollbacks, so that a late repeat is recognised.
+    pub recent: Vec<u64>,
     /// Present while it runs after a resume or a rollback, if it has a state in the store.
     pub revival: Option<Revival>,
     pub saves: Saves,
@@ -85,6 +90,16 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn is_paused(&self) -> bool {
         matches!(self.state, State::Paused { .. })
+    }
+
+    pub(crate) fn has_had(&self, request: u64) -> bool {
+        self.recent.contains(&request)
+    }
+
+    pub(crate) fn after(mut self, request: u64) -> Self {
+        self.recent.drain(..self.recent.len().saturating_sub(REQUESTS_REMEMBERED - 1));
+        self.recent.push(request);
+        self
     }
 
     /// Paused as its users see it. To them, one in transit is still running.

@@ -92,6 +92,7 @@ impl Entry<'_> {
             setback: None,
             made_by,
             last_request: 0,
+            recent: Vec::new(),
             revival: None,
             transit: None,
             last_move: None,

@@ -21,7 +21,8 @@ impl Entry<'_> {
             return Ok(());
         }
         let sandbox = self.order_capture(id, snapshot, contents, true, None)?;
-        self.store(Sandbox { state: State::Pausing { snapshot, since: now }, ..sandbox });
+        let state = State::Pausing { snapshot, since: now };
+        self.store(Sandbox { state, ..sandbox }.after(request_for(snapshot)));
         Ok(())
     }
 
@@ -57,7 +58,8 @@ impl Entry<'_> {
         }
         match &sandbox.setback {
             Some((failed, why)) if *failed == snapshot => Err(Rejection::NotCaptured(why.clone())),
-            _ => Ok(false),
+            // Its objects may be on their way to being deleted, so its id must not be used again.
+            _ => Ok(sandbox.has_had(request_for(snapshot))),
         }
     }
 
@@ -97,6 +99,11 @@ impl Entry<'_> {
         self.reassign(&sandbox.worker);
         Ok(sandbox)
     }
+}
+
+/// What a sandbox remembers of the request that chose this id.
+pub(super) fn request_for(SnapshotId(id): SnapshotId) -> u64 {
+    (u128::from_le_bytes(id) >> 64) as u64
 }
 
 /// Drops the oldest past the count of its policy.

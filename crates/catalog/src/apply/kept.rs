@@ -4,6 +4,7 @@ use forkyard_model::limits::MAX_KEPT_SNAPSHOTS;
 use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName, UnixMillis};
 
 use super::Entry;
+use super::captures::request_for;
 use crate::{Kept, Rejection, Snapshot};
 
 impl Entry<'_> {
@@ -35,8 +36,11 @@ impl Entry<'_> {
             created_at: now,
             expires_at,
         };
+        let asked = sandbox.clone().after(request_for(snapshot));
         if !sandbox.is_paused() {
-            return self.order_capture(id, snapshot, contents, true, Some(kept)).map(drop);
+            self.order_capture(id, snapshot, contents, true, Some(kept))?;
+            self.store(asked);
+            return Ok(());
         }
         self.catalog.check_unused(snapshot)?;
         // Its guest was not asked to flush, so the disk alone would lack what it had cached.
@@ -49,6 +53,7 @@ impl Entry<'_> {
         let stored = held.clone();
         kept.name.take_if(|name| !self.free_name(name, now));
         self.put_snapshot(Snapshot { id: snapshot, kept: Some(kept), ..stored });
+        self.store(asked);
         Ok(())
     }
 

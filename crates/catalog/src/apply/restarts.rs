@@ -44,7 +44,7 @@ impl Entry<'_> {
     pub(super) fn resume(&mut self, restart: Restart, contents: Contents) -> Result<(), Rejection> {
         let Restart { id, epoch, request, worker, now, deadline } = restart;
         let (sandbox, snapshot) = self.catalog.with_snapshot(&id)?;
-        if sandbox.last_request == request {
+        if sandbox.has_had(request) {
             return Ok(());
         }
         let State::Paused { since } = self.catalog.settled(&id)?.state else {
@@ -69,7 +69,7 @@ impl Entry<'_> {
                 moved: false,
             }),
             saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, now),
-            ..sandbox.clone()
+            ..sandbox.clone().after(request)
         });
         Ok(())
     }
@@ -79,7 +79,7 @@ impl Entry<'_> {
         Restart { id, epoch, request, worker, now, deadline }: Restart,
         to: SnapshotId,
     ) -> Result<(), Rejection> {
-        if self.catalog.sandbox(&id)?.last_request == request {
+        if self.catalog.sandbox(&id)?.has_had(request) {
             return Ok(());
         }
         let old = self.catalog.settled(&id)?;
@@ -120,7 +120,7 @@ impl Entry<'_> {
             last_request: request,
             revival,
             saves,
-            ..old.clone()
+            ..old.clone().after(request)
         });
         Ok(())
     }

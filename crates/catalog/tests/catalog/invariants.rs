@@ -84,7 +84,7 @@ fn check_snapshots(catalog: &Catalog) {
 
     for snapshot in catalog.snapshots() {
         let uploading = snapshot.pending.as_ref().map(|pending| pending.publish);
-        let is_silent = catalog.worker(&snapshot.origin).unwrap().silent;
+        let is_silent = catalog.worker(&snapshot.origin).is_none_or(|origin| origin.silent);
         assert!(uploading != Some(true) || !is_silent || catalog.is_lent(snapshot.id));
         assert!(snapshot.kept.is_none() || !catalog.is_lent(snapshot.id));
         assert!(uploading != Some(false) || snapshot.kept.is_none());

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod backups;
 mod births;
 mod families;
 mod invariants;
@@ -9,8 +10,11 @@ mod kept;
 mod leases;
 mod lifecycle;
 mod listing;
+mod liveness;
+mod moves;
 mod pausing;
 mod placement;
 mod properties;
 mod region;
 mod rollback;
+mod simulation;

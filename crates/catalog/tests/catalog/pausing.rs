@@ -44,7 +44,7 @@ fn a_pause_that_fails_leaves_the_sandbox_running_and_says_why() {
         let (mut region, sandbox) = running();
         let snapshot = region.order_pause(&sandbox).unwrap();
         fail(&mut region, snapshot);
-        assert_eq!(Sandbox { setback: None, ..region.current(&sandbox) }, sandbox);
+        assert_eq!(Sandbox { setback: None, recent: vec![], ..region.current(&sandbox) }, sandbox);
         let why = region.catalog.outcome_of(&sandbox.id, snapshot).unwrap_err();
         assert!(matches!(&why, Rejection::NotCaptured(why) if why.contains(words)), "{why}");
         assert_eq!(region.publish(snapshot), Err(Rejection::OrderClosed(snapshot)));

@@ -87,7 +87,7 @@ fn a_rollback_reuses_its_own_room_and_moves_only_if_it_must() {
     region.checkpoint(&sandbox).unwrap();
     let back = region.rollback(&sandbox, Some(called("good"))).unwrap();
     assert_eq!((back.worker.as_str(), back.checkpoints), ("a", vec![]));
-    region.silence("a", true);
+    region.commit(Command::Drain { worker: name("a"), draining: true, now: region.now() });
     assert_eq!(region.rollback(&sandbox, Some(called("good"))).unwrap().worker, name("b"));
     assert_eq!(region.assignment("a").runs, []);
 }

@@ -92,6 +92,7 @@ impl Books {
             setback: None,
             made_by: None,
             last_request: 0,
+            recent: Vec::new(),
             revival: None,
             saves: Default::default(),
             transit: None,

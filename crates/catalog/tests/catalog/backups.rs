@@ -1,0 +1,61 @@
+//! What a backup holds, and what a new region makes of it.
+
+use forkyard_catalog::*;
+use forkyard_model::*;
+
+use crate::invariants;
+use crate::liveness::layer_of;
+use crate::region::*;
+
+const BACKUP: BackupId = BackupId([7; 16]);
+const OLD: ClusterId = ClusterId([1; 16]);
+
+fn region(cluster: ClusterId, worker: &str) -> Region {
+    let mut region = Region::even(&[worker], 8);
+    region.commit(Command::Found { cluster });
+    region
+}
+
+#[test]
+fn a_backup_holds_its_objects_until_it_is_deleted() {
+    let mut region = region(OLD, "a");
+    let sandbox = region.create_under(Policy::default());
+    let pause = region.pause(&sandbox);
+    region.commit(Command::Backup { id: BACKUP, now: region.now() });
+    region.kill(&sandbox);
+    region.tidy("a", &[]);
+    assert!(region.catalog.needs(layer_of(pause)) && region.catalog.needs(Object::Manifest(pause)));
+    region.commit(Command::DeleteBackup { id: BACKUP });
+    assert!(!region.catalog.needs(layer_of(pause)));
+}
+
+#[test]
+fn a_restored_region_has_all_that_was_durable_and_collects_nothing_until_told() {
+    let mut old = region(OLD, "a");
+    let [running, paused, resumed] = [(); 3].map(|()| old.create_under(Policy::default()));
+    let (kept, child) = (old.keep(&running, "kept"), old.child_of(&running));
+    let pauses = [&paused, &resumed].map(|sandbox| old.pause(sandbox));
+    old.resume(&resumed, Contents::Everything).unwrap();
+    old.order_keep(&child, "unfinished", MINUTE).unwrap();
+    let restore =
+        Command::Restore { backup: BACKUP, rows: old.catalog.rows().collect(), now: old.now() };
+    is_invalid(old.apply(restore.clone()).result, "only into a new region");
+
+    let mut new = region(ClusterId([2; 16]), "b");
+    new.commit(restore.clone());
+    invariants::check(&new.catalog);
+    assert_eq!(new.apply(restore), Applied { result: Ok(()), changes: vec![] });
+    assert_eq!(
+        [&running, &child].map(|it| new.ending(it).unwrap()),
+        [EndReason::NotInBackup, EndReason::NotInBackup]
+    );
+    assert_eq!([&paused, &resumed].map(|it| new.current(it).snapshot), pauses);
+    assert_eq!(new.current(&resumed).last_move.unwrap().cause, Cause::Lost);
+    assert_eq!(new.resume(&paused, Contents::Everything).unwrap().worker, name("b"));
+    assert_eq!(new.rollback(&paused, Some(called("kept"))).unwrap().snapshot, kept);
+
+    assert!(!new.catalog.may_collect());
+    is_invalid(new.apply(Command::Retire { region: ClusterId([3; 16]) }).result, "not from");
+    new.commit(Command::Retire { region: OLD });
+    assert!(new.catalog.may_collect());
+}

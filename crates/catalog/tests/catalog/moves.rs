@@ -1,0 +1,178 @@
+//! Automatic snapshots, failover, drains, and workers that restart or are removed.
+
+use std::time::Duration;
+
+use forkyard_catalog::*;
+use forkyard_model::*;
+
+use crate::region::*;
+
+const EVERY: Duration = Duration::from_secs(5);
+
+impl Region {
+    fn create_saved(&mut self, failover: bool) -> (Sandbox, SnapshotId) {
+        let sandbox =
+            self.create_under(Policy { autosave: Some(EVERY), failover, ..Policy::default() });
+        self.wait(EVERY);
+        let saved = self.finish_save(&sandbox);
+        (sandbox, saved)
+    }
+
+    fn finish_save(&mut self, sandbox: &Sandbox) -> SnapshotId {
+        let snapshot = self.current(sandbox).saves.under_way.unwrap().snapshot;
+        self.publish(snapshot).unwrap();
+        snapshot
+    }
+
+    /// Only `b` renews meanwhile.
+    fn judge_after(&mut self, time: Duration) {
+        self.age += time;
+        self.renew("b", &[]);
+        let verdicts = self.leases.verdicts(&self.catalog, self.age, self.now());
+        verdicts.into_iter().for_each(|verdict| self.commit(verdict));
+    }
+
+    fn move_on(&mut self, sandbox: &Sandbox) -> Result<Sandbox, Rejection> {
+        let snapshot = self.snapshot_id();
+        let command = self.planner().next_move(&sandbox.id, snapshot)?;
+        self.commit(command.unwrap());
+        Ok(self.current(sandbox))
+    }
+
+    fn drain(&mut self, worker: &str) {
+        self.commit(Command::Drain { worker: name(worker), draining: true, now: self.now() });
+    }
+}
+
+#[test]
+fn each_save_takes_the_place_of_the_last_and_a_failed_one_does_not() {
+    let mut region = Region::even(&["a"], 2);
+    let (sandbox, first) = region.create_saved(false);
+    region.wait(EVERY);
+    region.abandon(region.current(&sandbox).saves.under_way.unwrap().snapshot);
+    let saves = region.current(&sandbox).saves;
+    assert_eq!(
+        (saves.last.unwrap().snapshot, &*saves.failure.unwrap().1),
+        (first, "the store is full")
+    );
+    region.wait(EVERY);
+    region.finish_save(&sandbox);
+    assert_eq!(
+        (region.catalog.snapshot(first), region.current(&sandbox).saves.failure),
+        (None, None)
+    );
+}
+
+#[test]
+fn only_a_fenced_run_fails_over_and_only_after_the_margin() {
+    let mut region = Region::even(&["a", "b"], 4);
+    let ((fenced, saved), (unfenced, _)) = (region.create_saved(true), region.create_saved(false));
+    region.judge_after(LEASE + Duration::from_secs(1));
+    region.judge_after(MARGIN - Duration::from_secs(1));
+    assert_eq!(region.current(&fenced).state, State::Running);
+    region.judge_after(Duration::from_secs(1));
+    let landed = region.move_on(&fenced).unwrap();
+    assert_eq!((landed.worker, landed.epoch, landed.snapshot), (name("b"), Epoch(2), saved));
+    assert_eq!(landed.last_move.unwrap().restored_to, Some(UnixMillis(5000)));
+    assert_eq!(region.current(&unfenced).epoch, Epoch::FIRST);
+    let late = region.end_run(&fenced, EndReason::Failed("late".into()));
+    assert_eq!(late, Err(Rejection::StaleEpoch(fenced.id)));
+}
+
+#[test]
+fn failover_that_is_turned_on_later_waits_until_the_worker_knows() {
+    let mut region = Region::even(&["a", "b"], 4);
+    let (sandbox, _) = region.create_saved(false);
+    region.set(&sandbox, Setting::Autosave { every: Some(EVERY), failover: true }).unwrap();
+    assert_eq!(region.current(&sandbox).fails_over_to(), None);
+    region.wait(Duration::ZERO);
+    let saved = region.finish_save(&sandbox);
+    assert_eq!(region.current(&sandbox).fails_over_to().unwrap().snapshot, saved);
+    is_invalid(
+        region.set(&sandbox, Setting::Autosave { every: None, failover: true }),
+        "how often",
+    );
+}
+
+#[test]
+fn a_worker_that_keeps_its_incarnation_keeps_its_runs() {
+    let mut region = Region::even(&["a"], 4);
+    let (plain, (saved, save)) =
+        (region.create_under(Policy::default()), region.create_saved(false));
+    region.register(offer("a", 8, 8192, Accelerator::Tcg));
+    assert_eq!(region.assignment("a").runs.len(), 2);
+
+    let late = region.registration(
+        Offer { incarnation: Incarnation([9; 16]), ..offer("a", 1, 1, Accelerator::Tcg) },
+        0,
+    );
+    region.restart("a", region.revision);
+    assert_eq!(region.ending(&plain), Some(EndReason::WorkerRestarted(name("a"))));
+    let saved = region.current(&saved);
+    assert!(saved.is_at_rest() && saved.snapshot == save);
+    assert_eq!(region.apply(late).result, Err(Rejection::Overtaken(name("a"))));
+}
+
+#[test]
+fn a_guest_that_fails_before_any_save_is_not_started_for_ever() {
+    let mut region = Region::even(&["a"], 4);
+    let (sandbox, _) = region.create_saved(true);
+    region.end_run(&sandbox, EndReason::Failed("panic".into())).unwrap();
+    let again = region.move_on(&sandbox).unwrap();
+    region.end_run(&again, EndReason::Failed("panic".into())).unwrap();
+    assert!(region.current(&sandbox).is_at_rest());
+}
+
+#[test]
+fn a_drain_saves_then_pauses_then_resumes_elsewhere() {
+    let mut region = Region::even(&["a", "b"], 1);
+    let sandbox = region.create_under(Policy::default());
+    let blocker = region.create(Placement::Auto).unwrap();
+    region.drain("a");
+    assert!(matches!(region.move_on(&sandbox), Err(Rejection::NoCapacity(_))));
+    region.kill(&blocker);
+
+    assert_eq!(region.move_on(&sandbox).unwrap().state, State::Running);
+    region.finish_save(&sandbox);
+    let pause = region.move_on(&sandbox).unwrap().pausing().unwrap();
+    region.publish(pause).unwrap();
+    assert_eq!(region.order_pause(&sandbox), Err(Rejection::Pausing(sandbox.id.clone())));
+    assert_eq!(region.catalog.census().paused, 0);
+
+    let landed = region.move_on(&sandbox).unwrap();
+    assert_eq!((landed.worker, landed.snapshot), (name("b"), pause));
+    assert_eq!((landed.deadline, landed.token), (sandbox.deadline, sandbox.token));
+    let Err(Rejection::NoCapacity(why)) = region.create(Placement::SameHost) else { panic!() };
+    assert!(why.contains("draining"), "{why}");
+}
+
+#[test]
+fn transit_ends_in_a_pause_if_no_worker_takes_it() {
+    let mut region = Region::even(&["a"], 1);
+    let (sandbox, _) = region.create_saved(true);
+    region.drain("a");
+    region.end_run(&sandbox, EndReason::Failed("killed".into())).unwrap();
+    region.wait(TRANSIT_LIMIT);
+    let stranded = region.current(&sandbox);
+    assert!(stranded.is_at_rest() && stranded.deadline == UnixMillis::NEVER);
+    assert!(stranded.setback.unwrap().1.contains("no worker could start it"));
+}
+
+#[test]
+fn a_worker_is_removed_only_when_it_is_lost_or_empty() {
+    let mut region = Region::even(&["a", "b"], 4);
+    let (running, paused) =
+        (region.create_under(Policy::default()), region.create_under(Policy::default()));
+    region.pause(&paused);
+    is_invalid(region.planner().remove_worker(&name("a")), "drain it first");
+    region.judge_after(LEASE + MARGIN * 2);
+    let rollback = region.keep(&paused, "");
+    assert_eq!(
+        region.rollback(&running, Some(called(rollback))),
+        Err(Rejection::WorkerSilent(name("a")))
+    );
+
+    region.commit(region.planner().remove_worker(&name("a")).unwrap().unwrap());
+    assert_eq!(region.ending(&running), Some(EndReason::WorkerRemoved(name("a"))));
+    assert_eq!(region.resume(&paused, Contents::Everything).unwrap().worker, name("b"));
+}

@@ -1,0 +1,102 @@
+//! What users and operators ask for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_catalog::*;
+use forkyard_model::*;
+use rand::RngExt;
+use rand::rngs::SmallRng;
+use rand::seq::{IndexedRandom, IteratorRandom};
+
+use crate::region::called;
+
+const LIFETIME: Duration = Duration::from_secs(100);
+
+/// A repeat has the same ids, as a gateway's has.
+#[derive(Debug, Clone)]
+pub enum Request {
+    Create(Newborn, SnapshotName, Policy),
+    Fork(SandboxId, SnapshotId, Vec<Newborn>, Placement),
+    Resume(SandboxId, u64),
+    Rollback(SandboxId, u64, Option<SnapshotName>),
+    Remove(WorkerName),
+    Plain(Box<Command>),
+}
+
+fn newborn(rng: &mut SmallRng) -> Newborn {
+    let (entropy, (metadata, env, settings)) = (rng.random(), Default::default());
+    let (id, token) = (SandboxId::from_entropy(entropy), TokenDigest::of(&entropy));
+    Newborn { id, token, metadata, env, settings }
+}
+
+fn autosave(rng: &mut SmallRng) -> Setting {
+    let every = rng.random_bool(0.6).then(|| Duration::from_secs(rng.random_range(3..12)));
+    Setting::Autosave { every, failover: every.is_some() && rng.random_bool(0.7) }
+}
+
+impl Request {
+    pub fn random(rng: &mut SmallRng, catalog: &Catalog, now: UnixMillis) -> Option<Self> {
+        let (snapshot, request) = (SnapshotId(rng.random()), rng.random());
+        let contents = Contents::Everything;
+        let id = catalog.sandboxes().choose(rng).map(|sandbox| sandbox.id.clone());
+        let paused = catalog.sandboxes().filter(|it| it.is_paused()).choose(rng);
+        let kept = catalog.snapshots().filter(|it| it.kept.is_some()).choose(rng);
+        let kept = kept.map(|snapshot| called(snapshot.id));
+        let worker = catalog.workers().choose(rng)?;
+        let command = match rng.random_range(0..22) {
+            0..3 => {
+                let on_timeout = *[OnTimeout::Kill, OnTimeout::Pause(contents)].choose(rng)?;
+                let policy = Policy { on_timeout, checkpoints: 2, ..Policy::default() };
+                let template = kept.filter(|_| rng.random_bool(0.3)).unwrap_or(called("base"));
+                return Some(Self::Create(newborn(rng), template, policy.with(&[autosave(rng)])));
+            }
+            3..6 => {
+                let children = (0..rng.random_range(1..3)).map(|_| newborn(rng)).collect();
+                let placement = *[Placement::Auto, Placement::OtherHost].choose(rng)?;
+                return Some(Self::Fork(id?, snapshot, children, placement));
+            }
+            6..8 => return Some(Self::Resume(paused?.id.clone(), request)),
+            8..10 => return Some(Self::Rollback(id?, request, kept.filter(|_| rng.random()))),
+            10 if worker.silent => return Some(Self::Remove(worker.offer.name.clone())),
+            10 => {
+                let draining = worker.draining.is_none() && rng.random_bool(0.5);
+                Command::Drain { worker: worker.offer.name.clone(), draining, now }
+            }
+            11..13 => Command::Pause { id: id?, snapshot, contents, now },
+            13..15 => {
+                let expires_at = UnixMillis::NEVER;
+                Command::Keep { id: id?, snapshot, contents, name: None, now, expires_at }
+            }
+            15 => Command::DeleteSnapshot { name: kept? },
+            16 => {
+                let checkpoint = Checkpoint { snapshot, at: now, label: String::new() };
+                Command::TakeCheckpoint { id: id?, checkpoint }
+            }
+            17 => Command::SetPolicy { id: id?, settings: vec![autosave(rng)] },
+            _ => Command::End { id: id?, epoch: None, reason: EndReason::Killed { request }, now },
+        };
+        Some(Self::Plain(command.into()))
+    }
+
+    pub fn plan(self, planner: Planner) -> Option<Command> {
+        let plan = match self {
+            Self::Create(newborn, template, policy) => {
+                let (spec, size) = (Arc::new(Spec { policy, ..Spec::default() }), Size::default());
+                planner.create(&newborn, &template, &spec, size, None, LIFETIME, Placement::Auto)
+            }
+            Self::Fork(id, snapshot, children, placement) => {
+                planner.fork(&Source::Sandbox(id), snapshot, &children, LIFETIME, placement)
+            }
+            Self::Resume(id, request) => {
+                planner.resume(&id, request, Contents::Everything, LIFETIME, Placement::Auto)
+            }
+            Self::Rollback(id, request, to) => {
+                planner.rollback(&id, request, to.as_ref(), LIFETIME)
+            }
+            Self::Remove(worker) => planner.remove_worker(&worker),
+            Self::Plain(command) => Ok(Some(*command)),
+        };
+        plan.ok().flatten()
+    }
+}

@@ -1,0 +1,332 @@
+//! A worker's host. Its guests and snapshots outlive the worker's process, but not a reboot.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use forkyard_catalog::*;
+use forkyard_model::*;
+use rand::RngExt;
+
+use super::bucket::Contents;
+use super::network::{Answer, Call, Caller, Message};
+use super::world::{Bug, World};
+
+#[derive(Debug)]
+pub struct Layer {
+    pub stored: Cell<Option<LayerId>>,
+    /// Captured here, so it can be read whatever the store has.
+    pub is_local: bool,
+    /// The snapshot that it came with, and its place in that manifest.
+    loan: Option<(SnapshotId, usize)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Image {
+    pub contents: Contents,
+    pub layers: Vec<Rc<Layer>>,
+}
+
+pub struct Run {
+    pub order: RunOrder,
+    /// Absent until it is ready, and after it has died.
+    pub image: Option<Image>,
+    was_ready: bool,
+    /// The pause that it is stopped for.
+    pub held: Option<SnapshotId>,
+}
+
+#[derive(Default)]
+struct Process {
+    number: u64,
+    is_registered: bool,
+    ledger: Ledger,
+    fence: Fence,
+    assignment: Assignment,
+    uploads: BTreeSet<SnapshotId>,
+    /// Sent until they are answered.
+    reports: BTreeMap<u64, Command>,
+}
+
+pub struct Host {
+    pub offer: Offer,
+    /// How fast its clock runs.
+    pub rate: f64,
+    pub asleep_until: Duration,
+    pub runs: BTreeMap<(SandboxId, Epoch), Run>,
+    pub snapshots: BTreeMap<SnapshotId, Image>,
+    process: Process,
+}
+
+impl Host {
+    pub fn new(offer: Offer, rate: f64) -> Self {
+        let (asleep_until, runs, snapshots, process) = Default::default();
+        Self { offer, rate, asleep_until, runs, snapshots, process }
+    }
+
+    pub fn restart(&mut self, bug: Option<Bug>) {
+        self.runs.retain(|_, run| run.was_ready && bug != Some(Bug::RunsForgotten));
+        let (number, ledger) =
+            (self.process.number + 1, Ledger::adopting(self.runs.keys().cloned()));
+        self.process = Process { number, ledger, ..Process::default() };
+    }
+
+    pub fn reboot(&mut self, incarnation: Incarnation) {
+        (self.offer.incarnation, self.runs, self.snapshots) = (incarnation, [].into(), [].into());
+        self.restart(None);
+    }
+
+    pub fn serves(&self, run: &Run, now: Duration) -> bool {
+        let is_shut = run.order.fenced && now.mul_f64(self.rate) >= self.process.fence.shuts_at();
+        now >= self.asleep_until && run.held.is_none() && !is_shut
+    }
+
+    fn layers(&self) -> impl Iterator<Item = &Rc<Layer>> {
+        let running = self.runs.values().filter_map(|run| run.image.as_ref());
+        running.chain(self.snapshots.values()).flat_map(|image| &image.layers)
+    }
+
+    fn in_use(&self) -> BTreeSet<SnapshotId> {
+        let names = self.layers().filter_map(|layer| {
+            layer.stored.get().map(|id| id.snapshot).or(layer.loan.map(|(loan, _)| loan))
+        });
+        let Process { assignment, uploads, .. } = &self.process;
+        let ordered = assignment.runs.iter().map(|run| run.snapshot);
+        names.chain(ordered).chain(uploads.iter().chain(self.snapshots.keys()).copied()).collect()
+    }
+}
+
+impl World {
+    fn call(&mut self, host: usize, call: Call) {
+        let Host { offer: Offer { name, incarnation, .. }, process, .. } = &self.hosts[host];
+        let (name, incarnation) = (name.clone(), *incarnation);
+        let caller = Caller { host, process: process.number, name, incarnation };
+        self.network.send(self.now, Message::Call(caller, call));
+    }
+
+    fn report(&mut self, host: usize, command: Command) {
+        let number = self.rng.random();
+        self.hosts[host].process.reports.insert(number, command.clone());
+        self.call(host, Call::Report(number, command.into()));
+    }
+
+    pub fn hear(&mut self, Caller { host: at, process, .. }: Caller, answer: Answer) {
+        let host = &mut self.hosts[at];
+        if process != host.process.number || self.now < host.asleep_until {
+            return;
+        }
+        match answer {
+            Answer::Registered => host.process.is_registered = true,
+            Answer::Superseded => host.reboot(Incarnation(self.rng.random())),
+            Answer::Reported(number) => drop(host.process.reports.remove(&number)),
+            Answer::Assigned(assignment) => self.reconcile(at, assignment),
+            Answer::Lease { asked_at, mut lease } => {
+                if self.bug == Some(Bug::FenceIgnoresRevision) {
+                    lease.revision = Revision::default();
+                }
+                host.process.fence.renewed(asked_at, lease);
+            }
+        }
+    }
+
+    fn reconcile(&mut self, at: usize, assignment: Assignment) {
+        let host = &mut self.hosts[at];
+        let Some(steps) = host.process.ledger.reconcile(&assignment) else { return };
+        for order in steps.start {
+            let run = Run { order: order.clone(), image: None, was_ready: false, held: None };
+            host.runs.insert((order.sandbox.clone(), order.epoch), run);
+        }
+        for order in &assignment.runs {
+            let run = host.runs.get_mut(&(order.sandbox.clone(), order.epoch)).unwrap();
+            run.order = order.clone();
+            run.held.take_if(|pause| order.pausing != Some(*pause));
+        }
+        host.process.uploads.extend(steps.capture.iter().map(|order| order.snapshot));
+        let stop = steps.stop;
+        (host.process.assignment) = assignment.clone();
+        self.capture(at);
+
+        let host = &mut self.hosts[at];
+        stop.iter().for_each(|run| drop(host.runs.remove(run)));
+        host.process.fence.applied(assignment.revision);
+        let runs = assignment.runs.iter().map(|order| order.snapshot);
+        let named: BTreeSet<_> =
+            runs.chain(assignment.captures.iter().map(|it| it.snapshot)).collect();
+        host.snapshots.retain(|id, _| named.contains(id));
+        host.process.uploads.retain(|id| named.contains(id));
+    }
+
+    /// Makes each capture that has been taken up, once its run is ready.
+    fn capture(&mut self, at: usize) {
+        let Host { runs, snapshots, process, .. } = &mut self.hosts[at];
+        let open = |order: &&CaptureOrder| process.uploads.contains(&order.snapshot);
+        for order in process.assignment.captures.iter().filter(open) {
+            if let Some(run) = runs.get_mut(&(order.source.clone(), order.epoch))
+                && let Some(image) = &mut run.image
+                && !snapshots.contains_key(&order.snapshot)
+            {
+                // The guest has overwritten all that some layers had.
+                image.layers.retain(|_| self.rng.random_bool(0.7));
+                image.layers.push(Layer { stored: None.into(), is_local: true, loan: None }.into());
+                snapshots.insert(order.snapshot, image.clone());
+                run.held = run.held.or(run.order.pausing.filter(|pause| *pause == order.snapshot));
+            }
+        }
+    }
+
+    pub fn work(&mut self, at: usize) {
+        let host = &self.hosts[at];
+        if self.now < host.asleep_until {
+            return;
+        }
+        if !host.process.is_registered {
+            let known = self.control.catalog.worker(&host.offer.name);
+            let register = Call::Register(host.offer.clone(), known.map(|it| it.offer.incarnation));
+            return self.every(1000).then(|| self.call(at, register)).unwrap_or_default();
+        }
+        let (applied, asked_at) = (host.process.ledger.revision(), self.now.mul_f64(host.rate));
+        if self.every(1000) {
+            for (number, command) in host.process.reports.clone() {
+                self.call(at, Call::Report(number, command.into()));
+            }
+            self.call(at, Call::Renew { asked_at });
+        }
+        if self.every(3000) {
+            self.call(at, Call::Tidy { applied, in_use: self.hosts[at].in_use() });
+        }
+        if self.every(500) {
+            self.call(at, Call::Poll { after: applied });
+            if self.now >= self.bucket.down_until {
+                self.follow_loans(at);
+                self.start_runs(at);
+            }
+            self.capture(at);
+            self.upload(at);
+        }
+    }
+
+    fn lender_has(&self, snapshot: SnapshotId, borrower: usize) -> Option<&Image> {
+        let mut others = self.hosts.iter().enumerate().filter(|(at, _)| *at != borrower);
+        others.find_map(|(_, host)| {
+            let is_ordered =
+                host.process.assignment.captures.iter().any(|it| it.snapshot == snapshot);
+            let is_restarting = host.process.ledger.revision() == Revision::default();
+            let image = host.snapshots.get(&snapshot)?;
+            (is_ordered || is_restarting).then_some(image)
+        })
+    }
+
+    fn follow_loans(&mut self, at: usize) {
+        for layer in self.hosts[at].layers().filter(|layer| layer.stored.get().is_none()) {
+            let stored = |(loan, place): (_, usize)| Some(self.bucket.manifest(loan)?.1[place]);
+            layer.stored.set(layer.loan.and_then(stored));
+        }
+        let is_lost = |image: &Image| {
+            let unstored = image.layers.iter().filter(|layer| layer.stored.get().is_none());
+            unstored.filter_map(|it| it.loan).any(|(loan, _)| self.lender_has(loan, at).is_none())
+        };
+        let host = &self.hosts[at];
+        let runs = host.runs.iter().filter(|(_, run)| run.image.as_ref().is_some_and(is_lost));
+        let runs: Vec<_> = runs.map(|(name, _)| name.clone()).collect();
+        let snapshots = host.snapshots.iter().filter(|(_, image)| is_lost(image));
+        let snapshots: Vec<_> = snapshots.map(|(id, _)| *id).collect();
+        snapshots.iter().for_each(|id| drop(self.hosts[at].snapshots.remove(id)));
+        runs.iter().for_each(|run| self.hosts[at].runs.get_mut(run).unwrap().image = None);
+    }
+
+    fn start_runs(&mut self, at: usize) {
+        let host = &self.hosts[at];
+        let idle = host.runs.values().filter(|run| run.image.is_none());
+        for (order, was_ready) in
+            idle.map(|it| (it.order.clone(), it.was_ready)).collect::<Vec<_>>()
+        {
+            let found = if was_ready { Err(()) } else { self.find(at, &order) };
+            let (id, epoch, now) = (order.sandbox.clone(), order.epoch, self.wall());
+            let host = &mut self.hosts[at];
+            match found {
+                Ok(None) => {}
+                Ok(Some(image)) => {
+                    self.referee.saw_start(&order, image.contents);
+                    host.snapshots.insert(order.snapshot, image.clone());
+                    let run = host.runs.get_mut(&(id, epoch)).unwrap();
+                    (run.image, run.was_ready) = (Some(image), true);
+                }
+                Err(()) => {
+                    let reason = if was_ready { EndReason::Failed } else { EndReason::NotStarted };
+                    let (epoch, reason) = (Some(epoch), reason("it is gone".into()));
+                    self.report(at, Command::End { id, epoch, reason, now });
+                }
+            }
+        }
+    }
+
+    /// `None` while it may yet come.
+    fn find(&self, at: usize, order: &RunOrder) -> Result<Option<Image>, ()> {
+        let (host, id) = (&self.hosts[at], order.snapshot);
+        let borrow = |image: &Image| {
+            let layer = |(place, layer): (_, &Rc<Layer>)| {
+                Layer { stored: layer.stored.clone(), is_local: false, loan: Some((id, place)) }
+                    .into()
+            };
+            Image { layers: image.layers.iter().enumerate().map(layer).collect(), ..*image }
+        };
+        let found = host.snapshots.get(&id).cloned().or_else(|| self.load(id));
+        match (found.or_else(|| self.lender_has(id, at).map(borrow)), &order.whereabouts) {
+            (Some(image), _) => Ok(Some(image)),
+            (None, Whereabouts::Lent(_)) => Ok(None),
+            (None, Whereabouts::Here) if host.process.uploads.contains(&id) => Ok(None),
+            (None, _) => Err(()),
+        }
+    }
+
+    fn load(&self, id: SnapshotId) -> Option<Image> {
+        let (contents, layers) = self.bucket.manifest(id)?;
+        let layer = |id: &LayerId| Layer { stored: Some(*id).into(), is_local: false, loan: None };
+        Some(Image { contents: *contents, layers: layers.iter().map(layer).map(Rc::new).collect() })
+    }
+
+    fn upload(&mut self, at: usize) {
+        let Process { assignment, uploads, .. } = &self.hosts[at].process;
+        let orders = assignment.captures.iter().filter(|order| uploads.contains(&order.snapshot));
+        for order in orders.cloned().collect::<Vec<_>>() {
+            let (host, snapshot, now) = (&self.hosts[at], order.snapshot, self.wall());
+            let (incarnation, is_down) =
+                (host.offer.incarnation, self.now < self.bucket.down_until);
+            let source = host.runs.get(&(order.source, order.epoch));
+            let stored = || self.load(snapshot).filter(|_| order.lent);
+            let image = host.snapshots.get(&snapshot).cloned().or_else(stored);
+            let abandon = Command::Abandon { snapshot, incarnation, reason: "lost".into(), now };
+            let outcome = match image {
+                None if source.is_some_and(|run| !run.was_ready || run.image.is_some()) => continue,
+                None => Some(abandon),
+                Some(_) if !order.publish => None,
+                Some(_) if is_down && !order.lent => Some(abandon),
+                Some(image) => {
+                    let waits = |it: &Rc<Layer>| !it.is_local && it.stored.get().is_none();
+                    if is_down || image.layers.iter().any(waits) || self.rng.random_bool(0.6) {
+                        continue;
+                    }
+                    let layers = self.store(snapshot, &image);
+                    Some(Command::Publish { snapshot, incarnation, layers, now })
+                }
+            };
+            self.hosts[at].process.uploads.remove(&snapshot);
+            outcome.into_iter().for_each(|command| self.report(at, command));
+        }
+    }
+
+    fn store(&mut self, snapshot: SnapshotId, image: &Image) -> Vec<LayerUse> {
+        let store = |(layer, part): (&Rc<Layer>, u8)| {
+            layer.stored.get().unwrap_or_else(|| {
+                let id = LayerId { snapshot, part };
+                layer.stored.set(Some(id));
+                self.bucket.objects.insert(Object::Layer(id));
+                id
+            })
+        };
+        let layers: Vec<_> = image.layers.iter().zip(0..).map(store).collect();
+        self.bucket.put_manifest(snapshot, image.contents, layers.clone());
+        layers.into_iter().map(|id| LayerUse { id, stored_bytes: 1 }).collect()
+    }
+}

@@ -1,0 +1,86 @@
+//! Messages, and a network that loses, delays and repeats them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use forkyard_catalog::*;
+use forkyard_model::*;
+use rand::RngExt;
+use rand::rngs::SmallRng;
+
+use super::clients::Request;
+
+/// Answers go to one process of a worker, since its connections end with it.
+#[derive(Debug, Clone)]
+pub struct Caller {
+    pub host: usize,
+    pub process: u64,
+    pub name: WorkerName,
+    pub incarnation: Incarnation,
+}
+
+#[derive(Debug, Clone)]
+pub enum Call {
+    Register(Offer, Option<Incarnation>),
+    Renew { asked_at: Duration },
+    Poll { after: Revision },
+    Report(u64, Box<Command>),
+    Tidy { applied: Revision, in_use: BTreeSet<SnapshotId> },
+}
+
+#[derive(Debug, Clone)]
+pub enum Answer {
+    Registered,
+    Superseded,
+    Lease { asked_at: Duration, lease: Lease },
+    Assigned(Assignment),
+    Reported(u64),
+}
+
+#[derive(Debug, Clone)]
+pub enum Message {
+    Call(Caller, Call),
+    Answer(Caller, Answer),
+    Request(Request),
+}
+
+pub struct Network {
+    pub rng: SmallRng,
+    pub is_faulty: bool,
+    /// For each host, until when nothing leaves it and until when nothing reaches it.
+    pub cuts: BTreeMap<usize, (Duration, Duration)>,
+    in_flight: BTreeMap<(Duration, u64), Message>,
+    sent: u64,
+}
+
+impl Network {
+    pub fn new(rng: SmallRng) -> Self {
+        Self { rng, is_faulty: false, cuts: [].into(), in_flight: [].into(), sent: 0 }
+    }
+
+    pub fn send(&mut self, now: Duration, message: Message) {
+        let cut = |caller: &Caller| self.cuts.get(&caller.host).copied().unwrap_or_default();
+        let is_cut = match &message {
+            Message::Call(caller, _) => now < cut(caller).0,
+            Message::Answer(caller, _) => now < cut(caller).1,
+            Message::Request(_) => false,
+        };
+        let copies = match self.rng.random_range(0..100) {
+            _ if is_cut => 0,
+            0..5 if self.is_faulty => 0,
+            5..15 if self.is_faulty => 2,
+            _ => 1,
+        };
+        for _ in 0..copies {
+            let longest = if self.is_faulty && self.rng.random_bool(0.05) { 25_000 } else { 200 };
+            let delay = Duration::from_millis(self.rng.random_range(0..longest));
+            self.sent += 1;
+            self.in_flight.insert((now + delay, self.sent), message.clone());
+        }
+    }
+
+    pub fn arrivals(&mut self, now: Duration) -> Vec<Message> {
+        let later = self.in_flight.split_off(&(now, u64::MAX));
+        std::mem::replace(&mut self.in_flight, later).into_values().collect()
+    }
+}

@@ -1,0 +1,240 @@
+//! The clock, the faults, and the two phases.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use forkyard_catalog::*;
+use forkyard_model::*;
+use rand::rngs::SmallRng;
+use rand::seq::IteratorRandom;
+use rand::{RngExt, SeedableRng};
+
+use super::bucket::Bucket;
+use super::clients::Request;
+use super::host::Host;
+use super::leader::Control;
+use super::network::{Message, Network};
+use super::referee::Referee;
+use crate::region::{BASE, FIRST, LAYER, SHAPE, called, offer};
+
+const TICK: Duration = Duration::from_millis(250);
+const FAULTS_FOR: Duration = Duration::from_secs(120);
+const HEALED_WITHIN: Duration = Duration::from_secs(200);
+
+/// The least and the most that a worker's clock may run at, for one second of the leader's.
+const CLOCK_RATES: std::ops::Range<f64> = 0.7..1.3;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Bug {
+    NoFence,
+    FenceIgnoresRevision,
+    HoldsIgnored,
+    RunsForgotten,
+}
+
+pub struct World {
+    pub rng: SmallRng,
+    pub bug: Option<Bug>,
+    is_traced: bool,
+    pub now: Duration,
+    /// How far the leader's wall clock is ahead.
+    skew: Duration,
+    pub network: Network,
+    pub control: Control,
+    pub hosts: Vec<Host>,
+    pub bucket: Bucket,
+    pub referee: Referee,
+}
+
+impl World {
+    pub fn new(seed: u64, bug: Option<Bug>, is_traced: bool) -> Self {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let host = |name| {
+            Host::new(offer(name, 5, 5 * 512, Accelerator::Tcg), rng.random_range(CLOCK_RATES))
+        };
+        let hosts = ["a", "b", "c", "d"].map(host).into();
+        let network = Network::new(SmallRng::seed_from_u64(rng.random()));
+        let (now, skew, control, bucket, referee) = Default::default();
+        Self { rng, bug, is_traced, now, skew, network, control, hosts, bucket, referee }
+    }
+
+    pub fn wall(&self) -> UnixMillis {
+        UnixMillis(0) + self.now + self.skew
+    }
+
+    pub fn every(&self, millis: u128) -> bool {
+        self.now.as_millis().is_multiple_of(millis)
+    }
+
+    pub fn trace(&self, event: std::fmt::Arguments) {
+        if self.is_traced {
+            println!("{:>8.2?} {event}", self.now);
+        }
+    }
+
+    /// Answers with how often each thing happened.
+    pub fn run(mut self) -> BTreeMap<&'static str, u64> {
+        self.until("a start", |world| world.control.catalog.workers().len() == world.hosts.len());
+        self.build_base();
+        let baseline = self.bucket.objects.clone();
+
+        self.network.is_faulty = true;
+        while self.now < FAULTS_FOR {
+            if self.rng.random_bool(0.05) {
+                self.break_something();
+            }
+            let now = self.wall();
+            if self.rng.random_bool(0.5)
+                && let Some(request) = Request::random(&mut self.rng, &self.control.catalog, now)
+            {
+                self.network.send(self.now, Message::Request(request));
+            }
+            self.tick();
+        }
+        self.network.is_faulty = false;
+        self.until("the last late message", |world| {
+            world.now > FAULTS_FOR + Duration::from_secs(30)
+        });
+        self.until("every sandbox to be served or at rest", Self::is_healed);
+
+        self.until("everything to go", |world| {
+            world.every(2000).then(|| world.delete_everything());
+            let catalog = &world.control.catalog;
+            (catalog.sandboxes().len(), catalog.snapshots().len(), catalog.held().count())
+                == (0, 1, 0)
+                && world.hosts.iter().all(|host| host.runs.is_empty() && host.snapshots.is_empty())
+                && world.bucket.objects == baseline
+        });
+        self.referee.counts
+    }
+
+    fn until(&mut self, what: &str, is_done: impl Fn(&mut Self) -> bool) {
+        let give_up = self.now + HEALED_WITHIN;
+        while !is_done(self) {
+            assert!(self.now < give_up, "waited in vain for {what}: {:#?}", self.control.catalog);
+            self.tick();
+        }
+    }
+
+    fn build_base(&mut self) {
+        let (worker, incarnation, snapshot) = (self.hosts[0].offer.name.clone(), FIRST, BASE);
+        self.commit(Command::Claim { worker: worker.clone(), incarnation, snapshot }).unwrap();
+        self.bucket.objects.insert(Object::Layer(LAYER));
+        self.bucket.put_manifest(BASE, 0, vec![LAYER]);
+        let (name, layers) = (TemplateName::base(), vec![LayerUse { id: LAYER, stored_bytes: 1 }]);
+        self.commit(Command::AddTemplate {
+            name,
+            worker,
+            incarnation,
+            snapshot,
+            shape: SHAPE,
+            layers,
+        })
+        .unwrap();
+    }
+
+    fn tick(&mut self) {
+        self.now += TICK;
+        for message in self.network.arrivals(self.now) {
+            match message {
+                Message::Call(caller, call) => self.serve_call(caller, call),
+                Message::Answer(caller, answer) => self.hear(caller, answer),
+                Message::Request(request) => self.serve_request(request),
+            }
+        }
+        self.lead();
+        (0..self.hosts.len()).for_each(|host| self.work(host));
+        self.write();
+        let deleted = self.bucket.tick(self.now);
+        self.referee.count("delete", deleted);
+        if deleted > 0 || self.every(5000) {
+            self.referee.inspect(&self.control.catalog, &self.hosts, &self.bucket);
+        }
+    }
+
+    /// Every run that would take a write is sent one, as if by the stalest of gateways.
+    fn write(&mut self) {
+        for host in &mut self.hosts {
+            let ignores_fence =
+                |run: &super::host::Run| self.bug == Some(Bug::NoFence) && run.held.is_none();
+            let serving =
+                host.runs.iter().filter(|(_, it)| host.serves(it, self.now) || ignores_fence(it));
+            for name in serving.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+                if let Some(image) = &mut host.runs.get_mut(&name).unwrap().image {
+                    image.contents = self.rng.random();
+                    self.referee.saw_write(&name, image.contents);
+                }
+            }
+        }
+    }
+
+    fn break_something(&mut self) {
+        let at = self.rng.random_range(0..self.hosts.len());
+        let length = Duration::from_millis(self.rng.random_range(500..28_000));
+        let (host, until) = (&mut self.hosts[at], self.now + length);
+        let fault = match self.rng.random_range(0..12) {
+            0..3 => {
+                let ways = [(until, self.now), (self.now, until), (until, until)];
+                self.network.cuts.insert(at, ways[self.rng.random_range(0..ways.len())]);
+                "partition"
+            }
+            3 => {
+                host.asleep_until = until;
+                "stall"
+            }
+            4..6 => {
+                host.restart(self.bug);
+                host.asleep_until = self.now + length / 2;
+                "adoption"
+            }
+            6 => {
+                host.reboot(Incarnation(self.rng.random()));
+                host.asleep_until = until;
+                "reboot"
+            }
+            7 => {
+                host.runs.values_mut().choose(&mut self.rng).map(|run| run.image.take());
+                "guest crash"
+            }
+            8 => {
+                self.bucket.down_until = self.now + length / 3;
+                "store outage"
+            }
+            9 => {
+                self.skew = length / 2;
+                "clock drift"
+            }
+            _ => {
+                let gap = if self.rng.random_bool(0.2) { length } else { Duration::from_secs(2) };
+                self.depose(gap);
+                "election"
+            }
+        };
+        self.trace(format_args!("{fault}, of host {at} or for {length:?}"));
+        self.referee.count(fault, 1);
+    }
+
+    fn is_healed(&mut self) -> bool {
+        let catalog = &self.control.catalog;
+        let is_served = |sandbox: &Sandbox| {
+            let host = self.hosts.iter().find(|host| host.offer.name == sandbox.worker).unwrap();
+            let run = host.runs.get(&(sandbox.id.clone(), sandbox.epoch));
+            run.is_some_and(|run| run.image.is_some() && host.serves(run, self.now))
+        };
+        let running = catalog.sandboxes().filter(|sandbox| !sandbox.is_at_rest());
+        catalog.workers().filter(|worker| !worker.silent).count() == self.hosts.len()
+            && running.map(|it| is_served(it).then_some(1)).sum::<Option<usize>>()
+                == Some(self.hosts.iter().map(|host| host.runs.len()).sum())
+    }
+
+    fn delete_everything(&mut self) {
+        let (catalog, now) = (&self.control.catalog, self.wall());
+        let kills = catalog.sandboxes().map(|sandbox| {
+            let reason = EndReason::Killed { request: 0 };
+            Command::End { id: sandbox.id.clone(), epoch: None, reason, now }
+        });
+        let kept = catalog.snapshots().filter(|snapshot| snapshot.kept.is_some());
+        let deletes = kept.map(|snapshot| Command::DeleteSnapshot { name: called(snapshot.id) });
+        kills.chain(deletes).collect::<Vec<_>>().into_iter().for_each(|it| self.propose(it));
+    }
+}
