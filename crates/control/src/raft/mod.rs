@@ -102,9 +102,9 @@ fn settings(config: &Config) -> openraft::Config {
         // Also how long a heartbeat's reply may take.
         heartbeat_interval: 300,
         // A follower waits out the leader's lease, which is the maximum, and then a timeout from
-        // this range. So it stands for election after 1.8 to 2.2 s of silence.
-        election_timeout_min: 700,
-        election_timeout_max: 1100,
+        // this range. So it stands for election after 1.6 to 2 s of silence.
+        election_timeout_min: 600,
+        election_timeout_max: 1000,
         enable_pre_vote: Some(true),
         // The committed index is stored late. A leader that took up its old term after a restart
         // could answer reads from before writes that it had acknowledged.

@@ -1,6 +1,8 @@
 """Runs the files of `cluster-configs/` on a network of their own, a namespace for each host."""
 
+import base64
 import ctypes
+import json
 import os
 import re
 import secrets
@@ -26,13 +28,17 @@ def ip(commands, host=None):
 
 @contextmanager
 def private_network():
-    """Moves this thread, and so all that it starts, to a new namespace with a bridge."""
+    """Moves this thread, and so all that it starts, to a new namespace with a bridge.
+
+    Do not use the SDK inside: its threads are elsewhere, or would stay here for good.
+    """
     libc = ctypes.CDLL(None)
     with open("/proc/thread-self/ns/net") as home:
         assert libc.unshare(CLONE_NEWNET) == 0
         try:
-            ip("link set lo up\nlink add lan type bridge\nlink set lan up")
-            ip(f"address add {HERE}/24 dev lan")
+            # Left to itself, a bridge has the address of one of its ports, and loses it with that.
+            ip("link add lan address 02:00:00:00:00:01 type bridge")
+            ip(f"link set lo up\nlink set lan up\naddress add {HERE}/24 dev lan")
             yield
         finally:
             assert libc.setns(home.fileno(), CLONE_NEWNET) == 0
@@ -47,7 +53,7 @@ class Hosts(ExitStack):
         self.files = {file.stem: file.read_text() for file in (EXAMPLES / example).glob("*.toml")}
         self.key, self.hosts, self.nodes = f"e2b_{secrets.token_hex(20)}", {}, {}
         url = f"http://{self.listen('gateway')}"
-        self.env = {"FORKYARD_URL": url, "FORKYARD_API_KEY": self.key, "NO_PROXY": "*"}
+        self.env = {"FORKYARD_URL": url, "FORKYARD_API_KEY": self.key, "no_proxy": "*"}
         client = httpx.Client(
             base_url=url, headers={"X-API-KEY": self.key}, trust_env=False, timeout=300
         )
@@ -124,6 +130,21 @@ class Hosts(ExitStack):
             return answer.is_success and answer.json()["sandboxID"]
 
         return wait_for("the region to run a sandbox", created, START_SECONDS)
+
+    def shell(self, sandbox):
+        """A way to run commands that, like an SDK's, has fetched its token already."""
+        token = self.http.get(f"/sandboxes/{sandbox}").raise_for_status().json()["envdAccessToken"]
+        headers = {"E2b-Sandbox-Id": sandbox, "X-Access-Token": token}
+        headers["Content-Type"] = "application/connect+json"
+
+        def run(script):
+            start = json.dumps({"process": {"cmd": "/bin/sh", "args": ["-c", script]}}).encode()
+            body = len(start).to_bytes(5) + start
+            events = self.http.post("/process.Process/Start", headers=headers, content=body)
+            output = re.findall(rb'"stdout":"(.*?)"', events.raise_for_status().content)
+            return b"".join(map(base64.b64decode, output)).decode().strip()
+
+        return run
 
     def status(self):
         return self.http.get("/region").raise_for_status().json()

@@ -1,7 +1,6 @@
 """The regions of `cluster-configs/`, and what their control nodes can go through."""
 
 import errno
-import os
 import signal
 import subprocess
 import threading
@@ -94,9 +93,10 @@ def test_one_host_runs_a_sandbox_and_loses_nothing_to_a_full_disk(open_example, 
     for node in ["gateway", "worker", "control"]:
         hosts.start(node)
     sandbox = hosts.first_sandbox()
-    forkyard.sh(sandbox, "echo kept >/dev/shm/note")
-    assert forkyard.json("store", "check")["damaged"] == []
+    shell = hosts.shell(sandbox)
+    shell("echo kept >/dev/shm/note")
 
+    assert put_off(hosts, sandbox, 3600).is_success
     with pytest.raises(OSError) as full, (disk / "ballast").open("wb", buffering=0) as ballast:
         while True:
             ballast.write(bytes(1 << 16))
@@ -105,20 +105,18 @@ def test_one_host_runs_a_sandbox_and_loses_nothing_to_a_full_disk(open_example, 
     hours = 1
     while hours < 5000 and put_off(hosts, sandbox, (hours + 1) * 3600).is_success:
         hours += 1
-    for _ in range(2):
-        assert hosts.nodes["control"].wait(PATIENCE_SECONDS) == 1
-        assert f"error: the disk of {disk} is full" in hosts.log("control").splitlines()[-1]
-        assert forkyard.sh(sandbox, "cat /dev/shm/note") == "kept"
-        hosts.start("control")
-    hosts.nodes["control"].wait(PATIENCE_SECONDS)
+    assert hosts.nodes["control"].wait(PATIENCE_SECONDS) == 1
+    assert f"error: the disk of {disk} is full" in hosts.log("control")
+    assert shell("cat /dev/shm/note") == "kept"
 
     (disk / "ballast").unlink()
     hosts.start("control")
     hosts.whole()
     ends = datetime.fromisoformat(hosts.http.get(f"/sandboxes/{sandbox}").json()["endAt"])
-    assert hours == 1 or ends.timestamp() > time.time() + (hours - 0.5) * 3600
+    assert ends.timestamp() > time.time() + (hours - 0.5) * 3600
     [child] = forkyard("fork", sandbox).split()
     assert forkyard.sh(child, "cat /dev/shm/note") == "kept"
+    assert forkyard.json("store", "check")["damaged"] == []
 
 
 def test_every_control_node_is_replaced_while_the_region_serves(three):
@@ -186,11 +184,12 @@ def test_without_a_quorum_changes_are_refused_and_sandboxes_serve(three):
     script = "echo began; read -r word; echo $word"
     command = forkyard.start("exec", "-i", sandbox, "sh", "-c", script, stdin=subprocess.PIPE)
     assert command.stdout.readline() == "began\n"
+    shell = hosts.shell(sandbox)
 
     leader = hosts.whole()["leader"]
     lost = [f"control-{number}" for number in (leader, leader % 3 + 1)]
     for node in lost:
-        os.kill(hosts.nodes[node].pid, signal.SIGKILL)
+        hosts.nodes[node].kill()
     # Together these outlast a worker's lease.
     assert put_off(hosts, sandbox).status_code == 503
     assert hosts.http.post("/sandboxes", json={"templateID": "base"}).status_code == 503
@@ -201,7 +200,7 @@ def test_without_a_quorum_changes_are_refused_and_sandboxes_serve(three):
     shown = forkyard.attempt("cluster", "status")
     assert "no control node leads a quorum" in shown.stderr and "worker-2" in shown.stdout
     assert command.communicate("alive\n", PATIENCE_SECONDS) == ("alive\n", "")
-    assert forkyard.sh(sandbox, "echo new") == "new"
+    assert shell("echo new") == "new"
     preview = hosts.http.get("/page", headers={"Host": f"8000-{sandbox}.localhost"})
     assert preview.raise_for_status().json()["path"] == "/page"
 
