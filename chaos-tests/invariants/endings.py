@@ -53,10 +53,8 @@ def check_nodes(hosts: list[Host], faults: list[Fault], findings: Findings) -> N
         for line in re.findall(r".*panicked at.*\n.*", host.log_from(0))[:3]:
             findings.violation(f"{host.name} panicked: {line}")
         for at, words in host.exits:
-            fatal, recent = FATAL_TO_RUNS | {"full-disk-control"}, during(faults, at, at)
-            is_hit = any(fault.kind in fatal and fault.host == host.name for fault in recent)
-            # A node checks its store when it starts.
-            if is_hit or (recent and "cannot use the object store" in words.splitlines()[-1]):
+            own = [fault.kind for fault in during(faults, at, at) if fault.host == host.name]
+            if any(kind.startswith("full-disk") for kind in own):
                 findings.count("nodes that stopped themselves", host.role)
             else:
                 findings.violation(f"{host.name} exited at {clock(at)}, unprovoked: {words}")
