@@ -115,7 +115,7 @@ class Cluster:
 
     def operate(self, url: str, *verb: str, seconds: float) -> tuple[bool, Any]:
         """Runs one of the operators' verbs: whether it succeeded, and its JSON or its complaint."""
-        env = {"FORKYARD_URL": url, "FORKYARD_API_KEY": self.key}
+        env = self.garage.env | {"FORKYARD_URL": url, "FORKYARD_API_KEY": self.key}
         command = [str(self.binary), *verb, "--json"]
         try:
             done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=seconds)

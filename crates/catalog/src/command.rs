@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use forkyard_model::{
     BackupId, ClusterId, Contents, Epoch, Incarnation, LayerUse, Revision, SandboxId, Setting,
-    Shape, Size, SnapshotId, SnapshotName, Spec, TemplateName, UnixMillis, WorkerName,
+    Shape, Size, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -194,6 +194,11 @@ pub enum Command {
     SetPolicy {
         id: SandboxId,
         settings: Vec<Setting>,
+    },
+    /// For the next run of a paused sandbox. One that has a run keeps the token that it was told.
+    SetToken {
+        id: SandboxId,
+        token: TokenDigest,
     },
     /// With an epoch, ends the sandbox only if that run is still its own.
     End {

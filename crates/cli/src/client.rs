@@ -8,6 +8,7 @@ mod lines;
 pub mod region;
 pub mod sandboxes;
 pub mod snapshots;
+mod store;
 
 use std::time::Duration;
 

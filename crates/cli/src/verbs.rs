@@ -17,6 +17,7 @@ mod run;
 mod shell;
 mod snapshot;
 mod status;
+mod store;
 mod tree;
 mod worker;
 mod working_tree;
@@ -70,6 +71,9 @@ pub enum Verb {
     /// The program's own `worker` holds these, since that also runs one.
     #[command(skip)]
     Worker(WorkerVerb),
+    /// Check the object store against the catalog
+    #[command(subcommand)]
+    Store(store::Store),
     /// Put a region under load, and report its latencies
     Bench(bench::Bench),
     /// Serve sandboxes as MCP tools, on standard input and output
@@ -95,6 +99,7 @@ impl Verb {
             Self::Bench(verb) => return verb.run().await,
             Self::Worker(verb) => return verb.run().await,
             Self::Cluster(verb) => verb.run().await?,
+            Self::Store(verb) => verb.run().await?,
             Self::Create(verb) => verb.run().await?,
             Self::Ls(verb) => verb.run().await?,
             Self::Logs(verb) => verb.run().await?,

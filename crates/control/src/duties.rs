@@ -1,5 +1,5 @@
-//! What a leader does unasked: names the region, judges leases, acts on deadlines and moves
-//! sandboxes.
+//! What a leader does unasked: names the region, judges leases, acts on deadlines, moves
+//! sandboxes and collects the store.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use forkyard_rpc::control::{Answer, Refusal};
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::collection::{self, collect};
 use crate::node::{Node, Tenure, now};
 
 const JUDGE_EVERY: Duration = Duration::from_millis(500);
@@ -31,6 +32,7 @@ const CATCH_UP: Duration = Duration::from_secs(5);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 pub async fn lead_when_elected(node: &Node) -> Infallible {
+    collection::describe_metrics();
     let mut server = node.raft.server_metrics();
     loop {
         let (elected, term) = {
@@ -62,6 +64,7 @@ async fn lead(node: &Node, term: u64) {
     tokio::select! {
         _ = judge_leases(node, &tenure) => {}
         _ = expire(node) => {}
+        never = collect(node) => match never {},
         _ = move_sandboxes(node, &tenure) => {}
     }
 }

@@ -1,5 +1,6 @@
 //! The control node: Raft, its storage, and the leader's loops. `docs/control.md` describes it.
 
+mod collection;
 mod config;
 mod duties;
 mod error;
@@ -10,6 +11,7 @@ mod raft;
 mod replica;
 mod service;
 mod storage;
+mod store;
 mod telemetry;
 
 use std::sync::Arc;
@@ -39,7 +41,8 @@ async fn serve(config: &Config) -> Result<(), Error> {
         .map_err(|source| Error::Listen { address: config.listen, source })?;
     let network = raft::Network { addresses: addresses.clone(), replica: replica.clone() };
     let (raft, filling) = raft::start(config, network, log, machine, forms).await?;
-    let node = Arc::new(node::Node::new(addresses, raft.clone(), replica));
+    let store = store::StoreAccess::new(config);
+    let node = Arc::new(node::Node::new(addresses, raft.clone(), replica, store));
     let filling = Arc::new(filling);
     let roster = Arc::new(members::Roster::new(config, node.clone(), filling.clone()));
 

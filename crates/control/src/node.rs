@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::raft::{Addresses, Proposal, Raft};
 use crate::replica::Replica;
+use crate::store::StoreAccess;
 use crate::telemetry;
 
 /// How long a commit or a read-index check may take before the caller is sent elsewhere.
@@ -86,13 +87,19 @@ impl Tenure {
 pub struct Node {
     pub raft: Raft,
     pub replica: Arc<Replica>,
+    pub store: StoreAccess,
     pub tenure: watch::Sender<Option<Arc<Tenure>>>,
     pub addresses: Arc<Addresses>,
 }
 
 impl Node {
-    pub fn new(addresses: Arc<Addresses>, raft: Raft, replica: Arc<Replica>) -> Self {
-        Self { raft, replica, tenure: watch::Sender::new(None), addresses }
+    pub fn new(
+        addresses: Arc<Addresses>,
+        raft: Raft,
+        replica: Arc<Replica>,
+        store: StoreAccess,
+    ) -> Self {
+        Self { raft, replica, store, tenure: watch::Sender::new(None), addresses }
     }
 
     pub fn leading(&self) -> Answer<Arc<Tenure>> {

@@ -3,9 +3,10 @@
 //! Only Raft's state machine writes it. It holds committed entries alone, but may lag the region.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use forkyard_catalog::{Applied, Catalog, Change, Command, Key, Row};
-use forkyard_model::{Revision, UnixMillis, WorkerName};
+use forkyard_model::{BackupId, Revision, UnixMillis, WorkerName};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::watch;
 
@@ -15,6 +16,26 @@ pub struct Replica {
     workers: Mutex<BTreeMap<WorkerName, watch::Sender<()>>>,
     snapshots: watch::Sender<()>,
     next_deadline: watch::Sender<Option<UnixMillis>>,
+    drops: AtomicU64,
+    /// The backups that this node is making, and their rows once their entries are applied.
+    backups: Mutex<BTreeMap<BackupId, Option<RowsAt>>>,
+}
+
+type RowsAt = (Revision, Vec<Row>);
+
+/// While it lives, the rows are kept if a backup's entry is applied.
+pub struct BackupRows<'a>(&'a Replica, BackupId);
+
+impl BackupRows<'_> {
+    pub fn take(self) -> Option<RowsAt> {
+        self.0.backups.lock().get_mut(&self.1)?.take()
+    }
+}
+
+impl Drop for BackupRows<'_> {
+    fn drop(&mut self) {
+        self.0.backups.lock().remove(&self.1);
+    }
 }
 
 impl Replica {
@@ -37,6 +58,16 @@ impl Replica {
         self.next_deadline.subscribe()
     }
 
+    /// Rises after each entry that may have left an object in the store unneeded.
+    pub fn drops(&self) -> u64 {
+        self.drops.load(Ordering::Acquire)
+    }
+
+    pub fn rows_at_backup(&self, id: BackupId) -> BackupRows<'_> {
+        self.backups.lock().insert(id, None);
+        BackupRows(self, id)
+    }
+
     pub fn apply(&self, revision: Revision, command: Command) -> Applied {
         let applied = self.catalog.write().apply(revision, command);
         for change in &applied.changes {
@@ -52,12 +83,22 @@ impl Replica {
                 Change::Put(Row::Sandbox(sandbox)) if sandbox.last_move.is_some() => {
                     self.snapshots.send_replace(());
                 }
+                Change::Put(Row::Backup(backup)) => {
+                    if let Some(kept) = self.backups.lock().get_mut(&backup.id) {
+                        // Other backups stay with this region, and their rows are the largest.
+                        let is_wanted = |row: &Row| !matches!(row, Row::Backup(_));
+                        *kept = Some((revision, self.catalog().rows().filter(is_wanted).collect()));
+                    }
+                }
                 Change::Put(Row::Ended(ended)) if ended.revision == revision => {
                     tracing::info!(sandbox = %ended.id, reason = ?ended.reason, "ended");
                     self.snapshots.send_replace(());
                 }
                 _ => {}
             }
+        }
+        if applied.changes.iter().any(may_drop_objects) {
+            self.drops.fetch_add(1, Ordering::Release);
         }
         self.announce_deadline();
         applied
@@ -73,5 +114,14 @@ impl Replica {
     fn announce_deadline(&self) {
         let next = self.catalog().next_deadline();
         self.next_deadline.send_if_modified(|known| std::mem::replace(known, next) != next);
+    }
+}
+
+fn may_drop_objects(change: &Change) -> bool {
+    match change {
+        Change::Delete(key) => matches!(key, Key::Snapshot(_) | Key::Hold(..) | Key::Backup(_)),
+        // Publishing lets go of what it kept while it was pending.
+        Change::Put(Row::Snapshot(snapshot)) => snapshot.pending.is_none(),
+        Change::Put(row) => matches!(row, Row::Heritage(_)),
     }
 }

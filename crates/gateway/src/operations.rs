@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use forkyard_catalog::{EndReason, Filter, Rejection, State};
 use forkyard_model::limits::DEFAULT_LIFETIME;
-use forkyard_model::{Policy, SandboxId, Setting, Spec};
+use forkyard_model::{Policy, SandboxId, Setting, Spec, TokenDigest};
 use forkyard_rpc::control::{End, Get, List, Located, Page, SetPolicy, SetTimeout};
 use forkyard_rpc::{ControlError, Leader};
 
@@ -151,6 +151,10 @@ impl Operations {
     /// Opens the sandbox's commands and files.
     pub fn token_of(&self, id: &SandboxId) -> String {
         self.tokens.token_of(id)
+    }
+
+    fn token_digest_of(&self, id: &SandboxId) -> TokenDigest {
+        TokenDigest::of(self.token_of(id).as_bytes())
     }
 
     /// Opens the sandbox's private preview URLs, and nothing else.

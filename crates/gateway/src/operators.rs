@@ -3,6 +3,7 @@
 mod backups;
 mod controls;
 mod status;
+mod store;
 mod workers;
 
 use std::fmt::Display;
@@ -31,6 +32,7 @@ pub fn router<S: Clone + Send + Sync + 'static>(control: Leader) -> OpenApiRoute
         .routes(routes!(backups::delete_backup))
         .routes(routes!(backups::restore))
         .routes(routes!(backups::retire))
+        .routes(routes!(store::get_store))
         .with_state(control)
 }
 

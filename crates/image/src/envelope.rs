@@ -17,9 +17,9 @@ pub struct Envelope {
 
 impl Envelope {
     pub const MANIFEST: Self = Self { letter: b'M', what: "a manifest", max_bytes: 256 << 20 };
-    pub const BACKUP: Self = Self { letter: b'B', what: "a backup", max_bytes: 1 << 30 };
-    pub const INHERITANCE: Self =
-        Self { letter: b'I', what: "a list of regions", max_bytes: 1 << 20 };
+    pub const BACKUP: Self = Self { letter: b'B', what: "a backup", max_bytes: 256 << 20 };
+    pub const ANCESTORS: Self =
+        Self { letter: b'A', what: "a list of regions", max_bytes: 1 << 20 };
 
     pub fn seal(self, body: &[u8]) -> Result<Vec<u8>, FormatError> {
         if body.len() as u64 > self.max_bytes {

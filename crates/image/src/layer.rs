@@ -28,7 +28,7 @@ fn checksum(bytes: &[u8]) -> Checksum {
 }
 
 /// How a manifest names a stored layer. It vouches for the index, which vouches for each frame.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LayerRef {
     pub id: LayerId,
     index_offset: u64,
@@ -185,9 +185,8 @@ impl Index {
         Ok(Self(places))
     }
 
-    /// The chunks that have a frame.
-    pub fn chunks(&self) -> impl Iterator<Item = Chunk> {
-        self.0.keys().copied()
+    pub fn places(&self) -> impl Iterator<Item = Place> {
+        self.0.values().copied()
     }
 
     /// `None` for a chunk that is all zeros.

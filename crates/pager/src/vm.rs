@@ -201,9 +201,11 @@ impl Vm {
             {
                 self.rebase(|image| fold.apply(&mut image.memory));
             }
-            if let Some(fold) = Fold::of_sparse(&base.disk, spared, empty(Space::Disk)).await? {
+            // With what has been overwritten since, so the fold has too little for `base`, which
+            // keeps the old layers until the seal.
+            let disk = self.disk.extents();
+            if let Some(fold) = Fold::of_sparse(&disk, spared, empty(Space::Disk)).await? {
                 self.disk.fold(&fold);
-                self.rebase(|image| fold.apply(&mut image.disk));
             }
             Ok(())
         };

@@ -12,7 +12,7 @@ use forkyard_catalog::{
     SnapshotFilter, Source, Update,
 };
 pub use forkyard_catalog::{Lease, Weighed};
-pub use forkyard_model::{BackupId, ClusterId, Incarnation, SnapshotId, WorkerName};
+pub use forkyard_model::{BackupId, ClusterId, Incarnation, SnapshotId, TokenDigest, WorkerName};
 use forkyard_model::{
     Contents, Epoch, LayerId, LayerUse, Placement, Revision, SandboxId, Setting, Shape, Size,
     SnapshotName, Spec, TemplateName, UnixMillis,
@@ -96,6 +96,8 @@ pub struct Pause {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Resume {
     pub id: SandboxId,
+    /// Replaces a paused sandbox's, which may be from another `token_secret`.
+    pub token: TokenDigest,
     /// Becomes the sandbox's `last_request` if this call is what resumes it.
     pub request: u64,
     pub lifetime: Duration,
@@ -137,6 +139,8 @@ pub struct TakeCheckpoint {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Rollback {
     pub id: SandboxId,
+    /// As for `Resume`.
+    pub token: TokenDigest,
     pub request: u64,
     /// A kept snapshot, or one of its checkpoints. `None` is its last checkpoint. Going back to a
     /// checkpoint drops it and those after it; going back to anything else drops them all.

@@ -47,6 +47,8 @@ pub struct Residents {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Inventory {
     pub cluster: ClusterId,
+    /// The leader's `store`, if it has one.
+    pub store: Option<String>,
     /// The regions whose prefixes it has inherited.
     pub ancestors: Vec<ClusterId>,
     pub durable: Vec<Stored>,

@@ -19,7 +19,7 @@ pub enum Error {
     Damaged { object: String, source: FormatError },
     #[error("cannot use the folder {}", path.display())]
     Folder { path: PathBuf, source: io::Error },
-    #[error("cannot read the layer to upload")]
+    #[error("cannot prepare the object to upload")]
     Source(#[source] Cause),
     #[error(
         "the store {0} needs credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY (or, to \

@@ -12,17 +12,51 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::OnceCell;
 
 use crate::read::{Part, off_thread};
-use crate::{Cache, Error, Object, Store};
+use crate::{Cache, Error, Name, Store};
 
 pub(crate) const CACHE_HIT_BYTES: &str = "forkyard_cache_hit_bytes_total";
 
 /// Neighbouring frames are fetched together up to this size. A fault that waits for one of them
 /// waits for them all, so it is no larger.
 const MAX_REQUEST_BYTES: u64 = 1 << 20;
-const REQUESTS_AT_ONCE: usize = 16;
+pub(crate) const REQUESTS_AT_ONCE: usize = 16;
 
 /// Chunks that one request fetched, or that needed none.
 pub type Batch = Vec<Pages>;
+
+/// Frames that lie back to back in an object.
+#[derive(Clone)]
+pub(crate) struct Request {
+    pub range: Range<u64>,
+    places: Vec<Place>,
+}
+
+impl Request {
+    pub fn plan(mut places: Vec<Place>) -> Vec<Self> {
+        places.sort_by_key(|place| place.range().start);
+        let mut requests = Vec::<Self>::new();
+        for place in places {
+            let frame = place.range();
+            match requests.last_mut() {
+                Some(Self { range, places })
+                    if range.end == frame.start && frame.end - range.start <= MAX_REQUEST_BYTES =>
+                {
+                    range.end = frame.end;
+                    places.push(place);
+                }
+                _ => requests.push(Self { range: frame, places: vec![place] }),
+            }
+        }
+        requests
+    }
+
+    /// `bytes` are those of its range.
+    pub fn decode(&self, bytes: &[u8]) -> impl Iterator<Item = Result<Pages, FormatError>> {
+        let at = |offset| (offset - self.range.start) as usize;
+        let frame = move |range: Range<u64>| &bytes[at(range.start)..at(range.end)];
+        self.places.iter().map(move |place| place.decode(frame(place.range())))
+    }
+}
 
 pub struct StoredLayer {
     reference: LayerRef,
@@ -51,7 +85,7 @@ impl StoredLayer {
         });
         let header = stream::iter([Ok(Bytes::from_static(&LAYER_HEADER))]);
         let trailer = stream::once(async { Ok(index.lock().finish(id).1.to_vec().into()) });
-        store.put(Object::Layer(id), header.chain(body).chain(trailer)).await?;
+        store.put(Name::Layer(id), header.chain(body).chain(trailer)).await?;
         let (reference, _) = index.lock().finish(id);
         Ok(Self::new(reference, store, cache))
     }
@@ -73,28 +107,8 @@ impl StoredLayer {
                 None => zeros.push(Pages::zeros(chunk)),
             }
         }
-        places.sort_by_key(|place| place.range().start);
-        let mut requests: Vec<(Range<u64>, Vec<Place>)> = Vec::new();
-        for place in places {
-            let frame = place.range();
-            match requests.last_mut() {
-                Some((range, places))
-                    if range.end == frame.start && frame.end - range.start <= MAX_REQUEST_BYTES =>
-                {
-                    range.end = frame.end;
-                    places.push(place);
-                }
-                _ => requests.push((frame, vec![place])),
-            }
-        }
-        let fetched = stream::iter(requests).map(|(range, places)| {
-            let start = range.start;
-            self.fetch(range, move |bytes| {
-                let frame = |range: Range<u64>| {
-                    &bytes[(range.start - start) as usize..(range.end - start) as usize]
-                };
-                places.iter().map(|place| place.decode(frame(place.range()))).collect()
-            })
+        let fetched = stream::iter(Request::plan(places)).map(|request| {
+            self.fetch(request.range.clone(), move |bytes| request.decode(bytes).collect())
         });
         Ok(stream::iter([Ok(zeros)]).chain(fetched.buffer_unordered(REQUESTS_AT_ONCE).boxed()))
     }
@@ -120,6 +134,6 @@ impl StoredLayer {
         }
         let (cache, start) = (self.cache.clone(), range.start);
         let decode = move |bytes: &Bytes| decode(bytes).inspect(|_| cache.write(id, start, bytes));
-        self.store.read(Object::Layer(id), Part::Range(range), decode).await
+        self.store.read(Name::Layer(id), Part::Range(range), decode).await
     }
 }

@@ -1,5 +1,8 @@
 //! Layers and manifests in object storage, and the host's cache of what has been read.
 
+mod ancestors;
+mod audit;
+mod backups;
 mod bucket;
 mod cache;
 mod error;
@@ -13,13 +16,14 @@ mod retry;
 mod sweep;
 mod write;
 
+pub use audit::{Audit, Needs, audit};
 pub use cache::Cache;
 pub use error::Error;
 pub use layer::{Batch, StoredLayer};
 pub use location::{InvalidLocation, Location};
-pub use names::Object;
+pub use names::Name;
 pub use objects::Store;
-pub use sweep::Listed;
+pub use sweep::{Listed, Unfinished};
 
 pub fn describe_metrics() {
     use metrics::{describe_counter, describe_gauge};

@@ -2,34 +2,58 @@
 
 use std::fmt;
 
-use forkyard_model::{LayerId, SnapshotId};
+use forkyard_model::{BackupId, LayerId, Object, SnapshotId};
 
-/// The folders that hold objects.
-pub(crate) const FOLDERS: [&str; 2] = ["layers", "manifests"];
+/// Those that hold objects, the prefix itself first.
+pub(crate) const FOLDERS: [&str; 4] = ["", "backups/", "layers/", "manifests/"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Object {
-    Manifest(SnapshotId),
+pub enum Name {
+    Backup(BackupId),
+    /// Lists the regions whose prefixes this one reads from too.
+    Ancestors,
     Layer(LayerId),
+    Manifest(SnapshotId),
 }
 
-impl fmt::Display for Object {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Manifest(id) => write!(f, "manifests/{id}"),
-            Self::Layer(id) => write!(f, "layers/{id}"),
+impl From<Object> for Name {
+    fn from(object: Object) -> Self {
+        match object {
+            Object::Layer(id) => Self::Layer(id),
+            Object::Manifest(id) => Self::Manifest(id),
         }
     }
 }
 
-impl Object {
-    /// `None` for any name that this release would not write, letter for letter.
-    pub(crate) fn named(name: &str) -> Option<Self> {
-        let object = match name.split_once('/')? {
-            ("manifests", id) => Self::Manifest(id.parse().ok()?),
-            ("layers", id) => Self::Layer(id.parse().ok()?),
-            _ => return None,
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Backup(id) => write!(f, "backups/{id}"),
+            Self::Ancestors => write!(f, "ancestors"),
+            Self::Layer(id) => write!(f, "layers/{id}"),
+            Self::Manifest(id) => write!(f, "manifests/{id}"),
+        }
+    }
+}
+
+impl Name {
+    /// `None` for any that this release would not write, letter for letter.
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let name = match text.split_once('/') {
+            Some(("backups", id)) => Self::Backup(id.parse().ok()?),
+            Some(("layers", id)) => Self::Layer(id.parse().ok()?),
+            Some(("manifests", id)) => Self::Manifest(id.parse().ok()?),
+            _ => Self::Ancestors,
         };
-        (object.to_string() == name).then_some(object)
+        (name.to_string() == text).then_some(name)
+    }
+
+    /// `None` unless it is part of a snapshot.
+    pub fn object(self) -> Option<Object> {
+        match self {
+            Self::Layer(id) => Some(Object::Layer(id)),
+            Self::Manifest(id) => Some(Object::Manifest(id)),
+            Self::Backup(_) | Self::Ancestors => None,
+        }
     }
 }

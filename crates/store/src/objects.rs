@@ -7,15 +7,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use forkyard_image::{FormatError, MAX_MANIFEST_BYTES, Manifest};
-use forkyard_model::SnapshotId;
+use forkyard_model::{ClusterId, SnapshotId};
 use futures::{StreamExt, stream};
 use object_store::ObjectStore;
 use object_store::path::Path as Key;
 
+use crate::ancestors::Homes;
 use crate::hedge::Hedge;
-use crate::read::{Decode, Part};
+use crate::read::Part;
 use crate::write::PART_BYTES;
-use crate::{Error, Location, Object, retry};
+use crate::{Error, Location, Name, retry};
 
 #[derive(Clone)]
 pub struct Store {
@@ -26,6 +27,7 @@ pub struct Store {
     pub(crate) retrying: Arc<dyn ObjectStore>,
     pub(crate) region: Key,
     pub(crate) hedge: Arc<Hedge>,
+    pub(crate) homes: Arc<Homes>,
 }
 
 impl Store {
@@ -36,12 +38,18 @@ impl Store {
             retrying: location.open(retry::by_client())?,
             region: region.into(),
             hedge: Arc::default(),
+            homes: Arc::default(),
         })
+    }
+
+    /// Another region's objects in the same store.
+    pub fn of(&self, region: ClusterId) -> Self {
+        Self { region: region.to_string().into(), homes: Arc::default(), ..self.clone() }
     }
 
     pub async fn put_manifest(&self, manifest: &Manifest) -> Result<(), Error> {
         let object = manifest.encode().map_err(|error| Error::Source(error.into()))?;
-        self.put(Object::Manifest(manifest.snapshot), stream::iter([Ok(object.into())])).await
+        self.put(Name::Manifest(manifest.snapshot), stream::iter([Ok(object.into())])).await
     }
 
     pub async fn manifest(&self, id: SnapshotId) -> Result<Manifest, Error> {
@@ -49,7 +57,7 @@ impl Store {
             manifest if manifest.snapshot == id => Ok(manifest),
             _ => Err(FormatError::malformed("it is another snapshot's")),
         };
-        self.read(Object::Manifest(id), Part::Whole { max_bytes: MAX_MANIFEST_BYTES }, decode).await
+        self.read(Name::Manifest(id), Part::Whole { max_bytes: MAX_MANIFEST_BYTES }, decode).await
     }
 
     /// Copies the snapshot `id` from another store as `new_id`, with its layers named after that,
@@ -68,25 +76,16 @@ impl Store {
             let parts =
                 (0..size).step_by(PART_BYTES).map(|at| at..size.min(at + PART_BYTES as u64));
             let parts = stream::iter(parts).then(|part| {
-                from.read(Object::Layer(old), Part::Range(part), |bytes: &Bytes| Ok(bytes.clone()))
+                from.read(Name::Layer(old), Part::Range(part), |bytes: &Bytes| Ok(bytes.clone()))
             });
-            self.put(Object::Layer(new), parts).await?;
+            self.put(Name::Layer(new), parts).await?;
         }
         self.put_manifest(&copy).await?;
         Ok(copy)
     }
 
-    pub(crate) async fn read<T: Send + 'static>(
-        &self,
-        object: Object,
-        part: Part,
-        decode: impl Decode<T>,
-    ) -> Result<T, Error> {
-        self.read_key(&self.key(object), &part, decode).await
-    }
-
-    pub(crate) fn key(&self, object: Object) -> Key {
-        format!("{}/{object}", self.region).into()
+    pub(crate) fn key(&self, name: Name) -> Key {
+        format!("{}/{name}", self.region).into()
     }
 
     pub(crate) fn failed(&self, key: &Key, error: object_store::Error) -> Error {

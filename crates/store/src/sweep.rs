@@ -1,6 +1,6 @@
 //! Lists and deletes a region's objects, and what killed uploads have left.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
@@ -12,7 +12,7 @@ use crate::bucket::Bucket;
 use crate::names::FOLDERS;
 use crate::read::off_thread;
 use crate::retry::insist;
-use crate::{Error, Location, Object, Store};
+use crate::{Error, Location, Name, Store};
 
 /// What S3 deletes in one request.
 const DELETES_AT_ONCE: usize = 1000;
@@ -22,27 +22,47 @@ pub struct Listed {
     /// With the region's prefix.
     pub key: String,
     /// `None` if this release would not have written it.
-    pub object: Option<Object>,
+    pub name: Option<Name>,
     pub bytes: u64,
+}
+
+/// The file of an upload to a folder store that is under way, or was killed.
+#[derive(Debug)]
+pub struct Unfinished {
+    pub name: Name,
+    pub bytes: u64,
+    path: PathBuf,
+    modified: SystemTime,
+}
+
+impl Unfinished {
+    /// If the upload is under way after all, it fails.
+    pub async fn discard(self) -> Result<(), Error> {
+        let removed = unless_gone(tokio::fs::remove_file(&self.path).await);
+        removed.map(drop).map_err(|source| Error::Folder { path: self.path, source })
+    }
 }
 
 impl Store {
     /// Everything under the region's own prefix, in any order.
     pub fn list(&self) -> BoxStream<'_, Result<Listed, Error>> {
+        self.list_under(&self.region)
+    }
+
+    pub(crate) fn list_under(&self, folder: &Key) -> BoxStream<'_, Result<Listed, Error>> {
         let prefix = format!("{}/", self.region);
-        let listed = self.retrying.list(Some(&self.region)).map_ok(move |found| {
+        let listed = self.retrying.list(Some(folder)).map_ok(move |found| {
             let key = found.location.to_string();
-            let object = key.strip_prefix(&prefix).and_then(Object::named);
-            Listed { key, object, bytes: found.size }
+            Listed { name: key.strip_prefix(&prefix).and_then(Name::parse), key, bytes: found.size }
         });
         listed.map_err(|error| self.unavailable(error)).boxed()
     }
 
     /// From the region's own prefix. An object that is gone already is no error.
-    pub async fn delete(&self, objects: &[Object]) -> Result<(), Error> {
-        for batch in objects.chunks(DELETES_AT_ONCE) {
+    pub async fn delete(&self, names: &[Name]) -> Result<(), Error> {
+        for batch in names.chunks(DELETES_AT_ONCE) {
             let attempt = || async {
-                let keys: Vec<_> = batch.iter().map(|&object| Ok(self.key(object))).collect();
+                let keys: Vec<_> = batch.iter().map(|&name| Ok(self.key(name))).collect();
                 let mut outcomes = self.once.delete_stream(stream::iter(keys).boxed());
                 // One object that cannot be deleted must not keep the others.
                 let mut worst = Ok(());
@@ -59,39 +79,49 @@ impl Store {
         Ok(())
     }
 
+    /// None unless the store is a folder.
+    pub async fn unfinished(&self) -> Result<Vec<Unfinished>, Error> {
+        let Location::Folder(root) = &self.location else { return Ok(Vec::new()) };
+        let path = root.join(self.region.as_ref());
+        off_thread(move || unfinished(&path).map_err(|source| Error::Folder { path, source }))
+            .await?
+    }
+
     /// Clears this region's unfinished uploads from before `cutoff`, and counts them. A node that
     /// dies while uploading leaves one, which takes up space but is never listed.
     pub async fn clear_uploads(&self, cutoff: SystemTime) -> Result<usize, Error> {
-        if let Location::Folder(root) = &self.location {
-            let path = root.join(self.region.as_ref());
-            return off_thread(move || {
-                let cleared = FOLDERS.iter().map(|folder| clear_folder(&path, folder, cutoff));
-                cleared.sum::<io::Result<_>>().map_err(|source| Error::Folder { path, source })
-            })
-            .await?;
+        if let Some(bucket) = Bucket::at(&self.location).await? {
+            let prefix: Key = self.location.prefix().parts().chain(self.region.parts()).collect();
+            return bucket.clear_uploads(&format!("{prefix}/"), cutoff).await;
         }
-        let Some(bucket) = Bucket::at(&self.location).await? else { return Ok(0) };
-        let prefix: Key = self.location.prefix().parts().chain(self.region.parts()).collect();
-        bucket.clear_uploads(&format!("{prefix}/"), cutoff).await
+        let mut cleared = 0;
+        for file in self.unfinished().await? {
+            if file.modified < cutoff {
+                file.discard().await?;
+                cleared += 1;
+            }
+        }
+        Ok(cleared)
     }
 }
 
 /// `object_store` writes `NAME#NUMBER`, and renames it when it is whole.
-fn clear_folder(region: &Path, folder: &str, cutoff: SystemTime) -> io::Result<usize> {
-    let Some(entries) = unless_gone(fs::read_dir(region.join(folder)))? else { return Ok(0) };
-    let mut cleared = 0;
-    for entry in entries {
-        let entry = entry?;
-        let name = format!("{folder}/{}", entry.file_name().display());
-        let staged = name.split_once('#').is_some_and(|(name, number)| {
-            Object::named(name).is_some() && number.parse::<u64>().is_ok()
-        });
-        let modified = || unless_gone(entry.metadata().and_then(|file| file.modified()));
-        if staged && modified()?.is_some_and(|at| at < cutoff) {
-            cleared += usize::from(unless_gone(fs::remove_file(entry.path()))?.is_some());
+fn unfinished(region: &Path) -> io::Result<Vec<Unfinished>> {
+    let mut found = Vec::new();
+    for folder in FOLDERS {
+        for entry in unless_gone(fs::read_dir(region.join(folder)))?.into_iter().flatten() {
+            let entry = entry?;
+            let text = format!("{folder}{}", entry.file_name().display());
+            let staged = text.split_once('#').filter(|(_, number)| number.parse::<u64>().is_ok());
+            if let Some(name) = staged.and_then(|(name, _)| Name::parse(name))
+                && let Some(file) = unless_gone(entry.metadata())?
+            {
+                let (bytes, modified) = (file.len(), file.modified()?);
+                found.push(Unfinished { name, bytes, path: entry.path(), modified });
+            }
         }
     }
-    Ok(cleared)
+    Ok(found)
 }
 
 fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {

@@ -8,7 +8,7 @@ use object_store::path::Path as Key;
 use object_store::{ObjectStoreExt, PutPayload, WriteMultipart};
 
 use crate::retry::insist;
-use crate::{Error, Object, Store};
+use crate::{Error, Name, Store};
 
 pub(crate) const WRITTEN_BYTES: &str = "forkyard_store_written_bytes_total";
 
@@ -19,10 +19,10 @@ const PARTS_AT_ONCE: usize = 4;
 impl Store {
     pub(crate) async fn put(
         &self,
-        object: Object,
+        name: Name,
         pieces: impl Stream<Item = Result<Bytes, Error>>,
     ) -> Result<(), Error> {
-        let (key, mut pieces) = (self.key(object), pin!(pieces));
+        let (key, mut pieces) = (self.key(name), pin!(pieces));
         let (mut first, mut bytes) = (Vec::new(), 0);
         while let Some(piece) = pieces.try_next().await? {
             bytes += piece.len();

@@ -8,8 +8,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use forkyard_image::{CHUNK_BYTES, Chunk, Frame, LayerRef, Manifest, Mask, Pages};
-use forkyard_model::{LayerId, Shape, SnapshotId};
-use forkyard_store::{Batch, Cache, Error, Location, Object, Store, StoredLayer};
+use forkyard_model::{ClusterId, LayerId, Object, Shape, SnapshotId};
+use forkyard_store::{Batch, Cache, Error, Location, Name, Needs, Store, StoredLayer, audit};
 use futures::{TryStreamExt, stream};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -264,8 +264,8 @@ async fn only_names_that_the_store_would_write_are_understood() -> Result<()> {
     }
     let mut listed: Vec<_> = host.store.list().try_collect().await?;
     listed.sort_by(|a, b| a.key.cmp(&b.key));
-    let known: Vec<_> = listed.iter().filter_map(|found| found.object).collect();
-    assert_eq!(known, [Object::Layer(id(0)), Object::Manifest(id(0).snapshot)]);
+    let known: Vec<_> = listed.iter().filter_map(|found| found.name).collect();
+    assert_eq!(known, [Name::Layer(id(0)), Name::Manifest(id(0).snapshot)]);
     assert_eq!(listed[0].bytes, layer.usage().stored_bytes);
 
     host.store.delete(&known).await?;
@@ -290,5 +290,83 @@ async fn the_files_of_killed_uploads_are_cleared_once_they_are_stale() -> Result
     assert_eq!(host.store.clear_uploads(cutoff).await?, 1);
     assert!(!layers.join(stale).exists());
     assert_eq!(fs::read_dir(layers)?.count(), 3);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_store_that_is_open_already_finds_what_its_region_then_inherits() -> Result<()> {
+    let (mut host, [oldest, older]) = (Host::new(0)?, [1, 2].map(|n| ClusterId([n; 16])));
+    let own = host.store.clone();
+    host.store = own.of(oldest);
+    let layer = host.upload(0, noise(0..4)).await?;
+    own.of(older).put_manifest(&manifest(layer)).await?;
+    host.store = own;
+    assert!(matches!(host.read(layer, 0..4).await, Err(Error::Missing { .. })));
+
+    host.store.put_ancestors(&[older, oldest]).await?;
+    assert_eq!(host.store.manifest(layer.id.snapshot).await?, manifest(layer));
+    assert!(host.read(layer, 0..4).await? == [noise(0..4)]);
+    assert!(matches!(host.store.manifest(SnapshotId([9; 16])).await, Err(Error::Missing { .. })));
+
+    let list = host.dir.path().join("store/region/ancestors");
+    fs::copy(&list, "tests/fixtures/v1.ancestors")?; //TEMP
+    fs::write(&list, include_bytes!("fixtures/v1.ancestors"))?;
+    assert_eq!(host.store.ancestors().await?, [older, oldest]);
+    // It remembers where it found them.
+    fs::remove_file(list)?;
+    assert!(host.read(layer, 0..4).await? == [noise(0..4)]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn an_audit_names_each_damaged_snapshot_and_each_orphan() -> Result<()> {
+    let (mut host, cluster) = (Host::new(0)?, ClusterId([7; 16]));
+    host.store = host.store.of(cluster);
+    let root = host.dir.path().join(format!("store/{cluster}"));
+    let [whole, flipped, shared, headless, unlisted, deleted, held, pinned, orphan] =
+        std::array::from_fn(|n| SnapshotId([n as u8 + 10; 16]));
+    let mut durable = Vec::new();
+    for (part, snapshot) in (0..).zip([whole, flipped, headless, unlisted, deleted]) {
+        let layer = host.upload(part, noise(0..40)).await?;
+        let mut manifest = Manifest { snapshot, ..manifest(layer) };
+        manifest.shape.memory_mib = 3;
+        host.store.put_manifest(&manifest).await?;
+        durable.push((snapshot, snapshot, vec![layer.usage()]));
+    }
+    durable.push((shared, flipped, durable[1].2.clone()));
+    durable[3].2[0].stored_bytes += 1;
+    let path = root.join(Name::Layer(id(1)).to_string());
+    let mut bytes = fs::read(&path)?;
+    bytes[39 * CHUNK_BYTES + 9999] ^= 1;
+    fs::write(path, bytes)?;
+    host.store.delete(&[headless, deleted].map(Name::Manifest)).await?;
+    for snapshot in [held, pinned, orphan] {
+        fs::write(root.join(Name::Manifest(snapshot).to_string()), "x")?;
+    }
+    fs::write(root.join("notes"), "x")?;
+
+    let calls = std::cell::Cell::new(0);
+    let needs = || async {
+        let mut durable = durable.clone();
+        if calls.replace(calls.get() + 1) == 2 {
+            durable.retain(|(id, ..)| *id != deleted);
+        }
+        let (pinned, held) = (vec![Object::Manifest(pinned)], vec![held]);
+        Ok::<_, Error>(Needs { cluster, ancestors: vec![], durable, pinned, held })
+    };
+    let found = audit(&Location::Folder(host.dir.path().join("store")), needs).await?;
+    assert_eq!((found.snapshots, found.layers), (6, 1));
+    let expected = [
+        (flipped, "checksum"),
+        (shared, "checksum"),
+        (headless, "missing"),
+        (unlisted, "disagree"),
+    ];
+    assert_eq!(found.damaged.len(), expected.len(), "{found:?}");
+    for ((id, cause), (snapshot, word)) in found.damaged.iter().zip(expected) {
+        assert!(*id == snapshot && cause.contains(word), "{id}: {cause}");
+    }
+    let orphans: Vec<_> = found.orphans.iter().map(|orphan| orphan.name).collect();
+    assert_eq!(orphans, [Some(Name::Manifest(orphan)), None]);
     Ok(())
 }

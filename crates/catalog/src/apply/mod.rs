@@ -122,6 +122,7 @@ impl Entry<'_> {
                 self.set_deadline(&id, deadline, only_later)
             }
             Command::SetPolicy { id, settings } => self.set_policy(&id, &settings),
+            Command::SetToken { id, token } => self.set_token(&id, token),
             Command::End { id, epoch, reason, now } => self.end_on_request(&id, epoch, reason, now),
             Command::EndFamily { root, request } => self.end_family(&root, request),
             Command::Expire { now, seed } => {

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, UnixMillis, WorkerName};
+use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, TokenDigest, UnixMillis, WorkerName};
 
 use super::Entry;
 use super::deadlines::paused;
@@ -38,6 +38,18 @@ impl Entry<'_> {
             saves: Saves { under_way: None, unheard: false, ..sandbox.saves.clone() },
             ..sandbox.clone()
         });
+        Ok(())
+    }
+
+    pub(super) fn set_token(
+        &mut self,
+        id: &SandboxId,
+        token: TokenDigest,
+    ) -> Result<(), Rejection> {
+        let sandbox = self.catalog.sandbox(id)?;
+        if sandbox.is_paused() {
+            self.store(Sandbox { token, ..sandbox.clone() });
+        }
         Ok(())
     }
 

@@ -202,6 +202,7 @@ fn sandboxes() -> Vec<Command> {
         },
         pause("a", 5, Everything),
         publish(5),
+        Command::SetToken { id: id("a"), token: TokenDigest::of(b"new") },
         Command::Resume {
             id: id("a"),
             epoch: Epoch(2),

@@ -1,6 +1,7 @@
 //! The calls that start runs.
 
-use forkyard_catalog::Newborn;
+use forkyard_catalog::{Command, Newborn};
+use forkyard_model::{SandboxId, TokenDigest};
 use forkyard_rpc::control::*;
 
 use super::sandboxes::{check_lifetime, located};
@@ -42,8 +43,9 @@ impl Node {
     }
 
     pub(super) async fn resume(&self, request: Resume) -> Answer<Located> {
-        let Resume { id, request, lifetime, contents, placement, max_run } = request;
+        let Resume { id, token, request, lifetime, contents, placement, max_run } = request;
         check_lifetime(lifetime)?;
+        self.renew_token(&id, token).await?;
         self.decide(|plan| {
             let lifetime = plan.catalog.cut_lifetime(&id, lifetime, max_run, plan.now);
             plan.resume(&id, request, contents, lifetime, placement)
@@ -57,11 +59,23 @@ impl Node {
     }
 
     pub(super) async fn rollback(&self, request: Rollback) -> Answer<Located> {
-        let Rollback { id, request, to, lifetime } = request;
+        let Rollback { id, token, request, to, lifetime } = request;
         check_lifetime(lifetime)?;
+        self.renew_token(&id, token).await?;
         self.decide(|plan| plan.rollback(&id, request, to.as_ref(), lifetime)).await?;
         let located = located(&self.replica.catalog(), &id)?;
         tracing::info!(sandbox = %id, snapshot = %located.sandbox.snapshot, "rolled back");
         Ok(located)
+    }
+
+    /// Without this, a sandbox that was paused under another `token_secret`, as in a region that
+    /// has been restored, would run and let nobody in.
+    async fn renew_token(&self, id: &SandboxId, token: TokenDigest) -> Answer<()> {
+        let is_stale =
+            self.replica.catalog().sandbox(id).is_ok_and(|it| it.is_paused() && it.token != token);
+        match is_stale {
+            true => self.write(Command::SetToken { id: id.clone(), token }).await,
+            false => Ok(()),
+        }
     }
 }

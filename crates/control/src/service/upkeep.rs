@@ -58,7 +58,8 @@ impl Node {
 
     pub(super) async fn inventory(&self, (): ()) -> Answer<Inventory> {
         let cluster = self.cluster()?;
-        self.read(|catalog| Ok(inventory(cluster, catalog))).await
+        let store = self.store.location.as_ref().map(ToString::to_string);
+        self.read(|catalog| Ok(inventory(cluster, store, catalog))).await
     }
 
     /// As `read`, with the leases too.
@@ -68,7 +69,7 @@ impl Node {
     }
 }
 
-fn inventory(cluster: ClusterId, catalog: &Catalog) -> Inventory {
+fn inventory(cluster: ClusterId, store: Option<String>, catalog: &Catalog) -> Inventory {
     let (pending, durable): (Vec<_>, Vec<_>) =
         catalog.snapshots().partition(|snapshot| snapshot.pending.is_some());
     let backed_up = catalog.backups().flat_map(|backup| backup.objects.iter().copied());
@@ -81,6 +82,7 @@ fn inventory(cluster: ClusterId, catalog: &Catalog) -> Inventory {
     };
     Inventory {
         cluster,
+        store,
         ancestors: catalog.heritage().map(|heritage| heritage.regions.clone()).unwrap_or_default(),
         durable: durable.into_iter().map(stored).collect(),
         pinned: pinned.into_iter().collect(),

@@ -20,8 +20,9 @@ async fn order_pause(nodes: &Nodes, sandbox: &Sandbox) -> AwaitSnapshot {
 }
 
 fn resume(sandbox: &Sandbox, request: u64) -> Resume {
-    let (id, contents) = (sandbox.id.clone(), Contents::Everything);
-    Resume { id, request, lifetime: FOREVER, contents, placement: Placement::Auto, max_run: None }
+    let (id, token) = (sandbox.id.clone(), sandbox.token);
+    let (contents, placement) = (Contents::Everything, Placement::Auto);
+    Resume { id, token, request, lifetime: FOREVER, contents, placement, max_run: None }
 }
 
 #[tokio::test]

@@ -86,7 +86,8 @@ async fn snapshots_and_checkpoints_are_there_to_go_back_to_after_control_restart
     assert_eq!((listed.collect::<Vec<_>>(), second.next), (kept.clone(), None));
 
     let rollback = |request, to: &str| {
-        client.rollback(Rollback { id: id.clone(), request, to: to.parse().ok(), lifetime: HOUR })
+        let (id, token) = (id.clone(), TokenDigest::of(b"unused while it runs"));
+        client.rollback(Rollback { id, token, request, to: to.parse().ok(), lifetime: HOUR })
     };
     for _ in 0..2 {
         let undone = rollback(1, "").await.unwrap().sandbox;

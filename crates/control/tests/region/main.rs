@@ -9,3 +9,4 @@ mod lineage;
 mod members;
 mod refusals;
 mod requests;
+mod store;

@@ -72,7 +72,8 @@ def test_a_drain_moves_sandboxes_with_their_memory_ids_and_urls(binary, pair, sc
         refusal = pair.api("POST", f"/sandboxes/{child.sandbox_id}/fork", headers=elsewhere)
         assert refusal.status_code == 503 and "draining" in refusal.text
         cli.attempt("worker", "undrain", home).check_returncode()
-    assert pair.worker_of((back := fork(child, "other-host")).sandbox_id) == home
+    back = fork(child, "other-host")
+    assert pair.worker_of(back.sandbox_id) == home
     for each in (sandbox, child, back):
         each.kill()
 

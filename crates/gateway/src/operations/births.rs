@@ -6,9 +6,7 @@ use std::time::{Duration, Instant};
 
 use forkyard_catalog::{Newborn, Rejection, Source};
 use forkyard_model::limits::MAX_FORK_WIDTH;
-use forkyard_model::{
-    Placement, Policy, SandboxId, Setting, Size, SnapshotId, SnapshotName, Spec, TokenDigest,
-};
+use forkyard_model::{Placement, Policy, SandboxId, Setting, Size, SnapshotId, SnapshotName, Spec};
 use forkyard_rpc::control::{Create, Fork, Located};
 use futures::stream::{BoxStream, FuturesUnordered, StreamExt};
 
@@ -161,7 +159,7 @@ impl Operations {
 
     fn newborn(&self, id: SandboxId) -> Newborn {
         let (metadata, env, settings) = Default::default();
-        let token = TokenDigest::of(self.token_of(&id).as_bytes());
+        let token = self.token_digest_of(&id);
         Newborn { id, token, metadata, env, settings }
     }
 

@@ -33,6 +33,7 @@ impl Operations {
                 let request = rand::random();
                 let resume = Resume {
                     id: id.clone(),
+                    token: this.token_digest_of(&id),
                     request,
                     lifetime,
                     contents,
@@ -93,8 +94,8 @@ impl Operations {
     }
 
     async fn roll_back(&self, id: SandboxId, to: Option<SnapshotName>) -> Outcome<Located> {
-        let rollback =
-            Rollback { id, request: rand::random(), to, lifetime: self.default_lifetime() };
+        let (token, lifetime) = (self.token_digest_of(&id), self.default_lifetime());
+        let rollback = Rollback { id, token, request: rand::random(), to, lifetime };
         self.when_settled(|| self.control.rollback(rollback.clone())).await
     }
 

@@ -73,6 +73,10 @@ impl Disk {
         (state.extents.clone(), written)
     }
 
+    pub fn extents(&self) -> Extents {
+        self.state.lock().extents.clone()
+    }
+
     pub fn fold(&self, fold: &Fold) {
         fold.apply(&mut self.state.lock().extents);
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use forkyard_image::{Chunk, Frame, Manifest, Mask, Pages};
 use forkyard_model::{LayerId, Shape, SnapshotId};
-use forkyard_store::{Cache, Error, Object, Store, StoredLayer};
+use forkyard_store::{Cache, Error, Name, Store, StoredLayer};
 use futures::future::try_join_all;
 use futures::{TryStreamExt, stream};
 use rand::rngs::StdRng;
@@ -105,9 +105,9 @@ fn every_request_outlasts_a_passing_fault() -> Result<()> {
                 assert!(read(&region.layer(&manifest), chunks).await? == noise(chunks));
 
                 region.proxy.spoil("GET", &ERRORS);
-                let objects = [Object::Layer(ID), Object::Manifest(ID.snapshot)];
+                let objects = [Name::Layer(ID), Name::Manifest(ID.snapshot)];
                 let list =
-                    || region.store.list().map_ok(|found| found.object).try_collect::<Vec<_>>();
+                    || region.store.list().map_ok(|found| found.name).try_collect::<Vec<_>>();
                 assert_eq!(list().await?, objects.map(Some));
                 region.proxy.spoil("POST", &ERRORS[2..]);
                 region.store.delete(&objects).await?;
@@ -139,7 +139,7 @@ fn a_lasting_fault_is_an_outage_and_only_a_bad_object_is_damage() -> Result<()> 
 
         let (region, s3) = (Region::new(garage, "bad").await?, client(garage));
         let manifest = region.upload(8).await?;
-        for object in [Object::Layer(ID), Object::Manifest(ID.snapshot)] {
+        for object in [Name::Layer(ID), Name::Manifest(ID.snapshot)] {
             let key = format!("prefix/bad/{object}");
             let whole = s3.get_object().bucket("bucket").key(&key).send().await?;
             let whole = whole.body.collect().await?.to_vec();
@@ -148,7 +148,7 @@ fn a_lasting_fault_is_an_outage_and_only_a_bad_object_is_damage() -> Result<()> 
             for bad in [whole[..50].to_vec(), whole[..whole.len() - 1].to_vec(), flipped] {
                 s3.put_object().bucket("bucket").key(&key).body(bad.into()).send().await?;
                 let error = match object {
-                    Object::Layer(_) => read(&region.layer(&manifest), 8).await.map(drop),
+                    Name::Layer(_) => read(&region.layer(&manifest), 8).await.map(drop),
                     _ => region.store.manifest(ID.snapshot).await.map(drop),
                 };
                 assert!(matches!(error, Err(Error::Damaged { .. })), "{object}: {error:?}");

@@ -1,0 +1,192 @@
+//! Deletes from the store what the catalog no longer needs. Only the leader does.
+//!
+//! An object is needed from before it is written, and once it is not needed it never will be again.
+//! So each page of a listing is judged by a catalog that is newer than the page, and a delete is
+//! safe however late it lands, from a deposed leader too. Waiting for a second pass gives a read
+//! that is under way time to end. A new leader remembers nothing, and starts over.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::time::{Duration, SystemTime};
+
+use forkyard_catalog::Catalog;
+use forkyard_model::{ClusterId, Object};
+use forkyard_rpc::chain;
+use forkyard_store::{Name, Store};
+use futures::StreamExt;
+use metrics::{counter, describe_counter};
+use tokio::time::{Instant, sleep};
+
+use crate::node::Node;
+use crate::store::Failure;
+
+const PASSES: &str = "forkyard_collection_passes_total";
+const FAILURES: &str = "forkyard_collection_failures_total";
+const DELETED_OBJECTS: &str = "forkyard_collection_deleted_objects_total";
+const DELETED_BYTES: &str = "forkyard_collection_deleted_bytes_total";
+
+/// An upload that lands late leaves an orphan, of which the catalog gives no sign.
+const LOOK_FOR_ORPHANS_EVERY: Duration = Duration::from_secs(3600);
+
+/// No upload takes a day, so one that old has been abandoned.
+const STALE_UPLOAD: Duration = Duration::from_secs(24 * 3600);
+
+/// Objects that are judged under one hold of the catalog's lock, and deleted in one request.
+const PAGE: usize = 1000;
+
+/// About 20 MiB. The rest wait for a later pass.
+const MAX_SUSPECTS: usize = 400_000;
+
+/// Passes take a tenth of the time. One that was slow only for a stall earns no long rest.
+const REST_FACTOR: u32 = 9;
+const MAX_REST_AN_OBJECT: Duration = Duration::from_millis(10);
+
+pub fn describe_metrics() {
+    describe_counter!(PASSES, "Listings of the store that the collector finished.");
+    describe_counter!(FAILURES, "Rounds of the collector that failed, and will be made again.");
+    describe_counter!(DELETED_OBJECTS, "Objects that the collector deleted from the store.");
+    describe_counter!(DELETED_BYTES, "The size of those objects.");
+    for name in [PASSES, FAILURES, DELETED_OBJECTS, DELETED_BYTES] {
+        counter!(name).increment(0);
+    }
+}
+
+/// No failure ends it, so a store that is down costs no tenure.
+pub async fn collect(node: &Node) -> Infallible {
+    let Some(every) = node.store.collect_every() else { return std::future::pending().await };
+    let (mut collector, mut rest) = (Collector::default(), every);
+    loop {
+        sleep(rest).await;
+        let began = Instant::now();
+        if let Err(error) = collector.round(node).await {
+            counter!(FAILURES).increment(1);
+            tracing::warn!(error = chain(&error), "cannot collect the store's garbage yet");
+        }
+        let listed = std::mem::take(&mut collector.listed);
+        rest = every.max((began.elapsed() * REST_FACTOR).min(MAX_REST_AN_OBJECT * listed));
+    }
+}
+
+#[derive(Default)]
+struct Collector {
+    /// What the last pass found dead, and under which region's prefix.
+    suspects: HashSet<(ClusterId, Name)>,
+    /// The replica's count of drops before the last pass, if that left nothing to do.
+    settled_at: Option<u64>,
+    tended: Option<Instant>,
+    /// In this round.
+    listed: u32,
+}
+
+impl Collector {
+    async fn round(&mut self, node: &Node) -> Result<(), Failure> {
+        let drops = node.replica.drops();
+        let is_due = self.tended.is_none_or(|at| at.elapsed() >= LOOK_FOR_ORPHANS_EVERY);
+        if !is_due && self.settled_at == Some(drops) {
+            return Ok(());
+        }
+        self.settled_at = None;
+        let (own, store) = node.open_store().await?;
+        let look = |catalog: &Catalog| Ok((catalog.may_collect(), catalog.heritage().cloned()));
+        let (may_collect, heritage) = node.read(look).await?;
+        let ancestors = heritage.map(|heritage| heritage.regions).unwrap_or_default();
+        let regions = match may_collect {
+            true => [&[own], &ancestors[..]].concat(),
+            false => Vec::new(),
+        };
+
+        // A failure of one does not hold up the other.
+        let passed = self.pass(node, &store, &regions).await;
+        if is_due {
+            // The write of a restore that was not committed may have landed after the right one.
+            if !ancestors.is_empty() && store.ancestors().await.ok().as_ref() != Some(&ancestors) {
+                store.put_ancestors(&ancestors).await?;
+            }
+            node.drop_unwritten_backups(&store).await?;
+            self.tended = Some(Instant::now());
+            for &region in &regions {
+                store.of(region).clear_uploads(SystemTime::now() - STALE_UPLOAD).await?;
+            }
+        }
+        passed?;
+        self.settled_at = self.suspects.is_empty().then_some(drops);
+        Ok(())
+    }
+
+    async fn pass(
+        &mut self,
+        node: &Node,
+        store: &Store,
+        regions: &[ClusterId],
+    ) -> Result<(), Failure> {
+        let (mut suspects, mut outcome) = (HashSet::new(), Ok(()));
+        for &region in regions {
+            let store = store.of(region);
+            let mut pages = store.list().chunks(PAGE);
+            while let Some(page) = pages.next().await {
+                let page = page.into_iter().collect::<Result<Vec<_>, _>>()?;
+                self.listed = self.listed.saturating_add(page.len() as u32);
+                let known = page.into_iter().filter_map(|it| Some((it.name?, it.bytes))).collect();
+                let (mut names, mut bytes) = (Vec::new(), 0);
+                for (name, size) in dead(node, region, known).await? {
+                    if self.suspects.contains(&(region, name)) {
+                        names.push(name);
+                        bytes += size;
+                    } else if suspects.len() < MAX_SUSPECTS {
+                        suspects.insert((region, name));
+                    }
+                }
+                match store.delete(&names).await {
+                    Ok(()) => count_deleted(names.len(), bytes),
+                    // What cannot be deleted must not shield the pages after it.
+                    Err(error) => {
+                        let room = MAX_SUSPECTS - suspects.len();
+                        suspects.extend(names.into_iter().take(room).map(|name| (region, name)));
+                        outcome = Err(error.into());
+                    }
+                }
+            }
+            // Nothing reads these, so they need no second pass.
+            let files = store.unfinished().await?.into_iter().map(|file| (file.name, file));
+            for (_, file) in dead(node, region, files.take(PAGE).collect()).await? {
+                let bytes = file.bytes;
+                file.discard().await?;
+                count_deleted(1, bytes);
+            }
+        }
+        self.suspects = suspects;
+        counter!(PASSES).increment(u64::from(!regions.is_empty()));
+        outcome
+    }
+}
+
+/// Those of `listed` that the catalog does not need, after a read-index check.
+async fn dead<T>(
+    node: &Node,
+    region: ClusterId,
+    mut listed: Vec<(Name, T)>,
+) -> Result<Vec<(Name, T)>, Failure> {
+    if listed.is_empty() {
+        return Ok(listed);
+    }
+    let judge = |catalog: &Catalog| {
+        let is_own = catalog.cluster() == Some(region);
+        let is_needed = |name: Name| match name {
+            Name::Layer(id) => catalog.needs(Object::Layer(id)),
+            Name::Manifest(id) => catalog.needs(Object::Manifest(id)),
+            Name::Backup(id) => is_own && catalog.backup(id).is_some(),
+            Name::Ancestors => is_own,
+        };
+        listed.retain(|(name, _)| catalog.may_collect() && !is_needed(*name));
+        Ok(listed)
+    };
+    Ok(node.read(judge).await?)
+}
+
+fn count_deleted(objects: usize, bytes: u64) {
+    if objects > 0 {
+        tracing::debug!(objects, bytes, "deleted from the store");
+        counter!(DELETED_OBJECTS).increment(objects as u64);
+        counter!(DELETED_BYTES).increment(bytes);
+    }
+}

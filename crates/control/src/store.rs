@@ -1,0 +1,129 @@
+//! The leader's way to the object store, and its work there that outlasts a call.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_catalog::Rejection;
+use forkyard_model::{BackupId, ClusterId};
+use forkyard_rpc::chain;
+use forkyard_rpc::control::{Answer, BackupInfo, Refusal, Restored};
+use forkyard_store::{Location, Store};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use crate::Config;
+use crate::node::Node;
+
+const NO_STORE: &str = "the control nodes have no `store` in their config; give them the workers'";
+
+/// How long a job's outcome waits for a caller that is between two attempts.
+const LINGER: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    Store(#[from] forkyard_store::Error),
+    /// The text names the cause and the cure.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Refused(refusal) => refusal,
+            Failure::Store(error) if error.is_transient() => {
+                Rejection::NotCaptured(chain(&error)).into()
+            }
+            other => Rejection::Invalid(chain(&other)).into(),
+        }
+    }
+}
+
+pub struct StoreAccess {
+    pub location: Option<Location>,
+    collect_every: Duration,
+    /// Opened at first use: its prefix is the cluster id, and a node must start without it.
+    opened: OnceCell<Store>,
+    pub backups: Jobs<BackupId, BackupInfo>,
+    pub restores: Jobs<(ClusterId, Option<BackupId>), Restored>,
+    /// Held by a restore from its check that the region is empty to its commit.
+    pub restoring: tokio::sync::Mutex<()>,
+}
+
+impl StoreAccess {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            location: config.store.clone(),
+            collect_every: Duration::from_secs(config.collect_every_seconds),
+            opened: OnceCell::new(),
+            backups: Jobs(Arc::default()),
+            restores: Jobs(Arc::default()),
+            restoring: Default::default(),
+        }
+    }
+
+    /// `None` if the node has no store.
+    pub fn collect_every(&self) -> Option<Duration> {
+        self.location.as_ref().map(|_| self.collect_every)
+    }
+}
+
+impl Node {
+    pub async fn open_store(&self) -> Result<(ClusterId, Store), Failure> {
+        self.leading()?;
+        let cluster = self.replica.catalog().cluster().ok_or_else(|| self.not_leader())?;
+        let location = self.store.location.clone();
+        let location = location.ok_or_else(|| Failure::Invalid(NO_STORE.into()))?;
+        let open = || off_thread(move || Ok(Store::open(&location, &cluster.to_string())?));
+        Ok((cluster, self.store.opened.get_or_try_init(open).await?.clone()))
+    }
+}
+
+pub async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|error| Failure::Invalid(error.to_string()))?
+}
+
+type Job<T> = Shared<BoxFuture<'static, Answer<T>>>;
+
+/// Work that goes on when its caller stops waiting, and that a repeat of the call joins.
+pub struct Jobs<K, T>(Arc<Mutex<BTreeMap<K, Job<T>>>>);
+
+impl<K: Ord + Copy + Send + Sync + 'static, T: Clone + Send + Sync + 'static> Jobs<K, T> {
+    pub fn has(&self, key: K) -> bool {
+        self.0.lock().contains_key(&key)
+    }
+
+    pub async fn join(
+        &self,
+        key: K,
+        work: impl Future<Output = Result<T, Failure>> + Send + 'static,
+    ) -> Answer<T> {
+        let start = || {
+            let job = async { Ok(work.await?) }.boxed().shared();
+            let (jobs, own) = (Self(self.0.clone()), job.clone());
+            tokio::spawn(async move {
+                _ = own.clone().await;
+                tokio::time::sleep(LINGER).await;
+                jobs.forget(key, &own);
+            });
+            job
+        };
+        let job = self.0.lock().entry(key).or_insert_with(start).clone();
+        let outcome = job.clone().await;
+        self.forget(key, &job);
+        outcome
+    }
+
+    fn forget(&self, key: K, job: &Job<T>) {
+        self.0.lock().retain(|other, known| *other != key || !known.ptr_eq(job));
+    }
+}

@@ -1,0 +1,193 @@
+//! Collection, backup and restore over a folder store, with the test in the workers' place.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use forkyard_catalog::{EndReason, Sandbox};
+use forkyard_model::*;
+use forkyard_rpc::control::*;
+use forkyard_store::{Location, Name};
+use tempfile::TempDir;
+
+use crate::harness::*;
+
+struct Region {
+    nodes: Nodes,
+    worker: Caller,
+    prefix: PathBuf,
+}
+
+impl Region {
+    async fn start(store: &Path, count: u16) -> Self {
+        let mut nodes = Nodes::start(count, 1000);
+        nodes.stop_all();
+        for config in &mut nodes.configs {
+            (config.store, config.collect_every_seconds) =
+                (Some(Location::Folder(store.into())), 1);
+        }
+        nodes.resume_all();
+        let worker = nodes.worker("worker", 8).await;
+        let region = Self { prefix: store.join(worker.cluster.to_string()), nodes, worker };
+        for template in region.nodes.client.inventory(()).await.unwrap().durable {
+            region.put(Name::Manifest(template.manifest));
+        }
+        region
+    }
+
+    fn put(&self, name: impl ToString) -> PathBuf {
+        let path = self.prefix.join(name.to_string());
+        fs::create_dir_all(path.with_file_name("")).unwrap();
+        fs::write(&path, [0; 100]).unwrap();
+        path
+    }
+
+    /// A sandbox that is being paused, and the objects of that pause.
+    async fn pausing(&self) -> (Sandbox, SnapshotId, [PathBuf; 2]) {
+        let (sandbox, snapshot) =
+            (self.nodes.create(1).await.remove(0), SnapshotId(rand::random()));
+        let pause = Pause { id: sandbox.id.clone(), snapshot, contents: Contents::Everything };
+        self.nodes.client.pause(pause).await.unwrap();
+        let names = [Name::Layer(LayerId { snapshot, part: 0 }), Name::Manifest(snapshot)];
+        (sandbox, snapshot, names.map(|name| self.put(name)))
+    }
+
+    async fn paused(&self) -> (Sandbox, [PathBuf; 2]) {
+        let (sandbox, snapshot, objects) = self.pausing().await;
+        self.nodes.publish(&self.worker, snapshot).await;
+        self.release().await;
+        (sandbox, objects)
+    }
+
+    async fn release(&self) {
+        let (caller, applied) = (self.worker.clone(), Revision(u64::MAX));
+        let tidy = Tidy { caller, applied, in_use: [].into(), cached: vec![] };
+        self.nodes.client.tidy(tidy).await.unwrap();
+    }
+
+    async fn kill(&self, sandbox: &Sandbox) {
+        let end = End { id: sandbox.id.clone(), epoch: None, reason: EndReason::TimedOut };
+        self.nodes.client.end(end).await.unwrap();
+    }
+
+    /// Returns once whatever is dead now has been deleted.
+    async fn collect(&self) {
+        for _ in 0..2 {
+            let (sandbox, objects) = self.paused().await;
+            self.kill(&sandbox).await;
+            gone(&objects).await;
+        }
+    }
+
+    async fn backup(&self) -> BackupInfo {
+        self.nodes.client.backup(BackupId(rand::random())).await.unwrap()
+    }
+
+    async fn restore(
+        &self,
+        cluster: ClusterId,
+        backup: Option<BackupId>,
+    ) -> Result<Restored, String> {
+        let restored = self.nodes.client.restore(Restore { cluster, backup }).await;
+        restored.map_err(|error| error.to_string())
+    }
+}
+
+async fn gone(paths: &[PathBuf]) {
+    eventually(async || (!paths.iter().any(|path| path.exists())).then_some(())).await;
+}
+
+fn exist(paths: &[PathBuf]) -> bool {
+    paths.iter().all(|path| path.exists())
+}
+
+#[tokio::test]
+async fn only_what_nothing_needs_is_deleted_whoever_leads() {
+    let store = TempDir::new().unwrap();
+    let mut region = Region::start(store.path(), 3).await;
+    let (_, kept) = region.paused().await;
+    let (backed_up, in_backup) = region.paused().await;
+    let backup = region.backup().await;
+    region.kill(&backed_up).await;
+    let (_, open, uploading) = region.pausing().await;
+    let (killed, dead) = region.paused().await;
+    let orphan = Name::Layer(LayerId { snapshot: SnapshotId([1; 16]), part: 0 });
+    let unfinished = region.put(format!("layers/{open}-1#1"));
+    let spared = [region.put("notes"), region.put(format!("{orphan}.copy")), unfinished];
+    let orphans = [region.put(orphan), region.put(format!("{orphan}#1"))];
+    region.kill(&killed).await;
+    region.nodes.stop(region.nodes.leader().await);
+    gone(&[dead, orphans].concat()).await;
+    region.collect().await;
+    assert!(exist(&[kept.clone(), in_backup.clone(), uploading].concat()) && exist(&spared));
+
+    region.nodes.client.delete_backup(backup.id).await.unwrap();
+    assert!(!region.prefix.join(Name::Backup(backup.id).to_string()).exists());
+    gone(&in_backup).await;
+    assert!(exist(&kept));
+}
+
+#[tokio::test]
+async fn a_backup_that_is_not_written_is_dropped() {
+    let store = TempDir::new().unwrap();
+    let mut region = Region::start(store.path(), 1).await;
+    let client = region.nodes.client.clone();
+    let obstacle = region.put("backups");
+    let refused = rejection(client.backup(BackupId([1; 16])).await).to_string();
+    assert!(refused.contains("cannot use the object store"), "{refused}");
+    assert!(client.overview(()).await.unwrap().backups.is_empty());
+
+    fs::remove_file(obstacle).unwrap();
+    let (whole, lost) = (region.backup().await, region.backup().await);
+    assert_eq!(client.backup(whole.id).await.unwrap().at, whole.at);
+    // As a leader that dies before its write leaves it.
+    region.nodes.stop_all();
+    fs::remove_file(region.prefix.join(Name::Backup(lost.id).to_string())).unwrap();
+    region.nodes.resume_all();
+    let left = async || client.overview(()).await.ok().filter(|it| it.backups.len() == 1);
+    assert_eq!(eventually(left).await.backups[0].id, whole.id);
+}
+
+#[tokio::test]
+async fn a_restored_region_is_restored_again_and_collects_once_it_retires_the_old() {
+    let store = TempDir::new().unwrap();
+    let first = Region::start(store.path(), 1).await;
+    let (doomed, dead) = first.paused().await;
+    let older = first.backup().await;
+    let (sandbox, objects) = first.paused().await;
+    let backup = first.backup().await;
+    let (_, too_late) = first.paused().await;
+    let (a, old_prefix) = (backup.cluster, first.prefix.clone());
+    assert!(first.restore(a, None).await.unwrap_err().contains("only into a new region"));
+    drop(first);
+
+    let second = Region::start(store.path(), 1).await;
+    assert!(second.restore(ClusterId([0; 16]), None).await.unwrap_err().contains("no backup"));
+    fs::write(&objects[0], "short").unwrap();
+    assert!(second.restore(a, None).await.unwrap_err().contains("missing from the store or cut"));
+    assert!(!second.prefix.join("ancestors").exists());
+    fs::write(&objects[0], [0; 100]).unwrap();
+    for _ in 0..2 {
+        let restored = second.restore(a, None).await.unwrap();
+        assert_eq!((restored.backup.id, restored.sandboxes), (backup.id, 2));
+        assert_eq!(restored.backup.objects, backup.objects);
+    }
+    assert!(second.restore(a, Some(older.id)).await.unwrap_err().contains("only into a new"));
+    second.kill(&doomed).await;
+    let (_, newer) = second.paused().await;
+    let b = second.backup().await;
+    tokio::time::sleep(std::time::Duration::from_secs(3)).await;
+    assert!(exist(&dead) && exist(&too_late));
+    drop(second);
+
+    let third = Region::start(store.path(), 1).await;
+    assert_eq!(third.restore(b.cluster, Some(b.id)).await.unwrap().sandboxes, 2);
+    let own = forkyard_store::Store::open(&Location::Folder(store.path().into()), "").unwrap();
+    assert_eq!(own.of(third.worker.cluster).ancestors().await.unwrap(), [b.cluster, a]);
+    third.nodes.client.retire(b.cluster).await.unwrap();
+    gone(&[dead, too_late].concat()).await;
+    gone(&[old_prefix.join(Name::Backup(backup.id).to_string())]).await;
+    third.collect().await;
+    assert!(exist(&objects) && exist(&newer) && third.prefix.join("ancestors").exists());
+    third.kill(&sandbox).await;
+    gone(&objects).await;
+}

@@ -1,0 +1,151 @@
+//! Checks the store against the catalog: every durable snapshot is whole, and nothing else is there.
+//!
+//! The region goes on meanwhile. An object is needed from before it is written, so one that is
+//! listed first and then found not to be needed is an orphan. It reads no cache, and changes nothing.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use bytes::Bytes;
+use forkyard_image::{Index, LayerRef};
+use forkyard_model::{ClusterId, LayerUse, Object, SnapshotId};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::layer::{REQUESTS_AT_ONCE, Request};
+use crate::read::Part;
+use crate::{Error, Listed, Location, Name, Store};
+
+const SNAPSHOTS_AT_ONCE: usize = 4;
+const LAYERS_AT_ONCE: usize = 4;
+
+/// What the catalog has a use for, as of one entry.
+#[derive(Debug, Clone)]
+pub struct Needs {
+    pub cluster: ClusterId,
+    pub ancestors: Vec<ClusterId>,
+    /// Each snapshot's id, the id of its manifest, and its layers.
+    pub durable: Vec<(SnapshotId, SnapshotId, Vec<LayerUse>)>,
+    /// Objects that pending snapshots and backups keep.
+    pub pinned: Vec<Object>,
+    /// Workers may use any object that is named after one of these.
+    pub held: Vec<SnapshotId>,
+}
+
+#[derive(Debug, Default)]
+pub struct Audit {
+    pub snapshots: usize,
+    /// The layers that were found whole, and their size.
+    pub layers: usize,
+    pub bytes: u64,
+    /// Each with its cause.
+    pub damaged: Vec<(SnapshotId, String)>,
+    /// Under the region's own prefix. The collector deletes those that have a `name`.
+    pub orphans: Vec<Listed>,
+    /// The same, under its ancestors' prefixes. They may be in use until those are retired.
+    pub leftovers: Vec<Listed>,
+}
+
+/// `needs` asks the leader, and is called up to three times. A store that cannot be read is an
+/// error, and never damage.
+pub async fn audit<E, F>(location: &Location, needs: impl Fn() -> F) -> Result<Audit, E>
+where
+    F: Future<Output = Result<Needs, E>>,
+    E: From<Error>,
+{
+    let Needs { cluster, ancestors, .. } = needs().await?;
+    let store = Store::open(location, &cluster.to_string())?;
+    let mut audit = Audit { orphans: store.list().try_collect().await?, ..Audit::default() };
+    for region in ancestors {
+        audit.leftovers.extend(store.of(region).list().try_collect::<Vec<_>>().await?);
+    }
+
+    let Needs { durable, pinned, held, .. } = needs().await?;
+    let used = durable.iter().flat_map(|(_, manifest, layers)| {
+        layers.iter().map(|layer| Object::Layer(layer.id)).chain([Object::Manifest(*manifest)])
+    });
+    let (used, held): (HashSet<_>, HashSet<_>) =
+        (used.chain(pinned).collect(), held.into_iter().collect());
+    let is_needed = |object| used.contains(&object) || held.contains(&Object::snapshot(object));
+    for listed in [&mut audit.orphans, &mut audit.leftovers] {
+        listed.retain(|it| it.name.is_none_or(|name| name.object().is_some_and(|o| !is_needed(o))));
+        listed.sort_by(|a, b| a.key.cmp(&b.key));
+    }
+
+    audit.snapshots = durable.len();
+    verify(&store, durable, &mut audit).await?;
+    if !audit.damaged.is_empty() {
+        // What was deleted meanwhile may have been collected too.
+        let left: HashSet<_> = needs().await?.durable.iter().map(|(id, ..)| *id).collect();
+        audit.damaged.retain(|(id, _)| left.contains(id));
+        audit.damaged.sort();
+        audit.damaged.dedup_by_key(|(id, _)| *id);
+    }
+    Ok(audit)
+}
+
+async fn verify(
+    store: &Store,
+    durable: Vec<(SnapshotId, SnapshotId, Vec<LayerUse>)>,
+    audit: &mut Audit,
+) -> Result<(), Error> {
+    let manifests = stream::iter(durable).map(|(id, manifest, layers)| async move {
+        let found = store.manifest(manifest).await.map(|it| it.layers.into_values().collect());
+        let found = verdict(found)?.and_then(|found| same_layers(found, &layers));
+        Ok::<_, Error>((id, found))
+    });
+    let mut manifests = manifests.buffer_unordered(SNAPSHOTS_AT_ONCE).boxed();
+    let mut users = HashMap::<LayerRef, Vec<SnapshotId>>::new();
+    while let Some((id, found)) = manifests.try_next().await? {
+        match found {
+            Ok(layers) => layers.into_iter().for_each(|it| users.entry(it).or_default().push(id)),
+            Err(cause) => audit.damaged.push((id, cause)),
+        }
+    }
+
+    let layers = stream::iter(users).map(|(layer, users)| async move {
+        Ok::<_, Error>((verdict(verify_layer(store, layer).await)?, users))
+    });
+    let mut layers = layers.buffer_unordered(LAYERS_AT_ONCE).boxed();
+    while let Some((found, users)) = layers.try_next().await? {
+        match found {
+            Ok(bytes) => (audit.layers, audit.bytes) = (audit.layers + 1, audit.bytes + bytes),
+            Err(cause) => audit.damaged.extend(users.into_iter().map(|id| (id, cause.clone()))),
+        }
+    }
+    Ok(())
+}
+
+/// The collector goes by the catalog's list, so a layer that it lacks would be deleted.
+fn same_layers(manifest: Vec<LayerRef>, catalog: &[LayerUse]) -> Result<Vec<LayerRef>, String> {
+    let entry = |layer: LayerUse| (layer.id, layer.stored_bytes);
+    let stored: BTreeSet<_> = manifest.iter().map(LayerRef::usage).map(entry).collect();
+    let listed: BTreeSet<_> = catalog.iter().copied().map(entry).collect();
+    match stored.symmetric_difference(&listed).next() {
+        Some((id, _)) => Err(format!("its manifest and the catalog disagree about layer {id}")),
+        None => Ok(manifest),
+    }
+}
+
+/// Decodes every frame, keeping none, and returns the layer's size.
+async fn verify_layer(store: &Store, layer: LayerRef) -> Result<u64, Error> {
+    let name = Name::Layer(layer.id);
+    let decode = move |bytes: &Bytes| Index::decode(&layer, bytes);
+    let index = store.read(name, Part::Range(layer.index_range()), decode).await?;
+    let requests = stream::iter(Request::plan(index.places().collect())).map(Ok);
+    let verify = |request: Request| {
+        let range = Part::Range(request.range.clone());
+        store.read(name, range, move |bytes: &Bytes| {
+            request.decode(bytes).try_for_each(|pages| pages.map(drop))
+        })
+    };
+    requests.try_for_each_concurrent(REQUESTS_AT_ONCE, verify).await?;
+    Ok(layer.usage().stored_bytes)
+}
+
+/// Tells what is wrong with an object from what kept it from being read.
+fn verdict<T>(outcome: Result<T, Error>) -> Result<Result<T, String>, Error> {
+    match outcome {
+        Err(error @ Error::Missing { .. }) => Ok(Err(error.to_string())),
+        Err(ref error @ Error::Damaged { ref source, .. }) => Ok(Err(format!("{error}: {source}"))),
+        outcome => outcome.map(Ok),
+    }
+}
