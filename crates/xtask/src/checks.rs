@@ -1,5 +1,8 @@
 //! Every check and test, quickest first. None changes a tracked file.
 
+use std::panic::resume_unwind;
+use std::process::Command;
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -11,8 +14,15 @@ const END_TO_END: &str = "crates/forkyard/tests/e2e";
 
 pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     let started = Instant::now();
-    tools::install_for_tests(checkout)?;
-    lint(checkout)?;
+    run("rustfmt", checkout.cargo().args(["fmt", "--all", "--check"]))?;
+    thread::scope(|scope| {
+        let linted =
+            scope.spawn(|| tools::install_for_tests(checkout).and_then(|()| lint(checkout)));
+        // With the tests' own features, so that the binary costs no second build of the dependencies.
+        let build = ["build", "--locked", "--workspace", "--all-targets"];
+        let built = run("clippy, and building", cargo_with_clippy(checkout).args(build));
+        linted.join().unwrap_or_else(|panic| resume_unwind(panic)).and(built)
+    })?;
     rust_tests(checkout)?;
     pytest(checkout, "End-to-end tests", "test_*.py")?;
     chaos::run_built(checkout, chaos::Options::ONE_ROUND)?;
@@ -24,12 +34,17 @@ pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     Ok(())
 }
 
+/// Clippy compiles the workspace's crates as it lints them, and denies warnings. `cargo clippy`
+/// shares nothing with a build, and would go through every dependency a second time.
+fn cargo_with_clippy(checkout: &Checkout) -> Command {
+    let mut cargo = checkout.cargo();
+    cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "--deny=warnings");
+    cargo
+}
+
+/// All but Rust.
 fn lint(checkout: &Checkout) -> Result<()> {
     let tool = |name| checkout.command(checkout.python_tool(name));
-    run("rustfmt", checkout.cargo().args(["fmt", "--all", "--check"]))?;
-    let clippy = ["clippy", "--locked", "--workspace", "--all-targets", "--", "--deny=warnings"];
-    run("clippy", checkout.cargo().args(clippy))?;
-
     let python = files(checkout, &["*.py"])?;
     run("ruff check", tool("ruff").arg("check").args(&python))?;
     run("ruff format", tool("ruff").args(["format", "--check"]).args(&python))?;
@@ -47,10 +62,7 @@ fn lint(checkout: &Checkout) -> Result<()> {
 }
 
 fn rust_tests(checkout: &Checkout) -> Result<()> {
-    // With the tests' own features, so that the binary costs no second build of the dependencies.
-    let build = ["build", "--locked", "--workspace", "--all-targets"];
-    run("Building", checkout.cargo().args(build))?;
-    let mut test = checkout.cargo();
+    let mut test = cargo_with_clippy(checkout);
     test.args(["test", "--locked", "--workspace", "--no-fail-fast"]);
     // Tests make namespaces and serve page faults. Only they run as root, and the build does not.
     if let Some(sudo) = checkout.sudo()? {
