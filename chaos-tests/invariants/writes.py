@@ -84,7 +84,8 @@ class Expectation:
     def captured(self) -> States:
         """What a fork or a snapshot can hold, if it was asked for since the last write."""
         states = self.states.union(*self.open_rollbacks)
-        if self.sandbox.autosave and (not self.catalog.get(self.sandbox.id).ok or self._setbacks()):
+        is_unknown = self.sandbox.autosave and not self.catalog.get(self.sandbox.id).ok
+        if is_unknown or self._setbacks():
             states = states.union(self.left)
         return states.union(new for new, old in self.open_writes.items() if old in states)
 

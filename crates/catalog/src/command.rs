@@ -127,6 +127,7 @@ pub enum Command {
         id: SandboxId,
         epoch: Epoch,
         worker: WorkerName,
+        now: UnixMillis,
     },
     /// Orders the capture whose publishing will pause the sandbox.
     Pause {

@@ -18,7 +18,7 @@ impl Catalog {
 
     /// A region that was restored shares objects with one that may yet be started again.
     pub fn may_collect(&self) -> bool {
-        self.heritage().is_none_or(|heritage| heritage.retired)
+        self.heritage().is_none_or(|heritage| heritage.unretired.is_empty())
     }
 
     /// The snapshots that any worker holds, with repeats.

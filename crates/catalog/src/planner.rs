@@ -102,7 +102,8 @@ impl Planner<'_> {
         let (sandbox, snapshot) = self.catalog.movable(id, epoch)?;
         let search = Search { avoid: Some(&sandbox.worker), ..Search::for_one(id, placement) };
         let mut field = self.field(slice::from_ref(&snapshot), search);
-        Ok(Some(Command::Replace { id: id.clone(), epoch, worker: field.take(Candidate::score)? }))
+        let worker = field.take(Candidate::score)?;
+        Ok(Some(Command::Replace { id: id.clone(), epoch, worker, now: self.now }))
     }
 
     pub fn resume(

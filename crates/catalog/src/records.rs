@@ -85,6 +85,8 @@ pub struct Sandbox {
     pub transit: Option<UnixMillis>,
     /// The last time that it lost a run without being asked to.
     pub last_move: Option<Move>,
+    /// What its worker offered when that run started, if the worker has since been upgraded.
+    pub started_under: Option<Box<(Epoch, Compat)>>,
 }
 
 impl Sandbox {
@@ -117,6 +119,17 @@ impl Sandbox {
         self.saves.last.filter(|_| self.spec.policy.failover && !self.saves.unheard)
     }
 
+    /// Its last save, unless that is only what its run started from.
+    pub(crate) fn newer_save(&self) -> Option<Save> {
+        self.saves.last.filter(|save| save.snapshot != self.snapshot)
+    }
+
+    /// What a paused sandbox holds. Starting again from a save does not make that save any newer.
+    pub(crate) fn rest(&self, now: UnixMillis) -> Save {
+        let to_here = self.last_move.as_ref().filter(|it| it.to == self.snapshot);
+        Save { snapshot: self.snapshot, at: to_here.and_then(|it| it.restored_to).unwrap_or(now) }
+    }
+
     /// The snapshot of the pause that it is in.
     pub fn pausing(&self) -> Option<SnapshotId> {
         match self.state {
@@ -133,7 +146,7 @@ impl Sandbox {
     /// The snapshots that must outlive this row.
     pub fn holds(&self) -> impl Iterator<Item = SnapshotId> {
         (std::iter::once(self.snapshot).chain(self.pausing()))
-            .chain(self.revival.map(|revival| revival.fallback))
+            .chain(self.revival.map(|revival| revival.fallback.snapshot))
             .chain(self.checkpoints.iter().map(|checkpoint| checkpoint.snapshot))
             .chain(
                 [self.saves.last, self.saves.under_way].into_iter().flatten().map(|s| s.snapshot),
@@ -165,6 +178,8 @@ pub struct Save {
 pub struct Move {
     pub cause: Cause,
     pub from: WorkerName,
+    /// What it goes on from.
+    pub to: SnapshotId,
     /// When its run there was ordered to stop, or was given up.
     pub at: UnixMillis,
     /// The time of the save that it went back to. A drain loses nothing, and has none.
@@ -189,11 +204,13 @@ pub struct Revival {
     /// `DiskOnly` if the run boots whatever its snapshot holds.
     pub contents: Contents,
     /// The durable snapshot that it would be paused at.
-    pub fallback: SnapshotId,
+    pub fallback: Save,
     /// What its retention would be counted from.
     pub since: UnixMillis,
     /// It came from transit, and would go back to that.
     pub moved: bool,
+    /// Its worker fell silent so soon after that move that it may never have started the run.
+    pub doubted: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -374,8 +391,8 @@ pub struct Heritage {
     pub backup: BackupId,
     /// Those under whose prefixes it may have objects, the backup's own first.
     pub regions: Vec<ClusterId>,
-    /// The operator has said that none of them will run again.
-    pub retired: bool,
+    /// Those of them of which no operator has said that they will never run again.
+    pub unretired: Vec<ClusterId>,
 }
 
 /// One durable snapshot for each kind of worker that has built the template.

@@ -26,6 +26,9 @@ use crate::telemetry;
 /// How long a commit or a read-index check may take before the caller is sent elsewhere.
 const QUORUM_WAIT: Duration = Duration::from_secs(2);
 
+/// A restore is one entry, as large as its backup.
+const RESTORE_WAIT: Duration = Duration::from_secs(600);
+
 /// Each plan that is overtaken finds one more worker full.
 const MAX_PLANS: usize = 8;
 
@@ -128,9 +131,11 @@ impl Node {
 
     /// After `NotLeader`, the command may still be committed.
     pub async fn commit(&self, command: Command) -> Answer<()> {
+        let is_restore = matches!(command, Command::Restore { .. });
+        let wait = if is_restore { RESTORE_WAIT } else { QUORUM_WAIT };
         let proposal = Proposal(command);
         let (name, began) = (proposal.name(), Instant::now());
-        let Ok(Ok(written)) = timeout(QUORUM_WAIT, self.raft.client_write(proposal)).await else {
+        let Ok(Ok(written)) = timeout(wait, self.raft.client_write(proposal)).await else {
             return Err(self.not_leader());
         };
         telemetry::committed(name, began.elapsed());

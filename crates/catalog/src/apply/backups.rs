@@ -6,9 +6,7 @@ use forkyard_model::limits::MAX_BACKUPS;
 use forkyard_model::{BackupId, ClusterId, Revision, UnixMillis};
 
 use super::Entry;
-use crate::{
-    Backup, Catalog, EndReason, Ended, Heritage, Key, Rejection, Row, Save, Snapshot, Template,
-};
+use crate::{Backup, Catalog, EndReason, Ended, Heritage, Key, Rejection, Row, Snapshot, Template};
 
 impl Entry<'_> {
     pub(super) fn backup(&mut self, id: BackupId, now: UnixMillis) -> Result<(), Rejection> {
@@ -45,20 +43,23 @@ impl Entry<'_> {
         }
         let old: Catalog = rows.into_iter().collect();
         let is_used = heritage.is_some()
-            || self.catalog.sandboxes().len() > 0
+            || self.catalog.sandboxes().len() + self.catalog.backups().len() > 0
             || self.catalog.snapshots().any(|snapshot| snapshot.kept.is_some());
         let Some(source) =
             old.cluster().filter(|it| !is_used && Some(*it) != self.catalog.cluster())
         else {
             return Err(Rejection::Invalid(
-                "a backup can be restored only into a new region that has no sandbox or snapshot; \
-                 start control nodes and workers with empty folders"
+                "a backup can be restored only into a new region that has no sandbox, snapshot or \
+                 backup; start control nodes and workers with empty folders"
                     .into(),
             ));
         };
-        let older = old.heritage().into_iter().flat_map(|heritage| heritage.regions.clone());
-        let regions = [source].into_iter().chain(older).collect();
-        self.put(Row::Heritage(Heritage { backup, regions, retired: false }));
+        let (mut regions, mut unretired) = (vec![source], vec![source]);
+        if let Some(older) = old.heritage() {
+            regions.extend(&older.regions);
+            unretired.extend(&older.unretired);
+        }
+        self.put(Row::Heritage(Heritage { backup, regions, unretired }));
 
         for row in old.rows() {
             match row {
@@ -70,7 +71,7 @@ impl Entry<'_> {
         }
         old.templates().for_each(|template| self.inherit(template, &old));
         for sandbox in old.sandboxes().filter(|sandbox| !sandbox.is_paused()) {
-            let resumed = sandbox.revival.map(|it| Save { snapshot: it.fallback, at: it.since });
+            let resumed = sandbox.revival.map(|it| it.fallback);
             let reason = EndReason::NotInBackup;
             match sandbox.saves.last.or(resumed) {
                 Some(save) => self.go_back(sandbox.clone(), save, false, reason.to_string(), now),
@@ -94,17 +95,27 @@ impl Entry<'_> {
     }
 
     pub(super) fn retire(&mut self, region: ClusterId) -> Result<(), Rejection> {
-        let Some(heritage) = self.catalog.heritage().cloned() else {
+        let Some(mut heritage) = self.catalog.heritage().cloned() else {
             let cause = "this region was not restored from a backup, so it has none to retire";
             return Err(Rejection::Invalid(cause.into()));
         };
-        if let Some(source) = heritage.regions.first().filter(|source| **source != region) {
+        if let Some(source) =
+            heritage.regions.first().filter(|_| !heritage.regions.contains(&region))
+        {
             let cause = format!("this region was restored from {source}, not from {region}");
             return Err(Rejection::Invalid(cause));
         }
-        if !heritage.retired {
-            self.put(Row::Heritage(Heritage { retired: true, ..heritage }));
+        if heritage.unretired.extract_if(.., |it| *it == region).count() == 0 {
+            return Ok(());
         }
+        if self.catalog.backups().len() == 0 {
+            return Err(Rejection::Invalid(
+                "retiring a region deletes its backups, and this one has none of its own; run \
+                 `forkyard cluster backup` first"
+                    .into(),
+            ));
+        }
+        self.put(Row::Heritage(heritage));
         Ok(())
     }
 }

@@ -80,7 +80,7 @@ impl Entry<'_> {
             state: State::Running,
             snapshot: build.id,
             shape: build.shape,
-            saves: Saves::begin(spec.policy.autosave, build, now),
+            saves: Saves::begin(spec.policy.autosave, build, now, now),
             spec,
             token: child.newborn.token,
             worker: child.worker.clone(),
@@ -96,6 +96,7 @@ impl Entry<'_> {
             revival: None,
             transit: None,
             last_move: None,
+            started_under: None,
         });
         Ok(grown.collect())
     }

@@ -20,16 +20,17 @@ impl Entry<'_> {
             found => found?,
         };
         let stale = Err(Rejection::StaleEpoch(id.clone()));
-        match (reason, sandbox.revival) {
+        match reason {
             _ if epoch.is_some_and(|epoch| epoch != sandbox.epoch) => return stale,
-            (EndReason::NotStarted(_), _) if sandbox.is_paused() => {}
-            (EndReason::NotStarted(why), Some(revival)) => {
-                self.fall_back(sandbox.clone(), revival, why);
+            // With no epoch, it is a sandbox that nobody was given, and ends in any state.
+            EndReason::NotStarted(_) if epoch.is_some() && sandbox.is_paused() => {}
+            EndReason::NotStarted(why) if epoch.is_some() => {
+                self.take_back(sandbox.clone(), why, now)
             }
             // What became of its last run no longer matters to it.
             _ if epoch.is_some() && sandbox.is_paused() => return stale,
-            (reason @ EndReason::Failed(_), _) => self.lose(sandbox.clone(), reason, now),
-            (reason, _) => self.end(id, reason),
+            reason @ EndReason::Failed(_) => self.lose(sandbox.clone(), reason, now),
+            reason => self.end(id, reason),
         }
         Ok(())
     }

@@ -97,7 +97,7 @@ impl Entry<'_> {
             Command::Fork { source, snapshot, children, now, deadline } => {
                 self.fork(&source, snapshot, &children, Birth { made_by: None, now, deadline })
             }
-            Command::Replace { id, epoch, worker } => self.replace(&id, epoch, worker),
+            Command::Replace { id, epoch, worker, now } => self.replace(&id, epoch, worker, now),
             Command::Pause { id, snapshot, contents, now } => {
                 self.pause(&id, snapshot, contents, now)
             }

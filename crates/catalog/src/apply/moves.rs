@@ -11,16 +11,34 @@ use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, UnixMillis, WorkerN
 
 use super::Entry;
 use super::deadlines::{RETRY_PAUSE_AFTER, paused};
-use crate::{Cause, EndReason, Move, Rejection, Revival, Sandbox, Save, Saves, Snapshot, State};
+use crate::{
+    Cause, EndReason, LEASE, Move, Rejection, Revival, Sandbox, Save, Saves, Snapshot, State,
+};
 
 /// How long a sandbox waits in transit for a worker.
 pub const TRANSIT_LIMIT: Duration = Duration::from_secs(120);
 
+/// A worker that is found to be gone this soon after a move may have been gone before it.
+const JUST_LANDED: Duration = LEASE.saturating_mul(3);
+
+impl Sandbox {
+    pub(super) fn has_just_landed(&self, now: UnixMillis) -> bool {
+        let landed_at = self.last_move.as_ref().and_then(|it| it.landed_at);
+        self.revival.is_some_and(|it| it.moved)
+            && landed_at.is_some_and(|at| now.since(at) < JUST_LANDED)
+    }
+}
+
 impl Saves {
-    /// For a run that starts from `snapshot`.
-    pub(super) fn begin(every: Option<Duration>, snapshot: &Snapshot, now: UnixMillis) -> Self {
+    /// For a run that starts from `snapshot`, which has all that was done before `at`.
+    pub(super) fn begin(
+        every: Option<Duration>,
+        snapshot: &Snapshot,
+        at: UnixMillis,
+        now: UnixMillis,
+    ) -> Self {
         let is_stored = every.is_some() && snapshot.pending.is_none();
-        let last = is_stored.then_some(Save { snapshot: snapshot.id, at: now });
+        let last = is_stored.then_some(Save { snapshot: snapshot.id, at });
         Self { last, due: every.map(|every| now + every), ..Self::default() }
     }
 }
@@ -75,7 +93,8 @@ impl Entry<'_> {
             return Ok(());
         };
         self.find_room(slice::from_ref(snapshot), [&worker], None)?;
-        let (ordered, contents, fallback) = (self.revision, Contents::Everything, snapshot.id);
+        let (ordered, contents, fallback) =
+            (self.revision, Contents::Everything, sandbox.rest(now));
         let last_move = sandbox.last_move.clone();
         // Nobody could put its timeout off while it was away.
         let away = last_move.as_ref().map_or(Duration::ZERO, |it| now.since(it.at));
@@ -84,8 +103,15 @@ impl Entry<'_> {
             worker,
             epoch: epoch.next(),
             deadline: deadline.max((deadline + away).min(now + RETRY_PAUSE_AFTER)),
-            revival: Some(Revival { ordered, contents, fallback, since, moved: true }),
-            saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, now),
+            revival: Some(Revival {
+                ordered,
+                contents,
+                fallback,
+                since,
+                moved: true,
+                doubted: false,
+            }),
+            saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, fallback.at, now),
             transit: None,
             last_move: last_move.map(|it| Move { landed_at: Some(now), ..it }),
             ..sandbox.clone()
@@ -94,15 +120,21 @@ impl Entry<'_> {
     }
 
     /// Its run is gone. A sandbox that chose to be saved goes back to its last save, and any other
-    /// ends: starting it again from an older snapshot would silently roll it back.
+    /// ends: starting it again from an older snapshot would silently roll it back. But a drain must
+    /// not cost a sandbox its life by handing it to a worker that was dead already.
     pub(super) fn lose(&mut self, sandbox: Sandbox, reason: EndReason, now: UnixMillis) {
         let policy = sandbox.spec.policy;
-        let Some(save) = sandbox.saves.last.filter(|_| policy.autosave.is_some()) else {
+        let has_failed = matches!(reason, EndReason::Failed(_));
+        let may_be_unused =
+            |it: &Revival| !has_failed && (it.doubted || sandbox.has_just_landed(now));
+        let drained = sandbox.revival.filter(may_be_unused).map(|it| it.fallback);
+        let Some(save) = sandbox.saves.last.filter(|_| policy.autosave.is_some()).or(drained)
+        else {
             return self.end(&sandbox.id, reason);
         };
-        // A guest that failed before it was ever saved would do so again, for ever.
-        let is_hopeless =
-            matches!(reason, EndReason::Failed(_)) && save.snapshot == sandbox.snapshot;
+        // A guest that fails twice from one save would do so for ever.
+        let is_tried = |it: &Move| it.cause == Cause::Failover && it.to == save.snapshot;
+        let is_hopeless = has_failed && sandbox.last_move.as_ref().is_some_and(is_tried);
         let restarts = policy.failover && !is_hopeless;
         self.go_back(sandbox, save, restarts, reason.to_string(), now);
     }
@@ -118,6 +150,7 @@ impl Entry<'_> {
         let last_move = Some(Move {
             cause: if restarts { Cause::Failover } else { Cause::Lost },
             from: sandbox.worker.clone(),
+            to: save.snapshot,
             at: now,
             restored_to: Some(save.at),
             landed_at: None,

@@ -6,7 +6,7 @@ use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, TokenDigest, UnixMi
 
 use super::Entry;
 use super::deadlines::paused;
-use crate::{Rejection, Revival, Sandbox, Saves, State};
+use crate::{Cause, EndReason, Move, Rejection, Revival, Sandbox, Save, Saves, State};
 
 pub(super) struct Restart {
     pub id: SandboxId,
@@ -24,13 +24,27 @@ impl Entry<'_> {
         id: &SandboxId,
         epoch: Epoch,
         worker: WorkerName,
+        now: UnixMillis,
     ) -> Result<(), Rejection> {
         if self.catalog.sandbox(id)?.epoch > epoch {
             return Ok(());
         }
         let (sandbox, snapshot) = self.catalog.movable(id, epoch)?;
+        if sandbox.newer_save().is_some() {
+            return Err(Rejection::WorkerSilent(sandbox.worker.clone()));
+        }
         self.find_room(&[snapshot], [&worker], Some(sandbox))?;
+        // Its id is known, so the run may have started and served through another gateway.
+        let moved = sandbox.revival.map(|revival| Move {
+            cause: Cause::Failover,
+            from: sandbox.worker.clone(),
+            to: sandbox.snapshot,
+            at: now,
+            restored_to: Some(revival.fallback.at),
+            landed_at: Some(now),
+        });
         self.store(Sandbox {
+            last_move: moved.or_else(|| sandbox.last_move.clone()),
             worker,
             epoch: epoch.next(),
             checkpoints: Vec::new(),
@@ -66,6 +80,7 @@ impl Entry<'_> {
             return Err(Rejection::Overtaken(worker));
         }
         self.find_room(&[snapshot.cut_to(contents)], [&worker], None)?;
+        let fallback = sandbox.rest(now);
         self.store(Sandbox {
             state: State::Running,
             worker,
@@ -76,11 +91,12 @@ impl Entry<'_> {
             revival: Some(Revival {
                 ordered: self.revision,
                 contents,
-                fallback: snapshot.id,
+                fallback,
                 since,
                 moved: false,
+                doubted: false,
             }),
-            saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, now),
+            saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, fallback.at, now),
             ..sandbox.clone().after(request)
         });
         Ok(())
@@ -105,18 +121,24 @@ impl Entry<'_> {
         }
         self.find_room(slice::from_ref(target), [&worker], Some(old))?;
 
-        let (ordered, contents, moved) = (self.revision, Contents::Everything, false);
+        let (ordered, contents) = (self.revision, Contents::Everything);
+        let revival = |fallback, since| Revival {
+            ordered,
+            contents,
+            fallback,
+            since,
+            moved: false,
+            doubted: false,
+        };
         let revival = match old.state {
-            State::Paused { since } => {
-                Some(Revival { ordered, contents, fallback: old.snapshot, since, moved })
-            }
+            State::Paused { since } => Some(revival(old.rest(now), since)),
             // A checkpoint is not in the store, so the sandbox keeps whatever it had there.
             _ if checkpoint.is_some() => {
-                old.revival.map(|r| Revival { contents, since: now, moved, ..r })
+                old.revival.map(|r| Revival { ordered: r.ordered, ..revival(r.fallback, now) })
             }
-            _ => Some(Revival { ordered, contents, fallback: to, since: now, moved }),
+            _ => Some(revival(Save { snapshot: to, at: now }, now)),
         };
-        let mut saves = Saves::begin(old.spec.policy.autosave, target, now);
+        let mut saves = Saves::begin(old.spec.policy.autosave, target, now, now);
         // The last save has what is being undone, but stands until there is another.
         if checkpoint.is_some() && saves.due.is_some() {
             saves = Saves { under_way: None, due: Some(now), ..old.saves.clone() };
@@ -137,10 +159,23 @@ impl Entry<'_> {
         Ok(())
     }
 
+    /// For a run that did not start. The sandbox is left with the newest state that it has in the store.
+    pub(super) fn take_back(&mut self, sandbox: Sandbox, why: String, now: UnixMillis) {
+        let is_undo =
+            self.catalog.snapshot(sandbox.snapshot).is_some_and(|it| it.pending.is_some());
+        match (sandbox.newer_save(), sandbox.revival) {
+            (Some(save), _) => self.go_back(sandbox, save, false, why, now),
+            (None, Some(it)) if is_undo => self.go_back(sandbox, it.fallback, false, why, now),
+            (None, Some(revival)) => self.fall_back(sandbox, revival, why),
+            (None, None) => self.end(&sandbox.id, EndReason::NotStarted(why)),
+        }
+    }
+
     /// Pauses a sandbox at its fallback. Call it only for a run that no client can have used.
     pub(super) fn fall_back(&mut self, sandbox: Sandbox, revival: Revival, reason: String) {
         let transit = revival.moved.then_some(sandbox.deadline);
-        let sandbox = paused(Sandbox { transit, ..sandbox }, revival.fallback, revival.since);
-        self.store(Sandbox { setback: Some((revival.fallback, reason)), ..sandbox });
+        let Save { snapshot, .. } = revival.fallback;
+        let sandbox = paused(Sandbox { transit, ..sandbox }, snapshot, revival.since);
+        self.store(Sandbox { setback: Some((snapshot, reason)), ..sandbox });
     }
 }

@@ -102,7 +102,7 @@ impl Entry<'_> {
             if sandbox.transit.is_some() {
                 let (cause, from) = (Cause::Drain, sandbox.worker.clone());
                 sandbox.last_move =
-                    Some(Move { cause, from, at, restored_to: None, landed_at: None });
+                    Some(Move { cause, from, to: id, at, restored_to: None, landed_at: None });
             }
             self.store(paused(sandbox, id, now));
         } else if let last @ Some(_) = sandbox.saves.under_way.filter(|save| save.snapshot == id) {

@@ -51,6 +51,14 @@ impl Entry<'_> {
 
     /// The worker has kept its runs, but an upgrade or a new config may have changed its offer.
     fn adopt(&mut self, known: Worker, offer: Offer) {
+        if known.offer.compat != offer.compat {
+            for sandbox in self.runs_on(&offer.name) {
+                if sandbox.started_under.as_ref().is_none_or(|it| it.0 != sandbox.epoch) {
+                    let started_under = Some((sandbox.epoch, known.offer.compat.clone()).into());
+                    self.store(Sandbox { started_under, ..sandbox });
+                }
+            }
+        }
         if *known.offer != offer {
             self.reassign(&offer.name);
             self.reassign_borrowers(&offer.name);
@@ -75,6 +83,13 @@ impl Entry<'_> {
         let worker = self.catalog.incarnate(name, incarnation)?.clone();
         if worker.silent != silent {
             self.put(Row::Worker(Worker { silent, judged: self.revision, ..worker }));
+            for mut sandbox in self.runs_on(name) {
+                let doubted = silent && sandbox.has_just_landed(now);
+                if let Some(revival) = sandbox.revival.as_mut().filter(|it| it.doubted != doubted) {
+                    revival.doubted = doubted;
+                    self.store(sandbox);
+                }
+            }
         }
         if silent {
             self.abandon_uploads(name, "stopped answering", now);

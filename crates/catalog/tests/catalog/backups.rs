@@ -56,6 +56,39 @@ fn a_restored_region_has_all_that_was_durable_and_collects_nothing_until_told() 
 
     assert!(!new.catalog.may_collect());
     is_invalid(new.apply(Command::Retire { region: ClusterId([3; 16]) }).result, "not from");
+    is_invalid(new.apply(Command::Retire { region: OLD }).result, "cluster backup");
+    new.commit(Command::Backup { id: BACKUP, now: new.now() });
     new.commit(Command::Retire { region: OLD });
     assert!(new.catalog.may_collect());
+}
+
+fn restored_from(old: &Region, cluster: ClusterId) -> Region {
+    let (mut new, rows) = (region(cluster, "b"), old.catalog.rows().collect());
+    new.commit(Command::Restore { backup: BACKUP, rows, now: old.now() });
+    new.commit(Command::Backup { id: BACKUP, now: old.now() });
+    new
+}
+
+#[test]
+fn retiring_a_region_does_not_retire_the_one_that_it_was_restored_from() {
+    let drill = ClusterId([2; 16]);
+    let mut last = restored_from(&restored_from(&region(OLD, "a"), drill), ClusterId([3; 16]));
+    last.commit(Command::Retire { region: drill });
+    assert!(!last.catalog.may_collect());
+    last.commit(Command::Retire { region: OLD });
+    assert!(last.catalog.may_collect());
+}
+
+#[test]
+fn an_undo_does_not_make_a_restored_sandbox_look_newer_than_it_is() {
+    let mut old = region(OLD, "a");
+    let sandbox = old.create_under(Policy { checkpoints: 1, ..Policy::default() });
+    old.pause(&sandbox);
+    old.resume(&sandbox, Contents::Everything).unwrap();
+    let resumed_at = old.now();
+    old.wait(MINUTE / 2);
+    old.checkpoint(&sandbox).unwrap();
+    old.rollback(&sandbox, None).unwrap();
+    let restored = restored_from(&old, ClusterId([2; 16])).current(&sandbox);
+    assert_eq!(restored.last_move.unwrap().restored_to, Some(resumed_at));
 }

@@ -48,7 +48,7 @@ fn check_sandbox(catalog: &Catalog, sandbox: &Sandbox) {
     let snapshot = catalog.snapshot(sandbox.snapshot).unwrap();
     assert_eq!(snapshot.shape, sandbox.shape);
     assert_eq!(sandbox.spec.check(), Ok(()));
-    assert!(sandbox.revival.is_none_or(|revival| order(revival.fallback).is_none()));
+    assert!(sandbox.revival.is_none_or(|revival| order(revival.fallback.snapshot).is_none()));
     assert!(sandbox.checkpoints.len() <= sandbox.spec.policy.checkpoints as usize);
     for checkpoint in &sandbox.checkpoints {
         assert_eq!(catalog.snapshot(checkpoint.snapshot).unwrap().origin, sandbox.worker);
@@ -158,6 +158,9 @@ pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
                 let rests_or_falls_back = new.holds().any(|held| held == old.snapshot);
                 assert!(!old.is_paused() || rests_or_falls_back, "{} lost its pause", old.id);
             }
+            // A gateway gives up a sandbox that nobody was given.
+            Err(Rejection::Ended { reason: EndReason::NotStarted(_), .. })
+                if matches!(command, Command::End { epoch: None, .. }) => {}
             Err(Rejection::Ended { reason, .. }) => check_ending(old, &reason),
             Err(other) => panic!("{other}"),
         }
@@ -175,7 +178,10 @@ fn check_ending(old: &Sandbox, reason: &EndReason) {
         EndReason::TimedOut => {
             old.state == State::Running && old.spec.policy.on_timeout == OnTimeout::Kill
         }
-        EndReason::NotStarted(_) => !old.is_paused() && old.revival.is_none(),
+        EndReason::NotStarted(_) => {
+            let has_no_save = old.saves.last.is_none_or(|save| save.snapshot == old.snapshot);
+            !old.is_paused() && old.revival.is_none() && has_no_save
+        }
         EndReason::Failed(_) | EndReason::WorkerRestarted(_) | EndReason::WorkerRemoved(_) => {
             !old.is_paused() && old.saves.last.and(old.spec.policy.autosave).is_none()
         }

@@ -114,9 +114,10 @@ fn a_worker_that_keeps_its_incarnation_keeps_its_runs() {
 }
 
 #[test]
-fn a_guest_that_fails_before_any_save_is_not_started_for_ever() {
+fn a_guest_that_fails_twice_from_one_save_is_not_started_for_ever() {
     let mut region = Region::even(&["a"], 4);
-    let (sandbox, _) = region.create_saved(true);
+    let sandbox =
+        region.create_under(Policy { autosave: Some(EVERY), failover: true, ..Policy::default() });
     region.end_run(&sandbox, EndReason::Failed("panic".into())).unwrap();
     let again = region.move_on(&sandbox).unwrap();
     region.end_run(&again, EndReason::Failed("panic".into())).unwrap();
@@ -175,4 +176,93 @@ fn a_worker_is_removed_only_when_it_is_lost_or_empty() {
     region.commit(region.planner().remove_worker(&name("a")).unwrap().unwrap());
     assert_eq!(region.ending(&running), Some(EndReason::WorkerRemoved(name("a"))));
     assert_eq!(region.resume(&paused, Contents::Everything).unwrap().worker, name("b"));
+}
+
+#[test]
+fn a_second_failover_reports_the_time_of_the_save_and_not_of_the_first_failover() {
+    let mut region = Region::even(&["a"], 4);
+    let (sandbox, _) = region.create_saved(true);
+    let saved_at = region.now();
+    for _ in 0..2 {
+        region.wait(EVERY / 2);
+        region.restart("a", region.revision);
+        let landed = region.move_on(&sandbox).unwrap();
+        assert_eq!(landed.last_move.unwrap().restored_to, Some(saved_at));
+        assert_eq!(landed.saves.last.unwrap().at, saved_at);
+    }
+}
+
+#[test]
+fn a_drain_to_a_worker_that_was_dead_already_leaves_the_sandbox_paused() {
+    for (silent_after, survives) in [(LEASE, true), (LEASE * 4, false)] {
+        let mut region = Region::even(&["a", "b"], 1);
+        let sandbox = region.create_under(Policy::default());
+        region.drain("a");
+        region.move_on(&sandbox).unwrap();
+        region.finish_save(&sandbox);
+        let pause = region.move_on(&sandbox).unwrap().pausing().unwrap();
+        region.publish(pause).unwrap();
+        region.move_on(&sandbox).unwrap();
+
+        region.age += silent_after;
+        region.silence("b", true);
+        region.age += MINUTE * 10;
+        region.restart("b", region.revision);
+        let left = region.catalog.sandbox(&sandbox.id).ok();
+        let left =
+            left.map(|it| (it.is_at_rest(), it.snapshot, it.last_move.clone().unwrap().cause));
+        assert_eq!(left, survives.then_some((true, pause, Cause::Lost)));
+    }
+}
+
+#[test]
+fn an_undo_that_does_not_start_leaves_the_last_save_and_says_so() {
+    let mut region = Region::even(&["a"], 4);
+    let (sandbox, saved) = region.create_saved(false);
+    region.set(&sandbox, Setting::Checkpoints(1)).unwrap();
+    region.checkpoint(&sandbox).unwrap();
+    let run = region.rollback(&sandbox, None).unwrap();
+    region.end_run(&run, EndReason::NotStarted("no VMM".into())).unwrap();
+    let left = region.current(&sandbox);
+    assert!(left.is_at_rest() && left.snapshot == saved);
+    assert_eq!(left.last_move.unwrap().restored_to, Some(UnixMillis(5000)));
+}
+
+#[test]
+fn a_sandbox_that_nobody_was_given_ends_though_its_autosave_has_paused_it() {
+    let mut region = Region::even(&["a"], 4);
+    let sandbox = region.create_under(Policy { autosave: Some(EVERY), ..Policy::default() });
+    region.restart("a", region.revision);
+    let (id, reason) = (sandbox.id.clone(), EndReason::NotStarted("no pager".into()));
+    region.commit(Command::End { id, epoch: None, reason: reason.clone(), now: region.now() });
+    assert_eq!(region.ending(&sandbox), Some(reason));
+}
+
+#[test]
+fn a_resume_that_is_placed_again_says_so_and_never_drops_a_newer_save() {
+    let mut region = Region::even(&["a", "b"], 4);
+    let (sandbox, _) = region.create_saved(false);
+    region.pause(&sandbox);
+    let replace = |region: &mut Region, run: &Sandbox, worker| {
+        let (id, epoch, worker) = (run.id.clone(), run.epoch, name(worker));
+        region.apply(Command::Replace { id, epoch, worker, now: region.now() }).result
+    };
+    let resumed = region.resume(&sandbox, Contents::Everything).unwrap();
+    replace(&mut region, &resumed, "b").unwrap();
+    let replaced = region.current(&sandbox);
+    assert_eq!(replaced.last_move.as_ref().unwrap().restored_to, Some(region.now()));
+    region.wait(EVERY);
+    region.finish_save(&sandbox);
+    assert_eq!(replace(&mut region, &replaced, "a"), Err(Rejection::WorkerSilent(name("b"))));
+}
+
+#[test]
+fn a_booted_run_keeps_its_kind_when_its_worker_is_upgraded_under_it() {
+    let mut region = Region::even(&["a"], 4);
+    let sandbox = region.create_under(Policy::default());
+    region.pause(&sandbox);
+    region.resume(&sandbox, Contents::DiskOnly).unwrap();
+    region.register(offer("a", 8, 8192, Accelerator::Kvm));
+    let pause = region.pause(&sandbox);
+    assert_eq!(region.catalog.snapshot(pause).unwrap().compat.accelerator, Accelerator::Tcg);
 }

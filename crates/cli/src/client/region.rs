@@ -49,7 +49,7 @@ pub struct Worker {
 pub struct Origin {
     #[serde(rename = "clusterID")]
     pub cluster_id: Option<String>,
-    pub retired: bool,
+    pub unretired: Vec<String>,
 }
 
 #[derive(Deserialize)]

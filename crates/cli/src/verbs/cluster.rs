@@ -130,7 +130,8 @@ impl Cluster {
                 shared.report(&restored, || {
                     format!(
                         "restored {name}: {} sandboxes, {} snapshots\nOnce the old region is \
-                         stopped for good, run: forkyard cluster retire {cluster}\n",
+                         stopped for good, run: forkyard cluster backup && \
+                         forkyard cluster retire {cluster}\n",
                         it.sandboxes, it.snapshots
                     )
                 })

@@ -31,8 +31,11 @@ fn text(status: &Status) -> String {
         cell(status.backups.as_ref().map(Vec::len)),
     );
     if let Some(origin) = &status.restored_from {
-        let retired = if origin.retired { "retired" } else { "not retired: nothing is collected" };
-        summary += &format!(", restored from {} ({retired})", cell(origin.cluster_id.as_ref()));
+        summary += &format!(", restored from {}", cell(origin.cluster_id.as_ref()));
+        if !origin.unretired.is_empty() {
+            let unretired = origin.unretired.join(", ");
+            summary += &format!("\nnothing is collected until these are retired: {unretired}");
+        }
     }
     let controls = table(CONTROLS, status.controls.iter().map(control));
     let workers = table(WORKERS, status.workers.iter().map(worker));

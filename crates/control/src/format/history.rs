@@ -98,6 +98,7 @@ pub fn histories() -> [Vec<Command>; 2] {
     let second = vec![
         Command::Found { cluster: ClusterId([32; 16]) },
         Command::Restore { backup: kept, rows: replay(&first), now: NOW },
+        Command::Backup { id: BackupId([33; 16]), now: NOW },
         Command::Retire { region: ClusterId([1; 16]) },
     ];
     [first, second]
@@ -192,7 +193,7 @@ fn sandboxes() -> Vec<Command> {
             now: NOW,
             deadline: DEADLINE,
         },
-        Command::Replace { id: id("a"), epoch: Epoch::FIRST, worker: worker() },
+        Command::Replace { id: id("a"), epoch: Epoch::FIRST, worker: worker(), now: NOW },
         fork(Source::Sandbox(id("a")), FORKED, children),
         Command::Abandon {
             snapshot: FORKED,

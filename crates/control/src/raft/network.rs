@@ -27,6 +27,9 @@ use crate::replica::Replica;
 /// openraft allows an append one heartbeat interval, in which a busy disk does not always sync.
 const APPEND_WAIT: Duration = Duration::from_secs(10);
 
+/// Or a large entry on a slow link would be sent again for ever.
+const WAIT_A_MIB: Duration = Duration::from_secs(1);
+
 pub struct Network {
     pub addresses: Arc<Addresses>,
     pub replica: Arc<Replica>,
@@ -73,6 +76,7 @@ impl Link {
                 RaftClient::new(channel.ok_or_else(|| io::Error::other("not in `peers`"))?);
             let cluster = self.replica.catalog().cluster();
             let request = Envelope(format::encode(&Addressed { to: self.to, cluster, body })?);
+            let wait = wait + WAIT_A_MIB * (request.0.len() >> 20) as u32;
             let reply = tokio::time::timeout(wait, send(client, request)).await?;
             let reply = reply.map_err(|status| io::Error::other(chain(&status)))?;
             format::decode("a peer's reply", &reply.into_inner().0)

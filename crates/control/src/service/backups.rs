@@ -103,7 +103,8 @@ impl Node {
         };
         if written.is_err() {
             // Should the write land after all, the collector deletes it.
-            self.write(Command::DeleteBackup { id }).await?;
+            // A failure here must not invite a repeat, which could write the same name again.
+            _ = self.write(Command::DeleteBackup { id }).await;
         }
         written?;
         // Another leader may have found it unwritten meanwhile.
@@ -240,7 +241,6 @@ mod tests {
         store.of(cluster).put_backup(id, format::encode(&contents).unwrap()).await.unwrap();
         assert_eq!(Contents::read(&store, cluster, id).await.unwrap(), contents);
 
-        println!("HEX {}", hex::encode(std::fs::read(path(id)).unwrap())); //TEMP
         let fixture =
             hex::decode(include_str!("../../tests/fixtures/v1-backup.hex").trim()).unwrap();
         std::fs::write(path(id), &fixture).unwrap();

@@ -183,7 +183,11 @@ async fn a_restored_region_is_restored_again_and_collects_once_it_retires_the_ol
     assert_eq!(third.restore(b.cluster, Some(b.id)).await.unwrap().sandboxes, 2);
     let own = forkyard_store::Store::open(&Location::Folder(store.path().into()), "").unwrap();
     assert_eq!(own.of(third.worker.cluster).ancestors().await.unwrap(), [b.cluster, a]);
-    third.nodes.client.retire(b.cluster).await.unwrap();
+    let guard = third.backup().await;
+    for region in [b.cluster, a] {
+        third.nodes.client.retire(region).await.unwrap();
+    }
+    third.nodes.client.delete_backup(guard.id).await.unwrap();
     gone(&[dead, too_late].concat()).await;
     gone(&[old_prefix.join(Name::Backup(backup.id).to_string())]).await;
     third.collect().await;

@@ -122,7 +122,10 @@ def test_a_backup_is_restored_into_a_new_region_that_deletes_nothing_until_told(
         wait_for("the check to find garbage", lambda: cli.json("store", "check")["leftovers"])
         assert under(old) == inherited and under(new) >= written
 
+        assert "cluster backup" in cli.refusal("cluster", "retire", old)
+        backup = cli("cluster", "backup")
         cli("cluster", "retire", old)
+        cli("cluster", "delete-backup", backup)
         wait_for("the old prefix to empty", lambda: not under(old))
         wait_for("no orphan to be left", lambda: not cli.json("store", "check")["orphans"])
         assert shell(create(), "echo fine") == "fine"

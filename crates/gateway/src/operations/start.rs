@@ -150,7 +150,10 @@ impl Operations {
                 Ok(RunOutcome::Ready(timings)) => return Ok(Fate::Ready(timings)),
                 Ok(RunOutcome::Failed(reason)) => return Ok(Fate::Failed(reason)),
                 Ok(RunOutcome::Gone) => ("it does not have the run".to_owned(), true),
-                Err(NoAnswer { cause, refused }) if refused || audience == Audience::Nobody => {
+                // A worker that refuses only later may be restarting, with the run under way.
+                Err(NoAnswer { cause, refused })
+                    if (refused && unexplained_since.is_none()) || audience == Audience::Nobody =>
+                {
                     return Ok(Fate::Stranded(cause));
                 }
                 Err(NoAnswer { cause, .. }) => (cause, false),

@@ -111,7 +111,7 @@ pub async fn restore(
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RetireRequest {
-    /// The region that this one was restored from.
+    /// A region that this one was restored from, directly or through others.
     #[serde(rename = "clusterID")]
     #[schema(value_type = String)]
     cluster_id: ClusterId,

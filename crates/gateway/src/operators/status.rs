@@ -105,8 +105,8 @@ pub struct Origin {
     cluster_id: Option<String>,
     #[serde(rename = "backupID")]
     backup_id: String,
-    /// Until it is, this region deletes nothing from the store.
-    retired: bool,
+    /// That region and those that it was restored from. While any is listed, nothing is collected.
+    unretired: Vec<String>,
 }
 
 /// Show the control nodes, the workers and the backups, with or without a quorum
@@ -143,7 +143,7 @@ pub async fn get_region(State(control): State<Leader>) -> Json<Region> {
         restored_from: heritage.map(|heritage| Origin {
             cluster_id: heritage.regions.first().map(ToString::to_string),
             backup_id: heritage.backup.to_string(),
-            retired: heritage.retired,
+            unretired: heritage.unretired.iter().map(ToString::to_string).collect(),
         }),
     })
 }

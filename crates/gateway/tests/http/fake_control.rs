@@ -97,6 +97,7 @@ impl Books {
             saves: Default::default(),
             transit: None,
             last_move: None,
+            started_under: None,
         }
     }
 

@@ -24,6 +24,8 @@ impl Library {
         let snapshot = self.snapshot(id).await?;
         // What no image uses any more need not be uploaded.
         self.trim().await?;
+        // An attempt that was given up may yet land, so a later one must write the same bytes.
+        self.promise(&snapshot);
         // A borrowed layer is its lender's to upload.
         for loan in snapshot.image.loans() {
             loan.ended().await?;

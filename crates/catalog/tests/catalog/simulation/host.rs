@@ -183,7 +183,10 @@ impl World {
         if !host.process.is_registered {
             let known = self.control.catalog.worker(&host.offer.name);
             let register = Call::Register(host.offer.clone(), known.map(|it| it.offer.incarnation));
-            return if self.every(1000) { self.call(at, register) } else { Default::default() };
+            if self.every(1000) {
+                self.call(at, register);
+            }
+            return;
         }
         let (applied, asked_at) = (host.process.ledger.revision(), self.now.mul_f64(host.rate));
         if self.every(1000) {
