@@ -33,6 +33,8 @@ async fn a_sandbox_is_created_described_and_killed() {
         "parentID": null, "durable": true, "workerSilent": false, "checkpoints": 0,
         "domain": region.gateway, "lifecycle": {"onTimeout": "kill", "autoResume": false},
         "allowInternetAccess": false, "network": {"allowPublicTraffic": true},
+        "autosave": {"everySeconds": null, "failover": false}, "savedAt": null, "saveError": null,
+        "epoch": 1, "lastMove": null, "pausedBecause": null,
     });
     assert_eq!(region.get(&path).await.body, expected);
 
