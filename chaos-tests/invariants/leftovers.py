@@ -12,6 +12,8 @@ from rig.network import UPLINK
 THE_HARNESSES = ["sleep", "sh"]
 # For sockets, notes and the like.
 SMALL_FILES_BYTES = 4 << 20
+# What a pager sets aside, to give up when the disk is full.
+BALLAST_BYTES = 64 << 20
 
 
 def mounts(host: Host) -> set[str]:
@@ -72,6 +74,7 @@ class Baseline:
         for host in self.cluster.workers:
             cache = cached(host)
             found += [f"{host.name}: the cached layer {name}" for name in cache.keys() - layers]
-            if (other := host.used_bytes() - sum(cache.values())) > SMALL_FILES_BYTES:
+            other = host.used_bytes() - sum(cache.values()) - BALLAST_BYTES
+            if other > SMALL_FILES_BYTES:
                 found.append(f"{host.name}: {other >> 20} MiB of files outside its cache")
         return found

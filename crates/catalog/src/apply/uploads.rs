@@ -52,6 +52,8 @@ impl Entry<'_> {
             kept: None,
         };
         self.add_build(template, build);
+        // The build names its objects now, and its worker will use it for as long as it runs.
+        self.let_go(worker, vec![id]);
         Ok(())
     }
 

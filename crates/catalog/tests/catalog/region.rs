@@ -82,6 +82,8 @@ impl Region {
             shape: SHAPE,
             layers: vec![LayerUse { id: LAYER, stored_bytes: 1 << 20 }],
         });
+        let is_held = self.catalog.held().any(|held| held == snapshot);
+        assert_ne!(is_held, self.catalog.snapshot(snapshot).is_some(), "one owner, and no more");
     }
 
     pub fn apply(&mut self, command: Command) -> Applied {

@@ -94,7 +94,8 @@ def test_a_lost_host_costs_only_what_was_neither_paused_nor_saved(pair):
         assert killed.kill()
         wait_for("a failover", lambda: pair.detail(saved.sandbox_id)["workerID"] != home)
         assert shell(saved, "cat /dev/shm/note; echo new >/dev/shm/note") == "saved"
-        assert shell(paused.connect(), "cat /dev/shm/note") == "saved"
+        # By its id, since `paused` still sends the header that placed its fork.
+        assert shell(Sandbox.connect(paused.sandbox_id), "cat /dev/shm/note") == "saved"
         assert pair.detail(waits.sandbox_id)["workerSilent"]
     detail = pair.detail(saved.sandbox_id)
     assert (detail["epoch"], detail["lastMove"]["cause"]) == (2, "failover")
