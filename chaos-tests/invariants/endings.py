@@ -9,7 +9,10 @@ from load.sightings import Sighting
 from rig.host import Host
 
 # These take a host's runs. A killed worker process does not.
-FATAL_TO_RUNS = {"kill-pager", "kill-host", "full-disk-worker"}
+FATAL_TO_RUNS = {"kill-pager", "kill-host"}
+# A running guest waits for room. Only a start or a capture fails for want of it, and says so.
+FULL_DISK = "full-disk-worker"
+NAMES_THE_DISK = re.compile("short of disk|No space left|disk of its worker's host is full")
 # No fault here takes anything from the store, and no timeout is left to pass.
 NEVER_EXPLAINED = re.compile("missing|damaged|checksum|timeout passed|retention|forkyard ls")
 # How long a fault's consequences may take to show.
@@ -20,10 +23,10 @@ def during(faults: list[Fault], since: float, until: float) -> list[Fault]:
     return [f for f in faults if f.began <= until and f.ended + AFTERMATH_SECONDS >= since]
 
 
-def harms(fault: Fault, sandbox: Sighting) -> bool:
+def harms(fault: Fault, sandbox: Sighting, kinds: set[str]) -> bool:
     """A fork's child needs its ancestors' VMMs and hosts until their captures are stored."""
     return any(
-        fault.sandbox == kin.id or (fault.kind in FATAL_TO_RUNS and fault.host in kin.workers)
+        fault.sandbox == kin.id or (fault.kind in kinds and fault.host in kin.workers)
         for kin in sandbox.lineage()
     )
 
@@ -33,17 +36,19 @@ def check_sandboxes(sandboxes: list[Sighting], faults: list[Fault], findings: Fi
     for sandbox in sandboxes:
         for move in sandbox.moves:
             findings.count("moves", move.cause)
-            fatal = any(harms(f, sandbox) for f in faults if move.at - 120 <= f.began <= move.at)
+            before = [fault for fault in faults if move.at - 120 <= fault.began <= move.at]
+            fatal = any(harms(fault, sandbox, FATAL_TO_RUNS | {FULL_DISK}) for fault in before)
             if move.cause == "lost" and not fatal:
                 findings.violation(f"sandbox {sandbox.id} lost its run to no fault: {move}")
         if not sandbox.ended or sandbox.ended[1] == KILLED:
             continue
         at, reason = sandbox.ended
-        causes = [fault for fault in during(faults, sandbox.worked_at, at) if harms(fault, sandbox)]
+        kinds = {FULL_DISK} if NAMES_THE_DISK.search(reason) else FATAL_TO_RUNS
+        causes = [f for f in during(faults, sandbox.worked_at, at) if harms(f, sandbox, kinds)]
         # Unless it is a fork's child, it has had a state in the store from its birth.
         is_safe = sandbox.autosave and not sandbox.forked_from
         if causes and not is_safe and not NEVER_EXPLAINED.search(reason):
-            findings.count("sandboxes lost", causes[0].kind)
+            findings.count("sandboxes lost", causes[-1].kind)
         else:
             findings.violation(f"no fault explains sandbox {sandbox.id} at {clock(at)}: {reason}")
 
