@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from findings import Findings
 from rig.cluster import Cluster
 
 PATIENCE_SECONDS = 8.0
+# No fault takes anything from the store. What lost an object may be deleted before the last check.
+LOST_OBJECT = re.compile("is missing from the store|in the store is damaged")
 
 
 @dataclass(frozen=True)
@@ -73,4 +76,6 @@ class Api:
             )
         if status in (400, 401, 405, 501):
             self.findings.violation(f"{method} {path} was refused as malformed: {text}")
+        if LOST_OBJECT.search(text):
+            self.findings.violation(f"{method} {path} met a lost object: {text:.900}")
         return answer
