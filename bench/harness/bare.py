@@ -163,7 +163,8 @@ def _command(image: Image, mapped: bool, descriptors: dict[str, int]) -> list[st
     for pattern, replacement in [
         (r"-backend-file(,id=ram,size=\w+)\S+", rf"-backend-{backend}\1"),
         (r"-add-fd \S+ -blockdev \S+", "-drive file=disk,format=raw,if=none,id=disk,snapshot=on"),
-        *((rf"id={name},fd=\d+", f"id={name},fd={fd}") for name, fd in descriptors.items()),
+        # A worker's VMM listens, so that it can be adopted. These sockets are connected already.
+        *((rf"id={name},fd=\S+", f"id={name},fd={fd}") for name, fd in descriptors.items()),
     ]:
         line, count = re.subn(pattern, replacement, line)
         if count != 1:
