@@ -4,7 +4,6 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use forkyard_rpc::Leader;
 use futures::future::try_join_all;
 use serde_json::{Map, Value, json};
 use tokio::time::sleep;
@@ -22,8 +21,8 @@ const REST: Duration = Duration::from_millis(500);
 pub async fn run(binary: &Path, dir: &Path, rounds: usize) -> Result<Value> {
     let (controls, etcd) = (Controls::start(binary, dir)?, Etcd::start(dir).await?);
     // They pull no assignments, as nothing watches etcd's keys.
-    let _fleet = Fleet::join(&controls.addresses, WORKERS, 1 << 20).await?;
-    let leader = Leader::new(&controls.addresses)?;
+    let _fleet = Fleet::join(&controls, WORKERS, 1 << 20).await?;
+    let leader = controls.client("gateway")?;
     let mut figures = Map::new();
     for clients in CLIENTS {
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use forkyard_rpc::control::control_client::ControlClient;
-use forkyard_rpc::tcp_channel;
+use forkyard_rpc::{Leader, node_channel};
+use forkyard_tls::{Authority, DEFAULT_VALIDITY, Expected};
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
@@ -15,7 +16,8 @@ use tonic::transport::Channel;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Controls {
-    pub addresses: Vec<String>,
+    addresses: Vec<String>,
+    authority: Authority,
     binary: PathBuf,
     dir: PathBuf,
     nodes: Vec<Child>,
@@ -51,11 +53,19 @@ impl Controls {
         let addresses = free_addresses(3)?;
         let peer = |(id, address)| format!("{{ id = {id}, address = '{address}' }}");
         let peers = (1..).zip(&addresses).map(peer).collect::<Vec<_>>().join(", ");
-        let mut controls =
-            Self { addresses, binary: binary.to_owned(), dir: dir.to_owned(), nodes: Vec::new() };
+        let authority = Authority::found(&dir.join("certs"))?;
+        authority.add(&"control".parse()?, DEFAULT_VALIDITY)?;
+        let mut controls = Self {
+            addresses,
+            authority,
+            binary: binary.to_owned(),
+            dir: dir.to_owned(),
+            nodes: Vec::new(),
+        };
         for (node, listen) in controls.addresses.iter().enumerate() {
             let config = format!(
                 "id = {id}\ndir = 'control-{id}'\nlisten = '{listen}'\n\
+                 node_certificate = 'certs/control.pem'\n\
                  metrics_listen = '127.0.0.1:0'\npeers = [{peers}]\n",
                 id = node + 1
             );
@@ -85,7 +95,17 @@ impl Controls {
     }
 
     pub fn direct(&self, node: usize) -> Result<ControlClient<Channel>> {
-        Ok(ControlClient::new(tcp_channel(&self.addresses[node])?))
+        let credentials = self.authority.credentials(&"gateway".parse()?)?;
+        Ok(ControlClient::new(node_channel(
+            &self.addresses[node],
+            &credentials,
+            Expected::CONTROL,
+        )?))
+    }
+
+    /// A client with the certificate of `node`.
+    pub fn client(&self, node: &str) -> Result<Leader> {
+        Ok(Leader::new(&self.addresses, &self.authority.credentials(&node.parse()?)?)?)
     }
 
     pub async fn leader(&self) -> Result<usize> {

@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::Result;
-use forkyard_rpc::tcp_channel;
 use prost::Message;
 use tokio::process::{Child, Command};
 use tonic::client::Grpc;
@@ -65,7 +64,7 @@ impl Etcd {
         // A follower would pass each put on, which Forkyard's clients are spared too.
         let leader = eventually("etcd's leader", async || {
             for client in clients {
-                let channel = tcp_channel(client).ok()?;
+                let channel = Channel::from_shared(format!("http://{client}")).ok()?.connect_lazy();
                 let path = "/etcdserverpb.Maintenance/Status";
                 let Standing { answerer, leader } = call(&channel, path, ()).await.ok()?;
                 if answerer?.member == leader {

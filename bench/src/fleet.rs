@@ -12,6 +12,8 @@ use forkyard_rpc::control::{AddTemplate, Caller, Claim, Create, Poll, Register, 
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
+use crate::controls::Controls;
+
 pub const LIFETIME: Duration = Duration::from_secs(3600);
 const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 512, disk_mib: 4096 };
 /// How many layers each reports as cached, which is as many as a real one may in each renewal.
@@ -27,14 +29,15 @@ pub struct Fleet {
 
 impl Fleet {
     /// Each worker has connections of its own, and room for `room` sandboxes of `base`.
-    pub async fn join(controls: &[String], count: usize, room: u64) -> Result<Self> {
+    pub async fn join(controls: &Controls, count: usize, room: u64) -> Result<Self> {
         let (assignment_bytes, workers, tasks) = Default::default();
         let mut fleet = Self { assignment_bytes, workers, tasks };
-        let cluster = Leader::new(controls)?.region(()).await?.cluster;
+        let cluster = controls.client("gateway")?.region(()).await?.cluster;
         let snapshot = SnapshotId(rand::random());
         let cached: Vec<_> = (0..CACHED_LAYERS).map(|part| LayerId { snapshot, part }).collect();
         for number in 0..count {
-            let (leader, offer) = (Leader::new(controls)?, offer(number, room)?);
+            let offer = offer(number, room)?;
+            let leader = controls.client(offer.name.as_str())?;
             let caller =
                 Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
             leader.register(Register { offer, cluster }).await?;

@@ -27,9 +27,9 @@ const FAILOVERS: usize = 3;
 
 pub async fn run(binary: &Path, dir: &Path, workers: usize, sandboxes: usize) -> Result<Value> {
     let mut controls = Controls::start(binary, dir)?;
-    let client = Leader::new(&controls.addresses)?;
+    let client = controls.client("gateway")?;
     let room = (2 * sandboxes / workers) as u64;
-    let mut fleet = Fleet::join(&controls.addresses, workers, room).await?;
+    let mut fleet = Fleet::join(&controls, workers, room).await?;
     fleet.pull_assignments();
     for _ in 0..sandboxes / FILL_WIDTH {
         let fork = Fork {

@@ -25,6 +25,7 @@ class Cluster:
         self, binary: Path, folder: Path, logs: Path, garage: Garage, proxy: StoreProxy
     ) -> None:
         self.binary, self.garage, self.proxy = binary, garage, proxy
+        self.certs = folder / "certs"
         self.key = f"e2b_{secrets.token_hex(20)}"
 
         def hosts(role: str, count: int, first: int) -> list[Host]:
@@ -47,6 +48,8 @@ class Cluster:
         token_secret = secrets.token_hex(32)
         passed_on = ["PATH", "FORKYARD_CACHE", "RUST_LOG"]
         env = self.garage.env | {name: os.environ[name] for name in passed_on if name in os.environ}
+        certify = [str(self.binary), "certs", f"--dir={self.certs}", "add", *self.hosts]
+        subprocess.run(certify, check=True, stdout=subprocess.DEVNULL)
         for host in self.hosts.values():
             own = {
                 "control": f"""
@@ -77,6 +80,7 @@ class Cluster:
                     spare_vmms = 1
                 """,
             }[host.role]
+            own += f'node_certificate = "{self.certs}/{host.name}.pem"'
             host.config.write_text(f'metrics_listen = "{host.address}:{METRICS_PORT}"{own}')
             findings.spawn(partial(host.supervise, self.binary, env))
 

@@ -13,6 +13,8 @@ pub struct Config {
     pub id: u64,
     /// Holds the log and the catalog. It belongs to `id` for good.
     pub dir: PathBuf,
+    /// From `forkyard certs`, with the region's `ca.pem` beside it.
+    pub node_certificate: PathBuf,
     /// Serves gateways, workers and the other control nodes.
     pub listen: SocketAddr,
     /// The nodes that form the region, this one included. After that it only gives addresses, which

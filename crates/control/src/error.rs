@@ -23,6 +23,8 @@ pub enum Error {
     CollectEvery(u64),
     #[error("an entry of `peers` is wrong")]
     Address(#[from] InvalidAddress),
+    #[error("`node_certificate` cannot be used")]
+    Certificate(#[from] forkyard_tls::Error),
     #[error("cannot listen on {address}; stop whatever uses that port, or change `listen`")]
     Listen { address: SocketAddr, source: io::Error },
     #[error("another control node is using {0}; stop it, or give this one its own `dir`")]

@@ -20,8 +20,10 @@ use forkyard_rpc::MAX_MESSAGE_BYTES;
 use forkyard_rpc::control::control_server::ControlServer;
 use forkyard_rpc::operator::operator_server::OperatorServer;
 use forkyard_rpc::raft::raft_server::RaftServer;
+use forkyard_tls::{Credentials, Expected, Listener, Role};
+use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use tonic::transport::server::TcpIncoming;
+use tonic::service::Routes;
 
 pub use config::{Config, Peer};
 pub use error::Error;
@@ -33,11 +35,13 @@ pub async fn run(config: Config) -> Result<(), Error> {
 }
 
 async fn serve(config: &Config) -> Result<(), Error> {
+    let credentials = Credentials::load(&config.node_certificate, Expected::CONTROL)?;
     let replica = Arc::new(replica::Replica::default());
-    let addresses = Arc::new(raft::Addresses::new(config, replica.clone())?);
+    let addresses = Arc::new(raft::Addresses::new(config, &credentials, replica.clone())?);
     let (log, machine) = storage::open(config, replica.clone()).await?;
     let forms = log.is_empty() && members::may_form(config, &addresses).await?;
-    let incoming = TcpIncoming::bind(config.listen)
+    let listener = TcpListener::bind(config.listen)
+        .await
         .map_err(|source| Error::Listen { address: config.listen, source })?;
     let network = raft::Network { addresses: addresses.clone(), replica: replica.clone() };
     let (raft, filling) = raft::start(config, network, log, machine, forms).await?;
@@ -49,11 +53,11 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let (fatal, mut unreadable) = mpsc::channel(1);
     let peers = RaftServer::new(raft::Service { node: node.clone(), filling, fatal });
     let clients = ControlServer::new(service::Service(node.clone()));
-    let server = forkyard_rpc::server()
-        .add_service(peers.max_decoding_message_size(MAX_MESSAGE_BYTES))
+    let routes = Routes::new(peers.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(clients.max_decoding_message_size(MAX_MESSAGE_BYTES))
-        .add_service(OperatorServer::from_arc(roster.clone()))
-        .serve_with_incoming(incoming.with_nodelay(Some(true)));
+        .add_service(OperatorServer::from_arc(roster.clone()));
+    let listener = Listener::for_nodes(listener, &credentials, Expected::AnyOf(&Role::ALL));
+    let server = forkyard_rpc::serve(listener, routes);
     tracing::info!(id = config.id, address = %config.listen, "the control node is listening");
 
     let outcome = tokio::select! {

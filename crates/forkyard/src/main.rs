@@ -1,5 +1,6 @@
 //! The one binary: the roles of a region's nodes, `dev`, and the command-line client.
 
+mod certs;
 mod dev;
 mod node;
 
@@ -28,6 +29,8 @@ enum Command {
     Client(Verb),
     /// Run a whole region on this machine, in the foreground
     Dev(dev::Options),
+    /// Make a region's CA and its nodes' certificates; renew or revoke them
+    Certs(certs::Options),
     /// Run a control node, which keeps the catalog
     Control(Role),
     /// Run a worker, which runs sandboxes; or drain or remove one
@@ -87,6 +90,7 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Client(verb) => return block_on(forkyard_cli::run(verb, Arguments::command))?,
         Command::Preflight { config } => return block_on(dev::preflight::serve(&config)),
+        Command::Certs(options) => certs::run(options)?,
         Command::Dev(options) => block_on(dev::run(options))??,
         Command::Control(role) => block_on(node::control(&role.config))??,
         Command::Worker(role) => block_on(node::worker(&role.config.unwrap_or_default()))??,

@@ -1,7 +1,9 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
+use std::path::PathBuf;
 
+use forkyard_tls::Site;
 use http::uri::Authority;
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +13,13 @@ use crate::Error;
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub listen: SocketAddr,
+    /// From `forkyard certs`, with the region's `ca.pem` beside it.
+    pub node_certificate: PathBuf,
+    /// What it shows to clients: a chain in PEM, its own certificate first. Without it, `listen` is
+    /// plain HTTP.
+    pub tls_certificate: Option<PathBuf>,
+    /// That certificate's key, unless it is in the same file.
+    pub tls_key: Option<PathBuf>,
     /// The `host:port` of every control node.
     pub controls: Vec<String>,
     /// Any of these opens the API.
@@ -21,6 +30,16 @@ pub struct Config {
     pub domain: Option<String>,
     /// The longest that a sandbox may run, from its birth or its last resume.
     pub max_lifetime_seconds: Option<NonZeroU64>,
+}
+
+pub fn site(config: &Config) -> Result<Option<Site>, Error> {
+    match (&config.tls_certificate, &config.tls_key) {
+        (None, None) => Ok(None),
+        (None, Some(_)) => Err(Error::KeyAlone),
+        (Some(chain), key) => {
+            Site::load(chain, key.as_ref().unwrap_or(chain)).map(Some).map_err(Error::Site)
+        }
+    }
 }
 
 pub fn domain(text: &str) -> Result<Authority, Error> {

@@ -16,6 +16,7 @@ mod pandastack;
 mod proxy;
 mod queries;
 mod routes;
+mod server;
 mod unread;
 
 use std::io;
@@ -23,10 +24,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use axum::{Router, middleware};
 use forkyard_rpc::{InvalidAddress, Leader};
-use socket2::{SockRef, TcpKeepalive};
+use forkyard_tls::{Credentials, Expected};
 use tokio::net::TcpListener;
 
 pub use config::Config;
@@ -35,13 +35,16 @@ use operations::Operations;
 use proxy::Proxy;
 use routes::Routes;
 
-const PROBES: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot listen on {address}; stop what uses it, or choose another address")]
     Listen { address: SocketAddr, source: io::Error },
+    #[error("`node_certificate` cannot be used")]
+    Certificate(#[from] forkyard_tls::Error),
+    #[error("`tls_certificate` and its key cannot be used")]
+    Site(#[source] forkyard_tls::Error),
+    #[error("`tls_key` is set without `tls_certificate`; set both, or neither for plain HTTP")]
+    KeyAlone,
     #[error("`controls` must list the address of every control node")]
     Controls(#[from] InvalidAddress),
     #[error("`api_keys` must hold at least one key, and each must be printable ASCII")]
@@ -67,14 +70,17 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
     let keys = ApiKeys::new(&config.api_keys).ok_or(Error::ApiKeys)?;
     let tokens = TokenKey::new(&config.token_secret).ok_or(Error::TokenSecret)?;
     let domain = config.domain.as_deref().map(config::domain).transpose()?;
-    let control = Leader::new(&config.controls)?;
+    let credentials = Credentials::load(&config.node_certificate, Expected::GATEWAY)?;
+    let site = config::site(&config)?;
+    let control = Leader::new(&config.controls, &credentials)?;
+    tokio::spawn(credentials.report_expiry());
     measure::describe();
 
     let routes = Arc::new(Routes::new(control.clone()));
     let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));
     let operations =
         Arc::new(Operations::new(control.clone(), tokens, routes.clone(), max_lifetime));
-    let proxy = Arc::new(Proxy::new(routes, operations.clone(), keys.clone()));
+    let proxy = Arc::new(Proxy::new(routes, operations.clone(), keys.clone(), credentials));
     let api = e2b::Api { operations: operations.clone(), proxy: proxy.clone(), domain };
     let (pandastack, its_document) = pandastack::router(operations, proxy.clone(), keys.clone());
     let dialects = e2b::router(api, control, keys, its_document).merge(pandastack);
@@ -84,12 +90,6 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
         .layer(middleware::from_fn(unread::settle));
 
     let address = listener.local_addr().unwrap_or(config.listen);
-    tracing::info!(%address, "the gateway is listening");
-    let listener = listener.tap_io(|socket| {
-        // Streamed output is many small writes, which Nagle's algorithm would hold back.
-        _ = socket.set_nodelay(true);
-        // Or a quiet WebSocket whose client has vanished would keep its sandbox in use for ever.
-        _ = SockRef::from(&*socket).set_tcp_keepalive(&PROBES);
-    });
-    axum::serve(listener, app).await.map_err(|source| Error::Listen { address, source })
+    tracing::info!(%address, tls = site.is_some(), "the gateway is listening");
+    match server::serve(listener, site, app).await {}
 }

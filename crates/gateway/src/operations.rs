@@ -33,7 +33,7 @@ use idle::Uses;
 pub use lineage::Lineage;
 pub use start::Started;
 use turns::Turns;
-use workers::Workers;
+pub use workers::Workers;
 
 /// How long a request waits for a snapshot to reach the store.
 const UPLOAD_WITHIN: Duration = Duration::from_secs(1800);
@@ -57,7 +57,7 @@ impl Operations {
         routes: Arc<Routes>,
         max_lifetime: Option<Duration>,
     ) -> Self {
-        let (workers, turns, uses) = Default::default();
+        let (workers, (turns, uses)) = (Workers(control.clone()), Default::default());
         Self { control, tokens, routes, max_lifetime, workers, turns, uses }
     }
 

@@ -20,6 +20,7 @@ use axum::middleware::Next;
 use axum::response::Response;
 use forkyard_guest::link::AGENT_PORT;
 use forkyard_model::SandboxId;
+use forkyard_tls::Credentials;
 
 use crate::api_error::ApiError;
 use crate::keys::ApiKeys;
@@ -61,9 +62,14 @@ pub async fn intercept(State(proxy): State<Arc<Proxy>>, request: Request, next: 
 }
 
 impl Proxy {
-    pub fn new(routes: Arc<Routes>, operations: Arc<Operations>, keys: ApiKeys) -> Self {
+    pub fn new(
+        routes: Arc<Routes>,
+        operations: Arc<Operations>,
+        keys: ApiKeys,
+        credentials: Credentials,
+    ) -> Self {
         let directory = Directory::new(operations.clone());
-        Self { routes, operations, keys, workers: Workers::new(), directory }
+        Self { routes, operations, keys, workers: Workers::new(credentials), directory }
     }
 
     /// Sends a request of a caller that is trusted to a sandbox's agent.

@@ -14,10 +14,13 @@ use std::time::Duration;
 use forkyard_catalog::{EndReason, Rejection, Sandbox, State};
 use forkyard_model::{SandboxId, Spec};
 use forkyard_rpc::control::{Get, Located};
+use forkyard_rpc::worker::RunOutcome;
 use forkyard_rpc::{ControlError, Leader};
 use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
+
+use crate::operations::Workers;
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
@@ -114,6 +117,11 @@ impl Routes {
             Err(ControlError::Rejected(rejection)) => Some(Err(rejection)),
             Err(_) => None,
         }
+    }
+
+    /// Waits until the run is ready or never will be. `None` if its worker does not say.
+    pub async fn await_run(&self, route: &Route) -> Option<RunOutcome> {
+        Workers(self.control.clone()).await_run(route.located()).await.ok()
     }
 
     async fn refresh(self: &Arc<Self>, old: Route) -> Result<Route, ControlError> {

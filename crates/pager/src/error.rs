@@ -8,6 +8,8 @@ pub enum Error {
     Store(#[from] forkyard_store::Error),
     #[error(transparent)]
     Location(#[from] forkyard_store::InvalidLocation),
+    #[error(transparent)]
+    Certificate(#[from] forkyard_tls::Error),
     /// The contents of a layer or a VM are gone for good.
     #[error("{0}")]
     Lost(String),

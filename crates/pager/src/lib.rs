@@ -24,9 +24,11 @@ use std::sync::Arc;
 
 use error::Doing;
 pub use error::Error;
+use forkyard_rpc::WorkerChannels;
 pub use forkyard_rpc::pager::Config;
 use forkyard_rpc::pager::SOCKET_NAME;
 use forkyard_store::{Cache, Location, Store};
+use forkyard_tls::{Credentials, Expected, Role};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use tokio::net::UnixListener;
@@ -46,7 +48,10 @@ pub async fn run(
     forkyard_store::describe_metrics();
     let store = Store::open(&config.store.parse::<Location>()?, &config.region)?;
     let cache = Arc::new(Cache::open(&config.cache_dir, config.cache_bytes)?);
-    let library = library::Library::start(store, cache, config.dir.clone());
+    let credentials =
+        Credentials::load(&config.node_certificate, Expected::AnyOf(&[Role::Worker]))?;
+    let lenders = WorkerChannels::new(&credentials);
+    let library = library::Library::start(store, cache, lenders, config.dir.clone());
     tokio::spawn(library.room.clone().keep_ballast(config.reserve_bytes));
 
     let service =

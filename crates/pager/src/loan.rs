@@ -12,7 +12,7 @@ use forkyard_image::{Chunk, Manifest, PAGE_BYTES, Pages};
 use forkyard_model::{LayerId, SnapshotId};
 use forkyard_rpc::lender::lender_client::LenderClient;
 use forkyard_rpc::lender::{AwaitCapture, Draft, MAX_WANTED_CHUNKS, Wanted};
-use forkyard_rpc::{MAX_MESSAGE_BYTES, chain, tcp_channel};
+use forkyard_rpc::{MAX_MESSAGE_BYTES, WorkerChannels, chain};
 use forkyard_store::Store;
 use futures::{Stream, StreamExt, stream};
 use tokio::sync::SetOnce;
@@ -45,8 +45,14 @@ pub enum Heard<T> {
 }
 
 impl Loan {
-    pub fn new(snapshot: SnapshotId, lender: Lender, store: Store) -> Result<Self, Error> {
-        let channel = tcp_channel(&lender.address).map_err(|e| Error::Lost(e.to_string()))?;
+    pub fn new(
+        snapshot: SnapshotId,
+        lender: Lender,
+        lenders: &WorkerChannels,
+        store: Store,
+    ) -> Result<Self, Error> {
+        let channel = lenders.channel(&lender.worker, &lender.address);
+        let channel = channel.map_err(|e| Error::Lost(e.to_string()))?;
         let client = LenderClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         Ok(Self { snapshot, lender, client, store, outcome: SetOnce::new() })
     }

@@ -5,6 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use forkyard_tls::{Connector, Credentials, Expected};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::transport::{Channel, Endpoint, Server};
@@ -14,7 +15,7 @@ pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Pings end a long call to a peer that has stalled or been cut off.
+/// Pings end a long call to a peer that has stalled or been cut off. A handshake has as long.
 const PING_EVERY: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -22,17 +23,29 @@ const PING_TIMEOUT: Duration = Duration::from_secs(5);
 #[error("{0:?} is not a node's address: expected host:port")]
 pub struct InvalidAddress(pub(crate) String);
 
-/// A channel to `host:port` that connects on first use and again after a failure.
-pub fn tcp_channel(address: &str) -> Result<Channel, InvalidAddress> {
-    let endpoint = Endpoint::from_shared(format!("http://{}", address.trim()))
+fn endpoint(address: &str) -> Result<Endpoint, InvalidAddress> {
+    Endpoint::from_shared(format!("http://{}", address.trim()))
         .ok()
         .filter(|endpoint| endpoint.uri().port().is_some() && endpoint.uri().path() == "/")
-        .ok_or_else(|| InvalidAddress(address.to_owned()))?;
-    Ok(endpoint
-        .connect_timeout(CONNECT_TIMEOUT)
+        .ok_or_else(|| InvalidAddress(address.to_owned()))
+}
+
+pub fn check_address(address: &str) -> Result<(), InvalidAddress> {
+    endpoint(address).map(drop)
+}
+
+/// A channel to `host:port` that connects on first use and again after a failure. Keep it, since
+/// connecting costs a handshake.
+pub fn node_channel(
+    address: &str,
+    credentials: &Credentials,
+    peer: Expected,
+) -> Result<Channel, InvalidAddress> {
+    Ok(endpoint(address)?
+        .connect_timeout(PING_EVERY + PING_TIMEOUT)
         .http2_keep_alive_interval(PING_EVERY)
         .keep_alive_timeout(PING_TIMEOUT)
-        .connect_lazy())
+        .connect_with_connector_lazy(Connector::new(credentials, peer, CONNECT_TIMEOUT)))
 }
 
 /// Whether a call failed because the peer's host says that nothing listens there.
@@ -50,7 +63,7 @@ pub fn unix_channel(path: PathBuf) -> Channel {
     Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect)
 }
 
-/// Give it a `TcpIncoming` with `with_nodelay(Some(true))`.
+/// For a Unix socket. Other nodes are served by [`crate::serve`].
 pub fn server() -> Server {
     // Every waiting child and long poll is a stream.
     Server::builder().max_concurrent_streams(Some(16_384))

@@ -8,17 +8,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::Rejection;
+use forkyard_tls::Credentials;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Channel;
-use tonic::{Response, Status};
+use tonic::{Code, Response, Status};
 
 use crate::control::control_client::ControlClient;
 use crate::control::*;
 use crate::operator::operator_client::OperatorClient;
 use crate::operator::{Add, Added, Detail, Members, NodeId, Removed, Report, Upgraded, ask};
-use crate::{InvalidAddress, MAX_MESSAGE_BYTES, chain};
+use crate::{InvalidAddress, MAX_MESSAGE_BYTES, WorkerChannels, chain};
 use nodes::{Node, Nodes};
 
 /// How long a call keeps trying after its first failure. It outlasts an election.
@@ -53,6 +54,7 @@ pub enum ControlError {
 #[derive(Clone)]
 pub struct Leader {
     nodes: Arc<Nodes>,
+    workers: Arc<WorkerChannels>,
     /// Keeps `nodes` up to date for as long as there is a clone.
     _upkeep: Arc<AbortOnDropHandle<Infallible>>,
 }
@@ -82,8 +84,8 @@ macro_rules! long_calls {
 
 impl Leader {
     /// One address that leads to the region is enough, since the leader names the other members.
-    pub fn new(addresses: &[String]) -> Result<Self, InvalidAddress> {
-        let nodes = Arc::new(Nodes::new(addresses)?);
+    pub fn new(addresses: &[String], credentials: &Credentials) -> Result<Self, InvalidAddress> {
+        let nodes = Arc::new(Nodes::new(addresses, credentials)?);
         let kept = nodes.clone();
         let upkeep = tokio::spawn(async move {
             tokio::select! {
@@ -91,7 +93,13 @@ impl Leader {
                 never = follow_members(&kept) => never,
             }
         });
-        Ok(Self { nodes, _upkeep: Arc::new(AbortOnDropHandle::new(upkeep)) })
+        let workers = WorkerChannels::new(credentials).into();
+        Ok(Self { nodes, workers, _upkeep: Arc::new(AbortOnDropHandle::new(upkeep)) })
+    }
+
+    /// The way to the workers that control names.
+    pub fn workers(&self) -> &WorkerChannels {
+        &self.workers
     }
 
     calls! {
@@ -233,6 +241,9 @@ where
                         }
                         _ => return Err(ControlError::OtherCluster(refusal)),
                     },
+                    Err(status) if status.code() == Code::PermissionDenied => {
+                        return Err(ControlError::Rejected(Rejection::Invalid(chain(&status))));
+                    }
                     Err(status) => (chain(&status), None),
                 }
             }

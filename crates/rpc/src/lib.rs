@@ -1,8 +1,9 @@
-//! Messages, services and clients between nodes: gRPC, with MessagePack bodies.
+//! Messages, services and clients between nodes: gRPC, with MessagePack bodies, over mutual TLS.
 //!
 //! The messages are the catalog's own serde types, so nothing is declared twice. Fields travel by
 //! name and unknown ones are skipped, so a message grows by fields with defaults.
 
+mod access;
 mod assignments;
 mod channel;
 pub mod codec;
@@ -15,13 +16,17 @@ pub mod raft;
 mod splice;
 mod upkeep;
 pub mod worker;
+mod workers;
 
+pub use access::{calling_worker, serve};
 pub use assignments::Assignments;
 pub use channel::{
-    InvalidAddress, MAX_MESSAGE_BYTES, is_refusal, server, tcp_channel, unix_channel,
+    InvalidAddress, MAX_MESSAGE_BYTES, check_address, is_refusal, node_channel, server,
+    unix_channel,
 };
 pub use leader::{ControlError, Leader};
 pub use splice::splice;
+pub use workers::{MAX_KNOWN_WORKERS, WorkerChannels};
 
 /// The body of a request or reply that has nothing to say.
 pub type Nothing = ();

@@ -27,6 +27,8 @@ pub const SOCKET_NAME: &str = "pager.sock";
 pub struct Config {
     /// The worker's name, for the log.
     pub worker: String,
+    /// The worker's own, with which it borrows from others.
+    pub node_certificate: PathBuf,
     /// An empty folder for sockets and disk layers.
     pub dir: PathBuf,
     pub store: String,

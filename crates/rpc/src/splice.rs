@@ -16,8 +16,8 @@ const HALF_CLOSED_SILENCE: Duration = Duration::from_secs(300);
 const BUFFER_BYTES: usize = 16 << 10;
 
 /// Carries bytes both ways until both have ended. If one fails or `cut` comes first, the caller is
-/// reset, so that it cannot take half a stream for the whole. Each piece of the answer waits for
-/// `gate`. `caller` is from `axum::serve`.
+/// reset, or under TLS closed with no farewell, so that it cannot take half a stream for the whole.
+/// Each piece of the answer waits for `gate`. `caller` is from hyper-util's server.
 pub async fn splice<F: Future<Output = ()>>(
     caller: OnUpgrade,
     callee: OnUpgrade,
@@ -25,15 +25,29 @@ pub async fn splice<F: Future<Output = ()>>(
     cut: impl Future<Output = ()>,
 ) {
     let Ok((caller, callee)) = tokio::try_join!(caller, callee) else { return };
-    let Ok(caller) = downcast::<TokioIo<TcpStream>>(caller) else { return };
-    let (early, mut caller) = (caller.read_buf, caller.io.into_inner());
-    let (from_caller, to_caller) = caller.split();
-    let is_whole = tokio::select! {
-        carried = carry(early.chain(from_caller), to_caller, TokioIo::new(callee), gate) => carried.is_ok(),
+    let callee = TokioIo::new(callee);
+    match downcast::<TokioIo<TcpStream>>(caller) {
+        Ok(plain) => {
+            let (early, mut caller) = (plain.read_buf, plain.io.into_inner());
+            let (from_caller, to_caller) = caller.split();
+            if !ends_whole(carry(early.chain(from_caller), to_caller, callee, gate), cut).await {
+                _ = caller.set_zero_linger();
+            }
+        }
+        Err(tls) => {
+            let (from_caller, to_caller) = tokio::io::split(TokioIo::new(tls));
+            ends_whole(carry(from_caller, to_caller, callee, gate), cut).await;
+        }
+    }
+}
+
+async fn ends_whole(
+    carried: impl Future<Output = io::Result<()>>,
+    cut: impl Future<Output = ()>,
+) -> bool {
+    tokio::select! {
+        carried = carried => carried.is_ok(),
         () = cut => false,
-    };
-    if !is_whole {
-        _ = caller.set_zero_linger();
     }
 }
 
@@ -64,6 +78,7 @@ async fn carry<F: Future<Output = ()>>(
                 return to_caller.shutdown().await;
             }
             to_caller.write_all(&buffer[..length]).await?;
+            to_caller.flush().await?;
         }
     };
     tokio::try_join!(request, answer).map(drop)

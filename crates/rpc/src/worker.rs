@@ -1,6 +1,6 @@
 //! What gateways ask of a worker.
 //!
-//! A worker also has a plain HTTP port, its proxy. A request there names its run in the headers
+//! A worker also has an HTTP/1.1 port, its proxy. A request there names its run in the headers
 //! below and carries the sandbox's token; the worker checks both and passes it to the guest.
 
 use std::time::Duration;

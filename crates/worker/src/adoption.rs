@@ -52,6 +52,7 @@ pub async fn pager(
     folder.clear_scratch()?;
     let settings = forkyard_rpc::pager::Config {
         worker: config.name.to_string(),
+        node_certificate: config.node_certificate.clone(),
         dir: SCRATCH.into(),
         store: config.store.to_string(),
         region: cluster.to_string(),

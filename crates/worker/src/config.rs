@@ -20,6 +20,8 @@ const MAX_SPARE_VMMS: usize = 1024;
 pub struct Config {
     pub name: WorkerName,
     pub dir: PathBuf,
+    /// From `forkyard certs`, with the region's `ca.pem` beside it.
+    pub node_certificate: PathBuf,
     /// For gateways' gRPC calls.
     pub listen: SocketAddr,
     /// For gateways' traffic into sandboxes.
@@ -82,6 +84,7 @@ impl Config {
     pub fn new(
         name: WorkerName,
         dir: PathBuf,
+        node_certificate: PathBuf,
         listen: SocketAddr,
         proxy_listen: SocketAddr,
         controls: Vec<String>,
@@ -90,6 +93,7 @@ impl Config {
         Self {
             name,
             dir,
+            node_certificate,
             listen,
             proxy_listen,
             controls,
@@ -140,6 +144,7 @@ impl Config {
         let here = std::env::current_dir().doing("find the working directory")?;
         Ok(Self {
             dir: here.join(&self.dir),
+            node_certificate: here.join(&self.node_certificate),
             template_cache: here.join(&self.template_cache),
             store: self.store.relative_to(&here),
             ..self
@@ -155,7 +160,7 @@ impl Config {
             Ok(ip) => SocketAddr::new(ip, bound.port()).to_string(),
             Err(_) => format!("{host}:{}", bound.port()),
         };
-        forkyard_rpc::tcp_channel(&address)?;
+        forkyard_rpc::check_address(&address)?;
         Ok(address)
     }
 

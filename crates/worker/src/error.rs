@@ -15,6 +15,8 @@ pub enum Error {
     NoUserfaultfd(#[source] io::Error),
     #[error("cannot open {path}; run `modprobe {module}`, and in a container pass the device in")]
     NoDevice { path: &'static str, module: &'static str, source: io::Error },
+    #[error("`node_certificate` cannot be used")]
+    Certificate(#[from] forkyard_tls::Error),
     #[error("cannot listen on {address}; stop what is using it, or change `{key}`")]
     Listen { key: &'static str, address: SocketAddr, source: io::Error },
     #[error("cannot use the folder {}", path.display())]

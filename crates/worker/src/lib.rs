@@ -39,6 +39,7 @@ use forkyard_model::Revision;
 use forkyard_net::Slots;
 use forkyard_rpc::{ControlError, Leader, chain};
 use forkyard_store::Store;
+use forkyard_tls::{Credentials, Expected, Listener, Role};
 pub use pager::PagerMetrics;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -72,8 +73,8 @@ pub struct Worker {
     pager: PagerProcess,
     legacy: Legacy,
     membership: Membership,
-    rpc: TcpListener,
-    proxy: TcpListener,
+    rpc: Listener,
+    proxy: Listener,
     _folder: Folder,
 }
 
@@ -82,7 +83,9 @@ impl Worker {
     pub async fn start(config: Config, embedded: Embedded) -> Result<Self, Error> {
         let config = config.checked()?;
         adoption::reap_earlier_children();
-        let leader = Leader::new(&config.controls)?;
+        let itself = Expected::Worker(config.name.clone());
+        let credentials = Credentials::load(&config.node_certificate, itself)?;
+        let leader = Leader::new(&config.controls, &credentials)?;
         let rpc = listen("listen", config.listen).await?;
         let proxy = listen("proxy_listen", config.proxy_listen).await?;
         let host = Host::survey(&config, embedded).await?;
@@ -111,6 +114,9 @@ impl Worker {
         stats::describe(&offer);
         tracing::info!(vmm = %offer.compat, memory_mib = offer.capacity.memory_mib, "joining");
         let membership = Membership::join(leader, cluster, offer).await?;
+        let rpc =
+            Listener::for_nodes(rpc, &credentials, Expected::AnyOf(&[Role::Gateway, Role::Worker]));
+        let proxy = Listener::for_nodes(proxy, &credentials, Expected::GATEWAY);
         Ok(Self { config, host, store, pager, legacy, membership, rpc, proxy, _folder: folder })
     }
 

@@ -11,17 +11,15 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use axum::serve::ListenerExt;
 use forkyard_model::Epoch;
 use forkyard_rpc::worker::*;
-use tokio::net::TcpListener;
+use forkyard_tls::Listener;
 
 use crate::error::{Doing, Error};
 use crate::reconcile::Runs;
 pub use guest::Guest;
 
-pub async fn serve(listener: TcpListener, runs: Runs) -> Result<(), Error> {
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+pub async fn serve(listener: Listener, runs: Runs) -> Result<(), Error> {
     let routes = axum::Router::new().fallback(forward).with_state(runs);
     axum::serve(listener, routes).await.doing("carry traffic into sandboxes")
 }

@@ -11,21 +11,19 @@ use forkyard_rpc::worker::worker_server::{Worker, WorkerServer};
 use forkyard_rpc::worker::{
     AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, RunOutcome, SnapshotIds,
 };
-use tokio::net::TcpListener;
-use tonic::transport::server::TcpIncoming;
+use forkyard_tls::Listener;
+use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use crate::error::{Doing, Error};
 use crate::pager::Pager;
 use crate::reconcile::{Runs, Table};
 
-pub async fn serve(listener: TcpListener, runs: Runs, pager: Pager) -> Result<(), Error> {
-    let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+pub async fn serve(listener: Listener, runs: Runs, pager: Pager) -> Result<(), Error> {
     let service = Arc::new(Service { runs, pager });
-    forkyard_rpc::server()
-        .add_service(WorkerServer::from_arc(service.clone()))
-        .add_service(LenderServer::from_arc(service))
-        .serve_with_incoming(incoming)
+    let routes = Routes::new(WorkerServer::from_arc(service.clone()))
+        .add_service(LenderServer::from_arc(service));
+    forkyard_rpc::serve(listener, routes)
         .await
         .map_err(std::io::Error::other)
         .doing("serve gateways and workers")

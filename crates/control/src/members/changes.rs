@@ -6,7 +6,6 @@ use std::time::Duration;
 use forkyard_catalog::Command;
 use forkyard_rpc::control::{Answer, POLL_WAIT};
 use forkyard_rpc::operator::*;
-use forkyard_rpc::tcp_channel;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{ChangeMembers, EmptyNode};
 use tokio::time::{sleep, timeout};
@@ -59,7 +58,8 @@ impl Roster {
             return Err(Unsafe::TooMany);
         }
         let address = address.to_owned();
-        let channel = tcp_channel(&address).ok().filter(|_| address.len() <= MAX_ADDRESS_BYTES);
+        let channel =
+            self.node.addresses.dial(&address).filter(|_| address.len() <= MAX_ADDRESS_BYTES);
         let channel = channel.ok_or_else(|| Unsafe::Address(address.clone()))?;
         let theirs = ask(channel, Detail::Brief, ASK_WITHIN).await;
         let theirs =

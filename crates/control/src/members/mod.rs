@@ -80,8 +80,11 @@ type Reply<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl operator_server::Operator for Roster {
     async fn report(&self, request: Request<Detail>) -> Reply<Report> {
-        let (digest, workers) = match request.into_inner() {
+        let (digest, workers) = match request.get_ref() {
             Detail::Brief => (None, Vec::new()),
+            Detail::Full if forkyard_rpc::calling_worker(&request).is_some() => {
+                return Err(Status::permission_denied("a worker gets only a brief report"));
+            }
             Detail::Full => (self.take_digest().await, self.workers()),
         };
         Ok(Response::new(Report { digest, workers, ..self.brief() }))

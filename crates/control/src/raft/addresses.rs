@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forkyard_rpc::{InvalidAddress, tcp_channel};
+use forkyard_rpc::{InvalidAddress, check_address, node_channel};
+use forkyard_tls::{Credentials, Expected};
 use parking_lot::Mutex;
 use tonic::transport::Channel;
 
@@ -19,19 +20,29 @@ pub enum Lane {
 
 pub struct Addresses {
     configured: BTreeMap<u64, String>,
+    credentials: Credentials,
     replica: Arc<Replica>,
     /// With the address that they were made for.
     channels: Mutex<BTreeMap<u64, (String, [Channel; 2])>>,
 }
 
 impl Addresses {
-    pub fn new(config: &Config, replica: Arc<Replica>) -> Result<Self, InvalidAddress> {
+    pub fn new(
+        config: &Config,
+        credentials: &Credentials,
+        replica: Arc<Replica>,
+    ) -> Result<Self, InvalidAddress> {
         let mut configured = BTreeMap::new();
         for peer in &config.peers {
-            tcp_channel(&peer.address)?;
+            check_address(&peer.address)?;
             configured.insert(peer.id, peer.address.trim().to_owned());
         }
-        Ok(Self { configured, replica, channels: Mutex::default() })
+        Ok(Self {
+            configured,
+            credentials: credentials.clone(),
+            replica,
+            channels: Mutex::default(),
+        })
     }
 
     pub fn of(&self, id: u64) -> Option<String> {
@@ -39,11 +50,16 @@ impl Addresses {
         self.configured.get(&id).cloned().or_else(recorded)
     }
 
+    /// A new channel to whichever control node is at `address`.
+    pub fn dial(&self, address: &str) -> Option<Channel> {
+        node_channel(address, &self.credentials, Expected::CONTROL).ok()
+    }
+
     pub fn channel(&self, id: u64, lane: Lane) -> Option<Channel> {
         let address = self.of(id)?;
         let mut channels = self.channels.lock();
         if channels.get(&id).is_none_or(|(made_for, _)| *made_for != address) {
-            let lanes = [tcp_channel(&address).ok()?, tcp_channel(&address).ok()?];
+            let lanes = [self.dial(&address)?, self.dial(&address)?];
             channels.insert(id, (address, lanes));
         }
         Some(channels.get(&id)?.1[lane as usize].clone())

@@ -5,6 +5,7 @@ mod families;
 mod runs;
 mod sandboxes;
 mod snapshots;
+mod speakers;
 mod upkeep;
 mod workers;
 
@@ -17,14 +18,18 @@ use crate::node::Node;
 
 pub struct Service(pub Arc<Node>);
 
+/// A call that workers may make names its check in `speakers`.
 macro_rules! calls {
-    ($($name:ident($request:ty) -> $reply:ty;)*) => {
+    ($($name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {
         #[tonic::async_trait]
         impl control_server::Control for Service {$(
             async fn $name(
                 &self,
                 request: Request<$request>,
             ) -> Result<Response<Answer<$reply>>, Status> {
+                $(if let Err(refusal) = self.0.$check(&request).await {
+                    return Ok(Response::new(Err(refusal)));
+                })?
                 Ok(Response::new(self.0.$name(request.into_inner()).await))
             }
         )*}
@@ -48,20 +53,20 @@ calls! {
     family(GetFamily) -> FamilyAndWorkers;
     end_family(EndFamily) -> SandboxIds;
     set_timeout(SetTimeout) -> Located;
-    end(End) -> ();
+    end(End) -> (), of_its_own_run;
     get(Get) -> Located;
     locate(Get) -> Located;
     list(List) -> Page;
     region(()) -> Region;
-    incarnation(WorkerName) -> Option<Incarnation>;
-    enlist(Enlist) -> ClusterId;
-    renew(Renew) -> Lease;
-    tidy(Tidy) -> LayerIds;
-    claim(Claim) -> ();
-    poll(Poll) -> Option<News>;
-    add_template(AddTemplate) -> ();
-    publish(Publish) -> ();
-    abandon(Abandon) -> ();
+    incarnation(WorkerName) -> Option<Incarnation>, as_itself;
+    enlist(Enlist) -> ClusterId, as_itself;
+    renew(Renew) -> Lease, as_itself;
+    tidy(Tidy) -> LayerIds, as_itself;
+    claim(Claim) -> (), as_itself;
+    poll(Poll) -> Option<News>, as_itself;
+    add_template(AddTemplate) -> (), as_itself;
+    publish(Publish) -> (), as_itself;
+    abandon(Abandon) -> (), as_itself;
     overview(()) -> Overview;
     drain(Drain) -> ();
     residents(WorkerName) -> Residents;

@@ -167,6 +167,7 @@ fn lone_node() -> Config {
     Config {
         id: 1,
         dir: "unused".into(),
+        node_certificate: "unused".into(),
         listen: ([127, 0, 0, 1], 0).into(),
         peers: vec![],
         compact_every: Config::DEFAULT_COMPACT_EVERY,

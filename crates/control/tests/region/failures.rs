@@ -26,8 +26,8 @@ async fn forks_repeats_and_polls_go_on_after_the_leader_is_lost() {
     let parent = nodes.client.create(create.clone()).await.unwrap().sandbox;
     let first = fork(&parent, 2, Placement::Auto);
     let children = nodes.client.fork(first.clone()).await.unwrap();
+    let client = nodes.as_worker(&caller.worker);
     let poll = Poll { caller, after: children[0].as_ref().unwrap().revision, tag: None };
-    let client = nodes.client.clone();
     let poll = tokio::spawn(async move { client.poll(poll).await });
 
     nodes.stop(nodes.leader().await);
@@ -141,6 +141,7 @@ async fn without_a_quorum_a_leader_only_locates_and_no_worker_is_blamed() {
     followers.into_iter().for_each(|node| nodes.stop(node));
 
     let direct = || nodes.direct(leader);
+    let mut as_worker = control_client::ControlClient::new(nodes.channel("worker:w", leader));
     let unknown = Get { id: "unknown".parse().unwrap() };
     let no_template = Create { template: "absent".parse().unwrap(), ..create() };
     let poll = Poll { caller, after: known.revision, tag: None };
@@ -149,7 +150,7 @@ async fn without_a_quorum_a_leader_only_locates_and_no_worker_is_blamed() {
         async { direct().create(no_template).await.unwrap().into_inner().err() },
         async { direct().get(unknown.clone()).await.unwrap().into_inner().err() },
         async { direct().locate(unknown.clone()).await.unwrap().into_inner().err() },
-        async { direct().poll(poll).await.unwrap().into_inner().err() },
+        async { as_worker.poll(poll).await.unwrap().into_inner().err() },
     );
     for refusal in <[_; 5]>::from(refusals) {
         assert_eq!(refusal, Some(Refusal::NotLeader { leader: None }));

@@ -1,5 +1,6 @@
 //! Real control nodes on loopback, each in a runtime of its own so that it can be stopped dead.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -14,7 +15,9 @@ use forkyard_model::*;
 use forkyard_rpc::control::control_client::ControlClient;
 use forkyard_rpc::control::*;
 use forkyard_rpc::operator::{Detail, Report, ask};
-use forkyard_rpc::{ControlError, Leader, tcp_channel};
+use forkyard_rpc::{ControlError, Leader, node_channel};
+use forkyard_tls::{Authority, Credentials, Expected};
+use parking_lot::Mutex;
 use tempfile::TempDir;
 use tokio::sync::oneshot;
 use tonic::transport::Channel;
@@ -26,7 +29,10 @@ type Running = (oneshot::Sender<()>, JoinHandle<Result<(), Error>>);
 
 pub struct Nodes {
     pub configs: Vec<Config>,
+    /// A gateway's.
     pub client: Leader,
+    workers: Mutex<BTreeMap<WorkerName, Leader>>,
+    authority: Authority,
     running: Vec<Option<Running>>,
     _dir: TempDir,
 }
@@ -41,7 +47,10 @@ impl Nodes {
         let peer = |id: u16| Peer { id: id.into(), address: listen(id).to_string() };
         let peers: Vec<_> = (1..=count).map(peer).collect();
         let dir = TempDir::new().expect("a temporary folder");
+        let authority = Authority::found(&dir.path().join("certs")).expect("a CA");
+        let control = credentials(&authority, "control").identity().name;
         let config = |id: u16| Config {
+            node_certificate: authority.file_of(&control),
             id: id.into(),
             dir: dir.path().join(id.to_string()),
             listen: listen(id),
@@ -54,7 +63,10 @@ impl Nodes {
         let addresses: Vec<_> = peers.iter().map(|peer| peer.address.clone()).collect();
         let mut nodes = Self {
             configs: (1..=count).map(config).collect(),
-            client: Leader::new(&addresses).expect("valid addresses"),
+            client: Leader::new(&addresses, &credentials(&authority, "gateway"))
+                .expect("valid addresses"),
+            workers: Mutex::default(),
+            authority,
             running: (0..count).map(|_| None).collect(),
             _dir: dir,
         };
@@ -79,7 +91,7 @@ impl Nodes {
 
     /// Waits for the node to answer.
     pub async fn report(&self, node: usize) -> Report {
-        let channel = tcp_channel(&self.configs[node].listen.to_string()).expect("an address");
+        let channel = self.channel("gateway", node);
         eventually(async || ask(channel.clone(), Detail::Full, HOUR).await.ok()).await
     }
 
@@ -119,7 +131,25 @@ impl Nodes {
     }
 
     pub fn direct(&self, node: usize) -> ControlClient<Channel> {
-        ControlClient::new(tcp_channel(&self.configs[node].listen.to_string()).expect("an address"))
+        ControlClient::new(self.channel("gateway", node))
+    }
+
+    pub fn credentials(&self, node: &str) -> Credentials {
+        credentials(&self.authority, node)
+    }
+
+    pub fn channel(&self, caller: &str, node: usize) -> Channel {
+        let address = self.configs[node].listen.to_string();
+        node_channel(&address, &self.credentials(caller), Expected::CONTROL).expect("an address")
+    }
+
+    pub fn as_worker(&self, name: &WorkerName) -> Leader {
+        let addresses: Vec<_> = self.configs.iter().map(|it| it.listen.to_string()).collect();
+        let new = || {
+            Leader::new(&addresses, &self.credentials(&format!("worker:{name}")))
+                .expect("addresses")
+        };
+        self.workers.lock().entry(name.clone()).or_insert_with(new).clone()
     }
 
     pub async fn leader(&self) -> usize {
@@ -148,8 +178,10 @@ impl Nodes {
     /// Registers a worker that offers `base` and has room for `room` sandboxes, and keeps its lease.
     pub async fn worker(&self, name: &str, room: u64) -> Caller {
         let caller = self.mute_worker(name, room).await;
-        let (client, renew) =
-            (self.client.clone(), Renew { caller: caller.clone(), cached: None, refusing: None });
+        let (client, renew) = (
+            self.as_worker(&caller.worker),
+            Renew { caller: caller.clone(), cached: None, refusing: None },
+        );
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RENEW_EVERY / 4).await;
@@ -163,7 +195,8 @@ impl Nodes {
         let cluster = self.client.region(()).await.expect("a leader").cluster;
         let offer = offer(name, room);
         let caller = Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
-        self.client.register(Register { offer, cluster }).await.expect("registered");
+        let client = self.as_worker(&caller.worker);
+        client.register(Register { offer, cluster }).await.expect("registered");
         let template = AddTemplate {
             caller: caller.clone(),
             name: TemplateName::base(),
@@ -171,7 +204,7 @@ impl Nodes {
             shape: SHAPE,
             layers: vec![],
         };
-        self.client.add_template(template).await.expect("a template");
+        client.add_template(template).await.expect("a template");
         caller
     }
 
@@ -186,12 +219,13 @@ impl Nodes {
     pub async fn publish(&self, caller: &Caller, snapshot: SnapshotId) {
         let layers = vec![LayerUse { id: LayerId { snapshot, part: 0 }, stored_bytes: 100 }];
         let publish = Publish { caller: caller.clone(), snapshot, layers };
-        self.client.publish(publish).await.expect("published");
+        self.as_worker(&caller.worker).publish(publish).await.expect("published");
     }
 
     pub async fn assignment(&self, caller: &Caller, after: Revision) -> Assignment {
         let poll = Poll { caller: caller.clone(), after, tag: None };
-        self.client.poll(poll).await.expect("a poll").expect("an assignment").update.assignment
+        let news = self.as_worker(&caller.worker).poll(poll).await;
+        news.expect("a poll").expect("an assignment").update.assignment
     }
 
     /// Fetched in small pages.
@@ -215,6 +249,10 @@ impl Drop for Nodes {
             self.stop_all();
         }
     }
+}
+
+fn credentials(authority: &Authority, node: &str) -> Credentials {
+    authority.credentials(&node.parse().expect("a node")).expect("credentials")
 }
 
 pub fn offer(name: &str, room: u64) -> Offer {

@@ -63,11 +63,12 @@ async fn a_failed_upload_is_reported_to_whoever_waits() {
     let caller = nodes.worker("w", 1).await;
     let sandbox = nodes.create(1).await.remove(0);
     let order = order_pause(&nodes, &sandbox).await;
+    let worker = nodes.as_worker(&caller.worker);
     let abandon = Abandon { caller, snapshot: order.snapshot, reason: "the store is full".into() };
     let (outcome, settled, abandoned) = tokio::join!(
         nodes.client.await_snapshot(order),
         nodes.client.settled(Get { id: sandbox.id }),
-        nodes.client.abandon(abandon)
+        worker.abandon(abandon)
     );
     abandoned.unwrap();
     assert_eq!(rejection(outcome), Rejection::NotCaptured("the store is full".into()));

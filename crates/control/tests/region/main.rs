@@ -9,4 +9,5 @@ mod lineage;
 mod members;
 mod refusals;
 mod requests;
+mod roles;
 mod store;

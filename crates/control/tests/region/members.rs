@@ -42,7 +42,8 @@ async fn agree(nodes: &Nodes, those: &[usize]) -> Digest {
 async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keeps_up() {
     let mut nodes = Nodes::start(3, 10);
     nodes.worker("w", 100_000).await;
-    let idle = Leader::new(&[nodes.configs[0].listen.to_string()]).unwrap();
+    let idle =
+        Leader::new(&[nodes.configs[0].listen.to_string()], &nodes.credentials("gateway")).unwrap();
     let mut made = nodes.create(25).await;
     let before = agree(&nodes, &[0, 1, 2]).await;
     let (client, (stop, mut stopped)) = (nodes.client.clone(), tokio::sync::oneshot::channel());
@@ -85,7 +86,7 @@ async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keep
 
 #[tokio::test]
 async fn a_change_that_is_not_safe_is_refused_with_its_reason() {
-    let (mut nodes, other) = (Nodes::start(1, 1000), Nodes::start(3, 1000));
+    let (mut nodes, mut other) = (Nodes::start(1, 1000), Nodes::start(3, 1000));
     let client = nodes.client.clone();
     let refusal = async |id, address: &str| {
         client.add_control(Add { id, address: address.into() }).await.unwrap().unwrap_err()
@@ -100,7 +101,16 @@ async fn a_change_that_is_not_safe_is_refused_with_its_reason() {
     let unused = format!("{}:1", nodes.configs[0].listen.ip());
     assert!(matches!(refusal(2, &unused).await, Unsafe::Unreachable { .. }));
     agree(&other, &[0, 1, 2]).await;
-    assert!(matches!(refusal(2, &addition(&other, 1).address).await, Unsafe::OtherRegion(_)));
+    let stranger = addition(&other, 1).address;
+    assert!(refusal(2, &stranger).await.to_string().contains("from another CA"));
+    // As if the two regions shared a CA.
+    other.stop(1);
+    other.configs[1].node_certificate = nodes.configs[0].node_certificate.clone();
+    other.resume(1);
+    let reached = async || {
+        Some(refusal(2, &stranger).await).filter(|why| !matches!(why, Unsafe::Unreachable { .. }))
+    };
+    assert!(matches!(eventually(reached).await, Unsafe::OtherRegion(_)));
     agree(&nodes, &[0]).await;
 
     assert_eq!(add(&nodes, new).await, Ok(true));

@@ -9,7 +9,7 @@ use forkyard_model::limits::MAX_LIFETIME;
 use forkyard_model::{Placement, Revision, Spec};
 use forkyard_rpc::control::*;
 use forkyard_rpc::raft::{Envelope, raft_client::RaftClient};
-use forkyard_rpc::{ControlError, chain, tcp_channel};
+use forkyard_rpc::{ControlError, chain};
 use serde::Serialize;
 
 use crate::harness::*;
@@ -39,6 +39,8 @@ async fn wrong_settings_name_the_cause() {
     refuses(with(&[peer(1), peer(2), peer(3)]), "was formed by nodes {1}").await;
     refuses(Config { id: 2, ..with(&[peer(2)]) }, "belongs to control node 1, not 2").await;
     refuses(Config { compact_every: 0, ..good.clone() }, "`compact_every` is 0").await;
+    let node_certificate = good.node_certificate.with_file_name("gateway.pem");
+    refuses(Config { node_certificate, ..good.clone() }, "not of a control node").await;
     std::fs::write(good.dir.join("raft.redb"), [7; 8192]).unwrap();
     refuses(good, "cannot open raft.redb").await;
 }
@@ -46,7 +48,8 @@ async fn wrong_settings_name_the_cause() {
 #[tokio::test]
 async fn a_worker_of_another_cluster_or_an_old_incarnation_is_refused() {
     let nodes = Nodes::start(1, 1000);
-    let (client, old) = (&nodes.client, nodes.mute_worker("w", 4).await);
+    let old = nodes.mute_worker("w", 4).await;
+    let client = nodes.as_worker(&old.worker);
     let cluster = ClusterId([9; 16]);
     let caller = Caller { cluster, ..old.clone() };
     for refusal in [
@@ -104,7 +107,7 @@ async fn a_misaddressed_append_is_refused_and_an_unknown_entry_stops_the_node() 
     }
     let mut nodes = Nodes::start(1, 1000);
     let ours = nodes.client.region(()).await.unwrap().cluster;
-    let channel = tcp_channel(&nodes.configs[0].listen.to_string()).unwrap();
+    let channel = nodes.channel("control", 0);
     let append = async |to, cluster| {
         let body = Append { vote: (9, 2, true), entries: [vec![2, 0x80].into()] };
         let mut bytes = vec![1];

@@ -33,9 +33,10 @@ async fn a_fork_across_workers_is_one_entry_and_wakes_both() {
         [false; 2]
     );
 
+    let lender = nodes.as_worker(&home.worker);
     let publish = Publish { caller: home, snapshot: fork.snapshot, layers: vec![] };
     let (at_away, published) =
-        tokio::join!(nodes.assignment(&away, child.revision), nodes.client.publish(publish));
+        tokio::join!(nodes.assignment(&away, child.revision), lender.publish(publish));
     published.unwrap();
     assert_eq!(
         at_away.runs.iter().map(|run| run.whereabouts == Whereabouts::Store).collect::<Vec<_>>(),
@@ -111,7 +112,11 @@ async fn a_worker_is_silent_from_when_its_lease_lapses_until_it_renews() {
     let refused = rejection(nodes.client.fork(fork(&parent, 1, Placement::Auto)).await);
     assert_eq!(refused, Rejection::WorkerSilent(caller.worker.clone()));
 
-    nodes.client.renew(Renew { caller, cached: None, refusing: None }).await.unwrap();
+    nodes
+        .as_worker(&caller.worker)
+        .renew(Renew { caller, cached: None, refusing: None })
+        .await
+        .unwrap();
     eventually(async || (!silent().await).then_some(())).await;
 }
 
@@ -119,18 +124,19 @@ async fn a_worker_is_silent_from_when_its_lease_lapses_until_it_renews() {
 async fn a_worker_is_sent_only_what_has_changed_since_news_that_the_leader_remembers() {
     let nodes = Nodes::start(1, 1000);
     let caller = nodes.worker("w", 8).await;
-    let mut followed = Assignments::new(nodes.client.clone(), caller.clone());
+    let worker = nodes.as_worker(&caller.worker);
+    let mut followed = Assignments::new(worker.clone(), caller.clone());
     nodes.create(3).await;
     assert_eq!(followed.next().await.unwrap().runs.len(), 3);
     nodes.create(1).await;
     assert_eq!(*followed.next().await.unwrap(), nodes.assignment(&caller, Revision(0)).await);
 
-    let first = nodes.client.poll(Poll::first(caller.clone())).await.unwrap().unwrap();
+    let first = worker.poll(Poll::first(caller.clone())).await.unwrap().unwrap();
     nodes.create(1).await;
     let poll = Poll { caller, after: first.update.assignment.revision, tag: Some(first.tag) };
     // The second is a repeat, as after an answer that was lost.
     for runs_sent in [1, 5] {
-        let news = nodes.client.poll(poll.clone()).await.unwrap().unwrap();
+        let news = worker.poll(poll.clone()).await.unwrap().unwrap();
         assert_eq!(news.update.assignment.runs.len(), runs_sent);
     }
 }

@@ -61,7 +61,7 @@ impl Region {
     async fn release(&self) {
         let (caller, applied) = (self.worker.clone(), Revision(u64::MAX));
         let tidy = Tidy { caller, applied, in_use: [].into(), cached: vec![] };
-        self.nodes.client.tidy(tidy).await.unwrap();
+        self.nodes.as_worker(&self.worker.worker).tidy(tidy).await.unwrap();
     }
 
     async fn kill(&self, sandbox: &Sandbox) {

@@ -25,6 +25,8 @@ pub enum Error {
     Store(#[from] forkyard_store::Error),
     #[error(transparent)]
     Network(#[from] forkyard_net::Error),
+    #[error(transparent)]
+    Certificates(#[from] forkyard_tls::Error),
     #[error("{0}")]
     Preflight(String),
     #[error("{node} ended while the region started ({status}). Its last lines:\n{last_lines}")]

@@ -3,6 +3,7 @@
 //! ```text
 //! region.json                   its keys and the options that cannot change
 //! NODE/, NODE.toml, NODE.log    a node's state, config and log
+//! certs/                        the CA, and the nodes' certificates
 //! store/                        the default store
 //! nodes.json, env               there only while the region is ready
 //! ```
@@ -13,10 +14,11 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use forkyard_store::Location;
+use forkyard_tls::{Authority, DEFAULT_VALIDITY};
 use serde::{Deserialize, Serialize};
 
 use super::Options;
@@ -24,6 +26,7 @@ use super::error::{Error, cannot};
 
 const IDENTITY: &str = "region.json";
 const STORE: &str = "store";
+const CERTS: &str = "certs";
 const NODES: &str = "nodes.json";
 const ENV: &str = "env";
 
@@ -85,6 +88,20 @@ impl Folder {
 
     pub fn join(&self, name: &str) -> PathBuf {
         self.path.join(name)
+    }
+
+    pub fn certificate_of(&self, node: &str) -> PathBuf {
+        self.join(CERTS).join(format!("{node}.pem"))
+    }
+
+    /// Gives a node a certificate that is valid from now, whether or not it had one.
+    pub fn certify(&self, name: &str) -> Result<(), Error> {
+        let authority = Authority::found(&self.join(CERTS))?;
+        let node = name.parse().map_err(cannot("name a node"))?;
+        if !authority.add(&node, DEFAULT_VALIDITY)? {
+            authority.renew(&node.name, DEFAULT_VALIDITY)?;
+        }
+        Ok(())
     }
 
     pub fn default_store(&self) -> Location {
@@ -202,7 +219,7 @@ impl Folder {
             fs::rename(&path, path.with_added_extension("1"))?;
         }
         // A worker and its pager both write to it.
-        OpenOptions::new().create(true).append(true).open(path)
+        OpenOptions::new().create(true).append(true).mode(0o600).open(path)
     }
 
     pub fn last_lines(&self, node: &str) -> String {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use forkyard_model::TemplateName;
 use forkyard_rpc::Leader;
+use forkyard_tls::{Credentials, Expected};
 use tokio::sync::oneshot;
 
 use super::error::{Error, cannot};
@@ -32,7 +33,7 @@ enum Sign {
 }
 
 pub async fn wait(region: &Region, folder: &Folder) -> Result<(), Error> {
-    let (steps, controls) = (steps(region), region.gateway.config.role.controls.clone());
+    let (steps, gateway) = (steps(region), region.gateway.config.role.clone());
     let namespace = region.gateway.host.namespace().clone();
     let (sender, receiver) = oneshot::channel();
     // A thread inside the region's network, since control's port must not be open on the host.
@@ -40,7 +41,7 @@ pub async fn wait(region: &Region, folder: &Folder) -> Result<(), Error> {
         let follow = || {
             forkyard_sys::namespace::enter(namespace.as_fd())?;
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(first_missed(steps, &controls))
+            runtime.block_on(first_missed(steps, &gateway))
         };
         _ = sender.send(follow());
     });
@@ -77,12 +78,13 @@ fn steps(region: &Region) -> Vec<Step> {
 /// Follows the steps in order, and returns the one at which the deadline passed.
 async fn first_missed(
     steps: Vec<Step>,
-    controls: &[String],
+    gateway: &forkyard_gateway::Config,
 ) -> Result<Option<Step>, Box<dyn std::error::Error + Send + Sync>> {
     let http = reqwest::Client::builder().no_proxy().timeout(REQUEST_TIMEOUT);
     // The pages are plain HTTP, and a bare machine may have no root certificates to load.
     let http = http.tls_certs_only([]).build()?;
-    let leader = Leader::new(controls)?;
+    let credentials = Credentials::load(&gateway.node_certificate, Expected::GATEWAY)?;
+    let leader = Leader::new(&gateway.controls, &credentials)?;
     let is_there = async |sign: &Sign| match sign {
         Sign::Page(url) => http.get(url).send().await.is_ok_and(|page| page.status().is_success()),
         Sign::BaseTemplate => {

@@ -29,6 +29,7 @@ const WORKER_PORT: u16 = 7702;
 const PROXY_PORT: u16 = 7703;
 const METRICS_PORT: u16 = 7709;
 
+const GATEWAY: &str = "gateway-1";
 const COLLECT_EVERY_SECONDS: u64 = 5;
 
 pub struct Region {
@@ -70,6 +71,7 @@ impl Region {
             let config = forkyard_control::Config {
                 id,
                 dir: folder.join(&name),
+                node_certificate: folder.certificate_of(&name),
                 listen: at(&host, CONTROL_PORT),
                 peers: peers.clone(),
                 compact_every: forkyard_control::Config::DEFAULT_COMPACT_EVERY,
@@ -84,13 +86,16 @@ impl Region {
         let host = lan.add_host().await?;
         let config = forkyard_gateway::Config {
             listen: at(&host, API_PORT),
+            node_certificate: folder.certificate_of(GATEWAY),
+            tls_certificate: None,
+            tls_key: None,
             controls: addresses.clone(),
             api_keys: vec![identity.api_key.clone()],
             token_secret: identity.token_secret.clone(),
             domain: Some(format!("localhost:{api_port}")),
             max_lifetime_seconds: None,
         };
-        let gateway = Node::new("gateway-1".to_owned(), host, config);
+        let gateway = Node::new(GATEWAY.to_owned(), host, config);
 
         let mut workers = Vec::new();
         for number in 1..=options.workers {
@@ -98,6 +103,7 @@ impl Region {
             let mut config = forkyard_worker::Config::new(
                 name.parse().map_err(cannot("name a worker"))?,
                 folder.join(&name),
+                folder.certificate_of(&name),
                 at(&host, WORKER_PORT),
                 at(&host, PROXY_PORT),
                 addresses.clone(),
@@ -180,6 +186,7 @@ impl<Role: Serialize> Node<Role> {
         processes: &mut Processes,
     ) -> Result<(String, Listing), Error> {
         let name = &self.name;
+        folder.certify(name)?;
         let config = toml::to_string(&self.config).map_err(cannot(format!("configure {name}")))?;
         let config = folder.write(&format!("{name}.toml"), &config)?;
         let start = async {

@@ -12,7 +12,8 @@ use toml::de::{DeTable, DeValue, Deserializer};
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The keys, of any role, whose value may be a relative path.
-const PATH_KEYS: [&str; 3] = ["dir", "store", "template_cache"];
+const PATH_KEYS: &[&str] =
+    &["dir", "node_certificate", "store", "tls_certificate", "tls_key", "template_cache"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -56,7 +57,7 @@ impl<Role: DeserializeOwned> NodeConfig<Role> {
 
         let mut table = DeTable::parse(text)?;
         table.get_mut().remove("metrics_listen");
-        for key in PATH_KEYS {
+        for &key in PATH_KEYS {
             if let Some(DeValue::String(path)) = table.get_mut().get_mut(key).map(|v| v.get_mut())
                 && !path.contains("://")
                 && !path.trim().is_empty()
@@ -80,7 +81,7 @@ mod tests {
 
     const WORKER: &str = "name = 'w'\ndir = 'state'\nstore = 'layers'\n\
         listen = '127.0.0.1:1'\nproxy_listen = '127.0.0.1:2'\nmetrics_listen = '127.0.0.1:3'\n\
-        controls = ['127.0.0.1:4']\n";
+        controls = ['127.0.0.1:4']\nnode_certificate = 'w.pem'\n";
 
     fn read_worker(text: &str) -> (tempfile::TempDir, Result<Worker, String>) {
         let folder = tempfile::tempdir().unwrap();

@@ -102,6 +102,8 @@ class Hosts(ExitStack):
     def start(self, node):
         config, role = self.folder / f"{node}.toml", node.partition("-")[0]
         config.write_text(self._filled_in(node))
+        name = Path(tomllib.loads(self.files[node])["node_certificate"]).stem
+        subprocess.run([self.binary, "certs", "add", name], cwd=self.folder, check=True)
         command = [self.binary, role, "--config", config]
         if role == "worker":
             # Its pager and VMMs would outlive it.

@@ -32,6 +32,7 @@ KEY = "e2b_" + "0" * 40
 CONTROL = """
 id = 1
 dir = "/disk/control"
+node_certificate = "/control-1.pem"
 listen = "10.0.2.15:7701"
 metrics_listen = "127.0.0.1:7709"
 peers = [{ id = 1, address = "10.0.2.15:7701" }]
@@ -88,6 +89,8 @@ class Machine:
             shutil.copy(library, copy)
         run("strip", "-o", root / "forkyard", binary)
         run("cc", "-Wall", "-Werror", "-o", root / "init", INIT)
+        for name in ("ca.pem", "control-1.pem"):
+            shutil.copy(control_folder.with_name("certs") / name, root)
         (root / "control.toml").write_text(CONTROL)
         self.initrd.write_bytes(cpio(root))
 
@@ -174,6 +177,7 @@ def test_no_acknowledged_write_is_lost_when_the_power_is_cut(binary, scratch):
         listen = "127.0.0.1:{api_port}"
         metrics_listen = "127.0.0.1:{metrics_port}"
         controls = ["127.0.0.1:{control_port}"]
+        node_certificate = "region/certs/gateway-1.pem"
         api_keys = ["{KEY}"]
         token_secret = "{"0" * 64}"
     """)

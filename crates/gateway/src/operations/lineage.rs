@@ -33,7 +33,7 @@ impl Operations {
         let mut questions = Vec::new();
         for (worker, snapshots) in pending {
             if let Some(addresses) = workers.get(worker) {
-                let question = self.workers.captured_bytes(addresses, snapshots);
+                let question = self.workers.captured_bytes(worker, addresses, snapshots);
                 questions.push(tokio::time::timeout(SIZES_WITHIN, question));
             }
         }

@@ -1,22 +1,16 @@
 //! Questions to workers, over one connection to each.
 
 use std::error::Error;
-use std::num::NonZeroUsize;
 
 use forkyard_catalog::Addresses;
-use forkyard_model::SnapshotId;
+use forkyard_model::{SnapshotId, WorkerName};
 use forkyard_rpc::control::Located;
 use forkyard_rpc::worker::worker_client::WorkerClient;
 use forkyard_rpc::worker::{AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, RunOutcome};
-use forkyard_rpc::{chain, is_refusal, tcp_channel};
-use lru::LruCache;
-use parking_lot::Mutex;
+use forkyard_rpc::{Leader, chain, is_refusal};
 use tonic::transport::Channel;
 
-const MAX_CHANNELS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-
-/// By the worker's address.
-pub struct Workers(Mutex<LruCache<String, Channel>>);
+pub struct Workers(pub Leader);
 
 pub struct NoAnswer {
     pub cause: String,
@@ -30,17 +24,12 @@ impl<E: Error + 'static> From<E> for NoAnswer {
     }
 }
 
-impl Default for Workers {
-    fn default() -> Self {
-        Self(Mutex::new(LruCache::new(MAX_CHANNELS)))
-    }
-}
-
 impl Workers {
     pub async fn await_run(&self, located: &Located) -> Result<RunOutcome, NoAnswer> {
         let (sandbox, epoch) = (located.sandbox.id.clone(), located.sandbox.epoch);
         let request = AwaitRun { sandbox, epoch, revision: located.revision };
-        Ok(self.client(&located.addresses)?.await_run(request).await?.into_inner())
+        let mut worker = self.client(&located.sandbox.worker, &located.addresses)?;
+        Ok(worker.await_run(request).await?.into_inner())
     }
 
     pub async fn await_capture(
@@ -49,19 +38,20 @@ impl Workers {
         snapshot: SnapshotId,
     ) -> Result<CaptureOutcome, NoAnswer> {
         let request = AwaitCapture { snapshot, revision: located.revision };
-        Ok(self.client(&located.addresses)?.await_capture(request).await?.into_inner())
+        let mut worker = self.client(&located.sandbox.worker, &located.addresses)?;
+        Ok(worker.await_capture(request).await?.into_inner())
     }
 
     pub async fn captured_bytes(
         &self,
-        worker: &Addresses,
+        worker: &WorkerName,
+        at: &Addresses,
         snapshots: Vec<SnapshotId>,
     ) -> Result<CapturedBytes, NoAnswer> {
-        Ok(self.client(worker)?.captured_bytes(snapshots).await?.into_inner())
+        Ok(self.client(worker, at)?.captured_bytes(snapshots).await?.into_inner())
     }
 
-    fn client(&self, Addresses { rpc, .. }: &Addresses) -> Result<WorkerClient<Channel>, NoAnswer> {
-        let mut channels = self.0.lock();
-        Ok(WorkerClient::new(channels.try_get_or_insert_ref(rpc, || tcp_channel(rpc))?.clone()))
+    fn client(&self, name: &WorkerName, at: &Addresses) -> Result<WorkerClient<Channel>, NoAnswer> {
+        Ok(WorkerClient::new(self.0.workers().channel(name, &at.rpc)?))
     }
 }

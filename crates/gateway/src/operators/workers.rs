@@ -7,9 +7,8 @@ use axum::extract::State;
 use forkyard_catalog::Rejection;
 use forkyard_model::{SandboxId, WorkerName};
 use forkyard_rpc::control::{Drain, Get, Located, WorkerStatus};
-use forkyard_rpc::worker::worker_client::WorkerClient;
-use forkyard_rpc::worker::{AwaitRun, RunOutcome, Timings};
-use forkyard_rpc::{ControlError, Leader, tcp_channel};
+use forkyard_rpc::worker::{RunOutcome, Timings};
+use forkyard_rpc::{ControlError, Leader};
 use http::StatusCode;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -18,6 +17,7 @@ use super::status::Worker;
 use super::{Answer, Subject, failed};
 use crate::api_error::ApiError;
 use crate::e2b::extract::{Nothing, Object};
+use crate::operations::Workers;
 
 /// How long a look at a move waits for the new run to be ready.
 const READY_WITHIN: Duration = Duration::from_secs(2);
@@ -145,7 +145,8 @@ pub async fn get_move(
     } else if located.worker_silent {
         PassageState::Unknown
     } else {
-        start = if sandbox.is_settled() { start_time(&located).await } else { None };
+        start =
+            if sandbox.is_settled() { start_time(Workers(control), &located).await } else { None };
         if start.is_some() { PassageState::Running } else { PassageState::Moving }
     };
     let last = sandbox.last_move.as_ref();
@@ -163,12 +164,8 @@ pub async fn get_move(
 }
 
 /// `None` unless the run is ready.
-async fn start_time(Located { sandbox, addresses, revision, .. }: &Located) -> Option<Duration> {
-    let request =
-        AwaitRun { sandbox: sandbox.id.clone(), epoch: sandbox.epoch, revision: *revision };
-    let mut worker = WorkerClient::new(tcp_channel(&addresses.rpc).ok()?);
-    let outcome = tokio::time::timeout(READY_WITHIN, worker.await_run(request)).await;
-    match outcome.ok()?.ok()?.into_inner() {
+async fn start_time(workers: Workers, located: &Located) -> Option<Duration> {
+    match tokio::time::timeout(READY_WITHIN, workers.await_run(located)).await.ok()?.ok()? {
         RunOutcome::Ready(Timings { wait, restore, handshake }) => Some(wait + restore + handshake),
         _ => None,
     }

@@ -199,7 +199,7 @@ pub async fn fate(
     patience: Duration,
 ) -> Option<Result<Route, Rejection>> {
     match routes.doubt(&route.id).await? {
-        Ok(now) if now.continues(route) => match timeout(patience, hop::await_run(&now)).await {
+        Ok(now) if now.continues(route) => match timeout(patience, routes.await_run(&now)).await {
             Ok(Some(RunOutcome::Ready(_))) | Err(_) => Some(Ok(now)),
             Ok(_) => routes.doubt(&route.id).await,
         },

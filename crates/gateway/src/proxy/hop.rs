@@ -6,15 +6,17 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::response::Response;
 use forkyard_guest::link::AGENT_PORT;
-use forkyard_rpc::worker::worker_client::WorkerClient;
+use forkyard_model::WorkerName;
 use forkyard_rpc::worker::*;
-use forkyard_rpc::{chain, tcp_channel};
+use forkyard_rpc::{MAX_KNOWN_WORKERS, chain};
+use forkyard_tls::{Connector, Credentials, Expected};
 use http::header::{CONNECTION, UPGRADE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method, Uri};
 use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
+use lru::LruCache;
+use parking_lot::Mutex;
 
 use super::replay::Replay;
 use crate::routes::Route;
@@ -35,10 +37,9 @@ const HOP_BY_HOP: [&str; 10] = [
 ];
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// A command may be silent for hours, so only TCP's probes can tell that its worker has vanished.
-const PROBE_EVERY: Duration = Duration::from_secs(5);
-const PROBES: u32 = 4;
 const MAX_IDLE_PER_WORKER: usize = 256;
+/// Long, so that the first command after a fork finds its handshake done.
+const KEEP_IDLE_FOR: Duration = Duration::from_secs(3600);
 
 /// A request as every attempt sends it.
 pub struct Parcel {
@@ -65,21 +66,28 @@ pub enum Miss {
     Broken(String),
 }
 
-pub struct Workers(Client<HttpConnector, Body>);
+/// Each worker's connections are pooled apart, since each was checked to lead to that worker. They
+/// are HTTP/1.1, so that a guest which does not read holds up no other's traffic.
+pub struct Workers {
+    credentials: Credentials,
+    clients: Mutex<LruCache<WorkerName, Client<Connector, Body>>>,
+}
 
 impl Workers {
-    pub fn new() -> Self {
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        connector.set_keepalive(Some(PROBE_EVERY));
-        connector.set_keepalive_interval(Some(PROBE_EVERY));
-        connector.set_keepalive_retries(Some(PROBES));
-        let client = Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            .pool_max_idle_per_host(MAX_IDLE_PER_WORKER)
-            .build(connector);
-        Self(client)
+    pub fn new(credentials: Credentials) -> Self {
+        Self { credentials, clients: Mutex::new(LruCache::new(MAX_KNOWN_WORKERS)) }
+    }
+
+    fn client(&self, worker: &WorkerName) -> Client<Connector, Body> {
+        let open = || {
+            let expected = Expected::Worker(worker.clone());
+            Client::builder(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .pool_idle_timeout(KEEP_IDLE_FOR)
+                .pool_max_idle_per_host(MAX_IDLE_PER_WORKER)
+                .build(Connector::new(&self.credentials, expected, CONNECT_TIMEOUT))
+        };
+        self.clients.lock().get_or_insert_ref(worker, open).clone()
     }
 
     pub async fn attempt(&self, route: &Route, parcel: &Parcel) -> Result<Response, Miss> {
@@ -88,7 +96,7 @@ impl Workers {
             Miss::Unreachable(format!("it advertises {address:?}, not a host:port: {error}"))
         })?;
         let gate = parcel.body.attach(&mut request);
-        let response = self.0.request(request).await.map_err(|error| {
+        let response = self.client(&route.worker).request(request).await.map_err(|error| {
             if error.is_connect() {
                 Miss::Unreachable(chain(&error))
             } else {
@@ -124,15 +132,6 @@ fn address(route: &Route, parcel: &Parcel) -> http::Result<Request> {
         .header(EPOCH_HEADER, route.epoch.0)
         .header(TOKEN_HEADER, &parcel.token)
         .body(Body::empty())
-}
-
-/// Waits until the run is ready or never will be. `None` if its worker does not say.
-pub async fn await_run(route: &Route) -> Option<RunOutcome> {
-    let located = route.located();
-    let mut worker = WorkerClient::new(tcp_channel(&located.addresses.rpc).ok()?);
-    let run =
-        AwaitRun { sandbox: route.id.clone(), epoch: route.epoch, revision: located.revision };
-    worker.await_run(run).await.ok().map(tonic::Response::into_inner)
 }
 
 /// Removes the headers that are for one connection, and those that are for nodes. An upgrade that

@@ -10,10 +10,11 @@ use forkyard_catalog::Addresses;
 use forkyard_model::SandboxId;
 use forkyard_rpc::worker::worker_server::{Worker, WorkerServer};
 use forkyard_rpc::worker::*;
+use forkyard_tls::{Credentials, Expected, Listener};
 use serde_json::json;
 use tokio::net::TcpSocket;
 use tokio::sync::{mpsc, oneshot};
-use tonic::transport::server::TcpIncoming;
+use tonic::service::Routes;
 
 use crate::fake_control::FakeControl;
 use crate::region::listen;
@@ -59,13 +60,15 @@ impl Worker for Starts {
 
 pub async fn start(
     control: FakeControl,
+    credentials: Credentials,
     test: Option<mpsc::UnboundedSender<Waiting>>,
 ) -> Addresses {
     let ((rpc_listener, rpc), (proxy_listener, proxy)) = (listen().await, listen().await);
-    let server = forkyard_rpc::server().add_service(WorkerServer::new(Starts(test)));
-    tokio::spawn(server.serve_with_incoming(TcpIncoming::from(rpc_listener)));
+    let secured = |listener| Listener::for_nodes(listener, &credentials, Expected::GATEWAY);
+    let routes = Routes::new(WorkerServer::new(Starts(test)));
+    tokio::spawn(forkyard_rpc::serve(secured(rpc_listener), routes));
     let app = Router::new().fallback(guest).with_state(control);
-    tokio::spawn(axum::serve(proxy_listener, app).into_future());
+    tokio::spawn(axum::serve(secured(proxy_listener), app).into_future());
     Addresses { rpc, proxy }
 }
 

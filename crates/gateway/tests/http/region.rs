@@ -3,13 +3,15 @@
 use forkyard_gateway::Config;
 use forkyard_model::SandboxId;
 use forkyard_rpc::control::control_server::ControlServer;
+use forkyard_tls::{Authority, Credentials, Expected, Listener};
 use http::{HeaderMap, Method};
 use parking_lot::MutexGuard;
 use reqwest::RequestBuilder;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
-use tonic::transport::server::TcpIncoming;
+use tonic::service::Routes;
 
 use crate::fake_control::{Books, FakeControl};
 use crate::fake_worker::{self, Waiting};
@@ -21,6 +23,8 @@ pub struct Region {
     control_address: String,
     pub gateway: String,
     http: reqwest::Client,
+    pub authority: Authority,
+    pub certs: TempDir,
 }
 
 #[derive(Debug)]
@@ -52,6 +56,10 @@ pub fn id_of(sandbox: &Value) -> SandboxId {
     text(&sandbox["sandboxID"]).parse().expect("an id")
 }
 
+fn credentials(authority: &Authority, node: &str) -> Credentials {
+    authority.credentials(&node.parse().expect("a node")).expect("credentials")
+}
+
 pub async fn listen() -> (TcpListener, String) {
     let listener = TcpListener::bind("127.0.0.1:0").await.expect("a free port");
     let address = listener.local_addr().expect("an address").to_string();
@@ -68,13 +76,22 @@ impl Region {
     /// With one worker, `home`, whose runs are ready at once.
     pub async fn start() -> Self {
         let (control, (listener, control_address)) = (FakeControl::default(), listen().await);
-        let server = forkyard_rpc::server().add_service(ControlServer::new(control.clone()));
-        tokio::spawn(server.serve_with_incoming(TcpIncoming::from(listener)));
-        let home = fake_worker::start(control.clone(), None).await;
+        let certs = TempDir::new().expect("a folder");
+        let authority = Authority::found(certs.path()).expect("a CA");
+        credentials(&authority, "gateway");
+        let listener =
+            Listener::for_nodes(listener, &credentials(&authority, "control"), Expected::GATEWAY);
+        tokio::spawn(forkyard_rpc::serve(
+            listener,
+            Routes::new(ControlServer::new(control.clone())),
+        ));
+        let home =
+            fake_worker::start(control.clone(), credentials(&authority, "worker:home"), None).await;
         control.books.lock().workers.push_back(("home", home));
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build();
         let http = http.expect("a client");
-        let mut region = Self { control, control_address, gateway: String::new(), http };
+        let mut region =
+            Self { control, control_address, gateway: String::new(), http, authority, certs };
         region.change_gateway().await;
         region
     }
@@ -88,6 +105,9 @@ impl Region {
         let (listener, address) = listen().await;
         let mut config = Config {
             listen: listener.local_addr().expect("an address"),
+            node_certificate: self.certs.path().join("gateway.pem"),
+            tls_certificate: None,
+            tls_key: None,
             controls: vec![self.control_address.clone()],
             api_keys: vec!["another".into(), KEY.into()],
             token_secret: "a secret that is long enough".into(),
@@ -102,7 +122,12 @@ impl Region {
     /// Later runs go to the worker `away`, and wait for the test's verdict.
     pub async fn hold_starts(&self) -> mpsc::UnboundedReceiver<Waiting> {
         let (sender, starts) = mpsc::unbounded_channel();
-        let away = fake_worker::start(self.control.clone(), Some(sender)).await;
+        let away = fake_worker::start(
+            self.control.clone(),
+            credentials(&self.authority, "worker:away"),
+            Some(sender),
+        )
+        .await;
         self.books().workers = [("away", away)].into();
         starts
     }

@@ -29,7 +29,7 @@ impl Library {
     /// Holds a snapshot as soon as `lender` has captured it.
     pub async fn borrow(self: &Arc<Self>, id: SnapshotId, lender: Lender) -> Result<(), Error> {
         let borrow = async || {
-            let loan = Arc::new(Loan::new(id, lender, self.store.clone())?);
+            let loan = Arc::new(Loan::new(id, lender, &self.lenders, self.store.clone())?);
             let loaded = self.load(loan.draft().await?, Some(&loan));
             // Another draft may have come to share a layer that was made before the failure.
             let (snapshot, layers) = loaded.inspect_err(|error| loan.end(Err(error)))?;

@@ -18,6 +18,7 @@ use std::time::Instant;
 
 use forkyard_image::pages_in;
 use forkyard_model::{LayerId, Shape, SnapshotId};
+use forkyard_rpc::WorkerChannels;
 use forkyard_store::{Cache, Store};
 use parking_lot::Mutex;
 pub use snapshot::{MAX_WORKING_SET, Snapshot, WorkingSet};
@@ -33,6 +34,7 @@ pub struct Library {
     store: Store,
     pub cache: Arc<Cache>,
     pub room: Arc<Room>,
+    lenders: WorkerChannels,
     /// Where disk layers are made.
     dir: PathBuf,
     snapshots: Mutex<HashMap<SnapshotId, Arc<OnceCell<Arc<Snapshot>>>>>,
@@ -54,7 +56,12 @@ struct Users {
 }
 
 impl Library {
-    pub fn start(store: Store, cache: Arc<Cache>, dir: PathBuf) -> Arc<Self> {
+    pub fn start(
+        store: Store,
+        cache: Arc<Cache>,
+        lenders: WorkerChannels,
+        dir: PathBuf,
+    ) -> Arc<Self> {
         let (snapshots, named, users, untidy, trimmed) = Default::default();
         let uploads = Semaphore::new(publish::UPLOADS_AT_ONCE);
         let room = Room::new(dir.clone(), cache.clone()).into();
@@ -62,6 +69,7 @@ impl Library {
             store,
             cache,
             room,
+            lenders,
             dir,
             snapshots,
             named,

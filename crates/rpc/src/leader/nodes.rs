@@ -7,6 +7,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forkyard_tls::{Credentials, Expected};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
@@ -15,7 +16,7 @@ use tonic::transport::Channel;
 
 use crate::control::ClusterId;
 use crate::operator::{Detail, Member, NodeId, Report, ask};
-use crate::{InvalidAddress, tcp_channel};
+use crate::{InvalidAddress, node_channel};
 
 /// Hints cannot make it know more nodes than this.
 const MAX_NODES: usize = 64;
@@ -32,8 +33,8 @@ pub struct Node {
 }
 
 impl Node {
-    fn at(address: &str) -> Result<Arc<Self>, InvalidAddress> {
-        let channel = tcp_channel(address)?;
+    fn at(address: &str, credentials: &Credentials) -> Result<Arc<Self>, InvalidAddress> {
+        let channel = node_channel(address, credentials, Expected::CONTROL)?;
         Ok(Arc::new(Self { address: address.trim().to_owned(), channel, id: Mutex::default() }))
     }
 
@@ -44,6 +45,7 @@ impl Node {
 }
 
 pub struct Nodes {
+    credentials: Credentials,
     configured: Vec<Arc<Node>>,
     /// Members first. Never empty.
     known: Mutex<Vec<Arc<Node>>>,
@@ -59,11 +61,12 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    pub fn new(addresses: &[String]) -> Result<Self, InvalidAddress> {
+    pub fn new(addresses: &[String], credentials: &Credentials) -> Result<Self, InvalidAddress> {
         let configured: Vec<_> =
-            addresses.iter().map(|it| Node::at(it)).collect::<Result<_, _>>()?;
+            addresses.iter().map(|it| Node::at(it, credentials)).collect::<Result<_, _>>()?;
         let first = configured.first().ok_or(InvalidAddress(String::new()))?.clone();
         Ok(Self {
+            credentials: credentials.clone(),
             known: Mutex::new(configured.clone()),
             configured,
             current: Mutex::new(first.clone()),
@@ -100,7 +103,7 @@ impl Nodes {
         if let Some(node) = known.iter().find(|node| node.address == address) {
             return Some(node.clone());
         }
-        let node = Node::at(address).ok().filter(|_| known.len() < MAX_NODES)?;
+        let node = Node::at(address, &self.credentials).ok().filter(|_| known.len() < MAX_NODES)?;
         known.push(node.clone());
         Some(node)
     }

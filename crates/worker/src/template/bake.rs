@@ -54,6 +54,7 @@ pub async fn bake(
     remove_tree(&dir).and_then(|()| std::fs::create_dir(&dir)).doing("make a folder to bake in")?;
     let settings = pager::Config {
         worker: config.name.to_string(),
+        node_certificate: config.node_certificate.clone(),
         dir: dir.clone(),
         store: destination.to_string(),
         region: REGION.to_owned(),

@@ -9,9 +9,11 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use forkyard_model::{Contents, Shape, SnapshotId};
+use forkyard_rpc::WorkerChannels;
 use forkyard_rpc::pager::Source;
 use forkyard_store::{Cache, Location, Store};
 use forkyard_sys::mapping::{self, Listener};
+use forkyard_tls::Authority;
 use parking_lot::Mutex;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -40,11 +42,15 @@ impl Region {
         setrlimit(Resource::Nofile, files).unwrap();
         let dir = TempDir::new().unwrap();
         let store = Store::open(&Location::Folder(dir.path().join("store")), "region").unwrap();
+        let authority = Authority::found(&dir.path().join("certs")).unwrap();
+        let credentials =
+            block_on(async { authority.credentials(&"worker:lender".parse().unwrap()).unwrap() });
         let hosts = ["a", "b"].map(|host| {
             let cache = Arc::new(Cache::open(&dir.path().join(host), 8 << 20).unwrap());
-            block_on(async { Library::start(store.clone(), cache, dir.path().to_owned()) })
+            let lenders = WorkerChannels::new(&credentials);
+            block_on(async { Library::start(store.clone(), cache, lenders, dir.path().to_owned()) })
         });
-        let lenders = hosts.clone().map(|host| block_on(Lender::start(host)));
+        let lenders = hosts.clone().map(|host| block_on(Lender::start(host, &credentials)));
         Self { hosts, lenders, dir }
     }
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use forkyard_model::{Revision, SnapshotId};
 use forkyard_rpc::lender::lender_server::{self, LenderServer};
 use forkyard_rpc::lender::{AwaitCapture, Draft, Frames, Lent, Uploading, Wanted};
+use forkyard_tls::{Credentials, Expected, Listener, Role};
 use tokio::net::TcpListener;
 use tokio::sync::{RwLock, watch};
-use tonic::transport::server::TcpIncoming;
+use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use super::block_on;
@@ -23,18 +24,18 @@ pub struct Lender {
 }
 
 impl Lender {
-    pub async fn start(library: Arc<Library>) -> Arc<Self> {
+    pub async fn start(library: Arc<Library>, credentials: &Credentials) -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = forkyard_catalog::Lender {
-            worker: "lender".parse().unwrap(),
+            worker: credentials.identity().name,
             address: listener.local_addr().unwrap().to_string(),
             revision: Revision::default(),
         };
         let (stall, uploads_ended) = Default::default();
         let lender = Arc::new(Self { library, address, stall, uploads_ended });
-        let server = forkyard_rpc::server().add_service(LenderServer::from_arc(lender.clone()));
-        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-        tokio::spawn(server.serve_with_incoming(incoming));
+        let routes = Routes::new(LenderServer::from_arc(lender.clone()));
+        let listener = Listener::for_nodes(listener, credentials, Expected::AnyOf(&[Role::Worker]));
+        tokio::spawn(forkyard_rpc::serve(listener, routes));
         lender
     }
 

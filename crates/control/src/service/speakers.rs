@@ -1,0 +1,77 @@
+//! A worker speaks as itself, and of its own runs and snapshots, alone.
+
+use forkyard_catalog::{Catalog, EndReason, Rejection};
+use forkyard_rpc::calling_worker;
+use forkyard_rpc::control::*;
+use tonic::Request;
+
+use crate::node::Node;
+
+/// A request that names the worker who makes it.
+pub(super) trait Spoken {
+    fn speaker(&self) -> &WorkerName;
+
+    /// The order that it closes, which must be the speaker's.
+    fn order(&self) -> Option<SnapshotId> {
+        None
+    }
+}
+
+macro_rules! spoken {
+    ($($request:ty: $it:ident => $speaker:expr $(, $order:ident)?;)*) => {$(
+        impl Spoken for $request {
+            fn speaker(&self) -> &WorkerName {
+                let $it = self;
+                $speaker
+            }
+
+            $(fn order(&self) -> Option<SnapshotId> {
+                Some(self.$order)
+            })?
+        }
+    )*};
+}
+
+spoken! {
+    WorkerName: it => it;
+    Enlist: it => &it.register.offer.name;
+    Renew: it => &it.caller.worker;
+    Tidy: it => &it.caller.worker;
+    Claim: it => &it.caller.worker;
+    Poll: it => &it.caller.worker;
+    AddTemplate: it => &it.caller.worker;
+    Publish: it => &it.caller.worker, snapshot;
+    Abandon: it => &it.caller.worker, snapshot;
+}
+
+impl Node {
+    pub(super) async fn as_itself(&self, request: &Request<impl Spoken>) -> Answer<()> {
+        let named = request.get_ref().speaker();
+        if calling_worker(request) != Some(named) {
+            let why = format!("the caller's certificate is not that of worker {named}");
+            return Err(Rejection::Invalid(why).into());
+        }
+        let Some(order) = request.get_ref().order() else { return Ok(()) };
+        // A snapshot's origin never changes, and a leader has applied every order that went out.
+        self.leading()?;
+        match self.replica.catalog().snapshot(order).is_some_and(|it| it.origin != *named) {
+            true => Err(Rejection::OrderClosed(order).into()),
+            false => Ok(()),
+        }
+    }
+
+    /// A worker may say that a run of its own has failed, and no more. The commit checks the epoch
+    /// again, and a run never changes its worker.
+    pub(super) async fn of_its_own_run(&self, request: &Request<End>) -> Answer<()> {
+        let Some(worker) = calling_worker(request) else { return Ok(()) };
+        let End { id, epoch, reason } = request.get_ref();
+        if !matches!(reason, EndReason::Failed(_) | EndReason::NotStarted(_)) {
+            return Err(Rejection::Invalid("a worker cannot kill a sandbox".into()).into());
+        }
+        let check = |catalog: &Catalog| match catalog.sandbox(id)? {
+            run if run.worker == *worker && Some(run.epoch) == *epoch => Ok(()),
+            _ => Err(Rejection::StaleEpoch(id.clone())),
+        };
+        self.read(check).await
+    }
+}

@@ -1,0 +1,111 @@
+//! Files of certificates and keys, which a running node reads again when they change.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+
+use crate::Error;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+
+const EXPIRY: &str = "forkyard_certificate_expiry_timestamp_seconds";
+const WARN_EVERY: Duration = Duration::from_secs(6 * 3600);
+const WARN_WITHIN: Duration = Duration::from_secs(21 * 86_400);
+
+#[derive(PartialEq)]
+pub struct File {
+    pub path: PathBuf,
+    pub bytes: Vec<u8>,
+}
+
+impl File {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let read = || {
+            let mut bytes = Vec::new();
+            std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+            match bytes.len() as u64 > MAX_FILE_BYTES {
+                true => Err(io::Error::other(format!("it is over {MAX_FILE_BYTES} bytes"))),
+                false => Ok(Self { path: path.to_owned(), bytes }),
+            }
+        };
+        read().map_err(|source| Error::Read { file: path.to_owned(), source })
+    }
+
+    pub fn lacks(&self, what: &'static str) -> Error {
+        Error::lacks(&self.path, what)
+    }
+
+    /// Never empty.
+    pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
+        let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&self.bytes).collect();
+        found.ok().filter(|found| !found.is_empty()).ok_or_else(|| self.lacks("certificate"))
+    }
+
+    pub fn key(&self) -> Result<PrivateKeyDer<'static>, Error> {
+        PrivateKeyDer::from_pem_slice(&self.bytes).map_err(|_| self.lacks("private key"))
+    }
+}
+
+/// What `load` makes of the files, now and after each change. A change that it refuses is logged,
+/// and leaves what there was.
+pub fn follow<T: Send + Sync + 'static>(
+    paths: [PathBuf; 2],
+    load: impl Fn(&[File; 2]) -> Result<T, Error> + Send + 'static,
+) -> Result<watch::Receiver<Arc<T>>, Error> {
+    let read = move || Ok::<_, Error>([File::read(&paths[0])?, File::read(&paths[1])?]);
+    let mut loaded = read()?;
+    let (current, followed) = watch::channel(Arc::new(load(&loaded)?));
+    tokio::spawn(async move {
+        let mut last_failure = None;
+        while timeout(LOOK_EVERY, current.closed()).await.is_err() {
+            let Ok(files) = spawn_blocking(read.clone()).await else { return };
+            let outcome = files.and_then(|files| {
+                if files != loaded {
+                    current.send_replace(Arc::new(load(&files)?));
+                    tracing::info!(file = %files[0].path.display(), "read the certificates again");
+                    loaded = files;
+                }
+                Ok(())
+            });
+            let failure = outcome.err().map(|error| error.to_string());
+            if let Some(error) = failure.as_ref().filter(|_| failure != last_failure) {
+                tracing::error!(error, "going on with the certificates as they were");
+            }
+            last_failure = failure;
+        }
+    });
+    Ok(followed)
+}
+
+/// Keeps a metric of when a certificate expires, and warns once that is near.
+pub async fn report_expiry<T>(
+    kind: &'static str,
+    mut followed: watch::Receiver<Arc<T>>,
+    expires: fn(&T) -> SystemTime,
+) {
+    metrics::describe_gauge!(
+        EXPIRY,
+        "When the node's certificate expires, or the gateway's site's."
+    );
+    loop {
+        let at = expires(&followed.borrow_and_update());
+        let seconds = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
+        metrics::gauge!(EXPIRY, "certificate" => kind).set(seconds);
+        if at < SystemTime::now() + WARN_WITHIN {
+            let at = humantime::format_rfc3339_seconds(at);
+            tracing::warn!("the {kind} certificate is valid only until {at}; renew it");
+        }
+        tokio::select! {
+            Ok(()) = followed.changed() => {}
+            () = sleep(WARN_EVERY) => {}
+        }
+    }
+}

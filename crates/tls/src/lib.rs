@@ -1,0 +1,30 @@
+//! A region's certificates, and the connections that they open. `docs/tls.md` describes both.
+//!
+//! A node's certificate gives its role and its name, and no address, so a node can move. A [`Link`]
+//! between two nodes exists only once each has accepted the other's, and only for as long as it does.
+
+mod authority;
+mod certificate;
+mod complaint;
+mod connector;
+mod credentials;
+mod error;
+mod files;
+mod identity;
+mod link;
+mod listener;
+mod site;
+mod trust;
+
+pub use authority::{Authority, DEFAULT_VALIDITY, Issued};
+pub use connector::Connector;
+pub use credentials::Credentials;
+pub use error::{Error, Flaw};
+pub use identity::{Expected, Identity, InvalidIdentity, Role};
+pub use link::Link;
+pub use listener::Listener;
+pub use site::Site;
+
+fn provider() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::aws_lc_rs::default_provider().into()
+}
