@@ -101,9 +101,9 @@ fn offer(number: usize, room: u64) -> Result<Offer> {
 }
 
 pub fn newborn() -> Newborn {
-    let (entropy, (metadata, env, settings)) = (rand::random(), Default::default());
+    let entropy = rand::random();
     let (id, token) = (SandboxId::from_entropy(entropy), TokenDigest::of(&entropy));
-    Newborn { id, token, metadata, env, settings }
+    Newborn::new(id, Default::default(), token)
 }
 
 /// Commits one placement.

@@ -35,6 +35,7 @@ fn main() {
             ("take_checkpoint", "TakeCheckpoint", "Answer<super::Located>"),
             ("rollback", "Rollback", "Answer<super::Located>"),
             ("set_policy", "SetPolicy", "Answer<super::Located>"),
+            ("set_network", "SetNetwork", "Answer<super::Located>"),
             ("family", "GetFamily", "Answer<super::FamilyAndWorkers>"),
             ("end_family", "EndFamily", "Answer<super::SandboxIds>"),
             ("set_timeout", "SetTimeout", "Answer<super::Located>"),
@@ -43,6 +44,7 @@ fn main() {
             ("locate", "Get", "Answer<super::Located>"),
             ("list", "List", "Answer<super::Page>"),
             ("region", "Nothing", "Answer<super::Region>"),
+            ("node_addresses", "Nothing", "Answer<super::NodeAddresses>"),
             ("incarnation", "WorkerName", "Answer<Option<super::Incarnation>>"),
             ("enlist", "Enlist", "Answer<super::ClusterId>"),
             ("renew", "Renew", "Answer<super::Lease>"),
@@ -87,6 +89,7 @@ fn main() {
         "Worker",
         &[
             ("await_run", "AwaitRun", "RunOutcome"),
+            ("await_network", "AwaitRun", "NetworkOutcome"),
             ("await_capture", "AwaitCapture", "CaptureOutcome"),
             ("captured_bytes", "SnapshotIds", "CapturedBytes"),
         ],

@@ -1,10 +1,11 @@
 //! A worker's whole desired state.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use forkyard_model::{
-    Contents, Epoch, Incarnation, Revision, SandboxId, Shape, SnapshotId, TemplateName,
-    TokenDigest, WorkerName,
+    Contents, Epoch, Incarnation, Network, Revision, SandboxId, Sealed, SecretRef, Shape,
+    SnapshotId, TeamName, TemplateName, TokenDigest, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -36,8 +37,24 @@ pub struct RunOrder {
     /// Oldest first.
     pub checkpoints: Vec<SnapshotId>,
     pub shape: Shape,
+    /// Its sealed values open for this team alone.
+    pub team: TeamName,
+    pub sealed_env: BTreeMap<String, Sealed>,
+    /// Empty until the worker has opened `sealed_env`.
+    #[serde(skip)]
     pub env: BTreeMap<String, String>,
+    pub egress: EgressOrder,
     pub token: TokenDigest,
+}
+
+/// What a run may reach, and the headers that its requests are given.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EgressOrder {
+    /// It rises whenever the rest changes.
+    pub revision: Revision,
+    pub network: Arc<Network>,
+    /// Those that the rules name, and that exist.
+    pub secrets: BTreeMap<SecretRef, Sealed>,
 }
 
 /// Where a run finds its snapshot.
@@ -100,7 +117,14 @@ impl Catalog {
                 fenced: sandbox.spec.policy.failover,
                 checkpoints: sandbox.checkpoints.iter().map(|c| c.snapshot).collect(),
                 shape: sandbox.shape,
-                env: sandbox.spec.env.clone(),
+                team: sandbox.team.clone(),
+                sealed_env: sandbox.spec.env.clone(),
+                env: BTreeMap::new(),
+                egress: EgressOrder {
+                    revision: sandbox.egress_revision,
+                    network: sandbox.spec.network.clone(),
+                    secrets: BTreeMap::new(),
+                },
                 token: sandbox.token,
             })
         });

@@ -1,8 +1,9 @@
 use std::sync::Arc;
 
 use forkyard_model::{
-    BackupId, ClusterId, Contents, Epoch, Incarnation, LayerUse, Revision, SandboxId, Setting,
-    Shape, Size, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest, UnixMillis, WorkerName,
+    BackupId, ClusterId, Contents, Epoch, Incarnation, LayerUse, Network, Revision, SandboxId,
+    Setting, Shape, Size, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest, UnixMillis,
+    WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -195,6 +196,11 @@ pub enum Command {
     SetPolicy {
         id: SandboxId,
         settings: Vec<Setting>,
+    },
+    SetNetwork {
+        id: SandboxId,
+        request: u64,
+        network: Arc<Network>,
     },
     /// For the next run of a paused sandbox. One that has a run keeps the token that it was told.
     SetToken {

@@ -26,7 +26,9 @@ mod tables;
 mod update;
 
 pub use apply::{Applied, TRANSIT_LIMIT};
-pub use assignment::{Assignment, CaptureOrder, Lender, RunOrder, TemplateOrder, Whereabouts};
+pub use assignment::{
+    Assignment, CaptureOrder, EgressOrder, Lender, RunOrder, TemplateOrder, Whereabouts,
+};
 pub use census::Census;
 pub use command::{Child, Command, FORMAT_LEVEL};
 pub use family::{Family, Living, Relative, Weighed};

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{
     BackupId, ClusterId, Compat, Contents, Epoch, Incarnation, LayerUse, Object, Resources,
-    Revision, SandboxId, Shape, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest,
-    UnixMillis, WorkerName,
+    Revision, SandboxId, Shape, SnapshotId, SnapshotName, Spec, TeamName, TemplateName,
+    TokenDigest, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -51,6 +51,7 @@ pub struct Worker {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sandbox {
     pub id: SandboxId,
+    pub team: TeamName,
     pub template: TemplateName,
     /// The sandbox that it was forked from, or whose snapshot it was created from.
     pub parent: Option<SandboxId>,
@@ -59,6 +60,8 @@ pub struct Sandbox {
     pub snapshot: SnapshotId,
     pub shape: Shape,
     pub spec: Arc<Spec>,
+    /// The last entry that changed its network policy, or a secret that the policy names.
+    pub egress_revision: Revision,
     pub token: TokenDigest,
     /// While it is paused, where it last ran.
     pub worker: WorkerName,
@@ -76,7 +79,8 @@ pub struct Sandbox {
     pub made_by: Option<u64>,
     /// The last request that gave it a new run. Zero for none.
     pub last_request: u64,
-    /// Its latest pauses, snapshots, resumes and rollbacks, so that a late repeat is recognised.
+    /// Its latest pauses, snapshots, resumes, rollbacks and changes of network policy, so that a
+    /// late repeat is recognised.
     pub recent: Vec<u64>,
     /// Present while it runs after a resume or a rollback, if it has a state in the store.
     pub revival: Option<Revival>,

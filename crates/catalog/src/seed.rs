@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use forkyard_model::limits::{MAX_FORK_BYTES, MAX_FORK_WIDTH};
 use forkyard_model::{
-    SandboxId, Setting, Size, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest,
+    Network, SandboxId, Sealed, Setting, Size, SnapshotId, SnapshotName, Spec, TeamName,
+    TemplateName, TokenDigest,
 };
 use serde::{Deserialize, Serialize};
 
@@ -16,11 +17,22 @@ use crate::{Catalog, Rejection, Sandbox, Snapshot};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Newborn {
     pub id: SandboxId,
+    pub team: TeamName,
     pub token: TokenDigest,
     /// Laid over what it would otherwise have.
     pub metadata: BTreeMap<String, String>,
-    pub env: BTreeMap<String, String>,
+    pub env: BTreeMap<String, Sealed>,
     pub settings: Vec<Setting>,
+    /// In place of the one that it would inherit.
+    pub network: Option<Arc<Network>>,
+}
+
+impl Newborn {
+    /// With nothing of its own.
+    pub fn new(id: SandboxId, team: TeamName, token: TokenDigest) -> Self {
+        let (metadata, env, settings, network) = Default::default();
+        Self { id, team, token, metadata, env, settings, network }
+    }
 }
 
 /// What a fork starts from.
@@ -54,13 +66,16 @@ impl Seed<'_> {
         }
         self.spec.check()?;
         let mut bytes = 0;
-        let overlay = |(index, Newborn { metadata, env, settings, .. }): (usize, &Newborn)| {
+        let overlay = |(index, newborn): (usize, &Newborn)| {
+            let Newborn { metadata, env, settings, network, .. } = newborn;
             let mut spec = self.spec.clone();
-            if !(metadata.is_empty() && env.is_empty() && settings.is_empty()) {
+            if !(metadata.is_empty() && env.is_empty() && settings.is_empty() && network.is_none())
+            {
                 let own = Arc::make_mut(&mut spec);
                 own.metadata.extend(metadata.clone());
                 own.env.extend(env.clone());
                 own.policy = own.policy.with(settings);
+                own.network = network.as_ref().unwrap_or(&own.network).clone();
                 own.check().map_err(|cause| {
                     Rejection::Invalid(format!("child {index}, with what it inherits: {cause}"))
                 })?;
@@ -68,8 +83,8 @@ impl Seed<'_> {
             bytes += spec.bytes();
             if bytes > MAX_FORK_BYTES {
                 return Err(Rejection::Invalid(format!(
-                    "the metadata and environments of {width} children come to more than \
-                     {MAX_FORK_BYTES} bytes; fork {index} or fewer at a time"
+                    "the metadata, environments and network policies of {width} children come to \
+                     more than {MAX_FORK_BYTES} bytes; fork {index} or fewer at a time"
                 )));
             }
             Ok(spec)

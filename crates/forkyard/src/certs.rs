@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Subcommand, value_parser};
 use forkyard_model::WorkerName;
+use forkyard_seal::Keys;
 use forkyard_tls::{Authority, DEFAULT_VALIDITY, Identity, Issued};
 
 const DAY_SECONDS: u64 = 86_400;
@@ -87,6 +88,11 @@ pub fn run(Options { dir, verb }: Options) -> Result<()> {
                 say(format!("{done} {}", authority.file_of(&node.name).display()));
             }
             say(format!("{share}, with its own file beside it. No node needs ca.key."));
+            let sealing = authority.keep_secret(Keys::FILE, Keys::generate)?;
+            say(format!(
+                "Gateways and workers also need {}. Keep a copy with your backups.",
+                sealing.display()
+            ));
         }
         Verb::Renew { mut names, validity } => {
             if names.is_empty() {

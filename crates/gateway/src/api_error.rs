@@ -100,10 +100,13 @@ impl From<OperationError> for ApiError {
     fn from(error: OperationError) -> Self {
         use OperationError::*;
         match &error {
-            Invalid(_) | OverMaxLifetime(_) => Self::bad_request(error),
+            Invalid(_) | OverMaxLifetime(_) | Seal(forkyard_seal::Error::Rule(_)) => {
+                Self::bad_request(error)
+            }
+            Seal(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
             KeySpent { .. } => Self::new(StatusCode::CONFLICT, error),
             Control(ControlError::Rejected(rejection)) => Self::rejected(rejection),
-            Control(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            Control(_) | NotEnforced { .. } => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
             Undecided(_) | Unreachable { .. } | UndoUnconfirmed { .. } | SlowUpload(_) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error).not_to_be_repeated()
             }

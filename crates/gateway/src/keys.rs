@@ -62,6 +62,16 @@ impl TokenKey {
         SandboxId::from_entropy(entropy)
     }
 
+    /// Keyed, since the catalog stores it and the arguments hold values that must not be guessed.
+    pub fn digest_of(&self, arguments: &[u8]) -> u64 {
+        let mut digest = [0; 8];
+        self.hasher("forkyard request digest v1")
+            .update(arguments)
+            .finalize_xof()
+            .fill(&mut digest);
+        u64::from_le_bytes(digest)
+    }
+
     fn hasher(&self, purpose: &str) -> blake3::Hasher {
         blake3::Hasher::new_keyed(&blake3::derive_key(purpose, &self.0))
     }

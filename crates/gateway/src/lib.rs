@@ -56,6 +56,8 @@ pub enum Error {
     TokenSecret,
     #[error("`domain` is {0:?}; give a host name and perhaps a port, as in \"example.com:8443\"")]
     Domain(String),
+    #[error(transparent)]
+    Seal(#[from] forkyard_seal::Error),
 }
 
 /// Listens on `config.listen` and serves until the process ends.
@@ -69,6 +71,7 @@ pub async fn run(config: Config) -> Result<(), Error> {
 pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
     let keys = ApiKeys::new(&config.api_keys).ok_or(Error::ApiKeys)?;
     let tokens = TokenKey::new(&config.token_secret).ok_or(Error::TokenSecret)?;
+    let sealing = forkyard_seal::Keys::beside(&config.node_certificate)?;
     let domain = config.domain.as_deref().map(config::domain).transpose()?;
     let credentials = Credentials::load(&config.node_certificate, Expected::GATEWAY)?;
     let site = config::site(&config)?;
@@ -79,7 +82,7 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
     let routes = Arc::new(Routes::new(control.clone()));
     let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));
     let operations =
-        Arc::new(Operations::new(control.clone(), tokens, routes.clone(), max_lifetime));
+        Arc::new(Operations::new(control.clone(), sealing, tokens, routes.clone(), max_lifetime));
     let proxy = Arc::new(Proxy::new(routes, operations.clone(), keys.clone(), credentials));
     let api = e2b::Api { operations: operations.clone(), proxy: proxy.clone(), domain };
     let (pandastack, its_document) = pandastack::router(operations, proxy.clone(), keys.clone());

@@ -8,6 +8,7 @@ mod captures;
 mod error;
 mod idle;
 mod lineage;
+mod network;
 mod restarts;
 mod start;
 mod turns;
@@ -18,9 +19,10 @@ use std::time::Duration;
 
 use forkyard_catalog::{EndReason, Filter, Rejection, State};
 use forkyard_model::limits::DEFAULT_LIFETIME;
-use forkyard_model::{Policy, SandboxId, Setting, Spec, TokenDigest};
+use forkyard_model::{Policy, SandboxId, Setting, Spec, TeamName, TokenDigest};
 use forkyard_rpc::control::{End, Get, List, Located, Page, SetPolicy, SetTimeout};
 use forkyard_rpc::{ControlError, Leader};
+use forkyard_seal::Keys;
 
 use crate::keys::TokenKey;
 use crate::routes::Routes;
@@ -31,6 +33,7 @@ pub use error::{OperationError, Outcome};
 
 use idle::Uses;
 pub use lineage::Lineage;
+pub use network::NewNetwork;
 pub use start::Started;
 use turns::Turns;
 pub use workers::Workers;
@@ -42,6 +45,8 @@ const SETTLE_WITHIN: Duration = Duration::from_secs(5);
 
 pub struct Operations {
     control: Leader,
+    team: TeamName,
+    keys: Keys,
     tokens: TokenKey,
     routes: Arc<Routes>,
     max_lifetime: Option<Duration>,
@@ -53,12 +58,13 @@ pub struct Operations {
 impl Operations {
     pub fn new(
         control: Leader,
+        keys: Keys,
         tokens: TokenKey,
         routes: Arc<Routes>,
         max_lifetime: Option<Duration>,
     ) -> Self {
-        let (workers, (turns, uses)) = (Workers(control.clone()), Default::default());
-        Self { control, tokens, routes, max_lifetime, workers, turns, uses }
+        let (workers, (team, turns, uses)) = (Workers(control.clone()), Default::default());
+        Self { control, team, keys, tokens, routes, max_lifetime, workers, turns, uses }
     }
 
     pub async fn get(&self, id: SandboxId) -> Outcome<Located> {

@@ -74,6 +74,12 @@ random_id!(
     "backup id"
 );
 
+random_id!(
+    /// A hash of a secret's placeholder, by which a header rule names it.
+    SecretRef,
+    "secret reference"
+);
+
 impl SnapshotId {
     /// One of many ids from one random seed, for a command that cannot know how many it will need.
     pub fn derive(self, sandbox: &crate::SandboxId) -> Self {

@@ -1,20 +1,29 @@
 //! Ids, shapes and limits shared by every part of a region. Pure: no I/O, clock or randomness.
 
+mod destination;
 mod ids;
 pub mod limits;
 mod machine;
 mod names;
+mod network;
 mod policy;
+mod sealed;
 mod spec;
 mod time;
 mod token;
 
+pub use destination::{Destination, DomainPattern};
 pub use ids::{
-    BackupId, ClusterId, Epoch, Incarnation, LayerId, LayerUse, Object, Revision, SnapshotId,
+    BackupId, ClusterId, Epoch, Incarnation, LayerId, LayerUse, Object, Revision, SecretRef,
+    SnapshotId,
 };
 pub use machine::{Accelerator, Compat, Resources, Shape};
-pub use names::{InvalidName, SandboxId, SnapshotName, TemplateName, WorkerName};
+pub use names::{
+    InvalidName, SandboxId, SecretName, SnapshotName, TeamName, TemplateName, WorkerName,
+};
+pub use network::{HeaderRule, Network, Rules};
 pub use policy::{Contents, OnTimeout, Policy, Setting};
-pub use spec::{InvalidSpec, Placement, Size, Spec, lifetime};
+pub use sealed::{Sealed, SealingKeyId};
+pub use spec::{InvalidSpec, Placement, Size, Spec, check_env, lifetime};
 pub use time::UnixMillis;
 pub use token::TokenDigest;

@@ -22,7 +22,7 @@ pub const MAX_FAMILY: usize = 20_000;
 
 pub const MAX_FORK_WIDTH: usize = 1000;
 
-/// The metadata and environments of all of one fork's children, with what they inherit.
+/// The metadata, environments and network policies of all of one fork's children, with what they inherit.
 pub const MAX_FORK_BYTES: usize = 16 * 1024 * 1024;
 
 /// In a region.
@@ -32,6 +32,20 @@ pub const MAX_KEPT_SNAPSHOTS: usize = 100_000;
 pub const MAX_PAIRS: usize = 1024;
 pub const MAX_METADATA_BYTES: usize = 64 * 1024;
 pub const MAX_ENV_BYTES: usize = 128 * 1024;
+
+/// In a network policy's list of what is allowed, and in that of what is denied.
+pub const MAX_DESTINATIONS: usize = 256;
+pub const MAX_DNS_SERVERS: usize = 10;
+
+/// In one network policy's header rules.
+pub const MAX_RULE_DOMAINS: usize = 64;
+pub const MAX_RULE_SECRETS: usize = 32;
+pub const MAX_RULE_BYTES: usize = 64 * 1024;
+/// For one domain.
+pub const MAX_RULE_HEADERS: usize = 32;
+/// In one header, before its secrets are put in.
+pub const MAX_HEADER_BYTES: usize = 8 * 1024;
+pub const MAX_HEADER_SECRETS: usize = 4;
 
 pub const MAX_LIST_PAGE: usize = 1000;
 

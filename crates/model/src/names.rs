@@ -99,6 +99,28 @@ name!(
     "1 to 63 letters, digits, '-', '_', '.' and ':', starting with a letter or digit"
 );
 
+name!(
+    /// The owner of sandboxes, snapshots, secrets and API keys.
+    TeamName,
+    "team name",
+    "-_.",
+    "1 to 63 letters, digits, '-', '_' and '.', starting with a letter or digit"
+);
+name!(
+    /// What a team calls one of its secrets.
+    SecretName,
+    "secret name",
+    "-_.",
+    "1 to 63 letters, digits, '-', '_' and '.', starting with a letter or digit"
+);
+
+impl Default for TeamName {
+    /// The team that every region has.
+    fn default() -> Self {
+        Self("default".into())
+    }
+}
+
 impl SandboxId {
     /// The id that 80 random bits stand for.
     pub fn from_entropy(bytes: [u8; 10]) -> Self {

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -7,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use crate::limits::{
     AUTOSAVE_SECONDS, MAX_CHECKPOINTS, MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_PAIRS,
 };
-use crate::{Policy, Shape};
+use crate::{Network, Policy, Sealed, Shape};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidSpec {
-    #[error("{field} has {count} entries; the limit is {MAX_PAIRS}")]
-    TooMany { field: &'static str, count: usize },
+    #[error("{field} has {count} entries; the limit is {limit}")]
+    TooMany { field: &'static str, count: usize, limit: usize },
     #[error("{field} holds {bytes} bytes; the limit is {limit}")]
     TooLarge { field: &'static str, bytes: usize, limit: usize },
     #[error("environment variable {0:?} has an empty name, '=' in its name, or a NUL character")]
@@ -38,8 +39,9 @@ pub enum InvalidSpec {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Spec {
     pub metadata: BTreeMap<String, String>,
-    pub env: BTreeMap<String, String>,
+    pub env: BTreeMap<String, Sealed>,
     pub policy: Policy,
+    pub network: Arc<Network>,
 }
 
 /// The size that a client insists on, if any.
@@ -61,9 +63,11 @@ impl Size {
 }
 
 impl Spec {
-    /// The length of the keys and values of its metadata and environment.
+    /// The length of the keys and values of its metadata and environment, and of its network policy.
     pub fn bytes(&self) -> usize {
-        bytes_of(&self.metadata) + bytes_of(&self.env)
+        bytes_of(&self.metadata, String::len)
+            + bytes_of(&self.env, Sealed::plain_bytes)
+            + self.network.bytes()
     }
 
     pub fn check(&self) -> Result<(), InvalidSpec> {
@@ -77,30 +81,42 @@ impl Spec {
             None if self.policy.failover => return Err(InvalidSpec::FailoverAlone),
             _ => {}
         }
-        check_size("metadata", &self.metadata, MAX_METADATA_BYTES)?;
-        check_size("the environment", &self.env, MAX_ENV_BYTES)?;
-        for (name, value) in &self.env {
-            if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-                return Err(InvalidSpec::Variable(name.chars().take(64).collect()));
-            }
-        }
-        Ok(())
+        check_size("metadata", &self.metadata, String::len, MAX_METADATA_BYTES)?;
+        check_size("the environment", &self.env, Sealed::plain_bytes, MAX_ENV_BYTES)?;
+        self.env.keys().try_for_each(|name| check_variable(name, ""))?;
+        self.network.check()
     }
 }
 
-fn bytes_of(pairs: &BTreeMap<String, String>) -> usize {
-    pairs.iter().map(|(key, value)| key.len() + value.len()).sum()
+/// For an environment that is yet to be sealed.
+pub fn check_env(env: &BTreeMap<String, String>) -> Result<(), InvalidSpec> {
+    check_size("the environment", env, String::len, MAX_ENV_BYTES)?;
+    env.iter().try_for_each(|(name, value)| check_variable(name, value))
 }
 
-fn check_size(
+fn check_variable(name: &str, value: &str) -> Result<(), InvalidSpec> {
+    if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+        // What follows an `=` is likely a value.
+        let shown = name.split_inclusive('=').next().unwrap_or_default();
+        return Err(InvalidSpec::Variable(shown.chars().take(64).collect()));
+    }
+    Ok(())
+}
+
+fn bytes_of<V>(pairs: &BTreeMap<String, V>, length: fn(&V) -> usize) -> usize {
+    pairs.iter().map(|(key, value)| key.len() + length(value)).sum()
+}
+
+fn check_size<V>(
     field: &'static str,
-    pairs: &BTreeMap<String, String>,
+    pairs: &BTreeMap<String, V>,
+    length: fn(&V) -> usize,
     limit: usize,
 ) -> Result<(), InvalidSpec> {
     if pairs.len() > MAX_PAIRS {
-        return Err(InvalidSpec::TooMany { field, count: pairs.len() });
+        return Err(InvalidSpec::TooMany { field, count: pairs.len(), limit: MAX_PAIRS });
     }
-    let bytes = bytes_of(pairs);
+    let bytes = bytes_of(pairs, length);
     if bytes > limit {
         return Err(InvalidSpec::TooLarge { field, bytes, limit });
     }
@@ -155,18 +171,18 @@ impl FromStr for Placement {
 mod tests {
     use super::*;
 
-    fn with_env(name: &str, value: &str) -> Spec {
-        Spec { env: [(name.to_owned(), value.to_owned())].into(), ..Spec::default() }
+    fn check(name: &str, value: &str) -> Result<(), InvalidSpec> {
+        check_env(&[(name.to_owned(), value.to_owned())].into())
     }
 
     #[test]
     fn variables_that_no_process_could_have_are_refused() {
-        assert_eq!(with_env("A", "b=c\n").check(), Ok(()));
-        for (name, value) in [("", "x"), ("A=B", "x"), ("A", "\0")] {
-            assert_eq!(with_env(name, value).check(), Err(InvalidSpec::Variable(name.into())));
+        assert_eq!(check("A", "b=c\n"), Ok(()));
+        for (name, value, shown) in [("", "x", ""), ("A=B", "x", "A="), ("A", "\0", "A")] {
+            assert_eq!(check(name, value), Err(InvalidSpec::Variable(shown.into())));
         }
-        let large = with_env("A", &"x".repeat(MAX_ENV_BYTES));
-        assert!(matches!(large.check(), Err(InvalidSpec::TooLarge { .. })));
+        let large = check("A", &"x".repeat(MAX_ENV_BYTES));
+        assert!(matches!(large, Err(InvalidSpec::TooLarge { .. })));
     }
 
     #[test]

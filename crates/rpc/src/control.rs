@@ -14,8 +14,8 @@ use forkyard_catalog::{
 pub use forkyard_catalog::{Lease, Weighed};
 pub use forkyard_model::{BackupId, ClusterId, Incarnation, SnapshotId, TokenDigest, WorkerName};
 use forkyard_model::{
-    Contents, Epoch, LayerId, LayerUse, Placement, Revision, SandboxId, Setting, Shape, Size,
-    SnapshotName, Spec, TemplateName, UnixMillis,
+    Contents, Epoch, LayerId, LayerUse, Network, Placement, Revision, SandboxId, Setting, Shape,
+    Size, SnapshotName, Spec, TemplateName, UnixMillis,
 };
 use serde::{Deserialize, Serialize};
 
@@ -156,6 +156,14 @@ pub struct SetPolicy {
     pub settings: Vec<Setting>,
 }
 
+/// Replaces a sandbox's network policy, in any state.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SetNetwork {
+    pub id: SandboxId,
+    pub request: u64,
+    pub network: Arc<Network>,
+}
+
 /// Ends a sandbox, which may have ended already, and all its descendants, in one commit.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct EndFamily {
@@ -291,6 +299,9 @@ pub struct Tidy {
     pub in_use: BTreeSet<SnapshotId>,
     pub cached: LayerIds,
 }
+
+/// The `host:port` of every worker and control node, which guests are kept from.
+pub type NodeAddresses = BTreeSet<String>;
 
 pub type LayerIds = Vec<LayerId>;
 

@@ -115,6 +115,7 @@ impl Leader {
         take_checkpoint(TakeCheckpoint) -> Located;
         rollback(Rollback) -> Located;
         set_policy(SetPolicy) -> Located;
+        set_network(SetNetwork) -> Located;
         family(GetFamily) -> FamilyAndWorkers;
         end_family(EndFamily) -> SandboxIds;
         set_timeout(SetTimeout) -> Located;
@@ -123,6 +124,7 @@ impl Leader {
         locate(Get) -> Located;
         list(List) -> Page;
         region(()) -> Region;
+        node_addresses(()) -> NodeAddresses;
         incarnation(WorkerName) -> Option<Incarnation>;
         enlist(Enlist) -> ClusterId;
         renew(Renew) -> Lease;

@@ -38,6 +38,9 @@ pub struct AwaitRun {
     pub revision: Revision,
 }
 
+/// Whether a run's network policy, as of that revision, is enforced. That of one that is gone is.
+pub type NetworkOutcome = Result<(), String>;
+
 /// Waits until a snapshot that was ordered here has been captured or never will be.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AwaitCapture {

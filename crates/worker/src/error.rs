@@ -50,6 +50,8 @@ pub enum Error {
     #[error(transparent)]
     Net(#[from] forkyard_net::Error),
     #[error(transparent)]
+    Seal(#[from] forkyard_seal::Error),
+    #[error(transparent)]
     Store(#[from] forkyard_store::Error),
     #[error(transparent)]
     Template(#[from] forkyard_template::Error),

@@ -82,6 +82,7 @@ impl Worker {
     /// Makes the worker's folder the working directory, so that socket paths are short.
     pub async fn start(config: Config, embedded: Embedded) -> Result<Self, Error> {
         let config = config.checked()?;
+        let keys = forkyard_seal::Keys::beside(&config.node_certificate)?;
         adoption::reap_earlier_children();
         let itself = Expected::Worker(config.name.clone());
         let credentials = Credentials::load(&config.node_certificate, itself)?;
@@ -113,7 +114,7 @@ impl Worker {
         };
         stats::describe(&offer);
         tracing::info!(vmm = %offer.compat, memory_mib = offer.capacity.memory_mib, "joining");
-        let membership = Membership::join(leader, cluster, offer).await?;
+        let membership = Membership::join(leader, cluster, offer, keys).await?;
         let rpc =
             Listener::for_nodes(rpc, &credentials, Expected::AnyOf(&[Role::Gateway, Role::Worker]));
         let proxy = Listener::for_nodes(proxy, &credentials, Expected::GATEWAY);

@@ -10,6 +10,7 @@ use forkyard_model::ClusterId;
 use forkyard_model::limits::MAX_REPORTED_LAYERS;
 use forkyard_rpc::control::{Caller, Register, Renew};
 use forkyard_rpc::{Assignments, ControlError, Leader};
+use forkyard_seal::Keys;
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
@@ -25,6 +26,8 @@ pub struct Membership {
     pub leader: Leader,
     pub caller: Caller,
     pub fence: Fence,
+    /// They open what is sealed in its orders.
+    pub keys: Keys,
     /// As of the last renewal.
     holds: AtomicUsize,
 }
@@ -41,10 +44,15 @@ where
 }
 
 impl Membership {
-    pub async fn join(leader: Leader, cluster: ClusterId, offer: Offer) -> Result<Self, Error> {
+    pub async fn join(
+        leader: Leader,
+        cluster: ClusterId,
+        offer: Offer,
+        keys: Keys,
+    ) -> Result<Self, Error> {
         let caller = Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
         persist(|| leader.register(Register { offer: offer.clone(), cluster })).await?;
-        Ok(Self { leader, caller, fence: Fence::default(), holds: AtomicUsize::default() })
+        Ok(Self { leader, caller, fence: Fence::default(), keys, holds: AtomicUsize::default() })
     }
 
     /// How many snapshots control keeps for this worker.

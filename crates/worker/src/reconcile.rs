@@ -112,7 +112,10 @@ impl Reconciler {
             // A rollback takes the room of the run that it ends, and refusing it could lose both.
             let refusal = self.refusal.borrow().clone();
             let refusal = refusal.filter(|_| !replaced.contains(&order.sandbox));
-            let origin = Origin::Ordered { order: order.clone().into(), snapshot, refusal };
+            let env = self.membership.keys.open_env(&order.team, &order.sealed_env);
+            let refusal = refusal.or(env.as_ref().err().map(ToString::to_string));
+            let opened = RunOrder { env: env.unwrap_or_default(), ..order.clone() };
+            let origin = Origin::Ordered { order: opened.into(), snapshot, refusal };
             self.begin((order.sandbox.clone(), order.epoch), origin, &cue);
         }
         for order in &assignment.runs {

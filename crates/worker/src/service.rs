@@ -9,7 +9,7 @@ use forkyard_rpc::lender::lender_server::{Lender, LenderServer};
 use forkyard_rpc::lender::{Frames, Lent, Uploading, Wanted};
 use forkyard_rpc::worker::worker_server::{Worker, WorkerServer};
 use forkyard_rpc::worker::{
-    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, RunOutcome, SnapshotIds,
+    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, NetworkOutcome, RunOutcome, SnapshotIds,
 };
 use forkyard_tls::Listener;
 use tonic::service::Routes;
@@ -51,6 +51,14 @@ impl Worker for Service {
             Some(run) => run.outcome().await,
             None => RunOutcome::Gone,
         }))
+    }
+
+    async fn await_network(
+        &self,
+        request: Request<AwaitRun>,
+    ) -> Result<Response<NetworkOutcome>, Status> {
+        // Each run is given its order before the table's revision rises.
+        self.at(request.get_ref().revision, |_| Response::new(Ok(()))).await
     }
 
     async fn await_capture(

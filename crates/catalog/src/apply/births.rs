@@ -75,6 +75,7 @@ impl Entry<'_> {
         let builds = self.find_room(&seed.builds, children.iter().map(|c| &c.worker), None)?;
         let grown = children.iter().zip(specs).zip(builds).map(|((child, spec), build)| Sandbox {
             id: child.newborn.id.clone(),
+            team: child.newborn.team.clone(),
             template: seed.template.clone(),
             parent: seed.parent.cloned(),
             state: State::Running,
@@ -82,6 +83,7 @@ impl Entry<'_> {
             shape: build.shape,
             saves: Saves::begin(spec.policy.autosave, build, now, now),
             spec,
+            egress_revision: self.revision,
             token: child.newborn.token,
             worker: child.worker.clone(),
             epoch: Epoch::FIRST,

@@ -8,6 +8,7 @@ mod deadlines;
 mod endings;
 mod kept;
 mod moves;
+mod network;
 mod restarts;
 mod uploads;
 mod workers;
@@ -122,6 +123,7 @@ impl Entry<'_> {
                 self.set_deadline(&id, deadline, only_later)
             }
             Command::SetPolicy { id, settings } => self.set_policy(&id, &settings),
+            Command::SetNetwork { id, request, network } => self.set_network(&id, request, network),
             Command::SetToken { id, token } => self.set_token(&id, token),
             Command::End { id, epoch, reason, now } => self.end_on_request(&id, epoch, reason, now),
             Command::EndFamily { root, request } => self.end_family(&root, request),
@@ -181,7 +183,8 @@ impl Entry<'_> {
     /// that it held before.
     fn store(&mut self, new: Sandbox) {
         let old = self.catalog.sandbox(&new.id).ok().cloned();
-        let order = |it: &Sandbox| (it.epoch, it.state, it.spec.policy.failover);
+        let order =
+            |it: &Sandbox| (it.epoch, it.state, it.spec.policy.failover, it.egress_revision);
         if old.as_ref().is_none_or(|old| order(old) != order(&new)) {
             let runs = old.iter().chain([&new]).filter(|sandbox| !sandbox.is_paused());
             self.reassigned.extend(runs.map(|sandbox| sandbox.worker.clone()));

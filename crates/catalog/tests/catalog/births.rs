@@ -37,15 +37,18 @@ fn a_size_is_that_of_the_template_or_refused() {
 #[test]
 fn each_child_has_its_own_pairs_laid_over_its_parents() {
     let mut region = Region::even(&["a"], 3);
-    let (metadata, env) = (pairs(&[("job", "1")]), pairs(&[("A", "old"), ("B", "kept")]));
+    let (metadata, env) = (pairs(&[("job", "1")]), sealed(&[("A", "old"), ("B", "kept")]));
     let parent =
         region.create_from("base", Spec { metadata, env, ..Spec::default() }, Auto).unwrap();
-    let own =
-        Newborn { metadata: pairs(&[("n", "0")]), env: pairs(&[("A", "new")]), ..region.newborn() };
+    let own = Newborn {
+        metadata: pairs(&[("n", "0")]),
+        env: sealed(&[("A", "new")]),
+        ..region.newborn()
+    };
     let children = [own, region.newborn()];
     let children = region.fork_from(Source::Sandbox(parent.id.clone()), &children, Auto).unwrap();
     assert_eq!(children[0].spec.metadata, pairs(&[("job", "1"), ("n", "0")]));
-    assert_eq!(region.assignment("a").runs[1].env, pairs(&[("A", "new"), ("B", "kept")]));
+    assert_eq!(region.assignment("a").runs[1].sealed_env, sealed(&[("A", "new"), ("B", "kept")]));
     assert_eq!((&children[1].spec, &region.current(&parent)), (&parent.spec, &parent));
 }
 
@@ -53,15 +56,15 @@ fn each_child_has_its_own_pairs_laid_over_its_parents() {
 fn limits_apply_to_what_a_child_inherits_too() {
     let mut region = Region::even(&["a"], 1001);
     let half = "x".repeat(MAX_ENV_BYTES / 2);
-    let spec = Spec { env: pairs(&[("A", &half)]), ..Spec::default() };
+    let spec = Spec { env: sealed(&[("A", &half)]), ..Spec::default() };
     let parent = region.create_from("base", spec, Auto).unwrap();
     let source = Source::Sandbox(parent.id.clone());
-    let children = [region.newborn(), Newborn { env: pairs(&[("B", &half)]), ..region.newborn() }];
+    let children = [region.newborn(), Newborn { env: sealed(&[("B", &half)]), ..region.newborn() }];
     is_invalid(region.fork_from(source.clone(), &children, Auto), "child 1, with what it inherits");
     is_invalid(region.fork(&parent, MAX_FORK_WIDTH, Auto), "fork 255 or fewer");
     assert_eq!(region.catalog.sandboxes().len(), 1);
 
-    let replacing = Newborn { env: pairs(&[("A", &half)]), ..region.newborn() };
+    let replacing = Newborn { env: sealed(&[("A", &half)]), ..region.newborn() };
     region.fork_from(source, &[replacing], Auto).unwrap();
     region.fork(&parent, 255, Auto).unwrap();
 }

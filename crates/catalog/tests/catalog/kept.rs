@@ -44,17 +44,21 @@ fn a_name_moves_only_to_a_newer_snapshot_that_is_durable() {
 fn a_snapshot_outlives_its_source_even_one_killed_before_the_upload() {
     let mut region = Region::even(&["a"], 8);
     let policy = Policy { checkpoints: 3, ..Policy::default() };
-    let spec =
-        Spec { metadata: pairs(&[("k", "v")]), env: pairs(&[("A", "1"), ("B", "1")]), policy };
+    let spec = Spec {
+        metadata: pairs(&[("k", "v")]),
+        env: sealed(&[("A", "1"), ("B", "1")]),
+        policy,
+        ..Spec::default()
+    };
     let source = region.create_from("base", spec, Auto).unwrap();
     let snapshot = region.order_keep(&source, "saved", FOREVER).unwrap();
     region.kill(&source);
     assert!(region.create_from("saved", Spec::default(), Auto).is_err());
     region.publish(snapshot).unwrap();
 
-    let own = Spec { env: pairs(&[("B", "2")]), ..Spec::default() };
+    let own = Spec { env: sealed(&[("B", "2")]), ..Spec::default() };
     let created = region.create_from("saved", own, Auto).unwrap();
-    assert_eq!(*created.spec, Spec { env: pairs(&[("A", "1"), ("B", "2")]), ..Spec::default() });
+    assert_eq!(*created.spec, Spec { env: sealed(&[("A", "1"), ("B", "2")]), ..Spec::default() });
     let child = [region.newborn()];
     let forked = region.fork_from(Source::Named(called(snapshot)), &child, Auto).unwrap().remove(0);
     assert_eq!(forked.spec, source.spec);

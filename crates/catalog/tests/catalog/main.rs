@@ -12,6 +12,7 @@ mod lifecycle;
 mod listing;
 mod liveness;
 mod moves;
+mod network;
 mod pausing;
 mod placement;
 mod properties;

@@ -100,7 +100,7 @@ fn pick<T>(items: impl IntoIterator<Item = T>, index: Index) -> Option<T> {
 fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command> {
     let Step { act, target, detail, amount, flag, placement, .. } = *step;
     let fresh = region.snapshot_id();
-    let env = pairs(&[("N", "1")][..flag.into()]);
+    let env = sealed(&[("N", "1")][..flag.into()]);
     let newborns: Vec<_> =
         (0..amount).map(|_| Newborn { env: env.clone(), ..region.newborn() }).collect();
     let (catalog, planner, now) = (&region.catalog, region.planner(), region.now());

@@ -35,6 +35,12 @@ pub fn pairs(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
     pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
 }
 
+/// The catalog opens nothing, so a value only has to have the right length.
+pub fn sealed(pairs: &[(&str, &str)]) -> BTreeMap<String, Sealed> {
+    let seal = |value: &str| Sealed([&[0; Sealed::OVERHEAD], value.as_bytes()].concat());
+    pairs.iter().map(|(key, value)| (key.to_string(), seal(value))).collect()
+}
+
 #[track_caller]
 pub fn is_invalid<T: std::fmt::Debug>(outcome: Result<T, Rejection>, words: &str) {
     assert!(matches!(&outcome, Err(Rejection::Invalid(why)) if why.contains(words)), "{outcome:?}");
@@ -115,13 +121,7 @@ impl Region {
     pub fn newborn(&mut self) -> Newborn {
         self.ids += 1;
         let id = format!("s{:06}", self.ids);
-        Newborn {
-            id: id.parse().unwrap(),
-            token: TokenDigest::of(id.as_bytes()),
-            metadata: [].into(),
-            env: [].into(),
-            settings: vec![],
-        }
+        Newborn::new(id.parse().unwrap(), TeamName::default(), TokenDigest::of(id.as_bytes()))
     }
 
     pub fn snapshot_id(&mut self) -> SnapshotId {

@@ -30,6 +30,9 @@ pub struct ChildPolicy {
     pub auto_pause: Option<bool>,
     pub paused_retention_seconds: Option<u64>,
     pub checkpoints: Option<u32>,
+    /// With false, the children reach nothing.
+    #[serde(rename = "allow_internet_access")]
+    pub internet: Option<bool>,
 }
 
 /// What is laid over the source's own.

@@ -112,6 +112,9 @@ pub struct Fork {
     /// How many children to make. The default is 1.
     #[schemars(range(min = 1, max = MAX_FORK_WIDTH))]
     pub count: Option<usize>,
+    /// Cut the children off from the network, so that none repeats a request that is under way.
+    #[serde(default)]
+    pub no_egress: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]

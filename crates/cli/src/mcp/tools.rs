@@ -172,6 +172,7 @@ impl Server {
                 auto_pause: Some(true),
                 paused_retention_seconds: Some(self.options.retention),
                 checkpoints: Some(self.options.checkpoints),
+                internet: fork.no_egress.then_some(false),
             },
         };
         let mut births = self.api.fork(&new).await?;

@@ -30,6 +30,9 @@ pub struct Fork {
     /// Use - for standard input
     #[arg(long, value_name = "FILE", conflicts_with = "count")]
     children: Option<PathBuf>,
+    /// Cut the children off from the network, so that none repeats a request of its parent
+    #[arg(long)]
+    no_egress: bool,
     #[command(flatten)]
     start: Start,
     #[command(flatten)]
@@ -41,7 +44,7 @@ impl Fork {
         let api = self.shared.api()?;
         let source = self.id.map(Source::Sandbox).or(self.snapshot.map(Source::Snapshot));
         let new = NewFork {
-            policy: ChildPolicy::default(),
+            policy: ChildPolicy { internet: self.no_egress.then_some(false), ..Default::default() },
             source: source.context("name a sandbox, or a snapshot with --snapshot")?,
             children: match &self.children {
                 Some(file) => children::read(file)?,

@@ -26,10 +26,31 @@ fn layers() -> Vec<LayerUse> {
     vec![LayerUse { id: LayerId { snapshot: BASE, part: 1 }, stored_bytes: 70_000 }]
 }
 
+fn sealed(byte: u8) -> Sealed {
+    Sealed(vec![byte; Sealed::OVERHEAD + 1])
+}
+
+fn network() -> Arc<Network> {
+    let list = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect();
+    let secrets = [SecretRef([40; 16])].into();
+    let header = HeaderRule { name: "authorization".into(), value: sealed(3), secrets };
+    Arc::new(Network {
+        internet: false,
+        allow: list(&["192.0.2.1", "*.a.test"]),
+        deny: list(&["2001:db8::/32"]),
+        dns_servers: vec![[192, 0, 2, 53].into()],
+        rules: [("b.a.test".parse().unwrap(), vec![header])].into(),
+    })
+}
+
 fn child(name: &str, worker: WorkerName) -> Child {
-    let (metadata, env) = ([("n".into(), name.into())].into(), [("B".into(), "1".into())].into());
+    let (metadata, env) = ([("n".into(), name.into())].into(), [("B".into(), sealed(1))].into());
     let (token, settings) = (TokenDigest::of(b"token"), vec![Setting::WakeOnTraffic(true)]);
-    Child { newborn: Newborn { id: id(name), token, metadata, env, settings }, worker }
+    let (team, network) = (TeamName::default(), (name == "g").then(network));
+    Child {
+        newborn: Newborn { id: id(name), team, token, metadata, env, settings, network },
+        worker,
+    }
 }
 
 fn fork(source: Source, snapshot: SnapshotId, children: Vec<Child>) -> Command {
@@ -162,7 +183,7 @@ fn sandboxes() -> Vec<Command> {
         autosave: None,
         failover: false,
     };
-    let (metadata, env) = ([("k".into(), "v".into())].into(), [("A".into(), "é".into())].into());
+    let (metadata, env) = ([("k".into(), "v".into())].into(), [("É".into(), sealed(2))].into());
     let end = |name, epoch, reason| Command::End { id: id(name), epoch, reason, now: NOW };
     let set_policy = |name, settings| Command::SetPolicy { id: id(name), settings };
     let time_out = |name| Command::SetDeadline { id: id(name), deadline: NOW, only_later: false };
@@ -187,7 +208,7 @@ fn sandboxes() -> Vec<Command> {
         Command::Create {
             child: child("a", other.clone()),
             template: "base".parse().unwrap(),
-            spec: Arc::new(Spec { metadata, env, policy }),
+            spec: Arc::new(Spec { metadata, env, policy, network: Arc::default() }),
             size: Size { vcpus: Some(1), memory_mib: None },
             made_by: Some(9),
             now: NOW,
@@ -253,6 +274,7 @@ fn sandboxes() -> Vec<Command> {
             "b",
             vec![Setting::OnTimeout(OnTimeout::Kill), Setting::Idle(None), Setting::Checkpoints(0)],
         ),
+        Command::SetNetwork { id: id("k"), request: 14, network: network() },
         time_out("b"),
         time_out("j"),
         Command::Expire { now: NOW, seed: SnapshotId([16; 16]) },

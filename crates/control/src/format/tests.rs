@@ -132,5 +132,5 @@ fn an_entry_prints_without_its_environment() {
     let create = commands().into_iter().find(|c| matches!(c, Command::Create { .. })).unwrap();
     let entry = raft::Entry { log_id: AT.into(), payload: EntryPayload::Normal(Proposal(create)) };
     let printed = format!("{entry} {entry:?}");
-    assert!(printed.contains("create") && !printed.contains('é'), "{printed}");
+    assert!(printed.contains("create") && !printed.contains('É'), "{printed}");
 }

@@ -63,6 +63,7 @@ impl Proposal {
             Command::Abandon { .. } => "abandon",
             Command::SetDeadline { .. } => "set_deadline",
             Command::SetPolicy { .. } => "set_policy",
+            Command::SetNetwork { .. } => "set_network",
             Command::SetToken { .. } => "set_token",
             Command::End { .. } => "end",
             Command::EndFamily { .. } => "end_family",

@@ -50,6 +50,7 @@ calls! {
     take_checkpoint(TakeCheckpoint) -> Located;
     rollback(Rollback) -> Located;
     set_policy(SetPolicy) -> Located;
+    set_network(SetNetwork) -> Located;
     family(GetFamily) -> FamilyAndWorkers;
     end_family(EndFamily) -> SandboxIds;
     set_timeout(SetTimeout) -> Located;
@@ -58,6 +59,7 @@ calls! {
     locate(Get) -> Located;
     list(List) -> Page;
     region(()) -> Region;
+    node_addresses(()) -> NodeAddresses;
     incarnation(WorkerName) -> Option<Incarnation>, as_itself;
     enlist(Enlist) -> ClusterId, as_itself;
     renew(Renew) -> Lease, as_itself;

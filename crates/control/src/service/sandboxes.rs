@@ -26,6 +26,12 @@ impl Node {
         Ok(located(&self.replica.catalog(), &id)?)
     }
 
+    pub(super) async fn set_network(&self, request: SetNetwork) -> Answer<Located> {
+        let SetNetwork { id, request, network } = request;
+        self.write(Command::SetNetwork { id: id.clone(), request, network }).await?;
+        Ok(located(&self.replica.catalog(), &id)?)
+    }
+
     pub(super) async fn end(&self, End { id, epoch, reason }: End) -> Answer<()> {
         self.write(Command::End { id, epoch, reason: reason.shortened(), now: now() }).await
     }
@@ -64,6 +70,14 @@ impl Node {
             })
         })
         .await
+    }
+
+    /// From this node's own catalog, so it needs no quorum.
+    pub(super) async fn node_addresses(&self, (): ()) -> Answer<NodeAddresses> {
+        let catalog = self.replica.catalog();
+        let workers = catalog.workers().map(|worker| &worker.offer.addresses);
+        let workers = workers.flat_map(|at| [&at.rpc, &at.proxy]);
+        Ok(workers.chain(catalog.controls().values().flatten()).cloned().collect())
     }
 
     pub(super) async fn region(&self, (): ()) -> Answer<Region> {

@@ -273,13 +273,7 @@ pub fn offer(name: &str, room: u64) -> Offer {
 
 fn newborn() -> Newborn {
     let entropy = rand::random();
-    Newborn {
-        id: SandboxId::from_entropy(entropy),
-        token: TokenDigest::of(&entropy),
-        metadata: [].into(),
-        env: [].into(),
-        settings: vec![],
-    }
+    Newborn::new(SandboxId::from_entropy(entropy), Default::default(), TokenDigest::of(&entropy))
 }
 
 pub fn create() -> Create {

@@ -21,7 +21,7 @@ async fn a_thousand_children_with_their_own_environments_spill_over_workers_in_o
     let parent = nodes.client.create(create()).await.unwrap();
     let mut fork = fork(&parent.sandbox, MAX_FORK_WIDTH, Placement::Auto);
     for child in &mut fork.children {
-        child.env.insert("ME".into(), child.id.to_string());
+        child.env.insert("ME".into(), forkyard_model::Sealed(child.id.to_string().into()));
         child.metadata.insert("me".into(), child.id.to_string());
     }
     let began = Instant::now();
@@ -38,7 +38,9 @@ async fn a_thousand_children_with_their_own_environments_spill_over_workers_in_o
     loads[15] = 41;
     assert_eq!(assignments.iter().map(|a| a.runs.len()).collect::<Vec<_>>(), loads);
     let runs = assignments.iter().flat_map(|assignment| &assignment.runs);
-    let own = runs.filter(|run| run.env.get("ME").is_some_and(|me| me == run.sandbox.as_str()));
+    let own = runs.filter(|run| {
+        run.sealed_env.get("ME").is_some_and(|me| me.0 == run.sandbox.as_str().as_bytes())
+    });
     assert_eq!(own.count(), MAX_FORK_WIDTH);
 
     let root = parent.sandbox.id;

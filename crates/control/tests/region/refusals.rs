@@ -75,7 +75,10 @@ async fn requests_past_a_limit_leave_nothing_behind() {
     let nodes = Nodes::start(1, 1000);
     nodes.worker("w", 4).await;
     let (client, parent) = (&nodes.client, nodes.create(1).await.remove(0));
-    let spec = Arc::new(Spec { env: [("A=B".into(), String::new())].into(), ..Spec::default() });
+    let spec = Arc::new(Spec {
+        env: [("A=B".into(), forkyard_model::Sealed(vec![]))].into(),
+        ..Spec::default()
+    });
     let too_long = Fork { lifetime: MAX_LIFETIME * 2, ..fork(&parent, 1, Placement::Auto) };
     for why in [
         rejection(client.create(Create { spec, ..create() }).await),

@@ -3,7 +3,7 @@
 //! ```text
 //! region.json                   its keys and the options that cannot change
 //! NODE/, NODE.toml, NODE.log    a node's state, config and log
-//! certs/                        the CA, and the nodes' certificates
+//! certs/                        the CA, the nodes' certificates, and the sealing keys
 //! store/                        the default store
 //! nodes.json, env               there only while the region is ready
 //! ```
@@ -17,6 +17,7 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
+use forkyard_seal::Keys;
 use forkyard_store::Location;
 use forkyard_tls::{Authority, DEFAULT_VALIDITY};
 use serde::{Deserialize, Serialize};
@@ -97,6 +98,7 @@ impl Folder {
     /// Gives a node a certificate that is valid from now, whether or not it had one.
     pub fn certify(&self, name: &str) -> Result<(), Error> {
         let authority = Authority::found(&self.join(CERTS))?;
+        authority.keep_secret(Keys::FILE, Keys::generate)?;
         let node = name.parse().map_err(cannot("name a node"))?;
         if !authority.add(&node, DEFAULT_VALIDITY)? {
             authority.renew(&node.name, DEFAULT_VALIDITY)?;

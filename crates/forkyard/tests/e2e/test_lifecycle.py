@@ -343,8 +343,7 @@ def test_what_is_too_large_or_cannot_be_had_is_refused_and_starts_nothing(region
         ({"metadata": {"a": "b" * 70_000}}, "metadata holds"),
         ({"envs": {f"V{number}": "" for number in range(1025)}}, "1025 entries"),
         ({"envs": {"A": "b" * (2 * MIB)}}, "the body is over"),
-        ({"allow_internet_access": True}, "allow_internet_access"),
-        ({"network": {"allow_out": ["192.0.2.1"]}}, "allowOut"),
+        ({"network": {"allow_out": ["192.0.2.1:80"]}}, "allowOut"),
     ]:
         with pytest.raises(SandboxException, match=words):
             Sandbox.create(**options)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
-use forkyard_model::{OnTimeout, Policy, Size, Spec, TemplateName};
+use forkyard_model::{OnTimeout, Policy, Size, TemplateName};
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
@@ -12,8 +12,8 @@ use utoipa::ToSchema;
 use super::answers::Sandbox;
 use super::autosave::Autosave;
 use super::extract::{Object, Placed};
-use super::fields::{asks, contents, kept_for, refuse_any};
-use super::network::{NO_ROUTE, Network};
+use super::fields::{Hidden, asks, contents, kept_for, refuse_any};
+use super::network::Network;
 use super::{API_KEY_HEADER, Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::{Idempotency, NewSandbox};
@@ -31,7 +31,8 @@ pub struct CreateRequest {
     timeout: Option<i64>,
     metadata: Option<BTreeMap<String, String>>,
     /// Laid over a snapshot's own.
-    env_vars: Option<BTreeMap<String, String>>,
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    env_vars: Option<Hidden<BTreeMap<String, String>>>,
     /// Must be the template's.
     cpu_count: Option<u32>,
     /// Must be the template's.
@@ -49,8 +50,7 @@ pub struct CreateRequest {
     checkpoints: Option<u32>,
     autosave: Option<Autosave>,
     network: Option<Network>,
-    /// Guests have no route out, so `/v2/sandboxes` refuses true. `/sandboxes` takes it, because the
-    /// SDKs that use that route send it unasked.
+    /// With false, all that `network.allowOut` leaves out is denied.
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     /// Either value is accepted. Every sandbox needs its access token.
@@ -89,12 +89,14 @@ pub async fn create(
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
     let policy = request.policy()?;
     let template = request.template_id.unwrap_or_else(|| TemplateName::base().to_string());
-    let (metadata, env) = (request.metadata, request.env_vars);
     let new = NewSandbox {
         template: template.parse().map_err(|error| {
             ApiError::bad_request(format_args!("templateID names no template or snapshot: {error}"))
         })?,
-        spec: Spec { metadata: metadata.unwrap_or_default(), env: env.unwrap_or_default(), policy },
+        metadata: request.metadata.unwrap_or_default(),
+        env: request.env_vars.unwrap_or_default().0,
+        policy,
+        network: request.network.unwrap_or_default().policy(request.allow_internet_access)?,
         size: Size { vcpus: request.cpu_count, memory_mib: request.memory_mb },
         lifetime: api.lifetime(request.timeout)?,
         placement,
@@ -116,17 +118,15 @@ pub async fn create_v1(
     api: Api,
     placed: Placed,
     headers: HeaderMap,
-    Object(request): Object<CreateRequest>,
+    request: Object<CreateRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
-    let request = CreateRequest { allow_internet_access: None, ..request };
-    create(api, placed, headers, Object(request)).await
+    create(api, placed, headers, request).await
 }
 
 impl CreateRequest {
     fn policy(&self) -> Answer<Policy> {
         let identities = self.iam.iter().flat_map(BTreeMap::values).any(asks);
         refuse_any([
-            ("allow_internet_access", self.allow_internet_access == Some(true), NO_ROUTE),
             ("volumeMounts", asks(&self.volume_mounts), "there are no volumes"),
             ("iam", identities, "there is no workload identity"),
         ])?;
@@ -140,7 +140,7 @@ impl CreateRequest {
             retention: kept_for("pausedRetentionSeconds", self.paused_retention_seconds)?,
             idle: None,
             checkpoints: self.checkpoints.unwrap_or(0),
-            private_preview: self.network.as_ref().map_or(Ok(false), Network::is_private)?,
+            private_preview: self.network.as_ref().is_some_and(Network::is_private),
             ..Policy::default()
         };
         Ok(policy.with(&[self.autosave.unwrap_or_default().setting()]))

@@ -16,7 +16,8 @@ use utoipa::ToSchema;
 use super::answers::Sandbox;
 use super::autosave::Autosave;
 use super::extract::{Id, Named, Object, Placed, Unkeyed};
-use super::fields::kept_for;
+use super::fields::{Hidden, kept_for};
+use super::network::Network;
 use super::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::{Forked, NewChild, NewFork};
@@ -43,6 +44,11 @@ pub struct ForkRequest {
     checkpoints: Option<u32>,
     /// As the source unless given.
     autosave: Option<Autosave>,
+    /// With false and no `network`, the children reach nothing, whatever the source may.
+    #[serde(rename = "allow_internet_access")]
+    allow_internet_access: Option<bool>,
+    /// This and `allow_internet_access` replace the source's policy, if either is given.
+    network: Option<Network>,
 }
 
 /// What is laid over the source's own.
@@ -50,7 +56,8 @@ pub struct ForkRequest {
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct ChildRequest {
     metadata: Option<BTreeMap<String, String>>,
-    env_vars: Option<BTreeMap<String, String>>,
+    #[schema(value_type = Option<BTreeMap<String, String>>)]
+    env_vars: Option<Hidden<BTreeMap<String, String>>>,
 }
 
 /// One child of a fork. It has either `sandbox` or `error`.
@@ -126,7 +133,7 @@ impl ForkRequest {
         let settings = settings.into_iter().flatten().collect();
         let child = |ChildRequest { metadata, env_vars }| NewChild {
             metadata: metadata.unwrap_or_default(),
-            env: env_vars.unwrap_or_default(),
+            env: env_vars.unwrap_or_default().0,
         };
         let children = match (self.children, self.count) {
             (Some(_), Some(_)) => {
@@ -136,7 +143,12 @@ impl ForkRequest {
             (None, count) => NewChild::alike(count.unwrap_or(1))?,
         };
         let lifetime = api.lifetime(self.timeout)?;
-        Ok(api.operations.fork(NewFork { source, children, settings, lifetime, placement }).await?)
+        let network = match (self.network, self.allow_internet_access) {
+            (None, None) => None,
+            (network, internet) => Some(network.unwrap_or_default().replacement(internet)?),
+        };
+        let new = NewFork { source, children, settings, network, lifetime, placement };
+        Ok(api.operations.fork(new).await?)
     }
 }
 

@@ -13,6 +13,7 @@ use utoipa::ToSchema;
 use super::answers::{Identity, Time};
 use super::autosave::{Autosave, LastMove};
 use super::extract::Id;
+use super::network::NetworkDetail;
 use super::{Answer, Api};
 
 #[derive(Serialize, ToSchema)]
@@ -37,7 +38,6 @@ pub struct SandboxDetail {
     expires_at: Option<Time>,
     /// How many checkpoints it keeps.
     checkpoints: u32,
-    /// Always false.
     allow_internet_access: bool,
     network: NetworkDetail,
     /// The sandbox that it was forked from, or whose snapshot it was created from.
@@ -70,12 +70,6 @@ struct Lifecycle {
     auto_resume: bool,
 }
 
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-struct NetworkDetail {
-    allow_public_traffic: bool,
-}
-
 impl SandboxDetail {
     pub fn listed(api: &Api, located: &Located) -> Self {
         let (sandbox, policy) = (&located.sandbox, located.sandbox.spec.policy);
@@ -102,8 +96,8 @@ impl SandboxDetail {
             paused_retention_seconds: policy.retention.map(|retention| retention.as_secs()),
             expires_at,
             checkpoints: policy.checkpoints,
-            allow_internet_access: false,
-            network: NetworkDetail { allow_public_traffic: !policy.private_preview },
+            allow_internet_access: sandbox.spec.network.internet,
+            network: NetworkDetail::of(&sandbox.spec),
             parent_id: sandbox.parent.as_ref().map(ToString::to_string),
             worker_silent: located.worker_silent,
             epoch: sandbox.epoch.0,

@@ -5,19 +5,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkyard_catalog::{Newborn, Rejection, Source};
-use forkyard_model::limits::MAX_FORK_WIDTH;
-use forkyard_model::{Placement, Policy, SandboxId, Setting, Size, SnapshotId, SnapshotName, Spec};
+use forkyard_model::limits::{MAX_FORK_BYTES, MAX_FORK_WIDTH};
+use forkyard_model::{
+    InvalidSpec, Placement, Policy, SandboxId, Sealed, Setting, Size, SnapshotId, SnapshotName,
+    Spec, check_env,
+};
 use forkyard_rpc::control::{Create, Fork, Located};
 use futures::stream::{BoxStream, FuturesUnordered, StreamExt};
 
 use super::start::{Audience, why};
-use super::{OperationError, Operations, Outcome, Started, failed_write};
+use super::{NewNetwork, OperationError, Operations, Outcome, Started, failed_write};
 use crate::measure;
 
 pub struct NewSandbox {
     /// The name of a template, or the name or id of a kept snapshot.
     pub template: SnapshotName,
-    pub spec: Spec,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub policy: Policy,
+    pub network: NewNetwork,
     pub size: Size,
     pub lifetime: Duration,
     pub placement: Placement,
@@ -35,6 +41,8 @@ pub struct NewFork {
     pub children: Vec<NewChild>,
     /// Laid over the source's policy, for every child.
     pub settings: Vec<Setting>,
+    /// In place of the source's, for every child.
+    pub network: Option<NewNetwork>,
     pub lifetime: Duration,
     pub placement: Placement,
 }
@@ -61,11 +69,13 @@ impl Operations {
     /// Answers when the sandbox is ready. A repeat by idempotency key may find it paused.
     pub async fn create(self: &Arc<Self>, new: NewSandbox) -> Outcome<Started> {
         let asked = Instant::now();
-        self.check_spec(&new.spec)?;
         self.check_lifetime(new.lifetime)?;
-        let made_by = new.idempotency.as_ref().map(|_| new.digest());
-        let NewSandbox { template, spec, size, lifetime, placement, idempotency } = new;
-        let id = match idempotency {
+        let made_by = new.idempotency.as_ref().map(|_| self.tokens.digest_of(&new.arguments()));
+        let NewSandbox { template, metadata, policy, size, lifetime, placement, .. } = new;
+        let (env, network) = (self.seal_env(&new.env)?, self.seal_network(new.network)?);
+        let spec = Spec { metadata, env, policy, network };
+        self.check_spec(&spec)?;
+        let id = match new.idempotency {
             Some(Idempotency { api_key, key }) => self.tokens.id_for(&api_key, &key),
             None => SandboxId::from_entropy(rand::random()),
         };
@@ -112,15 +122,23 @@ impl Operations {
     /// Answers once the children are committed, all or none.
     pub async fn fork(self: &Arc<Self>, new: NewFork) -> Outcome<Forked> {
         let asked = Instant::now();
-        let NewFork { source, children, settings, lifetime, placement } = new;
+        let NewFork { source, children, settings, network, lifetime, placement } = new;
         check_width(children.len())?;
         self.check_lifetime(lifetime)?;
+        let network = network.map(|new| self.seal_network(new)).transpose()?;
+        // Control would refuse it too, but only after it had been sent for each child.
+        let bytes = network.as_ref().map_or(0, |network| network.bytes()) * children.len();
+        if bytes > MAX_FORK_BYTES {
+            let field = "the network policy, counted for each child,";
+            return Err(InvalidSpec::TooLarge { field, bytes, limit: MAX_FORK_BYTES }.into());
+        }
         let newborn = |NewChild { metadata, env }| {
-            let spec = Spec { metadata, env, policy: Policy::default().with(&settings) };
+            let (env, policy) = (self.seal_env(&env)?, Policy::default().with(&settings));
+            let spec = Spec { metadata, env, policy, ..Spec::default() };
             self.check_spec(&spec)?;
             let (Spec { metadata, env, .. }, settings) = (spec, settings.clone());
             let id = SandboxId::from_entropy(rand::random());
-            Ok(Newborn { metadata, env, settings, ..self.newborn(id) })
+            Ok(Newborn { metadata, env, settings, network: network.clone(), ..self.newborn(id) })
         };
         let children = children.into_iter().map(newborn).collect::<Outcome<Vec<_>>>()?;
         let ids = children.iter().map(|child| child.id.clone()).collect();
@@ -158,9 +176,13 @@ impl Operations {
     }
 
     fn newborn(&self, id: SandboxId) -> Newborn {
-        let (metadata, env, settings) = Default::default();
         let token = self.token_digest_of(&id);
-        Newborn { id, token, metadata, env, settings }
+        Newborn::new(id, self.team.clone(), token)
+    }
+
+    fn seal_env(&self, env: &BTreeMap<String, String>) -> Outcome<BTreeMap<String, Sealed>> {
+        check_env(env)?;
+        Ok(self.keys.seal_env(&self.team, env)?)
     }
 
     /// A commit that was not confirmed may yet apply, and make sandboxes that nobody knows of.
@@ -179,14 +201,22 @@ impl Operations {
 }
 
 impl NewSandbox {
-    /// Tells a repeat of this request from another use of its idempotency key.
-    fn digest(&self) -> u64 {
-        let Self { template, spec, size, lifetime, placement, idempotency: _ } = self;
-        let arguments = serde_json::json!([template, spec, size, lifetime.as_secs(), placement]);
-        let mut digest = [0; 8];
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(arguments.to_string().as_bytes()).finalize_xof().fill(&mut digest);
-        u64::from_le_bytes(digest)
+    /// Tells a repeat of this request from another use of its idempotency key. It is taken before
+    /// sealing, which never gives the same bytes twice.
+    fn arguments(&self) -> Vec<u8> {
+        let Self {
+            template,
+            metadata,
+            env,
+            policy,
+            network,
+            size,
+            lifetime,
+            placement,
+            idempotency: _,
+        } = self;
+        let spec = (metadata, env, policy, &network.reach, &network.rules);
+        serde_json::json!([template, spec, size, lifetime.as_secs(), placement]).to_string().into()
     }
 }
 

@@ -10,6 +10,8 @@ pub type Outcome<T> = Result<T, OperationError>;
 pub enum OperationError {
     #[error(transparent)]
     Invalid(#[from] InvalidSpec),
+    #[error(transparent)]
+    Seal(#[from] forkyard_seal::Error),
     #[error("this region allows a timeout of at most {} seconds; ask for no more", .0.as_secs())]
     OverMaxLifetime(Duration),
     /// Nothing has changed.
@@ -26,6 +28,11 @@ pub enum OperationError {
          try again when that worker is back"
     )]
     Unreachable { id: SandboxId, worker: WorkerName, cause: String },
+    #[error(
+        "the network policy of sandbox {id} is stored, but its worker, {worker}, has not confirmed \
+         it ({cause}), so the old one may still hold; try again, or kill the sandbox"
+    )]
+    NotEnforced { id: SandboxId, worker: WorkerName, cause: String },
     #[error(
         "the undo of {command:?} in sandbox {id} was ordered but is not confirmed. Another would \
          take back one more command, so wait for its worker and control, and list its checkpoints"

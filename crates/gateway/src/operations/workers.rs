@@ -6,7 +6,9 @@ use forkyard_catalog::Addresses;
 use forkyard_model::{SnapshotId, WorkerName};
 use forkyard_rpc::control::Located;
 use forkyard_rpc::worker::worker_client::WorkerClient;
-use forkyard_rpc::worker::{AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, RunOutcome};
+use forkyard_rpc::worker::{
+    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, NetworkOutcome, RunOutcome,
+};
 use forkyard_rpc::{Leader, chain, is_refusal};
 use tonic::transport::Channel;
 
@@ -26,10 +28,13 @@ impl<E: Error + 'static> From<E> for NoAnswer {
 
 impl Workers {
     pub async fn await_run(&self, located: &Located) -> Result<RunOutcome, NoAnswer> {
-        let (sandbox, epoch) = (located.sandbox.id.clone(), located.sandbox.epoch);
-        let request = AwaitRun { sandbox, epoch, revision: located.revision };
         let mut worker = self.client(&located.sandbox.worker, &located.addresses)?;
-        Ok(worker.await_run(request).await?.into_inner())
+        Ok(worker.await_run(run_of(located)).await?.into_inner())
+    }
+
+    pub async fn await_network(&self, located: &Located) -> Result<NetworkOutcome, NoAnswer> {
+        let mut worker = self.client(&located.sandbox.worker, &located.addresses)?;
+        Ok(worker.await_network(run_of(located)).await?.into_inner())
     }
 
     pub async fn await_capture(
@@ -54,4 +59,8 @@ impl Workers {
     fn client(&self, name: &WorkerName, at: &Addresses) -> Result<WorkerClient<Channel>, NoAnswer> {
         Ok(WorkerClient::new(self.0.workers().channel(name, &at.rpc)?))
     }
+}
+
+fn run_of(Located { sandbox, revision, .. }: &Located) -> AwaitRun {
+    AwaitRun { sandbox: sandbox.id.clone(), epoch: sandbox.epoch, revision: *revision }
 }

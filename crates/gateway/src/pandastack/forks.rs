@@ -106,7 +106,7 @@ async fn grow(
     let settings = [lifecycle::fresh(operations, inherited), change].concat();
     let lifetime = operations.lifetime_to_start(inherited.with(&settings));
     let (source, placement) = (Source::Sandbox(id), Placement::Auto);
-    let new = NewFork { source, children, settings, lifetime, placement };
+    let new = NewFork { source, children, settings, network: None, lifetime, placement };
     let outcomes: Vec<_> = operations.fork(new).await?.map(|(_, child)| child).collect().await;
 
     let (mut ready, mut failures) = (Vec::new(), Vec::new());

@@ -7,7 +7,7 @@ use axum::extract::{Request, State};
 use forkyard_catalog::{Filter, Rejection, State as Life};
 use forkyard_guest::ports::{self, Port};
 use forkyard_model::limits::MAX_LIST_PAGE;
-use forkyard_model::{Placement, Policy, Size, Spec, TemplateName};
+use forkyard_model::{Placement, Policy, Size, TemplateName};
 use forkyard_rpc::control::{Located, Page};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ use super::{Answer, Api, Region, agent, whole_list};
 use crate::api_error::ApiError;
 use crate::e2b::answers::Time;
 use crate::e2b::extract::{Id, Object};
-use crate::operations::{NewSandbox, Started};
+use crate::operations::{NewNetwork, NewSandbox, Started};
 
 /// What the Python and JavaScript SDKs send for a user who names no template.
 const SDK_DEFAULTS: [&str; 2] = ["code-interpreter", "ubuntu-24.04"];
@@ -110,11 +110,13 @@ pub async fn create(
     }
     let policy = Policy::default().with(&lifecycle::fresh(&operations, Policy::default()));
     let policy = policy.with(&Change { ttl_seconds, persistent }.settings()?);
-    let spec = Spec { metadata: metadata.unwrap_or_default(), policy, ..Spec::default() };
     let create = async |name: &str| {
         let new = NewSandbox {
             template: name.parse().map_err(ApiError::bad_request)?,
-            spec: spec.clone(),
+            metadata: metadata.clone().unwrap_or_default(),
+            env: BTreeMap::new(),
+            policy,
+            network: NewNetwork::default(),
             size: Size::default(),
             lifetime: operations.lifetime_to_start(policy),
             placement: Placement::Auto,

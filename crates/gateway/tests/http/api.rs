@@ -20,7 +20,8 @@ async fn a_sandbox_is_created_described_and_killed() {
     let (id, token) = (id_of(&created.body), text(&created.body["envdAccessToken"]));
     let stored = region.books().sandboxes[&id].sandbox.clone();
     assert!(stored.token.admits(token.as_bytes()));
-    assert_eq!((&*stored.spec.env["C"], region.books().placement), ("d", Placement::Spread));
+    assert_eq!(region.env_of(&id)["C"], "d");
+    assert_eq!(region.books().placement, Placement::Spread);
 
     region.change_gateway().await;
     let path = format!("/sandboxes/{id}");
@@ -32,7 +33,7 @@ async fn a_sandbox_is_created_described_and_killed() {
         "metadata": {"a": "b"}, "pausedRetentionSeconds": null, "expiresAt": null,
         "parentID": null, "durable": true, "workerSilent": false, "checkpoints": 0,
         "domain": region.gateway, "lifecycle": {"onTimeout": "kill", "autoResume": false},
-        "allowInternetAccess": false, "network": {"allowPublicTraffic": true},
+        "allowInternetAccess": true, "network": {"allowPublicTraffic": true},
         "autosave": {"everySeconds": null, "failover": false}, "savedAt": null, "saveError": null,
         "epoch": 1, "lastMove": null, "pausedBecause": null,
     });

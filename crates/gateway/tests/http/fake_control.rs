@@ -70,12 +70,16 @@ impl Books {
         Ok(located)
     }
 
-    fn newborn(&self, Newborn { id, token, metadata, env, .. }: Newborn, spec: &Spec) -> Sandbox {
+    fn newborn(&self, newborn: Newborn, spec: &Spec) -> Sandbox {
+        let Newborn { id, team, token, metadata, env, network, .. } = newborn;
         let mut spec = spec.clone();
         spec.metadata.extend(metadata);
         spec.env.extend(env);
+        spec.network = network.unwrap_or(spec.network);
         Sandbox {
             id,
+            team,
+            egress_revision: Revision(1),
             template: TemplateName::base(),
             parent: None,
             snapshot: SnapshotId([0; 16]),
@@ -191,6 +195,15 @@ impl Control for FakeControl {
         })
     }
 
+    async fn set_network(&self, request: Request<SetNetwork>) -> Reply<Located> {
+        self.lead(request, |books, SetNetwork { id, network, .. }| {
+            let mut located = books.find(&id)?;
+            Arc::make_mut(&mut located.sandbox.spec).network = network;
+            books.sandboxes.insert(id, located.clone());
+            Ok(located)
+        })
+    }
+
     async fn resume(&self, request: Request<Resume>) -> Reply<Located> {
         self.lead(request, |books, Resume { id, lifetime, .. }| {
             books.set_deadline(id, UnixMillis(0) + lifetime, true)
@@ -235,6 +248,10 @@ impl Control for FakeControl {
 
     async fn region(&self, request: Request<()>) -> Reply<Region> {
         self.lead(request, |_, ()| Ok(Region { cluster: ClusterId([0; 16]), templates: vec![] }))
+    }
+
+    async fn node_addresses(&self, _: Request<()>) -> Reply<NodeAddresses> {
+        not_faked()
     }
 
     async fn keep(&self, _: Request<Keep>) -> Reply<()> {

@@ -43,6 +43,16 @@ impl Worker for Starts {
         Ok(outcome.await.expect("the test decides").into())
     }
 
+    async fn await_network(
+        &self,
+        request: tonic::Request<AwaitRun>,
+    ) -> Result<tonic::Response<NetworkOutcome>, tonic::Status> {
+        Ok(tonic::Response::new(match self.await_run(request).await?.into_inner() {
+            RunOutcome::Failed(why) => Err(why),
+            _ => Ok(()),
+        }))
+    }
+
     async fn await_capture(
         &self,
         _: tonic::Request<AwaitCapture>,

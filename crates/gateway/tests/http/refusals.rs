@@ -75,7 +75,10 @@ async fn malformed_requests_are_refused_in_json_before_control_hears_of_them() {
         (Method::POST, "rollback", json!({}), "snapshotID"),
         (Method::POST, "undo", json!({"count": 2}), "count"),
         (Method::PUT, "paused-retention", json!({}), "pausedRetentionSeconds"),
-        (Method::PUT, "network", json!({"allowOut": ["a.test"]}), "allowOut"),
+        (Method::PUT, "network", json!({"allowOut": ["a.test:443"]}), "allowOut"),
+        (Method::PUT, "network", json!({"denyOut": vec!["a.test"; 257]}), "limit is 256"),
+        (Method::PUT, "network", json!({"dnsServers": ["::1"]}), "dnsServers"),
+        (Method::PUT, "network", json!({"rules": {"*": []}}), "network.rules"),
         (Method::PUT, "network", json!({"allowPublicTraffic": false}), "allowPublicTraffic"),
         (Method::GET, "metrics?start=2&end=1", json!({}), "start is after end"),
     ] {
@@ -98,9 +101,7 @@ async fn malformed_requests_are_refused_in_json_before_control_hears_of_them() {
 async fn missing_features_are_refused_by_name_and_their_defaults_accepted() {
     let region = Region::start().await;
     for (body, name) in [
-        (json!({"allow_internet_access": true}), "allow_internet_access"),
-        (json!({"network": {"allowOut": ["a.test"]}}), "network.allowOut"),
-        (json!({"network": {"rules": {"a.test": []}}}), "network.rules"),
+        (json!({"network": {"egressProxy": {"address": "a.test:1"}}}), "network.egressProxy"),
         (json!({"network": {"httpsPorts": [443]}}), "network.httpsPorts"),
         (json!({"network": {"maskRequestHost": "a"}}), "network.maskRequestHost"),
         (json!({"network": {"exposeLocalhostPorts": false}}), "network.exposeLocalhostPorts"),
@@ -120,8 +121,6 @@ async fn missing_features_are_refused_by_name_and_their_defaults_accepted() {
         "cpuCount": 1, "memoryMB": 512,
     });
     assert_eq!(region.post("/v2/sandboxes", defaults).await.status, 201);
-    let older = json!({"allow_internet_access": true});
-    assert_eq!(region.post("/sandboxes", older).await.status, 201);
 }
 
 #[tokio::test]

@@ -1,8 +1,11 @@
 //! A real gateway in front of the fakes.
 
+use std::collections::BTreeMap;
+
 use forkyard_gateway::Config;
 use forkyard_model::SandboxId;
 use forkyard_rpc::control::control_server::ControlServer;
+use forkyard_seal::Keys;
 use forkyard_tls::{Authority, Credentials, Expected, Listener};
 use http::{HeaderMap, Method};
 use parking_lot::MutexGuard;
@@ -79,6 +82,7 @@ impl Region {
         let certs = TempDir::new().expect("a folder");
         let authority = Authority::found(certs.path()).expect("a CA");
         credentials(&authority, "gateway");
+        authority.keep_secret(Keys::FILE, Keys::generate).expect("sealing keys");
         let listener =
             Listener::for_nodes(listener, &credentials(&authority, "control"), Expected::GATEWAY);
         tokio::spawn(forkyard_rpc::serve(
@@ -134,6 +138,13 @@ impl Region {
 
     pub fn books(&self) -> MutexGuard<'_, Books> {
         self.control.books.lock()
+    }
+
+    /// As its worker would open it.
+    pub fn env_of(&self, id: &SandboxId) -> BTreeMap<String, String> {
+        let sandbox = self.books().sandboxes[id].sandbox.clone();
+        let keys = Keys::beside(&self.certs.path().join("gateway.pem")).expect("the keys");
+        keys.open_env(&sandbox.team, &sandbox.spec.env).expect("sealed values")
     }
 
     pub async fn until(&self, holds: impl Fn(&Books) -> bool) {

@@ -70,8 +70,8 @@ async fn the_widest_fork_gives_each_child_its_own_variables() {
     let children = region.post(&path, request(2000)).await.body;
     assert_eq!(children.as_array().unwrap().len(), 1000);
     for (index, child) in children.as_array().unwrap().iter().enumerate() {
-        let spec = region.books().sandboxes[&id_of(&child["sandbox"])].sandbox.spec.clone();
-        assert_eq!((&child["index"], &spec.env["N"]), (&json!(index), &index.to_string()));
+        let env = region.env_of(&id_of(&child["sandbox"]));
+        assert_eq!((&child["index"], &env["N"]), (&json!(index), &index.to_string()));
     }
 }
 

@@ -25,9 +25,9 @@ pub enum Request {
 }
 
 fn newborn(rng: &mut SmallRng) -> Newborn {
-    let (entropy, (metadata, env, settings)) = (rng.random(), Default::default());
+    let entropy = rng.random();
     let (id, token) = (SandboxId::from_entropy(entropy), TokenDigest::of(&entropy));
-    Newborn { id, token, metadata, env, settings }
+    Newborn::new(id, Default::default(), token)
 }
 
 fn autosave(rng: &mut SmallRng) -> Setting {
