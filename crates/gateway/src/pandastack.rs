@@ -1,6 +1,7 @@
 //! The API that PandaStack's SDKs speak, under `/v1`. Commands and files are root's.
 
 mod agent;
+mod allowance;
 mod events;
 mod exec;
 mod failure;
@@ -32,6 +33,7 @@ use crate::keys::{self, ApiKeys};
 use crate::operations::Operations;
 use crate::proxy::Proxy;
 use crate::{openapi, queries};
+use allowance::Allowance;
 use failure::Failure;
 
 /// The SDKs ask for no second page, so a list is whole or refused.
@@ -41,6 +43,7 @@ const MAX_LISTED: usize = 20_000;
 struct Region {
     operations: Arc<Operations>,
     proxy: Arc<Proxy>,
+    allowance: Allowance,
 }
 
 type Api = State<Region>;
@@ -82,7 +85,7 @@ pub fn router(operations: Arc<Operations>, proxy: Arc<Proxy>, keys: ApiKeys) -> 
         .layer(from_fn_with_state(keys, authenticate))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(map_response(failure::reword));
-    (router.with_state(Region { operations, proxy }), document)
+    (router.with_state(Region { operations, proxy, allowance: Allowance::default() }), document)
 }
 
 fn describe_what_routes_share(document: &mut OpenApi) {

@@ -4,6 +4,7 @@
 mod address;
 mod admission;
 mod checkpoint;
+mod confinement;
 mod delivery;
 mod directory;
 mod hop;

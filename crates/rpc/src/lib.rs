@@ -8,6 +8,7 @@ mod assignments;
 mod channel;
 pub mod codec;
 pub mod control;
+mod http;
 mod leader;
 pub mod lender;
 pub mod operator;
@@ -24,6 +25,7 @@ pub use channel::{
     InvalidAddress, MAX_MESSAGE_BYTES, check_address, is_refusal, node_channel, server,
     unix_channel,
 };
+pub use http::{HTTP_BUFFER_BYTES, serve_http};
 pub use leader::{ControlError, Leader};
 pub use splice::splice;
 pub use workers::{MAX_KNOWN_WORKERS, WorkerChannels};

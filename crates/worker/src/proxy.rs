@@ -1,7 +1,7 @@
 //! Carries gateways' requests into guests.
 //!
 //! The token is checked here and goes no further, so no guest or snapshot ever holds one. What a
-//! guest answers is streamed on with hyper's bounds on headers and buffers.
+//! guest answers is streamed on with bounds on its head and on every buffer.
 
 mod connector;
 mod guest;
@@ -15,13 +15,13 @@ use forkyard_model::Epoch;
 use forkyard_rpc::worker::*;
 use forkyard_tls::Listener;
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::reconcile::Runs;
 pub use guest::Guest;
 
 pub async fn serve(listener: Listener, runs: Runs) -> Result<(), Error> {
     let routes = axum::Router::new().fallback(forward).with_state(runs);
-    axum::serve(listener, routes).await.doing("carry traffic into sandboxes")
+    match forkyard_rpc::serve_http(listener, routes).await {}
 }
 
 async fn forward(State(runs): State<Runs>, mut request: Request) -> Response {

@@ -5,6 +5,7 @@
 //! another, so the stock grows to the most runs that have lately started at once. A worker that is
 //! refusing work keeps none.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,13 +14,14 @@ use forkyard_rpc::chain;
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::error::Error;
 use crate::host::cores;
 use crate::machine::{Machine, Workshop};
 use crate::pressure::Refusal;
 
+const LONGEST_START: Duration = Duration::from_secs(3);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 
 /// How far the stock grows by itself, and for how long.
@@ -45,6 +47,20 @@ struct Demand {
 
 /// Holds back the making of spares.
 pub struct Starting<'a>(&'a Spares);
+
+impl Starting<'_> {
+    /// Lasts until `start` ends, or has taken so long that it is waiting and not working. A guest that
+    /// never answers must not keep the others' spares from being made.
+    pub async fn during<T>(self, start: impl Future<Output = T>) -> T {
+        let mut start = pin!(start);
+        let prompt = timeout(LONGEST_START, &mut start).await;
+        drop(self);
+        match prompt {
+            Ok(started) => started,
+            Err(_) => start.await,
+        }
+    }
+}
 
 impl Drop for Starting<'_> {
     fn drop(&mut self) {

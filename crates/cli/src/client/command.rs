@@ -158,7 +158,7 @@ impl Command<'_> {
             let left = allowed.unwrap_or(Duration::MAX).saturating_sub(began.elapsed());
             left.saturating_add(Duration::from_secs(REPORT_SECONDS))
         };
-        let mut decoder = FrameDecoder::default();
+        let mut decoder = FrameDecoder::of_events();
         loop {
             match decoder.pop().context("the sandbox's answer is malformed")? {
                 Some(Frame::Message(ProcessResponse { event })) => match event {

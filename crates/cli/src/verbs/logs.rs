@@ -8,6 +8,8 @@ use forkyard_model::SandboxId;
 use crate::options::Shared;
 use crate::terminal::{print, printable};
 
+const MAX_TIME_CHARS: usize = 40;
+
 #[derive(clap::Args)]
 pub struct Logs {
     /// The sandbox whose commands to show
@@ -49,11 +51,13 @@ impl Transcript {
             Stream::Stderr => ('!', true),
             Stream::End => ('=', false),
         };
+        // It is repeated on each line, and is the guest's word.
+        let time = printable(&time.chars().take(MAX_TIME_CHARS).collect::<String>());
         let mut shown = String::new();
         for piece in text.split_inclusive('\n') {
             if self.open != Some((*pid, *stream)) {
                 shown += self.close();
-                shown += &format!("{} {pid:>5} {mark} ", printable(time));
+                shown += &format!("{time} {pid:>5} {mark} ");
                 self.open = Some((*pid, *stream));
             }
             let columns = piece.trim_end_matches(['\r', '\n']).split('\t');
@@ -73,6 +77,13 @@ impl Transcript {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_time_is_not_repeated_whole() {
+        let (time, text) = ("T".repeat(1000), "\n".repeat(1000));
+        let shown = Transcript::default().add(&Line { time, pid: 7, stream: Stream::Stdout, text });
+        assert!(shown.len() < 100 * 1000);
+    }
 
     #[test]
     fn pieces_are_joined_into_lines_that_a_terminal_does_not_obey() {

@@ -7,17 +7,22 @@ use axum::extract::Request;
 use forkyard_catalog::{Rejection, State};
 use forkyard_guest::envd::{self, MAX_MESSAGE_BYTES};
 use forkyard_model::SandboxId;
+use futures::TryStreamExt;
 use http::StatusCode;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::request::Builder;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::allowance::Share;
 use super::{Answer, Region};
 use crate::api_error::ApiError;
 use crate::operations::OperationError;
 
 pub const ROOT: &str = "root";
+
+/// For an answer that takes no share of the allowance.
+const MAX_SMALL_BYTES: usize = 256 << 10;
 
 #[derive(Deserialize)]
 struct Refusal {
@@ -42,15 +47,15 @@ impl Region {
     }
 
     /// A unary call of the Connect protocol.
-    pub async fn call<T: DeserializeOwned>(
+    pub async fn call(
         &self,
         id: &SandboxId,
         procedure: &str,
         message: impl Serialize,
-    ) -> Answer<T> {
+    ) -> Answer<Body> {
         let head = Request::post(procedure).header(CONTENT_TYPE, envd::UNARY_CONTENT_TYPE);
         let body = serde_json::to_vec(&message).map_err(ApiError::bad_request)?;
-        json(self.ask(id, head, body).await?).await
+        self.ask(id, head, body).await
     }
 
     /// The proxy has one status for a sandbox that has ended, is paused or cannot be reached.
@@ -69,7 +74,19 @@ impl Region {
 }
 
 pub async fn json<T: DeserializeOwned>(body: Body) -> Answer<T> {
-    let bytes: Bytes = axum::body::to_bytes(body, MAX_MESSAGE_BYTES).await.map_err(garbled)?;
+    let bytes: Bytes = axum::body::to_bytes(body, MAX_SMALL_BYTES).await.map_err(garbled)?;
+    serde_json::from_slice(&bytes).map_err(garbled)
+}
+
+pub async fn large_json<T: DeserializeOwned>(body: Body, share: &mut Share) -> Answer<T> {
+    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    while let Some(chunk) = chunks.try_next().await.map_err(garbled)? {
+        if bytes.len() + chunk.len() > MAX_MESSAGE_BYTES {
+            return Err(garbled(format_args!("it is over {MAX_MESSAGE_BYTES} bytes")));
+        }
+        bytes.extend_from_slice(&chunk);
+        share.resize(bytes.len())?;
+    }
     serde_json::from_slice(&bytes).map_err(garbled)
 }
 

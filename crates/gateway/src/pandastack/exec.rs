@@ -2,9 +2,8 @@
 
 use std::fmt::Display;
 use std::pin::pin;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use axum::Json;
 use axum::body::{Body, BodyDataStream};
 use axum::extract::{Request, State};
 use axum::response::Response;
@@ -17,9 +16,9 @@ use forkyard_model::SandboxId;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use tokio::time::timeout;
 use utoipa::ToSchema;
 
 use super::{Answer, Api, Region, agent, events};
@@ -28,6 +27,7 @@ use crate::e2b::extract::{Id, Object};
 
 /// For stdout and stderr together.
 const MAX_OUTPUT_MIB: usize = 16;
+const KILL_WITHIN: Duration = Duration::from_secs(30);
 /// The agent's header holds ten digits of milliseconds.
 const MAX_TIMEOUT_SECONDS: u64 = 9_999_999;
 
@@ -60,27 +60,30 @@ pub async fn exec(
     State(region): Api,
     Id(id): Id,
     Object(request): Object<ExecRequest>,
-) -> Answer<Json<ExecResult>> {
+) -> Answer<Response> {
     let (began, tag) = (Instant::now(), hex::encode(rand::random::<[u8; 8]>()));
     let mut pieces = pin!(start(&region, &id, request, Some(tag.clone())).await?);
-    let mut result = ExecResult::default();
+    let (mut result, mut share) = (ExecResult::default(), region.allowance.share(&id));
     while let Some(piece) = pieces.try_next().await? {
         match piece {
             Piece::Stdout(text) => result.stdout.push_str(&text),
             Piece::Stderr(text) => result.stderr.push_str(&text),
             Piece::Exit(code) => result.exit_code = code,
         }
-        if result.stdout.len() + result.stderr.len() > MAX_OUTPUT_MIB << 20 {
+        let held = match result.stdout.len() + result.stderr.len() {
+            bytes if bytes > MAX_OUTPUT_MIB << 20 => Err(ApiError::bad_request(format_args!(
+                "it wrote over {MAX_OUTPUT_MIB} MiB; stream its output, or send that to a file"
+            ))),
+            bytes => share.resize(bytes),
+        };
+        if let Err(error) = held {
             let kill = SendSignalRequest { process: Selector::Tag(tag), signal: Signal::Kill };
             // It may have ended by itself.
-            _ = region.call::<IgnoredAny>(&id, "/process.Process/SendSignal", kill).await;
-            return Err(ApiError::bad_request(format_args!(
-                "the command wrote over {MAX_OUTPUT_MIB} MiB, and was stopped; stream its output, \
-                 or send that to a file"
-            )));
+            _ = timeout(KILL_WITHIN, region.call(&id, "/process.Process/SendSignal", kill)).await;
+            return Err(error.after("the command was stopped"));
         }
     }
-    Ok(Json(ExecResult { duration_ms: began.elapsed().as_millis(), ..result }))
+    share.json(ExecResult { duration_ms: began.elapsed().as_millis(), ..result })
 }
 
 /// Run a command, and stream its output
@@ -133,8 +136,12 @@ enum Piece {
 /// Always ends in an exit code or an error. The JavaScript SDK takes any other end for success.
 fn pieces(body: Body) -> impl Stream<Item = Answer<Piece>> {
     let [stdout, stderr] = [(); 2].map(|()| UTF_8.new_decoder_without_bom_handling());
-    let reader =
-        Reader { chunks: body.into_data_stream(), frames: FrameDecoder::default(), stdout, stderr };
+    let reader = Reader {
+        chunks: body.into_data_stream(),
+        frames: FrameDecoder::of_events(),
+        stdout,
+        stderr,
+    };
     let batches = stream::try_unfold(Some(reader), |reader| async {
         let Some(mut reader) = reader else { return Answer::Ok(None) };
         let pieces = reader.next().await?;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::extract::{Request, State};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use http::header::CONTENT_TYPE;
 use http_body_util::BodyExt;
 use jiff::Timestamp;
@@ -143,10 +143,12 @@ pub async fn list_folder(
     State(region): Api,
     Id(id): Id,
     Parameters(target): Parameters<Target>,
-) -> Answer<Json<Listing>> {
-    let Entries { entries } = region.call(&id, "/filesystem.Filesystem/ListDir", target).await?;
+) -> Answer<Response> {
+    let listed = region.call(&id, "/filesystem.Filesystem/ListDir", target).await?;
+    let mut share = region.allowance.share(&id);
+    let Entries { entries } = agent::large_json(listed, &mut share).await?;
     let entries = entries.into_iter().map(FileInfo::of);
-    Ok(Json(Listing { entries: entries.collect::<Answer<_>>()? }))
+    share.json(Listing { entries: entries.collect::<Answer<_>>()? })
 }
 
 /// Describe a file
@@ -158,6 +160,7 @@ pub async fn stat(
     Id(id): Id,
     Parameters(target): Parameters<Target>,
 ) -> Answer<Json<FileInfo>> {
-    let OneEntry { entry } = region.call(&id, "/filesystem.Filesystem/Stat", target).await?;
+    let described = region.call(&id, "/filesystem.Filesystem/Stat", target).await?;
+    let OneEntry { entry } = agent::json(described).await?;
     FileInfo::of(entry).map(Json)
 }

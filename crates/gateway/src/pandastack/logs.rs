@@ -2,10 +2,11 @@
 
 use std::io;
 use std::mem::take;
+use std::pin::pin;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use forkyard_guest::logs::{self, Line, MAX_LINE_BYTES, Stream as Source};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use http_body_util::Limited;
@@ -68,8 +69,13 @@ pub async fn logs(
             lines(body, stream).map_ok(|line| ("log", json!({"line": line}))),
         ));
     }
-    let lines = lines(Body::new(Limited::new(body, MAX_LOG_BYTES)), stream);
-    Ok(lines.map_ok(|line| line + "\n").try_collect::<String>().await?.into_response())
+    let mut lines = pin!(lines(Body::new(Limited::new(body, MAX_LOG_BYTES)), stream));
+    let (mut text, mut share) = (String::new(), region.allowance.share(&id));
+    while let Some(line) = lines.try_next().await? {
+        text.extend([&line, "\n"]);
+        share.resize(text.len())?;
+    }
+    share.answer("text/plain; charset=utf-8", text.into())
 }
 
 fn lines(body: Body, wanted: Wanted) -> impl Stream<Item = Answer<String>> {

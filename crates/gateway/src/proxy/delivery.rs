@@ -163,7 +163,8 @@ impl Proxy {
         miss: Miss,
     ) -> Result<Route, ApiError> {
         let missed = refusal::missed(route, parcel.port, &miss);
-        if let Miss::Unreachable(cause) | Miss::Broken(cause) = &miss {
+        // A guest can break an upload as often as it likes, so only its client is told of that.
+        if let Miss::Unreachable(cause) = &miss {
             let (sandbox, worker) = (&route.id, &route.worker);
             tracing::warn!(%sandbox, %worker, cause, "a request did not get through");
         }

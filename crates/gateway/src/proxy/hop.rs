@@ -8,7 +8,7 @@ use axum::response::Response;
 use forkyard_guest::link::AGENT_PORT;
 use forkyard_model::WorkerName;
 use forkyard_rpc::worker::*;
-use forkyard_rpc::{MAX_KNOWN_WORKERS, chain};
+use forkyard_rpc::{HTTP_BUFFER_BYTES, MAX_KNOWN_WORKERS, chain};
 use forkyard_tls::{Connector, Credentials, Expected};
 use http::header::{CONNECTION, UPGRADE};
 use http::uri::PathAndQuery;
@@ -82,6 +82,7 @@ impl Workers {
         let open = || {
             let expected = Expected::Worker(worker.clone());
             Client::builder(TokioExecutor::new())
+                .http1_max_buf_size(HTTP_BUFFER_BYTES)
                 .pool_timer(TokioTimer::new())
                 .pool_idle_timeout(KEEP_IDLE_FOR)
                 .pool_max_idle_per_host(MAX_IDLE_PER_WORKER)

@@ -15,7 +15,7 @@ use hyper::upgrade::OnUpgrade;
 
 use super::delivery::fate;
 use super::hop::{self, Miss};
-use super::refusal;
+use super::{confinement, refusal};
 use crate::api_error::ApiError;
 use crate::routes::{Route, Routes};
 
@@ -33,6 +33,10 @@ pub fn answer(
 ) -> Response {
     let client = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
     hop::strip(response.headers_mut(), client.is_some());
+    match port {
+        AGENT_PORT => confinement::agent(response.headers_mut()),
+        _ => confinement::preview(response.headers_mut()),
+    }
     if let Some(client) = client {
         let worker = hyper::upgrade::on(&mut response);
         tokio::spawn(async move {

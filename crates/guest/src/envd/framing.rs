@@ -9,6 +9,9 @@ use super::RpcError;
 /// The largest message, framed or unary, that either side sends or accepts.
 pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
+/// An honest agent sends a command's output 32 KiB at a time.
+const MAX_EVENT_BYTES: usize = 256 << 10;
+
 const HEADER_BYTES: usize = 5;
 const MESSAGE: u8 = 0;
 const END: u8 = 2;
@@ -28,8 +31,8 @@ pub struct EndOfStream {
 
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
-    #[error("a message of {0} bytes is over the limit of {MAX_MESSAGE_BYTES}")]
-    TooLarge(usize),
+    #[error("a message of {length} bytes is over the limit of {limit}")]
+    TooLarge { length: usize, limit: usize },
     #[error("a frame has the flags {0:#04x}; only uncompressed frames are supported")]
     Flags(u8),
     #[error("a frame does not hold the expected JSON: {0}")]
@@ -49,20 +52,32 @@ fn encode(flags: u8, message: &impl Serialize) -> Result<Bytes, FrameError> {
     serde_json::to_writer(&mut frame, message).map_err(FrameError::Json)?;
     let length = frame.len() - HEADER_BYTES;
     if length > MAX_MESSAGE_BYTES {
-        return Err(FrameError::TooLarge(length));
+        return Err(FrameError::TooLarge { length, limit: MAX_MESSAGE_BYTES });
     }
     frame[1..HEADER_BYTES].copy_from_slice(&(length as u32).to_be_bytes());
     Ok(frame.into())
 }
 
 /// Reassembles frames from a body's chunks. Drained after each push, it holds at most one chunk
-/// more than [`MAX_MESSAGE_BYTES`].
-#[derive(Debug, Default)]
+/// more than its limit, which by default is [`MAX_MESSAGE_BYTES`].
+#[derive(Debug)]
 pub struct FrameDecoder {
     buffer: BytesMut,
+    limit: usize,
+}
+
+impl Default for FrameDecoder {
+    fn default() -> Self {
+        Self { buffer: BytesMut::new(), limit: MAX_MESSAGE_BYTES }
+    }
 }
 
 impl FrameDecoder {
+    /// For what a guest says of a command, thousands of which may be followed at once.
+    pub fn of_events() -> Self {
+        Self { limit: MAX_EVENT_BYTES, ..Self::default() }
+    }
+
     pub fn push(&mut self, chunk: &[u8]) {
         self.buffer.extend_from_slice(chunk);
     }
@@ -76,8 +91,8 @@ impl FrameDecoder {
         if flags != MESSAGE && flags != END {
             return Err(FrameError::Flags(flags));
         }
-        if length > MAX_MESSAGE_BYTES {
-            return Err(FrameError::TooLarge(length));
+        if length > self.limit {
+            return Err(FrameError::TooLarge { length, limit: self.limit });
         }
         if self.buffer.len() < HEADER_BYTES + length {
             return Ok(None);
@@ -168,7 +183,7 @@ mod tests {
             decoder.push(header);
             decoder.pop::<u8>().unwrap_err()
         };
-        assert!(matches!(refusal(b"\0\xff\0\0\0"), FrameError::TooLarge(_)));
+        assert!(matches!(refusal(b"\0\xff\0\0\0"), FrameError::TooLarge { .. }));
         assert!(matches!(refusal(b"\x01\0\0\0\x01"), FrameError::Flags(1)));
     }
 }

@@ -13,15 +13,26 @@ use forkyard_guest::tunnel;
 use forkyard_net::Dialer;
 use forkyard_rpc::worker::{REFUSAL_BUSY, REFUSAL_NO_ANSWER, REFUSAL_PORT_CLOSED};
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Fuse, FusedFuture};
+use hyper::client::conn::http1;
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::TokioIo;
+use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::guest::too_many_interim_answers;
+
 /// A guest that is busy or waiting for pages can be slow to accept.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+
+const TUNNEL_HEAD_BYTES: usize = 8 << 10;
+/// The kernel would let each grow to megabytes, out of memory that all the host's sockets share.
+const SOCKET_BUFFER_BYTES: usize = 256 << 10;
+/// A guest that takes nothing of what it is sent for this long loses the connection, whose client may
+/// have left unnoticed. It is longer than a guest waits for the store or for room on the disk.
+const DEAFNESS_MILLIS: u32 = 20 * 60 * 1000;
 
 /// The way to a guest's agent.
 pub trait Dial: Clone + Send + Sync + 'static {
@@ -32,7 +43,11 @@ pub trait Dial: Clone + Send + Sync + 'static {
 
 impl Dial for Dialer {
     async fn agent(&self) -> io::Result<TcpStream> {
-        self.connect(AGENT_PORT).await
+        let socket = self.connect(AGENT_PORT).await?;
+        sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
+        sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
+        sockopt::set_tcp_user_timeout(&socket, DEAFNESS_MILLIS)?;
+        Ok(socket)
     }
 
     async fn ended(&self) {
@@ -57,22 +72,31 @@ impl<D: Dial> Connector<D> {
     }
 
     async fn connect(self, port: u16) -> Result<Line, Refused> {
-        let _place = self.room.try_acquire_owned().map_err(|_| Refused(REFUSAL_BUSY))?;
-        let line = Line { io: TokioIo::new(self.dialer.agent().await.map_err(silent)?), _place };
+        let _place = self.room.clone().try_acquire_owned().map_err(|_| Refused(REFUSAL_BUSY))?;
+        let io = TokioIo::new(self.dialer.agent().await.map_err(silent)?);
+        let ended = async move { self.dialer.ended().await }.boxed().fuse();
+        let line = Line { io, ended, _place };
         if port == AGENT_PORT { Ok(line) } else { tunnel_to(port, line).await }
     }
 }
 
 async fn tunnel_to(port: u16, line: Line) -> Result<Line, Refused> {
-    let request = Request::get(format!("{}?port={port}", tunnel::PATH))
+    let mut request = Request::get(format!("{}?port={port}", tunnel::PATH))
         .header(header::CONNECTION, "upgrade")
         .header(header::UPGRADE, tunnel::PROTOCOL)
         .body(Body::empty())
         .map_err(silent)?;
-    let (mut sender, connection) =
-        hyper::client::conn::http1::handshake(line).await.map_err(silent)?;
+    let dithering = too_many_interim_answers(&mut request);
+    let (mut sender, connection) = http1::Builder::new()
+        .max_buf_size(TUNNEL_HEAD_BYTES)
+        .handshake(line)
+        .await
+        .map_err(silent)?;
     let upgrade = async {
-        let response = sender.send_request(request).await.map_err(silent)?;
+        let response = tokio::select! {
+            response = sender.send_request(request) => response.map_err(silent)?,
+            () = dithering => return Err(Refused(REFUSAL_NO_ANSWER)),
+        };
         match response.status() {
             StatusCode::SWITCHING_PROTOCOLS => hyper::upgrade::on(response).await.map_err(silent),
             StatusCode::BAD_GATEWAY => Err(Refused(REFUSAL_PORT_CLOSED)),
@@ -108,6 +132,7 @@ impl<D: Dial> tower::Service<Uri> for Connector<D> {
 /// A connection that counts against its guest's limit until it closes, pooled or upgraded.
 pub struct Line {
     io: TokioIo<TcpStream>,
+    ended: Fuse<BoxFuture<'static, ()>>,
     _place: OwnedSemaphorePermit,
 }
 
@@ -133,7 +158,14 @@ impl Write for Line {
         context: &mut Context,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io).poll_write(context, bytes)
+        let written = Pin::new(&mut self.io).poll_write(context, bytes);
+        // Nothing else ends an upload that the guest has answered without reading.
+        if written.is_pending()
+            && (self.ended.is_terminated() || self.ended.poll_unpin(context).is_ready())
+        {
+            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        }
+        written
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {

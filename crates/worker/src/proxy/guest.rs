@@ -2,22 +2,24 @@
 
 use std::error::Error;
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use axum::http::uri::Scheme;
-use axum::http::{StatusCode, Uri, Version, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, Version, header};
 use axum::response::Response;
 use forkyard_guest::link::AGENT_PORT;
 use forkyard_net::Dialer;
-use forkyard_rpc::splice;
 use forkyard_rpc::worker::*;
+use forkyard_rpc::{HTTP_BUFFER_BYTES, splice};
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::connector::{Connector, Dial, Refused};
 use crate::fence::Gate;
@@ -32,6 +34,11 @@ const MAX_IDLE_CONNECTIONS: usize = 16;
 const AGENT_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// Under the 5 s of Node and Uvicorn, so that no request is sent just as its server hangs up.
 const PORT_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// Half of what a gateway takes, so that a head which a worker passes on always fits.
+const BUFFER_BYTES: usize = HTTP_BUFFER_BYTES / 2;
+/// Such as `100 Continue`, before one answer.
+const MAX_INTERIM_ANSWERS: usize = 16;
 
 pub struct Guest<D = Dialer> {
     agent: Client<Connector<D>, Body>,
@@ -50,6 +57,7 @@ impl<D: Dial> Guest<D> {
     fn with_room(dialer: D, port_connections: usize) -> Self {
         let client = |connections, idle_timeout| {
             Client::builder(TokioExecutor::new())
+                .http1_max_buf_size(BUFFER_BYTES)
                 .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS)
                 .pool_idle_timeout(idle_timeout)
                 .pool_timer(TokioTimer::new())
@@ -74,25 +82,28 @@ impl<D: Dial> Guest<D> {
             return Err(REFUSAL_NO_RUN);
         }
         let muted = (self.muted.subscribe(), self.gate.clone());
+        let dithering = too_many_interim_answers(&mut request);
         let answer = client.request(request).then(|answer| once_unmuted(muted.clone(), answer));
         let mut response = tokio::select! {
             biased;
             response = answer => response.map_err(|error| self.refusal(&error))?,
             // Not "no run", which would have the gateway send again what the guest may have done.
             () = self.dialer.ended() => return Err(REFUSAL_NO_ANSWER),
+            () = dithering => return Err(REFUSAL_NO_ANSWER),
         };
         // Under HTTP/1.0, a body that was cut short would look whole.
         *response.version_mut() = Version::HTTP_11;
         response.headers_mut().remove(REFUSAL_HEADER);
         let dialer = self.dialer.clone();
         let ended = async move { dialer.ended().await };
+        reframe(response.headers_mut());
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
             let caller = caller.ok_or(REFUSAL_NO_ANSWER)?;
             let gate = move || once_unmuted(muted.clone(), ());
             tokio::spawn(splice(caller, hyper::upgrade::on(&mut response), gate, ended));
             return Ok(response.map(|_| Body::empty()));
         }
-        response.headers_mut().remove(header::CONNECTION);
         Ok(response.map(|body| {
             let chunks = Body::new(body).into_data_stream();
             let chunks = chunks.then(move |chunk| once_unmuted(muted.clone(), chunk)).boxed();
@@ -126,6 +137,29 @@ fn address(request: &mut Request) -> Option<u16> {
     target.authority = Some(format!("localhost:{port}").parse().ok()?);
     *request.uri_mut() = Uri::from_parts(target).ok()?;
     Some(port)
+}
+
+/// They are read and dropped, so without this a guest could send them at full speed for ever.
+pub(super) fn too_many_interim_answers(request: &mut Request) -> impl Future<Output = ()> + use<> {
+    let (count, passed) = (AtomicUsize::new(0), CancellationToken::new());
+    let notice = passed.clone().cancelled_owned();
+    hyper::ext::on_informational(request, move |_| {
+        if count.fetch_add(1, Ordering::Relaxed) >= MAX_INTERIM_ANSWERS {
+            passed.cancel();
+        }
+    });
+    notice
+}
+
+/// The connection to the gateway carries other sandboxes' answers too, so the guest has no say in
+/// where this one ends, beyond the one length that it was read by.
+fn reframe(headers: &mut HeaderMap) {
+    headers.remove(header::CONNECTION);
+    let is_encoded = headers.remove(header::TRANSFER_ENCODING).is_some();
+    let length = headers.remove(header::CONTENT_LENGTH).filter(|_| !is_encoded);
+    if let Some(length) = length.and_then(|length| length.to_str().ok()?.parse::<u64>().ok()) {
+        headers.insert(header::CONTENT_LENGTH, length.into());
+    }
 }
 
 async fn once_unmuted<T>((mut muted, gate): (watch::Receiver<bool>, Gate), answer: T) -> T {

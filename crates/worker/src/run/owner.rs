@@ -88,18 +88,16 @@ impl Owner {
     ) -> Result<(), Error> {
         let ordered = Instant::now();
         let (spares, stop) = (self.spares.clone(), self.stop.clone());
-        let starting = spares.starting();
-        let launch = snapshot.in_turn(async {
+        let launch = snapshot.in_turn(spares.starting().during(async {
             if stop.is_cancelled() {
                 return Ok(None);
             }
             let machine = machine.insert(spares.take(order.shape, order.contents).await?);
             let start = self.start(machine, order, &snapshot, ordered);
             stop.run_until_cancelled(start).await.transpose()
-        });
+        }));
         let (Some(()), Some(machine)) = (launch.await?, machine) else { return Ok(()) };
         drop(snapshot);
-        drop(starting);
         machine.learn().await?;
         self.serve(machine, false).await
     }

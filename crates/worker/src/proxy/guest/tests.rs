@@ -146,6 +146,24 @@ async fn an_upgrade_carries_bytes_until_the_run_ends() {
 }
 
 #[tokio::test]
+async fn an_upload_that_was_answered_and_never_read_ends_with_its_run() {
+    let (stage, (reading, dropped)) = (Stage::new().await, tokio::sync::oneshot::channel::<()>());
+    let endless = stream::repeat_with(move || {
+        let _reading = &reading;
+        io::Result::Ok(Bytes::from_static(&[0; 1 << 16]))
+    });
+    let request = Request::post("/files").body(Body::from_stream(endless)).unwrap();
+    let (response, _peer) = tokio::join!(stage.guest.send(request), async {
+        let mut peer = stage.accept().await;
+        exchange(&mut peer, "POST /files ", "HTTP/1.1 204 Done\r\n\r\n").await;
+        peer
+    });
+    drop(response.unwrap());
+    stage.end.cancel();
+    tokio::time::timeout(Duration::from_secs(60), dropped).await.unwrap().unwrap_err();
+}
+
+#[tokio::test]
 async fn a_body_that_the_end_of_its_run_cuts_short_is_an_error() {
     let whole = broken_by(Body::from("all").into_data_stream(), std::future::pending());
     assert_eq!(whole.try_collect::<Vec<_>>().await.unwrap(), ["all"]);

@@ -1,0 +1,117 @@
+//! Bounds what a gateway holds of guests' answers.
+//!
+//! Most pass through in pieces. A command's result, a listing and a log are gathered whole, and a
+//! guest decides how large each is, and how many are unfinished at once.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::response::{IntoResponse, Response};
+use forkyard_model::SandboxId;
+use http::header::CONTENT_TYPE;
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::Answer;
+use crate::api_error::ApiError;
+
+/// Holds the largest result of a command, which JSON can make six times its output.
+const MAX_FOR_A_SANDBOX: usize = 128 << 20;
+const MAX_FOR_ALL: usize = 512 << 20;
+/// A sandbox may have this much whatever the others have.
+const ASSURED: usize = 1 << 20;
+
+#[derive(Clone, Default)]
+pub struct Allowance(Arc<Mutex<Held>>);
+
+#[derive(Default)]
+struct Held {
+    in_all: usize,
+    /// No entry is zero.
+    by_sandbox: HashMap<SandboxId, usize>,
+}
+
+/// One answer's share, which is given back when this is dropped.
+pub struct Share {
+    allowance: Allowance,
+    sandbox: SandboxId,
+    bytes: usize,
+}
+
+impl Allowance {
+    pub fn share(&self, sandbox: &SandboxId) -> Share {
+        Share { allowance: self.clone(), sandbox: sandbox.clone(), bytes: 0 }
+    }
+}
+
+impl Share {
+    /// It is a 400, since the SDKs would run a command again after a 429.
+    pub fn resize(&mut self, bytes: usize) -> Answer<()> {
+        let mut held = self.allowance.0.lock();
+        let its = held.by_sandbox.get(&self.sandbox).unwrap_or(&0) - self.bytes + bytes;
+        let in_all = held.in_all - self.bytes + bytes;
+        if bytes > self.bytes && (its > MAX_FOR_A_SANDBOX || its > ASSURED && in_all > MAX_FOR_ALL)
+        {
+            return Err(ApiError::bad_request(format_args!(
+                "the gateway holds as much as it may of the answers of sandbox {}; stream large \
+                 output, or ask for less at once",
+                self.sandbox
+            )));
+        }
+        (held.in_all, self.bytes) = (in_all, bytes);
+        match its {
+            0 => held.by_sandbox.remove(&self.sandbox),
+            _ => held.by_sandbox.insert(self.sandbox.clone(), its),
+        };
+        Ok(())
+    }
+
+    /// The share lasts until the client has taken the answer.
+    pub fn answer(mut self, content_type: &'static str, mut body: Vec<u8>) -> Answer<Response> {
+        body.shrink_to_fit();
+        self.resize(body.len())?;
+        let body = Bytes::from_owner(Unsent { body, _share: self });
+        Ok(([(CONTENT_TYPE, content_type)], body).into_response())
+    }
+
+    pub fn json(self, value: impl Serialize) -> Answer<Response> {
+        self.answer("application/json", serde_json::to_vec(&value).map_err(super::agent::garbled)?)
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        _ = self.resize(0);
+    }
+}
+
+struct Unsent {
+    body: Vec<u8>,
+    _share: Share,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
+
+#[test]
+fn sandboxes_that_take_all_there_is_leave_others_their_small_answers() {
+    let allowance = Allowance::default();
+    let take = |sandbox: &str, bytes| {
+        let mut share = allowance.share(&sandbox.parse().unwrap());
+        share.resize(bytes).map(|()| share).ok()
+    };
+    let first = take("a", MAX_FOR_A_SANDBOX).unwrap();
+    assert!(take("a", 1).is_none());
+    let others = ["b", "c", "d"].map(|sandbox| take(sandbox, MAX_FOR_A_SANDBOX).unwrap());
+    assert!(take("e", ASSURED + 1).is_none() && take("e", ASSURED).is_some());
+
+    let unsent = first.json("answer").unwrap();
+    drop(others);
+    assert_eq!(allowance.0.lock().in_all, 8);
+    drop(unsent);
+    assert!(allowance.0.lock().by_sandbox.is_empty());
+}
