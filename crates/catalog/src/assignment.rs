@@ -123,7 +123,7 @@ impl Catalog {
                 egress: EgressOrder {
                     revision: sandbox.egress_revision,
                     network: sandbox.spec.network.clone(),
-                    secrets: BTreeMap::new(),
+                    secrets: self.secrets_for(&sandbox.team, &sandbox.spec.network),
                 },
                 token: sandbox.token,
             })

@@ -13,7 +13,7 @@ pub struct Census {
 
 impl Catalog {
     pub fn census(&self) -> Census {
-        let paused = self.index.by_start.count(&Some(true));
+        let paused = self.index.by_start.count(&(None, Some(true)));
         let mut census = Census { paused, ..Census::default() };
         for worker in self.workers() {
             census.pending_snapshots += self.index.pending_on.count(&worker.offer.name);

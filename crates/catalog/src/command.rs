@@ -1,13 +1,13 @@
 use std::sync::Arc;
 
 use forkyard_model::{
-    BackupId, ClusterId, Contents, Epoch, Incarnation, LayerUse, Network, Revision, SandboxId,
-    Setting, Shape, Size, SnapshotId, SnapshotName, Spec, TemplateName, TokenDigest, UnixMillis,
-    WorkerName,
+    Actor, BackupId, ClusterId, Contents, Epoch, Incarnation, KeyId, LayerUse, Network, Quotas,
+    Revision, SandboxId, SecretId, Setting, Shape, Size, SnapshotId, SnapshotName, Spec, TeamName,
+    TemplateName, TokenDigest, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Checkpoint, EndReason, Newborn, Offer, Row, Source};
+use crate::{ApiKey, Checkpoint, EndReason, Newborn, Offer, Row, Secret, Source};
 
 /// The highest format level that this build understands. A region is at level 1 until an operator
 /// raises it. A command, field or meaning that a later level brings is not written before then, so
@@ -158,6 +158,7 @@ pub enum Command {
     },
     /// Stops keeping a snapshot.
     DeleteSnapshot {
+        team: TeamName,
         name: SnapshotName,
     },
     TakeCheckpoint {
@@ -249,4 +250,44 @@ pub enum Command {
         id: u64,
         address: Option<String>,
     },
+    /// Makes a team, or replaces its quotas.
+    PutTeam {
+        name: TeamName,
+        quotas: Quotas,
+    },
+    /// With its keys and secrets, if it has nothing else.
+    DeleteTeam {
+        name: TeamName,
+    },
+    IssueKey {
+        key: ApiKey,
+    },
+    RevokeKey {
+        id: KeyId,
+        now: UnixMillis,
+    },
+    /// Version 1 makes it, and any other must follow the version that is there.
+    PutSecret {
+        secret: Arc<Secret>,
+    },
+    DeleteSecret {
+        team: TeamName,
+        id: SecretId,
+    },
+    /// Another command, and who asked for it, for the audit log.
+    By {
+        actor: Actor,
+        now: UnixMillis,
+        command: Box<Command>,
+    },
+}
+
+impl Command {
+    /// What it does, whoever asked.
+    pub fn itself(&self) -> &Self {
+        match self {
+            Self::By { command, .. } => command.itself(),
+            command => command,
+        }
+    }
 }

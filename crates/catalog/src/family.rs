@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use forkyard_model::limits::MAX_FAMILY;
-use forkyard_model::{SandboxId, SnapshotId, TemplateName, UnixMillis, WorkerName};
+use forkyard_model::{SandboxId, SnapshotId, TeamName, TemplateName, UnixMillis, WorkerName};
 use serde::{Deserialize, Serialize};
 
 use crate::{Catalog, EndReason, Ended, Rejection, Role, Snapshot, State};
@@ -47,14 +47,22 @@ pub struct Weighed {
 }
 
 impl Catalog {
-    /// `root` and its descendants or, with no root, every family.
-    pub fn family(&self, root: Option<&SandboxId>) -> Result<Family, Rejection> {
+    /// `root` and its descendants or, with no root, every family of the team.
+    pub fn family(&self, team: &TeamName, root: Option<&SandboxId>) -> Result<Family, Rejection> {
+        root.map_or(Ok(()), |root| self.check_owner(team, root))?;
         if let Some(root) = root
             && self.ended.get(root).is_none_or(|ended| ended.role == Role::Spare)
         {
             self.sandbox(root)?;
         }
-        let mut members = self.descend(root, MAX_FAMILY + 1);
+        let roots = match root {
+            Some(root) => vec![root],
+            None => {
+                let own = self.children(None).filter(|id| self.check_owner(team, id).is_ok());
+                own.take(MAX_FAMILY + 1).collect()
+            }
+        };
+        let mut members = self.descend(roots, MAX_FAMILY + 1);
         let mut truncated = members.len() > MAX_FAMILY;
         members.truncate(MAX_FAMILY);
         let sandboxes: Vec<_> = members.into_iter().filter_map(|id| self.relative(id)).collect();
@@ -87,26 +95,24 @@ impl Catalog {
         self.index.killed_by.get(&request)
     }
 
-    /// Up to `limit` sandboxes from `root` down, a generation at a time.
+    /// Up to `limit` sandboxes from `found` down, a generation at a time.
     pub(crate) fn descend<'a>(
         &'a self,
-        root: Option<&'a SandboxId>,
+        mut found: Vec<&'a SandboxId>,
         limit: usize,
     ) -> Vec<&'a SandboxId> {
-        let children = |parent: Option<SandboxId>| {
-            self.index.living_children.get(&parent).chain(self.index.ended_children.get(&parent))
-        };
-        let mut found = match root {
-            Some(root) => vec![root],
-            None => children(None).take(limit).collect(),
-        };
         let mut visited = 0;
         while let Some(&parent) = found.get(visited) {
             let room = limit.saturating_sub(found.len());
-            found.extend(children(Some(parent.clone())).take(room));
+            found.extend(self.children(Some(parent.clone())).take(room));
             visited += 1;
         }
         found
+    }
+
+    /// With no parent, the roots.
+    fn children(&self, parent: Option<SandboxId>) -> impl Iterator<Item = &SandboxId> {
+        self.index.living_children.get(&parent).chain(self.index.ended_children.get(&parent))
     }
 
     fn relative(&self, id: &SandboxId) -> Option<Relative> {

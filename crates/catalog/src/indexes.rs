@@ -6,11 +6,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use forkyard_model::{
-    LayerId, Object, Resources, Revision, SandboxId, SnapshotId, SnapshotName, UnixMillis,
-    WorkerName,
+    LayerId, Object, Resources, Revision, SandboxId, SnapshotId, SnapshotName, TeamName,
+    UnixMillis, WorkerName,
 };
 
-use crate::{Backup, EndReason, Ended, Hold, Role, Sandbox, Snapshot, Template};
+use crate::quotas::Holdings;
+use crate::{Backup, EndReason, Ended, Event, Hold, Role, Sandbox, Snapshot, Template};
+
+/// A team, and whether its sandboxes are at rest. Each `None` has them all.
+type Shelf = (Option<TeamName>, Option<bool>);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Indexes {
@@ -23,8 +27,7 @@ pub(crate) struct Indexes {
     pub by_deadline: BTreeSet<(UnixMillis, SandboxId)>,
     pub by_save: BTreeSet<(UnixMillis, SandboxId)>,
     pub in_transit: BTreeSet<SandboxId>,
-    /// By whether they are at rest. `None` has them all.
-    pub by_start: Groups<Option<bool>, (UnixMillis, SandboxId)>,
+    pub by_start: Groups<Shelf, (UnixMillis, SandboxId)>,
 
     /// By parent. `None` has the roots.
     pub living_children: Groups<Option<SandboxId>, SandboxId>,
@@ -44,14 +47,18 @@ pub(crate) struct Indexes {
     /// Pending ones too. The indexes below are of durable snapshots alone.
     pub kept_of: Groups<SandboxId, SnapshotId>,
     pub readers: Groups<LayerId, SnapshotId>,
-    pub named: BTreeMap<SnapshotName, SnapshotId>,
-    pub by_creation: BTreeSet<(UnixMillis, SnapshotId)>,
+    pub named: BTreeMap<(TeamName, SnapshotName), SnapshotId>,
+    pub by_creation: Groups<TeamName, (UnixMillis, SnapshotId)>,
     pub by_expiry: BTreeSet<(UnixMillis, SnapshotId)>,
+
+    pub holdings: BTreeMap<TeamName, Holdings>,
+    pub events_of: Groups<Option<TeamName>, u64>,
 }
 
 impl Indexes {
     pub fn sandbox(&mut self, sandbox: &Sandbox, present: bool) {
-        let Sandbox { id, worker, shape, .. } = sandbox;
+        let Sandbox { id, team, worker, shape, .. } = sandbox;
+        self.account(team, |held| held.sandbox(sandbox, present));
         if !sandbox.is_paused() {
             let before = self.reserved.remove(worker).unwrap_or_default();
             let after = if present { before.plus(*shape) } else { before.minus(*shape) };
@@ -76,12 +83,27 @@ impl Indexes {
             mark(&mut self.in_transit, id.clone(), present);
         }
         for paused in [None, Some(sandbox.is_at_rest())] {
-            self.by_start.mark(paused, (sandbox.started_at, id.clone()), present);
+            for team in [None, Some(team.clone())] {
+                self.by_start.mark((team, paused), (sandbox.started_at, id.clone()), present);
+            }
         }
         self.living_children.mark(sandbox.parent.clone(), id.clone(), present);
     }
 
-    pub fn ended(&mut self, Ended { id, reason, revision, parent, role }: &Ended, present: bool) {
+    fn account(&mut self, team: &TeamName, change: impl FnOnce(&mut Holdings)) {
+        let held = self.holdings.entry(team.clone()).or_default();
+        change(held);
+        if *held == Holdings::default() {
+            self.holdings.remove(team);
+        }
+    }
+
+    pub fn event(&mut self, event: &Event, present: bool) {
+        self.events_of.mark(event.deed.team.clone(), event.number, present);
+    }
+
+    pub fn ended(&mut self, ended: &Ended, present: bool) {
+        let Ended { id, reason, revision, parent, role, .. } = ended;
         self.by_end.mark(*role, (*revision, id.clone()), present);
         if *role != Role::Spare {
             self.ended_children.mark(parent.clone(), id.clone(), present);
@@ -126,6 +148,9 @@ impl Indexes {
 
     pub fn snapshot(&mut self, snapshot: &Snapshot, present: bool) {
         let id = snapshot.id;
+        if let Some(team) = &snapshot.team {
+            self.account(team, |held| held.snapshot(snapshot, present));
+        }
         if let Some(kept) = &snapshot.kept {
             self.kept_of.mark(kept.source.clone(), id, present);
         }
@@ -139,14 +164,14 @@ impl Indexes {
         for layer in &snapshot.layers {
             self.readers.mark(layer.id, id, present);
         }
-        let Some(kept) = &snapshot.kept else { return };
-        mark(&mut self.by_creation, (kept.created_at, id), present);
+        let (Some(kept), Some(team)) = (&snapshot.kept, &snapshot.team) else { return };
+        self.by_creation.mark(team.clone(), (kept.created_at, id), present);
         mark(&mut self.by_expiry, (kept.expires_at, id), present);
         if let Some(name) = &kept.name {
             if present {
-                self.named.insert(name.clone(), id);
+                self.named.insert((team.clone(), name.clone()), id);
             } else {
-                self.named.remove(name);
+                self.named.remove(&(team.clone(), name.clone()));
             }
         }
     }
@@ -181,6 +206,10 @@ impl<K: Ord, V: Ord> Groups<K, V> {
 
     pub fn count(&self, key: &K) -> usize {
         self.set(key).map_or(0, BTreeSet::len)
+    }
+
+    pub fn largest(&self) -> Option<&BTreeSet<V>> {
+        self.0.values().max_by_key(|set| set.len())
     }
 
     pub fn has(&self, key: &K) -> bool {

@@ -6,6 +6,7 @@
 
 mod apply;
 mod assignment;
+mod audit;
 mod census;
 mod command;
 mod family;
@@ -18,17 +19,20 @@ mod moves;
 mod placement;
 mod planner;
 mod preconditions;
+mod quotas;
 mod reconcile;
 mod records;
 mod rejection;
 mod seed;
 mod tables;
+mod tenants;
 mod update;
 
 pub use apply::{Applied, TRANSIT_LIMIT};
 pub use assignment::{
     Assignment, CaptureOrder, EgressOrder, Lender, RunOrder, TemplateOrder, Whereabouts,
 };
+pub use audit::{Deed, Event};
 pub use census::Census;
 pub use command::{Child, Command, FORMAT_LEVEL};
 pub use family::{Family, Living, Relative, Weighed};
@@ -36,6 +40,7 @@ pub use fence::{Fence, Lease};
 pub use lease::{LEASE, Leases, MARGIN, RENEW_EVERY};
 pub use listing::{Cursor, Filter, SnapshotFilter};
 pub use planner::Planner;
+pub use quotas::Usage;
 pub use reconcile::{Ledger, Steps};
 pub use records::{
     Addresses, Backup, Cause, Checkpoint, EndReason, Ended, Heritage, Hold, Kept, Key, Move, Offer,
@@ -44,4 +49,5 @@ pub use records::{
 pub use rejection::Rejection;
 pub use seed::{Newborn, Source};
 pub use tables::{Catalog, Change};
+pub use tenants::{ApiKey, SECRET_ID_PREFIX, Secret, Team};
 pub use update::Update;

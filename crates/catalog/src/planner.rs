@@ -42,8 +42,8 @@ impl Planner<'_> {
         if self.catalog.is_born(newborn, made_by)? {
             return Ok(None);
         }
-        let seed = self.catalog.seed_of_create(template, spec, size)?;
-        seed.specs([newborn].into_iter())?;
+        let seed = self.catalog.seed_of_create(&newborn.team, template, spec, size)?;
+        seed.specs(self.catalog, [newborn].into_iter())?;
         let mut field = self.field(&seed.builds, Search::for_one(&newborn.id, placement));
         let worker = field.take(|c| match placement {
             Placement::Spread => c.headroom(),
@@ -68,13 +68,13 @@ impl Planner<'_> {
         lifetime: Duration,
         placement: Placement,
     ) -> Plan {
-        if children.first().is_some_and(|first| self.catalog.has_forked(first)) {
+        let first = children.first().ok_or(Rejection::ForkWidth(0))?;
+        if self.catalog.has_forked(first) {
             return Ok(None);
         }
-        let seed = self.catalog.seed_of_fork(source)?;
-        seed.specs(children.iter())?;
+        let seed = self.catalog.seed_of_fork(&first.team, source)?;
+        seed.specs(self.catalog, children.iter())?;
         let home = seed.running.map(|parent| &parent.worker);
-        let first = children.first().ok_or(Rejection::ForkWidth(0))?;
         let search = Search { runs: children.len(), home, ..Search::for_one(&first.id, placement) };
         let mut field = self.field(&seed.builds, search);
         let children = children.iter().map(|newborn| {
@@ -120,6 +120,7 @@ impl Planner<'_> {
         }
         let (epoch, now, deadline) = (sandbox.epoch, self.now, self.now + lifetime);
         let worker = if self.catalog.settled(id)?.is_paused() {
+            self.catalog.check_waking(sandbox)?;
             let (home, builds) = (&snapshot.origin, [snapshot.cut_to(contents)]);
             let mut field = self.field(&builds, Search::for_one(id, placement));
             field.take(|c| match placement {
@@ -168,10 +169,11 @@ impl Planner<'_> {
             (None, Some(last)) => last.snapshot,
             (Some(name), _) => match name.as_str().parse() {
                 Ok(id) => id,
-                Err(_) => self.catalog.kept_as(name)?.0.id,
+                Err(_) => self.catalog.kept_as(&sandbox.team, name)?.0.id,
             },
         };
         let target = self.catalog.rollback_target(sandbox, to)?;
+        self.catalog.check_waking(sandbox)?;
         // Its old run would go on serving any gateway that has not heard.
         let worker = self.catalog.worker(&sandbox.worker);
         let is_cut_off = worker.is_none_or(|it| !self.leases.is_answering(it, self.term_age));

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use forkyard_model::{
-    Contents, Epoch, Incarnation, SandboxId, SnapshotId, SnapshotName, TemplateName, UnixMillis,
-    WorkerName,
+    Contents, Epoch, Incarnation, SandboxId, SnapshotId, SnapshotName, TeamName, TemplateName,
+    UnixMillis, WorkerName,
 };
 
 use crate::{Catalog, Kept, Newborn, Rejection, Sandbox, Snapshot, State, Template, Worker};
@@ -115,16 +115,22 @@ impl Catalog {
         of.snapshots.iter().filter_map(|id| self.snapshot(*id))
     }
 
-    /// A snapshot that is kept and durable.
-    pub(crate) fn kept(&self, id: SnapshotId) -> Option<(&Snapshot, &Kept)> {
+    /// A snapshot that is kept and durable, and is that team's.
+    pub(crate) fn kept(&self, team: &TeamName, id: SnapshotId) -> Option<(&Snapshot, &Kept)> {
         let snapshot = self.snapshot(id).filter(|snapshot| snapshot.pending.is_none())?;
-        Some((snapshot, snapshot.kept.as_ref()?))
+        Some((snapshot, snapshot.kept.as_ref().filter(|_| snapshot.team.as_ref() == Some(team))?))
     }
 
     /// Likewise, by its name or id.
-    pub(crate) fn kept_as(&self, name: &SnapshotName) -> Result<(&Snapshot, &Kept), Rejection> {
-        let id = self.index.named.get(name).copied().or_else(|| name.as_str().parse().ok());
-        id.and_then(|id| self.kept(id)).ok_or_else(|| Rejection::UnknownSnapshot(name.to_string()))
+    pub(crate) fn kept_as(
+        &self,
+        team: &TeamName,
+        name: &SnapshotName,
+    ) -> Result<(&Snapshot, &Kept), Rejection> {
+        let named = self.index.named.get(&(team.clone(), name.clone())).copied();
+        let id = named.or_else(|| name.as_str().parse().ok());
+        id.and_then(|id| self.kept(team, id))
+            .ok_or_else(|| Rejection::UnknownSnapshot(name.to_string()))
     }
 
     /// A sandbox that is running or paused, and not between the two.
@@ -188,7 +194,7 @@ impl Catalog {
             self.capturable(&sandbox.id)?;
             self.snapshot(to)
         } else {
-            self.kept(to).map(|(snapshot, _)| snapshot)
+            self.kept(&sandbox.team, to).map(|(snapshot, _)| snapshot)
         };
         let target = target.ok_or_else(|| Rejection::UnknownSnapshot(to.to_string()))?;
         if target.shape != sandbox.shape {

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{
-    BackupId, ClusterId, Compat, Contents, Epoch, Incarnation, LayerUse, Object, Resources,
-    Revision, SandboxId, Shape, SnapshotId, SnapshotName, Spec, TeamName, TemplateName,
+    BackupId, ClusterId, Compat, Contents, Epoch, Incarnation, KeyId, LayerUse, Object, Resources,
+    Revision, SandboxId, SecretRef, Shape, SnapshotId, SnapshotName, Spec, TeamName, TemplateName,
     TokenDigest, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
+
+use crate::{ApiKey, Event, Secret, Team};
 
 /// A repeat that is overtaken by more requests than this for its sandbox is taken for a new one.
 const REQUESTS_REMEMBERED: usize = 16;
@@ -293,6 +295,7 @@ impl fmt::Display for EndReason {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ended {
     pub id: SandboxId,
+    pub team: TeamName,
     pub reason: EndReason,
     pub revision: Revision,
     /// Keeps its descendants in their family tree.
@@ -314,6 +317,8 @@ pub enum Role {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub id: SnapshotId,
+    /// A template's build has none, and is for all.
+    pub team: Option<TeamName>,
     /// Whose manifest it reads: its own, unless it was kept of a paused sandbox.
     pub manifest: SnapshotId,
     pub shape: Shape,
@@ -422,6 +427,12 @@ pub enum Row {
     Level(u32),
     /// A control node's id and address. One that has been removed has no address.
     Control(u64, Option<String>),
+    Team(Team),
+    ApiKey(ApiKey),
+    /// The last entry that changed a team or a key.
+    Access(Revision),
+    Secret(Arc<Secret>),
+    Event(Arc<Event>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -437,6 +448,11 @@ pub enum Key {
     Heritage,
     Level,
     Control(u64),
+    Team(TeamName),
+    ApiKey(KeyId),
+    Access,
+    Secret(TeamName, SecretRef),
+    Event(u64),
 }
 
 impl Row {
@@ -453,6 +469,11 @@ impl Row {
             Self::Heritage(_) => Key::Heritage,
             Self::Level(_) => Key::Level,
             Self::Control(id, _) => Key::Control(*id),
+            Self::Team(team) => Key::Team(team.name.clone()),
+            Self::ApiKey(key) => Key::ApiKey(key.id),
+            Self::Access(_) => Key::Access,
+            Self::Secret(secret) => Key::Secret(secret.team.clone(), secret.reference),
+            Self::Event(event) => Key::Event(event.number),
         }
     }
 }

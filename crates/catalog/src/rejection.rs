@@ -1,4 +1,6 @@
-use forkyard_model::{InvalidSpec, LayerId, SandboxId, SnapshotId, TemplateName, WorkerName};
+use forkyard_model::{
+    InvalidSpec, KeyId, LayerId, SandboxId, SnapshotId, TeamName, TemplateName, WorkerName,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::EndReason;
@@ -53,6 +55,16 @@ pub enum Rejection {
     NotCaptured(String),
     #[error("that idempotency key was first used with other arguments; use a new key")]
     KeyReused,
+    #[error("team {0} was not found; `forkyard team ls` lists them")]
+    UnknownTeam(TeamName),
+    #[error("key {0} was not found; `forkyard key ls` lists them")]
+    UnknownKey(KeyId),
+    /// The text names the quota and the cure.
+    #[error("{0}")]
+    OverQuota(String),
+    /// Something that exists is in the way. The text names it and the cure.
+    #[error("{0}")]
+    Conflict(String),
     /// The request is past a limit or malformed. The text names the cause and the cure.
     #[error("{0}")]
     Invalid(String),

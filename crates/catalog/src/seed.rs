@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use forkyard_model::limits::{MAX_FORK_BYTES, MAX_FORK_WIDTH};
 use forkyard_model::{
-    Network, SandboxId, Sealed, Setting, Size, SnapshotId, SnapshotName, Spec, TeamName,
+    Network, SandboxId, Sealed, Setting, Shape, Size, SnapshotId, SnapshotName, Spec, TeamName,
     TemplateName, TokenDigest,
 };
 use serde::{Deserialize, Serialize};
@@ -49,15 +49,17 @@ pub(crate) struct Seed<'a> {
     pub builds: Vec<Snapshot>,
     /// The sandbox to capture. The one build is then its `next_capture`.
     pub running: Option<&'a Sandbox>,
+    pub team: TeamName,
     pub template: &'a TemplateName,
     pub parent: Option<&'a SandboxId>,
     spec: Arc<Spec>,
 }
 
 impl Seed<'_> {
-    /// The spec of each of `newborns`, if all are within the limits.
+    /// The spec of each of `newborns`, if all are within the limits and their team's quotas.
     pub fn specs<'n>(
         &self,
+        catalog: &Catalog,
         newborns: impl ExactSizeIterator<Item = &'n Newborn>,
     ) -> Result<Vec<Arc<Spec>>, Rejection> {
         let width = newborns.len();
@@ -89,24 +91,38 @@ impl Seed<'_> {
             }
             Ok(spec)
         };
-        newborns.enumerate().map(overlay).collect()
+        let specs = newborns.enumerate().map(overlay).collect::<Result<_, _>>()?;
+        // Builds for different kinds of worker may differ, and any may be chosen.
+        let largest = self.builds.iter().map(|build| build.shape).reduce(|a, b| Shape {
+            vcpus: a.vcpus.max(b.vcpus),
+            memory_mib: a.memory_mib.max(b.memory_mib),
+            ..a
+        });
+        largest.map_or(Ok(()), |shape| catalog.check_births(&self.team, width, shape))?;
+        Ok(specs)
     }
 }
 
 impl Catalog {
-    pub(crate) fn seed_of_fork(&self, source: &Source) -> Result<Seed<'_>, Rejection> {
+    pub(crate) fn seed_of_fork(
+        &self,
+        team: &TeamName,
+        source: &Source,
+    ) -> Result<Seed<'_>, Rejection> {
         let id = match source {
             Source::Sandbox(id) => id,
             Source::Named(name) => {
                 let unknown = || Rejection::UnknownSnapshot(name.to_string());
-                return self.seed_named(name).ok_or_else(unknown);
+                return self.seed_named(team, name).ok_or_else(unknown);
             }
         };
+        self.check_owner(team, id)?;
         let (sandbox, snapshot) = self.with_snapshot(id)?;
         let running = (!sandbox.is_paused()).then(|| self.capturable(id)).transpose()?;
         Ok(Seed {
             builds: vec![if running.is_some() { self.next_capture(id)? } else { snapshot.clone() }],
             running,
+            team: team.clone(),
             template: &sandbox.template,
             parent: Some(&sandbox.id),
             spec: sandbox.spec.clone(),
@@ -116,11 +132,12 @@ impl Catalog {
     /// Of a kept snapshot's spec, a create takes the environment alone.
     pub(crate) fn seed_of_create(
         &self,
+        team: &TeamName,
         name: &SnapshotName,
         spec: &Arc<Spec>,
         size: Size,
     ) -> Result<Seed<'_>, Rejection> {
-        let mut seed = self.seed_named(name).ok_or_else(|| match name.as_str().parse() {
+        let mut seed = self.seed_named(team, name).ok_or_else(|| match name.as_str().parse() {
             Ok(template) if name.as_str().parse::<SnapshotId>().is_err() => {
                 self.unknown_template(template)
             }
@@ -138,20 +155,22 @@ impl Catalog {
         Ok(seed)
     }
 
-    fn seed_named(&self, name: &SnapshotName) -> Option<Seed<'_>> {
+    fn seed_named(&self, team: &TeamName, name: &SnapshotName) -> Option<Seed<'_>> {
         if let Some(template) = self.template_called(name) {
             return Some(Seed {
                 builds: self.builds_of(template).cloned().collect(),
                 running: None,
+                team: team.clone(),
                 template: &template.name,
                 parent: None,
                 spec: Arc::default(),
             });
         }
-        let (snapshot, kept) = self.kept_as(name).ok()?;
+        let (snapshot, kept) = self.kept_as(team, name).ok()?;
         Some(Seed {
             builds: vec![snapshot.clone()],
             running: None,
+            team: team.clone(),
             template: &kept.template,
             parent: Some(&kept.source),
             spec: kept.spec.clone(),

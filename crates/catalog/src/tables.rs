@@ -7,12 +7,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forkyard_model::{
-    BackupId, ClusterId, Resources, SandboxId, SnapshotId, TemplateName, UnixMillis, WorkerName,
+    BackupId, ClusterId, KeyId, Resources, Revision, SandboxId, SecretRef, SnapshotId, TeamName,
+    TemplateName, UnixMillis, WorkerName,
 };
 
 use crate::indexes::Indexes;
 use crate::{
-    Backup, Ended, Heritage, Hold, Key, Rejection, Row, Sandbox, Snapshot, Template, Worker,
+    ApiKey, Backup, Ended, Event, Heritage, Hold, Key, Rejection, Row, Sandbox, Secret, Snapshot,
+    Team, Template, Worker,
 };
 
 /// What a store must do to follow the catalog.
@@ -44,6 +46,11 @@ pub struct Catalog {
     heritage: Option<Heritage>,
     level: Option<u32>,
     controls: BTreeMap<u64, Option<String>>,
+    pub(crate) teams: BTreeMap<TeamName, Team>,
+    pub(crate) keys: BTreeMap<KeyId, ApiKey>,
+    pub(crate) access: Option<Revision>,
+    pub(crate) secrets: BTreeMap<(TeamName, SecretRef), Arc<Secret>>,
+    pub(crate) events: BTreeMap<u64, Arc<Event>>,
     pub(crate) index: Indexes,
 }
 
@@ -142,6 +149,11 @@ impl Catalog {
             .chain(self.heritage.clone().map(Row::Heritage))
             .chain(self.level.map(Row::Level))
             .chain(self.controls.iter().map(|(id, address)| Row::Control(*id, address.clone())))
+            .chain(self.teams.values().cloned().map(Row::Team))
+            .chain(self.keys.values().cloned().map(Row::ApiKey))
+            .chain(self.access.map(Row::Access))
+            .chain(self.secrets.values().cloned().map(Row::Secret))
+            .chain(self.events.values().cloned().map(Row::Event))
     }
 
     pub(crate) fn put(&mut self, row: Row) {
@@ -182,6 +194,16 @@ impl Catalog {
             Row::Heritage(heritage) => self.heritage = Some(heritage),
             Row::Level(level) => self.level = Some(level),
             Row::Control(id, address) => drop(self.controls.insert(id, address)),
+            Row::Team(team) => drop(self.teams.insert(team.name.clone(), team)),
+            Row::ApiKey(key) => drop(self.keys.insert(key.id, key)),
+            Row::Access(revision) => self.access = Some(revision),
+            Row::Secret(secret) => {
+                self.secrets.insert((secret.team.clone(), secret.reference), secret);
+            }
+            Row::Event(event) => {
+                self.index.event(&event, true);
+                self.events.insert(event.number, event);
+            }
         }
     }
 
@@ -201,6 +223,11 @@ impl Catalog {
             Key::Heritage => self.heritage.take().map(drop),
             Key::Level => self.level.take().map(drop),
             Key::Control(id) => self.controls.remove(id).map(drop),
+            Key::Team(name) => self.teams.remove(name).map(drop),
+            Key::ApiKey(id) => self.keys.remove(id).map(drop),
+            Key::Access => self.access.take().map(drop),
+            Key::Secret(team, secret) => self.secrets.remove(&(team.clone(), *secret)).map(drop),
+            Key::Event(number) => self.events.remove(number).map(|it| index.event(&it, false)),
         };
     }
 }

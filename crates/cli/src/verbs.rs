@@ -1,5 +1,6 @@
 //! The verbs, a module for each or for a few of a kind.
 
+mod audit;
 mod bench;
 mod children;
 mod cluster;
@@ -7,6 +8,7 @@ mod cp;
 mod create;
 mod exec;
 mod fork;
+mod key;
 mod kill;
 mod logs;
 mod ls;
@@ -18,6 +20,7 @@ mod shell;
 mod snapshot;
 mod status;
 mod store;
+mod team;
 mod tree;
 mod worker;
 mod working_tree;
@@ -65,6 +68,14 @@ pub enum Verb {
     Checkpoints(rollback::Checkpoints),
     /// End sandboxes
     Kill(kill::Kill),
+    /// Show a team's quotas, or make, change and delete teams
+    #[command(subcommand)]
+    Team(team::Team),
+    /// Issue, list and revoke API keys
+    #[command(subcommand)]
+    Key(key::Key),
+    /// Show who changed what, newest first
+    Audit(audit::Audit),
     /// Look at the region, change its control nodes, upgrade it or back it up
     #[command(subcommand)]
     Cluster(cluster::Cluster),
@@ -99,6 +110,9 @@ impl Verb {
             Self::Bench(verb) => return verb.run().await,
             Self::Worker(verb) => return verb.run().await,
             Self::Cluster(verb) => verb.run().await?,
+            Self::Team(verb) => verb.run().await?,
+            Self::Key(verb) => verb.run().await?,
+            Self::Audit(verb) => verb.run().await?,
             Self::Store(verb) => verb.run().await?,
             Self::Create(verb) => verb.run().await?,
             Self::Ls(verb) => verb.run().await?,

@@ -1,5 +1,6 @@
 //! The control node: Raft, its storage, and the leader's loops. `docs/control.md` describes it.
 
+mod acting;
 mod collection;
 mod config;
 mod duties;

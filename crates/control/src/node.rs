@@ -21,7 +21,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use crate::raft::{Addresses, Proposal, Raft};
 use crate::replica::Replica;
 use crate::store::StoreAccess;
-use crate::telemetry;
+use crate::{acting, telemetry};
 
 /// How long a commit or a read-index check may take before the caller is sent elsewhere.
 const QUORUM_WAIT: Duration = Duration::from_secs(2);
@@ -133,7 +133,7 @@ impl Node {
     pub async fn commit(&self, command: Command) -> Answer<()> {
         let is_restore = matches!(command, Command::Restore { .. });
         let wait = if is_restore { RESTORE_WAIT } else { QUORUM_WAIT };
-        let proposal = Proposal(command);
+        let proposal = Proposal(acting::attributed(command));
         let (name, began) = (proposal.name(), Instant::now());
         let Ok(Ok(written)) = timeout(wait, self.raft.client_write(proposal)).await else {
             return Err(self.not_leader());

@@ -28,7 +28,15 @@ pub struct ApiError {
     #[serde(skip_serializing_if = "Option::is_none")]
     error_code: Option<&'static str>,
     #[serde(skip)]
-    may_have_had_effect: bool,
+    again: Again,
+}
+
+/// What a client that repeats requests by itself is told.
+#[derive(Debug, Clone, Copy)]
+enum Again {
+    AsItLikes,
+    InASecond,
+    Never,
 }
 
 /// Whose failure it is. A command's own failure is never an HTTP error.
@@ -49,7 +57,7 @@ impl ApiError {
         let message = message.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
         let callers = status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED;
         let kind = if callers { Kind::Request } else { Kind::Infrastructure };
-        Self { code: status.as_u16(), message, kind, error_code: None, may_have_had_effect: false }
+        Self { code: status.as_u16(), message, kind, error_code: None, again: Again::AsItLikes }
     }
 
     /// For a failure whose status, chosen to suit the SDKs, misleads about its kind.
@@ -74,18 +82,25 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub fn too_fast(message: impl Display) -> Self {
+        Self { again: Again::InASecond, ..Self::new(StatusCode::TOO_MANY_REQUESTS, message) }
+    }
+
     /// The SDKs repeat even a POST after a 502 or 503, unless they are told not to.
     pub fn not_to_be_repeated(self) -> Self {
-        Self { may_have_had_effect: true, ..self }
+        Self { again: Again::Never, ..self }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status(), Json(&self)).into_response();
-        if self.may_have_had_effect {
-            response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
-        }
+        let (name, value) = match self.again {
+            Again::AsItLikes => return response,
+            Again::InASecond => ("retry-after", "1"),
+            Again::Never => ("should-retry", "false"),
+        };
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
         response
     }
 }
@@ -104,6 +119,7 @@ impl From<OperationError> for ApiError {
                 Self::bad_request(error)
             }
             Seal(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+            UnknownSecret(_) => Self::new(StatusCode::NOT_FOUND, error),
             KeySpent { .. } => Self::new(StatusCode::CONFLICT, error),
             Control(ControlError::Rejected(rejection)) => Self::rejected(rejection),
             Control(_) | NotEnforced { .. } => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
@@ -128,9 +144,15 @@ impl ApiError {
             | Ended { .. }
             | UnknownTemplate { .. }
             | UnknownSnapshot(_)
+            | UnknownTeam(_)
+            | UnknownKey(_)
             | UnknownWorker(_) => with(StatusCode::NOT_FOUND),
             ForkWidth(_) | Invalid(_) => with(StatusCode::BAD_REQUEST),
-            Paused(_) | NoCheckpoint(_) | NotDurable(_) => with(StatusCode::CONFLICT),
+            Paused(_) | NoCheckpoint(_) | NotDurable(_) | Conflict(_) => with(StatusCode::CONFLICT),
+            OverQuota(_) => Self {
+                error_code: Some("quota_exceeded"),
+                ..with(StatusCode::TOO_MANY_REQUESTS).not_to_be_repeated()
+            },
             KeyReused => Self {
                 error_code: Some("idempotency_request_mismatch"),
                 ..with(StatusCode::CONFLICT)

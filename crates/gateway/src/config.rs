@@ -22,7 +22,7 @@ pub struct Config {
     pub tls_key: Option<PathBuf>,
     /// The `host:port` of every control node.
     pub controls: Vec<String>,
-    /// Any of these opens the API.
+    /// The operator's keys. They have every scope, and are of the team `default`.
     pub api_keys: Vec<String>,
     /// Access tokens derive from it, so every gateway of a region has the same one.
     pub token_secret: String,

@@ -8,15 +8,17 @@ pub mod answers;
 mod autosave;
 mod creation;
 pub mod extract;
-mod fields;
+pub mod fields;
 mod forks;
 mod lifecycle;
 mod listing;
 mod network;
-mod paging;
+pub mod paging;
 mod rollback;
 mod sandboxes;
+mod secrets;
 mod snapshots;
+pub mod team;
 mod tree;
 mod usage;
 
@@ -28,7 +30,6 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
-use forkyard_rpc::Leader;
 use http::uri::Authority;
 use http::{Method, StatusCode, Uri};
 use utoipa::OpenApi;
@@ -37,10 +38,11 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::api_error::ApiError;
-use crate::keys::ApiKeys;
+use crate::keyring::Keyring;
 use crate::operations::Operations;
+use crate::operators::Operator;
 use crate::proxy::Proxy;
-use crate::{openapi, operators, queries};
+use crate::{callers, openapi, operators, queries};
 
 pub const API_KEY_HEADER: &str = "x-api-key";
 
@@ -53,21 +55,19 @@ struct Document;
 
 type Answer<T> = Result<T, ApiError>;
 
+/// Extracting this from a request confines it to the team of the request's key.
 #[derive(Clone)]
 pub struct Api {
     pub operations: Arc<Operations>,
+    /// Whether answers carry the tokens that open a sandbox.
+    pub gives_tokens: bool,
     pub proxy: Arc<Proxy>,
     /// What preview URLs end in. Extracting this from a request makes its `Host` the default.
     pub domain: Option<Authority>,
 }
 
 /// It serves the one OpenAPI document, which takes in `other_dialect`.
-pub fn router(
-    api: Api,
-    control: Leader,
-    keys: ApiKeys,
-    other_dialect: utoipa::openapi::OpenApi,
-) -> Router {
+pub fn router(api: Api, operator: Operator, other_dialect: utoipa::openapi::OpenApi) -> Router {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .routes(routes!(creation::create, listing::list))
         .routes(routes!(creation::create_v1, listing::list_v1))
@@ -90,12 +90,16 @@ pub fn router(
         .routes(routes!(rollback::list_checkpoints, rollback::set_checkpoints))
         .routes(routes!(tree::get_trees))
         .routes(routes!(tree::get_tree, tree::kill_tree))
-        .merge(operators::router(control))
+        .routes(routes!(secrets::create_secret, secrets::list_secrets))
+        .routes(routes!(secrets::get_secret, secrets::update_secret, secrets::delete_secret))
+        .routes(routes!(team::get_team))
+        .routes(routes!(team::list_events))
+        .merge(operators::router(operator.clone()))
         .split_for_parts();
     // A probe may add a query, to get past a cache.
     let (probe, its_document) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();
     let router = queries::refuse_unread(router, &mut document)
-        .route_layer(from_fn_with_state(Arc::new(keys), authenticate))
+        .route_layer(from_fn_with_state(operator.keyring, authenticate))
         .merge(probe);
     document.merge(its_document);
     add_what_routes_share(&mut document);
@@ -116,18 +120,12 @@ fn add_what_routes_share(document: &mut utoipa::openapi::OpenApi) {
 }
 
 async fn authenticate(
-    State(keys): State<Arc<ApiKeys>>,
+    State(keyring): State<Arc<Keyring>>,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let fault = match request.headers().get(API_KEY_HEADER) {
-        Some(key) if keys.admit(key.as_bytes()) => return Ok(next.run(request).await),
-        Some(_) => "the API key is not one of this region's",
-        None => "the request has no API key",
-    };
-    let cure = "send one of the gateway's `api_keys` in X-API-KEY (`forkyard dev` writes its key \
-                to the file `env` in its folder)";
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, format_args!("{fault}; {cure}")))
+    let key = request.headers().get(API_KEY_HEADER).map(|key| key.as_bytes().to_vec());
+    callers::admit(&keyring, key, "send a key in X-API-KEY", request, next).await
 }
 
 /// Tell whether the region takes requests
@@ -135,7 +133,7 @@ async fn authenticate(
     (status = 200, description = "A control node leads a quorum"),
     (status = 503, description = "None does", body = ApiError),
 ))]
-async fn health(api: Api) -> Answer<()> {
+async fn health(State(api): State<Api>) -> Answer<()> {
     let answer =
         tokio::time::timeout(HEALTHY_WITHIN, api.operations.ping()).await.map_err(|_| {
             let message = "no control node leads a quorum; check that most of them are running";

@@ -1,32 +1,9 @@
-//! The secrets: API keys, which open the region, and tokens, which open one sandbox.
+//! Tokens, which open one sandbox, and what else derives from `token_secret`.
 
 use forkyard_model::SandboxId;
 use http::HeaderValue;
-use subtle::{Choice, ConstantTimeEq};
 
 pub const MIN_SECRET_BYTES: usize = 16;
-
-/// Held as hashes, so that a comparison does not tell a key's length either.
-#[derive(Clone)]
-pub struct ApiKeys(Vec<[u8; 32]>);
-
-impl ApiKeys {
-    /// `None` if there is no key, or one that a header could not carry.
-    pub fn new(keys: &[String]) -> Option<Self> {
-        let hash = |key: &str| {
-            let usable = !key.is_empty() && key.bytes().all(|byte| matches!(byte, b' '..=b'~'));
-            usable.then(|| blake3::hash(key.as_bytes()).into())
-        };
-        let hashes: Vec<_> = keys.iter().map(|key| hash(key.trim())).collect::<Option<_>>()?;
-        (!hashes.is_empty()).then_some(Self(hashes))
-    }
-
-    pub fn admit(&self, key: &[u8]) -> bool {
-        let offered = blake3::hash(key);
-        let matches = self.0.iter().map(|known| known.ct_eq(offered.as_bytes()));
-        matches.fold(Choice::from(0), |any, one| any | one).into()
-    }
-}
 
 /// The credential in an `Authorization: Bearer` header.
 pub fn bearer(header: &HeaderValue) -> Option<&[u8]> {
@@ -35,6 +12,7 @@ pub fn bearer(header: &HeaderValue) -> Option<&[u8]> {
 }
 
 /// A token is a keyed hash of the sandbox's id, so any gateway can tell it again and none stores it.
+#[derive(Clone)]
 pub struct TokenKey([u8; 32]);
 
 impl TokenKey {
@@ -80,14 +58,6 @@ impl TokenKey {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_a_whole_key_is_admitted() {
-        let keys = ApiKeys::new(&["first".into(), "second\r\n".into()]).unwrap();
-        assert!(keys.admit(b"first") && keys.admit(b"second"));
-        assert!(!keys.admit(b"firs") && !keys.admit(b""));
-        assert!(ApiKeys::new(&[]).is_none() && ApiKeys::new(&[" ".into()]).is_none());
-    }
 
     #[test]
     fn a_token_depends_on_the_secret_and_the_id_alone() {

@@ -5,8 +5,10 @@
 //! one region.
 
 mod api_error;
+mod callers;
 mod config;
 mod e2b;
+mod keyring;
 mod keys;
 mod measure;
 mod openapi;
@@ -30,7 +32,8 @@ use forkyard_tls::{Credentials, Expected};
 use tokio::net::TcpListener;
 
 pub use config::Config;
-use keys::{ApiKeys, MIN_SECRET_BYTES, TokenKey};
+use keyring::Keyring;
+use keys::{MIN_SECRET_BYTES, TokenKey};
 use operations::Operations;
 use proxy::Proxy;
 use routes::Routes;
@@ -69,24 +72,36 @@ pub async fn run(config: Config) -> Result<(), Error> {
 
 /// As [`run`], on a socket that is bound already.
 pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
-    let keys = ApiKeys::new(&config.api_keys).ok_or(Error::ApiKeys)?;
+    let keys = Arc::new(Keyring::new(&config.api_keys).ok_or(Error::ApiKeys)?);
     let tokens = TokenKey::new(&config.token_secret).ok_or(Error::TokenSecret)?;
-    let sealing = forkyard_seal::Keys::beside(&config.node_certificate)?;
+    let sealing = Arc::new(forkyard_seal::Keys::beside(&config.node_certificate)?);
     let domain = config.domain.as_deref().map(config::domain).transpose()?;
     let credentials = Credentials::load(&config.node_certificate, Expected::GATEWAY)?;
     let site = config::site(&config)?;
     let control = Leader::new(&config.controls, &credentials)?;
     tokio::spawn(credentials.report_expiry());
+    tokio::spawn(keys.clone().follow(control.clone()));
     measure::describe();
 
     let routes = Arc::new(Routes::new(control.clone()));
     let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));
-    let operations =
-        Arc::new(Operations::new(control.clone(), sealing, tokens, routes.clone(), max_lifetime));
+    let operations = Arc::new(Operations::new(
+        control.clone(),
+        sealing.clone(),
+        tokens,
+        routes.clone(),
+        max_lifetime,
+    ));
     let proxy = Arc::new(Proxy::new(routes, operations.clone(), keys.clone(), credentials));
-    let api = e2b::Api { operations: operations.clone(), proxy: proxy.clone(), domain };
+    let api = e2b::Api {
+        operations: operations.clone(),
+        gives_tokens: false,
+        proxy: proxy.clone(),
+        domain,
+    };
     let (pandastack, its_document) = pandastack::router(operations, proxy.clone(), keys.clone());
-    let dialects = e2b::router(api, control, keys, its_document).merge(pandastack);
+    let operator = operators::Operator { control, keyring: keys, sealing };
+    let dialects = e2b::router(api, operator, its_document).merge(pandastack);
     let app = Router::new()
         .fallback_service(dialects.layer(middleware::from_fn(measure::api)))
         .layer(middleware::from_fn_with_state(proxy, proxy::intercept))

@@ -10,6 +10,7 @@ mod idle;
 mod lineage;
 mod network;
 mod restarts;
+mod secrets;
 mod start;
 mod turns;
 mod workers;
@@ -19,13 +20,16 @@ use std::time::Duration;
 
 use forkyard_catalog::{EndReason, Filter, Rejection, State};
 use forkyard_model::limits::DEFAULT_LIFETIME;
-use forkyard_model::{Policy, SandboxId, Setting, Spec, TeamName, TokenDigest};
-use forkyard_rpc::control::{End, Get, List, Located, Page, SetPolicy, SetTimeout};
+use forkyard_model::{Actor, Policy, SandboxId, Setting, Spec, TeamName, TokenDigest};
+use forkyard_rpc::control::{
+    End, Events, Get, List, ListEvents, Located, Page, SetPolicy, SetTimeout, TeamStatus,
+};
 use forkyard_rpc::{ControlError, Leader};
 use forkyard_seal::Keys;
 
+use crate::callers::Caller;
 use crate::keys::TokenKey;
-use crate::routes::Routes;
+use crate::routes::{Route, Routes};
 pub use births::{Forked, Idempotency, NewChild, NewFork, NewSandbox};
 pub use captures::NewSnapshot;
 use error::failed_write;
@@ -34,6 +38,7 @@ pub use error::{OperationError, Outcome};
 use idle::Uses;
 pub use lineage::Lineage;
 pub use network::NewNetwork;
+pub use secrets::NewSecret;
 pub use start::Started;
 use turns::Turns;
 pub use workers::Workers;
@@ -43,28 +48,36 @@ const UPLOAD_WITHIN: Duration = Duration::from_secs(1800);
 /// How long a read waits for a pause.
 const SETTLE_WITHIN: Duration = Duration::from_secs(5);
 
+/// The gateway's own reaches any sandbox, and is for requests that have shown its token. One from
+/// `acting_for` reaches a team's things alone.
+#[derive(Clone)]
 pub struct Operations {
     control: Leader,
     team: TeamName,
-    keys: Keys,
+    keys: Arc<Keys>,
     tokens: TokenKey,
     routes: Arc<Routes>,
     max_lifetime: Option<Duration>,
     workers: Workers,
-    turns: Turns,
-    uses: Uses,
+    turns: Arc<Turns>,
+    uses: Arc<Uses>,
 }
 
 impl Operations {
     pub fn new(
         control: Leader,
-        keys: Keys,
+        keys: Arc<Keys>,
         tokens: TokenKey,
         routes: Arc<Routes>,
         max_lifetime: Option<Duration>,
     ) -> Self {
         let (workers, (team, turns, uses)) = (Workers(control.clone()), Default::default());
         Self { control, team, keys, tokens, routes, max_lifetime, workers, turns, uses }
+    }
+
+    pub fn acting_for(&self, Caller { team, key, .. }: &Caller) -> Arc<Self> {
+        let control = self.control.acting_for(Some(Actor { key: *key, team: Some(team.clone()) }));
+        Arc::new(Self { control, team: team.clone(), ..self.clone() })
     }
 
     pub async fn get(&self, id: SandboxId) -> Outcome<Located> {
@@ -95,6 +108,11 @@ impl Operations {
     }
 
     pub async fn list(&self, filter: Filter, limit: usize) -> Outcome<Page> {
+        self.list_any(Filter { team: Some(self.team.clone()), ..filter }, limit).await
+    }
+
+    /// Control takes a filter with no team only from the gateway's own operations.
+    pub async fn list_any(&self, filter: Filter, limit: usize) -> Outcome<Page> {
         Ok(self.control.list(List { filter, limit }).await?)
     }
 
@@ -147,6 +165,19 @@ impl Operations {
             Ok(located)
         })
         .await
+    }
+
+    pub async fn team(&self) -> Outcome<TeamStatus> {
+        Ok(self.control.team(self.team.clone()).await?)
+    }
+
+    pub async fn events(&self, page: ListEvents) -> Outcome<Events> {
+        Ok(self.control.events(ListEvents { team: Some(self.team.clone()), ..page }).await?)
+    }
+
+    /// Whether a route that was found without asking control is this team's.
+    pub fn owns(&self, route: &Route) -> bool {
+        route.team == self.team
     }
 
     /// Succeeds if a control node leads a quorum.

@@ -1,26 +1,51 @@
-//! The routes under `/region`, for those who run it. They take the same keys as the rest.
+//! The routes under `/region`, for those who run it. They need a key with the scope `operator`.
 
 mod backups;
 mod controls;
+mod keys;
 mod status;
 mod store;
+mod teams;
 mod workers;
 
 use std::fmt::Display;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Path};
+use forkyard_model::Actor;
 use forkyard_rpc::{ControlError, Leader};
+use forkyard_seal::Keys;
 use http::request::Parts;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::api_error::ApiError;
+use crate::callers::Caller;
+use crate::keyring::Keyring;
 use crate::operations::OperationError;
 
 type Answer<T> = Result<T, ApiError>;
 
-pub fn router<S: Clone + Send + Sync + 'static>(control: Leader) -> OpenApiRouter<S> {
+/// What these routes work with. Extracting it from a request puts its key's name to what it does.
+#[derive(Clone)]
+pub struct Operator {
+    pub control: Leader,
+    pub keyring: Arc<Keyring>,
+    pub sealing: Arc<Keys>,
+}
+
+impl FromRequestParts<Self> for Operator {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, shared: &Self) -> Answer<Self> {
+        let Caller { key, .. } = Caller::from_request_parts(head, shared).await?;
+        let control = shared.control.acting_for(Some(Actor { key, team: None }));
+        Ok(Self { control, ..shared.clone() })
+    }
+}
+
+pub fn router<S: Clone + Send + Sync + 'static>(operator: Operator) -> OpenApiRouter<S> {
     OpenApiRouter::new()
         .routes(routes!(status::get_region))
         .routes(routes!(controls::add_control, controls::remove_control))
@@ -33,7 +58,15 @@ pub fn router<S: Clone + Send + Sync + 'static>(control: Leader) -> OpenApiRoute
         .routes(routes!(backups::restore))
         .routes(routes!(backups::retire))
         .routes(routes!(store::get_store))
-        .with_state(control)
+        .routes(routes!(teams::list_teams))
+        .routes(routes!(teams::put_team, teams::delete_team))
+        .routes(routes!(teams::list_all_events))
+        .routes(routes!(teams::list_team_events))
+        .routes(routes!(keys::issue_key))
+        .routes(routes!(keys::list_keys))
+        .routes(routes!(keys::revoke_key))
+        .routes(routes!(keys::list_sealing_keys))
+        .with_state(operator)
 }
 
 /// Every change here is safe to repeat, so it does not matter whether one that failed took effect.

@@ -15,12 +15,12 @@ mod snapshots;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{DefaultBodyLimit, FromRequestParts, Request, State};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::Response;
 use axum::routing::any;
-use http::StatusCode;
 use http::header::AUTHORIZATION;
+use http::request::Parts;
 use utoipa::ToSchema;
 use utoipa::openapi::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
@@ -28,11 +28,12 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::api_error::ApiError;
+use crate::callers::{self, Caller};
 use crate::e2b::extract::MAX_BODY_BYTES;
-use crate::keys::{self, ApiKeys};
+use crate::keyring::Keyring;
 use crate::operations::Operations;
 use crate::proxy::Proxy;
-use crate::{openapi, queries};
+use crate::{keys, openapi, queries};
 use allowance::Allowance;
 use failure::Failure;
 
@@ -46,7 +47,23 @@ struct Region {
     allowance: Allowance,
 }
 
-type Api = State<Region>;
+/// The region as the team of a request's key sees it.
+struct Api(Region);
+
+impl FromRequestParts<Shared> for Api {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, Shared(region): &Shared) -> Answer<Self> {
+        let operations =
+            region.operations.acting_for(&Caller::from_request_parts(head, &()).await?);
+        Ok(Self(Region { operations, ..region.clone() }))
+    }
+}
+
+/// Kept from the handlers, since it reaches every team.
+#[derive(Clone)]
+struct Shared(Region);
+
 type Answer<T> = Result<T, ApiError>;
 
 #[derive(utoipa::OpenApi)]
@@ -54,7 +71,11 @@ type Answer<T> = Result<T, ApiError>;
 struct Document;
 
 /// The routes, and their part of the OpenAPI document.
-pub fn router(operations: Arc<Operations>, proxy: Arc<Proxy>, keys: ApiKeys) -> (Router, OpenApi) {
+pub fn router(
+    operations: Arc<Operations>,
+    proxy: Arc<Proxy>,
+    keyring: Arc<Keyring>,
+) -> (Router, OpenApi) {
     let (router, mut document) =
         OpenApiRouter::with_openapi(<Document as utoipa::OpenApi>::openapi())
             .routes(routes!(sandboxes::create, sandboxes::list))
@@ -82,10 +103,13 @@ pub fn router(operations: Arc<Operations>, proxy: Arc<Proxy>, keys: ApiKeys) -> 
     let router = queries::refuse_unread(router, &mut document)
         .route("/v1/{*rest}", any(failure::unsupported))
         .method_not_allowed_fallback(failure::unsupported)
-        .layer(from_fn_with_state(keys, authenticate))
+        .layer(from_fn_with_state(keyring, authenticate))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .layer(map_response(failure::reword));
-    (router.with_state(Region { operations, proxy, allowance: Allowance::default() }), document)
+    (
+        router.with_state(Shared(Region { operations, proxy, allowance: Allowance::default() })),
+        document,
+    )
 }
 
 fn describe_what_routes_share(document: &mut OpenApi) {
@@ -101,18 +125,13 @@ fn describe_what_routes_share(document: &mut OpenApi) {
 }
 
 async fn authenticate(
-    State(keys): State<ApiKeys>,
+    State(keyring): State<Arc<Keyring>>,
     request: Request,
     next: Next,
 ) -> Answer<Response> {
-    let fault = match request.headers().get(AUTHORIZATION).and_then(keys::bearer) {
-        Some(key) if keys.admit(key) => return Ok(next.run(request).await),
-        Some(_) => "the API key is not one of this region's",
-        None => "the request has no `Authorization: Bearer` key",
-    };
-    let cure = "set PANDASTACK_API_KEY to one of the gateway's `api_keys` (`forkyard dev` writes \
-                its key to the file `env` in its folder)";
-    Err(ApiError::new(StatusCode::UNAUTHORIZED, format_args!("{fault}; {cure}")))
+    let key = request.headers().get(AUTHORIZATION).and_then(keys::bearer).map(<[u8]>::to_vec);
+    let cure = "set PANDASTACK_API_KEY, which is sent as `Authorization: Bearer`";
+    callers::admit(&keyring, key, cure, request, next).await
 }
 
 /// Every page of a list. `page` takes a cursor, and answers with the next.

@@ -24,7 +24,7 @@ use forkyard_model::SandboxId;
 use forkyard_tls::Credentials;
 
 use crate::api_error::ApiError;
-use crate::keys::ApiKeys;
+use crate::keyring::Keyring;
 use crate::measure;
 use crate::operations::Operations;
 use crate::routes::Routes;
@@ -36,7 +36,7 @@ use signature::Signature;
 pub struct Proxy {
     routes: Arc<Routes>,
     operations: Arc<Operations>,
-    keys: ApiKeys,
+    keys: Arc<Keyring>,
     workers: Workers,
     directory: Directory,
 }
@@ -66,18 +66,33 @@ impl Proxy {
     pub fn new(
         routes: Arc<Routes>,
         operations: Arc<Operations>,
-        keys: ApiKeys,
+        keys: Arc<Keyring>,
         credentials: Credentials,
     ) -> Self {
         let directory = Directory::new(operations.clone());
         Self { routes, operations, keys, workers: Workers::new(credentials), directory }
     }
 
-    /// Sends a request of a caller that is trusted to a sandbox's agent.
+    /// As `send`, for a caller with an API key. It is not told why a sandbox is not there, since
+    /// that may be another team's to know.
+    pub async fn send_for(
+        &self,
+        caller: &Operations,
+        id: &SandboxId,
+        request: Request,
+    ) -> Result<Response, ApiError> {
+        let route = self.routes.find(id).await.map_err(|error| refusal::discreet(id, error))?;
+        if !caller.owns(&route) {
+            return Err(refusal::absent(id));
+        }
+        self.deliver(route, AGENT_PORT, request).await
+    }
+
+    /// Sends a request of a caller that has shown a sandbox's token to its agent.
     ///
     /// A paused sandbox is woken if its policy says so. What the guest answers is `Ok` whatever its
     /// status; a sandbox that has ended, or stays paused, is a 502 that says "was not found".
-    pub async fn send(&self, id: &SandboxId, request: Request) -> Result<Response, ApiError> {
+    async fn send(&self, id: &SandboxId, request: Request) -> Result<Response, ApiError> {
         let route = self.routes.find(id).await.map_err(refusal::unrouted)?;
         self.deliver(route, AGENT_PORT, request).await
     }

@@ -80,6 +80,17 @@ random_id!(
     "secret reference"
 );
 
+random_id!(
+    /// Tells a secret from an earlier one of the same name.
+    SecretId,
+    "secret id"
+);
+random_id!(
+    /// Names an API key in lists and in the audit log. It opens nothing.
+    KeyId,
+    "key id"
+);
+
 impl SnapshotId {
     /// One of many ids from one random seed, for a command that cannot know how many it will need.
     pub fn derive(self, sandbox: &crate::SandboxId) -> Self {

@@ -9,13 +9,14 @@ mod network;
 mod policy;
 mod sealed;
 mod spec;
+mod tenancy;
 mod time;
 mod token;
 
 pub use destination::{Destination, DomainPattern};
 pub use ids::{
-    BackupId, ClusterId, Epoch, Incarnation, LayerId, LayerUse, Object, Revision, SecretRef,
-    SnapshotId,
+    BackupId, ClusterId, Epoch, Incarnation, KeyId, LayerId, LayerUse, Object, Revision, SecretId,
+    SecretRef, SnapshotId,
 };
 pub use machine::{Accelerator, Compat, Resources, Shape};
 pub use names::{
@@ -25,5 +26,6 @@ pub use network::{HeaderRule, Network, Rules};
 pub use policy::{Contents, OnTimeout, Policy, Setting};
 pub use sealed::{Sealed, SealingKeyId};
 pub use spec::{InvalidSpec, Placement, Size, Spec, check_env, lifetime};
+pub use tenancy::{Actor, KeyRef, Quotas, Scope};
 pub use time::UnixMillis;
 pub use token::TokenDigest;

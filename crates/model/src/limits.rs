@@ -63,3 +63,14 @@ pub const AUTOSAVE_SECONDS: RangeInclusive<u64> = 1..=86_400;
 
 /// In a region.
 pub const MAX_BACKUPS: usize = 64;
+pub const MAX_TEAMS: usize = 1000;
+pub const MAX_KEYS: usize = 20_000;
+
+/// The audit log keeps the newest events, up to this many for each team and for the operators.
+pub const MAX_TEAM_EVENTS: usize = 10_000;
+/// Past this many in all, the team with the most loses its oldest.
+pub const MAX_EVENTS: usize = 100_000;
+
+/// For a team.
+pub const MAX_SECRETS: usize = 1000;
+pub const MAX_SECRET_BYTES: usize = 8 * 1024;

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-/// The hash of a sandbox's access token. The log and the workers hold only this.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// The hash of a sandbox's access token, or of an API key. The log and the workers hold only this.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TokenDigest([u8; 32]);
 
 impl TokenDigest {

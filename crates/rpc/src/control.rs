@@ -20,6 +20,7 @@ use forkyard_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::Nothing;
+pub use crate::tenants::*;
 pub use crate::upkeep::*;
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Control.rs"));
@@ -173,9 +174,10 @@ pub struct EndFamily {
 
 pub type SandboxIds = Vec<SandboxId>;
 
-/// With no root, every family.
+/// With no root, every family of the team.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GetFamily {
+    pub team: TeamName,
     pub root: Option<SandboxId>,
 }
 
@@ -201,6 +203,7 @@ pub struct SnapshotPage {
 /// Stops keeping a snapshot. The sandboxes that use it are not affected.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct DeleteSnapshot {
+    pub team: TeamName,
     pub name: SnapshotName,
 }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::Rejection;
+use forkyard_model::Actor;
 use forkyard_tls::Credentials;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
@@ -15,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
+use crate::actor;
 use crate::control::control_client::ControlClient;
 use crate::control::*;
 use crate::operator::operator_client::OperatorClient;
@@ -55,6 +57,7 @@ pub enum ControlError {
 pub struct Leader {
     nodes: Arc<Nodes>,
     workers: Arc<WorkerChannels>,
+    actor: Option<Actor>,
     /// Keeps `nodes` up to date for as long as there is a clone.
     _upkeep: Arc<AbortOnDropHandle<Infallible>>,
 }
@@ -66,7 +69,7 @@ fn control(channel: Channel) -> ControlClient<Channel> {
 macro_rules! calls {
     ($attempt:expr, $client:expr; $($name:ident($request:ty) -> $reply:ty;)*) => {$(
         pub async fn $name(&self, request: $request) -> Result<$reply, ControlError> {
-            let send = |node, request| async move { $client(node).$name(request).await };
+            let send = |node, request| async move { $client(node).$name(actor::attach(self.actor.as_ref(), request)).await };
             call(&self.nodes, Wait::Answer($attempt), request, send).await
         }
     )*};
@@ -76,7 +79,7 @@ macro_rules! calls {
 macro_rules! long_calls {
     ($($name:ident($request:ty) -> $reply:ty;)*) => {$(
         pub async fn $name(&self, request: $request) -> Result<Option<$reply>, ControlError> {
-            let send = |node, request| async move { control(node).$name(request).await };
+            let send = |node, request| async move { control(node).$name(actor::attach(self.actor.as_ref(), request)).await };
             call(&self.nodes, Wait::Poll, request, send).await
         }
     )*};
@@ -94,12 +97,17 @@ impl Leader {
             }
         });
         let workers = WorkerChannels::new(credentials).into();
-        Ok(Self { nodes, workers, _upkeep: Arc::new(AbortOnDropHandle::new(upkeep)) })
+        Ok(Self { nodes, workers, actor: None, _upkeep: Arc::new(AbortOnDropHandle::new(upkeep)) })
     }
 
     /// The way to the workers that control names.
     pub fn workers(&self) -> &WorkerChannels {
         &self.workers
+    }
+
+    /// A client whose calls control confines to the actor's team, and writes in the audit log.
+    pub fn acting_for(&self, actor: Option<Actor>) -> Self {
+        Self { actor, ..self.clone() }
     }
 
     calls! {
@@ -133,6 +141,18 @@ impl Leader {
         add_template(AddTemplate) -> ();
         publish(Publish) -> ();
         abandon(Abandon) -> ();
+        access(GetAccess) -> Option<Access>;
+        teams(()) -> TeamStatuses;
+        team(TeamName) -> TeamStatus;
+        put_team(PutTeam) -> TeamStatus;
+        delete_team(DeleteTeam) -> ();
+        issue_key(ApiKey) -> ();
+        revoke_key(KeyId) -> ();
+        events(ListEvents) -> Events;
+        secrets(ListSecrets) -> SecretPage;
+        put_secret(Secret) -> ();
+        delete_secret(DeleteSecret) -> ();
+        sealed_counts(()) -> SealedCounts;
         overview(()) -> Overview;
         drain(Drain) -> ();
         residents(WorkerName) -> Residents;

@@ -4,6 +4,7 @@
 //! name and unknown ones are skipped, so a message grows by fields with defaults.
 
 mod access;
+pub mod actor;
 mod assignments;
 mod channel;
 pub mod codec;
@@ -15,6 +16,7 @@ pub mod operator;
 pub mod pager;
 pub mod raft;
 mod splice;
+mod tenants;
 mod upkeep;
 pub mod worker;
 mod workers;

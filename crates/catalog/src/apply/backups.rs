@@ -6,7 +6,10 @@ use forkyard_model::limits::MAX_BACKUPS;
 use forkyard_model::{BackupId, ClusterId, Revision, UnixMillis};
 
 use super::Entry;
-use crate::{Backup, Catalog, EndReason, Ended, Heritage, Key, Rejection, Row, Snapshot, Template};
+use crate::{
+    Backup, Catalog, EndReason, Ended, Event, Heritage, Key, Rejection, Row, Sandbox, Snapshot,
+    Template,
+};
 
 impl Entry<'_> {
     pub(super) fn backup(&mut self, id: BackupId, now: UnixMillis) -> Result<(), Rejection> {
@@ -44,13 +47,14 @@ impl Entry<'_> {
         let old: Catalog = rows.into_iter().collect();
         let is_used = heritage.is_some()
             || self.catalog.sandboxes().len() + self.catalog.backups().len() > 0
+            || self.catalog.teams.len() + self.catalog.keys.len() + self.catalog.secrets.len() > 0
             || self.catalog.snapshots().any(|snapshot| snapshot.kept.is_some());
         let Some(source) =
             old.cluster().filter(|it| !is_used && Some(*it) != self.catalog.cluster())
         else {
             return Err(Rejection::Invalid(
-                "a backup can be restored only into a new region that has no sandbox, snapshot or \
-                 backup; start control nodes and workers with empty folders"
+                "a backup can be restored only into a new region that has no sandbox, snapshot, \
+                 backup, team, key or secret; start control nodes and workers with empty folders"
                     .into(),
             ));
         };
@@ -61,20 +65,29 @@ impl Entry<'_> {
         }
         self.put(Row::Heritage(Heritage { backup, regions, unretired }));
 
+        let own_events: Vec<_> = self.catalog.events.values().cloned().collect();
+        own_events.iter().for_each(|event| self.delete(Key::Event(event.number)));
         for row in old.rows() {
             match row {
                 Row::Snapshot(ref snapshot) if snapshot.pending.is_none() => self.put(row),
-                Row::Sandbox(_) => self.put(row),
+                Row::Team(_) | Row::ApiKey(_) | Row::Secret(_) | Row::Event(_) => self.put(row),
+                Row::Sandbox(sandbox) => self.put(Row::Sandbox(self.renumbered(&sandbox).into())),
                 Row::Ended(ended) => self.put(Row::Ended(Ended { revision: Revision(0), ..ended })),
                 _ => {}
             }
         }
+        for event in own_events {
+            self.record(Event { number: self.catalog.next_event(), ..(*event).clone() });
+        }
+        self.tell_gateways();
         old.templates().for_each(|template| self.inherit(template, &old));
         for sandbox in old.sandboxes().filter(|sandbox| !sandbox.is_paused()) {
             let resumed = sandbox.revival.map(|it| it.fallback);
             let reason = EndReason::NotInBackup;
             match sandbox.saves.last.or(resumed) {
-                Some(save) => self.go_back(sandbox.clone(), save, false, reason.to_string(), now),
+                Some(save) => {
+                    self.go_back(self.renumbered(sandbox), save, false, reason.to_string(), now)
+                }
                 None => self.end(&sandbox.id, reason),
             }
         }
@@ -83,6 +96,11 @@ impl Entry<'_> {
             self.recast(snapshot.kept.as_ref().map(|kept| kept.source.clone()));
         }
         Ok(())
+    }
+
+    /// The old region's revisions mean nothing in this one.
+    fn renumbered(&self, sandbox: &Sandbox) -> Sandbox {
+        Sandbox { egress_revision: self.revision, ..sandbox.clone() }
     }
 
     /// Takes the builds for the kinds of worker that have made none in this region.

@@ -28,7 +28,7 @@ impl Entry<'_> {
         if self.catalog.is_born(&child.newborn, birth.made_by)? {
             return Ok(());
         }
-        let seed = self.catalog.seed_of_create(template, spec, size)?;
+        let seed = self.catalog.seed_of_create(&child.newborn.team, template, spec, size)?;
         self.grow(&seed, &[child], birth)?.into_iter().for_each(|sandbox| self.store(sandbox));
         Ok(())
     }
@@ -40,7 +40,8 @@ impl Entry<'_> {
         children: &[Child],
         birth: Birth,
     ) -> Result<(), Rejection> {
-        if children.first().is_some_and(|first| self.catalog.has_forked(&first.newborn)) {
+        let first = &children.first().ok_or(Rejection::ForkWidth(0))?.newborn;
+        if self.catalog.has_forked(first) {
             return Ok(());
         }
         let mut seen = BTreeSet::new();
@@ -48,7 +49,7 @@ impl Entry<'_> {
         if let Some(id) = ids.find(|id| self.catalog.knows(id) || !seen.insert(*id)) {
             return Err(Rejection::IdTaken(id.to_string()));
         }
-        let seed = self.catalog.seed_of_fork(source)?;
+        let seed = self.catalog.seed_of_fork(&first.team, source)?;
         let mut sandboxes = self.grow(&seed, children, birth)?;
         if let Some(parent) = seed.running {
             let publish = children.iter().any(|child| child.worker != parent.worker);
@@ -71,11 +72,11 @@ impl Entry<'_> {
         children: &[Child],
         Birth { made_by, now, deadline }: Birth,
     ) -> Result<Vec<Sandbox>, Rejection> {
-        let specs = seed.specs(children.iter().map(|child| &child.newborn))?;
+        let specs = seed.specs(self.catalog, children.iter().map(|child| &child.newborn))?;
         let builds = self.find_room(&seed.builds, children.iter().map(|c| &c.worker), None)?;
         let grown = children.iter().zip(specs).zip(builds).map(|((child, spec), build)| Sandbox {
             id: child.newborn.id.clone(),
-            team: child.newborn.team.clone(),
+            team: seed.team.clone(),
             template: seed.template.clone(),
             parent: seed.parent.cloned(),
             state: State::Running,

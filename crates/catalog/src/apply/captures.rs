@@ -80,6 +80,7 @@ impl Entry<'_> {
         });
         self.put_snapshot(Snapshot {
             id,
+            team: Some(sandbox.team.clone()),
             manifest: id,
             origin: sandbox.worker.clone(),
             contents,

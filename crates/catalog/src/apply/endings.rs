@@ -42,7 +42,7 @@ impl Entry<'_> {
         if !self.catalog.knows(root) {
             return Err(Rejection::UnknownSandbox(root.clone()));
         }
-        let family = self.catalog.descend(Some(root), usize::MAX);
+        let family = self.catalog.descend(vec![root], usize::MAX);
         // Children first, so that each row is written once.
         for id in family.into_iter().rev().cloned().collect::<Vec<_>>() {
             self.end(&id, EndReason::Killed { request });
@@ -57,7 +57,8 @@ impl Entry<'_> {
         }
         self.delete(Key::Sandbox(id.clone()));
         let (revision, parent, role) = (self.revision, sandbox.parent.clone(), self.role_of(id));
-        self.put(Row::Ended(Ended { id: id.clone(), reason, revision, parent, role }));
+        let team = sandbox.team.clone();
+        self.put(Row::Ended(Ended { id: id.clone(), team, reason, revision, parent, role }));
         self.recast(sandbox.parent.clone());
         sandbox.holds().for_each(|snapshot| self.release(snapshot));
     }

@@ -1,7 +1,7 @@
 //! The snapshots that users keep, and their names.
 
 use forkyard_model::limits::MAX_KEPT_SNAPSHOTS;
-use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName, UnixMillis};
+use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName, TeamName, UnixMillis};
 
 use super::Entry;
 use super::captures::request_for;
@@ -23,7 +23,9 @@ impl Entry<'_> {
         }
         name.iter().try_for_each(|name| self.check_name(name))?;
         let (sandbox, held) = self.catalog.with_snapshot(id)?;
-        if self.catalog.index.by_creation.len() >= MAX_KEPT_SNAPSHOTS {
+        let team = sandbox.team.clone();
+        self.catalog.check_keeping(&team)?;
+        if self.catalog.index.by_expiry.len() >= MAX_KEPT_SNAPSHOTS {
             return Err(Rejection::NoCapacity(format!(
                 "the region keeps {MAX_KEPT_SNAPSHOTS} snapshots, which is its limit; delete some"
             )));
@@ -51,14 +53,18 @@ impl Entry<'_> {
             )));
         }
         let stored = held.clone();
-        kept.name.take_if(|name| !self.free_name(name, now));
-        self.put_snapshot(Snapshot { id: snapshot, kept: Some(kept), ..stored });
+        kept.name.take_if(|name| !self.free_name(&team, name, now));
+        self.put_snapshot(Snapshot { id: snapshot, team: Some(team), kept: Some(kept), ..stored });
         self.store(asked);
         Ok(())
     }
 
-    pub(super) fn delete_snapshot(&mut self, name: &SnapshotName) -> Result<(), Rejection> {
-        let found = self.catalog.kept_as(name);
+    pub(super) fn delete_snapshot(
+        &mut self,
+        team: &TeamName,
+        name: &SnapshotName,
+    ) -> Result<(), Rejection> {
+        let found = self.catalog.kept_as(team, name);
         if found.is_err() && self.catalog.template_called(name).is_some() {
             let cause = format!("{name} is a template; only snapshots can be deleted");
             return Err(Rejection::Invalid(cause));
@@ -76,8 +82,13 @@ impl Entry<'_> {
     }
 
     /// Takes a name from the snapshot that has it, unless that was created after `at`.
-    pub(super) fn free_name(&mut self, name: &SnapshotName, at: UnixMillis) -> bool {
-        match self.catalog.kept_as(name) {
+    pub(super) fn free_name(
+        &mut self,
+        team: &TeamName,
+        name: &SnapshotName,
+        at: UnixMillis,
+    ) -> bool {
+        match self.catalog.kept_as(team, name) {
             Ok((_, kept)) if kept.created_at > at => return false,
             Ok((snapshot, kept)) => {
                 let kept = Some(Kept { name: None, ..kept.clone() });

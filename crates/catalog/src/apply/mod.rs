@@ -1,6 +1,7 @@
 //! Applies one command. Each handler checks everything before it writes anything.
 
 mod ancestors;
+mod audit;
 mod backups;
 mod births;
 mod captures;
@@ -10,6 +11,8 @@ mod kept;
 mod moves;
 mod network;
 mod restarts;
+mod secrets;
+mod teams;
 mod uploads;
 mod workers;
 
@@ -108,7 +111,7 @@ impl Entry<'_> {
             Command::Keep { id, snapshot, contents, name, now, expires_at } => {
                 self.keep(&id, snapshot, contents, name, now, expires_at)
             }
-            Command::DeleteSnapshot { name } => self.delete_snapshot(&name),
+            Command::DeleteSnapshot { team, name } => self.delete_snapshot(&team, &name),
             Command::TakeCheckpoint { id, checkpoint } => self.take_checkpoint(&id, checkpoint),
             Command::Rollback { id, epoch, request, to, worker, now, deadline } => {
                 self.rollback(Restart { id, epoch, request, worker, now, deadline }, to)
@@ -139,6 +142,16 @@ impl Entry<'_> {
             Command::Restore { backup, rows, now } => self.restore(backup, rows, now),
             Command::Retire { region } => self.retire(region),
             Command::RaiseLevel { level } => self.raise_level(level),
+            Command::PutTeam { name, quotas } => self.put_team(name, quotas),
+            Command::DeleteTeam { name } => self.delete_team(&name),
+            Command::IssueKey { key } => self.issue_key(key),
+            Command::RevokeKey { id, now } => self.revoke_key(id, now),
+            Command::PutSecret { secret } => self.put_secret(secret),
+            Command::DeleteSecret { team, id } => {
+                self.delete_secret(&team, id);
+                Ok(())
+            }
+            Command::By { actor, now, command } => self.run_for(actor, now, *command),
             Command::SetControl { id, address } => {
                 if self.catalog.controls().get(&id) != Some(&address) {
                     self.put(Row::Control(id, address));

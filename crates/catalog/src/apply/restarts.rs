@@ -79,6 +79,7 @@ impl Entry<'_> {
         if sandbox.epoch != epoch {
             return Err(Rejection::Overtaken(worker));
         }
+        self.catalog.check_waking(sandbox)?;
         self.find_room(&[snapshot.cut_to(contents)], [&worker], None)?;
         let fallback = sandbox.rest(now);
         self.store(Sandbox {
@@ -119,6 +120,7 @@ impl Entry<'_> {
         if checkpoint.is_some() && worker != old.worker {
             return Err(Rejection::NotDurable(to));
         }
+        self.catalog.check_waking(old)?;
         self.find_room(slice::from_ref(target), [&worker], Some(old))?;
 
         let (ordered, contents) = (self.revision, Contents::Everything);

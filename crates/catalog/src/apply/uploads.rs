@@ -42,6 +42,7 @@ impl Entry<'_> {
         self.catalog.check_live(&layers)?;
         let build = Snapshot {
             id,
+            team: None,
             manifest: id,
             shape,
             compat,
@@ -92,7 +93,8 @@ impl Entry<'_> {
         if let Some(kept) = &mut snapshot.kept {
             kept.expires_at = kept.expires_at + now.since(kept.created_at);
             let created_at = kept.created_at;
-            kept.name.take_if(|name| !self.free_name(name, created_at));
+            let team = snapshot.team.as_ref();
+            kept.name.take_if(|name| team.is_none_or(|it| !self.free_name(it, name, created_at)));
         }
         self.put_snapshot(Snapshot { layers, ..snapshot });
         order.borrows.into_iter().for_each(|borrowed| self.release(borrowed));

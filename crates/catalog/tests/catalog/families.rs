@@ -6,7 +6,7 @@ use forkyard_model::*;
 use crate::region::*;
 
 fn members(region: &Region, root: Option<&Sandbox>) -> Vec<SandboxId> {
-    let family = region.catalog.family(root.map(|root| &root.id)).unwrap();
+    let family = region.catalog.family(&TeamName::default(), root.map(|root| &root.id)).unwrap();
     family.sandboxes.into_iter().map(|relative| relative.id).collect()
 }
 
@@ -33,7 +33,7 @@ fn an_ended_sandbox_is_in_a_tree_while_a_descendant_lives_or_is_kept() {
         assert_eq!(members, ids([&root, &stranger, &middle, &leaf]));
     }
     let Family { sandboxes, snapshots, truncated } =
-        region.catalog.family(Some(&middle.id)).unwrap();
+        region.catalog.family(&TeamName::default(), Some(&middle.id)).unwrap();
     assert!(!truncated && sandboxes.iter().all(|relative| relative.life.is_err()));
     assert_eq!(
         (snapshots.len(), snapshots[0].snapshot.id, snapshots[0].exclusive_bytes),
@@ -42,7 +42,10 @@ fn an_ended_sandbox_is_in_a_tree_while_a_descendant_lives_or_is_kept() {
 
     region.delete(kept).unwrap();
     assert_eq!(members(&region, None), ids([&stranger]));
-    assert!(matches!(region.catalog.family(Some(&root.id)), Err(Rejection::Ended { .. })));
+    assert!(matches!(
+        region.catalog.family(&TeamName::default(), Some(&root.id)),
+        Err(Rejection::Ended { .. })
+    ));
 }
 
 #[test]
@@ -72,7 +75,7 @@ fn a_family_100_000_deep_is_listed_in_part_and_ended_whole() {
     let mut region = Region::even(&["a"], DEPTH as u64);
     let root = region.create(Auto).unwrap();
     (1..DEPTH).fold(root.clone(), |parent, _| region.child_of(&parent));
-    let family = region.catalog.family(Some(&root.id)).unwrap();
+    let family = region.catalog.family(&TeamName::default(), Some(&root.id)).unwrap();
     assert_eq!((family.sandboxes.len(), family.truncated), (MAX_FAMILY, true));
 
     assert_eq!(end_family(&mut region, &root, u64::MAX).len(), DEPTH);

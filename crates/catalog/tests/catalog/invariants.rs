@@ -11,6 +11,23 @@ pub fn check(catalog: &Catalog) {
     check_snapshots(catalog);
     check_families(catalog);
     check_census(catalog);
+    check_usage(catalog);
+}
+
+fn check_usage(catalog: &Catalog) {
+    let running = catalog.sandboxes().filter(|sandbox| !sandbox.is_at_rest());
+    let durable = || catalog.snapshots().filter(|snapshot| snapshot.pending.is_none());
+    let is_shared =
+        |id| durable().any(|it| it.team.is_none() && it.layers.iter().any(|l| l.id == id));
+    let layers = durable().flat_map(|it| &it.layers).filter(|layer| !is_shared(layer.id));
+    let layers: BTreeSet<_> = layers.map(|layer| (layer.id, layer.stored_bytes)).collect();
+    let expected = Usage {
+        sandboxes: catalog.sandboxes().len() as u64,
+        running: running.fold(Resources::default(), |used, sandbox| used.plus(sandbox.shape)),
+        snapshots: kept(catalog).count() as u64,
+        stored_bytes: layers.iter().map(|(_, bytes)| *bytes).fold(0, u64::saturating_add),
+    };
+    assert_eq!(catalog.usage(&TeamName::default()), expected);
 }
 
 fn check_census(catalog: &Catalog) {
@@ -115,7 +132,8 @@ fn check_families(catalog: &Catalog) {
         expected.extend(std::iter::successors(Some(id), |id| parents[*id].as_ref()).cloned());
     }
     let mut listed = BTreeSet::new();
-    for Relative { id, parent, .. } in catalog.family(None).unwrap().sandboxes {
+    for Relative { id, parent, .. } in catalog.family(&TeamName::default(), None).unwrap().sandboxes
+    {
         assert!(parent.is_none_or(|parent| listed.contains(&parent)));
         assert!(listed.insert(id));
     }

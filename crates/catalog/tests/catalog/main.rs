@@ -16,6 +16,8 @@ mod network;
 mod pausing;
 mod placement;
 mod properties;
+mod quotas;
 mod region;
 mod rollback;
 mod simulation;
+mod tenants;

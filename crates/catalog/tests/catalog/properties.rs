@@ -179,7 +179,7 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
             let (name, expires_at) = (pick(["x", "y", ""], detail)?.parse().ok(), now + lifetime);
             Command::Keep { id: id?, snapshot: fresh, contents, name, now, expires_at }
         }
-        Act::Delete => Command::DeleteSnapshot { name: named },
+        Act::Delete => Command::DeleteSnapshot { team: TeamName::default(), name: named },
         Act::Checkpoint => {
             let checkpoint = Checkpoint { snapshot: fresh, at: now, label: long_reason };
             Command::TakeCheckpoint { id: id?, checkpoint }

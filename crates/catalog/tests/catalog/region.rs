@@ -20,6 +20,8 @@ pub struct Region {
     pub leases: Leases,
     pub age: Duration,
     pub revision: u64,
+    /// Whose sandboxes and names the next requests are about.
+    pub team: TeamName,
     ids: u128,
 }
 
@@ -118,10 +120,16 @@ impl Region {
         self.leases.renew(name(worker), FIRST, Some(cached), self.age);
     }
 
+    /// Makes a team or changes its quotas, and goes on as that team.
+    pub fn act_as(&mut self, team: &str, quotas: Quotas) {
+        self.team = team.parse().unwrap();
+        self.commit(Command::PutTeam { name: self.team.clone(), quotas });
+    }
+
     pub fn newborn(&mut self) -> Newborn {
         self.ids += 1;
         let id = format!("s{:06}", self.ids);
-        Newborn::new(id.parse().unwrap(), TeamName::default(), TokenDigest::of(id.as_bytes()))
+        Newborn::new(id.parse().unwrap(), self.team.clone(), TokenDigest::of(id.as_bytes()))
     }
 
     pub fn snapshot_id(&mut self) -> SnapshotId {
@@ -283,7 +291,7 @@ impl Region {
     }
 
     pub fn delete(&mut self, name: impl ToString) -> Result<(), Rejection> {
-        self.apply(Command::DeleteSnapshot { name: called(name) }).result
+        self.apply(Command::DeleteSnapshot { team: self.team.clone(), name: called(name) }).result
     }
 
     pub fn checkpoint(&mut self, sandbox: &Sandbox) -> Result<SnapshotId, Rejection> {

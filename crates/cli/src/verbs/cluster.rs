@@ -8,9 +8,10 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::status;
+use crate::client::tenants::SealingKey;
 use crate::options::{Shared, duration};
-use crate::terminal::Progress;
 use crate::terminal::table::{since, table};
+use crate::terminal::{Progress, complain};
 
 #[derive(clap::Subcommand)]
 pub enum Cluster {
@@ -37,6 +38,8 @@ pub enum Cluster {
     },
     /// Commit the highest format level that every node supports. Older builds then cannot run
     Upgrade(Shared),
+    /// Show how many values each sealing key holds, and which keys the gateway lacks
+    Sealing(Shared),
     /// Back the catalog up into the store, and print the backup's name
     Backup(Shared),
     /// List the backups
@@ -108,6 +111,14 @@ impl Cluster {
                     false => format!("the format level was {before}, and is now {after}\n"),
                 })
             }
+            Self::Sealing(shared) => {
+                let keys = shared.api()?.sealing_keys().await?;
+                let rows = keys.iter().map(|key| &key.fields).map(|key| {
+                    let place = key.place.map_or("MISSING".to_owned(), |place| place.to_string());
+                    [key.id.clone(), place, key.values.to_string()]
+                });
+                shared.report(&keys, || table(["KEY", "PLACE IN FILE", "VALUES"], rows))
+            }
             Self::Backup(shared) => {
                 let backup = Progress::during("Backing up", shared.api()?.back_up()).await?;
                 shared.report(&backup, || backup.fields.name() + "\n")
@@ -126,6 +137,16 @@ impl Cluster {
             Self::Restore { backup: (cluster, backup), shared } => {
                 let api = shared.api()?;
                 let restored = Progress::during("Restoring", api.restore(cluster, backup)).await?;
+                // The restore is done, whatever becomes of this question.
+                for key in api.sealing_keys().await.unwrap_or_default() {
+                    if let SealingKey { id, place: None, values } = key.fields {
+                        complain(&format!(
+                            "{values} values are sealed under key {id}, which the gateway lacks, so \
+                             what has them cannot start; add the old region's keys to every \
+                             `sealing.keys`, and restart those nodes"
+                        ));
+                    }
+                }
                 let (it, name) = (&restored.fields, restored.fields.backup.name());
                 shared.report(&restored, || {
                     format!(

@@ -106,6 +106,7 @@ pub fn replay(commands: &[Command]) -> Vec<Row> {
 pub fn histories() -> [Vec<Command>; 2] {
     let mut first = sandboxes();
     moves(&mut first);
+    first.extend(tenants());
     let [kept, deleted] = [BackupId([30; 16]), BackupId([31; 16])];
     first.extend([
         Command::Release { worker: worker(), incarnation: INCARNATION, snapshots: vec![BASE] },
@@ -123,6 +124,51 @@ pub fn histories() -> [Vec<Command>; 2] {
         Command::Retire { region: ClusterId([1; 16]) },
     ];
     [first, second]
+}
+
+fn tenants() -> Vec<Command> {
+    let [team, gone]: [TeamName; 2] = ["blue", "gone"].map(|name| name.parse().unwrap());
+    let key = ApiKey {
+        id: KeyId([41; 16]),
+        team: team.clone(),
+        digest: TokenDigest::of(b"key"),
+        label: "ci".into(),
+        scopes: Scope::ALL.into(),
+        created_at: NOW,
+        expires_at: DEADLINE,
+        revoked_at: None,
+    };
+    let secret = |byte, name: &str| Command::PutSecret {
+        secret: Arc::new(Secret {
+            team: team.clone(),
+            name: name.parse().unwrap(),
+            id: SecretId([byte; 16]),
+            reference: SecretRef([byte; 16]),
+            placeholder: Some(sealed(4)),
+            value: sealed(5),
+            version: 1,
+            metadata: [("k".into(), "v".into())].into(),
+            created_at: NOW,
+            updated_at: NOW,
+        }),
+    };
+    let by = |key, team, command: Command| Command::By {
+        actor: Actor { key, team },
+        now: NOW,
+        command: command.into(),
+    };
+    let quotas =
+        Quotas { vcpus: Some(8), requests_per_second: 5.try_into().ok(), ..Quotas::default() };
+    vec![
+        by(KeyRef::Config(1), None, Command::PutTeam { name: team.clone(), quotas }),
+        Command::PutTeam { name: gone.clone(), quotas },
+        Command::DeleteTeam { name: gone },
+        Command::IssueKey { key: key.clone() },
+        by(KeyRef::Issued(key.id), Some(team.clone()), secret(42, "kept")),
+        secret(43, "deleted"),
+        Command::DeleteSecret { team: team.clone(), id: SecretId([43; 16]) },
+        Command::RevokeKey { id: key.id, now: NOW },
+    ]
 }
 
 /// A worker is drained of one sandbox, and then lost with three.
@@ -247,7 +293,10 @@ fn sandboxes() -> Vec<Command> {
         },
         keep("e", 8, None),
         publish(8),
-        Command::DeleteSnapshot { name: SnapshotId([8; 16]).to_string().parse().unwrap() },
+        Command::DeleteSnapshot {
+            team: TeamName::default(),
+            name: SnapshotId([8; 16]).to_string().parse().unwrap(),
+        },
         keep("e", 9, Some(saved.clone())),
         publish(9),
         fork(Source::Named(saved), SnapshotId([10; 16]), vec![child("l", worker())]),

@@ -70,8 +70,10 @@ pub fn encode_entry(entry: &raft::Entry) -> io::Result<Vec<u8>> {
 
 pub fn decode_entry(bytes: &[u8]) -> io::Result<raft::Entry> {
     let entry: Entry<Command> = decode("a log entry", bytes)?;
-    if let Payload::Command(Command::RaiseLevel { level }) = entry.payload {
-        check_level("a log entry", level)?;
+    if let Payload::Command(command) = &entry.payload
+        && let Command::RaiseLevel { level } = command.itself()
+    {
+        check_level("a log entry", *level)?;
     }
     let payload = match entry.payload {
         Payload::Blank => EntryPayload::Blank,

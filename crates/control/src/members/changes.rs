@@ -141,7 +141,9 @@ impl Roster {
         for Member { id, address, .. } in self.brief().members {
             let is_recorded = self.node.replica.catalog().controls().contains_key(&id);
             if address.is_some() && !is_recorded {
-                self.node.commit(Command::SetControl { id, address }).await?;
+                // The audit log would take it for a node that the operator added.
+                crate::acting::by(None, self.node.commit(Command::SetControl { id, address }))
+                    .await?;
             }
         }
         Ok(())

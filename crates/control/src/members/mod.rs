@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forkyard_rpc::actor;
 use forkyard_rpc::control::Answer;
 use forkyard_rpc::operator::*;
 use futures::future::join_all;
@@ -20,9 +21,9 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::sync::Mutex;
 use tonic::{Request, Response, Status};
 
-use crate::Config;
 use crate::node::Node;
 use crate::raft::{Filling, Lane, Membership};
+use crate::{Config, acting};
 pub use watch::may_form;
 
 /// How long a node has to answer before it counts as absent.
@@ -95,14 +96,16 @@ impl operator_server::Operator for Roster {
     }
 
     async fn add_control(&self, request: Request<Add>) -> Reply<Answer<Added>> {
-        Ok(Response::new(self.add_node(request.into_inner()).await))
+        Ok(Response::new(
+            acting::by(actor::of(&request)?, self.add_node(request.into_inner())).await,
+        ))
     }
 
     async fn remove_control(&self, id: Request<NodeId>) -> Reply<Answer<Removed>> {
-        Ok(Response::new(self.remove_node(id.into_inner()).await))
+        Ok(Response::new(acting::by(actor::of(&id)?, self.remove_node(id.into_inner())).await))
     }
 
-    async fn upgrade(&self, _: Request<()>) -> Reply<Answer<Upgraded>> {
-        Ok(Response::new(self.raise_level().await))
+    async fn upgrade(&self, request: Request<()>) -> Reply<Answer<Upgraded>> {
+        Ok(Response::new(acting::by(actor::of(&request)?, self.raise_level()).await))
     }
 }

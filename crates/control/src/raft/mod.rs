@@ -45,7 +45,7 @@ pub struct Proposal(pub Command);
 
 impl Proposal {
     pub fn name(&self) -> &'static str {
-        match self.0 {
+        match self.0.itself() {
             Command::Found { .. } => "found",
             Command::Register { .. } => "register",
             Command::Verdict { .. } => "verdict",
@@ -82,6 +82,13 @@ impl Proposal {
             Command::Retire { .. } => "retire",
             Command::RaiseLevel { .. } => "raise_level",
             Command::SetControl { .. } => "set_control",
+            Command::PutTeam { .. } => "put_team",
+            Command::DeleteTeam { .. } => "delete_team",
+            Command::IssueKey { .. } => "issue_key",
+            Command::RevokeKey { .. } => "revoke_key",
+            Command::PutSecret { .. } => "put_secret",
+            Command::DeleteSecret { .. } => "delete_secret",
+            Command::By { .. } => "by",
         }
     }
 }

@@ -14,9 +14,9 @@ use forkyard_store::{Listed, Name, Store};
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use crate::format;
 use crate::node::{Node, now};
 use crate::store::{Failure, off_thread};
+use crate::{acting, format};
 
 /// What a backup's object holds.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -74,7 +74,8 @@ impl Contents {
 impl Node {
     pub(super) async fn backup(self: &Arc<Self>, id: BackupId) -> Answer<BackupInfo> {
         let node = self.clone();
-        self.store.backups.join(id, async move { node.make_backup(id).await }).await
+        let work = async move { node.make_backup(id).await };
+        self.store.backups.join(id, acting::by(acting::actor(), work)).await
     }
 
     async fn make_backup(&self, id: BackupId) -> Result<BackupInfo, Failure> {
@@ -142,7 +143,8 @@ impl Node {
 
     pub(super) async fn restore(self: &Arc<Self>, request: Restore) -> Answer<Restored> {
         let (node, key) = (self.clone(), (request.cluster, request.backup));
-        self.store.restores.join(key, async move { node.take_backup(request).await }).await
+        let work = async move { node.take_backup(request).await };
+        self.store.restores.join(key, acting::by(acting::actor(), work)).await
     }
 
     async fn take_backup(&self, Restore { cluster, backup }: Restore) -> Result<Restored, Failure> {

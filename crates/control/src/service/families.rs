@@ -6,9 +6,9 @@ use forkyard_rpc::control::*;
 use crate::node::Node;
 
 impl Node {
-    pub(super) async fn family(&self, GetFamily { root }: GetFamily) -> Answer<FamilyAndWorkers> {
+    pub(super) async fn family(&self, request: GetFamily) -> Answer<FamilyAndWorkers> {
         self.read(|catalog| {
-            let family = catalog.family(root.as_ref())?;
+            let family = catalog.family(&request.team, request.root.as_ref())?;
             let snapshots = family.snapshots.iter().map(|weighed| &weighed.snapshot);
             let origins = snapshots.filter(|snapshot| snapshot.pending.is_some());
             let workers = origins.filter_map(|snapshot| catalog.worker(&snapshot.origin));

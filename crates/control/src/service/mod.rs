@@ -2,10 +2,12 @@
 
 mod backups;
 mod families;
+mod ownership;
 mod runs;
 mod sandboxes;
 mod snapshots;
 mod speakers;
+mod tenants;
 mod upkeep;
 mod workers;
 
@@ -14,6 +16,7 @@ use std::sync::Arc;
 use forkyard_rpc::control::*;
 use tonic::{Request, Response, Status};
 
+use crate::acting;
 use crate::node::Node;
 
 pub struct Service(pub Arc<Node>);
@@ -30,7 +33,13 @@ macro_rules! calls {
                 $(if let Err(refusal) = self.0.$check(&request).await {
                     return Ok(Response::new(Err(refusal)));
                 })?
-                Ok(Response::new(self.0.$name(request.into_inner()).await))
+                let (actor, request) = (forkyard_rpc::actor::of(&request)?, request.into_inner());
+                if let Some(team) = actor.as_ref().and_then(|actor| actor.team.as_ref())
+                    && let Err(refusal) = self.0.confine(team, &request).await
+                {
+                    return Ok(Response::new(Err(refusal)));
+                }
+                Ok(Response::new(acting::by(actor, self.0.$name(request)).await))
             }
         )*}
     };
@@ -69,6 +78,18 @@ calls! {
     add_template(AddTemplate) -> (), as_itself;
     publish(Publish) -> (), as_itself;
     abandon(Abandon) -> (), as_itself;
+    access(GetAccess) -> Option<Access>;
+    teams(()) -> TeamStatuses;
+    team(TeamName) -> TeamStatus;
+    put_team(PutTeam) -> TeamStatus;
+    delete_team(DeleteTeam) -> ();
+    issue_key(ApiKey) -> ();
+    revoke_key(KeyId) -> ();
+    events(ListEvents) -> Events;
+    secrets(ListSecrets) -> SecretPage;
+    put_secret(Secret) -> ();
+    delete_secret(DeleteSecret) -> ();
+    sealed_counts(()) -> SealedCounts;
     overview(()) -> Overview;
     drain(Drain) -> ();
     residents(WorkerName) -> Residents;

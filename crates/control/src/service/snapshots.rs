@@ -51,6 +51,6 @@ impl Node {
     }
 
     pub(super) async fn delete_snapshot(&self, request: DeleteSnapshot) -> Answer<()> {
-        self.write(Command::DeleteSnapshot { name: request.name }).await
+        self.write(Command::DeleteSnapshot { team: request.team, name: request.name }).await
     }
 }

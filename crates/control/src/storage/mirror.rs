@@ -149,6 +149,11 @@ fn name(key: &Key) -> Vec<u8> {
         Key::Heritage => "heritage".to_owned(),
         Key::Level => "level".to_owned(),
         Key::Control(id) => format!("control/{id}"),
+        Key::Team(name) => format!("team/{name}"),
+        Key::ApiKey(id) => format!("key/{id}"),
+        Key::Access => "access".to_owned(),
+        Key::Secret(team, secret) => format!("secret/{team}/{secret}"),
+        Key::Event(number) => format!("event/{number}"),
     };
     name.into_bytes()
 }

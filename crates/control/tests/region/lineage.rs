@@ -44,7 +44,11 @@ async fn a_thousand_children_with_their_own_environments_spill_over_workers_in_o
     assert_eq!(own.count(), MAX_FORK_WIDTH);
 
     let root = parent.sandbox.id;
-    let tree = nodes.client.family(GetFamily { root: Some(root.clone()) }).await.unwrap();
+    let tree = nodes
+        .client
+        .family(GetFamily { team: Default::default(), root: Some(root.clone()) })
+        .await
+        .unwrap();
     assert_eq!(tree.family.sandboxes.len(), MAX_FORK_WIDTH + 1);
     assert!(tree.workers.keys().eq([&parent.sandbox.worker]));
     for _ in 0..2 {
@@ -79,7 +83,12 @@ async fn snapshots_and_checkpoints_are_there_to_go_back_to_after_control_restart
     nodes.resume(0);
 
     let page = async |after| {
-        let filter = SnapshotFilter { name: "step".parse().ok(), source: None, after };
+        let filter = SnapshotFilter {
+            team: Default::default(),
+            name: "step".parse().ok(),
+            source: None,
+            after,
+        };
         client.list_snapshots(ListSnapshots { filter, limit: 2 }).await.unwrap()
     };
     let first = page(None).await;
@@ -96,6 +105,12 @@ async fn snapshots_and_checkpoints_are_there_to_go_back_to_after_control_restart
         assert_eq!((undone.snapshot, undone.epoch, undone.checkpoints.len()), (last, Epoch(2), 1));
     }
     assert_eq!(rollback(2, "step:0").await.unwrap().sandbox.snapshot, kept[2]);
-    client.delete_snapshot(DeleteSnapshot { name: "step:1".parse().unwrap() }).await.unwrap();
+    client
+        .delete_snapshot(DeleteSnapshot {
+            team: Default::default(),
+            name: "step:1".parse().unwrap(),
+        })
+        .await
+        .unwrap();
     assert_eq!(rejection(rollback(3, "step:1").await), Rejection::UnknownSnapshot("step:1".into()));
 }

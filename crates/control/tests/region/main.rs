@@ -11,3 +11,4 @@ mod refusals;
 mod requests;
 mod roles;
 mod store;
+mod tenants;

@@ -102,9 +102,9 @@ def test_state_is_saved_forked_and_taken_back(region):
         assert (await tools("read", sandbox=child, path="note"))["content"] == "two"
 
         # A template has no policy for its children to inherit.
-        [fresh] = (await tools("fork", snapshot="base"))["sandboxes"]
+        [fresh] = (await tools("fork", snapshot="base", no_egress=True))["sandboxes"]
         detail = region.api("GET", f"/sandboxes/{fresh}").json()
-        assert detail["lifecycle"]["onTimeout"] == "pause"
+        assert detail["lifecycle"]["onTimeout"] == "pause" and not detail["allowInternetAccess"]
         await tools.stdout(fresh, "true")
         assert await tools("undo", sandbox=fresh) == {"undone": "true"}
 

@@ -87,10 +87,10 @@ def test_deleting_everything_leaves_the_baseline_and_a_check_finds_damage(start_
 
 
 def test_a_backup_is_restored_into_a_new_region_that_deletes_nothing_until_told(
-    start_region, bucket
+    start_region, bucket, scratch
 ):
     with start_region("old") as (_, cli):
-        paused, running = create(), create()
+        paused, running = create(envs={"NOTE": "sealed"}), create()
         shell(paused, "echo kept >/dev/shm/note")
         cli("snapshot", paused.sandbox_id, "--name=warm")
         paused.pause()
@@ -103,6 +103,9 @@ def test_a_backup_is_restored_into_a_new_region_that_deletes_nothing_until_told(
     def under(cluster):
         return {key for key in bucket.objects() if key.startswith(cluster)}
 
+    (scratch / "new/certs").mkdir(parents=True)
+    keys = (scratch / "old/certs/sealing.keys").read_text()
+    (scratch / "new/certs/sealing.keys").write_text(keys)
     with start_region("new") as (region, cli):
         inherited = under(old)
         assert "1 sandboxes, 1 snapshots" in cli("cluster", "restore", old)
@@ -111,7 +114,8 @@ def test_a_backup_is_restored_into_a_new_region_that_deletes_nothing_until_told(
         assert "backup" in region.why_it_ends(running.sandbox_id)
         resumed = Sandbox.connect(paused.sandbox_id)
         made = Sandbox.create("warm")
-        assert [shell(it, "cat /dev/shm/note") for it in (resumed, made)] == ["kept"] * 2
+        notes = [shell(it, "cat /dev/shm/note; echo $NOTE") for it in (resumed, made)]
+        assert notes == ["kept\nsealed"] * 2
         resumed.pause()
         assert cli.json("store", "check")["damaged"] == []
 

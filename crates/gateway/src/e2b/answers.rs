@@ -37,7 +37,8 @@ pub struct Identity {
     /// Its preview URLs are `PORT-ID.domain`.
     #[serde(skip_serializing_if = "Option::is_none")]
     domain: Option<String>,
-    /// For `X-Access-Token` on requests into the sandbox. Lists leave it out.
+    /// For `X-Access-Token` on requests into the sandbox. Lists leave it out, and so does any answer
+    /// to a key without the scope `write`.
     #[serde(skip_serializing_if = "Option::is_none")]
     envd_access_token: Option<String>,
     /// For `E2B-Traffic-Access-Token`, if its preview URLs are private. Lists leave it out.
@@ -64,6 +65,9 @@ impl Identity {
     }
 
     pub fn of(api: &Api, located: &Located) -> Self {
+        if !api.gives_tokens {
+            return Self::without_tokens(api, located);
+        }
         let (id, private) = (&located.sandbox.id, located.sandbox.spec.policy.private_preview);
         Self {
             envd_access_token: Some(api.operations.token_of(id)),

@@ -1,6 +1,5 @@
 //! The parts of a request, each refused in the API's own form rather than the framework's.
 
-use std::convert::Infallible;
 use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
@@ -8,7 +7,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
-use forkyard_model::{Placement, SandboxId, SnapshotName};
+use forkyard_model::{Placement, SandboxId, Scope, SecretName, SnapshotName};
 use http::StatusCode;
 use http::header::HOST;
 use http::request::Parts;
@@ -19,17 +18,24 @@ use super::creation::IDEMPOTENCY_HEADER;
 use super::fields::refuse_any;
 use super::{Answer, Api};
 use crate::api_error::ApiError;
+use crate::callers::Caller;
 
 /// Holds the largest metadata and environment even if every character is escaped.
 pub const MAX_BODY_BYTES: usize = 2 << 20;
 const BODY_WITHIN: Duration = Duration::from_secs(60);
 
 impl FromRequestParts<Api> for Api {
-    type Rejection = Infallible;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(head: &mut Parts, api: &Api) -> Result<Self, Infallible> {
+    async fn from_request_parts(head: &mut Parts, api: &Api) -> Answer<Self> {
+        let caller = Caller::from_request_parts(head, api).await?;
         let host = || head.headers.get(HOST)?.as_bytes().try_into().ok();
-        Ok(Self { domain: api.domain.clone().or_else(host), ..api.clone() })
+        Ok(Self {
+            operations: api.operations.acting_for(&caller),
+            gives_tokens: caller.may(Scope::Write),
+            proxy: api.proxy.clone(),
+            domain: api.domain.clone().or_else(host),
+        })
     }
 }
 
@@ -116,6 +122,17 @@ impl<S: Sync + Send> FromRequestParts<S> for Named {
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
         in_path("snapshot", head, state).await.map(Self)
+    }
+}
+
+/// The name or id of the secret in the path.
+pub struct SecretCalled(pub SecretName);
+
+impl<S: Sync + Send> FromRequestParts<S> for SecretCalled {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        in_path("secret", head, state).await.map(Self)
     }
 }
 

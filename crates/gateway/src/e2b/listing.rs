@@ -57,6 +57,7 @@ pub async fn list_v1(api: Api, Parameters(mut query): Parameters<ListQuery>) -> 
 async fn page(api: &Api, query: ListQuery, default_limit: usize) -> Answer<Response> {
     let limit = paging::limit(query.limit.unwrap_or(default_limit))?;
     let filter = Filter {
+        team: None,
         metadata: read("metadata", &query.metadata, "key=value&key=value, no key twice", pairs)?
             .unwrap_or_default(),
         template: read("template", &query.template, "a template's name", |t| t.parse().ok())?,

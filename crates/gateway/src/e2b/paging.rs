@@ -7,12 +7,34 @@ use axum::Json;
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use forkyard_model::UnixMillis;
 use forkyard_model::limits::MAX_LIST_PAGE;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
 
 use super::Answer;
 use crate::api_error::ApiError;
 
 pub const DEFAULT_PAGE: usize = 100;
+
+/// The query of a list that has no filter.
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct PageQuery {
+    /// 1 to 1000; 100 unless given.
+    limit: Option<usize>,
+    /// The `X-Next-Token` of the page before.
+    next_token: Option<String>,
+}
+
+impl PageQuery {
+    pub fn limit(&self) -> Answer<usize> {
+        limit(self.limit.unwrap_or(DEFAULT_PAGE))
+    }
+
+    pub fn after<Id: FromStr>(&self) -> Answer<Option<(UnixMillis, Id)>> {
+        after(&self.next_token)
+    }
+}
 
 pub fn limit(limit: usize) -> Answer<usize> {
     match limit {

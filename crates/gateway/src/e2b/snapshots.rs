@@ -113,6 +113,7 @@ pub async fn list_snapshots(
         source: read("sandboxID", &query.sandbox_id, "a sandbox's id", |id| id.parse().ok())?,
         name: read("name", &query.name, "a snapshot's name or id", |name| name.parse().ok())?,
         after: paging::after(&query.next_token)?,
+        ..SnapshotFilter::default()
     };
     let page = api.operations.list_snapshots(filter, limit).await?;
     Ok(paging::page(page.snapshots.into_iter().filter_map(Snapshot::of).collect(), page.next))

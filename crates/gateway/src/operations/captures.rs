@@ -65,12 +65,14 @@ impl Operations {
         filter: SnapshotFilter,
         limit: usize,
     ) -> Outcome<SnapshotPage> {
+        let filter = SnapshotFilter { team: self.team.clone(), ..filter };
         Ok(self.control.list_snapshots(ListSnapshots { filter, limit }).await?)
     }
 
     pub async fn delete_snapshot(self: &Arc<Self>, name: SnapshotName) -> Outcome<()> {
         self.detached(|this| async move {
-            this.control.delete_snapshot(DeleteSnapshot { name }).await.map_err(failed_write)
+            let delete = DeleteSnapshot { team: this.team.clone(), name };
+            this.control.delete_snapshot(delete).await.map_err(failed_write)
         })
         .await
     }

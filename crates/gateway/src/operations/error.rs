@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use forkyard_catalog::{EndReason, Rejection};
-use forkyard_model::{InvalidSpec, SandboxId, WorkerName};
+use forkyard_model::{InvalidSpec, SandboxId, SecretName, WorkerName};
 use forkyard_rpc::ControlError;
 
 pub type Outcome<T> = Result<T, OperationError>;
@@ -19,6 +19,8 @@ pub enum OperationError {
     Control(#[from] ControlError),
     #[error("{0}; the request may still take effect")]
     Undecided(ControlError),
+    #[error("secret {0} was not found")]
+    UnknownSecret(SecretName),
     #[error("sandbox {id} did not start: {reason}")]
     NotStarted { id: SandboxId, reason: String },
     #[error("that idempotency key made sandbox {id}, which has ended ({reason}); use a new key")]

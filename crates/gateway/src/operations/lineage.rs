@@ -21,9 +21,10 @@ pub struct Lineage {
 }
 
 impl Operations {
-    /// With no root, every family.
+    /// With no root, every family of the team.
     pub async fn family(&self, root: Option<SandboxId>) -> Outcome<Lineage> {
-        let FamilyAndWorkers { family, workers } = self.control.family(GetFamily { root }).await?;
+        let request = GetFamily { team: self.team.clone(), root };
+        let FamilyAndWorkers { family, workers } = self.control.family(request).await?;
         let mut pending = BTreeMap::<_, Vec<_>>::new();
         for snapshot in family.snapshots.iter().map(|weighed| &weighed.snapshot) {
             if snapshot.pending.is_some() {

@@ -202,7 +202,8 @@ impl Operations {
 
     /// Ends sandboxes that nobody was given, once there is a quorum. One commit made them, or none.
     pub(super) fn discard_later(&self, ids: Vec<SandboxId>, reason: &str) {
-        let (control, reason) = (self.control.clone(), reason.to_owned());
+        // For a team, an unknown id is answered with no commit, which the one in doubt could follow.
+        let (control, reason) = (self.control.acting_for(None), reason.to_owned());
         tokio::spawn(timeout(DISCARD_WITHIN, async move {
             for id in &ids {
                 loop {

@@ -12,6 +12,7 @@ use forkyard_rpc::worker::{
 use forkyard_rpc::{Leader, chain, is_refusal};
 use tonic::transport::Channel;
 
+#[derive(Clone)]
 pub struct Workers(pub Leader);
 
 pub struct NoAnswer {

@@ -1,15 +1,13 @@
 //! Backs the catalog up into the store, and restores it into a new region.
 
 use axum::Json;
-use axum::extract::State;
 use forkyard_model::{BackupId, ClusterId};
-use forkyard_rpc::Leader;
 use forkyard_rpc::control::{BackupInfo, Restore};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Answer, Subject, failed};
+use super::{Answer, Operator, Subject, failed};
 use crate::api_error::ApiError;
 use crate::e2b::answers::Time;
 use crate::e2b::extract::{Nothing, Object, Unkeyed};
@@ -39,7 +37,7 @@ impl From<BackupInfo> for Backup {
     responses((status = 201, description = "It is in the store", body = Backup)),
 )]
 pub async fn create_backup(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     _: Unkeyed,
     _: Object<Nothing>,
 ) -> Answer<(StatusCode, Json<Backup>)> {
@@ -52,7 +50,7 @@ pub async fn create_backup(
 #[utoipa::path(get, path = "/region/backups",
     responses((status = 200, description = "Oldest first", body = Vec<Backup>)),
 )]
-pub async fn list_backups(State(control): State<Leader>) -> Answer<Json<Vec<Backup>>> {
+pub async fn list_backups(Operator { control, .. }: Operator) -> Answer<Json<Vec<Backup>>> {
     let mut backups = control.overview(()).await.map_err(failed)?.backups;
     backups.sort_by_key(|backup| backup.at);
     Ok(Json(backups.into_iter().map(Into::into).collect()))
@@ -63,7 +61,7 @@ pub async fn list_backups(State(control): State<Leader>) -> Answer<Json<Vec<Back
     responses((status = 204, description = "It is deleted")),
 )]
 pub async fn delete_backup(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Subject(id): Subject<BackupId>,
 ) -> Answer<StatusCode> {
     if control.overview(()).await.map_err(failed)?.backups.iter().all(|backup| backup.id != id) {
@@ -99,7 +97,7 @@ pub struct Restoration {
     responses((status = 200, description = "What it now has", body = Restoration)),
 )]
 pub async fn restore(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Object(RestoreRequest { cluster_id, backup_id }): Object<RestoreRequest>,
 ) -> Answer<Json<Restoration>> {
     let restored = control.restore(Restore { cluster: cluster_id, backup: backup_id }).await;
@@ -122,7 +120,7 @@ pub struct RetireRequest {
     responses((status = 204, description = "It is retired")),
 )]
 pub async fn retire(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Object(RetireRequest { cluster_id }): Object<RetireRequest>,
 ) -> Answer<StatusCode> {
     control.retire(cluster_id).await.map_err(failed)?;

@@ -1,14 +1,12 @@
 //! Changes to the control nodes and to the format level.
 
 use axum::Json;
-use axum::extract::State;
-use forkyard_rpc::Leader;
 use forkyard_rpc::operator::{Add, Levels, Unsafe};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Answer, Subject, failed};
+use super::{Answer, Operator, Subject, failed};
 use crate::api_error::ApiError;
 use crate::e2b::extract::{Nothing, Object};
 
@@ -38,7 +36,7 @@ pub struct ControlRequest {
     ),
 )]
 pub async fn add_control(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Subject(id): Subject<u64>,
     Object(ControlRequest { address }): Object<ControlRequest>,
 ) -> Answer<StatusCode> {
@@ -54,7 +52,7 @@ pub async fn add_control(
     ),
 )]
 pub async fn remove_control(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Subject(id): Subject<u64>,
 ) -> Answer<StatusCode> {
     control.remove_control(id).await.map_err(failed)?.map_err(refused)?;
@@ -73,7 +71,10 @@ pub struct Upgrade {
     (status = 200, description = "The region is at that level", body = Upgrade),
     (status = 409, description = "Some nodes are behind, or do not answer", body = ApiError),
 ))]
-pub async fn upgrade(State(control): State<Leader>, _: Object<Nothing>) -> Answer<Json<Upgrade>> {
+pub async fn upgrade(
+    Operator { control, .. }: Operator,
+    _: Object<Nothing>,
+) -> Answer<Json<Upgrade>> {
     let Levels { before, after } = control.upgrade(()).await.map_err(failed)?.map_err(refused)?;
     Ok(Json(Upgrade { format_level: after, previous_level: before }))
 }

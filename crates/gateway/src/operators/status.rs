@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::State;
-use forkyard_rpc::Leader;
 use forkyard_rpc::control::WorkerStatus;
 use forkyard_rpc::operator::{Member, Report};
 use serde::Serialize;
 use utoipa::ToSchema;
+
+use super::Operator;
 
 use super::backups::Backup;
 
@@ -113,7 +113,7 @@ pub struct Origin {
 #[utoipa::path(get, path = "/region",
     responses((status = 200, description = "As much as can be found out", body = Region)),
 )]
-pub async fn get_region(State(control): State<Leader>) -> Json<Region> {
+pub async fn get_region(Operator { control, .. }: Operator) -> Json<Region> {
     let reports = control.reports().await;
     let answers = reports.iter().filter_map(|(_, report)| report.as_ref().ok());
     let view = answers.max_by_key(|it| (it.leads, it.cluster.is_some(), it.term, it.last_index));

@@ -1,14 +1,12 @@
 //! What the catalog needs of the store, for checking one against the other.
 
 use axum::Json;
-use axum::extract::State;
 use forkyard_model::Object;
-use forkyard_rpc::Leader;
 use forkyard_rpc::control::{Inventory, Stored};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::{Answer, failed};
+use super::{Answer, Operator, failed};
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -55,7 +53,7 @@ impl From<Stored> for StoredSnapshot {
 #[utoipa::path(get, path = "/region/store",
     responses((status = 200, description = "As of one entry of the log", body = StoreNeeds)),
 )]
-pub async fn get_store(State(control): State<Leader>) -> Answer<Json<StoreNeeds>> {
+pub async fn get_store(Operator { control, .. }: Operator) -> Answer<Json<StoreNeeds>> {
     let Inventory { cluster, store, ancestors, durable, pinned, held } =
         control.inventory(()).await.map_err(failed)?;
     let (mut pinned_layers, mut pinned_manifests) = (Vec::new(), Vec::new());

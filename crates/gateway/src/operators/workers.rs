@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::State;
 use forkyard_catalog::Rejection;
 use forkyard_model::{SandboxId, WorkerName};
 use forkyard_rpc::control::{Drain, Get, Located, WorkerStatus};
@@ -14,7 +13,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::status::Worker;
-use super::{Answer, Subject, failed};
+use super::{Answer, Operator, Subject, failed};
 use crate::api_error::ApiError;
 use crate::e2b::extract::{Nothing, Object};
 use crate::operations::Workers;
@@ -33,7 +32,7 @@ async fn find(control: &Leader, name: &WorkerName) -> Answer<WorkerStatus> {
     responses((status = 204, description = "It is draining, until that is called off")),
 )]
 pub async fn drain(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Subject(worker): Subject<WorkerName>,
     _: Object<Nothing>,
 ) -> Answer<StatusCode> {
@@ -46,7 +45,7 @@ pub async fn drain(
     responses((status = 204, description = "It is not draining")),
 )]
 pub async fn undrain(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Subject(worker): Subject<WorkerName>,
 ) -> Answer<StatusCode> {
     control.drain(Drain { worker, draining: false }).await.map_err(failed)?;
@@ -74,7 +73,7 @@ pub struct Resident {
     responses((status = 200, description = "What is still on it", body = Remaining)),
 )]
 pub async fn get_drain(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Subject(name): Subject<WorkerName>,
 ) -> Answer<Json<Remaining>> {
     let worker = find(&control, &name).await?.into();
@@ -93,7 +92,7 @@ pub async fn get_drain(
     ),
 )]
 pub async fn remove_worker(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Subject(name): Subject<WorkerName>,
 ) -> Answer<StatusCode> {
     find(&control, &name).await?;
@@ -135,7 +134,7 @@ pub enum PassageState {
     responses((status = 200, description = "It has not ended", body = Passage)),
 )]
 pub async fn get_move(
-    State(control): State<Leader>,
+    Operator { control, .. }: Operator,
     Subject(id): Subject<SandboxId>,
 ) -> Answer<Json<Passage>> {
     let located = control.get(Get { id }).await.map_err(failed)?;

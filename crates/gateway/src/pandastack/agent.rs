@@ -34,7 +34,7 @@ impl Region {
     pub async fn ask(&self, id: &SandboxId, head: Builder, body: impl Into<Body>) -> Answer<Body> {
         let request = head.header(AUTHORIZATION, envd::authorization(ROOT)).body(body.into());
         let request = request.map_err(ApiError::bad_request)?;
-        let response = match self.proxy.send(id, request).await {
+        let response = match self.proxy.send_for(&self.operations, id, request).await {
             Ok(response) => response,
             Err(error) => return Err(self.explain(id, error).await),
         };

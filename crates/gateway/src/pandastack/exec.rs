@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use axum::body::{Body, BodyDataStream};
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::response::Response;
 use encoding_rs::{Decoder, UTF_8};
 use forkyard_guest::envd::{
@@ -57,7 +57,7 @@ pub struct ExecResult {
     responses((status = 200, description = "It has ended, with any status", body = ExecResult)),
 )]
 pub async fn exec(
-    State(region): Api,
+    Api(region): Api,
     Id(id): Id,
     Object(request): Object<ExecRequest>,
 ) -> Answer<Response> {
@@ -93,7 +93,7 @@ pub async fn exec(
         description = "`stdout` and `stderr` events of `{chunk}`, then `exit` with `{exit_code}` or `error` with `{error}`")),
 )]
 pub async fn exec_stream(
-    State(region): Api,
+    Api(region): Api,
     Id(id): Id,
     Object(request): Object<ExecRequest>,
 ) -> Answer<Response> {

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use http::header::RETRY_AFTER;
-use http::{Method, StatusCode, Uri};
+use http::{HeaderValue, Method, StatusCode, Uri};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -29,12 +29,14 @@ pub async fn reword(response: Response) -> Response {
     if status.is_success() {
         return response;
     }
+    let too_fast = response.headers().get(RETRY_AFTER).cloned();
     let body = axum::body::to_bytes(response.into_body(), MAX_ERROR_BYTES).await;
     let failure = serde_json::from_slice(&body.unwrap_or_default());
     let failure =
         failure.unwrap_or(Failure { error: status.to_string(), kind: "infrastructure".into() });
     // With this header the Python SDK repeats a create, so it is sent only when nothing was made.
-    let again = (failure.kind == "capacity").then_some([(RETRY_AFTER, FULL_FOR_SECONDS)]);
+    let full = (failure.kind == "capacity").then_some(HeaderValue::from_static(FULL_FOR_SECONDS));
+    let again = full.or(too_fast).map(|seconds| [(RETRY_AFTER, seconds)]);
     (status, again, Json(failure)).into_response()
 }
 
@@ -48,8 +50,8 @@ pub async fn unsupported(method: Method, uri: Uri) -> ApiError {
         ["templates", ..] => "calls on templates are not supported; prepare a sandbox, take a \
                               snapshot of it, and create others with `from_snapshot`"
             .to_owned(),
-        ["me", ..] => "accounts and tokens are not supported; the keys of a region are the \
-                       `api_keys` in its gateways' config"
+        ["me", ..] => "accounts and tokens are not supported; an operator makes keys with \
+                       `forkyard key issue`"
             .to_owned(),
         [what @ ("apps" | "databases" | "functions" | "schedules" | "volumes"), ..] => {
             format!("{what} are not supported; a region has only sandboxes and snapshots")

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::Json;
 use axum::body::{Body, Bytes};
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::response::{IntoResponse, Response};
 use http::header::CONTENT_TYPE;
 use http_body_util::BodyExt;
@@ -42,7 +42,7 @@ impl Target {
     responses((status = 200, description = "Its bytes", content_type = "application/octet-stream")),
 )]
 pub async fn read_file(
-    State(region): Api,
+    Api(region): Api,
     Id(id): Id,
     Parameters(target): Parameters<Target>,
 ) -> Answer<impl IntoResponse> {
@@ -63,7 +63,7 @@ pub struct Written {
     responses((status = 200, description = "It is written", body = Written)),
 )]
 pub async fn write_file(
-    State(region): Api,
+    Api(region): Api,
     Id(id): Id,
     Parameters(target): Parameters<Target>,
     body: Body,
@@ -140,7 +140,7 @@ pub struct Listing {
     responses((status = 200, description = "What is in it", body = Listing)),
 )]
 pub async fn list_folder(
-    State(region): Api,
+    Api(region): Api,
     Id(id): Id,
     Parameters(target): Parameters<Target>,
 ) -> Answer<Response> {
@@ -156,7 +156,7 @@ pub async fn list_folder(
     responses((status = 200, description = "It exists", body = FileInfo)),
 )]
 pub async fn stat(
-    State(region): Api,
+    Api(region): Api,
     Id(id): Id,
     Parameters(target): Parameters<Target>,
 ) -> Answer<Json<FileInfo>> {

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
-use axum::extract::State;
 use forkyard_catalog::{Filter, Rejection, Source};
 use forkyard_model::{Placement, SandboxId, Spec};
 use futures::{StreamExt, stream};
@@ -70,7 +69,7 @@ pub async fn fork(
     responses((status = 201, description = "At least one child is ready", body = Tree)),
 )]
 pub async fn fork_tree(
-    State(region): Api,
+    Api(region): Api,
     Id(id): Id,
     Object(ForkTreeRequest { count, metadata }): Object<ForkTreeRequest>,
 ) -> Answer<(StatusCode, Json<Tree>)> {
@@ -156,7 +155,7 @@ pub struct Promotion {
     responses((status = 200, description = "What became of its siblings", body = Promotion)),
 )]
 pub async fn promote(
-    State(region): Api,
+    Api(region): Api,
     Id(id): Id,
     Object(request): Object<PromoteRequest>,
 ) -> Answer<Json<Promotion>> {

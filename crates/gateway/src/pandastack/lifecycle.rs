@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::Json;
-use axum::extract::State;
 use forkyard_catalog::{Rejection, State as Life};
 use forkyard_model::{Contents, OnTimeout, Policy, SandboxId, Setting, UnixMillis};
 use forkyard_rpc::control::Located;
@@ -80,7 +79,7 @@ impl From<Located> for Lifecycle {
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/lifecycle", params(("id" = String, Path)),
     responses((status = 200, description = "Asking is not a use", body = Lifecycle)),
 )]
-pub async fn get_lifecycle(State(region): Api, Id(id): Id) -> Answer<Json<Lifecycle>> {
+pub async fn get_lifecycle(Api(region): Api, Id(id): Id) -> Answer<Json<Lifecycle>> {
     Ok(Json(region.operations.get(id).await?.into()))
 }
 
@@ -90,7 +89,7 @@ pub async fn get_lifecycle(State(region): Api, Id(id): Id) -> Answer<Json<Lifecy
     responses((status = 200, description = "Its TTL counts from now", body = Lifecycle)),
 )]
 pub async fn set_lifecycle(
-    State(Region { operations, .. }): Api,
+    Api(Region { operations, .. }): Api,
     Id(id): Id,
     Object(change): Object<Change>,
 ) -> Answer<Json<Lifecycle>> {
@@ -102,7 +101,7 @@ pub async fn set_lifecycle(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
     responses((status = 204, description = "It is durable")),
 )]
-pub async fn pause(State(region): Api, Id(id): Id, _: Object<Nothing>) -> Answer<StatusCode> {
+pub async fn pause(Api(region): Api, Id(id): Id, _: Object<Nothing>) -> Answer<StatusCode> {
     put_away(&region.operations, id, false).await
 }
 
@@ -110,7 +109,7 @@ pub async fn pause(State(region): Api, Id(id): Id, _: Object<Nothing>) -> Answer
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/hibernate", params(("id" = String, Path)),
     responses((status = 204, description = "It is durable")),
 )]
-pub async fn hibernate(State(region): Api, Id(id): Id, _: Object<Nothing>) -> Answer<StatusCode> {
+pub async fn hibernate(Api(region): Api, Id(id): Id, _: Object<Nothing>) -> Answer<StatusCode> {
     put_away(&region.operations, id, true).await
 }
 
@@ -135,7 +134,7 @@ async fn put_away(operations: &Arc<Operations>, id: SandboxId, wakes: bool) -> A
     responses((status = 204, description = "It runs")),
 )]
 pub async fn resume(
-    State(Region { operations, .. }): Api,
+    Api(Region { operations, .. }): Api,
     Id(id): Id,
     _: Object<Nothing>,
 ) -> Answer<StatusCode> {

@@ -5,7 +5,7 @@ use std::mem::take;
 use std::pin::pin;
 
 use axum::body::Body;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use axum::response::Response;
 use forkyard_guest::logs::{self, Line, MAX_LINE_BYTES, Stream as Source};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
@@ -58,7 +58,7 @@ enum Follow {
         content((String = "text/plain"), (String = "text/event-stream")))),
 )]
 pub async fn logs(
-    State(region): Api,
+    Api(region): Api,
     Id(id): Id,
     Parameters(LogsQuery { stream, follow }): Parameters<LogsQuery>,
 ) -> Answer<Response> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::Json;
-use axum::extract::{Request, State};
+use axum::extract::Request;
 use forkyard_catalog::{Filter, Rejection, State as Life};
 use forkyard_guest::ports::{self, Port};
 use forkyard_model::limits::MAX_LIST_PAGE;
@@ -98,7 +98,7 @@ impl From<Started> for Sandbox {
     responses((status = 201, description = "It is ready", body = Sandbox)),
 )]
 pub async fn create(
-    State(Region { operations, .. }): Api,
+    Api(Region { operations, .. }): Api,
     Object(request): Object<CreateRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
     let CreateRequest { template, from_snapshot, ttl_seconds, persistent, metadata, volumes } =
@@ -144,7 +144,7 @@ pub async fn create(
 #[utoipa::path(get, path = "/v1/sandboxes",
     responses((status = 200, description = "All of them", body = Vec<Sandbox>)),
 )]
-pub async fn list(State(region): Api) -> Answer<Json<Vec<Sandbox>>> {
+pub async fn list(Api(region): Api) -> Answer<Json<Vec<Sandbox>>> {
     Ok(Json(matching(&region, Filter::default()).await?.into_iter().map(Into::into).collect()))
 }
 
@@ -160,7 +160,7 @@ pub async fn matching(region: &Region, filter: Filter) -> Answer<Vec<Located>> {
 #[utoipa::path(get, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "It has not ended", body = Sandbox)),
 )]
-pub async fn get(State(region): Api, Id(id): Id) -> Answer<Json<Sandbox>> {
+pub async fn get(Api(region): Api, Id(id): Id) -> Answer<Json<Sandbox>> {
     Ok(Json(region.operations.get_settled(id).await?.into()))
 }
 
@@ -168,7 +168,7 @@ pub async fn get(State(region): Api, Id(id): Id) -> Answer<Json<Sandbox>> {
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "It has ended, now or before")),
 )]
-pub async fn kill(State(region): Api, Id(id): Id) -> Answer<StatusCode> {
+pub async fn kill(Api(region): Api, Id(id): Id) -> Answer<StatusCode> {
     match region.operations.kill(id).await {
         // Leaving a `with` block kills, and an error there would hide the block's own.
         Err(error) if !matches!(error.rejection(), Some(Rejection::Ended { .. })) => {
@@ -188,7 +188,7 @@ pub struct Ports {
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/ports", params(("id" = String, Path)),
     responses((status = 200, description = "Each has a preview URL", body = Ports)),
 )]
-pub async fn ports(State(region): Api, Id(id): Id) -> Answer<Json<Ports>> {
+pub async fn ports(Api(region): Api, Id(id): Id) -> Answer<Json<Ports>> {
     let ports: Vec<Port> =
         agent::json(region.ask(&id, Request::get(ports::PATH), ()).await?).await?;
     Ok(Json(Ports { ports: ports.into_iter().map(|Port { port }| port).collect() }))

@@ -1,7 +1,6 @@
 //! Snapshots that a user keeps.
 
 use axum::Json;
-use axum::extract::State;
 use forkyard_catalog::{Rejection, SnapshotFilter, Weighed};
 use forkyard_model::limits::{FOREVER, MAX_LIST_PAGE};
 use forkyard_model::{Contents, SandboxId};
@@ -46,7 +45,7 @@ impl Snapshot {
     responses((status = 201, description = "It is durable", body = Snapshot)),
 )]
 pub async fn snapshot(
-    State(Region { operations, .. }): Api,
+    Api(Region { operations, .. }): Api,
     Id(id): Id,
     _: Object<Nothing>,
 ) -> Answer<(StatusCode, Json<Snapshot>)> {
@@ -69,11 +68,12 @@ pub struct SnapshotsQuery {
     responses((status = 200, description = "All of them", body = Vec<Snapshot>)),
 )]
 pub async fn list_snapshots(
-    State(region): Api,
+    Api(region): Api,
     Parameters(SnapshotsQuery { sandbox_id }): Parameters<SnapshotsQuery>,
 ) -> Answer<Json<Vec<Snapshot>>> {
     let page = |after| {
-        let filter = SnapshotFilter { source: sandbox_id.clone(), name: None, after };
+        let filter =
+            SnapshotFilter { source: sandbox_id.clone(), after, ..SnapshotFilter::default() };
         let page = region.operations.list_snapshots(filter, MAX_LIST_PAGE);
         async { Ok(page.await.map(|SnapshotPage { snapshots, next }| (snapshots, next))?) }
     };
@@ -85,7 +85,7 @@ pub async fn list_snapshots(
 #[utoipa::path(get, path = "/v1/snapshots/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "It is kept", body = Snapshot)),
 )]
-pub async fn get_snapshot(State(region): Api, Named(name): Named) -> Answer<Json<Snapshot>> {
+pub async fn get_snapshot(Api(region): Api, Named(name): Named) -> Answer<Json<Snapshot>> {
     let filter = SnapshotFilter { name: Some(name.clone()), ..SnapshotFilter::default() };
     let found = region.operations.list_snapshots(filter, 1).await?.snapshots.pop();
     Snapshot::of(found.ok_or_else(|| unknown(name.as_str()))?).map(Json)
@@ -95,7 +95,7 @@ pub async fn get_snapshot(State(region): Api, Named(name): Named) -> Answer<Json
 #[utoipa::path(delete, path = "/v1/snapshots/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "It is gone. Sandboxes that were made from it go on")),
 )]
-pub async fn delete_snapshot(State(region): Api, Named(name): Named) -> Answer<StatusCode> {
+pub async fn delete_snapshot(Api(region): Api, Named(name): Named) -> Answer<StatusCode> {
     region.operations.delete_snapshot(name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

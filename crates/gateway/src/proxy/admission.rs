@@ -37,7 +37,7 @@ impl Proxy {
         Address { id, port }: Address,
         request: Request,
     ) -> Result<Response, ApiError> {
-        let route = self.routes.find(&id).await.map_err(refusal::unrouted)?;
+        let route = self.routes.find(&id).await.map_err(|error| refusal::discreet(&id, error))?;
         let token = || self.operations.traffic_token_of(&id);
         if route.spec.policy.private_preview
             && !carries(request.headers(), TRAFFIC_TOKEN_HEADER, &token())

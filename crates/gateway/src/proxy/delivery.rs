@@ -85,7 +85,8 @@ impl Proxy {
             let whole = value.as_bytes();
             let after_scheme = whole.splitn(2, |byte| *byte == b' ').last().unwrap_or(whole);
             [whole, after_scheme.trim_ascii()].into_iter().any(|value| {
-                self.keys.admit(value) || tokens.iter().any(|it| it.as_bytes().ct_eq(value).into())
+                self.keys.find(value).is_some()
+                    || tokens.iter().any(|it| it.as_bytes().ct_eq(value).into())
             })
         };
         for name in [API_KEY_HEADER, ACCESS_TOKEN_HEADER, "authorization"] {

@@ -115,7 +115,7 @@ impl Listing {
         let mut filter = Filter { started_after: (!whole).then_some(since), ..Filter::default() };
         let (mut ids, mut newest) = (BTreeSet::new(), self.newest);
         loop {
-            let page = operations.list(filter.clone(), MAX_LIST_PAGE).await?;
+            let page = operations.list_any(filter.clone(), MAX_LIST_PAGE).await?;
             for located in page.sandboxes {
                 newest = newest.max(located.sandbox.started_at);
                 ids.insert(located.sandbox.id);

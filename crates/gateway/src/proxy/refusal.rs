@@ -9,6 +9,7 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use forkyard_catalog::{EndReason, Rejection};
 use forkyard_guest::link::AGENT_PORT;
+use forkyard_model::SandboxId;
 use forkyard_rpc::ControlError;
 use http::StatusCode;
 use serde_json::json;
@@ -30,6 +31,18 @@ pub fn unrouted(error: ControlError) -> ApiError {
         ControlError::Rejected(rejection) => gone(rejection),
         error => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error),
     }
+}
+
+/// For a caller who has not shown that the sandbox is theirs: why it ended may quote its console.
+pub fn discreet(id: &SandboxId, error: ControlError) -> ApiError {
+    match error {
+        ControlError::Rejected(_) => absent(id),
+        error => unrouted(error),
+    }
+}
+
+pub fn absent(id: &SandboxId) -> ApiError {
+    not_found(format_args!("sandbox {id} was not found; GET /sandboxes/{id} tells its team why"))
 }
 
 pub fn gone(rejection: Rejection) -> ApiError {

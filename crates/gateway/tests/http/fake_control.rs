@@ -32,6 +32,7 @@ pub struct Books {
     pub refuses_pause: Option<Rejection>,
     pub placement: Placement,
     pub filter: Filter,
+    pub keys: Vec<ApiKey>,
     pub calls: usize,
 }
 
@@ -246,6 +247,15 @@ impl Control for FakeControl {
         })
     }
 
+    /// The gateway asks all the time, so it is not counted among the calls.
+    async fn access(&self, _: Request<GetAccess>) -> Reply<Option<Access>> {
+        let books = self.books.lock();
+        Ok(Response::new(match books.no_quorum {
+            true => Err(Refusal::NotLeader { leader: None }),
+            false => Ok(Some(Access { keys: books.keys.clone(), ..Access::default() })),
+        }))
+    }
+
     async fn region(&self, request: Request<()>) -> Reply<Region> {
         self.lead(request, |_, ()| Ok(Region { cluster: ClusterId([0; 16]), templates: vec![] }))
     }
@@ -327,6 +337,50 @@ impl Control for FakeControl {
     }
 
     async fn claim(&self, _: Request<Claim>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn teams(&self, _: Request<()>) -> Reply<TeamStatuses> {
+        not_faked()
+    }
+
+    async fn team(&self, _: Request<TeamName>) -> Reply<TeamStatus> {
+        not_faked()
+    }
+
+    async fn put_team(&self, _: Request<PutTeam>) -> Reply<TeamStatus> {
+        not_faked()
+    }
+
+    async fn delete_team(&self, _: Request<DeleteTeam>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn issue_key(&self, _: Request<ApiKey>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn revoke_key(&self, _: Request<KeyId>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn events(&self, _: Request<ListEvents>) -> Reply<Events> {
+        not_faked()
+    }
+
+    async fn secrets(&self, _: Request<ListSecrets>) -> Reply<SecretPage> {
+        not_faked()
+    }
+
+    async fn put_secret(&self, _: Request<Secret>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn delete_secret(&self, _: Request<DeleteSecret>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn sealed_counts(&self, _: Request<()>) -> Reply<SealedCounts> {
         not_faked()
     }
 

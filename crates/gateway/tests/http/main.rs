@@ -6,6 +6,7 @@
 mod api;
 mod fake_control;
 mod fake_worker;
+mod keys;
 mod network;
 mod proxy;
 mod refusals;

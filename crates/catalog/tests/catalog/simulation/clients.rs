@@ -68,7 +68,7 @@ impl Request {
                 let expires_at = UnixMillis::NEVER;
                 Command::Keep { id: id?, snapshot, contents, name: None, now, expires_at }
             }
-            15 => Command::DeleteSnapshot { name: kept? },
+            15 => Command::DeleteSnapshot { team: TeamName::default(), name: kept? },
             16 => {
                 let checkpoint = Checkpoint { snapshot, at: now, label: String::new() };
                 Command::TakeCheckpoint { id: id?, checkpoint }

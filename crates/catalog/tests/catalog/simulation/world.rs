@@ -234,7 +234,10 @@ impl World {
             Command::End { id: sandbox.id.clone(), epoch: None, reason, now }
         });
         let kept = catalog.snapshots().filter(|snapshot| snapshot.kept.is_some());
-        let deletes = kept.map(|snapshot| Command::DeleteSnapshot { name: called(snapshot.id) });
+        let deletes = kept.map(|snapshot| Command::DeleteSnapshot {
+            team: TeamName::default(),
+            name: called(snapshot.id),
+        });
         kills.chain(deletes).collect::<Vec<_>>().into_iter().for_each(|it| self.propose(it));
     }
 }

@@ -2,7 +2,14 @@ import assert from "node:assert/strict";
 import { randomBytes } from "node:crypto";
 import { after, before, describe, test } from "node:test";
 
-import { CommandExitError, FileNotFoundError, NotFoundError, Sandbox, TimeoutError } from "e2b";
+import {
+  CommandExitError,
+  FileNotFoundError,
+  NotFoundError,
+  Sandbox,
+  Secret,
+  TimeoutError,
+} from "e2b";
 
 import { PATIENCE_MS, preview, waitFor } from "./region.js";
 
@@ -214,4 +221,16 @@ describe("state", () => {
     assert.equal(await sleeper.files.read("kept"), "yes");
     await sleeper.kill();
   });
+});
+
+test("a secret is made, named in a rule, updated and destroyed", async () => {
+  const { secretId } = await Secret.create("Token", "first", { metadata: { a: "b" } });
+  const headers = { Authorization: `Bearer ${Secret.fill("token")}` };
+  const rules = { "api.test": [{ transform: { headers } }] };
+  await sandbox.updateNetwork({ allowOut: ["api.test"], rules });
+  assert.deepEqual((await sandbox.getInfo()).network.allowOut, ["api.test"]);
+  assert.equal((await Secret.update(secretId, "second")).version, 2);
+  const [listed] = await Secret.list().nextItems();
+  assert.deepEqual([listed.name, listed.metadata], ["token", { a: "b" }]);
+  assert.deepEqual([await Secret.destroy("token"), await Secret.exists("token")], [true, false]);
 });

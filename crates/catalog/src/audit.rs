@@ -1,0 +1,112 @@
+//! Who changed what. An event is written by the entry that makes its change, so neither is ever
+//! without the other.
+
+use forkyard_model::{KeyRef, TeamName, UnixMillis};
+use serde::{Deserialize, Serialize};
+
+use crate::{Catalog, Command, EndReason, Source};
+
+/// How many of a fork's children its event names.
+const CHILDREN_NAMED: usize = 8;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// Its place in the region's log, from 1.
+    pub number: u64,
+    pub at: UnixMillis,
+    pub key: KeyRef,
+    pub deed: Deed,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Deed {
+    /// Whose things it changed. What concerns the whole region has none.
+    pub team: Option<TeamName>,
+    pub action: String,
+    pub subject: String,
+    pub detail: String,
+}
+
+impl Catalog {
+    /// Newest first, from before the event of that number. With no team, all that are kept.
+    pub fn events(&self, team: Option<&TeamName>, before: u64, limit: usize) -> Vec<&Event> {
+        let Some(name) = team else {
+            return self.events.range(..before).rev().take(limit).map(|(_, it)| &**it).collect();
+        };
+        let first = self.team(name).map_or(0, |team| team.first_event).min(before);
+        let own = self.index.events_of.set(&team.cloned()).into_iter();
+        let own = own.flat_map(|numbers| numbers.range(first..before).rev());
+        own.filter_map(|number| self.events.get(number).map(|it| &**it)).take(limit).collect()
+    }
+
+    /// The newest event is never dropped, so no number comes twice.
+    pub(crate) fn next_event(&self) -> u64 {
+        self.events.last_key_value().map_or(0, |(number, _)| *number) + 1
+    }
+
+    /// What a command of a member of `team`, or of an operator, is about to do. What a gateway does
+    /// by itself on the way is `None`.
+    pub(crate) fn deed(&self, command: &Command, team: Option<TeamName>) -> Option<Deed> {
+        use Command::*;
+        let deed = |action: &str, subject: &dyn ToString, detail: String| Deed {
+            team: team.clone(),
+            action: action.to_owned(),
+            subject: subject.to_string(),
+            detail,
+        };
+        let plain = |action, subject: &dyn ToString| deed(action, subject, String::new());
+        let of = |team: &TeamName, deed| Deed { team: Some(team.clone()), ..deed };
+        Some(match command {
+            Create { child, template, .. } => {
+                deed("sandbox.create", &child.newborn.id, format!("from {template}"))
+            }
+            Fork { source, children, .. } => {
+                let named = children.iter().take(CHILDREN_NAMED).map(|it| it.newborn.id.as_str());
+                let detail =
+                    format!("into {}: {}", children.len(), named.collect::<Vec<_>>().join(" "));
+                match source {
+                    Source::Sandbox(id) => deed("sandbox.fork", id, detail),
+                    Source::Named(name) => deed("snapshot.fork", name, detail),
+                }
+            }
+            Pause { id, .. } => plain("sandbox.pause", id),
+            Resume { id, .. } if self.sandbox(id).ok()?.is_paused() => plain("sandbox.resume", id),
+            Rollback { id, to, .. } => deed("sandbox.rollback", id, format!("to {to}")),
+            SetDeadline { id, only_later: false, .. } => plain("sandbox.set_timeout", id),
+            SetPolicy { id, .. } => plain("sandbox.set_policy", id),
+            SetNetwork { id, .. } => plain("sandbox.set_network", id),
+            End { id, reason: EndReason::Killed { .. }, .. } => plain("sandbox.kill", id),
+            EndFamily { root, .. } => plain("sandbox.kill_tree", root),
+            Keep { id, snapshot, .. } => deed("snapshot.create", snapshot, format!("of {id}")),
+            DeleteSnapshot { name, .. } => plain("snapshot.delete", name),
+            PutSecret { secret } if secret.version == 1 => plain("secret.create", &secret.name),
+            PutSecret { secret } => {
+                deed("secret.update", &secret.name, format!("to version {}", secret.version))
+            }
+            DeleteSecret { team, id } => {
+                plain("secret.delete", &self.secrets(team).find(|it| it.id == *id)?.name)
+            }
+            PutTeam { name, .. } if self.team(name).is_err() => {
+                of(name, plain("team.create", name))
+            }
+            PutTeam { name, .. } => of(name, plain("team.set_quotas", name)),
+            DeleteTeam { name } => of(name, plain("team.delete", name)),
+            IssueKey { key } => {
+                let scopes: Vec<_> = key.scopes.iter().map(|scope| scope.as_str()).collect();
+                of(&key.team, deed("key.issue", &key.id, format!("for {}", scopes.join(" "))))
+            }
+            RevokeKey { id, .. } => of(&self.keys.get(id)?.team, plain("key.revoke", id)),
+            Drain { worker, draining: true, .. } => plain("worker.drain", worker),
+            Drain { worker, .. } => plain("worker.undrain", worker),
+            RemoveWorker { worker, .. } => plain("worker.remove", worker),
+            SetControl { id, address: Some(at) } => deed("control.add", id, format!("at {at}")),
+            SetControl { id, .. } => plain("control.remove", id),
+            Backup { id, .. } => plain("backup.create", id),
+            DeleteBackup { id } => plain("backup.delete", id),
+            Restore { backup, .. } => plain("backup.restore", backup),
+            Retire { region } => plain("region.retire", region),
+            RaiseLevel { level } => plain("region.upgrade", level),
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! What each team has, and whether it may have more.
+//!
+//! Quotas refuse only what is new. Nothing is ended for one, and a pause or an autosave is never
+//! refused, since that could cost a sandbox its state.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use forkyard_model::{LayerId, Resources, Shape, TeamName};
+use serde::{Deserialize, Serialize};
+
+use crate::{Catalog, Rejection, Sandbox, Snapshot};
+
+/// In the terms of its quotas.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub sandboxes: u64,
+    pub running: Resources,
+    pub snapshots: u64,
+    /// Of the layers that its durable snapshots use, each once, and a template's left out.
+    pub stored_bytes: u64,
+}
+
+/// One team's part of the indexes.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Holdings {
+    sandboxes: u64,
+    running: Resources,
+    snapshots: u64,
+    /// How many of its durable snapshots use each layer, by its id and size.
+    layers: BTreeMap<(LayerId, u64), u64>,
+    layer_bytes: u128,
+    /// The most that the snapshots which it is having stored could come to.
+    uploading_bytes: u64,
+}
+
+fn count(total: &mut u64, amount: u64, present: bool) {
+    *total = if present { total.saturating_add(amount) } else { total.saturating_sub(amount) };
+}
+
+impl Holdings {
+    pub fn sandbox(&mut self, sandbox: &Sandbox, present: bool) {
+        count(&mut self.sandboxes, 1, present);
+        // One in transit keeps its share, so that a move is never refused.
+        if !sandbox.is_at_rest() {
+            count(&mut self.running.vcpus, sandbox.shape.vcpus.into(), present);
+            count(&mut self.running.memory_mib, sandbox.shape.memory_mib.into(), present);
+        }
+    }
+
+    pub fn snapshot(
+        &mut self,
+        Snapshot { kept, pending, shape, layers, .. }: &Snapshot,
+        present: bool,
+    ) {
+        let is_kept = u64::from(kept.is_some());
+        count(&mut self.snapshots, is_kept, present);
+        if pending.is_some() {
+            let most = shape.memory_bytes() + shape.disk_bytes();
+            return count(&mut self.uploading_bytes, is_kept * most, present);
+        }
+        for layer in layers {
+            let (key, bytes) = ((layer.id, layer.stored_bytes), u128::from(layer.stored_bytes));
+            let uses = self.layers.entry(key).or_default();
+            count(uses, 1, present);
+            match (*uses, present) {
+                (1, true) => self.layer_bytes += bytes,
+                (0, _) => {
+                    self.layers.remove(&key);
+                    self.layer_bytes = self.layer_bytes.saturating_sub(bytes);
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+impl Catalog {
+    pub fn usage(&self, team: &TeamName) -> Usage {
+        let Some(held) = self.index.holdings.get(team) else { return Usage::default() };
+        let builds = self.index.builds.iter().filter_map(|id| self.snapshot(*id));
+        let shared: BTreeSet<_> = builds.flat_map(|it| &it.layers).map(|layer| layer.id).collect();
+        let shared = shared.into_iter().flat_map(|id| held.layers.range((id, 0)..=(id, u64::MAX)));
+        let own = held.layer_bytes - shared.map(|((_, bytes), _)| u128::from(*bytes)).sum::<u128>();
+        let Holdings { sandboxes, running, snapshots, .. } = *held;
+        Usage { sandboxes, running, snapshots, stored_bytes: own.try_into().unwrap_or(u64::MAX) }
+    }
+
+    /// Whether a team may have `count` new sandboxes, each of at most that shape.
+    pub(crate) fn check_births(
+        &self,
+        team: &TeamName,
+        count: usize,
+        shape: Shape,
+    ) -> Result<(), Rejection> {
+        let (quotas, used, count) = (self.team(team)?.quotas, self.usage(team), count as u64);
+        check(team, "sandboxes", quotas.sandboxes, used.sandboxes, count, "kill some")?;
+        check_stored(team, quotas.stored_bytes, used.stored_bytes)?;
+        self.check_runs(team, count, shape)
+    }
+
+    /// Whether a sandbox may run, if it is at rest.
+    pub(crate) fn check_waking(&self, sandbox: &Sandbox) -> Result<(), Rejection> {
+        match sandbox.is_at_rest() {
+            true => self.check_runs(&sandbox.team, 1, sandbox.shape),
+            false => Ok(()),
+        }
+    }
+
+    fn check_runs(&self, team: &TeamName, count: u64, shape: Shape) -> Result<(), Rejection> {
+        let (quotas, cure) = (self.team(team)?.quotas, "pause or kill some sandboxes");
+        let used = self.index.holdings.get(team).map(|held| held.running).unwrap_or_default();
+        let [vcpus, memory_mib] = [shape.vcpus, shape.memory_mib].map(|it| u64::from(it) * count);
+        check(team, "vCPUs", quotas.vcpus, used.vcpus, vcpus, cure)?;
+        check(team, "MiB of memory", quotas.memory_mib, used.memory_mib, memory_mib, cure)
+    }
+
+    /// A snapshot's size is known only once it is stored, so those under way count at their most.
+    pub(crate) fn check_keeping(&self, team: &TeamName) -> Result<(), Rejection> {
+        let (quotas, used) = (self.team(team)?.quotas, self.usage(team));
+        check(team, "snapshots", quotas.snapshots, used.snapshots, 1, "delete some")?;
+        check_stored(team, quotas.stored_bytes, used.stored_bytes)?;
+        let uploading = self.index.holdings.get(team).map_or(0, |held| held.uploading_bytes);
+        if quotas.stored_bytes.is_some_and(|it| used.stored_bytes.saturating_add(uploading) >= it) {
+            return Err(Rejection::OverQuota(format!(
+                "the snapshots that team {team} is having stored may use up its quota of stored \
+                 bytes; try again when they are done"
+            )));
+        }
+        Ok(())
+    }
+}
+
+fn check(
+    team: &TeamName,
+    what: &str,
+    quota: Option<u64>,
+    used: u64,
+    more: u64,
+    cure: &str,
+) -> Result<(), Rejection> {
+    match quota {
+        Some(quota) if used.saturating_add(more) > quota => Err(Rejection::OverQuota(format!(
+            "team {team} has a quota of {quota} {what}, uses {used}, and needs {more} more; {cure}, \
+             or ask an operator to raise it"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn check_stored(team: &TeamName, quota: Option<u64>, used: u64) -> Result<(), Rejection> {
+    match quota {
+        Some(quota) if used >= quota => Err(Rejection::OverQuota(format!(
+            "team {team} has a quota of {quota} stored bytes, and uses {used}; delete snapshots or \
+             kill paused sandboxes, or ask an operator to raise it"
+        ))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,124 @@
+//! Teams, their keys and their secrets, and which team a sandbox belongs to. The rows are stored, so
+//! a field keeps its name and meaning for good.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use forkyard_model::{
+    KeyId, Network, Quotas, Revision, SandboxId, Scope, Sealed, SealingKeyId, SecretId, SecretName,
+    SecretRef, TeamName, TokenDigest, UnixMillis,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::{Catalog, Rejection};
+
+/// How a secret's id is told from a name.
+pub const SECRET_ID_PREFIX: &str = "sec_";
+
+/// The default is the team that every region has, as it is until it is given quotas.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Team {
+    pub name: TeamName,
+    pub quotas: Quotas,
+    /// Events before this one are of an earlier team of the same name.
+    pub first_event: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ApiKey {
+    pub id: KeyId,
+    pub team: TeamName,
+    /// The key itself is stored nowhere.
+    pub digest: TokenDigest,
+    pub label: String,
+    pub scopes: BTreeSet<Scope>,
+    pub created_at: UnixMillis,
+    /// It may be `NEVER`.
+    pub expires_at: UnixMillis,
+    pub revoked_at: Option<UnixMillis>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret {
+    pub team: TeamName,
+    pub name: SecretName,
+    pub id: SecretId,
+    pub reference: SecretRef,
+    /// Present if it is randomized.
+    pub placeholder: Option<Sealed>,
+    pub value: Sealed,
+    /// From 1. Only the newest is kept.
+    pub version: u32,
+    pub metadata: BTreeMap<String, String>,
+    pub created_at: UnixMillis,
+    pub updated_at: UnixMillis,
+}
+
+impl Secret {
+    pub fn is_called(&self, name_or_id: &SecretName) -> bool {
+        match name_or_id.as_str().strip_prefix(SECRET_ID_PREFIX) {
+            Some(id) => id.parse() == Ok(self.id),
+            None => self.name == *name_or_id,
+        }
+    }
+}
+
+impl Catalog {
+    pub fn team(&self, name: &TeamName) -> Result<Team, Rejection> {
+        let builtin = || Some(Team::default()).filter(|team| team.name == *name);
+        let team = self.teams.get(name).cloned().or_else(builtin);
+        team.ok_or_else(|| Rejection::UnknownTeam(name.clone()))
+    }
+
+    pub fn teams(&self) -> impl Iterator<Item = Team> {
+        let builtin = Some(Team::default()).filter(|team| !self.teams.contains_key(&team.name));
+        builtin.into_iter().chain(self.teams.values().cloned())
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &ApiKey> {
+        self.keys.values()
+    }
+
+    /// The last entry that changed a team or a key.
+    pub fn access_revision(&self) -> Revision {
+        self.access.unwrap_or_default()
+    }
+
+    /// To any other team, a sandbox is one that never was. Its team never changes.
+    pub fn check_owner(&self, team: &TeamName, id: &SandboxId) -> Result<(), Rejection> {
+        let living = self.sandbox(id).ok().map(|sandbox| &sandbox.team);
+        match living.or_else(|| self.ended.get(id).map(|ended| &ended.team)) {
+            Some(owner) if owner == team => Ok(()),
+            _ => Err(Rejection::UnknownSandbox(id.clone())),
+        }
+    }
+
+    pub fn secrets(&self, team: &TeamName) -> impl Iterator<Item = &Secret> + use<'_> {
+        let all = (team.clone(), SecretRef([0; 16]))..=(team.clone(), SecretRef([0xff; 16]));
+        self.secrets.range(all).map(|(_, secret)| &**secret)
+    }
+
+    /// Those of a team's secrets that a policy names.
+    pub(crate) fn secrets_for(
+        &self,
+        team: &TeamName,
+        network: &Network,
+    ) -> BTreeMap<SecretRef, Sealed> {
+        let value = |it| Some((it, self.secrets.get(&(team.clone(), it))?.value.clone()));
+        network.secrets().into_iter().filter_map(value).collect()
+    }
+
+    /// How many values are sealed under each key, so that an operator knows which are still needed.
+    pub fn sealed_counts(&self) -> BTreeMap<SealingKeyId, u64> {
+        let kept = self.snapshots().filter_map(|snapshot| Some(&snapshot.kept.as_ref()?.spec));
+        let in_specs = self.sandboxes().map(|sandbox| &sandbox.spec).chain(kept).flat_map(|spec| {
+            spec.env.values().chain(spec.network.headers().map(|header| &header.value))
+        });
+        let in_secrets =
+            self.secrets.values().flat_map(|it| it.placeholder.iter().chain([&it.value]));
+        let mut counts = BTreeMap::new();
+        for key in in_specs.chain(in_secrets).filter_map(Sealed::key) {
+            *counts.entry(key).or_default() += 1;
+        }
+        counts
+    }
+}

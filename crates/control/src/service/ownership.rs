@@ -1,0 +1,71 @@
+//! Keeps a call that is made for a team to that team's things.
+//!
+//! Every kind of request must say what it reaches, so a new one cannot be left out. The check is on
+//! the leader's own catalog, and costs a request that passes it no round trip.
+
+use forkyard_catalog::{Catalog, Newborn, Rejection, Source};
+use forkyard_model::SandboxId;
+use forkyard_rpc::control::*;
+
+use crate::node::Node;
+
+pub(super) trait Confined {
+    fn check(&self, team: &TeamName, catalog: &Catalog) -> Result<(), Rejection>;
+}
+
+impl Node {
+    pub(super) async fn confine(&self, team: &TeamName, request: &impl Confined) -> Answer<()> {
+        if request.check(team, &self.replica.catalog()).is_ok() {
+            return Ok(());
+        }
+        // This node may not have heard of the sandbox yet. One that is another team's takes the same way.
+        self.read(|catalog| request.check(team, catalog)).await
+    }
+}
+
+fn require(is_own: bool) -> Result<(), Rejection> {
+    is_own.then_some(()).ok_or_else(|| Rejection::Invalid("the call reaches past its team".into()))
+}
+
+macro_rules! confined {
+    (|$it:ident, $team:ident, $catalog:ident| $($($request:ty),+ => $check:expr;)*) => {$($(
+        impl Confined for $request {
+            fn check(&self, $team: &TeamName, $catalog: &Catalog) -> Result<(), Rejection> {
+                let $it = self;
+                _ = ($it, $team, $catalog);
+                $check
+            }
+        }
+    )+)*};
+}
+
+confined! {
+    |it, team, catalog|
+    Get, Replace, Pause, Resume, Keep, TakeCheckpoint, Rollback, SetPolicy, SetNetwork, SetTimeout,
+        End => catalog.check_owner(team, &it.id);
+    AwaitSnapshot => catalog.check_owner(team, &it.source);
+    EndFamily => catalog.check_owner(team, &it.root);
+    Create => check_newborns(team, catalog, [&it.newborn]);
+    Fork => check_newborns(team, catalog, &it.children).and(match &it.source {
+        Source::Sandbox(id) => catalog.check_owner(team, id),
+        Source::Named(_) => Ok(()),
+    });
+    GetFamily, DeleteSnapshot, ListSecrets, Secret, DeleteSecret => require(it.team == *team);
+    ListSnapshots => require(it.filter.team == *team);
+    List => require(it.filter.team.as_ref() == Some(team));
+    ListEvents => require(it.team.as_ref() == Some(team));
+    TeamName => require(it == team);
+    (), WorkerName, Enlist, Renew, Tidy, Claim, Poll, AddTemplate, Publish, Abandon, Drain, BackupId,
+        Restore, ClusterId, GetAccess, PutTeam, DeleteTeam, ApiKey, KeyId => require(false);
+}
+
+/// A repeat finds what its first try made, so an id that is taken must be the team's own.
+fn check_newborns<'a>(
+    team: &TeamName,
+    catalog: &Catalog,
+    newborns: impl IntoIterator<Item = &'a Newborn>,
+) -> Result<(), Rejection> {
+    let is_free = |id: &SandboxId| matches!(catalog.sandbox(id), Err(Rejection::UnknownSandbox(_)));
+    let may_have = |id| is_free(id) || catalog.check_owner(team, id).is_ok();
+    require(newborns.into_iter().all(|it| it.team == *team && may_have(&it.id)))
+}

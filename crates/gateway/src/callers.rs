@@ -1,0 +1,140 @@
+//! Who a request to the API is from, and whether its key may make it. Both dialects ask here.
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use axum::extract::{FromRequestParts, MatchedPath, Request};
+use axum::middleware::Next;
+use axum::response::Response;
+use forkyard_catalog::ApiKey;
+use forkyard_model::{KeyRef, Scope, TeamName, UnixMillis};
+use http::request::Parts;
+use http::{Method, StatusCode};
+
+use crate::api_error::ApiError;
+use crate::keyring::{Keyring, Known};
+
+/// What a key with `read` may GET. Anything else that is not listed in `scope_for` needs `write`.
+const READS: [&str; 14] = [
+    "/sandboxes",
+    "/sandboxes/{sandboxID}",
+    "/sandboxes/{sandboxID}/checkpoints",
+    "/sandboxes/{sandboxID}/metrics",
+    "/sandboxes/{sandboxID}/tree",
+    "/snapshots",
+    "/team",
+    "/tree",
+    "/v1/sandboxes",
+    "/v1/sandboxes/{id}",
+    "/v1/sandboxes/{id}/lifecycle",
+    "/v1/snapshots",
+    "/v1/snapshots/{id}",
+    "/v2/sandboxes",
+];
+
+#[derive(Clone)]
+pub struct Caller {
+    pub team: TeamName,
+    pub key: KeyRef,
+    scopes: BTreeSet<Scope>,
+}
+
+impl Caller {
+    pub fn may(&self, needed: Scope) -> bool {
+        self.scopes.iter().any(|scope| scope.covers(needed))
+    }
+}
+
+/// Only `admit` makes one, so a route that has been left outside it serves nobody.
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {
+        let caller = head.extensions.get().cloned();
+        caller.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, "no API key was checked"))
+    }
+}
+
+fn scope_for(method: &Method, route: &str) -> Scope {
+    match route.split('/').nth(1) {
+        Some("region") => Scope::Operator,
+        Some("secrets") => Scope::Secrets,
+        Some("audit") => Scope::Audit,
+        _ if method.is_safe() && READS.contains(&route) => Scope::Read,
+        _ => Scope::Write,
+    }
+}
+
+/// Passes a request on with its [`Caller`]. `cure` says how its dialect sends a key.
+pub async fn admit(
+    keyring: &Keyring,
+    key: Option<Vec<u8>>,
+    cure: &str,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    let caller = identify(keyring, key, cure).await?;
+    let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let (Caller { team, key, .. }, method) = (&caller, request.method());
+    let (needed, path) = (scope_for(method, route), request.uri().path());
+    // An operator must be able to undo a rate that is too low.
+    if !(needed == Scope::Operator && caller.may(needed)) {
+        keyring.spend(team).map_err(|rate| ApiError::too_fast(format_args!(
+            "team {team} has a quota of {rate} requests a second; slow down, or ask an operator to \
+             raise it"
+        )))?;
+    }
+    let allowed = caller.may(needed);
+    // Before it is served, so that hanging up leaves no request out.
+    if !(allowed && method.is_safe() && needed != Scope::Write) {
+        let path = format_args!("{path:.200}");
+        tracing::info!(target: "forkyard::audit", %team, %key, %method, %path, allowed, "asked");
+    }
+    if !allowed {
+        let message = format_args!(
+            "{method} {route} needs a key with the scope `{}`; ask an operator for one",
+            needed.as_str()
+        );
+        return Err(ApiError::new(StatusCode::FORBIDDEN, message));
+    }
+    request.extensions_mut().insert(caller);
+    Ok(next.run(request).await)
+}
+
+async fn identify(keyring: &Keyring, key: Option<Vec<u8>>, cure: &str) -> Result<Caller, ApiError> {
+    let refused = |fault| {
+        ApiError::new(
+            StatusCode::UNAUTHORIZED,
+            format_args!(
+                "{fault}; {cure} (`forkyard key issue` makes one, and `forkyard dev` writes its own to the \
+         file `env` in its folder)"
+            ),
+        )
+    };
+    let key = key.ok_or_else(|| refused("the request has no API key"))?;
+    let mut known = keyring.find(&key);
+    if known.is_none() {
+        // Another gateway may have issued it a moment ago.
+        keyring.refresh().await;
+        known = keyring.find(&key);
+    }
+    match known {
+        Some(Known::Configured(key)) => {
+            Ok(Caller { team: TeamName::default(), key, scopes: Scope::ALL.into() })
+        }
+        Some(Known::Issued(key)) if key.revoked_at.is_some() => {
+            Err(refused("the API key has been revoked"))
+        }
+        Some(Known::Issued(key)) if key.expires_at <= UnixMillis::from(SystemTime::now()) => {
+            Err(refused("the API key has expired"))
+        }
+        Some(Known::Issued(ApiKey { team, id, scopes, .. })) => {
+            Ok(Caller { team, key: KeyRef::Issued(id), scopes })
+        }
+        None if keyring.is_filled() => Err(refused("the API key is not one of this region's")),
+        None => Err(ApiError::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "this gateway has reached no control node yet, so it cannot check the API key",
+        )),
+    }
+}

@@ -1,0 +1,129 @@
+//! This gateway's copy of the region's teams and keys.
+//!
+//! One task keeps it up to date, so admitting a request asks nobody, and goes on while control is
+//! away. A key that the copy lacks hurries that task, so any number of bad keys costs control a few
+//! small calls a second.
+
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_catalog::ApiKey;
+use forkyard_model::{KeyRef, TeamName, TokenDigest};
+use forkyard_rpc::Leader;
+use forkyard_rpc::control::{Access, Edition, GetAccess};
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout};
+
+const REFRESH_EVERY: Duration = Duration::from_millis(500);
+/// The least time between two refreshes.
+const REST: Duration = Duration::from_millis(25);
+/// How long a request waits for a newer copy.
+const REFRESH_WITHIN: Duration = Duration::from_secs(2);
+
+pub struct Keyring {
+    /// Held as hashes, so that a comparison does not tell a key's length either.
+    configured: Vec<TokenDigest>,
+    table: watch::Sender<Table>,
+    hurry: Notify,
+}
+
+#[derive(Default)]
+struct Table {
+    edition: Option<Edition>,
+    /// When the last call that control answered began.
+    asked: Option<Instant>,
+    keys: HashMap<TokenDigest, ApiKey>,
+    rates: HashMap<TeamName, (NonZeroU32, DefaultDirectRateLimiter)>,
+}
+
+/// A key that the gateway knows, whether or not it still works.
+pub enum Known {
+    Configured(KeyRef),
+    Issued(ApiKey),
+}
+
+impl Keyring {
+    /// `None` if there is no key, or one that a header could not carry.
+    pub fn new(configured: &[String]) -> Option<Self> {
+        let hash = |key: &str| {
+            let usable = !key.is_empty() && key.bytes().all(|byte| matches!(byte, b' '..=b'~'));
+            usable.then(|| TokenDigest::of(key.as_bytes()))
+        };
+        let configured: Vec<_> =
+            configured.iter().map(|key| hash(key.trim())).collect::<Option<_>>()?;
+        let (table, hurry) = Default::default();
+        (!configured.is_empty()).then_some(Self { configured, table, hurry })
+    }
+
+    pub fn find(&self, key: &[u8]) -> Option<Known> {
+        match self.configured.iter().position(|known| known.admits(key)) {
+            Some(index) => Some(Known::Configured(KeyRef::Config(index + 1))),
+            None => self.table.borrow().keys.get(&TokenDigest::of(key)).cloned().map(Known::Issued),
+        }
+    }
+
+    /// Whether any control node has answered yet.
+    pub fn is_filled(&self) -> bool {
+        self.table.borrow().edition.is_some()
+    }
+
+    /// Counts one request. The error is the rate that its team has used up.
+    pub fn spend(&self, team: &TeamName) -> Result<(), NonZeroU32> {
+        let table = self.table.borrow();
+        table.rates.get(team).map_or(Ok(()), |(rate, left)| left.check().map_err(|_| *rate))
+    }
+
+    /// Waits a little while for a copy that has all that was committed before this call.
+    pub async fn refresh(&self) {
+        let (wanted, mut table) = (Some(Instant::now()), self.table.subscribe());
+        self.hurry.notify_one();
+        _ = timeout(REFRESH_WITHIN, table.wait_for(|table| table.asked >= wanted)).await;
+    }
+
+    pub async fn follow(self: Arc<Self>, control: Leader) {
+        loop {
+            let (asked, known) = (Instant::now(), self.table.borrow().edition);
+            // A follower's copy is better than none, but must not take the place of a newer one.
+            if let Ok(news) = control.access(GetAccess { known, may_lag: known.is_none() }).await {
+                self.table.send_modify(|table| {
+                    news.into_iter().for_each(|access| table.take(access));
+                    table.asked = known.map(|_| asked);
+                });
+            }
+            sleep(REST).await;
+            if known.is_some() {
+                _ = timeout(REFRESH_EVERY - REST, self.hurry.notified()).await;
+            }
+        }
+    }
+}
+
+impl Table {
+    fn take(&mut self, Access { edition, teams, keys }: Access) {
+        self.edition = Some(edition);
+        self.keys = keys.into_iter().map(|key| (key.digest, key)).collect();
+        let mut old = std::mem::take(&mut self.rates);
+        for team in teams {
+            let Some(rate) = team.quotas.requests_per_second else { continue };
+            let same = old.remove(&team.name).filter(|(before, _)| *before == rate);
+            let fresh = || (rate, RateLimiter::direct(Quota::per_second(rate)));
+            self.rates.insert(team.name, same.unwrap_or_else(fresh));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_key_is_known() {
+        let keys = Keyring::new(&["first".into(), "second\r\n".into()]).unwrap();
+        assert!(matches!(keys.find(b"second"), Some(Known::Configured(KeyRef::Config(2)))));
+        assert!(keys.find(b"firs").is_none() && keys.find(b"").is_none());
+        assert!(Keyring::new(&[]).is_none() && Keyring::new(&[" ".into()]).is_none());
+    }
+}

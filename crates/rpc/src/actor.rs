@@ -1,0 +1,24 @@
+//! On whose behalf a call is made. It travels beside the request, so every call can carry it.
+
+use forkyard_model::Actor;
+use tonic::metadata::MetadataValue;
+use tonic::{Request, Status};
+
+const KEY: &str = "forkyard-actor-bin";
+
+pub(crate) fn attach<T>(actor: Option<&Actor>, message: T) -> Request<T> {
+    let mut request = Request::new(message);
+    if let Some(actor) = actor {
+        // Control refuses an empty one, so a failure here cannot set a call free.
+        let bytes = rmp_serde::to_vec_named(actor).unwrap_or_default();
+        request.metadata_mut().insert_bin(KEY, MetadataValue::from_bytes(&bytes));
+    }
+    request
+}
+
+/// `None` for a call that a node makes for itself.
+pub fn of<T>(request: &Request<T>) -> Result<Option<Actor>, Status> {
+    let Some(value) = request.metadata().get_bin(KEY) else { return Ok(None) };
+    let actor = value.to_bytes().ok().and_then(|bytes| rmp_serde::from_slice(&bytes).ok());
+    actor.map(Some).ok_or_else(|| Status::invalid_argument("the call's actor cannot be read"))
+}
