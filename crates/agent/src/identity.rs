@@ -1,9 +1,12 @@
 //! Answering the handshake: what makes a restored guest its own machine.
 
+mod trust;
+
 use std::fs::File;
 
 use forkyard_guest::handshake::{Identity, Reply, Request, VERSION};
 use rustix::time::{ClockId, Timespec};
+use trust::Trust;
 
 use crate::command::Commands;
 use crate::failure::{Doing, Failure};
@@ -17,6 +20,7 @@ pub struct Machine {
     random: File,
     commands: Commands,
     hooks: Hooks,
+    trust: Trust,
     sandbox_id: String,
 }
 
@@ -24,7 +28,13 @@ impl Machine {
     pub fn prepare(commands: Commands, hooks: Hooks) -> Result<Self, Failure> {
         let random = File::open("/dev/urandom").doing("open /dev/urandom")?;
         take_name(FIRST_NAME)?;
-        Ok(Self { random, commands, hooks, sandbox_id: String::new() })
+        Ok(Self {
+            random,
+            commands,
+            hooks,
+            trust: Trust::under("/".as_ref()),
+            sandbox_id: String::new(),
+        })
     }
 
     pub async fn answer(&mut self, line: &[u8], server: &mut Server) -> Reply {
@@ -46,13 +56,17 @@ impl Machine {
         if request.flush {
             rustix::fs::sync();
         }
-        let Some(Identity { sandbox_id, template, entropy, mut env }) = request.identity else {
+        let Some(Identity { sandbox_id, template, entropy, mut env, authority }) = request.identity
+        else {
             return Ok(());
         };
         forkyard_sys::guest::reseed(&self.random, entropy).doing("reseed the kernel")?;
         take_name(&sandbox_id)?;
         if std::mem::replace(&mut self.sandbox_id, sandbox_id.clone()) != sandbox_id {
             self.commands.log().clear();
+        }
+        if let Some(authority) = authority {
+            self.trust.add(&authority, &mut env);
         }
         env.insert("E2B_SANDBOX".into(), "true".into());
         env.insert("E2B_SANDBOX_ID".into(), sandbox_id);

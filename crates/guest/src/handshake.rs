@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::egress::Authority;
+
 pub const VERSION: u32 = 1;
 
 /// The name of the virtio-serial port.
@@ -39,6 +41,9 @@ pub struct Identity {
     pub entropy: [u8; 32],
     /// Replaces the variables that every later command starts with.
     pub env: BTreeMap<String, String>,
+    /// Added to the roots that the guest's programs trust, unless it is there already.
+    #[serde(default)]
+    pub authority: Option<Authority>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 //! Old agents live on inside snapshots, so everything here only grows: no field changes its
 //! meaning, and a new field has a default.
 
+pub mod egress;
 pub mod envd;
 pub mod handshake;
 pub mod link;

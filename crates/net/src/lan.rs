@@ -77,6 +77,8 @@ impl Lan {
         members.hosts.push(Arc::downgrade(&namespace));
 
         namespace.disable_ipv6("default").await?;
+        // Or root may not open the sockets that carry guests' pings.
+        namespace.set("ipv4/ping_group_range", "0 0").await?;
         let (inside, hub) = (namespace.netlink()?, self.hub.netlink()?);
         veth::add(&inside, &self.hub, &port).await?;
         hub.join_bridge(&port, BRIDGE).await?;

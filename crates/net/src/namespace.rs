@@ -13,7 +13,7 @@ use crate::Netlink;
 use crate::error::{Error, cannot};
 
 /// The kernel lowers this to `net.core.somaxconn`.
-const BACKLOG: u32 = 4096;
+pub(crate) const BACKLOG: u32 = 4096;
 
 /// It lasts while this value, a process or a socket is in it.
 #[derive(Debug)]

@@ -1,10 +1,11 @@
 //! Requests to one namespace's devices, addresses and routes.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use futures::TryStreamExt;
+use rtnetlink::packet_route::address::AddressAttribute;
 use rtnetlink::packet_route::link::{LinkAttribute, LinkMessage, State};
 use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -59,6 +60,17 @@ impl Netlink {
         request.execute().await.map_err(refused(format!("give {name} the address {ip}")))
     }
 
+    /// The IPv4 addresses of all its devices.
+    pub async fn addresses(&self) -> Result<Vec<Ipv4Addr>, Error> {
+        let all = self.handle.address().get().execute().try_collect::<Vec<_>>().await;
+        let all = all.map_err(refused("list this machine's addresses".to_owned()))?;
+        let local = |attribute| match attribute {
+            AddressAttribute::Local(IpAddr::V4(address)) => Some(address),
+            _ => None,
+        };
+        Ok(all.into_iter().flat_map(|address| address.attributes).filter_map(local).collect())
+    }
+
     pub async fn set_default_route(&self, gateway: Ipv4Addr) -> Result<(), Error> {
         let route = RouteMessageBuilder::<Ipv4Addr>::new().gateway(gateway).build();
         let request = self.handle.route().add(route).replace();
@@ -69,44 +81,6 @@ impl Netlink {
         let port = LinkUnspec::new_with_name(name).controller(self.index(bridge).await?).up();
         let request = self.handle.link().set(port.build());
         request.execute().await.map_err(refused(format!("add {name} to {bridge}")))
-    }
-
-    pub(crate) async fn delete(&self, name: &str) -> Result<(), Error> {
-        let request = self.handle.link().del(self.index(name).await?);
-        request.execute().await.map_err(refused(format!("delete {name}")))
-    }
-
-    /// The name, index and group of each device.
-    pub(crate) async fn devices(&self) -> Result<Vec<(String, u32, u32)>, Error> {
-        let describe = |link: LinkMessage| {
-            let (mut name, mut group) = Default::default();
-            for attribute in link.attributes {
-                match attribute {
-                    LinkAttribute::IfName(its) => name = its,
-                    LinkAttribute::Group(its) => group = its,
-                    _ => {}
-                }
-            }
-            (name, link.header.index, group)
-        };
-        let devices = self.handle.link().get().execute().map_ok(describe).try_collect().await;
-        devices.map_err(refused("list the network devices".to_owned()))
-    }
-
-    /// Moves the devices into a `group` that has no others, and deletes that. The kernel then waits
-    /// once for them all, where it would wait tens of milliseconds for each.
-    pub(crate) async fn delete_together(&self, indexes: &[u32], group: u32) -> Result<(), Error> {
-        for &index in indexes {
-            let moved = LinkUnspec::new_with_index(index).link_group(group).build();
-            // It may have gone by itself.
-            _ = self.handle.link().set(moved).execute().await;
-        }
-        let mut request = self.handle.link().del(0);
-        request.message_mut().attributes.push(LinkAttribute::Group(group));
-        match request.execute().await.map_err(refused("delete stale devices".to_owned())) {
-            Err(error) if error.is(rustix::io::Errno::NODEV) => Ok(()),
-            deleted => deleted,
-        }
     }
 
     /// The kernel acts on a new carrier in the background, and drops frames until it has. A lost

@@ -17,20 +17,10 @@ const INNER_INDEX: u32 = 1 << 30;
 
 /// Makes the pair, with both ends down. It fails with `EEXIST` if `outer_name` is taken.
 pub async fn add(inside: &Netlink, outside: &Namespace, outer_name: &str) -> Result<(), Error> {
-    add_in_group(inside, outside, outer_name, 0).await
-}
-
-/// As [`add`], with the outer end in that group of devices from its first moment.
-pub async fn add_in_group(
-    inside: &Netlink,
-    outside: &Namespace,
-    outer_name: &str,
-    group: u32,
-) -> Result<(), Error> {
     let outer = LinkUnspec::new_with_name(outer_name).setns_by_fd(outside.as_fd().as_raw_fd());
     let pair = LinkVeth::new(INNER, outer_name)
         .index(INNER_INDEX)
-        .set_info_data(InfoData::Veth(InfoVeth::Peer(outer.link_group(group).build())));
+        .set_info_data(InfoData::Veth(InfoVeth::Peer(outer.build())));
     let request = inside.handle().link().add(pair.build());
     request.execute().await.map_err(refused(format!("create the veth pair {outer_name}")))
 }

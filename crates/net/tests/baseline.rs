@@ -6,18 +6,17 @@ use std::time::Duration;
 
 use anyhow::Result;
 use forkyard_guest::link::GUEST_IP;
-use forkyard_net::Lan;
-use stage::{Guest, eventually, link_count, worker};
+use forkyard_net::{Lan, Slots};
+use stage::{Guest, eventually};
 
 fn descriptors() -> Result<usize> {
     Ok(std::fs::read_dir("/proc/self/fd")?.count())
 }
 
 #[tokio::test]
-async fn descriptors_and_links_return_to_baseline() -> Result<()> {
+async fn descriptors_return_to_baseline() -> Result<()> {
     let open_at_first = descriptors()?;
-    let (worker, slots) = worker().await?;
-    let links_at_first = link_count(&worker).await?;
+    let slots = Slots::default();
 
     let mut dialers = Vec::new();
     for round in 0..20 {
@@ -31,7 +30,5 @@ async fn descriptors_and_links_return_to_baseline() -> Result<()> {
     }
     Lan::new().await?.add_host().await?;
 
-    eventually("links", async || Ok(link_count(&worker).await? == links_at_first)).await?;
-    drop((worker, slots));
     eventually("descriptors", async || Ok(descriptors()? == open_at_first)).await
 }

@@ -1,39 +1,37 @@
 mod stage;
 
-use std::collections::BTreeSet;
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsFd;
 
 use anyhow::Result;
-use forkyard_guest::link::{GUEST_IP, GUEST_MAC, HOST_IP, HOST_MAC};
-use forkyard_net::{Namespace, Slot, Slots};
-use stage::{Guest, eventually, link_count, worker};
+use forkyard_guest::link::{GUEST_IP, GUEST_MAC, HOST_MAC};
+use forkyard_net::{Namespace, Outlet, Slots};
+use stage::{Guest, eventually};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const ANY: Ipv4Addr = Ipv4Addr::UNSPECIFIED;
+/// From the range kept for documentation. A slot leads nowhere, so nothing gets there.
+const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 
 fn udp(namespace: &Namespace, ip: Ipv4Addr, port: u16) -> Result<UdpSocket> {
     Ok(namespace.run(|| UdpSocket::bind((ip, port)))?)
 }
 
-/// The slot's and the worker's address on their veth pair, as the default route shows them.
-fn veth_addresses(slot: &Slot) -> Result<(Ipv4Addr, Ipv4Addr)> {
-    let socket = udp(slot.namespace(), ANY, 0)?;
-    socket.connect("192.0.2.1:9")?;
-    let IpAddr::V4(ip) = socket.local_addr()?.ip() else { anyhow::bail!("not IPv4") };
-    Ok((ip, Ipv4Addr::from_bits(ip.to_bits() ^ 1)))
+fn devices(namespace: &Namespace) -> Result<Vec<String>> {
+    let counters = namespace.run(|| std::fs::read_to_string("/proc/thread-self/net/dev"))?;
+    Ok(counters.lines().filter_map(|line| Some(line.split_once(':')?.0.trim().into())).collect())
 }
 
-fn packets_received(namespace: &Namespace) -> Result<u64> {
-    let counters = namespace.run(|| std::fs::read_to_string("/proc/thread-self/net/dev"))?;
-    let devices = counters.lines().skip(2);
-    devices.map(|line| Ok(line.split_whitespace().nth(2).unwrap_or_default().parse::<u64>()?)).sum()
+async fn next_packet(outlet: &Outlet) -> Result<Vec<u8>> {
+    let mut packet = [0; Outlet::MTU];
+    let length = outlet.receive(&mut packet).await?;
+    Ok(packet[..length].to_vec())
 }
 
 #[tokio::test]
 async fn the_first_frame_of_a_new_slot_is_the_first_packet_sent() -> Result<()> {
-    let (_worker, slots) = worker().await?;
+    let slots = Slots::default();
     for _ in 0..10 {
         let slot = slots.make().await?;
         udp(slot.namespace(), ANY, 0)?.send_to(b"hello", (GUEST_IP, 9))?;
@@ -49,7 +47,7 @@ async fn the_first_frame_of_a_new_slot_is_the_first_packet_sent() -> Result<()> 
 
 #[tokio::test]
 async fn each_dialer_reaches_its_own_guest() -> Result<()> {
-    let (_worker, slots) = worker().await?;
+    let slots = Slots::default();
     let mut runs = Vec::new();
     for _ in 0..3 {
         let slot = slots.make().await?;
@@ -69,57 +67,52 @@ async fn each_dialer_reaches_its_own_guest() -> Result<()> {
 }
 
 #[tokio::test]
-async fn a_guest_gets_no_packet_to_the_worker() -> Result<()> {
-    let (worker, slots) = worker().await?;
-    let slot = slots.make().await?;
+async fn a_slot_has_no_link_but_its_outlet_and_a_forged_source_does_not_reach_that() -> Result<()> {
+    let mut slot = Slots::default().make().await?;
+    let (guest, outlet) = (Guest::behind(&slot).await?, slot.outlet().await);
+    let mut inside = devices(slot.namespace())?;
+    // Some kernels put tunnel devices in every namespace.
+    let everywhere = devices(&Namespace::create().await?)?;
+    inside.retain(|device| !everywhere.contains(device));
+    assert_eq!(inside, ["tap0", "out0"]);
+
+    let forged = Ipv4Addr::new(192, 0, 2, 2);
+    guest.namespace.netlink()?.add_address("lo", forged, 32).await?;
+    udp(&guest.namespace, forged, 0)?.send_to(b"forged", (ELSEWHERE, 9))?;
+    udp(&guest.namespace, GUEST_IP, 0)?.send_to(b"honest", (ELSEWHERE, 9))?;
+    assert!(next_packet(&outlet).await?.ends_with(b"honest"));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_connection_waits_for_its_first_segment_to_come_back_under_a_later_worker_too()
+-> Result<()> {
+    let mut slot = Slots::default().make().await?;
     let guest = Guest::behind(&slot).await?;
-    let (_, worker_ip) = veth_addresses(&slot)?;
-    let listener = worker.listen((worker_ip, 80).into())?;
-
-    udp(&guest.namespace, GUEST_IP, 0)?.send_to(b"direct", (worker_ip, 9))?;
-    // The slot would answer a closed port with an ICMP error, sent to the forged source.
-    guest.namespace.netlink()?.add_address("lo", worker_ip, 32).await?;
-    udp(&guest.namespace, worker_ip, 0)?.send_to(b"forged", (HOST_IP, 9))?;
-    // Frames keep their order, so the slot has dealt with both once a later one is answered.
-    assert_eq!(slot.dialer().connect(9).await.unwrap_err().kind(), ErrorKind::ConnectionRefused);
-    assert_eq!(packets_received(&worker)?, 0);
-
-    // The way there works, for the slot itself.
-    let stream = slot.namespace().connect(SocketAddr::from((worker_ip, 80))).await?;
-    assert_eq!(listener.accept().await?.1, stream.local_addr()?);
-    assert!(packets_received(&worker)? > 0);
+    for port in [80, 81] {
+        // The second time, it is opened anew.
+        let outlet = slot.outlet().await;
+        let mut connecting = std::pin::pin!(guest.namespace.connect((ELSEWHERE, port).into()));
+        tokio::select! {
+            early = &mut connecting => panic!("{early:?}"),
+            segment = next_packet(&outlet) => outlet.send(&segment?),
+        }
+        let (mut inside, mut outside) = tokio::try_join!(connecting, outlet.accept())?;
+        assert_eq!(outside.local_addr()?, (ELSEWHERE, port).into());
+        outside.write_u8(7).await?;
+        assert_eq!(inside.read_u8().await?, 7);
+    }
     Ok(())
 }
 
 #[tokio::test]
-async fn a_new_worker_steps_over_the_slots_of_the_last() -> Result<()> {
-    let (worker, old) = worker().await?;
-    let stale = futures::future::try_join_all((0..8).map(|_| old.make())).await?;
-    let new = worker.run(|| Ok(Slots::new()))??;
-    let fresh = futures::future::try_join_all((0..8).map(|_| new.make())).await?;
-    let addresses = stale.iter().chain(&fresh).map(veth_addresses);
-    assert_eq!(addresses.collect::<Result<BTreeSet<_>>>()?.len(), 16);
-    Ok(())
-}
-
-#[tokio::test]
-async fn a_sweep_spares_the_slots_that_are_adopted_and_those_of_another_worker() -> Result<()> {
-    let (worker, slots) = worker().await?;
-    let (ours, theirs) = (slots.clone().marked(2), slots.marked(4));
-    let kept = [ours.make().await?, theirs.make().await?];
-    let baseline = link_count(&worker).await?;
-    let _stale = futures::future::try_join_all((0..3).map(|_| ours.make())).await?;
-    assert_eq!(ours.sweep(&[kept[0].number()].into()).await?.await?, 3);
-    assert_eq!(link_count(&worker).await?, baseline);
-    kept.iter().try_for_each(|slot| veth_addresses(slot).map(drop))
-}
-
-#[tokio::test]
-async fn a_dropped_slot_fails_its_dialers_and_goes_despite_open_connections() -> Result<()> {
-    let (worker, slots) = worker().await?;
-    let baseline = link_count(&worker).await?;
+async fn a_dropped_slot_fails_its_dialers_and_loses_its_tap_despite_open_connections() -> Result<()>
+{
+    let slots = Slots::default();
     let slot = slots.make().await?;
     let dialer = slot.dialer();
+    let inside =
+        Namespace::from(std::fs::File::from(slot.namespace().as_fd().try_clone_to_owned()?));
     let guest = Guest::behind(&slot).await?;
     let _listener = guest.namespace.listen((GUEST_IP, 80).into())?;
     let _open = dialer.connect(80).await?;
@@ -131,14 +124,14 @@ async fn a_dropped_slot_fails_its_dialers_and_goes_despite_open_connections() ->
     assert_eq!(waiting.await.unwrap_err().kind(), ErrorKind::NotConnected);
     assert_eq!(dialer.connect(80).await.unwrap_err().kind(), ErrorKind::NotConnected);
     dialer.ended().await;
-    eventually("the veth goes", async || Ok(link_count(&worker).await? == baseline)).await
+    eventually("the TAP goes", async || Ok(!devices(&inside)?.contains(&"tap0".into()))).await
 }
 
 #[tokio::test]
 async fn a_child_starts_inside_the_slot_and_this_thread_stays_out() -> Result<()> {
     let own = || std::fs::read_link("/proc/thread-self/ns/net");
     let before = own()?;
-    let (_worker, slots) = worker().await?;
+    let slots = Slots::default();
     let slot = slots.make().await?;
 
     let mut child = std::process::Command::new("cat");
@@ -156,10 +149,9 @@ async fn a_child_starts_inside_the_slot_and_this_thread_stays_out() -> Result<()
 fn a_burst_larger_than_the_blocking_pool_is_served() -> Result<()> {
     let mut runtime = tokio::runtime::Builder::new_current_thread();
     runtime.enable_all().max_blocking_threads(16).build()?.block_on(async {
-        let (worker, slots) = worker().await?;
-        let baseline = link_count(&worker).await?;
-        let _made = futures::future::try_join_all((0..48).map(|_| slots.make())).await?;
-        assert_eq!(link_count(&worker).await?, baseline + 48);
+        let slots = Slots::default();
+        let made = futures::future::try_join_all((0..48).map(|_| slots.make())).await?;
+        assert!(devices(made[47].namespace())?.contains(&"tap0".into()));
         Ok(())
     })
 }

@@ -1,4 +1,4 @@
-//! TAP devices.
+//! TAP and TUN devices.
 
 use std::fs::File;
 use std::io;
@@ -10,6 +10,23 @@ use std::os::unix::fs::OpenOptionsExt;
 ///
 /// Each frame is preceded by a virtio-net header, of 10 bytes until a VMM sets another size.
 pub fn create(name: &str) -> io::Result<OwnedFd> {
+    open(name, libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR)
+}
+
+/// Opens a TUN device in the calling thread's network namespace, and makes it if need be. It lasts
+/// as long as the namespace, and drops what is routed to it while nobody has it open.
+///
+/// The descriptor does not block, and carries bare IP packets.
+pub fn attach_tun(name: &str) -> io::Result<OwnedFd> {
+    let tun = open(name, libc::IFF_TUN | libc::IFF_NO_PI)?;
+    // SAFETY: TUNSETPERSIST takes its argument by value.
+    if unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1 as libc::c_ulong) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(tun)
+}
+
+fn open(name: &str, flags: libc::c_int) -> io::Result<OwnedFd> {
     if name.len() >= libc::IFNAMSIZ || name.contains('\0') {
         let reason = format!("{name:?} cannot name a device: use at most 15 bytes, without NUL");
         return Err(io::Error::new(io::ErrorKind::InvalidInput, reason));
@@ -19,8 +36,7 @@ pub fn create(name: &str) -> io::Result<OwnedFd> {
     for (to, from) in request.ifr_name.iter_mut().zip(name.bytes()) {
         *to = from as libc::c_char;
     }
-    request.ifr_ifru.ifru_flags =
-        (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as libc::c_short;
+    request.ifr_ifru.ifru_flags = flags as libc::c_short;
 
     let tap = File::options()
         .read(true)

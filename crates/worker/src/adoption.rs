@@ -8,7 +8,6 @@ use std::collections::HashSet;
 use std::process::Stdio;
 
 use forkyard_model::{ClusterId, Incarnation};
-use forkyard_rpc::chain;
 use forkyard_rpc::pager::{Held, VmId};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, waitpid};
@@ -76,19 +75,9 @@ fn lifeline(pid: u32) -> Result<Stdio, Error> {
 
 impl Legacy {
     /// Call it before any machine is made. The work goes on in the background.
-    pub async fn clear_the_rest(&self, workshop: &Workshop) -> Result<(), Error> {
+    pub fn clear_the_rest(&self, workshop: &Workshop) -> Result<(), Error> {
         let kept = self.runs.iter().map(|run| run.machine.vm).collect();
-        workshop.discard(&self.unrecorded, &kept).doing("clear the last worker's VMMs")?;
-        let slots = self.runs.iter().map(|run| run.machine.slot).collect();
-        let sweep = workshop.slots.sweep(&slots).await?;
-        tokio::spawn(async {
-            match sweep.await {
-                Ok(0) => {}
-                Ok(count) => tracing::info!(count, "cleared stale network slots"),
-                Err(error) => tracing::warn!(error = chain(&error), "cannot clear stale slots"),
-            }
-        });
-        Ok(())
+        workshop.discard(&self.unrecorded, &kept).doing("clear the last worker's VMMs")
     }
 }
 

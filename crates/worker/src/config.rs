@@ -55,6 +55,9 @@ pub struct Config {
     pub template_cache: PathBuf,
     /// A process whose end is also that of the pager and its sandboxes, which outlive the worker.
     pub tied_to_pid: Option<u32>,
+    /// What its guests may reach, and how much.
+    #[serde(default)]
+    pub egress: forkyard_egress::Config,
 }
 
 fn default_cache_mib() -> u64 {
@@ -104,6 +107,7 @@ impl Config {
             reserve_memory_mib: None,
             reserve_disk_mib: None,
             tied_to_pid: None,
+            egress: forkyard_egress::Config::default(),
             accelerator: None,
             cache_mib: default_cache_mib(),
             base_vcpus: default_base_vcpus(),

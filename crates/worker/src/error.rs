@@ -48,6 +48,8 @@ pub enum Error {
     #[error(transparent)]
     Control(#[from] forkyard_rpc::ControlError),
     #[error(transparent)]
+    Egress(#[from] forkyard_egress::Error),
+    #[error(transparent)]
     Net(#[from] forkyard_net::Error),
     #[error(transparent)]
     Seal(#[from] forkyard_seal::Error),

@@ -80,8 +80,10 @@ mod tests {
                 _ = guest.write_all(answer(request.nonce).as_bytes()).await;
             }
         });
-        let (sandbox_id, template, entropy, env) = Default::default();
-        AgentLine::new(host).greet(Some(Identity { sandbox_id, template, entropy, env })).await
+        let (sandbox_id, template, entropy, env, authority) = Default::default();
+        AgentLine::new(host)
+            .greet(Some(Identity { sandbox_id, template, entropy, env, authority }))
+            .await
     }
 
     fn reply(nonce: u64) -> String {

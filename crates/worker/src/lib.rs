@@ -8,6 +8,7 @@
 mod adoption;
 mod checkpoints;
 mod config;
+mod egress;
 mod error;
 mod fence;
 mod folder;
@@ -35,6 +36,7 @@ use std::time::{Duration, SystemTime};
 pub use config::{Config, Embedded};
 pub use error::Error;
 use forkyard_catalog::{Addresses, Offer, Rejection};
+use forkyard_egress::Egress;
 use forkyard_model::Revision;
 use forkyard_net::Slots;
 use forkyard_rpc::{ControlError, Leader, chain};
@@ -73,6 +75,7 @@ pub struct Worker {
     pager: PagerProcess,
     legacy: Legacy,
     membership: Membership,
+    egress: Arc<Egress>,
     rpc: Listener,
     proxy: Listener,
     _folder: Folder,
@@ -83,6 +86,7 @@ impl Worker {
     pub async fn start(config: Config, embedded: Embedded) -> Result<Self, Error> {
         let config = config.checked()?;
         let keys = forkyard_seal::Keys::beside(&config.node_certificate)?;
+        let egress = Egress::new(config.egress.clone(), &keys.derive("egress authority"))?.into();
         adoption::reap_earlier_children();
         let itself = Expected::Worker(config.name.clone());
         let credentials = Credentials::load(&config.node_certificate, itself)?;
@@ -118,7 +122,18 @@ impl Worker {
         let rpc =
             Listener::for_nodes(rpc, &credentials, Expected::AnyOf(&[Role::Gateway, Role::Worker]));
         let proxy = Listener::for_nodes(proxy, &credentials, Expected::GATEWAY);
-        Ok(Self { config, host, store, pager, legacy, membership, rpc, proxy, _folder: folder })
+        Ok(Self {
+            config,
+            host,
+            store,
+            pager,
+            legacy,
+            membership,
+            egress,
+            rpc,
+            proxy,
+            _folder: folder,
+        })
     }
 
     pub fn pager_metrics(&self) -> PagerMetrics {
@@ -127,18 +142,24 @@ impl Worker {
 
     /// After [`Error::PagerEnded`], start the process again: it then joins as a new incarnation.
     pub async fn run(self) -> Result<(), Error> {
-        let Self { config, host, store, legacy, .. } = self;
+        let Self { config, host, store, legacy, egress, .. } = self;
         let (pager, membership) = (self.pager.client(), Arc::new(self.membership));
-        let mark = blake3::hash(config.name.as_str().as_bytes()).as_bytes().first_chunk().copied();
-        let slots = Slots::new()?.marked(mark.map_or(0, u32::from_le_bytes));
+        egress::guard_the_region(&egress, &config, &membership).await;
+        let slots = Slots::default();
         let workshop = Workshop::new(&host, slots.clone(), pager.clone(), folder::SCRATCH.as_ref());
-        legacy.clear_the_rest(&workshop).await?;
+        legacy.clear_the_rest(&workshop)?;
 
         let (pressure, uses) = (Pressure::new(&config), Uses::default());
         let spares = Spares::start(workshop, pressure.refusal(), config.spare_vmms);
         let (assigned, assignments) = watch::channel(Arc::default());
-        let (reconciler, runs) =
-            Reconciler::new(legacy, spares, membership.clone(), pressure.refusal(), uses.clone());
+        let (reconciler, runs) = Reconciler::new(
+            legacy,
+            spares,
+            membership.clone(),
+            egress,
+            pressure.refusal(),
+            uses.clone(),
+        );
         tokio::spawn(reconciler.follow(assignments.clone()));
         let tidier = Tidier {
             uses: uses.clone(),

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use forkyard_guest::handshake::Identity;
 use forkyard_model::{Contents, Shape, SnapshotId};
-use forkyard_net::{Dialer, Slot, Slots};
+use forkyard_net::{Dialer, Outlet, Slot, Slots};
 use forkyard_rpc::chain;
 use forkyard_rpc::pager::{self, Bind, Changed, DeviceState, Opened, Prepare, Seal, Source, VmId};
 use forkyard_vmm::{Adopted, Boot, Hardware, Launcher, Vmm};
@@ -53,7 +53,7 @@ impl Workshop {
 
     /// An earlier worker's machine, and whether its guest is running. A failure leaves nothing of it.
     pub async fn adopt(&self, parts: Parts) -> Result<(Machine, bool), Error> {
-        let (Parts { shape, vmm, slot, .. }, seat) = (parts, self.seat(parts.vm));
+        let (Parts { shape, vmm, .. }, seat) = (parts, self.seat(parts.vm));
         let adopted = tokio::select! {
             biased;
             adopted = Vmm::adopt(vmm, &seat.dir) => adopted.map_err(Error::from),
@@ -64,7 +64,7 @@ impl Workshop {
         };
         match adopted {
             Ok(Adopted { vmm, agent, namespace, is_running }) => {
-                let (slot, agent) = (Slot::adopt(namespace.into(), slot), AgentLine::new(agent));
+                let (slot, agent) = (Slot::adopt(namespace.into()), AgentLine::new(agent));
                 Ok((Machine { shape, seat, slot, vmm, agent }, is_running))
             }
             Err(error) => {
@@ -170,8 +170,12 @@ impl Machine {
         self.slot.dialer()
     }
 
+    pub fn outlet(&mut self) -> impl Future<Output = Outlet> + use<> {
+        self.slot.outlet()
+    }
+
     pub fn parts(&self) -> Parts {
-        Parts { vm: self.seat.vm, shape: self.shape, vmm: self.vmm.id(), slot: self.slot.number() }
+        Parts { vm: self.seat.vm, shape: self.shape, vmm: self.vmm.id() }
     }
 
     pub fn has_ended(&self) -> bool {

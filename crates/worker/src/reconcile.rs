@@ -7,6 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use forkyard_catalog::{Assignment, CaptureOrder, Ledger, RunOrder, Whereabouts};
+use forkyard_egress::Egress;
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -55,6 +56,7 @@ pub struct Reconciler {
     snapshots: HashMap<SnapshotId, Tracked>,
     spares: Arc<Spares>,
     membership: Arc<Membership>,
+    egress: Arc<Egress>,
     refusal: Refusal,
     uses: Uses,
 }
@@ -76,6 +78,7 @@ impl Reconciler {
         legacy: Legacy,
         spares: Arc<Spares>,
         membership: Arc<Membership>,
+        egress: Arc<Egress>,
         refusal: Refusal,
         uses: Uses,
     ) -> (Self, Runs) {
@@ -83,7 +86,18 @@ impl Reconciler {
         let ledger = Ledger::adopting(legacy.runs.iter().map(|it| (it.sandbox.clone(), it.epoch)));
         let (legacy, runs, snapshots) = (Some(legacy), HashMap::new(), HashMap::new());
         (
-            Self { ledger, legacy, runs, table, snapshots, spares, membership, refusal, uses },
+            Self {
+                ledger,
+                legacy,
+                runs,
+                table,
+                snapshots,
+                spares,
+                membership,
+                egress,
+                refusal,
+                uses,
+            },
             observed,
         )
     }
@@ -121,7 +135,7 @@ impl Reconciler {
         for order in &assignment.runs {
             self.find_snapshot(order, revision);
             if let Some(run) = self.runs.get(&(order.sandbox.clone(), order.epoch)) {
-                run.obey(order);
+                run.obey(order, &self.membership.keys);
                 table.runs.insert(order.sandbox.clone(), run.clone());
             }
         }
@@ -149,7 +163,13 @@ impl Reconciler {
     }
 
     fn begin(&mut self, name: (SandboxId, Epoch), origin: Origin, cue: &CancellationToken) {
-        let run = Run::begin(origin, cue.clone(), self.spares.clone(), self.membership.clone());
+        let run = Run::begin(
+            origin,
+            cue.clone(),
+            self.spares.clone(),
+            self.membership.clone(),
+            self.egress.clone(),
+        );
         self.runs.insert(name, run.into());
     }
 

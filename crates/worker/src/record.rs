@@ -26,7 +26,6 @@ pub struct Parts {
     pub vm: VmId,
     pub shape: Shape,
     pub vmm: ProcessId,
-    pub slot: u32,
 }
 
 impl Record {

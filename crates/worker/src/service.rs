@@ -58,7 +58,9 @@ impl Worker for Service {
         request: Request<AwaitRun>,
     ) -> Result<Response<NetworkOutcome>, Status> {
         // Each run is given its order before the table's revision rises.
-        self.at(request.get_ref().revision, |_| Response::new(Ok(()))).await
+        let AwaitRun { sandbox, epoch, revision } = request.into_inner();
+        let run = self.at(revision, |table| table.get(&sandbox, epoch)).await?;
+        Ok(Response::new(run.map_or(Ok(()), |run| run.network.outcome())))
     }
 
     async fn await_capture(

@@ -185,7 +185,8 @@ class Region:
     ) -> subprocess.Popen[bytes]:
         config = tomllib.loads((self.folder / f"{worker}.toml").read_text()) | settings
         file = self.folder / f"{worker}.{len(self.successors)}.toml"
-        file.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items()))
+        as_toml = json.JSONEncoder(separators=(", ", " = ")).encode
+        file.write_text("".join(f"{key} = {as_toml(value)}\n" for key, value in config.items()))
         command = ["setpriv", "--pdeathsig=KILL", str(self.binary), "worker", f"--config={file}"]
         with (self.folder / f"{worker}.log").open("ab") as log:
             successor = subprocess.Popen(

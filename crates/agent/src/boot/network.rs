@@ -1,12 +1,19 @@
 use std::fs;
 
+use forkyard_guest::egress::RESOLVER_IP;
 use forkyard_guest::link::{GUEST_IP, GUEST_MAC, HOST_IP, HOST_MAC, PREFIX_LEN};
 use forkyard_sys::guest::Interface;
 
 use super::devices::await_probe;
 use crate::failure::{Doing, Failure};
 
+const RESOLV_CONF: &str = "/etc/resolv.conf";
+
 pub fn bring_up_network() -> Result<(), Failure> {
+    // A disk that has booted before keeps its owner's choice. A full one must still boot.
+    if fs::read(RESOLV_CONF).unwrap_or_default().is_empty() {
+        _ = fs::write(RESOLV_CONF, format!("nameserver {RESOLVER_IP}\n"));
+    }
     Interface::named("lo").and_then(|lo| lo.bring_up()).doing("bring up lo")?;
 
     await_probe(|| fs::metadata("/sys/class/net/eth0")).doing("find eth0")?;

@@ -30,10 +30,12 @@ const PROXY_PORT: u16 = 7703;
 const METRICS_PORT: u16 = 7709;
 
 const GATEWAY: &str = "gateway-1";
+const DNS_PORT: u16 = 53;
 const COLLECT_EVERY_SECONDS: u64 = 5;
 
 pub struct Region {
     lan: Lan,
+    offline: bool,
     pub controls: Vec<Node<forkyard_control::Config>>,
     pub gateway: Node<forkyard_gateway::Config>,
     /// Never empty.
@@ -110,6 +112,7 @@ impl Region {
                 store.clone(),
             );
             config.tied_to_pid = Some(std::process::id());
+            config.egress.resolvers = Some(Vec::new());
             config.accelerator = options.accelerator;
             config.memory_mib = options.worker_memory_mib;
             config.cache_mib = options.cache_mib.unwrap_or(config.cache_mib);
@@ -120,7 +123,14 @@ impl Region {
                 .map_err(cannot("find the template cache"))?;
             workers.push(Node::new(name, host, config));
         }
-        Ok(Self { lan, controls, gateway, workers, directory: BTreeMap::new() })
+        Ok(Self {
+            lan,
+            offline: options.offline,
+            controls,
+            gateway,
+            workers,
+            directory: BTreeMap::new(),
+        })
     }
 
     pub fn first_worker(&self) -> &forkyard_worker::Config {
@@ -140,6 +150,13 @@ impl Region {
         folder: &Folder,
         processes: &mut Processes,
     ) -> Result<String, Error> {
+        let nameserver = match self.go_online().await {
+            Err(error @ forkyard_net::Error::MissingSlirp) if route != StoreRoute::Uplink => {
+                tracing::warn!("guests have no internet, because {error}");
+                None
+            }
+            outcome => outcome?,
+        };
         let mut resolver = None;
         match route {
             StoreRoute::Files => {}
@@ -153,11 +170,8 @@ impl Region {
                 }
             }
             StoreRoute::Uplink => {
-                let uplink = self.lan.uplink().await?;
-                let nameserver = format!("nameserver {}\n", uplink.dns());
-                resolver = Some(folder.write("resolv.conf", &nameserver)?);
-                // `Processes` reaps and ends its process, so it must not kill that pid itself.
-                std::mem::forget(uplink);
+                let write = |server| folder.write("resolv.conf", &format!("nameserver {server}\n"));
+                resolver = nameserver.map(write).transpose()?;
             }
         }
 
@@ -170,6 +184,24 @@ impl Region {
             self.directory.extend([worker.start("worker", resolver, folder, processes).await?]);
         }
         self.gateway.expose(api, API_PORT).map_err(cannot("relay the API"))
+    }
+
+    /// Gives the nodes, and so their guests, a way out. Returns the DNS server that is on it.
+    async fn go_online(&mut self) -> Result<Option<Ipv4Addr>, forkyard_net::Error> {
+        if self.offline {
+            return Ok(None);
+        }
+        // From a worker's namespace, this machine looks like any other.
+        let machine = Namespace::current()?.netlink()?.addresses().await?;
+        let uplink = self.lan.uplink().await?;
+        let nameserver = uplink.dns();
+        // `Processes` reaps and ends its process, so it must not kill that pid itself.
+        std::mem::forget(uplink);
+        for egress in self.workers.iter_mut().map(|worker| &mut worker.config.role.egress) {
+            egress.resolvers = Some(vec![(nameserver, DNS_PORT).into()]);
+            egress.closed = machine.iter().copied().map(Into::into).collect();
+        }
+        Ok(Some(nameserver))
     }
 }
 

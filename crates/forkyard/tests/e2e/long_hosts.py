@@ -85,17 +85,6 @@ def test_five_hundred_creates_with_failures_leave_the_host_at_its_baseline(host)
     assert excess() == {}
 
 
-def test_a_worker_serves_over_a_thousand_stale_slots_and_clears_them(host):
-    sandbox = create()
-    with host.down(WORKER, spare_vmms=0) as enter:
-        pairs = (f"link add fy{n} type veth peer name stale{n}\n" for n in range(100, 1100))
-        subprocess.run([*enter, "ip", "-batch", "-"], input="".join(pairs), text=True, check=True)
-        began = time.monotonic()
-    assert shell(sandbox, "echo old") == "old" and shell(create(), "echo new") == "new"
-    print(f"it served after {time.monotonic() - began:.1f} s")
-    wait_for("the slots to go", lambda: sum(d.startswith("fy") for d in devices(host)) == 2)
-
-
 def test_a_stalled_pager_costs_its_worker_the_lease_until_it_goes_on(host):
     sandbox = create()
     pager = host.pager_of(WORKER).pid

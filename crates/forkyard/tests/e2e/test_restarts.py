@@ -26,9 +26,14 @@ def shared_region(binary, garage, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def slots(region: Region, worker: str) -> list[str]:
-    devices = Path(f"/proc/{region.nodes[worker]['pid']}/net/dev").read_text().split()
-    return [name for name in devices if name.startswith("fy")]
+def slots(region: Region, worker: str) -> set[str]:
+    """The network namespaces that it holds, besides its own."""
+    process, links = Path(f"/proc/{region.nodes[worker]['pid']}"), set()
+    for descriptor in (process / "fd").iterdir():
+        with suppress(FileNotFoundError):
+            links.add(str(descriptor.readlink()))
+    links.discard(str((process / "ns" / "net").readlink()))
+    return {link for link in links if link.startswith("net:")}
 
 
 def log_of(region: Region, worker: str) -> str:
@@ -148,16 +153,13 @@ def test_a_killed_vmm_or_pager_ends_its_sandboxes_with_the_reason_and_the_worker
     wait_for("its VMMs to be reaped", lambda: not before & {p.pid for p in region.processes()})
 
 
-def test_a_url_never_reaches_the_sandbox_that_has_taken_its_network_slot(region):
-    def serve(name: str) -> tuple[Sandbox, list[str]]:
-        # A worker gives out numbers from the first again if no device has one when it starts.
+def test_a_url_never_reaches_the_sandbox_that_has_taken_its_place(region):
+    def serve(name: str) -> Sandbox:
         wait_for("the slots to go", lambda: not slots(region, worker))
-        with region.down(worker, spare_vmms=0):
-            pass
         sandbox = Sandbox.create(api_headers={"Forkyard-Placement": "same-host"})
         assert region.worker_of(sandbox.sandbox_id) == worker
         sandbox.files.write("name", name)
-        return sandbox, slots(region, worker)
+        return sandbox
 
     def name_at(sandbox: Sandbox, token_of: Sandbox):
         headers = {
@@ -171,11 +173,10 @@ def test_a_url_never_reaches_the_sandbox_that_has_taken_its_network_slot(region)
     worker = region.worker_of(probe.sandbox_id)
     with region.down(worker, spare_vmms=0):
         probe.kill()
-    a, slot = serve("a")
+    a = serve("a")
     assert name_at(a, a).text == "a"
     a.kill()
-    b, same_slot = serve("b")
-    assert slot == same_slot == ["fy0:"]
+    b = serve("b")
     for _ in range(3):
         assert name_at(b, b).text == "b"
         assert name_at(a, a).is_error and name_at(a, b).is_error

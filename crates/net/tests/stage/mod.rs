@@ -1,4 +1,4 @@
-//! A worker and a guest, each played by a namespace of the test's own.
+//! A guest, played by a namespace of the test's own.
 
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -6,17 +6,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use forkyard_guest::link;
-use forkyard_net::{Namespace, Slot, Slots};
-use futures::TryStreamExt;
+use forkyard_net::{Namespace, Slot};
 use rtnetlink::LinkUnspec;
 use tokio::net::unix::pipe;
 use tokio_util::task::AbortOnDropHandle;
-
-pub async fn worker() -> Result<(Namespace, Slots)> {
-    let worker = Namespace::create().await?;
-    let slots = worker.run(|| Ok(Slots::new()))??;
-    Ok((worker, slots))
-}
 
 /// A network stack behind a second TAP, with frames copied between the two as a VMM would.
 pub struct Guest {
@@ -51,11 +44,6 @@ fn wire(from: BorrowedFd, to: BorrowedFd) -> Result<AbortOnDropHandle<Result<()>
             };
         }
     })))
-}
-
-pub async fn link_count(namespace: &Namespace) -> Result<usize> {
-    let netlink = namespace.netlink()?;
-    Ok(netlink.handle().link().get().execute().try_collect::<Vec<_>>().await?.len())
 }
 
 pub async fn eventually(what: &str, holds: impl AsyncFn() -> Result<bool>) -> Result<()> {

@@ -4,20 +4,25 @@
 //! before the stop is still made, so a fork survives the parent being killed right after.
 
 mod owner;
+mod way_out;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::RunOrder;
+use forkyard_egress::Egress;
 use forkyard_model::{Epoch, SnapshotId, TokenDigest};
 use forkyard_rpc::worker::{RunOutcome, Timings};
+use forkyard_seal::Keys;
 use futures::TryFutureExt;
 use owner::Owner;
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
+use way_out::WayOut;
 
+use crate::egress::Orders;
 use crate::fence::Gate;
 use crate::machine::Manner;
 use crate::membership::Membership;
@@ -64,6 +69,7 @@ pub enum Origin {
 pub struct Run {
     pub epoch: Epoch,
     pub token: TokenDigest,
+    pub network: Orders,
     phase: watch::Receiver<Phase>,
     /// Holds at most one for each pending snapshot in the assignment.
     captures: mpsc::UnboundedSender<Capture>,
@@ -79,6 +85,7 @@ impl Run {
         cue: CancellationToken,
         spares: Arc<Spares>,
         membership: Arc<Membership>,
+        egress: Arc<Egress>,
     ) -> Self {
         let (sandbox, epoch, token) = match &origin {
             Origin::Ordered { order, .. } => (order.sandbox.clone(), order.epoch, order.token),
@@ -89,7 +96,16 @@ impl Run {
         let (pause, pausing) = watch::channel(None);
         let (gate, stop) = (membership.fence.gate(), CancellationToken::new());
         let span = tracing::info_span!("run", %sandbox, %epoch);
+        let network = Orders::default();
+        let way_out = WayOut {
+            egress,
+            policy: network.policy(),
+            phase: observed.clone(),
+            gate: gate.clone(),
+            stop: stop.clone(),
+        };
         let owner = Owner {
+            way_out,
             sandbox,
             epoch,
             phase,
@@ -106,7 +122,7 @@ impl Run {
             owner.live(origin).await;
         };
         tokio::spawn(live.instrument(span));
-        Self { epoch, token, phase: observed, captures, pausing: pause, gate, stop }
+        Self { epoch, token, network, phase: observed, captures, pausing: pause, gate, stop }
     }
 
     pub fn capture(&self, snapshot: Arc<Snapshot>, how: Manner) {
@@ -116,7 +132,9 @@ impl Run {
     }
 
     /// Call it before queueing the capture of the order's pause, from which on the guest is held.
-    pub fn obey(&self, RunOrder { pausing, fenced, .. }: &RunOrder) {
+    pub fn obey(&self, order: &RunOrder, keys: &Keys) {
+        let RunOrder { pausing, fenced, .. } = order;
+        self.network.obey(order, keys);
         self.gate.set_fenced(*fenced);
         self.pausing.send_if_modified(|known| std::mem::replace(known, *pausing) != *pausing);
     }

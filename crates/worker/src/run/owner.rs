@@ -17,6 +17,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use super::way_out::WayOut;
 use super::{Capture, Origin, Phase, SOURCE_ENDED};
 use crate::error::Error;
 use crate::fence::Gate;
@@ -38,6 +39,7 @@ pub struct Owner {
     pub queue: mpsc::UnboundedReceiver<Capture>,
     pub pausing: watch::Receiver<Option<SnapshotId>>,
     pub gate: Gate,
+    pub way_out: WayOut,
     pub stop: CancellationToken,
     pub spares: Arc<Spares>,
     pub membership: Arc<Membership>,
@@ -123,6 +125,7 @@ impl Owner {
             template: template.to_string(),
             entropy: rand::random(),
             env: env.clone(),
+            authority: Some(self.way_out.egress.authority()),
         };
         machine.introduce(identity).await?;
         let (sandbox, parts) = (sandbox.clone(), machine.parts());
@@ -160,9 +163,10 @@ impl Owner {
         self.serve(machine, !is_running).await
     }
 
-    fn be_ready(&self, machine: &Machine, timings: Timings, held: bool) {
+    fn be_ready(&self, machine: &mut Machine, timings: Timings, held: bool) {
         let guest = Guest::behind(machine.dialer(), self.gate.clone()).into();
         self.phase.send_replace(Phase::Ready { timings, guest, parts: machine.parts(), held });
+        self.way_out.open(machine);
     }
 
     async fn serve(&mut self, machine: &mut Machine, mut is_stopped: bool) -> Result<(), Error> {

@@ -109,7 +109,8 @@ async fn exercise(machine: &mut Machine, source: Source, command: &str) -> Resul
 
 async fn introduce(machine: &mut Machine) -> Result<(), Error> {
     let (sandbox_id, template) = ("template".to_owned(), "base".to_owned());
-    let identity = Identity { sandbox_id, template, entropy: rand::random(), env: [].into() };
+    let identity =
+        Identity { sandbox_id, template, entropy: rand::random(), env: [].into(), authority: None };
     machine.introduce(identity).await
 }
 

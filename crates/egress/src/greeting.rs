@@ -1,0 +1,107 @@
+//! The name that a guest asks for in the first bytes of a connection.
+
+use std::io;
+use std::time::Duration;
+
+use http::uri::Authority;
+use rustls::server::Acceptor;
+use tokio::time::timeout;
+
+use crate::policy::plain_name;
+use crate::wire::Wire;
+
+const MAX_BYTES: usize = 64 << 10;
+const MAX_HEADERS: usize = 100;
+/// From its first byte.
+const DEADLINE: Duration = Duration::from_secs(5);
+const TLS_HANDSHAKE: u8 = 22;
+
+#[derive(Debug, PartialEq)]
+pub enum Greeting {
+    Tls(String),
+    Http(String),
+    Nameless,
+}
+
+impl Greeting {
+    /// Call it once the guest has sent something, or ended. What it reads stays in `guest`.
+    pub async fn read(guest: &mut Wire) -> io::Result<Self> {
+        let read = async {
+            // Each try starts afresh, so a guest that sends a byte at a time is given few.
+            for _ in 0..64 {
+                if let Some(greeting) = Self::parse(guest.ahead()) {
+                    return Ok(greeting);
+                }
+                if guest.ahead().len() >= MAX_BYTES || !guest.read_ahead().await? {
+                    break;
+                }
+            }
+            Ok(Self::Nameless)
+        };
+        timeout(DEADLINE, read).await.unwrap_or(Ok(Self::Nameless))
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Tls(name) | Self::Http(name) => Some(name),
+            Self::Nameless => None,
+        }
+    }
+
+    /// `None` if there is more to come.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let named = match *bytes.first()? {
+            TLS_HANDSHAKE => server_name(bytes)?.map(Self::Tls),
+            _ => host(bytes)?.map(Self::Http),
+        };
+        Some(named.unwrap_or(Self::Nameless))
+    }
+}
+
+fn server_name(mut bytes: &[u8]) -> Option<Option<String>> {
+    let mut acceptor = Acceptor::default();
+    while !bytes.is_empty() {
+        match acceptor.read_tls(&mut bytes).map(|_| acceptor.accept()) {
+            Ok(Ok(None)) => {}
+            Ok(Ok(Some(it))) => return Some(it.client_hello().server_name().and_then(plain_name)),
+            Ok(Err(_)) | Err(_) => return Some(None),
+        }
+    }
+    None
+}
+
+fn host(bytes: &[u8]) -> Option<Option<String>> {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut request = httparse::Request::new(&mut headers);
+    match request.parse(bytes) {
+        Ok(httparse::Status::Partial) => None,
+        Ok(httparse::Status::Complete(_)) => {
+            let host = request.headers.iter().find(|it| it.name.eq_ignore_ascii_case("host"));
+            let host = host.and_then(|host| Authority::try_from(host.value).ok());
+            Some(host.and_then(|host| plain_name(host.host())))
+        }
+        Err(_) => Some(None),
+    }
+}
+
+#[test]
+fn a_name_is_found_only_in_a_whole_greeting() {
+    let client = rustls::ClientConfig::builder_with_provider(crate::intercept::provider());
+    let client = client.with_safe_default_protocol_versions().unwrap();
+    let client =
+        client.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
+    let client = rustls::ClientConnection::new(client.into(), "API.test".try_into().unwrap());
+    let mut hello = Vec::new();
+    client.unwrap().write_tls(&mut hello).unwrap();
+
+    let request = b"GET / HTTP/1.1\r\nhOST: Site.Test.:8080\r\n\r\n";
+    let (tls, http) = (Greeting::Tls("api.test".into()), Greeting::Http("site.test".into()));
+    for (bytes, greeting) in [(&hello[..], tls), (&request[..], http)] {
+        assert!((0..bytes.len()).all(|cut| Greeting::parse(&bytes[..cut]).is_none()));
+        assert_eq!(Greeting::parse(bytes), Some(greeting));
+    }
+    for other in [&b"SSH-2.0-x\r\n"[..], b"GET / HTTP/1.0\r\n\r\n", b"\x16\x03\x01\0\x04\x02\0\0\0"]
+    {
+        assert_eq!(Greeting::parse(other), Some(Greeting::Nameless));
+    }
+}

@@ -1,0 +1,74 @@
+//! A TCP connection, to a guest or to a server.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::BytesMut;
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+/// Or a peer that does not read would have the host hold megabytes for each connection.
+const MAX_UNSENT_BYTES: u32 = 128 << 10;
+
+/// Unless it has been shut down, its end is a reset, even if the worker is killed. So what was
+/// queued is not sent after a policy has forbidden it, and nobody takes half a stream for the whole.
+pub struct Wire {
+    stream: TcpStream,
+    /// Read from the stream, and still to be given to whoever reads this.
+    ahead: BytesMut,
+}
+
+impl Wire {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_zero_linger()?;
+        stream.set_nodelay(true)?;
+        SockRef::from(&stream).set_tcp_notsent_lowat(MAX_UNSENT_BYTES)?;
+        Ok(Self { stream, ahead: BytesMut::new() })
+    }
+
+    pub fn ahead(&self) -> &[u8] {
+        &self.ahead
+    }
+
+    /// Adds to what is [`Wire::ahead`], unless the stream has ended. Safe to cancel.
+    pub async fn read_ahead(&mut self) -> io::Result<bool> {
+        self.ahead.reserve(2048);
+        Ok(self.stream.read_buf(&mut self.ahead).await? > 0)
+    }
+}
+
+impl AsyncRead for Wire {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        if self.ahead.is_empty() {
+            return Pin::new(&mut self.stream).poll_read(context, buffer);
+        }
+        let length = self.ahead.len().min(buffer.remaining());
+        buffer.put_slice(&self.ahead.split_to(length));
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Wire {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        SockRef::from(&self.stream).set_linger(None)?;
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
