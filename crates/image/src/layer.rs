@@ -145,6 +145,9 @@ impl Place {
         if checksum(frame) != self.checksum {
             return Err(FormatError::Checksum);
         }
+        if self.chunk >= Chunk::of(Page::MAX) {
+            return Err(FormatError::malformed("a frame lies outside any address space"));
+        }
         let length = self.mask.count() * PAGE_BYTES;
         let bytes = zstd::bulk::decompress(frame, length).map_err(FormatError::malformed)?;
         if bytes.len() != length {

@@ -83,16 +83,25 @@ impl Manifest {
         let body = Envelope::MANIFEST.open(object)?;
         let body: Body = rmp_serde::from_slice(&body).map_err(FormatError::malformed)?;
 
-        let memory_pages = pages_in(body.shape.memory_mib);
+        let (memory_pages, disk_pages) =
+            (pages_in(body.shape.memory_mib), pages_in(body.shape.disk_mib));
+        let most_pages = memory_pages.max(disk_pages);
+        if most_pages == Page::MAX {
+            return Err(FormatError::malformed("its memory or disk is 16 TiB or more"));
+        }
+        let layers: BTreeMap<_, _> = body.layers.iter().map(|layer| (layer.id, *layer)).collect();
+        if layers.len() < body.layers.len() || !layers.values().all(|it| it.fits(most_pages)) {
+            return Err(FormatError::malformed("a layer is too large or comes twice"));
+        }
         let memory = expand(&body.memory, &body.layers, memory_pages)?;
-        let disk = expand(&body.disk, &body.layers, pages_in(body.shape.disk_mib))?;
+        let disk = expand(&body.disk, &body.layers, disk_pages)?;
         if body.working_set.iter().any(|chunk| chunk.0 >= memory_pages / CHUNK_PAGES) {
             return Err(FormatError::malformed("its working set lies outside its memory"));
         }
         Ok(Self {
             snapshot: body.snapshot,
             shape: body.shape,
-            layers: body.layers.into_iter().map(|layer| (layer.id, layer)).collect(),
+            layers,
             memory,
             disk,
             working_set: body.working_set,

@@ -1,9 +1,10 @@
-//! `cargo xtask`: the demo, the benchmarks, chaos runs, and one command for every check and test.
+//! `cargo xtask`: the demo, the benchmarks, chaos runs, fuzzing, and one command for every check and test.
 
 mod bench;
 mod chaos;
 mod checkout;
 mod checks;
+mod fuzz;
 mod tools;
 
 use std::process::ExitCode;
@@ -26,6 +27,8 @@ enum Task {
     Bench(bench::Options),
     /// Install what is missing, build, and check that a region under load survives faults
     Chaos(chaos::Options),
+    /// Fuzz the parsers of manifests, layers and what an agent says
+    Fuzz(fuzz::Options),
     /// Install what is missing, and run the checks and tests
     Test {
         /// Also run the slow end-to-end tests, which are the files named `long_*.py`
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Task::Demo { debug } => demo(&checkout, debug),
         Task::Bench(options) => bench::run_all(&checkout, options),
         Task::Chaos(options) => chaos::build_and_run(&checkout, options),
+        Task::Fuzz(options) => fuzz::build_and_run(&checkout, options),
         Task::Test { long } => checks::run_all(&checkout, long),
     });
     if let Err(error) = done {

@@ -63,6 +63,11 @@ pub fn install_for_chaos(checkout: &Checkout) -> Result<()> {
     python_packages(checkout, &[SDK, S3_CLIENT])
 }
 
+/// libFuzzer is C++.
+pub fn install_for_fuzzing(checkout: &Checkout) -> Result<()> {
+    debian_packages(checkout, &["g++"])
+}
+
 pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
     garage(checkout)?;
     node(checkout)?;
