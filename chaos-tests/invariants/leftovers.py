@@ -17,9 +17,9 @@ BALLAST_BYTES = 64 << 20
 
 
 def mounts(host: Host) -> set[str]:
-    """In any of its processes' namespaces."""
+    """In any of its processes' namespaces, but for the jails, which go with their VMMs."""
     found: set[str] = set()
-    for process, _ in host.processes():
+    for process in (process for process, kind in host.processes() if kind != "vmm"):
         with suppress(OSError):
             lines = Path(f"/proc/{process.pid}/mounts").read_text().splitlines()
             found |= {f"{line.split()[1]} ({n})" for line, n in Counter(lines).items()}

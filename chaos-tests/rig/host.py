@@ -4,6 +4,7 @@ The disk and the network outlast a crash of the host. A supervisor starts the no
 not running, unless a fault holds it down.
 """
 
+import fcntl
 import os
 import re
 import signal
@@ -22,6 +23,16 @@ from rig.network import run
 DISK_BYTES = 64 << 30
 RESTART_AFTER_SECONDS = 0.5
 LAST_WORDS_BYTES = 1000
+NS_GET_PARENT = 0xB702
+
+
+def pid_namespace(process: Process) -> int:
+    """For a VMM, which has one to itself, the one that it was started from."""
+    with open(f"/proc/{process.pid}/ns/pid") as own:
+        if not process.is_vmm():
+            return os.fstat(own.fileno()).st_ino
+        with open(fcntl.ioctl(own, NS_GET_PARENT)) as parent:
+            return os.fstat(parent.fileno()).st_ino
 
 
 class Host:
@@ -52,7 +63,7 @@ class Host:
                 p.pid for p in processes() if (p.parent, p.name) == (self._machine.pid, "sleep")
             ],
         )
-        self._pids = os.readlink(f"/proc/{self.init}/ns/pid")
+        self._pids = os.stat(f"/proc/{self.init}/ns/pid").st_ino
         self._booted_at_byte = self.log.stat().st_size
 
     def crash(self) -> None:
@@ -86,12 +97,9 @@ class Host:
         found = []
         for process in processes():
             with suppress(OSError):
-                if (
-                    process.state != "Z"
-                    and os.readlink(f"/proc/{process.pid}/ns/pid") == self._pids
-                ):
+                if process.state != "Z" and pid_namespace(process) == self._pids:
                     words = Path(f"/proc/{process.pid}/cmdline").read_text().split("\0")
-                    kind = "vmm" if process.name.startswith("qemu") else process.name
+                    kind = "vmm" if process.is_vmm() else process.name
                     found.append((process, words[1] if words[0].endswith("forkyard") else kind))
         return found
 
@@ -106,7 +114,7 @@ class Host:
         for vmm in self.find("vmm"):
             with suppress(OSError):
                 status = Path(f"/proc/{vmm.pid}/status").read_text()
-                [own_pid] = re.findall(r"NSpid:.*\t(\d+)\n", status)
+                [own_pid] = re.findall(r"NSpid:.*\t(\d+)\t1\n", status)
                 if own_pid in sandboxes:
                     found[vmm.pid] = sandboxes[own_pid]
         return found

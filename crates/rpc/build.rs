@@ -117,8 +117,8 @@ fn main() {
     let pager = service(
         "Pager",
         &[
-            ("open", "Shape", "Opened"),
-            ("attach", "VmId", "Nothing"),
+            ("open", "Open", "Opened"),
+            ("attach", "Attach", "Nothing"),
             ("bind", "Bind", "DeviceState"),
             ("learn", "VmId", "Nothing"),
             ("prepare", "Prepare", "Nothing"),

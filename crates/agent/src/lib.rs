@@ -12,6 +12,7 @@ mod failure;
 mod files;
 mod hooks;
 mod identity;
+mod line;
 mod log;
 mod serial;
 mod server;
@@ -33,7 +34,7 @@ pub use users::Users;
 
 use failure::Doing;
 use identity::Machine;
-use serial::Port;
+use line::Line;
 
 const HOOKS: &str = "/etc/forkyard/after-fork.d";
 const HOOKS_TIME_LIMIT: Duration = Duration::from_secs(30);
@@ -68,7 +69,7 @@ async fn serve(cgroups: Cgroups) -> Result<Infallible, Failure> {
     let mut server = Server::bind((Ipv4Addr::UNSPECIFIED, link::AGENT_PORT).into(), api)
         .doing("listen for commands")?;
     let mut machine = Machine::prepare(commands, hooks)?;
-    let mut port = Port::new(boot::open_handshake_port()?).doing("watch the handshake port")?;
+    let mut port = Line::open().await?;
     loop {
         let line = tokio::select! {
             biased;
@@ -76,6 +77,6 @@ async fn serve(cgroups: Cgroups) -> Result<Infallible, Failure> {
             never = server.serve() => match never {},
         };
         let reply = machine.answer(&line, &mut server).await;
-        port.send(&reply).doing("write the handshake port")?;
+        port.send(&reply).await.doing("write the handshake port")?;
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::time::{Duration, SystemTime};
 
-use forkyard_guest::link::AGENT_PORT;
+use forkyard_guest::link::{AGENT_PORT, HANDSHAKE_PORT};
 use forkyard_guest::metrics::Metrics;
 use forkyard_guest::ports::Port;
 use procfs_core::net::{TcpNetEntries, TcpState};
@@ -52,5 +52,8 @@ pub async fn ports() -> BTreeSet<Port> {
     let sockets = tables.into_iter().flatten().flat_map(|TcpNetEntries(sockets)| sockets);
     let listening = sockets.filter(|socket| socket.state == TcpState::Listen);
     let ports = listening.map(|socket| socket.local_address.port());
-    ports.filter(|&port| port != AGENT_PORT).map(|port| Port { port }).collect()
+    ports
+        .filter(|port| ![AGENT_PORT, HANDSHAKE_PORT].contains(port))
+        .map(|port| Port { port })
+        .collect()
 }

@@ -47,6 +47,7 @@ pub async fn run(options: Options) -> Result<(), Error> {
     };
     let withdrawn = folder.withdraw();
     let ended = processes.end_all().await;
+    forkyard_worker::clear_abandoned_jails();
     outcome.and(ended).and(withdrawn)
 }
 

@@ -1,6 +1,7 @@
 //! The handshake that makes a restored guest its own machine.
 //!
-//! It runs over a virtio-serial port, one JSON object a line. The host asks and the agent answers.
+//! It runs over a virtio-serial port, or else over TCP, one JSON object a line. The host asks and the
+//! agent answers.
 
 use std::collections::BTreeMap;
 
@@ -12,6 +13,9 @@ pub const VERSION: u32 = 1;
 
 /// The name of the virtio-serial port.
 pub const PORT_NAME: &str = "forkyard";
+
+/// On the kernel's command line, which makes it a variable of the agent's, it says to use TCP.
+pub const OVER_TCP: &str = "FORKYARD_HANDSHAKE_OVER_TCP";
 
 /// A line of this one byte is answered with the same, and changes nothing.
 pub const PING: u8 = b'\n';

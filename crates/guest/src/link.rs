@@ -14,3 +14,6 @@ pub const GUEST_MAC: [u8; 6] = [0x02, 0x46, 0x59, 0x00, 0x00, 0x02];
 
 /// Where the agent serves commands and files. The E2B SDKs fix the number.
 pub const AGENT_PORT: u16 = 49983;
+
+/// Where the agent takes the handshake under a VMM that has no virtio-serial device.
+pub const HANDSHAKE_PORT: u16 = 49982;

@@ -124,7 +124,7 @@ impl Slot {
         self.tap.as_ref().expect("only a new slot is given to a VMM").as_fd()
     }
 
-    /// As [`Slot::tap`], but the slot keeps no copy.
+    /// For the VMM, which then has the only copy.
     pub fn take_tap(&mut self) -> OwnedFd {
         self.tap.take().expect("only a new slot is given to a VMM")
     }

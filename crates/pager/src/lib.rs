@@ -12,11 +12,13 @@ mod layer;
 mod library;
 mod loan;
 mod memory;
+mod mount;
 mod outage;
 mod register;
 mod service;
 mod stats;
 mod vm;
+mod vmms;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -60,13 +62,14 @@ pub async fn run(
     let listener = UnixListener::bind(socket).doing("listen for the worker")?;
     writeln!(io::stdout(), "ready").doing("tell the worker that the pager is ready")?;
 
-    let (cut, untied) = tokio::sync::oneshot::channel();
-    if config.tied {
+    let untied = async {
+        if !config.tied {
+            return std::future::pending().await;
+        }
+        let (cut, untied) = tokio::sync::oneshot::channel();
         let wait = || poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None);
         std::thread::spawn(move || cut.send(retry_on_intr(wait)));
-    }
-    tokio::select! {
-        served = service.serve(listener) => served,
-        _ = untied, if config.tied => Ok(()),
-    }
+        untied.await
+    };
+    service.serve(listener, untied).await
 }

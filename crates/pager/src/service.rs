@@ -3,7 +3,6 @@
 //! One worker process drives it at a time. When the next takes over, calls that the last one sent
 //! just before it died may still be queued, so each call that changes anything checks who sent it.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -23,12 +22,14 @@ use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
-use crate::disk::Mount;
+use crate::disk::Throttle;
 use crate::error::{Doing, Error};
 use crate::library::Library;
+use crate::mount::Mount;
 use crate::register::Register;
 use crate::stats;
 use crate::vm::Vm;
+use crate::vmms::Vmms;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -42,7 +43,7 @@ pub struct Service {
     library: Arc<Library>,
     mount: Mount,
     dir: PathBuf,
-    vms: Mutex<HashMap<VmId, Arc<Vm>>>,
+    vmms: Vmms,
     next_vm: AtomicU64,
     render_metrics: Box<dyn Fn() -> String + Send + Sync>,
 }
@@ -54,8 +55,8 @@ impl Service {
         dir: &Path,
         render_metrics: Box<dyn Fn() -> String + Send + Sync>,
     ) -> Result<Self, Error> {
-        let mount = Mount::at(&dir.join("disks"))?;
-        let (vms, next_vm, register) = Default::default();
+        let mount = Mount::at(&dir.join("files"))?;
+        let (vmms, next_vm, register) = Default::default();
         let (dir, worker) = (dir.to_owned(), RwLock::new(getppid()).into());
         Ok(Self {
             incarnation,
@@ -64,23 +65,26 @@ impl Service {
             library,
             mount,
             dir,
-            vms,
+            vmms,
             next_vm,
             render_metrics,
         })
     }
 
-    /// Returns once there is no worker, and nothing for another to adopt.
-    pub async fn serve(self, listener: UnixListener) -> Result<(), Error> {
+    /// Returns once there is no worker and nothing for another to adopt, or when it is `untied`.
+    pub async fn serve(self, listener: UnixListener, untied: impl Future) -> Result<(), Error> {
         let service = Arc::new(self);
         let server = PagerServer::from_arc(service.clone());
         let served = forkyard_rpc::server()
             .add_service(server.max_decoding_message_size(MAX_MESSAGE_BYTES))
             .serve_with_incoming(UnixListenerStream::new(listener));
-        tokio::select! {
+        let outcome = tokio::select! {
             served = served => served.map_err(std::io::Error::other).doing("serve the worker"),
             () = service.deserted() => Ok(()),
-        }
+            _ = untied => Ok(()),
+        };
+        service.mount.vms().into_iter().for_each(|vm| service.vmms.kill(vm));
+        outcome
     }
 
     async fn deserted(&self) {
@@ -104,7 +108,7 @@ impl Service {
     }
 
     fn vm(&self, id: VmId) -> Result<Arc<Vm>, Error> {
-        self.vms.lock().get(&id).cloned().ok_or(Error::Misuse("there is no such VM"))
+        Ok(self.mount.folder(id)?.vm.clone())
     }
 
     async fn blocking<T: Send + 'static>(
@@ -128,29 +132,39 @@ fn sender<T>(request: &Request<T>) -> Option<Pid> {
 
 #[tonic::async_trait]
 impl Pager for Service {
-    async fn open(&self, shape: Request<Shape>) -> Reply<Opened> {
-        let (shape, _turn) = self.turn(shape).await?;
+    async fn open(&self, request: Request<Open>) -> Reply<Opened> {
+        let (Open { shape, external, disk_mib_per_second }, _turn) = self.turn(request).await?;
         let id = VmId(self.next_vm.fetch_add(1, Ordering::Relaxed));
         let memory_socket = self.memory_socket(id);
-        let listener = Listener::bind(&memory_socket).doing("listen for a VMM")?;
+        let bind = if external { Listener::bind_stream } else { Listener::bind };
+        let listener = bind(&memory_socket).doing("listen for a VMM")?;
         let vm = Vm::new(self.library.clone(), shape, listener);
         let vm = vm.inspect_err(|_| drop(std::fs::remove_file(&memory_socket)))?;
-        let disk = self.mount.add(id, vm.disk.clone());
-        self.vms.lock().insert(id, Arc::new(vm));
-        Ok(Response::new(Opened { vm: id, disk, memory_socket }))
+        let files = self.mount.add(id, Arc::new(vm), Throttle::new(disk_mib_per_second));
+        let mounts = format!("/proc/{}/ns/mnt", std::process::id()).into();
+        Ok(Response::new(Opened { vm: id, mounts, files, memory_socket }))
     }
 
-    async fn attach(&self, id: Request<VmId>) -> Reply<()> {
-        Ok(Response::new(self.vm(id.into_inner())?.attach().await?))
+    async fn attach(&self, request: Request<Attach>) -> Reply<()> {
+        let attach @ Attach { vm: id, user, external, .. } = request.into_inner();
+        let folder = self.mount.folder(id)?;
+        let jail = self.vmms.add(attach).doing("find the VMM")?;
+        _ = folder.user.set(user);
+        let vm = &folder.vm;
+        let attached = if external { vm.attach_external(jail) } else { vm.attach().await };
+        Ok(attached.map(Response::new)?)
     }
 
     async fn bind(&self, request: Request<Bind>) -> Reply<DeviceState> {
-        let Bind { vm, source } = request.into_inner();
+        let Bind { vm, source, as_file } = request.into_inner();
         let empty = self.vm(vm)?;
         if let Source::Snapshot(snapshot) | Source::DiskOf(snapshot) = source {
             self.register.lock().bound(vm, snapshot);
         }
-        Ok(Response::new(DeviceState(empty.bind(source).await?)))
+        if let (Source::Snapshot(snapshot), true) = (&source, as_file) {
+            self.mount.show_memory(vm, *snapshot)?;
+        }
+        Ok(Response::new(DeviceState(empty.bind(source, as_file).await?)))
     }
 
     async fn learn(&self, id: Request<VmId>) -> Reply<()> {
@@ -190,10 +204,9 @@ impl Pager for Service {
         let (id, _) = self.turn(id).await?;
         self.vm(id)?.close().await;
         self.register.lock().closed(id);
-        self.mount.remove(id);
+        self.vmms.kill(id);
         _ = std::fs::remove_file(self.memory_socket(id));
-        let closed = self.vms.lock().remove(&id);
-        self.library.discard(closed);
+        self.library.discard(self.mount.remove(id));
         Ok(Response::new(()))
     }
 
@@ -250,7 +263,7 @@ impl Pager for Service {
     async fn take_over(&self, request: Request<()>) -> Reply<Inventory> {
         let mut worker = self.worker.write().await;
         *worker = sender(&request);
-        let (vms, held) = (self.vms.lock().keys().copied().collect(), self.library.held());
+        let (vms, held) = (self.mount.vms(), self.library.held());
         let register = self.register.lock();
         Ok(Response::new(Inventory {
             incarnation: self.incarnation,

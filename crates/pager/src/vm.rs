@@ -3,6 +3,7 @@
 //! Its worker makes one call at a time. A capture goes on in the background after `seal` has
 //! returned, and holds one of `unsettled` until it has been copied.
 
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -16,11 +17,11 @@ use tokio::task::spawn_blocking;
 
 use crate::disk::{self, Disk};
 use crate::error::{Alarm, Doing, Error};
-use crate::image::{Extents, Image};
+use crate::image::{Extents, Image, Reading};
 use crate::layer::Space;
 use crate::library::fold::Fold;
 use crate::library::{Library, Snapshot, WorkingSet};
-use crate::memory::Memory;
+use crate::memory::{Capture, External, Mapped, Memory};
 use crate::stats;
 
 /// A capture need not wait for those before it to be copied, up to this many.
@@ -35,10 +36,10 @@ const LONGEST_COMPACTION: Duration = Duration::from_secs(5);
 
 pub struct Vm {
     library: Arc<Library>,
-    shape: Shape,
+    pub shape: Shape,
     listener: Mutex<Option<Listener>>,
-    memory: OnceLock<Attached>,
-    pub disk: Arc<Disk>,
+    memory: OnceLock<Ram>,
+    pub disk: Disk,
     /// The VM is this image, plus its dirty pages and the head of its disk.
     base: Mutex<Arc<Image>>,
     /// Set when the VM is bound.
@@ -54,52 +55,65 @@ pub struct Vm {
     pub alarm: Alarm,
 }
 
-/// The thread that answers faults holds the memory too, so it must be told when no `Vm` does: an
-/// attach can finish after its caller has given up, or after the VM was closed.
-struct Attached(Arc<Memory>);
+#[derive(Clone)]
+enum Ram {
+    Mapped(Arc<Mapped>),
+    External(Arc<External>),
+}
 
-impl Drop for Attached {
-    fn drop(&mut self) {
-        self.0.close();
+impl Ram {
+    fn faults(&self) -> Option<&Arc<Memory>> {
+        match self {
+            Self::Mapped(mapped) => Some(&mapped.memory),
+            Self::External(external) => external.faults.get().map(|served| &**served),
+        }
     }
 }
 
 impl Vm {
     pub fn new(library: Arc<Library>, shape: Shape, listener: Listener) -> Result<Self, Error> {
-        let alarm = Alarm::default();
-        let head = library.empty_layer(Space::Disk, shape)?;
-        let disk = Disk::new(pages_in(shape.disk_mib), head, alarm.clone(), library.room.clone());
+        let disk = Disk::new(library.empty_layer(Space::Disk, shape)?, library.room.clone());
         Ok(Self {
             library,
             shape,
             listener: Mutex::new(Some(listener)),
             memory: OnceLock::new(),
-            disk: Arc::new(disk),
+            disk,
             base: Mutex::default(),
             working_set: OnceLock::new(),
             bequest: OnceLock::new(),
             freezing: Mutex::default(),
             hurry: Notify::new(),
             unsettled: Semaphore::new(MAX_UNSETTLED as usize).into(),
-            alarm,
+            alarm: Alarm::default(),
         })
     }
 
     /// Takes over the memory of the VMM that has connected.
     pub async fn attach(&self) -> Result<(), Error> {
-        let listener =
-            self.listener.lock().take().ok_or(Error::Misuse("it is attached already"))?;
+        let listener = self.take_listener()?;
         let (pages, alarm) = (pages_in(self.shape.memory_mib), self.alarm.clone());
-        let attach = move || {
-            Memory::attach(listener.accept().doing("meet the VMM")?, pages, alarm).map(Attached)
-        };
-        let memory = spawn_blocking(attach).await??;
-        self.library.watch(&self.memory.get_or_init(|| memory).0);
+        let attach = move || Mapped::attach(listener.accept().doing("meet the VMM")?, pages, alarm);
+        let mapped = spawn_blocking(attach).await??;
+        self.library.watch(&mapped.memory);
+        _ = self.memory.set(Ram::Mapped(mapped.into()));
         Ok(())
     }
 
+    /// For a VMM that maps its own memory, and whose root is `jail`.
+    pub fn attach_external(&self, jail: OwnedFd) -> Result<(), Error> {
+        let external = External::new(pages_in(self.shape.memory_mib), jail, self.take_listener()?);
+        _ = self.memory.set(Ram::External(external.into()));
+        Ok(())
+    }
+
+    fn take_listener(&self) -> Result<Listener, Error> {
+        self.listener.lock().take().ok_or(Error::Misuse("it is attached already"))
+    }
+
     /// Gives an empty VM its contents, and returns the state of its devices.
-    pub async fn bind(&self, source: Source) -> Result<Vec<u8>, Error> {
+    pub async fn bind(&self, source: Source, as_file: bool) -> Result<Vec<u8>, Error> {
+        let restores = matches!(source, Source::Snapshot(_));
         let snapshot = match source {
             Source::Snapshot(id) => self.library.snapshot(id).await?,
             Source::DiskOf(id) => {
@@ -139,16 +153,43 @@ impl Vm {
                 }
             }
         });
-        let (mapped, image, chunks) =
-            (memory.clone(), snapshot.image.clone(), snapshot.working_set.chunks());
-        let chunks =
-            spawn_blocking(move || mapped.bind(&image.memory, &chunks).map(|()| chunks)).await??;
-        tokio::spawn(async move {
-            // Whatever fails here fails again in a fault, if the guest needs it.
-            _ = prefetch.await;
-            spawn_blocking(move || memory.premap(chunks));
-        });
+        let (image, chunks) = (snapshot.image.clone(), snapshot.working_set.chunks());
+        match memory {
+            Ram::Mapped(mapped) => {
+                let memory = Arc::clone(&mapped.memory);
+                let bind = move || mapped.bind(&image.memory, &chunks).map(|()| chunks);
+                let chunks = spawn_blocking(bind).await??;
+                tokio::spawn(async move {
+                    // Whatever fails here fails again in a fault, if the guest needs it.
+                    _ = prefetch.await;
+                    spawn_blocking(move || memory.premap(chunks));
+                });
+            }
+            Ram::External(_) if !restores => {}
+            Ram::External(external) if as_file => {
+                let memory = Image { memory: image.memory.clone(), disk: Extents::default() };
+                _ = external.file.set(self.library.admit(memory));
+            }
+            Ram::External(external) => {
+                let (library, alarm) = (self.library.clone(), self.alarm.clone());
+                // The VMM connects only once it has the state of its devices.
+                spawn_blocking(move || match external.serve(image.memory.clone(), alarm.clone()) {
+                    Ok(memory) => library.watch(memory),
+                    Err(error) => alarm.raise(&error),
+                });
+            }
+        }
         Ok(snapshot.devices.clone())
+    }
+
+    /// As [`Disk::read`], for the file that an external VMM has mapped.
+    pub fn read_memory(&self, offset: u64, length: usize) -> Result<(Reading, usize), Error> {
+        let Some(Ram::External(external)) = self.memory.get() else {
+            return Err(Error::Misuse("the VM is not external"));
+        };
+        let image = external.file.get().ok_or(Error::Misuse("the VM is not bound to a file"))?;
+        let (pages, skip) = disk::covering(offset, length);
+        Ok((Reading::start(&image.memory, pages)?, skip))
     }
 
     fn disk_only(&self, shape: Shape, disk: Extents) -> Snapshot {
@@ -167,7 +208,8 @@ impl Vm {
 
     /// Adds what the run has needed so far to the working set of its snapshot.
     pub fn learn(&self) -> Result<(), Error> {
-        self.working_set()?.extend(self.memory()?.take_touched());
+        let touched = self.memory()?.faults().map(|memory| memory.take_touched());
+        self.working_set()?.extend(touched.unwrap_or_default());
         Ok(())
     }
 
@@ -184,8 +226,11 @@ impl Vm {
             self.rebase(|image| fold.apply(&mut image.disk));
         }
         if contents == Contents::Everything {
-            let memory = self.memory()?;
-            spawn_blocking(move || memory.chill()).await??;
+            match self.memory()? {
+                Ram::Mapped(mapped) => spawn_blocking(move || mapped.chill()).await??,
+                // Its jail has room for one capture.
+                Ram::External(_) => self.await_copies(MAX_UNSETTLED).await,
+            }
         }
         self.disk.check_not_waiting()
     }
@@ -257,7 +302,10 @@ impl Vm {
         let working_set = self.bequest.get_or_init(|| WorkingSet::new(inherited.chunks())).clone();
         let next_head = self.library.empty_layer(Space::Disk, self.shape)?;
         let freezing = self.freezing.lock();
-        let capture = memory.freeze()?;
+        let capture = match &memory {
+            Ram::Mapped(mapped) => mapped.freeze()?,
+            Ram::External(external) => external.freeze()?,
+        };
         let (disk, written) = self.disk.seal(next_head);
 
         let image = self.rebase(|image| {
@@ -271,25 +319,38 @@ impl Vm {
         let dirty = capture.pages.iter().map(ExactSizeIterator::len).sum();
         let memory_bytes = stats::captured("memory", dirty);
         Ok((Sealed { memory_bytes, disk_bytes: stats::captured("disk", written) }, move || {
-            if let Err(error) = memory.settle(&capture) {
+            let settled = match &memory {
+                Ram::Mapped(mapped) => mapped.settle(&capture),
+                Ram::External(_) => capture.layer.copy_all(),
+            };
+            if let Err(error) = settled {
                 tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
-                // Its pages are dirty again, so the next capture fills the gaps.
-                let _freezing = self.freezing.lock();
-                self.rebase(|image| {
-                    let others = image.memory.iter().filter(|(_, layer)| **layer != capture.layer);
-                    image.memory = others.map(|(range, layer)| (range, layer.clone())).collect();
-                });
+                self.disown(&capture);
             }
             // Until here it has kept its layer from being trimmed under the remap.
             self.library.discard(image);
         }))
     }
 
+    /// Takes a lost capture's layer out of `base`. Where that leaves gaps, the pages are dirty again,
+    /// and the next capture fills them.
+    fn disown(&self, lost: &Capture) {
+        let stand_in = lost.stand_in(pages_in(self.shape.memory_mib));
+        let Ok(stand_in) = stand_in.inspect_err(|error| self.alarm.raise(error)) else { return };
+        let _freezing = self.freezing.lock();
+        self.rebase(|image| {
+            let kept = image.memory.iter().filter_map(|(range, layer)| {
+                Some((range, if *layer == lost.layer { stand_in.clone()? } else { layer.clone() }))
+            });
+            image.memory = kept.collect();
+        });
+    }
+
     /// Returns once no child depends on the VM's process any more.
     pub async fn close(&self) {
         self.await_copies(MAX_UNSETTLED).await;
         self.alarm.raise(&Error::Lost("the VM was closed".into()));
-        if let Some(Attached(memory)) = self.memory.get() {
+        if let Some(memory) = self.memory.get().and_then(Ram::faults) {
             memory.close();
         }
     }
@@ -302,8 +363,8 @@ impl Vm {
         }
     }
 
-    fn memory(&self) -> Result<Arc<Memory>, Error> {
-        Ok(self.memory.get().ok_or(Error::Misuse("the VM is not attached"))?.0.clone())
+    fn memory(&self) -> Result<Ram, Error> {
+        self.memory.get().cloned().ok_or(Error::Misuse("the VM is not attached"))
     }
 
     fn working_set(&self) -> Result<&WorkingSet, Error> {

@@ -7,6 +7,7 @@
 //! fields may be added, with defaults, and are never changed.
 
 use std::fmt;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use forkyard_catalog::Lender;
@@ -60,19 +61,42 @@ impl fmt::Display for VmId {
     }
 }
 
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Open {
+    pub shape: Shape,
+    /// Whether its VMM maps the guest's memory itself, and writes out what has changed.
+    pub external: bool,
+    pub disk_mib_per_second: NonZeroU32,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Opened {
     pub vm: VmId,
-    /// The VM's disk, as a raw image.
-    pub disk: PathBuf,
+    /// The pager's mount namespace.
+    pub mounts: PathBuf,
+    /// The VM's folder in that namespace.
+    pub files: PathBuf,
     /// Where the VMM connects to have its memory served.
     pub memory_socket: PathBuf,
+}
+
+/// From here on, the VMM is killed when the VM is closed or the pager is done.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Attach {
+    pub vm: VmId,
+    pub pid: u32,
+    /// The only one but root that may open the VM's files.
+    pub user: u32,
+    /// As in [`Open`].
+    pub external: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Bind {
     pub vm: VmId,
     pub source: Source,
+    /// Whether an external VM maps the snapshot's memory as a file, and so sends no userfaultfd.
+    pub as_file: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -4,6 +4,7 @@
 
 pub mod descriptor;
 pub mod guest;
+pub mod jail;
 pub mod mapping;
 pub mod namespace;
 pub mod pagemap;

@@ -2,7 +2,11 @@
 //!
 //! The pager sends requests over a `SEQPACKET` socket, and a thread in the VMM answers each. A
 //! request is a version byte, a kind byte and pairs of little-endian `u32`s, the first page of a
-//! range and the page after it. A reply is an `errno`, or zero, and an address, both `u64`.
+//! range and the page after it. In the first request, an address follows as a `u64`. A reply is an
+//! `errno`, or zero, as a `u32`.
+//!
+//! A VMM that takes no such thread maps its own memory. It sends a userfaultfd and no more, or is
+//! given a file.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -29,8 +33,17 @@ pub const SOCKET_VARIABLE: &str = "FORKYARD_MEMORY_SOCKET";
 /// The name of the empty file that the VMM is given as its guest's memory.
 pub const PLACEHOLDER: &str = "guest-memory";
 
+/// In the folder that the pager serves for each VM: its disk as a raw image and, for a VMM that maps
+/// its own memory, what that is to hold.
+pub const DISK_FILE: &str = "disk";
+pub const MEMORY_FILE: &str = "memory";
+
+/// In the root of a VMM that maps its own memory: a sparse file of what has changed since the pager
+/// last took it away.
+pub const CHANGES_FILE: &str = "changes";
+
 const VERSION: u8 = 1;
-/// Replaces the placeholder with zeros, and returns its address and a userfaultfd.
+/// Replaces the placeholder with zeros, and returns a userfaultfd from the attached device.
 const ATTACH: u8 = 1;
 /// Maps ranges of the attached file, privately, at the same offsets of the guest's memory.
 const MAP: u8 = 2;
@@ -41,16 +54,28 @@ const REQUEST_BYTES: usize = 2 + RANGES_A_REQUEST * 8;
 /// A VMM that is stopped or hostile must not hold the pager for longer.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-fn socket() -> io::Result<OwnedFd> {
-    let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
-    Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?)
+/// A description of a guest's memory has about 150 bytes for each region, and there are a few.
+const MAX_LAYOUT_BYTES: usize = 4096;
+
+fn socket(kind: SocketType) -> io::Result<OwnedFd> {
+    Ok(rustix::net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?)
 }
 
 pub struct Listener(OwnedFd);
 
 impl Listener {
+    /// For [`Listener::accept`].
     pub fn bind(path: &Path) -> io::Result<Self> {
-        let socket = socket()?;
+        Self::of_kind(SocketType::SEQPACKET, path)
+    }
+
+    /// For [`Listener::accept_userfault`].
+    pub fn bind_stream(path: &Path) -> io::Result<Self> {
+        Self::of_kind(SocketType::STREAM, path)
+    }
+
+    fn of_kind(kind: SocketType, path: &Path) -> io::Result<Self> {
+        let socket = socket(kind)?;
         rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
         rustix::net::listen(&socket, 1)?;
         set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
@@ -62,6 +87,14 @@ impl Listener {
         set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
         set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
         Ok(Mapper(socket))
+    }
+
+    /// From a VMM that has mapped its own memory, with the VMM's description of that.
+    pub fn accept_userfault(&self) -> io::Result<(Vec<u8>, Userfault)> {
+        let mut layout = vec![0; MAX_LAYOUT_BYTES];
+        let (length, userfault) = receive(&self.accept()?.0, &mut layout)?;
+        layout.truncate(length);
+        Ok((layout, userfault.ok_or(Errno::PROTO)?.into()))
     }
 }
 
@@ -75,39 +108,48 @@ impl Mapper {
 
     /// Returns where the guest's `pages` start in the VMM, and the VMM's userfaultfd.
     pub fn attach(&mut self, pages: u32) -> io::Result<(u64, Userfault)> {
-        match self.ask(ATTACH, std::slice::from_ref(&(0..pages)), None)? {
-            (address, Some(userfault)) if address % PAGE_BYTES == 0 && address < 1 << 57 => {
-                Ok((address, userfault.into()))
-            }
-            _ => Err(Errno::PROTO.into()),
-        }
+        let address = self.find_placeholder(pages)?;
+        let body = [encode(std::slice::from_ref(&(0..pages))), address.to_le_bytes().into()];
+        let userfault = self.ask(ATTACH, &body.concat(), Userfault::device()?.as_fd())?;
+        Ok((address, userfault.ok_or(Errno::PROTO)?.into()))
+    }
+
+    /// A jail has no `/proc` in which the VMM could look for itself.
+    fn find_placeholder(&self, pages: u32) -> io::Result<u64> {
+        let maps = std::fs::read(format!("/proc/{}/maps", self.pid()?))?;
+        let placeholder = String::from_utf8_lossy(&maps)
+            .lines()
+            .filter(|line| line.ends_with(PLACEHOLDER))
+            .filter_map(|line| line.split(' ').next()?.split_once('-'))
+            .filter_map(|(start, end)| {
+                Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+            })
+            .find(|mapped| mapped.end - mapped.start == u64::from(pages) * PAGE_BYTES);
+        Ok(placeholder.ok_or(Errno::NOENT)?.start)
     }
 
     /// Whatever the VMM had in those ranges is gone, its userfaultfd registration included.
     pub fn map(&mut self, file: &File, ranges: &[Range<u32>]) -> io::Result<()> {
         for ranges in ranges.chunks(RANGES_A_REQUEST) {
-            self.ask(MAP, ranges, Some(file.as_fd()))?;
+            self.ask(MAP, &encode(ranges), file.as_fd())?;
         }
         Ok(())
     }
 
-    fn ask(
-        &mut self,
-        kind: u8,
-        ranges: &[Range<u32>],
-        file: Option<BorrowedFd>,
-    ) -> io::Result<(u64, Option<OwnedFd>)> {
-        let mut request = vec![VERSION, kind];
-        request.extend(ranges.iter().flat_map(|r| [r.start, r.end]).flat_map(u32::to_le_bytes));
-        send(&self.0, &request, file)?;
-        let mut reply = [[0; 8]; 2];
-        let (length, descriptor) = receive(&self.0, reply.as_flattened_mut())?;
-        match (length, reply.map(u64::from_le_bytes)) {
-            (16, [0, address]) => Ok((address, descriptor)),
-            (16, [errno, _]) => Err(io::Error::from_raw_os_error(errno as i32)),
+    fn ask(&mut self, kind: u8, body: &[u8], file: BorrowedFd) -> io::Result<Option<OwnedFd>> {
+        send(&self.0, &[&[VERSION, kind], body].concat(), Some(file))?;
+        let mut reply = [0; 4];
+        let (length, descriptor) = receive(&self.0, &mut reply)?;
+        match (length, i32::from_le_bytes(reply)) {
+            (4, 0) => Ok(descriptor),
+            (4, errno) => Err(io::Error::from_raw_os_error(errno)),
             _ => Err(io::Error::other("the VMM has gone")),
         }
     }
+}
+
+fn encode(ranges: &[Range<u32>]) -> Vec<u8> {
+    ranges.iter().flat_map(|range| [range.start, range.end]).flat_map(u32::to_le_bytes).collect()
 }
 
 /// The VMM's end. It answers requests until the pager goes away.
@@ -115,7 +157,7 @@ impl Mapper {
 /// It takes over this process's mapping of the file named [`PLACEHOLDER`], whose contents are
 /// from then on the pager's to decide. The process must not outlive the call.
 pub fn serve(pager: &Path) -> io::Result<()> {
-    let socket = socket()?;
+    let socket = socket(SocketType::SEQPACKET)?;
     rustix::net::connect(&socket, &SocketAddrUnix::new(pager)?)?;
     let mut memory = None;
     let mut request = vec![0; REQUEST_BYTES];
@@ -126,10 +168,10 @@ pub fn serve(pager: &Path) -> io::Result<()> {
             Err(error) => break Err(error),
         };
         let (reply, userfault) = match answer(&mut memory, &request[..length], file) {
-            Ok((address, userfault)) => ([0, address], userfault),
-            Err(error) => ([error.raw_os_error().unwrap_or(libc::EIO) as u64, 0], None),
+            Ok(userfault) => (0, userfault),
+            Err(error) => (error.raw_os_error().unwrap_or(libc::EIO), None),
         };
-        if let Err(error) = send(&socket, reply.map(u64::to_le_bytes).as_flattened(), userfault) {
+        if let Err(error) = send(&socket, &reply.to_le_bytes(), userfault) {
             break Err(error);
         }
     };
@@ -148,19 +190,20 @@ fn answer<'a>(
     memory: &'a mut Option<GuestMemory>,
     request: &[u8],
     file: Option<OwnedFd>,
-) -> io::Result<(u64, Option<BorrowedFd<'a>>)> {
+) -> io::Result<Option<BorrowedFd<'a>>> {
     let [VERSION, kind, body @ ..] = request else { return Err(Errno::PROTO.into()) };
     let pairs = body.as_chunks::<4>().0.as_chunks::<2>().0.iter();
     let mut ranges = pairs.map(|[start, end]| u32::from_le_bytes(*start)..u32::from_le_bytes(*end));
     match (*kind, memory, file) {
-        (ATTACH, memory @ None, None) => {
+        (ATTACH, memory @ None, Some(device)) => {
             let pages = ranges.next().ok_or(Errno::PROTO)?.end;
-            let memory = memory.insert(GuestMemory::take_over(pages)?);
-            Ok((memory.address, Some(memory.userfault.as_fd())))
+            let address = u64::from_le_bytes(*body.last_chunk().ok_or(Errno::PROTO)?);
+            let memory = memory.insert(GuestMemory::take_over(address, pages, device)?);
+            Ok(Some(memory.userfault.as_fd()))
         }
         (MAP, Some(memory), Some(file)) => {
             ranges.try_for_each(|range| memory.map(&file, range))?;
-            Ok((memory.address, None))
+            Ok(None)
         }
         _ => Err(Errno::PROTO.into()),
     }
@@ -170,22 +213,11 @@ const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const OVER: MapFlags = MapFlags::PRIVATE.union(MapFlags::FIXED).union(MapFlags::NORESERVE);
 
 impl GuestMemory {
-    fn take_over(pages: u32) -> io::Result<Self> {
+    fn take_over(address: u64, pages: u32, device: OwnedFd) -> io::Result<Self> {
         let length = u64::from(pages) * PAGE_BYTES;
-        let maps = std::fs::read("/proc/self/maps")?;
-        let address = String::from_utf8_lossy(&maps)
-            .lines()
-            .filter(|line| line.ends_with(PLACEHOLDER))
-            .filter_map(|line| line.split(' ').next()?.split_once('-'))
-            .filter_map(|(start, end)| {
-                Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
-            })
-            .find(|mapped| mapped.end - mapped.start == length)
-            .ok_or(Errno::NOENT)?
-            .start;
-        let userfault = Userfault::open()?;
-        // SAFETY: the range is exactly the placeholder's mapping, which holds no Rust value, and it
-        // stays readable and writable.
+        let userfault = Userfault::open(device)?;
+        // SAFETY: the pager names exactly the placeholder's mapping, which holds no Rust value, and
+        // it stays readable and writable.
         unsafe { mmap_anonymous(address as *mut _, length as usize, ACCESS, OVER) }?;
         // SAFETY: this advice changes no contents. With huge pages, one write would dirty 2 MiB;
         // the call fails only on a kernel that has none.
@@ -206,7 +238,8 @@ impl GuestMemory {
     }
 }
 
-fn send(socket: &OwnedFd, message: &[u8], descriptor: Option<BorrowedFd>) -> io::Result<()> {
+/// One message, and perhaps a descriptor with it.
+pub fn send(socket: &OwnedFd, message: &[u8], descriptor: Option<BorrowedFd>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut rights = SendAncillaryBuffer::new(&mut space);
     if descriptor.is_some() {

@@ -49,3 +49,20 @@ fn open(name: &str, flags: libc::c_int) -> io::Result<OwnedFd> {
     }
     Ok(tap.into())
 }
+
+/// Closes `tap` but keeps its device, for `user` to open by the name that is returned. The device then
+/// lasts as long as its namespace.
+pub fn persist(tap: OwnedFd, user: u32) -> io::Result<String> {
+    // SAFETY: `ifreq` is plain data, for which all zeros are a valid value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    // SAFETY: TUNGETIFF writes one `ifreq`, which outlives the call, and the others take a number.
+    let failed = unsafe {
+        libc::ioctl(tap.as_raw_fd(), libc::TUNGETIFF, &raw mut request) < 0
+            || libc::ioctl(tap.as_raw_fd(), libc::TUNSETOWNER, u64::from(user)) < 0
+            || libc::ioctl(tap.as_raw_fd(), libc::TUNSETPERSIST, 1_u64) < 0
+    };
+    if failed {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(request.ifr_name.iter().take_while(|&&c| c != 0).map(|&c| char::from(c as u8)).collect())
+}

@@ -4,6 +4,7 @@
 //!
 //! No call here wakes a faulting thread except [`Userfault::unprotect`] and [`Userfault::wake`].
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -19,8 +20,11 @@ use linux_raw_sys::ioctl::{
     UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_WAKE, UFFDIO_WRITEPROTECT,
 };
 use rustix::io::Errno;
+use rustix::ioctl::opcode;
 
 use crate::PAGE_BYTES;
+
+const USERFAULTFD_IOC_NEW: u32 = opcode::none(0xAA, 0);
 
 const WRITEPROTECT_MODE_WP: u64 = 1;
 const CONTINUE_MODE_DONTWAKE: u64 = 1;
@@ -67,16 +71,21 @@ impl AsFd for Userfault {
 }
 
 impl Userfault {
-    /// Opens one for the calling process. It fails before Linux 5.19, and without privilege.
-    pub fn open() -> io::Result<Self> {
-        // SAFETY: the call takes only flags, and changes nothing until a range is registered.
-        let raw =
-            unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | libc::O_NONBLOCK) };
+    /// What lets a process with no privilege open one. It is there from Linux 6.1.
+    pub fn device() -> io::Result<File> {
+        File::open("/dev/userfaultfd")
+    }
+
+    /// Opens one for the calling process.
+    pub fn open(device: impl AsFd) -> io::Result<Self> {
+        let (device, flags) = (device.as_fd().as_raw_fd(), libc::O_CLOEXEC | libc::O_NONBLOCK);
+        // SAFETY: the request takes only flags, and changes nothing until a range is registered.
+        let raw = unsafe { libc::ioctl(device, USERFAULTFD_IOC_NEW.into(), flags as u64) };
         if raw < 0 {
             return Err(io::Error::last_os_error());
         }
         // SAFETY: the kernel has just returned this descriptor, so nothing else owns it.
-        let this = Self(unsafe { OwnedFd::from_raw_fd(raw as i32) });
+        let this = Self(unsafe { OwnedFd::from_raw_fd(raw) });
         let features = UFFD_FEATURE_PAGEFAULT_FLAG_WP
             | UFFD_FEATURE_MISSING_SHMEM
             | UFFD_FEATURE_MINOR_SHMEM

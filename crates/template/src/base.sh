@@ -1,8 +1,9 @@
 # The recipe of the `base` template. Its hash names the cache entry, so any edit means a new build.
 #
 # Usage: sh base.sh CODENAME DISK_MIB, as root, in mount and PID namespaces of its own.
-# Reads `sources.list` and `apt.conf` in the current folder; writes `out/kernel`, `out/disk.ext4`
-# and `out/modules/`. Lines that start with "I: " are shown as progress, as mmdebstrap's are.
+# Reads `sources.list` and `apt.conf` in the current folder; writes `out/kernel`, `out/vmlinux`,
+# `out/disk.ext4` and `out/modules/`. Lines that start with "I: " are shown as progress, as
+# mmdebstrap's are.
 set -eu
 umask 022
 codename=$1
@@ -19,7 +20,7 @@ mkdir "$KERNEL_DEBS"
 # The kernel is only downloaded: installing it would bring in initramfs-tools.
 mmdebstrap --mode=root --variant=apt --architectures=amd64 \
     --include=attr,ca-certificates,curl,git,iproute2,kmod,libnss-myhostname,netbase,passwd \
-    --include=procps,python-is-python3,python3,sudo \
+    --include=lz4,procps,python-is-python3,python3,sudo,zstd \
     --aptopt="$work/apt.conf" \
     --dpkgopt='path-exclude=/usr/share/doc/*' \
     --dpkgopt='path-exclude=/usr/share/locale/*' \
@@ -37,6 +38,15 @@ for deb in "$KERNEL_DEBS"/*.deb; do
     dpkg-deb --fsys-tarfile "$deb" | tar -x --keep-directory-symlink -C "$unpacked"
 done
 cp "$unpacked"/boot/vmlinuz-* out/kernel
+# The kernel proper is compressed inside that file, where its header says, and its length follows it.
+field() { od --address-radix=n --format="u$2" --skip-bytes="$1" --read-bytes="$2" out/kernel; }
+tail --bytes=+$((($(field 497 1) + 1) * 512 + $(field 584 4) + 1)) out/kernel >scratch/payload
+truncate --size=$(($(field 588 4) - 4)) scratch/payload
+case $(od --address-radix=n --format=x1 --read-bytes=2 scratch/payload) in
+" 02 21") decompressor=lz4 ;;
+*) decompressor=zstd ;; # It reads xz as well.
+esac
+chroot "$root" "$decompressor" --decompress --stdout <scratch/payload >out/vmlinux
 version=$(ls "$unpacked/lib/modules")
 chroot "$root" depmod --basedir /tmp/kernel "$version"
 chroot "$root" modprobe --dirname /tmp/kernel --set-version "$version" --show-depends --all \
@@ -47,7 +57,7 @@ awk '$1 == "insmod" && !seen[$2]++ { printf "%02d %s\n", n++, $2 }' scratch/load
         xz --decompress --force --stdout "$root$module" >"out/modules/$number-${name%.xz}"
     done
 rm -r "$unpacked"
-chroot "$root" dpkg --purge kmod libkmod2
+chroot "$root" dpkg --purge kmod libkmod2 lz4 zstd
 
 echo "I: setting up the guest..."
 cd "$root"

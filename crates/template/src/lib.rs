@@ -21,12 +21,14 @@ use system::System;
 pub struct BootImage {
     /// A bzImage.
     pub kernel: PathBuf,
+    /// The same kernel as an ELF file, for a VMM that cannot load the other.
+    pub vmlinux: PathBuf,
     /// An uncompressed cpio archive with the agent as `/init` and drivers in `/modules`.
     pub initrd: PathBuf,
     /// A sparse, raw ext4 file system.
     pub disk: PathBuf,
     pub disk_mib: u32,
-    /// In hex. It covers the contents of all three files.
+    /// In hex. It covers the contents of all the files.
     pub digest: String,
 }
 
@@ -57,6 +59,7 @@ fn image_from(
         blake3::Hasher::new().update(&system.digest()?).update(initrd_hash.as_bytes()).finalize();
     Ok(BootImage {
         kernel: system.kernel(),
+        vmlinux: system.vmlinux(),
         initrd: cache.initrd(&initrd_hash, &archive)?,
         disk: system.disk(),
         disk_mib: system::DISK_MIB,

@@ -39,6 +39,10 @@ impl System {
         self.folder.join("kernel")
     }
 
+    pub fn vmlinux(&self) -> PathBuf {
+        self.folder.join("vmlinux")
+    }
+
     pub fn disk(&self) -> PathBuf {
         self.folder.join("disk.ext4")
     }
@@ -49,7 +53,8 @@ impl System {
 
     /// False too when someone has freed space by deleting a part.
     pub fn is_whole(&self) -> bool {
-        let parts = [self.kernel(), self.disk(), self.digest_path(), self.folder.join("modules")];
+        let modules = self.folder.join("modules");
+        let parts = [self.kernel(), self.vmlinux(), self.disk(), self.digest_path(), modules];
         parts.iter().all(|part| part.exists())
     }
 

@@ -11,6 +11,7 @@ fn system_with(work: &Path, disk_offset: u64) -> Result<PathBuf, Error> {
     let out = work.join("out");
     fs::create_dir_all(out.join("modules")).unwrap();
     fs::write(out.join("kernel"), "kernel").unwrap();
+    fs::write(out.join("vmlinux"), "vmlinux").unwrap();
     fs::write(out.join("modules/01-virtio_blk.ko"), "second").unwrap();
     fs::write(out.join("modules/00-virtio.ko"), "first").unwrap();
     let disk = File::create(out.join("disk.ext4")).unwrap();

@@ -1,16 +1,22 @@
 //! The end of what a VMM and its guest have printed, for when they fail.
 //!
-//! It comes through a pipe that QEMU writes without blocking. While there is no worker the pipe has
-//! no reader, and QEMU drops what it cannot write.
+//! It comes through a pipe that the VMM writes without blocking. While there is no worker the pipe
+//! has no reader, and the VMM drops what it cannot write.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
-use tokio::io::AsyncReadExt;
+use futures::FutureExt;
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 /// A guest decides how much it prints, so only this much is kept.
 const TAIL_BYTES: usize = 1024;
+
+/// And it is read no faster than this. Past it, QEMU makes the guest wait, and Firecracker drops it.
+const BYTES_A_SECOND: u32 = 64 << 10;
 
 #[derive(Clone)]
 pub struct Console(watch::Receiver<VecDeque<u8>>);
@@ -25,6 +31,11 @@ impl Console {
                     tail.extend(&buffer[..length]);
                     tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
                 });
+                // Once the VMM has gone, no more than a pipeful is left.
+                let ready = output.ready(Interest::READABLE).now_or_never();
+                if !ready.is_some_and(|ready| ready.is_ok_and(|ready| ready.is_read_closed())) {
+                    sleep(Duration::from_secs(1) * length as u32 / BYTES_A_SECOND).await;
+                }
             }
         });
         Self(reader)
@@ -42,4 +53,19 @@ impl Console {
     pub async fn drained(&self) {
         _ = self.0.clone().wait_for(|_| false).await;
     }
+}
+
+#[tokio::test]
+async fn a_flood_is_read_at_the_limit_and_its_end_is_kept() {
+    use tokio::io::AsyncWriteExt;
+
+    let (mut guest, output) = tokio::net::unix::pipe::pipe().unwrap();
+    let (console, began) = (Console::follow(output), std::time::Instant::now());
+    // The pipe itself takes 64 KiB.
+    guest.write_all(&[b'x'; 128 << 10]).await.unwrap();
+    assert!(began.elapsed() >= Duration::from_millis(900));
+    guest.write_all(b"\x1b[2Jlast words\n").await.unwrap();
+    drop(guest);
+    console.drained().await;
+    assert!(console.tail().ends_with("x | [2Jlast words") && console.tail().len() < 1100);
 }

@@ -1,24 +1,39 @@
 //! One virtual machine monitor, behind calls that say nothing of which one it is.
 //!
-//! A [`Launcher`] starts a [`Vmm`] with no guest yet. The VMM is given its devices as descriptors,
-//! and a socket on which the pager takes over its memory. All that it saves and loads itself is the
-//! state of its devices. Everything that is particular to QEMU stays in `qemu/`.
+//! A [`Launcher`] starts a [`Vmm`] in a jail, with no guest yet. The pager serves its disk and its
+//! memory, so all that it saves and loads for the worker is the state of its devices. What is
+//! particular to one VMM stays in `qemu/` or `firecracker/`.
 //!
 //! A VMM ends with its pager, not with its worker. The next worker finds it by its [`ProcessId`] and
-//! the sockets in its folder.
+//! its sockets.
 
 mod console;
+mod firecracker;
+mod jail;
+mod launcher;
 mod process;
+mod processor;
 mod qemu;
+mod vmm;
+mod watched;
 
-use std::fs::File;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use forkyard_model::Shape;
+pub use jail::{Jails, clear_abandoned_jails};
+pub use launcher::{Installed, Launcher};
 pub use process::ProcessId;
-pub use qemu::{Adopted, Launcher, Vmm};
+use serde::{Deserialize, Serialize};
+pub use vmm::{Adopted, Launched, Vmm};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Qemu,
+    Firecracker,
+}
 
 /// What a VMM is started with.
 pub struct Hardware<'a> {
@@ -27,17 +42,25 @@ pub struct Hardware<'a> {
     pub dir: &'a Path,
     /// Where the pager listens.
     pub memory_socket: &'a Path,
-    pub disk: File,
+    /// The pager's mount namespace, and in it the folder that has the VM's disk.
+    pub mounts: &'a Path,
+    pub files: &'a Path,
     pub namespace: BorrowedFd<'a>,
-    pub tap: BorrowedFd<'a>,
+    pub tap: OwnedFd,
     /// Without it, the VMM waits for a snapshot.
     pub boot: Option<&'a Boot>,
 }
 
+#[derive(Clone)]
 pub struct Boot {
     pub kernel: PathBuf,
+    /// The same kernel, unpacked.
+    pub vmlinux: PathBuf,
     pub initrd: PathBuf,
 }
+
+/// The state of a microVM's devices is about 300 KB.
+const MAX_STATE_BYTES: u64 = 32 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -50,6 +73,15 @@ pub enum Error {
          or use tcg"
     )]
     NoKvm,
+    #[error("cannot run {}", path.display())]
+    NoProgram { path: PathBuf, source: io::Error },
+    #[error("Firecracker cannot be used: {0}")]
+    NoFirecracker(String),
+    #[error(
+        "cannot make a cgroup for the VMMs; the cpu, memory and pids controllers must be mounted \
+         under /sys/fs/cgroup, and be writable"
+    )]
+    NoCgroups(#[source] io::Error),
     #[error("cannot {action}")]
     System { action: &'static str, source: io::Error },
     #[error("the VMM did not {action}: {cause}")]
@@ -58,6 +90,18 @@ pub enum Error {
     Gone,
     #[error("the VMM ended ({status}); its last output was: {output}")]
     Ended { status: String, output: String },
+}
+
+fn refused<E: ToString>(action: &'static str) -> impl FnOnce(E) -> Error {
+    move |cause| Error::Refused { action, cause: cause.to_string() }
+}
+
+/// Names the file in an error about it.
+fn about<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> io::Error {
+    move |error| {
+        let error = error.into();
+        io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+    }
 }
 
 fn doing<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Error {

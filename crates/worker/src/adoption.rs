@@ -76,7 +76,7 @@ fn lifeline(pid: u32) -> Result<Stdio, Error> {
 impl Legacy {
     /// Call it before any machine is made. The work goes on in the background.
     pub fn clear_the_rest(&self, workshop: &Workshop) -> Result<(), Error> {
-        let kept = self.runs.iter().map(|run| run.machine.vm).collect();
+        let kept: Vec<_> = self.runs.iter().map(|run| run.machine).collect();
         workshop.discard(&self.unrecorded, &kept).doing("clear the last worker's VMMs")
     }
 }

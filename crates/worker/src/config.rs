@@ -1,4 +1,5 @@
 use std::net::SocketAddr;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS};
@@ -40,6 +41,15 @@ pub struct Config {
     pub reserve_disk_mib: Option<u64>,
     /// The default is KVM if a guest boots under it.
     pub accelerator: Option<Accelerator>,
+    /// The default is `qemu-system-x86_64` on `PATH`.
+    pub qemu: Option<PathBuf>,
+    /// With this, guests run under that Firecracker and not under QEMU.
+    pub firecracker: Option<PathBuf>,
+    /// The default is the one beside Firecracker.
+    pub jailer: Option<PathBuf>,
+    /// For each sandbox's disk, reads and writes together. A request counts as at least 32 KiB.
+    #[serde(default = "default_disk_mib_per_second")]
+    pub disk_mib_per_second: NonZeroU32,
     /// The size of the on-disk cache of layers.
     #[serde(default = "default_cache_mib")]
     pub cache_mib: u64,
@@ -58,6 +68,10 @@ pub struct Config {
     /// What its guests may reach, and how much.
     #[serde(default)]
     pub egress: forkyard_egress::Config,
+}
+
+fn default_disk_mib_per_second() -> NonZeroU32 {
+    const { NonZeroU32::new(512).expect("not zero") }
 }
 
 fn default_cache_mib() -> u64 {
@@ -109,6 +123,10 @@ impl Config {
             tied_to_pid: None,
             egress: forkyard_egress::Config::default(),
             accelerator: None,
+            qemu: None,
+            firecracker: None,
+            jailer: None,
+            disk_mib_per_second: default_disk_mib_per_second(),
             cache_mib: default_cache_mib(),
             base_vcpus: default_base_vcpus(),
             base_memory_mib: default_base_memory_mib(),
@@ -125,6 +143,7 @@ impl Config {
         if self.memory_mib == Some(0) || self.vcpus == Some(0) {
             return Err(Error::Config("`memory_mib` and `vcpus` must be above zero".into()));
         }
+        self.check_vmm()?;
         let host_mib = host_memory_bytes() >> 20;
         if self.memory_mib.is_none() && self.memory_reserve_bytes() >> 20 >= host_mib {
             let cure = format!("`reserve_memory_mib` must be under the host's {host_mib} MiB");
@@ -153,6 +172,18 @@ impl Config {
             store: self.store.relative_to(&here),
             ..self
         })
+    }
+
+    fn check_vmm(&self) -> Result<(), Error> {
+        let wrong = match (&self.firecracker, &self.qemu, &self.jailer) {
+            (Some(_), Some(_), _) => "set `qemu` or `firecracker`, not both",
+            (None, _, Some(_)) => "`jailer` is Firecracker's, so set `firecracker` too",
+            (Some(_), ..) if self.accelerator == Some(Accelerator::Tcg) => {
+                "Firecracker runs only under KVM, and `accelerator` is tcg"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Config(wrong.into()))
     }
 
     pub(crate) fn advertised(&self, listener: &TcpListener) -> Result<String, Error> {

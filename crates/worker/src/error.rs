@@ -9,8 +9,8 @@ pub enum Error {
     #[error("a worker must run as root, to make namespaces and serve page faults; use sudo")]
     NotRoot,
     #[error(
-        "userfaultfd with write protection and minor faults is not available; use Linux 5.19 or \
-         later with CONFIG_USERFAULTFD, and in a container allow the system call and CAP_SYS_PTRACE"
+        "userfaultfd with write protection and minor faults is not available; use Linux 6.1 or \
+         later with CONFIG_USERFAULTFD, and in a container pass /dev/userfaultfd in"
     )]
     NoUserfaultfd(#[source] io::Error),
     #[error("cannot open {path}; run `modprobe {module}`, and in a container pass the device in")]

@@ -1,11 +1,14 @@
 //! The host's side of the handshake that makes a restored guest its own machine.
 
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use forkyard_guest::handshake::{Identity, MAX_REPLY_BYTES, Reply, Request, VERSION};
+use forkyard_guest::link::HANDSHAKE_PORT;
+use forkyard_net::Dialer;
 use futures::StreamExt;
-use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
 /// A guest's clock is behind by at most the time that its answer took. Past this, it is set again.
@@ -15,12 +18,20 @@ const CLOCK_CORRECTIONS: usize = 4;
 /// Replies to other requests, which a snapshot can hold, are passed over up to this number.
 const MAX_STRAY_REPLIES: usize = 8;
 
+/// For one attempt to connect.
+const FIRST_PATIENCE: Duration = Duration::from_millis(25);
+const LAST_PATIENCE: Duration = Duration::from_secs(2);
+
 /// Its errors complete "the guest's agent ...".
-pub struct AgentLine(FramedRead<UnixStream, LinesCodec>);
+pub enum AgentLine {
+    Serial(UnixStream),
+    /// A connection for each request, under a VMM that has no device for a line.
+    Tcp(Dialer),
+}
 
 impl AgentLine {
-    pub fn new(line: UnixStream) -> Self {
-        Self(FramedRead::new(line, LinesCodec::new_with_max_length(MAX_REPLY_BYTES)))
+    pub fn over(device: Option<UnixStream>, dialer: Dialer) -> Self {
+        device.map_or(Self::Tcp(dialer), Self::Serial)
     }
 
     /// Sets the guest's clock and, with an identity, makes it a new machine.
@@ -41,26 +52,53 @@ impl AgentLine {
     }
 
     async fn ask(&mut self, identity: Option<Identity>, flush: bool) -> Result<Duration, String> {
-        let started = Instant::now();
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let (nonce, unix_nanos) = (rand::random(), now.as_nanos() as u64);
-        let request = Request { version: VERSION, nonce, unix_nanos, identity, flush };
-        let mut line = serde_json::to_vec(&request).map_err(|e| format!("cannot be asked: {e}"))?;
-        line.push(b'\n');
-        self.0.get_mut().write_all(&line).await.map_err(|e| format!("cannot be reached: {e}"))?;
-        for _ in 0..=MAX_STRAY_REPLIES {
-            let line = self.0.next().await.ok_or("hung up")?;
-            let line = line.map_err(|error| format!("answered wrongly: {error}"))?;
-            match serde_json::from_str::<Reply>(&line).ok().filter(|reply| reply.nonce == nonce) {
-                Some(Reply { error: None, .. }) => return Ok(started.elapsed()),
-                Some(Reply { error: Some(error), .. }) => {
-                    return Err(format!("refused: {error:?}"));
-                }
-                None => {}
-            }
+        match self {
+            Self::Serial(line) => exchange(line, identity, flush).await,
+            Self::Tcp(dialer) => exchange(dial(dialer).await, identity, flush).await,
         }
-        Err("did not answer what it was asked".into())
     }
+}
+
+/// Until the guest listens. While it boots, and for a moment after a restore, packets are lost, and
+/// the kernel would wait a second before it sent another.
+async fn dial(dialer: &Dialer) -> TcpStream {
+    let mut patience = FIRST_PATIENCE;
+    loop {
+        let (connect, until) = (dialer.connect(HANDSHAKE_PORT), Instant::now() + patience);
+        if let Ok(Ok(line)) = timeout_at(until, connect).await {
+            return line;
+        }
+        sleep_until(until).await;
+        patience = LAST_PATIENCE.min(2 * patience);
+    }
+}
+
+/// Returns how long the answer took.
+async fn exchange(
+    line: impl AsyncRead + AsyncWrite + Unpin,
+    identity: Option<Identity>,
+    flush: bool,
+) -> Result<Duration, String> {
+    let mut lines = FramedRead::new(line, LinesCodec::new_with_max_length(MAX_REPLY_BYTES));
+    let started = Instant::now();
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    let (nonce, unix_nanos) = (rand::random(), now.as_nanos() as u64);
+    let request = Request { version: VERSION, nonce, unix_nanos, identity, flush };
+    let mut line = serde_json::to_vec(&request).map_err(|e| format!("cannot be asked: {e}"))?;
+    line.push(b'\n');
+    lines.get_mut().write_all(&line).await.map_err(|e| format!("cannot be reached: {e}"))?;
+    for _ in 0..=MAX_STRAY_REPLIES {
+        let line = lines.next().await.ok_or("hung up")?;
+        let line = line.map_err(|error| format!("answered wrongly: {error}"))?;
+        match serde_json::from_str::<Reply>(&line).ok().filter(|reply| reply.nonce == nonce) {
+            Some(Reply { error: None, .. }) => return Ok(started.elapsed()),
+            Some(Reply { error: Some(error), .. }) => {
+                return Err(format!("refused: {error:?}"));
+            }
+            None => {}
+        }
+    }
+    Err("did not answer what it was asked".into())
 }
 
 #[cfg(test)]
@@ -81,9 +119,8 @@ mod tests {
             }
         });
         let (sandbox_id, template, entropy, env, authority) = Default::default();
-        AgentLine::new(host)
-            .greet(Some(Identity { sandbox_id, template, entropy, env, authority }))
-            .await
+        let identity = Identity { sandbox_id, template, entropy, env, authority };
+        AgentLine::Serial(host).greet(Some(identity)).await
     }
 
     fn reply(nonce: u64) -> String {

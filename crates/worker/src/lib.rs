@@ -42,6 +42,7 @@ use forkyard_net::Slots;
 use forkyard_rpc::{ControlError, Leader, chain};
 use forkyard_store::Store;
 use forkyard_tls::{Credentials, Expected, Listener, Role};
+pub use forkyard_vmm::clear_abandoned_jails;
 pub use pager::PagerMetrics;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -64,7 +65,7 @@ const CLEAR_UPLOADS_EVERY: Duration = Duration::from_secs(6 * 3600);
 
 /// Checks the host, and builds and probes what later starts then find in the template cache.
 pub async fn preflight(config: &Config, embedded: Embedded) -> Result<(), Error> {
-    Host::survey(config, embedded).await.map(drop)
+    Host::survey(&config.clone().checked()?, embedded).await.map(drop)
 }
 
 /// A worker that has joined its region, and takes no work until it is run.

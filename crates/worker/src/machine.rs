@@ -4,6 +4,7 @@
 //! Dropping one ends nothing: a worker that stops leaves its machines for the next to adopt.
 
 use std::collections::HashSet;
+use std::num::NonZeroU32;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,9 +14,11 @@ use forkyard_guest::handshake::Identity;
 use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_net::{Dialer, Outlet, Slot, Slots};
 use forkyard_rpc::chain;
-use forkyard_rpc::pager::{self, Bind, Changed, DeviceState, Opened, Prepare, Seal, Source, VmId};
-use forkyard_vmm::{Adopted, Boot, Hardware, Launcher, Vmm};
-use tokio::fs::File;
+use forkyard_rpc::pager::{
+    self, Attach, Bind, Changed, DeviceState, Open, Opened, Prepare, Seal, Source, VmId,
+};
+use forkyard_template::BootImage;
+use forkyard_vmm::{Adopted, Boot, Hardware, Kind, Launched, Launcher, Vmm};
 use tokio::time::timeout;
 
 use crate::error::{Doing, Error};
@@ -35,6 +38,7 @@ pub struct Workshop {
     launcher: Arc<Launcher>,
     /// What every guest that boots is booted with. No disk has a kernel or drivers of its own.
     boot: Arc<Boot>,
+    disk_mib_per_second: NonZeroU32,
     pub slots: Slots,
     pub pager: Pager,
     dir: PathBuf,
@@ -42,9 +46,16 @@ pub struct Workshop {
 
 impl Workshop {
     pub fn new(host: &Host, slots: Slots, pager: Pager, dir: &Path) -> Self {
-        let boot = Boot { kernel: host.base.kernel.clone(), initrd: host.base.initrd.clone() };
-        let launcher = host.launcher.clone();
-        Self { launcher, boot: Arc::new(boot), slots, pager, dir: dir.to_owned() }
+        let BootImage { kernel, vmlinux, initrd, .. } = host.base.clone();
+        let (launcher, boot) = (host.launcher.clone(), Arc::new(Boot { kernel, vmlinux, initrd }));
+        Self {
+            launcher,
+            boot,
+            disk_mib_per_second: host.disk_mib_per_second,
+            slots,
+            pager,
+            dir: dir.to_owned(),
+        }
     }
 
     fn seat(&self, vm: VmId) -> Seat {
@@ -56,7 +67,7 @@ impl Workshop {
         let (Parts { shape, vmm, .. }, seat) = (parts, self.seat(parts.vm));
         let adopted = tokio::select! {
             biased;
-            adopted = Vmm::adopt(vmm, &seat.dir) => adopted.map_err(Error::from),
+            adopted = Vmm::adopt(parts.kind, vmm, &seat.dir) => adopted.map_err(Error::from),
             // Its VMM may be stuck on a page that will never come.
             Ok(fault) = async { self.pager.clone().watch(parts.vm).await } => {
                 Err(Error::Pager(fault.into_inner()))
@@ -64,7 +75,8 @@ impl Workshop {
         };
         match adopted {
             Ok(Adopted { vmm, agent, namespace, is_running }) => {
-                let (slot, agent) = (Slot::adopt(namespace.into()), AgentLine::new(agent));
+                let slot = Slot::adopt(namespace.into());
+                let agent = AgentLine::over(agent, slot.dialer());
                 Ok((Machine { shape, seat, slot, vmm, agent }, is_running))
             }
             Err(error) => {
@@ -74,39 +86,42 @@ impl Workshop {
         }
     }
 
-    /// Ends `vms`, and removes the folders of all machines but `kept`, in the background. A VMM
-    /// ends by itself when the pager lets go of it.
-    pub fn discard(&self, vms: &[VmId], kept: &HashSet<VmId>) -> std::io::Result<()> {
+    /// Ends `vms`, and the VMMs and folders of all machines but `kept`, in the background.
+    pub fn discard(&self, vms: &[VmId], kept: &[Parts]) -> std::io::Result<()> {
         let mut unwanted: HashSet<_> = vms.iter().copied().collect();
         for entry in std::fs::read_dir(&self.dir)? {
             let name = entry?.file_name();
             let vm = name.to_str().and_then(|name| name.strip_prefix(FOLDER_PREFIX)?.parse().ok());
             unwanted.extend(vm.map(VmId));
         }
-        unwanted.difference(kept).for_each(|vm| drop(tokio::spawn(self.seat(*vm).leave())));
-        Ok(())
+        kept.iter().for_each(|parts| _ = unwanted.remove(&parts.vm));
+        unwanted.into_iter().for_each(|vm| drop(tokio::spawn(self.seat(vm).leave())));
+        self.launcher.jails.sweep(&kept.iter().map(|parts| parts.vmm.pid).collect())
     }
 
     /// A machine for a guest with these contents: one with only a disk boots. Cancelling this leaks
     /// a VM in the pager.
     pub async fn make(mut self, shape: Shape, contents: Contents) -> Result<Machine, Error> {
-        let slot = self.slots.make().await?;
-        let Opened { vm, disk, memory_socket } = self.pager.open(shape).await?.into_inner();
+        let mut slot = self.slots.make().await?;
+        let external = self.launcher.kind() == Kind::Firecracker;
+        let open = Open { shape, external, disk_mib_per_second: self.disk_mib_per_second };
+        let Opened { vm, mounts, files, memory_socket } = self.pager.open(open).await?.into_inner();
         let seat = self.seat(vm);
         let launched = async {
             std::fs::create_dir(&seat.dir).doing("make a VMM's folder")?;
-            let disk = File::options().read(true).write(true).open(disk).await;
             let hardware = Hardware {
                 shape,
                 dir: &seat.dir,
                 memory_socket: &memory_socket,
-                disk: disk.doing("open a VM's disk")?.into_std().await,
+                mounts: &mounts,
+                files: &files,
+                tap: slot.take_tap(),
                 namespace: slot.namespace().as_fd(),
-                tap: slot.tap(),
                 boot: (contents == Contents::DiskOnly).then_some(&self.boot),
             };
-            let (vmm, agent) = self.launcher.launch(hardware).await?;
-            if let Err(status) = self.pager.attach(vm).await {
+            let Launched { vmm, agent, user } = self.launcher.launch(hardware).await?;
+            let attach = Attach { vm, pid: vmm.id().pid, user, external };
+            if let Err(status) = self.pager.attach(attach).await {
                 vmm.dispose().await;
                 return Err(status.into());
             }
@@ -114,7 +129,8 @@ impl Workshop {
         };
         match launched.await {
             Ok((vmm, agent)) => {
-                Ok(Machine { shape, seat, slot, vmm, agent: AgentLine::new(agent) })
+                let agent = AgentLine::over(agent, slot.dialer());
+                Ok(Machine { shape, seat, slot, vmm, agent })
             }
             Err(error) => {
                 seat.leave().await;
@@ -175,7 +191,7 @@ impl Machine {
     }
 
     pub fn parts(&self) -> Parts {
-        Parts { vm: self.seat.vm, shape: self.shape, vmm: self.vmm.id() }
+        Parts { vm: self.seat.vm, shape: self.shape, vmm: self.vmm.id(), kind: self.vmm.kind() }
     }
 
     pub fn has_ended(&self) -> bool {
@@ -187,14 +203,17 @@ impl Machine {
         Ok(())
     }
 
-    /// Gives an empty machine its guest, and sets it running.
-    pub async fn start(&mut self, source: Source) -> Result<(), Error> {
+    /// Gives an empty machine its guest, and sets it running. `shared` says that other runs here are
+    /// likely to start from the same snapshot, which matters to a VMM that maps its own memory.
+    pub async fn start(&mut self, source: Source, shared: bool) -> Result<(), Error> {
+        let as_file = shared && self.vmm.kind() == Kind::Firecracker;
         let Seat { pager, vm, .. } = &mut self.seat;
         let restores = matches!(source, Source::Snapshot(_));
-        let DeviceState(devices) = pager.bind(Bind { vm: *vm, source }).await?.into_inner();
+        let DeviceState(devices) =
+            pager.bind(Bind { vm: *vm, source, as_file }).await?.into_inner();
         let run = async {
             if restores {
-                self.vmm.load_devices(&devices).await?;
+                self.vmm.load_devices(&devices, as_file).await?;
             }
             self.vmm.resume().await
         };

@@ -5,7 +5,7 @@
 
 use forkyard_model::{Epoch, SandboxId, Shape, TokenDigest};
 use forkyard_rpc::pager::VmId;
-use forkyard_vmm::ProcessId;
+use forkyard_vmm::{Kind, ProcessId};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Doing, Error};
@@ -26,6 +26,7 @@ pub struct Parts {
     pub vm: VmId,
     pub shape: Shape,
     pub vmm: ProcessId,
+    pub kind: Kind,
 }
 
 impl Record {

@@ -1,6 +1,7 @@
 //! A snapshot that this worker has a use for. The pager holds it until the last handle is dropped.
 
 use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -33,6 +34,7 @@ pub struct Snapshot {
     outcome: watch::Sender<Option<Result<(), String>>>,
     /// Set if it was captured here.
     pub changed: OnceLock<Changed>,
+    has_started_a_run: AtomicBool,
     /// For the runs that start from it.
     turns: Semaphore,
     pager: Pager,
@@ -51,14 +53,28 @@ pub struct Shipment {
 
 impl Snapshot {
     pub fn awaited(id: SnapshotId, pager: Pager, uses: &Uses) -> Arc<Self> {
-        let (outcome, changed) = Default::default();
+        let (outcome, changed, has_started_a_run) = Default::default();
         let turns = Semaphore::new(cores() + 1);
-        Arc::new(Self { id, outcome, changed, turns, pager, _use: uses.begin(id) })
+        Arc::new(Self {
+            id,
+            outcome,
+            changed,
+            has_started_a_run,
+            turns,
+            pager,
+            _use: uses.begin(id),
+        })
     }
 
     pub fn sealed(&self, changed: Changed) {
         _ = self.changed.set(changed);
         self.settle(Ok(()));
+    }
+
+    /// Asked once for each run. The first from a snapshot that comes from elsewhere may be the only
+    /// one, so what matters most to it is to fetch little.
+    pub fn is_shared_by_next_run(&self) -> bool {
+        self.has_started_a_run.swap(true, Ordering::Relaxed) || self.changed.get().is_some()
     }
 
     /// Only the first outcome counts.

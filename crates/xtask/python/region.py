@@ -24,6 +24,10 @@ STOP_SECONDS = 90
 T = TypeVar("T")
 
 
+def template_cache() -> Path:
+    return Path(os.environ.get("FORKYARD_CACHE") or "/var/cache/forkyard")
+
+
 def wait_for(what: str, probe: Callable[[], T | None], seconds: float = 120) -> T:
     """The first true value that `probe` gives."""
     deadline = time.monotonic() + seconds
@@ -48,9 +52,13 @@ class Process:
         state, parent, _, session = tail.split()[:4]
         return cls(pid, head.partition("(")[2], state, int(parent), int(session))
 
-    def works_in(self, folder: Path) -> bool:
-        with suppress(FileNotFoundError, ProcessLookupError):
-            return Path(f"/proc/{self.pid}/cwd").readlink().is_relative_to(folder.resolve())
+    def is_vmm(self) -> bool:
+        return self.name.startswith(("qemu", "firecracker"))
+
+    def is_jailed_by(self, worker: str) -> bool:
+        """Each jail is shown something in its worker's folder."""
+        with suppress(OSError):
+            return f"/{worker}/scratch/" in Path(f"/proc/{self.pid}/mountinfo").read_text()
         return False
 
     def own_bytes(self) -> int:
@@ -59,7 +67,7 @@ class Process:
 
     def memory(self, field: str) -> int:
         """In bytes, a field of /proc's `status` or `smaps_rollup`: RssAnon, Pss_Shmem…"""
-        file = "smaps_rollup" if field.startswith("Pss") else "status"
+        file = "smaps_rollup" if field.startswith(("Pss", "Shared")) else "status"
         lines = Path(f"/proc/{self.pid}/{file}").read_text().splitlines()
         return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) << 10
 
@@ -151,9 +159,8 @@ class Region:
         return [process for process in processes() if process.session in sessions]
 
     def vmms(self, worker: str) -> list[Process]:
-        """A worker's QEMU processes, spare and adopted ones included."""
-        vmms = (process for process in self.processes() if process.name.startswith("qemu"))
-        return [vmm for vmm in vmms if vmm.works_in(self.folder / worker)]
+        """A worker's VMMs, spare and adopted ones included."""
+        return [it for it in self.processes() if it.is_vmm() and it.is_jailed_by(worker)]
 
     def pager_of(self, worker: str) -> Process:
         for process in self.processes():

@@ -18,9 +18,7 @@ pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     thread::scope(|scope| {
         let linted =
             scope.spawn(|| tools::install_for_tests(checkout).and_then(|()| lint(checkout)));
-        // With the tests' own features, so that the binary costs no second build of the dependencies.
-        let build = ["build", "--locked", "--workspace", "--all-targets"];
-        let built = run("clippy, and building", cargo_with_clippy(checkout).args(build));
+        let built = build(checkout);
         linted.join().unwrap_or_else(|panic| resume_unwind(panic)).and(built)
     })?;
     rust_tests(checkout)?;
@@ -32,6 +30,12 @@ pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     }
     eprintln!("==> Everything passed, in {} s", started.elapsed().as_secs());
     Ok(())
+}
+
+/// With the tests' own features, so that the binary costs no second build of the dependencies.
+pub fn build(checkout: &Checkout) -> Result<()> {
+    let build = ["build", "--locked", "--workspace", "--all-targets"];
+    run("clippy, and building", cargo_with_clippy(checkout).args(build))
 }
 
 /// Clippy compiles the workspace's crates as it lints them, and denies warnings. `cargo clippy`
@@ -74,6 +78,8 @@ fn rust_tests(checkout: &Checkout) -> Result<()> {
 fn pytest(checkout: &Checkout, step: &str, pattern: &str) -> Result<()> {
     let mut pytest = checkout.as_root(checkout.python_tool("pytest"))?;
     pytest.arg(format!("--override-ini=python_files={pattern}")).arg(END_TO_END);
+    let qemus = tools::qemus(checkout)?;
+    pytest.args(qemus.iter().map(|qemu| format!("--vmm=tcg:{}", qemu.display())));
     run(step, pytest.env("FORKYARD_BINARY", checkout.binary("debug")))
 }
 

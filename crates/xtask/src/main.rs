@@ -5,8 +5,10 @@ mod chaos;
 mod checkout;
 mod checks;
 mod fuzz;
+mod nested;
 mod tools;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -34,6 +36,12 @@ enum Task {
         /// Also run the slow end-to-end tests, which are the files named `long_*.py`
         #[arg(long)]
         long: bool,
+        /// Run only the VMMs' conformance tests, under KVM in an emulated outer guest
+        #[arg(long, conflicts_with = "long")]
+        nested: bool,
+        /// Run them for this Firecracker too, with the jailer beside it
+        #[arg(long, value_name = "PATH", requires = "nested")]
+        firecracker: Option<PathBuf>,
     },
 }
 
@@ -44,7 +52,10 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run_all(&checkout, options),
         Task::Chaos(options) => chaos::build_and_run(&checkout, options),
         Task::Fuzz(options) => fuzz::build_and_run(&checkout, options),
-        Task::Test { long } => checks::run_all(&checkout, long),
+        Task::Test { nested: true, firecracker, .. } => {
+            nested::run_all(&checkout, firecracker.as_deref())
+        }
+        Task::Test { long, .. } => checks::run_all(&checkout, long),
     });
     if let Err(error) = done {
         eprintln!("error: {error:#}");

@@ -1,6 +1,7 @@
 //! Installs what the demo, the benchmarks, chaos runs and the tests need, and only what is missing.
 
 use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
@@ -20,6 +21,7 @@ const TO_RUN: [&str; 9] = [
 const TO_BENCH: [&str; 1] = ["iproute2"];
 const FOR_CHAOS: [&str; 2] = ["iproute2", "nftables"];
 const TO_TEST: [&str; 2] = ["shellcheck", "slirp4netns"];
+const TO_NEST: [&str; 3] = ["busybox-static", "cpio", "kmod"];
 
 const SDK: &str = "e2b==2.68.0";
 const S3_CLIENT: &str = "boto3==1.45.8";
@@ -74,6 +76,32 @@ pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
     npm_packages(checkout)?;
     debian_packages(checkout, &[&TO_RUN[..], &FOR_CHAOS, &TO_TEST].concat())?;
     python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH, &PYTHON_TO_TEST].concat())
+}
+
+/// Returns where the outer guest's kernel is unpacked.
+pub fn install_for_nesting(checkout: &Checkout) -> Result<PathBuf> {
+    debian_packages(checkout, &[&TO_RUN[..], &FOR_CHAOS, &TO_NEST].concat())?;
+    python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH, &PYTHON_TO_TEST].concat())?;
+    unpacked(checkout, "kernel")
+}
+
+/// The system's and, if that is older, QEMU 10. The last is the newest.
+pub fn qemus(checkout: &Checkout) -> Result<Vec<PathBuf>> {
+    let system = PathBuf::from("/usr/bin/qemu-system-x86_64");
+    let version = checkout.command(&system).arg("--version").output()?.stdout;
+    if !String::from_utf8_lossy(&version).contains("version 7.") {
+        return Ok(vec![system]);
+    }
+    Ok(vec![system, unpacked(checkout, "qemu")?.join("usr/bin/qemu-system-x86_64")])
+}
+
+fn unpacked(checkout: &Checkout, what: &str) -> Result<PathBuf> {
+    let folder = checkout.output(what);
+    if !folder.exists() {
+        let step = format!("Unpacking a Debian {what} into {}", folder.display());
+        run(&step, checkout.as_root("sh")?.args(["crates/xtask/unpack.sh", what]).arg(&folder))?;
+    }
+    Ok(folder)
 }
 
 fn debian_packages(checkout: &Checkout, wanted: &[&str]) -> Result<()> {

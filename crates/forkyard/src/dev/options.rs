@@ -30,6 +30,12 @@ pub struct Options {
     /// How guests run [default: kvm if a guest boots under it]
     #[arg(long, ignore_case = true, value_parser = accelerator())]
     pub accelerator: Option<Accelerator>,
+    /// The QEMU to run guests under [default: qemu-system-x86_64 on PATH]
+    #[arg(long, value_name = "PATH", value_parser = program)]
+    pub qemu: Option<PathBuf>,
+    /// Run guests under this Firecracker instead, and the jailer beside it
+    #[arg(long, value_name = "PATH", value_parser = program, conflicts_with = "qemu")]
+    pub firecracker: Option<PathBuf>,
     /// The guest memory that each worker offers
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u64).range(1..=MAX_MIB))]
     pub worker_memory_mib: Option<u64>,
@@ -55,6 +61,10 @@ fn store(text: &str) -> Result<Location, Box<dyn std::error::Error + Send + Sync
         }
         bucket => bucket,
     })
+}
+
+fn program(text: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(text)
 }
 
 fn within(allowed: RangeInclusive<u32>) -> impl TypedValueParser<Value = u32> {

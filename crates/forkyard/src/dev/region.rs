@@ -114,6 +114,7 @@ impl Region {
             config.tied_to_pid = Some(std::process::id());
             config.egress.resolvers = Some(Vec::new());
             config.accelerator = options.accelerator;
+            (config.qemu, config.firecracker) = (options.qemu.clone(), options.firecracker.clone());
             config.memory_mib = options.worker_memory_mib;
             config.cache_mib = options.cache_mib.unwrap_or(config.cache_mib);
             config.base_vcpus = options.base_vcpus.unwrap_or(config.base_vcpus);

@@ -12,8 +12,17 @@ use toml::de::{DeTable, DeValue, Deserializer};
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The keys, of any role, whose value may be a relative path.
-const PATH_KEYS: &[&str] =
-    &["dir", "node_certificate", "store", "tls_certificate", "tls_key", "template_cache"];
+const PATH_KEYS: &[&str] = &[
+    "dir",
+    "firecracker",
+    "jailer",
+    "node_certificate",
+    "qemu",
+    "store",
+    "tls_certificate",
+    "tls_key",
+    "template_cache",
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

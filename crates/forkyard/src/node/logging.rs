@@ -9,7 +9,7 @@ use tracing_subscriber::fmt::time::{FormatTime, SystemTime};
 
 /// A target matches by prefix, so `forkyard` covers every crate of the workspace. openraft logs
 /// errors for as long as a peer is away, which is routine.
-const DEFAULT_FILTER: &str = "warn,forkyard=info,openraft=off";
+const DEFAULT_FILTER: &str = "warn,forkyard=info,fuser=error,openraft=off";
 
 pub fn init(node: String) {
     let set = |name| std::env::var(name).ok().filter(|value| !value.trim().is_empty());

@@ -11,8 +11,20 @@ import pytest
 
 from garage import Garage
 from region import Region, wait_for
+from vmms import Vmm
 
 WORKERS = ["worker-1", "worker-2"]
+
+
+def pytest_addoption(parser):
+    what = "a QEMU or a Firecracker to run the conformance tests under; it may be repeated"
+    parser.addoption("--vmm", action="append", metavar="kvm|tcg:PATH", help=what)
+
+
+def pytest_generate_tests(metafunc):
+    if "vmm" in metafunc.fixturenames:
+        vmms = metafunc.config.getoption("vmm") or ["tcg:/usr/bin/qemu-system-x86_64"]
+        metafunc.parametrize("vmm", list(map(Vmm.parse, vmms)), ids=str, scope="module")
 
 
 @pytest.fixture(scope="session")

@@ -85,7 +85,7 @@ def test_a_worker_killed_in_the_middle_of_captures_leaves_its_guest_running_and_
     start_keeper(sandbox, 8)
     ask_keeper(sandbox, "churn")
     pager = region.pager_of(worker).pid
-    folder = Path(f"/proc/{region.vmm_of(worker, sandbox.sandbox_id).pid}/cwd")
+    folder = Path(f"/proc/{region.vmm_of(worker, sandbox.sandbox_id).pid}/root/run")
     with ThreadPoolExecutor() as pool:
         for delay in (0, 0.2):
             (folder / "save.sock").unlink(missing_ok=True)
@@ -180,3 +180,15 @@ def test_a_url_never_reaches_the_sandbox_that_has_taken_its_place(region):
     for _ in range(3):
         assert name_at(b, b).text == "b"
         assert name_at(a, a).is_error and name_at(a, b).is_error
+
+
+def test_a_disk_is_held_to_its_limit(region):
+    worker = region.worker_of(create().sandbox_id)
+    with region.down(worker, disk_mib_per_second=8):
+        pass
+    sandbox = Sandbox.create(api_headers={"Forkyard-Placement": "same-host"})
+    began = time.monotonic()
+    shell(sandbox, "dd if=/dev/zero of=big bs=1M count=24 oflag=direct && cmp -n 24M big /dev/zero")
+    # The first second's worth comes at once.
+    assert time.monotonic() - began >= 2
+    assert region.metric(worker, "forkyard_disk_throttled_requests_total") > 0

@@ -3,8 +3,8 @@
 //! The head is this VM's alone. Sealing it makes it one more immutable layer and starts another, so
 //! a capture copies nothing. Nothing is synced: a disk outlives its host only as a snapshot.
 
-mod mount;
 mod room;
+mod throttle;
 
 use std::fs::File;
 use std::ops::Range;
@@ -13,24 +13,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkyard_image::{Chunk, PAGE_BYTES, Page, offset_of};
-pub use mount::Mount;
 use parking_lot::Mutex;
 pub use room::Room;
-use rustix::fs::{SeekFrom, seek};
-use rustix::io::Errno;
+pub use throttle::Throttle;
 
-use crate::error::{Alarm, Doing, Error};
+use crate::error::{Doing, Error};
 use crate::image::{Extents, Reading};
-use crate::layer::Layer;
+use crate::layer::{Layer, written_pages};
 use crate::library::fold::Fold;
 use crate::outage;
 
 const TRY_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 pub struct Disk {
-    pages: Page,
     state: Mutex<State>,
-    alarm: Alarm,
     room: Arc<Room>,
     /// Shared by each write that waits for room on the host's disk.
     waiting: Arc<()>,
@@ -43,7 +39,7 @@ struct State {
 }
 
 /// The pages that cover a range of bytes, and where in them it starts.
-fn covering(offset: u64, length: usize) -> (Range<Page>, usize) {
+pub fn covering(offset: u64, length: usize) -> (Range<Page>, usize) {
     let page = PAGE_BYTES as u64;
     let end = (offset + length as u64).div_ceil(page);
     ((offset / page) as Page..end as Page, (offset % page) as usize)
@@ -51,13 +47,9 @@ fn covering(offset: u64, length: usize) -> (Range<Page>, usize) {
 
 impl Disk {
     /// It reads as zeros until it is bound.
-    pub fn new(pages: Page, head: Layer, alarm: Alarm, room: Arc<Room>) -> Self {
+    pub fn new(head: Layer, room: Arc<Room>) -> Self {
         let state = State { extents: Extents::default(), head: Arc::new(head) };
-        Self { pages, state: Mutex::new(state), alarm, room, waiting: Arc::default() }
-    }
-
-    pub fn size(&self) -> u64 {
-        offset_of(self.pages)
+        Self { state: Mutex::new(state), room, waiting: Arc::default() }
     }
 
     pub fn bind(&self, extents: Extents) {
@@ -164,16 +156,7 @@ pub fn import(path: &Path, pages: Page) -> Result<Extents, Error> {
     if image.metadata().doing("open the boot disk")?.len() != offset_of(pages) {
         return Err(Error::Misuse("the boot disk is not the size of the VM's disk"));
     }
-    let mut ranges = Vec::new();
-    let mut end = 0;
-    loop {
-        let start = match seek(&image, SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => break,
-            start => start.doing("scan the boot disk")?,
-        };
-        end = seek(&image, SeekFrom::Hole(start)).doing("scan the boot disk")?;
-        ranges.push(covering(start, (end - start) as usize).0);
-    }
+    let ranges = written_pages(&image, pages).doing("scan the boot disk")?;
     let layer = Arc::new(Layer::imported(image, ranges.iter().cloned().flat_map(Chunk::covering)));
     Ok(ranges.into_iter().map(|range| (range, layer.clone())).collect())
 }

@@ -13,6 +13,7 @@ use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -24,7 +25,8 @@ use forkyard_model::{LayerId, SnapshotId};
 use forkyard_store::StoredLayer;
 use parking_lot::{Mutex, MutexGuard};
 use rangemap::RangeSet;
-use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SeekFrom, fallocate, memfd_create, seek};
+use rustix::io::Errno;
 use tokio::sync::{Notify, OnceCell};
 
 use crate::error::{Doing, Error};
@@ -41,7 +43,8 @@ pub enum Space {
 
 /// The memory of a VM, as another process reads it.
 pub struct ProcessMemory {
-    /// `/proc/PID/mem`, which unlike a pid can never come to mean another process.
+    /// `/proc/PID/mem`, which unlike a pid can never come to mean another process, or a file to which
+    /// the VMM has written its changes.
     pub file: File,
     pub address: u64,
 }
@@ -95,6 +98,8 @@ impl Layer {
         let file = memfd_create("forkyard-layer", MemfdFlags::CLOEXEC).doing("make a layer")?;
         let file = File::from(file);
         file.set_len(offset_of(pages)).doing("make a layer")?;
+        // It is born open to all, so a VMM that found a `/proc` could reopen it for writing.
+        rustix::fs::fchmod(&file, Mode::RUSR).doing("make a layer")?;
         Ok(Self::over(file, Space::Memory))
     }
 
@@ -255,6 +260,23 @@ impl Layer {
             state.held.remove(&chunk);
         }
     }
+}
+
+/// The runs of the first `pages` of a sparse file that are not holes.
+pub fn written_pages(file: &File, pages: Page) -> io::Result<Vec<Range<Page>>> {
+    let page = |offset: u64| (offset / PAGE_BYTES as u64).min(pages.into()) as Page;
+    let (mut runs, mut end) = (Vec::new(), 0);
+    while end < pages {
+        let start = match seek(file, SeekFrom::Data(offset_of(end))) {
+            Err(Errno::NXIO) => break,
+            start => start?,
+        };
+        // Its writer may be hostile, and changing it meanwhile.
+        let hole = seek(file, SeekFrom::Hole(start))?.max(start + 1);
+        end = page(hole.next_multiple_of(PAGE_BYTES as u64));
+        runs.extend(Some(page(start)..end).filter(|run| !run.is_empty()));
+    }
+    Ok(runs)
 }
 
 impl Drop for Layer {

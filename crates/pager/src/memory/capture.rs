@@ -1,7 +1,7 @@
 //! Captures a VM's dirty pages while it goes on running.
 //!
-//! Only [`Memory::freeze`] needs the VM stopped. It write-protects the dirty pages, so each keeps
-//! its contents until it has been copied: by [`Memory::settle`], by a child that needs it, or by
+//! Only [`Mapped::freeze`] needs the VM stopped. It write-protects the dirty pages, so each keeps
+//! its contents until it has been copied: by [`Mapped::settle`], by a child that needs it, or by
 //! the fault of a write to it. Most of them are protected beforehand, while the VM runs.
 //!
 //! Captures may overlap. A page is clean in one of them at most, since it had to be written, and so
@@ -15,9 +15,9 @@ use forkyard_sys::userfault::Report;
 use parking_lot::MutexGuard;
 use rangemap::RangeSet;
 
-use super::{Memory, State};
+use super::{Mapped, Memory, State};
 use crate::error::{Doing, Error};
-use crate::layer::Layer;
+use crate::layer::{Layer, ProcessMemory};
 
 /// A smaller run of pages frees too little to be worth two more mappings.
 const MIN_REMAPPED_PAGES: usize = 16;
@@ -29,15 +29,26 @@ const PAGES_A_PIECE: Page = 2048;
 pub struct Capture {
     pub layer: Arc<Layer>,
     pub pages: RangeSet<Page>,
+    /// A file that has them, if they cannot be found in the VM again.
+    pub(super) only_in: Option<Arc<ProcessMemory>>,
 }
 
-impl Memory {
-    /// Does most of the work of [`Memory::freeze`] while the VM runs. What it writes meanwhile is
+impl Capture {
+    /// For one whose copy has failed: what the VM's image is to name in place of its layer, unless
+    /// the next capture will have its pages anyway.
+    pub fn stand_in(&self, pages: Page) -> Result<Option<Arc<Layer>>, Error> {
+        let Some(source) = self.only_in.clone() else { return Ok(None) };
+        Ok(Some(Arc::new(Layer::memory(pages)?.capturing(source, self.pages.clone()))))
+    }
+}
+
+impl Mapped {
+    /// Does most of the work of [`Mapped::freeze`] while the VM runs. What it writes meanwhile is
     /// protected again then.
     pub fn chill(&self) -> Result<(), Error> {
         let mut pieces = self.unprotected()?.into_iter().flat_map(|s| pieces(s, PAGES_A_PIECE));
         pieces.try_for_each(|piece| {
-            let mut state = self.state.lock();
+            let mut state = self.memory.state.lock();
             let protected = self.protect_dirty(&mut state, piece);
             MutexGuard::unlock_fair(state);
             protected
@@ -47,7 +58,7 @@ impl Memory {
     /// The VM must be stopped.
     pub fn freeze(&self) -> Result<Capture, Error> {
         let layer = Layer::memory(self.pages)?;
-        let mut state = self.state.lock();
+        let mut state = self.memory.state.lock();
         for stretch in self.unprotected()? {
             self.protect_dirty(&mut state, stretch)?;
         }
@@ -56,7 +67,7 @@ impl Memory {
         pages.iter().for_each(|range| state.backing.remove(range.clone()));
         let layer = Arc::new(layer.capturing(self.process.clone(), pages.clone()));
         state.copying.insert(layer.clone(), pages.clone());
-        Ok(Capture { layer, pages })
+        Ok(Capture { layer, pages, only_in: None })
     }
 
     fn unprotected(&self) -> Result<Vec<Range<Page>>, Error> {
@@ -69,8 +80,9 @@ impl Memory {
             // First, or a failure could leave a page that passes for clean.
             state.unsaved.insert(range.clone());
             let mut windows = state.windows.split(range);
-            let protected =
-                windows.try_for_each(|(part, _)| self.userfault.protect(self.addresses(part)));
+            let protected = windows.try_for_each(|(part, _)| {
+                self.memory.userfault.protect(self.memory.addresses(part))
+            });
             protected.doing("write-protect the guest's memory")?;
         }
         Ok(())
@@ -81,7 +93,7 @@ impl Memory {
     /// After an error the capture is lost, and its pages are dirty again for the next one.
     pub fn settle(&self, capture: &Capture) -> Result<(), Error> {
         if let Err(error) = capture.layer.copy_all() {
-            let state = &mut *self.state.lock();
+            let state = &mut *self.memory.state.lock();
             state.unsaved.extend(state.copying.remove(&capture.layer).unwrap_or_default());
             return Err(error);
         }
@@ -89,25 +101,16 @@ impl Memory {
         let mut pieces = large.flat_map(|range| pieces(range.clone(), PAGES_A_PIECE));
         if let Err(error) = pieces.try_for_each(|piece| self.remap(&capture.layer, piece)) {
             // The capture is whole, but nothing can be known of this VM's mappings any more.
-            self.alarm.raise(&error);
+            self.memory.alarm.raise(&error);
         }
-        self.state.lock().copying.remove(&capture.layer);
+        self.memory.state.lock().copying.remove(&capture.layer);
         Ok(())
-    }
-
-    /// Answers a write to a page that is write-protected.
-    pub(super) fn let_write(&self, state: &mut State, page: Page) -> Result<(), Error> {
-        for (layer, clean) in state.copying.iter_mut().filter(|(_, clean)| clean.contains(&page)) {
-            layer.rescue(Chunk::of(page));
-            clean.remove(page..page + 1);
-        }
-        self.userfault.unprotect(self.addresses(page..page + 1)).doing("let the guest write")
     }
 
     /// The guest keeps running. It cannot write a clean page without the lock that is held here,
     /// and a write that is waiting for it goes to the new mapping instead.
     fn remap(&self, layer: &Arc<Layer>, piece: Range<Page>) -> Result<(), Error> {
-        let mut state = self.state.lock();
+        let mut state = self.memory.state.lock();
         let clean =
             state.copying.get(layer).into_iter().flat_map(|clean| clean.overlapping(&piece));
         let runs = clean.map(|run| run.start.max(piece.start)..run.end.min(piece.end));
@@ -118,10 +121,21 @@ impl Memory {
         // Short of descriptors, it only keeps its own copy.
         let Ok(file) = layer.read_only() else { return Ok(()) };
         state.backing.overlay(runs.iter().cloned(), layer);
-        state.map(&file, &runs)?;
-        runs.iter().try_for_each(|run| self.register(run.clone(), Report::File))?;
-        self.userfault.wake(self.addresses(piece)).doing("wake the guest")?;
+        self.map(&mut state, &file, &runs)?;
+        runs.iter().try_for_each(|run| self.memory.register(run.clone(), Report::File))?;
+        self.memory.userfault.wake(self.memory.addresses(piece)).doing("wake the guest")?;
         drop(state);
-        self.premap(runs.into_iter().flat_map(Chunk::covering).map(|(chunk, _)| chunk))
+        self.memory.premap(runs.into_iter().flat_map(Chunk::covering).map(|(chunk, _)| chunk))
+    }
+}
+
+impl Memory {
+    /// Answers a write to a page that is write-protected.
+    pub(super) fn let_write(&self, state: &mut State, page: Page) -> Result<(), Error> {
+        for (layer, clean) in state.copying.iter_mut().filter(|(_, clean)| clean.contains(&page)) {
+            layer.rescue(Chunk::of(page));
+            clean.remove(page..page + 1);
+        }
+        self.userfault.unprotect(self.addresses(page..page + 1)).doing("let the guest write")
     }
 }

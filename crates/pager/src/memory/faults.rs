@@ -46,9 +46,7 @@ impl Memory {
     }
 
     fn answer(self: &Arc<Self>, fault: Fault, runtime: &Handle) -> Result<(), Error> {
-        let page = (fault.address.checked_sub(self.process.address))
-            .and_then(|offset| Page::try_from(offset / PAGE_BYTES as u64).ok())
-            .filter(|page| *page < self.pages)
+        let page = (self.page_at(fault.address))
             .ok_or(Error::Misuse("a fault lies outside the guest's memory"))?;
         let mut state = self.state.lock();
         if fault.access == Access::Protected {

@@ -8,37 +8,40 @@
 //!
 //! Every change to the VMM's page tables is made under `state`, after looking there for what the
 //! page should hold now, so that an answer which arrives late can never install an old page.
+//!
+//! That is memory which is [`Mapped`] as the pager says. An [`External`] VMM maps its own and finds
+//! its own changes, and here has at most its faults answered.
 
 mod capture;
+mod external;
 mod faults;
+mod mapped;
 mod read_ahead;
 mod windows;
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use forkyard_image::{Chunk, Page, offset_of};
-use forkyard_sys::mapping::Mapper;
-use forkyard_sys::pagemap::Pagemap;
+pub use capture::Capture;
+pub use external::External;
+use forkyard_image::{Chunk, PAGE_BYTES, Page, offset_of};
 use forkyard_sys::userfault::{Report, Userfault};
+pub use mapped::Mapped;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 use read_ahead::ReadAhead;
 use rustix::event::{EventfdFlags, eventfd};
-use windows::{Plan, Windows};
+use windows::Windows;
 
 use crate::error::{Alarm, Doing, Error};
 use crate::image::Extents;
-use crate::layer::{Layer, ProcessMemory};
+use crate::layer::Layer;
 
 pub struct Memory {
-    pages: Page,
-    process: Arc<ProcessMemory>,
-    pagemap: Pagemap,
+    /// In order, and with no page left out.
+    regions: Vec<Region>,
     userfault: Userfault,
     state: Mutex<State>,
     alarm: Alarm,
@@ -46,8 +49,13 @@ pub struct Memory {
     closing: OwnedFd,
 }
 
+/// Pages that are next to each other in the VMM, and where the first is.
+struct Region {
+    pages: Range<Page>,
+    address: u64,
+}
+
 struct State {
-    mapper: Mapper,
     windows: Windows,
     /// In a shared window, this names no layer but the one that is mapped there.
     backing: Extents,
@@ -60,73 +68,52 @@ struct State {
     read_ahead: ReadAhead,
 }
 
-impl State {
-    /// Until the ranges are registered, the guest reads the file with no word to the pager. So
-    /// either the guest is not running, or the layer holds all of them.
-    fn map(&mut self, layer: &File, ranges: &[Range<Page>]) -> Result<(), Error> {
-        self.mapper.map(layer, ranges).doing("map a layer into the VMM")?;
-        ranges.iter().for_each(|range| self.windows.add(range.clone(), true));
-        Ok(())
+/// The thread that answers faults holds the memory too, so it must be told when no VM does: an
+/// attach can finish after its caller has given up, or after the VM was closed.
+pub struct Served(Arc<Memory>);
+
+impl Deref for Served {
+    type Target = Arc<Memory>;
+
+    fn deref(&self) -> &Arc<Memory> {
+        &self.0
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        self.0.close();
     }
 }
 
 impl Memory {
-    /// Takes over the memory of the VMM behind `mapper`, which then reads as zeros.
-    pub fn attach(mut mapper: Mapper, pages: Page, alarm: Alarm) -> Result<Arc<Self>, Error> {
-        let pid = mapper.pid().doing("identify the VMM")?;
-        let pagemap = Pagemap::of(pid).doing("open the VMM's page map")?;
-        let file = File::open(format!("/proc/{pid}/mem")).doing("open the VMM's memory")?;
-        // Its answer also shows that the pid was still its own when those were opened.
-        let (address, userfault) = mapper.attach(pages).doing("take over the guest's memory")?;
-        let memory = Arc::new(Self {
-            pages,
-            process: Arc::new(ProcessMemory { file, address }),
-            pagemap,
-            userfault,
-            state: Mutex::new(State {
-                mapper,
-                windows: Windows::new(pages),
-                backing: Extents::default(),
-                copying: BTreeMap::new(),
-                unsaved: RangeSet::new(),
-                touched: Some(Vec::new()),
-                read_ahead: ReadAhead::default(),
-            }),
-            alarm,
-            closing: eventfd(0, EventfdFlags::CLOEXEC).doing("make an event descriptor")?,
+    /// Starts to answer the faults that `report` names.
+    fn serve(
+        regions: Vec<Region>,
+        userfault: Userfault,
+        (backing, report): (Extents, Report),
+        alarm: Alarm,
+    ) -> Result<Served, Error> {
+        let state = Mutex::new(State {
+            windows: Windows::new(regions.last().map_or(0, |last| last.pages.end)),
+            backing,
+            copying: BTreeMap::new(),
+            unsaved: RangeSet::new(),
+            touched: Some(Vec::new()),
+            read_ahead: ReadAhead::default(),
         });
-        memory.register(0..pages, Report::OnlyProtected)?;
+        let closing = eventfd(0, EventfdFlags::CLOEXEC).doing("make an event descriptor")?;
+        let memory = Arc::new(Self { regions, userfault, state, alarm, closing });
+        memory
+            .regions
+            .iter()
+            .try_for_each(|region| memory.register(region.pages.clone(), report))?;
         let (served, runtime) = (memory.clone(), tokio::runtime::Handle::current());
         std::thread::Builder::new()
             .name("faults".into())
             .spawn(move || served.answer_faults(&runtime))
             .doing("start a thread for page faults")?;
-        Ok(memory)
-    }
-
-    /// Makes untouched memory read as `extents`. Nothing is read or copied yet.
-    pub fn bind(&self, extents: &Extents, working_set: &[Chunk]) -> Result<(), Error> {
-        let plan = Plan::of(extents, self.pages, &working_set.iter().copied().collect());
-        let mut state = self.state.lock();
-        state.backing = extents.clone();
-        let mut by_layer = BTreeMap::<_, Vec<_>>::new();
-        for (range, layer) in &plan.shared {
-            by_layer.entry(layer).or_default().push(range.clone());
-        }
-        let spans: RangeSet<_> = plan.shared.iter().map(|(range, _)| range.clone()).collect();
-        let spans = Vec::from_iter(spans);
-        // The layer with the most extents is laid under all the others in a few long mappings.
-        let mut by_layer = Vec::from_iter(by_layer);
-        by_layer.sort_by_key(|(_, ranges)| Reverse(ranges.len()));
-        for (number, (layer, ranges)) in by_layer.iter().enumerate() {
-            state.map(&layer.read_only()?, if number == 0 { &spans } else { ranges })?;
-        }
-        spans.into_iter().try_for_each(|span| self.register(span, Report::File))?;
-        for range in plan.copied {
-            self.register(range.clone(), Report::Anonymous)?;
-            state.windows.add(range, false);
-        }
-        Ok(())
+        Ok(Served(memory))
     }
 
     pub fn backing(&self) -> Extents {
@@ -138,7 +125,7 @@ impl Memory {
         self.state.lock().touched.take().unwrap_or_default()
     }
 
-    /// Ends the thread that answers faults. The VMM ends when the last reference is dropped.
+    /// Ends the thread that answers faults.
     pub fn close(&self) {
         _ = rustix::io::write(&self.closing, &1u64.to_ne_bytes());
     }
@@ -147,7 +134,17 @@ impl Memory {
         self.userfault.register(self.addresses(range), report).doing("register guest memory")
     }
 
+    /// `range` lies within one region.
     fn addresses(&self, range: Range<Page>) -> Range<u64> {
-        self.process.address + offset_of(range.start)..self.process.address + offset_of(range.end)
+        let region = &self.regions[self.regions.partition_point(|it| it.pages.end <= range.start)];
+        let address = |page| region.address + offset_of(page - region.pages.start);
+        address(range.start)..address(range.end)
+    }
+
+    fn page_at(&self, address: u64) -> Option<Page> {
+        self.regions.iter().find_map(|region| {
+            let nth = address.checked_sub(region.address)? / PAGE_BYTES as u64;
+            region.pages.clone().nth(nth.try_into().ok()?)
+        })
     }
 }

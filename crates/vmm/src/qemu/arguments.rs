@@ -22,7 +22,8 @@ pub struct Descriptors {
 /// A machine with a console and nothing else. `options` go to the board.
 pub fn machine(host: &Host, options: &str) -> Vec<String> {
     let (accelerator, cpu) = match host.accelerator {
-        Accelerator::Kvm => ("kvm", "host"),
+        // A guest that could run guests of its own would have much more of KVM to attack.
+        Accelerator::Kvm => ("kvm", "host,-vmx,-svm"),
         // Without `arat` an idle guest keeps ticking. Before version 10, the emulation of
         // `cmpxchg16b` corrupts the flags.
         Accelerator::Tcg if host.version.0 < 10 => ("tcg,tb-size=64", "qemu64,+arat,-cx16"),

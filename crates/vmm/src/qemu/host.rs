@@ -1,5 +1,6 @@
 //! What this host's QEMU can do, and so which snapshots it can restore.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -10,12 +11,16 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 
 use super::arguments;
+use crate::launcher::{identify, parse_version};
+use crate::processor::{digest, fingerprint};
 use crate::{Error, doing};
 
 const OLDEST: (u32, u32) = (7, 2);
 
 /// Under a working KVM the probe takes about a second.
 const PROBE_DEADLINE: Duration = Duration::from_secs(10);
+/// One that is asked for by name may be a slow one, such as KVM in an emulated machine.
+const DEADLINE_IF_NAMED: Duration = Duration::from_secs(120);
 
 /// What a kernel with no root disk prints once it has started everything else.
 const BOOTED: &[u8] = b"Unable to mount root fs";
@@ -37,36 +42,33 @@ struct Findings {
     kvm_boots: Option<bool>,
 }
 
-pub async fn find_qemu() -> Result<(PathBuf, (u32, u32)), Error> {
-    let binary = which::which("qemu-system-x86_64").map_err(|_| Error::NoQemu)?;
-    let output =
-        Command::new(&binary).arg("--version").output().await.map_err(doing("run QEMU"))?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    let text = text.lines().next().unwrap_or_default();
-    let version = parse_version(text).filter(|version| *version >= OLDEST);
-    Ok((binary, version.ok_or_else(|| Error::Version(text.to_owned()))?))
+pub struct Program {
+    binary: PathBuf,
+    version: (u32, u32),
 }
 
-fn parse_version(line: &str) -> Option<(u32, u32)> {
-    let mut numbers = line.split_once("version ")?.1.split(['.', ' ']).map(str::parse);
-    Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+impl Program {
+    pub async fn find(path: Option<&Path>) -> Result<Self, Error> {
+        let usual = || which::which("qemu-system-x86_64").map_err(|_| Error::NoQemu);
+        let (binary, text) =
+            identify(&path.map_or_else(usual, |path| Ok(path.to_owned()))?).await?;
+        let version = parse_version(&text, "version ").filter(|version| *version >= OLDEST);
+        Ok(Self { binary, version: version.ok_or(Error::Version(text))? })
+    }
 }
 
 impl Host {
     /// Uses KVM only if `kernel` boots under it: the device opens on hosts where guests then hang.
     pub async fn survey(
+        Program { binary, version }: Program,
         wanted: Option<Accelerator>,
         kernel: &Path,
         cache: &Path,
     ) -> Result<Self, Error> {
-        let (binary, version) = find_qemu().await?;
-        let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").map_err(doing("read cpuinfo"))?;
-        let traits = cpuinfo.lines().take_while(|line| !line.is_empty());
-        let traits = traits.filter(|line| line.starts_with("model") || line.starts_with("flags"));
-        let processor = digest(&traits.collect::<String>());
+        let processor = fingerprint()?;
         let system = rustix::system::uname();
         let has_kvm = Path::new("/dev/kvm").exists();
-        let key = digest(&format!("{processor} {:?} {version:?} {has_kvm}", system.release()));
+        let key = digest(format!("{processor} {:?} {version:?} {has_kvm}", system.release()));
         let path = cache.join(format!("probe-{key}.json"));
 
         let known = std::fs::read(&path).ok().and_then(|json| serde_json::from_slice(&json).ok());
@@ -82,7 +84,8 @@ impl Host {
         };
         if unsure {
             tracing::info!("checking whether a guest boots under KVM");
-            findings.kvm_boots = Some(has_kvm && host.boots(kernel).await?);
+            let deadline = if wanted.is_some() { DEADLINE_IF_NAMED } else { PROBE_DEADLINE };
+            findings.kvm_boots = Some(has_kvm && host.boots(kernel, deadline).await?);
         }
         // A full disk must not keep a worker from its sandboxes.
         if let Err(error) = remember(&findings, cache, &path) {
@@ -96,7 +99,7 @@ impl Host {
         Ok(host)
     }
 
-    async fn boots(&self, kernel: &Path) -> Result<bool, Error> {
+    async fn boots(&self, kernel: &Path, deadline: Duration) -> Result<bool, Error> {
         let mut command = Command::new(&self.binary);
         command.args(arguments::machine(self, "")).args(["-m", "256", "-kernel"]).arg(kernel);
         command.arg("-append").arg(arguments::kernel(self));
@@ -109,9 +112,21 @@ impl Host {
             while !lines.next_segment().await.ok()??.windows(BOOTED.len()).any(|w| w == BOOTED) {}
             Some(())
         };
-        let booted = tokio::time::timeout(PROBE_DEADLINE, booted).await;
+        let booted = tokio::time::timeout(deadline, booted).await;
         _ = guest.kill().await;
         Ok(booted == Ok(Some(())))
+    }
+
+    /// What its jail must show: itself, and the libraries and firmware of the system and of the prefix
+    /// that it is installed in.
+    pub fn needs(&self) -> BTreeSet<PathBuf> {
+        let prefixes =
+            ["/", "/usr"].map(Path::new).into_iter().chain(self.binary.ancestors().nth(2));
+        let folders = prefixes.flat_map(|it| ["lib", "lib64", "share"].map(|name| it.join(name)));
+        let mut needs: BTreeSet<_> = folders.collect();
+        needs.extend([self.binary.clone(), "/etc/ld.so.cache".into()]);
+        let is_covered = |path: &&PathBuf| path.ancestors().skip(1).any(|it| needs.contains(it));
+        needs.iter().filter(|path| !is_covered(path)).cloned().collect()
     }
 
     pub fn compat(&self) -> Compat {
@@ -131,26 +146,9 @@ impl Host {
     }
 }
 
-fn digest(text: &str) -> String {
-    blake3::hash(text.as_bytes()).to_hex()[..16].to_owned()
-}
-
 fn remember(findings: &Findings, dir: &Path, path: &Path) -> std::io::Result<()> {
     let file = tempfile::NamedTempFile::new_in(dir)?;
     serde_json::to_writer(&file, findings)?;
     file.persist(path)?;
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn versions_are_read_as_qemu_prints_them() {
-        let debian = "QEMU emulator version 7.2.22 (Debian 1:7.2+dfsg-7+deb12u18+b3)";
-        assert_eq!(parse_version(debian), Some((7, 2)));
-        assert_eq!(parse_version("QEMU emulator version 10.0.2"), Some((10, 0)));
-        assert_eq!(parse_version("something else"), None);
-    }
 }

@@ -6,31 +6,33 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
-use futures::StreamExt;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
 use qapi::futures::{QapiService, QmpStreamTokio};
 use qapi::qmp::{self, MigrationCapability, MigrationCapabilityStatus, MigrationStatus};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, WriteHalf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::OwnedWriteHalf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{SetOnce, mpsc};
+use tokio_util::codec::{FramedRead, LinesCodec};
+use tokio_util::io::StreamReader;
 
-use crate::{Error, doing};
+use crate::jail::open_to_all;
+use crate::{Error, MAX_STATE_BYTES, doing, refused};
 
-/// In the VMM's folder, which is QEMU's working directory.
-const INCOMING: &str = "load.sock";
-const OUTGOING: &str = "save.sock";
+/// In the VMM's folder, and in its jail.
+const OUTGOING: &str = "run/save.sock";
 
-/// The state of a microVM's devices is about 300 KB.
-const MAX_STATE_BYTES: u64 = 32 << 20;
+/// A QEMU that has been taken over could send a line with no end.
+const MAX_LINE_BYTES: usize = 64 << 10;
 
 pub struct Monitor {
-    commands: QapiService<QmpStreamTokio<WriteHalf<UnixStream>>>,
+    commands: QapiService<QmpStreamTokio<OwnedWriteHalf>>,
+    /// Set while it waits for a snapshot.
+    incoming: Option<UnixStream>,
     /// Whether each migration that has ended completed.
     migrations: mpsc::Receiver<bool>,
     dir: PathBuf,
-}
-
-fn refused<E: ToString>(action: &'static str) -> impl FnOnce(E) -> Error {
-    move |cause| Error::Refused { action, cause: cause.to_string() }
 }
 
 impl Monitor {
@@ -40,7 +42,11 @@ impl Monitor {
         dir: &Path,
         halted: Arc<SetOnce<()>>,
     ) -> Result<Self, Error> {
-        let greeted = QmpStreamTokio::open(socket).await.map_err(refused("start"))?;
+        let (read, write) = socket.into_split();
+        let lines = FramedRead::new(read, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
+        let lines = lines.map_ok(|line| Bytes::from(line + "\n")).map_err(std::io::Error::other);
+        let greeted = QmpStreamTokio::open_split(StreamReader::new(lines), write).await;
+        let greeted = greeted.map_err(refused("start"))?;
         let (commands, mut events) =
             greeted.negotiate().await.map_err(refused("start"))?.into_parts();
         let (ended, migrations) = mpsc::channel(4);
@@ -60,7 +66,7 @@ impl Monitor {
                 }
             }
         });
-        Ok(Self { commands, migrations, dir: dir.to_owned() })
+        Ok(Self { commands, incoming: None, migrations, dir: dir.to_owned() })
     }
 
     /// Once for each QEMU: the settings outlast a connection.
@@ -91,8 +97,10 @@ impl Monitor {
         Ok(state.status)
     }
 
-    pub async fn expect_devices(&mut self) -> Result<(), Error> {
-        let uri = Some(format!("unix:{INCOMING}"));
+    /// QEMU has the other end of `stream` under the number `theirs`.
+    pub async fn expect_devices(&mut self, stream: UnixStream, theirs: i32) -> Result<(), Error> {
+        self.incoming = Some(stream);
+        let uri = Some(format!("fd:{theirs}"));
         let incoming = qmp::migrate_incoming { uri, channels: None, exit_on_error: None };
         self.commands.execute(incoming).await.map_err(refused("wait for a snapshot"))?;
         Ok(())
@@ -100,8 +108,7 @@ impl Monitor {
 
     pub async fn load_devices(&mut self, state: &[u8]) -> Result<(), Error> {
         let action = "load the state of its devices";
-        let mut stream =
-            UnixStream::connect(self.dir.join(INCOMING)).await.map_err(refused(action))?;
+        let mut stream = self.incoming.take().ok_or_else(|| refused(action)("it has a guest"))?;
         stream.write_all(state).await.map_err(refused(action))?;
         stream.shutdown().await.map_err(refused(action))?;
         self.migrated(action).await
@@ -113,7 +120,8 @@ impl Monitor {
         while self.migrations.try_recv().is_ok() {}
         let path = self.dir.join(OUTGOING);
         _ = std::fs::remove_file(&path);
-        let listener = UnixListener::bind(&path).map_err(doing("listen for device state"))?;
+        let listener = UnixListener::bind(&path).and_then(|it| open_to_all(&path).map(|()| it));
+        let listener = listener.map_err(doing("listen for device state"))?;
         let uri = Some(format!("unix:{OUTGOING}"));
         let migrate = qmp::migrate { uri, channels: None, detach: None, resume: None };
         self.commands.execute(migrate).await.map_err(refused(action))?;

@@ -118,7 +118,7 @@ impl Owner {
             Contents::Everything => Source::Snapshot(snapshot.id),
             Contents::DiskOnly => Source::DiskOf(snapshot.id),
         };
-        machine.start(source).await?;
+        machine.start(source, snapshot.is_shared_by_next_run()).await?;
         let restore = ordered.elapsed() - wait;
         let identity = Identity {
             sandbox_id: sandbox.to_string(),

@@ -92,7 +92,7 @@ pub async fn bake(
 }
 
 async fn exercise(machine: &mut Machine, source: Source, command: &str) -> Result<(), Error> {
-    machine.start(source).await?;
+    machine.start(source, false).await?;
     introduce(machine).await?;
     let guest = Guest::behind(machine.dialer(), Gate::default());
     let ran = tokio::select! {

@@ -78,7 +78,7 @@ impl Region {
     fn start(&self, host: usize, source: Source, plain: Plain) -> (Guest, Vec<u8>) {
         let (vm, socket) = self.open(host);
         let vmm = Vmm::start(socket, || block_on(vm.attach()).unwrap());
-        let devices = block_on(vm.bind(source)).unwrap();
+        let devices = block_on(vm.bind(source, false)).unwrap();
         (Guest { vm, vmm, host, plain }, devices)
     }
 
@@ -105,7 +105,7 @@ impl Region {
 
 /// A guest's memory. It is never borrowed, because the pager remaps it at any time.
 #[derive(Clone, Copy)]
-pub struct Ram(usize);
+pub struct Ram(pub usize);
 
 impl Ram {
     fn at(self, range: &Range<usize>) -> *mut u8 {
@@ -240,7 +240,7 @@ impl Guest {
 }
 
 #[track_caller]
-fn assert_same(space: &str, offset: usize, found: &[u8], whole: &[u8]) {
+pub fn assert_same(space: &str, offset: usize, found: &[u8], whole: &[u8]) {
     let expected = &whole[offset..][..found.len()];
     if found != expected {
         let at = found.iter().zip(expected).position(|(a, b)| a != b).unwrap();

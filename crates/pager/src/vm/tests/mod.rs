@@ -1,6 +1,7 @@
 //! Real VMs as the pager knows them, with real page faults and layers, and no QEMU. They need root.
 
 mod captures;
+mod external;
 mod failures;
 mod guest;
 mod lender;

@@ -1,0 +1,228 @@
+"""What every VMM must do, under each accelerator. `--vmm` says which are run.
+
+The lines that it prints are the figures in docs/vmms.md.
+"""
+
+import os
+import signal
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from e2b import Sandbox, SandboxException
+
+from command_line import CommandLine
+from region import MIB, Region, wait_for
+from sandboxes import (
+    LIFETIME_SECONDS,
+    PATIENCE_SECONDS,
+    ask_keeper,
+    create,
+    fork,
+    shell,
+    start_keeper,
+)
+from vmms import cgroups, limit, status, within_reach
+
+INHERITED = 48 * MIB
+PATIENT = {"request_timeout": PATIENCE_SECONDS}
+
+
+@pytest.fixture(scope="module")
+def shared_region(binary, vmm):
+    options = [*vmm.options(), "--worker-memory-mib=8192"]
+    with tempfile.TemporaryDirectory(prefix="forkyard-test-") as folder:
+        with Region(binary, Path(folder, "region"), options) as region:
+            yield region
+            jails = [it for p in region.processes() if p.is_vmm() for it in cgroups(p.pid)]
+        assert region.processes() == []
+        assert jails and not any(jail.exists() for jail in jails)
+
+
+@pytest.fixture(scope="module")
+def keeper(shared_region):
+    """A snapshot of a guest that holds random memory, and the checksum of that."""
+    sandbox = create()
+    start_keeper(sandbox, INHERITED // MIB)
+    checksum = ask_keeper(sandbox, "checksum")
+    snapshot = sandbox.create_snapshot(**PATIENT).snapshot_id
+    sandbox.kill()
+    return snapshot, checksum
+
+
+@pytest.fixture
+def parent(region, keeper):
+    return Sandbox.create(keeper[0], timeout=LIFETIME_SECONDS, **PATIENT)
+
+
+@pytest.fixture
+def checksum(keeper):
+    return keeper[1]
+
+
+@pytest.fixture
+def say(capsys):
+    def say(figure):
+        with capsys.disabled():
+            print(f"\n    {figure}", end=" ")
+
+    return say
+
+
+def process_of(region, sandbox):
+    return region.vmm_of(region.worker_of(sandbox.sandbox_id), sandbox.sandbox_id)
+
+
+def test_each_vmm_is_jailed(region, vmm, parent):
+    child = fork(parent, "same-host")
+    worker = region.nodes[region.worker_of(parent.sandbox_id)]["pid"]
+    pids = [process_of(region, each).pid for each in (parent, child)]
+    users = set()
+    for pid in pids:
+        [user] = set(status(Path(f"/proc/{pid}"))["Uid"])
+        users.add(user)
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                it = status(thread)
+                assert it["Uid"] == it["Gid"] == [user] * 4 and it["Groups"] == []
+                assert not any(
+                    int(it[f"Cap{kind}"][0], 16) for kind in ("Prm", "Eff", "Inh", "Amb")
+                )
+                assert (it["NoNewPrivs"], it["Seccomp"], it["NStgid"][-1]) == (["1"], ["2"], "1")
+        assert 512 * MIB < limit(pid, "memory.max", "memory.limit_in_bytes") < 1536 * MIB
+        assert limit(pid, "cpu.max", "cpu.cfs_quota_us") == 150_000
+        assert limit(pid, "pids.max") < 128
+        assert b"E2B" not in Path(f"/proc/{pid}/environ").read_bytes()
+    assert len(users) == 2 and "0" not in users
+    for kind in ("mnt", "pid", "net", "ipc", "uts"):
+        assert len({os.readlink(f"/proc/{pid}/ns/{kind}") for pid in (*pids, worker)}) == 3
+
+    readable, writable = (within_reach(pids[1], flags) for flags in (os.O_RDONLY, os.O_RDWR))
+    devices = {"dev/kvm", "dev/net/tun", "dev/urandom", "dev/userfaultfd"}
+    programs = {"preload.so", "etc/ld.so.cache", vmm.path[1:], Path(vmm.path).name}
+    programs.add(f"{Path(vmm.path).name}.pid")
+    own = {"files/disk"} if vmm.name == "firecracker" else {"guest-memory"}
+    assert writable - devices - programs == own
+    assert readable - devices - programs - {"files/memory"} == own
+
+    # What it shares with others, it has only ever had open for reading.
+    maps = [line.split() for line in Path(f"/proc/{pids[1]}/maps").read_text().splitlines()]
+    shared = [it for it in maps if it[5:6] in (["/memfd:forkyard-layer"], ["/files/memory"])]
+    assert shared
+    for addresses, permissions, *_ in shared:
+        file = Path(f"/proc/{pids[1]}/map_files/{addresses}")
+        assert (
+            permissions.endswith("p") and not (file.lstat().st_mode | file.stat().st_mode) & 0o222
+        )
+
+
+def test_the_guest_kernel_is_hardened_under_kvm(region, vmm, parent):
+    arguments, weaknesses = shell(
+        parent, "cat /proc/cmdline /sys/devices/system/cpu/vulnerabilities/spectre_v1"
+    ).splitlines()
+    assert ("mitigations=off" in arguments) == (vmm.accelerator == "tcg")
+    assert vmm.accelerator == "tcg" or not weaknesses.startswith("Vulnerable")
+
+
+def test_siblings_share_clean_pages_and_captures_hold_only_changes(region, parent, checksum, say):
+    worker = region.worker_of(parent.sandbox_id)
+
+    def capture(count):
+        names = [
+            ("forkyard_captured_bytes_total", "memory"),
+            ("forkyard_capture_pause_seconds_sum",),
+        ]
+        before = [region.metric(worker, *name) for name in names]
+        children = parent.fork(count=count, timeout=LIFETIME_SECONDS, **PATIENT)
+        size, pause = (region.metric(worker, *n) - b for n, b in zip(names, before, strict=True))
+        say(f"a capture of {size / MIB:.1f} MiB paused its parent {pause * 1000:.0f} ms")
+        return children, size
+
+    assert ask_keeper(parent, "checksum") == checksum
+    siblings, size = capture(2)
+    assert size < INHERITED / 2, "pages that were only read are not changes"
+    vmms = [process_of(region, sibling) for sibling in siblings]
+    before = [process.memory("RssAnon") for process in vmms]
+    assert [ask_keeper(sibling, "checksum") for sibling in siblings] == [checksum] * 2
+    for process, private in zip(vmms, before, strict=True):
+        assert process.memory("Shared_Clean") + process.memory("Shared_Dirty") >= INHERITED
+        assert process.memory("RssAnon") - private < INHERITED * 0.8
+
+    family = [process_of(region, parent), *vmms]
+    grandchild = fork(siblings[0], "same-host")
+    assert ask_keeper(grandchild, "checksum") == checksum
+    family.append(process_of(region, grandchild))
+    shares = [sum(it.memory(f"Pss_{kind}") for it in family) for kind in ("Anon", "File", "Shmem")]
+    say(f"four of a family hold {[n // MIB for n in shares]} MiB: anonymous, file, tmpfs")
+
+    shell(parent, "head -c 128M /dev/zero | tr '\\0' x >/dev/shm/filler")
+    [child], size = capture(1)
+    assert size >= 128 * MIB and shell(child, "tail -c 3 /dev/shm/filler") == "xxx"
+
+
+def test_memory_and_disk_are_of_one_instant_through_generations_and_hosts(region, parent, checksum):
+    sandbox, home = parent, region.worker_of(parent.sandbox_id)
+    ask_keeper(sandbox, "churn")
+    randoms = set()
+    for placement in ("other-host", "same-host"):
+        shell(sandbox, f"echo {placement} >>lineage")
+        parent, sandbox = sandbox, fork(sandbox, placement)
+        ask_keeper(parent, "scribble")
+        randoms |= {shell(it, "od -An -N16 -tx8 /dev/urandom") for it in (parent, sandbox)}
+        assert parent.kill()
+        assert ask_keeper(sandbox, "audit") == "0 wrong"
+    away = region.worker_of(sandbox.sandbox_id)
+    assert away != home and len(randoms) == 4
+    assert region.metric(away, "forkyard_page_faults_total", 'source="store"') > 0
+    assert ask_keeper(sandbox, "checksum") == checksum
+    expected = ["other-host", "same-host", sandbox.sandbox_id]
+    assert shell(sandbox, "cat lineage; hostname").split() == expected
+
+
+def test_pause_rollback_and_drain_keep_the_sandbox(binary, region, scratch, parent, checksum):
+    path = f"/sandboxes/{parent.sandbox_id}"
+    shell(parent, "echo first >note")
+    snapshot = parent.create_snapshot(**PATIENT).snapshot_id
+    ask_keeper(parent, "scribble")
+    shell(parent, "echo second >note")
+    scribbled = ask_keeper(parent, "checksum")
+
+    region.api("POST", f"{path}/pause").raise_for_status()
+    parent.connect(**PATIENT)
+    assert (ask_keeper(parent, "checksum"), shell(parent, "cat note")) == (scribbled, "second")
+
+    region.api("POST", f"{path}/rollback", json={"snapshotID": snapshot}).raise_for_status()
+    home = region.worker_of(parent.sandbox_id)
+    with CommandLine(binary, scratch) as cli:
+        cli.attempt("worker", "drain", home).check_returncode()
+        cli.attempt("worker", "undrain", home).check_returncode()
+    assert region.worker_of(parent.sandbox_id) != home
+    assert (ask_keeper(parent, "checksum"), shell(parent, "cat note")) == (checksum, "first")
+
+    # With only its disk kept, it boots.
+    region.api("POST", f"{path}/pause", json={"memory": False}).raise_for_status()
+    parent.connect(**PATIENT)
+    assert shell(parent, "cat note; pgrep -c python3 || true").split() == ["first", "0"]
+
+
+def test_a_vmm_outlives_its_worker_but_not_its_guest_or_its_pager(region, parent, checksum):
+    worker = region.worker_of(parent.sandbox_id)
+    spares = {it.pid for it in region.vmms(worker)} - {process_of(region, parent).pid}
+    with region.down(worker):
+        pass
+    child = fork(parent, "same-host")
+    assert ask_keeper(child, "checksum") == checksum
+    wait_for("the old spares to end", lambda: not spares & {it.pid for it in region.vmms(worker)})
+
+    with suppress(SandboxException):
+        child.commands.run("echo c >/proc/sysrq-trigger", user="root", timeout=PATIENCE_SECONDS)
+    assert "the VMM ended" in region.why_it_ends(child.sandbox_id)
+
+    pid = process_of(region, parent).pid
+    jail = cgroups(pid)
+    with region.down(worker):
+        os.kill(region.pager_of(worker).pid, signal.SIGKILL)
+        wait_for("its VMMs to end", lambda: not region.vmms(worker))
+    wait_for("its jail to go", lambda: not any(folder.exists() for folder in jail))
+    assert region.why_it_ends(parent.sandbox_id)

@@ -1,0 +1,107 @@
+//! The memory of a VMM that takes no library: Firecracker.
+//!
+//! It maps a snapshot once, in one of two ways. As a file, its clean pages are shared with every VM
+//! of that snapshot. Through its own userfaultfd, each page is a private copy, but a miss fetches no
+//! more than the guest needs. Either way, it writes its dirty pages into a file in its jail while it
+//! is stopped, and the pager copies them from there into a layer, which the VMM cannot write.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, OnceLock};
+
+use forkyard_image::{PAGE_BYTES, Page, offset_of};
+use forkyard_sys::mapping::{CHANGES_FILE, Listener};
+use forkyard_sys::userfault::Report;
+use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
+use serde::Deserialize;
+
+use super::{Capture, Memory, Region, Served};
+use crate::error::{Alarm, Doing, Error};
+use crate::image::{Extents, Image};
+use crate::layer::{Layer, ProcessMemory, written_pages};
+
+pub struct External {
+    pages: Page,
+    /// The VMM's root. Nothing in it is to be trusted.
+    jail: OwnedFd,
+    listener: Listener,
+    /// What it has mapped, if that is a file.
+    pub file: OnceLock<Arc<Image>>,
+    pub faults: OnceLock<Served>,
+}
+
+/// As Firecracker describes it.
+#[derive(Deserialize)]
+struct Mapping {
+    base_host_virt_addr: u64,
+    size: u64,
+    offset: u64,
+}
+
+impl External {
+    pub fn new(pages: Page, jail: OwnedFd, listener: Listener) -> Self {
+        Self { pages, jail, listener, file: OnceLock::new(), faults: OnceLock::new() }
+    }
+
+    /// Waits for the VMM's userfaultfd, and answers its faults from `extents`.
+    pub fn serve(&self, extents: Extents, alarm: Alarm) -> Result<&Served, Error> {
+        let (layout, userfault) = self.listener.accept_userfault().doing("meet the VMM")?;
+        let regions = regions(&layout, self.pages)
+            .ok_or(Error::Misuse("the VMM's memory is not of the VM's shape"))?;
+        // With write protection, a page that was only read does not pass for dirty under KVM.
+        let memory = Memory::serve(regions, userfault, (extents, Report::Anonymous), alarm)?;
+        Ok(self.faults.get_or_init(|| memory))
+    }
+
+    /// Takes the changes away from the VMM. Until that, it adds to them, so a failure loses none.
+    pub fn freeze(&self) -> Result<Capture, Error> {
+        let action = "take the guest's dirty pages from its VMM";
+        let layer = Layer::memory(self.pages)?;
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = openat(&self.jail, CHANGES_FILE, flags, Mode::empty()).doing(action)?;
+        let file = File::from(file);
+        let found = file.metadata().doing(action)?;
+        if !found.is_file() || found.len() != offset_of(self.pages) {
+            return Err(Error::Misuse("the VMM's changes are not of the VM's shape"));
+        }
+        let pages = written_pages(&file, self.pages).doing(action)?.into_iter().collect();
+        unlinkat(&self.jail, CHANGES_FILE, AtFlags::empty()).doing(action)?;
+        let source = Arc::new(ProcessMemory { file, address: 0 });
+        let layer = Arc::new(layer.capturing(source.clone(), Clone::clone(&pages)));
+        Ok(Capture { layer, pages, only_in: Some(source) })
+    }
+}
+
+fn regions(layout: &[u8], pages: Page) -> Option<Vec<Region>> {
+    let (mut regions, mut next) = (Vec::new(), 0);
+    for Mapping { base_host_virt_addr: address, size, offset } in
+        serde_json::from_slice::<Vec<Mapping>>(layout).ok()?
+    {
+        let is_aligned = (address | size).is_multiple_of(PAGE_BYTES as u64);
+        if !is_aligned || size == 0 || address >= 1 << 57 || offset != offset_of(next) {
+            return None;
+        }
+        let first = next;
+        next = next.checked_add((size / PAGE_BYTES as u64).try_into().ok()?)?;
+        regions.push(Region { pages: first..next, address });
+    }
+    (next == pages).then_some(regions)
+}
+
+#[test]
+fn a_layout_must_cover_the_guest_exactly() {
+    let starts = |mappings: &[(u64, u64, u64)]| {
+        let describe = |(address, size, offset): &(u64, u64, u64)| {
+            format!(r#"{{"base_host_virt_addr":{address},"size":{size},"offset":{offset}}}"#)
+        };
+        let layout = format!("[{}]", mappings.iter().map(describe).collect::<Vec<_>>().join(","));
+        let regions = regions(layout.as_bytes(), 3)?;
+        Some(regions.iter().map(|region| region.pages.start).collect::<Vec<_>>())
+    };
+    assert_eq!(starts(&[(1 << 40, 8192, 0), (1 << 30, 4096, 8192)]), Some(vec![0, 2]));
+    assert_eq!(starts(&[(1 << 40, 8192, 0)]), None);
+    assert_eq!(starts(&[(1 << 40, 8192, 0), (1 << 30, 4096, 4096)]), None);
+    assert_eq!(starts(&[(1, 12288, 0)]), None);
+    assert_eq!(starts(&[(!4095, 12288, 0)]), None);
+    assert_eq!(starts(&[(4096, (1 << 44) + 12288, 0)]), None);
+}

@@ -1,0 +1,83 @@
+//! Memory that a thread in the VMM maps as the pager says, which is what lets it be shared.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use forkyard_image::{Chunk, Page};
+use forkyard_sys::mapping::Mapper;
+use forkyard_sys::pagemap::Pagemap;
+use forkyard_sys::userfault::Report;
+use parking_lot::Mutex;
+use rangemap::RangeSet;
+
+use super::windows::Plan;
+use super::{Memory, Region, Served, State};
+use crate::error::{Alarm, Doing, Error};
+use crate::image::Extents;
+use crate::layer::ProcessMemory;
+
+/// The VMM ends when this is dropped.
+pub struct Mapped {
+    pub memory: Served,
+    pub(super) pages: Page,
+    pub(super) process: Arc<ProcessMemory>,
+    pub(super) pagemap: Pagemap,
+    mapper: Mutex<Mapper>,
+}
+
+impl Mapped {
+    /// Takes over the memory of the VMM behind `mapper`, which then reads as zeros.
+    pub fn attach(mut mapper: Mapper, pages: Page, alarm: Alarm) -> Result<Self, Error> {
+        let pid = mapper.pid().doing("identify the VMM")?;
+        let pagemap = Pagemap::of(pid).doing("open the VMM's page map")?;
+        let file = File::open(format!("/proc/{pid}/mem")).doing("open the VMM's memory")?;
+        // Its answer also shows that the pid was still its own when those were opened.
+        let (address, userfault) = mapper.attach(pages).doing("take over the guest's memory")?;
+        let regions = vec![Region { pages: 0..pages, address }];
+        let zeros = (Extents::default(), Report::OnlyProtected);
+        let memory = Memory::serve(regions, userfault, zeros, alarm)?;
+        let process = Arc::new(ProcessMemory { file, address });
+        Ok(Self { memory, pages, process, pagemap, mapper: Mutex::new(mapper) })
+    }
+
+    /// Makes untouched memory read as `extents`. Nothing is read or copied yet.
+    pub fn bind(&self, extents: &Extents, working_set: &[Chunk]) -> Result<(), Error> {
+        let plan = Plan::of(extents, self.pages, &working_set.iter().copied().collect());
+        let mut state = self.memory.state.lock();
+        state.backing = extents.clone();
+        let mut by_layer = BTreeMap::<_, Vec<_>>::new();
+        for (range, layer) in &plan.shared {
+            by_layer.entry(layer).or_default().push(range.clone());
+        }
+        let spans: RangeSet<_> = plan.shared.iter().map(|(range, _)| range.clone()).collect();
+        let spans = Vec::from_iter(spans);
+        // The layer with the most extents is laid under all the others in a few long mappings.
+        let mut by_layer = Vec::from_iter(by_layer);
+        by_layer.sort_by_key(|(_, ranges)| Reverse(ranges.len()));
+        for (number, (layer, ranges)) in by_layer.iter().enumerate() {
+            self.map(&mut state, &layer.read_only()?, if number == 0 { &spans } else { ranges })?;
+        }
+        spans.into_iter().try_for_each(|span| self.memory.register(span, Report::File))?;
+        for range in plan.copied {
+            self.memory.register(range.clone(), Report::Anonymous)?;
+            state.windows.add(range, false);
+        }
+        Ok(())
+    }
+
+    /// Until the ranges are registered, the guest reads the file with no word to the pager. So
+    /// either the guest is not running, or the layer holds all of them.
+    pub(super) fn map(
+        &self,
+        state: &mut State,
+        layer: &File,
+        ranges: &[Range<Page>],
+    ) -> Result<(), Error> {
+        self.mapper.lock().map(layer, ranges).doing("map a layer into the VMM")?;
+        ranges.iter().for_each(|range| state.windows.add(range.clone(), true));
+        Ok(())
+    }
+}

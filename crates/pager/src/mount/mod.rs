@@ -1,0 +1,117 @@
+//! A folder for each VM, served through FUSE: its disk as one raw file and, if its VMM maps its own
+//! memory, that too. The host never looks inside either.
+//!
+//! A jail is shown its own folder alone. The VMs of one snapshot find one inode under the name of
+//! their memory, so the kernel caches each of its pages once.
+
+mod requests;
+
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use forkyard_model::SnapshotId;
+use forkyard_rpc::pager::VmId;
+use fuser::{INodeNo, MountOption, SessionACL};
+use lru::LruCache;
+use parking_lot::{Mutex, RwLock};
+use requests::Files;
+use tokio::runtime::Handle;
+
+use crate::disk::Throttle;
+use crate::error::{Doing, Error};
+use crate::vm::Vm;
+
+const THREADS: usize = 4;
+
+/// A snapshot whose number is forgotten gets another, and its pages are then cached again.
+const SNAPSHOTS_REMEMBERED: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
+
+type Folders = Arc<RwLock<HashMap<VmId, Arc<Folder>>>>;
+
+pub struct Folder {
+    pub vm: Arc<Vm>,
+    throttle: Throttle,
+    /// That of its VMM.
+    pub user: OnceLock<u32>,
+    memory: OnceLock<Node>,
+}
+
+/// No number is used twice, so nothing that the kernel has cached is ever stale.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Node {
+    Root,
+    Folder(VmId),
+    Disk(VmId),
+    Memory(u64),
+}
+
+impl Node {
+    fn inode(self) -> INodeNo {
+        INodeNo(match self {
+            Self::Root => INodeNo::ROOT.0,
+            Self::Folder(VmId(number)) => 3 * number + 3,
+            Self::Disk(VmId(number)) => 3 * number + 4,
+            Self::Memory(number) => 3 * number + 5,
+        })
+    }
+
+    fn of(INodeNo(inode): INodeNo) -> Self {
+        match ((inode / 3).checked_sub(1), inode % 3) {
+            (None, _) => Self::Root,
+            (Some(number), 0) => Self::Folder(VmId(number)),
+            (Some(number), 1) => Self::Disk(VmId(number)),
+            (Some(number), _) => Self::Memory(number),
+        }
+    }
+}
+
+pub struct Mount {
+    folders: Folders,
+    memories: Mutex<LruCache<SnapshotId, Node>>,
+    /// It is in the pager's mount namespace alone.
+    path: PathBuf,
+}
+
+impl Mount {
+    pub fn at(dir: &Path) -> Result<Self, Error> {
+        std::fs::create_dir_all(dir).doing("make a mount point")?;
+        let path = dir.canonicalize().doing("make a mount point")?;
+        let folders = Folders::default();
+        let mut config = fuser::Config::default();
+        config.mount_options = vec![MountOption::FSName("forkyard".into()), MountOption::NoAtime];
+        config.n_threads = Some(THREADS);
+        config.acl = SessionACL::All;
+        let files = Files { folders: folders.clone(), runtime: Handle::current() };
+        let session =
+            fuser::Session::new(files, &path, &config).doing("mount FUSE for the disks")?;
+        std::thread::spawn(move || session.run());
+        Ok(Self { folders, memories: Mutex::new(LruCache::new(SNAPSHOTS_REMEMBERED)), path })
+    }
+
+    pub fn add(&self, id: VmId, vm: Arc<Vm>, throttle: Throttle) -> PathBuf {
+        let (user, memory) = Default::default();
+        self.folders.write().insert(id, Arc::new(Folder { vm, throttle, user, memory }));
+        self.path.join(id.to_string())
+    }
+
+    pub fn folder(&self, id: VmId) -> Result<Arc<Folder>, Error> {
+        self.folders.read().get(&id).cloned().ok_or(Error::Misuse("there is no such VM"))
+    }
+
+    pub fn vms(&self) -> Vec<VmId> {
+        self.folders.read().keys().copied().collect()
+    }
+
+    /// For a VM that is bound to `snapshot` as a file.
+    pub fn show_memory(&self, id: VmId, snapshot: SnapshotId) -> Result<(), Error> {
+        let node = *self.memories.lock().get_or_insert(snapshot, || Node::Memory(id.0));
+        _ = self.folder(id)?.memory.set(node);
+        Ok(())
+    }
+
+    pub fn remove(&self, id: VmId) -> Option<Arc<Folder>> {
+        self.folders.write().remove(&id)
+    }
+}

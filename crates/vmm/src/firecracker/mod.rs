@@ -1,0 +1,58 @@
+//! Stock Firecracker, under its own jailer and its own seccomp filters.
+//!
+//! The jailer takes it out of root's hands and into a root of its own. That root is a tmpfs which is
+//! made here, with room for one capture, and which shows the VM's folder in the pager.
+
+mod api;
+mod host;
+
+use std::io;
+use std::path::Path;
+
+pub use api::Api;
+pub use host::Host;
+
+use crate::jail::{Confine, Limits, Root, open_to_all};
+use crate::vmm::Driver;
+use crate::{Error, Hardware, Jails, Launched, MAX_STATE_BYTES, Vmm, doing};
+
+/// The jailer wants one, to name a folder that is in no other jail's sight.
+const ID: &str = "vm";
+
+pub async fn launch(host: &Host, jails: &Jails, hardware: Hardware<'_>) -> Result<Launched, Error> {
+    let (Hardware { shape, .. }, host) = (&hardware, host.clone());
+    let prepare = || -> io::Result<_> {
+        open_to_all(hardware.memory_socket)?;
+        let [dir, socket] = [hardware.dir, hardware.memory_socket].map(std::path::absolute);
+        // The jailer copies it in.
+        let size = shape.memory_bytes() + MAX_STATE_BYTES + host.binary.metadata()?.len();
+        Ok((dir?, socket?, size))
+    };
+    let (dir, socket, size) = prepare().map_err(doing("prepare to run Firecracker"))?;
+    let (files, boot) = (hardware.files.to_owned(), hardware.boot.cloned());
+    let furnish = move |user: u32, confine: Confine| {
+        let within = Path::new(host.binary.file_name().unwrap_or_default()).join(ID).join("root");
+        let root = Root::make(&dir, &within, size)?;
+        root.share(&files, api::FILES).and_then(|()| root.show(&socket, api::MEMORY_SOCKET))?;
+        if let Some(boot) = boot {
+            root.show(&boot.vmlinux, api::KERNEL)
+                .and_then(|()| root.show(&boot.initrd, api::INITRD))?;
+        }
+        let (mut command, user) = (confine.command(&host.jailer)?, user.to_string());
+        command.args(["--id", ID, "--uid", &user, "--gid", &user]);
+        command.arg("--exec-file").arg(&host.binary).arg("--chroot-base-dir").arg(&dir);
+        command.args(["--", "--api-sock", api::SOCKET, "--level", "Warn"]);
+        Ok(command)
+    };
+    // Its changes are a second copy, until the pager has taken them.
+    let (watched, user) = jails.spawn(&hardware, Limits::of(*shape, 2), furnish).await?;
+    let id = watched.process.id;
+    let ready = async {
+        let tap =
+            forkyard_sys::tap::persist(hardware.tap, user).map_err(doing("hand over the TAP"))?;
+        let mut api = Api::once_listening(id).await;
+        api.to_boot = hardware.boot.map(|_| (hardware.shape, tap));
+        Ok(Driver::Firecracker(api))
+    };
+    Ok(Launched { vmm: Vmm::start(watched, ready).await?, agent: None, user })
+}

@@ -1,0 +1,95 @@
+//! What a VMM is kept in, so that a guest which takes it over has gained little.
+//!
+//! Each has a user of its own, a cgroup, its slot's network, a root that holds only what it needs, and
+//! is the only process in its PID namespace. Of these, only the cgroup outlasts the process.
+
+mod cgroup;
+mod root;
+mod tree;
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command};
+
+pub use cgroup::{Cgroup, Limits};
+pub use root::Root;
+use rustix::fs::Mode;
+use tokio::net::unix::pipe::Receiver;
+pub use tree::{Jails, clear_abandoned_jails};
+
+use crate::console::Console;
+use crate::process::Process;
+use crate::watched::Watched;
+use crate::{Error, Hardware, doing};
+
+impl Jails {
+    /// Starts the command that `furnish` returns, and says whose it is.
+    ///
+    /// `furnish` is given that user. It runs on a thread that is in the new namespaces, with the
+    /// pager's mounts in view, and must take the command out of root's hands.
+    pub(crate) async fn spawn(
+        &self,
+        hardware: &Hardware<'_>,
+        limits: Limits,
+        furnish: impl FnOnce(u32, Confine) -> io::Result<Command> + Send + 'static,
+    ) -> Result<(Watched, u32), Error> {
+        let prepare = || -> io::Result<_> {
+            let namespaces =
+                (File::open(hardware.mounts)?, hardware.namespace.try_clone_to_owned()?);
+            let (printed, output) = io::pipe()?;
+            Ok((namespaces, Receiver::from_owned_fd(printed.into())?, output))
+        };
+        let ((mounts, network), printed, output) = prepare().map_err(doing("prepare a jail"))?;
+        let start = move |user, cgroup: &Cgroup| -> io::Result<Child> {
+            let confine =
+                Confine { members: cgroup.members()?, nothing: File::open("/dev/null")?, output };
+            forkyard_sys::jail::isolate_thread(mounts.as_fd(), network.as_fd())?;
+            rustix::process::umask(Mode::WGRP | Mode::WOTH);
+            furnish(user, confine)?.spawn()
+        };
+        let (jails, (done, started)) = (self.clone(), tokio::sync::oneshot::channel());
+        let work = move || {
+            done.send(jails.add(limits).and_then(|(user, cgroup)| match start(user, &cgroup) {
+                Ok(child) => Ok((child, user, cgroup)),
+                Err(error) => {
+                    cgroup.remove();
+                    Err(error)
+                }
+            }))
+        };
+        let action = "start a VMM in its jail";
+        std::thread::Builder::new().name("jailer".into()).spawn(work).map_err(doing(action))?;
+        let started = started.await.map_err(io::Error::other).flatten();
+        let (child, user, cgroup) = started.map_err(doing(action))?;
+        let process = Process::of(child).map_err(doing("watch a VMM"))?;
+        let console = Console::follow(printed);
+        Ok((Watched { process, console, cgroup, halted: Default::default() }, user))
+    }
+}
+
+/// For a socket, or a folder of them, that only one jail is shown.
+pub fn open_to_all(path: &Path) -> io::Result<()> {
+    std::fs::set_permissions(path, Permissions::from_mode(0o777))
+}
+
+/// What is opened for a command before the host's files go out of view.
+pub struct Confine {
+    members: Vec<File>,
+    nothing: File,
+    output: io::PipeWriter,
+}
+
+impl Confine {
+    pub fn command(self, program: impl AsRef<std::ffi::OsStr>) -> io::Result<Command> {
+        let mut command = Command::new(program);
+        // The worker's environment holds the store's credentials.
+        command.env_clear().process_group(0);
+        command.stdin(self.nothing).stdout(self.output.try_clone()?).stderr(self.output);
+        forkyard_sys::jail::limit_on_spawn(&mut command, self.members);
+        Ok(command)
+    }
+}

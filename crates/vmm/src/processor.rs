@@ -1,0 +1,15 @@
+//! What tells one kind of processor from another, for snapshots taken under KVM.
+
+use crate::{Error, doing};
+
+/// Of the processor's model and features.
+pub fn fingerprint() -> Result<String, Error> {
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").map_err(doing("read cpuinfo"))?;
+    let traits = cpuinfo.lines().take_while(|line| !line.is_empty());
+    let traits = traits.filter(|line| line.starts_with("model") || line.starts_with("flags"));
+    Ok(digest(traits.collect::<String>()))
+}
+
+pub fn digest(text: impl AsRef<[u8]>) -> String {
+    blake3::hash(text.as_ref()).to_hex()[..16].to_owned()
+}

@@ -1,0 +1,168 @@
+//! A VMM that has been launched, of either kind.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe::Receiver;
+
+use crate::console::Console;
+use crate::firecracker::Api;
+use crate::jail::Cgroup;
+use crate::process::{Process, ProcessId};
+use crate::qemu::{self, Monitor};
+use crate::watched::{PATIENCE, PATIENCE_WITH_A_GUEST, Watched};
+use crate::{Error, Kind, doing};
+
+pub struct Launched {
+    pub vmm: Vmm,
+    /// The line to its guest's agent, if it has a device for one.
+    pub agent: Option<UnixStream>,
+    pub user: u32,
+}
+
+/// A VMM that an earlier worker launched.
+pub struct Adopted {
+    pub vmm: Vmm,
+    pub agent: Option<UnixStream>,
+    /// Its network namespace.
+    pub namespace: File,
+    pub is_running: bool,
+}
+
+/// End it with [`Vmm::dispose`]. After a call is cancelled, that is all that is left.
+pub struct Vmm {
+    watched: Watched,
+    driver: Driver,
+}
+
+pub enum Driver {
+    Qemu(Monitor),
+    Firecracker(Api),
+}
+
+impl Vmm {
+    /// Waits for a new process to be ready, or else ends it.
+    pub(crate) async fn start(
+        mut watched: Watched,
+        ready: impl Future<Output = Result<Driver, Error>>,
+    ) -> Result<Self, Error> {
+        match watched.step(PATIENCE, "start", ready).await {
+            Ok(driver) => Ok(Self { watched, driver }),
+            Err(error) => {
+                watched.dispose().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Takes over the VMM that was launched in `dir`, at whatever step its worker left it.
+    pub async fn adopt(kind: Kind, id: ProcessId, dir: &Path) -> Result<Adopted, Error> {
+        let open = || -> io::Result<_> {
+            let process = Process::find(id)?;
+            let cgroup = Cgroup::from_listing(&io::read_to_string(process.entry("cgroup")?)?)?;
+            let console = Console::follow(Receiver::from_file(process.entry("fd/1")?)?);
+            let (namespace, root) = (process.entry("ns/net")?, process.entry("root")?);
+            Ok((Watched { process, console, cgroup, halted: Default::default() }, namespace, root))
+        };
+        let (mut watched, namespace, root) = open().map_err(|error| match Process::find(id) {
+            Ok(_) => doing("adopt a VMM")(error),
+            Err(_) => Error::Gone,
+        })?;
+        let halted = watched.halted.clone();
+        let recover = async {
+            Ok(match kind {
+                Kind::Qemu => {
+                    let (monitor, agent, is_running) = qemu::recover(dir, halted).await?;
+                    (Driver::Qemu(monitor), Some(agent), is_running)
+                }
+                Kind::Firecracker => {
+                    let api = Api::in_jail(root);
+                    let is_running = api.is_running().await?;
+                    (Driver::Firecracker(api), None, is_running)
+                }
+            })
+        };
+        let (driver, agent, is_running) =
+            watched.step(PATIENCE_WITH_A_GUEST, "answer", recover).await?;
+        Ok(Adopted { vmm: Self { watched, driver }, agent, namespace, is_running })
+    }
+
+    pub fn id(&self) -> ProcessId {
+        self.watched.process.id
+    }
+
+    pub fn kind(&self) -> Kind {
+        match self.driver {
+            Driver::Qemu(_) => Kind::Qemu,
+            Driver::Firecracker(_) => Kind::Firecracker,
+        }
+    }
+
+    /// For a VMM that was launched with no kernel. It stays stopped. One that maps its own memory
+    /// takes it `as_file`, or else through userfaultfd.
+    pub async fn load_devices(&mut self, state: &[u8], as_file: bool) -> Result<(), Error> {
+        let load = async {
+            match &mut self.driver {
+                Driver::Qemu(monitor) => monitor.load_devices(state).await,
+                Driver::Firecracker(api) => api.load(state, as_file).await,
+            }
+        };
+        self.watched.step(PATIENCE, "load its devices", load).await
+    }
+
+    pub async fn resume(&mut self) -> Result<(), Error> {
+        let resume = async {
+            match &mut self.driver {
+                Driver::Qemu(monitor) => monitor.cont().await,
+                Driver::Firecracker(api) => api.resume().await,
+            }
+        };
+        self.watched.step(PATIENCE_WITH_A_GUEST, "resume", resume).await
+    }
+
+    /// Returns once no processor runs and no disk request is in flight.
+    pub async fn pause(&mut self) -> Result<(), Error> {
+        let pause = async {
+            match &mut self.driver {
+                Driver::Qemu(monitor) => monitor.stop().await,
+                Driver::Firecracker(api) => api.pause().await,
+            }
+        };
+        self.watched.step(PATIENCE_WITH_A_GUEST, "stop", pause).await
+    }
+
+    /// For a VMM that is paused. One that maps its own memory also writes out what has changed there.
+    pub async fn save_devices(&mut self) -> Result<Vec<u8>, Error> {
+        let save = async {
+            match &mut self.driver {
+                Driver::Qemu(monitor) => monitor.save_devices().await,
+                Driver::Firecracker(api) => api.save().await,
+            }
+        };
+        self.watched.step(PATIENCE_WITH_A_GUEST, "save its devices", save).await
+    }
+
+    /// Waits for the process or its guest to end, and says how it did. Safe to cancel.
+    pub async fn ended(&mut self) -> Error {
+        self.watched.ended().await
+    }
+
+    pub fn last_output(&self) -> String {
+        self.watched.console.tail()
+    }
+
+    pub fn kill(&self) {
+        self.watched.process.kill();
+    }
+
+    /// Kills the process, and waits for it and its jail to go.
+    pub async fn dispose(self) {
+        self.watched.dispose().await;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.watched.process.has_ended()
+    }
+}

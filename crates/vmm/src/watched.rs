@@ -1,0 +1,67 @@
+//! A VMM's process in its jail, and waiting on it: for a step, with a deadline, or for its end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::SetOnce;
+use tokio::time::timeout;
+
+use crate::Error;
+use crate::console::Console;
+use crate::jail::Cgroup;
+use crate::process::Process;
+
+/// For any one step. Each takes milliseconds on a host that is not overloaded.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// For a step that waits for a running guest's faults and disk reads. It outlasts the pager's own
+/// wait for a store that is down, since giving up loses the guest.
+pub const PATIENCE_WITH_A_GUEST: Duration = Duration::from_secs(20 * 60);
+
+/// How long a VMM that has failed a step gets to end, so that its own words can be the reason.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+
+pub struct Watched {
+    pub process: Process,
+    pub console: Console,
+    pub cgroup: Cgroup,
+    /// Set if its guest shuts down and the process stays.
+    pub halted: Arc<SetOnce<()>>,
+}
+
+impl Watched {
+    pub async fn dispose(mut self) {
+        self.process.kill();
+        self.process.ended().await;
+        _ = tokio::task::spawn_blocking(move || self.cgroup.remove()).await;
+    }
+
+    pub async fn step<T>(
+        &mut self,
+        patience: Duration,
+        action: &'static str,
+        work: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        tokio::select! {
+            done = timeout(patience, work) => match done {
+                Ok(Ok(value)) => Ok(value),
+                Ok(Err(error)) => Err(timeout(LAST_WORDS, self.ended()).await.unwrap_or(error)),
+                Err(_) => {
+                    // Its monitor is in an unknown state now.
+                    self.process.kill();
+                    Err(Error::Refused { action, cause: format!("no answer in {patience:?}") })
+                }
+            },
+            ended = self.ended() => Err(ended),
+        }
+    }
+
+    pub async fn ended(&mut self) -> Error {
+        let status = tokio::select! {
+            status = self.process.ended() => status,
+            _ = self.halted.wait() => "its guest shut down or reset".to_owned(),
+        };
+        _ = timeout(LAST_WORDS, self.console.drained()).await;
+        Error::Ended { status, output: self.console.tail() }
+    }
+}

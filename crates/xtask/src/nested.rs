@@ -1,0 +1,22 @@
+//! Runs the VMMs' conformance tests under KVM, in an emulated machine that has it.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::checkout::{Checkout, run};
+use crate::{checks, tools};
+
+pub fn run_all(checkout: &Checkout, firecracker: Option<&Path>) -> Result<()> {
+    let find = |path: &Path| path.canonicalize().with_context(|| path.display().to_string());
+    let firecracker = firecracker.map(find).transpose()?;
+    let kernel = tools::install_for_nesting(checkout)?;
+    let qemus = tools::qemus(checkout)?;
+    checks::build(checkout)?;
+
+    let mut nested = checkout.as_root(checkout.python_tool("python"))?;
+    nested.arg("crates/xtask/python/nested.py").arg(checkout.binary("debug"));
+    nested.args(qemus.last()).arg(kernel).arg(checkout.output("outer"));
+    let vmms = qemus.iter().chain(&firecracker).map(|vmm| format!("--vmm=kvm:{}", vmm.display()));
+    run("Conformance tests in an outer guest", nested.args(vmms))
+}
