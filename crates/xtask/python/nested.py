@@ -33,7 +33,7 @@ mkdir -p /lib/modules $TMPDIR
 mount -t tmpfs tests $TMPDIR
 ln -s /proc/self/fd /dev/fd
 ln -sfn {modules} /lib/modules/
-modprobe --all kvm_amd fuse tun
+modprobe --all kvm_amd fuse tun nft_tproxy
 echo "The outer guest runs Linux $(uname -r)."
 {pytest} 2>&1 </dev/null | cat
 """

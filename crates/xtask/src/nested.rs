@@ -5,17 +5,19 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::checkout::{Checkout, run};
-use crate::{checks, tools};
+use crate::tools;
 
 pub fn run_all(checkout: &Checkout, firecracker: Option<&Path>) -> Result<()> {
     let find = |path: &Path| path.canonicalize().with_context(|| path.display().to_string());
     let firecracker = firecracker.map(find).transpose()?;
     let kernel = tools::install_for_nesting(checkout)?;
     let qemus = tools::qemus(checkout)?;
-    checks::build(checkout)?;
+    // Emulated, a debug build misses its own deadlines.
+    let build = ["build", "--locked", "--release", "--package=forkyard"];
+    run("Building", checkout.cargo().args(build))?;
 
     let mut nested = checkout.as_root(checkout.python_tool("python"))?;
-    nested.arg("crates/xtask/python/nested.py").arg(checkout.binary("debug"));
+    nested.arg("crates/xtask/python/nested.py").arg(checkout.binary("release"));
     nested.args(qemus.last()).arg(kernel).arg(checkout.output("outer"));
     let vmms = qemus.iter().chain(&firecracker).map(|vmm| format!("--vmm=kvm:{}", vmm.display()));
     run("Conformance tests in an outer guest", nested.args(vmms))
