@@ -158,7 +158,7 @@ async fn a_snapshot_of_a_higher_level_or_with_an_unknown_row_is_neither_stored_n
         drop(machine);
         snapshot_file(&dir).unwrap().store(progress(4), &rows).unwrap();
         let config = Config { dir: dir.path().into(), ..lone_node() };
-        let error = forkyard_rpc::chain(&crate::run(config).await.unwrap_err());
+        let error = forkyard_rpc::chain(&super::open(&config, replica).await.err().unwrap());
         assert!(error.contains(cause) && error.contains("upgrade this node"), "{error}");
     }
 }
