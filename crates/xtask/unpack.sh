@@ -1,8 +1,9 @@
 # Unpacks Debian packages into a folder, without installing them.
 #
-# Usage: sh unpack.sh qemu|kernel FOLDER, as root.
+# Usage: sh unpack.sh qemu|kernel|registry FOLDER, as root.
 #   qemu    the one in this release's backports, whose libraries are installed
 #   kernel  the general one, which unlike a sandbox's has KVM and 9p
+#   registry  a server of OCI images, which installing would start
 set -eu
 what=$1
 folder=$2
@@ -28,6 +29,9 @@ qemu)
     apt-get "$@" download "qemu-system-x86/$suite"
     libraries=$(dpkg-deb --field ./*.deb Depends | tr , '\n' | grep '^ *lib' | paste -s -d ,)
     apt-get satisfy -qq --no-install-recommends "$libraries"
+    ;;
+registry)
+    apt-get -qq -oAPT::Sandbox::User=root download docker-registry
     ;;
 kernel)
     package=$(apt-cache depends --important linux-image-amd64 | sed -n 's/.*Depends: //p')

@@ -1,5 +1,6 @@
 //! E2B's in-sandbox API. The host has checked the caller's token before a request gets here.
 
+mod build;
 mod connect;
 mod filesystem;
 mod multipart;
@@ -23,6 +24,7 @@ use hyper::body::Frame;
 use serde::Serialize;
 
 use crate::command::Commands;
+use crate::startup::Startup;
 use crate::users::{Accounts, User, Users};
 use connect::{streamed, unary};
 pub(crate) use tunnel::FarEnd;
@@ -35,11 +37,17 @@ pub struct Api {
     users: Users,
     commands: Commands,
     watchers: watch::Watchers,
+    pub(crate) startup: Startup,
 }
 
 impl Api {
     pub fn new(users: Users, commands: Commands) -> Self {
-        Self { users, commands, watchers: watch::Watchers::default() }
+        Self {
+            startup: Startup::new(users.clone(), commands.clone()),
+            users,
+            commands,
+            watchers: watch::Watchers::default(),
+        }
     }
 
     pub(crate) async fn answer(&self, request: Request) -> Response {
@@ -63,6 +71,7 @@ impl Api {
 
     async fn call(&self, procedure: &str, request: Request) -> Response {
         match procedure {
+            forkyard_guest::build::PATH => streamed(build::step(self, request).await),
             envd::START_PATH => streamed(process::start(self, request).await),
             "/process.Process/Connect" => streamed(process::connect(self, request).await),
             "/process.Process/StreamInput" => streamed(process::stream_input(self, request).await),
@@ -96,7 +105,11 @@ impl Api {
 
     fn account(&self, name: Option<&str>) -> Result<(User, Accounts), RpcError> {
         let accounts = self.users.read();
-        let name = name.filter(|name| !name.is_empty()).unwrap_or(envd::DEFAULT_USER);
+        let defaults = self.commands.defaults();
+        let name = name
+            .filter(|name| !name.is_empty())
+            .or(defaults.user.as_deref())
+            .unwrap_or(envd::DEFAULT_USER);
         Ok((accounts.user(name)?, accounts))
     }
 }

@@ -2,11 +2,13 @@
 //! template's first snapshot.
 
 mod devices;
+mod init;
 mod mounts;
 mod network;
 mod resources;
 
 pub use devices::open_handshake_port;
-pub use mounts::mount_root;
+pub use init::{hand_over, is_under_init};
+pub use mounts::{mount_root, put_run_on_disk};
 pub use network::bring_up_network;
 pub use resources::share_resources;

@@ -25,7 +25,9 @@ use parking_lot::Mutex;
 
 pub use cgroup::Cgroups;
 pub(crate) use fanout::Subscription;
+pub(crate) use launch::{PATH, PATH_TO_KEEP};
 
+use crate::defaults::Defaults;
 use crate::log::Log;
 use crate::users::User;
 use cgroup::Cgroup;
@@ -41,6 +43,7 @@ pub struct Commands(Arc<Table>);
 struct Table {
     running: Mutex<BTreeMap<u32, Arc<Command>>>,
     variables: Mutex<BTreeMap<String, String>>,
+    defaults: Mutex<Arc<Defaults>>,
     cgroups: Cgroups,
     log: Log,
 }
@@ -65,6 +68,7 @@ impl Commands {
         Ok(Self(Arc::new(Table {
             running: Mutex::default(),
             variables: Mutex::default(),
+            defaults: Mutex::default(),
             cgroups,
             log: Log::default(),
         })))
@@ -73,6 +77,14 @@ impl Commands {
     /// Replaces the variables that later commands start with.
     pub fn set_variables(&self, variables: BTreeMap<String, String>) {
         *self.0.variables.lock() = variables;
+    }
+
+    pub(crate) fn defaults(&self) -> Arc<Defaults> {
+        self.0.defaults.lock().clone()
+    }
+
+    pub(crate) fn set_defaults(&self, defaults: Defaults) {
+        *self.0.defaults.lock() = defaults.into();
     }
 
     pub(crate) fn log(&self) -> &Log {
@@ -93,7 +105,14 @@ impl Commands {
         let cgroup = self.0.cgroups.create().map_err(|error| {
             RpcError::new(Code::Internal, format!("cannot make the command's cgroup: {error}"))
         })?;
-        let launched = launch::launch(&request, user, groups, &self.0.variables.lock(), &cgroup)?;
+        let launched = launch::launch(
+            &request,
+            user,
+            groups,
+            &self.defaults(),
+            &self.0.variables.lock(),
+            &cgroup,
+        )?;
         let command = Arc::new(Command {
             pid: launched.pid,
             config: request.process,
@@ -164,6 +183,12 @@ impl Command {
             self.cgroup.emptied().await;
         }
         Ok(())
+    }
+
+    /// Kills what it has left in the background.
+    pub async fn sweep(&self) {
+        _ = self.cgroup.signal(Signal::Kill);
+        self.cgroup.emptied().await;
     }
 
     pub async fn send_input(&self, input: Input) -> Result<(), RpcError> {

@@ -7,7 +7,9 @@
 
 mod api;
 mod boot;
+mod build;
 mod command;
+mod defaults;
 mod failure;
 mod files;
 mod hooks;
@@ -16,8 +18,10 @@ mod line;
 mod log;
 mod serial;
 mod server;
+mod startup;
 mod usage;
 mod users;
+mod volumes;
 
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
@@ -26,12 +30,14 @@ use std::time::Duration;
 use forkyard_guest::link;
 
 pub use api::Api;
+pub use boot::is_under_init;
 pub use command::{Cgroups, Commands};
 pub use failure::Failure;
 pub use hooks::Hooks;
 pub use server::Server;
 pub use users::Users;
 
+use defaults::Defaults;
 use failure::Doing;
 use identity::Machine;
 use line::Line;
@@ -44,22 +50,31 @@ const FILE_THREADS: usize = 8;
 const FILE_THREAD_LIFE: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 pub fn run() -> Result<Infallible, Failure> {
-    boot::mount_root()?;
-    boot::bring_up_network()?;
+    let defaults = match is_under_init() {
+        true => Defaults::under("/".as_ref()),
+        false => {
+            boot::mount_root().and_then(|defaults| boot::bring_up_network().map(|()| defaults))?
+        }
+    };
     let cgroups = boot::share_resources()?;
+    if let Some(init) = defaults.init().filter(|_| defaults.armed && !is_under_init()) {
+        return boot::hand_over(init);
+    }
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(FILE_THREADS)
         .thread_keep_alive(FILE_THREAD_LIFE)
         .build()
         .doing("start the runtime")?
-        .block_on(serve(cgroups))
+        .block_on(serve(cgroups, defaults))
 }
 
-async fn serve(cgroups: Cgroups) -> Result<Infallible, Failure> {
+async fn serve(cgroups: Cgroups, defaults: Defaults) -> Result<Infallible, Failure> {
     let commands = Commands::new(cgroups).doing("listen for SIGCHLD")?;
+    commands.set_defaults(defaults);
     let users = Users::in_folder("/etc");
     let api = Api::new(users.clone(), commands.clone());
+    let startup = api.startup.clone();
     let hooks = Hooks {
         folder: HOOKS.into(),
         time_limit: HOOKS_TIME_LIMIT,
@@ -68,7 +83,7 @@ async fn serve(cgroups: Cgroups) -> Result<Infallible, Failure> {
     };
     let mut server = Server::bind((Ipv4Addr::UNSPECIFIED, link::AGENT_PORT).into(), api)
         .doing("listen for commands")?;
-    let mut machine = Machine::prepare(commands, hooks)?;
+    let mut machine = Machine::prepare(commands, hooks, startup)?;
     let mut port = Line::open().await?;
     loop {
         let line = tokio::select! {

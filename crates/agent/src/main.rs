@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     // Booting remounts the root and rewrites the network, which must never happen to a host.
-    if !rustix::process::getpid().is_init() {
+    if !rustix::process::getpid().is_init() && !forkyard_agent::is_under_init() {
         eprintln!("forkyard-agent: this is a guest's init, and runs only as process 1");
         return ExitCode::FAILURE;
     }

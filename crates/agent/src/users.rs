@@ -42,10 +42,12 @@ impl Users {
 }
 
 impl Accounts {
-    pub fn user(&self, name: &str) -> Result<User, RpcError> {
+    /// By a name or a number, and perhaps `:` and a group's. A number needs no account.
+    pub fn user(&self, wanted: &str) -> Result<User, RpcError> {
+        let (name, group) = wanted.split_once(':').unwrap_or((wanted, ""));
         let found = rows(&self.passwd).find_map(|row| match row[..] {
-            [listed, _, uid, gid, _, home, shell] if listed == name => Some(User {
-                name: name.into(),
+            [listed, _, uid, gid, _, home, shell] if listed == name || uid == name => Some(User {
+                name: listed.into(),
                 uid: id(uid)?,
                 gid: id(gid)?,
                 home: home.into(),
@@ -53,10 +55,28 @@ impl Accounts {
             }),
             _ => None,
         });
-        found.ok_or_else(|| {
-            let message = format!("invalid username: {name:?} is not in the sandbox's /etc/passwd");
+        let bare = |uid| User {
+            name: name.into(),
+            uid,
+            gid: 0,
+            home: "/".into(),
+            shell: "/bin/sh".into(),
+        };
+        let unknown = |name, table| {
+            let message =
+                format!("invalid username: {name:?} is not in the sandbox's /etc/{table}");
             RpcError::new(Code::Unauthenticated, message)
-        })
+        };
+        let user = found.or(id(name).map(bare)).ok_or_else(|| unknown(name, "passwd"))?;
+        if group.is_empty() {
+            return Ok(user);
+        }
+        let gid = self.group_id(group).or(id(group)).ok_or_else(|| unknown(group, "group"))?;
+        Ok(User { gid, ..user })
+    }
+
+    pub fn group_id(&self, name: &str) -> Option<u32> {
+        rows(&self.group).find(|row| row[0] == name).and_then(|row| id(row.get(2)?))
     }
 
     pub fn groups_of(&self, user: &User) -> Vec<u32> {

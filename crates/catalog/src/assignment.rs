@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forkyard_model::{
-    Contents, Epoch, Incarnation, Network, Revision, SandboxId, Sealed, SecretRef, Shape,
+    Contents, Epoch, Incarnation, Mount, Network, Revision, SandboxId, Sealed, SecretRef, Shape,
     SnapshotId, TeamName, TemplateName, TokenDigest, WorkerName,
 };
 use serde::{Deserialize, Serialize};
@@ -44,6 +44,7 @@ pub struct RunOrder {
     #[serde(skip)]
     pub env: BTreeMap<String, String>,
     pub egress: EgressOrder,
+    pub mounts: Vec<Mount>,
     pub token: TokenDigest,
 }
 
@@ -125,6 +126,7 @@ impl Catalog {
                     network: sandbox.spec.network.clone(),
                     secrets: self.secrets_for(&sandbox.team, &sandbox.spec.network),
                 },
+                mounts: sandbox.spec.mounts.clone(),
                 token: sandbox.token,
             })
         });

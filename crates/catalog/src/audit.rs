@@ -1,10 +1,12 @@
 //! Who changed what. An event is written by the entry that makes its change, so neither is ever
 //! without the other.
 
-use forkyard_model::{KeyRef, TeamName, UnixMillis};
+use std::collections::BTreeSet;
+
+use forkyard_model::{KeyRef, Tag, TeamName, UnixMillis};
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Command, EndReason, Source};
+use crate::{Catalog, Command, EndReason, Source, TemplateChange, VolumeChange};
 
 /// How many of a fork's children its event names.
 const CHILDREN_NAMED: usize = 8;
@@ -78,6 +80,26 @@ impl Catalog {
             End { id, reason: EndReason::Killed { .. }, .. } => plain("sandbox.kill", id),
             EndFamily { root, .. } => plain("sandbox.kill_tree", root),
             Keep { id, snapshot, .. } => deed("snapshot.create", snapshot, format!("of {id}")),
+            DeleteSnapshot { team, name }
+                if name.as_str().parse().is_ok_and(|it| self.own_template(team, &it).is_ok()) =>
+            {
+                plain("template.delete", name)
+            }
+            Template { change, .. } => match change {
+                TemplateChange::Request { build, name, .. } => {
+                    deed("template.build", name, format!("as {build}"))
+                }
+                TemplateChange::Tag { target, tags } => deed("template.tag", target, listed(tags)),
+                TemplateChange::Untag { name, tags } => deed("template.untag", name, listed(tags)),
+                TemplateChange::Share { name, public: true } => plain("template.share", name),
+                TemplateChange::Share { name, .. } => plain("template.unshare", name),
+                TemplateChange::Prune => plain("template.prune", &"cache"),
+                _ => return None,
+            },
+            Volume { change: VolumeChange::Create(name), .. } => plain("volume.create", name),
+            Volume { change: VolumeChange::Delete, volume, .. } => {
+                plain("volume.delete", &self.volumes.get(volume)?.name)
+            }
             DeleteSnapshot { name, .. } => plain("snapshot.delete", name),
             PutSecret { secret } if secret.version == 1 => plain("secret.create", &secret.name),
             PutSecret { secret } => {
@@ -109,4 +131,8 @@ impl Catalog {
             _ => return None,
         })
     }
+}
+
+fn listed(tags: &BTreeSet<Tag>) -> String {
+    tags.iter().map(Tag::as_str).collect::<Vec<_>>().join(" ")
 }

@@ -1,13 +1,16 @@
 use std::sync::Arc;
 
 use forkyard_model::{
-    Actor, BackupId, ClusterId, Contents, Epoch, Incarnation, KeyId, LayerUse, Network, Quotas,
-    Revision, SandboxId, SecretId, Setting, Shape, Size, SnapshotId, SnapshotName, Spec, TeamName,
-    TemplateName, TokenDigest, UnixMillis, WorkerName,
+    Actor, BackupId, BlobId, ClusterId, Contents, Epoch, Incarnation, KeyId, LayerUse, Network,
+    Quotas, Revision, SandboxId, SecretId, Setting, Shape, Size, SnapshotId, SnapshotName, Spec,
+    TeamName, TemplateName, TokenDigest, UnixMillis, VolumeId, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{ApiKey, Checkpoint, EndReason, Newborn, Offer, Row, Secret, Source};
+use crate::{
+    ApiKey, Checkpoint, EndReason, Newborn, Offer, Row, Secret, Source, TemplateChange, Visitor,
+    VolumeChange,
+};
 
 /// The highest format level that this build understands. A region is at level 1 until an operator
 /// raises it. A command, field or meaning that a later level brings is not written before then, so
@@ -156,7 +159,7 @@ pub enum Command {
         now: UnixMillis,
         expires_at: UnixMillis,
     },
-    /// Stops keeping a snapshot.
+    /// Deletes a team's template, or stops keeping a snapshot.
     DeleteSnapshot {
         team: TeamName,
         name: SnapshotName,
@@ -273,6 +276,28 @@ pub enum Command {
     DeleteSecret {
         team: TeamName,
         id: SecretId,
+    },
+    Template {
+        team: TeamName,
+        change: TemplateChange,
+        now: UnixMillis,
+    },
+    Volume {
+        visitor: Visitor,
+        volume: VolumeId,
+        change: VolumeChange,
+        now: UnixMillis,
+    },
+    /// A blob is about to be uploaded under this id.
+    ClaimBlob {
+        visitor: Visitor,
+        id: BlobId,
+        now: UnixMillis,
+    },
+    /// That upload has come to nothing.
+    DropBlob {
+        visitor: Visitor,
+        id: BlobId,
     },
     /// Another command, and who asked for it, for the audit log.
     By {

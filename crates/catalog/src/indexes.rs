@@ -5,13 +5,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use forkyard_model::limits::CACHED_FOR;
 use forkyard_model::{
-    LayerId, Object, Resources, Revision, SandboxId, SnapshotId, SnapshotName, TeamName,
-    UnixMillis, WorkerName,
+    Blob, BlobId, BuildId, CacheKey, LayerId, Object, Resources, Revision, SandboxId, SnapshotId,
+    SnapshotName, TeamName, TemplateName, UnixMillis, VolumeId, VolumeName, WorkerName,
 };
 
 use crate::quotas::Holdings;
-use crate::{Backup, EndReason, Ended, Event, Hold, Role, Sandbox, Snapshot, Template};
+use crate::{
+    Backup, BlobClaim, Build, Cached, EndReason, Ended, Event, Hold, Inode, Item, Key, Node, Role,
+    Sandbox, Snapshot, TeamTemplate, Template, Volume,
+};
 
 /// A team, and whether its sandboxes are at rest. Each `None` has them all.
 type Shelf = (Option<TeamName>, Option<bool>);
@@ -40,7 +44,7 @@ pub(crate) struct Indexes {
     pub pending_on: Groups<WorkerName, SnapshotId>,
     /// The pending snapshots that hold each one that was borrowed.
     pub borrowed_by: Groups<SnapshotId, SnapshotId>,
-    /// How many snapshots and backups name each object.
+    /// How many rows name each object.
     pub uses: BTreeMap<Object, u32>,
     pub holding: Groups<SnapshotId, WorkerName>,
     pub holds_of: Groups<WorkerName, SnapshotId>,
@@ -53,6 +57,20 @@ pub(crate) struct Indexes {
 
     pub holdings: BTreeMap<TeamName, Holdings>,
     pub events_of: Groups<Option<TeamName>, u64>,
+
+    pub templates_of: Groups<TeamName, TemplateName>,
+    pub public: BTreeMap<TemplateName, TeamName>,
+    pub open_builds: Groups<TeamName, BuildId>,
+    /// How many builds and cached steps hold each snapshot.
+    pub pins: BTreeMap<SnapshotId, u32>,
+    pub cached_by: Groups<TeamName, (UnixMillis, CacheKey)>,
+    pub claims_of: Groups<TeamName, BlobId>,
+    /// When each open build, cached item and claim ends by itself.
+    pub lapses: BTreeSet<(UnixMillis, Key)>,
+    pub volumes_of: Groups<TeamName, (VolumeName, VolumeId)>,
+    pub mounted_by: Groups<VolumeId, SandboxId>,
+    pub children: BTreeMap<(VolumeId, Inode, String), Inode>,
+    pub node_counts: BTreeMap<VolumeId, u32>,
 }
 
 impl Indexes {
@@ -87,6 +105,9 @@ impl Indexes {
                 self.by_start.mark((team, paused), (sandbox.started_at, id.clone()), present);
             }
         }
+        for mount in &sandbox.spec.mounts {
+            self.mounted_by.mark(mount.volume, id.clone(), present);
+        }
         self.living_children.mark(sandbox.parent.clone(), id.clone(), present);
     }
 
@@ -96,6 +117,61 @@ impl Indexes {
         if *held == Holdings::default() {
             self.holdings.remove(team);
         }
+    }
+
+    pub fn team_template(
+        &mut self,
+        TeamTemplate { team, name, public, .. }: &TeamTemplate,
+        present: bool,
+    ) {
+        self.templates_of.mark(team.clone(), name.clone(), present);
+        if *public {
+            enter(&mut self.public, name.clone(), team.clone(), present);
+        }
+    }
+
+    pub fn build(&mut self, build: &Build, present: bool) {
+        if let Some(deadline) = build.deadline() {
+            self.open_builds.mark(build.team.clone(), build.id, present);
+            mark(&mut self.lapses, (deadline, Key::Build(build.id)), present);
+        }
+        build.pins().for_each(|snapshot| tally(&mut self.pins, snapshot, present));
+        build.log.iter().for_each(|(blob, _)| self.blob(&build.team, *blob, present));
+    }
+
+    pub fn cached(&mut self, Cached { team, key, item, used_at }: &Cached, present: bool) {
+        self.cached_by.mark(team.clone(), (*used_at, *key), present);
+        mark(&mut self.lapses, (*used_at + CACHED_FOR, Key::Cached(team.clone(), *key)), present);
+        match *item {
+            Item::Step(snapshot) => tally(&mut self.pins, snapshot, present),
+            Item::Upload(blob) => self.blob(team, blob, present),
+        }
+    }
+
+    pub fn claim(&mut self, BlobClaim { id, team, until }: &BlobClaim, present: bool) {
+        self.claims_of.mark(team.clone(), *id, present);
+        mark(&mut self.lapses, (*until, Key::BlobClaim(*id)), present);
+        tally(&mut self.uses, Object::Blob(*id), present);
+    }
+
+    pub fn volume(&mut self, Volume { id, team, name, .. }: &Volume, present: bool) {
+        self.volumes_of.mark(team.clone(), (name.clone(), *id), present);
+    }
+
+    pub fn node(&mut self, node: &Node, present: bool) {
+        enter(
+            &mut self.children,
+            (node.volume, node.parent, node.name.clone()),
+            node.inode,
+            present,
+        );
+        tally(&mut self.node_counts, node.volume, present);
+        node.blob().into_iter().for_each(|blob| self.blob(&node.team, blob, present));
+    }
+
+    fn blob(&mut self, team: &TeamName, blob: Blob, present: bool) {
+        tally(&mut self.uses, Object::Blob(blob.id), present);
+        self.account(team, |held| held.blob(blob, present));
     }
 
     pub fn event(&mut self, event: &Event, present: bool) {
@@ -137,13 +213,7 @@ impl Indexes {
     }
 
     fn count(&mut self, objects: impl Iterator<Item = Object>, present: bool) {
-        for object in objects {
-            let uses = self.uses.entry(object).or_default();
-            *uses = if present { *uses + 1 } else { uses.saturating_sub(1) };
-            if *uses == 0 {
-                self.uses.remove(&object);
-            }
-        }
+        objects.for_each(|object| tally(&mut self.uses, object, present));
     }
 
     pub fn snapshot(&mut self, snapshot: &Snapshot, present: bool) {
@@ -168,12 +238,24 @@ impl Indexes {
         self.by_creation.mark(team.clone(), (kept.created_at, id), present);
         mark(&mut self.by_expiry, (kept.expires_at, id), present);
         if let Some(name) = &kept.name {
-            if present {
-                self.named.insert((team.clone(), name.clone()), id);
-            } else {
-                self.named.remove(&(team.clone(), name.clone()));
-            }
+            enter(&mut self.named, (team.clone(), name.clone()), id, present);
         }
+    }
+}
+
+fn tally<K: Ord + Copy>(counts: &mut BTreeMap<K, u32>, key: K, present: bool) {
+    let count = counts.entry(key).or_default();
+    *count = if present { *count + 1 } else { count.saturating_sub(1) };
+    if *count == 0 {
+        counts.remove(&key);
+    }
+}
+
+fn enter<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: V, present: bool) {
+    if present {
+        map.insert(key, value);
+    } else {
+        map.remove(&key);
     }
 }
 

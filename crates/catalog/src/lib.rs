@@ -25,10 +25,12 @@ mod records;
 mod rejection;
 mod seed;
 mod tables;
+mod templates;
 mod tenants;
 mod update;
+mod volumes;
 
-pub use apply::{Applied, TRANSIT_LIMIT};
+pub use apply::{Applied, BUILD_LEASE, TRANSIT_LIMIT};
 pub use assignment::{
     Assignment, CaptureOrder, EgressOrder, Lender, RunOrder, TemplateOrder, Whereabouts,
 };
@@ -49,5 +51,12 @@ pub use records::{
 pub use rejection::Rejection;
 pub use seed::{Newborn, Source};
 pub use tables::{Catalog, Change};
+pub use templates::{
+    Build, BuildFailure, BuildState, Cached, Foundation, Item, Product, TeamTemplate,
+    TemplateChange, Wish,
+};
 pub use tenants::{ApiKey, SECRET_ID_PREFIX, Secret, Team};
 pub use update::Update;
+pub use volumes::{
+    Attributes, BlobClaim, Content, Inode, Misstep, Node, ROOT, Visitor, Volume, VolumeChange,
+};

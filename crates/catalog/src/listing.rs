@@ -79,7 +79,7 @@ impl Catalog {
     }
 
     /// The snapshots with that id, that name, or that name and a tag.
-    fn called(&self, team: &TeamName, name: &SnapshotName) -> Vec<SnapshotId> {
+    pub(crate) fn called(&self, team: &TeamName, name: &SnapshotName) -> Vec<SnapshotId> {
         let tails = self.index.named.range((team.clone(), name.clone())..).map_while(
             |((owner, other), id)| {
                 Some((other.as_str().strip_prefix(name.as_str()).filter(|_| owner == team)?, *id))

@@ -1,6 +1,6 @@
 //! Which objects in the store may still be read.
 //!
-//! An object is needed while a snapshot or a backup names it, or while a worker holds the snapshot
+//! An object is needed while a row names it, or while a worker holds the snapshot
 //! that it is named after. A worker holds what it was told to upload or has borrowed, since its runs
 //! go on using those layers after their snapshot's row has gone. A publish may name only objects
 //! that are needed. So one that has been listed and is then not needed never will be.
@@ -13,7 +13,8 @@ use crate::{Catalog, Command, Rejection};
 
 impl Catalog {
     pub fn needs(&self, object: Object) -> bool {
-        self.index.uses.contains_key(&object) || self.index.holding.has(&object.snapshot())
+        self.index.uses.contains_key(&object)
+            || object.snapshot().is_some_and(|it| self.index.holding.has(&it))
     }
 
     /// A region that was restored shares objects with one that may yet be started again.

@@ -1,5 +1,6 @@
 //! The checks that planning a command and applying it have in common.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use forkyard_model::{
@@ -106,9 +107,14 @@ impl Catalog {
         self.template(&name.as_str().parse().ok()?)
     }
 
-    pub(crate) fn unknown_template(&self, name: TemplateName) -> Rejection {
-        let known = self.templates().take(MAX_ALTERNATIVES).map(|t| t.name.clone()).collect();
-        Rejection::UnknownTemplate { name, known }
+    pub(crate) fn unknown_template(&self, team: &TeamName, name: TemplateName) -> Rejection {
+        let built = self
+            .team_templates(team)
+            .chain(self.public_templates())
+            .filter(|it| !it.tags.is_empty());
+        let known = self.templates().map(|it| &it.name).chain(built.map(|it| &it.name));
+        let known: BTreeSet<_> = known.take(MAX_ALTERNATIVES).cloned().collect();
+        Rejection::UnknownTemplate { name, known: known.into_iter().collect() }
     }
 
     pub(crate) fn builds_of<'a>(&'a self, of: &'a Template) -> impl Iterator<Item = &'a Snapshot> {

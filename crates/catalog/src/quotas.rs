@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use forkyard_model::{LayerId, Resources, Shape, TeamName};
+use forkyard_model::{Blob, LayerId, Resources, Shape, TeamName};
 use serde::{Deserialize, Serialize};
 
 use crate::{Catalog, Rejection, Sandbox, Snapshot};
@@ -16,7 +16,7 @@ pub struct Usage {
     pub sandboxes: u64,
     pub running: Resources,
     pub snapshots: u64,
-    /// Of the layers that its durable snapshots use, each once, and a template's left out.
+    /// Of the layers that its durable snapshots use, each once and without `base`'s, and of its blobs.
     pub stored_bytes: u64,
 }
 
@@ -29,6 +29,7 @@ pub(crate) struct Holdings {
     /// How many of its durable snapshots use each layer, by its id and size.
     layers: BTreeMap<(LayerId, u64), u64>,
     layer_bytes: u128,
+    blob_bytes: u64,
     /// The most that the snapshots which it is having stored could come to.
     uploading_bytes: u64,
 }
@@ -38,6 +39,10 @@ fn count(total: &mut u64, amount: u64, present: bool) {
 }
 
 impl Holdings {
+    pub fn blob(&mut self, blob: Blob, present: bool) {
+        count(&mut self.blob_bytes, blob.bytes, present);
+    }
+
     pub fn sandbox(&mut self, sandbox: &Sandbox, present: bool) {
         count(&mut self.sandboxes, 1, present);
         // One in transit keeps its share, so that a move is never refused.
@@ -80,7 +85,8 @@ impl Catalog {
         let builds = self.index.builds.iter().filter_map(|id| self.snapshot(*id));
         let shared: BTreeSet<_> = builds.flat_map(|it| &it.layers).map(|layer| layer.id).collect();
         let shared = shared.into_iter().flat_map(|id| held.layers.range((id, 0)..=(id, u64::MAX)));
-        let own = held.layer_bytes - shared.map(|((_, bytes), _)| u128::from(*bytes)).sum::<u128>();
+        let own = held.layer_bytes + u128::from(held.blob_bytes)
+            - shared.map(|((_, bytes), _)| u128::from(*bytes)).sum::<u128>();
         let Holdings { sandboxes, running, snapshots, .. } = *held;
         Usage { sandboxes, running, snapshots, stored_bytes: own.try_into().unwrap_or(u64::MAX) }
     }
@@ -96,6 +102,10 @@ impl Catalog {
         check(team, "sandboxes", quotas.sandboxes, used.sandboxes, count, "kill some")?;
         check_stored(team, quotas.stored_bytes, used.stored_bytes)?;
         self.check_runs(team, count, shape)
+    }
+
+    pub(crate) fn check_storing(&self, team: &TeamName) -> Result<(), Rejection> {
+        check_stored(team, self.team(team)?.quotas.stored_bytes, self.usage(team).stored_bytes)
     }
 
     /// Whether a sandbox may run, if it is at rest.
@@ -150,8 +160,8 @@ fn check(
 fn check_stored(team: &TeamName, quota: Option<u64>, used: u64) -> Result<(), Rejection> {
     match quota {
         Some(quota) if used >= quota => Err(Rejection::OverQuota(format!(
-            "team {team} has a quota of {quota} stored bytes, and uses {used}; delete snapshots or \
-             kill paused sandboxes, or ask an operator to raise it"
+            "team {team} has a quota of {quota} stored bytes, and uses {used}; delete snapshots, \
+             templates or files in volumes, kill paused sandboxes, or ask an operator to raise it"
         ))),
         _ => Ok(()),
     }

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{
-    BackupId, ClusterId, Compat, Contents, Epoch, Incarnation, KeyId, LayerUse, Object, Resources,
-    Revision, SandboxId, SecretRef, Shape, SnapshotId, SnapshotName, Spec, TeamName, TemplateName,
-    TokenDigest, UnixMillis, WorkerName,
+    BackupId, Blob, BlobId, BuildId, CacheKey, ClusterId, Compat, Contents, Epoch, Incarnation,
+    KeyId, LayerUse, Object, Resources, Revision, SandboxId, SecretRef, Shape, SnapshotId,
+    SnapshotName, Spec, TeamName, TemplateName, TokenDigest, UnixMillis, VolumeId, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{ApiKey, Event, Secret, Team};
+use crate::{
+    ApiKey, BlobClaim, Build, Cached, Event, Inode, Item, Node, Secret, Team, TeamTemplate, Volume,
+};
 
 /// A repeat that is overtaken by more requests than this for its sandbox is taken for a new one.
 const REQUESTS_REMEMBERED: usize = 16;
@@ -317,7 +319,7 @@ pub enum Role {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub id: SnapshotId,
-    /// A template's build has none, and is for all.
+    /// A build of `base` has none, and is for all.
     pub team: Option<TeamName>,
     /// Whose manifest it reads: its own, unless it was kept of a paused sandbox.
     pub manifest: SnapshotId,
@@ -433,6 +435,12 @@ pub enum Row {
     Access(Revision),
     Secret(Arc<Secret>),
     Event(Arc<Event>),
+    TeamTemplate(TeamTemplate),
+    Build(Arc<Build>),
+    Cached(Cached),
+    BlobClaim(BlobClaim),
+    Volume(Volume),
+    Node(Arc<Node>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -453,9 +461,24 @@ pub enum Key {
     Access,
     Secret(TeamName, SecretRef),
     Event(u64),
+    TeamTemplate(TeamName, TemplateName),
+    Build(BuildId),
+    Cached(TeamName, CacheKey),
+    BlobClaim(BlobId),
+    Volume(VolumeId),
+    Node(VolumeId, Inode),
 }
 
 impl Row {
+    pub fn blobs(&self) -> Vec<Blob> {
+        match self {
+            Self::Build(build) => build.log.iter().map(|(blob, _)| *blob).collect(),
+            Self::Cached(Cached { item: Item::Upload(blob), .. }) => vec![*blob],
+            Self::Node(node) => node.blob().into_iter().collect(),
+            _ => Vec::new(),
+        }
+    }
+
     pub fn key(&self) -> Key {
         match self {
             Self::Cluster(_) => Key::Cluster,
@@ -474,6 +497,12 @@ impl Row {
             Self::Access(_) => Key::Access,
             Self::Secret(secret) => Key::Secret(secret.team.clone(), secret.reference),
             Self::Event(event) => Key::Event(event.number),
+            Self::TeamTemplate(it) => Key::TeamTemplate(it.team.clone(), it.name.clone()),
+            Self::Build(build) => Key::Build(build.id),
+            Self::Cached(cached) => Key::Cached(cached.team.clone(), cached.key),
+            Self::BlobClaim(claim) => Key::BlobClaim(claim.id),
+            Self::Volume(volume) => Key::Volume(volume.id),
+            Self::Node(node) => Key::Node(node.volume, node.inode),
         }
     }
 }

@@ -3,7 +3,7 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::EndReason;
+use crate::{EndReason, Misstep};
 
 /// Why a request changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -59,6 +59,11 @@ pub enum Rejection {
     UnknownTeam(TeamName),
     #[error("key {0} was not found; `forkyard key ls` lists them")]
     UnknownKey(KeyId),
+    /// A build, a tag or a volume.
+    #[error("{0} was not found")]
+    NotFound(String),
+    #[error(transparent)]
+    Path(#[from] Misstep),
     /// The text names the quota and the cure.
     #[error("{0}")]
     OverQuota(String),
@@ -81,5 +86,5 @@ fn alternatives(known: &[TemplateName]) -> String {
         return "the region has none yet: start a worker and wait for it to build `base`".into();
     }
     let names: Vec<_> = known.iter().map(TemplateName::as_str).collect();
-    format!("use one of: {}", names.join(", "))
+    format!("make it with `forkyard template build`, or use one of: {}", names.join(", "))
 }

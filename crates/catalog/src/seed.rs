@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use forkyard_model::limits::{MAX_FORK_BYTES, MAX_FORK_WIDTH};
 use forkyard_model::{
-    Network, SandboxId, Sealed, Setting, Shape, Size, SnapshotId, SnapshotName, Spec, TeamName,
-    TemplateName, TokenDigest,
+    Network, SandboxId, Sealed, Setting, Shape, Size, SnapshotName, Spec, TeamName, TemplateName,
+    TokenDigest,
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Rejection, Sandbox, Snapshot};
+use crate::{Catalog, Product, Rejection, Sandbox, Snapshot, Visitor};
 
 /// The identity of a sandbox that is yet to be placed. The requester chooses it, so that a
 /// repeated request is recognised.
@@ -50,7 +50,7 @@ pub(crate) struct Seed<'a> {
     /// The sandbox to capture. The one build is then its `next_capture`.
     pub running: Option<&'a Sandbox>,
     pub team: TeamName,
-    pub template: &'a TemplateName,
+    pub template: TemplateName,
     pub parent: Option<&'a SandboxId>,
     spec: Arc<Spec>,
 }
@@ -113,7 +113,14 @@ impl Catalog {
             Source::Sandbox(id) => id,
             Source::Named(name) => {
                 let unknown = || Rejection::UnknownSnapshot(name.to_string());
-                return self.seed_named(team, name).ok_or_else(unknown);
+                let mut seed = self.seed_named(team, name).ok_or_else(unknown)?;
+                // A kept snapshot does not hold on to its source's volumes.
+                if !seed.spec.mounts.is_empty() {
+                    Arc::make_mut(&mut seed.spec)
+                        .mounts
+                        .retain(|it| self.volumes.contains_key(&it.volume));
+                }
+                return Ok(seed);
             }
         };
         self.check_owner(team, id)?;
@@ -123,7 +130,7 @@ impl Catalog {
             builds: vec![if running.is_some() { self.next_capture(id)? } else { snapshot.clone() }],
             running,
             team: team.clone(),
-            template: &sandbox.template,
+            template: sandbox.template.clone(),
             parent: Some(&sandbox.id),
             spec: sandbox.spec.clone(),
         })
@@ -137,12 +144,11 @@ impl Catalog {
         spec: &Arc<Spec>,
         size: Size,
     ) -> Result<Seed<'_>, Rejection> {
-        let mut seed = self.seed_named(team, name).ok_or_else(|| match name.as_str().parse() {
-            Ok(template) if name.as_str().parse::<SnapshotId>().is_err() => {
-                self.unknown_template(template)
-            }
-            _ => Rejection::UnknownSnapshot(name.to_string()),
-        })?;
+        let mut seed =
+            self.seed_named(team, name).ok_or_else(|| self.nothing_called(team, name))?;
+        for mount in &spec.mounts {
+            self.volume(&Visitor::Team(team.clone()), mount.volume)?;
+        }
         let misfit = seed.builds.iter().find_map(|build| size.check(build.shape).err());
         seed.builds.retain(|build| size.check(build.shape).is_ok());
         if let Some(misfit) = misfit.filter(|_| seed.builds.is_empty()) {
@@ -155,25 +161,24 @@ impl Catalog {
         Ok(seed)
     }
 
+    /// `base`, a kept snapshot, a team's template, or a step that a build goes on from.
     fn seed_named(&self, team: &TeamName, name: &SnapshotName) -> Option<Seed<'_>> {
+        let fresh = |builds, template: &TemplateName| {
+            let (team, template) = (team.clone(), template.clone());
+            Some(Seed { builds, running: None, team, template, parent: None, spec: Arc::default() })
+        };
         if let Some(template) = self.template_called(name) {
-            return Some(Seed {
-                builds: self.builds_of(template).cloned().collect(),
-                running: None,
-                team: team.clone(),
-                template: &template.name,
-                parent: None,
-                spec: Arc::default(),
-            });
+            fresh(self.builds_of(template).cloned().collect(), &template.name)
+        } else if let Ok((snapshot, kept)) = self.kept_as(team, name) {
+            let seed = fresh(vec![snapshot.clone()], &kept.template)?;
+            Some(Seed { parent: Some(&kept.source), spec: kept.spec.clone(), ..seed })
+        } else if let Some(build) = self.tagged(team, name) {
+            let Product { warm, cold, .. } = build.product()?;
+            let warm = self.snapshot(warm).filter(|warm| self.has_a_worker(warm));
+            fresh(vec![warm.or(self.snapshot(cold))?.clone()], &build.template)
+        } else {
+            let step = self.pinned(team, name.as_str().parse().ok()?)?;
+            fresh(vec![step.clone()], &TemplateName::base())
         }
-        let (snapshot, kept) = self.kept_as(team, name).ok()?;
-        Some(Seed {
-            builds: vec![snapshot.clone()],
-            running: None,
-            team: team.clone(),
-            template: &kept.template,
-            parent: Some(&kept.source),
-            spec: kept.spec.clone(),
-        })
     }
 }

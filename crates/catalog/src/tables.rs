@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use forkyard_model::{
-    BackupId, ClusterId, KeyId, Resources, Revision, SandboxId, SecretRef, SnapshotId, TeamName,
-    TemplateName, UnixMillis, WorkerName,
+    BackupId, BlobId, BuildId, CacheKey, ClusterId, KeyId, Resources, Revision, SandboxId,
+    SecretRef, SnapshotId, TeamName, TemplateName, UnixMillis, VolumeId, WorkerName,
 };
 
 use crate::indexes::Indexes;
 use crate::{
-    ApiKey, Backup, Ended, Event, Heritage, Hold, Key, Rejection, Row, Sandbox, Secret, Snapshot,
-    Team, Template, Worker,
+    ApiKey, Backup, BlobClaim, Build, Cached, Ended, Event, Heritage, Hold, Inode, Key, Node,
+    Rejection, Row, Sandbox, Secret, Snapshot, Team, TeamTemplate, Template, Volume, Worker,
 };
 
 /// What a store must do to follow the catalog.
@@ -51,6 +51,12 @@ pub struct Catalog {
     pub(crate) access: Option<Revision>,
     pub(crate) secrets: BTreeMap<(TeamName, SecretRef), Arc<Secret>>,
     pub(crate) events: BTreeMap<u64, Arc<Event>>,
+    pub(crate) team_templates: BTreeMap<(TeamName, TemplateName), TeamTemplate>,
+    pub(crate) builds: BTreeMap<BuildId, Arc<Build>>,
+    pub(crate) cache: BTreeMap<(TeamName, CacheKey), Cached>,
+    pub(crate) claims: BTreeMap<BlobId, BlobClaim>,
+    pub(crate) volumes: BTreeMap<VolumeId, Volume>,
+    pub(crate) nodes: BTreeMap<(VolumeId, Inode), Arc<Node>>,
     pub(crate) index: Indexes,
 }
 
@@ -134,7 +140,10 @@ impl Catalog {
         let sandbox = self.index.by_deadline.first().map(|(at, _)| *at);
         let snapshot = self.index.by_expiry.first().map(|(at, _)| *at);
         let save = self.index.by_save.first().map(|(at, _)| *at);
-        [sandbox, snapshot, save].into_iter().flatten().min()
+        [sandbox, snapshot, save, self.index.lapses.first().map(|(at, _)| *at)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row> {
@@ -154,6 +163,12 @@ impl Catalog {
             .chain(self.access.map(Row::Access))
             .chain(self.secrets.values().cloned().map(Row::Secret))
             .chain(self.events.values().cloned().map(Row::Event))
+            .chain(self.team_templates.values().cloned().map(Row::TeamTemplate))
+            .chain(self.builds.values().cloned().map(Row::Build))
+            .chain(self.cache.values().cloned().map(Row::Cached))
+            .chain(self.claims.values().cloned().map(Row::BlobClaim))
+            .chain(self.volumes.values().cloned().map(Row::Volume))
+            .chain(self.nodes.values().cloned().map(Row::Node))
     }
 
     pub(crate) fn put(&mut self, row: Row) {
@@ -200,6 +215,30 @@ impl Catalog {
             Row::Secret(secret) => {
                 self.secrets.insert((secret.team.clone(), secret.reference), secret);
             }
+            Row::TeamTemplate(it) => {
+                self.index.team_template(&it, true);
+                self.team_templates.insert((it.team.clone(), it.name.clone()), it);
+            }
+            Row::Build(it) => {
+                self.index.build(&it, true);
+                self.builds.insert(it.id, it);
+            }
+            Row::Cached(it) => {
+                self.index.cached(&it, true);
+                self.cache.insert((it.team.clone(), it.key), it);
+            }
+            Row::BlobClaim(it) => {
+                self.index.claim(&it, true);
+                self.claims.insert(it.id, it);
+            }
+            Row::Volume(it) => {
+                self.index.volume(&it, true);
+                self.volumes.insert(it.id, it);
+            }
+            Row::Node(it) => {
+                self.index.node(&it, true);
+                self.nodes.insert((it.volume, it.inode), it);
+            }
             Row::Event(event) => {
                 self.index.event(&event, true);
                 self.events.insert(event.number, event);
@@ -227,6 +266,19 @@ impl Catalog {
             Key::ApiKey(id) => self.keys.remove(id).map(drop),
             Key::Access => self.access.take().map(drop),
             Key::Secret(team, secret) => self.secrets.remove(&(team.clone(), *secret)).map(drop),
+            Key::TeamTemplate(team, name) => self
+                .team_templates
+                .remove(&(team.clone(), name.clone()))
+                .map(|it| index.team_template(&it, false)),
+            Key::Build(id) => self.builds.remove(id).map(|it| index.build(&it, false)),
+            Key::Cached(team, key) => {
+                self.cache.remove(&(team.clone(), *key)).map(|it| index.cached(&it, false))
+            }
+            Key::BlobClaim(id) => self.claims.remove(id).map(|it| index.claim(&it, false)),
+            Key::Volume(id) => self.volumes.remove(id).map(|it| index.volume(&it, false)),
+            Key::Node(volume, inode) => {
+                self.nodes.remove(&(*volume, *inode)).map(|it| index.node(&it, false))
+            }
             Key::Event(number) => self.events.remove(number).map(|it| index.event(&it, false)),
         };
     }

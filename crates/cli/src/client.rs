@@ -9,7 +9,9 @@ pub mod region;
 pub mod sandboxes;
 pub mod snapshots;
 mod store;
+pub mod templates;
 pub mod tenants;
+pub mod volumes;
 
 use std::time::Duration;
 

@@ -4,6 +4,7 @@
 mod client;
 mod mcp;
 mod options;
+mod recipe;
 mod signals;
 mod terminal;
 mod verbs;

@@ -21,7 +21,9 @@ mod snapshot;
 mod status;
 mod store;
 mod team;
+mod template;
 mod tree;
+mod volume;
 mod worker;
 mod working_tree;
 
@@ -68,6 +70,12 @@ pub enum Verb {
     Checkpoints(rollback::Checkpoints),
     /// End sandboxes
     Kill(kill::Kill),
+    /// Build templates from images, Dockerfiles or stock recipes; list and delete them
+    #[command(subcommand)]
+    Template(template::Template),
+    /// Make, list and delete volumes
+    #[command(subcommand)]
+    Volume(volume::Volume),
     /// Show a team's quotas, or make, change and delete teams
     #[command(subcommand)]
     Team(team::Team),
@@ -110,6 +118,8 @@ impl Verb {
             Self::Bench(verb) => return verb.run().await,
             Self::Worker(verb) => return verb.run().await,
             Self::Cluster(verb) => verb.run().await?,
+            Self::Template(verb) => verb.run().await?,
+            Self::Volume(verb) => verb.run().await?,
             Self::Team(verb) => verb.run().await?,
             Self::Key(verb) => verb.run().await?,
             Self::Audit(verb) => verb.run().await?,

@@ -174,6 +174,7 @@ async fn dead<T>(
         let is_needed = |name: Name| match name {
             Name::Layer(id) => catalog.needs(Object::Layer(id)),
             Name::Manifest(id) => catalog.needs(Object::Manifest(id)),
+            Name::Blob(id) => catalog.needs(Object::Blob(id)),
             Name::Backup(id) => is_own && catalog.backup(id).is_some(),
             Name::Ancestors => is_own,
         };

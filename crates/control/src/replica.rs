@@ -119,9 +119,10 @@ impl Replica {
 
 fn may_drop_objects(change: &Change) -> bool {
     match change {
+        Change::Delete(Key::Build(_) | Key::Cached(..) | Key::BlobClaim(_) | Key::Node(..)) => true,
         Change::Delete(key) => matches!(key, Key::Snapshot(_) | Key::Hold(..) | Key::Backup(_)),
         // Publishing lets go of what it kept while it was pending.
         Change::Put(Row::Snapshot(snapshot)) => snapshot.pending.is_none(),
-        Change::Put(row) => matches!(row, Row::Heritage(_)),
+        Change::Put(row) => matches!(row, Row::Heritage(_) | Row::Node(_)),
     }
 }

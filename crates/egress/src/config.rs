@@ -48,7 +48,8 @@ impl Default for Config {
     }
 }
 
-fn ranges<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Ipv4Net>, D::Error> {
+/// Reads a config's list of addresses and ranges.
+pub fn ranges<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Ipv4Net>, D::Error> {
     let parse = |text: &String| {
         let text = text.trim();
         let range = text.parse().or_else(|_| text.parse::<Ipv4Addr>().map(Ipv4Net::from));

@@ -24,15 +24,15 @@ mod wire;
 
 use std::sync::Arc;
 
-pub use config::Config;
+pub use config::{Config, ranges};
 pub use error::Error;
 use forkyard_net::Outlet;
+pub use guard::Guard;
 pub use policy::Policy;
 use tokio::sync::{Semaphore, watch};
 
 use crate::authority::Authority;
 use crate::dns::Resolver;
-use crate::guard::Guard;
 use crate::intercept::Interceptor;
 use crate::passage::Passage;
 

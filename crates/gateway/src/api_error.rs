@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use forkyard_catalog::Rejection;
+use forkyard_catalog::{Misstep, Rejection};
 use forkyard_model::InvalidSpec;
 use forkyard_rpc::ControlError;
 use http::{HeaderValue, StatusCode};
@@ -119,6 +119,15 @@ impl From<OperationError> for ApiError {
                 Self::bad_request(error)
             }
             Seal(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+            NoStore => Self::new(StatusCode::NOT_IMPLEMENTED, error),
+            Store(forkyard_store::Error::Source(cause)) => Self::bad_request(format_args!(
+                "cannot read the upload: {}",
+                forkyard_rpc::chain(&**cause)
+            )),
+            Store(cause) if cause.is_transient() => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+            }
+            Store(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
             UnknownSecret(_) => Self::new(StatusCode::NOT_FOUND, error),
             KeySpent { .. } => Self::new(StatusCode::CONFLICT, error),
             Control(ControlError::Rejected(rejection)) => Self::rejected(rejection),
@@ -147,7 +156,11 @@ impl ApiError {
             | UnknownTeam(_)
             | UnknownKey(_)
             | UnknownWorker(_) => with(StatusCode::NOT_FOUND),
-            ForkWidth(_) | Invalid(_) => with(StatusCode::BAD_REQUEST),
+            NotFound(_) | Path(Misstep::Missing) => with(StatusCode::NOT_FOUND),
+            Path(Misstep::Exists | Misstep::Stale | Misstep::NotEmpty) => {
+                with(StatusCode::CONFLICT)
+            }
+            ForkWidth(_) | Invalid(_) | Path(_) => with(StatusCode::BAD_REQUEST),
             Paused(_) | NoCheckpoint(_) | NotDurable(_) | Conflict(_) => with(StatusCode::CONFLICT),
             OverQuota(_) => Self {
                 error_code: Some("quota_exceeded"),

@@ -15,7 +15,7 @@ use crate::api_error::ApiError;
 use crate::keyring::{Keyring, Known};
 
 /// What a key with `read` may GET. Anything else that is not listed in `scope_for` needs `write`.
-const READS: [&str; 14] = [
+const READS: [&str; 21] = [
     "/sandboxes",
     "/sandboxes/{sandboxID}",
     "/sandboxes/{sandboxID}/checkpoints",
@@ -23,6 +23,10 @@ const READS: [&str; 14] = [
     "/sandboxes/{sandboxID}/tree",
     "/snapshots",
     "/team",
+    "/templates/aliases/{alias}",
+    "/templates/{templateID}/builds",
+    "/templates/{templateID}/builds/{buildID}/status",
+    "/templates/{templateID}/tags",
     "/tree",
     "/v1/sandboxes",
     "/v1/sandboxes/{id}",
@@ -30,6 +34,9 @@ const READS: [&str; 14] = [
     "/v1/snapshots",
     "/v1/snapshots/{id}",
     "/v2/sandboxes",
+    "/v2/templates",
+    "/v2/templates/{templateID}",
+    "/volumes",
 ];
 
 #[derive(Clone)]
@@ -58,6 +65,8 @@ impl<S: Sync> FromRequestParts<S> for Caller {
 fn scope_for(method: &Method, route: &str) -> Scope {
     match route.split('/').nth(1) {
         Some("region") => Scope::Operator,
+        // Every team would start its sandboxes from what this one chose.
+        _ if (method, route) == (&Method::PATCH, "/v2/templates/{templateID}") => Scope::Operator,
         Some("secrets") => Scope::Secrets,
         Some("audit") => Scope::Audit,
         _ if method.is_safe() && READS.contains(&route) => Scope::Read,
@@ -79,10 +88,7 @@ pub async fn admit(
     let (needed, path) = (scope_for(method, route), request.uri().path());
     // An operator must be able to undo a rate that is too low.
     if !(needed == Scope::Operator && caller.may(needed)) {
-        keyring.spend(team).map_err(|rate| ApiError::too_fast(format_args!(
-            "team {team} has a quota of {rate} requests a second; slow down, or ask an operator to \
-             raise it"
-        )))?;
+        spend(keyring, team)?;
     }
     let allowed = caller.may(needed);
     // Before it is served, so that hanging up leaves no request out.
@@ -99,6 +105,15 @@ pub async fn admit(
     }
     request.extensions_mut().insert(caller);
     Ok(next.run(request).await)
+}
+
+pub fn spend(keyring: &Keyring, team: &TeamName) -> Result<(), ApiError> {
+    keyring.spend(team).map_err(|rate| {
+        ApiError::too_fast(format_args!(
+            "team {team} has a quota of {rate} requests a second; slow down, or ask an operator to \
+             raise it"
+        ))
+    })
 }
 
 async fn identify(keyring: &Keyring, key: Option<Vec<u8>>, cure: &str) -> Result<Caller, ApiError> {

@@ -3,6 +3,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
+use forkyard_store::Location;
 use forkyard_tls::Site;
 use http::uri::Authority;
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,10 @@ pub struct Config {
     pub domain: Option<String>,
     /// The longest that a sandbox may run, from its birth or its last resume.
     pub max_lifetime_seconds: Option<NonZeroU64>,
+    /// The workers' own. Without it, this gateway builds no template and serves no volume's files.
+    pub store: Option<Location>,
+    #[serde(default)]
+    pub registries: forkyard_registry::Config,
 }
 
 pub fn site(config: &Config) -> Result<Option<Site>, Error> {

@@ -6,6 +6,7 @@
 
 pub mod answers;
 mod autosave;
+mod builds;
 mod creation;
 pub mod extract;
 pub mod fields;
@@ -19,8 +20,12 @@ mod sandboxes;
 mod secrets;
 mod snapshots;
 pub mod team;
+mod templates;
 mod tree;
+mod uploads;
 mod usage;
+mod volume_content;
+mod volumes;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,6 +35,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
+use forkyard_model::TeamName;
 use http::uri::Authority;
 use http::{Method, StatusCode, Uri};
 use utoipa::OpenApi;
@@ -64,6 +70,17 @@ pub struct Api {
     pub proxy: Arc<Proxy>,
     /// What preview URLs end in. Extracting this from a request makes its `Host` the default.
     pub domain: Option<Authority>,
+    pub has_tls: bool,
+    pub registries: Arc<forkyard_registry::Config>,
+    pub keyring: Arc<Keyring>,
+}
+
+impl Api {
+    /// For a request that has shown a token of that team's, and no key.
+    fn as_team(&self, team: TeamName) -> Answer<Arc<Operations>> {
+        callers::spend(&self.keyring, &team)?;
+        Ok(self.operations.within(team))
+    }
 }
 
 /// It serves the one OpenAPI document, which takes in `other_dialect`.
@@ -92,15 +109,38 @@ pub fn router(api: Api, operator: Operator, other_dialect: utoipa::openapi::Open
         .routes(routes!(tree::get_tree, tree::kill_tree))
         .routes(routes!(secrets::create_secret, secrets::list_secrets))
         .routes(routes!(secrets::get_secret, secrets::update_secret, secrets::delete_secret))
+        .routes(routes!(builds::request_build))
+        .routes(routes!(builds::start_build))
+        .routes(routes!(builds::get_build_status))
+        .routes(routes!(uploads::get_upload_link))
+        .routes(routes!(templates::list_templates))
+        .routes(routes!(templates::get_template, templates::share_template))
+        .routes(routes!(templates::get_alias))
+        .routes(routes!(templates::list_builds))
+        .routes(routes!(templates::list_tags))
+        .routes(routes!(templates::assign_tags, templates::remove_tags))
+        .routes(routes!(templates::prune_cache))
+        .routes(routes!(volumes::create_volume, volumes::list_volumes))
+        .routes(routes!(volumes::get_volume, volumes::delete_volume))
         .routes(routes!(team::get_team))
         .routes(routes!(team::list_events))
         .merge(operators::router(operator.clone()))
         .split_for_parts();
-    // A probe may add a query, to get past a cache.
-    let (probe, its_document) = OpenApiRouter::new().routes(routes!(health)).split_for_parts();
+    // A probe may add a query, to get past a cache. The others check tokens of their own.
+    let (keyless, its_document) = OpenApiRouter::new()
+        .routes(routes!(health))
+        .routes(routes!(uploads::upload))
+        .routes(routes!(volume_content::read_file, volume_content::write_file))
+        .routes(routes!(volume_content::list_folder, volume_content::make_folder))
+        .routes(routes!(
+            volume_content::get_entry,
+            volume_content::set_entry,
+            volume_content::remove_entry
+        ))
+        .split_for_parts();
     let router = queries::refuse_unread(router, &mut document)
         .route_layer(from_fn_with_state(operator.keyring, authenticate))
-        .merge(probe);
+        .merge(keyless);
     document.merge(its_document);
     add_what_routes_share(&mut document);
     document.merge(other_dialect);

@@ -1,7 +1,8 @@
 //! Tokens, which open one sandbox, and what else derives from `token_secret`.
 
-use forkyard_model::SandboxId;
+use forkyard_model::{SandboxId, TeamName};
 use http::HeaderValue;
+use subtle::ConstantTimeEq;
 
 pub const MIN_SECRET_BYTES: usize = 16;
 
@@ -48,6 +49,19 @@ impl TokenKey {
             .finalize_xof()
             .fill(&mut digest);
         u64::from_le_bytes(digest)
+    }
+
+    /// A token that says `claim` of a team, for one `purpose`.
+    pub fn sign(&self, purpose: &str, team: &TeamName, claim: &str) -> String {
+        let signed = format!("{team}~{claim}");
+        format!("{signed}~{}", self.hasher(purpose).update(signed.as_bytes()).finalize())
+    }
+
+    pub fn verify<'a>(&self, purpose: &str, token: &'a str) -> Option<(TeamName, &'a str)> {
+        let (team, claim) = token.rsplit_once('~')?.0.split_once('~')?;
+        let team = team.parse().ok()?;
+        bool::from(self.sign(purpose, &team, claim).as_bytes().ct_eq(token.as_bytes()))
+            .then_some((team, claim))
     }
 
     fn hasher(&self, purpose: &str) -> blake3::Hasher {

@@ -5,6 +5,7 @@
 //! one region.
 
 mod api_error;
+mod builds;
 mod callers;
 mod config;
 mod e2b;
@@ -91,6 +92,7 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
         tokens,
         routes.clone(),
         max_lifetime,
+        config.store.clone(),
     ));
     let proxy = Arc::new(Proxy::new(routes, operations.clone(), keys.clone(), credentials));
     let api = e2b::Api {
@@ -98,6 +100,9 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
         gives_tokens: false,
         proxy: proxy.clone(),
         domain,
+        registries: config.registries.clone().into(),
+        has_tls: site.is_some(),
+        keyring: keys.clone(),
     };
     let (pandastack, its_document) = pandastack::router(operations, proxy.clone(), keys.clone());
     let operator = operators::Operator { control, keyring: keys, sealing };

@@ -1,4 +1,4 @@
-//! What a client can do with sandboxes, in no protocol's terms.
+//! What a client can do, in no protocol's terms.
 //!
 //! An operation of several steps goes on if its caller stops waiting, and one that meets a pause in
 //! progress waits for the outcome. Each tells the route cache what it has changed.
@@ -12,7 +12,9 @@ mod network;
 mod restarts;
 mod secrets;
 mod start;
+mod templates;
 mod turns;
+mod volumes;
 mod workers;
 
 use std::sync::Arc;
@@ -26,6 +28,8 @@ use forkyard_rpc::control::{
 };
 use forkyard_rpc::{ControlError, Leader};
 use forkyard_seal::Keys;
+use forkyard_store::{Location, Store};
+use tokio::sync::OnceCell;
 
 use crate::callers::Caller;
 use crate::keys::TokenKey;
@@ -61,6 +65,8 @@ pub struct Operations {
     workers: Workers,
     turns: Arc<Turns>,
     uses: Arc<Uses>,
+    /// Opened at first use, since its prefix is the region's id.
+    store: Option<Arc<(Location, OnceCell<Store>)>>,
 }
 
 impl Operations {
@@ -70,14 +76,21 @@ impl Operations {
         tokens: TokenKey,
         routes: Arc<Routes>,
         max_lifetime: Option<Duration>,
+        store: Option<Location>,
     ) -> Self {
         let (workers, (team, turns, uses)) = (Workers(control.clone()), Default::default());
-        Self { control, team, keys, tokens, routes, max_lifetime, workers, turns, uses }
+        let store = store.map(|location| Arc::new((location, OnceCell::new())));
+        Self { control, team, keys, tokens, routes, max_lifetime, workers, turns, uses, store }
     }
 
     pub fn acting_for(&self, Caller { team, key, .. }: &Caller) -> Arc<Self> {
         let control = self.control.acting_for(Some(Actor { key: *key, team: Some(team.clone()) }));
         Arc::new(Self { control, team: team.clone(), ..self.clone() })
+    }
+
+    /// For a request that has shown one of that team's signed tokens, and so names no key.
+    pub fn within(&self, team: TeamName) -> Arc<Self> {
+        Arc::new(Self { team, ..self.clone() })
     }
 
     pub async fn get(&self, id: SandboxId) -> Outcome<Located> {

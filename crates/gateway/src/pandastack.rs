@@ -2,6 +2,7 @@
 
 mod agent;
 mod allowance;
+mod code;
 mod events;
 mod exec;
 mod failure;
@@ -96,6 +97,9 @@ pub fn router(
             .routes(routes!(files::read_file, files::write_file))
             .routes(routes!(files::list_folder))
             .routes(routes!(files::stat))
+            .routes(routes!(code::open_session))
+            .routes(routes!(code::run_code))
+            .routes(routes!(code::close_session))
             .routes(routes!(logs::logs))
             .routes(routes!(sandboxes::ports))
             .split_for_parts();

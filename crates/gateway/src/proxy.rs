@@ -79,13 +79,14 @@ impl Proxy {
         &self,
         caller: &Operations,
         id: &SandboxId,
+        port: u16,
         request: Request,
     ) -> Result<Response, ApiError> {
         let route = self.routes.find(id).await.map_err(|error| refusal::discreet(id, error))?;
         if !caller.owns(&route) {
             return Err(refusal::absent(id));
         }
-        self.deliver(route, AGENT_PORT, request).await
+        self.deliver(route, port, request).await
     }
 
     /// Sends a request of a caller that has shown a sandbox's token to its agent.

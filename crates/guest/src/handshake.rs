@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::egress::Authority;
+use crate::volume::Mount;
 
 pub const VERSION: u32 = 1;
 
@@ -48,6 +49,9 @@ pub struct Identity {
     /// Added to the roots that the guest's programs trust, unless it is there already.
     #[serde(default)]
     pub authority: Option<Authority>,
+    /// Replaces the volumes that are mounted.
+    #[serde(default)]
+    pub mounts: Vec<Mount>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

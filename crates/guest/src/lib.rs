@@ -3,6 +3,7 @@
 //! Old agents live on inside snapshots, so everything here only grows: no field changes its
 //! meaning, and a new field has a default.
 
+pub mod build;
 pub mod egress;
 pub mod envd;
 pub mod handshake;
@@ -11,3 +12,5 @@ pub mod logs;
 pub mod metrics;
 pub mod ports;
 pub mod tunnel;
+pub mod variables;
+pub mod volume;

@@ -17,3 +17,9 @@ pub const AGENT_PORT: u16 = 49983;
 
 /// Where the agent takes the handshake under a VMM that has no virtio-serial device.
 pub const HANDSHAKE_PORT: u16 = 49982;
+
+/// Where the code interpreter's template serves. E2B's SDK for it fixes the number.
+pub const INTERPRETER_PORT: u16 = 49999;
+
+/// Where the worker serves volumes, at [`HOST_IP`].
+pub const VOLUME_PORT: u16 = 49981;

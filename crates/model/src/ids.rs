@@ -91,6 +91,41 @@ random_id!(
     "key id"
 );
 
+random_id!(
+    /// One content of a file, in the store. Never reused.
+    BlobId,
+    "blob id"
+);
+random_id!(
+    /// Tells a volume from an earlier one of the same name.
+    VolumeId,
+    "volume id"
+);
+random_id!(
+    /// A hash of all that decides a step's result, or of the name that a client gave an upload.
+    CacheKey,
+    "cache key"
+);
+
+/// One build of a template. The SDKs take it for a UUID.
+pub type BuildId = uuid::Uuid;
+
+impl CacheKey {
+    pub fn of(parts: &[&[u8]]) -> Self {
+        let (mut hasher, mut key) = (blake3::Hasher::new(), [0; 16]);
+        parts.iter().for_each(|part| _ = hasher.update(blake3::hash(part).as_bytes()));
+        hasher.finalize_xof().fill(&mut key);
+        Self(key)
+    }
+}
+
+/// Bytes in the store that are no part of a snapshot, and how many they are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blob {
+    pub id: BlobId,
+    pub bytes: u64,
+}
+
 impl SnapshotId {
     /// One of many ids from one random seed, for a command that cannot know how many it will need.
     pub fn derive(self, sandbox: &crate::SandboxId) -> Self {
@@ -125,18 +160,20 @@ impl FromStr for LayerId {
     }
 }
 
-/// What a snapshot is made of in the store.
+/// What the catalog refers to in the store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Object {
     Layer(LayerId),
     Manifest(SnapshotId),
+    Blob(BlobId),
 }
 
 impl Object {
     /// The snapshot that it is named after.
-    pub fn snapshot(self) -> SnapshotId {
+    pub fn snapshot(self) -> Option<SnapshotId> {
         match self {
-            Self::Layer(LayerId { snapshot, .. }) | Self::Manifest(snapshot) => snapshot,
+            Self::Layer(LayerId { snapshot, .. }) | Self::Manifest(snapshot) => Some(snapshot),
+            Self::Blob(_) => None,
         }
     }
 }

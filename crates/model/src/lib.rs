@@ -15,17 +15,18 @@ mod token;
 
 pub use destination::{Destination, DomainPattern};
 pub use ids::{
-    BackupId, ClusterId, Epoch, Incarnation, KeyId, LayerId, LayerUse, Object, Revision, SecretId,
-    SecretRef, SnapshotId,
+    BackupId, Blob, BlobId, BuildId, CacheKey, ClusterId, Epoch, Incarnation, KeyId, LayerId,
+    LayerUse, Object, Revision, SecretId, SecretRef, SnapshotId, VolumeId,
 };
 pub use machine::{Accelerator, Compat, Resources, Shape};
 pub use names::{
-    InvalidName, SandboxId, SecretName, SnapshotName, TeamName, TemplateName, WorkerName,
+    InvalidName, SandboxId, SecretName, SnapshotName, Tag, TeamName, TemplateName, VolumeName,
+    WorkerName,
 };
 pub use network::{HeaderRule, Network, Rules};
 pub use policy::{Contents, OnTimeout, Policy, Setting};
 pub use sealed::{Sealed, SealingKeyId};
-pub use spec::{InvalidSpec, Placement, Size, Spec, check_env, lifetime};
+pub use spec::{InvalidSpec, Mount, Placement, Size, Spec, check_env, lifetime};
 pub use tenancy::{Actor, KeyRef, Quotas, Scope};
 pub use time::UnixMillis;
 pub use token::TokenDigest;

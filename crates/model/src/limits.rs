@@ -74,3 +74,35 @@ pub const MAX_EVENTS: usize = 100_000;
 /// For a team.
 pub const MAX_SECRETS: usize = 1000;
 pub const MAX_SECRET_BYTES: usize = 8 * 1024;
+
+/// For a team.
+pub const MAX_TEMPLATES: usize = 1000;
+/// For a template.
+pub const MAX_TAGS: usize = 100;
+/// How many builds that have ended and have no tag a template remembers.
+pub const MAX_OLD_BUILDS: usize = 20;
+/// A team's that have not ended.
+pub const MAX_OPEN_BUILDS: usize = 32;
+pub const MAX_BUILD_STEPS: usize = 500;
+pub const MAX_BUILD_TIME: Duration = Duration::from_secs(4 * 3600);
+pub const TEMPLATE_DISK_MIB: RangeInclusive<u32> = 4096..=131_072;
+/// A team's cached steps and uploads. Past it, the one that has been unused longest goes.
+pub const MAX_CACHED: usize = 5000;
+pub const CACHED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// A file in a volume, or an upload for a build.
+pub const MAX_BLOB_BYTES: u64 = 64 << 30;
+/// A team's that have begun and not ended.
+pub const MAX_UPLOADS: usize = 4096;
+pub const MAX_UPLOAD_TIME: Duration = Duration::from_secs(6 * 3600);
+
+/// For a team.
+pub const MAX_VOLUMES: usize = 1000;
+/// For a sandbox.
+pub const MAX_MOUNTS: usize = 16;
+/// Files, folders and links, in one volume and in all of a region's.
+pub const MAX_VOLUME_NODES: usize = 250_000;
+pub const MAX_REGION_NODES: usize = 500_000;
+pub const MAX_FILE_NAME_BYTES: usize = 255;
+/// For a path in a volume, where one is mounted, and what a link in one holds.
+pub const MAX_PATH_BYTES: usize = 4095;

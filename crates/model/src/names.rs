@@ -114,6 +114,50 @@ name!(
     "1 to 63 letters, digits, '-', '_' and '.', starting with a letter or digit"
 );
 
+name!(
+    /// Names one build of a template, as in `name:tag`.
+    Tag,
+    "tag",
+    "-_.",
+    "1 to 63 letters, digits, '-', '_' and '.', starting with a letter or digit"
+);
+name!(
+    /// What a team calls one of its volumes.
+    VolumeName,
+    "volume name",
+    "-_.",
+    "1 to 63 letters, digits, '-', '_' and '.', starting with a letter or digit"
+);
+
+impl Default for Tag {
+    /// What a name with no tag stands for.
+    fn default() -> Self {
+        Self("default".into())
+    }
+}
+
+impl SnapshotName {
+    /// As a template's name, and the tag if it has one.
+    pub fn split(&self) -> Result<(TemplateName, Option<Tag>), InvalidName> {
+        match self.0.split_once(':') {
+            Some((name, tag)) => Ok((name.parse()?, Some(tag.parse()?))),
+            None => Ok((self.0.parse()?, None)),
+        }
+    }
+}
+
+impl From<TemplateName> for SnapshotName {
+    fn from(TemplateName(name): TemplateName) -> Self {
+        Self(name)
+    }
+}
+
+impl From<crate::SnapshotId> for SnapshotName {
+    fn from(id: crate::SnapshotId) -> Self {
+        Self(id.to_string().into())
+    }
+}
+
 impl Default for TeamName {
     /// The team that every region has.
     fn default() -> Self {

@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,9 +7,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{
-    AUTOSAVE_SECONDS, MAX_CHECKPOINTS, MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_PAIRS,
+    AUTOSAVE_SECONDS, MAX_CHECKPOINTS, MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_MOUNTS,
+    MAX_PAIRS, MAX_PATH_BYTES,
 };
-use crate::{Network, Policy, Sealed, Shape};
+use crate::{Network, Policy, Sealed, Shape, VolumeId, VolumeName};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidSpec {
@@ -28,6 +30,8 @@ pub enum InvalidSpec {
     Autosave(u64),
     #[error("failover restores the last automatic snapshot, so say how often to take one")]
     FailoverAlone,
+    #[error("a volume cannot be mounted at {path:?}: {why}")]
+    Mount { path: String, why: &'static str },
     #[error(
         "{field} is {asked}, but a sandbox has the size of its template, here {fixed}; leave \
          {field} out"
@@ -42,6 +46,49 @@ pub struct Spec {
     pub env: BTreeMap<String, Sealed>,
     pub policy: Policy,
     pub network: Arc<Network>,
+    pub mounts: Vec<Mount>,
+}
+
+/// A volume, and where a sandbox has it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub volume: VolumeId,
+    pub name: VolumeName,
+    /// Absolute, with no `.`, `..` or empty part.
+    pub path: String,
+}
+
+impl Mount {
+    /// A mount over one of these would take from the guest what it needs to run.
+    const RESERVED: [&str; 4] = ["/dev", "/etc", "/proc", "/sys"];
+
+    pub fn new(volume: VolumeId, name: VolumeName, path: &str) -> Result<Self, InvalidSpec> {
+        let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
+        let clean: String = parts.clone().flat_map(|part| ["/", part]).collect();
+        let why = if !path.starts_with('/') || parts.clone().any(|part| part == "..") {
+            "give an absolute path with no `..`"
+        } else if path.len() > MAX_PATH_BYTES || path.contains('\0') {
+            "it is too long, or has a NUL character"
+        } else if clean.is_empty() || Self::RESERVED.contains(&clean.as_str()) {
+            "the guest needs that folder; choose another, such as /mnt/data"
+        } else {
+            return Ok(Self { volume, name, path: clean });
+        };
+        Err(InvalidSpec::Mount { path: path.chars().take(200).collect(), why })
+    }
+}
+
+fn check_mounts(mounts: &[Mount]) -> Result<(), InvalidSpec> {
+    if mounts.len() > MAX_MOUNTS {
+        let (field, count) = ("volumeMounts", mounts.len());
+        return Err(InvalidSpec::TooMany { field, count, limit: MAX_MOUNTS });
+    }
+    let holders = |it: &Mount| {
+        mounts.iter().filter(|other| Path::new(&it.path).starts_with(&other.path)).count()
+    };
+    mounts.iter().find(|it| holders(it) > 1).map_or(Ok(()), |Mount { path, .. }| {
+        Err(InvalidSpec::Mount { path: path.clone(), why: "another is mounted at or above it" })
+    })
 }
 
 /// The size that a client insists on, if any.
@@ -63,11 +110,12 @@ impl Size {
 }
 
 impl Spec {
-    /// The length of the keys and values of its metadata and environment, and of its network policy.
+    /// The length of the keys and values of its metadata and environment, its network policy and its mounts.
     pub fn bytes(&self) -> usize {
         bytes_of(&self.metadata, String::len)
             + bytes_of(&self.env, Sealed::plain_bytes)
             + self.network.bytes()
+            + self.mounts.iter().map(|mount| mount.path.len()).sum::<usize>()
     }
 
     pub fn check(&self) -> Result<(), InvalidSpec> {
@@ -84,6 +132,7 @@ impl Spec {
         check_size("metadata", &self.metadata, String::len, MAX_METADATA_BYTES)?;
         check_size("the environment", &self.env, Sealed::plain_bytes, MAX_ENV_BYTES)?;
         self.env.keys().try_for_each(|name| check_variable(name, ""))?;
+        check_mounts(&self.mounts)?;
         self.network.check()
     }
 }

@@ -129,6 +129,11 @@ impl Slot {
         self.tap.take().expect("only a new slot is given to a VMM")
     }
 
+    /// For the guest alone, at the host's end of its link.
+    pub fn listen(&self, port: u16) -> std::io::Result<tokio::net::TcpListener> {
+        self.namespace.listen((link::HOST_IP, port).into())
+    }
+
     pub fn dialer(&self) -> Dialer {
         Dialer::new(Arc::downgrade(&self.namespace), self.ended.clone())
     }

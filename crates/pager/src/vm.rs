@@ -118,7 +118,13 @@ impl Vm {
             Source::Snapshot(id) => self.library.snapshot(id).await?,
             Source::DiskOf(id) => {
                 let whole = self.library.snapshot(id).await?;
-                Arc::new(self.disk_only(whole.shape, whole.image.disk.clone()))
+                // A template's build may boot it on other hardware, and a larger disk.
+                let shape = if whole.shape.disk_mib <= self.shape.disk_mib {
+                    self.shape
+                } else {
+                    whole.shape
+                };
+                Arc::new(self.disk_only(shape, whole.image.disk.clone()))
             }
             Source::Boot { disk } => {
                 let disk = disk::import(&disk, pages_in(self.shape.disk_mib))?;

@@ -18,6 +18,7 @@ fn roles(service: &str, method: &str) -> &'static [Role] {
         ("Lender", _) => &[Worker],
         ("Operator", "Report") => &[Control, Gateway, Worker],
         ("Operator", "Members") | ("Control", "Region" | "End") => &[Gateway, Worker],
+        ("Control", "ChangeVolume" | "ReadVolume" | "ClaimBlob") => &[Gateway, Worker],
         (
             "Control",
             "Incarnation" | "Enlist" | "Renew" | "Tidy" | "Claim" | "Poll" | "AddTemplate"

@@ -20,8 +20,10 @@ use forkyard_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::Nothing;
+pub use crate::templates::*;
 pub use crate::tenants::*;
 pub use crate::upkeep::*;
+pub use crate::volumes::*;
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Control.rs"));
 

@@ -152,6 +152,15 @@ impl Leader {
         secrets(ListSecrets) -> SecretPage;
         put_secret(Secret) -> ();
         delete_secret(DeleteSecret) -> ();
+        change_template(ChangeTemplate) -> ();
+        templates(ListTemplates) -> TemplateViews;
+        build(GetBuild) -> Build;
+        cached(GetCached) -> Option<Item>;
+        foundation(GetFoundation) -> Foundation;
+        volumes(TeamName) -> Volumes;
+        change_volume(ChangeVolume) -> Option<VolumeNode>;
+        read_volume(ReadVolume) -> VolumeNodes;
+        claim_blob(ClaimBlob) -> ();
         sealed_counts(()) -> SealedCounts;
         overview(()) -> Overview;
         drain(Drain) -> ();

@@ -16,8 +16,10 @@ pub mod operator;
 pub mod pager;
 pub mod raft;
 mod splice;
+mod templates;
 mod tenants;
 mod upkeep;
+mod volumes;
 pub mod worker;
 mod workers;
 

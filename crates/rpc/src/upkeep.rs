@@ -52,7 +52,8 @@ pub struct Inventory {
     /// The regions whose prefixes it has inherited.
     pub ancestors: Vec<ClusterId>,
     pub durable: Vec<Stored>,
-    /// Objects that pending snapshots and backups keep.
+    pub blobs: Vec<forkyard_model::Blob>,
+    /// Objects that pending snapshots, claims and backups keep.
     pub pinned: Vec<forkyard_model::Object>,
     /// Workers may use any object that is named after one of these.
     pub held: Vec<SnapshotId>,

@@ -1,4 +1,4 @@
-//! Checks the store against the catalog: every durable snapshot is whole, and nothing else is there.
+//! Checks the store against the catalog: every durable snapshot and blob is whole, and nothing else is there.
 //!
 //! The region goes on meanwhile. An object is needed from before it is written, so one that is
 //! listed first and then found not to be needed is an orphan. It reads no cache, and changes nothing.
@@ -7,8 +7,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use bytes::Bytes;
 use forkyard_image::{Index, LayerRef};
-use forkyard_model::{ClusterId, LayerUse, Object, SnapshotId};
-use futures::{StreamExt, TryStreamExt, stream};
+use forkyard_model::{Blob, BlobId, ClusterId, LayerUse, Object, SnapshotId};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use crate::layer::{REQUESTS_AT_ONCE, Request};
 use crate::read::Part;
@@ -24,7 +24,8 @@ pub struct Needs {
     pub ancestors: Vec<ClusterId>,
     /// Each snapshot's id, the id of its manifest, and its layers.
     pub durable: Vec<(SnapshotId, SnapshotId, Vec<LayerUse>)>,
-    /// Objects that pending snapshots and backups keep.
+    pub blobs: Vec<Blob>,
+    /// Objects that pending snapshots, claims and backups keep.
     pub pinned: Vec<Object>,
     /// Workers may use any object that is named after one of these.
     pub held: Vec<SnapshotId>,
@@ -38,6 +39,8 @@ pub struct Audit {
     pub bytes: u64,
     /// Each with its cause.
     pub damaged: Vec<(SnapshotId, String)>,
+    pub blobs: usize,
+    pub damaged_blobs: Vec<(BlobId, String)>,
     /// Under the region's own prefix. The collector deletes those that have a `name`.
     pub orphans: Vec<Listed>,
     /// The same, under its ancestors' prefixes. They may be in use until those are retired.
@@ -58,13 +61,17 @@ where
         audit.leftovers.extend(store.of(region).list().try_collect::<Vec<_>>().await?);
     }
 
-    let Needs { durable, pinned, held, .. } = needs().await?;
+    let Needs { durable, blobs, pinned, held, .. } = needs().await?;
     let used = durable.iter().flat_map(|(_, manifest, layers)| {
         layers.iter().map(|layer| Object::Layer(layer.id)).chain([Object::Manifest(*manifest)])
     });
-    let (used, held): (HashSet<_>, HashSet<_>) =
-        (used.chain(pinned).collect(), held.into_iter().collect());
-    let is_needed = |object| used.contains(&object) || held.contains(&Object::snapshot(object));
+    let (used, held): (HashSet<_>, HashSet<_>) = (
+        used.chain(pinned).chain(blobs.iter().map(|it| Object::Blob(it.id))).collect(),
+        held.into_iter().collect(),
+    );
+    let is_needed = |object| {
+        used.contains(&object) || Object::snapshot(object).is_some_and(|it| held.contains(&it))
+    };
     for listed in [&mut audit.orphans, &mut audit.leftovers] {
         listed.retain(|it| it.name.is_none_or(|name| name.object().is_some_and(|o| !is_needed(o))));
         listed.sort_by(|a, b| a.key.cmp(&b.key));
@@ -72,9 +79,14 @@ where
 
     audit.snapshots = durable.len();
     verify(&store, durable, &mut audit).await?;
-    if !audit.damaged.is_empty() {
+    audit.blobs = blobs.len();
+    audit.damaged_blobs = damaged_blobs(&store, blobs).await?;
+    if audit.damaged.len() + audit.damaged_blobs.len() > 0 {
         // What was deleted meanwhile may have been collected too.
-        let left: HashSet<_> = needs().await?.durable.iter().map(|(id, ..)| *id).collect();
+        let Needs { durable, blobs, .. } = needs().await?;
+        let left: HashSet<_> = blobs.iter().map(|blob| blob.id).collect();
+        audit.damaged_blobs.retain(|(id, _)| left.contains(id));
+        let left: HashSet<_> = durable.iter().map(|(id, ..)| *id).collect();
         audit.damaged.retain(|(id, _)| left.contains(id));
         audit.damaged.sort();
         audit.damaged.dedup_by_key(|(id, _)| *id);
@@ -112,6 +124,19 @@ async fn verify(
         }
     }
     Ok(())
+}
+
+async fn damaged_blobs(store: &Store, blobs: Vec<Blob>) -> Result<Vec<(BlobId, String)>, Error> {
+    let checks = stream::iter(blobs).map(|blob| async move {
+        let read = store.read_blob(blob, 0..blob.bytes).try_for_each(async |_| Ok(())).await;
+        Ok(verdict(read)?.err().map(|cause| (blob.id, cause)))
+    });
+    checks
+        .buffered(LAYERS_AT_ONCE)
+        .try_filter_map(|found| std::future::ready(Ok(found)))
+        .try_collect()
+        .boxed()
+        .await
 }
 
 /// The collector goes by the catalog's list, so a layer that it lacks would be deleted.

@@ -3,6 +3,7 @@
 mod ancestors;
 mod audit;
 mod backups;
+mod blobs;
 mod bucket;
 mod cache;
 mod error;

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use forkyard_model::{BackupId, LayerId, Object, SnapshotId};
+use forkyard_model::{BackupId, BlobId, LayerId, Object, SnapshotId};
 
 /// Those that hold objects, the prefix itself first.
-pub(crate) const FOLDERS: [&str; 4] = ["", "backups/", "layers/", "manifests/"];
+pub(crate) const FOLDERS: [&str; 5] = ["", "backups/", "blobs/", "layers/", "manifests/"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Name {
@@ -14,11 +14,13 @@ pub enum Name {
     Ancestors,
     Layer(LayerId),
     Manifest(SnapshotId),
+    Blob(BlobId),
 }
 
 impl From<Object> for Name {
     fn from(object: Object) -> Self {
         match object {
+            Object::Blob(id) => Self::Blob(id),
             Object::Layer(id) => Self::Layer(id),
             Object::Manifest(id) => Self::Manifest(id),
         }
@@ -29,6 +31,7 @@ impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Backup(id) => write!(f, "backups/{id}"),
+            Self::Blob(id) => write!(f, "blobs/{id}"),
             Self::Ancestors => write!(f, "ancestors"),
             Self::Layer(id) => write!(f, "layers/{id}"),
             Self::Manifest(id) => write!(f, "manifests/{id}"),
@@ -41,6 +44,7 @@ impl Name {
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let name = match text.split_once('/') {
             Some(("backups", id)) => Self::Backup(id.parse().ok()?),
+            Some(("blobs", id)) => Self::Blob(id.parse().ok()?),
             Some(("layers", id)) => Self::Layer(id.parse().ok()?),
             Some(("manifests", id)) => Self::Manifest(id.parse().ok()?),
             _ => Self::Ancestors,
@@ -48,11 +52,12 @@ impl Name {
         (name.to_string() == text).then_some(name)
     }
 
-    /// `None` unless it is part of a snapshot.
+    /// `None` unless the catalog counts its uses.
     pub fn object(self) -> Option<Object> {
         match self {
             Self::Layer(id) => Some(Object::Layer(id)),
             Self::Manifest(id) => Some(Object::Manifest(id)),
+            Self::Blob(id) => Some(Object::Blob(id)),
             Self::Backup(_) | Self::Ancestors => None,
         }
     }

@@ -352,7 +352,7 @@ async fn an_audit_names_each_damaged_snapshot_and_each_orphan() -> Result<()> {
             durable.retain(|(id, ..)| *id != deleted);
         }
         let (pinned, held) = (vec![Object::Manifest(pinned)], vec![held]);
-        Ok::<_, Error>(Needs { cluster, ancestors: vec![], durable, pinned, held })
+        Ok::<_, Error>(Needs { cluster, ancestors: vec![], blobs: vec![], durable, pinned, held })
     };
     let found = audit(&Location::Folder(host.dir.path().join("store")), needs).await?;
     assert_eq!((found.snapshots, found.layers), (6, 1));

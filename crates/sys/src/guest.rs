@@ -1,4 +1,4 @@
-//! What the agent needs from a guest's kernel: entropy, one network link, and a command's start.
+//! What the agent needs from a guest's kernel: entropy, a larger disk, one network link, and a command's start.
 
 use std::fs::File;
 use std::io;
@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use linux_raw_sys::ioctl::{RNDADDENTROPY, RNDRESEEDCRNG};
+use linux_raw_sys::ioctl::{EXT4_IOC_RESIZE_FS, RNDADDENTROPY, RNDRESEEDCRNG};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Gid, Uid};
 
@@ -33,6 +33,12 @@ pub fn reseed(random: &File, entropy: [u8; 32]) -> io::Result<()> {
     unsafe { ioctl(random, RNDADDENTROPY, &mut PoolInfo { bits: 256, bytes: 32, entropy }) }?;
     // SAFETY: this request ignores its argument.
     unsafe { ioctl(random, RNDRESEEDCRNG, &mut ()) }
+}
+
+/// Grows the mounted ext4 file system that `root` is in.
+pub fn grow_ext4(root: &File, mut blocks: u64) -> io::Result<()> {
+    // SAFETY: the request takes the new count of blocks.
+    unsafe { ioctl(root, EXT4_IOC_RESIZE_FS, &mut blocks) }
 }
 
 /// A network interface, configured by ioctl so that the agent needs no netlink stack.

@@ -3,7 +3,8 @@
 //! ```text
 //! base-v1/systems/<hash of the recipe>/   kernel, disk.ext4, modules/, digest
 //! base-v1/initrds/<hash of the file>
-//! base-v1/{systems,initrds}.{lock,partial}
+//! base-v1/stock/<hash of the recipe>/     a Dockerfile and its context
+//! base-v1/{systems,initrds,stock}.{lock,partial}
 //! ```
 //!
 //! An entry is made under `.partial` by the holder of the `.lock`, synced, and renamed into place;
@@ -23,10 +24,12 @@ use crate::system::System;
 /// Several are kept because several versions of Forkyard may run on one host.
 pub const KEPT_SYSTEMS: usize = 3;
 pub const KEPT_INITRDS: usize = 16;
+const KEPT_STOCK: usize = 8;
 
 pub struct Cache {
     systems: Shelf,
     initrds: Shelf,
+    stock: Shelf,
 }
 
 impl Cache {
@@ -35,6 +38,7 @@ impl Cache {
         let shelf = |name, kept| Shelf { folder: root.join("base-v1").join(name), kept };
         Ok(Self {
             systems: shelf("systems", KEPT_SYSTEMS),
+            stock: shelf("stock", KEPT_STOCK),
             initrds: shelf("initrds", KEPT_INITRDS),
         })
     }
@@ -52,6 +56,15 @@ impl Cache {
             System::in_folder(built.clone()).seal()?;
             Ok(built)
         })
+    }
+
+    /// As `system`.
+    pub fn stock(
+        &self,
+        recipe: &blake3::Hash,
+        build: impl FnOnce(&Path) -> Result<PathBuf, Error>,
+    ) -> Result<PathBuf, Error> {
+        self.stock.get_or_make(recipe, |entry| entry.join("layer.tar").exists(), build)
     }
 
     pub fn initrd(&self, hash: &blake3::Hash, archive: &[u8]) -> Result<PathBuf, Error> {

@@ -4,10 +4,10 @@ use std::process::ExitStatus;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("building the base template needs root: run this with sudo")]
+    #[error("building a template from packages needs root: run this with sudo")]
     NotRoot,
     #[error(
-        "the base template is built on a Debian amd64 release, and this host is {host}: \
+        "`base` and the stock templates are built on a Debian amd64 release, and this host is {host}: \
          copy a built cache from such a host (`cp -a`) and name it in FORKYARD_CACHE"
     )]
     UnsupportedHost { host: String },

@@ -8,7 +8,7 @@ use cpio::newc::ModeFileType;
 use crate::Error;
 
 pub struct Module {
-    /// `NN-name.ko`, so that names sort in loading order.
+    /// `NN-name.ko` or `init-NN-name.ko`, so that names sort in loading order.
     pub name: String,
     pub code: Vec<u8>,
 }

@@ -1,4 +1,4 @@
-//! From Debian's packages to the boot image of the `base` template.
+//! From Debian's packages to the boot image of the `base` template, and to the stock templates' files.
 //!
 //! An image has a slow part, the *system* (root disk, kernel and drivers), and a quick one, the
 //! initrd that carries the agent. They are cached apart, so a new agent costs milliseconds.
@@ -7,6 +7,7 @@ mod apt;
 mod cache;
 mod error;
 mod initrd;
+mod stock;
 mod system;
 mod tool;
 
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 
 use cache::Cache;
 pub use error::Error;
+pub use stock::{STOCK, Stock};
 use system::System;
 
 /// What a VMM needs to boot a guest. The files belong to the cache: never write to them.

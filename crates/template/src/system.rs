@@ -4,6 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Instant;
 
 use rustix::fs::SeekFrom;
@@ -15,6 +16,7 @@ use crate::{apt, tool};
 
 pub const DISK_MIB: u32 = 4096;
 const RECIPE: &str = include_str!("base.sh");
+pub const DEBIAN: &str = include_str!("debian.sh");
 
 /// Programs that a build runs, and their Debian packages.
 const TOOLS: [(&str, &str); 6] = [
@@ -91,36 +93,46 @@ impl System {
 }
 
 pub fn recipe_hash() -> blake3::Hash {
-    blake3::Hasher::new().update(RECIPE.as_bytes()).update(&DISK_MIB.to_le_bytes()).finalize()
+    blake3::Hasher::new()
+        .update(RECIPE.as_bytes())
+        .update(DEBIAN.as_bytes())
+        .update(&DISK_MIB.to_le_bytes())
+        .finalize()
 }
 
 /// Runs the recipe in the empty folder `work`, and returns the folder in it that holds the system.
 pub fn build(work: &Path) -> Result<PathBuf, Error> {
+    tracing::info!("base template: building it from Debian's packages, once");
+    let started = Instant::now();
+    let mut recipe = prepare(work, RECIPE)?;
+    recipe.arg(DISK_MIB.to_string());
+    tool::run("the base template's build", recipe)?;
+    tracing::info!("base template: built in {} s", started.elapsed().as_secs());
+    Ok(work.join("out"))
+}
+
+/// The command that runs `recipe` in `work`, with the host's Debian release as its first argument.
+pub fn prepare(work: &Path, recipe: &str) -> Result<Command, Error> {
     if !rustix::process::geteuid().is_root() {
         return Err(Error::NotRoot);
     }
     let codename = apt::codename()?;
     TOOLS.iter().try_for_each(|(tool, package)| tool::require(tool, package))?;
-
-    tracing::info!("base template: building it from Debian {codename}'s packages, once");
-    let started = Instant::now();
     let inputs = [
         ("sources.list", apt::sources(&codename, work)?),
         ("apt.conf", apt::download_settings()?),
-        ("base.sh", RECIPE.to_owned()),
+        ("debian.sh", DEBIAN.to_owned()),
+        ("recipe.sh", recipe.to_owned()),
     ];
     for (name, text) in inputs {
         let path = work.join(name);
         fs::write(&path, text).map_err(cannot("write", &path))?;
     }
-
     // The shell is the first process of a PID namespace, so all that it started dies with it.
-    let mut recipe = tool::command("unshare");
-    recipe.args(["--pid", "--kill-child", "--mount-proc", "--propagation=slave", "--uts"]);
-    recipe.args(["sh", "base.sh", &codename, &DISK_MIB.to_string()]).current_dir(work);
-    tool::run("the base template's build", recipe)?;
-    tracing::info!("base template: built in {} s", started.elapsed().as_secs());
-    Ok(work.join("out"))
+    let mut command = tool::command("unshare");
+    command.args(["--pid", "--kill-child", "--mount-proc", "--propagation=slave", "--uts"]);
+    command.args(["sh", "recipe.sh", &codename]).current_dir(work);
+    Ok(command)
 }
 
 /// Hashes a file's length and its data with their places, without reading its holes.
@@ -140,7 +152,7 @@ fn hash_sparse(path: &Path, hasher: &mut blake3::Hasher) -> io::Result<()> {
     }
 }
 
-fn freeze(path: &Path) -> io::Result<()> {
+pub fn freeze(path: &Path) -> io::Result<()> {
     if path.is_dir() {
         fs::read_dir(path)?.try_for_each(|entry| freeze(&entry?.path()))?;
     } else {

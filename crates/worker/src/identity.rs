@@ -119,7 +119,8 @@ mod tests {
             }
         });
         let (sandbox_id, template, entropy, env, authority) = Default::default();
-        let identity = Identity { sandbox_id, template, entropy, env, authority };
+        let identity =
+            Identity { sandbox_id, template, entropy, env, authority, mounts: Vec::new() };
         AgentLine::Serial(host).greet(Some(identity)).await
     }
 

@@ -119,7 +119,7 @@ impl Worker {
         };
         stats::describe(&offer);
         tracing::info!(vmm = %offer.compat, memory_mib = offer.capacity.memory_mib, "joining");
-        let membership = Membership::join(leader, cluster, offer, keys).await?;
+        let membership = Membership::join(leader, cluster, offer, keys, store.clone()).await?;
         let rpc =
             Listener::for_nodes(rpc, &credentials, Expected::AnyOf(&[Role::Gateway, Role::Worker]));
         let proxy = Listener::for_nodes(proxy, &credentials, Expected::GATEWAY);

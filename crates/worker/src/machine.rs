@@ -19,6 +19,7 @@ use forkyard_rpc::pager::{
 };
 use forkyard_template::BootImage;
 use forkyard_vmm::{Adopted, Boot, Hardware, Kind, Launched, Launcher, Vmm};
+use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use crate::error::{Doing, Error};
@@ -188,6 +189,10 @@ impl Machine {
 
     pub fn outlet(&mut self) -> impl Future<Output = Outlet> + use<> {
         self.slot.outlet()
+    }
+
+    pub fn listen(&self, port: u16) -> Result<TcpListener, Error> {
+        self.slot.listen(port).doing("listen for the guest")
     }
 
     pub fn parts(&self) -> Parts {

@@ -11,6 +11,7 @@ use forkyard_model::limits::MAX_REPORTED_LAYERS;
 use forkyard_rpc::control::{Caller, Register, Renew};
 use forkyard_rpc::{Assignments, ControlError, Leader};
 use forkyard_seal::Keys;
+use forkyard_store::Store;
 use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
@@ -28,6 +29,8 @@ pub struct Membership {
     pub fence: Fence,
     /// They open what is sealed in its orders.
     pub keys: Keys,
+    /// Its runs' volumes are there.
+    pub store: Store,
     /// As of the last renewal.
     holds: AtomicUsize,
 }
@@ -49,10 +52,18 @@ impl Membership {
         cluster: ClusterId,
         offer: Offer,
         keys: Keys,
+        store: Store,
     ) -> Result<Self, Error> {
         let caller = Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
         persist(|| leader.register(Register { offer: offer.clone(), cluster })).await?;
-        Ok(Self { leader, caller, fence: Fence::default(), keys, holds: AtomicUsize::default() })
+        Ok(Self {
+            leader,
+            caller,
+            fence: Fence::default(),
+            keys,
+            store,
+            holds: AtomicUsize::default(),
+        })
     }
 
     /// How many snapshots control keeps for this worker.

@@ -93,7 +93,7 @@ def main() -> int:
         machine = MACHINE.split()
         machine += ["-drive", f"file={str(disk).replace(',', ',,')},format=raw,if=virtio"]
         machine += ["-kernel", given.kernel / "boot" / f"vmlinuz-{modules.name}"]
-        machine += ["-initrd", make_initrd(given.kernel, modules.name, job, Path(name))]
+        machine += ["-initrd", str(make_initrd(given.kernel, modules.name, job, Path(name)))]
         # When the job ends, so does the first process: the kernel panics, and QEMU exits.
         machine += [
             "-append",

@@ -80,6 +80,7 @@ fn pytest(checkout: &Checkout, step: &str, pattern: &str) -> Result<()> {
     pytest.arg(format!("--override-ini=python_files={pattern}")).arg(END_TO_END);
     let qemus = tools::qemus(checkout)?;
     pytest.args(qemus.iter().map(|qemu| format!("--vmm=tcg:{}", qemu.display())));
+    pytest.env("FORKYARD_TEST_REGISTRY", tools::registry(checkout)?);
     run(step, pytest.env("FORKYARD_BINARY", checkout.binary("debug")))
 }
 

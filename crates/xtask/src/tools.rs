@@ -20,13 +20,15 @@ const TO_RUN: [&str; 9] = [
 ];
 const TO_BENCH: [&str; 1] = ["iproute2"];
 const FOR_CHAOS: [&str; 2] = ["iproute2", "nftables"];
-const TO_TEST: [&str; 2] = ["shellcheck", "slirp4netns"];
+const TO_TEST: [&str; 3] = ["busybox-static", "shellcheck", "slirp4netns"];
 const TO_NEST: [&str; 3] = ["busybox-static", "cpio", "kmod"];
 
 const SDK: &str = "e2b==2.68.0";
 const S3_CLIENT: &str = "boto3==1.45.8";
 const PYTHON_TO_BENCH: [&str; 2] = [S3_CLIENT, "matplotlib==3.11.2"];
-const PYTHON_TO_TEST: [&str; 6] = [
+const PYTHON_TO_TEST: [&str; 8] = [
+    "e2b-code-interpreter==2.11.15",
+    "jupyter-client==8.10.0",
     "mcp==2.4.1",
     "mypy==2.5.0",
     "pandastack==0.10.0",
@@ -75,6 +77,7 @@ pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
     node(checkout)?;
     npm_packages(checkout)?;
     debian_packages(checkout, &[&TO_RUN[..], &FOR_CHAOS, &TO_TEST].concat())?;
+    registry(checkout)?;
     python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH, &PYTHON_TO_TEST].concat())
 }
 
@@ -93,6 +96,10 @@ pub fn qemus(checkout: &Checkout) -> Result<Vec<PathBuf>> {
         return Ok(vec![system]);
     }
     Ok(vec![system, unpacked(checkout, "qemu")?.join("usr/bin/qemu-system-x86_64")])
+}
+
+pub fn registry(checkout: &Checkout) -> Result<PathBuf> {
+    Ok(unpacked(checkout, "registry")?.join("usr/bin/docker-registry"))
 }
 
 fn unpacked(checkout: &Checkout, what: &str) -> Result<PathBuf> {

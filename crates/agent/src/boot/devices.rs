@@ -13,17 +13,23 @@ const MODULES: &str = "/modules";
 const PROBE_DEADLINE: Duration = Duration::from_secs(20);
 const PROBE_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Loads the initramfs's modules in name order, and frees the memory that their files held.
-pub fn load_modules() -> Result<(), Failure> {
+/// Loads those of the initramfs's modules that are `wanted`, in name order. Each file is removed,
+/// which frees its memory, and so are the rest if they will not be wanted later.
+pub fn load_modules(wanted: impl Fn(&str) -> bool, is_last: bool) -> Result<(), Failure> {
     let mut modules: Vec<PathBuf> = fs::read_dir(MODULES)
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
         .doing(format_args!("list {MODULES}"))?;
     modules.sort();
     for module in modules {
-        File::open(&module)
-            .and_then(|file| Ok(rustix::system::finit_module(file, c"", 0)?))
-            .and_then(|()| fs::remove_file(&module))
-            .doing(format_args!("load {}", module.display()))?;
+        let is_wanted = module.file_name().is_some_and(|name| wanted(&name.to_string_lossy()));
+        if is_wanted {
+            File::open(&module)
+                .and_then(|file| Ok(rustix::system::finit_module(file, c"", 0)?))
+                .doing(format_args!("load {}", module.display()))?;
+        }
+        if is_wanted || is_last {
+            fs::remove_file(&module).doing(format_args!("remove {}", module.display()))?;
+        }
     }
     Ok(())
 }

@@ -1,13 +1,17 @@
 use std::ffi::CStr;
-use std::fs;
-use std::os::unix::fs::symlink;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::devices::{await_probe, load_modules};
+use crate::defaults::Defaults;
 use crate::failure::{Doing, Failure};
 
 const ROOT_DISK: &str = "/dev/vda";
+/// Begins the names of the drivers that systemd and containers need.
+const FOR_AN_INIT: &str = "init-";
 const NEW_ROOT: &str = "/root";
 pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
@@ -15,13 +19,12 @@ const DEVICES: MountFlags = MountFlags::NOSUID;
 const DATA: MountFlags = DEVICES.union(MountFlags::NODEV);
 const KERNEL: MountFlags = DATA.union(MountFlags::NOEXEC);
 
-const MOUNTS: [(&str, &str, MountFlags, &CStr); 7] = [
+const MOUNTS: [(&str, &str, MountFlags, &CStr); 6] = [
     ("proc", "/proc", KERNEL, c""),
     ("sysfs", "/sys", KERNEL, c""),
     ("devtmpfs", "/dev", DEVICES, c"mode=0755"),
     ("devpts", "/dev/pts", DEVICES, c"gid=5,mode=0620,ptmxmode=0666"),
     ("tmpfs", "/dev/shm", DATA, c"mode=1777"),
-    ("tmpfs", "/run", DATA, c"mode=0755"),
     // Without `favordynmods`, each command would wait out an RCU grace period to enter its cgroup.
     ("cgroup2", CGROUP_ROOT, KERNEL, c"favordynmods"),
 ];
@@ -34,13 +37,21 @@ const LINKS: [(&str, &str); 4] = [
 ];
 
 /// Makes the disk the root, with the file systems that programs expect on it.
-pub fn mount_root() -> Result<(), Failure> {
+pub fn mount_root() -> Result<Defaults, Failure> {
     mount("devtmpfs", "/dev", DEVICES, c"")?;
-    load_modules()?;
+    load_modules(|name| !name.starts_with(FOR_AN_INIT), false)?;
     await_probe(|| fs::metadata(ROOT_DISK)).doing(format_args!("find the disk {ROOT_DISK}"))?;
-    // Access times would make every fork that only reads dirty its disk.
-    rustix::mount::mount(ROOT_DISK, NEW_ROOT, "ext4", MountFlags::NOATIME, c"")
+    // Access times would make every fork that only reads dirty its disk, and so would zeroing the
+    // inode tables of a disk that has grown.
+    rustix::mount::mount(ROOT_DISK, NEW_ROOT, "ext4", MountFlags::NOATIME, c"noinit_itable")
         .doing(format_args!("mount {ROOT_DISK} as ext4"))?;
+    // A file system that has errors refuses, and must still boot.
+    if let Err(error) = grow() {
+        eprintln!("forkyard-agent: cannot grow the file system to its disk: {error}");
+    }
+    let defaults = Defaults::under(NEW_ROOT.as_ref());
+    let has_init = defaults.armed && defaults.init().is_some();
+    load_modules(|_| has_init, true)?;
     switch_root().doing("switch to the disk's root")?;
 
     for (kind, target, flags, options) in MOUNTS {
@@ -49,8 +60,27 @@ pub fn mount_root() -> Result<(), Failure> {
     for (link, target) in LINKS {
         symlink(target, link).doing(format_args!("link {link}"))?;
     }
-    // Debian's /var/lock points here.
-    mount("tmpfs", "/run/lock", KERNEL, c"mode=1777")
+    // A build's steps, like an image's, may leave folders in /run that its servers need.
+    if defaults.version == 0 || has_init {
+        mount("tmpfs", "/run", DATA, c"mode=0755")?;
+        // Debian's /var/lock points here.
+        mount("tmpfs", "/run/lock", KERNEL, c"mode=1777")?;
+    }
+    Ok(defaults)
+}
+
+/// For a guest that has booted as no template's, and is to become one.
+pub fn put_run_on_disk() -> io::Result<()> {
+    rustix::mount::unmount("/run", UnmountFlags::DETACH)?;
+    fs::create_dir_all("/run/lock")?;
+    fs::set_permissions("/run/lock", Permissions::from_mode(0o1777))
+}
+
+fn grow() -> io::Result<()> {
+    let disk_bytes = File::open(ROOT_DISK)?.seek(SeekFrom::End(0))?;
+    let root = File::open(NEW_ROOT)?;
+    // With the size that it has, the kernel changes nothing.
+    forkyard_sys::guest::grow_ext4(&root, disk_bytes / rustix::fs::fstatvfs(&root)?.f_bsize)
 }
 
 fn switch_root() -> rustix::io::Result<()> {

@@ -26,6 +26,8 @@ pub fn share_resources() -> Result<Cgroups, Failure> {
         delegate(&commands)?;
         fs::write(commands.join("pids.max"), (per_user * 3 / 2).to_string())
     };
-    make().doing(format_args!("set up the cgroup {}", commands.display()))?;
+    if !commands.exists() {
+        make().doing(format_args!("set up the cgroup {}", commands.display()))?;
+    }
     Ok(Cgroups::under(commands).with_task_limit(per_user * 3 / 4))
 }

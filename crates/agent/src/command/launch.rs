@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
-use forkyard_guest::envd::{Base64, Code, Output, PtySize, RpcError, StartRequest};
+use forkyard_guest::envd::{Base64, Code, Output, ProcessConfig, PtySize, RpcError, StartRequest};
 use forkyard_guest::logs::Stream;
 use forkyard_sys::guest::Session;
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -15,9 +16,12 @@ use rustix::pty::{self, OpenptFlags};
 use super::cgroup::Cgroup;
 use super::channel::Channel;
 use super::reaper::{self, PendingExit};
+use crate::defaults::Defaults;
 use crate::users::User;
 
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// A login shell from an image overwrites its PATH, and takes it back from here.
+pub const PATH_TO_KEEP: &str = "FORKYARD_PATH";
+pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A channel that a command writes to, and how its bytes are labelled for clients and in the log.
 pub type Source = (Channel, fn(Base64) -> Output, Stream);
@@ -33,11 +37,19 @@ pub fn launch(
     request: &StartRequest,
     user: &User,
     groups: &[u32],
+    defaults: &Defaults,
     variables: &BTreeMap<String, String>,
     cgroup: &Cgroup,
 ) -> Result<Launched, RpcError> {
     let config = &request.process;
-    let cwd = user.resolve(config.cwd.as_deref().unwrap_or_default());
+    let cwd = match config.cwd.as_deref().filter(|cwd| !cwd.is_empty()) {
+        Some(cwd) => user.resolve(cwd),
+        None => [&defaults.workdir.clone().unwrap_or_default(), "~"]
+            .map(|it| user.resolve(it))
+            .into_iter()
+            .find(|it| it.is_dir())
+            .unwrap_or("/".into()),
+    };
     if !cwd.is_dir() {
         let message = format!("cwd '{}' does not exist or is not a directory", cwd.display());
         return Err(RpcError::new(Code::InvalidArgument, message));
@@ -47,11 +59,16 @@ pub fn launch(
         return Err(RpcError::new(Code::InvalidArgument, message));
     }
 
-    let mut command = Command::new(&config.cmd);
-    command.args(&config.args).current_dir(cwd).env_clear();
+    let mut command = program(config);
+    command.current_dir(cwd).env_clear();
     command.env("PATH", PATH).env("HOME", &user.home).env("SHELL", &user.shell);
     command.env("USER", &user.name).env("LOGNAME", &user.name);
-    command.envs(variables).envs(&config.envs);
+    command.envs(&defaults.env).envs(variables).envs(&config.envs);
+    if defaults.from_image {
+        let path =
+            [&config.envs, variables, &defaults.env].into_iter().find_map(|it| it.get("PATH"));
+        command.env(PATH_TO_KEEP, path.map_or(PATH, String::as_str));
+    }
 
     let spawn = || {
         let (input, outputs) = match request.pty {
@@ -76,6 +93,24 @@ pub fn launch(
         };
         RpcError::new(code, format!("cannot start {:?}: {error}", config.cmd))
     })
+}
+
+/// The SDKs ask for bash, which an image may lack. With no shell at all, a line of plain words runs.
+fn program(ProcessConfig { cmd, args, .. }: &ProcessConfig) -> Command {
+    let shells = ["/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/busybox/sh"];
+    let mut words = [std::slice::from_ref(cmd), args].concat();
+    if cmd == shells[0] {
+        match (shells.into_iter().find(|shell| Path::new(shell).exists()), &args[..]) {
+            (Some(shell), _) => words[0] = shell.into(),
+            (None, [.., flag, line]) if flag == "-c" => {
+                words = shlex::split(line).filter(|it| !it.is_empty()).unwrap_or(words);
+            }
+            (None, _) => {}
+        }
+    }
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    command
 }
 
 type Channels = (Option<Channel>, Vec<Source>);

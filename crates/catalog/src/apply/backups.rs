@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use forkyard_model::limits::MAX_BACKUPS;
-use forkyard_model::{BackupId, ClusterId, Revision, UnixMillis};
+use forkyard_model::{BackupId, ClusterId, Object, Revision, UnixMillis};
 
 use super::Entry;
 use crate::{
@@ -21,7 +21,10 @@ impl Entry<'_> {
             return Err(Rejection::NoCapacity(cause));
         }
         let durable = self.catalog.snapshots().filter(|snapshot| snapshot.pending.is_none());
-        let objects: BTreeSet<_> = durable.flat_map(Snapshot::objects).collect();
+        let objects: BTreeSet<_> = durable
+            .flat_map(Snapshot::objects)
+            .chain(self.catalog.blobs().map(|it| Object::Blob(it.id)))
+            .collect();
         self.put(Row::Backup(
             Backup { id, at: now, objects: objects.into_iter().collect() }.into(),
         ));
@@ -48,13 +51,15 @@ impl Entry<'_> {
         let is_used = heritage.is_some()
             || self.catalog.sandboxes().len() + self.catalog.backups().len() > 0
             || self.catalog.teams.len() + self.catalog.keys.len() + self.catalog.secrets.len() > 0
+            || self.catalog.team_templates.len() + self.catalog.volumes.len() > 0
             || self.catalog.snapshots().any(|snapshot| snapshot.kept.is_some());
         let Some(source) =
             old.cluster().filter(|it| !is_used && Some(*it) != self.catalog.cluster())
         else {
             return Err(Rejection::Invalid(
                 "a backup can be restored only into a new region that has no sandbox, snapshot, \
-                 backup, team, key or secret; start control nodes and workers with empty folders"
+                 template, volume, backup, team, key or secret; start control nodes and workers \
+                 with empty folders"
                     .into(),
             ));
         };
@@ -71,6 +76,8 @@ impl Entry<'_> {
             match row {
                 Row::Snapshot(ref snapshot) if snapshot.pending.is_none() => self.put(row),
                 Row::Team(_) | Row::ApiKey(_) | Row::Secret(_) | Row::Event(_) => self.put(row),
+                Row::TeamTemplate(_) | Row::Build(_) | Row::Cached(_) => self.put(row),
+                Row::Volume(_) | Row::Node(_) => self.put(row),
                 Row::Sandbox(sandbox) => self.put(Row::Sandbox(self.renumbered(&sandbox).into())),
                 Row::Ended(ended) => self.put(Row::Ended(Ended { revision: Revision(0), ..ended })),
                 _ => {}

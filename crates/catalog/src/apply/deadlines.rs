@@ -10,7 +10,7 @@ use forkyard_model::{OnTimeout, Policy, SandboxId, Setting, SnapshotId, UnixMill
 use super::Entry;
 use super::captures::trim_checkpoints;
 use super::moves::TRANSIT_LIMIT;
-use crate::{EndReason, Rejection, Sandbox, Saves, State};
+use crate::{EndReason, Key, Rejection, Sandbox, Saves, State};
 
 /// The least that a sandbox runs on after a pause of it has failed.
 pub(super) const RETRY_PAUSE_AFTER: Duration = Duration::from_secs(30);
@@ -85,6 +85,13 @@ impl Entry<'_> {
         }
         for snapshot in due(&self.catalog.index.by_expiry, now) {
             self.stop_keeping(snapshot);
+        }
+        for key in due(&self.catalog.index.lapses, now) {
+            match key {
+                Key::Build(id) => self.lapse_build(id, now),
+                Key::Cached(team, key) => self.evict(team, key),
+                claim => self.delete(claim),
+            }
         }
     }
 }

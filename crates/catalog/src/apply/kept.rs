@@ -21,9 +21,9 @@ impl Entry<'_> {
         if is_kept || self.was_ordered(id, snapshot)? {
             return Ok(());
         }
-        name.iter().try_for_each(|name| self.check_name(name))?;
         let (sandbox, held) = self.catalog.with_snapshot(id)?;
         let team = sandbox.team.clone();
+        name.iter().try_for_each(|name| self.check_name(&team, name))?;
         self.catalog.check_keeping(&team)?;
         if self.catalog.index.by_expiry.len() >= MAX_KEPT_SNAPSHOTS {
             return Err(Rejection::NoCapacity(format!(
@@ -64,9 +64,15 @@ impl Entry<'_> {
         team: &TeamName,
         name: &SnapshotName,
     ) -> Result<(), Rejection> {
+        if let Ok((name, None)) = name.split()
+            && let Ok(template) = self.catalog.own_template(team, &name)
+        {
+            self.delete_template(template.clone());
+            return Ok(());
+        }
         let found = self.catalog.kept_as(team, name);
         if found.is_err() && self.catalog.template_called(name).is_some() {
-            let cause = format!("{name} is a template; only snapshots can be deleted");
+            let cause = format!("{name} is the region's own template, and cannot be deleted");
             return Err(Rejection::Invalid(cause));
         }
         self.stop_keeping(found?.0.id);
@@ -100,8 +106,10 @@ impl Entry<'_> {
     }
 
     /// Templates, names and ids are looked up alike, so a name must be neither of the others.
-    fn check_name(&self, name: &SnapshotName) -> Result<(), Rejection> {
-        let clash = if self.catalog.template_called(name).is_some() {
+    fn check_name(&self, team: &TeamName, name: &SnapshotName) -> Result<(), Rejection> {
+        let is_own =
+            name.split().is_ok_and(|(name, _)| self.catalog.own_template(team, &name).is_ok());
+        let clash = if is_own || self.catalog.template_called(name).is_some() {
             "is the name of a template"
         } else if name.as_str().parse::<SnapshotId>().is_ok() {
             "would be read as a snapshot's id"

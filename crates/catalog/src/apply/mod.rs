@@ -4,7 +4,10 @@ mod ancestors;
 mod audit;
 mod backups;
 mod births;
+mod builds;
+mod cache;
 mod captures;
+mod claims;
 mod deadlines;
 mod endings;
 mod kept;
@@ -14,6 +17,7 @@ mod restarts;
 mod secrets;
 mod teams;
 mod uploads;
+mod volumes;
 mod workers;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,6 +26,7 @@ use forkyard_model::{Revision, SnapshotId, WorkerName};
 
 use crate::{Catalog, Change, Command, Key, Rejection, Row, Sandbox, Snapshot, Worker};
 use births::Birth;
+pub use builds::BUILD_LEASE;
 pub use moves::TRANSIT_LIMIT;
 use restarts::Restart;
 
@@ -151,6 +156,17 @@ impl Entry<'_> {
                 self.delete_secret(&team, id);
                 Ok(())
             }
+            Command::Template { team, change, now } => self.change_template(&team, change, now),
+            Command::Volume { visitor, volume, change, now } => {
+                self.change_volume(&visitor, volume, change, now)
+            }
+            Command::ClaimBlob { visitor, id, now } => {
+                self.claim_blob(self.catalog.team_of(&visitor)?, id, now)
+            }
+            Command::DropBlob { visitor, id } => {
+                self.drop_claim(&self.catalog.team_of(&visitor)?, id);
+                Ok(())
+            }
             Command::By { actor, now, command } => self.run_for(actor, now, *command),
             Command::SetControl { id, address } => {
                 if self.catalog.controls().get(&id) != Some(&address) {
@@ -214,7 +230,11 @@ impl Entry<'_> {
         while let Some(snapshot) = next.and_then(|id| self.catalog.snapshot(id)) {
             let (index, id) = (&self.catalog.index, snapshot.id);
             let is_held = index.held_by.has(&id) || index.borrowed_by.has(&id);
-            if snapshot.kept.is_some() || is_held || index.builds.contains(&id) {
+            if snapshot.kept.is_some()
+                || is_held
+                || index.builds.contains(&id)
+                || index.pins.contains_key(&id)
+            {
                 return;
             }
             next = snapshot.pending.as_ref().and_then(|order| order.borrows);

@@ -31,10 +31,12 @@ impl Entry<'_> {
             return Ok(());
         }
         let used = catalog.usage(name);
-        if used.sandboxes + used.snapshots > 0 {
+        let (templates, volumes) =
+            (catalog.team_templates(name).count(), catalog.volumes(name).count());
+        if used.sandboxes + used.snapshots > 0 || templates + volumes > 0 {
             return Err(Rejection::Conflict(format!(
-                "team {name} has {} sandboxes and {} snapshots; remove them first, with one of its \
-                 keys",
+                "team {name} has {} sandboxes, {} snapshots, {templates} templates and {volumes} \
+                 volumes; remove them first, with one of its keys",
                 used.sandboxes, used.snapshots
             )));
         }
@@ -43,7 +45,10 @@ impl Entry<'_> {
         let ended = catalog.ended.values().filter(|ended| ended.team == *name);
         let rows: Vec<_> =
             keys.chain(secrets).chain(ended.map(|it| Key::Ended(it.id.clone()))).collect();
-        rows.into_iter().for_each(|row| self.delete(row));
+        let claims: Vec<_> =
+            catalog.index.claims_of.get(name).copied().map(Key::BlobClaim).collect();
+        rows.into_iter().chain(claims).for_each(|row| self.delete(row));
+        self.prune(name);
         self.delete(Key::Team(name.clone()));
         self.tell_gateways();
         Ok(())

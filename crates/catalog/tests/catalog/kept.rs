@@ -106,7 +106,7 @@ fn what_cannot_be_kept_as_asked_is_refused() {
     let (mut region, sandbox) = running();
     is_invalid(region.order_keep(&sandbox, "base", FOREVER), "name of a template");
     is_invalid(region.order_keep(&sandbox, &BASE.to_string(), FOREVER), "snapshot's id");
-    is_invalid(region.delete("base"), "is a template");
+    is_invalid(region.delete("base"), "region's own template");
     assert_eq!(region.delete(BASE), Err(Rejection::UnknownSnapshot(BASE.to_string())));
 }
 

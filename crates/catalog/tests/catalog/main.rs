@@ -4,6 +4,7 @@
 
 mod backups;
 mod births;
+mod builds;
 mod families;
 mod invariants;
 mod kept;
@@ -21,3 +22,4 @@ mod region;
 mod rollback;
 mod simulation;
 mod tenants;
+mod volumes;

@@ -31,6 +31,8 @@ pub struct NewSandbox {
     pub wake: bool,
     pub retention: Option<u64>,
     pub checkpoints: Option<u32>,
+    /// Each volume's name, and its path.
+    pub mounts: Vec<(String, String)>,
 }
 
 #[derive(Deserialize)]
@@ -73,7 +75,9 @@ impl Listed {
 
 impl Api {
     pub async fn create(&self, new: &NewSandbox) -> Result<Answer<Started>> {
+        let mounts = new.mounts.iter().map(|(name, path)| json!({"name": name, "path": path}));
         let body = json!({
+            "volumeMounts": mounts.collect::<Vec<_>>(),
             "templateID": new.from.as_ref().map_or("base", SnapshotName::as_str),
             "timeout": new.timeout,
             "envVars": new.env,

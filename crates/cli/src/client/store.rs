@@ -1,7 +1,7 @@
 //! What a region needs of its store.
 
 use anyhow::Result;
-use forkyard_model::{ClusterId, LayerUse, Object, SnapshotId};
+use forkyard_model::{Blob, BlobId, ClusterId, LayerUse, Object, SnapshotId};
 use forkyard_store::{Location, Needs};
 use reqwest::Method;
 use serde::Deserialize;
@@ -16,6 +16,8 @@ struct StoreNeeds {
     store: Option<Location>,
     ancestors: Vec<ClusterId>,
     snapshots: Vec<StoredSnapshot>,
+    blobs: Vec<Blob>,
+    pinned_blobs: Vec<BlobId>,
     pinned_layers: Vec<String>,
     pinned_manifests: Vec<SnapshotId>,
     held: Vec<SnapshotId>,
@@ -49,7 +51,11 @@ impl Api {
             cluster: it.cluster_id,
             ancestors: it.ancestors,
             durable: durable.collect::<Result<_>>()?,
-            pinned: layers.chain(manifests).collect::<Result<_>>()?,
+            blobs: it.blobs,
+            pinned: layers
+                .chain(manifests)
+                .chain(it.pinned_blobs.iter().map(|id| Ok(Object::Blob(*id))))
+                .collect::<Result<_>>()?,
             held: it.held,
         };
         Ok((needs, it.store))

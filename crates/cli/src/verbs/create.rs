@@ -17,6 +17,9 @@ pub struct Create {
     /// Attach a label that `ls` can filter by
     #[arg(short, long, value_name = "KEY=VALUE", value_parser = pair)]
     metadata: Vec<(String, String)>,
+    /// Mount a volume
+    #[arg(short, long, value_name = "NAME:PATH", value_parser = mount)]
+    volume: Vec<(String, String)>,
     #[command(flatten)]
     start: Start,
     /// Pause it when its time is up, in place of ending it
@@ -62,8 +65,14 @@ impl Create {
             wake: self.wake,
             retention: self.retention,
             checkpoints: self.checkpoints,
+            mounts: self.volume,
         };
         let started = Progress::during("Starting", self.shared.api()?.create(&new)).await?;
         self.shared.report(&started, || format!("{}\n", started.fields.id))
     }
+}
+
+fn mount(text: &str) -> Result<(String, String), &'static str> {
+    let (name, path) = text.split_once(':').ok_or("expected NAME:PATH, such as data:/mnt/data")?;
+    Ok((name.into(), path.into()))
 }

@@ -13,7 +13,7 @@ const MAX_LINES: usize = 100;
 
 #[derive(clap::Subcommand)]
 pub enum Store {
-    /// Read every durable snapshot in full, and list what is damaged and what nothing needs
+    /// Read every durable snapshot and blob in full, and list what is damaged and what nothing needs
     Check {
         /// Where the store is from here. The default is the control nodes' `store`
         #[arg(long, value_name = "URL")]
@@ -42,6 +42,8 @@ impl Store {
         let (damaged, all) = (found.damaged.len(), found.snapshots);
         let doubt = if found.layers == 0 { "; check that this is the region's store" } else { "" };
         ensure!(damaged == 0, "{damaged} of {all} snapshots are damaged in {store}{doubt}");
+        let (damaged, all) = (found.damaged_blobs.len(), found.blobs);
+        ensure!(damaged == 0, "{damaged} of {all} blobs are damaged in {store}");
         Ok(())
     }
 }
@@ -53,11 +55,14 @@ fn as_json(found: &Audit) -> Value {
         listed.iter().map(object).collect()
     };
     let damaged = found.damaged.iter().map(|(id, cause)| json!({"snapshotID": id, "cause": cause}));
+    let blobs = found.damaged_blobs.iter().map(|(id, cause)| json!({"id": id, "cause": cause}));
     json!({
         "snapshots": found.snapshots,
         "layers": found.layers,
         "bytes": found.bytes,
         "damaged": damaged.collect::<Value>(),
+        "blobs": found.blobs,
+        "damagedBlobs": blobs.collect::<Value>(),
         "orphans": objects(&found.orphans),
         "leftovers": objects(&found.leftovers),
     })
@@ -71,6 +76,10 @@ fn as_text(found: &Audit) -> String {
         }))
     };
     let damaged = lines(found.damaged.iter().map(|(id, cause)| format!("damaged {id}: {cause}")));
+    let damaged = damaged
+        + &lines(
+            found.damaged_blobs.iter().map(|(id, cause)| format!("damaged blob {id}: {cause}")),
+        );
     let Audit { snapshots, layers, orphans, leftovers, .. } = found;
     format!(
         "{damaged}{}{}snapshots: {snapshots}, damaged: {}, whole layers: {layers} ({}), orphans: {} \

@@ -107,6 +107,8 @@ pub fn histories() -> [Vec<Command>; 2] {
     let mut first = sandboxes();
     moves(&mut first);
     first.extend(tenants());
+    first.extend(templates());
+    first.extend(volumes());
     let [kept, deleted] = [BackupId([30; 16]), BackupId([31; 16])];
     first.extend([
         Command::Release { worker: worker(), incarnation: INCARNATION, snapshots: vec![BASE] },
@@ -124,6 +126,99 @@ pub fn histories() -> [Vec<Command>; 2] {
         Command::Retire { region: ClusterId([1; 16]) },
     ];
     [first, second]
+}
+
+fn blob(byte: u8) -> Blob {
+    Blob { id: BlobId([byte; 16]), bytes: 7 }
+}
+
+fn claim(byte: u8) -> Command {
+    Command::ClaimBlob { visitor: Visitor::Team(TeamName::default()), id: blob(byte).id, now: NOW }
+}
+
+fn templates() -> Vec<Command> {
+    use TemplateChange::*;
+    let change = |change| Command::Template { team: TeamName::default(), change, now: NOW };
+    let name: TemplateName = "web".parse().unwrap();
+    let tags = |tag: &str| std::collections::BTreeSet::from([tag.parse().unwrap()]);
+    let wish = Wish { tags: tags("default"), vcpus: Some(2), ..Wish::default() };
+    let request = |build| change(Request { build, name: name.clone(), wish: wish.clone() });
+    let [ready, failed, running, waiting] = [1, 2, 3, 4].map(BuildId::from_u128);
+    let (copy, runner) = (SnapshotId([50; 16]), 5);
+    let to = Foundation { snapshot: BASE, shape: Shape { vcpus: 2, ..SHAPE }, contents: DiskOnly };
+    let failure = BuildFailure { step: Some("2".into()), message: "exit status 1".into() };
+    vec![
+        change(Prune),
+        request(ready),
+        request(failed),
+        request(running),
+        request(waiting),
+        claim(51),
+        change(Cache { key: CacheKey([51; 16]), item: Item::Upload(blob(51)) }),
+        change(Derive { key: CacheKey([50; 16]), from: "base".parse().unwrap(), to, copy }),
+        claim(52),
+        change(Run { build: running, runner, log: Some((blob(52), 1)) }),
+        change(End { build: failed, runner, outcome: Err(failure), log: None }),
+        change(End {
+            build: ready,
+            runner,
+            outcome: Ok(Product { warm: copy, cold: copy, quiet: copy }),
+            log: None,
+        }),
+        change(Tag { target: "web".parse().unwrap(), tags: tags("v1") }),
+        change(Untag { name: name.clone(), tags: tags("v1") }),
+        change(Share { name: name.clone(), public: true }),
+    ]
+}
+
+fn volumes() -> Vec<Command> {
+    use VolumeChange::*;
+    let (visitor, kept, deleted) =
+        (Visitor::Team(TeamName::default()), VolumeId([60; 16]), VolumeId([61; 16]));
+    let of =
+        |volume, change| Command::Volume { visitor: visitor.clone(), volume, change, now: NOW };
+    let attributes =
+        Attributes { mode: Some(0o600), uid: Some(1), gid: None, modified_at: Some(DEADLINE) };
+    let make = |inode, name: &str, content| {
+        of(
+            kept,
+            Make { inode, parent: ROOT, name: name.into(), content, attributes, replace: false },
+        )
+    };
+    let mounts = vec![Mount::new(kept, "data".parse().unwrap(), "/data").unwrap()];
+    let write =
+        Write { inode: 2, after: Some(0), version: 9, blob: Some(blob(62)), modified_at: None };
+    vec![
+        of(kept, Create("data".parse().unwrap())),
+        of(deleted, Create("gone".parse().unwrap())),
+        of(deleted, Delete),
+        make(2, "file", Content::File(None)),
+        make(3, "folder", Content::Folder),
+        make(4, "link", Content::Link("file".into())),
+        make(5, "removed", Content::Folder),
+        of(kept, Remove { inode: 5, parent: ROOT, name: "removed".into(), recursive: false }),
+        of(kept, Move { inode: 4, parent: 3, name: "moved".into(), replace: true }),
+        of(kept, Set { inode: ROOT, attributes }),
+        Command::Create {
+            child: child("v", worker()),
+            template: "web".parse().unwrap(),
+            spec: Arc::new(Spec { mounts, ..Spec::default() }),
+            size: Size::default(),
+            made_by: None,
+            now: NOW,
+            deadline: DEADLINE,
+        },
+        claim(62),
+        Command::Volume {
+            visitor: Visitor::Run(id("v"), Epoch::FIRST),
+            volume: kept,
+            change: write,
+            now: NOW,
+        },
+        claim(63),
+        claim(64),
+        Command::DropBlob { visitor: visitor.clone(), id: blob(64).id },
+    ]
 }
 
 fn tenants() -> Vec<Command> {
@@ -254,7 +349,7 @@ fn sandboxes() -> Vec<Command> {
         Command::Create {
             child: child("a", other.clone()),
             template: "base".parse().unwrap(),
-            spec: Arc::new(Spec { metadata, env, policy, network: Arc::default() }),
+            spec: Arc::new(Spec { metadata, env, policy, ..Spec::default() }),
             size: Size { vcpus: Some(1), memory_mib: None },
             made_by: Some(9),
             now: NOW,

@@ -88,6 +88,10 @@ impl Proposal {
             Command::RevokeKey { .. } => "revoke_key",
             Command::PutSecret { .. } => "put_secret",
             Command::DeleteSecret { .. } => "delete_secret",
+            Command::Template { .. } => "template",
+            Command::Volume { .. } => "volume",
+            Command::ClaimBlob { .. } => "claim_blob",
+            Command::DropBlob { .. } => "drop_blob",
             Command::By { .. } => "by",
         }
     }

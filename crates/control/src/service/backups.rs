@@ -67,7 +67,11 @@ impl Contents {
     fn objects(&self) -> BTreeMap<Object, u64> {
         let layers = self.durable().flat_map(|snapshot| &snapshot.layers);
         let layers = layers.map(|layer| (Object::Layer(layer.id), layer.stored_bytes));
-        layers.chain(self.durable().map(|it| (Object::Manifest(it.manifest), 1))).collect()
+        let blobs = self.rows.iter().flat_map(Row::blobs).map(|it| (Object::Blob(it.id), it.bytes));
+        layers
+            .chain(blobs)
+            .chain(self.durable().map(|it| (Object::Manifest(it.manifest), 1)))
+            .collect()
     }
 }
 

@@ -7,8 +7,10 @@ mod runs;
 mod sandboxes;
 mod snapshots;
 mod speakers;
+mod templates;
 mod tenants;
 mod upkeep;
+mod volumes;
 mod workers;
 
 use std::sync::Arc;
@@ -89,6 +91,15 @@ calls! {
     secrets(ListSecrets) -> SecretPage;
     put_secret(Secret) -> ();
     delete_secret(DeleteSecret) -> ();
+    change_template(ChangeTemplate) -> ();
+    templates(ListTemplates) -> TemplateViews;
+    build(GetBuild) -> Build;
+    cached(GetCached) -> Option<Item>;
+    foundation(GetFoundation) -> Foundation;
+    volumes(TeamName) -> Volumes;
+    change_volume(ChangeVolume) -> Option<VolumeNode>, for_its_own_run;
+    read_volume(ReadVolume) -> VolumeNodes, for_its_own_run;
+    claim_blob(ClaimBlob) -> (), for_its_own_run;
     sealed_counts(()) -> SealedCounts;
     overview(()) -> Overview;
     drain(Drain) -> ();

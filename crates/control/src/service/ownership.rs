@@ -3,7 +3,7 @@
 //! Every kind of request must say what it reaches, so a new one cannot be left out. The check is on
 //! the leader's own catalog, and costs a request that passes it no round trip.
 
-use forkyard_catalog::{Catalog, Newborn, Rejection, Source};
+use forkyard_catalog::{Catalog, Newborn, Rejection, Source, Visitor};
 use forkyard_model::SandboxId;
 use forkyard_rpc::control::*;
 
@@ -50,6 +50,8 @@ confined! {
         Source::Sandbox(id) => catalog.check_owner(team, id),
         Source::Named(_) => Ok(()),
     });
+    ChangeTemplate, ListTemplates, GetBuild, GetCached, GetFoundation => require(it.team == *team);
+    ChangeVolume, ReadVolume, ClaimBlob => require(it.visitor == Visitor::Team(team.clone()));
     GetFamily, DeleteSnapshot, ListSecrets, Secret, DeleteSecret => require(it.team == *team);
     ListSnapshots => require(it.filter.team == *team);
     List => require(it.filter.team.as_ref() == Some(team));

@@ -1,6 +1,6 @@
 //! A worker speaks as itself, and of its own runs and snapshots, alone.
 
-use forkyard_catalog::{Catalog, EndReason, Rejection};
+use forkyard_catalog::{Catalog, EndReason, Rejection, Visitor};
 use forkyard_rpc::calling_worker;
 use forkyard_rpc::control::*;
 use tonic::Request;
@@ -44,7 +44,37 @@ spoken! {
     Abandon: it => &it.caller.worker, snapshot;
 }
 
+/// A request about a volume or a blob.
+pub(super) trait Visit {
+    fn visitor(&self) -> &Visitor;
+}
+
+macro_rules! visits {
+    ($($request:ty),*) => {$(
+        impl Visit for $request {
+            fn visitor(&self) -> &Visitor {
+                &self.visitor
+            }
+        }
+    )*};
+}
+
+visits!(ChangeVolume, ReadVolume, ClaimBlob);
+
 impl Node {
+    /// The catalog checks the epoch again, and a leader has applied every order that went out.
+    pub(super) async fn for_its_own_run(&self, request: &Request<impl Visit>) -> Answer<()> {
+        let Some(worker) = calling_worker(request) else { return Ok(()) };
+        let Visitor::Run(id, epoch) = request.get_ref().visitor() else {
+            return Err(Rejection::Invalid("a worker cannot act for a team".into()).into());
+        };
+        self.leading()?;
+        match self.replica.catalog().sandbox(id)? {
+            run if run.worker == *worker && run.epoch == *epoch => Ok(()),
+            _ => Err(Rejection::StaleEpoch(id.clone()).into()),
+        }
+    }
+
     pub(super) async fn as_itself(&self, request: &Request<impl Spoken>) -> Answer<()> {
         let named = request.get_ref().speaker();
         if calling_worker(request) != Some(named) {

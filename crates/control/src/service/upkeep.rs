@@ -73,8 +73,12 @@ fn inventory(cluster: ClusterId, store: Option<String>, catalog: &Catalog) -> In
     let (pending, durable): (Vec<_>, Vec<_>) =
         catalog.snapshots().partition(|snapshot| snapshot.pending.is_some());
     let backed_up = catalog.backups().flat_map(|backup| backup.objects.iter().copied());
-    let pinned: BTreeSet<_> =
-        pending.into_iter().flat_map(Snapshot::objects).chain(backed_up).collect();
+    let pinned: BTreeSet<_> = pending
+        .into_iter()
+        .flat_map(Snapshot::objects)
+        .chain(backed_up)
+        .chain(catalog.claimed_blobs().map(forkyard_model::Object::Blob))
+        .collect();
     let stored = |it: &Snapshot| Stored {
         snapshot: it.id,
         manifest: it.manifest,
@@ -85,6 +89,7 @@ fn inventory(cluster: ClusterId, store: Option<String>, catalog: &Catalog) -> In
         store,
         ancestors: catalog.heritage().map(|heritage| heritage.regions.clone()).unwrap_or_default(),
         durable: durable.into_iter().map(stored).collect(),
+        blobs: catalog.blobs().collect(),
         pinned: pinned.into_iter().collect(),
         held: catalog.held().collect(),
     }

@@ -153,6 +153,12 @@ fn name(key: &Key) -> Vec<u8> {
         Key::ApiKey(id) => format!("key/{id}"),
         Key::Access => "access".to_owned(),
         Key::Secret(team, secret) => format!("secret/{team}/{secret}"),
+        Key::TeamTemplate(team, name) => format!("team-template/{team}/{name}"),
+        Key::Build(id) => format!("build/{id}"),
+        Key::Cached(team, key) => format!("cached/{team}/{key}"),
+        Key::BlobClaim(id) => format!("claim/{id}"),
+        Key::Volume(id) => format!("volume/{id}"),
+        Key::Node(volume, inode) => format!("node/{volume}/{inode}"),
         Key::Event(number) => format!("event/{number}"),
     };
     name.into_bytes()

@@ -157,17 +157,18 @@ async fn a_snapshot_of_a_higher_level_or_with_an_unknown_row_is_neither_stored_n
         // As a newer build would have left it.
         drop(machine);
         snapshot_file(&dir).unwrap().store(progress(4), &rows).unwrap();
-        let config = Config { dir: dir.path().into(), ..lone_node() };
-        let error = forkyard_rpc::chain(&super::open(&config, replica).await.err().unwrap());
+        let error = forkyard_rpc::chain(&crate::run(lone_node(&dir)).await.unwrap_err());
         assert!(error.contains(cause) && error.contains("upgrade this node"), "{error}");
     }
 }
 
-fn lone_node() -> Config {
+fn lone_node(dir: &TempDir) -> Config {
+    let authority = forkyard_tls::Authority::found(&dir.path().join("certs")).unwrap();
+    let control = authority.credentials(&"control".parse().unwrap()).unwrap();
     Config {
         id: 1,
-        dir: "unused".into(),
-        node_certificate: "unused".into(),
+        dir: dir.path().into(),
+        node_certificate: authority.file_of(&control.identity().name),
         listen: ([127, 0, 0, 1], 0).into(),
         peers: vec![],
         compact_every: Config::DEFAULT_COMPACT_EVERY,

@@ -96,6 +96,11 @@ impl Region {
             token_secret: identity.token_secret.clone(),
             domain: Some(format!("localhost:{api_port}")),
             max_lifetime_seconds: None,
+            store: Some(store.clone()),
+            registries: forkyard_registry::Config {
+                loopback: Some(format!("/proc/{}/ns/net", std::process::id()).into()),
+                ..Default::default()
+            },
         };
         let gateway = Node::new(GATEWAY.to_owned(), host, config);
 
@@ -158,29 +163,29 @@ impl Region {
             }
             outcome => outcome?,
         };
-        let mut resolver = None;
         match route {
-            StoreRoute::Files => {}
+            StoreRoute::Files | StoreRoute::Uplink => {}
             StoreRoute::Relay(store) => {
                 let outside = Arc::new(Namespace::current()?);
-                let controls = self.controls.iter().map(|control| &control.host);
-                for host in controls.chain(self.workers.iter().map(|worker| &worker.host)) {
+                let others =
+                    self.controls.iter().map(|control| &control.host).chain([&self.gateway.host]);
+                for host in others.chain(self.workers.iter().map(|worker| &worker.host)) {
                     let inside = host.namespace().listen(store);
                     let inside = inside.map_err(cannot(format!("relay the store at {store}")))?;
                     tokio::spawn(relay(inside, outside.clone(), store));
                 }
             }
-            StoreRoute::Uplink => {
-                let write = |server| folder.write("resolv.conf", &format!("nameserver {server}\n"));
-                resolver = nameserver.map(write).transpose()?;
-            }
         }
-
-        let resolver = resolver.as_deref();
+        let write = |server| folder.write("resolv.conf", &format!("nameserver {server}\n"));
+        let resolver = nameserver.map(write).transpose()?;
+        self.directory.extend([self
+            .gateway
+            .start("gateway", resolver.as_deref(), folder, processes)
+            .await?]);
+        let resolver = resolver.as_deref().filter(|_| route == StoreRoute::Uplink);
         for control in &self.controls {
             self.directory.extend([control.start("control", resolver, folder, processes).await?]);
         }
-        self.directory.extend([self.gateway.start("gateway", None, folder, processes).await?]);
         for worker in &self.workers {
             self.directory.extend([worker.start("worker", resolver, folder, processes).await?]);
         }

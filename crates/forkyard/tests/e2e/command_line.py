@@ -31,8 +31,8 @@ class CommandLine(ExitStack):
         assert (done.returncode, done.stderr) == (0, "")
         return done.stdout.strip()
 
-    def json(self, *arguments):
-        return json.loads(self(*arguments, "--json"))
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options))
 
     def sh(self, sandbox, script):
         return self("exec", sandbox, "bash", "-c", script)

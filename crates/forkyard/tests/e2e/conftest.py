@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from command_line import CommandLine
 from garage import Garage
+from images import running_registry
 from region import Region, wait_for
 from vmms import Vmm
 
@@ -38,6 +40,19 @@ def scratch():
         yield Path(folder)
 
 
+@pytest.fixture
+def registry(scratch):
+    (scratch / "registry").mkdir()
+    with running_registry(scratch / "registry") as registry:
+        yield registry
+
+
+@pytest.fixture
+def command_line(binary, region, scratch):
+    with CommandLine(binary, scratch) as cli:
+        yield cli
+
+
 @pytest.fixture(scope="session")
 def garage():
     with tempfile.TemporaryDirectory(prefix="forkyard-") as folder, Garage(Path(folder)) as server:
@@ -57,7 +72,7 @@ def shared_region(binary, garage):
 
 @pytest.fixture
 def region(shared_region):
-    """The shared region, with no sandbox in it."""
+    """The shared region, with no sandbox, template or volume in it."""
     region = shared_region
     region.point_sdk_here()
     logs = {log: log.stat().st_size for log in sorted(region.folder.glob("*.log"))}
@@ -68,5 +83,10 @@ def region(shared_region):
         print(*lines[-30:], sep="\n")
     for sandbox in region.api("GET", "/v2/sandboxes").raise_for_status().json():
         region.api("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
+    for template in region.api("GET", "/v2/templates").raise_for_status().json():
+        region.api("DELETE", f"/templates/{template['templateID']}")
+    for volume in region.api("GET", "/volumes").raise_for_status().json():
+        region.api("DELETE", f"/volumes/{volume['volumeID']}")
+    region.api("DELETE", "/build-cache")
     for worker in WORKERS:
         wait_for(f"{worker} to empty", lambda w=worker: region.metric(w, "forkyard_runs") == 0)

@@ -41,4 +41,8 @@ def new_team(region):
             team.call("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
         for snapshot in team.call("GET", "/snapshots"):
             team.call("DELETE", f"/templates/{snapshot['snapshotID']}")
+        for template in team.call("GET", "/v2/templates"):
+            team.api("DELETE", f"/templates/{template['templateID']}")
+        for volume in team.call("GET", "/volumes"):
+            team.call("DELETE", f"/volumes/{volume['volumeID']}")
         region.api("DELETE", f"/region/teams/{name}").raise_for_status()

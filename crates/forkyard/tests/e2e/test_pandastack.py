@@ -67,7 +67,7 @@ def test_commands(sandbox):
         sandbox.exec("sleep 600", timeout_seconds=1)
     with pytest.raises(SandboxTimeout):
         sandbox.exec_stream("sleep 600", timeout_seconds=1)
-    with pytest.raises(ServerError, match="code contexts are not supported"):
+    with pytest.raises(ServerError, match="template build code-interpreter"):
         sandbox.create_code_context()
 
     # A character that is cut in two, and two that Python takes for line ends.

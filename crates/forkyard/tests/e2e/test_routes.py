@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from e2b import Sandbox
+from e2b import Sandbox, Template
 
 from teams import new_team
 
@@ -17,9 +17,13 @@ OWNED = "owned"
 # It lists or makes the things of the key's own team.
 OWN = "own"
 OPERATOR = "operator"
+# It takes a signed token of its own, and no key.
+SIGNED = "signed"
 
 SANDBOX = "/sandboxes/{sandboxID}"
 PANDA = "/v1/sandboxes/{id}"
+TEMPLATE = "/templates/{templateID}"
+CONTENT = "/volumecontent/{volumeID}"
 FILE = "?path=/etc/hosts"
 
 # The kind of each route, the scope that it needs, and a body or query with which it would succeed.
@@ -51,6 +55,31 @@ ROUTES = {
     "GET /snapshots": (OWN, "read", "?sandboxID={sandboxID}"),
     "POST /snapshots/{snapshot}/fork": (OWNED, "write", None),
     "DELETE /templates/{snapshot}": (OWNED, "write", None),
+    "POST /v3/templates": (OWN, "write", {"name": "theirs"}),
+    "GET /v2/templates": (OWN, "read", None),
+    f"GET /v2{TEMPLATE}": (OWNED, "read", None),
+    f"PATCH /v2{TEMPLATE}": (OPERATOR, "operator", {"public": True}),
+    f"POST /v2{TEMPLATE}/builds/{{buildID}}": (OWNED, "write", {"fromTemplate": "base"}),
+    f"GET {TEMPLATE}/builds": (OWNED, "read", None),
+    f"GET {TEMPLATE}/builds/{{buildID}}/status": (OWNED, "read", None),
+    f"GET {TEMPLATE}/files/{{hash}}": (OWNED, "write", None),
+    f"GET {TEMPLATE}/tags": (OWNED, "read", None),
+    "GET /templates/aliases/{alias}": (OWNED, "read", None),
+    "POST /templates/tags": (OWNED, "write", {"target": "{templateID}", "tags": ["theirs"]}),
+    "DELETE /templates/tags": (OWNED, "write", {"name": "{templateID}", "tags": ["default"]}),
+    "DELETE /build-cache": (OWN, "write", None),
+    "PUT /uploads/{ticket}": (SIGNED, None, None),
+    "GET /volumes": (OWN, "read", None),
+    "POST /volumes": (OWN, "write", {"name": "theirs"}),
+    "GET /volumes/{volumeID}": (OWNED, "write", None),
+    "DELETE /volumes/{volumeID}": (OWNED, "write", None),
+    f"GET {CONTENT}/file": (SIGNED, None, FILE),
+    f"PUT {CONTENT}/file": (SIGNED, None, FILE),
+    f"GET {CONTENT}/dir": (SIGNED, None, FILE),
+    f"POST {CONTENT}/dir": (SIGNED, None, FILE),
+    f"GET {CONTENT}/path": (SIGNED, None, FILE),
+    f"PATCH {CONTENT}/path": (SIGNED, None, FILE),
+    f"DELETE {CONTENT}/path": (SIGNED, None, FILE),
     "GET /tree": (OWN, "read", None),
     "GET /team": (OWN, "read", None),
     "GET /audit": (OWN, "audit", None),
@@ -78,6 +107,9 @@ ROUTES = {
     f"POST {PANDA}/pause": (OWNED, "write", None),
     f"GET {PANDA}/ports": (OWNED, "write", None),
     f"POST {PANDA}/promote": (OWNED, "write", None),
+    f"POST {PANDA}/repl/sessions": (OWNED, "write", None),
+    f"DELETE {PANDA}/repl/sessions/{{session}}": (OWNED, "write", None),
+    f"POST {PANDA}/repl/sessions/{{session}}/run": (OWNED, "write", {"code": "1"}),
     f"POST {PANDA}/resume": (OWNED, "write", None),
     f"POST {PANDA}/snapshots": (OWNED, "write", None),
     f"POST {PANDA}/wake": (OWNED, "write", None),
@@ -166,7 +198,18 @@ def test_no_route_serves_a_stranger_a_sibling_or_another_team(region):
             it["sandbox"] for it in blue.call("POST", path + "/fork", count=3)
         )
         blue.call("DELETE", f"/sandboxes/{ended['sandboxID']}")
+        built = Template.build(Template().from_base_image(), "compiled", api_key=blue.key)
+        red.call("POST", "/v3/templates", name="theirs")
+        link = red.call("GET", "/templates/theirs/files/abc")
+        volume_token = red.call("POST", "/volumes", name="other")["token"]
         things = {
+            "templateID": "compiled",
+            "alias": "compiled",
+            "buildID": built.build_id,
+            "hash": "f" * 64,
+            "session": "9" * 32,
+            "volumeID": blue.call("POST", "/volumes", name="ours")["volumeID"],
+            "ticket": link["url"].rpartition("/")[2].replace(red.name, blue.name),
             "sandboxID": target["sandboxID"],
             "snapshot": blue.call("POST", path + "/snapshots", name="warmed")["snapshotID"],
             "name": "warmed",
@@ -176,6 +219,8 @@ def test_no_route_serves_a_stranger_a_sibling_or_another_team(region):
             "backupID": "b" * 32,
         }
         unheard_of = {"sandboxID": "c" * 20, "snapshot": "d" * 32, "name": "unheard"}
+        unheard_of |= {"templateID": "unmade", "alias": "unmade", "volumeID": "7" * 32}
+        unheard_of |= {"buildID": "88888888-8888-4888-8888-888888888888"}
         unheard_of = things | unheard_of | {"secretID": "sec_" + "e" * 32}
         of_the_ended = things | {"sandboxID": ended["sandboxID"]}
         reader, token = blue.issue("read"), sibling["envdAccessToken"]
@@ -187,6 +232,11 @@ def test_no_route_serves_a_stranger_a_sibling_or_another_team(region):
                 continue
             assert send(region, route, things, None).status_code == 401, route
             assert send(region, route, things, token, token).status_code == 401, route
+
+            if kind == SIGNED:
+                for key in (blue.key, red.key, volume_token):
+                    assert send(region, route, things, key).status_code == 401, route
+                continue
 
             read = send(region, route, things, reader)
             assert read.status_code == (200 if scope == "read" else 403), (route, read.text)

@@ -14,6 +14,7 @@ use super::autosave::Autosave;
 use super::extract::{Object, Placed};
 use super::fields::{Hidden, asks, contents, kept_for, refuse_any};
 use super::network::Network;
+use super::volumes::VolumeMount;
 use super::{API_KEY_HEADER, Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::{Idempotency, NewSandbox};
@@ -24,7 +25,7 @@ const MAX_KEY_BYTES: usize = 255;
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct CreateRequest {
-    /// A template's name, or a kept snapshot's name or id; `base` unless given.
+    /// A template's `name` or `name:tag`, or a kept snapshot's name or id; `base` unless given.
     #[serde(rename = "templateID")]
     template_id: Option<String>,
     /// Seconds until the sandbox is killed or paused; 300 unless given.
@@ -59,9 +60,8 @@ pub struct CreateRequest {
     /// Asks nothing of the server: the SDK itself runs `mcp-gateway` in the sandbox.
     #[serde(default, rename = "mcp")]
     _mcp: Value,
-    /// Must be empty.
-    #[serde(default)]
-    volume_mounts: Value,
+    /// Its forks have them too.
+    volume_mounts: Option<Vec<VolumeMount>>,
     /// Must be empty.
     iam: Option<BTreeMap<String, Value>>,
 }
@@ -97,6 +97,12 @@ pub async fn create(
         env: request.env_vars.unwrap_or_default().0,
         policy,
         network: request.network.unwrap_or_default().policy(request.allow_internet_access)?,
+        mounts: request
+            .volume_mounts
+            .into_iter()
+            .flatten()
+            .map(VolumeMount::parts)
+            .collect::<Answer<_>>()?,
         size: Size { vcpus: request.cpu_count, memory_mib: request.memory_mb },
         lifetime: api.lifetime(request.timeout)?,
         placement,
@@ -126,10 +132,7 @@ pub async fn create_v1(
 impl CreateRequest {
     fn policy(&self) -> Answer<Policy> {
         let identities = self.iam.iter().flat_map(BTreeMap::values).any(asks);
-        refuse_any([
-            ("volumeMounts", asks(&self.volume_mounts), "there are no volumes"),
-            ("iam", identities, "there is no workload identity"),
-        ])?;
+        refuse_any([("iam", identities, "there is no workload identity")])?;
         let on_timeout = match self.auto_pause {
             Some(true) => OnTimeout::Pause(contents(self.auto_pause_memory)),
             _ => OnTimeout::Kill,

@@ -33,8 +33,8 @@ impl FromRequestParts<Api> for Api {
         Ok(Self {
             operations: api.operations.acting_for(&caller),
             gives_tokens: caller.may(Scope::Write),
-            proxy: api.proxy.clone(),
             domain: api.domain.clone().or_else(host),
+            ..api.clone()
         })
     }
 }
@@ -133,6 +133,23 @@ impl<S: Sync + Send> FromRequestParts<S> for SecretCalled {
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
         in_path("secret", head, state).await.map(Self)
+    }
+}
+
+/// What the path names. One that is malformed is one more that does not exist.
+pub struct Within<T>(pub T);
+
+impl<S: Sync + Send, T: DeserializeOwned + Send> FromRequestParts<S> for Within<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let named = Path::from_request_parts(head, state).await.map(|Path(named)| Self(named));
+        named.map_err(|why| {
+            ApiError::new(
+                StatusCode::NOT_FOUND,
+                format_args!("it was not found: {}", why.body_text()),
+            )
+        })
     }
 }
 

@@ -51,6 +51,20 @@ pub fn page<T: Serialize>(items: Vec<T>, last: Option<(UnixMillis, impl Display)
     (AppendHeaders(next), Json(items)).into_response()
 }
 
+/// One page of a list that is short enough to have whole, and the place of its last if more follow.
+pub fn newest_first<T, P: Ord>(
+    mut all: Vec<T>,
+    place: impl Fn(&T) -> P,
+    after: Option<P>,
+    limit: usize,
+) -> (Vec<T>, Option<P>) {
+    all.retain(|it| after.as_ref().is_none_or(|last| place(it) < *last));
+    all.sort_by_key(|it| std::cmp::Reverse(place(it)));
+    let next = all.get(limit).map(|_| place(&all[limit - 1]));
+    all.truncate(limit);
+    (all, next)
+}
+
 /// Reads back what [`page`] sent.
 pub fn after<Id: FromStr>(token: &Option<String>) -> Answer<Option<(UnixMillis, Id)>> {
     read("nextToken", token, "the last page's X-Next-Token", |token| {

@@ -14,6 +14,7 @@ use super::answers::{Identity, Time};
 use super::autosave::{Autosave, LastMove};
 use super::extract::Id;
 use super::network::NetworkDetail;
+use super::volumes::VolumeMount;
 use super::{Answer, Api};
 
 #[derive(Serialize, ToSchema)]
@@ -40,6 +41,7 @@ pub struct SandboxDetail {
     checkpoints: u32,
     allow_internet_access: bool,
     network: NetworkDetail,
+    volume_mounts: Vec<VolumeMount>,
     /// The sandbox that it was forked from, or whose snapshot it was created from.
     #[serde(rename = "parentID")]
     parent_id: Option<String>,
@@ -98,6 +100,7 @@ impl SandboxDetail {
             checkpoints: policy.checkpoints,
             allow_internet_access: sandbox.spec.network.internet,
             network: NetworkDetail::of(&sandbox.spec),
+            volume_mounts: sandbox.spec.mounts.iter().map(Into::into).collect(),
             parent_id: sandbox.parent.as_ref().map(ToString::to_string),
             worker_silent: located.worker_silent,
             epoch: sandbox.epoch.0,

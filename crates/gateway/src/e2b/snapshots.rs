@@ -119,7 +119,7 @@ pub async fn list_snapshots(
     Ok(paging::page(page.snapshots.into_iter().filter_map(Snapshot::of).collect(), page.next))
 }
 
-/// Delete a kept snapshot; the sandboxes that came from it are not affected
+/// Delete a template or a kept snapshot; the sandboxes that came from it are not affected
 #[utoipa::path(delete, path = "/templates/{snapshot}",
     params(("snapshot" = String, Path, description = "Its name or id")),
     responses((status = 204, description = "It is no longer kept")),

@@ -8,7 +8,7 @@ use forkyard_catalog::{Newborn, Rejection, Source};
 use forkyard_model::limits::{MAX_FORK_BYTES, MAX_FORK_WIDTH};
 use forkyard_model::{
     InvalidSpec, Placement, Policy, SandboxId, Sealed, Setting, Size, SnapshotId, SnapshotName,
-    Spec, check_env,
+    Spec, VolumeName, check_env,
 };
 use forkyard_rpc::control::{Create, Fork, Located};
 use futures::stream::{BoxStream, FuturesUnordered, StreamExt};
@@ -24,6 +24,8 @@ pub struct NewSandbox {
     pub env: BTreeMap<String, String>,
     pub policy: Policy,
     pub network: NewNetwork,
+    /// Each volume's name, and its path.
+    pub mounts: Vec<(VolumeName, String)>,
     pub size: Size,
     pub lifetime: Duration,
     pub placement: Placement,
@@ -73,7 +75,7 @@ impl Operations {
         let made_by = new.idempotency.as_ref().map(|_| self.tokens.digest_of(&new.arguments()));
         let NewSandbox { template, metadata, policy, size, lifetime, placement, .. } = new;
         let (env, network) = (self.seal_env(&new.env)?, self.seal_network(new.network)?);
-        let spec = Spec { metadata, env, policy, network };
+        let spec = Spec { metadata, env, policy, network, mounts: self.mounts(new.mounts).await? };
         self.check_spec(&spec)?;
         let id = match new.idempotency {
             Some(Idempotency { api_key, key }) => self.tokens.id_for(&api_key, &key),
@@ -210,12 +212,13 @@ impl NewSandbox {
             env,
             policy,
             network,
+            mounts,
             size,
             lifetime,
             placement,
             idempotency: _,
         } = self;
-        let spec = (metadata, env, policy, &network.reach, &network.rules);
+        let spec = (metadata, env, policy, &network.reach, &network.rules, mounts);
         serde_json::json!([template, spec, size, lifetime.as_secs(), placement]).to_string().into()
     }
 }

@@ -19,6 +19,12 @@ pub enum OperationError {
     Control(#[from] ControlError),
     #[error("{0}; the request may still take effect")]
     Undecided(ControlError),
+    #[error(
+        "this gateway has no `store` in its config, which builds and volumes' files need; give it the workers'"
+    )]
+    NoStore,
+    #[error("{}", forkyard_rpc::chain(.0))]
+    Store(forkyard_store::Error),
     #[error("secret {0} was not found")]
     UnknownSecret(SecretName),
     #[error("sandbox {id} did not start: {reason}")]
@@ -63,6 +69,15 @@ impl OperationError {
         match self {
             Self::Control(error) => failed_write(error),
             other => other,
+        }
+    }
+}
+
+impl From<forkyard_volume::Error> for OperationError {
+    fn from(error: forkyard_volume::Error) -> Self {
+        match error {
+            forkyard_volume::Error::Control(error) => failed_write(error),
+            forkyard_volume::Error::Store(error) => Self::Store(error),
         }
     }
 }

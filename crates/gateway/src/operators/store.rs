@@ -19,7 +19,10 @@ pub struct StoreNeeds {
     ancestors: Vec<String>,
     /// Every durable one, whether it is kept, a template's or a sandbox's.
     snapshots: Vec<StoredSnapshot>,
-    /// Those that pending snapshots and backups keep.
+    /// Volumes' files, and builds' uploads and logs.
+    blobs: Vec<StoredLayer>,
+    /// Those that pending snapshots, uploads and backups keep.
+    pinned_blobs: Vec<String>,
     pinned_layers: Vec<String>,
     pinned_manifests: Vec<String>,
     /// Workers may use any object that is named after one of these snapshots.
@@ -54,11 +57,12 @@ impl From<Stored> for StoredSnapshot {
     responses((status = 200, description = "As of one entry of the log", body = StoreNeeds)),
 )]
 pub async fn get_store(Operator { control, .. }: Operator) -> Answer<Json<StoreNeeds>> {
-    let Inventory { cluster, store, ancestors, durable, pinned, held } =
+    let Inventory { cluster, store, ancestors, durable, blobs, pinned, held } =
         control.inventory(()).await.map_err(failed)?;
-    let (mut pinned_layers, mut pinned_manifests) = (Vec::new(), Vec::new());
+    let [mut pinned_layers, mut pinned_manifests, mut pinned_blobs] = [const { Vec::new() }; 3];
     for object in pinned {
         match object {
+            Object::Blob(id) => pinned_blobs.push(id.to_string()),
             Object::Layer(id) => pinned_layers.push(id.to_string()),
             Object::Manifest(id) => pinned_manifests.push(id.to_string()),
         }
@@ -68,6 +72,11 @@ pub async fn get_store(Operator { control, .. }: Operator) -> Answer<Json<StoreN
         store,
         ancestors: ancestors.iter().map(ToString::to_string).collect(),
         snapshots: durable.into_iter().map(Into::into).collect(),
+        blobs: blobs
+            .iter()
+            .map(|it| StoredLayer { id: it.id.to_string(), bytes: it.bytes })
+            .collect(),
+        pinned_blobs,
         pinned_layers,
         pinned_manifests,
         held: held.iter().map(ToString::to_string).collect(),

@@ -6,6 +6,7 @@ use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use forkyard_catalog::{Rejection, State};
 use forkyard_guest::envd::{self, MAX_MESSAGE_BYTES};
+use forkyard_guest::link::AGENT_PORT;
 use forkyard_model::SandboxId;
 use futures::TryStreamExt;
 use http::StatusCode;
@@ -32,9 +33,25 @@ struct Refusal {
 impl Region {
     /// The body of the agent's answer, if that is a success. A hibernated sandbox is woken.
     pub async fn ask(&self, id: &SandboxId, head: Builder, body: impl Into<Body>) -> Answer<Body> {
-        let request = head.header(AUTHORIZATION, envd::authorization(ROOT)).body(body.into());
+        self.ask_at(
+            AGENT_PORT,
+            id,
+            head.header(AUTHORIZATION, envd::authorization(ROOT)),
+            body.into(),
+        )
+        .await
+    }
+
+    pub async fn ask_at(
+        &self,
+        port: u16,
+        id: &SandboxId,
+        head: Builder,
+        body: Body,
+    ) -> Answer<Body> {
+        let request = head.body(body);
         let request = request.map_err(ApiError::bad_request)?;
-        let response = match self.proxy.send_for(&self.operations, id, request).await {
+        let response = match self.proxy.send_for(&self.operations, id, port, request).await {
             Ok(response) => response,
             Err(error) => return Err(self.explain(id, error).await),
         };

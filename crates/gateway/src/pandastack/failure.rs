@@ -44,17 +44,14 @@ pub async fn reword(response: Response) -> Response {
 pub async fn unsupported(method: Method, uri: Uri) -> ApiError {
     let words: Vec<_> = uri.path().split('/').skip(2).collect();
     let message = match words[..] {
-        ["sandboxes", _, "repl", ..] => "code contexts are not supported; run code with `exec` or \
-                                         `run_code`, and keep its state in a process or a file"
-            .to_owned(),
-        ["templates", ..] => "calls on templates are not supported; prepare a sandbox, take a \
-                              snapshot of it, and create others with `from_snapshot`"
-            .to_owned(),
+        ["templates" | "volumes", ..] => {
+            format!("{} are not supported in this API; use E2B's, or the command line", words[0])
+        }
         ["me", ..] => "accounts and tokens are not supported; an operator makes keys with \
                        `forkyard key issue`"
             .to_owned(),
-        [what @ ("apps" | "databases" | "functions" | "schedules" | "volumes"), ..] => {
-            format!("{what} are not supported; a region has only sandboxes and snapshots")
+        [what @ ("apps" | "databases" | "functions" | "schedules"), ..] => {
+            format!("{what} are not supported; a region runs only sandboxes")
         }
         _ => format!("{method} {} is not supported; /openapi.json lists the routes", uri.path()),
     };

@@ -105,7 +105,7 @@ pub async fn create(
         request;
     if volumes.is_some_and(|volumes| !volumes.is_empty()) {
         return Err(ApiError::bad_request(
-            "volumes are not supported; leave them out, and keep the data in a snapshot",
+            "volumes are not supported in this API; mount them through E2B's, or leave them out",
         ));
     }
     let policy = Policy::default().with(&lifecycle::fresh(&operations, Policy::default()));
@@ -117,6 +117,7 @@ pub async fn create(
             env: BTreeMap::new(),
             policy,
             network: NewNetwork::default(),
+            mounts: Vec::new(),
             size: Size::default(),
             lifetime: operations.lifetime_to_start(policy),
             placement: Placement::Auto,

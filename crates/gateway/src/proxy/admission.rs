@@ -2,6 +2,7 @@
 
 use axum::extract::Request;
 use axum::response::Response;
+use forkyard_guest::link::INTERPRETER_PORT;
 use forkyard_model::SandboxId;
 use http::{HeaderMap, StatusCode};
 use subtle::ConstantTimeEq;
@@ -15,11 +16,7 @@ pub const ACCESS_TOKEN_HEADER: &str = "x-access-token";
 pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 
 impl Proxy {
-    pub(super) async fn with_token(
-        &self,
-        id: &SandboxId,
-        request: Request,
-    ) -> Result<Response, ApiError> {
+    fn check_token(&self, id: &SandboxId, request: &Request) -> Result<(), ApiError> {
         if !carries(request.headers(), ACCESS_TOKEN_HEADER, &self.operations.token_of(id)) {
             return Err(ApiError::new(
                 StatusCode::UNAUTHORIZED,
@@ -29,6 +26,15 @@ impl Proxy {
                 ),
             ));
         }
+        Ok(())
+    }
+
+    pub(super) async fn with_token(
+        &self,
+        id: &SandboxId,
+        request: Request,
+    ) -> Result<Response, ApiError> {
+        self.check_token(id, &request)?;
         self.send(id, request).await
     }
 
@@ -37,6 +43,10 @@ impl Proxy {
         Address { id, port }: Address,
         request: Request,
     ) -> Result<Response, ApiError> {
+        // It runs any code that it is sent. The SDK sends no token with its calls on contexts.
+        if port == INTERPRETER_PORT && request.uri().path().split('/').nth(1) != Some("contexts") {
+            self.check_token(&id, &request)?;
+        }
         let route = self.routes.find(&id).await.map_err(|error| refusal::discreet(&id, error))?;
         let token = || self.operations.traffic_token_of(&id);
         if route.spec.policy.private_preview

@@ -35,7 +35,7 @@ async fn a_sandbox_is_created_described_and_killed() {
         "domain": region.gateway, "lifecycle": {"onTimeout": "kill", "autoResume": false},
         "allowInternetAccess": true, "network": {"allowPublicTraffic": true},
         "autosave": {"everySeconds": null, "failover": false}, "savedAt": null, "saveError": null,
-        "epoch": 1, "lastMove": null, "pausedBecause": null,
+        "epoch": 1, "lastMove": null, "pausedBecause": null, "volumeMounts": [],
     });
     assert_eq!(region.get(&path).await.body, expected);
 

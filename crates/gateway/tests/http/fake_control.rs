@@ -148,6 +148,42 @@ fn not_faked<T>() -> Reply<T> {
 
 #[tonic::async_trait]
 impl Control for FakeControl {
+    async fn change_template(&self, _: Request<ChangeTemplate>) -> Reply<()> {
+        not_faked()
+    }
+
+    async fn templates(&self, _: Request<ListTemplates>) -> Reply<TemplateViews> {
+        not_faked()
+    }
+
+    async fn build(&self, _: Request<GetBuild>) -> Reply<Build> {
+        not_faked()
+    }
+
+    async fn cached(&self, _: Request<GetCached>) -> Reply<Option<Item>> {
+        not_faked()
+    }
+
+    async fn foundation(&self, _: Request<GetFoundation>) -> Reply<Foundation> {
+        not_faked()
+    }
+
+    async fn volumes(&self, _: Request<TeamName>) -> Reply<Volumes> {
+        not_faked()
+    }
+
+    async fn change_volume(&self, _: Request<ChangeVolume>) -> Reply<Option<VolumeNode>> {
+        not_faked()
+    }
+
+    async fn read_volume(&self, _: Request<ReadVolume>) -> Reply<VolumeNodes> {
+        not_faked()
+    }
+
+    async fn claim_blob(&self, _: Request<ClaimBlob>) -> Reply<()> {
+        not_faked()
+    }
+
     async fn create(&self, request: Request<Create>) -> Reply<Located> {
         self.lead(request, |books, create| {
             let Create { newborn, template, spec, size, lifetime, placement, made_by } = create;

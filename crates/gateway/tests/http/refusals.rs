@@ -20,6 +20,11 @@ async fn every_documented_route_but_health_needs_a_key_and_refuses_an_unknown_qu
             assert_eq!(send(request()).await.status, 401, "{path}");
             let wrong = request().header("X-API-KEY", "e2b_tes").bearer_auth("e2b_tes");
             let wrong = send(wrong).await;
+            // These take a ticket or a volume's token, in place of a key.
+            if path.starts_with("/uploads/") || path.starts_with("/volumecontent/") {
+                assert_eq!(wrong.status, 401, "{path}");
+                continue;
+            }
             assert!(wrong.status == 401 && wrong.body.to_string().contains("not one of"), "{path}");
             let dry =
                 request().header("X-API-KEY", KEY).bearer_auth(KEY).query(&[("dryRun", true)]);
@@ -105,7 +110,7 @@ async fn missing_features_are_refused_by_name_and_their_defaults_accepted() {
         (json!({"network": {"httpsPorts": [443]}}), "network.httpsPorts"),
         (json!({"network": {"maskRequestHost": "a"}}), "network.maskRequestHost"),
         (json!({"network": {"exposeLocalhostPorts": false}}), "network.exposeLocalhostPorts"),
-        (json!({"volumeMounts": [{"name": "a", "path": "/a"}]}), "volumeMounts"),
+        (json!({"volumeMounts": [{"name": "a", "readOnly": true}]}), "readOnly"),
         (json!({"iam": {"tokens": {"a": {}}}}), "iam"),
         (json!({"gpu": 1}), "gpu"),
         (json!({"cpuCount": 2}), "cpuCount"),

@@ -117,6 +117,8 @@ impl Region {
             token_secret: "a secret that is long enough".into(),
             domain: None,
             max_lifetime_seconds: None,
+            store: None,
+            registries: Default::default(),
         };
         change(&mut config);
         tokio::spawn(forkyard_gateway::serve(listener, config));

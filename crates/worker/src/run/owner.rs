@@ -6,16 +6,20 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkyard_catalog::{EndReason, RunOrder};
+use forkyard_catalog::{EndReason, RunOrder, Visitor};
 use forkyard_guest::handshake::Identity;
+use forkyard_guest::link::VOLUME_PORT;
+use forkyard_guest::volume::Mount;
 use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId};
 use forkyard_rpc::chain;
 use forkyard_rpc::control::End;
 use forkyard_rpc::pager::{Source, VmId};
 use forkyard_rpc::worker::Timings;
+use forkyard_volume::{Access, serve_guest};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
 
 use super::way_out::WayOut;
 use super::{Capture, Origin, Phase, SOURCE_ENDED};
@@ -111,7 +115,7 @@ impl Owner {
         snapshot: &Snapshot,
         ordered: Instant,
     ) -> Result<(), Error> {
-        let RunOrder { sandbox, epoch, token, template, env, contents, .. } = order;
+        let RunOrder { sandbox, epoch, token, template, env, contents, mounts, .. } = order;
         snapshot.available().await?;
         let wait = ordered.elapsed();
         let source = match contents {
@@ -126,7 +130,15 @@ impl Owner {
             entropy: rand::random(),
             env: env.clone(),
             authority: Some(self.way_out.egress.authority()),
+            mounts: mounts
+                .iter()
+                .map(|it| Mount { volume: it.volume.to_string(), path: it.path.clone() })
+                .collect(),
         };
+        // Before the handshake, for its hooks. Nothing gates it but control, which knows the epoch.
+        if !mounts.is_empty() {
+            self.serve_volumes(machine)?;
+        }
         machine.introduce(identity).await?;
         let (sandbox, parts) = (sandbox.clone(), machine.parts());
         self.recorded = Some(parts.vm);
@@ -157,10 +169,28 @@ impl Owner {
             return Ok(());
         }
         let (machine, is_running) = adopted?;
+        if let Err(error) = self.serve_volumes(machine) {
+            tracing::error!(error = chain(&error), "any volumes that it has are not served");
+        }
         self.be_ready(machine, Timings::default(), !is_running);
         tracing::info!(vmm_pid = record.machine.vmm.pid, is_running, "adopted");
         metrics::counter!(stats::ADOPTED).increment(1);
         self.serve(machine, !is_running).await
+    }
+
+    fn serve_volumes(&self, machine: &Machine) -> Result<(), Error> {
+        let Membership { leader, store, .. } = &*self.membership;
+        let visitor = Visitor::Run(self.sandbox.clone(), self.epoch);
+        let access = Access { control: leader.clone(), store: store.clone(), visitor };
+        let (serve, dialer) = (serve_guest(machine.listen(VOLUME_PORT)?, access), machine.dialer());
+        let until_the_end = async move {
+            tokio::select! {
+                () = serve => {}
+                () = dialer.ended() => {}
+            }
+        };
+        tokio::spawn(until_the_end.in_current_span());
+        Ok(())
     }
 
     fn be_ready(&self, machine: &mut Machine, timings: Timings, held: bool) {

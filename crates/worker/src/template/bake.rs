@@ -1,4 +1,4 @@
-//! Boots an image once and snapshots it. This is the only time that a kernel boots.
+//! Boots an image once and snapshots it.
 
 use std::path::Path;
 use std::time::Duration;
@@ -109,8 +109,14 @@ async fn exercise(machine: &mut Machine, source: Source, command: &str) -> Resul
 
 async fn introduce(machine: &mut Machine) -> Result<(), Error> {
     let (sandbox_id, template) = ("template".to_owned(), "base".to_owned());
-    let identity =
-        Identity { sandbox_id, template, entropy: rand::random(), env: [].into(), authority: None };
+    let identity = Identity {
+        sandbox_id,
+        template,
+        entropy: rand::random(),
+        env: [].into(),
+        authority: None,
+        mounts: Vec::new(),
+    };
     machine.introduce(identity).await
 }
 

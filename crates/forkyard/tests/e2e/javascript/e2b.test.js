@@ -64,7 +64,7 @@ describe("lifecycle", () => {
   });
 
   test("what cannot be done is refused by name", async () => {
-    await assert.rejects(Sandbox.create({ volumeMounts: { "/mnt": "data" } }), /volumeMounts/);
+    await assert.rejects(Sandbox.create({ volumeMounts: { "/mnt": "data" } }), /volume data was not found/);
   });
 });
 

@@ -1,0 +1,29 @@
+//! Makes way for a disk's own init, which must be process 1. The agent goes on as its first child.
+
+use std::convert::Infallible;
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use super::mounts::CGROUP_ROOT;
+use crate::failure::{Doing, Failure};
+
+const UNDER_INIT: &str = "FORKYARD_UNDER_INIT";
+
+pub fn is_under_init() -> bool {
+    std::env::var_os(UNDER_INIT).is_some()
+        && rustix::process::getppid().is_some_and(|it| it.is_init())
+}
+
+pub fn hand_over(init: &str) -> Result<Infallible, Failure> {
+    let mut agent = Command::new("/proc/self/exe");
+    agent.arg0("forkyard-agent").env(UNDER_INIT, "1").process_group(0);
+    let pid = agent.spawn().doing("start the agent again")?.id();
+    // systemd would take it for its own, and remove the commands' cgroup while that is empty.
+    let cgroup = Path::new(CGROUP_ROOT).join("commands/agent");
+    fs::create_dir(&cgroup)
+        .and_then(|()| fs::write(cgroup.join("cgroup.procs"), pid.to_string()))
+        .doing("give the agent a cgroup")?;
+    Err(Command::new(init).exec()).doing(format_args!("run {init}"))
+}

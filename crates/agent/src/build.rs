@@ -1,0 +1,249 @@
+//! The steps of a template's build. All that one leaves for the next is on the disk, so a build can
+//! go on from any step's snapshot.
+
+mod archive;
+mod image;
+mod root;
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use archive::Placing;
+use forkyard_guest::build::{Standing, Step};
+use forkyard_guest::envd::{DEFAULT_USER, ProcessConfig, RpcError, StartRequest};
+use forkyard_guest::variables;
+use procfs_core::{FromRead, Meminfo};
+use root::Root;
+
+use crate::boot;
+use crate::command::{Commands, PATH};
+use crate::defaults::Defaults;
+use crate::files::{off_thread, tree};
+use crate::startup::{Echo, Startup, failed, follow};
+use crate::users::{User, Users};
+
+const READY_WITHIN: Duration = Duration::from_secs(600);
+/// What `execve` takes for one variable.
+const MAX_ENV_BYTES: usize = 128 << 10;
+
+pub struct Builder {
+    pub users: Users,
+    pub commands: Commands,
+    pub startup: Startup,
+    pub as_root: bool,
+    pub echo: Echo,
+}
+
+impl Builder {
+    pub async fn take(
+        self,
+        step: Step,
+        archive: impl Read + Send + 'static,
+    ) -> Result<Standing, RpcError> {
+        static FREE_AT_FIRST: OnceLock<u64> = OnceLock::new();
+        let free_memory = || Meminfo::from_file("/proc/meminfo").map_or(0, |it| it.mem_free);
+        let free_at_first = *FREE_AT_FIRST.get_or_init(free_memory);
+
+        let mut defaults = Defaults::clone(&self.commands.defaults());
+        if defaults.version == 0 {
+            boot::put_run_on_disk().map_err(failed)?;
+            defaults.version = Defaults::VERSION;
+        }
+        self.carry_out(step, &mut defaults, archive).await?;
+        defaults
+            .save()
+            .map_err(|error| failed(format_args!("cannot write to /etc/forkyard: {error}")))?;
+        off_thread(rustix::fs::sync).await;
+
+        let disk = rustix::fs::statvfs("/").map_err(failed)?;
+        let standing = Standing {
+            free_disk_mib: (disk.f_bavail * disk.f_frsize) >> 20,
+            used_memory_mib: free_at_first.saturating_sub(free_memory()) >> 20,
+            serves: defaults.start.is_some(),
+            needs_boot: defaults.init().is_some() && rustix::process::getpid().is_init(),
+        };
+        self.commands.set_defaults(defaults);
+        Ok(standing)
+    }
+
+    async fn carry_out(
+        &self,
+        step: Step,
+        defaults: &mut Defaults,
+        archive: impl Read + Send + 'static,
+    ) -> Result<(), RpcError> {
+        match step {
+            Step::Wipe => {
+                *defaults = Defaults { version: Defaults::VERSION, ..Defaults::default() };
+                off_thread(image::wipe).await.map_err(failed)?;
+            }
+            Step::Layer => unpack(archive, Placing::Layer).await?,
+            Step::Adopt(config) => {
+                let variables = config.env.iter().flatten().filter_map(|it| it.split_once('='));
+                defaults.env =
+                    variables.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+                defaults.from_image = true;
+                if self.as_root {
+                    defaults.user = config.user.filter(|it| !it.is_empty());
+                    defaults.workdir = config.working_dir.filter(|it| !it.is_empty());
+                }
+                image::adopt(&self.users).map_err(failed)?;
+                defaults.workdir.iter().try_for_each(std::fs::create_dir_all).map_err(failed)?;
+            }
+            Step::Env(pairs) => defaults.env = self.with(&defaults.env, pairs, defaults)?,
+            Step::Arg(pairs) => {
+                defaults.arguments = self.with(&defaults.arguments, pairs, defaults)?
+            }
+            Step::User(name) => {
+                let name = self.expand(&name, defaults)?;
+                // A Dockerfile may name a user first and make it afterwards; E2B's builds make it.
+                if !self.as_root
+                    && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+                {
+                    image::ensure_account(&self.users, &name).map_err(failed)?;
+                }
+                defaults.user = Some(name);
+            }
+            Step::Workdir(path) => {
+                let (path, user) = (self.place(&path, defaults)?, self.user(None, defaults)?);
+                if !path.is_dir() {
+                    tree::make_folder(&path, &user)?;
+                }
+                defaults.workdir = Some(path.to_string_lossy().into_owned());
+            }
+            Step::Run { arguments, user } => self.run(arguments, user, defaults).await?,
+            Step::Copy { source, destination, owner, mode } => {
+                let owner =
+                    owner.map(|owner| self.owner(&self.expand(&owner, defaults)?, defaults));
+                let by_default = || self.user(self.as_root.then_some("root"), defaults);
+                let User { uid, gid, .. } = owner.unwrap_or_else(by_default)?;
+                let to = self.place(&destination, defaults)?;
+                let into = destination.ends_with(['/', '.']) || to.is_dir();
+                unpack(archive, Placing::copy(&source, to, into, (uid, gid), mode)).await?;
+            }
+            Step::Unpack { destination } => {
+                unpack(archive, Placing::Under(self.place(&destination, defaults)?)).await?
+            }
+            Step::Finish { start, ready } => {
+                if defaults.from_image {
+                    image::adopt(&self.users).map_err(failed)?;
+                }
+                image::ensure_account(&self.users, DEFAULT_USER).map_err(failed)?;
+                let user = self.user(None, defaults)?;
+                if start.is_some() || (ready.is_some() && defaults.start.is_none()) {
+                    let name = defaults.user.clone().unwrap_or(user.name.clone());
+                    let folder = self.place(".", defaults)?.to_string_lossy().into_owned();
+                    (defaults.start, defaults.ready, defaults.start_as) =
+                        (start, None, (Some(name), Some(folder)));
+                }
+                defaults.ready = ready.or(defaults.ready.take());
+                (defaults.arguments, defaults.armed) = (BTreeMap::new(), false);
+            }
+            Step::Arm => defaults.armed = true,
+            Step::Launch => self.startup.run(READY_WITHIN, &self.echo).await?,
+        }
+        Ok(())
+    }
+
+    async fn run(
+        &self,
+        mut args: Vec<String>,
+        user: Option<String>,
+        defaults: &Defaults,
+    ) -> Result<(), RpcError> {
+        let user = self.user(user.as_deref(), defaults)?;
+        let cmd = args.drain(..args.len().min(1)).next().unwrap_or_default();
+        let mut envs = defaults.arguments.clone();
+        envs.retain(|name, _| !defaults.env.contains_key(name));
+        let cwd = defaults.workdir.clone().or(self.as_root.then(|| "/".into()));
+        let request = StartRequest {
+            process: ProcessConfig { cmd, args, envs, cwd },
+            stdin: Some(false),
+            ..StartRequest::default()
+        };
+        let (pid, events) =
+            self.commands.start(request, &user, &self.users.read().groups_of(&user), None)?;
+        let command = self.commands.find(&forkyard_guest::envd::Selector::Pid(pid))?;
+        let exit = follow(events, &self.echo).await;
+        // It would be there after this step, and not after the same step from the cache.
+        command.sweep().await;
+        exit?.error.map_or(Ok(()), |why| Err(failed(why)))
+    }
+
+    fn user(&self, named: Option<&str>, defaults: &Defaults) -> Result<User, RpcError> {
+        let name = named.or(defaults.user.as_deref()).unwrap_or(if self.as_root {
+            "root"
+        } else {
+            DEFAULT_USER
+        });
+        // Not before it is needed, since a step may make an account of that name or id.
+        if name.split(':').next() == Some(DEFAULT_USER) {
+            image::ensure_account(&self.users, DEFAULT_USER).map_err(failed)?;
+        }
+        self.users.read().user(name)
+    }
+
+    /// A number alone stands for the group too.
+    fn owner(&self, owner: &str, defaults: &Defaults) -> Result<User, RpcError> {
+        let user = self.user(Some(owner), defaults)?;
+        Ok(User { gid: owner.parse().unwrap_or(user.gid), ..user })
+    }
+
+    /// From the folder that the steps work in.
+    fn place(&self, path: &str, defaults: &Defaults) -> Result<PathBuf, RpcError> {
+        let path = self.expand(path, defaults)?;
+        let whole = match &defaults.workdir {
+            _ if path.starts_with('/') => path.into(),
+            Some(workdir) if !path.starts_with('~') => Path::new(workdir).join(path),
+            None if self.as_root => Path::new("/").join(path),
+            _ => self.user(None, defaults)?.resolve(&path),
+        };
+        Ok(root::lexical(&whole))
+    }
+
+    fn expand(&self, text: &str, defaults: &Defaults) -> Result<String, RpcError> {
+        let value = |name: &str| {
+            let builtin = || match name {
+                "PATH" => Some(PATH.to_owned()),
+                "HOME" if !self.as_root => {
+                    Some(self.user(None, defaults).ok()?.home.to_string_lossy().into_owned())
+                }
+                _ => None,
+            };
+            defaults.env.get(name).or(defaults.arguments.get(name)).cloned().or_else(builtin)
+        };
+        variables::expand(text, &value)
+            .map_err(|error| failed(format_args!("in {text:?}: {error}")))
+    }
+
+    fn with(
+        &self,
+        old: &BTreeMap<String, String>,
+        pairs: Vec<(String, String)>,
+        defaults: &Defaults,
+    ) -> Result<BTreeMap<String, String>, RpcError> {
+        let mut new = old.clone();
+        for (name, value) in pairs {
+            new.insert(name, self.expand(&value, defaults)?);
+        }
+        if new.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_ENV_BYTES {
+            return Err(failed(format_args!("the variables come to over {MAX_ENV_BYTES} bytes")));
+        }
+        Ok(new)
+    }
+}
+
+async fn unpack(mut archive: impl Read + Send + 'static, placing: Placing) -> Result<(), RpcError> {
+    off_thread(move || {
+        let unpacked =
+            Root::of_the_disk().and_then(|root| archive::unpack(&root, &mut archive, &placing));
+        // A failure's cause would otherwise be lost behind a broken connection. An archive that is
+        // cut short just after an entry is found out here too.
+        let drained = io::copy(&mut archive, &mut io::sink());
+        unpacked.and(drained.map(drop)).map_err(failed)
+    })
+    .await
+}

@@ -1,0 +1,147 @@
+use std::os::unix::fs::MetadataExt;
+
+use tar::EntryType::{Directory, Link, Regular, Symlink};
+
+use super::*;
+
+/// Each entry's kind, name, and contents or target.
+fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+    let mut builder = tar::Builder::new(Vec::new());
+    for (kind, name, text) in entries {
+        let mut header = tar::Header::new_old();
+        header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+        header.set_entry_type(*kind);
+        header.set_mode(if *kind == Directory { 0o750 } else { 0o4755 });
+        header.set_uid(7);
+        header.set_gid(8);
+        header.set_mtime(1000);
+        let contents = if *kind == Regular { text.as_bytes() } else { &[] };
+        header.set_size(contents.len() as u64);
+        if matches!(kind, Link | Symlink) {
+            header.set_link_name_literal(text).unwrap();
+        } else {
+            builder.append_pax_extensions([("SCHILY.xattr.user.note", &b"kept"[..])]).unwrap();
+        }
+        header.set_cksum();
+        builder.append(&header, contents).unwrap();
+    }
+    builder.into_inner().unwrap()
+}
+
+/// A root, in a folder that also has a file `secret`.
+struct Stage(tempfile::TempDir);
+
+impl Stage {
+    fn new() -> Self {
+        let stage = Self(tempfile::tempdir().unwrap());
+        std::fs::create_dir(stage.at("")).unwrap();
+        std::fs::write(stage.at("../secret"), "secret").unwrap();
+        stage
+    }
+
+    fn at(&self, path: &str) -> PathBuf {
+        self.0.path().join("root").join(path)
+    }
+
+    fn unpack(&self, placing: Placing, entries: &[(EntryType, &str, &str)]) -> io::Result<()> {
+        unpack(&Root(File::open(self.at("")).unwrap().into()), &archive(entries)[..], &placing)
+    }
+
+    fn tree(&self) -> String {
+        let all = walkdir::WalkDir::new(self.at("")).min_depth(1).sort_by_file_name().into_iter();
+        let names = all
+            .map(|it| it.unwrap().path().strip_prefix(self.at("")).unwrap().display().to_string());
+        names.collect::<Vec<_>>().join(" ")
+    }
+}
+
+#[test]
+fn owners_modes_times_links_and_xattrs_come_out() {
+    let stage = Stage::new();
+    let entries = [
+        (Directory, "./d/", ""),
+        (Regular, "d/f", "x"),
+        (Link, "/h", "d/f"),
+        (Symlink, "s", "/d/f"),
+    ];
+    stage.unpack(Placing::Layer, &entries).unwrap();
+    let stat = |path| {
+        stage
+            .at(path)
+            .symlink_metadata()
+            .map(|it| (it.uid(), it.gid(), it.mode() & 0o7777, it.mtime(), it.nlink()))
+            .unwrap()
+    };
+    assert_eq!([stat("h"), stat("s")], [(7, 8, 0o4755, 1000, 2), (7, 8, 0o777, 1000, 1)]);
+    assert_eq!((stat("d").2, stat("d").3), (0o750, 1000));
+    for path in ["d", "d/f"] {
+        let mut note = [0; 4];
+        fs::getxattr(stage.at(path), "user.note", &mut note).unwrap();
+        assert_eq!(&note, b"kept");
+    }
+}
+
+#[test]
+fn whiteouts_hide_only_lower_layers_in_any_order() {
+    let stage = Stage::new();
+    let file = |name| (Regular, name, "");
+    stage
+        .unpack(Placing::Layer, &["a/old", "a/sub/old", "b/x", "c", "d/x", "e"].map(file))
+        .unwrap();
+    let upper = ["a/sub/new", "a/.wh..wh..opq", "a/late", ".wh.b", "c", ".wh.c", "d", "none/.wh.x"]
+        .map(file);
+    stage
+        .unpack(Placing::Layer, &[&upper[..], &[(Directory, "e", ""), file("e/x")]].concat())
+        .unwrap();
+    assert_eq!(stage.tree(), "a a/late a/sub a/sub/new c d e e/x");
+}
+
+#[test]
+fn nothing_is_written_removed_or_linked_outside_the_root() {
+    let stage = Stage::new();
+    let (outside, secret) = (stage.0.path().to_str().unwrap(), stage.at("../secret"));
+    for entries in [
+        &[(Regular, "../secret", "x")][..],
+        &[(Symlink, "up", "../../.."), (Regular, "up/secret", "x"), (Regular, "up/.wh.secret", "")],
+        &[(Symlink, "one", ".."), (Regular, "one/secret", "x"), (Regular, "one/.wh..wh..opq", "")],
+        &[(Symlink, "out", outside), (Regular, "out/secret", "x")],
+        &[(Symlink, "last", "../secret"), (Regular, "last", "x")],
+        &[(Link, "hard", "../secret")],
+        &[(Symlink, "via", outside), (Link, "hard", "via/secret")],
+        &[(Regular, ".wh...", "")],
+    ] {
+        _ = stage.unpack(Placing::Layer, entries);
+        assert_eq!(std::fs::read_to_string(&secret).unwrap(), "secret", "{entries:?}");
+        assert_eq!(
+            (secret.metadata().unwrap().nlink(), stage.0.path().read_dir().unwrap().count()),
+            (1, 2)
+        );
+    }
+    let error = stage.unpack(Placing::Layer, &[(Regular, "a/../../b", "")]).unwrap_err();
+    assert!(error.to_string().contains("a/../../b: its name has `..`"), "{error}");
+}
+
+#[test]
+fn a_copy_places_what_its_source_matched_as_a_dockerfile_does() {
+    let folder = [(Directory, "src/app", ""), (Regular, "src/app/m/x", "")];
+    for (source, into, entries, tree) in [
+        ("./src/app/", false, &folder[..], "to to/m to/m/x"),
+        (".", false, &folder, "to to/src to/src/app to/src/app/m to/src/app/m/x"),
+        ("src/**/x", false, &folder[1..], "to to/app to/app/m to/app/m/x"),
+        ("src/a", false, &[(Regular, "src/a", "")], "to"),
+        ("src/a", true, &[(Regular, "src/a", "")], "to to/a"),
+        ("*.py", false, &[(Regular, "a.py", ""), (Regular, ".wh.py", "")], "to to/.wh.py to/a.py"),
+    ] {
+        let stage = Stage::new();
+        stage.unpack(Placing::copy(source, "/to".into(), into, (5, 6), None), entries).unwrap();
+        assert_eq!((stage.tree().as_str(), stage.at("to").metadata().unwrap().uid()), (tree, 5));
+    }
+}
+
+#[test]
+fn an_archive_that_is_cut_short_is_refused() {
+    let (stage, whole) = (Stage::new(), archive(&[(Regular, "f", "contents")]));
+    let root = Root(File::open(stage.at("")).unwrap().into());
+    let error = unpack(&root, &whole[..3 * 512 + 4], &Placing::Layer).unwrap_err();
+    assert!(error.to_string().contains("ends in the middle"), "{error}");
+}

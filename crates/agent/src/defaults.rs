@@ -1,0 +1,64 @@
+//! What a template's build has decided for its sandboxes. It is a file on the disk, so a boot finds it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+
+const FILE: &str = "etc/forkyard/template.json";
+/// A start command of this one word makes the disk's own init process 1.
+const INITS: [&str; 4] =
+    ["/sbin/init", "/usr/sbin/init", "/lib/systemd/systemd", "/usr/lib/systemd/systemd"];
+
+/// It is stored, so it only grows.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Defaults {
+    /// Zero in a guest that no build has made.
+    pub version: u32,
+    pub env: BTreeMap<String, String>,
+    /// Only while it is being built.
+    pub arguments: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub start: Option<String>,
+    pub ready: Option<String>,
+    /// Whose the start and ready commands are, and where they run.
+    pub start_as: (Option<String>, Option<String>),
+    /// Whether a boot runs `start`.
+    pub armed: bool,
+    /// It came from an image, and so lacks what `base` has been given.
+    pub from_image: bool,
+}
+
+impl Defaults {
+    pub const VERSION: u32 = 1;
+
+    /// A guest whose owner has damaged the file boots all the same.
+    pub fn under(root: &Path) -> Self {
+        serde_json::from_slice(&fs::read(root.join(FILE)).unwrap_or_default()).unwrap_or_default()
+    }
+
+    pub fn save(&self) -> io::Result<()> {
+        let file = Path::new("/").join(FILE);
+        file.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::write(file, serde_json::to_vec_pretty(self)?)
+    }
+
+    pub fn init(&self) -> Option<&str> {
+        self.start.as_deref().map(str::trim).filter(|start| INITS.contains(start))
+    }
+}
+
+#[test]
+fn the_first_version_is_read() {
+    let stored = r#"{"version":1,"env":{"A":"1"},"arguments":{},"user":"app","workdir":"/app",
+        "start":"/sbin/init","ready":"true","start_as":["root","/"],"armed":true,"from_image":true}"#;
+    let defaults: Defaults = serde_json::from_str(stored).unwrap();
+    assert_eq!(defaults.init(), Some("/sbin/init"));
+    assert_eq!(
+        serde_json::to_value(defaults).unwrap(),
+        stored.parse::<serde_json::Value>().unwrap()
+    );
+}

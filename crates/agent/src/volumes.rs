@@ -1,0 +1,64 @@
+//! The volumes that are mounted, each served through FUSE by a thread of its own.
+
+mod files;
+mod link;
+mod requests;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use files::Files;
+use forkyard_guest::volume::Mount;
+use fuser::{Config, Session, SessionACL};
+use link::Link;
+use requests::Requests;
+use rustix::mount::{MountFlags, UnmountFlags};
+
+use crate::failure::{Doing, Failure};
+
+#[derive(Default)]
+pub struct Volumes(Vec<(Mount, Arc<Link>)>);
+
+impl Volumes {
+    /// For each new run. One that stays mounted keeps its open files.
+    pub fn set(&mut self, wanted: Vec<Mount>) -> Result<(), Failure> {
+        self.0.iter().for_each(|(_, link)| link.reset());
+        for (old, link) in self.0.extract_if(.., |(old, _)| !wanted.contains(old)) {
+            link.close();
+            // Its owner may have done so.
+            _ = rustix::mount::unmount(&old.path, UnmountFlags::DETACH);
+        }
+        for new in wanted {
+            if self.0.iter().all(|(old, _)| *old != new) {
+                let link = mount(&new).doing(format_args!("mount a volume at {}", new.path))?;
+                self.0.push((new, link));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn mount(Mount { volume, path }: &Mount) -> io::Result<Arc<Link>> {
+    fs::create_dir_all(path)?;
+    let device = File::options().read(true).write(true).open("/dev/fuse")?;
+    let options = format!(
+        "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions",
+        device.as_raw_fd()
+    );
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOATIME;
+    rustix::mount::mount(
+        "volume",
+        path,
+        "fuse.forkyard",
+        flags,
+        &*std::ffi::CString::new(options)?,
+    )?;
+    let link = Arc::new(Link::to(volume));
+    let requests = Requests(Files::over(link.clone()).into());
+    let serve =
+        || Session::from_fd(requests, device.into(), SessionACL::All, Config::default())?.run();
+    std::thread::Builder::new().spawn(serve)?;
+    Ok(link)
+}

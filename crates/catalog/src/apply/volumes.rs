@@ -1,0 +1,261 @@
+//! Changes volumes and their trees.
+
+use forkyard_model::limits::{
+    MAX_FILE_NAME_BYTES, MAX_PATH_BYTES, MAX_REGION_NODES, MAX_VOLUME_NODES, MAX_VOLUMES,
+};
+use forkyard_model::{TeamName, UnixMillis, VolumeId, VolumeName};
+
+use super::Entry;
+use crate::{
+    Attributes, Content, Inode, Key, Misstep, Node, ROOT, Rejection, Row, Visitor, Volume,
+    VolumeChange,
+};
+
+const VERSIONS_REMEMBERED: usize = 32;
+/// That of `user` in the stock templates.
+const DEFAULT_OWNER: u32 = 1000;
+/// Bounds a move's search for a loop. No path is longer.
+const MAX_DEPTH: usize = MAX_PATH_BYTES / 2;
+
+impl Entry<'_> {
+    pub(super) fn change_volume(
+        &mut self,
+        visitor: &Visitor,
+        volume: VolumeId,
+        change: VolumeChange,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        use VolumeChange::*;
+        let team = self.catalog.team_of(visitor)?;
+        match (&change, visitor) {
+            (Create(_) | Delete, Visitor::Run(..)) => return Err(Misstep::Invalid.into()),
+            (Create(_), _) => {}
+            _ => _ = self.catalog.volume(visitor, volume)?,
+        }
+        match change {
+            Create(name) => self.create_volume(team, volume, name, now),
+            Delete => self.delete_volume(volume),
+            Make { inode, .. } if self.catalog.node(volume, inode).is_ok() => Ok(()),
+            Make { inode, parent, name, content, attributes, replace } => self.make(
+                Node { parent, name, ..blank(volume, team, inode, content, now) },
+                attributes,
+                replace,
+            ),
+            Write { inode, after, version, blob, modified_at } => {
+                let mut node =
+                    self.catalog.node(volume, inode).map_err(|_| Misstep::Stale)?.clone();
+                if node.versions.contains(&version) {
+                    return Ok(());
+                } else if !matches!(node.content, Content::File(_)) {
+                    return Err(Misstep::Invalid.into());
+                } else if after.is_some_and(|after| after != node.version()) {
+                    return Err(Misstep::Stale.into());
+                }
+                blob.map_or(Ok(()), |blob| self.spend_claim(&team, blob))?;
+                node.versions.drain(..node.versions.len().saturating_sub(VERSIONS_REMEMBERED - 1));
+                node.versions.push(version);
+                (node.content, node.modified_at) =
+                    (Content::File(blob), modified_at.unwrap_or(now));
+                self.put_node(node, now);
+                Ok(())
+            }
+            Set { inode, attributes } => {
+                let node = self.catalog.node(volume, inode)?;
+                let changed = with(node.clone(), attributes);
+                if changed != *node {
+                    self.put_node(changed, now);
+                }
+                Ok(())
+            }
+            Move { inode, parent, name, replace } => {
+                let node = self.catalog.node(volume, inode)?.clone();
+                self.move_node(Node { parent, name, ..node }, replace, now)
+            }
+            Remove { inode, parent, name, recursive } => match self.catalog.node(volume, inode) {
+                Err(_) => Ok(()),
+                Ok(_) if inode == ROOT => Err(Misstep::Invalid.into()),
+                Ok(node) if (node.parent, &node.name) != (parent, &name) => {
+                    Err(Misstep::Missing.into())
+                }
+                Ok(node) if !recursive && self.has_children(node) => Err(Misstep::NotEmpty.into()),
+                Ok(_) => {
+                    self.remove_tree(volume, inode);
+                    self.touch(volume, parent, now);
+                    Ok(())
+                }
+            },
+        }
+    }
+
+    fn create_volume(
+        &mut self,
+        team: TeamName,
+        id: VolumeId,
+        name: VolumeName,
+        now: UnixMillis,
+    ) -> Result<(), Rejection> {
+        self.catalog.team(&team)?;
+        if let Some(known) = self.catalog.volumes.get(&id) {
+            return (known.team == team).then_some(()).ok_or(Rejection::IdTaken(id.to_string()));
+        } else if self.catalog.volumes(&team).any(|volume| volume.name == name) {
+            return Err(Rejection::Conflict(format!(
+                "volume {name} exists already; connect to it, or choose another name"
+            )));
+        } else if self.catalog.index.volumes_of.count(&team) >= MAX_VOLUMES {
+            return Err(Rejection::OverQuota(format!(
+                "team {team} has {MAX_VOLUMES} volumes, its limit; delete some"
+            )));
+        }
+        self.put(Row::Volume(Volume { id, team: team.clone(), name, created_at: now }));
+        // A template's user may have any id.
+        self.put_node(Node { mode: 0o777, ..blank(id, team, ROOT, Content::Folder, now) }, now);
+        Ok(())
+    }
+
+    fn delete_volume(&mut self, id: VolumeId) -> Result<(), Rejection> {
+        if let Some(sandbox) = self.catalog.index.mounted_by.get(&id).next() {
+            return Err(Rejection::Conflict(format!(
+                "volume {id} is mounted by {} sandboxes, running or paused, such as {sandbox}; kill them first",
+                self.catalog.index.mounted_by.count(&id)
+            )));
+        }
+        self.remove_tree(id, ROOT);
+        self.delete(Key::Volume(id));
+        Ok(())
+    }
+
+    fn make(
+        &mut self,
+        mut node: Node,
+        attributes: Attributes,
+        replace: bool,
+    ) -> Result<(), Rejection> {
+        let Node { volume, parent, .. } = node;
+        match &node.content {
+            _ if node.inode <= ROOT => return Err(Misstep::Invalid.into()),
+            Content::Link(target) if target.len() > MAX_PATH_BYTES => {
+                return Err(Misstep::TooLong.into());
+            }
+            _ => {}
+        }
+        let old = self.in_the_way_of(&node, replace)?;
+        let count = self.catalog.index.node_counts.get(&volume).map_or(0, |count| *count as usize);
+        if old.is_none()
+            && (count >= MAX_VOLUME_NODES || self.catalog.nodes.len() >= MAX_REGION_NODES)
+        {
+            return Err(Rejection::OverQuota(format!(
+                "a volume has at most {MAX_VOLUME_NODES} files and folders, and a region's have {MAX_REGION_NODES} in all; pack small files into archives"
+            )));
+        }
+        node.blob().map_or(Ok(()), |blob| self.spend_claim(&node.team, blob))?;
+        if let Some(old) = old {
+            if !matches!(old.content, Content::Link(_)) {
+                (node.mode, node.uid, node.gid) = (old.mode, old.uid, old.gid);
+            }
+            self.delete(Key::Node(volume, old.inode));
+        }
+        let now = node.changed_at;
+        self.put_node(with(node, attributes), now);
+        self.touch(volume, parent, now);
+        Ok(())
+    }
+
+    fn move_node(&mut self, moved: Node, replace: bool, now: UnixMillis) -> Result<(), Rejection> {
+        let Node { volume, inode, parent, .. } = moved;
+        let before = self.catalog.node(volume, inode)?;
+        if *before == moved {
+            return Ok(());
+        }
+        let (old_parent, old) = (before.parent, self.in_the_way_of(&moved, replace)?);
+        let up = |at: &Inode| self.catalog.node(volume, *at).ok().map(|node| node.parent);
+        let above: Vec<_> = std::iter::successors(Some(parent), up).take(MAX_DEPTH).collect();
+        if above.contains(&inode) || above.len() == MAX_DEPTH {
+            return Err(Misstep::Invalid.into());
+        }
+        old.into_iter().for_each(|old| self.delete(Key::Node(volume, old.inode)));
+        self.put_node(moved, now);
+        self.touch(volume, old_parent, now);
+        self.touch(volume, parent, now);
+        Ok(())
+    }
+
+    /// What `node` would replace, if it may have its name.
+    fn in_the_way_of(&self, node: &Node, replace: bool) -> Result<Option<Node>, Misstep> {
+        let Node { volume, parent, name, .. } = node;
+        if name.len() > MAX_FILE_NAME_BYTES {
+            return Err(Misstep::TooLong);
+        } else if matches!(name.as_str(), "" | "." | "..") || name.contains(['/', '\0']) {
+            return Err(Misstep::Invalid);
+        }
+        self.catalog.folder(*volume, *parent)?;
+        let Ok(old) = self.catalog.child(*volume, *parent, name) else { return Ok(None) };
+        match (old.content == Content::Folder, node.content == Content::Folder) {
+            _ if !replace => Err(Misstep::Exists),
+            (true, false) => Err(Misstep::IsAFolder),
+            (false, true) => Err(Misstep::NotAFolder),
+            _ if self.has_children(old) => Err(Misstep::NotEmpty),
+            _ => Ok(Some(old.clone())),
+        }
+    }
+
+    fn has_children(&self, node: &Node) -> bool {
+        self.catalog.entries(node.volume, node.inode, "").next().is_some()
+    }
+
+    fn remove_tree(&mut self, volume: VolumeId, top: Inode) {
+        let mut left = vec![top];
+        while let Some(inode) = left.pop() {
+            left.extend(self.catalog.entries(volume, inode, "").map(|child| child.inode));
+            self.delete(Key::Node(volume, inode));
+        }
+    }
+
+    fn touch(&mut self, volume: VolumeId, folder: Inode, now: UnixMillis) {
+        if let Ok(node) = self.catalog.node(volume, folder) {
+            self.put_node(Node { modified_at: now, ..node.clone() }, now);
+        }
+    }
+
+    fn put_node(&mut self, node: Node, changed_at: UnixMillis) {
+        self.put(Row::Node(Node { changed_at, ..node }.into()));
+    }
+}
+
+fn blank(
+    volume: VolumeId,
+    team: TeamName,
+    inode: Inode,
+    content: Content,
+    now: UnixMillis,
+) -> Node {
+    let mode = match content {
+        Content::File(_) => 0o644,
+        Content::Folder => 0o755,
+        Content::Link(_) => 0o777,
+    };
+    let (uid, gid, (parent, name, versions)) = (DEFAULT_OWNER, DEFAULT_OWNER, Default::default());
+    Node {
+        volume,
+        team,
+        inode,
+        parent,
+        name,
+        content,
+        mode,
+        uid,
+        gid,
+        modified_at: now,
+        changed_at: now,
+        versions,
+    }
+}
+
+fn with(node: Node, Attributes { mode, uid, gid, modified_at }: Attributes) -> Node {
+    Node {
+        mode: mode.map_or(node.mode, |mode| mode & 0o7777),
+        uid: uid.unwrap_or(node.uid),
+        gid: gid.unwrap_or(node.gid),
+        modified_at: modified_at.unwrap_or(node.modified_at),
+        ..node
+    }
+}

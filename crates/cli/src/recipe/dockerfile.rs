@@ -1,0 +1,316 @@
+//! A Dockerfile of one stage. What cannot be done as Docker would is refused, with its line.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use forkyard_guest::variables::expand;
+use parse_dockerfile::{Command, Flag, HealthcheckArguments, Instruction, Source, UnescapedString};
+
+use super::context::{Context, read_text};
+use super::words::{joined, literal, words};
+use super::{Recipe, Step, Upload};
+
+const PLATFORM: &str = "linux/amd64";
+
+type Pairs = Vec<(String, String)>;
+
+pub fn from_dockerfile(
+    context: &Context,
+    file: &Path,
+    arguments: &[(String, String)],
+) -> Result<Recipe> {
+    let text = read_text(file).with_context(|| format!("cannot read {}", file.display()))?;
+    let at = |line: usize| format!("{}, line {line}", file.display());
+    let parsed = parse_dockerfile::parse(&text)
+        .map_err(|error| anyhow!("{error}").context(at(error.line().max(1))))?;
+    let platform = ["BUILDPLATFORM", "TARGETPLATFORM"]
+        .map(|it| (it, PLATFORM))
+        .into_iter()
+        .chain([("TARGETOS", "linux"), ("TARGETARCH", "amd64")]);
+    let mut reader = Reader {
+        context,
+        escape: parsed.parser_directives.escape.as_ref().map_or('\\', |it| it.value.value),
+        given: arguments.iter().cloned().collect(),
+        global: platform.map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
+        known: None,
+        shell: vec!["/bin/sh".into(), "-c".into()],
+        entrypoint: None,
+        command: None,
+        label: String::new(),
+        recipe: Recipe::default(),
+    };
+    for instruction in &parsed.instructions {
+        let start = start_of(instruction);
+        let line = text[..start].matches('\n').count() + 1;
+        reader.label = format!("line {line}: {}", text[start..].lines().next().unwrap_or_default());
+        reader.read(instruction).with_context(|| at(line))?;
+    }
+    let Reader { entrypoint, command, mut recipe, .. } = reader;
+    let start = match (entrypoint, command) {
+        (Some(Start::Line(line)), _) | (None, Some(Start::Line(line))) => line,
+        (Some(Start::Words(first)), Some(Start::Line(line))) => {
+            quoted(&[first, vec!["/bin/sh".into(), "-c".into(), line]].concat())?
+        }
+        (Some(Start::Words(first)), Some(Start::Words(rest))) => quoted(&[first, rest].concat())?,
+        (Some(Start::Words(all)), None) | (None, Some(Start::Words(all))) => quoted(&all)?,
+        (None, None) => String::new(),
+    };
+    recipe.start = Some(start).filter(|it| !it.is_empty());
+    Ok(recipe)
+}
+
+fn start_of(instruction: &Instruction) -> usize {
+    use Instruction::*;
+    let keyword = match instruction {
+        Add(it) => &it.add,
+        Arg(it) => &it.arg,
+        Cmd(it) => &it.cmd,
+        Copy(it) => &it.copy,
+        Entrypoint(it) => &it.entrypoint,
+        Env(it) => &it.env,
+        Expose(it) => &it.expose,
+        From(it) => &it.from,
+        Healthcheck(it) => &it.healthcheck,
+        Label(it) => &it.label,
+        Maintainer(it) => &it.maintainer,
+        Onbuild(it) => &it.onbuild,
+        Run(it) => &it.run,
+        Shell(it) => &it.shell,
+        Stopsignal(it) => &it.stopsignal,
+        User(it) => &it.user,
+        Volume(it) => &it.volume,
+        Workdir(it) => &it.workdir,
+        _ => return 0,
+    };
+    keyword.span.start
+}
+
+enum Start {
+    Line(String),
+    Words(Vec<String>),
+}
+
+fn quoted(words: &[String]) -> Result<String> {
+    Ok(shlex::try_join(words.iter().map(String::as_str))?)
+}
+
+fn texts(words: &[UnescapedString]) -> Vec<String> {
+    words.iter().map(|word| word.value.to_string()).collect()
+}
+
+struct Reader<'a> {
+    context: &'a Context,
+    escape: char,
+    /// From the command line.
+    given: BTreeMap<String, String>,
+    /// The arguments before FROM.
+    global: BTreeMap<String, String>,
+    /// The variables that this file has set since FROM. The image's own are not known here.
+    known: Option<BTreeMap<String, String>>,
+    shell: Vec<String>,
+    entrypoint: Option<Start>,
+    command: Option<Start>,
+    label: String,
+    recipe: Recipe,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, instruction: &Instruction) -> Result<()> {
+        use Instruction::*;
+        match instruction {
+            From(from) => {
+                ensure!(
+                    self.known.is_none(),
+                    "a second FROM is not supported; build the stages with Docker, and use --archive"
+                );
+                for (name, value) in self.flags(&from.options, &["platform"])? {
+                    ensure!(
+                        self.expand(&value)? == PLATFORM,
+                        "--{name}={value} is not supported; guests are {PLATFORM}"
+                    );
+                }
+                self.recipe.from = self.expand(&self.word(&from.image.value)?)?;
+                self.known = Some(BTreeMap::new());
+            }
+            Arg(arg) => self.arguments(&arg.arguments.value)?,
+            Env(env) => {
+                let pairs = self.variables(&env.arguments.value)?;
+                self.set("ENV", pairs)?;
+            }
+            Run(run) => {
+                // A cache only saves time.
+                let flags = self.flags(&run.options, &["mount"])?;
+                ensure!(
+                    flags.iter().all(|(_, mount)| mount.split(',').any(|it| it == "type=cache")),
+                    "RUN --mount is supported only with type=cache, which is ignored"
+                );
+                let arguments = match (self.start(&run.arguments)?, &run.here_docs[..]) {
+                    (Start::Words(words), _) => words,
+                    (Start::Line(line), []) => [&self.shell[..], &[line]].concat(),
+                    (Start::Line(line), [script])
+                        if line.is_empty() && !script.value.starts_with("#!") =>
+                    {
+                        [&self.shell[..], &[script.value.to_string()]].concat()
+                    }
+                    _ => {
+                        bail!("a here-document is supported only as all of a RUN, with no #! line")
+                    }
+                };
+                self.push("EXEC", arguments, None);
+            }
+            Copy(copy) => self.copy(&copy.options, &copy.src, &copy.dest.value, false)?,
+            Add(add) => self.copy(&add.options, &add.src, &add.dest.value, true)?,
+            User(user) => self.push("USER", vec![self.word(&user.arguments.value)?], None),
+            Workdir(workdir) => {
+                self.push("WORKDIR", vec![self.word(&workdir.arguments.value)?], None)
+            }
+            Shell(shell) => self.shell = texts(&shell.arguments),
+            Cmd(cmd) => self.command = Some(self.start(&cmd.arguments)?),
+            Entrypoint(entrypoint) => self.entrypoint = Some(self.start(&entrypoint.arguments)?),
+            Healthcheck(check) => {
+                self.recipe.ready = match &check.arguments {
+                    HealthcheckArguments::Cmd { arguments, .. } => {
+                        Some(match self.start(arguments)? {
+                            Start::Line(line) => line,
+                            Start::Words(words) => quoted(&words)?,
+                        })
+                    }
+                    _ => None,
+                };
+            }
+            // Every port has a preview URL, and the whole disk is kept.
+            Expose(_) | Label(_) | Maintainer(_) | Stopsignal(_) | Volume(_) => {}
+            _ => bail!(
+                "ONBUILD is not supported; put its instruction in the Dockerfile that needs it"
+            ),
+        }
+        Ok(())
+    }
+
+    fn start(&self, command: &Command) -> Result<Start> {
+        match command {
+            Command::Exec(words) => Ok(Start::Words(texts(&words.value))),
+            Command::Shell(line) => Ok(Start::Line(joined(line.value, self.escape))),
+            _ => bail!("this form of command is not supported"),
+        }
+    }
+
+    fn arguments(&mut self, text: &str) -> Result<()> {
+        let mut pairs = Vec::new();
+        for word in words(text, self.escape, true)? {
+            let (name, default) = word
+                .split_once('=')
+                .map_or((word.as_str(), None), |(name, value)| (name, Some(value.to_owned())));
+            let inherited = || self.global.get(name).map(|it| literal(it));
+            let value = self.given.get(name).map(|it| literal(it)).or(default).or_else(inherited);
+            pairs.extend(value.map(|value| (name.to_owned(), value)));
+        }
+        self.set("ARG", pairs)
+    }
+
+    fn variables(&self, text: &str) -> Result<Pairs> {
+        let (first, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
+        if !first.contains('=') {
+            ensure!(!rest.trim().is_empty(), "ENV {first} has no value");
+            return Ok(vec![(first.to_owned(), self.word(rest)?)]);
+        }
+        let pair = |word: String| {
+            let pair = word.split_once('=').filter(|(name, _)| !name.is_empty());
+            pair.map(|(name, value)| (name.to_owned(), value.to_owned()))
+                .context("expected NAME=value; quote a value that has blanks")
+        };
+        words(text, self.escape, true)?.into_iter().map(pair).collect()
+    }
+
+    fn set(&mut self, kind: &'static str, pairs: Pairs) -> Result<()> {
+        let expanded: Pairs = pairs
+            .iter()
+            .map(|(name, value)| Ok((name.clone(), self.expand(value)?)))
+            .collect::<Result<_>>()?;
+        self.known.as_mut().unwrap_or(&mut self.global).extend(expanded);
+        if self.known.is_some() && !pairs.is_empty() {
+            // A value may be a secret, and the log is not sealed.
+            let names: Vec<_> = pairs.iter().map(|(name, _)| name.as_str()).collect();
+            self.label = format!(
+                "{}: {kind} {}",
+                self.label.split(':').next().unwrap_or_default(),
+                names.join(" ")
+            );
+            self.push(
+                kind,
+                pairs.into_iter().flat_map(|(name, value)| [name, value]).collect(),
+                None,
+            );
+        }
+        Ok(())
+    }
+
+    fn copy(
+        &mut self,
+        flags: &[Flag],
+        sources: &[Source],
+        destination: &str,
+        unpacks: bool,
+    ) -> Result<()> {
+        let flags: BTreeMap<_, _> =
+            self.flags(flags, &["chmod", "chown", "link"])?.into_iter().collect();
+        let [owner, mode] =
+            ["chown", "chmod"].map(|name| flags.get(name).cloned().unwrap_or_default());
+        let (mode, destination) = (self.expand(&mode)?, self.word(destination)?);
+        ensure!(
+            mode.len() <= 4 && mode.chars().all(|c| c.is_digit(8)),
+            "--chmod={mode} is not supported; give a mode in octal"
+        );
+        // Several sources go into a folder, whether or not it is written as one.
+        let destination = if sources.len() > 1 { destination + "/" } else { destination };
+        for source in sources {
+            let Source::Path(source) = source else {
+                bail!("a here-document is not supported here; copy a file")
+            };
+            let source = self.expand(&self.word(&source.value)?)?;
+            ensure!(
+                !source.contains("://") && !source.starts_with("git@"),
+                "a URL is not supported; fetch it with RUN"
+            );
+            match if unpacks { self.context.archive(&source)? } else { None } {
+                Some(archive) => self.push("UNPACK", vec![destination.clone()], Some(archive)),
+                None => {
+                    let files = self.context.pack(&source)?;
+                    self.push(
+                        "COPY",
+                        vec![source, destination.clone(), owner.clone(), mode.clone()],
+                        Some(files),
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn flags(&self, flags: &[Flag], supported: &[&str]) -> Result<Pairs> {
+        let read = |flag: &Flag| {
+            let name = flag.name.value.to_string();
+            ensure!(supported.contains(&name.as_str()), "--{name} is not supported");
+            Ok((name, self.word(flag.value.as_ref().map_or("", |it| &it.value))?))
+        };
+        flags.iter().map(read).collect()
+    }
+
+    fn word(&self, text: &str) -> Result<String> {
+        Ok(words(text, self.escape, false)?.concat())
+    }
+
+    fn expand(&self, text: &str) -> Result<String> {
+        Ok(expand(text, &|name| self.known.as_ref().unwrap_or(&self.global).get(name).cloned())?)
+    }
+
+    fn push(&mut self, r#type: &'static str, args: Vec<String>, upload: Option<Upload>) {
+        let files_hash = upload.as_ref().map(|it| it.hash.clone());
+        self.recipe.steps.push(Step { r#type, args, files_hash, label: self.label.clone() });
+        self.recipe.uploads.extend(upload);
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,178 @@
+//! `template build`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use forkyard_model::{SnapshotName, Tag};
+use forkyard_template::{STOCK, Stock};
+use serde_json::json;
+use tokio::task::spawn_blocking;
+
+use crate::client::Api;
+use crate::client::templates::{self, BuildStatus};
+use crate::options::{Shared, pair};
+use crate::recipe::{self, Recipe};
+use crate::terminal::{Progress, note};
+
+const ASK_EVERY: Duration = Duration::from_millis(300);
+const PASSWORD: &str = "FORKYARD_REGISTRY_PASSWORD";
+
+#[derive(clap::Args)]
+pub struct Build {
+    /// NAME or NAME:TAG. Alone, one of the stock templates: agent, browser, code-interpreter, postgres-16
+    name: SnapshotName,
+    /// A folder with a Dockerfile, and the files that it copies
+    context: Option<PathBuf>,
+    /// The Dockerfile [default: CONTEXT/Dockerfile]
+    #[arg(short, long, value_name = "PATH")]
+    file: Option<PathBuf>,
+    /// Start from this image or template, in place of a Dockerfile's FROM
+    #[arg(long, value_name = "IMAGE")]
+    from: Option<String>,
+    /// Start from the image in this OCI or `docker save` archive
+    #[arg(long, value_name = "PATH", conflicts_with = "from")]
+    archive: Option<PathBuf>,
+    /// Log in to the registry as this user, with the password in FORKYARD_REGISTRY_PASSWORD
+    #[arg(long, value_name = "NAME")]
+    username: Option<String>,
+    /// Give a Dockerfile's ARG a value
+    #[arg(long, value_name = "KEY=VALUE", value_parser = pair)]
+    build_arg: Vec<(String, String)>,
+    /// One more tag [default: default]
+    #[arg(short, long)]
+    tag: Vec<Tag>,
+    /// Its processors [default: those of what it starts from]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// Its memory [default: that of what it starts from]
+    #[arg(long, value_name = "MIB")]
+    memory_mib: Option<u32>,
+    /// Its disk [default: that of its template, or 16384 for an image]
+    #[arg(long, value_name = "MIB")]
+    disk_mib: Option<u32>,
+    /// A command that is running in every sandbox [default: ENTRYPOINT and CMD]
+    #[arg(long, value_name = "COMMAND")]
+    start: Option<String>,
+    /// A command that succeeds once that is ready [default: HEALTHCHECK]
+    #[arg(long, value_name = "COMMAND")]
+    ready: Option<String>,
+    /// Run every step again
+    #[arg(long)]
+    no_cache: bool,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+impl Build {
+    pub async fn run(mut self) -> Result<()> {
+        let api = self.shared.api()?;
+        let login = match &self.username {
+            Some(username) => {
+                let password = std::env::var(PASSWORD)
+                    .with_context(|| format!("--username needs a password in {PASSWORD}"))?;
+                Some(json!({"type": "registry", "username": username, "password": password}))
+            }
+            None => None,
+        };
+        let Recipe { from, layers, steps, start, ready, uploads } = self.recipe().await?;
+        let (mut template, mut image) = (None, Some(from).filter(|_| layers.is_none()));
+        if let Some(name) = image.as_ref().and_then(|it| it.parse().ok())
+            && api.has_template(&name).await?
+        {
+            template = image.take();
+        }
+        let request = json!({
+            "name": self.name, "tags": self.tag,
+            "cpuCount": self.cpus, "memoryMB": self.memory_mib, "diskSizeMB": self.disk_mib,
+        });
+        let build = api.request_build(&request).await?;
+        for upload in uploads {
+            Progress::during("Uploading", api.upload(&build, upload)).await?;
+        }
+        let plan = json!({
+            "fromImage": image, "fromImageRegistry": login, "fromTemplate": template, "fromLayers": layers,
+            "steps": steps, "startCmd": self.start.or(start), "readyCmd": self.ready.or(ready),
+            "force": self.no_cache, "dockerfile": true,
+        });
+        api.start_build(&build, &plan).await?;
+        follow(&api, &build).await?;
+        self.shared.report(&build, || format!("{}\n", self.name))
+    }
+
+    async fn recipe(&mut self) -> Result<Recipe> {
+        let (from, archive, arguments) =
+            (self.from.take(), self.archive.take(), std::mem::take(&mut self.build_arg));
+        let context = self.context.take().or(self.file.as_ref().map(|_| ".".into()));
+        let mut stock = None;
+        if context.is_none() && from.is_none() && archive.is_none() {
+            let names = STOCK.map(|stock| stock.name).join(", ");
+            let found = Stock::called(self.name.split()?.0.as_str()).with_context(|| {
+                format!("{} is not a stock template ({names}); give a folder with a Dockerfile, --from or --archive", self.name)
+            })?;
+            (self.cpus, self.memory_mib) =
+                (self.cpus.or(Some(found.vcpus)), self.memory_mib.or(Some(found.memory_mib)));
+            stock = Some(found);
+        }
+        let file = self.file.take();
+        let read = move || {
+            let mut recipe = match (stock, context) {
+                (Some(stock), _) => {
+                    let folder = tempfile::tempdir()?;
+                    stock.context(&forkyard_template::default_cache(), folder.path())?;
+                    recipe::from_dockerfile(
+                        &recipe::Context::trusted(folder.path())?,
+                        &folder.path().join("Dockerfile"),
+                        &arguments,
+                    )?
+                }
+                (None, Some(folder)) => {
+                    let file = file.unwrap_or(folder.join("Dockerfile"));
+                    recipe::from_dockerfile(
+                        &recipe::Context::at(&folder, &file)?,
+                        &file,
+                        &arguments,
+                    )?
+                }
+                (None, None) => {
+                    ensure!(arguments.is_empty(), "--build-arg needs a Dockerfile");
+                    Recipe::default()
+                }
+            };
+            recipe.from = from.unwrap_or(recipe.from);
+            if let Some(path) = archive {
+                recipe
+                    .start_from_archive(&path)
+                    .with_context(|| format!("cannot read an image from {}", path.display()))?;
+            }
+            Ok(recipe)
+        };
+        Progress::during(
+            if stock.is_some() { "Getting its packages" } else { "Packing" },
+            spawn_blocking(read),
+        )
+        .await?
+    }
+}
+
+async fn follow(api: &Api, build: &templates::Build) -> Result<()> {
+    let mut seen = 0;
+    loop {
+        let status = api
+            .build_status(build, seen)
+            .await
+            .with_context(|| format!("cannot follow build {}, which may go on", build.id))?;
+        let BuildStatus { status, logs, reason } = status;
+        let is_failure = |line: &String| reason.as_ref().is_some_and(|it| it.message == *line);
+        logs.iter()
+            .filter(|line| !is_failure(line))
+            .for_each(|line| note(&line.replace('\t', "    ")));
+        seen += logs.len();
+        match (status.as_str(), reason) {
+            ("waiting" | "building", _) => tokio::time::sleep(ASK_EVERY).await,
+            _ if !logs.is_empty() => {}
+            (_, Some(reason)) => bail!(reason.message),
+            (_, None) => return Ok(()),
+        }
+    }
+}

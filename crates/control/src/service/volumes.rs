@@ -1,0 +1,60 @@
+//! The calls about volumes and blobs.
+
+use forkyard_catalog::{Command, VolumeChange};
+use forkyard_model::limits::MAX_LIST_PAGE;
+use forkyard_rpc::control::*;
+
+use crate::node::{Node, now};
+
+impl Node {
+    pub(super) async fn volumes(&self, team: TeamName) -> Answer<Volumes> {
+        self.read(|catalog| Ok(catalog.volumes(&team).cloned().collect())).await
+    }
+
+    pub(super) async fn change_volume(
+        &self,
+        ChangeVolume { visitor, volume, change }: ChangeVolume,
+    ) -> Answer<Option<VolumeNode>> {
+        use VolumeChange::*;
+        let inode = match change {
+            Make { inode, .. } | Write { inode, .. } | Set { inode, .. } | Move { inode, .. } => {
+                Some(inode)
+            }
+            Create(_) | Delete | Remove { .. } => None,
+        };
+        self.write(Command::Volume { visitor, volume, change, now: now() }).await?;
+        Ok(inode.and_then(|inode| self.replica.catalog().node(volume, inode).ok().cloned()))
+    }
+
+    pub(super) async fn read_volume(
+        &self,
+        ReadVolume { visitor, volume, from, look }: ReadVolume,
+    ) -> Answer<VolumeNodes> {
+        self.read(|catalog| {
+            catalog.volume(&visitor, volume)?;
+            match look {
+                Look::Path(names) => {
+                    let step =
+                        |at: &VolumeNode, name: &String| catalog.child(volume, at.inode, name);
+                    Ok(vec![names.iter().try_fold(catalog.node(volume, from)?, step)?.clone()])
+                }
+                Look::Children { after } => {
+                    catalog.folder(volume, from)?;
+                    Ok(catalog.entries(volume, from, &after).take(MAX_LIST_PAGE).cloned().collect())
+                }
+            }
+        })
+        .await
+    }
+
+    pub(super) async fn claim_blob(
+        &self,
+        ClaimBlob { visitor, id, wanted }: ClaimBlob,
+    ) -> Answer<()> {
+        self.write(match wanted {
+            true => Command::ClaimBlob { visitor, id, now: now() },
+            false => Command::DropBlob { visitor, id },
+        })
+        .await
+    }
+}

@@ -1,0 +1,132 @@
+//! Builds a template, in ordinary sandboxes of its team.
+//!
+//! The gateway that is asked to start a build runs it, under a lease in the catalog. Each step's
+//! disk is a snapshot, cached under the snapshot before it and the step itself. The template changes
+//! in one commit at the end, so a build that fails, or whose gateway dies, leaves it as it was.
+
+mod bench;
+pub mod log;
+mod plan;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_catalog::{BUILD_LEASE, Build, BuildFailure, TemplateChange};
+use forkyard_model::limits::MAX_BUILD_TIME;
+use forkyard_rpc::ControlError;
+use forkyard_volume::Access;
+use log::Log;
+pub use plan::{Base, Plan, PlannedStep};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::Instrument;
+
+use crate::api_error::ApiError;
+use crate::operations::{Operations, Outcome};
+use crate::proxy::Proxy;
+
+const RENEW_EVERY: Duration = BUILD_LEASE.checked_div(6).unwrap();
+
+/// What a build works with.
+pub struct Workshop {
+    pub operations: Arc<Operations>,
+    pub proxy: Arc<Proxy>,
+    pub registries: Arc<forkyard_registry::Config>,
+}
+
+struct Job {
+    workshop: Workshop,
+    access: Access,
+    build: Build,
+    runner: u64,
+    log: Log,
+}
+
+/// Answers once the build is this gateway's.
+pub async fn start(workshop: Workshop, build: Build, plan: Plan) -> Outcome<()> {
+    let (access, runner) = (workshop.operations.access().await?, rand::random());
+    workshop
+        .operations
+        .change_template(TemplateChange::Run { build: build.id, runner, log: None })
+        .await?;
+    let span = tracing::info_span!("build", id = %build.id, template = %build.template);
+    tokio::spawn(
+        Job { workshop, access, build, runner, log: Log::default() }.run(plan).instrument(span),
+    );
+    Ok(())
+}
+
+impl Job {
+    async fn run(self, plan: Plan) {
+        let bench = bench::Bench::new(&self);
+        let outcome = tokio::select! {
+            outcome = timeout(MAX_BUILD_TIME, plan.carry_out(&self, &bench)) => outcome.unwrap_or_else(|_| {
+                let message = format!("the build took over {} hours", MAX_BUILD_TIME.as_secs() / 3600);
+                Err(BuildFailure { step: None, message })
+            }),
+            Err(why) = self.report() => Err(BuildFailure { step: None, message: why.to_string() }),
+            never = bench.keep_alive() => match never {},
+        };
+        bench.clear().await;
+        match &outcome {
+            Ok(_) => self.log.say("The template is ready"),
+            Err(failure) => self.log.fail(&failure.message),
+        }
+        tracing::info!(is_ready = outcome.is_ok(), "ended");
+
+        let (build, runner, (whole, lines)) = (self.build.id, self.runner, self.log.since(0));
+        let end = |log| {
+            self.workshop.operations.commit_template(TemplateChange::End {
+                build,
+                runner,
+                outcome: outcome.clone(),
+                log,
+            })
+        };
+        // A template is worth more than the last of its log.
+        if self.access.upload(&whole[..], |blob| end(blob.zip(Some(lines)))).await.is_err()
+            && let Err(error) = end(None).await
+        {
+            tracing::warn!(%error, "cannot record the end of a build");
+        }
+    }
+
+    /// Stores the log as it grows, and renews the lease. It ends if the build is no longer this one's.
+    async fn report(&self) -> Result<Infallible, ControlError> {
+        let (build, runner, mut stored) = (self.build.id, self.runner, 0);
+        let renew = |log| {
+            self.workshop.operations.commit_template(TemplateChange::Run { build, runner, log })
+        };
+        let (began, mut renewed) = (Instant::now(), Instant::now());
+        loop {
+            sleep(log::store_every(began.elapsed())).await;
+            let (piece, lines) = self.log.since(stored);
+            let mut reported = None;
+            if lines > 0 {
+                let upload = self.access.upload(&piece[..], |blob| renew(blob.zip(Some(lines))));
+                reported = timeout(RENEW_EVERY, upload).await.ok().and_then(Result::ok);
+                stored += reported.map_or(0, |()| lines);
+            }
+            if reported.is_none() && renewed.elapsed() >= RENEW_EVERY {
+                reported = match renew(None).await {
+                    Err(ControlError::Unavailable { .. }) => None,
+                    outcome => Some(outcome?),
+                };
+            }
+            renewed = reported.map_or(renewed, |()| Instant::now());
+        }
+    }
+}
+
+/// Why a step failed, for its user.
+struct Trouble(String);
+
+impl<E: Into<ApiError>> From<E> for Trouble {
+    fn from(error: E) -> Self {
+        Self(error.into().message().to_owned())
+    }
+}
+
+fn trouble(error: impl std::error::Error + 'static) -> Trouble {
+    Trouble(forkyard_rpc::chain(&error))
+}

@@ -1,0 +1,359 @@
+//! Lists and describes templates, and moves their tags. A template's id is its name.
+
+use std::collections::BTreeSet;
+
+use axum::Json;
+use axum::response::Response;
+use forkyard_catalog::{Build, BuildState, Rejection, TeamTemplate, TemplateChange};
+use forkyard_guest::envd;
+use forkyard_model::{BuildId, Shape, SnapshotName, Tag, TemplateName};
+use forkyard_rpc::control::TemplateView;
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::answers::Time;
+use super::extract::{Object, Parameters, Within};
+use super::paging::{self, DEFAULT_PAGE, PageQuery};
+use super::{Answer, Api};
+use crate::api_error::ApiError;
+use crate::operations::OperationError;
+
+pub fn status_of(build: &Build) -> &'static str {
+    match build.state {
+        BuildState::Waiting { .. } => "waiting",
+        BuildState::Running { .. } => "building",
+        BuildState::Ready { .. } => "ready",
+        BuildState::Failed(_) => "error",
+    }
+}
+
+pub fn tags_of(texts: Vec<String>) -> Answer<BTreeSet<Tag>> {
+    texts.iter().map(|text| text.parse().map_err(ApiError::bad_request)).collect()
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Sizes {
+    /// This and the sizes are 0 while they are not known.
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u32,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u32,
+    envd_version: &'static str,
+    #[serde(rename = "buildID")]
+    build_id: String,
+}
+
+impl From<&Build> for Sizes {
+    fn from(Build { id, state, wish, .. }: &Build) -> Self {
+        let [vcpus, memory_mib, disk_mib] =
+            [wish.vcpus, wish.memory_mib, wish.disk_mib].map(Option::unwrap_or_default);
+        let shape = if let BuildState::Ready { shape, .. } = *state {
+            shape
+        } else {
+            Shape { vcpus, memory_mib, disk_mib }
+        };
+        Self {
+            cpu_count: shape.vcpus,
+            memory_mb: shape.memory_mib,
+            disk_size_mb: shape.disk_mib,
+            envd_version: envd::VERSION,
+            build_id: id.to_string(),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TemplateBuild {
+    #[serde(flatten)]
+    sizes: Sizes,
+    status: &'static str,
+    tags: Vec<String>,
+    created_at: Time,
+    updated_at: Time,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finished_at: Option<Time>,
+}
+
+impl TemplateBuild {
+    fn of(template: &TeamTemplate, build: &Build) -> Self {
+        let tags = template.tags.iter().filter(|(_, (id, _))| *id == build.id);
+        Self {
+            sizes: build.into(),
+            status: status_of(build),
+            tags: tags.map(|(tag, _)| tag.to_string()).collect(),
+            created_at: Time::of(build.created_at),
+            updated_at: Time::of(build.updated_at),
+            finished_at: (!build.is_open()).then(|| Time::of(build.updated_at)),
+        }
+    }
+}
+
+/// Its sizes and status are those of its default build, or else of its newest.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Template {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    names: Vec<String>,
+    aliases: Vec<String>,
+    tags: Vec<String>,
+    public: bool,
+    #[serde(flatten)]
+    sizes: Sizes,
+    build_status: &'static str,
+    build_count: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    default_build: Option<TemplateBuild>,
+    created_at: Time,
+    updated_at: Time,
+    /// It and the next three are not kept, and are null, 0 or false.
+    created_by: Option<String>,
+    last_spawned_at: Option<Time>,
+    spawn_count: u64,
+    is_default: bool,
+}
+
+impl Template {
+    /// `None` for another team's that has nothing to start from.
+    fn of(TemplateView { template, builds }: &TemplateView) -> Option<Self> {
+        let default = template
+            .tags
+            .get(&Tag::default())
+            .and_then(|(id, _)| builds.iter().find(|it| it.id == *id));
+        let (shown, names) = (default.or(builds.first())?, vec![template.name.to_string()]);
+        Some(Self {
+            template_id: template.name.to_string(),
+            aliases: names.clone(),
+            names,
+            tags: template.tags.keys().map(Tag::to_string).collect(),
+            public: template.public,
+            sizes: shown.into(),
+            build_status: status_of(shown),
+            build_count: template.build_count,
+            default_build: default.map(|build| TemplateBuild::of(template, build)),
+            created_at: Time::of(template.created_at),
+            updated_at: Time::of(template.updated_at),
+            created_by: None,
+            last_spawned_at: None,
+            spawn_count: 0,
+            is_default: false,
+        })
+    }
+}
+
+fn not_found(what: String) -> ApiError {
+    OperationError::from(Rejection::NotFound(what)).into()
+}
+
+/// List the team's templates and the public ones, newest first
+#[utoipa::path(get, path = "/v2/templates", params(PageQuery), responses(
+    (status = 200, description = "One page", body = Vec<Template>,
+        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+))]
+pub async fn list_templates(
+    api: Api,
+    Parameters(query): Parameters<PageQuery>,
+) -> Answer<Response> {
+    let place = |view: &TemplateView| (view.template.created_at, view.template.name.clone());
+    let (all, after, limit) = (api.operations.templates().await?, query.after()?, query.limit()?);
+    let (page, next) = paging::newest_first(all, place, after, limit);
+    Ok(paging::page(page.iter().filter_map(Template::of).collect(), next))
+}
+
+/// Describe a template
+#[utoipa::path(get, path = "/v2/templates/{templateID}", params(("templateID" = String, Path)),
+    responses((status = 200, description = "It exists", body = Template)),
+)]
+pub async fn get_template(api: Api, Within(name): Within<TemplateName>) -> Answer<Json<Template>> {
+    let view = api.operations.template(name.clone()).await?;
+    Template::of(&view).map(Json).ok_or_else(|| not_found(format!("template {name}")))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct TemplateAlias {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    public: bool,
+}
+
+/// Tell whether there is a template of a name
+#[utoipa::path(get, path = "/templates/aliases/{alias}", params(("alias" = String, Path, description = "`name` or `name:tag`")),
+    responses((status = 200, description = "It has a build that is ready", body = TemplateAlias)),
+)]
+pub async fn get_alias(
+    api: Api,
+    Within(alias): Within<SnapshotName>,
+) -> Answer<Json<TemplateAlias>> {
+    let missing = || not_found(format!("template {alias}"));
+    let (name, tag) = alias.split().map_err(|_| missing())?;
+    if alias == TemplateName::base().into() {
+        return Ok(Json(TemplateAlias { template_id: name.to_string(), public: true }));
+    }
+    let TeamTemplate { name, public, tags, .. } = api.operations.template(name).await?.template;
+    let is_ready = tag.map_or(!tags.is_empty(), |tag| tags.contains_key(&tag));
+    is_ready
+        .then(|| Json(TemplateAlias { template_id: name.to_string(), public }))
+        .ok_or_else(missing)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct BuildQuery {
+    /// Any of these, with commas between.
+    statuses: Option<String>,
+    /// Likewise.
+    tags: Option<String>,
+    /// 1 to 1000; 100 unless given.
+    limit: Option<usize>,
+    /// The `X-Next-Token` of the page before.
+    next_token: Option<String>,
+}
+
+/// List the builds that a template remembers, newest first
+#[utoipa::path(get, path = "/templates/{templateID}/builds", params(("templateID" = String, Path), BuildQuery), responses(
+    (status = 200, description = "One page", body = Vec<TemplateBuild>,
+        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+))]
+pub async fn list_builds(
+    api: Api,
+    Within(name): Within<TemplateName>,
+    Parameters(query): Parameters<BuildQuery>,
+) -> Answer<Response> {
+    let TemplateView { template, mut builds } = api.operations.template(name).await?;
+    let admits = |list: &Option<String>, words: &[&str]| {
+        list.as_ref().is_none_or(|list| {
+            list.split(',').any(|it| words.iter().any(|word| word.eq_ignore_ascii_case(it.trim())))
+        })
+    };
+    builds.retain(|build| {
+        let TemplateBuild { status, tags, .. } = TemplateBuild::of(&template, build);
+        admits(&query.statuses, &[status])
+            && admits(&query.tags, &tags.iter().map(String::as_str).collect::<Vec<_>>())
+    });
+    let (after, limit) = (
+        paging::after::<BuildId>(&query.next_token)?,
+        paging::limit(query.limit.unwrap_or(DEFAULT_PAGE))?,
+    );
+    let (page, next) =
+        paging::newest_first(builds, |build| (build.created_at, build.id), after, limit);
+    Ok(paging::page(page.iter().map(|build| TemplateBuild::of(&template, build)).collect(), next))
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TemplateTag {
+    tag: String,
+    #[serde(rename = "buildID")]
+    build_id: String,
+    created_at: Time,
+}
+
+/// List a template's tags
+#[utoipa::path(get, path = "/templates/{templateID}/tags", params(("templateID" = String, Path)),
+    responses((status = 200, description = "All of them", body = Vec<TemplateTag>)),
+)]
+pub async fn list_tags(
+    api: Api,
+    Within(name): Within<TemplateName>,
+) -> Answer<Json<Vec<TemplateTag>>> {
+    let tags = api.operations.template(name).await?.template.tags.into_iter();
+    Ok(Json(
+        tags.map(|(tag, (id, at))| TemplateTag {
+            tag: tag.to_string(),
+            build_id: id.to_string(),
+            created_at: Time::of(at),
+        })
+        .collect(),
+    ))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TagRequest {
+    /// `name` or `name:tag`.
+    target: String,
+    tags: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Tagged {
+    #[serde(rename = "buildID")]
+    build_id: String,
+    tags: Vec<String>,
+}
+
+/// Give more tags to a build that has one
+#[utoipa::path(post, path = "/templates/tags", request_body = TagRequest,
+    responses((status = 201, description = "They name it", body = Tagged)),
+)]
+pub async fn assign_tags(
+    api: Api,
+    Object(request): Object<TagRequest>,
+) -> Answer<(StatusCode, Json<Tagged>)> {
+    let (target, tags) = (
+        request.target.parse::<SnapshotName>().map_err(ApiError::bad_request)?,
+        tags_of(request.tags)?,
+    );
+    let (name, tag) = target.split().map_err(ApiError::bad_request)?;
+    api.operations
+        .change_template(TemplateChange::Tag { target: target.clone(), tags: tags.clone() })
+        .await?;
+    let build = api.operations.template(name).await?.template.tags.remove(&tag.unwrap_or_default());
+    let (id, _) = build.ok_or_else(|| not_found(format!("template {target}")))?;
+    Ok((
+        StatusCode::CREATED,
+        Json(Tagged { build_id: id.to_string(), tags: tags.iter().map(Tag::to_string).collect() }),
+    ))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct UntagRequest {
+    name: String,
+    tags: Vec<String>,
+}
+
+/// Remove tags; a build that is left with none can no longer be started from
+#[utoipa::path(delete, path = "/templates/tags", request_body = UntagRequest,
+    responses((status = 204, description = "They are gone")),
+)]
+pub async fn remove_tags(
+    api: Api,
+    Object(UntagRequest { name, tags }): Object<UntagRequest>,
+) -> Answer<StatusCode> {
+    let name = name.parse().map_err(ApiError::bad_request)?;
+    api.operations.change_template(TemplateChange::Untag { name, tags: tags_of(tags)? }).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Sharing {
+    /// Whether every team may start sandboxes from it, and so read all that is in it.
+    public: bool,
+}
+
+/// Make one of the team's templates public or private; it needs the scope `operator`
+#[utoipa::path(patch, path = "/v2/templates/{templateID}", request_body = Sharing, params(("templateID" = String, Path)),
+    responses((status = 200, description = "As it is now", body = Template)),
+)]
+pub async fn share_template(
+    api: Api,
+    Within(name): Within<TemplateName>,
+    Object(Sharing { public }): Object<Sharing>,
+) -> Answer<Json<Template>> {
+    api.operations.change_template(TemplateChange::Share { name: name.clone(), public }).await?;
+    get_template(api, Within(name)).await
+}
+
+/// Forget the team's cached steps and uploads; its templates are not affected
+#[utoipa::path(delete, path = "/build-cache", responses((status = 204, description = "It is empty")))]
+pub async fn prune_cache(api: Api) -> Answer<StatusCode> {
+    api.operations.change_template(TemplateChange::Prune).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

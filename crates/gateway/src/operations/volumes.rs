@@ -1,0 +1,77 @@
+//! A team's volumes, and the way to their contents.
+
+use forkyard_catalog::{Rejection, Visitor, Volume, VolumeChange};
+use forkyard_model::{Mount, TeamName, VolumeId, VolumeName};
+use forkyard_rpc::control::ChangeVolume;
+use forkyard_store::Store;
+use forkyard_volume::Access;
+
+use super::{OperationError, Operations, Outcome, failed_write};
+
+const TOKEN: &str = "forkyard volume token v1";
+
+impl Operations {
+    pub async fn create_volume(&self, name: VolumeName) -> Outcome<VolumeId> {
+        let id = VolumeId(rand::random());
+        self.change_volume(id, VolumeChange::Create(name)).await.map(|()| id)
+    }
+
+    pub async fn delete_volume(&self, called: &VolumeName) -> Outcome<()> {
+        self.change_volume(self.volume(called).await?.id, VolumeChange::Delete).await
+    }
+
+    pub async fn volumes(&self) -> Outcome<Vec<Volume>> {
+        Ok(self.control.volumes(self.team.clone()).await?)
+    }
+
+    /// By its id or name.
+    pub async fn volume(&self, called: &VolumeName) -> Outcome<Volume> {
+        Ok(find(&self.volumes().await?, called)?.clone())
+    }
+
+    pub(super) async fn mounts(&self, asked: Vec<(VolumeName, String)>) -> Outcome<Vec<Mount>> {
+        let volumes = if asked.is_empty() { Vec::new() } else { self.volumes().await? };
+        let mount = |(called, path): (VolumeName, String)| {
+            let Volume { id, name, .. } = find(&volumes, &called)?;
+            Ok(Mount::new(*id, name.clone(), &path)?)
+        };
+        asked.into_iter().map(mount).collect()
+    }
+
+    /// It opens that volume's contents for as long as there is that volume.
+    pub fn volume_token(&self, id: VolumeId) -> String {
+        self.tokens.sign(TOKEN, &self.team, &id.to_string())
+    }
+
+    pub fn volume_of(&self, token: &str) -> Option<(TeamName, VolumeId)> {
+        self.tokens.verify(TOKEN, token).and_then(|(team, id)| Some((team, id.parse().ok()?)))
+    }
+
+    pub async fn access(&self) -> Outcome<Access> {
+        let (location, opened) = self.store.as_deref().ok_or(OperationError::NoStore)?;
+        let open = || async {
+            let (location, region) =
+                (location.clone(), self.control.acting_for(None).region(()).await?.cluster);
+            tokio::task::spawn_blocking(move || Store::open(&location, &region.to_string()))
+                .await?
+                .map_err(OperationError::Store)
+        };
+        let store = opened.get_or_try_init(open).await?.clone();
+        Ok(Access {
+            control: self.control.clone(),
+            store,
+            visitor: Visitor::Team(self.team.clone()),
+        })
+    }
+
+    async fn change_volume(&self, volume: VolumeId, change: VolumeChange) -> Outcome<()> {
+        let request = ChangeVolume { visitor: Visitor::Team(self.team.clone()), volume, change };
+        self.control.change_volume(request).await.map(drop).map_err(failed_write)
+    }
+}
+
+fn find<'a>(volumes: &'a [Volume], called: &VolumeName) -> Result<&'a Volume, Rejection> {
+    let by_id = volumes.iter().find(|it| called.as_str().parse() == Ok(it.id));
+    let found = by_id.or_else(|| volumes.iter().find(|it| it.name == *called));
+    found.ok_or_else(|| Rejection::NotFound(format!("volume {called}")))
+}

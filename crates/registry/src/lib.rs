@@ -1,0 +1,174 @@
+//! Pulls OCI images from the registries that users name.
+//!
+//! A user chooses the host, and the host can redirect, so every connection goes through a [`gate`]
+//! that keeps it from the region's own network. A layer is only ever decompressed here: a guest
+//! unpacks it.
+
+mod gate;
+
+use std::io;
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::time::Duration;
+
+use async_compression::tokio::bufread::{GzipDecoder, ZstdDecoder};
+use forkyard_guest::build::ImageConfig;
+use forkyard_rpc::chain;
+use gate::Gate;
+use ipnet::Ipv4Net;
+use oci_client::client::{ClientConfig, ClientProtocol, linux_amd64_resolver};
+use oci_client::manifest::OciDescriptor;
+pub use oci_client::secrets::RegistryAuth as Login;
+use oci_client::{Client, Reference};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncReadExt, BufReader};
+use tokio_util::io::StreamReader;
+
+pub const MAX_LAYERS: usize = 256;
+/// As they are stored.
+const MAX_IMAGE_BYTES: u64 = 64 << 30;
+/// For a manifest, its index, a configuration and tokens, which the client holds in memory whole.
+const MAX_DESCRIPTION_BYTES: u64 = 16 << 20;
+const CONNECT_WITHIN: Duration = Duration::from_secs(20);
+const STALL: Duration = Duration::from_secs(120);
+
+/// The `[registries]` table of a gateway's config.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// Private ranges that images may be pulled from, by any team.
+    #[serde(deserialize_with = "forkyard_egress::ranges")]
+    pub open: Vec<Ipv4Net>,
+    #[serde(deserialize_with = "forkyard_egress::ranges")]
+    pub closed: Vec<Ipv4Net>,
+    /// The `host:port` of each registry that has no TLS. One on loopback is taken to have none.
+    pub plain_http: Vec<String>,
+    /// A network namespace, such as `/proc/1/ns/net`, from whose loopback images may be pulled.
+    pub loopback: Option<PathBuf>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot pull {image}: {cause}")]
+pub struct Error {
+    image: String,
+    cause: String,
+}
+
+pub struct Image {
+    /// Of its manifest.
+    pub digest: String,
+    pub config: ImageConfig,
+    layers: Vec<OciDescriptor>,
+    reference: Reference,
+    client: Client,
+    gate: Gate,
+}
+
+#[derive(Deserialize)]
+pub struct Description {
+    #[serde(default)]
+    os: String,
+    #[serde(default)]
+    architecture: String,
+    config: Option<ImageConfig>,
+}
+
+impl Description {
+    /// From an image's configuration, if it is for the one platform that guests have.
+    pub fn read(json: &[u8]) -> Result<ImageConfig, String> {
+        let Self { os, architecture, config } = serde_json::from_slice(json)
+            .map_err(|error| format!("its configuration is not valid: {error}"))?;
+        match (os.as_str(), architecture.as_str()) {
+            ("linux" | "", "amd64" | "") => Ok(config.unwrap_or_default()),
+            _ => Err(format!(
+                "it is for {os:.20}/{architecture:.20}; make it with --platform linux/amd64"
+            )),
+        }
+    }
+}
+
+impl Image {
+    /// Reads its manifest and its configuration. A name with no registry means Docker Hub.
+    pub async fn open(config: &Config, name: &str, login: &Login) -> Result<Self, Error> {
+        let failed = |cause: String| Error { image: name.chars().take(300).collect(), cause };
+        let reference: Reference = name.trim().parse().map_err(|error| failed(chain(&error)))?;
+        let gate = Gate::open(config, MAX_DESCRIPTION_BYTES)
+            .await
+            .map_err(|error| failed(chain(&error)))?;
+        let registry = reference.resolve_registry();
+        let is_plain =
+            gate::is_loopback(registry.rsplit_once(':').map_or(registry, |(host, _)| host))
+                || config.plain_http.iter().any(|it| it.trim().eq_ignore_ascii_case(registry));
+        let client = Client::try_from(ClientConfig {
+            protocol: if is_plain { ClientProtocol::Http } else { ClientProtocol::Https },
+            platform_resolver: Some(Box::new(linux_amd64_resolver)),
+            http_proxy: Some(gate.url()),
+            https_proxy: Some(gate.url()),
+            connect_timeout: Some(CONNECT_WITHIN),
+            read_timeout: Some(STALL),
+            ..ClientConfig::default()
+        });
+        let client = client.map_err(|error| failed(chain(&error)))?;
+        let pulled = client.pull_manifest_and_config(&reference, login).await;
+        let (manifest, digest, description) =
+            pulled.map_err(|error| failed(gate.explain(&error)))?;
+        let bytes =
+            manifest.layers.iter().map(|it| it.size.unsigned_abs()).fold(0, u64::saturating_add);
+        if manifest.layers.len() > MAX_LAYERS || bytes > MAX_IMAGE_BYTES {
+            return Err(failed(format!(
+                "it has over {MAX_LAYERS} layers or {} GiB",
+                MAX_IMAGE_BYTES >> 30
+            )));
+        }
+        let config = Description::read(description.as_bytes()).map_err(failed)?;
+        // A layer may name other hosts to fetch it from, which only Windows images do.
+        let layers =
+            manifest.layers.into_iter().map(|it| OciDescriptor { urls: None, ..it }).collect();
+        Ok(Self { digest, config, layers, reference, client, gate })
+    }
+
+    /// The stored size of each, lowest first.
+    pub fn layer_sizes(&self) -> Vec<u64> {
+        self.layers.iter().map(|layer| layer.size.unsigned_abs()).collect()
+    }
+
+    /// As it is stored. At its end it fails if it does not match its digest.
+    pub async fn layer(
+        &self,
+        index: usize,
+    ) -> Result<impl AsyncBufRead + Send + Unpin + use<>, Error> {
+        let layer = &self.layers[index];
+        // An answer that is an error is read whole, so a layer's room comes only with a success.
+        self.gate.allow(MAX_DESCRIPTION_BYTES);
+        let pulled = self.client.pull_blob_stream(&self.reference, layer).await;
+        let pulled = pulled.map_err(|error| Error {
+            image: self.reference.to_string(),
+            cause: self.gate.explain(&error),
+        })?;
+        self.gate.allow(MAX_DESCRIPTION_BYTES + layer.size.unsigned_abs() / 8 * 9);
+        Ok(StreamReader::new(pulled.stream))
+    }
+}
+
+/// By its first bytes, since the media types in the wild are often wrong.
+pub async fn decompressed(
+    mut source: impl AsyncRead + Send + Unpin + 'static,
+) -> io::Result<Pin<Box<dyn AsyncRead + Send>>> {
+    let mut magic = Vec::new();
+    (&mut source).take(4).read_to_end(&mut magic).await?;
+    let whole = BufReader::with_capacity(256 << 10, io::Cursor::new(magic.clone()).chain(source));
+    // With several members allowed, each reads its source to the end, where a digest is checked.
+    Ok(match magic[..] {
+        [0x1f, 0x8b, ..] => {
+            let mut decoder = GzipDecoder::new(whole);
+            decoder.multiple_members(true);
+            Box::pin(decoder)
+        }
+        [0x28, 0xb5, 0x2f, 0xfd] => {
+            let mut decoder = ZstdDecoder::new(whole);
+            decoder.multiple_members(true);
+            Box::pin(decoder)
+        }
+        _ => Box::pin(whole),
+    })
+}

@@ -1,0 +1,41 @@
+//! What gateways and workers ask of control about volumes and blobs.
+
+pub use forkyard_catalog::Node as VolumeNode;
+use forkyard_catalog::{Inode, Visitor, Volume, VolumeChange};
+use forkyard_model::{BlobId, VolumeId};
+use serde::{Deserialize, Serialize};
+
+pub type Volumes = Vec<Volume>;
+pub type VolumeNodes = Vec<VolumeNode>;
+
+/// Answered with the node that it names, if that is there afterwards.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ChangeVolume {
+    pub visitor: Visitor,
+    pub volume: VolumeId,
+    pub change: VolumeChange,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ReadVolume {
+    pub visitor: Visitor,
+    pub volume: VolumeId,
+    pub from: Inode,
+    pub look: Look,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Look {
+    /// The one node that these names lead to. No link is followed.
+    Path(Vec<String>),
+    /// A page of a folder, by name. Only the last is shorter than `MAX_LIST_PAGE`.
+    Children { after: String },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ClaimBlob {
+    pub visitor: Visitor,
+    pub id: BlobId,
+    /// With false, the claim is given up.
+    pub wanted: bool,
+}

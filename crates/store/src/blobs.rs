@@ -1,0 +1,107 @@
+//! Blobs: a header, and then frames of one size, each after its checksum, so that any part of one
+//! can be read and checked alone. A checksum covers its blob's id and its frame's place.
+
+use std::io;
+use std::ops::Range;
+use std::pin::pin;
+
+use bytes::{Bytes, BytesMut};
+use forkyard_image::FormatError;
+use forkyard_model::limits::MAX_BLOB_BYTES;
+use forkyard_model::{Blob, BlobId};
+use futures::stream::BoxStream;
+use futures::{StreamExt, stream};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::read::Part;
+use crate::{Error, Name, Store};
+
+const HEADER: &[u8; 4] = b"\x01FYD";
+const FRAME_BYTES: u64 = 256 << 10;
+const SUM_BYTES: u64 = blake3::OUT_LEN as u64;
+const FRAMES_A_REQUEST: u64 = 16;
+const REQUESTS_AT_ONCE: usize = 2;
+
+impl Store {
+    /// A failure of `source` is [`Error::Source`], and leaves no object.
+    pub async fn put_blob(&self, id: BlobId, source: impl AsyncRead + Send) -> Result<Blob, Error> {
+        let (mut source, mut bytes) = (pin!(source), 0);
+        let frames =
+            stream::try_unfold((&mut source, &mut bytes), move |(source, bytes)| async move {
+                let mut frame = Vec::new();
+                let read = (&mut *source).take(FRAME_BYTES).read_to_end(&mut frame).await;
+                let index = *bytes / FRAME_BYTES;
+                *bytes += read.map_err(|error| Error::Source(error.into()))? as u64;
+                if *bytes > MAX_BLOB_BYTES {
+                    let why = format!("it is over {} GiB", MAX_BLOB_BYTES >> 30);
+                    return Err(Error::Source(
+                        io::Error::new(io::ErrorKind::FileTooLarge, why).into(),
+                    ));
+                }
+                let framed =
+                    || Bytes::from([&checksum(id, index, &frame).as_bytes()[..], &frame].concat());
+                Ok((!frame.is_empty()).then(|| (framed(), (source, bytes))))
+            });
+        self.put(
+            Name::Blob(id),
+            stream::iter([Ok(Bytes::from_static(HEADER))]).chain(frames).boxed(),
+        )
+        .await?;
+        Ok(Blob { id, bytes })
+    }
+
+    /// As much of `range` as lies within the blob, in pieces.
+    pub fn read_blob(
+        &self,
+        blob: Blob,
+        range: Range<u64>,
+    ) -> BoxStream<'static, Result<Bytes, Error>> {
+        let (store, Range { start, end }) = (self.clone(), range.start..range.end.min(blob.bytes));
+        let frames =
+            if start < end { start / FRAME_BYTES..end.div_ceil(FRAME_BYTES) } else { 0..0 };
+        let requests =
+            stream::iter(frames.clone().step_by(FRAMES_A_REQUEST as usize)).map(move |first| {
+                let (store, frames) =
+                    (store.clone(), first..frames.end.min(first + FRAMES_A_REQUEST));
+                async move {
+                    let whole = store.frames(blob, frames).await?;
+                    let place = |at: u64| {
+                        at.saturating_sub(first * FRAME_BYTES).min(whole.len() as u64) as usize
+                    };
+                    Ok(whole.slice(place(start)..place(end)))
+                }
+            });
+        requests.buffered(REQUESTS_AT_ONCE).boxed()
+    }
+
+    async fn frames(&self, blob: Blob, Range { start, end }: Range<u64>) -> Result<Bytes, Error> {
+        let offset = |frame: u64| {
+            HEADER.len() as u64 + frame * SUM_BYTES + blob.bytes.min(frame * FRAME_BYTES)
+        };
+        let decode = move |object: &Bytes| {
+            let framed = match object.split_first_chunk() {
+                _ if start > 0 => &object[..],
+                Some((HEADER, rest)) => rest,
+                Some((&[version, b'F', b'Y', b'D'], _)) => {
+                    return Err(FormatError::Version(version));
+                }
+                _ => return Err(FormatError::malformed("it is not a blob")),
+            };
+            let mut plain = BytesMut::with_capacity(framed.len());
+            for (index, framed) in (start..).zip(framed.chunks((SUM_BYTES + FRAME_BYTES) as usize))
+            {
+                let checked = framed
+                    .split_first_chunk::<32>()
+                    .filter(|(sum, frame)| checksum(blob.id, index, frame) == **sum);
+                plain.extend_from_slice(checked.ok_or(FormatError::Checksum)?.1);
+            }
+            Ok(plain.freeze())
+        };
+        let from = if start == 0 { 0 } else { offset(start) };
+        self.read(Name::Blob(blob.id), Part::Range(from..offset(end)), decode).await
+    }
+}
+
+fn checksum(BlobId(id): BlobId, index: u64, frame: &[u8]) -> blake3::Hash {
+    blake3::Hasher::new().update(&id).update(&index.to_le_bytes()).update(frame).finalize()
+}

@@ -1,0 +1,90 @@
+//! The stock templates. Each is a Dockerfile, and a script that gets its packages on the host, from
+//! the host's own sources, so that no guest needs the internet.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::cache::Cache;
+use crate::error::{Error, cannot};
+use crate::{system, tool};
+
+/// The starts of the variables by which pip and micromamba are told of mirrors and roots.
+const INHERITED: [&str; 8] =
+    ["CONDA_", "CURL_CA", "HOME", "HTTP", "MAMBA_", "PIP_", "REQUESTS_CA", "SSL_CERT"];
+
+pub struct Stock {
+    pub name: &'static str,
+    pub vcpus: u32,
+    pub memory_mib: u32,
+    /// It writes `out/layer.tar`.
+    script: &'static str,
+    files: &'static [(&'static str, &'static str)],
+}
+
+macro_rules! stock {
+    ($name:literal, $vcpus:literal, $memory_mib:literal $(, $file:literal)*) => {
+        Stock {
+            name: $name,
+            vcpus: $vcpus,
+            memory_mib: $memory_mib,
+            script: include_str!(concat!("stock/", $name, "/host.sh")),
+            files: &[
+                ("Dockerfile", include_str!(concat!("stock/", $name, "/Dockerfile"))),
+                $(($file, include_str!(concat!("stock/", $name, "/", $file)))),*
+            ],
+        }
+    };
+}
+
+pub const STOCK: [Stock; 4] = [
+    stock!("agent", 2, 2048),
+    stock!("browser", 2, 2048, "nginx.conf", "start.sh"),
+    stock!(
+        "code-interpreter",
+        1,
+        1024,
+        "after-fork.sh",
+        "interpreter/__init__.py",
+        "interpreter/charts.py",
+        "interpreter/contexts.py",
+        "interpreter/kernel.py",
+        "interpreter/server.py"
+    ),
+    stock!("postgres-16", 1, 1024),
+];
+
+impl Stock {
+    pub fn called(name: &str) -> Option<&'static Self> {
+        let name = if name == "code-interpreter-v1" { "code-interpreter" } else { name };
+        STOCK.iter().find(|stock| stock.name == name)
+    }
+
+    /// Fills `into` with its Dockerfile and all that it copies. Unless `cache` has its packages, this
+    /// needs root and takes minutes.
+    pub fn context(&self, cache: &Path, into: &Path) -> Result<(), Error> {
+        let recipe = blake3::Hasher::new()
+            .update(self.script.as_bytes())
+            .update(system::DEBIAN.as_bytes())
+            .finalize();
+        let packed = Cache::at(cache)?.stock(&recipe, |work| self.fetch(work))?;
+        for (name, text) in self.files {
+            let path = into.join(name);
+            let folder = path.parent().map_or(Ok(()), fs::create_dir_all);
+            folder.and_then(|()| fs::write(&path, text)).map_err(cannot("write", &path))?;
+        }
+        let link = into.join("layer.tar");
+        std::os::unix::fs::symlink(packed.join("layer.tar"), &link).map_err(cannot("write", &link))
+    }
+
+    fn fetch(&self, work: &Path) -> Result<PathBuf, Error> {
+        let (mut script, out) = (system::prepare(work, self.script)?, work.join("out"));
+        fs::create_dir(&out).map_err(cannot("create", &out))?;
+        script.envs(std::env::vars_os().filter(|(name, _)| {
+            INHERITED.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()))
+        }));
+        script.envs(which::which("micromamba").map(|path| ("MICROMAMBA", path)));
+        tool::run("getting the template's packages", script)?;
+        system::freeze(&out).map_err(cannot("save", &out))?;
+        Ok(out)
+    }
+}

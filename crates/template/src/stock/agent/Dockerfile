@@ -1,0 +1,4 @@
+FROM scratch
+ADD layer.tar /
+HEALTHCHECK CMD docker info
+CMD ["/sbin/init"]

@@ -1,0 +1,116 @@
+//! Volumes' contents, as a gateway's callers and a worker's guests reach them.
+//!
+//! Names are in the catalog and bytes are in the store, so nothing here has state of its own. A blob
+//! is claimed, then uploaded, then named by one commit. A crash in between leaves only garbage.
+
+mod guest;
+mod paths;
+
+use forkyard_catalog::{Inode, Misstep, Node, Rejection, Visitor, VolumeChange};
+use forkyard_model::{Blob, BlobId, VolumeId};
+use forkyard_rpc::control::{ChangeVolume, ClaimBlob, Look, ReadVolume};
+use forkyard_rpc::{ControlError, Leader};
+use forkyard_store::Store;
+pub use guest::serve_guest;
+pub use paths::Path;
+use tokio::io::{AsyncBufRead, AsyncBufReadExt};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Control(#[from] ControlError),
+    #[error(transparent)]
+    Store(#[from] forkyard_store::Error),
+}
+
+impl From<Misstep> for Error {
+    fn from(misstep: Misstep) -> Self {
+        Self::Control(ControlError::Rejected(misstep.into()))
+    }
+}
+
+impl Error {
+    pub fn misstep(&self) -> Option<Misstep> {
+        match self {
+            Self::Control(ControlError::Rejected(Rejection::Path(misstep))) => Some(*misstep),
+            _ => None,
+        }
+    }
+}
+
+/// One visitor's way to volumes and blobs.
+#[derive(Clone)]
+pub struct Access {
+    pub control: Leader,
+    pub store: Store,
+    pub visitor: Visitor,
+}
+
+impl Access {
+    /// Stores all of `source`, and has `name` commit the row that names it. An empty one has no blob.
+    pub async fn upload<T, F: Future<Output = Result<T, ControlError>>>(
+        &self,
+        mut source: impl AsyncBufRead + Send + Unpin,
+        name: impl FnOnce(Option<Blob>) -> F,
+    ) -> Result<T, Error> {
+        let first =
+            source.fill_buf().await.map_err(|it| forkyard_store::Error::Source(it.into()))?;
+        if first.is_empty() {
+            return Ok(name(None).await?);
+        }
+        let mut claim = Claim { access: self, id: BlobId(rand::random()), may_stand: true };
+        self.control.claim_blob(claim.request(true)).await?;
+        let named = name(Some(self.store.put_blob(claim.id, source).await?)).await?;
+        claim.may_stand = false;
+        Ok(named)
+    }
+
+    /// Answers with the node that the change names, unless it has gone again.
+    pub async fn change(
+        &self,
+        volume: VolumeId,
+        change: VolumeChange,
+    ) -> Result<Option<Node>, ControlError> {
+        self.control
+            .change_volume(ChangeVolume { visitor: self.visitor.clone(), volume, change })
+            .await
+    }
+
+    async fn look(&self, volume: VolumeId, from: Inode, look: Look) -> Result<Vec<Node>, Error> {
+        Ok(self
+            .control
+            .read_volume(ReadVolume { visitor: self.visitor.clone(), volume, from, look })
+            .await?)
+    }
+
+    async fn find(&self, volume: VolumeId, from: Inode, names: &[String]) -> Result<Node, Error> {
+        Ok(self
+            .look(volume, from, Look::Path(names.to_vec()))
+            .await?
+            .pop()
+            .ok_or(Misstep::Missing)?)
+    }
+}
+
+/// An upload that fails or is dropped gives its claim up, or a team's would run out. A commit that
+/// is in doubt either comes first, or is refused for lack of the claim.
+struct Claim<'a> {
+    access: &'a Access,
+    id: BlobId,
+    may_stand: bool,
+}
+
+impl Claim<'_> {
+    fn request(&self, wanted: bool) -> ClaimBlob {
+        ClaimBlob { visitor: self.access.visitor.clone(), id: self.id, wanted }
+    }
+}
+
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        if self.may_stand {
+            let (control, request) = (self.access.control.clone(), self.request(false));
+            tokio::spawn(async move { control.claim_blob(request).await });
+        }
+    }
+}
