@@ -8,7 +8,8 @@ fn main() -> ExitCode {
     }
     let Err(failure) = forkyard_agent::run();
     eprintln!("forkyard-agent: {failure}");
-    // The kernel panics when init exits, and would not print what the console still holds.
     let _ = rustix::termios::tcdrain(std::io::stderr());
+    // If init exited, the kernel's panic would push that line out of what the host keeps.
+    let _ = rustix::system::reboot(rustix::system::RebootCommand::Restart);
     ExitCode::FAILURE
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use forkyard_guest::handshake::PORT_NAME;
 use rustix::fs::OFlags;
+use rustix::io::Errno;
 
 use crate::failure::{Doing, Failure};
 
@@ -24,7 +25,11 @@ pub fn load_modules(wanted: impl Fn(&str) -> bool, is_last: bool) -> Result<(), 
         let is_wanted = module.file_name().is_some_and(|name| wanted(&name.to_string_lossy()));
         if is_wanted {
             File::open(&module)
-                .and_then(|file| Ok(rustix::system::finit_module(file, c"", 0)?))
+                .and_then(|file| match rustix::system::finit_module(file, c"", 0) {
+                    // It is a faster way to do another's job, for a processor that this is not.
+                    Ok(()) | Err(Errno::NODEV) => Ok(()),
+                    Err(error) => Err(error.into()),
+                })
                 .doing(format_args!("load {}", module.display()))?;
         }
         if is_wanted || is_last {

@@ -35,7 +35,9 @@ def shared_region(binary, vmm):
     with tempfile.TemporaryDirectory(prefix="forkyard-test-") as folder:
         with Region(binary, Path(folder, "region"), options) as region:
             yield region
-            jails = [it for p in region.processes() if p.is_vmm() for it in cgroups(p.pid)]
+            # A worker that a test has started again outlives `dev`, and keeps its own.
+            vmms = [p for p in region.processes() if p.is_vmm() and p.session == region.dev.pid]
+            jails = [it for vmm in vmms for it in cgroups(vmm.pid)]
         assert region.processes() == []
         assert jails and not any(jail.exists() for jail in jails)
 

@@ -48,7 +48,6 @@ impl External {
         let (layout, userfault) = self.listener.accept_userfault().doing("meet the VMM")?;
         let regions = regions(&layout, self.pages)
             .ok_or(Error::Misuse("the VMM's memory is not of the VM's shape"))?;
-        // With write protection, a page that was only read does not pass for dirty under KVM.
         let memory = Memory::serve(regions, userfault, (extents, Report::Anonymous), alarm)?;
         Ok(self.faults.get_or_init(|| memory))
     }

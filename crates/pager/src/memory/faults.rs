@@ -122,7 +122,12 @@ impl Memory {
                         return self.share(state, layer, chunk, &held);
                     }
                     let pages = held.read(chunk.mask(&(page..page + 1)))?;
-                    copy(pages.runs(pages.mask()).next().map(|(_, bytes)| bytes))
+                    copy(pages.runs(pages.mask()).next().map(|(_, bytes)| bytes))?;
+                    if self.copies_chunks {
+                        self.copy_rest(state, layer, chunk, &held)
+                    } else {
+                        Ok(())
+                    }
                 })?;
                 if installed.is_none() {
                     return Ok(Some(layer.clone()));
@@ -131,6 +136,27 @@ impl Memory {
         }
         self.userfault.wake(self.addresses(page..page + 1)).doing("wake the guest")?;
         Ok(None)
+    }
+
+    /// KVM waits for a missing page by writing to it, even if its guest only reads. So without this,
+    /// all that a guest had read would be in its next capture.
+    fn copy_rest(
+        &self,
+        state: &State,
+        layer: &Arc<Layer>,
+        chunk: Chunk,
+        held: &Held,
+    ) -> Result<(), Error> {
+        let pages = held.read(held.mask)?;
+        for (backed, _) in state.backing.within(chunk.pages()).filter(|(_, it)| *it == layer) {
+            for (first, bytes) in pages.runs(chunk.mask(&backed)) {
+                for (page, contents) in (first..).zip(bytes.as_chunks().0) {
+                    let address = self.addresses(page..page + 1).start;
+                    self.userfault.copy(address, contents, true).doing("copy in a page")?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Maps what the host has of these chunks ahead of any fault. It copies nothing.

@@ -43,6 +43,8 @@ pub struct Memory {
     /// In order, and with no page left out.
     regions: Vec<Region>,
     userfault: Userfault,
+    /// The VMM has mapped none of the layers, so a fault brings in its page's neighbours too.
+    copies_chunks: bool,
     state: Mutex<State>,
     alarm: Alarm,
     /// Wakes the thread that answers faults, to end it.
@@ -103,7 +105,8 @@ impl Memory {
             read_ahead: ReadAhead::default(),
         });
         let closing = eventfd(0, EventfdFlags::CLOEXEC).doing("make an event descriptor")?;
-        let memory = Arc::new(Self { regions, userfault, state, alarm, closing });
+        let copies_chunks = report == Report::Anonymous;
+        let memory = Arc::new(Self { regions, userfault, copies_chunks, state, alarm, closing });
         memory
             .regions
             .iter()

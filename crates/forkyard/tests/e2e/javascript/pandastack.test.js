@@ -21,7 +21,7 @@ test("refusals name their cause", async () => {
   await assert.rejects(new Client({ apiKey: "wrong" }).sandboxes.list(), AuthError);
   await assert.rejects(client.sandboxes.create({ template: "browser" }), /browser was not found.*base/);
   await assert.rejects(client.apps.list(), /apps are not supported/);
-  await assert.rejects(sandbox.createCodeContext(), /code contexts are not supported/);
+  await assert.rejects(sandbox.createCodeContext(), /template build code-interpreter/);
 });
 
 test("listing and lifecycle", async () => {
