@@ -80,6 +80,11 @@ def processes() -> list[Process]:
     return found
 
 
+def as_toml(config: dict[str, object]) -> str:
+    inline = json.JSONEncoder(separators=(", ", " = ")).encode
+    return "".join(f"{key} = {inline(value)}\n" for key, value in config.items())
+
+
 class Region:
     """An offline region. As a context, it is ready inside, and the SDK points at it."""
 
@@ -192,8 +197,7 @@ class Region:
     ) -> subprocess.Popen[bytes]:
         config = tomllib.loads((self.folder / f"{worker}.toml").read_text()) | settings
         file = self.folder / f"{worker}.{len(self.successors)}.toml"
-        as_toml = json.JSONEncoder(separators=(", ", " = ")).encode
-        file.write_text("".join(f"{key} = {as_toml(value)}\n" for key, value in config.items()))
+        file.write_text(as_toml(config))
         command = ["setpriv", "--pdeathsig=KILL", str(self.binary), "worker", f"--config={file}"]
         with (self.folder / f"{worker}.log").open("ab") as log:
             successor = subprocess.Popen(

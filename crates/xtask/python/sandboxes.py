@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 from e2b import Sandbox
 
@@ -9,8 +10,10 @@ LIFETIME_SECONDS = 1800
 PATIENCE_SECONDS = 300
 
 
-def create() -> Sandbox:
-    return Sandbox.create("base", timeout=LIFETIME_SECONDS, request_timeout=PATIENCE_SECONDS)
+def create(**options: Any) -> Sandbox:
+    return Sandbox.create(
+        "base", timeout=LIFETIME_SECONDS, request_timeout=PATIENCE_SECONDS, **options
+    )
 
 
 def fork(parent: Sandbox, placement: str) -> Sandbox:

@@ -92,6 +92,9 @@ def converse(connection):
         connection.sendall(once)
         while for_ever:
             connection.sendall(for_ever)
+        if word[1] in (b"forge", b"status", b"smuggle"):
+            # These leave the connection open, so the next request may already be on its way.
+            converse(connection)
 
 
 def answer_the_line(line):

@@ -85,7 +85,8 @@ def test_a_worker_killed_in_the_middle_of_captures_leaves_its_guest_running_and_
     start_keeper(sandbox, 8)
     ask_keeper(sandbox, "churn")
     pager = region.pager_of(worker).pid
-    folder = Path(f"/proc/{region.vmm_of(worker, sandbox.sandbox_id).pid}/root/run")
+    in_jail = f"/proc/{region.vmm_of(worker, sandbox.sandbox_id).pid}/root/run"
+    [folder] = (it for it in region.folder.glob("*/scratch/vm-*/run") if it.samefile(in_jail))
     with ThreadPoolExecutor() as pool:
         for delay in (0, 0.2):
             (folder / "save.sock").unlink(missing_ok=True)
@@ -183,12 +184,13 @@ def test_a_url_never_reaches_the_sandbox_that_has_taken_its_place(region):
 
 
 def test_a_disk_is_held_to_its_limit(region):
-    worker = region.worker_of(create().sandbox_id)
-    with region.down(worker, disk_mib_per_second=8):
+    at_home = {"api_headers": {"Forkyard-Placement": "same-host"}}
+    worker = region.worker_of(create(**at_home).sandbox_id)
+    with region.down(worker, disk_mib_per_second=2):
         pass
-    sandbox = Sandbox.create(api_headers={"Forkyard-Placement": "same-host"})
+    sandbox = create(**at_home)
     began = time.monotonic()
-    shell(sandbox, "dd if=/dev/zero of=big bs=1M count=24 oflag=direct && cmp -n 24M big /dev/zero")
+    shell(sandbox, "dd if=/dev/zero of=big bs=1M count=6 oflag=direct && cmp -n 6M big /dev/zero")
     # The first second's worth comes at once.
     assert time.monotonic() - began >= 2
     assert region.metric(worker, "forkyard_disk_throttled_requests_total") > 0

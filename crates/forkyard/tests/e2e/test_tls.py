@@ -1,6 +1,5 @@
 """Certificates between nodes, a gateway that serves TLS, and who can reach `dev`."""
 
-import json
 import os
 import re
 import stat
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from region import wait_for
+from region import as_toml, wait_for
 from sandboxes import create, fork
 
 HERE = Path(__file__).parent
@@ -110,7 +109,7 @@ def over_tls(region, scratch):
         "tls_certificate": "site.pem",
     }
     file, log = scratch / "gateway.toml", scratch / "gateway.log"
-    file.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items()))
+    file.write_text(as_toml(config))
     enter = ["nsenter", f"--net=/proc/{region.nodes['gateway-1']['pid']}/ns/net"]
     url, trust = f"https://127.0.0.1:{TLS_PORT}", str(scratch / "ca.pem")
     env = {name: url if value.startswith("http") else value for name, value in region.env.items()}

@@ -79,6 +79,7 @@ impl Plan {
         let heading = match &base {
             Base::Template(name) => format!("FROM {name}"),
             Base::Image(name, _) => format!("FROM {name}"),
+            Base::Layers(layers, _) if layers.is_empty() => "FROM scratch".into(),
             Base::Layers(layers, _) => format!("FROM {} uploaded layers", layers.len()),
         };
         job.log.begin("base", &heading);

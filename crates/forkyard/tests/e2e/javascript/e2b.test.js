@@ -8,7 +8,9 @@ import {
   NotFoundError,
   Sandbox,
   Secret,
+  Template,
   TimeoutError,
+  Volume,
 } from "e2b";
 
 import { PATIENCE_MS, preview, waitFor } from "./region.js";
@@ -233,4 +235,14 @@ test("a secret is made, named in a rule, updated and destroyed", async () => {
   const [listed] = await Secret.list().nextItems();
   assert.deepEqual([listed.name, listed.metadata], ["token", { a: "b" }]);
   assert.deepEqual([await Secret.destroy("token"), await Secret.exists("token")], [true, false]);
+});
+
+test("a template is built, and its sandbox mounts a volume", async () => {
+  await Template.build(Template().fromBaseImage().runCmd("echo built >note"), "noted");
+  const volume = await Volume.create("data");
+  await volume.writeFile("/given", "given");
+  const sandbox = await Sandbox.create("noted", { ...LASTING, volumeMounts: { "/data": volume } });
+  await shell(sandbox, "cat note /data/given >/data/both");
+  await sandbox.kill();
+  assert.equal(await volume.readFile("/both"), "built\ngiven");
 });
