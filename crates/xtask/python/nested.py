@@ -20,9 +20,10 @@ TESTS = XTASK.parent / "forkyard/tests/e2e/test_conformance.py"
 TO_MOUNT = ["virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "ext4"]
 VERDICT = b"The tests ended with status "
 
+# With two processors, QEMU 10.0 now and then loses an interrupt, or delivers a guest's to its host.
 MACHINE = """
 -nodefaults -no-user-config -display none -no-reboot -serial stdio
--M q35 -accel tcg -cpu EPYC,+svm,+npt -smp 2 -m 8G
+-M q35 -accel tcg -cpu EPYC,+svm,+npt -smp 1 -m 8G
 -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap
 """
 

@@ -11,6 +11,8 @@ use crate::checkout::{Checkout, run};
 use crate::{chaos, tools};
 
 const END_TO_END: &str = "crates/forkyard/tests/e2e";
+/// Each process has regions of its own, and one alone mostly waits for a single guest.
+const TWO_FILES_AT_ONCE: [&str; 2] = ["--numprocesses=2", "--dist=loadfile"];
 
 pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     let started = Instant::now();
@@ -22,11 +24,11 @@ pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
         linted.join().unwrap_or_else(|panic| resume_unwind(panic)).and(built)
     })?;
     rust_tests(checkout)?;
-    pytest(checkout, "End-to-end tests", "test_*.py")?;
+    pytest(checkout, "End-to-end tests", "test_*.py", &TWO_FILES_AT_ONCE)?;
     chaos::run_built(checkout, chaos::Options::ONE_ROUND)?;
     if long {
         tools::install_for_bench(checkout)?;
-        pytest(checkout, "Long end-to-end tests", "long_*.py")?;
+        pytest(checkout, "Long end-to-end tests", "long_*.py", &[])?;
     }
     eprintln!("==> Everything passed, in {} s", started.elapsed().as_secs());
     Ok(())
@@ -75,9 +77,9 @@ fn rust_tests(checkout: &Checkout) -> Result<()> {
     run("Rust tests", &mut test)
 }
 
-fn pytest(checkout: &Checkout, step: &str, pattern: &str) -> Result<()> {
+fn pytest(checkout: &Checkout, step: &str, pattern: &str, options: &[&str]) -> Result<()> {
     let mut pytest = checkout.as_root(checkout.python_tool("pytest"))?;
-    pytest.arg(format!("--override-ini=python_files={pattern}")).arg(END_TO_END);
+    pytest.arg(format!("--override-ini=python_files={pattern}")).args(options).arg(END_TO_END);
     let qemus = tools::qemus(checkout)?;
     pytest.args(qemus.iter().map(|qemu| format!("--vmm=tcg:{}", qemu.display())));
     pytest.env("FORKYARD_TEST_REGISTRY", tools::registry(checkout)?);

@@ -170,10 +170,13 @@ def test_a_full_disk_makes_a_guest_wait_and_costs_it_nothing(small_disk, host):
                 filler.write(bytes(MIB))
 
     def waits() -> bool:
+        """Each thing that the pager gives up lets the guest go on for a moment."""
         fill()
-        return "a guest waits" in (host.folder / f"{WORKER}.log").read_text()
+        said = log.read_text()
+        time.sleep(3)
+        return "a guest waits" in said and log.read_text().count("/pager") == said.count("/pager")
 
-    folder = str(small_disk / "worker")
+    folder, log = str(small_disk / "worker"), host.folder / f"{WORKER}.log"
     wait_for("a spare", lambda: host.vmms(WORKER))
     with host.down(WORKER, dir=folder):
         wait_for("the pager, with nothing to keep, to end", lambda: not host.vmms(WORKER))

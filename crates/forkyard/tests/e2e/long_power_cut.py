@@ -80,7 +80,8 @@ class Machine:
         self.kernel = max(cache.glob("base-*/systems/*/kernel"), key=os.path.getmtime)
 
         root = folder / "root"
-        shutil.copytree(self.kernel.with_name("modules"), root / "modules")
+        for_containers = shutil.ignore_patterns("init-*")
+        shutil.copytree(self.kernel.with_name("modules"), root / "modules", ignore=for_containers)
         for name in ("dev", "disk", "proc"):
             (root / name).mkdir()
         for library in re.findall(r"/\S+", run("ldd", binary)):
