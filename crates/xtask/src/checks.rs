@@ -11,8 +11,10 @@ use crate::checkout::{Checkout, run};
 use crate::{chaos, tools};
 
 const END_TO_END: &str = "crates/forkyard/tests/e2e";
-/// Each process has regions of its own, and one alone mostly waits for a single guest.
-const TWO_FILES_AT_ONCE: [&str; 2] = ["--numprocesses=2", "--dist=loadfile"];
+/// Each process has regions of its own, and one alone mostly waits for a single guest. Ordered
+/// by their count of tests, the slowest file would come last, and run alone.
+const TWO_FILES_AT_ONCE: [&str; 3] =
+    ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"];
 
 pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     let started = Instant::now();

@@ -166,6 +166,8 @@ def test_a_snapshot_outlives_its_sandbox_until_it_is_deleted_or_expires(region):
     older = source.create_snapshot(name="warm")
     shell(source, "echo in memory >/dev/shm/note")
     newer = source.create_snapshot(name="Warm")
+    # An idle guest may change no page at all.
+    shell(source, "true")
     brief = call(region, "POST", source, "/snapshots", json={"ttlSeconds": 1}).json()
     assert brief["expiresAt"] and brief["memory"] and brief["exclusiveBytes"] > 0
     source.kill()
