@@ -7,12 +7,11 @@ on when its worker is cut off, so it is asked for only on a worker that has its 
 import threading
 from functools import partial
 
-import httpx
-
 from findings import Findings
 from load import ledger
 from load.sightings import Sighting, Sightings
 from rig.cluster import PROXY_PORT, Cluster
+from rig.link import Caller
 
 REMEMBERED_RUNS = 2
 
@@ -25,6 +24,7 @@ class Epochs:
         # The sandboxes, epochs and workers that have been asked after that.
         self.asked: set[tuple[str, int, str]] = set()
         self._probes: dict[str, threading.Thread] = {}
+        self._gateway = Caller(cluster.certs / f"{cluster.gateways[0].name}.pem")
 
     def probe_all(self) -> None:
         """Each in a thread, so that a worker that hangs holds up no other's."""
@@ -62,10 +62,4 @@ class Epochs:
             "forkyard-port": str(ledger.PORT),
             "forkyard-token": sandbox.token,
         }
-        url = f"http://{self.cluster.hosts[worker].address}:{PROXY_PORT}/"
-        try:
-            return self.cluster.http.get(url, headers=headers, timeout=2).is_success
-        except httpx.ReadTimeout:
-            return False
-        except httpx.HTTPError:
-            return None
+        return self._gateway.is_served(self.cluster.hosts[worker].address, PROXY_PORT, headers)
