@@ -24,7 +24,8 @@ def test_cells_contexts_tables_charts_and_forks(region, command_line):
     run = sandbox.run_code
 
     first = run("import os, sys; x = 41; print(os.environ['GIVEN']); x + 1")
-    assert (first.text, first.logs.stdout, first.execution_count) == ("42", ["it's here\n"], 1)
+    assert (first.text, first.execution_count) == ("42", 1)
+    assert "".join(first.logs.stdout) == "it's here\n"
     error = run("1 / 0").error
     assert error.name == "ZeroDivisionError" and "1 / 0" in error.traceback
     assert run("os.environ['A']", envs={"A": "lent"}).text == "'lent'"

@@ -28,6 +28,8 @@ class Context:
         self.id, self.language, self.cwd = secrets.token_hex(16), language, cwd
         self.turn = asyncio.Lock()
         self.is_closed = False
+        # A kernel ignores an interrupt until it has begun the cell, so an early one is kept.
+        self.has_begun = self.owes_interrupt = False
 
     def describe(self) -> dict[str, str]:
         return {"id": self.id, "language": self.language, "cwd": self.cwd}
@@ -64,12 +66,15 @@ class Context:
             await self._clear()
 
     async def interrupt(self) -> None:
-        await self.kernel.interrupt_kernel()
+        self.owes_interrupt = not self.has_begun
+        if self.has_begun:
+            await self.kernel.interrupt_kernel()
 
     async def run(
         self, code: str, variables: dict[str, str], counted: bool = True
     ) -> AsyncIterator[Message]:
         """The caller has the turn, and reads to the end."""
+        self.has_begun = self.owes_interrupt = False
         if not await self.kernel.is_alive() and not self.is_closed:
             await self._clear()
             await self.start()
@@ -94,6 +99,10 @@ class Context:
                 continue
             if message["content"].get("execution_state") == "idle":
                 break
+            if message["msg_type"] == "execute_input":
+                self.has_begun = True
+                if self.owes_interrupt:
+                    await self.interrupt()
             yield message["msg_type"], message["content"]
         # The replies say nothing new.
         with suppress(queue.Empty):

@@ -13,7 +13,7 @@ from typing import Any
 from tornado.iostream import StreamClosedError
 from tornado.web import Application, HTTPError, RequestHandler
 
-from . import CHART, TABLE
+from . import CHART, RUN, TABLE
 from .contexts import Context
 
 PORT = 49999
@@ -21,6 +21,9 @@ READY = Path("/dev/shm/interpreter-is-ready")
 LANGUAGES = {"python": "python", "python3": "python", "py": "python", "bash": "bash", "sh": "bash"}
 MAX_CONTEXTS = 64
 MAX_GATHERED_CHARS = 16 << 20
+# The after-fork hook writes it in each new run, soon after the agent has set the clock.
+VARIABLES = RUN / "variables"
+HOOK_SECONDS = 10
 # It puts the libraries, and what drawing needs, in the template's memory.
 WARM_UP = """
 def _():
@@ -107,8 +110,13 @@ def event_for(kind: str, content: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def clock_offset() -> float:
-    """The agent sets the clock in each new run, and the monotonic one does not follow."""
-    return time.time() - time.monotonic()
+    """The agent sets the clock whenever the guest has stood still. The monotonic one stays."""
+    # A reading that is interrupted halfway is too low.
+    return max(time.time() - time.monotonic() for _ in range(5))
+
+
+def run_mark() -> int:
+    return VARIABLES.stat().st_mtime_ns if VARIABLES.exists() else 0
 
 
 class Handler(RequestHandler):
@@ -136,7 +144,7 @@ class Execute(Handler):
         named, code = self.field("context_id", str), self.field("code", str) or ""
         language = language_called(self.field("language", str))
         variables = {k: str(v) for k, v in (self.field("env_vars", dict) or {}).items()}
-        self.offset = clock_offset()
+        self.offset, self.mark = clock_offset(), run_mark()
         context = context_called(named) if named else await default_context(language)
         async with context.turn:
             if self.is_abandoned:
@@ -151,9 +159,15 @@ class Execute(Handler):
 
     def on_connection_close(self) -> None:
         self.is_abandoned = True
-        # A fork or a resume drops every connection, and its cell must go on.
-        if self.running and abs(clock_offset() - self.offset) < 0.002:
-            self.interruption = asyncio.ensure_future(self.running.interrupt())
+        if self.running:
+            self.interruption = asyncio.ensure_future(self.interrupt_unless_in_a_new_run())
+
+    async def interrupt_unless_in_a_new_run(self) -> None:
+        """A fork or a resume drops every connection, and its cell must go on."""
+        if abs(clock_offset() - self.offset) > 0.002:
+            await asyncio.sleep(HOOK_SECONDS)
+        if self.running and run_mark() == self.mark:
+            await self.running.interrupt()
 
 
 class Run(Handler):
