@@ -12,11 +12,10 @@ mod command;
 mod defaults;
 mod failure;
 mod files;
+mod handshake;
 mod hooks;
 mod identity;
-mod line;
 mod log;
-mod serial;
 mod server;
 mod startup;
 mod usage;
@@ -39,8 +38,8 @@ pub use users::Users;
 
 use defaults::Defaults;
 use failure::Doing;
+use handshake::Line;
 use identity::Machine;
-use line::Line;
 
 const HOOKS: &str = "/etc/forkyard/after-fork.d";
 const HOOKS_TIME_LIMIT: Duration = Duration::from_secs(30);

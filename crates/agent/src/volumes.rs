@@ -2,6 +2,7 @@
 
 mod files;
 mod link;
+mod replies;
 mod requests;
 
 use std::fs::{self, File};

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use forkyard_guest::volume::{Action, Attributes, Kind, Stat};
 use fuser::*;
@@ -11,12 +11,10 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
 use super::files::{Files, random};
+use super::replies::{BLOCK_BYTES, attr, attributes, data, empty, entry, kind_of, lasts};
 
-/// Every path goes through folders, so a change that another sandbox makes to one may be this late.
-const FOLDERS_LAST: Duration = Duration::from_secs(1);
 /// The page cache has one copy of a file, and its readers may have different versions open.
 const CACHING: FopenFlags = FopenFlags::FOPEN_DIRECT_IO;
-const BLOCK_BYTES: u32 = 1 << 20;
 /// A volume has no size, and programs that find no room refuse to write.
 const BLOCKS: u64 = 1 << 30;
 
@@ -24,68 +22,6 @@ pub struct Requests(pub Mutex<Files>);
 
 fn text(name: &OsStr) -> io::Result<String> {
     Ok(name.to_str().ok_or(rustix::io::Errno::ILSEQ)?.to_owned())
-}
-
-fn kind_of(stat: &Stat) -> FileType {
-    match stat.kind {
-        Kind::File => FileType::RegularFile,
-        Kind::Folder => FileType::Directory,
-        Kind::Link(_) => FileType::Symlink,
-    }
-}
-
-fn lasts(stat: &Stat) -> &'static Duration {
-    if stat.kind == Kind::Folder { &FOLDERS_LAST } else { &Duration::ZERO }
-}
-
-fn attributes(stat: &Stat) -> FileAttr {
-    let [mtime, ctime] =
-        [stat.modified_ms, stat.changed_ms].map(|it| UNIX_EPOCH + Duration::from_millis(it));
-    FileAttr {
-        ino: INodeNo(stat.inode),
-        size: stat.bytes,
-        blocks: stat.bytes.div_ceil(512),
-        atime: mtime,
-        mtime,
-        ctime,
-        crtime: ctime,
-        kind: kind_of(stat),
-        perm: stat.mode as u16,
-        nlink: 1,
-        uid: stat.uid,
-        gid: stat.gid,
-        rdev: 0,
-        blksize: BLOCK_BYTES,
-        flags: 0,
-    }
-}
-
-fn entry(reply: ReplyEntry, found: io::Result<Stat>) {
-    match found {
-        Ok(stat) => reply.entry(lasts(&stat), &attributes(&stat), Generation(0)),
-        Err(error) => reply.error(error.into()),
-    }
-}
-
-fn attr(reply: ReplyAttr, found: io::Result<Stat>) {
-    match found {
-        Ok(stat) => reply.attr(lasts(&stat), &attributes(&stat)),
-        Err(error) => reply.error(error.into()),
-    }
-}
-
-fn data(reply: ReplyData, read: io::Result<Vec<u8>>) {
-    match read {
-        Ok(data) => reply.data(&data),
-        Err(error) => reply.error(error.into()),
-    }
-}
-
-fn empty(reply: ReplyEmpty, done: io::Result<()>) {
-    match done {
-        Ok(()) => reply.ok(),
-        Err(error) => reply.error(error.into()),
-    }
 }
 
 fn has(flags: i32, flag: OFlags) -> bool {

@@ -3,6 +3,8 @@
 //! Over TCP, each request has a connection of its own, so a capture breaks none. Only the worker
 //! connects from the host's address: previews arrive through a tunnel, and so from the guest's own.
 
+mod serial;
+
 use std::io;
 use std::net::Ipv4Addr;
 
@@ -10,12 +12,12 @@ use forkyard_guest::handshake::{OVER_TCP, Reply};
 use forkyard_guest::link::{HANDSHAKE_PORT, HOST_IP};
 use futures::future::OptionFuture;
 use futures::{SinkExt, StreamExt};
+use serial::{MAX_LINE_BYTES, Port};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::codec::{Framed, LinesCodec};
 
 use crate::boot;
 use crate::failure::{Doing, Failure};
-use crate::serial::{MAX_LINE_BYTES, Port};
 use crate::server::PAUSE_AFTER_FAILED_ACCEPT;
 
 pub enum Line {
