@@ -89,6 +89,7 @@ fn offer(number: usize, room: u64) -> Result<Offer> {
         name: format!("worker-{number}").parse()?,
         incarnation: Incarnation(rand::random()),
         addresses: Addresses { rpc: "127.0.0.1:1".into(), proxy: "127.0.0.1:2".into() },
+        metrics: None,
         capacity: Resources { vcpus: room, memory_mib: room * u64::from(SHAPE.memory_mib) },
         compat: Compat {
             vmm: "simulated".into(),

@@ -62,6 +62,9 @@ fn main() {
             ("issue_key", "ApiKey", "Answer<()>"),
             ("revoke_key", "KeyId", "Answer<()>"),
             ("events", "ListEvents", "Answer<super::Events>"),
+            ("lately", "GetLately", "Answer<super::Lately>"),
+            ("follow", "Follow", "Answer<Option<super::Happenings>>"),
+            ("spending", "GetSpending", "Answer<super::Spending>"),
             ("secrets", "ListSecrets", "Answer<super::SecretPage>"),
             ("put_secret", "Secret", "Answer<()>"),
             ("delete_secret", "DeleteSecret", "Answer<()>"),
@@ -100,6 +103,7 @@ fn main() {
         "Operator",
         &[
             ("report", "Detail", "Report"),
+            ("announce", "Gateway", "Nothing"),
             ("members", "Members", "Answer<Option<super::Members>>"),
             ("add_control", "Add", "Answer<super::Added>"),
             ("remove_control", "NodeId", "Answer<super::Removed>"),
@@ -113,6 +117,7 @@ fn main() {
             ("await_network", "AwaitRun", "NetworkOutcome"),
             ("await_capture", "AwaitCapture", "CaptureOutcome"),
             ("captured_bytes", "SnapshotIds", "CapturedBytes"),
+            ("unstored", "SandboxId", "Lines"),
         ],
     );
     let lender = service(

@@ -1,9 +1,10 @@
 # Unpacks Debian packages into a folder, without installing them.
 #
-# Usage: sh unpack.sh qemu|kernel|registry FOLDER, as root.
-#   qemu    the one in this release's backports, whose libraries are installed
-#   kernel  the general one, which unlike a sandbox's has KVM and 9p
-#   registry  a server of OCI images, which installing would start
+# Usage: sh unpack.sh qemu|kernel|registry|prometheus FOLDER, as root.
+#   qemu        the one in this release's backports, whose libraries are installed
+#   kernel      the general one, which unlike a sandbox's has KVM and 9p
+#   registry    a server of OCI images, which installing would start
+#   prometheus  the same goes for it; with promtool
 set -eu
 what=$1
 folder=$2
@@ -32,6 +33,11 @@ qemu)
     ;;
 registry)
     apt-get -qq -oAPT::Sandbox::User=root download docker-registry
+    ;;
+prometheus)
+    # From Debian 13, promtool is a package of its own.
+    # shellcheck disable=SC2046
+    apt-get -qq -oAPT::Sandbox::User=root download prometheus $(apt-cache pkgnames promtool)
     ;;
 kernel)
     package=$(apt-cache depends --important linux-image-amd64 | sed -n 's/.*Depends: //p')

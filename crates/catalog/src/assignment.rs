@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use forkyard_model::{
     Contents, Epoch, Incarnation, Mount, Network, Revision, SandboxId, Sealed, SecretRef, Shape,
-    SnapshotId, TeamName, TemplateName, TokenDigest, WorkerName,
+    SnapshotId, TeamName, TemplateName, TokenDigest, Trace, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +46,8 @@ pub struct RunOrder {
     pub egress: EgressOrder,
     pub mounts: Vec<Mount>,
     pub token: TokenDigest,
+    pub parent: Option<SandboxId>,
+    pub ordered_by: Option<Trace>,
 }
 
 /// What a run may reach, and the headers that its requests are given.
@@ -88,6 +90,7 @@ pub struct CaptureOrder {
     pub lent: bool,
     /// It is for the store and no child waits for it, so it may take the time to shed sparse layers.
     pub compact: bool,
+    pub ordered_by: Option<Trace>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -128,6 +131,8 @@ impl Catalog {
                 },
                 mounts: sandbox.spec.mounts.clone(),
                 token: sandbox.token,
+                parent: sandbox.parent.clone(),
+                ordered_by: sandbox.ordered_by,
             })
         });
         let captures = self.index.pending_on.get(name).filter_map(|&snapshot| {
@@ -142,6 +147,7 @@ impl Catalog {
                 publish: pending.publish,
                 lent,
                 compact: pending.publish && !lent,
+                ordered_by: pending.ordered_by,
             })
         });
         let templates = self.templates().filter_map(|template| {

@@ -6,10 +6,7 @@ use std::collections::BTreeSet;
 use forkyard_model::{KeyRef, Tag, TeamName, UnixMillis};
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Command, EndReason, Source, TemplateChange, VolumeChange};
-
-/// How many of a fork's children its event names.
-const CHILDREN_NAMED: usize = 8;
+use crate::{Catalog, Child, Command, EndReason, Source, TemplateChange, VolumeChange};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
@@ -63,9 +60,7 @@ impl Catalog {
                 deed("sandbox.create", &child.newborn.id, format!("from {template}"))
             }
             Fork { source, children, .. } => {
-                let named = children.iter().take(CHILDREN_NAMED).map(|it| it.newborn.id.as_str());
-                let detail =
-                    format!("into {}: {}", children.len(), named.collect::<Vec<_>>().join(" "));
+                let detail = Child::list(children);
                 match source {
                     Source::Sandbox(id) => deed("sandbox.fork", id, detail),
                     Source::Named(name) => deed("snapshot.fork", name, detail),

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use forkyard_model::{
     Actor, BackupId, BlobId, ClusterId, Contents, Epoch, Incarnation, KeyId, LayerUse, Network,
     Quotas, Revision, SandboxId, SecretId, Setting, Shape, Size, SnapshotId, SnapshotName, Spec,
-    TeamName, TemplateName, TokenDigest, UnixMillis, VolumeId, WorkerName,
+    TeamName, TemplateName, TokenDigest, Trace, UnixMillis, VolumeId, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,14 @@ pub const FORMAT_LEVEL: u32 = 1;
 pub struct Child {
     pub newborn: Newborn,
     pub worker: WorkerName,
+}
+
+impl Child {
+    /// How many a fork made, and the first few.
+    pub(crate) fn list(children: &[Self]) -> String {
+        let named: Vec<_> = children.iter().take(8).map(|it| it.newborn.id.as_str()).collect();
+        format!("into {}: {}", children.len(), named.join(" "))
+    }
 }
 
 /// One entry of the log. It is stored, so a variant keeps its name, fields and meaning for good.
@@ -305,14 +313,50 @@ pub enum Command {
         now: UnixMillis,
         command: Box<Command>,
     },
+    /// Another command, and the request that it is for.
+    Traced {
+        trace: Trace,
+        command: Box<Command>,
+    },
 }
 
 impl Command {
     /// What it does, whoever asked.
     pub fn itself(&self) -> &Self {
         match self {
-            Self::By { command, .. } => command.itself(),
+            Self::By { command, .. } | Self::Traced { command, .. } => command.itself(),
             command => command,
+        }
+    }
+
+    /// When the leader planned it. Every command that starts, stops or ends a run says.
+    pub(crate) fn time(&self) -> Option<UnixMillis> {
+        use Command::*;
+        match self {
+            By { now, command, .. } => command.time().or(Some(*now)),
+            Traced { command, .. } => command.time(),
+            Register { now, .. }
+            | Verdict { now, .. }
+            | WriteOff { now, .. }
+            | RemoveWorker { now, .. }
+            | Drain { now, .. }
+            | Save { now, .. }
+            | Evacuate { now, .. }
+            | Land { now, .. }
+            | Create { now, .. }
+            | Fork { now, .. }
+            | Replace { now, .. }
+            | Pause { now, .. }
+            | Resume { now, .. }
+            | Keep { now, .. }
+            | Rollback { now, .. }
+            | Publish { now, .. }
+            | Abandon { now, .. }
+            | End { now, .. }
+            | Expire { now, .. }
+            | Restore { now, .. }
+            | Template { now, .. } => Some(*now),
+            _ => None,
         }
     }
 }

@@ -24,13 +24,14 @@ mod reconcile;
 mod records;
 mod rejection;
 mod seed;
+mod spending;
 mod tables;
 mod templates;
 mod tenants;
 mod update;
 mod volumes;
 
-pub use apply::{Applied, BUILD_LEASE, TRANSIT_LIMIT};
+pub use apply::{Applied, BUILD_LEASE, TRANSIT_LIMIT, first_line_of};
 pub use assignment::{
     Assignment, CaptureOrder, EgressOrder, Lender, RunOrder, TemplateOrder, Whereabouts,
 };

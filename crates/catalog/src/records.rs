@@ -4,10 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use forkyard_model::limits::MAX_REASON_CHARS;
+use forkyard_model::story::Spent;
 use forkyard_model::{
     BackupId, Blob, BlobId, BuildId, CacheKey, ClusterId, Compat, Contents, Epoch, Incarnation,
     KeyId, LayerUse, Object, Resources, Revision, SandboxId, SecretRef, Shape, SnapshotId,
-    SnapshotName, Spec, TeamName, TemplateName, TokenDigest, UnixMillis, VolumeId, WorkerName,
+    SnapshotName, Spec, TeamName, TemplateName, TokenDigest, Trace, UnixMillis, VolumeId,
+    WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +33,9 @@ pub struct Offer {
     pub name: WorkerName,
     pub incarnation: Incarnation,
     pub addresses: Addresses,
+    /// The `host:port` of its metrics page.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub metrics: Option<String>,
     pub capacity: Resources,
     pub compat: Compat,
     /// The highest format level that it understands.
@@ -95,6 +100,12 @@ pub struct Sandbox {
     pub last_move: Option<Move>,
     /// What its worker offered when that run started, if the worker has since been upgraded.
     pub started_under: Option<Box<(Epoch, Compat)>>,
+    /// Up to its last pause.
+    #[serde(default, skip_serializing_if = "Spent::is_nothing")]
+    pub spent: Spent,
+    /// The request that its run is for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ordered_by: Option<Trace>,
 }
 
 impl Sandbox {
@@ -378,6 +389,8 @@ pub struct Pending {
     /// A snapshot that its origin was borrowing when this was ordered. Which layers that one has is
     /// not known until it is published, so this one holds it.
     pub borrows: Option<SnapshotId>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ordered_by: Option<Trace>,
 }
 
 /// A worker may use objects that are named after `snapshot`, whatever becomes of its row.
@@ -441,6 +454,8 @@ pub enum Row {
     BlobClaim(BlobClaim),
     Volume(Volume),
     Node(Arc<Node>),
+    /// By a team's sandboxes, up to their ends or their last pauses.
+    Spent(TeamName, Spent),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -467,6 +482,7 @@ pub enum Key {
     BlobClaim(BlobId),
     Volume(VolumeId),
     Node(VolumeId, Inode),
+    Spent(TeamName),
 }
 
 impl Row {
@@ -503,6 +519,7 @@ impl Row {
             Self::BlobClaim(claim) => Key::BlobClaim(claim.id),
             Self::Volume(volume) => Key::Volume(volume.id),
             Self::Node(node) => Key::Node(node.volume, node.inode),
+            Self::Spent(team, _) => Key::Spent(team.clone()),
         }
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use forkyard_model::story::Spent;
 use forkyard_model::{
     BackupId, BlobId, BuildId, CacheKey, ClusterId, KeyId, Resources, Revision, SandboxId,
     SecretRef, SnapshotId, TeamName, TemplateName, UnixMillis, VolumeId, WorkerName,
@@ -57,6 +58,7 @@ pub struct Catalog {
     pub(crate) claims: BTreeMap<BlobId, BlobClaim>,
     pub(crate) volumes: BTreeMap<VolumeId, Volume>,
     pub(crate) nodes: BTreeMap<(VolumeId, Inode), Arc<Node>>,
+    pub(crate) spent: BTreeMap<TeamName, Spent>,
     pub(crate) index: Indexes,
 }
 
@@ -169,6 +171,7 @@ impl Catalog {
             .chain(self.claims.values().cloned().map(Row::BlobClaim))
             .chain(self.volumes.values().cloned().map(Row::Volume))
             .chain(self.nodes.values().cloned().map(Row::Node))
+            .chain(self.spent.iter().map(|(team, spent)| Row::Spent(team.clone(), *spent)))
     }
 
     pub(crate) fn put(&mut self, row: Row) {
@@ -211,6 +214,7 @@ impl Catalog {
             Row::Control(id, address) => drop(self.controls.insert(id, address)),
             Row::Team(team) => drop(self.teams.insert(team.name.clone(), team)),
             Row::ApiKey(key) => drop(self.keys.insert(key.id, key)),
+            Row::Spent(team, spent) => drop(self.spent.insert(team, spent)),
             Row::Access(revision) => self.access = Some(revision),
             Row::Secret(secret) => {
                 self.secrets.insert((secret.team.clone(), secret.reference), secret);
@@ -264,6 +268,7 @@ impl Catalog {
             Key::Control(id) => self.controls.remove(id).map(drop),
             Key::Team(name) => self.teams.remove(name).map(drop),
             Key::ApiKey(id) => self.keys.remove(id).map(drop),
+            Key::Spent(team) => self.spent.remove(team).map(drop),
             Key::Access => self.access.take().map(drop),
             Key::Secret(team, secret) => self.secrets.remove(&(team.clone(), *secret)).map(drop),
             Key::TeamTemplate(team, name) => self

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use forkyard_model::story::Owner;
 use forkyard_model::{
     KeyId, Network, Quotas, Revision, SandboxId, Scope, Sealed, SealingKeyId, SecretId, SecretName,
     SecretRef, TeamName, TokenDigest, UnixMillis,
@@ -67,6 +68,10 @@ impl Catalog {
         let builtin = || Some(Team::default()).filter(|team| team.name == *name);
         let team = self.teams.get(name).cloned().or_else(builtin);
         team.ok_or_else(|| Rejection::UnknownTeam(name.clone()))
+    }
+
+    pub fn owner(&self, name: &TeamName) -> Result<Owner, Rejection> {
+        self.team(name).map(|team| Owner { team: team.name, first_event: team.first_event })
     }
 
     pub fn teams(&self) -> impl Iterator<Item = Team> {

@@ -9,6 +9,7 @@ pub mod region;
 pub mod sandboxes;
 pub mod snapshots;
 mod store;
+pub mod stories;
 pub mod templates;
 pub mod tenants;
 pub mod volumes;

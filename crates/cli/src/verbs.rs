@@ -20,6 +20,7 @@ mod shell;
 mod snapshot;
 mod status;
 mod store;
+mod story;
 mod team;
 mod template;
 mod tree;
@@ -50,6 +51,12 @@ pub enum Verb {
     Cp(cp::Cp),
     /// Show a sandbox's recent commands and their output
     Logs(logs::Logs),
+    /// Tell all that happened to a sandbox, also after its end
+    Story(story::Story),
+    /// Follow sandboxes' lifecycle events as they happen
+    Events(story::Events),
+    /// Show the vCPU time, memory and storage that a sandbox or a team has used
+    Usage(story::Usage),
     /// Carry TCP connections from local ports into a sandbox
     PortForward(port_forward::PortForward),
     /// Fork a sandbox or a snapshot, and print each child's id as it becomes ready
@@ -127,6 +134,9 @@ impl Verb {
             Self::Create(verb) => verb.run().await?,
             Self::Ls(verb) => verb.run().await?,
             Self::Logs(verb) => verb.run().await?,
+            Self::Story(verb) => verb.run().await?,
+            Self::Events(verb) => verb.run().await?,
+            Self::Usage(verb) => verb.run().await?,
             Self::PortForward(verb) => verb.run().await?,
             Self::Tree(verb) => verb.run().await?,
             Self::Pause(verb) => verb.run().await?,

@@ -17,10 +17,14 @@ pub fn actor() -> Option<Actor> {
     ACTOR.try_with(Clone::clone).ok().flatten()
 }
 
-/// With who asked for it, if anyone did.
+/// With who asked for it and in which request, if anyone did.
 pub fn attributed(command: Command) -> Command {
-    match actor() {
+    let command = match actor() {
         Some(actor) => Command::By { actor, now: now(), command: command.into() },
+        None => command,
+    };
+    match forkyard_rpc::trace::current() {
+        Some(trace) => Command::Traced { trace, command: command.into() },
         None => command,
     }
 }

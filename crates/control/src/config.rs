@@ -58,7 +58,7 @@ impl Config {
         self.peers.iter().map(|peer| peer.id).collect()
     }
 
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    pub fn check(&self) -> Result<(), Error> {
         let (mut ids, mut addresses) = (BTreeSet::new(), BTreeSet::new());
         for peer in &self.peers {
             if !ids.insert(peer.id) || !addresses.insert(peer.address.trim().to_lowercase()) {

@@ -1,5 +1,5 @@
 //! What a leader does unasked: names the region, judges leases, acts on deadlines, moves
-//! sandboxes and collects the store.
+//! sandboxes, stores their stories and collects the store.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use forkyard_rpc::control::{Answer, Refusal};
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::chronicle::archive;
 use crate::collection::{self, collect};
 use crate::node::{Node, Tenure, now};
 
@@ -65,6 +66,7 @@ async fn lead(node: &Node, term: u64) {
         _ = judge_leases(node, &tenure) => {}
         _ = expire(node) => {}
         never = collect(node) => match never {},
+        never = archive(node) => match never {},
         _ = move_sandboxes(node, &tenure) => {}
     }
 }

@@ -1,6 +1,7 @@
 //! The control node: Raft, its storage, and the leader's loops. `docs/control.md` describes it.
 
 mod acting;
+mod chronicle;
 mod collection;
 mod config;
 mod duties;
@@ -17,10 +18,10 @@ mod telemetry;
 
 use std::sync::Arc;
 
-use forkyard_rpc::MAX_MESSAGE_BYTES;
 use forkyard_rpc::control::control_server::ControlServer;
 use forkyard_rpc::operator::operator_server::OperatorServer;
 use forkyard_rpc::raft::raft_server::RaftServer;
+use forkyard_rpc::{MAX_MESSAGE_BYTES, Vitals};
 use forkyard_tls::{Credentials, Expected, Listener, Role};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -30,12 +31,13 @@ pub use config::{Config, Peer};
 pub use error::Error;
 
 /// Serves until a fatal error. The process may be killed at any instant.
-pub async fn run(config: Config) -> Result<(), Error> {
+pub async fn run(config: Config, vitals: Vitals) -> Result<(), Error> {
     config.check()?;
-    serve(&config).await.map_err(|error| storage::blame_full_disk(&config.dir, error))
+    vitals.hold("it is reading its log");
+    serve(&config, &vitals).await.map_err(|error| storage::blame_full_disk(&config.dir, error))
 }
 
-async fn serve(config: &Config) -> Result<(), Error> {
+async fn serve(config: &Config, vitals: &Vitals) -> Result<(), Error> {
     let credentials = Credentials::load(&config.node_certificate, Expected::CONTROL)?;
     let replica = Arc::new(replica::Replica::default());
     let addresses = Arc::new(raft::Addresses::new(config, &credentials, replica.clone())?);
@@ -49,7 +51,7 @@ async fn serve(config: &Config) -> Result<(), Error> {
     let store = store::StoreAccess::new(config);
     let node = Arc::new(node::Node::new(addresses, raft.clone(), replica, store));
     let filling = Arc::new(filling);
-    let roster = Arc::new(members::Roster::new(config, node.clone(), filling.clone()));
+    let roster = members::Roster::new(config, node.clone(), filling.clone(), vitals);
 
     let (fatal, mut unreadable) = mpsc::channel(1);
     let peers = RaftServer::new(raft::Service { node: node.clone(), filling, fatal });

@@ -136,6 +136,7 @@ impl Node {
         let proposal = Proposal(acting::attributed(command));
         let (name, began) = (proposal.name(), Instant::now());
         let Ok(Ok(written)) = timeout(wait, self.raft.client_write(proposal)).await else {
+            telemetry::failed_to_commit();
             return Err(self.not_leader());
         };
         telemetry::committed(name, began.elapsed());

@@ -10,9 +10,12 @@ use forkyard_model::{BackupId, Revision, UnixMillis, WorkerName};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::watch;
 
+use crate::chronicle::Chronicle;
+
 #[derive(Default)]
 pub struct Replica {
     catalog: RwLock<Catalog>,
+    pub chronicle: Chronicle,
     workers: Mutex<BTreeMap<WorkerName, watch::Sender<()>>>,
     snapshots: watch::Sender<()>,
     next_deadline: watch::Sender<Option<UnixMillis>>,
@@ -69,7 +72,12 @@ impl Replica {
     }
 
     pub fn apply(&self, revision: Revision, command: Command) -> Applied {
-        let applied = self.catalog.write().apply(revision, command);
+        let mut applied = self.catalog.write().apply(revision, command);
+        let story = std::mem::take(&mut applied.story);
+        if let Some((line, request)) = story.first().and_then(|it| Some((it, it.request?))) {
+            tracing::info!(%request, sandbox = %line.sandbox, event = ?line.kind, "committed");
+        }
+        self.chronicle.record(revision, story);
         for change in &applied.changes {
             match change {
                 Change::Put(Row::Worker(worker)) => {
@@ -106,6 +114,7 @@ impl Replica {
 
     pub fn replace(&self, catalog: Catalog) {
         *self.catalog.write() = catalog;
+        self.chronicle.skip();
         self.workers.lock().values().for_each(|signal| signal.send_replace(()));
         self.snapshots.send_replace(());
         self.announce_deadline();

@@ -4,7 +4,9 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use forkyard_catalog::{Catalog, Census};
-use metrics::{Unit, describe_gauge, describe_histogram, gauge, histogram};
+use metrics::{
+    Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
+};
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
 
@@ -17,12 +19,23 @@ const LEADER: &str = "forkyard_raft_leader";
 const APPLIED: &str = "forkyard_raft_applied_index";
 const COMMITTED: &str = "forkyard_raft_committed_index";
 const COMMIT_DURATION: &str = "forkyard_raft_commit_duration_seconds";
+const COMMIT_FAILURES: &str = "forkyard_raft_commit_failures_total";
+const LAG: &str = "forkyard_raft_lag_entries";
+const VOTERS: &str = "forkyard_raft_voters";
 const SANDBOXES: &str = "forkyard_catalog_sandboxes";
 const SNAPSHOTS: &str = "forkyard_catalog_snapshots";
 const WORKERS: &str = "forkyard_catalog_workers";
 
 pub fn committed(command: &'static str, took: Duration) {
     histogram!(COMMIT_DURATION, "command" => command).record(took);
+}
+
+pub fn failed_to_commit() {
+    counter!(COMMIT_FAILURES).increment(1);
+}
+
+pub fn lags(entries: u64) {
+    gauge!(LAG).set(entries as f64);
 }
 
 pub async fn report(node: &Node) -> Infallible {
@@ -37,6 +50,14 @@ pub async fn report(node: &Node) -> Infallible {
     );
     describe_gauge!(SNAPSHOTS, "Snapshots that are pending on one worker, or durable.");
     describe_gauge!(WORKERS, "Workers that are answering, or silent.");
+    describe_counter!(COMMIT_FAILURES, "Proposals that no quorum was seen to commit in time.");
+    describe_gauge!(
+        LAG,
+        "Entries that the leader had applied a second ago, and this node has not."
+    );
+    describe_gauge!(VOTERS, "Control nodes that vote, by this node's log.");
+    counter!(COMMIT_FAILURES).increment(0);
+    lags(0);
     let mut tenure = node.tenure.subscribe();
     loop {
         gauge!(LEADER).set(u8::from(tenure.borrow_and_update().is_some()));
@@ -44,6 +65,7 @@ pub async fn report(node: &Node) -> Infallible {
         gauge!(TERM).set(raft.current_term as f64);
         gauge!(APPLIED).set(raft.last_applied.index().unwrap_or(0) as f64);
         gauge!(COMMITTED).set(raft.local_committed.index().unwrap_or(0) as f64);
+        gauge!(VOTERS).set(raft.membership_config.membership().voter_ids().count() as f64);
         count_rows(&node.replica.catalog());
         _ = tokio::time::timeout(SAMPLE_EVERY, tenure.changed()).await;
     }

@@ -1,6 +1,6 @@
 //! Metrics. No label holds a guest's text.
 
-use metrics::{counter, describe_counter};
+use metrics::{Counter, counter, describe_counter};
 
 pub const CONNECTIONS: &str = "forkyard_egress_connections_total";
 pub const QUERIES: &str = "forkyard_egress_queries_total";
@@ -13,6 +13,7 @@ pub fn describe() {
     describe_counter!(REQUESTS, "HTTPS requests that were sent on under a header rule.");
     describe_counter!(REFUSALS, "Connections, datagrams and queries that were refused, by reason.");
     [CONNECTIONS, QUERIES, REQUESTS].into_iter().for_each(|name| counter!(name).increment(0));
+    Refusal::ALL.iter().for_each(|refusal| refusal.counter().increment(0));
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,7 +26,14 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    const ALL: [Self; 5] =
+        [Self::Guard, Self::Policy, Self::Connections, Self::WorkerFull, Self::Rate];
+
     pub fn count(&self) {
+        self.counter().increment(1);
+    }
+
+    fn counter(&self) -> Counter {
         let reason = match self {
             Self::Guard => "guard",
             Self::Policy => "policy",
@@ -33,7 +41,7 @@ impl Refusal {
             Self::WorkerFull => "worker_full",
             Self::Rate => "rate",
         };
-        counter!(REFUSALS, "reason" => reason).increment(1);
+        counter!(REFUSALS, "reason" => reason)
     }
 }
 

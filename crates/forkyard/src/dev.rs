@@ -20,7 +20,7 @@ use std::net::Ipv4Addr;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::node;
+use crate::{founding, node};
 use error::{Error, cannot};
 use folder::Folder;
 pub use options::Options;
@@ -80,7 +80,8 @@ async fn serve(
             return Err(Error::NodeEnded { last_lines: folder.last_lines(&node), node, status });
         }
     }
-    let env = folder.announce(region.directory(), &url, &identity.api_key)?;
+    let variables = founding::client_variables(&url, &identity.api_key, "localhost", port);
+    let env = folder.announce(region.directory(), &variables)?;
     let ready = format!("The region is ready at {url}. To use it, run: . {}", env.display());
     _ = writeln!(io::stdout(), "{ready}");
 

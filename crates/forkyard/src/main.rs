@@ -1,14 +1,17 @@
-//! The one binary: the roles of a region's nodes, `dev`, and the command-line client.
+//! The one binary: the roles of a region's nodes, what sets them up, and the command-line client.
 
 mod certs;
 mod dev;
+mod doctor;
+mod founding;
+mod init;
 mod node;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use forkyard_cli::{Verb, WorkerVerb};
 
@@ -29,6 +32,10 @@ enum Command {
     Client(Verb),
     /// Run a whole region on this machine, in the foreground
     Dev(dev::Options),
+    /// Write a new region's configs, certificates and first key
+    Init(init::Options),
+    /// Check that this host can run its nodes, and say how to mend what it lacks
+    Doctor(doctor::Options),
     /// Make a region's CA and its nodes' certificates; renew or revoke them
     Certs(certs::Options),
     /// Run a control node, which keeps the catalog
@@ -43,6 +50,9 @@ enum Command {
     /// `dev` starts this, with a worker's config in JSON
     #[command(hide = true)]
     Preflight { config: String },
+    /// Write a man page for each command, for a package
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
 }
 
 #[derive(Args)]
@@ -90,6 +100,10 @@ fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Client(verb) => return block_on(forkyard_cli::run(verb, Arguments::command))?,
         Command::Preflight { config } => return block_on(dev::preflight::serve(&config)),
+        Command::Doctor(options) => return doctor::run(options),
+        Command::Init(options) => init::run(options)?,
+        Command::ManPages { folder } => clap_mangen::generate_to(Arguments::command(), &folder)
+            .with_context(|| format!("cannot write man pages in {}", folder.display()))?,
         Command::Certs(options) => certs::run(options)?,
         Command::Dev(options) => block_on(dev::run(options))??,
         Command::Control(role) => block_on(node::control(&role.config))??,

@@ -1,8 +1,10 @@
-//! What every node does around its role: read a config, log, and serve metrics.
+//! What every node does around its role: read a config, log, and serve metrics and health.
 
 pub mod config;
 pub mod logging;
+mod pages;
 mod prometheus;
+pub mod traces;
 
 use std::io;
 use std::net::SocketAddr;
@@ -15,7 +17,8 @@ use forkyard_worker::{Embedded, Worker};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use config::NodeConfig;
-use prometheus::{Endpoint, Recorder};
+use pages::Pages;
+use prometheus::Recorder;
 
 pub const EMBEDDED: Embedded = Embedded {
     agent: include_bytes!(concat!(env!("OUT_DIR"), "/forkyard-agent")),
@@ -49,16 +52,16 @@ fn role_error(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Err
 
 pub async fn control(file: &Path) -> Result<(), Error> {
     let config = NodeConfig::<forkyard_control::Config>::read(file)?;
-    let recorder = begin(format!("control-{}", config.role.id))?;
-    Endpoint::bind(config.metrics_listen).await?.serve(recorder, async || String::new());
-    forkyard_control::run(config.role).await.map_err(role_error)
+    let recorder = begin(format!("control-{}", config.role.id), &[])?;
+    let pages = Pages::serve(config.metrics_listen, recorder).await?;
+    forkyard_control::run(config.role, pages.vitals).await.map_err(role_error)
 }
 
 pub async fn gateway(file: &Path) -> Result<(), Error> {
     let config = NodeConfig::<forkyard_gateway::Config>::read(file)?;
-    let recorder = begin("gateway".to_owned())?;
-    Endpoint::bind(config.metrics_listen).await?.serve(recorder, async || String::new());
-    forkyard_gateway::run(config.role).await.map_err(role_error)
+    let recorder = begin("gateway".to_owned(), &[])?;
+    let pages = Pages::serve(config.metrics_listen, recorder).await?;
+    forkyard_gateway::run(config.role, pages.vitals).await.map_err(role_error)
 }
 
 pub async fn worker(file: &Path) -> Result<(), Error> {
@@ -66,14 +69,10 @@ pub async fn worker(file: &Path) -> Result<(), Error> {
     // The worker changes its working directory.
     let file = std::path::absolute(file).unwrap_or(file.to_owned());
     let here = std::env::current_dir().unwrap_or("/".into());
-    let recorder = begin(config.role.name.to_string())?;
-    let endpoint = Endpoint::bind(config.metrics_listen).await?;
-    let worker = Worker::start(config.role, EMBEDDED).await.map_err(role_error)?;
-    let pager = worker.pager_metrics();
-    endpoint.serve(recorder, move || {
-        let pager = pager.clone();
-        async move { pager.render().await }
-    });
+    let recorder = begin(config.role.name.to_string(), &[])?;
+    let pages = Pages::serve(config.metrics_listen, recorder).await?;
+    let worker = Worker::start(config.role, EMBEDDED, pages.vitals).await.map_err(role_error)?;
+    _ = pages.pager.set(worker.pager_metrics());
     match worker.run().await {
         Err(error @ forkyard_worker::Error::PagerEnded(_)) => {
             tracing::error!(%error, "starting again, as a new incarnation");
@@ -90,14 +89,18 @@ pub async fn worker(file: &Path) -> Result<(), Error> {
 pub async fn pager(config: &str) -> Result<(), Error> {
     let config: forkyard_pager::Config =
         serde_json::from_str(config).map_err(Error::PagerConfig)?;
-    let recorder = begin(format!("{}/pager", config.worker))?;
+    // Its series are on its worker's page, and both count traffic with the store.
+    let recorder = begin(format!("{}/pager", config.worker), &[("process", "pager")])?;
     forkyard_pager::run(config, move || recorder.render()).await.map_err(role_error)
 }
 
-fn begin(name: String) -> Result<Recorder, Error> {
-    logging::init(name);
+fn begin(name: String, labels: &[(&str, &str)]) -> Result<Recorder, Error> {
+    logging::init(name.clone());
+    traces::export(&name);
     raise_open_file_limit();
-    Ok(Recorder::install()?)
+    let recorder = Recorder::install(labels)?;
+    forkyard_store::describe_metrics();
+    Ok(recorder)
 }
 
 /// The usual soft limit, 1,024, is a few dozen sandboxes' worth of sockets and layers.

@@ -15,12 +15,14 @@ use crate::api_error::ApiError;
 use crate::keyring::{Keyring, Known};
 
 /// What a key with `read` may GET. Anything else that is not listed in `scope_for` needs `write`.
-const READS: [&str; 21] = [
+const READS: [&str; 24] = [
+    "/events",
     "/sandboxes",
     "/sandboxes/{sandboxID}",
     "/sandboxes/{sandboxID}/checkpoints",
     "/sandboxes/{sandboxID}/metrics",
     "/sandboxes/{sandboxID}/tree",
+    "/sandboxes/{sandboxID}/usage",
     "/snapshots",
     "/team",
     "/templates/aliases/{alias}",
@@ -28,6 +30,7 @@ const READS: [&str; 21] = [
     "/templates/{templateID}/builds/{buildID}/status",
     "/templates/{templateID}/tags",
     "/tree",
+    "/usage",
     "/v1/sandboxes",
     "/v1/sandboxes/{id}",
     "/v1/sandboxes/{id}/lifecycle",
@@ -38,6 +41,9 @@ const READS: [&str; 21] = [
     "/v2/templates/{templateID}",
     "/volumes",
 ];
+
+/// Prometheus calls it, and can send a key only as a bearer token.
+pub const TARGETS: &str = "/region/targets";
 
 #[derive(Clone)]
 pub struct Caller {
@@ -64,6 +70,7 @@ impl<S: Sync> FromRequestParts<S> for Caller {
 
 fn scope_for(method: &Method, route: &str) -> Scope {
     match route.split('/').nth(1) {
+        _ if route == TARGETS => Scope::Monitor,
         Some("region") => Scope::Operator,
         // Every team would start its sandboxes from what this one chose.
         _ if (method, route) == (&Method::PATCH, "/v2/templates/{templateID}") => Scope::Operator,
@@ -86,8 +93,9 @@ pub async fn admit(
     let route = request.extensions().get::<MatchedPath>().map_or("", MatchedPath::as_str);
     let (Caller { team, key, .. }, method) = (&caller, request.method());
     let (needed, path) = (scope_for(method, route), request.uri().path());
-    // An operator must be able to undo a rate that is too low.
-    if !(needed == Scope::Operator && caller.may(needed)) {
+    // An operator must be able to undo a rate that is too low, and a busy team must not
+    // blind the monitoring.
+    if !(matches!(needed, Scope::Operator | Scope::Monitor) && caller.may(needed)) {
         spend(keyring, team)?;
     }
     let allowed = caller.may(needed);
@@ -116,7 +124,11 @@ pub fn spend(keyring: &Keyring, team: &TeamName) -> Result<(), ApiError> {
     })
 }
 
-async fn identify(keyring: &Keyring, key: Option<Vec<u8>>, cure: &str) -> Result<Caller, ApiError> {
+pub async fn identify(
+    keyring: &Keyring,
+    key: Option<Vec<u8>>,
+    cure: &str,
+) -> Result<Caller, ApiError> {
     let refused = |fault| {
         ApiError::new(
             StatusCode::UNAUTHORIZED,

@@ -37,6 +37,16 @@ pub struct Config {
     pub registries: forkyard_registry::Config,
 }
 
+impl Config {
+    /// Refuses the values that a start would, and listens on nothing.
+    pub fn check(&self) -> Result<(), Error> {
+        crate::Keyring::new(&self.api_keys).ok_or(Error::ApiKeys)?;
+        crate::TokenKey::new(&self.token_secret).ok_or(Error::TokenSecret)?;
+        self.domain.as_deref().map(domain).transpose()?;
+        site(self).map(drop)
+    }
+}
+
 pub fn site(config: &Config) -> Result<Option<Site>, Error> {
     match (&config.tls_certificate, &config.tls_key) {
         (None, None) => Ok(None),

@@ -8,6 +8,7 @@ pub mod answers;
 mod autosave;
 mod builds;
 mod creation;
+mod events;
 pub mod extract;
 pub mod fields;
 mod forks;
@@ -19,6 +20,8 @@ mod rollback;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod spending;
+mod stories;
 pub mod team;
 mod templates;
 mod tree;
@@ -122,6 +125,14 @@ pub fn router(api: Api, operator: Operator, other_dialect: utoipa::openapi::Open
         .routes(routes!(templates::prune_cache))
         .routes(routes!(volumes::create_volume, volumes::list_volumes))
         .routes(routes!(volumes::get_volume, volumes::delete_volume))
+        .routes(routes!(stories::get_story))
+        .routes(routes!(stories::get_any_story))
+        .routes(routes!(events::follow_own))
+        .routes(routes!(events::follow_all))
+        .routes(routes!(spending::of_sandbox))
+        .routes(routes!(spending::of_any_sandbox))
+        .routes(routes!(spending::of_team))
+        .routes(routes!(spending::of_every_team))
         .routes(routes!(team::get_team))
         .routes(routes!(team::list_events))
         .merge(operators::router(operator.clone()))
@@ -164,7 +175,10 @@ async fn authenticate(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let key = request.headers().get(API_KEY_HEADER).map(|key| key.as_bytes().to_vec());
+    let headers = request.headers();
+    let bearer = headers.get(http::header::AUTHORIZATION).and_then(crate::keys::bearer);
+    let bearer = bearer.filter(|_| request.uri().path() == callers::TARGETS);
+    let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes()).or(bearer).map(<[u8]>::to_vec);
     callers::admit(&keyring, key, "send a key in X-API-KEY", request, next).await
 }
 

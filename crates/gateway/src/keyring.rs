@@ -22,6 +22,8 @@ const REFRESH_EVERY: Duration = Duration::from_millis(500);
 const REST: Duration = Duration::from_millis(25);
 /// How long a request waits for a newer copy.
 const REFRESH_WITHIN: Duration = Duration::from_secs(2);
+/// A copy that no leader has vouched for in this long is stale. It outlasts an election.
+const STALE_AFTER: Duration = Duration::from_secs(6);
 
 pub struct Keyring {
     /// Held as hashes, so that a comparison does not tell a key's length either.
@@ -68,6 +70,16 @@ impl Keyring {
     /// Whether any control node has answered yet.
     pub fn is_filled(&self) -> bool {
         self.table.borrow().edition.is_some()
+    }
+
+    /// A gateway is ready while a leader vouches for its copy.
+    pub fn readiness(&self) -> Result<(), String> {
+        let table = self.table.borrow();
+        match (table.edition, table.asked) {
+            (None, _) => Err("it has no keys yet, since no control node has answered".into()),
+            (_, Some(asked)) if asked.elapsed() < STALE_AFTER => Ok(()),
+            _ => Err("it reaches no control node that leads a quorum".into()),
+        }
     }
 
     /// Counts one request. The error is the rate that its team has used up.

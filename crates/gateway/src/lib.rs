@@ -8,6 +8,7 @@ mod api_error;
 mod builds;
 mod callers;
 mod config;
+mod console;
 mod e2b;
 mod keyring;
 mod keys;
@@ -18,6 +19,7 @@ mod operators;
 mod pandastack;
 mod proxy;
 mod queries;
+mod requests;
 mod routes;
 mod server;
 mod unread;
@@ -28,7 +30,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::{Router, middleware};
-use forkyard_rpc::{InvalidAddress, Leader};
+use forkyard_rpc::{InvalidAddress, Leader, Vitals};
 use forkyard_tls::{Credentials, Expected};
 use tokio::net::TcpListener;
 
@@ -65,14 +67,14 @@ pub enum Error {
 }
 
 /// Listens on `config.listen` and serves until the process ends.
-pub async fn run(config: Config) -> Result<(), Error> {
+pub async fn run(config: Config, vitals: Vitals) -> Result<(), Error> {
     let address = config.listen;
     let listener = TcpListener::bind(address).await;
-    serve(listener.map_err(|source| Error::Listen { address, source })?, config).await
+    serve(listener.map_err(|source| Error::Listen { address, source })?, config, vitals).await
 }
 
 /// As [`run`], on a socket that is bound already.
-pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
+pub async fn serve(listener: TcpListener, config: Config, vitals: Vitals) -> Result<(), Error> {
     let keys = Arc::new(Keyring::new(&config.api_keys).ok_or(Error::ApiKeys)?);
     let tokens = TokenKey::new(&config.token_secret).ok_or(Error::TokenSecret)?;
     let sealing = Arc::new(forkyard_seal::Keys::beside(&config.node_certificate)?);
@@ -83,6 +85,9 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
     tokio::spawn(credentials.report_expiry());
     tokio::spawn(keys.clone().follow(control.clone()));
     measure::describe();
+    let judged = keys.clone();
+    vitals.judge_by(move || std::future::ready(judged.readiness()));
+    let targets = operators::Targets::start(&control, &credentials, &config, vitals.metrics);
 
     let routes = Arc::new(Routes::new(control.clone()));
     let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));
@@ -105,11 +110,14 @@ pub async fn serve(listener: TcpListener, config: Config) -> Result<(), Error> {
         keyring: keys.clone(),
     };
     let (pandastack, its_document) = pandastack::router(operations, proxy.clone(), keys.clone());
-    let operator = operators::Operator { control, keyring: keys, sealing };
-    let dialects = e2b::router(api, operator, its_document).merge(pandastack);
+    let operator = operators::Operator { control, keyring: keys, sealing, targets };
+    let dialects =
+        e2b::router(api, operator, its_document).merge(pandastack).merge(console::router());
+    let dialects = dialects.layer(middleware::from_fn(requests::name));
     let app = Router::new()
         .fallback_service(dialects.layer(middleware::from_fn(measure::api)))
         .layer(middleware::from_fn_with_state(proxy, proxy::intercept))
+        .layer(middleware::from_fn(requests::identify))
         .layer(middleware::from_fn(unread::settle));
 
     let address = listener.local_addr().unwrap_or(config.listen);

@@ -1,42 +1,129 @@
-//! The gateway's metrics.
+//! The gateway's metrics, and its latest starts one by one.
 
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::time::{Duration, SystemTime};
 
 use axum::extract::{MatchedPath, Request};
 use axum::middleware::Next;
 use axum::response::Response;
-use forkyard_model::Placement;
+use forkyard_model::Placement::{self, OtherHost, SameHost};
+use forkyard_model::UnixMillis;
+use forkyard_rpc::worker::Timings;
 use http::{Method, StatusCode};
-use metrics::{Unit, counter, describe_counter, describe_histogram, histogram};
+use metrics::{Histogram, Unit, counter, describe_counter, describe_histogram, histogram};
+use parking_lot::Mutex;
+
+use crate::operations::Started;
 
 const FORK: &str = "forkyard_fork_duration_seconds";
 const CREATE: &str = "forkyard_create_duration_seconds";
 const PAUSE: &str = "forkyard_pause_duration_seconds";
 const RESUME: &str = "forkyard_resume_duration_seconds";
+const PHASE: &str = "forkyard_gateway_start_phase_duration_seconds";
+const FAILURES: &str = "forkyard_start_failures_total";
+const REPLACEMENTS: &str = "forkyard_start_replacements_total";
 const REQUESTS: &str = "forkyard_gateway_requests_total";
 
+/// The first is all that the worker did not time: the commit, and the hops between nodes.
+const PHASES: [&str; 4] = ["order", "wait", "restore", "handshake"];
+
+const MAX_LATEST: usize = 1000;
+
+/// It is the process's, as the metrics are.
+static LATEST: Mutex<VecDeque<Start>> = Mutex::new(VecDeque::new());
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Create,
+    Fork,
+    Resume,
+}
+
+impl Kind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Create => "create",
+            Self::Fork => "fork",
+            Self::Resume => "resume",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Start {
+    pub at: UnixMillis,
+    pub kind: Kind,
+    /// Relative to the worker that captured its snapshot, which means nothing for a create.
+    pub landed: Option<Placement>,
+    pub took: Duration,
+    pub timings: Timings,
+}
+
 pub fn describe() {
-    describe_histogram!(FORK, Unit::Seconds, "From a fork's request until each child is ready");
-    describe_histogram!(CREATE, Unit::Seconds, "From a create's request until it is ready");
-    describe_histogram!(PAUSE, Unit::Seconds, "From a pause's request until it is durable");
-    describe_histogram!(RESUME, Unit::Seconds, "From a resume's request until it is ready");
-    describe_counter!(REQUESTS, "Requests answered, by method, route template and status");
+    describe_histogram!(FORK, Unit::Seconds, "From a fork's request until each child is ready.");
+    describe_histogram!(CREATE, Unit::Seconds, "From a create's request until it is ready.");
+    describe_histogram!(PAUSE, Unit::Seconds, "From a pause's request until it is durable.");
+    describe_histogram!(RESUME, Unit::Seconds, "From a resume's request until it is ready.");
+    describe_histogram!(PHASE, Unit::Seconds, "Where a create's, fork's or resume's time went.");
+    describe_counter!(FAILURES, "Runs that were ordered and never became ready.");
+    describe_counter!(REPLACEMENTS, "Starts that were placed again, since their worker was lost.");
+    describe_counter!(REQUESTS, "Requests answered, by method, route template and status.");
+    // A rate misses the first sample of a series that did not begin at zero.
+    [FAILURES, REPLACEMENTS].into_iter().for_each(|name| counter!(name).increment(0));
+    _ = histogram!(PAUSE);
+    _ = histograms(Kind::Create, None);
+    for landed in [Some(SameHost), Some(OtherHost)] {
+        _ = [Kind::Fork, Kind::Resume].map(|kind| histograms(kind, landed));
+    }
 }
 
-pub fn forked(landed: Placement, took: Duration) {
-    histogram!(FORK, "placement" => landed.as_str()).record(took.as_secs_f64());
+/// Of the whole start, and of its phases.
+fn histograms(kind: Kind, landed: Option<Placement>) -> (Histogram, [Histogram; 4]) {
+    let placement = landed.map_or("any", Placement::as_str);
+    let whole = match kind {
+        Kind::Create => histogram!(CREATE),
+        Kind::Fork => histogram!(FORK, "placement" => placement),
+        Kind::Resume => histogram!(RESUME),
+    };
+    let kind = kind.as_str();
+    let of_phase = |phase: &'static str| histogram!(PHASE, "kind" => kind, "placement" => placement, "phase" => phase);
+    (whole, PHASES.map(of_phase))
 }
 
-pub fn created(took: Duration) {
-    histogram!(CREATE).record(took.as_secs_f64());
+pub fn started(kind: Kind, started: &Started, took: Duration) {
+    let at_home = started.located.sandbox.worker == started.located.origin;
+    let landed = (kind != Kind::Create).then_some(if at_home { SameHost } else { OtherHost });
+    let timings = started.timings;
+    let Timings { wait, restore, handshake } = timings;
+    let order = took.saturating_sub(wait + restore + handshake);
+    let (whole, phases) = histograms(kind, landed);
+    whole.record(took);
+    for (phase, took) in phases.iter().zip([order, wait, restore, handshake]) {
+        phase.record(took);
+    }
+
+    let mut latest = LATEST.lock();
+    if latest.len() == MAX_LATEST {
+        latest.pop_front();
+    }
+    latest.push_back(Start { at: SystemTime::now().into(), kind, landed, took, timings });
+}
+
+/// Oldest first.
+pub fn latest_starts() -> Vec<Start> {
+    LATEST.lock().iter().copied().collect()
+}
+
+pub fn not_started() {
+    counter!(FAILURES).increment(1);
+}
+
+pub fn placed_again() {
+    counter!(REPLACEMENTS).increment(1);
 }
 
 pub fn paused(took: Duration) {
     histogram!(PAUSE).record(took.as_secs_f64());
-}
-
-pub fn resumed(took: Duration) {
-    histogram!(RESUME).record(took.as_secs_f64());
 }
 
 pub fn answered(method: &Method, route: &str, status: StatusCode) {

@@ -12,6 +12,7 @@ mod network;
 mod restarts;
 mod secrets;
 mod start;
+mod stories;
 mod templates;
 mod turns;
 mod volumes;
@@ -26,7 +27,7 @@ use forkyard_model::{Actor, Policy, SandboxId, Setting, Spec, TeamName, TokenDig
 use forkyard_rpc::control::{
     End, Events, Get, List, ListEvents, Located, Page, SetPolicy, SetTimeout, TeamStatus,
 };
-use forkyard_rpc::{ControlError, Leader};
+use forkyard_rpc::{ControlError, Leader, trace};
 use forkyard_seal::Keys;
 use forkyard_store::{Location, Store};
 use tokio::sync::OnceCell;
@@ -44,6 +45,7 @@ pub use lineage::Lineage;
 pub use network::NewNetwork;
 pub use secrets::NewSecret;
 pub use start::Started;
+pub use stories::Reach;
 use turns::Turns;
 pub use workers::Workers;
 
@@ -239,7 +241,7 @@ impl Operations {
         T: Send + 'static,
         F: Future<Output = Outcome<T>> + Send + 'static,
     {
-        tokio::spawn(work(self.clone())).await?
+        tokio::spawn(trace::carried(work(self.clone()))).await?
     }
 
     /// Makes a write, and again after each pause that was in its way.

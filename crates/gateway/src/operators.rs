@@ -1,10 +1,13 @@
-//! The routes under `/region`, for those who run it. They need a key with the scope `operator`.
+//! The routes under `/region`, for those who run it. They need a key with the scope `operator`,
+//! but for the targets, for which `monitor` is enough.
 
 mod backups;
 mod controls;
 mod keys;
+mod starts;
 mod status;
 mod store;
+mod targets;
 mod teams;
 mod workers;
 
@@ -24,6 +27,7 @@ use crate::api_error::ApiError;
 use crate::callers::Caller;
 use crate::keyring::Keyring;
 use crate::operations::OperationError;
+pub use targets::Targets;
 
 type Answer<T> = Result<T, ApiError>;
 
@@ -33,6 +37,7 @@ pub struct Operator {
     pub control: Leader,
     pub keyring: Arc<Keyring>,
     pub sealing: Arc<Keys>,
+    pub targets: Arc<Targets>,
 }
 
 impl FromRequestParts<Self> for Operator {
@@ -48,6 +53,8 @@ impl FromRequestParts<Self> for Operator {
 pub fn router<S: Clone + Send + Sync + 'static>(operator: Operator) -> OpenApiRouter<S> {
     OpenApiRouter::new()
         .routes(routes!(status::get_region))
+        .routes(routes!(starts::list_starts))
+        .routes(routes!(targets::list_targets))
         .routes(routes!(controls::add_control, controls::remove_control))
         .routes(routes!(controls::upgrade))
         .routes(routes!(workers::remove_worker))

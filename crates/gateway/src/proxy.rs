@@ -49,7 +49,12 @@ pub async fn intercept(State(proxy): State<Arc<Proxy>>, request: Request, next: 
         (Ok(None), None) => return next.run(request).await,
         (Err(error), _) => ("proxy", Err(error)),
         (Ok(Some(address)), _) if address.port != AGENT_PORT => {
-            ("preview", proxy.preview(address, request).await)
+            let is_by_header = request.headers().contains_key(address::ID_HEADER);
+            let mut answer = proxy.preview(address, request).await;
+            if let (Ok(response), true) = (&mut answer, is_by_header) {
+                confinement::under_our_origin(response.headers_mut());
+            }
+            ("preview", answer)
         }
         (Ok(_), Some(signature)) if signature.has_expired() => ("signed", Ok(refusal::expired())),
         (Ok(address), Some(signature)) => {

@@ -1,8 +1,8 @@
 //! The in-sandbox API that the E2B SDKs call "envd": the Connect protocol with its JSON codec.
 //!
 //! To run a command, POST one [`frame`] holding a [`StartRequest`] to [`START_PATH`] as
-//! [`STREAM_CONTENT_TYPE`], and feed the answer to a [`FrameDecoder`]. It yields
-//! [`ProcessResponse`]s (`start`, then `data` or `keepalive`, then `end`) and an [`EndOfStream`].
+//! [`STREAM_CONTENT_TYPE`], and read the answer as [`Messages`](crate::streamed::Messages). They are
+//! [`ProcessResponse`]s: `start`, then `data` or `keepalive`, then `end`.
 
 mod error;
 mod framing;

@@ -11,6 +11,7 @@ pub mod link;
 pub mod logs;
 pub mod metrics;
 pub mod ports;
+pub mod streamed;
 pub mod tunnel;
 pub mod variables;
 pub mod volume;

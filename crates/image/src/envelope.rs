@@ -18,6 +18,7 @@ pub struct Envelope {
 impl Envelope {
     pub const MANIFEST: Self = Self { letter: b'M', what: "a manifest", max_bytes: 256 << 20 };
     pub const BACKUP: Self = Self { letter: b'B', what: "a backup", max_bytes: 256 << 20 };
+    pub const STORY: Self = Self { letter: b'S', what: "a story", max_bytes: 16 << 20 };
     pub const ANCESTORS: Self =
         Self { letter: b'A', what: "a list of regions", max_bytes: 1 << 20 };
 

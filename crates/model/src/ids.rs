@@ -107,6 +107,12 @@ random_id!(
     "cache key"
 );
 
+random_id!(
+    /// One request to the API, on every node that works for it.
+    RequestId,
+    "request id"
+);
+
 /// One build of a template. The SDKs take it for a UUID.
 pub type BuildId = uuid::Uuid;
 

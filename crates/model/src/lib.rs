@@ -9,14 +9,16 @@ mod network;
 mod policy;
 mod sealed;
 mod spec;
+pub mod story;
 mod tenancy;
 mod time;
 mod token;
+mod trace;
 
 pub use destination::{Destination, DomainPattern};
 pub use ids::{
     BackupId, Blob, BlobId, BuildId, CacheKey, ClusterId, Epoch, Incarnation, KeyId, LayerId,
-    LayerUse, Object, Revision, SecretId, SecretRef, SnapshotId, VolumeId,
+    LayerUse, Object, RequestId, Revision, SecretId, SecretRef, SnapshotId, VolumeId,
 };
 pub use machine::{Accelerator, Compat, Resources, Shape};
 pub use names::{
@@ -30,3 +32,4 @@ pub use spec::{InvalidSpec, Mount, Placement, Size, Spec, check_env, lifetime};
 pub use tenancy::{Actor, KeyRef, Quotas, Scope};
 pub use time::UnixMillis;
 pub use token::TokenDigest;
+pub use trace::Trace;

@@ -106,3 +106,17 @@ pub const MAX_REGION_NODES: usize = 500_000;
 pub const MAX_FILE_NAME_BYTES: usize = 255;
 /// For a path in a volume, where one is mounted, and what a link in one holds.
 pub const MAX_PATH_BYTES: usize = 4095;
+
+/// A story's lines are kept for this many whole days, in UTC, after the day that they are of.
+pub const STORY_DAYS: u64 = 7;
+/// In one answer.
+pub const MAX_STORY_LINES: usize = 5000;
+/// The lines of one stored chapter begin within this time.
+pub const CHAPTER_SPAN: Duration = Duration::from_secs(3600);
+/// A command, or a line of a console, is cut to this length.
+pub const MAX_LINE_BYTES: usize = 1024;
+/// What one run may add to its story in an hour.
+pub const CONSOLE_LINES_AN_HOUR: u32 = 2000;
+pub const COMMANDS_AN_HOUR: u32 = 20_000;
+/// The lifecycle lines that control has in memory, for those who follow them and for the store.
+pub const MAX_RECENT_LINES: usize = 100_000;

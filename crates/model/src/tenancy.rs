@@ -21,11 +21,13 @@ pub enum Scope {
     Audit,
     /// Run the region, which takes in issuing any key for any team.
     Operator,
+    /// Learn where the nodes serve their metrics, and no more.
+    Monitor,
 }
 
 impl Scope {
-    pub const ALL: [Self; 5] =
-        [Self::Read, Self::Write, Self::Secrets, Self::Audit, Self::Operator];
+    pub const ALL: [Self; 6] =
+        [Self::Read, Self::Write, Self::Secrets, Self::Audit, Self::Operator, Self::Monitor];
 
     pub fn as_str(self) -> &'static str {
         match self {
@@ -34,11 +36,13 @@ impl Scope {
             Self::Secrets => "secrets",
             Self::Audit => "audit",
             Self::Operator => "operator",
+            Self::Monitor => "monitor",
         }
     }
 
     pub fn covers(self, needed: Self) -> bool {
-        self == needed || (self, needed) == (Self::Write, Self::Read)
+        self == needed
+            || matches!((self, needed), (Self::Write, Self::Read) | (Self::Operator, Self::Monitor))
     }
 }
 
@@ -48,7 +52,7 @@ impl FromStr for Scope {
     fn from_str(text: &str) -> Result<Self, InvalidName> {
         let found = Self::ALL.into_iter().find(|it| it.as_str().eq_ignore_ascii_case(text.trim()));
         found.ok_or_else(|| {
-            InvalidName::new("scope", text, "read, write, secrets, audit or operator")
+            InvalidName::new("scope", text, "read, write, secrets, audit, operator or monitor")
         })
     }
 }

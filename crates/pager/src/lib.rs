@@ -47,7 +47,6 @@ pub async fn run(
     render_metrics: impl Fn() -> String + Send + Sync + 'static,
 ) -> Result<(), Error> {
     stats::describe();
-    forkyard_store::describe_metrics();
     let store = Store::open(&config.store.parse::<Location>()?, &config.region)?;
     let cache = Arc::new(Cache::open(&config.cache_dir, config.cache_bytes)?);
     let credentials =

@@ -1,23 +1,53 @@
 //! The pager's metrics. Its worker serves them with its own.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
-use metrics::{Counter, counter, describe_counter, describe_gauge, describe_histogram};
+use metrics::{
+    Counter, Histogram, counter, describe_counter, describe_gauge, describe_histogram, histogram,
+};
 
 const FAULTS: &str = "forkyard_page_faults_total";
+const FAULT_SECONDS: &str = "forkyard_page_fault_duration_seconds";
 const CAPTURED_BYTES: &str = "forkyard_captured_bytes_total";
 const THROTTLED_REQUESTS: &str = "forkyard_disk_throttled_requests_total";
 pub const BORROWED_BYTES: &str = "forkyard_borrowed_bytes_total";
-pub const STORE_FAULT_SECONDS: &str = "forkyard_store_fault_duration_seconds";
+const STORE_FAULT_SECONDS: &str = "forkyard_store_fault_duration_seconds";
 pub const LAYER_MEMORY_BYTES: &str = "forkyard_layer_memory_bytes";
 
-pub static HOST_FAULTS: LazyLock<Counter> = LazyLock::new(|| faults("host"));
-pub static STORE_FAULTS: LazyLock<Counter> = LazyLock::new(|| faults("store"));
-pub static PROTECTED_FAULTS: LazyLock<Counter> = LazyLock::new(|| faults("write-protect"));
+/// Faults that need no fetch come by the hundred thousand a second, and a sample is kept until the
+/// recorder's next upkeep. It is a prime, so that no stride of a guest's keeps step with it.
+pub const TIME_ONE_FAULT_IN: usize = 17;
+
+pub static HOST_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("host"));
+pub static STORE_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("store"));
+pub static PROTECTED_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("write-protect"));
 pub static THROTTLED: LazyLock<Counter> = LazyLock::new(|| counter!(THROTTLED_REQUESTS));
 
-fn faults(source: &'static str) -> Counter {
-    counter!(FAULTS, "source" => source)
+/// Handles, so that a fault looks nothing up.
+pub struct Faults {
+    pub count: Counter,
+    pub seconds: Histogram,
+}
+
+impl Faults {
+    fn of(source: &'static str) -> Self {
+        let count = counter!(FAULTS, "source" => source);
+        Self { count, seconds: histogram!(FAULT_SECONDS, "source" => source) }
+    }
+}
+
+fn lent_fault_seconds() -> Histogram {
+    histogram!(FAULT_SECONDS, "source" => "lender")
+}
+
+/// For a fault that had to wait for a fetch.
+pub fn fetched(from_a_lender: bool, took: Duration) {
+    histogram!(STORE_FAULT_SECONDS).record(took);
+    match from_a_lender {
+        true => lent_fault_seconds().record(took),
+        false => STORE_FAULTS.seconds.record(took),
+    }
 }
 
 /// Counts the pages of a capture, and returns their size in bytes.
@@ -39,9 +69,14 @@ pub fn describe() {
     describe_counter!(THROTTLED_REQUESTS, "Reads and writes that waited for their disk's limit.");
     THROTTLED.increment(0);
     describe_histogram!(STORE_FAULT_SECONDS, "How long a fault waited for a fetch.");
+    describe_histogram!(
+        FAULT_SECONDS,
+        "From reading a fault to waking the guest. Those that need no fetch are sampled."
+    );
+    _ = (histogram!(STORE_FAULT_SECONDS), lent_fault_seconds());
     describe_gauge!(LAYER_MEMORY_BYTES, "Memory that holds the layers which runs share.");
     for faults in [&HOST_FAULTS, &STORE_FAULTS, &PROTECTED_FAULTS] {
-        faults.increment(0);
+        faults.count.increment(0);
     }
     for kind in ["memory", "disk"] {
         counter!(CAPTURED_BYTES, "kind" => kind).increment(0);

@@ -7,7 +7,7 @@ use tonic::{Request, Status};
 const KEY: &str = "forkyard-actor-bin";
 
 pub(crate) fn attach<T>(actor: Option<&Actor>, message: T) -> Request<T> {
-    let mut request = Request::new(message);
+    let mut request = crate::trace::attach(Request::new(message));
     if let Some(actor) = actor {
         // Control refuses an empty one, so a failure here cannot set a call free.
         let bytes = rmp_serde::to_vec_named(actor).unwrap_or_default();

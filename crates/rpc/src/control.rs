@@ -20,6 +20,7 @@ use forkyard_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::Nothing;
+pub use crate::stories::*;
 pub use crate::templates::*;
 pub use crate::tenants::*;
 pub use crate::upkeep::*;

@@ -20,7 +20,9 @@ use crate::actor;
 use crate::control::control_client::ControlClient;
 use crate::control::*;
 use crate::operator::operator_client::OperatorClient;
-use crate::operator::{Add, Added, Detail, Members, NodeId, Removed, Report, Upgraded, ask};
+use crate::operator::{
+    Add, Added, Detail, Gateway, Members, NodeId, Removed, Report, Upgraded, ask,
+};
 use crate::{InvalidAddress, MAX_MESSAGE_BYTES, WorkerChannels, chain};
 use nodes::{Node, Nodes};
 
@@ -149,6 +151,8 @@ impl Leader {
         issue_key(ApiKey) -> ();
         revoke_key(KeyId) -> ();
         events(ListEvents) -> Events;
+        lately(GetLately) -> Lately;
+        spending(GetSpending) -> Spending;
         secrets(ListSecrets) -> SecretPage;
         put_secret(Secret) -> ();
         delete_secret(DeleteSecret) -> ();
@@ -186,6 +190,7 @@ impl Leader {
 
     long_calls! {
         poll(Poll) -> News;
+        follow(Follow) -> Happenings;
         settled(Get) -> Located;
         await_snapshot(AwaitSnapshot) -> Weighed;
     }
@@ -200,10 +205,19 @@ impl Leader {
         }
     }
 
+    /// Tells every node that answers.
+    pub async fn announce(&self, gateway: &Gateway) {
+        let tell = async |node: &Arc<Node>| {
+            let mut client = OperatorClient::new(node.channel.clone());
+            _ = timeout(ATTEMPT, client.announce(gateway.clone())).await;
+        };
+        join_all(self.nodes.known().iter().map(tell)).await;
+    }
+
     /// Each node's address with its report, or why there is none. It needs no quorum.
-    pub async fn reports(&self) -> Vec<(String, Result<Report, String>)> {
+    pub async fn reports(&self, detail: Detail) -> Vec<(String, Result<Report, String>)> {
         let report = async |node: &Arc<Node>| {
-            (node.address.clone(), ask(node.channel.clone(), Detail::Full, ATTEMPT).await)
+            (node.address.clone(), ask(node.channel.clone(), detail, ATTEMPT).await)
         };
         let mut reports = join_all(self.nodes.known().iter().map(report)).await;
         let members = reports.iter().flat_map(|(_, report)| report).flat_map(|it| &it.members);

@@ -16,9 +16,12 @@ pub mod operator;
 pub mod pager;
 pub mod raft;
 mod splice;
+mod stories;
 mod templates;
 mod tenants;
+pub mod trace;
 mod upkeep;
+mod vitals;
 mod volumes;
 pub mod worker;
 mod workers;
@@ -32,6 +35,7 @@ pub use channel::{
 pub use http::{HTTP_BUFFER_BYTES, serve_http};
 pub use leader::{ControlError, Leader};
 pub use splice::splice;
+pub use vitals::Vitals;
 pub use workers::{MAX_KNOWN_WORKERS, WorkerChannels};
 
 /// The body of a request or reply that has nothing to say.

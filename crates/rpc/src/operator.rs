@@ -1,11 +1,13 @@
 //! What is asked of the control nodes about the control nodes themselves.
 //!
-//! Any node gives a `report`; only the leader answers the rest. Every request is safe to repeat.
+//! Any node gives a `report` and hears an `announce`; only the leader answers the rest. Every
+//! request is safe to repeat.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use forkyard_model::ClusterId;
+use forkyard_model::{ClusterId, WorkerName};
 use serde::{Deserialize, Serialize};
 use tonic::transport::Channel;
 
@@ -34,6 +36,8 @@ pub type Members = Vec<Member>;
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Detail {
     Brief,
+    /// With the workers and the gateways.
+    Nodes,
     /// It costs a pass over the catalog.
     Full,
 }
@@ -58,9 +62,22 @@ pub struct Report {
     pub supported_level: u32,
     /// The `store` in its config.
     pub store: Option<String>,
-    /// These two are empty in a brief report. Only a leader knows of leases.
+    /// The `metrics_listen` in its config.
+    #[serde(default)]
+    pub metrics: Option<SocketAddr>,
+    /// These three are empty in a brief report. Only a leader knows of leases.
     pub digest: Option<Digest>,
     pub workers: Vec<WorkerStatus>,
+    #[serde(default)]
+    pub gateways: Vec<Gateway>,
+}
+
+/// What a gateway announces. It is in no log, so each control node remembers it by itself.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Gateway {
+    /// Its certificate's, which several may share.
+    pub name: WorkerName,
+    pub metrics: SocketAddr,
 }
 
 /// Of the catalog at one entry. It is the same on all nodes of one build.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use forkyard_catalog::{Heritage, Offer};
 use forkyard_model::{
-    BackupId, ClusterId, LayerUse, SandboxId, SnapshotId, UnixMillis, WorkerName,
+    BackupId, ClusterId, LayerUse, Resources, SandboxId, SnapshotId, UnixMillis, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,8 @@ pub struct WorkerStatus {
     pub lease_age: Option<Duration>,
     pub sandboxes: usize,
     pub holds: usize,
+    #[serde(default)]
+    pub reserved: Resources,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

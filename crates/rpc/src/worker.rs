@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use forkyard_model::story::Line;
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +51,9 @@ pub struct AwaitCapture {
 
 /// `None` if the order has been closed already.
 pub type CaptureOutcome = Option<Result<(), String>>;
+
+/// Those of a sandbox's story that may not be in the store yet.
+pub type Lines = Vec<Line>;
 
 pub type SnapshotIds = Vec<SnapshotId>;
 

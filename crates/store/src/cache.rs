@@ -47,6 +47,7 @@ impl Usage {
 impl Cache {
     /// Takes over whatever an earlier process left in `dir`.
     pub fn open(dir: &Path, limit_bytes: u64) -> Result<Self, Error> {
+        crate::stats::describe_cache();
         let usage = Mutex::new(Usage { layers: LruCache::unbounded(), total_bytes: 0 });
         let cache = Self { dir: dir.to_owned(), limit_bytes, usage };
         cache.take_stock().map_err(|source| Error::Folder { path: dir.to_owned(), source })?;

@@ -30,6 +30,7 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn unavailable(store: impl ToString, source: impl Into<Cause>) -> Self {
+        crate::stats::errors("unavailable").increment(1);
         Self::Unavailable { store: store.to_string(), source: source.into() }
     }
 

@@ -15,6 +15,7 @@ use crate::read::{Part, off_thread};
 use crate::{Cache, Error, Name, Store};
 
 pub(crate) const CACHE_HIT_BYTES: &str = "forkyard_cache_hit_bytes_total";
+pub(crate) const CACHE_MISS_BYTES: &str = "forkyard_cache_miss_bytes_total";
 
 /// Neighbouring frames are fetched together up to this size. A fault that waits for one of them
 /// waits for them all, so it is no larger.
@@ -132,6 +133,7 @@ impl StoredLayer {
             metrics::counter!(CACHE_HIT_BYTES).increment(range.end - range.start);
             return Ok(cached);
         }
+        metrics::counter!(CACHE_MISS_BYTES).increment(range.end - range.start);
         let (cache, start) = (self.cache.clone(), range.start);
         let decode = move |bytes: &Bytes| decode(bytes).inspect(|_| cache.write(id, start, bytes));
         self.store.read(Name::Layer(id), Part::Range(range), decode).await

@@ -14,6 +14,8 @@ mod names;
 mod objects;
 mod read;
 mod retry;
+mod stats;
+mod stories;
 mod sweep;
 mod write;
 
@@ -24,23 +26,6 @@ pub use layer::{Batch, StoredLayer};
 pub use location::{InvalidLocation, Location};
 pub use names::Name;
 pub use objects::Store;
+pub use stats::describe_metrics;
+pub use stories::Chapter;
 pub use sweep::{Listed, Unfinished};
-
-pub fn describe_metrics() {
-    use metrics::{describe_counter, describe_gauge};
-    describe_counter!(read::READ_BYTES, "Bytes fetched from object storage.");
-    describe_counter!(write::WRITTEN_BYTES, "Bytes uploaded to object storage.");
-    describe_counter!(layer::CACHE_HIT_BYTES, "Bytes of layers found in the host cache.");
-    describe_gauge!(cache::CACHE_BYTES, "Disk space that the host cache uses.");
-    describe_counter!(hedge::HEDGED_READS, "Reads that were late, and were asked for again.");
-    describe_counter!(retry::RETRIES, "Requests that failed or stalled, and were sent again.");
-    for name in [
-        read::READ_BYTES,
-        write::WRITTEN_BYTES,
-        layer::CACHE_HIT_BYTES,
-        hedge::HEDGED_READS,
-        retry::RETRIES,
-    ] {
-        metrics::counter!(name).increment(0);
-    }
-}

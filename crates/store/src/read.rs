@@ -95,6 +95,7 @@ impl Store {
 }
 
 fn damaged(key: &Key, source: FormatError) -> Error {
+    crate::stats::errors("damaged").increment(1);
     Error::Damaged { object: key.to_string(), source }
 }
 

@@ -29,6 +29,10 @@ pub(crate) struct Loaded {
 }
 
 impl Credentials {
+    pub fn expires(&self) -> SystemTime {
+        self.current().own.expires
+    }
+
     /// Refuses a certificate that other nodes would, or that is not `role`'s. From here on a task
     /// follows the files.
     pub fn load(file: &Path, role: Expected) -> Result<Self, Error> {

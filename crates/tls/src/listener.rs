@@ -50,6 +50,9 @@ impl<S: Send + 'static> Listener<S> {
         report_expiry: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
         metrics::describe_counter!(HANDSHAKES, "TLS handshakes that others began with this node.");
+        for outcome in ["accepted", "failed"] {
+            metrics::counter!(HANDSHAKES, "certificate" => kind, "outcome" => outcome).increment(0);
+        }
         let _expiry = AbortOnDropHandle::new(tokio::spawn(report_expiry));
         let (under_way, oldest_first) = Default::default();
         Self { tcp, kind, handshake, under_way, oldest_first, _expiry }

@@ -1,9 +1,10 @@
-//! The end of what a VMM and its guest have printed, for when they fail.
+//! What a VMM and its guest print. The end of it is kept, for when they fail.
 //!
 //! It comes through a pipe that the VMM writes without blocking. While there is no worker the pipe
 //! has no reader, and the VMM drops what it cannot write.
 
 use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -18,15 +19,23 @@ const TAIL_BYTES: usize = 1024;
 /// And it is read no faster than this. Past it, QEMU makes the guest wait, and Firecracker drops it.
 const BYTES_A_SECOND: u32 = 64 << 10;
 
+type Listener = Box<dyn Fn(&[u8]) + Send + Sync>;
+
 #[derive(Clone)]
-pub struct Console(watch::Receiver<VecDeque<u8>>);
+pub struct Console {
+    tail: watch::Receiver<VecDeque<u8>>,
+    listener: Arc<OnceLock<Listener>>,
+}
 
 impl Console {
     pub fn follow(mut output: Receiver) -> Self {
         let (tail, reader) = watch::channel(VecDeque::new());
+        let console = Self { tail: reader, listener: Arc::default() };
+        let listener = console.listener.clone();
         tokio::spawn(async move {
             let mut buffer = vec![0; 4096];
             while let Ok(length @ 1..) = output.read(&mut buffer).await {
+                listener.get().into_iter().for_each(|hear| hear(&buffer[..length]));
                 tail.send_modify(|tail| {
                     tail.extend(&buffer[..length]);
                     tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
@@ -38,12 +47,17 @@ impl Console {
                 }
             }
         });
-        Self(reader)
+        console
+    }
+
+    /// Passes on all that is printed from now on, to the first listener alone.
+    pub fn tell(&self, listener: impl Fn(&[u8]) + Send + Sync + 'static) {
+        _ = self.listener.set(Box::new(listener));
     }
 
     /// On one line, with no control characters.
     pub fn tail(&self) -> String {
-        let bytes: Vec<_> = self.0.borrow().iter().copied().collect();
+        let bytes: Vec<_> = self.tail.borrow().iter().copied().collect();
         let text = String::from_utf8_lossy(&bytes);
         let lines: Vec<_> = text.split(char::is_control).filter(|line| !line.is_empty()).collect();
         if lines.is_empty() { "(nothing)".to_owned() } else { lines.join(" | ") }
@@ -51,7 +65,7 @@ impl Console {
 
     /// Waits for the output to end.
     pub async fn drained(&self) {
-        _ = self.0.clone().wait_for(|_| false).await;
+        _ = self.tail.clone().wait_for(|_| false).await;
     }
 }
 

@@ -149,6 +149,10 @@ impl Vmm {
         self.watched.ended().await
     }
 
+    pub fn tell_output(&self, listener: impl Fn(&[u8]) + Send + Sync + 'static) {
+        self.watched.console.tell(listener);
+    }
+
     pub fn last_output(&self) -> String {
         self.watched.console.tail()
     }

@@ -188,6 +188,19 @@ impl Config {
 
     pub(crate) fn advertised(&self, listener: &TcpListener) -> Result<String, Error> {
         let bound = listener.local_addr().doing("find a listening address")?;
+        self.advertising(bound)
+    }
+
+    /// Metrics may be bound to a network of their own, where `advertise_host` does not lead.
+    pub(crate) fn advertised_metrics(&self, mut bound: SocketAddr) -> Result<String, Error> {
+        if !bound.ip().is_unspecified() {
+            return Ok(bound.to_string());
+        }
+        bound.set_ip(self.listen.ip());
+        self.advertising(bound)
+    }
+
+    fn advertising(&self, bound: SocketAddr) -> Result<String, Error> {
         let Some(host) = self.advertise_host.as_deref().map(str::trim) else {
             return Ok(bound.to_string());
         };

@@ -19,6 +19,7 @@ mod membership;
 mod pager;
 mod pressure;
 mod proxy;
+mod readiness;
 mod reconcile;
 mod record;
 mod run;
@@ -39,10 +40,11 @@ use forkyard_catalog::{Addresses, Offer, Rejection};
 use forkyard_egress::Egress;
 use forkyard_model::Revision;
 use forkyard_net::Slots;
-use forkyard_rpc::{ControlError, Leader, chain};
+use forkyard_rpc::{ControlError, Leader, Vitals, chain};
 use forkyard_store::Store;
 use forkyard_tls::{Credentials, Expected, Listener, Role};
 pub use forkyard_vmm::clear_abandoned_jails;
+pub use host::Checkup;
 pub use pager::PagerMetrics;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -79,12 +81,15 @@ pub struct Worker {
     egress: Arc<Egress>,
     rpc: Listener,
     proxy: Listener,
+    vitals: Vitals,
     _folder: Folder,
 }
 
 impl Worker {
     /// Makes the worker's folder the working directory, so that socket paths are short.
-    pub async fn start(config: Config, embedded: Embedded) -> Result<Self, Error> {
+    pub async fn start(config: Config, embedded: Embedded, vitals: Vitals) -> Result<Self, Error> {
+        stats::describe();
+        vitals.hold("it is checking its host and its store, and building the guests' image");
         let config = config.checked()?;
         let keys = forkyard_seal::Keys::beside(&config.node_certificate)?;
         let egress = Egress::new(config.egress.clone(), &keys.derive("egress authority"))?.into();
@@ -103,6 +108,7 @@ impl Worker {
         }
         let folder = Folder::enter(&config.dir)?;
 
+        vitals.hold("it has not joined the region; it waits for a leader, or for its pager");
         let cluster = folder.cluster(&leader).await?;
         let store = Store::open(&config.store, &cluster.to_string())?;
         let (pager, legacy) = adoption::pager(&config, &folder, cluster).await?;
@@ -113,13 +119,15 @@ impl Worker {
                 rpc: config.advertised(&rpc)?,
                 proxy: config.advertised(&proxy)?,
             },
+            metrics: vitals.metrics.map(|bound| config.advertised_metrics(bound)).transpose()?,
             capacity: config.capacity(),
             compat: host.launcher.compat(),
             level: forkyard_catalog::FORMAT_LEVEL,
         };
-        stats::describe(&offer);
         tracing::info!(vmm = %offer.compat, memory_mib = offer.capacity.memory_mib, "joining");
-        let membership = Membership::join(leader, cluster, offer, keys, store.clone()).await?;
+        let membership =
+            Membership::join(leader, cluster, offer.clone(), keys, store.clone()).await?;
+        stats::joined(&offer);
         let rpc =
             Listener::for_nodes(rpc, &credentials, Expected::AnyOf(&[Role::Gateway, Role::Worker]));
         let proxy = Listener::for_nodes(proxy, &credentials, Expected::GATEWAY);
@@ -133,6 +141,7 @@ impl Worker {
             egress,
             rpc,
             proxy,
+            vitals,
             _folder: folder,
         })
     }
@@ -161,6 +170,7 @@ impl Worker {
             pressure.refusal(),
             uses.clone(),
         );
+        readiness::report(&self.vitals, &membership.fence, pager.clone(), assignments.clone());
         tokio::spawn(reconciler.follow(assignments.clone()));
         let tidier = Tidier {
             uses: uses.clone(),

@@ -27,6 +27,7 @@ use crate::host::Host;
 use crate::identity::AgentLine;
 use crate::pager::Pager;
 use crate::record::{Parts, Record};
+use crate::run::Story;
 
 /// It covers a boot under emulation, and a restore from a slow store on a busy host.
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(180);
@@ -193,6 +194,10 @@ impl Machine {
 
     pub fn listen(&self, port: u16) -> Result<TcpListener, Error> {
         self.slot.listen(port).doing("listen for the guest")
+    }
+
+    pub fn tell_console(&self, story: Story) {
+        self.vmm.tell_output(move |bytes| story.console(bytes));
     }
 
     pub fn parts(&self) -> Parts {

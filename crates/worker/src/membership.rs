@@ -13,12 +13,13 @@ use forkyard_rpc::{Assignments, ControlError, Leader};
 use forkyard_seal::Keys;
 use forkyard_store::Store;
 use tokio::sync::watch;
-use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
 use crate::error::Error;
 use crate::fence::{self, Fence};
 use crate::pager::{self, Pager};
 use crate::pressure::Refusal;
+use crate::stats;
 
 /// A longer list of cached layers is reported that much less often.
 const LAYERS_A_RENEWAL: usize = 64;
@@ -91,14 +92,15 @@ impl Membership {
                 renewals_to_report = layers.len().div_ceil(LAYERS_A_RENEWAL);
             }
             let (caller, refusing) = (self.caller.clone(), refusal.borrow().clone());
-            let asked_at = fence::now();
+            let (asked_at, began) = (fence::now(), Instant::now());
             match self.leader.renew(Renew { caller, cached, refusing }).await {
                 Ok(lease) => {
+                    stats::renewed(began.elapsed(), lease.granted);
                     self.fence.renewed(asked_at, lease);
                     self.holds.store(lease.holds, Ordering::Relaxed);
                 }
                 Err(error @ ControlError::Rejected(_)) => return error.into(),
-                Err(_) => {}
+                Err(_) => stats::not_renewed(),
             }
         }
     }
@@ -108,7 +110,10 @@ impl Membership {
         let mut assignments = Assignments::new(self.leader.clone(), self.caller.clone());
         loop {
             match assignments.next().await {
-                Ok(assignment) => drop(assigned.send_replace(assignment)),
+                Ok(assignment) => {
+                    stats::assigned(&assignment);
+                    assigned.send_replace(assignment);
+                }
                 Err(error @ ControlError::Rejected(_)) => return error.into(),
                 Err(error) => {
                     tracing::warn!(%error, "cut off from control; the sandboxes keep running");

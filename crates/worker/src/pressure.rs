@@ -60,12 +60,14 @@ impl Pressure {
             let uncopied = pager.uncopied(()).await.map_or(0, tonic::Response::into_inner);
             let guests = runs.borrow().guests();
             let measure = move || Reading {
-                undirtied: guests.into_iter().map(|(pid, all)| undirtied_bytes(pid, all)).sum(),
+                undirtied: weigh(guests),
                 available: available_bytes(),
                 uncopied,
                 free_disk: free_disk_bytes(),
             };
             if let Ok(reading) = tokio::task::spawn_blocking(measure).await {
+                metrics::gauge!(stats::AVAILABLE_BYTES).set(reading.available as f64);
+                metrics::gauge!(stats::FREE_DISK_BYTES).set(reading.free_disk as f64);
                 self.announce(self.judge(reading));
             }
             tokio::time::sleep(MEASURE_EVERY).await;
@@ -118,12 +120,22 @@ fn available_bytes() -> u64 {
     kib.map_or(u64::MAX, |kib| kib << 10)
 }
 
-/// How much more a VMM takes if its guest writes all its memory.
-fn undirtied_bytes(pid: u32, memory_bytes: u64) -> u64 {
-    let statm = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
-    let pages: Vec<u64> = statm.split(' ').map_while(|count| count.parse().ok()).collect();
-    let [_, resident, shared, ..] = pages[..] else { return 0 };
-    memory_bytes.saturating_sub(resident.saturating_sub(shared) * forkyard_sys::PAGE_BYTES)
+/// Records what the VMMs hold, and returns how much more they take if their guests write all their
+/// memory. Each comes as its pid and its guest's size.
+fn weigh(guests: Vec<(u32, u64)>) -> u64 {
+    let (mut private, mut shared, mut undirtied) = (0, 0, 0);
+    for (pid, memory_bytes) in guests {
+        let statm = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+        let pages: Vec<u64> = statm.split(' ').map_while(|count| count.parse().ok()).collect();
+        let [_, resident, mapped, ..] = pages[..] else { continue };
+        let own = resident.saturating_sub(mapped) * forkyard_sys::PAGE_BYTES;
+        private += own;
+        shared += mapped * forkyard_sys::PAGE_BYTES;
+        undirtied += memory_bytes.saturating_sub(own);
+    }
+    metrics::gauge!(stats::RESIDENT_BYTES, "kind" => "private").set(private as f64);
+    metrics::gauge!(stats::RESIDENT_BYTES, "kind" => "shared").set(shared as f64);
+    undirtied
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 //! The token is checked here and goes no further, so no guest or snapshot ever holds one. What a
 //! guest answers is streamed on with bounds on its head and on every buffer.
 
+mod commands;
 mod connector;
 mod guest;
 
@@ -11,12 +12,15 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
+use forkyard_guest::envd::START_PATH;
 use forkyard_model::Epoch;
+use forkyard_rpc::trace;
 use forkyard_rpc::worker::*;
 use forkyard_tls::Listener;
 
 use crate::error::Error;
 use crate::reconcile::Runs;
+use crate::run::Story;
 pub use guest::Guest;
 
 pub async fn serve(listener: Listener, runs: Runs) -> Result<(), Error> {
@@ -25,8 +29,13 @@ pub async fn serve(listener: Listener, runs: Runs) -> Result<(), Error> {
 }
 
 async fn forward(State(runs): State<Runs>, mut request: Request) -> Response {
+    let trace = request.headers_mut().remove(trace::HEADER);
+    let trace = trace.and_then(|header| header.to_str().ok()?.parse().ok());
+    let is_command =
+        request.uri().path() == START_PATH && !request.headers().contains_key(PORT_HEADER);
     let answered = match admit(&runs, request.headers_mut()).await {
-        Ok(guest) => guest.send(request).await,
+        Ok((guest, story)) if is_command => commands::timed(&guest, &story, trace, request).await,
+        Ok((guest, _)) => guest.send(request).await,
         Err(refusal) => Err(refusal),
     };
     answered.unwrap_or_else(|refusal| {
@@ -35,7 +44,7 @@ async fn forward(State(runs): State<Runs>, mut request: Request) -> Response {
 }
 
 /// Takes the headers that name the run out of the request.
-async fn admit(runs: &Runs, headers: &mut HeaderMap) -> Result<Arc<Guest>, &'static str> {
+async fn admit(runs: &Runs, headers: &mut HeaderMap) -> Result<(Arc<Guest>, Story), &'static str> {
     let mut take = |name| Some(headers.remove(name)?.to_str().ok()?.to_owned());
     let sandbox = take(SANDBOX_HEADER).and_then(|id| id.parse().ok());
     let epoch = take(EPOCH_HEADER).and_then(|epoch| epoch.parse().ok()).map(Epoch);
@@ -45,5 +54,5 @@ async fn admit(runs: &Runs, headers: &mut HeaderMap) -> Result<Arc<Guest>, &'sta
     if !run.token.admits(token.as_bytes()) {
         return Err(REFUSAL_BAD_TOKEN);
     }
-    run.guest().await.ok_or(REFUSAL_NO_RUN)
+    Ok((run.guest().await.ok_or(REFUSAL_NO_RUN)?, run.story.clone()))
 }

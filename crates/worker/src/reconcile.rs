@@ -17,7 +17,7 @@ use crate::checkpoints;
 use crate::machine::Manner;
 use crate::membership::Membership;
 use crate::pressure::Refusal;
-use crate::run::{Origin, Run, SOURCE_ENDED};
+use crate::run::{Origin, Run, SOURCE_ENDED, Stories};
 use crate::snapshot::{self, Shipment, Snapshot};
 use crate::spares::Spares;
 use crate::tidy::Uses;
@@ -31,6 +31,8 @@ pub struct Table {
     pub captures: HashMap<SnapshotId, Arc<Snapshot>>,
     /// Each is cancelled when that upload ends, which may be after its order is closed.
     pub uploads: HashMap<SnapshotId, CancellationToken>,
+    /// Those of runs that have just ended too.
+    pub stories: Option<Stories>,
 }
 
 impl Table {
@@ -59,6 +61,7 @@ pub struct Reconciler {
     egress: Arc<Egress>,
     refusal: Refusal,
     uses: Uses,
+    stories: Stories,
 }
 
 /// A snapshot, and which orders about it have been taken up.
@@ -85,6 +88,7 @@ impl Reconciler {
         let (table, observed) = watch::channel(Table::default());
         let ledger = Ledger::adopting(legacy.runs.iter().map(|it| (it.sandbox.clone(), it.epoch)));
         let (legacy, runs, snapshots) = (Some(legacy), HashMap::new(), HashMap::new());
+        let stories = Stories::new(membership.caller.worker.clone(), membership.store.clone());
         (
             Self {
                 ledger,
@@ -97,6 +101,7 @@ impl Reconciler {
                 egress,
                 refusal,
                 uses,
+                stories,
             },
             observed,
         )
@@ -115,7 +120,8 @@ impl Reconciler {
         let (revision, cue) = (assignment.revision, CancellationToken::new());
         let mut uploads = self.table.borrow().uploads.clone();
         uploads.retain(|_, ended| !ended.is_cancelled());
-        let mut table = Table { revision, uploads, ..Table::default() };
+        let stories = Some(self.stories.clone());
+        let mut table = Table { revision, uploads, stories, ..Table::default() };
         if let Some(legacy) = self.legacy.take() {
             self.adopt(legacy, assignment, &cue, &mut table);
         }
@@ -169,6 +175,7 @@ impl Reconciler {
             self.spares.clone(),
             self.membership.clone(),
             self.egress.clone(),
+            &self.stories,
         );
         self.runs.insert(name, run.into());
     }
@@ -215,6 +222,7 @@ impl Reconciler {
 
     fn take_up(&mut self, order: &CaptureOrder, assignment: &Assignment, table: &mut Table) {
         let snapshot = self.track(order.snapshot, table.revision).snapshot.clone();
+        order.ordered_by.into_iter().for_each(|trace| _ = snapshot.ordered_by.set(trace));
         // Pauses and saves free or protect state, so they go on under pressure.
         let refusal = self.refusal.borrow().clone().filter(|_| !order.publish || order.lent);
         match (self.runs.get(&(order.source.clone(), order.epoch)), refusal) {

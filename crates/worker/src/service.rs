@@ -3,13 +3,14 @@
 
 use std::sync::Arc;
 
-use forkyard_model::{Revision, SnapshotId};
+use forkyard_model::{Revision, SandboxId, SnapshotId};
 use forkyard_rpc::control::POLL_WAIT;
 use forkyard_rpc::lender::lender_server::{Lender, LenderServer};
 use forkyard_rpc::lender::{Frames, Lent, Uploading, Wanted};
 use forkyard_rpc::worker::worker_server::{Worker, WorkerServer};
 use forkyard_rpc::worker::{
-    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, NetworkOutcome, RunOutcome, SnapshotIds,
+    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, Lines, NetworkOutcome, RunOutcome,
+    SnapshotIds,
 };
 use forkyard_tls::Listener;
 use tonic::service::Routes;
@@ -73,6 +74,11 @@ impl Worker for Service {
             Some(snapshot) => Some(snapshot.available().await.map_err(|error| error.to_string())),
             None => None,
         }))
+    }
+
+    async fn unstored(&self, sandbox: Request<SandboxId>) -> Result<Response<Lines>, Status> {
+        let stories = self.runs.borrow().stories.clone();
+        Ok(stories.map(|it| it.unstored(sandbox.get_ref())).unwrap_or_default().into())
     }
 
     async fn captured_bytes(

@@ -6,10 +6,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use forkyard_catalog::{Lender, Rejection};
-use forkyard_model::SnapshotId;
+use forkyard_model::{SnapshotId, Trace};
 use forkyard_rpc::ControlError;
 use forkyard_rpc::control::{Abandon, Publish};
 use forkyard_rpc::pager::{Borrow, Changed, Layers, Upload};
+use forkyard_rpc::trace::Span;
 use futures::FutureExt;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
@@ -34,6 +35,8 @@ pub struct Snapshot {
     outcome: watch::Sender<Option<Result<(), String>>>,
     /// Set if it was captured here.
     pub changed: OnceLock<Changed>,
+    /// The request that ordered its capture here.
+    pub ordered_by: OnceLock<Trace>,
     has_started_a_run: AtomicBool,
     /// For the runs that start from it.
     turns: Semaphore,
@@ -53,17 +56,22 @@ pub struct Shipment {
 
 impl Snapshot {
     pub fn awaited(id: SnapshotId, pager: Pager, uses: &Uses) -> Arc<Self> {
-        let (outcome, changed, has_started_a_run) = Default::default();
+        let (outcome, changed, ordered_by, has_started_a_run) = Default::default();
         let turns = Semaphore::new(cores() + 1);
         Arc::new(Self {
             id,
             outcome,
             changed,
+            ordered_by,
             has_started_a_run,
             turns,
             pager,
             _use: uses.begin(id),
         })
+    }
+
+    pub fn span(&self, name: &'static str) -> Span {
+        Span::under(self.ordered_by.get().copied(), name).with("snapshot", self.id)
     }
 
     pub fn sealed(&self, changed: Changed) {
@@ -146,7 +154,7 @@ impl Snapshot {
         drop(shipment.map(|shipment| shipment.under_way));
         tracing::info!(%snapshot, layers = layers.len(), "uploaded");
         let request = Publish { caller: caller.clone(), snapshot, layers };
-        match persist(|| leader.publish(request.clone())).await {
+        match self.span("commit").over(persist(|| leader.publish(request.clone()))).await {
             Ok(()) => {}
             Err(ControlError::Rejected(reason @ Rejection::Collected(_))) => {
                 tracing::error!(%snapshot, %reason, "abandoning a snapshot");
@@ -159,7 +167,7 @@ impl Snapshot {
     }
 
     async fn upload(&self, shipment: &Shipment) -> Result<Layers, String> {
-        let mut pager = self.pager.clone();
+        let (mut pager, mut span) = (self.pager.clone(), self.span("upload"));
         let cause = tokio::select! {
             uploaded = pager.publish(Upload { snapshot: self.id, insist: shipment.lent }) => {
                 match uploaded {
@@ -171,6 +179,7 @@ impl Snapshot {
                 "nothing has needed it for a long time".to_owned()
             }
         };
+        span.fail(&cause);
         Err(format!("the snapshot could not be uploaded: {cause}"))
     }
 }

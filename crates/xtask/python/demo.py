@@ -152,7 +152,7 @@ def main() -> None:
                 for log in sorted(region.folder.glob("*.log")):
                     print(*log.read_text().splitlines()[-10:], sep="\n", file=sys.stderr)
                 raise
-    print("\nEvery claim held. docs/running.md shows how to keep a region running.")
+    print("\nEvery claim held. docs/quickstart.md shows how to keep a region running.")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from botocore.config import Config  # type: ignore[import-untyped]
 from region import wait_for
 
 BUCKET = "forkyard"
+STORIES = "stories/"
 
 
 def free_ports(count: int) -> list[int]:
@@ -114,7 +115,13 @@ class Garage:
             self.admin("bucket", "allow", *permission)
 
     def objects(self) -> dict[str, int]:
-        """Each object's key and size."""
+        """Each object's key and size, but for stories, which outlive their sandboxes."""
+        return {key: size for key, size in self._all().items() if not key.startswith(STORIES)}
+
+    def stories(self) -> list[str]:
+        return [key for key in self._all() if key.startswith(STORIES)]
+
+    def _all(self) -> dict[str, int]:
         pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=BUCKET)
         objects = (entry for page in pages for entry in page.get("Contents", []))
         return {entry["Key"]: entry["Size"] for entry in objects}

@@ -251,7 +251,7 @@ class Region:
     def fetched_bytes(self, worker: str) -> float:
         """From the store and from other workers."""
         names = ["forkyard_store_read_bytes_total", "forkyard_borrowed_bytes_total"]
-        return sum(self.metric(worker, name) for name in names)
+        return sum(self.metric(worker, name, 'process="pager"') for name in names)
 
     def samples(self, node: str) -> dict[str, float]:
         """A node's metrics, keyed by name and labels as its page spells them."""

@@ -20,7 +20,8 @@ impl Checkout {
         let program = env::current_exe()?;
         let target = program.ancestors().nth(2).context("run this as `cargo xtask`")?.to_owned();
         let mut checkout = Self { root, target, path: OsString::new() };
-        let ours = ["venv", "garage", "node", "etcd"].map(|name| checkout.output(name).join("bin"));
+        let ours = ["venv", "garage", "node", "etcd", "cargo-deny"];
+        let ours = ours.map(|name| checkout.output(name).join("bin"));
         let theirs = env::var_os("PATH").unwrap_or_default();
         let folders = ours.into_iter().chain(env::split_paths(&theirs));
         checkout.path = env::join_paths(folders.chain(["/usr/sbin".into()]))?;
@@ -42,6 +43,14 @@ impl Checkout {
 
     pub fn binary(&self, profile_folder: &str) -> PathBuf {
         self.output(profile_folder).join("forkyard")
+    }
+
+    /// Returns its path.
+    pub fn build_binary(&self, debug: bool) -> Result<PathBuf> {
+        let mut build = self.cargo();
+        build.args(["build", "--locked", "--package=forkyard"]);
+        run("Building", build.args((!debug).then_some("--release")))?;
+        Ok(self.binary(if debug { "debug" } else { "release" }))
     }
 
     pub fn has(&self, program: &str) -> bool {

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::checkout::{Checkout, run};
-use crate::{chaos, tools};
+use crate::{chaos, dist, tools};
 
 const END_TO_END: &str = "crates/forkyard/tests/e2e";
 /// Each process has regions of its own, and one alone mostly waits for a single guest. Ordered
@@ -26,11 +26,10 @@ pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
         linted.join().unwrap_or_else(|panic| resume_unwind(panic)).and(built)
     })?;
     rust_tests(checkout)?;
-    pytest(checkout, "End-to-end tests", "test_*.py", &TWO_FILES_AT_ONCE)?;
+    run("End-to-end tests", pytest(checkout, "test_*.py")?.args(TWO_FILES_AT_ONCE))?;
     chaos::run_built(checkout, chaos::Options::ONE_ROUND)?;
     if long {
-        tools::install_for_bench(checkout)?;
-        pytest(checkout, "Long end-to-end tests", "long_*.py", &[])?;
+        long_tests(checkout)?;
     }
     eprintln!("==> Everything passed, in {} s", started.elapsed().as_secs());
     Ok(())
@@ -50,7 +49,7 @@ fn cargo_with_clippy(checkout: &Checkout) -> Command {
     cargo
 }
 
-/// All but Rust.
+/// All that needs no build.
 fn lint(checkout: &Checkout) -> Result<()> {
     let tool = |name| checkout.command(checkout.python_tool(name));
     let python = files(checkout, &["*.py"])?;
@@ -66,7 +65,10 @@ fn lint(checkout: &Checkout) -> Result<()> {
 
     let scripts = files(checkout, &["*.sh", ".ci/run"])?;
     let strictness = ["--shell=sh", "--severity=warning"];
-    run("shellcheck", checkout.command("shellcheck").args(strictness).args(scripts))
+    run("shellcheck", checkout.command("shellcheck").args(strictness).args(scripts))?;
+
+    let deny = ["--locked", "--log-level=error", "check", "licenses", "sources", "bans"];
+    run("cargo deny", checkout.command("cargo-deny").args(deny))
 }
 
 fn rust_tests(checkout: &Checkout) -> Result<()> {
@@ -79,13 +81,26 @@ fn rust_tests(checkout: &Checkout) -> Result<()> {
     run("Rust tests", &mut test)
 }
 
-fn pytest(checkout: &Checkout, step: &str, pattern: &str, options: &[&str]) -> Result<()> {
+fn long_tests(checkout: &Checkout) -> Result<()> {
+    tools::install_for_long_tests(checkout)?;
+    let packages = checkout.output("debug/dist");
+    // The test takes whichever package it finds there.
+    _ = std::fs::remove_dir_all(&packages);
+    dist::pack(checkout, &checkout.binary("debug"), &packages)?;
+    let mut pytest = pytest(checkout, "long_*.py")?;
+    pytest.env("FORKYARD_TEST_BLANK_HOST", tools::blank_host(checkout)?);
+    run("Long end-to-end tests", pytest.env("FORKYARD_TEST_DIST", packages))
+}
+
+fn pytest(checkout: &Checkout, pattern: &str) -> Result<Command> {
     let mut pytest = checkout.as_root(checkout.python_tool("pytest"))?;
-    pytest.arg(format!("--override-ini=python_files={pattern}")).args(options).arg(END_TO_END);
+    pytest.arg(format!("--override-ini=python_files={pattern}")).arg(END_TO_END);
     let qemus = tools::qemus(checkout)?;
     pytest.args(qemus.iter().map(|qemu| format!("--vmm=tcg:{}", qemu.display())));
     pytest.env("FORKYARD_TEST_REGISTRY", tools::registry(checkout)?);
-    run(step, pytest.env("FORKYARD_BINARY", checkout.binary("debug")))
+    pytest.env("FORKYARD_TEST_PROMETHEUS", tools::prometheus(checkout)?);
+    pytest.env("FORKYARD_BINARY", checkout.binary("debug"));
+    Ok(pytest)
 }
 
 /// The files that match, whether they are committed yet or not.

@@ -1,9 +1,10 @@
-//! `cargo xtask`: the demo, the benchmarks, chaos runs, fuzzing, and one command for every check and test.
+//! `cargo xtask`: the demo, the packages, benchmarks, chaos runs, fuzzing, and every check and test.
 
 mod bench;
 mod chaos;
 mod checkout;
 mod checks;
+mod dist;
 mod fuzz;
 mod nested;
 mod tools;
@@ -25,6 +26,8 @@ enum Task {
         #[arg(long)]
         debug: bool,
     },
+    /// Build, and make a Debian package and a tarball
+    Dist(dist::Options),
     /// Install what is missing, build, and measure Forkyard against its baselines
     Bench(bench::Options),
     /// Install what is missing, build, and check that a region under load survives faults
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
     let task = Task::parse();
     let done = Checkout::find().and_then(|checkout| match task {
         Task::Demo { debug } => demo(&checkout, debug),
+        Task::Dist(options) => dist::build_and_pack(&checkout, options),
         Task::Bench(options) => bench::run_all(&checkout, options),
         Task::Chaos(options) => chaos::build_and_run(&checkout, options),
         Task::Fuzz(options) => fuzz::build_and_run(&checkout, options),
@@ -66,10 +70,8 @@ fn main() -> ExitCode {
 
 fn demo(checkout: &Checkout, debug: bool) -> Result<()> {
     tools::install_for_demo(checkout)?;
-    let (profile, folder) = if debug { ("dev", "debug") } else { ("release", "release") };
-    let mut build = checkout.cargo();
-    run("Building", build.args(["build", "--locked", "--package=forkyard", "--profile", profile]))?;
+    let binary = checkout.build_binary(debug)?;
     let mut demo = checkout.as_root(checkout.python_tool("python"))?;
-    demo.arg("crates/xtask/python/demo.py").arg(checkout.binary(folder));
+    demo.arg("crates/xtask/python/demo.py").arg(binary);
     run("Running the demo", &mut demo)
 }

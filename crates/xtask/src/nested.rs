@@ -13,11 +13,10 @@ pub fn run_all(checkout: &Checkout, firecracker: Option<&Path>) -> Result<()> {
     let kernel = tools::install_for_nesting(checkout)?;
     let qemus = tools::qemus(checkout)?;
     // Emulated, a debug build misses its own deadlines.
-    let build = ["build", "--locked", "--release", "--package=forkyard"];
-    run("Building", checkout.cargo().args(build))?;
+    let binary = checkout.build_binary(false)?;
 
     let mut nested = checkout.as_root(checkout.python_tool("python"))?;
-    nested.arg("crates/xtask/python/nested.py").arg(checkout.binary("release"));
+    nested.arg("crates/xtask/python/nested.py").arg(binary);
     nested.args(qemus.last()).arg(kernel).arg(checkout.output("outer"));
     let vmms = qemus.iter().chain(&firecracker).map(|vmm| format!("--vmm=kvm:{}", vmm.display()));
     run("Conformance tests in an outer guest", nested.args(vmms))

@@ -21,6 +21,8 @@ const TO_RUN: [&str; 9] = [
 const TO_BENCH: [&str; 1] = ["iproute2"];
 const FOR_CHAOS: [&str; 2] = ["iproute2", "nftables"];
 const TO_TEST: [&str; 3] = ["busybox-static", "shellcheck", "slirp4netns"];
+const TO_PACK: [&str; 2] = ["binutils", "dpkg-dev"];
+const TO_TEST_LONG: [&str; 1] = ["chromium"];
 const TO_NEST: [&str; 3] = ["busybox-static", "cpio", "kmod"];
 
 const SDK: &str = "e2b==2.68.0";
@@ -38,6 +40,9 @@ const PYTHON_TO_TEST: [&str; 9] = [
     "websockets==17.4",
 ];
 
+const PYTHON_TO_TEST_LONG: [&str; 2] = ["opentelemetry-proto==1.46.2", "playwright==1.66.1"];
+
+const CARGO_DENY: &str = "cargo-deny=0.19.0";
 const GARAGE: &str = "garage=2.2.0";
 /// Debian's package would start a server of its own.
 const ETCD: &str = "etcd=3.4.16";
@@ -79,7 +84,23 @@ pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
     npm_packages(checkout)?;
     debian_packages(checkout, &[&TO_RUN[..], &FOR_CHAOS, &TO_TEST].concat())?;
     registry(checkout)?;
+    prometheus(checkout)?;
+    if !checkout.has("cargo-deny") {
+        from_conda_forge(checkout, "cargo-deny", CARGO_DENY, "cargo-deny 0.19 or later")?;
+    }
     python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH, &PYTHON_TO_TEST].concat())
+}
+
+/// After [`install_for_tests`].
+pub fn install_for_long_tests(checkout: &Checkout) -> Result<()> {
+    install_for_bench(checkout)?;
+    debian_packages(checkout, &[&TO_PACK[..], &TO_TEST_LONG].concat())?;
+    let python = [&[SDK][..], &PYTHON_TO_BENCH, &PYTHON_TO_TEST, &PYTHON_TO_TEST_LONG];
+    python_packages(checkout, &python.concat())
+}
+
+pub fn install_for_packing(checkout: &Checkout) -> Result<()> {
+    debian_packages(checkout, &TO_PACK)
 }
 
 /// Returns where the outer guest's kernel is unpacked.
@@ -101,6 +122,21 @@ pub fn qemus(checkout: &Checkout) -> Result<Vec<PathBuf>> {
 
 pub fn registry(checkout: &Checkout) -> Result<PathBuf> {
     Ok(unpacked(checkout, "registry")?.join("usr/bin/docker-registry"))
+}
+
+/// The folder that holds `prometheus` and `promtool`.
+pub fn prometheus(checkout: &Checkout) -> Result<PathBuf> {
+    Ok(unpacked(checkout, "prometheus")?.join("usr/bin"))
+}
+
+/// What the deployment test boots its hosts from.
+pub fn blank_host(checkout: &Checkout) -> Result<PathBuf> {
+    let folder = checkout.output("blank-host");
+    if !folder.exists() {
+        let step = format!("Making a Debian with systemd in {}", folder.display());
+        run(&step, checkout.as_root("sh")?.arg("crates/xtask/blank-host.sh").arg(&folder))?;
+    }
+    Ok(folder)
 }
 
 fn unpacked(checkout: &Checkout, what: &str) -> Result<PathBuf> {

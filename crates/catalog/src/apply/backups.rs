@@ -63,6 +63,14 @@ impl Entry<'_> {
                     .into(),
             ));
         };
+        let downtime = now.since(old.backup(backup).map_or(now, |it| it.at));
+        let revision = self.revision;
+        // The old region's revisions mean nothing in this one, and nothing has run since its backup.
+        let inherited = |sandbox: &Sandbox| Sandbox {
+            egress_revision: revision,
+            running_since: sandbox.running_since + downtime,
+            ..sandbox.clone()
+        };
         let (mut regions, mut unretired) = (vec![source], vec![source]);
         if let Some(older) = old.heritage() {
             regions.extend(&older.regions);
@@ -77,8 +85,8 @@ impl Entry<'_> {
                 Row::Snapshot(ref snapshot) if snapshot.pending.is_none() => self.put(row),
                 Row::Team(_) | Row::ApiKey(_) | Row::Secret(_) | Row::Event(_) => self.put(row),
                 Row::TeamTemplate(_) | Row::Build(_) | Row::Cached(_) => self.put(row),
-                Row::Volume(_) | Row::Node(_) => self.put(row),
-                Row::Sandbox(sandbox) => self.put(Row::Sandbox(self.renumbered(&sandbox).into())),
+                Row::Volume(_) | Row::Node(_) | Row::Spent(..) => self.put(row),
+                Row::Sandbox(sandbox) => self.put(Row::Sandbox(inherited(&sandbox).into())),
                 Row::Ended(ended) => self.put(Row::Ended(Ended { revision: Revision(0), ..ended })),
                 _ => {}
             }
@@ -93,7 +101,7 @@ impl Entry<'_> {
             let reason = EndReason::NotInBackup;
             match sandbox.saves.last.or(resumed) {
                 Some(save) => {
-                    self.go_back(self.renumbered(sandbox), save, false, reason.to_string(), now)
+                    self.go_back(inherited(sandbox), save, false, reason.to_string(), now)
                 }
                 None => self.end(&sandbox.id, reason),
             }
@@ -103,11 +111,6 @@ impl Entry<'_> {
             self.recast(snapshot.kept.as_ref().map(|kept| kept.source.clone()));
         }
         Ok(())
-    }
-
-    /// The old region's revisions mean nothing in this one.
-    fn renumbered(&self, sandbox: &Sandbox) -> Sandbox {
-        Sandbox { egress_revision: self.revision, ..sandbox.clone() }
     }
 
     /// Takes the builds for the kinds of worker that have made none in this region.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use forkyard_model::story::{Kind, Spent};
 use forkyard_model::{Contents, Epoch, Size, SnapshotId, SnapshotName, Spec, UnixMillis};
 
 use super::Entry;
@@ -54,7 +55,8 @@ impl Entry<'_> {
         if let Some(parent) = seed.running {
             let publish = children.iter().any(|child| child.worker != parent.worker);
             let id = parent.id.clone();
-            self.order_capture(&id, snapshot, Contents::Everything, publish, None)?;
+            let parent = self.order_capture(&id, snapshot, Contents::Everything, publish, None)?;
+            self.tell(&parent, Kind::Branched, Child::list(children));
             for sandbox in &mut sandboxes {
                 (sandbox.snapshot, sandbox.saves.last) = (snapshot, None);
                 if publish {
@@ -100,6 +102,8 @@ impl Entry<'_> {
             transit: None,
             last_move: None,
             started_under: None,
+            spent: Spent::default(),
+            ordered_by: None,
         });
         Ok(grown.collect())
     }

@@ -90,6 +90,7 @@ impl Entry<'_> {
                 publish,
                 ordered: self.revision,
                 borrows,
+                ordered_by: self.occasion.trace,
             }),
             kept,
             ..ancestor

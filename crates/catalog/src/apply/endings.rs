@@ -55,6 +55,7 @@ impl Entry<'_> {
         if !sandbox.is_paused() {
             self.reassign(&sandbox.worker);
         }
+        self.conclude(&sandbox, &reason);
         self.delete(Key::Sandbox(id.clone()));
         let (revision, parent, role) = (self.revision, sandbox.parent.clone(), self.role_of(id));
         let team = sandbox.team.clone();

@@ -1,6 +1,7 @@
 //! The snapshots that users keep, and their names.
 
 use forkyard_model::limits::MAX_KEPT_SNAPSHOTS;
+use forkyard_model::story::Kind;
 use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName, TeamName, UnixMillis};
 
 use super::Entry;
@@ -41,6 +42,7 @@ impl Entry<'_> {
         let asked = sandbox.clone().after(request_for(snapshot));
         if !sandbox.is_paused() {
             self.order_capture(id, snapshot, contents, true, Some(kept))?;
+            self.tell(&asked, Kind::Snapshot, format!("kept as {snapshot}"));
             self.store(asked);
             return Ok(());
         }
@@ -55,6 +57,7 @@ impl Entry<'_> {
         let stored = held.clone();
         kept.name.take_if(|name| !self.free_name(&team, name, now));
         self.put_snapshot(Snapshot { id: snapshot, team: Some(team), kept: Some(kept), ..stored });
+        self.tell(&asked, Kind::Snapshot, format!("kept as {snapshot}"));
         self.store(asked);
         Ok(())
     }

@@ -15,6 +15,7 @@ mod moves;
 mod network;
 mod restarts;
 mod secrets;
+mod story;
 mod teams;
 mod uploads;
 mod volumes;
@@ -22,6 +23,7 @@ mod workers;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use forkyard_model::story::Line;
 use forkyard_model::{Revision, SnapshotId, WorkerName};
 
 use crate::{Catalog, Change, Command, Key, Rejection, Row, Sandbox, Snapshot, Worker};
@@ -29,19 +31,23 @@ use births::Birth;
 pub use builds::BUILD_LEASE;
 pub use moves::TRANSIT_LIMIT;
 use restarts::Restart;
+use story::Occasion;
+pub use story::first_line_of;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Applied {
     pub result: Result<(), Rejection>,
     /// In order. Empty when the command was rejected.
     pub changes: Vec<Change>,
+    /// What it did to sandboxes.
+    pub story: Vec<Line>,
 }
 
 impl Catalog {
     /// Applies the command that the log holds at `revision`.
     pub fn apply(&mut self, revision: Revision, command: Command) -> Applied {
-        let mut entry =
-            Entry { catalog: self, revision, changes: Vec::new(), reassigned: BTreeSet::new() };
+        let (occasion, (changes, story, reassigned)) = (Occasion::of(&command), Default::default());
+        let mut entry = Entry { catalog: self, revision, occasion, changes, story, reassigned };
         let result = entry.run(command);
         if !entry.changes.is_empty() {
             entry.forget_oldest();
@@ -51,7 +57,7 @@ impl Catalog {
                 entry.put(Row::Worker(Worker { revision, ..worker }));
             }
         }
-        Applied { result, changes: entry.changes }
+        Applied { result, changes: entry.changes, story: entry.story }
     }
 }
 
@@ -59,7 +65,9 @@ impl Catalog {
 struct Entry<'a> {
     catalog: &'a mut Catalog,
     revision: Revision,
+    occasion: Occasion,
     changes: Vec<Change>,
+    story: Vec<Line>,
     /// The workers whose assignments this entry changes.
     reassigned: BTreeSet<WorkerName>,
 }
@@ -168,6 +176,7 @@ impl Entry<'_> {
                 Ok(())
             }
             Command::By { actor, now, command } => self.run_for(actor, now, *command),
+            Command::Traced { command, .. } => self.run(*command),
             Command::SetControl { id, address } => {
                 if self.catalog.controls().get(&id) != Some(&address) {
                     self.put(Row::Control(id, address));
@@ -210,7 +219,7 @@ impl Entry<'_> {
 
     /// Writes a sandbox, tells the workers whose runs that changes, and lets go of the snapshots
     /// that it held before.
-    fn store(&mut self, new: Sandbox) {
+    fn store(&mut self, mut new: Sandbox) {
         let old = self.catalog.sandbox(&new.id).ok().cloned();
         let order =
             |it: &Sandbox| (it.epoch, it.state, it.spec.policy.failover, it.egress_revision);
@@ -220,6 +229,7 @@ impl Entry<'_> {
         } else if old.as_ref() == Some(&new) {
             return;
         }
+        self.follow(old.as_ref(), &mut new);
         self.put(Row::Sandbox(new.into()));
         old.iter().flat_map(Sandbox::holds).for_each(|snapshot| self.release(snapshot));
     }

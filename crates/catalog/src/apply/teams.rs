@@ -49,6 +49,9 @@ impl Entry<'_> {
             catalog.index.claims_of.get(name).copied().map(Key::BlobClaim).collect();
         rows.into_iter().chain(claims).for_each(|row| self.delete(row));
         self.prune(name);
+        if self.catalog.spent.contains_key(name) {
+            self.delete(Key::Spent(name.clone()));
+        }
         self.delete(Key::Team(name.clone()));
         self.tell_gateways();
         Ok(())

@@ -1,5 +1,6 @@
 //! Workers joining, falling silent and leaving.
 
+use forkyard_model::story::Kind;
 use forkyard_model::{Incarnation, Revision, SnapshotId, UnixMillis, WorkerName};
 
 use super::Entry;
@@ -84,6 +85,11 @@ impl Entry<'_> {
         if worker.silent != silent {
             self.put(Row::Worker(Worker { silent, judged: self.revision, ..worker }));
             for mut sandbox in self.runs_on(name) {
+                let (kind, text) = match silent {
+                    true => (Kind::WorkerSilent, "its worker's lease has lapsed"),
+                    false => (Kind::WorkerBack, "its worker has a lease again"),
+                };
+                self.tell(&sandbox, kind, text.to_owned());
                 let doubted = silent && sandbox.has_just_landed(now);
                 if let Some(revival) = sandbox.revival.as_mut().filter(|it| it.doubted != doubted) {
                     revival.doubted = doubted;

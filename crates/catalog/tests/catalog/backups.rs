@@ -44,7 +44,7 @@ fn a_restored_region_has_all_that_was_durable_and_collects_nothing_until_told() 
     let mut new = region(ClusterId([2; 16]), "b");
     new.commit(restore.clone());
     invariants::check(&new.catalog);
-    assert_eq!(new.apply(restore), Applied { result: Ok(()), changes: vec![] });
+    assert_eq!(new.apply(restore), Applied { result: Ok(()), changes: vec![], story: vec![] });
     assert_eq!(
         [&running, &child].map(|it| new.ending(it).unwrap()),
         [EndReason::NotInBackup, EndReason::NotInBackup]

@@ -82,5 +82,5 @@ fn a_late_repeat_does_not_upload_under_a_name_that_is_being_deleted() {
     region.tidy("a", &[]);
     let (contents, now, expires_at) = (Contents::Everything, region.now(), UnixMillis::NEVER);
     let repeat = Command::Keep { id: sandbox.id, snapshot, contents, name: None, now, expires_at };
-    assert_eq!(region.apply(repeat), Applied { result: Ok(()), changes: vec![] });
+    assert_eq!(region.apply(repeat), Applied { result: Ok(()), changes: vec![], story: vec![] });
 }

@@ -21,5 +21,6 @@ mod quotas;
 mod region;
 mod rollback;
 mod simulation;
+mod stories;
 mod tenants;
 mod volumes;

@@ -22,6 +22,7 @@ pub struct Region {
     pub revision: u64,
     /// Whose sandboxes and names the next requests are about.
     pub team: TeamName,
+    pub story: Vec<story::Line>,
     ids: u128,
 }
 
@@ -53,6 +54,7 @@ pub fn offer(worker: &str, vcpus: u64, memory_mib: u64, accelerator: Accelerator
         name: name(worker),
         incarnation: FIRST,
         addresses: Addresses { rpc: "w:1".into(), proxy: "w:2".into() },
+        metrics: None,
         capacity: Resources { vcpus, memory_mib },
         compat: Compat {
             vmm: "qemu".into(),
@@ -96,7 +98,9 @@ impl Region {
 
     pub fn apply(&mut self, command: Command) -> Applied {
         self.revision += 1;
-        self.catalog.apply(Revision(self.revision), command)
+        let applied = self.catalog.apply(Revision(self.revision), command);
+        self.story.extend_from_slice(&applied.story);
+        applied
     }
 
     pub fn commit(&mut self, command: Command) {

@@ -15,7 +15,7 @@ pub enum Key {
     /// Make a key for a team, and print it. It cannot be shown again
     Issue {
         team: TeamName,
-        /// What it may do: read, write, secrets, audit or operator [default: write,secrets]
+        /// What it may do: read, write, secrets, audit, operator or monitor [default: write,secrets]
         #[arg(long, value_name = "SCOPES", value_delimiter = ',')]
         scope: Option<Vec<Scope>>,
         /// How long it works: seconds, or a time such as 90d [default: until it is revoked]

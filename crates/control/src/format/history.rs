@@ -81,6 +81,7 @@ fn register(name: WorkerName, accelerator: Accelerator) -> Command {
         name,
         incarnation: INCARNATION,
         addresses: Addresses { rpc: "w:1".into(), proxy: "w:2".into() },
+        metrics: None,
         capacity: Resources { vcpus: 16, memory_mib: 8192 },
         compat: Compat {
             vmm: "qemu".into(),
@@ -228,7 +229,7 @@ fn tenants() -> Vec<Command> {
         team: team.clone(),
         digest: TokenDigest::of(b"key"),
         label: "ci".into(),
-        scopes: Scope::ALL.into(),
+        scopes: [Scope::Read, Scope::Write, Scope::Secrets, Scope::Audit, Scope::Operator].into(),
         created_at: NOW,
         expires_at: DEADLINE,
         revoked_at: None,
@@ -262,7 +263,10 @@ fn tenants() -> Vec<Command> {
         by(KeyRef::Issued(key.id), Some(team.clone()), secret(42, "kept")),
         secret(43, "deleted"),
         Command::DeleteSecret { team: team.clone(), id: SecretId([43; 16]) },
-        Command::RevokeKey { id: key.id, now: NOW },
+        Command::Traced {
+            trace: Trace { request: RequestId([44; 16]), span: 45 },
+            command: Command::RevokeKey { id: key.id, now: NOW }.into(),
+        },
     ]
 }
 

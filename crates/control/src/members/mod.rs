@@ -5,20 +5,24 @@
 //! commits, and asking for it again finishes one that was cut short.
 
 mod changes;
+mod gateways;
+mod standing;
 mod status;
 mod upgrade;
 mod watch;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_rpc::actor;
 use forkyard_rpc::control::Answer;
 use forkyard_rpc::operator::*;
+use forkyard_rpc::{Vitals, actor};
 use futures::future::join_all;
 use openraft::async_runtime::WatchReceiver;
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 
 use crate::node::Node;
@@ -33,6 +37,9 @@ pub struct Roster {
     node: Arc<Node>,
     filling: Arc<Filling>,
     store: Option<String>,
+    metrics: Option<SocketAddr>,
+    gateways: gateways::Gateways,
+    sighting: parking_lot::Mutex<Option<standing::Sighting>>,
     /// Held from a change's checks to its last commit.
     changing: Mutex<()>,
     /// The last one taken. It is locked while the next is.
@@ -40,10 +47,20 @@ pub struct Roster {
 }
 
 impl Roster {
-    pub fn new(config: &Config, node: Arc<Node>, filling: Arc<Filling>) -> Self {
-        let (store, (changing, digest)) =
+    pub fn new(
+        config: &Config,
+        node: Arc<Node>,
+        filling: Arc<Filling>,
+        vitals: &Vitals,
+    ) -> Arc<Self> {
+        let (store, (changing, digest, gateways, sighting)) =
             (config.store.clone().map(Into::into), Default::default());
-        Self { node, filling, store, changing, digest }
+        let metrics = vitals.metrics;
+        let roster =
+            Arc::new(Self { node, filling, store, metrics, gateways, sighting, changing, digest });
+        let judged = roster.clone();
+        vitals.judge_by(move || std::future::ready(judged.readiness()));
+        roster
     }
 
     fn id(&self) -> NodeId {
@@ -81,14 +98,21 @@ type Reply<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl operator_server::Operator for Roster {
     async fn report(&self, request: Request<Detail>) -> Reply<Report> {
-        let (digest, workers) = match request.get_ref() {
-            Detail::Brief => (None, Vec::new()),
-            Detail::Full if forkyard_rpc::calling_worker(&request).is_some() => {
+        let digest = match request.get_ref() {
+            Detail::Brief => return Ok(Response::new(self.brief())),
+            _ if forkyard_rpc::calling_worker(&request).is_some() => {
                 return Err(Status::permission_denied("a worker gets only a brief report"));
             }
-            Detail::Full => (self.take_digest().await, self.workers()),
+            Detail::Nodes => None,
+            Detail::Full => self.take_digest().await,
         };
-        Ok(Response::new(Report { digest, workers, ..self.brief() }))
+        let (workers, gateways) = (self.workers(), self.gateways.known(Instant::now()));
+        Ok(Response::new(Report { digest, workers, gateways, ..self.brief() }))
+    }
+
+    async fn announce(&self, gateway: Request<Gateway>) -> Reply<()> {
+        self.gateways.heard(gateway.into_inner(), Instant::now());
+        Ok(Response::new(()))
     }
 
     async fn members(&self, known: Request<Members>) -> Reply<Answer<Option<Members>>> {

@@ -43,8 +43,10 @@ impl Roster {
             level: catalog.level(),
             supported_level: FORMAT_LEVEL,
             store: self.store.clone(),
+            metrics: self.metrics,
             digest: None,
             workers: Vec::new(),
+            gateways: Vec::new(),
         }
     }
 
@@ -59,6 +61,7 @@ impl Roster {
             lease_age: None,
             sandboxes: planner.runs_on(&worker.offer.name).count(),
             holds: catalog.holds_of(&worker.offer.name),
+            reserved: catalog.reserved_on(&worker.offer.name),
         };
         catalog.workers().map(status).collect()
     }

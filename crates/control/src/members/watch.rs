@@ -1,5 +1,5 @@
-//! What a node finds out by asking the others: whether its region exists, and whether it is still
-//! in it.
+//! What a node finds out by asking the others: whether its region exists, whether it is still
+//! in it, and how far the leader has come.
 
 use std::time::Duration;
 
@@ -39,11 +39,15 @@ impl Roster {
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
             if self.node.leading().is_err() {
-                let reports = self.roll_call().await.into_values().flatten();
-                if reports.flat_map(|report| report.removed).any(|id| id == self.id()) {
+                let reports: Vec<_> = self.roll_call().await.into_values().flatten().collect();
+                if reports.iter().any(|report| report.removed.contains(&self.id())) {
                     return Error::Removed(self.id());
                 }
-            } else if self.membership().get_joint_config().len() > 1
+                self.sight(reports.iter().find(|report| report.leads));
+                continue;
+            }
+            self.sight(Some(&self.brief()));
+            if self.membership().get_joint_config().len() > 1
                 && let Ok(_changing) = self.changing.try_lock()
             {
                 _ = self.settle().await;

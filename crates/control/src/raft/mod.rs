@@ -93,6 +93,7 @@ impl Proposal {
             Command::ClaimBlob { .. } => "claim_blob",
             Command::DropBlob { .. } => "drop_blob",
             Command::By { .. } => "by",
+            Command::Traced { .. } => "traced",
         }
     }
 }

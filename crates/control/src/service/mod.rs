@@ -7,6 +7,7 @@ mod runs;
 mod sandboxes;
 mod snapshots;
 mod speakers;
+mod stories;
 mod templates;
 mod tenants;
 mod upkeep;
@@ -16,6 +17,7 @@ mod workers;
 use std::sync::Arc;
 
 use forkyard_rpc::control::*;
+use forkyard_rpc::trace::{self, Span};
 use tonic::{Request, Response, Status};
 
 use crate::acting;
@@ -35,13 +37,14 @@ macro_rules! calls {
                 $(if let Err(refusal) = self.0.$check(&request).await {
                     return Ok(Response::new(Err(refusal)));
                 })?
+                let span = Span::under(trace::of(&request), stringify!($name));
                 let (actor, request) = (forkyard_rpc::actor::of(&request)?, request.into_inner());
                 if let Some(team) = actor.as_ref().and_then(|actor| actor.team.as_ref())
                     && let Err(refusal) = self.0.confine(team, &request).await
                 {
                     return Ok(Response::new(Err(refusal)));
                 }
-                Ok(Response::new(acting::by(actor, self.0.$name(request)).await))
+                Ok(Response::new(span.over(acting::by(actor, self.0.$name(request))).await))
             }
         )*}
     };
@@ -88,6 +91,9 @@ calls! {
     issue_key(ApiKey) -> ();
     revoke_key(KeyId) -> ();
     events(ListEvents) -> Events;
+    lately(GetLately) -> Lately;
+    follow(Follow) -> Option<Happenings>;
+    spending(GetSpending) -> Spending;
     secrets(ListSecrets) -> SecretPage;
     put_secret(Secret) -> ();
     delete_secret(DeleteSecret) -> ();

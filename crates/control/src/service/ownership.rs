@@ -55,7 +55,7 @@ confined! {
     GetFamily, DeleteSnapshot, ListSecrets, Secret, DeleteSecret => require(it.team == *team);
     ListSnapshots => require(it.filter.team == *team);
     List => require(it.filter.team.as_ref() == Some(team));
-    ListEvents => require(it.team.as_ref() == Some(team));
+    ListEvents, GetLately, Follow, GetSpending => require(it.team.as_ref() == Some(team));
     TeamName => require(it == team);
     (), WorkerName, Enlist, Renew, Tidy, Claim, Poll, AddTemplate, Publish, Abandon, Drain, BackupId,
         Restore, ClusterId, GetAccess, PutTeam, DeleteTeam, ApiKey, KeyId => require(false);

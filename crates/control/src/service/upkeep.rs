@@ -21,6 +21,7 @@ impl Node {
                 lease_age: leases.age(worker, term_age),
                 sandboxes: planner.runs_on(&worker.offer.name).count(),
                 holds: catalog.holds_of(&worker.offer.name),
+                reserved: catalog.reserved_on(&worker.offer.name),
             };
             Ok(Overview {
                 cluster,

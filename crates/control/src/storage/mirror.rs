@@ -160,6 +160,7 @@ fn name(key: &Key) -> Vec<u8> {
         Key::Volume(id) => format!("volume/{id}"),
         Key::Node(volume, inode) => format!("node/{volume}/{inode}"),
         Key::Event(number) => format!("event/{number}"),
+        Key::Spent(team) => format!("spent/{team}"),
     };
     name.into_bytes()
 }

@@ -157,7 +157,9 @@ async fn a_snapshot_of_a_higher_level_or_with_an_unknown_row_is_neither_stored_n
         // As a newer build would have left it.
         drop(machine);
         snapshot_file(&dir).unwrap().store(progress(4), &rows).unwrap();
-        let error = forkyard_rpc::chain(&crate::run(lone_node(&dir)).await.unwrap_err());
+        let error = forkyard_rpc::chain(
+            &crate::run(lone_node(&dir), Default::default()).await.unwrap_err(),
+        );
         assert!(error.contains(cause) && error.contains("upgrade this node"), "{error}");
     }
 }

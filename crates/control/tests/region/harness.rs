@@ -100,7 +100,7 @@ impl Nodes {
         let thread = std::thread::spawn(move || {
             tokio::runtime::Runtime::new().expect("a runtime").block_on(async {
                 tokio::select! {
-                    outcome = forkyard_control::run(config) => outcome,
+                    outcome = forkyard_control::run(config, Default::default()) => outcome,
                     _ = stopped => Ok(()),
                 }
             })
@@ -260,6 +260,7 @@ pub fn offer(name: &str, room: u64) -> Offer {
         name: name.parse().expect("a worker's name"),
         incarnation: Incarnation(rand::random()),
         addresses: Addresses { rpc: "127.0.0.1:1".into(), proxy: "127.0.0.1:2".into() },
+        metrics: None,
         capacity: Resources { vcpus: room, memory_mib: room * 512 },
         compat: Compat {
             vmm: "qemu".into(),

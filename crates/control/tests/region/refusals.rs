@@ -15,7 +15,7 @@ use serde::Serialize;
 use crate::harness::*;
 
 async fn refuses(config: Config, words: &str) {
-    let error = chain(&run(config).await.unwrap_err());
+    let error = chain(&run(config, Default::default()).await.unwrap_err());
     assert!(error.contains(words), "{error}");
 }
 

@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Options;
 use super::error::{Error, cannot};
+use crate::founding;
 
 const IDENTITY: &str = "region.json";
 const STORE: &str = "store";
@@ -122,9 +123,8 @@ impl Folder {
                     format: Format::V1,
                     controls: options.controls,
                     store,
-                    // Some of E2B's SDKs insist on this form.
-                    api_key: format!("e2b_{}", hex::encode(rand::random::<[u8; 20]>())),
-                    token_secret: hex::encode(rand::random::<[u8; 32]>()),
+                    api_key: founding::new_api_key(),
+                    token_secret: founding::new_token_secret(),
                 });
             }
             text => text.map_err(cannot(format!("read {}", file.display())))?,
@@ -181,26 +181,11 @@ impl Folder {
     pub fn announce(
         &self,
         nodes: &BTreeMap<String, Listing>,
-        url: &str,
-        key: &str,
+        variables: &str,
     ) -> Result<PathBuf, Error> {
         let listed = serde_json::to_string_pretty(nodes).map_err(cannot("list the nodes"))?;
         self.replace(NODES, &listed, hand_over)?;
-        let preview_host = url.replace("http://127.0.0.1", "localhost");
-        let variables = [
-            ("FORKYARD_URL", url),
-            ("FORKYARD_API_KEY", key),
-            ("E2B_API_URL", url),
-            ("E2B_SANDBOX_URL", url),
-            ("E2B_VOLUME_API_URL", url),
-            ("E2B_DOMAIN", "localhost"),
-            ("E2B_API_KEY", key),
-            ("PANDASTACK_API", url),
-            ("PANDASTACK_API_KEY", key),
-            ("PANDASTACK_PREVIEW_HOST", &preview_host),
-        ];
-        let lines = variables.map(|(name, value)| format!("export {name}={value}\n"));
-        self.replace(ENV, &lines.concat(), hand_over)
+        self.replace(ENV, variables, hand_over)
     }
 
     pub fn withdraw(&self) -> Result<(), Error> {

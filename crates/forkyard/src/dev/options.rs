@@ -7,13 +7,15 @@ use forkyard_model::Accelerator;
 use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS};
 use forkyard_store::Location;
 
+use crate::founding;
+
 #[derive(Args)]
 pub struct Options {
     /// The region's folder. Starting again on the same one gives the same region
     #[arg(long)]
     pub dir: PathBuf,
     /// The API's port on 127.0.0.1; 0 picks a free one
-    #[arg(long, default_value_t = 7700)]
+    #[arg(long, default_value_t = founding::API_PORT)]
     pub port: u16,
     /// How many control nodes to run; three survive the loss of one
     #[arg(long, default_value_t = 1, value_parser = controls())]
@@ -28,7 +30,7 @@ pub struct Options {
     #[arg(long)]
     pub offline: bool,
     /// How guests run [default: kvm if a guest boots under it]
-    #[arg(long, ignore_case = true, value_parser = accelerator())]
+    #[arg(long, ignore_case = true, value_parser = founding::accelerator())]
     pub accelerator: Option<Accelerator>,
     /// The QEMU to run guests under [default: qemu-system-x86_64 on PATH]
     #[arg(long, value_name = "PATH", value_parser = program)]
@@ -73,10 +75,4 @@ fn within(allowed: RangeInclusive<u32>) -> impl TypedValueParser<Value = u32> {
 
 fn controls() -> impl TypedValueParser<Value = u8> {
     PossibleValuesParser::new(["1", "3", "5", "7"]).try_map(|count| count.parse())
-}
-
-fn accelerator() -> impl TypedValueParser<Value = Accelerator> {
-    PossibleValuesParser::new(["kvm", "tcg"]).map(|name| {
-        if name.eq_ignore_ascii_case("kvm") { Accelerator::Kvm } else { Accelerator::Tcg }
-    })
 }

@@ -65,13 +65,12 @@ fn steps(region: &Region) -> Vec<Step> {
     let mut steps = Vec::new();
     steps.extend(controls.iter().map(|c| page(&c.name, c.config.metrics_listen, "/metrics")));
     steps.push(page(&gateway.name, gateway.config.role.listen, "/health"));
-    // A worker serves its metrics only once it has started and joined the region.
-    steps.extend(workers.iter().map(|w| page(&w.name, w.config.metrics_listen, "/metrics")));
     steps.push(Step {
         awaited: "the base template to be booted and stored".to_owned(),
         node: region.first_worker().name.to_string(),
         sign: Sign::BaseTemplate,
     });
+    steps.extend(workers.iter().map(|w| page(&w.name, w.config.metrics_listen, "/readyz")));
     steps
 }
 

@@ -19,14 +19,12 @@ use super::Options;
 use super::error::{Error, cannot};
 use super::folder::{Folder, Identity, Listing};
 use super::processes::Processes;
-use super::store_route::StoreRoute;
+use super::store_route::{StoreRoute, on_loopback};
+use crate::founding::{API_PORT, CONTROL_PORT, PROXY_PORT, WORKER_PORT};
 use crate::node::config::NodeConfig;
+use crate::node::traces;
 
-// Every node has an address of its own, so all use the same ports.
-const API_PORT: u16 = 7700;
-const CONTROL_PORT: u16 = 7701;
-const WORKER_PORT: u16 = 7702;
-const PROXY_PORT: u16 = 7703;
+/// Every node has an address of its own, so all can use it.
 const METRICS_PORT: u16 = 7709;
 
 const GATEWAY: &str = "gateway-1";
@@ -163,18 +161,12 @@ impl Region {
             }
             outcome => outcome?,
         };
-        match route {
-            StoreRoute::Files | StoreRoute::Uplink => {}
-            StoreRoute::Relay(store) => {
-                let outside = Arc::new(Namespace::current()?);
-                let others =
-                    self.controls.iter().map(|control| &control.host).chain([&self.gateway.host]);
-                for host in others.chain(self.workers.iter().map(|worker| &worker.host)) {
-                    let inside = host.namespace().listen(store);
-                    let inside = inside.map_err(cannot(format!("relay the store at {store}")))?;
-                    tokio::spawn(relay(inside, outside.clone(), store));
-                }
-            }
+        if let StoreRoute::Relay(store) = route {
+            self.let_reach("the store", store)?;
+        }
+        let collector = traces::endpoint().and_then(|url| on_loopback(&url.trim().parse().ok()?));
+        if let Some(collector) = collector {
+            self.let_reach("the collector of traces", collector)?;
         }
         let write = |server| folder.write("resolv.conf", &format!("nameserver {server}\n"));
         let resolver = nameserver.map(write).transpose()?;
@@ -190,6 +182,18 @@ impl Region {
             self.directory.extend([worker.start("worker", resolver, folder, processes).await?]);
         }
         self.gateway.expose(api, API_PORT).map_err(cannot("relay the API"))
+    }
+
+    /// Gives each node a server on this machine's loopback, at the same address.
+    fn let_reach(&self, what: &str, server: SocketAddr) -> Result<(), Error> {
+        let outside = Arc::new(Namespace::current()?);
+        let others = self.controls.iter().map(|control| &control.host).chain([&self.gateway.host]);
+        for host in others.chain(self.workers.iter().map(|worker| &worker.host)) {
+            let inside = host.namespace().listen(server);
+            let inside = inside.map_err(cannot(format!("relay {what} at {server}")))?;
+            tokio::spawn(relay(inside, outside.clone(), server));
+        }
+        Ok(())
     }
 
     /// Gives the nodes, and so their guests, a way out. Returns the DNS server that is on it.

@@ -29,7 +29,7 @@ impl StoreRoute {
     }
 }
 
-fn on_loopback(endpoint: &Url) -> Option<SocketAddr> {
+pub fn on_loopback(endpoint: &Url) -> Option<SocketAddr> {
     let ip: IpAddr = match endpoint.host()? {
         Host::Domain("localhost") => Ipv4Addr::LOCALHOST.into(),
         Host::Domain(_) => return None,

@@ -1,4 +1,5 @@
-//! A node's config file: its role's keys, and beside them those that all roles have.
+//! A node's config file: its role's keys, and beside them those that all roles have. And the file
+//! of variables that goes with it.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,6 +9,11 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue, Deserializer};
+
+/// Where the package's units look for `ROLE/config.toml` and `store.env`.
+pub const HOST_FOLDER: &str = "/etc/forkyard";
+pub const CONFIG_FILE: &str = "config.toml";
+pub const STORE_ENV_FILE: &str = "store.env";
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -32,6 +38,15 @@ pub enum Error {
     TooLarge { file: PathBuf },
     #[error("the config file {} is not valid", file.display())]
     Invalid { file: PathBuf, source: Box<toml::de::Error> },
+    #[error(
+        "{} is no node's config: a control node's has `id`, a gateway's `api_keys` and a worker's \
+         `name`",
+        file.display()
+    )]
+    NoRole { file: PathBuf },
+    /// It quotes nothing, since the values are secrets.
+    #[error("variable {number} of {} is not NAME=VALUE, or needs quotes", file.display())]
+    Variable { file: PathBuf, number: usize },
 }
 
 #[derive(Serialize)]
@@ -43,18 +58,13 @@ pub struct NodeConfig<Role> {
 
 impl<Role: DeserializeOwned> NodeConfig<Role> {
     pub fn read(file: &Path) -> Result<Self, Error> {
-        let unreadable = |source| Error::Read { file: file.to_owned(), source };
-        let opened = File::open(file).map_err(unreadable)?;
-        let text = io::read_to_string(opened.take(MAX_FILE_BYTES + 1)).map_err(unreadable)?;
-        if text.len() as u64 > MAX_FILE_BYTES {
-            return Err(Error::TooLarge { file: file.to_owned() });
-        }
-        let mut folder = std::path::absolute(file).map_err(unreadable)?;
+        Self::from_text(&read_text(file)?, file)
+    }
+
+    fn from_text(text: &str, file: &Path) -> Result<Self, Error> {
+        let mut folder = std::path::absolute(file).map_err(unreadable(file))?;
         folder.pop();
-        Self::parse(&text, &folder).map_err(|mut error| {
-            error.set_input(Some(&text));
-            Error::Invalid { file: file.to_owned(), source: Box::new(error) }
-        })
+        Self::parse(text, &folder).map_err(invalid(text, file))
     }
 
     /// In two passes, since serde's `flatten` would let unknown keys by and lose errors' places.
@@ -77,6 +87,61 @@ impl<Role: DeserializeOwned> NodeConfig<Role> {
         let role = Role::deserialize(Deserializer::from(table))?;
         let AllRoles { metrics_listen } = toml::from_str(text)?;
         Ok(Self { metrics_listen, role })
+    }
+}
+
+/// For a reader that is not told the role.
+pub enum AnyConfig {
+    Control(Box<NodeConfig<forkyard_control::Config>>),
+    Gateway(Box<NodeConfig<forkyard_gateway::Config>>),
+    Worker(Box<NodeConfig<forkyard_worker::Config>>),
+}
+
+impl AnyConfig {
+    pub fn read(file: &Path) -> Result<Self, Error> {
+        let text = &read_text(file)?;
+        let table = DeTable::parse(text).map_err(invalid(text, file))?;
+        // Two keys for each, so that a slip in one is still reported as such.
+        let has = |keys: [&str; 2]| keys.iter().any(|&key| table.get_ref().contains_key(key));
+        if has(["api_keys", "token_secret"]) {
+            Ok(Self::Gateway(NodeConfig::from_text(text, file)?.into()))
+        } else if has(["name", "proxy_listen"]) {
+            Ok(Self::Worker(NodeConfig::from_text(text, file)?.into()))
+        } else if has(["id", "peers"]) {
+            Ok(Self::Control(NodeConfig::from_text(text, file)?.into()))
+        } else {
+            Err(Error::NoRole { file: file.to_owned() })
+        }
+    }
+}
+
+/// `NAME=VALUE` lines, as a shell reads them.
+pub fn read_variables(file: &Path) -> Result<Vec<(String, String)>, Error> {
+    let text = read_text(file)?;
+    let variables = dotenvy::from_read_iter(text.trim_start_matches('\u{feff}').as_bytes());
+    let numbered = variables.zip(1..);
+    numbered
+        .map(|(it, number)| it.map_err(|_| Error::Variable { file: file.into(), number }))
+        .collect()
+}
+
+fn read_text(file: &Path) -> Result<String, Error> {
+    let read = |opened: File| io::read_to_string(opened.take(MAX_FILE_BYTES + 1));
+    let text = File::open(file).and_then(read).map_err(unreadable(file))?;
+    if text.len() as u64 > MAX_FILE_BYTES {
+        return Err(Error::TooLarge { file: file.to_owned() });
+    }
+    Ok(text)
+}
+
+fn unreadable(file: &Path) -> impl FnOnce(io::Error) -> Error {
+    |source| Error::Read { file: file.to_owned(), source }
+}
+
+fn invalid(text: &str, file: &Path) -> impl FnOnce(toml::de::Error) -> Error {
+    move |mut error| {
+        error.set_input(Some(text));
+        Error::Invalid { file: file.to_owned(), source: Box::new(error) }
     }
 }
 

@@ -1,15 +1,9 @@
-//! A process's metrics, and the page that serves them.
+//! A process's metrics, in Prometheus's text format.
 
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use axum::Router;
-use axum::http::header::CONTENT_TYPE;
-use axum::routing::get;
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
-use tokio::net::TcpListener;
-
-use super::Error;
 
 /// From a page fault to a template's build.
 const SECONDS: [f64; 22] = [
@@ -17,17 +11,21 @@ const SECONDS: [f64; 22] = [
     0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0,
 ];
 
+/// Most faults take less than the first of those.
+const FAULT_SECONDS: [f64; 2] = [0.000_005, 0.000_01];
+
 /// Samples pile up until they are folded into buckets, whether or not anyone scrapes.
 const UPKEEP_EVERY: Duration = Duration::from_secs(5);
-
-const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 #[derive(Clone)]
 pub struct Recorder(PrometheusHandle);
 
 impl Recorder {
-    pub fn install() -> Result<Self, BuildError> {
-        let handle = builder()?.install_recorder()?;
+    /// Every series gets `labels`.
+    pub fn install(labels: &[(&str, &str)]) -> Result<Self, BuildError> {
+        let label =
+            |all: PrometheusBuilder, &(key, value): &(&str, &str)| all.add_global_label(key, value);
+        let handle = labels.iter().fold(builder()?, label).install_recorder()?;
         let kept = handle.clone();
         tokio::spawn(async move {
             loop {
@@ -46,33 +44,45 @@ impl Recorder {
 /// A histogram without buckets would be a summary, which cannot be added up across nodes.
 fn builder() -> Result<PrometheusBuilder, BuildError> {
     let counts_and_sizes: Vec<_> = (0..=18).map(|power| 4_f64.powi(power)).collect();
+    let faults = Matcher::Full("forkyard_page_fault_duration_seconds".to_owned());
     PrometheusBuilder::new()
         .set_buckets(&counts_and_sizes)?
+        .set_buckets_for_metric(faults, &[&FAULT_SECONDS[..], &SECONDS[..]].concat())?
         .set_buckets_for_metric(Matcher::Suffix("_seconds".to_owned()), &SECONDS)
 }
 
-pub struct Endpoint(TcpListener);
-
-impl Endpoint {
-    pub async fn bind(address: SocketAddr) -> Result<Self, Error> {
-        let bound = TcpListener::bind(address).await;
-        bound.map(Self).map_err(|source| Error::MetricsListen { address, source })
+/// One page from several that `render` made. The format allows a metric one header, with all its
+/// samples under that.
+pub fn merge(pages: &[&str]) -> String {
+    let mut metrics = BTreeMap::<&str, String>::new();
+    for metric in pages.iter().flat_map(|page| page.split_terminator("\n\n")) {
+        let Some(name) = metric.split(' ').nth(2) else { continue };
+        let merged = metrics.entry(name).or_default();
+        let has_header = !merged.is_empty();
+        for line in metric.lines().filter(|line| !(has_header && line.starts_with('#'))) {
+            merged.extend([line, "\n"]);
+        }
     }
+    metrics.into_values().collect()
+}
 
-    /// Serves `/metrics` from now on: this process's, and then the text that `appendix` gives.
-    pub fn serve<F: Future<Output = String> + Send>(
-        self,
-        recorder: Recorder,
-        appendix: impl Fn() -> F + Clone + Send + Sync + 'static,
-    ) {
-        metrics::describe_gauge!("forkyard_build_info", "Always 1; the label is the version");
-        metrics::gauge!("forkyard_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
-        let page = move || async move {
-            let appendix = appendix().await;
-            ([(CONTENT_TYPE, TEXT_FORMAT)], recorder.render() + &appendix)
-        };
-        tokio::spawn(axum::serve(self.0, Router::new().route("/metrics", get(page))).into_future());
-    }
+#[test]
+fn a_metric_that_two_processes_have_gets_one_header() {
+    let page = |process: &'static str| {
+        let recorder = builder().unwrap().add_global_label("process", process).build_recorder();
+        metrics::with_local_recorder(&recorder, || {
+            metrics::describe_counter!("a_total", "Both.");
+            metrics::counter!("a_total").increment(1);
+            metrics::gauge!(process).set(2);
+        });
+        recorder.handle().render()
+    };
+    let expected = [
+        "# HELP a_total Both.\n# TYPE a_total counter\n",
+        "a_total{process=\"b\"} 1\na_total{process=\"c\"} 1\n",
+        "# TYPE b gauge\nb{process=\"b\"} 2\n# TYPE c gauge\nc{process=\"c\"} 2\n",
+    ];
+    assert_eq!(merge(&[page("b").as_str(), page("c").as_str(), ""]), expected.concat());
 }
 
 #[test]

@@ -58,7 +58,7 @@ def test_a_region_stops_without_a_trace_and_starts_with_its_keys_and_catalog(bin
         assert "was restarted" in second.api("GET", f"/sandboxes/{parent.sandbox_id}").text
         assert shell(fork(create(), "other-host"), "echo again") == "again"
         assert shell(Sandbox.connect(paused.sandbox_id), "cat /dev/shm/note") == "asleep"
-        assert len(list((folder / "store").iterdir())) == 1
+        assert len({it.name for it in (folder / "store").iterdir()} - {"stories"}) == 1
 
         second.stop(signal.SIGKILL)
         wait_for("the nodes to die", lambda: all(p.state == "Z" for p in second.processes()))

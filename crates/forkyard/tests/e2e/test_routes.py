@@ -1,9 +1,11 @@
 """Every route, with no key, a sibling's token, another team's key, and a key that only reads."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import httpx
 from e2b import Sandbox, Template
 
 from teams import new_team
@@ -48,10 +50,12 @@ ROUTES = {
     f"PUT {SANDBOX}/paused-retention": (OWNED, "write", {"pausedRetentionSeconds": 1}),
     f"POST {SANDBOX}/rollback": (OWNED, "write", {"snapshotID": "{snapshot}"}),
     f"POST {SANDBOX}/snapshots": (OWNED, "write", None),
+    f"GET {SANDBOX}/story": (OWNED, "write", None),
     f"POST {SANDBOX}/timeout": (OWNED, "write", {"timeout": 1}),
     f"GET {SANDBOX}/tree": (OWNED, "read", None),
     f"DELETE {SANDBOX}/tree": (OWNED, "write", None),
     f"POST {SANDBOX}/undo": (OWNED, "write", None),
+    f"GET {SANDBOX}/usage": (OWNED, "read", None),
     "GET /snapshots": (OWN, "read", "?sandboxID={sandboxID}"),
     "POST /snapshots/{snapshot}/fork": (OWNED, "write", None),
     "DELETE /templates/{snapshot}": (OWNED, "write", None),
@@ -81,6 +85,8 @@ ROUTES = {
     f"PATCH {CONTENT}/path": (SIGNED, None, FILE),
     f"DELETE {CONTENT}/path": (SIGNED, None, FILE),
     "GET /tree": (OWN, "read", None),
+    "GET /events": (OWN, "read", "?after=0"),
+    "GET /usage": (OWN, "read", None),
     "GET /team": (OWN, "read", None),
     "GET /audit": (OWN, "audit", None),
     "GET /secrets": (OWN, "secrets", None),
@@ -125,19 +131,25 @@ ROUTES = {
         "DELETE /region/backups/{backupID}",
         "PUT /region/controls/{id}",
         "DELETE /region/controls/{id}",
+        "GET /region/events",
         "GET /region/keys",
         "DELETE /region/keys/{keyID}",
         "GET /region/moves/{sandboxID}",
         "POST /region/restore",
         "POST /region/retire",
+        "GET /region/sandboxes/{sandboxID}/story",
+        "GET /region/sandboxes/{sandboxID}/usage",
         "GET /region/sealing",
+        "GET /region/starts",
         "GET /region/store",
+        "GET /region/targets",
         "GET /region/teams",
         "PUT /region/teams/{team}",
         "DELETE /region/teams/{team}",
         "GET /region/teams/{team}/audit",
         "POST /region/teams/{team}/keys",
         "POST /region/upgrade",
+        "GET /region/usage",
         "DELETE /region/workers/{name}",
         "GET /region/workers/{name}/drain",
         "PUT /region/workers/{name}/drain",
@@ -168,7 +180,17 @@ def send(region, route, things, key, token=None):
     headers = {"X-API-KEY": key, "Authorization": f"Bearer {key}"} if key else {}
     headers |= {"X-Access-Token": token} if token else {}
     url = region.env["E2B_API_URL"] + path.format_map(fill)
-    return region.http.request(method, url, headers=headers, json=body)
+    with region.http.stream(method, url, headers=headers, json=body) as answer:
+        if not answer.headers.get("Content-Type", "").startswith("text/event-stream"):
+            answer.read()
+            return answer
+        # A stream has no end. What it has to tell of the past comes at once.
+        answer.request.extensions["timeout"]["read"] = 1
+        told = b""
+        with suppress(httpx.ReadTimeout):
+            for piece in answer.iter_bytes():
+                told += piece
+        return httpx.Response(answer.status_code, content=told)
 
 
 def told(answer, things):
@@ -186,7 +208,8 @@ def test_the_list_has_every_route(region):
     # The other ways to add a route leave it out of the document.
     source = "".join(file.read_text() for file in GATEWAY_SOURCE.rglob("*.rs"))
     added = re.findall(r"\.(?:route|nest)(?:_service)?\(\s*([^,]*),", source)
-    assert sorted(added) == ['"/openapi.json"', '"/v1/{*rest}"']
+    console = ['"/console"', '"/console/"', '"/console/{*path}"']
+    assert sorted(added) == [*console, '"/openapi.json"', '"/v1/{*rest}"']
     assert region.http.get(region.env["E2B_API_URL"] + "/v1/anything").status_code == 401
 
 

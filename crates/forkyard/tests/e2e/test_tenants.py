@@ -187,7 +187,8 @@ def test_no_value_is_plain_in_control_the_logs_a_backup_or_the_store(region, gar
                     garage.s3.get_object(Bucket=BUCKET, Key=name)["Body"].read()
                 )
         region.api("DELETE", f"/region/backups/{backup}").raise_for_status()
-        answers = "".join(team.api("GET", it).text for it in [path, "/v2/sandboxes", "/audit"])
+        asked = [path, path + "/story", "/v2/sandboxes", "/audit"]
+        answers = "".join(team.api("GET", it).text for it in asked)
 
     def read(files):
         return b"".join(file.read_bytes() for file in files if file.is_file())

@@ -11,6 +11,7 @@ use forkyard_model::{
     Spec, VolumeName, check_env,
 };
 use forkyard_rpc::control::{Create, Fork, Located};
+use forkyard_rpc::trace::carried;
 use futures::stream::{BoxStream, FuturesUnordered, StreamExt};
 
 use super::start::{Audience, why};
@@ -91,7 +92,7 @@ impl Operations {
             let located = this.control.create(create).await.map_err(failed_write);
             let located = located.map_err(|error| this.unborn(ids, error))?;
             let started = this.see_started(located, placement, Audience::Nobody).await?;
-            measure::created(asked.elapsed());
+            measure::started(measure::Kind::Create, &started, asked.elapsed());
             Ok(started)
         })
         .await
@@ -117,7 +118,7 @@ impl Operations {
             return self.join(located).await;
         }
         let started = self.see_started(located, placement, Audience::AnyClient).await?;
-        measure::created(asked.elapsed());
+        measure::started(measure::Kind::Create, &started, asked.elapsed());
         Ok(started)
     }
 
@@ -150,7 +151,7 @@ impl Operations {
             let children = this.when_settled(|| this.control.fork(fork.clone())).await;
             let children = children.map_err(|error| this.unborn(ids, error))?;
             let outcomes = children.into_iter().enumerate().map(|(index, child)| {
-                let start = tokio::spawn(this.clone().child(child, placement, asked));
+                let start = tokio::spawn(carried(this.clone().child(child, placement, asked)));
                 async move { (index, start.await.unwrap_or_else(|error| Err(error.into()))) }
             });
             Ok(outcomes.collect::<FuturesUnordered<_>>().boxed())
@@ -171,9 +172,7 @@ impl Operations {
             rejection => rejection.into(),
         })?;
         let started = self.see_started(located, placement, Audience::Nobody).await?;
-        let at_home = started.located.sandbox.worker == started.located.origin;
-        let landed = if at_home { Placement::SameHost } else { Placement::OtherHost };
-        measure::forked(landed, asked.elapsed());
+        measure::started(measure::Kind::Fork, &started, asked.elapsed());
         Ok(started)
     }
 

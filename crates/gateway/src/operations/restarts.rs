@@ -43,7 +43,7 @@ impl Operations {
                 let located = this.when_settled(|| this.control.resume(resume.clone())).await?;
                 if located.sandbox.last_request == request {
                     let started = this.see_revived(located, placement, lifetime).await?;
-                    measure::resumed(asked.elapsed());
+                    measure::started(measure::Kind::Resume, &started, asked.elapsed());
                     return Ok((started.located, true));
                 }
                 drop(turn);

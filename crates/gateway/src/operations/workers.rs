@@ -3,13 +3,13 @@
 use std::error::Error;
 
 use forkyard_catalog::Addresses;
-use forkyard_model::{SnapshotId, WorkerName};
+use forkyard_model::{SandboxId, SnapshotId, WorkerName};
 use forkyard_rpc::control::Located;
 use forkyard_rpc::worker::worker_client::WorkerClient;
 use forkyard_rpc::worker::{
-    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, NetworkOutcome, RunOutcome,
+    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, Lines, NetworkOutcome, RunOutcome,
 };
-use forkyard_rpc::{Leader, chain, is_refusal};
+use forkyard_rpc::{Leader, MAX_MESSAGE_BYTES, chain, is_refusal};
 use tonic::transport::Channel;
 
 #[derive(Clone)]
@@ -55,6 +55,16 @@ impl Workers {
         snapshots: Vec<SnapshotId>,
     ) -> Result<CapturedBytes, NoAnswer> {
         Ok(self.client(worker, at)?.captured_bytes(snapshots).await?.into_inner())
+    }
+
+    pub async fn unstored(
+        &self,
+        worker: &WorkerName,
+        at: &Addresses,
+        sandbox: SandboxId,
+    ) -> Result<Lines, NoAnswer> {
+        let mut worker = self.client(worker, at)?.max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(worker.unstored(sandbox).await?.into_inner())
     }
 
     fn client(&self, name: &WorkerName, at: &Addresses) -> Result<WorkerClient<Channel>, NoAnswer> {

@@ -22,7 +22,8 @@ use crate::e2b::fields::kept_for;
 pub struct KeyRequest {
     /// What it is for.
     label: Option<String>,
-    /// Of `read`, `write`, `secrets`, `audit` and `operator`; `write` and `secrets` unless given.
+    /// Of `read`, `write`, `secrets`, `audit`, `operator` and `monitor`; `write` and `secrets` unless
+    /// given.
     scopes: Option<Vec<String>>,
     /// It stops working after this long; never unless given.
     ttl_seconds: Option<i64>,

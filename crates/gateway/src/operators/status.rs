@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use axum::Json;
+use forkyard_model::Resources;
 use forkyard_rpc::control::WorkerStatus;
-use forkyard_rpc::operator::{Member, Report};
+use forkyard_rpc::operator::{Detail, Member, Report};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -74,6 +75,25 @@ pub struct Worker {
     /// How many snapshots' objects it keeps from being collected.
     holds: usize,
     supported_level: u32,
+    /// What its sandboxes may reserve in all.
+    capacity: Room,
+    reserved: Room,
+    /// What runs its guests: `qemu` or `firecracker`.
+    vmm: String,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = WorkerRoom)]
+pub struct Room {
+    vcpus: u64,
+    #[serde(rename = "memoryMiB")]
+    memory_mib: u64,
+}
+
+impl From<Resources> for Room {
+    fn from(Resources { vcpus, memory_mib }: Resources) -> Self {
+        Self { vcpus, memory_mib }
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -94,6 +114,9 @@ impl From<WorkerStatus> for Worker {
             sandboxes: worker.sandboxes,
             holds: worker.holds,
             supported_level: worker.offer.level,
+            capacity: worker.offer.capacity.into(),
+            reserved: worker.reserved.into(),
+            vmm: worker.offer.compat.vmm,
         }
     }
 }
@@ -114,7 +137,7 @@ pub struct Origin {
     responses((status = 200, description = "As much as can be found out", body = Region)),
 )]
 pub async fn get_region(Operator { control, .. }: Operator) -> Json<Region> {
-    let reports = control.reports().await;
+    let reports = control.reports(Detail::Full).await;
     let answers = reports.iter().filter_map(|(_, report)| report.as_ref().ok());
     let view = answers.max_by_key(|it| (it.leads, it.cluster.is_some(), it.term, it.last_index));
     let overview = match view {

@@ -10,7 +10,7 @@ use http::header::HOST;
 use super::refusal;
 use crate::api_error::ApiError;
 
-const ID_HEADER: &str = "e2b-sandbox-id";
+pub const ID_HEADER: &str = "e2b-sandbox-id";
 const PORT_HEADER: &str = "e2b-sandbox-port";
 
 #[derive(Debug, PartialEq, Eq)]

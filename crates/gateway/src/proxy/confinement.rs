@@ -29,6 +29,21 @@ pub fn preview(headers: &mut HeaderMap) {
     }
 }
 
+/// A preview that headers name answers under the API's origin, at any path. A cache in front of the
+/// gateway must not keep it there, where it could pass for the console's own script.
+pub fn under_our_origin(headers: &mut HeaderMap) {
+    let is_for_caches = |name: &&HeaderName| {
+        let name = name.as_str();
+        name.ends_with("-control") || name.starts_with("x-accel-") || name == ALT_SVC
+    };
+    let unwanted: Vec<_> = headers.keys().filter(is_for_caches).cloned().collect();
+    unwanted.into_iter().for_each(|name| _ = headers.remove(name));
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    headers.insert(VARY, HeaderValue::from_static("*"));
+    headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.append(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
+}
+
 fn for_its_host(cookie: &HeaderValue) -> HeaderValue {
     let is_domain = |attribute: &[u8]| {
         let name = attribute.split(|byte| *byte == b'=').next().unwrap_or_default();

@@ -8,7 +8,7 @@ use axum::response::Response;
 use forkyard_guest::link::AGENT_PORT;
 use forkyard_model::WorkerName;
 use forkyard_rpc::worker::*;
-use forkyard_rpc::{HTTP_BUFFER_BYTES, MAX_KNOWN_WORKERS, chain};
+use forkyard_rpc::{HTTP_BUFFER_BYTES, MAX_KNOWN_WORKERS, chain, trace};
 use forkyard_tls::{Connector, Credentials, Expected};
 use http::header::{CONNECTION, UPGRADE};
 use http::uri::PathAndQuery;
@@ -127,6 +127,9 @@ fn address(route: &Route, parcel: &Parcel) -> http::Result<Request> {
     }
     if parcel.port != AGENT_PORT {
         request = request.header(PORT_HEADER, parcel.port);
+    }
+    if let Some(trace) = trace::current() {
+        request = request.header(trace::HEADER, trace.to_string());
     }
     request
         .header(SANDBOX_HEADER, route.id.as_str())

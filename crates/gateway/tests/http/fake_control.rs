@@ -103,6 +103,8 @@ impl Books {
             transit: None,
             last_move: None,
             started_under: None,
+            spent: Default::default(),
+            ordered_by: None,
         }
     }
 
@@ -148,6 +150,18 @@ fn not_faked<T>() -> Reply<T> {
 
 #[tonic::async_trait]
 impl Control for FakeControl {
+    async fn lately(&self, _: Request<GetLately>) -> Reply<Lately> {
+        not_faked()
+    }
+
+    async fn follow(&self, _: Request<Follow>) -> Reply<Option<Happenings>> {
+        not_faked()
+    }
+
+    async fn spending(&self, _: Request<GetSpending>) -> Reply<Spending> {
+        not_faked()
+    }
+
     async fn change_template(&self, _: Request<ChangeTemplate>) -> Reply<()> {
         not_faked()
     }

@@ -60,6 +60,13 @@ impl Worker for Starts {
         Ok(Some(Ok(())).into())
     }
 
+    async fn unstored(
+        &self,
+        _: tonic::Request<forkyard_model::SandboxId>,
+    ) -> Result<tonic::Response<forkyard_rpc::worker::Lines>, tonic::Status> {
+        Ok(Vec::new().into())
+    }
+
     async fn captured_bytes(
         &self,
         _: tonic::Request<SnapshotIds>,

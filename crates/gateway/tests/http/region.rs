@@ -121,7 +121,7 @@ impl Region {
             registries: Default::default(),
         };
         change(&mut config);
-        tokio::spawn(forkyard_gateway::serve(listener, config));
+        tokio::spawn(forkyard_gateway::serve(listener, config, forkyard_rpc::Vitals::default()));
         self.gateway = address;
     }
 

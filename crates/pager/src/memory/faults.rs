@@ -26,6 +26,7 @@ impl Memory {
     }
 
     fn listen(self: &Arc<Self>, runtime: &Handle) -> Result<(), Error> {
+        let mut turns = (0..stats::TIME_ONE_FAULT_IN).cycle();
         loop {
             let mut ready = [
                 PollFd::new(&self.userfault, PollFlags::IN),
@@ -36,22 +37,34 @@ impl Memory {
                 return Ok(());
             }
             for fault in self.userfault.faults().doing("read page faults")? {
+                let began = (turns.next() == Some(0)).then(Instant::now);
                 // The fault stays unanswered, and the worker ends the run. Others are still
                 // answered, so that the VMM does not hang in the meantime.
-                if let Err(error) = self.answer(fault, runtime) {
+                if let Err(error) = self.answer(fault, began, runtime) {
                     self.alarm.raise(&error);
                 }
             }
         }
     }
 
-    fn answer(self: &Arc<Self>, fault: Fault, runtime: &Handle) -> Result<(), Error> {
+    /// It is timed if it has `began`.
+    fn answer(
+        self: &Arc<Self>,
+        fault: Fault,
+        began: Option<Instant>,
+        runtime: &Handle,
+    ) -> Result<(), Error> {
+        let answered = |faults: &stats::Faults| {
+            faults.count.increment(1);
+            if let Some(began) = began {
+                faults.seconds.record(began.elapsed());
+            }
+        };
         let page = (self.page_at(fault.address))
             .ok_or(Error::Misuse("a fault lies outside the guest's memory"))?;
         let mut state = self.state.lock();
         if fault.access == Access::Protected {
-            stats::PROTECTED_FAULTS.increment(1);
-            return self.let_write(&mut state, page);
+            return self.let_write(&mut state, page).map(|()| answered(&stats::PROTECTED_FAULTS));
         }
         if let Some(touched) = &mut state.touched
             && touched.len() < MAX_WORKING_SET * 16
@@ -59,9 +72,9 @@ impl Memory {
             touched.push(Chunk::of(page));
         }
         match self.install(&state, page, fault.access)? {
-            None => stats::HOST_FAULTS.increment(1),
+            None => answered(&stats::HOST_FAULTS),
             Some(layer) => {
-                stats::STORE_FAULTS.increment(1);
+                stats::STORE_FAULTS.count.increment(1);
                 let ahead = state.read_ahead.after_miss(page);
                 let ahead = state.backing.chunks(ahead).remove(&layer).unwrap_or_default();
                 let ahead = ahead.into_keys().collect();
@@ -79,7 +92,7 @@ impl Memory {
         ahead: Vec<Chunk>,
     ) {
         let demanded = async {
-            let started = Instant::now();
+            let (started, is_lent) = (Instant::now(), layer.stored().is_none());
             let mut lacking = Some(layer.clone());
             while let Some(layer) = lacking {
                 layer.fetch(&[Chunk::of(page)]).await?;
@@ -87,7 +100,7 @@ impl Memory {
                     tokio::task::block_in_place(|| self.install(&self.state.lock(), page, access))?;
             }
             tracing::debug!(page, layer = layer.serial(), took = ?started.elapsed(), "fetched");
-            metrics::histogram!(stats::STORE_FAULT_SECONDS).record(started.elapsed());
+            stats::fetched(is_lent, started.elapsed());
             Ok(())
         };
         let demanded = async { demanded.await.unwrap_or_else(|error| self.alarm.raise(&error)) };

@@ -4,6 +4,7 @@
 //! before the stop is still made, so a fork survives the parent being killed right after.
 
 mod owner;
+mod story;
 mod way_out;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use forkyard_rpc::worker::{RunOutcome, Timings};
 use forkyard_seal::Keys;
 use futures::TryFutureExt;
 use owner::Owner;
+pub use story::{Stories, Story};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -70,6 +72,7 @@ pub struct Run {
     pub epoch: Epoch,
     pub token: TokenDigest,
     pub network: Orders,
+    pub story: Story,
     phase: watch::Receiver<Phase>,
     /// Holds at most one for each pending snapshot in the assignment.
     captures: mpsc::UnboundedSender<Capture>,
@@ -86,6 +89,7 @@ impl Run {
         spares: Arc<Spares>,
         membership: Arc<Membership>,
         egress: Arc<Egress>,
+        stories: &Stories,
     ) -> Self {
         let (sandbox, epoch, token) = match &origin {
             Origin::Ordered { order, .. } => (order.sandbox.clone(), order.epoch, order.token),
@@ -104,7 +108,10 @@ impl Run {
             gate: gate.clone(),
             stop: stop.clone(),
         };
+        let ended = CancellationToken::new();
+        let story = stories.begin(sandbox.clone(), epoch, ended.clone());
         let owner = Owner {
+            story: story.clone(),
             way_out,
             sandbox,
             epoch,
@@ -118,11 +125,12 @@ impl Run {
             recorded: None,
         };
         let live = async move {
+            let _ended = ended.drop_guard();
             cue.cancelled().await;
             owner.live(origin).await;
         };
         tokio::spawn(live.instrument(span));
-        Self { epoch, token, network, phase: observed, captures, pausing: pause, gate, stop }
+        Self { epoch, token, network, story, phase: observed, captures, pausing: pause, gate, stop }
     }
 
     pub fn capture(&self, snapshot: Arc<Snapshot>, how: Manner) {
@@ -135,6 +143,7 @@ impl Run {
     pub fn obey(&self, order: &RunOrder, keys: &Keys) {
         let RunOrder { pausing, fenced, .. } = order;
         self.network.obey(order, keys);
+        self.story.obey(order);
         self.gate.set_fenced(*fenced);
         self.pausing.send_if_modified(|known| std::mem::replace(known, *pausing) != *pausing);
     }

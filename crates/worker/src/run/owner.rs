@@ -14,6 +14,7 @@ use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId};
 use forkyard_rpc::chain;
 use forkyard_rpc::control::End;
 use forkyard_rpc::pager::{Source, VmId};
+use forkyard_rpc::trace::Span;
 use forkyard_rpc::worker::Timings;
 use forkyard_volume::{Access, serve_guest};
 use tokio::sync::{mpsc, watch};
@@ -22,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::way_out::WayOut;
-use super::{Capture, Origin, Phase, SOURCE_ENDED};
+use super::{Capture, Origin, Phase, SOURCE_ENDED, Story};
 use crate::error::Error;
 use crate::fence::Gate;
 use crate::machine::{Captured, Machine};
@@ -44,6 +45,7 @@ pub struct Owner {
     pub pausing: watch::Receiver<Option<SnapshotId>>,
     pub gate: Gate,
     pub way_out: WayOut,
+    pub story: Story,
     pub stop: CancellationToken,
     pub spares: Arc<Spares>,
     pub membership: Arc<Membership>,
@@ -94,16 +96,21 @@ impl Owner {
     ) -> Result<(), Error> {
         let ordered = Instant::now();
         let (spares, stop) = (self.spares.clone(), self.stop.clone());
+        let mut span = Span::under(order.ordered_by, "start").with("sandbox", &order.sandbox);
         let launch = snapshot.in_turn(spares.starting().during(async {
             if stop.is_cancelled() {
                 return Ok(None);
             }
             let machine = machine.insert(spares.take(order.shape, order.contents).await?);
+            machine.tell_console(self.story.clone());
             let start = self.start(machine, order, &snapshot, ordered);
             stop.run_until_cancelled(start).await.transpose()
         }));
-        let (Some(()), Some(machine)) = (launch.await?, machine) else { return Ok(()) };
-        drop(snapshot);
+        let started = span.over(launch).await.inspect_err(|error| span.fail(chain(error)))?;
+        let (Some(timings), Some(machine)) = (started, machine) else { return Ok(()) };
+        let Timings { wait, restore, handshake } = timings;
+        span.phases([("wait", wait), ("restore", restore), ("handshake", handshake)]);
+        drop((span, snapshot));
         machine.learn().await?;
         self.serve(machine, false).await
     }
@@ -114,7 +121,7 @@ impl Owner {
         order: &RunOrder,
         snapshot: &Snapshot,
         ordered: Instant,
-    ) -> Result<(), Error> {
+    ) -> Result<Timings, Error> {
         let RunOrder { sandbox, epoch, token, template, env, contents, mounts, .. } = order;
         snapshot.available().await?;
         let wait = ordered.elapsed();
@@ -145,10 +152,13 @@ impl Owner {
         machine.record(&Record { sandbox, epoch: *epoch, token: *token, machine: parts }).await?;
         let timings = Timings { wait, restore, handshake: ordered.elapsed() - wait - restore };
 
+        let Timings { handshake, .. } = timings;
+        let phases = format!("wait {wait:.1?}, restore {restore:.1?}, handshake {handshake:.1?}");
+        self.story.ready(order.ordered_by.map(|it| it.request), phases, ordered.elapsed());
         self.be_ready(machine, timings, false);
         tracing::info!(snapshot = %snapshot.id, vmm_pid = parts.vmm.pid, ?timings, "ready");
         stats::record_start(timings);
-        Ok(())
+        Ok(timings)
     }
 
     async fn adopt(
@@ -169,6 +179,7 @@ impl Owner {
             return Ok(());
         }
         let (machine, is_running) = adopted?;
+        machine.tell_console(self.story.clone());
         if let Err(error) = self.serve_volumes(machine) {
             tracing::error!(error = chain(&error), "any volumes that it has are not served");
         }
@@ -231,17 +242,18 @@ impl Owner {
             if std::mem::take(&mut is_stopped) {
                 machine.release().await?;
             }
+            let span = snapshot.span("capture").with("sandbox", &self.sandbox);
             if *self.pausing.borrow() != Some(snapshot.id) {
                 let captured = machine.capture(snapshot.id, how).await;
                 if let Ok(captured) = &captured {
                     metrics::histogram!(stats::PAUSE_SECONDS).record(captured.stopped_at.elapsed());
                 }
-                report(&snapshot, &captured);
+                report(&snapshot, &captured, span);
                 continue;
             }
             self.hold(Some(how.contents));
             let captured = machine.capture_and_hold(snapshot.id, how).await;
-            report(&snapshot, &captured);
+            report(&snapshot, &captured, span);
             is_stopped = captured.is_ok();
             // The VMM is not watched meanwhile: the snapshot may become durable without it.
             if is_stopped && !self.is_called_off(snapshot.id).await {
@@ -292,14 +304,18 @@ impl Owner {
     }
 }
 
-fn report(snapshot: &Snapshot, captured: &Result<Captured, Error>) {
+fn report(snapshot: &Snapshot, captured: &Result<Captured, Error>, mut span: Span) {
     match captured {
         Ok(Captured { stopped_at, changed }) => {
             let pause = stopped_at.elapsed();
             snapshot.sealed(*changed);
             let changed = changed.since_last;
-            tracing::info!(snapshot = %snapshot.id, ?pause, ?changed, "captured");
+            let request = span.trace().map(|it| tracing::field::display(it.request));
+            tracing::info!(snapshot = %snapshot.id, ?pause, ?changed, request, "captured");
         }
-        Err(error) => snapshot.settle(Err(format!("the capture failed: {}", chain(error)))),
+        Err(error) => {
+            span.fail(chain(error));
+            snapshot.settle(Err(format!("the capture failed: {}", chain(error))));
+        }
     }
 }

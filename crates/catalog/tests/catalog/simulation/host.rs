@@ -182,7 +182,8 @@ impl World {
         }
         if !host.process.is_registered {
             let known = self.control.catalog.worker(&host.offer.name);
-            let register = Call::Register(host.offer.clone(), known.map(|it| it.offer.incarnation));
+            let register =
+                Call::Register(host.offer.clone().into(), known.map(|it| it.offer.incarnation));
             if self.every(1000) {
                 self.call(at, register);
             }

@@ -79,7 +79,7 @@ impl World {
             Call::Register(offer, replaces) => {
                 tenure.leases.renew(name.clone(), incarnation, None, age);
                 let sent = tenure.sent.get(&name).copied().unwrap_or_default();
-                let command = Command::Register { offer, replaces, sent, now };
+                let command = Command::Register { offer: *offer, replaces, sent, now };
                 return proposals.push_back((command, Some((caller, Answer::Registered))));
             }
             Call::Report(number, command) => {

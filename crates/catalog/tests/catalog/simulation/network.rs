@@ -21,7 +21,7 @@ pub struct Caller {
 
 #[derive(Debug, Clone)]
 pub enum Call {
-    Register(Offer, Option<Incarnation>),
+    Register(Box<Offer>, Option<Incarnation>),
     Renew { asked_at: Duration },
     Poll { after: Revision },
     Report(u64, Box<Command>),

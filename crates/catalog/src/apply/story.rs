@@ -1,0 +1,118 @@
+//! Says what an entry does to each sandbox, and counts the time that it has run.
+//!
+//! The lines are no part of the catalog. Every replica derives the same ones, with the same numbers.
+
+use forkyard_model::story::{Kind, Line};
+use forkyard_model::{Revision, Trace, UnixMillis};
+
+use super::Entry;
+use crate::{Command, EndReason, Row, Sandbox, State};
+
+/// An entry's lines are numbered from its revision times this.
+const LINES_AN_ENTRY: u64 = 1_000_000;
+
+/// The number of the first line that the entry at `revision` may have.
+pub fn first_line_of(Revision(revision): Revision) -> u64 {
+    revision.saturating_mul(LINES_AN_ENTRY)
+}
+
+/// What the lines of one entry have in common.
+pub(super) struct Occasion {
+    now: UnixMillis,
+    pub trace: Option<Trace>,
+    is_rollback: bool,
+}
+
+impl Occasion {
+    pub fn of(command: &Command) -> Self {
+        Self {
+            now: command.time().unwrap_or_default(),
+            trace: if let Command::Traced { trace, .. } = command { Some(*trace) } else { None },
+            is_rollback: matches!(command.itself(), Command::Rollback { .. }),
+        }
+    }
+}
+
+impl Entry<'_> {
+    pub(super) fn tell(&mut self, sandbox: &Sandbox, kind: Kind, text: String) {
+        self.story.push(Line {
+            at: self.occasion.now,
+            number: first_line_of(self.revision).saturating_add(self.story.len() as u64),
+            sandbox: sandbox.id.clone(),
+            parent: sandbox.parent.clone(),
+            worker: sandbox.worker.clone(),
+            epoch: sandbox.epoch,
+            request: self.occasion.trace.map(|trace| trace.request),
+            kind,
+            text,
+            owner: self.catalog.owner(&sandbox.team).ok(),
+            took_ms: None,
+            exit_code: None,
+            spent: (kind == Kind::Ended).then(|| sandbox.spent_by(self.occasion.now)),
+        });
+    }
+
+    /// Call it before `new` takes the place of `old`.
+    pub(super) fn follow(&mut self, old: Option<&Sandbox>, new: &mut Sandbox) {
+        if old.is_none_or(|old| old.epoch != new.epoch) {
+            new.ordered_by = self.occasion.trace;
+        }
+        if let Some(old) = old.filter(|old| !old.is_at_rest() && new.is_at_rest()) {
+            new.spent = old.spent_by(self.occasion.now);
+            self.charge(old);
+        }
+        let turn = match old {
+            Some(old) => turn(old, new, self.occasion.is_rollback),
+            None => Some(match &new.parent {
+                Some(parent) => (Kind::Forked, format!("from sandbox {parent}")),
+                None => (Kind::Created, format!("from template {}", new.template)),
+            }),
+        };
+        turn.into_iter().for_each(|(kind, text)| self.tell(new, kind, text));
+    }
+
+    pub(super) fn conclude(&mut self, sandbox: &Sandbox, reason: &EndReason) {
+        self.charge(sandbox);
+        self.tell(sandbox, Kind::Ended, reason.to_string());
+    }
+
+    /// Adds the stretch that has just ended to its team's total.
+    fn charge(&mut self, sandbox: &Sandbox) {
+        let stretch = sandbox.stretch(self.occasion.now);
+        if !stretch.is_nothing() {
+            let before = self.catalog.spent.get(&sandbox.team).copied().unwrap_or_default();
+            self.put(Row::Spent(sandbox.team.clone(), before.plus(stretch)));
+        }
+    }
+}
+
+fn turn(old: &Sandbox, new: &Sandbox, is_rollback: bool) -> Option<(Kind, String)> {
+    let setback = new.setback.as_ref().filter(|_| new.setback != old.setback);
+    let setback = setback.map(|(_, why)| why.clone());
+    let snapshot = new.snapshot;
+    Some(match new.state {
+        _ if is_rollback => (Kind::RolledBack, format!("to snapshot {snapshot}")),
+        State::Running if old.is_at_rest() => (Kind::Resumed, format!("from snapshot {snapshot}")),
+        State::Running if old.epoch != new.epoch => {
+            (Kind::Moved, format!("from {}, at snapshot {snapshot}", old.worker))
+        }
+        State::Pausing { .. } if old.state != new.state && new.transit.is_some() => {
+            (Kind::Moving, "its worker is being drained".to_owned())
+        }
+        State::Pausing { snapshot, .. } if old.state != new.state => {
+            (Kind::Pausing, format!("into snapshot {snapshot}"))
+        }
+        State::Paused { .. } if new.is_at_rest() && !old.is_at_rest() => {
+            let why = setback.map(|why| format!(": {why}")).unwrap_or_default();
+            (Kind::Paused, format!("at snapshot {snapshot}{why}"))
+        }
+        State::Paused { .. } if !old.is_paused() => {
+            (Kind::Moving, format!("back to snapshot {snapshot}: {}", setback?))
+        }
+        _ => {
+            let failed =
+                new.saves.failure.as_ref().filter(|it| Some(*it) != old.saves.failure.as_ref());
+            (Kind::CaptureFailed, setback.or(failed.map(|(_, why)| why.clone()))?)
+        }
+    })
+}

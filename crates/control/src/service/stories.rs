@@ -1,0 +1,76 @@
+//! The calls about what has happened to sandboxes, and what they have used.
+
+use std::collections::BTreeSet;
+
+use forkyard_catalog::{Catalog, Rejection};
+use forkyard_model::limits::MAX_LIST_PAGE;
+use forkyard_model::story::Owner;
+use forkyard_rpc::control::*;
+use tokio::time::{Instant, timeout_at};
+
+use crate::node::{Node, now};
+
+impl Node {
+    pub(super) async fn lately(&self, GetLately { team, id }: GetLately) -> Answer<Lately> {
+        self.read(|catalog| {
+            let asker = owner(catalog, team.as_ref())?;
+            let is_theirs = |team| catalog.check_owner(team, &id).is_ok();
+            let is_unknown = matches!(catalog.sandbox(&id), Err(Rejection::UnknownSandbox(_)));
+            let is_known = team.as_ref().map_or(!is_unknown, is_theirs);
+            let living = catalog.sandbox(&id).ok().filter(|_| is_known);
+            let mut lines = self.replica.chronicle.lately(&id, now());
+            lines.retain(|line| asker.is_none() || line.owner == asker);
+
+            let running = living.filter(|it| !it.is_paused()).map(|it| &it.worker);
+            let names: BTreeSet<_> = lines.iter().map(|line| &line.worker).chain(running).collect();
+            let workers = names.into_iter().filter_map(|name| catalog.worker(name));
+            let workers = workers.filter(|worker| !worker.silent).map(|worker| &worker.offer);
+            Ok(Lately {
+                workers: workers.map(|it| (it.name.clone(), it.addresses.clone())).collect(),
+                spent: living.map(|sandbox| sandbox.spent_by(now())),
+                stored_bytes: if is_known { catalog.stored_for(&id) } else { 0 },
+                asker,
+                is_known,
+                lines,
+            })
+        })
+        .await
+    }
+
+    pub(super) async fn follow(
+        &self,
+        Follow { team, after }: Follow,
+    ) -> Answer<Option<Happenings>> {
+        let asker = self.read(|catalog| owner(catalog, team.as_ref())).await?;
+        let (mut recent, mut tenure) = (self.replica.chronicle.watch(), self.tenure.subscribe());
+        let Some(mut after) = after else {
+            return Ok(Some(Happenings { reached: recent.borrow().last(), ..Default::default() }));
+        };
+        let deadline = Instant::now() + POLL_WAIT;
+        loop {
+            let found = recent.borrow_and_update().after(after, asker.as_ref(), MAX_LIST_PAGE);
+            if found.has_gap || !found.lines.is_empty() || Instant::now() >= deadline {
+                return Ok(Some(found));
+            }
+            after = found.reached;
+            tokio::select! {
+                _ = timeout_at(deadline, recent.changed()) => {}
+                _ = tenure.changed() => return Err(self.not_leader()),
+            }
+        }
+    }
+
+    pub(super) async fn spending(&self, GetSpending { team }: GetSpending) -> Answer<Spending> {
+        self.read(|catalog| {
+            let names = catalog.teams().map(|it| it.name);
+            let names = names.filter(|name| team.as_ref().is_none_or(|team| team == name));
+            let of = |name| (catalog.spent_by(&name, now()), catalog.usage(&name), name);
+            Ok(names.map(of).map(|(spent, used, name)| (name, spent, used.stored_bytes)).collect())
+        })
+        .await
+    }
+}
+
+fn owner(catalog: &Catalog, team: Option<&TeamName>) -> Result<Option<Owner>, Rejection> {
+    team.map(|team| catalog.owner(team)).transpose()
+}

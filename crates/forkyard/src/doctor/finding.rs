@@ -1,0 +1,121 @@
+//! What a check has found, and how that is shown.
+
+use std::error::Error;
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    /// A node runs, though not as it should in production.
+    Warn,
+    /// A node would not start, or not work.
+    Fail,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    /// `host`, or a config's path.
+    subject: String,
+    check: &'static str,
+    verdict: Verdict,
+    found: String,
+    mend: Option<String>,
+}
+
+impl Finding {
+    pub fn ok(check: &'static str, found: impl Into<String>) -> Self {
+        let found = found.into();
+        Self { subject: String::new(), check, verdict: Verdict::Ok, found, mend: None }
+    }
+
+    pub fn warn(check: &'static str, found: impl Into<String>, mend: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Warn, mend: Some(mend.into()), ..Self::ok(check, found) }
+    }
+
+    pub fn fail(check: &'static str, found: impl Into<String>, mend: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Fail, ..Self::warn(check, found, mend) }
+    }
+
+    pub fn error(check: &'static str, error: &(dyn Error + 'static), mend: &str) -> Self {
+        Self::fail(check, forkyard_rpc::chain(error), mend)
+    }
+
+    /// For an attempt that has only to succeed.
+    pub fn of<T, E: Error + 'static>(
+        check: &'static str,
+        attempt: &Result<T, E>,
+        found: impl Into<String>,
+        mend: &str,
+    ) -> Self {
+        match attempt {
+            Ok(_) => Self::ok(check, found),
+            Err(error) => Self::error(check, error, mend),
+        }
+    }
+
+    fn text(&self) -> String {
+        let verdict = match self.verdict {
+            Verdict::Ok => "ok",
+            Verdict::Warn => "warn",
+            Verdict::Fail => "FAIL",
+        };
+        let mend = self.mend.iter().map(|mend| format!("To mend: {mend}"));
+        let lines = Vec::from_iter(self.found.lines().map(str::to_owned).chain(mend));
+        // A store's or a peer's words can be among them.
+        let lines = lines.iter().map(|line| line.replace(char::is_control, " "));
+        let text = Vec::from_iter(lines).join(&format!("\n{:21}", ""));
+        format!("  {verdict:4}  {:11}  {text}", self.check)
+    }
+}
+
+/// As text, it shows each finding at once, since the next may take a while.
+pub struct Report {
+    as_json: bool,
+    subject: String,
+    findings: Vec<Finding>,
+}
+
+impl Report {
+    pub fn new(as_json: bool) -> Self {
+        Self { as_json, subject: String::new(), findings: Vec::new() }
+    }
+
+    pub fn about(&mut self, subject: &str) {
+        self.subject = subject.to_owned();
+        self.show(subject);
+    }
+
+    pub fn add(&mut self, finding: Finding) {
+        self.show(&finding.text());
+        self.findings.push(Finding { subject: self.subject.clone(), ..finding });
+    }
+
+    pub fn extend(&mut self, findings: impl IntoIterator<Item = Finding>) {
+        findings.into_iter().for_each(|finding| self.add(finding));
+    }
+
+    fn show(&self, text: &str) {
+        if !self.as_json {
+            _ = writeln!(io::stdout(), "{text}");
+        }
+    }
+
+    fn count(&self, verdict: Verdict) -> usize {
+        self.findings.iter().filter(|finding| finding.verdict == verdict).count()
+    }
+
+    pub fn has_failures(&self) -> bool {
+        self.count(Verdict::Fail) > 0
+    }
+
+    pub fn conclusion(&self) -> String {
+        if self.as_json {
+            return serde_json::json!(self.findings).to_string();
+        }
+        let [ok, warn, fail] = [Verdict::Ok, Verdict::Warn, Verdict::Fail].map(|it| self.count(it));
+        format!("{ok} ok, {warn} to look at, {fail} failed")
+    }
+}

@@ -1,0 +1,123 @@
+//! `forkyard init`: all the files of a new region. It reaches no host and no store.
+//!
+//! ```text
+//! certs/                  the CA and all that it has made, as `forkyard certs` keeps them
+//! env                     the clients' variables, with the first key
+//! hosts/ADDRESS/          what goes in that host's /etc/forkyard
+//!     store.env           the store's credentials
+//!     ROLE/config.toml    with the node's certificate, ca.pem and sealing.keys beside it
+//! ```
+//!
+//! They are written beside the folder and renamed into place, so it is whole or not there.
+
+mod configs;
+mod plan;
+mod store_env;
+
+use std::fs::{self, DirBuilder, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::net::IpAddr;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use forkyard_model::Accelerator;
+use forkyard_seal::Keys;
+use forkyard_store::Location;
+use forkyard_tls::{Authority, DEFAULT_VALIDITY, Role};
+
+use crate::founding;
+use crate::node::config::{CONFIG_FILE, STORE_ENV_FILE};
+use plan::Plan;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The folder to make
+    #[arg(long, default_value = "region")]
+    dir: PathBuf,
+    /// The IP addresses of 1, 3, 5 or 7 hosts for control nodes
+    #[arg(long, required = true, value_name = "IP", num_args = 1.., value_parser = plan::addresses)]
+    controls: Vec<Vec<IpAddr>>,
+    /// Those of the hosts that run sandboxes. A host may have one node of each role
+    #[arg(long, required = true, value_name = "IP", num_args = 1.., value_parser = plan::addresses)]
+    workers: Vec<Vec<IpAddr>>,
+    /// Those of the hosts that serve the API [default: the first of --controls]
+    #[arg(long, value_name = "IP", num_args = 1.., value_parser = plan::addresses)]
+    gateways: Vec<Vec<IpAddr>>,
+    /// The bucket, as in s3://BUCKET/PREFIX
+    #[arg(long, value_name = "URL")]
+    store: Location,
+    /// The store's credentials for every host, as NAME=VALUE lines [default: each host's cloud role]
+    #[arg(long, value_name = "FILE")]
+    store_env: Option<PathBuf>,
+    /// With kvm, a worker refuses to start without it [default: KVM if a guest boots under it]
+    #[arg(long, ignore_case = true, value_parser = founding::accelerator())]
+    accelerator: Option<Accelerator>,
+}
+
+pub fn run(options: Options) -> Result<()> {
+    let plan = Plan::of(&options)?;
+    let credentials = store_env::for_hosts(options.store_env.as_deref(), &plan.store)?;
+    let dir = &options.dir;
+    ensure!(
+        !dir.exists() || dir.read_dir().is_ok_and(|mut entries| entries.next().is_none()),
+        "{} is there already, and init replaces nothing; choose another --dir",
+        dir.display()
+    );
+    let make = || {
+        let dir = std::path::absolute(dir)?;
+        let parent = dir.parent().unwrap_or(&dir);
+        fs::create_dir_all(parent)?;
+        let private = Permissions::from_mode(0o700);
+        let draft = tempfile::Builder::new().permissions(private).tempdir_in(parent)?;
+        write_region(draft.path(), &plan, &credentials)?;
+        // This too refuses a folder that has anything in it.
+        anyhow::Ok(fs::rename(draft.path(), &dir)?)
+    };
+    make().with_context(|| format!("cannot make {}", dir.display()))?;
+    _ = io::stdout().write_all(summary(dir, &plan).as_bytes());
+    Ok(())
+}
+
+fn write_region(dir: &Path, plan: &Plan, credentials: &str) -> Result<()> {
+    let authority = Authority::found(&dir.join("certs"))?;
+    let sealing = authority.keep_secret(Keys::FILE, Keys::generate)?;
+    for node in &plan.nodes {
+        let host = dir.join("hosts").join(node.host.to_string());
+        let folder = host.join(node.identity.role.as_str());
+        write(&host.join(STORE_ENV_FILE), credentials)?;
+        write(&folder.join(CONFIG_FILE), configs::of(node, plan))?;
+
+        authority.add(&node.identity, DEFAULT_VALIDITY)?;
+        let own = authority.file_of(&node.identity.name);
+        let seals = (node.identity.role != Role::Control).then(|| sealing.clone());
+        for file in [own.with_file_name("ca.pem"), own].into_iter().chain(seals) {
+            write(&folder.join(file.file_name().unwrap_or_default()), fs::read(&file)?)?;
+        }
+    }
+    let api = plan.api();
+    let (url, domain) = (format!("http://{api}"), api.ip().to_string());
+    write(&dir.join("env"), founding::client_variables(&url, &plan.api_key, &domain, api.port()))?;
+    Ok(())
+}
+
+/// For its owner alone, as are the folders on the way.
+fn write(file: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file))?;
+    let mut options = OpenOptions::new();
+    options.write(true).create(true).truncate(true).mode(0o600);
+    options.open(file)?.write_all(contents.as_ref())
+}
+
+fn summary(dir: &Path, plan: &Plan) -> String {
+    let dir = dir.display();
+    let hosts = plan.names_by_host().into_iter();
+    let hosts: String =
+        hosts.map(|(host, names)| format!("  {dir}/hosts/{host}  {}\n", names.join(" "))).collect();
+    format!(
+        "Copy what is in each of these to its host's /etc/forkyard:\n{hosts}\
+         There, run `forkyard doctor`, and `systemctl enable --now forkyard.target`.\n\
+         {dir}/env has the API's address and the first key.\n\
+         Keep {dir}/certs safe, and off the hosts: it has the CA's key and the sealing key.\n"
+    )
+}

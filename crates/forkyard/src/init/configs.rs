@@ -1,0 +1,101 @@
+//! Each node's config, for a person to read and edit. A key that has a default is left out, so that
+//! it follows the release.
+
+use forkyard_tls::Role;
+use toml::Value;
+
+use super::plan::{Node, Plan};
+use crate::founding::{API_PORT, CONTROL_PORT, PROXY_PORT, WORKER_PORT};
+use crate::node::config::STORE_ENV_FILE;
+
+pub fn of(node: &Node, plan: &Plan) -> String {
+    let (role, name) = (node.identity.role, &node.identity.name);
+    let own = match role {
+        Role::Control => control(node, plan),
+        Role::Gateway => gateway(node, plan),
+        Role::Worker => worker(node, plan),
+    };
+    format!(
+        r#"# {name}, on {host}. After a change: systemctl restart forkyard-{role}
+
+node_certificate = "{name}.pem"
+metrics_listen = "{metrics}"
+# The same on every node. Its credentials are in ../{STORE_ENV_FILE}.
+store = {store}
+
+{own}"#,
+        host = node.host,
+        role = role.as_str(),
+        metrics = node.metrics(),
+        store = Value::from(plan.store.to_string()),
+    )
+}
+
+fn control(node: &Node, plan: &Plan) -> String {
+    let entry = |peer: &Node| {
+        format!("    {{ id = {}, address = \"{}\" }},\n", peer.number, peer.at(CONTROL_PORT))
+    };
+    format!(
+        r#"id = {id}
+dir = "/var/lib/forkyard/control"
+listen = "{listen}"
+peers = [
+{peers}]
+
+# Once the region has formed, this keeps a node whose folder was lost from forming another.
+# join = true
+"#,
+        id = node.number,
+        listen = node.at(CONTROL_PORT),
+        peers = plan.all(Role::Control).map(entry).collect::<String>(),
+    )
+}
+
+fn gateway(node: &Node, plan: &Plan) -> String {
+    format!(
+        r#"listen = "{listen}"
+controls = {controls}
+
+# The same on every gateway. These keys have every scope, and sandboxes' tokens derive from the secret.
+api_keys = ["{key}"]
+token_secret = "{secret}"
+
+# Preview URLs are PORT-ID.domain, so point *.domain at the gateways.
+# domain = "sandboxes.example.com:{API_PORT}"
+
+# Without these, clients speak plain HTTP. The certificate should cover *.domain too.
+# tls_certificate = "fullchain.pem"
+# tls_key = "privkey.pem"
+"#,
+        listen = node.at(API_PORT),
+        controls = controls(plan),
+        key = plan.api_key,
+        secret = plan.token_secret,
+    )
+}
+
+fn worker(node: &Node, plan: &Plan) -> String {
+    let accelerator = match plan.accelerator {
+        Some(accelerator) => format!("accelerator = \"{accelerator}\""),
+        None => "# accelerator = \"kvm\"".to_owned(),
+    };
+    format!(
+        r#"name = "{name}"
+dir = "/var/lib/forkyard/worker"
+listen = "{listen}"
+proxy_listen = "{proxy}"
+controls = {controls}
+
+# Emulation is no security boundary. With "kvm", the worker refuses to start without it.
+{accelerator}
+"#,
+        name = node.identity.name,
+        listen = node.at(WORKER_PORT),
+        proxy = node.at(PROXY_PORT),
+        controls = controls(plan),
+    )
+}
+
+fn controls(plan: &Plan) -> Value {
+    Vec::from_iter(plan.all(Role::Control).map(|node| node.at(CONTROL_PORT).to_string())).into()
+}

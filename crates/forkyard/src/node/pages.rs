@@ -1,0 +1,68 @@
+//! What a node serves at `metrics_listen`, from before its role has begun.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use axum::routing::get;
+use forkyard_rpc::Vitals;
+use forkyard_worker::PagerMetrics;
+use metrics::{describe_gauge, gauge};
+use tokio::net::TcpListener;
+
+use super::Error;
+use super::prometheus::{Recorder, merge};
+
+const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
+const BUILD_INFO: &str = "forkyard_build_info";
+const READY: &str = "forkyard_ready";
+
+#[derive(Clone)]
+pub struct Pages {
+    recorder: Recorder,
+    pub vitals: Vitals,
+    /// A worker sets it once it has a pager.
+    pub pager: Arc<OnceLock<PagerMetrics>>,
+}
+
+impl Pages {
+    pub async fn serve(address: SocketAddr, recorder: Recorder) -> Result<Self, Error> {
+        let refused = |source| Error::MetricsListen { address, source };
+        let listener = TcpListener::bind(address).await.map_err(refused)?;
+        let vitals = Vitals::served_at(listener.local_addr().map_err(refused)?);
+        describe_gauge!(READY, "1 if /readyz answers 200, else 0.");
+        describe_gauge!(BUILD_INFO, "Always 1; the label is the version.");
+        gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1);
+        let pages = Self { recorder, vitals, pager: Arc::default() };
+        let routes = Router::new()
+            .route("/metrics", get(exposition))
+            .route("/healthz", get(async || "alive\n"))
+            .route("/readyz", get(readiness));
+        tokio::spawn(axum::serve(listener, routes.with_state(pages.clone())).into_future());
+        Ok(pages)
+    }
+}
+
+async fn exposition(State(pages): State<Pages>) -> impl IntoResponse {
+    let of_the_pager = async {
+        match pages.pager.get() {
+            Some(pager) => pager.render().await,
+            None => String::new(),
+        }
+    };
+    let (of_the_pager, readiness) = tokio::join!(of_the_pager, pages.vitals.readiness());
+    gauge!(READY).set(u8::from(readiness.is_ok()));
+    let own = pages.recorder.render();
+    ([(CONTENT_TYPE, TEXT_FORMAT)], merge(&[own.as_str(), of_the_pager.as_str()]))
+}
+
+async fn readiness(State(pages): State<Pages>) -> (StatusCode, String) {
+    match pages.vitals.readiness().await {
+        Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
+        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {reason}\n")),
+    }
+}

@@ -1,0 +1,7 @@
+//! The web console's files.
+
+use axum::Router;
+
+pub fn router() -> Router {
+    Router::new()
+}

@@ -1,0 +1,134 @@
+//! Puts a sandbox's story together, and tells what has been used.
+//!
+//! A line is on its writer before it is in the store, so the writers are asked first and no line is
+//! missed between them.
+
+use std::time::{Duration, SystemTime};
+
+use forkyard_catalog::Rejection;
+use forkyard_model::limits::MAX_STORY_LINES;
+use forkyard_model::story::{Line, Spent, collate};
+use forkyard_model::{SandboxId, TeamName, UnixMillis};
+use forkyard_rpc::control::{Follow, GetLately, GetSpending, Happenings, Lately, Spending};
+use forkyard_rpc::{Leader, chain};
+use futures::future::join_all;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::{OperationError, Operations, Outcome};
+
+/// A story is most wanted when a worker is in trouble, so it does not wait long for one.
+const WORKER_WITHIN: Duration = Duration::from_secs(2);
+
+/// Of stories from the store, each of which may be megabytes.
+static READS: Semaphore = Semaphore::const_new(16);
+
+/// Whose sandboxes a request may learn of.
+#[derive(Clone, Copy)]
+pub enum Reach {
+    OwnTeam,
+    /// For a route that needs the scope `operator`.
+    Region,
+}
+
+pub struct Story {
+    pub lines: Vec<Line>,
+    /// At least this many earlier ones did not fit.
+    pub omitted: usize,
+    /// Those that may have more lines, and did not answer.
+    pub unreachable: Vec<String>,
+}
+
+impl Operations {
+    pub async fn story(&self, reach: Reach, id: SandboxId, before: UnixMillis) -> Outcome<Story> {
+        let lately = self.lately(reach, &id).await?;
+        self.gather(lately, id, before).await
+    }
+
+    /// With the bytes that it has stored.
+    pub async fn spent_by(&self, reach: Reach, id: SandboxId) -> Outcome<(Spent, u64)> {
+        let lately = self.lately(reach, &id).await?;
+        let stored_bytes = lately.stored_bytes;
+        if let Some(spent) = lately.spent.or(lately.lines.iter().find_map(|line| line.spent)) {
+            return Ok((spent, stored_bytes));
+        }
+        let stored = self.stored(&id, UnixMillis::NEVER).await?;
+        let theirs = stored.iter().filter(|it| lately.asker.is_none() || it.owner == lately.asker);
+        let spent = theirs.rev().find_map(|line| line.spent);
+        Ok((spent.ok_or(Rejection::UnknownSandbox(id))?, stored_bytes))
+    }
+
+    pub async fn spending(&self, reach: Reach) -> Outcome<Spending> {
+        let (control, team) = self.reaching(reach);
+        Ok(control.spending(GetSpending { team }).await?)
+    }
+
+    /// Waits a while for lifecycle lines after that number. With none, it finds the present number.
+    pub async fn happenings(&self, reach: Reach, after: Option<u64>) -> Outcome<Happenings> {
+        let (control, team) = self.reaching(reach);
+        Ok(control.follow(Follow { team, after }).await?.unwrap_or_default())
+    }
+
+    async fn lately(&self, reach: Reach, id: &SandboxId) -> Outcome<Lately> {
+        let (control, team) = self.reaching(reach);
+        Ok(control.lately(GetLately { team, id: id.clone() }).await?)
+    }
+
+    async fn gather(&self, lately: Lately, id: SandboxId, before: UnixMillis) -> Outcome<Story> {
+        let Lately { asker, is_known, mut lines, workers, .. } = lately;
+        let asked = workers.iter().map(|(name, addresses)| {
+            timeout(WORKER_WITHIN, self.workers.unstored(name, addresses, id.clone()))
+        });
+        let mut unreachable = Vec::new();
+        for ((name, _), answer) in workers.iter().zip(join_all(asked).await) {
+            match answer {
+                Ok(Ok(unstored)) => lines.extend(unstored),
+                _ => unreachable.push(format!("worker {name}")),
+            }
+        }
+        let is_theirs = |line: &Line| asker.is_none() || line.owner == asker;
+        let mut may_read = is_known || lines.iter().any(is_theirs);
+        match self.stored(&id, before).await {
+            Ok(stored) => lines.extend(stored),
+            Err(error) if may_read => {
+                tracing::warn!(sandbox = %id, error = chain(&error), "cannot read its story");
+                unreachable.push("the store".to_owned());
+            }
+            Err(error) => return Err(error),
+        }
+        may_read |= lines.iter().any(is_theirs);
+        // The page may have no line of control's, but the last page has that of its end.
+        if !may_read && before != UnixMillis::NEVER {
+            may_read = self.stored(&id, UnixMillis::NEVER).await?.iter().any(is_theirs);
+        }
+        if !may_read {
+            return Err(Rejection::UnknownSandbox(id).into());
+        }
+        lines.retain(|line| line.at < before);
+        collate(&mut lines);
+        // The next page is of earlier times, so this one has all of its first millisecond or none.
+        let cut = lines.len().checked_sub(MAX_STORY_LINES + 1).map(|last| lines[last].at);
+        let omitted = lines.partition_point(|line| Some(line.at) <= cut);
+        Ok(Story { lines: lines.split_off(omitted), omitted, unreachable })
+    }
+
+    async fn stored(&self, id: &SandboxId, before: UnixMillis) -> Outcome<Vec<Line>> {
+        if self.store.is_none() {
+            return Ok(Vec::new());
+        }
+        let (store, _turn) = (self.access().await?.store, READS.acquire().await);
+        let stored = store.story(id, SystemTime::now().into(), before, MAX_STORY_LINES).await;
+        stored.map_err(OperationError::Store)
+    }
+
+    pub fn confined_to(&self, reach: Reach) -> Option<TeamName> {
+        matches!(reach, Reach::OwnTeam).then(|| self.team.clone())
+    }
+
+    fn reaching(&self, reach: Reach) -> (Leader, Option<TeamName>) {
+        match self.confined_to(reach) {
+            None => (self.control.acting_for(None), None),
+            team => (self.control.clone(), team),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Follows one request through the nodes that work for it.
+//!
+//! A task has the trace of the [`Span`] that it runs in, and a task that it spawns has none unless
+//! it is [`carried`]. Calls to control take it along, and control puts it in the orders that workers
+//! pull. Spans cost a few words unless the process has an exporter.
+
+use std::borrow::Cow;
+use std::sync::OnceLock;
+use std::time::{Duration, SystemTime};
+
+use forkyard_model::{RequestId, Trace};
+use tracing::Instrument;
+
+/// Between nodes. A client's own is `traceparent`, which also goes on to its preview.
+pub const HEADER: &str = "forkyard-trace";
+
+tokio::task_local! {
+    static CURRENT: Option<Trace>;
+}
+
+type Exporter = Box<dyn Fn(Finished) + Send + Sync>;
+static EXPORTER: OnceLock<Exporter> = OnceLock::new();
+
+/// Gives it each span as that ends. It must not block. Only the first call counts.
+pub fn export_with(exporter: impl Fn(Finished) + Send + Sync + 'static) {
+    _ = EXPORTER.set(Box::new(exporter));
+}
+
+pub fn current() -> Option<Trace> {
+    CURRENT.try_with(|trace| *trace).ok().flatten()
+}
+
+/// For work that is about to be spawned.
+pub fn carried<F: Future>(work: F) -> impl Future<Output = F::Output> {
+    CURRENT.scope(current(), work.in_current_span())
+}
+
+pub struct Finished {
+    pub trace: Trace,
+    pub parent: Option<u64>,
+    pub name: Cow<'static, str>,
+    pub began: SystemTime,
+    pub ended: Option<SystemTime>,
+    pub attributes: Vec<(&'static str, String)>,
+    pub failure: Option<String>,
+}
+
+/// It ends when it is dropped. One that is part of no request does nothing.
+pub struct Span(Option<Finished>);
+
+impl Span {
+    /// The first of a request. It goes on with the client's trace, if there is one.
+    pub fn root(client: Option<Trace>, name: impl Into<Cow<'static, str>>) -> Self {
+        let request = client.map_or_else(|| RequestId(rand::random()), |it| it.request);
+        Self::new(request, client.map(|it| it.span), name.into())
+    }
+
+    pub fn under(parent: Option<Trace>, name: &'static str) -> Self {
+        parent.map_or(Self(None), |it| Self::new(it.request, Some(it.span), name.into()))
+    }
+
+    fn new(request: RequestId, parent: Option<u64>, name: Cow<'static, str>) -> Self {
+        Self(Some(Finished {
+            trace: Trace { request, span: rand::random::<u64>() | 1 },
+            parent,
+            name,
+            began: SystemTime::now(),
+            ended: None,
+            attributes: Vec::new(),
+            failure: None,
+        }))
+    }
+
+    pub fn trace(&self) -> Option<Trace> {
+        self.0.as_ref().map(|span| span.trace)
+    }
+
+    pub fn with(mut self, key: &'static str, value: impl ToString) -> Self {
+        if let Some(span) = self.0.as_mut().filter(|_| EXPORTER.get().is_some()) {
+            span.attributes.push((key, value.to_string()));
+        }
+        self
+    }
+
+    pub fn rename(&mut self, name: String) {
+        self.0.iter_mut().for_each(|span| span.name = name.clone().into());
+    }
+
+    pub fn fail(&mut self, why: impl ToString) {
+        self.0.iter_mut().for_each(|span| span.failure = Some(why.to_string()));
+    }
+
+    /// Records steps that followed each other from its start.
+    pub fn phases(&self, phases: impl IntoIterator<Item = (&'static str, Duration)>) {
+        let Some(mut at) = self.0.as_ref().map(|span| span.began) else { return };
+        for (name, took) in phases {
+            if let Some(phase) = &mut Self::under(self.trace(), name).0 {
+                (phase.began, phase.ended) = (at, Some(at + took));
+            }
+            at += took;
+        }
+    }
+
+    /// What `work` logs names the request, and the calls that it makes are part of this span.
+    pub fn over<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        let log = match self.trace() {
+            Some(trace) => tracing::info_span!("request", id = %trace.request),
+            None => tracing::Span::none(),
+        };
+        CURRENT.scope(self.trace(), work.instrument(log))
+    }
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        if let (Some(span), Some(export)) = (self.0.take(), EXPORTER.get()) {
+            export(span);
+        }
+    }
+}
+
+pub(crate) fn attach<T>(mut request: tonic::Request<T>) -> tonic::Request<T> {
+    if let Some(value) = current().and_then(|trace| trace.to_string().parse().ok()) {
+        request.metadata_mut().insert(HEADER, value);
+    }
+    request
+}
+
+pub fn of<T>(request: &tonic::Request<T>) -> Option<Trace> {
+    request.metadata().get(HEADER)?.to_str().ok()?.parse().ok()
+}

@@ -1,0 +1,42 @@
+//! What a role and the process around it tell each other about monitoring.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, ready};
+use parking_lot::Mutex;
+
+type Probe = Arc<dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
+
+/// Readiness is asked for and never announced, so a task that hangs leaves no stale yes.
+#[derive(Clone, Default)]
+pub struct Vitals {
+    /// Where the process serves its metrics, if it does.
+    pub metrics: Option<SocketAddr>,
+    probe: Arc<Mutex<Option<Probe>>>,
+}
+
+impl Vitals {
+    pub fn served_at(address: SocketAddr) -> Self {
+        Self { metrics: Some(address), ..Self::default() }
+    }
+
+    /// The node is not ready, for this reason, until the next call of this or of `judge_by`.
+    pub fn hold(&self, reason: &'static str) {
+        self.judge_by(move || ready(Err(reason.to_owned())));
+    }
+
+    pub fn judge_by<F>(&self, probe: impl Fn() -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = Result<(), String>> + Send + 'static,
+    {
+        *self.probe.lock() = Some(Arc::new(move || probe().boxed()));
+    }
+
+    /// The error says why the node cannot do its job now.
+    pub async fn readiness(&self) -> Result<(), String> {
+        let probe = self.probe.lock().clone();
+        probe.ok_or("it is starting")?().await
+    }
+}

@@ -1,0 +1,148 @@
+//! Sandboxes' stories, as `stories/REGION/DAY/SANDBOX/CHAPTER`.
+//!
+//! They lie beside the region's prefix, so the collector never lists them, and by day, so expiry
+//! lists only what it deletes. A chapter has one writer, which may write it again with more in it.
+//! No request here is repeated or counted in the store's metrics: writers try again in their next
+//! round, and a story must not look like a snapshot's traffic.
+
+use std::time::Duration;
+
+use forkyard_image::{Envelope, FormatError};
+use forkyard_model::limits::{CHAPTER_SPAN, STORY_DAYS};
+use forkyard_model::story::{Line, collate};
+use forkyard_model::{SandboxId, UnixMillis};
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::ObjectStoreExt;
+use object_store::path::Path as Key;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Location, Store};
+
+const DAY_MS: u64 = 24 * 3600 * 1000;
+const READS_AT_ONCE: usize = 16;
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+
+/// Names a chapter. Its lines begin within `CHAPTER_SPAN` after `begins`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Chapter {
+    pub begins: UnixMillis,
+    pub mark: u64,
+}
+
+impl Store {
+    pub async fn put_chapter(&self, chapter: Chapter, lines: &[Line]) -> Result<(), Error> {
+        let (Some(first), Chapter { begins: UnixMillis(begins), mark }) = (lines.first(), chapter)
+        else {
+            return Ok(());
+        };
+        let shelf = self.shelf(begins / DAY_MS, &first.sandbox);
+        self.put_json(shelf.join(format!("{begins}-{mark:016x}")), lines).await
+    }
+
+    /// More than `enough` of the newest lines from before `before`, if there are so many, in order.
+    pub async fn story(
+        &self,
+        id: &SandboxId,
+        now: UnixMillis,
+        before: UnixMillis,
+        enough: usize,
+    ) -> Result<Vec<Line>, Error> {
+        let today = now.0 / DAY_MS;
+        // A writer's clock may be ahead.
+        let days = (today.saturating_sub(STORY_DAYS)..=today + 1).map(|day| async move {
+            self.within(self.once.list(Some(&self.shelf(day, id))).try_collect::<Vec<_>>()).await
+        });
+        let listed = futures::future::try_join_all(days).await?.into_iter().flatten();
+        let mut chapters: Vec<_> = listed
+            .filter_map(|found| {
+                let begins = found.location.filename()?.split_once('-')?.0.parse().ok()?;
+                Some((UnixMillis(begins), found.location))
+            })
+            .filter(|(begins, _)| *begins < before)
+            .collect();
+        chapters.sort();
+
+        let mut lines: Vec<Line> = Vec::new();
+        for newest in chapters.rchunks(READS_AT_ONCE) {
+            let oldest_wanted = lines.len().checked_sub(enough + 1).map(|at| lines[at].at);
+            if newest.iter().all(|(begins, _)| Some(*begins + CHAPTER_SPAN) < oldest_wanted) {
+                break;
+            }
+            let reads = newest.iter().map(|(_, key)| self.json::<Vec<Line>>(key));
+            let read = futures::future::try_join_all(reads).await?.into_iter().flatten().flatten();
+            lines.extend(read.filter(|line| line.at < before));
+            collate(&mut lines);
+            lines.drain(..lines.len().saturating_sub(enough * 2));
+        }
+        Ok(lines)
+    }
+
+    /// The number of the last line that control has stored.
+    pub async fn bookmark(&self) -> Result<u64, Error> {
+        self.json(&self.stories().join("bookmark")).await.map(Option::unwrap_or_default)
+    }
+
+    pub async fn put_bookmark(&self, number: u64) -> Result<(), Error> {
+        self.put_json(self.stories().join("bookmark"), number).await
+    }
+
+    /// Deletes the days that are past keeping, and counts their chapters.
+    pub async fn expire_stories(&self, now: UnixMillis) -> Result<usize, Error> {
+        let days = self.within(self.once.list_with_delimiter(Some(&self.stories()))).await?;
+        let is_past = |day: u64| day.saturating_add(STORY_DAYS) < now.0 / DAY_MS;
+        let mut past = days.common_prefixes;
+        past.retain(|day| day.filename().and_then(|name| name.parse().ok()).is_some_and(is_past));
+        let once = self.once.clone();
+        let keys = stream::iter(past.clone()).flat_map(move |day| once.list(Some(&day)));
+        let deleted = self.once.delete_stream(keys.map_ok(|found| found.location).boxed());
+        let counted = deleted.try_fold(0, async |count, _| Ok(count + 1)).await;
+        let count = counted.map_err(|error| self.unavailable(error))?;
+        // Each sandbox has left an empty folder.
+        if let Location::Folder(root) = &self.location {
+            for path in past.iter().map(|day| root.join(day.as_ref())) {
+                let removed = tokio::fs::remove_dir_all(&path).await;
+                removed.map_err(|source| Error::Folder { path, source })?;
+            }
+        }
+        Ok(count)
+    }
+
+    fn stories(&self) -> Key {
+        format!("stories/{}", self.region).into()
+    }
+
+    fn shelf(&self, day: u64, id: &SandboxId) -> Key {
+        self.stories().join(day.to_string()).join(id.as_str())
+    }
+
+    async fn put_json(&self, key: Key, value: impl Serialize) -> Result<(), Error> {
+        let body = serde_json::to_vec(&value).map_err(|error| Error::Source(error.into()))?;
+        let object = Envelope::STORY.seal(&body).map_err(|error| Error::Source(error.into()))?;
+        self.within(self.once.put(&key, object.into())).await.map(drop)
+    }
+
+    /// `None` if it has gone since it was listed, or is damaged: the rest of a story still stands.
+    async fn json<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Error> {
+        let fetch = async {
+            match self.once.get(key).await {
+                Err(object_store::Error::NotFound { .. }) => Ok(None),
+                found => found?.bytes().await.map(Some),
+            }
+        };
+        let Some(object) = self.within(fetch).await? else { return Ok(None) };
+        let body = Envelope::STORY.open(&object);
+        let value = body.and_then(|it| serde_json::from_slice(&it).map_err(FormatError::malformed));
+        Ok(value.inspect_err(|error| tracing::error!(%key, %error, "a damaged story")).ok())
+    }
+
+    async fn within<T>(
+        &self,
+        request: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<T, Error> {
+        match tokio::time::timeout(ANSWER_WITHIN, request).await {
+            Ok(answer) => answer.map_err(|error| self.unavailable(error)),
+            Err(late) => Err(Error::unavailable(&self.location, late)),
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Whether a worker that has joined its region could start a sandbox now.
+//!
+//! One that is draining, or short of memory, is ready: it is well, and control knows why it is idle.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_catalog::Assignment;
+use forkyard_model::TemplateName;
+use forkyard_rpc::Vitals;
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::fence::Fence;
+use crate::pager::Pager;
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(2);
+
+pub fn report(
+    vitals: &Vitals,
+    fence: &Fence,
+    pager: Pager,
+    assignments: watch::Receiver<Arc<Assignment>>,
+) {
+    let lease = fence.gate();
+    lease.set_fenced(true);
+    vitals.judge_by(move || {
+        let (mut pager, has_lease) = (pager.clone(), lease.is_open());
+        let has_base =
+            assignments.borrow().templates.iter().any(|it| it.name == TemplateName::base());
+        async move {
+            let answers = matches!(timeout(ANSWER_WITHIN, pager.ping(())).await, Ok(Ok(_)));
+            let reason = match (answers, has_lease, has_base) {
+                (false, ..) => "its pager does not answer",
+                (_, false, _) => "it has no lease, since no leader has renewed it",
+                (.., false) => "the template `base` is not installed yet",
+                _ => return Ok(()),
+            };
+            Err(reason.to_owned())
+        }
+    });
+}

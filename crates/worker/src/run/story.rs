@@ -1,0 +1,268 @@
+//! What a run adds to its sandbox's story: that it is ready, its console, and its commands.
+//!
+//! Lines gather in chapters, each of which is stored again while it grows. No run waits for the
+//! store: a guest that says too much, or a store that stays down, costs lines and nothing else. A
+//! worker's end loses those of the last few seconds.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use forkyard_catalog::RunOrder;
+use forkyard_model::limits::{
+    CHAPTER_SPAN, COMMANDS_AN_HOUR, CONSOLE_LINES_AN_HOUR, MAX_LINE_BYTES,
+};
+use forkyard_model::story::{Kind, Line};
+use forkyard_model::{Epoch, RequestId, SandboxId, UnixMillis, WorkerName};
+use forkyard_rpc::chain;
+use forkyard_store::{Chapter, Store};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+const STORE_EVERY: Duration = Duration::from_secs(10);
+/// For the commands that a run's end has cut short, and its console's last words.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+const PATIENCE_AFTER_THE_END: Duration = Duration::from_secs(300);
+const LINES_A_CHAPTER: usize = 500;
+/// For one run. Past it, the oldest that has not been stored is lost.
+const MAX_CHAPTERS: usize = 8;
+const WRITES_AT_ONCE: usize = 8;
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// The stories of a worker's runs, until all of each is stored.
+#[derive(Clone)]
+pub struct Stories(Arc<Shelf>);
+
+struct Shelf {
+    worker: WorkerName,
+    store: Store,
+    writes: Semaphore,
+    open: Mutex<BTreeMap<(SandboxId, Epoch), Story>>,
+}
+
+impl Stories {
+    pub fn new(worker: WorkerName, store: Store) -> Self {
+        let (writes, open) = (Semaphore::new(WRITES_AT_ONCE), Mutex::default());
+        Self(Arc::new(Shelf { worker, store, writes, open }))
+    }
+
+    pub fn begin(&self, sandbox: SandboxId, epoch: Epoch, ended: CancellationToken) -> Story {
+        let story = Story::new(sandbox.clone(), self.0.worker.clone(), epoch);
+        let (shelf, name, kept) = (self.0.clone(), (sandbox, epoch), story.clone());
+        shelf.open.lock().insert(name.clone(), story.clone());
+        tokio::spawn(async move {
+            let storing = async {
+                loop {
+                    sleep(STORE_EVERY).await;
+                    shelf.store(&kept).await;
+                }
+            };
+            ended.run_until_cancelled(storing).await;
+            sleep(LAST_WORDS).await;
+            kept.console(b"\n");
+            let insisting = async {
+                while !shelf.store(&kept).await {
+                    sleep(STORE_EVERY).await;
+                }
+            };
+            if timeout(PATIENCE_AFTER_THE_END, insisting).await.is_err() {
+                tracing::warn!(sandbox = %name.0, "the end of its story could not be stored");
+            }
+            shelf.open.lock().remove(&name);
+        });
+        story
+    }
+
+    pub fn unstored(&self, sandbox: &SandboxId) -> Vec<Line> {
+        let runs = (sandbox.clone(), Epoch(0))..=(sandbox.clone(), Epoch(u64::MAX));
+        let open = self.0.open.lock();
+        open.range(runs).flat_map(|(_, it)| it.unstored()).flat_map(|(_, lines)| lines).collect()
+    }
+}
+
+impl Shelf {
+    /// Whether all of it is stored now.
+    async fn store(&self, story: &Story) -> bool {
+        let _turn = self.writes.acquire().await;
+        for (chapter, lines) in story.unstored() {
+            if let Err(error) = self.store.put_chapter(chapter, &lines).await {
+                tracing::debug!(error = chain(&error), "cannot store a story yet");
+                return false;
+            }
+            story.stored(chapter, lines.len());
+        }
+        true
+    }
+}
+
+#[derive(Clone)]
+pub struct Story(Arc<Mutex<Pages>>);
+
+struct Pages {
+    /// What every line has, and the next one's number.
+    blank: Line,
+    chapters: VecDeque<Draft>,
+    /// When each kind's hour began, and how many lines it has had in it.
+    counts: BTreeMap<Kind, (UnixMillis, u32)>,
+    /// The console's last line, which has not ended.
+    unfinished: Vec<u8>,
+}
+
+struct Draft {
+    name: Chapter,
+    lines: Vec<Line>,
+    stored: usize,
+}
+
+impl Story {
+    fn new(sandbox: SandboxId, worker: WorkerName, epoch: Epoch) -> Self {
+        let blank = Line {
+            at: UnixMillis(0),
+            number: 0,
+            sandbox,
+            parent: None,
+            worker,
+            epoch,
+            request: None,
+            kind: Kind::Other,
+            text: String::new(),
+            owner: None,
+            took_ms: None,
+            exit_code: None,
+            spent: None,
+        };
+        let (chapters, counts, unfinished) = Default::default();
+        Self(Arc::new(Mutex::new(Pages { blank, chapters, counts, unfinished })))
+    }
+
+    pub fn obey(&self, order: &RunOrder) {
+        self.0.lock().blank.parent.clone_from(&order.parent);
+    }
+
+    pub fn ready(&self, request: Option<RequestId>, text: String, took: Duration) {
+        let mut pages = self.0.lock();
+        let line = pages.next(Kind::Ready, &text);
+        pages.add(Line { request, took_ms: Some(took.as_millis() as u64), ..line });
+    }
+
+    pub fn console(&self, bytes: &[u8]) {
+        let mut pages = self.0.lock();
+        for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            let room = MAX_LINE_BYTES.saturating_sub(pages.unfinished.len());
+            pages.unfinished.extend(&piece[..piece.len().min(room)]);
+            if piece.ends_with(b"\n") {
+                let line = std::mem::take(&mut pages.unfinished);
+                let text = String::from_utf8_lossy(line.trim_ascii_end());
+                if !text.is_empty() {
+                    pages.add_within(CONSOLE_LINES_AN_HOUR, Kind::Console, &text, None);
+                }
+            }
+        }
+    }
+
+    /// The line, for `command_ended`, unless the run has had too many.
+    pub fn command(&self, text: &str, at: SystemTime, request: Option<RequestId>) -> Option<Line> {
+        self.0.lock().add_within(COMMANDS_AN_HOUR, Kind::Command, text, Some((at.into(), request)))
+    }
+
+    pub fn command_ended(&self, line: Line, took: Duration, exit_code: Option<i32>) {
+        self.0.lock().add(Line { took_ms: Some(took.as_millis() as u64), exit_code, ..line });
+    }
+
+    fn unstored(&self) -> Vec<(Chapter, Vec<Line>)> {
+        let pages = self.0.lock();
+        let drafts = pages.chapters.iter().filter(|draft| draft.stored < draft.lines.len());
+        drafts.map(|draft| (draft.name, draft.lines.clone())).collect()
+    }
+
+    fn stored(&self, name: Chapter, count: usize) {
+        let chapters = &mut self.0.lock().chapters;
+        chapters.iter_mut().filter(|it| it.name == name).for_each(|it| it.stored = count);
+        while chapters.len() > 1 && chapters[0].stored == chapters[0].lines.len() {
+            chapters.pop_front();
+        }
+    }
+}
+
+impl Pages {
+    fn next(&mut self, kind: Kind, text: &str) -> Line {
+        self.blank.number += 1;
+        let text = text[..text.floor_char_boundary(MAX_LINE_BYTES)].to_owned();
+        Line { at: SystemTime::now().into(), kind, text, ..self.blank.clone() }
+    }
+
+    /// The first line past the limit says that there was one.
+    fn add_within(
+        &mut self,
+        limit: u32,
+        kind: Kind,
+        text: &str,
+        asked: Option<(UnixMillis, Option<RequestId>)>,
+    ) -> Option<Line> {
+        let now = UnixMillis::from(SystemTime::now());
+        let (since, count) = self.counts.entry(kind).or_default();
+        if now.since(*since) >= HOUR {
+            (*since, *count) = (now, 0);
+        }
+        *count = count.saturating_add(1);
+        if *count > limit {
+            if *count == limit + 1 {
+                let notice = format!("(over {limit} lines in an hour; the rest are left out)");
+                let notice = self.next(kind, &notice);
+                self.add(notice);
+            }
+            return None;
+        }
+        let (at, request) = asked.unwrap_or((now, None));
+        let line = Line { at, request, ..self.next(kind, text) };
+        self.add(line.clone());
+        Some(line)
+    }
+
+    fn add(&mut self, line: Line) {
+        let has_room = |draft: &Draft| {
+            let Chapter { begins, .. } = draft.name;
+            draft.lines.len() < LINES_A_CHAPTER
+                && (begins..begins + CHAPTER_SPAN).contains(&line.at)
+        };
+        // A command's end goes by the time of its start.
+        match self.chapters.iter_mut().rfind(|draft| has_room(draft)) {
+            Some(draft) => draft.lines.push(line),
+            None => {
+                let name = Chapter { begins: line.at, mark: rand::random() };
+                self.chapters.drain(..(self.chapters.len() + 1).saturating_sub(MAX_CHAPTERS));
+                self.chapters.push_back(Draft { name, lines: vec![line], stored: 0 });
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn texts(story: &Story) -> Vec<String> {
+        story.unstored().into_iter().flat_map(|(_, lines)| lines).map(|line| line.text).collect()
+    }
+
+    #[test]
+    fn a_console_is_cut_into_bounded_lines_and_a_flood_ends_in_a_notice() {
+        let sandbox = SandboxId::from_entropy(Default::default());
+        let story = Story::new(sandbox, "w".parse().unwrap(), Epoch::FIRST);
+        story.console(b"one\r\n\r\ntw");
+        story.console(b"o\xff\n");
+        story.console(&[b'x'; 100_000]);
+        story.console(b"\n");
+        assert_eq!(texts(&story), ["one", "two\u{fffd}", &"x".repeat(MAX_LINE_BYTES)]);
+
+        story.console(&b"flood\n".repeat(100_000));
+        let all = texts(&story);
+        assert_eq!(all.len(), CONSOLE_LINES_AN_HOUR as usize + 1);
+        assert!(all.last().unwrap().contains("left out"));
+
+        story.unstored().into_iter().for_each(|(name, lines)| story.stored(name, lines.len()));
+        assert_eq!((texts(&story).len(), story.0.lock().chapters.len()), (0, 1));
+    }
+}
