@@ -19,6 +19,9 @@ use forkyard_cli::{Verb, WorkerVerb};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// `EX_CONFIG`, at which the units do not start a node again.
+const HAS_NO_PLACE: u8 = 78;
+
 #[derive(Parser)]
 #[command(version, about)]
 struct Arguments {
@@ -88,8 +91,15 @@ fn main() -> ExitCode {
     let failed = if matches!(command, Command::Client(_)) { forkyard_cli::FAILED } else { 1 };
     run(command).unwrap_or_else(|error| {
         _ = writeln!(io::stderr(), "error: {}", forkyard_rpc::chain(error.as_ref()));
-        failed.into()
+        if has_no_place(&error) { HAS_NO_PLACE } else { failed }.into()
     })
+}
+
+/// Started again, such a worker would take its name back, and such a control node would only end.
+fn has_no_place(error: &anyhow::Error) -> bool {
+    let Some(node::Error::Role(error)) = error.downcast_ref() else { return false };
+    matches!(error.downcast_ref(), Some(forkyard_control::Error::Removed(_)))
+        || error.downcast_ref().is_some_and(forkyard_worker::Error::is_superseded)
 }
 
 fn passes_exit_codes() -> bool {

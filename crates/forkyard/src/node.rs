@@ -51,21 +51,21 @@ fn role_error(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Err
 }
 
 pub async fn control(file: &Path) -> Result<(), Error> {
-    let config = NodeConfig::<forkyard_control::Config>::read(file)?;
+    let config = NodeConfig::load(file, forkyard_control::Config::check)?;
     let recorder = begin(format!("control-{}", config.role.id), &[])?;
     let pages = Pages::serve(config.metrics_listen, recorder).await?;
     forkyard_control::run(config.role, pages.vitals).await.map_err(role_error)
 }
 
 pub async fn gateway(file: &Path) -> Result<(), Error> {
-    let config = NodeConfig::<forkyard_gateway::Config>::read(file)?;
+    let config = NodeConfig::load(file, forkyard_gateway::Config::check)?;
     let recorder = begin("gateway".to_owned(), &[])?;
     let pages = Pages::serve(config.metrics_listen, recorder).await?;
     forkyard_gateway::run(config.role, pages.vitals).await.map_err(role_error)
 }
 
 pub async fn worker(file: &Path) -> Result<(), Error> {
-    let config = NodeConfig::<forkyard_worker::Config>::read(file)?;
+    let config = NodeConfig::load(file, forkyard_worker::Config::check)?;
     // The worker changes its working directory.
     let file = std::path::absolute(file).unwrap_or(file.to_owned());
     let here = std::env::current_dir().unwrap_or("/".into());

@@ -61,6 +61,14 @@ pub enum Error {
     Vmm(#[from] forkyard_vmm::Error),
 }
 
+impl Error {
+    /// It was removed from its region, or another process has its name.
+    pub fn is_superseded(&self) -> bool {
+        use forkyard_catalog::Rejection::Superseded;
+        matches!(self, Self::Control(forkyard_rpc::ControlError::Rejected(Superseded(_))))
+    }
+}
+
 impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Self {
         Self::Pager(match status.code() {

@@ -36,11 +36,11 @@ use std::time::{Duration, SystemTime};
 
 pub use config::{Config, Embedded};
 pub use error::Error;
-use forkyard_catalog::{Addresses, Offer, Rejection};
+use forkyard_catalog::{Addresses, Offer};
 use forkyard_egress::Egress;
 use forkyard_model::Revision;
 use forkyard_net::Slots;
-use forkyard_rpc::{ControlError, Leader, Vitals, chain};
+use forkyard_rpc::{Leader, Vitals, chain};
 use forkyard_store::Store;
 use forkyard_tls::{Credentials, Expected, Listener, Role};
 pub use forkyard_vmm::clear_abandoned_jails;
@@ -199,7 +199,7 @@ impl Worker {
             () = pressure.watch(runs.clone(), pager.clone()) => Ok(()),
             () = clear_uploads(store) => Ok(()),
         };
-        if let Err(Error::Control(ControlError::Rejected(Rejection::Superseded(_)))) = outcome {
+        if outcome.as_ref().is_err_and(Error::is_superseded) {
             self.pager.stop().await;
         }
         outcome

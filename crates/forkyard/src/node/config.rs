@@ -37,7 +37,7 @@ pub enum Error {
     #[error("{} is not a config file: it is over {MAX_FILE_BYTES} bytes", file.display())]
     TooLarge { file: PathBuf },
     #[error("the config file {} is not valid", file.display())]
-    Invalid { file: PathBuf, source: Box<toml::de::Error> },
+    Invalid { file: PathBuf, source: Box<dyn std::error::Error + Send + Sync> },
     #[error(
         "{} is no node's config: a control node's has `id`, a gateway's `api_keys` and a worker's \
          `name`",
@@ -57,7 +57,17 @@ pub struct NodeConfig<Role> {
 }
 
 impl<Role: DeserializeOwned> NodeConfig<Role> {
-    pub fn read(file: &Path) -> Result<Self, Error> {
+    /// `check` refuses the values that have the right type and still will not do.
+    pub fn load<E: std::error::Error + Send + Sync + 'static>(
+        file: &Path,
+        check: fn(&Role) -> Result<(), E>,
+    ) -> Result<Self, Error> {
+        let config = Self::read(file)?;
+        check(&config.role).map_err(|e| Error::Invalid { file: file.into(), source: e.into() })?;
+        Ok(config)
+    }
+
+    fn read(file: &Path) -> Result<Self, Error> {
         Self::from_text(&read_text(file)?, file)
     }
 

@@ -141,7 +141,7 @@ def test_every_control_node_is_replaced_while_the_region_serves(three):
         for old, new in [(follower, 5), (leader, 6)]:
             add(new)
             forkyard("cluster", "remove", str(old))
-            assert hosts.nodes[f"control-{old}"].wait(PATIENCE_SECONDS) == 1
+            assert hosts.nodes[f"control-{old}"].wait(PATIENCE_SECONDS) == 78
             assert "was removed from its region" in hosts.log(f"control-{old}")
     print("the longest wait for a change:", longest_gap(answered))
 
