@@ -16,7 +16,7 @@ use tonic::transport::Channel;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 pub struct Controls {
-    addresses: Vec<String>,
+    pub addresses: Vec<String>,
     authority: Authority,
     binary: PathBuf,
     dir: PathBuf,

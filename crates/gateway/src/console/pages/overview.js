@@ -1,0 +1,95 @@
+// The region at a glance, for an operator.
+
+import { poll } from "../region/api.js";
+import { h, show } from "../widgets/dom.js";
+import { MIB, bytes, counted, duration, number } from "../widgets/format.js";
+import { Lineage } from "../widgets/lineage.js";
+import { card, meter, tile } from "../widgets/parts.js";
+import { Latency, percentile } from "./overview/latency.js";
+import { controlTable, teamTable, workerTable } from "./overview/tables.js";
+/** @import { Region, Start, Worker } from "../region/answers.js" */
+/** @import { Visit } from "./visit.js" */
+
+const REFRESH_MS = 3000;
+const REFRESH_TEAMS_MS = 15e3;
+
+/** @param {Visit} visit */
+export function overview({ session: { api, roster, reads, team }, signal, reporter }) {
+  const [tiles, workers, controls, teams] = [
+    h("div", { class: "tiles" }),
+    h("div"),
+    h("div"),
+    h("div"),
+  ];
+  const latency = new Latency(signal);
+  const look = async () => {
+    /** @type {[Region, Start[]]} */
+    const [region, starts] = await Promise.all([
+      api.get("/region", signal),
+      api.get("/region/starts", signal),
+    ]);
+    show(tiles, ...totals(region, starts));
+    show(workers, workerTable(region.workers));
+    show(controls, controlTable(region.controls));
+    latency.set(starts);
+    if (region.leader === null)
+      throw new Error("no control node leads a quorum, so these figures may be old");
+  };
+  poll(REFRESH_MS, signal, look, reporter());
+  poll(
+    REFRESH_TEAMS_MS,
+    signal,
+    async () => show(teams, teamTable(await api.get("/region/usage", signal))),
+    reporter(),
+  );
+
+  const forks =
+    reads &&
+    card(
+      "Fork tree",
+      new Lineage(roster, signal).element,
+      h("a", { href: "#/tree" }, `Team ${team}`),
+    );
+  return [
+    tiles,
+    h(
+      "div",
+      { class: "columns" },
+      card("Start latency", latency.element, h("small", {}, "at this gateway")),
+      forks,
+    ),
+    h("div", { class: "columns" }, card("Workers", workers), card("Control nodes", controls)),
+    card("Usage by team", teams),
+  ];
+}
+
+/**
+ * @param {Region} region
+ * @param {Start[]} starts
+ */
+function totals({ workers, controls }, starts) {
+  const sum = (/** @type {(worker: Worker) => number} */ of) =>
+    workers.reduce((sum, worker) => sum + of(worker), 0);
+  const [vcpus, allVcpus] = [sum((it) => it.reserved.vcpus), sum((it) => it.capacity.vcpus)];
+  const [memory, allMemory] = [
+    sum((it) => it.reserved.memoryMiB) * MIB,
+    sum((it) => it.capacity.memoryMiB) * MIB,
+  ];
+  const forks = starts.filter(({ kind }) => kind === "fork").map(({ totalMs }) => totalMs);
+  const up =
+    sum((it) => +(it.state === "answering")) + controls.filter((it) => it.reachable).length;
+  const nodes = `${counted(workers.length, "worker")}, ${counted(controls.length, "control node")}`;
+  return [
+    tile("Running sandboxes", number(sum((it) => it.sandboxes)), "of every team"),
+    forks.length > 0
+      ? tile(
+          "Median fork",
+          duration(percentile(forks, 50)),
+          `of the last ${counted(forks.length, "child", "children")}`,
+        )
+      : tile("Median fork", "–", "none at this gateway yet"),
+    tile("vCPUs reserved", number(vcpus), meter(vcpus, allVcpus, `of ${number(allVcpus)}`)),
+    tile("Memory reserved", bytes(memory), meter(memory, allMemory, `of ${bytes(allMemory)}`)),
+    tile("Nodes up", `${up} of ${workers.length + controls.length}`, nodes),
+  ];
+}

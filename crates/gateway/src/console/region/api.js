@@ -1,0 +1,137 @@
+// The public API, with the user's key.
+
+export class Refusal extends Error {
+  /**
+   * @param {number} status 0 if nothing answered.
+   * @param {string} message
+   */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/**
+ * @param {unknown} error
+ * @param {number} status
+ */
+export function isRefusal(error, status) {
+  return error instanceof Refusal && error.status === status;
+}
+
+/** @typedef {{signal?: AbortSignal, body?: object, headers?: Record<string, string>}} Options */
+
+export class Api {
+  #key;
+  #keyRefused;
+
+  /**
+   * @param {string} key
+   * @param {(refusal: Refusal) => void} keyRefused
+   */
+  constructor(key, keyRefused) {
+    this.#key = key;
+    this.#keyRefused = keyRefused;
+  }
+
+  /**
+   * @param {string} method
+   * @param {string} path
+   * @param {Options} options
+   */
+  async send(method, path, { signal, body, headers } = {}) {
+    const answer = await fetch(path, {
+      method,
+      headers: { "X-API-KEY": this.#key, "Content-Type": "application/json", ...headers },
+      body: JSON.stringify(body),
+      cache: "no-store",
+      redirect: "error",
+      signal,
+    }).catch(() => {
+      signal?.throwIfAborted();
+      throw new Refusal(0, "the gateway does not answer");
+    });
+    if (answer.ok) return answer;
+    const said = await answer.json().catch(() => null);
+    const refusal = new Refusal(
+      answer.status,
+      said?.message ?? `the gateway answered ${answer.status}`,
+    );
+    if (answer.status === 401) this.#keyRefused(refusal);
+    throw refusal;
+  }
+
+  /**
+   * @template Answer
+   * @param {string} path
+   * @param {AbortSignal} [signal]
+   * @returns {Promise<Answer>}
+   */
+  async get(path, signal) {
+    return (await this.send("GET", path, { signal })).json();
+  }
+
+  /**
+   * A list, a page at a time. It keeps to the team's rate, or a long one would never end.
+   * @template Item
+   * @param {string} path
+   * @param {Record<string, string>} parameters
+   * @param {AbortSignal} [signal]
+   * @returns {AsyncGenerator<Item[]>}
+   */
+  async *pages(path, parameters, signal) {
+    const query = new URLSearchParams({ limit: "1000", ...parameters });
+    for (;;) {
+      const answer = await this.send("GET", `${path}?${query}`, { signal }).catch((error) => {
+        if (!isRefusal(error, 429)) throw error;
+        return sleep(1000);
+      });
+      if (!answer) continue;
+      yield await answer.json();
+      const next = answer.headers.get("X-Next-Token");
+      if (!next) return;
+      query.set("nextToken", next);
+    }
+  }
+}
+
+/**
+ * @param {number} ms
+ * @returns {Promise<void>}
+ */
+export function sleep(ms) {
+  return new Promise((resolve) => setTimeout(resolve, ms));
+}
+
+/** @returns {Promise<unknown>} When the tab is in view. */
+export async function inView() {
+  if (!document.hidden) return;
+  return new Promise((resolve) =>
+    document.addEventListener("visibilitychange", resolve, { once: true }),
+  );
+}
+
+/**
+ * Looks now, and again after each pause while the tab is in view.
+ * @param {number} pauseMs
+ * @param {AbortSignal} signal
+ * @param {() => Promise<void>} look
+ * @param {(error: unknown) => void} report Gets null after a look that worked.
+ * @returns {() => void} Cuts the pause short.
+ */
+export function poll(pauseMs, signal, look, report) {
+  let hurry = () => {};
+  (async () => {
+    while (!signal.aborted) {
+      const hurried = new Promise((resolve) => (hurry = () => resolve(null)));
+      const error = await look().then(
+        () => null,
+        (error) => error,
+      );
+      if (!signal.aborted) report(error);
+      await Promise.race([sleep(pauseMs), hurried]);
+      await inView();
+    }
+  })();
+  return () => hurry();
+}

@@ -1,0 +1,58 @@
+// A key, what it may do, and what is kept up to date for as long as it is signed in.
+
+import { Api, isRefusal } from "./api.js";
+import { Roster } from "./roster.js";
+/** @import { Team } from "./answers.js" */
+
+const STORED_AS = "forkyard-key";
+
+export class Session {
+  #ending = new AbortController();
+  signal = this.#ending.signal;
+  team = "";
+  reads = false;
+  operates = false;
+  /** @type {Error | undefined} Set if the gateway ended it. */
+  refusal;
+
+  /** @param {string} key */
+  constructor(key) {
+    this.api = new Api(key, (refusal) => this.end(refusal));
+    this.roster = new Roster(this.api);
+  }
+
+  /** @param {string} key */
+  static async open(key) {
+    if (!/^[ -~]+$/.test(key)) throw new Error("an API key has only printable ASCII characters");
+    const session = new Session(key);
+    const [team, starts] = await Promise.all(
+      ["/team", "/region/starts"].map((path) =>
+        session.api
+          .get(path)
+          .catch((error) => (isRefusal(error, 403) ? null : Promise.reject(error))),
+      ),
+    );
+    if (!team && !starts)
+      throw new Error("the console needs a key with the scope read, write or operator");
+    session.team = /** @type {Team | null} */ (team)?.name ?? "";
+    session.reads = !!team;
+    session.operates = !!starts;
+    sessionStorage.setItem(STORED_AS, key);
+    if (session.reads) session.roster.follow(session.signal);
+    return session;
+  }
+
+  /** With the key that this tab had before it was reloaded. */
+  static async resume() {
+    const key = sessionStorage.getItem(STORED_AS);
+    return key ? Session.open(key) : undefined;
+  }
+
+  /** @param {Error} [refusal] */
+  end(refusal) {
+    if (this.signal.aborted) return;
+    this.refusal = refusal;
+    sessionStorage.removeItem(STORED_AS);
+    this.#ending.abort();
+  }
+}
