@@ -18,4 +18,6 @@ scrape_configs:
       - url: http://10.0.0.10:7700/region/targets
         refresh_interval: 30s
         authorization:
+          # Prometheus 2.42 does not fill in this default for discovery.
+          type: Bearer
           credentials_file: forkyard.key
