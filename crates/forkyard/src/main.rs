@@ -95,7 +95,7 @@ fn main() -> ExitCode {
     })
 }
 
-/// Started again, such a worker would take its name back, and such a control node would only end.
+/// Started again, such a node would only end.
 fn has_no_place(error: &anyhow::Error) -> bool {
     let Some(node::Error::Role(error)) = error.downcast_ref() else { return false };
     matches!(error.downcast_ref(), Some(forkyard_control::Error::Removed(_)))

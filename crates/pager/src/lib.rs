@@ -55,8 +55,7 @@ pub async fn run(
     let library = library::Library::start(store, cache, lenders, config.dir.clone());
     tokio::spawn(library.room.clone().keep_ballast(config.reserve_bytes));
 
-    let service =
-        service::Service::new(config.incarnation, library, &config.dir, Box::new(render_metrics))?;
+    let service = service::Service::new(&config, library, Box::new(render_metrics))?;
     let socket: PathBuf = config.dir.join(SOCKET_NAME);
     let listener = UnixListener::bind(socket).doing("listen for the worker")?;
     writeln!(io::stdout(), "ready").doing("tell the worker that the pager is ready")?;

@@ -3,7 +3,7 @@
 //! One worker process drives it at a time. When the next takes over, calls that the last one sent
 //! just before it died may still be queued, so each call that changes anything checks who sent it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -12,6 +12,7 @@ use forkyard_model::Incarnation;
 use forkyard_rpc::MAX_MESSAGE_BYTES;
 use forkyard_rpc::pager::pager_server::{Pager, PagerServer};
 use forkyard_rpc::pager::*;
+use forkyard_store::{AccessKey, replace_key};
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
 use rustix::process::{Pid, getppid, test_kill_process};
@@ -38,6 +39,7 @@ const LINGER: Duration = Duration::from_secs(5);
 
 pub struct Service {
     incarnation: Incarnation,
+    store: String,
     worker: Arc<RwLock<Option<Pid>>>,
     register: Arc<Mutex<Register>>,
     library: Arc<Library>,
@@ -50,16 +52,16 @@ pub struct Service {
 
 impl Service {
     pub fn new(
-        incarnation: Incarnation,
+        Config { incarnation, store, dir, .. }: &Config,
         library: Arc<Library>,
-        dir: &Path,
         render_metrics: Box<dyn Fn() -> String + Send + Sync>,
     ) -> Result<Self, Error> {
         let mount = Mount::at(&dir.join("files"))?;
         let (vmms, next_vm, register) = Default::default();
         let (dir, worker) = (dir.to_owned(), RwLock::new(getppid()).into());
         Ok(Self {
-            incarnation,
+            incarnation: *incarnation,
+            store: store.clone(),
             worker,
             register,
             library,
@@ -271,6 +273,15 @@ impl Pager for Service {
             records: register.records(),
             snapshots: held.into_iter().map(|id| register.held(id)).collect(),
         }))
+    }
+
+    async fn rekey(&self, key: Request<StoreKey>) -> Reply<()> {
+        let (StoreKey { store, id, secret, token }, _turn) = self.turn(key).await?;
+        if store == self.store {
+            tracing::info!(key = id, "using the worker's key to the store");
+            replace_key(AccessKey { key_id: id, secret_key: secret, token });
+        }
+        Ok(Response::new(()))
     }
 
     async fn record(&self, record: Request<Record>) -> Reply<()> {

@@ -167,6 +167,15 @@ pub struct Record {
     pub note: String,
 }
 
+/// An S3 key with which the worker has written to that store. A pager with another store ignores it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoreKey {
+    pub store: String,
+    pub id: String,
+    pub secret: String,
+    pub token: Option<String>,
+}
+
 /// All that earlier workers have left. Nothing that they asked for is done after it is taken.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Inventory {

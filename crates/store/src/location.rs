@@ -15,7 +15,7 @@ use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::{Error, retry};
+use crate::{Error, key, retry};
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use that store: {0}; write a folder, or s3://, gs:// or az:// and BUCKET/PREFIX")]
@@ -195,7 +195,7 @@ impl Location {
         let plain = endpoint.is_some_and(|endpoint| endpoint.starts_with("http://"));
         let settings = settings
             .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp), plain.to_string());
-        settings.build().map_err(|error| Error::unavailable(self, error))
+        key::replaceable(settings).build().map_err(|error| Error::unavailable(self, error))
     }
 }
 

@@ -6,9 +6,12 @@
 
 use std::collections::HashSet;
 use std::process::Stdio;
+use std::time::Duration;
 
 use forkyard_model::{ClusterId, Incarnation};
-use forkyard_rpc::pager::{Held, VmId};
+use forkyard_rpc::chain;
+use forkyard_rpc::pager::{Held, StoreKey, VmId};
+use forkyard_store::{AccessKey, Location};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
@@ -16,8 +19,10 @@ use crate::Config;
 use crate::error::{Doing, Error};
 use crate::folder::{CACHE, Folder, SCRATCH};
 use crate::machine::Workshop;
-use crate::pager::{self, PagerProcess};
+use crate::pager::{self, Pager, PagerProcess};
 use crate::record::Record;
+
+const TRY_THE_STORE_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Legacy {
@@ -63,6 +68,18 @@ pub async fn pager(
     };
     let lifeline = config.tied_to_pid.map(lifeline).transpose()?.unwrap_or(Stdio::null());
     Ok((PagerProcess::start(&settings, lifeline).await?, Legacy::default()))
+}
+
+/// An adopted pager has the last worker's key. It keeps that until this one's is seen to work.
+pub async fn pass_on_the_key(store: Location, mut pager: Pager) {
+    while let Err(error) = store.prepare().await {
+        tracing::error!(error = chain(&error), "the store cannot be used for now");
+        tokio::time::sleep(TRY_THE_STORE_EVERY).await;
+    }
+    if let Some(AccessKey { key_id: id, secret_key: secret, token }) = store.key() {
+        // It fails only if the pager has ended, and then the worker starts again.
+        _ = pager.rekey(StoreKey { store: store.to_string(), id, secret, token }).await;
+    }
 }
 
 fn lifeline(pid: u32) -> Result<Stdio, Error> {

@@ -23,6 +23,12 @@ pub enum Error {
     Folder { path: PathBuf, source: io::Error },
     #[error("another worker is using the folder {}; give each its own", .0.display())]
     FolderInUse(PathBuf),
+    #[error(
+        "this worker was removed from its region, or another took its name; once no other has that \
+         name, delete {} to let it join again",
+        .0.display()
+    )]
+    WasSuperseded(PathBuf),
     #[error("cannot {action}")]
     System { action: &'static str, source: io::Error },
     #[error("the pager ended ({0}), and its sandboxes with it; its log lines say why")]
@@ -65,7 +71,8 @@ impl Error {
     /// It was removed from its region, or another process has its name.
     pub fn is_superseded(&self) -> bool {
         use forkyard_catalog::Rejection::Superseded;
-        matches!(self, Self::Control(forkyard_rpc::ControlError::Rejected(Superseded(_))))
+        use forkyard_rpc::ControlError::Rejected;
+        matches!(self, Self::Control(Rejected(Superseded(_))) | Self::WasSuperseded(_))
     }
 }
 

@@ -18,6 +18,8 @@ pub const CACHE: &str = "cache";
 /// One line: the format's version, a space and the id.
 const CLUSTER: &str = "cluster";
 const VERSION: &str = "1";
+/// Empty. Without it, the next start would take the name back, and end its new owner's sandboxes.
+const SUPERSEDED: &str = "superseded";
 
 pub struct Folder {
     path: PathBuf,
@@ -34,12 +36,21 @@ impl Folder {
             TryLockError::WouldBlock => Error::FolderInUse(path.to_owned()),
             TryLockError::Error(source) => failed(source),
         })?;
+        if path.join(SUPERSEDED).exists() {
+            return Err(Error::WasSuperseded(path.join(SUPERSEDED)));
+        }
         std::env::set_current_dir(path).map_err(failed)?;
         Ok(Self { path: path.to_owned(), _lock: lock })
     }
 
     pub fn has_joined(path: &Path) -> bool {
         path.join(CLUSTER).exists()
+    }
+
+    pub fn mark_superseded(&self) {
+        if let Err(error) = write_atomically(SUPERSEDED.as_ref(), &[]) {
+            tracing::error!(%error, "cannot note that it has no place; do not start it again");
+        }
     }
 
     /// Clears what an earlier pager left.

@@ -82,7 +82,7 @@ pub struct Worker {
     rpc: Listener,
     proxy: Listener,
     vitals: Vitals,
-    _folder: Folder,
+    folder: Folder,
 }
 
 impl Worker {
@@ -100,10 +100,9 @@ impl Worker {
         let rpc = listen("listen", config.listen).await?;
         let proxy = listen("proxy_listen", config.proxy_listen).await?;
         let host = Host::survey(&config, embedded).await?;
-        if Folder::has_joined(&config.dir) {
-            // A store that is down must not keep a worker from its sandboxes.
-            tokio::spawn(check_store(config.store.clone()));
-        } else {
+        // A store that is down must not keep a worker from its sandboxes.
+        let has_joined = Folder::has_joined(&config.dir);
+        if !has_joined {
             config.store.prepare().await?;
         }
         let folder = Folder::enter(&config.dir)?;
@@ -112,6 +111,9 @@ impl Worker {
         let cluster = folder.cluster(&leader).await?;
         let store = Store::open(&config.store, &cluster.to_string())?;
         let (pager, legacy) = adoption::pager(&config, &folder, cluster).await?;
+        if has_joined {
+            tokio::spawn(adoption::pass_on_the_key(config.store.clone(), pager.client()));
+        }
         let offer = Offer {
             name: config.name.clone(),
             incarnation: pager.incarnation,
@@ -142,7 +144,7 @@ impl Worker {
             rpc,
             proxy,
             vitals,
-            _folder: folder,
+            folder,
         })
     }
 
@@ -201,14 +203,9 @@ impl Worker {
         };
         if outcome.as_ref().is_err_and(Error::is_superseded) {
             self.pager.stop().await;
+            self.folder.mark_superseded();
         }
         outcome
-    }
-}
-
-async fn check_store(store: forkyard_store::Location) {
-    if let Err(error) = store.prepare().await {
-        tracing::error!(error = chain(&error), "the store cannot be used for now");
     }
 }
 

@@ -102,12 +102,15 @@ class Garage:
         finally:
             self.server.send_signal(signal.SIGCONT)
 
-    @contextmanager
-    def refusing_writes(self) -> Iterator[None]:
-        # A bucket that a key has made is named for that key alone, so this takes its id.
+    def bucket(self) -> str:
+        """Its id, since a bucket that a key has made is named for that key alone."""
         rows = (line.split() for line in self.admin("bucket", "list").splitlines())
         [bucket] = (row[0] for row in rows if any(BUCKET in cell for cell in row[1:]))
-        permission = ["--write", bucket, "--key", self.key]
+        return bucket
+
+    @contextmanager
+    def refusing_writes(self) -> Iterator[None]:
+        permission = ["--write", self.bucket(), "--key", self.key]
         self.admin("bucket", "deny", *permission)
         try:
             yield

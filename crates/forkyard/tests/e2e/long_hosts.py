@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
+from garage import BUCKET, Garage
 from region import MIB, Region, wait_for
 from sandboxes import ask_keeper, create, fork, shell, start_keeper
 
@@ -115,6 +116,12 @@ def test_a_superseded_worker_ends_its_pager_and_vmms(host, scratch):
     host.start_worker(WORKER, enter, dir=str(scratch / "twin"), **listen)
     assert WORKER in host.why_it_ends(sandbox.sandbox_id)
     wait_for("them to end", lambda: not old & {process.pid for process in host.processes()})
+
+    # A reboot of its host must not cost the twin its sandboxes.
+    assert host.start_worker(WORKER, [], **listen).wait() == 78
+    assert (
+        f"delete {host.folder / WORKER}/superseded" in (host.folder / f"{WORKER}.log").read_text()
+    )
 
 
 def test_without_a_lease_only_a_sandbox_with_failover_is_frozen_and_its_clock_is_put_right(host):
@@ -237,3 +244,25 @@ def test_a_layer_that_is_mostly_overwritten_is_rewritten_and_no_longer_held(bina
         assert ask_keeper(sandbox, "checksum") == checksum
         sandbox.kill()
         wait_for("the cache to empty", lambda: cached() <= {layer.name for layer in template})
+
+
+def test_a_restart_hands_a_new_key_to_the_pager_but_never_a_wrong_one(binary, scratch):
+    with Garage(scratch) as garage:
+        options = ["--workers=1", "--accelerator=tcg", f"--store={garage.store}"]
+        with Region(binary, scratch / "region", options, garage.env) as region:
+            sandbox, log = create(), region.folder / f"{WORKER}.log"
+            pager, key = region.pager_of(WORKER).pid, f"GK{'7' * 24}"
+            sandbox.files.write("note", "kept")
+            with region.down(WORKER):
+                region.node_env["AWS_ACCESS_KEY_ID"] = key
+            wait_for("the refusal", lambda: "the store cannot be used" in log.read_text())
+            sandbox.create_snapshot()
+
+            garage.admin("key", "import", "--yes", key, garage.secret)
+            garage.admin("bucket", "allow", "--read", "--write", garage.bucket(), "--key", key)
+            garage.admin("bucket", "alias", "--local", key, garage.bucket(), BUCKET)
+            wait_for("the handover", lambda: "using the worker's key" in log.read_text())
+            garage.admin("key", "delete", "--yes", garage.key)
+            sandbox.pause()
+            assert sandbox.connect().files.read("note") == "kept"
+            assert region.pager_of(WORKER).pid == pager
