@@ -62,6 +62,8 @@ fn lint(checkout: &Checkout) -> Result<()> {
     let mut eslint = checkout.command(javascript.join("node_modules/.bin/eslint"));
     eslint.args(["--max-warnings=0", "--config"]).arg(javascript.join("eslint.config.js"));
     run("eslint", eslint.args(files(checkout, &["*.js", "*.mjs", "*.cjs"])?))?;
+    let mut tsc = checkout.command(javascript.join("node_modules/.bin/tsc"));
+    run("tsc", tsc.arg("--project").arg(javascript.join("console.tsconfig.json")))?;
 
     let scripts = files(checkout, &["*.sh", ".ci/run"])?;
     let strictness = ["--shell=sh", "--severity=warning"];

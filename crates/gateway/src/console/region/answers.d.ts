@@ -36,6 +36,7 @@ export interface Line {
 export interface Story {
   lines: Line[];
   omitted: number;
+  unreachable: string[];
 }
 
 export interface Usage {

@@ -59,3 +59,18 @@ export function branches({ sandboxes, ancestors }, isWanted, folded) {
   }
   return rows;
 }
+
+/**
+ * The ids of a sandbox's descendants, living or not.
+ * @param {Pick<Roster, "sandboxes" | "ancestors">} roster
+ * @param {string} id
+ */
+export function descendantsOf({ sandboxes, ancestors }, id) {
+  const parents = new Map(sandboxes.map(({ sandboxID, parentID }) => [sandboxID, parentID]));
+  for (const [id, { parentID }] of ancestors) parents.set(id, parentID);
+  const children = Map.groupBy(parents.keys(), (child) => parents.get(child));
+  const found = new Set(children.get(id));
+  // The loop also visits what it adds.
+  for (const parent of found) children.get(parent)?.forEach((child) => found.add(child));
+  return found;
+}

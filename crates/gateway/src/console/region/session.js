@@ -25,12 +25,14 @@ export class Session {
   static async open(key) {
     if (!/^[ -~]+$/.test(key)) throw new Error("an API key has only printable ASCII characters");
     const session = new Session(key);
-    const [team, starts] = await Promise.all(
-      ["/team", "/region/starts"].map((path) =>
-        session.api
-          .get(path)
-          .catch((error) => (isRefusal(error, 403) ? null : Promise.reject(error))),
-      ),
+    const ask = (/** @type {string} */ path) =>
+      session.api
+        .get(path)
+        .catch((error) => (isRefusal(error, 403) ? null : Promise.reject(error)));
+    const starts = await ask("/region/starts");
+    // Without a leader no team is known, and that is when an operator needs the overview most.
+    const team = await ask("/team").catch((error) =>
+      starts && isRefusal(error, 503) ? {} : Promise.reject(error),
     );
     if (!team && !starts)
       throw new Error("the console needs a key with the scope read, write or operator");

@@ -1,6 +1,6 @@
 // The team's fork tree, as rows that follow the roster.
 
-import { MAX_INDENT, branches } from "../region/family.js";
+import { MAX_INDENT, branches, descendantsOf } from "../region/family.js";
 import { matcher, stateOf, textOf } from "../region/search.js";
 import { h, svg } from "./dom.js";
 import { counted, number } from "./format.js";
@@ -77,7 +77,12 @@ export class Lineage {
 
   #draw() {
     const matches = matcher(this.#search);
-    const rows = branches(this.#roster, (sandbox) => matches(textOf(sandbox)), this.#folded);
+    const kin = this.#search ? descendantsOf(this.#roster, this.#search.trim()) : new Set();
+    const rows = branches(
+      this.#roster,
+      (sandbox) => kin.has(sandbox.sandboxID) || matches(textOf(sandbox)),
+      this.#folded,
+    );
     const notice = this.#search
       ? empty("Nothing matches")
       : empty("No sandboxes", "Forks appear as they are made.");

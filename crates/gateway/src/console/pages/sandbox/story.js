@@ -1,9 +1,9 @@
 // A sandbox's story, a page at a time. The latest page follows new lines.
 
 import { isRefusal, poll } from "../../region/api.js";
-import { h, show } from "../../widgets/dom.js";
+import { arrange, h, show } from "../../widgets/dom.js";
 import { date, dayAndClock, duration, reason } from "../../widgets/format.js";
-import { button, card, choice, empty, toneOf } from "../../widgets/parts.js";
+import { button, card, choice, empty, toneOf, trouble } from "../../widgets/parts.js";
 /** @import { Line, Story } from "../../region/answers.js" */
 /** @import { Visit } from "../visit.js" */
 
@@ -11,7 +11,9 @@ const REFRESH_MS = 3000;
 
 export class StoryCard {
   /** @type {Story} */
-  #story = { lines: [], omitted: 0 };
+  #story = { lines: [], omitted: 0, unreachable: [] };
+  /** @type {Map<string, HTMLElement>} By the JSON of their lines, so that each is made once. */
+  #rows = new Map();
   /** Empty on the latest page. */
   #before = "";
   #lines = h("div", { class: "story", role: "log", tabindex: 0 });
@@ -23,7 +25,8 @@ export class StoryCard {
   ]);
   #earlier = button("Earlier", () => this.#turnTo(this.#story.lines[0].at));
   #latest = button("Latest", () => this.#turnTo(""));
-  element = card("Story", this.#lines, this.#earlier, this.#latest, this.#kind);
+  #gaps = h("div");
+  element = card("Story", h("div", {}, this.#gaps, this.#lines), this.#earlier, this.#latest, this.#kind);
 
   /**
    * @param {Visit} visit
@@ -32,12 +35,14 @@ export class StoryCard {
   constructor({ session: { api }, signal, reporter }, path) {
     this.#earlier.hidden = this.#latest.hidden = true;
     this.#kind.addEventListener("change", () => this.#draw());
-    let isForbidden = false;
+    let [isForbidden, settled] = [false, ""];
     const look = async () => {
-      if (isForbidden) return;
+      const query = this.#before && `?${new URLSearchParams({ before: this.#before })}`;
+      if (isForbidden || (query && query === settled)) return;
       try {
-        const query = this.#before && `?${new URLSearchParams({ before: this.#before })}`;
         this.#story = await api.get(path + query, signal);
+        // An earlier page that is whole does not change.
+        settled = this.#story.unreachable.length === 0 ? query : "";
         this.#draw();
       } catch (error) {
         isForbidden = isRefusal(error, 403);
@@ -55,11 +60,20 @@ export class StoryCard {
   }
 
   #draw() {
-    const { lines, omitted } = this.#story;
+    const { lines, omitted, unreachable } = this.#story;
     const [box, kind] = [this.#lines, this.#kind.value];
     const follows = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
     const wanted = lines.filter((line) => !kind || line.kind === kind);
-    show(box, ...wanted.map(row), wanted.length === 0 && empty("No such lines"));
+    const old = this.#rows;
+    this.#rows = new Map();
+    for (const line of wanted) {
+      const json = JSON.stringify(line);
+      const key = this.#rows.has(json) ? json + this.#rows.size : json;
+      this.#rows.set(key, old.get(key) ?? row(line));
+    }
+    arrange(box, wanted.length > 0 ? [...this.#rows.values()] : [empty("No such lines")]);
+    const gaps = `Lines may be missing: ${unreachable.join(" and ")} did not answer`;
+    show(this.#gaps, unreachable.length > 0 && trouble(new Error(gaps)));
     if (follows) box.scrollTop = box.scrollHeight;
     this.#earlier.hidden = omitted === 0 || lines.length === 0;
     this.#latest.hidden = !this.#before;
