@@ -61,6 +61,7 @@ impl Config {
     pub fn check(&self) -> Result<(), Error> {
         let (mut ids, mut addresses) = (BTreeSet::new(), BTreeSet::new());
         for peer in &self.peers {
+            forkyard_rpc::check_address(&peer.address)?;
             if !ids.insert(peer.id) || !addresses.insert(peer.address.trim().to_lowercase()) {
                 return Err(Error::RepeatedPeer { id: peer.id, address: peer.address.clone() });
             }

@@ -17,6 +17,8 @@ use forkyard_tls::Role;
 use crate::node::config::{AnyConfig, CONFIG_FILE, HOST_FOLDER, STORE_ENV_FILE, read_variables};
 use finding::{Finding, Report};
 
+const KEY_ID: &str = "AWS_ACCESS_KEY_ID";
+
 #[derive(clap::Args)]
 pub struct Options {
     /// A node's config, or a host's folder from `forkyard init` [default: /etc/forkyard; if that has
@@ -68,14 +70,32 @@ fn take_credentials(config: &Path) -> Option<Finding> {
         Err(error) => return Some(Finding::error("credentials", &error, mend)),
     };
     let text = std::fs::read_to_string(&file).unwrap_or_default();
-    if text.lines().any(|line| line.trim_start().starts_with("export ")) {
-        let found = format!("{} has `export`, and systemd skips such lines", file.display());
-        return Some(Finding::fail("credentials", found, "Take that word out."));
+    if let Some((number, trap)) = (1..).zip(text.lines()).find_map(trap_for_systemd) {
+        let found = format!("line {number} of {} has {trap}", file.display());
+        return Some(Finding::fail("credentials", found, "Take that out."));
+    }
+    let is_in_file = variables.iter().any(|(name, _)| name == KEY_ID);
+    if !is_in_file && std::env::var_os(KEY_ID).is_some() {
+        let found = format!("{KEY_ID} is set in this shell, but not in {}", file.display());
+        let mend = "Put the key in that file, or unset it to see what a node would.";
+        return Some(Finding::warn("credentials", found, mend));
     }
     Some(match dotenvy::from_path_override(&file) {
         Ok(()) => Finding::ok("credentials", format!("{} in {}", variables.len(), file.display())),
         Err(error) => Finding::error("credentials", &error, mend),
     })
+}
+
+/// What a shell would take, and a unit would not.
+fn trap_for_systemd((number, line): (usize, &str)) -> Option<(usize, &'static str)> {
+    let trap = match line.trim() {
+        line if line.trim_start_matches('\u{feff}').starts_with('#') => return None,
+        line if line.starts_with('\u{feff}') => "a byte-order mark, and systemd skips such lines",
+        line if line.starts_with("export ") => "`export`, and systemd skips such lines",
+        line if line.contains(" #") => "a comment, which systemd takes for part of the value",
+        _ => return None,
+    };
+    Some((number, trap))
 }
 
 async fn examine(

@@ -13,6 +13,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
+use forkyard_tls::Role;
 use forkyard_worker::{Embedded, Worker};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -53,14 +54,14 @@ fn role_error(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Err
 pub async fn control(file: &Path) -> Result<(), Error> {
     let config = NodeConfig::load(file, forkyard_control::Config::check)?;
     let recorder = begin(format!("control-{}", config.role.id), &[])?;
-    let pages = Pages::serve(config.metrics_listen, recorder).await?;
+    let pages = Pages::serve(Role::Control, config.metrics_listen, recorder).await?;
     forkyard_control::run(config.role, pages.vitals).await.map_err(role_error)
 }
 
 pub async fn gateway(file: &Path) -> Result<(), Error> {
     let config = NodeConfig::load(file, forkyard_gateway::Config::check)?;
     let recorder = begin("gateway".to_owned(), &[])?;
-    let pages = Pages::serve(config.metrics_listen, recorder).await?;
+    let pages = Pages::serve(Role::Gateway, config.metrics_listen, recorder).await?;
     forkyard_gateway::run(config.role, pages.vitals).await.map_err(role_error)
 }
 
@@ -70,7 +71,7 @@ pub async fn worker(file: &Path) -> Result<(), Error> {
     let file = std::path::absolute(file).unwrap_or(file.to_owned());
     let here = std::env::current_dir().unwrap_or("/".into());
     let recorder = begin(config.role.name.to_string(), &[])?;
-    let pages = Pages::serve(config.metrics_listen, recorder).await?;
+    let pages = Pages::serve(Role::Worker, config.metrics_listen, recorder).await?;
     let worker = Worker::start(config.role, EMBEDDED, pages.vitals).await.map_err(role_error)?;
     _ = pages.pager.set(worker.pager_metrics());
     match worker.run().await {

@@ -42,6 +42,7 @@ impl Config {
     pub fn check(&self) -> Result<(), Error> {
         crate::Keyring::new(&self.api_keys).ok_or(Error::ApiKeys)?;
         crate::TokenKey::new(&self.token_secret).ok_or(Error::TokenSecret)?;
+        self.controls.iter().try_for_each(|address| forkyard_rpc::check_address(address))?;
         self.domain.as_deref().map(domain).transpose()?;
         site(self).map(drop)
     }

@@ -143,6 +143,8 @@ impl Config {
         if self.memory_mib == Some(0) || self.vcpus == Some(0) {
             return Err(Error::Config("`memory_mib` and `vcpus` must be above zero".into()));
         }
+        let addresses = self.controls.iter().try_for_each(|it| forkyard_rpc::check_address(it));
+        addresses.map_err(|error| Error::Config(format!("in `controls`, {error}")))?;
         self.check_vmm()?;
         let host_mib = host_memory_bytes() >> 20;
         if self.memory_mib.is_none() && self.memory_reserve_bytes() >> 20 >= host_mib {

@@ -39,7 +39,7 @@ mkdir -p "$prefix/share/man/man1" "$prefix/share/doc/forkyard" "$prefix/share/fo
 "$binary" man-pages "$prefix/share/man/man1"
 gzip --no-name "$prefix"/share/man/man1/*
 put LICENSE share/doc/forkyard/copyright
-cp -r --no-preserve=mode README.md docs "$prefix/share/doc/forkyard"
+cp -r --no-preserve=mode LICENSE README.md docs cluster-configs "$prefix/share/doc/forkyard"
 cp -r --no-preserve=mode cluster-configs/prometheus cluster-configs/grafana "$prefix/share/forkyard"
 
 name=forkyard-$version

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+pub enum Verdict {
     Ok,
     /// A node runs, though not as it should in production.
     Warn,
@@ -20,7 +20,7 @@ pub struct Finding {
     /// `host`, or a config's path.
     subject: String,
     check: &'static str,
-    verdict: Verdict,
+    pub verdict: Verdict,
     found: String,
     mend: Option<String>,
 }

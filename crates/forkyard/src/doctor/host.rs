@@ -39,7 +39,7 @@ pub fn disk(dir: &Path) -> Option<Finding> {
     let found = format!("{free_mib} MiB are free for {}", dir.display());
     Some(match free_mib {
         ENOUGH_DISK_MIB.. => Finding::ok("disk", found),
-        _ => Finding::warn("disk", found, "Make room, or put `dir` on a larger disk."),
+        _ => Finding::warn("disk", found, "Make room, or mount a larger disk there."),
     })
 }
 

@@ -8,10 +8,10 @@ use std::time::{Duration, SystemTime};
 
 use forkyard_seal::Keys;
 use forkyard_store::Location;
-use forkyard_tls::{Connector, Credentials, Expected};
+use forkyard_tls::{Connector, Credentials, Expected, Role};
 use tower::ServiceExt;
 
-use super::finding::{Finding, Report};
+use super::finding::{Finding, Report, Verdict};
 use super::{clock, host};
 use crate::node::config::{AnyConfig, NodeConfig, STORE_ENV_FILE};
 
@@ -22,6 +22,7 @@ const RENEW_WITHIN: Duration = Duration::from_secs(21 * 86_400);
 
 /// What the roles have in common.
 struct Node<'a> {
+    kind: Role,
     role: Expected,
     certificate: &'a Path,
     metrics: SocketAddr,
@@ -40,6 +41,7 @@ pub async fn examine(config: &AnyConfig, must_be_ready: bool, report: &mut Repor
             report.add(Finding::of("config", &role.check(), valid, mend));
             let others = role.peers.iter().filter(|peer| peer.id != role.id);
             let node = Node {
+                kind: Role::Control,
                 role: Expected::CONTROL,
                 certificate: &role.node_certificate,
                 metrics: *metrics_listen,
@@ -55,6 +57,7 @@ pub async fn examine(config: &AnyConfig, must_be_ready: bool, report: &mut Repor
             let NodeConfig { metrics_listen, role } = &**config;
             report.add(Finding::of("config", &role.check(), valid, mend));
             let node = Node {
+                kind: Role::Gateway,
                 role: Expected::GATEWAY,
                 certificate: &role.node_certificate,
                 metrics: *metrics_listen,
@@ -75,6 +78,7 @@ pub async fn examine(config: &AnyConfig, must_be_ready: bool, report: &mut Repor
             let NodeConfig { metrics_listen, role } = &**config;
             report.add(Finding::of("config", &role.check(), valid, mend));
             let node = Node {
+                kind: Role::Worker,
                 role: Expected::Worker(role.name.clone()),
                 certificate: &role.node_certificate,
                 metrics: *metrics_listen,
@@ -119,7 +123,7 @@ impl Node<'_> {
             Ok(credentials) => {
                 report.add(expiry(&credentials));
                 let greetings = self.controls.iter().map(|control| greet(control, &credentials));
-                report.extend(futures::future::join_all(greetings).await);
+                report.extend(excusing_a_few(futures::future::join_all(greetings).await));
             }
             Err(error) => {
                 let mend = "Copy this node's file and ca.pem here from the CA's folder, where \
@@ -160,11 +164,12 @@ impl Node<'_> {
         findings
     }
 
-    /// `None` unless it is a node that has the metrics' port.
+    /// `None` unless it is a node of this role that has the metrics' port.
     async fn running(&self, http: &reqwest::Client) -> Option<Finding> {
         let get = |page| http.get(format!("http://{}/{page}", self.metrics)).send();
         let page = get("metrics").await.ok()?.text().await.ok()?;
-        page.contains("forkyard_build_info").then_some(())?;
+        page.contains(&format!("forkyard_build_info{{kind=\"{}\"", self.kind.as_str()))
+            .then_some(())?;
         let answer = get("readyz").await.ok()?;
         if answer.status().is_success() {
             return Some(Finding::ok("listen", "the node is running, and ready"));
@@ -207,6 +212,15 @@ async fn greet(address: &str, credentials: &Credentials) -> Finding {
     let mend = "Check the address, that the host is up and no firewall closes the port, and that \
                 both nodes' certificates are from one CA.";
     Finding::fail("peers", format!("{address}: {cause}"), mend)
+}
+
+/// A region serves without a few control nodes, so they must not hold up the upgrade of the rest.
+fn excusing_a_few(mut greetings: Vec<Finding>) -> Vec<Finding> {
+    let accepted = greetings.iter().filter(|it| it.verdict == Verdict::Ok).count();
+    if 2 * accepted >= greetings.len() {
+        greetings.iter_mut().for_each(|it| it.verdict = it.verdict.min(Verdict::Warn));
+    }
+    greetings
 }
 
 async fn write_to(store: &Location) -> Finding {

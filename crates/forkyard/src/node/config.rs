@@ -16,6 +16,7 @@ pub const CONFIG_FILE: &str = "config.toml";
 pub const STORE_ENV_FILE: &str = "store.env";
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
+const SHORTEST_HIDDEN: usize = 12;
 
 /// The keys, of any role, whose value may be a relative path.
 const PATH_KEYS: &[&str] = &[
@@ -47,6 +48,8 @@ pub enum Error {
     /// It quotes nothing, since the values are secrets.
     #[error("variable {number} of {} is not NAME=VALUE, or needs quotes", file.display())]
     Variable { file: PathBuf, number: usize },
+    #[error("line {line} of {} has a $; put its value between single quotes", file.display())]
+    Dollar { file: PathBuf, line: usize },
 }
 
 #[derive(Serialize)]
@@ -128,6 +131,14 @@ impl AnyConfig {
 /// `NAME=VALUE` lines, as a shell reads them.
 pub fn read_variables(file: &Path) -> Result<Vec<(String, String)>, Error> {
     let text = read_text(file)?;
+    // A shell would cut a secret short there, and systemd would not.
+    let is_ambiguous = |line: &str| {
+        let value = line.split_once('=').map_or("", |(_, value)| value.trim());
+        !line.trim_start().starts_with('#') && value.contains('$') && !value.starts_with('\'')
+    };
+    if let Some(index) = text.lines().position(is_ambiguous) {
+        return Err(Error::Dollar { file: file.into(), line: index + 1 });
+    }
     let variables = dotenvy::from_read_iter(text.trim_start_matches('\u{feff}').as_bytes());
     let numbered = variables.zip(1..);
     numbered
@@ -151,8 +162,24 @@ fn unreadable(file: &Path) -> impl FnOnce(io::Error) -> Error {
 fn invalid(text: &str, file: &Path) -> impl FnOnce(toml::de::Error) -> Error {
     move |mut error| {
         error.set_input(Some(text));
-        Error::Invalid { file: file.to_owned(), source: Box::new(error) }
+        let hide = |said: String, secret: &str| said.replace(secret, &"*".repeat(secret.len()));
+        let said = likely_secrets(text).fold(error.to_string(), hide);
+        Error::Invalid { file: file.to_owned(), source: said.into() }
     }
+}
+
+/// An error quotes its line, and goes to a log. The text may not parse, and the key may be misspelt.
+fn likely_secrets(text: &str) -> impl Iterator<Item = &str> {
+    let mut is_secret = false;
+    let values = text.lines().filter_map(move |line| {
+        // A line that goes on with a list has no key.
+        let named = line.split_once(['=', ':']).filter(|(key, _)| !key.contains(['"', '\'']));
+        let key = named.map(|(key, _)| key.to_lowercase());
+        is_secret = key.map_or(is_secret, |key| key.contains("api") || key.contains("secret"));
+        is_secret.then_some(named.map_or(line, |(_, value)| value))
+    });
+    let words = values.flat_map(|value| value.split([' ', '\t', '"', '\'', '[', ']', ',']));
+    words.filter(|word| word.len() >= SHORTEST_HIDDEN)
 }
 
 #[cfg(test)]
@@ -222,6 +249,21 @@ mod tests {
         ] {
             let message = read_worker(&text).1.err().unwrap();
             assert!(message.contains("node.toml") && message.contains(key), "{message}");
+        }
+    }
+
+    #[test]
+    fn an_error_quotes_no_secret() {
+        for (text, key) in [
+            ("api_keys = 'e2b_hunter2hunter2'", "api_keys"),
+            ("apikeys = ['e2b_hunter2hunter2']", "apikeys"),
+            ("api_keys = [\n  'e2b_hunter2hunter2' 'e2b_hunter2hunter3=',\n]", "line 2"),
+            ("token_secret = \"hunter2hunter2hunter2", "token_secret"),
+            ("token_secret: hunter2hunter2hunter2", "token_secret"),
+        ] {
+            let error = Gateway::from_text(text, "node.toml".as_ref()).err().unwrap();
+            let message = forkyard_rpc::chain(&error);
+            assert!(message.contains(key) && !message.contains("hunter"), "{message}");
         }
     }
 

@@ -10,6 +10,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::get;
 use forkyard_rpc::Vitals;
+use forkyard_tls::Role;
 use forkyard_worker::PagerMetrics;
 use metrics::{describe_gauge, gauge};
 use tokio::net::TcpListener;
@@ -30,13 +31,13 @@ pub struct Pages {
 }
 
 impl Pages {
-    pub async fn serve(address: SocketAddr, recorder: Recorder) -> Result<Self, Error> {
+    pub async fn serve(role: Role, address: SocketAddr, recorder: Recorder) -> Result<Self, Error> {
         let refused = |source| Error::MetricsListen { address, source };
         let listener = TcpListener::bind(address).await.map_err(refused)?;
         let vitals = Vitals::served_at(listener.local_addr().map_err(refused)?);
         describe_gauge!(READY, "1 if /readyz answers 200, else 0.");
-        describe_gauge!(BUILD_INFO, "Always 1; the label is the version.");
-        gauge!(BUILD_INFO, "version" => env!("CARGO_PKG_VERSION")).set(1);
+        describe_gauge!(BUILD_INFO, "Always 1; the labels say what this node is.");
+        gauge!(BUILD_INFO, "kind" => role.as_str(), "version" => env!("CARGO_PKG_VERSION")).set(1);
         let pages = Self { recorder, vitals, pager: Arc::default() };
         let routes = Router::new()
             .route("/metrics", get(exposition))

@@ -120,6 +120,7 @@ def test_init_replaces_nothing(setup):
 def test_a_refusal_of_init_says_why_and_leaves_nothing(blank):
     (blank.scratch / "empty").write_text("AWS_ACCESS_KEY_ID=\nAWS_SECRET_ACCESS_KEY=\n")
     (blank.scratch / "bare").write_text("A=b\nhunter2 and more\n")
+    (blank.scratch / "dollar").write_text("A='$kept'\nB=hunter2$lost\n")
     before = sorted(blank.scratch.rglob("*"))
     for change, words in [
         ({"controls": "127.0.0.1 127.0.0.2"}, "list 1, 3, 5 or 7"),
@@ -134,6 +135,7 @@ def test_a_refusal_of_init_says_why_and_leaves_nothing(blank):
         ({"store_env": "missing"}, "missing"),
         ({"store_env": "empty"}, "AWS_ACCESS_KEY_ID is empty in empty"),
         ({"store_env": "bare"}, "variable 2 of bare"),
+        ({"store_env": "dollar"}, "line 2 of dollar has a $"),
         ({"dir": "keys/region"}, "cannot make keys/region"),
     ]:
         refused = blank.init(**change)
@@ -153,6 +155,12 @@ def test_doctor_before_and_after_the_nodes_start(setup):
         wait_for("the node to be ready", lambda: setup.failures(second, "--ready") == {})
         peers = [it["found"] for it in setup.findings if it["check"] == "peers"]
         assert "is control-1" in peers[0] and "is control-3" in peers[1]
+
+        gateway = first / "gateway/config.toml"
+        edit(gateway, f"{setup.hosts[2]}:7701", f"{setup.hosts[2]}:7708")
+        assert "7708" in setup.doctor(gateway)["peers", "warn"]
+        edit(gateway, ":7707", ":7708")
+        assert "change `metrics_listen`" in setup.failures(gateway)["listen"]
 
         assert setup.init(dir="other").returncode == 0
         stranger = setup.folder(0, "other") / "gateway/config.toml"
@@ -180,6 +188,10 @@ def test_doctor_on_a_nodes_own_files(setup):
     edit(setup.folder(0) / "store.env", "AWS_ACCESS", "export AWS_ACCESS")
     failed = setup.failures(config)
     assert "`apikeys`" in failed["config"] and "systemd skips" in failed["credentials"]
+    (setup.folder(0) / "store.env").write_text("A='b' # for production\n")
+    assert "line 1" in setup.failures(config)["credentials"]
+    (setup.folder(0) / "store.env").write_text("")
+    assert "this shell" in setup.doctor(config, env=setup.garage.env)["credentials", "warn"]
 
 
 def test_doctor_on_a_clock_that_is_not_the_stores(blank):
@@ -233,12 +245,14 @@ def test_doctor_with_no_config_checks_the_host_and_needs_root(blank):
 
 
 def test_a_value_that_a_node_refuses_is_named_with_its_file(setup):
-    for host, role, line, words in [
-        (1, "control", "collect_every_seconds = 0", "`collect_every_seconds` is 0; use 1 to"),
-        (0, "gateway", "domain = 'https://a.test'", "`domain` is"),
-        (3, "worker", "base_vcpus = 0", "`base_vcpus` is 0; use 1 to"),
+    for host, role, old, new, words in [
+        (1, "control", "# join", "compact_every = 0 #", "`compact_every` is 0; use 1 or more"),
+        (2, "control", '7701" }', '" }', "an entry of `peers`"),
+        (0, "gateway", '# domain = "', 'domain = "https://', "`domain` is"),
+        (3, "worker", "# Emulation", "base_vcpus = 0 #", "`base_vcpus` is 0; use 1 to"),
+        (2, "worker", ":7701", "", "in `controls`"),
     ]:
         config = setup.folder(host) / role / "config.toml"
-        config.write_text(f"{config.read_text()}{line}\n")
+        edit(config, old, new)
         refused = setup.run(role, "--config", config)
         assert refused.returncode == 1 and str(config) in refused.stderr and words in refused.stderr
