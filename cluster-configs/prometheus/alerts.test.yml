@@ -284,6 +284,8 @@ tests:
         values: 0x10 50+50x9
       - series: forkyard_gateway_requests_total{node="gateway", route="preview", status="500"}
         values: 0+900x20
+      - series: forkyard_gateway_requests_total{node="gateway", route="/sandboxes/{sandboxID}/metrics", status="503"}
+        values: 0+12x20
     alert_rule_test:
       - {alertname: ForkyardGatewayErrors, eval_time: 10m}
       - alertname: ForkyardGatewayErrors
@@ -327,10 +329,13 @@ tests:
   - name: every round fails
     interval: 1m
     input_series:
-      - series: forkyard_collection_failures_total{node="control-1"}
-        values: 0+1x40
+      - series: forkyard_collection_failing{instance="a"}
+        values: 0 1x40
+      - series: forkyard_raft_leader{instance="a"}
+        values: 1x41 0x5
     alert_rule_test:
       - {alertname: ForkyardCollectionFailing, eval_time: 20m}
+      - {alertname: ForkyardCollectionFailing, eval_time: 43m}
       - alertname: ForkyardCollectionFailing
         eval_time: 40m
         exp_alerts:

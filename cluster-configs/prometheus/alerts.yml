@@ -121,9 +121,11 @@ groups:
           summary: Over 10% of {{ $labels.placement }} forks take more than 2.5 s
           runbook_url: docs/runbooks.md#forkyardforksslow
       # Only the API's routes count, since a guest chooses the status of what is proxied to it.
+      # One guest can fail the routes that ask its agent.
       - alert: ForkyardGatewayErrors
         expr: |
-          sum by (node, instance) (rate(forkyard_gateway_requests_total{route=~"/.*", status=~"50[0234]"}[5m]))
+          sum by (node, instance) (rate(forkyard_gateway_requests_total{route=~"/.*", status=~"50[0234]",
+              route!~"(/v1)?/sandboxes/[^/]*/(exec|fs|logs|metrics|ports|repl).*"}[5m]))
             / sum by (node, instance) (rate(forkyard_gateway_requests_total{route=~"/.*"}[5m])) > 0.05
         for: 5m
         labels: {severity: critical}
@@ -147,7 +149,7 @@ groups:
           summary: "{{ $labels.node }} has read a damaged object"
           runbook_url: docs/runbooks.md#forkyardstoredamaged
       - alert: ForkyardCollectionFailing
-        expr: sum(increase(forkyard_collection_failures_total[10m])) > 2
+        expr: sum(forkyard_collection_failing * on (instance) forkyard_raft_leader) > 0
         for: 30m
         labels: {severity: warning}
         annotations:

@@ -14,7 +14,7 @@ use forkyard_model::{ClusterId, Object};
 use forkyard_rpc::chain;
 use forkyard_store::{Name, Store};
 use futures::StreamExt;
-use metrics::{counter, describe_counter};
+use metrics::{counter, describe_counter, describe_gauge, gauge};
 use tokio::time::{Instant, sleep};
 
 use crate::node::Node;
@@ -22,6 +22,7 @@ use crate::store::Failure;
 
 const PASSES: &str = "forkyard_collection_passes_total";
 const FAILURES: &str = "forkyard_collection_failures_total";
+const FAILING: &str = "forkyard_collection_failing";
 const DELETED_OBJECTS: &str = "forkyard_collection_deleted_objects_total";
 const DELETED_BYTES: &str = "forkyard_collection_deleted_bytes_total";
 
@@ -46,6 +47,8 @@ pub fn describe_metrics() {
     describe_counter!(FAILURES, "Rounds of the collector that failed, and will be made again.");
     describe_counter!(DELETED_OBJECTS, "Objects that the collector deleted from the store.");
     describe_counter!(DELETED_BYTES, "The size of those objects.");
+    describe_gauge!(FAILING, "1 if the last round that this node made as leader failed.");
+    gauge!(FAILING).set(0);
     for name in [PASSES, FAILURES, DELETED_OBJECTS, DELETED_BYTES] {
         counter!(name).increment(0);
     }
@@ -58,7 +61,9 @@ pub async fn collect(node: &Node) -> Infallible {
     loop {
         sleep(rest).await;
         let began = Instant::now();
-        if let Err(error) = collector.round(node).await {
+        let outcome = collector.round(node).await;
+        gauge!(FAILING).set(u8::from(outcome.is_err()));
+        if let Err(error) = outcome {
             counter!(FAILURES).increment(1);
             tracing::warn!(error = chain(&error), "cannot collect the store's garbage yet");
         }

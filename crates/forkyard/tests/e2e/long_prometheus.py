@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException
 
 from command_line import CommandLine
 from prometheus import config_of, dashboard_queries, page, promtool, watching
@@ -201,3 +201,26 @@ def test_without_a_quorum_no_node_is_ready_and_discovery_goes_on(watched):
     wait_until_well(region, prometheus)
     failed = prometheus.positive("forkyard_lease_renewal_failures_total", "node")
     assert failed == {"worker-1", "worker-2"}
+
+
+def test_a_store_that_hangs_and_one_that_is_damaged_fire_their_alerts(watched, garage):
+    """It comes last, since damage is told of for an hour."""
+    region, prometheus = watched
+    sandbox = create()
+    home = region.worker_of(sandbox.sandbox_id)
+    [away] = {"worker-1", "worker-2"} - {home}
+    older = garage.layers()
+    with ThreadPoolExecutor() as pool, garage.stalled():
+        # Its capture has to be uploaded. Whether its child needs the store to start is chance.
+        pool.submit(fork, sandbox, "same-host")
+        unavailable = ("ForkyardStoreUnavailable", home)
+        wait_for("the outage to be told of", lambda: unavailable in prometheus.firing(), 420)
+    assert home in prometheus.positive("forkyard_store_retries_total", "node")
+
+    sandbox.pause()
+    for key in garage.layers().keys() - older.keys():
+        garage.damage(key)
+    with pytest.raises(SandboxException, match="damaged"):
+        Sandbox.connect(sandbox.sandbox_id, api_headers=ELSEWHERE)
+    wait_for("the damage", lambda: ("ForkyardStoreDamaged", away) in prometheus.firing())
+    wait_for("the failure", lambda: prometheus.positive("forkyard_start_failures_total", "node"))

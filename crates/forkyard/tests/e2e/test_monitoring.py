@@ -92,7 +92,7 @@ def test_no_request_adds_a_label_of_its_choosing(region):
             ("GET", f"/sandboxes/{word}?{word}=1"),
             ("GET", f"/v1/{word}/{word}"),
             ("GET", f"/console/{word}"),
-            ("DELETE", f"/templates/{word}"),
+            ("PATCH", f"/v2/templates/{word}"),
             (f"X{word.upper()}", "/sandboxes"),
         ]:
             assert not region.api(method, path).is_server_error
@@ -102,8 +102,8 @@ def test_no_request_adds_a_label_of_its_choosing(region):
         return series
 
     first = series_after_nonsense()
-    assert any('method="other"' in it for it in first)
-    assert any('route="/sandboxes/{sandboxID}"' in it for it in first)
+    for label in ('method="other"', 'method="PATCH"', 'route="/sandboxes/{sandboxID}"'):
+        assert label in "".join(first)
     assert series_after_nonsense() == first
 
 
