@@ -1,5 +1,8 @@
 //! Generates the gRPC clients and servers. The messages are the serde types in `src/`.
 
+#[path = "src/calls.rs"]
+mod calls;
+
 use tonic_build::manual::{Builder, Method, Service};
 
 /// Each method is its name, request and reply, with the types as `src/<module>.rs` names them.
@@ -18,77 +21,27 @@ fn service(name: &str, methods: &[(&str, &str, &str)]) -> Service {
     service.build()
 }
 
+macro_rules! control_service {
+    ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {
+        service("Control", &[$(
+            (stringify!($name), &*named(stringify!($request)), &*answer(stringify!($reply))),
+        )*])
+    };
+}
+
+fn named(kind: &str) -> String {
+    kind.replace("()", "Nothing")
+}
+
+fn answer(reply: &str) -> String {
+    match named(reply).split_once('<') {
+        Some((outer, inner)) => format!("Answer<{outer}<super::{inner}>"),
+        None => format!("Answer<super::{}>", named(reply)),
+    }
+}
+
 fn main() {
-    let control = service(
-        "Control",
-        &[
-            ("create", "Create", "Answer<super::Located>"),
-            ("fork", "Fork", "Answer<super::Children>"),
-            ("replace", "Replace", "Answer<super::Located>"),
-            ("pause", "Pause", "Answer<()>"),
-            ("resume", "Resume", "Answer<super::Located>"),
-            ("settled", "Get", "Answer<Option<super::Located>>"),
-            ("keep", "Keep", "Answer<()>"),
-            ("await_snapshot", "AwaitSnapshot", "Answer<Option<super::Weighed>>"),
-            ("list_snapshots", "ListSnapshots", "Answer<super::SnapshotPage>"),
-            ("delete_snapshot", "DeleteSnapshot", "Answer<()>"),
-            ("take_checkpoint", "TakeCheckpoint", "Answer<super::Located>"),
-            ("rollback", "Rollback", "Answer<super::Located>"),
-            ("set_policy", "SetPolicy", "Answer<super::Located>"),
-            ("set_network", "SetNetwork", "Answer<super::Located>"),
-            ("family", "GetFamily", "Answer<super::FamilyAndWorkers>"),
-            ("end_family", "EndFamily", "Answer<super::SandboxIds>"),
-            ("set_timeout", "SetTimeout", "Answer<super::Located>"),
-            ("end", "End", "Answer<()>"),
-            ("get", "Get", "Answer<super::Located>"),
-            ("locate", "Get", "Answer<super::Located>"),
-            ("list", "List", "Answer<super::Page>"),
-            ("region", "Nothing", "Answer<super::Region>"),
-            ("node_addresses", "Nothing", "Answer<super::NodeAddresses>"),
-            ("incarnation", "WorkerName", "Answer<Option<super::Incarnation>>"),
-            ("enlist", "Enlist", "Answer<super::ClusterId>"),
-            ("renew", "Renew", "Answer<super::Lease>"),
-            ("tidy", "Tidy", "Answer<super::LayerIds>"),
-            ("claim", "Claim", "Answer<()>"),
-            ("poll", "Poll", "Answer<Option<super::News>>"),
-            ("add_template", "AddTemplate", "Answer<()>"),
-            ("publish", "Publish", "Answer<()>"),
-            ("abandon", "Abandon", "Answer<()>"),
-            ("access", "GetAccess", "Answer<Option<super::Access>>"),
-            ("teams", "Nothing", "Answer<super::TeamStatuses>"),
-            ("team", "TeamName", "Answer<super::TeamStatus>"),
-            ("put_team", "PutTeam", "Answer<super::TeamStatus>"),
-            ("delete_team", "DeleteTeam", "Answer<()>"),
-            ("issue_key", "ApiKey", "Answer<()>"),
-            ("revoke_key", "KeyId", "Answer<()>"),
-            ("events", "ListEvents", "Answer<super::Events>"),
-            ("lately", "GetLately", "Answer<super::Lately>"),
-            ("follow", "Follow", "Answer<Option<super::Happenings>>"),
-            ("spending", "GetSpending", "Answer<super::Spending>"),
-            ("secrets", "ListSecrets", "Answer<super::SecretPage>"),
-            ("put_secret", "Secret", "Answer<()>"),
-            ("delete_secret", "DeleteSecret", "Answer<()>"),
-            ("change_template", "ChangeTemplate", "Answer<()>"),
-            ("templates", "ListTemplates", "Answer<super::TemplateViews>"),
-            ("build", "GetBuild", "Answer<super::Build>"),
-            ("cached", "GetCached", "Answer<Option<super::Item>>"),
-            ("foundation", "GetFoundation", "Answer<super::Foundation>"),
-            ("volumes", "TeamName", "Answer<super::Volumes>"),
-            ("change_volume", "ChangeVolume", "Answer<Option<super::VolumeNode>>"),
-            ("read_volume", "ReadVolume", "Answer<super::VolumeNodes>"),
-            ("claim_blob", "ClaimBlob", "Answer<()>"),
-            ("sealed_counts", "Nothing", "Answer<super::SealedCounts>"),
-            ("overview", "Nothing", "Answer<super::Overview>"),
-            ("drain", "Drain", "Answer<()>"),
-            ("residents", "WorkerName", "Answer<super::Residents>"),
-            ("remove_worker", "WorkerName", "Answer<()>"),
-            ("inventory", "Nothing", "Answer<super::Inventory>"),
-            ("backup", "BackupId", "Answer<super::BackupInfo>"),
-            ("delete_backup", "BackupId", "Answer<()>"),
-            ("restore", "Restore", "Answer<super::Restored>"),
-            ("retire", "ClusterId", "Answer<()>"),
-        ],
-    );
+    let control = control_calls!(control_service);
     let raft = service(
         "Raft",
         &[
@@ -149,6 +102,7 @@ fn main() {
             ("metrics", "Nothing", "Exposition"),
             ("ping", "Nothing", "Nothing"),
             ("take_over", "Nothing", "Inventory"),
+            ("rekey", "StoreKey", "Nothing"),
             ("record", "Record", "Nothing"),
             ("forget", "VmId", "Nothing"),
             ("in_use", "Nothing", "InUse"),

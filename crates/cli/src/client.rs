@@ -4,7 +4,6 @@ pub mod command;
 mod failure;
 pub mod guest;
 pub mod lineage;
-mod lines;
 pub mod region;
 pub mod sandboxes;
 pub mod snapshots;
@@ -17,6 +16,8 @@ pub mod volumes;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use forkyard_guest::streamed;
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use reqwest::header::HeaderValue;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, redirect};
 use serde::de::DeserializeOwned;
@@ -25,7 +26,6 @@ use serde_json::Value;
 use url::{Host, Url};
 
 pub use failure::{Failure, Kind};
-pub use lines::JsonLines;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the five minutes that the gateway gives a start.
@@ -132,6 +132,12 @@ impl Api {
             }
         }
     }
+}
+
+pub type JsonLines<T> = BoxStream<'static, Result<T>>;
+
+fn json_lines<T: DeserializeOwned + 'static>(response: Response) -> JsonLines<T> {
+    streamed::json_lines(response.bytes_stream(), MAX_SMALL_BODY_BYTES).err_into().boxed()
 }
 
 async fn small_json<T: DeserializeOwned>(mut response: Response) -> Result<T> {

@@ -78,6 +78,10 @@ impl ApiError {
         StatusCode::from_u16(self.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
     }
 
+    pub fn unsupported(field: &str, reason: &str) -> Self {
+        Self::bad_request(format_args!("{field} is not supported: {reason}; leave it out"))
+    }
+
     pub fn bad_request(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }

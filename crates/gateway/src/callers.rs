@@ -9,10 +9,12 @@ use axum::response::Response;
 use forkyard_catalog::ApiKey;
 use forkyard_model::{KeyRef, Scope, TeamName, UnixMillis};
 use http::request::Parts;
-use http::{Method, StatusCode};
+use http::{HeaderValue, Method, StatusCode};
 
 use crate::api_error::ApiError;
 use crate::keyring::{Keyring, Known};
+
+pub const API_KEY_HEADER: &str = "x-api-key";
 
 /// What a key with `read` may GET. Anything else that is not listed in `scope_for` needs `write`.
 const READS: [&str; 24] = [
@@ -66,6 +68,12 @@ impl<S: Sync> FromRequestParts<S> for Caller {
         let caller = head.extensions.get().cloned();
         caller.ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, "no API key was checked"))
     }
+}
+
+/// The credential in an `Authorization: Bearer` header.
+pub fn bearer(header: &HeaderValue) -> Option<&[u8]> {
+    let (scheme, credential) = header.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| credential.trim().as_bytes())
 }
 
 fn scope_for(method: &Method, route: &str) -> Scope {

@@ -9,9 +9,9 @@ mod autosave;
 mod builds;
 mod creation;
 mod events;
-pub mod extract;
 pub mod fields;
 mod forks;
+mod guest_metrics;
 mod lifecycle;
 mod listing;
 mod network;
@@ -22,23 +22,25 @@ mod secrets;
 mod snapshots;
 mod spending;
 mod stories;
+mod tags;
 pub mod team;
 mod templates;
 mod tree;
 mod uploads;
-mod usage;
 mod volume_content;
 mod volumes;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{DefaultBodyLimit, FromRequestParts, Request, State};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::get;
 use axum::{Json, Router};
-use forkyard_model::TeamName;
+use forkyard_model::{Scope, TeamName};
+use http::header::HOST;
+use http::request::Parts;
 use http::uri::Authority;
 use http::{Method, StatusCode, Uri};
 use utoipa::OpenApi;
@@ -47,13 +49,12 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use crate::api_error::ApiError;
+use crate::callers::{API_KEY_HEADER, Caller};
 use crate::keyring::Keyring;
 use crate::operations::Operations;
 use crate::operators::Operator;
 use crate::proxy::Proxy;
-use crate::{callers, openapi, operators, queries};
-
-pub const API_KEY_HEADER: &str = "x-api-key";
+use crate::{callers, extract, openapi, operators, queries};
 
 /// A load balancer's probe wants a quick no.
 const HEALTHY_WITHIN: Duration = Duration::from_secs(2);
@@ -78,6 +79,21 @@ pub struct Api {
     pub keyring: Arc<Keyring>,
 }
 
+impl FromRequestParts<Api> for Api {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, api: &Api) -> Answer<Self> {
+        let caller = Caller::from_request_parts(head, api).await?;
+        let host = || head.headers.get(HOST)?.as_bytes().try_into().ok();
+        Ok(Self {
+            operations: api.operations.acting_for(&caller),
+            gives_tokens: caller.may(Scope::Write),
+            domain: api.domain.clone().or_else(host),
+            ..api.clone()
+        })
+    }
+}
+
 impl Api {
     /// For a request that has shown a token of that team's, and no key.
     fn as_team(&self, team: TeamName) -> Answer<Arc<Operations>> {
@@ -99,7 +115,7 @@ pub fn router(api: Api, operator: Operator, other_dialect: utoipa::openapi::Open
         .routes(routes!(lifecycle::set_retention))
         .routes(routes!(autosave::set_autosave))
         .routes(routes!(network::set_network))
-        .routes(routes!(usage::get_metrics))
+        .routes(routes!(guest_metrics::get_metrics))
         .routes(routes!(forks::fork))
         .routes(routes!(forks::fork_snapshot))
         .routes(routes!(snapshots::create_snapshot))
@@ -114,14 +130,14 @@ pub fn router(api: Api, operator: Operator, other_dialect: utoipa::openapi::Open
         .routes(routes!(secrets::get_secret, secrets::update_secret, secrets::delete_secret))
         .routes(routes!(builds::request_build))
         .routes(routes!(builds::start_build))
-        .routes(routes!(builds::get_build_status))
+        .routes(routes!(builds::status::get_build_status))
         .routes(routes!(uploads::get_upload_link))
         .routes(routes!(templates::list_templates))
         .routes(routes!(templates::get_template, templates::share_template))
         .routes(routes!(templates::get_alias))
         .routes(routes!(templates::list_builds))
-        .routes(routes!(templates::list_tags))
-        .routes(routes!(templates::assign_tags, templates::remove_tags))
+        .routes(routes!(tags::list_tags))
+        .routes(routes!(tags::assign_tags, tags::remove_tags))
         .routes(routes!(templates::prune_cache))
         .routes(routes!(volumes::create_volume, volumes::list_volumes))
         .routes(routes!(volumes::get_volume, volumes::delete_volume))
@@ -176,7 +192,7 @@ async fn authenticate(
     next: Next,
 ) -> Result<Response, ApiError> {
     let headers = request.headers();
-    let bearer = headers.get(http::header::AUTHORIZATION).and_then(crate::keys::bearer);
+    let bearer = headers.get(http::header::AUTHORIZATION).and_then(callers::bearer);
     let bearer = bearer.filter(|_| request.uri().path() == callers::TARGETS);
     let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes()).or(bearer).map(<[u8]>::to_vec);
     callers::admit(&keyring, key, "send a key in X-API-KEY", request, next).await

@@ -10,8 +10,8 @@ mod callers;
 mod config;
 mod console;
 mod e2b;
+mod extract;
 mod keyring;
-mod keys;
 mod measure;
 mod openapi;
 mod operations;
@@ -22,6 +22,8 @@ mod queries;
 mod requests;
 mod routes;
 mod server;
+mod time;
+mod tokens;
 mod unread;
 
 use std::io;
@@ -36,10 +38,10 @@ use tokio::net::TcpListener;
 
 pub use config::Config;
 use keyring::Keyring;
-use keys::{MIN_SECRET_BYTES, TokenKey};
 use operations::Operations;
 use proxy::Proxy;
 use routes::Routes;
+use tokens::{MIN_SECRET_BYTES, TokenKey};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -128,7 +128,7 @@ pub fn paused(took: Duration) {
 
 pub fn answered(method: &Method, route: &str, status: StatusCode) {
     // A client may invent methods, and a label's values are bounded.
-    let known = ["GET", "POST", "PUT", "DELETE"].into_iter().find(|name| method == *name);
+    let known = ["GET", "POST", "PUT", "PATCH", "DELETE"].into_iter().find(|name| method == *name);
     let (method, route) = (known.unwrap_or("other"), route.to_owned());
     // And a guest may invent statuses.
     let status = status.canonical_reason().map_or("other", |_| status.as_str()).to_owned();

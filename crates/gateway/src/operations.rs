@@ -33,8 +33,8 @@ use forkyard_store::{Location, Store};
 use tokio::sync::OnceCell;
 
 use crate::callers::Caller;
-use crate::keys::TokenKey;
 use crate::routes::{Route, Routes};
+use crate::tokens::TokenKey;
 pub use births::{Forked, Idempotency, NewChild, NewFork, NewSandbox};
 pub use captures::NewSnapshot;
 use error::failed_write;

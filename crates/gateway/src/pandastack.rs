@@ -30,11 +30,11 @@ use utoipa_axum::routes;
 
 use crate::api_error::ApiError;
 use crate::callers::{self, Caller};
-use crate::e2b::extract::MAX_BODY_BYTES;
+use crate::extract::MAX_BODY_BYTES;
 use crate::keyring::Keyring;
 use crate::operations::Operations;
 use crate::proxy::Proxy;
-use crate::{keys, openapi, queries};
+use crate::{openapi, queries};
 use allowance::Allowance;
 use failure::Failure;
 
@@ -133,7 +133,7 @@ async fn authenticate(
     request: Request,
     next: Next,
 ) -> Answer<Response> {
-    let key = request.headers().get(AUTHORIZATION).and_then(keys::bearer).map(<[u8]>::to_vec);
+    let key = request.headers().get(AUTHORIZATION).and_then(callers::bearer).map(<[u8]>::to_vec);
     let cure = "set PANDASTACK_API_KEY, which is sent as `Authorization: Bearer`";
     callers::admit(&keyring, key, cure, request, next).await
 }

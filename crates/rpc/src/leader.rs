@@ -32,8 +32,10 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// How long one node has to answer. A leader without a quorum says so within two seconds.
 const ATTEMPT: Duration = Duration::from_millis(2500);
 
+const QUICK: Wait = Wait::Answer(ATTEMPT);
 /// For a call that takes several commits, or waits for the object store.
-const SLOW_ATTEMPT: Duration = Duration::from_secs(120);
+const SLOW: Wait = Wait::Answer(Duration::from_secs(120));
+const HELD: Wait = Wait::Poll;
 
 /// The rest after nobody would say who the members are.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
@@ -69,22 +71,18 @@ fn control(channel: Channel) -> ControlClient<Channel> {
 }
 
 macro_rules! calls {
-    ($attempt:expr, $client:expr; $($name:ident($request:ty) -> $reply:ty;)*) => {$(
+    ($client:expr; $($wait:ident $name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {$(
         pub async fn $name(&self, request: $request) -> Result<$reply, ControlError> {
-            let send = |node, request| async move { $client(node).$name(actor::attach(self.actor.as_ref(), request)).await };
-            call(&self.nodes, Wait::Answer($attempt), request, send).await
+            let send = |node, request| async move {
+                $client(node).$name(actor::attach(self.actor.as_ref(), request)).await
+            };
+            call(&self.nodes, $wait, request, send).await
         }
     )*};
 }
 
-/// Calls that the leader holds for up to `POLL_WAIT`, and then answers with `None`.
-macro_rules! long_calls {
-    ($($name:ident($request:ty) -> $reply:ty;)*) => {$(
-        pub async fn $name(&self, request: $request) -> Result<Option<$reply>, ControlError> {
-            let send = |node, request| async move { control(node).$name(actor::attach(self.actor.as_ref(), request)).await };
-            call(&self.nodes, Wait::Poll, request, send).await
-        }
-    )*};
+macro_rules! of_control {
+    ($($list:tt)*) => { calls! { control; $($list)* } };
 }
 
 impl Leader {
@@ -112,87 +110,13 @@ impl Leader {
         Self { actor, ..self.clone() }
     }
 
-    calls! {
-        ATTEMPT, control;
-        create(Create) -> Located;
-        fork(Fork) -> Children;
-        replace(Replace) -> Located;
-        pause(Pause) -> ();
-        resume(Resume) -> Located;
-        keep(Keep) -> ();
-        list_snapshots(ListSnapshots) -> SnapshotPage;
-        delete_snapshot(DeleteSnapshot) -> ();
-        take_checkpoint(TakeCheckpoint) -> Located;
-        rollback(Rollback) -> Located;
-        set_policy(SetPolicy) -> Located;
-        set_network(SetNetwork) -> Located;
-        family(GetFamily) -> FamilyAndWorkers;
-        end_family(EndFamily) -> SandboxIds;
-        set_timeout(SetTimeout) -> Located;
-        end(End) -> ();
-        get(Get) -> Located;
-        locate(Get) -> Located;
-        list(List) -> Page;
-        region(()) -> Region;
-        node_addresses(()) -> NodeAddresses;
-        incarnation(WorkerName) -> Option<Incarnation>;
-        enlist(Enlist) -> ClusterId;
-        renew(Renew) -> Lease;
-        tidy(Tidy) -> LayerIds;
-        claim(Claim) -> ();
-        add_template(AddTemplate) -> ();
-        publish(Publish) -> ();
-        abandon(Abandon) -> ();
-        access(GetAccess) -> Option<Access>;
-        teams(()) -> TeamStatuses;
-        team(TeamName) -> TeamStatus;
-        put_team(PutTeam) -> TeamStatus;
-        delete_team(DeleteTeam) -> ();
-        issue_key(ApiKey) -> ();
-        revoke_key(KeyId) -> ();
-        events(ListEvents) -> Events;
-        lately(GetLately) -> Lately;
-        spending(GetSpending) -> Spending;
-        secrets(ListSecrets) -> SecretPage;
-        put_secret(Secret) -> ();
-        delete_secret(DeleteSecret) -> ();
-        change_template(ChangeTemplate) -> ();
-        templates(ListTemplates) -> TemplateViews;
-        build(GetBuild) -> Build;
-        cached(GetCached) -> Option<Item>;
-        foundation(GetFoundation) -> Foundation;
-        volumes(TeamName) -> Volumes;
-        change_volume(ChangeVolume) -> Option<VolumeNode>;
-        read_volume(ReadVolume) -> VolumeNodes;
-        claim_blob(ClaimBlob) -> ();
-        sealed_counts(()) -> SealedCounts;
-        overview(()) -> Overview;
-        drain(Drain) -> ();
-        residents(WorkerName) -> Residents;
-        remove_worker(WorkerName) -> ();
-        delete_backup(BackupId) -> ();
-        retire(ClusterId) -> ();
-    }
+    crate::control_calls!(of_control);
 
     calls! {
-        SLOW_ATTEMPT, control;
-        inventory(()) -> Inventory;
-        backup(BackupId) -> BackupInfo;
-        restore(Restore) -> Restored;
-    }
-
-    calls! {
-        SLOW_ATTEMPT, OperatorClient::new;
-        add_control(Add) -> Added;
-        remove_control(NodeId) -> Removed;
-        upgrade(()) -> Upgraded;
-    }
-
-    long_calls! {
-        poll(Poll) -> News;
-        follow(Follow) -> Happenings;
-        settled(Get) -> Located;
-        await_snapshot(AwaitSnapshot) -> Weighed;
+        OperatorClient::new;
+        SLOW add_control(Add) -> Added;
+        SLOW remove_control(NodeId) -> Removed;
+        SLOW upgrade(()) -> Upgraded;
     }
 
     pub async fn register(&self, register: Register) -> Result<ClusterId, ControlError> {

@@ -6,6 +6,7 @@
 mod access;
 pub mod actor;
 mod assignments;
+mod calls;
 mod channel;
 pub mod codec;
 pub mod control;

@@ -4,15 +4,17 @@ use std::io;
 use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use forkyard_guest::envd::{
-    self, Base64, Code, EndOfStream, Exit, Frame, FrameDecoder, Input, Output, ProcessConfig,
-    ProcessEvent, ProcessResponse, Pty, PtySize, RpcError, SelectRequest, Selector,
-    SendInputRequest, SendSignalRequest, Signal, StartRequest,
+    self, Base64, Code, Exit, Input, Output, ProcessConfig, ProcessEvent, ProcessResponse, Pty,
+    PtySize, RpcError, SelectRequest, Selector, SendInputRequest, SendSignalRequest, Signal,
+    StartRequest,
 };
+use forkyard_guest::streamed::{MessageError, Messages};
 use futures::future::{FusedFuture, FutureExt};
 use futures::stream::{BoxStream, StreamExt};
+use reqwest::Response;
 use reqwest::header::CONTENT_TYPE;
 use serde::Serialize;
 use serde::de::IgnoredAny;
@@ -20,7 +22,7 @@ use serde_json::json;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::guest::{Download, Guest};
+use super::guest::Guest;
 use super::{ANSWER_WITHIN, Failure, Kind};
 use crate::signals;
 
@@ -138,7 +140,7 @@ impl Command<'_> {
             request = request.header(envd::TIMEOUT_HEADER, timeout.as_millis().to_string());
         }
         let patience = timeout.unwrap_or(Duration::MAX).saturating_add(ANSWER_WITHIN);
-        let events = tokio::time::timeout(patience, self.guest.download(request));
+        let events = tokio::time::timeout(patience, self.guest.api.send(request));
         let events = events.await.map_err(|_| silence())??;
         tokio::select! {
             outcome = self.relay(events, sink, timeout) => outcome,
@@ -148,7 +150,7 @@ impl Command<'_> {
 
     async fn relay<T>(
         &self,
-        mut events: Download<'_>,
+        answer: Response,
         sink: &mut impl Sink,
         allowed: Option<Duration>,
     ) -> Result<Ending<T>> {
@@ -158,10 +160,10 @@ impl Command<'_> {
             let left = allowed.unwrap_or(Duration::MAX).saturating_sub(began.elapsed());
             left.saturating_add(Duration::from_secs(REPORT_SECONDS))
         };
-        let mut decoder = FrameDecoder::of_events();
+        let mut events = Messages::new(answer.bytes_stream().boxed());
         loop {
-            match decoder.pop().context("the sandbox's answer is malformed")? {
-                Some(Frame::Message(ProcessResponse { event })) => match event {
+            match timeout(patience(), events.next()).await.map_err(|_| silence())? {
+                Ok(Some(ProcessResponse { event })) => match event {
                     ProcessEvent::Data(Output::Stderr(bytes)) => sink.take(bytes.0, true).await?,
                     ProcessEvent::Data(Output::Stdout(bytes) | Output::Pty(bytes)) => {
                         sink.take(bytes.0, false).await?
@@ -170,9 +172,7 @@ impl Command<'_> {
                     ProcessEvent::Start { .. } => self.started.cancel(),
                     ProcessEvent::Keepalive {} => {}
                 },
-                Some(Frame::End(EndOfStream { error })) => {
-                    let RpcError { code, message } =
-                        error.context("the sandbox did not say how the command ended")?;
+                Err(MessageError::Failed(RpcError { code, message })) => {
                     let kind = match code {
                         Code::DeadlineExceeded => return Ok(Ending::TimedOut(message)),
                         code if code.http_status() < 500 => Kind::Request,
@@ -180,10 +180,9 @@ impl Command<'_> {
                     };
                     return Err(Failure::new(kind, message).into());
                 }
-                None => match timeout(patience(), events.chunk()).await.map_err(|_| silence())?? {
-                    Some(chunk) => decoder.push(&chunk),
-                    None => return Err(self.guest.broke_off().await),
-                },
+                Ok(None) => bail!("the sandbox did not say how the command ended"),
+                Err(MessageError::Cut) => return Err(self.guest.broke_off().await),
+                Err(error) => return Err(error).context("the sandbox's answer is malformed"),
             }
         }
     }

@@ -15,11 +15,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::sandboxes::Listed;
-use super::{Api, Failure, JsonLines, Kind, small_json};
+use super::{Api, Failure, JsonLines, Kind, json_lines, small_json};
 
 #[derive(Clone)]
 pub struct Guest {
-    api: Api,
+    pub(super) api: Api,
     id: SandboxId,
     token: String,
     user: String,
@@ -43,7 +43,7 @@ pub struct Entry {
     pub mode: u32,
 }
 
-/// A file's contents, or a command's events, on their way.
+/// A file's contents, on their way.
 pub struct Download<'a> {
     guest: &'a Guest,
     body: Response,
@@ -78,7 +78,8 @@ impl Guest {
 
     pub async fn read_from(&self, path: &str, offset: u64) -> Result<Download<'_>> {
         let offset = (offset > 0).then_some(offset);
-        self.download(self.file(Method::GET, path).query(&[("offset", offset)])).await
+        let request = self.file(Method::GET, path).query(&[("offset", offset)]);
+        Ok(Download { guest: self, body: self.api.send(request).await? })
     }
 
     pub async fn write(
@@ -92,7 +93,7 @@ impl Guest {
 
     pub async fn logs(&self, follow: bool) -> Result<JsonLines<logs::Line>> {
         let request = self.request(Method::GET, logs::PATH).query(&[("follow", follow)]);
-        self.api.send(request).await.map(JsonLines::new)
+        self.api.send(request).await.map(json_lines)
     }
 
     /// A connection to one of the guest's TCP ports.
@@ -113,10 +114,6 @@ impl Guest {
             Err(error) => error.into(),
         };
         anyhow::Error::new(why).context(lost)
-    }
-
-    pub(super) async fn download(&self, request: RequestBuilder) -> Result<Download<'_>> {
-        Ok(Download { guest: self, body: self.api.send(request).await? })
     }
 
     pub(super) async fn unary<T: DeserializeOwned>(

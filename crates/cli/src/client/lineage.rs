@@ -2,13 +2,14 @@
 
 use anyhow::{Context, Result};
 use forkyard_model::{Placement, SandboxId, SnapshotName};
+use futures::TryStreamExt;
 use reqwest::Method;
 use reqwest::header::ACCEPT;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::sandboxes::{PLACEMENT_HEADER, Pairs, Started};
-use super::{Answer, Api, Failure, JsonLines};
+use super::{Answer, Api, Failure, JsonLines, json_lines};
 
 pub enum Source {
     Sandbox(SandboxId),
@@ -122,7 +123,7 @@ impl Api {
         let request = (self.slow_post(&path, &body))
             .header(ACCEPT, "application/x-ndjson")
             .header(PLACEMENT_HEADER, new.placement.as_str());
-        Ok(Births { lines: JsonLines::new(self.send(request).await?), awaited: new.children.len() })
+        Ok(Births { lines: json_lines(self.send(request).await?), awaited: new.children.len() })
     }
 
     /// With no root, every family.
@@ -143,7 +144,8 @@ impl Births {
         if self.awaited == 0 {
             return Ok(None);
         }
-        let line = self.lines.next().await.and_then(|line| line.context("the answer ended early"));
+        let line =
+            self.lines.try_next().await.and_then(|line| line.context("the answer ended early"));
         let child = line.with_context(|| {
             let awaited = self.awaited;
             format!("{awaited} of the children may have started unseen; list the sandboxes to see")

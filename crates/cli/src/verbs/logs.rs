@@ -4,6 +4,7 @@ use anyhow::Result;
 use forkyard_guest::envd;
 use forkyard_guest::logs::{Line, Stream};
 use forkyard_model::SandboxId;
+use futures::TryStreamExt;
 
 use crate::options::Shared;
 use crate::terminal::{print, printable};
@@ -33,7 +34,7 @@ impl Logs {
         let guest = self.shared.api()?.open(&self.id, envd::DEFAULT_USER).await?;
         let (mut lines, mut transcript) = (guest.logs(self.follow).await?, Transcript::default());
         let end = loop {
-            match lines.next().await {
+            match lines.try_next().await {
                 Ok(Some(line)) => self.shared.report(&line, || transcript.add(&line))?,
                 end => break end,
             }

@@ -25,9 +25,9 @@ use crate::node::Node;
 
 pub struct Service(pub Arc<Node>);
 
-/// A call that workers may make names its check in `speakers`.
-macro_rules! calls {
-    ($($name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {
+/// The checks are in `speakers`.
+macro_rules! serve {
+    ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {
         #[tonic::async_trait]
         impl control_server::Control for Service {$(
             async fn $name(
@@ -50,70 +50,4 @@ macro_rules! calls {
     };
 }
 
-calls! {
-    create(Create) -> Located;
-    fork(Fork) -> Children;
-    replace(Replace) -> Located;
-    pause(Pause) -> ();
-    resume(Resume) -> Located;
-    settled(Get) -> Option<Located>;
-    keep(Keep) -> ();
-    await_snapshot(AwaitSnapshot) -> Option<Weighed>;
-    list_snapshots(ListSnapshots) -> SnapshotPage;
-    delete_snapshot(DeleteSnapshot) -> ();
-    take_checkpoint(TakeCheckpoint) -> Located;
-    rollback(Rollback) -> Located;
-    set_policy(SetPolicy) -> Located;
-    set_network(SetNetwork) -> Located;
-    family(GetFamily) -> FamilyAndWorkers;
-    end_family(EndFamily) -> SandboxIds;
-    set_timeout(SetTimeout) -> Located;
-    end(End) -> (), of_its_own_run;
-    get(Get) -> Located;
-    locate(Get) -> Located;
-    list(List) -> Page;
-    region(()) -> Region;
-    node_addresses(()) -> NodeAddresses;
-    incarnation(WorkerName) -> Option<Incarnation>, as_itself;
-    enlist(Enlist) -> ClusterId, as_itself;
-    renew(Renew) -> Lease, as_itself;
-    tidy(Tidy) -> LayerIds, as_itself;
-    claim(Claim) -> (), as_itself;
-    poll(Poll) -> Option<News>, as_itself;
-    add_template(AddTemplate) -> (), as_itself;
-    publish(Publish) -> (), as_itself;
-    abandon(Abandon) -> (), as_itself;
-    access(GetAccess) -> Option<Access>;
-    teams(()) -> TeamStatuses;
-    team(TeamName) -> TeamStatus;
-    put_team(PutTeam) -> TeamStatus;
-    delete_team(DeleteTeam) -> ();
-    issue_key(ApiKey) -> ();
-    revoke_key(KeyId) -> ();
-    events(ListEvents) -> Events;
-    lately(GetLately) -> Lately;
-    follow(Follow) -> Option<Happenings>;
-    spending(GetSpending) -> Spending;
-    secrets(ListSecrets) -> SecretPage;
-    put_secret(Secret) -> ();
-    delete_secret(DeleteSecret) -> ();
-    change_template(ChangeTemplate) -> ();
-    templates(ListTemplates) -> TemplateViews;
-    build(GetBuild) -> Build;
-    cached(GetCached) -> Option<Item>;
-    foundation(GetFoundation) -> Foundation;
-    volumes(TeamName) -> Volumes;
-    change_volume(ChangeVolume) -> Option<VolumeNode>, for_its_own_run;
-    read_volume(ReadVolume) -> VolumeNodes, for_its_own_run;
-    claim_blob(ClaimBlob) -> (), for_its_own_run;
-    sealed_counts(()) -> SealedCounts;
-    overview(()) -> Overview;
-    drain(Drain) -> ();
-    residents(WorkerName) -> Residents;
-    remove_worker(WorkerName) -> ();
-    inventory(()) -> Inventory;
-    backup(BackupId) -> BackupInfo;
-    delete_backup(BackupId) -> ();
-    restore(Restore) -> Restored;
-    retire(ClusterId) -> ();
-}
+forkyard_rpc::control_calls!(serve);

@@ -11,8 +11,9 @@ use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use forkyard_catalog::{BUILD_LEASE, Item, TemplateChange};
 use forkyard_guest::build::{self, IN_A_BUILD, Report, Standing, Step};
-use forkyard_guest::envd::{Base64, EndOfStream, Frame, FrameDecoder};
+use forkyard_guest::envd::Base64;
 use forkyard_guest::link::AGENT_PORT;
+use forkyard_guest::streamed::{MessageError, Messages};
 use forkyard_model::{CacheKey, Contents, Placement, Policy, SandboxId, Size, SnapshotId};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -111,23 +112,17 @@ impl<'a> Bench<'a> {
 
     async fn follow(&self, id: &SandboxId, request: Request) -> Result<Standing, Trouble> {
         let Job { workshop, log, .. } = self.job;
-        let mut chunks = workshop
-            .proxy
-            .send_for(&workshop.operations, id, AGENT_PORT, request)
-            .await?
-            .into_body()
-            .into_data_stream();
-        let (mut frames, mut standing) = (FrameDecoder::of_events(), None);
+        let answer = workshop.proxy.send_for(&workshop.operations, id, AGENT_PORT, request).await?;
+        let (mut reports, mut standing) =
+            (Messages::new(answer.into_body().into_data_stream()), None);
         let cut = || Trouble(format!("its sandbox, {id}, stopped answering"));
         loop {
-            match frames.pop().map_err(trouble)? {
-                Some(Frame::Message(Report::Output(Base64(bytes)))) => log.output(&bytes),
-                Some(Frame::Message(Report::Done(done))) => standing = Some(done),
-                Some(Frame::End(EndOfStream { error: Some(error) })) => {
-                    return Err(Trouble(error.message));
-                }
-                Some(Frame::End(_)) => return standing.ok_or_else(cut),
-                None => frames.push(&chunks.try_next().await.ok().flatten().ok_or_else(cut)?),
+            match reports.next().await {
+                Ok(Some(Report::Output(Base64(bytes)))) => log.output(&bytes),
+                Ok(Some(Report::Done(done))) => standing = Some(done),
+                Ok(None) => return standing.ok_or_else(cut),
+                Err(MessageError::Cut) => return Err(cut()),
+                Err(error) => return Err(trouble(error)),
             }
         }
     }

@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use forkyard_guest::envd;
-use forkyard_model::UnixMillis;
 use forkyard_rpc::control::Located;
-use jiff::Timestamp;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Api;
 use crate::operations::Started;
+pub use crate::time::Time;
 
 /// What every answer says of a sandbox.
 #[derive(Serialize, ToSchema)]
@@ -113,23 +112,4 @@ pub struct Timings {
     restore_ms: f64,
     /// The guest taking its new identity.
     handshake_ms: f64,
-}
-
-/// A time in RFC 3339's form.
-#[derive(Serialize, ToSchema)]
-#[schema(value_type = String, format = DateTime)]
-pub struct Time(Timestamp);
-
-impl Time {
-    /// Late enough to stand for never, and early enough for a client to add to.
-    const LAST: UnixMillis = UnixMillis(253_370_764_800_000);
-
-    pub fn of(time: UnixMillis) -> Self {
-        let millis = time.min(Self::LAST).0.cast_signed();
-        Self(Timestamp::from_millisecond(millis).unwrap_or(Timestamp::MAX))
-    }
-
-    pub fn unless_never(time: UnixMillis) -> Option<Self> {
-        (time != UnixMillis::NEVER).then(|| Self::of(time))
-    }
 }

@@ -11,7 +11,7 @@ use utoipa::ToSchema;
 
 use super::answers::Sandbox;
 use super::autosave::Autosave;
-use super::extract::{Object, Placed};
+use super::extract::{IDEMPOTENCY_HEADER, Object, Placed};
 use super::fields::{Hidden, asks, contents, kept_for, refuse_any};
 use super::network::Network;
 use super::volumes::VolumeMount;
@@ -19,7 +19,6 @@ use super::{API_KEY_HEADER, Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::{Idempotency, NewSandbox};
 
-pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 const MAX_KEY_BYTES: usize = 255;
 
 #[derive(Deserialize, ToSchema)]

@@ -50,9 +50,7 @@ pub fn contents(memory: Option<bool>) -> Contents {
 /// Refuses the first of some fields that asks for anything. Each comes with why it cannot be had.
 pub fn refuse_any<const N: usize>(fields: [(&str, bool, &str); N]) -> Answer<()> {
     match fields.into_iter().find(|(_, asked, _)| *asked) {
-        Some((field, _, reason)) => Err(ApiError::bad_request(format_args!(
-            "{field} is not supported: {reason}; leave it out"
-        ))),
+        Some((field, _, reason)) => Err(ApiError::unsupported(field, reason)),
         None => Ok(()),
     }
 }

@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use super::answers::Sandbox;
 use super::extract::{Id, Object, Placed};
 use super::fields::{contents, kept_for};
-use super::{Answer, Api, usage};
+use super::{Answer, Api, guest_metrics};
 use crate::api_error::ApiError;
 
 #[derive(Deserialize, ToSchema)]
@@ -60,7 +60,7 @@ pub async fn pause(
     Object(request): Object<PauseRequest>,
 ) -> Answer<StatusCode> {
     if request.require_healthy_guest == Some(true) {
-        usage::read(&api, &id).await.map_err(|error| match error.status() {
+        guest_metrics::read(&api, &id).await.map_err(|error| match error.status() {
             StatusCode::NOT_FOUND => error,
             _ => error.after("it was not paused, since requireHealthyGuest is set"),
         })?;

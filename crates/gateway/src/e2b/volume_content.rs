@@ -19,7 +19,7 @@ use super::extract::{Object, Parameters, Within};
 use super::uploads::contents;
 use super::{Answer, Api};
 use crate::api_error::ApiError;
-use crate::keys;
+use crate::callers;
 use crate::operations::OperationError;
 
 const MAX_LISTED: usize = 100_000;
@@ -35,7 +35,7 @@ impl FromRequestParts<Api> for Opened {
         let token = head
             .headers
             .get(AUTHORIZATION)
-            .and_then(keys::bearer)
+            .and_then(callers::bearer)
             .and_then(|it| str::from_utf8(it).ok());
         let refusal = || {
             ApiError::new(

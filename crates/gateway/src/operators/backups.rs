@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::{Answer, Operator, Subject, failed};
 use crate::api_error::ApiError;
 use crate::e2b::answers::Time;
-use crate::e2b::extract::{Nothing, Object, Unkeyed};
+use crate::extract::{Nothing, Object, Unkeyed};
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]

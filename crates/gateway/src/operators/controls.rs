@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::{Answer, Operator, Subject, failed};
 use crate::api_error::ApiError;
-use crate::e2b::extract::{Nothing, Object};
+use crate::extract::{Nothing, Object};
 
 fn refused(why: Unsafe) -> ApiError {
     let status = match why {

@@ -14,8 +14,8 @@ use utoipa::ToSchema;
 use super::{Answer, Operator, Subject, failed};
 use crate::api_error::ApiError;
 use crate::e2b::answers::Time;
-use crate::e2b::extract::{Object, Unkeyed};
 use crate::e2b::fields::kept_for;
+use crate::extract::{Object, Unkeyed};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]

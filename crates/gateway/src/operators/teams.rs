@@ -7,9 +7,9 @@ use forkyard_rpc::control::{DeleteTeam, PutTeam};
 use http::StatusCode;
 
 use super::{Answer, Operator, Subject, failed};
-use crate::e2b::extract::{Object, Parameters};
 use crate::e2b::paging::PageQuery;
 use crate::e2b::team::{AuditEvent, Quotas, Team, events_asked, events_page};
+use crate::extract::{Object, Parameters};
 
 /// List the teams
 #[utoipa::path(get, path = "/region/teams",

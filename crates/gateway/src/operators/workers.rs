@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 use super::status::Worker;
 use super::{Answer, Operator, Subject, failed};
 use crate::api_error::ApiError;
-use crate::e2b::extract::{Nothing, Object};
+use crate::extract::{Nothing, Object};
 use crate::operations::Workers;
 
 /// How long a look at a move waits for the new run to be ready.

@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use super::{Answer, Api, Region, agent};
 use crate::api_error::ApiError;
-use crate::e2b::extract::{Id, Object, Within};
+use crate::extract::{Id, Object, Within};
 
 /// Letters and digits, like a sandbox's.
 type SessionId = SandboxId;

@@ -9,9 +9,10 @@ use axum::extract::Request;
 use axum::response::Response;
 use encoding_rs::{Decoder, UTF_8};
 use forkyard_guest::envd::{
-    self, Base64, Code, EndOfStream, Exit, Frame, FrameDecoder, Output, ProcessConfig,
-    ProcessEvent, ProcessResponse, RpcError, Selector, SendSignalRequest, Signal, StartRequest,
+    self, Base64, Code, Exit, Output, ProcessConfig, ProcessEvent, ProcessResponse, RpcError,
+    Selector, SendSignalRequest, Signal, StartRequest,
 };
+use forkyard_guest::streamed::{MessageError, Messages};
 use forkyard_model::SandboxId;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use http::StatusCode;
@@ -23,7 +24,7 @@ use utoipa::ToSchema;
 
 use super::{Answer, Api, Region, agent, events};
 use crate::api_error::ApiError;
-use crate::e2b::extract::{Id, Object};
+use crate::extract::{Id, Object};
 
 /// For stdout and stderr together.
 const MAX_OUTPUT_MIB: usize = 16;
@@ -136,12 +137,7 @@ enum Piece {
 /// Always ends in an exit code or an error. The JavaScript SDK takes any other end for success.
 fn pieces(body: Body) -> impl Stream<Item = Answer<Piece>> {
     let [stdout, stderr] = [(); 2].map(|()| UTF_8.new_decoder_without_bom_handling());
-    let reader = Reader {
-        chunks: body.into_data_stream(),
-        frames: FrameDecoder::of_events(),
-        stdout,
-        stderr,
-    };
+    let reader = Reader { events: Messages::new(body.into_data_stream()), stdout, stderr };
     let batches = stream::try_unfold(Some(reader), |reader| async {
         let Some(mut reader) = reader else { return Answer::Ok(None) };
         let pieces = reader.next().await?;
@@ -152,8 +148,7 @@ fn pieces(body: Body) -> impl Stream<Item = Answer<Piece>> {
 }
 
 struct Reader {
-    chunks: BodyDataStream,
-    frames: FrameDecoder,
+    events: Messages<BodyDataStream>,
     /// Each holds the start of a character whose rest is yet to come.
     stdout: Decoder,
     stderr: Decoder,
@@ -186,16 +181,11 @@ impl Reader {
     }
 
     async fn event(&mut self) -> Answer<ProcessEvent> {
-        loop {
-            match self.frames.pop().map_err(lost)? {
-                Some(Frame::Message(ProcessResponse { event })) => return Ok(event),
-                Some(Frame::End(EndOfStream { error: Some(error) })) => return Err(failed(error)),
-                Some(Frame::End(_)) => return Err(lost("its stream had no exit code")),
-                None => match self.chunks.try_next().await.map_err(lost)? {
-                    Some(chunk) => self.frames.push(&chunk),
-                    None => return Err(lost("its stream was cut")),
-                },
-            }
+        match self.events.next().await {
+            Ok(Some(ProcessResponse { event })) => Ok(event),
+            Ok(None) => Err(lost("its stream had no exit code")),
+            Err(MessageError::Failed(error)) => Err(failed(error)),
+            Err(error) => Err(lost(error)),
         }
     }
 }

@@ -15,7 +15,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::agent::{self, ROOT};
 use super::{Answer, Api};
-use crate::e2b::extract::{Id, Parameters};
+use crate::extract::{Id, Parameters};
 
 const BYTES: &str = "application/octet-stream";
 

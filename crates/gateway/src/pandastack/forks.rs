@@ -14,7 +14,7 @@ use super::lifecycle::{self, Change};
 use super::sandboxes::{self, Sandbox};
 use super::{Answer, Api, Region};
 use crate::api_error::ApiError;
-use crate::e2b::extract::{Id, Object};
+use crate::extract::{Id, Object};
 use crate::operations::{NewChild, NewFork, OperationError, Started};
 
 /// The SDKs read these two from a child's metadata, and write the third for `explore`'s TTL.

@@ -16,7 +16,7 @@ use utoipa::ToSchema;
 
 use super::{Answer, Api, Region};
 use crate::api_error::ApiError;
-use crate::e2b::extract::{Id, Nothing, Object};
+use crate::extract::{Id, Nothing, Object};
 use crate::operations::{Operations, Outcome};
 
 pub fn is_persistent(policy: Policy) -> bool {

@@ -1,6 +1,5 @@
 //! What a sandbox's commands have lately written, as lines.
 
-use std::io;
 use std::mem::take;
 use std::pin::pin;
 
@@ -8,16 +7,15 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::response::Response;
 use forkyard_guest::logs::{self, Line, MAX_LINE_BYTES, Stream as Source};
+use forkyard_guest::streamed::json_lines;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use http_body_util::Limited;
 use serde::Deserialize;
 use serde_json::json;
-use tokio_util::codec::{FramedRead, LinesCodec};
-use tokio_util::io::StreamReader;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{Answer, Api, agent, events};
-use crate::e2b::extract::{Id, Parameters};
+use crate::extract::{Id, Parameters};
 
 /// More than an honest agent keeps.
 const MAX_LOG_BYTES: usize = 16 << 20;
@@ -79,15 +77,11 @@ pub async fn logs(
 }
 
 fn lines(body: Body, wanted: Wanted) -> impl Stream<Item = Answer<String>> {
-    let bytes = StreamReader::new(body.into_data_stream().map_err(io::Error::other));
-    let records = FramedRead::new(bytes, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
+    let records = json_lines(body.into_data_stream(), MAX_LINE_BYTES).boxed();
     let batches = stream::try_unfold(Some((records, Joiner::default())), move |state| async move {
         let Some((mut records, mut joiner)) = state else { return Answer::Ok(None) };
         Ok(Some(match records.try_next().await.map_err(agent::garbled)? {
-            Some(record) => {
-                let record = serde_json::from_str(&record).map_err(agent::garbled)?;
-                (joiner.push(record, wanted), Some((records, joiner)))
-            }
+            Some(record) => (joiner.push(record, wanted), Some((records, joiner))),
             None => (joiner.flush(), None),
         }))
     });

@@ -17,9 +17,9 @@ use utoipa::ToSchema;
 use super::lifecycle::{self, Change};
 use super::{Answer, Api, Region, agent, whole_list};
 use crate::api_error::ApiError;
-use crate::e2b::answers::Time;
-use crate::e2b::extract::{Id, Object};
+use crate::extract::{Id, Object};
 use crate::operations::{NewNetwork, NewSandbox, Started};
+use crate::time::Time;
 
 /// What the Python and JavaScript SDKs send for a user who names no template.
 const SDK_DEFAULTS: [&str; 2] = ["code-interpreter", "ubuntu-24.04"];

@@ -11,9 +11,9 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{Answer, Api, Region, whole_list};
 use crate::api_error::ApiError;
-use crate::e2b::answers::Time;
-use crate::e2b::extract::{Id, Named, Nothing, Object, Parameters};
+use crate::extract::{Id, Named, Nothing, Object, Parameters};
 use crate::operations::{NewSnapshot, OperationError};
+use crate::time::Time;
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = pandastack::Snapshot)]

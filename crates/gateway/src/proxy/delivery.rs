@@ -23,7 +23,7 @@ use super::hop::{self, Miss, Parcel};
 use super::replay::Replay;
 use super::{Proxy, checkpoint, refusal, relay};
 use crate::api_error::ApiError;
-use crate::e2b::API_KEY_HEADER;
+use crate::callers::API_KEY_HEADER;
 use crate::operations::OperationError;
 use crate::routes::{Route, Routes};
 

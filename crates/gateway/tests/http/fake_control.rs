@@ -144,61 +144,27 @@ impl FakeControl {
     }
 }
 
-fn not_faked<T>() -> Reply<T> {
-    Err(Status::unimplemented("no test here should ask this"))
+macro_rules! fake {
+    ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {
+        trait Faked {$(
+            fn $name(&self, _: Request<$request>) -> Reply<$reply> {
+                Err(Status::unimplemented("no test here should ask this"))
+            }
+        )*}
+
+        #[tonic::async_trait]
+        impl Control for FakeControl {$(
+            async fn $name(&self, request: Request<$request>) -> Reply<$reply> {
+                Faked::$name(self, request)
+            }
+        )*}
+    };
 }
 
-#[tonic::async_trait]
-impl Control for FakeControl {
-    async fn lately(&self, _: Request<GetLately>) -> Reply<Lately> {
-        not_faked()
-    }
+forkyard_rpc::control_calls!(fake);
 
-    async fn follow(&self, _: Request<Follow>) -> Reply<Option<Happenings>> {
-        not_faked()
-    }
-
-    async fn spending(&self, _: Request<GetSpending>) -> Reply<Spending> {
-        not_faked()
-    }
-
-    async fn change_template(&self, _: Request<ChangeTemplate>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn templates(&self, _: Request<ListTemplates>) -> Reply<TemplateViews> {
-        not_faked()
-    }
-
-    async fn build(&self, _: Request<GetBuild>) -> Reply<Build> {
-        not_faked()
-    }
-
-    async fn cached(&self, _: Request<GetCached>) -> Reply<Option<Item>> {
-        not_faked()
-    }
-
-    async fn foundation(&self, _: Request<GetFoundation>) -> Reply<Foundation> {
-        not_faked()
-    }
-
-    async fn volumes(&self, _: Request<TeamName>) -> Reply<Volumes> {
-        not_faked()
-    }
-
-    async fn change_volume(&self, _: Request<ChangeVolume>) -> Reply<Option<VolumeNode>> {
-        not_faked()
-    }
-
-    async fn read_volume(&self, _: Request<ReadVolume>) -> Reply<VolumeNodes> {
-        not_faked()
-    }
-
-    async fn claim_blob(&self, _: Request<ClaimBlob>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn create(&self, request: Request<Create>) -> Reply<Located> {
+impl Faked for FakeControl {
+    fn create(&self, request: Request<Create>) -> Reply<Located> {
         self.lead(request, |books, create| {
             let Create { newborn, template, spec, size, lifetime, placement, made_by } = create;
             if let Ok(first) = books.find(&newborn.id) {
@@ -215,7 +181,7 @@ impl Control for FakeControl {
         })
     }
 
-    async fn fork(&self, request: Request<Fork>) -> Reply<Children> {
+    fn fork(&self, request: Request<Fork>) -> Reply<Children> {
         self.lead(request, |books, fork| {
             let Source::Sandbox(parent) = fork.source else {
                 return Err(Rejection::UnknownSnapshot("any".into()));
@@ -230,7 +196,7 @@ impl Control for FakeControl {
         })
     }
 
-    async fn replace(&self, request: Request<Replace>) -> Reply<Located> {
+    fn replace(&self, request: Request<Replace>) -> Reply<Located> {
         self.lead(request, |books, Replace { id, epoch, .. }| {
             let sandbox = books.find(&id)?.sandbox;
             if books.refuses_replace {
@@ -240,13 +206,13 @@ impl Control for FakeControl {
         })
     }
 
-    async fn set_timeout(&self, request: Request<SetTimeout>) -> Reply<Located> {
+    fn set_timeout(&self, request: Request<SetTimeout>) -> Reply<Located> {
         self.lead(request, |books, SetTimeout { id, lifetime, only_later, .. }| {
             books.set_deadline(id, UnixMillis(0) + lifetime, only_later)
         })
     }
 
-    async fn set_network(&self, request: Request<SetNetwork>) -> Reply<Located> {
+    fn set_network(&self, request: Request<SetNetwork>) -> Reply<Located> {
         self.lead(request, |books, SetNetwork { id, network, .. }| {
             let mut located = books.find(&id)?;
             Arc::make_mut(&mut located.sandbox.spec).network = network;
@@ -255,27 +221,27 @@ impl Control for FakeControl {
         })
     }
 
-    async fn resume(&self, request: Request<Resume>) -> Reply<Located> {
+    fn resume(&self, request: Request<Resume>) -> Reply<Located> {
         self.lead(request, |books, Resume { id, lifetime, .. }| {
             books.set_deadline(id, UnixMillis(0) + lifetime, true)
         })
     }
 
-    async fn pause(&self, request: Request<Pause>) -> Reply<()> {
+    fn pause(&self, request: Request<Pause>) -> Reply<()> {
         self.lead(request, |books, _| books.refuses_pause.take().map_or(Ok(()), Err))
     }
 
-    async fn end(&self, request: Request<End>) -> Reply<()> {
+    fn end(&self, request: Request<End>) -> Reply<()> {
         self.lead(request, |books, End { id, reason, .. }| {
             books.find(&id).map(|_| books.end(&id, reason))
         })
     }
 
-    async fn get(&self, request: Request<Get>) -> Reply<Located> {
+    fn get(&self, request: Request<Get>) -> Reply<Located> {
         self.lead(request, |books, Get { id }| books.find(&id))
     }
 
-    async fn locate(&self, request: Request<Get>) -> Reply<Located> {
+    fn locate(&self, request: Request<Get>) -> Reply<Located> {
         let (mut books, Get { id }) = (self.books.lock(), request.into_inner());
         books.calls += 1;
         let answer = match &books.follower {
@@ -285,7 +251,7 @@ impl Control for FakeControl {
         Ok(Response::new(answer.map_err(Refusal::Rejected)))
     }
 
-    async fn list(&self, request: Request<List>) -> Reply<Page> {
+    fn list(&self, request: Request<List>) -> Reply<Page> {
         self.lead(request, |books, List { filter, limit }| {
             let mut all: Vec<_> = books.sandboxes.values().cloned().collect();
             all.retain(|one| filter.after.as_ref().is_none_or(|last| one.sandbox.id > last.id));
@@ -298,7 +264,7 @@ impl Control for FakeControl {
     }
 
     /// The gateway asks all the time, so it is not counted among the calls.
-    async fn access(&self, _: Request<GetAccess>) -> Reply<Option<Access>> {
+    fn access(&self, _: Request<GetAccess>) -> Reply<Option<Access>> {
         let books = self.books.lock();
         Ok(Response::new(match books.no_quorum {
             true => Err(Refusal::NotLeader { leader: None }),
@@ -306,167 +272,7 @@ impl Control for FakeControl {
         }))
     }
 
-    async fn region(&self, request: Request<()>) -> Reply<Region> {
+    fn region(&self, request: Request<()>) -> Reply<Region> {
         self.lead(request, |_, ()| Ok(Region { cluster: ClusterId([0; 16]), templates: vec![] }))
-    }
-
-    async fn node_addresses(&self, _: Request<()>) -> Reply<NodeAddresses> {
-        not_faked()
-    }
-
-    async fn keep(&self, _: Request<Keep>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn list_snapshots(&self, _: Request<ListSnapshots>) -> Reply<SnapshotPage> {
-        not_faked()
-    }
-
-    async fn delete_snapshot(&self, _: Request<DeleteSnapshot>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn take_checkpoint(&self, _: Request<TakeCheckpoint>) -> Reply<Located> {
-        not_faked()
-    }
-
-    async fn rollback(&self, _: Request<Rollback>) -> Reply<Located> {
-        not_faked()
-    }
-
-    async fn set_policy(&self, _: Request<SetPolicy>) -> Reply<Located> {
-        not_faked()
-    }
-
-    async fn family(&self, _: Request<GetFamily>) -> Reply<FamilyAndWorkers> {
-        not_faked()
-    }
-
-    async fn end_family(&self, _: Request<EndFamily>) -> Reply<SandboxIds> {
-        not_faked()
-    }
-
-    async fn settled(&self, _: Request<Get>) -> Reply<Option<Located>> {
-        not_faked()
-    }
-
-    async fn await_snapshot(&self, _: Request<AwaitSnapshot>) -> Reply<Option<Weighed>> {
-        not_faked()
-    }
-
-    async fn poll(&self, _: Request<Poll>) -> Reply<Option<News>> {
-        not_faked()
-    }
-
-    async fn add_template(&self, _: Request<AddTemplate>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn publish(&self, _: Request<Publish>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn abandon(&self, _: Request<Abandon>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn incarnation(&self, _: Request<WorkerName>) -> Reply<Option<Incarnation>> {
-        not_faked()
-    }
-
-    async fn enlist(&self, _: Request<Enlist>) -> Reply<ClusterId> {
-        not_faked()
-    }
-
-    async fn renew(&self, _: Request<Renew>) -> Reply<Lease> {
-        not_faked()
-    }
-
-    async fn tidy(&self, _: Request<Tidy>) -> Reply<LayerIds> {
-        not_faked()
-    }
-
-    async fn claim(&self, _: Request<Claim>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn teams(&self, _: Request<()>) -> Reply<TeamStatuses> {
-        not_faked()
-    }
-
-    async fn team(&self, _: Request<TeamName>) -> Reply<TeamStatus> {
-        not_faked()
-    }
-
-    async fn put_team(&self, _: Request<PutTeam>) -> Reply<TeamStatus> {
-        not_faked()
-    }
-
-    async fn delete_team(&self, _: Request<DeleteTeam>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn issue_key(&self, _: Request<ApiKey>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn revoke_key(&self, _: Request<KeyId>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn events(&self, _: Request<ListEvents>) -> Reply<Events> {
-        not_faked()
-    }
-
-    async fn secrets(&self, _: Request<ListSecrets>) -> Reply<SecretPage> {
-        not_faked()
-    }
-
-    async fn put_secret(&self, _: Request<Secret>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn delete_secret(&self, _: Request<DeleteSecret>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn sealed_counts(&self, _: Request<()>) -> Reply<SealedCounts> {
-        not_faked()
-    }
-
-    async fn overview(&self, _: Request<()>) -> Reply<Overview> {
-        not_faked()
-    }
-
-    async fn drain(&self, _: Request<Drain>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn residents(&self, _: Request<WorkerName>) -> Reply<Residents> {
-        not_faked()
-    }
-
-    async fn remove_worker(&self, _: Request<WorkerName>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn inventory(&self, _: Request<()>) -> Reply<Inventory> {
-        not_faked()
-    }
-
-    async fn backup(&self, _: Request<BackupId>) -> Reply<BackupInfo> {
-        not_faked()
-    }
-
-    async fn delete_backup(&self, _: Request<BackupId>) -> Reply<()> {
-        not_faked()
-    }
-
-    async fn restore(&self, _: Request<Restore>) -> Reply<Restored> {
-        not_faked()
-    }
-
-    async fn retire(&self, _: Request<ClusterId>) -> Reply<()> {
-        not_faked()
     }
 }

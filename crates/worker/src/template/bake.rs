@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{Request, header};
-use forkyard_guest::envd::{
-    self, Frame, FrameDecoder, ProcessConfig, ProcessEvent, ProcessResponse, StartRequest,
-};
+use forkyard_guest::envd::{self, ProcessConfig, ProcessEvent, ProcessResponse, StartRequest};
 use forkyard_guest::handshake::Identity;
+use forkyard_guest::streamed::Messages;
 use forkyard_model::{Contents, Incarnation, Shape, SnapshotId};
 use forkyard_net::Slots;
 use forkyard_rpc::pager::{self, Source, Upload};
@@ -35,7 +34,6 @@ const REHEARSAL: &str = "echo | cat";
 const SETTLE: Duration = Duration::from_secs(2);
 
 const COMMAND_DEADLINE: Duration = Duration::from_secs(180);
-const MAX_OUTPUT_BYTES: usize = 1 << 20;
 
 /// All that decides what a bake of one image gives.
 pub fn recipe() -> String {
@@ -130,10 +128,8 @@ async fn run(guest: &Guest, command: &str) -> Result<(), Box<dyn std::error::Err
     let request = Request::post(envd::START_PATH)
         .header(header::CONTENT_TYPE, envd::STREAM_CONTENT_TYPE)
         .body(Body::from(envd::frame(&start)?))?;
-    let response = guest.send(request).await?;
-    let mut frames = FrameDecoder::default();
-    frames.push(&axum::body::to_bytes(response.into_body(), MAX_OUTPUT_BYTES).await?);
-    while let Some(Frame::Message(ProcessResponse { event })) = frames.pop()? {
+    let mut events = Messages::new(guest.send(request).await?.into_body().into_data_stream());
+    while let Some(ProcessResponse { event }) = events.next().await? {
         match event {
             ProcessEvent::End(exit) if exit.exit_code == 0 => return Ok(()),
             ProcessEvent::End(exit) => return Err(format!("exit code {}", exit.exit_code).into()),

@@ -1,16 +1,9 @@
 //! Tokens, which open one sandbox, and what else derives from `token_secret`.
 
 use forkyard_model::{SandboxId, TeamName};
-use http::HeaderValue;
 use subtle::ConstantTimeEq;
 
 pub const MIN_SECRET_BYTES: usize = 16;
-
-/// The credential in an `Authorization: Bearer` header.
-pub fn bearer(header: &HeaderValue) -> Option<&[u8]> {
-    let (scheme, credential) = header.to_str().ok()?.split_once(' ')?;
-    scheme.eq_ignore_ascii_case("bearer").then(|| credential.trim().as_bytes())
-}
 
 /// A token is a keyed hash of the sandbox's id, so any gateway can tell it again and none stores it.
 #[derive(Clone)]

@@ -1,4 +1,4 @@
-//! The parts of a request, each refused in the API's own form rather than the framework's.
+//! The parts of a request in either dialect, each refused as an [`ApiError`].
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -7,37 +7,18 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
-use forkyard_model::{Placement, SandboxId, Scope, SecretName, SnapshotName};
+use forkyard_model::{Placement, SandboxId, SecretName, SnapshotName};
 use http::StatusCode;
-use http::header::HOST;
 use http::request::Parts;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::creation::IDEMPOTENCY_HEADER;
-use super::fields::refuse_any;
-use super::{Answer, Api};
 use crate::api_error::ApiError;
-use crate::callers::Caller;
 
+pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 /// Holds the largest metadata and environment even if every character is escaped.
 pub const MAX_BODY_BYTES: usize = 2 << 20;
 const BODY_WITHIN: Duration = Duration::from_secs(60);
-
-impl FromRequestParts<Api> for Api {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(head: &mut Parts, api: &Api) -> Answer<Self> {
-        let caller = Caller::from_request_parts(head, api).await?;
-        let host = || head.headers.get(HOST)?.as_bytes().try_into().ok();
-        Ok(Self {
-            operations: api.operations.acting_for(&caller),
-            gives_tokens: caller.may(Scope::Write),
-            domain: api.domain.clone().or_else(host),
-            ..api.clone()
-        })
-    }
-}
 
 /// A JSON object, whatever the content type says, since `curl -d` calls it a form. No body is `{}`.
 pub struct Object<T>(pub T);
@@ -85,8 +66,10 @@ impl<S: Sync> FromRequestParts<S> for Unkeyed {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        let keyed = head.headers.contains_key(IDEMPOTENCY_HEADER);
-        refuse_any([("Idempotency-Key", keyed, "only create takes one")]).map(|()| Self)
+        match head.headers.contains_key(IDEMPOTENCY_HEADER) {
+            true => Err(ApiError::unsupported("Idempotency-Key", "only create takes one")),
+            false => Ok(Self),
+        }
     }
 }
 
@@ -157,7 +140,7 @@ async fn in_path<T: FromStr<Err: Display>>(
     what: &str,
     head: &mut Parts,
     state: &(impl Sync + Send),
-) -> Answer<T> {
+) -> Result<T, ApiError> {
     let name = match Path::<String>::from_request_parts(head, state).await {
         Ok(Path(text)) => text.parse::<T>().map_err(|error| error.to_string()),
         Err(rejection) => Err(rejection.body_text()),
