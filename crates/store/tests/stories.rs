@@ -43,7 +43,6 @@ async fn version_1_is_read_from_its_fixture() -> Result<()> {
     let (dir, store, id) = open()?;
     put(&store, 1).await?;
     let object = dir.path().join("stories/region/0/sandbox1/1-0000000000000000");
-    fs::copy(&object, "/tmp/v1.chapter")?;
     fs::write(object, include_bytes!("fixtures/v1.chapter"))?;
     assert_eq!(store.story(&id, UnixMillis(2), UnixMillis::NEVER, 9).await?, [line(1)?]);
     Ok(())

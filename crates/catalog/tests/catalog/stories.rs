@@ -17,7 +17,6 @@ fn each_turn_of_a_life_is_told_once_and_in_order() {
     let mut region = Region::even(&["a"], 4);
     let parent = region.create_under(Policy::default());
     let child = region.child_of(&parent);
-    region.publish(child.snapshot).unwrap();
     let failing = region.order_pause(&child).unwrap();
     region.abandon(failing);
     region.pause(&child);
@@ -48,14 +47,14 @@ fn time_counts_unless_a_sandbox_is_paused_and_stays_with_its_team() {
     let sandbox = region.create_under(Policy::default());
     region.age += 3 * SECOND;
     region.pause(&sandbox);
-    region.age += 100 * SECOND;
+    region.wait(100 * SECOND);
     assert_eq!(region.current(&sandbox).spent_by(region.now()), seconds(3));
     assert_eq!(region.catalog.stored_for(&sandbox.id), 100);
 
     region.resume(&sandbox, Contents::Everything).unwrap();
-    region.age += 2 * SECOND;
+    region.wait(2 * SECOND);
     region.keep(&sandbox, "good");
-    region.age = 107 * SECOND;
+    region.wait(107 * SECOND - region.age);
     region.rollback(&sandbox, Some(called("good"))).unwrap();
     region.create_under(Policy::default());
     region.age += SECOND;

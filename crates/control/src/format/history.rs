@@ -81,7 +81,7 @@ fn register(name: WorkerName, accelerator: Accelerator) -> Command {
         name,
         incarnation: INCARNATION,
         addresses: Addresses { rpc: "w:1".into(), proxy: "w:2".into() },
-        metrics: None,
+        metrics: Some("w:3".into()),
         capacity: Resources { vcpus: 16, memory_mib: 8192 },
         compat: Compat {
             vmm: "qemu".into(),
@@ -229,7 +229,7 @@ fn tenants() -> Vec<Command> {
         team: team.clone(),
         digest: TokenDigest::of(b"key"),
         label: "ci".into(),
-        scopes: [Scope::Read, Scope::Write, Scope::Secrets, Scope::Audit, Scope::Operator].into(),
+        scopes: Scope::ALL.into(),
         created_at: NOW,
         expires_at: DEADLINE,
         revoked_at: None,
@@ -262,11 +262,13 @@ fn tenants() -> Vec<Command> {
         Command::IssueKey { key: key.clone() },
         by(KeyRef::Issued(key.id), Some(team.clone()), secret(42, "kept")),
         secret(43, "deleted"),
-        Command::DeleteSecret { team: team.clone(), id: SecretId([43; 16]) },
         Command::Traced {
             trace: Trace { request: RequestId([44; 16]), span: 45 },
-            command: Command::RevokeKey { id: key.id, now: NOW }.into(),
+            command: Command::DeleteSecret { team: team.clone(), id: SecretId([43; 16]) }.into(),
         },
+        secret(46, "gone"),
+        Command::DeleteSecret { team: team.clone(), id: SecretId([46; 16]) },
+        Command::RevokeKey { id: key.id, now: NOW },
     ]
 }
 
@@ -329,7 +331,7 @@ fn sandboxes() -> Vec<Command> {
         failover: false,
     };
     let (metadata, env) = ([("k".into(), "v".into())].into(), [("É".into(), sealed(2))].into());
-    let end = |name, epoch, reason| Command::End { id: id(name), epoch, reason, now: NOW };
+    let end = |name, epoch, reason| Command::End { id: id(name), epoch, reason, now: DEADLINE };
     let set_policy = |name, settings| Command::SetPolicy { id: id(name), settings };
     let time_out = |name| Command::SetDeadline { id: id(name), deadline: NOW, only_later: false };
     let saved: SnapshotName = "saved:v1".parse().unwrap();
