@@ -21,10 +21,6 @@ static IS_V2: LazyLock<bool> =
 /// A new cgroup's, in both versions.
 const PERIOD_MICROS: u64 = 100_000;
 
-/// All of a worker's VMMs together weigh as much as this many other processes or services, so that
-/// busy guests leave the worker and its pager a share of the processors.
-const WEIGHT: u64 = 4;
-
 /// For the VMM's own code, buffers and, under emulation, translated code.
 const OVERHEAD_BYTES: u64 = 320 << 20;
 
@@ -103,16 +99,17 @@ impl Cgroup {
         self.0.iter().try_for_each(|dir| fs::create_dir_all(dir).map_err(about(dir)))
     }
 
-    /// Lets its children be limited, and gives them their share of the host.
+    /// Lets its children be limited. Together they weigh as much as one other service. Any more
+    /// starves control nodes that share one weight with their workers, as those of `dev` do.
     pub fn make_parent(&self) -> io::Result<()> {
         if !*IS_V2 {
-            return set(self.dir(), "cpu.shares", 1024 * WEIGHT);
+            return Ok(());
         }
         let lineage = self.dir().ancestors().take_while(|dir| dir.starts_with(MOUNT));
         for dir in Vec::from_iter(lineage).into_iter().rev() {
             set(dir, "cgroup.subtree_control", "+cpu +memory +pids")?;
         }
-        set(self.dir(), "cpu.weight", 100 * WEIGHT)
+        Ok(())
     }
 
     pub fn limit(&self, Limits { cpu_micros, memory_bytes, tasks }: Limits) -> io::Result<()> {
