@@ -13,7 +13,7 @@ from typing import Any, Self
 import boto3  # type: ignore[import-untyped]
 from botocore.config import Config  # type: ignore[import-untyped]
 
-from region import wait_for
+from region import stop, wait_for
 
 BUCKET = "forkyard"
 STORIES = "stories/"
@@ -96,7 +96,7 @@ class Garage:
 
     @contextmanager
     def stalled(self) -> Iterator[None]:
-        self.server.send_signal(signal.SIGSTOP)
+        stop(self.server.pid)
         try:
             yield
         finally:

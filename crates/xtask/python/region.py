@@ -80,6 +80,19 @@ def processes() -> list[Process]:
     return found
 
 
+def stop(pid: int) -> None:
+    """Its threads run on until one of them has been scheduled to take the signal."""
+
+    def has_stopped() -> bool:
+        with suppress(FileNotFoundError, ProcessLookupError):
+            threads = [Process.of(int(it.name)) for it in Path(f"/proc/{pid}/task").iterdir()]
+            return not any(thread.state in "RS" for thread in threads)
+        return False
+
+    os.kill(pid, signal.SIGSTOP)
+    wait_for("it to stop", has_stopped)
+
+
 def as_toml(config: dict[str, object]) -> str:
     inline = json.JSONEncoder(separators=(", ", " = ")).encode
     return "".join(f"{key} = {inline(value)}\n" for key, value in config.items())
@@ -222,7 +235,7 @@ class Region:
 
     @contextmanager
     def stalled(self, node: str) -> Iterator[None]:
-        os.kill(self.nodes[node]["pid"], signal.SIGSTOP)
+        stop(self.nodes[node]["pid"])
         try:
             yield
         finally:

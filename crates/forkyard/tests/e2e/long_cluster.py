@@ -16,7 +16,7 @@ import pytest
 from command_line import CommandLine
 from garage import Garage
 from hosts import Hosts, private_network
-from region import wait_for
+from region import stop, wait_for
 from sandboxes import PATIENCE_SECONDS
 
 FOUNDERS = ["control-1", "control-2", "control-3"]
@@ -164,7 +164,7 @@ def test_changes_wait_out_the_loss_of_the_leader_and_none_fails(three):
 
     @contextmanager
     def stopped(node):
-        hosts.nodes[node].send_signal(signal.SIGSTOP)
+        stop(hosts.nodes[node].pid)
         yield
         hosts.nodes[node].send_signal(signal.SIGCONT)
 

@@ -13,7 +13,7 @@ import pytest
 from e2b import Sandbox
 
 from garage import BUCKET, Garage
-from region import MIB, Region, wait_for
+from region import MIB, Region, stop, wait_for
 from sandboxes import ask_keeper, create, fork, shell, start_keeper
 
 WORKER = "worker-1"
@@ -89,7 +89,7 @@ def test_five_hundred_creates_with_failures_leave_the_host_at_its_baseline(host)
 def test_a_stalled_pager_costs_its_worker_the_lease_until_it_goes_on(host):
     sandbox = create()
     pager = host.pager_of(WORKER).pid
-    os.kill(pager, signal.SIGSTOP)
+    stop(pager)
     try:
         wait_for("its lease to lapse", lambda: host.detail(sandbox.sandbox_id)["workerSilent"])
         assert host.metric(WORKER, "forkyard_pager_stalled") == 1

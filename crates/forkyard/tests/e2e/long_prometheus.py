@@ -11,7 +11,7 @@ from e2b import Sandbox, SandboxException
 
 from command_line import CommandLine
 from prometheus import config_of, dashboard_queries, page, promtool, watching
-from region import Region, wait_for
+from region import Region, stop, wait_for
 from sandboxes import ask_keeper, create, fork, shell, start_keeper
 
 ELSEWHERE = {"Forkyard-Placement": "other-host"}
@@ -172,7 +172,7 @@ def test_killing_a_worker_fires_its_alerts_until_it_is_back(watched):
 def test_a_stalled_pager_fires_its_alert_while_its_worker_is_still_scraped(watched):
     region, prometheus = watched
     pager = region.pager_of("worker-2").pid
-    os.kill(pager, signal.SIGSTOP)
+    stop(pager)
     try:
         stalled = ("ForkyardPagerStalled", "worker-2")
         wait_for_alarms(prometheus, stalled, ("ForkyardWorkerSilent", None))

@@ -59,6 +59,7 @@ def lies_are_not_passed_on(hostile):
         "content-type",
         "date",
         "x-content-type-options",
+        "x-request-id",
     }
     forged = hostile.ask("forge", port="80").headers
     assert (forged["Set-Cookie"], forged["Location"]) == ("a=1", "/health")

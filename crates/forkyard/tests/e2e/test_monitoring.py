@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from prometheus import CHECKOUT, SHIPPED, config_of, dashboard_queries, page, promtool
-from region import wait_for
+from region import stop, wait_for
 from sandboxes import create, fork
 from teams import new_team
 
@@ -145,7 +145,7 @@ def test_a_worker_whose_pager_stalls_is_alive_but_not_ready(region):
         assert page(region, node, "/healthz") == (200, "alive\n")
         wait_for(f"{node} to be ready", lambda n=node: page(region, n, "/readyz")[0] == 200)
     pager = region.pager_of("worker-1").pid
-    os.kill(pager, signal.SIGSTOP)
+    stop(pager)
     try:
         unready = (503, "not ready: its pager does not answer\n")
         assert page(region, "worker-1", "/readyz") == unready

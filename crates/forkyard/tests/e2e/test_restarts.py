@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
-from region import Region, wait_for
+from region import Region, stop, wait_for
 from sandboxes import ask_keeper, create, fork, shell, start_keeper
 
 SPARES = 4
@@ -95,7 +95,7 @@ def test_a_worker_killed_in_the_middle_of_captures_leaves_its_guest_running_and_
                 time.sleep(0.0005)
             # The guest has just been stopped. With the pager stalled too, the dead worker's seal
             # is still unread when the next worker asks to take over.
-            os.kill(pager, signal.SIGSTOP)
+            stop(pager)
             time.sleep(delay)
             with region.down(worker):
                 os.kill(pager, signal.SIGCONT)
