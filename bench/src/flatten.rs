@@ -7,9 +7,9 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use anyhow::Result;
-use forkyard_image::{offset_of, pages_in};
+use forkyard_encryption::Keys;
 use forkyard_model::SnapshotId;
-use forkyard_seal::Keys;
+use forkyard_snapshot_format::{offset_of, pages_in};
 use forkyard_store::{Cache, Keyring, Location, Store, StoredLayer};
 use futures::TryStreamExt;
 

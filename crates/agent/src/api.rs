@@ -13,8 +13,8 @@ mod watch;
 use std::io;
 
 use bytes::Bytes;
-use forkyard_guest::envd::{self, Code, RpcError};
-use forkyard_guest::{logs, metrics, ports};
+use forkyard_agent_protocol::envd::{self, Code, RpcError};
+use forkyard_agent_protocol::{logs, metrics, ports};
 use futures::{Stream, TryStreamExt};
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
@@ -63,7 +63,7 @@ impl Api {
             (&Method::GET, metrics::PATH) => reports::metrics().await,
             (&Method::GET, ports::PATH) => reports::ports().await,
             (&Method::GET, logs::PATH) => reports::logs(self, &uri),
-            (&Method::GET, forkyard_guest::tunnel::PATH) => tunnel::open(request).await,
+            (&Method::GET, forkyard_agent_protocol::tunnel::PATH) => tunnel::open(request).await,
             (&Method::POST, procedure) => self.call(procedure, request).await,
             (_, path) => refusal(StatusCode::NOT_FOUND, format!("no route {method} {path}")),
         }
@@ -71,7 +71,7 @@ impl Api {
 
     async fn call(&self, procedure: &str, request: Request) -> Response {
         match procedure {
-            forkyard_guest::build::PATH => streamed(build::step(self, request).await),
+            forkyard_agent_protocol::build::PATH => streamed(build::step(self, request).await),
             envd::START_PATH => streamed(process::start(self, request).await),
             "/process.Process/Connect" => streamed(process::connect(self, request).await),
             "/process.Process/StreamInput" => streamed(process::stream_input(self, request).await),

@@ -12,9 +12,9 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use archive::{OldFolders, Placing};
-use forkyard_guest::build::{Standing, Step};
-use forkyard_guest::envd::{DEFAULT_USER, ProcessConfig, RpcError, StartRequest};
-use forkyard_guest::variables;
+use forkyard_agent_protocol::build::{Standing, Step};
+use forkyard_agent_protocol::envd::{DEFAULT_USER, ProcessConfig, RpcError, StartRequest};
+use forkyard_agent_protocol::variables;
 use procfs_core::{FromRead, Meminfo};
 use root::Root;
 
@@ -181,7 +181,7 @@ impl Builder {
         };
         let (pid, events) =
             self.commands.start(request, &user, &self.users.read().groups_of(&user), None)?;
-        let command = self.commands.find(&forkyard_guest::envd::Selector::Pid(pid))?;
+        let command = self.commands.find(&forkyard_agent_protocol::envd::Selector::Pid(pid))?;
         let exit = follow(events, &self.echo).await;
         // It would be there after this step, and not after the same step from the cache.
         command.sweep().await;

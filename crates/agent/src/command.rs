@@ -18,10 +18,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use forkyard_guest::envd::{
+use forkyard_agent_protocol::envd::{
     Code, Input, ProcessConfig, PtySize, RpcError, Selector, Signal, StartRequest,
 };
-use forkyard_guest::logs::Stream;
+use forkyard_agent_protocol::logs::Stream;
 use parking_lot::Mutex;
 
 pub use cgroup::Cgroups;

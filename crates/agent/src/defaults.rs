@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
 
-use forkyard_guest::build::{self, ImageConfig, Instructions};
+use forkyard_agent_protocol::build::{self, ImageConfig, Instructions};
 use serde::{Deserialize, Serialize};
 
 const FILE: &str = "etc/forkyard/template.json";

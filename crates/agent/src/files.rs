@@ -12,7 +12,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use forkyard_guest::envd::{Code, RpcError};
+use forkyard_agent_protocol::envd::{Code, RpcError};
 use rustix::fs::OFlags;
 
 pub use entry::Entry;

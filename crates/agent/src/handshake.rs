@@ -15,8 +15,8 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use forkyard_guest::handshake::{OVER_TCP, Reply};
-use forkyard_guest::link::{HANDSHAKE_PORT, HOST_IP};
+use forkyard_agent_protocol::handshake::{OVER_TCP, Reply};
+use forkyard_agent_protocol::link::{HANDSHAKE_PORT, HOST_IP};
 use port::Port;
 use rustix::event::{Timespec, epoll};
 use rustix::io::retry_on_intr;

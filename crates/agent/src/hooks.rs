@@ -5,8 +5,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use forkyard_guest::envd::{ProcessConfig, ProcessEvent, RpcError, StartRequest};
-use forkyard_guest::logs::Stream;
+use forkyard_agent_protocol::envd::{ProcessConfig, ProcessEvent, RpcError, StartRequest};
+use forkyard_agent_protocol::logs::Stream;
 use tokio::time::{Instant, timeout_at};
 
 use crate::command::Commands;

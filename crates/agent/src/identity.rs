@@ -14,9 +14,9 @@ use std::fs::{self, File};
 use std::io;
 use std::time::Duration;
 
-use forkyard_guest::build::IN_A_BUILD;
-use forkyard_guest::handshake::{Identity, Reply, Request};
-use forkyard_guest::logs::Stream;
+use forkyard_agent_protocol::build::IN_A_BUILD;
+use forkyard_agent_protocol::handshake::{Identity, Reply, Request};
+use forkyard_agent_protocol::logs::Stream;
 use freezer::Frozen;
 use futures::future::OptionFuture;
 use rustix::time::{ClockId, Timespec};

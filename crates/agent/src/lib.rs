@@ -26,7 +26,7 @@ use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use forkyard_guest::link;
+use forkyard_agent_protocol::link;
 
 pub use api::Api;
 pub use boot::is_under_init;

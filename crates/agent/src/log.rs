@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::SystemTime;
 
-use forkyard_guest::logs::{Line, Stream};
+use forkyard_agent_protocol::logs::{Line, Stream};
 use tokio::sync::watch;
 
 const MAX_BYTES: usize = 1 << 20;
@@ -146,7 +146,7 @@ impl Reader {
 
 #[cfg(test)]
 mod tests {
-    use forkyard_guest::logs::MAX_LINE_BYTES;
+    use forkyard_agent_protocol::logs::MAX_LINE_BYTES;
 
     use super::*;
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use forkyard_guest::envd::{
+use forkyard_agent_protocol::envd::{
     self, Base64, Code, Exit, Output, ProcessConfig, ProcessEvent, RpcError, StartRequest,
 };
 use tokio::sync::mpsc;

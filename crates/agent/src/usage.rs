@@ -5,9 +5,9 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use forkyard_guest::link::{AGENT_PORT, HANDSHAKE_PORT};
-use forkyard_guest::metrics::Metrics;
-use forkyard_guest::ports::Port;
+use forkyard_agent_protocol::link::{AGENT_PORT, HANDSHAKE_PORT};
+use forkyard_agent_protocol::metrics::Metrics;
+use forkyard_agent_protocol::ports::Port;
 use procfs_core::net::{TcpNetEntries, TcpNetEntry, TcpState};
 use procfs_core::{CpuTime, ExplicitSystemInfo, FromRead, FromReadSI, KernelStats, Meminfo};
 

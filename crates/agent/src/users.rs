@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use forkyard_guest::envd::{Code, RpcError};
+use forkyard_agent_protocol::envd::{Code, RpcError};
 
 #[derive(Clone)]
 pub struct Users {

@@ -11,7 +11,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use files::Files;
-use forkyard_guest::volume::Mount;
+use forkyard_agent_protocol::volume::Mount;
 use fuser::{Config, Session, SessionACL};
 use link::Link;
 use requests::Requests;

@@ -16,7 +16,7 @@ pub mod volumes;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use forkyard_guest::streamed;
+use forkyard_agent_protocol::streamed;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use reqwest::header::HeaderValue;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, redirect};

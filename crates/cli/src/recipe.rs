@@ -15,7 +15,7 @@ use anyhow::Result;
 pub use archive::SavedImage;
 pub use context::Context;
 pub use dockerfile::from_dockerfile;
-use forkyard_guest::build::Instructions;
+use forkyard_agent_protocol::build::Instructions;
 use serde::Serialize;
 
 #[derive(Default)]

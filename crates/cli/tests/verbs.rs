@@ -12,8 +12,8 @@ use axum::extract::{Query, State};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use clap::{CommandFactory, Parser};
+use forkyard_agent_protocol::envd::{self, Exit, ProcessEvent, ProcessResponse};
 use forkyard_cli::FAILED;
-use forkyard_guest::envd::{self, Exit, ProcessEvent, ProcessResponse};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 

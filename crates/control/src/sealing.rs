@@ -223,7 +223,7 @@ impl sealing_server::Sealing for Service {
             Some(it) => Holder::Gateway(it.name.clone()),
             None => return Err(Status::permission_denied("the caller is not a node")),
         };
-        if !(1..=forkyard_seal::MAX_KEYS).contains(&request.get_ref().keys.len()) {
+        if !(1..=forkyard_encryption::MAX_KEYS).contains(&request.get_ref().keys.len()) {
             return Err(Status::invalid_argument("the caller has no key, or too many"));
         }
         Ok(Response::new(self.0.follow_choice(holder, request.into_inner()).await))

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::Rejection;
+use forkyard_encryption::ControlKeys;
 use forkyard_model::{BackupId, ClusterId, Encryption, SealingKeyId};
 use forkyard_rpc::chain;
 use forkyard_rpc::control::{Answer, BackupInfo, Refusal, Restored};
-use forkyard_seal::ControlKeys;
 use forkyard_store::{Location, Store};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};

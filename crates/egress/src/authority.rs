@@ -22,7 +22,7 @@ const KEY_PREFIX: [u8; 35] = [
 const LEEWAY: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub struct Authority {
-    pub public: forkyard_guest::egress::Authority,
+    pub public: forkyard_agent_protocol::egress::Authority,
     issuer: CertifiedIssuer<'static, KeyPair>,
     /// The one key of all the sites that this worker plays.
     sites: KeyPair,
@@ -44,7 +44,7 @@ impl Authority {
         params.not_before = date_time_ymd(2020, 1, 1);
         params.not_after = date_time_ymd(2120, 1, 1);
         let issuer = CertifiedIssuer::self_signed(params, key)?;
-        let public = forkyard_guest::egress::Authority { fingerprint, pem: issuer.pem() };
+        let public = forkyard_agent_protocol::egress::Authority { fingerprint, pem: issuer.pem() };
         Ok(Self { public, issuer, sites: KeyPair::generate()? })
     }
 

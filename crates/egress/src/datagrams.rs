@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_guest::egress::RESOLVER_IP;
+use forkyard_agent_protocol::egress::RESOLVER_IP;
 use parking_lot::Mutex;
 use rustix::net::SendFlags;
 use socket2::{Domain, Protocol, Socket, Type};

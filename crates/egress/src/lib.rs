@@ -60,7 +60,7 @@ impl Egress {
     }
 
     /// For guests to trust.
-    pub fn authority(&self) -> forkyard_guest::egress::Authority {
+    pub fn authority(&self) -> forkyard_agent_protocol::egress::Authority {
         self.interceptor.authority.public.clone()
     }
 

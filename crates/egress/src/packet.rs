@@ -8,7 +8,7 @@ use etherparse::{
     Icmpv4Slice, Icmpv4Type, IpHeaders, IpNumber, Ipv4Header, Ipv4Slice, PacketBuilder,
     PacketBuilderStep, TcpSlice, UdpSlice,
 };
-use forkyard_guest::link::GUEST_IP;
+use forkyard_agent_protocol::link::GUEST_IP;
 
 const TTL: u8 = 64;
 

@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
+use forkyard_encryption::Headers;
 use forkyard_model::{Destination, DomainPattern, Network};
-use forkyard_seal::Headers;
 use ipnet::IpNet;
 
 pub struct Policy {

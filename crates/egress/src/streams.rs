@@ -10,8 +10,8 @@ use std::net::{SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_guest::egress::RESOLVER_IP;
-use forkyard_guest::link::GUEST_IP;
+use forkyard_agent_protocol::egress::RESOLVER_IP;
+use forkyard_agent_protocol::link::GUEST_IP;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::copy_bidirectional_with_sizes;
 use tokio::net::TcpStream;

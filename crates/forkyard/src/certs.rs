@@ -6,8 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use clap::{Args, Subcommand, value_parser};
+use forkyard_encryption::{ControlKeys, Keys};
 use forkyard_model::WorkerName;
-use forkyard_seal::{ControlKeys, Keys};
 use forkyard_tls::{Authority, DEFAULT_VALIDITY, Identity, Issued};
 
 const DAY_SECONDS: u64 = 86_400;

@@ -22,8 +22,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use forkyard_encryption::Keys;
 use forkyard_model::Accelerator;
-use forkyard_seal::Keys;
 use forkyard_store::Location;
 use forkyard_tls::{Authority, DEFAULT_VALIDITY, Role, SITE_VALIDITY};
 

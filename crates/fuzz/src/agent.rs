@@ -5,8 +5,10 @@
 
 use std::fmt::Debug;
 
-use forkyard_guest::envd::{Frame, FrameDecoder, Position, ProcessResponse, StartRequest, frame};
-use forkyard_guest::{handshake, logs, metrics, ports};
+use forkyard_agent_protocol::envd::{
+    Frame, FrameDecoder, Position, ProcessResponse, StartRequest, frame,
+};
+use forkyard_agent_protocol::{handshake, logs, metrics, ports};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -4,8 +4,10 @@
 //! It is the index's version, a byte by which its offset is off, and then frames. Each is a chunk
 //! (4 bytes), a mask (2), flags (1), a length (1) and that many bytes.
 
-use forkyard_image::{Chunk, Frame, Index, LAYER_HEADER, LayerRef, Mask, PAGE_BYTES, Pages};
 use forkyard_model::{LayerId, SnapshotId};
+use forkyard_snapshot_format::{
+    Chunk, Frame, Index, LAYER_HEADER, LayerRef, Mask, PAGE_BYTES, Pages,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;

@@ -1,8 +1,8 @@
 //! The first byte says what the rest is: a manifest's body, the numbers for one, a body that is
 //! compressed, or a whole object.
 
-use forkyard_image::{CHUNK_PAGES, Chunk, Envelope, Extents, Manifest, Page, pages_in};
 use forkyard_model::{LayerId, SnapshotId};
+use forkyard_snapshot_format::{CHUNK_PAGES, Chunk, Envelope, Extents, Manifest, Page, pages_in};
 use serde_bytes::ByteBuf;
 
 pub fn manifest(input: &[u8]) {

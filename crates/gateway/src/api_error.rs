@@ -119,7 +119,7 @@ impl From<OperationError> for ApiError {
     fn from(error: OperationError) -> Self {
         use OperationError::*;
         match &error {
-            Invalid(_) | OverMaxLifetime(_) | Seal(forkyard_seal::Error::Rule(_)) => {
+            Invalid(_) | OverMaxLifetime(_) | Seal(forkyard_encryption::Error::Rule(_)) => {
                 Self::bad_request(error)
             }
             Seal(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),

@@ -33,8 +33,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::{Router, middleware};
+use forkyard_encryption::Keys;
 use forkyard_rpc::{InvalidAddress, Leader, Vitals};
-use forkyard_seal::Keys;
 use forkyard_tls::{Credentials, Expected};
 use tokio::net::TcpListener;
 
@@ -71,7 +71,7 @@ pub enum Error {
     #[error("`domain` is {0:?}; give a host name and perhaps a port, as in \"example.com:8443\"")]
     Domain(String),
     #[error(transparent)]
-    Seal(#[from] forkyard_seal::Error),
+    Seal(#[from] forkyard_encryption::Error),
 }
 
 /// Listens on `config.listen` and serves until the process ends.

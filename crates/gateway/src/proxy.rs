@@ -19,7 +19,7 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use forkyard_guest::link::AGENT_PORT;
+use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_model::SandboxId;
 use forkyard_tls::Credentials;
 

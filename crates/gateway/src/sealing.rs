@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use forkyard_encryption::{Keys, Place};
 use forkyard_model::{Sealed, TeamName};
 use forkyard_rpc::{ControlError, Leader};
-use forkyard_seal::{Keys, Place};
 use forkyard_store::Keyring;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};

@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// A value that only a holder of the region's sealing keys can read. `forkyard-seal` has its form.
+/// A value that only a holder of the region's sealing keys can read. `forkyard-encryption` has its form.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sealed(#[serde(with = "serde_bytes")] pub Vec<u8>);
 

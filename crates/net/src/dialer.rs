@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Weak;
 
-use forkyard_guest::link::GUEST_IP;
+use forkyard_agent_protocol::link::GUEST_IP;
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 

@@ -10,7 +10,7 @@
 use std::io;
 use std::net::SocketAddrV4;
 
-use forkyard_guest::link::{GUEST_IP, HOST_IP};
+use forkyard_agent_protocol::link::{GUEST_IP, HOST_IP};
 use netlink_packet_netfilter::nftables::{
     Bitwise, ChainAttribute, ChainMessage, Cmp, DataAttribute, Expressions, Hook, Immediate,
     InetHookNumber, Meta, MetaKey, NfTablesMessage, Operator, Payload, Register, RuleAttribute,

@@ -14,7 +14,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use forkyard_guest::link;
+use forkyard_agent_protocol::link;
 use rtnetlink::LinkUnspec;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;

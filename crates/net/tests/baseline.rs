@@ -5,7 +5,7 @@ mod stage;
 use std::time::Duration;
 
 use anyhow::Result;
-use forkyard_guest::link::GUEST_IP;
+use forkyard_agent_protocol::link::GUEST_IP;
 use forkyard_net::{Lan, Slots};
 use stage::{Guest, eventually};
 

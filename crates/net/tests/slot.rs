@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::AsFd;
 
 use anyhow::Result;
-use forkyard_guest::link::{GUEST_IP, GUEST_MAC, HOST_MAC};
+use forkyard_agent_protocol::link::{GUEST_IP, GUEST_MAC, HOST_MAC};
 use forkyard_net::{Namespace, Outlet, Slots};
 use stage::{Guest, eventually};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

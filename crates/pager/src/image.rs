@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use forkyard_image::{Chunk, Mask, PAGE_BYTES, Page, Pages};
+use forkyard_snapshot_format::{Chunk, Mask, PAGE_BYTES, Page, Pages};
 use parking_lot::Mutex;
 
 use crate::error::Error;
 use crate::layer::Layer;
 use crate::loan::Loan;
 
-pub type Extents = forkyard_image::Extents<Arc<Layer>>;
+pub type Extents = forkyard_snapshot_format::Extents<Arc<Layer>>;
 
 /// Immutable. The library makes each one, because it keeps the pages of all that are alive.
 #[derive(Clone, Default)]

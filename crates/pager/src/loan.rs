@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use backon::Retryable;
 use forkyard_catalog::Lender;
-use forkyard_image::{Chunk, Manifest, PAGE_BYTES, Pages};
 use forkyard_model::{LayerId, SnapshotId};
 use forkyard_rpc::lender::lender_client::LenderClient;
 use forkyard_rpc::lender::{AwaitCapture, Draft, MAX_WANTED_CHUNKS, Wanted};
 use forkyard_rpc::{MAX_MESSAGE_BYTES, WorkerChannels, chain};
+use forkyard_snapshot_format::{Chunk, Manifest, PAGE_BYTES, Pages};
 use forkyard_store::Store;
 use futures::{Stream, StreamExt, stream};
 use tokio::sync::SetOnce;

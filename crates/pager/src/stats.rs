@@ -52,7 +52,7 @@ pub fn fetched(from_a_lender: bool, took: Duration) {
 
 /// Counts the pages of a capture, and returns their size in bytes.
 pub fn captured(kind: &'static str, pages: usize) -> u64 {
-    let bytes = (pages * forkyard_image::PAGE_BYTES) as u64;
+    let bytes = (pages * forkyard_snapshot_format::PAGE_BYTES) as u64;
     counter!(CAPTURED_BYTES, "kind" => kind).increment(bytes);
     bytes
 }

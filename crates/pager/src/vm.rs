@@ -7,9 +7,9 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use forkyard_image::pages_in;
 use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_rpc::pager::{Sealed, Source};
+use forkyard_snapshot_format::pages_in;
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};

@@ -12,7 +12,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use async_compression::tokio::bufread::{GzipDecoder, ZstdDecoder};
-use forkyard_guest::build::ImageConfig;
+use forkyard_agent_protocol::build::ImageConfig;
 use forkyard_rpc::chain;
 use gate::Gate;
 use ipnet::Ipv4Net;

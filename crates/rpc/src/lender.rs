@@ -1,8 +1,8 @@
 //! What a pager asks of the worker that has captured a snapshot, until that is in the store.
 
-use forkyard_image::{Chunk, Frame};
 use forkyard_model::LayerId;
 pub use forkyard_model::SnapshotId;
+use forkyard_snapshot_format::{Chunk, Frame};
 use serde::{Deserialize, Serialize};
 
 pub use crate::worker::AwaitCapture;

@@ -6,8 +6,8 @@
 use std::num::NonZeroUsize;
 
 use bytes::Bytes;
-use forkyard_image::{Envelope, FormatError};
 use forkyard_model::ClusterId;
+use forkyard_snapshot_format::{Envelope, FormatError};
 use lru::LruCache;
 use parking_lot::Mutex;
 

@@ -6,8 +6,8 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
-use forkyard_image::LayerRef;
 use forkyard_model::{Blob, BlobId, ClusterId, LayerUse, Object, SnapshotId};
+use forkyard_snapshot_format::LayerRef;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use crate::layer::REQUESTS_AT_ONCE;

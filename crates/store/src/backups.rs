@@ -1,8 +1,8 @@
 //! Keeps backups of the catalog. What is in one is the control node's business.
 
 use bytes::Bytes;
-use forkyard_image::Envelope;
 use forkyard_model::BackupId;
+use forkyard_snapshot_format::Envelope;
 use futures::TryStreamExt;
 
 use crate::read::{Part, off_thread};

@@ -10,9 +10,9 @@ use std::ops::Range;
 use std::pin::pin;
 
 use bytes::{Bytes, BytesMut};
-use forkyard_image::FormatError;
 use forkyard_model::limits::MAX_BLOB_BYTES;
 use forkyard_model::{Blob, BlobId, KeyClass};
+use forkyard_snapshot_format::FormatError;
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use tokio::io::{AsyncRead, AsyncReadExt};

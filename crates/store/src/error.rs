@@ -1,8 +1,8 @@
 use std::io;
 use std::path::PathBuf;
 
-use forkyard_image::FormatError;
 use forkyard_model::SealingKeyId;
+use forkyard_snapshot_format::FormatError;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 

@@ -1,7 +1,7 @@
 //! How an encrypted layer stores each frame, and its index: a length, and then one piece.
 
-use forkyard_image::{ENCRYPTION_BYTES, FormatError};
 use forkyard_model::KeyClass;
+use forkyard_snapshot_format::{ENCRYPTION_BYTES, FormatError};
 
 use crate::Keyring;
 use crate::keyring::{PIECE_OVERHEAD, Writer};

@@ -7,8 +7,8 @@
 //! attempts at an upload, or from before and after a change of keys.
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use forkyard_image::FormatError;
 use forkyard_model::{Encryption, KeyClass, ObjectKey, SealingKeyId};
+use forkyard_snapshot_format::FormatError;
 use parking_lot::RwLock;
 
 use crate::Error;

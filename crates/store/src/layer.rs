@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use forkyard_image::{
+use forkyard_model::LayerId;
+use forkyard_snapshot_format::{
     Chunk, ENCRYPTED_LAYER_HEADER, FormatError, Frame, Index, IndexWriter, LAYER_HEADER, LayerRef,
     Pages, Place, most_layer_bytes,
 };
-use forkyard_model::LayerId;
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};

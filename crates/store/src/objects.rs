@@ -7,8 +7,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use forkyard_image::{FormatError, MAX_MANIFEST_BYTES, Manifest};
 use forkyard_model::{ClusterId, LayerId, SnapshotId};
+use forkyard_snapshot_format::{FormatError, MAX_MANIFEST_BYTES, Manifest};
 use futures::stream;
 use object_store::ObjectStore;
 use object_store::multipart::MultipartStore;

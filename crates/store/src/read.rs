@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use forkyard_image::FormatError;
+use forkyard_snapshot_format::FormatError;
 use futures::TryStreamExt;
 use object_store::path::Path as Key;
 use object_store::{GetOptions, ObjectStoreExt};

@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use forkyard_image::{ENCRYPTED_LAYER_HEADER, FormatError};
 use forkyard_model::{BlobId, ClusterId, KeyClass, SealingKeyId};
+use forkyard_snapshot_format::{ENCRYPTED_LAYER_HEADER, FormatError};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::read::Part;

@@ -7,10 +7,10 @@
 
 use std::time::Duration;
 
-use forkyard_image::{Envelope, FormatError};
 use forkyard_model::limits::{CHAPTER_SPAN, STORY_DAYS};
 use forkyard_model::story::{Line, collate};
 use forkyard_model::{SandboxId, UnixMillis};
+use forkyard_snapshot_format::{Envelope, FormatError};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
 use object_store::path::Path as Key;

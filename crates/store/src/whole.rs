@@ -1,8 +1,8 @@
 //! Encrypts the objects that are written and read whole: a header, and then all of it as one piece.
 
 use bytes::Bytes;
-use forkyard_image::FormatError;
 use forkyard_model::KeyClass;
+use forkyard_snapshot_format::FormatError;
 use object_store::path::Path as Key;
 
 use crate::keyring::{PIECE_OVERHEAD, Writer};

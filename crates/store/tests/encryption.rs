@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use forkyard_image::{Chunk, FormatError, Frame, LayerRef, Manifest, Mask, Pages};
 use forkyard_model::KeyClass::{Control, Data};
 use forkyard_model::{
     Blob, BlobId, ClusterId, Encryption, KeyClass, LayerId, ObjectKey, SealingKeyId, Shape,
     SnapshotId,
 };
+use forkyard_snapshot_format::{Chunk, FormatError, Frame, LayerRef, Manifest, Mask, Pages};
 use forkyard_store::{Cache, Error, Keyring, Location, Name, Store, StoredLayer};
 use futures::{TryStreamExt, stream};
 use rand::rngs::StdRng;

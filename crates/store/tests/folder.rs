@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use forkyard_image::{CHUNK_BYTES, Chunk, Frame, LayerRef, Manifest, Mask, Pages};
 use forkyard_model::{ClusterId, LayerId, Object, Shape, SnapshotId};
+use forkyard_snapshot_format::{CHUNK_BYTES, Chunk, Frame, LayerRef, Manifest, Mask, Pages};
 use forkyard_store::{Batch, Cache, Error, Location, Name, Needs, Store, StoredLayer, audit};
 use futures::{TryStreamExt, stream};
 use rand::rngs::StdRng;

@@ -6,10 +6,10 @@ use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use forkyard_catalog::{Attributes, Content, Inode, Misstep, Node, Rejection, VolumeChange};
-use forkyard_guest::volume::{
+use forkyard_agent_protocol::volume::{
     self, Action, Kind, MAX_READ_BYTES, MAX_REQUEST_BYTES, Reply, Request, Stat,
 };
+use forkyard_catalog::{Attributes, Content, Inode, Misstep, Node, Rejection, VolumeChange};
 use forkyard_model::limits::{MAX_BLOB_BYTES, MAX_MOUNTS};
 use forkyard_model::{Blob, UnixMillis, VolumeId};
 use forkyard_rpc::control::Look;

@@ -65,7 +65,7 @@ pub struct Config {
     /// The fewest empty VMMs, each in its network slot, that wait for a run.
     #[serde(default = "default_spare_vmms")]
     pub spare_vmms: usize,
-    #[serde(default = "forkyard_template::default_cache")]
+    #[serde(default = "forkyard_base_image::default_cache")]
     pub template_cache: PathBuf,
     /// A process whose end is also that of the pager and its sandboxes, which outlive the worker.
     pub tied_to_pid: Option<u32>,
@@ -73,8 +73,8 @@ pub struct Config {
     #[serde(default)]
     pub egress: forkyard_egress::Config,
     /// Where its guests' packages and kernel come from.
-    #[serde(default, skip_serializing_if = "forkyard_template::Settings::is_default")]
-    pub image: forkyard_template::Settings,
+    #[serde(default, skip_serializing_if = "forkyard_base_image::Settings::is_default")]
+    pub image: forkyard_base_image::Settings,
 }
 
 fn in_any_case<'de, D: Deserializer<'de>>(value: D) -> Result<Accelerator, D::Error> {
@@ -133,7 +133,7 @@ impl Config {
             reserve_disk_mib: None,
             tied_to_pid: None,
             egress: forkyard_egress::Config::default(),
-            image: forkyard_template::Settings::default(),
+            image: forkyard_base_image::Settings::default(),
             accelerator: Accelerator::default(),
             cpu_baseline: None,
             qemu: None,
@@ -144,7 +144,7 @@ impl Config {
             base_vcpus: default_base_vcpus(),
             base_memory_mib: default_base_memory_mib(),
             spare_vmms: default_spare_vmms(),
-            template_cache: forkyard_template::default_cache(),
+            template_cache: forkyard_base_image::default_cache(),
         }
     }
 

@@ -4,10 +4,10 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use forkyard_catalog::FORMAT_LEVEL;
+use forkyard_encryption::Keys;
 use forkyard_model::{ObjectKey, SealingKeyId};
 use forkyard_rpc::Leader;
 use forkyard_rpc::pager::ObjectKeys;
-use forkyard_seal::Keys;
 use forkyard_store::Keyring;
 use tonic::{Code, Status};
 
@@ -51,7 +51,7 @@ impl Encryptor {
         loop {
             let choice = self.leader.next_choice(self.ids.clone(), self.keyring.encryption()).await;
             if let Some(key) = choice.map(|it| it.key).filter(|key| !self.ids.contains(key)) {
-                tracing::error!("{}", forkyard_seal::Error::NotTheRegions(key));
+                tracing::error!("{}", forkyard_encryption::Error::NotTheRegions(key));
             }
             self.keyring.follow(choice);
             // It fails only if the pager has ended, and then the worker starts again.

@@ -69,11 +69,11 @@ pub enum Error {
     #[error(transparent)]
     Net(#[from] forkyard_net::Error),
     #[error(transparent)]
-    Seal(#[from] forkyard_seal::Error),
+    Seal(#[from] forkyard_encryption::Error),
     #[error(transparent)]
     Store(#[from] forkyard_store::Error),
     #[error(transparent)]
-    Template(#[from] forkyard_template::Error),
+    Template(#[from] forkyard_base_image::Error),
     #[error(transparent)]
     Vmm(#[from] forkyard_vmm::Error),
 }

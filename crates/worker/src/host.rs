@@ -5,10 +5,10 @@ use std::num::NonZeroU32;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
+use forkyard_base_image::BootImage;
 use forkyard_model::{Accelerator, Compat};
 use forkyard_net::Slots;
 use forkyard_sys::userfault::Userfault;
-use forkyard_template::BootImage;
 use forkyard_vmm::{Installed, Jails, Launcher};
 
 use crate::error::Error;

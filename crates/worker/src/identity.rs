@@ -2,8 +2,10 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use forkyard_guest::handshake::{Feature, Identity, MAX_REPLY_BYTES, Reply, Request, VERSION};
-use forkyard_guest::link::HANDSHAKE_PORT;
+use forkyard_agent_protocol::handshake::{
+    Feature, Identity, MAX_REPLY_BYTES, Reply, Request, VERSION,
+};
+use forkyard_agent_protocol::link::HANDSHAKE_PORT;
 use forkyard_net::Dialer;
 use futures::StreamExt;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};

@@ -4,8 +4,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use forkyard_base_image::{BootImage, Settings};
 use forkyard_rpc::chain;
-use forkyard_template::{BootImage, Settings};
 use forkyard_vmm::{Boot, Kind};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
@@ -30,14 +30,14 @@ impl Recipe {
     /// With no config, it is for a worker that has the defaults.
     pub fn of(config: Option<&Config>, Embedded { agent, .. }: Embedded) -> Result<Self, Error> {
         let cache =
-            config.map_or_else(forkyard_template::default_cache, |it| it.template_cache.clone());
+            config.map_or_else(forkyard_base_image::default_cache, |it| it.template_cache.clone());
         let settings = config.map(|it| it.image.clone()).unwrap_or_default().checked()?;
         Ok(Self { cache, settings, agent })
     }
 
     /// However old it is.
     pub fn cached(&self) -> Result<Option<BootImage>, Error> {
-        Ok(forkyard_template::cached_image(&self.cache, &self.settings, self.agent)?)
+        Ok(forkyard_base_image::cached_image(&self.cache, &self.settings, self.agent)?)
     }
 
     pub async fn cached_or_built(&self) -> Result<BootImage, Error> {
@@ -52,7 +52,7 @@ impl Recipe {
         let (Self { cache, settings, agent }, (sender, built)) = (self.clone(), oneshot::channel());
         // A runtime would wait for a blocking task of its own before it let the process end.
         let build =
-            move || _ = sender.send(forkyard_template::base_image(&cache, &settings, agent));
+            move || _ = sender.send(forkyard_base_image::base_image(&cache, &settings, agent));
         std::thread::Builder::new().spawn(build).doing("build the guests' image")?;
         Ok(built.await.map_err(std::io::Error::other).doing("build the guests' image")??)
     }

@@ -92,7 +92,7 @@ impl Worker {
         stats::describe();
         vitals.hold("it is checking its host and its store, and building the guests' image");
         let config = config.checked()?;
-        let keys = forkyard_seal::Keys::beside(&config.node_certificate)?;
+        let keys = forkyard_encryption::Keys::beside(&config.node_certificate)?;
         let egress = Egress::new(config.egress.clone(), &keys.derive("egress authority"))?.into();
         adoption::reap_earlier_children();
         let itself = Expected::Worker(config.name.clone());

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkyard_guest::handshake::{Feature, Identity};
+use forkyard_agent_protocol::handshake::{Feature, Identity};
 use forkyard_model::{Contents, Shape, SnapshotId, VirtualHardware};
 use forkyard_net::{Dialer, Outlet, Slot, Slots};
 use forkyard_rpc::chain;

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
 use forkyard_catalog::{Assignment, Offer, RENEW_EVERY};
+use forkyard_encryption::Keys;
 use forkyard_model::ClusterId;
 use forkyard_model::limits::MAX_REPORTED_LAYERS;
 use forkyard_rpc::control::{Caller, Enlist, Register, Renew};
 use forkyard_rpc::{Assignments, ControlError, Leader};
-use forkyard_seal::Keys;
 use forkyard_store::Store;
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use forkyard_guest::envd::START_PATH;
+use forkyard_agent_protocol::envd::START_PATH;
 use forkyard_model::Epoch;
 use forkyard_rpc::worker::*;
 use forkyard_rpc::{Patience, trace};

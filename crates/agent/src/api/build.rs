@@ -2,8 +2,10 @@
 
 use std::io;
 
-use forkyard_guest::build::{self, Description, MAX_REQUEST_BYTES, REVISION, Report, Step};
-use forkyard_guest::envd::{Base64, RpcError};
+use forkyard_agent_protocol::build::{
+    self, Description, MAX_REQUEST_BYTES, REVISION, Report, Step,
+};
+use forkyard_agent_protocol::envd::{Base64, RpcError};
 use futures::{StreamExt, TryStreamExt, stream};
 use http_body_util::BodyExt;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};

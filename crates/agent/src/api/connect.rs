@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
-use forkyard_guest::envd::{self, Code, Frame, FrameDecoder, MAX_MESSAGE_BYTES, RpcError};
+use forkyard_agent_protocol::envd::{self, Code, Frame, FrameDecoder, MAX_MESSAGE_BYTES, RpcError};
 use futures::stream::{self, BoxStream, StreamExt};
 use http::{HeaderMap, StatusCode};
 use http_body_util::{BodyExt, Limited};

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use forkyard_guest::envd::RpcError;
+use forkyard_agent_protocol::envd::RpcError;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

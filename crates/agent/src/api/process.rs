@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forkyard_guest::envd::{
+use forkyard_agent_protocol::envd::{
     Input, ProcessConfig, ProcessEvent, ProcessResponse, Pty, RpcError, SelectRequest, Selector,
     SendInputRequest, SendSignalRequest,
 };

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use forkyard_guest::logs;
+use forkyard_agent_protocol::logs;
 use futures::{StreamExt, stream};
 use http::{StatusCode, Uri};
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use async_compression::tokio::bufread::GzipDecoder;
 use bytes::Bytes;
-use forkyard_guest::envd::RpcError;
+use forkyard_agent_protocol::envd::RpcError;
 use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};

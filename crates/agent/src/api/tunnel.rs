@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
-use forkyard_guest::link::GUEST_IP;
-use forkyard_guest::tunnel::PROTOCOL;
+use forkyard_agent_protocol::link::GUEST_IP;
+use forkyard_agent_protocol::tunnel::PROTOCOL;
 use http::header::{CONNECTION, UPGRADE};
 use http::{HeaderValue, StatusCode};
 use tokio::net::TcpStream;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forkyard_guest::envd::{Code, RpcError};
+use forkyard_agent_protocol::envd::{Code, RpcError};
 use futures::stream::{self, StreamExt};
 use http::HeaderMap;
 use parking_lot::Mutex;

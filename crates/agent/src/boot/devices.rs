@@ -4,7 +4,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use forkyard_guest::handshake::PORT_NAME;
+use forkyard_agent_protocol::handshake::PORT_NAME;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 

@@ -1,7 +1,7 @@
 use std::fs;
 
-use forkyard_guest::egress::RESOLVER_IP;
-use forkyard_guest::link::{GUEST_IP, GUEST_MAC, HOST_IP, HOST_MAC, PREFIX_LEN};
+use forkyard_agent_protocol::egress::RESOLVER_IP;
+use forkyard_agent_protocol::link::{GUEST_IP, GUEST_MAC, HOST_IP, HOST_MAC, PREFIX_LEN};
 use forkyard_sys::guest::Interface;
 
 use super::devices::await_probe;

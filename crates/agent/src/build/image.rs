@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
-use forkyard_guest::egress::RESOLVER_IP;
-use forkyard_guest::envd::DEFAULT_USER;
+use forkyard_agent_protocol::egress::RESOLVER_IP;
+use forkyard_agent_protocol::envd::DEFAULT_USER;
 
 use crate::command::PATH_TO_KEEP;
 use crate::users::Users;

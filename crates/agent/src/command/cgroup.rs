@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forkyard_guest::envd::Signal;
+use forkyard_agent_protocol::envd::Signal;
 use parking_lot::Mutex;
 use rustix::process::{Pid, kill_process};
 use tokio::io::Interest;

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use forkyard_guest::envd::PtySize;
+use forkyard_agent_protocol::envd::PtySize;
 use rustix::buffer::spare_capacity;
 use rustix::io::Errno;
 use rustix::termios::Winsize;

@@ -4,7 +4,7 @@
 //! reads, and a stalled one holds nobody up. One that falls [`BACKLOG_CHUNKS`] behind the fastest
 //! is ended with an error, never given a gap. With no client, output is dropped.
 
-use forkyard_guest::envd::{Code, Exit, Output, ProcessEvent, RpcError};
+use forkyard_agent_protocol::envd::{Code, Exit, Output, ProcessEvent, RpcError};
 use tokio::sync::{broadcast, watch};
 
 /// How far the command may run ahead of its fastest client.
@@ -94,7 +94,7 @@ impl Drop for Subscription {
 
 #[cfg(test)]
 mod tests {
-    use forkyard_guest::envd::Base64;
+    use forkyard_agent_protocol::envd::Base64;
     use futures::FutureExt;
 
     use super::*;

@@ -6,8 +6,10 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use forkyard_guest::envd::{Base64, Code, Output, ProcessConfig, PtySize, RpcError, StartRequest};
-use forkyard_guest::logs::Stream;
+use forkyard_agent_protocol::envd::{
+    Base64, Code, Output, ProcessConfig, PtySize, RpcError, StartRequest,
+};
+use forkyard_agent_protocol::logs::Stream;
 use forkyard_sys::guest::Session;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Gid, Uid};

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use forkyard_guest::envd::{Base64, Code, Exit, Output, RpcError, Signal};
+use forkyard_agent_protocol::envd::{Base64, Code, Exit, Output, RpcError, Signal};
 use futures::future::join_all;
 use procfs_core::{FromRead, VmStat};
 use rustix::process::WaitStatus;

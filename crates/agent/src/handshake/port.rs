@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 
-use forkyard_guest::handshake::{PING, Reply};
+use forkyard_agent_protocol::handshake::{PING, Reply};
 
 /// A longer line is cut to this, and so fails to parse.
 const MAX_LINE_BYTES: usize = 4 << 20;

@@ -7,7 +7,7 @@ use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::OwnedFd;
 
-use forkyard_guest::handshake::Reply;
+use forkyard_agent_protocol::handshake::Reply;
 
 use super::port::Port;
 use super::watch;

@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::RawFd;
 use std::path::Path;
 
-use forkyard_guest::link::{AGENT_PORT, GUEST_IP, HANDSHAKE_PORT, HOST_IP, VOLUME_PORT};
+use forkyard_agent_protocol::link::{AGENT_PORT, GUEST_IP, HANDSHAKE_PORT, HOST_IP, VOLUME_PORT};
 use procfs_core::FromRead;
 use procfs_core::net::{RouteEntries, RouteEntry, TcpNetEntry, TcpState};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};

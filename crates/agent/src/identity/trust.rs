@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use forkyard_guest::egress::Authority;
+use forkyard_agent_protocol::egress::Authority;
 
 const BUNDLE: &str = "etc/ssl/certs/ca-certificates.crt";
 /// From here, `update-ca-certificates` keeps it in the bundle.

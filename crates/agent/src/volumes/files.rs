@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use forkyard_guest::volume::{Action, Attributes, Kind, MAX_READ_BYTES, Stat};
+use forkyard_agent_protocol::volume::{Action, Attributes, Kind, MAX_READ_BYTES, Stat};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};

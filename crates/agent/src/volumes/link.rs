@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use forkyard_guest::link::{HOST_IP, VOLUME_PORT};
-use forkyard_guest::volume::{Action, Reply, Request, Stat};
+use forkyard_agent_protocol::link::{HOST_IP, VOLUME_PORT};
+use forkyard_agent_protocol::volume::{Action, Reply, Request, Stat};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 

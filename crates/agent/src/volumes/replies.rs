@@ -3,7 +3,7 @@
 use std::io;
 use std::time::{Duration, UNIX_EPOCH};
 
-use forkyard_guest::volume::{Kind, Stat};
+use forkyard_agent_protocol::volume::{Kind, Stat};
 use fuser::{
     FileAttr, FileType, Generation, INodeNo, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry,
 };

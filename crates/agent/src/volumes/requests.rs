@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use forkyard_guest::volume::{Action, Attributes, Kind, Stat};
+use forkyard_agent_protocol::volume::{Action, Attributes, Kind, Stat};
 use fuser::*;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;

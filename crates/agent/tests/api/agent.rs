@@ -6,11 +6,11 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use forkyard_agent::{Api, Cgroups, Commands, Server, Users};
-use forkyard_guest::envd::{
+use forkyard_agent_protocol::envd::{
     self, Exit, Frame, FrameDecoder, Output, ProcessConfig, ProcessEvent, ProcessResponse,
     RpcError, StartRequest,
 };
-use forkyard_guest::logs::Line;
+use forkyard_agent_protocol::logs::Line;
 use reqwest::RequestBuilder;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

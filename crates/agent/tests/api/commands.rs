@@ -1,6 +1,6 @@
 use std::io::{ErrorKind, Read, Write};
 
-use forkyard_guest::envd::{self, Base64, Code, ProcessEvent, Pty, PtySize, StartRequest};
+use forkyard_agent_protocol::envd::{self, Base64, Code, ProcessEvent, Pty, PtySize, StartRequest};
 use serde_json::{Value, json};
 
 use crate::agent::{Agent, Stream, UID, script_request};

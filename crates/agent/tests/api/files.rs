@@ -2,7 +2,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
 use async_compression::tokio::bufread::GzipEncoder;
-use forkyard_guest::envd::Code;
+use forkyard_agent_protocol::envd::Code;
 use reqwest::RequestBuilder;
 use rustix::mount::MountFlags;
 use serde_json::{Value, json};

@@ -1,7 +1,7 @@
 use std::net::TcpListener;
 
-use forkyard_guest::metrics::Metrics;
-use forkyard_guest::ports::Port;
+use forkyard_agent_protocol::metrics::Metrics;
+use forkyard_agent_protocol::ports::Port;
 
 use crate::agent::Agent;
 

@@ -1,6 +1,6 @@
 use std::io::ErrorKind;
 
-use forkyard_guest::tunnel::PROTOCOL;
+use forkyard_agent_protocol::tunnel::PROTOCOL;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 

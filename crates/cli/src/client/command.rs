@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
-use forkyard_guest::envd::{
+use forkyard_agent_protocol::envd::{
     self, Base64, Code, Exit, Input, Output, ProcessConfig, ProcessEvent, ProcessResponse, Pty,
     PtySize, RpcError, SelectRequest, Selector, SendInputRequest, SendSignalRequest, Signal,
     StartRequest,
 };
-use forkyard_guest::streamed::{MessageError, Messages};
+use forkyard_agent_protocol::streamed::{MessageError, Messages};
 use futures::future::{FusedFuture, FutureExt};
 use futures::stream::{BoxStream, StreamExt};
 use reqwest::Response;

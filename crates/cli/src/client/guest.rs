@@ -4,8 +4,8 @@ use std::io;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use forkyard_guest::link::AGENT_PORT;
-use forkyard_guest::{envd, logs, tunnel};
+use forkyard_agent_protocol::link::AGENT_PORT;
+use forkyard_agent_protocol::{envd, logs, tunnel};
 use forkyard_model::SandboxId;
 use futures::Stream;
 use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, UPGRADE};

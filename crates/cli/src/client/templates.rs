@@ -1,7 +1,7 @@
 //! Templates and their builds.
 
 use anyhow::{Context, Result};
-use forkyard_guest::build::ImageConfig;
+use forkyard_agent_protocol::build::ImageConfig;
 use forkyard_model::{BuildId, TemplateName};
 use reqwest::{Body, Method, StatusCode};
 use serde::{Deserialize, Serialize};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use forkyard_guest::envd::{self, ProcessConfig};
+use forkyard_agent_protocol::envd::{self, ProcessConfig};
 use forkyard_model::limits::MAX_FORK_WIDTH;
 use forkyard_model::{Placement, SandboxId};
 use rmcp::handler::server::wrapper::Parameters;

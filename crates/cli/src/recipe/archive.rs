@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use flate2::read::MultiGzDecoder;
-use forkyard_guest::build::ImageConfig;
+use forkyard_agent_protocol::build::ImageConfig;
 use forkyard_registry::{Description, MAX_LAYERS};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

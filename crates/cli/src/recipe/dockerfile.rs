@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use forkyard_guest::build::{ImageConfig, Instructions};
-use forkyard_guest::variables::expand;
+use forkyard_agent_protocol::build::{ImageConfig, Instructions};
+use forkyard_agent_protocol::variables::expand;
 use parse_dockerfile::{Command, Flag, HealthcheckArguments, Instruction, Source, UnescapedString};
 
 use super::context::{Context, read_text};

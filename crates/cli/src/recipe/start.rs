@@ -1,7 +1,7 @@
 //! From a Dockerfile's SHELL, ENTRYPOINT, CMD and HEALTHCHECK to a template's start and ready commands.
 
 use anyhow::Result;
-use forkyard_guest::build::{Instructions, is_init};
+use forkyard_agent_protocol::build::{Instructions, is_init};
 
 /// A command in either of a Dockerfile's forms.
 pub enum Form {

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::{Context, Result};
-use forkyard_guest::envd::PtySize;
+use forkyard_agent_protocol::envd::PtySize;
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
 
 /// Leaves the alternate screen, shows the cursor, and turns off mouse reports, bracketed paste,

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use forkyard_guest::envd;
+use forkyard_agent_protocol::envd;
 use forkyard_model::SandboxId;
 use futures::{StreamExt, TryStreamExt};
 use reqwest::StatusCode;

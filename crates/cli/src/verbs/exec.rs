@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use forkyard_guest::envd;
+use forkyard_agent_protocol::envd;
 use forkyard_model::SandboxId;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::json;

@@ -1,8 +1,8 @@
 //! `logs`.
 
 use anyhow::Result;
-use forkyard_guest::envd;
-use forkyard_guest::logs::{Line, Stream};
+use forkyard_agent_protocol::envd;
+use forkyard_agent_protocol::logs::{Line, Stream};
 use forkyard_model::SandboxId;
 use futures::TryStreamExt;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use forkyard_guest::envd;
+use forkyard_agent_protocol::envd;
 use forkyard_model::SandboxId;
 use futures::future::try_join_all;
 use serde_json::json;

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use forkyard_guest::envd::ProcessConfig;
+use forkyard_agent_protocol::envd::ProcessConfig;
 use forkyard_model::{SandboxId, SnapshotName};
 use futures::TryStreamExt;
 use reqwest::StatusCode;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
-use forkyard_guest::envd::{self, ProcessConfig};
+use forkyard_agent_protocol::envd::{self, ProcessConfig};
 use forkyard_model::SandboxId;
 use futures::StreamExt;
 use serde::de::IgnoredAny;

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use forkyard_encryption::Keys;
 use forkyard_model::Encryption;
-use forkyard_seal::Keys;
 use forkyard_store::{Audit, Keyring, Listed, Location, Needs, audit};
 use serde_json::{Value, json};
 

@@ -3,9 +3,9 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
+use forkyard_agent_protocol::egress::RESOLVER_IP;
+use forkyard_agent_protocol::link::HOST_IP;
 use forkyard_egress::Config;
-use forkyard_guest::egress::RESOLVER_IP;
-use forkyard_guest::link::HOST_IP;
 use forkyard_net::Namespace;
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

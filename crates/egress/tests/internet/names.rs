@@ -1,6 +1,6 @@
 use anyhow::Result;
+use forkyard_agent_protocol::egress::RESOLVER_IP;
 use forkyard_egress::Config;
-use forkyard_guest::egress::RESOLVER_IP;
 use hickory_resolver::proto::op::Message;
 use hickory_resolver::proto::rr::RecordType;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
+use forkyard_agent_protocol::egress::RESOLVER_IP;
+use forkyard_agent_protocol::link::GUEST_IP;
 use forkyard_egress::{Config, Egress, Policy};
-use forkyard_guest::egress::RESOLVER_IP;
-use forkyard_guest::link::GUEST_IP;
+use forkyard_encryption::{Keys, PlainRules};
 use forkyard_model::{Network, TeamName};
 use forkyard_net::{Lan, Slot, Slots};
-use forkyard_seal::{Keys, PlainRules};
 use hickory_resolver::proto::op::{Message, Query};
 use hickory_resolver::proto::rr::{Name, RecordType};
 use rustls::crypto::aws_lc_rs::default_provider;

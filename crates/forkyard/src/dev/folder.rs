@@ -19,7 +19,7 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use forkyard_seal::Keys;
+use forkyard_encryption::Keys;
 use forkyard_store::Location;
 use forkyard_tls::{Authority, DEFAULT_VALIDITY};
 use serde::{Deserialize, Serialize};

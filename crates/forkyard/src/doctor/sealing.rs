@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use forkyard_encryption::{ControlKeys, Keys};
 use forkyard_model::SealingKeyId;
 use forkyard_rpc::Leader;
 use forkyard_rpc::sealing::View;
-use forkyard_seal::{ControlKeys, Keys};
 use forkyard_tls::{Credentials, Role};
 
 use super::finding::Finding;

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
+use forkyard_agent_protocol::build::{ImageConfig, REVISION};
 use forkyard_catalog::{Foundation, Item, TemplateChange, Wish};
-use forkyard_guest::build::{ImageConfig, REVISION};
 use forkyard_model::limits::TEMPLATE_DISK_MIB;
 use forkyard_model::{BuildId, CacheKey, Shape, SnapshotId, SnapshotName, TemplateName};
 use forkyard_registry::{Image, Login, Manifest};

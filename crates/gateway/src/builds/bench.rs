@@ -12,13 +12,13 @@ use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::Request;
-use forkyard_catalog::{BUILD_LEASE, Item, TemplateChange};
-use forkyard_guest::build::{
+use forkyard_agent_protocol::build::{
     self, Description, IN_A_BUILD, ImageConfig, REVISION, Report, Standing, Step,
 };
-use forkyard_guest::envd::{Base64, Code};
-use forkyard_guest::link::AGENT_PORT;
-use forkyard_guest::streamed::{MessageError, Messages};
+use forkyard_agent_protocol::envd::{Base64, Code};
+use forkyard_agent_protocol::link::AGENT_PORT;
+use forkyard_agent_protocol::streamed::{MessageError, Messages};
+use forkyard_catalog::{BUILD_LEASE, Item, TemplateChange};
 use forkyard_model::{CacheKey, Contents, Placement, Policy, SandboxId, Size, SnapshotId};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use forkyard_agent_protocol::build::{ImageConfig, Instructions, Request, Standing, Step};
 use forkyard_catalog::{BuildFailure, Item, Product, TemplateChange};
-use forkyard_guest::build::{ImageConfig, Instructions, Request, Standing, Step};
 use forkyard_model::{CacheKey, Contents, SnapshotId, TemplateName};
 use forkyard_registry::{Manifest, decompressed};
 use futures::TryStreamExt;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forkyard_guest::envd;
+use forkyard_agent_protocol::envd;
 use forkyard_rpc::control::Located;
 use serde::Serialize;
 use utoipa::ToSchema;

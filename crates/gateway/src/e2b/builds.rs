@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use axum::Json;
+use forkyard_agent_protocol::build::ImageConfig;
 use forkyard_catalog::{Build, TemplateChange, Wish};
-use forkyard_guest::build::ImageConfig;
 use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS, TEMPLATE_DISK_MIB};
 use forkyard_model::{SnapshotName, Tag, TemplateName};
 use http::StatusCode;

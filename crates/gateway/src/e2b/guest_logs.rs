@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
+use forkyard_agent_protocol::logs::{self, Line, MAX_LINE_BYTES};
+use forkyard_agent_protocol::streamed::{LineError, json_lines};
 use forkyard_catalog::State;
-use forkyard_guest::logs::{self, Line, MAX_LINE_BYTES};
-use forkyard_guest::streamed::{LineError, json_lines};
 use forkyard_model::UnixMillis;
 use futures::TryStreamExt;
 use http_body_util::Limited;

@@ -4,8 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use axum::Json;
 use axum::body::to_bytes;
+use forkyard_agent_protocol::metrics::{self, Metrics};
 use forkyard_catalog::State;
-use forkyard_guest::metrics::{self, Metrics};
 use forkyard_model::{SandboxId, Shape, UnixMillis};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 
+use forkyard_encryption::PlainRules;
 use forkyard_model::Spec;
-use forkyard_seal::PlainRules;
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

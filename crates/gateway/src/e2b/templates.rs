@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use axum::Json;
 use axum::response::Response;
+use forkyard_agent_protocol::envd;
 use forkyard_catalog::{Build, BuildState, Rejection, TeamTemplate, TemplateChange};
-use forkyard_guest::envd;
 use forkyard_model::{BuildId, Shape, SnapshotName, Tag, TemplateName};
 use forkyard_rpc::control::TemplateView;
 use http::StatusCode;

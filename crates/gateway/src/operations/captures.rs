@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::{Checkpoint, Rejection, SnapshotFilter, Weighed};
+use forkyard_encryption::Place;
 use forkyard_model::limits::MAX_LABEL_CHARS;
 use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName};
 use forkyard_rpc::control::{
     AwaitSnapshot, DeleteSnapshot, Keep, ListSnapshots, Pause, SettleCheckpoint, SnapshotPage,
     TakeCheckpoint,
 };
-use forkyard_seal::Place;
 use tokio::time::{Instant, timeout};
 
 use super::start::unreachable;

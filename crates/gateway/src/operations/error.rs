@@ -11,7 +11,7 @@ pub enum OperationError {
     #[error(transparent)]
     Invalid(#[from] InvalidSpec),
     #[error(transparent)]
-    Seal(#[from] forkyard_seal::Error),
+    Seal(#[from] forkyard_encryption::Error),
     #[error(transparent)]
     CannotEncrypt(#[from] crate::sealing::CannotEncrypt),
     #[error("this region allows a timeout of at most {} seconds; ask for no more", .0.as_secs())]

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use forkyard_encryption::PlainRules;
 use forkyard_model::{Network, SandboxId};
 use forkyard_rpc::control::SetNetwork;
-use forkyard_seal::PlainRules;
 use tokio::time::timeout;
 
 use super::{OperationError, Operations, Outcome, failed_write};

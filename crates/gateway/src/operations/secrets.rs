@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use forkyard_catalog::{Rejection, SECRET_ID_PREFIX, Secret};
+use forkyard_encryption::{Place, Placeholder};
 use forkyard_model::limits::MAX_SECRET_BYTES;
 use forkyard_model::{Sealed, SecretId, SecretName, SecretRef, UnixMillis};
 use forkyard_rpc::control::{DeleteSecret, ListSecrets, SecretPage};
-use forkyard_seal::{Place, Placeholder};
 
 use super::{OperationError, Operations, Outcome, failed_write};
 

@@ -5,13 +5,13 @@ use std::time::{Duration, SystemTime};
 use forkyard_catalog::{
     Build, BuildFailure, BuildState, Foundation, Item, Rejection, TemplateChange,
 };
+use forkyard_encryption::Place;
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{Blob, BuildId, CacheKey, SnapshotName, TeamName, TemplateName, UnixMillis};
 use forkyard_rpc::ControlError;
 use forkyard_rpc::control::{
     ChangeTemplate, GetBuild, GetCached, GetFoundation, ListTemplates, TemplateView,
 };
-use forkyard_seal::Place;
 use tokio::io::AsyncBufRead;
 
 use super::{Operations, Outcome, failed_write};

@@ -4,9 +4,9 @@ use std::fmt::Display;
 
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
+use forkyard_agent_protocol::envd::{self, MAX_MESSAGE_BYTES};
+use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_catalog::{Rejection, State};
-use forkyard_guest::envd::{self, MAX_MESSAGE_BYTES};
-use forkyard_guest::link::AGENT_PORT;
 use forkyard_model::SandboxId;
 use futures::TryStreamExt;
 use http::StatusCode;

@@ -4,7 +4,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::Response;
-use forkyard_guest::link::INTERPRETER_PORT;
+use forkyard_agent_protocol::link::INTERPRETER_PORT;
 use forkyard_model::SandboxId;
 use http::StatusCode;
 use http::request::Builder;

@@ -8,11 +8,11 @@ use axum::body::{Body, BodyDataStream};
 use axum::extract::Request;
 use axum::response::Response;
 use encoding_rs::{Decoder, UTF_8};
-use forkyard_guest::envd::{
+use forkyard_agent_protocol::envd::{
     self, Base64, Code, Exit, Output, ProcessConfig, ProcessEvent, ProcessResponse, RpcError,
     Selector, SendSignalRequest, Signal, StartRequest,
 };
-use forkyard_guest::streamed::{MessageError, Messages};
+use forkyard_agent_protocol::streamed::{MessageError, Messages};
 use forkyard_model::SandboxId;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use http::StatusCode;

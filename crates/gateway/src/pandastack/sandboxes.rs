@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::extract::Request;
+use forkyard_agent_protocol::ports::{self, Port};
 use forkyard_catalog::{Filter, Rejection, State as Life};
-use forkyard_guest::ports::{self, Port};
 use forkyard_model::limits::MAX_LIST_PAGE;
 use forkyard_model::{Placement, Policy, Size, TemplateName};
 use forkyard_rpc::control::{Located, Page};

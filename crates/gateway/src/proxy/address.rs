@@ -3,7 +3,7 @@
 use std::num::NonZeroU16;
 
 use axum::extract::Request;
-use forkyard_guest::link::AGENT_PORT;
+use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_model::SandboxId;
 use http::header::HOST;
 

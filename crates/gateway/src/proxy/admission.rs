@@ -2,7 +2,7 @@
 
 use axum::extract::Request;
 use axum::response::Response;
-use forkyard_guest::link::{AGENT_PORT, BROWSER_PORTS, INTERPRETER_PORT};
+use forkyard_agent_protocol::link::{AGENT_PORT, BROWSER_PORTS, INTERPRETER_PORT};
 use forkyard_model::{SandboxId, TemplateName};
 use http::StatusCode;
 use tokio::task::coop::consume_budget;

@@ -2,10 +2,10 @@
 
 use axum::body::Body;
 use axum::response::Response;
-use forkyard_guest::envd::{
+use forkyard_agent_protocol::envd::{
     Frame, FrameDecoder, MAX_MESSAGE_BYTES, START_PATH, StartRequest, begins_with_its_end,
 };
-use forkyard_guest::link::AGENT_PORT;
+use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_model::Epoch;
 use futures::{StreamExt, stream};
 use http::Method;

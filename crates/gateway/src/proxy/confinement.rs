@@ -1,7 +1,7 @@
 //! Keeps the headers of a guest's answer from reaching beyond that guest.
 
-use forkyard_guest::envd::{STREAM_CONTENT_TYPE, UNARY_CONTENT_TYPE};
-use forkyard_guest::logs;
+use forkyard_agent_protocol::envd::{STREAM_CONTENT_TYPE, UNARY_CONTENT_TYPE};
+use forkyard_agent_protocol::logs;
 use http::header::*;
 
 const BYTES: &str = "application/octet-stream";

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use axum::extract::Request;
 use axum::response::Response;
+use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_catalog::Rejection;
-use forkyard_guest::link::AGENT_PORT;
 use forkyard_rpc::ControlError;
 use forkyard_rpc::control::Located;
 use forkyard_rpc::worker::RunOutcome;

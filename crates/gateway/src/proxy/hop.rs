@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::Response;
-use forkyard_guest::link::AGENT_PORT;
+use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_model::WorkerName;
 use forkyard_rpc::worker::*;
 use forkyard_rpc::{HTTP_BUFFER_BYTES, MAX_KNOWN_WORKERS, chain, trace};

@@ -2,7 +2,7 @@
 
 use axum::body::Body;
 use axum::response::Response;
-use forkyard_guest::link::AGENT_PORT;
+use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_rpc::control::Located;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, Method};

@@ -7,8 +7,8 @@ use std::fmt::Display;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
+use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_catalog::{EndReason, Rejection};
-use forkyard_guest::link::AGENT_PORT;
 use forkyard_model::SandboxId;
 use forkyard_rpc::ControlError;
 use http::StatusCode;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::response::Response;
-use forkyard_guest::envd::{Code, Position, RpcError, STREAM_CONTENT_TYPE, end_frame};
-use forkyard_guest::link::AGENT_PORT;
+use forkyard_agent_protocol::envd::{Code, Position, RpcError, STREAM_CONTENT_TYPE, end_frame};
+use forkyard_agent_protocol::link::AGENT_PORT;
 use futures::{Stream, StreamExt, stream};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;

@@ -26,7 +26,7 @@ async fn a_sandbox_is_created_described_and_killed() {
     let path = format!("/sandboxes/{id}");
     let expected = json!({
         "sandboxID": id, "templateID": "base", "alias": "base", "clientID": "home",
-        "workerID": "home", "envdVersion": forkyard_guest::envd::VERSION, "envdAccessToken": token,
+        "workerID": "home", "envdVersion": forkyard_agent_protocol::envd::VERSION, "envdAccessToken": token,
         "trafficAccessToken": text(&created.body["trafficAccessToken"]),
         "cpuCount": 1, "memoryMB": 512, "diskSizeMB": 4096, "state": "running",
         "startedAt": "1970-01-01T00:00:00Z", "endAt": "1970-01-01T00:01:00Z",

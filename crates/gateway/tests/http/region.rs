@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use forkyard_encryption::Keys;
 use forkyard_gateway::Config;
 use forkyard_model::SandboxId;
 use forkyard_rpc::control::control_server::ControlServer;
-use forkyard_seal::Keys;
 use forkyard_tls::{Authority, Credentials, Expected, Listener};
 use http::{HeaderMap, Method};
 use parking_lot::MutexGuard;

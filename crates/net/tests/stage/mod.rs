@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::Result;
-use forkyard_guest::link;
+use forkyard_agent_protocol::link;
 use forkyard_net::{Namespace, Slot};
 use rtnetlink::LinkUnspec;
 use tokio::net::unix::pipe;

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkyard_image::{Chunk, PAGE_BYTES, Page, offset_of};
+use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page, offset_of};
 use parking_lot::Mutex;
 pub use room::Room;
 pub use throttle::Throttle;

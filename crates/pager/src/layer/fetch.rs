@@ -3,7 +3,7 @@
 use std::pin::pin;
 
 use backon::Retryable;
-use forkyard_image::{Chunk, Pages};
+use forkyard_snapshot_format::{Chunk, Pages};
 use futures::{Stream, TryStreamExt};
 use tokio::time::Instant;
 

@@ -20,8 +20,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{self, AtomicU64};
 
-use forkyard_image::{CHUNK_BYTES, Chunk, LayerRef, Mask, PAGE_BYTES, Page, Pages, offset_of};
 use forkyard_model::{LayerId, SnapshotId};
+use forkyard_snapshot_format::{
+    CHUNK_BYTES, Chunk, LayerRef, Mask, PAGE_BYTES, Page, Pages, offset_of,
+};
 use forkyard_store::StoredLayer;
 use parking_lot::{Mutex, MutexGuard};
 use rangemap::RangeSet;

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use forkyard_image::{Chunk, Frame, LayerRef, Pages};
 use forkyard_model::LayerId;
+use forkyard_snapshot_format::{Chunk, Frame, LayerRef, Pages};
 use forkyard_store::{Cache, Store, StoredLayer};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;

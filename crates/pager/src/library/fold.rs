@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use forkyard_image::{Page, pieces};
 use forkyard_model::SnapshotId;
+use forkyard_snapshot_format::{Page, pieces};
 use futures::{TryStreamExt, stream};
 
 use crate::error::Error;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use forkyard_image::Chunk;
 use forkyard_model::SnapshotId;
+use forkyard_snapshot_format::Chunk;
 
 use super::Library;
 use super::trim::alive;

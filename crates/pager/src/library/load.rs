@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use forkyard_catalog::Lender;
-use forkyard_image::{Extents, LayerRef, Manifest, Page};
 use forkyard_model::{LayerId, SnapshotId};
+use forkyard_snapshot_format::{Extents, LayerRef, Manifest, Page};
 use forkyard_store::StoredLayer;
 use futures::future::join_all;
 

@@ -16,9 +16,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use forkyard_image::pages_in;
 use forkyard_model::{LayerId, Shape, SnapshotId};
 use forkyard_rpc::WorkerChannels;
+use forkyard_snapshot_format::pages_in;
 use forkyard_store::{Cache, Store};
 use parking_lot::Mutex;
 pub use snapshot::{MAX_WORKING_SET, Snapshot, WorkingSet};

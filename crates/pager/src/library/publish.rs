@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use backon::Retryable;
-use forkyard_image::{Chunk, Frame, LayerRef, Manifest, Page};
 use forkyard_model::{LayerId, LayerUse, SnapshotId};
 use forkyard_rpc::lender::{MAX_WANTED_CHUNKS, Wanted};
+use forkyard_snapshot_format::{Chunk, Frame, LayerRef, Manifest, Page};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Library, Snapshot};

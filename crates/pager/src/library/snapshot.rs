@@ -1,8 +1,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use forkyard_image::Chunk;
 use forkyard_model::Shape;
+use forkyard_snapshot_format::Chunk;
 use parking_lot::Mutex;
 
 use crate::image::Image;

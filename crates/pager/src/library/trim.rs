@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use forkyard_image::Page;
+use forkyard_snapshot_format::Page;
 use rangemap::RangeSet;
 
 use super::Library;

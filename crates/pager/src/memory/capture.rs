@@ -10,7 +10,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use forkyard_image::{Chunk, Page, pieces};
+use forkyard_snapshot_format::{Chunk, Page, pieces};
 use forkyard_sys::userfault::Report;
 use parking_lot::MutexGuard;
 use rangemap::RangeSet;

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
-use forkyard_image::{PAGE_BYTES, Page, offset_of};
+use forkyard_snapshot_format::{PAGE_BYTES, Page, offset_of};
 use forkyard_sys::mapping::{CHANGES_FILE, Listener};
 use forkyard_sys::userfault::Report;
 use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use forkyard_image::{Chunk, PAGE_BYTES, Page};
+use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page};
 use forkyard_sys::userfault::{Access, Fault};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-use forkyard_image::{Chunk, Page};
+use forkyard_snapshot_format::{Chunk, Page};
 use forkyard_sys::mapping::Mapper;
 use forkyard_sys::pagemap::Pagemap;
 use forkyard_sys::userfault::Report;

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 pub use capture::Capture;
 pub use external::External;
-use forkyard_image::{Chunk, PAGE_BYTES, Page, offset_of};
+use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page, offset_of};
 use forkyard_sys::userfault::{Report, Userfault};
 pub use mapped::Mapped;
 use parking_lot::Mutex;

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use forkyard_image::Page;
+use forkyard_snapshot_format::Page;
 
 /// After this many misses in one aligned 2 MiB, the rest of it is fetched.
 const MISSES: u8 = 4;

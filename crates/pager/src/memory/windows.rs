@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use forkyard_image::{Chunk, Extents, Page};
+use forkyard_snapshot_format::{Chunk, Extents, Page};
 use rangemap::RangeMap;
 
 /// A smaller extent is cheaper to copy when it is touched than to map for every child.

@@ -5,8 +5,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use forkyard_image::PAGE_BYTES;
 use forkyard_rpc::pager::VmId;
+use forkyard_snapshot_format::PAGE_BYTES;
 use forkyard_sys::mapping::{DISK_FILE, MEMORY_FILE};
 use fuser::{
     Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use forkyard_image::{Chunk, Frame, Manifest, Mask, Pages};
 use forkyard_model::{LayerId, Shape, SnapshotId};
+use forkyard_snapshot_format::{Chunk, Frame, Manifest, Mask, Pages};
 use forkyard_store::{Cache, Error, Name, Store, StoredLayer};
 use futures::future::try_join_all;
 use futures::{TryStreamExt, stream};

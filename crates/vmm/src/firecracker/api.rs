@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use bytes::Bytes;
-use forkyard_guest::{handshake, link};
+use forkyard_agent_protocol::{handshake, link};
 use forkyard_model::Shape;
 use forkyard_sys::mapping::{CHANGES_FILE, DISK_FILE, MEMORY_FILE};
 use http::{Method, Request};

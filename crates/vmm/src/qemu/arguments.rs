@@ -5,7 +5,7 @@
 
 use std::os::fd::RawFd;
 
-use forkyard_guest::{handshake, link};
+use forkyard_agent_protocol::{handshake, link};
 use forkyard_model::{Accelerator, Cpu, Shape, Version, VirtualHardware};
 use forkyard_sys::mapping::PLACEHOLDER;
 

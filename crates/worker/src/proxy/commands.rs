@@ -9,7 +9,9 @@ use std::time::{Instant, SystemTime};
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::Response;
-use forkyard_guest::envd::{Frame, FrameDecoder, ProcessEvent, ProcessResponse, StartRequest};
+use forkyard_agent_protocol::envd::{
+    Frame, FrameDecoder, ProcessEvent, ProcessResponse, StartRequest,
+};
 use forkyard_model::Trace;
 use forkyard_model::story::Line;
 use forkyard_rpc::trace::Span;
@@ -105,7 +107,7 @@ fn exit_code(tail: &[u8]) -> Option<i32> {
 
 #[test]
 fn an_exit_code_is_found_only_in_a_whole_end() {
-    use forkyard_guest::envd::{Exit, end_frame, frame};
+    use forkyard_agent_protocol::envd::{Exit, end_frame, frame};
 
     let event = ProcessEvent::End(Exit { exit_code: 3, ..Exit::default() });
     let end = frame(&ProcessResponse { event }).unwrap();

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{Request, StatusCode, Uri, header};
-use forkyard_guest::link::AGENT_PORT;
-use forkyard_guest::tunnel;
+use forkyard_agent_protocol::link::AGENT_PORT;
+use forkyard_agent_protocol::tunnel;
 use forkyard_net::Dialer;
 use forkyard_rpc::worker::{REFUSAL_BUSY, REFUSAL_NO_ANSWER, REFUSAL_PORT_CLOSED};
 use futures::FutureExt;

@@ -10,7 +10,7 @@ use axum::extract::Request;
 use axum::http::uri::Scheme;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, Uri, Version, header};
 use axum::response::Response;
-use forkyard_guest::link::AGENT_PORT;
+use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_net::Dialer;
 use forkyard_rpc::worker::*;
 use forkyard_rpc::{HTTP_BUFFER_BYTES, splice};

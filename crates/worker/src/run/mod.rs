@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use forkyard_catalog::RunOrder;
 use forkyard_egress::Egress;
+use forkyard_encryption::Keys;
 use forkyard_model::{Epoch, SnapshotId, TokenDigest};
 use forkyard_rpc::worker::{RunOutcome, Timings};
-use forkyard_seal::Keys;
 use futures::TryFutureExt;
 use owner::Owner;
 pub use story::{Stories, Story};

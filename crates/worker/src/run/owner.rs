@@ -6,10 +6,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use forkyard_agent_protocol::handshake::Identity;
+use forkyard_agent_protocol::link::VOLUME_PORT;
+use forkyard_agent_protocol::volume::Mount;
 use forkyard_catalog::{EndReason, RunOrder, Visitor};
-use forkyard_guest::handshake::Identity;
-use forkyard_guest::link::VOLUME_PORT;
-use forkyard_guest::volume::Mount;
 use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId};
 use forkyard_rpc::chain;
 use forkyard_rpc::control::End;

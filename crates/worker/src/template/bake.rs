@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{Request, header};
-use forkyard_guest::envd::{self, ProcessConfig, ProcessEvent, ProcessResponse, StartRequest};
-use forkyard_guest::handshake::Identity;
-use forkyard_guest::streamed::Messages;
+use forkyard_agent_protocol::envd::{
+    self, ProcessConfig, ProcessEvent, ProcessResponse, StartRequest,
+};
+use forkyard_agent_protocol::handshake::Identity;
+use forkyard_agent_protocol::streamed::Messages;
+use forkyard_base_image::BootImage;
 use forkyard_model::{Contents, Incarnation, SnapshotId};
 use forkyard_net::Slots;
 use forkyard_rpc::pager::{self, Source, Upload};
 use forkyard_store::Location;
-use forkyard_template::BootImage;
 
 use super::shelf::REGION;
 use crate::Config;

@@ -12,13 +12,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
+use forkyard_base_image::BootImage;
 use forkyard_catalog::{Assignment, Edition, HARDWARE_LEVEL, TemplateOrder};
 use forkyard_model::{Revision, Shape, SnapshotId, TemplateName, VirtualHardware};
 use forkyard_net::Slots;
 use forkyard_rpc::chain;
 use forkyard_rpc::control::{AddTemplate, Claim};
 use forkyard_store::Store;
-use forkyard_template::BootImage;
 use offered::Offered;
 use shelf::Shelf;
 use tokio::sync::watch;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
-use forkyard_guest::envd::ProcessConfig;
+use forkyard_agent_protocol::envd::ProcessConfig;
 use forkyard_model::{Placement, SandboxId, SnapshotName};
 use futures::{StreamExt, TryStreamExt, stream};
 use rand::seq::IndexedRandom;

@@ -1,7 +1,7 @@
 //! What `template build` starts from.
 
 use anyhow::Result;
-use forkyard_guest::build::ImageConfig;
+use forkyard_agent_protocol::build::ImageConfig;
 use forkyard_model::TemplateName;
 use serde::Serialize;
 use serde_json::Value;

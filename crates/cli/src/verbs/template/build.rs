@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use forkyard_guest::build::Instructions;
+use forkyard_agent_protocol::build::Instructions;
+use forkyard_base_image::{STOCK, Stock};
 use forkyard_model::{SnapshotName, Tag};
-use forkyard_template::{STOCK, Stock};
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
@@ -158,7 +158,7 @@ impl Build {
             let mut recipe = match (stock, context) {
                 (Some(stock), _) => {
                     let folder = tempfile::tempdir()?;
-                    stock.context(&forkyard_template::default_cache(), folder.path())?;
+                    stock.context(&forkyard_base_image::default_cache(), folder.path())?;
                     let context = recipe::Context::trusted(folder.path())?;
                     let file = folder.path().join("Dockerfile");
                     recipe::from_dockerfile(&context, &file, &arguments, &mut describe)?

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use forkyard_guest::build::{ImageConfig, Instructions, Step};
-use forkyard_guest::envd::ProcessConfig;
+use forkyard_agent_protocol::build::{ImageConfig, Instructions, Step};
+use forkyard_agent_protocol::envd::ProcessConfig;
 use forkyard_model::check_env;
 use forkyard_model::limits::MAX_BUILD_STEPS;
 use forkyard_registry::{Login, MAX_LAYERS};

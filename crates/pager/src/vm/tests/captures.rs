@@ -3,8 +3,8 @@
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use forkyard_image::PAGE_BYTES;
 use forkyard_model::Contents;
+use forkyard_snapshot_format::PAGE_BYTES;
 use parking_lot::{Mutex, MutexGuard};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};

@@ -8,9 +8,9 @@ use std::os::unix::fs::{FileExt, symlink};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use forkyard_image::PAGE_BYTES;
 use forkyard_model::{Contents, SnapshotId};
 use forkyard_rpc::pager::Source;
+use forkyard_snapshot_format::PAGE_BYTES;
 use forkyard_sys::mapping::{self, CHANGES_FILE, Listener};
 use forkyard_sys::userfault::{Report, Userfault};
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};

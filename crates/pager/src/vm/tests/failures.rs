@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forkyard_image::PAGE_BYTES;
+use forkyard_snapshot_format::PAGE_BYTES;
 use futures::FutureExt;
 
 use super::guest::{MEMORY_BYTES, Region, Vmm};

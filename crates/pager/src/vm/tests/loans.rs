@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use forkyard_image::{Chunk, Manifest, PAGE_BYTES};
 use forkyard_rpc::lender::Wanted;
+use forkyard_snapshot_format::{Chunk, Manifest, PAGE_BYTES};
 
 use super::guest::{DISK_BYTES, MEMORY_BYTES, Region};
 use super::{RUNTIME, block_on, eventually};

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use forkyard_image::PAGE_BYTES;
 use forkyard_model::SnapshotId;
+use forkyard_snapshot_format::PAGE_BYTES;
 use proptest::prelude::{ProptestConfig, proptest};
 use proptest::test_runner::RngSeed;
 use rand::rngs::StdRng;

@@ -1,5 +1,5 @@
+use forkyard_encryption::{Keys, Place, Placeholder};
 use forkyard_model::{Sealed, TeamName};
-use forkyard_seal::{Keys, Place, Placeholder};
 
 #[test]
 fn a_secret_of_version_1_still_opens_by_its_name() {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use forkyard_image::*;
 use forkyard_model::{LayerId, Shape, SnapshotId};
+use forkyard_snapshot_format::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
