@@ -16,9 +16,9 @@ mod renewal;
 mod replica;
 mod sealing;
 mod service;
+mod stats;
 mod storage;
 mod store;
-mod telemetry;
 
 use std::sync::Arc;
 
@@ -86,7 +86,7 @@ async fn serve(config: &Config, vitals: &Vitals) -> Result<(), Error> {
         never = duties::lead_when_elected(&node) => match never {},
         never = raft::compact_when_due(&node, &log, &transfers, config.compact_every) => match never {},
         never = renewal::keep_own_renewed(&credentials) => match never {},
-        never = telemetry::report(&node) => match never {},
+        never = stats::report(&node) => match never {},
     };
     _ = raft.shutdown().await;
     outcome

@@ -22,7 +22,7 @@ use crate::budget::Budget;
 use crate::raft::{Addresses, Membership, Proposal, Raft};
 use crate::replica::Replica;
 use crate::store::StoreAccess;
-use crate::{acting, telemetry};
+use crate::{acting, stats};
 
 /// How long a commit or a read-index check may take before the caller is sent elsewhere.
 const QUORUM_WAIT: Duration = Duration::from_secs(2);
@@ -160,10 +160,10 @@ impl Node {
         let proposal = Proposal(acting::attributed(command));
         let (name, began) = (proposal.name(), Instant::now());
         let Ok(Ok(written)) = timeout(wait, self.raft.client_write(proposal)).await else {
-            telemetry::failed_to_commit();
+            stats::failed_to_commit();
             return Err(self.not_leader());
         };
-        telemetry::committed(name, began.elapsed());
+        stats::committed(name, began.elapsed());
         Ok(written.data?)
     }
 

@@ -12,7 +12,6 @@ mod console;
 mod e2b;
 mod extract;
 mod keyring;
-mod measure;
 mod openapi;
 mod operations;
 mod operators;
@@ -23,6 +22,7 @@ mod requests;
 mod routes;
 mod sealing;
 mod server;
+mod stats;
 mod time;
 mod tokens;
 mod unread;
@@ -95,7 +95,7 @@ pub async fn serve(listener: TcpListener, config: Config, vitals: Vitals) -> Res
     tokio::spawn(control.clone().keep_renewed(credentials.clone()));
     tokio::spawn(keys.clone().follow(control.clone()));
     tokio::spawn(sealing.clone().follow(control.clone()));
-    measure::describe();
+    stats::describe();
     let judged = (keys.clone(), sealing.clone());
     vitals.judge_by(move || std::future::ready(judged.0.readiness().and(judged.1.readiness())));
     let targets = operators::Targets::start(&control, &credentials, &config, vitals.metrics);
@@ -126,7 +126,7 @@ pub async fn serve(listener: TcpListener, config: Config, vitals: Vitals) -> Res
         e2b::router(api, operator, its_document).merge(pandastack).merge(console::router());
     let dialects = dialects.layer(middleware::from_fn(requests::name));
     let app = Router::new()
-        .fallback_service(dialects.layer(middleware::from_fn(measure::api)))
+        .fallback_service(dialects.layer(middleware::from_fn(stats::api)))
         .layer(middleware::from_fn_with_state(proxy, proxy::intercept))
         .layer(middleware::from_fn(requests::identify))
         .layer(middleware::from_fn(unread::settle));

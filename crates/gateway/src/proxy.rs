@@ -25,9 +25,9 @@ use forkyard_tls::Credentials;
 
 use crate::api_error::ApiError;
 use crate::keyring::Keyring;
-use crate::measure;
 use crate::operations::Operations;
 use crate::routes::Routes;
+use crate::stats;
 use address::Address;
 use directory::Directory;
 use hop::Workers;
@@ -63,7 +63,7 @@ pub async fn intercept(State(proxy): State<Arc<Proxy>>, request: Request, next: 
         (Ok(Some(address)), None) => ("proxy", proxy.with_token(&address.id, request).await),
     };
     let response = answer.unwrap_or_else(refusal::marked);
-    measure::answered(&method, route, response.status());
+    stats::answered(&method, route, response.status());
     response
 }
 

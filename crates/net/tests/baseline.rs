@@ -1,13 +1,14 @@
 //! Alone in its process, because it counts descriptors.
 
-mod stage;
+#[path = "support/guest.rs"]
+mod guest;
 
 use std::time::Duration;
 
 use anyhow::Result;
 use forkyard_agent_protocol::link::GUEST_IP;
 use forkyard_net::{Lan, Slots};
-use stage::{Guest, eventually};
+use guest::{Guest, eventually};
 
 fn descriptors() -> Result<usize> {
     Ok(std::fs::read_dir("/proc/self/fd")?.count())

@@ -1,4 +1,5 @@
-mod stage;
+#[path = "support/guest.rs"]
+mod guest;
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, UdpSocket};
@@ -7,7 +8,7 @@ use std::os::fd::AsFd;
 use anyhow::Result;
 use forkyard_agent_protocol::link::{GUEST_IP, GUEST_MAC, HOST_MAC};
 use forkyard_net::{Namespace, Outlet, Slots};
-use stage::{Guest, eventually};
+use guest::{Guest, eventually};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 const ANY: Ipv4Addr = Ipv4Addr::UNSPECIFIED;

@@ -8,7 +8,7 @@ use forkyard_rpc::operator::Report;
 use tokio::time::Instant;
 
 use super::Roster;
-use crate::telemetry;
+use crate::stats;
 
 /// It outlasts an election, and a roll call that waits for an absent node.
 const SEEN_WITHIN: Duration = Duration::from_secs(6);
@@ -30,7 +30,7 @@ impl Roster {
             let applied = leader.applied_index.unwrap_or(0);
             let lag = sighting.map_or(applied, |before| before.applied).saturating_sub(own);
             *sighting = Some(Sighting { at: Instant::now(), applied, lag });
-            telemetry::lags(lag);
+            stats::lags(lag);
         }
     }
 

@@ -10,8 +10,8 @@ use forkyard_net::Namespace;
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use crate::guest::eventually;
 use crate::servers::{ECHO, NODE, OTHER, PRIVATE, SITE, udp};
-use crate::stage::eventually;
 use crate::world::{ALL, ask, echoes, is_refusal, is_reset, with_world};
 
 const HOSTS_PUBLIC: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);

@@ -5,8 +5,8 @@ use forkyard_egress::Config;
 use futures::future::{join_all, try_join_all};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use crate::guest::eventually;
 use crate::servers::{ECHO, SITE};
-use crate::stage::eventually;
 use crate::world::{echoes, is_refusal, with_world};
 
 #[test]

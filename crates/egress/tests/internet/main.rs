@@ -2,10 +2,10 @@
 //! route to anywhere else.
 
 mod addresses;
+#[path = "../../../net/tests/support/guest.rs"]
+mod guest;
 mod headers;
 mod limits;
 mod names;
 mod servers;
-#[path = "../../../net/tests/stage/mod.rs"]
-mod stage;
 mod world;

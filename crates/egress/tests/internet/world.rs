@@ -25,8 +25,8 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::guest::Guest;
 use crate::servers::{self, ECHO, Log, RESOLVER};
-use crate::stage::Guest;
 
 pub const SEED: [u8; 32] = [7; 32];
 pub const ALL: &str = "0.0.0.0/0";

@@ -16,7 +16,7 @@ use futures::stream::{BoxStream, FuturesUnordered, StreamExt};
 
 use super::start::{Audience, why};
 use super::{NewNetwork, OperationError, Operations, Outcome, Started, failed_write};
-use crate::measure;
+use crate::stats;
 
 pub struct NewSandbox {
     /// The name of a template, or the name or id of a kept snapshot.
@@ -92,7 +92,7 @@ impl Operations {
             let located = this.control.create(create).await.map_err(failed_write);
             let located = located.map_err(|error| this.unborn(ids, error))?;
             let started = this.see_started(located, placement, Audience::Nobody).await?;
-            measure::started(measure::Kind::Create, &started, asked.elapsed());
+            stats::started(stats::Kind::Create, &started, asked.elapsed());
             Ok(started)
         })
         .await
@@ -118,7 +118,7 @@ impl Operations {
             return self.join(located).await;
         }
         let started = self.see_started(located, placement, Audience::AnyClient).await?;
-        measure::started(measure::Kind::Create, &started, asked.elapsed());
+        stats::started(stats::Kind::Create, &started, asked.elapsed());
         Ok(started)
     }
 
@@ -172,7 +172,7 @@ impl Operations {
             rejection => rejection.into(),
         })?;
         let started = self.see_started(located, placement, Audience::Nobody).await?;
-        measure::started(measure::Kind::Fork, &started, asked.elapsed());
+        stats::started(stats::Kind::Fork, &started, asked.elapsed());
         Ok(started)
     }
 

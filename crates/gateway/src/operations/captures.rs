@@ -15,7 +15,7 @@ use tokio::time::{Instant, timeout};
 
 use super::start::unreachable;
 use super::{OperationError, Operations, Outcome, UPLOAD_WITHIN, failed_write};
-use crate::measure;
+use crate::stats;
 
 /// A checkpoint may have to wait for its run to start.
 const CAPTURE_WITHIN: Duration = Duration::from_secs(300);
@@ -56,7 +56,7 @@ impl Operations {
                 outcome?;
             }
             tracing::info!(sandbox = %id, %snapshot, "paused");
-            measure::paused(asked.elapsed());
+            stats::paused(asked.elapsed());
             Ok(())
         })
         .await

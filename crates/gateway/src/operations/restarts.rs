@@ -9,7 +9,7 @@ use forkyard_rpc::control::{Located, Resume, Rollback, SetTimeout};
 
 use super::start::Audience;
 use super::{OperationError, Operations, Outcome, Started};
-use crate::measure;
+use crate::stats;
 
 const PUT_OFF_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
 
@@ -43,7 +43,7 @@ impl Operations {
                 let located = this.when_settled(|| this.control.resume(resume.clone())).await?;
                 if located.sandbox.last_request == request {
                     let started = this.see_revived(located, placement, lifetime).await?;
-                    measure::started(measure::Kind::Resume, &started, asked.elapsed());
+                    stats::started(stats::Kind::Resume, &started, asked.elapsed());
                     return Ok((started.located, true));
                 }
                 drop(turn);

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::workers::NoAnswer;
 use super::{OperationError, Operations, Outcome};
-use crate::measure;
+use crate::stats;
 
 const START_WITHIN: Duration = Duration::from_secs(300);
 const MAX_REPLACEMENTS: usize = 3;
@@ -91,7 +91,7 @@ impl Operations {
                 break format!("{cause}, nor could those before it; check the workers");
             }
             replacements += 1;
-            measure::placed_again();
+            stats::placed_again();
             tracing::warn!(sandbox = %id, cause, "placing the run again");
             let replace = Replace { id: id.clone(), epoch: located.sandbox.epoch, placement };
             match self.control.replace(replace).await {
@@ -101,7 +101,7 @@ impl Operations {
             }
         };
         tracing::warn!(sandbox = %id, reason, "did not start");
-        measure::not_started();
+        stats::not_started();
         self.discard(&located, audience, &reason).await;
         Err(OperationError::NotStarted { id, reason })
     }

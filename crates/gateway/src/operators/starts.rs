@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::Operator;
 use crate::e2b::answers::Time;
-use crate::measure;
+use crate::stats;
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -33,7 +33,7 @@ pub struct TimedStart {
 )]
 pub async fn list_starts(_: Operator) -> Json<Vec<TimedStart>> {
     let millis = |time: Duration| time.as_micros() as f64 / 1000.;
-    let described = |start: measure::Start| TimedStart {
+    let described = |start: stats::Start| TimedStart {
         at: Time::of(start.at),
         kind: start.kind.as_str(),
         placement: start.landed.map(Placement::as_str),
@@ -42,5 +42,5 @@ pub async fn list_starts(_: Operator) -> Json<Vec<TimedStart>> {
         restore_ms: millis(start.timings.restore),
         handshake_ms: millis(start.timings.handshake),
     };
-    Json(measure::latest_starts().into_iter().map(described).collect())
+    Json(stats::latest_starts().into_iter().map(described).collect())
 }
