@@ -16,7 +16,7 @@ from pathlib import Path
 from region import Region, template_cache
 
 XTASK = Path(__file__).resolve().parents[1]
-TESTS = XTASK.parent / "forkyard/tests/e2e/test_conformance.py"
+TESTS = XTASK.parents[1] / "tests/e2e/test_conformance.py"
 TO_MOUNT = ["virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "ext4"]
 VERDICT = b"The tests ended with status "
 

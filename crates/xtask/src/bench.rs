@@ -35,9 +35,8 @@ pub fn run_all(checkout: &Checkout, options: Options) -> Result<()> {
     // So that it belongs to the caller and not to root. The benchmarks report a failure.
     _ = std::fs::create_dir_all(&plots);
 
-    let mut bench = checkout.as_root("env")?;
-    bench.arg("PYTHONPATH=crates/xtask/python").arg(checkout.python_tool("python"));
-    bench.args(["bench/run.py", "--programs"]).arg(checkout.output("release"));
+    let mut bench = checkout.python_program("bench/run.py")?;
+    bench.arg("--programs").arg(checkout.output("release"));
     bench.arg("--plots").arg(plots).arg("--json").arg(json);
     bench.args(options.only.iter().map(|case| format!("--only={case}")));
     run("Running the benchmarks", bench.args(options.quick.then_some("--quick")))

@@ -57,9 +57,8 @@ pub fn run_built(checkout: &Checkout, options: Options) -> Result<()> {
 /// `report` names the file in `target` that it writes.
 pub fn harness(checkout: &Checkout, debug: bool, report: &str) -> Result<Command> {
     let programs = checkout.output(if debug { "debug" } else { "release" });
-    let mut harness = checkout.as_root("env")?;
-    harness.arg("PYTHONPATH=crates/xtask/python").arg(checkout.python_tool("python"));
-    harness.args(["chaos-tests/chaos.py", "--programs"]).arg(programs);
+    let mut harness = checkout.python_program("chaos-tests/chaos.py")?;
+    harness.arg("--programs").arg(programs);
     harness.arg("--json").arg(checkout.output(report));
     Ok(harness)
 }

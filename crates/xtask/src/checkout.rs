@@ -83,6 +83,14 @@ impl Checkout {
         Ok(command)
     }
 
+    /// Runs a Python program as root, where it can import the shared harness.
+    pub fn python_program(&self, path: &str) -> Result<Command> {
+        // Sudo drops `PYTHONPATH`, so `env` sets it afterwards.
+        let mut program = self.as_root("env")?;
+        program.arg("PYTHONPATH=tests/harness").arg(self.python_tool("python")).arg(path);
+        Ok(program)
+    }
+
     /// What to put before a command so that it runs as root, unless this process is root.
     pub fn sudo(&self) -> Result<Option<[String; 4]>> {
         if rustix::process::geteuid().is_root() {

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use crate::checkout::{Checkout, run};
 use crate::{chaos, dist, tools};
 
-const END_TO_END: &str = "crates/forkyard/tests/e2e";
+const END_TO_END: &str = "tests/e2e";
 /// Each process has regions of its own, and one alone mostly waits for a single guest. Ordered
 /// by their count of tests, the slowest file would come last, and run alone.
 const TWO_FILES_AT_ONCE: [&str; 3] =
@@ -55,7 +55,7 @@ fn lint(checkout: &Checkout) -> Result<()> {
     let python = files(checkout, &["*.py"])?;
     run("ruff check", tool("ruff").arg("check").args(&python))?;
     run("ruff format", tool("ruff").args(["format", "--check"]).args(&python))?;
-    let programs = python.iter().filter(|file| !file.contains("/tests/"));
+    let programs = python.iter().filter(|file| !file.starts_with(END_TO_END));
     run("mypy", tool("mypy").arg("--strict").args(programs))?;
 
     let javascript = checkout.root.join(tools::JAVASCRIPT);

@@ -76,7 +76,6 @@ fn main() -> ExitCode {
 fn demo(checkout: &Checkout, debug: bool) -> Result<()> {
     tools::install_for_demo(checkout)?;
     let binary = checkout.build_binary(debug)?;
-    let mut demo = checkout.as_root(checkout.python_tool("python"))?;
-    demo.arg("crates/xtask/python/demo.py").arg(binary);
-    run("Running the demo", &mut demo)
+    let mut demo = checkout.python_program("crates/xtask/python/demo.py")?;
+    run("Running the demo", demo.arg(binary))
 }

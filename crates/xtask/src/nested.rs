@@ -15,8 +15,8 @@ pub fn run_all(checkout: &Checkout, firecracker: Option<&Path>) -> Result<()> {
     // Emulated, a debug build misses its own deadlines.
     let binary = checkout.build_binary(false)?;
 
-    let mut nested = checkout.as_root(checkout.python_tool("python"))?;
-    nested.arg("crates/xtask/python/nested.py").arg(binary);
+    let mut nested = checkout.python_program("crates/xtask/python/nested.py")?;
+    nested.arg(binary);
     nested.args(qemus.last()).arg(kernel).arg(checkout.output("outer"));
     let vmms = qemus.iter().chain(&firecracker).map(|vmm| format!("--vmm=kvm:{}", vmm.display()));
     run("Conformance tests in an outer guest", nested.args(vmms))

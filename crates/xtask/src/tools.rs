@@ -56,7 +56,7 @@ const NODE: &str = "nodejs=22.21.1";
 const OLDEST_NODE: [u32; 2] = [22, 19];
 
 /// The npm package that holds the JavaScript tests and their tools.
-pub const JAVASCRIPT: &str = "crates/forkyard/tests/e2e/javascript";
+pub const JAVASCRIPT: &str = "tests/e2e/javascript";
 
 pub fn install_for_demo(checkout: &Checkout) -> Result<()> {
     debian_packages(checkout, &TO_RUN)?;

@@ -4,11 +4,11 @@ import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import httpx
 import pytest
 
+from paths import SUPPORT
 from region import MIB, Process, wait_for
 from sandboxes import PATIENCE_SECONDS, create, fork, shell
 
@@ -20,7 +20,7 @@ class Hostile:
         self.region, self.id = region, sandbox.sandbox_id
         self.url = httpx.URL(region.env["E2B_API_URL"])
         self.headers = sandbox.connection_config.sandbox_headers
-        source = Path(__file__).with_name("false_agent.py").read_text()
+        source = (SUPPORT / "false_agent.py").read_text()
         sandbox.files.write("/tmp/false_agent.py", source)
         shell(sandbox, "(sleep 1; sudo python3 /tmp/false_agent.py) >/dev/null 2>&1 &")
         wait_for("it to take over", self._has_taken_over)

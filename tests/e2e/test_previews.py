@@ -8,7 +8,6 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 import pytest
@@ -16,6 +15,7 @@ from e2b import Sandbox
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from paths import SUPPORT
 from region import MIB, wait_for
 from sandboxes import LIFETIME_SECONDS, PATIENCE_SECONDS, create, fork, shell
 
@@ -28,7 +28,7 @@ def site(shared_region):
     """A snapshot in which `guest_site.py` is serving."""
     shared_region.point_sdk_here()
     sandbox = create()
-    sandbox.files.write("guest_site.py", Path(__file__).with_name("guest_site.py").read_text())
+    sandbox.files.write("guest_site.py", (SUPPORT / "guest_site.py").read_text())
     shell(sandbox, "python3 guest_site.py")
     snapshot = sandbox.create_snapshot(request_timeout=PATIENCE_SECONDS).snapshot_id
     sandbox.kill()

@@ -5,13 +5,12 @@ import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 from unittest.mock import patch
 
+from paths import JAVASCRIPT, SUPPORT
 from region import Region, wait_for
 from sandboxes import create, fork, shell
 
-HERE = Path(__file__).parent
 EXPIRY = "forkyard_certificate_expiry_timestamp_seconds"
 VALID_SECONDS, DAY_SECONDS = 30, 86_400
 CERTIFICATE = re.compile("-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----\n", re.S)
@@ -36,8 +35,8 @@ def test_dev_serves_the_api_and_previews_over_tls_to_whoever_has_its_env(binary,
     with patch.dict(os.environ), Region(binary, scratch / "region", options) as region:
         os.environ["METRICS"] = region.nodes["gateway-1"]["metrics"]
         os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-        subprocess.run([sys.executable, HERE / "tls_client.py"], check=True)
-        subprocess.run(["node", HERE / "javascript/tls.js"], check=True)
+        subprocess.run([sys.executable, SUPPORT / "tls_client.py"], check=True)
+        subprocess.run(["node", JAVASCRIPT / "tls.js"], check=True)
 
 
 def shorten(certs, node, end, folder):

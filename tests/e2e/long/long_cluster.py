@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
 from command_line import CommandLine
 from garage import Garage
 from hosts import Hosts, private_network
+from paths import SUPPORT
 from region import stop, wait_for
 from sandboxes import PATIENCE_SECONDS
 
@@ -179,7 +179,7 @@ def test_changes_wait_out_the_loss_of_the_leader_and_none_fails(three):
 
 def test_without_a_quorum_changes_are_refused_and_sandboxes_serve(three):
     hosts, forkyard, sandbox = three
-    forkyard("cp", Path(__file__).with_name("guest_site.py"), f"{sandbox}:")
+    forkyard("cp", SUPPORT / "guest_site.py", f"{sandbox}:")
     forkyard.sh(sandbox, "python3 guest_site.py")
     script = "echo began; read -r word; echo $word"
     command = forkyard.start("exec", "-i", sandbox, "sh", "-c", script, stdin=subprocess.PIPE)

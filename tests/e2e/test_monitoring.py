@@ -13,7 +13,8 @@ import subprocess
 import httpx
 import pytest
 
-from prometheus import CHECKOUT, SHIPPED, config_of, dashboard_queries, page, promtool
+from paths import CHECKOUT
+from prometheus import SHIPPED, config_of, dashboard_queries, page, promtool
 from region import stop, wait_for
 from sandboxes import create, fork
 from teams import new_team

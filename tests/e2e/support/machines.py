@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from hosts import ip
+from paths import SUPPORT
 from region import template_cache, wait_for
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -61,7 +62,7 @@ class Machine(ExitStack):
                 (cgroup / "cgroup.procs").write_text("0")
 
         kinds = ["--mount", "--pid", "--net", "--ipc", "--uts", "--cgroup"]
-        script = [Path(__file__).with_name("machine.sh"), os.environ["FORKYARD_TEST_BLANK_HOST"]]
+        script = [SUPPORT / "machine.sh", os.environ["FORKYARD_TEST_BLANK_HOST"]]
         script += [self.folder, template_cache(), *(f"{it}={at}" for it, at in cgroups.items())]
         command = ["setpriv", "--pdeathsig=KILL", "unshare", *kinds, "--kill-child", "sh", *script]
         unshare = subprocess.Popen(command, preexec_fn=join, stdout=subprocess.PIPE)

@@ -5,11 +5,11 @@ import socket
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from garage import free_ports
+from paths import SUPPORT
 from region import as_toml, processes
 from vmms import WITHOUT_KVM
 
@@ -96,7 +96,7 @@ def test_no_qemu(refusal, scratch):
 
 
 def test_no_userfaultfd(refusal):
-    wrapper = [sys.executable, Path(__file__).with_name("without_userfaultfd.py")]
+    wrapper = [sys.executable, SUPPORT / "without_userfaultfd.py"]
     assert "userfaultfd" in refusal(wrapper=wrapper)
 
 

@@ -2,15 +2,15 @@
 
 import re
 from contextlib import suppress
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
 from e2b import Sandbox, Template
 
+from paths import CHECKOUT
 from teams import new_team
 
-GATEWAY_SOURCE = Path(__file__).parents[3] / "gateway/src"
+GATEWAY_SOURCE = CHECKOUT / "crates/gateway/src"
 
 # It needs no key.
 OPEN = "open"

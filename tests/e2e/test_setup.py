@@ -13,11 +13,11 @@ import time
 import tomllib
 from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import httpx
 import pytest
 
+from paths import SUPPORT
 from region import wait_for
 from vmms import WITHOUT_KVM
 
@@ -264,7 +264,7 @@ def test_doctor_on_a_workers_host(setup):
     assert all(verdict == "warn" for _, verdict in wrong)
     assert "1000 files" in wrong["limits", "warn"] and "tcg" in wrong["accelerator", "warn"]
 
-    no_userfaultfd = [sys.executable, Path(__file__).with_name("without_userfaultfd.py")]
+    no_userfaultfd = [sys.executable, SUPPORT / "without_userfaultfd.py"]
     assert setup.failures(worker, wrapper=no_userfaultfd).keys() == {"userfaultfd"}
 
     hide = "mount -t tmpfs none /dev/net; mount -t tmpfs -r none /sys/fs/cgroup"

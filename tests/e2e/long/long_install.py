@@ -3,12 +3,10 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
+from paths import CHECKOUT
 from region import Region
 from sandboxes import create, fork, shell
-
-CHECKOUT = Path(__file__).resolve().parents[4]
 
 
 def test_a_binary_installed_from_git_forks_outside_the_checkout(scratch):

@@ -14,9 +14,10 @@ from pathlib import Path
 
 import httpx
 
+from paths import CHECKOUT
 from region import START_SECONDS, wait_for
 
-EXAMPLES = Path(__file__).parents[4] / "cluster-configs"
+EXAMPLES = CHECKOUT / "cluster-configs"
 # The test's own address on that network.
 HERE = "10.0.0.1"
 CLONE_NEWNET = 0x40000000

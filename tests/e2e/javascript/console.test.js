@@ -3,12 +3,12 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
-import { events } from "../../../../gateway/src/console/region/events.js";
-import { MAX_INDENT, branches } from "../../../../gateway/src/console/region/family.js";
-import { Emulator } from "../../../../gateway/src/console/terminal/emulator.js";
-import { pasted, pressed } from "../../../../gateway/src/console/terminal/keys.js";
-import { MAX_SCROLLBACK } from "../../../../gateway/src/console/terminal/screen.js";
-import { frames } from "../../../../gateway/src/console/terminal/shell.js";
+import { events } from "../../../crates/gateway/src/console/region/events.js";
+import { MAX_INDENT, branches } from "../../../crates/gateway/src/console/region/family.js";
+import { Emulator } from "../../../crates/gateway/src/console/terminal/emulator.js";
+import { pasted, pressed } from "../../../crates/gateway/src/console/terminal/keys.js";
+import { MAX_SCROLLBACK } from "../../../crates/gateway/src/console/terminal/screen.js";
+import { frames } from "../../../crates/gateway/src/console/terminal/shell.js";
 
 const bytesOf = (text) => new TextEncoder().encode(text);
 const byteByByte = (text) => Array.from(bytesOf(text), (byte) => Uint8Array.of(byte));

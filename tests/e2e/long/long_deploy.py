@@ -12,7 +12,6 @@ import subprocess
 import time
 import tomllib
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import httpx
 import pytest
@@ -20,9 +19,10 @@ import pytest
 from garage import Garage
 from hosts import EXAMPLES, ip, private_network
 from machines import Machine
+from paths import CHECKOUT
 from region import wait_for
 
-PAGE = Path(__file__).parents[4] / "docs/deploying.md"
+PAGE = CHECKOUT / "docs/deploying.md"
 CONTROLS = ["10.0.0.11", "10.0.0.12", "10.0.0.13"]
 WORKERS = ["10.0.0.21", "10.0.0.22"]
 LATER_WORKER, STORE, DESK = "10.0.0.23", "10.0.0.5", "10.0.0.2"

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from paths import JAVASCRIPT, SUPPORT
 from region import as_toml, wait_for
 from sandboxes import create, fork
 
-HERE = Path(__file__).parent
 HANDSHAKES = "forkyard_tls_handshakes_total"
 TLS_PORT, METRICS_PORT = 7843, 7844
 
@@ -130,5 +130,5 @@ def over_tls(region, scratch):
 
 
 def test_the_sdks_work_over_tls_and_http2(over_tls):
-    over_tls(sys.executable, HERE / "tls_client.py")
-    over_tls("node", HERE / "javascript/tls.js")
+    over_tls(sys.executable, SUPPORT / "tls_client.py")
+    over_tls("node", JAVASCRIPT / "tls.js")

@@ -13,9 +13,9 @@ from pathlib import Path
 import httpx
 
 from hosts import CLONE_NEWNET
+from paths import CHECKOUT
 from region import wait_for
 
-CHECKOUT = Path(__file__).parents[4]
 SHIPPED = CHECKOUT / "cluster-configs/prometheus"
 EXAMPLE_GATEWAY = "https://10.0.0.10:7700"
 # In the gateway's network.

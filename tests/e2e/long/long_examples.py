@@ -2,11 +2,12 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[4] / "docs" / "examples"
+from paths import CHECKOUT
+
+EXAMPLES = CHECKOUT / "docs" / "examples"
 OUTPUTS = {
     "best_of_n.py": """\
 before: 2 failing

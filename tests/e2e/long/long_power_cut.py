@@ -20,10 +20,11 @@ from pathlib import Path
 import httpx
 
 from garage import free_ports
+from paths import CHECKOUT
 from region import Region, wait_for
 from sandboxes import create
 
-INIT = Path(__file__).parents[4] / "chaos-tests/power_cut/init.c"
+INIT = CHECKOUT / "chaos-tests/power_cut/init.c"
 CUTS = 8
 WRITERS = 4
 # Compaction waits for as many entries as the catalog has rows, so few are kept.

@@ -6,13 +6,13 @@ import re
 import socket
 import ssl
 import subprocess
-from pathlib import Path
 
 import httpx
 import pandastack
 from e2b import Sandbox
 from websockets.sync.client import connect
 
+from paths import SUPPORT
 from sandboxes import PATIENCE_SECONDS, create, fork, shell
 
 GATEWAY = httpx.URL(os.environ["E2B_API_URL"])
@@ -43,7 +43,7 @@ def commands_and_files(sandbox: Sandbox) -> None:
 
 
 def previews(sandbox: Sandbox) -> None:
-    sandbox.files.write("guest_site.py", Path(__file__).with_name("guest_site.py").read_text())
+    sandbox.files.write("guest_site.py", (SUPPORT / "guest_site.py").read_text())
     shell(sandbox, "python3 guest_site.py")
     child = fork(sandbox, "same-host")
     host, trust = child.get_host(8000), ssl.create_default_context()

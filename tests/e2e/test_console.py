@@ -1,9 +1,10 @@
 """The web console's files, and its logic. `long_console.py` uses it in a browser."""
 
 import subprocess
-from pathlib import Path
 
-SOURCE = Path(__file__).parents[3] / "gateway/src/console"
+from paths import CHECKOUT, JAVASCRIPT
+
+SOURCE = CHECKOUT / "crates/gateway/src/console"
 TYPES = {".html": "text/html", ".css": "text/css", ".svg": "image/svg", ".js": "text/javascript"}
 
 
@@ -27,4 +28,4 @@ def test_every_file_is_served_with_no_key_and_a_strict_policy(region):
 
 def test_the_terminal_the_tree_and_the_event_reader():
     command = ["node", "--test", "--test-reporter=spec", "console.test.js"]
-    subprocess.run(command, cwd=Path(__file__).with_name("javascript"), check=True)
+    subprocess.run(command, cwd=JAVASCRIPT, check=True)
