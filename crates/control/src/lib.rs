@@ -1,4 +1,4 @@
-//! The control node: Raft, its storage, and the leader's loops. `docs/control.md` describes it.
+//! The control node: Raft, its storage, and the leader's loops. `docs/internals/control.md` describes it.
 
 mod acting;
 mod backups;

@@ -1,4 +1,4 @@
-//! Manifest and layer formats. Pure: no I/O, clock or randomness. `docs/formats.md` specifies them.
+//! Manifest and layer formats. Pure: no I/O, clock or randomness. `docs/internals/formats.md` specifies them.
 //!
 //! An address space, memory or disk, is a run of 4 KiB pages. A layer holds some of them, each at
 //! its own address, and a manifest says which layer holds which range.

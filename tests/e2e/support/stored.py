@@ -1,4 +1,4 @@
-"""Opens a region's encrypted objects by docs/formats.md, with none of Forkyard's code."""
+"""Opens a region's encrypted objects by docs/internals/formats.md, with none of Forkyard's code."""
 
 import ctypes
 import struct
