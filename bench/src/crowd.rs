@@ -6,13 +6,13 @@ use std::io;
 use std::path::Path;
 
 use anyhow::Result;
-use forkyard_catalog::{Newborn, Source};
+use forkyard_catalog::{NewSandbox, Source};
 use forkyard_model::{Placement, SandboxId, SnapshotId};
 use forkyard_rpc::control::Fork;
 use serde_json::json;
 
 use crate::controls::Controls;
-use crate::fleet::{Fleet, LIFETIME, newborn};
+use crate::fleet::{Fleet, LIFETIME, new_sandbox};
 
 const ROOM_ON_A_WORKER: u64 = 1000;
 
@@ -28,7 +28,7 @@ pub async fn run(binary: &Path, dir: &Path, workers: usize) -> Result<()> {
         let (parent, metadata): (Option<SandboxId>, Vec<BTreeMap<String, String>>) =
             serde_json::from_str(&line?)?;
         let children: Vec<_> =
-            metadata.into_iter().map(|metadata| Newborn { metadata, ..newborn() }).collect();
+            metadata.into_iter().map(|metadata| NewSandbox { metadata, ..new_sandbox() }).collect();
         let ids = json!(children.iter().map(|child| child.id.to_string()).collect::<Vec<_>>());
         let source = parent.map_or(Source::Named("base".parse()?), Source::Sandbox);
         let (snapshot, placement) = (SnapshotId(rand::random()), Placement::Spread);

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
-use forkyard_catalog::{Addresses, Newborn, Offer, RENEW_EVERY};
+use forkyard_catalog::{Addresses, NewSandbox, Offer, RENEW_EVERY};
 use forkyard_model::*;
 use forkyard_rpc::Leader;
-use forkyard_rpc::control::{AddTemplate, Caller, Claim, Create, Poll, Register, Renew};
+use forkyard_rpc::control::{AddTemplate, Caller, Create, HoldSnapshot, Poll, Register, Renew};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, sleep};
 
@@ -49,7 +49,7 @@ impl Fleet {
         let (leader, caller) = fleet.workers[0].clone();
         let layers = cached[..2].iter().map(|&id| LayerUse { id, stored_bytes: 1 << 26 }).collect();
         let name = TemplateName::base();
-        leader.claim(Claim { caller: caller.clone(), snapshot }).await?;
+        leader.hold_snapshot(HoldSnapshot { caller: caller.clone(), snapshot }).await?;
         leader
             .add_template(AddTemplate {
                 caller,
@@ -112,16 +112,16 @@ fn offer(number: usize, room: u64) -> Result<Offer> {
     })
 }
 
-pub fn newborn() -> Newborn {
+pub fn new_sandbox() -> NewSandbox {
     let entropy = rand::random();
     let (id, token) = (SandboxId::from_entropy(entropy), TokenDigest::of(&entropy));
-    Newborn::new(id, Default::default(), token)
+    NewSandbox::new(id, Default::default(), token)
 }
 
 /// Commits one placement.
 pub async fn place(leader: &Leader) -> Result<SandboxId> {
     let create = Create {
-        newborn: newborn(),
+        new_sandbox: new_sandbox(),
         template: "base".parse()?,
         spec: Arc::default(),
         size: Size::default(),

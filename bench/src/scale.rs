@@ -16,7 +16,7 @@ use tokio::time::sleep;
 
 use crate::commits::rate;
 use crate::controls::{Controls, eventually};
-use crate::fleet::{Fleet, LIFETIME, newborn, place};
+use crate::fleet::{Fleet, LIFETIME, new_sandbox, place};
 
 const FILL_WIDTH: usize = 50;
 const PLACEMENTS: usize = 500;
@@ -35,7 +35,7 @@ pub async fn run(binary: &Path, dir: &Path, workers: usize, sandboxes: usize) ->
         let fork = Fork {
             source: Source::Named("base".parse()?),
             snapshot: SnapshotId(rand::random()),
-            children: (0..FILL_WIDTH).map(|_| newborn()).collect(),
+            children: (0..FILL_WIDTH).map(|_| new_sandbox()).collect(),
             lifetime: LIFETIME,
             placement: Placement::Spread,
         };

@@ -8,12 +8,28 @@ use std::{env, fs};
 
 use tonic_build::manual::{Builder, Method, Service};
 
+/// The methods whose name on the wire differs from their name in the code. Nodes of other releases
+/// call them by the second.
+const WIRE_NAMES: [(&str, &str); 7] = [
+    ("build_base", "foundation"),
+    ("hold_snapshot", "claim"),
+    ("keys_by_node", "holdings"),
+    ("recent_story", "lately"),
+    ("release_holds", "tidy"),
+    ("resolve_checkpoint", "settle_checkpoint"),
+    ("take_capture", "seal"),
+];
+
+fn wire_name(method: &str) -> &str {
+    WIRE_NAMES.iter().find(|(name, _)| *name == method).map_or(method, |(_, wire)| wire)
+}
+
 /// Each method is its name, request and reply, with the types as `src/<module>.rs` names them.
 /// The request of one whose name ends in `_stream` is a stream of those.
 fn service(name: &str, methods: &[(&str, &str, &str)]) -> io::Result<()> {
     let service = Service::builder().name(name).package("forkyard.v1");
     let service = methods.iter().fold(service, |service, (method, request, reply)| {
-        let words = method.split('_').map(|word| word[..1].to_uppercase() + &word[1..]);
+        let words = wire_name(method).split('_').map(|word| word[..1].to_uppercase() + &word[1..]);
         let is_stream = method.ends_with("_stream");
         let method = Method::builder()
             .name(method)
@@ -35,6 +51,7 @@ fn list_messages(service: &str, methods: &[(&str, &str, &str)]) -> io::Result<()
     writeln!(file, "#[cfg(test)] pub(crate) mod messages {{ use forkyard_fixtures::Message;")?;
     writeln!(file, "pub fn all() -> Vec<Message> {{ vec![")?;
     for (method, request, reply) in methods {
+        let method = wire_name(method);
         for (half, kind) in [("request", request), ("reply", reply)] {
             writeln!(file, r#"Message::of::<super::{kind}>("{service}.{method}.{half}"),"#)?;
         }
@@ -91,7 +108,7 @@ fn main() -> io::Result<()> {
         &[
             ("follow", "Follow", "Answer<super::Choice>"),
             ("view", "Nothing", "View"),
-            ("holdings", "Nothing", "Answer<super::Holdings>"),
+            ("keys_by_node", "Nothing", "Answer<super::KeysByNode>"),
         ],
     )?;
     service(
@@ -120,7 +137,7 @@ fn main() -> io::Result<()> {
             ("bind", "Bind", "DeviceState"),
             ("learn", "VmId", "Nothing"),
             ("prepare", "Prepare", "Nothing"),
-            ("seal", "Seal", "Changed"),
+            ("take_capture", "TakeCapture", "Changed"),
             ("watch", "VmId", "Fault"),
             ("close", "VmId", "Nothing"),
             ("publish", "Upload", "Layers"),

@@ -124,13 +124,13 @@ pub struct Description {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Report {
     Output(Base64),
-    Done(Standing),
+    Done(GuestState),
     Described(Description),
 }
 
 /// A guest after a step.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Standing {
+pub struct GuestState {
     pub free_disk_mib: u64,
     /// What the steps since its boot have left in its memory, which a snapshot would carry.
     pub used_memory_mib: u64,

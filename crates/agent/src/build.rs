@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use archive::{OldFolders, Placing};
-use forkyard_agent_protocol::build::{Standing, Step};
+use forkyard_agent_protocol::build::{GuestState, Step};
 use forkyard_agent_protocol::envd::{DEFAULT_USER, ProcessConfig, RpcError, StartRequest};
 use forkyard_agent_protocol::variables;
 use procfs_core::{FromRead, Meminfo};
@@ -43,7 +43,7 @@ impl Builder {
         self,
         step: Step,
         archive: impl Read + Send + 'static,
-    ) -> Result<Standing, RpcError> {
+    ) -> Result<GuestState, RpcError> {
         static FREE_AT_FIRST: OnceLock<u64> = OnceLock::new();
         let free_memory = || Meminfo::from_file("/proc/meminfo").map_or(0, |it| it.mem_free);
         let free_at_first = *FREE_AT_FIRST.get_or_init(free_memory);
@@ -60,7 +60,7 @@ impl Builder {
         off_thread(rustix::fs::sync).await;
 
         let disk = rustix::fs::statvfs("/").map_err(failed)?;
-        let standing = Standing {
+        let standing = GuestState {
             free_disk_mib: (disk.f_bavail * disk.f_frsize) >> 20,
             used_memory_mib: free_at_first.saturating_sub(free_memory()) >> 20,
             serves: defaults.start.is_some(),

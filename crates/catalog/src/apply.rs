@@ -98,7 +98,7 @@ impl Entry<'_> {
                 self.evacuate(&id, epoch, snapshot, now)
             }
             Command::Land { id, epoch, worker, now } => self.land(&id, epoch, worker, now),
-            Command::Claim { worker, incarnation, snapshot } => {
+            Command::HoldSnapshot { worker, incarnation, snapshot } => {
                 self.claim(&worker, incarnation, snapshot)
             }
             Command::Release { worker, incarnation, snapshots } => {
@@ -178,14 +178,14 @@ impl Entry<'_> {
                 Ok(())
             }
             Command::Template { team, change, now } => self.change_template(&team, change, now),
-            Command::Volume { visitor, volume, change, now } => {
-                self.change_volume(&visitor, volume, change, now)
+            Command::Volume { requester, volume, change, now } => {
+                self.change_volume(&requester, volume, change, now)
             }
-            Command::ClaimBlob { visitor, id, now } => {
-                self.claim_blob(self.catalog.team_of(&visitor)?, id, now)
+            Command::ClaimBlob { requester, id, now } => {
+                self.claim_blob(self.catalog.team_of(&requester)?, id, now)
             }
-            Command::DropBlob { visitor, id } => {
-                self.drop_claim(&self.catalog.team_of(&visitor)?, id);
+            Command::DropBlob { requester, id } => {
+                self.drop_claim(&self.catalog.team_of(&requester)?, id);
                 Ok(())
             }
             Command::By { actor, now, command } => self.run_for(actor, now, *command),

@@ -31,7 +31,8 @@ pub struct RunOrder {
     pub template: TemplateName,
     /// The one whose manifest it starts from.
     pub snapshot: SnapshotId,
-    pub whereabouts: Whereabouts,
+    #[serde(rename = "whereabouts")]
+    pub snapshot_location: SnapshotLocation,
     pub contents: Contents,
     /// The pause that it is in. Its guest stays stopped from that capture until this changes.
     pub pausing: Option<SnapshotId>,
@@ -68,7 +69,7 @@ pub struct EgressOrder {
 
 /// Where a run finds its snapshot.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Whereabouts {
+pub enum SnapshotLocation {
     Store,
     /// Its own worker captures it.
     Here,
@@ -133,7 +134,7 @@ impl Catalog {
                 epoch: sandbox.epoch,
                 template: sandbox.template.clone(),
                 snapshot: snapshot.manifest,
-                whereabouts: self.whereabouts(snapshot, name)?,
+                snapshot_location: self.snapshot_location(snapshot, name)?,
                 contents,
                 pausing: sandbox.pausing(),
                 fenced: sandbox.spec.policy.failover,
@@ -185,11 +186,15 @@ impl Catalog {
         })
     }
 
-    fn whereabouts(&self, snapshot: &Snapshot, asking: &WorkerName) -> Option<Whereabouts> {
+    fn snapshot_location(
+        &self,
+        snapshot: &Snapshot,
+        asking: &WorkerName,
+    ) -> Option<SnapshotLocation> {
         Some(match &snapshot.pending {
-            None => Whereabouts::Store,
-            Some(_) if snapshot.origin == *asking => Whereabouts::Here,
-            Some(order) => Whereabouts::Lent(Lender {
+            None => SnapshotLocation::Store,
+            Some(_) if snapshot.origin == *asking => SnapshotLocation::Here,
+            Some(order) => SnapshotLocation::Lent(Lender {
                 worker: snapshot.origin.clone(),
                 address: self.worker(&snapshot.origin)?.offer.addresses.rpc.clone(),
                 revision: order.ordered,

@@ -16,11 +16,12 @@ pub struct Event {
     pub number: u64,
     pub at: UnixMillis,
     pub key: KeyRef,
-    pub deed: Deed,
+    #[serde(rename = "deed")]
+    pub audit_action: AuditAction,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Deed {
+pub struct AuditAction {
     /// Whose things it changed. What concerns the whole region has none.
     pub team: Option<TeamName>,
     pub action: String,
@@ -47,36 +48,45 @@ impl Catalog {
 
     /// What a command of a member of `team`, or of an operator, is about to do. What a gateway does
     /// by itself on the way is `None`.
-    pub(crate) fn deed(&self, command: &Command, team: Option<TeamName>) -> Option<Deed> {
+    pub(crate) fn audit_action(
+        &self,
+        command: &Command,
+        team: Option<TeamName>,
+    ) -> Option<AuditAction> {
         use Command::*;
-        let deed = |action: &str, subject: &dyn ToString, detail: String| Deed {
+        let audit_action = |action: &str, subject: &dyn ToString, detail: String| AuditAction {
             team: team.clone(),
             action: action.to_owned(),
             subject: subject.to_string(),
             detail,
         };
-        let plain = |action, subject: &dyn ToString| deed(action, subject, String::new());
-        let of = |team: &TeamName, deed| Deed { team: Some(team.clone()), ..deed };
+        let plain = |action, subject: &dyn ToString| audit_action(action, subject, String::new());
+        let of = |team: &TeamName, audit_action| AuditAction {
+            team: Some(team.clone()),
+            ..audit_action
+        };
         Some(match command {
             Create { child, template, .. } => {
-                deed("sandbox.create", &child.newborn.id, format!("from {template}"))
+                audit_action("sandbox.create", &child.new_sandbox.id, format!("from {template}"))
             }
             Fork { source, children, .. } => {
                 let detail = Child::list(children);
                 match source {
-                    Source::Sandbox(id) => deed("sandbox.fork", id, detail),
-                    Source::Named(name) => deed("snapshot.fork", name, detail),
+                    Source::Sandbox(id) => audit_action("sandbox.fork", id, detail),
+                    Source::Named(name) => audit_action("snapshot.fork", name, detail),
                 }
             }
             Pause { id, .. } => plain("sandbox.pause", id),
             Resume { id, .. } if self.sandbox(id).ok()?.is_paused() => plain("sandbox.resume", id),
-            Rollback { id, to, .. } => deed("sandbox.rollback", id, format!("to {to}")),
+            Rollback { id, to, .. } => audit_action("sandbox.rollback", id, format!("to {to}")),
             SetDeadline { id, only_later: false, .. } => plain("sandbox.set_timeout", id),
             SetPolicy { id, .. } => plain("sandbox.set_policy", id),
             SetNetwork { id, .. } => plain("sandbox.set_network", id),
             End { id, reason: EndReason::Killed { .. }, .. } => plain("sandbox.kill", id),
             EndFamily { root, .. } => plain("sandbox.kill_tree", root),
-            Keep { id, snapshot, .. } => deed("snapshot.create", snapshot, format!("of {id}")),
+            Keep { id, snapshot, .. } => {
+                audit_action("snapshot.create", snapshot, format!("of {id}"))
+            }
             DeleteSnapshot { team, name }
                 if name.as_str().parse().is_ok_and(|it| self.own_template(team, &it).is_ok()) =>
             {
@@ -84,10 +94,14 @@ impl Catalog {
             }
             Template { change, .. } => match change {
                 TemplateChange::Request { build, name, .. } => {
-                    deed("template.build", name, format!("as {build}"))
+                    audit_action("template.build", name, format!("as {build}"))
                 }
-                TemplateChange::Tag { target, tags } => deed("template.tag", target, listed(tags)),
-                TemplateChange::Untag { name, tags } => deed("template.untag", name, listed(tags)),
+                TemplateChange::Tag { target, tags } => {
+                    audit_action("template.tag", target, listed(tags))
+                }
+                TemplateChange::Untag { name, tags } => {
+                    audit_action("template.untag", name, listed(tags))
+                }
                 TemplateChange::Share { name, public: true } => plain("template.share", name),
                 TemplateChange::Share { name, .. } => plain("template.unshare", name),
                 TemplateChange::Prune => plain("template.prune", &"cache"),
@@ -99,9 +113,11 @@ impl Catalog {
             }
             DeleteSnapshot { name, .. } => plain("snapshot.delete", name),
             PutSecret { secret } if secret.version == 1 => plain("secret.create", &secret.name),
-            PutSecret { secret } => {
-                deed("secret.update", &secret.name, format!("to version {}", secret.version))
-            }
+            PutSecret { secret } => audit_action(
+                "secret.update",
+                &secret.name,
+                format!("to version {}", secret.version),
+            ),
             DeleteSecret { team, id } => {
                 plain("secret.delete", &self.secrets(team).find(|it| it.id == *id)?.name)
             }
@@ -112,13 +128,18 @@ impl Catalog {
             DeleteTeam { name } => of(name, plain("team.delete", name)),
             IssueKey { key } => {
                 let scopes: Vec<_> = key.scopes.iter().map(|scope| scope.as_str()).collect();
-                of(&key.team, deed("key.issue", &key.id, format!("for {}", scopes.join(" "))))
+                of(
+                    &key.team,
+                    audit_action("key.issue", &key.id, format!("for {}", scopes.join(" "))),
+                )
             }
             RevokeKey { id, .. } => of(&self.keys.get(id)?.team, plain("key.revoke", id)),
             Drain { worker, draining: true, .. } => plain("worker.drain", worker),
             Drain { worker, .. } => plain("worker.undrain", worker),
             RemoveWorker { worker, .. } => plain("worker.remove", worker),
-            SetControl { id, address: Some(at) } => deed("control.add", id, format!("at {at}")),
+            SetControl { id, address: Some(at) } => {
+                audit_action("control.add", id, format!("at {at}"))
+            }
             SetControl { id, .. } => plain("control.remove", id),
             Backup { id, .. } | Recovery { step: RecoveryStep::BeginBackup { id, .. }, .. } => {
                 plain("backup.create", id)

@@ -101,11 +101,12 @@ impl Catalog {
             self.kept_as(team, name).map_or(0, |(_, kept)| encoded_bytes(&kept.spec))
         };
         let (team, inherited) = match command.itself() {
-            Command::Create { child, template, .. } if !self.knows(&child.newborn.id) => {
-                (child.newborn.team.clone(), kept_spec(&child.newborn.team, template))
+            Command::Create { child, template, .. } if !self.knows(&child.new_sandbox.id) => {
+                (child.new_sandbox.team.clone(), kept_spec(&child.new_sandbox.team, template))
             }
             Command::Fork { source, children, .. } => {
-                let first = &children.first().filter(|it| !self.knows(&it.newborn.id))?.newborn;
+                let first =
+                    &children.first().filter(|it| !self.knows(&it.new_sandbox.id))?.new_sandbox;
                 let spec = match source {
                     Source::Sandbox(id) => encoded_bytes(&self.sandbox(id).ok()?.spec),
                     Source::Named(name) => kept_spec(&first.team, name),
@@ -128,7 +129,7 @@ impl Catalog {
             Command::Template { team, change: TemplateChange::Request { build, .. }, .. } => {
                 (!self.builds.contains_key(build)).then(|| (team.clone(), 0))?
             }
-            Command::Volume { visitor, volume, change, .. } => {
+            Command::Volume { requester, volume, change, .. } => {
                 let is_new = match change {
                     VolumeChange::Create(_) => !self.volumes.contains_key(volume),
                     VolumeChange::Make { inode, parent, name, content, .. } => {
@@ -138,7 +139,7 @@ impl Catalog {
                     }
                     _ => false,
                 };
-                (self.team_of(visitor).ok().filter(|_| is_new)?, 0)
+                (self.team_of(requester).ok().filter(|_| is_new)?, 0)
             }
             _ => return None,
         };

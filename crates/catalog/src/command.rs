@@ -9,8 +9,8 @@ use forkyard_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ApiKey, Checkpoint, CheckpointChange, EndReason, Newborn, Offer, RecoveryStep, Row, Secret,
-    Source, TemplateChange, Visitor, VolumeChange,
+    ApiKey, Checkpoint, CheckpointChange, EndReason, NewSandbox, Offer, RecoveryStep, Requester,
+    Row, Secret, Source, TemplateChange, VolumeChange,
 };
 
 /// The highest format level that this build understands. A region keeps the level that it was
@@ -21,14 +21,15 @@ pub const FORMAT_LEVEL: u32 = 2;
 /// A new sandbox and the worker that the leader chose for it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Child {
-    pub newborn: Newborn,
+    #[serde(rename = "newborn")]
+    pub new_sandbox: NewSandbox,
     pub worker: WorkerName,
 }
 
 impl Child {
     /// How many a fork made, and the first few.
     pub(crate) fn list(children: &[Self]) -> String {
-        let named: Vec<_> = children.iter().take(8).map(|it| it.newborn.id.as_str()).collect();
+        let named: Vec<_> = children.iter().take(8).map(|it| it.new_sandbox.id.as_str()).collect();
         format!("into {}: {}", children.len(), named.join(" "))
     }
 }
@@ -97,7 +98,8 @@ pub enum Command {
         now: UnixMillis,
     },
     /// A worker is about to upload a template's objects under this name.
-    Claim {
+    #[serde(rename = "Claim")]
+    HoldSnapshot {
         worker: WorkerName,
         incarnation: Incarnation,
         snapshot: SnapshotId,
@@ -309,20 +311,23 @@ pub enum Command {
         now: UnixMillis,
     },
     Volume {
-        visitor: Visitor,
+        #[serde(rename = "visitor")]
+        requester: Requester,
         volume: VolumeId,
         change: VolumeChange,
         now: UnixMillis,
     },
     /// A blob is about to be uploaded under this id.
     ClaimBlob {
-        visitor: Visitor,
+        #[serde(rename = "visitor")]
+        requester: Requester,
         id: BlobId,
         now: UnixMillis,
     },
     /// That upload has come to nothing.
     DropBlob {
-        visitor: Visitor,
+        #[serde(rename = "visitor")]
+        requester: Requester,
         id: BlobId,
     },
     /// Another command, and who asked for it, for the audit log.

@@ -2,12 +2,12 @@
 //!
 //! There are two ways to match. A worker restores whatever has its own kind, which is all that format
 //! level 1 knows. From level 2, a snapshot also records its [`Needs`] and a worker its
-//! [`Abilities`](forkyard_model::Abilities), and any worker that meets those needs will do. Nothing
+//! [`Capabilities`](forkyard_model::Abilities), and any worker that meets those needs will do. Nothing
 //! here reads the level: below level 2 no offer has abilities, so the first way is the only one.
 
 use std::sync::Arc;
 
-use forkyard_model::{Compat, Contents, Needs, Shortfall, VirtualHardware};
+use forkyard_model::{Compat, Contents, Incompatibility, Needs, VirtualHardware};
 
 use crate::{Offer, Sandbox, Snapshot};
 
@@ -20,12 +20,12 @@ impl Offer {
     }
 
     /// Why it cannot restore that memory, if there is more to say than that its kind differs.
-    pub(crate) fn shortfall<'a>(&self, saved: &'a Compat) -> Option<Shortfall<'a>> {
+    pub(crate) fn shortfall<'a>(&self, saved: &'a Compat) -> Option<Incompatibility<'a>> {
         self.compare(saved).flatten()
     }
 
     /// `None` if the needs and the abilities cannot be compared.
-    fn compare<'a>(&self, saved: &'a Compat) -> Option<Option<Shortfall<'a>>> {
+    fn compare<'a>(&self, saved: &'a Compat) -> Option<Option<Incompatibility<'a>>> {
         let (abilities, needs) = self.abilities.as_ref().zip(saved.needs.as_ref())?;
         let is_alike = saved.vmm == self.compat.vmm && saved.accelerator == self.compat.accelerator;
         is_alike.then(|| abilities.shortfall(needs, saved.accelerator))

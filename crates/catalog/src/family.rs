@@ -13,23 +13,23 @@ use crate::{Catalog, EndReason, Ended, Rejection, Role, Snapshot, State};
 pub struct Family {
     /// Parents before their children. An ended sandbox is here only if a descendant lives, or a
     /// snapshot of it or of a descendant is kept.
-    pub sandboxes: Vec<Relative>,
+    pub sandboxes: Vec<FamilyMember>,
     /// Those that the living ones started from or have as checkpoints, and those kept of any, the
     /// last with an empty spec.
-    pub snapshots: Vec<Weighed>,
+    pub snapshots: Vec<SizedSnapshot>,
     /// There were more than `MAX_FAMILY`.
     pub truncated: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Relative {
+pub struct FamilyMember {
     pub id: SandboxId,
     pub parent: Option<SandboxId>,
-    pub life: Result<Living, EndReason>,
+    pub life: Result<LiveSandbox, EndReason>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Living {
+pub struct LiveSandbox {
     pub state: State,
     pub template: TemplateName,
     pub worker: WorkerName,
@@ -39,7 +39,7 @@ pub struct Living {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Weighed {
+pub struct SizedSnapshot {
     /// Without its layers, which are most of its size and which no client is shown.
     pub snapshot: Snapshot,
     /// The stored bytes that no other durable snapshot uses. Zero while it is pending.
@@ -51,7 +51,7 @@ impl Catalog {
     pub fn family(&self, team: &TeamName, root: Option<&SandboxId>) -> Result<Family, Rejection> {
         root.map_or(Ok(()), |root| self.check_owner(team, root))?;
         if let Some(root) = root
-            && self.ended.get(root).is_none_or(|ended| ended.role == Role::Spare)
+            && self.ended.get(root).is_none_or(|ended| ended.role == Role::Unlinked)
         {
             self.sandbox(root)?;
         }
@@ -68,7 +68,7 @@ impl Catalog {
         let sandboxes: Vec<_> = members.into_iter().filter_map(|id| self.relative(id)).collect();
 
         let mut seen = BTreeSet::new();
-        let used = sandboxes.iter().flat_map(|Relative { id, life, .. }| {
+        let used = sandboxes.iter().flat_map(|FamilyMember { id, life, .. }| {
             let held = life.iter().flat_map(|it| [&it.snapshot].into_iter().chain(&it.checkpoints));
             held.chain(self.index.kept_of.get(id))
         });
@@ -83,11 +83,14 @@ impl Catalog {
         Ok(Family { sandboxes, snapshots, truncated })
     }
 
-    pub fn weigh(&self, snapshot: &Snapshot) -> Weighed {
+    pub fn weigh(&self, snapshot: &Snapshot) -> SizedSnapshot {
         let stored = snapshot.layers.iter().filter(|_| snapshot.pending.is_none());
         let own = stored.filter(|layer| self.index.readers.count(&layer.id) == 1);
         let exclusive_bytes = own.map(|layer| layer.stored_bytes).fold(0, u64::saturating_add);
-        Weighed { snapshot: Snapshot { layers: Vec::new(), ..snapshot.clone() }, exclusive_bytes }
+        SizedSnapshot {
+            snapshot: Snapshot { layers: Vec::new(), ..snapshot.clone() },
+            exclusive_bytes,
+        }
     }
 
     /// The sandboxes that a kill ended, for as long as they are remembered.
@@ -115,13 +118,13 @@ impl Catalog {
         self.index.living_children.get(&parent).chain(self.index.ended_children.get(&parent))
     }
 
-    fn relative(&self, id: &SandboxId) -> Option<Relative> {
+    fn relative(&self, id: &SandboxId) -> Option<FamilyMember> {
         if let Some(Ended { parent, reason, .. }) = self.ended.get(id) {
             let life = Err(reason.clone());
-            return Some(Relative { id: id.clone(), parent: parent.clone(), life });
+            return Some(FamilyMember { id: id.clone(), parent: parent.clone(), life });
         }
         let sandbox = self.sandbox(id).ok()?;
-        let living = Living {
+        let living = LiveSandbox {
             state: if sandbox.transit.is_some() { State::Running } else { sandbox.state },
             template: sandbox.template.clone(),
             worker: sandbox.worker.clone(),
@@ -129,6 +132,6 @@ impl Catalog {
             checkpoints: sandbox.checkpoints.iter().map(|checkpoint| checkpoint.snapshot).collect(),
             started_at: sandbox.started_at,
         };
-        Some(Relative { id: id.clone(), parent: sandbox.parent.clone(), life: Ok(living) })
+        Some(FamilyMember { id: id.clone(), parent: sandbox.parent.clone(), life: Ok(living) })
     }
 }

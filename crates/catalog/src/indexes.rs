@@ -13,7 +13,7 @@ use forkyard_model::{
 use serde::Serialize;
 
 use crate::budget::encoded_bytes;
-use crate::quotas::{self, Holdings};
+use crate::quotas::{self, TeamTotals};
 use crate::{
     Backup, BlobClaim, Build, Cached, EndReason, Ended, Event, Hold, Inode, Item, Key, Node, Role,
     Sandbox, Secret, Snapshot, TeamTemplate, Template, Volume,
@@ -57,7 +57,7 @@ pub(crate) struct Indexes {
     pub by_creation: Groups<TeamName, (UnixMillis, SnapshotId)>,
     pub by_expiry: BTreeSet<(UnixMillis, SnapshotId)>,
 
-    pub holdings: BTreeMap<TeamName, Holdings>,
+    pub holdings: BTreeMap<TeamName, TeamTotals>,
     /// Of all teams' rows.
     pub bytes: u64,
     pub events_of: Groups<Option<TeamName>, u64>,
@@ -116,10 +116,10 @@ impl Indexes {
         self.living_children.mark(sandbox.parent.clone(), id.clone(), present);
     }
 
-    fn account(&mut self, team: &TeamName, change: impl FnOnce(&mut Holdings)) {
+    fn account(&mut self, team: &TeamName, change: impl FnOnce(&mut TeamTotals)) {
         let held = self.holdings.entry(team.clone()).or_default();
         change(held);
-        if *held == Holdings::default() {
+        if *held == TeamTotals::default() {
             self.holdings.remove(team);
         }
     }
@@ -194,13 +194,13 @@ impl Indexes {
     }
 
     pub fn event(&mut self, event: &Event, present: bool) {
-        self.events_of.mark(event.deed.team.clone(), event.number, present);
+        self.events_of.mark(event.audit_action.team.clone(), event.number, present);
     }
 
     pub fn ended(&mut self, ended: &Ended, present: bool) {
         let Ended { id, reason, revision, parent, role, .. } = ended;
         self.by_end.mark(*role, (*revision, id.clone()), present);
-        if *role != Role::Spare {
+        if *role != Role::Unlinked {
             self.ended_children.mark(parent.clone(), id.clone(), present);
         }
         if let EndReason::Killed { request } = reason {

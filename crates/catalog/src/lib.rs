@@ -8,7 +8,6 @@ mod apply;
 mod assignment;
 mod audit;
 mod budget;
-mod census;
 mod command;
 mod compatibility;
 mod family;
@@ -25,6 +24,7 @@ mod quotas;
 mod reconcile;
 mod records;
 mod recovery;
+mod region_counts;
 mod rejection;
 mod seed;
 mod spending;
@@ -36,14 +36,13 @@ mod volumes;
 
 pub use apply::{Applied, BUILD_LEASE, CheckpointChange, TRANSIT_LIMIT, first_line_of};
 pub use assignment::{
-    Assignment, CaptureOrder, EgressOrder, Lender, RunOrder, TemplateOrder, Whereabouts,
+    Assignment, CaptureOrder, EgressOrder, Lender, RunOrder, SnapshotLocation, TemplateOrder,
 };
-pub use audit::{Deed, Event};
+pub use audit::{AuditAction, Event};
 pub use budget::{Growth, share_of};
-pub use census::Census;
 pub use command::{Child, Command, FORMAT_LEVEL};
 pub use compatibility::HARDWARE_LEVEL;
-pub use family::{Family, Living, Relative, Weighed};
+pub use family::{Family, FamilyMember, LiveSandbox, SizedSnapshot};
 pub use fence::{Fence, Lease};
 pub use lease::{LEASE, Leases, MARGIN, RENEW_EVERY};
 pub use listing::{Cursor, Filter, SnapshotFilter};
@@ -51,20 +50,21 @@ pub use planner::Planner;
 pub use quotas::Usage;
 pub use reconcile::{Ledger, Steps};
 pub use records::{
-    Addresses, Backup, Cause, Checkpoint, Edition, EndReason, Ended, Heritage, Hold, Kept, Key,
-    Move, Offer, Pending, Revival, Role, Row, Sandbox, Save, Saves, Snapshot, State, Template,
+    Addresses, Backup, Cause, Checkpoint, Edition, EndReason, Ended, Hold, Kept, Key, Move, Offer,
+    Pending, RestoreOrigin, Role, Row, RunOrigin, Sandbox, Save, Saves, Snapshot, State, Template,
     Worker,
 };
 pub use recovery::{RecoveryStep, Staged, StoredBackup, backed_up_objects};
+pub use region_counts::RegionCounts;
 pub use rejection::Rejection;
-pub use seed::{Newborn, Source};
+pub use seed::{NewSandbox, Source};
 pub use tables::{Catalog, Change};
 pub use templates::{
-    Build, BuildFailure, BuildState, Cached, Foundation, Item, Product, TeamTemplate,
-    TemplateChange, Wish,
+    Build, BuildBase, BuildFailure, BuildOptions, BuildOutput, BuildState, Cached, Item,
+    TeamTemplate, TemplateChange,
 };
 pub use tenants::{ApiKey, SECRET_ID_PREFIX, Secret, Team};
 pub use update::Update;
 pub use volumes::{
-    Attributes, BlobClaim, Content, Inode, Misstep, Node, ROOT, Visitor, Volume, VolumeChange,
+    Attributes, BlobClaim, Content, FsError, Inode, Node, ROOT, Requester, Volume, VolumeChange,
 };

@@ -19,7 +19,7 @@ impl Catalog {
 
     /// A region that was restored shares objects with one that may yet be started again.
     pub fn may_collect(&self) -> bool {
-        self.heritage().is_none_or(|heritage| heritage.unretired.is_empty())
+        self.restore_origin().is_none_or(|restore_origin| restore_origin.unretired.is_empty())
     }
 
     /// The snapshots that any worker holds, with repeats.

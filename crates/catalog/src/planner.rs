@@ -13,7 +13,7 @@ use forkyard_model::{
 };
 
 use crate::placement::{Candidate, Search};
-use crate::{Catalog, Child, Command, Leases, Newborn, Rejection, Source};
+use crate::{Catalog, Child, Command, Leases, NewSandbox, Rejection, Source};
 
 type Plan = Result<Option<Command>, Rejection>;
 
@@ -31,7 +31,7 @@ impl Planner<'_> {
     #[expect(clippy::too_many_arguments, reason = "the fields of one request")]
     pub fn create(
         self,
-        newborn: &Newborn,
+        new_sandbox: &NewSandbox,
         template: &SnapshotName,
         spec: &Arc<Spec>,
         size: Size,
@@ -39,18 +39,18 @@ impl Planner<'_> {
         lifetime: Duration,
         placement: Placement,
     ) -> Plan {
-        if self.catalog.is_born(newborn, made_by)? {
+        if self.catalog.is_born(new_sandbox, made_by)? {
             return Ok(None);
         }
-        let seed = self.catalog.seed_of_create(&newborn.team, template, spec, size)?;
-        seed.specs(self.catalog, [newborn].into_iter())?;
-        let mut field = self.field(&seed.builds, Search::for_one(&newborn.id, placement));
+        let seed = self.catalog.seed_of_create(&new_sandbox.team, template, spec, size)?;
+        seed.specs(self.catalog, [new_sandbox].into_iter())?;
+        let mut field = self.field(&seed.builds, Search::for_one(&new_sandbox.id, placement));
         let worker = field.take(|c| match placement {
             Placement::Spread => c.headroom(),
             _ => c.score(),
         })?;
         Ok(Some(Command::Create {
-            child: Child { newborn: newborn.clone(), worker },
+            child: Child { new_sandbox: new_sandbox.clone(), worker },
             template: template.clone(),
             spec: spec.clone(),
             size,
@@ -64,7 +64,7 @@ impl Planner<'_> {
         self,
         source: &Source,
         snapshot: SnapshotId,
-        children: &[Newborn],
+        children: &[NewSandbox],
         lifetime: Duration,
         placement: Placement,
     ) -> Plan {
@@ -77,13 +77,13 @@ impl Planner<'_> {
         let home = seed.running.map(|parent| &parent.worker);
         let search = Search { runs: children.len(), home, ..Search::for_one(&first.id, placement) };
         let mut field = self.field(&seed.builds, search);
-        let children = children.iter().map(|newborn| {
+        let children = children.iter().map(|new_sandbox| {
             let worker = match placement {
                 Placement::Spread => field.take(|c| (Reverse(c.taken), c.headroom()))?,
                 // Siblings on one worker share their memory and fetch it once.
                 _ => field.take(|c| (Some(c.name()) == home, c.taken > 0, c.score()))?,
             };
-            Ok(Child { newborn: newborn.clone(), worker })
+            Ok(Child { new_sandbox: new_sandbox.clone(), worker })
         });
         Ok(Some(Command::Fork {
             source: source.clone(),

@@ -8,7 +8,7 @@ use forkyard_model::{
     UnixMillis, WorkerName,
 };
 
-use crate::{Catalog, Kept, Newborn, Rejection, Sandbox, Snapshot, State, Template, Worker};
+use crate::{Catalog, Kept, NewSandbox, Rejection, Sandbox, Snapshot, State, Template, Worker};
 
 /// How many templates an error offers in place of an unknown one.
 const MAX_ALTERNATIVES: usize = 20;
@@ -47,9 +47,15 @@ impl Catalog {
     }
 
     /// Whether the request that chose this id and token has been applied already.
-    pub fn is_born(&self, newborn: &Newborn, made_by: Option<u64>) -> Result<bool, Rejection> {
-        match self.sandbox(&newborn.id) {
-            Ok(born) if born.token != newborn.token => Err(Rejection::IdTaken(born.id.to_string())),
+    pub fn is_born(
+        &self,
+        new_sandbox: &NewSandbox,
+        made_by: Option<u64>,
+    ) -> Result<bool, Rejection> {
+        match self.sandbox(&new_sandbox.id) {
+            Ok(born) if born.token != new_sandbox.token => {
+                Err(Rejection::IdTaken(born.id.to_string()))
+            }
             Ok(born) if born.made_by != made_by => Err(Rejection::KeyReused),
             Ok(_) => Ok(true),
             Err(Rejection::UnknownSandbox(_)) => Ok(false),
@@ -58,7 +64,7 @@ impl Catalog {
     }
 
     /// Whether the fork that chose this child has been applied already.
-    pub fn has_forked(&self, first_child: &Newborn) -> bool {
+    pub fn has_forked(&self, first_child: &NewSandbox) -> bool {
         matches!(self.is_born(first_child, None), Ok(true) | Err(Rejection::Ended { .. }))
     }
 

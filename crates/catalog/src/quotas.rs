@@ -22,7 +22,7 @@ pub struct Usage {
 
 /// One team's part of the indexes.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Holdings {
+pub(crate) struct TeamTotals {
     sandboxes: u64,
     running: Resources,
     snapshots: u64,
@@ -40,7 +40,7 @@ pub(crate) fn count(total: &mut u64, amount: u64, present: bool) {
     *total = if present { total.saturating_add(amount) } else { total.saturating_sub(amount) };
 }
 
-impl Holdings {
+impl TeamTotals {
     pub fn blob(&mut self, blob: Blob, present: bool) {
         count(&mut self.blob_bytes, blob.bytes, present);
     }
@@ -99,7 +99,7 @@ impl Catalog {
         let shared = shared.into_iter().flat_map(|id| held.layers.range((id, 0)..=(id, u64::MAX)));
         let own = held.layer_bytes + u128::from(held.blob_bytes)
             - shared.map(|((_, bytes), _)| u128::from(*bytes)).sum::<u128>();
-        let Holdings { sandboxes, running, snapshots, .. } = *held;
+        let TeamTotals { sandboxes, running, snapshots, .. } = *held;
         Usage { sandboxes, running, snapshots, stored_bytes: own.try_into().unwrap_or(u64::MAX) }
     }
 

@@ -5,12 +5,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use forkyard_model::limits::MAX_REASON_CHARS;
-use forkyard_model::story::Spent;
+use forkyard_model::story::ReservedTime;
 use forkyard_model::{
-    Abilities, BackupId, Blob, BlobId, BuildId, CacheKey, ClusterId, Compat, Contents, Encryption,
-    Epoch, Incarnation, KeyId, LayerUse, Object, Resources, Revision, SandboxId, Sealed, SecretRef,
-    Shape, SnapshotId, SnapshotName, Spec, TeamName, TemplateName, TokenDigest, Trace, UnixMillis,
-    VolumeId, WorkerName,
+    BackupId, Blob, BlobId, BuildId, CacheKey, Capabilities, ClusterId, Compat, Contents,
+    Encryption, Epoch, Incarnation, KeyId, LayerUse, Object, Resources, Revision, SandboxId,
+    Sealed, SecretRef, Shape, SnapshotId, SnapshotName, Spec, TeamName, TemplateName, TokenDigest,
+    Trace, UnixMillis, VolumeId, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +42,7 @@ pub struct Offer {
     pub compat: Compat,
     /// Absent below format level 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub abilities: Option<Arc<Abilities>>,
+    pub abilities: Option<Arc<Capabilities>>,
     /// The highest format level that it understands.
     pub level: u32,
 }
@@ -97,7 +97,8 @@ pub struct Sandbox {
     /// late repeat is recognised.
     pub recent: Vec<u64>,
     /// Present while it runs after a resume or a rollback, if it has a state in the store.
-    pub revival: Option<Revival>,
+    #[serde(rename = "revival")]
+    pub run_origin: Option<RunOrigin>,
     pub saves: Saves,
     /// Present while it is pausing or paused only in order to run elsewhere: its deadline there.
     pub transit: Option<UnixMillis>,
@@ -106,8 +107,8 @@ pub struct Sandbox {
     /// What captures of that run need, if its worker has been upgraded since the run started.
     pub started_under: Option<Box<(Epoch, Compat)>>,
     /// Up to its last pause.
-    #[serde(default, skip_serializing_if = "Spent::is_nothing")]
-    pub spent: Spent,
+    #[serde(default, skip_serializing_if = "ReservedTime::is_nothing")]
+    pub spent: ReservedTime,
     /// The request that its run is for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ordered_by: Option<Trace>,
@@ -164,13 +165,13 @@ impl Sandbox {
 
     /// How much of its snapshot its run asked for.
     pub(crate) fn contents(&self) -> Contents {
-        self.revival.map_or(Contents::Everything, |revival| revival.contents)
+        self.run_origin.map_or(Contents::Everything, |run_origin| run_origin.contents)
     }
 
     /// The snapshots that must outlive this row.
     pub fn holds(&self) -> impl Iterator<Item = SnapshotId> {
         (std::iter::once(self.snapshot).chain(self.pausing()))
-            .chain(self.revival.map(|revival| revival.fallback.snapshot))
+            .chain(self.run_origin.map(|run_origin| run_origin.fallback.snapshot))
             .chain(self.checkpoints.iter().map(|checkpoint| checkpoint.snapshot))
             .chain(
                 [self.saves.last, self.saves.under_way].into_iter().flatten().map(|s| s.snapshot),
@@ -222,7 +223,7 @@ pub enum Cause {
 
 /// How a sandbox got its present run, and where it goes should that run never start.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Revival {
+pub struct RunOrigin {
     /// The entry that gave the sandbox to its worker.
     pub ordered: Revision,
     /// `DiskOnly` if the run boots whatever its snapshot holds.
@@ -332,7 +333,8 @@ pub enum Role {
     /// A descendant of it is a `Source`.
     Link,
     /// It is in no family tree.
-    Spare,
+    #[serde(rename = "Spare")]
+    Unlinked,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -417,7 +419,7 @@ pub struct Backup {
 
 /// Where a region that was restored from a backup came from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Heritage {
+pub struct RestoreOrigin {
     pub backup: BackupId,
     /// Those under whose prefixes it may have objects, the backup's own first.
     pub regions: Vec<ClusterId>,
@@ -458,7 +460,8 @@ pub enum Row {
     Ended(Ended),
     Hold(Hold),
     Backup(Arc<Backup>),
-    Heritage(Heritage),
+    #[serde(rename = "Heritage")]
+    RestoreOrigin(RestoreOrigin),
     /// The format level, once it has been raised.
     Level(u32),
     Encryption(Encryption),
@@ -477,7 +480,8 @@ pub enum Row {
     Volume(Volume),
     Node(Arc<Node>),
     /// By a team's sandboxes, up to their ends or their last pauses.
-    Spent(TeamName, Spent),
+    #[serde(rename = "Spent")]
+    ReservedTime(TeamName, ReservedTime),
     Staged(Arc<Staged>),
 }
 
@@ -491,7 +495,8 @@ pub enum Key {
     Ended(SandboxId),
     Hold(SnapshotId, WorkerName),
     Backup(BackupId),
-    Heritage,
+    #[serde(rename = "Heritage")]
+    RestoreOrigin,
     Level,
     Encryption,
     Control(u64),
@@ -506,7 +511,8 @@ pub enum Key {
     BlobClaim(BlobId),
     Volume(VolumeId),
     Node(VolumeId, Inode),
-    Spent(TeamName),
+    #[serde(rename = "Spent")]
+    ReservedTime(TeamName),
     Staged(u32),
 }
 
@@ -530,7 +536,7 @@ impl Row {
             Self::Ended(ended) => Key::Ended(ended.id.clone()),
             Self::Hold(hold) => Key::Hold(hold.snapshot, hold.worker.clone()),
             Self::Backup(backup) => Key::Backup(backup.id),
-            Self::Heritage(_) => Key::Heritage,
+            Self::RestoreOrigin(_) => Key::RestoreOrigin,
             Self::Level(_) => Key::Level,
             Self::Encryption(_) => Key::Encryption,
             Self::Control(id, _) => Key::Control(*id),
@@ -545,7 +551,7 @@ impl Row {
             Self::BlobClaim(claim) => Key::BlobClaim(claim.id),
             Self::Volume(volume) => Key::Volume(volume.id),
             Self::Node(node) => Key::Node(node.volume, node.inode),
-            Self::Spent(team, _) => Key::Spent(team.clone()),
+            Self::ReservedTime(team, _) => Key::ReservedTime(team.clone()),
             Self::Staged(piece) => Key::Staged(piece.number),
         }
     }

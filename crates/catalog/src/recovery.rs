@@ -71,7 +71,7 @@ pub fn backed_up_objects(rows: impl IntoIterator<Item = Row>) -> BTreeSet<Object
 impl Catalog {
     /// Whether it has nothing that a restore would overwrite, or that a backup would save.
     pub fn is_unused(&self) -> bool {
-        self.heritage().is_none()
+        self.restore_origin().is_none()
             && self.sandboxes().len() == 0
             && self.backups().all(Backup::is_automatic)
             && self.teams.len() + self.keys.len() + self.secrets.len() == 0

@@ -3,7 +3,7 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{EndReason, Misstep};
+use crate::{EndReason, FsError};
 
 /// Why a request changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -63,7 +63,7 @@ pub enum Rejection {
     #[error("{0} was not found")]
     NotFound(String),
     #[error(transparent)]
-    Path(#[from] Misstep),
+    Path(#[from] FsError),
     /// The text names the quota and the cure.
     #[error("{0}")]
     OverQuota(String),

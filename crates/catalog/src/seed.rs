@@ -10,12 +10,12 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Product, Rejection, Sandbox, Snapshot, Visitor};
+use crate::{BuildOutput, Catalog, Rejection, Requester, Sandbox, Snapshot};
 
 /// The identity of a sandbox that is yet to be placed. The requester chooses it, so that a
 /// repeated request is recognised.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Newborn {
+pub struct NewSandbox {
     pub id: SandboxId,
     pub team: TeamName,
     pub token: TokenDigest,
@@ -27,7 +27,7 @@ pub struct Newborn {
     pub network: Option<Arc<Network>>,
 }
 
-impl Newborn {
+impl NewSandbox {
     /// With nothing of its own.
     pub fn new(id: SandboxId, team: TeamName, token: TokenDigest) -> Self {
         let (metadata, env, settings, network) = Default::default();
@@ -56,20 +56,20 @@ pub(crate) struct Seed<'a> {
 }
 
 impl Seed<'_> {
-    /// The spec of each of `newborns`, if all are within the limits and their team's quotas.
+    /// The spec of each of `new_sandboxs`, if all are within the limits and their team's quotas.
     pub fn specs<'n>(
         &self,
         catalog: &Catalog,
-        newborns: impl ExactSizeIterator<Item = &'n Newborn>,
+        new_sandboxs: impl ExactSizeIterator<Item = &'n NewSandbox>,
     ) -> Result<Vec<Arc<Spec>>, Rejection> {
-        let width = newborns.len();
+        let width = new_sandboxs.len();
         if !(1..=MAX_FORK_WIDTH).contains(&width) {
             return Err(Rejection::ForkWidth(width));
         }
         self.spec.check()?;
         let mut bytes = 0;
-        let overlay = |(index, newborn): (usize, &Newborn)| {
-            let Newborn { metadata, env, settings, network, .. } = newborn;
+        let overlay = |(index, new_sandbox): (usize, &NewSandbox)| {
+            let NewSandbox { metadata, env, settings, network, .. } = new_sandbox;
             let mut spec = self.spec.clone();
             if !(metadata.is_empty() && env.is_empty() && settings.is_empty() && network.is_none())
             {
@@ -95,7 +95,7 @@ impl Seed<'_> {
             }
             Ok(spec)
         };
-        let specs = newborns.enumerate().map(overlay).collect::<Result<_, _>>()?;
+        let specs = new_sandboxs.enumerate().map(overlay).collect::<Result<_, _>>()?;
         // Builds for different kinds of worker may differ, and any may be chosen.
         let largest = self.builds.iter().map(|build| build.shape).reduce(|a, b| Shape {
             vcpus: a.vcpus.max(b.vcpus),
@@ -151,7 +151,7 @@ impl Catalog {
         let mut seed =
             self.seed_named(team, name).ok_or_else(|| self.nothing_called(team, name))?;
         for mount in &spec.mounts {
-            self.volume(&Visitor::Team(team.clone()), mount.volume)?;
+            self.volume(&Requester::Team(team.clone()), mount.volume)?;
         }
         let misfit = seed.builds.iter().find_map(|build| size.check(build.shape).err());
         seed.builds.retain(|build| size.check(build.shape).is_ok());
@@ -177,7 +177,7 @@ impl Catalog {
             let seed = fresh(vec![snapshot.clone()], &kept.template)?;
             Some(Seed { parent: Some(&kept.source), spec: kept.spec.clone(), ..seed })
         } else if let Some(build) = self.tagged(team, name) {
-            let Product { warm, cold, .. } = build.product()?;
+            let BuildOutput { warm, cold, .. } = build.product()?;
             let warm = self.snapshot(warm).filter(|warm| self.has_a_worker(warm));
             fresh(vec![warm.or(self.snapshot(cold))?.clone()], &build.template)
         } else {

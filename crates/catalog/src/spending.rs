@@ -3,31 +3,31 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use forkyard_model::story::Spent;
+use forkyard_model::story::ReservedTime;
 use forkyard_model::{SandboxId, TeamName, UnixMillis};
 
 use crate::{Catalog, Filter, Sandbox};
 
 impl Sandbox {
     /// Since it last stopped being paused, unless it is paused now.
-    pub(crate) fn stretch(&self, now: UnixMillis) -> Spent {
+    pub(crate) fn stretch(&self, now: UnixMillis) -> ReservedTime {
         match self.is_at_rest() {
-            true => Spent::default(),
-            false => Spent::by(self.shape, now.since(self.running_since)),
+            true => ReservedTime::default(),
+            false => ReservedTime::by(self.shape, now.since(self.running_since)),
         }
     }
 
-    pub fn spent_by(&self, now: UnixMillis) -> Spent {
+    pub fn spent_by(&self, now: UnixMillis) -> ReservedTime {
         self.spent.plus(self.stretch(now))
     }
 }
 
 impl Catalog {
     /// By all the sandboxes that a team has ever had.
-    pub fn spent_by(&self, team: &TeamName, now: UnixMillis) -> Spent {
+    pub fn spent_by(&self, team: &TeamName, now: UnixMillis) -> ReservedTime {
         let filter = Filter { team: Some(team.clone()), ..Filter::default() };
         let closed = self.spent.get(team).copied().unwrap_or_default();
-        self.list(&filter).map(|sandbox| sandbox.stretch(now)).fold(closed, Spent::plus)
+        self.list(&filter).map(|sandbox| sandbox.stretch(now)).fold(closed, ReservedTime::plus)
     }
 
     /// The stored layers of a sandbox's pause, its saves and the snapshots that are kept of it,

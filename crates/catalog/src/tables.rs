@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use forkyard_model::story::Spent;
+use forkyard_model::story::ReservedTime;
 use forkyard_model::{
     BackupId, BlobId, BuildId, CacheKey, ClusterId, Encryption, KeyId, Resources, Revision,
     SandboxId, SecretRef, SnapshotId, TeamName, TemplateName, UnixMillis, VolumeId, WorkerName,
@@ -14,8 +14,8 @@ use forkyard_model::{
 
 use crate::indexes::Indexes;
 use crate::{
-    ApiKey, Backup, BlobClaim, Build, Cached, Ended, Event, Heritage, Hold, Inode, Key, Node,
-    Rejection, Row, Sandbox, Secret, Snapshot, Staged, Team, TeamTemplate, Template, Volume,
+    ApiKey, Backup, BlobClaim, Build, Cached, Ended, Event, Hold, Inode, Key, Node, Rejection,
+    RestoreOrigin, Row, Sandbox, Secret, Snapshot, Staged, Team, TeamTemplate, Template, Volume,
     Worker,
 };
 
@@ -45,7 +45,7 @@ pub struct Catalog {
     pub(crate) ended: BTreeMap<SandboxId, Ended>,
     pub(crate) holds: BTreeMap<(SnapshotId, WorkerName), Hold>,
     backups: BTreeMap<BackupId, Arc<Backup>>,
-    heritage: Option<Heritage>,
+    restore_origin: Option<RestoreOrigin>,
     level: Option<u32>,
     pub(crate) encryption: Option<Encryption>,
     controls: BTreeMap<u64, Option<String>>,
@@ -60,7 +60,7 @@ pub struct Catalog {
     pub(crate) claims: BTreeMap<BlobId, BlobClaim>,
     pub(crate) volumes: BTreeMap<VolumeId, Volume>,
     pub(crate) nodes: BTreeMap<(VolumeId, Inode), Arc<Node>>,
-    pub(crate) spent: BTreeMap<TeamName, Spent>,
+    pub(crate) spent: BTreeMap<TeamName, ReservedTime>,
     pub(crate) staged: BTreeMap<u32, Arc<Staged>>,
     pub(crate) index: Indexes,
 }
@@ -88,8 +88,8 @@ impl Catalog {
         &self.controls
     }
 
-    pub fn heritage(&self) -> Option<&Heritage> {
-        self.heritage.as_ref()
+    pub fn restore_origin(&self) -> Option<&RestoreOrigin> {
+        self.restore_origin.as_ref()
     }
 
     pub fn backup(&self, id: BackupId) -> Option<&Backup> {
@@ -160,7 +160,7 @@ impl Catalog {
             .chain(self.ended.values().cloned().map(Row::Ended))
             .chain(self.holds.values().cloned().map(Row::Hold))
             .chain(self.backups.values().cloned().map(Row::Backup))
-            .chain(self.heritage.clone().map(Row::Heritage))
+            .chain(self.restore_origin.clone().map(Row::RestoreOrigin))
             .chain(self.level.map(Row::Level))
             .chain(self.encryption.map(Row::Encryption))
             .chain(self.controls.iter().map(|(id, address)| Row::Control(*id, address.clone())))
@@ -175,7 +175,7 @@ impl Catalog {
             .chain(self.claims.values().cloned().map(Row::BlobClaim))
             .chain(self.volumes.values().cloned().map(Row::Volume))
             .chain(self.nodes.values().cloned().map(Row::Node))
-            .chain(self.spent.iter().map(|(team, spent)| Row::Spent(team.clone(), *spent)))
+            .chain(self.spent.iter().map(|(team, spent)| Row::ReservedTime(team.clone(), *spent)))
             .chain(self.staged.values().cloned().map(Row::Staged))
     }
 
@@ -214,13 +214,13 @@ impl Catalog {
                 self.index.backup(&backup, true);
                 self.backups.insert(backup.id, backup);
             }
-            Row::Heritage(heritage) => self.heritage = Some(heritage),
+            Row::RestoreOrigin(restore_origin) => self.restore_origin = Some(restore_origin),
             Row::Level(level) => self.level = Some(level),
             Row::Encryption(encryption) => self.encryption = Some(encryption),
             Row::Control(id, address) => drop(self.controls.insert(id, address)),
             Row::Team(team) => drop(self.teams.insert(team.name.clone(), team)),
             Row::ApiKey(key) => drop(self.keys.insert(key.id, key)),
-            Row::Spent(team, spent) => drop(self.spent.insert(team, spent)),
+            Row::ReservedTime(team, spent) => drop(self.spent.insert(team, spent)),
             Row::Staged(piece) => drop(self.staged.insert(piece.number, piece)),
             Row::Access(revision) => self.access = Some(revision),
             Row::Secret(secret) => {
@@ -271,13 +271,13 @@ impl Catalog {
                 self.holds.remove(&(*snapshot, worker.clone())).map(|hold| index.hold(&hold, false))
             }
             Key::Backup(id) => self.backups.remove(id).map(|backup| index.backup(&backup, false)),
-            Key::Heritage => self.heritage.take().map(drop),
+            Key::RestoreOrigin => self.restore_origin.take().map(drop),
             Key::Level => self.level.take().map(drop),
             Key::Encryption => self.encryption.take().map(drop),
             Key::Control(id) => self.controls.remove(id).map(drop),
             Key::Team(name) => self.teams.remove(name).map(drop),
             Key::ApiKey(id) => self.keys.remove(id).map(drop),
-            Key::Spent(team) => self.spent.remove(team).map(drop),
+            Key::ReservedTime(team) => self.spent.remove(team).map(drop),
             Key::Staged(number) => self.staged.remove(number).map(drop),
             Key::Access => self.access.take().map(drop),
             Key::Secret(team, secret) => {

@@ -34,7 +34,8 @@ pub struct Build {
     pub id: BuildId,
     pub team: TeamName,
     pub template: TemplateName,
-    pub wish: Wish,
+    #[serde(rename = "wish")]
+    pub build_options: BuildOptions,
     pub state: BuildState,
     /// Its log, in pieces, each with its count of lines.
     pub log: Vec<(Blob, u32)>,
@@ -44,7 +45,7 @@ pub struct Build {
 
 /// What a build was asked for. A size that is absent is that of what it starts from.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Wish {
+pub struct BuildOptions {
     pub tags: BTreeSet<Tag>,
     pub vcpus: Option<u32>,
     pub memory_mib: Option<u32>,
@@ -66,7 +67,7 @@ pub enum BuildState {
     /// It has its product while a tag names it.
     Ready {
         shape: Shape,
-        product: Option<Product>,
+        product: Option<BuildOutput>,
     },
     Failed(BuildFailure),
 }
@@ -82,7 +83,7 @@ pub struct BuildFailure {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Product {
+pub struct BuildOutput {
     /// With its servers running. Sandboxes start from it.
     pub warm: SnapshotId,
     /// A disk that starts them when it boots, for when no worker can restore `warm`.
@@ -107,7 +108,7 @@ pub enum Item {
 
 /// What a build from a template starts from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Foundation {
+pub struct BuildBase {
     pub snapshot: SnapshotId,
     pub shape: Shape,
     pub contents: Contents,
@@ -119,7 +120,8 @@ pub enum TemplateChange {
     Request {
         build: BuildId,
         name: TemplateName,
-        wish: Wish,
+        #[serde(rename = "wish")]
+        build_options: BuildOptions,
     },
     /// Starts a build or renews its lease. `log` follows the pieces that it has.
     Run {
@@ -131,14 +133,14 @@ pub enum TemplateChange {
     End {
         build: BuildId,
         runner: u64,
-        outcome: Result<Product, BuildFailure>,
+        outcome: Result<BuildOutput, BuildFailure>,
         log: Option<(Blob, u32)>,
     },
-    /// Caches a copy of a template's `Foundation` in another shape. It shares all of its objects.
+    /// Caches a copy of a template's `BuildBase` in another shape. It shares all of its objects.
     Derive {
         key: CacheKey,
         from: SnapshotName,
-        to: Foundation,
+        to: BuildBase,
         copy: SnapshotId,
     },
     /// A snapshot that was kept stops being so, and an upload's claim is spent.
@@ -173,7 +175,7 @@ impl Build {
         }
     }
 
-    pub fn product(&self) -> Option<Product> {
+    pub fn product(&self) -> Option<BuildOutput> {
         match self.state {
             BuildState::Ready { product, .. } => product,
             _ => None,
@@ -237,11 +239,7 @@ impl Catalog {
         })
     }
 
-    pub fn foundation(
-        &self,
-        team: &TeamName,
-        name: &SnapshotName,
-    ) -> Result<Foundation, Rejection> {
+    pub fn build_base(&self, team: &TeamName, name: &SnapshotName) -> Result<BuildBase, Rejection> {
         let choices: Vec<_> =
             match (self.template_called(name), self.tagged(team, name).and_then(Build::product)) {
                 (Some(base), _) => self.builds_of(base).collect(),
@@ -257,7 +255,7 @@ impl Catalog {
         let (found, contents) = warm
             .or(choices.first().map(|it| (it, Contents::DiskOnly)))
             .ok_or_else(|| self.nothing_called(team, name))?;
-        Ok(Foundation { snapshot: found.id, shape: found.shape, contents })
+        Ok(BuildBase { snapshot: found.id, shape: found.shape, contents })
     }
 
     pub(crate) fn has_a_worker(&self, snapshot: &Snapshot) -> bool {

@@ -58,7 +58,7 @@ pub struct Attributes {
 
 /// Who is asking.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Visitor {
+pub enum Requester {
     Team(TeamName),
     /// Only a sandbox's newest run may ask, and only of the volumes that it mounts.
     Run(SandboxId, Epoch),
@@ -106,7 +106,7 @@ pub enum VolumeChange {
 
 /// What a file system would answer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Misstep {
+pub enum FsError {
     #[error("it was not found")]
     Missing,
     #[error("it exists already")]
@@ -158,10 +158,10 @@ impl Catalog {
         self.index.volumes_of.get(team).filter_map(|(_, id)| self.volumes.get(id))
     }
 
-    pub fn team_of(&self, visitor: &Visitor) -> Result<TeamName, Rejection> {
-        match visitor {
-            Visitor::Team(team) => Ok(team.clone()),
-            Visitor::Run(id, epoch) => match self.sandbox(id)? {
+    pub fn team_of(&self, requester: &Requester) -> Result<TeamName, Rejection> {
+        match requester {
+            Requester::Team(team) => Ok(team.clone()),
+            Requester::Run(id, epoch) => match self.sandbox(id)? {
                 run if run.epoch == *epoch && !run.is_paused() => Ok(run.team.clone()),
                 _ => Err(Rejection::StaleEpoch(id.clone())),
             },
@@ -169,11 +169,11 @@ impl Catalog {
     }
 
     /// To any other visitor, a volume is one that never was.
-    pub fn volume(&self, visitor: &Visitor, id: VolumeId) -> Result<&Volume, Rejection> {
-        let team = self.team_of(visitor)?;
-        let is_mounted = match visitor {
-            Visitor::Team(_) => true,
-            Visitor::Run(sandbox, _) => {
+    pub fn volume(&self, requester: &Requester, id: VolumeId) -> Result<&Volume, Rejection> {
+        let team = self.team_of(requester)?;
+        let is_mounted = match requester {
+            Requester::Team(_) => true,
+            Requester::Run(sandbox, _) => {
                 self.index.mounted_by.set(&id).is_some_and(|by| by.contains(sandbox))
             }
         };
@@ -181,20 +181,20 @@ impl Catalog {
         found.ok_or_else(|| Rejection::NotFound(format!("volume {id}")))
     }
 
-    pub fn node(&self, volume: VolumeId, inode: Inode) -> Result<&Node, Misstep> {
-        self.nodes.get(&(volume, inode)).map(AsRef::as_ref).ok_or(Misstep::Missing)
+    pub fn node(&self, volume: VolumeId, inode: Inode) -> Result<&Node, FsError> {
+        self.nodes.get(&(volume, inode)).map(AsRef::as_ref).ok_or(FsError::Missing)
     }
 
-    pub fn folder(&self, volume: VolumeId, inode: Inode) -> Result<&Node, Misstep> {
+    pub fn folder(&self, volume: VolumeId, inode: Inode) -> Result<&Node, FsError> {
         Some(self.node(volume, inode)?)
             .filter(|it| it.content == Content::Folder)
-            .ok_or(Misstep::NotAFolder)
+            .ok_or(FsError::NotAFolder)
     }
 
-    pub fn child(&self, volume: VolumeId, parent: Inode, name: &str) -> Result<&Node, Misstep> {
+    pub fn child(&self, volume: VolumeId, parent: Inode, name: &str) -> Result<&Node, FsError> {
         self.folder(volume, parent)?;
         let inode = self.index.children.get(&(volume, parent, name.to_owned()));
-        self.node(volume, *inode.ok_or(Misstep::Missing)?)
+        self.node(volume, *inode.ok_or(FsError::Missing)?)
     }
 
     /// In the order of their names, from past `after`.

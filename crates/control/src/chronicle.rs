@@ -13,13 +13,13 @@ use forkyard_catalog::first_line_of;
 use forkyard_model::limits::MAX_RECENT_LINES;
 use forkyard_model::story::{Line, Owner};
 use forkyard_model::{Revision, SandboxId, UnixMillis};
-use forkyard_rpc::control::Happenings;
+use forkyard_rpc::control::StoryUpdate;
 use tokio::sync::watch;
 
 pub use archive::archive;
 
 /// For this long after a run has ended, its worker may have lines that are not stored.
-const LATELY: Duration = Duration::from_secs(60);
+const RECENT_STORY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Chronicle(watch::Sender<Recent>);
@@ -59,9 +59,10 @@ impl Chronicle {
         self.0.subscribe()
     }
 
-    pub fn lately(&self, id: &SandboxId, now: UnixMillis) -> Vec<Line> {
+    pub fn recent_story(&self, id: &SandboxId, now: UnixMillis) -> Vec<Line> {
         let recent = self.0.borrow();
-        let is_recent = |line: &&Line| line.number > recent.stored || now.since(line.at) < LATELY;
+        let is_recent =
+            |line: &&Line| line.number > recent.stored || now.since(line.at) < RECENT_STORY;
         let newest_first = recent.lines.iter().rev().take_while(is_recent);
         newest_first.filter(|line| line.sandbox == *id).cloned().collect()
     }
@@ -73,10 +74,10 @@ impl Recent {
     }
 
     /// At most `limit` of the lines after that number. With no owner, everyone's.
-    pub fn after(&self, number: u64, owner: Option<&Owner>, limit: usize) -> Happenings {
+    pub fn after(&self, number: u64, owner: Option<&Owner>, limit: usize) -> StoryUpdate {
         // It is of another region, such as the one that this was restored from.
         if self.whole_from.is_some() && number >= self.next {
-            return Happenings { lines: Vec::new(), reached: self.next - 1, has_gap: true };
+            return StoryUpdate { lines: Vec::new(), reached: self.next - 1, has_gap: true };
         }
         let newer = self.lines.range(self.lines.partition_point(|it| it.number <= number)..);
         let wanted = newer.filter(|line| owner.is_none() || line.owner.as_ref() == owner);
@@ -88,7 +89,7 @@ impl Recent {
             // The reader is told of a gap once.
             _ => self.last().max(number).max(before_whole),
         };
-        Happenings { lines, reached, has_gap }
+        StoryUpdate { lines, reached, has_gap }
     }
 }
 

@@ -94,9 +94,11 @@ impl Collector {
         }
         self.settled_at = None;
         let (own, store) = node.open_store().await?;
-        let look = |catalog: &Catalog| Ok((catalog.may_collect(), catalog.heritage().cloned()));
-        let (may_collect, heritage) = node.read(look).await?;
-        let ancestors = heritage.map(|heritage| heritage.regions).unwrap_or_default();
+        let look =
+            |catalog: &Catalog| Ok((catalog.may_collect(), catalog.restore_origin().cloned()));
+        let (may_collect, restore_origin) = node.read(look).await?;
+        let ancestors =
+            restore_origin.map(|restore_origin| restore_origin.regions).unwrap_or_default();
         let regions = match may_collect {
             true => [&[own], &ancestors[..]].concat(),
             false => Vec::new(),

@@ -26,7 +26,7 @@ use forkyard_rpc::control::control_server::ControlServer;
 use forkyard_rpc::operator::operator_server::OperatorServer;
 use forkyard_rpc::raft::raft_server::RaftServer;
 use forkyard_rpc::sealing::sealing_server::SealingServer;
-use forkyard_rpc::{MAX_MESSAGE_BYTES, Vitals};
+use forkyard_rpc::{Health, MAX_MESSAGE_BYTES};
 use forkyard_tls::{Credentials, Expected, Listener, Role};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -36,13 +36,13 @@ pub use config::{Config, Peer};
 pub use error::Error;
 
 /// Serves until a fatal error. The process may be killed at any instant.
-pub async fn run(config: Config, vitals: Vitals) -> Result<(), Error> {
+pub async fn run(config: Config, health: Health) -> Result<(), Error> {
     config.check()?;
-    vitals.hold("it is reading its log");
-    serve(&config, &vitals).await.map_err(|error| storage::blame_full_disk(&config.dir, error))
+    health.hold("it is reading its log");
+    serve(&config, &health).await.map_err(|error| storage::blame_full_disk(&config.dir, error))
 }
 
-async fn serve(config: &Config, vitals: &Vitals) -> Result<(), Error> {
+async fn serve(config: &Config, health: &Health) -> Result<(), Error> {
     let credentials =
         Credentials::load_renewed(&config.node_certificate, &config.dir, Expected::CONTROL)?;
     let replica = Arc::new(replica::Replica::default());
@@ -63,7 +63,7 @@ async fn serve(config: &Config, vitals: &Vitals) -> Result<(), Error> {
     let budget = budget::Budget::of_mib(config.catalog_mib);
     let node = Arc::new(node::Node::new(addresses, raft.clone(), replica, store, budget));
     let filling = Arc::new(filling);
-    let roster = members::Roster::new(config, node.clone(), filling.clone(), vitals);
+    let roster = members::Roster::new(config, node.clone(), filling.clone(), health);
 
     let (fatal, mut unreadable) = mpsc::channel(1);
     let peers = RaftServer::new(raft::Service { node: node.clone(), filling, fatal });

@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use forkyard_rpc::control::Answer;
 use forkyard_rpc::operator::*;
-use forkyard_rpc::{Vitals, actor};
+use forkyard_rpc::{Health, actor};
 use futures::future::join_all;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -51,15 +51,15 @@ impl Roster {
         config: &Config,
         node: Arc<Node>,
         filling: Arc<Filling>,
-        vitals: &Vitals,
+        health: &Health,
     ) -> Arc<Self> {
         let (store, (changing, digest, gateways, sighting)) =
             (config.store.clone().map(Into::into), Default::default());
-        let metrics = vitals.metrics;
+        let metrics = health.metrics;
         let roster =
             Arc::new(Self { node, filling, store, metrics, gateways, sighting, changing, digest });
         let judged = roster.clone();
-        vitals.judge_by(move || std::future::ready(judged.readiness()));
+        health.judge_by(move || std::future::ready(judged.readiness()));
         roster
     }
 

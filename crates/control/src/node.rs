@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 use forkyard_catalog::{Assignment, Catalog, Command, Leases, Planner, RecoveryStep, Rejection};
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{Incarnation, LayerId, Revision, UnixMillis, WorkerName};
-use forkyard_rpc::control::{Answer, Lease, News, POLL_WAIT, Refusal, Renew};
+use forkyard_rpc::control::{Answer, AssignmentUpdate, Lease, POLL_WAIT, Refusal, Renew};
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use parking_lot::Mutex;
@@ -55,7 +55,12 @@ impl Tenure {
     }
 
     /// Records that `assignment` goes to a worker whose last news had `known` for its tag.
-    pub fn tell(&self, worker: WorkerName, known: Option<u64>, assignment: Assignment) -> News {
+    pub fn tell(
+        &self,
+        worker: WorkerName,
+        known: Option<u64>,
+        assignment: Assignment,
+    ) -> AssignmentUpdate {
         let (tag, assignment) = (rand::random(), Arc::new(assignment));
         let mut sent = self.sent.lock();
         let newest = sent.entry(worker.clone()).or_default();
@@ -63,7 +68,7 @@ impl Tenure {
         drop(sent);
         let last = self.told.lock().insert(worker, (tag, assignment.clone()));
         let last = last.filter(|(tag, _)| Some(*tag) == known).map(|(_, last)| last);
-        News { update: assignment.since(last.as_deref()), tag }
+        AssignmentUpdate { update: assignment.since(last.as_deref()), tag }
     }
 
     pub fn sent_to(&self, worker: &WorkerName) -> Revision {

@@ -77,7 +77,7 @@ impl Proposal {
             Command::Save { .. } => "save",
             Command::Evacuate { .. } => "evacuate",
             Command::Land { .. } => "land",
-            Command::Claim { .. } => "claim",
+            Command::HoldSnapshot { .. } => "claim",
             Command::Release { .. } => "release",
             Command::Backup { .. } => "backup",
             Command::DeleteBackup { .. } => "delete_backup",

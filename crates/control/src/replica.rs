@@ -137,6 +137,6 @@ fn may_drop_objects(change: &Change) -> bool {
         Change::Delete(key) => matches!(key, Key::Snapshot(_) | Key::Hold(..) | Key::Backup(_)),
         // Publishing lets go of what it kept while it was pending.
         Change::Put(Row::Snapshot(snapshot)) => snapshot.pending.is_none(),
-        Change::Put(row) => matches!(row, Row::Heritage(_) | Row::Node(_)),
+        Change::Put(row) => matches!(row, Row::RestoreOrigin(_) | Row::Node(_)),
     }
 }

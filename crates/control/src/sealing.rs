@@ -12,7 +12,7 @@ use forkyard_catalog::{Command, Rejection};
 use forkyard_model::SealingKeyId;
 use forkyard_rpc::control::{Answer, POLL_WAIT};
 use forkyard_rpc::sealing::sealing_client::SealingClient;
-use forkyard_rpc::sealing::{Choice, Follow, Holder, Holdings, View, lacking, sealing_server};
+use forkyard_rpc::sealing::{Choice, Follow, KeysByNode, NodeName, View, lacking, sealing_server};
 use forkyard_tls::{Peer, Role};
 use futures::future::join_all;
 use openraft::async_runtime::WatchReceiver;
@@ -33,13 +33,13 @@ const HEARD_WITHIN: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Holders {
     /// Gateways may share a name, so the keys are a part of what tells nodes apart.
-    heard: Mutex<BTreeMap<(Holder, Vec<SealingKeyId>), Instant>>,
+    heard: Mutex<BTreeMap<(NodeName, Vec<SealingKeyId>), Instant>>,
     /// Wakes the open calls.
     choice: watch::Sender<Choice>,
 }
 
 impl Holders {
-    fn heard(&self) -> Holdings {
+    fn heard(&self) -> KeysByNode {
         let mut heard = self.heard.lock();
         heard.retain(|_, at| at.elapsed() < HEARD_WITHIN);
         heard.keys().map(|(holder, keys)| (holder.clone(), Some(keys.clone()))).collect()
@@ -64,7 +64,7 @@ pub async fn rotate(node: &Node) -> Answer<Infallible> {
             if let Some(current) = node.choice()
                 && let Some(wanted) = gateways_first(&node.store.holders.heard(), current.key)
                 && current.key != wanted
-                && lacking(&node.holdings().await, wanted).next().is_none()
+                && lacking(&node.keys_by_node().await, wanted).next().is_none()
             {
                 node.choose(wanted, Some(current.key)).await?;
             }
@@ -78,8 +78,8 @@ pub async fn rotate(node: &Node) -> Answer<Infallible> {
 
 /// `None` unless they agree. One that lacks the `current` key has missed a change, and must not take
 /// the region back to the key before.
-fn gateways_first(holdings: &Holdings, current: SealingKeyId) -> Option<SealingKeyId> {
-    let gateways = holdings.iter().filter(|(holder, _)| matches!(holder, Holder::Gateway(_)));
+fn gateways_first(keys_by_node: &KeysByNode, current: SealingKeyId) -> Option<SealingKeyId> {
+    let gateways = keys_by_node.iter().filter(|(holder, _)| matches!(holder, NodeName::Gateway(_)));
     let first_of = |keys: &Vec<_>| keys.first().copied().filter(|_| keys.contains(&current));
     let mut firsts = gateways.map(|(_, keys)| first_of(keys.as_ref()?));
     let first = firsts.next()?;
@@ -88,11 +88,11 @@ fn gateways_first(holdings: &Holdings, current: SealingKeyId) -> Option<SealingK
 
 /// What stands in the way of a first choice, which may fall on any node's first key. A node that does
 /// not answer is no obstacle: with a wrong key, it will write nothing.
-fn disagreements(holdings: &Holdings) -> Vec<String> {
-    let known = || holdings.iter().filter_map(|(holder, keys)| Some((holder, keys.as_ref()?)));
+fn disagreements(keys_by_node: &KeysByNode) -> Vec<String> {
+    let known = || keys_by_node.iter().filter_map(|(holder, keys)| Some((holder, keys.as_ref()?)));
     let firsts: BTreeMap<_, _> =
         known().filter_map(|(it, keys)| Some((*keys.first()?, it))).collect();
-    let fault = |(holder, keys): (&Holder, &Vec<SealingKeyId>)| {
+    let fault = |(holder, keys): (&NodeName, &Vec<SealingKeyId>)| {
         if keys.is_empty() {
             return Some(format!(
                 "{holder} has no `control.keys`, which `forkyard certs keys` makes"
@@ -141,12 +141,12 @@ impl Node {
 
     /// Before the region is raised to a level at which it encrypts.
     pub async fn check_keys(&self) -> Answer<()> {
-        let mut holdings = self.holdings().await;
-        if holdings.iter().any(|(_, keys)| keys.is_none()) {
+        let mut keys_by_node = self.keys_by_node().await;
+        if keys_by_node.iter().any(|(_, keys)| keys.is_none()) {
             sleep(TICK).await;
-            holdings = self.holdings().await;
+            keys_by_node = self.keys_by_node().await;
         }
-        match &disagreements(&holdings)[..] {
+        match &disagreements(&keys_by_node)[..] {
             [] => Ok(()),
             faults => Err(Rejection::Invalid(format!(
                 "the region cannot encrypt yet: {}; copy the region's keys to each",
@@ -164,7 +164,7 @@ impl Node {
         }
     }
 
-    async fn follow_choice(&self, holder: Holder, request: Follow) -> Answer<Choice> {
+    async fn follow_choice(&self, holder: NodeName, request: Follow) -> Answer<Choice> {
         let (holders, give_up) = (&self.store.holders, Instant::now() + POLL_WAIT);
         let mut changes = holders.choice.subscribe();
         loop {
@@ -182,7 +182,7 @@ impl Node {
         View { choice: self.choice(), keys: self.store.key_ids() }
     }
 
-    async fn holdings(&self) -> Holdings {
+    async fn keys_by_node(&self) -> KeysByNode {
         let members = self.raft.server_metrics().borrow_watched().membership_config.clone();
         let ask = |id| async move {
             let view = async {
@@ -194,20 +194,20 @@ impl Node {
             };
             match view.await {
                 Some(View { keys: None, .. }) => None,
-                view => Some((Holder::Control(id), view.and_then(|view| view.keys))),
+                view => Some((NodeName::Control(id), view.and_then(|view| view.keys))),
             }
         };
         let controls = join_all(members.membership().nodes().map(|(id, _)| ask(*id))).await;
-        let mut holdings = self.store.holders.heard();
+        let mut keys_by_node = self.store.holders.heard();
         for worker in self.replica.catalog().workers() {
-            let worker = Holder::Worker(worker.offer.name.clone());
-            if holdings.iter().all(|(holder, _)| *holder != worker) {
-                holdings.push((worker, None));
+            let worker = NodeName::Worker(worker.offer.name.clone());
+            if keys_by_node.iter().all(|(holder, _)| *holder != worker) {
+                keys_by_node.push((worker, None));
             }
         }
-        holdings.extend(controls.into_iter().flatten());
-        holdings.sort();
-        holdings
+        keys_by_node.extend(controls.into_iter().flatten());
+        keys_by_node.sort();
+        keys_by_node
     }
 }
 
@@ -219,8 +219,8 @@ type Reply<T> = Result<Response<T>, Status>;
 impl sealing_server::Sealing for Service {
     async fn follow(&self, request: Request<Follow>) -> Reply<Answer<Choice>> {
         let holder = match request.extensions().get().map(Peer::identity) {
-            Some(it) if it.role == Role::Worker => Holder::Worker(it.name.clone()),
-            Some(it) => Holder::Gateway(it.name.clone()),
+            Some(it) if it.role == Role::Worker => NodeName::Worker(it.name.clone()),
+            Some(it) => NodeName::Gateway(it.name.clone()),
             None => return Err(Status::permission_denied("the caller is not a node")),
         };
         if !(1..=forkyard_encryption::MAX_KEYS).contains(&request.get_ref().keys.len()) {
@@ -233,8 +233,8 @@ impl sealing_server::Sealing for Service {
         Ok(Response::new(self.0.sealing_view()))
     }
 
-    async fn holdings(&self, _: Request<()>) -> Reply<Answer<Holdings>> {
-        Ok(Response::new(async { self.0.leading().and(Ok(self.0.holdings().await)) }.await))
+    async fn keys_by_node(&self, _: Request<()>) -> Reply<Answer<KeysByNode>> {
+        Ok(Response::new(async { self.0.leading().and(Ok(self.0.keys_by_node().await)) }.await))
     }
 }
 
@@ -243,11 +243,11 @@ mod tests {
     use super::*;
 
     /// A control node, two gateways and a worker, with those keys. A worker with none is silent.
-    fn holdings(keys: [&[u8]; 4]) -> Holdings {
+    fn keys_by_node(keys: [&[u8]; 4]) -> KeysByNode {
         let name = |name: &str| name.parse().unwrap();
-        let (gateways, worker) = (["a", "b"].map(name), Holder::Worker(name("w")));
-        let holders = [Holder::Control(1)].into_iter().chain(gateways.map(Holder::Gateway));
-        let held = |(holder, keys): (Holder, &[u8])| {
+        let (gateways, worker) = (["a", "b"].map(name), NodeName::Worker(name("w")));
+        let holders = [NodeName::Control(1)].into_iter().chain(gateways.map(NodeName::Gateway));
+        let held = |(holder, keys): (NodeName, &[u8])| {
             let is_silent = holder == worker && keys.is_empty();
             (holder, (!is_silent).then(|| keys.iter().map(|&it| SealingKeyId([it; 4])).collect()))
         };
@@ -257,19 +257,19 @@ mod tests {
     #[test]
     fn a_new_key_waits_for_every_gateway_to_want_it_and_every_node_to_hold_it() {
         let (old, new) = (SealingKeyId([1; 4]), SealingKeyId([2; 4]));
-        assert_eq!(gateways_first(&holdings([&[2, 1], &[2, 1], &[1, 2], &[2, 1]]), old), None);
-        assert_eq!(gateways_first(&holdings([&[2, 1], &[1], &[1], &[2, 1]]), new), None);
-        let wanted = holdings([&[1], &[2, 1], &[2, 1], &[]]);
+        assert_eq!(gateways_first(&keys_by_node([&[2, 1], &[2, 1], &[1, 2], &[2, 1]]), old), None);
+        assert_eq!(gateways_first(&keys_by_node([&[2, 1], &[1], &[1], &[2, 1]]), new), None);
+        let wanted = keys_by_node([&[1], &[2, 1], &[2, 1], &[]]);
         assert_eq!(gateways_first(&wanted, old), Some(new));
-        let named: Vec<_> = lacking(&wanted, new).map(Holder::to_string).collect();
+        let named: Vec<_> = lacking(&wanted, new).map(NodeName::to_string).collect();
         assert_eq!(named, ["control node 1", "worker w"]);
-        assert_eq!(lacking(&holdings([&[2, 1], &[2, 1], &[2, 1], &[1, 2]]), new).count(), 0);
+        assert_eq!(lacking(&keys_by_node([&[2, 1], &[2, 1], &[2, 1], &[1, 2]]), new).count(), 0);
     }
 
     #[test]
     fn an_upgrade_names_the_nodes_whose_keys_differ() {
-        assert_eq!(disagreements(&holdings([&[1, 2], &[2, 1], &[1, 2], &[]])), [""; 0]);
-        let faults = disagreements(&holdings([&[], &[1, 3], &[1, 3], &[3]]));
+        assert_eq!(disagreements(&keys_by_node([&[1, 2], &[2, 1], &[1, 2], &[]])), [""; 0]);
+        let faults = disagreements(&keys_by_node([&[], &[1, 3], &[1, 3], &[3]]));
         assert!(faults[0].starts_with("control node 1 has no `control.keys`"), "{faults:?}");
         assert_eq!(faults[1..], ["worker w lacks key 01010101, which gateway b has first"]);
     }

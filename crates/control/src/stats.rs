@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use forkyard_catalog::{Catalog, Census};
+use forkyard_catalog::{Catalog, RegionCounts};
 use metrics::{
     Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
 };
@@ -83,7 +83,8 @@ pub async fn report(node: &Node) -> Infallible {
 }
 
 fn count_rows(catalog: &Catalog) {
-    let Census { paused, unknown, pending_snapshots, silent_workers } = catalog.census();
+    let RegionCounts { paused, unknown, pending_snapshots, silent_workers } =
+        catalog.region_counts();
     for (name, state, count) in [
         (SANDBOXES, "running", catalog.sandboxes().len() - unknown - paused),
         (SANDBOXES, "unknown", unknown),

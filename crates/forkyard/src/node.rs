@@ -56,14 +56,14 @@ pub async fn control(file: &Path) -> Result<(), Error> {
     let config = NodeConfig::load(file, forkyard_control::Config::check)?;
     let recorder = begin(format!("control-{}", config.role.id), &[])?;
     let pages = Pages::serve(Role::Control, config.metrics_listen, recorder).await?;
-    forkyard_control::run(config.role, pages.vitals).await.map_err(role_error)
+    forkyard_control::run(config.role, pages.health).await.map_err(role_error)
 }
 
 pub async fn gateway(file: &Path) -> Result<(), Error> {
     let config = NodeConfig::load(file, forkyard_gateway::Config::check)?;
     let recorder = begin("gateway".to_owned(), &[])?;
     let pages = Pages::serve(Role::Gateway, config.metrics_listen, recorder).await?;
-    forkyard_gateway::run(config.role, pages.vitals).await.map_err(role_error)
+    forkyard_gateway::run(config.role, pages.health).await.map_err(role_error)
 }
 
 pub async fn worker(file: &Path) -> Result<(), Error> {
@@ -73,7 +73,7 @@ pub async fn worker(file: &Path) -> Result<(), Error> {
     let here = std::env::current_dir().unwrap_or("/".into());
     let recorder = begin(config.role.name.to_string(), &[])?;
     let pages = Pages::serve(Role::Worker, config.metrics_listen, recorder).await?;
-    let worker = Worker::start(config.role, EMBEDDED, pages.vitals).await.map_err(role_error)?;
+    let worker = Worker::start(config.role, EMBEDDED, pages.health).await.map_err(role_error)?;
     _ = pages.pager.set(worker.pager_metrics());
     match worker.run().await {
         Err(error @ (PagerEnded(_) | VmmReplaced)) => {

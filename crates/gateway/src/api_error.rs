@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
-use forkyard_catalog::{Misstep, Rejection};
+use forkyard_catalog::{FsError, Rejection};
 use forkyard_model::InvalidSpec;
 use forkyard_rpc::ControlError;
 use http::{HeaderValue, StatusCode};
@@ -165,8 +165,8 @@ impl ApiError {
             | UnknownTeam(_)
             | UnknownKey(_)
             | UnknownWorker(_) => with(StatusCode::NOT_FOUND),
-            NotFound(_) | Path(Misstep::Missing) => with(StatusCode::NOT_FOUND),
-            Path(Misstep::Exists | Misstep::Stale | Misstep::NotEmpty) => {
+            NotFound(_) | Path(FsError::Missing) => with(StatusCode::NOT_FOUND),
+            Path(FsError::Exists | FsError::Stale | FsError::NotEmpty) => {
                 with(StatusCode::CONFLICT)
             }
             ForkWidth(_) | Invalid(_) | Path(_) => with(StatusCode::BAD_REQUEST),

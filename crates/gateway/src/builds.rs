@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use bases::{Base, describe};
-use forkyard_catalog::{BUILD_LEASE, Build, BuildFailure, TemplateChange, Wish};
+use forkyard_catalog::{BUILD_LEASE, Build, BuildFailure, BuildOptions, TemplateChange};
 use forkyard_model::BuildId;
 use forkyard_model::limits::MAX_BUILD_TIME;
 use forkyard_rpc::ControlError;
@@ -31,25 +31,25 @@ use crate::proxy::Proxy;
 const RENEW_EVERY: Duration = BUILD_LEASE.checked_div(6).unwrap();
 
 /// What a build works with.
-pub struct Workshop {
+pub struct BuildRunner {
     pub operations: Arc<Operations>,
     pub proxy: Arc<Proxy>,
     pub registries: Arc<forkyard_registry::Config>,
 }
 
 struct Job {
-    workshop: Workshop,
+    workshop: BuildRunner,
     access: Access,
     /// It is nil in a job that only describes a template.
     build: BuildId,
-    wish: Wish,
+    build_options: BuildOptions,
     runner: u64,
     log: Log,
 }
 
 /// Answers once the build is this gateway's.
-pub async fn start(workshop: Workshop, build: Build, plan: Plan) -> Outcome<()> {
-    let job = Job::new(workshop, build.id, build.wish).await?;
+pub async fn start(workshop: BuildRunner, build: Build, plan: Plan) -> Outcome<()> {
+    let job = Job::new(workshop, build.id, build.build_options).await?;
     let run = TemplateChange::Run { build: job.build, runner: job.runner, log: None };
     job.workshop.operations.change_template(run).await?;
     let span = tracing::info_span!("build", id = %build.id, template = %build.template);
@@ -58,13 +58,24 @@ pub async fn start(workshop: Workshop, build: Build, plan: Plan) -> Outcome<()> 
 }
 
 impl Job {
-    async fn new(workshop: Workshop, build: BuildId, wish: Wish) -> Outcome<Self> {
+    async fn new(
+        workshop: BuildRunner,
+        build: BuildId,
+        build_options: BuildOptions,
+    ) -> Outcome<Self> {
         let access = workshop.operations.access().await?;
-        Ok(Self { workshop, access, build, wish, runner: rand::random(), log: Log::default() })
+        Ok(Self {
+            workshop,
+            access,
+            build,
+            build_options,
+            runner: rand::random(),
+            log: Log::default(),
+        })
     }
 
     async fn run(self, plan: Plan) {
-        let bench = bench::Bench::new(&self);
+        let bench = bench::BuildSandbox::new(&self);
         let outcome = tokio::select! {
             outcome = timeout(MAX_BUILD_TIME, plan.carry_out(&self, &bench)) => outcome.unwrap_or_else(|_| {
                 let message = format!("the build took over {} hours", MAX_BUILD_TIME.as_secs() / 3600);

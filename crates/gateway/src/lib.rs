@@ -34,7 +34,7 @@ use std::time::Duration;
 
 use axum::{Router, middleware};
 use forkyard_encryption::Keys;
-use forkyard_rpc::{InvalidAddress, Leader, Vitals};
+use forkyard_rpc::{Health, InvalidAddress, Leader};
 use forkyard_tls::{Credentials, Expected};
 use tokio::net::TcpListener;
 
@@ -75,14 +75,14 @@ pub enum Error {
 }
 
 /// Listens on `config.listen` and serves until the process ends.
-pub async fn run(config: Config, vitals: Vitals) -> Result<(), Error> {
+pub async fn run(config: Config, health: Health) -> Result<(), Error> {
     let address = config.listen;
     let listener = TcpListener::bind(address).await;
-    serve(listener.map_err(|source| Error::Listen { address, source })?, config, vitals).await
+    serve(listener.map_err(|source| Error::Listen { address, source })?, config, health).await
 }
 
 /// As [`run`], on a socket that is bound already.
-pub async fn serve(listener: TcpListener, config: Config, vitals: Vitals) -> Result<(), Error> {
+pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Result<(), Error> {
     let (keys, tokens) = config::keys(&config)?;
     let keys = Arc::new(keys);
     let sealing = Arc::new(sealing::Sealing::new(Keys::beside(&config.node_certificate)?));
@@ -97,8 +97,8 @@ pub async fn serve(listener: TcpListener, config: Config, vitals: Vitals) -> Res
     tokio::spawn(sealing.clone().follow(control.clone()));
     stats::describe();
     let judged = (keys.clone(), sealing.clone());
-    vitals.judge_by(move || std::future::ready(judged.0.readiness().and(judged.1.readiness())));
-    let targets = operators::Targets::start(&control, &credentials, &config, vitals.metrics);
+    health.judge_by(move || std::future::ready(judged.0.readiness().and(judged.1.readiness())));
+    let targets = operators::Targets::start(&control, &credentials, &config, health.metrics);
 
     let routes = Arc::new(Routes::new(control.clone()));
     let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));

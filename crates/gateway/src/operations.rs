@@ -35,7 +35,7 @@ use crate::callers::Caller;
 use crate::routes::{Route, Routes};
 use crate::sealing::Sealing;
 use crate::tokens::{Holder, TokenKey};
-pub use births::{Forked, Idempotency, NewChild, NewFork, NewSandbox};
+pub use births::{CreateOptions, Forked, Idempotency, NewChild, NewFork};
 pub use captures::{NewSnapshot, Provisional};
 use error::failed_write;
 pub use error::{OperationError, Outcome};

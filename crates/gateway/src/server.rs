@@ -7,7 +7,7 @@ use axum::Router;
 use axum::extract::Request;
 use axum::middleware::map_request;
 use axum::serve::ListenerExt;
-use forkyard_rpc::{Patience, serve_http};
+use forkyard_rpc::{HeadTimeouts, serve_http};
 use forkyard_tls::Site;
 use http::header::{COOKIE, HOST};
 use http::{HeaderValue, Version};
@@ -22,9 +22,11 @@ pub async fn serve(listener: TcpListener, site: Option<Site>, app: Router) -> In
     match site {
         Some(site) => {
             let listener = site.listen(listener).tap_io(|tls| tune(tls.get_ref().0));
-            serve_http(listener, app.layer(map_request(as_https)), Patience::CLIENTS).await
+            serve_http(listener, app.layer(map_request(as_https)), HeadTimeouts::CLIENTS).await
         }
-        None => serve_http(listener.tap_io(|socket| tune(socket)), app, Patience::CLIENTS).await,
+        None => {
+            serve_http(listener.tap_io(|socket| tune(socket)), app, HeadTimeouts::CLIENTS).await
+        }
     }
 }
 

@@ -98,7 +98,7 @@ pub struct Needs {
 
 /// What a host can give its guests.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Abilities {
+pub struct Capabilities {
     pub software: Software,
     /// The oldest `Software::vmm` whose saved state it reads.
     pub oldest_vmm: Version,
@@ -112,7 +112,7 @@ pub struct Abilities {
 
 /// Why a host cannot restore a snapshot. Each completes "the worker ...".
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Shortfall<'a> {
+pub enum Incompatibility<'a> {
     #[error("has an older VMM than the {0} that saved it")]
     OlderVmm(Version),
     #[error("has a VMM that no longer reads version {0}")]
@@ -131,33 +131,33 @@ pub enum Shortfall<'a> {
     Feature(&'a str),
 }
 
-impl Abilities {
+impl Capabilities {
     /// The first reason why this host cannot restore what was saved under the same VMM and
     /// `accelerator` as its own.
     pub fn shortfall<'a>(
         &self,
         Needs { hardware, saved_by }: &'a Needs,
         accelerator: Accelerator,
-    ) -> Option<Shortfall<'a>> {
+    ) -> Option<Incompatibility<'a>> {
         let (wanted, own) = (&hardware.cpu, &self.cpu);
         let is_other_make = accelerator == Accelerator::Kvm && wanted.vendor != own.vendor;
         let is_other_model = (wanted.family, wanted.model) != (own.family, own.model);
         Some(if saved_by.vmm > self.software.vmm {
-            Shortfall::OlderVmm(saved_by.vmm)
+            Incompatibility::OlderVmm(saved_by.vmm)
         } else if saved_by.vmm < self.oldest_vmm {
-            Shortfall::NewerVmm(saved_by.vmm)
+            Incompatibility::NewerVmm(saved_by.vmm)
         } else if let Some(kernel) = saved_by.kernel.filter(|it| Some(*it) > self.software.kernel) {
-            Shortfall::OlderKernel(kernel)
+            Incompatibility::OlderKernel(kernel)
         } else if hardware.revision > self.boots.revision {
-            Shortfall::Revision(hardware.revision)
+            Incompatibility::Revision(hardware.revision)
         } else if is_other_make || (hardware.same_model_only && is_other_model) {
-            Shortfall::Processor
+            Incompatibility::Processor
         } else if wanted.address_bits > own.address_bits {
-            Shortfall::AddressBits(wanted.address_bits)
+            Incompatibility::AddressBits(wanted.address_bits)
         } else if let Some(mhz) = wanted.tsc_mhz.filter(|mhz| Some(*mhz) != own.tsc_mhz) {
-            Shortfall::Clock(mhz)
+            Incompatibility::Clock(mhz)
         } else {
-            Shortfall::Feature(wanted.features.beyond(&own.features).next()?)
+            Incompatibility::Feature(wanted.features.beyond(&own.features).next()?)
         })
     }
 
@@ -171,7 +171,7 @@ impl Abilities {
 mod tests {
     use super::*;
 
-    fn host(features: &str) -> Abilities {
+    fn host(features: &str) -> Capabilities {
         let cpu = Cpu {
             vendor: "GenuineIntel".into(),
             family: 6,
@@ -183,7 +183,7 @@ mod tests {
         let machine = Version(9, 2);
         let boots =
             VirtualHardware { machine, revision: 2, cpu: cpu.clone(), same_model_only: false };
-        Abilities {
+        Capabilities {
             software: Software { vmm: machine, kernel: Some(Version(6, 6)) },
             oldest_vmm: Version(7, 2),
             cpu,
@@ -203,10 +203,10 @@ mod tests {
 
     #[test]
     fn a_host_restores_what_it_can_provide_and_says_what_it_cannot() {
-        use Shortfall::*;
+        use Incompatibility::*;
         let origin = host("sse avx");
         let needs = origin.capture_of(&origin.boots);
-        let after = |change: fn(&mut Abilities)| {
+        let after = |change: fn(&mut Capabilities)| {
             let mut other = origin.clone();
             change(&mut other);
             other.shortfall(&needs, Accelerator::Kvm)
@@ -233,12 +233,12 @@ mod tests {
         let (mut origin, mut other) = (host("sse"), host("sse"));
         other.cpu.model = 143;
         let needs = origin.capture_of(&origin.unrecorded);
-        assert_eq!(other.shortfall(&needs, Accelerator::Kvm), Some(Shortfall::Processor));
+        assert_eq!(other.shortfall(&needs, Accelerator::Kvm), Some(Incompatibility::Processor));
 
         Arc::make_mut(&mut origin.boots).cpu.tsc_mhz = Some(2600);
         (other.cpu.tsc_mhz, other.cpu.vendor) = (Some(3000), "AuthenticAMD".into());
         let needs = origin.capture_of(&origin.boots);
-        assert_eq!(other.shortfall(&needs, Accelerator::Tcg), Some(Shortfall::Clock(2600)));
+        assert_eq!(other.shortfall(&needs, Accelerator::Tcg), Some(Incompatibility::Clock(2600)));
         other.cpu.tsc_mhz = Some(2600);
         assert_eq!(other.shortfall(&needs, Accelerator::Tcg), None);
     }

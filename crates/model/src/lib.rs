@@ -18,7 +18,7 @@ mod trace;
 
 pub use destination::{Destination, DomainPattern};
 pub use hardware::{
-    Abilities, Cpu, Features, Needs, Shortfall, Software, Version, VirtualHardware,
+    Capabilities, Cpu, Features, Incompatibility, Needs, Software, Version, VirtualHardware,
 };
 pub use ids::{
     BackupId, Blob, BlobId, BuildId, CacheKey, ClusterId, Epoch, Incarnation, KeyId, LayerId,

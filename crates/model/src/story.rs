@@ -25,7 +25,7 @@ pub struct Line {
     pub took_ms: Option<u64>,
     pub exit_code: Option<i32>,
     /// On the last line.
-    pub spent: Option<Spent>,
+    pub spent: Option<ReservedTime>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -64,12 +64,12 @@ pub struct Owner {
 
 /// What was reserved, times how long it was.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spent {
+pub struct ReservedTime {
     pub vcpu_ms: u64,
     pub mib_seconds: u64,
 }
 
-impl Spent {
+impl ReservedTime {
     pub fn by(shape: Shape, time: Duration) -> Self {
         let times = |amount: u32, unit_ms: u128| {
             (time.as_millis() * u128::from(amount) / unit_ms).try_into().unwrap_or(u64::MAX)

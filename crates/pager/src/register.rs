@@ -5,13 +5,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use forkyard_rpc::pager::{Changed, Held, Record, Sealed, SnapshotId, VmId};
+use forkyard_rpc::pager::{Changed, ChangedBytes, PagerSnapshot, Record, SnapshotId, VmId};
 
 #[derive(Default)]
 pub struct Register {
     notes: HashMap<VmId, String>,
     /// What each VM's captures, and those that led up to the one it started from, found changed.
-    totals: HashMap<VmId, Sealed>,
+    totals: HashMap<VmId, ChangedBytes>,
     captures: HashMap<SnapshotId, Changed>,
     /// The uploads that borrowers wait for.
     pub owed: HashSet<SnapshotId>,
@@ -30,7 +30,7 @@ impl Register {
         self.totals.extend(self.captures.get(&snapshot).map(|changed| (vm, changed.in_all)));
     }
 
-    pub fn sealed(&mut self, vm: VmId, snapshot: SnapshotId, since_last: Sealed) -> Changed {
+    pub fn sealed(&mut self, vm: VmId, snapshot: SnapshotId, since_last: ChangedBytes) -> Changed {
         let in_all = self.totals.entry(vm).or_default();
         in_all.memory_bytes += since_last.memory_bytes;
         in_all.disk_bytes += since_last.disk_bytes;
@@ -52,8 +52,12 @@ impl Register {
         self.notes.iter().map(|(&vm, note)| Record { vm, note: note.clone() }).collect()
     }
 
-    pub fn held(&self, id: SnapshotId) -> Held {
-        Held { id, changed: self.captures.get(&id).copied(), owed: self.owed.contains(&id) }
+    pub fn held(&self, id: SnapshotId) -> PagerSnapshot {
+        PagerSnapshot {
+            id,
+            changed: self.captures.get(&id).copied(),
+            owed: self.owed.contains(&id),
+        }
     }
 
     pub fn is_empty(&self) -> bool {

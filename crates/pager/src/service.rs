@@ -182,8 +182,8 @@ impl Pager for Service {
         Ok(Response::new(vm.prepare(contents).await?))
     }
 
-    async fn seal(&self, request: Request<Seal>) -> Reply<Changed> {
-        let (Seal { vm: id, snapshot, devices }, turn) = self.turn(request).await?;
+    async fn take_capture(&self, request: Request<TakeCapture>) -> Reply<Changed> {
+        let (TakeCapture { vm: id, snapshot, devices }, turn) = self.turn(request).await?;
         let (vm, register) = (self.vm(id)?, self.register.clone());
         // If the worker dies now, the next must not resume the VM under it, nor find it unregistered.
         let seal = tokio::spawn(async move {

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use forkyard_model::{Contents, Shape, SnapshotId};
-use forkyard_rpc::pager::{Sealed, Source};
+use forkyard_rpc::pager::{ChangedBytes, Source};
 use forkyard_snapshot_format::pages_in;
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
@@ -204,12 +204,12 @@ impl Vm {
     }
 
     /// Makes the stopped VM's disk a snapshot.
-    pub fn seal_disk(&self, id: SnapshotId) -> Result<Sealed, Error> {
+    pub fn seal_disk(&self, id: SnapshotId) -> Result<ChangedBytes, Error> {
         self.alarm.check()?;
         let (disk, written) = self.disk.seal(self.library.empty_layer(Space::Disk, self.shape)?);
         self.rebase(|image| image.disk = disk.clone());
         self.library.hold(id, self.disk_only(self.shape, disk));
-        Ok(Sealed { memory_bytes: 0, disk_bytes: stats::captured("disk", written) })
+        Ok(ChangedBytes { memory_bytes: 0, disk_bytes: stats::captured("disk", written) })
     }
 
     /// Adds what the run has needed so far to the working set of its snapshot.
@@ -276,7 +276,11 @@ impl Vm {
     }
 
     /// Makes the stopped VM's state a snapshot, which children can start from at once.
-    pub async fn seal(self: Arc<Self>, id: SnapshotId, devices: Vec<u8>) -> Result<Sealed, Error> {
+    pub async fn seal(
+        self: Arc<Self>,
+        id: SnapshotId,
+        devices: Vec<u8>,
+    ) -> Result<ChangedBytes, Error> {
         let unsettled = self.unsettled.clone().acquire_owned().await;
         let (sealed, done) = tokio::sync::oneshot::channel();
         // A task of its own, so that a caller that gives up leaves no capture half made.
@@ -301,7 +305,7 @@ impl Vm {
         self: Arc<Self>,
         id: SnapshotId,
         devices: Vec<u8>,
-    ) -> Result<(Sealed, impl FnOnce()), Error> {
+    ) -> Result<(ChangedBytes, impl FnOnce()), Error> {
         self.alarm.check()?;
         let memory = self.memory()?;
         let inherited = self.working_set()?;
@@ -324,18 +328,21 @@ impl Vm {
 
         let dirty = capture.pages.iter().map(ExactSizeIterator::len).sum();
         let memory_bytes = stats::captured("memory", dirty);
-        Ok((Sealed { memory_bytes, disk_bytes: stats::captured("disk", written) }, move || {
-            let settled = match &memory {
-                Ram::Mapped(mapped) => mapped.settle(&capture),
-                Ram::External(_) => capture.layer.copy_all(),
-            };
-            if let Err(error) = settled {
-                tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
-                self.disown(&capture);
-            }
-            // Until here it has kept its layer from being trimmed under the remap.
-            self.library.discard(image);
-        }))
+        Ok((
+            ChangedBytes { memory_bytes, disk_bytes: stats::captured("disk", written) },
+            move || {
+                let settled = match &memory {
+                    Ram::Mapped(mapped) => mapped.settle(&capture),
+                    Ram::External(_) => capture.layer.copy_all(),
+                };
+                if let Err(error) = settled {
+                    tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
+                    self.disown(&capture);
+                }
+                // Until here it has kept its layer from being trimmed under the remap.
+                self.library.discard(image);
+            },
+        ))
     }
 
     /// Takes a lost capture's layer out of `base`. Where that leaves gaps, the pages are dirty again,

@@ -16,7 +16,7 @@ use tonic::Status;
 use tonic::service::Routes;
 
 use crate::channel::MAX_CALLS;
-use crate::http::{Patience, converse};
+use crate::http::{HeadTimeouts, converse};
 
 fn roles(service: &str, method: &str) -> &'static [Role] {
     match (service, method) {
@@ -45,7 +45,7 @@ pub async fn serve(mut listener: Listener, routes: Routes) -> Infallible {
     loop {
         let link = listener.next().await.0;
         let peer = link.certified_peer().clone();
-        tokio::spawn(converse(http.clone(), link, guarded.clone(), peer, Patience::NODES));
+        tokio::spawn(converse(http.clone(), link, guarded.clone(), peer, HeadTimeouts::NODES));
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use forkyard_catalog::Assignment;
 
-use crate::control::{Caller, News, Poll};
+use crate::control::{AssignmentUpdate, Caller, Poll};
 use crate::{ControlError, Leader};
 
 pub struct Assignments {
@@ -21,7 +21,8 @@ impl Assignments {
     /// Waits for one that is newer than the last. After an error it can be called again.
     pub async fn next(&mut self) -> Result<Arc<Assignment>, ControlError> {
         loop {
-            if let Some(News { update, tag }) = self.leader.poll(self.poll.clone()).await?
+            if let Some(AssignmentUpdate { update, tag }) =
+                self.leader.poll(self.poll.clone()).await?
                 && update.assignment.revision > self.poll.after
             {
                 self.current = Arc::new(self.current.updated(update));

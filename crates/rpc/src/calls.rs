@@ -4,7 +4,7 @@
 ///
 /// A line has how long its client waits, its name, its request and reply as `control` names them
 /// and, if workers may make it, how control checks that one speaks of itself. The leader holds a
-/// `HELD` call for up to `POLL_WAIT`, and then answers with `None`.
+/// `LONG_POLL` call for up to `POLL_WAIT`, and then answers with `None`.
 #[macro_export]
 macro_rules! control_calls {
     ($each:ident) => {
@@ -14,13 +14,13 @@ macro_rules! control_calls {
             QUICK replace(Replace) -> Located;
             QUICK pause(Pause) -> ();
             QUICK resume(Resume) -> Located;
-            HELD settled(Get) -> Option<Located>;
+            LONG_POLL settled(Get) -> Option<Located>;
             QUICK keep(Keep) -> ();
-            HELD await_snapshot(AwaitSnapshot) -> Option<Weighed>;
+            LONG_POLL await_snapshot(AwaitSnapshot) -> Option<SizedSnapshot>;
             QUICK list_snapshots(ListSnapshots) -> SnapshotPage;
             QUICK delete_snapshot(DeleteSnapshot) -> ();
             QUICK take_checkpoint(TakeCheckpoint) -> Located;
-            QUICK settle_checkpoint(SettleCheckpoint) -> ();
+            QUICK resolve_checkpoint(ResolveCheckpoint) -> ();
             QUICK rollback(Rollback) -> Located;
             QUICK set_policy(SetPolicy) -> Located;
             QUICK set_network(SetNetwork) -> Located;
@@ -36,9 +36,9 @@ macro_rules! control_calls {
             QUICK incarnation(WorkerName) -> Option<Incarnation>, as_itself;
             QUICK enlist(Enlist) -> ClusterId, as_itself;
             QUICK renew(Renew) -> Lease, as_itself;
-            QUICK tidy(Tidy) -> LayerIds, as_itself;
-            QUICK claim(Claim) -> (), as_itself;
-            HELD poll(Poll) -> Option<News>, as_itself;
+            QUICK release_holds(ReleaseHolds) -> LayerIds, as_itself;
+            QUICK hold_snapshot(HoldSnapshot) -> (), as_itself;
+            LONG_POLL poll(Poll) -> Option<AssignmentUpdate>, as_itself;
             QUICK add_template(AddTemplate) -> (), as_itself;
             QUICK publish(Publish) -> (), as_itself;
             QUICK abandon(Abandon) -> (), as_itself;
@@ -50,9 +50,9 @@ macro_rules! control_calls {
             QUICK issue_key(ApiKey) -> ();
             QUICK revoke_key(KeyId) -> ();
             QUICK events(ListEvents) -> Events;
-            QUICK lately(GetLately) -> Lately;
-            HELD follow(Follow) -> Option<Happenings>;
-            QUICK spending(GetSpending) -> Spending;
+            QUICK recent_story(GetRecentStory) -> RecentStory;
+            LONG_POLL follow(Follow) -> Option<StoryUpdate>;
+            QUICK spending(GetUsage) -> UsageByTeam;
             QUICK secrets(ListSecrets) -> SecretPage;
             QUICK put_secret(Secret) -> ();
             QUICK delete_secret(DeleteSecret) -> ();
@@ -60,7 +60,7 @@ macro_rules! control_calls {
             QUICK templates(ListTemplates) -> TemplateViews;
             QUICK build(GetBuild) -> Build;
             QUICK cached(GetCached) -> Option<Item>;
-            QUICK foundation(GetFoundation) -> Foundation;
+            QUICK build_base(GetBuildBase) -> BuildBase;
             QUICK volumes(TeamName) -> Volumes;
             QUICK change_volume(ChangeVolume) -> Option<VolumeNode>, for_its_own_run;
             QUICK read_volume(ReadVolume) -> VolumeNodes, for_its_own_run;
@@ -68,7 +68,7 @@ macro_rules! control_calls {
             QUICK sealed_counts(()) -> SealedCounts;
             QUICK overview(()) -> Overview;
             QUICK drain(Drain) -> ();
-            QUICK residents(WorkerName) -> Residents;
+            QUICK residents(WorkerName) -> WorkerLoad;
             QUICK remove_worker(WorkerName) -> ();
             SLOW inventory(()) -> Inventory;
             SLOW backup(BackupId) -> BackupInfo;

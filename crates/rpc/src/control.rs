@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::{
-    Addresses, Cursor, EndReason, Family, Filter, Newborn, Offer, Rejection, Sandbox,
+    Addresses, Cursor, EndReason, Family, Filter, NewSandbox, Offer, Rejection, Sandbox,
     SnapshotFilter, Source, Update,
 };
-pub use forkyard_catalog::{Lease, Weighed};
+pub use forkyard_catalog::{Lease, SizedSnapshot};
 pub use forkyard_model::{BackupId, ClusterId, Incarnation, SnapshotId, TokenDigest, WorkerName};
 use forkyard_model::{
     Contents, Epoch, LayerId, LayerUse, Network, Placement, Revision, SandboxId, Setting, Shape,
@@ -64,7 +64,8 @@ pub struct Located {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Create {
-    pub newborn: Newborn,
+    #[serde(rename = "newborn")]
+    pub new_sandbox: NewSandbox,
     /// The name of a template, or the name or id of a kept snapshot.
     pub template: SnapshotName,
     /// Its environment is laid over a kept snapshot's.
@@ -82,7 +83,7 @@ pub struct Fork {
     pub source: Source,
     /// Used if the source is running, for its capture.
     pub snapshot: SnapshotId,
-    pub children: Vec<Newborn>,
+    pub children: Vec<NewSandbox>,
     pub lifetime: Duration,
     pub placement: Placement,
 }
@@ -140,14 +141,14 @@ pub struct TakeCheckpoint {
     pub label: String,
     #[serde(default)]
     pub sealed_label: Option<forkyard_model::Sealed>,
-    /// From format level 2, none is dropped until a [`SettleCheckpoint`] follows.
+    /// From format level 2, none is dropped until a [`ResolveCheckpoint`] follows.
     #[serde(default)]
     pub provisional: bool,
 }
 
 /// Says what became of the command that a provisional checkpoint came before.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct SettleCheckpoint {
+pub struct ResolveCheckpoint {
     pub id: SandboxId,
     pub snapshot: SnapshotId,
     pub may_have_run: bool,
@@ -213,7 +214,7 @@ pub struct ListSnapshots {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SnapshotPage {
-    pub snapshots: Vec<Weighed>,
+    pub snapshots: Vec<SizedSnapshot>,
     pub next: Option<(UnixMillis, SnapshotId)>,
 }
 
@@ -312,7 +313,7 @@ pub struct Renew {
 /// Lets go of the snapshots that a worker holds and does not use. Answered with those of `cached`
 /// that nothing will read again.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Tidy {
+pub struct ReleaseHolds {
     pub caller: Caller,
     /// The assignment that it had taken up before it looked for what is in use.
     pub applied: Revision,
@@ -327,7 +328,7 @@ pub type LayerIds = Vec<LayerId>;
 
 /// Holds a new snapshot id, before objects are uploaded under it that no order asked for.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Claim {
+pub struct HoldSnapshot {
     pub caller: Caller,
     pub snapshot: SnapshotId,
 }
@@ -348,7 +349,7 @@ impl Poll {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct News {
+pub struct AssignmentUpdate {
     pub update: Update,
     /// Random, since one revision does not always come out as the same assignment.
     pub tag: u64,

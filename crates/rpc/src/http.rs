@@ -25,12 +25,12 @@ const STREAM_WINDOW_BYTES: u32 = 512 << 10;
 
 /// How long a connection may take to bring the whole head of a request, while it has no other.
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct HeadTimeouts {
     first: Duration,
     next: Duration,
 }
 
-impl Patience {
+impl HeadTimeouts {
     /// For a port that anyone can reach. It outlasts the 60 s for which most load balancers keep an
     /// idle connection, so that they are the ones to close it.
     pub const CLIENTS: Self =
@@ -48,7 +48,7 @@ const FAREWELL: Duration = Duration::from_secs(5);
 pub async fn serve_http(
     mut listener: impl Listener,
     app: Router,
-    patience: Patience,
+    patience: HeadTimeouts,
 ) -> Infallible {
     let mut http = Builder::new(TokioExecutor::new());
     http.http1().max_buf_size(HTTP_BUFFER_BYTES);
@@ -73,7 +73,7 @@ pub(crate) async fn converse(
     io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     app: Router,
     peer: impl Clone + Send + Sync + 'static,
-    patience: Patience,
+    patience: HeadTimeouts,
 ) {
     let activity = Activity::default();
     let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {

@@ -37,7 +37,7 @@ const ATTEMPT: Duration = Duration::from_millis(2500);
 const QUICK: Wait = Wait::Answer(ATTEMPT);
 /// For a call that takes several commits, or waits for the object store.
 const SLOW: Wait = Wait::Answer(Duration::from_secs(120));
-const HELD: Wait = Wait::Poll;
+const LONG_POLL: Wait = Wait::Poll;
 
 /// The rest after nobody would say who the members are.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);

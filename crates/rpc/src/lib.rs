@@ -11,6 +11,7 @@ pub mod certificates;
 mod channel;
 pub mod codec;
 pub mod control;
+mod health;
 mod http;
 mod leader;
 pub mod lender;
@@ -26,7 +27,6 @@ mod tenants;
 mod tests;
 pub mod trace;
 mod upkeep;
-mod vitals;
 mod volumes;
 pub mod worker;
 mod workers;
@@ -37,10 +37,10 @@ pub use channel::{
     InvalidAddress, MAX_MESSAGE_BYTES, check_address, is_refusal, node_channel, server,
     unix_channel,
 };
-pub use http::{HTTP_BUFFER_BYTES, Patience, serve_http};
+pub use health::Health;
+pub use http::{HTTP_BUFFER_BYTES, HeadTimeouts, serve_http};
 pub use leader::{ControlError, Leader};
 pub use splice::splice;
-pub use vitals::Vitals;
 pub use workers::{MAX_KNOWN_WORKERS, WorkerChannels};
 
 /// The body of a request or reply that has nothing to say.

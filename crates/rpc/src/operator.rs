@@ -108,9 +108,9 @@ pub struct Add {
 }
 
 /// `false` if the node is still catching up after `POLL_WAIT`.
-pub type Added = Result<bool, Unsafe>;
-pub type Removed = Result<(), Unsafe>;
-pub type Upgraded = Result<Levels, Unsafe>;
+pub type Added = Result<bool, MembershipError>;
+pub type Removed = Result<(), MembershipError>;
+pub type Upgraded = Result<Levels, MembershipError>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Levels {
@@ -120,7 +120,7 @@ pub struct Levels {
 
 /// Why the leader will not make a change.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Unsafe {
+pub enum MembershipError {
     #[error("{0:?} is not a node's address: expected host:port")]
     Address(String),
     #[error(

@@ -124,7 +124,7 @@ pub struct Prepare {
 
 /// Sent while the VM is stopped. It may run again as soon as this is answered.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Seal {
+pub struct TakeCapture {
     pub vm: VmId,
     pub snapshot: SnapshotId,
     /// Absent for a snapshot of the disk alone.
@@ -147,16 +147,16 @@ pub struct Borrow {
 
 /// How much had changed since the last capture.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub struct Sealed {
+pub struct ChangedBytes {
     pub memory_bytes: u64,
     pub disk_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Changed {
-    pub since_last: Sealed,
+    pub since_last: ChangedBytes,
     /// The sum over this capture and all that led up to it on this worker.
-    pub in_all: Sealed,
+    pub in_all: ChangedBytes,
 }
 
 /// Says that a VM has become a run. It is kept, even after the VM is closed, until it is forgotten.
@@ -189,11 +189,11 @@ pub struct Inventory {
     pub incarnation: Incarnation,
     pub vms: Vec<VmId>,
     pub records: Vec<Record>,
-    pub snapshots: Vec<Held>,
+    pub snapshots: Vec<PagerSnapshot>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Held {
+pub struct PagerSnapshot {
     pub id: SnapshotId,
     /// Set if it was sealed here.
     pub changed: Option<Changed>,

@@ -32,13 +32,13 @@ pub struct View {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Holder {
+pub enum NodeName {
     Control(u64),
     Gateway(WorkerName),
     Worker(WorkerName),
 }
 
-impl std::fmt::Display for Holder {
+impl std::fmt::Display for NodeName {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Control(id) => write!(f, "control node {id}"),
@@ -49,10 +49,10 @@ impl std::fmt::Display for Holder {
 }
 
 /// Each node with its keys, or with `None` if it does not answer.
-pub type Holdings = Vec<(Holder, Option<Vec<SealingKeyId>>)>;
+pub type KeysByNode = Vec<(NodeName, Option<Vec<SealingKeyId>>)>;
 
 /// The nodes that are not known to hold `key`.
-pub fn lacking(holdings: &Holdings, key: SealingKeyId) -> impl Iterator<Item = &Holder> {
+pub fn lacking(keys_by_node: &KeysByNode, key: SealingKeyId) -> impl Iterator<Item = &NodeName> {
     let lacks = move |keys: &Option<Vec<_>>| keys.as_ref().is_none_or(|keys| !keys.contains(&key));
-    holdings.iter().filter(move |(_, keys)| lacks(keys)).map(|(holder, _)| holder)
+    keys_by_node.iter().filter(move |(_, keys)| lacks(keys)).map(|(holder, _)| holder)
 }

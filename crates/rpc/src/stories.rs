@@ -1,12 +1,12 @@
 //! What gateways ask of control about what has happened to sandboxes, and what they have used.
 
 use forkyard_catalog::Addresses;
-use forkyard_model::story::{Line, Owner, Spent};
+use forkyard_model::story::{Line, Owner, ReservedTime};
 use forkyard_model::{SandboxId, TeamName, WorkerName};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct GetLately {
+pub struct GetRecentStory {
     /// Without it, the sandbox may be any team's.
     pub team: Option<TeamName>,
     pub id: SandboxId,
@@ -14,7 +14,7 @@ pub struct GetLately {
 
 /// What control knows of a sandbox. Of another team's, it is what it knows of one that never was.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Lately {
+pub struct RecentStory {
     /// The team that asked, as its stored lines name it.
     pub asker: Option<Owner>,
     /// Whether the catalog has it, living or ended.
@@ -24,7 +24,7 @@ pub struct Lately {
     /// Where it runs or has just run, which may have such lines too.
     pub workers: Vec<(WorkerName, Addresses)>,
     /// Unless it has ended.
-    pub spent: Option<Spent>,
+    pub spent: Option<ReservedTime>,
     pub stored_bytes: u64,
 }
 
@@ -37,7 +37,7 @@ pub struct Follow {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Happenings {
+pub struct StoryUpdate {
     pub lines: Vec<Line>,
     /// What to ask after next.
     pub reached: u64,
@@ -46,10 +46,10 @@ pub struct Happenings {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct GetSpending {
+pub struct GetUsage {
     /// Without it, every team's.
     pub team: Option<TeamName>,
 }
 
 /// Each team, with the bytes that it has stored.
-pub type Spending = Vec<(TeamName, Spent, u64)>;
+pub type UsageByTeam = Vec<(TeamName, ReservedTime, u64)>;

@@ -1,6 +1,6 @@
 //! What gateways ask of control about teams' templates and their builds.
 
-pub use forkyard_catalog::{Build, Foundation, Item};
+pub use forkyard_catalog::{Build, BuildBase, Item};
 use forkyard_catalog::{TeamTemplate, TemplateChange};
 use forkyard_model::{BuildId, CacheKey, SnapshotName, TeamName, TemplateName};
 use serde::{Deserialize, Serialize};
@@ -42,7 +42,7 @@ pub struct GetCached {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct GetFoundation {
+pub struct GetBuildBase {
     pub team: TeamName,
     pub name: SnapshotName,
 }

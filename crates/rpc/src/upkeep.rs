@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forkyard_catalog::{Heritage, Offer};
+use forkyard_catalog::{Offer, RestoreOrigin};
 use forkyard_model::{
     BackupId, ClusterId, LayerUse, Resources, SandboxId, SnapshotId, UnixMillis, WorkerName,
 };
@@ -14,7 +14,8 @@ pub struct Overview {
     pub level: u32,
     pub workers: Vec<WorkerStatus>,
     pub backups: Vec<BackupInfo>,
-    pub heritage: Option<Heritage>,
+    #[serde(rename = "heritage")]
+    pub restore_origin: Option<RestoreOrigin>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -39,7 +40,7 @@ pub struct Drain {
 
 /// What keeps a worker from being switched off.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Residents {
+pub struct WorkerLoad {
     /// Each with what stands in the way of moving it, if anything does.
     pub sandboxes: Vec<(SandboxId, Option<String>)>,
     pub uploads: usize,

@@ -1,7 +1,7 @@
 //! What gateways and workers ask of control about volumes and blobs.
 
 pub use forkyard_catalog::Node as VolumeNode;
-use forkyard_catalog::{Inode, Visitor, Volume, VolumeChange};
+use forkyard_catalog::{Inode, Requester, Volume, VolumeChange};
 use forkyard_model::{BlobId, VolumeId};
 use serde::{Deserialize, Serialize};
 
@@ -11,21 +11,23 @@ pub type VolumeNodes = Vec<VolumeNode>;
 /// Answered with the node that it names, if that is there afterwards.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ChangeVolume {
-    pub visitor: Visitor,
+    #[serde(rename = "visitor")]
+    pub requester: Requester,
     pub volume: VolumeId,
     pub change: VolumeChange,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ReadVolume {
-    pub visitor: Visitor,
+    #[serde(rename = "visitor")]
+    pub requester: Requester,
     pub volume: VolumeId,
     pub from: Inode,
-    pub look: Look,
+    pub look: VolumeQuery,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub enum Look {
+pub enum VolumeQuery {
     /// The one node that these names lead to. No link is followed.
     Path(Vec<String>),
     /// A page of a folder, by name. Only the last is shorter than `MAX_LIST_PAGE`.
@@ -34,7 +36,8 @@ pub enum Look {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ClaimBlob {
-    pub visitor: Visitor,
+    #[serde(rename = "visitor")]
+    pub requester: Requester,
     pub id: BlobId,
     /// With false, the claim is given up.
     pub wanted: bool,

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use forkyard_model::story::{Kind, Line, Owner, Spent};
+use forkyard_model::story::{Kind, Line, Owner, ReservedTime};
 use forkyard_model::{Epoch, RequestId, SandboxId, UnixMillis};
 use forkyard_store::{Chapter, Location, Store};
 use tempfile::TempDir;
@@ -30,7 +30,7 @@ fn line(at: u64) -> Result<Line> {
         owner: Some(Owner { team: "lab".parse()?, first_event: 2 }),
         took_ms: Some(3),
         exit_code: Some(-1),
-        spent: Some(Spent { vcpu_ms: 4, mib_seconds: 5 }),
+        spent: Some(ReservedTime { vcpu_ms: 4, mib_seconds: 5 }),
     })
 }
 

@@ -18,12 +18,12 @@ use forkyard_model::WorkerName;
 use rcgen::{CertificateParams, Issuer, KeyPair};
 use rustls::pki_types::{CertificateDer, ServerName};
 
-use crate::certificate::Claims;
+use crate::certificate::CertificateInfo;
 use crate::files::{self, File, PRIVATE};
 use crate::profile::{self, DAY};
 use crate::renewer::Renewer;
 use crate::trust::{TRUST_FILE, Trust};
-use crate::{Credentials, Error, Expected, Flaw, Identity, Role};
+use crate::{BadCertificate, Credentials, Error, Expected, Identity, Role};
 
 pub const DEFAULT_VALIDITY: Duration = DAY.saturating_mul(365);
 /// Apple's systems refuse a server's certificate that is valid for more than 825 days.
@@ -43,7 +43,7 @@ pub struct Issued {
     pub identity: Identity,
     pub expires: SystemTime,
     /// Why nodes with the folder's `ca.pem` refuse it, and any renewal of it.
-    pub flaw: Option<Flaw>,
+    pub flaw: Option<BadCertificate>,
 }
 
 impl Authority {
@@ -151,7 +151,7 @@ impl Authority {
         let authorities = File::read(&self.dir.join(KEY_FILE))?.certificates()?;
         let trust = Trust { authorities, revoked: self.trust()?.revoked };
         let mut issued = self.judged_by(trust.clone())?.into_iter();
-        match issued.find(|it| matches!(it.flaw, Some(Flaw::OtherAuthority))) {
+        match issued.find(|it| matches!(it.flaw, Some(BadCertificate::OtherAuthority))) {
             Some(stranded) => Err(Error::NotRenewed(stranded.identity)),
             None => self.publish(&trust),
         }
@@ -202,22 +202,23 @@ impl Authority {
         Ok(key.serialize_pem() + &params.signed_by(key, &issuer)?.pem())
     }
 
-    fn node(&self, name: &WorkerName) -> Result<(File, Claims), Error> {
+    fn node(&self, name: &WorkerName) -> Result<(File, CertificateInfo), Error> {
         let unknown = || Error::UnknownNode(name.to_string());
         let path = Some(self.file_of(name)).filter(|path| path.exists()).ok_or_else(unknown)?;
         let file = File::read(&path)?;
-        let claims = Claims::of(&file.certificates()?[0]).ok_or_else(unknown)?;
+        let claims = CertificateInfo::of(&file.certificates()?[0]).ok_or_else(unknown)?;
         Ok((file, claims))
     }
 
-    fn nodes(&self) -> Result<Vec<(CertificateDer<'static>, Claims)>, Error> {
+    fn nodes(&self) -> Result<Vec<(CertificateDer<'static>, CertificateInfo)>, Error> {
         let unreadable = |source| Error::Read { file: self.dir.clone(), source };
         let mut nodes = Vec::new();
         for entry in fs::read_dir(&self.dir).map_err(unreadable)? {
             let path = entry.map_err(unreadable)?.path();
             if path.extension().is_some_and(|extension| extension == "pem") {
                 let first = File::read(&path)?.certificates().into_iter().flatten().next();
-                let node = first.and_then(|der| Claims::of(&der).map(|claims| (der, claims)));
+                let node =
+                    first.and_then(|der| CertificateInfo::of(&der).map(|claims| (der, claims)));
                 nodes
                     .extend(node.filter(|(_, claims)| self.file_of(&claims.identity.name) == path));
             }
@@ -228,7 +229,7 @@ impl Authority {
 
     fn judged_by(&self, trust: Trust) -> Result<Vec<Issued>, Error> {
         let judge = trust.judge().ok_or_else(|| Error::lacks(&self.dir.join(TRUST_FILE), "CA"))?;
-        let issued = |(der, Claims { identity, expires, .. })| Issued {
+        let issued = |(der, CertificateInfo { identity, expires, .. })| Issued {
             identity,
             expires,
             flaw: judge.accept_original(&der).err(),

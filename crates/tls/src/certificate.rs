@@ -15,7 +15,7 @@ pub const NODE_HOST: &str = "node.forkyard.invalid";
 pub const NODE_SCHEME: &str = "forkyard:";
 
 #[derive(Clone)]
-pub struct Claims {
+pub struct CertificateInfo {
     pub identity: Identity,
     /// Its SubjectPublicKeyInfo.
     pub key: Vec<u8>,
@@ -24,7 +24,7 @@ pub struct Claims {
     pub validity: Duration,
 }
 
-impl Claims {
+impl CertificateInfo {
     /// `None` unless it is a node's.
     pub fn of(der: &CertificateDer) -> Option<Self> {
         let certificate = EndEntityCert::try_from(der).ok()?;

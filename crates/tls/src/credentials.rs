@@ -10,11 +10,11 @@ use rustls::version::TLS13;
 use rustls::{ClientConfig, ServerConfig};
 use tokio::sync::watch;
 
-use crate::certificate::Claims;
+use crate::certificate::CertificateInfo;
 use crate::files::{self, File};
 use crate::renewer::Renewer;
-use crate::trust::{Accepted, Judge, TRUST_FILE, Trust};
-use crate::{Error, Expected, Flaw, Identity, provider};
+use crate::trust::{Accepted, CertificateChecker, TRUST_FILE, Trust};
+use crate::{BadCertificate, Error, Expected, Identity, provider};
 
 /// A timer does not follow the wall clock, which may be set.
 pub(crate) const JUDGE_EVERY: Duration = Duration::from_secs(3600);
@@ -30,7 +30,7 @@ pub(crate) struct Loaded {
     pub own: Accepted,
     /// The certificate in the node's file.
     pub original: CertificateDer<'static>,
-    pub judge: Judge,
+    pub judge: CertificateChecker,
     /// A control node's file has it.
     pub renewer: Option<Renewer>,
     pub client: Arc<ClientConfig>,
@@ -39,7 +39,7 @@ pub(crate) struct Loaded {
 
 /// A node that has proved that it has its key, as the region's CA certified it.
 #[derive(Clone)]
-pub struct Peer(pub(crate) Arc<Claims>);
+pub struct Peer(pub(crate) Arc<CertificateInfo>);
 
 impl Peer {
     pub fn identity(&self) -> &Identity {
@@ -93,7 +93,7 @@ impl Credentials {
         &self,
         chain: Vec<CertificateDer<'static>>,
         expected: &Expected,
-    ) -> Result<(Peer, impl Future<Output = Flaw> + use<>), Flaw> {
+    ) -> Result<(Peer, impl Future<Output = BadCertificate> + use<>), BadCertificate> {
         let mut followed = self.followed.clone();
         let loaded = followed.borrow_and_update().clone();
         let Accepted { shown, original } = accept(&loaded.judge, &chain, expected)?;
@@ -118,13 +118,18 @@ fn absolute(path: &Path) -> PathBuf {
     std::path::absolute(path).unwrap_or(path.to_owned())
 }
 
-fn accept(judge: &Judge, chain: &[CertificateDer], expected: &Expected) -> Result<Accepted, Flaw> {
+fn accept(
+    judge: &CertificateChecker,
+    chain: &[CertificateDer],
+    expected: &Expected,
+) -> Result<Accepted, BadCertificate> {
     let accepted = judge.accept(chain)?;
     match expected.admits(&accepted.shown.identity) {
         true => Ok(accepted),
-        false => {
-            Err(Flaw::OtherNode { found: accepted.shown.identity, expected: expected.clone() })
-        }
+        false => Err(BadCertificate::OtherNode {
+            found: accepted.shown.identity,
+            expected: expected.clone(),
+        }),
     }
 }
 
@@ -135,7 +140,7 @@ fn chain_to_show(
     original: &CertificateDer<'static>,
     kept: &File,
     renewer: Option<&Renewer>,
-    judge: &Judge,
+    judge: &CertificateChecker,
 ) -> Vec<CertificateDer<'static>> {
     let kept = kept.certificates().ok().filter(|chain| chain.get(1) == Some(original));
     let renewed_now = std::iter::once_with(|| {

@@ -17,7 +17,7 @@ pub enum Error {
     #[error("{} holds no usable {what} in PEM", file.display())]
     Lacks { file: PathBuf, what: &'static str },
     #[error("the certificate in {} {flaw}", file.display())]
-    Flawed { file: PathBuf, flaw: Flaw },
+    Flawed { file: PathBuf, flaw: BadCertificate },
     #[error("the key in {} does not suit its certificate", file.display())]
     Key { file: PathBuf, source: rustls::Error },
     #[error("{} has no ca.key; give the folder in which the region's CA was made", .0.display())]
@@ -36,7 +36,7 @@ pub enum Error {
     )]
     NoRenewer,
     #[error("the renewed certificate {0}")]
-    Renewal(Flaw),
+    Renewal(BadCertificate),
     #[error("cannot make a certificate")]
     Make(#[from] rcgen::Error),
     #[error("cannot set up TLS")]
@@ -51,7 +51,7 @@ impl Error {
 
 /// Why a certificate is not accepted. Its text completes "the certificate ...".
 #[derive(Debug, thiserror::Error)]
-pub enum Flaw {
+pub enum BadCertificate {
     #[error("is from another CA than those in this node's ca.pem")]
     OtherAuthority,
     #[error("expired at {}; renew it with `forkyard certs renew`", date(*.0))]
@@ -74,7 +74,7 @@ pub(crate) fn system_time(time: UnixTime) -> SystemTime {
     UNIX_EPOCH + Duration::from_secs(time.as_secs())
 }
 
-impl From<rustls::Error> for Flaw {
+impl From<rustls::Error> for BadCertificate {
     fn from(error: rustls::Error) -> Self {
         use CertificateError::*;
         let rustls::Error::InvalidCertificate(fault) = &error else { return Self::Other(error) };

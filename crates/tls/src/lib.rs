@@ -22,7 +22,7 @@ mod trust;
 pub use authority::{Authority, DEFAULT_VALIDITY, Issued, SITE_VALIDITY};
 pub use connector::Connector;
 pub use credentials::{Credentials, Peer};
-pub use error::{Error, Flaw};
+pub use error::{BadCertificate, Error};
 pub use identity::{Expected, Identity, InvalidIdentity, Role};
 pub use link::Link;
 pub use listener::Listener;

@@ -17,13 +17,13 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use crate::certificate::NODE_HOST;
-use crate::{Credentials, Expected, Flaw, Identity, Peer};
+use crate::{BadCertificate, Credentials, Expected, Identity, Peer};
 
 pub struct Link {
     stream: TlsStream<TcpStream>,
     peer: Peer,
     /// `None` once the peer's certificate has expired or been revoked.
-    lapse: Option<BoxFuture<'static, Flaw>>,
+    lapse: Option<BoxFuture<'static, BadCertificate>>,
 }
 
 impl Link {
@@ -54,7 +54,7 @@ impl Link {
         let tls = TlsAcceptor::from(credentials.current().server.clone());
         let mut stream = tls.accept(socket).await.map_err(explain)?.into();
         let judged = judge(&stream, &credentials, &expected);
-        let refusal = judged.as_ref().err().map(Flaw::to_string).unwrap_or_default();
+        let refusal = judged.as_ref().err().map(BadCertificate::to_string).unwrap_or_default();
         let length = u8::try_from(refusal.len()).unwrap_or(u8::MAX);
         stream.write_all(&[&[length], &refusal.as_bytes()[..length.into()]].concat()).await?;
         stream.flush().await?;
@@ -76,7 +76,7 @@ fn judge(
     stream: &TlsStream<TcpStream>,
     credentials: &Credentials,
     expected: &Expected,
-) -> Result<(Peer, BoxFuture<'static, Flaw>), Flaw> {
+) -> Result<(Peer, BoxFuture<'static, BadCertificate>), BadCertificate> {
     let shown = stream.get_ref().1.peer_certificates().unwrap_or_default();
     let (peer, lapse) = credentials.admit(shown.to_vec(), expected)?;
     Ok((peer, lapse.boxed()))
@@ -86,7 +86,7 @@ fn denied(why: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, why.into())
 }
 
-fn theirs(flaw: Flaw) -> io::Error {
+fn theirs(flaw: BadCertificate) -> io::Error {
     denied(format!("the peer's certificate {flaw}"))
 }
 

@@ -12,7 +12,7 @@ use rustls::pki_types::CertificateDer;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::certificate::Claims;
+use crate::certificate::CertificateInfo;
 use crate::credentials::{JUDGE_EVERY, Loaded};
 use crate::files::{self, PRIVATE};
 use crate::{Credentials, Error, Peer, Role};
@@ -74,7 +74,7 @@ impl Credentials {
 }
 
 impl Loaded {
-    fn renew(&self, original: &Claims) -> Result<Vec<u8>, Error> {
+    fn renew(&self, original: &CertificateInfo) -> Result<Vec<u8>, Error> {
         let renewer = self.renewer.as_ref().filter(|_| self.judge.has_renewer);
         Ok(renewer.ok_or(Error::NoRenewer)?.renew(original)?.to_vec())
     }
@@ -89,7 +89,7 @@ impl Loaded {
 
 /// When between a half and a third of its time is left. The key decides, so that the certificates
 /// of nodes that were made together drift apart.
-fn due(certificate: &Claims) -> SystemTime {
+fn due(certificate: &CertificateInfo) -> SystemTime {
     let lot = f64::from(certificate.key.last().copied().unwrap_or_default()) / f64::from(u8::MAX);
     certificate.expires - certificate.validity.mul_f64((2.0 + lot) / 6.0)
 }
@@ -106,7 +106,7 @@ fn a_year_is_renewed_with_four_to_six_months_left() {
     let (validity, expires) = (crate::DEFAULT_VALIDITY, SystemTime::now());
     let days_left = |lot| {
         let identity = "worker-1".parse().unwrap();
-        let due = due(&Claims { identity, key: vec![lot], expires, validity });
+        let due = due(&CertificateInfo { identity, key: vec![lot], expires, validity });
         expires.duration_since(due).unwrap().as_secs() / 86_400
     };
     assert_eq!([0, 128, 255].map(days_left), [121, 152, 182]);

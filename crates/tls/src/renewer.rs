@@ -11,7 +11,7 @@ use rcgen::{
 };
 use rustls::pki_types::CertificateDer;
 
-use crate::certificate::{Claims, NODE_HOST};
+use crate::certificate::{CertificateInfo, NODE_HOST};
 use crate::files::File;
 use crate::{Error, profile};
 
@@ -48,7 +48,7 @@ impl Renewer {
     }
 
     /// A certificate for the same key and identity, which lasts as long as `original` did.
-    pub fn renew(&self, original: &Claims) -> Result<CertificateDer<'static>, Error> {
+    pub fn renew(&self, original: &CertificateInfo) -> Result<CertificateDer<'static>, Error> {
         let point =
             Point::in_key(&original.key).ok_or(rcgen::Error::UnsupportedSignatureAlgorithm)?;
         let params = profile::node(&original.identity, original.validity)?;
@@ -99,7 +99,7 @@ mod tests {
 
     use super::*;
     use crate::trust::{TRUST_FILE, Trust};
-    use crate::{Authority, DEFAULT_VALIDITY, Flaw};
+    use crate::{Authority, BadCertificate, DEFAULT_VALIDITY};
 
     #[test]
     fn its_key_makes_no_new_node_and_no_site_and_undoes_no_revocation() {
@@ -113,13 +113,15 @@ mod tests {
         });
         assert!(Renewer::in_file(&file("worker-1.pem")).unwrap().is_none());
         let renewer = Renewer::in_file(&file("control-1.pem")).unwrap().unwrap();
-        let claims = || Claims::of(&worker).unwrap();
+        let claims = || CertificateInfo::of(&worker).unwrap();
 
         let renewed = [renewer.renew(&claims()).unwrap(), worker.clone()];
         assert_eq!(judge().accept(&renewed).unwrap().shown.validity, DEFAULT_VALIDITY);
-        let promoted = Claims { identity: "gateway-1".parse().unwrap(), ..claims() };
-        let rekeyed =
-            Claims { key: KeyPair::generate().unwrap().subject_public_key_info(), ..claims() };
+        let promoted = CertificateInfo { identity: "gateway-1".parse().unwrap(), ..claims() };
+        let rekeyed = CertificateInfo {
+            key: KeyPair::generate().unwrap().subject_public_key_info(),
+            ..claims()
+        };
         for other in [promoted, rekeyed] {
             let made = renewer.renew(&other).unwrap();
             for original in [None, Some(&made), Some(&worker), Some(&control)] {
@@ -128,7 +130,7 @@ mod tests {
             }
         }
         authority.revoke(&claims().identity.name).unwrap();
-        assert!(matches!(judge().accept(&renewed), Err(Flaw::Revoked)));
+        assert!(matches!(judge().accept(&renewed), Err(BadCertificate::Revoked)));
 
         let client = WebPkiServerVerifier::builder_with_provider(judge().roots, crate::provider());
         let client = client.build().unwrap();

@@ -12,10 +12,10 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 
-use crate::certificate::{self, Claims};
+use crate::certificate::{self, CertificateInfo};
 use crate::files::{self, File};
 use crate::renewer::Renewer;
-use crate::{Error, Flaw};
+use crate::{BadCertificate, Error};
 
 pub const TRUST_FILE: &str = "ca.pem";
 
@@ -42,12 +42,18 @@ impl Trust {
     }
 
     /// `None` if one of the CAs is malformed, or all are renewers.
-    pub fn judge(self) -> Option<Judge> {
+    pub fn judge(self) -> Option<CertificateChecker> {
         let mut own = self.authorities.clone();
         own.retain(|der| !Renewer::is_certificate_of_one(der));
         let has_renewer = own.len() < self.authorities.len();
         let (roots, verifier) = believing(self.authorities)?;
-        Some(Judge { roots, verifier, has_renewer, own: believing(own)?.1, revoked: self.revoked })
+        Some(CertificateChecker {
+            roots,
+            verifier,
+            has_renewer,
+            own: believing(own)?.1,
+            revoked: self.revoked,
+        })
     }
 }
 
@@ -61,7 +67,7 @@ fn believing(authorities: Vec<CertificateDer>) -> Option<(Arc<RootCertStore>, Ve
     Some((roots, verifier.build().ok()?))
 }
 
-pub struct Judge {
+pub struct CertificateChecker {
     pub roots: Arc<RootCertStore>,
     /// It believes the renewers too, so a handshake alone does not make a peer a node.
     pub verifier: Verifier,
@@ -72,41 +78,44 @@ pub struct Judge {
 }
 
 pub struct Accepted {
-    pub shown: Claims,
+    pub shown: CertificateInfo,
     /// What the region's own CA signed. It is `shown` again, unless that is a renewal.
-    pub original: Claims,
+    pub original: CertificateInfo,
 }
 
-impl Judge {
+impl CertificateChecker {
     /// `chain` is a certificate from the region's own CA, or a renewal followed by one.
-    pub fn accept(&self, chain: &[CertificateDer]) -> Result<Accepted, Flaw> {
-        let (first, rest) = chain.split_first().ok_or(Flaw::NotANode)?;
+    pub fn accept(&self, chain: &[CertificateDer]) -> Result<Accepted, BadCertificate> {
+        let (first, rest) = chain.split_first().ok_or(BadCertificate::NotANode)?;
         let verify = |by: &Verifier| by.verify_client_cert(first, &[], UnixTime::now());
-        let original = match (verify(&self.own).map_err(Flaw::from), rest.first()) {
+        let original = match (verify(&self.own).map_err(BadCertificate::from), rest.first()) {
             (Ok(_), _) => self.unrevoked(first)?,
-            (Err(Flaw::OtherAuthority), Some(second)) => {
+            (Err(BadCertificate::OtherAuthority), Some(second)) => {
                 verify(&self.verifier)?;
                 self.accept_original(second)?
             }
             (Err(flaw), _) => return Err(flaw),
         };
-        let shown = Claims::of(first).ok_or(Flaw::NotANode)?;
+        let shown = CertificateInfo::of(first).ok_or(BadCertificate::NotANode)?;
         match (&shown.identity, &shown.key) == (&original.identity, &original.key) {
             true => Ok(Accepted { shown, original }),
-            false => Err(Flaw::NotARenewal),
+            false => Err(BadCertificate::NotARenewal),
         }
     }
 
     /// Accepts a certificate from the region's own CA even after it has expired.
-    pub fn accept_original(&self, certificate: &CertificateDer) -> Result<Claims, Flaw> {
-        let expires = certificate::expiry(certificate).ok_or(Flaw::NotANode)?;
+    pub fn accept_original(
+        &self,
+        certificate: &CertificateDer,
+    ) -> Result<CertificateInfo, BadCertificate> {
+        let expires = certificate::expiry(certificate).ok_or(BadCertificate::NotANode)?;
         let last_second = expires.duration_since(UNIX_EPOCH).unwrap_or_default();
         self.own.verify_client_cert(certificate, &[], UnixTime::since_unix_epoch(last_second))?;
         self.unrevoked(certificate)
     }
 
-    fn unrevoked(&self, certificate: &CertificateDer) -> Result<Claims, Flaw> {
-        let claims = Claims::of(certificate).ok_or(Flaw::NotANode)?;
-        if self.revoked.contains(&claims.key) { Err(Flaw::Revoked) } else { Ok(claims) }
+    fn unrevoked(&self, certificate: &CertificateDer) -> Result<CertificateInfo, BadCertificate> {
+        let claims = CertificateInfo::of(certificate).ok_or(BadCertificate::NotANode)?;
+        if self.revoked.contains(&claims.key) { Err(BadCertificate::Revoked) } else { Ok(claims) }
     }
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_model::{Abilities, Accelerator, Compat, Version};
+use forkyard_model::{Accelerator, Capabilities, Compat, Version};
 
 use crate::program_file::ProgramFile;
 use crate::{Error, Hardware, Jails, Kind, Launched, firecracker, qemu};
@@ -87,7 +87,7 @@ impl Launcher {
         }
     }
 
-    pub fn abilities(&self) -> &Arc<Abilities> {
+    pub fn abilities(&self) -> &Arc<Capabilities> {
         match &self.host {
             Host::Qemu(host, _) => &host.abilities,
             Host::Firecracker(host) => &host.abilities,

@@ -9,10 +9,10 @@ use bytes::{Bytes, BytesMut};
 use forkyard_agent_protocol::volume::{
     self, Action, Kind, MAX_READ_BYTES, MAX_REQUEST_BYTES, Reply, Request, Stat,
 };
-use forkyard_catalog::{Attributes, Content, Inode, Misstep, Node, Rejection, VolumeChange};
+use forkyard_catalog::{Attributes, Content, FsError, Inode, Node, Rejection, VolumeChange};
 use forkyard_model::limits::{MAX_BLOB_BYTES, MAX_MOUNTS};
 use forkyard_model::{Blob, UnixMillis, VolumeId};
-use forkyard_rpc::control::Look;
+use forkyard_rpc::control::VolumeQuery;
 use forkyard_rpc::{ControlError, chain};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -120,7 +120,7 @@ impl Visit {
             }
             Action::Find { name } => return Ok(vec![access.find(volume, inode, &[name]).await?]),
             Action::List { after } => {
-                return access.look(volume, inode, Look::Children { after }).await;
+                return access.look(volume, inode, VolumeQuery::Children { after }).await;
             }
             Action::Write { after, version, modified_ms, .. } => {
                 let (_turn, modified_at) =
@@ -173,14 +173,14 @@ impl Visit {
         if seen().is_none() {
             self.tell(self.access.find(volume, inode, &[]).await?);
         }
-        let Some(blob) = seen().ok_or(Misstep::Stale)? else { return Ok(Bytes::new()) };
+        let Some(blob) = seen().ok_or(FsError::Stale)? else { return Ok(Bytes::new()) };
         let pieces =
             self.access.store.read_blob(blob, offset..offset.saturating_add(length.into()));
         let read = pieces.try_collect::<BytesMut>().await;
         if let Err(forkyard_store::Error::Missing { .. }) = read
             && !self.access.find(volume, inode, &[]).await.is_ok_and(|now| now.blob() == Some(blob))
         {
-            return Err(Misstep::Stale.into());
+            return Err(FsError::Stale.into());
         }
         Ok(read?.freeze())
     }
@@ -231,15 +231,15 @@ fn stored(volume::Attributes { mode, uid, gid, modified_ms }: volume::Attributes
 
 fn errno(error: &Error) -> Errno {
     match error {
-        Error::Control(ControlError::Rejected(Rejection::Path(misstep))) => match misstep {
-            Misstep::Missing => Errno::NOENT,
-            Misstep::Exists => Errno::EXIST,
-            Misstep::NotAFolder => Errno::NOTDIR,
-            Misstep::IsAFolder => Errno::ISDIR,
-            Misstep::NotEmpty => Errno::NOTEMPTY,
-            Misstep::Stale => Errno::STALE,
-            Misstep::TooLong => Errno::NAMETOOLONG,
-            Misstep::Invalid => Errno::INVAL,
+        Error::Control(ControlError::Rejected(Rejection::Path(fs_error))) => match fs_error {
+            FsError::Missing => Errno::NOENT,
+            FsError::Exists => Errno::EXIST,
+            FsError::NotAFolder => Errno::NOTDIR,
+            FsError::IsAFolder => Errno::ISDIR,
+            FsError::NotEmpty => Errno::NOTEMPTY,
+            FsError::Stale => Errno::STALE,
+            FsError::TooLong => Errno::NAMETOOLONG,
+            FsError::Invalid => Errno::INVAL,
         },
         Error::Control(ControlError::Rejected(Rejection::OverQuota(_))) => Errno::DQUOT,
         Error::Control(ControlError::Rejected(Rejection::NotFound(_))) => Errno::STALE,

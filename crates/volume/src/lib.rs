@@ -6,9 +6,9 @@
 mod guest;
 mod paths;
 
-use forkyard_catalog::{Inode, Misstep, Node, Rejection, Visitor, VolumeChange};
+use forkyard_catalog::{FsError, Inode, Node, Rejection, Requester, VolumeChange};
 use forkyard_model::{Blob, BlobId, VolumeId};
-use forkyard_rpc::control::{ChangeVolume, ClaimBlob, Look, ReadVolume};
+use forkyard_rpc::control::{ChangeVolume, ClaimBlob, ReadVolume, VolumeQuery};
 use forkyard_rpc::{ControlError, Leader};
 use forkyard_store::Store;
 pub use guest::serve_guest;
@@ -23,16 +23,16 @@ pub enum Error {
     Store(#[from] forkyard_store::Error),
 }
 
-impl From<Misstep> for Error {
-    fn from(misstep: Misstep) -> Self {
-        Self::Control(ControlError::Rejected(misstep.into()))
+impl From<FsError> for Error {
+    fn from(fs_error: FsError) -> Self {
+        Self::Control(ControlError::Rejected(fs_error.into()))
     }
 }
 
 impl Error {
-    pub fn misstep(&self) -> Option<Misstep> {
+    pub fn fs_error(&self) -> Option<FsError> {
         match self {
-            Self::Control(ControlError::Rejected(Rejection::Path(misstep))) => Some(*misstep),
+            Self::Control(ControlError::Rejected(Rejection::Path(fs_error))) => Some(*fs_error),
             _ => None,
         }
     }
@@ -43,7 +43,7 @@ impl Error {
 pub struct Access {
     pub control: Leader,
     pub store: Store,
-    pub visitor: Visitor,
+    pub requester: Requester,
 }
 
 impl Access {
@@ -72,23 +72,28 @@ impl Access {
         change: VolumeChange,
     ) -> Result<Option<Node>, ControlError> {
         self.control
-            .change_volume(ChangeVolume { visitor: self.visitor.clone(), volume, change })
+            .change_volume(ChangeVolume { requester: self.requester.clone(), volume, change })
             .await
     }
 
-    async fn look(&self, volume: VolumeId, from: Inode, look: Look) -> Result<Vec<Node>, Error> {
+    async fn look(
+        &self,
+        volume: VolumeId,
+        from: Inode,
+        look: VolumeQuery,
+    ) -> Result<Vec<Node>, Error> {
         Ok(self
             .control
-            .read_volume(ReadVolume { visitor: self.visitor.clone(), volume, from, look })
+            .read_volume(ReadVolume { requester: self.requester.clone(), volume, from, look })
             .await?)
     }
 
     async fn find(&self, volume: VolumeId, from: Inode, names: &[String]) -> Result<Node, Error> {
         Ok(self
-            .look(volume, from, Look::Path(names.to_vec()))
+            .look(volume, from, VolumeQuery::Path(names.to_vec()))
             .await?
             .pop()
-            .ok_or(Misstep::Missing)?)
+            .ok_or(FsError::Missing)?)
     }
 }
 
@@ -102,7 +107,7 @@ struct Claim<'a> {
 
 impl Claim<'_> {
     fn request(&self, wanted: bool) -> ClaimBlob {
-        ClaimBlob { visitor: self.access.visitor.clone(), id: self.id, wanted }
+        ClaimBlob { requester: self.access.requester.clone(), id: self.id, wanted }
     }
 }
 

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use forkyard_catalog::{Attributes, Content, Inode, Misstep, Node, ROOT, VolumeChange};
+use forkyard_catalog::{Attributes, Content, FsError, Inode, Node, ROOT, VolumeChange};
 use forkyard_model::VolumeId;
 use forkyard_model::limits::{MAX_LIST_PAGE, MAX_PATH_BYTES};
-use forkyard_rpc::control::Look;
+use forkyard_rpc::control::VolumeQuery;
 use tokio::io::AsyncBufRead;
 
 use crate::{Access, Error};
@@ -16,17 +16,17 @@ use crate::{Access, Error};
 pub struct Path(Vec<String>);
 
 impl FromStr for Path {
-    type Err = Misstep;
+    type Err = FsError;
 
-    fn from_str(text: &str) -> Result<Self, Misstep> {
+    fn from_str(text: &str) -> Result<Self, FsError> {
         if text.len() > MAX_PATH_BYTES {
-            return Err(Misstep::TooLong);
+            return Err(FsError::TooLong);
         }
         let mut names = Vec::new();
         for name in text.split('/') {
             match name {
                 "" | "." => {}
-                ".." => drop(names.pop().ok_or(Misstep::Missing)?),
+                ".." => drop(names.pop().ok_or(FsError::Missing)?),
                 name => names.push(name.to_owned()),
             }
         }
@@ -61,7 +61,7 @@ impl Access {
             vec![(path.clone(), self.stat(volume, path).await?.inode, depth, String::new())];
         let mut found = Vec::new();
         while let Some((path, folder, depth, after)) = left.pop().filter(|_| found.len() <= most) {
-            let page = self.look(volume, folder, Look::Children { after }).await?;
+            let page = self.look(volume, folder, VolumeQuery::Children { after }).await?;
             if let Some(last) = page.get(MAX_LIST_PAGE - 1) {
                 left.push((path.clone(), folder, depth, last.name.clone()));
             }
@@ -88,7 +88,7 @@ impl Access {
         if force {
             return self.make_folders(volume, &path.0, attributes).await;
         }
-        let (name, above) = path.0.split_last().ok_or(Misstep::Exists)?;
+        let (name, above) = path.0.split_last().ok_or(FsError::Exists)?;
         self.make(volume, self.find(volume, ROOT, above).await?.inode, name, attributes).await
     }
 
@@ -101,7 +101,7 @@ impl Access {
         replace: bool,
         source: impl AsyncBufRead + Send + Unpin,
     ) -> Result<Node, Error> {
-        let (name, above) = path.0.split_last().ok_or(Misstep::IsAFolder)?;
+        let (name, above) = path.0.split_last().ok_or(FsError::IsAFolder)?;
         let parent =
             self.make_folders(volume, above, Attributes { mode: None, ..attributes }).await?.inode;
         let make = |blob| {
@@ -111,7 +111,7 @@ impl Access {
                 VolumeChange::Make { inode, parent, name, content, attributes, replace },
             )
         };
-        Ok(self.upload(source, make).await?.ok_or(Misstep::Stale)?)
+        Ok(self.upload(source, make).await?.ok_or(FsError::Stale)?)
     }
 
     pub async fn set(
@@ -124,7 +124,7 @@ impl Access {
         Ok(self
             .change(volume, VolumeChange::Set { inode, attributes })
             .await?
-            .ok_or(Misstep::Missing)?)
+            .ok_or(FsError::Missing)?)
     }
 
     /// With all that is under it.
@@ -141,19 +141,19 @@ impl Access {
         attributes: Attributes,
     ) -> Result<Node, Error> {
         let mut found = self.find(volume, ROOT, names).await;
-        if found.as_ref().is_err_and(|error| error.misstep() == Some(Misstep::Missing)) {
+        if found.as_ref().is_err_and(|error| error.fs_error() == Some(FsError::Missing)) {
             found = self.find(volume, ROOT, &[]).await;
             for name in names {
                 let parent = found?.inode;
                 found = match self.make(volume, parent, name, attributes).await {
-                    Err(error) if error.misstep() == Some(Misstep::Exists) => {
+                    Err(error) if error.fs_error() == Some(FsError::Exists) => {
                         self.find(volume, parent, std::slice::from_ref(name)).await
                     }
                     made => made,
                 };
             }
         }
-        Ok(Some(found?).filter(|it| it.content == Content::Folder).ok_or(Misstep::NotAFolder)?)
+        Ok(Some(found?).filter(|it| it.content == Content::Folder).ok_or(FsError::NotAFolder)?)
     }
 
     async fn make(
@@ -165,7 +165,7 @@ impl Access {
     ) -> Result<Node, Error> {
         let (inode, name, content) = (new_inode(), name.to_owned(), Content::Folder);
         let make = VolumeChange::Make { inode, parent, name, content, attributes, replace: false };
-        Ok(self.change(volume, make).await?.ok_or(Misstep::Missing)?)
+        Ok(self.change(volume, make).await?.ok_or(FsError::Missing)?)
     }
 }
 
@@ -174,6 +174,6 @@ fn a_path_stays_within_its_volume() {
     let clean = |text: &str| text.parse::<Path>().map(|path| path.to_string());
     assert_eq!(clean("a//./b/../c/").unwrap(), "/a/c");
     assert_eq!(clean("").unwrap(), "/");
-    assert_eq!(clean("/a/../.."), Err(Misstep::Missing));
-    assert_eq!(clean(&"a/".repeat(2048)), Err(Misstep::TooLong));
+    assert_eq!(clean("/a/../.."), Err(FsError::Missing));
+    assert_eq!(clean(&"a/".repeat(2048)), Err(FsError::TooLong));
 }

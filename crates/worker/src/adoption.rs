@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use forkyard_model::{ClusterId, Incarnation};
 use forkyard_rpc::chain;
-use forkyard_rpc::pager::{Held, StoreKey, VmId};
+use forkyard_rpc::pager::{PagerSnapshot, StoreKey, VmId};
 use forkyard_store::{AccessKey, Location};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, waitpid};
@@ -18,7 +18,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use crate::Config;
 use crate::error::{Doing, Error};
 use crate::folder::{CACHE, Folder, SCRATCH};
-use crate::machine::Workshop;
+use crate::machine::MachineFactory;
 use crate::pager::{self, Pager, PagerProcess};
 use crate::record::Record;
 
@@ -27,7 +27,7 @@ const TRY_THE_STORE_EVERY: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Legacy {
     pub runs: Vec<Record>,
-    pub snapshots: Vec<Held>,
+    pub snapshots: Vec<PagerSnapshot>,
     /// Spares, and runs that were starting.
     unrecorded: Vec<VmId>,
 }
@@ -40,7 +40,7 @@ pub async fn pager(
 ) -> Result<(PagerProcess, Legacy), Error> {
     let mut incarnation = Incarnation(rand::random());
     if let Some((pager, found)) = PagerProcess::find(SCRATCH.as_ref()).await? {
-        let is_only_here = |held: &Held| held.changed.is_some() || held.owed;
+        let is_only_here = |held: &PagerSnapshot| held.changed.is_some() || held.owed;
         if !found.records.is_empty() || found.snapshots.iter().any(is_only_here) {
             let runs = found.records.iter().map(|record| Record::decode(&record.note));
             let runs = runs.collect::<Result<Vec<_>, _>>()?;
@@ -92,9 +92,9 @@ fn lifeline(pid: u32) -> Result<Stdio, Error> {
 
 impl Legacy {
     /// Call it before any machine is made. The work goes on in the background.
-    pub fn clear_the_rest(&self, workshop: &Workshop) -> Result<(), Error> {
+    pub fn clear_the_rest(&self, factory: &MachineFactory) -> Result<(), Error> {
         let kept: Vec<_> = self.runs.iter().map(|run| run.machine).collect();
-        workshop.discard(&self.unrecorded, &kept).doing("clear the last worker's VMMs")
+        factory.discard(&self.unrecorded, &kept).doing("clear the last worker's VMMs")
     }
 }
 

@@ -2,7 +2,7 @@
 
 use forkyard_model::Shape;
 use forkyard_model::limits::MAX_CHECKPOINT_SIZES;
-use forkyard_rpc::pager::Sealed;
+use forkyard_rpc::pager::ChangedBytes;
 
 pub const TOO_LARGE: &str = "the sandbox's checkpoints grew too large, so the oldest was dropped";
 
@@ -10,7 +10,7 @@ pub const TOO_LARGE: &str = "the sandbox's checkpoints grew too large, so the ol
 ///
 /// A checkpoint costs at most what was overwritten after it. So the last is free, and is always
 /// kept.
-pub fn excess(shape: Shape, totals: &[Sealed]) -> usize {
+pub fn excess(shape: Shape, totals: &[ChangedBytes]) -> usize {
     let last = totals.last().copied().unwrap_or_default();
     let over =
         |then: u64, now: u64, own: u64| now.saturating_sub(then) > own * MAX_CHECKPOINT_SIZES;
@@ -28,7 +28,7 @@ mod tests {
     fn the_newest_are_kept_while_what_lies_between_them_fits() {
         let shape = Shape { vcpus: 1, memory_mib: 2, disk_mib: 8 };
         let dropped = |count: u64, memory_mib: u64, disk_mib: u64| {
-            let total = |n: u64| Sealed {
+            let total = |n: u64| ChangedBytes {
                 memory_bytes: (n * memory_mib) << 20,
                 disk_bytes: (n * disk_mib) << 20,
             };

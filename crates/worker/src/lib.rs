@@ -42,7 +42,7 @@ use forkyard_catalog::{Addresses, Offer};
 use forkyard_egress::Egress;
 use forkyard_model::{Accelerator, Revision};
 use forkyard_net::Slots;
-use forkyard_rpc::{Leader, Vitals, chain};
+use forkyard_rpc::{Health, Leader, chain};
 use forkyard_store::{LONGEST_UPLOAD, Store};
 use forkyard_tls::{Credentials, Expected, Listener, Role};
 pub use forkyard_vmm::clear_abandoned_jails;
@@ -55,7 +55,7 @@ use crate::adoption::Legacy;
 use crate::encryption::Encryptor;
 use crate::folder::Folder;
 use crate::host::{Host, ImageNeed};
-use crate::machine::Workshop;
+use crate::machine::MachineFactory;
 use crate::membership::Membership;
 use crate::pager::PagerProcess;
 use crate::pressure::Pressure;
@@ -82,15 +82,15 @@ pub struct Worker {
     egress: Arc<Egress>,
     rpc: Listener,
     proxy: Listener,
-    vitals: Vitals,
+    health: Health,
     folder: Folder,
 }
 
 impl Worker {
     /// Makes the worker's folder the working directory, so that socket paths are short.
-    pub async fn start(config: Config, embedded: Embedded, vitals: Vitals) -> Result<Self, Error> {
+    pub async fn start(config: Config, embedded: Embedded, health: Health) -> Result<Self, Error> {
         stats::describe();
-        vitals.hold("it is checking its host and its store, and building the guests' image");
+        health.hold("it is checking its host and its store, and building the guests' image");
         let config = config.checked()?;
         let keys = forkyard_encryption::Keys::beside(&config.node_certificate)?;
         let egress = Egress::new(config.egress.clone(), &keys.derive("egress authority"))?.into();
@@ -110,7 +110,7 @@ impl Worker {
         }
         let folder = Folder::enter(&config.dir)?;
 
-        vitals.hold("it has not joined the region; it waits for a leader, or for its pager");
+        health.hold("it has not joined the region; it waits for a leader, or for its pager");
         let cluster = folder.cluster(&leader).await?;
         let encryptor = Encryptor::start(&leader, &keys).await?;
         let store = Store::open(&config.store, &cluster.to_string())?;
@@ -128,7 +128,7 @@ impl Worker {
                 rpc: config.advertised(&rpc)?,
                 proxy: config.advertised(&proxy)?,
             },
-            metrics: vitals.metrics.map(|bound| config.advertised_metrics(bound)).transpose()?,
+            metrics: health.metrics.map(|bound| config.advertised_metrics(bound)).transpose()?,
             capacity: config.capacity(),
             compat: host.launcher.compat(),
             abilities: Some(host.launcher.abilities().clone()),
@@ -155,7 +155,7 @@ impl Worker {
             egress,
             rpc,
             proxy,
-            vitals,
+            health,
             folder,
         })
     }
@@ -171,11 +171,12 @@ impl Worker {
         let (pager, membership) = (self.pager.client(), Arc::new(self.membership));
         egress::guard_the_region(&egress, &config, &membership).await;
         let slots = Slots::default();
-        let workshop = Workshop::new(&host, slots.clone(), pager.clone(), folder::SCRATCH.as_ref());
-        legacy.clear_the_rest(&workshop)?;
+        let factory =
+            MachineFactory::new(&host, slots.clone(), pager.clone(), folder::SCRATCH.as_ref());
+        legacy.clear_the_rest(&factory)?;
 
         let (pressure, uses) = (Pressure::new(&config), Uses::default());
-        let spares = Spares::start(workshop, pressure.refusal(), config.spare_vmms);
+        let spares = Spares::start(factory, pressure.refusal(), config.spare_vmms);
         let (assigned, assignments) = watch::channel(Arc::default());
         let (reconciler, runs) = Reconciler::new(
             legacy,
@@ -185,7 +186,7 @@ impl Worker {
             pressure.refusal(),
             uses.clone(),
         );
-        readiness::report(&self.vitals, &membership.fence, pager.clone(), assignments.clone());
+        readiness::report(&self.health, &membership.fence, pager.clone(), assignments.clone());
         tokio::spawn(reconciler.follow(assignments.clone()));
         let tidier = Tidier {
             uses: uses.clone(),

@@ -15,7 +15,7 @@ use forkyard_model::{Contents, Shape, SnapshotId, VirtualHardware};
 use forkyard_net::{Dialer, Outlet, Slot, Slots};
 use forkyard_rpc::chain;
 use forkyard_rpc::pager::{
-    self, Attach, Bind, Changed, DeviceState, Open, Opened, Prepare, Seal, Source, VmId,
+    self, Attach, Bind, Changed, DeviceState, Open, Opened, Prepare, Source, TakeCapture, VmId,
 };
 use forkyard_vmm::{Adopted, Hardware, Kind, Launched, Launcher, Vmm};
 use tokio::net::TcpListener;
@@ -54,7 +54,7 @@ pub struct Blueprint {
 
 /// Makes machines.
 #[derive(Clone)]
-pub struct Workshop {
+pub struct MachineFactory {
     launcher: Arc<Launcher>,
     /// What every guest that boots is booted with. No disk has a kernel or drivers of its own.
     pub images: Images,
@@ -64,7 +64,7 @@ pub struct Workshop {
     dir: PathBuf,
 }
 
-impl Workshop {
+impl MachineFactory {
     pub fn new(host: &Host, slots: Slots, pager: Pager, dir: &Path) -> Self {
         Self {
             launcher: host.launcher.clone(),
@@ -192,7 +192,7 @@ impl Seat {
 }
 
 /// How a capture is to be made.
-pub struct Manner {
+pub struct CaptureOptions {
     pub contents: Contents,
     /// Set if the disk must be whole without the memory, as that of a capture of the disk always is.
     pub flush: Option<FlushFor>,
@@ -325,7 +325,11 @@ impl Machine {
 
     /// Makes a snapshot that children can start from at once, and lets the VMM go on. Unless it
     /// fails, the guest's processes wait for [`Machine::thaw`].
-    pub async fn capture(&mut self, id: SnapshotId, how: Manner) -> Result<Captured, Error> {
+    pub async fn capture(
+        &mut self,
+        id: SnapshotId,
+        how: CaptureOptions,
+    ) -> Result<Captured, Error> {
         let captured = self.capture_and_hold(id, how).await?;
         self.resume().await?;
         Ok(captured)
@@ -335,7 +339,7 @@ impl Machine {
     pub async fn capture_and_hold(
         &mut self,
         snapshot: SnapshotId,
-        Manner { contents, flush, compact_sparing }: Manner,
+        CaptureOptions { contents, flush, compact_sparing }: CaptureOptions,
     ) -> Result<Captured, Error> {
         self.seat.pager.prepare(Prepare { vm: self.seat.vm, contents, compact_sparing }).await?;
         if contents == Contents::DiskOnly {
@@ -353,7 +357,8 @@ impl Machine {
                 Contents::Everything => Some(DeviceState(self.vmm.save_devices().await?)),
                 Contents::DiskOnly => None,
             };
-            let changed = pager.seal(Seal { vm: *vm, snapshot, devices }).await?.into_inner();
+            let changed =
+                pager.take_capture(TakeCapture { vm: *vm, snapshot, devices }).await?.into_inner();
             Ok(Captured { stopped_at, changed })
         };
         let sealed = tokio::select! {

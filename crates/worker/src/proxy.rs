@@ -15,7 +15,7 @@ use axum::response::{IntoResponse, Response};
 use forkyard_agent_protocol::envd::START_PATH;
 use forkyard_model::Epoch;
 use forkyard_rpc::worker::*;
-use forkyard_rpc::{Patience, trace};
+use forkyard_rpc::{HeadTimeouts, trace};
 use forkyard_tls::Listener;
 
 use crate::error::Error;
@@ -25,7 +25,7 @@ pub use guest::Guest;
 
 pub async fn serve(listener: Listener, runs: Runs) -> Result<(), Error> {
     let routes = axum::Router::new().fallback(forward).with_state(runs);
-    match forkyard_rpc::serve_http(listener, routes, Patience::NODES).await {}
+    match forkyard_rpc::serve_http(listener, routes, HeadTimeouts::NODES).await {}
 }
 
 async fn forward(State(runs): State<Runs>, mut request: Request) -> Response {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use forkyard_catalog::Assignment;
 use forkyard_model::TemplateName;
-use forkyard_rpc::Vitals;
+use forkyard_rpc::Health;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -17,14 +17,14 @@ use crate::pager::Pager;
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 
 pub fn report(
-    vitals: &Vitals,
+    health: &Health,
     fence: &Fence,
     pager: Pager,
     assignments: watch::Receiver<Arc<Assignment>>,
 ) {
     let lease = fence.gate();
     lease.set_fenced(true);
-    vitals.judge_by(move || {
+    health.judge_by(move || {
         let (mut pager, has_lease) = (pager.clone(), lease.is_open());
         let has_base =
             assignments.borrow().templates.iter().any(|it| it.name == TemplateName::base());

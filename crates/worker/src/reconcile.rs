@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use forkyard_catalog::{Assignment, CaptureOrder, Ledger, RunOrder, Whereabouts};
+use forkyard_catalog::{Assignment, CaptureOrder, Ledger, RunOrder, SnapshotLocation};
 use forkyard_egress::Egress;
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 use tokio::sync::watch;
@@ -14,7 +14,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::adoption::Legacy;
 use crate::checkpoints;
-use crate::machine::{Blueprint, FlushFor, Manner};
+use crate::machine::{Blueprint, CaptureOptions, FlushFor};
 use crate::membership::Membership;
 use crate::pressure::Refusal;
 use crate::run::{Origin, Run, SOURCE_ENDED, Stories};
@@ -211,12 +211,12 @@ impl Reconciler {
 
     fn find_snapshot(&mut self, order: &RunOrder, revision: Revision) {
         let tracked = self.track(order.snapshot, revision);
-        match &order.whereabouts {
-            Whereabouts::Store => tracked.snapshot.settle(Ok(())),
-            Whereabouts::Lent(lender) if !std::mem::replace(&mut tracked.borrowing, true) => {
+        match &order.snapshot_location {
+            SnapshotLocation::Store => tracked.snapshot.settle(Ok(())),
+            SnapshotLocation::Lent(lender) if !std::mem::replace(&mut tracked.borrowing, true) => {
                 tokio::spawn(tracked.snapshot.clone().borrow(lender.clone()));
             }
-            Whereabouts::Lent(_) | Whereabouts::Here => {}
+            SnapshotLocation::Lent(_) | SnapshotLocation::Here => {}
         }
     }
 
@@ -234,7 +234,7 @@ impl Reconciler {
                 let compact_sparing = order.compact.then(templates);
                 // A pause, a kept snapshot or an autosave may later be booted without its memory.
                 let flush = (order.publish && !order.lent).then_some(FlushFor::Snapshot);
-                let how = Manner { contents: order.contents, flush, compact_sparing };
+                let how = CaptureOptions { contents: order.contents, flush, compact_sparing };
                 run.capture(snapshot.clone(), how);
             }
             (None, _) if order.lent => {
@@ -277,7 +277,7 @@ impl Reconciler {
 
     fn track(&mut self, id: SnapshotId, revision: Revision) -> &mut Tracked {
         let tracked = self.snapshots.entry(id).or_insert_with(|| Tracked {
-            snapshot: Snapshot::awaited(id, self.spares.workshop.pager.clone(), &self.uses),
+            snapshot: Snapshot::awaited(id, self.spares.factory.pager.clone(), &self.uses),
             wanted_at: revision,
             capturing: None,
             borrowing: false,

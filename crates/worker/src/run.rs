@@ -27,7 +27,7 @@ use way_out::WayOut;
 
 use crate::egress::Orders;
 use crate::fence::Gate;
-use crate::machine::Manner;
+use crate::machine::CaptureOptions;
 use crate::membership::Membership;
 use crate::proxy::Guest;
 use crate::record::{Parts, Record};
@@ -53,7 +53,7 @@ enum Phase {
     Stopped,
 }
 
-type Capture = (Arc<Snapshot>, Manner);
+type Capture = (Arc<Snapshot>, CaptureOptions);
 
 pub enum Origin {
     Ordered {
@@ -151,7 +151,7 @@ impl Run {
         }
     }
 
-    pub fn capture(&self, snapshot: Arc<Snapshot>, how: Manner) {
+    pub fn capture(&self, snapshot: Arc<Snapshot>, how: CaptureOptions) {
         self.has_captures.store(true, Ordering::Relaxed);
         if let Err(refused) = self.captures.send((snapshot, how)) {
             refused.0.0.settle(Err(SOURCE_ENDED.into()));

@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::error::Error;
 use crate::host::cores;
-use crate::machine::{Blueprint, Machine, Workshop};
+use crate::machine::{Blueprint, Machine, MachineFactory};
 use crate::pressure::Refusal;
 
 const LONGEST_START: Duration = Duration::from_secs(3);
@@ -29,7 +29,7 @@ const MAX_BURST: usize = 64;
 const BURST_REMEMBERED: Duration = Duration::from_secs(300);
 
 pub struct Spares {
-    pub workshop: Workshop,
+    pub factory: MachineFactory,
     refusal: Refusal,
     least: usize,
     machines: Mutex<Vec<(Blueprint, Machine)>>,
@@ -69,9 +69,9 @@ impl Drop for Starting<'_> {
 }
 
 impl Spares {
-    pub fn start(workshop: Workshop, refusal: Refusal, least: usize) -> Arc<Self> {
+    pub fn start(factory: MachineFactory, refusal: Refusal, least: usize) -> Arc<Self> {
         let (machines, demand) = Default::default();
-        let spares = Arc::new(Self { workshop, refusal, least, machines, demand });
+        let spares = Arc::new(Self { factory, refusal, least, machines, demand });
         tokio::spawn(spares.clone().keep_stocked());
         spares
     }
@@ -96,7 +96,7 @@ impl Spares {
 
     pub async fn take(&self, blueprint: &Blueprint, contents: Contents) -> Result<Machine, Error> {
         if contents == Contents::DiskOnly {
-            return self.workshop.clone().make(blueprint, contents).await;
+            return self.factory.clone().make(blueprint, contents).await;
         }
         let spare = {
             let mut machines = self.machines.lock();
@@ -107,7 +107,7 @@ impl Spares {
         self.demand.send_modify(|demand| demand.blueprint = Some(blueprint.clone()));
         match spare {
             Some(machine) => Ok(machine),
-            None => self.workshop.clone().make(blueprint, contents).await,
+            None => self.factory.clone().make(blueprint, contents).await,
         }
     }
 
@@ -130,7 +130,7 @@ impl Spares {
                 }
                 continue;
             };
-            match self.workshop.clone().make(&blueprint, Contents::Everything).await {
+            match self.factory.clone().make(&blueprint, Contents::Everything).await {
                 Ok(machine) => self.machines.lock().push((blueprint, machine)),
                 Err(error) => {
                     tracing::warn!(error = chain(&error), "cannot make a spare VMM");

@@ -17,7 +17,7 @@ use forkyard_catalog::{Assignment, Edition, HARDWARE_LEVEL, TemplateOrder};
 use forkyard_model::{Revision, Shape, SnapshotId, TemplateName, VirtualHardware};
 use forkyard_net::Slots;
 use forkyard_rpc::chain;
-use forkyard_rpc::control::{AddTemplate, Claim};
+use forkyard_rpc::control::{AddTemplate, HoldSnapshot};
 use forkyard_store::Store;
 use offered::Offered;
 use shelf::Shelf;
@@ -173,7 +173,7 @@ impl Installer<'_> {
         // A name is never used twice, since a delete of an earlier copy may still be on its way.
         let snapshot = SnapshotId(rand::random());
         let _use = self.uses.begin(snapshot);
-        persist(|| leader.claim(Claim { caller: caller.clone(), snapshot })).await?;
+        persist(|| leader.hold_snapshot(HoldSnapshot { caller: caller.clone(), snapshot })).await?;
         tracing::info!(%snapshot, "copying the base template into the store");
         let baked = Store::open(&shelf.location(), shelf::REGION)?;
         let manifest = self.store.import(&baked, original, snapshot).await?;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use forkyard_model::{LayerId, SnapshotId};
 use forkyard_rpc::chain;
-use forkyard_rpc::control::Tidy;
+use forkyard_rpc::control::ReleaseHolds;
 use forkyard_rpc::pager::InUse;
 use parking_lot::Mutex;
 
@@ -84,7 +84,9 @@ impl Tidier {
         }
         let mut kept: BTreeSet<_> = cached.iter().copied().collect();
         let Membership { leader, caller, .. } = &*self.membership;
-        let dead = leader.tidy(Tidy { caller: caller.clone(), applied, in_use, cached }).await?;
+        let dead = leader
+            .release_holds(ReleaseHolds { caller: caller.clone(), applied, in_use, cached })
+            .await?;
         dead.iter().for_each(|layer| _ = kept.remove(layer));
         self.pager.evict(dead).await?;
         *asked = Some((kept, Instant::now()));

@@ -8,7 +8,7 @@ use forkyard_model::SandboxId;
 use super::Entry;
 use crate::{Ended, Key, Role, Row};
 
-const MAX_SPARE: usize = 10_000;
+const MAX_UNLINKED: usize = 10_000;
 const MAX_LINKS: usize = 10_000;
 
 impl Entry<'_> {
@@ -19,7 +19,7 @@ impl Entry<'_> {
         } else if index.ended_children.has(&parent) {
             Role::Link
         } else {
-            Role::Spare
+            Role::Unlinked
         }
     }
 
@@ -36,7 +36,8 @@ impl Entry<'_> {
     }
 
     pub(super) fn forget_oldest(&mut self) {
-        while let Some(id) = self.oldest(Role::Spare, MAX_SPARE).map(|ended| ended.id.clone()) {
+        while let Some(id) = self.oldest(Role::Unlinked, MAX_UNLINKED).map(|ended| ended.id.clone())
+        {
             self.delete(Key::Ended(id));
         }
         // A link's children pass to its parent, so that a family stays in one piece.

@@ -16,21 +16,21 @@ impl Entry<'_> {
         at: UnixMillis,
         command: Command,
     ) -> Result<(), Rejection> {
-        let deed = self.catalog.deed(&command, team);
+        let audit_action = self.catalog.audit_action(&command, team);
         self.run(command)?;
         // A repeat changes nothing, and so is not written twice.
-        if let Some(mut deed) = deed.filter(|_| !self.changes.is_empty()) {
+        if let Some(mut audit_action) = audit_action.filter(|_| !self.changes.is_empty()) {
             if self.catalog.level() >= 2 {
-                deed.detail = deed.detail.chars().take(MAX_DETAIL_CHARS).collect();
+                audit_action.detail = audit_action.detail.chars().take(MAX_DETAIL_CHARS).collect();
             }
-            self.record(Event { number: self.catalog.next_event(), at, key, deed });
+            self.record(Event { number: self.catalog.next_event(), at, key, audit_action });
         }
         Ok(())
     }
 
     /// A busy team pushes out its own events first, so it cannot erase a quiet one's.
     pub(super) fn record(&mut self, event: Event) {
-        let team = event.deed.team.clone();
+        let team = event.audit_action.team.clone();
         self.put(Row::Event(event.into()));
         let logs = &self.catalog.index.events_of;
         let overfull = match logs.set(&team).filter(|own| own.len() > MAX_TEAM_EVENTS) {

@@ -5,8 +5,8 @@ use forkyard_model::{BackupId, ClusterId, Revision, UnixMillis};
 
 use super::Entry;
 use crate::{
-    Backup, Catalog, EndReason, Ended, Event, Heritage, Key, RecoveryStep, Rejection, Row, Sandbox,
-    StoredBackup, Template, backed_up_objects,
+    Backup, Catalog, EndReason, Ended, Event, Key, RecoveryStep, Rejection, RestoreOrigin, Row,
+    Sandbox, StoredBackup, Template, backed_up_objects,
 };
 
 impl Entry<'_> {
@@ -65,7 +65,7 @@ impl Entry<'_> {
                 let staged = &self.catalog.staged;
                 let is_whole = self.catalog.staged_attempt() == Some(attempt)
                     && staged.keys().copied().eq(0..pieces);
-                if !is_whole && self.catalog.heritage().is_none_or(|it| it.backup != backup) {
+                if !is_whole && self.catalog.restore_origin().is_none_or(|it| it.backup != backup) {
                     return Err(interrupted());
                 }
                 let rows = staged.values().flat_map(|piece| piece.rows.clone()).collect();
@@ -93,8 +93,8 @@ impl Entry<'_> {
         rows: Vec<Row>,
         now: UnixMillis,
     ) -> Result<(), Rejection> {
-        let heritage = self.catalog.heritage();
-        if heritage.is_some_and(|heritage| heritage.backup == backup) {
+        let restore_origin = self.catalog.restore_origin();
+        if restore_origin.is_some_and(|restore_origin| restore_origin.backup == backup) {
             return Ok(());
         }
         let old: Catalog = rows.into_iter().collect();
@@ -118,11 +118,11 @@ impl Entry<'_> {
             ..sandbox.clone()
         };
         let (mut regions, mut unretired) = (vec![source], vec![source]);
-        if let Some(older) = old.heritage() {
+        if let Some(older) = old.restore_origin() {
             regions.extend(&older.regions);
             unretired.extend(&older.unretired);
         }
-        self.put(Row::Heritage(Heritage { backup, regions, unretired }));
+        self.put(Row::RestoreOrigin(RestoreOrigin { backup, regions, unretired }));
 
         // They are automatic ones of the empty region, which must not let it retire the old.
         let own_backups: Vec<_> = self.catalog.backups().map(|backup| backup.id).collect();
@@ -134,7 +134,7 @@ impl Entry<'_> {
                 Row::Snapshot(ref snapshot) if snapshot.pending.is_none() => self.put(row),
                 Row::Team(_) | Row::ApiKey(_) | Row::Secret(_) | Row::Event(_) => self.put(row),
                 Row::TeamTemplate(_) | Row::Build(_) | Row::Cached(_) => self.put(row),
-                Row::Volume(_) | Row::Node(_) | Row::Spent(..) => self.put(row),
+                Row::Volume(_) | Row::Node(_) | Row::ReservedTime(..) => self.put(row),
                 Row::Sandbox(sandbox) => self.put(Row::Sandbox(inherited(&sandbox).into())),
                 Row::Ended(ended) => self.put(Row::Ended(Ended { revision: Revision(0), ..ended })),
                 _ => {}
@@ -146,7 +146,7 @@ impl Entry<'_> {
         self.tell_gateways();
         old.templates().for_each(|template| self.inherit(template, &old));
         for sandbox in old.sandboxes().filter(|sandbox| !sandbox.is_paused()) {
-            let resumed = sandbox.revival.map(|it| it.fallback);
+            let resumed = sandbox.run_origin.map(|it| it.fallback);
             let reason = EndReason::NotInBackup;
             match sandbox.saves.last.or(resumed) {
                 Some(save) => {
@@ -176,17 +176,17 @@ impl Entry<'_> {
     }
 
     pub(super) fn retire(&mut self, region: ClusterId) -> Result<(), Rejection> {
-        let Some(mut heritage) = self.catalog.heritage().cloned() else {
+        let Some(mut restore_origin) = self.catalog.restore_origin().cloned() else {
             let cause = "this region was not restored from a backup, so it has none to retire";
             return Err(Rejection::Invalid(cause.into()));
         };
         if let Some(source) =
-            heritage.regions.first().filter(|_| !heritage.regions.contains(&region))
+            restore_origin.regions.first().filter(|_| !restore_origin.regions.contains(&region))
         {
             let cause = format!("this region was restored from {source}, not from {region}");
             return Err(Rejection::Invalid(cause));
         }
-        if heritage.unretired.extract_if(.., |it| *it == region).count() == 0 {
+        if restore_origin.unretired.extract_if(.., |it| *it == region).count() == 0 {
             return Ok(());
         }
         if self.catalog.backups().all(|backup| backup.object_count().is_none()) {
@@ -196,7 +196,7 @@ impl Entry<'_> {
                     .into(),
             ));
         }
-        self.put(Row::Heritage(heritage));
+        self.put(Row::RestoreOrigin(restore_origin));
         Ok(())
     }
 }

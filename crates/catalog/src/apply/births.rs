@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use forkyard_model::story::{Kind, Spent};
+use forkyard_model::story::{Kind, ReservedTime};
 use forkyard_model::{Contents, Epoch, Size, SnapshotId, SnapshotName, Spec, UnixMillis};
 
 use super::Entry;
@@ -26,10 +26,10 @@ impl Entry<'_> {
         size: Size,
         birth: Birth,
     ) -> Result<(), Rejection> {
-        if self.catalog.is_born(&child.newborn, birth.made_by)? {
+        if self.catalog.is_born(&child.new_sandbox, birth.made_by)? {
             return Ok(());
         }
-        let seed = self.catalog.seed_of_create(&child.newborn.team, template, spec, size)?;
+        let seed = self.catalog.seed_of_create(&child.new_sandbox.team, template, spec, size)?;
         self.grow(&seed, &[child], birth)?.into_iter().for_each(|sandbox| self.store(sandbox));
         Ok(())
     }
@@ -41,12 +41,12 @@ impl Entry<'_> {
         children: &[Child],
         birth: Birth,
     ) -> Result<(), Rejection> {
-        let first = &children.first().ok_or(Rejection::ForkWidth(0))?.newborn;
+        let first = &children.first().ok_or(Rejection::ForkWidth(0))?.new_sandbox;
         if self.catalog.has_forked(first) {
             return Ok(());
         }
         let mut seen = BTreeSet::new();
-        let mut ids = children.iter().map(|child| &child.newborn.id);
+        let mut ids = children.iter().map(|child| &child.new_sandbox.id);
         if let Some(id) = ids.find(|id| self.catalog.knows(id) || !seen.insert(*id)) {
             return Err(Rejection::IdTaken(id.to_string()));
         }
@@ -74,10 +74,10 @@ impl Entry<'_> {
         children: &[Child],
         Birth { made_by, now, deadline }: Birth,
     ) -> Result<Vec<Sandbox>, Rejection> {
-        let specs = seed.specs(self.catalog, children.iter().map(|child| &child.newborn))?;
+        let specs = seed.specs(self.catalog, children.iter().map(|child| &child.new_sandbox))?;
         let builds = self.find_room(&seed.builds, children.iter().map(|c| &c.worker), None)?;
         let grown = children.iter().zip(specs).zip(builds).map(|((child, spec), build)| Sandbox {
-            id: child.newborn.id.clone(),
+            id: child.new_sandbox.id.clone(),
             team: seed.team.clone(),
             template: seed.template.clone(),
             parent: seed.parent.cloned(),
@@ -87,7 +87,7 @@ impl Entry<'_> {
             saves: Saves::begin(spec.policy.autosave, build, now, now),
             spec,
             egress_revision: self.revision,
-            token: child.newborn.token,
+            token: child.new_sandbox.token,
             worker: child.worker.clone(),
             epoch: Epoch::FIRST,
             started_at: now,
@@ -98,11 +98,11 @@ impl Entry<'_> {
             made_by,
             last_request: 0,
             recent: Vec::new(),
-            revival: None,
+            run_origin: None,
             transit: None,
             last_move: None,
             started_under: None,
-            spent: Spent::default(),
+            spent: ReservedTime::default(),
             ordered_by: None,
         });
         Ok(grown.collect())

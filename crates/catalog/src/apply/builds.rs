@@ -12,8 +12,8 @@ use forkyard_model::{
 
 use super::Entry;
 use crate::{
-    Build, BuildFailure, BuildState, Key, Product, Rejection, Row, TeamTemplate, TemplateChange,
-    Wish,
+    Build, BuildFailure, BuildOptions, BuildOutput, BuildState, Key, Rejection, Row, TeamTemplate,
+    TemplateChange,
 };
 
 /// For a client to upload its files.
@@ -31,7 +31,9 @@ impl Entry<'_> {
         use TemplateChange::*;
         self.catalog.team(team)?;
         match change {
-            Request { build, name, wish } => self.request_build(team, build, name, wish, now),
+            Request { build, name, build_options } => {
+                self.request_build(team, build, name, build_options, now)
+            }
             Run { build, runner, log } => self.run_build(team, build, runner, log, now),
             End { build, runner, outcome, log } => {
                 self.end_build(team, build, runner, outcome, log, now)
@@ -69,7 +71,7 @@ impl Entry<'_> {
         team: &TeamName,
         id: BuildId,
         name: TemplateName,
-        wish: Wish,
+        build_options: BuildOptions,
         now: UnixMillis,
     ) -> Result<(), Rejection> {
         let catalog = &*self.catalog;
@@ -97,7 +99,7 @@ impl Entry<'_> {
             created_at: now,
             updated_at: now,
         });
-        check_tags(&template, &wish.tags)?;
+        check_tags(&template, &build_options.tags)?;
         // A client that fails before it starts its build leaves it waiting, and must not be locked out.
         if catalog.index.open_builds.count(team) >= MAX_OPEN_BUILDS {
             let open =
@@ -118,7 +120,7 @@ impl Entry<'_> {
             id,
             team: team.clone(),
             template: name,
-            wish,
+            build_options,
             state,
             log,
             created_at: now,
@@ -156,7 +158,7 @@ impl Entry<'_> {
         team: &TeamName,
         id: BuildId,
         runner: u64,
-        outcome: Result<Product, BuildFailure>,
+        outcome: Result<BuildOutput, BuildFailure>,
         log: Option<(Blob, u32)>,
         now: UnixMillis,
     ) -> Result<(), Rejection> {
@@ -165,14 +167,14 @@ impl Entry<'_> {
         }
         let mut build = self.open_build(team, id, runner)?;
         let mut template = self.catalog.own_template(team, &build.template)?.clone();
-        let ready = |product: Product| {
+        let ready = |product: BuildOutput| {
             let [warm, cold, quiet] =
                 [product.warm, product.cold, product.quiet].map(|id| self.catalog.pinned(team, id));
             let pruned = || {
                 Rejection::Invalid("the cache was pruned during the build; build it again".into())
             };
             let shape = quiet.and(cold).and(warm).ok_or_else(pruned)?.shape;
-            check_tags(&template, &build.wish.tags)?;
+            check_tags(&template, &build.build_options.tags)?;
             Ok(BuildState::Ready { shape, product: Some(product) })
         };
         build.state = match outcome.map(ready) {
@@ -185,7 +187,9 @@ impl Entry<'_> {
             build.log = vec![whole];
         }
         if build.product().is_some() {
-            template.tags.extend(build.wish.tags.iter().map(|tag| (tag.clone(), (id, now))));
+            template
+                .tags
+                .extend(build.build_options.tags.iter().map(|tag| (tag.clone(), (id, now))));
         }
         self.store_build(Build { updated_at: now, ..build });
         self.store_template(template, now);

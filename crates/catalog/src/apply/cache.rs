@@ -4,7 +4,7 @@ use forkyard_model::limits::MAX_CACHED;
 use forkyard_model::{CacheKey, Contents, SnapshotId, SnapshotName, TeamName, UnixMillis};
 
 use super::Entry;
-use crate::{Cached, Foundation, Item, Key, Rejection, Row, Snapshot};
+use crate::{BuildBase, Cached, Item, Key, Rejection, Row, Snapshot};
 
 impl Entry<'_> {
     pub(super) fn derive(
@@ -12,7 +12,7 @@ impl Entry<'_> {
         team: &TeamName,
         key: CacheKey,
         from: &SnapshotName,
-        to: Foundation,
+        to: BuildBase,
         copy: SnapshotId,
         now: UnixMillis,
     ) -> Result<(), Rejection> {
@@ -20,7 +20,7 @@ impl Entry<'_> {
             return Ok(());
         }
         self.catalog.check_unused(copy)?;
-        let found = self.catalog.foundation(team, from)?;
+        let found = self.catalog.build_base(team, from)?;
         let original = self.catalog.snapshot(found.snapshot).filter(|it| it.id == to.snapshot);
         let original = original.ok_or_else(|| {
             Rejection::Conflict(format!("template {from} has just changed; build again"))

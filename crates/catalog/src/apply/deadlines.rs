@@ -130,7 +130,7 @@ pub(super) fn paused(sandbox: Sandbox, snapshot: SnapshotId, since: UnixMillis) 
         },
         checkpoints: Vec::new(),
         saves: Saves::default(),
-        revival: None,
+        run_origin: None,
         ..sandbox
     }
 }

@@ -33,7 +33,7 @@ impl Catalog {
     /// `None` until a key is chosen. A restored region may have inherited objects of any age.
     pub fn encryption(&self) -> Option<Encryption> {
         let Encryption { key, has_plaintext } = self.encryption?;
-        Some(Encryption { key, has_plaintext: has_plaintext || self.heritage().is_some() })
+        Some(Encryption { key, has_plaintext: has_plaintext || self.restore_origin().is_some() })
     }
 
     /// Whether anything is in the store, or on its way there.

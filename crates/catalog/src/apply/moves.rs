@@ -12,7 +12,7 @@ use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, UnixMillis, WorkerN
 use super::Entry;
 use super::deadlines::{RETRY_PAUSE_AFTER, paused};
 use crate::{
-    Cause, EndReason, LEASE, Move, Rejection, Revival, Sandbox, Save, Saves, Snapshot, State,
+    Cause, EndReason, LEASE, Move, Rejection, RunOrigin, Sandbox, Save, Saves, Snapshot, State,
 };
 
 /// How long a sandbox waits in transit for a worker.
@@ -24,7 +24,7 @@ const JUST_LANDED: Duration = LEASE.saturating_mul(3);
 impl Sandbox {
     pub(super) fn has_just_landed(&self, now: UnixMillis) -> bool {
         let landed_at = self.last_move.as_ref().and_then(|it| it.landed_at);
-        self.revival.is_some_and(|it| it.moved)
+        self.run_origin.is_some_and(|it| it.moved)
             && landed_at.is_some_and(|at| now.since(at) < JUST_LANDED)
     }
 }
@@ -103,7 +103,7 @@ impl Entry<'_> {
             worker,
             epoch: epoch.next(),
             deadline: deadline.max((deadline + away).min(now + RETRY_PAUSE_AFTER)),
-            revival: Some(Revival {
+            run_origin: Some(RunOrigin {
                 ordered,
                 contents,
                 fallback,
@@ -126,8 +126,8 @@ impl Entry<'_> {
         let policy = sandbox.spec.policy;
         let has_failed = matches!(reason, EndReason::Failed(_));
         let may_be_unused =
-            |it: &Revival| !has_failed && (it.doubted || sandbox.has_just_landed(now));
-        let drained = sandbox.revival.filter(may_be_unused).map(|it| it.fallback);
+            |it: &RunOrigin| !has_failed && (it.doubted || sandbox.has_just_landed(now));
+        let drained = sandbox.run_origin.filter(may_be_unused).map(|it| it.fallback);
         let Some(save) = sandbox.saves.last.filter(|_| policy.autosave.is_some()).or(drained)
         else {
             return self.end(&sandbox.id, reason);

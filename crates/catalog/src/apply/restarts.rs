@@ -6,7 +6,7 @@ use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, TokenDigest, UnixMi
 
 use super::Entry;
 use super::deadlines::paused;
-use crate::{Cause, EndReason, Move, Rejection, Revival, Sandbox, Save, Saves, State};
+use crate::{Cause, EndReason, Move, Rejection, RunOrigin, Sandbox, Save, Saves, State};
 
 pub(super) struct Restart {
     pub id: SandboxId,
@@ -35,12 +35,12 @@ impl Entry<'_> {
         }
         self.find_room(&[snapshot], [&worker], Some(sandbox))?;
         // Its id is known, so the run may have started and served through another gateway.
-        let moved = sandbox.revival.map(|revival| Move {
+        let moved = sandbox.run_origin.map(|run_origin| Move {
             cause: Cause::Failover,
             from: sandbox.worker.clone(),
             to: sandbox.snapshot,
             at: now,
-            restored_to: Some(revival.fallback.at),
+            restored_to: Some(run_origin.fallback.at),
             landed_at: Some(now),
         });
         self.store(Sandbox {
@@ -48,7 +48,9 @@ impl Entry<'_> {
             worker,
             epoch: epoch.next(),
             checkpoints: Vec::new(),
-            revival: sandbox.revival.map(|revival| Revival { ordered: self.revision, ..revival }),
+            run_origin: sandbox
+                .run_origin
+                .map(|run_origin| RunOrigin { ordered: self.revision, ..run_origin }),
             saves: Saves { under_way: None, unheard: false, ..sandbox.saves.clone() },
             ..sandbox.clone()
         });
@@ -89,7 +91,7 @@ impl Entry<'_> {
             running_since: now,
             deadline,
             last_request: request,
-            revival: Some(Revival {
+            run_origin: Some(RunOrigin {
                 ordered: self.revision,
                 contents,
                 fallback,
@@ -124,7 +126,7 @@ impl Entry<'_> {
         self.find_room(slice::from_ref(target), [&worker], Some(old))?;
 
         let (ordered, contents) = (self.revision, Contents::Everything);
-        let revival = |fallback, since| Revival {
+        let run_origin = |fallback, since| RunOrigin {
             ordered,
             contents,
             fallback,
@@ -132,13 +134,13 @@ impl Entry<'_> {
             moved: false,
             doubted: false,
         };
-        let revival = match old.state {
-            State::Paused { since } => Some(revival(old.rest(now), since)),
+        let run_origin = match old.state {
+            State::Paused { since } => Some(run_origin(old.rest(now), since)),
             // A checkpoint is not in the store, so the sandbox keeps whatever it had there.
-            _ if checkpoint.is_some() => {
-                old.revival.map(|r| Revival { ordered: r.ordered, ..revival(r.fallback, now) })
-            }
-            _ => Some(revival(Save { snapshot: to, at: now }, now)),
+            _ if checkpoint.is_some() => old
+                .run_origin
+                .map(|r| RunOrigin { ordered: r.ordered, ..run_origin(r.fallback, now) }),
+            _ => Some(run_origin(Save { snapshot: to, at: now }, now)),
         };
         let mut saves = Saves::begin(old.spec.policy.autosave, target, now, now);
         // The last save has what is being undone, but stands until there is another.
@@ -154,7 +156,7 @@ impl Entry<'_> {
             deadline: if old.is_paused() { deadline } else { old.deadline },
             checkpoints: old.checkpoints.iter().take(checkpoint.unwrap_or(0)).cloned().collect(),
             last_request: request,
-            revival,
+            run_origin,
             saves,
             ..old.clone().after(request)
         });
@@ -165,19 +167,19 @@ impl Entry<'_> {
     pub(super) fn take_back(&mut self, sandbox: Sandbox, why: String, now: UnixMillis) {
         let is_undo =
             self.catalog.snapshot(sandbox.snapshot).is_some_and(|it| it.pending.is_some());
-        match (sandbox.newer_save(), sandbox.revival) {
+        match (sandbox.newer_save(), sandbox.run_origin) {
             (Some(save), _) => self.go_back(sandbox, save, false, why, now),
             (None, Some(it)) if is_undo => self.go_back(sandbox, it.fallback, false, why, now),
-            (None, Some(revival)) => self.fall_back(sandbox, revival, why),
+            (None, Some(run_origin)) => self.fall_back(sandbox, run_origin, why),
             (None, None) => self.end(&sandbox.id, EndReason::NotStarted(why)),
         }
     }
 
     /// Pauses a sandbox at its fallback. Call it only for a run that no client can have used.
-    pub(super) fn fall_back(&mut self, sandbox: Sandbox, revival: Revival, reason: String) {
-        let transit = revival.moved.then_some(sandbox.deadline);
-        let Save { snapshot, .. } = revival.fallback;
-        let sandbox = paused(Sandbox { transit, ..sandbox }, snapshot, revival.since);
+    pub(super) fn fall_back(&mut self, sandbox: Sandbox, run_origin: RunOrigin, reason: String) {
+        let transit = run_origin.moved.then_some(sandbox.deadline);
+        let Save { snapshot, .. } = run_origin.fallback;
+        let sandbox = paused(Sandbox { transit, ..sandbox }, snapshot, run_origin.since);
         self.store(Sandbox { setback: Some((snapshot, reason)), ..sandbox });
     }
 }

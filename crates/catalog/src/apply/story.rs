@@ -81,7 +81,7 @@ impl Entry<'_> {
         let stretch = sandbox.stretch(self.occasion.now);
         if !stretch.is_nothing() {
             let before = self.catalog.spent.get(&sandbox.team).copied().unwrap_or_default();
-            self.put(Row::Spent(sandbox.team.clone(), before.plus(stretch)));
+            self.put(Row::ReservedTime(sandbox.team.clone(), before.plus(stretch)));
         }
     }
 }

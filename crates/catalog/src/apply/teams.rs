@@ -50,7 +50,7 @@ impl Entry<'_> {
         rows.into_iter().chain(claims).for_each(|row| self.delete(row));
         self.prune(name);
         if self.catalog.spent.contains_key(name) {
-            self.delete(Key::Spent(name.clone()));
+            self.delete(Key::ReservedTime(name.clone()));
         }
         self.delete(Key::Team(name.clone()));
         self.tell_gateways();

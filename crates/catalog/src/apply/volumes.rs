@@ -5,7 +5,7 @@ use forkyard_model::{TeamName, UnixMillis, VolumeId, VolumeName};
 
 use super::Entry;
 use crate::{
-    Attributes, Content, Inode, Key, Misstep, Node, ROOT, Rejection, Row, Visitor, Volume,
+    Attributes, Content, FsError, Inode, Key, Node, ROOT, Rejection, Requester, Row, Volume,
     VolumeChange,
 };
 
@@ -20,17 +20,17 @@ const MAX_DEPTH: usize = MAX_PATH_BYTES / 2;
 impl Entry<'_> {
     pub(super) fn change_volume(
         &mut self,
-        visitor: &Visitor,
+        requester: &Requester,
         volume: VolumeId,
         change: VolumeChange,
         now: UnixMillis,
     ) -> Result<(), Rejection> {
         use VolumeChange::*;
-        let team = self.catalog.team_of(visitor)?;
-        match (&change, visitor) {
-            (Create(_) | Delete, Visitor::Run(..)) => return Err(Misstep::Invalid.into()),
+        let team = self.catalog.team_of(requester)?;
+        match (&change, requester) {
+            (Create(_) | Delete, Requester::Run(..)) => return Err(FsError::Invalid.into()),
             (Create(_), _) => {}
-            _ => _ = self.catalog.volume(visitor, volume)?,
+            _ => _ = self.catalog.volume(requester, volume)?,
         }
         match change {
             Create(name) => self.create_volume(team, volume, name, now),
@@ -43,13 +43,13 @@ impl Entry<'_> {
             ),
             Write { inode, after, version, blob, modified_at } => {
                 let mut node =
-                    self.catalog.node(volume, inode).map_err(|_| Misstep::Stale)?.clone();
+                    self.catalog.node(volume, inode).map_err(|_| FsError::Stale)?.clone();
                 if node.versions.contains(&version) {
                     return Ok(());
                 } else if !matches!(node.content, Content::File(_)) {
-                    return Err(Misstep::Invalid.into());
+                    return Err(FsError::Invalid.into());
                 } else if after.is_some_and(|after| after != node.version()) {
-                    return Err(Misstep::Stale.into());
+                    return Err(FsError::Stale.into());
                 }
                 blob.map_or(Ok(()), |blob| self.spend_claim(&team, blob))?;
                 node.versions.drain(..node.versions.len().saturating_sub(VERSIONS_REMEMBERED - 1));
@@ -73,11 +73,11 @@ impl Entry<'_> {
             }
             Remove { inode, parent, name, recursive } => match self.catalog.node(volume, inode) {
                 Err(_) => Ok(()),
-                Ok(_) if inode == ROOT => Err(Misstep::Invalid.into()),
+                Ok(_) if inode == ROOT => Err(FsError::Invalid.into()),
                 Ok(node) if (node.parent, &node.name) != (parent, &name) => {
-                    Err(Misstep::Missing.into())
+                    Err(FsError::Missing.into())
                 }
-                Ok(node) if !recursive && self.has_children(node) => Err(Misstep::NotEmpty.into()),
+                Ok(node) if !recursive && self.has_children(node) => Err(FsError::NotEmpty.into()),
                 Ok(_) => {
                     self.remove_tree(volume, inode);
                     self.touch(volume, parent, now);
@@ -132,9 +132,9 @@ impl Entry<'_> {
     ) -> Result<(), Rejection> {
         let Node { volume, parent, .. } = node;
         match &node.content {
-            _ if node.inode <= ROOT => return Err(Misstep::Invalid.into()),
+            _ if node.inode <= ROOT => return Err(FsError::Invalid.into()),
             Content::Link(target) if target.len() > MAX_PATH_BYTES => {
-                return Err(Misstep::TooLong.into());
+                return Err(FsError::TooLong.into());
             }
             _ => {}
         }
@@ -176,7 +176,7 @@ impl Entry<'_> {
         let up = |at: &Inode| self.catalog.node(volume, *at).ok().map(|node| node.parent);
         let above: Vec<_> = std::iter::successors(Some(parent), up).take(MAX_DEPTH).collect();
         if above.contains(&inode) || above.len() == MAX_DEPTH {
-            return Err(Misstep::Invalid.into());
+            return Err(FsError::Invalid.into());
         }
         old.into_iter().for_each(|old| self.delete(Key::Node(volume, old.inode)));
         self.put_node(moved, now);
@@ -186,20 +186,20 @@ impl Entry<'_> {
     }
 
     /// What `node` would replace, if it may have its name.
-    fn in_the_way_of(&self, node: &Node, replace: bool) -> Result<Option<Node>, Misstep> {
+    fn in_the_way_of(&self, node: &Node, replace: bool) -> Result<Option<Node>, FsError> {
         let Node { volume, parent, name, .. } = node;
         if name.len() > MAX_FILE_NAME_BYTES {
-            return Err(Misstep::TooLong);
+            return Err(FsError::TooLong);
         } else if matches!(name.as_str(), "" | "." | "..") || name.contains(['/', '\0']) {
-            return Err(Misstep::Invalid);
+            return Err(FsError::Invalid);
         }
         self.catalog.folder(*volume, *parent)?;
         let Ok(old) = self.catalog.child(*volume, *parent, name) else { return Ok(None) };
         match (old.content == Content::Folder, node.content == Content::Folder) {
-            _ if !replace => Err(Misstep::Exists),
-            (true, false) => Err(Misstep::IsAFolder),
-            (false, true) => Err(Misstep::NotAFolder),
-            _ if self.has_children(old) => Err(Misstep::NotEmpty),
+            _ if !replace => Err(FsError::Exists),
+            (true, false) => Err(FsError::IsAFolder),
+            (false, true) => Err(FsError::NotAFolder),
+            _ if self.has_children(old) => Err(FsError::NotEmpty),
             _ => Ok(Some(old.clone())),
         }
     }

@@ -36,7 +36,7 @@ impl Entry<'_> {
         }
         let reason = EndReason::WorkerRestarted(name.clone());
         for sandbox in self.runs_on(&name) {
-            match sandbox.revival.filter(|revival| revival.ordered > sent) {
+            match sandbox.run_origin.filter(|run_origin| run_origin.ordered > sent) {
                 Some(unseen) => self.fall_back(sandbox, unseen, reason.to_string()),
                 None => self.lose(sandbox, reason.clone(), now),
             }
@@ -116,8 +116,10 @@ impl Entry<'_> {
                 };
                 self.tell(&sandbox, kind, text.to_owned());
                 let doubted = silent && sandbox.has_just_landed(now);
-                if let Some(revival) = sandbox.revival.as_mut().filter(|it| it.doubted != doubted) {
-                    revival.doubted = doubted;
+                if let Some(run_origin) =
+                    sandbox.run_origin.as_mut().filter(|it| it.doubted != doubted)
+                {
+                    run_origin.doubted = doubted;
                     self.store(sandbox);
                 }
             }

@@ -10,9 +10,9 @@ use crate::region::*;
 #[test]
 fn a_key_gives_the_same_sandbox_or_a_conflict() {
     let mut region = Region::even(&["a"], 1);
-    let (newborn, base, spec) = (region.newborn(), called("base"), Arc::default());
+    let (new_sandbox, base, spec) = (region.new_sandbox(), called("base"), Arc::default());
     let plan = |region: &Region, made_by| {
-        region.planner().create(&newborn, &base, &spec, Size::default(), made_by, MINUTE, Auto)
+        region.planner().create(&new_sandbox, &base, &spec, Size::default(), made_by, MINUTE, Auto)
     };
     let [first, rival] = [1, 2].map(|digest| plan(&region, Some(digest)).unwrap().unwrap());
     region.commit(first);
@@ -24,10 +24,10 @@ fn a_key_gives_the_same_sandbox_or_a_conflict() {
 #[test]
 fn a_size_is_that_of_the_template_or_refused() {
     let mut region = Region::even(&["a"], 1);
-    let (newborn, base, spec) = (region.newborn(), called("base"), Arc::default());
+    let (new_sandbox, base, spec) = (region.new_sandbox(), called("base"), Arc::default());
     let plan = |vcpus, memory_mib| {
         let size = Size { vcpus, memory_mib };
-        region.planner().create(&newborn, &base, &spec, size, None, MINUTE, Auto)
+        region.planner().create(&new_sandbox, &base, &spec, size, None, MINUTE, Auto)
     };
     assert!(plan(Some(1), Some(512)).unwrap().is_some());
     is_invalid(plan(Some(2), None), "cpuCount is 2");
@@ -40,12 +40,12 @@ fn each_child_has_its_own_pairs_laid_over_its_parents() {
     let (metadata, env) = (pairs(&[("job", "1")]), sealed(&[("A", "old"), ("B", "kept")]));
     let parent =
         region.create_from("base", Spec { metadata, env, ..Spec::default() }, Auto).unwrap();
-    let own = Newborn {
+    let own = NewSandbox {
         metadata: pairs(&[("n", "0")]),
         env: sealed(&[("A", "new")]),
-        ..region.newborn()
+        ..region.new_sandbox()
     };
-    let children = [own, region.newborn()];
+    let children = [own, region.new_sandbox()];
     let children = region.fork_from(Source::Sandbox(parent.id.clone()), &children, Auto).unwrap();
     assert_eq!(children[0].spec.metadata, pairs(&[("job", "1"), ("n", "0")]));
     assert_eq!(region.assignment("a").runs[1].sealed_env, sealed(&[("A", "new"), ("B", "kept")]));
@@ -59,12 +59,13 @@ fn limits_apply_to_what_a_child_inherits_too() {
     let spec = Spec { env: sealed(&[("A", &half)]), ..Spec::default() };
     let parent = region.create_from("base", spec, Auto).unwrap();
     let source = Source::Sandbox(parent.id.clone());
-    let children = [region.newborn(), Newborn { env: sealed(&[("B", &half)]), ..region.newborn() }];
+    let children =
+        [region.new_sandbox(), NewSandbox { env: sealed(&[("B", &half)]), ..region.new_sandbox() }];
     is_invalid(region.fork_from(source.clone(), &children, Auto), "child 1, with what it inherits");
     is_invalid(region.fork(&parent, MAX_FORK_WIDTH, Auto), "fork 255 or fewer");
     assert_eq!(region.catalog.sandboxes().len(), 1);
 
-    let replacing = Newborn { env: sealed(&[("A", &half)]), ..region.newborn() };
+    let replacing = NewSandbox { env: sealed(&[("A", &half)]), ..region.new_sandbox() };
     region.fork_from(source, &[replacing], Auto).unwrap();
     region.fork(&parent, 255, Auto).unwrap();
 }
@@ -89,7 +90,7 @@ fn a_fork_of_a_template_uses_the_build_for_each_kind_of_worker() {
     region.register(offer("k", 1, 512, Accelerator::Kvm));
     let other = region.snapshot_id();
     region.build("k", other);
-    let children = [region.newborn(), region.newborn()];
+    let children = [region.new_sandbox(), region.new_sandbox()];
     let children = region.fork_from(Source::Named(called("base")), &children, Auto).unwrap();
     assert_eq!(children.iter().map(|child| child.snapshot).collect::<Vec<_>>(), [BASE, other]);
 }

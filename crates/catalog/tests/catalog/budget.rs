@@ -31,8 +31,8 @@ fn keep(region: &mut Region, sandbox: &Sandbox) -> Command {
 }
 
 fn volume_change(name: &str, volume: u8, change: VolumeChange) -> Command {
-    let (visitor, volume) = (Visitor::Team(team(name)), VolumeId([volume; 16]));
-    Command::Volume { visitor, volume, change, now: UnixMillis(0) }
+    let (requester, volume) = (Requester::Team(team(name)), VolumeId([volume; 16]));
+    Command::Volume { requester, volume, change, now: UnixMillis(0) }
 }
 
 fn make(inode: Inode, name: &str) -> VolumeChange {
@@ -72,7 +72,8 @@ fn a_team_with_no_room_can_free_save_and_overwrite_but_make_nothing() {
     region.commit(create_volume(1));
     region.commit(volume_change("default", 1, make(2, "file")));
     let (id, now, snapshot) = (sandbox.id.clone(), region.now(), region.snapshot_id());
-    let (source, children) = (Source::Sandbox(id.clone()), [region.newborn(), region.newborn()]);
+    let (source, children) =
+        (Source::Sandbox(id.clone()), [region.new_sandbox(), region.new_sandbox()]);
     let fork = region.planner().fork(&source, snapshot, &children, MINUTE, Placement::Auto);
     let fork = fork.unwrap().unwrap();
     assert!(region.catalog.growth(&fork).unwrap().bytes > 2 * MAX_METADATA_BYTES as u64);

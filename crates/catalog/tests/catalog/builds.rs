@@ -15,8 +15,9 @@ impl Region {
 
     fn request(&mut self) -> BuildId {
         let (build, name) = (BuildId::from_bytes(self.snapshot_id().0), "app".parse().unwrap());
-        let wish = Wish { tags: [Tag::default()].into(), ..Wish::default() };
-        self.template(TemplateChange::Request { build, name, wish }).unwrap();
+        let build_options =
+            BuildOptions { tags: [Tag::default()].into(), ..BuildOptions::default() };
+        self.template(TemplateChange::Request { build, name, build_options }).unwrap();
         build
     }
 
@@ -30,7 +31,7 @@ impl Region {
     }
 
     fn end(&mut self, build: BuildId, outcome: Result<SnapshotId, BuildFailure>) {
-        let outcome = outcome.map(|it| Product { warm: it, cold: it, quiet: it });
+        let outcome = outcome.map(|it| BuildOutput { warm: it, cold: it, quiet: it });
         self.template(TemplateChange::End { build, runner: RUNNER, outcome, log: None }).unwrap();
     }
 

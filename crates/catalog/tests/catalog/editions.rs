@@ -7,7 +7,7 @@ use crate::region::{BASE, FIRST, Region, SHAPE, name};
 
 fn offer(region: &mut Region, edition: &str, replaces: SnapshotId) -> SnapshotId {
     let snapshot = region.snapshot_id();
-    region.commit(Command::Claim { worker: name("a"), incarnation: FIRST, snapshot });
+    region.commit(Command::HoldSnapshot { worker: name("a"), incarnation: FIRST, snapshot });
     region.commit(Command::AddTemplate {
         name: TemplateName::base(),
         worker: name("a"),

@@ -64,7 +64,7 @@ fn ending_a_family_reaches_through_the_ended_and_paused_and_a_repeat_ends_no_mor
     assert_eq!(end_family(&mut region, &branch, 7000), ids([&paused, &created]));
     assert_eq!(end_family(&mut region, &root, 7001), ids([&root, &sibling, &later]));
     assert_eq!(end_family(&mut region, &root, 7002), []);
-    let root = region.newborn().id;
+    let root = region.new_sandbox().id;
     let unknown = region.apply(Command::EndFamily { root: root.clone(), request: 7003 });
     assert_eq!(unknown.result, Err(Rejection::UnknownSandbox(root)));
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use forkyard_catalog::{Command, Offer, Rejection, Sandbox};
 use forkyard_model::{
-    Abilities, Accelerator, BackupId, ClusterId, Contents, Cpu, Incarnation, Placement, Software,
-    Version, VirtualHardware,
+    Accelerator, BackupId, Capabilities, ClusterId, Contents, Cpu, Incarnation, Placement,
+    Software, Version, VirtualHardware,
 };
 
 use crate::region::{BASE, Region, called, name, offer};
@@ -28,7 +28,7 @@ fn hardware(machine: Version, revision: u32, features: &str) -> Arc<VirtualHardw
 
 fn host(worker: &str, qemu: Version, flags: &str, features: &str) -> Offer {
     let boots = hardware(qemu, 2, features);
-    let abilities = Abilities {
+    let abilities = Capabilities {
         software: Software { vmm: qemu, kernel: None },
         oldest_vmm: OLD,
         cpu: boots.cpu.clone(),
@@ -180,7 +180,7 @@ fn a_teams_template_is_built_on_the_hardware_that_workers_now_boot() {
     join(&mut region, host("a", OLD, "after", "avx sse"));
     let newest = region.assignment("a").templates[0].snapshot;
     assert_ne!(newest, BASE);
-    assert_eq!(region.catalog.foundation(&sandbox.team, &called("base")).unwrap().snapshot, newest);
+    assert_eq!(region.catalog.build_base(&sandbox.team, &called("base")).unwrap().snapshot, newest);
 }
 
 #[test]

@@ -10,7 +10,7 @@ pub fn check(catalog: &Catalog) {
     catalog.sandboxes().for_each(|sandbox| check_sandbox(catalog, sandbox));
     check_snapshots(catalog);
     check_families(catalog);
-    check_census(catalog);
+    check_region_counts(catalog);
     check_usage(catalog);
 }
 
@@ -30,15 +30,15 @@ fn check_usage(catalog: &Catalog) {
     assert_eq!(catalog.usage(&TeamName::default()), expected);
 }
 
-fn check_census(catalog: &Catalog) {
+fn check_region_counts(catalog: &Catalog) {
     let running = catalog.sandboxes().filter(|s| !s.is_paused());
-    let expected = Census {
+    let expected = RegionCounts {
         paused: catalog.sandboxes().filter(|s| s.is_at_rest()).count(),
         unknown: running.filter(|s| catalog.worker(&s.worker).unwrap().silent).count(),
         pending_snapshots: catalog.snapshots().filter(|s| s.pending.is_some()).count(),
         silent_workers: catalog.workers().filter(|worker| worker.silent).count(),
     };
-    assert_eq!(catalog.census(), expected);
+    assert_eq!(catalog.region_counts(), expected);
 }
 
 fn assignment(catalog: &Catalog, name: &WorkerName) -> Assignment {
@@ -65,7 +65,9 @@ fn check_sandbox(catalog: &Catalog, sandbox: &Sandbox) {
     let snapshot = catalog.snapshot(sandbox.snapshot).unwrap();
     assert_eq!(snapshot.shape, sandbox.shape);
     assert_eq!(sandbox.spec.check(), Ok(()));
-    assert!(sandbox.revival.is_none_or(|revival| order(revival.fallback.snapshot).is_none()));
+    assert!(
+        sandbox.run_origin.is_none_or(|run_origin| order(run_origin.fallback.snapshot).is_none())
+    );
     assert!(sandbox.checkpoints.len() <= sandbox.spec.policy.checkpoints as usize);
     for checkpoint in &sandbox.checkpoints {
         assert_eq!(catalog.snapshot(checkpoint.snapshot).unwrap().origin, sandbox.worker);
@@ -80,7 +82,8 @@ fn check_sandbox(catalog: &Catalog, sandbox: &Sandbox) {
     assert_eq!(sandbox.saves.due.is_some(), sandbox.spec.policy.autosave.is_some());
     assert!(sandbox.saves.last.is_none_or(|save| order(save.snapshot).is_none()));
     assert!(sandbox.saves.under_way.is_none_or(|save| order(save.snapshot).unwrap().publish));
-    let boots = sandbox.revival.is_some_and(|revival| revival.contents == Contents::DiskOnly);
+    let boots =
+        sandbox.run_origin.is_some_and(|run_origin| run_origin.contents == Contents::DiskOnly);
     assert!(boots || snapshot.suits(&catalog.worker(&sandbox.worker).unwrap().offer));
     let can_arrive = snapshot.pending.as_ref().is_none_or(|pending| pending.publish);
     assert!(can_arrive || sandbox.worker == snapshot.origin, "{} is stranded", sandbox.id);
@@ -133,7 +136,8 @@ fn check_families(catalog: &Catalog) {
         expected.extend(std::iter::successors(Some(id), |id| parents[*id].as_ref()).cloned());
     }
     let mut listed = BTreeSet::new();
-    for Relative { id, parent, .. } in catalog.family(&TeamName::default(), None).unwrap().sandboxes
+    for FamilyMember { id, parent, .. } in
+        catalog.family(&TeamName::default(), None).unwrap().sandboxes
     {
         assert!(parent.is_none_or(|parent| listed.contains(&parent)));
         assert!(listed.insert(id));
@@ -199,7 +203,7 @@ fn check_ending(old: &Sandbox, reason: &EndReason) {
         }
         EndReason::NotStarted(_) => {
             let has_no_save = old.saves.last.is_none_or(|save| save.snapshot == old.snapshot);
-            !old.is_paused() && old.revival.is_none() && has_no_save
+            !old.is_paused() && old.run_origin.is_none() && has_no_save
         }
         EndReason::Failed(_) | EndReason::WorkerRestarted(_) | EndReason::WorkerRemoved(_) => {
             !old.is_paused() && old.saves.last.and(old.spec.policy.autosave).is_none()

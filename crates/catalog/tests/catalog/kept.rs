@@ -59,7 +59,7 @@ fn a_snapshot_outlives_its_source_even_one_killed_before_the_upload() {
     let own = Spec { env: sealed(&[("B", "2")]), ..Spec::default() };
     let created = region.create_from("saved", own, Auto).unwrap();
     assert_eq!(*created.spec, Spec { env: sealed(&[("A", "1"), ("B", "2")]), ..Spec::default() });
-    let child = [region.newborn()];
+    let child = [region.new_sandbox()];
     let forked = region.fork_from(Source::Named(called(snapshot)), &child, Auto).unwrap().remove(0);
     assert_eq!(forked.spec, source.spec);
 

@@ -17,12 +17,12 @@ fn a_child_elsewhere_borrows_its_snapshot_and_outlasts_the_lenders_silence() {
     let (mut region, [parent, near, far]) = family();
     let revision = region.assignment("a").revision;
     let lender = Lender { worker: name("a"), address: "w:1".into(), revision };
-    assert_eq!(region.assignment("b").runs[0].whereabouts, Whereabouts::Lent(lender));
+    assert_eq!(region.assignment("b").runs[0].snapshot_location, SnapshotLocation::Lent(lender));
     assert!(region.assignment("a").captures[0].lent);
     region.silence("a", true);
     assert_eq!([&parent, &near, &far].map(|it| region.ending(it)), [None, None, None]);
     region.publish(far.snapshot).unwrap();
-    assert_eq!(region.assignment("b").runs[0].whereabouts, Whereabouts::Store);
+    assert_eq!(region.assignment("b").runs[0].snapshot_location, SnapshotLocation::Store);
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn a_lender_that_has_restarted_is_asked_whether_it_stored_the_snapshot() {
     let incarnation = region.catalog.worker(&name("a")).unwrap().offer.incarnation;
     let (snapshot, now) = (far.snapshot, region.now());
     region.commit(Command::Publish { snapshot, incarnation, layers: vec![], now });
-    assert_eq!(region.assignment("b").runs[0].whereabouts, Whereabouts::Store);
+    assert_eq!(region.assignment("b").runs[0].snapshot_location, SnapshotLocation::Store);
 }
 
 #[test]
@@ -48,7 +48,7 @@ fn a_restart_ends_a_workers_runs_but_not_their_published_children() {
 #[test]
 fn a_fork_cannot_take_the_id_of_another_snapshot() {
     let mut region = Region::even(&["a"], 2);
-    let (parent, child) = (region.create(Placement::Auto).unwrap(), region.newborn());
+    let (parent, child) = (region.create(Placement::Auto).unwrap(), region.new_sandbox());
     let fork =
         region.planner().fork(&Source::Sandbox(parent.id), BASE, &[child], MINUTE, Placement::Auto);
     assert_eq!(

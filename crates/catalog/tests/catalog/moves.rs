@@ -138,7 +138,7 @@ fn a_drain_saves_then_pauses_then_resumes_elsewhere() {
     let pause = region.move_on(&sandbox).unwrap().pausing().unwrap();
     region.publish(pause).unwrap();
     assert_eq!(region.order_pause(&sandbox), Err(Rejection::Pausing(sandbox.id.clone())));
-    assert_eq!(region.catalog.census().paused, 0);
+    assert_eq!(region.catalog.region_counts().paused, 0);
 
     let landed = region.move_on(&sandbox).unwrap();
     assert_eq!((landed.worker, landed.snapshot), (name("b"), pause));

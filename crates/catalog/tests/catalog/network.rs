@@ -38,7 +38,8 @@ fn a_child_has_its_parents_policy_unless_it_is_given_its_own() {
     let spec = Spec { network: only("a.test"), ..Spec::default() };
     let parent = region.create_from("base", spec, Auto).unwrap();
     let off = Arc::new(Network { internet: false, ..Network::default() });
-    let children = [region.newborn(), Newborn { network: Some(off.clone()), ..region.newborn() }];
+    let children =
+        [region.new_sandbox(), NewSandbox { network: Some(off.clone()), ..region.new_sandbox() }];
     region.fork_from(Source::Sandbox(parent.id), &children, Auto).unwrap();
     let ordered = region.assignment("a").runs.into_iter().map(|run| run.egress.network);
     assert_eq!(ordered.collect::<Vec<_>>(), [only("a.test"), only("a.test"), off]);

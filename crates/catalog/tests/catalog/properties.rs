@@ -45,7 +45,7 @@ enum Act {
     RemoveWorker,
     Drain,
     Move,
-    Claim,
+    HoldSnapshot,
     Release,
     Backup,
     /// Any command that was planned earlier, applied or not.
@@ -73,7 +73,7 @@ fn step() -> impl Strategy<Value = Step> {
         9 => select(vec![Create, Fork, Pause, Resume, Keep, Checkpoint, Rollback, Recall]),
         4 => Just(Publish),
         2 => Just(Move),
-        2 => select(vec![Adopt, WriteOff, RemoveWorker, Drain, Claim, Release, Backup]),
+        2 => select(vec![Adopt, WriteOff, RemoveWorker, Drain, HoldSnapshot, Release, Backup]),
         4 => select(vec![Replace, End, SetDeadline, SetPolicy, Delete, Abandon, Expire]),
         1 => select(vec![Found, Register, Verdict, AddTemplate, EndFamily]),
     ];
@@ -101,8 +101,8 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
     let Step { act, target, detail, amount, flag, placement, .. } = *step;
     let fresh = region.snapshot_id();
     let env = sealed(&[("N", "1")][..flag.into()]);
-    let newborns: Vec<_> =
-        (0..amount).map(|_| Newborn { env: env.clone(), ..region.newborn() }).collect();
+    let new_sandboxs: Vec<_> =
+        (0..amount).map(|_| NewSandbox { env: env.clone(), ..region.new_sandbox() }).collect();
     let (catalog, planner, now) = (&region.catalog, region.planner(), region.now());
     let (worker, request) = (name(target.get::<&str>(&WORKERS)), now.0);
     let incarnation_of = |name| catalog.worker(name).map_or(FIRST, |it| it.offer.incarnation);
@@ -146,7 +146,7 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
         Act::RemoveWorker => Command::RemoveWorker { worker, judged: judged?, now },
         Act::Drain => Command::Drain { worker, draining: flag, now },
         Act::Move => planner.next_move(&pick(planner.movers(), target)?, fresh).ok()??,
-        Act::Claim => Command::Claim { worker, incarnation, snapshot: fresh },
+        Act::HoldSnapshot => Command::HoldSnapshot { worker, incarnation, snapshot: fresh },
         Act::Release => {
             catalog.release(&worker, incarnation, Revision(region.revision), &[].into()).ok()??
         }
@@ -170,13 +170,13 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
             let (spec, size) = (Arc::new(Spec { policy, ..Spec::default() }), Size::default());
             let made_by = flag.then_some(request);
             planner
-                .create(&newborns[0], &named, &spec, size, made_by, lifetime, placement)
+                .create(&new_sandboxs[0], &named, &spec, size, made_by, lifetime, placement)
                 .ok()??
         }
         Act::Fork => {
             let source =
                 if flag && amount == 1 { Source::Named(named) } else { Source::Sandbox(id?) };
-            planner.fork(&source, fresh, &newborns, lifetime, placement).ok()??
+            planner.fork(&source, fresh, &new_sandboxs, lifetime, placement).ok()??
         }
         Act::Replace => planner.replace(&id?, sandbox?.epoch, placement).ok()??,
         Act::Pause => Command::Pause { id: id?, snapshot: fresh, contents, now },

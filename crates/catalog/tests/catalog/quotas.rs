@@ -28,9 +28,13 @@ fn under(quotas: Quotas) -> (Region, Sandbox) {
 fn of_two_plans_for_the_last_place_one_is_applied() {
     let (mut region, first) = under(Quotas { sandboxes: Some(2), ..Quotas::default() });
     is_over(region.fork(&first, 2, Auto), "quota of 2 sandboxes, uses 1, and needs 2");
-    let [won, lost] = [region.newborn(), region.newborn()].map(|newborn| {
+    let [won, lost] = [region.new_sandbox(), region.new_sandbox()].map(|new_sandbox| {
         let (base, spec, size) = (called("base"), Arc::default(), Size::default());
-        region.planner().create(&newborn, &base, &spec, size, None, MINUTE, Auto).unwrap().unwrap()
+        region
+            .planner()
+            .create(&new_sandbox, &base, &spec, size, None, MINUTE, Auto)
+            .unwrap()
+            .unwrap()
     });
     region.commit(won);
     is_over(region.apply(lost).result, "sandboxes");

@@ -85,7 +85,7 @@ impl Region {
     }
 
     pub fn build(&mut self, worker: &str, snapshot: SnapshotId) {
-        self.commit(Command::Claim { worker: name(worker), incarnation: FIRST, snapshot });
+        self.commit(Command::HoldSnapshot { worker: name(worker), incarnation: FIRST, snapshot });
         self.commit(Command::AddTemplate {
             name: TemplateName::base(),
             worker: name(worker),
@@ -133,10 +133,10 @@ impl Region {
         self.commit(Command::PutTeam { name: self.team.clone(), quotas });
     }
 
-    pub fn newborn(&mut self) -> Newborn {
+    pub fn new_sandbox(&mut self) -> NewSandbox {
         self.ids += 1;
         let id = format!("s{:06}", self.ids);
-        Newborn::new(id.parse().unwrap(), self.team.clone(), TokenDigest::of(id.as_bytes()))
+        NewSandbox::new(id.parse().unwrap(), self.team.clone(), TokenDigest::of(id.as_bytes()))
     }
 
     pub fn snapshot_id(&mut self) -> SnapshotId {
@@ -191,9 +191,9 @@ impl Region {
         spec: Spec,
         placement: Placement,
     ) -> Result<Sandbox, Rejection> {
-        let (newborn, spec, size) = (self.newborn(), Arc::new(spec), Size::default());
+        let (new_sandbox, spec, size) = (self.new_sandbox(), Arc::new(spec), Size::default());
         let plan = self.planner().create(
-            &newborn,
+            &new_sandbox,
             &called(template),
             &spec,
             size,
@@ -202,7 +202,7 @@ impl Region {
             placement,
         );
         self.commit(plan?.unwrap());
-        self.catalog.sandbox(&newborn.id).cloned()
+        self.catalog.sandbox(&new_sandbox.id).cloned()
     }
 
     pub fn create(&mut self, placement: Placement) -> Result<Sandbox, Rejection> {
@@ -217,7 +217,7 @@ impl Region {
     pub fn fork_from(
         &mut self,
         source: Source,
-        children: &[Newborn],
+        children: &[NewSandbox],
         placement: Placement,
     ) -> Result<Vec<Sandbox>, Rejection> {
         let snapshot = self.snapshot_id();
@@ -231,7 +231,7 @@ impl Region {
         width: usize,
         placement: Placement,
     ) -> Result<Vec<Sandbox>, Rejection> {
-        let children: Vec<_> = (0..width).map(|_| self.newborn()).collect();
+        let children: Vec<_> = (0..width).map(|_| self.new_sandbox()).collect();
         self.fork_from(Source::Sandbox(parent.id.clone()), &children, placement)
     }
 

@@ -103,7 +103,7 @@ fn forks_and_snapshots_of_the_old_run_survive_a_rollback_and_a_pause() {
     assert!(region.assignment("a").captures.iter().all(|order| order.epoch == Epoch::FIRST));
     region.publish(far.snapshot).unwrap();
     region.publish(kept).unwrap();
-    assert_eq!(region.assignment("b").runs[0].whereabouts, Whereabouts::Store);
+    assert_eq!(region.assignment("b").runs[0].snapshot_location, SnapshotLocation::Store);
     assert_eq!(region.rollback(&sandbox, Some(called("before"))).unwrap().snapshot, kept);
 }
 

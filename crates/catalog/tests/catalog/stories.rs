@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use forkyard_catalog::*;
-use forkyard_model::story::{Kind, Spent};
+use forkyard_model::story::{Kind, ReservedTime};
 use forkyard_model::*;
 
 use crate::region::*;
@@ -43,7 +43,7 @@ fn each_turn_of_a_life_is_told_once_and_in_order() {
 #[test]
 fn time_counts_unless_a_sandbox_is_paused_and_stays_with_its_team() {
     let mut region = Region::even(&["a"], 4);
-    let seconds = |count: u64| Spent { vcpu_ms: count * 1000, mib_seconds: count * 512 };
+    let seconds = |count: u64| ReservedTime { vcpu_ms: count * 1000, mib_seconds: count * 512 };
     let sandbox = region.create_under(Policy::default());
     region.age += 3 * SECOND;
     region.pause(&sandbox);

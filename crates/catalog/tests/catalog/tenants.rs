@@ -32,7 +32,11 @@ fn by(team: &TeamName, command: Command) -> Command {
 }
 
 fn actions(catalog: &Catalog, team: Option<&TeamName>) -> Vec<String> {
-    catalog.events(team, u64::MAX, usize::MAX).iter().map(|it| it.deed.action.clone()).collect()
+    catalog
+        .events(team, u64::MAX, usize::MAX)
+        .iter()
+        .map(|it| it.audit_action.action.clone())
+        .collect()
 }
 
 #[test]
@@ -49,7 +53,7 @@ fn another_teams_things_are_as_if_they_never_were_and_its_names_are_free() {
         Err(UnknownSandbox(theirs.id.clone()))
     );
     for name in ["saved".to_owned(), their_snapshot.to_string()] {
-        let (unknown, child) = (Some(UnknownSnapshot(name.clone())), [region.newborn()]);
+        let (unknown, child) = (Some(UnknownSnapshot(name.clone())), [region.new_sandbox()]);
         assert_eq!(region.fork_from(Source::Named(called(&name)), &child, Auto).err(), unknown);
         assert_eq!(region.rollback(&own, Some(called(&name))).err(), unknown);
         assert_eq!(region.delete(&name).err(), unknown);

@@ -1,4 +1,4 @@
-use forkyard_catalog::Misstep::{Exists, Invalid, IsAFolder, NotEmpty, Stale, TooLong};
+use forkyard_catalog::FsError::{Exists, Invalid, IsAFolder, NotEmpty, Stale, TooLong};
 use forkyard_catalog::Rejection::{Conflict, NotFound, StaleEpoch};
 use forkyard_catalog::*;
 use forkyard_model::Placement::Auto;
@@ -18,12 +18,12 @@ impl Region {
         region
     }
 
-    fn change_as(&mut self, visitor: Visitor, change: VolumeChange) -> Result<(), Rejection> {
-        self.apply(Command::Volume { visitor, volume: VOLUME, change, now: self.now() }).result
+    fn change_as(&mut self, requester: Requester, change: VolumeChange) -> Result<(), Rejection> {
+        self.apply(Command::Volume { requester, volume: VOLUME, change, now: self.now() }).result
     }
 
     fn change(&mut self, change: VolumeChange) -> Result<(), Rejection> {
-        self.change_as(Visitor::Team(self.team.clone()), change)
+        self.change_as(Requester::Team(self.team.clone()), change)
     }
 
     fn make(
@@ -38,8 +38,8 @@ impl Region {
     }
 
     fn upload(&mut self, bytes: u64) -> Blob {
-        let (visitor, id) = (Visitor::Team(self.team.clone()), BlobId(self.snapshot_id().0));
-        self.commit(Command::ClaimBlob { visitor, id, now: self.now() });
+        let (requester, id) = (Requester::Team(self.team.clone()), BlobId(self.snapshot_id().0));
+        self.commit(Command::ClaimBlob { requester, id, now: self.now() });
         Blob { id, bytes }
     }
 
@@ -61,8 +61,8 @@ fn write(after: Option<u64>, version: u64, blob: Option<Blob>) -> VolumeChange {
     VolumeChange::Write { inode: FILE, after, version, blob, modified_at: None }
 }
 
-fn run(sandbox: &Sandbox) -> Visitor {
-    Visitor::Run(sandbox.id.clone(), sandbox.epoch)
+fn run(sandbox: &Sandbox) -> Requester {
+    Requester::Run(sandbox.id.clone(), sandbox.epoch)
 }
 
 #[test]

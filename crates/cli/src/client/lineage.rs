@@ -68,14 +68,14 @@ pub struct Births {
 #[derive(Deserialize)]
 pub struct Family {
     /// Parents first.
-    pub sandboxes: Vec<Relative>,
+    pub sandboxes: Vec<FamilyMember>,
     pub snapshots: Vec<Held>,
     pub truncated: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Relative {
+pub struct FamilyMember {
     #[serde(rename = "sandboxID")]
     pub id: String,
     #[serde(rename = "parentID")]

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use anyhow::Result;
 use forkyard_model::SandboxId;
 
-use crate::client::lineage::{Family, Held, Relative};
+use crate::client::lineage::{Family, FamilyMember, Held};
 use crate::options::Shared;
 use crate::terminal::note;
 use crate::terminal::table::{NOTHING, bytes, optional, table, until};
@@ -90,7 +90,7 @@ fn arrange(family: &Family, now: SystemTime) -> (Vec<Node<'_>>, Below) {
     (nodes, below)
 }
 
-fn sandbox<'a>(one: &'a Relative, names: &HashMap<&String, String>) -> Node<'a> {
+fn sandbox<'a>(one: &'a FamilyMember, names: &HashMap<&String, String>) -> Node<'a> {
     let origin = one.snapshot.as_ref().map(|id| names.get(id).cloned().unwrap_or(format!("@{id}")));
     let (worker, note) = match &*one.state {
         "running" => (optional(&one.worker), origin.map(|origin| format!("from {origin}"))),

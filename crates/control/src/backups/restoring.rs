@@ -125,12 +125,12 @@ fn rehearse(own: Vec<Row>, backup: BackupId, rows: Vec<Row>) -> Result<Rehearsal
         }
     }
     let mut catalog: Catalog = own.into_iter().collect();
-    let is_repeat = catalog.heritage().is_some();
+    let is_repeat = catalog.restore_origin().is_some();
     let restore = Command::Restore { backup, rows, now: now() };
     catalog.apply(Revision(u64::MAX), restore).result.map_err(Refusal::from)?;
     Ok(Rehearsal {
         is_repeat,
-        ancestors: catalog.heritage().map(|it| it.regions.clone()).unwrap_or_default(),
+        ancestors: catalog.restore_origin().map(|it| it.regions.clone()).unwrap_or_default(),
         objects,
         sandboxes: catalog.sandboxes().len(),
         snapshots: catalog.snapshots().filter(|it| it.kept.is_some()).count(),

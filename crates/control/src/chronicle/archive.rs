@@ -94,7 +94,7 @@ async fn put(store: &Store, lines: Vec<Line>) -> Result<(), Failure> {
 /// Those of the regions that this one was restored from too, since nothing else may run there.
 async fn expire(node: &Node) -> Result<(), Failure> {
     let (own, store) = node.open_store().await?;
-    let older = node.replica.catalog().heritage().map(|it| it.regions.clone());
+    let older = node.replica.catalog().restore_origin().map(|it| it.regions.clone());
     for region in older.into_iter().flatten().chain([own]) {
         store.of(region).expire_stories(now()).await?;
     }

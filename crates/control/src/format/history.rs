@@ -48,7 +48,7 @@ fn child(name: &str, worker: WorkerName) -> Child {
     let (token, settings) = (TokenDigest::of(b"token"), vec![Setting::WakeOnTraffic(true)]);
     let (team, network) = (TeamName::default(), (name == "g").then(network));
     Child {
-        newborn: Newborn { id: id(name), team, token, metadata, env, settings, network },
+        new_sandbox: NewSandbox { id: id(name), team, token, metadata, env, settings, network },
         worker,
     }
 }
@@ -141,7 +141,11 @@ fn blob(byte: u8) -> Blob {
 }
 
 fn claim(byte: u8) -> Command {
-    Command::ClaimBlob { visitor: Visitor::Team(TeamName::default()), id: blob(byte).id, now: NOW }
+    Command::ClaimBlob {
+        requester: Requester::Team(TeamName::default()),
+        id: blob(byte).id,
+        now: NOW,
+    }
 }
 
 fn templates() -> Vec<Command> {
@@ -149,11 +153,13 @@ fn templates() -> Vec<Command> {
     let change = |change| Command::Template { team: TeamName::default(), change, now: NOW };
     let name: TemplateName = "web".parse().unwrap();
     let tags = |tag: &str| std::collections::BTreeSet::from([tag.parse().unwrap()]);
-    let wish = Wish { tags: tags("default"), vcpus: Some(2), ..Wish::default() };
-    let request = |build| change(Request { build, name: name.clone(), wish: wish.clone() });
+    let build_options =
+        BuildOptions { tags: tags("default"), vcpus: Some(2), ..BuildOptions::default() };
+    let request =
+        |build| change(Request { build, name: name.clone(), build_options: build_options.clone() });
     let [ready, failed, running, waiting] = [1, 2, 3, 4].map(BuildId::from_u128);
     let (copy, runner) = (SnapshotId([50; 16]), 5);
-    let to = Foundation { snapshot: BASE, shape: Shape { vcpus: 2, ..SHAPE }, contents: DiskOnly };
+    let to = BuildBase { snapshot: BASE, shape: Shape { vcpus: 2, ..SHAPE }, contents: DiskOnly };
     let failure = BuildFailure {
         step: Some("2".into()),
         message: "exit status 1".into(),
@@ -174,7 +180,7 @@ fn templates() -> Vec<Command> {
         change(End {
             build: ready,
             runner,
-            outcome: Ok(Product { warm: copy, cold: copy, quiet: copy }),
+            outcome: Ok(BuildOutput { warm: copy, cold: copy, quiet: copy }),
             log: None,
         }),
         change(Tag { target: "web".parse().unwrap(), tags: tags("v1") }),
@@ -185,10 +191,10 @@ fn templates() -> Vec<Command> {
 
 fn volumes() -> Vec<Command> {
     use VolumeChange::*;
-    let (visitor, kept, deleted) =
-        (Visitor::Team(TeamName::default()), VolumeId([60; 16]), VolumeId([61; 16]));
+    let (requester, kept, deleted) =
+        (Requester::Team(TeamName::default()), VolumeId([60; 16]), VolumeId([61; 16]));
     let of =
-        |volume, change| Command::Volume { visitor: visitor.clone(), volume, change, now: NOW };
+        |volume, change| Command::Volume { requester: requester.clone(), volume, change, now: NOW };
     let attributes =
         Attributes { mode: Some(0o600), uid: Some(1), gid: None, modified_at: Some(DEADLINE) };
     let make = |inode, name: &str, content| {
@@ -222,14 +228,14 @@ fn volumes() -> Vec<Command> {
         },
         claim(62),
         Command::Volume {
-            visitor: Visitor::Run(id("v"), Epoch::FIRST),
+            requester: Requester::Run(id("v"), Epoch::FIRST),
             volume: kept,
             change: write,
             now: NOW,
         },
         claim(63),
         claim(64),
-        Command::DropBlob { visitor: visitor.clone(), id: blob(64).id },
+        Command::DropBlob { requester: requester.clone(), id: blob(64).id },
     ]
 }
 
@@ -353,7 +359,7 @@ fn sandboxes() -> Vec<Command> {
         register(worker(), Accelerator::Tcg),
         register(other.clone(), Accelerator::Tcg),
         register("worker-3".parse().unwrap(), Accelerator::Kvm),
-        Command::Claim { worker: worker(), incarnation: INCARNATION, snapshot: BASE },
+        Command::HoldSnapshot { worker: worker(), incarnation: INCARNATION, snapshot: BASE },
         Command::AddTemplate {
             name: TemplateName::base(),
             worker: worker(),

@@ -48,35 +48,38 @@ impl Roster {
         Ok(Ok(true))
     }
 
-    async fn check_newcomer(&self, id: NodeId, address: &str) -> Result<(), Unsafe> {
+    async fn check_newcomer(&self, id: NodeId, address: &str) -> Result<(), MembershipError> {
         let ours = self.brief();
         let member = ours.members.iter().find(|member| member.id == id);
         if ours.removed.contains(&id) {
-            return Err(Unsafe::IdUsed(id));
+            return Err(MembershipError::IdUsed(id));
         }
         if member.is_none() && ours.members.len() >= MAX_CONTROLS {
-            return Err(Unsafe::TooMany);
+            return Err(MembershipError::TooMany);
         }
         let address = address.to_owned();
         let channel =
             self.node.addresses.dial(&address).filter(|_| address.len() <= MAX_ADDRESS_BYTES);
-        let channel = channel.ok_or_else(|| Unsafe::Address(address.clone()))?;
+        let channel = channel.ok_or_else(|| MembershipError::Address(address.clone()))?;
         let theirs = ask(channel, Detail::Brief, ASK_WITHIN).await;
-        let theirs =
-            theirs.map_err(|cause| Unsafe::Unreachable { address: address.clone(), cause })?;
+        let theirs = theirs
+            .map_err(|cause| MembershipError::Unreachable { address: address.clone(), cause })?;
         let is_ours = theirs.cluster == ours.cluster;
         match member {
-            _ if theirs.id != id => Err(Unsafe::OtherNode { address, found: theirs.id, id }),
-            _ if theirs.cluster.is_some() && !is_ours => Err(Unsafe::OtherRegion(address)),
-            _ if theirs.supported_level < ours.level => {
-                Err(Unsafe::TooOld { level: ours.level, supported: theirs.supported_level })
+            _ if theirs.id != id => {
+                Err(MembershipError::OtherNode { address, found: theirs.id, id })
             }
+            _ if theirs.cluster.is_some() && !is_ours => Err(MembershipError::OtherRegion(address)),
+            _ if theirs.supported_level < ours.level => Err(MembershipError::TooOld {
+                level: ours.level,
+                supported: theirs.supported_level,
+            }),
             // A member may move with its folder. Any other node would be a second with its id.
             Some(member) if is_ours || member.address.as_ref() == Some(&address) => Ok(()),
-            Some(_) => Err(Unsafe::IdUsed(id)),
-            None if is_ours => Err(Unsafe::IdUsed(id)),
+            Some(_) => Err(MembershipError::IdUsed(id)),
+            None if is_ours => Err(MembershipError::IdUsed(id)),
             None if !theirs.filling || theirs.last_index.is_some() => {
-                Err(Unsafe::OtherRegion(address))
+                Err(MembershipError::OtherRegion(address))
             }
             None => Ok(()),
         }
@@ -116,7 +119,7 @@ impl Roster {
         } else if membership.get_node(&id).is_some() {
             self.change(ChangeMembers::RemoveNodes([id].into())).await?;
         } else if !self.node.replica.catalog().controls().contains_key(&id) {
-            return Ok(Err(Unsafe::NoSuchNode(id)));
+            return Ok(Err(MembershipError::NoSuchNode(id)));
         }
         self.node.commit(Command::SetControl { id, address: None }).await?;
         tracing::info!(id, "removed a control node");
@@ -173,12 +176,12 @@ fn best_of(
     left: &BTreeSet<NodeId>,
     reports: &BTreeMap<NodeId, Result<Report, String>>,
     id: NodeId,
-) -> Result<NodeId, Unsafe> {
+) -> Result<NodeId, MembershipError> {
     let present = |id: &NodeId| reports.get(id)?.as_ref().ok().filter(|report| !report.filling);
     let absent: BTreeSet<_> = left.iter().copied().filter(|id| present(id).is_none()).collect();
     match left.iter().filter_map(present).max_by_key(|report| report.last_index) {
         Some(best) if absent.len() * 2 < left.len() => Ok(best.id),
-        _ if left.is_empty() => Err(Unsafe::LastVoter(id)),
-        _ => Err(Unsafe::NoQuorum { id, absent }),
+        _ if left.is_empty() => Err(MembershipError::LastVoter(id)),
+        _ => Err(MembershipError::NoQuorum { id, absent }),
     }
 }

@@ -2,7 +2,7 @@
 
 use forkyard_catalog::Command;
 use forkyard_rpc::control::Answer;
-use forkyard_rpc::operator::{Levels, Unsafe, Upgraded};
+use forkyard_rpc::operator::{Levels, MembershipError, Upgraded};
 use tokio::time::Instant;
 
 use super::Roster;
@@ -41,7 +41,7 @@ impl Roster {
 
 /// The highest that all support. A node that gave no answer is known to support only `level`. It is
 /// an error if that is as far as it goes while some node could go further, or might.
-fn common_level(level: u32, supported: &[(String, Option<u32>)]) -> Result<u32, Unsafe> {
+fn common_level(level: u32, supported: &[(String, Option<u32>)]) -> Result<u32, MembershipError> {
     let levels = supported.iter().map(|(_, theirs)| theirs.unwrap_or(level).max(level));
     let (lowest, highest) = (levels.clone().min().unwrap_or(level), levels.max().unwrap_or(level));
     let behind = supported.iter().filter_map(|(node, theirs)| match theirs {
@@ -50,7 +50,7 @@ fn common_level(level: u32, supported: &[(String, Option<u32>)]) -> Result<u32, 
         None => Some(format!("{node} does not answer")),
     });
     let nodes: Vec<_> = behind.collect();
-    if nodes.is_empty() { Ok(lowest) } else { Err(Unsafe::Behind { level, nodes }) }
+    if nodes.is_empty() { Ok(lowest) } else { Err(MembershipError::Behind { level, nodes }) }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 //! Every kind of request must say what it reaches, so a new one cannot be left out. The check is on
 //! the leader's own catalog, and costs a request that passes it no round trip.
 
-use forkyard_catalog::{Catalog, Newborn, Rejection, Source, Visitor};
+use forkyard_catalog::{Catalog, NewSandbox, Rejection, Requester, Source};
 use forkyard_model::SandboxId;
 use forkyard_rpc::control::*;
 
@@ -42,32 +42,32 @@ macro_rules! confined {
 confined! {
     |it, team, catalog|
     Get, Replace, Pause, Resume, Keep, TakeCheckpoint, Rollback, SetPolicy, SetNetwork, SetTimeout,
-        SettleCheckpoint, End => catalog.check_owner(team, &it.id);
+        ResolveCheckpoint, End => catalog.check_owner(team, &it.id);
     AwaitSnapshot => catalog.check_owner(team, &it.source);
     EndFamily => catalog.check_owner(team, &it.root);
-    Create => check_newborns(team, catalog, [&it.newborn]);
-    Fork => check_newborns(team, catalog, &it.children).and(match &it.source {
+    Create => check_new_sandboxs(team, catalog, [&it.new_sandbox]);
+    Fork => check_new_sandboxs(team, catalog, &it.children).and(match &it.source {
         Source::Sandbox(id) => catalog.check_owner(team, id),
         Source::Named(_) => Ok(()),
     });
-    ChangeTemplate, ListTemplates, GetBuild, GetCached, GetFoundation => require(it.team == *team);
-    ChangeVolume, ReadVolume, ClaimBlob => require(it.visitor == Visitor::Team(team.clone()));
+    ChangeTemplate, ListTemplates, GetBuild, GetCached, GetBuildBase => require(it.team == *team);
+    ChangeVolume, ReadVolume, ClaimBlob => require(it.requester == Requester::Team(team.clone()));
     GetFamily, DeleteSnapshot, ListSecrets, Secret, DeleteSecret => require(it.team == *team);
     ListSnapshots => require(it.filter.team == *team);
     List => require(it.filter.team.as_ref() == Some(team));
-    ListEvents, GetLately, Follow, GetSpending => require(it.team.as_ref() == Some(team));
+    ListEvents, GetRecentStory, Follow, GetUsage => require(it.team.as_ref() == Some(team));
     TeamName => require(it == team);
-    (), WorkerName, Enlist, Renew, Tidy, Claim, Poll, AddTemplate, Publish, Abandon, Drain, BackupId,
+    (), WorkerName, Enlist, Renew, ReleaseHolds, HoldSnapshot, Poll, AddTemplate, Publish, Abandon, Drain, BackupId,
         Restore, ClusterId, GetAccess, PutTeam, DeleteTeam, ApiKey, KeyId => require(false);
 }
 
 /// A repeat finds what its first try made, so an id that is taken must be the team's own.
-fn check_newborns<'a>(
+fn check_new_sandboxs<'a>(
     team: &TeamName,
     catalog: &Catalog,
-    newborns: impl IntoIterator<Item = &'a Newborn>,
+    new_sandboxs: impl IntoIterator<Item = &'a NewSandbox>,
 ) -> Result<(), Rejection> {
     let is_free = |id: &SandboxId| matches!(catalog.sandbox(id), Err(Rejection::UnknownSandbox(_)));
     let may_have = |id| is_free(id) || catalog.check_owner(team, id).is_ok();
-    require(newborns.into_iter().all(|it| it.team == *team && may_have(&it.id)))
+    require(new_sandboxs.into_iter().all(|it| it.team == *team && may_have(&it.id)))
 }

@@ -1,6 +1,6 @@
 //! The calls that start runs.
 
-use forkyard_catalog::{Command, Newborn};
+use forkyard_catalog::{Command, NewSandbox};
 use forkyard_model::{SandboxId, TokenDigest};
 use forkyard_rpc::control::*;
 
@@ -9,14 +9,14 @@ use crate::node::Node;
 
 impl Node {
     pub(super) async fn create(&self, request: Create) -> Answer<Located> {
-        let Create { newborn, template, spec, size, lifetime, placement, made_by } = request;
+        let Create { new_sandbox, template, spec, size, lifetime, placement, made_by } = request;
         check_lifetime(lifetime)?;
         self.decide(|plan| {
-            plan.create(&newborn, &template, &spec, size, made_by, lifetime, placement)
+            plan.create(&new_sandbox, &template, &spec, size, made_by, lifetime, placement)
         })
         .await?;
-        let located = located(&self.replica.catalog(), &newborn.id)?;
-        tracing::info!(sandbox = %newborn.id, %template, worker = %located.sandbox.worker, "created");
+        let located = located(&self.replica.catalog(), &new_sandbox.id)?;
+        tracing::info!(sandbox = %new_sandbox.id, %template, worker = %located.sandbox.worker, "created");
         Ok(located)
     }
 
@@ -24,9 +24,9 @@ impl Node {
         let Fork { source, snapshot, children, lifetime, placement } = request;
         check_lifetime(lifetime)?;
         self.decide(|plan| plan.fork(&source, snapshot, &children, lifetime, placement)).await?;
-        let child = |newborn: &Newborn| {
-            let (catalog, id) = (self.replica.catalog(), &newborn.id);
-            let child = catalog.is_born(newborn, None).and_then(|_| located(&catalog, id))?;
+        let child = |new_sandbox: &NewSandbox| {
+            let (catalog, id) = (self.replica.catalog(), &new_sandbox.id);
+            let child = catalog.is_born(new_sandbox, None).and_then(|_| located(&catalog, id))?;
             drop(catalog);
             tracing::info!(sandbox = %id, ?source, worker = %child.sandbox.worker, "forked");
             Ok(child)

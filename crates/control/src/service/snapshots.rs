@@ -33,8 +33,8 @@ impl Node {
         Ok(located(&self.replica.catalog(), &id)?)
     }
 
-    pub(super) async fn settle_checkpoint(&self, request: SettleCheckpoint) -> Answer<()> {
-        let SettleCheckpoint { id, snapshot, may_have_run } = request;
+    pub(super) async fn resolve_checkpoint(&self, request: ResolveCheckpoint) -> Answer<()> {
+        let ResolveCheckpoint { id, snapshot, may_have_run } = request;
         if self.replica.catalog().level() < 2 {
             return Ok(());
         }
@@ -45,7 +45,10 @@ impl Node {
         self.write(Command::Checkpoint { id, change }).await
     }
 
-    pub(super) async fn await_snapshot(&self, request: AwaitSnapshot) -> Answer<Option<Weighed>> {
+    pub(super) async fn await_snapshot(
+        &self,
+        request: AwaitSnapshot,
+    ) -> Answer<Option<SizedSnapshot>> {
         let AwaitSnapshot { source, snapshot } = request;
         self.wait_for(|catalog| {
             Ok(catalog.outcome_of(&source, snapshot)?.map(|s| catalog.weigh(s)))

@@ -1,6 +1,6 @@
 //! A worker speaks as itself, and of its own runs and snapshots, alone.
 
-use forkyard_catalog::{Catalog, EndReason, Rejection, Visitor};
+use forkyard_catalog::{Catalog, EndReason, Rejection, Requester};
 use forkyard_rpc::calling_worker;
 use forkyard_rpc::control::*;
 use tonic::Request;
@@ -36,8 +36,8 @@ spoken! {
     WorkerName: it => it;
     Enlist: it => &it.register.offer.name;
     Renew: it => &it.caller.worker;
-    Tidy: it => &it.caller.worker;
-    Claim: it => &it.caller.worker;
+    ReleaseHolds: it => &it.caller.worker;
+    HoldSnapshot: it => &it.caller.worker;
     Poll: it => &it.caller.worker;
     AddTemplate: it => &it.caller.worker;
     Publish: it => &it.caller.worker, snapshot;
@@ -46,14 +46,14 @@ spoken! {
 
 /// A request about a volume or a blob.
 pub(super) trait Visit {
-    fn visitor(&self) -> &Visitor;
+    fn requester(&self) -> &Requester;
 }
 
 macro_rules! visits {
     ($($request:ty),*) => {$(
         impl Visit for $request {
-            fn visitor(&self) -> &Visitor {
-                &self.visitor
+            fn requester(&self) -> &Requester {
+                &self.requester
             }
         }
     )*};
@@ -65,7 +65,7 @@ impl Node {
     /// The catalog checks the epoch again, and a leader has applied every order that went out.
     pub(super) async fn for_its_own_run(&self, request: &Request<impl Visit>) -> Answer<()> {
         let Some(worker) = calling_worker(request) else { return Ok(()) };
-        let Visitor::Run(id, epoch) = request.get_ref().visitor() else {
+        let Requester::Run(id, epoch) = request.get_ref().requester() else {
             return Err(Rejection::Invalid("a worker cannot act for a team".into()).into());
         };
         self.leading()?;

@@ -11,21 +11,24 @@ use tokio::time::{Instant, timeout_at};
 use crate::node::{Node, now};
 
 impl Node {
-    pub(super) async fn lately(&self, GetLately { team, id }: GetLately) -> Answer<Lately> {
+    pub(super) async fn recent_story(
+        &self,
+        GetRecentStory { team, id }: GetRecentStory,
+    ) -> Answer<RecentStory> {
         self.read(|catalog| {
             let asker = owner(catalog, team.as_ref())?;
             let is_theirs = |team| catalog.check_owner(team, &id).is_ok();
             let is_unknown = matches!(catalog.sandbox(&id), Err(Rejection::UnknownSandbox(_)));
             let is_known = team.as_ref().map_or(!is_unknown, is_theirs);
             let living = catalog.sandbox(&id).ok().filter(|_| is_known);
-            let mut lines = self.replica.chronicle.lately(&id, now());
+            let mut lines = self.replica.chronicle.recent_story(&id, now());
             lines.retain(|line| asker.is_none() || line.owner == asker);
 
             let running = living.filter(|it| !it.is_paused()).map(|it| &it.worker);
             let names: BTreeSet<_> = lines.iter().map(|line| &line.worker).chain(running).collect();
             let workers = names.into_iter().filter_map(|name| catalog.worker(name));
             let workers = workers.filter(|worker| !worker.silent).map(|worker| &worker.offer);
-            Ok(Lately {
+            Ok(RecentStory {
                 workers: workers.map(|it| (it.name.clone(), it.addresses.clone())).collect(),
                 spent: living.map(|sandbox| sandbox.spent_by(now())),
                 stored_bytes: if is_known { catalog.stored_for(&id) } else { 0 },
@@ -40,11 +43,11 @@ impl Node {
     pub(super) async fn follow(
         &self,
         Follow { team, after }: Follow,
-    ) -> Answer<Option<Happenings>> {
+    ) -> Answer<Option<StoryUpdate>> {
         let asker = self.read(|catalog| owner(catalog, team.as_ref())).await?;
         let (mut recent, mut tenure) = (self.replica.chronicle.watch(), self.tenure.subscribe());
         let Some(mut after) = after else {
-            return Ok(Some(Happenings { reached: recent.borrow().last(), ..Default::default() }));
+            return Ok(Some(StoryUpdate { reached: recent.borrow().last(), ..Default::default() }));
         };
         let deadline = Instant::now() + POLL_WAIT;
         loop {
@@ -60,7 +63,7 @@ impl Node {
         }
     }
 
-    pub(super) async fn spending(&self, GetSpending { team }: GetSpending) -> Answer<Spending> {
+    pub(super) async fn spending(&self, GetUsage { team }: GetUsage) -> Answer<UsageByTeam> {
         self.read(|catalog| {
             let names = catalog.teams().map(|it| it.name);
             let names = names.filter(|name| team.as_ref().is_none_or(|team| team == name));

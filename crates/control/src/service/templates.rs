@@ -40,11 +40,11 @@ impl Node {
         self.read(|catalog| Ok(catalog.cached(&team, key))).await
     }
 
-    pub(super) async fn foundation(
+    pub(super) async fn build_base(
         &self,
-        GetFoundation { team, name }: GetFoundation,
-    ) -> Answer<Foundation> {
-        self.read(|catalog| catalog.foundation(&team, &name)).await
+        GetBuildBase { team, name }: GetBuildBase,
+    ) -> Answer<BuildBase> {
+        self.read(|catalog| catalog.build_base(&team, &name)).await
     }
 }
 

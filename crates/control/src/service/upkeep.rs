@@ -31,7 +31,7 @@ impl Node {
                     .backups()
                     .filter_map(|backup| described(cluster, backup))
                     .collect(),
-                heritage: catalog.heritage().cloned(),
+                restore_origin: catalog.restore_origin().cloned(),
             })
         })
         .await
@@ -41,14 +41,14 @@ impl Node {
         self.write(Command::Drain { worker, draining, now: now() }).await
     }
 
-    pub(super) async fn residents(&self, worker: WorkerName) -> Answer<Residents> {
+    pub(super) async fn residents(&self, worker: WorkerName) -> Answer<WorkerLoad> {
         self.look(|planner| {
             planner.catalog.known_worker(&worker)?;
             let resident = |id: &_| {
                 let obstacle = planner.next_move(id, SnapshotId([0; 16])).err();
                 (Clone::clone(id), obstacle.map(|rejection| rejection.to_string()))
             };
-            Ok(Residents {
+            Ok(WorkerLoad {
                 sandboxes: planner.runs_on(&worker).map(|sandbox| resident(&sandbox.id)).collect(),
                 uploads: planner.catalog.uploads_of(&worker).count(),
             })
@@ -98,7 +98,10 @@ fn inventory(
     Inventory {
         cluster,
         store,
-        ancestors: catalog.heritage().map(|heritage| heritage.regions.clone()).unwrap_or_default(),
+        ancestors: catalog
+            .restore_origin()
+            .map(|restore_origin| restore_origin.regions.clone())
+            .unwrap_or_default(),
         durable: durable.into_iter().map(stored).collect(),
         blobs: catalog.blobs().collect(),
         pinned: pinned.into_iter().collect(),

@@ -13,7 +13,7 @@ impl Node {
 
     pub(super) async fn change_volume(
         &self,
-        ChangeVolume { visitor, volume, change }: ChangeVolume,
+        ChangeVolume { requester, volume, change }: ChangeVolume,
     ) -> Answer<Option<VolumeNode>> {
         use VolumeChange::*;
         let inode = match change {
@@ -22,23 +22,23 @@ impl Node {
             }
             Create(_) | Delete | Remove { .. } => None,
         };
-        self.write(Command::Volume { visitor, volume, change, now: now() }).await?;
+        self.write(Command::Volume { requester, volume, change, now: now() }).await?;
         Ok(inode.and_then(|inode| self.replica.catalog().node(volume, inode).ok().cloned()))
     }
 
     pub(super) async fn read_volume(
         &self,
-        ReadVolume { visitor, volume, from, look }: ReadVolume,
+        ReadVolume { requester, volume, from, look }: ReadVolume,
     ) -> Answer<VolumeNodes> {
         self.read(|catalog| {
-            catalog.volume(&visitor, volume)?;
+            catalog.volume(&requester, volume)?;
             match look {
-                Look::Path(names) => {
+                VolumeQuery::Path(names) => {
                     let step =
                         |at: &VolumeNode, name: &String| catalog.child(volume, at.inode, name);
                     Ok(vec![names.iter().try_fold(catalog.node(volume, from)?, step)?.clone()])
                 }
-                Look::Children { after } => {
+                VolumeQuery::Children { after } => {
                     catalog.folder(volume, from)?;
                     Ok(catalog.entries(volume, from, &after).take(MAX_LIST_PAGE).cloned().collect())
                 }
@@ -49,11 +49,11 @@ impl Node {
 
     pub(super) async fn claim_blob(
         &self,
-        ClaimBlob { visitor, id, wanted }: ClaimBlob,
+        ClaimBlob { requester, id, wanted }: ClaimBlob,
     ) -> Answer<()> {
         self.write(match wanted {
-            true => Command::ClaimBlob { visitor, id, now: now() },
-            false => Command::DropBlob { visitor, id },
+            true => Command::ClaimBlob { requester, id, now: now() },
+            false => Command::DropBlob { requester, id },
         })
         .await
     }

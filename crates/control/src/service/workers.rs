@@ -51,8 +51,8 @@ impl Node {
         self.read(|catalog| tenure.grant(catalog, request)).await
     }
 
-    pub(super) async fn tidy(&self, request: Tidy) -> Answer<LayerIds> {
-        let Tidy { caller, applied, in_use, mut cached } = request;
+    pub(super) async fn release_holds(&self, request: ReleaseHolds) -> Answer<LayerIds> {
+        let ReleaseHolds { caller, applied, in_use, mut cached } = request;
         self.admit(caller.cluster)?;
         let Caller { worker, incarnation, .. } = caller;
         self.decide(|plan| plan.catalog.release(&worker, incarnation, applied, &in_use)).await?;
@@ -61,13 +61,19 @@ impl Node {
         Ok(cached)
     }
 
-    pub(super) async fn claim(&self, Claim { caller, snapshot }: Claim) -> Answer<()> {
+    pub(super) async fn hold_snapshot(
+        &self,
+        HoldSnapshot { caller, snapshot }: HoldSnapshot,
+    ) -> Answer<()> {
         let Caller { cluster, worker, incarnation } = caller;
         self.admit(cluster)?;
-        self.commit(Command::Claim { worker, incarnation, snapshot }).await
+        self.commit(Command::HoldSnapshot { worker, incarnation, snapshot }).await
     }
 
-    pub(super) async fn poll(&self, Poll { caller, after, tag }: Poll) -> Answer<Option<News>> {
+    pub(super) async fn poll(
+        &self,
+        Poll { caller, after, tag }: Poll,
+    ) -> Answer<Option<AssignmentUpdate>> {
         let Some(assignment) = self.next_assignment(&caller, after).await? else { return Ok(None) };
         Ok(Some(self.leading()?.tell(caller.worker, tag, assignment)))
     }

@@ -154,7 +154,7 @@ fn name(key: &Key) -> Vec<u8> {
         Key::Ended(id) => format!("ended/{id}"),
         Key::Hold(snapshot, worker) => format!("hold/{snapshot}/{worker}"),
         Key::Backup(id) => format!("backup/{id}"),
-        Key::Heritage => "heritage".to_owned(),
+        Key::RestoreOrigin => "heritage".to_owned(),
         Key::Level => "level".to_owned(),
         Key::Encryption => "encryption".to_owned(),
         Key::Control(id) => format!("control/{id}"),
@@ -169,7 +169,7 @@ fn name(key: &Key) -> Vec<u8> {
         Key::Volume(id) => format!("volume/{id}"),
         Key::Node(volume, inode) => format!("node/{volume}/{inode}"),
         Key::Event(number) => format!("event/{number}"),
-        Key::Spent(team) => format!("spent/{team}"),
+        Key::ReservedTime(team) => format!("spent/{team}"),
         Key::Staged(number) => format!("staged/{number}"),
     };
     name.into_bytes()

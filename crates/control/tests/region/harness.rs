@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use forkyard_catalog::{
-    Addresses, Assignment, Filter, Newborn, Offer, RENEW_EVERY, Rejection, Sandbox, Source,
+    Addresses, Assignment, Filter, NewSandbox, Offer, RENEW_EVERY, Rejection, Sandbox, Source,
 };
 use forkyard_control::{Config, Error, Peer};
 use forkyard_model::*;
@@ -278,14 +278,14 @@ pub fn offer(name: &str, room: u64) -> Offer {
     }
 }
 
-fn newborn() -> Newborn {
+fn new_sandbox() -> NewSandbox {
     let entropy = rand::random();
-    Newborn::new(SandboxId::from_entropy(entropy), Default::default(), TokenDigest::of(&entropy))
+    NewSandbox::new(SandboxId::from_entropy(entropy), Default::default(), TokenDigest::of(&entropy))
 }
 
 pub fn create() -> Create {
     Create {
-        newborn: newborn(),
+        new_sandbox: new_sandbox(),
         template: "base".parse().expect("a name"),
         spec: Arc::default(),
         size: Size::default(),
@@ -299,7 +299,7 @@ pub fn fork(parent: &Sandbox, width: usize, placement: Placement) -> Fork {
     Fork {
         source: Source::Sandbox(parent.id.clone()),
         snapshot: SnapshotId(rand::random()),
-        children: (0..width).map(|_| newborn()).collect(),
+        children: (0..width).map(|_| new_sandbox()).collect(),
         lifetime: HOUR,
         placement,
     }

@@ -82,7 +82,7 @@ async fn requests_that_come_together_stop_at_their_teams_share_and_freeing_goes_
     let name: TeamName = "other".parse().unwrap();
     client.put_team(PutTeam { name: name.clone(), quotas: Quotas::default() }).await.unwrap();
     let mut theirs = create();
-    theirs.newborn.team = name;
+    theirs.new_sandbox.team = name;
     client.create(theirs).await.unwrap();
     region.pause(&running).await;
     client.end(End { id: sandbox.id, epoch: None, reason: EndReason::TimedOut }).await.unwrap();

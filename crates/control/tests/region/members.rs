@@ -61,7 +61,7 @@ async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keep
     nodes.stop(dead);
     let absent = [nodes.configs[dead].id].into();
     let id = nodes.configs[follower].id;
-    assert_eq!(remove(&nodes, follower).await, Err(Unsafe::NoQuorum { id, absent }));
+    assert_eq!(remove(&nodes, follower).await, Err(MembershipError::NoQuorum { id, absent }));
     for old in [dead, follower, leader] {
         let new = nodes.joiner();
         for _ in 0..2 {
@@ -95,12 +95,15 @@ async fn a_change_that_is_not_safe_is_refused_with_its_reason() {
     let new = nodes.joiner();
     assert_eq!(nodes.report(new).await.last_index, None);
     let Add { address, .. } = addition(&nodes, new);
-    assert_eq!(remove(&nodes, 0).await, Err(Unsafe::LastVoter(1)));
-    assert_eq!(remove(&nodes, new).await, Err(Unsafe::NoSuchNode(2)));
-    assert!(matches!(refusal(2, "nowhere").await, Unsafe::Address(_)));
-    assert!(matches!(refusal(3, &address).await, Unsafe::OtherNode { found: 2, id: 3, .. }));
+    assert_eq!(remove(&nodes, 0).await, Err(MembershipError::LastVoter(1)));
+    assert_eq!(remove(&nodes, new).await, Err(MembershipError::NoSuchNode(2)));
+    assert!(matches!(refusal(2, "nowhere").await, MembershipError::Address(_)));
+    assert!(matches!(
+        refusal(3, &address).await,
+        MembershipError::OtherNode { found: 2, id: 3, .. }
+    ));
     let unused = format!("{}:1", nodes.configs[0].listen.ip());
-    assert!(matches!(refusal(2, &unused).await, Unsafe::Unreachable { .. }));
+    assert!(matches!(refusal(2, &unused).await, MembershipError::Unreachable { .. }));
     agree(&other, &[0, 1, 2]).await;
     let stranger = addition(&other, 1).address;
     assert!(refusal(2, &stranger).await.to_string().contains("from another CA"));
@@ -109,19 +112,20 @@ async fn a_change_that_is_not_safe_is_refused_with_its_reason() {
     other.configs[1].node_certificate = nodes.configs[0].node_certificate.clone();
     other.resume(1);
     let reached = async || {
-        Some(refusal(2, &stranger).await).filter(|why| !matches!(why, Unsafe::Unreachable { .. }))
+        Some(refusal(2, &stranger).await)
+            .filter(|why| !matches!(why, MembershipError::Unreachable { .. }))
     };
-    assert!(matches!(eventually(reached).await, Unsafe::OtherRegion(_)));
+    assert!(matches!(eventually(reached).await, MembershipError::OtherRegion(_)));
     agree(&nodes, &[0]).await;
 
     assert_eq!(add(&nodes, new).await, Ok(true));
     let twin = nodes.joiner_with_id(2);
-    assert_eq!(add(&nodes, twin).await, Err(Unsafe::IdUsed(2)));
+    assert_eq!(add(&nodes, twin).await, Err(MembershipError::IdUsed(2)));
     let levels = Levels { before: FORMAT_LEVEL, after: FORMAT_LEVEL };
     assert_eq!(client.upgrade(()).await.unwrap(), Ok(levels));
     assert_eq!(remove(&nodes, new).await, Ok(()));
     assert!(matches!(nodes.failure(new).await, Error::Removed(2)));
-    assert_eq!(add(&nodes, twin).await, Err(Unsafe::IdUsed(2)));
+    assert_eq!(add(&nodes, twin).await, Err(MembershipError::IdUsed(2)));
     agree(&nodes, &[0]).await;
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use forkyard_catalog::{EndReason, Rejection, Whereabouts};
+use forkyard_catalog::{EndReason, Rejection, SnapshotLocation};
 use forkyard_model::{Epoch, Placement, Revision, UnixMillis};
 use forkyard_rpc::Assignments;
 use forkyard_rpc::control::*;
@@ -29,7 +29,11 @@ async fn a_fork_across_workers_is_one_entry_and_wakes_both() {
     assert_eq!((at_home.revision, at_away.revision), (child.revision, child.revision));
     assert!(at_home.captures[0].publish);
     assert_eq!(
-        at_away.runs.iter().map(|run| run.whereabouts == Whereabouts::Store).collect::<Vec<_>>(),
+        at_away
+            .runs
+            .iter()
+            .map(|run| run.snapshot_location == SnapshotLocation::Store)
+            .collect::<Vec<_>>(),
         [false; 2]
     );
 
@@ -39,7 +43,11 @@ async fn a_fork_across_workers_is_one_entry_and_wakes_both() {
         tokio::join!(nodes.assignment(&away, child.revision), lender.publish(publish));
     published.unwrap();
     assert_eq!(
-        at_away.runs.iter().map(|run| run.whereabouts == Whereabouts::Store).collect::<Vec<_>>(),
+        at_away
+            .runs
+            .iter()
+            .map(|run| run.snapshot_location == SnapshotLocation::Store)
+            .collect::<Vec<_>>(),
         [true; 2]
     );
 }

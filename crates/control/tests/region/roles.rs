@@ -61,15 +61,19 @@ async fn a_worker_speaks_only_as_itself_and_of_what_is_its_own() {
 
     let caller = || victim.clone();
     let register = Register { offer: offer("victim", 4), cluster };
-    let tidy =
-        Tidy { caller: caller(), applied: Default::default(), in_use: [].into(), cached: vec![] };
+    let release_holds = ReleaseHolds {
+        caller: caller(),
+        applied: Default::default(),
+        in_use: [].into(),
+        cached: vec![],
+    };
     for why in [
         rejection(other.incarnation(victim.worker.clone()).await),
         rejection(other.enlist(Enlist { register, replaces: Some(victim.incarnation) }).await),
         rejection(other.renew(Renew { caller: caller(), cached: None, refusing: None }).await),
         rejection(other.poll(Poll::first(caller())).await),
-        rejection(other.tidy(tidy).await),
-        rejection(other.claim(Claim { caller: caller(), snapshot }).await),
+        rejection(other.release_holds(release_holds).await),
+        rejection(other.hold_snapshot(HoldSnapshot { caller: caller(), snapshot }).await),
         rejection(other.publish(Publish { caller: caller(), snapshot, layers: vec![] }).await),
     ] {
         assert!(why.to_string().contains("not that of worker victim"), "{why}");

@@ -90,8 +90,8 @@ impl Region {
 
     async fn release(&self) {
         let (caller, applied) = (self.worker.clone(), Revision(u64::MAX));
-        let tidy = Tidy { caller, applied, in_use: [].into(), cached: vec![] };
-        self.nodes.as_worker(&self.worker.worker).tidy(tidy).await.unwrap();
+        let release_holds = ReleaseHolds { caller, applied, in_use: [].into(), cached: vec![] };
+        self.nodes.as_worker(&self.worker.worker).release_holds(release_holds).await.unwrap();
     }
 
     async fn kill(&self, sandbox: &Sandbox) {

@@ -9,7 +9,7 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::get;
-use forkyard_rpc::{Patience, Vitals, serve_http};
+use forkyard_rpc::{HeadTimeouts, Health, serve_http};
 use forkyard_tls::Role;
 use forkyard_worker::PagerMetrics;
 use metrics::{describe_gauge, gauge};
@@ -25,7 +25,7 @@ const READY: &str = "forkyard_ready";
 #[derive(Clone)]
 pub struct Pages {
     recorder: Recorder,
-    pub vitals: Vitals,
+    pub health: Health,
     /// A worker sets it once it has a pager.
     pub pager: Arc<OnceLock<PagerMetrics>>,
 }
@@ -34,16 +34,16 @@ impl Pages {
     pub async fn serve(role: Role, address: SocketAddr, recorder: Recorder) -> Result<Self, Error> {
         let refused = |source| Error::MetricsListen { address, source };
         let listener = TcpListener::bind(address).await.map_err(refused)?;
-        let vitals = Vitals::served_at(listener.local_addr().map_err(refused)?);
+        let health = Health::served_at(listener.local_addr().map_err(refused)?);
         describe_gauge!(READY, "1 if /readyz answers 200, else 0.");
         describe_gauge!(BUILD_INFO, "Always 1; the labels say what this node is.");
         gauge!(BUILD_INFO, "kind" => role.as_str(), "version" => env!("CARGO_PKG_VERSION")).set(1);
-        let pages = Self { recorder, vitals, pager: Arc::default() };
+        let pages = Self { recorder, health, pager: Arc::default() };
         let routes = Router::new()
             .route("/metrics", get(exposition))
             .route("/healthz", get(async || "alive\n"))
             .route("/readyz", get(readiness));
-        tokio::spawn(serve_http(listener, routes.with_state(pages.clone()), Patience::CLIENTS));
+        tokio::spawn(serve_http(listener, routes.with_state(pages.clone()), HeadTimeouts::CLIENTS));
         Ok(pages)
     }
 }
@@ -55,14 +55,14 @@ async fn exposition(State(pages): State<Pages>) -> impl IntoResponse {
             None => String::new(),
         }
     };
-    let (of_the_pager, readiness) = tokio::join!(of_the_pager, pages.vitals.readiness());
+    let (of_the_pager, readiness) = tokio::join!(of_the_pager, pages.health.readiness());
     gauge!(READY).set(u8::from(readiness.is_ok()));
     let own = pages.recorder.render();
     ([(CONTENT_TYPE, TEXT_FORMAT)], merge(&[own.as_str(), of_the_pager.as_str()]))
 }
 
 async fn readiness(State(pages): State<Pages>) -> (StatusCode, String) {
-    match pages.vitals.readiness().await {
+    match pages.health.readiness().await {
         Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
         Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {reason}\n")),
     }

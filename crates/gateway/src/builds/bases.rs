@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use forkyard_agent_protocol::build::{ImageConfig, REVISION};
-use forkyard_catalog::{Foundation, Item, TemplateChange, Wish};
+use forkyard_catalog::{BuildBase, BuildOptions, Item, TemplateChange};
 use forkyard_model::limits::TEMPLATE_DISK_MIB;
 use forkyard_model::{BuildId, CacheKey, Shape, SnapshotId, SnapshotName, TemplateName};
 use forkyard_registry::{Image, Login, Manifest};
@@ -16,8 +16,8 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::bench::Bench;
-use super::{Job, Trouble, Workshop, trouble};
+use super::bench::BuildSandbox;
+use super::{BuildRunner, Job, Trouble, trouble};
 use crate::api_error::ApiError;
 
 /// What the SDKs start from when they are told nothing.
@@ -45,13 +45,13 @@ impl Base {
 
 /// Its configuration and, for a registry's image, the name by which to build on just that one.
 pub async fn describe(
-    workshop: Workshop,
+    workshop: BuildRunner,
     base: Base,
 ) -> Result<(ImageConfig, Option<String>), ApiError> {
-    let job = Job::new(workshop, BuildId::nil(), Wish::default()).await?;
+    let job = Job::new(workshop, BuildId::nil(), BuildOptions::default()).await?;
     // In a task of its own, so that a client which hangs up leaves no sandbox behind.
     let task = async move {
-        let bench = Bench::new(&job);
+        let bench = BuildSandbox::new(&job);
         let described = timeout(DESCRIBE_WITHIN, job.describe(&bench, base)).await;
         bench.clear().await;
         described.map_err(trouble)?
@@ -63,7 +63,7 @@ pub async fn describe(
 impl Job {
     async fn describe(
         &self,
-        bench: &Bench<'_>,
+        bench: &BuildSandbox<'_>,
         base: Base,
     ) -> Result<(ImageConfig, Option<String>), Trouble> {
         Ok(match base {
@@ -99,8 +99,11 @@ impl Job {
         least_disk_mib: u32,
     ) -> Result<SnapshotId, Trouble> {
         let operations = &self.workshop.operations;
-        let found = operations.foundation(from.clone()).await?;
-        let to = Foundation { shape: shape_for(&self.wish, found.shape, least_disk_mib), ..found };
+        let found = operations.build_base(from.clone()).await?;
+        let to = BuildBase {
+            shape: shape_for(&self.build_options, found.shape, least_disk_mib),
+            ..found
+        };
         let key = key(to.snapshot, &to)?;
         if let Some(Item::Step(copy)) = operations.cached(key).await? {
             return Ok(copy);
@@ -133,12 +136,14 @@ pub(super) fn key(at: SnapshotId, step: &(impl Serialize + ?Sized)) -> Result<Ca
     Ok(CacheKey::of(&[&REVISION.to_le_bytes(), &at.0, &serde_json::to_vec(step).map_err(trouble)?]))
 }
 
-fn shape_for(wish: &Wish, from: Shape, least_disk_mib: u32) -> Shape {
-    let disk_mib =
-        from.disk_mib.max(least_disk_mib).saturating_add(wish.free_disk_mib.next_multiple_of(1024));
+fn shape_for(build_options: &BuildOptions, from: Shape, least_disk_mib: u32) -> Shape {
+    let disk_mib = from
+        .disk_mib
+        .max(least_disk_mib)
+        .saturating_add(build_options.free_disk_mib.next_multiple_of(1024));
     Shape {
-        vcpus: wish.vcpus.unwrap_or(from.vcpus),
-        memory_mib: wish.memory_mib.unwrap_or(from.memory_mib),
-        disk_mib: wish.disk_mib.unwrap_or(disk_mib.min(*TEMPLATE_DISK_MIB.end())),
+        vcpus: build_options.vcpus.unwrap_or(from.vcpus),
+        memory_mib: build_options.memory_mib.unwrap_or(from.memory_mib),
+        disk_mib: build_options.disk_mib.unwrap_or(disk_mib.min(*TEMPLATE_DISK_MIB.end())),
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use axum::body::{Body, BodyDataStream, Bytes};
 use axum::extract::Request;
 use forkyard_agent_protocol::build::{
-    self, Description, IN_A_BUILD, ImageConfig, REVISION, Report, Standing, Step,
+    self, Description, GuestState, IN_A_BUILD, ImageConfig, REVISION, Report, Step,
 };
 use forkyard_agent_protocol::envd::{Base64, Code};
 use forkyard_agent_protocol::link::AGENT_PORT;
@@ -26,8 +26,8 @@ use tokio::io::AsyncRead;
 use tokio::time::sleep;
 use tokio_util::io::ReaderStream;
 
-use super::{Job, RENEW_EVERY, Trouble, Workshop, bases, trouble};
-use crate::operations::{NewNetwork, NewSandbox, NewSnapshot};
+use super::{BuildRunner, Job, RENEW_EVERY, Trouble, bases, trouble};
+use crate::operations::{CreateOptions, NewNetwork, NewSnapshot};
 
 /// The key of a builder's metadata that names its build.
 const METADATA_KEY: &str = "forkyard.build";
@@ -36,12 +36,12 @@ const KEPT_MEANWHILE: Duration = Duration::from_secs(600);
 
 pub type Archive = Pin<Box<dyn AsyncRead + Send>>;
 
-pub struct Bench<'a> {
+pub struct BuildSandbox<'a> {
     job: &'a Job,
     sandbox: Mutex<Option<SandboxId>>,
 }
 
-impl<'a> Bench<'a> {
+impl<'a> BuildSandbox<'a> {
     pub fn new(job: &'a Job) -> Self {
         Self { job, sandbox: Mutex::default() }
     }
@@ -111,7 +111,7 @@ impl<'a> Bench<'a> {
     }
 
     async fn create(&self, at: SnapshotId) -> Result<SandboxId, Trouble> {
-        let new = NewSandbox {
+        let new = CreateOptions {
             template: at.into(),
             metadata: [(METADATA_KEY.into(), self.job.build.to_string())].into(),
             env: [(IN_A_BUILD.into(), "1".into())].into(),
@@ -132,7 +132,7 @@ impl<'a> Bench<'a> {
         at: SnapshotId,
         request: &build::Request,
         archive: Option<Archive>,
-    ) -> Result<Standing, Trouble> {
+    ) -> Result<GuestState, Trouble> {
         let id = self.ready(at).await?;
         let line = line_of(request)?;
         // The proxy would report a source that fails as a broken connection.
@@ -152,13 +152,13 @@ impl<'a> Bench<'a> {
     }
 
     async fn send(&self, id: &SandboxId, body: Body) -> Result<Messages<BodyDataStream>, Trouble> {
-        let Workshop { proxy, operations, .. } = &self.job.workshop;
+        let BuildRunner { proxy, operations, .. } = &self.job.workshop;
         let request = Request::post(build::PATH).body(body).map_err(trouble)?;
         let answer = proxy.send_for(operations, id, AGENT_PORT, request).await?;
         Ok(Messages::new(answer.into_body().into_data_stream()))
     }
 
-    async fn follow(&self, id: &SandboxId, body: Body) -> Result<Standing, Trouble> {
+    async fn follow(&self, id: &SandboxId, body: Body) -> Result<GuestState, Trouble> {
         let (mut reports, mut standing) = (self.send(id, body).await?, None);
         loop {
             match reports.next().await {

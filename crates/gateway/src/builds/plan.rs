@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use forkyard_agent_protocol::build::{ImageConfig, Instructions, Request, Standing, Step};
-use forkyard_catalog::{BuildFailure, Item, Product, TemplateChange};
+use forkyard_agent_protocol::build::{GuestState, ImageConfig, Instructions, Request, Step};
+use forkyard_catalog::{BuildFailure, BuildOutput, Item, TemplateChange};
 use forkyard_model::{CacheKey, Contents, SnapshotId, TemplateName};
 use forkyard_registry::{Manifest, decompressed};
 use futures::TryStreamExt;
 use serde::Serialize;
 use tokio_util::io::StreamReader;
 
-use super::bench::{Archive, Bench};
+use super::bench::{Archive, BuildSandbox};
 use super::{Base, Job, Trouble, bases, trouble};
 
 /// A disk costs only what is written to it, and the SDKs cannot ask for a size.
@@ -42,22 +42,22 @@ pub struct PlannedStep {
 /// A build under way.
 struct Course<'a> {
     job: &'a Job,
-    bench: &'a Bench<'a>,
+    bench: &'a BuildSandbox<'a>,
     as_root: bool,
     proxies: BTreeMap<String, String>,
     force: bool,
     /// The state that the steps so far have made.
     at: SnapshotId,
     /// Of the sandbox on the bench, if it has taken a step.
-    standing: Option<Standing>,
+    standing: Option<GuestState>,
 }
 
 impl Plan {
     pub(super) async fn carry_out<'a>(
         self,
         job: &'a Job,
-        bench: &'a Bench<'a>,
-    ) -> Result<Product, BuildFailure> {
+        bench: &'a BuildSandbox<'a>,
+    ) -> Result<BuildOutput, BuildFailure> {
         let failed = |step: &str, what: &str, Trouble(why)| BuildFailure {
             step: Some(step.to_owned()),
             message: format!("{what} failed: {why}"),
@@ -176,11 +176,11 @@ impl Course<'_> {
         self.save(key, Contents::DiskOnly).await
     }
 
-    async fn finish(&mut self, finish: Step) -> Result<Product, Trouble> {
-        let wanted_mib = u64::from(self.job.wish.free_disk_mib);
+    async fn finish(&mut self, finish: Step) -> Result<BuildOutput, Trouble> {
+        let wanted_mib = u64::from(self.job.build_options.free_disk_mib);
         let key = self.key(&(&finish, wanted_mib, self.as_root))?;
         if !self.recall(key).await? {
-            let Standing { free_disk_mib, .. } = self.take(finish, None).await?;
+            let GuestState { free_disk_mib, .. } = self.take(finish, None).await?;
             if free_disk_mib < wanted_mib {
                 return Err(Trouble(format!(
                     "its disk has only {free_disk_mib} MiB free; ask for more, or for a size"
@@ -212,7 +212,7 @@ impl Course<'_> {
             Some(_) => false,
             None => self.job.workshop.operations.cached(self.key(&"quiet")?).await?.is_some(),
         };
-        Ok(Product { warm: self.at, cold, quiet: if is_quiet { self.at } else { quiet } })
+        Ok(BuildOutput { warm: self.at, cold, quiet: if is_quiet { self.at } else { quiet } })
     }
 
     async fn remember_quiet(&self) -> Result<(), Trouble> {
@@ -234,7 +234,7 @@ impl Course<'_> {
         Ok(true)
     }
 
-    async fn take(&mut self, step: Step, archive: Option<Archive>) -> Result<Standing, Trouble> {
+    async fn take(&mut self, step: Step, archive: Option<Archive>) -> Result<GuestState, Trouble> {
         let request = Request { step, as_root: self.as_root, proxies: self.proxies.clone() };
         Ok(*self.standing.insert(self.bench.take(self.at, &request, archive).await?))
     }

@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 use axum::Json;
 use forkyard_agent_protocol::build::ImageConfig;
-use forkyard_catalog::{Build, TemplateChange, Wish};
+use forkyard_catalog::{Build, BuildOptions, TemplateChange};
 use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS, TEMPLATE_DISK_MIB};
 use forkyard_model::{SnapshotName, Tag, TemplateName};
 use http::StatusCode;
@@ -20,7 +20,7 @@ use super::fields::refuse_any;
 use super::tags::tags_of;
 use super::{Answer, Api};
 use crate::api_error::ApiError;
-use crate::builds::{self, Workshop};
+use crate::builds::{self, BuildRunner};
 use recipe::{BaseRequest, BuildStart};
 
 #[derive(Deserialize, ToSchema)]
@@ -88,7 +88,7 @@ pub async fn request_build(
     let mut tags: BTreeSet<_> =
         tags_of(request.tags.unwrap_or_default())?.into_iter().chain(tag).collect();
     tags.extend(tags.is_empty().then(Tag::default));
-    let wish = Wish {
+    let build_options = BuildOptions {
         vcpus: in_range("cpuCount", request.cpu_count, BASE_VCPUS)?,
         memory_mib: in_range("memoryMB", request.memory_mb, BASE_MEMORY_MIB)?
             .map(|mib| mib.next_multiple_of(2)),
@@ -105,10 +105,10 @@ pub async fn request_build(
     api.operations.access().await?;
     let (build, tags) = (
         uuid::Builder::from_random_bytes(rand::random()).into_uuid(),
-        wish.tags.iter().map(Tag::to_string).collect(),
+        build_options.tags.iter().map(Tag::to_string).collect(),
     );
     api.operations
-        .change_template(TemplateChange::Request { build, name: name.clone(), wish })
+        .change_template(TemplateChange::Request { build, name: name.clone(), build_options })
         .await?;
     let (public, names) =
         (api.operations.template(name.clone()).await?.template.public, vec![name.to_string()]);
@@ -147,7 +147,7 @@ pub async fn start_build(
     let build = find(&api, &name, &id).await?;
     let Api { operations, proxy, registries, .. } = api;
     builds::start(
-        Workshop { operations, proxy, registries },
+        BuildRunner { operations, proxy, registries },
         build,
         request.plan().map_err(ApiError::bad_request)?,
     )
@@ -176,7 +176,7 @@ pub async fn describe_base(
     let base = request.base().map_err(ApiError::bad_request)?;
     let Api { operations, proxy, registries, .. } = api;
     let (config, pinned_image) =
-        builds::describe(Workshop { operations, proxy, registries }, base).await?;
+        builds::describe(BuildRunner { operations, proxy, registries }, base).await?;
     Ok(Json(BaseDescription { config, pinned_image }))
 }
 

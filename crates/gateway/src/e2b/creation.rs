@@ -17,7 +17,7 @@ use super::network::Network;
 use super::volumes::VolumeMount;
 use super::{API_KEY_HEADER, Answer, Api};
 use crate::api_error::ApiError;
-use crate::operations::{Idempotency, NewSandbox};
+use crate::operations::{CreateOptions, Idempotency};
 
 const MAX_KEY_BYTES: usize = 255;
 
@@ -88,7 +88,7 @@ pub async fn create(
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
     let policy = request.policy()?;
     let template = request.template_id.unwrap_or_else(|| TemplateName::base().to_string());
-    let new = NewSandbox {
+    let new = CreateOptions {
         template: template.parse().map_err(|error| {
             ApiError::bad_request(format_args!("templateID names no template or snapshot: {error}"))
         })?,

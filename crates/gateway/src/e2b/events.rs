@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use forkyard_model::TeamName;
-use forkyard_rpc::control::Happenings;
+use forkyard_rpc::control::StoryUpdate;
 use futures::{StreamExt, stream};
 use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
@@ -97,7 +97,7 @@ fn place_for(team: Option<TeamName>) -> Answer<Arc<()>> {
     Ok(token.clone())
 }
 
-fn events(found: Happenings) -> impl Iterator<Item = Result<Event, axum::Error>> {
+fn events(found: StoryUpdate) -> impl Iterator<Item = Result<Event, axum::Error>> {
     let gap = found.has_gap.then(|| Ok(Event::default().event("gap").data("{}")));
     gap.into_iter().chain(
         found

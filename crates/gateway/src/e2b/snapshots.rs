@@ -2,7 +2,7 @@
 
 use axum::Json;
 use axum::response::Response;
-use forkyard_catalog::{SnapshotFilter, Weighed};
+use forkyard_catalog::{SizedSnapshot, SnapshotFilter};
 use forkyard_model::Contents;
 use forkyard_model::limits::FOREVER;
 use http::StatusCode;
@@ -47,7 +47,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// `None` if it is not kept.
-    fn of(Weighed { snapshot, exclusive_bytes }: Weighed) -> Option<Self> {
+    fn of(SizedSnapshot { snapshot, exclusive_bytes }: SizedSnapshot) -> Option<Self> {
         let kept = snapshot.kept?;
         Some(Self {
             snapshot_id: snapshot.id.to_string(),

@@ -1,7 +1,7 @@
 //! What sandboxes and teams have reserved over time, and what they keep in the store.
 
 use axum::Json;
-use forkyard_model::story::Spent;
+use forkyard_model::story::ReservedTime;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -25,7 +25,7 @@ pub struct Usage {
 }
 
 impl Usage {
-    fn new(team: Option<String>, spent: Spent, stored_bytes: u64) -> Self {
+    fn new(team: Option<String>, spent: ReservedTime, stored_bytes: u64) -> Self {
         let vcpu_seconds = spent.vcpu_ms as f64 / 1000.0;
         Self { team, vcpu_seconds, memory_mib_seconds: spent.mib_seconds, stored_bytes }
     }

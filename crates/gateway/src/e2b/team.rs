@@ -147,11 +147,11 @@ pub fn events_page(Events { events, has_more }: Events) -> Response {
     let next = events.last().filter(|_| has_more).map(|last| (last.at, last.number));
     let events = events.into_iter().map(|event| AuditEvent {
         at: Time::of(event.at),
-        team: event.deed.team.map(|team| team.to_string()),
+        team: event.audit_action.team.map(|team| team.to_string()),
         key_id: event.key.to_string(),
-        action: event.deed.action,
-        subject: event.deed.subject,
-        detail: event.deed.detail,
+        action: event.audit_action.action,
+        subject: event.audit_action.subject,
+        detail: event.audit_action.detail,
     });
     paging::page(events.collect(), next)
 }

@@ -44,9 +44,10 @@ struct Sizes {
 }
 
 impl From<&Build> for Sizes {
-    fn from(Build { id, state, wish, .. }: &Build) -> Self {
+    fn from(Build { id, state, build_options, .. }: &Build) -> Self {
         let [vcpus, memory_mib, disk_mib] =
-            [wish.vcpus, wish.memory_mib, wish.disk_mib].map(Option::unwrap_or_default);
+            [build_options.vcpus, build_options.memory_mib, build_options.disk_mib]
+                .map(Option::unwrap_or_default);
         let shape = if let BuildState::Ready { shape, .. } = *state {
             shape
         } else {

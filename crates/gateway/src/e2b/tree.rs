@@ -1,7 +1,7 @@
 //! Who came from whom.
 
 use axum::Json;
-use forkyard_catalog::{Relative, State, Weighed};
+use forkyard_catalog::{FamilyMember, SizedSnapshot, State};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -68,7 +68,7 @@ struct TreeSnapshot {
 impl From<Lineage> for Tree {
     fn from(Lineage { family, captured_bytes }: Lineage) -> Self {
         let snapshots =
-            family.snapshots.into_iter().map(|Weighed { snapshot, exclusive_bytes }| {
+            family.snapshots.into_iter().map(|SizedSnapshot { snapshot, exclusive_bytes }| {
                 let (kept, pending) = (snapshot.kept.as_ref(), snapshot.pending.as_ref());
                 let source =
                     kept.map(|kept| &kept.source).or(pending.map(|pending| &pending.source));
@@ -98,8 +98,8 @@ impl From<Lineage> for Tree {
     }
 }
 
-impl From<Relative> for TreeSandbox {
-    fn from(Relative { id, parent, life }: Relative) -> Self {
+impl From<FamilyMember> for TreeSandbox {
+    fn from(FamilyMember { id, parent, life }: FamilyMember) -> Self {
         let living = life.as_ref().ok();
         let running = living.filter(|living| !matches!(living.state, State::Paused { .. }));
         let checkpoints = living.iter().flat_map(|living| &living.checkpoints);

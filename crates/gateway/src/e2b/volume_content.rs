@@ -4,7 +4,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::FromRequestParts;
 use axum::response::{IntoResponse, Response};
-use forkyard_catalog::{Attributes, Content, Misstep, Node, Volume};
+use forkyard_catalog::{Attributes, Content, FsError, Node, Volume};
 use forkyard_model::VolumeId;
 use forkyard_volume::{Access, Error, Path};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -62,7 +62,7 @@ async fn at<T, F: Future<Output = Result<T, Error>>>(
 ) -> Answer<T> {
     let done = match text.parse::<Path>() {
         Ok(path) => work(path).await,
-        Err(misstep) => Err(misstep.into()),
+        Err(fs_error) => Err(fs_error.into()),
     };
     done.map_err(|error| ApiError::from(OperationError::from(error)).after(&format!("{text:.200}")))
 }
@@ -169,8 +169,8 @@ pub async fn read_file(
     at(&query.path, |path| async move {
         let blob = match access.stat(id, &path).await?.content {
             Content::File(blob) => blob,
-            Content::Folder => return Err(Misstep::IsAFolder.into()),
-            Content::Link(_) => return Err(Misstep::Invalid.into()),
+            Content::Folder => return Err(FsError::IsAFolder.into()),
+            Content::Link(_) => return Err(FsError::Invalid.into()),
         };
         let mut pieces = blob
             .map_or(stream::empty().boxed(), |blob| access.store.read_blob(blob, 0..blob.bytes));

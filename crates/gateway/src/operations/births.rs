@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkyard_catalog::{Newborn, Rejection, Source};
+use forkyard_catalog::{NewSandbox, Rejection, Source};
 use forkyard_model::limits::{MAX_FORK_BYTES, MAX_FORK_WIDTH};
 use forkyard_model::{
     InvalidSpec, Placement, Policy, SandboxId, Sealed, Setting, Size, SnapshotId, SnapshotName,
@@ -18,7 +18,7 @@ use super::start::{Audience, why};
 use super::{NewNetwork, OperationError, Operations, Outcome, Started, failed_write};
 use crate::stats;
 
-pub struct NewSandbox {
+pub struct CreateOptions {
     /// The name of a template, or the name or id of a kept snapshot.
     pub template: SnapshotName,
     pub metadata: BTreeMap<String, String>,
@@ -70,11 +70,11 @@ pub type Forked = BoxStream<'static, (usize, Outcome<Started>)>;
 
 impl Operations {
     /// Answers when the sandbox is ready. A repeat by idempotency key may find it paused.
-    pub async fn create(self: &Arc<Self>, new: NewSandbox) -> Outcome<Started> {
+    pub async fn create(self: &Arc<Self>, new: CreateOptions) -> Outcome<Started> {
         let asked = Instant::now();
         self.check_lifetime(new.lifetime)?;
         let made_by = new.idempotency.as_ref().map(|_| self.tokens.digest_of(&new.arguments()));
-        let NewSandbox { template, metadata, policy, size, lifetime, placement, .. } = new;
+        let CreateOptions { template, metadata, policy, size, lifetime, placement, .. } = new;
         let (env, network) = (self.seal_env(&new.env)?, self.seal_network(new.network)?);
         let spec = Spec { metadata, env, policy, network, mounts: self.mounts(new.mounts).await? };
         self.check_spec(&spec)?;
@@ -82,13 +82,13 @@ impl Operations {
             Some(Idempotency { api_key, key }) => self.tokens.id_for(&api_key, &key),
             None => SandboxId::from_entropy(rand::random()),
         };
-        let (newborn, spec) = (self.newborn(id), Arc::new(spec));
-        let create = Create { newborn, template, spec, size, lifetime, placement, made_by };
+        let (new_sandbox, spec) = (self.new_sandbox(id), Arc::new(spec));
+        let create = Create { new_sandbox, template, spec, size, lifetime, placement, made_by };
         self.detached(|this| async move {
             if made_by.is_some() {
                 return this.create_once(create, asked).await;
             }
-            let ids = vec![create.newborn.id.clone()];
+            let ids = vec![create.new_sandbox.id.clone()];
             let located = this.control.create(create).await.map_err(failed_write);
             let located = located.map_err(|error| this.unborn(ids, error))?;
             let started = this.see_started(located, placement, Audience::Nobody).await?;
@@ -100,7 +100,7 @@ impl Operations {
 
     /// The client can find whatever this makes by asking again, so a lost answer discards nothing.
     async fn create_once(&self, create: Create, asked: Instant) -> Outcome<Started> {
-        let (id, placement) = (create.newborn.id.clone(), create.placement);
+        let (id, placement) = (create.new_sandbox.id.clone(), create.placement);
         let turn = self.turns.take(&id).await;
         let is_repeat = match self.get(id).await {
             Ok(_) => true,
@@ -135,15 +135,21 @@ impl Operations {
             let field = "the network policy, counted for each child,";
             return Err(InvalidSpec::TooLarge { field, bytes, limit: MAX_FORK_BYTES }.into());
         }
-        let newborn = |NewChild { metadata, env }| {
+        let new_sandbox = |NewChild { metadata, env }| {
             let (env, policy) = (self.seal_env(&env)?, Policy::default().with(&settings));
             let spec = Spec { metadata, env, policy, ..Spec::default() };
             self.check_spec(&spec)?;
             let (Spec { metadata, env, .. }, settings) = (spec, settings.clone());
             let id = SandboxId::from_entropy(rand::random());
-            Ok(Newborn { metadata, env, settings, network: network.clone(), ..self.newborn(id) })
+            Ok(NewSandbox {
+                metadata,
+                env,
+                settings,
+                network: network.clone(),
+                ..self.new_sandbox(id)
+            })
         };
-        let children = children.into_iter().map(newborn).collect::<Outcome<Vec<_>>>()?;
+        let children = children.into_iter().map(new_sandbox).collect::<Outcome<Vec<_>>>()?;
         let ids = children.iter().map(|child| child.id.clone()).collect();
         let snapshot = SnapshotId(rand::random());
         let fork = Fork { source, snapshot, children, lifetime, placement };
@@ -176,9 +182,9 @@ impl Operations {
         Ok(started)
     }
 
-    fn newborn(&self, id: SandboxId) -> Newborn {
+    fn new_sandbox(&self, id: SandboxId) -> NewSandbox {
         let token = self.token_digest_of(&id);
-        Newborn::new(id, self.team.clone(), token)
+        NewSandbox::new(id, self.team.clone(), token)
     }
 
     fn seal_env(&self, env: &BTreeMap<String, String>) -> Outcome<BTreeMap<String, Sealed>> {
@@ -201,7 +207,7 @@ impl Operations {
     }
 }
 
-impl NewSandbox {
+impl CreateOptions {
     /// Tells a repeat of this request from another use of its idempotency key. It is taken before
     /// sealing, which never gives the same bytes twice.
     fn arguments(&self) -> Vec<u8> {

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_catalog::{Checkpoint, Rejection, SnapshotFilter, Weighed};
+use forkyard_catalog::{Checkpoint, Rejection, SizedSnapshot, SnapshotFilter};
 use forkyard_encryption::Place;
 use forkyard_model::limits::MAX_LABEL_CHARS;
 use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName};
 use forkyard_rpc::control::{
-    AwaitSnapshot, DeleteSnapshot, Keep, ListSnapshots, Pause, SettleCheckpoint, SnapshotPage,
+    AwaitSnapshot, DeleteSnapshot, Keep, ListSnapshots, Pause, ResolveCheckpoint, SnapshotPage,
     TakeCheckpoint,
 };
 use tokio::time::{Instant, timeout};
@@ -63,7 +63,11 @@ impl Operations {
     }
 
     /// Answers when the snapshot is durable. The sandbox stays as it is, running or paused.
-    pub async fn snapshot(self: &Arc<Self>, id: SandboxId, new: NewSnapshot) -> Outcome<Weighed> {
+    pub async fn snapshot(
+        self: &Arc<Self>,
+        id: SandboxId,
+        new: NewSnapshot,
+    ) -> Outcome<SizedSnapshot> {
         let NewSnapshot { contents, name, ttl } = new;
         let keep = Keep { id, snapshot: SnapshotId(rand::random()), contents, name, ttl };
         self.detached(|this| async move {
@@ -131,19 +135,19 @@ impl Operations {
     }
 
     /// Lets a checkpoint push out the oldest or, if its command never started, drops it.
-    pub async fn settle_checkpoint(self: &Arc<Self>, checkpoint: Provisional, may_have_run: bool) {
+    pub async fn resolve_checkpoint(self: &Arc<Self>, checkpoint: Provisional, may_have_run: bool) {
         let Provisional { id, snapshot, is_extra } = checkpoint;
         if may_have_run && !is_extra {
             return;
         }
-        let settle = SettleCheckpoint { id, snapshot, may_have_run };
+        let settle = ResolveCheckpoint { id, snapshot, may_have_run };
         let settled =
-            self.detached(|this| async move { Ok(this.control.settle_checkpoint(settle).await?) });
+            self.detached(|this| async move { Ok(this.control.resolve_checkpoint(settle).await?) });
         // If control is away, or is of the first release, the checkpoint stays until it is pushed out.
         _ = timeout(SETTLE_WITHIN, settled).await;
     }
 
-    async fn durable(&self, source: &SandboxId, snapshot: SnapshotId) -> Outcome<Weighed> {
+    async fn durable(&self, source: &SandboxId, snapshot: SnapshotId) -> Outcome<SizedSnapshot> {
         let began = Instant::now();
         while began.elapsed() < UPLOAD_WITHIN {
             let request = AwaitSnapshot { source: source.clone(), snapshot };

@@ -7,9 +7,11 @@ use std::time::{Duration, SystemTime};
 
 use forkyard_catalog::Rejection;
 use forkyard_model::limits::MAX_STORY_LINES;
-use forkyard_model::story::{Line, Spent, collate};
+use forkyard_model::story::{Line, ReservedTime, collate};
 use forkyard_model::{SandboxId, TeamName, UnixMillis};
-use forkyard_rpc::control::{Follow, GetLately, GetSpending, Happenings, Lately, Spending};
+use forkyard_rpc::control::{
+    Follow, GetRecentStory, GetUsage, RecentStory, StoryUpdate, UsageByTeam,
+};
 use forkyard_rpc::{Leader, chain};
 use futures::future::join_all;
 use tokio::sync::Semaphore;
@@ -41,41 +43,50 @@ pub struct Story {
 
 impl Operations {
     pub async fn story(&self, reach: Reach, id: SandboxId, before: UnixMillis) -> Outcome<Story> {
-        let lately = self.lately(reach, &id).await?;
-        self.gather(lately, id, before).await
+        let recent_story = self.recent_story(reach, &id).await?;
+        self.gather(recent_story, id, before).await
     }
 
     /// With the bytes that it has stored.
-    pub async fn spent_by(&self, reach: Reach, id: SandboxId) -> Outcome<(Spent, u64)> {
-        let lately = self.lately(reach, &id).await?;
-        let stored_bytes = lately.stored_bytes;
-        if let Some(spent) = lately.spent.or(lately.lines.iter().find_map(|line| line.spent)) {
+    pub async fn spent_by(&self, reach: Reach, id: SandboxId) -> Outcome<(ReservedTime, u64)> {
+        let recent_story = self.recent_story(reach, &id).await?;
+        let stored_bytes = recent_story.stored_bytes;
+        if let Some(spent) =
+            recent_story.spent.or(recent_story.lines.iter().find_map(|line| line.spent))
+        {
             return Ok((spent, stored_bytes));
         }
         let stored = self.stored(&id, UnixMillis::NEVER).await?;
-        let theirs = stored.iter().filter(|it| lately.asker.is_none() || it.owner == lately.asker);
+        let theirs = stored
+            .iter()
+            .filter(|it| recent_story.asker.is_none() || it.owner == recent_story.asker);
         let spent = theirs.rev().find_map(|line| line.spent);
         Ok((spent.ok_or(Rejection::UnknownSandbox(id))?, stored_bytes))
     }
 
-    pub async fn spending(&self, reach: Reach) -> Outcome<Spending> {
+    pub async fn spending(&self, reach: Reach) -> Outcome<UsageByTeam> {
         let (control, team) = self.reaching(reach);
-        Ok(control.spending(GetSpending { team }).await?)
+        Ok(control.spending(GetUsage { team }).await?)
     }
 
     /// Waits a while for lifecycle lines after that number. With none, it finds the present number.
-    pub async fn happenings(&self, reach: Reach, after: Option<u64>) -> Outcome<Happenings> {
+    pub async fn happenings(&self, reach: Reach, after: Option<u64>) -> Outcome<StoryUpdate> {
         let (control, team) = self.reaching(reach);
         Ok(control.follow(Follow { team, after }).await?.unwrap_or_default())
     }
 
-    async fn lately(&self, reach: Reach, id: &SandboxId) -> Outcome<Lately> {
+    async fn recent_story(&self, reach: Reach, id: &SandboxId) -> Outcome<RecentStory> {
         let (control, team) = self.reaching(reach);
-        Ok(control.lately(GetLately { team, id: id.clone() }).await?)
+        Ok(control.recent_story(GetRecentStory { team, id: id.clone() }).await?)
     }
 
-    async fn gather(&self, lately: Lately, id: SandboxId, before: UnixMillis) -> Outcome<Story> {
-        let Lately { asker, is_known, mut lines, workers, .. } = lately;
+    async fn gather(
+        &self,
+        recent_story: RecentStory,
+        id: SandboxId,
+        before: UnixMillis,
+    ) -> Outcome<Story> {
+        let RecentStory { asker, is_known, mut lines, workers, .. } = recent_story;
         let asked = workers.iter().map(|(name, addresses)| {
             timeout(WORKER_WITHIN, self.workers.unstored(name, addresses, id.clone()))
         });

@@ -3,14 +3,14 @@
 use std::time::{Duration, SystemTime};
 
 use forkyard_catalog::{
-    Build, BuildFailure, BuildState, Foundation, Item, Rejection, TemplateChange,
+    Build, BuildBase, BuildFailure, BuildState, Item, Rejection, TemplateChange,
 };
 use forkyard_encryption::Place;
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{Blob, BuildId, CacheKey, SnapshotName, TeamName, TemplateName, UnixMillis};
 use forkyard_rpc::ControlError;
 use forkyard_rpc::control::{
-    ChangeTemplate, GetBuild, GetCached, GetFoundation, ListTemplates, TemplateView,
+    ChangeTemplate, GetBuild, GetBuildBase, GetCached, ListTemplates, TemplateView,
 };
 use tokio::io::AsyncBufRead;
 
@@ -69,8 +69,8 @@ impl Operations {
             .ok_or(Rejection::NotFound(format!("build {id}")))?)
     }
 
-    pub async fn foundation(&self, name: SnapshotName) -> Outcome<Foundation> {
-        Ok(self.control.foundation(GetFoundation { team: self.team.clone(), name }).await?)
+    pub async fn build_base(&self, name: SnapshotName) -> Outcome<BuildBase> {
+        Ok(self.control.build_base(GetBuildBase { team: self.team.clone(), name }).await?)
     }
 
     /// What is found is kept for longer.

@@ -1,6 +1,6 @@
 //! A team's volumes, and the way to their contents.
 
-use forkyard_catalog::{Rejection, Visitor, Volume, VolumeChange};
+use forkyard_catalog::{Rejection, Requester, Volume, VolumeChange};
 use forkyard_model::{Mount, TeamName, VolumeId, VolumeName};
 use forkyard_rpc::control::ChangeVolume;
 use forkyard_store::Store;
@@ -64,12 +64,13 @@ impl Operations {
         Ok(Access {
             control: self.control.clone(),
             store,
-            visitor: Visitor::Team(self.team.clone()),
+            requester: Requester::Team(self.team.clone()),
         })
     }
 
     async fn change_volume(&self, volume: VolumeId, change: VolumeChange) -> Outcome<()> {
-        let request = ChangeVolume { visitor: Visitor::Team(self.team.clone()), volume, change };
+        let request =
+            ChangeVolume { requester: Requester::Team(self.team.clone()), volume, change };
         self.control.change_volume(request).await.map(drop).map_err(failed_write)
     }
 }

@@ -1,7 +1,7 @@
 //! Changes to the control nodes and to the format level.
 
 use axum::Json;
-use forkyard_rpc::operator::{Add, Levels, Unsafe};
+use forkyard_rpc::operator::{Add, Levels, MembershipError};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -10,10 +10,10 @@ use super::{Answer, Operator, Subject, failed};
 use crate::api_error::ApiError;
 use crate::extract::{Nothing, Object};
 
-fn refused(why: Unsafe) -> ApiError {
+fn refused(why: MembershipError) -> ApiError {
     let status = match why {
-        Unsafe::Address(_) => StatusCode::BAD_REQUEST,
-        Unsafe::NoSuchNode(_) => StatusCode::NOT_FOUND,
+        MembershipError::Address(_) => StatusCode::BAD_REQUEST,
+        MembershipError::NoSuchNode(_) => StatusCode::NOT_FOUND,
         _ => StatusCode::CONFLICT,
     };
     ApiError::new(status, why)

@@ -153,7 +153,7 @@ pub async fn list_sealing_keys(
     Operator { control, sealing, .. }: Operator,
 ) -> Answer<Json<Vec<SealingKey>>> {
     let mut counts = control.sealed_counts(()).await.map_err(failed)?;
-    let holdings = control.holdings().await.map_err(failed)?;
+    let keys_by_node = control.keys_by_node().await.map_err(failed)?;
     let chosen = sealing.objects.encryption();
     counts.extend(chosen.map(|it| (it.key, counts.get(&it.key).copied().unwrap_or(0))));
     let held =
@@ -166,7 +166,9 @@ pub async fn list_sealing_keys(
         values: values.unwrap_or(0),
         in_use: chosen.is_some_and(|it| it.key == id),
         with_plaintext: chosen.is_some_and(|it| it.key == id && it.has_plaintext),
-        lacked_by: forkyard_rpc::sealing::lacking(&holdings, id).map(ToString::to_string).collect(),
+        lacked_by: forkyard_rpc::sealing::lacking(&keys_by_node, id)
+            .map(ToString::to_string)
+            .collect(),
     };
     Ok(Json(all.map(key).collect()))
 }

@@ -152,8 +152,8 @@ pub async fn get_region(Operator { control, .. }: Operator) -> Json<Region> {
         Some(view) => members(view, leader, &reports),
         None => reports.iter().map(|(address, report)| stranger(address, report)).collect(),
     };
-    let (workers, backups, heritage) = match overview {
-        Some(it) => (it.workers, Some(it.backups), it.heritage),
+    let (workers, backups, restore_origin) = match overview {
+        Some(it) => (it.workers, Some(it.backups), it.restore_origin),
         None => (view.map(|view| view.workers.clone()).unwrap_or_default(), None, None),
     };
     Json(Region {
@@ -163,10 +163,10 @@ pub async fn get_region(Operator { control, .. }: Operator) -> Json<Region> {
         controls,
         workers: workers.into_iter().map(Into::into).collect(),
         backups: backups.map(|backups| backups.into_iter().map(Into::into).collect()),
-        restored_from: heritage.map(|heritage| Origin {
-            cluster_id: heritage.regions.first().map(ToString::to_string),
-            backup_id: heritage.backup.to_string(),
-            unretired: heritage.unretired.iter().map(ToString::to_string).collect(),
+        restored_from: restore_origin.map(|restore_origin| Origin {
+            cluster_id: restore_origin.regions.first().map(ToString::to_string),
+            backup_id: restore_origin.backup.to_string(),
+            unretired: restore_origin.unretired.iter().map(ToString::to_string).collect(),
         }),
     })
 }

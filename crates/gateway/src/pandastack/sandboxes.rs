@@ -18,7 +18,7 @@ use super::lifecycle::{self, Change};
 use super::{Answer, Api, Region, agent, whole_list};
 use crate::api_error::ApiError;
 use crate::extract::{Id, Object};
-use crate::operations::{NewNetwork, NewSandbox, Started};
+use crate::operations::{CreateOptions, NewNetwork, Started};
 use crate::time::Time;
 
 /// What the Python and JavaScript SDKs send for a user who names no template.
@@ -111,7 +111,7 @@ pub async fn create(
     let policy = Policy::default().with(&lifecycle::fresh(&operations, Policy::default()));
     let policy = policy.with(&Change { ttl_seconds, persistent }.settings()?);
     let create = async |name: &str| {
-        let new = NewSandbox {
+        let new = CreateOptions {
             template: name.parse().map_err(ApiError::bad_request)?,
             metadata: metadata.clone().unwrap_or_default(),
             env: BTreeMap::new(),

@@ -1,7 +1,7 @@
 //! Snapshots that a user keeps.
 
 use axum::Json;
-use forkyard_catalog::{Rejection, SnapshotFilter, Weighed};
+use forkyard_catalog::{Rejection, SizedSnapshot, SnapshotFilter};
 use forkyard_model::limits::{FOREVER, MAX_LIST_PAGE};
 use forkyard_model::{Contents, SandboxId};
 use forkyard_rpc::control::SnapshotPage;
@@ -27,7 +27,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    fn of(Weighed { snapshot, exclusive_bytes }: Weighed) -> Answer<Self> {
+    fn of(SizedSnapshot { snapshot, exclusive_bytes }: SizedSnapshot) -> Answer<Self> {
         let id = snapshot.id.to_string();
         let kept = snapshot.kept.ok_or_else(|| unknown(&id))?;
         Ok(Self {

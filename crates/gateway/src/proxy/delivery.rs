@@ -44,7 +44,7 @@ impl Proxy {
         let mut taken = None;
         let answer = self.send(route, port, request, &mut taken).await;
         if let Some(Taken { checkpoint, may_have_run, .. }) = taken {
-            self.operations.settle_checkpoint(checkpoint, may_have_run).await;
+            self.operations.resolve_checkpoint(checkpoint, may_have_run).await;
         }
         answer
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use forkyard_catalog::{
-    Addresses, Cursor, EndReason, Filter, Newborn, Rejection, Sandbox, Source, State,
+    Addresses, Cursor, EndReason, Filter, NewSandbox, Rejection, Sandbox, Source, State,
 };
 use forkyard_model::{
     Epoch, Placement, Revision, SandboxId, Shape, SnapshotId, Spec, TemplateName, UnixMillis,
@@ -73,8 +73,8 @@ impl Books {
         Ok(located)
     }
 
-    fn newborn(&self, newborn: Newborn, spec: &Spec) -> Sandbox {
-        let Newborn { id, team, token, metadata, env, network, .. } = newborn;
+    fn new_sandbox(&self, new_sandbox: NewSandbox, spec: &Spec) -> Sandbox {
+        let NewSandbox { id, team, token, metadata, env, network, .. } = new_sandbox;
         let mut spec = spec.clone();
         spec.metadata.extend(metadata);
         spec.env.extend(env);
@@ -100,7 +100,7 @@ impl Books {
             made_by: None,
             last_request: 0,
             recent: Vec::new(),
-            revival: None,
+            run_origin: None,
             saves: Default::default(),
             transit: None,
             last_move: None,
@@ -168,11 +168,11 @@ forkyard_rpc::control_calls!(fake);
 impl Faked for FakeControl {
     fn create(&self, request: Request<Create>) -> Reply<Located> {
         self.lead(request, |books, create| {
-            let Create { newborn, template, spec, size, lifetime, placement, made_by } = create;
-            if let Ok(first) = books.find(&newborn.id) {
+            let Create { new_sandbox, template, spec, size, lifetime, placement, made_by } = create;
+            if let Ok(first) = books.find(&new_sandbox.id) {
                 return Ok(first);
             }
-            let sandbox = Sandbox { made_by, ..books.newborn(newborn, &spec) };
+            let sandbox = Sandbox { made_by, ..books.new_sandbox(new_sandbox, &spec) };
             if template.as_str() != sandbox.template.as_str() {
                 let name = template.as_str().parse().expect("a template's name");
                 return Err(Rejection::UnknownTemplate { name, known: vec![sandbox.template] });
@@ -191,7 +191,7 @@ impl Faked for FakeControl {
             let spec = books.find(&parent)?.sandbox.spec;
             books.placement = fork.placement;
             let children = fork.children.into_iter().map(|child| {
-                let child = books.newborn(child, &spec);
+                let child = books.new_sandbox(child, &spec);
                 books.place(Sandbox { parent: Some(parent.clone()), ..child })
             });
             Ok(children.collect())

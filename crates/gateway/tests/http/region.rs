@@ -123,7 +123,7 @@ impl Region {
             registries: Default::default(),
         };
         change(&mut config);
-        tokio::spawn(forkyard_gateway::serve(listener, config, forkyard_rpc::Vitals::default()));
+        tokio::spawn(forkyard_gateway::serve(listener, config, forkyard_rpc::Health::default()));
         self.gateway = address;
     }
 

@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::*;
 
-const PATIENCE: Patience = Patience::CLIENTS;
+const PATIENCE: HeadTimeouts = HeadTimeouts::CLIENTS;
 const LONG: Duration = Duration::from_secs(1000);
 const LARGE_BYTES: usize = 1 << 20;
 

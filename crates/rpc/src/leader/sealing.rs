@@ -9,7 +9,7 @@ use tonic::{Code, Response, Status};
 use super::{ASK_AGAIN_AFTER, ATTEMPT, ControlError, Leader, QUICK, Wait, call};
 use crate::control::Answer;
 use crate::sealing::sealing_client::SealingClient;
-use crate::sealing::{Choice, Follow, Holdings, View};
+use crate::sealing::{Choice, Follow, KeysByNode, View};
 
 type Reply<T> = Result<Response<Answer<T>>, Status>;
 
@@ -43,9 +43,9 @@ impl Leader {
         call(&self.nodes, wait, request, send).await
     }
 
-    pub async fn holdings(&self) -> Result<Holdings, ControlError> {
+    pub async fn keys_by_node(&self) -> Result<KeysByNode, ControlError> {
         let send =
-            |node, ()| async move { or_default(SealingClient::new(node).holdings(()).await) };
+            |node, ()| async move { or_default(SealingClient::new(node).keys_by_node(()).await) };
         call(&self.nodes, QUICK, (), send).await
     }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use forkyard_model::{Abilities, Accelerator, Compat, Software, Version, VirtualHardware};
+use forkyard_model::{Accelerator, Capabilities, Compat, Software, Version, VirtualHardware};
 
 use super::api::HARDWARE_REVISION;
 use super::cpu;
@@ -19,7 +19,7 @@ const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
 pub struct Host {
     pub binary: PathBuf,
     pub jailer: PathBuf,
-    pub abilities: Arc<Abilities>,
+    pub abilities: Arc<Capabilities>,
     pub version: Version,
     processor: String,
 }
@@ -59,7 +59,7 @@ impl Host {
             cpu: cpu.clone(),
             same_model_only: true,
         });
-        let abilities = Arc::new(Abilities {
+        let abilities = Arc::new(Capabilities {
             software: Software { vmm: format, kernel },
             oldest_vmm: Version(format.0, 0),
             cpu,

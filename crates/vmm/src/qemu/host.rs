@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_model::{Abilities, Accelerator, Compat, Software, Version, VirtualHardware};
+use forkyard_model::{Accelerator, Capabilities, Compat, Software, Version, VirtualHardware};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -31,7 +31,7 @@ pub struct Host {
     pub version: Version,
     pub accelerator: Accelerator,
     pub tsc_khz: u64,
-    pub abilities: Arc<Abilities>,
+    pub abilities: Arc<Capabilities>,
     /// A digest of the processor's model and flags.
     processor: String,
 }
@@ -145,7 +145,7 @@ impl Host {
     }
 }
 
-fn abilities(cpus: Cpus, version: Version, accelerator: Accelerator, tsc_khz: u64) -> Abilities {
+fn abilities(cpus: Cpus, version: Version, accelerator: Accelerator, tsc_khz: u64) -> Capabilities {
     let Cpus { mut all, mut boots, mut unrecorded } = cpus;
     for cpu in [&mut all, &mut boots, &mut unrecorded] {
         cpu.tsc_mhz = (accelerator == Accelerator::Tcg).then(|| rounded_mhz(tsc_khz));
@@ -153,7 +153,7 @@ fn abilities(cpus: Cpus, version: Version, accelerator: Accelerator, tsc_khz: u6
     let hardware = |cpu, revision, same_model_only| {
         Arc::new(VirtualHardware { machine: version, revision, cpu, same_model_only })
     };
-    Abilities {
+    Capabilities {
         software: Software { vmm: version, kernel: None },
         oldest_vmm: OLDEST,
         cpu: all,

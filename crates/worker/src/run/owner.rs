@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use forkyard_agent_protocol::handshake::Identity;
 use forkyard_agent_protocol::link::VOLUME_PORT;
 use forkyard_agent_protocol::volume::Mount;
-use forkyard_catalog::{EndReason, RunOrder, Visitor};
+use forkyard_catalog::{EndReason, Requester, RunOrder};
 use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId};
 use forkyard_rpc::chain;
 use forkyard_rpc::control::End;
@@ -26,7 +26,7 @@ use super::way_out::WayOut;
 use super::{Capture, Origin, Phase, SOURCE_ENDED, Story};
 use crate::error::Error;
 use crate::fence::Gate;
-use crate::machine::{Blueprint, Captured, FlushFor, Machine, Manner};
+use crate::machine::{Blueprint, CaptureOptions, Captured, FlushFor, Machine};
 use crate::membership::{Membership, persist};
 use crate::proxy::Guest;
 use crate::record::Record;
@@ -85,7 +85,7 @@ impl Owner {
         }
         if let Some(vm) = self.recorded {
             self.stop.cancelled().await;
-            _ = self.spares.workshop.pager.clone().forget(vm).await;
+            _ = self.spares.factory.pager.clone().forget(vm).await;
         }
     }
 
@@ -176,7 +176,7 @@ impl Owner {
             Some(pause) => !self.is_called_off(pause).await,
             None => false,
         };
-        let adopted = self.spares.workshop.adopt(record.machine).await;
+        let adopted = self.spares.factory.adopt(record.machine).await;
         let adopted = adopted.map(|(found, is_running)| (machine.insert(found), is_running));
         if is_paused || (self.stop.is_cancelled() && self.queue.is_empty()) {
             return Ok(());
@@ -198,8 +198,8 @@ impl Owner {
 
     fn serve_volumes(&self, machine: &Machine) -> Result<(), Error> {
         let Membership { leader, store, .. } = &*self.membership;
-        let visitor = Visitor::Run(self.sandbox.clone(), self.epoch);
-        let access = Access { control: leader.clone(), store: store.clone(), visitor };
+        let requester = Requester::Run(self.sandbox.clone(), self.epoch);
+        let access = Access { control: leader.clone(), store: store.clone(), requester };
         let (serve, dialer) = (serve_guest(machine.listen(VOLUME_PORT)?, access), machine.dialer());
         let until_the_end = async move {
             tokio::select! {
@@ -262,7 +262,10 @@ impl Owner {
             }
             self.hold(true);
             let captured = machine
-                .capture_and_hold(snapshot.id, Manner { flush: Some(FlushFor::Pause), ..how })
+                .capture_and_hold(
+                    snapshot.id,
+                    CaptureOptions { flush: Some(FlushFor::Pause), ..how },
+                )
                 .await;
             report(&snapshot, &captured, span);
             is_stopped = captured.is_ok();
@@ -296,7 +299,7 @@ impl Owner {
     }
 
     async fn fail(&self, reason: String) {
-        pager::answering(&self.spares.workshop.pager).await;
+        pager::answering(&self.spares.factory.pager).await;
         tracing::error!(reason, "failed");
         metrics::counter!(stats::FAILURES).increment(1);
         let end = End {

@@ -23,7 +23,7 @@ use crate::fence::Gate;
 use crate::folder::{SCRATCH, remove_tree};
 use crate::host::Host;
 use crate::image::Images;
-use crate::machine::{Blueprint, Machine, Manner, Workshop};
+use crate::machine::{Blueprint, CaptureOptions, Machine, MachineFactory};
 use crate::pager::PagerProcess;
 use crate::proxy::Guest;
 
@@ -70,19 +70,19 @@ pub async fn bake(
     // Nothing here is adopted, so this pager ends with the bake or the worker.
     let (lifeline, _held) = std::io::pipe().doing("start the pager")?;
     let process = PagerProcess::start(&settings, lifeline.into()).await?;
-    let mut workshop = Workshop::new(host, slots.clone(), process.client(), &dir);
-    workshop.images = Images::starting_with(Some(image.clone()));
+    let mut factory = MachineFactory::new(host, slots.clone(), process.client(), &dir);
+    factory.images = Images::starting_with(Some(image.clone()));
     let snapshot = SnapshotId(rand::random());
 
     tracing::info!("booting the base template");
-    let mut first = workshop.clone().make(blueprint, Contents::DiskOnly).await?;
+    let mut first = factory.clone().make(blueprint, Contents::DiskOnly).await?;
     exercise(&mut first, Source::Boot { disk: image.disk.clone() }, WARM_UP).await?;
-    let how = Manner { contents: Contents::Everything, flush: None, compact_sparing: None };
+    let how = CaptureOptions { contents: Contents::Everything, flush: None, compact_sparing: None };
     first.capture(snapshot, how).await?;
     first.dismantle().await;
 
     tracing::info!("recording the base template's working set");
-    let mut second = workshop.make(blueprint, Contents::Everything).await?;
+    let mut second = factory.make(blueprint, Contents::Everything).await?;
     exercise(&mut second, Source::Snapshot(snapshot), REHEARSAL).await?;
     second.learn().await?;
     second.dismantle().await;

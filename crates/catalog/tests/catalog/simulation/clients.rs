@@ -16,18 +16,18 @@ const LIFETIME: Duration = Duration::from_secs(100);
 /// A repeat has the same ids, as a gateway's has.
 #[derive(Debug, Clone)]
 pub enum Request {
-    Create(Newborn, SnapshotName, Policy),
-    Fork(SandboxId, SnapshotId, Vec<Newborn>, Placement),
+    Create(NewSandbox, SnapshotName, Policy),
+    Fork(SandboxId, SnapshotId, Vec<NewSandbox>, Placement),
     Resume(SandboxId, u64),
     Rollback(SandboxId, u64, Option<SnapshotName>),
     Remove(WorkerName),
     Plain(Box<Command>),
 }
 
-fn newborn(rng: &mut SmallRng) -> Newborn {
+fn new_sandbox(rng: &mut SmallRng) -> NewSandbox {
     let entropy = rng.random();
     let (id, token) = (SandboxId::from_entropy(entropy), TokenDigest::of(&entropy));
-    Newborn::new(id, Default::default(), token)
+    NewSandbox::new(id, Default::default(), token)
 }
 
 fn autosave(rng: &mut SmallRng) -> Setting {
@@ -49,10 +49,14 @@ impl Request {
                 let on_timeout = *[OnTimeout::Kill, OnTimeout::Pause(contents)].choose(rng)?;
                 let policy = Policy { on_timeout, checkpoints: 2, ..Policy::default() };
                 let template = kept.filter(|_| rng.random_bool(0.3)).unwrap_or(called("base"));
-                return Some(Self::Create(newborn(rng), template, policy.with(&[autosave(rng)])));
+                return Some(Self::Create(
+                    new_sandbox(rng),
+                    template,
+                    policy.with(&[autosave(rng)]),
+                ));
             }
             3..6 => {
-                let children = (0..rng.random_range(1..3)).map(|_| newborn(rng)).collect();
+                let children = (0..rng.random_range(1..3)).map(|_| new_sandbox(rng)).collect();
                 let placement = *[Placement::Auto, Placement::OtherHost].choose(rng)?;
                 return Some(Self::Fork(id?, snapshot, children, placement));
             }
@@ -82,9 +86,17 @@ impl Request {
 
     pub fn plan(self, planner: Planner) -> Option<Command> {
         let plan = match self {
-            Self::Create(newborn, template, policy) => {
+            Self::Create(new_sandbox, template, policy) => {
                 let (spec, size) = (Arc::new(Spec { policy, ..Spec::default() }), Size::default());
-                planner.create(&newborn, &template, &spec, size, None, LIFETIME, Placement::Auto)
+                planner.create(
+                    &new_sandbox,
+                    &template,
+                    &spec,
+                    size,
+                    None,
+                    LIFETIME,
+                    Placement::Auto,
+                )
             }
             Self::Fork(id, snapshot, children, placement) => {
                 planner.fork(&Source::Sandbox(id), snapshot, &children, LIFETIME, placement)

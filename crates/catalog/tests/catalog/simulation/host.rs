@@ -276,10 +276,10 @@ impl World {
             Image { layers: image.layers.iter().enumerate().map(layer).collect(), ..*image }
         };
         let found = host.snapshots.get(&id).cloned().or_else(|| self.load(id));
-        match (found.or_else(|| self.lender_has(id, at).map(borrow)), &order.whereabouts) {
+        match (found.or_else(|| self.lender_has(id, at).map(borrow)), &order.snapshot_location) {
             (Some(image), _) => Ok(Some(image)),
-            (None, Whereabouts::Lent(_)) => Ok(None),
-            (None, Whereabouts::Here) if host.process.uploads.contains(&id) => Ok(None),
+            (None, SnapshotLocation::Lent(_)) => Ok(None),
+            (None, SnapshotLocation::Here) if host.process.uploads.contains(&id) => Ok(None),
             (None, _) => Err(()),
         }
     }

@@ -50,7 +50,10 @@ impl Referee {
         assert!(self.contents.insert(run.clone(), contents).is_none(), "{run:?} is started twice");
         let published = self.durable.get(&order.snapshot);
         assert!(published.is_none_or(|it| *it == contents), "{run:?} starts from another state");
-        self.count("borrowed start", matches!(order.whereabouts, Whereabouts::Lent(_)).into());
+        self.count(
+            "borrowed start",
+            matches!(order.snapshot_location, SnapshotLocation::Lent(_)).into(),
+        );
     }
 
     pub fn saw_write(&mut self, run: &RunName, contents: Contents) {

@@ -118,7 +118,8 @@ impl World {
 
     fn build_base(&mut self) {
         let (worker, incarnation, snapshot) = (self.hosts[0].offer.name.clone(), FIRST, BASE);
-        self.commit(Command::Claim { worker: worker.clone(), incarnation, snapshot }).unwrap();
+        self.commit(Command::HoldSnapshot { worker: worker.clone(), incarnation, snapshot })
+            .unwrap();
         self.bucket.objects.insert(Object::Layer(LAYER));
         self.bucket.put_manifest(BASE, 0, vec![LAYER]);
         let (name, layers) = (TemplateName::base(), vec![LayerUse { id: LAYER, stored_bytes: 1 }]);

@@ -11,13 +11,13 @@ type Probe = Arc<dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send + Syn
 
 /// Readiness is asked for and never announced, so a task that hangs leaves no stale yes.
 #[derive(Clone, Default)]
-pub struct Vitals {
+pub struct Health {
     /// Where the process serves its metrics, if it does.
     pub metrics: Option<SocketAddr>,
     probe: Arc<Mutex<Option<Probe>>>,
 }
 
-impl Vitals {
+impl Health {
     pub fn served_at(address: SocketAddr) -> Self {
         Self { metrics: Some(address), ..Self::default() }
     }

@@ -3,7 +3,7 @@
 use crate::Catalog;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Census {
+pub struct RegionCounts {
     pub paused: usize,
     /// The runs on silent workers.
     pub unknown: usize,
@@ -12,16 +12,16 @@ pub struct Census {
 }
 
 impl Catalog {
-    pub fn census(&self) -> Census {
+    pub fn region_counts(&self) -> RegionCounts {
         let paused = self.index.by_start.count(&(None, Some(true)));
-        let mut census = Census { paused, ..Census::default() };
+        let mut region_counts = RegionCounts { paused, ..RegionCounts::default() };
         for worker in self.workers() {
-            census.pending_snapshots += self.index.pending_on.count(&worker.offer.name);
+            region_counts.pending_snapshots += self.index.pending_on.count(&worker.offer.name);
             if worker.silent {
-                census.silent_workers += 1;
-                census.unknown += self.index.runs_on.count(&worker.offer.name);
+                region_counts.silent_workers += 1;
+                region_counts.unknown += self.index.runs_on.count(&worker.offer.name);
             }
         }
-        census
+        region_counts
     }
 }
