@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use forkyard_agent_protocol::handshake::{OVER_TCP, Reply};
 use forkyard_agent_protocol::link::{HANDSHAKE_PORT, HOST_IP};
+use forkyard_sys::{IoContext, SystemError};
 use port::Port;
 use rustix::event::{Timespec, epoll};
 use rustix::io::retry_on_intr;
@@ -25,7 +26,6 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use crate::boot;
-use crate::failure::{Doing, Failure};
 
 pub struct Line {
     transport: Transport,
@@ -38,13 +38,13 @@ enum Transport {
 }
 
 impl Line {
-    pub fn open() -> Result<Self, Failure> {
+    pub fn open() -> Result<Self, SystemError> {
         if std::env::var_os(OVER_TCP).is_none() {
-            return Self::serial(boot::open_handshake_port()?).doing("watch the handshake port");
+            return Self::serial(boot::open_handshake_port()?).context("watch the handshake port");
         }
         TcpListener::bind((Ipv4Addr::UNSPECIFIED, HANDSHAKE_PORT))
             .and_then(|listener| Self::tcp(listener, HOST_IP))
-            .doing("listen for the handshake")
+            .context("listen for the handshake")
     }
 
     /// `device` must be non-blocking.

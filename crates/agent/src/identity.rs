@@ -17,6 +17,7 @@ use std::time::Duration;
 use forkyard_agent_protocol::build::IN_A_BUILD;
 use forkyard_agent_protocol::handshake::{Identity, Reply, Request};
 use forkyard_agent_protocol::logs::Stream;
+use forkyard_sys::{IoContext, SystemError};
 use freezer::Frozen;
 use futures::future::OptionFuture;
 use rustix::time::{ClockId, Timespec};
@@ -24,7 +25,6 @@ use tokio::sync::oneshot;
 use trust::Trust;
 
 use crate::command::Commands;
-use crate::failure::{Doing, Failure};
 use crate::handshake::Line;
 use crate::hooks::Hooks;
 use crate::server::Server;
@@ -52,8 +52,12 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn prepare(commands: Commands, hooks: Hooks, startup: Startup) -> Result<Self, Failure> {
-        let random = File::open("/dev/urandom").doing("open /dev/urandom")?;
+    pub fn prepare(
+        commands: Commands,
+        hooks: Hooks,
+        startup: Startup,
+    ) -> Result<Self, SystemError> {
+        let random = File::open("/dev/urandom").context("open /dev/urandom")?;
         take_name(FIRST_NAME)?;
         Ok(Self {
             random,
@@ -72,7 +76,7 @@ impl Machine {
         mut self,
         mut line: Line,
         mut server: Server,
-    ) -> Result<Infallible, Failure> {
+    ) -> Result<Infallible, SystemError> {
         let mut flushing: Option<oneshot::Receiver<Reply>> = None;
         loop {
             let request = match self.wait_while_frozen(&mut line).transpose() {
@@ -82,13 +86,13 @@ impl Machine {
                     request = line.read_line() => request,
                     Some(Ok(reply)) = OptionFuture::from(flushing.as_mut()) => {
                         flushing = None;
-                        line.send(&reply).doing("write the handshake port")?;
+                        line.send(&reply).context("write the handshake port")?;
                         continue;
                     }
                     never = server.serve() => match never {},
                 },
             };
-            let request = request.doing("read the handshake port")?;
+            let request = request.context("read the handshake port")?;
             // The host asks one thing at a time, so it has given up on any flush.
             flushing = None;
             let reply = match parse(&request) {
@@ -98,14 +102,14 @@ impl Machine {
                     if flush && outcome.is_ok() {
                         outcome = flush_and_reply(nonce).map(|reply| flushing = Some(reply));
                     }
-                    Reply::to(nonce, outcome.err().map(|failure| failure.to_string()))
+                    Reply::to(nonce, outcome.err().map(|failure| format!("{failure:#}")))
                 }
                 Err(_) => {
                     Reply::to(0, Some(format!("{} bytes do not hold a request", request.len())))
                 }
             };
             if flushing.is_none() {
-                line.send(&reply).doing("write the handshake port")?;
+                line.send(&reply).context("write the handshake port")?;
             }
         }
     }
@@ -126,10 +130,10 @@ impl Machine {
         Ok(None)
     }
 
-    async fn obey(&mut self, request: Request, server: &mut Server) -> Result<(), Failure> {
+    async fn obey(&mut self, request: Request, server: &mut Server) -> Result<(), SystemError> {
         if request.freeze {
             if self.frozen.is_none() {
-                self.frozen = Some(Frozen::all_others().doing("freeze the processes")?);
+                self.frozen = Some(Frozen::all_others().context("freeze the processes")?);
             }
             return Ok(());
         }
@@ -139,7 +143,7 @@ impl Machine {
         };
         // The host's time is old by the length of its trip, which must not step a running guest back.
         if request.identity.is_some() || now > rustix::time::clock_gettime(ClockId::Realtime) {
-            rustix::time::clock_settime(ClockId::Realtime, now).doing("set the clock")?;
+            rustix::time::clock_settime(ClockId::Realtime, now).context("set the clock")?;
         }
         match request.identity {
             Some(identity) => self.take_on(identity, server).await?,
@@ -148,9 +152,13 @@ impl Machine {
         Ok(())
     }
 
-    async fn take_on(&mut self, identity: Identity, server: &mut Server) -> Result<(), Failure> {
+    async fn take_on(
+        &mut self,
+        identity: Identity,
+        server: &mut Server,
+    ) -> Result<(), SystemError> {
         let Identity { sandbox_id, template, entropy, mut env, authority, mounts } = identity;
-        forkyard_sys::guest::reseed(&self.random, entropy).doing("reseed the kernel")?;
+        forkyard_sys::guest::reseed(&self.random, entropy).context("reseed the kernel")?;
         take_name(&sandbox_id)?;
         server.abort_connections();
         if self.frozen.as_ref().is_none_or(Frozen::has_processes) {
@@ -186,19 +194,19 @@ impl Machine {
 }
 
 /// A flush may take long or never end, so it has a thread of its own.
-fn flush_and_reply(nonce: u64) -> Result<oneshot::Receiver<Reply>, Failure> {
+fn flush_and_reply(nonce: u64) -> Result<oneshot::Receiver<Reply>, SystemError> {
     let (flushed, reply) = oneshot::channel();
     let flush = move || {
         rustix::fs::sync();
         _ = flushed.send(Reply::to(nonce, None));
     };
-    std::thread::Builder::new().spawn(flush).doing("start a flush")?;
+    std::thread::Builder::new().spawn(flush).context("start a flush")?;
     Ok(reply)
 }
 
 /// `base` resolves the hostname through `nss-myhostname`, so no file has to change.
-fn take_name(name: &str) -> Result<(), Failure> {
-    rustix::system::sethostname(name.as_bytes()).doing("set the hostname")
+fn take_name(name: &str) -> Result<(), SystemError> {
+    rustix::system::sethostname(name.as_bytes()).context("set the hostname")
 }
 
 fn list_in_hosts(name: &str) -> io::Result<()> {

@@ -10,7 +10,6 @@ mod boot;
 mod build;
 mod command;
 mod defaults;
-mod failure;
 mod files;
 mod handshake;
 mod hooks;
@@ -27,17 +26,16 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use forkyard_agent_protocol::link;
+use forkyard_sys::{IoContext, SystemError};
 
 pub use api::Api;
 pub use boot::is_under_init;
 pub use command::{Cgroups, Commands};
-pub use failure::Failure;
 pub use hooks::Hooks;
 pub use server::Server;
 pub use users::Users;
 
 use defaults::Defaults;
-use failure::Doing;
 use handshake::Line;
 use identity::Machine;
 
@@ -48,7 +46,7 @@ const FILE_THREADS: usize = 8;
 /// Longer than any guest lives, so that no timer wakes an idle one to end a thread.
 const FILE_THREAD_LIFE: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
-pub fn run() -> Result<Infallible, Failure> {
+pub fn run() -> Result<Infallible, SystemError> {
     let defaults = match is_under_init() {
         true => Defaults::under("/".as_ref()),
         false => {
@@ -64,12 +62,12 @@ pub fn run() -> Result<Infallible, Failure> {
         .max_blocking_threads(FILE_THREADS)
         .thread_keep_alive(FILE_THREAD_LIFE)
         .build()
-        .doing("start the runtime")?
+        .context("start the runtime")?
         .block_on(serve(cgroups, defaults))
 }
 
-async fn serve(cgroups: Cgroups, defaults: Defaults) -> Result<Infallible, Failure> {
-    let commands = Commands::new(cgroups).doing("listen for SIGCHLD")?;
+async fn serve(cgroups: Cgroups, defaults: Defaults) -> Result<Infallible, SystemError> {
+    let commands = Commands::new(cgroups).context("listen for SIGCHLD")?;
     commands.set_defaults(defaults);
     let users = Users::in_folder("/etc");
     let api = Api::new(users.clone(), commands.clone());
@@ -81,7 +79,7 @@ async fn serve(cgroups: Cgroups, defaults: Defaults) -> Result<Infallible, Failu
         commands: commands.clone(),
     };
     let server = Server::bind((Ipv4Addr::UNSPECIFIED, link::AGENT_PORT).into(), api)
-        .doing("listen for commands")?;
+        .context("listen for commands")?;
     let machine = Machine::prepare(commands, hooks, startup)?;
     machine.serve(Line::open()?, server).await
 }

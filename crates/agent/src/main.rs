@@ -7,7 +7,7 @@ fn main() -> ExitCode {
         return ExitCode::FAILURE;
     }
     let Err(failure) = forkyard_agent::run();
-    eprintln!("forkyard-agent: {failure}");
+    eprintln!("forkyard-agent: {failure:#}");
     let _ = rustix::termios::tcdrain(std::io::stderr());
     // If init exited, the kernel's panic would push that line out of what the host keeps.
     let _ = rustix::system::reboot(rustix::system::RebootCommand::Restart);

@@ -12,19 +12,18 @@ use std::sync::Arc;
 
 use files::Files;
 use forkyard_agent_protocol::volume::Mount;
+use forkyard_sys::{IoContext, SystemError};
 use fuser::{Config, Session, SessionACL};
 use link::Link;
 use requests::Requests;
 use rustix::mount::{MountFlags, UnmountFlags};
-
-use crate::failure::{Doing, Failure};
 
 #[derive(Default)]
 pub struct Volumes(Vec<(Mount, Arc<Link>)>);
 
 impl Volumes {
     /// For each new run. One that stays mounted keeps its open files.
-    pub fn set(&mut self, wanted: Vec<Mount>) -> Result<(), Failure> {
+    pub fn set(&mut self, wanted: Vec<Mount>) -> Result<(), SystemError> {
         self.0.iter().for_each(|(_, link)| link.reset());
         for (old, link) in self.0.extract_if(.., |(old, _)| !wanted.contains(old)) {
             link.close();
@@ -33,7 +32,8 @@ impl Volumes {
         }
         for new in wanted {
             if self.0.iter().all(|(old, _)| *old != new) {
-                let link = mount(&new).doing(format_args!("mount a volume at {}", new.path))?;
+                let link =
+                    mount(&new).with_context(|| format!("mount a volume at {}", new.path))?;
                 self.0.push((new, link));
             }
         }

@@ -13,11 +13,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page, offset_of};
+use forkyard_sys::IoContext;
 use parking_lot::Mutex;
 pub use room::Room;
 pub use throttle::Throttle;
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::image::{Extents, Reading};
 use crate::layer::{Layer, written_pages};
 use crate::library::fold::Fold;
@@ -152,11 +153,11 @@ impl State {
 
 /// A raw image as one layer, with its holes left as zeros.
 pub fn import(path: &Path, pages: Page) -> Result<Extents, Error> {
-    let image = File::open(path).doing("open the boot disk")?;
-    if image.metadata().doing("open the boot disk")?.len() != offset_of(pages) {
+    let image = File::open(path).context("open the boot disk")?;
+    if image.metadata().context("open the boot disk")?.len() != offset_of(pages) {
         return Err(Error::Misuse("the boot disk is not the size of the VM's disk"));
     }
-    let ranges = written_pages(&image, pages).doing("scan the boot disk")?;
+    let ranges = written_pages(&image, pages).context("scan the boot disk")?;
     let layer = Arc::new(Layer::imported(image, ranges.iter().cloned().flat_map(Chunk::covering)));
     Ok(ranges.into_iter().map(|range| (range, layer.clone())).collect())
 }

@@ -1,9 +1,11 @@
 use std::io;
 
+use forkyard_sys::SystemError;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {action}")]
-    System { action: &'static str, source: io::Error },
+    #[error(transparent)]
+    System(#[from] SystemError),
     #[error(transparent)]
     Store(#[from] forkyard_store::Error),
     #[error(transparent)]
@@ -30,30 +32,19 @@ impl Error {
 
     pub(crate) fn is_lack_of_space(&self) -> bool {
         use io::ErrorKind::{QuotaExceeded, StorageFull};
-        matches!(self, Self::System { source, .. } if matches!(source.kind(), StorageFull | QuotaExceeded))
+        matches!(self, Self::System(error) if matches!(error.kind(), StorageFull | QuotaExceeded))
     }
 }
 
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
-        Self::System { action: "finish a task in the pager", source: error.into() }
+        SystemError::new("finish a task in the pager", error).into()
     }
 }
 
 impl From<Error> for tonic::Status {
     fn from(error: Error) -> Self {
         Self::internal(forkyard_rpc::chain(&error))
-    }
-}
-
-pub(crate) trait Doing<T> {
-    /// `action` completes "cannot ...".
-    fn doing(self, action: &'static str) -> Result<T, Error>;
-}
-
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, action: &'static str) -> Result<T, Error> {
-        self.map_err(|source| Error::System { action, source: source.into() })
     }
 }
 

@@ -25,13 +25,14 @@ use forkyard_snapshot_format::{
     CHUNK_BYTES, Chunk, LayerRef, Mask, PAGE_BYTES, Page, Pages, offset_of,
 };
 use forkyard_store::StoredLayer;
+use forkyard_sys::IoContext;
 use parking_lot::{Mutex, MutexGuard};
 use rangemap::RangeSet;
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SeekFrom, fallocate, memfd_create, seek};
 use rustix::io::Errno;
 use tokio::sync::{Notify, OnceCell};
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::loan::Loan;
 
 /// Unlike truncating, this spares the private copies that VMs have made of the pages.
@@ -90,24 +91,24 @@ pub struct Held<'a> {
 impl Held<'_> {
     pub fn read(&self, wanted: Mask) -> Result<Pages, Error> {
         let read = |page, buffer: &mut [u8]| self.file.read_exact_at(buffer, offset_of(page));
-        Pages::gather(self.chunk, self.mask & wanted, read).doing("read a layer")
+        Ok(Pages::gather(self.chunk, self.mask & wanted, read).context("read a layer")?)
     }
 }
 
 impl Layer {
     /// An empty layer in tmpfs, which is what lets VMMs map and share it.
     pub fn memory(pages: Page) -> Result<Self, Error> {
-        let file = memfd_create("forkyard-layer", MemfdFlags::CLOEXEC).doing("make a layer")?;
+        let file = memfd_create("forkyard-layer", MemfdFlags::CLOEXEC).context("make a layer")?;
         let file = File::from(file);
-        file.set_len(offset_of(pages)).doing("make a layer")?;
+        file.set_len(offset_of(pages)).context("make a layer")?;
         // It is born open to all, so a VMM that found a `/proc` could reopen it for writing.
-        rustix::fs::fchmod(&file, Mode::RUSR).doing("make a layer")?;
+        rustix::fs::fchmod(&file, Mode::RUSR).context("make a layer")?;
         Ok(Self::over(file, Space::Memory))
     }
 
     /// An empty layer in an unnamed file, so that a crash leaves nothing.
     pub fn disk(dir: &Path) -> Result<Self, Error> {
-        Ok(Self::over(tempfile::tempfile_in(dir).doing("make a disk layer")?, Space::Disk))
+        Ok(Self::over(tempfile::tempfile_in(dir).context("make a disk layer")?, Space::Disk))
     }
 
     /// A layer over an image that is not the pager's, and is opened read-only.
@@ -173,13 +174,14 @@ impl Layer {
 
     /// For a VMM, which must not be able to write a page that others share.
     pub fn read_only(&self) -> Result<File, Error> {
-        File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd())).doing("reopen a layer")
+        Ok(File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
+            .context("reopen a layer")?)
     }
 
     /// Writes whole pages. Only for a layer that is in no image yet.
     pub fn write(&self, first: Page, bytes: &[u8]) -> Result<(), Error> {
         let mut state = self.state.lock();
-        self.file.write_all_at(bytes, offset_of(first)).doing("write a layer")?;
+        self.file.write_all_at(bytes, offset_of(first)).context("write a layer")?;
         for (chunk, mask) in Chunk::covering(first..first + (bytes.len() / PAGE_BYTES) as Page) {
             *state.held.entry(chunk).or_default() |= mask;
         }

@@ -24,12 +24,12 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use error::Doing;
 pub use error::Error;
 use forkyard_rpc::WorkerChannels;
 pub use forkyard_rpc::pager::Config;
 use forkyard_rpc::pager::SOCKET_NAME;
 use forkyard_store::{Cache, Location, Store};
+use forkyard_sys::IoContext;
 use forkyard_tls::{Credentials, Expected, Role};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
@@ -58,8 +58,8 @@ pub async fn run(
 
     let service = service::Service::new(&config, library, Box::new(render_metrics))?;
     let socket: PathBuf = config.dir.join(SOCKET_NAME);
-    let listener = UnixListener::bind(socket).doing("listen for the worker")?;
-    writeln!(io::stdout(), "ready").doing("tell the worker that the pager is ready")?;
+    let listener = UnixListener::bind(socket).context("listen for the worker")?;
+    writeln!(io::stdout(), "ready").context("tell the worker that the pager is ready")?;
 
     let untied = async {
         if !config.tied {

@@ -14,13 +14,14 @@ use forkyard_rpc::lender::{AwaitCapture, Draft, MAX_WANTED_CHUNKS, Wanted};
 use forkyard_rpc::{MAX_MESSAGE_BYTES, WorkerChannels, chain};
 use forkyard_snapshot_format::{Chunk, Manifest, PAGE_BYTES, Pages};
 use forkyard_store::Store;
+use forkyard_sys::IoContext;
 use futures::{Stream, StreamExt, stream};
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 use tonic::transport::Channel;
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::{outage, stats};
 
 /// How long a lender may stay silent or stopped. Its borrowers end with it, so this is far more than
@@ -147,7 +148,8 @@ impl Loan {
         let frames = ask.retry(outage::backoff()).await.map_err(|e| self.lost(chain(&e)))?;
         let mut batch: Vec<_> = wanted.chunks.into_iter().map(Pages::zeros).collect();
         for frame in frames.into_inner() {
-            let pages = frame.decode().map_err(std::io::Error::other).doing("read a lent page")?;
+            let pages =
+                frame.decode().map_err(std::io::Error::other).context("read a lent page")?;
             let bytes = pages.mask().count() * PAGE_BYTES;
             metrics::counter!(stats::BORROWED_BYTES).increment(bytes as u64);
             let place = batch.iter_mut().find(|place| place.chunk() == pages.chunk());

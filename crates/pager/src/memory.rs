@@ -27,6 +27,7 @@ use std::sync::Arc;
 pub use capture::Capture;
 pub use external::External;
 use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page, offset_of};
+use forkyard_sys::IoContext;
 use forkyard_sys::userfault::{Report, Userfault};
 pub use mapped::Mapped;
 use parking_lot::Mutex;
@@ -35,7 +36,7 @@ use read_ahead::ReadAhead;
 use rustix::event::{EventfdFlags, eventfd};
 use windows::Windows;
 
-use crate::error::{Alarm, Doing, Error};
+use crate::error::{Alarm, Error};
 use crate::image::Extents;
 use crate::layer::Layer;
 
@@ -104,7 +105,7 @@ impl Memory {
             touched: Some(Vec::new()),
             read_ahead: ReadAhead::default(),
         });
-        let closing = eventfd(0, EventfdFlags::CLOEXEC).doing("make an event descriptor")?;
+        let closing = eventfd(0, EventfdFlags::CLOEXEC).context("make an event descriptor")?;
         let copies_chunks = report == Report::Anonymous;
         let memory = Arc::new(Self { regions, userfault, copies_chunks, state, alarm, closing });
         memory
@@ -115,7 +116,7 @@ impl Memory {
         std::thread::Builder::new()
             .name("faults".into())
             .spawn(move || served.answer_faults(&runtime))
-            .doing("start a thread for page faults")?;
+            .context("start a thread for page faults")?;
         Ok(Served(memory))
     }
 
@@ -134,7 +135,10 @@ impl Memory {
     }
 
     fn register(&self, range: Range<Page>, report: Report) -> Result<(), Error> {
-        self.userfault.register(self.addresses(range), report).doing("register guest memory")
+        Ok(self
+            .userfault
+            .register(self.addresses(range), report)
+            .context("register guest memory")?)
     }
 
     /// `range` lies within one region.

@@ -13,6 +13,7 @@ use std::sync::{Arc, OnceLock};
 
 use forkyard_model::SnapshotId;
 use forkyard_rpc::pager::VmId;
+use forkyard_sys::IoContext;
 use fuser::{INodeNo, MountOption, SessionACL};
 use lru::LruCache;
 use parking_lot::{Mutex, RwLock};
@@ -20,7 +21,7 @@ use requests::Files;
 use tokio::runtime::Handle;
 
 use crate::disk::Throttle;
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::vm::Vm;
 
 const THREADS: usize = 4;
@@ -76,8 +77,8 @@ pub struct Mount {
 
 impl Mount {
     pub fn at(dir: &Path) -> Result<Self, Error> {
-        std::fs::create_dir_all(dir).doing("make a mount point")?;
-        let path = dir.canonicalize().doing("make a mount point")?;
+        std::fs::create_dir_all(dir).context("make a mount point")?;
+        let path = dir.canonicalize().context("make a mount point")?;
         let folders = Folders::default();
         let mut config = fuser::Config::default();
         config.mount_options = vec![MountOption::FSName("forkyard".into()), MountOption::NoAtime];
@@ -85,7 +86,7 @@ impl Mount {
         config.acl = SessionACL::All;
         let files = Files { folders: folders.clone(), runtime: Handle::current() };
         let session =
-            fuser::Session::new(files, &path, &config).doing("mount FUSE for the disks")?;
+            fuser::Session::new(files, &path, &config).context("mount FUSE for the disks")?;
         std::thread::spawn(move || session.run());
         Ok(Self { folders, memories: Mutex::new(LruCache::new(SNAPSHOTS_REMEMBERED)), path })
     }

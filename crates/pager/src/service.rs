@@ -13,6 +13,7 @@ use forkyard_rpc::MAX_MESSAGE_BYTES;
 use forkyard_rpc::pager::pager_server::{Pager, PagerServer};
 use forkyard_rpc::pager::*;
 use forkyard_store::{AccessKey, replace_key};
+use forkyard_sys::IoContext;
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
 use rustix::process::{Pid, getppid, test_kill_process};
@@ -24,7 +25,7 @@ use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status};
 
 use crate::disk::Throttle;
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::library::Library;
 use crate::mount::Mount;
 use crate::register::Register;
@@ -81,7 +82,7 @@ impl Service {
             .add_service(server.max_decoding_message_size(MAX_MESSAGE_BYTES))
             .serve_with_incoming(UnixListenerStream::new(listener));
         let outcome = tokio::select! {
-            served = served => served.map_err(std::io::Error::other).doing("serve the worker"),
+            served = served => served.map_err(std::io::Error::other).context("serve the worker").map_err(Error::from),
             () = service.deserted() => Ok(()),
             _ = untied => Ok(()),
         };
@@ -139,7 +140,7 @@ impl Pager for Service {
         let id = VmId(self.next_vm.fetch_add(1, Ordering::Relaxed));
         let memory_socket = self.memory_socket(id);
         let bind = if external { Listener::bind_stream } else { Listener::bind };
-        let listener = bind(&memory_socket).doing("listen for a VMM")?;
+        let listener = bind(&memory_socket).context("listen for a VMM").map_err(Error::from)?;
         let vm = Vm::new(self.library.clone(), shape, listener);
         let vm = vm.inspect_err(|_| drop(std::fs::remove_file(&memory_socket)))?;
         let files = self.mount.add(id, Arc::new(vm), Throttle::new(disk_mib_per_second));
@@ -150,7 +151,7 @@ impl Pager for Service {
     async fn attach(&self, request: Request<Attach>) -> Reply<()> {
         let attach @ Attach { vm: id, user, external, .. } = request.into_inner();
         let folder = self.mount.folder(id)?;
-        let jail = self.vmms.add(attach).doing("find the VMM")?;
+        let jail = self.vmms.add(attach).context("find the VMM").map_err(Error::from)?;
         _ = folder.user.set(user);
         let vm = &folder.vm;
         let attached = if external { vm.attach_external(jail) } else { vm.attach().await };

@@ -10,13 +10,14 @@ use std::time::Duration;
 use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_rpc::pager::{ChangedBytes, Source};
 use forkyard_snapshot_format::pages_in;
+use forkyard_sys::IoContext;
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::task::spawn_blocking;
 
 use crate::disk::{self, Disk};
-use crate::error::{Alarm, Doing, Error};
+use crate::error::{Alarm, Error};
 use crate::image::{Extents, Image, Reading};
 use crate::layer::Space;
 use crate::library::fold::Fold;
@@ -93,7 +94,8 @@ impl Vm {
     pub async fn attach(&self) -> Result<(), Error> {
         let listener = self.take_listener()?;
         let (pages, alarm) = (pages_in(self.shape.memory_mib), self.alarm.clone());
-        let attach = move || Mapped::attach(listener.accept().doing("meet the VMM")?, pages, alarm);
+        let attach =
+            move || Mapped::attach(listener.accept().context("meet the VMM")?, pages, alarm);
         let mapped = spawn_blocking(attach).await??;
         self.library.watch(&mapped.memory);
         _ = self.memory.set(Ram::Mapped(mapped.into()));
@@ -261,7 +263,9 @@ impl Vm {
             Ok(())
         };
         let compacted = tokio::time::timeout(LONGEST_COMPACTION, compact).await;
-        if let Err(error) = compacted.doing("read sparse layers in time").flatten() {
+        if let Err(error) =
+            compacted.context("read sparse layers in time").map_err(Error::from).flatten()
+        {
             tracing::warn!(error = forkyard_rpc::chain(&error), "a capture is not compacted");
         }
     }

@@ -4,6 +4,7 @@
 
 pub mod clock;
 pub mod descriptor;
+mod error;
 pub mod guest;
 pub mod jail;
 pub mod mapping;
@@ -12,6 +13,8 @@ pub mod pagemap;
 pub mod tap;
 pub mod tsc;
 pub mod userfault;
+
+pub use error::{IoContext, SystemError};
 
 /// The size of a host page. Forkyard runs on x86-64 alone.
 pub const PAGE_BYTES: u64 = 4096;

@@ -12,11 +12,12 @@ use forkyard_model::{ClusterId, Incarnation};
 use forkyard_rpc::chain;
 use forkyard_rpc::pager::{PagerSnapshot, StoreKey, VmId};
 use forkyard_store::{AccessKey, Location};
+use forkyard_sys::IoContext;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::Config;
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::folder::{CACHE, Folder, SCRATCH};
 use crate::machine::MachineFactory;
 use crate::pager::{self, Pager, PagerProcess};
@@ -94,7 +95,7 @@ impl Legacy {
     /// Call it before any machine is made. The work goes on in the background.
     pub fn clear_the_rest(&self, factory: &MachineFactory) -> Result<(), Error> {
         let kept: Vec<_> = self.runs.iter().map(|run| run.machine).collect();
-        factory.discard(&self.unrecorded, &kept).doing("clear the last worker's VMMs")
+        Ok(factory.discard(&self.unrecorded, &kept).context("clear the last worker's VMMs")?)
     }
 }
 

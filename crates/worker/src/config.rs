@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS};
 use forkyard_model::{Accelerator, Resources, WorkerName};
 use forkyard_store::Location;
+use forkyard_sys::IoContext;
 use serde::{Deserialize, Deserializer, Serialize};
 use tokio::net::TcpListener;
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::host::cores;
 
 /// Most sandboxes are idle most of the time.
@@ -179,7 +180,7 @@ impl Config {
                 "it listens on every address, so set `advertise_host` to one that gateways reach";
             return Err(Error::Config(cure.into()));
         }
-        let here = std::env::current_dir().doing("find the working directory")?;
+        let here = std::env::current_dir().context("find the working directory")?;
         Ok(Self {
             dir: here.join(&self.dir),
             node_certificate: here.join(&self.node_certificate),
@@ -206,7 +207,7 @@ impl Config {
     }
 
     pub(crate) fn advertised(&self, listener: &TcpListener) -> Result<String, Error> {
-        let bound = listener.local_addr().doing("find a listening address")?;
+        let bound = listener.local_addr().context("find a listening address")?;
         self.advertising(bound)
     }
 

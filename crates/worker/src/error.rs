@@ -2,6 +2,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use forkyard_sys::SystemError;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the worker's config is wrong: {0}")]
@@ -29,8 +31,8 @@ pub enum Error {
         .0.display()
     )]
     WasSuperseded(PathBuf),
-    #[error("cannot {action}")]
-    System { action: &'static str, source: io::Error },
+    #[error(transparent)]
+    System(#[from] SystemError),
     #[error(
         "the guest has not flushed its disk (ask again to take it as it is, though the disk alone \
          may then lack its last writes)"
@@ -97,16 +99,5 @@ impl From<tonic::Status> for Error {
             tonic::Code::Internal => status.message().to_owned(),
             _ => format!("the pager does not answer: {}", forkyard_rpc::chain(&status)),
         })
-    }
-}
-
-pub(crate) trait Doing<T> {
-    /// `action` completes "cannot ...".
-    fn doing(self, action: &'static str) -> Result<T, Error>;
-}
-
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, action: &'static str) -> Result<T, Error> {
-        self.map_err(|source| Error::System { action, source: source.into() })
     }
 }

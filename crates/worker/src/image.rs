@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use forkyard_base_image::{BootImage, Settings};
 use forkyard_rpc::chain;
+use forkyard_sys::IoContext;
 use forkyard_vmm::{Boot, Kind};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::{Config, Embedded};
 
 const LOOK_EVERY: Duration = Duration::from_secs(3600);
@@ -53,8 +54,8 @@ impl Recipe {
         // A runtime would wait for a blocking task of its own before it let the process end.
         let build =
             move || _ = sender.send(forkyard_base_image::base_image(&cache, &settings, agent));
-        std::thread::Builder::new().spawn(build).doing("build the guests' image")?;
-        Ok(built.await.map_err(std::io::Error::other).doing("build the guests' image")??)
+        std::thread::Builder::new().spawn(build).context("build the guests' image")?;
+        Ok(built.await.map_err(std::io::Error::other).context("build the guests' image")??)
     }
 
     pub async fn keep_recent(&self, images: &Images) {

@@ -17,11 +17,12 @@ use forkyard_rpc::chain;
 use forkyard_rpc::pager::{
     self, Attach, Bind, Changed, DeviceState, Open, Opened, Prepare, Source, TakeCapture, VmId,
 };
+use forkyard_sys::IoContext;
 use forkyard_vmm::{Adopted, Hardware, Kind, Launched, Launcher, Vmm};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::host::Host;
 use crate::identity::AgentLine;
 use crate::image::Images;
@@ -138,7 +139,7 @@ impl MachineFactory {
         let Opened { vm, mounts, files, memory_socket } = self.pager.open(open).await?.into_inner();
         let seat = self.seat(vm);
         let launched = async {
-            std::fs::create_dir(&seat.dir).doing("make a VMM's folder")?;
+            std::fs::create_dir(&seat.dir).context("make a VMM's folder")?;
             let hardware = Hardware {
                 shape,
                 virtual_hardware: blueprint.hardware.as_deref(),
@@ -245,7 +246,7 @@ impl Machine {
     }
 
     pub fn listen(&self, port: u16) -> Result<TcpListener, Error> {
-        self.slot.listen(port).doing("listen for the guest")
+        Ok(self.slot.listen(port).context("listen for the guest")?)
     }
 
     pub fn tell_console(&self, story: Story) {

@@ -11,6 +11,7 @@ use std::time::Duration;
 use forkyard_model::Incarnation;
 use forkyard_rpc::pager::{self, Inventory, SOCKET_NAME};
 use forkyard_rpc::{MAX_MESSAGE_BYTES, unix_channel};
+use forkyard_sys::IoContext;
 use rustix::io::Errno;
 use rustix::process::{
     Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
@@ -21,7 +22,7 @@ use tokio::net::UnixStream;
 use tokio::net::unix::pipe::Receiver;
 use tokio::time::{sleep, timeout};
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::stats;
 
 pub type Pager = pager::pager_client::PagerClient<tonic::transport::Channel>;
@@ -44,21 +45,21 @@ pub fn pidfd(pid: u32) -> io::Result<OwnedFd> {
 impl PagerProcess {
     /// If `config` says that it is tied, it ends when `lifeline` becomes readable.
     pub async fn start(config: &pager::Config, lifeline: Stdio) -> Result<Self, Error> {
-        let (printed, output) = io::pipe().doing("start the pager")?;
+        let (printed, output) = io::pipe().context("start the pager")?;
         // This is the running binary even after an upgrade has replaced its file.
         let pid = std::process::Command::new("/proc/self/exe")
             .arg0("forkyard")
             .arg("pager")
-            .arg(serde_json::to_string(config).doing("configure the pager")?)
+            .arg(serde_json::to_string(config).context("configure the pager")?)
             .stdin(lifeline)
             .stdout(output)
             .process_group(0)
             .spawn()
             .map(|child| child.id())
-            .doing("start the pager")?;
-        let pidfd = watch(pid).doing("watch the pager")?;
+            .context("start the pager")?;
+        let pidfd = watch(pid).context("watch the pager")?;
         let pager = Self { pidfd, client: client(&config.dir), incarnation: config.incarnation };
-        let mut printed = Receiver::from_owned_fd(printed.into()).doing("start the pager")?;
+        let mut printed = Receiver::from_owned_fd(printed.into()).context("start the pager")?;
         match printed.read_u8().await {
             Ok(_) => Ok(pager),
             Err(_) => Err(pager.ended().await),
@@ -71,14 +72,14 @@ impl PagerProcess {
         use io::ErrorKind::{ConnectionRefused, NotFound};
         let socket = match UnixStream::connect(dir.join(SOCKET_NAME)).await {
             Err(error) if matches!(error.kind(), ConnectionRefused | NotFound) => return Ok(None),
-            socket => socket.doing("reach the pager")?,
+            socket => socket.context("reach the pager")?,
         };
-        let pid = socket.peer_cred().doing("identify the pager")?.pid().unwrap_or_default();
+        let pid = socket.peer_cred().context("identify the pager")?.pid().unwrap_or_default();
         let pidfd = match watch(pid as u32) {
             Err(error) if pid != 0 && Errno::from_io_error(&error) == Some(Errno::SRCH) => {
                 return Ok(None);
             }
-            pidfd => pidfd.doing("watch the pager, which must be in the same PID namespace")?,
+            pidfd => pidfd.context("watch the pager, which must be in the same PID namespace")?,
         };
         let client = client(dir);
         // Its answer also shows that the pid was still its own.

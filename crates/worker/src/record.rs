@@ -5,10 +5,11 @@
 
 use forkyard_model::{Epoch, SandboxId, Shape, TokenDigest};
 use forkyard_rpc::pager::VmId;
+use forkyard_sys::IoContext;
 use forkyard_vmm::{Kind, ProcessId};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 
 /// A record is the version, a space, and JSON.
 const VERSION: &str = "1 ";
@@ -31,7 +32,7 @@ pub struct Parts {
 
 impl Record {
     pub fn encode(&self) -> Result<String, Error> {
-        Ok(format!("{VERSION}{}", serde_json::to_string(self).doing("record a run")?))
+        Ok(format!("{VERSION}{}", serde_json::to_string(self).context("record a run")?))
     }
 
     pub fn decode(note: &str) -> Result<Self, Error> {

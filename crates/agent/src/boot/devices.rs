@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use forkyard_agent_protocol::handshake::PORT_NAME;
+use forkyard_sys::{IoContext, SystemError};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
-
-use crate::failure::{Doing, Failure};
 
 const MODULES: &str = "/modules";
 const PROBE_DEADLINE: Duration = Duration::from_secs(20);
@@ -16,10 +15,10 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Loads those of the initramfs's modules that are `wanted`, in name order. Each file is removed,
 /// which frees its memory, and so are the rest if they will not be wanted later.
-pub fn load_modules(wanted: impl Fn(&str) -> bool, is_last: bool) -> Result<(), Failure> {
+pub fn load_modules(wanted: impl Fn(&str) -> bool, is_last: bool) -> Result<(), SystemError> {
     let mut modules: Vec<PathBuf> = fs::read_dir(MODULES)
         .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
-        .doing(format_args!("list {MODULES}"))?;
+        .with_context(|| format!("list {MODULES}"))?;
     modules.sort();
     for module in modules {
         let is_wanted = module.file_name().is_some_and(|name| wanted(&name.to_string_lossy()));
@@ -30,10 +29,10 @@ pub fn load_modules(wanted: impl Fn(&str) -> bool, is_last: bool) -> Result<(), 
                     Ok(()) | Err(Errno::NODEV) => Ok(()),
                     Err(error) => Err(error.into()),
                 })
-                .doing(format_args!("load {}", module.display()))?;
+                .with_context(|| format!("load {}", module.display()))?;
         }
         if is_wanted || is_last {
-            fs::remove_file(&module).doing(format_args!("remove {}", module.display()))?;
+            fs::remove_file(&module).with_context(|| format!("remove {}", module.display()))?;
         }
     }
     Ok(())
@@ -52,7 +51,7 @@ pub fn await_probe<T>(mut find: impl FnMut() -> io::Result<T>) -> io::Result<T> 
     }
 }
 
-pub fn open_handshake_port() -> Result<File, Failure> {
+pub fn open_handshake_port() -> Result<File, SystemError> {
     await_probe(|| {
         let port = fs::read_dir("/sys/class/virtio-ports")?
             .flatten()
@@ -66,5 +65,5 @@ pub fn open_handshake_port() -> Result<File, Failure> {
             .custom_flags(OFlags::NONBLOCK.bits() as i32)
             .open(Path::new("/dev").join(port.file_name()))
     })
-    .doing(format_args!("open the virtio-serial port named {PORT_NAME}"))
+    .with_context(|| format!("open the virtio-serial port named {PORT_NAME}"))
 }

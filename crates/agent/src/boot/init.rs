@@ -6,8 +6,9 @@ use std::path::Path;
 use std::process::Command;
 use std::{fs, io};
 
+use forkyard_sys::{IoContext, SystemError};
+
 use super::mounts::CGROUP_ROOT;
-use crate::failure::{Doing, Failure};
 
 const UNDER_INIT: &str = "FORKYARD_UNDER_INIT";
 
@@ -16,15 +17,15 @@ pub fn is_under_init() -> bool {
         && rustix::process::getppid().is_some_and(|it| it.is_init())
 }
 
-pub fn hand_over(init: &str) -> Result<Infallible, Failure> {
+pub fn hand_over(init: &str) -> Result<Infallible, SystemError> {
     let mut agent = Command::new("/proc/self/exe");
     agent.arg0("forkyard-agent").env(UNDER_INIT, "1").process_group(0);
-    let pid = agent.spawn().doing("start the agent again")?.id();
+    let pid = agent.spawn().context("start the agent again")?.id();
     // systemd would take it for its own, and remove the commands' cgroup while that is empty.
-    move_to("commands/agent", pid).doing("give the agent a cgroup")?;
+    move_to("commands/agent", pid).context("give the agent a cgroup")?;
     // The root cgroup cannot be frozen. This is the one that systemd would choose for itself.
-    move_to("init.scope", std::process::id()).doing("give init a cgroup")?;
-    Err(Command::new(init).exec()).doing(format_args!("run {init}"))
+    move_to("init.scope", std::process::id()).context("give init a cgroup")?;
+    Err(Command::new(init).exec()).with_context(|| format!("run {init}"))
 }
 
 fn move_to(new_cgroup: &str, pid: u32) -> io::Result<()> {

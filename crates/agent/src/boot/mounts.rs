@@ -3,11 +3,11 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{PermissionsExt, symlink};
 
+use forkyard_sys::{IoContext, SystemError};
 use rustix::mount::{MountFlags, UnmountFlags};
 
 use super::devices::{await_probe, load_modules};
 use crate::defaults::Defaults;
-use crate::failure::{Doing, Failure};
 
 const ROOT_DISK: &str = "/dev/vda";
 /// Begins the names of the drivers that systemd and containers need.
@@ -37,14 +37,15 @@ const LINKS: [(&str, &str); 4] = [
 ];
 
 /// Makes the disk the root, with the file systems that programs expect on it.
-pub fn mount_root() -> Result<Defaults, Failure> {
+pub fn mount_root() -> Result<Defaults, SystemError> {
     mount("devtmpfs", "/dev", DEVICES, c"")?;
     load_modules(|name| !name.starts_with(FOR_AN_INIT), false)?;
-    await_probe(|| fs::metadata(ROOT_DISK)).doing(format_args!("find the disk {ROOT_DISK}"))?;
+    await_probe(|| fs::metadata(ROOT_DISK))
+        .with_context(|| format!("find the disk {ROOT_DISK}"))?;
     // Access times would make every fork that only reads dirty its disk, and so would zeroing the
     // inode tables of a disk that has grown.
     rustix::mount::mount(ROOT_DISK, NEW_ROOT, "ext4", MountFlags::NOATIME, c"noinit_itable")
-        .doing(format_args!("mount {ROOT_DISK} as ext4"))?;
+        .with_context(|| format!("mount {ROOT_DISK} as ext4"))?;
     // A file system that has errors refuses, and must still boot.
     if let Err(error) = grow() {
         eprintln!("forkyard-agent: cannot grow the file system to its disk: {error}");
@@ -52,13 +53,13 @@ pub fn mount_root() -> Result<Defaults, Failure> {
     let defaults = Defaults::under(NEW_ROOT.as_ref());
     let has_init = defaults.armed && defaults.init().is_some();
     load_modules(|_| has_init, true)?;
-    switch_root().doing("switch to the disk's root")?;
+    switch_root().context("switch to the disk's root")?;
 
     for (kind, target, flags, options) in MOUNTS {
         mount(kind, target, flags, options)?;
     }
     for (link, target) in LINKS {
-        symlink(target, link).doing(format_args!("link {link}"))?;
+        symlink(target, link).with_context(|| format!("link {link}"))?;
     }
     // A build's steps, like an image's, may leave folders in /run that its servers need.
     if defaults.version == 0 || has_init {
@@ -91,8 +92,8 @@ fn switch_root() -> rustix::io::Result<()> {
     rustix::process::chdir("/")
 }
 
-fn mount(kind: &str, target: &str, flags: MountFlags, options: &CStr) -> Result<(), Failure> {
+fn mount(kind: &str, target: &str, flags: MountFlags, options: &CStr) -> Result<(), SystemError> {
     fs::create_dir_all(target)
         .and_then(|()| Ok(rustix::mount::mount(kind, target, kind, flags, options)?))
-        .doing(format_args!("mount {kind} on {target}"))
+        .with_context(|| format!("mount {kind} on {target}"))
 }

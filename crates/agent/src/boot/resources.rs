@@ -2,18 +2,18 @@ use std::fs;
 use std::io;
 use std::path::Path;
 
+use forkyard_sys::{IoContext, SystemError};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::mounts::CGROUP_ROOT;
 use crate::command::Cgroups;
-use crate::failure::{Doing, Failure};
 
 const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1 << 20) };
 
 /// Sets things up so that a command which hogs the CPU or forks without end leaves room for the
 /// agent and for the next command.
-pub fn share_resources() -> Result<Cgroups, Failure> {
-    setrlimit(Resource::Nofile, OPEN_FILES).doing("raise the limit on open files")?;
+pub fn share_resources() -> Result<Cgroups, SystemError> {
+    setrlimit(Resource::Nofile, OPEN_FILES).context("raise the limit on open files")?;
 
     // The kernel sizes one user's limit from memory, at half of the machine's.
     let per_user = getrlimit(Resource::Nproc).current.unwrap_or(u32::MAX.into());
@@ -27,7 +27,7 @@ pub fn share_resources() -> Result<Cgroups, Failure> {
         fs::write(commands.join("pids.max"), (per_user * 3 / 2).to_string())
     };
     if !commands.exists() {
-        make().doing(format_args!("set up the cgroup {}", commands.display()))?;
+        make().with_context(|| format!("set up the cgroup {}", commands.display()))?;
     }
     Ok(Cgroups::under(commands).with_task_limit(per_user * 3 / 4))
 }

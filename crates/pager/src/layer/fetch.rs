@@ -4,11 +4,12 @@ use std::pin::pin;
 
 use backon::Retryable;
 use forkyard_snapshot_format::{Chunk, Pages};
+use forkyard_sys::IoContext;
 use futures::{Stream, TryStreamExt};
 use tokio::time::Instant;
 
 use super::Layer;
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::outage;
 
 impl Layer {
@@ -70,7 +71,7 @@ impl Layer {
         if state.held.contains_key(&pages.chunk()) {
             return Ok(());
         }
-        self.hold(&mut state, pages).doing("hold a fetched page")
+        Ok(self.hold(&mut state, pages).context("hold a fetched page")?)
     }
 
     /// The chunks that are this caller's to fetch, and whether others are fetching some more.

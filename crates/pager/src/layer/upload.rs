@@ -6,12 +6,13 @@ use std::sync::Arc;
 use forkyard_model::LayerId;
 use forkyard_snapshot_format::{Chunk, Frame, LayerRef, Pages};
 use forkyard_store::{Cache, Store, StoredLayer};
+use forkyard_sys::IoContext;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 
 use super::{Layer, State};
-use crate::error::{Doing, Error};
+use crate::error::Error;
 
 const CHUNKS_A_BATCH: usize = 32;
 const BATCHES_AT_ONCE: usize = 4;
@@ -102,5 +103,5 @@ impl Layer {
 }
 
 fn compress(pages: Vec<Pages>) -> Result<Vec<Frame>, Error> {
-    Frame::encode_all(pages).doing("compress a layer")
+    Ok(Frame::encode_all(pages).context("compress a layer")?)
 }

@@ -7,10 +7,11 @@ use backon::Retryable;
 use forkyard_model::{LayerId, LayerUse, SnapshotId};
 use forkyard_rpc::lender::{MAX_WANTED_CHUNKS, Wanted};
 use forkyard_snapshot_format::{Chunk, Frame, LayerRef, Manifest, Page};
+use forkyard_sys::IoContext;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Library, Snapshot};
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::image::Extents;
 use crate::layer::Layer;
 use crate::outage;
@@ -61,7 +62,7 @@ impl Library {
     pub async fn draft(&self, id: SnapshotId) -> Result<Vec<u8>, Error> {
         let snapshot = self.snapshot(id).await?;
         let draft = snapshot.manifest(id, self.promise(&snapshot))?.encode();
-        draft.map_err(std::io::Error::other).doing("describe a snapshot")
+        Ok(draft.map_err(std::io::Error::other).context("describe a snapshot")?)
     }
 
     pub async fn frames(&self, Wanted { alias, chunks }: Wanted) -> Result<Vec<Frame>, Error> {

@@ -11,12 +11,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use forkyard_snapshot_format::{Chunk, Page, pieces};
+use forkyard_sys::IoContext;
 use forkyard_sys::userfault::Report;
 use parking_lot::MutexGuard;
 use rangemap::RangeSet;
 
 use super::{Mapped, Memory, State};
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::layer::{Layer, ProcessMemory};
 
 /// A smaller run of pages frees too little to be worth two more mappings.
@@ -71,19 +72,22 @@ impl Mapped {
     }
 
     fn unprotected(&self) -> Result<Vec<Range<Page>>, Error> {
-        self.pagemap.unprotected(self.process.address, self.pages).doing("scan the guest's memory")
+        Ok(self
+            .pagemap
+            .unprotected(self.process.address, self.pages)
+            .context("scan the guest's memory")?)
     }
 
     fn protect_dirty(&self, state: &mut State, within: Range<Page>) -> Result<(), Error> {
         let dirty = self.pagemap.dirty(self.process.address, within);
-        for range in dirty.doing("find the guest's dirty pages")? {
+        for range in dirty.context("find the guest's dirty pages")? {
             // First, or a failure could leave a page that passes for clean.
             state.unsaved.insert(range.clone());
             let mut windows = state.windows.split(range);
             let protected = windows.try_for_each(|(part, _)| {
                 self.memory.userfault.protect(self.memory.addresses(part))
             });
-            protected.doing("write-protect the guest's memory")?;
+            protected.context("write-protect the guest's memory")?;
         }
         Ok(())
     }
@@ -123,7 +127,7 @@ impl Mapped {
         state.backing.overlay(runs.iter().cloned(), layer);
         self.map(&mut state, &file, &runs)?;
         runs.iter().try_for_each(|run| self.memory.register(run.clone(), Report::File))?;
-        self.memory.userfault.wake(self.memory.addresses(piece)).doing("wake the guest")?;
+        self.memory.userfault.wake(self.memory.addresses(piece)).context("wake the guest")?;
         drop(state);
         self.memory.premap(runs.into_iter().flat_map(Chunk::covering).map(|(chunk, _)| chunk))
     }
@@ -136,6 +140,9 @@ impl Memory {
             layer.rescue(Chunk::of(page));
             clean.remove(page..page + 1);
         }
-        self.userfault.unprotect(self.addresses(page..page + 1)).doing("let the guest write")
+        Ok(self
+            .userfault
+            .unprotect(self.addresses(page..page + 1))
+            .context("let the guest write")?)
     }
 }

@@ -10,13 +10,14 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
 use forkyard_snapshot_format::{PAGE_BYTES, Page, offset_of};
+use forkyard_sys::IoContext;
 use forkyard_sys::mapping::{CHANGES_FILE, Listener};
 use forkyard_sys::userfault::Report;
 use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
 use serde::Deserialize;
 
 use super::{Capture, Memory, Region, Served};
-use crate::error::{Alarm, Doing, Error};
+use crate::error::{Alarm, Error};
 use crate::image::{Extents, Image};
 use crate::layer::{Layer, ProcessMemory, written_pages};
 
@@ -45,7 +46,7 @@ impl External {
 
     /// Waits for the VMM's userfaultfd, and answers its faults from `extents`.
     pub fn serve(&self, extents: Extents, alarm: Alarm) -> Result<&Served, Error> {
-        let (layout, userfault) = self.listener.accept_userfault().doing("meet the VMM")?;
+        let (layout, userfault) = self.listener.accept_userfault().context("meet the VMM")?;
         let regions = regions(&layout, self.pages)
             .ok_or(Error::Misuse("the VMM's memory is not of the VM's shape"))?;
         let memory = Memory::serve(regions, userfault, (extents, Report::Anonymous), alarm)?;
@@ -57,14 +58,14 @@ impl External {
         let action = "take the guest's dirty pages from its VMM";
         let layer = Layer::memory(self.pages)?;
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = openat(&self.jail, CHANGES_FILE, flags, Mode::empty()).doing(action)?;
+        let file = openat(&self.jail, CHANGES_FILE, flags, Mode::empty()).context(action)?;
         let file = File::from(file);
-        let found = file.metadata().doing(action)?;
+        let found = file.metadata().context(action)?;
         if !found.is_file() || found.len() != offset_of(self.pages) {
             return Err(Error::Misuse("the VMM's changes are not of the VM's shape"));
         }
-        let pages = written_pages(&file, self.pages).doing(action)?.into_iter().collect();
-        unlinkat(&self.jail, CHANGES_FILE, AtFlags::empty()).doing(action)?;
+        let pages = written_pages(&file, self.pages).context(action)?.into_iter().collect();
+        unlinkat(&self.jail, CHANGES_FILE, AtFlags::empty()).context(action)?;
         let source = Arc::new(ProcessMemory { file, address: 0 });
         let layer = Arc::new(layer.capturing(source.clone(), Clone::clone(&pages)));
         Ok(Capture { layer, pages, only_in: Some(source) })

@@ -7,13 +7,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page};
+use forkyard_sys::IoContext;
 use forkyard_sys::userfault::{Access, Fault};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use tokio::runtime::Handle;
 
 use super::{Memory, State};
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::layer::{Held, Layer};
 use crate::library::MAX_WORKING_SET;
 use crate::stats;
@@ -32,11 +33,11 @@ impl Memory {
                 PollFd::new(&self.userfault, PollFlags::IN),
                 PollFd::new(&self.closing, PollFlags::IN),
             ];
-            retry_on_intr(|| poll(&mut ready, None)).doing("wait for page faults")?;
+            retry_on_intr(|| poll(&mut ready, None)).context("wait for page faults")?;
             if !ready[1].revents().is_empty() {
                 return Ok(());
             }
-            for fault in self.userfault.faults().doing("read page faults")? {
+            for fault in self.userfault.faults().context("read page faults")? {
                 let began = (turns.next() == Some(0)).then(Instant::now);
                 // The fault stays unanswered, and the worker ends the run. Others are still
                 // answered, so that the VMM does not hang in the meantime.
@@ -125,7 +126,7 @@ impl Memory {
                 contents.and_then(|bytes| bytes.first_chunk()).unwrap_or(&[0; PAGE_BYTES]);
             // Protection is what tells a copy that was only read from one that has been written.
             let address = self.addresses(page..page + 1).start;
-            self.userfault.copy(address, contents, access == Access::Read).doing("copy in a page")
+            self.userfault.copy(address, contents, access == Access::Read).context("copy in a page")
         };
         match state.backing.get(page) {
             None => copy(None)?,
@@ -147,7 +148,7 @@ impl Memory {
                 }
             }
         }
-        self.userfault.wake(self.addresses(page..page + 1)).doing("wake the guest")?;
+        self.userfault.wake(self.addresses(page..page + 1)).context("wake the guest")?;
         Ok(None)
     }
 
@@ -165,7 +166,7 @@ impl Memory {
             for (first, bytes) in pages.runs(chunk.mask(&backed)) {
                 for (page, contents) in (first..).zip(bytes.as_chunks().0) {
                     let address = self.addresses(page..page + 1).start;
-                    self.userfault.copy(address, contents, true).doing("copy in a page")?;
+                    self.userfault.copy(address, contents, true).context("copy in a page")?;
                 }
             }
         }
@@ -195,7 +196,7 @@ impl Memory {
         let windows = backed.flat_map(|(range, _)| state.windows.split(range));
         for (window, _) in windows.filter(|(_, shared)| *shared) {
             for run in chunk.runs(held.mask & chunk.mask(&window)) {
-                self.userfault.share(self.addresses(run)).doing("map a shared page")?;
+                self.userfault.share(self.addresses(run)).context("map a shared page")?;
             }
         }
         Ok(())

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use forkyard_snapshot_format::{Chunk, Page};
+use forkyard_sys::IoContext;
 use forkyard_sys::mapping::Mapper;
 use forkyard_sys::pagemap::Pagemap;
 use forkyard_sys::userfault::Report;
@@ -15,7 +16,7 @@ use rangemap::RangeSet;
 
 use super::windows::Plan;
 use super::{Memory, Region, Served, State};
-use crate::error::{Alarm, Doing, Error};
+use crate::error::{Alarm, Error};
 use crate::image::Extents;
 use crate::layer::ProcessMemory;
 
@@ -31,11 +32,11 @@ pub struct Mapped {
 impl Mapped {
     /// Takes over the memory of the VMM behind `mapper`, which then reads as zeros.
     pub fn attach(mut mapper: Mapper, pages: Page, alarm: Alarm) -> Result<Self, Error> {
-        let pid = mapper.pid().doing("identify the VMM")?;
-        let pagemap = Pagemap::of(pid).doing("open the VMM's page map")?;
-        let file = File::open(format!("/proc/{pid}/mem")).doing("open the VMM's memory")?;
+        let pid = mapper.pid().context("identify the VMM")?;
+        let pagemap = Pagemap::of(pid).context("open the VMM's page map")?;
+        let file = File::open(format!("/proc/{pid}/mem")).context("open the VMM's memory")?;
         // Its answer also shows that the pid was still its own when those were opened.
-        let (address, userfault) = mapper.attach(pages).doing("take over the guest's memory")?;
+        let (address, userfault) = mapper.attach(pages).context("take over the guest's memory")?;
         let regions = vec![Region { pages: 0..pages, address }];
         let zeros = (Extents::default(), Report::OnlyProtected);
         let memory = Memory::serve(regions, userfault, zeros, alarm)?;
@@ -76,7 +77,7 @@ impl Mapped {
         layer: &File,
         ranges: &[Range<Page>],
     ) -> Result<(), Error> {
-        self.mapper.lock().map(layer, ranges).doing("map a layer into the VMM")?;
+        self.mapper.lock().map(layer, ranges).context("map a layer into the VMM")?;
         ranges.iter().for_each(|range| state.windows.add(range.clone(), true));
         Ok(())
     }

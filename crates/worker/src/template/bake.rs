@@ -15,10 +15,11 @@ use forkyard_model::{Contents, Incarnation, SnapshotId};
 use forkyard_net::Slots;
 use forkyard_rpc::pager::{self, Source, Upload};
 use forkyard_store::Location;
+use forkyard_sys::IoContext;
 
 use super::shelf::REGION;
 use crate::Config;
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::fence::Gate;
 use crate::folder::{SCRATCH, remove_tree};
 use crate::host::Host;
@@ -54,7 +55,9 @@ pub async fn bake(
     destination: &Location,
 ) -> Result<SnapshotId, Error> {
     let dir = Path::new(SCRATCH).join("bake");
-    remove_tree(&dir).and_then(|()| std::fs::create_dir(&dir)).doing("make a folder to bake in")?;
+    remove_tree(&dir)
+        .and_then(|()| std::fs::create_dir(&dir))
+        .context("make a folder to bake in")?;
     let settings = pager::Config {
         worker: config.name.to_string(),
         node_certificate: config.node_certificate.clone(),
@@ -68,7 +71,7 @@ pub async fn bake(
         tied: true,
     };
     // Nothing here is adopted, so this pager ends with the bake or the worker.
-    let (lifeline, _held) = std::io::pipe().doing("start the pager")?;
+    let (lifeline, _held) = std::io::pipe().context("start the pager")?;
     let process = PagerProcess::start(&settings, lifeline.into()).await?;
     let mut factory = MachineFactory::new(host, slots.clone(), process.client(), &dir);
     factory.images = Images::starting_with(Some(image.clone()));
@@ -90,7 +93,7 @@ pub async fn bake(
     tracing::info!("compressing the base template");
     process.client().publish(Upload { snapshot, insist: false }).await?;
     process.stop().await;
-    remove_tree(&dir).doing("clear up after baking")?;
+    remove_tree(&dir).context("clear up after baking")?;
     Ok(snapshot)
 }
 

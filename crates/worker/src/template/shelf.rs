@@ -9,8 +9,9 @@ use std::time::SystemTime;
 
 use forkyard_model::SnapshotId;
 use forkyard_store::Location;
+use forkyard_sys::IoContext;
 
-use crate::error::{Doing, Error};
+use crate::error::Error;
 use crate::folder::{remove_tree, write_atomically};
 
 pub const REGION: &str = "template";
@@ -42,7 +43,7 @@ impl Shelf {
                 Ok(lock)
             }
         };
-        match tokio::task::spawn_blocking(lock).await.doing("lock the template cache")? {
+        match tokio::task::spawn_blocking(lock).await.context("lock the template cache")? {
             Ok(lock) => Ok(Self { dir, _lock: lock }),
             Err(source) => Err(Error::Folder { path: dir, source }),
         }
