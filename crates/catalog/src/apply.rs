@@ -3,24 +3,24 @@
 mod ancestors;
 mod audit;
 mod backups;
-mod births;
+mod blob_claims;
+mod build_cache;
 mod builds;
-mod cache;
 mod captures;
 mod checkpoints;
-mod claims;
+mod create_and_fork;
 mod deadlines;
 mod editions;
 mod encryption;
-mod endings;
-mod kept;
+mod end;
+mod kept_snapshots;
 mod moves;
 mod network;
 mod restarts;
 mod secrets;
-mod story;
+mod snapshot_uploads;
+mod stories;
 mod teams;
-mod uploads;
 mod volumes;
 mod workers;
 
@@ -30,13 +30,13 @@ use forkyard_model::story::Line;
 use forkyard_model::{Revision, SnapshotId, WorkerName};
 
 use crate::{Catalog, Change, Command, Key, Rejection, Row, Sandbox, Snapshot, Worker};
-use births::Birth;
 pub use builds::BUILD_LEASE;
 pub use checkpoints::CheckpointChange;
+use create_and_fork::Birth;
 pub use moves::TRANSIT_LIMIT;
 use restarts::Restart;
-use story::Occasion;
-pub use story::first_line_of;
+use stories::Occasion;
+pub use stories::first_line_of;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Applied {

@@ -1,5 +1,7 @@
 //! A worker's whole desired state.
 
+pub(crate) mod update;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 

@@ -7,64 +7,46 @@
 mod apply;
 mod assignment;
 mod audit;
-mod budget;
+mod checks;
 mod command;
-mod compatibility;
-mod family;
 mod fence;
-mod indexes;
-mod lease;
-mod listing;
-mod liveness;
-mod moves;
-mod placement;
-mod planner;
-mod preconditions;
-mod quotas;
+mod leader;
+mod query;
 mod reconcile;
-mod records;
-mod recovery;
-mod region_counts;
 mod rejection;
-mod seed;
-mod spending;
-mod tables;
-mod templates;
-mod tenants;
-mod update;
-mod volumes;
+mod state;
 
 pub use apply::{Applied, BUILD_LEASE, CheckpointChange, TRANSIT_LIMIT, first_line_of};
+pub use assignment::update::Update;
 pub use assignment::{
     Assignment, CaptureOrder, EgressOrder, Lender, RunOrder, SnapshotLocation, TemplateOrder,
 };
 pub use audit::{AuditAction, Event};
-pub use budget::{Growth, share_of};
+pub use checks::quotas::Usage;
+pub use checks::source::{NewSandbox, Source};
 pub use command::{Child, Command, FORMAT_LEVEL};
-pub use compatibility::HARDWARE_LEVEL;
-pub use family::{Family, FamilyMember, LiveSandbox, SizedSnapshot};
 pub use fence::{Fence, Lease};
-pub use lease::{LEASE, Leases, MARGIN, RENEW_EVERY};
-pub use listing::{Cursor, Filter, SnapshotFilter};
-pub use planner::Planner;
-pub use quotas::Usage;
+pub use leader::budget::{Growth, share_of};
+pub use leader::leases::{LEASE, Leases, MARGIN, RENEW_EVERY};
+pub use leader::planner::Planner;
+pub use query::counts::RegionCounts;
+pub use query::family::{Family, FamilyMember, LiveSandbox, SizedSnapshot};
+pub use query::listing::{Cursor, Filter, SnapshotFilter};
 pub use reconcile::{Ledger, Steps};
-pub use records::{
+pub use rejection::Rejection;
+pub use state::backups::{RecoveryStep, Staged, StoredBackup, backed_up_objects};
+pub use state::compatibility::HARDWARE_LEVEL;
+pub use state::rows::{
     Addresses, Backup, Cause, Checkpoint, Edition, EndReason, Ended, Hold, Kept, Key, Move, Offer,
     Pending, RestoreOrigin, Role, Row, RunOrigin, Sandbox, Save, Saves, Snapshot, State, Template,
     Worker,
 };
-pub use recovery::{RecoveryStep, Staged, StoredBackup, backed_up_objects};
-pub use region_counts::RegionCounts;
-pub use rejection::Rejection;
-pub use seed::{NewSandbox, Source};
-pub use tables::{Catalog, Change};
-pub use templates::{
+pub use state::tables::{Catalog, Change};
+pub use state::teams::{ApiKey, SECRET_ID_PREFIX, Secret, Team};
+pub use state::templates::{
     Build, BuildBase, BuildFailure, BuildOptions, BuildOutput, BuildState, Cached, Item,
     TeamTemplate, TemplateChange,
 };
-pub use tenants::{ApiKey, SECRET_ID_PREFIX, Secret, Team};
-pub use update::Update;
-pub use volumes::{
+pub use state::volumes::{
     Attributes, BlobClaim, Content, FsError, Inode, Node, ROOT, Requester, Volume, VolumeChange,
 };

@@ -4,7 +4,7 @@ use forkyard_catalog::*;
 use forkyard_model::*;
 
 use crate::invariants;
-use crate::liveness::layer_of;
+use crate::needed_objects::layer_of;
 use crate::region::*;
 
 const BACKUP: BackupId = BackupId([7; 16]);

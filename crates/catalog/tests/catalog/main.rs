@@ -3,19 +3,19 @@
 #![allow(clippy::unwrap_used)]
 
 mod backups;
-mod births;
 mod budget;
 mod builds;
+mod create_and_fork;
 mod editions;
 mod families;
 mod hardware;
 mod invariants;
-mod kept;
+mod kept_snapshots;
 mod leases;
 mod lifecycle;
 mod listing;
-mod liveness;
 mod moves;
+mod needed_objects;
 mod network;
 mod pausing;
 mod placement;
@@ -25,5 +25,5 @@ mod region;
 mod rollback;
 mod simulation;
 mod stories;
-mod tenants;
+mod teams;
 mod volumes;

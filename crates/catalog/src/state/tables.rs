@@ -12,7 +12,7 @@ use forkyard_model::{
     SandboxId, SecretRef, SnapshotId, TeamName, TemplateName, UnixMillis, VolumeId, WorkerName,
 };
 
-use crate::indexes::Indexes;
+use crate::state::indexes::Indexes;
 use crate::{
     ApiKey, Backup, BlobClaim, Build, Cached, Ended, Event, Hold, Inode, Key, Node, Rejection,
     RestoreOrigin, Row, Sandbox, Secret, Snapshot, Staged, Team, TeamTemplate, Template, Volume,

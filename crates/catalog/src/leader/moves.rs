@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use forkyard_model::{Placement, SandboxId, SnapshotId, UnixMillis, WorkerName};
 
-use crate::placement::{Candidate, Search};
+use crate::leader::placement::{Candidate, Search};
 use crate::{Command, Planner, Rejection, Sandbox, Snapshot, State};
 
 /// From one worker. They share its link to the store, and each pause lasts as long as its upload.

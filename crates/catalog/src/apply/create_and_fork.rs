@@ -7,7 +7,7 @@ use forkyard_model::story::{Kind, ReservedTime};
 use forkyard_model::{Contents, Epoch, Size, SnapshotId, SnapshotName, Spec, UnixMillis};
 
 use super::Entry;
-use crate::seed::Seed;
+use crate::checks::source::Seed;
 use crate::{Child, Rejection, Sandbox, Saves, Source, State};
 
 /// What the sandboxes of one request have in common.

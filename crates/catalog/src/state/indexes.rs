@@ -12,8 +12,8 @@ use forkyard_model::{
 };
 use serde::Serialize;
 
-use crate::budget::encoded_bytes;
-use crate::quotas::{self, TeamTotals};
+use crate::checks::quotas::{self, TeamTotals};
+use crate::leader::budget::encoded_bytes;
 use crate::{
     Backup, BlobClaim, Build, Cached, EndReason, Ended, Event, Hold, Inode, Item, Key, Node, Role,
     Sandbox, Secret, Snapshot, TeamTemplate, Template, Volume,

@@ -12,7 +12,7 @@ use forkyard_model::{
     WorkerName,
 };
 
-use crate::placement::{Candidate, Search};
+use crate::leader::placement::{Candidate, Search};
 use crate::{Catalog, Child, Command, Leases, NewSandbox, Rejection, Source};
 
 type Plan = Result<Option<Command>, Rejection>;

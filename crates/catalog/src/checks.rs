@@ -1,0 +1,6 @@
+//! The checks that planning a command and applying it have in common.
+
+pub(crate) mod needed_objects;
+pub(crate) mod preconditions;
+pub(crate) mod quotas;
+pub(crate) mod source;
