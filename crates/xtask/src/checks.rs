@@ -15,6 +15,8 @@ const END_TO_END: &str = "tests/e2e";
 /// by their count of tests, the slowest file would come last, and run alone.
 const TWO_FILES_AT_ONCE: [&str; 3] =
     ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"];
+/// The benchmarks wait for an idle machine, and the installation keeps both cores busy.
+const LONG_TESTS_THAT_RUN_ALONE: [&str; 2] = ["long_bench.py", "long_install.py"];
 
 pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     let started = Instant::now();
@@ -89,9 +91,13 @@ fn long_tests(checkout: &Checkout) -> Result<()> {
     // The test takes whichever package it finds there.
     _ = std::fs::remove_dir_all(&packages);
     dist::pack(checkout, &checkout.binary("debug"), &packages)?;
-    let mut pytest = pytest(checkout, "long_*.py")?;
-    pytest.env("FORKYARD_TEST_BLANK_HOST", tools::blank_host(checkout)?);
-    run("Long end-to-end tests", pytest.env("FORKYARD_TEST_DIST", packages))
+    let mut paired = pytest(checkout, "long_*.py")?;
+    paired.args(TWO_FILES_AT_ONCE);
+    paired.args(LONG_TESTS_THAT_RUN_ALONE.map(|file| format!("--ignore-glob=*/{file}")));
+    paired.env("FORKYARD_TEST_BLANK_HOST", tools::blank_host(checkout)?);
+    let paired = run("Long end-to-end tests", paired.env("FORKYARD_TEST_DIST", packages));
+    let mut alone = pytest(checkout, &LONG_TESTS_THAT_RUN_ALONE.join(" "))?;
+    paired.and(run("Long end-to-end tests that run alone", &mut alone))
 }
 
 fn pytest(checkout: &Checkout, pattern: &str) -> Result<Command> {

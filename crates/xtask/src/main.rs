@@ -37,7 +37,7 @@ enum Task {
     Fuzz(fuzz::Options),
     /// Install what is missing, and run the checks and tests
     Test {
-        /// Also run the slow end-to-end tests, which are the files named `long_*.py`
+        /// Also run the slow end-to-end tests, which are in `tests/e2e/long`
         #[arg(long)]
         long: bool,
         /// Run only the VMMs' conformance tests, under KVM in an emulated outer guest
