@@ -1,10 +1,11 @@
 # Unpacks Debian packages into a folder, without installing them.
 #
-# Usage: sh unpack.sh qemu|kernel|registry|prometheus FOLDER, as root.
-#   qemu        the one in this release's backports, whose libraries are installed
-#   kernel      the general one, which unlike a sandbox's has KVM and 9p
-#   registry    a server of OCI images, which installing would start
-#   prometheus  the same goes for it; with promtool
+# Usage: sh unpack.sh qemu|kernel|registry|prometheus|etcd-server FOLDER, as root.
+#   qemu         the one in this release's backports, whose libraries are installed
+#   kernel       the general one, which unlike a sandbox's has KVM and 9p
+#   registry     a server of OCI images, which installing would start
+#   prometheus   with promtool; installing would start it too
+#   etcd-server  the benchmarks' baseline for commits; installing would start it too
 set -eu
 what=$1
 folder=$2
@@ -33,6 +34,9 @@ qemu)
     ;;
 registry)
     apt-get -qq -oAPT::Sandbox::User=root download docker-registry
+    ;;
+etcd-server)
+    apt-get -qq -oAPT::Sandbox::User=root download etcd-server
     ;;
 prometheus)
     # From Debian 13, promtool is a package of its own.

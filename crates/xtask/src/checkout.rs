@@ -20,7 +20,7 @@ impl Checkout {
         let program = env::current_exe()?;
         let target = program.ancestors().nth(2).context("run this as `cargo xtask`")?.to_owned();
         let mut checkout = Self { root, target, path: OsString::new() };
-        let ours = ["venv", "garage", "node", "etcd", "cargo-deny"];
+        let ours = ["venv", "garage", "node", "etcd-server/usr", "cargo-deny"];
         let ours = ours.map(|name| checkout.output(name).join("bin"));
         let theirs = env::var_os("PATH").unwrap_or_default();
         let folders = ours.into_iter().chain(env::split_paths(&theirs));

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::checkout::{Checkout, run};
 
@@ -47,11 +47,33 @@ const PYTHON_TO_TEST: [&str; 12] = [
 
 const PYTHON_TO_TEST_LONG: [&str; 2] = ["opentelemetry-proto==1.46.2", "playwright==1.66.1"];
 
-const CARGO_DENY: &str = "cargo-deny=0.19.0";
-const GARAGE: &str = "garage=2.2.0";
-/// Debian's package would start a server of its own.
-const ETCD: &str = "etcd=3.4.16";
-const NODE: &str = "nodejs=22.21.1";
+/// A Rust program that Debian does not package.
+struct RustProgram {
+    name: &'static str,
+    conda_version: &'static str,
+    crate_version: &'static str,
+    /// Arguments of `cargo install` that keep the build short.
+    build_arguments: &'static [&'static str],
+}
+
+const CARGO_DENY: RustProgram = RustProgram {
+    name: "cargo-deny",
+    conda_version: "0.19.0",
+    crate_version: "0.22.3",
+    build_arguments: &["--debug", "--config=profile.dev.debug=false"],
+};
+/// The S3 server. The tests move gigabytes through it, so it needs some optimisation.
+const GARAGE: RustProgram = RustProgram {
+    name: "garage",
+    conda_version: "2.2.0",
+    crate_version: "2.5.0",
+    build_arguments: &[
+        "--no-default-features",
+        "--features=bundled-libs,sqlite",
+        "--config=profile.release.opt-level=1",
+    ],
+};
+const CONDA_NODE: &str = "nodejs=22.21.1";
 /// What E2B's JavaScript SDK needs.
 const OLDEST_NODE: [u32; 2] = [22, 19];
 
@@ -64,17 +86,17 @@ pub fn install_for_demo(checkout: &Checkout) -> Result<()> {
 }
 
 pub fn install_for_bench(checkout: &Checkout) -> Result<()> {
-    garage(checkout)?;
-    if !checkout.has("etcd") {
-        from_conda_forge(checkout, "etcd", ETCD, "etcd 3.4 or later")?;
-    }
     debian_packages(checkout, &[&TO_RUN[..], &TO_BENCH].concat())?;
+    rust_program(checkout, &GARAGE)?;
+    if !checkout.has("etcd") {
+        unpacked(checkout, "etcd-server")?;
+    }
     python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH].concat())
 }
 
 pub fn install_for_chaos(checkout: &Checkout) -> Result<()> {
-    garage(checkout)?;
     debian_packages(checkout, &[&TO_RUN[..], &FOR_CHAOS].concat())?;
+    rust_program(checkout, &GARAGE)?;
     python_packages(checkout, &[SDK, S3_CLIENT, BLAKE3])
 }
 
@@ -84,15 +106,13 @@ pub fn install_for_fuzzing(checkout: &Checkout) -> Result<()> {
 }
 
 pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
-    garage(checkout)?;
+    debian_packages(checkout, &[&TO_RUN[..], &FOR_CHAOS, &TO_TEST].concat())?;
+    rust_program(checkout, &GARAGE)?;
+    rust_program(checkout, &CARGO_DENY)?;
     node(checkout)?;
     npm_packages(checkout)?;
-    debian_packages(checkout, &[&TO_RUN[..], &FOR_CHAOS, &TO_TEST].concat())?;
     registry(checkout)?;
     prometheus(checkout)?;
-    if !checkout.has("cargo-deny") {
-        from_conda_forge(checkout, "cargo-deny", CARGO_DENY, "cargo-deny 0.19 or later")?;
-    }
     python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH, &PYTHON_TO_TEST].concat())
 }
 
@@ -190,11 +210,20 @@ fn python_packages(checkout: &Checkout, wanted: &[&str]) -> Result<()> {
     Ok(fs::write(receipt, wanted.join("\n"))?)
 }
 
-fn garage(checkout: &Checkout) -> Result<()> {
-    if checkout.has("garage") {
+/// Conda-forge has the program ready built. Without `micromamba`, building it takes minutes.
+fn rust_program(checkout: &Checkout, program: &RustProgram) -> Result<()> {
+    let RustProgram { name, conda_version, crate_version, build_arguments } = *program;
+    if checkout.has(name) {
         return Ok(());
     }
-    from_conda_forge(checkout, "garage", GARAGE, "Garage 2, an S3 server")
+    if checkout.has("micromamba") {
+        return from_conda_forge(checkout, name, &format!("{name}={conda_version}"));
+    }
+    let root = checkout.output(name);
+    let mut install = checkout.cargo();
+    install.args(["install", "--locked", "--quiet"]).args(build_arguments).arg("--root").arg(&root);
+    let step = format!("Building {name} {crate_version} from crates.io into {}", root.display());
+    run(&step, install.arg(format!("{name}@{crate_version}")))
 }
 
 fn node(checkout: &Checkout) -> Result<()> {
@@ -204,16 +233,16 @@ fn node(checkout: &Checkout) -> Result<()> {
     if numbers.ge(OLDEST_NODE) && checkout.has("npm") {
         return Ok(());
     }
-    let [major, minor] = OLDEST_NODE;
-    from_conda_forge(checkout, "node", NODE, &format!("Node.js {major}.{minor} or later, with npm"))
+    if checkout.has("micromamba") {
+        return from_conda_forge(checkout, "node", CONDA_NODE);
+    }
+    debian_packages(checkout, &["bubblewrap"])?;
+    let folder = checkout.output("node");
+    let step = format!("Unpacking Node.js from Debian testing into {}", folder.display());
+    run(&step, checkout.as_root("sh")?.arg("crates/xtask/node.sh").arg(&folder))
 }
 
-fn from_conda_forge(checkout: &Checkout, program: &str, pin: &str, what: &str) -> Result<()> {
-    ensure!(
-        checkout.has("micromamba"),
-        "this needs {what}. Install micromamba (https://mamba.readthedocs.io), and this \
-         command takes it from conda-forge; or put such a `{program}` on PATH"
-    );
+fn from_conda_forge(checkout: &Checkout, program: &str, pin: &str) -> Result<()> {
     let prefix = checkout.output(program);
     let mut create = checkout.command("micromamba");
     create.args(["create", "--yes", "--quiet", "--override-channels", "--channel=conda-forge"]);
