@@ -21,7 +21,7 @@ pub fn now() -> Duration {
 
 /// The worker's one fence. It starts shut.
 #[derive(Clone, Default)]
-pub struct Fence(watch::Sender<forkyard_catalog::Fence>);
+pub struct Fence(watch::Sender<forkyard_worker_core::Fence>);
 
 impl Fence {
     pub fn renewed(&self, asked_at: Duration, lease: Lease) {

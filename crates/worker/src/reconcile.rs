@@ -6,9 +6,10 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use forkyard_catalog::{Assignment, CaptureOrder, Ledger, RunOrder, SnapshotLocation};
+use forkyard_catalog::{Assignment, CaptureOrder, RunOrder, SnapshotLocation};
 use forkyard_egress::Egress;
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
+use forkyard_worker_core::Ledger;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use forkyard_model::limits::MAX_REPORTED_LAYERS;
-use forkyard_model::{Incarnation, LayerId, UnixMillis, WorkerName};
+use forkyard_model::{Incarnation, LayerId, Revision, UnixMillis, WorkerName};
+use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Command, Lease, Rejection, Worker};
+use crate::{Catalog, Command, Rejection, Worker};
 
 /// How long a worker may be quiet before it is found silent.
 pub const LEASE: Duration = Duration::from_secs(10);
@@ -22,6 +23,18 @@ const LATE: Duration = Duration::from_secs(4);
 /// When at least this many workers lapse together, and they are most of the region, the likelier
 /// fault is the leader's own network.
 const MASS_SILENCE: usize = 3;
+
+/// The answer to a renewal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lease {
+    /// False while the worker is on record as silent, since a write-off may be on its way.
+    pub granted: bool,
+    /// The revision of the worker's assignment. Runs may have been failed over before it, so the
+    /// lease counts only once the worker has come that far.
+    pub revision: Revision,
+    /// How many holds the worker has.
+    pub holds: usize,
+}
 
 /// One term's leases. Times are monotonic, counted from the start of the term, so a new leader
 /// gives every worker a full lease of grace.

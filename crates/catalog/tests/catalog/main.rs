@@ -9,7 +9,6 @@ mod create_and_fork;
 mod editions;
 mod families;
 mod hardware;
-mod invariants;
 mod kept_snapshots;
 mod leases;
 mod lifecycle;
@@ -23,7 +22,8 @@ mod properties;
 mod quotas;
 mod region;
 mod rollback;
-mod simulation;
 mod stories;
 mod teams;
 mod volumes;
+
+use forkyard_catalog_testkit::invariants;

@@ -5,13 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::*;
+pub use forkyard_catalog_testkit::samples::*;
 use forkyard_model::limits::FOREVER;
 use forkyard_model::*;
 
-pub const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 512, disk_mib: 1024 };
-pub const BASE: SnapshotId = SnapshotId([0xba; 16]);
-pub const LAYER: LayerId = LayerId { snapshot: BASE, part: 0 };
-pub const FIRST: Incarnation = Incarnation([0; 16]);
 pub const MINUTE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -24,14 +21,6 @@ pub struct Region {
     pub team: TeamName,
     pub story: Vec<story::Line>,
     ids: u128,
-}
-
-pub fn name(text: &str) -> WorkerName {
-    text.parse().unwrap()
-}
-
-pub fn called(name: impl ToString) -> SnapshotName {
-    name.to_string().parse().unwrap()
 }
 
 pub fn pairs(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
@@ -47,25 +36,6 @@ pub fn sealed(pairs: &[(&str, &str)]) -> BTreeMap<String, Sealed> {
 #[track_caller]
 pub fn is_invalid<T: std::fmt::Debug>(outcome: Result<T, Rejection>, words: &str) {
     assert!(matches!(&outcome, Err(Rejection::Invalid(why)) if why.contains(words)), "{outcome:?}");
-}
-
-pub fn offer(worker: &str, vcpus: u64, memory_mib: u64, accelerator: Accelerator) -> Offer {
-    Offer {
-        name: name(worker),
-        incarnation: FIRST,
-        addresses: Addresses { rpc: "w:1".into(), proxy: "w:2".into() },
-        metrics: None,
-        capacity: Resources { vcpus, memory_mib },
-        compat: Compat {
-            vmm: "qemu".into(),
-            vmm_version: "10.0".into(),
-            accelerator,
-            cpu_class: "qemu64".into(),
-            needs: None,
-        },
-        abilities: None,
-        level: forkyard_catalog::FORMAT_LEVEL,
-    }
 }
 
 impl Region {

@@ -1,22 +1,12 @@
-//! A region in one thread, decided wholly by a seed: a phase of faults, and then one of healing.
-//!
-//! The catalog, the planner, the leases, the ledger and the fence are the real ones. Raft, the
-//! network, guests and the store are models. `SIMULATION_SEEDS=7..8` replays seed 7, and prints its
-//! log; any other range runs those seeds.
+//! Runs the simulation over a range of seeds.
 
-mod bucket;
-mod clients;
-mod host;
-mod leader;
-mod network;
-mod referee;
-mod world;
+#![allow(clippy::unwrap_used)]
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use world::{Bug, World};
+use forkyard_simulation::{Bug, EVENTS, World};
 
 const SEEDS: Range<u64> = 0..300;
 
@@ -38,7 +28,7 @@ fn every_seed_keeps_the_promises_and_heals() {
     }
     println!("{seen:#?}");
     if seeds == SEEDS {
-        for event in referee::EVENTS {
+        for event in EVENTS {
             assert!(seen.get(event).is_some_and(|count| *count >= 10), "too few of: {event}");
         }
     }

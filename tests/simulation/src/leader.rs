@@ -7,8 +7,8 @@ use forkyard_catalog::*;
 use forkyard_model::*;
 use rand::RngExt;
 
-use super::network::{Answer, Call, Caller, Message};
-use super::world::{Bug, World};
+use crate::network::{Answer, Call, Caller, Message};
+use crate::world::{Bug, World};
 
 type Proposal = (Command, Option<(Caller, Answer)>);
 
@@ -62,7 +62,7 @@ impl World {
         self.control.proposals.push_back((command, None));
     }
 
-    pub fn serve_request(&mut self, request: super::clients::Request) {
+    pub fn serve_request(&mut self, request: crate::clients::Request) {
         if let Some(command) = self.plan(|planner| request.plan(planner)).flatten() {
             self.propose(command);
         }

@@ -5,9 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use forkyard_catalog::{Assignment, CaptureOrder, RunOrder};
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
-
-use crate::{Assignment, CaptureOrder, RunOrder};
 
 /// The orders that a worker has taken up.
 #[derive(Debug, Default)]

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::*;
+use forkyard_catalog_testkit::samples::called;
 use forkyard_model::*;
 use rand::RngExt;
 use rand::rngs::SmallRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
-
-use crate::region::called;
 
 const LIFETIME: Duration = Duration::from_secs(100);
 

@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use forkyard_catalog::*;
+use forkyard_catalog_testkit::samples::{BASE, FIRST, LAYER, SHAPE, called, offer};
 use forkyard_model::*;
 use rand::rngs::SmallRng;
 use rand::seq::IteratorRandom;
 use rand::{RngExt, SeedableRng};
 
-use super::bucket::Bucket;
-use super::clients::Request;
-use super::host::Host;
-use super::leader::Control;
-use super::network::{Message, Network};
-use super::referee::Referee;
-use crate::region::{BASE, FIRST, LAYER, SHAPE, called, offer};
+use crate::bucket::Bucket;
+use crate::clients::Request;
+use crate::host::Host;
+use crate::leader::Control;
+use crate::network::{Message, Network};
+use crate::referee::Referee;
 
 const TICK: Duration = Duration::from_millis(250);
 const FAULTS_FOR: Duration = Duration::from_secs(120);
@@ -158,7 +158,7 @@ impl World {
     fn write(&mut self) {
         for host in &mut self.hosts {
             let ignores_fence =
-                |run: &super::host::Run| self.bug == Some(Bug::NoFence) && run.held.is_none();
+                |run: &crate::host::Run| self.bug == Some(Bug::NoFence) && run.held.is_none();
             let serving =
                 host.runs.iter().filter(|(_, it)| host.serves(it, self.now) || ignores_fence(it));
             for name in serving.map(|(name, _)| name.clone()).collect::<Vec<_>>() {

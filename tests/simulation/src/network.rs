@@ -8,7 +8,7 @@ use forkyard_model::*;
 use rand::RngExt;
 use rand::rngs::SmallRng;
 
-use super::clients::Request;
+use crate::clients::Request;
 
 /// Answers go to one process of a worker, since its connections end with it.
 #[derive(Debug, Clone)]

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use forkyard_catalog::*;
 use forkyard_model::*;
+use forkyard_worker_core::{Fence, Ledger};
 use rand::RngExt;
 
-use super::bucket::Contents;
-use super::network::{Answer, Call, Caller, Message};
-use super::world::{Bug, World};
+use crate::bucket::Contents;
+use crate::network::{Answer, Call, Caller, Message};
+use crate::world::{Bug, World};
 
 #[derive(Debug)]
 pub struct Layer {

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use forkyard_catalog::*;
+use forkyard_catalog_testkit::invariants;
 use forkyard_model::*;
 
-use super::bucket::{Bucket, Contents};
-use super::host::Host;
-use crate::invariants;
+use crate::bucket::{Bucket, Contents};
+use crate::host::Host;
 
 /// A run of the seeds in which any of these is rare has shown too little.
 pub const EVENTS: [&str; 14] = [

@@ -5,22 +5,8 @@
 
 use std::time::Duration;
 
+use forkyard_catalog::{LEASE, Lease};
 use forkyard_model::Revision;
-use serde::{Deserialize, Serialize};
-
-use crate::LEASE;
-
-/// The answer to a renewal.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Lease {
-    /// It is not while the worker is on record as silent, since a write-off may be on its way.
-    pub granted: bool,
-    /// That of the worker's assignment. Runs may have been failed over before it, so the lease
-    /// counts only once the worker has come that far.
-    pub revision: Revision,
-    /// How many snapshots the worker holds.
-    pub holds: usize,
-}
 
 /// Times are on any clock of the worker's that never stops or goes back.
 #[derive(Debug, Default)]
