@@ -6,4 +6,4 @@ mod fence;
 mod orders;
 
 pub use fence::Fence;
-pub use orders::{Ledger, Steps};
+pub use orders::{AcceptedOrders, OrderChanges};

@@ -1,34 +1,36 @@
-//! What a worker does about a new assignment.
+//! Decides what a worker does about a new assignment.
 //!
-//! Each order is carried out once. A run that has failed stays in the ledger until control takes it
-//! out of the assignment: starting it again would silently roll its sandbox back.
+//! The worker's reconciler owns the one [`AcceptedOrders`]. Each order is carried out once. A run
+//! that has failed stays accepted until control takes it out of the assignment, because starting it
+//! again would silently roll its sandbox back. The state is in memory: after a crash,
+//! [`AcceptedOrders::adopting`] rebuilds it from the pager's records of runs.
 
 use std::collections::BTreeSet;
 
 use forkyard_catalog::{Assignment, CaptureOrder, RunOrder};
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 
-/// The orders that a worker has taken up.
+/// The orders that a worker has accepted, as of one revision of its assignment.
 #[derive(Debug, Default)]
-pub struct Ledger {
+pub struct AcceptedOrders {
     revision: Revision,
     runs: BTreeSet<(SandboxId, Epoch)>,
     captures: BTreeSet<SnapshotId>,
 }
 
-/// To be done in the order of its fields, since one assignment can bring a run, a capture of it, and
-/// the end of the run that another capture is of.
+/// What a new assignment changes. The worker acts on the fields in order, since one assignment can
+/// bring a run, a capture of that run, and the end of a run that another capture is of.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Steps<'a> {
+pub struct OrderChanges<'a> {
     pub start: Vec<&'a RunOrder>,
-    /// A guest stays stopped from a pause's capture on, so pauses come last.
+    /// Pauses come last, because a guest stays stopped from a pause's capture on.
     pub capture: Vec<&'a CaptureOrder>,
     pub stop: Vec<(SandboxId, Epoch)>,
 }
 
-impl Ledger {
-    /// For a worker that has restarted, and found records of these runs, living or dead. It is given
-    /// every open capture again, and must not make one twice.
+impl AcceptedOrders {
+    /// The orders of a worker that has restarted and found records of `runs`, living or dead. Every
+    /// open capture will count as new again, so the worker must check that it makes none twice.
     pub fn adopting(runs: impl IntoIterator<Item = (SandboxId, Epoch)>) -> Self {
         Self { runs: runs.into_iter().collect(), ..Self::default() }
     }
@@ -37,8 +39,8 @@ impl Ledger {
         self.revision
     }
 
-    /// `None` for an assignment that is no newer than the last.
-    pub fn reconcile<'a>(&mut self, assignment: &'a Assignment) -> Option<Steps<'a>> {
+    /// Accepts the orders of `assignment`, or returns `None` if it is no newer than the last one.
+    pub fn reconcile<'a>(&mut self, assignment: &'a Assignment) -> Option<OrderChanges<'a>> {
         if assignment.revision <= self.revision {
             return None;
         }
@@ -51,7 +53,7 @@ impl Ledger {
         let new = assignment.captures.iter().filter(|it| !known.captures.contains(&it.snapshot));
         let mut capture: Vec<_> = new.collect();
         capture.sort_by_key(|order| pauses.contains(&order.snapshot));
-        Some(Steps {
+        Some(OrderChanges {
             start: assignment.runs.iter().filter(|it| !known.runs.contains(&name(it))).collect(),
             capture,
             stop: known.runs.difference(&self.runs).cloned().collect(),

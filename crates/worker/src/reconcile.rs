@@ -1,6 +1,6 @@
 //! Brings the runs and snapshots on this host in line with the newest assignment.
 //!
-//! The [`Ledger`] decides what to do, and this does it. It is never dropped while the process lives,
+//! The [`AcceptedOrders`] decides what to do, and this does it. It is never dropped while the process lives,
 //! since that would have the pager release snapshots that the next worker could adopt.
 
 use std::collections::{HashMap, HashSet};
@@ -9,7 +9,7 @@ use std::sync::Arc;
 use forkyard_catalog::{Assignment, CaptureOrder, RunOrder, SnapshotLocation};
 use forkyard_egress::Egress;
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
-use forkyard_worker_core::Ledger;
+use forkyard_worker_core::AcceptedOrders;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -50,7 +50,7 @@ impl Table {
 pub type Runs = watch::Receiver<Table>;
 
 pub struct Reconciler {
-    ledger: Ledger,
+    ledger: AcceptedOrders,
     /// Until the first assignment.
     legacy: Option<Legacy>,
     /// Those in the ledger.
@@ -87,7 +87,8 @@ impl Reconciler {
         uses: Uses,
     ) -> (Self, Runs) {
         let (table, observed) = watch::channel(Table::default());
-        let ledger = Ledger::adopting(legacy.runs.iter().map(|it| (it.sandbox.clone(), it.epoch)));
+        let ledger =
+            AcceptedOrders::adopting(legacy.runs.iter().map(|it| (it.sandbox.clone(), it.epoch)));
         let (legacy, runs, snapshots) = (Some(legacy), HashMap::new(), HashMap::new());
         let stories = Stories::new(membership.caller.worker.clone(), membership.store.clone());
         (

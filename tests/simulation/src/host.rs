@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use forkyard_catalog::*;
 use forkyard_model::*;
-use forkyard_worker_core::{Fence, Ledger};
+use forkyard_worker_core::{AcceptedOrders, Fence};
 use rand::RngExt;
 
 use crate::bucket::Contents;
@@ -42,7 +42,7 @@ pub struct Run {
 struct Process {
     number: u64,
     is_registered: bool,
-    ledger: Ledger,
+    accepted: AcceptedOrders,
     fence: Fence,
     assignment: Assignment,
     uploads: BTreeSet<SnapshotId>,
@@ -68,9 +68,9 @@ impl Host {
 
     pub fn restart(&mut self, bug: Option<Bug>) {
         self.runs.retain(|_, run| run.was_ready && bug != Some(Bug::RunsForgotten));
-        let (number, ledger) =
-            (self.process.number + 1, Ledger::adopting(self.runs.keys().cloned()));
-        self.process = Process { number, ledger, ..Process::default() };
+        let (number, accepted) =
+            (self.process.number + 1, AcceptedOrders::adopting(self.runs.keys().cloned()));
+        self.process = Process { number, accepted, ..Process::default() };
     }
 
     pub fn reboot(&mut self, incarnation: Incarnation) {
@@ -133,8 +133,8 @@ impl World {
 
     fn reconcile(&mut self, at: usize, assignment: Assignment) {
         let host = &mut self.hosts[at];
-        let Some(steps) = host.process.ledger.reconcile(&assignment) else { return };
-        for order in steps.start {
+        let Some(changes) = host.process.accepted.reconcile(&assignment) else { return };
+        for order in changes.start {
             let run = Run { order: order.clone(), image: None, was_ready: false, held: None };
             host.runs.insert((order.sandbox.clone(), order.epoch), run);
         }
@@ -143,8 +143,8 @@ impl World {
             run.order = order.clone();
             run.held.take_if(|pause| order.pausing != Some(*pause));
         }
-        host.process.uploads.extend(steps.capture.iter().map(|order| order.snapshot));
-        let stop = steps.stop;
+        host.process.uploads.extend(changes.capture.iter().map(|order| order.snapshot));
+        let stop = changes.stop;
         (host.process.assignment) = assignment.clone();
         self.capture(at);
 
@@ -190,7 +190,7 @@ impl World {
             }
             return;
         }
-        let (applied, asked_at) = (host.process.ledger.revision(), self.now.mul_f64(host.rate));
+        let (applied, asked_at) = (host.process.accepted.revision(), self.now.mul_f64(host.rate));
         if self.every(1000) {
             for (number, command) in host.process.reports.clone() {
                 self.call(at, Call::Report(number, command.into()));
@@ -216,7 +216,7 @@ impl World {
         others.find_map(|(_, host)| {
             let is_ordered =
                 host.process.assignment.captures.iter().any(|it| it.snapshot == snapshot);
-            let is_restarting = host.process.ledger.revision() == Revision::default();
+            let is_restarting = host.process.accepted.revision() == Revision::default();
             let image = host.snapshots.get(&snapshot)?;
             (is_ordered || is_restarting).then_some(image)
         })
