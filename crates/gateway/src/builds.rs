@@ -5,9 +5,9 @@
 //! in one commit at the end, so a build that fails, or whose gateway dies, leaves it as it was.
 
 mod bases;
-mod bench;
 pub mod log;
 mod plan;
+mod sandbox;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -75,7 +75,7 @@ impl Job {
     }
 
     async fn run(self, plan: Plan) {
-        let bench = bench::BuildSandbox::new(&self);
+        let bench = sandbox::BuildSandbox::new(&self);
         let outcome = tokio::select! {
             outcome = timeout(MAX_BUILD_TIME, plan.carry_out(&self, &bench)) => outcome.unwrap_or_else(|_| {
                 let message = format!("the build took over {} hours", MAX_BUILD_TIME.as_secs() / 3600);

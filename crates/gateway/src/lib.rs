@@ -4,28 +4,23 @@
 //! over it; `proxy` carries commands and files. A gateway stores nothing, so any number can serve
 //! one region.
 
+mod api;
 mod api_error;
 mod builds;
-mod callers;
+mod caller;
 mod config;
 mod console;
-mod e2b;
-mod extract;
 mod keyring;
-mod openapi;
+mod locations;
 mod operations;
-mod operators;
-mod pandastack;
 mod proxy;
-mod queries;
 mod requests;
-mod routes;
 mod sealing;
 mod server;
 mod stats;
-mod time;
 mod tokens;
 mod unread;
+mod workers;
 
 use std::io;
 use std::net::SocketAddr;
@@ -39,9 +34,9 @@ use forkyard_tls::{Credentials, Expected};
 use tokio::net::TcpListener;
 
 pub use config::Config;
+use locations::Routes;
 use operations::Operations;
 use proxy::Proxy;
-use routes::Routes;
 use tokens::MIN_SECRET_BYTES;
 
 #[derive(Debug, thiserror::Error)]
@@ -98,7 +93,7 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
     stats::describe();
     let judged = (keys.clone(), sealing.clone());
     health.judge_by(move || std::future::ready(judged.0.readiness().and(judged.1.readiness())));
-    let targets = operators::Targets::start(&control, &credentials, &config, health.metrics);
+    let targets = api::operator::Targets::start(&control, &credentials, &config, health.metrics);
 
     let routes = Arc::new(Routes::new(control.clone()));
     let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));
@@ -111,8 +106,8 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
         config.store.clone(),
     ));
     let proxy = Arc::new(Proxy::new(routes, operations.clone(), keys.clone(), credentials));
-    let api = e2b::Api {
-        operations: operations.clone(),
+    let api = api::Api {
+        operations,
         may_write: false,
         proxy: proxy.clone(),
         domain,
@@ -120,10 +115,8 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
         has_tls: site.is_some(),
         keyring: keys.clone(),
     };
-    let (pandastack, its_document) = pandastack::router(operations, proxy.clone(), keys.clone());
-    let operator = operators::Operator { control, keyring: keys, sealing, targets };
-    let dialects =
-        e2b::router(api, operator, its_document).merge(pandastack).merge(console::router());
+    let operator = api::operator::Operator { control, keyring: keys, sealing, targets };
+    let dialects = api::router(api, operator).merge(console::router());
     let dialects = dialects.layer(middleware::from_fn(requests::name));
     let app = Router::new()
         .fallback_service(dialects.layer(middleware::from_fn(stats::api)))

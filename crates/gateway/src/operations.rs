@@ -16,7 +16,6 @@ mod stories;
 mod templates;
 mod turns;
 mod volumes;
-mod workers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,10 +30,11 @@ use forkyard_rpc::{ControlError, Leader, trace};
 use forkyard_store::{Location, Store};
 use tokio::sync::OnceCell;
 
-use crate::callers::Caller;
-use crate::routes::{Route, Routes};
+use crate::caller::Caller;
+use crate::locations::{Route, Routes};
 use crate::sealing::Sealing;
 use crate::tokens::{Holder, TokenKey};
+use crate::workers::Workers;
 pub use births::{CreateOptions, Forked, Idempotency, NewChild, NewFork};
 pub use captures::{NewSnapshot, Provisional};
 use error::failed_write;
@@ -47,7 +47,6 @@ pub use secrets::NewSecret;
 pub use start::Started;
 pub use stories::Reach;
 use turns::Turns;
-pub use workers::Workers;
 
 /// How long a request waits for a snapshot to reach the store.
 const UPLOAD_WITHIN: Duration = forkyard_store::LONGEST_UPLOAD;

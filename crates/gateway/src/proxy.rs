@@ -25,8 +25,8 @@ use forkyard_tls::Credentials;
 
 use crate::api_error::ApiError;
 use crate::keyring::Keyring;
+use crate::locations::Routes;
 use crate::operations::Operations;
-use crate::routes::Routes;
 use crate::stats;
 use address::Address;
 use directory::Directory;

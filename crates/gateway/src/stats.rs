@@ -8,12 +8,11 @@ use axum::middleware::Next;
 use axum::response::Response;
 use forkyard_model::Placement::{self, OtherHost, SameHost};
 use forkyard_model::UnixMillis;
+use forkyard_rpc::control::Located;
 use forkyard_rpc::worker::Timings;
 use http::{Method, StatusCode};
 use metrics::{Histogram, Unit, counter, describe_counter, describe_histogram, histogram};
 use parking_lot::Mutex;
-
-use crate::operations::Started;
 
 const FORK: &str = "forkyard_fork_duration_seconds";
 const CREATE: &str = "forkyard_create_duration_seconds";
@@ -90,10 +89,9 @@ fn histograms(kind: Kind, landed: Option<Placement>) -> (Histogram, [Histogram; 
     (whole, PHASES.map(of_phase))
 }
 
-pub fn started(kind: Kind, started: &Started, took: Duration) {
-    let at_home = started.located.sandbox.worker == started.located.origin;
+pub fn started(kind: Kind, located: &Located, timings: Timings, took: Duration) {
+    let at_home = located.sandbox.worker == located.origin;
     let landed = (kind != Kind::Create).then_some(if at_home { SameHost } else { OtherHost });
-    let timings = started.timings;
     let Timings { wait, restore, handshake } = timings;
     let order = took.saturating_sub(wait + restore + handshake);
     let (whole, phases) = histograms(kind, landed);

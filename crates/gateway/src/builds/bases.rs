@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::bench::BuildSandbox;
+use super::sandbox::BuildSandbox;
 use super::{BuildRunner, Job, Trouble, trouble};
 use crate::api_error::ApiError;
 

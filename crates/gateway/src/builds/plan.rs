@@ -11,7 +11,7 @@ use futures::TryStreamExt;
 use serde::Serialize;
 use tokio_util::io::StreamReader;
 
-use super::bench::{Archive, BuildSandbox};
+use super::sandbox::{Archive, BuildSandbox};
 use super::{Base, Job, Trouble, bases, trouble};
 
 /// A disk costs only what is written to it, and the SDKs cannot ask for a size.

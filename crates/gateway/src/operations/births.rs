@@ -92,7 +92,7 @@ impl Operations {
             let located = this.control.create(create).await.map_err(failed_write);
             let located = located.map_err(|error| this.unborn(ids, error))?;
             let started = this.see_started(located, placement, Audience::Nobody).await?;
-            stats::started(stats::Kind::Create, &started, asked.elapsed());
+            stats::started(stats::Kind::Create, &started.located, started.timings, asked.elapsed());
             Ok(started)
         })
         .await
@@ -118,7 +118,7 @@ impl Operations {
             return self.join(located).await;
         }
         let started = self.see_started(located, placement, Audience::AnyClient).await?;
-        stats::started(stats::Kind::Create, &started, asked.elapsed());
+        stats::started(stats::Kind::Create, &started.located, started.timings, asked.elapsed());
         Ok(started)
     }
 
@@ -178,7 +178,7 @@ impl Operations {
             rejection => rejection.into(),
         })?;
         let started = self.see_started(located, placement, Audience::Nobody).await?;
-        stats::started(stats::Kind::Fork, &started, asked.elapsed());
+        stats::started(stats::Kind::Fork, &started.located, started.timings, asked.elapsed());
         Ok(started)
     }
 

@@ -43,7 +43,12 @@ impl Operations {
                 let located = this.when_settled(|| this.control.resume(resume.clone())).await?;
                 if located.sandbox.last_request == request {
                     let started = this.see_revived(located, placement, lifetime).await?;
-                    stats::started(stats::Kind::Resume, &started, asked.elapsed());
+                    stats::started(
+                        stats::Kind::Resume,
+                        &started.located,
+                        started.timings,
+                        asked.elapsed(),
+                    );
                     return Ok((started.located, true));
                 }
                 drop(turn);

@@ -15,9 +15,9 @@ use forkyard_rpc::worker::{RunOutcome, Timings};
 use forkyard_rpc::{ControlError, Leader};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::workers::NoAnswer;
 use super::{OperationError, Operations, Outcome};
 use crate::stats;
+use crate::workers::NoAnswer;
 
 const START_WITHIN: Duration = Duration::from_secs(300);
 const MAX_REPLACEMENTS: usize = 3;

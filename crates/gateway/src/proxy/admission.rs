@@ -12,7 +12,7 @@ use super::signature::{self, Signature};
 use super::{Proxy, refusal};
 use crate::api_error::ApiError;
 use crate::keyring::{self, Revocation};
-use crate::routes::Route;
+use crate::locations::Route;
 use crate::tokens::{Grant, Holder};
 
 pub const ACCESS_TOKEN_HEADER: &str = "x-access-token";

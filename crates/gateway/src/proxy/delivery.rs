@@ -22,10 +22,10 @@ use super::hop::{self, Miss, Parcel};
 use super::replay::Replay;
 use super::{Proxy, checkpoint, refusal, relay};
 use crate::api_error::ApiError;
-use crate::callers::API_KEY_HEADER;
+use crate::caller::API_KEY_HEADER;
 use crate::keyring::Revocation;
+use crate::locations::{Route, Routes};
 use crate::operations::OperationError;
-use crate::routes::{Route, Routes};
 use crate::tokens::Holder;
 
 const MAX_ATTEMPTS: usize = 6;

@@ -19,7 +19,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::replay::Replay;
-use crate::routes::Route;
+use crate::locations::Route;
 
 /// Headers with this prefix pass between nodes alone.
 const INTERNAL_PREFIX: &str = "forkyard-";

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::hop::Miss;
 use crate::api_error::{ApiError, Kind};
-use crate::routes::Route;
+use crate::locations::Route;
 
 pub fn not_found(message: impl Display) -> ApiError {
     ApiError::new(StatusCode::BAD_GATEWAY, message).of_kind(Kind::Request)

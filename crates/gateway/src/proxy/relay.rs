@@ -18,7 +18,7 @@ use super::hop::{self, Miss};
 use super::{confinement, refusal};
 use crate::api_error::ApiError;
 use crate::keyring::{self, Revocation};
-use crate::routes::{Route, Routes};
+use crate::locations::{Route, Routes};
 
 /// Longer than a worker takes to record that a run has failed.
 pub const EXPLAIN_WITHIN: Duration = Duration::from_secs(3);

@@ -1,0 +1,162 @@
+//! Asks for a template's build, and starts it.
+
+pub mod recipe;
+pub mod status;
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use axum::Json;
+use forkyard_catalog::{Build, BuildOptions, TemplateChange};
+use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS, TEMPLATE_DISK_MIB};
+use forkyard_model::{SnapshotName, Tag, TemplateName};
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::tags::tags_of;
+use crate::api::extract::{Object, Within};
+use crate::api::fields::refuse_any;
+use crate::api::{Answer, Api};
+use crate::api_error::ApiError;
+use crate::builds::{self, BuildRunner};
+use recipe::BuildStart;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct BuildRequest {
+    /// `name` or `name:tag`.
+    #[serde(alias = "alias")]
+    name: String,
+    /// They move to this build when it succeeds. With none at all, it gets `default`.
+    tags: Option<Vec<String>>,
+    /// This and the sizes are those of what it starts from unless given.
+    cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+    /// For an image, 16,384 unless given. It cannot shrink.
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: Option<u32>,
+    /// Added to the disk, unless that has a size. The build fails if less is left.
+    min_free_disk_mb: Option<u32>,
+    /// Must be absent, or `cpuCount`.
+    max_cpu_count: Option<u32>,
+    /// Must be absent, or `memoryMB`.
+    #[serde(rename = "maxMemoryMB")]
+    max_memory_mb: Option<u32>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct BuildTicket {
+    /// Its name.
+    #[serde(rename = "templateID")]
+    template_id: String,
+    #[serde(rename = "buildID")]
+    build_id: String,
+    public: bool,
+    names: Vec<String>,
+    aliases: Vec<String>,
+    tags: Vec<String>,
+}
+
+/// Ask for a build, which waits until it is started
+#[utoipa::path(post, path = "/v3/templates", request_body = BuildRequest,
+    responses((status = 202, description = "It is waiting", body = BuildTicket)),
+)]
+pub async fn request_build(
+    api: Api,
+    Object(request): Object<BuildRequest>,
+) -> Answer<(StatusCode, Json<BuildTicket>)> {
+    let fixed = "a sandbox has the size of its template";
+    refuse_any([
+        (
+            "maxCpuCount",
+            request.max_cpu_count.is_some_and(|max| Some(max) != request.cpu_count),
+            fixed,
+        ),
+        (
+            "maxMemoryMB",
+            request.max_memory_mb.is_some_and(|max| Some(max) != request.memory_mb),
+            fixed,
+        ),
+    ])?;
+    let named = request.name.parse().and_then(|name: SnapshotName| name.split());
+    let (name, tag) = named.map_err(|error| {
+        ApiError::bad_request(format_args!("name must be `name` or `name:tag`: {error}"))
+    })?;
+    let mut tags: BTreeSet<_> =
+        tags_of(request.tags.unwrap_or_default())?.into_iter().chain(tag).collect();
+    tags.extend(tags.is_empty().then(Tag::default));
+    let build_options = BuildOptions {
+        vcpus: in_range("cpuCount", request.cpu_count, BASE_VCPUS)?,
+        memory_mib: in_range("memoryMB", request.memory_mb, BASE_MEMORY_MIB)?
+            .map(|mib| mib.next_multiple_of(2)),
+        disk_mib: in_range("diskSizeMB", request.disk_size_mb, TEMPLATE_DISK_MIB)?,
+        free_disk_mib: in_range(
+            "minFreeDiskMb",
+            request.min_free_disk_mb,
+            0..=*TEMPLATE_DISK_MIB.end(),
+        )?
+        .unwrap_or(0),
+        tags,
+    };
+    // Here, before a client uploads anything.
+    api.operations.access().await?;
+    let (build, tags) = (
+        uuid::Builder::from_random_bytes(rand::random()).into_uuid(),
+        build_options.tags.iter().map(Tag::to_string).collect(),
+    );
+    api.operations
+        .change_template(TemplateChange::Request { build, name: name.clone(), build_options })
+        .await?;
+    let (public, names) =
+        (api.operations.template(name.clone()).await?.template.public, vec![name.to_string()]);
+    let ticket = BuildTicket {
+        template_id: name.to_string(),
+        build_id: build.to_string(),
+        public,
+        aliases: names.clone(),
+        names,
+        tags,
+    };
+    Ok((StatusCode::ACCEPTED, Json(ticket)))
+}
+
+fn in_range(field: &str, value: Option<u32>, range: RangeInclusive<u32>) -> Answer<Option<u32>> {
+    match value {
+        Some(value) if !range.contains(&value) => Err(ApiError::bad_request(format_args!(
+            "{field} of {value} is out of range: use {} to {}",
+            range.start(),
+            range.end()
+        ))),
+        _ => Ok(value),
+    }
+}
+
+/// Start a build, once its files are uploaded
+#[utoipa::path(post, path = "/v2/templates/{templateID}/builds/{buildID}", request_body = BuildStart,
+    params(("templateID" = String, Path), ("buildID" = String, Path)),
+    responses((status = 202, description = "It is running")),
+)]
+pub async fn start_build(
+    api: Api,
+    Within((name, id)): Within<(TemplateName, String)>,
+    Object(request): Object<BuildStart>,
+) -> Answer<StatusCode> {
+    let build = find(&api, &name, &id).await?;
+    let Api { operations, proxy, registries, .. } = api;
+    builds::start(
+        BuildRunner { operations, proxy, registries },
+        build,
+        request.plan().map_err(ApiError::bad_request)?,
+    )
+    .await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+async fn find(api: &Api, name: &TemplateName, id: &str) -> Answer<Build> {
+    let id = id.parse().map_err(|_| {
+        ApiError::new(StatusCode::NOT_FOUND, "the build was not found: its id is a UUID")
+    })?;
+    Ok(api.operations.build(name, id).await?)
+}

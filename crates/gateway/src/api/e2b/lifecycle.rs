@@ -1,0 +1,161 @@
+//! Timeouts, pause, resume and retention.
+
+use std::time::Duration;
+
+use axum::Json;
+use forkyard_catalog::State;
+use forkyard_model::{Setting, Size};
+use http::StatusCode;
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::answers::Sandbox;
+use super::guest_metrics;
+use crate::api::extract::{Id, Object, Placed};
+use crate::api::fields::{contents, kept_for};
+use crate::api::{Answer, Api};
+use crate::api_error::ApiError;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TimeoutRequest {
+    /// Seconds from now until the sandbox is killed or paused. Zero is at once.
+    timeout: i64,
+}
+
+/// Set a running sandbox's timeout, sooner or later than before
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/timeout", request_body = TimeoutRequest,
+    params(("sandboxID" = String, Path)),
+    responses((status = 204, description = "It is set")),
+)]
+pub async fn set_timeout(
+    api: Api,
+    Id(id): Id,
+    Object(TimeoutRequest { timeout }): Object<TimeoutRequest>,
+) -> Answer<StatusCode> {
+    let lifetime = if timeout == 0 { Duration::ZERO } else { api.lifetime(Some(timeout))? };
+    api.operations.set_timeout(id, lifetime).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct PauseRequest {
+    /// With false, only the disk is kept, and the sandbox boots when it is resumed.
+    memory: Option<bool>,
+    /// With true, a sandbox whose agent does not answer is left running.
+    require_healthy_guest: Option<bool>,
+}
+
+/// Move a sandbox to object storage, and free its worker
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/pause", request_body = PauseRequest,
+    params(("sandboxID" = String, Path)),
+    responses(
+        (status = 204, description = "It is durable"),
+        (status = 409, description = "It was paused already", body = ApiError),
+    ),
+)]
+pub async fn pause(
+    api: Api,
+    Id(id): Id,
+    Object(request): Object<PauseRequest>,
+) -> Answer<StatusCode> {
+    if request.require_healthy_guest == Some(true) {
+        guest_metrics::read(&api, &id).await.map_err(|error| match error.status() {
+            StatusCode::NOT_FOUND => error,
+            _ => error.after("it was not paused, since requireHealthyGuest is set"),
+        })?;
+    }
+    api.operations.pause(id, contents(request.memory)).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct ConnectRequest {
+    /// The sandbox lives at least this many seconds more; 300 unless given.
+    timeout: Option<i64>,
+    /// With false, a paused sandbox boots from its disk. It means nothing to a running one.
+    memory: Option<bool>,
+    /// Must be a paused sandbox's own.
+    cpu_count: Option<u32>,
+    /// Must be a paused sandbox's own.
+    #[serde(rename = "memoryMB")]
+    memory_mb: Option<u32>,
+}
+
+/// Get a sandbox's token, resuming it or lengthening its life if need be
+#[utoipa::path(post, path = "/v2/sandboxes/{sandboxID}/connect", request_body = ConnectRequest,
+    params(
+        ("sandboxID" = String, Path),
+        ("Forkyard-Placement" = Option<String>, Header, description = "same-host or other-host, if it is paused"),
+    ),
+    responses(
+        (status = 200, description = "It was running", body = Sandbox),
+        (status = 201, description = "It has been resumed", body = Sandbox),
+    ),
+)]
+pub async fn connect(
+    api: Api,
+    Id(id): Id,
+    Placed(placement): Placed,
+    Object(request): Object<ConnectRequest>,
+) -> Answer<(StatusCode, Json<Sandbox>)> {
+    let lifetime = api.lifetime(request.timeout)?;
+    let size = Size { vcpus: request.cpu_count, memory_mib: request.memory_mb };
+    if size != Size::default() {
+        let sandbox = api.operations.get(id.clone()).await?.sandbox;
+        if sandbox.state != State::Running {
+            size.check(sandbox.shape)?;
+        }
+    }
+    let contents = contents(request.memory);
+    let (located, resumed) = api.operations.resume(id, lifetime, contents, placement).await?;
+    let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
+    Ok((status, Json(Sandbox::of(&api, &located))))
+}
+
+/// Connect to a sandbox, as older SDKs do
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/connect", request_body = ConnectRequest,
+    params(
+        ("sandboxID" = String, Path),
+        ("Forkyard-Placement" = Option<String>, Header, description = "same-host or other-host, if it is paused"),
+    ),
+    responses(
+        (status = 200, description = "It was running", body = Sandbox),
+        (status = 201, description = "It has been resumed", body = Sandbox),
+    ),
+)]
+pub async fn connect_v1(
+    api: Api,
+    id: Id,
+    placed: Placed,
+    request: Object<ConnectRequest>,
+) -> Answer<(StatusCode, Json<Sandbox>)> {
+    connect(api, id, placed, request).await
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct RetentionRequest {
+    /// Counted from its pause. With null, it is kept until it is killed.
+    #[serde(deserialize_with = "Option::deserialize")]
+    #[schema(required)]
+    paused_retention_seconds: Option<i64>,
+}
+
+/// Set how long a sandbox is kept once paused
+#[utoipa::path(put, path = "/sandboxes/{sandboxID}/paused-retention",
+    request_body = RetentionRequest,
+    params(("sandboxID" = String, Path)),
+    responses((status = 204, description = "It is set")),
+)]
+pub async fn set_retention(
+    api: Api,
+    Id(id): Id,
+    Object(request): Object<RetentionRequest>,
+) -> Answer<StatusCode> {
+    let retention = kept_for("pausedRetentionSeconds", request.paused_retention_seconds)?;
+    api.operations.set_policy(id, vec![Setting::Retention(retention)]).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,130 @@
+//! The snapshots that users keep.
+
+use axum::Json;
+use axum::response::Response;
+use forkyard_catalog::{SizedSnapshot, SnapshotFilter};
+use forkyard_model::Contents;
+use forkyard_model::limits::FOREVER;
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::api::extract::{Id, Named, Object, Parameters, Unkeyed};
+use crate::api::fields::{contents, kept_for};
+use crate::api::paging::{self, DEFAULT_PAGE, read};
+use crate::api::time::Time;
+use crate::api::{Answer, Api};
+use crate::api_error::ApiError;
+use crate::operations::NewSnapshot;
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct SnapshotRequest {
+    /// `name` or `name:tag`. A name that is in use moves to the new snapshot.
+    name: Option<String>,
+    /// With false, only the disk is kept, and what is created from it boots.
+    memory: Option<bool>,
+    /// It is deleted after this long; never unless given.
+    ttl_seconds: Option<i64>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Snapshot {
+    #[serde(rename = "snapshotID")]
+    snapshot_id: String,
+    names: Vec<String>,
+    /// The sandbox that it was taken of.
+    #[serde(rename = "sandboxID")]
+    sandbox_id: String,
+    created_at: Time,
+    expires_at: Option<Time>,
+    /// Whether it holds memory as well as the disk.
+    memory: bool,
+    /// The stored bytes that no other snapshot uses.
+    exclusive_bytes: u64,
+}
+
+impl Snapshot {
+    /// `None` if it is not kept.
+    fn of(SizedSnapshot { snapshot, exclusive_bytes }: SizedSnapshot) -> Option<Self> {
+        let kept = snapshot.kept?;
+        Some(Self {
+            snapshot_id: snapshot.id.to_string(),
+            names: kept.name.iter().map(ToString::to_string).collect(),
+            sandbox_id: kept.source.to_string(),
+            created_at: Time::of(kept.created_at),
+            expires_at: Time::unless_never(kept.expires_at),
+            memory: snapshot.contents == Contents::Everything,
+            exclusive_bytes,
+        })
+    }
+}
+
+/// Keep a snapshot of a sandbox, which stays as it is: running or paused
+#[utoipa::path(post, path = "/sandboxes/{sandboxID}/snapshots", request_body = SnapshotRequest,
+    params(("sandboxID" = String, Path)),
+    responses((status = 201, description = "It is durable", body = Snapshot)),
+)]
+pub async fn create_snapshot(
+    api: Api,
+    Id(id): Id,
+    _: Unkeyed,
+    Object(request): Object<SnapshotRequest>,
+) -> Answer<(StatusCode, Json<Snapshot>)> {
+    let new = NewSnapshot {
+        contents: contents(request.memory),
+        name: request.name.map(|name| name.parse()).transpose().map_err(ApiError::bad_request)?,
+        ttl: kept_for("ttlSeconds", request.ttl_seconds)?.unwrap_or(FOREVER),
+    };
+    let snapshot = Snapshot::of(api.operations.snapshot(id, new).await?).ok_or_else(|| {
+        let message = "the snapshot expired or was deleted before it was stored; take another";
+        ApiError::new(StatusCode::CONFLICT, message)
+    })?;
+    Ok((StatusCode::CREATED, Json(snapshot)))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct SnapshotQuery {
+    /// Only those taken of this sandbox.
+    #[serde(rename = "sandboxID")]
+    sandbox_id: Option<String>,
+    /// A name, which without a tag matches every tag; or an id.
+    name: Option<String>,
+    /// 1 to 1000; 100 unless given.
+    limit: Option<usize>,
+    /// The `X-Next-Token` of the page before.
+    next_token: Option<String>,
+}
+
+/// List kept snapshots, newest first
+#[utoipa::path(get, path = "/snapshots", params(SnapshotQuery), responses(
+    (status = 200, description = "One page", body = Vec<Snapshot>,
+        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+))]
+pub async fn list_snapshots(
+    api: Api,
+    Parameters(query): Parameters<SnapshotQuery>,
+) -> Answer<Response> {
+    let limit = paging::limit(query.limit.unwrap_or(DEFAULT_PAGE))?;
+    let filter = SnapshotFilter {
+        source: read("sandboxID", &query.sandbox_id, "a sandbox's id", |id| id.parse().ok())?,
+        name: read("name", &query.name, "a snapshot's name or id", |name| name.parse().ok())?,
+        after: paging::after(&query.next_token)?,
+        ..SnapshotFilter::default()
+    };
+    let page = api.operations.list_snapshots(filter, limit).await?;
+    Ok(paging::page(page.snapshots.into_iter().filter_map(Snapshot::of).collect(), page.next))
+}
+
+/// Delete a template or a kept snapshot; the sandboxes that came from it are not affected
+#[utoipa::path(delete, path = "/templates/{snapshot}",
+    params(("snapshot" = String, Path, description = "Its name or id")),
+    responses((status = 204, description = "It is no longer kept")),
+)]
+pub async fn delete_snapshot(api: Api, Named(name): Named) -> Answer<StatusCode> {
+    api.operations.delete_snapshot(name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,290 @@
+//! Lists, describes and shares templates. A template's id is its name.
+
+use std::cmp::Reverse;
+
+use axum::Json;
+use axum::response::Response;
+use forkyard_agent_protocol::envd;
+use forkyard_catalog::{Build, BuildState, Rejection, TeamTemplate, TemplateChange};
+use forkyard_model::{BuildId, Shape, SnapshotName, Tag, TemplateName};
+use forkyard_rpc::control::TemplateView;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use crate::api::extract::{Object, Parameters, Within};
+use crate::api::paging::{self, DEFAULT_PAGE, PageQuery};
+use crate::api::time::Time;
+use crate::api::{Answer, Api};
+use crate::api_error::ApiError;
+use crate::caller::Caller;
+use crate::operations::OperationError;
+
+pub fn status_of(build: &Build) -> &'static str {
+    match build.state {
+        BuildState::Waiting { .. } => "waiting",
+        BuildState::Running { .. } => "building",
+        BuildState::Ready { .. } => "ready",
+        BuildState::Failed(_) => "error",
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+struct Sizes {
+    /// This and the sizes are 0 while they are not known.
+    cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    memory_mb: u32,
+    #[serde(rename = "diskSizeMB")]
+    disk_size_mb: u32,
+    envd_version: &'static str,
+    #[serde(rename = "buildID")]
+    build_id: String,
+}
+
+impl From<&Build> for Sizes {
+    fn from(Build { id, state, build_options, .. }: &Build) -> Self {
+        let [vcpus, memory_mib, disk_mib] =
+            [build_options.vcpus, build_options.memory_mib, build_options.disk_mib]
+                .map(Option::unwrap_or_default);
+        let shape = if let BuildState::Ready { shape, .. } = *state {
+            shape
+        } else {
+            Shape { vcpus, memory_mib, disk_mib }
+        };
+        Self {
+            cpu_count: shape.vcpus,
+            memory_mb: shape.memory_mib,
+            disk_size_mb: shape.disk_mib,
+            envd_version: envd::VERSION,
+            build_id: id.to_string(),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TemplateBuild {
+    #[serde(flatten)]
+    sizes: Sizes,
+    status: &'static str,
+    tags: Vec<String>,
+    created_at: Time,
+    updated_at: Time,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finished_at: Option<Time>,
+}
+
+impl TemplateBuild {
+    fn of(template: &TeamTemplate, build: &Build) -> Self {
+        let tags = template.tags.iter().filter(|(_, (id, _))| *id == build.id);
+        Self {
+            sizes: build.into(),
+            status: status_of(build),
+            tags: tags.map(|(tag, _)| tag.to_string()).collect(),
+            created_at: Time::of(build.created_at),
+            updated_at: Time::of(build.updated_at),
+            finished_at: (!build.is_open()).then(|| Time::of(build.updated_at)),
+        }
+    }
+}
+
+/// Its sizes and status are those of its default build, or else of its newest.
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Template {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    names: Vec<String>,
+    aliases: Vec<String>,
+    tags: Vec<String>,
+    public: bool,
+    #[serde(flatten)]
+    sizes: Sizes,
+    build_status: &'static str,
+    build_count: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    default_build: Option<TemplateBuild>,
+    created_at: Time,
+    updated_at: Time,
+    /// It and the next three are not kept, and are null, 0 or false.
+    created_by: Option<String>,
+    last_spawned_at: Option<Time>,
+    spawn_count: u64,
+    is_default: bool,
+}
+
+impl Template {
+    /// `None` for another team's that has nothing to start from.
+    fn of(TemplateView { template, builds }: &TemplateView) -> Option<Self> {
+        let default = template
+            .tags
+            .get(&Tag::default())
+            .and_then(|(id, _)| builds.iter().find(|it| it.id == *id));
+        let (shown, names) = (default.or(builds.first())?, vec![template.name.to_string()]);
+        Some(Self {
+            template_id: template.name.to_string(),
+            aliases: names.clone(),
+            names,
+            tags: template.tags.keys().map(Tag::to_string).collect(),
+            public: template.public,
+            sizes: shown.into(),
+            build_status: status_of(shown),
+            build_count: template.build_count,
+            default_build: default.map(|build| TemplateBuild::of(template, build)),
+            created_at: Time::of(template.created_at),
+            updated_at: Time::of(template.updated_at),
+            created_by: None,
+            last_spawned_at: None,
+            spawn_count: 0,
+            is_default: false,
+        })
+    }
+}
+
+pub fn not_found(what: String) -> ApiError {
+    OperationError::from(Rejection::NotFound(what)).into()
+}
+
+/// List the team's templates and the public ones, newest first
+#[utoipa::path(get, path = "/v2/templates", params(PageQuery), responses(
+    (status = 200, description = "One page", body = Vec<Template>,
+        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+))]
+pub async fn list_templates(
+    api: Api,
+    Parameters(query): Parameters<PageQuery>,
+) -> Answer<Response> {
+    let place = |view: &TemplateView| (view.template.created_at, view.template.name.clone());
+    let (all, after, limit) = (api.operations.templates().await?, query.after()?, query.limit()?);
+    let (page, next) = paging::newest_first(all, place, after, limit);
+    Ok(paging::page(page.iter().filter_map(Template::of).collect(), next))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct TeamQuery {
+    /// It must be the key's.
+    #[serde(rename = "teamID")]
+    team_id: Option<String>,
+}
+
+/// List the same templates in one answer, as E2B's command line asks for them
+#[utoipa::path(get, path = "/templates", params(TeamQuery),
+    responses((status = 200, description = "All of them", body = Vec<Template>)),
+)]
+pub async fn list_templates_v1(
+    api: Api,
+    Caller { team, .. }: Caller,
+    Parameters(query): Parameters<TeamQuery>,
+) -> Answer<Json<Vec<Template>>> {
+    if query.team_id.is_some_and(|named| !named.trim().eq_ignore_ascii_case(team.as_str())) {
+        return Err(ApiError::bad_request(format_args!(
+            "teamID is not that of the key, which is {team}; set E2B_PROJECT_ID to that"
+        )));
+    }
+    let mut all = api.operations.templates().await?;
+    all.sort_by_key(|view| Reverse(view.template.created_at));
+    Ok(Json(all.iter().filter_map(Template::of).collect()))
+}
+
+/// Describe a template
+#[utoipa::path(get, path = "/v2/templates/{templateID}", params(("templateID" = String, Path)),
+    responses((status = 200, description = "It exists", body = Template)),
+)]
+pub async fn get_template(api: Api, Within(name): Within<TemplateName>) -> Answer<Json<Template>> {
+    let view = api.operations.template(name.clone()).await?;
+    Template::of(&view).map(Json).ok_or_else(|| not_found(format!("template {name}")))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct TemplateAlias {
+    #[serde(rename = "templateID")]
+    template_id: String,
+    public: bool,
+}
+
+/// Tell whether there is a template of a name
+#[utoipa::path(get, path = "/templates/aliases/{alias}", params(("alias" = String, Path, description = "`name` or `name:tag`")),
+    responses((status = 200, description = "It has a build that is ready", body = TemplateAlias)),
+)]
+pub async fn get_alias(
+    api: Api,
+    Within(alias): Within<SnapshotName>,
+) -> Answer<Json<TemplateAlias>> {
+    let missing = || not_found(format!("template {alias}"));
+    let (name, tag) = alias.split().map_err(|_| missing())?;
+    if alias == TemplateName::base().into() {
+        return Ok(Json(TemplateAlias { template_id: name.to_string(), public: true }));
+    }
+    let TeamTemplate { name, public, tags, .. } = api.operations.template(name).await?.template;
+    let is_ready = tag.map_or(!tags.is_empty(), |tag| tags.contains_key(&tag));
+    is_ready
+        .then(|| Json(TemplateAlias { template_id: name.to_string(), public }))
+        .ok_or_else(missing)
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct BuildQuery {
+    /// Any of these, with commas between.
+    statuses: Option<String>,
+    /// Likewise.
+    tags: Option<String>,
+    /// 1 to 1000; 100 unless given.
+    limit: Option<usize>,
+    /// The `X-Next-Token` of the page before.
+    next_token: Option<String>,
+}
+
+/// List the builds that a template remembers, newest first
+#[utoipa::path(get, path = "/templates/{templateID}/builds", params(("templateID" = String, Path), BuildQuery), responses(
+    (status = 200, description = "One page", body = Vec<TemplateBuild>,
+        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+))]
+pub async fn list_builds(
+    api: Api,
+    Within(name): Within<TemplateName>,
+    Parameters(query): Parameters<BuildQuery>,
+) -> Answer<Response> {
+    let TemplateView { template, mut builds } = api.operations.template(name).await?;
+    let admits = |list: &Option<String>, words: &[&str]| {
+        list.as_ref().is_none_or(|list| {
+            list.split(',').any(|it| words.iter().any(|word| word.eq_ignore_ascii_case(it.trim())))
+        })
+    };
+    builds.retain(|build| {
+        let TemplateBuild { status, tags, .. } = TemplateBuild::of(&template, build);
+        admits(&query.statuses, &[status])
+            && admits(&query.tags, &tags.iter().map(String::as_str).collect::<Vec<_>>())
+    });
+    let (after, limit) = (
+        paging::after::<BuildId>(&query.next_token)?,
+        paging::limit(query.limit.unwrap_or(DEFAULT_PAGE))?,
+    );
+    let (page, next) =
+        paging::newest_first(builds, |build| (build.created_at, build.id), after, limit);
+    Ok(paging::page(page.iter().map(|build| TemplateBuild::of(&template, build)).collect(), next))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Sharing {
+    /// Whether every team may start sandboxes from it, and so read all that is in it.
+    public: bool,
+}
+
+/// Make one of the team's templates public or private; it needs the scope `operator`
+#[utoipa::path(patch, path = "/v2/templates/{templateID}", request_body = Sharing, params(("templateID" = String, Path)),
+    responses((status = 200, description = "As it is now", body = Template)),
+)]
+pub async fn share_template(
+    api: Api,
+    Within(name): Within<TemplateName>,
+    Object(Sharing { public }): Object<Sharing>,
+) -> Answer<Json<Template>> {
+    api.operations.change_template(TemplateChange::Share { name: name.clone(), public }).await?;
+    get_template(api, Within(name)).await
+}

@@ -1,0 +1,292 @@
+//! A volume's files, for whoever has its token.
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::FromRequestParts;
+use axum::response::{IntoResponse, Response};
+use forkyard_catalog::{Attributes, Content, FsError, Node, Volume};
+use forkyard_model::VolumeId;
+use forkyard_volume::{Access, Error, Path};
+use futures::{StreamExt, TryStreamExt, stream};
+use http::StatusCode;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE};
+use http::request::Parts;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::uploads::contents;
+use crate::api::callers;
+use crate::api::extract::{Object, Parameters, Within};
+use crate::api::time::Time;
+use crate::api::{Answer, Api};
+use crate::api_error::ApiError;
+use crate::operations::OperationError;
+
+const MAX_LISTED: usize = 100_000;
+
+/// The volume in the path, if the request has its token.
+pub struct Opened(Access, VolumeId);
+
+impl FromRequestParts<Api> for Opened {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(head: &mut Parts, api: &Api) -> Answer<Self> {
+        let Within::<String>(named) = Within::from_request_parts(head, api).await?;
+        let token = head
+            .headers
+            .get(AUTHORIZATION)
+            .and_then(callers::bearer)
+            .and_then(|it| str::from_utf8(it).ok());
+        let refusal = || {
+            ApiError::new(
+                StatusCode::UNAUTHORIZED,
+                "send the token that GET /volumes/{volumeID} returns, as `Authorization: Bearer`",
+            )
+        };
+        let (team, id, holder) =
+            token.and_then(|it| api.operations.volume_of(it)).ok_or_else(refusal)?;
+        let operations = api.as_team(team, holder).await?;
+        // An SDK that has connected by name goes on using the name.
+        let is_named = |it: &Volume| it.id == id && named.parse().as_ref() == Ok(&it.name);
+        if named.parse() != Ok(id) && !operations.volumes().await?.iter().any(is_named) {
+            return Err(refusal());
+        }
+        Ok(Self(operations.access().await?, id))
+    }
+}
+
+/// Does `work` at a path, and names that in its failure.
+async fn at<T, F: Future<Output = Result<T, Error>>>(
+    text: &str,
+    work: impl FnOnce(Path) -> F,
+) -> Answer<T> {
+    let done = match text.parse::<Path>() {
+        Ok(path) => work(path).await,
+        Err(fs_error) => Err(fs_error.into()),
+    };
+    done.map_err(|error| ApiError::from(OperationError::from(error)).after(&format!("{text:.200}")))
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct VolumeEntry {
+    name: String,
+    /// `file`, `directory` or `symlink`.
+    r#type: &'static str,
+    path: String,
+    size: u64,
+    mode: u32,
+    uid: u32,
+    gid: u32,
+    /// The same as `mtime`.
+    atime: Time,
+    mtime: Time,
+    ctime: Time,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    target: Option<String>,
+}
+
+impl VolumeEntry {
+    fn of(path: &Path, node: Node) -> Self {
+        let (size, Node { name, content, mode, uid, gid, modified_at, changed_at, .. }) =
+            (node.bytes(), node);
+        let (r#type, target) = match content {
+            Content::File(_) => ("file", None),
+            Content::Folder => ("directory", None),
+            Content::Link(target) => ("symlink", Some(target)),
+        };
+        let [atime, mtime, ctime] = [modified_at, modified_at, changed_at].map(Time::of);
+        Self {
+            name,
+            r#type,
+            path: path.to_string(),
+            size,
+            mode,
+            uid,
+            gid,
+            atime,
+            mtime,
+            ctime,
+            target,
+        }
+    }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct PathQuery {
+    path: String,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct ListQuery {
+    path: String,
+    /// 1 unless given.
+    depth: Option<u32>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct MakeQuery {
+    path: String,
+    /// It and `gid` are 1000 unless given, or those of a file that is replaced.
+    uid: Option<u32>,
+    gid: Option<u32>,
+    mode: Option<u32>,
+    /// Whether a file replaces one that is there, which it does unless this is false; and whether a
+    /// folder is made with those above it, which it is only if this is true.
+    force: Option<bool>,
+}
+
+impl MakeQuery {
+    fn attributes(&self) -> Attributes {
+        Attributes { mode: self.mode, uid: self.uid, gid: self.gid, modified_at: None }
+    }
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct VolumeMetadata {
+    uid: Option<u32>,
+    gid: Option<u32>,
+    mode: Option<u32>,
+}
+
+type Made = (StatusCode, Json<VolumeEntry>);
+
+/// Read a file, as it is at one moment
+#[utoipa::path(get, path = "/volumecontent/{volumeID}/file",
+    params(("volumeID" = String, Path), PathQuery), security(("bearer" = [])),
+    responses((status = 200, description = "Its bytes", body = String, content_type = "application/octet-stream")),
+)]
+pub async fn read_file(
+    Opened(access, id): Opened,
+    Parameters(query): Parameters<PathQuery>,
+) -> Answer<Response> {
+    at(&query.path, |path| async move {
+        let blob = match access.stat(id, &path).await?.content {
+            Content::File(blob) => blob,
+            Content::Folder => return Err(FsError::IsAFolder.into()),
+            Content::Link(_) => return Err(FsError::Invalid.into()),
+        };
+        let mut pieces = blob
+            .map_or(stream::empty().boxed(), |blob| access.store.read_blob(blob, 0..blob.bytes));
+        // Once the head has gone, a failure can only break the connection.
+        let first = stream::iter(pieces.try_next().await?.map(Ok));
+        let head = [
+            (CONTENT_TYPE, "application/octet-stream".to_owned()),
+            (CONTENT_LENGTH, blob.map_or(0, |it| it.bytes).to_string()),
+        ];
+        Ok((head, Body::from_stream(first.chain(pieces))).into_response())
+    })
+    .await
+}
+
+/// Write a file whole, with the folders above it
+#[utoipa::path(put, path = "/volumecontent/{volumeID}/file",
+    params(("volumeID" = String, Path), MakeQuery), security(("bearer" = [])),
+    request_body(content = String, content_type = "application/octet-stream"),
+    responses((status = 201, description = "It is durable", body = VolumeEntry)),
+)]
+pub async fn write_file(
+    Opened(access, id): Opened,
+    Parameters(query): Parameters<MakeQuery>,
+    body: Body,
+) -> Answer<Made> {
+    let (attributes, replace) = (query.attributes(), query.force != Some(false));
+    at(&query.path, |path| async move {
+        let node = access.write(id, &path, attributes, replace, contents(body)).await?;
+        Ok((StatusCode::CREATED, Json(VolumeEntry::of(&path, node))))
+    })
+    .await
+}
+
+/// List a folder
+#[utoipa::path(get, path = "/volumecontent/{volumeID}/dir",
+    params(("volumeID" = String, Path), ListQuery), security(("bearer" = [])),
+    responses((status = 200, description = "By path", body = Vec<VolumeEntry>)),
+)]
+pub async fn list_folder(
+    Opened(access, id): Opened,
+    Parameters(ListQuery { path, depth }): Parameters<ListQuery>,
+) -> Answer<Json<Vec<VolumeEntry>>> {
+    let found =
+        at(
+            &path,
+            |path| async move { access.list(id, &path, depth.unwrap_or(1), MAX_LISTED).await },
+        )
+        .await?;
+    if found.len() > MAX_LISTED {
+        let message =
+            format_args!("it has over {MAX_LISTED} entries; ask for less depth or a subfolder");
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    Ok(Json(found.into_iter().map(|(path, node)| VolumeEntry::of(&path, node)).collect()))
+}
+
+/// Make a folder
+#[utoipa::path(post, path = "/volumecontent/{volumeID}/dir",
+    params(("volumeID" = String, Path), MakeQuery), security(("bearer" = [])),
+    responses((status = 201, description = "It is there", body = VolumeEntry)),
+)]
+pub async fn make_folder(
+    Opened(access, id): Opened,
+    Parameters(query): Parameters<MakeQuery>,
+) -> Answer<Made> {
+    let (attributes, force) = (query.attributes(), query.force == Some(true));
+    at(&query.path, |path| async move {
+        let node = access.make_folder(id, &path, attributes, force).await?;
+        Ok((StatusCode::CREATED, Json(VolumeEntry::of(&path, node))))
+    })
+    .await
+}
+
+/// Describe a file, a folder or a link
+#[utoipa::path(get, path = "/volumecontent/{volumeID}/path",
+    params(("volumeID" = String, Path), PathQuery), security(("bearer" = [])),
+    responses((status = 200, description = "It exists", body = VolumeEntry)),
+)]
+pub async fn get_entry(
+    Opened(access, id): Opened,
+    Parameters(query): Parameters<PathQuery>,
+) -> Answer<Json<VolumeEntry>> {
+    at(&query.path, |path| async move {
+        Ok(Json(VolumeEntry::of(&path, access.stat(id, &path).await?)))
+    })
+    .await
+}
+
+/// Change its owner or mode
+#[utoipa::path(patch, path = "/volumecontent/{volumeID}/path", request_body = VolumeMetadata,
+    params(("volumeID" = String, Path), PathQuery), security(("bearer" = [])),
+    responses((status = 200, description = "As it is now", body = VolumeEntry)),
+)]
+pub async fn set_entry(
+    Opened(access, id): Opened,
+    Parameters(query): Parameters<PathQuery>,
+    Object(VolumeMetadata { uid, gid, mode }): Object<VolumeMetadata>,
+) -> Answer<Json<VolumeEntry>> {
+    let attributes = Attributes { mode, uid, gid, modified_at: None };
+    at(&query.path, |path| async move {
+        Ok(Json(VolumeEntry::of(&path, access.set(id, &path, attributes).await?)))
+    })
+    .await
+}
+
+/// Remove it, with all that is under it
+#[utoipa::path(delete, path = "/volumecontent/{volumeID}/path",
+    params(("volumeID" = String, Path), PathQuery), security(("bearer" = [])),
+    responses((status = 204, description = "It is gone")),
+)]
+pub async fn remove_entry(
+    Opened(access, id): Opened,
+    Parameters(query): Parameters<PathQuery>,
+) -> Answer<StatusCode> {
+    at(&query.path, |path| async move {
+        access.remove(id, &path).await.map(|()| StatusCode::NO_CONTENT)
+    })
+    .await
+}

@@ -1,0 +1,21 @@
+//! Turns automatic snapshots and failover on and off.
+
+use http::StatusCode;
+
+use crate::api::e2b::autosave::Autosave;
+use crate::api::extract::{Id, Object};
+use crate::api::{Answer, Api};
+
+/// Set how often a sandbox is saved, and whether it fails over
+#[utoipa::path(put, path = "/sandboxes/{sandboxID}/autosave", request_body = Autosave,
+    params(("sandboxID" = String, Path)),
+    responses((status = 204, description = "It is set, and a first save is ordered")),
+)]
+pub async fn set_autosave(
+    api: Api,
+    Id(id): Id,
+    Object(autosave): Object<Autosave>,
+) -> Answer<StatusCode> {
+    api.operations.set_policy(id, vec![autosave.setting()]).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,97 @@
+//! Sandboxes' lifecycle events as they are committed, as server-sent events.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use forkyard_model::TeamName;
+use forkyard_rpc::control::StoryUpdate;
+use futures::{StreamExt, stream};
+use http::{HeaderMap, StatusCode};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use tokio::time::sleep;
+use utoipa::IntoParams;
+
+use super::stories::Line;
+use crate::api::callers;
+use crate::api::extract::Parameters;
+use crate::api::{Answer, Api};
+use crate::api_error::ApiError;
+use crate::caller::API_KEY_HEADER;
+use crate::operations::Reach;
+
+/// For each team, and for the operators together.
+const MAX_STREAMS: usize = 128;
+/// So that a busy region sends its events in batches.
+const REST: Duration = Duration::from_millis(50);
+
+/// Each stream holds a copy of its team's token.
+static STREAMS: Mutex<BTreeMap<Option<TeamName>, Arc<()>>> = Mutex::new(BTreeMap::new());
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct Since {
+    /// The `id` of the last event that was seen, as is the header `Last-Event-ID`. 0 asks for all
+    /// that control still has. Without either, the stream begins now.
+    after: Option<u64>,
+}
+
+/// Follow the lifecycle events of the team's sandboxes
+#[utoipa::path(get, path = "/events", params(Since), responses(
+    (status = 200, content_type = "text/event-stream", body = Line,
+        description = "A line in each event. One named `gap` says that some may have been missed"),
+))]
+pub async fn follow_own(
+    api: Api,
+    headers: HeaderMap,
+    Parameters(since): Parameters<Since>,
+) -> Answer<Response> {
+    follow(api, Reach::OwnTeam, headers, since).await
+}
+
+/// It ends when control is away for long, or the key stops working.
+pub async fn follow(api: Api, reach: Reach, headers: HeaderMap, since: Since) -> Answer<Response> {
+    let place = place_for(api.operations.confined_to(reach))?;
+    let resumed = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
+    let after = match resumed.or(since.after) {
+        Some(after) => after,
+        None => api.operations.happenings(reach, None).await?.reached,
+    };
+    let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes().to_vec());
+    let batches =
+        stream::unfold((api, key, after, place), move |(api, key, after, place)| async move {
+            sleep(REST).await;
+            let found = api.operations.happenings(reach, Some(after)).await.ok()?;
+            let after = found.reached;
+            callers::identify(&api.keyring, key.clone(), "").await.ok()?;
+            Some((stream::iter(events(found)), (api, key, after, place)))
+        });
+    // With no data, it only tells a client where to resume.
+    let opening = stream::iter([Ok(Event::default().id(after.to_string()))]);
+    Ok(Sse::new(opening.chain(batches.flatten())).keep_alive(KeepAlive::new()).into_response())
+}
+
+fn place_for(team: Option<TeamName>) -> Answer<Arc<()>> {
+    let mut streams = STREAMS.lock();
+    streams.retain(|_, token| Arc::strong_count(token) > 1);
+    let token = streams.entry(team).or_default();
+    if Arc::strong_count(token) > MAX_STREAMS {
+        let message = format!("the team has {MAX_STREAMS} event streams open here; close some");
+        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
+    }
+    Ok(token.clone())
+}
+
+fn events(found: StoryUpdate) -> impl Iterator<Item = Result<Event, axum::Error>> {
+    let gap = found.has_gap.then(|| Ok(Event::default().event("gap").data("{}")));
+    gap.into_iter().chain(
+        found
+            .lines
+            .into_iter()
+            .map(|line| Event::default().id(line.number.to_string()).json_data(Line::from(line))),
+    )
+}

@@ -1,0 +1,32 @@
+//! Forks a kept snapshot or a template.
+
+use axum::response::Response;
+use forkyard_catalog::Source;
+use http::HeaderMap;
+
+use crate::api::e2b::forks::{ForkRequest, ForkResult, answer};
+use crate::api::extract::{Named, Object, Placed, Unkeyed};
+use crate::api::{Answer, Api};
+
+/// Fork a kept snapshot or a template
+#[utoipa::path(post, path = "/snapshots/{snapshot}/fork", request_body = ForkRequest,
+    params(
+        ("snapshot" = String, Path, description = "Its name or id"),
+        ("Forkyard-Placement" = Option<String>, Header, description = "same-host, other-host or spread"),
+    ),
+    responses((status = 201,
+        description = "Every child, in order; or, if `Accept` says so, a line for each once it is ready",
+        content((Vec<ForkResult> = "application/json"), (ForkResult = "application/x-ndjson")),
+    )),
+)]
+pub async fn fork_snapshot(
+    api: Api,
+    Named(snapshot): Named,
+    placed: Placed,
+    _: Unkeyed,
+    headers: HeaderMap,
+    Object(request): Object<ForkRequest>,
+) -> Answer<Response> {
+    let children = request.commit(&api, Source::Named(snapshot), placed).await?;
+    Ok(answer(api, children, &headers).await)
+}

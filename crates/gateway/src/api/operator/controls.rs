@@ -1,0 +1,80 @@
+//! Changes to the control nodes and to the format level.
+
+use axum::Json;
+use forkyard_rpc::operator::{Add, Levels, MembershipError};
+use http::StatusCode;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Answer, Operator, Subject, failed};
+use crate::api::extract::{Nothing, Object};
+use crate::api_error::ApiError;
+
+fn refused(why: MembershipError) -> ApiError {
+    let status = match why {
+        MembershipError::Address(_) => StatusCode::BAD_REQUEST,
+        MembershipError::NoSuchNode(_) => StatusCode::NOT_FOUND,
+        _ => StatusCode::CONFLICT,
+    };
+    ApiError::new(status, why)
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ControlRequest {
+    /// `host:port`, as all other nodes reach it.
+    address: String,
+}
+
+/// Add a control node that is running with `join = true`, or record that a member has moved
+#[utoipa::path(put, path = "/region/controls/{id}", request_body = ControlRequest,
+    params(("id" = u64, Path)),
+    responses(
+        (status = 204, description = "It has caught up, and votes"),
+        (status = 202, description = "It is a learner, and still catching up; ask again"),
+        (status = 409, description = "It cannot be added", body = ApiError),
+    ),
+)]
+pub async fn add_control(
+    Operator { control, .. }: Operator,
+    Subject(id): Subject<u64>,
+    Object(ControlRequest { address }): Object<ControlRequest>,
+) -> Answer<StatusCode> {
+    let votes = control.add_control(Add { id, address }).await.map_err(failed)?.map_err(refused)?;
+    Ok(if votes { StatusCode::NO_CONTENT } else { StatusCode::ACCEPTED })
+}
+
+/// Remove a control node for good, whether or not it is running
+#[utoipa::path(delete, path = "/region/controls/{id}", params(("id" = u64, Path)),
+    responses(
+        (status = 204, description = "It is no member"),
+        (status = 409, description = "The others would have no quorum", body = ApiError),
+    ),
+)]
+pub async fn remove_control(
+    Operator { control, .. }: Operator,
+    Subject(id): Subject<u64>,
+) -> Answer<StatusCode> {
+    control.remove_control(id).await.map_err(failed)?.map_err(refused)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Upgrade {
+    format_level: u32,
+    previous_level: u32,
+}
+
+/// Commit the highest format level that every control node and worker supports
+#[utoipa::path(post, path = "/region/upgrade", responses(
+    (status = 200, description = "The region is at that level", body = Upgrade),
+    (status = 409, description = "Some nodes are behind, or do not answer", body = ApiError),
+))]
+pub async fn upgrade(
+    Operator { control, .. }: Operator,
+    _: Object<Nothing>,
+) -> Answer<Json<Upgrade>> {
+    let Levels { before, after } = control.upgrade(()).await.map_err(failed)?.map_err(refused)?;
+    Ok(Json(Upgrade { format_level: after, previous_level: before }))
+}

@@ -1,0 +1,22 @@
+//! The lifecycle events of every team's sandboxes.
+
+use axum::response::Response;
+use http::HeaderMap;
+
+use crate::api::extract::Parameters;
+use crate::api::native::events::{Since, follow};
+use crate::api::native::stories::Line;
+use crate::api::{Answer, Api};
+use crate::operations::Reach;
+
+/// Follow the lifecycle events of every team's sandboxes
+#[utoipa::path(get, path = "/region/events", params(Since), responses(
+    (status = 200, content_type = "text/event-stream", body = Line, description = "As /events"),
+))]
+pub async fn follow_all(
+    api: Api,
+    headers: HeaderMap,
+    Parameters(since): Parameters<Since>,
+) -> Answer<Response> {
+    follow(api, Reach::Region, headers, since).await
+}

@@ -1,0 +1,21 @@
+//! The story of any team's sandbox.
+
+use axum::Json;
+
+use crate::api::extract::{Id, Parameters};
+use crate::api::native::stories::{Page, Story, tell};
+use crate::api::{Answer, Api};
+use crate::operations::Reach;
+
+/// Tell the story of a sandbox of any team
+#[utoipa::path(get, path = "/region/sandboxes/{sandboxID}/story",
+    params(("sandboxID" = String, Path), Page),
+    responses((status = 200, description = "Its newest lines", body = Story)),
+)]
+pub async fn get_any_story(
+    api: Api,
+    Id(id): Id,
+    Parameters(page): Parameters<Page>,
+) -> Answer<Json<Story>> {
+    tell(api, Reach::Region, id, page).await
+}

@@ -1,0 +1,74 @@
+//! Teams and their quotas, and the audit log of them all.
+
+use axum::Json;
+use axum::response::Response;
+use forkyard_model::TeamName;
+use forkyard_rpc::control::{DeleteTeam, PutTeam};
+use http::StatusCode;
+
+use super::{Answer, Operator, Subject, failed};
+use crate::api::extract::{Object, Parameters};
+use crate::api::native::team::{AuditEvent, Quotas, Team, events_asked, events_page};
+use crate::api::paging::PageQuery;
+
+/// List the teams
+#[utoipa::path(get, path = "/region/teams",
+    responses((status = 200, description = "Each with its quotas and what it uses", body = Vec<Team>)),
+)]
+pub async fn list_teams(Operator { control, .. }: Operator) -> Answer<Json<Vec<Team>>> {
+    Ok(Json(control.teams(()).await.map_err(failed)?.into_iter().map(Into::into).collect()))
+}
+
+/// Make a team, or replace its quotas; nothing that it has already is ended
+#[utoipa::path(put, path = "/region/teams/{team}", request_body = Quotas,
+    params(("team" = String, Path)),
+    responses((status = 200, description = "As it is now", body = Team)),
+)]
+pub async fn put_team(
+    Operator { control, keyring, .. }: Operator,
+    Subject(name): Subject<TeamName>,
+    Object(quotas): Object<Quotas>,
+) -> Answer<Json<Team>> {
+    let team = control.put_team(PutTeam { name, quotas: quotas.into() }).await.map_err(failed)?;
+    keyring.refresh().await;
+    Ok(Json(team.into()))
+}
+
+/// Delete a team that has no sandbox or snapshot, with its keys and secrets
+#[utoipa::path(delete, path = "/region/teams/{team}", params(("team" = String, Path)),
+    responses((status = 204, description = "It is deleted")),
+)]
+pub async fn delete_team(
+    Operator { control, keyring, .. }: Operator,
+    Subject(name): Subject<TeamName>,
+) -> Answer<StatusCode> {
+    control.team(name.clone()).await.map_err(failed)?;
+    control.delete_team(DeleteTeam { name }).await.map_err(failed)?;
+    keyring.refresh().await;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// List who changed what in the whole region, newest first
+#[utoipa::path(get, path = "/region/audit", params(PageQuery), responses(
+    (status = 200, description = "One page", body = Vec<AuditEvent>,
+        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+))]
+pub async fn list_all_events(
+    Operator { control, .. }: Operator,
+    Parameters(query): Parameters<PageQuery>,
+) -> Answer<Response> {
+    Ok(events_page(control.events(events_asked(&query, None)?).await.map_err(failed)?))
+}
+
+/// List who changed one team's things, newest first
+#[utoipa::path(get, path = "/region/teams/{team}/audit", params(("team" = String, Path), PageQuery),
+    responses((status = 200, description = "One page", body = Vec<AuditEvent>,
+        headers(("X-Next-Token" = String, description = "Present if there are more")))),
+)]
+pub async fn list_team_events(
+    Operator { control, .. }: Operator,
+    Subject(team): Subject<TeamName>,
+    Parameters(query): Parameters<PageQuery>,
+) -> Answer<Response> {
+    Ok(events_page(control.events(events_asked(&query, Some(team))?).await.map_err(failed)?))
+}

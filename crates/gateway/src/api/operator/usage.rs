@@ -1,0 +1,26 @@
+//! The usage of every team, and of any team's sandbox.
+
+use axum::Json;
+
+use crate::api::extract::Id;
+use crate::api::native::usage::{Usage, of_teams};
+use crate::api::{Answer, Api};
+use crate::operations::Reach;
+
+/// Tell what a sandbox of any team has used
+#[utoipa::path(get, path = "/region/sandboxes/{sandboxID}/usage",
+    params(("sandboxID" = String, Path)),
+    responses((status = 200, description = "Since its birth", body = Usage)),
+)]
+pub async fn of_any_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
+    let (spent, stored_bytes) = api.operations.spent_by(Reach::Region, id).await?;
+    Ok(Json(Usage::new(None, spent, stored_bytes)))
+}
+
+/// Tell what every team has used
+#[utoipa::path(get, path = "/region/usage",
+    responses((status = 200, description = "Since each was made", body = Vec<Usage>)),
+)]
+pub async fn of_every_team(api: Api) -> Answer<Json<Vec<Usage>>> {
+    of_teams(api, Reach::Region).await.map(Json)
+}

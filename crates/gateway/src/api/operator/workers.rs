@@ -1,0 +1,171 @@
+//! Drains and removes workers.
+
+use std::time::Duration;
+
+use axum::Json;
+use forkyard_catalog::Rejection;
+use forkyard_model::{SandboxId, WorkerName};
+use forkyard_rpc::control::{Drain, Get, Located, WorkerStatus};
+use forkyard_rpc::worker::{RunOutcome, Timings};
+use forkyard_rpc::{ControlError, Leader};
+use http::StatusCode;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::status::Worker;
+use super::{Answer, Operator, Subject, failed};
+use crate::api::extract::{Nothing, Object};
+use crate::api_error::ApiError;
+use crate::workers::Workers;
+
+/// How long a look at a move waits for the new run to be ready.
+const READY_WITHIN: Duration = Duration::from_secs(2);
+
+async fn find(control: &Leader, name: &WorkerName) -> Answer<WorkerStatus> {
+    let mut workers = control.overview(()).await.map_err(failed)?.workers.into_iter();
+    let unknown = || failed(ControlError::Rejected(Rejection::UnknownWorker(name.clone())));
+    workers.find(|worker| worker.offer.name == *name).ok_or_else(unknown)
+}
+
+/// Give a worker no new work, and move its sandboxes to others
+#[utoipa::path(put, path = "/region/workers/{name}/drain", params(("name" = String, Path)),
+    responses((status = 204, description = "It is draining, until that is called off")),
+)]
+pub async fn drain(
+    Operator { control, .. }: Operator,
+    Subject(worker): Subject<WorkerName>,
+    _: Object<Nothing>,
+) -> Answer<StatusCode> {
+    control.drain(Drain { worker, draining: true }).await.map_err(failed)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Call a drain off, so that the worker takes work again
+#[utoipa::path(delete, path = "/region/workers/{name}/drain", params(("name" = String, Path)),
+    responses((status = 204, description = "It is not draining")),
+)]
+pub async fn undrain(
+    Operator { control, .. }: Operator,
+    Subject(worker): Subject<WorkerName>,
+) -> Answer<StatusCode> {
+    control.drain(Drain { worker, draining: false }).await.map_err(failed)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Remaining {
+    worker: Worker,
+    sandboxes: Vec<Resident>,
+    /// Snapshots that it has yet to put in the store.
+    uploads: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Resident {
+    #[serde(rename = "sandboxID")]
+    sandbox_id: String,
+    /// What keeps it from moving now.
+    obstacle: Option<String>,
+}
+
+/// Show what keeps a worker from being switched off
+#[utoipa::path(get, path = "/region/workers/{name}/drain", params(("name" = String, Path)),
+    responses((status = 200, description = "What is still on it", body = Remaining)),
+)]
+pub async fn get_drain(
+    Operator { control, .. }: Operator,
+    Subject(name): Subject<WorkerName>,
+) -> Answer<Json<Remaining>> {
+    let worker = find(&control, &name).await?.into();
+    let residents = control.residents(name).await.map_err(failed)?;
+    let sandboxes = residents.sandboxes.into_iter();
+    let sandboxes =
+        sandboxes.map(|(id, obstacle)| Resident { sandbox_id: id.to_string(), obstacle });
+    Ok(Json(Remaining { worker, sandboxes: sandboxes.collect(), uploads: residents.uploads }))
+}
+
+/// Forget a worker that is empty or lost. A lost one's sandboxes end, or go back to their last saves
+#[utoipa::path(delete, path = "/region/workers/{name}", params(("name" = String, Path)),
+    responses(
+        (status = 204, description = "It is removed"),
+        (status = 400, description = "It still has work", body = ApiError),
+    ),
+)]
+pub async fn remove_worker(
+    Operator { control, .. }: Operator,
+    Subject(name): Subject<WorkerName>,
+) -> Answer<StatusCode> {
+    find(&control, &name).await?;
+    control.remove_worker(name).await.map_err(failed)?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Passage {
+    #[serde(rename = "sandboxID")]
+    sandbox_id: String,
+    state: PassageState,
+    /// Where it runs, or last ran.
+    #[serde(rename = "workerID")]
+    worker_id: String,
+    /// The worker that it was last moved off.
+    from: Option<String>,
+    /// From the order to stop it there until it was ready here.
+    paused_ms: Option<u64>,
+    /// How much of that its new worker took to start it.
+    start_ms: Option<u64>,
+    /// What went wrong, if it is paused and was not asked to be.
+    setback: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum PassageState {
+    Moving,
+    Running,
+    Paused,
+    /// Its worker is silent.
+    Unknown,
+}
+
+/// Show where a sandbox's last move has got to, and how long it was paused
+#[utoipa::path(get, path = "/region/moves/{sandboxID}", params(("sandboxID" = String, Path)),
+    responses((status = 200, description = "It has not ended", body = Passage)),
+)]
+pub async fn get_move(
+    Operator { control, .. }: Operator,
+    Subject(id): Subject<SandboxId>,
+) -> Answer<Json<Passage>> {
+    let located = control.get(Get { id }).await.map_err(failed)?;
+    let (sandbox, mut start) = (&located.sandbox, None);
+    let state = if sandbox.is_at_rest() {
+        PassageState::Paused
+    } else if located.worker_silent {
+        PassageState::Unknown
+    } else {
+        start =
+            if sandbox.is_settled() { start_time(Workers(control), &located).await } else { None };
+        if start.is_some() { PassageState::Running } else { PassageState::Moving }
+    };
+    let last = sandbox.last_move.as_ref();
+    let paused = last.and_then(|it| Some(it.landed_at?.since(it.at) + start?));
+    let setback = sandbox.setback.clone().filter(|(snapshot, _)| *snapshot == sandbox.snapshot);
+    Ok(Json(Passage {
+        sandbox_id: sandbox.id.to_string(),
+        state,
+        worker_id: sandbox.worker.to_string(),
+        from: last.map(|it| it.from.to_string()),
+        paused_ms: paused.map(|time| time.as_millis() as u64),
+        start_ms: paused.and(start).map(|time| time.as_millis() as u64),
+        setback: setback.filter(|_| sandbox.is_at_rest()).map(|(_, why)| why),
+    }))
+}
+
+/// `None` unless the run is ready.
+async fn start_time(workers: Workers, located: &Located) -> Option<Duration> {
+    match tokio::time::timeout(READY_WITHIN, workers.await_run(located)).await.ok()?.ok()? {
+        RunOutcome::Ready(Timings { wait, restore, handshake }) => Some(wait + restore + handshake),
+        _ => None,
+    }
+}

@@ -1,0 +1,24 @@
+//! The team, key and scopes that a request has been authenticated as.
+
+use std::collections::BTreeSet;
+
+use forkyard_model::{KeyRef, Scope, TeamName};
+
+use crate::tokens::Holder;
+
+pub const API_KEY_HEADER: &str = "x-api-key";
+
+#[derive(Clone)]
+pub struct Caller {
+    pub team: TeamName,
+    pub key: KeyRef,
+    /// Who the tokens that it is given are for.
+    pub holder: Holder,
+    pub scopes: BTreeSet<Scope>,
+}
+
+impl Caller {
+    pub fn may(&self, needed: Scope) -> bool {
+        self.scopes.iter().any(|scope| scope.covers(needed))
+    }
+}
