@@ -48,7 +48,7 @@ use crate::caller::Caller;
 use crate::keyring::Keyring;
 use crate::operations::Operations;
 use crate::proxy::Proxy;
-use crate::tokens::Holder;
+use crate::tokens::TokenOwner;
 use operator::Operator;
 
 /// A load balancer's probe wants a quick no.
@@ -91,8 +91,8 @@ impl FromRequestParts<Api> for Api {
 
 impl Api {
     /// For a request that has shown a token of that team's, and no key.
-    async fn as_team(&self, team: TeamName, holder: Holder) -> Answer<Arc<Operations>> {
-        self.keyring.check_holder(holder).await?;
+    async fn as_team(&self, team: TeamName, token_owner: TokenOwner) -> Answer<Arc<Operations>> {
+        self.keyring.check_token_owner(token_owner).await?;
         callers::spend(&self.keyring, &team)?;
         Ok(self.operations.within(team))
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use forkyard_model::{KeyRef, Scope, TeamName};
 
-use crate::tokens::Holder;
+use crate::tokens::TokenOwner;
 
 pub const API_KEY_HEADER: &str = "x-api-key";
 
@@ -13,7 +13,7 @@ pub struct Caller {
     pub team: TeamName,
     pub key: KeyRef,
     /// Who the tokens that it is given are for.
-    pub holder: Holder,
+    pub token_owner: TokenOwner,
     pub scopes: BTreeSet<Scope>,
 }
 

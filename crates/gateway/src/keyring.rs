@@ -4,7 +4,7 @@
 //! away. A key that the copy lacks hurries that task, so any number of bad keys costs control a few
 //! small calls a second.
 
-mod holders;
+mod token_owners;
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
@@ -19,9 +19,9 @@ use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::tokens::{Holder, TokenKey};
-use holders::Writers;
-pub use holders::{Holders, Revocation, revoked};
+use crate::tokens::{TokenKey, TokenOwner};
+use token_owners::Writers;
+pub use token_owners::{Revocation, TokenOwners, revoked};
 
 const REFRESH_EVERY: Duration = Duration::from_millis(500);
 /// The least time between two refreshes.
@@ -92,8 +92,8 @@ impl Keyring {
     }
 
     /// Who the tokens that a key fetches now are for.
-    pub fn holder(&self, key: KeyId) -> Holder {
-        if self.is_at_first_level() { Holder::Unnamed } else { Holder::Key(key) }
+    pub fn token_owner(&self, key: KeyId) -> TokenOwner {
+        if self.is_at_first_level() { TokenOwner::Unnamed } else { TokenOwner::Key(key) }
     }
 
     /// A gateway is ready while a leader vouches for its copy.

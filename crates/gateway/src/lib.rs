@@ -34,7 +34,7 @@ use forkyard_tls::{Credentials, Expected};
 use tokio::net::TcpListener;
 
 pub use config::Config;
-use locations::Routes;
+use locations::LocationCache;
 use operations::Operations;
 use proxy::Proxy;
 use tokens::MIN_SECRET_BYTES;
@@ -95,17 +95,17 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
     health.judge_by(move || std::future::ready(judged.0.readiness().and(judged.1.readiness())));
     let targets = api::operator::Targets::start(&control, &credentials, &config, health.metrics);
 
-    let routes = Arc::new(Routes::new(control.clone()));
+    let locations = Arc::new(LocationCache::new(control.clone()));
     let max_lifetime = config.max_lifetime_seconds.map(|max| Duration::from_secs(max.get()));
     let operations = Arc::new(Operations::new(
         control.clone(),
         sealing.clone(),
         tokens,
-        routes.clone(),
+        locations.clone(),
         max_lifetime,
         config.store.clone(),
     ));
-    let proxy = Arc::new(Proxy::new(routes, operations.clone(), keys.clone(), credentials));
+    let proxy = Arc::new(Proxy::new(locations, operations.clone(), keys.clone(), credentials));
     let api = api::Api {
         operations,
         may_write: false,

@@ -35,9 +35,9 @@ const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
 
 /// A sandbox's record without its metadata, environment and checkpoints, which may be large.
 #[derive(Debug, Clone)]
-pub struct Route(Arc<Located>);
+pub struct SandboxLocation(Arc<Located>);
 
-impl Route {
+impl SandboxLocation {
     fn to(located: &Located) -> Self {
         let mut located = located.clone();
         let sandbox = &mut located.sandbox;
@@ -60,7 +60,7 @@ impl Route {
     }
 }
 
-impl Deref for Route {
+impl Deref for SandboxLocation {
     type Target = Sandbox;
 
     fn deref(&self) -> &Sandbox {
@@ -70,42 +70,44 @@ impl Deref for Route {
 
 #[derive(Clone)]
 enum Entry {
-    Live { route: Route, read_at: Instant },
+    Live { location: SandboxLocation, read_at: Instant },
     Ended { reason: EndReason, read_at: Instant },
 }
 
-pub struct Routes {
+pub struct LocationCache {
     control: Leader,
     cache: Mutex<LruCache<SandboxId, Entry>>,
 }
 
-impl Routes {
+impl LocationCache {
     pub fn new(control: Leader) -> Self {
         Self { control, cache: Mutex::new(LruCache::new(CAPACITY)) }
     }
 
-    pub fn learn(&self, located: &Located) -> Route {
-        self.keep(Route::to(located), Instant::now())
+    pub fn learn(&self, located: &Located) -> SandboxLocation {
+        self.keep(SandboxLocation::to(located), Instant::now())
     }
 
     pub fn ended(&self, id: &SandboxId, reason: EndReason) {
         self.cache.lock().put(id.clone(), Entry::Ended { reason, read_at: Instant::now() });
     }
 
-    pub async fn find(self: &Arc<Self>, id: &SandboxId) -> Result<Route, ControlError> {
+    pub async fn find(self: &Arc<Self>, id: &SandboxId) -> Result<SandboxLocation, ControlError> {
         let cached = self.cache.lock().get(id).cloned();
         match cached {
             Some(Entry::Ended { reason, read_at }) if read_at.elapsed() < ENDED_FOR => {
                 Err(ControlError::Rejected(Rejection::Ended { id: id.clone(), reason }))
             }
             None | Some(Entry::Ended { .. }) => self.locate(id).await,
-            Some(Entry::Live { route, read_at }) if read_at.elapsed() < FRESH_FOR => Ok(route),
-            Some(Entry::Live { route, .. }) => self.refresh(route).await,
+            Some(Entry::Live { location, read_at }) if read_at.elapsed() < FRESH_FOR => {
+                Ok(location)
+            }
+            Some(Entry::Live { location, .. }) => self.refresh(location).await,
         }
     }
 
     /// Asks the leader what became of a sandbox whose route has failed.
-    pub async fn doubt(&self, id: &SandboxId) -> Option<Result<Route, Rejection>> {
+    pub async fn doubt(&self, id: &SandboxId) -> Option<Result<SandboxLocation, Rejection>> {
         let asked = Instant::now();
         let answer = timeout(EXPLAIN_WITHIN, self.control.get(Get { id: id.clone() })).await;
         let answer = match answer {
@@ -113,21 +115,24 @@ impl Routes {
             Ok(answer) => answer,
         };
         match self.note(answer, asked) {
-            Ok(route) => Some(Ok(route)),
+            Ok(location) => Some(Ok(location)),
             Err(ControlError::Rejected(rejection)) => Some(Err(rejection)),
             Err(_) => None,
         }
     }
 
     /// Waits until the run is ready or never will be. `None` if its worker does not say.
-    pub async fn await_run(&self, route: &Route) -> Option<RunOutcome> {
-        Workers(self.control.clone()).await_run(route.located()).await.ok()
+    pub async fn await_run(&self, location: &SandboxLocation) -> Option<RunOutcome> {
+        Workers(self.control.clone()).await_run(location.located()).await.ok()
     }
 
-    async fn refresh(self: &Arc<Self>, old: Route) -> Result<Route, ControlError> {
-        let (routes, id, asked) = (self.clone(), old.id.clone(), Instant::now());
+    async fn refresh(
+        self: &Arc<Self>,
+        old: SandboxLocation,
+    ) -> Result<SandboxLocation, ControlError> {
+        let (locations, id, asked) = (self.clone(), old.id.clone(), Instant::now());
         // It outlives the wait, or it would never get past a node that has stalled.
-        let lookup = tokio::spawn(async move { routes.locate(&id).await });
+        let lookup = tokio::spawn(async move { locations.locate(&id).await });
         match timeout(REFRESH_WITHIN, lookup).await {
             Ok(Ok(answer @ (Ok(_) | Err(ControlError::Rejected(_))))) => answer,
             _ => {
@@ -139,7 +144,7 @@ impl Routes {
         }
     }
 
-    async fn locate(&self, id: &SandboxId) -> Result<Route, ControlError> {
+    async fn locate(&self, id: &SandboxId) -> Result<SandboxLocation, ControlError> {
         let asked = Instant::now();
         let answer = match self.control.locate(Get { id: id.clone() }).await {
             // A follower may not have applied the sandbox's birth yet.
@@ -155,26 +160,28 @@ impl Routes {
         &self,
         answer: Result<Located, ControlError>,
         asked: Instant,
-    ) -> Result<Route, ControlError> {
+    ) -> Result<SandboxLocation, ControlError> {
         if let Err(ControlError::Rejected(Rejection::Ended { id, reason })) = &answer {
             self.ended(id, reason.clone());
         }
-        answer.map(|located| self.keep(Route::to(&located), asked))
+        answer.map(|located| self.keep(SandboxLocation::to(&located), asked))
     }
 
-    /// Returns the later of `route` and what is cached.
-    fn keep(&self, route: Route, read_at: Instant) -> Route {
+    /// Returns the later of `location` and what is cached.
+    fn keep(&self, location: SandboxLocation, read_at: Instant) -> SandboxLocation {
         let mut cache = self.cache.lock();
-        match cache.peek(&route.id) {
+        match cache.peek(&location.id) {
             Some(Entry::Ended { read_at, .. }) if read_at.elapsed() < ENDED_FOR => {}
-            Some(Entry::Live { route: known, read_at: known_at })
+            Some(Entry::Live { location: known, read_at: known_at })
                 if (known.started_at, known.epoch, *known_at)
-                    > (route.started_at, route.epoch, read_at) =>
+                    > (location.started_at, location.epoch, read_at) =>
             {
                 return known.clone();
             }
-            _ => drop(cache.put(route.id.clone(), Entry::Live { route: route.clone(), read_at })),
+            _ => drop(
+                cache.put(location.id.clone(), Entry::Live { location: location.clone(), read_at }),
+            ),
         }
-        route
+        location
     }
 }

@@ -31,9 +31,9 @@ use forkyard_store::{Location, Store};
 use tokio::sync::OnceCell;
 
 use crate::caller::Caller;
-use crate::locations::{Route, Routes};
+use crate::locations::{LocationCache, SandboxLocation};
 use crate::sealing::Sealing;
-use crate::tokens::{Holder, TokenKey};
+use crate::tokens::{TokenKey, TokenOwner};
 use crate::workers::Workers;
 pub use births::{CreateOptions, Forked, Idempotency, NewChild, NewFork};
 pub use captures::{NewSnapshot, Provisional};
@@ -45,7 +45,7 @@ pub use lineage::Lineage;
 pub use network::NewNetwork;
 pub use secrets::NewSecret;
 pub use start::Started;
-pub use stories::Reach;
+pub use stories::TeamScope;
 use turns::Turns;
 
 /// How long a request waits for a snapshot to reach the store.
@@ -59,11 +59,11 @@ const SETTLE_WITHIN: Duration = Duration::from_secs(5);
 pub struct Operations {
     control: Leader,
     team: TeamName,
-    holder: Holder,
+    token_owner: TokenOwner,
     may_name_secrets: bool,
     pub sealing: Arc<Sealing>,
     tokens: TokenKey,
-    routes: Arc<Routes>,
+    locations: Arc<LocationCache>,
     max_lifetime: Option<Duration>,
     workers: Workers,
     turns: Arc<Turns>,
@@ -77,7 +77,7 @@ impl Operations {
         control: Leader,
         sealing: Arc<Sealing>,
         tokens: TokenKey,
-        routes: Arc<Routes>,
+        locations: Arc<LocationCache>,
         max_lifetime: Option<Duration>,
         store: Option<Location>,
     ) -> Self {
@@ -86,11 +86,11 @@ impl Operations {
         Self {
             control,
             team,
-            holder: Holder::Unnamed,
+            token_owner: TokenOwner::Unnamed,
             may_name_secrets: false,
             sealing,
             tokens,
-            routes,
+            locations,
             max_lifetime,
             workers,
             turns,
@@ -100,13 +100,13 @@ impl Operations {
     }
 
     pub fn acting_for(&self, caller: &Caller) -> Arc<Self> {
-        let (Caller { team, key, holder, .. }, may_name_secrets) =
+        let (Caller { team, key, token_owner, .. }, may_name_secrets) =
             (caller, caller.may(Scope::Secrets));
         let control = self.control.acting_for(Some(Actor { key: *key, team: Some(team.clone()) }));
         Arc::new(Self {
             control,
             team: team.clone(),
-            holder: *holder,
+            token_owner: *token_owner,
             may_name_secrets,
             ..self.clone()
         })
@@ -161,12 +161,12 @@ impl Operations {
             match this.control.end(end).await {
                 Ok(()) => {
                     tracing::info!(sandbox = %id, "killed");
-                    this.routes.ended(&id, reason);
+                    this.locations.ended(&id, reason);
                     Ok(())
                 }
                 Err(error) => {
                     if let ControlError::Rejected(Rejection::Ended { reason, .. }) = &error {
-                        this.routes.ended(&id, reason.clone());
+                        this.locations.ended(&id, reason.clone());
                     }
                     Err(failed_write(error))
                 }
@@ -198,7 +198,7 @@ impl Operations {
         self.detached(|this| async move {
             let request = SetPolicy { id, settings };
             let located = this.when_settled(|| this.control.set_policy(request.clone())).await?;
-            this.routes.learn(&located);
+            this.locations.learn(&located);
             Ok(located)
         })
         .await
@@ -213,8 +213,8 @@ impl Operations {
     }
 
     /// Whether a route that was found without asking control is this team's.
-    pub fn owns(&self, route: &Route) -> bool {
-        route.team == self.team
+    pub fn owns(&self, location: &SandboxLocation) -> bool {
+        location.team == self.team
     }
 
     /// Succeeds if a control node leads a quorum.
@@ -228,16 +228,16 @@ impl Operations {
 
     /// Opens the sandbox's commands and files, for as long as the caller's key works.
     pub fn token_of(&self, id: &SandboxId) -> String {
-        self.tokens.access(id).token(self.holder)
+        self.tokens.access(id).token(self.token_owner)
     }
 
     fn token_digest_of(&self, id: &SandboxId) -> TokenDigest {
-        TokenDigest::of(self.tokens.access(id).token(Holder::Unnamed).as_bytes())
+        TokenDigest::of(self.tokens.access(id).token(TokenOwner::Unnamed).as_bytes())
     }
 
     /// Opens those of the sandbox's previews that are not public, and nothing else.
     pub fn traffic_token_of(&self, id: &SandboxId) -> String {
-        self.tokens.traffic(id).token(self.holder)
+        self.tokens.traffic(id).token(self.token_owner)
     }
 
     /// For a request that names none.

@@ -25,7 +25,7 @@ use forkyard_tls::Credentials;
 
 use crate::api_error::ApiError;
 use crate::keyring::Keyring;
-use crate::locations::Routes;
+use crate::locations::LocationCache;
 use crate::operations::Operations;
 use crate::stats;
 use address::Address;
@@ -34,7 +34,7 @@ use hop::Workers;
 use signature::Signature;
 
 pub struct Proxy {
-    routes: Arc<Routes>,
+    locations: Arc<LocationCache>,
     operations: Arc<Operations>,
     keys: Arc<Keyring>,
     workers: Workers,
@@ -45,7 +45,7 @@ pub struct Proxy {
 pub async fn intercept(State(proxy): State<Arc<Proxy>>, request: Request, next: Next) -> Response {
     let (address, signature) = (Address::of(&request), Signature::of(&request));
     let method = request.method().clone();
-    let (route, answer) = match (address, signature) {
+    let (location, answer) = match (address, signature) {
         (Ok(None), None) => return next.run(request).await,
         (Err(error), _) => ("proxy", Err(error)),
         (Ok(Some(address)), _) if address.port != AGENT_PORT => {
@@ -63,19 +63,19 @@ pub async fn intercept(State(proxy): State<Arc<Proxy>>, request: Request, next: 
         (Ok(Some(address)), None) => ("proxy", proxy.with_token(&address.id, request).await),
     };
     let response = answer.unwrap_or_else(refusal::marked);
-    stats::answered(&method, route, response.status());
+    stats::answered(&method, location, response.status());
     response
 }
 
 impl Proxy {
     pub fn new(
-        routes: Arc<Routes>,
+        locations: Arc<LocationCache>,
         operations: Arc<Operations>,
         keys: Arc<Keyring>,
         credentials: Credentials,
     ) -> Self {
         let directory = Directory::new(operations.clone(), keys.clone());
-        Self { routes, operations, keys, workers: Workers::new(credentials), directory }
+        Self { locations, operations, keys, workers: Workers::new(credentials), directory }
     }
 
     /// As `send`, for a caller with an API key. It is not told why a sandbox is not there, since
@@ -87,10 +87,11 @@ impl Proxy {
         port: u16,
         request: Request,
     ) -> Result<Response, ApiError> {
-        let route = self.routes.find(id).await.map_err(|error| refusal::discreet(id, error))?;
-        if !caller.owns(&route) {
+        let location =
+            self.locations.find(id).await.map_err(|error| refusal::discreet(id, error))?;
+        if !caller.owns(&location) {
             return Err(refusal::absent(id));
         }
-        self.deliver(route, port, request).await
+        self.deliver(location, port, request).await
     }
 }

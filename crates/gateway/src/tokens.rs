@@ -15,7 +15,7 @@ pub struct TokenKey([u8; 32]);
 
 /// Who a token was given to.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Holder {
+pub enum TokenOwner {
     /// The token names no key. Workers are shown this one, and so are clients at format level 1.
     #[default]
     Unnamed,
@@ -26,20 +26,22 @@ pub enum Holder {
 pub struct Grant(blake3::Hash);
 
 impl Grant {
-    pub fn token(&self, holder: Holder) -> String {
-        match holder {
-            Holder::Unnamed => self.0.to_string(),
-            Holder::Key(id) => format!("{id}{}", blake3::keyed_hash(self.0.as_bytes(), &id.0)),
+    pub fn token(&self, token_owner: TokenOwner) -> String {
+        match token_owner {
+            TokenOwner::Unnamed => self.0.to_string(),
+            TokenOwner::Key(id) => format!("{id}{}", blake3::keyed_hash(self.0.as_bytes(), &id.0)),
         }
     }
 
     /// `None` unless it is a token for this thing. Its holder's key may no longer work.
-    pub fn holder_of(&self, token: &[u8]) -> Option<Holder> {
-        let holder = match token.len() == 2 * blake3::OUT_LEN {
-            true => Holder::Unnamed,
-            false => Holder::Key(str::from_utf8(token.get(..KEY_ID_DIGITS)?).ok()?.parse().ok()?),
+    pub fn owner_of(&self, token: &[u8]) -> Option<TokenOwner> {
+        let token_owner = match token.len() == 2 * blake3::OUT_LEN {
+            true => TokenOwner::Unnamed,
+            false => {
+                TokenOwner::Key(str::from_utf8(token.get(..KEY_ID_DIGITS)?).ok()?.parse().ok()?)
+            }
         };
-        bool::from(self.token(holder).as_bytes().ct_eq(token)).then_some(holder)
+        bool::from(self.token(token_owner).as_bytes().ct_eq(token)).then_some(token_owner)
     }
 }
 
@@ -88,16 +90,26 @@ impl TokenKey {
     }
 
     /// A token that says `claim` of a team, for one `purpose`.
-    pub fn sign(&self, purpose: &str, team: &TeamName, claim: &str, holder: Holder) -> String {
+    pub fn sign(
+        &self,
+        purpose: &str,
+        team: &TeamName,
+        claim: &str,
+        token_owner: TokenOwner,
+    ) -> String {
         let signed = format!("{team}~{claim}");
-        format!("{signed}~{}", self.grant(purpose, &signed).token(holder))
+        format!("{signed}~{}", self.grant(purpose, &signed).token(token_owner))
     }
 
-    pub fn verify<'a>(&self, purpose: &str, token: &'a str) -> Option<(TeamName, &'a str, Holder)> {
+    pub fn verify<'a>(
+        &self,
+        purpose: &str,
+        token: &'a str,
+    ) -> Option<(TeamName, &'a str, TokenOwner)> {
         let (signed, proof) = token.rsplit_once('~')?;
-        let holder = self.grant(purpose, signed).holder_of(proof.as_bytes())?;
+        let token_owner = self.grant(purpose, signed).owner_of(proof.as_bytes())?;
         let (team, claim) = signed.split_once('~')?;
-        Some((team.parse().ok()?, claim, holder))
+        Some((team.parse().ok()?, claim, token_owner))
     }
 
     fn grant(&self, purpose: &str, subject: &str) -> Grant {
@@ -113,18 +125,20 @@ impl TokenKey {
 mod tests {
     use super::*;
 
-    const KEY: Holder = Holder::Key(KeyId([1; 16]));
+    const KEY: TokenOwner = TokenOwner::Key(KeyId([1; 16]));
 
     fn tokens(secret: &str) -> TokenKey {
         TokenKey::new(&secret.repeat(MIN_SECRET_BYTES)).unwrap()
     }
 
     #[test]
-    fn a_token_depends_on_the_secret_the_id_and_the_holder_alone() {
-        let token =
-            |secret, id: &str, holder| tokens(secret).access(&id.parse().unwrap()).token(holder);
+    fn a_token_depends_on_the_secret_the_id_and_the_token_owner_alone() {
+        let token = |secret, id: &str, token_owner| {
+            tokens(secret).access(&id.parse().unwrap()).token(token_owner)
+        };
         assert_eq!(token("s", "a", KEY), token("s", "a", KEY));
-        for other in [token("s", "b", KEY), token("t", "a", KEY), token("s", "a", Holder::Unnamed)]
+        for other in
+            [token("s", "b", KEY), token("t", "a", KEY), token("s", "a", TokenOwner::Unnamed)]
         {
             assert_ne!(token("s", "a", KEY), other);
         }
@@ -132,26 +146,26 @@ mod tests {
     }
 
     #[test]
-    fn a_token_cannot_shed_its_holder_or_take_another() {
+    fn a_token_cannot_shed_its_token_owner_or_take_another() {
         let grant = tokens("s").access(&"a".parse().unwrap());
         let token = grant.token(KEY);
-        assert_eq!(grant.holder_of(token.as_bytes()), Some(KEY));
+        assert_eq!(grant.owner_of(token.as_bytes()), Some(KEY));
         let proof = &token[KEY_ID_DIGITS..];
         for changed in [proof, &format!("{}{proof}", KeyId([2; 16])), &token[1..], "", "é"] {
-            assert_eq!(grant.holder_of(changed.as_bytes()), None);
+            assert_eq!(grant.owner_of(changed.as_bytes()), None);
         }
     }
 
     #[test]
     fn the_first_releases_tokens_are_accepted() {
         let (tokens, id) = (tokens("s"), "a".parse().unwrap());
-        let holder = |grant: Grant, token: &str| grant.holder_of(token.as_bytes());
+        let token_owner = |grant: Grant, token: &str| grant.owner_of(token.as_bytes());
         let access = "24a903efd7db47934205b00374c617fcb7a8482b9a90eda5071c7f0745faa858";
         let traffic = "af6d5bc21240281525fb8146b736dcefc396cf42764ca960e32b9f4449bbb4e6";
         let volume = "lab~v~c82f97f595181751193aa4a38bc0470224f3b983cbda25e5cf1bb4c482fbd2dc";
-        assert_eq!(holder(tokens.access(&id), access), Some(Holder::Unnamed));
-        assert_eq!(holder(tokens.traffic(&id), traffic), Some(Holder::Unnamed));
-        let said = ("lab".parse().unwrap(), "v", Holder::Unnamed);
+        assert_eq!(token_owner(tokens.access(&id), access), Some(TokenOwner::Unnamed));
+        assert_eq!(token_owner(tokens.traffic(&id), traffic), Some(TokenOwner::Unnamed));
+        let said = ("lab".parse().unwrap(), "v", TokenOwner::Unnamed);
         assert_eq!(tokens.verify("forkyard volume token v1", volume), Some(said));
     }
 }

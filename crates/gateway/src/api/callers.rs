@@ -167,7 +167,7 @@ pub async fn identify(
         Some(Known::Configured(key, id)) => Ok(Caller {
             team: TeamName::default(),
             key,
-            holder: keyring.holder(id),
+            token_owner: keyring.token_owner(id),
             scopes: Scope::ALL.into(),
         }),
         Some(Known::Issued(key)) if key.revoked_at.is_some() => {
@@ -176,9 +176,12 @@ pub async fn identify(
         Some(Known::Issued(key)) if key.expires_at <= UnixMillis::from(SystemTime::now()) => {
             Err(refused("the API key has expired"))
         }
-        Some(Known::Issued(ApiKey { team, id, scopes, .. })) => {
-            Ok(Caller { team, key: KeyRef::Issued(id), holder: keyring.holder(id), scopes })
-        }
+        Some(Known::Issued(ApiKey { team, id, scopes, .. })) => Ok(Caller {
+            team,
+            key: KeyRef::Issued(id),
+            token_owner: keyring.token_owner(id),
+            scopes,
+        }),
         None if keyring.is_filled() => Err(refused("the API key is not one of this region's")),
         None => Err(ApiError::new(
             StatusCode::SERVICE_UNAVAILABLE,

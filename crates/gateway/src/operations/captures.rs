@@ -50,7 +50,7 @@ impl Operations {
                 Err(error) if matches!(error.rejection(), Some(Rejection::Paused(_))) => Err(error),
                 Err(error) => return Err(error),
             };
-            let now = this.get(id.clone()).await.inspect(|now| _ = this.routes.learn(now));
+            let now = this.get(id.clone()).await.inspect(|now| _ = this.locations.learn(now));
             // If control's first answer was lost, the pause that was in the way was this one.
             if !now.is_ok_and(|now| now.sandbox.snapshot == snapshot) {
                 outcome?;

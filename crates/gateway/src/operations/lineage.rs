@@ -49,7 +49,7 @@ impl Operations {
             let end = EndFamily { root: root.clone(), request };
             let killed = this.control.end_family(end).await.map_err(failed_write)?;
             for id in &killed {
-                this.routes.ended(id, EndReason::Killed { request });
+                this.locations.ended(id, EndReason::Killed { request });
             }
             tracing::info!(sandbox = %root, count = killed.len(), "killed with its descendants");
             Ok(killed)

@@ -66,7 +66,7 @@ impl Operations {
             };
             let cause = match fate {
                 Ok(Fate::Ready(timings)) => {
-                    self.routes.learn(&located);
+                    self.locations.learn(&located);
                     tracing::info!(sandbox = %id, worker = %located.sandbox.worker, "ready");
                     return Ok(Started { located, timings });
                 }
@@ -122,7 +122,7 @@ impl Operations {
             Ok(started) => started,
             Err(_) => Err(OperationError::NotStarted { id, reason: too_slow() }),
         };
-        started.inspect(|started| _ = self.routes.learn(&started.located))
+        started.inspect(|started| _ = self.locations.learn(&started.located))
     }
 
     /// Waits until the run is ready, or its owner or its worker has put something in its place.
@@ -195,9 +195,9 @@ impl Operations {
             _ = end(&self.control, id, Some(run.sandbox.epoch), reason).await;
         }
         match current().await {
-            Ok(now) => _ = self.routes.learn(&now),
+            Ok(now) => _ = self.locations.learn(&now),
             Err(ControlError::Rejected(Rejection::Ended { reason, .. })) => {
-                self.routes.ended(id, reason);
+                self.locations.ended(id, reason);
             }
             Err(_) => {}
         }

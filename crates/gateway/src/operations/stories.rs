@@ -27,7 +27,7 @@ static READS: Semaphore = Semaphore::const_new(16);
 
 /// Whose sandboxes a request may learn of.
 #[derive(Clone, Copy)]
-pub enum Reach {
+pub enum TeamScope {
     OwnTeam,
     /// For a route that needs the scope `operator`.
     Region,
@@ -42,14 +42,19 @@ pub struct Story {
 }
 
 impl Operations {
-    pub async fn story(&self, reach: Reach, id: SandboxId, before: UnixMillis) -> Outcome<Story> {
-        let recent_story = self.recent_story(reach, &id).await?;
+    pub async fn story(
+        &self,
+        scope: TeamScope,
+        id: SandboxId,
+        before: UnixMillis,
+    ) -> Outcome<Story> {
+        let recent_story = self.recent_story(scope, &id).await?;
         self.gather(recent_story, id, before).await
     }
 
     /// With the bytes that it has stored.
-    pub async fn spent_by(&self, reach: Reach, id: SandboxId) -> Outcome<(ReservedTime, u64)> {
-        let recent_story = self.recent_story(reach, &id).await?;
+    pub async fn spent_by(&self, scope: TeamScope, id: SandboxId) -> Outcome<(ReservedTime, u64)> {
+        let recent_story = self.recent_story(scope, &id).await?;
         let stored_bytes = recent_story.stored_bytes;
         if let Some(spent) =
             recent_story.spent.or(recent_story.lines.iter().find_map(|line| line.spent))
@@ -64,19 +69,19 @@ impl Operations {
         Ok((spent.ok_or(Rejection::UnknownSandbox(id))?, stored_bytes))
     }
 
-    pub async fn spending(&self, reach: Reach) -> Outcome<UsageByTeam> {
-        let (control, team) = self.reaching(reach);
+    pub async fn spending(&self, scope: TeamScope) -> Outcome<UsageByTeam> {
+        let (control, team) = self.reaching(scope);
         Ok(control.spending(GetUsage { team }).await?)
     }
 
     /// Waits a while for lifecycle lines after that number. With none, it finds the present number.
-    pub async fn happenings(&self, reach: Reach, after: Option<u64>) -> Outcome<StoryUpdate> {
-        let (control, team) = self.reaching(reach);
+    pub async fn happenings(&self, scope: TeamScope, after: Option<u64>) -> Outcome<StoryUpdate> {
+        let (control, team) = self.reaching(scope);
         Ok(control.follow(Follow { team, after }).await?.unwrap_or_default())
     }
 
-    async fn recent_story(&self, reach: Reach, id: &SandboxId) -> Outcome<RecentStory> {
-        let (control, team) = self.reaching(reach);
+    async fn recent_story(&self, scope: TeamScope, id: &SandboxId) -> Outcome<RecentStory> {
+        let (control, team) = self.reaching(scope);
         Ok(control.recent_story(GetRecentStory { team, id: id.clone() }).await?)
     }
 
@@ -132,12 +137,12 @@ impl Operations {
         stored.map_err(OperationError::Store)
     }
 
-    pub fn confined_to(&self, reach: Reach) -> Option<TeamName> {
-        matches!(reach, Reach::OwnTeam).then(|| self.team.clone())
+    pub fn confined_to(&self, scope: TeamScope) -> Option<TeamName> {
+        matches!(scope, TeamScope::OwnTeam).then(|| self.team.clone())
     }
 
-    fn reaching(&self, reach: Reach) -> (Leader, Option<TeamName>) {
-        match self.confined_to(reach) {
+    fn reaching(&self, scope: TeamScope) -> (Leader, Option<TeamName>) {
+        match self.confined_to(scope) {
             None => (self.control.acting_for(None), None),
             team => (self.control.clone(), team),
         }

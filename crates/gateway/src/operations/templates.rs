@@ -15,7 +15,7 @@ use forkyard_rpc::control::{
 use tokio::io::AsyncBufRead;
 
 use super::{Operations, Outcome, failed_write};
-use crate::tokens::Holder;
+use crate::tokens::TokenOwner;
 
 const TICKET: &str = "forkyard upload ticket v1";
 /// For the upload to begin.
@@ -99,17 +99,17 @@ impl Operations {
             TICKET,
             &self.team,
             &format!("{}~{until}", key_of_upload(hash)),
-            self.holder,
+            self.token_owner,
         )
     }
 
-    pub fn upload_of(&self, ticket: &str) -> Option<(TeamName, CacheKey, Holder)> {
-        let (team, claim, holder) = self.tokens.verify(TICKET, ticket)?;
+    pub fn upload_of(&self, ticket: &str) -> Option<(TeamName, CacheKey, TokenOwner)> {
+        let (team, claim, token_owner) = self.tokens.verify(TICKET, ticket)?;
         let (key, until) = claim.split_once('~')?;
         (UnixMillis(until.parse().ok()?) > SystemTime::now().into()).then_some((
             team,
             key.parse().ok()?,
-            holder,
+            token_owner,
         ))
     }
 

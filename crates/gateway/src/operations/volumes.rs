@@ -7,7 +7,7 @@ use forkyard_store::Store;
 use forkyard_volume::Access;
 
 use super::{OperationError, Operations, Outcome, failed_write};
-use crate::tokens::Holder;
+use crate::tokens::TokenOwner;
 
 const TOKEN: &str = "forkyard volume token v1";
 
@@ -41,12 +41,12 @@ impl Operations {
 
     /// It opens that volume's contents for as long as the caller's key works.
     pub fn volume_token(&self, id: VolumeId) -> String {
-        self.tokens.sign(TOKEN, &self.team, &id.to_string(), self.holder)
+        self.tokens.sign(TOKEN, &self.team, &id.to_string(), self.token_owner)
     }
 
-    pub fn volume_of(&self, token: &str) -> Option<(TeamName, VolumeId, Holder)> {
-        let (team, id, holder) = self.tokens.verify(TOKEN, token)?;
-        Some((team, id.parse().ok()?, holder))
+    pub fn volume_of(&self, token: &str) -> Option<(TeamName, VolumeId, TokenOwner)> {
+        let (team, id, token_owner) = self.tokens.verify(TOKEN, token)?;
+        Some((team, id.parse().ok()?, token_owner))
     }
 
     pub async fn access(&self) -> Outcome<Access> {

@@ -12,8 +12,8 @@ use super::signature::{self, Signature};
 use super::{Proxy, refusal};
 use crate::api_error::ApiError;
 use crate::keyring::{self, Revocation};
-use crate::locations::Route;
-use crate::tokens::{Grant, Holder};
+use crate::locations::SandboxLocation;
+use crate::tokens::{Grant, TokenOwner};
 
 pub const ACCESS_TOKEN_HEADER: &str = "x-access-token";
 pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
@@ -24,8 +24,9 @@ impl Proxy {
         id: &SandboxId,
         request: Request,
     ) -> Result<Response, ApiError> {
-        let holder = self.access_holder(id, &request).ok_or_else(|| no_access_token(id))?;
-        self.send_to_agent(id, holder, request).await
+        let token_owner =
+            self.access_token_owner(id, &request).ok_or_else(|| no_access_token(id))?;
+        self.send_to_agent(id, token_owner, request).await
     }
 
     pub(super) async fn preview(
@@ -33,24 +34,25 @@ impl Proxy {
         Address { id, port }: Address,
         request: Request,
     ) -> Result<Response, ApiError> {
-        let access = self.access_holder(&id, &request);
+        let access = self.access_token_owner(&id, &request);
         let traffic = shown(&request, TRAFFIC_TOKEN_HEADER, &self.operations.tokens().traffic(&id));
-        let mut holders = Vec::new();
+        let mut token_owners = Vec::new();
         // It runs any code that it is sent. With calls on contexts, the SDK sends only the traffic token.
         if port == INTERPRETER_PORT && request.uri().path().split('/').nth(1) != Some("contexts") {
-            holders.push(access.ok_or_else(|| no_access_token(&id))?);
+            token_owners.push(access.ok_or_else(|| no_access_token(&id))?);
         }
-        let route = self.routes.find(&id).await.map_err(|error| refusal::discreet(&id, error))?;
-        if route.spec.policy.private_preview {
-            holders.push(traffic.ok_or_else(|| private(&id))?);
-        } else if holders.is_empty() && self.controls_a_stock_template(&route, port) {
-            holders.push(access.or(traffic).ok_or_else(|| never_public(&id, port))?);
+        let location =
+            self.locations.find(&id).await.map_err(|error| refusal::discreet(&id, error))?;
+        if location.spec.policy.private_preview {
+            token_owners.push(traffic.ok_or_else(|| private(&id))?);
+        } else if token_owners.is_empty() && self.controls_a_stock_template(&location, port) {
+            token_owners.push(access.or(traffic).ok_or_else(|| never_public(&id, port))?);
         }
         let mut revocation = None;
-        for holder in holders {
-            revocation = revocation.or(self.keys.check_holder(holder).await?);
+        for token_owner in token_owners {
+            revocation = revocation.or(self.keys.check_token_owner(token_owner).await?);
         }
-        self.deliver_until(revocation, route, port, request).await
+        self.deliver_until(revocation, location, port, request).await
     }
 
     pub(super) async fn signed(
@@ -63,7 +65,7 @@ impl Proxy {
             Some(Address { id, .. }) => self.signer_in(&id, &signature).await.map(|it| (id, it)),
             None => self.directory.signer_of(signature).await?,
         };
-        let (id, holder) = signer.ok_or_else(|| {
+        let (id, token_owner) = signer.ok_or_else(|| {
             ApiError::new(
                 StatusCode::UNAUTHORIZED,
                 "the signature is not valid for this path, user, method and expiry, or its \
@@ -71,34 +73,34 @@ impl Proxy {
             )
         })?;
         *request.uri_mut() = signature::unsigned(request.uri()).map_err(ApiError::bad_request)?;
-        self.send_to_agent(&id, holder, request).await
+        self.send_to_agent(&id, token_owner, request).await
     }
 
-    fn access_holder(&self, id: &SandboxId, request: &Request) -> Option<Holder> {
+    fn access_token_owner(&self, id: &SandboxId, request: &Request) -> Option<TokenOwner> {
         shown(request, ACCESS_TOKEN_HEADER, &self.operations.tokens().access(id))
     }
 
-    fn controls_a_stock_template(&self, route: &Route, port: u16) -> bool {
+    fn controls_a_stock_template(&self, location: &SandboxLocation, port: u16) -> bool {
         match port {
             // A gateway of the first release gives a public sandbox's clients no traffic token.
             INTERPRETER_PORT => !self.keys.is_at_first_level(),
             // Any other template may have been built on the browser's.
-            _ => BROWSER_PORTS.contains(&port) && route.template != TemplateName::base(),
+            _ => BROWSER_PORTS.contains(&port) && location.template != TemplateName::base(),
         }
     }
 
     /// Whose token for a sandbox made a signature.
-    async fn signer_in(&self, id: &SandboxId, signature: &Signature) -> Option<Holder> {
+    async fn signer_in(&self, id: &SandboxId, signature: &Signature) -> Option<TokenOwner> {
         let grant = self.operations.tokens().access(id);
         for is_again in [false, true] {
             if is_again {
                 // Another gateway may have issued its key a moment ago.
                 self.keys.refresh().await;
             }
-            let holders = Vec::from_iter(self.keys.holders().all());
-            for holder in holders {
-                if signature.was_made_with(&grant.token(holder)) {
-                    return Some(holder);
+            let token_owners = Vec::from_iter(self.keys.token_owners().all());
+            for token_owner in token_owners {
+                if signature.was_made_with(&grant.token(token_owner)) {
+                    return Some(token_owner);
                 }
                 consume_budget().await;
             }
@@ -111,32 +113,32 @@ impl Proxy {
     async fn send_to_agent(
         &self,
         id: &SandboxId,
-        holder: Holder,
+        token_owner: TokenOwner,
         request: Request,
     ) -> Result<Response, ApiError> {
-        let revocation = self.keys.check_holder(holder).await?;
-        let route = self.routes.find(id).await.map_err(refusal::unrouted)?;
-        self.deliver_until(revocation, route, AGENT_PORT, request).await
+        let revocation = self.keys.check_token_owner(token_owner).await?;
+        let location = self.locations.find(id).await.map_err(refusal::unrouted)?;
+        self.deliver_until(revocation, location, AGENT_PORT, request).await
     }
 
     /// The revocation ends the request and, as one of the request's extensions, its answer.
     async fn deliver_until(
         &self,
         revocation: Option<Revocation>,
-        route: Route,
+        location: SandboxLocation,
         port: u16,
         mut request: Request,
     ) -> Result<Response, ApiError> {
         request.extensions_mut().insert(revocation.clone());
         let (revocation, delivery) =
-            (revocation.unwrap_or_default(), self.deliver(route, port, request));
+            (revocation.unwrap_or_default(), self.deliver(location, port, request));
         revocation.run_until_cancelled(delivery).await.unwrap_or_else(|| Err(keyring::revoked()))
     }
 }
 
 /// The holder of the token that a request has in a header.
-fn shown(request: &Request, header: &str, grant: &Grant) -> Option<Holder> {
-    request.headers().get_all(header).iter().find_map(|token| grant.holder_of(token.as_bytes()))
+fn shown(request: &Request, header: &str, grant: &Grant) -> Option<TokenOwner> {
+    request.headers().get_all(header).iter().find_map(|token| grant.owner_of(token.as_bytes()))
 }
 
 fn no_access_token(id: &SandboxId) -> ApiError {

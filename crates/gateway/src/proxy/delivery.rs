@@ -24,9 +24,9 @@ use super::{Proxy, checkpoint, refusal, relay};
 use crate::api_error::ApiError;
 use crate::caller::API_KEY_HEADER;
 use crate::keyring::Revocation;
-use crate::locations::{Route, Routes};
+use crate::locations::{LocationCache, SandboxLocation};
 use crate::operations::OperationError;
-use crate::tokens::Holder;
+use crate::tokens::TokenOwner;
 
 const MAX_ATTEMPTS: usize = 6;
 /// For a run that another request is starting.
@@ -37,12 +37,12 @@ const CATCH_UP: Duration = Duration::from_millis(50);
 impl Proxy {
     pub(super) async fn deliver(
         &self,
-        route: Route,
+        location: SandboxLocation,
         port: u16,
         request: Request,
     ) -> Result<Response, ApiError> {
         let mut taken = None;
-        let answer = self.send(route, port, request, &mut taken).await;
+        let answer = self.send(location, port, request, &mut taken).await;
         if let Some(Taken { checkpoint, may_have_run, .. }) = taken {
             self.operations.resolve_checkpoint(checkpoint, may_have_run).await;
         }
@@ -51,21 +51,21 @@ impl Proxy {
 
     async fn send(
         &self,
-        mut route: Route,
+        mut location: SandboxLocation,
         port: u16,
         mut request: Request,
         taken: &mut Option<Taken>,
     ) -> Result<Response, ApiError> {
         let upgrade = request.extensions_mut().remove::<OnUpgrade>();
         let revocation = request.extensions_mut().remove::<Option<Revocation>>().flatten();
-        let mut parcel = self.pack(&route, port, request, upgrade.is_some()).await?;
+        let mut parcel = self.pack(&location, port, request, upgrade.is_some()).await?;
         for _ in 0..MAX_ATTEMPTS {
-            route = self.running(route).await?;
-            let used = self.operations.used(route.located()).await;
-            if !self.checkpoint(&mut route, &mut parcel, taken).await? {
+            location = self.running(location).await?;
+            let used = self.operations.used(location.located()).await;
+            if !self.checkpoint(&mut location, &mut parcel, taken).await? {
                 continue;
             }
-            let mut attempt = self.workers.attempt(&route, &parcel).await;
+            let mut attempt = self.workers.attempt(&location, &parcel).await;
             if let Some(taken) = taken {
                 taken.may_have_run |= match &mut attempt {
                     Ok(response) => !checkpoint::is_refusal(response).await,
@@ -74,22 +74,22 @@ impl Proxy {
             }
             let miss = match attempt {
                 Ok(response) => {
-                    let routes = self.routes.clone();
+                    let locations = self.locations.clone();
                     return Ok(relay::answer(
-                        response, upgrade, revocation, routes, route, port, used,
+                        response, upgrade, revocation, locations, location, port, used,
                     ));
                 }
                 Err(miss) => miss,
             };
-            route = self.reroute(&route, &mut parcel, miss).await?;
+            location = self.reroute(&location, &mut parcel, miss).await?;
         }
-        Err(refusal::missed(&route, port, &Miss::NoRun))
+        Err(refusal::missed(&location, port, &Miss::NoRun))
     }
 
     /// Takes out what no guest may see. A server in one may use the same names for its own keys.
     async fn pack(
         &self,
-        route: &Route,
+        location: &SandboxLocation,
         port: u16,
         request: Request,
         upgrading: bool,
@@ -105,14 +105,14 @@ impl Proxy {
         if port == AGENT_PORT {
             headers.remove(ACCESS_TOKEN_HEADER);
         }
-        let grants = [tokens.access(&route.id), tokens.traffic(&route.id)];
-        let token = grants[0].token(Holder::Unnamed);
+        let grants = [tokens.access(&location.id), tokens.traffic(&location.id)];
+        let token = grants[0].token(TokenOwner::Unnamed);
         let is_secret = |value: &HeaderValue| {
             let whole = value.as_bytes();
             let after_scheme = whole.splitn(2, |byte| *byte == b' ').last().unwrap_or(whole);
             [whole, after_scheme.trim_ascii()].into_iter().any(|value| {
                 self.keys.find(value).is_some()
-                    || grants.iter().any(|grant| grant.holder_of(value).is_some())
+                    || grants.iter().any(|grant| grant.owner_of(value).is_some())
             })
         };
         for name in [API_KEY_HEADER, ACCESS_TOKEN_HEADER, "authorization"] {
@@ -124,35 +124,35 @@ impl Proxy {
         Ok(Parcel { method: head.method, path, headers, body, port, token })
     }
 
-    async fn running(&self, route: Route) -> Result<Route, ApiError> {
-        if route.is_running() {
-            return Ok(route);
+    async fn running(&self, location: SandboxLocation) -> Result<SandboxLocation, ApiError> {
+        if location.is_running() {
+            return Ok(location);
         }
-        let route = self.routes.doubt(&route.id).await.unwrap_or(Ok(route));
-        let mut route = route.map_err(refusal::gone)?;
-        if route.transit.is_some() {
-            let landed = self.operations.landed(route.id.clone()).await;
-            route = self.routes.learn(&landed.map_err(refuse)?);
+        let location = self.locations.doubt(&location.id).await.unwrap_or(Ok(location));
+        let mut location = location.map_err(refusal::gone)?;
+        if location.transit.is_some() {
+            let landed = self.operations.landed(location.id.clone()).await;
+            location = self.locations.learn(&landed.map_err(refuse)?);
         }
-        let policy = route.spec.policy;
-        if route.is_running() {
-            return Ok(route);
+        let policy = location.spec.policy;
+        if location.is_running() {
+            return Ok(location);
         } else if !policy.wake_on_traffic {
-            return Err(refusal::paused(&route));
+            return Err(refusal::paused(&location));
         }
-        let woken = self.operations.wake(route.id.clone(), policy).await;
-        Ok(self.routes.learn(&woken.map_err(refuse)?))
+        let woken = self.operations.wake(location.id.clone(), policy).await;
+        Ok(self.locations.learn(&woken.map_err(refuse)?))
     }
 
     /// Takes a checkpoint if one is due. False if the route has to be tried anew.
     async fn checkpoint(
         &self,
-        route: &mut Route,
+        location: &mut SandboxLocation,
         parcel: &mut Parcel,
         taken: &mut Option<Taken>,
     ) -> Result<bool, ApiError> {
-        let wanted = |route: &Route| route.spec.policy.checkpoints > 0;
-        if !wanted(route) || !checkpoint::starts_a_command(parcel) {
+        let wanted = |location: &SandboxLocation| location.spec.policy.checkpoints > 0;
+        if !wanted(location) || !checkpoint::starts_a_command(parcel) {
             return Ok(true);
         }
         if let Some(Taken { epoch, checkpoint, .. }) = taken {
@@ -160,21 +160,22 @@ impl Proxy {
             // Control orders the capture from the current run, even if the route was stale.
             let holds =
                 |now: Located| now.sandbox.checkpoints.iter().any(|c| c.snapshot == snapshot);
-            if epoch == route.epoch || self.operations.get(route.id.clone()).await.is_ok_and(holds)
+            if epoch == location.epoch
+                || self.operations.get(location.id.clone()).await.is_ok_and(holds)
             {
                 return Ok(true);
             }
         }
         let label = checkpoint::label(parcel).await?;
-        match self.operations.checkpoint(route.id.clone(), label).await {
+        match self.operations.checkpoint(location.id.clone(), label).await {
             Ok(checkpoint) => {
-                *taken = Some(Taken { epoch: route.epoch, checkpoint, may_have_run: false });
+                *taken = Some(Taken { epoch: location.epoch, checkpoint, may_have_run: false });
                 Ok(true)
             }
-            Err(error) => match self.routes.doubt(&route.id).await {
+            Err(error) => match self.locations.doubt(&location.id).await {
                 Some(Err(rejection)) => Err(refusal::gone(rejection)),
-                Some(Ok(now)) if !now.continues(route) || !wanted(&now) => {
-                    *route = now;
+                Some(Ok(now)) if !now.continues(location) || !wanted(&now) => {
+                    *location = now;
                     Ok(false)
                 }
                 _ => Err(ApiError::from(error)
@@ -186,31 +187,33 @@ impl Proxy {
     /// Where to send the request next, or why not to.
     async fn reroute(
         &self,
-        route: &Route,
+        location: &SandboxLocation,
         parcel: &mut Parcel,
         miss: Miss,
-    ) -> Result<Route, ApiError> {
-        let missed = refusal::missed(route, parcel.port, &miss);
+    ) -> Result<SandboxLocation, ApiError> {
+        let missed = refusal::missed(location, parcel.port, &miss);
         // A guest can break an upload as often as it likes, so only its client is told of that.
         if let Miss::Unreachable(cause) = &miss {
-            let (sandbox, worker) = (&route.id, &route.worker);
+            let (sandbox, worker) = (&location.id, &location.worker);
             tracing::warn!(%sandbox, %worker, cause, "a request did not get through");
         }
         let (now, unseen) = match miss {
             Miss::PortClosed | Miss::Busy | Miss::BadToken => return Err(missed),
-            Miss::NoRun => (fate(&self.routes, route, START_WITHIN).await, true),
-            Miss::NoAnswer => (fate(&self.routes, route, relay::EXPLAIN_WITHIN).await, false),
-            Miss::Unreachable(_) => (self.routes.doubt(&route.id).await, true),
-            Miss::Broken(_) => (self.routes.doubt(&route.id).await, false),
+            Miss::NoRun => (fate(&self.locations, location, START_WITHIN).await, true),
+            Miss::NoAnswer => (fate(&self.locations, location, relay::EXPLAIN_WITHIN).await, false),
+            Miss::Unreachable(_) => (self.locations.doubt(&location.id).await, true),
+            Miss::Broken(_) => (self.locations.doubt(&location.id).await, false),
         };
         let repeatable = (unseen || parcel.method.is_safe()) && parcel.body.is_whole();
         let refused = match now {
             Some(Err(rejection)) => refusal::gone(rejection),
-            Some(Ok(now)) if now.continues(route) && repeatable && matches!(miss, Miss::NoRun) => {
+            Some(Ok(now))
+                if now.continues(location) && repeatable && matches!(miss, Miss::NoRun) =>
+            {
                 sleep(CATCH_UP).await;
                 return Ok(now);
             }
-            Some(Ok(now)) if now.continues(route) => missed,
+            Some(Ok(now)) if now.continues(location) => missed,
             Some(Ok(now)) if repeatable => return Ok(now),
             Some(Ok(now)) if now.is_running() => refusal::rolled_over(&now),
             Some(Ok(now)) => refusal::paused(&now),
@@ -223,15 +226,17 @@ impl Proxy {
 /// What has become of a run that did not answer. If control still has it running, its worker may
 /// know better: it may be starting, or have failed a moment ago.
 pub async fn fate(
-    routes: &Routes,
-    route: &Route,
+    locations: &LocationCache,
+    location: &SandboxLocation,
     patience: Duration,
-) -> Option<Result<Route, Rejection>> {
-    match routes.doubt(&route.id).await? {
-        Ok(now) if now.continues(route) => match timeout(patience, routes.await_run(&now)).await {
-            Ok(Some(RunOutcome::Ready(_))) | Err(_) => Some(Ok(now)),
-            Ok(_) => routes.doubt(&route.id).await,
-        },
+) -> Option<Result<SandboxLocation, Rejection>> {
+    match locations.doubt(&location.id).await? {
+        Ok(now) if now.continues(location) => {
+            match timeout(patience, locations.await_run(&now)).await {
+                Ok(Some(RunOutcome::Ready(_))) | Err(_) => Some(Ok(now)),
+                Ok(_) => locations.doubt(&location.id).await,
+            }
+        }
         changed => Some(changed),
     }
 }

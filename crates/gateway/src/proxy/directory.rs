@@ -20,9 +20,9 @@ use tokio::time::{Instant, sleep_until};
 
 use super::signature::Signature;
 use crate::api_error::ApiError;
-use crate::keyring::{Holders, Keyring};
+use crate::keyring::{Keyring, TokenOwners};
 use crate::operations::{OperationError, Operations, Outcome};
-use crate::tokens::{Holder, TokenKey};
+use crate::tokens::{TokenKey, TokenOwner};
 
 /// Only the newest are searched.
 const MAX_SANDBOXES: usize = 100_000;
@@ -40,7 +40,7 @@ const LIST_ALL_EVERY: Duration = Duration::from_secs(60);
 const OVERLAP_MILLIS: u64 = 10_000;
 
 type Ids = BTreeMap<TeamName, BTreeSet<SandboxId>>;
-type Signer = (SandboxId, Holder);
+type Signer = (SandboxId, TokenOwner);
 
 pub struct Directory {
     operations: Arc<Operations>,
@@ -69,9 +69,9 @@ impl Directory {
     pub async fn signer_of(&self, signature: Signature) -> Result<Option<Signer>, ApiError> {
         let Some(digest) = signature.digest else { return Ok(None) };
         let known = self.found.lock().get(&digest).cloned();
-        if let Some((id, holder)) = known {
-            let token = self.operations.tokens().access(&id).token(holder);
-            return Ok(signature.was_made_with(&token).then_some((id, holder)));
+        if let Some((id, token_owner)) = known {
+            let token = self.operations.tokens().access(&id).token(token_owner);
+            return Ok(signature.was_made_with(&token).then_some((id, token_owner)));
         }
         let place = self.queue.clone().try_acquire_owned().map_err(|_| {
             ApiError::new(
@@ -101,10 +101,10 @@ impl Listing {
         arrived: Instant,
     ) -> Outcome<Option<Signer>> {
         loop {
-            let (ids, holders) = (self.ids.clone(), keys.holders());
+            let (ids, token_owners) = (self.ids.clone(), keys.token_owners());
             let (tokens, signature) = (operations.tokens().clone(), signature.clone());
             let signer =
-                tokio::task::spawn_blocking(move || find(&ids, &holders, &tokens, &signature));
+                tokio::task::spawn_blocking(move || find(&ids, &token_owners, &tokens, &signature));
             let signer = signer.await?;
             if signer.is_some() || self.began >= Some(arrived) {
                 return Ok(signer);
@@ -150,19 +150,24 @@ impl Listing {
 
 /// Tries every team's first holder, then every team's second, and so on. So it is the team with too
 /// many keys, and no other, whose last ones the bound leaves out.
-fn find(ids: &Ids, holders: &Holders, tokens: &TokenKey, signature: &Signature) -> Option<Signer> {
-    let mut teams = VecDeque::from_iter(ids.iter().map(|(team, ids)| (ids, holders.of(team))));
+fn find(
+    ids: &Ids,
+    token_owners: &TokenOwners,
+    tokens: &TokenKey,
+    signature: &Signature,
+) -> Option<Signer> {
+    let mut teams = VecDeque::from_iter(ids.iter().map(|(team, ids)| (ids, token_owners.of(team))));
     let mut tried = 0;
     while tried < MAX_TOKENS {
-        let (ids, mut holders) = teams.pop_front()?;
-        let Some(holder) = holders.next() else { continue };
+        let (ids, mut token_owners) = teams.pop_front()?;
+        let Some(token_owner) = token_owners.next() else { continue };
         if let Some(id) =
-            ids.iter().find(|id| signature.was_made_with(&tokens.access(id).token(holder)))
+            ids.iter().find(|id| signature.was_made_with(&tokens.access(id).token(token_owner)))
         {
-            return Some((id.clone(), holder));
+            return Some((id.clone(), token_owner));
         }
         tried += ids.len();
-        teams.push_back((ids, holders));
+        teams.push_back((ids, token_owners));
     }
     None
 }

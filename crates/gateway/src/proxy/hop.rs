@@ -19,7 +19,7 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::replay::Replay;
-use crate::locations::Route;
+use crate::locations::SandboxLocation;
 
 /// Headers with this prefix pass between nodes alone.
 const INTERNAL_PREFIX: &str = "forkyard-";
@@ -91,13 +91,17 @@ impl Workers {
         self.clients.lock().get_or_insert_ref(worker, open).clone()
     }
 
-    pub async fn attempt(&self, route: &Route, parcel: &Parcel) -> Result<Response, Miss> {
-        let mut request = address(route, parcel).map_err(|error| {
-            let address = &route.located().addresses.proxy;
+    pub async fn attempt(
+        &self,
+        location: &SandboxLocation,
+        parcel: &Parcel,
+    ) -> Result<Response, Miss> {
+        let mut request = address(location, parcel).map_err(|error| {
+            let address = &location.located().addresses.proxy;
             Miss::Unreachable(format!("it advertises {address:?}, not a host:port: {error}"))
         })?;
         let gate = parcel.body.attach(&mut request);
-        let response = self.client(&route.worker).request(request).await.map_err(|error| {
+        let response = self.client(&location.worker).request(request).await.map_err(|error| {
             if error.is_connect() {
                 Miss::Unreachable(chain(&error))
             } else {
@@ -118,8 +122,8 @@ impl Workers {
     }
 }
 
-fn address(route: &Route, parcel: &Parcel) -> http::Result<Request> {
-    let uri = Uri::builder().scheme("http").authority(&*route.located().addresses.proxy);
+fn address(location: &SandboxLocation, parcel: &Parcel) -> http::Result<Request> {
+    let uri = Uri::builder().scheme("http").authority(&*location.located().addresses.proxy);
     let uri = uri.path_and_query(parcel.path.clone()).build()?;
     let mut request = Request::builder().method(&parcel.method).uri(uri);
     if let Some(headers) = request.headers_mut() {
@@ -132,8 +136,8 @@ fn address(route: &Route, parcel: &Parcel) -> http::Result<Request> {
         request = request.header(trace::HEADER, trace.to_string());
     }
     request
-        .header(SANDBOX_HEADER, route.id.as_str())
-        .header(EPOCH_HEADER, route.epoch.0)
+        .header(SANDBOX_HEADER, location.id.as_str())
+        .header(EPOCH_HEADER, location.epoch.0)
         .header(TOKEN_HEADER, &parcel.token)
         .body(Body::empty())
 }

@@ -23,7 +23,7 @@ impl Proxy {
             port: AGENT_PORT,
             token: self.operations.token_of(&located.sandbox.id),
         };
-        let response = self.workers.attempt(&self.routes.learn(located), &parcel).await.ok()?;
+        let response = self.workers.attempt(&self.locations.learn(located), &parcel).await.ok()?;
         response.status().is_success().then_some(response)
     }
 }

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use super::hop::Miss;
 use crate::api_error::{ApiError, Kind};
-use crate::locations::Route;
+use crate::locations::SandboxLocation;
 
 pub fn not_found(message: impl Display) -> ApiError {
     ApiError::new(StatusCode::BAD_GATEWAY, message).of_kind(Kind::Request)
@@ -56,26 +56,26 @@ pub fn gone(rejection: Rejection) -> ApiError {
     }
 }
 
-pub fn paused(route: &Route) -> ApiError {
-    if route.transit.is_some() {
-        return rolled_over(route);
+pub fn paused(location: &SandboxLocation) -> ApiError {
+    if location.transit.is_some() {
+        return rolled_over(location);
     }
     not_found(format_args!(
         "sandbox {} was not found running: it is paused or pausing; connect to it or resume it",
-        route.id
+        location.id
     ))
 }
 
-pub fn rolled_over(route: &Route) -> ApiError {
+pub fn rolled_over(location: &SandboxLocation) -> ApiError {
     failed(format_args!(
         "sandbox {} was rolled back, resumed or moved while the request was under way",
-        route.id
+        location.id
     ))
 }
 
 /// For a sandbox that, as far as control knows, still runs.
-pub fn missed(route: &Route, port: u16, miss: &Miss) -> ApiError {
-    let (id, worker) = (&route.id, &route.worker);
+pub fn missed(location: &SandboxLocation, port: u16, miss: &Miss) -> ApiError {
+    let (id, worker) = (&location.id, &location.worker);
     match miss {
         Miss::NoRun => failed(format_args!(
             "sandbox {id} was not found on its worker, {worker}: it is still starting or has just \

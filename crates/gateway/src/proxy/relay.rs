@@ -18,7 +18,7 @@ use super::hop::{self, Miss};
 use super::{confinement, refusal};
 use crate::api_error::ApiError;
 use crate::keyring::{self, Revocation};
-use crate::locations::{Route, Routes};
+use crate::locations::{LocationCache, SandboxLocation};
 
 /// Longer than a worker takes to record that a run has failed.
 pub const EXPLAIN_WITHIN: Duration = Duration::from_secs(3);
@@ -28,8 +28,8 @@ pub fn answer(
     mut response: Response,
     client: Option<OnUpgrade>,
     revocation: Option<Revocation>,
-    routes: Arc<Routes>,
-    route: Route,
+    locations: Arc<LocationCache>,
+    location: SandboxLocation,
     port: u16,
     used: impl Send + 'static,
 ) -> Response {
@@ -58,7 +58,7 @@ pub fn answer(
             let why = async move {
                 match revocation.is_some_and(|it| it.is_cancelled()) {
                     true => keyring::revoked(),
-                    false => why_cut(&routes, &route).await,
+                    false => why_cut(&locations, &location).await,
                 }
             };
             body = Body::from_stream(explained(body, why));
@@ -78,14 +78,14 @@ fn broken_by(revocation: Revocation, body: Body) -> impl Stream<Item = Result<By
     })
 }
 
-async fn why_cut(routes: &Routes, route: &Route) -> ApiError {
-    match fate(routes, route, EXPLAIN_WITHIN).await {
+async fn why_cut(locations: &LocationCache, location: &SandboxLocation) -> ApiError {
+    match fate(locations, location, EXPLAIN_WITHIN).await {
         // Callers of the older SDKs match these words.
         Some(Err(rejection)) => refusal::gone(rejection)
             .after("the sandbox was killed or reached its end of life during the request"),
         Some(Ok(now)) if !now.is_running() => refusal::paused(&now),
-        Some(Ok(now)) if !now.continues(route) => refusal::rolled_over(&now),
-        _ => refusal::missed(route, AGENT_PORT, &Miss::Broken("the stream was cut".into())),
+        Some(Ok(now)) if !now.continues(location) => refusal::rolled_over(&now),
+        _ => refusal::missed(location, AGENT_PORT, &Miss::Broken("the stream was cut".into())),
     }
 }
 

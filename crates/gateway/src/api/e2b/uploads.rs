@@ -98,6 +98,6 @@ pub async fn upload(
             "the upload's link is not valid, or has expired; ask for another",
         )
     };
-    let (team, key, holder) = api.operations.upload_of(&ticket).ok_or_else(refused)?;
-    Ok(api.as_team(team, holder).await?.upload(key, contents(body)).await?)
+    let (team, key, token_owner) = api.operations.upload_of(&ticket).ok_or_else(refused)?;
+    Ok(api.as_team(team, token_owner).await?.upload(key, contents(body)).await?)
 }

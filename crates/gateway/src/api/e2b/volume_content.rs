@@ -43,9 +43,9 @@ impl FromRequestParts<Api> for Opened {
                 "send the token that GET /volumes/{volumeID} returns, as `Authorization: Bearer`",
             )
         };
-        let (team, id, holder) =
+        let (team, id, token_owner) =
             token.and_then(|it| api.operations.volume_of(it)).ok_or_else(refusal)?;
-        let operations = api.as_team(team, holder).await?;
+        let operations = api.as_team(team, token_owner).await?;
         // An SDK that has connected by name goes on using the name.
         let is_named = |it: &Volume| it.id == id && named.parse().as_ref() == Ok(&it.name);
         if named.parse() != Ok(id) && !operations.volumes().await?.iter().any(is_named) {

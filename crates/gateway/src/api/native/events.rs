@@ -21,7 +21,7 @@ use crate::api::extract::Parameters;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::caller::API_KEY_HEADER;
-use crate::operations::Reach;
+use crate::operations::TeamScope;
 
 /// For each team, and for the operators together.
 const MAX_STREAMS: usize = 128;
@@ -50,22 +50,27 @@ pub async fn follow_own(
     headers: HeaderMap,
     Parameters(since): Parameters<Since>,
 ) -> Answer<Response> {
-    follow(api, Reach::OwnTeam, headers, since).await
+    follow(api, TeamScope::OwnTeam, headers, since).await
 }
 
 /// It ends when control is away for long, or the key stops working.
-pub async fn follow(api: Api, reach: Reach, headers: HeaderMap, since: Since) -> Answer<Response> {
-    let place = place_for(api.operations.confined_to(reach))?;
+pub async fn follow(
+    api: Api,
+    scope: TeamScope,
+    headers: HeaderMap,
+    since: Since,
+) -> Answer<Response> {
+    let place = place_for(api.operations.confined_to(scope))?;
     let resumed = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
     let after = match resumed.or(since.after) {
         Some(after) => after,
-        None => api.operations.happenings(reach, None).await?.reached,
+        None => api.operations.happenings(scope, None).await?.reached,
     };
     let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes().to_vec());
     let batches =
         stream::unfold((api, key, after, place), move |(api, key, after, place)| async move {
             sleep(REST).await;
-            let found = api.operations.happenings(reach, Some(after)).await.ok()?;
+            let found = api.operations.happenings(scope, Some(after)).await.ok()?;
             let after = found.reached;
             callers::identify(&api.keyring, key.clone(), "").await.ok()?;
             Some((stream::iter(events(found)), (api, key, after, place)))

@@ -10,7 +10,7 @@ use utoipa::{IntoParams, ToSchema};
 use crate::api::extract::{Id, Parameters};
 use crate::api::time::Time;
 use crate::api::{Answer, Api};
-use crate::operations::Reach;
+use crate::operations::TeamScope;
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -98,12 +98,12 @@ pub async fn get_story(
     Id(id): Id,
     Parameters(page): Parameters<Page>,
 ) -> Answer<Json<Story>> {
-    tell(api, Reach::OwnTeam, id, page).await
+    tell(api, TeamScope::OwnTeam, id, page).await
 }
 
-pub async fn tell(api: Api, reach: Reach, id: SandboxId, page: Page) -> Answer<Json<Story>> {
+pub async fn tell(api: Api, scope: TeamScope, id: SandboxId, page: Page) -> Answer<Json<Story>> {
     let before = page.before.map(|at| UnixMillis(at.as_millisecond().try_into().unwrap_or(0)));
-    let story = api.operations.story(reach, id, before.unwrap_or(UnixMillis::NEVER)).await?;
+    let story = api.operations.story(scope, id, before.unwrap_or(UnixMillis::NEVER)).await?;
     let lines = story.lines.into_iter().map(Line::from).collect();
     Ok(Json(Story { lines, omitted: story.omitted, unreachable: story.unreachable }))
 }

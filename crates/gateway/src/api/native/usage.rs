@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use crate::api::extract::Id;
 use crate::api::{Answer, Api};
-use crate::operations::Reach;
+use crate::operations::TeamScope;
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -36,7 +36,7 @@ impl Usage {
     responses((status = 200, description = "Since its birth", body = Usage)),
 )]
 pub async fn of_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
-    let (spent, stored_bytes) = api.operations.spent_by(Reach::OwnTeam, id).await?;
+    let (spent, stored_bytes) = api.operations.spent_by(TeamScope::OwnTeam, id).await?;
     Ok(Json(Usage::new(None, spent, stored_bytes)))
 }
 
@@ -45,10 +45,10 @@ pub async fn of_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
     responses((status = 200, description = "Since the team was made", body = Usage)),
 )]
 pub async fn of_team(api: Api) -> Answer<Json<Option<Usage>>> {
-    Ok(Json(of_teams(api, Reach::OwnTeam).await?.pop()))
+    Ok(Json(of_teams(api, TeamScope::OwnTeam).await?.pop()))
 }
 
-pub async fn of_teams(api: Api, reach: Reach) -> Answer<Vec<Usage>> {
-    let teams = api.operations.spending(reach).await?.into_iter();
+pub async fn of_teams(api: Api, scope: TeamScope) -> Answer<Vec<Usage>> {
+    let teams = api.operations.spending(scope).await?.into_iter();
     Ok(teams.map(|(team, spent, bytes)| Usage::new(Some(team.to_string()), spent, bytes)).collect())
 }

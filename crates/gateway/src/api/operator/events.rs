@@ -7,7 +7,7 @@ use crate::api::extract::Parameters;
 use crate::api::native::events::{Since, follow};
 use crate::api::native::stories::Line;
 use crate::api::{Answer, Api};
-use crate::operations::Reach;
+use crate::operations::TeamScope;
 
 /// Follow the lifecycle events of every team's sandboxes
 #[utoipa::path(get, path = "/region/events", params(Since), responses(
@@ -18,5 +18,5 @@ pub async fn follow_all(
     headers: HeaderMap,
     Parameters(since): Parameters<Since>,
 ) -> Answer<Response> {
-    follow(api, Reach::Region, headers, since).await
+    follow(api, TeamScope::Region, headers, since).await
 }

@@ -5,7 +5,7 @@ use axum::Json;
 use crate::api::extract::{Id, Parameters};
 use crate::api::native::stories::{Page, Story, tell};
 use crate::api::{Answer, Api};
-use crate::operations::Reach;
+use crate::operations::TeamScope;
 
 /// Tell the story of a sandbox of any team
 #[utoipa::path(get, path = "/region/sandboxes/{sandboxID}/story",
@@ -17,5 +17,5 @@ pub async fn get_any_story(
     Id(id): Id,
     Parameters(page): Parameters<Page>,
 ) -> Answer<Json<Story>> {
-    tell(api, Reach::Region, id, page).await
+    tell(api, TeamScope::Region, id, page).await
 }

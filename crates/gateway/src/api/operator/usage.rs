@@ -5,7 +5,7 @@ use axum::Json;
 use crate::api::extract::Id;
 use crate::api::native::usage::{Usage, of_teams};
 use crate::api::{Answer, Api};
-use crate::operations::Reach;
+use crate::operations::TeamScope;
 
 /// Tell what a sandbox of any team has used
 #[utoipa::path(get, path = "/region/sandboxes/{sandboxID}/usage",
@@ -13,7 +13,7 @@ use crate::operations::Reach;
     responses((status = 200, description = "Since its birth", body = Usage)),
 )]
 pub async fn of_any_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
-    let (spent, stored_bytes) = api.operations.spent_by(Reach::Region, id).await?;
+    let (spent, stored_bytes) = api.operations.spent_by(TeamScope::Region, id).await?;
     Ok(Json(Usage::new(None, spent, stored_bytes)))
 }
 
@@ -22,5 +22,5 @@ pub async fn of_any_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
     responses((status = 200, description = "Since each was made", body = Vec<Usage>)),
 )]
 pub async fn of_every_team(api: Api) -> Answer<Json<Vec<Usage>>> {
-    of_teams(api, Reach::Region).await.map(Json)
+    of_teams(api, TeamScope::Region).await.map(Json)
 }

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Keyring;
 use crate::api_error::ApiError;
-use crate::tokens::Holder;
+use crate::tokens::TokenOwner;
 
 /// It is cancelled when its key is revoked, which ends what the key's tokens have open.
 pub type Revocation = CancellationToken;
@@ -27,7 +27,7 @@ pub(super) struct Writers {
 
 /// All who may hold a token, for a signed URL, which does not say whose token signed it.
 #[derive(Clone)]
-pub struct Holders {
+pub struct TokenOwners {
     configured: Vec<KeyId>,
     issued: Arc<HashMap<TeamName, Vec<KeyId>>>,
 }
@@ -51,31 +51,34 @@ impl Writers {
     }
 }
 
-impl Holders {
-    pub fn of(&self, team: &TeamName) -> impl Iterator<Item = Holder> {
+impl TokenOwners {
+    pub fn of(&self, team: &TeamName) -> impl Iterator<Item = TokenOwner> {
         let configured = (*team == TeamName::default()).then_some(&self.configured);
         unnamed_and(configured.into_iter().chain(self.issued.get(team)))
     }
 
-    pub fn all(&self) -> impl Iterator<Item = Holder> {
+    pub fn all(&self) -> impl Iterator<Item = TokenOwner> {
         unnamed_and([&self.configured].into_iter().chain(self.issued.values()))
     }
 }
 
-fn unnamed_and<'a>(keys: impl Iterator<Item = &'a Vec<KeyId>>) -> impl Iterator<Item = Holder> {
-    [Holder::Unnamed].into_iter().chain(keys.flatten().copied().map(Holder::Key))
+fn unnamed_and<'a>(keys: impl Iterator<Item = &'a Vec<KeyId>>) -> impl Iterator<Item = TokenOwner> {
+    [TokenOwner::Unnamed].into_iter().chain(keys.flatten().copied().map(TokenOwner::Key))
 }
 
 impl Keyring {
-    pub fn holders(&self) -> Holders {
+    pub fn token_owners(&self) -> TokenOwners {
         let configured = self.configured.iter().map(|(_, id)| *id).collect();
-        Holders { configured, issued: self.table.borrow().writers.by_team.clone() }
+        TokenOwners { configured, issued: self.table.borrow().writers.by_team.clone() }
     }
 
     /// Refuses a token whose key no longer works. Only an issued key has a revocation.
-    pub async fn check_holder(&self, holder: Holder) -> Result<Option<Revocation>, ApiError> {
-        let id = match holder {
-            Holder::Key(id) if self.configured.iter().all(|(_, known)| *known != id) => id,
+    pub async fn check_token_owner(
+        &self,
+        token_owner: TokenOwner,
+    ) -> Result<Option<Revocation>, ApiError> {
+        let id = match token_owner {
+            TokenOwner::Key(id) if self.configured.iter().all(|(_, known)| *known != id) => id,
             _ => return Ok(None),
         };
         let find = || self.table.borrow().writers.by_id.get(&id).cloned();
