@@ -5,6 +5,7 @@
 //! commit or a read-index check.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -140,6 +141,13 @@ impl Node {
         self.leading()?;
         self.confirm().await?;
         Ok(read(&self.replica.catalog())?)
+    }
+
+    /// As `read`, for a query that works in batches. Commits may come between the batches.
+    pub async fn scan<T>(&self, batch: impl FnMut(&Catalog) -> ControlFlow<T>) -> Answer<T> {
+        self.leading()?;
+        self.confirm().await?;
+        Ok(self.replica.scan(batch).await)
     }
 
     /// After `NotLeader`, the command may still be committed.

@@ -3,6 +3,7 @@
 //! Only Raft's state machine writes it. It holds committed entries alone, but may lag the region.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use forkyard_catalog::{Applied, Catalog, Change, Command, Key, Row};
@@ -44,6 +45,16 @@ impl Drop for BackupRows<'_> {
 impl Replica {
     pub fn catalog(&self) -> RwLockReadGuard<'_, Catalog> {
         self.catalog.read()
+    }
+
+    /// Calls `batch` until it breaks, and releases the catalog between calls so that commits go on.
+    pub async fn scan<T>(&self, mut batch: impl FnMut(&Catalog) -> ControlFlow<T>) -> T {
+        loop {
+            if let ControlFlow::Break(answer) = batch(&self.catalog()) {
+                return answer;
+            }
+            tokio::task::yield_now().await;
+        }
     }
 
     /// Signals each later change to a worker's row, and so to its assignment.

@@ -118,7 +118,7 @@ fn check_snapshots(catalog: &Catalog) {
     let durable = || kept(catalog).filter(|(snapshot, _)| snapshot.pending.is_none());
     let mut names = BTreeSet::new();
     assert!(durable().flat_map(|(_, kept)| &kept.name).all(|name| names.insert(name)));
-    let listed = catalog.list_snapshots(&SnapshotFilter::default(), usize::MAX);
+    let listed = catalog.list_snapshots(&SnapshotFilter::default(), usize::MAX).rows;
     assert_eq!(listed.len(), durable().count());
 }
 

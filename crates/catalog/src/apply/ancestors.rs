@@ -6,6 +6,7 @@
 use forkyard_model::SandboxId;
 
 use super::Entry;
+use crate::state::indexes::Parent;
 use crate::{Ended, Key, Role, Row};
 
 const MAX_UNLINKED: usize = 10_000;
@@ -13,7 +14,8 @@ const MAX_LINKS: usize = 10_000;
 
 impl Entry<'_> {
     pub(super) fn role_of(&self, id: &SandboxId) -> Role {
-        let (index, parent) = (&self.catalog.index, Some(id.clone()));
+        let index = &self.catalog.index;
+        let parent = Parent::Sandbox(id.clone());
         if index.living_children.has(&parent) || index.kept_of.has(id) {
             Role::Source
         } else if index.ended_children.has(&parent) {
@@ -42,7 +44,7 @@ impl Entry<'_> {
         }
         // A link's children pass to its parent, so that a family stays in one piece.
         while let Some(Ended { id, parent, .. }) = self.oldest(Role::Link, MAX_LINKS).cloned() {
-            let children = self.catalog.index.ended_children.get(&Some(id.clone()));
+            let children = self.catalog.index.ended_children.get(&Parent::Sandbox(id.clone()));
             let children = children.filter_map(|child| self.catalog.ended.get(child));
             for child in children.cloned().collect::<Vec<_>>() {
                 self.put(Row::Ended(Ended { parent: parent.clone(), ..child }));

@@ -79,7 +79,7 @@ impl Entry<'_> {
             return Ok(());
         }
         let known = catalog.own_template(team, &name).ok().cloned();
-        let is_named = !catalog.called(team, &name.clone().into()).is_empty();
+        let is_named = catalog.index.kept_by_name.has(&(team.clone(), name.to_string()));
         if name == TemplateName::base() || name.as_str().parse::<SnapshotId>().is_ok() || is_named {
             return Err(Rejection::Conflict(format!(
                 "{name} is the region's own template or a snapshot's name, or would be read as an id; choose another name"

@@ -6,7 +6,7 @@ use forkyard_model::limits::MAX_SECRETS;
 use forkyard_model::{SecretId, SecretRef, TeamName};
 
 use super::Entry;
-use crate::{Filter, Key, Rejection, Row, Sandbox, Secret};
+use crate::{Key, Rejection, Row, Sandbox, Secret};
 
 impl Entry<'_> {
     pub(super) fn put_secret(&mut self, secret: Arc<Secret>) -> Result<(), Rejection> {
@@ -41,10 +41,9 @@ impl Entry<'_> {
 
     /// A sandbox that is paused gets its secrets with its next order.
     fn tell_runs(&mut self, team: &TeamName, secret: SecretRef) {
-        let running = Filter { team: Some(team.clone()), paused: Some(false), ..Filter::default() };
         let names_it =
             |it: &&Sandbox| it.spec.network.headers().any(|h| h.secrets.contains(&secret));
-        for sandbox in self.catalog.list(&running).filter(names_it).cloned().collect::<Vec<_>>() {
+        for sandbox in self.catalog.running_of(team).filter(names_it).cloned().collect::<Vec<_>>() {
             self.store(Sandbox { egress_revision: self.revision, ..sandbox });
         }
     }

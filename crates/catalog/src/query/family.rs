@@ -7,6 +7,7 @@ use forkyard_model::limits::MAX_FAMILY;
 use forkyard_model::{SandboxId, SnapshotId, TeamName, TemplateName, UnixMillis, WorkerName};
 use serde::{Deserialize, Serialize};
 
+use crate::state::indexes::Parent;
 use crate::{Catalog, EndReason, Ended, Rejection, Role, Snapshot, State};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,10 +58,7 @@ impl Catalog {
         }
         let roots = match root {
             Some(root) => vec![root],
-            None => {
-                let own = self.children(None).filter(|id| self.check_owner(team, id).is_ok());
-                own.take(MAX_FAMILY + 1).collect()
-            }
+            None => self.children(Parent::Team(team.clone())).take(MAX_FAMILY + 1).collect(),
         };
         let mut members = self.descend(roots, MAX_FAMILY + 1);
         let mut truncated = members.len() > MAX_FAMILY;
@@ -107,14 +105,13 @@ impl Catalog {
         let mut visited = 0;
         while let Some(&parent) = found.get(visited) {
             let room = limit.saturating_sub(found.len());
-            found.extend(self.children(Some(parent.clone())).take(room));
+            found.extend(self.children(Parent::Sandbox(parent.clone())).take(room));
             visited += 1;
         }
         found
     }
 
-    /// With no parent, the roots.
-    fn children(&self, parent: Option<SandboxId>) -> impl Iterator<Item = &SandboxId> {
+    fn children(&self, parent: Parent) -> impl Iterator<Item = &SandboxId> {
         self.index.living_children.get(&parent).chain(self.index.ended_children.get(&parent))
     }
 

@@ -22,6 +22,25 @@ use crate::{
 /// A team, and whether its sandboxes are at rest. Each `None` has them all.
 type Shelf = (Option<TeamName>, Option<bool>);
 
+/// What a sandbox is listed under in its family tree.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Parent {
+    Sandbox(SandboxId),
+    /// The root of a tree is listed under its team.
+    Team(TeamName),
+}
+
+impl Parent {
+    fn of(parent: &Option<SandboxId>, team: &TeamName) -> Self {
+        parent.clone().map_or_else(|| Self::Team(team.clone()), Self::Sandbox)
+    }
+}
+
+/// The part of a snapshot's name that comes before any tag.
+pub(crate) fn untagged(name: &SnapshotName) -> &str {
+    name.as_str().split_once(':').map_or(name.as_str(), |(untagged, _)| untagged)
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Indexes {
     /// Every worker, in order, so that a search can begin at any of them.
@@ -35,10 +54,9 @@ pub(crate) struct Indexes {
     pub in_transit: BTreeSet<SandboxId>,
     pub by_start: Groups<Shelf, (UnixMillis, SandboxId)>,
 
-    /// By parent. `None` has the roots.
-    pub living_children: Groups<Option<SandboxId>, SandboxId>,
-    /// Likewise, without the spare ones.
-    pub ended_children: Groups<Option<SandboxId>, SandboxId>,
+    pub living_children: Groups<Parent, SandboxId>,
+    /// The ended sandboxes that are still in a family tree.
+    pub ended_children: Groups<Parent, SandboxId>,
     pub by_end: Groups<Role, (Revision, SandboxId)>,
     pub killed_by: Groups<u64, SandboxId>,
 
@@ -55,6 +73,9 @@ pub(crate) struct Indexes {
     pub readers: Groups<LayerId, SnapshotId>,
     pub named: BTreeMap<(TeamName, SnapshotName), SnapshotId>,
     pub by_creation: Groups<TeamName, (UnixMillis, SnapshotId)>,
+    pub kept_by_source: Groups<(TeamName, SandboxId), (UnixMillis, SnapshotId)>,
+    /// The kept snapshots that have a name, grouped by that name without its tag.
+    pub kept_by_name: Groups<(TeamName, String), (UnixMillis, SnapshotId)>,
     pub by_expiry: BTreeSet<(UnixMillis, SnapshotId)>,
 
     pub holdings: BTreeMap<TeamName, TeamTotals>,
@@ -113,7 +134,7 @@ impl Indexes {
         for mount in &sandbox.spec.mounts {
             self.mounted_by.mark(mount.volume, id.clone(), present);
         }
-        self.living_children.mark(sandbox.parent.clone(), id.clone(), present);
+        self.living_children.mark(Parent::of(&sandbox.parent, team), id.clone(), present);
     }
 
     fn account(&mut self, team: &TeamName, change: impl FnOnce(&mut TeamTotals)) {
@@ -198,10 +219,10 @@ impl Indexes {
     }
 
     pub fn ended(&mut self, ended: &Ended, present: bool) {
-        let Ended { id, reason, revision, parent, role, .. } = ended;
+        let Ended { id, reason, revision, parent, role, team } = ended;
         self.by_end.mark(*role, (*revision, id.clone()), present);
         if *role != Role::Unlinked {
-            self.ended_children.mark(parent.clone(), id.clone(), present);
+            self.ended_children.mark(Parent::of(parent, team), id.clone(), present);
         }
         if let EndReason::Killed { request } = reason {
             self.killed_by.mark(*request, id.clone(), present);
@@ -255,10 +276,13 @@ impl Indexes {
             self.readers.mark(layer.id, id, present);
         }
         let (Some(kept), Some(team)) = (&snapshot.kept, &snapshot.team) else { return };
-        self.by_creation.mark(team.clone(), (kept.created_at, id), present);
+        let position = (kept.created_at, id);
+        self.by_creation.mark(team.clone(), position, present);
+        self.kept_by_source.mark((team.clone(), kept.source.clone()), position, present);
         mark(&mut self.by_expiry, (kept.expires_at, id), present);
         if let Some(name) = &kept.name {
             enter(&mut self.named, (team.clone(), name.clone()), id, present);
+            self.kept_by_name.mark((team.clone(), untagged(name).into()), position, present);
         }
     }
 }

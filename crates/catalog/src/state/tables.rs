@@ -136,6 +136,12 @@ impl Catalog {
         self.sandboxes.values().map(Arc::as_ref)
     }
 
+    /// A team's sandboxes that its users see as running, newest first.
+    pub(crate) fn running_of(&self, team: &TeamName) -> impl Iterator<Item = &Sandbox> + use<'_> {
+        let keys = self.index.by_start.set(&(Some(team.clone()), Some(false)));
+        keys.into_iter().flatten().rev().filter_map(|(_, id)| self.sandbox(id).ok())
+    }
+
     pub fn reserved_on(&self, worker: &WorkerName) -> Resources {
         self.index.reserved.get(worker).copied().unwrap_or_default()
     }

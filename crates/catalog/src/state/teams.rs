@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use forkyard_model::story::Owner;
 use forkyard_model::{
-    KeyId, Network, Quotas, Revision, SandboxId, Scope, Sealed, SealingKeyId, SecretId, SecretName,
-    SecretRef, TeamName, TokenDigest, UnixMillis,
+    KeyId, Network, Quotas, Revision, SandboxId, Scope, Sealed, SecretId, SecretName, SecretRef,
+    TeamName, TokenDigest, UnixMillis,
 };
 use serde::{Deserialize, Serialize};
 
@@ -110,20 +110,5 @@ impl Catalog {
     ) -> BTreeMap<SecretRef, Sealed> {
         let value = |it| Some((it, self.secrets.get(&(team.clone(), it))?.value.clone()));
         network.secrets().into_iter().filter_map(value).collect()
-    }
-
-    /// How many values are sealed under each key, so that an operator knows which are still needed.
-    pub fn sealed_counts(&self) -> BTreeMap<SealingKeyId, u64> {
-        let kept = self.snapshots().filter_map(|snapshot| Some(&snapshot.kept.as_ref()?.spec));
-        let in_specs = self.sandboxes().map(|sandbox| &sandbox.spec).chain(kept).flat_map(|spec| {
-            spec.env.values().chain(spec.network.headers().map(|header| &header.value))
-        });
-        let in_secrets =
-            self.secrets.values().flat_map(|it| it.placeholder.iter().chain([&it.value]));
-        let mut counts = BTreeMap::new();
-        for key in in_specs.chain(in_secrets).filter_map(Sealed::key) {
-            *counts.entry(key).or_default() += 1;
-        }
-        counts
     }
 }

@@ -210,11 +210,7 @@ impl Catalog {
     }
 
     /// Every blob that a row names, with repeats.
-    pub fn blobs(&self) -> impl Iterator<Item = Blob> {
+    pub(crate) fn blobs(&self) -> impl Iterator<Item = Blob> {
         self.rows().flat_map(|row| row.blobs())
-    }
-
-    pub fn claimed_blobs(&self) -> impl Iterator<Item = BlobId> {
-        self.claims.keys().copied()
     }
 }

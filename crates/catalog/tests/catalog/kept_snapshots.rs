@@ -14,7 +14,7 @@ fn running() -> (Region, Sandbox) {
 }
 
 fn listed(region: &Region, filter: SnapshotFilter) -> Vec<SnapshotId> {
-    region.catalog.list_snapshots(&filter, 100).iter().map(|snapshot| snapshot.id).collect()
+    region.catalog.list_snapshots(&filter, 100).rows.iter().map(|snapshot| snapshot.id).collect()
 }
 
 fn named(region: &Region, name: impl ToString) -> Vec<SnapshotId> {

@@ -18,7 +18,8 @@ fn six() -> Region {
 }
 
 fn listed(region: &Region, filter: Filter) -> String {
-    region.catalog.list(&filter).map(|s| s.id.as_str().trim_start_matches(['s', '0'])).collect()
+    let found = region.catalog.list(&filter, 10).rows;
+    found.iter().map(|s| s.id.as_str().trim_start_matches(['s', '0'])).collect()
 }
 
 #[test]

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod backups;
+mod batches;
 mod budget;
 mod builds;
 mod create_and_fork;

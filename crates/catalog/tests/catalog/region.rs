@@ -1,6 +1,7 @@
 //! A catalog with its leases and clocks, as a leader holds them.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -303,6 +304,18 @@ impl Region {
     #[track_caller]
     pub fn current(&self, sandbox: &Sandbox) -> Sandbox {
         self.catalog.sandbox(&sandbox.id).unwrap().clone()
+    }
+
+    /// The bytes that are stored for a sandbox, and how many batches it took to add them up.
+    pub fn stored_bytes(&self, sandbox: &Sandbox) -> (u64, usize) {
+        let mut stored = StoredBytes::of(sandbox.id.clone());
+        let mut batches = 1;
+        loop {
+            match stored.step(&self.catalog) {
+                ControlFlow::Break(bytes) => return (bytes, batches),
+                ControlFlow::Continue(()) => batches += 1,
+            }
+        }
     }
 
     pub fn ending(&self, sandbox: &Sandbox) -> Option<EndReason> {

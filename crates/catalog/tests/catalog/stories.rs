@@ -49,7 +49,7 @@ fn time_counts_unless_a_sandbox_is_paused_and_stays_with_its_team() {
     region.pause(&sandbox);
     region.wait(100 * SECOND);
     assert_eq!(region.current(&sandbox).spent_by(region.now()), seconds(3));
-    assert_eq!(region.catalog.stored_for(&sandbox.id), 100);
+    assert_eq!(region.stored_bytes(&sandbox).0, 100);
 
     region.resume(&sandbox, Contents::Everything).unwrap();
     region.wait(2 * SECOND);

@@ -60,20 +60,26 @@ fn another_teams_things_are_as_if_they_never_were_and_its_names_are_free() {
         assert!(region.create_from(&name, Spec::default(), Auto).is_err());
         let filter =
             SnapshotFilter { team: red.clone(), name: Some(called(&name)), ..Default::default() };
-        assert!(region.catalog.list_snapshots(&filter, 10).is_empty());
+        assert!(region.catalog.list_snapshots(&filter, 10).rows.is_empty());
     }
     let own_snapshot = region.keep(&own, "saved");
     for (team, sandbox, snapshot) in
         [(red, own, own_snapshot), (TeamName::default(), theirs, their_snapshot)]
     {
         let filter = Filter { team: Some(team.clone()), ..Filter::default() };
-        assert!(region.catalog.list(&filter).map(|it| &it.id).eq([&sandbox.id]));
+        assert!(region.catalog.list(&filter, 10).rows.iter().map(|it| &it.id).eq([&sandbox.id]));
         let family = region.catalog.family(&team, None).unwrap().sandboxes;
         assert!(family.iter().map(|it| &it.id).eq([&sandbox.id]));
         for name in [None, Some(called("saved"))] {
             let filter = SnapshotFilter { team: team.clone(), name, ..SnapshotFilter::default() };
             assert!(
-                region.catalog.list_snapshots(&filter, 10).iter().map(|it| it.id).eq([snapshot])
+                region
+                    .catalog
+                    .list_snapshots(&filter, 10)
+                    .rows
+                    .iter()
+                    .map(|it| it.id)
+                    .eq([snapshot])
             );
         }
     }

@@ -1,5 +1,6 @@
 //! The calls that read, adjust and end sandboxes.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::time::Duration;
 
 use forkyard_catalog::{Catalog, Command, Cursor, Rejection};
@@ -57,19 +58,22 @@ impl Node {
         }
     }
 
-    pub(super) async fn list(&self, List { filter, limit }: List) -> Answer<Page> {
+    pub(super) async fn list(&self, List { mut filter, limit }: List) -> Answer<Page> {
         check_page(limit)?;
-        self.read(|catalog| {
-            let mut found = catalog.list(&filter);
-            let page: Vec<_> = found.by_ref().take(limit).collect();
-            let last = found.next().and(page.last());
-            let sandboxes = page.iter().map(|sandbox| located(catalog, &sandbox.id));
-            Ok(Page {
-                sandboxes: sandboxes.collect::<Result<_, _>>()?,
-                next: last.map(|last| Cursor { started_at: last.started_at, id: last.id.clone() }),
-            })
+        // One more than a page shows whether another page follows.
+        let mut found = Vec::new();
+        self.scan(|catalog| {
+            let batch = catalog.list(&filter, limit + 1 - found.len());
+            found.extend(batch.rows.iter().map(|sandbox| located(catalog, &sandbox.id)));
+            filter.after = batch.resume_after;
+            if filter.after.is_some() { Continue(()) } else { Break(()) }
         })
-        .await
+        .await?;
+        let has_more = found.len() > limit;
+        let sandboxes: Vec<_> = found.into_iter().take(limit).collect::<Result<_, _>>()?;
+        let last = sandboxes.last().filter(|_| has_more).map(|last| &last.sandbox);
+        let next = last.map(|last| Cursor { started_at: last.started_at, id: last.id.clone() });
+        Ok(Page { sandboxes, next })
     }
 
     /// From this node's own catalog, so it needs no quorum.

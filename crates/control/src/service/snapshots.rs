@@ -1,5 +1,7 @@
 //! The calls that order captures, wait for them, and manage the snapshots that are kept.
 
+use std::ops::ControlFlow::{Break, Continue};
+
 use forkyard_catalog::{Checkpoint, CheckpointChange, Command};
 use forkyard_model::limits::MAX_LABEL_CHARS;
 use forkyard_rpc::control::*;
@@ -57,19 +59,22 @@ impl Node {
     }
 
     pub(super) async fn list_snapshots(&self, request: ListSnapshots) -> Answer<SnapshotPage> {
-        let ListSnapshots { filter, limit } = request;
+        let ListSnapshots { mut filter, limit } = request;
         check_page(limit)?;
-        self.read(|catalog| {
-            let mut page = catalog.list_snapshots(&filter, limit + 1);
-            let has_more = page.len() > limit;
-            page.truncate(limit);
-            let last = page.last().filter(|_| has_more);
-            Ok(SnapshotPage {
-                next: last.and_then(|last| Some((last.kept.as_ref()?.created_at, last.id))),
-                snapshots: page.into_iter().map(|snapshot| catalog.weigh(snapshot)).collect(),
-            })
+        // One more than a page shows whether another page follows.
+        let mut snapshots = Vec::new();
+        self.scan(|catalog| {
+            let batch = catalog.list_snapshots(&filter, limit + 1 - snapshots.len());
+            snapshots.extend(batch.rows.iter().map(|snapshot| catalog.weigh(snapshot)));
+            filter.after = batch.resume_after;
+            if filter.after.is_some() { Continue(()) } else { Break(()) }
         })
-        .await
+        .await?;
+        let has_more = snapshots.len() > limit;
+        snapshots.truncate(limit);
+        let last = snapshots.last().filter(|_| has_more).map(|last| &last.snapshot);
+        let next = last.and_then(|last| Some((last.kept.as_ref()?.created_at, last.id)));
+        Ok(SnapshotPage { snapshots, next })
     }
 
     pub(super) async fn delete_snapshot(&self, request: DeleteSnapshot) -> Answer<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use forkyard_catalog::{Catalog, Rejection};
+use forkyard_catalog::{Catalog, Rejection, StoredBytes};
 use forkyard_model::limits::MAX_LIST_PAGE;
 use forkyard_model::story::Owner;
 use forkyard_rpc::control::*;
@@ -15,7 +15,7 @@ impl Node {
         &self,
         GetRecentStory { team, id }: GetRecentStory,
     ) -> Answer<RecentStory> {
-        self.read(|catalog| {
+        let read = |catalog: &Catalog| {
             let asker = owner(catalog, team.as_ref())?;
             let is_theirs = |team| catalog.check_owner(team, &id).is_ok();
             let is_unknown = matches!(catalog.sandbox(&id), Err(Rejection::UnknownSandbox(_)));
@@ -31,13 +31,18 @@ impl Node {
             Ok(RecentStory {
                 workers: workers.map(|it| (it.name.clone(), it.addresses.clone())).collect(),
                 spent: living.map(|sandbox| sandbox.spent_by(now())),
-                stored_bytes: if is_known { catalog.stored_for(&id) } else { 0 },
+                stored_bytes: 0,
                 asker,
                 is_known,
                 lines,
             })
-        })
-        .await
+        };
+        let mut story = self.read(read).await?;
+        if story.is_known {
+            let mut stored = StoredBytes::of(id);
+            story.stored_bytes = self.replica.scan(|catalog| stored.step(catalog)).await;
+        }
+        Ok(story)
     }
 
     pub(super) async fn follow(

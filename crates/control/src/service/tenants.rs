@@ -96,7 +96,7 @@ impl Node {
     }
 
     pub(super) async fn sealed_counts(&self, (): ()) -> Answer<SealedCounts> {
-        self.read(|catalog| Ok(catalog.sealed_counts())).await
+        Ok(self.read(|catalog| Ok(catalog.sealed_values())).await?.count_by_key())
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use forkyard_catalog::{Catalog, Command, Planner, Rejection, Snapshot, Worker};
+use forkyard_catalog::{Command, Planner, Rejection, Row, Worker};
+use forkyard_model::Object;
 use forkyard_rpc::control::*;
 
 use crate::backups::{Lists, described};
@@ -64,7 +65,8 @@ impl Node {
         let cluster = self.cluster()?;
         let store = self.store.location.as_ref().map(ToString::to_string);
         let lists = self.backup_lists().await?;
-        self.read(|catalog| Ok(inventory(cluster, store, catalog, &lists))).await
+        let rows = self.read(|catalog| Ok(catalog.rows().collect())).await?;
+        Ok(inventory(cluster, store, rows, &lists))
     }
 
     /// As `read`, with the leases too.
@@ -74,37 +76,33 @@ impl Node {
     }
 }
 
+/// Works on a copy of the rows, so that commits do not wait while every layer is listed.
 fn inventory(
     cluster: ClusterId,
     store: Option<String>,
-    catalog: &Catalog,
+    rows: Vec<Row>,
     lists: &Lists,
 ) -> Inventory {
-    let (pending, durable): (Vec<_>, Vec<_>) =
-        catalog.snapshots().partition(|snapshot| snapshot.pending.is_some());
-    let backed_up = catalog.backups().flat_map(|backup| backup.objects.iter().copied());
-    let pinned: BTreeSet<_> = pending
-        .into_iter()
-        .flat_map(Snapshot::objects)
-        .chain(backed_up)
-        .chain(lists.objects.iter().copied())
-        .chain(catalog.claimed_blobs().map(forkyard_model::Object::Blob))
-        .collect();
-    let stored = |it: &Snapshot| Stored {
-        snapshot: it.id,
-        manifest: it.manifest,
-        layers: it.layers.clone(),
-    };
-    Inventory {
-        cluster,
-        store,
-        ancestors: catalog
-            .restore_origin()
-            .map(|restore_origin| restore_origin.regions.clone())
-            .unwrap_or_default(),
-        durable: durable.into_iter().map(stored).collect(),
-        blobs: catalog.blobs().collect(),
-        pinned: pinned.into_iter().collect(),
-        held: catalog.held().collect(),
+    let mut ancestors = Vec::new();
+    let mut durable = Vec::new();
+    let mut blobs = Vec::new();
+    let mut held = Vec::new();
+    let mut pinned: BTreeSet<_> = lists.objects.iter().copied().collect();
+    for row in rows {
+        blobs.extend(row.blobs());
+        match row {
+            Row::RestoreOrigin(origin) => ancestors = origin.regions,
+            Row::Snapshot(it) if it.pending.is_some() => pinned.extend(it.objects()),
+            Row::Snapshot(it) => {
+                let layers = it.layers.clone();
+                durable.push(Stored { snapshot: it.id, manifest: it.manifest, layers });
+            }
+            Row::Backup(backup) => pinned.extend(&backup.objects),
+            Row::BlobClaim(claim) => _ = pinned.insert(Object::Blob(claim.id)),
+            Row::Hold(hold) => held.push(hold.snapshot),
+            _ => {}
+        }
     }
+    let pinned = pinned.into_iter().collect();
+    Inventory { cluster, store, ancestors, durable, blobs, pinned, held }
 }
