@@ -3,14 +3,20 @@
 //! The bridge is in a hub namespace of its own, so the host's devices, routes and firewall are
 //! untouched. The `Lan` and each `Host` hold the hub. An address is given out only once.
 
+mod relay;
+mod uplink;
+mod veth;
+
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Weak};
 
+pub use relay::relay;
 use rtnetlink::LinkBridge;
 use tokio::sync::Mutex;
+pub use uplink::Uplink;
 
 use crate::netlink::refused;
-use crate::{Error, Namespace, Uplink, uplink, veth};
+use crate::{Error, Namespace};
 
 pub(crate) const BRIDGE: &str = "lan";
 pub(crate) const PREFIX_LEN: u8 = 24;

@@ -11,10 +11,16 @@
 //! Nothing of a slot is in the host's namespace. After a crash it lasts as long as its VMM, and the
 //! next worker adopts it through that.
 
+mod dialer;
+mod divert;
+mod outlet;
+
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
+pub use dialer::Dialer;
 use forkyard_agent_protocol::link;
+pub use outlet::Outlet;
 use rtnetlink::LinkUnspec;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -22,7 +28,7 @@ use tokio_util::sync::CancellationToken;
 use crate::error::{Error, cannot};
 use crate::namespace::off_runtime;
 use crate::netlink::refused;
-use crate::{Dialer, Namespace, Netlink, Outlet};
+use crate::{Namespace, Netlink};
 
 pub(crate) const TAP: &str = "tap0";
 

@@ -23,7 +23,7 @@ pub use tree::{Jails, clear_abandoned_jails};
 
 use crate::console::Console;
 use crate::process::Process;
-use crate::watched::Watched;
+use crate::supervised::Watched;
 use crate::{Error, Hardware, doing};
 
 impl Jails {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use forkyard_model::{Accelerator, Capabilities, Compat, Version};
 
-use crate::program_file::ProgramFile;
+use crate::program::ProgramFile;
 use crate::{Error, Hardware, Jails, Kind, Launched, firecracker, qemu};
 
 const LOOK_FOR_UPDATE_EVERY: Duration = Duration::from_secs(1);

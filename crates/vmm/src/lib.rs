@@ -8,15 +8,15 @@
 //! its sockets.
 
 mod console;
+mod fingerprint;
 mod firecracker;
 mod jail;
 mod launcher;
 mod process;
-mod processor;
-mod program_file;
+mod program;
 mod qemu;
+mod supervised;
 mod vmm;
-mod watched;
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};

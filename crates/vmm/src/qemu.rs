@@ -8,7 +8,7 @@ mod cpus;
 mod filter;
 mod host;
 mod monitor;
-mod trial;
+mod probe;
 
 use std::fs::{self, File};
 use std::io;
@@ -29,8 +29,8 @@ use qapi::qmp::RunState;
 use tokio::net::UnixStream;
 
 use crate::jail::{Confine, Limits, Root, open_to_all};
+use crate::supervised::Halted;
 use crate::vmm::Driver;
-use crate::watched::Halted;
 use crate::{Boot, Error, Hardware, Jails, Launched, Vmm, doing};
 
 /// In the VMM's folder, and out of its sight.

@@ -12,7 +12,7 @@ use crate::firecracker::Api;
 use crate::jail::Cgroup;
 use crate::process::{Process, ProcessId};
 use crate::qemu::{self, Monitor};
-use crate::watched::{PATIENCE, PATIENCE_WITH_A_GUEST, Watched};
+use crate::supervised::{PATIENCE, PATIENCE_WITH_A_GUEST, Watched};
 use crate::{Error, Kind, doing};
 
 pub struct Launched {

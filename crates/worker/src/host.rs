@@ -1,5 +1,9 @@
 //! What a host must have to run sandboxes. The quick checks come first.
 
+pub mod folder;
+pub mod image;
+pub mod pressure;
+
 use std::fs::File;
 use std::num::NonZeroU32;
 use std::path::Path;
@@ -12,7 +16,7 @@ use forkyard_sys::userfault::Userfault;
 use forkyard_vmm::{Installed, Jails, Launcher};
 
 use crate::error::Error;
-use crate::image::{Images, Recipe, boot_of};
+use crate::host::image::{Images, Recipe, boot_of};
 use crate::{Config, Embedded};
 
 pub struct Host {

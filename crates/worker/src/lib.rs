@@ -5,32 +5,20 @@
 //! nothing, and nor does the worker's own end: the pager and the VMMs go on, and the next worker
 //! adopts them.
 
-mod adoption;
-mod checkpoints;
 mod config;
-mod egress;
-mod encryption;
+mod control;
 mod error;
-mod fence;
-mod folder;
+mod guest;
 mod host;
-mod identity;
-mod image;
 mod machine;
-mod membership;
 mod pager;
-mod pressure;
-mod proxy;
-mod readiness;
 mod reconcile;
-mod record;
+mod recovery;
 mod run;
-mod service;
+mod server;
 mod snapshot;
-mod spares;
 mod stats;
 mod template;
-mod tidy;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -51,18 +39,20 @@ pub use pager::PagerMetrics;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
-use crate::adoption::Legacy;
-use crate::encryption::Encryptor;
-use crate::folder::Folder;
+use crate::control::membership::Membership;
+use crate::control::node_addresses;
+use crate::control::object_keys::Encryptor;
+use crate::host::folder::{self, Folder};
+use crate::host::pressure::Pressure;
 use crate::host::{Host, ImageNeed};
 use crate::machine::MachineFactory;
-use crate::membership::Membership;
+use crate::machine::spares::Spares;
 use crate::pager::PagerProcess;
-use crate::pressure::Pressure;
 use crate::reconcile::Reconciler;
-use crate::spares::Spares;
+use crate::recovery::Legacy;
+use crate::server::{grpc, proxy, readiness};
+use crate::snapshot::holds::{Tidier, Uses};
 use crate::template::Installer;
-use crate::tidy::{Tidier, Uses};
 
 const CLEAR_UPLOADS_EVERY: Duration = Duration::from_secs(6 * 3600);
 
@@ -94,7 +84,7 @@ impl Worker {
         let config = config.checked()?;
         let keys = forkyard_encryption::Keys::beside(&config.node_certificate)?;
         let egress = Egress::new(config.egress.clone(), &keys.derive("egress authority"))?.into();
-        adoption::reap_earlier_children();
+        recovery::reap_earlier_children();
         let itself = Expected::Worker(config.name.clone());
         let credentials = Credentials::load_renewed(&config.node_certificate, &config.dir, itself)?;
         let leader = Leader::new(&config.controls, &credentials)?;
@@ -115,11 +105,11 @@ impl Worker {
         let encryptor = Encryptor::start(&leader, &keys).await?;
         let store = Store::open(&config.store, &cluster.to_string())?;
         let store = store.with_keyring(encryptor.keyring.clone());
-        let (pager, legacy) = adoption::pager(&config, &folder, cluster).await?;
+        let (pager, legacy) = recovery::pager(&config, &folder, cluster).await?;
         let level = encryptor.equip(pager.client()).await?;
         tokio::spawn(encryptor.follow(pager.client()));
         if has_joined {
-            tokio::spawn(adoption::pass_on_the_key(config.store.clone(), pager.client()));
+            tokio::spawn(recovery::pass_on_the_key(config.store.clone(), pager.client()));
         }
         let offer = Offer {
             name: config.name.clone(),
@@ -169,7 +159,7 @@ impl Worker {
     pub async fn run(self) -> Result<(), Error> {
         let Self { config, host, store, legacy, egress, .. } = self;
         let (pager, membership) = (self.pager.client(), Arc::new(self.membership));
-        egress::guard_the_region(&egress, &config, &membership).await;
+        node_addresses::guard_the_region(&egress, &config, &membership).await;
         let slots = Slots::default();
         let factory =
             MachineFactory::new(&host, slots.clone(), pager.clone(), folder::SCRATCH.as_ref());
@@ -201,7 +191,7 @@ impl Worker {
             // Until then callers wait, where they would be told that an adopted run is not here.
             _ = runs.clone().wait_for(|table| table.revision > Revision::default()).await;
             tokio::select! {
-                served = service::serve(self.rpc, runs.clone(), pager.clone()) => served,
+                served = grpc::serve(self.rpc, runs.clone(), pager.clone()) => served,
                 served = proxy::serve(self.proxy, runs.clone()) => served,
                 () = tidier.run() => Ok(()),
             }

@@ -3,6 +3,10 @@
 //! A machine is made empty, is given one guest, and is then dismantled. Nothing of it is reused.
 //! Dropping one ends nothing: a worker that stops leaves its machines for the next to adopt.
 
+mod agent;
+pub mod record;
+pub mod spares;
+
 use std::collections::{BTreeSet, HashSet};
 use std::num::NonZeroU32;
 use std::os::fd::AsFd;
@@ -24,10 +28,10 @@ use tokio::time::timeout;
 
 use crate::error::Error;
 use crate::host::Host;
-use crate::identity::AgentLine;
-use crate::image::Images;
+use crate::host::image::Images;
+use crate::machine::agent::AgentLine;
+use crate::machine::record::{Parts, Record};
 use crate::pager::Pager;
-use crate::record::{Parts, Record};
 use crate::run::Story;
 
 /// It covers a boot under emulation, and a restore from a slow store on a busy host.

@@ -13,15 +13,15 @@ use forkyard_worker_core::AcceptedOrders;
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::adoption::Legacy;
-use crate::checkpoints;
+use crate::control::membership::Membership;
+use crate::host::pressure::Refusal;
+use crate::machine::spares::Spares;
 use crate::machine::{Blueprint, CaptureOptions, FlushFor};
-use crate::membership::Membership;
-use crate::pressure::Refusal;
+use crate::recovery::Legacy;
 use crate::run::{Origin, Run, SOURCE_ENDED, Stories};
+use crate::snapshot::checkpoints;
+use crate::snapshot::holds::Uses;
 use crate::snapshot::{self, Shipment, Snapshot};
-use crate::spares::Spares;
-use crate::tidy::Uses;
 
 /// The runs and captures as of one revision of the assignment.
 #[derive(Default)]

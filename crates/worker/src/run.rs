@@ -3,14 +3,15 @@
 //! Others can only queue a capture, pass on its order, or stop it. A capture that was queued
 //! before the stop is still made, so a fork survives the parent being killed right after.
 
+mod egress;
 mod owner;
 mod story;
-mod way_out;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use egress::WayOut;
 use forkyard_catalog::RunOrder;
 use forkyard_egress::Egress;
 use forkyard_encryption::Keys;
@@ -23,16 +24,15 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
-use way_out::WayOut;
 
-use crate::egress::Orders;
-use crate::fence::Gate;
+use crate::control::gate::Gate;
+use crate::control::membership::Membership;
+use crate::control::node_addresses::Orders;
+use crate::guest::Guest;
 use crate::machine::CaptureOptions;
-use crate::membership::Membership;
-use crate::proxy::Guest;
-use crate::record::{Parts, Record};
+use crate::machine::record::{Parts, Record};
+use crate::machine::spares::Spares;
 use crate::snapshot::Snapshot;
-use crate::spares::Spares;
 
 pub const SOURCE_ENDED: &str = "the sandbox ended before it could be captured";
 

@@ -1,5 +1,8 @@
 //! A snapshot that this worker has a use for. The pager holds it until the last handle is dropped.
 
+pub mod checkpoints;
+pub mod holds;
+
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -16,11 +19,11 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::control::membership::{Membership, persist};
 use crate::error::Error;
 use crate::host::cores;
-use crate::membership::{Membership, persist};
 use crate::pager::{self, Pager};
-use crate::tidy::{Use, Uses};
+use crate::snapshot::holds::{Use, Uses};
 
 /// A start that takes longer is waiting for the store or a hook, and holds up its siblings no more.
 const LONGEST_TURN: Duration = Duration::from_millis(500);

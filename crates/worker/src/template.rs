@@ -4,14 +4,15 @@
 //! from there into each region's store. When the host's image gets another kernel or agent, it is made
 //! again and, from format level 2, replaces the region's.
 
-mod bake;
+mod builder;
+mod cache;
 mod offered;
-mod shelf;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
+use cache::Shelf;
 use forkyard_base_image::BootImage;
 use forkyard_catalog::{Assignment, Edition, HARDWARE_LEVEL, TemplateOrder};
 use forkyard_model::{Revision, Shape, SnapshotId, TemplateName, VirtualHardware};
@@ -20,15 +21,14 @@ use forkyard_rpc::chain;
 use forkyard_rpc::control::{AddTemplate, HoldSnapshot};
 use forkyard_store::Store;
 use offered::Offered;
-use shelf::Shelf;
 use tokio::sync::watch;
 
 use crate::Config;
+use crate::control::membership::{Membership, persist};
 use crate::error::Error;
 use crate::host::Host;
 use crate::machine::Blueprint;
-use crate::membership::{Membership, persist};
-use crate::tidy::Uses;
+use crate::snapshot::holds::Uses;
 
 const LONGEST_REST: Duration = Duration::from_secs(5);
 const AFTER_FAILURE: Duration = Duration::from_secs(120);
@@ -151,7 +151,7 @@ impl Installer<'_> {
         let (shape, hardware) = (blueprint.shape, &blueprint.hardware);
         let Self { config, host, membership: Membership { leader, caller, .. }, .. } = self;
         let (digest, kind) = (&image.digest, host.launcher.compat());
-        let recipe = format!("{digest} {kind} {shape:?} {hardware:?} {}", bake::recipe());
+        let recipe = format!("{digest} {kind} {shape:?} {hardware:?} {}", builder::recipe());
         let shelf = Shelf::lock(&config.template_cache, &recipe).await?;
         let replaces = edition.as_ref().and_then(|it| it.replaces);
         let has_new = |it: &Assignment| {
@@ -165,7 +165,7 @@ impl Installer<'_> {
             Some(snapshot) => snapshot,
             None => {
                 let baked =
-                    bake::bake(config, host, image, &self.slots, blueprint, &shelf.emptied()?)
+                    builder::bake(config, host, image, &self.slots, blueprint, &shelf.emptied()?)
                         .await?;
                 shelf.finish(baked)?
             }
@@ -175,7 +175,7 @@ impl Installer<'_> {
         let _use = self.uses.begin(snapshot);
         persist(|| leader.hold_snapshot(HoldSnapshot { caller: caller.clone(), snapshot })).await?;
         tracing::info!(%snapshot, "copying the base template into the store");
-        let baked = Store::open(&shelf.location(), shelf::REGION)?;
+        let baked = Store::open(&shelf.location(), cache::REGION)?;
         let manifest = self.store.import(&baked, original, snapshot).await?;
         let layers = manifest.layers.values().map(|layer| layer.usage()).collect();
         let name = TemplateName::base();

@@ -8,8 +8,8 @@ use forkyard_model::{Accelerator, Capabilities, Compat, Software, Version, Virtu
 use super::api::HARDWARE_REVISION;
 use super::cpu;
 use crate::Error;
+use crate::fingerprint::fingerprint;
 use crate::launcher::{first_line, identify, parse_version};
-use crate::processor::fingerprint;
 
 const OLDEST: Version = Version(1, 16);
 

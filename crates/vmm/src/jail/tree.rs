@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use super::{Cgroup, Limits};
 use crate::Error;
-use crate::processor::digest;
+use crate::fingerprint::digest;
 
 const PREFIX: &str = "forkyard-";
 

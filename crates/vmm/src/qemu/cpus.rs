@@ -16,8 +16,8 @@ use tokio::process::ChildStdin;
 use tokio::time::timeout;
 
 use super::arguments;
-use super::trial::Trial;
-use crate::watched::PATIENCE;
+use super::probe::Trial;
+use crate::supervised::PATIENCE;
 use crate::{Error, refused};
 
 /// No guest that boots is given these.

@@ -12,10 +12,10 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::arguments;
 use super::cpus::Cpus;
-use super::trial::Trial;
+use super::probe::Trial;
 use crate::Error;
+use crate::fingerprint::{digest, fingerprint};
 use crate::launcher::{identify, parse_version};
-use crate::processor::{digest, fingerprint};
 
 const OLDEST: Version = Version(7, 2);
 

@@ -20,7 +20,7 @@ use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::StreamReader;
 
 use crate::jail::open_to_all;
-use crate::watched::Halted;
+use crate::supervised::Halted;
 use crate::{Error, MAX_STATE_BYTES, doing, refused};
 
 /// In the VMM's folder, and in its jail.

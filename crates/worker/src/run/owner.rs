@@ -22,16 +22,16 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::way_out::WayOut;
+use super::egress::WayOut;
 use super::{Capture, Origin, Phase, SOURCE_ENDED, Story};
+use crate::control::gate::Gate;
+use crate::control::membership::{Membership, persist};
 use crate::error::Error;
-use crate::fence::Gate;
+use crate::guest::Guest;
+use crate::machine::record::Record;
+use crate::machine::spares::Spares;
 use crate::machine::{Blueprint, CaptureOptions, Captured, FlushFor, Machine};
-use crate::membership::{Membership, persist};
-use crate::proxy::Guest;
-use crate::record::Record;
 use crate::snapshot::Snapshot;
-use crate::spares::Spares;
 use crate::{pager, stats};
 
 /// How long a failure is kept from those who wait for the run, so that the catalog has it first.

@@ -3,7 +3,7 @@
 //! A worker offers an edition only when its image changes to it. So two workers whose images differ do
 //! not take turns at replacing `base`: the later change stands.
 
-use crate::folder::write_atomically;
+use crate::host::folder::write_atomically;
 
 const FILE: &str = "edition";
 

@@ -11,7 +11,7 @@ use forkyard_rpc::Health;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::fence::Fence;
+use crate::control::gate::Fence;
 use crate::pager::Pager;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);

@@ -9,7 +9,7 @@ use forkyard_model::WorkerName;
 use tokio::sync::watch;
 
 use crate::Config;
-use crate::folder::SCRATCH;
+use crate::host::folder::SCRATCH;
 use crate::pager::Pager;
 use crate::reconcile::Runs;
 use crate::stats;

@@ -3,10 +3,6 @@
 //! The token is checked here and goes no further, so no guest or snapshot ever holds one. What a
 //! guest answers is streamed on with bounds on its head and on every buffer.
 
-mod commands;
-mod connector;
-mod guest;
-
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
@@ -18,10 +14,11 @@ use forkyard_rpc::worker::*;
 use forkyard_rpc::{HeadTimeouts, trace};
 use forkyard_tls::Listener;
 
+use super::commands;
 use crate::error::Error;
+use crate::guest::Guest;
 use crate::reconcile::Runs;
 use crate::run::Story;
-pub use guest::Guest;
 
 pub async fn serve(listener: Listener, runs: Runs) -> Result<(), Error> {
     let routes = axum::Router::new().fallback(forward).with_state(runs);

@@ -17,16 +17,16 @@ use forkyard_rpc::pager::{self, Source, Upload};
 use forkyard_store::Location;
 use forkyard_sys::IoContext;
 
-use super::shelf::REGION;
+use super::cache::REGION;
 use crate::Config;
+use crate::control::gate::Gate;
 use crate::error::Error;
-use crate::fence::Gate;
-use crate::folder::{SCRATCH, remove_tree};
+use crate::guest::Guest;
 use crate::host::Host;
-use crate::image::Images;
+use crate::host::folder::{SCRATCH, remove_tree};
+use crate::host::image::Images;
 use crate::machine::{Blueprint, CaptureOptions, Machine, MachineFactory};
 use crate::pager::PagerProcess;
-use crate::proxy::Guest;
 
 /// Brings the programs that most sandboxes run into the guest's page cache, which they then share.
 const WARM_UP: &str =

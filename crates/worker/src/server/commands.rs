@@ -18,7 +18,7 @@ use forkyard_rpc::trace::Span;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 
-use super::Guest;
+use crate::guest::Guest;
 use crate::run::Story;
 
 /// Room for a command with all the variables that it may have.

@@ -14,8 +14,8 @@ use forkyard_rpc::control::ReleaseHolds;
 use forkyard_rpc::pager::InUse;
 use parking_lot::Mutex;
 
+use crate::control::membership::Membership;
 use crate::error::Error;
-use crate::membership::Membership;
 use crate::pager::Pager;
 use crate::reconcile::Runs;
 

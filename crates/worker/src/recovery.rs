@@ -18,10 +18,10 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::Config;
 use crate::error::Error;
-use crate::folder::{CACHE, Folder, SCRATCH};
+use crate::host::folder::{CACHE, Folder, SCRATCH};
 use crate::machine::MachineFactory;
+use crate::machine::record::Record;
 use crate::pager::{self, Pager, PagerProcess};
-use crate::record::Record;
 
 const TRY_THE_STORE_EVERY: Duration = Duration::from_secs(10);
 

@@ -11,8 +11,8 @@ use forkyard_rpc::pager::ObjectKeys;
 use forkyard_store::Keyring;
 use tonic::{Code, Status};
 
+use crate::control::membership::persist;
 use crate::error::Error;
-use crate::membership::persist;
 use crate::pager::Pager;
 
 pub struct Encryptor {

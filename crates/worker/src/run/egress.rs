@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::Phase;
-use crate::fence::Gate;
+use crate::control::gate::Gate;
 use crate::machine::Machine;
 
 #[derive(Clone)]

@@ -19,10 +19,11 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::net::{TcpListener, TcpStream};
 
+use super::divert;
 use crate::error::{Error, cannot};
 use crate::namespace::{BACKLOG, off_runtime};
 use crate::netlink::refused;
-use crate::{Namespace, Netlink, divert};
+use crate::{Namespace, Netlink};
 
 const TUN: &str = "out0";
 /// A privileged port, which a VMM cannot take while its worker is away.

@@ -22,7 +22,7 @@ use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::guest::too_many_interim_answers;
+use super::too_many_interim_answers;
 
 /// A guest that is busy or waiting for pages can be slow to accept.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);

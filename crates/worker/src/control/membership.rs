@@ -15,10 +15,10 @@ use forkyard_store::Store;
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
+use crate::control::gate::{self, Fence};
 use crate::error::Error;
-use crate::fence::{self, Fence};
+use crate::host::pressure::Refusal;
 use crate::pager::{self, Pager};
-use crate::pressure::Refusal;
 use crate::stats;
 
 /// A longer list of cached layers is reported that much less often.
@@ -102,7 +102,7 @@ impl Membership {
                 renewals_to_report = layers.len().div_ceil(LAYERS_A_RENEWAL);
             }
             let (caller, refusing) = (self.caller.clone(), refusal.borrow().clone());
-            let (asked_at, began) = (fence::now(), Instant::now());
+            let (asked_at, began) = (gate::now(), Instant::now());
             match self.leader.renew(Renew { caller, cached, refusing }).await {
                 Ok(lease) => {
                     stats::renewed(began.elapsed(), lease.granted);

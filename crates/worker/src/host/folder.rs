@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use forkyard_model::ClusterId;
 use forkyard_rpc::Leader;
 
+use crate::control::membership::persist;
 use crate::error::Error;
-use crate::membership::persist;
 
 /// Sockets, VMMs' folders and disk layers.
 pub const SCRATCH: &str = "scratch";

@@ -47,7 +47,7 @@ mod tests {
 
     #[test]
     fn version_1_opens_and_no_other_does() {
-        let fixture = include_str!("../tests/fixtures/v1.record").trim_end();
+        let fixture = include_str!("../../tests/fixtures/v1.record").trim_end();
         assert_eq!(Record::decode(fixture).unwrap().encode().unwrap(), fixture);
         assert!(Record::decode(&fixture.replacen('1', "2", 1)).is_err());
     }

@@ -1,5 +1,7 @@
 //! The HTTP way into one guest. Whatever it carries ends when the run does.
 
+mod connector;
+
 use std::error::Error;
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -21,8 +23,8 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::connector::{Connector, Dial, Refused};
-use crate::fence::Gate;
+use self::connector::{Connector, Dial, Refused};
+use crate::control::gate::Gate;
 
 /// Counted apart, so that visitors to a public preview cannot keep commands out. Together they are
 /// within what the agent accepts.
@@ -140,7 +142,7 @@ fn address(request: &mut Request) -> Option<u16> {
 }
 
 /// They are read and dropped, so without this a guest could send them at full speed for ever.
-pub(super) fn too_many_interim_answers(request: &mut Request) -> impl Future<Output = ()> + use<> {
+fn too_many_interim_answers(request: &mut Request) -> impl Future<Output = ()> + use<> {
     let (count, passed) = (AtomicUsize::new(0), CancellationToken::new());
     let notice = passed.clone().cancelled_owned();
     hyper::ext::on_informational(request, move |_| {

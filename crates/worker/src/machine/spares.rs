@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::error::Error;
 use crate::host::cores;
+use crate::host::pressure::Refusal;
 use crate::machine::{Blueprint, Machine, MachineFactory};
-use crate::pressure::Refusal;
 
 const LONGEST_START: Duration = Duration::from_secs(3);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::Config;
-use crate::membership::Membership;
+use crate::control::membership::Membership;
 
 const ASK_FOR_NODES_EVERY: Duration = Duration::from_secs(5);
 

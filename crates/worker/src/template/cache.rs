@@ -12,7 +12,7 @@ use forkyard_store::Location;
 use forkyard_sys::IoContext;
 
 use crate::error::Error;
-use crate::folder::{remove_tree, write_atomically};
+use crate::host::folder::{remove_tree, write_atomically};
 
 pub const REGION: &str = "template";
 
