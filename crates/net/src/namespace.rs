@@ -23,11 +23,12 @@ impl Namespace {
     /// A new namespace, with only loopback in it, up.
     pub async fn create() -> Result<Self, Error> {
         let create = || {
-            let _back = WayBack::to_current()?;
+            let _return = ReturnGuard::to_current()?;
             enter_new()?;
             Self::of_thread()
         };
-        let namespace = off_runtime(create).await.map_err(cannot("create a network namespace"))?;
+        let namespace =
+            on_blocking_thread(create).await.map_err(cannot("create a network namespace"))?;
         namespace.netlink()?.set_up("lo").await?;
         Ok(namespace)
     }
@@ -46,7 +47,7 @@ impl Namespace {
     /// A socket stays in the namespace where it was made. So does a thread: `work` must not start
     /// one that others will use, as tokio's `spawn_blocking` may.
     pub fn run<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _back = WayBack::to_current()?;
+        let _return = ReturnGuard::to_current()?;
         enter(self.as_fd())?;
         work()
     }
@@ -78,7 +79,7 @@ impl Namespace {
     /// Writes a setting under `/proc/sys/net`.
     pub(crate) async fn set(self: &Arc<Self>, key: &str, value: &'static str) -> Result<(), Error> {
         let (namespace, path) = (self.clone(), format!("/proc/sys/net/{key}"));
-        off_runtime(move || namespace.run(|| fs::write(path, value)))
+        on_blocking_thread(move || namespace.run(|| fs::write(path, value)))
             .await
             .map_err(cannot(format!("set net/{key}")))
     }
@@ -106,9 +107,9 @@ impl AsFd for Namespace {
 }
 
 /// Returns the thread to its namespace, after a panic too.
-struct WayBack(Namespace);
+struct ReturnGuard(Namespace);
 
-impl WayBack {
+impl ReturnGuard {
     fn to_current() -> io::Result<Self> {
         let home = Namespace::of_thread()?;
         // Without the privilege to come back, the thread must not leave.
@@ -117,7 +118,7 @@ impl WayBack {
     }
 }
 
-impl Drop for WayBack {
+impl Drop for ReturnGuard {
     fn drop(&mut self) {
         if let Err(error) = enter(self.0.as_fd()) {
             // Other tasks share this thread, and their sockets would be made in a guest's network.
@@ -129,7 +130,7 @@ impl Drop for WayBack {
 
 /// For calls that take the kernel's one lock on network devices, which can be held for tens of
 /// milliseconds while any device on the host is being removed.
-pub(crate) async fn off_runtime<T: Send + 'static>(
+pub(crate) async fn on_blocking_thread<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?

@@ -26,7 +26,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, cannot};
-use crate::namespace::off_runtime;
+use crate::namespace::on_blocking_thread;
 use crate::netlink::refused;
 use crate::{Namespace, Netlink};
 
@@ -54,26 +54,26 @@ const SETTINGS: [(&str, &str); 10] = [
 /// Makes the slots of one worker.
 #[derive(Clone, Debug)]
 pub struct Slots {
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl Default for Slots {
     fn default() -> Self {
-        Self { turns: Arc::new(Semaphore::new(MADE_AT_ONCE)) }
+        Self { permits: Arc::new(Semaphore::new(MADE_AT_ONCE)) }
     }
 }
 
 impl Slots {
     /// A slot that carries traffic at once. A failed or cancelled call leaves nothing behind.
     pub async fn make(&self) -> Result<Slot, Error> {
-        let _turn = self.turns.acquire().await.expect("the semaphore is never closed");
+        let _permit = self.permits.acquire().await.expect("the semaphore is never closed");
         let namespace = Arc::new(Namespace::create().await?);
         for (setting, value) in SETTINGS {
             namespace.set(&format!("ipv4/{setting}"), value).await?;
         }
         namespace.disable_ipv6("default").await?;
 
-        let mut slot = off_runtime(move || Slot::in_namespace(namespace))
+        let mut slot = on_blocking_thread(move || Slot::in_namespace(namespace))
             .await
             .map_err(cannot("create a TAP device with /dev/net/tun"))?;
         let inside = slot.namespace.netlink()?;

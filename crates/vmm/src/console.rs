@@ -17,7 +17,7 @@ use tokio::time::sleep;
 const TAIL_BYTES: usize = 1024;
 
 /// And it is read no faster than this. Past it, QEMU makes the guest wait, and Firecracker drops it.
-const BYTES_A_SECOND: u32 = 64 << 10;
+const BYTES_PER_SECOND: u32 = 64 << 10;
 
 type Listener = Box<dyn Fn(&[u8]) + Send + Sync>;
 
@@ -35,7 +35,7 @@ impl Console {
         tokio::spawn(async move {
             let mut buffer = vec![0; 4096];
             while let Ok(length @ 1..) = output.read(&mut buffer).await {
-                listener.get().into_iter().for_each(|hear| hear(&buffer[..length]));
+                listener.get().into_iter().for_each(|listener| listener(&buffer[..length]));
                 tail.send_modify(|tail| {
                     tail.extend(&buffer[..length]);
                     tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
@@ -43,7 +43,7 @@ impl Console {
                 // Once the VMM has gone, no more than a pipeful is left.
                 let ready = output.ready(Interest::READABLE).now_or_never();
                 if !ready.is_some_and(|ready| ready.is_ok_and(|ready| ready.is_read_closed())) {
-                    sleep(Duration::from_secs(1) * length as u32 / BYTES_A_SECOND).await;
+                    sleep(Duration::from_secs(1) * length as u32 / BYTES_PER_SECOND).await;
                 }
             }
         });
@@ -51,7 +51,7 @@ impl Console {
     }
 
     /// Passes on all that is printed from now on, to the first listener alone.
-    pub fn tell(&self, listener: impl Fn(&[u8]) + Send + Sync + 'static) {
+    pub fn set_listener(&self, listener: impl Fn(&[u8]) + Send + Sync + 'static) {
         _ = self.listener.set(Box::new(listener));
     }
 

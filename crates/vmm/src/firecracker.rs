@@ -14,15 +14,19 @@ use std::path::Path;
 pub use api::Api;
 pub use host::Host;
 
-use crate::jail::{Confine, Limits, Root, open_to_all};
+use crate::jail::{CommandSetup, Limits, Root, open_to_all};
 use crate::vmm::Driver;
-use crate::{Error, Hardware, Jails, Launched, MAX_STATE_BYTES, Vmm, doing};
+use crate::{Error, Jails, LaunchSpec, Launched, MAX_STATE_BYTES, Vmm, doing};
 
 /// The jailer wants one, to name a folder that is in no other jail's sight.
 const ID: &str = "vm";
 
-pub async fn launch(host: &Host, jails: &Jails, hardware: Hardware<'_>) -> Result<Launched, Error> {
-    let (Hardware { shape, .. }, host) = (&hardware, host.clone());
+pub async fn launch(
+    host: &Host,
+    jails: &Jails,
+    hardware: LaunchSpec<'_>,
+) -> Result<Launched, Error> {
+    let (LaunchSpec { shape, .. }, host) = (&hardware, host.clone());
     let prepare = || -> io::Result<_> {
         open_to_all(hardware.memory_socket)?;
         let [dir, socket] = [hardware.dir, hardware.memory_socket].map(std::path::absolute);
@@ -32,23 +36,24 @@ pub async fn launch(host: &Host, jails: &Jails, hardware: Hardware<'_>) -> Resul
     };
     let (dir, socket, size) = prepare().map_err(doing("prepare to run Firecracker"))?;
     let (files, boot) = (hardware.files.to_owned(), hardware.boot.cloned());
-    let furnish = move |user: u32, confine: Confine| {
+    let populate = move |user: u32, setup: CommandSetup| {
         let within = Path::new(host.binary.file_name().unwrap_or_default()).join(ID).join("root");
         let root = Root::make(&dir, &within, size)?;
-        root.share(&files, api::FILES).and_then(|()| root.show(&socket, api::MEMORY_SOCKET))?;
+        root.bind_writable(&files, api::FILES)
+            .and_then(|()| root.bind_read_only(&socket, api::MEMORY_SOCKET))?;
         if let Some(boot) = boot {
-            root.show(&boot.vmlinux, api::KERNEL)
-                .and_then(|()| root.show(&boot.initrd, api::INITRD))?;
+            root.bind_read_only(&boot.vmlinux, api::KERNEL)
+                .and_then(|()| root.bind_read_only(&boot.initrd, api::INITRD))?;
         }
-        let (mut command, user) = (confine.command(&host.jailer)?, user.to_string());
+        let (mut command, user) = (setup.command(&host.jailer)?, user.to_string());
         command.args(["--id", ID, "--uid", &user, "--gid", &user]);
         command.arg("--exec-file").arg(&host.binary).arg("--chroot-base-dir").arg(&dir);
         command.args(["--", "--api-sock", api::SOCKET, "--level", "Warn"]);
         Ok(command)
     };
     // Its changes are a second copy, until the pager has taken them.
-    let (watched, user) = jails.spawn(&hardware, Limits::of(*shape, 2), furnish).await?;
-    let id = watched.process.id;
+    let (supervised, user) = jails.spawn(&hardware, Limits::of(*shape, 2), populate).await?;
+    let id = supervised.process.id;
     let ready = async {
         let tap =
             forkyard_sys::tap::persist(hardware.tap, user).map_err(doing("hand over the TAP"))?;
@@ -56,5 +61,5 @@ pub async fn launch(host: &Host, jails: &Jails, hardware: Hardware<'_>) -> Resul
         api.to_boot = hardware.boot.map(|_| (hardware.shape, tap));
         Ok(Driver::Firecracker(api))
     };
-    Ok(Launched { vmm: Vmm::start(watched, ready).await?, agent: None, user })
+    Ok(Launched { vmm: Vmm::start(supervised, ready).await?, agent: None, user })
 }

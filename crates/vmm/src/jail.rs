@@ -23,20 +23,20 @@ pub use tree::{Jails, clear_abandoned_jails};
 
 use crate::console::Console;
 use crate::process::Process;
-use crate::supervised::Watched;
-use crate::{Error, Hardware, doing};
+use crate::supervised::Supervised;
+use crate::{Error, LaunchSpec, doing};
 
 impl Jails {
-    /// Starts the command that `furnish` returns, and says whose it is.
+    /// Starts the command that `populate` returns, and says whose it is.
     ///
-    /// `furnish` is given that user. It runs on a thread that is in the new namespaces, with the
+    /// `populate` is given that user. It runs on a thread that is in the new namespaces, with the
     /// pager's mounts in view, and must take the command out of root's hands.
     pub(crate) async fn spawn(
         &self,
-        hardware: &Hardware<'_>,
+        hardware: &LaunchSpec<'_>,
         limits: Limits,
-        furnish: impl FnOnce(u32, Confine) -> io::Result<Command> + Send + 'static,
-    ) -> Result<(Watched, u32), Error> {
+        populate: impl FnOnce(u32, CommandSetup) -> io::Result<Command> + Send + 'static,
+    ) -> Result<(Supervised, u32), Error> {
         let prepare = || -> io::Result<_> {
             let namespaces =
                 (File::open(hardware.mounts)?, hardware.namespace.try_clone_to_owned()?);
@@ -45,11 +45,14 @@ impl Jails {
         };
         let ((mounts, network), printed, output) = prepare().map_err(doing("prepare a jail"))?;
         let start = move |user, cgroup: &Cgroup| -> io::Result<Child> {
-            let confine =
-                Confine { members: cgroup.members()?, nothing: File::open("/dev/null")?, output };
+            let setup = CommandSetup {
+                members: cgroup.members()?,
+                null_device: File::open("/dev/null")?,
+                output,
+            };
             forkyard_sys::jail::isolate_thread(mounts.as_fd(), network.as_fd())?;
             rustix::process::umask(Mode::WGRP | Mode::WOTH);
-            furnish(user, confine)?.spawn()
+            populate(user, setup)?.spawn()
         };
         let (jails, (done, started)) = (self.clone(), tokio::sync::oneshot::channel());
         let work = move || {
@@ -67,7 +70,7 @@ impl Jails {
         let (child, user, cgroup) = started.map_err(doing(action))?;
         let process = Process::of(child).map_err(doing("watch a VMM"))?;
         let console = Console::follow(printed);
-        Ok((Watched { process, console, cgroup, halted: Default::default() }, user))
+        Ok((Supervised { process, console, cgroup, halted: Default::default() }, user))
     }
 }
 
@@ -77,18 +80,18 @@ pub fn open_to_all(path: &Path) -> io::Result<()> {
 }
 
 /// What is opened for a command before the host's files go out of view.
-pub struct Confine {
+pub struct CommandSetup {
     members: Vec<File>,
-    nothing: File,
+    null_device: File,
     output: io::PipeWriter,
 }
 
-impl Confine {
+impl CommandSetup {
     pub fn command(self, program: impl AsRef<std::ffi::OsStr>) -> io::Result<Command> {
         let mut command = Command::new(program);
         // The worker's environment holds the store's credentials.
         command.env_clear().process_group(0);
-        command.stdin(self.nothing).stdout(self.output.try_clone()?).stderr(self.output);
+        command.stdin(self.null_device).stdout(self.output.try_clone()?).stderr(self.output);
         forkyard_sys::jail::limit_on_spawn(&mut command, self.members);
         Ok(command)
     }

@@ -7,9 +7,9 @@ use std::time::Duration;
 use forkyard_model::{Accelerator, Capabilities, Compat, Version};
 
 use crate::program::ProgramFile;
-use crate::{Error, Hardware, Jails, Kind, Launched, firecracker, qemu};
+use crate::{Error, Jails, Kind, LaunchSpec, Launched, firecracker, qemu};
 
-const LOOK_FOR_UPDATE_EVERY: Duration = Duration::from_secs(1);
+const CHECK_FOR_UPDATE_EVERY: Duration = Duration::from_secs(1);
 
 /// A VMM that is on this host, in a version that will do.
 pub struct Installed(Program);
@@ -31,7 +31,7 @@ impl Installed {
 
     /// With no path for the jailer, it is the one beside Firecracker.
     pub async fn firecracker(path: &Path, jailer: Option<&Path>) -> Result<Self, Error> {
-        Ok(Self(Program::Firecracker(firecracker::Host::survey(path, jailer).await?)))
+        Ok(Self(Program::Firecracker(firecracker::Host::probe(path, jailer).await?)))
     }
 
     /// It may boot `kernel` to see that KVM works, and remembers a success in `cache`. With none,
@@ -46,7 +46,7 @@ impl Installed {
         let host = match self.0 {
             Program::Qemu(program, accelerator, baseline) => {
                 let host =
-                    qemu::Host::survey(program, accelerator, baseline.as_deref(), kernel, cache);
+                    qemu::Host::probe(program, accelerator, baseline.as_deref(), kernel, cache);
                 Host::Qemu(host.await?, preload_library)
             }
             Program::Firecracker(host) => Host::Firecracker(host),
@@ -87,22 +87,22 @@ impl Launcher {
         }
     }
 
-    pub fn abilities(&self) -> &Arc<Capabilities> {
+    pub fn capabilities(&self) -> &Arc<Capabilities> {
         match &self.host {
-            Host::Qemu(host, _) => &host.abilities,
-            Host::Firecracker(host) => &host.abilities,
+            Host::Qemu(host, _) => &host.capabilities,
+            Host::Firecracker(host) => &host.capabilities,
         }
     }
 
     /// Waits until the program is of another version than was surveyed. No launch works after that.
     pub async fn replaced(&self) {
         while !self.program.is_replaced().await {
-            tokio::time::sleep(LOOK_FOR_UPDATE_EVERY).await;
+            tokio::time::sleep(CHECK_FOR_UPDATE_EVERY).await;
         }
     }
 
     /// The VMM is stopped, and its memory has not been touched.
-    pub async fn launch(&self, hardware: Hardware<'_>) -> Result<Launched, Error> {
+    pub async fn launch(&self, hardware: LaunchSpec<'_>) -> Result<Launched, Error> {
         if self.program.is_replaced().await {
             return Err(Error::Replaced);
         }
@@ -127,9 +127,10 @@ pub async fn first_line(program: &Path, option: &str) -> Result<String, Error> {
     Ok(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().to_owned())
 }
 
-/// The two numbers after `lead`.
-pub fn parse_version(line: &str, lead: &str) -> Option<Version> {
-    let mut numbers = line.split_once(lead)?.1.split(|c: char| !c.is_ascii_digit()).map(str::parse);
+/// The two numbers after `prefix`.
+pub fn parse_version(line: &str, prefix: &str) -> Option<Version> {
+    let mut numbers =
+        line.split_once(prefix)?.1.split(|c: char| !c.is_ascii_digit()).map(str::parse);
     Some(Version(numbers.next()?.ok()?, numbers.next()?.ok()?))
 }
 

@@ -37,7 +37,7 @@ pub enum Kind {
 }
 
 /// What a VMM is started with.
-pub struct Hardware<'a> {
+pub struct LaunchSpec<'a> {
     pub shape: Shape,
     /// With none, it is what this host gives a guest whose hardware is not recorded. Firecracker
     /// needs none, since it boots only one machine and finds any other in its saved state.
@@ -105,7 +105,7 @@ fn refused<E: ToString>(action: &'static str) -> impl FnOnce(E) -> Error {
 }
 
 /// Names the file in an error about it.
-fn about<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> io::Error {
+fn with_path<E: Into<io::Error>>(path: &Path) -> impl FnOnce(E) -> io::Error {
     move |error| {
         let error = error.into();
         io::Error::new(error.kind(), format!("{}: {error}", path.display()))

@@ -15,7 +15,7 @@ pub struct ProgramFile {
     path: PathBuf,
     version: Version,
     /// What comes before the version in the program's first line.
-    lead: &'static str,
+    prefix: &'static str,
     /// The file as it was when it last gave that version.
     checked: Mutex<Option<Stamp>>,
 }
@@ -24,8 +24,8 @@ pub struct ProgramFile {
 type Stamp = (u64, i64, i64);
 
 impl ProgramFile {
-    pub fn new(path: &Path, version: Version, lead: &'static str) -> Self {
-        Self { path: path.to_owned(), version, lead, checked: Mutex::default() }
+    pub fn new(path: &Path, version: Version, prefix: &'static str) -> Self {
+        Self { path: path.to_owned(), version, prefix, checked: Mutex::default() }
     }
 
     /// A program that cannot be run is not taken for replaced: its launch fails, and says why.
@@ -36,7 +36,7 @@ impl ProgramFile {
             return false;
         }
         let line = first_line(&self.path, "--version").await.unwrap_or_default();
-        let Some(version) = parse_version(&line, self.lead) else { return false };
+        let Some(version) = parse_version(&line, self.prefix) else { return false };
         if version == self.version {
             *checked = found;
         }

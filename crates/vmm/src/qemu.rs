@@ -28,17 +28,17 @@ pub use monitor::Monitor;
 use qapi::qmp::RunState;
 use tokio::net::UnixStream;
 
-use crate::jail::{Confine, Limits, Root, open_to_all};
+use crate::jail::{CommandSetup, Limits, Root, open_to_all};
 use crate::supervised::Halted;
 use crate::vmm::Driver;
-use crate::{Boot, Error, Hardware, Jails, Launched, Vmm, doing};
+use crate::{Boot, Error, Jails, LaunchSpec, Launched, Vmm, doing};
 
 /// In the VMM's folder, and out of its sight.
 const MONITOR_SOCKET: &str = "monitor.sock";
 const AGENT_SOCKET: &str = "agent.sock";
 
 /// The part of that folder which it sees, under the same name, and cannot change.
-const SHOWN: &str = "run";
+const VISIBLE_FOLDER: &str = "run";
 const MEMORY_SOCKET: &str = "run/memory.sock";
 
 const PRELOAD: &str = "/preload.so";
@@ -50,11 +50,12 @@ pub async fn launch(
     host: &Host,
     preload: &'static [u8],
     jails: &Jails,
-    hardware: Hardware<'_>,
+    hardware: LaunchSpec<'_>,
 ) -> Result<Launched, Error> {
     let dir = hardware.dir;
     let prepare = || -> io::Result<_> {
-        fs::create_dir(dir.join(SHOWN)).and_then(|()| open_to_all(&dir.join(SHOWN)))?;
+        fs::create_dir(dir.join(VISIBLE_FOLDER))
+            .and_then(|()| open_to_all(&dir.join(VISIBLE_FOLDER)))?;
         fs::hard_link(hardware.memory_socket, dir.join(MEMORY_SOCKET))?;
         open_to_all(hardware.memory_socket)?;
         let line = |name| -> io::Result<_> {
@@ -66,7 +67,7 @@ pub async fn launch(
         let ((our_monitor, monitor), (our_agent, agent)) =
             (line(MONITOR_SOCKET)?, line(AGENT_SOCKET)?);
         let (our_state, state) = UnixStream::pair()?;
-        let cell = Cell {
+        let contents = JailContents {
             host: host.clone(),
             preload,
             shape: hardware.shape,
@@ -79,17 +80,18 @@ pub async fn launch(
             monitor,
             agent,
         };
-        Ok((cell, our_monitor, our_agent, our_state))
+        Ok((contents, our_monitor, our_agent, our_state))
     };
-    let (cell, monitor, agent, state) = prepare().map_err(doing("prepare to run QEMU"))?;
+    let (contents, monitor, agent, state) = prepare().map_err(doing("prepare to run QEMU"))?;
     let (number, inherited) = tokio::sync::oneshot::channel();
-    let furnish = move |user, confine| {
-        let (command, state) = cell.furnish(user, confine)?;
+    let populate = move |user, setup| {
+        let (command, state) = contents.populate(user, setup)?;
         _ = number.send(state);
         Ok(command)
     };
-    let (watched, user) = jails.spawn(&hardware, Limits::of(hardware.shape, 1), furnish).await?;
-    let halted = watched.halted.clone();
+    let (supervised, user) =
+        jails.spawn(&hardware, Limits::of(hardware.shape, 1), populate).await?;
+    let halted = supervised.halted.clone();
     let ready = async {
         let mut monitor = Monitor::open(monitor, dir, halted).await?;
         monitor.configure().await?;
@@ -98,14 +100,14 @@ pub async fn launch(
         }
         Ok(Driver::Qemu(monitor))
     };
-    let vmm = Vmm::start(watched, ready).await?;
+    let vmm = Vmm::start(supervised, ready).await?;
     // The last close of a TAP is slow, and QEMU may have gone already.
     tokio::task::spawn_blocking(move || drop(hardware.tap));
     Ok(Launched { vmm, agent: Some(agent), user })
 }
 
 /// All that goes into one jail.
-struct Cell {
+struct JailContents {
     host: Host,
     preload: &'static [u8],
     shape: Shape,
@@ -120,11 +122,11 @@ struct Cell {
     agent: UnixListener,
 }
 
-impl Cell {
+impl JailContents {
     /// Also returns QEMU's number for `state`.
-    fn furnish(self, user: u32, confine: Confine) -> io::Result<(Command, i32)> {
+    fn populate(self, user: u32, setup: CommandSetup) -> io::Result<(Command, i32)> {
         let Self { host, shape, dir, .. } = &self;
-        let mut command = confine.command(&host.binary)?;
+        let mut command = setup.command(&host.binary)?;
         let descriptors = arguments::Descriptors {
             monitor: inherit(&mut command, &self.monitor)?,
             agent: inherit(&mut command, &self.agent)?,
@@ -138,20 +140,20 @@ impl Cell {
         let place = dir.join("root");
         fs::create_dir(&place)?;
         let root = Root::make(&place, "".as_ref(), self.preload.len() as u64 + ROOM_BYTES)?;
-        host.needs().iter().try_for_each(|path| root.show_if_there(path))?;
-        root.show(&dir.join(SHOWN), SHOWN)?;
+        host.needs().iter().try_for_each(|path| root.bind_if_present(path))?;
+        root.bind_read_only(&dir.join(VISIBLE_FOLDER), VISIBLE_FOLDER)?;
         fs::write(root.place(PRELOAD)?, self.preload)?;
         let placeholder = File::create(root.place(PLACEHOLDER)?)?;
         placeholder.set_len(shape.memory_bytes())?;
         fchown(placeholder, Some(user), Some(user))?;
         if host.accelerator == Accelerator::Kvm {
-            root.give_device("/dev/kvm", user)?;
+            root.add_device("/dev/kvm", user)?;
         }
         match &self.boot {
             None => command.args(["-incoming", "defer"]),
             Some(boot) => {
-                root.show(&boot.kernel, "kernel")
-                    .and_then(|()| root.show(&boot.initrd, "initrd"))?;
+                root.bind_read_only(&boot.kernel, "kernel")
+                    .and_then(|()| root.bind_read_only(&boot.initrd, "initrd"))?;
                 command.args(["-kernel", "kernel", "-initrd", "initrd", "-append"]);
                 command.arg(arguments::kernel(host))
             }

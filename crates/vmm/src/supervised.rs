@@ -12,27 +12,27 @@ use crate::jail::Cgroup;
 use crate::process::Process;
 
 /// For any one step. Each takes milliseconds on a host that is not overloaded.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// For a step that waits for a running guest's faults and disk reads. It outlasts the pager's own
 /// wait for a store that is down, since giving up loses the guest.
-pub const PATIENCE_WITH_A_GUEST: Duration = Duration::from_secs(20 * 60);
+pub const GUEST_STEP_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 
 /// How long a VMM that has failed a step gets to end, so that its own words can be the reason.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const FINAL_OUTPUT_WAIT: Duration = Duration::from_millis(500);
 
 /// Set, with the cause, if a guest stops for good and its VMM's process stays.
 pub type Halted = Arc<SetOnce<&'static str>>;
 
-pub struct Watched {
+pub struct Supervised {
     pub process: Process,
     pub console: Console,
     pub cgroup: Cgroup,
     pub halted: Halted,
 }
 
-impl Watched {
-    pub async fn dispose(mut self) {
+impl Supervised {
+    pub async fn destroy(mut self) {
         self.process.kill();
         self.process.ended().await;
         _ = tokio::task::spawn_blocking(move || self.cgroup.remove()).await;
@@ -40,18 +40,18 @@ impl Watched {
 
     pub async fn step<T>(
         &mut self,
-        patience: Duration,
+        limit: Duration,
         action: &'static str,
         work: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
         tokio::select! {
-            done = timeout(patience, work) => match done {
+            done = timeout(limit, work) => match done {
                 Ok(Ok(value)) => Ok(value),
-                Ok(Err(error)) => Err(timeout(LAST_WORDS, self.ended()).await.unwrap_or(error)),
+                Ok(Err(error)) => Err(timeout(FINAL_OUTPUT_WAIT, self.ended()).await.unwrap_or(error)),
                 Err(_) => {
                     // Its monitor is in an unknown state now.
                     self.process.kill();
-                    Err(Error::Refused { action, cause: format!("no answer in {patience:?}") })
+                    Err(Error::Refused { action, cause: format!("no answer in {limit:?}") })
                 }
             },
             ended = self.ended() => Err(ended),
@@ -63,7 +63,7 @@ impl Watched {
             status = self.process.ended() => status,
             cause = self.halted.wait() => (*cause).to_owned(),
         };
-        _ = timeout(LAST_WORDS, self.console.drained()).await;
+        _ = timeout(FINAL_OUTPUT_WAIT, self.console.drained()).await;
         Error::Ended { status, output: self.console.tail() }
     }
 }

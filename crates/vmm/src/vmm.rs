@@ -12,7 +12,7 @@ use crate::firecracker::Api;
 use crate::jail::Cgroup;
 use crate::process::{Process, ProcessId};
 use crate::qemu::{self, Monitor};
-use crate::supervised::{PATIENCE, PATIENCE_WITH_A_GUEST, Watched};
+use crate::supervised::{GUEST_STEP_TIMEOUT, STEP_TIMEOUT, Supervised};
 use crate::{Error, Kind, doing};
 
 pub struct Launched {
@@ -31,9 +31,9 @@ pub struct Adopted {
     pub is_running: bool,
 }
 
-/// End it with [`Vmm::dispose`]. After a call is cancelled, that is all that is left.
+/// End it with [`Vmm::destroy`]. After a call is cancelled, that is all that is left.
 pub struct Vmm {
-    watched: Watched,
+    supervised: Supervised,
     driver: Driver,
 }
 
@@ -45,13 +45,13 @@ pub enum Driver {
 impl Vmm {
     /// Waits for a new process to be ready, or else ends it.
     pub(crate) async fn start(
-        mut watched: Watched,
+        mut supervised: Supervised,
         ready: impl Future<Output = Result<Driver, Error>>,
     ) -> Result<Self, Error> {
-        match watched.step(PATIENCE, "start", ready).await {
-            Ok(driver) => Ok(Self { watched, driver }),
+        match supervised.step(STEP_TIMEOUT, "start", ready).await {
+            Ok(driver) => Ok(Self { supervised, driver }),
             Err(error) => {
-                watched.dispose().await;
+                supervised.destroy().await;
                 Err(error)
             }
         }
@@ -64,13 +64,18 @@ impl Vmm {
             let cgroup = Cgroup::from_listing(&io::read_to_string(process.entry("cgroup")?)?)?;
             let console = Console::follow(Receiver::from_file(process.entry("fd/1")?)?);
             let (namespace, root) = (process.entry("ns/net")?, process.entry("root")?);
-            Ok((Watched { process, console, cgroup, halted: Default::default() }, namespace, root))
+            Ok((
+                Supervised { process, console, cgroup, halted: Default::default() },
+                namespace,
+                root,
+            ))
         };
-        let (mut watched, namespace, root) = open().map_err(|error| match Process::find(id) {
-            Ok(_) => doing("adopt a VMM")(error),
-            Err(_) => Error::Gone,
-        })?;
-        let halted = watched.halted.clone();
+        let (mut supervised, namespace, root) =
+            open().map_err(|error| match Process::find(id) {
+                Ok(_) => doing("adopt a VMM")(error),
+                Err(_) => Error::Gone,
+            })?;
+        let halted = supervised.halted.clone();
         let recover = async {
             Ok(match kind {
                 Kind::Qemu => {
@@ -85,12 +90,12 @@ impl Vmm {
             })
         };
         let (driver, agent, is_running) =
-            watched.step(PATIENCE_WITH_A_GUEST, "answer", recover).await?;
-        Ok(Adopted { vmm: Self { watched, driver }, agent, namespace, is_running })
+            supervised.step(GUEST_STEP_TIMEOUT, "answer", recover).await?;
+        Ok(Adopted { vmm: Self { supervised, driver }, agent, namespace, is_running })
     }
 
     pub fn id(&self) -> ProcessId {
-        self.watched.process.id
+        self.supervised.process.id
     }
 
     pub fn kind(&self) -> Kind {
@@ -109,7 +114,7 @@ impl Vmm {
                 Driver::Firecracker(api) => api.load(state, as_file).await,
             }
         };
-        self.watched.step(PATIENCE, "load its devices", load).await
+        self.supervised.step(STEP_TIMEOUT, "load its devices", load).await
     }
 
     pub async fn resume(&mut self) -> Result<(), Error> {
@@ -119,7 +124,7 @@ impl Vmm {
                 Driver::Firecracker(api) => api.resume().await,
             }
         };
-        self.watched.step(PATIENCE_WITH_A_GUEST, "resume", resume).await
+        self.supervised.step(GUEST_STEP_TIMEOUT, "resume", resume).await
     }
 
     /// Returns once no processor runs and no disk request is in flight.
@@ -131,7 +136,7 @@ impl Vmm {
                 Driver::Firecracker(api) => api.pause(pid).await,
             }
         };
-        self.watched.step(PATIENCE_WITH_A_GUEST, "stop", pause).await
+        self.supervised.step(GUEST_STEP_TIMEOUT, "stop", pause).await
     }
 
     /// For a VMM that is paused. One that maps its own memory also writes out what has changed there.
@@ -142,32 +147,32 @@ impl Vmm {
                 Driver::Firecracker(api) => api.save().await,
             }
         };
-        self.watched.step(PATIENCE_WITH_A_GUEST, "save its devices", save).await
+        self.supervised.step(GUEST_STEP_TIMEOUT, "save its devices", save).await
     }
 
     /// Waits for the process or its guest to end, and says how it did. Safe to cancel.
     pub async fn ended(&mut self) -> Error {
-        self.watched.ended().await
+        self.supervised.ended().await
     }
 
-    pub fn tell_output(&self, listener: impl Fn(&[u8]) + Send + Sync + 'static) {
-        self.watched.console.tell(listener);
+    pub fn set_output_listener(&self, listener: impl Fn(&[u8]) + Send + Sync + 'static) {
+        self.supervised.console.set_listener(listener);
     }
 
     pub fn last_output(&self) -> String {
-        self.watched.console.tail()
+        self.supervised.console.tail()
     }
 
     pub fn kill(&self) {
-        self.watched.process.kill();
+        self.supervised.process.kill();
     }
 
     /// Kills the process, and waits for it and its jail to go.
-    pub async fn dispose(self) {
-        self.watched.dispose().await;
+    pub async fn destroy(self) {
+        self.supervised.destroy().await;
     }
 
     pub fn has_ended(&self) -> bool {
-        self.watched.process.has_ended()
+        self.supervised.process.has_ended()
     }
 }

@@ -13,7 +13,7 @@ use crate::error::Error;
 use crate::host::cores;
 
 /// Most sandboxes are idle most of the time.
-const DEFAULT_VCPUS_A_CORE: u64 = 32;
+const DEFAULT_VCPUS_PER_CORE: u64 = 32;
 
 const MAX_SPARE_VMMS: usize = 1024;
 
@@ -235,7 +235,7 @@ impl Config {
     pub(crate) fn capacity(&self) -> Resources {
         let unreserved = host_memory_bytes().saturating_sub(self.memory_reserve_bytes());
         Resources {
-            vcpus: self.vcpus.unwrap_or(cores() as u64 * DEFAULT_VCPUS_A_CORE),
+            vcpus: self.vcpus.unwrap_or(cores() as u64 * DEFAULT_VCPUS_PER_CORE),
             memory_mib: self.memory_mib.unwrap_or(unreserved >> 20),
         }
     }

@@ -46,7 +46,7 @@ pub enum Error {
         "the sandboxes on this host were started by a later release; run that, or kill the pager to \
          give them up"
     )]
-    LaterRecord,
+    NewerRecord,
     #[error(
         "its worker has yet to build the image that guests boot from; the worker's log says why"
     )]

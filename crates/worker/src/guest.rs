@@ -42,7 +42,7 @@ const BUFFER_BYTES: usize = HTTP_BUFFER_BYTES / 2;
 /// Such as `100 Continue`, before one answer.
 const MAX_INTERIM_ANSWERS: usize = 16;
 
-pub struct Guest<D = Dialer> {
+pub struct GuestClient<D = Dialer> {
     agent: Client<Connector<D>, Body>,
     ports: Client<Connector<D>, Body>,
     dialer: D,
@@ -50,13 +50,13 @@ pub struct Guest<D = Dialer> {
     gate: Gate,
 }
 
-impl<D: Dial> Guest<D> {
+impl<D: Dial> GuestClient<D> {
     /// While `gate` is shut, it is as if it were muted.
     pub fn behind(dialer: D, gate: Gate) -> Self {
-        Self { gate, ..Self::with_room(dialer, MAX_PORT_CONNECTIONS) }
+        Self { gate, ..Self::with_port_limit(dialer, MAX_PORT_CONNECTIONS) }
     }
 
-    fn with_room(dialer: D, port_connections: usize) -> Self {
+    fn with_port_limit(dialer: D, port_connections: usize) -> Self {
         let client = |connections, idle_timeout| {
             Client::builder(TokioExecutor::new())
                 .http1_max_buf_size(BUFFER_BYTES)
@@ -84,14 +84,14 @@ impl<D: Dial> Guest<D> {
             return Err(REFUSAL_NO_RUN);
         }
         let muted = (self.muted.subscribe(), self.gate.clone());
-        let dithering = too_many_interim_answers(&mut request);
+        let interim_flood = too_many_interim_answers(&mut request);
         let answer = client.request(request).then(|answer| once_unmuted(muted.clone(), answer));
         let mut response = tokio::select! {
             biased;
             response = answer => response.map_err(|error| self.refusal(&error))?,
             // Not "no run", which would have the gateway send again what the guest may have done.
             () = self.dialer.ended() => return Err(REFUSAL_NO_ANSWER),
-            () = dithering => return Err(REFUSAL_NO_ANSWER),
+            () = interim_flood => return Err(REFUSAL_NO_ANSWER),
         };
         // Under HTTP/1.0, a body that was cut short would look whole.
         *response.version_mut() = Version::HTTP_11;
@@ -109,7 +109,7 @@ impl<D: Dial> Guest<D> {
         Ok(response.map(|body| {
             let chunks = Body::new(body).into_data_stream();
             let chunks = chunks.then(move |chunk| once_unmuted(muted.clone(), chunk)).boxed();
-            Body::from_stream(broken_by(chunks, ended))
+            Body::from_stream(fail_if_ended(chunks, ended))
         }))
     }
 
@@ -174,7 +174,7 @@ async fn once_unmuted<T>((mut muted, gate): (watch::Receiver<bool>, Gate), answe
 }
 
 /// Ends in an error if `ended` comes first, so that half a file never passes for the whole.
-fn broken_by(
+fn fail_if_ended(
     chunks: impl Stream<Item = Result<Bytes, axum::Error>> + Unpin,
     ended: impl Future<Output = ()> + Send + 'static,
 ) -> impl Stream<Item = io::Result<Bytes>> {

@@ -16,12 +16,12 @@ use forkyard_sys::userfault::Userfault;
 use forkyard_vmm::{Installed, Jails, Launcher};
 
 use crate::error::Error;
-use crate::host::image::{Images, Recipe, boot_of};
+use crate::host::image::{ImageRecipe, Images, boot_of};
 use crate::{Config, Embedded};
 
 pub struct Host {
     pub launcher: Arc<Launcher>,
-    pub recipe: Recipe,
+    pub recipe: ImageRecipe,
     pub images: Images,
     pub disk_mib_per_second: NonZeroU32,
 }
@@ -41,7 +41,7 @@ pub fn cores() -> usize {
 }
 
 impl Host {
-    pub async fn survey(
+    pub async fn probe(
         config: &Config,
         embedded: Embedded,
         need: ImageNeed,
@@ -54,8 +54,8 @@ impl Host {
         device("/dev/fuse", "fuse")?;
         device("/dev/net/tun", "tun")?;
         let jails = Jails::open(&config.dir)?;
-        let recipe = Recipe::of(Some(config), embedded)?;
-        let (launcher, image) = equip(vmm, jails, &recipe, need, embedded).await?;
+        let recipe = ImageRecipe::of(Some(config), embedded)?;
+        let (launcher, image) = prepare_launcher(vmm, jails, &recipe, need, embedded).await?;
         let disk_mib_per_second = config.disk_mib_per_second;
         Ok(Self {
             launcher: launcher.into(),
@@ -101,8 +101,8 @@ impl Checkup {
         let outcome = match (self.vmm, self.jails) {
             (Ok(vmm), Ok(jails)) => {
                 let equipped = async {
-                    let recipe = Recipe::of(self.config.as_ref(), embedded)?;
-                    equip(vmm, jails, &recipe, ImageNeed::Any, embedded).await
+                    let recipe = ImageRecipe::of(self.config.as_ref(), embedded)?;
+                    prepare_launcher(vmm, jails, &recipe, ImageNeed::Any, embedded).await
                 };
                 Some(equipped.await.map(|(launcher, _)| launcher.compat()))
             }
@@ -139,10 +139,10 @@ fn device(path: &'static str, module: &'static str) -> Result<(), Error> {
     opened.map(drop).map_err(|source| Error::NoDevice { path, module, source })
 }
 
-async fn equip(
+async fn prepare_launcher(
     vmm: Installed,
     jails: Jails,
-    recipe: &Recipe,
+    recipe: &ImageRecipe,
     need: ImageNeed,
     embedded: Embedded,
 ) -> Result<(Launcher, Option<BootImage>), Error> {

@@ -41,7 +41,7 @@ use tokio::sync::watch;
 
 use crate::control::membership::Membership;
 use crate::control::node_addresses;
-use crate::control::object_keys::Encryptor;
+use crate::control::object_keys::ObjectKeyFollower;
 use crate::host::folder::{self, Folder};
 use crate::host::pressure::Pressure;
 use crate::host::{Host, ImageNeed};
@@ -49,16 +49,16 @@ use crate::machine::MachineFactory;
 use crate::machine::spares::Spares;
 use crate::pager::PagerProcess;
 use crate::reconcile::Reconciler;
-use crate::recovery::Legacy;
+use crate::recovery::Recovered;
 use crate::server::{grpc, proxy, readiness};
-use crate::snapshot::holds::{Tidier, Uses};
-use crate::template::Installer;
+use crate::snapshot::holds::{HoldReleaser, Uses};
+use crate::template::BaseInstaller;
 
 const CLEAR_UPLOADS_EVERY: Duration = Duration::from_secs(6 * 3600);
 
 /// Checks the host, and builds and probes what later starts then find in the template cache.
 pub async fn preflight(config: &Config, embedded: Embedded) -> Result<(), Error> {
-    Host::survey(&config.clone().checked()?, embedded, ImageNeed::Recent).await.map(drop)
+    Host::probe(&config.clone().checked()?, embedded, ImageNeed::Recent).await.map(drop)
 }
 
 /// A worker that has joined its region, and takes no work until it is run.
@@ -67,7 +67,7 @@ pub struct Worker {
     host: Host,
     store: Store,
     pager: PagerProcess,
-    legacy: Legacy,
+    recovered: Recovered,
     membership: Membership,
     egress: Arc<Egress>,
     rpc: Listener,
@@ -94,7 +94,7 @@ impl Worker {
         // A store or a mirror that is down must not keep a worker from its sandboxes.
         let has_joined = Folder::has_joined(&config.dir);
         let need = if has_joined { ImageNeed::Optional } else { ImageNeed::Any };
-        let host = Host::survey(&config, embedded, need).await?;
+        let host = Host::probe(&config, embedded, need).await?;
         if !has_joined {
             config.store.prepare().await?;
         }
@@ -102,14 +102,14 @@ impl Worker {
 
         health.hold("it has not joined the region; it waits for a leader, or for its pager");
         let cluster = folder.cluster(&leader).await?;
-        let encryptor = Encryptor::start(&leader, &keys).await?;
+        let object_keys = ObjectKeyFollower::start(&leader, &keys).await?;
         let store = Store::open(&config.store, &cluster.to_string())?;
-        let store = store.with_keyring(encryptor.keyring.clone());
-        let (pager, legacy) = recovery::pager(&config, &folder, cluster).await?;
-        let level = encryptor.equip(pager.client()).await?;
-        tokio::spawn(encryptor.follow(pager.client()));
+        let store = store.with_keyring(object_keys.keyring.clone());
+        let (pager, recovered) = recovery::pager(&config, &folder, cluster).await?;
+        let level = object_keys.send_to_pager(pager.client()).await?;
+        tokio::spawn(object_keys.follow(pager.client()));
         if has_joined {
-            tokio::spawn(recovery::pass_on_the_key(config.store.clone(), pager.client()));
+            tokio::spawn(recovery::update_store_key(config.store.clone(), pager.client()));
         }
         let offer = Offer {
             name: config.name.clone(),
@@ -121,7 +121,7 @@ impl Worker {
             metrics: health.metrics.map(|bound| config.advertised_metrics(bound)).transpose()?,
             capacity: config.capacity(),
             compat: host.launcher.compat(),
-            abilities: Some(host.launcher.abilities().clone()),
+            abilities: Some(host.launcher.capabilities().clone()),
             level,
         };
         tracing::info!(vmm = %offer.compat, memory_mib = offer.capacity.memory_mib, "joining");
@@ -140,7 +140,7 @@ impl Worker {
             host,
             store,
             pager,
-            legacy,
+            recovered,
             membership,
             egress,
             rpc,
@@ -157,19 +157,19 @@ impl Worker {
     /// After [`Error::PagerEnded`], start the process again: it then joins as a new incarnation.
     /// Do so after [`Error::VmmReplaced`] too: it then adopts its runs, and offers the new VMM.
     pub async fn run(self) -> Result<(), Error> {
-        let Self { config, host, store, legacy, egress, .. } = self;
+        let Self { config, host, store, recovered, egress, .. } = self;
         let (pager, membership) = (self.pager.client(), Arc::new(self.membership));
-        node_addresses::guard_the_region(&egress, &config, &membership).await;
+        node_addresses::block_region_nodes(&egress, &config, &membership).await;
         let slots = Slots::default();
         let factory =
             MachineFactory::new(&host, slots.clone(), pager.clone(), folder::SCRATCH.as_ref());
-        legacy.clear_the_rest(&factory)?;
+        recovered.discard_unrecorded(&factory)?;
 
         let (pressure, uses) = (Pressure::new(&config), Uses::default());
         let spares = Spares::start(factory, pressure.refusal(), config.spare_vmms);
         let (assigned, assignments) = watch::channel(Arc::default());
         let (reconciler, runs) = Reconciler::new(
-            legacy,
+            recovered,
             spares,
             membership.clone(),
             egress,
@@ -178,28 +178,35 @@ impl Worker {
         );
         readiness::report(&self.health, &membership.fence, pager.clone(), assignments.clone());
         tokio::spawn(reconciler.follow(assignments.clone()));
-        let tidier = Tidier {
+        let hold_releaser = HoldReleaser {
             uses: uses.clone(),
             runs: runs.clone(),
             pager: pager.clone(),
             membership: membership.clone(),
         };
         let (config, host, store) = (&config, &host, &store);
-        let base =
-            Installer { config, host, slots, store, membership: &membership, uses, assignments };
+        let base = BaseInstaller {
+            config,
+            host,
+            slots,
+            store,
+            membership: &membership,
+            uses,
+            assignments,
+        };
         let serve = async {
             // Until then callers wait, where they would be told that an adopted run is not here.
             _ = runs.clone().wait_for(|table| table.revision > Revision::default()).await;
             tokio::select! {
                 served = grpc::serve(self.rpc, runs.clone(), pager.clone()) => served,
                 served = proxy::serve(self.proxy, runs.clone()) => served,
-                () = tidier.run() => Ok(()),
+                () = hold_releaser.run() => Ok(()),
             }
         };
         let outcome = tokio::select! {
             error = self.pager.ended() => Err(error),
             () = host.launcher.replaced() => Err(Error::VmmReplaced),
-            error = membership.hold_lease(pager.clone(), pressure.refusal()) => Err(error),
+            error = membership.keep_lease(pager.clone(), pressure.refusal()) => Err(error),
             error = membership.pull(assigned) => Err(error),
             Err(error) = base.keep_base() => Err(error),
             () = host.recipe.keep_recent(&host.images) => Ok(()),

@@ -22,15 +22,15 @@ use forkyard_rpc::pager::{
     self, Attach, Bind, Changed, DeviceState, Open, Opened, Prepare, Source, TakeCapture, VmId,
 };
 use forkyard_sys::IoContext;
-use forkyard_vmm::{Adopted, Hardware, Kind, Launched, Launcher, Vmm};
+use forkyard_vmm::{Adopted, Kind, LaunchSpec, Launched, Launcher, Vmm};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use crate::error::Error;
 use crate::host::Host;
 use crate::host::image::Images;
-use crate::machine::agent::AgentLine;
-use crate::machine::record::{Parts, Record};
+use crate::machine::agent::AgentClient;
+use crate::machine::record::{MachineRecord, RunRecord};
 use crate::pager::Pager;
 use crate::run::Story;
 
@@ -51,7 +51,7 @@ const FOLDER_PREFIX: &str = "vm-";
 
 /// What a VMM is launched as, before it has a guest. A spare serves only a run with the same.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Blueprint {
+pub struct MachineSpec {
     pub shape: Shape,
     /// As in a run's order.
     pub hardware: Option<Arc<VirtualHardware>>,
@@ -81,16 +81,20 @@ impl MachineFactory {
         }
     }
 
-    fn seat(&self, vm: VmId) -> Seat {
-        Seat { pager: self.pager.clone(), vm, dir: self.dir.join(format!("{FOLDER_PREFIX}{vm}")) }
+    fn pager_vm(&self, vm: VmId) -> PagerVm {
+        PagerVm {
+            pager: self.pager.clone(),
+            vm,
+            dir: self.dir.join(format!("{FOLDER_PREFIX}{vm}")),
+        }
     }
 
     /// An earlier worker's machine, and whether its guest is running. A failure leaves nothing of it.
-    pub async fn adopt(&self, parts: Parts) -> Result<(Machine, bool), Error> {
-        let (Parts { shape, vmm, .. }, seat) = (parts, self.seat(parts.vm));
+    pub async fn adopt(&self, parts: MachineRecord) -> Result<(Machine, bool), Error> {
+        let (MachineRecord { shape, vmm, .. }, pager_vm) = (parts, self.pager_vm(parts.vm));
         let adopted = tokio::select! {
             biased;
-            adopted = Vmm::adopt(parts.kind, vmm, &seat.dir) => adopted.map_err(Error::from),
+            adopted = Vmm::adopt(parts.kind, vmm, &pager_vm.dir) => adopted.map_err(Error::from),
             // Its VMM may be stuck on a page that will never come.
             Ok(fault) = async { self.pager.clone().watch(parts.vm).await } => {
                 Err(Error::Pager(fault.into_inner()))
@@ -99,21 +103,21 @@ impl MachineFactory {
         match adopted {
             Ok(Adopted { vmm, agent, namespace, is_running }) => {
                 let slot = Slot::adopt(namespace.into());
-                let agent = AgentLine::over(agent, slot.dialer());
+                let agent = AgentClient::over(agent, slot.dialer());
                 Ok((
-                    Machine { shape, seat, slot, vmm, agent, failed_flushes: BTreeSet::new() },
+                    Machine { shape, pager_vm, slot, vmm, agent, failed_flushes: BTreeSet::new() },
                     is_running,
                 ))
             }
             Err(error) => {
-                tokio::spawn(seat.leave());
+                tokio::spawn(pager_vm.close());
                 Err(error)
             }
         }
     }
 
     /// Ends `vms`, and the VMMs and folders of all machines but `kept`, in the background.
-    pub fn discard(&self, vms: &[VmId], kept: &[Parts]) -> std::io::Result<()> {
+    pub fn discard(&self, vms: &[VmId], kept: &[MachineRecord]) -> std::io::Result<()> {
         let mut unwanted: HashSet<_> = vms.iter().copied().collect();
         for entry in std::fs::read_dir(&self.dir)? {
             let name = entry?.file_name();
@@ -121,18 +125,14 @@ impl MachineFactory {
             unwanted.extend(vm.map(VmId));
         }
         kept.iter().for_each(|parts| _ = unwanted.remove(&parts.vm));
-        unwanted.into_iter().for_each(|vm| drop(tokio::spawn(self.seat(vm).leave())));
+        unwanted.into_iter().for_each(|vm| drop(tokio::spawn(self.pager_vm(vm).close())));
         self.launcher.jails.sweep(&kept.iter().map(|parts| parts.vmm.pid).collect())
     }
 
     /// A machine for a guest with these contents: one with only a disk boots. Cancelling this leaks
     /// a VM in the pager.
-    pub async fn make(
-        mut self,
-        blueprint: &Blueprint,
-        contents: Contents,
-    ) -> Result<Machine, Error> {
-        let shape = blueprint.shape;
+    pub async fn make(mut self, spec: &MachineSpec, contents: Contents) -> Result<Machine, Error> {
+        let shape = spec.shape;
         let boot = match contents {
             Contents::DiskOnly => Some(self.images.boot(self.launcher.kind()).await?),
             Contents::Everything => None,
@@ -141,13 +141,13 @@ impl MachineFactory {
         let external = self.launcher.kind() == Kind::Firecracker;
         let open = Open { shape, external, disk_mib_per_second: self.disk_mib_per_second };
         let Opened { vm, mounts, files, memory_socket } = self.pager.open(open).await?.into_inner();
-        let seat = self.seat(vm);
+        let pager_vm = self.pager_vm(vm);
         let launched = async {
-            std::fs::create_dir(&seat.dir).context("make a VMM's folder")?;
-            let hardware = Hardware {
+            std::fs::create_dir(&pager_vm.dir).context("make a VMM's folder")?;
+            let hardware = LaunchSpec {
                 shape,
-                virtual_hardware: blueprint.hardware.as_deref(),
-                dir: &seat.dir,
+                virtual_hardware: spec.hardware.as_deref(),
+                dir: &pager_vm.dir,
                 memory_socket: &memory_socket,
                 mounts: &mounts,
                 files: &files,
@@ -158,18 +158,18 @@ impl MachineFactory {
             let Launched { vmm, agent, user } = self.launcher.launch(hardware).await?;
             let attach = Attach { vm, pid: vmm.id().pid, user, external };
             if let Err(status) = self.pager.attach(attach).await {
-                vmm.dispose().await;
+                vmm.destroy().await;
                 return Err(status.into());
             }
             Ok((vmm, agent))
         };
         match launched.await {
             Ok((vmm, agent)) => {
-                let agent = AgentLine::over(agent, slot.dialer());
-                Ok(Machine { shape, seat, slot, vmm, agent, failed_flushes: BTreeSet::new() })
+                let agent = AgentClient::over(agent, slot.dialer());
+                Ok(Machine { shape, pager_vm, slot, vmm, agent, failed_flushes: BTreeSet::new() })
             }
             Err(error) => {
-                seat.leave().await;
+                pager_vm.close().await;
                 Err(error)
             }
         }
@@ -177,21 +177,21 @@ impl MachineFactory {
 }
 
 /// What a machine has in the pager and in the worker's folder.
-struct Seat {
+struct PagerVm {
     pager: Pager,
     vm: VmId,
     dir: PathBuf,
 }
 
-impl Seat {
-    async fn leave(mut self) {
+impl PagerVm {
+    async fn close(mut self) {
         // If this fails the pager is gone, and the VM with it.
         _ = self.pager.close(self.vm).await;
         _ = tokio::fs::remove_dir_all(&self.dir).await;
     }
 
     /// Waits until the pager can no longer serve the VM.
-    async fn alarm(mut pager: Pager, vm: VmId) -> Error {
+    async fn pager_failure(mut pager: Pager, vm: VmId) -> Error {
         pager.watch(vm).await.map_or_else(Error::from, |fault| Error::Pager(fault.into_inner()))
     }
 }
@@ -229,13 +229,13 @@ fn tolerate_agent(outcome: Result<(), Error>, consequence: &str) -> Result<(), E
     }
 }
 
-/// Its owner must end it with [`Machine::dismantle`].
+/// Its owner must end it with [`Machine::destroy`].
 pub struct Machine {
     shape: Shape,
-    seat: Seat,
+    pager_vm: PagerVm,
     slot: Slot,
     vmm: Vmm,
-    agent: AgentLine,
+    agent: AgentClient,
     /// Since the last flush that worked.
     failed_flushes: BTreeSet<FlushFor>,
 }
@@ -253,20 +253,28 @@ impl Machine {
         Ok(self.slot.listen(port).context("listen for the guest")?)
     }
 
-    pub fn tell_console(&self, story: Story) {
-        self.vmm.tell_output(move |bytes| story.console(bytes));
+    pub fn forward_console(&self, story: Story) {
+        self.vmm.set_output_listener(move |bytes| story.console(bytes));
     }
 
-    pub fn parts(&self) -> Parts {
-        Parts { vm: self.seat.vm, shape: self.shape, vmm: self.vmm.id(), kind: self.vmm.kind() }
+    pub fn parts(&self) -> MachineRecord {
+        MachineRecord {
+            vm: self.pager_vm.vm,
+            shape: self.shape,
+            vmm: self.vmm.id(),
+            kind: self.vmm.kind(),
+        }
     }
 
     pub fn has_ended(&self) -> bool {
         self.vmm.has_ended()
     }
 
-    pub async fn record(&mut self, record: &Record) -> Result<(), Error> {
-        self.seat.pager.record(pager::Record { vm: self.seat.vm, note: record.encode()? }).await?;
+    pub async fn record(&mut self, record: &RunRecord) -> Result<(), Error> {
+        self.pager_vm
+            .pager
+            .record(pager::Record { vm: self.pager_vm.vm, note: record.encode()? })
+            .await?;
         Ok(())
     }
 
@@ -274,7 +282,7 @@ impl Machine {
     /// likely to start from the same snapshot, which matters to a VMM that maps its own memory.
     pub async fn start(&mut self, source: Source, shared: bool) -> Result<(), Error> {
         let as_file = shared && self.vmm.kind() == Kind::Firecracker;
-        let Seat { pager, vm, .. } = &mut self.seat;
+        let PagerVm { pager, vm, .. } = &mut self.pager_vm;
         let restores = matches!(source, Source::Snapshot(_));
         let DeviceState(devices) =
             pager.bind(Bind { vm: *vm, source, as_file }).await?.into_inner();
@@ -287,23 +295,23 @@ impl Machine {
         // Loading devices reads guest memory, so it can meet a page that cannot be served.
         tokio::select! {
             started = run => Ok(started?),
-            error = Seat::alarm(pager.clone(), *vm) => Err(error),
+            error = PagerVm::pager_failure(pager.clone(), *vm) => Err(error),
         }
     }
 
     /// Sets the guest's clock, reseeds its kernel, names it, and drops its parent's connections.
     pub async fn introduce(&mut self, identity: Identity) -> Result<(), Error> {
-        self.talk(HANDSHAKE_DEADLINE, async |agent| agent.greet(Some(identity)).await).await
+        self.ask_agent(HANDSHAKE_DEADLINE, async |agent| agent.greet(Some(identity)).await).await
     }
 
     pub fn agent_features(&self) -> &[Feature] {
         self.agent.features()
     }
 
-    async fn talk(
+    async fn ask_agent(
         &mut self,
         deadline: Duration,
-        exchange: impl AsyncFnOnce(&mut AgentLine) -> Result<(), String>,
+        exchange: impl AsyncFnOnce(&mut AgentClient) -> Result<(), String>,
     ) -> Result<(), Error> {
         let what = tokio::select! {
             answer = timeout(deadline, exchange(&mut self.agent)) => match answer {
@@ -311,20 +319,20 @@ impl Machine {
                 Ok(Err(what)) => what,
                 Err(_) => format!("did not answer in {deadline:?}"),
             },
-            error = Seat::alarm(self.seat.pager.clone(), self.seat.vm) => return Err(error),
+            error = PagerVm::pager_failure(self.pager_vm.pager.clone(), self.pager_vm.vm) => return Err(error),
             error = self.vmm.ended() => return Err(error.into()),
         };
-        Err(self.blame_agent(what))
+        Err(self.agent_error(what))
     }
 
     /// `what` completes "the guest's agent ...".
-    pub fn blame_agent(&self, what: String) -> Error {
+    pub fn agent_error(&self, what: String) -> Error {
         Error::Agent { what, console: self.vmm.last_output() }
     }
 
     /// Has the pager remember which pages the guest has needed so far, to prefetch them next time.
     pub async fn learn(&mut self) -> Result<(), Error> {
-        self.seat.pager.learn(self.seat.vm).await?;
+        self.pager_vm.pager.learn(self.pager_vm.vm).await?;
         Ok(())
     }
 
@@ -335,27 +343,30 @@ impl Machine {
         id: SnapshotId,
         how: CaptureOptions,
     ) -> Result<Captured, Error> {
-        let captured = self.capture_and_hold(id, how).await?;
+        let captured = self.capture_and_stay_stopped(id, how).await?;
         self.resume().await?;
         Ok(captured)
     }
 
     /// As [`Machine::capture`], but the guest stays stopped unless the capture fails.
-    pub async fn capture_and_hold(
+    pub async fn capture_and_stay_stopped(
         &mut self,
         snapshot: SnapshotId,
         CaptureOptions { contents, flush, compact_sparing }: CaptureOptions,
     ) -> Result<Captured, Error> {
-        self.seat.pager.prepare(Prepare { vm: self.seat.vm, contents, compact_sparing }).await?;
+        self.pager_vm
+            .pager
+            .prepare(Prepare { vm: self.pager_vm.vm, contents, compact_sparing })
+            .await?;
         if contents == Contents::DiskOnly {
-            self.talk(HANDSHAKE_DEADLINE, AgentLine::flush).await?;
+            self.ask_agent(HANDSHAKE_DEADLINE, AgentClient::flush).await?;
         } else if let Some(purpose) = flush {
             self.flush_for(purpose).await?;
         }
         let stopped_at = Instant::now();
         let stopped = self.stop_for_capture(contents).await?;
-        let Seat { pager, vm, .. } = &mut self.seat;
-        let alarm = Seat::alarm(pager.clone(), *vm);
+        let PagerVm { pager, vm, .. } = &mut self.pager_vm;
+        let pager_failure = PagerVm::pager_failure(pager.clone(), *vm);
         let sealed = async {
             stopped?;
             let devices = match contents {
@@ -369,7 +380,7 @@ impl Machine {
         let sealed = tokio::select! {
             biased;
             sealed = sealed => sealed,
-            error = alarm => return Err(error),
+            error = pager_failure => return Err(error),
         };
         if sealed.is_err() && self.resume().await.is_ok() {
             self.thaw().await;
@@ -380,7 +391,7 @@ impl Machine {
     /// The first failure for each purpose fails the capture, so that its owner learns of it. Later
     /// ones do not, or a stuck guest could never be paused, saved or drained.
     async fn flush_for(&mut self, purpose: FlushFor) -> Result<(), Error> {
-        match self.talk(FLUSH_DEADLINE, AgentLine::flush).await {
+        match self.ask_agent(FLUSH_DEADLINE, AgentClient::flush).await {
             Ok(()) => self.failed_flushes.clear(),
             Err(error @ Error::Agent { .. }) if self.failed_flushes.insert(purpose) => {
                 return Err(Error::NotFlushed(error.into()));
@@ -397,7 +408,7 @@ impl Machine {
         loop {
             let freezes = contents == Contents::Everything && self.agent.may_freeze();
             if freezes {
-                let frozen = self.talk(FREEZE_DEADLINE, AgentLine::freeze).await;
+                let frozen = self.ask_agent(FREEZE_DEADLINE, AgentClient::freeze).await;
                 tolerate_agent(
                     frozen,
                     "the snapshot's processes may run before they are reseeded",
@@ -408,7 +419,7 @@ impl Machine {
                 biased;
                 stopped = self.vmm.pause() => stopped.map_err(Error::from),
                 // A guest that waits for a page which will never come cannot be stopped.
-                error = Seat::alarm(self.seat.pager.clone(), self.seat.vm) => return Err(error),
+                error = PagerVm::pager_failure(self.pager_vm.pager.clone(), self.pager_vm.vm) => return Err(error),
             };
             let may_have_thawed = freezes && frozen_at.elapsed() > STAYS_FROZEN_FOR;
             if stopped.is_err() || !may_have_thawed || attempts.next().is_none() {
@@ -422,7 +433,7 @@ impl Machine {
     pub async fn freeze(&mut self) -> Result<(), Error> {
         tokio::select! {
             stopped = self.vmm.pause() => Ok(stopped?),
-            error = Seat::alarm(self.seat.pager.clone(), self.seat.vm) => Err(error),
+            error = PagerVm::pager_failure(self.pager_vm.pager.clone(), self.pager_vm.vm) => Err(error),
         }
     }
 
@@ -440,7 +451,7 @@ impl Machine {
 
     async fn thaw_within(&mut self, deadline: Duration) {
         // A guest that is too busy to answer keeps a slow clock, which is no reason to end it.
-        if let Err(error) = self.talk(deadline, async |agent| agent.greet(None).await).await {
+        if let Err(error) = self.ask_agent(deadline, async |agent| agent.greet(None).await).await {
             tracing::warn!(error = chain(&error), "cannot correct the guest's clock");
         }
     }
@@ -453,15 +464,15 @@ impl Machine {
     /// Waits until the guest cannot go on, and says why. Safe to cancel.
     pub async fn failure(&mut self) -> Error {
         tokio::select! {
-            error = Seat::alarm(self.seat.pager.clone(), self.seat.vm) => error,
+            error = PagerVm::pager_failure(self.pager_vm.pager.clone(), self.pager_vm.vm) => error,
             error = self.vmm.ended() => error.into(),
         }
     }
 
     /// The VMM is killed only once the pager has finished copying from it, so that its children
     /// outlive it.
-    pub async fn dismantle(self) {
-        self.seat.leave().await;
-        self.vmm.dispose().await;
+    pub async fn destroy(self) {
+        self.pager_vm.close().await;
+        self.vmm.destroy().await;
     }
 }

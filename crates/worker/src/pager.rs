@@ -28,7 +28,7 @@ use crate::stats;
 pub type Pager = pager::pager_client::PagerClient<tonic::transport::Channel>;
 
 /// A pager that takes longer to answer is said to be stalled.
-const PROMPT: Duration = Duration::from_secs(5);
+const STALL_THRESHOLD: Duration = Duration::from_secs(5);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 pub struct PagerProcess {
@@ -125,14 +125,14 @@ fn client(dir: &Path) -> Pager {
 ///
 /// Wait for it before reporting a failure. The death of the pager fails everything at once, and
 /// control is told of that by the next incarnation.
-pub async fn answering(pager: &Pager) {
+pub async fn until_alive(pager: &Pager) {
     let ping = || async { pager.clone().ping(()).await };
     while ping().await.is_err() {
-        sleep(PROMPT).await;
+        sleep(STALL_THRESHOLD).await;
     }
 }
 
-/// As [`answering`], and it says so meanwhile.
+/// As [`until_alive`], and it says so meanwhile.
 pub async fn check(pager: &Pager) {
     insist(|| async { pager.clone().ping(()).await }).await
 }
@@ -150,7 +150,7 @@ where
         }
     });
     loop {
-        let answer = timeout(PROMPT, &mut answer).await;
+        let answer = timeout(STALL_THRESHOLD, &mut answer).await;
         metrics::gauge!(stats::PAGER_STALLED).set(u8::from(answer.is_err()));
         match answer {
             Ok(answer) => return answer,
@@ -173,7 +173,7 @@ impl PagerMetrics {
 
     /// Empty if the pager is stalled.
     pub async fn render(&self) -> String {
-        let page = timeout(PROMPT, self.0.clone().metrics(())).await;
+        let page = timeout(STALL_THRESHOLD, self.0.clone().metrics(())).await;
         page.ok().and_then(Result::ok).map(tonic::Response::into_inner).unwrap_or_default()
     }
 }

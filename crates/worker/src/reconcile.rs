@@ -16,16 +16,16 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::control::membership::Membership;
 use crate::host::pressure::Refusal;
 use crate::machine::spares::Spares;
-use crate::machine::{Blueprint, CaptureOptions, FlushFor};
-use crate::recovery::Legacy;
+use crate::machine::{CaptureOptions, FlushFor, MachineSpec};
+use crate::recovery::Recovered;
 use crate::run::{Origin, Run, SOURCE_ENDED, Stories};
 use crate::snapshot::checkpoints;
 use crate::snapshot::holds::Uses;
-use crate::snapshot::{self, Shipment, Snapshot};
+use crate::snapshot::{self, Snapshot, UploadOrder};
 
 /// The runs and captures as of one revision of the assignment.
 #[derive(Default)]
-pub struct Table {
+pub struct RunTable {
     pub revision: Revision,
     runs: HashMap<SandboxId, Arc<Run>>,
     /// The snapshots that are pending here.
@@ -36,7 +36,7 @@ pub struct Table {
     pub stories: Option<Stories>,
 }
 
-impl Table {
+impl RunTable {
     pub fn get(&self, sandbox: &SandboxId, epoch: Epoch) -> Option<Arc<Run>> {
         self.runs.get(sandbox).filter(|run| run.epoch == epoch).cloned()
     }
@@ -47,16 +47,16 @@ impl Table {
     }
 }
 
-pub type Runs = watch::Receiver<Table>;
+pub type Runs = watch::Receiver<RunTable>;
 
 pub struct Reconciler {
-    ledger: AcceptedOrders,
+    accepted: AcceptedOrders,
     /// Until the first assignment.
-    legacy: Option<Legacy>,
+    recovered: Option<Recovered>,
     /// Those in the ledger.
     runs: HashMap<(SandboxId, Epoch), Arc<Run>>,
-    table: watch::Sender<Table>,
-    snapshots: HashMap<SnapshotId, Tracked>,
+    table: watch::Sender<RunTable>,
+    snapshots: HashMap<SnapshotId, TrackedSnapshot>,
     spares: Arc<Spares>,
     membership: Arc<Membership>,
     egress: Arc<Egress>,
@@ -66,7 +66,7 @@ pub struct Reconciler {
 }
 
 /// A snapshot, and which orders about it have been taken up.
-struct Tracked {
+struct TrackedSnapshot {
     snapshot: Arc<Snapshot>,
     /// The last revision that named it.
     wanted_at: Revision,
@@ -79,22 +79,23 @@ struct Tracked {
 
 impl Reconciler {
     pub fn new(
-        legacy: Legacy,
+        recovered: Recovered,
         spares: Arc<Spares>,
         membership: Arc<Membership>,
         egress: Arc<Egress>,
         refusal: Refusal,
         uses: Uses,
     ) -> (Self, Runs) {
-        let (table, observed) = watch::channel(Table::default());
-        let ledger =
-            AcceptedOrders::adopting(legacy.runs.iter().map(|it| (it.sandbox.clone(), it.epoch)));
-        let (legacy, runs, snapshots) = (Some(legacy), HashMap::new(), HashMap::new());
+        let (table, observed) = watch::channel(RunTable::default());
+        let accepted = AcceptedOrders::adopting(
+            recovered.runs.iter().map(|it| (it.sandbox.clone(), it.epoch)),
+        );
+        let (recovered, runs, snapshots) = (Some(recovered), HashMap::new(), HashMap::new());
         let stories = Stories::new(membership.caller.worker.clone(), membership.store.clone());
         (
             Self {
-                ledger,
-                legacy,
+                accepted,
+                recovered,
                 runs,
                 table,
                 snapshots,
@@ -118,14 +119,14 @@ impl Reconciler {
     }
 
     fn reconcile(&mut self, assignment: &Assignment) {
-        let Some(steps) = self.ledger.reconcile(assignment) else { return };
-        let (revision, cue) = (assignment.revision, CancellationToken::new());
+        let Some(steps) = self.accepted.reconcile(assignment) else { return };
+        let (revision, go_ahead) = (assignment.revision, CancellationToken::new());
         let mut uploads = self.table.borrow().uploads.clone();
         uploads.retain(|_, ended| !ended.is_cancelled());
         let stories = Some(self.stories.clone());
-        let mut table = Table { revision, uploads, stories, ..Table::default() };
-        if let Some(legacy) = self.legacy.take() {
-            self.adopt(legacy, assignment, &cue, &mut table);
+        let mut table = RunTable { revision, uploads, stories, ..RunTable::default() };
+        if let Some(recovered) = self.recovered.take() {
+            self.adopt(recovered, assignment, &go_ahead, &mut table);
         }
 
         let replaced: HashSet<_> = steps.stop.iter().map(|(sandbox, _)| sandbox).collect();
@@ -138,17 +139,17 @@ impl Reconciler {
             let refusal = refusal.or(env.as_ref().err().map(ToString::to_string));
             let opened = RunOrder { env: env.unwrap_or_default(), ..order.clone() };
             let origin = Origin::Ordered { order: opened.into(), snapshot, refusal };
-            self.begin((order.sandbox.clone(), order.epoch), origin, &cue);
+            self.begin((order.sandbox.clone(), order.epoch), origin, &go_ahead);
         }
         for order in &assignment.runs {
             self.find_snapshot(order, revision);
             if let Some(run) = self.runs.get(&(order.sandbox.clone(), order.epoch)) {
-                run.obey(order, &self.membership.keys);
+                run.apply_order(order, &self.membership.keys);
                 table.runs.insert(order.sandbox.clone(), run.clone());
             }
         }
         for order in steps.capture {
-            self.take_up(order, assignment, &mut table);
+            self.start_capture(order, assignment, &mut table);
         }
         for order in &assignment.captures {
             let snapshot = self.track(order.snapshot, revision).snapshot.clone();
@@ -156,7 +157,8 @@ impl Reconciler {
         }
         assignment.runs.iter().for_each(|order| self.bound_checkpoints(order));
         for order in &assignment.templates {
-            self.spares.expect(Blueprint { shape: order.shape, hardware: order.hardware.clone() });
+            self.spares
+                .expect(MachineSpec { shape: order.shape, hardware: order.hardware.clone() });
             let tracked = self.track(order.snapshot, revision);
             if !std::mem::replace(&mut tracked.warming, true) {
                 tokio::spawn(tracked.snapshot.clone().warm());
@@ -167,13 +169,13 @@ impl Reconciler {
         self.table.send_replace(table);
         steps.stop.iter().filter_map(|run| self.runs.remove(run)).for_each(|run| run.stop());
         self.membership.fence.applied(revision);
-        cue.cancel();
+        go_ahead.cancel();
     }
 
-    fn begin(&mut self, name: (SandboxId, Epoch), origin: Origin, cue: &CancellationToken) {
+    fn begin(&mut self, name: (SandboxId, Epoch), origin: Origin, go_ahead: &CancellationToken) {
         let run = Run::begin(
             origin,
-            cue.clone(),
+            go_ahead.clone(),
             self.spares.clone(),
             self.membership.clone(),
             self.egress.clone(),
@@ -185,36 +187,36 @@ impl Reconciler {
     /// What the first assignment does not name is let go in the same pass.
     fn adopt(
         &mut self,
-        legacy: Legacy,
+        recovered: Recovered,
         first: &Assignment,
-        cue: &CancellationToken,
-        table: &mut Table,
+        go_ahead: &CancellationToken,
+        table: &mut RunTable,
     ) {
         let ordered: HashSet<_> = first.captures.iter().map(|order| order.snapshot).collect();
-        for held in &legacy.snapshots {
-            let snapshot = self.track(held.id, Revision::default()).snapshot.clone();
-            held.changed.into_iter().for_each(|changed| snapshot.sealed(changed));
-            if held.owed && !ordered.contains(&held.id) {
-                snapshot.settle(Ok(()));
-                drop(self.see_through(snapshot, Some(true), table));
+        for kept in &recovered.snapshots {
+            let snapshot = self.track(kept.id, Revision::default()).snapshot.clone();
+            kept.changed.into_iter().for_each(|changed| snapshot.captured(changed));
+            if kept.owed && !ordered.contains(&kept.id) {
+                snapshot.resolve(Ok(()));
+                drop(self.finish_capture(snapshot, Some(true), table));
             }
         }
-        let sealed = legacy.snapshots.iter().filter(|held| held.changed.is_some());
-        let sealed: HashSet<_> = sealed.map(|held| held.id).collect();
+        let captured = recovered.snapshots.iter().filter(|kept| kept.changed.is_some());
+        let captured: HashSet<_> = captured.map(|kept| kept.id).collect();
         let pauses: HashMap<_, _> =
             first.runs.iter().map(|run| ((run.sandbox.clone(), run.epoch), run.pausing)).collect();
-        for record in legacy.runs {
+        for record in recovered.runs {
             let name = (record.sandbox.clone(), record.epoch);
-            let held_for =
-                pauses.get(&name).and_then(|pause| pause.filter(|id| sealed.contains(id)));
-            self.begin(name, Origin::Adopted { record, held_for }, cue);
+            let paused_for =
+                pauses.get(&name).and_then(|pause| pause.filter(|id| captured.contains(id)));
+            self.begin(name, Origin::Adopted { record, paused_for }, go_ahead);
         }
     }
 
     fn find_snapshot(&mut self, order: &RunOrder, revision: Revision) {
         let tracked = self.track(order.snapshot, revision);
         match &order.snapshot_location {
-            SnapshotLocation::Store => tracked.snapshot.settle(Ok(())),
+            SnapshotLocation::Store => tracked.snapshot.resolve(Ok(())),
             SnapshotLocation::Lent(lender) if !std::mem::replace(&mut tracked.borrowing, true) => {
                 tokio::spawn(tracked.snapshot.clone().borrow(lender.clone()));
             }
@@ -222,7 +224,12 @@ impl Reconciler {
         }
     }
 
-    fn take_up(&mut self, order: &CaptureOrder, assignment: &Assignment, table: &mut Table) {
+    fn start_capture(
+        &mut self,
+        order: &CaptureOrder,
+        assignment: &Assignment,
+        table: &mut RunTable,
+    ) {
         let snapshot = self.track(order.snapshot, table.revision).snapshot.clone();
         order.ordered_by.into_iter().for_each(|trace| _ = snapshot.ordered_by.set(trace));
         // Pauses and saves free or protect state, so they go on under pressure.
@@ -230,7 +237,7 @@ impl Reconciler {
         match (self.runs.get(&(order.source.clone(), order.epoch)), refusal) {
             // The last worker made it, and children may be running from it.
             _ if snapshot.changed.get().is_some() => {}
-            (Some(_), Some(reason)) => snapshot.settle(Err(reason)),
+            (Some(_), Some(reason)) => snapshot.resolve(Err(reason)),
             (Some(run), None) => {
                 let templates = || assignment.templates.iter().map(|it| it.snapshot).collect();
                 let compact_sparing = order.compact.then(templates);
@@ -240,27 +247,27 @@ impl Reconciler {
                 run.capture(snapshot.clone(), how);
             }
             (None, _) if order.lent => {
-                snapshot.settle(Err("the worker has restarted, or the parent has ended".into()))
+                snapshot.resolve(Err("the worker has restarted, or the parent has ended".into()))
             }
-            (None, _) => snapshot.settle(Err(SOURCE_ENDED.into())),
+            (None, _) => snapshot.resolve(Err(SOURCE_ENDED.into())),
         }
-        let wanted = self.see_through(snapshot, order.publish.then_some(order.lent), table);
+        let wanted = self.finish_capture(snapshot, order.publish.then_some(order.lent), table);
         self.track(order.snapshot, table.revision).capturing = Some(wanted);
     }
 
     /// `lent` is set if it is to be uploaded. Dropping the guard says that its order is closed.
-    fn see_through(
+    fn finish_capture(
         &self,
         snapshot: Arc<Snapshot>,
         lent: Option<bool>,
-        table: &mut Table,
+        table: &mut RunTable,
     ) -> DropGuard {
         let (unwanted, ended) = (CancellationToken::new(), CancellationToken::new());
-        let shipment = lent.map(|lent| {
+        let upload = lent.map(|lent| {
             table.uploads.insert(snapshot.id, ended.clone());
-            Shipment { lent, unwanted: unwanted.clone(), under_way: ended.drop_guard() }
+            UploadOrder { lent, unwanted: unwanted.clone(), under_way: ended.drop_guard() }
         });
-        tokio::spawn(snapshot.see_through(shipment, self.membership.clone()));
+        tokio::spawn(snapshot.finish_capture(upload, self.membership.clone()));
         unwanted.drop_guard()
     }
 
@@ -277,8 +284,8 @@ impl Reconciler {
         }
     }
 
-    fn track(&mut self, id: SnapshotId, revision: Revision) -> &mut Tracked {
-        let tracked = self.snapshots.entry(id).or_insert_with(|| Tracked {
+    fn track(&mut self, id: SnapshotId, revision: Revision) -> &mut TrackedSnapshot {
+        let tracked = self.snapshots.entry(id).or_insert_with(|| TrackedSnapshot {
             snapshot: Snapshot::awaited(id, self.spares.factory.pager.clone(), &self.uses),
             wanted_at: revision,
             capturing: None,

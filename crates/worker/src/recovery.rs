@@ -20,14 +20,14 @@ use crate::Config;
 use crate::error::Error;
 use crate::host::folder::{CACHE, Folder, SCRATCH};
 use crate::machine::MachineFactory;
-use crate::machine::record::Record;
+use crate::machine::record::RunRecord;
 use crate::pager::{self, Pager, PagerProcess};
 
 const TRY_THE_STORE_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Legacy {
-    pub runs: Vec<Record>,
+pub struct Recovered {
+    pub runs: Vec<RunRecord>,
     pub snapshots: Vec<PagerSnapshot>,
     /// Spares, and runs that were starting.
     unrecorded: Vec<VmId>,
@@ -38,17 +38,17 @@ pub async fn pager(
     config: &Config,
     folder: &Folder,
     cluster: ClusterId,
-) -> Result<(PagerProcess, Legacy), Error> {
+) -> Result<(PagerProcess, Recovered), Error> {
     let mut incarnation = Incarnation(rand::random());
     if let Some((pager, found)) = PagerProcess::find(SCRATCH.as_ref()).await? {
-        let is_only_here = |held: &PagerSnapshot| held.changed.is_some() || held.owed;
+        let is_only_here = |kept: &PagerSnapshot| kept.changed.is_some() || kept.owed;
         if !found.records.is_empty() || found.snapshots.iter().any(is_only_here) {
-            let runs = found.records.iter().map(|record| Record::decode(&record.note));
+            let runs = found.records.iter().map(|record| RunRecord::decode(&record.note));
             let runs = runs.collect::<Result<Vec<_>, _>>()?;
             let recorded: HashSet<_> = runs.iter().map(|run| run.machine.vm).collect();
             let unrecorded = found.vms.into_iter().filter(|vm| !recorded.contains(vm)).collect();
             tracing::info!(runs = runs.len(), "adopting what the last worker left");
-            return Ok((pager, Legacy { runs, snapshots: found.snapshots, unrecorded }));
+            return Ok((pager, Recovered { runs, snapshots: found.snapshots, unrecorded }));
         }
         // It may be of an older release or config. No run that is still ordered has served.
         incarnation = found.incarnation;
@@ -68,11 +68,11 @@ pub async fn pager(
         tied: config.tied_to_pid.is_some(),
     };
     let lifeline = config.tied_to_pid.map(lifeline).transpose()?.unwrap_or(Stdio::null());
-    Ok((PagerProcess::start(&settings, lifeline).await?, Legacy::default()))
+    Ok((PagerProcess::start(&settings, lifeline).await?, Recovered::default()))
 }
 
 /// An adopted pager has the last worker's key. It keeps that until this one's is seen to work.
-pub async fn pass_on_the_key(store: Location, mut pager: Pager) {
+pub async fn update_store_key(store: Location, mut pager: Pager) {
     while let Err(error) = store.prepare().await {
         tracing::error!(error = chain(&error), "the store cannot be used for now");
         tokio::time::sleep(TRY_THE_STORE_EVERY).await;
@@ -91,9 +91,9 @@ fn lifeline(pid: u32) -> Result<Stdio, Error> {
     pager::pidfd(pid).ok().filter(is_alive).map(Stdio::from).ok_or_else(gone)
 }
 
-impl Legacy {
+impl Recovered {
     /// Call it before any machine is made. The work goes on in the background.
-    pub fn clear_the_rest(&self, factory: &MachineFactory) -> Result<(), Error> {
+    pub fn discard_unrecorded(&self, factory: &MachineFactory) -> Result<(), Error> {
         let kept: Vec<_> = self.runs.iter().map(|run| run.machine).collect();
         Ok(factory.discard(&self.unrecorded, &kept).context("clear the last worker's VMMs")?)
     }

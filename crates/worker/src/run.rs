@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use egress::WayOut;
+use egress::RunEgress;
 use forkyard_catalog::RunOrder;
 use forkyard_egress::Egress;
 use forkyard_encryption::Keys;
@@ -27,10 +27,10 @@ use tracing::Instrument;
 
 use crate::control::gate::Gate;
 use crate::control::membership::Membership;
-use crate::control::node_addresses::Orders;
-use crate::guest::Guest;
+use crate::control::node_addresses::NetworkPolicy;
+use crate::guest::GuestClient;
 use crate::machine::CaptureOptions;
-use crate::machine::record::{Parts, Record};
+use crate::machine::record::{MachineRecord, RunRecord};
 use crate::machine::spares::Spares;
 use crate::snapshot::Snapshot;
 
@@ -38,14 +38,14 @@ pub const SOURCE_ENDED: &str = "the sandbox ended before it could be captured";
 
 /// How long a request waits at a shut fence: for a renewal or two. It is then sent back to its
 /// gateway, since the sandbox may be running elsewhere.
-const AT_THE_FENCE: Duration = Duration::from_secs(2);
+const FENCE_WAIT: Duration = Duration::from_secs(2);
 
 enum Phase {
     Starting,
     Ready {
         timings: Timings,
-        guest: Arc<Guest>,
-        parts: Parts,
+        guest: Arc<GuestClient>,
+        parts: MachineRecord,
         /// Stopped for a pause, so that nothing is acknowledged that the snapshot lacks, or frozen.
         held: bool,
     },
@@ -63,16 +63,16 @@ pub enum Origin {
         refusal: Option<String>,
     },
     Adopted {
-        record: Record,
+        record: RunRecord,
         /// The pause that its guest was left stopped for, if that is sealed and still ordered.
-        held_for: Option<SnapshotId>,
+        paused_for: Option<SnapshotId>,
     },
 }
 
 pub struct Run {
     pub epoch: Epoch,
     pub token: TokenDigest,
-    pub network: Orders,
+    pub network: NetworkPolicy,
     pub story: Story,
     phase: watch::Receiver<Phase>,
     /// Holds at most one for each pending snapshot in the assignment.
@@ -86,10 +86,10 @@ pub struct Run {
 }
 
 impl Run {
-    /// Its task waits for `cue`, by when it has been given its order and captures, or been stopped.
+    /// Its task waits for `go_ahead`, by when it has been given its order and captures, or been stopped.
     pub fn begin(
         origin: Origin,
-        cue: CancellationToken,
+        go_ahead: CancellationToken,
         spares: Arc<Spares>,
         membership: Arc<Membership>,
         egress: Arc<Egress>,
@@ -104,8 +104,8 @@ impl Run {
         let (pause, pausing) = watch::channel(None);
         let (gate, stop) = (membership.fence.gate(), CancellationToken::new());
         let span = tracing::info_span!("run", %sandbox, %epoch);
-        let network = Orders::default();
-        let way_out = WayOut {
+        let network = NetworkPolicy::default();
+        let egress = RunEgress {
             egress,
             policy: network.policy(),
             phase: observed.clone(),
@@ -117,7 +117,7 @@ impl Run {
         let abort_start = CancellationToken::new();
         let owner = Owner {
             story: story.clone(),
-            way_out,
+            egress,
             sandbox,
             epoch,
             phase,
@@ -132,7 +132,7 @@ impl Run {
         };
         let live = async move {
             let _ended = ended.drop_guard();
-            cue.cancelled().await;
+            go_ahead.cancelled().await;
             owner.live(origin).await;
         };
         tokio::spawn(live.instrument(span));
@@ -154,15 +154,15 @@ impl Run {
     pub fn capture(&self, snapshot: Arc<Snapshot>, how: CaptureOptions) {
         self.has_captures.store(true, Ordering::Relaxed);
         if let Err(refused) = self.captures.send((snapshot, how)) {
-            refused.0.0.settle(Err(SOURCE_ENDED.into()));
+            refused.0.0.resolve(Err(SOURCE_ENDED.into()));
         }
     }
 
     /// Call it before queueing the capture of the order's pause, from which on the guest is held.
-    pub fn obey(&self, order: &RunOrder, keys: &Keys) {
+    pub fn apply_order(&self, order: &RunOrder, keys: &Keys) {
         let RunOrder { pausing, fenced, .. } = order;
-        self.network.obey(order, keys);
-        self.story.obey(order);
+        self.network.apply_order(order, keys);
+        self.story.apply_order(order);
         self.gate.set_fenced(*fenced);
         self.pausing.send_if_modified(|known| std::mem::replace(known, *pausing) != *pausing);
     }
@@ -182,14 +182,14 @@ impl Run {
     }
 
     /// The way into the guest. It waits while the guest is not yet its own machine, or is held.
-    pub async fn guest(&self) -> Option<Arc<Guest>> {
+    pub async fn guest(&self) -> Option<Arc<GuestClient>> {
         let mut phase = self.phase.clone();
         let shut =
             |phase: &Phase| matches!(phase, Phase::Starting | Phase::Ready { held: true, .. });
         loop {
             tokio::select! {
                 biased;
-                () = self.gate.shut() => timeout(AT_THE_FENCE, self.gate.open()).await.ok()?,
+                () = self.gate.shut() => timeout(FENCE_WAIT, self.gate.open()).await.ok()?,
                 phase = phase.wait_for(|phase| !shut(phase)).map_ok(|phase| phase.guest()) => {
                     return phase.ok()?;
                 }
@@ -208,7 +208,7 @@ impl Run {
 }
 
 impl Phase {
-    fn guest(&self) -> Option<Arc<Guest>> {
+    fn guest(&self) -> Option<Arc<GuestClient>> {
         if let Self::Ready { guest, .. } = self { Some(guest.clone()) } else { None }
     }
 }

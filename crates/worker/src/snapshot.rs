@@ -19,7 +19,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::control::membership::{Membership, persist};
+use crate::control::membership::{Membership, until_available};
 use crate::error::Error;
 use crate::host::cores;
 use crate::pager::{self, Pager};
@@ -48,7 +48,7 @@ pub struct Snapshot {
 }
 
 /// An order to upload a snapshot.
-pub struct Shipment {
+pub struct UploadOrder {
     /// Whether runs on other workers depend on it meanwhile.
     pub lent: bool,
     /// Cancelled when the order is closed.
@@ -77,9 +77,9 @@ impl Snapshot {
         Span::under(self.ordered_by.get().copied(), name).with("snapshot", self.id)
     }
 
-    pub fn sealed(&self, changed: Changed) {
+    pub fn captured(&self, changed: Changed) {
         _ = self.changed.set(changed);
-        self.settle(Ok(()));
+        self.resolve(Ok(()));
     }
 
     /// Asked once for each run. The first from a snapshot that comes from elsewhere may be the only
@@ -89,7 +89,7 @@ impl Snapshot {
     }
 
     /// Only the first outcome counts.
-    pub fn settle(&self, outcome: Result<(), String>) {
+    pub fn resolve(&self, outcome: Result<(), String>) {
         self.outcome.send_if_modified(|known| known.is_none() && known.replace(outcome).is_none());
     }
 
@@ -117,7 +117,7 @@ impl Snapshot {
 
     pub async fn borrow(self: Arc<Self>, lender: Lender) {
         let borrowed = self.pager.clone().borrow(Borrow { snapshot: self.id, lender }).await;
-        self.settle(borrowed.map(drop).map_err(|status| Error::from(status).to_string()));
+        self.resolve(borrowed.map(drop).map_err(|status| Error::from(status).to_string()));
     }
 
     /// Loads it and fetches its working set, ahead of the first run.
@@ -128,36 +128,36 @@ impl Snapshot {
     }
 
     /// Waits for its capture, uploads it if it is to be published, and tells control how that went.
-    pub async fn see_through(
+    pub async fn finish_capture(
         self: Arc<Self>,
-        shipment: Option<Shipment>,
+        upload: Option<UploadOrder>,
         membership: Arc<Membership>,
     ) {
         let Membership { leader, caller, .. } = &*membership;
         let snapshot = self.id;
-        let outcome = match (self.available().await, &shipment) {
+        let outcome = match (self.available().await, &upload) {
             // This worker may have stored it just before a restart, and its borrowers run on.
-            (Err(cause), Some(shipment)) if shipment.lent => {
+            (Err(cause), Some(upload)) if upload.lent => {
                 let source = format!("its source, worker {}", caller.worker);
                 let lost = format!("{source}, lost snapshot {snapshot} before it was durable");
-                self.upload(shipment).await.map_err(|_| format!("{lost}: {cause}"))
+                self.upload(upload).await.map_err(|_| format!("{lost}: {cause}"))
             }
             (Err(error), _) => Err(error.to_string()),
             (Ok(()), None) => return,
-            (Ok(()), Some(shipment)) => self.upload(shipment).await,
+            (Ok(()), Some(upload)) => self.upload(upload).await,
         };
         let layers = match outcome {
             Ok(layers) => layers,
             Err(reason) => {
-                pager::answering(&self.pager).await;
+                pager::until_alive(&self.pager).await;
                 tracing::error!(%snapshot, reason, "abandoning a snapshot");
                 return abandon(snapshot, reason, membership).await;
             }
         };
-        drop(shipment.map(|shipment| shipment.under_way));
+        drop(upload.map(|upload| upload.under_way));
         tracing::info!(%snapshot, layers = layers.len(), "uploaded");
         let request = Publish { caller: caller.clone(), snapshot, layers };
-        match self.span("commit").over(persist(|| leader.publish(request.clone()))).await {
+        match self.span("commit").over(until_available(|| leader.publish(request.clone()))).await {
             Ok(()) => {}
             Err(ControlError::Rejected(reason @ Rejection::Collected(_))) => {
                 tracing::error!(%snapshot, %reason, "abandoning a snapshot");
@@ -169,16 +169,16 @@ impl Snapshot {
         }
     }
 
-    async fn upload(&self, shipment: &Shipment) -> Result<Layers, String> {
+    async fn upload(&self, upload: &UploadOrder) -> Result<Layers, String> {
         let (mut pager, mut span) = (self.pager.clone(), self.span("upload"));
         let cause = tokio::select! {
-            uploaded = pager.publish(Upload { snapshot: self.id, insist: shipment.lent }) => {
+            uploaded = pager.publish(Upload { snapshot: self.id, insist: upload.lent }) => {
                 match uploaded {
                     Ok(layers) => return Ok(layers.into_inner()),
                     Err(status) => Error::from(status).to_string(),
                 }
             }
-            () = shipment.unwanted.cancelled().then(|()| sleep(UNWANTED_UPLOAD)) => {
+            () = upload.unwanted.cancelled().then(|()| sleep(UNWANTED_UPLOAD)) => {
                 "nothing has needed it for a long time".to_owned()
             }
         };
@@ -191,7 +191,7 @@ impl Snapshot {
 pub async fn abandon(snapshot: SnapshotId, reason: String, membership: Arc<Membership>) {
     let request = Abandon { caller: membership.caller.clone(), snapshot, reason };
     // A rejection means that it is closed already.
-    _ = persist(|| membership.leader.abandon(request.clone())).await;
+    _ = until_available(|| membership.leader.abandon(request.clone())).await;
 }
 
 impl Drop for Snapshot {

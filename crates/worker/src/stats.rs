@@ -11,7 +11,7 @@ pub const RUNS: &str = "forkyard_runs";
 pub const FAILURES: &str = "forkyard_run_failures_total";
 pub const PAUSE_SECONDS: &str = "forkyard_capture_pause_seconds";
 pub const ADOPTED: &str = "forkyard_runs_adopted_total";
-pub const FROZEN: &str = "forkyard_fence_freezes_total";
+pub const SUSPENSIONS: &str = "forkyard_fence_freezes_total";
 pub const REFUSING: &str = "forkyard_worker_refusing";
 pub const PAGER_STALLED: &str = "forkyard_pager_stalled";
 const START_SECONDS: &str = "forkyard_start_phase_duration_seconds";
@@ -34,7 +34,10 @@ pub fn describe() {
     describe_histogram!(START_SECONDS, "Where a start's time went: wait, restore or handshake.");
     describe_gauge!(INFO, "Always 1; the labels say what runs this worker's guests.");
     describe_counter!(ADOPTED, "Runs that this worker took over alive from the last.");
-    describe_counter!(FROZEN, "Times that a guest with failover was frozen for want of a lease.");
+    describe_counter!(
+        SUSPENSIONS,
+        "Times that a guest with failover was frozen for want of a lease."
+    );
     describe_gauge!(REFUSING, "1 while the worker is short of memory or disk, and takes no work.");
     describe_gauge!(PAGER_STALLED, "1 while the pager does not answer.");
     describe_gauge!(VCPUS, "The vCPUs that sandboxes may reserve here, and that they have.");
@@ -57,7 +60,7 @@ pub fn joined(offer: &Offer) {
     resources("reserved", Resources::default());
     _ = [PAUSE_SECONDS, RENEWAL_SECONDS].map(|name| histogram!(name));
     _ = PHASES.map(|phase| histogram!(START_SECONDS, "phase" => phase));
-    [FAILURES, ADOPTED, FROZEN, RENEWAL_FAILURES]
+    [FAILURES, ADOPTED, SUSPENSIONS, RENEWAL_FAILURES]
         .into_iter()
         .for_each(|name| counter!(name).increment(0));
     let compat = offer.compat.clone();

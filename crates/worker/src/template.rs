@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
-use cache::Shelf;
+use cache::CacheEntry;
 use forkyard_base_image::BootImage;
 use forkyard_catalog::{Assignment, Edition, HARDWARE_LEVEL, TemplateOrder};
 use forkyard_model::{Revision, Shape, SnapshotId, TemplateName, VirtualHardware};
@@ -20,20 +20,20 @@ use forkyard_net::Slots;
 use forkyard_rpc::chain;
 use forkyard_rpc::control::{AddTemplate, HoldSnapshot};
 use forkyard_store::Store;
-use offered::Offered;
+use offered::OfferedEdition;
 use tokio::sync::watch;
 
 use crate::Config;
-use crate::control::membership::{Membership, persist};
+use crate::control::membership::{Membership, until_available};
 use crate::error::Error;
 use crate::host::Host;
-use crate::machine::Blueprint;
+use crate::machine::MachineSpec;
 use crate::snapshot::holds::Uses;
 
-const LONGEST_REST: Duration = Duration::from_secs(5);
-const AFTER_FAILURE: Duration = Duration::from_secs(120);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
+const RETRY_DELAY: Duration = Duration::from_secs(120);
 
-pub struct Installer<'a> {
+pub struct BaseInstaller<'a> {
     pub config: &'a Config,
     pub host: &'a Host,
     pub slots: Slots,
@@ -48,11 +48,11 @@ fn base_of(assignment: &Assignment) -> Option<&TemplateOrder> {
     assignment.templates.iter().find(|template| template.name == TemplateName::base())
 }
 
-fn base_with<'a>(assignment: &'a Assignment, blueprint: &Blueprint) -> Option<&'a TemplateOrder> {
-    base_of(assignment).filter(|base| base.hardware == blueprint.hardware)
+fn base_with<'a>(assignment: &'a Assignment, spec: &MachineSpec) -> Option<&'a TemplateOrder> {
+    base_of(assignment).filter(|base| base.hardware == spec.hardware)
 }
 
-impl Installer<'_> {
+impl BaseInstaller<'_> {
     /// Below format level 2, a snapshot cannot record its hardware. So in a region that is raised,
     /// `base` is installed once before and once after.
     pub async fn keep_base(mut self) -> Result<(), Error> {
@@ -72,7 +72,7 @@ impl Installer<'_> {
         if self.membership.offer_again().await.is_err() {
             return Ok(());
         }
-        self.follow(Some(self.host.launcher.abilities().boots.clone())).await
+        self.follow(Some(self.host.launcher.capabilities().boots.clone())).await
     }
 
     fn size_of_base(&self) -> (u32, u32) {
@@ -84,7 +84,7 @@ impl Installer<'_> {
     /// Installs `base` whenever that is called for; with no hardware, only until the level is raised.
     /// A failure ends only a worker that has no `base` and no sandbox to keep.
     async fn follow(&mut self, hardware: Option<Arc<VirtualHardware>>) -> Result<(), Error> {
-        let (mut images, mut offered) = (self.host.images.subscribe(), Offered::read());
+        let (mut images, mut offered) = (self.host.images.subscribe(), OfferedEdition::read());
         loop {
             let image = images.borrow_and_update().clone();
             let assignment = self.assignments.borrow_and_update().clone();
@@ -99,7 +99,7 @@ impl Installer<'_> {
                     return Err(error);
                 }
                 tracing::error!(error = chain(&error), "cannot make `base` from this host's image");
-                tokio::time::sleep(AFTER_FAILURE).await;
+                tokio::time::sleep(RETRY_DELAY).await;
                 continue;
             }
             tokio::select! {
@@ -116,20 +116,22 @@ impl Installer<'_> {
         image: &BootImage,
         assignment: &Assignment,
         hardware: Option<Arc<VirtualHardware>>,
-        offered: &mut Offered,
+        offered: &mut OfferedEdition,
     ) -> Result<(), Error> {
         let (vcpus, memory_mib) = self.size_of_base();
-        let blueprint =
-            Blueprint { shape: Shape { vcpus, memory_mib, disk_mib: image.disk_mib }, hardware };
-        let has_editions = blueprint.hardware.is_some();
-        let old = base_with(assignment, &blueprint);
+        let spec =
+            MachineSpec { shape: Shape { vcpus, memory_mib, disk_mib: image.disk_mib }, hardware };
+        let has_editions = spec.hardware.is_some();
+        let old = base_with(assignment, &spec);
         let is_outdated =
             |old: &TemplateOrder| offered.should_replace(old.edition.as_deref(), &image.edition);
         if old.is_none_or(|old| has_editions && is_outdated(old)) {
             let edition =
                 Edition { name: image.edition.clone(), replaces: old.map(|it| it.snapshot) };
-            (|| self.attempt(image, &blueprint, has_editions.then(|| edition.clone())))
-                .retry(ExponentialBuilder::new().with_max_delay(LONGEST_REST).without_max_times())
+            (|| self.attempt(image, &spec, has_editions.then(|| edition.clone())))
+                .retry(
+                    ExponentialBuilder::new().with_max_delay(MAX_RETRY_DELAY).without_max_times(),
+                )
                 .when(|error| matches!(error, Error::Store(error) if error.is_transient()))
                 .notify(|error, _| {
                     tracing::warn!(error = chain(error), "cannot install `base` yet")
@@ -145,43 +147,43 @@ impl Installer<'_> {
     async fn attempt(
         &self,
         image: &BootImage,
-        blueprint: &Blueprint,
+        spec: &MachineSpec,
         edition: Option<Edition>,
     ) -> Result<(), Error> {
-        let (shape, hardware) = (blueprint.shape, &blueprint.hardware);
+        let (shape, hardware) = (spec.shape, &spec.hardware);
         let Self { config, host, membership: Membership { leader, caller, .. }, .. } = self;
         let (digest, kind) = (&image.digest, host.launcher.compat());
         let recipe = format!("{digest} {kind} {shape:?} {hardware:?} {}", builder::recipe());
-        let shelf = Shelf::lock(&config.template_cache, &recipe).await?;
+        let entry = CacheEntry::lock(&config.template_cache, &recipe).await?;
         let replaces = edition.as_ref().and_then(|it| it.replaces);
-        let has_new = |it: &Assignment| {
-            base_with(it, blueprint).is_some_and(|it| Some(it.snapshot) != replaces)
-        };
+        let has_new =
+            |it: &Assignment| base_with(it, spec).is_some_and(|it| Some(it.snapshot) != replaces);
         // Another worker on this host may have installed it while this one waited for the lock.
         if has_new(&self.assignments.borrow()) {
             return Ok(());
         }
-        let original = match shelf.finished() {
+        let original = match entry.finished() {
             Some(snapshot) => snapshot,
             None => {
-                let baked =
-                    builder::bake(config, host, image, &self.slots, blueprint, &shelf.emptied()?)
+                let built =
+                    builder::build(config, host, image, &self.slots, spec, &entry.emptied()?)
                         .await?;
-                shelf.finish(baked)?
+                entry.finish(built)?
             }
         };
         // A name is never used twice, since a delete of an earlier copy may still be on its way.
         let snapshot = SnapshotId(rand::random());
         let _use = self.uses.begin(snapshot);
-        persist(|| leader.hold_snapshot(HoldSnapshot { caller: caller.clone(), snapshot })).await?;
+        until_available(|| leader.hold_snapshot(HoldSnapshot { caller: caller.clone(), snapshot }))
+            .await?;
         tracing::info!(%snapshot, "copying the base template into the store");
-        let baked = Store::open(&shelf.location(), cache::REGION)?;
-        let manifest = self.store.import(&baked, original, snapshot).await?;
+        let built = Store::open(&entry.location(), cache::REGION)?;
+        let manifest = self.store.import(&built, original, snapshot).await?;
         let layers = manifest.layers.values().map(|layer| layer.usage()).collect();
         let name = TemplateName::base();
         let request =
             AddTemplate { caller: caller.clone(), name, snapshot, shape, layers, edition };
-        persist(|| leader.add_template(request.clone())).await?;
+        until_available(|| leader.add_template(request.clone())).await?;
         _ = self.assignments.clone().wait_for(|it| has_new(it)).await;
         tracing::info!("the base template is ready");
         Ok(())

@@ -21,7 +21,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::divert;
 use crate::error::{Error, cannot};
-use crate::namespace::{BACKLOG, off_runtime};
+use crate::namespace::{BACKLOG, on_blocking_thread};
 use crate::netlink::refused;
 use crate::{Namespace, Netlink};
 
@@ -64,9 +64,11 @@ impl Outlet {
         added.map_err(refused("add a slot's routing rule".to_owned()))?;
 
         let namespace = namespace.clone();
-        off_runtime(move || namespace.run(|| divert::install(LISTENER, DIVERTED))).await.map_err(
-            cannot("add a slot's rules, which need the modules nf_tables and nft_tproxy"),
-        )?;
+        on_blocking_thread(move || namespace.run(|| divert::install(LISTENER, DIVERTED)))
+            .await
+            .map_err(cannot(
+                "add a slot's rules, which need the modules nf_tables and nft_tproxy",
+            ))?;
         Ok(outlet)
     }
 
@@ -93,7 +95,7 @@ impl Outlet {
             let tun = forkyard_sys::guest::register(tun, Interest::READABLE)?;
             Ok(Self { tun: Some(tun), listener, runtime: tokio::runtime::Handle::current() })
         };
-        off_runtime(open).await.map_err(cannot("open a slot's outlet"))
+        on_blocking_thread(open).await.map_err(cannot("open a slot's outlet"))
     }
 
     fn tun(&self) -> &AsyncFd<OwnedFd> {

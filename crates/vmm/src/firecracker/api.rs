@@ -33,7 +33,7 @@ pub const INITRD: &str = "initrd";
 const STATE: &str = "devices";
 
 const MAX_ANSWER_BYTES: usize = 16 << 10;
-const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(2);
+const POLL_EVERY: Duration = Duration::from_millis(2);
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -57,7 +57,7 @@ impl Api {
             {
                 return api;
             }
-            tokio::time::sleep(LOOK_AGAIN_AFTER).await;
+            tokio::time::sleep(POLL_EVERY).await;
         }
     }
 
@@ -99,8 +99,8 @@ impl Api {
 
     /// It answers one call at a time, so an earlier worker's last one is over by then.
     pub async fn is_running(&self) -> Result<bool, Error> {
-        let about = self.call(Method::GET, "/", Value::Null).await;
-        Ok(about.map_err(refused("say what it is doing"))?["state"] == "Running")
+        let instance = self.call(Method::GET, "/", Value::Null).await;
+        Ok(instance.map_err(refused("say what it is doing"))?["state"] == "Running")
     }
 
     pub async fn load(&self, state: &[u8], as_file: bool) -> Result<(), Error> {

@@ -19,13 +19,13 @@ const HUGE_PAGES: &str = "/sys/kernel/mm/transparent_hugepage/shmem_enabled";
 pub struct Host {
     pub binary: PathBuf,
     pub jailer: PathBuf,
-    pub abilities: Arc<Capabilities>,
+    pub capabilities: Arc<Capabilities>,
     pub version: Version,
     processor: String,
 }
 
 impl Host {
-    pub async fn survey(path: &Path, jailer: Option<&Path>) -> Result<Self, Error> {
+    pub async fn probe(path: &Path, jailer: Option<&Path>) -> Result<Self, Error> {
         let refuse = |why: String| Err(Error::NoFirecracker(why));
         let (binary, text) = identify(path).await?;
         let Some(version) = parse_version(&text, "Firecracker v").filter(|it| *it >= OLDEST) else {
@@ -59,14 +59,14 @@ impl Host {
             cpu: cpu.clone(),
             same_model_only: true,
         });
-        let abilities = Arc::new(Capabilities {
+        let capabilities = Arc::new(Capabilities {
             software: Software { vmm: format, kernel },
             oldest_vmm: Version(format.0, 0),
             cpu,
             unrecorded: boots.clone(),
             boots,
         });
-        Ok(Self { binary, jailer, abilities, version, processor: fingerprint()? })
+        Ok(Self { binary, jailer, capabilities, version, processor: fingerprint()? })
     }
 
     /// Its kind, by which snapshots that record no hardware are matched to it.

@@ -9,21 +9,21 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 const THREAD_NAME: &str = "fc_vcpu";
-const FIRST_REST: Duration = Duration::from_millis(1);
-const LONGEST_REST: Duration = Duration::from_millis(100);
+const FIRST_DELAY: Duration = Duration::from_millis(1);
+const MAX_DELAY: Duration = Duration::from_millis(100);
 
 /// Returns once each vCPU has been seen not to wait for a page. `process` is the folder in /proc.
 pub async fn none_waits_for_a_page(process: &Path) {
     let threads = fs::read_dir(process.join("task")).into_iter().flatten().flatten();
     let mut waiting: Vec<PathBuf> = threads.map(|thread| thread.path()).collect();
-    let mut rest = FIRST_REST;
+    let mut delay = FIRST_DELAY;
     loop {
         waiting.retain(|thread| is_a_waiting_vcpu(thread));
         if waiting.is_empty() {
             return;
         }
-        tokio::time::sleep(rest).await;
-        rest = LONGEST_REST.min(rest * 2);
+        tokio::time::sleep(delay).await;
+        delay = MAX_DELAY.min(delay * 2);
     }
 }
 

@@ -10,7 +10,7 @@ use backon::{BlockingRetryable, ConstantBuilder};
 use forkyard_model::Shape;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::about;
+use crate::with_path;
 
 const MOUNT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
@@ -89,14 +89,14 @@ impl Cgroup {
     }
 
     pub fn children(&self) -> io::Result<Vec<(String, Self)>> {
-        let entries = fs::read_dir(self.dir()).map_err(about(self.dir()))?.flatten();
+        let entries = fs::read_dir(self.dir()).map_err(with_path(self.dir()))?.flatten();
         let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         let names = folders.filter_map(|folder| folder.file_name().into_string().ok());
         Ok(names.map(|name| (name.clone(), self.child(&name))).collect())
     }
 
     pub fn make(&self) -> io::Result<()> {
-        self.0.iter().try_for_each(|dir| fs::create_dir_all(dir).map_err(about(dir)))
+        self.0.iter().try_for_each(|dir| fs::create_dir_all(dir).map_err(with_path(dir)))
     }
 
     /// Lets its children be limited. Together they weigh as much as one other service. Any more
@@ -105,8 +105,8 @@ impl Cgroup {
         if !*IS_V2 {
             return Ok(());
         }
-        let lineage = self.dir().ancestors().take_while(|dir| dir.starts_with(MOUNT));
-        for dir in Vec::from_iter(lineage).into_iter().rev() {
+        let ancestors = self.dir().ancestors().take_while(|dir| dir.starts_with(MOUNT));
+        for dir in Vec::from_iter(ancestors).into_iter().rev() {
             set(dir, "cgroup.subtree_control", "+cpu +memory +pids")?;
         }
         Ok(())
@@ -159,8 +159,8 @@ impl Cgroup {
             self.remove_if_empty()
         };
         // Freeing a large guest's memory takes the kernel a while.
-        let patiently = ConstantBuilder::new().with_delay(Duration::from_millis(20));
-        if let Err(error) = attempt.retry(patiently.with_max_times(1500)).call() {
+        let retries = ConstantBuilder::new().with_delay(Duration::from_millis(20));
+        if let Err(error) = attempt.retry(retries.with_max_times(1500)).call() {
             tracing::warn!(%error, "cannot remove a VMM's cgroup");
         }
     }
@@ -168,7 +168,7 @@ impl Cgroup {
     pub fn remove_if_empty(&self) -> io::Result<()> {
         self.0.iter().rev().try_for_each(|dir| match fs::remove_dir(dir) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            removed => removed.map_err(about(dir)),
+            removed => removed.map_err(with_path(dir)),
         })
     }
 }
@@ -176,7 +176,7 @@ impl Cgroup {
 fn set(dir: &Path, name: &str, value: impl ToString) -> io::Result<()> {
     let path = dir.join(name);
     let write = |mut file: File| io::Write::write_all(&mut file, value.to_string().as_bytes());
-    File::options().write(true).open(&path).and_then(write).map_err(about(&path))
+    File::options().write(true).open(&path).and_then(write).map_err(with_path(&path))
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, mount_remount, unmount};
 
-use crate::about;
+use crate::with_path;
 
 const MAX_FILES: u32 = 128;
 
@@ -22,7 +22,7 @@ impl Root {
         // With huge pages, a sparse file would have data where nothing was written.
         let options = format!("size={size_bytes},nr_inodes={MAX_FILES},mode=755,huge=never");
         let options = CString::new(options)?;
-        mount("jail", dir, "tmpfs", MountFlags::NOSUID, &*options).map_err(about(dir))?;
+        mount("jail", dir, "tmpfs", MountFlags::NOSUID, &*options).map_err(with_path(dir))?;
         let root = dir.join(within);
         fs::create_dir_all(&root)?;
         Ok(Self(root))
@@ -36,33 +36,33 @@ impl Root {
     }
 
     /// Read-only, and without the mounts that are under it.
-    pub fn show(&self, outside: &Path, inside: impl AsRef<Path>) -> io::Result<()> {
+    pub fn bind_read_only(&self, outside: &Path, inside: impl AsRef<Path>) -> io::Result<()> {
         self.bind(outside, inside.as_ref(), MountFlags::RDONLY)
     }
 
     /// Under its own name, if it is there. A link stays a link.
-    pub fn show_if_there(&self, outside: &Path) -> io::Result<()> {
+    pub fn bind_if_present(&self, outside: &Path) -> io::Result<()> {
         match fs::read_link(outside) {
             Ok(target) => symlink(target, self.place(outside)?),
-            Err(_) if outside.exists() => self.show(outside, outside),
+            Err(_) if outside.exists() => self.bind_read_only(outside, outside),
             Err(_) => Ok(()),
         }
     }
 
-    pub fn share(&self, outside: &Path, inside: &str) -> io::Result<()> {
+    pub fn bind_writable(&self, outside: &Path, inside: &str) -> io::Result<()> {
         self.bind(outside, inside.as_ref(), MountFlags::NOEXEC)
     }
 
     fn bind(&self, outside: &Path, inside: &Path, flags: MountFlags) -> io::Result<()> {
         let place = self.place(inside)?;
         if outside.is_dir() { fs::create_dir(&place) } else { File::create(&place).map(drop) }?;
-        mount_bind(outside, &place).map_err(about(outside))?;
+        mount_bind(outside, &place).map_err(with_path(outside))?;
         let flags = flags | MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV;
-        mount_remount(&place, flags, "").map_err(about(outside))
+        mount_remount(&place, flags, "").map_err(with_path(outside))
     }
 
-    pub fn give_device(&self, device: &str, user: u32) -> io::Result<()> {
-        let number = fs::metadata(device).map_err(about(device.as_ref()))?.rdev();
+    pub fn add_device(&self, device: &str, user: u32) -> io::Result<()> {
+        let number = fs::metadata(device).map_err(with_path(device.as_ref()))?.rdev();
         let place = self.place(device)?;
         mknodat(CWD, &place, FileType::CharacterDevice, Mode::RUSR | Mode::WUSR, number)?;
         chown(place, Some(user), Some(user))

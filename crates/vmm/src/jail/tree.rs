@@ -37,7 +37,7 @@ impl Jails {
         let open = || loop {
             let home = Cgroup::home()?;
             let own = home.child(&format!("{PREFIX}{}", digest(dir.as_os_str().as_bytes())));
-            std::fs::create_dir_all(own.dir()).map_err(crate::about(own.dir()))?;
+            std::fs::create_dir_all(own.dir()).map_err(crate::with_path(own.dir()))?;
             // Until it is locked, another worker may take it for abandoned.
             let Ok(lock) = File::open(own.dir()) else { continue };
             lock.lock_shared()?;

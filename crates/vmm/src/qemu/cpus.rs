@@ -16,8 +16,8 @@ use tokio::process::ChildStdin;
 use tokio::time::timeout;
 
 use super::arguments;
-use super::probe::Trial;
-use crate::supervised::PATIENCE;
+use super::probe::ProbeProcess;
+use crate::supervised::STEP_TIMEOUT;
 use crate::{Error, refused};
 
 /// No guest that boots is given these.
@@ -63,7 +63,7 @@ pub struct Cpus {
 
 impl Cpus {
     /// `baseline` is a model of QEMU's, and then any `,+feature` and `,-feature`.
-    pub async fn survey(
+    pub async fn probe(
         binary: &Path,
         version: Version,
         accelerator: Accelerator,
@@ -71,21 +71,21 @@ impl Cpus {
     ) -> Result<Self, Error> {
         let mut words = arguments::board(accelerator, "");
         words.extend(["-cpu", "max", "-S", "-qmp", "stdio"].map(String::from));
-        let (trial, input, output) = Trial::start(binary, words, Stdio::piped())?;
+        let (probe, input, output) = ProbeProcess::start(binary, words, Stdio::piped())?;
         let connect = async {
             let greeted = QmpStreamTokio::open_split(output, input?).await.ok()?;
             Some(greeted.negotiate().await.ok()?.spawn_tokio().0)
         };
-        let Ok(Some(monitor)) = timeout(PATIENCE, connect).await else {
-            let said = trial.end().await;
+        let Ok(Some(monitor)) = timeout(STEP_TIMEOUT, connect).await else {
+            let said = probe.end().await;
             return Err(match accelerator {
                 Accelerator::Kvm => Error::NoKvm(format!("QEMU does not start ({said})")),
                 Accelerator::Tcg => refused("start")(said),
             });
         };
         let qemu = Qemu { monitor, version, accelerator };
-        let cpus = timeout(PATIENCE, qemu.cpus(baseline)).await;
-        trial.end().await;
+        let cpus = timeout(STEP_TIMEOUT, qemu.cpus(baseline)).await;
+        probe.end().await;
         cpus.map_err(refused("describe its processors"))?
     }
 }
@@ -240,7 +240,7 @@ mod tests {
 
     async fn emulated(baseline: Option<&str>) -> Result<Cpus, Error> {
         let Program { binary, version } = Program::find(None).await.unwrap();
-        Cpus::survey(&binary, version, Accelerator::Tcg, baseline).await
+        Cpus::probe(&binary, version, Accelerator::Tcg, baseline).await
     }
 
     fn has(cpu: &Cpu, feature: &str) -> bool {

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::arguments;
 use super::cpus::Cpus;
-use super::probe::Trial;
+use super::probe::ProbeProcess;
 use crate::Error;
 use crate::fingerprint::{digest, fingerprint};
 use crate::launcher::{identify, parse_version};
@@ -31,14 +31,14 @@ pub struct Host {
     pub version: Version,
     pub accelerator: Accelerator,
     pub tsc_khz: u64,
-    pub abilities: Arc<Capabilities>,
+    pub capabilities: Arc<Capabilities>,
     /// A digest of the processor's model and flags.
     processor: String,
 }
 
 /// What takes time to find out. It is remembered for each processor, kernel and QEMU.
 #[derive(Serialize, Deserialize)]
-struct Findings {
+struct ProbeResults {
     tsc_khz: u64,
     /// A digest of the last machine that booted under KVM. A failure is never remembered.
     booted: Option<String>,
@@ -61,7 +61,7 @@ impl Program {
 
 impl Host {
     /// Accepts KVM only if `kernel` boots under it: the device opens on hosts where guests then hang.
-    pub async fn survey(
+    pub async fn probe(
         Program { binary, version }: Program,
         accelerator: Accelerator,
         baseline: Option<&str>,
@@ -77,23 +77,23 @@ impl Host {
         let path = cache.join(format!("probe-{key}.json"));
 
         let known = std::fs::read(&path).ok().and_then(|json| serde_json::from_slice(&json).ok());
-        let mut findings: Findings =
-            known.unwrap_or_else(|| Findings { tsc_khz: forkyard_sys::tsc::khz(), booted: None });
-        let tsc_khz = findings.tsc_khz;
-        let cpus = Cpus::survey(&binary, version, accelerator, baseline).await?;
-        let abilities = abilities(cpus, version, accelerator, tsc_khz).into();
-        let host = Self { binary, version, accelerator, tsc_khz, abilities, processor };
+        let mut results: ProbeResults = known
+            .unwrap_or_else(|| ProbeResults { tsc_khz: forkyard_sys::tsc::khz(), booted: None });
+        let tsc_khz = results.tsc_khz;
+        let cpus = Cpus::probe(&binary, version, accelerator, baseline).await?;
+        let capabilities = capabilities(cpus, version, accelerator, tsc_khz).into();
+        let host = Self { binary, version, accelerator, tsc_khz, capabilities, processor };
         if let (Accelerator::Kvm, Some(kernel)) = (accelerator, kernel) {
-            let machine = arguments::machine(&host, Some(&host.abilities.boots), "");
+            let machine = arguments::machine(&host, Some(&host.capabilities.boots), "");
             let booted = Some(digest(machine.join(" ")));
-            if findings.booted != booted {
+            if results.booted != booted {
                 tracing::info!("checking that a guest boots under KVM");
                 host.boot(machine, kernel).await?;
-                findings.booted = booted;
+                results.booted = booted;
             }
         }
         // A full disk must not keep a worker from its sandboxes.
-        if let Err(error) = remember(&findings, cache, &path) {
+        if let Err(error) = remember(&results, cache, &path) {
             tracing::warn!(%error, "cannot remember what was found out about this host");
         }
         Ok(host)
@@ -102,14 +102,14 @@ impl Host {
     async fn boot(&self, mut machine: Vec<String>, kernel: &Path) -> Result<(), Error> {
         let (kernel, parameters) = (kernel.to_string_lossy(), arguments::kernel(self));
         machine.extend(["-m", "256", "-kernel", &kernel, "-append", &parameters].map(String::from));
-        let (trial, _, console) = Trial::start(&self.binary, machine, Stdio::null())?;
+        let (probe, _, console) = ProbeProcess::start(&self.binary, machine, Stdio::null())?;
         let booted = async {
             let mut lines = BufReader::new(console).split(b'\n');
             while !lines.next_segment().await.ok()??.windows(BOOTED.len()).any(|w| w == BOOTED) {}
             Some(())
         };
         let booted = tokio::time::timeout(BOOT_DEADLINE, booted).await;
-        let said = trial.end().await;
+        let said = probe.end().await;
         Err(Error::NoKvm(match booted {
             Ok(Some(())) => return Ok(()),
             Ok(None) => format!("QEMU ended before its guest had booted ({said})"),
@@ -145,7 +145,12 @@ impl Host {
     }
 }
 
-fn abilities(cpus: Cpus, version: Version, accelerator: Accelerator, tsc_khz: u64) -> Capabilities {
+fn capabilities(
+    cpus: Cpus,
+    version: Version,
+    accelerator: Accelerator,
+    tsc_khz: u64,
+) -> Capabilities {
     let Cpus { mut all, mut boots, mut unrecorded } = cpus;
     for cpu in [&mut all, &mut boots, &mut unrecorded] {
         cpu.tsc_mhz = (accelerator == Accelerator::Tcg).then(|| rounded_mhz(tsc_khz));
@@ -172,9 +177,9 @@ fn rounded_mhz(tsc_khz: u64) -> u32 {
     ((tsc_khz / 1000 + 23) / 50 * 50) as u32
 }
 
-fn remember(findings: &Findings, dir: &Path, path: &Path) -> std::io::Result<()> {
+fn remember(results: &ProbeResults, dir: &Path, path: &Path) -> std::io::Result<()> {
     let file = tempfile::NamedTempFile::new_in(dir)?;
-    serde_json::to_writer(&file, findings)?;
+    serde_json::to_writer(&file, results)?;
     file.persist(path)?;
     Ok(())
 }

@@ -10,14 +10,14 @@ use tokio::time::timeout;
 
 use crate::{Error, doing};
 
-const MAX_COMPLAINT_BYTES: u64 = 2048;
+const MAX_STDERR_BYTES: u64 = 2048;
 /// A wrapper's child may keep the pipe open.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const FINAL_OUTPUT_WAIT: Duration = Duration::from_secs(1);
 
 /// Dropping it kills the process.
-pub struct Trial(Child);
+pub struct ProbeProcess(Child);
 
-impl Trial {
+impl ProbeProcess {
     pub fn start(
         binary: &Path,
         arguments: Vec<String>,
@@ -36,7 +36,8 @@ impl Trial {
         _ = self.0.kill().await;
         let mut said = Vec::new();
         if let Some(errors) = self.0.stderr.take() {
-            _ = timeout(LAST_WORDS, errors.take(MAX_COMPLAINT_BYTES).read_to_end(&mut said)).await;
+            _ = timeout(FINAL_OUTPUT_WAIT, errors.take(MAX_STDERR_BYTES).read_to_end(&mut said))
+                .await;
         }
         match Vec::from_iter(String::from_utf8_lossy(&said).split_whitespace()).join(" ") {
             said if said.is_empty() => "it gave no reason".to_owned(),

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 /// Timers stand still while the host is suspended.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 /// The time since the host booted, suspends included.
 pub fn now() -> Duration {
@@ -21,9 +21,9 @@ pub fn now() -> Duration {
 
 /// The worker's one fence. It starts shut.
 #[derive(Clone, Default)]
-pub struct Fence(watch::Sender<forkyard_worker_core::Fence>);
+pub struct SharedFence(watch::Sender<forkyard_worker_core::Fence>);
 
-impl Fence {
+impl SharedFence {
     pub fn renewed(&self, asked_at: Duration, lease: Lease) {
         self.0.send_modify(|fence| fence.renewed(asked_at, lease));
     }
@@ -38,12 +38,12 @@ impl Fence {
     }
 
     pub fn gate(&self) -> Gate {
-        Gate { fence: self.clone(), standing: Default::default() }
+        Gate { fence: self.clone(), fencing: Default::default() }
     }
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Standing {
+enum Fencing {
     #[default]
     Free,
     Fenced,
@@ -53,51 +53,51 @@ enum Standing {
 /// One run's way through the fence. It is always open unless the run is fenced.
 #[derive(Clone, Default)]
 pub struct Gate {
-    fence: Fence,
-    standing: watch::Sender<Standing>,
+    fence: SharedFence,
+    fencing: watch::Sender<Fencing>,
 }
 
 impl Gate {
     pub fn set_fenced(&self, fenced: bool) {
-        let standing = if fenced { Standing::Fenced } else { Standing::Free };
-        self.standing.send_if_modified(|known| std::mem::replace(known, standing) != standing);
+        let fencing = if fenced { Fencing::Fenced } else { Fencing::Free };
+        self.fencing.send_if_modified(|known| std::mem::replace(known, fencing) != fencing);
     }
 
     /// For a run that has left the assignment. If it is fenced, no later lease lets it serve.
     pub fn lock(&self) {
-        if *self.standing.borrow() == Standing::Fenced {
-            self.standing.send_replace(Standing::Locked);
+        if *self.fencing.borrow() == Fencing::Fenced {
+            self.fencing.send_replace(Fencing::Locked);
         }
     }
 
     pub fn is_open(&self) -> bool {
         // The fence first, since it may open just after this gate is locked.
         let shuts_at = self.fence.0.borrow().shuts_at();
-        match *self.standing.borrow() {
-            Standing::Free => true,
-            Standing::Fenced => now() < shuts_at,
-            Standing::Locked => false,
+        match *self.fencing.borrow() {
+            Fencing::Free => true,
+            Fencing::Fenced => now() < shuts_at,
+            Fencing::Locked => false,
         }
     }
 
     pub async fn open(&self) {
-        let (mut fence, mut standing) = (self.fence.0.subscribe(), self.standing.subscribe());
+        let (mut fence, mut fencing) = (self.fence.0.subscribe(), self.fencing.subscribe());
         while !self.is_open() {
             tokio::select! {
                 _ = fence.changed() => {}
-                _ = standing.changed() => {}
+                _ = fencing.changed() => {}
             }
         }
     }
 
     pub async fn shut(&self) {
-        let mut standing = self.standing.subscribe();
+        let mut fencing = self.fencing.subscribe();
         while self.is_open() {
-            let is_fenced = *standing.borrow() == Standing::Fenced;
+            let is_fenced = *fencing.borrow() == Fencing::Fenced;
             let left = self.fence.0.borrow().shuts_at().saturating_sub(now());
             tokio::select! {
-                () = sleep(left.min(LOOK_EVERY)), if is_fenced => {}
-                _ = standing.changed() => {}
+                () = sleep(left.min(CHECK_EVERY)), if is_fenced => {}
+                _ = fencing.changed() => {}
             }
         }
     }
@@ -111,7 +111,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_fenced_run_serves_only_under_a_lease_and_never_after_it_has_left() {
-        let fence = Fence::default();
+        let fence = SharedFence::default();
         let [free, fenced, left] = [(); 3].map(|()| fence.gate());
         let open = || [&free, &fenced, &left].map(Gate::is_open);
         let lease = |revision| Lease { granted: true, revision: Revision(revision), holds: 0 };

@@ -15,19 +15,19 @@ use forkyard_store::Store;
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
-use crate::control::gate::{self, Fence};
+use crate::control::gate::{self, SharedFence};
 use crate::error::Error;
 use crate::host::pressure::Refusal;
 use crate::pager::{self, Pager};
 use crate::stats;
 
 /// A longer list of cached layers is reported that much less often.
-const LAYERS_A_RENEWAL: usize = 64;
+const LAYERS_PER_RENEWAL: usize = 64;
 
 pub struct Membership {
     pub leader: Leader,
     pub caller: Caller,
-    pub fence: Fence,
+    pub fence: SharedFence,
     /// They open what is sealed in its orders.
     pub keys: Keys,
     /// Its runs' volumes are there.
@@ -38,7 +38,7 @@ pub struct Membership {
 }
 
 /// Repeats a call for as long as control has no leader.
-pub async fn persist<T, F>(call: impl FnMut() -> F) -> Result<T, ControlError>
+pub async fn until_available<T, F>(call: impl FnMut() -> F) -> Result<T, ControlError>
 where
     F: Future<Output = Result<T, ControlError>>,
 {
@@ -57,11 +57,11 @@ impl Membership {
         store: Store,
     ) -> Result<Self, Error> {
         let caller = Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
-        persist(|| leader.register(Register { offer: offer.clone(), cluster })).await?;
+        until_available(|| leader.register(Register { offer: offer.clone(), cluster })).await?;
         Ok(Self {
             leader,
             caller,
-            fence: Fence::default(),
+            fence: SharedFence::default(),
             keys,
             store,
             offer,
@@ -74,7 +74,7 @@ impl Membership {
     pub async fn offer_again(&self) -> Result<(), ControlError> {
         let register = Register { offer: self.offer.clone(), cluster: self.caller.cluster };
         let request = Enlist { register, replaces: Some(self.caller.incarnation) };
-        persist(|| self.leader.enlist(request.clone())).await.map(drop)
+        until_available(|| self.leader.enlist(request.clone())).await.map(drop)
     }
 
     /// How many snapshots control keeps for this worker.
@@ -83,7 +83,7 @@ impl Membership {
     }
 
     /// Returns only when another process has taken this worker's place.
-    pub async fn hold_lease(&self, mut pager: Pager, refusal: Refusal) -> Error {
+    pub async fn keep_lease(&self, mut pager: Pager, refusal: Refusal) -> Error {
         let mut ticks = interval(RENEW_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut renewals_to_report = 0_usize;
@@ -99,7 +99,7 @@ impl Membership {
             {
                 let layers = cached.insert(layers.into_inner());
                 layers.truncate(MAX_REPORTED_LAYERS);
-                renewals_to_report = layers.len().div_ceil(LAYERS_A_RENEWAL);
+                renewals_to_report = layers.len().div_ceil(LAYERS_PER_RENEWAL);
             }
             let (caller, refusing) = (self.caller.clone(), refusal.borrow().clone());
             let (asked_at, began) = (gate::now(), Instant::now());

@@ -21,7 +21,11 @@ const ASK_FOR_NODES_EVERY: Duration = Duration::from_secs(5);
 
 /// Keeps guests from the region's nodes and its store: those known now, before this returns, and the
 /// rest as they join.
-pub async fn guard_the_region(egress: &Arc<Egress>, config: &Config, membership: &Arc<Membership>) {
+pub async fn block_region_nodes(
+    egress: &Arc<Egress>,
+    config: &Config,
+    membership: &Arc<Membership>,
+) {
     let store = config.store.endpoint().and_then(|url| url.host_str().map(str::to_owned));
     let configured = config.controls.iter().cloned().chain(config.advertise_host.clone());
     let mut nodes = Nodes {
@@ -68,25 +72,25 @@ fn host_of(address: &str) -> String {
 }
 
 /// The policy that one run is held to. It lets nothing out until the run has an order.
-pub struct Orders {
+pub struct NetworkPolicy {
     policy: watch::Sender<Arc<Policy>>,
     /// The revision that is in force, and what of it could not be.
     applied: Mutex<Option<(Revision, Result<(), String>)>>,
 }
 
-impl Default for Orders {
+impl Default for NetworkPolicy {
     fn default() -> Self {
         Self { policy: watch::Sender::new(Policy::closed().into()), applied: Mutex::default() }
     }
 }
 
-impl Orders {
+impl NetworkPolicy {
     pub fn policy(&self) -> watch::Receiver<Arc<Policy>> {
         self.policy.subscribe()
     }
 
     /// The policy holds when this returns. Without its headers, the rest of it still does.
-    pub fn obey(&self, RunOrder { sandbox, team, egress, .. }: &RunOrder, keys: &Keys) {
+    pub fn apply_order(&self, RunOrder { sandbox, team, egress, .. }: &RunOrder, keys: &Keys) {
         let mut applied = self.applied.lock();
         if applied.as_ref().is_some_and(|(revision, _)| *revision == egress.revision) {
             return;

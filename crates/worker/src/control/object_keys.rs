@@ -11,30 +11,30 @@ use forkyard_rpc::pager::ObjectKeys;
 use forkyard_store::Keyring;
 use tonic::{Code, Status};
 
-use crate::control::membership::persist;
+use crate::control::membership::until_available;
 use crate::error::Error;
 use crate::pager::Pager;
 
-pub struct Encryptor {
+pub struct ObjectKeyFollower {
     leader: Leader,
     ids: Vec<SealingKeyId>,
     keys: Vec<ObjectKey>,
     pub keyring: Arc<Keyring>,
 }
 
-impl Encryptor {
+impl ObjectKeyFollower {
     /// It fails if the worker lacks the region's key, so that such a worker gets no sandbox.
     pub async fn start(leader: &Leader, keys: &Keys) -> Result<Self, Error> {
         let ids: Vec<_> = keys.ids().collect();
-        let choice = persist(|| leader.choice(ids.clone())).await?;
+        let choice = until_available(|| leader.choice(ids.clone())).await?;
         choice.map(|it| keys.choose(it.key)).transpose()?;
         let keyring = Arc::new(Keyring::new(keys.for_objects(), choice));
         Ok(Self { leader: leader.clone(), ids, keys: keys.for_objects(), keyring })
     }
 
     /// Hands the keys to the pager, and returns the highest format level that the two can work at.
-    pub async fn equip(&self, pager: Pager) -> Result<u32, Error> {
-        match self.tell(pager).await {
+    pub async fn send_to_pager(&self, pager: Pager) -> Result<u32, Error> {
+        match self.send_keys(pager).await {
             Ok(()) => Ok(FORMAT_LEVEL),
             Err(status) if status.code() == Code::Unimplemented => {
                 tracing::warn!(
@@ -55,11 +55,11 @@ impl Encryptor {
             }
             self.keyring.follow(choice);
             // It fails only if the pager has ended, and then the worker starts again.
-            _ = self.tell(pager.clone()).await;
+            _ = self.send_keys(pager.clone()).await;
         }
     }
 
-    async fn tell(&self, mut pager: Pager) -> Result<(), Status> {
+    async fn send_keys(&self, mut pager: Pager) -> Result<(), Status> {
         let keys = ObjectKeys { keys: self.keys.clone(), encryption: self.keyring.encryption() };
         pager.set_keys(keys).await.map(drop)
     }

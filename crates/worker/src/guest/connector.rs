@@ -32,7 +32,7 @@ const TUNNEL_HEAD_BYTES: usize = 8 << 10;
 const SOCKET_BUFFER_BYTES: usize = 256 << 10;
 /// A guest that takes nothing of what it is sent for this long loses the connection, whose client may
 /// have left unnoticed. It is longer than a guest waits for the store or for room on the disk.
-const DEAFNESS_MILLIS: u32 = 20 * 60 * 1000;
+const UNACKNOWLEDGED_TIMEOUT_MILLIS: u32 = 20 * 60 * 1000;
 
 /// The way to a guest's agent.
 pub trait Dial: Clone + Send + Sync + 'static {
@@ -46,7 +46,7 @@ impl Dial for Dialer {
         let socket = self.connect(AGENT_PORT).await?;
         sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
         sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER_BYTES)?;
-        sockopt::set_tcp_user_timeout(&socket, DEAFNESS_MILLIS)?;
+        sockopt::set_tcp_user_timeout(&socket, UNACKNOWLEDGED_TIMEOUT_MILLIS)?;
         Ok(socket)
     }
 
@@ -63,61 +63,64 @@ pub struct Refused(pub &'static str);
 #[derive(Clone)]
 pub struct Connector<D> {
     dialer: D,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 impl<D: Dial> Connector<D> {
     pub fn new(dialer: D, max_connections: usize) -> Self {
-        Self { dialer, room: Semaphore::new(max_connections).into() }
+        Self { dialer, permits: Semaphore::new(max_connections).into() }
     }
 
-    async fn connect(self, port: u16) -> Result<Line, Refused> {
-        let _place = self.room.clone().try_acquire_owned().map_err(|_| Refused(REFUSAL_BUSY))?;
-        let io = TokioIo::new(self.dialer.agent().await.map_err(silent)?);
+    async fn connect(self, port: u16) -> Result<GuestConnection, Refused> {
+        let _permit =
+            self.permits.clone().try_acquire_owned().map_err(|_| Refused(REFUSAL_BUSY))?;
+        let io = TokioIo::new(self.dialer.agent().await.map_err(no_answer)?);
         let ended = async move { self.dialer.ended().await }.boxed().fuse();
-        let line = Line { io, ended, _place };
+        let line = GuestConnection { io, ended, _permit };
         if port == AGENT_PORT { Ok(line) } else { tunnel_to(port, line).await }
     }
 }
 
-async fn tunnel_to(port: u16, line: Line) -> Result<Line, Refused> {
+async fn tunnel_to(port: u16, line: GuestConnection) -> Result<GuestConnection, Refused> {
     let mut request = Request::get(format!("{}?port={port}", tunnel::PATH))
         .header(header::CONNECTION, "upgrade")
         .header(header::UPGRADE, tunnel::PROTOCOL)
         .body(Body::empty())
-        .map_err(silent)?;
-    let dithering = too_many_interim_answers(&mut request);
+        .map_err(no_answer)?;
+    let interim_flood = too_many_interim_answers(&mut request);
     let (mut sender, connection) = http1::Builder::new()
         .max_buf_size(TUNNEL_HEAD_BYTES)
         .handshake(line)
         .await
-        .map_err(silent)?;
+        .map_err(no_answer)?;
     let upgrade = async {
         let response = tokio::select! {
-            response = sender.send_request(request) => response.map_err(silent)?,
-            () = dithering => return Err(Refused(REFUSAL_NO_ANSWER)),
+            response = sender.send_request(request) => response.map_err(no_answer)?,
+            () = interim_flood => return Err(Refused(REFUSAL_NO_ANSWER)),
         };
         match response.status() {
-            StatusCode::SWITCHING_PROTOCOLS => hyper::upgrade::on(response).await.map_err(silent),
+            StatusCode::SWITCHING_PROTOCOLS => {
+                hyper::upgrade::on(response).await.map_err(no_answer)
+            }
             StatusCode::BAD_GATEWAY => Err(Refused(REFUSAL_PORT_CLOSED)),
-            status => Err(silent(status)),
+            status => Err(no_answer(status)),
         }
     };
     // If the connection fails, so does the upgrade.
     let (upgraded, ()) = tokio::try_join!(upgrade, connection.with_upgrades().map(|_| Ok(())))?;
-    let parts = upgraded.downcast::<Line>().map_err(silent)?;
+    let parts = upgraded.downcast::<GuestConnection>().map_err(no_answer)?;
     // An HTTP server never speaks first.
     if parts.read_buf.is_empty() { Ok(parts.io) } else { Err(Refused(REFUSAL_NO_ANSWER)) }
 }
 
-fn silent<E>(_: E) -> Refused {
+fn no_answer<E>(_: E) -> Refused {
     Refused(REFUSAL_NO_ANSWER)
 }
 
 impl<D: Dial> tower::Service<Uri> for Connector<D> {
-    type Response = Line;
+    type Response = GuestConnection;
     type Error = Refused;
-    type Future = BoxFuture<'static, Result<Line, Refused>>;
+    type Future = BoxFuture<'static, Result<GuestConnection, Refused>>;
 
     fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), Refused>> {
         Poll::Ready(Ok(()))
@@ -125,24 +128,24 @@ impl<D: Dial> tower::Service<Uri> for Connector<D> {
 
     fn call(&mut self, uri: Uri) -> Self::Future {
         let connect = self.clone().connect(uri.port_u16().unwrap_or(AGENT_PORT));
-        async { tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(silent)? }.boxed()
+        async { tokio::time::timeout(CONNECT_TIMEOUT, connect).await.map_err(no_answer)? }.boxed()
     }
 }
 
 /// A connection that counts against its guest's limit until it closes, pooled or upgraded.
-pub struct Line {
+pub struct GuestConnection {
     io: TokioIo<TcpStream>,
     ended: Fuse<BoxFuture<'static, ()>>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
-impl Connection for Line {
+impl Connection for GuestConnection {
     fn connected(&self) -> Connected {
         Connected::new()
     }
 }
 
-impl Read for Line {
+impl Read for GuestConnection {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -152,7 +155,7 @@ impl Read for Line {
     }
 }
 
-impl Write for Line {
+impl Write for GuestConnection {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context,

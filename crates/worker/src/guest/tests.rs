@@ -25,18 +25,18 @@ impl Dial for Loopback {
     }
 }
 
-struct Stage {
-    guest: Arc<Guest<Loopback>>,
+struct Harness {
+    guest: Arc<GuestClient<Loopback>>,
     agent: TcpListener,
     end: CancellationToken,
 }
 
-impl Stage {
+impl Harness {
     /// With room for one connection to a port.
     async fn new() -> Self {
         let (agent, end) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Default::default());
         let dialer = Loopback(agent.local_addr().unwrap(), CancellationToken::clone(&end));
-        Self { guest: Guest::with_room(dialer, 1).into(), agent, end }
+        Self { guest: GuestClient::with_port_limit(dialer, 1).into(), agent, end }
     }
 
     fn send(&self, port: u16) -> JoinHandle<Result<StatusCode, &'static str>> {
@@ -62,65 +62,65 @@ async fn exchange(peer: &mut TcpStream, expected: &str, answer: &str) {
 
 #[tokio::test]
 async fn a_port_is_reached_through_a_tunnel_that_is_used_again() {
-    let stage = Stage::new().await;
-    let first = stage.send(80);
-    let mut peer = stage.accept().await;
+    let harness = Harness::new().await;
+    let first = harness.send(80);
+    let mut peer = harness.accept().await;
     exchange(&mut peer, "GET /tunnel?port=80 ", SWITCHING).await;
     exchange(&mut peer, "GET /page ", "HTTP/1.1 204 Done\r\n\r\n").await;
     assert_eq!(first.await.unwrap(), Ok(StatusCode::NO_CONTENT));
     tokio::task::yield_now().await;
 
-    let second = stage.send(80);
+    let second = harness.send(80);
     exchange(&mut peer, "GET /page ", "HTTP/1.1 204 Done\r\n\r\n").await;
     assert_eq!(second.await.unwrap(), Ok(StatusCode::NO_CONTENT));
 }
 
 #[tokio::test]
 async fn a_closed_port_is_refused_and_takes_no_room() {
-    let stage = Stage::new().await;
+    let harness = Harness::new().await;
     for _ in 0..2 {
-        let sent = stage.send(80);
+        let sent = harness.send(80);
         let closed = "HTTP/1.1 502 Closed\r\ncontent-length: 2\r\n\r\n{}";
-        exchange(&mut stage.accept().await, "GET /tunnel", closed).await;
+        exchange(&mut harness.accept().await, "GET /tunnel", closed).await;
         assert_eq!(sent.await.unwrap(), Err(REFUSAL_PORT_CLOSED));
     }
 }
 
 #[tokio::test]
 async fn ports_that_are_full_leave_room_for_the_agent() {
-    let stage = Stage::new().await;
-    let (_waiting, _peer) = (stage.send(80), stage.accept().await);
-    assert_eq!(stage.send(81).await.unwrap(), Err(REFUSAL_BUSY));
-    let command = stage.send(AGENT_PORT);
-    exchange(&mut stage.accept().await, "GET /page ", "HTTP/1.1 204 Done\r\n\r\n").await;
+    let harness = Harness::new().await;
+    let (_waiting, _peer) = (harness.send(80), harness.accept().await);
+    assert_eq!(harness.send(81).await.unwrap(), Err(REFUSAL_BUSY));
+    let command = harness.send(AGENT_PORT);
+    exchange(&mut harness.accept().await, "GET /page ", "HTTP/1.1 204 Done\r\n\r\n").await;
     assert_eq!(command.await.unwrap(), Ok(StatusCode::NO_CONTENT));
 }
 
 #[tokio::test]
 async fn only_a_request_that_the_guest_has_not_seen_is_told_no_run() {
-    let stage = Stage::new().await;
-    let seen = stage.send(AGENT_PORT);
-    let mut peer = stage.accept().await;
+    let harness = Harness::new().await;
+    let seen = harness.send(AGENT_PORT);
+    let mut peer = harness.accept().await;
     exchange(&mut peer, "GET /page ", "").await;
-    stage.end.cancel();
+    harness.end.cancel();
     assert_eq!(seen.await.unwrap(), Err(REFUSAL_NO_ANSWER));
-    assert_eq!(stage.send(AGENT_PORT).await.unwrap(), Err(REFUSAL_NO_RUN));
+    assert_eq!(harness.send(AGENT_PORT).await.unwrap(), Err(REFUSAL_NO_RUN));
 }
 
 #[tokio::test]
 async fn what_a_muted_guest_says_is_heard_only_if_it_goes_on() {
     for goes_on in [true, false] {
-        let stage = Stage::new().await;
-        let sent = stage.send(AGENT_PORT);
-        let mut peer = stage.accept().await;
-        stage.guest.mute(true);
+        let harness = Harness::new().await;
+        let sent = harness.send(AGENT_PORT);
+        let mut peer = harness.accept().await;
+        harness.guest.mute(true);
         exchange(&mut peer, "GET /page ", "HTTP/1.1 204 Done\r\nconnection: close\r\n\r\n").await;
         // The worker hangs up once it has read the answer.
         assert_eq!(peer.read(&mut [0]).await.unwrap(), 0);
         if goes_on {
-            stage.guest.mute(false)
+            harness.guest.mute(false)
         } else {
-            stage.end.cancel()
+            harness.end.cancel()
         }
         let expected = if goes_on { Ok(StatusCode::NO_CONTENT) } else { Err(REFUSAL_NO_ANSWER) };
         assert_eq!(sent.await.unwrap(), expected);
@@ -129,46 +129,47 @@ async fn what_a_muted_guest_says_is_heard_only_if_it_goes_on() {
 
 #[tokio::test]
 async fn an_upgrade_carries_bytes_until_the_run_ends() {
-    let stage = Stage::new().await;
-    let (front, guest) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), stage.guest.clone());
+    let harness = Harness::new().await;
+    let (front, guest) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), harness.guest.clone());
     let mut client = TcpStream::connect(front.local_addr().unwrap()).await.unwrap();
     let app = axum::Router::new().fallback(async move |request: Request| guest.send(request).await);
     tokio::spawn(axum::serve(front, app).into_future());
 
     client.write_all(b"GET / HTTP/1.1\r\nconnection: upgrade\r\nupgrade: x\r\n\r\n").await.unwrap();
-    let mut peer = stage.accept().await;
+    let mut peer = harness.accept().await;
     exchange(&mut peer, "GET / ", SWITCHING).await;
     exchange(&mut client, "HTTP/1.1 101", "ping\r\n\r\n").await;
     exchange(&mut peer, "ping", "pong\r\n\r\n").await;
     exchange(&mut client, "pong", "").await;
-    stage.end.cancel();
+    harness.end.cancel();
     assert_eq!(client.read(&mut [0]).await.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
 }
 
 #[tokio::test]
 async fn an_upload_that_was_answered_and_never_read_ends_with_its_run() {
-    let (stage, (reading, dropped)) = (Stage::new().await, tokio::sync::oneshot::channel::<()>());
+    let (harness, (reading, dropped)) =
+        (Harness::new().await, tokio::sync::oneshot::channel::<()>());
     let endless = stream::repeat_with(move || {
         let _reading = &reading;
         io::Result::Ok(Bytes::from_static(&[0; 1 << 16]))
     });
     let request = Request::post("/files").body(Body::from_stream(endless)).unwrap();
-    let (response, _peer) = tokio::join!(stage.guest.send(request), async {
-        let mut peer = stage.accept().await;
+    let (response, _peer) = tokio::join!(harness.guest.send(request), async {
+        let mut peer = harness.accept().await;
         exchange(&mut peer, "POST /files ", "HTTP/1.1 204 Done\r\n\r\n").await;
         peer
     });
     drop(response.unwrap());
-    stage.end.cancel();
+    harness.end.cancel();
     tokio::time::timeout(Duration::from_secs(60), dropped).await.unwrap().unwrap_err();
 }
 
 #[tokio::test]
 async fn a_body_that_the_end_of_its_run_cuts_short_is_an_error() {
-    let whole = broken_by(Body::from("all").into_data_stream(), std::future::pending());
+    let whole = fail_if_ended(Body::from("all").into_data_stream(), std::future::pending());
     assert_eq!(whole.try_collect::<Vec<_>>().await.unwrap(), ["all"]);
 
     let endless = stream::pending();
-    let cut = broken_by(endless, async {}).try_collect::<Vec<_>>().await;
+    let cut = fail_if_ended(endless, async {}).try_collect::<Vec<_>>().await;
     assert_eq!(cut.unwrap_err().to_string(), "the run ended");
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use forkyard_model::ClusterId;
 use forkyard_rpc::Leader;
 
-use crate::control::membership::persist;
+use crate::control::membership::until_available;
 use crate::error::Error;
 
 /// Sockets, VMMs' folders and disk layers.
@@ -72,7 +72,7 @@ impl Folder {
                 failed(io::Error::other("its `cluster` file is damaged, or from a later release"))
             }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let cluster = persist(|| leader.region(())).await?.cluster;
+                let cluster = until_available(|| leader.region(())).await?.cluster;
                 write_atomically(CLUSTER.as_ref(), format!("{VERSION} {cluster}\n").as_bytes())
                     .map_err(failed)?;
                 Ok(cluster)

@@ -14,20 +14,20 @@ use tokio::time::{sleep, timeout};
 use crate::error::Error;
 use crate::{Config, Embedded};
 
-const LOOK_EVERY: Duration = Duration::from_secs(3600);
+const CHECK_EVERY: Duration = Duration::from_secs(3600);
 const RETRY_WHILE_NONE: Duration = Duration::from_secs(20);
 /// For a guest that must boot, while the first image is being built.
 const WAIT_FOR_FIRST: Duration = Duration::from_secs(120);
 
 /// All that an image is made from.
 #[derive(Clone)]
-pub struct Recipe {
+pub struct ImageRecipe {
     pub cache: PathBuf,
     settings: Settings,
     agent: &'static [u8],
 }
 
-impl Recipe {
+impl ImageRecipe {
     /// With no config, it is for a worker that has the defaults.
     pub fn of(config: Option<&Config>, Embedded { agent, .. }: Embedded) -> Result<Self, Error> {
         let cache =
@@ -67,7 +67,7 @@ impl Recipe {
                 }
             }
             let has_one = images.0.borrow().is_some();
-            sleep(if has_one { LOOK_EVERY } else { RETRY_WHILE_NONE }).await;
+            sleep(if has_one { CHECK_EVERY } else { RETRY_WHILE_NONE }).await;
         }
     }
 }

@@ -60,7 +60,7 @@ impl Pressure {
             let uncopied = pager.uncopied(()).await.map_or(0, tonic::Response::into_inner);
             let guests = runs.borrow().guests();
             let measure = move || Reading {
-                undirtied: weigh(guests),
+                undirtied: measure_vmms(guests),
                 available: available_bytes(),
                 uncopied,
                 free_disk: free_disk_bytes(),
@@ -68,13 +68,13 @@ impl Pressure {
             if let Ok(reading) = tokio::task::spawn_blocking(measure).await {
                 metrics::gauge!(stats::AVAILABLE_BYTES).set(reading.available as f64);
                 metrics::gauge!(stats::FREE_DISK_BYTES).set(reading.free_disk as f64);
-                self.announce(self.judge(reading));
+                self.publish(self.refusal_for(reading));
             }
             tokio::time::sleep(MEASURE_EVERY).await;
         }
     }
 
-    fn judge(&self, reading: Reading) -> Option<String> {
+    fn refusal_for(&self, reading: Reading) -> Option<String> {
         let Self { worker, memory_reserve_bytes, disk_reserve_bytes, .. } = self;
         // Guests that are overcommitted are trusted to diverge only so far before they are seen to.
         let most = if self.overcommits { *memory_reserve_bytes } else { u64::MAX };
@@ -96,7 +96,7 @@ impl Pressure {
         }
     }
 
-    fn announce(&self, refusal: Option<String>) {
+    fn publish(&self, refusal: Option<String>) {
         metrics::gauge!(stats::REFUSING).set(u8::from(refusal.is_some()));
         if *self.refusal.borrow() != refusal {
             match &refusal {
@@ -122,7 +122,7 @@ fn available_bytes() -> u64 {
 
 /// Records what the VMMs hold, and returns how much more they take if their guests write all their
 /// memory. Each comes as its pid and its guest's size.
-fn weigh(guests: Vec<(u32, u64)>) -> u64 {
+fn measure_vmms(guests: Vec<(u32, u64)>) -> u64 {
     let (mut private, mut shared, mut undirtied) = (0, 0, 0);
     for (pid, memory_bytes) in guests {
         let statm = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
@@ -144,17 +144,17 @@ mod tests {
 
     #[test]
     fn what_guests_and_captures_may_yet_take_counts_against_the_reserve() {
-        let judge = |overcommits, available, undirtied, uncopied, free_disk| {
+        let refusal_for = |overcommits, available, undirtied, uncopied, free_disk| {
             let (worker, refusal) = ("w".parse().unwrap(), Default::default());
             let (memory_reserve_bytes, disk_reserve_bytes) = (10, 20);
             Pressure { worker, memory_reserve_bytes, disk_reserve_bytes, overcommits, refusal }
-                .judge(Reading { available, undirtied, uncopied, free_disk })
+                .refusal_for(Reading { available, undirtied, uncopied, free_disk })
         };
-        assert_eq!(judge(false, 100, 80, 10, 20), None);
-        assert!(judge(false, 100, 81, 10, 20).unwrap().contains("memory"));
-        assert!(judge(false, 100, 80, 11, 20).unwrap().contains("memory"));
-        assert!(judge(false, 100, 0, 0, 19).unwrap().contains("disk"));
-        assert_eq!(judge(true, 20, 1000, 0, 20), None);
-        assert!(judge(true, 19, 1000, 0, 20).unwrap().contains("memory"));
+        assert_eq!(refusal_for(false, 100, 80, 10, 20), None);
+        assert!(refusal_for(false, 100, 81, 10, 20).unwrap().contains("memory"));
+        assert!(refusal_for(false, 100, 80, 11, 20).unwrap().contains("memory"));
+        assert!(refusal_for(false, 100, 0, 0, 19).unwrap().contains("disk"));
+        assert_eq!(refusal_for(true, 20, 1000, 0, 20), None);
+        assert!(refusal_for(true, 19, 1000, 0, 20).unwrap().contains("memory"));
     }
 }

@@ -21,11 +21,11 @@ const CLOCK_CORRECTIONS: usize = 4;
 const MAX_STRAY_REPLIES: usize = 8;
 
 /// For one attempt to connect.
-const FIRST_PATIENCE: Duration = Duration::from_millis(25);
-const LAST_PATIENCE: Duration = Duration::from_secs(2);
+const FIRST_CONNECT_TIMEOUT: Duration = Duration::from_millis(25);
+const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Its errors complete "the guest's agent ...".
-pub struct AgentLine {
+pub struct AgentClient {
     transport: Transport,
     /// Those in the last reply. They are unknown until an adopted guest has answered.
     features: Option<Vec<Feature>>,
@@ -37,7 +37,7 @@ enum Transport {
     Tcp(Dialer),
 }
 
-impl AgentLine {
+impl AgentClient {
     pub fn over(device: Option<UnixStream>, dialer: Dialer) -> Self {
         Self { transport: device.map_or(Transport::Tcp(dialer), Transport::Serial), features: None }
     }
@@ -87,14 +87,14 @@ impl AgentLine {
 /// Until the guest listens. While it boots, and for a moment after a restore, packets are lost, and
 /// the kernel would wait a second before it sent another.
 async fn dial(dialer: &Dialer) -> TcpStream {
-    let mut patience = FIRST_PATIENCE;
+    let mut connect_timeout = FIRST_CONNECT_TIMEOUT;
     loop {
-        let (connect, until) = (dialer.connect(HANDSHAKE_PORT), Instant::now() + patience);
+        let (connect, until) = (dialer.connect(HANDSHAKE_PORT), Instant::now() + connect_timeout);
         if let Ok(Ok(line)) = timeout_at(until, connect).await {
             return line;
         }
         sleep_until(until).await;
-        patience = LAST_PATIENCE.min(2 * patience);
+        connect_timeout = MAX_CONNECT_TIMEOUT.min(2 * connect_timeout);
     }
 }
 
@@ -133,7 +133,7 @@ mod tests {
     use super::*;
 
     /// Plays a guest that answers the first request with whatever `answer` makes of its nonce.
-    async fn introduce_to(answer: fn(u64) -> String) -> Result<AgentLine, String> {
+    async fn introduce_to(answer: fn(u64) -> String) -> Result<AgentClient, String> {
         let (host, guest) = UnixStream::pair().unwrap();
         tokio::spawn(async move {
             let mut guest = BufReader::new(guest);
@@ -146,7 +146,7 @@ mod tests {
         let (sandbox_id, template, entropy, env, authority) = Default::default();
         let identity =
             Identity { sandbox_id, template, entropy, env, authority, mounts: Vec::new() };
-        let mut line = AgentLine { transport: Transport::Serial(host), features: None };
+        let mut line = AgentClient { transport: Transport::Serial(host), features: None };
         assert!(line.may_freeze(), "an agent that has not answered yet may be a new one");
         line.greet(Some(identity)).await.map(|()| line)
     }

@@ -15,29 +15,29 @@ use crate::error::Error;
 const VERSION: &str = "1 ";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Record {
+pub struct RunRecord {
     pub sandbox: SandboxId,
     pub epoch: Epoch,
     pub token: TokenDigest,
-    pub machine: Parts,
+    pub machine: MachineRecord,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Parts {
+pub struct MachineRecord {
     pub vm: VmId,
     pub shape: Shape,
     pub vmm: ProcessId,
     pub kind: Kind,
 }
 
-impl Record {
+impl RunRecord {
     pub fn encode(&self) -> Result<String, Error> {
         Ok(format!("{VERSION}{}", serde_json::to_string(self).context("record a run")?))
     }
 
     pub fn decode(note: &str) -> Result<Self, Error> {
         let record = note.strip_prefix(VERSION).and_then(|json| serde_json::from_str(json).ok());
-        record.ok_or(Error::LaterRecord)
+        record.ok_or(Error::NewerRecord)
     }
 }
 
@@ -48,7 +48,7 @@ mod tests {
     #[test]
     fn version_1_opens_and_no_other_does() {
         let fixture = include_str!("../../tests/fixtures/v1.record").trim_end();
-        assert_eq!(Record::decode(fixture).unwrap().encode().unwrap(), fixture);
-        assert!(Record::decode(&fixture.replacen('1', "2", 1)).is_err());
+        assert_eq!(RunRecord::decode(fixture).unwrap().encode().unwrap(), fixture);
+        assert!(RunRecord::decode(&fixture.replacen('1', "2", 1)).is_err());
     }
 }

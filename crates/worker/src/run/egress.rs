@@ -15,7 +15,7 @@ use crate::control::gate::Gate;
 use crate::machine::Machine;
 
 #[derive(Clone)]
-pub struct WayOut {
+pub struct RunEgress {
     pub egress: Arc<Egress>,
     pub policy: watch::Receiver<Arc<Policy>>,
     pub(super) phase: watch::Receiver<Phase>,
@@ -23,7 +23,7 @@ pub struct WayOut {
     pub stop: CancellationToken,
 }
 
-impl WayOut {
+impl RunEgress {
     /// Carries the guest's traffic until the run is stopped or its machine is dismantled.
     pub fn open(&self, machine: &mut Machine) {
         let Self { egress, policy, phase, gate, stop } = self.clone();

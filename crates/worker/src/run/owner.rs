@@ -22,20 +22,20 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use super::egress::WayOut;
+use super::egress::RunEgress;
 use super::{Capture, Origin, Phase, SOURCE_ENDED, Story};
 use crate::control::gate::Gate;
-use crate::control::membership::{Membership, persist};
+use crate::control::membership::{Membership, until_available};
 use crate::error::Error;
-use crate::guest::Guest;
-use crate::machine::record::Record;
+use crate::guest::GuestClient;
+use crate::machine::record::RunRecord;
 use crate::machine::spares::Spares;
-use crate::machine::{Blueprint, CaptureOptions, Captured, FlushFor, Machine};
+use crate::machine::{CaptureOptions, Captured, FlushFor, Machine, MachineSpec};
 use crate::snapshot::Snapshot;
 use crate::{pager, stats};
 
 /// How long a failure is kept from those who wait for the run, so that the catalog has it first.
-const RECORD_FIRST: Duration = Duration::from_secs(2);
+const REPORT_FAILURE_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Owner {
     pub sandbox: SandboxId,
@@ -44,7 +44,7 @@ pub struct Owner {
     pub queue: mpsc::UnboundedReceiver<Capture>,
     pub pausing: watch::Receiver<Option<SnapshotId>>,
     pub gate: Gate,
-    pub way_out: WayOut,
+    pub egress: RunEgress,
     pub story: Story,
     pub stop: CancellationToken,
     pub abort_start: CancellationToken,
@@ -63,15 +63,15 @@ impl Owner {
             Origin::Ordered { order, snapshot, .. } => {
                 self.run(&mut machine, &order, snapshot).await
             }
-            Origin::Adopted { record, held_for } => {
-                self.adopt(&mut machine, record, held_for).await
+            Origin::Adopted { record, paused_for } => {
+                self.adopt(&mut machine, record, paused_for).await
             }
         };
-        let dismantled = machine.map(|machine| tokio::spawn(machine.dismantle()));
+        let destroyed = machine.map(|machine| tokio::spawn(machine.destroy()));
         metrics::gauge!(stats::RUNS).decrement(1);
         self.queue.close();
         while let Some((snapshot, _)) = self.queue.recv().await {
-            snapshot.settle(Err(SOURCE_ENDED.into()));
+            snapshot.resolve(Err(SOURCE_ENDED.into()));
         }
         match outcome {
             Ok(()) => {
@@ -80,8 +80,8 @@ impl Owner {
             }
             Err(error) => self.fail(chain(&error)).await,
         }
-        if let Some(dismantled) = dismantled {
-            _ = dismantled.await;
+        if let Some(destroyed) = destroyed {
+            _ = destroyed.await;
         }
         if let Some(vm) = self.recorded {
             self.stop.cancelled().await;
@@ -102,9 +102,9 @@ impl Owner {
             if abort.is_cancelled() {
                 return Ok(None);
             }
-            let blueprint = Blueprint { shape: order.shape, hardware: order.hardware.clone() };
-            let machine = machine.insert(spares.take(&blueprint, order.contents).await?);
-            machine.tell_console(self.story.clone());
+            let spec = MachineSpec { shape: order.shape, hardware: order.hardware.clone() };
+            let machine = machine.insert(spares.take(&spec, order.contents).await?);
+            machine.forward_console(self.story.clone());
             let start = self.start(machine, order, &snapshot, ordered);
             abort.run_until_cancelled(start).await.transpose()
         }));
@@ -138,7 +138,7 @@ impl Owner {
             template: template.to_string(),
             entropy: rand::random(),
             env: env.clone(),
-            authority: Some(self.way_out.egress.authority()),
+            authority: Some(self.egress.egress.authority()),
             mounts: mounts
                 .iter()
                 .map(|it| Mount { volume: it.volume.to_string(), path: it.path.clone() })
@@ -151,7 +151,9 @@ impl Owner {
         machine.introduce(identity).await?;
         let (sandbox, parts) = (sandbox.clone(), machine.parts());
         self.recorded = Some(parts.vm);
-        machine.record(&Record { sandbox, epoch: *epoch, token: *token, machine: parts }).await?;
+        machine
+            .record(&RunRecord { sandbox, epoch: *epoch, token: *token, machine: parts })
+            .await?;
         let timings = Timings { wait, restore, handshake: ordered.elapsed() - wait - restore };
 
         let Timings { handshake, .. } = timings;
@@ -167,12 +169,12 @@ impl Owner {
     async fn adopt(
         &mut self,
         machine: &mut Option<Machine>,
-        record: Record,
-        held_for: Option<SnapshotId>,
+        record: RunRecord,
+        paused_for: Option<SnapshotId>,
     ) -> Result<(), Error> {
         self.recorded = Some(record.machine.vm);
         // Its VMM is not looked for meanwhile: the snapshot may become durable without it.
-        let is_paused = match held_for {
+        let is_paused = match paused_for {
             Some(pause) => !self.is_called_off(pause).await,
             None => false,
         };
@@ -182,7 +184,7 @@ impl Owner {
             return Ok(());
         }
         let (machine, is_running) = adopted?;
-        machine.tell_console(self.story.clone());
+        machine.forward_console(self.story.clone());
         if let Err(error) = self.serve_volumes(machine) {
             tracing::error!(error = chain(&error), "any volumes that it has are not served");
         }
@@ -212,9 +214,9 @@ impl Owner {
     }
 
     fn be_ready(&self, machine: &mut Machine, timings: Timings, held: bool) {
-        let guest = Guest::behind(machine.dialer(), self.gate.clone()).into();
+        let guest = GuestClient::behind(machine.dialer(), self.gate.clone()).into();
         self.phase.send_replace(Phase::Ready { timings, guest, parts: machine.parts(), held });
-        self.way_out.open(machine);
+        self.egress.open(machine);
     }
 
     async fn serve(&mut self, machine: &mut Machine, mut is_stopped: bool) -> Result<(), Error> {
@@ -241,7 +243,7 @@ impl Owner {
                     machine.freeze().await?;
                     is_stopped = true;
                     tracing::warn!("frozen until the worker has a lease");
-                    metrics::counter!(stats::FROZEN).increment(1);
+                    metrics::counter!(stats::SUSPENSIONS).increment(1);
                     continue;
                 }
             };
@@ -262,7 +264,7 @@ impl Owner {
             }
             self.hold(true);
             let captured = machine
-                .capture_and_hold(
+                .capture_and_stay_stopped(
                     snapshot.id,
                     CaptureOptions { flush: Some(FlushFor::Pause), ..how },
                 )
@@ -299,7 +301,7 @@ impl Owner {
     }
 
     async fn fail(&self, reason: String) {
-        pager::answering(&self.spares.factory.pager).await;
+        pager::until_alive(&self.spares.factory.pager).await;
         tracing::error!(reason, "failed");
         metrics::counter!(stats::FAILURES).increment(1);
         let end = End {
@@ -312,8 +314,8 @@ impl Owner {
         };
         let membership = self.membership.clone();
         // A rejection means that the sandbox has ended or moved already.
-        let record = async move { persist(|| membership.leader.end(end.clone())).await };
-        _ = timeout(RECORD_FIRST, tokio::spawn(record)).await;
+        let record = async move { until_available(|| membership.leader.end(end.clone())).await };
+        _ = timeout(REPORT_FAILURE_WAIT, tokio::spawn(record)).await;
         self.phase.send_replace(Phase::Failed(reason));
     }
 }
@@ -322,14 +324,14 @@ fn report(snapshot: &Snapshot, captured: &Result<Captured, Error>, mut span: Spa
     match captured {
         Ok(Captured { stopped_at, changed }) => {
             let pause = stopped_at.elapsed();
-            snapshot.sealed(*changed);
+            snapshot.captured(*changed);
             let changed = changed.since_last;
             let request = span.trace().map(|it| tracing::field::display(it.request));
             tracing::info!(snapshot = %snapshot.id, ?pause, ?changed, request, "captured");
         }
         Err(error) => {
             span.fail(chain(error));
-            snapshot.settle(Err(format!("the capture failed: {}", chain(error))));
+            snapshot.resolve(Err(format!("the capture failed: {}", chain(error))));
         }
     }
 }

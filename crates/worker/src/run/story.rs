@@ -23,9 +23,9 @@ use tokio_util::sync::CancellationToken;
 
 const STORE_EVERY: Duration = Duration::from_secs(10);
 /// For the commands that a run's end has cut short, and its console's last words.
-const LAST_WORDS: Duration = Duration::from_secs(1);
-const PATIENCE_AFTER_THE_END: Duration = Duration::from_secs(300);
-const LINES_A_CHAPTER: usize = 500;
+const FINAL_LINES_WAIT: Duration = Duration::from_secs(1);
+const FINAL_STORE_TIMEOUT: Duration = Duration::from_secs(300);
+const LINES_PER_CHAPTER: usize = 500;
 /// For one run. Past it, the oldest that has not been stored is lost.
 const MAX_CHAPTERS: usize = 8;
 const WRITES_AT_ONCE: usize = 8;
@@ -33,9 +33,9 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 /// The stories of a worker's runs, until all of each is stored.
 #[derive(Clone)]
-pub struct Stories(Arc<Shelf>);
+pub struct Stories(Arc<Writer>);
 
-struct Shelf {
+struct Writer {
     worker: WorkerName,
     store: Store,
     writes: Semaphore,
@@ -45,32 +45,32 @@ struct Shelf {
 impl Stories {
     pub fn new(worker: WorkerName, store: Store) -> Self {
         let (writes, open) = (Semaphore::new(WRITES_AT_ONCE), Mutex::default());
-        Self(Arc::new(Shelf { worker, store, writes, open }))
+        Self(Arc::new(Writer { worker, store, writes, open }))
     }
 
     pub fn begin(&self, sandbox: SandboxId, epoch: Epoch, ended: CancellationToken) -> Story {
         let story = Story::new(sandbox.clone(), self.0.worker.clone(), epoch);
-        let (shelf, name, kept) = (self.0.clone(), (sandbox, epoch), story.clone());
-        shelf.open.lock().insert(name.clone(), story.clone());
+        let (writer, name, kept) = (self.0.clone(), (sandbox, epoch), story.clone());
+        writer.open.lock().insert(name.clone(), story.clone());
         tokio::spawn(async move {
             let storing = async {
                 loop {
                     sleep(STORE_EVERY).await;
-                    shelf.store(&kept).await;
+                    writer.store(&kept).await;
                 }
             };
             ended.run_until_cancelled(storing).await;
-            sleep(LAST_WORDS).await;
+            sleep(FINAL_LINES_WAIT).await;
             kept.console(b"\n");
-            let insisting = async {
-                while !shelf.store(&kept).await {
+            let retrying = async {
+                while !writer.store(&kept).await {
                     sleep(STORE_EVERY).await;
                 }
             };
-            if timeout(PATIENCE_AFTER_THE_END, insisting).await.is_err() {
+            if timeout(FINAL_STORE_TIMEOUT, retrying).await.is_err() {
                 tracing::warn!(sandbox = %name.0, "the end of its story could not be stored");
             }
-            shelf.open.lock().remove(&name);
+            writer.open.lock().remove(&name);
         });
         story
     }
@@ -82,7 +82,7 @@ impl Stories {
     }
 }
 
-impl Shelf {
+impl Writer {
     /// Whether all of it is stored now.
     async fn store(&self, story: &Story) -> bool {
         let _turn = self.writes.acquire().await;
@@ -98,11 +98,11 @@ impl Shelf {
 }
 
 #[derive(Clone)]
-pub struct Story(Arc<Mutex<Pages>>);
+pub struct Story(Arc<Mutex<StoryBuffer>>);
 
-struct Pages {
+struct StoryBuffer {
     /// What every line has, and the next one's number.
-    blank: Line,
+    next_line: Line,
     chapters: VecDeque<Draft>,
     /// When each kind's hour began, and how many lines it has had in it.
     counts: BTreeMap<Kind, (UnixMillis, u32)>,
@@ -118,7 +118,7 @@ struct Draft {
 
 impl Story {
     fn new(sandbox: SandboxId, worker: WorkerName, epoch: Epoch) -> Self {
-        let blank = Line {
+        let next_line = Line {
             at: UnixMillis(0),
             number: 0,
             sandbox,
@@ -134,29 +134,29 @@ impl Story {
             spent: None,
         };
         let (chapters, counts, unfinished) = Default::default();
-        Self(Arc::new(Mutex::new(Pages { blank, chapters, counts, unfinished })))
+        Self(Arc::new(Mutex::new(StoryBuffer { next_line, chapters, counts, unfinished })))
     }
 
-    pub fn obey(&self, order: &RunOrder) {
-        self.0.lock().blank.parent.clone_from(&order.parent);
+    pub fn apply_order(&self, order: &RunOrder) {
+        self.0.lock().next_line.parent.clone_from(&order.parent);
     }
 
     pub fn ready(&self, request: Option<RequestId>, text: String, took: Duration) {
-        let mut pages = self.0.lock();
-        let line = pages.next(Kind::Ready, &text);
-        pages.add(Line { request, took_ms: Some(took.as_millis() as u64), ..line });
+        let mut buffer = self.0.lock();
+        let line = buffer.next(Kind::Ready, &text);
+        buffer.add(Line { request, took_ms: Some(took.as_millis() as u64), ..line });
     }
 
     pub fn console(&self, bytes: &[u8]) {
-        let mut pages = self.0.lock();
+        let mut buffer = self.0.lock();
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
-            let room = MAX_LINE_BYTES.saturating_sub(pages.unfinished.len());
-            pages.unfinished.extend(&piece[..piece.len().min(room)]);
+            let room = MAX_LINE_BYTES.saturating_sub(buffer.unfinished.len());
+            buffer.unfinished.extend(&piece[..piece.len().min(room)]);
             if piece.ends_with(b"\n") {
-                let line = std::mem::take(&mut pages.unfinished);
+                let line = std::mem::take(&mut buffer.unfinished);
                 let text = String::from_utf8_lossy(line.trim_ascii_end());
                 if !text.is_empty() {
-                    pages.add_within(CONSOLE_LINES_AN_HOUR, Kind::Console, &text, None);
+                    buffer.add_within(CONSOLE_LINES_AN_HOUR, Kind::Console, &text, None);
                 }
             }
         }
@@ -172,8 +172,8 @@ impl Story {
     }
 
     fn unstored(&self) -> Vec<(Chapter, Vec<Line>)> {
-        let pages = self.0.lock();
-        let drafts = pages.chapters.iter().filter(|draft| draft.stored < draft.lines.len());
+        let buffer = self.0.lock();
+        let drafts = buffer.chapters.iter().filter(|draft| draft.stored < draft.lines.len());
         drafts.map(|draft| (draft.name, draft.lines.clone())).collect()
     }
 
@@ -186,11 +186,11 @@ impl Story {
     }
 }
 
-impl Pages {
+impl StoryBuffer {
     fn next(&mut self, kind: Kind, text: &str) -> Line {
-        self.blank.number += 1;
+        self.next_line.number += 1;
         let text = text[..text.floor_char_boundary(MAX_LINE_BYTES)].to_owned();
-        Line { at: SystemTime::now().into(), kind, text, ..self.blank.clone() }
+        Line { at: SystemTime::now().into(), kind, text, ..self.next_line.clone() }
     }
 
     /// The first line past the limit says that there was one.
@@ -224,7 +224,7 @@ impl Pages {
     fn add(&mut self, line: Line) {
         let has_room = |draft: &Draft| {
             let Chapter { begins, .. } = draft.name;
-            draft.lines.len() < LINES_A_CHAPTER
+            draft.lines.len() < LINES_PER_CHAPTER
                 && (begins..begins + CHAPTER_SPAN).contains(&line.at)
         };
         // A command's end goes by the time of its start.

@@ -18,7 +18,7 @@ use forkyard_rpc::trace::Span;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 
-use crate::guest::Guest;
+use crate::guest::GuestClient;
 use crate::run::Story;
 
 /// Room for a command with all the variables that it may have.
@@ -27,12 +27,12 @@ const TAIL_BYTES: usize = 512;
 const END_EVENT: &[u8] = br#"{"event":{"end":"#;
 
 pub async fn timed(
-    guest: &Guest,
+    guest: &GuestClient,
     story: &Story,
     trace: Option<Trace>,
     request: Request,
 ) -> Result<Response, &'static str> {
-    let timer = Arc::new(Mutex::new(Timer {
+    let timer = Arc::new(Mutex::new(CommandTimer {
         story: story.clone(),
         began: (SystemTime::now(), Instant::now()),
         head: Some(Default::default()),
@@ -42,16 +42,20 @@ pub async fn timed(
     }));
     let asking = timer.clone();
     let request = request.map(|body| {
-        Body::from_stream(body.into_data_stream().inspect_ok(move |it| asking.lock().hear(it)))
+        Body::from_stream(
+            body.into_data_stream().inspect_ok(move |it| asking.lock().on_request_chunk(it)),
+        )
     });
     Ok(guest.send(request).await?.map(|body| {
-        Body::from_stream(body.into_data_stream().inspect_ok(move |it| timer.lock().see(it)))
+        Body::from_stream(
+            body.into_data_stream().inspect_ok(move |it| timer.lock().on_response_chunk(it)),
+        )
     }))
 }
 
 /// Writes a command's line as its request passes, whether or not the guest ever answers. Ends it
 /// when its end passes, or else when its answer is dropped.
-struct Timer {
+struct CommandTimer {
     story: Story,
     began: (SystemTime, Instant),
     /// The request so far and its length, until the line is written.
@@ -61,8 +65,8 @@ struct Timer {
     span: Span,
 }
 
-impl Timer {
-    fn hear(&mut self, chunk: &[u8]) {
+impl CommandTimer {
+    fn on_request_chunk(&mut self, chunk: &[u8]) {
         let Some((frames, length)) = &mut self.head else { return };
         frames.push(chunk);
         *length += chunk.len();
@@ -75,7 +79,7 @@ impl Timer {
         (self.head, self.line) = (None, self.story.command(&label, self.began.0, request));
     }
 
-    fn see(&mut self, chunk: &[u8]) {
+    fn on_response_chunk(&mut self, chunk: &[u8]) {
         self.tail.extend(&chunk[chunk.len().saturating_sub(TAIL_BYTES)..]);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         if let Some(code) = exit_code(&self.tail) {
@@ -90,7 +94,7 @@ impl Timer {
     }
 }
 
-impl Drop for Timer {
+impl Drop for CommandTimer {
     fn drop(&mut self) {
         self.end(None);
     }

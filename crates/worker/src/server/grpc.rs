@@ -18,7 +18,7 @@ use tonic::{Request, Response, Status};
 
 use crate::error::Error;
 use crate::pager::Pager;
-use crate::reconcile::{Runs, Table};
+use crate::reconcile::{RunTable, Runs};
 
 pub async fn serve(listener: Listener, runs: Runs, pager: Pager) -> Result<(), Error> {
     let service = Arc::new(Service { runs, pager });
@@ -34,7 +34,11 @@ struct Service {
 
 impl Service {
     /// Looks at the table once it has caught up with `revision`.
-    async fn at<T>(&self, revision: Revision, look: impl FnOnce(&Table) -> T) -> Result<T, Status> {
+    async fn at<T>(
+        &self,
+        revision: Revision,
+        look: impl FnOnce(&RunTable) -> T,
+    ) -> Result<T, Status> {
         let mut runs = self.runs.clone();
         let table = runs.wait_for(|table| table.revision >= revision).await;
         table.map(|table| look(&table)).map_err(|_| Status::unavailable("the worker is stopping"))

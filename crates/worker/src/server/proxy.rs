@@ -16,7 +16,7 @@ use forkyard_tls::Listener;
 
 use super::commands;
 use crate::error::Error;
-use crate::guest::Guest;
+use crate::guest::GuestClient;
 use crate::reconcile::Runs;
 use crate::run::Story;
 
@@ -41,7 +41,10 @@ async fn forward(State(runs): State<Runs>, mut request: Request) -> Response {
 }
 
 /// Takes the headers that name the run out of the request.
-async fn admit(runs: &Runs, headers: &mut HeaderMap) -> Result<(Arc<Guest>, Story), &'static str> {
+async fn admit(
+    runs: &Runs,
+    headers: &mut HeaderMap,
+) -> Result<(Arc<GuestClient>, Story), &'static str> {
     let mut take = |name| Some(headers.remove(name)?.to_str().ok()?.to_owned());
     let sandbox = take(SANDBOX_HEADER).and_then(|id| id.parse().ok());
     let epoch = take(EPOCH_HEADER).and_then(|epoch| epoch.parse().ok()).map(Epoch);

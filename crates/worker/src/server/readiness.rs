@@ -11,14 +11,14 @@ use forkyard_rpc::Health;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::control::gate::Fence;
+use crate::control::gate::SharedFence;
 use crate::pager::Pager;
 
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 
 pub fn report(
     health: &Health,
-    fence: &Fence,
+    fence: &SharedFence,
     pager: Pager,
     assignments: watch::Receiver<Arc<Assignment>>,
 ) {

@@ -23,7 +23,7 @@ const EVERY: Duration = Duration::from_secs(3);
 /// For a cache that has not changed, whose layers may have been deleted all the same.
 const UNCHANGED_EVERY: Duration = Duration::from_secs(8);
 /// Longer lists are sent that much less often.
-const IDS_A_SECOND: usize = 64;
+const IDS_PER_SECOND: usize = 64;
 
 /// The snapshots that the worker's own tasks are using.
 #[derive(Clone, Default)]
@@ -47,18 +47,18 @@ impl Drop for Use {
     }
 }
 
-pub struct Tidier {
+pub struct HoldReleaser {
     pub uses: Uses,
     pub runs: Runs,
     pub pager: Pager,
     pub membership: Arc<Membership>,
 }
 
-impl Tidier {
+impl HoldReleaser {
     pub async fn run(mut self) {
         let (mut asked, mut ids) = (None, 0);
         loop {
-            tokio::time::sleep(EVERY + Duration::from_secs((ids / IDS_A_SECOND) as u64)).await;
+            tokio::time::sleep(EVERY + Duration::from_secs((ids / IDS_PER_SECOND) as u64)).await;
             match self.pass(&mut asked).await {
                 Ok(count) => ids = count,
                 Err(error) => tracing::warn!(error = chain(&error), "cannot let go of snapshots"),

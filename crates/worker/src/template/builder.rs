@@ -21,11 +21,11 @@ use super::cache::REGION;
 use crate::Config;
 use crate::control::gate::Gate;
 use crate::error::Error;
-use crate::guest::Guest;
+use crate::guest::GuestClient;
 use crate::host::Host;
 use crate::host::folder::{SCRATCH, remove_tree};
 use crate::host::image::Images;
-use crate::machine::{Blueprint, CaptureOptions, Machine, MachineFactory};
+use crate::machine::{CaptureOptions, Machine, MachineFactory, MachineSpec};
 use crate::pager::PagerProcess;
 
 /// Brings the programs that most sandboxes run into the guest's page cache, which they then share.
@@ -33,25 +33,25 @@ const WARM_UP: &str =
     "python3 -c 'import json, os, re, subprocess' && git --version && sudo true && ls / && sync";
 
 /// What a typical first command needs becomes the working set.
-const REHEARSAL: &str = "echo | cat";
+const FIRST_COMMAND: &str = "echo | cat";
 
 /// A guest's kernel has work left from a command for this long. Each sandbox would have to do it.
-const SETTLE: Duration = Duration::from_secs(2);
+const IDLE_WAIT: Duration = Duration::from_secs(2);
 
 const COMMAND_DEADLINE: Duration = Duration::from_secs(180);
 
 /// All that decides what a bake of one image gives.
 pub fn recipe() -> String {
-    format!("{WARM_UP} {REHEARSAL} {SETTLE:?}")
+    format!("{WARM_UP} {FIRST_COMMAND} {IDLE_WAIT:?}")
 }
 
 /// It uses a pager of its own, whose store is `destination`.
-pub async fn bake(
+pub async fn build(
     config: &Config,
     host: &Host,
     image: &BootImage,
     slots: &Slots,
-    blueprint: &Blueprint,
+    spec: &MachineSpec,
     destination: &Location,
 ) -> Result<SnapshotId, Error> {
     let dir = Path::new(SCRATCH).join("bake");
@@ -78,17 +78,17 @@ pub async fn bake(
     let snapshot = SnapshotId(rand::random());
 
     tracing::info!("booting the base template");
-    let mut first = factory.clone().make(blueprint, Contents::DiskOnly).await?;
-    exercise(&mut first, Source::Boot { disk: image.disk.clone() }, WARM_UP).await?;
+    let mut first = factory.clone().make(spec, Contents::DiskOnly).await?;
+    start_and_run(&mut first, Source::Boot { disk: image.disk.clone() }, WARM_UP).await?;
     let how = CaptureOptions { contents: Contents::Everything, flush: None, compact_sparing: None };
     first.capture(snapshot, how).await?;
-    first.dismantle().await;
+    first.destroy().await;
 
     tracing::info!("recording the base template's working set");
-    let mut second = factory.make(blueprint, Contents::Everything).await?;
-    exercise(&mut second, Source::Snapshot(snapshot), REHEARSAL).await?;
+    let mut second = factory.make(spec, Contents::Everything).await?;
+    start_and_run(&mut second, Source::Snapshot(snapshot), FIRST_COMMAND).await?;
     second.learn().await?;
-    second.dismantle().await;
+    second.destroy().await;
 
     tracing::info!("compressing the base template");
     process.client().publish(Upload { snapshot, insist: false }).await?;
@@ -97,19 +97,19 @@ pub async fn bake(
     Ok(snapshot)
 }
 
-async fn exercise(machine: &mut Machine, source: Source, command: &str) -> Result<(), Error> {
+async fn start_and_run(machine: &mut Machine, source: Source, command: &str) -> Result<(), Error> {
     machine.start(source, false).await?;
     introduce(machine).await?;
-    let guest = Guest::behind(machine.dialer(), Gate::default());
+    let guest = GuestClient::behind(machine.dialer(), Gate::default());
     let ran = tokio::select! {
         ran = tokio::time::timeout(COMMAND_DEADLINE, run(&guest, command)) => ran,
         error = machine.failure() => return Err(error),
     };
     let ran = ran.unwrap_or_else(|late| Err(late.into()));
-    ran.map_err(|cause| machine.blame_agent(format!("could not run `{command}`: {cause}")))?;
+    ran.map_err(|cause| machine.agent_error(format!("could not run `{command}`: {cause}")))?;
     // As the child of a fork does, it drops a connection that is open.
     introduce(machine).await?;
-    tokio::time::sleep(SETTLE).await;
+    tokio::time::sleep(IDLE_WAIT).await;
     Ok(())
 }
 
@@ -126,7 +126,10 @@ async fn introduce(machine: &mut Machine) -> Result<(), Error> {
     machine.introduce(identity).await
 }
 
-async fn run(guest: &Guest, command: &str) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+async fn run(
+    guest: &GuestClient,
+    command: &str,
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let start = StartRequest {
         process: ProcessConfig::shell(command),
         pty: None,

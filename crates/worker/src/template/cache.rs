@@ -22,24 +22,24 @@ const FINISHED: &str = "snapshot";
 const KEPT: usize = 8;
 
 /// While one is held, no other process uses any shelf of that cache.
-pub struct Shelf {
+pub struct CacheEntry {
     dir: PathBuf,
     _lock: File,
 }
 
-impl Shelf {
+impl CacheEntry {
     pub async fn lock(cache: &Path, recipe: &str) -> Result<Self, Error> {
-        let shelves = cache.join("snapshots");
-        let dir = shelves.join(&blake3::hash(recipe.as_bytes()).to_hex()[..32]);
+        let entries = cache.join("snapshots");
+        let dir = entries.join(&blake3::hash(recipe.as_bytes()).to_hex()[..32]);
         let lock = {
             let dir = dir.clone();
             move || -> io::Result<File> {
-                fs::create_dir_all(&shelves)?;
-                let lock = File::open(&shelves)?;
+                fs::create_dir_all(&entries)?;
+                let lock = File::open(&entries)?;
                 lock.lock()?;
                 fs::create_dir_all(&dir)?;
                 File::open(&dir)?.set_modified(SystemTime::now())?;
-                evict(&shelves)?;
+                evict(&entries)?;
                 Ok(lock)
             }
         };
@@ -72,14 +72,14 @@ impl Shelf {
     }
 }
 
-fn evict(shelves: &Path) -> io::Result<()> {
+fn evict(entries: &Path) -> io::Result<()> {
     let used = |entry: io::Result<fs::DirEntry>| {
         entry.and_then(|e| Ok((e.metadata()?.modified()?, e.path())))
     };
-    let mut shelves = fs::read_dir(shelves)?.map(used).collect::<io::Result<Vec<_>>>()?;
-    shelves.sort();
-    shelves.iter().rev().skip(KEPT).try_for_each(|(_, shelf)| {
-        _ = fs::remove_file(shelf.join(FINISHED));
-        remove_tree(shelf)
+    let mut entries = fs::read_dir(entries)?.map(used).collect::<io::Result<Vec<_>>>()?;
+    entries.sort();
+    entries.iter().rev().skip(KEPT).try_for_each(|(_, entry)| {
+        _ = fs::remove_file(entry.join(FINISHED));
+        remove_tree(entry)
     })
 }

@@ -7,9 +7,9 @@ use crate::host::folder::write_atomically;
 
 const FILE: &str = "edition";
 
-pub struct Offered(String);
+pub struct OfferedEdition(String);
 
-impl Offered {
+impl OfferedEdition {
     pub fn read() -> Self {
         Self(std::fs::read_to_string(FILE).unwrap_or_default())
     }
@@ -31,7 +31,7 @@ impl Offered {
 
 #[test]
 fn an_edition_is_offered_once_and_only_if_the_region_has_another() {
-    let offered = Offered("last".into());
+    let offered = OfferedEdition("last".into());
     assert!(offered.should_replace(Some("last"), "new") && offered.should_replace(None, "last"));
     assert!(
         !offered.should_replace(Some("new"), "new") && !offered.should_replace(Some("new"), "last")
