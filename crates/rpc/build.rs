@@ -1,4 +1,4 @@
-//! Generates the gRPC clients and servers. The messages are the serde types in `src/`.
+//! Generates the gRPC clients and servers. The messages are the serde types in `src/services/`.
 
 #[path = "src/calls.rs"]
 mod calls;
@@ -24,7 +24,7 @@ fn wire_name(method: &str) -> &str {
     WIRE_NAMES.iter().find(|(name, _)| *name == method).map_or(method, |(_, wire)| wire)
 }
 
-/// Each method is its name, request and reply, with the types as `src/<module>.rs` names them.
+/// Each method is its name, request and reply, with the types as `src/services/<module>.rs` names them.
 /// The request of one whose name ends in `_stream` is a stream of those.
 fn service(name: &str, methods: &[(&str, &str, &str)]) -> io::Result<()> {
     let service = Service::builder().name(name).package("forkyard.v1");

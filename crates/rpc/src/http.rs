@@ -1,6 +1,7 @@
 //! Serves HTTP, with bounds on what a connection buffers and on how long it may go without a request.
 
 mod activity;
+mod splice;
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -16,6 +17,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tower::ServiceExt;
 
 use activity::Activity;
+pub use splice::splice;
 
 /// For a head, and for what an HTTP/1.1 connection or an HTTP/2 stream has yet to send.
 pub const HTTP_BUFFER_BYTES: usize = 128 << 10;

@@ -3,6 +3,12 @@
 //! Only the leader answers, after a commit or a read-index check; the exception is `locate`.
 //! Every request is safe to repeat.
 
+mod admin;
+mod stories;
+mod teams;
+mod templates;
+mod volumes;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,11 +26,11 @@ use forkyard_model::{
 use serde::{Deserialize, Serialize};
 
 use crate::Nothing;
-pub use crate::stories::*;
-pub use crate::templates::*;
-pub use crate::tenants::*;
-pub use crate::upkeep::*;
-pub use crate::volumes::*;
+pub use admin::*;
+pub use stories::*;
+pub use teams::*;
+pub use templates::*;
+pub use volumes::*;
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Control.rs"));
 

@@ -15,7 +15,7 @@ use hyper_util::server::conn::auto::Builder;
 use tonic::Status;
 use tonic::service::Routes;
 
-use crate::channel::MAX_CALLS;
+use super::channel::MAX_CALLS;
 use crate::http::{HeadTimeouts, converse};
 
 fn roles(service: &str, method: &str) -> &'static [Role] {
