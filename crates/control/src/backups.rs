@@ -7,21 +7,21 @@
 //! From level 2 both are pieces in the store, and a second commit says that they are written.
 
 mod contents;
+mod create;
 mod lists;
-mod making;
-mod restoring;
+mod restore;
 mod schedule;
 
 use forkyard_catalog::Backup;
 use forkyard_model::ClusterId;
 use forkyard_rpc::control::BackupInfo;
 
-pub use lists::Lists;
-pub use making::belongs_to;
+pub use create::belongs_to;
+pub use lists::BackupLists;
 pub use schedule::{Schedule, back_up_when_due, describe_metrics};
 
 /// `None` while it is being written.
-pub fn described(cluster: ClusterId, backup: &Backup) -> Option<BackupInfo> {
+pub fn backup_info(cluster: ClusterId, backup: &Backup) -> Option<BackupInfo> {
     let (objects, automatic) = (backup.object_count()? as usize, backup.is_automatic());
     Some(BackupInfo { cluster, id: backup.id, at: backup.at, objects, automatic })
 }

@@ -17,7 +17,7 @@ use futures::StreamExt;
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 use tokio::time::{Instant, sleep};
 
-use crate::backups::{Lists, belongs_to};
+use crate::backups::{BackupLists, belongs_to};
 use crate::node::Node;
 use crate::store::Failure;
 
@@ -28,21 +28,21 @@ const DELETED_OBJECTS: &str = "forkyard_collection_deleted_objects_total";
 const DELETED_BYTES: &str = "forkyard_collection_deleted_bytes_total";
 
 /// An upload that lands late leaves an orphan, of which the catalog gives no sign.
-const LOOK_FOR_ORPHANS_EVERY: Duration = Duration::from_secs(3600);
+const CHECK_ORPHANS_EVERY: Duration = Duration::from_secs(3600);
 
 /// Objects that are judged under one hold of the catalog's lock, and deleted in one request.
 const PAGE: usize = 1000;
 
 /// About 20 MiB. The rest wait for a later pass.
-const MAX_SUSPECTS: usize = 400_000;
+const MAX_CANDIDATES: usize = 400_000;
 
 /// Passes take a tenth of the time. One that was slow only for a stall earns no long rest.
 const REST_FACTOR: u32 = 9;
-const MAX_REST_AN_OBJECT: Duration = Duration::from_millis(10);
+const MAX_REST_PER_OBJECT: Duration = Duration::from_millis(10);
 
 /// Nothing can be judged while a backup is being written, since its list is not in the store yet.
 const WAIT_FOR_BACKUP: Duration = Duration::from_secs(3600);
-const LOOK_FOR_LIST_EVERY: Duration = Duration::from_millis(100);
+const CHECK_LISTS_EVERY: Duration = Duration::from_millis(100);
 
 pub fn describe_metrics() {
     describe_counter!(PASSES, "Listings of the store that the collector finished.");
@@ -70,29 +70,29 @@ pub async fn collect(node: &Node) -> Infallible {
             tracing::warn!(error = chain(&error), "cannot collect the store's garbage yet");
         }
         let listed = std::mem::take(&mut collector.listed);
-        rest = every.max((began.elapsed() * REST_FACTOR).min(MAX_REST_AN_OBJECT * listed));
+        rest = every.max((began.elapsed() * REST_FACTOR).min(MAX_REST_PER_OBJECT * listed));
     }
 }
 
 #[derive(Default)]
 struct Collector {
     /// What the last pass found dead, and under which region's prefix.
-    suspects: HashSet<(ClusterId, Name)>,
+    candidates: HashSet<(ClusterId, Name)>,
     /// The replica's count of drops before the last pass, if that left nothing to do.
-    settled_at: Option<u64>,
-    tended: Option<Instant>,
+    idle_at_drop_count: Option<u64>,
+    last_orphan_check: Option<Instant>,
     /// In this round.
     listed: u32,
 }
 
 impl Collector {
     async fn round(&mut self, node: &Node) -> Result<(), Failure> {
-        let drops = node.replica.drops();
-        let is_due = self.tended.is_none_or(|at| at.elapsed() >= LOOK_FOR_ORPHANS_EVERY);
-        if !is_due && self.settled_at == Some(drops) {
+        let drop_count = node.replica.drop_count();
+        let is_due = self.last_orphan_check.is_none_or(|at| at.elapsed() >= CHECK_ORPHANS_EVERY);
+        if !is_due && self.idle_at_drop_count == Some(drop_count) {
             return Ok(());
         }
-        self.settled_at = None;
+        self.idle_at_drop_count = None;
         let (own, store) = node.open_store().await?;
         let look =
             |catalog: &Catalog| Ok((catalog.may_collect(), catalog.restore_origin().cloned()));
@@ -112,7 +112,7 @@ impl Collector {
                 store.put_ancestors(&ancestors).await?;
             }
             node.drop_headless_backups(&store).await?;
-            self.tended = Some(Instant::now());
+            self.last_orphan_check = Some(Instant::now());
             for &region in &regions {
                 store
                     .of(region)
@@ -121,7 +121,7 @@ impl Collector {
             }
         }
         passed?;
-        self.settled_at = self.suspects.is_empty().then_some(drops);
+        self.idle_at_drop_count = self.candidates.is_empty().then_some(drop_count);
         Ok(())
     }
 
@@ -131,7 +131,7 @@ impl Collector {
         store: &Store,
         regions: &[ClusterId],
     ) -> Result<(), Failure> {
-        let (mut suspects, mut outcome) = (HashSet::new(), Ok(()));
+        let (mut candidates, mut outcome) = (HashSet::new(), Ok(()));
         for &region in regions {
             let store = store.of(region);
             let mut pages = store.list().chunks(PAGE);
@@ -141,19 +141,19 @@ impl Collector {
                 let known = page.into_iter().filter_map(|it| Some((it.name?, it.bytes))).collect();
                 let (mut names, mut bytes) = (Vec::new(), 0);
                 for (name, size) in dead(node, region, known).await? {
-                    if self.suspects.contains(&(region, name)) {
+                    if self.candidates.contains(&(region, name)) {
                         names.push(name);
                         bytes += size;
-                    } else if suspects.len() < MAX_SUSPECTS {
-                        suspects.insert((region, name));
+                    } else if candidates.len() < MAX_CANDIDATES {
+                        candidates.insert((region, name));
                     }
                 }
                 match store.delete(&names).await {
                     Ok(()) => count_deleted(names.len(), bytes),
                     // What cannot be deleted must not shield the pages after it.
                     Err(error) => {
-                        let room = MAX_SUSPECTS - suspects.len();
-                        suspects.extend(names.into_iter().take(room).map(|name| (region, name)));
+                        let room = MAX_CANDIDATES - candidates.len();
+                        candidates.extend(names.into_iter().take(room).map(|name| (region, name)));
                         outcome = Err(error.into());
                     }
                 }
@@ -166,7 +166,7 @@ impl Collector {
                 count_deleted(1, bytes);
             }
         }
-        self.suspects = suspects;
+        self.candidates = candidates;
         counter!(PASSES).increment(u64::from(!regions.is_empty()));
         outcome
     }
@@ -184,22 +184,22 @@ async fn dead<T>(
     let give_up = Instant::now() + WAIT_FOR_BACKUP;
     while Instant::now() < give_up {
         let lists = node.backup_lists().await?;
-        let judge = |catalog: &Catalog| {
-            let can_judge = lists.cover(catalog);
-            if can_judge {
+        let keep_dead = |catalog: &Catalog| {
+            let lists_are_complete = lists.cover(catalog);
+            if lists_are_complete {
                 listed.retain(|(name, _)| !is_needed(catalog, &lists, region, *name));
             }
-            Ok(can_judge)
+            Ok(lists_are_complete)
         };
-        if node.read(judge).await? {
+        if node.read(keep_dead).await? {
             return Ok(listed);
         }
-        sleep(LOOK_FOR_LIST_EVERY).await;
+        sleep(CHECK_LISTS_EVERY).await;
     }
     Err(Failure::Invalid("a backup has been under way for an hour".into()))
 }
 
-fn is_needed(catalog: &Catalog, lists: &Lists, region: ClusterId, name: Name) -> bool {
+fn is_needed(catalog: &Catalog, lists: &BackupLists, region: ClusterId, name: Name) -> bool {
     let is_own = catalog.cluster() == Some(region);
     match (name.object(), name.backup()) {
         _ if !catalog.may_collect() => true,

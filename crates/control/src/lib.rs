@@ -3,12 +3,11 @@
 mod acting;
 mod backups;
 mod budget;
-mod chronicle;
 mod collection;
 mod config;
-mod duties;
 mod error;
 mod format;
+mod leader;
 mod members;
 mod node;
 mod raft;
@@ -19,6 +18,7 @@ mod service;
 mod stats;
 mod storage;
 mod store;
+mod stories;
 
 use std::sync::Arc;
 
@@ -63,7 +63,7 @@ async fn serve(config: &Config, health: &Health) -> Result<(), Error> {
     let budget = budget::Budget::of_mib(config.catalog_mib);
     let node = Arc::new(node::Node::new(addresses, raft.clone(), replica, store, budget));
     let filling = Arc::new(filling);
-    let roster = members::Roster::new(config, node.clone(), filling.clone(), health);
+    let operator = members::OperatorService::new(config, node.clone(), filling.clone(), health);
 
     let (fatal, mut unreadable) = mpsc::channel(1);
     let peers = RaftServer::new(raft::Service { node: node.clone(), filling, fatal });
@@ -72,7 +72,7 @@ async fn serve(config: &Config, health: &Health) -> Result<(), Error> {
         .add_service(clients.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(renewals)
         .add_service(SealingServer::new(sealing::Service(node.clone())))
-        .add_service(OperatorServer::from_arc(roster.clone()));
+        .add_service(OperatorServer::from_arc(operator.clone()));
     let listener = Listener::for_nodes(listener, &credentials, Expected::AnyOf(&Role::ALL));
     let server = forkyard_rpc::serve(listener, routes);
     tracing::info!(id = config.id, address = %config.listen, "the control node is listening");
@@ -80,10 +80,10 @@ async fn serve(config: &Config, health: &Health) -> Result<(), Error> {
     let outcome = tokio::select! {
         never = server => match never {},
         error = raft::stopped(&raft) => Err(error),
-        error = roster.until_removed() => Err(error),
-        Err(error) = roster.found_if_new(config) => Err(error),
+        error = operator.until_removed() => Err(error),
+        Err(error) = operator.found_if_new(config) => Err(error),
         Some(error) = unreadable.recv() => Err(error),
-        never = duties::lead_when_elected(&node) => match never {},
+        never = leader::lead_when_elected(&node) => match never {},
         never = raft::compact_when_due(&node, &log, &transfers, config.compact_every) => match never {},
         never = renewal::keep_own_renewed(&credentials) => match never {},
         never = stats::report(&node) => match never {},

@@ -7,10 +7,10 @@
 mod changes;
 mod founding;
 mod gateways;
-mod standing;
+mod monitor;
+mod readiness;
 mod status;
 mod upgrade;
-mod watch;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -33,34 +33,42 @@ pub use founding::until_all_founders_vote;
 /// How long a node has to answer before it counts as absent.
 pub const ASK_WITHIN: Duration = Duration::from_millis(1500);
 
-pub struct Roster {
+pub struct OperatorService {
     node: Arc<Node>,
     filling: Arc<Filling>,
     store: Option<String>,
     metrics: Option<SocketAddr>,
     gateways: gateways::Gateways,
-    sighting: parking_lot::Mutex<Option<standing::Sighting>>,
+    leader_progress: parking_lot::Mutex<Option<readiness::LeaderProgress>>,
     /// Held from a change's checks to its last commit.
     changing: Mutex<()>,
     /// The last one taken. It is locked while the next is.
     digest: Mutex<Option<Digest>>,
 }
 
-impl Roster {
+impl OperatorService {
     pub fn new(
         config: &Config,
         node: Arc<Node>,
         filling: Arc<Filling>,
         health: &Health,
     ) -> Arc<Self> {
-        let (store, (changing, digest, gateways, sighting)) =
+        let (store, (changing, digest, gateways, leader_progress)) =
             (config.store.clone().map(Into::into), Default::default());
         let metrics = health.metrics;
-        let roster =
-            Arc::new(Self { node, filling, store, metrics, gateways, sighting, changing, digest });
-        let judged = roster.clone();
-        health.judge_by(move || std::future::ready(judged.readiness()));
-        roster
+        let operator = Arc::new(Self {
+            node,
+            filling,
+            store,
+            metrics,
+            gateways,
+            leader_progress,
+            changing,
+            digest,
+        });
+        let probed = operator.clone();
+        health.judge_by(move || std::future::ready(probed.readiness()));
+        operator
     }
 
     fn id(&self) -> NodeId {
@@ -74,12 +82,12 @@ impl Roster {
     /// A member's report, or why there is none.
     async fn report_of(&self, id: NodeId) -> Result<Report, String> {
         if id == self.id() {
-            return Ok(self.brief());
+            return Ok(self.brief_report());
         }
         report_of(&self.node, id).await
     }
 
-    async fn roll_call(&self) -> BTreeMap<NodeId, Result<Report, String>> {
+    async fn member_reports(&self) -> BTreeMap<NodeId, Result<Report, String>> {
         let ids: Vec<_> = self.membership().nodes().map(|(id, _)| *id).collect();
         let reports = join_all(ids.iter().map(|id| self.report_of(*id))).await;
         ids.into_iter().zip(reports).collect()
@@ -100,10 +108,10 @@ async fn report_of(node: &Node, id: NodeId) -> Result<Report, String> {
 type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl operator_server::Operator for Roster {
+impl operator_server::Operator for OperatorService {
     async fn report(&self, request: Request<Detail>) -> Reply<Report> {
         let digest = match request.get_ref() {
-            Detail::Brief => return Ok(Response::new(self.brief())),
+            Detail::Brief => return Ok(Response::new(self.brief_report())),
             _ if forkyard_rpc::calling_worker(&request).is_some() => {
                 return Err(Status::permission_denied("a worker gets only a brief report"));
             }
@@ -111,7 +119,7 @@ impl operator_server::Operator for Roster {
             Detail::Full => self.take_digest().await,
         };
         let (workers, gateways) = (self.workers(), self.gateways.known(Instant::now()));
-        Ok(Response::new(Report { digest, workers, gateways, ..self.brief() }))
+        Ok(Response::new(Report { digest, workers, gateways, ..self.brief_report() }))
     }
 
     async fn announce(&self, gateway: Request<Gateway>) -> Reply<()> {
@@ -120,7 +128,7 @@ impl operator_server::Operator for Roster {
     }
 
     async fn members(&self, known: Request<Members>) -> Reply<Answer<Option<Members>>> {
-        Ok(Response::new(self.members_unlike(known.into_inner()).await))
+        Ok(Response::new(self.wait_for_other_members(known.into_inner()).await))
     }
 
     async fn add_control(&self, request: Request<Add>) -> Reply<Answer<Added>> {

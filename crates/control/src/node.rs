@@ -1,6 +1,6 @@
 //! Reads and writes through Raft, on behalf of requests and of the leader's own loops.
 //!
-//! `duties` alone sets the tenure. While there is one, the catalog has a cluster id and every
+//! `leader` alone sets the tenure. While there is one, the catalog has a cluster id and every
 //! entry of earlier terms. The node may have been deposed all the same, so what it says rests on a
 //! commit or a read-index check.
 
@@ -39,24 +39,24 @@ pub fn now() -> UnixMillis {
 }
 
 /// An unbroken stretch of leading a quorum, within one term.
-pub struct Tenure {
+pub struct Leadership {
     began: Instant,
     leases: Mutex<Leases>,
     /// The newest assignment that each worker may have been sent, by this leader or any before.
     sent: Mutex<BTreeMap<WorkerName, Revision>>,
     /// The last that this leader sent to each, and its tag.
-    told: Mutex<BTreeMap<WorkerName, (u64, Arc<Assignment>)>>,
+    last_sent: Mutex<BTreeMap<WorkerName, (u64, Arc<Assignment>)>>,
 }
 
-impl Tenure {
+impl Leadership {
     pub fn begin(catalog: &Catalog) -> Self {
         let sent = catalog.workers().map(|worker| (worker.offer.name.clone(), worker.revision));
-        let (leases, told) = Default::default();
-        Self { began: Instant::now(), leases, sent: Mutex::new(sent.collect()), told }
+        let (leases, last_sent) = Default::default();
+        Self { began: Instant::now(), leases, sent: Mutex::new(sent.collect()), last_sent }
     }
 
     /// Records that `assignment` goes to a worker whose last news had `known` for its tag.
-    pub fn tell(
+    pub fn record_sent(
         &self,
         worker: WorkerName,
         known: Option<u64>,
@@ -67,7 +67,7 @@ impl Tenure {
         let newest = sent.entry(worker.clone()).or_default();
         *newest = assignment.revision.max(*newest);
         drop(sent);
-        let last = self.told.lock().insert(worker, (tag, assignment.clone()));
+        let last = self.last_sent.lock().insert(worker, (tag, assignment.clone()));
         let last = last.filter(|(tag, _)| Some(*tag) == known).map(|(_, last)| last);
         AssignmentUpdate { update: assignment.since(last.as_deref()), tag }
     }
@@ -99,7 +99,7 @@ pub struct Node {
     pub replica: Arc<Replica>,
     pub store: StoreAccess,
     pub budget: Budget,
-    pub tenure: watch::Sender<Option<Arc<Tenure>>>,
+    pub leadership: watch::Sender<Option<Arc<Leadership>>>,
     pub addresses: Arc<Addresses>,
 }
 
@@ -111,11 +111,11 @@ impl Node {
         store: StoreAccess,
         budget: Budget,
     ) -> Self {
-        Self { raft, replica, store, budget, tenure: watch::Sender::new(None), addresses }
+        Self { raft, replica, store, budget, leadership: watch::Sender::new(None), addresses }
     }
 
-    pub fn leading(&self) -> Answer<Arc<Tenure>> {
-        self.tenure.borrow().clone().ok_or_else(|| self.not_leader())
+    pub fn leading(&self) -> Answer<Arc<Leadership>> {
+        self.leadership.borrow().clone().ok_or_else(|| self.not_leader())
     }
 
     /// The latest in the log, committed or not.
@@ -192,13 +192,14 @@ impl Node {
         &self,
         read: impl Fn(&Catalog) -> Result<Option<T>, Rejection>,
     ) -> Answer<Option<T>> {
-        let (mut tenure, mut snapshots) = (self.tenure.subscribe(), self.replica.watch_snapshots());
+        let (mut leadership, mut snapshots) =
+            (self.leadership.subscribe(), self.replica.watch_snapshots());
         self.leading()?;
         let give_up = Instant::now() + POLL_WAIT;
         while matches!(read(&self.replica.catalog()), Ok(None)) {
             tokio::select! {
                 _ = snapshots.changed() => {}
-                _ = tenure.changed() => return Err(self.not_leader()),
+                _ = leadership.changed() => return Err(self.not_leader()),
                 () = sleep_until(give_up) => break,
             }
         }

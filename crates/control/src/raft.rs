@@ -18,7 +18,7 @@ use openraft::type_config::alias;
 use openraft::{EmptyNode, SnapshotPolicy};
 use serde::{Deserialize, Serialize};
 
-use crate::storage::{Log, Machine};
+use crate::storage::{Log, StateMachine};
 use crate::{Config, Error};
 pub use addresses::{Addresses, Lane};
 pub use compaction::compact_when_due;
@@ -31,7 +31,7 @@ openraft::declare_raft_types!(
     pub Types: D = Proposal, R = Result<(), Rejection>, Node = EmptyNode
 );
 
-pub type Raft = openraft::Raft<Types, Machine>;
+pub type Raft = openraft::Raft<Types, StateMachine>;
 pub type Entry = alias::EntryOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;
@@ -153,7 +153,7 @@ pub async fn start(
     config: &Config,
     network: Network,
     log: Log,
-    machine: Machine,
+    machine: StateMachine,
 ) -> Result<(Raft, Filling), Error> {
     let replica = network.replica.clone();
     let is_filling = log.is_filling().map_err(failed)?;

@@ -11,16 +11,16 @@ use forkyard_model::{BackupId, Revision, UnixMillis, WorkerName};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::watch;
 
-use crate::chronicle::Chronicle;
+use crate::stories::RecentStories;
 
 #[derive(Default)]
 pub struct Replica {
     catalog: RwLock<Catalog>,
-    pub chronicle: Chronicle,
+    pub stories: RecentStories,
     workers: Mutex<BTreeMap<WorkerName, watch::Sender<()>>>,
     snapshots: watch::Sender<()>,
     next_deadline: watch::Sender<Option<UnixMillis>>,
-    drops: AtomicU64,
+    drop_count: AtomicU64,
     /// The backups that this node is making, and their rows once their entries are applied.
     backups: Mutex<BTreeMap<BackupId, Option<RowsAt>>>,
 }
@@ -73,8 +73,8 @@ impl Replica {
     }
 
     /// Rises after each entry that may have left an object in the store unneeded.
-    pub fn drops(&self) -> u64 {
-        self.drops.load(Ordering::Acquire)
+    pub fn drop_count(&self) -> u64 {
+        self.drop_count.load(Ordering::Acquire)
     }
 
     pub fn rows_at_backup(&self, id: BackupId) -> BackupRows<'_> {
@@ -88,7 +88,7 @@ impl Replica {
         if let Some((line, request)) = story.first().and_then(|it| Some((it, it.request?))) {
             tracing::info!(%request, sandbox = %line.sandbox, event = ?line.kind, "committed");
         }
-        self.chronicle.record(revision, story);
+        self.stories.record(revision, story);
         for change in &applied.changes {
             match change {
                 Change::Put(Row::Worker(worker)) => {
@@ -122,7 +122,7 @@ impl Replica {
             }
         }
         if applied.changes.iter().any(may_drop_objects) {
-            self.drops.fetch_add(1, Ordering::Release);
+            self.drop_count.fetch_add(1, Ordering::Release);
         }
         self.announce_deadline();
         applied
@@ -130,7 +130,7 @@ impl Replica {
 
     pub fn replace(&self, catalog: Catalog) {
         *self.catalog.write() = catalog;
-        self.chronicle.skip();
+        self.stories.skip();
         self.workers.lock().values().for_each(|signal| signal.send_replace(()));
         self.snapshots.send_replace(());
         self.announce_deadline();

@@ -31,18 +31,18 @@ const TICK: Duration = Duration::from_secs(1);
 const HEARD_WITHIN: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub struct Holders {
+pub struct KeyReports {
     /// Gateways may share a name, so the keys are a part of what tells nodes apart.
     heard: Mutex<BTreeMap<(NodeName, Vec<SealingKeyId>), Instant>>,
     /// Wakes the open calls.
     choice: watch::Sender<Choice>,
 }
 
-impl Holders {
+impl KeyReports {
     fn heard(&self) -> KeysByNode {
         let mut heard = self.heard.lock();
         heard.retain(|_, at| at.elapsed() < HEARD_WITHIN);
-        heard.keys().map(|(holder, keys)| (holder.clone(), Some(keys.clone()))).collect()
+        heard.keys().map(|(node_name, keys)| (node_name.clone(), Some(keys.clone()))).collect()
     }
 }
 
@@ -62,7 +62,8 @@ pub async fn rotate(node: &Node) -> Answer<Infallible> {
         loop {
             sleep(TICK).await;
             if let Some(current) = node.choice()
-                && let Some(wanted) = gateways_first(&node.store.holders.heard(), current.key)
+                && let Some(wanted) =
+                    gateways_first_key(&node.store.key_reports.heard(), current.key)
                 && current.key != wanted
                 && lacking(&node.keys_by_node().await, wanted).next().is_none()
             {
@@ -78,8 +79,9 @@ pub async fn rotate(node: &Node) -> Answer<Infallible> {
 
 /// `None` unless they agree. One that lacks the `current` key has missed a change, and must not take
 /// the region back to the key before.
-fn gateways_first(keys_by_node: &KeysByNode, current: SealingKeyId) -> Option<SealingKeyId> {
-    let gateways = keys_by_node.iter().filter(|(holder, _)| matches!(holder, NodeName::Gateway(_)));
+fn gateways_first_key(keys_by_node: &KeysByNode, current: SealingKeyId) -> Option<SealingKeyId> {
+    let gateways =
+        keys_by_node.iter().filter(|(node_name, _)| matches!(node_name, NodeName::Gateway(_)));
     let first_of = |keys: &Vec<_>| keys.first().copied().filter(|_| keys.contains(&current));
     let mut firsts = gateways.map(|(_, keys)| first_of(keys.as_ref()?));
     let first = firsts.next()?;
@@ -89,19 +91,20 @@ fn gateways_first(keys_by_node: &KeysByNode, current: SealingKeyId) -> Option<Se
 /// What stands in the way of a first choice, which may fall on any node's first key. A node that does
 /// not answer is no obstacle: with a wrong key, it will write nothing.
 fn disagreements(keys_by_node: &KeysByNode) -> Vec<String> {
-    let known = || keys_by_node.iter().filter_map(|(holder, keys)| Some((holder, keys.as_ref()?)));
+    let known =
+        || keys_by_node.iter().filter_map(|(node_name, keys)| Some((node_name, keys.as_ref()?)));
     let firsts: BTreeMap<_, _> =
         known().filter_map(|(it, keys)| Some((*keys.first()?, it))).collect();
-    let fault = |(holder, keys): (&NodeName, &Vec<SealingKeyId>)| {
+    let disagreement = |(node_name, keys): (&NodeName, &Vec<SealingKeyId>)| {
         if keys.is_empty() {
             return Some(format!(
-                "{holder} has no `control.keys`, which `forkyard certs keys` makes"
+                "{node_name} has no `control.keys`, which `forkyard certs keys` makes"
             ));
         }
         let (key, other) = firsts.iter().find(|(key, _)| !keys.contains(key))?;
-        Some(format!("{holder} lacks key {key}, which {other} has first"))
+        Some(format!("{node_name} lacks key {key}, which {other} has first"))
     };
-    known().filter_map(fault).collect()
+    known().filter_map(disagreement).collect()
 }
 
 impl Node {
@@ -111,7 +114,10 @@ impl Node {
 
     fn announce_choice(&self) {
         let choice = self.choice();
-        self.store.holders.choice.send_if_modified(|it| std::mem::replace(it, choice) != choice);
+        self.store
+            .key_reports
+            .choice
+            .send_if_modified(|it| std::mem::replace(it, choice) != choice);
     }
 
     async fn choose(&self, key: SealingKeyId, replaces: Option<SealingKeyId>) -> Answer<()> {
@@ -158,18 +164,21 @@ impl Node {
 
     /// After that raise, so that the region encrypts by the time that its operator is answered.
     pub async fn begin_to_encrypt(&self) -> Answer<()> {
-        match self.store.holders.heard().into_iter().find_map(|(_, keys)| keys) {
+        match self.store.key_reports.heard().into_iter().find_map(|(_, keys)| keys) {
             Some(keys) => self.choose_first(&keys).await,
             None => Ok(()),
         }
     }
 
-    async fn follow_choice(&self, holder: NodeName, request: Follow) -> Answer<Choice> {
-        let (holders, give_up) = (&self.store.holders, Instant::now() + POLL_WAIT);
-        let mut changes = holders.choice.subscribe();
+    async fn follow_choice(&self, node_name: NodeName, request: Follow) -> Answer<Choice> {
+        let (key_reports, give_up) = (&self.store.key_reports, Instant::now() + POLL_WAIT);
+        let mut changes = key_reports.choice.subscribe();
         loop {
             self.leading()?;
-            holders.heard.lock().insert((holder.clone(), request.keys.clone()), Instant::now());
+            key_reports
+                .heard
+                .lock()
+                .insert((node_name.clone(), request.keys.clone()), Instant::now());
             self.choose_first(&request.keys).await?;
             if !request.waits || self.choice() != request.known || Instant::now() >= give_up {
                 return self.read(|catalog| Ok(catalog.encryption())).await;
@@ -198,10 +207,10 @@ impl Node {
             }
         };
         let controls = join_all(members.membership().nodes().map(|(id, _)| ask(*id))).await;
-        let mut keys_by_node = self.store.holders.heard();
+        let mut keys_by_node = self.store.key_reports.heard();
         for worker in self.replica.catalog().workers() {
             let worker = NodeName::Worker(worker.offer.name.clone());
-            if keys_by_node.iter().all(|(holder, _)| *holder != worker) {
+            if keys_by_node.iter().all(|(node_name, _)| *node_name != worker) {
                 keys_by_node.push((worker, None));
             }
         }
@@ -218,7 +227,7 @@ type Reply<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl sealing_server::Sealing for Service {
     async fn follow(&self, request: Request<Follow>) -> Reply<Answer<Choice>> {
-        let holder = match request.extensions().get().map(Peer::identity) {
+        let node_name = match request.extensions().get().map(Peer::identity) {
             Some(it) if it.role == Role::Worker => NodeName::Worker(it.name.clone()),
             Some(it) => NodeName::Gateway(it.name.clone()),
             None => return Err(Status::permission_denied("the caller is not a node")),
@@ -226,7 +235,7 @@ impl sealing_server::Sealing for Service {
         if !(1..=forkyard_encryption::MAX_KEYS).contains(&request.get_ref().keys.len()) {
             return Err(Status::invalid_argument("the caller has no key, or too many"));
         }
-        Ok(Response::new(self.0.follow_choice(holder, request.into_inner()).await))
+        Ok(Response::new(self.0.follow_choice(node_name, request.into_inner()).await))
     }
 
     async fn view(&self, _: Request<()>) -> Reply<View> {
@@ -246,21 +255,27 @@ mod tests {
     fn keys_by_node(keys: [&[u8]; 4]) -> KeysByNode {
         let name = |name: &str| name.parse().unwrap();
         let (gateways, worker) = (["a", "b"].map(name), NodeName::Worker(name("w")));
-        let holders = [NodeName::Control(1)].into_iter().chain(gateways.map(NodeName::Gateway));
-        let held = |(holder, keys): (NodeName, &[u8])| {
-            let is_silent = holder == worker && keys.is_empty();
-            (holder, (!is_silent).then(|| keys.iter().map(|&it| SealingKeyId([it; 4])).collect()))
+        let key_reports = [NodeName::Control(1)].into_iter().chain(gateways.map(NodeName::Gateway));
+        let with_keys = |(node_name, keys): (NodeName, &[u8])| {
+            let is_silent = node_name == worker && keys.is_empty();
+            (
+                node_name,
+                (!is_silent).then(|| keys.iter().map(|&it| SealingKeyId([it; 4])).collect()),
+            )
         };
-        holders.chain([worker.clone()]).zip(keys).map(held).collect()
+        key_reports.chain([worker.clone()]).zip(keys).map(with_keys).collect()
     }
 
     #[test]
     fn a_new_key_waits_for_every_gateway_to_want_it_and_every_node_to_hold_it() {
         let (old, new) = (SealingKeyId([1; 4]), SealingKeyId([2; 4]));
-        assert_eq!(gateways_first(&keys_by_node([&[2, 1], &[2, 1], &[1, 2], &[2, 1]]), old), None);
-        assert_eq!(gateways_first(&keys_by_node([&[2, 1], &[1], &[1], &[2, 1]]), new), None);
+        assert_eq!(
+            gateways_first_key(&keys_by_node([&[2, 1], &[2, 1], &[1, 2], &[2, 1]]), old),
+            None
+        );
+        assert_eq!(gateways_first_key(&keys_by_node([&[2, 1], &[1], &[1], &[2, 1]]), new), None);
         let wanted = keys_by_node([&[1], &[2, 1], &[2, 1], &[]]);
-        assert_eq!(gateways_first(&wanted, old), Some(new));
+        assert_eq!(gateways_first_key(&wanted, old), Some(new));
         let named: Vec<_> = lacking(&wanted, new).map(NodeName::to_string).collect();
         assert_eq!(named, ["control node 1", "worker w"]);
         assert_eq!(lacking(&keys_by_node([&[2, 1], &[2, 1], &[2, 1], &[1, 2]]), new).count(), 0);

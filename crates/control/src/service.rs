@@ -1,17 +1,17 @@
 //! The `Control` service. Each call is a method of [`Node`] in the file for its subject, or in
 //! [`crate::backups`].
 
+mod admin;
 mod families;
-mod ownership;
 mod runs;
 mod sandboxes;
 mod snapshots;
-mod speakers;
 mod stories;
+mod team_checks;
+mod teams;
 mod templates;
-mod tenants;
-mod upkeep;
 mod volumes;
+mod worker_checks;
 mod workers;
 
 use std::sync::Arc;
@@ -25,7 +25,7 @@ use crate::node::Node;
 
 pub struct Service(pub Arc<Node>);
 
-/// The checks are in `speakers`.
+/// The checks are in `worker_checks`.
 macro_rules! serve {
     ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {
         #[tonic::async_trait]
@@ -40,7 +40,7 @@ macro_rules! serve {
                 let span = Span::under(trace::of(&request), stringify!($name));
                 let (actor, request) = (forkyard_rpc::actor::of(&request)?, request.into_inner());
                 if let Some(team) = actor.as_ref().and_then(|actor| actor.team.as_ref())
-                    && let Err(refusal) = self.0.confine(team, &request).await
+                    && let Err(refusal) = self.0.check_team(team, &request).await
                 {
                     return Ok(Response::new(Err(refusal)));
                 }

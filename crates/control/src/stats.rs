@@ -39,7 +39,7 @@ pub fn failed_to_commit() {
     counter!(COMMIT_FAILURES).increment(1);
 }
 
-pub fn lags(entries: u64) {
+pub fn set_lag(entries: u64) {
     gauge!(LAG).set(entries as f64);
 }
 
@@ -66,19 +66,19 @@ pub async fn report(node: &Node) -> Infallible {
         "All teams' rows and their budget; the largest team's rows and its share."
     );
     counter!(COMMIT_FAILURES).increment(0);
-    lags(0);
-    let mut tenure = node.tenure.subscribe();
+    set_lag(0);
+    let mut leadership = node.leadership.subscribe();
     let mut warned = None;
     loop {
-        gauge!(LEADER).set(u8::from(tenure.borrow_and_update().is_some()));
+        gauge!(LEADER).set(u8::from(leadership.borrow_and_update().is_some()));
         let raft = node.raft.metrics().borrow_watched().clone();
         gauge!(TERM).set(raft.current_term as f64);
         gauge!(APPLIED).set(raft.last_applied.index().unwrap_or(0) as f64);
         gauge!(COMMITTED).set(raft.local_committed.index().unwrap_or(0) as f64);
         gauge!(VOTERS).set(raft.membership_config.membership().voter_ids().count() as f64);
         count_rows(&node.replica.catalog());
-        weigh_rows(&node.replica.catalog(), node.budget.bytes, &mut warned);
-        _ = tokio::time::timeout(SAMPLE_EVERY, tenure.changed()).await;
+        report_catalog_bytes(&node.replica.catalog(), node.budget.bytes, &mut warned);
+        _ = tokio::time::timeout(SAMPLE_EVERY, leadership.changed()).await;
     }
 }
 
@@ -99,7 +99,7 @@ fn count_rows(catalog: &Catalog) {
 }
 
 /// The log names the team, since a label for each would add a thousand series.
-fn weigh_rows(catalog: &Catalog, budget: u64, warned: &mut Option<Instant>) {
+fn report_catalog_bytes(catalog: &Catalog, budget: u64, warned: &mut Option<Instant>) {
     let largest = catalog.largest_team();
     let bytes = largest.map_or(0, |(_, bytes)| bytes);
     let share = forkyard_catalog::share_of(budget, catalog.bytes() - bytes);

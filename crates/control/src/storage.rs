@@ -4,9 +4,9 @@
 mod backlog;
 mod journal;
 mod log;
-mod machine;
 mod mirror;
 mod snapshot;
+mod state_machine;
 #[cfg(test)]
 mod tests;
 mod writer;
@@ -22,9 +22,9 @@ use crate::replica::Replica;
 use crate::{Config, Error};
 use journal::{Journal, Slot};
 pub use log::Log;
-pub use machine::Machine;
 pub use mirror::digest;
 use snapshot::SnapshotFile;
+pub use state_machine::StateMachine;
 use writer::Writer;
 
 /// How many synced entries stay in memory, where replication and apply find them.
@@ -36,7 +36,7 @@ const FULL_BYTES: u64 = 1 << 20;
 const REFILL: &str = "if the folder is damaged and the other control nodes have a leader, empty it \
                       and they will refill it";
 
-pub async fn open(config: &Config, replica: Arc<Replica>) -> Result<(Log, Machine), Error> {
+pub async fn open(config: &Config, replica: Arc<Replica>) -> Result<(Log, StateMachine), Error> {
     let (dir, owner) = (config.dir.clone(), Owner { node: config.id });
     let opened = blocking(move || Ok(open_folder(&dir, &owner, replica, RECENT_ENTRIES))).await;
     opened.map_err(|source| Error::Folder { dir: config.dir.clone(), source })?
@@ -47,7 +47,7 @@ fn open_folder(
     owner: &Owner,
     replica: Arc<Replica>,
     recent_entries: usize,
-) -> Result<(Log, Machine), Error> {
+) -> Result<(Log, StateMachine), Error> {
     let failed = |source| Error::Folder { dir: dir.to_owned(), source };
     // The log holds the sandboxes' environments.
     DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(failed)?;
@@ -75,7 +75,7 @@ fn open_folder(
 
     let writer = Arc::new(Writer::start(journal.clone()).map_err(failed)?);
     let log = Log::open(journal.clone(), writer, recent_entries).map_err(failed)?;
-    let machine = Machine::open(&dir.join("catalog.sled"), &journal, snapshot, replica);
+    let machine = StateMachine::open(&dir.join("catalog.sled"), &journal, snapshot, replica);
     Ok((log, machine.map_err(failed)?))
 }
 

@@ -17,9 +17,9 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::Config;
-use crate::backups::{Lists, Schedule};
+use crate::backups::{BackupLists, Schedule};
 use crate::node::Node;
-use crate::sealing::Holders;
+use crate::sealing::KeyReports;
 
 const NO_STORE: &str = "the control nodes have no `store` in their config; give them the workers'";
 
@@ -53,12 +53,12 @@ pub struct StoreAccess {
     pub location: Option<Location>,
     /// Its keys are beside this, and are read at each use, so that a new one needs no restart.
     certificate: PathBuf,
-    pub holders: Holders,
+    pub key_reports: KeyReports,
     collect_every: Duration,
     /// Opened at first use: its prefix is the cluster id, and a node must start without it.
     opened: OnceCell<Store>,
     pub schedule: Schedule,
-    pub lists: tokio::sync::Mutex<Arc<Lists>>,
+    pub lists: tokio::sync::Mutex<Arc<BackupLists>>,
     pub backups: Jobs<BackupId, BackupInfo>,
     pub restores: Jobs<(ClusterId, Option<BackupId>), Restored>,
     /// Held by a restore from its check that the region is empty to its commit, and by an automatic backup.
@@ -70,7 +70,7 @@ impl StoreAccess {
         Self {
             location: config.store.clone(),
             certificate: config.node_certificate.clone(),
-            holders: Holders::default(),
+            key_reports: KeyReports::default(),
             collect_every: Duration::from_secs(config.collect_every_seconds),
             opened: OnceCell::new(),
             schedule: Schedule {

@@ -44,13 +44,13 @@ impl HeadTimeouts {
 }
 
 /// For a peer to take the news that its connection is being closed.
-const FAREWELL: Duration = Duration::from_secs(5);
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 /// Extended CONNECT is not offered, so a client opens its WebSockets over HTTP/1.1.
 pub async fn serve_http(
     mut listener: impl Listener,
     app: Router,
-    patience: HeadTimeouts,
+    timeouts: HeadTimeouts,
 ) -> Infallible {
     let mut http = Builder::new(TokioExecutor::new());
     http.http1().max_buf_size(HTTP_BUFFER_BYTES);
@@ -63,19 +63,19 @@ pub async fn serve_http(
         .initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW_BYTES);
     loop {
         let io = listener.accept().await.0;
-        tokio::spawn(converse(http.clone(), io, app.clone(), (), patience));
+        tokio::spawn(serve_connection(http.clone(), io, app.clone(), (), timeouts));
     }
 }
 
 /// Serves one connection, whose requests all have `peer` among their extensions.
 ///
 /// hyper's own timeout covers neither HTTP/2 nor the bytes that tell the two versions apart.
-pub(crate) async fn converse(
+pub(crate) async fn serve_connection(
     http: Builder<TokioExecutor>,
     io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     app: Router,
     peer: impl Clone + Send + Sync + 'static,
-    patience: HeadTimeouts,
+    timeouts: HeadTimeouts,
 ) {
     let activity = Activity::default();
     let service = service_fn(|mut request: hyper::Request<hyper::body::Incoming>| {
@@ -87,14 +87,14 @@ pub(crate) async fn converse(
     tokio::select! {
         biased;
         _ = connection.as_mut() => return,
-        () = activity.none_for(patience.first, patience.next) => {}
+        () = activity.idle_for(timeouts.first, timeouts.next) => {}
     }
     // A request that was on its way may still be answered.
     connection.as_mut().graceful_shutdown();
     tokio::select! {
         biased;
         _ = connection => {}
-        () = activity.none_for(FAREWELL, FAREWELL) => {}
+        () = activity.idle_for(SHUTDOWN_GRACE, SHUTDOWN_GRACE) => {}
     }
 }
 

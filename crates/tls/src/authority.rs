@@ -101,20 +101,20 @@ impl Authority {
 
     /// Certifies a node's key anew. It keeps the key, so that revoking that covers its past too.
     pub fn renew(&self, name: &WorkerName, validity: Duration) -> Result<(), Error> {
-        let (file, claims) = self.node(name)?;
-        self.certify(&claims.identity, &key_in(&file)?, validity)
+        let (file, info) = self.node(name)?;
+        self.certify(&info.identity, &key_in(&file)?, validity)
     }
 
     /// Lists a node's key as revoked, and removes its file.
     pub fn revoke(&self, name: &WorkerName) -> Result<(), Error> {
-        let ((file, claims), mut trust) = (self.node(name)?, self.trust()?);
-        trust.revoked.push(claims.key);
+        let ((file, info), mut trust) = (self.node(name)?, self.trust()?);
+        trust.revoked.push(info.key);
         self.publish(&trust)?;
         fs::remove_file(&file.path).map_err(|source| Error::Write { file: file.path, source })
     }
 
     pub fn list(&self) -> Result<Vec<Issued>, Error> {
-        self.judged_by(self.trust()?)
+        self.checked_against(self.trust()?)
     }
 
     /// Makes a new CA, which signs from now on. Those before it are still trusted.
@@ -150,9 +150,9 @@ impl Authority {
     pub fn retire(&self) -> Result<(), Error> {
         let authorities = File::read(&self.dir.join(KEY_FILE))?.certificates()?;
         let trust = Trust { authorities, revoked: self.trust()?.revoked };
-        let mut issued = self.judged_by(trust.clone())?.into_iter();
+        let mut issued = self.checked_against(trust.clone())?.into_iter();
         match issued.find(|it| matches!(it.flaw, Some(BadCertificate::OtherAuthority))) {
-            Some(stranded) => Err(Error::NotRenewed(stranded.identity)),
+            Some(not_renewed) => Err(Error::NotRenewed(not_renewed.identity)),
             None => self.publish(&trust),
         }
     }
@@ -206,8 +206,8 @@ impl Authority {
         let unknown = || Error::UnknownNode(name.to_string());
         let path = Some(self.file_of(name)).filter(|path| path.exists()).ok_or_else(unknown)?;
         let file = File::read(&path)?;
-        let claims = CertificateInfo::of(&file.certificates()?[0]).ok_or_else(unknown)?;
-        Ok((file, claims))
+        let info = CertificateInfo::of(&file.certificates()?[0]).ok_or_else(unknown)?;
+        Ok((file, info))
     }
 
     fn nodes(&self) -> Result<Vec<(CertificateDer<'static>, CertificateInfo)>, Error> {
@@ -217,22 +217,21 @@ impl Authority {
             let path = entry.map_err(unreadable)?.path();
             if path.extension().is_some_and(|extension| extension == "pem") {
                 let first = File::read(&path)?.certificates().into_iter().flatten().next();
-                let node =
-                    first.and_then(|der| CertificateInfo::of(&der).map(|claims| (der, claims)));
-                nodes
-                    .extend(node.filter(|(_, claims)| self.file_of(&claims.identity.name) == path));
+                let node = first.and_then(|der| CertificateInfo::of(&der).map(|info| (der, info)));
+                nodes.extend(node.filter(|(_, info)| self.file_of(&info.identity.name) == path));
             }
         }
         nodes.sort_by(|a, b| a.1.identity.cmp(&b.1.identity));
         Ok(nodes)
     }
 
-    fn judged_by(&self, trust: Trust) -> Result<Vec<Issued>, Error> {
-        let judge = trust.judge().ok_or_else(|| Error::lacks(&self.dir.join(TRUST_FILE), "CA"))?;
+    fn checked_against(&self, trust: Trust) -> Result<Vec<Issued>, Error> {
+        let checker =
+            trust.checker().ok_or_else(|| Error::lacks(&self.dir.join(TRUST_FILE), "CA"))?;
         let issued = |(der, CertificateInfo { identity, expires, .. })| Issued {
             identity,
             expires,
-            flaw: judge.accept_original(&der).err(),
+            flaw: checker.accept_original(&der).err(),
         };
         Ok(self.nodes()?.into_iter().map(issued).collect())
     }

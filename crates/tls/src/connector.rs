@@ -10,7 +10,7 @@ use hyper::Uri;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioIo;
 
-use crate::complaint::complain;
+use crate::handshake_log::log_refusal;
 use crate::{Credentials, Expected, Link};
 
 /// A command may be silent for hours, so only TCP's probes can tell that its worker has vanished.
@@ -53,7 +53,7 @@ impl tower::Service<Uri> for Connector {
         async move {
             let link = Link::connect(socket.await?.into_inner(), &credentials, &expected).await;
             let address = uri.authority().map_or("", |address| address.as_str());
-            Ok(TokioIo::new(link.inspect_err(|error| complain(address, error))?))
+            Ok(TokioIo::new(link.inspect_err(|error| log_refusal(address, error))?))
         }
         .boxed()
     }

@@ -17,7 +17,7 @@ use crate::trust::{Accepted, CertificateChecker, TRUST_FILE, Trust};
 use crate::{BadCertificate, Error, Expected, Identity, provider};
 
 /// A timer does not follow the wall clock, which may be set.
-pub(crate) const JUDGE_EVERY: Duration = Duration::from_secs(3600);
+pub(crate) const RECHECK_EVERY: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct Credentials {
@@ -30,7 +30,7 @@ pub(crate) struct Loaded {
     pub own: Accepted,
     /// The certificate in the node's file.
     pub original: CertificateDer<'static>,
-    pub judge: CertificateChecker,
+    pub checker: CertificateChecker,
     /// A control node's file has it.
     pub renewer: Option<Renewer>,
     pub client: Arc<ClientConfig>,
@@ -96,21 +96,21 @@ impl Credentials {
     ) -> Result<(Peer, impl Future<Output = BadCertificate> + use<>), BadCertificate> {
         let mut followed = self.followed.clone();
         let loaded = followed.borrow_and_update().clone();
-        let Accepted { shown, original } = accept(&loaded.judge, &chain, expected)?;
-        let lapse = async move {
+        let Accepted { shown, original } = accept(&loaded.checker, &chain, expected)?;
+        let invalidated = async move {
             loop {
                 let left = shown.expires.duration_since(SystemTime::now()).unwrap_or_default();
                 tokio::select! {
                     Ok(()) = followed.changed() => {}
-                    () = tokio::time::sleep(left.min(JUDGE_EVERY) + Duration::from_secs(1)) => {}
+                    () = tokio::time::sleep(left.min(RECHECK_EVERY) + Duration::from_secs(1)) => {}
                 }
                 let loaded = followed.borrow_and_update().clone();
-                if let Err(flaw) = loaded.judge.accept(&chain) {
+                if let Err(flaw) = loaded.checker.accept(&chain) {
                     return flaw;
                 }
             }
         };
-        Ok((Peer(original.into()), lapse))
+        Ok((Peer(original.into()), invalidated))
     }
 }
 
@@ -119,11 +119,11 @@ fn absolute(path: &Path) -> PathBuf {
 }
 
 fn accept(
-    judge: &CertificateChecker,
+    checker: &CertificateChecker,
     chain: &[CertificateDer],
     expected: &Expected,
 ) -> Result<Accepted, BadCertificate> {
-    let accepted = judge.accept(chain)?;
+    let accepted = checker.accept(chain)?;
     match expected.admits(&accepted.shown.identity) {
         true => Ok(accepted),
         false => Err(BadCertificate::OtherNode {
@@ -140,38 +140,38 @@ fn chain_to_show(
     original: &CertificateDer<'static>,
     kept: &File,
     renewer: Option<&Renewer>,
-    judge: &CertificateChecker,
+    checker: &CertificateChecker,
 ) -> Vec<CertificateDer<'static>> {
     let kept = kept.certificates().ok().filter(|chain| chain.get(1) == Some(original));
     let renewed_now = std::iter::once_with(|| {
-        let renewed = renewer?.renew(&judge.accept_original(original).ok()?).ok()?;
+        let renewed = renewer?.renew(&checker.accept_original(original).ok()?).ok()?;
         Some(vec![renewed, original.clone()])
     });
     let mut choices = [kept, Some(vec![original.clone()])].into_iter().chain(renewed_now).flatten();
-    choices.find(|chain| judge.accept(chain).is_ok()).unwrap_or_else(|| vec![original.clone()])
+    choices.find(|chain| checker.accept(chain).is_ok()).unwrap_or_else(|| vec![original.clone()])
 }
 
 impl Loaded {
     fn from([node, trust, renewal]: &[File; 3], role: &Expected) -> Result<Self, Error> {
-        let judge = Trust::read(trust)?.judge().ok_or_else(|| trust.lacks("CA"))?;
+        let checker = Trust::read(trust)?.checker().ok_or_else(|| trust.lacks("CA"))?;
         let (original, key) = (node.certificates()?.swap_remove(0), node.key()?);
         let renewer = Renewer::in_file(node)?;
-        let chain = chain_to_show(&original, renewal, renewer.as_ref(), &judge);
-        let own = accept(&judge, &chain, role)
+        let chain = chain_to_show(&original, renewal, renewer.as_ref(), &checker);
+        let own = accept(&checker, &chain, role)
             .map_err(|flaw| Error::Flawed { file: node.path.clone(), flaw })?;
         let unsuited = |source| Error::Key { file: node.path.clone(), source };
         let mut client = ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&TLS13])?
-            .with_root_certificates(judge.roots.clone())
+            .with_root_certificates(checker.roots.clone())
             .with_client_auth_cert(chain.clone(), key.clone_key())
             .map_err(unsuited)?;
         let mut server = ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&TLS13])?
-            .with_client_cert_verifier(judge.verifier.clone())
+            .with_client_cert_verifier(checker.verifier.clone())
             .with_single_cert(chain, key)
             .map_err(unsuited)?;
         // All nodes have one host name, so a ticket would mostly be offered to the wrong one.
         (client.resumption, server.send_tls13_tickets) = (Resumption::disabled(), 0);
-        Ok(Self { own, original, judge, renewer, client: client.into(), server: server.into() })
+        Ok(Self { own, original, checker, renewer, client: client.into(), server: server.into() })
     }
 }

@@ -19,7 +19,7 @@ use crate::Error;
 pub const PRIVATE: u32 = 0o600;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+const RELOAD_EVERY: Duration = Duration::from_secs(2);
 
 const EXPIRY: &str = "forkyard_certificate_expiry_timestamp_seconds";
 const WARN_EVERY: Duration = Duration::from_secs(6 * 3600);
@@ -95,7 +95,7 @@ pub fn follow<T: Send + Sync + 'static, const N: usize>(
     let (current, followed) = watch::channel(Arc::new(load(&loaded)?));
     tokio::spawn(async move {
         let mut last_failure = None;
-        while timeout(LOOK_EVERY, current.closed()).await.is_err() {
+        while timeout(RELOAD_EVERY, current.closed()).await.is_err() {
             let Ok(files) = spawn_blocking(read.clone()).await else { return };
             let outcome = files.and_then(|files| {
                 if files != loaded {

@@ -5,11 +5,11 @@
 
 mod authority;
 mod certificate;
-mod complaint;
 mod connector;
 mod credentials;
 mod error;
 mod files;
+mod handshake_log;
 mod identity;
 mod link;
 mod listener;

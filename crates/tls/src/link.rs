@@ -23,7 +23,7 @@ pub struct Link {
     stream: TlsStream<TcpStream>,
     peer: Peer,
     /// `None` once the peer's certificate has expired or been revoked.
-    lapse: Option<BoxFuture<'static, BadCertificate>>,
+    invalidated: Option<BoxFuture<'static, BadCertificate>>,
 }
 
 impl Link {
@@ -36,14 +36,15 @@ impl Link {
         let tls = TlsConnector::from(credentials.current().client.clone());
         let host = NODE_HOST.try_into().map_err(io::Error::other)?;
         let mut stream = tls.connect(host, socket).await.map_err(explain)?.into();
-        let (peer, lapse) = judge(&stream, credentials, expected).map_err(theirs)?;
+        let (peer, invalidated) =
+            check_peer(&stream, credentials, expected).map_err(peer_refused)?;
         let mut refusal = vec![0; stream.read_u8().await.map_err(explain)?.into()];
         stream.read_exact(&mut refusal).await?;
         if !refusal.is_empty() {
             let refusal = refusal.escape_ascii();
             return Err(denied(format!("the peer says that this node's certificate {refusal}")));
         }
-        Ok(Self { stream, peer, lapse: Some(lapse) })
+        Ok(Self { stream, peer, invalidated: Some(invalidated) })
     }
 
     pub(crate) async fn accept(
@@ -53,13 +54,13 @@ impl Link {
     ) -> io::Result<Self> {
         let tls = TlsAcceptor::from(credentials.current().server.clone());
         let mut stream = tls.accept(socket).await.map_err(explain)?.into();
-        let judged = judge(&stream, &credentials, &expected);
-        let refusal = judged.as_ref().err().map(BadCertificate::to_string).unwrap_or_default();
+        let checked = check_peer(&stream, &credentials, &expected);
+        let refusal = checked.as_ref().err().map(BadCertificate::to_string).unwrap_or_default();
         let length = u8::try_from(refusal.len()).unwrap_or(u8::MAX);
         stream.write_all(&[&[length], &refusal.as_bytes()[..length.into()]].concat()).await?;
         stream.flush().await?;
-        let (peer, lapse) = judged.map_err(theirs)?;
-        Ok(Self { stream, peer, lapse: Some(lapse) })
+        let (peer, invalidated) = checked.map_err(peer_refused)?;
+        Ok(Self { stream, peer, invalidated: Some(invalidated) })
     }
 
     pub fn peer(&self) -> &Identity {
@@ -72,21 +73,21 @@ impl Link {
     }
 }
 
-fn judge(
+fn check_peer(
     stream: &TlsStream<TcpStream>,
     credentials: &Credentials,
     expected: &Expected,
 ) -> Result<(Peer, BoxFuture<'static, BadCertificate>), BadCertificate> {
     let shown = stream.get_ref().1.peer_certificates().unwrap_or_default();
-    let (peer, lapse) = credentials.admit(shown.to_vec(), expected)?;
-    Ok((peer, lapse.boxed()))
+    let (peer, invalidated) = credentials.admit(shown.to_vec(), expected)?;
+    Ok((peer, invalidated.boxed()))
 }
 
 fn denied(why: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, why.into())
 }
 
-fn theirs(flaw: BadCertificate) -> io::Error {
+fn peer_refused(flaw: BadCertificate) -> io::Error {
     denied(format!("the peer's certificate {flaw}"))
 }
 
@@ -96,7 +97,7 @@ fn explain(error: io::Error) -> io::Error {
     use rustls::Error::*;
     match error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
         None => error,
-        Some(fault @ InvalidCertificate(_)) => theirs(fault.clone().into()),
+        Some(fault @ InvalidCertificate(_)) => peer_refused(fault.clone().into()),
         Some(NoCertificatesPresented) => denied("the peer showed no certificate"),
         Some(InvalidMessage(_)) => denied("the peer does not speak TLS, so it is not a node"),
         Some(AlertReceived(UnknownCA | DecryptError)) => {
@@ -115,11 +116,11 @@ impl AsyncRead for Link {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        match self.lapse.as_mut().map(|lapse| lapse.poll_unpin(context)) {
+        match self.invalidated.as_mut().map(|invalidated| invalidated.poll_unpin(context)) {
             Some(Poll::Pending) => Pin::new(&mut self.stream).poll_read(context, buffer),
             Some(Poll::Ready(flaw)) => {
-                self.lapse = None;
-                let error = theirs(flaw);
+                self.invalidated = None;
+                let error = peer_refused(flaw);
                 tracing::warn!(peer = %self.peer(), %error, "closed a connection");
                 Poll::Ready(Err(error))
             }

@@ -12,7 +12,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::complaint::complain;
+use crate::handshake_log::log_refusal;
 use crate::{Credentials, Expected, Link};
 
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
@@ -69,7 +69,7 @@ impl<S: Send + 'static> Listener<S> {
                     metrics::counter!(HANDSHAKES, "certificate" => self.kind, "outcome" => word).increment(1);
                     match outcome {
                         Ok(stream) => return (stream, from),
-                        Err(error) => complain(from, &error),
+                        Err(error) => log_refusal(from, &error),
                     }
                 }
             }

@@ -13,19 +13,19 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::certificate::CertificateInfo;
-use crate::credentials::{JUDGE_EVERY, Loaded};
+use crate::credentials::{Loaded, RECHECK_EVERY};
 use crate::files::{self, PRIVATE};
 use crate::{Credentials, Error, Peer, Role};
 
 /// Longer than a node takes to load what it has saved.
-const LEAST_REST: Duration = Duration::from_secs(3);
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(3);
 
 impl Credentials {
     /// Whether the node's files have what renewal needs, which those of the first release lack.
     pub fn is_renewable(&self) -> bool {
         let loaded = self.current();
         let needs_key = loaded.own.shown.identity.role == Role::Control;
-        loaded.judge.has_renewer && (loaded.renewer.is_some() || !needs_key)
+        loaded.checker.has_renewer && (loaded.renewer.is_some() || !needs_key)
     }
 
     /// A control node's answer to a peer that asks to be renewed, in DER.
@@ -49,7 +49,7 @@ impl Credentials {
             let loaded = self.followed.borrow_and_update().clone();
             let until = |time: SystemTime| time.duration_since(SystemTime::now()).ok();
             let rest = match until(due(&loaded.own.shown)) {
-                _ if !self.is_renewable() => JUDGE_EVERY,
+                _ if !self.is_renewable() => RECHECK_EVERY,
                 Some(wait) => wait,
                 None => {
                     let (file, current) = (file.clone(), loaded.clone());
@@ -63,10 +63,10 @@ impl Credentials {
                         Err(error) => tracing::warn!(error, "cannot renew this node's certificate"),
                     }
                     until(loaded.own.shown.expires)
-                        .map_or(JUDGE_EVERY, |left| LEAST_REST.max(left / 10))
+                        .map_or(RECHECK_EVERY, |left| MIN_RETRY_DELAY.max(left / 10))
                 }
             };
-            if let Ok(Err(_)) = timeout(rest.min(JUDGE_EVERY), self.followed.changed()).await {
+            if let Ok(Err(_)) = timeout(rest.min(RECHECK_EVERY), self.followed.changed()).await {
                 return std::future::pending().await;
             }
         }
@@ -75,13 +75,13 @@ impl Credentials {
 
 impl Loaded {
     fn renew(&self, original: &CertificateInfo) -> Result<Vec<u8>, Error> {
-        let renewer = self.renewer.as_ref().filter(|_| self.judge.has_renewer);
+        let renewer = self.renewer.as_ref().filter(|_| self.checker.has_renewer);
         Ok(renewer.ok_or(Error::NoRenewer)?.renew(original)?.to_vec())
     }
 
     fn save(&self, renewed: CertificateDer<'static>, file: &Path) -> Result<(), Error> {
         let chain = [renewed, self.original.clone()];
-        self.judge.accept(&chain).map_err(Error::Renewal)?;
+        self.checker.accept(&chain).map_err(Error::Renewal)?;
         files::make_folder(file.parent().unwrap_or(file))?;
         files::write(file, &files::encode(chain.iter().map(files::block)), PRIVATE)
     }
@@ -90,8 +90,9 @@ impl Loaded {
 /// When between a half and a third of its time is left. The key decides, so that the certificates
 /// of nodes that were made together drift apart.
 fn due(certificate: &CertificateInfo) -> SystemTime {
-    let lot = f64::from(certificate.key.last().copied().unwrap_or_default()) / f64::from(u8::MAX);
-    certificate.expires - certificate.validity.mul_f64((2.0 + lot) / 6.0)
+    let jitter =
+        f64::from(certificate.key.last().copied().unwrap_or_default()) / f64::from(u8::MAX);
+    certificate.expires - certificate.validity.mul_f64((2.0 + jitter) / 6.0)
 }
 
 fn with_cause(error: Error) -> String {
@@ -104,9 +105,9 @@ fn with_cause(error: Error) -> String {
 #[test]
 fn a_year_is_renewed_with_four_to_six_months_left() {
     let (validity, expires) = (crate::DEFAULT_VALIDITY, SystemTime::now());
-    let days_left = |lot| {
+    let days_left = |jitter| {
         let identity = "worker-1".parse().unwrap();
-        let due = due(&CertificateInfo { identity, key: vec![lot], expires, validity });
+        let due = due(&CertificateInfo { identity, key: vec![jitter], expires, validity });
         expires.duration_since(due).unwrap().as_secs() / 86_400
     };
     assert_eq!([0, 128, 255].map(days_left), [121, 152, 182]);

@@ -106,41 +106,42 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let authority = Authority::found(dir.path()).unwrap();
         let file = |name: &str| File::read(&dir.path().join(name)).unwrap();
-        let judge = || Trust::read(&file(TRUST_FILE)).unwrap().judge().unwrap();
+        let checker = || Trust::read(&file(TRUST_FILE)).unwrap().checker().unwrap();
         let [control, worker] = ["control-1", "worker-1"].map(|name| {
             authority.add(&name.parse().unwrap(), DEFAULT_VALIDITY).unwrap();
             file(&format!("{name}.pem")).certificates().unwrap().remove(0)
         });
         assert!(Renewer::in_file(&file("worker-1.pem")).unwrap().is_none());
         let renewer = Renewer::in_file(&file("control-1.pem")).unwrap().unwrap();
-        let claims = || CertificateInfo::of(&worker).unwrap();
+        let info = || CertificateInfo::of(&worker).unwrap();
 
-        let renewed = [renewer.renew(&claims()).unwrap(), worker.clone()];
-        assert_eq!(judge().accept(&renewed).unwrap().shown.validity, DEFAULT_VALIDITY);
-        let promoted = CertificateInfo { identity: "gateway-1".parse().unwrap(), ..claims() };
+        let renewed = [renewer.renew(&info()).unwrap(), worker.clone()];
+        assert_eq!(checker().accept(&renewed).unwrap().shown.validity, DEFAULT_VALIDITY);
+        let promoted = CertificateInfo { identity: "gateway-1".parse().unwrap(), ..info() };
         let rekeyed = CertificateInfo {
             key: KeyPair::generate().unwrap().subject_public_key_info(),
-            ..claims()
+            ..info()
         };
         for other in [promoted, rekeyed] {
             let made = renewer.renew(&other).unwrap();
             for original in [None, Some(&made), Some(&worker), Some(&control)] {
                 let chain = Vec::from_iter([&made].into_iter().chain(original).cloned());
-                assert!(judge().accept(&chain).is_err());
+                assert!(checker().accept(&chain).is_err());
             }
         }
-        authority.revoke(&claims().identity.name).unwrap();
-        assert!(matches!(judge().accept(&renewed), Err(BadCertificate::Revoked)));
+        authority.revoke(&info().identity.name).unwrap();
+        assert!(matches!(checker().accept(&renewed), Err(BadCertificate::Revoked)));
 
-        let client = WebPkiServerVerifier::builder_with_provider(judge().roots, crate::provider());
+        let client =
+            WebPkiServerVerifier::builder_with_provider(checker().roots, crate::provider());
         let client = client.build().unwrap();
-        for (host, is_believed) in [(NODE_HOST, true), ("a.test", false), ("192.0.2.1", false)] {
+        for (host, is_trusted) in [(NODE_HOST, true), ("a.test", false), ("192.0.2.1", false)] {
             let site = profile::site(vec![host.into()], DEFAULT_VALIDITY).unwrap();
             let issuer = Issuer::new(renewer.profile(), &renewer.0);
             let site = site.signed_by(&KeyPair::generate().unwrap(), &issuer).unwrap();
             let name = host.try_into().unwrap();
             let verdict = client.verify_server_cert(site.der(), &[], &name, &[], UnixTime::now());
-            assert_eq!(verdict.is_ok(), is_believed, "{host}: {verdict:?}");
+            assert_eq!(verdict.is_ok(), is_trusted, "{host}: {verdict:?}");
         }
     }
 }

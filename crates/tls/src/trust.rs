@@ -42,16 +42,16 @@ impl Trust {
     }
 
     /// `None` if one of the CAs is malformed, or all are renewers.
-    pub fn judge(self) -> Option<CertificateChecker> {
+    pub fn checker(self) -> Option<CertificateChecker> {
         let mut own = self.authorities.clone();
         own.retain(|der| !Renewer::is_certificate_of_one(der));
         let has_renewer = own.len() < self.authorities.len();
-        let (roots, verifier) = believing(self.authorities)?;
+        let (roots, verifier) = verifier_for(self.authorities)?;
         Some(CertificateChecker {
             roots,
             verifier,
             has_renewer,
-            own: believing(own)?.1,
+            own: verifier_for(own)?.1,
             revoked: self.revoked,
         })
     }
@@ -59,7 +59,7 @@ impl Trust {
 
 type Verifier = Arc<dyn ClientCertVerifier>;
 
-fn believing(authorities: Vec<CertificateDer>) -> Option<(Arc<RootCertStore>, Verifier)> {
+fn verifier_for(authorities: Vec<CertificateDer>) -> Option<(Arc<RootCertStore>, Verifier)> {
     let mut roots = RootCertStore::empty();
     authorities.into_iter().try_for_each(|der| roots.add(der)).ok()?;
     let roots = Arc::new(roots);
@@ -115,7 +115,7 @@ impl CertificateChecker {
     }
 
     fn unrevoked(&self, certificate: &CertificateDer) -> Result<CertificateInfo, BadCertificate> {
-        let claims = CertificateInfo::of(certificate).ok_or(BadCertificate::NotANode)?;
-        if self.revoked.contains(&claims.key) { Err(BadCertificate::Revoked) } else { Ok(claims) }
+        let info = CertificateInfo::of(certificate).ok_or(BadCertificate::NotANode)?;
+        if self.revoked.contains(&info.key) { Err(BadCertificate::Revoked) } else { Ok(info) }
     }
 }

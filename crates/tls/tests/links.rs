@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 struct Region {
     dir: TempDir,
@@ -70,7 +70,7 @@ async fn serve(credentials: &Credentials, callers: Expected) -> SocketAddr {
 
 async fn connect(from: &Credentials, to: SocketAddr, expected: Expected) -> Result<Link, String> {
     let uri = format!("http://{to}").parse().expect("a URI");
-    let link = Connector::new(from, expected, PATIENCE).oneshot(uri).await;
+    let link = Connector::new(from, expected, TIMEOUT).oneshot(uri).await;
     link.map(|link| link.into_inner()).map_err(|error| error.to_string())
 }
 
@@ -86,7 +86,7 @@ fn refused<T>(outcome: Result<T, impl ToString>, words: &str) {
 }
 
 async fn closes(link: &mut Link) {
-    timeout(PATIENCE, link.read_u8()).await.expect("it ends").expect_err("it is cut");
+    timeout(TIMEOUT, link.read_u8()).await.expect("it ends").expect_err("it is cut");
 }
 
 #[tokio::test]
@@ -185,7 +185,7 @@ async fn expiry_ends_a_link_and_a_renewal_needs_no_restart() {
             sleep(Duration::from_millis(100)).await;
         }
     };
-    timeout(PATIENCE, renewed).await.unwrap();
+    timeout(TIMEOUT, renewed).await.unwrap();
 }
 
 #[tokio::test]
@@ -239,7 +239,7 @@ async fn a_node_that_renews_itself_outlives_its_file_until_it_is_revoked() {
             }
         }
     };
-    timeout(PATIENCE, ended).await.unwrap();
+    timeout(TIMEOUT, ended).await.unwrap();
     assert!(load(&gateway).unwrap().is_renewable(), "a new key ignores the old one's renewal");
 }
 

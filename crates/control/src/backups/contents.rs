@@ -11,7 +11,7 @@ use crate::format;
 use crate::store::{Failure, off_thread};
 
 /// In each piece of a list but the last. It is part of the format.
-const OBJECTS_A_PIECE: u64 = 50_000;
+const OBJECTS_PER_PIECE: u64 = 50_000;
 
 const PIECES_AT_ONCE: usize = 4;
 
@@ -81,7 +81,7 @@ impl Head {
         let Self { id, revision, .. } = self;
         let (count, objects) = (pieces.len() as u32, list.len() as u64);
         write_all(store, |number| Name::BackupRows(id, revision, number), pieces).await?;
-        let list = list.chunks(OBJECTS_A_PIECE as usize).map(<[_]>::to_vec).collect();
+        let list = list.chunks(OBJECTS_PER_PIECE as usize).map(<[_]>::to_vec).collect();
         write_all(store, |number| Name::BackupList(id, revision, number), list).await?;
         Ok(Self { pieces: Some(Pieces { count, objects, automatic }), ..self })
     }
@@ -100,7 +100,7 @@ pub async fn read_list(
     revision: Revision,
     length: u64,
 ) -> Result<Vec<Object>, Failure> {
-    let count = length.div_ceil(OBJECTS_A_PIECE) as u32;
+    let count = length.div_ceil(OBJECTS_PER_PIECE) as u32;
     let list = read_all(store, |number| Name::BackupList(id, revision, number), count).await?;
     match list.len() as u64 {
         found if found == length => Ok(list),

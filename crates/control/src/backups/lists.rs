@@ -16,12 +16,12 @@ use crate::store::Failure;
 
 /// The union of some backups' lists. A list never changes, so the leader keeps what it has read.
 #[derive(Clone, Default)]
-pub struct Lists {
+pub struct BackupLists {
     backups: BTreeSet<(BackupId, Revision)>,
     pub objects: HashSet<Object>,
 }
 
-impl Lists {
+impl BackupLists {
     /// It does not while a backup is being written.
     pub fn cover(&self, catalog: &Catalog) -> bool {
         let mut stored = catalog.backups().filter_map(|it| Some((it.id, it.stored?.revision)));
@@ -31,7 +31,7 @@ impl Lists {
 
 impl Node {
     /// Of the backups that are whole now.
-    pub async fn backup_lists(&self) -> Result<Arc<Lists>, Failure> {
+    pub async fn backup_lists(&self) -> Result<Arc<BackupLists>, Failure> {
         let mut lists = self.store.lists.lock().await;
         let whole = whole_backups(&self.replica.catalog());
         let is_wanted = |known: &_| whole.iter().any(|(backup, _)| backup == known);

@@ -18,7 +18,7 @@ use crate::store::Failure;
 
 const FAILING: &str = "forkyard_backup_failing";
 
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const CHECK_EVERY: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// From a region's first use to its first backup, which would otherwise hold next to nothing.
@@ -46,7 +46,7 @@ pub async fn back_up_when_due(node: &Arc<Node>) -> Infallible {
     }
     let mut lacking_since = None;
     loop {
-        sleep(LOOK_EVERY).await;
+        sleep(CHECK_EVERY).await;
         let outcome = round(node, &mut lacking_since).await;
         gauge!(FAILING).set(u8::from(outcome.is_err()));
         if let Err(error) = outcome {
@@ -58,7 +58,7 @@ pub async fn back_up_when_due(node: &Arc<Node>) -> Infallible {
 
 /// `lacking_since` is when this leader first saw the region in use with no automatic backup.
 async fn round(node: &Arc<Node>, lacking_since: &mut Option<Instant>) -> Result<(), Failure> {
-    node.settle_interrupted_backups().await?;
+    node.resolve_interrupted_backups().await?;
     // A restore holds this lock, and drops the automatic backups from before it.
     let Ok(_no_restore) = node.store.restoring.try_lock() else { return Ok(()) };
     node.drop_staged_rows().await?;

@@ -114,7 +114,7 @@ pub fn replay(commands: &[Command]) -> Vec<Row> {
 pub fn histories() -> [Vec<Command>; 2] {
     let mut first = sandboxes();
     moves(&mut first);
-    first.extend(tenants());
+    first.extend(teams());
     first.extend(templates());
     first.extend(volumes());
     let [kept, deleted] = [BackupId([30; 16]), BackupId([31; 16])];
@@ -239,7 +239,7 @@ fn volumes() -> Vec<Command> {
     ]
 }
 
-fn tenants() -> Vec<Command> {
+fn teams() -> Vec<Command> {
     let [team, gone]: [TeamName; 2] = ["blue", "gone"].map(|name| name.parse().unwrap());
     let key = ApiKey {
         id: KeyId([41; 16]),
@@ -291,10 +291,10 @@ fn tenants() -> Vec<Command> {
 
 /// A worker is drained of one sandbox, and then lost with three.
 fn moves(log: &mut Vec<Command>) {
-    let doomed: WorkerName = "worker-4".parse().unwrap();
+    let lost: WorkerName = "worker-4".parse().unwrap();
     let every = Some(Duration::from_secs(60));
     let create = |name, autosave, failover| Command::Create {
-        child: child(name, doomed.clone()),
+        child: child(name, lost.clone()),
         template: "base".parse().unwrap(),
         spec: Arc::new(Spec {
             policy: Policy { autosave, failover, ..Policy::default() },
@@ -309,12 +309,12 @@ fn moves(log: &mut Vec<Command>) {
     let save = |name, byte| Command::Save { id: id(name), snapshot: snapshot(byte), now: NOW };
     let (incarnation, epoch, now) = (INCARNATION, Epoch::FIRST, NOW);
     log.extend([
-        register(doomed.clone(), Accelerator::Tcg),
+        register(lost.clone(), Accelerator::Tcg),
         create("p", every, false),
         create("q", every, true),
         create("r", every, false),
         create("s", None, false),
-        Command::Drain { worker: doomed.clone(), draining: true, now },
+        Command::Drain { worker: lost.clone(), draining: true, now },
         Command::Drain { worker: "worker-3".parse().unwrap(), draining: true, now },
         save("p", 20),
         publish(20),
@@ -328,11 +328,11 @@ fn moves(log: &mut Vec<Command>) {
         },
         save("k", 23),
         Command::Abandon { snapshot: snapshot(23), incarnation, reason: "full".into(), now },
-        Command::Verdict { worker: doomed.clone(), incarnation, silent: true, now },
+        Command::Verdict { worker: lost.clone(), incarnation, silent: true, now },
     ]);
     let judged = Revision(log.len() as u64);
-    log.push(Command::WriteOff { worker: doomed.clone(), judged, now });
-    log.push(Command::RemoveWorker { worker: doomed, judged, now });
+    log.push(Command::WriteOff { worker: lost.clone(), judged, now });
+    log.push(Command::RemoveWorker { worker: lost, judged, now });
 }
 
 fn sandboxes() -> Vec<Command> {

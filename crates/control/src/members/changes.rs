@@ -10,22 +10,22 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::{ChangeMembers, EmptyNode};
 use tokio::time::{sleep, timeout};
 
-use super::{ASK_WITHIN, Roster};
+use super::{ASK_WITHIN, OperatorService};
 
 /// For the two commits of a change of voters, or for another node to take the lead.
 const STEP_WITHIN: Duration = Duration::from_secs(4);
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+const CHECK_EVERY: Duration = Duration::from_millis(50);
 /// A learner this close to the leader would not hold up commits as a voter.
 const CAUGHT_UP_ENTRIES: u64 = 256;
 /// A host's name and a port.
 const MAX_ADDRESS_BYTES: usize = 260;
 
-impl Roster {
+impl OperatorService {
     pub(super) async fn add_node(&self, Add { id, address }: Add) -> Answer<Added> {
         let address = address.trim().to_owned();
         let changing = self.changing.lock().await;
-        self.settle().await?;
-        if let Err(why) = self.check_newcomer(id, &address).await {
+        self.finish_joint_change().await?;
+        if let Err(why) = self.check_new_member(id, &address).await {
             return Ok(Err(why));
         }
         self.record_addresses().await?;
@@ -48,8 +48,8 @@ impl Roster {
         Ok(Ok(true))
     }
 
-    async fn check_newcomer(&self, id: NodeId, address: &str) -> Result<(), MembershipError> {
-        let ours = self.brief();
+    async fn check_new_member(&self, id: NodeId, address: &str) -> Result<(), MembershipError> {
+        let ours = self.brief_report();
         let member = ours.members.iter().find(|member| member.id == id);
         if ours.removed.contains(&id) {
             return Err(MembershipError::IdUsed(id));
@@ -88,24 +88,25 @@ impl Roster {
     async fn catch_up(&self, id: NodeId) -> Answer<()> {
         loop {
             self.node.leading()?;
-            let goal = self.brief().applied_index.map(|at| at.saturating_sub(CAUGHT_UP_ENTRIES));
+            let goal =
+                self.brief_report().applied_index.map(|at| at.saturating_sub(CAUGHT_UP_ENTRIES));
             if let Ok(theirs) = self.report_of(id).await
                 && !theirs.filling
                 && theirs.applied_index >= goal
             {
                 return Ok(());
             }
-            sleep(LOOK_EVERY).await;
+            sleep(CHECK_EVERY).await;
         }
     }
 
     pub(super) async fn remove_node(&self, id: NodeId) -> Answer<Removed> {
         let _changing = self.changing.lock().await;
-        self.settle().await?;
+        self.finish_joint_change().await?;
         let membership = self.membership();
         if membership.voter_ids().any(|voter| voter == id) {
             let others = membership.voter_ids().filter(|voter| *voter != id).collect();
-            let successor = match best_of(&others, &self.roll_call().await, id) {
+            let successor = match best_successor(&others, &self.member_reports().await, id) {
                 Ok(successor) => successor,
                 Err(why) => return Ok(Err(why)),
             };
@@ -141,7 +142,7 @@ impl Roster {
 
     /// A node that is added has the founders in no `peers`.
     async fn record_addresses(&self) -> Answer<()> {
-        for Member { id, address, .. } in self.brief().members {
+        for Member { id, address, .. } in self.brief_report().members {
             let is_recorded = self.node.replica.catalog().controls().contains_key(&id);
             if address.is_some() && !is_recorded {
                 // The audit log would take it for a node that the operator added.
@@ -154,7 +155,7 @@ impl Roster {
 
     /// Checks that this node leads, and finishes a change of voters that was left half done, in
     /// which a commit needs a quorum of the old and of the new.
-    pub(super) async fn settle(&self) -> Answer<()> {
+    pub(super) async fn finish_joint_change(&self) -> Answer<()> {
         self.node.read(|_| Ok(())).await?;
         if self.membership().get_joint_config().len() > 1 {
             self.change(ChangeMembers::AddVoterIds(BTreeSet::new())).await?;
@@ -172,7 +173,7 @@ impl Roster {
 
 /// The one with the longest log of the voters that would be `left` without `id`, if enough of them
 /// are there for a quorum.
-fn best_of(
+fn best_successor(
     left: &BTreeSet<NodeId>,
     reports: &BTreeMap<NodeId, Result<Report, String>>,
     id: NodeId,

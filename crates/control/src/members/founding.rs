@@ -11,22 +11,22 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use super::{Roster, report_of};
+use super::{OperatorService, report_of};
 use crate::node::Node;
 use crate::raft::Filling;
 use crate::{Config, Error};
 
 const ASK_EVERY: Duration = Duration::from_millis(100);
-const COMPLAIN_EVERY: Duration = Duration::from_secs(30);
+const WARN_EVERY: Duration = Duration::from_secs(30);
 
 /// A lone founder has nobody to ask, but its region may have grown. In this time a leader sends it
 /// several heartbeats, and a node with no leader asks for its vote.
 const LISTEN_ALONE: Duration = Duration::from_secs(2);
 
-impl Roster {
+impl OperatorService {
     pub async fn found_if_new(&self, config: &Config) -> Result<Infallible, Error> {
         if self.filling.is_under_way() {
-            let is_empty = self.brief().last_index.is_none();
+            let is_empty = self.brief_report().last_index.is_none();
             if is_empty && !config.join && is_new(config, &self.node, &self.filling).await? {
                 self.filling.found(config.peer_ids()).await?;
             } else {
@@ -42,7 +42,7 @@ async fn is_new(config: &Config, node: &Node, filling: &Filling) -> Result<bool,
     if unheard.is_empty() {
         sleep(LISTEN_ALONE).await;
     }
-    let mut complained = Instant::now();
+    let mut last_warned = Instant::now();
     while !filling.has_heard_of_a_region() && filling.is_under_way() {
         if unheard.is_empty() {
             return Ok(true);
@@ -59,8 +59,8 @@ async fn is_new(config: &Config, node: &Node, filling: &Filling) -> Result<bool,
             return Err(Error::EvenPeers(config.peers.len()));
         }
         if !unheard.is_empty() {
-            if complained.elapsed() > COMPLAIN_EVERY {
-                complained = Instant::now();
+            if last_warned.elapsed() > WARN_EVERY {
+                last_warned = Instant::now();
                 tracing::warn!(nodes = ?unheard, "a new region needs all of its `peers`; start these");
             }
             sleep(ASK_EVERY).await;

@@ -10,11 +10,11 @@ use openraft::async_runtime::WatchReceiver;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 
-use super::Roster;
+use super::OperatorService;
 use crate::node::now;
 use crate::storage;
 
-impl Roster {
+impl OperatorService {
     fn current_members(&self) -> Members {
         let membership = self.membership();
         let member = |(&id, _): (&u64, _)| Member {
@@ -25,7 +25,7 @@ impl Roster {
         membership.nodes().map(member).collect()
     }
 
-    pub(super) fn brief(&self) -> Report {
+    pub(super) fn brief_report(&self) -> Report {
         let raft = self.node.raft.metrics().borrow_watched().clone();
         let (members, leads) = (self.current_members(), self.node.leading().is_ok());
         let catalog = self.node.replica.catalog();
@@ -81,9 +81,9 @@ impl Roster {
         *last
     }
 
-    pub(super) async fn members_unlike(&self, known: Members) -> Answer<Option<Members>> {
-        let (mut tenure, mut raft) =
-            (self.node.tenure.subscribe(), self.node.raft.server_metrics());
+    pub(super) async fn wait_for_other_members(&self, known: Members) -> Answer<Option<Members>> {
+        let (mut leadership, mut raft) =
+            (self.node.leadership.subscribe(), self.node.raft.server_metrics());
         self.node.leading()?;
         let give_up = Instant::now() + POLL_WAIT;
         loop {
@@ -93,7 +93,7 @@ impl Roster {
             }
             tokio::select! {
                 Ok(()) = raft.changed() => {}
-                _ = tenure.changed() => return Err(self.node.not_leader()),
+                _ = leadership.changed() => return Err(self.node.not_leader()),
                 () = sleep_until(give_up) => return Ok(None),
             }
         }

@@ -5,13 +5,13 @@ use forkyard_rpc::control::Answer;
 use forkyard_rpc::operator::{Levels, MembershipError, Upgraded};
 use tokio::time::Instant;
 
-use super::Roster;
+use super::OperatorService;
 
-impl Roster {
+impl OperatorService {
     pub(super) async fn raise_level(&self) -> Answer<Upgraded> {
         let _changing = self.changing.lock().await;
-        self.settle().await?;
-        let reports = self.roll_call().await.into_iter();
+        self.finish_joint_change().await?;
+        let reports = self.member_reports().await.into_iter();
         let controls = reports.map(|(id, report)| {
             (format!("control node {id}"), report.ok().map(|report| report.supported_level))
         });

@@ -13,7 +13,7 @@ use super::Transfers;
 use crate::node::Node;
 use crate::storage::Log;
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const CHECK_EVERY: Duration = Duration::from_millis(100);
 /// Commits wait while entries are purged, so each look purges only this many more than were added.
 const PURGE_STEP: u64 = 1024;
 /// And about this much at most, since the entries of a restore have megabytes each.
@@ -27,7 +27,7 @@ pub async fn compact_when_due(
 ) -> Infallible {
     let mut seen = None;
     loop {
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(CHECK_EVERY).await;
         let [applied, stored, purged] = {
             let metrics = node.raft.data_metrics();
             let metrics = metrics.borrow_watched();
@@ -39,7 +39,7 @@ pub async fn compact_when_due(
         if keep_from > purged
             && !transfers.are_under_way()
             // A log that cannot be read stops Raft.
-            && let Ok(keep_from) = log.end_of_first(purged..keep_from, PURGE_STEP_BYTES).await
+            && let Ok(keep_from) = log.end_of_prefix(purged..keep_from, PURGE_STEP_BYTES).await
         {
             _ = node.raft.trigger().purge_log(keep_from - 1).await;
         }

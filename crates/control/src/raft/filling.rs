@@ -103,7 +103,7 @@ impl Filling {
                 let others = voters.iter().filter(|voter| ![own, leader].contains(&voter.id));
                 let others = join_all(others.map(|it| report_of(it.id, it.address.clone()))).await;
                 let reports = others.iter().flatten().chain([&report]);
-                if reports.filter(|it| follows(it, vote)).count() < witnesses(voters.len()) {
+                if reports.filter(|it| follows(it, vote)).count() < voters_to_ask(voters.len()) {
                     return Err("this node's folder was empty, and too few of the other voters \
                                 answer to show that its leader has not been replaced"
                         .into());
@@ -152,6 +152,6 @@ fn follows(report: &Report, leader: Vote) -> bool {
 }
 
 /// How many of the other voters must be asked, so that every quorum has one of them.
-fn witnesses(voters: usize) -> usize {
+fn voters_to_ask(voters: usize) -> usize {
     voters.div_ceil(2)
 }

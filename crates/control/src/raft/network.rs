@@ -22,8 +22,8 @@ use tokio::sync::RwLock;
 use tonic::transport::Channel;
 use tonic::{Request, Response, Status};
 
-use super::transfer::{self, Opening};
-use super::wire::{Addressed, Append, Appended, Ballot, Candidacy, Handover, Install};
+use super::transfer::{self, SnapshotHeader};
+use super::wire::{Addressed, Append, Appended, Handover, Install, RequestVote, VoteReply};
 use super::{Addresses, Lane, Pieces, Snapshot, Types, Vote};
 use crate::format::{self, Progress};
 use crate::members::ASK_WITHIN;
@@ -33,12 +33,12 @@ use crate::replica::Replica;
 const APPEND_WAIT: Duration = Duration::from_secs(10);
 
 /// Or a large entry on a slow link would be sent again for ever.
-const WAIT_A_MIB: Duration = Duration::from_secs(1);
+const WAIT_PER_MIB: Duration = Duration::from_secs(1);
 
 /// How long the log is left uncut after a snapshot, for the receiver to start on the entries.
 const AFTER_TRANSFER: Duration = Duration::from_secs(10);
 
-const COMPLAIN_EVERY: Duration = Duration::from_secs(60);
+const WARN_EVERY: Duration = Duration::from_secs(60);
 
 /// The header in which a leader says where it is. A node with an empty folder may not know.
 pub(super) const LEADER_ADDRESS: &str = "forkyard-leader";
@@ -63,7 +63,7 @@ pub struct Network {
 
 impl Network {
     fn link(&self, to: u64, lane: Lane) -> Link {
-        Link { to, lane, network: self.clone(), complained: Mutex::default() }
+        Link { to, lane, network: self.clone(), last_warned: Mutex::default() }
     }
 }
 
@@ -84,14 +84,14 @@ pub struct Link {
     lane: Lane,
     network: Network,
     /// When it last logged that a snapshot was not delivered.
-    complained: Mutex<Option<Instant>>,
+    last_warned: Mutex<Option<Instant>>,
 }
 
 impl Link {
-    fn complain(&self, error: &io::Error) {
-        let mut complained = self.complained.lock();
-        if complained.is_none_or(|at| at.elapsed() > COMPLAIN_EVERY) {
-            *complained = Some(Instant::now());
+    fn warn_undelivered(&self, error: &io::Error) {
+        let mut last_warned = self.last_warned.lock();
+        if last_warned.is_none_or(|at| at.elapsed() > WARN_EVERY) {
+            *last_warned = Some(Instant::now());
             tracing::warn!(node = self.to, %error, "cannot send the catalog to a control node yet");
         }
     }
@@ -117,7 +117,7 @@ impl Link {
     {
         let exchange = async {
             let (client, request) = (RaftClient::new(self.channel()?), self.envelope(body)?);
-            let wait = wait + WAIT_A_MIB * (request.0.len() >> 20) as u32;
+            let wait = wait + WAIT_PER_MIB * (request.0.len() >> 20) as u32;
             let reply = tokio::time::timeout(wait, send(client, request)).await?;
             let reply = reply.map_err(|status| io::Error::other(chain(&status)))?;
             format::decode("a peer's reply", &reply.into_inner().0)
@@ -130,25 +130,25 @@ impl Link {
         vote: format::Vote,
         progress: Progress,
         pieces: Pieces,
-        patience: Duration,
+        idle_timeout: Duration,
     ) -> io::Result<format::Vote> {
         let channel = self.channel()?;
         let peer = ask(channel.clone(), Detail::Brief, ASK_WITHIN).await;
         let takes_pieces = peer.map_err(io::Error::other)?.supported_level >= 2;
-        let uncut = self.network.transfers.0.clone().read_owned().await;
+        let purge_guard = self.network.transfers.0.clone().read_owned().await;
         let vote = if takes_pieces {
-            let opening = self.envelope(Opening { vote, progress })?;
-            let reply = transfer::send(channel, opening, pieces, patience).await?;
+            let header = self.envelope(SnapshotHeader { vote, progress })?;
+            let reply = transfer::send(channel, header, pieces, idle_timeout).await?;
             format::decode("a peer's reply", &reply.0)?
         } else {
             let whole = tokio::task::spawn_blocking(|| format::encode(&format::gather(pieces)?));
             let install = Install { vote, progress, rows: whole.await??.into() };
             let send = |mut peer: RaftClient<_>, it| async move { peer.snapshot(it).await };
-            self.call(patience, install, send).await.map_err(io::Error::other)?
+            self.call(idle_timeout, install, send).await.map_err(io::Error::other)?
         };
         tokio::spawn(async move {
             tokio::time::sleep(AFTER_TRANSFER).await;
-            drop(uncut);
+            drop(purge_guard);
         });
         Ok(vote)
     }
@@ -162,7 +162,7 @@ impl RaftNetworkV2<Types> for Link {
         mut request: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
-        let append = Append::of_first(&mut request).map_err(|error| Unreachable::new(&error))?;
+        let append = Append::take_prefix(&mut request).map_err(|error| Unreachable::new(&error))?;
         let address = self.network.addresses.of(request.vote.leader_id.node_id);
         let send = |mut peer: RaftClient<_>, message| async move {
             let mut message = Request::new(message);
@@ -172,7 +172,7 @@ impl RaftNetworkV2<Types> for Link {
             peer.append(message).await
         };
         let appended = self.call::<Appended, _>(APPEND_WAIT, append, send).await?;
-        Ok(appended.answering(&request).map_err(|error| Unreachable::new(&error))?)
+        Ok(appended.into_result(&request).map_err(|error| Unreachable::new(&error))?)
     }
 
     async fn vote(
@@ -181,7 +181,10 @@ impl RaftNetworkV2<Types> for Link {
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
         let send = |mut peer: RaftClient<_>, message| async move { peer.vote(message).await };
-        Ok(self.call::<Ballot, _>(option.hard_ttl(), Candidacy::from(request), send).await?.into())
+        Ok(self
+            .call::<VoteReply, _>(option.hard_ttl(), RequestVote::from(request), send)
+            .await?
+            .into())
     }
 
     async fn pre_vote(
@@ -190,7 +193,10 @@ impl RaftNetworkV2<Types> for Link {
         option: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
         let send = |mut peer: RaftClient<_>, message| async move { peer.pre_vote(message).await };
-        Ok(self.call::<Ballot, _>(option.hard_ttl(), Candidacy::from(request), send).await?.into())
+        Ok(self
+            .call::<VoteReply, _>(option.hard_ttl(), RequestVote::from(request), send)
+            .await?
+            .into())
     }
 
     /// If the successor declines, an ordinary election follows.
@@ -214,7 +220,7 @@ impl RaftNetworkV2<Types> for Link {
         tokio::select! {
             vote = sending => {
                 let vote = vote.map_err(|error| {
-                    self.complain(&error);
+                    self.warn_undelivered(&error);
                     Unreachable::new(&error)
                 });
                 Ok(SnapshotResponse::new(vote?.into()))

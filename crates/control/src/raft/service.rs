@@ -16,8 +16,8 @@ use tokio::sync::mpsc;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::network::LEADER_ADDRESS;
-use super::transfer::{self, Opening};
-use super::wire::{Addressed, Append, Appended, Ballot, Candidacy, Handover, Install};
+use super::transfer::{self, SnapshotHeader};
+use super::wire::{Addressed, Append, Appended, Handover, Install, RequestVote, VoteReply};
 use super::{Filling, Snapshot, Types, Vote};
 use crate::node::Node;
 use crate::{Error, format};
@@ -48,13 +48,13 @@ impl Service {
         Err(Status::failed_precondition(format!("this address is {mistake}; correct `peers`")))
     }
 
-    fn candidacy(&self, message: &Envelope) -> Result<VoteRequest<Types>, Status> {
-        let candidacy = self.open::<Candidacy>(message)?;
+    fn vote_request(&self, message: &Envelope) -> Result<VoteRequest<Types>, Status> {
+        let vote_request = self.open::<RequestVote>(message)?;
         if self.filling.is_under_way() {
             return Err(Status::unavailable("this node does not vote until it has caught up"));
         }
         let own_vote = self.node.raft.server_metrics().borrow_watched().vote;
-        Ok(candidacy.put_to(own_vote))
+        Ok(vote_request.into_request(own_vote))
     }
 
     async fn check_leader(&self, vote: Vote, address: Option<&str>) -> Result<(), Status> {
@@ -64,7 +64,7 @@ impl Service {
 
     async fn install(
         &self,
-        Opening { vote, progress }: Opening,
+        SnapshotHeader { vote, progress }: SnapshotHeader,
         pieces: impl Iterator<Item = io::Result<Vec<Row>>> + Send + 'static,
     ) -> Reply {
         // Raft would drop the log that the snapshot replaces before it finds that it is unreadable.
@@ -103,13 +103,13 @@ impl raft_server::Raft for Service {
     }
 
     async fn vote(&self, request: Request<Envelope>) -> Reply {
-        let request = self.candidacy(request.get_ref())?;
-        reply(self.node.raft.vote(request).await.map(Ballot::from))
+        let request = self.vote_request(request.get_ref())?;
+        reply(self.node.raft.vote(request).await.map(VoteReply::from))
     }
 
     async fn pre_vote(&self, request: Request<Envelope>) -> Reply {
-        let request = self.candidacy(request.get_ref())?;
-        reply(self.node.raft.pre_vote(request).await.map(Ballot::from))
+        let request = self.vote_request(request.get_ref())?;
+        reply(self.node.raft.pre_vote(request).await.map(VoteReply::from))
     }
 
     async fn hand_over(&self, request: Request<Envelope>) -> Reply {
@@ -125,15 +125,16 @@ impl raft_server::Raft for Service {
         let Install { vote, progress, rows } = self.open(&request.into_inner())?;
         self.check_leader(vote.into(), None).await?;
         let rows = once_with(move || format::decode("Raft's snapshot", &rows));
-        self.install(Opening { vote, progress }, rows).await
+        self.install(SnapshotHeader { vote, progress }, rows).await
     }
 
     async fn snapshot_stream(&self, request: Request<Streaming<Envelope>>) -> Reply {
         let mut messages = request.into_inner();
         let first = messages.message().await?;
-        let opening: Opening = self.open(&first.ok_or_else(|| Status::aborted("it is empty"))?)?;
-        self.check_leader(opening.vote.into(), None).await?;
+        let header: SnapshotHeader =
+            self.open(&first.ok_or_else(|| Status::aborted("it is empty"))?)?;
+        self.check_leader(header.vote.into(), None).await?;
         let frames = transfer::receive(&mut messages).await?;
-        self.install(opening, frames.into_iter().map(|frame| format::decompress(&frame))).await
+        self.install(header, frames.into_iter().map(|frame| format::decompress(&frame))).await
     }
 }

@@ -22,7 +22,7 @@ use crate::format::{self, Progress, Vote};
 
 /// The first message. The stream is answered with the receiver's vote.
 #[derive(Serialize, Deserialize)]
-pub struct Opening {
+pub struct SnapshotHeader {
     pub vote: Vote,
     pub progress: Progress,
 }
@@ -35,12 +35,12 @@ pub enum Part {
     End,
 }
 
-/// Gives up if the receiver neither takes a piece nor answers for the time `patience`.
+/// Gives up if the receiver neither takes a piece nor answers for the time `idle_timeout`.
 pub async fn send(
     channel: Channel,
-    opening: Envelope,
+    header: Envelope,
     pieces: Pieces,
-    patience: Duration,
+    idle_timeout: Duration,
 ) -> io::Result<Envelope> {
     let (queue, mut queued) = mpsc::channel(1);
     let sent = Arc::new(AtomicU64::new(0));
@@ -50,7 +50,7 @@ pub async fn send(
             counted.fetch_add(1, Ordering::Relaxed);
             queue.blocking_send(message).map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe))
         };
-        push(opening)?;
+        push(header)?;
         for rows in pieces {
             // A file of version 1 is read as one piece.
             for piece in format::pieces(rows?) {
@@ -64,7 +64,7 @@ pub async fn send(
     let mut call = std::pin::pin!(call);
     let reply = loop {
         let before = sent.load(Ordering::Relaxed);
-        match tokio::time::timeout(patience, &mut call).await {
+        match tokio::time::timeout(idle_timeout, &mut call).await {
             Err(_) if sent.load(Ordering::Relaxed) > before => {}
             outcome => break outcome?,
         }

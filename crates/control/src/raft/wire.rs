@@ -38,7 +38,7 @@ pub struct Append {
 
 impl Append {
     /// Of as many entries as one message should hold. It drops the others from `request`.
-    pub fn of_first(request: &mut AppendEntriesRequest<Types>) -> io::Result<Self> {
+    pub fn take_prefix(request: &mut AppendEntriesRequest<Types>) -> io::Result<Self> {
         let (mut entries, mut bytes) = (Vec::new(), 0);
         while let Some(entry) = request.entries.get(entries.len()).filter(|_| bytes < APPEND_BYTES)
         {
@@ -88,7 +88,7 @@ impl From<AppendResult<Types>> for Appended {
 }
 
 impl Appended {
-    pub fn answering(
+    pub fn into_result(
         self,
         request: &AppendEntriesRequest<Types>,
     ) -> io::Result<AppendResult<Types>> {
@@ -109,7 +109,7 @@ impl Appended {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Candidacy {
+pub struct RequestVote {
     vote: Vote,
     last: Option<Position>,
     /// The leader asked it to stand, so voters need not wait out that leader's lease.
@@ -117,7 +117,7 @@ pub struct Candidacy {
     invited: bool,
 }
 
-impl From<VoteRequest<Types>> for Candidacy {
+impl From<VoteRequest<Types>> for RequestVote {
     fn from(request: VoteRequest<Types>) -> Self {
         let last = request.last_log_id.map(Into::into);
         Self {
@@ -128,10 +128,10 @@ impl From<VoteRequest<Types>> for Candidacy {
     }
 }
 
-impl Candidacy {
+impl RequestVote {
     /// As a request to a node that has the vote `own`. A successor stands in the term after that of
     /// the leader who asked it to, so an invitation counts only with the voters of that term.
-    pub fn put_to(self, own: super::Vote) -> VoteRequest<Types> {
+    pub fn into_request(self, own: super::Vote) -> VoteRequest<Types> {
         let is_invited = self.invited && self.vote.term.checked_sub(1) == Some(own.leader_id.term);
         let request = VoteRequest::new(self.vote.into(), self.last.map(Into::into));
         VoteRequest { leadership_transfer_from: is_invited.then_some(own), ..request }
@@ -139,22 +139,22 @@ impl Candidacy {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Ballot {
+pub struct VoteReply {
     vote: Vote,
     last: Option<Position>,
     granted: bool,
 }
 
-impl From<VoteResponse<Types>> for Ballot {
+impl From<VoteResponse<Types>> for VoteReply {
     fn from(response: VoteResponse<Types>) -> Self {
         let last = response.last_log_id.map(Into::into);
         Self { vote: response.vote.into(), last, granted: response.vote_granted }
     }
 }
 
-impl From<Ballot> for VoteResponse<Types> {
-    fn from(ballot: Ballot) -> Self {
-        Self::new(super::Vote::from(ballot.vote), ballot.last.map(Into::into), ballot.granted)
+impl From<VoteReply> for VoteResponse<Types> {
+    fn from(reply: VoteReply) -> Self {
+        Self::new(super::Vote::from(reply.vote), reply.last.map(Into::into), reply.granted)
     }
 }
 

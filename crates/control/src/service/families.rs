@@ -9,7 +9,7 @@ impl Node {
     pub(super) async fn family(&self, request: GetFamily) -> Answer<FamilyAndWorkers> {
         self.read(|catalog| {
             let family = catalog.family(&request.team, request.root.as_ref())?;
-            let snapshots = family.snapshots.iter().map(|weighed| &weighed.snapshot);
+            let snapshots = family.snapshots.iter().map(|sized| &sized.snapshot);
             let origins = snapshots.filter(|snapshot| snapshot.pending.is_some());
             let workers = origins.filter_map(|snapshot| catalog.worker(&snapshot.origin));
             let workers = workers.map(|w| (w.offer.name.clone(), w.offer.addresses.clone()));

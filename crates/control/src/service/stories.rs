@@ -21,7 +21,7 @@ impl Node {
             let is_unknown = matches!(catalog.sandbox(&id), Err(Rejection::UnknownSandbox(_)));
             let is_known = team.as_ref().map_or(!is_unknown, is_theirs);
             let living = catalog.sandbox(&id).ok().filter(|_| is_known);
-            let mut lines = self.replica.chronicle.recent_story(&id, now());
+            let mut lines = self.replica.stories.recent_story(&id, now());
             lines.retain(|line| asker.is_none() || line.owner == asker);
 
             let running = living.filter(|it| !it.is_paused()).map(|it| &it.worker);
@@ -50,7 +50,8 @@ impl Node {
         Follow { team, after }: Follow,
     ) -> Answer<Option<StoryUpdate>> {
         let asker = self.read(|catalog| owner(catalog, team.as_ref())).await?;
-        let (mut recent, mut tenure) = (self.replica.chronicle.watch(), self.tenure.subscribe());
+        let (mut recent, mut leadership) =
+            (self.replica.stories.watch(), self.leadership.subscribe());
         let Some(mut after) = after else {
             return Ok(Some(StoryUpdate { reached: recent.borrow().last(), ..Default::default() }));
         };
@@ -63,7 +64,7 @@ impl Node {
             after = found.reached;
             tokio::select! {
                 _ = timeout_at(deadline, recent.changed()) => {}
-                _ = tenure.changed() => return Err(self.not_leader()),
+                _ = leadership.changed() => return Err(self.not_leader()),
             }
         }
     }

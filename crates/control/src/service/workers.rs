@@ -16,7 +16,7 @@ impl Node {
     }
 
     /// The cluster id never changes, so this needs no read-index check.
-    fn admit(&self, theirs: ClusterId) -> Answer<()> {
+    fn check_cluster(&self, theirs: ClusterId) -> Answer<()> {
         match self.cluster()? {
             ours if ours == theirs => Ok(()),
             ours => Err(Refusal::OtherCluster { ours, theirs }),
@@ -29,31 +29,31 @@ impl Node {
 
     pub(super) async fn enlist(&self, request: Enlist) -> Answer<ClusterId> {
         let Enlist { register: Register { mut offer, cluster }, replaces } = request;
-        self.admit(cluster)?;
+        self.check_cluster(cluster)?;
         // An older control node would store the offer without them. The worker offers them again.
         if self.read(|catalog| Ok(catalog.level())).await? < forkyard_catalog::HARDWARE_LEVEL {
             offer.abilities = None;
         }
         let (worker, incarnation) = (offer.name.clone(), offer.incarnation);
         // Before the commit, or a verdict could find the worker in the catalog with no lease.
-        let tenure = self.leading()?;
-        tenure.renew(worker.clone(), incarnation, None);
-        let sent = tenure.sent_to(&worker);
+        let leadership = self.leading()?;
+        leadership.renew(worker.clone(), incarnation, None);
+        let sent = leadership.sent_to(&worker);
         self.commit(Command::Register { offer, replaces, sent, now: now() }).await?;
         tracing::info!(%worker, %incarnation, "registered");
         Ok(cluster)
     }
 
     pub(super) async fn renew(&self, request: Renew) -> Answer<Lease> {
-        self.admit(request.caller.cluster)?;
+        self.check_cluster(request.caller.cluster)?;
         // Should the tenure end meanwhile, the next begins after the worker asked.
-        let tenure = self.leading()?;
-        self.read(|catalog| tenure.grant(catalog, request)).await
+        let leadership = self.leading()?;
+        self.read(|catalog| leadership.grant(catalog, request)).await
     }
 
     pub(super) async fn release_holds(&self, request: ReleaseHolds) -> Answer<LayerIds> {
         let ReleaseHolds { caller, applied, in_use, mut cached } = request;
-        self.admit(caller.cluster)?;
+        self.check_cluster(caller.cluster)?;
         let Caller { worker, incarnation, .. } = caller;
         self.decide(|plan| plan.catalog.release(&worker, incarnation, applied, &in_use)).await?;
         let catalog = self.replica.catalog();
@@ -66,7 +66,7 @@ impl Node {
         HoldSnapshot { caller, snapshot }: HoldSnapshot,
     ) -> Answer<()> {
         let Caller { cluster, worker, incarnation } = caller;
-        self.admit(cluster)?;
+        self.check_cluster(cluster)?;
         self.commit(Command::HoldSnapshot { worker, incarnation, snapshot }).await
     }
 
@@ -75,7 +75,7 @@ impl Node {
         Poll { caller, after, tag }: Poll,
     ) -> Answer<Option<AssignmentUpdate>> {
         let Some(assignment) = self.next_assignment(&caller, after).await? else { return Ok(None) };
-        Ok(Some(self.leading()?.tell(caller.worker, tag, assignment)))
+        Ok(Some(self.leading()?.record_sent(caller.worker, tag, assignment)))
     }
 
     /// An assignment is committed and newer than the worker's own, so it goes out with no
@@ -85,9 +85,9 @@ impl Node {
         caller: &Caller,
         after: Revision,
     ) -> Answer<Option<Assignment>> {
-        let mut tenure = self.tenure.subscribe();
-        self.admit(caller.cluster)?;
-        let news = |catalog: &Catalog| {
+        let mut leadership = self.leadership.subscribe();
+        self.check_cluster(caller.cluster)?;
+        let newer_assignment = |catalog: &Catalog| {
             let worker = catalog.incarnate(&caller.worker, caller.incarnation)?;
             let assignment = || catalog.assignment(&caller.worker, caller.incarnation);
             (worker.revision > after).then(assignment).transpose()
@@ -98,12 +98,12 @@ impl Node {
         }
         // Only a registered name gets a signal, which bounds their number.
         if is_current(&self.replica.catalog(), caller).is_err() {
-            return self.read(news).await;
+            return self.read(newer_assignment).await;
         }
         let mut worker = self.replica.watch_worker(&caller.worker);
         let give_up = Instant::now() + POLL_WAIT;
         loop {
-            let found = news(&self.replica.catalog());
+            let found = newer_assignment(&self.replica.catalog());
             match found {
                 Ok(Some(assignment)) => return Ok(Some(assignment)),
                 Ok(None) => {}
@@ -111,17 +111,17 @@ impl Node {
             }
             tokio::select! {
                 _ = worker.changed() => {}
-                _ = tenure.changed() => return Err(self.not_leader()),
+                _ = leadership.changed() => return Err(self.not_leader()),
                 () = sleep_until(give_up) => break,
             }
         }
-        self.read(news).await
+        self.read(newer_assignment).await
     }
 
     pub(super) async fn add_template(&self, request: AddTemplate) -> Answer<()> {
         let AddTemplate { caller, name, snapshot, shape, layers, edition } = request;
         let Caller { cluster, worker, incarnation } = caller;
-        self.admit(cluster)?;
+        self.check_cluster(cluster)?;
         self.commit(Command::AddTemplate {
             name,
             worker,
@@ -136,7 +136,7 @@ impl Node {
 
     pub(super) async fn publish(&self, request: Publish) -> Answer<()> {
         let Publish { caller, snapshot, layers } = request;
-        self.admit(caller.cluster)?;
+        self.check_cluster(caller.cluster)?;
         self.commit(Command::Publish {
             snapshot,
             incarnation: caller.incarnation,
@@ -148,7 +148,7 @@ impl Node {
 
     pub(super) async fn abandon(&self, request: Abandon) -> Answer<()> {
         let Abandon { caller, snapshot, reason } = request;
-        self.admit(caller.cluster)?;
+        self.check_cluster(caller.cluster)?;
         let reason = reason.chars().take(MAX_REASON_CHARS).collect();
         self.commit(Command::Abandon {
             snapshot,

@@ -64,9 +64,9 @@ impl Journal {
         if !path.try_exists()? {
             let draft = path.with_extension("new");
             File::create(&draft)?;
-            let database = Database::create(&draft).map_err(described)?;
+            let database = Database::create(&draft).map_err(io_error)?;
             let owner = Write::Set(Slot::Owner, format::encode(owner)?);
-            transact(&database, [owner]).map_err(described)?;
+            transact(&database, [owner]).map_err(io_error)?;
             drop(database);
             fs::rename(&draft, path)?;
             folder.sync_all()?;
@@ -81,11 +81,11 @@ impl Journal {
     }
 
     pub fn write(&self, writes: impl IntoIterator<Item = Write>) -> io::Result<()> {
-        transact(&self.database, writes).map_err(described)
+        transact(&self.database, writes).map_err(io_error)
     }
 
     pub fn get<T: DeserializeOwned>(&self, slot: Slot) -> io::Result<Option<T>> {
-        let bytes = self.slot(slot).map_err(described)?;
+        let bytes = self.slot(slot).map_err(io_error)?;
         bytes
             .map(|bytes| format::decode(&format!("the record `{}`", slot.key()), &bytes))
             .transpose()
@@ -98,20 +98,20 @@ impl Journal {
     }
 
     pub fn visit(&self, range: Range<u64>, mut visit: impl FnMut(Entry)) -> io::Result<()> {
-        let transaction = self.database.begin_read().map_err(described)?;
-        let log = transaction.open_table(LOG).map_err(described)?;
-        for pair in log.range(range).map_err(described)? {
-            visit(format::decode_entry(pair.map_err(described)?.1.value())?);
+        let transaction = self.database.begin_read().map_err(io_error)?;
+        let log = transaction.open_table(LOG).map_err(io_error)?;
+        for pair in log.range(range).map_err(io_error)? {
+            visit(format::decode_entry(pair.map_err(io_error)?.1.value())?);
         }
         Ok(())
     }
 
     /// Where the first entries of `range` end that come to `bytes`, or else where it ends.
-    pub fn end_of_first(&self, range: Range<u64>, mut bytes: usize) -> io::Result<u64> {
-        let transaction = self.database.begin_read().map_err(described)?;
-        let log = transaction.open_table(LOG).map_err(described)?;
-        for pair in log.range(range.clone()).map_err(described)? {
-            let (index, entry) = pair.map_err(described)?;
+    pub fn end_of_prefix(&self, range: Range<u64>, mut bytes: usize) -> io::Result<u64> {
+        let transaction = self.database.begin_read().map_err(io_error)?;
+        let log = transaction.open_table(LOG).map_err(io_error)?;
+        for pair in log.range(range.clone()).map_err(io_error)? {
+            let (index, entry) = pair.map_err(io_error)?;
             bytes = bytes.saturating_sub(entry.value().len());
             if bytes == 0 {
                 return Ok(index.value() + 1);
@@ -151,6 +151,6 @@ fn transact(
     Ok(transaction.commit()?)
 }
 
-fn described(error: impl Into<redb::Error>) -> io::Error {
+fn io_error(error: impl Into<redb::Error>) -> io::Error {
     io::Error::other(format!("raft.redb: {}", error.into()))
 }

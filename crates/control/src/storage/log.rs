@@ -23,12 +23,12 @@ use crate::raft::{Entry, LogId, Types, Vote};
 pub struct Log {
     journal: Arc<Journal>,
     writer: Arc<Writer>,
-    held: Arc<Mutex<Held>>,
+    cache: Arc<Mutex<Cache>>,
     recent_entries: usize,
 }
 
 /// What the journal holds, or will once the writer has caught up.
-struct Held {
+struct Cache {
     tail: BTreeMap<u64, Entry>,
     vote: Option<Vote>,
     committed: Option<LogId>,
@@ -43,27 +43,27 @@ impl Log {
         writer: Arc<Writer>,
         recent_entries: usize,
     ) -> io::Result<Self> {
-        let mut held = Held {
+        let mut cache = Cache {
             tail: BTreeMap::new(),
             vote: journal.get::<format::Vote>(Slot::Vote)?.map(Into::into),
             committed: journal.get::<Option<Position>>(Slot::Committed)?.flatten().map(Into::into),
             purged: journal.get::<Position>(Slot::Purged)?.map(Into::into),
             last: None,
         };
-        journal.visit(0..u64::MAX, |entry| held.last = Some(entry.log_id))?;
-        Ok(Self { journal, writer, held: Arc::new(Mutex::new(held)), recent_entries })
+        journal.visit(0..u64::MAX, |entry| cache.last = Some(entry.log_id))?;
+        Ok(Self { journal, writer, cache: Arc::new(Mutex::new(cache)), recent_entries })
     }
 
     /// Whether it has never held an entry, or has not caught up since then.
     pub fn is_filling(&self) -> io::Result<bool> {
-        let held = self.held.lock();
-        Ok(held.last.or(held.purged).is_none() || self.journal.get(Slot::Filling)? == Some(true))
+        let cache = self.cache.lock();
+        Ok(cache.last.or(cache.purged).is_none() || self.journal.get(Slot::Filling)? == Some(true))
     }
 
-    /// As [`Journal::end_of_first`].
-    pub async fn end_of_first(&self, range: Range<u64>, bytes: usize) -> io::Result<u64> {
+    /// As [`Journal::end_of_prefix`].
+    pub async fn end_of_prefix(&self, range: Range<u64>, bytes: usize) -> io::Result<u64> {
         let journal = self.journal.clone();
-        blocking(move || journal.end_of_first(range, bytes)).await
+        blocking(move || journal.end_of_prefix(range, bytes)).await
     }
 
     pub async fn set_filling(&self, is_filling: bool) -> io::Result<()> {
@@ -87,7 +87,7 @@ impl RaftLogReader<Types> for Log {
             Bound::Unbounded => u64::MAX,
         };
         let recent: Vec<_> =
-            self.held.lock().tail.range(start..end.max(start)).map(|(_, e)| e.clone()).collect();
+            self.cache.lock().tail.range(start..end.max(start)).map(|(_, e)| e.clone()).collect();
         let older = start..recent.first().map_or(end, |entry| entry.log_id.index);
         if older.is_empty() {
             return Ok(recent);
@@ -99,7 +99,7 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
-        Ok(self.held.lock().vote)
+        Ok(self.cache.lock().vote)
     }
 }
 
@@ -107,8 +107,8 @@ impl RaftLogStorage<Types> for Log {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
-        let held = self.held.lock();
-        Ok(LogState { last_purged_log_id: held.purged, last_log_id: held.last.or(held.purged) })
+        let cache = self.cache.lock();
+        Ok(LogState { last_purged_log_id: cache.purged, last_log_id: cache.last.or(cache.purged) })
     }
 
     async fn get_log_reader(&mut self) -> Self {
@@ -118,21 +118,21 @@ impl RaftLogStorage<Types> for Log {
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
         let bytes = format::encode(&format::Vote::from(*vote))?;
         self.writer.sync(Write::Set(Slot::Vote, bytes)).await?;
-        self.held.lock().vote = Some(*vote);
+        self.cache.lock().vote = Some(*vote);
         Ok(())
     }
 
     /// A sync here would double the cost of a commit. After a crash the next leader says how far
     /// the log is committed.
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
-        self.held.lock().committed = committed;
+        self.cache.lock().committed = committed;
         let bytes = format::encode(&committed.map(Position::from))?;
         self.writer.defer(Write::Set(Slot::Committed, bytes));
         Ok(())
     }
 
     async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
-        Ok(self.held.lock().committed)
+        Ok(self.cache.lock().committed)
     }
 
     async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
@@ -143,18 +143,18 @@ impl RaftLogStorage<Types> for Log {
         let mut encoded = Vec::new();
         for entry in entries {
             encoded.push((entry.log_id.index, format::encode_entry(&entry)?));
-            let mut held = self.held.lock();
-            if entry.log_id.index >= held.last.index().unwrap_or(0) {
-                held.last = Some(entry.log_id);
+            let mut cache = self.cache.lock();
+            if entry.log_id.index >= cache.last.index().unwrap_or(0) {
+                cache.last = Some(entry.log_id);
             }
-            held.tail.insert(entry.log_id.index, entry);
+            cache.tail.insert(entry.log_id.index, entry);
         }
         let synced = encoded.last().map_or(0, |(index, _)| index + 1);
         let keep_from = synced.saturating_sub(self.recent_entries as u64);
-        let held = self.held.clone();
+        let cache = self.cache.clone();
         self.writer.submit(Write::Append(encoded), move |result| {
             if result.is_ok() {
-                let tail = &mut held.lock().tail;
+                let tail = &mut cache.lock().tail;
                 *tail = tail.split_off(&keep_from);
             }
             flushed.io_completed(result);
@@ -164,20 +164,20 @@ impl RaftLogStorage<Types> for Log {
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let from = last.next_index();
         self.writer.sync(Write::Truncate(from)).await?;
-        let mut held = self.held.lock();
-        held.tail.split_off(&from);
-        if held.last.next_index() > from {
-            held.last = last.filter(|_| from > held.purged.next_index());
+        let mut cache = self.cache.lock();
+        cache.tail.split_off(&from);
+        if cache.last.next_index() > from {
+            cache.last = last.filter(|_| from > cache.purged.next_index());
         }
         Ok(())
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         self.writer.sync(Write::Purge(last.into())).await?;
-        let mut held = self.held.lock();
-        held.tail = held.tail.split_off(&(last.index + 1));
-        held.purged = Some(last);
-        held.last = held.last.filter(|entry| entry.index > last.index);
+        let mut cache = self.cache.lock();
+        cache.tail = cache.tail.split_off(&(last.index + 1));
+        cache.purged = Some(last);
+        cache.last = cache.last.filter(|entry| entry.index > last.index);
         Ok(())
     }
 }

@@ -86,7 +86,7 @@ impl Mirror {
         Ok((head.progress, rows.into_iter().collect()))
     }
 
-    pub fn start_afresh(path: &Path) -> io::Result<Self> {
+    pub fn recreate(path: &Path) -> io::Result<Self> {
         if path.try_exists()? {
             fs::remove_dir_all(path)?;
         }

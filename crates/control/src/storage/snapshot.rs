@@ -67,8 +67,11 @@ impl SnapshotFile {
 
     /// Has no effect unless it is newer: building can finish after an install has overtaken it.
     pub fn store(&self, progress: Progress, rows: &[Row]) -> io::Result<()> {
-        let mut held = self.progress.lock();
-        if held.as_ref().is_some_and(|held| held.applied >= progress.applied) {
+        let mut stored_progress = self.progress.lock();
+        if stored_progress
+            .as_ref()
+            .is_some_and(|stored_progress| stored_progress.applied >= progress.applied)
+        {
             return Ok(());
         }
         let path = self.path.with_added_extension("new");
@@ -88,7 +91,7 @@ impl SnapshotFile {
         draft.append(checksum.as_bytes())?;
         fs::rename(&path, &self.path)?;
         self.folder.sync_all()?;
-        *held = Some(progress);
+        *stored_progress = Some(progress);
         Ok(())
     }
 }

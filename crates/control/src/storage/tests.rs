@@ -19,8 +19,8 @@ struct Folders {
     recent_entries: usize,
 }
 
-impl StoreBuilder<Types, Log, Machine, TempDir> for Folders {
-    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+impl StoreBuilder<Types, Log, StateMachine, TempDir> for Folders {
+    async fn build(&self) -> Result<(TempDir, Log, StateMachine), StorageError<Types>> {
         let dir = TempDir::new().unwrap();
         let (log, machine) =
             open_folder(dir.path(), &owner(), Arc::default(), self.recent_entries).unwrap();
@@ -151,7 +151,7 @@ fn a_format_level_above_this_builds_stops_the_start_from_the_log_or_from_sled() 
     assert!(refusal(&dir).contains(&format!("a log entry has the region at format level {level}")));
 
     let dir = TempDir::new().unwrap();
-    let mut mirror = Mirror::start_afresh(&dir.path().join("catalog.sled")).unwrap();
+    let mut mirror = Mirror::recreate(&dir.path().join("catalog.sled")).unwrap();
     mirror.replace(vec![Row::Level(level)], Progress::default()).unwrap();
     drop(mirror);
     assert!(refusal(&dir).contains("catalog.sled has the region at format level"));
@@ -205,7 +205,7 @@ fn the_mirror_loads_what_it_followed() {
     let dir = TempDir::new().unwrap();
     let path = dir.path().join("catalog.sled");
     let row = |byte| Row::Cluster(ClusterId([byte; 16]));
-    let mut mirror = Mirror::start_afresh(&path).unwrap();
+    let mut mirror = Mirror::recreate(&path).unwrap();
     mirror.replace(vec![row(1)], progress(1)).unwrap();
     mirror.replace(vec![], progress(2)).unwrap();
     mirror.follow(vec![Change::Put(row(2))], progress(3)).unwrap();
@@ -236,7 +236,7 @@ fn a_version_1_mirror_loads_unless_a_row_was_altered_or_lost() {
 #[test]
 fn a_mirror_that_is_ahead_of_the_log_is_not_believed() {
     let dir = TempDir::new().unwrap();
-    let mut mirror = Mirror::start_afresh(&dir.path().join("catalog.sled")).unwrap();
+    let mut mirror = Mirror::recreate(&dir.path().join("catalog.sled")).unwrap();
     mirror.replace(vec![Row::Cluster(ClusterId([1; 16]))], progress(4)).unwrap();
     drop(mirror);
     let replica = Arc::<Replica>::default();
@@ -254,7 +254,7 @@ fn a_mirror_is_believed_at_the_snapshot_or_at_an_entry_of_the_log() {
     journal.write([append]).unwrap();
     let snapshot = snapshot_file(&dir).unwrap();
     snapshot.store(progress(5), &[]).unwrap();
-    let believed = |progress| machine::on_the_log(&progress, &journal, &snapshot).unwrap();
+    let believed = |progress| state_machine::matches_log(&progress, &journal, &snapshot).unwrap();
     assert_eq!([4, 5, 6, 7].map(|index| believed(progress(index))), [false, true, true, false]);
     assert!(!believed(Progress { applied: Some(Position { term: 2, ..at }), ..progress(6) }));
 }
@@ -264,6 +264,6 @@ fn a_step_of_a_purge_ends_with_the_entry_that_fills_it() {
     let dir = TempDir::new().unwrap();
     let journal = journal(&dir);
     journal.write([Write::Append((0..8).map(|index| (index, vec![0; 100])).collect())]).unwrap();
-    let ends = [1, 250, 300, 9000].map(|bytes| journal.end_of_first(2..7, bytes).unwrap());
+    let ends = [1, 250, 300, 9000].map(|bytes| journal.end_of_prefix(2..7, bytes).unwrap());
     assert_eq!(ends, [3, 5, 5, 7]);
 }

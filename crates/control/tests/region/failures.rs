@@ -59,7 +59,7 @@ async fn a_node_behind_the_compacted_log_is_caught_up_by_snapshot() {
     nodes.worker("w", 100).await;
     let mut sandboxes = nodes.create(1).await;
     let laggard = (nodes.leader().await + 1) % 3;
-    nodes.holds(laggard, &sandboxes).await;
+    nodes.wait_until_it_has(laggard, &sandboxes).await;
     nodes.stop(laggard);
     sandboxes.extend(nodes.create(45).await);
 
@@ -79,13 +79,13 @@ async fn a_node_behind_the_compacted_log_is_caught_up_by_snapshot() {
     })
     .await;
     nodes.resume_all();
-    nodes.holds(laggard, &sandboxes).await;
+    nodes.wait_until_it_has(laggard, &sandboxes).await;
 
     // The snapshot that it was sent is all that it needs to rebuild its catalog.
     nodes.stop_all();
     fs::remove_dir_all(nodes.configs[laggard].dir.join("catalog.sled")).unwrap();
     nodes.resume(laggard);
-    nodes.holds(laggard, &sandboxes[..2]).await;
+    nodes.wait_until_it_has(laggard, &sandboxes[..2]).await;
 }
 
 #[tokio::test]
@@ -94,11 +94,11 @@ async fn a_follower_whose_folder_was_emptied_is_refilled() {
     nodes.worker("w", 100).await;
     let sandboxes = nodes.create(15).await;
     let follower = (nodes.leader().await + 1) % 3;
-    nodes.holds(follower, &sandboxes).await;
+    nodes.wait_until_it_has(follower, &sandboxes).await;
     nodes.stop(follower);
     fs::remove_dir_all(&nodes.configs[follower].dir).unwrap();
     nodes.resume(follower);
-    nodes.holds(follower, &sandboxes).await;
+    nodes.wait_until_it_has(follower, &sandboxes).await;
 }
 
 #[tokio::test]
@@ -113,19 +113,19 @@ async fn a_sled_folder_that_is_missing_damaged_or_old_is_rebuilt() {
         bytes[from..].iter_mut().take(200).for_each(|byte| *byte ^= 0x5a);
         fs::write(sled.join(file), bytes).unwrap();
     };
-    let harms: [&dyn Fn(); 5] = [
+    let damages: [&dyn Fn(); 5] = [
         &|| fs::rename(&sled, &old).unwrap(),
         &|| overwrite("db", |_| 0),
         &|| overwrite("db", |used| used / 2),
         &|| overwrite("conf", |_| 0),
         &|| fs::remove_dir_all(&sled).and_then(|()| fs::rename(&old, &sled)).unwrap(),
     ];
-    for (round, harm) in (1..).zip(harms) {
+    for (round, damage) in (1..).zip(damages) {
         nodes.create(13).await;
         let before = nodes.list().await;
         assert_eq!(before.len(), round * 13);
         nodes.stop(0);
-        harm();
+        damage();
         nodes.resume(0);
         assert_eq!(nodes.list().await, before);
     }
@@ -134,7 +134,7 @@ async fn a_sled_folder_that_is_missing_damaged_or_old_is_rebuilt() {
 #[tokio::test]
 async fn without_a_quorum_a_leader_only_locates_and_no_worker_is_blamed() {
     let mut nodes = Nodes::start(3, 1000);
-    let caller = nodes.mute_worker("w", 10).await;
+    let caller = nodes.worker_without_renewals("w", 10).await;
     let known = nodes.client.create(create()).await.unwrap();
     let leader = nodes.leader().await;
     let followers = [(leader + 1) % 3, (leader + 2) % 3];
@@ -155,7 +155,7 @@ async fn without_a_quorum_a_leader_only_locates_and_no_worker_is_blamed() {
     for refusal in <[_; 5]>::from(refusals) {
         assert_eq!(refusal, Some(Refusal::NotLeader { leader: None }));
     }
-    nodes.holds(leader, std::slice::from_ref(&known.sandbox)).await;
+    nodes.wait_until_it_has(leader, std::slice::from_ref(&known.sandbox)).await;
 
     tokio::time::sleep(LEASE).await;
     followers.into_iter().for_each(|node| nodes.resume(node));

@@ -78,11 +78,11 @@ impl Nodes {
     }
 
     /// Starts a node that waits to be added, and knows no other.
-    pub fn joiner(&mut self) -> usize {
-        self.joiner_with_id(self.configs.len() as u64 + 1)
+    pub fn joining_node(&mut self) -> usize {
+        self.joining_node_with_id(self.configs.len() as u64 + 1)
     }
 
-    pub fn joiner_with_id(&mut self, id: u64) -> usize {
+    pub fn joining_node_with_id(&mut self, id: u64) -> usize {
         let (node, first) = (self.configs.len(), self.configs[0].clone());
         let listen = (first.listen.ip(), first.listen.port() + node as u16).into();
         let dir = first.dir.with_file_name((node + 1).to_string());
@@ -168,7 +168,7 @@ impl Nodes {
     }
 
     /// Waits until the node's own catalog has each of `sandboxes`.
-    pub async fn holds(&self, node: usize, sandboxes: &[Sandbox]) {
+    pub async fn wait_until_it_has(&self, node: usize, sandboxes: &[Sandbox]) {
         let mut direct = self.direct(node);
         for sandbox in sandboxes {
             let get = Get { id: sandbox.id.clone() };
@@ -180,7 +180,7 @@ impl Nodes {
 
     /// Registers a worker that offers `base` and has room for `room` sandboxes, and keeps its lease.
     pub async fn worker(&self, name: &str, room: u64) -> Caller {
-        let caller = self.mute_worker(name, room).await;
+        let caller = self.worker_without_renewals(name, room).await;
         let (client, renew) = (
             self.as_worker(&caller.worker),
             Renew { caller: caller.clone(), cached: None, refusing: None },
@@ -194,7 +194,7 @@ impl Nodes {
         caller
     }
 
-    pub async fn mute_worker(&self, name: &str, room: u64) -> Caller {
+    pub async fn worker_without_renewals(&self, name: &str, room: u64) -> Caller {
         let cluster = self.client.region(()).await.expect("a leader").cluster;
         let offer = offer(name, room);
         let caller = Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };

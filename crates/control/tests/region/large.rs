@@ -57,10 +57,10 @@ async fn a_catalog_past_the_size_of_one_object_is_backed_up_restored_and_sent_to
     let bytes = eventually(async || Some(file.metadata().ok()?.len())).await;
     assert!(bytes < 16 << 20, "{bytes}");
 
-    let joiner = new.nodes.joiner();
-    eventually(async || add(&new.nodes, joiner).await.unwrap().then_some(())).await;
-    agree(&new.nodes, &[0, joiner]).await;
-    assert!(snapshot_of(&new.nodes, joiner).exists());
+    let joining_node = new.nodes.joining_node();
+    eventually(async || add(&new.nodes, joining_node).await.unwrap().then_some(())).await;
+    agree(&new.nodes, &[0, joining_node]).await;
+    assert!(snapshot_of(&new.nodes, joining_node).exists());
 }
 
 #[tokio::test]

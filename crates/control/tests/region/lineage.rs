@@ -99,7 +99,7 @@ async fn snapshots_and_checkpoints_are_there_to_go_back_to_after_control_restart
     };
     let first = page(None).await;
     let second = page(first.next).await;
-    let listed = first.snapshots.iter().chain(&second.snapshots).map(|weighed| weighed.snapshot.id);
+    let listed = first.snapshots.iter().chain(&second.snapshots).map(|sized| sized.snapshot.id);
     assert_eq!((listed.collect::<Vec<_>>(), second.next), (kept.clone(), None));
 
     let rollback = |request, to: &str| {

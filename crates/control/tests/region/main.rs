@@ -4,12 +4,12 @@
 
 mod failures;
 mod harness;
-mod hibernation;
 mod large;
 mod lineage;
 mod members;
+mod pause_and_resume;
 mod refusals;
 mod requests;
 mod roles;
 mod store;
-mod tenants;
+mod teams;

@@ -63,7 +63,7 @@ async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keep
     let id = nodes.configs[follower].id;
     assert_eq!(remove(&nodes, follower).await, Err(MembershipError::NoQuorum { id, absent }));
     for old in [dead, follower, leader] {
-        let new = nodes.joiner();
+        let new = nodes.joining_node();
         for _ in 0..2 {
             assert_eq!(add(&nodes, new).await, Ok(true));
             assert_eq!(remove(&nodes, old).await, Ok(()));
@@ -76,7 +76,7 @@ async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keep
     stop.send(()).unwrap();
     let made = load.await.unwrap();
     assert_ne!(agree(&nodes, &[3, 4, 5]).await.bytes, before.bytes);
-    nodes.holds(5, &made).await;
+    nodes.wait_until_it_has(5, &made).await;
 
     // None has the others in `peers`, and no client has any of them.
     nodes.stop_all();
@@ -92,7 +92,7 @@ async fn a_change_that_is_not_safe_is_refused_with_its_reason() {
     let refusal = async |id, address: &str| {
         client.add_control(Add { id, address: address.into() }).await.unwrap().unwrap_err()
     };
-    let new = nodes.joiner();
+    let new = nodes.joining_node();
     assert_eq!(nodes.report(new).await.last_index, None);
     let Add { address, .. } = addition(&nodes, new);
     assert_eq!(remove(&nodes, 0).await, Err(MembershipError::LastVoter(1)));
@@ -119,7 +119,7 @@ async fn a_change_that_is_not_safe_is_refused_with_its_reason() {
     agree(&nodes, &[0]).await;
 
     assert_eq!(add(&nodes, new).await, Ok(true));
-    let twin = nodes.joiner_with_id(2);
+    let twin = nodes.joining_node_with_id(2);
     assert_eq!(add(&nodes, twin).await, Err(MembershipError::IdUsed(2)));
     let levels = Levels { before: FORMAT_LEVEL, after: FORMAT_LEVEL };
     assert_eq!(client.upgrade(()).await.unwrap(), Ok(levels));
@@ -160,7 +160,7 @@ async fn a_node_whose_folder_was_emptied_helps_elect_no_node_that_lacks_a_write(
 
     nodes.resume(leader);
     agree(&nodes, &[0, 1, 2]).await;
-    nodes.holds(emptied, &made).await;
+    nodes.wait_until_it_has(emptied, &made).await;
 }
 
 /// Leaves a stopped node as a crash after its first append would.
@@ -200,7 +200,7 @@ async fn a_lone_founder_whose_region_has_grown_founds_no_other_when_it_is_emptie
     let mut nodes = Nodes::start(1, 1000);
     let cluster = nodes.client.region(()).await.unwrap().cluster;
     for _ in 0..2 {
-        let new = nodes.joiner();
+        let new = nodes.joining_node();
         assert_eq!(add(&nodes, new).await, Ok(true));
     }
     nodes.stop(0);

@@ -48,7 +48,7 @@ async fn wrong_settings_name_the_cause() {
 #[tokio::test]
 async fn a_worker_of_another_cluster_or_an_old_incarnation_is_refused() {
     let nodes = Nodes::start(1, 1000);
-    let old = nodes.mute_worker("w", 4).await;
+    let old = nodes.worker_without_renewals("w", 4).await;
     let client = nodes.as_worker(&old.worker);
     let cluster = ClusterId([9; 16]);
     let caller = Caller { cluster, ..old.clone() };
@@ -61,7 +61,7 @@ async fn a_worker_of_another_cluster_or_an_old_incarnation_is_refused() {
     }
 
     let waiting = client.poll(Poll { caller: old.clone(), after: Revision(u64::MAX), tag: None });
-    let (waiting, _) = tokio::join!(waiting, nodes.mute_worker("w", 4));
+    let (waiting, _) = tokio::join!(waiting, nodes.worker_without_renewals("w", 4));
     let superseded = Rejection::Superseded(old.worker.clone());
     assert_eq!(rejection(waiting), superseded);
     assert_eq!(

@@ -58,8 +58,9 @@ async fn a_repeat_gets_the_same_answer_even_with_no_room_left() {
     nodes.worker("a", 1).await;
     nodes.worker("b", 2).await;
     let (client, create) = (&nodes.client, create());
-    let born = client.create(create.clone()).await.unwrap().sandbox;
-    let replace = Replace { id: born.id.clone(), epoch: born.epoch, placement: Placement::Auto };
+    let created = client.create(create.clone()).await.unwrap().sandbox;
+    let replace =
+        Replace { id: created.id.clone(), epoch: created.epoch, placement: Placement::Auto };
     let moved = client.replace(replace.clone()).await.unwrap().sandbox;
     assert_eq!((moved.worker.as_str(), moved.epoch), ("b", Epoch(2)));
     let fork = fork(&moved, 2, Placement::Auto);
@@ -113,7 +114,7 @@ async fn a_sandbox_ends_at_its_deadline() {
 #[tokio::test]
 async fn a_worker_is_silent_from_when_its_lease_lapses_until_it_renews() {
     let nodes = Nodes::start(1, 1000);
-    let caller = nodes.mute_worker("w", 4).await;
+    let caller = nodes.worker_without_renewals("w", 4).await;
     let parent = nodes.create(1).await.remove(0);
     let silent = async || nodes.list().await[0].worker_silent;
     eventually(async || silent().await.then_some(())).await;

@@ -142,13 +142,13 @@ async fn only_what_nothing_needs_is_deleted_whoever_leads() {
     let (killed, dead) = region.paused().await;
     let orphan = Name::Layer(LayerId { snapshot: SnapshotId([1; 16]), part: 0 });
     let unfinished = region.put(format!("layers/{open}-1#1"));
-    let spared = [region.put("notes"), region.put(format!("{orphan}.copy")), unfinished];
+    let untouched = [region.put("notes"), region.put(format!("{orphan}.copy")), unfinished];
     let orphans = [region.put(orphan), region.put(format!("{orphan}#1"))];
     region.kill(&killed).await;
     region.nodes.stop(region.nodes.leader().await);
     gone(&[dead, orphans].concat()).await;
     region.collect().await;
-    assert!(exist(&[kept.clone(), in_backup.clone(), uploading].concat()) && exist(&spared));
+    assert!(exist(&[kept.clone(), in_backup.clone(), uploading].concat()) && exist(&untouched));
 
     region.nodes.client.delete_backup(backup.id).await.unwrap();
     assert!(region.files_of(backup.id).is_empty());

@@ -29,12 +29,12 @@ use crate::{InvalidAddress, MAX_MESSAGE_BYTES, WorkerChannels, chain};
 use nodes::{Node, Nodes};
 
 /// How long a call keeps trying after its first failure. It outlasts an election.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RETRY_FOR: Duration = Duration::from_secs(10);
 
 /// How long one node has to answer. A leader without a quorum says so within two seconds.
-const ATTEMPT: Duration = Duration::from_millis(2500);
+const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(2500);
 
-const QUICK: Wait = Wait::Answer(ATTEMPT);
+const QUICK: Wait = Wait::Answer(ATTEMPT_TIMEOUT);
 /// For a call that takes several commits, or waits for the object store.
 const SLOW: Wait = Wait::Answer(Duration::from_secs(120));
 const LONG_POLL: Wait = Wait::Poll;
@@ -65,7 +65,7 @@ pub struct Leader {
     workers: Arc<WorkerChannels>,
     actor: Option<Actor>,
     /// Keeps `nodes` up to date for as long as there is a clone.
-    _upkeep: Arc<AbortOnDropHandle<Infallible>>,
+    _discovery: Arc<AbortOnDropHandle<Infallible>>,
 }
 
 fn control(channel: Channel) -> ControlClient<Channel> {
@@ -92,14 +92,19 @@ impl Leader {
     pub fn new(addresses: &[String], credentials: &Credentials) -> Result<Self, InvalidAddress> {
         let nodes = Arc::new(Nodes::new(addresses, credentials)?);
         let kept = nodes.clone();
-        let upkeep = tokio::spawn(async move {
+        let discovery = tokio::spawn(async move {
             tokio::select! {
-                never = kept.scout() => never,
+                never = kept.probe_for_leader() => never,
                 never = follow_members(&kept) => never,
             }
         });
         let workers = WorkerChannels::new(credentials).into();
-        Ok(Self { nodes, workers, actor: None, _upkeep: Arc::new(AbortOnDropHandle::new(upkeep)) })
+        Ok(Self {
+            nodes,
+            workers,
+            actor: None,
+            _discovery: Arc::new(AbortOnDropHandle::new(discovery)),
+        })
     }
 
     /// The way to the workers that control names.
@@ -135,7 +140,7 @@ impl Leader {
     pub async fn announce(&self, gateway: &Gateway) {
         let tell = async |node: &Arc<Node>| {
             let mut client = OperatorClient::new(node.channel.clone());
-            _ = timeout(ATTEMPT, client.announce(gateway.clone())).await;
+            _ = timeout(ATTEMPT_TIMEOUT, client.announce(gateway.clone())).await;
         };
         join_all(self.nodes.known().iter().map(tell)).await;
     }
@@ -143,7 +148,7 @@ impl Leader {
     /// Each node's address with its report, or why there is none. It needs no quorum.
     pub async fn reports(&self, detail: Detail) -> Vec<(String, Result<Report, String>)> {
         let report = async |node: &Arc<Node>| {
-            (node.address.clone(), ask(node.channel.clone(), detail, ATTEMPT).await)
+            (node.address.clone(), ask(node.channel.clone(), detail, ATTEMPT_TIMEOUT).await)
         };
         let mut reports = join_all(self.nodes.known().iter().map(report)).await;
         let members = reports.iter().flat_map(|(_, report)| report).flat_map(|it| &it.members);
@@ -193,7 +198,7 @@ where
             match wait {
                 Wait::Answer(within) => timeout(within, nodes.successor_of(&node)).await,
                 Wait::Poll => {
-                    timeout(POLL_WAIT + ATTEMPT, nodes.answer_from_other_than(&node)).await
+                    timeout(POLL_WAIT + ATTEMPT_TIMEOUT, nodes.answer_from_other_than(&node)).await
                 }
             }
         };
@@ -224,7 +229,7 @@ where
                 ("no answer".to_owned(), successor.ok())
             }
         };
-        if first_failure.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
+        if first_failure.get_or_insert_with(Instant::now).elapsed() >= RETRY_FOR {
             return Err(ControlError::Unavailable { address: node.address.clone(), cause });
         }
         // A hint may name a leader that has just died, so no node is tried twice in a round.
@@ -239,7 +244,7 @@ where
             tried.clear();
             sleep(BETWEEN_ROUNDS).await;
         }
-        nodes.pass_over(&node, &next);
+        nodes.skip_failed(&node, &next);
         node = next;
     }
 }

@@ -39,12 +39,12 @@ impl Activity {
     }
 
     /// Resolves once no request has been under way for `first`, or for `next` if there has been one.
-    pub async fn none_for(&self, first: Duration, next: Duration) {
+    pub async fn idle_for(&self, first: Duration, next: Duration) {
         let mut requests = self.0.subscribe();
         loop {
             let idle = requests.wait_for(|requests| requests.under_way == 0);
-            let patience = if idle.await.is_ok_and(|it| it.has_had_one) { next } else { first };
-            if timeout(patience, requests.changed()).await.is_err() {
+            let idle_timeout = if idle.await.is_ok_and(|it| it.has_had_one) { next } else { first };
+            if timeout(idle_timeout, requests.changed()).await.is_err() {
                 return;
             }
         }

@@ -30,18 +30,18 @@ pub async fn splice<F: Future<Output = ()>>(
         Ok(plain) => {
             let (early, mut caller) = (plain.read_buf, plain.io.into_inner());
             let (from_caller, to_caller) = caller.split();
-            if !ends_whole(carry(early.chain(from_caller), to_caller, callee, gate), cut).await {
+            if !ends_cleanly(carry(early.chain(from_caller), to_caller, callee, gate), cut).await {
                 _ = caller.set_zero_linger();
             }
         }
         Err(tls) => {
             let (from_caller, to_caller) = tokio::io::split(TokioIo::new(tls));
-            ends_whole(carry(from_caller, to_caller, callee, gate), cut).await;
+            ends_cleanly(carry(from_caller, to_caller, callee, gate), cut).await;
         }
     }
 }
 
-async fn ends_whole(
+async fn ends_cleanly(
     carried: impl Future<Output = io::Result<()>>,
     cut: impl Future<Output = ()>,
 ) -> bool {

@@ -54,5 +54,5 @@ pub type KeysByNode = Vec<(NodeName, Option<Vec<SealingKeyId>>)>;
 /// The nodes that are not known to hold `key`.
 pub fn lacking(keys_by_node: &KeysByNode, key: SealingKeyId) -> impl Iterator<Item = &NodeName> {
     let lacks = move |keys: &Option<Vec<_>>| keys.as_ref().is_none_or(|keys| !keys.contains(&key));
-    keys_by_node.iter().filter(move |(_, keys)| lacks(keys)).map(|(holder, _)| holder)
+    keys_by_node.iter().filter(move |(_, keys)| lacks(keys)).map(|(node_name, _)| node_name)
 }

@@ -16,7 +16,7 @@ use tonic::Status;
 use tonic::service::Routes;
 
 use super::channel::MAX_CALLS;
-use crate::http::{HeadTimeouts, converse};
+use crate::http::{HeadTimeouts, serve_connection};
 
 fn roles(service: &str, method: &str) -> &'static [Role] {
     match (service, method) {
@@ -45,7 +45,13 @@ pub async fn serve(mut listener: Listener, routes: Routes) -> Infallible {
     loop {
         let link = listener.next().await.0;
         let peer = link.certified_peer().clone();
-        tokio::spawn(converse(http.clone(), link, guarded.clone(), peer, HeadTimeouts::NODES));
+        tokio::spawn(serve_connection(
+            http.clone(),
+            link,
+            guarded.clone(),
+            peer,
+            HeadTimeouts::NODES,
+        ));
     }
 }
 

@@ -3,14 +3,14 @@
 use forkyard_fixtures::{Message, check_current, check_understood};
 
 use super::*;
-use crate::raft::transfer::{Opening, Part};
+use crate::raft::transfer::{Part, SnapshotHeader};
 
 fn messages() -> Vec<Message> {
     vec![
         Message::of::<Addressed<Append>>("append.request"),
         Message::of::<Appended>("append.reply"),
-        Message::of::<Addressed<Candidacy>>("vote.request"),
-        Message::of::<Ballot>("vote.reply"),
+        Message::of::<Addressed<RequestVote>>("vote.request"),
+        Message::of::<VoteReply>("vote.reply"),
         Message::of::<Addressed<Handover>>("hand_over.request"),
         Message::of::<Addressed<Install>>("snapshot.request"),
         Message::of::<Vote>("snapshot.reply"),
@@ -25,7 +25,7 @@ fn the_first_releases_messages_are_understood() {
 #[test]
 fn a_snapshots_stream_keeps_its_bytes() {
     let messages = [
-        Message::of::<Addressed<Opening>>("snapshot_stream.opening"),
+        Message::of::<Addressed<SnapshotHeader>>("snapshot_stream.opening"),
         Message::of::<Part>("snapshot_stream.part"),
     ];
     check_current(&messages, "tests/fixtures/v2-raft-stream.messages").unwrap();
@@ -46,6 +46,6 @@ fn an_append_of_large_entries_holds_and_acknowledges_only_the_first_few() {
         entries: (1..5).map(entry).collect(),
         leader_commit: None,
     };
-    assert_eq!(Append::of_first(&mut request).unwrap().entries.len(), 2);
-    assert_eq!(Appended::All.answering(&request).unwrap(), Ok(Some(at(2))));
+    assert_eq!(Append::take_prefix(&mut request).unwrap().entries.len(), 2);
+    assert_eq!(Appended::All.into_result(&request).unwrap(), Ok(Some(at(2))));
 }

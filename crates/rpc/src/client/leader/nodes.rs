@@ -22,8 +22,8 @@ use crate::{InvalidAddress, node_channel};
 const MAX_NODES: usize = 64;
 /// A call that has waited this long has the other nodes asked whether one of them leads.
 const OVERDUE: Duration = Duration::from_millis(500);
-const SCOUT_EVERY: Duration = Duration::from_millis(100);
-const SCOUT_WITHIN: Duration = Duration::from_millis(500);
+const PROBE_EVERY: Duration = Duration::from_millis(100);
+const PROBE_WITHIN: Duration = Duration::from_millis(500);
 
 pub struct Node {
     pub address: String,
@@ -57,7 +57,7 @@ pub struct Nodes {
     found: watch::Sender<Arc<Node>>,
     /// The term in which it did.
     newest: Mutex<(Option<ClusterId>, u64)>,
-    doubt: Notify,
+    probe_wanted: Notify,
 }
 
 impl Nodes {
@@ -73,7 +73,7 @@ impl Nodes {
             answered: watch::Sender::new(first.clone()),
             found: watch::Sender::new(first),
             newest: Mutex::default(),
-            doubt: Notify::new(),
+            probe_wanted: Notify::new(),
         })
     }
 
@@ -91,7 +91,7 @@ impl Nodes {
     }
 
     /// Other calls start from `next`, unless one of them has found the leader.
-    pub fn pass_over(&self, failed: &Arc<Node>, next: &Arc<Node>) {
+    pub fn skip_failed(&self, failed: &Arc<Node>, next: &Arc<Node>) {
         let mut current = self.current.lock();
         if Arc::ptr_eq(&current, failed) {
             *current = next.clone();
@@ -128,36 +128,36 @@ impl Nodes {
     /// cut off would otherwise hold a call long after its successor could answer.
     pub async fn successor_of(&self, node: &Node) -> Arc<Node> {
         sleep(OVERDUE).await;
-        let urge = async {
+        let request_probes = async {
             loop {
-                self.doubt.notify_one();
-                sleep(SCOUT_EVERY).await;
+                self.probe_wanted.notify_one();
+                sleep(PROBE_EVERY).await;
             }
         };
         tokio::select! {
             successor = next_other_than(node, self.found.subscribe()) => successor,
-            never = urge => never,
+            never = request_probes => never,
         }
     }
 
     /// Looks for the leader while any call is overdue, at one pace however many are.
-    pub async fn scout(self: &Arc<Self>) -> Infallible {
+    pub async fn probe_for_leader(self: &Arc<Self>) -> Infallible {
         let mut asking = JoinSet::new();
         loop {
-            self.doubt.notified().await;
+            self.probe_wanted.notified().await;
             while asking.try_join_next().is_some() {}
             for node in self.known() {
                 let nodes = self.clone();
                 asking.spawn(async move {
-                    let report = ask(node.channel.clone(), Detail::Brief, SCOUT_WITHIN).await;
-                    report.map(|report| nodes.note(node, &report))
+                    let report = ask(node.channel.clone(), Detail::Brief, PROBE_WITHIN).await;
+                    report.map(|report| nodes.record_report(node, &report))
                 });
             }
-            sleep(SCOUT_EVERY).await;
+            sleep(PROBE_EVERY).await;
         }
     }
 
-    fn note(&self, node: Arc<Node>, report: &Report) {
+    fn record_report(&self, node: Arc<Node>, report: &Report) {
         *node.id.lock() = Some(report.id);
         let mut newest = self.newest.lock();
         // A leader that is cut off takes a while to find out.

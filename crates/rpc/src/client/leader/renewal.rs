@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use forkyard_tls::{Credentials, Expected};
 use tokio::time::timeout;
 
-use super::{ATTEMPT, Leader};
+use super::{ATTEMPT_TIMEOUT, Leader};
 use crate::certificates::certificates_client::CertificatesClient;
 use crate::{chain, node_channel};
 
@@ -21,7 +21,7 @@ impl Leader {
             // The usual connection may have been opened with a file that has since been replaced.
             let channel = node_channel(&node.address, &self.nodes.credentials, Expected::CONTROL);
             let mut client = CertificatesClient::new(channel.map_err(|error| chain(&error))?);
-            let why = match timeout(ATTEMPT, client.renew(())).await {
+            let why = match timeout(ATTEMPT_TIMEOUT, client.renew(())).await {
                 Ok(Ok(renewal)) => return Ok(renewal.into_inner().into_vec()),
                 Ok(Err(status)) => chain(&status),
                 Err(_) => "no answer".to_owned(),

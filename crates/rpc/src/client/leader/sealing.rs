@@ -6,7 +6,7 @@ use futures::future::join_all;
 use tokio::time::{sleep, timeout};
 use tonic::{Code, Response, Status};
 
-use super::{ASK_AGAIN_AFTER, ATTEMPT, ControlError, Leader, QUICK, Wait, call};
+use super::{ASK_AGAIN_AFTER, ATTEMPT_TIMEOUT, ControlError, Leader, QUICK, Wait, call};
 use crate::control::Answer;
 use crate::sealing::sealing_client::SealingClient;
 use crate::sealing::{Choice, Follow, KeysByNode, View};
@@ -52,7 +52,7 @@ impl Leader {
     /// Of the control nodes that answer.
     pub async fn sealing_views(&self) -> Vec<View> {
         let ask = |channel| async move {
-            let view = timeout(ATTEMPT, SealingClient::new(channel).view(())).await;
+            let view = timeout(ATTEMPT_TIMEOUT, SealingClient::new(channel).view(())).await;
             Some(view.ok()?.ok()?.into_inner())
         };
         let asked = self.nodes.known().into_iter().map(|node| ask(node.channel.clone()));

@@ -10,8 +10,8 @@ use forkyard_rpc::control::{Answer, BackupInfo, Refusal};
 use forkyard_store::{Listed, Name, Store};
 use futures::TryStreamExt;
 
+use super::backup_info;
 use super::contents::Head;
-use super::described;
 use crate::acting;
 use crate::node::{Node, now};
 use crate::store::Failure;
@@ -63,7 +63,8 @@ impl Node {
             None => self.finish_or_drop(cluster, &store, &backup).await?,
         }
         // Another leader may have found it unwritten meanwhile.
-        let info = described(cluster, &self.committed_backup(id).await?).ok_or_else(interrupted)?;
+        let info =
+            backup_info(cluster, &self.committed_backup(id).await?).ok_or_else(interrupted)?;
         tracing::info!(backup = %format_args!("{cluster}/{id}"), automatic, "backed up");
         Ok(info)
     }
@@ -95,7 +96,7 @@ impl Node {
         if self.committed_backup(backup.id).await? != *backup {
             return Err(interrupted());
         }
-        let finish = finishing(&head).ok_or_else(interrupted)?;
+        let finish = finish_command(&head).ok_or_else(interrupted)?;
         head.write(store).await?;
         Ok(Some(finish))
     }
@@ -111,7 +112,7 @@ impl Node {
         match Head::read(store, cluster, backup.id)
             .await?
             .filter(is_its_own)
-            .map(|it| finishing(&it))
+            .map(|it| finish_command(&it))
         {
             Some(Some(finish)) => Ok(self.write(finish).await?),
             Some(None) => Ok(()),
@@ -123,7 +124,7 @@ impl Node {
     }
 
     /// A leader that dies in the middle of a backup leaves one, and collection waits for it.
-    pub(super) async fn settle_interrupted_backups(&self) -> Result<(), Failure> {
+    pub(super) async fn resolve_interrupted_backups(&self) -> Result<(), Failure> {
         for backup in self.idle_backups(|backup| backup.object_count().is_none()) {
             let (cluster, store) = self.open_store().await?;
             self.finish_or_drop(cluster, &store, &backup).await?;
@@ -205,7 +206,7 @@ pub fn belongs_to(name: Name, backup: &Backup) -> bool {
 }
 
 /// `None` for a backup of level 1, which has no second commit.
-fn finishing(&Head { id, revision, pieces, .. }: &Head) -> Option<Command> {
+fn finish_command(&Head { id, revision, pieces, .. }: &Head) -> Option<Command> {
     let step = RecoveryStep::FinishBackup { id, revision, objects: pieces?.objects };
     Some(Command::Recovery { step, now: now() })
 }

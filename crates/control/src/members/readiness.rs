@@ -7,7 +7,7 @@ use std::time::Duration;
 use forkyard_rpc::operator::Report;
 use tokio::time::Instant;
 
-use super::Roster;
+use super::OperatorService;
 use crate::stats;
 
 /// It outlasts an election, and a roll call that waits for an absent node.
@@ -15,22 +15,22 @@ const SEEN_WITHIN: Duration = Duration::from_secs(6);
 
 /// The last word of a node that led a quorum, which may be this one.
 #[derive(Clone, Copy)]
-pub struct Sighting {
+pub struct LeaderProgress {
     at: Instant,
     applied: u64,
     /// What this node lacked of the sighting before. Under load it always lacks some of the latest.
     lag: u64,
 }
 
-impl Roster {
-    pub(super) fn sight(&self, leader: Option<&Report>) {
-        let own = self.brief().applied_index.unwrap_or(0);
-        let mut sighting = self.sighting.lock();
+impl OperatorService {
+    pub(super) fn record_leader_progress(&self, leader: Option<&Report>) {
+        let own = self.brief_report().applied_index.unwrap_or(0);
+        let mut leader_progress = self.leader_progress.lock();
         if let Some(leader) = leader {
             let applied = leader.applied_index.unwrap_or(0);
-            let lag = sighting.map_or(applied, |before| before.applied).saturating_sub(own);
-            *sighting = Some(Sighting { at: Instant::now(), applied, lag });
-            stats::lags(lag);
+            let lag = leader_progress.map_or(applied, |before| before.applied).saturating_sub(own);
+            *leader_progress = Some(LeaderProgress { at: Instant::now(), applied, lag });
+            stats::set_lag(lag);
         }
     }
 
@@ -41,10 +41,16 @@ impl Roster {
         if self.filling.is_under_way() {
             return Err("it began with an empty folder, and no leader has filled it yet".into());
         }
-        match self.sighting.lock().filter(|sighting| sighting.at.elapsed() < SEEN_WITHIN) {
+        match self
+            .leader_progress
+            .lock()
+            .filter(|leader_progress| leader_progress.at.elapsed() < SEEN_WITHIN)
+        {
             None => Err("it reaches no node that leads a quorum".into()),
-            Some(Sighting { lag: 0, .. }) => Ok(()),
-            Some(Sighting { lag, .. }) => Err(format!("it is {lag} entries behind the leader")),
+            Some(LeaderProgress { lag: 0, .. }) => Ok(()),
+            Some(LeaderProgress { lag, .. }) => {
+                Err(format!("it is {lag} entries behind the leader"))
+            }
         }
     }
 }

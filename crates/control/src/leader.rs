@@ -13,15 +13,15 @@ use openraft::metrics::RaftServerMetrics;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::backups::{self, back_up_when_due};
-use crate::chronicle::archive;
 use crate::collection::{self, collect};
 use crate::members::until_all_founders_vote;
-use crate::node::{Node, Tenure, now};
+use crate::node::{Leadership, Node, now};
 use crate::raft::Types;
+use crate::stories::archive;
 
-const JUDGE_EVERY: Duration = Duration::from_millis(500);
+const CHECK_EVERY: Duration = Duration::from_millis(500);
 
-const LOOK_FOR_MOVES_EVERY: Duration = Duration::from_millis(250);
+const CHECK_MOVES_EVERY: Duration = Duration::from_millis(250);
 
 /// A leader that was itself stalled for this long has missed renewals and deadlines' changes through
 /// nobody else's fault, so it begins a new tenure.
@@ -41,10 +41,10 @@ pub async fn lead_when_elected(node: &Arc<Node>) -> Infallible {
     backups::describe_metrics();
     let mut server = node.raft.server_metrics();
     loop {
-        let (elected, term) = standing(&server.borrow_and_update());
+        let (elected, term) = election_state(&server.borrow_and_update());
         // The metrics also change with the members, and at each word from a leader.
         let changed = async {
-            while standing(&server.borrow_and_update()) == (elected, term) {
+            while election_state(&server.borrow_and_update()) == (elected, term) {
                 server.changed().await.ok()?;
             }
             Some(())
@@ -56,38 +56,38 @@ pub async fn lead_when_elected(node: &Arc<Node>) -> Infallible {
             // Raft has stopped, and the node is about to.
             else => std::future::pending().await,
         }
-        if node.tenure.send_if_modified(|tenure| tenure.take().is_some()) {
+        if node.leadership.send_if_modified(|leadership| leadership.take().is_some()) {
             tracing::warn!(term, "no longer leading a quorum");
         }
     }
 }
 
 /// Whether the node has been elected, and its term.
-fn standing(server: &RaftServerMetrics<Types>) -> (bool, u64) {
+fn election_state(server: &RaftServerMetrics<Types>) -> (bool, u64) {
     (server.state.is_leader(), server.vote.leader_id.term)
 }
 
 /// Returns when the quorum is lost. Workers cannot renew without one, so should it come back in
 /// the same term, they get the full grace of a new tenure.
 async fn lead(node: &Arc<Node>, term: u64) {
-    while establish(node).await.is_err() {
+    while initialize_region(node).await.is_err() {
         sleep(RETRY).await;
     }
-    let tenure = Arc::new(Tenure::begin(&node.replica.catalog()));
-    node.tenure.send_replace(Some(tenure.clone()));
+    let leadership = Arc::new(Leadership::begin(&node.replica.catalog()));
+    node.leadership.send_replace(Some(leadership.clone()));
     tracing::info!(term, "leading");
     tokio::select! {
-        _ = judge_leases(node, &tenure) => {}
+        _ = check_leases(node, &leadership) => {}
         _ = expire(node) => {}
         _ = crate::sealing::rotate(node) => {}
         never = collect(node) => match never {},
         never = back_up_when_due(node) => match never {},
         never = archive(node) => match never {},
-        _ = move_sandboxes(node, &tenure) => {}
+        _ = move_sandboxes(node, &leadership) => {}
     }
 }
 
-async fn establish(node: &Node) -> Answer<()> {
+async fn initialize_region(node: &Node) -> Answer<()> {
     node.confirm().await?;
     if node.replica.catalog().cluster().is_none() {
         until_all_founders_vote(node).await;
@@ -98,15 +98,15 @@ async fn establish(node: &Node) -> Answer<()> {
     Ok(())
 }
 
-async fn judge_leases(node: &Node, tenure: &Tenure) -> Answer<Infallible> {
-    let mut judged = Instant::now();
+async fn check_leases(node: &Node, leadership: &Leadership) -> Answer<Infallible> {
+    let mut last_checked = Instant::now();
     loop {
-        sleep(JUDGE_EVERY).await;
+        sleep(CHECK_EVERY).await;
         node.confirm().await?;
-        if std::mem::replace(&mut judged, Instant::now()).elapsed() > STALL {
+        if std::mem::replace(&mut last_checked, Instant::now()).elapsed() > STALL {
             return Err(node.not_leader());
         }
-        let verdicts = tenure
+        let verdicts = leadership
             .plan(&node.replica.catalog(), |p| p.leases.verdicts(p.catalog, p.term_age, p.now));
         for verdict in verdicts {
             match &verdict {
@@ -116,36 +116,36 @@ async fn judge_leases(node: &Node, tenure: &Tenure) -> Answer<Infallible> {
                 Command::WriteOff { worker, .. } => tracing::warn!(%worker, "failing over"),
                 _ => {}
             }
-            propose(node, verdict).await?;
+            commit_unless_overtaken(node, verdict).await?;
         }
     }
 }
 
-async fn move_sandboxes(node: &Node, tenure: &Tenure) -> Answer<Infallible> {
+async fn move_sandboxes(node: &Node, leadership: &Leadership) -> Answer<Infallible> {
     let mut changes = node.replica.watch_snapshots();
     loop {
-        let movers = tenure.plan(&node.replica.catalog(), |plan| plan.movers());
+        let movers = leadership.plan(&node.replica.catalog(), |plan| plan.movers());
         for id in &movers {
             let snapshot = SnapshotId(rand::random());
-            let planned = tenure.plan(&node.replica.catalog(), |p| p.next_move(id, snapshot));
+            let planned = leadership.plan(&node.replica.catalog(), |p| p.next_move(id, snapshot));
             if let Ok(Some(command)) = planned {
                 if let Command::Land { worker, .. } = &command {
                     tracing::info!(sandbox = %id, %worker, "moving");
                 }
-                propose(node, command).await?;
+                commit_unless_overtaken(node, command).await?;
             }
         }
         // A guest is stopped from its pause until it lands, so that is not left to a timer.
         if movers.is_empty() {
-            sleep(LOOK_FOR_MOVES_EVERY).await;
+            sleep(CHECK_MOVES_EVERY).await;
         } else {
-            _ = tokio::join!(timeout(JUDGE_EVERY, changes.changed()), sleep(RETRY));
+            _ = tokio::join!(timeout(CHECK_EVERY, changes.changed()), sleep(RETRY));
         }
     }
 }
 
 /// A command that has been overtaken is planned again in the next round, if it is still called for.
-async fn propose(node: &Node, command: Command) -> Answer<()> {
+async fn commit_unless_overtaken(node: &Node, command: Command) -> Answer<()> {
     match node.commit(command).await {
         Err(Refusal::Rejected(_)) => Ok(()),
         outcome => outcome,
@@ -157,9 +157,9 @@ async fn expire(node: &Node) -> Answer<Infallible> {
     if next_deadline.borrow().is_some() {
         sleep(CATCH_UP).await;
     }
-    let mut looked = Instant::now();
+    let mut last_checked = Instant::now();
     loop {
-        if std::mem::replace(&mut looked, Instant::now()).elapsed() > STALL {
+        if std::mem::replace(&mut last_checked, Instant::now()).elapsed() > STALL {
             return Err(node.not_leader());
         }
         let now = now();

@@ -6,13 +6,13 @@ use forkyard_catalog::{Command, Planner, Rejection, Row, Worker};
 use forkyard_model::Object;
 use forkyard_rpc::control::*;
 
-use crate::backups::{Lists, described};
+use crate::backups::{BackupLists, backup_info};
 use crate::node::{Node, now};
 
 impl Node {
     pub(super) async fn overview(&self, (): ()) -> Answer<Overview> {
         let cluster = self.cluster()?;
-        self.look(|planner| {
+        self.read_with_leases(|planner| {
             let Planner { catalog, leases, term_age, .. } = planner;
             let status = |worker: &Worker| WorkerStatus {
                 offer: (*worker.offer).clone(),
@@ -30,7 +30,7 @@ impl Node {
                 workers: catalog.workers().map(status).collect(),
                 backups: catalog
                     .backups()
-                    .filter_map(|backup| described(cluster, backup))
+                    .filter_map(|backup| backup_info(cluster, backup))
                     .collect(),
                 restore_origin: catalog.restore_origin().cloned(),
             })
@@ -43,14 +43,17 @@ impl Node {
     }
 
     pub(super) async fn residents(&self, worker: WorkerName) -> Answer<WorkerLoad> {
-        self.look(|planner| {
+        self.read_with_leases(|planner| {
             planner.catalog.known_worker(&worker)?;
-            let resident = |id: &_| {
+            let with_obstacle = |id: &_| {
                 let obstacle = planner.next_move(id, SnapshotId([0; 16])).err();
                 (Clone::clone(id), obstacle.map(|rejection| rejection.to_string()))
             };
             Ok(WorkerLoad {
-                sandboxes: planner.runs_on(&worker).map(|sandbox| resident(&sandbox.id)).collect(),
+                sandboxes: planner
+                    .runs_on(&worker)
+                    .map(|sandbox| with_obstacle(&sandbox.id))
+                    .collect(),
                 uploads: planner.catalog.uploads_of(&worker).count(),
             })
         })
@@ -70,9 +73,12 @@ impl Node {
     }
 
     /// As `read`, with the leases too.
-    async fn look<T>(&self, look: impl FnOnce(Planner) -> Result<T, Rejection>) -> Answer<T> {
-        let tenure = self.leading()?;
-        self.read(|catalog| tenure.plan(catalog, look)).await
+    async fn read_with_leases<T>(
+        &self,
+        read: impl FnOnce(Planner) -> Result<T, Rejection>,
+    ) -> Answer<T> {
+        let leadership = self.leading()?;
+        self.read(|catalog| leadership.plan(catalog, read)).await
     }
 }
 
@@ -81,7 +87,7 @@ fn inventory(
     cluster: ClusterId,
     store: Option<String>,
     rows: Vec<Row>,
-    lists: &Lists,
+    lists: &BackupLists,
 ) -> Inventory {
     let mut ancestors = Vec::new();
     let mut durable = Vec::new();

@@ -17,7 +17,7 @@ use crate::store::Failure;
 
 const STORE_EVERY: Duration = Duration::from_secs(5);
 const EXPIRE_EVERY: Duration = Duration::from_secs(3600);
-const LINES_A_ROUND: usize = 4096;
+const LINES_PER_ROUND: usize = 4096;
 const WRITES_AT_ONCE: usize = 32;
 
 /// No failure ends it, so a store that is down costs no tenure.
@@ -50,14 +50,14 @@ pub async fn archive(node: &Node) -> Infallible {
 }
 
 async fn catch_up(node: &Node, stored: &mut Option<u64>) -> Result<(), Failure> {
-    let (chronicle, (_, store)) = (&node.replica.chronicle.0, node.open_store().await?);
+    let (stories, (_, store)) = (&node.replica.stories.0, node.open_store().await?);
     let stored = match stored {
         Some(known) => known,
         None => stored.insert(store.bookmark().await?),
     };
-    let goal = chronicle.borrow().last();
+    let goal = stories.borrow().last();
     while *stored < goal {
-        let round = chronicle.borrow().after(*stored, None, LINES_A_ROUND);
+        let round = stories.borrow().after(*stored, None, LINES_PER_ROUND);
         if round.has_gap {
             tracing::info!(
                 after = *stored,
@@ -68,7 +68,7 @@ async fn catch_up(node: &Node, stored: &mut Option<u64>) -> Result<(), Failure> 
         store.put_bookmark(round.reached).await?;
         *stored = round.reached;
     }
-    chronicle.send_if_modified(|recent| {
+    stories.send_if_modified(|recent| {
         recent.stored = *stored;
         false
     });

@@ -22,10 +22,10 @@ pub use archive::archive;
 const RECENT_STORY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Chronicle(watch::Sender<Recent>);
+pub struct RecentStories(watch::Sender<RecentLines>);
 
 #[derive(Default)]
-pub struct Recent {
+pub struct RecentLines {
     lines: VecDeque<Line>,
     /// No line from this number on is missing. `None` until an entry is applied.
     whole_from: Option<u64>,
@@ -35,10 +35,10 @@ pub struct Recent {
     stored: u64,
 }
 
-impl Chronicle {
+impl RecentStories {
     pub fn record(&self, revision: Revision, lines: Vec<Line>) {
         self.0.send_if_modified(|recent| {
-            let has_news = !lines.is_empty();
+            let has_new_lines = !lines.is_empty();
             recent.whole_from.get_or_insert(first_line_of(revision));
             recent.next = first_line_of(Revision(revision.0 + 1));
             recent.lines.extend(lines);
@@ -46,7 +46,7 @@ impl Chronicle {
             if let Some(dropped) = recent.lines.drain(..excess).next_back() {
                 recent.whole_from = recent.whole_from.max(Some(dropped.number + 1));
             }
-            has_news
+            has_new_lines
         });
     }
 
@@ -55,7 +55,7 @@ impl Chronicle {
         self.0.send_modify(|recent| recent.whole_from = None);
     }
 
-    pub fn watch(&self) -> watch::Receiver<Recent> {
+    pub fn watch(&self) -> watch::Receiver<RecentLines> {
         self.0.subscribe()
     }
 
@@ -68,7 +68,7 @@ impl Chronicle {
     }
 }
 
-impl Recent {
+impl RecentLines {
     pub fn last(&self) -> u64 {
         self.lines.back().map_or(0, |line| line.number)
     }
@@ -104,7 +104,7 @@ mod tests {
         Owner { team: Default::default(), first_event }
     }
 
-    fn record(chronicle: &Chronicle, revision: u64, count: usize, first_event: u64) {
+    fn record(stories: &RecentStories, revision: u64, count: usize, first_event: u64) {
         let line = |index| Line {
             at: UnixMillis(0),
             number: first_line_of(Revision(revision)) + index as u64,
@@ -120,23 +120,23 @@ mod tests {
             exit_code: None,
             spent: None,
         };
-        chronicle.record(Revision(revision), (0..count).map(line).collect());
+        stories.record(Revision(revision), (0..count).map(line).collect());
     }
 
     #[test]
     fn a_reader_gets_its_own_lines_in_pages_and_is_told_once_of_those_it_missed() {
-        let chronicle = Chronicle::default();
-        record(&chronicle, 1, 3, 0);
+        let stories = RecentStories::default();
+        record(&stories, 1, 3, 0);
         // An earlier team of the same name is another team.
-        record(&chronicle, 2, 2, 7);
+        record(&stories, 2, 2, 7);
         let read = |after, limit| {
-            let found = chronicle.0.borrow().after(after, Some(&owner(0)), limit);
+            let found = stories.0.borrow().after(after, Some(&owner(0)), limit);
             (found.lines.len(), found.reached, found.has_gap)
         };
         assert_eq!(read(0, 2), (2, 1_000_001, false));
         assert_eq!(read(1_000_001, 2), (1, 2_000_001, false));
 
-        record(&chronicle, 3, MAX_RECENT_LINES + 1, 0);
+        record(&stories, 3, MAX_RECENT_LINES + 1, 0);
         assert_eq!(read(2_000_001, 1), (1, 3_000_001, true));
         assert_eq!(read(3_000_001, 1), (1, 3_000_002, false));
         assert_eq!(read(u64::MAX, 1), (0, 3_999_999, true));

@@ -8,8 +8,8 @@ use tonic::Request;
 use crate::node::Node;
 
 /// A request that names the worker who makes it.
-pub(super) trait Spoken {
-    fn speaker(&self) -> &WorkerName;
+pub(super) trait FromWorker {
+    fn worker_name(&self) -> &WorkerName;
 
     /// The order that it closes, which must be the speaker's.
     fn order(&self) -> Option<SnapshotId> {
@@ -17,12 +17,12 @@ pub(super) trait Spoken {
     }
 }
 
-macro_rules! spoken {
-    ($($request:ty: $it:ident => $speaker:expr $(, $order:ident)?;)*) => {$(
-        impl Spoken for $request {
-            fn speaker(&self) -> &WorkerName {
+macro_rules! from_worker {
+    ($($request:ty: $it:ident => $worker_name:expr $(, $order:ident)?;)*) => {$(
+        impl FromWorker for $request {
+            fn worker_name(&self) -> &WorkerName {
                 let $it = self;
-                $speaker
+                $worker_name
             }
 
             $(fn order(&self) -> Option<SnapshotId> {
@@ -32,7 +32,7 @@ macro_rules! spoken {
     )*};
 }
 
-spoken! {
+from_worker! {
     WorkerName: it => it;
     Enlist: it => &it.register.offer.name;
     Renew: it => &it.caller.worker;
@@ -45,13 +45,13 @@ spoken! {
 }
 
 /// A request about a volume or a blob.
-pub(super) trait Visit {
+pub(super) trait HasRequester {
     fn requester(&self) -> &Requester;
 }
 
-macro_rules! visits {
+macro_rules! has_requester {
     ($($request:ty),*) => {$(
-        impl Visit for $request {
+        impl HasRequester for $request {
             fn requester(&self) -> &Requester {
                 &self.requester
             }
@@ -59,11 +59,11 @@ macro_rules! visits {
     )*};
 }
 
-visits!(ChangeVolume, ReadVolume, ClaimBlob);
+has_requester!(ChangeVolume, ReadVolume, ClaimBlob);
 
 impl Node {
     /// The catalog checks the epoch again, and a leader has applied every order that went out.
-    pub(super) async fn for_its_own_run(&self, request: &Request<impl Visit>) -> Answer<()> {
+    pub(super) async fn check_requester(&self, request: &Request<impl HasRequester>) -> Answer<()> {
         let Some(worker) = calling_worker(request) else { return Ok(()) };
         let Requester::Run(id, epoch) = request.get_ref().requester() else {
             return Err(Rejection::Invalid("a worker cannot act for a team".into()).into());
@@ -75,8 +75,11 @@ impl Node {
         }
     }
 
-    pub(super) async fn as_itself(&self, request: &Request<impl Spoken>) -> Answer<()> {
-        let named = request.get_ref().speaker();
+    pub(super) async fn check_worker_identity(
+        &self,
+        request: &Request<impl FromWorker>,
+    ) -> Answer<()> {
+        let named = request.get_ref().worker_name();
         if calling_worker(request) != Some(named) {
             let why = format!("the caller's certificate is not that of worker {named}");
             return Err(Rejection::Invalid(why).into());
@@ -92,7 +95,7 @@ impl Node {
 
     /// A worker may say that a run of its own has failed, and no more. The commit checks the epoch
     /// again, and a run never changes its worker.
-    pub(super) async fn of_its_own_run(&self, request: &Request<End>) -> Answer<()> {
+    pub(super) async fn check_may_end(&self, request: &Request<End>) -> Answer<()> {
         let Some(worker) = calling_worker(request) else { return Ok(()) };
         let End { id, epoch, reason } = request.get_ref();
         if !matches!(reason, EndReason::Failed(_) | EndReason::NotStarted(_)) {

@@ -24,14 +24,14 @@ use crate::format::{self, Progress};
 use crate::raft::{LogId, Pieces, Proposal, Snapshot, SnapshotMeta, Types};
 use crate::replica::Replica;
 
-pub struct Machine {
+pub struct StateMachine {
     replica: Arc<Replica>,
     progress: Progress,
     backlog: Backlog,
     snapshot: Arc<SnapshotFile>,
 }
 
-impl Machine {
+impl StateMachine {
     pub(super) fn open(
         path: &Path,
         journal: &Journal,
@@ -39,7 +39,7 @@ impl Machine {
         replica: Arc<Replica>,
     ) -> io::Result<Self> {
         let loaded = Mirror::load(path).and_then(|loaded| {
-            match on_the_log(&loaded.1, journal, &snapshot)? {
+            match matches_log(&loaded.1, journal, &snapshot)? {
                 true => Ok(loaded),
                 false => Err(io::Error::other("the log does not hold its last entry")),
             }
@@ -48,7 +48,7 @@ impl Machine {
             Ok(loaded) => loaded,
             Err(cause) => {
                 tracing::warn!(path = %path.display(), %cause, "rebuilding the catalog from the log");
-                (Mirror::start_afresh(path)?, Progress::default(), Catalog::default())
+                (Mirror::recreate(path)?, Progress::default(), Catalog::default())
             }
         };
         format::check_level("catalog.sled", catalog.level())?;
@@ -67,7 +67,7 @@ impl Machine {
 
 /// Whether the log can carry on from `progress`. It cannot if sled is behind the purged entries,
 /// comes from another history, or got an entry that a crash kept out of this node's log.
-pub(super) fn on_the_log(
+pub(super) fn matches_log(
     progress: &Progress,
     journal: &Journal,
     snapshot: &SnapshotFile,
@@ -78,7 +78,7 @@ pub(super) fn on_the_log(
     Ok(is_logged || snapshot.progress().as_ref() == Some(progress))
 }
 
-impl RaftStateMachine<Types> for Machine {
+impl RaftStateMachine<Types> for StateMachine {
     type SnapshotData = Pieces;
     type SnapshotBuilder = Builder;
 

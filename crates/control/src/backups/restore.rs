@@ -20,11 +20,14 @@ use crate::{acting, format};
 impl Node {
     pub async fn restore(self: &Arc<Self>, request: Restore) -> Answer<Restored> {
         let (node, key) = (self.clone(), (request.cluster, request.backup));
-        let work = async move { node.take_backup(request).await };
+        let work = async move { node.restore_backup(request).await };
         self.store.restores.join(key, acting::by(acting::actor(), work)).await
     }
 
-    async fn take_backup(&self, Restore { cluster, backup }: Restore) -> Result<Restored, Failure> {
+    async fn restore_backup(
+        &self,
+        Restore { cluster, backup }: Restore,
+    ) -> Result<Restored, Failure> {
         let _alone = self.store.restoring.lock().await;
         let (own_cluster, store) = self.open_store().await?;
         let own: Vec<_> = self.read(|catalog| Ok(catalog.rows().collect())).await?;
@@ -33,8 +36,8 @@ impl Node {
         let (id, at, automatic) = (head.id, head.at, head.pieces.is_some_and(|it| it.automatic));
         let rows = head.into_rows(&store).await?;
         let tried = rows.clone();
-        let rehearsal = off_thread(move || rehearse(own, id, tried)).await?;
-        let Rehearsal { is_repeat, ancestors, objects, sandboxes, snapshots } = rehearsal;
+        let dry_run = off_thread(move || dry_run_restore(own, id, tried)).await?;
+        let DryRun { is_repeat, ancestors, objects, sandboxes, snapshots } = dry_run;
 
         let backup = BackupInfo { cluster, id, at, objects: objects.len(), automatic };
         if !is_repeat {
@@ -101,7 +104,7 @@ fn check_level(backup: u32, region: u32) -> Result<(), Failure> {
     )))
 }
 
-struct Rehearsal {
+struct DryRun {
     /// The region has been restored from this backup already.
     is_repeat: bool,
     ancestors: Vec<ClusterId>,
@@ -112,7 +115,7 @@ struct Rehearsal {
 }
 
 /// Restores `rows` into a copy of the catalog, so that a restore which it would refuse writes nothing.
-fn rehearse(own: Vec<Row>, backup: BackupId, rows: Vec<Row>) -> Result<Rehearsal, Failure> {
+fn dry_run_restore(own: Vec<Row>, backup: BackupId, rows: Vec<Row>) -> Result<DryRun, Failure> {
     let mut objects = BTreeMap::new();
     for row in &rows {
         objects.extend(row.blobs().iter().map(|blob| (Object::Blob(blob.id), blob.bytes)));
@@ -128,7 +131,7 @@ fn rehearse(own: Vec<Row>, backup: BackupId, rows: Vec<Row>) -> Result<Rehearsal
     let is_repeat = catalog.restore_origin().is_some();
     let restore = Command::Restore { backup, rows, now: now() };
     catalog.apply(Revision(u64::MAX), restore).result.map_err(Refusal::from)?;
-    Ok(Rehearsal {
+    Ok(DryRun {
         is_repeat,
         ancestors: catalog.restore_origin().map(|it| it.regions.clone()).unwrap_or_default(),
         objects,

@@ -9,12 +9,16 @@ use forkyard_rpc::control::*;
 
 use crate::node::Node;
 
-pub(super) trait Confined {
+pub(super) trait TeamScoped {
     fn check(&self, team: &TeamName, catalog: &Catalog) -> Result<(), Rejection>;
 }
 
 impl Node {
-    pub(super) async fn confine(&self, team: &TeamName, request: &impl Confined) -> Answer<()> {
+    pub(super) async fn check_team(
+        &self,
+        team: &TeamName,
+        request: &impl TeamScoped,
+    ) -> Answer<()> {
         if request.check(team, &self.replica.catalog()).is_ok() {
             return Ok(());
         }
@@ -27,9 +31,9 @@ fn require(is_own: bool) -> Result<(), Rejection> {
     is_own.then_some(()).ok_or_else(|| Rejection::Invalid("the call reaches past its team".into()))
 }
 
-macro_rules! confined {
+macro_rules! team_scoped {
     (|$it:ident, $team:ident, $catalog:ident| $($($request:ty),+ => $check:expr;)*) => {$($(
-        impl Confined for $request {
+        impl TeamScoped for $request {
             fn check(&self, $team: &TeamName, $catalog: &Catalog) -> Result<(), Rejection> {
                 let $it = self;
                 _ = ($it, $team, $catalog);
@@ -39,14 +43,14 @@ macro_rules! confined {
     )+)*};
 }
 
-confined! {
+team_scoped! {
     |it, team, catalog|
     Get, Replace, Pause, Resume, Keep, TakeCheckpoint, Rollback, SetPolicy, SetNetwork, SetTimeout,
         ResolveCheckpoint, End => catalog.check_owner(team, &it.id);
     AwaitSnapshot => catalog.check_owner(team, &it.source);
     EndFamily => catalog.check_owner(team, &it.root);
-    Create => check_new_sandboxs(team, catalog, [&it.new_sandbox]);
-    Fork => check_new_sandboxs(team, catalog, &it.children).and(match &it.source {
+    Create => check_new_sandboxes(team, catalog, [&it.new_sandbox]);
+    Fork => check_new_sandboxes(team, catalog, &it.children).and(match &it.source {
         Source::Sandbox(id) => catalog.check_owner(team, id),
         Source::Named(_) => Ok(()),
     });
@@ -62,12 +66,12 @@ confined! {
 }
 
 /// A repeat finds what its first try made, so an id that is taken must be the team's own.
-fn check_new_sandboxs<'a>(
+fn check_new_sandboxes<'a>(
     team: &TeamName,
     catalog: &Catalog,
-    new_sandboxs: impl IntoIterator<Item = &'a NewSandbox>,
+    new_sandboxes: impl IntoIterator<Item = &'a NewSandbox>,
 ) -> Result<(), Rejection> {
     let is_free = |id: &SandboxId| matches!(catalog.sandbox(id), Err(Rejection::UnknownSandbox(_)));
     let may_have = |id| is_free(id) || catalog.check_owner(team, id).is_ok();
-    require(new_sandboxs.into_iter().all(|it| it.team == *team && may_have(&it.id)))
+    require(new_sandboxes.into_iter().all(|it| it.team == *team && may_have(&it.id)))
 }

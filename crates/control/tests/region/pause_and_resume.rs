@@ -92,7 +92,7 @@ async fn a_restart_keeps_a_resumed_sandbox_only_if_no_leader_can_have_sent_its_r
             nodes.stop(0);
             nodes.resume(0);
         }
-        nodes.mute_worker("w", 1).await;
+        nodes.worker_without_renewals("w", 1).await;
         let after = nodes.client.get(Get { id: sandbox.id.clone() }).await;
         if polled {
             let reason = EndReason::WorkerRestarted(caller.worker);
