@@ -29,7 +29,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use forkyard_model::story::Line;
 use forkyard_model::{Revision, SnapshotId, WorkerName};
 
-use crate::{Catalog, Change, Command, Key, Rejection, Row, Sandbox, Snapshot, Worker};
+use crate::{Catalog, Change, Command, Key, Proposal, Rejection, Row, Sandbox, Snapshot, Worker};
 pub use builds::BUILD_LEASE;
 pub use checkpoints::CheckpointChange;
 use create_and_fork::Birth;
@@ -48,11 +48,21 @@ pub struct Applied {
 }
 
 impl Catalog {
-    /// Applies the command that the log holds at `revision`.
-    pub fn apply(&mut self, revision: Revision, command: Command) -> Applied {
-        let (occasion, (changes, story, reassigned)) = (Occasion::of(&command), Default::default());
-        let mut entry = Entry { catalog: self, revision, occasion, changes, story, reassigned };
-        let result = entry.run(command);
+    /// Applies the proposal that the log has at `revision`. A bare command has no actor or trace.
+    pub fn apply(&mut self, revision: Revision, proposal: impl Into<Proposal>) -> Applied {
+        let proposal = proposal.into();
+        let mut entry = Entry {
+            catalog: self,
+            revision,
+            occasion: Occasion::of(&proposal),
+            changes: Vec::new(),
+            story: Vec::new(),
+            reassigned: BTreeSet::new(),
+        };
+        let result = match proposal.audit {
+            Some(attribution) => entry.run_audited(attribution, proposal.command),
+            None => entry.run(proposal.command),
+        };
         if !entry.changes.is_empty() {
             entry.forget_oldest();
         }
@@ -188,8 +198,6 @@ impl Entry<'_> {
                 self.drop_claim(&self.catalog.team_of(&requester)?, id);
                 Ok(())
             }
-            Command::By { actor, now, command } => self.run_for(actor, now, *command),
-            Command::Traced { command, .. } => self.run(*command),
             Command::SetControl { id, address } => {
                 if self.catalog.controls().get(&id) != Some(&address) {
                     self.put(Row::Control(id, address));

@@ -1,17 +1,27 @@
+//! Every change that can be made to the catalog.
+//!
+//! To add a command, add a variant here and an arm in `apply.rs`. Its name in logs and metrics is
+//! derived. A command that starts, stops or ends a run also goes in [`Command::time`], and one that
+//! users or operators ask for also goes in `audit.rs`.
+
+mod encoding;
+mod proposal;
+
 use std::sync::Arc;
 
 use forkyard_model::{
-    Actor, BackupId, BlobId, ClusterId, Contents, Epoch, Incarnation, KeyId, LayerUse, Network,
-    Quotas, Revision, SandboxId, SealingKeyId, SecretId, Setting, Shape, Size, SnapshotId,
-    SnapshotName, Spec, TeamName, TemplateName, TokenDigest, Trace, UnixMillis, VolumeId,
-    WorkerName,
+    BackupId, BlobId, ClusterId, Contents, Epoch, Incarnation, KeyId, LayerUse, Network, Quotas,
+    Revision, SandboxId, SealingKeyId, SecretId, Setting, Shape, Size, SnapshotId, SnapshotName,
+    Spec, TeamName, TemplateName, TokenDigest, UnixMillis, VolumeId, WorkerName,
 };
 use serde::{Deserialize, Serialize};
+use strum_macros::IntoStaticStr;
 
 use crate::{
     ApiKey, Checkpoint, CheckpointChange, EndReason, NewSandbox, Offer, RecoveryStep, Requester,
     Row, Secret, Source, TemplateChange, VolumeChange,
 };
+pub use proposal::{Attribution, Proposal};
 
 /// The highest format level that this build understands. A region keeps the level that it was
 /// founded at until an operator raises it. A command, field or meaning that a later level brings is
@@ -38,7 +48,8 @@ impl Child {
 ///
 /// Raft does not deduplicate, so applying a command twice in a row changes nothing the second
 /// time. Only `Expire` goes on, where its limit stopped it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Command {
     /// Names the region. The first one wins.
     Found {
@@ -99,6 +110,7 @@ pub enum Command {
     },
     /// A worker is about to upload a template's objects under this name.
     #[serde(rename = "Claim")]
+    #[strum(serialize = "claim")]
     HoldSnapshot {
         worker: WorkerName,
         incarnation: Incarnation,
@@ -330,34 +342,18 @@ pub enum Command {
         requester: Requester,
         id: BlobId,
     },
-    /// Another command, and who asked for it, for the audit log.
-    By {
-        actor: Actor,
-        now: UnixMillis,
-        command: Box<Command>,
-    },
-    /// Another command, and the request that it is for.
-    Traced {
-        trace: Trace,
-        command: Box<Command>,
-    },
 }
 
 impl Command {
-    /// What it does, whoever asked.
-    pub fn itself(&self) -> &Self {
-        match self {
-            Self::By { command, .. } | Self::Traced { command, .. } => command.itself(),
-            command => command,
-        }
+    /// The command's name in logs, and in the `command` label of metrics.
+    pub fn name(&self) -> &'static str {
+        self.into()
     }
 
     /// When the leader planned it. Every command that starts, stops or ends a run says.
     pub(crate) fn time(&self) -> Option<UnixMillis> {
         use Command::*;
         match self {
-            By { now, command, .. } => command.time().or(Some(*now)),
-            Traced { command, .. } => command.time(),
             Register { now, .. }
             | Verdict { now, .. }
             | WriteOff { now, .. }

@@ -22,7 +22,7 @@ pub use assignment::{
 pub use audit::{AuditAction, Event};
 pub use checks::quotas::Usage;
 pub use checks::source::{NewSandbox, Source};
-pub use command::{Child, Command, FORMAT_LEVEL};
+pub use command::{Attribution, Child, Command, FORMAT_LEVEL, Proposal};
 pub use leader::budget::{Growth, share_of};
 pub use leader::leases::{LEASE, Lease, Leases, MARGIN, RENEW_EVERY};
 pub use leader::planner::Planner;

@@ -13,13 +13,13 @@ mod tests;
 use std::collections::BTreeSet;
 use std::io;
 
-use forkyard_catalog::{Command, FORMAT_LEVEL, Row};
+use forkyard_catalog::{Command, FORMAT_LEVEL, Proposal, Row};
 use openraft::impls::leader_id_adv::LeaderId;
 use openraft::{EntryPayload, Membership, StoredMembership};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::raft::{self, LogId, Proposal};
+use crate::raft::{self, LogId};
 pub use pieces::{compress, decompress, pieces};
 
 const VERSION: u8 = 1;
@@ -73,22 +73,22 @@ pub fn gather(pieces: impl Iterator<Item = io::Result<Vec<Row>>>) -> io::Result<
 pub fn encode_entry(entry: &raft::Entry) -> io::Result<Vec<u8>> {
     let payload = match &entry.payload {
         EntryPayload::Blank => Payload::Blank,
-        EntryPayload::Normal(Proposal(command)) => Payload::Command(command),
+        EntryPayload::Normal(proposal) => Payload::Command(proposal),
         EntryPayload::Membership(membership) => Payload::Members(membership.into()),
     };
     encode(&Entry { at: entry.log_id.into(), payload })
 }
 
 pub fn decode_entry(bytes: &[u8]) -> io::Result<raft::Entry> {
-    let entry: Entry<Command> = decode("a log entry", bytes)?;
-    if let Payload::Command(command) = &entry.payload
-        && let Command::RaiseLevel { level } = command.itself()
+    let entry: Entry<Proposal> = decode("a log entry", bytes)?;
+    if let Payload::Command(proposal) = &entry.payload
+        && let Command::RaiseLevel { level } = &proposal.command
     {
         check_level("a log entry", *level)?;
     }
     let payload = match entry.payload {
         Payload::Blank => EntryPayload::Blank,
-        Payload::Command(command) => EntryPayload::Normal(Proposal(command)),
+        Payload::Command(proposal) => EntryPayload::Normal(proposal),
         Payload::Members(members) => EntryPayload::Membership(members.into()),
     };
     Ok(raft::Entry { log_id: entry.at.into(), payload })

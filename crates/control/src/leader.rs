@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::backups::{self, back_up_when_due};
 use crate::collection::{self, collect};
+use crate::context::RequestContext;
 use crate::members::until_all_founders_vote;
 use crate::node::{Leadership, Node, now};
 use crate::raft::Types;
@@ -92,8 +93,12 @@ async fn initialize_region(node: &Node) -> Answer<()> {
     if node.replica.catalog().cluster().is_none() {
         until_all_founders_vote(node).await;
         // First, so that no worker or gateway ever sees a new region at a lower level.
-        node.commit(Command::RaiseLevel { level: FORMAT_LEVEL }).await?;
-        node.commit(Command::Found { cluster: ClusterId(rand::random()) }).await?;
+        node.commit(RequestContext::INTERNAL, Command::RaiseLevel { level: FORMAT_LEVEL }).await?;
+        node.commit(
+            RequestContext::INTERNAL,
+            Command::Found { cluster: ClusterId(rand::random()) },
+        )
+        .await?;
     }
     Ok(())
 }
@@ -146,7 +151,7 @@ async fn move_sandboxes(node: &Node, leadership: &Leadership) -> Answer<Infallib
 
 /// A command that has been overtaken is planned again in the next round, if it is still called for.
 async fn commit_unless_overtaken(node: &Node, command: Command) -> Answer<()> {
-    match node.commit(command).await {
+    match node.commit(RequestContext::INTERNAL, command).await {
         Err(Refusal::Rejected(_)) => Ok(()),
         outcome => outcome,
     }
@@ -166,7 +171,11 @@ async fn expire(node: &Node) -> Answer<Infallible> {
         let next = *next_deadline.borrow_and_update();
         let left = next.map_or(LONGEST_SLEEP, |at| at.since(now));
         if left.is_zero() {
-            node.commit(Command::Expire { now, seed: SnapshotId(rand::random()) }).await?;
+            node.commit(
+                RequestContext::INTERNAL,
+                Command::Expire { now, seed: SnapshotId(rand::random()) },
+            )
+            .await?;
         } else {
             _ = timeout(left.min(LONGEST_SLEEP), next_deadline.changed()).await;
         }

@@ -1,10 +1,10 @@
 //! The control node: Raft, its storage, and the leader's loops. `docs/internals/control.md` describes it.
 
-mod acting;
 mod backups;
 mod budget;
 mod collection;
 mod config;
+mod context;
 mod error;
 mod format;
 mod leader;

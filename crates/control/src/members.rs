@@ -25,9 +25,10 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tonic::{Request, Response, Status};
 
+use crate::Config;
+use crate::context::RequestContext;
 use crate::node::Node;
 use crate::raft::{Filling, Lane, Membership};
-use crate::{Config, acting};
 pub use founding::until_all_founders_vote;
 
 /// How long a node has to answer before it counts as absent.
@@ -105,6 +106,11 @@ async fn report_of(node: &Node, id: NodeId) -> Result<Report, String> {
     }
 }
 
+/// A change of members or of the format level is audited, but not traced.
+fn context_of<T>(request: &Request<T>) -> Result<RequestContext, Status> {
+    Ok(RequestContext { actor: actor::of(request)?, trace: None })
+}
+
 type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
@@ -132,16 +138,16 @@ impl operator_server::Operator for OperatorService {
     }
 
     async fn add_control(&self, request: Request<Add>) -> Reply<Answer<Added>> {
-        Ok(Response::new(
-            acting::by(actor::of(&request)?, self.add_node(request.into_inner())).await,
-        ))
+        let context = context_of(&request)?;
+        Ok(Response::new(self.add_node(&context, request.into_inner()).await))
     }
 
     async fn remove_control(&self, id: Request<NodeId>) -> Reply<Answer<Removed>> {
-        Ok(Response::new(acting::by(actor::of(&id)?, self.remove_node(id.into_inner())).await))
+        let context = context_of(&id)?;
+        Ok(Response::new(self.remove_node(&context, id.into_inner()).await))
     }
 
     async fn upgrade(&self, request: Request<()>) -> Reply<Answer<Upgraded>> {
-        Ok(Response::new(acting::by(actor::of(&request)?, self.raise_level()).await))
+        Ok(Response::new(self.raise_level(&context_of(&request)?).await))
     }
 }

@@ -20,10 +20,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::budget::Budget;
-use crate::raft::{Addresses, Membership, Proposal, Raft};
+use crate::context::RequestContext;
+use crate::raft::{Addresses, Membership, Raft};
 use crate::replica::Replica;
+use crate::stats;
 use crate::store::StoreAccess;
-use crate::{acting, stats};
 
 /// How long a commit or a read-index check may take before the caller is sent elsewhere.
 const QUORUM_WAIT: Duration = Duration::from_secs(2);
@@ -151,7 +152,7 @@ impl Node {
     }
 
     /// After `NotLeader`, the command may still be committed.
-    pub async fn commit(&self, command: Command) -> Answer<()> {
+    pub async fn commit(&self, context: &RequestContext, command: Command) -> Answer<()> {
         let reserve = || self.budget.reserve(&self.replica.catalog(), &command);
         let _reserved = match reserve() {
             Ok(reserved) => reserved,
@@ -170,8 +171,9 @@ impl Node {
                 }
         );
         let wait = if is_restore { RESTORE_WAIT } else { QUORUM_WAIT };
-        let proposal = Proposal(acting::attributed(command));
-        let (name, began) = (proposal.name(), Instant::now());
+        let name = command.name();
+        let proposal = context.proposal(command, now());
+        let began = Instant::now();
         let Ok(Ok(written)) = timeout(wait, self.raft.client_write(proposal)).await else {
             stats::failed_to_commit();
             return Err(self.not_leader());
@@ -181,9 +183,9 @@ impl Node {
     }
 
     /// Commits a command that needs no plan.
-    pub async fn write(&self, command: Command) -> Answer<()> {
+    pub async fn write(&self, context: &RequestContext, command: Command) -> Answer<()> {
         self.leading()?;
-        self.commit(command).await
+        self.commit(context, command).await
     }
 
     /// Waits for `read` to find something, as it may after a snapshot or a move has changed. `None` after
@@ -212,6 +214,7 @@ impl Node {
     /// common case costs one commit, and only an answer without one needs a read-index check.
     pub async fn decide(
         &self,
+        context: &RequestContext,
         plan: impl Fn(Planner) -> Result<Option<Command>, Rejection>,
     ) -> Answer<()> {
         let mut plans = 0;
@@ -219,7 +222,7 @@ impl Node {
             plans += 1;
             let planned = self.leading()?.plan(&self.replica.catalog(), &plan);
             match planned {
-                Ok(Some(command)) => match self.commit(command).await {
+                Ok(Some(command)) => match self.commit(context, command).await {
                     Err(Refusal::Rejected(Rejection::Overtaken(_))) if plans < MAX_PLANS => {}
                     outcome => return outcome,
                 },

@@ -12,11 +12,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use forkyard_catalog::{Command, Rejection, Row};
+use forkyard_catalog::{Proposal, Rejection, Row};
 use openraft::async_runtime::WatchReceiver;
 use openraft::type_config::alias;
 use openraft::{EmptyNode, SnapshotPolicy};
-use serde::{Deserialize, Serialize};
 
 use crate::storage::{Log, StateMachine};
 use crate::{Config, Error};
@@ -40,80 +39,6 @@ pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 pub type Snapshot = alias::SnapshotOf<Types, Pieces>;
 /// The catalog's rows, some at a time. Taking the next may read from the disk.
 pub type Pieces = Box<dyn Iterator<Item = io::Result<Vec<Row>>> + Send>;
-
-/// A command that prints as its name alone: openraft logs entries, and a spec holds secrets.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Proposal(pub Command);
-
-impl Proposal {
-    pub fn name(&self) -> &'static str {
-        match self.0.itself() {
-            Command::Found { .. } => "found",
-            Command::Register { .. } => "register",
-            Command::Verdict { .. } => "verdict",
-            Command::AddTemplate { .. } => "add_template",
-            Command::Create { .. } => "create",
-            Command::Fork { .. } => "fork",
-            Command::Replace { .. } => "replace",
-            Command::Pause { .. } => "pause",
-            Command::Resume { .. } => "resume",
-            Command::Keep { .. } => "keep",
-            Command::DeleteSnapshot { .. } => "delete_snapshot",
-            Command::TakeCheckpoint { .. } => "take_checkpoint",
-            Command::Checkpoint { .. } => "checkpoint",
-            Command::Rollback { .. } => "rollback",
-            Command::Publish { .. } => "publish",
-            Command::Abandon { .. } => "abandon",
-            Command::SetDeadline { .. } => "set_deadline",
-            Command::SetPolicy { .. } => "set_policy",
-            Command::SetNetwork { .. } => "set_network",
-            Command::SetToken { .. } => "set_token",
-            Command::End { .. } => "end",
-            Command::EndFamily { .. } => "end_family",
-            Command::Expire { .. } => "expire",
-            Command::WriteOff { .. } => "write_off",
-            Command::RemoveWorker { .. } => "remove_worker",
-            Command::Drain { .. } => "drain",
-            Command::Save { .. } => "save",
-            Command::Evacuate { .. } => "evacuate",
-            Command::Land { .. } => "land",
-            Command::HoldSnapshot { .. } => "claim",
-            Command::Release { .. } => "release",
-            Command::Backup { .. } => "backup",
-            Command::DeleteBackup { .. } => "delete_backup",
-            Command::Restore { .. } => "restore",
-            Command::Recovery { .. } => "recovery",
-            Command::Retire { .. } => "retire",
-            Command::RaiseLevel { .. } => "raise_level",
-            Command::ChooseKey { .. } => "choose_key",
-            Command::SetControl { .. } => "set_control",
-            Command::PutTeam { .. } => "put_team",
-            Command::DeleteTeam { .. } => "delete_team",
-            Command::IssueKey { .. } => "issue_key",
-            Command::RevokeKey { .. } => "revoke_key",
-            Command::PutSecret { .. } => "put_secret",
-            Command::DeleteSecret { .. } => "delete_secret",
-            Command::Template { .. } => "template",
-            Command::Volume { .. } => "volume",
-            Command::ClaimBlob { .. } => "claim_blob",
-            Command::DropBlob { .. } => "drop_blob",
-            Command::By { .. } => "by",
-            Command::Traced { .. } => "traced",
-        }
-    }
-}
-
-impl fmt::Display for Proposal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
-impl fmt::Debug for Proposal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
 
 fn settings() -> openraft::Config {
     openraft::Config {

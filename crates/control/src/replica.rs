@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use forkyard_catalog::{Applied, Catalog, Change, Command, Key, Row};
+use forkyard_catalog::{Applied, Catalog, Change, Key, Proposal, Row};
 use forkyard_model::{BackupId, Revision, UnixMillis, WorkerName};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::watch;
@@ -82,8 +82,8 @@ impl Replica {
         BackupRows(self, id)
     }
 
-    pub fn apply(&self, revision: Revision, command: Command) -> Applied {
-        let mut applied = self.catalog.write().apply(revision, command);
+    pub fn apply(&self, revision: Revision, proposal: Proposal) -> Applied {
+        let mut applied = self.catalog.write().apply(revision, proposal);
         let story = std::mem::take(&mut applied.story);
         if let Some((line, request)) = story.first().and_then(|it| Some((it, it.request?))) {
             tracing::info!(%request, sandbox = %line.sandbox, event = ?line.kind, "committed");

@@ -21,6 +21,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
+use crate::context::RequestContext;
 use crate::node::Node;
 use crate::raft::Lane;
 
@@ -67,7 +68,7 @@ pub async fn rotate(node: &Node) -> Answer<Infallible> {
                 && current.key != wanted
                 && lacking(&node.keys_by_node().await, wanted).next().is_none()
             {
-                node.choose(wanted, Some(current.key)).await?;
+                node.choose(RequestContext::INTERNAL, wanted, Some(current.key)).await?;
             }
         }
     };
@@ -120,8 +121,13 @@ impl Node {
             .send_if_modified(|it| std::mem::replace(it, choice) != choice);
     }
 
-    async fn choose(&self, key: SealingKeyId, replaces: Option<SealingKeyId>) -> Answer<()> {
-        self.write(Command::ChooseKey { key, replaces }).await?;
+    async fn choose(
+        &self,
+        context: &RequestContext,
+        key: SealingKeyId,
+        replaces: Option<SealingKeyId>,
+    ) -> Answer<()> {
+        self.write(context, Command::ChooseKey { key, replaces }).await?;
         tracing::info!(%key, "the region encrypts with a new key");
         self.announce_choice();
         Ok(())
@@ -129,13 +135,13 @@ impl Node {
 
     /// The first key takes two witnesses, this node and one that writes users' data. So one node with
     /// a wrong file cannot choose for the region.
-    async fn choose_first(&self, theirs: &[SealingKeyId]) -> Answer<()> {
+    async fn choose_first(&self, context: &RequestContext, theirs: &[SealingKeyId]) -> Answer<()> {
         if !self.replica.catalog().may_encrypt() || self.choice().is_some() {
             return Ok(());
         }
         let own = self.store.key_ids().unwrap_or_default();
         match own.first().or(theirs.first()) {
-            Some(key) if theirs.contains(key) => self.choose(*key, None).await,
+            Some(key) if theirs.contains(key) => self.choose(context, *key, None).await,
             _ => Err(Rejection::Invalid(
                 "this node's `sealing.keys` is not what the leader's `control.keys` was made from; \
                  copy both from the CA's folder"
@@ -163,9 +169,9 @@ impl Node {
     }
 
     /// After that raise, so that the region encrypts by the time that its operator is answered.
-    pub async fn begin_to_encrypt(&self) -> Answer<()> {
+    pub async fn begin_to_encrypt(&self, context: &RequestContext) -> Answer<()> {
         match self.store.key_reports.heard().into_iter().find_map(|(_, keys)| keys) {
-            Some(keys) => self.choose_first(&keys).await,
+            Some(keys) => self.choose_first(context, &keys).await,
             None => Ok(()),
         }
     }
@@ -179,7 +185,7 @@ impl Node {
                 .heard
                 .lock()
                 .insert((node_name.clone(), request.keys.clone()), Instant::now());
-            self.choose_first(&request.keys).await?;
+            self.choose_first(RequestContext::INTERNAL, &request.keys).await?;
             if !request.waits || self.choice() != request.known || Instant::now() >= give_up {
                 return self.read(|catalog| Ok(catalog.encryption())).await;
             }

@@ -20,7 +20,7 @@ use forkyard_rpc::control::*;
 use forkyard_rpc::trace::{self, Span};
 use tonic::{Request, Response, Status};
 
-use crate::acting;
+use crate::context::RequestContext;
 use crate::node::Node;
 
 pub struct Service(pub Arc<Node>);
@@ -38,13 +38,15 @@ macro_rules! serve {
                     return Ok(Response::new(Err(refusal)));
                 })?
                 let span = Span::under(trace::of(&request), stringify!($name));
-                let (actor, request) = (forkyard_rpc::actor::of(&request)?, request.into_inner());
+                let actor = forkyard_rpc::actor::of(&request)?;
+                let request = request.into_inner();
                 if let Some(team) = actor.as_ref().and_then(|actor| actor.team.as_ref())
                     && let Err(refusal) = self.0.check_team(team, &request).await
                 {
                     return Ok(Response::new(Err(refusal)));
                 }
-                Ok(Response::new(span.over(acting::by(actor, self.0.$name(request))).await))
+                let context = RequestContext { actor, trace: span.trace() };
+                Ok(Response::new(span.over(self.0.$name(&context, request)).await))
             }
         )*}
     };

@@ -1,19 +1,19 @@
 //! Writes the audit log, and keeps it within its bounds.
 
+use forkyard_model::Actor;
 use forkyard_model::limits::{MAX_EVENTS, MAX_TEAM_EVENTS};
-use forkyard_model::{Actor, UnixMillis};
 
 use super::Entry;
-use crate::{Command, Event, Key, Rejection, Row};
+use crate::{Attribution, Command, Event, Key, Rejection, Row};
 
 /// A request can list any number of tags to remove, and events count towards no team's share.
 const MAX_DETAIL_CHARS: usize = 600;
 
 impl Entry<'_> {
-    pub(super) fn run_for(
+    /// Applies a command, and records who asked for it if it changed anything.
+    pub(super) fn run_audited(
         &mut self,
-        Actor { key, team }: Actor,
-        at: UnixMillis,
+        Attribution { actor: Actor { key, team }, at }: Attribution,
         command: Command,
     ) -> Result<(), Rejection> {
         let audit_action = self.catalog.audit_action(&command, team);

@@ -6,7 +6,7 @@ use forkyard_model::story::{Kind, Line};
 use forkyard_model::{Revision, Trace, UnixMillis};
 
 use super::Entry;
-use crate::{Command, EndReason, Row, Sandbox, State};
+use crate::{Command, EndReason, Proposal, Row, Sandbox, State};
 
 /// An entry's lines are numbered from its revision times this.
 const LINES_AN_ENTRY: u64 = 1_000_000;
@@ -24,11 +24,11 @@ pub(super) struct Occasion {
 }
 
 impl Occasion {
-    pub fn of(command: &Command) -> Self {
+    pub fn of(proposal: &Proposal) -> Self {
         Self {
-            now: command.time().unwrap_or_default(),
-            trace: if let Command::Traced { trace, .. } = command { Some(*trace) } else { None },
-            is_rollback: matches!(command.itself(), Command::Rollback { .. }),
+            now: proposal.time().unwrap_or_default(),
+            trace: proposal.trace,
+            is_rollback: matches!(proposal.command, Command::Rollback { .. }),
         }
     }
 }

@@ -100,7 +100,7 @@ impl Catalog {
         let kept_spec = |team, name: &SnapshotName| {
             self.kept_as(team, name).map_or(0, |(_, kept)| encoded_bytes(&kept.spec))
         };
-        let (team, inherited) = match command.itself() {
+        let (team, inherited) = match command {
             Command::Create { child, template, .. } if !self.knows(&child.new_sandbox.id) => {
                 (child.new_sandbox.team.clone(), kept_spec(&child.new_sandbox.team, template))
             }
@@ -143,6 +143,6 @@ impl Catalog {
             }
             _ => return None,
         };
-        Some(Growth { team, bytes: inherited + encoded_bytes(command.itself()) + ROW_BYTES })
+        Some(Growth { team, bytes: inherited + encoded_bytes(command) + ROW_BYTES })
     }
 }

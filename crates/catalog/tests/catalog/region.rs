@@ -70,14 +70,14 @@ impl Region {
         assert_ne!(is_held, self.catalog.snapshot(snapshot).is_some(), "one owner, and no more");
     }
 
-    pub fn apply(&mut self, command: Command) -> Applied {
+    pub fn apply(&mut self, command: impl Into<Proposal>) -> Applied {
         self.revision += 1;
         let applied = self.catalog.apply(Revision(self.revision), command);
         self.story.extend_from_slice(&applied.story);
         applied
     }
 
-    pub fn commit(&mut self, command: Command) {
+    pub fn commit(&mut self, command: impl Into<Proposal>) {
         self.apply(command).result.unwrap();
     }
 

@@ -26,9 +26,9 @@ fn secret(team: &TeamName, version: u32) -> Command {
     Command::PutSecret { secret: secret.into() }
 }
 
-fn by(team: &TeamName, command: Command) -> Command {
+fn by(team: &TeamName, command: Command) -> Proposal {
     let actor = Actor { key: KeyRef::Config(1), team: Some(team.clone()) };
-    Command::By { actor, now: UnixMillis(0), command: command.into() }
+    Proposal { audit: Some(Attribution { actor, at: UnixMillis(0) }), trace: None, command }
 }
 
 fn actions(catalog: &Catalog, team: Option<&TeamName>) -> Vec<String> {

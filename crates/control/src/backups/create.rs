@@ -12,26 +12,37 @@ use futures::TryStreamExt;
 
 use super::backup_info;
 use super::contents::Head;
-use crate::acting;
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 use crate::store::Failure;
 
 impl Node {
-    pub async fn backup(self: &Arc<Self>, id: BackupId) -> Answer<BackupInfo> {
-        self.back_up(id, false).await
+    pub async fn backup(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        id: BackupId,
+    ) -> Answer<BackupInfo> {
+        self.back_up(context, id, false).await
     }
 
     pub(super) async fn back_up(
         self: &Arc<Self>,
+        context: &RequestContext,
         id: BackupId,
         automatic: bool,
     ) -> Answer<BackupInfo> {
         let node = self.clone();
-        let work = async move { node.make_backup(id, automatic).await };
-        self.store.backups.join(id, acting::by(acting::actor(), work)).await
+        let context = context.clone();
+        let work = async move { node.make_backup(&context, id, automatic).await };
+        self.store.backups.join(id, work).await
     }
 
-    async fn make_backup(&self, id: BackupId, automatic: bool) -> Result<BackupInfo, Failure> {
+    async fn make_backup(
+        &self,
+        context: &RequestContext,
+        id: BackupId,
+        automatic: bool,
+    ) -> Result<BackupInfo, Failure> {
         let (cluster, store) = self.open_store().await?;
         let begin = match self.replica.catalog().level() {
             1 => Command::Backup { id, now: now() },
@@ -40,7 +51,7 @@ impl Node {
             }
         };
         let rows = self.replica.rows_at_backup(id);
-        let committed = self.write(begin).await;
+        let committed = self.write(context, begin).await;
         let rows = rows.take();
         committed?;
         let backup = self.committed_backup(id).await?;
@@ -49,18 +60,18 @@ impl Node {
                 let head = Head { cluster, id, revision, at: backup.at, rows, pieces: None };
                 match self.write_backup(&store, &backup, head).await {
                     // Its head can be restored now, so its row stays even if this commit fails.
-                    Ok(Some(finish)) => self.write(finish).await?,
+                    Ok(Some(finish)) => self.write(context, finish).await?,
                     Ok(None) => {}
                     Err(error) => {
                         // Should a write land after all, the collector deletes it. A failure here
                         // must not invite a repeat, which could write the same name again.
-                        _ = self.write(Command::DeleteBackup { id }).await;
+                        _ = self.write(context, Command::DeleteBackup { id }).await;
                         return Err(error);
                     }
                 }
             }
             // An earlier attempt made the entry, and only that one had its rows.
-            None => self.finish_or_drop(cluster, &store, &backup).await?,
+            None => self.finish_or_drop(context, cluster, &store, &backup).await?,
         }
         // Another leader may have found it unwritten meanwhile.
         let info =
@@ -104,6 +115,7 @@ impl Node {
     /// For a backup that nobody is writing.
     async fn finish_or_drop(
         &self,
+        context: &RequestContext,
         cluster: ClusterId,
         store: &Store,
         backup: &Backup,
@@ -114,11 +126,11 @@ impl Node {
             .filter(is_its_own)
             .map(|it| finish_command(&it))
         {
-            Some(Some(finish)) => Ok(self.write(finish).await?),
+            Some(Some(finish)) => Ok(self.write(context, finish).await?),
             Some(None) => Ok(()),
             None => {
                 tracing::warn!(backup = %backup.id, "dropping a backup that is not in the store");
-                self.forget_backup(store, backup).await
+                self.forget_backup(context, store, backup).await
             }
         }
     }
@@ -127,7 +139,7 @@ impl Node {
     pub(super) async fn resolve_interrupted_backups(&self) -> Result<(), Failure> {
         for backup in self.idle_backups(|backup| backup.object_count().is_none()) {
             let (cluster, store) = self.open_store().await?;
-            self.finish_or_drop(cluster, &store, &backup).await?;
+            self.finish_or_drop(RequestContext::INTERNAL, cluster, &store, &backup).await?;
         }
         Ok(())
     }
@@ -146,7 +158,7 @@ impl Node {
                 && !store.has_backup(Name::BackupRestored(backup.id)).await?
             {
                 tracing::warn!(backup = %backup.id, "dropping a backup that is not in the store");
-                self.forget_backup(store, backup).await?;
+                self.forget_backup(RequestContext::INTERNAL, store, backup).await?;
             }
         }
         Ok(())
@@ -162,14 +174,14 @@ impl Node {
             .collect()
     }
 
-    pub async fn delete_backup(&self, id: BackupId) -> Answer<()> {
+    pub async fn delete_backup(&self, context: &RequestContext, id: BackupId) -> Answer<()> {
         if self.store.location.is_none() {
-            return self.write(Command::DeleteBackup { id }).await;
+            return self.write(context, Command::DeleteBackup { id }).await;
         }
         let (_, store) = self.open_store().await?;
         store.delete(&[Name::Backup(id)]).await.map_err(Failure::from)?;
         match self.read(|catalog| Ok(catalog.backup(id).cloned())).await? {
-            Some(backup) => Ok(self.forget_backup(&store, &backup).await?),
+            Some(backup) => Ok(self.forget_backup(context, &store, &backup).await?),
             None => Ok(()),
         }
     }
@@ -177,10 +189,11 @@ impl Node {
     /// Deletes the row of a backup that has no head, and then its pieces.
     pub(super) async fn forget_backup(
         &self,
+        context: &RequestContext,
         store: &Store,
         backup: &Backup,
     ) -> Result<(), Failure> {
-        self.write(Command::DeleteBackup { id: backup.id }).await?;
+        self.write(context, Command::DeleteBackup { id: backup.id }).await?;
         // The collector would, but it deletes nothing while an older region is unretired.
         let deleted = async {
             let mut names = store.backup_names().await?;

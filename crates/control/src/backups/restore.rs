@@ -13,19 +13,26 @@ use forkyard_store::{Name, Store};
 use futures::TryStreamExt;
 
 use super::contents::Head;
+use crate::context::RequestContext;
+use crate::format;
 use crate::node::{Node, now};
 use crate::store::{Failure, off_thread};
-use crate::{acting, format};
 
 impl Node {
-    pub async fn restore(self: &Arc<Self>, request: Restore) -> Answer<Restored> {
+    pub async fn restore(
+        self: &Arc<Self>,
+        context: &RequestContext,
+        request: Restore,
+    ) -> Answer<Restored> {
         let (node, key) = (self.clone(), (request.cluster, request.backup));
-        let work = async move { node.restore_backup(request).await };
-        self.store.restores.join(key, acting::by(acting::actor(), work)).await
+        let context = context.clone();
+        let work = async move { node.restore_backup(&context, request).await };
+        self.store.restores.join(key, work).await
     }
 
     async fn restore_backup(
         &self,
+        context: &RequestContext,
         Restore { cluster, backup }: Restore,
     ) -> Result<Restored, Failure> {
         let _alone = self.store.restoring.lock().await;
@@ -48,37 +55,43 @@ impl Node {
             find(&store, cluster, Some(id)).await?;
             // They are of this region as it was, and must not be taken for its newest.
             for earlier in self.idle_backups(Backup::is_automatic) {
-                acting::by(None, self.delete_backup(earlier.id)).await?;
+                self.delete_backup(&context.unaudited(), earlier.id).await?;
             }
             store.put_ancestors(&ancestors).await?;
-            self.commit_rows(id, rows).await?;
+            self.commit_rows(context, id, rows).await?;
             tracing::info!(backup = %format_args!("{cluster}/{id}"), "restored");
         }
         Ok(Restored { backup, sandboxes, snapshots })
     }
 
-    async fn commit_rows(&self, backup: BackupId, rows: Vec<Row>) -> Result<(), Failure> {
+    async fn commit_rows(
+        &self,
+        context: &RequestContext,
+        backup: BackupId,
+        rows: Vec<Row>,
+    ) -> Result<(), Failure> {
         if self.replica.catalog().level() < 2 {
-            return Ok(self.write(Command::Restore { backup, rows, now: now() }).await?);
+            return Ok(self.write(context, Command::Restore { backup, rows, now: now() }).await?);
         }
         let pieces: Vec<_> = off_thread(move || Ok(format::pieces(rows).collect())).await?;
         let attempt = rand::random();
         let last = RecoveryStep::Restore { backup, attempt, pieces: pieces.len() as u32 };
         for (number, rows) in (0..).zip(pieces) {
             let step = RecoveryStep::Stage(Staged { attempt, number, rows }.into());
-            self.write(Command::Recovery { step, now: now() }).await?;
+            self.write(context, Command::Recovery { step, now: now() }).await?;
         }
-        Ok(self.write(Command::Recovery { step: last, now: now() }).await?)
+        Ok(self.write(context, Command::Recovery { step: last, now: now() }).await?)
     }
 
     /// What a restore that failed has left. Call it with `restoring` held.
     pub(super) async fn drop_staged_rows(&self) -> Answer<()> {
         let Some(attempt) = self.replica.catalog().staged_attempt() else { return Ok(()) };
-        self.write(Command::Recovery { step: RecoveryStep::Unstage { attempt }, now: now() }).await
+        let step = RecoveryStep::Unstage { attempt };
+        self.write(RequestContext::INTERNAL, Command::Recovery { step, now: now() }).await
     }
 
-    pub async fn retire(&self, region: ClusterId) -> Answer<()> {
-        self.write(Command::Retire { region }).await
+    pub async fn retire(&self, context: &RequestContext, region: ClusterId) -> Answer<()> {
+        self.write(context, Command::Retire { region }).await
     }
 }
 

@@ -13,6 +13,7 @@ use forkyard_store::Name;
 use metrics::{describe_gauge, gauge};
 use tokio::time::{Instant, sleep};
 
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 use crate::store::Failure;
 
@@ -73,7 +74,7 @@ async fn round(node: &Arc<Node>, lacking_since: &mut Option<Instant>) -> Result<
         None => lacking_since.get_or_insert_with(Instant::now).elapsed() >= every.min(FIRST_AFTER),
     };
     if is_due {
-        let made = node.back_up(BackupId(rand::random()), true).await;
+        let made = node.back_up(RequestContext::INTERNAL, BackupId(rand::random()), true).await;
         // Even after a failure, which may be for the limit on backups.
         let pruned = prune(node, kept).await;
         made?;
@@ -107,7 +108,7 @@ async fn prune(node: &Node, kept: usize) -> Result<(), Failure> {
         if !store.has_backup(mark).await? {
             store.delete(&[Name::Backup(backup.id)]).await?;
             if !store.has_backup(mark).await? {
-                node.forget_backup(&store, backup).await?;
+                node.forget_backup(RequestContext::INTERNAL, &store, backup).await?;
                 continue;
             }
         }

@@ -101,7 +101,7 @@ fn register(name: WorkerName, accelerator: Accelerator) -> Command {
     Command::Register { offer, replaces: None, sent: Revision(1), now: NOW }
 }
 
-pub fn replay(commands: &[Command]) -> Vec<Row> {
+pub fn replay(commands: &[impl Into<Proposal> + Clone]) -> Vec<Row> {
     let mut catalog = Catalog::default();
     for (index, command) in (1..).zip(commands) {
         let applied = catalog.apply(Revision(index), command.clone());
@@ -111,14 +111,15 @@ pub fn replay(commands: &[Command]) -> Vec<Row> {
 }
 
 /// A region's, and that of one which is restored from its backup.
-pub fn histories() -> [Vec<Command>; 2] {
+pub fn histories() -> [Vec<Proposal>; 2] {
     let mut first = sandboxes();
     moves(&mut first);
+    let mut first = proposals(first);
     first.extend(teams());
-    first.extend(templates());
-    first.extend(volumes());
+    first.extend(proposals(templates()));
+    first.extend(proposals(volumes()));
     let [kept, deleted] = [BackupId([30; 16]), BackupId([31; 16])];
-    first.extend([
+    first.extend(proposals([
         Command::Release { worker: worker(), incarnation: INCARNATION, snapshots: vec![BASE] },
         Command::RaiseLevel { level: 1 },
         Command::SetControl { id: 1, address: None },
@@ -126,14 +127,18 @@ pub fn histories() -> [Vec<Command>; 2] {
         Command::Backup { id: deleted, now: NOW },
         Command::DeleteBackup { id: deleted },
         Command::Backup { id: kept, now: NOW },
-    ]);
+    ]));
     let second = vec![
         Command::Found { cluster: ClusterId([32; 16]) },
         Command::Restore { backup: kept, rows: replay(&first), now: NOW },
         Command::Backup { id: BackupId([33; 16]), now: NOW },
         Command::Retire { region: ClusterId([1; 16]) },
     ];
-    [first, second]
+    [first, proposals(second)]
+}
+
+fn proposals(commands: impl IntoIterator<Item = Command>) -> Vec<Proposal> {
+    commands.into_iter().map(Proposal::from).collect()
 }
 
 fn blob(byte: u8) -> Blob {
@@ -239,7 +244,7 @@ fn volumes() -> Vec<Command> {
     ]
 }
 
-fn teams() -> Vec<Command> {
+fn teams() -> Vec<Proposal> {
     let [team, gone]: [TeamName; 2] = ["blue", "gone"].map(|name| name.parse().unwrap());
     let key = ApiKey {
         id: KeyId([41; 16]),
@@ -265,27 +270,28 @@ fn teams() -> Vec<Command> {
             updated_at: NOW,
         }),
     };
-    let by = |key, team, command: Command| Command::By {
-        actor: Actor { key, team },
-        now: NOW,
-        command: command.into(),
+    let by = |key, team, command| Proposal {
+        audit: Some(Attribution { actor: Actor { key, team }, at: NOW }),
+        trace: None,
+        command,
     };
     let quotas =
         Quotas { vcpus: Some(8), requests_per_second: 5.try_into().ok(), ..Quotas::default() };
     vec![
         by(KeyRef::Config(1), None, Command::PutTeam { name: team.clone(), quotas }),
-        Command::PutTeam { name: gone.clone(), quotas },
-        Command::DeleteTeam { name: gone },
-        Command::IssueKey { key: key.clone() },
+        Command::PutTeam { name: gone.clone(), quotas }.into(),
+        Command::DeleteTeam { name: gone }.into(),
+        Command::IssueKey { key: key.clone() }.into(),
         by(KeyRef::Issued(key.id), Some(team.clone()), secret(42, "kept")),
-        secret(43, "deleted"),
-        Command::Traced {
-            trace: Trace { request: RequestId([44; 16]), span: 45 },
-            command: Command::DeleteSecret { team: team.clone(), id: SecretId([43; 16]) }.into(),
+        secret(43, "deleted").into(),
+        Proposal {
+            audit: None,
+            trace: Some(Trace { request: RequestId([44; 16]), span: 45 }),
+            command: Command::DeleteSecret { team: team.clone(), id: SecretId([43; 16]) },
         },
-        secret(46, "gone"),
-        Command::DeleteSecret { team: team.clone(), id: SecretId([46; 16]) },
-        Command::RevokeKey { id: key.id, now: NOW },
+        secret(46, "gone").into(),
+        Command::DeleteSecret { team: team.clone(), id: SecretId([46; 16]) }.into(),
+        Command::RevokeKey { id: key.id, now: NOW }.into(),
     ]
 }
 

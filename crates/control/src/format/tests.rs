@@ -5,7 +5,8 @@ use std::fmt::Debug;
 
 use forkyard_catalog::*;
 use forkyard_model::{
-    BackupId, ClusterId, Encryption, Revision, Sealed, SealingKeyId, SnapshotId, UnixMillis,
+    Actor, BackupId, ClusterId, Encryption, KeyRef, RequestId, Revision, Sealed, SealingKeyId,
+    SnapshotId, Trace, UnixMillis,
 };
 
 use super::history::{histories, replay};
@@ -42,7 +43,7 @@ fn members() -> Members {
 }
 
 fn commands() -> Vec<Command> {
-    histories().concat()
+    histories().concat().into_iter().map(|proposal| proposal.command).collect()
 }
 
 /// No history can raise the level while there is only one.
@@ -138,17 +139,43 @@ fn the_fixtures_have_every_command_and_every_row() {
 
 #[test]
 fn commands_keep_their_bytes() {
-    let encode = |command: &Command| {
-        let payload = EntryPayload::Normal(Proposal(command.clone()));
+    let encode = |proposal: &Proposal| {
+        let payload = EntryPayload::Normal(proposal.clone());
         encode_entry(&raft::Entry { log_id: AT.into(), payload })
     };
-    check("v1-commands.hex", &commands(), encode, |bytes| match decode_entry(bytes)? {
-        raft::Entry { log_id, payload: EntryPayload::Normal(Proposal(command)) } => {
+    check("v1-commands.hex", &histories().concat(), encode, |bytes| match decode_entry(bytes)? {
+        raft::Entry { log_id, payload: EntryPayload::Normal(proposal) } => {
             assert_eq!(log_id, AT.into());
-            Ok(command)
+            Ok(proposal)
         }
         other => panic!("{other:?} is not a command"),
     });
+}
+
+#[test]
+fn a_proposal_with_an_actor_and_a_trace_is_stored_with_the_trace_outermost() {
+    #[derive(Serialize)]
+    enum Stored {
+        Traced { trace: Trace, command: Box<Stored> },
+        By { actor: Actor, now: UnixMillis, command: Box<Command> },
+    }
+    let trace = Trace { request: RequestId([1; 16]), span: 2 };
+    let actor = Actor { key: KeyRef::Config(3), team: None };
+    let now = UnixMillis(4);
+    let command = Command::RaiseLevel { level: 2 };
+    let by = Stored::By { actor: actor.clone(), now, command: command.clone().into() };
+    let bytes = encode(&Stored::Traced { trace, command: by.into() }).unwrap();
+
+    let proposal =
+        Proposal { audit: Some(Attribution { actor, at: now }), trace: Some(trace), command };
+    assert_eq!(encode(&proposal).unwrap(), bytes);
+    assert_eq!(decode::<Proposal>("a proposal", &bytes).unwrap(), proposal);
+}
+
+#[test]
+fn commands_keep_their_names_in_metrics() {
+    let names: BTreeSet<_> = commands().iter().map(Command::name).collect();
+    assert!(names.is_superset(&["claim", "claim_blob", "fork", "write_off"].into()), "{names:?}");
 }
 
 #[test]
@@ -204,7 +231,7 @@ fn an_unknown_version_or_command_is_an_error_that_names_the_cure() {
 #[test]
 fn an_entry_prints_without_its_environment() {
     let create = commands().into_iter().find(|c| matches!(c, Command::Create { .. })).unwrap();
-    let entry = raft::Entry { log_id: AT.into(), payload: EntryPayload::Normal(Proposal(create)) };
+    let entry = raft::Entry { log_id: AT.into(), payload: EntryPayload::Normal(create.into()) };
     let printed = format!("{entry} {entry:?}");
     assert!(printed.contains("create") && !printed.contains('É'), "{printed}");
 }

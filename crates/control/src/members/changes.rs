@@ -11,6 +11,7 @@ use openraft::{ChangeMembers, EmptyNode};
 use tokio::time::{sleep, timeout};
 
 use super::{ASK_WITHIN, OperatorService};
+use crate::context::RequestContext;
 
 /// For the two commits of a change of voters, or for another node to take the lead.
 const STEP_WITHIN: Duration = Duration::from_secs(4);
@@ -21,15 +22,21 @@ const CAUGHT_UP_ENTRIES: u64 = 256;
 const MAX_ADDRESS_BYTES: usize = 260;
 
 impl OperatorService {
-    pub(super) async fn add_node(&self, Add { id, address }: Add) -> Answer<Added> {
+    pub(super) async fn add_node(
+        &self,
+        context: &RequestContext,
+        Add { id, address }: Add,
+    ) -> Answer<Added> {
         let address = address.trim().to_owned();
         let changing = self.changing.lock().await;
         self.finish_joint_change().await?;
         if let Err(why) = self.check_new_member(id, &address).await {
             return Ok(Err(why));
         }
-        self.record_addresses().await?;
-        self.node.commit(Command::SetControl { id, address: Some(address.clone()) }).await?;
+        self.record_addresses(context).await?;
+        self.node
+            .commit(context, Command::SetControl { id, address: Some(address.clone()) })
+            .await?;
         if self.membership().voter_ids().any(|voter| voter == id) {
             return Ok(Ok(true));
         }
@@ -100,7 +107,11 @@ impl OperatorService {
         }
     }
 
-    pub(super) async fn remove_node(&self, id: NodeId) -> Answer<Removed> {
+    pub(super) async fn remove_node(
+        &self,
+        context: &RequestContext,
+        id: NodeId,
+    ) -> Answer<Removed> {
         let _changing = self.changing.lock().await;
         self.finish_joint_change().await?;
         let membership = self.membership();
@@ -110,7 +121,7 @@ impl OperatorService {
                 Ok(successor) => successor,
                 Err(why) => return Ok(Err(why)),
             };
-            self.record_addresses().await?;
+            self.record_addresses(context).await?;
             if id == self.id() {
                 // The caller asks the next leader, which can see the removal through.
                 self.hand_over(successor).await;
@@ -122,7 +133,7 @@ impl OperatorService {
         } else if !self.node.replica.catalog().controls().contains_key(&id) {
             return Ok(Err(MembershipError::NoSuchNode(id)));
         }
-        self.node.commit(Command::SetControl { id, address: None }).await?;
+        self.node.commit(context, Command::SetControl { id, address: None }).await?;
         tracing::info!(id, "removed a control node");
         Ok(Ok(()))
     }
@@ -141,13 +152,12 @@ impl OperatorService {
     }
 
     /// A node that is added has the founders in no `peers`.
-    async fn record_addresses(&self) -> Answer<()> {
+    async fn record_addresses(&self, context: &RequestContext) -> Answer<()> {
         for Member { id, address, .. } in self.brief_report().members {
             let is_recorded = self.node.replica.catalog().controls().contains_key(&id);
             if address.is_some() && !is_recorded {
                 // The audit log would take it for a node that the operator added.
-                crate::acting::by(None, self.node.commit(Command::SetControl { id, address }))
-                    .await?;
+                self.node.commit(&context.unaudited(), Command::SetControl { id, address }).await?;
             }
         }
         Ok(())

@@ -6,9 +6,10 @@ use forkyard_rpc::operator::{Levels, MembershipError, Upgraded};
 use tokio::time::Instant;
 
 use super::OperatorService;
+use crate::context::RequestContext;
 
 impl OperatorService {
-    pub(super) async fn raise_level(&self) -> Answer<Upgraded> {
+    pub(super) async fn raise_level(&self, context: &RequestContext) -> Answer<Upgraded> {
         let _changing = self.changing.lock().await;
         self.finish_joint_change().await?;
         let reports = self.member_reports().await.into_iter();
@@ -31,8 +32,8 @@ impl OperatorService {
         };
         if after > before {
             self.node.check_keys().await?;
-            self.node.commit(Command::RaiseLevel { level: after }).await?;
-            self.node.begin_to_encrypt().await?;
+            self.node.commit(context, Command::RaiseLevel { level: after }).await?;
+            self.node.begin_to_encrypt(context).await?;
             tracing::info!(level = after, "raised the format level");
         }
         Ok(Ok(Levels { before, after }))

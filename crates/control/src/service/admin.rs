@@ -7,10 +7,11 @@ use forkyard_model::Object;
 use forkyard_rpc::control::*;
 
 use crate::backups::{BackupLists, backup_info};
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 
 impl Node {
-    pub(super) async fn overview(&self, (): ()) -> Answer<Overview> {
+    pub(super) async fn overview(&self, _: &RequestContext, (): ()) -> Answer<Overview> {
         let cluster = self.cluster()?;
         self.read_with_leases(|planner| {
             let Planner { catalog, leases, term_age, .. } = planner;
@@ -38,11 +39,19 @@ impl Node {
         .await
     }
 
-    pub(super) async fn drain(&self, Drain { worker, draining }: Drain) -> Answer<()> {
-        self.write(Command::Drain { worker, draining, now: now() }).await
+    pub(super) async fn drain(
+        &self,
+        context: &RequestContext,
+        Drain { worker, draining }: Drain,
+    ) -> Answer<()> {
+        self.write(context, Command::Drain { worker, draining, now: now() }).await
     }
 
-    pub(super) async fn residents(&self, worker: WorkerName) -> Answer<WorkerLoad> {
+    pub(super) async fn residents(
+        &self,
+        _: &RequestContext,
+        worker: WorkerName,
+    ) -> Answer<WorkerLoad> {
         self.read_with_leases(|planner| {
             planner.catalog.known_worker(&worker)?;
             let with_obstacle = |id: &_| {
@@ -60,11 +69,15 @@ impl Node {
         .await
     }
 
-    pub(super) async fn remove_worker(&self, worker: WorkerName) -> Answer<()> {
-        self.decide(|plan| plan.remove_worker(&worker)).await
+    pub(super) async fn remove_worker(
+        &self,
+        context: &RequestContext,
+        worker: WorkerName,
+    ) -> Answer<()> {
+        self.decide(context, |plan| plan.remove_worker(&worker)).await
     }
 
-    pub(super) async fn inventory(&self, (): ()) -> Answer<Inventory> {
+    pub(super) async fn inventory(&self, _: &RequestContext, (): ()) -> Answer<Inventory> {
         let cluster = self.cluster()?;
         let store = self.store.location.as_ref().map(ToString::to_string);
         let lists = self.backup_lists().await?;

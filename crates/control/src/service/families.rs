@@ -3,10 +3,15 @@
 use forkyard_catalog::Command;
 use forkyard_rpc::control::*;
 
+use crate::context::RequestContext;
 use crate::node::Node;
 
 impl Node {
-    pub(super) async fn family(&self, request: GetFamily) -> Answer<FamilyAndWorkers> {
+    pub(super) async fn family(
+        &self,
+        _: &RequestContext,
+        request: GetFamily,
+    ) -> Answer<FamilyAndWorkers> {
         self.read(|catalog| {
             let family = catalog.family(&request.team, request.root.as_ref())?;
             let snapshots = family.snapshots.iter().map(|sized| &sized.snapshot);
@@ -18,9 +23,13 @@ impl Node {
         .await
     }
 
-    pub(super) async fn end_family(&self, request: EndFamily) -> Answer<SandboxIds> {
+    pub(super) async fn end_family(
+        &self,
+        context: &RequestContext,
+        request: EndFamily,
+    ) -> Answer<SandboxIds> {
         let EndFamily { root, request } = request;
-        self.write(Command::EndFamily { root, request }).await?;
+        self.write(context, Command::EndFamily { root, request }).await?;
         Ok(self.replica.catalog().killed_by(request).cloned().collect())
     }
 }

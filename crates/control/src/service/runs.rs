@@ -5,13 +5,18 @@ use forkyard_model::{SandboxId, TokenDigest};
 use forkyard_rpc::control::*;
 
 use super::sandboxes::{check_lifetime, located};
+use crate::context::RequestContext;
 use crate::node::Node;
 
 impl Node {
-    pub(super) async fn create(&self, request: Create) -> Answer<Located> {
+    pub(super) async fn create(
+        &self,
+        context: &RequestContext,
+        request: Create,
+    ) -> Answer<Located> {
         let Create { new_sandbox, template, spec, size, lifetime, placement, made_by } = request;
         check_lifetime(lifetime)?;
-        self.decide(|plan| {
+        self.decide(context, |plan| {
             plan.create(&new_sandbox, &template, &spec, size, made_by, lifetime, placement)
         })
         .await?;
@@ -20,10 +25,11 @@ impl Node {
         Ok(located)
     }
 
-    pub(super) async fn fork(&self, request: Fork) -> Answer<Children> {
+    pub(super) async fn fork(&self, context: &RequestContext, request: Fork) -> Answer<Children> {
         let Fork { source, snapshot, children, lifetime, placement } = request;
         check_lifetime(lifetime)?;
-        self.decide(|plan| plan.fork(&source, snapshot, &children, lifetime, placement)).await?;
+        self.decide(context, |plan| plan.fork(&source, snapshot, &children, lifetime, placement))
+            .await?;
         let child = |new_sandbox: &NewSandbox| {
             let (catalog, id) = (self.replica.catalog(), &new_sandbox.id);
             let child = catalog.is_born(new_sandbox, None).and_then(|_| located(&catalog, id))?;
@@ -34,19 +40,27 @@ impl Node {
         Ok(children.iter().map(child).collect())
     }
 
-    pub(super) async fn replace(&self, request: Replace) -> Answer<Located> {
+    pub(super) async fn replace(
+        &self,
+        context: &RequestContext,
+        request: Replace,
+    ) -> Answer<Located> {
         let Replace { id, epoch, placement } = request;
-        self.decide(|plan| plan.replace(&id, epoch, placement)).await?;
+        self.decide(context, |plan| plan.replace(&id, epoch, placement)).await?;
         let located = located(&self.replica.catalog(), &id)?;
         tracing::info!(sandbox = %id, worker = %located.sandbox.worker, "placed again");
         Ok(located)
     }
 
-    pub(super) async fn resume(&self, request: Resume) -> Answer<Located> {
+    pub(super) async fn resume(
+        &self,
+        context: &RequestContext,
+        request: Resume,
+    ) -> Answer<Located> {
         let Resume { id, token, request, lifetime, contents, placement, max_run } = request;
         check_lifetime(lifetime)?;
-        self.renew_token(&id, token).await?;
-        self.decide(|plan| {
+        self.renew_token(context, &id, token).await?;
+        self.decide(context, |plan| {
             let lifetime = plan.catalog.cut_lifetime(&id, lifetime, max_run, plan.now);
             plan.resume(&id, request, contents, lifetime, placement)
         })
@@ -58,11 +72,15 @@ impl Node {
         Ok(located)
     }
 
-    pub(super) async fn rollback(&self, request: Rollback) -> Answer<Located> {
+    pub(super) async fn rollback(
+        &self,
+        context: &RequestContext,
+        request: Rollback,
+    ) -> Answer<Located> {
         let Rollback { id, token, request, to, lifetime } = request;
         check_lifetime(lifetime)?;
-        self.renew_token(&id, token).await?;
-        self.decide(|plan| plan.rollback(&id, request, to.as_ref(), lifetime)).await?;
+        self.renew_token(context, &id, token).await?;
+        self.decide(context, |plan| plan.rollback(&id, request, to.as_ref(), lifetime)).await?;
         let located = located(&self.replica.catalog(), &id)?;
         tracing::info!(sandbox = %id, snapshot = %located.sandbox.snapshot, "rolled back");
         Ok(located)
@@ -70,11 +88,16 @@ impl Node {
 
     /// Without this, a sandbox that was paused under another `token_secret`, as in a region that
     /// has been restored, would run and let nobody in.
-    async fn renew_token(&self, id: &SandboxId, token: TokenDigest) -> Answer<()> {
+    async fn renew_token(
+        &self,
+        context: &RequestContext,
+        id: &SandboxId,
+        token: TokenDigest,
+    ) -> Answer<()> {
         let is_stale =
             self.replica.catalog().sandbox(id).is_ok_and(|it| it.is_paused() && it.token != token);
         match is_stale {
-            true => self.write(Command::SetToken { id: id.clone(), token }).await,
+            true => self.write(context, Command::SetToken { id: id.clone(), token }).await,
             false => Ok(()),
         }
     }

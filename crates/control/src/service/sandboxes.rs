@@ -8,40 +8,62 @@ use forkyard_model::limits::{FOREVER, MAX_LIFETIME, MAX_LIST_PAGE};
 use forkyard_model::{InvalidSpec, SandboxId};
 use forkyard_rpc::control::*;
 
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 
 impl Node {
-    pub(super) async fn set_timeout(&self, request: SetTimeout) -> Answer<Located> {
+    pub(super) async fn set_timeout(
+        &self,
+        context: &RequestContext,
+        request: SetTimeout,
+    ) -> Answer<Located> {
         let SetTimeout { id, lifetime, only_later, max_run } = request;
         // Zero is a timeout at once.
         check_lifetime(lifetime.max(Duration::from_secs(1)))?;
         let now = now();
         let deadline = now + self.replica.catalog().cut_lifetime(&id, lifetime, max_run, now);
-        self.write(Command::SetDeadline { id: id.clone(), deadline, only_later }).await?;
+        self.write(context, Command::SetDeadline { id: id.clone(), deadline, only_later }).await?;
         Ok(located(&self.replica.catalog(), &id)?)
     }
 
-    pub(super) async fn set_policy(&self, request: SetPolicy) -> Answer<Located> {
+    pub(super) async fn set_policy(
+        &self,
+        context: &RequestContext,
+        request: SetPolicy,
+    ) -> Answer<Located> {
         let SetPolicy { id, settings } = request;
-        self.write(Command::SetPolicy { id: id.clone(), settings }).await?;
+        self.write(context, Command::SetPolicy { id: id.clone(), settings }).await?;
         Ok(located(&self.replica.catalog(), &id)?)
     }
 
-    pub(super) async fn set_network(&self, request: SetNetwork) -> Answer<Located> {
+    pub(super) async fn set_network(
+        &self,
+        context: &RequestContext,
+        request: SetNetwork,
+    ) -> Answer<Located> {
         let SetNetwork { id, request, network } = request;
-        self.write(Command::SetNetwork { id: id.clone(), request, network }).await?;
+        self.write(context, Command::SetNetwork { id: id.clone(), request, network }).await?;
         Ok(located(&self.replica.catalog(), &id)?)
     }
 
-    pub(super) async fn end(&self, End { id, epoch, reason }: End) -> Answer<()> {
-        self.write(Command::End { id, epoch, reason: reason.shortened(), now: now() }).await
+    pub(super) async fn end(
+        &self,
+        context: &RequestContext,
+        End { id, epoch, reason }: End,
+    ) -> Answer<()> {
+        self.write(context, Command::End { id, epoch, reason: reason.shortened(), now: now() })
+            .await
     }
 
-    pub(super) async fn get(&self, Get { id }: Get) -> Answer<Located> {
+    pub(super) async fn get(&self, _: &RequestContext, Get { id }: Get) -> Answer<Located> {
         self.read(|catalog| located(catalog, &id)).await
     }
 
-    pub(super) async fn settled(&self, Get { id }: Get) -> Answer<Option<Located>> {
+    pub(super) async fn settled(
+        &self,
+        _: &RequestContext,
+        Get { id }: Get,
+    ) -> Answer<Option<Located>> {
         self.wait_for(|catalog| {
             let is_settled = catalog.sandbox(&id)?.is_settled();
             is_settled.then(|| located(catalog, &id)).transpose()
@@ -49,16 +71,20 @@ impl Node {
         .await
     }
 
-    pub(super) async fn locate(&self, request: Get) -> Answer<Located> {
+    pub(super) async fn locate(&self, context: &RequestContext, request: Get) -> Answer<Located> {
         let known = located(&self.replica.catalog(), &request.id);
         match known {
             // An end is final, but a sandbox that this node has not heard of may be new.
-            Err(Rejection::UnknownSandbox(_)) => self.get(request).await,
+            Err(Rejection::UnknownSandbox(_)) => self.get(context, request).await,
             known => Ok(known?),
         }
     }
 
-    pub(super) async fn list(&self, List { mut filter, limit }: List) -> Answer<Page> {
+    pub(super) async fn list(
+        &self,
+        _: &RequestContext,
+        List { mut filter, limit }: List,
+    ) -> Answer<Page> {
         check_page(limit)?;
         // One more than a page shows whether another page follows.
         let mut found = Vec::new();
@@ -77,14 +103,14 @@ impl Node {
     }
 
     /// From this node's own catalog, so it needs no quorum.
-    pub(super) async fn node_addresses(&self, (): ()) -> Answer<NodeAddresses> {
+    pub(super) async fn node_addresses(&self, _: &RequestContext, (): ()) -> Answer<NodeAddresses> {
         let catalog = self.replica.catalog();
         let workers = catalog.workers().map(|worker| &worker.offer.addresses);
         let workers = workers.flat_map(|at| [&at.rpc, &at.proxy]);
         Ok(workers.chain(catalog.controls().values().flatten()).cloned().collect())
     }
 
-    pub(super) async fn region(&self, (): ()) -> Answer<Region> {
+    pub(super) async fn region(&self, _: &RequestContext, (): ()) -> Answer<Region> {
         let names = |catalog: &Catalog| Ok(catalog.templates().map(|t| t.name.clone()).collect());
         Ok(Region { templates: self.read(names).await?, cluster: self.cluster()? })
     }

@@ -7,20 +7,33 @@ use forkyard_model::limits::MAX_LABEL_CHARS;
 use forkyard_rpc::control::*;
 
 use super::sandboxes::{check_page, located};
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 
 impl Node {
-    pub(super) async fn pause(&self, Pause { id, snapshot, contents }: Pause) -> Answer<()> {
-        self.write(Command::Pause { id, snapshot, contents, now: now() }).await
+    pub(super) async fn pause(
+        &self,
+        context: &RequestContext,
+        Pause { id, snapshot, contents }: Pause,
+    ) -> Answer<()> {
+        self.write(context, Command::Pause { id, snapshot, contents, now: now() }).await
     }
 
-    pub(super) async fn keep(&self, request: Keep) -> Answer<()> {
+    pub(super) async fn keep(&self, context: &RequestContext, request: Keep) -> Answer<()> {
         let Keep { id, snapshot, contents, name, ttl } = request;
         let now = now();
-        self.write(Command::Keep { id, snapshot, contents, name, now, expires_at: now + ttl }).await
+        self.write(
+            context,
+            Command::Keep { id, snapshot, contents, name, now, expires_at: now + ttl },
+        )
+        .await
     }
 
-    pub(super) async fn take_checkpoint(&self, request: TakeCheckpoint) -> Answer<Located> {
+    pub(super) async fn take_checkpoint(
+        &self,
+        context: &RequestContext,
+        request: TakeCheckpoint,
+    ) -> Answer<Located> {
         let TakeCheckpoint { id, snapshot, label, sealed_label, provisional } = request;
         let label = label.chars().take(MAX_LABEL_CHARS).collect();
         let checkpoint = Checkpoint { snapshot, at: now(), label, sealed_label };
@@ -31,11 +44,15 @@ impl Node {
             }
             false => Command::TakeCheckpoint { id: id.clone(), checkpoint },
         };
-        self.write(command).await?;
+        self.write(context, command).await?;
         Ok(located(&self.replica.catalog(), &id)?)
     }
 
-    pub(super) async fn resolve_checkpoint(&self, request: ResolveCheckpoint) -> Answer<()> {
+    pub(super) async fn resolve_checkpoint(
+        &self,
+        context: &RequestContext,
+        request: ResolveCheckpoint,
+    ) -> Answer<()> {
         let ResolveCheckpoint { id, snapshot, may_have_run } = request;
         if self.replica.catalog().level() < 2 {
             return Ok(());
@@ -44,11 +61,12 @@ impl Node {
             true => CheckpointChange::Confirm(snapshot),
             false => CheckpointChange::Withdraw(snapshot),
         };
-        self.write(Command::Checkpoint { id, change }).await
+        self.write(context, Command::Checkpoint { id, change }).await
     }
 
     pub(super) async fn await_snapshot(
         &self,
+        _: &RequestContext,
         request: AwaitSnapshot,
     ) -> Answer<Option<SizedSnapshot>> {
         let AwaitSnapshot { source, snapshot } = request;
@@ -58,7 +76,11 @@ impl Node {
         .await
     }
 
-    pub(super) async fn list_snapshots(&self, request: ListSnapshots) -> Answer<SnapshotPage> {
+    pub(super) async fn list_snapshots(
+        &self,
+        _: &RequestContext,
+        request: ListSnapshots,
+    ) -> Answer<SnapshotPage> {
         let ListSnapshots { mut filter, limit } = request;
         check_page(limit)?;
         // One more than a page shows whether another page follows.
@@ -77,7 +99,12 @@ impl Node {
         Ok(SnapshotPage { snapshots, next })
     }
 
-    pub(super) async fn delete_snapshot(&self, request: DeleteSnapshot) -> Answer<()> {
-        self.write(Command::DeleteSnapshot { team: request.team, name: request.name }).await
+    pub(super) async fn delete_snapshot(
+        &self,
+        context: &RequestContext,
+        request: DeleteSnapshot,
+    ) -> Answer<()> {
+        self.write(context, Command::DeleteSnapshot { team: request.team, name: request.name })
+            .await
     }
 }

@@ -8,11 +8,13 @@ use forkyard_model::story::Owner;
 use forkyard_rpc::control::*;
 use tokio::time::{Instant, timeout_at};
 
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 
 impl Node {
     pub(super) async fn recent_story(
         &self,
+        _: &RequestContext,
         GetRecentStory { team, id }: GetRecentStory,
     ) -> Answer<RecentStory> {
         let read = |catalog: &Catalog| {
@@ -47,6 +49,7 @@ impl Node {
 
     pub(super) async fn follow(
         &self,
+        _: &RequestContext,
         Follow { team, after }: Follow,
     ) -> Answer<Option<StoryUpdate>> {
         let asker = self.read(|catalog| owner(catalog, team.as_ref())).await?;
@@ -69,7 +72,11 @@ impl Node {
         }
     }
 
-    pub(super) async fn spending(&self, GetUsage { team }: GetUsage) -> Answer<UsageByTeam> {
+    pub(super) async fn spending(
+        &self,
+        _: &RequestContext,
+        GetUsage { team }: GetUsage,
+    ) -> Answer<UsageByTeam> {
         self.read(|catalog| {
             let names = catalog.teams().map(|it| it.name);
             let names = names.filter(|name| team.as_ref().is_none_or(|team| team == name));

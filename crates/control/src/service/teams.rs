@@ -6,11 +6,13 @@ use forkyard_catalog::{Catalog, Command, Team};
 use forkyard_rpc::control::*;
 
 use super::sandboxes::check_page;
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 
 impl Node {
     pub(super) async fn access(
         &self,
+        _: &RequestContext,
         GetAccess { known, may_lag }: GetAccess,
     ) -> Answer<Option<Access>> {
         let look = |catalog: &Catalog| {
@@ -29,34 +31,43 @@ impl Node {
         self.read(|catalog| Ok(look(catalog))).await
     }
 
-    pub(super) async fn teams(&self, (): ()) -> Answer<TeamStatuses> {
+    pub(super) async fn teams(&self, _: &RequestContext, (): ()) -> Answer<TeamStatuses> {
         self.read(|catalog| Ok(catalog.teams().map(|team| status(catalog, team)).collect())).await
     }
 
-    pub(super) async fn team(&self, name: TeamName) -> Answer<TeamStatus> {
+    pub(super) async fn team(&self, _: &RequestContext, name: TeamName) -> Answer<TeamStatus> {
         self.read(|catalog| Ok(status(catalog, catalog.team(&name)?))).await
     }
 
-    pub(super) async fn put_team(&self, PutTeam { name, quotas }: PutTeam) -> Answer<TeamStatus> {
-        self.write(Command::PutTeam { name: name.clone(), quotas }).await?;
+    pub(super) async fn put_team(
+        &self,
+        context: &RequestContext,
+        PutTeam { name, quotas }: PutTeam,
+    ) -> Answer<TeamStatus> {
+        self.write(context, Command::PutTeam { name: name.clone(), quotas }).await?;
         let catalog = self.replica.catalog();
         Ok(status(&catalog, catalog.team(&name)?))
     }
 
-    pub(super) async fn delete_team(&self, DeleteTeam { name }: DeleteTeam) -> Answer<()> {
-        self.write(Command::DeleteTeam { name }).await
+    pub(super) async fn delete_team(
+        &self,
+        context: &RequestContext,
+        DeleteTeam { name }: DeleteTeam,
+    ) -> Answer<()> {
+        self.write(context, Command::DeleteTeam { name }).await
     }
 
-    pub(super) async fn issue_key(&self, key: ApiKey) -> Answer<()> {
-        self.write(Command::IssueKey { key }).await
+    pub(super) async fn issue_key(&self, context: &RequestContext, key: ApiKey) -> Answer<()> {
+        self.write(context, Command::IssueKey { key }).await
     }
 
-    pub(super) async fn revoke_key(&self, id: KeyId) -> Answer<()> {
-        self.write(Command::RevokeKey { id, now: now() }).await
+    pub(super) async fn revoke_key(&self, context: &RequestContext, id: KeyId) -> Answer<()> {
+        self.write(context, Command::RevokeKey { id, now: now() }).await
     }
 
     pub(super) async fn events(
         &self,
+        _: &RequestContext,
         ListEvents { team, before, limit }: ListEvents,
     ) -> Answer<Events> {
         check_page(limit)?;
@@ -68,7 +79,11 @@ impl Node {
         .await
     }
 
-    pub(super) async fn secrets(&self, request: ListSecrets) -> Answer<SecretPage> {
+    pub(super) async fn secrets(
+        &self,
+        _: &RequestContext,
+        request: ListSecrets,
+    ) -> Answer<SecretPage> {
         let ListSecrets { team, called, after, limit } = request;
         check_page(limit)?;
         let place = |secret: &Secret| (secret.created_at, secret.id);
@@ -84,18 +99,19 @@ impl Node {
         .await
     }
 
-    pub(super) async fn put_secret(&self, secret: Secret) -> Answer<()> {
-        self.write(Command::PutSecret { secret: secret.into() }).await
+    pub(super) async fn put_secret(&self, context: &RequestContext, secret: Secret) -> Answer<()> {
+        self.write(context, Command::PutSecret { secret: secret.into() }).await
     }
 
     pub(super) async fn delete_secret(
         &self,
+        context: &RequestContext,
         DeleteSecret { team, id }: DeleteSecret,
     ) -> Answer<()> {
-        self.write(Command::DeleteSecret { team, id }).await
+        self.write(context, Command::DeleteSecret { team, id }).await
     }
 
-    pub(super) async fn sealed_counts(&self, (): ()) -> Answer<SealedCounts> {
+    pub(super) async fn sealed_counts(&self, _: &RequestContext, (): ()) -> Answer<SealedCounts> {
         Ok(self.read(|catalog| Ok(catalog.sealed_values())).await?.count_by_key())
     }
 }

@@ -4,18 +4,21 @@ use forkyard_catalog::{Catalog, Command, TeamTemplate};
 use forkyard_model::Tag;
 use forkyard_rpc::control::*;
 
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 
 impl Node {
     pub(super) async fn change_template(
         &self,
+        context: &RequestContext,
         ChangeTemplate { team, change }: ChangeTemplate,
     ) -> Answer<()> {
-        self.write(Command::Template { team, change, now: now() }).await
+        self.write(context, Command::Template { team, change, now: now() }).await
     }
 
     pub(super) async fn templates(
         &self,
+        _: &RequestContext,
         ListTemplates { team, called }: ListTemplates,
     ) -> Answer<TemplateViews> {
         self.read(|catalog| {
@@ -32,16 +35,25 @@ impl Node {
         .await
     }
 
-    pub(super) async fn build(&self, GetBuild { team, id }: GetBuild) -> Answer<Build> {
+    pub(super) async fn build(
+        &self,
+        _: &RequestContext,
+        GetBuild { team, id }: GetBuild,
+    ) -> Answer<Build> {
         self.read(|catalog| catalog.build(&team, id).cloned()).await
     }
 
-    pub(super) async fn cached(&self, GetCached { team, key }: GetCached) -> Answer<Option<Item>> {
+    pub(super) async fn cached(
+        &self,
+        _: &RequestContext,
+        GetCached { team, key }: GetCached,
+    ) -> Answer<Option<Item>> {
         self.read(|catalog| Ok(catalog.cached(&team, key))).await
     }
 
     pub(super) async fn build_base(
         &self,
+        _: &RequestContext,
         GetBuildBase { team, name }: GetBuildBase,
     ) -> Answer<BuildBase> {
         self.read(|catalog| catalog.build_base(&team, &name)).await

@@ -4,15 +4,17 @@ use forkyard_catalog::{Command, VolumeChange};
 use forkyard_model::limits::MAX_LIST_PAGE;
 use forkyard_rpc::control::*;
 
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 
 impl Node {
-    pub(super) async fn volumes(&self, team: TeamName) -> Answer<Volumes> {
+    pub(super) async fn volumes(&self, _: &RequestContext, team: TeamName) -> Answer<Volumes> {
         self.read(|catalog| Ok(catalog.volumes(&team).cloned().collect())).await
     }
 
     pub(super) async fn change_volume(
         &self,
+        context: &RequestContext,
         ChangeVolume { requester, volume, change }: ChangeVolume,
     ) -> Answer<Option<VolumeNode>> {
         use VolumeChange::*;
@@ -22,12 +24,13 @@ impl Node {
             }
             Create(_) | Delete | Remove { .. } => None,
         };
-        self.write(Command::Volume { requester, volume, change, now: now() }).await?;
+        self.write(context, Command::Volume { requester, volume, change, now: now() }).await?;
         Ok(inode.and_then(|inode| self.replica.catalog().node(volume, inode).ok().cloned()))
     }
 
     pub(super) async fn read_volume(
         &self,
+        _: &RequestContext,
         ReadVolume { requester, volume, from, look }: ReadVolume,
     ) -> Answer<VolumeNodes> {
         self.read(|catalog| {
@@ -49,12 +52,16 @@ impl Node {
 
     pub(super) async fn claim_blob(
         &self,
+        context: &RequestContext,
         ClaimBlob { requester, id, wanted }: ClaimBlob,
     ) -> Answer<()> {
-        self.write(match wanted {
-            true => Command::ClaimBlob { requester, id, now: now() },
-            false => Command::DropBlob { requester, id },
-        })
+        self.write(
+            context,
+            match wanted {
+                true => Command::ClaimBlob { requester, id, now: now() },
+                false => Command::DropBlob { requester, id },
+            },
+        )
         .await
     }
 }

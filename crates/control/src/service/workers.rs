@@ -6,6 +6,7 @@ use forkyard_model::{Object, Revision};
 use forkyard_rpc::control::*;
 use tokio::time::{Instant, sleep_until};
 
+use crate::context::RequestContext;
 use crate::node::{Node, now};
 
 impl Node {
@@ -23,11 +24,19 @@ impl Node {
         }
     }
 
-    pub(super) async fn incarnation(&self, worker: WorkerName) -> Answer<Option<Incarnation>> {
+    pub(super) async fn incarnation(
+        &self,
+        _: &RequestContext,
+        worker: WorkerName,
+    ) -> Answer<Option<Incarnation>> {
         self.read(|catalog| Ok(catalog.worker(&worker).map(|it| it.offer.incarnation))).await
     }
 
-    pub(super) async fn enlist(&self, request: Enlist) -> Answer<ClusterId> {
+    pub(super) async fn enlist(
+        &self,
+        context: &RequestContext,
+        request: Enlist,
+    ) -> Answer<ClusterId> {
         let Enlist { register: Register { mut offer, cluster }, replaces } = request;
         self.check_cluster(cluster)?;
         // An older control node would store the offer without them. The worker offers them again.
@@ -39,23 +48,28 @@ impl Node {
         let leadership = self.leading()?;
         leadership.renew(worker.clone(), incarnation, None);
         let sent = leadership.sent_to(&worker);
-        self.commit(Command::Register { offer, replaces, sent, now: now() }).await?;
+        self.commit(context, Command::Register { offer, replaces, sent, now: now() }).await?;
         tracing::info!(%worker, %incarnation, "registered");
         Ok(cluster)
     }
 
-    pub(super) async fn renew(&self, request: Renew) -> Answer<Lease> {
+    pub(super) async fn renew(&self, _: &RequestContext, request: Renew) -> Answer<Lease> {
         self.check_cluster(request.caller.cluster)?;
         // Should the tenure end meanwhile, the next begins after the worker asked.
         let leadership = self.leading()?;
         self.read(|catalog| leadership.grant(catalog, request)).await
     }
 
-    pub(super) async fn release_holds(&self, request: ReleaseHolds) -> Answer<LayerIds> {
+    pub(super) async fn release_holds(
+        &self,
+        context: &RequestContext,
+        request: ReleaseHolds,
+    ) -> Answer<LayerIds> {
         let ReleaseHolds { caller, applied, in_use, mut cached } = request;
         self.check_cluster(caller.cluster)?;
         let Caller { worker, incarnation, .. } = caller;
-        self.decide(|plan| plan.catalog.release(&worker, incarnation, applied, &in_use)).await?;
+        self.decide(context, |plan| plan.catalog.release(&worker, incarnation, applied, &in_use))
+            .await?;
         let catalog = self.replica.catalog();
         cached.retain(|layer| !catalog.needs(Object::Layer(*layer)));
         Ok(cached)
@@ -63,15 +77,17 @@ impl Node {
 
     pub(super) async fn hold_snapshot(
         &self,
+        context: &RequestContext,
         HoldSnapshot { caller, snapshot }: HoldSnapshot,
     ) -> Answer<()> {
         let Caller { cluster, worker, incarnation } = caller;
         self.check_cluster(cluster)?;
-        self.commit(Command::HoldSnapshot { worker, incarnation, snapshot }).await
+        self.commit(context, Command::HoldSnapshot { worker, incarnation, snapshot }).await
     }
 
     pub(super) async fn poll(
         &self,
+        _: &RequestContext,
         Poll { caller, after, tag }: Poll,
     ) -> Answer<Option<AssignmentUpdate>> {
         let Some(assignment) = self.next_assignment(&caller, after).await? else { return Ok(None) };
@@ -118,44 +134,39 @@ impl Node {
         self.read(newer_assignment).await
     }
 
-    pub(super) async fn add_template(&self, request: AddTemplate) -> Answer<()> {
+    pub(super) async fn add_template(
+        &self,
+        context: &RequestContext,
+        request: AddTemplate,
+    ) -> Answer<()> {
         let AddTemplate { caller, name, snapshot, shape, layers, edition } = request;
         let Caller { cluster, worker, incarnation } = caller;
         self.check_cluster(cluster)?;
-        self.commit(Command::AddTemplate {
-            name,
-            worker,
-            incarnation,
-            snapshot,
-            shape,
-            layers,
-            edition,
-        })
+        self.commit(
+            context,
+            Command::AddTemplate { name, worker, incarnation, snapshot, shape, layers, edition },
+        )
         .await
     }
 
-    pub(super) async fn publish(&self, request: Publish) -> Answer<()> {
+    pub(super) async fn publish(&self, context: &RequestContext, request: Publish) -> Answer<()> {
         let Publish { caller, snapshot, layers } = request;
         self.check_cluster(caller.cluster)?;
-        self.commit(Command::Publish {
-            snapshot,
-            incarnation: caller.incarnation,
-            layers,
-            now: now(),
-        })
+        self.commit(
+            context,
+            Command::Publish { snapshot, incarnation: caller.incarnation, layers, now: now() },
+        )
         .await
     }
 
-    pub(super) async fn abandon(&self, request: Abandon) -> Answer<()> {
+    pub(super) async fn abandon(&self, context: &RequestContext, request: Abandon) -> Answer<()> {
         let Abandon { caller, snapshot, reason } = request;
         self.check_cluster(caller.cluster)?;
         let reason = reason.chars().take(MAX_REASON_CHARS).collect();
-        self.commit(Command::Abandon {
-            snapshot,
-            incarnation: caller.incarnation,
-            reason,
-            now: now(),
-        })
+        self.commit(
+            context,
+            Command::Abandon { snapshot, incarnation: caller.incarnation, reason, now: now() },
+        )
         .await
     }
 }

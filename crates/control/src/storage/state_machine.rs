@@ -21,7 +21,7 @@ use super::journal::Journal;
 use super::mirror::Mirror;
 use super::snapshot::SnapshotFile;
 use crate::format::{self, Progress};
-use crate::raft::{LogId, Pieces, Proposal, Snapshot, SnapshotMeta, Types};
+use crate::raft::{LogId, Pieces, Snapshot, SnapshotMeta, Types};
 use crate::replica::Replica;
 
 pub struct StateMachine {
@@ -100,8 +100,8 @@ impl RaftStateMachine<Types> for StateMachine {
                     self.progress.members = (&membership).into();
                     Ok(())
                 }
-                EntryPayload::Normal(Proposal(command)) => {
-                    let applied = self.replica.apply(Revision(entry.log_id.index), command);
+                EntryPayload::Normal(proposal) => {
+                    let applied = self.replica.apply(Revision(entry.log_id.index), proposal);
                     self.backlog.extend(applied.changes);
                     applied.result
                 }

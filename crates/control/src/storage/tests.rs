@@ -9,7 +9,7 @@ use super::journal::Write;
 use super::mirror::Mirror;
 use super::*;
 use crate::format::{self, Position, Progress};
-use crate::raft::{Entry, Proposal, Types};
+use crate::raft::{Entry, Types};
 
 fn owner() -> Owner {
     Owner { node: 1 }
@@ -144,7 +144,7 @@ fn an_entry_of_a_newer_version_stops_the_start() {
 #[test]
 fn a_format_level_above_this_builds_stops_the_start_from_the_log_or_from_sled() {
     let (level, at) = (FORMAT_LEVEL + 1, progress(0).applied.unwrap());
-    let payload = openraft::EntryPayload::Normal(Proposal(Command::RaiseLevel { level }));
+    let payload = openraft::EntryPayload::Normal(Command::RaiseLevel { level }.into());
     let entry = format::encode_entry(&Entry { log_id: at.into(), payload }).unwrap();
     let dir = TempDir::new().unwrap();
     journal(&dir).write([Write::Append(vec![(0, entry)])]).unwrap();

@@ -37,7 +37,7 @@ fn an_append_of_large_entries_holds_and_acknowledges_only_the_first_few() {
     let entry = |index| {
         let address = Some("a".repeat(APPEND_BYTES / 2));
         let command = forkyard_catalog::Command::SetControl { id: 1, address };
-        let payload = openraft::EntryPayload::Normal(crate::raft::Proposal(command));
+        let payload = openraft::EntryPayload::Normal(command.into());
         crate::raft::Entry { log_id: at(index), payload }
     };
     let mut request = AppendEntriesRequest {
