@@ -24,16 +24,20 @@ fn wire_name(method: &str) -> &str {
     WIRE_NAMES.iter().find(|(name, _)| *name == method).map_or(method, |(_, wire)| wire)
 }
 
+/// The method's name in a request's path.
+fn route_name(method: &str) -> String {
+    wire_name(method).split('_').map(|word| word[..1].to_uppercase() + &word[1..]).collect()
+}
+
 /// Each method is its name, request and reply, with the types as `src/services/<module>.rs` names them.
 /// The request of one whose name ends in `_stream` is a stream of those.
 fn service(name: &str, methods: &[(&str, &str, &str)]) -> io::Result<()> {
     let service = Service::builder().name(name).package("forkyard.v1");
     let service = methods.iter().fold(service, |service, (method, request, reply)| {
-        let words = wire_name(method).split('_').map(|word| word[..1].to_uppercase() + &word[1..]);
         let is_stream = method.ends_with("_stream");
         let method = Method::builder()
             .name(method)
-            .route_name(words.collect::<String>())
+            .route_name(route_name(method))
             .input_type(format!("super::{request}"))
             .output_type(format!("super::{reply}"))
             .codec_path("crate::codec::MessagePack");
@@ -60,11 +64,20 @@ fn list_messages(service: &str, methods: &[(&str, &str, &str)]) -> io::Result<()
 }
 
 macro_rules! control_service {
-    ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {
+    ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $callers:ident $(: $check:ident)?)?;)*) => {{
+        list_callers(&[$($((stringify!($name), stringify!($callers)),)?)*])?;
         service("Control", &[$(
             (stringify!($name), &*named(stringify!($request)), &*answer(stringify!($reply))),
         )*])
-    };
+    }};
+}
+
+/// Writes the table of the `Control` calls that name their callers, for `src/transport/server.rs`.
+fn list_callers(calls: &[(&str, &str)]) -> io::Result<()> {
+    let folder = env::var("OUT_DIR").map_err(io::Error::other)?;
+    let row = |(method, callers): &(&str, &str)| format!("({:?}, {callers})", route_name(method));
+    let rows: Vec<_> = calls.iter().map(row).collect();
+    fs::write(format!("{folder}/control_callers.rs"), format!("&[{}]", rows.join(", ")))
 }
 
 fn named(kind: &str) -> String {

@@ -27,16 +27,16 @@ pub struct Service(pub Arc<Node>);
 
 /// The checks are in `worker_checks`.
 macro_rules! serve {
-    ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {
+    ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $callers:ident $(: $check:ident)?)?;)*) => {
         #[tonic::async_trait]
         impl control_server::Control for Service {$(
             async fn $name(
                 &self,
                 request: Request<$request>,
             ) -> Result<Response<Answer<$reply>>, Status> {
-                $(if let Err(refusal) = self.0.$check(&request).await {
+                $($(if let Err(refusal) = self.0.$check(&request).await {
                     return Ok(Response::new(Err(refusal)));
-                })?
+                })?)?
                 let span = Span::under(trace::of(&request), stringify!($name));
                 let actor = forkyard_rpc::actor::of(&request)?;
                 let request = request.into_inner();

@@ -1,10 +1,18 @@
-//! Every call of the `Control` service. Its stubs, its client and its server all come from this list.
+//! Every call of the `Control` service. Its stubs, its client, its server and the roles that may
+//! make each call all come from this list.
 
-/// Hands the list to the macro `$each`.
+/// Passes the list to the macro `$each`. Each line has this form:
 ///
-/// A line has how long its client waits, its name, its request and reply as `control` names them
-/// and, if workers may make it, how control checks that one speaks of itself. The leader holds a
-/// `LONG_POLL` call for up to `POLL_WAIT`, and then answers with `None`.
+/// ```text
+/// WAIT name(Request) -> Reply[, CALLERS[: check]];
+/// ```
+///
+/// - `WAIT` is how long the client waits. The leader delays its answer to a `LONG_POLL` call for up
+///   to `POLL_WAIT`, and then answers with `None`.
+/// - `Request` and `Reply` are types of the module `control`.
+/// - `CALLERS` are the roles that may make the call. Without it, only gateways may.
+/// - `check` is the control node's method that confines a calling worker to its own runs and
+///   snapshots.
 #[macro_export]
 macro_rules! control_calls {
     ($each:ident) => {
@@ -27,21 +35,21 @@ macro_rules! control_calls {
             QUICK family(GetFamily) -> FamilyAndWorkers;
             QUICK end_family(EndFamily) -> SandboxIds;
             QUICK set_timeout(SetTimeout) -> Located;
-            QUICK end(End) -> (), check_may_end;
+            QUICK end(End) -> (), GATEWAYS_AND_WORKERS: check_may_end;
             QUICK get(Get) -> Located;
             QUICK locate(Get) -> Located;
             QUICK list(List) -> Page;
-            QUICK region(()) -> Region;
-            QUICK node_addresses(()) -> NodeAddresses;
-            QUICK incarnation(WorkerName) -> Option<Incarnation>, check_worker_identity;
-            QUICK enlist(Enlist) -> ClusterId, check_worker_identity;
-            QUICK renew(Renew) -> Lease, check_worker_identity;
-            QUICK release_holds(ReleaseHolds) -> LayerIds, check_worker_identity;
-            QUICK hold_snapshot(HoldSnapshot) -> (), check_worker_identity;
-            LONG_POLL poll(Poll) -> Option<AssignmentUpdate>, check_worker_identity;
-            QUICK add_template(AddTemplate) -> (), check_worker_identity;
-            QUICK publish(Publish) -> (), check_worker_identity;
-            QUICK abandon(Abandon) -> (), check_worker_identity;
+            QUICK region(()) -> Region, GATEWAYS_AND_WORKERS;
+            QUICK node_addresses(()) -> NodeAddresses, WORKERS;
+            QUICK incarnation(WorkerName) -> Option<Incarnation>, WORKERS: check_worker_identity;
+            QUICK enlist(Enlist) -> ClusterId, WORKERS: check_worker_identity;
+            QUICK renew(Renew) -> Lease, WORKERS: check_worker_identity;
+            QUICK release_holds(ReleaseHolds) -> LayerIds, WORKERS: check_worker_identity;
+            QUICK hold_snapshot(HoldSnapshot) -> (), WORKERS: check_worker_identity;
+            LONG_POLL poll(Poll) -> Option<AssignmentUpdate>, WORKERS: check_worker_identity;
+            QUICK add_template(AddTemplate) -> (), WORKERS: check_worker_identity;
+            QUICK publish(Publish) -> (), WORKERS: check_worker_identity;
+            QUICK abandon(Abandon) -> (), WORKERS: check_worker_identity;
             QUICK access(GetAccess) -> Option<Access>;
             QUICK teams(()) -> TeamStatuses;
             QUICK team(TeamName) -> TeamStatus;
@@ -62,9 +70,9 @@ macro_rules! control_calls {
             QUICK cached(GetCached) -> Option<Item>;
             QUICK build_base(GetBuildBase) -> BuildBase;
             QUICK volumes(TeamName) -> Volumes;
-            QUICK change_volume(ChangeVolume) -> Option<VolumeNode>, check_requester;
-            QUICK read_volume(ReadVolume) -> VolumeNodes, check_requester;
-            QUICK claim_blob(ClaimBlob) -> (), check_requester;
+            QUICK change_volume(ChangeVolume) -> Option<VolumeNode>, GATEWAYS_AND_WORKERS: check_requester;
+            QUICK read_volume(ReadVolume) -> VolumeNodes, GATEWAYS_AND_WORKERS: check_requester;
+            QUICK claim_blob(ClaimBlob) -> (), GATEWAYS_AND_WORKERS: check_requester;
             QUICK sealed_counts(()) -> SealedCounts;
             QUICK overview(()) -> Overview;
             QUICK drain(Drain) -> ();

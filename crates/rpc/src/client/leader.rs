@@ -73,7 +73,7 @@ fn control(channel: Channel) -> ControlClient<Channel> {
 }
 
 macro_rules! calls {
-    ($client:expr; $($wait:ident $name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {$(
+    ($client:expr; $($wait:ident $name:ident($request:ty) -> $reply:ty $(, $callers:ident $(: $check:ident)?)?;)*) => {$(
         pub async fn $name(&self, request: $request) -> Result<$reply, ControlError> {
             let send = |node, request| async move {
                 $client(node).$name(actor::attach(self.actor.as_ref(), request)).await

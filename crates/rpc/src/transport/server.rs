@@ -18,21 +18,27 @@ use tonic::service::Routes;
 use super::channel::MAX_CALLS;
 use crate::http::{HeadTimeouts, serve_connection};
 
+const GATEWAYS: &[Role] = &[Gateway];
+const WORKERS: &[Role] = &[Worker];
+const GATEWAYS_AND_WORKERS: &[Role] = &[Gateway, Worker];
+
+/// The `Control` calls that name their callers in `calls.rs`, by their names on the wire.
+const CONTROL_CALLERS: &[(&str, &[Role])] =
+    include!(concat!(env!("OUT_DIR"), "/control_callers.rs"));
+
 fn roles(service: &str, method: &str) -> &'static [Role] {
     match (service, method) {
+        ("Control", _) => {
+            let listed = CONTROL_CALLERS.iter().find(|(name, _)| *name == method);
+            listed.map_or(GATEWAYS, |(_, roles)| roles)
+        }
         ("Raft", _) => &[Control],
-        ("Lender", _) => &[Worker],
-        ("Certificates", _) => &[Gateway, Worker],
-        ("Sealing", "Follow") => &[Gateway, Worker],
-        ("Operator", "Report") | ("Sealing", "View") => &[Control, Gateway, Worker],
-        ("Operator", "Members") | ("Control", "Region" | "End") => &[Gateway, Worker],
-        ("Control", "ChangeVolume" | "ReadVolume" | "ClaimBlob") => &[Gateway, Worker],
-        (
-            "Control",
-            "Incarnation" | "Enlist" | "Renew" | "Tidy" | "Claim" | "Poll" | "AddTemplate"
-            | "Publish" | "Abandon" | "NodeAddresses",
-        ) => &[Worker],
-        _ => &[Gateway],
+        ("Lender", _) => WORKERS,
+        ("Certificates", _) | ("Sealing", "Follow") | ("Operator", "Members") => {
+            GATEWAYS_AND_WORKERS
+        }
+        ("Operator", "Report") | ("Sealing", "View") => &Role::ALL,
+        _ => GATEWAYS,
     }
 }
 
@@ -71,4 +77,12 @@ async fn guard(request: Request, next: Next) -> Response {
 pub fn calling_worker<T>(request: &tonic::Request<T>) -> Option<&forkyard_model::WorkerName> {
     let caller = request.extensions().get::<Peer>()?.identity();
     (caller.role == Worker).then_some(&caller.name)
+}
+
+#[test]
+fn a_control_call_admits_roles_by_its_name_on_the_wire() {
+    assert_eq!(roles("Control", "Tidy"), [Worker]);
+    assert_eq!(roles("Control", "NodeAddresses"), [Worker]);
+    assert_eq!(roles("Control", "ClaimBlob"), [Gateway, Worker]);
+    assert_eq!(roles("Control", "Create"), [Gateway]);
 }
