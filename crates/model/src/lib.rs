@@ -1,6 +1,7 @@
 //! Ids, shapes and limits shared by every part of a region. Pure: no I/O, clock or randomness.
 
 mod destination;
+mod error_chain;
 mod hardware;
 mod ids;
 pub mod limits;
@@ -17,6 +18,7 @@ mod token;
 mod trace;
 
 pub use destination::{Destination, DomainPattern};
+pub use error_chain::{error_chain, error_chain_with};
 pub use hardware::{
     Capabilities, Cpu, Features, Incompatibility, Needs, Software, Version, VirtualHardware,
 };

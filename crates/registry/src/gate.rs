@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use forkyard_egress::Guard;
+use forkyard_model::error_chain;
 use forkyard_net::Namespace;
-use forkyard_rpc::chain;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -71,7 +71,7 @@ impl Gate {
     }
 
     pub fn explain(&self, error: &(dyn std::error::Error + 'static)) -> String {
-        let cause = self.rules.first_failure.get().cloned().unwrap_or_else(|| chain(error));
+        let cause = self.rules.first_failure.get().cloned().unwrap_or_else(|| error_chain(error));
         cause.chars().take(1000).collect()
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use async_compression::tokio::bufread::{GzipDecoder, ZstdDecoder};
 use forkyard_agent_protocol::build::ImageConfig;
-use forkyard_rpc::chain;
+use forkyard_model::error_chain;
 use gate::Gate;
 use ipnet::Ipv4Net;
 use oci_client::client::{ClientConfig, ClientProtocol, linux_amd64_resolver};
@@ -111,10 +111,10 @@ impl Image {
     pub async fn find(config: &Config, name: &str, login: &Login) -> Result<Self, Error> {
         let name = name.trim();
         let failed = |cause| Error::of(name, cause);
-        let reference: Reference = name.parse().map_err(|error| failed(chain(&error)))?;
+        let reference: Reference = name.parse().map_err(|error| failed(error_chain(&error)))?;
         let gate = Gate::open(config, MAX_DESCRIPTION_BYTES)
             .await
-            .map_err(|error| failed(chain(&error)))?;
+            .map_err(|error| failed(error_chain(&error)))?;
         let registry = reference.resolve_registry();
         let is_plain =
             gate::is_loopback(registry.rsplit_once(':').map_or(registry, |(host, _)| host))
@@ -128,14 +128,14 @@ impl Image {
             read_timeout: Some(STALL),
             ..ClientConfig::default()
         });
-        let client = client.map_err(|error| failed(chain(&error)))?;
+        let client = client.map_err(|error| failed(error_chain(&error)))?;
         let digest = client.fetch_manifest_digest(&reference, login).await;
         let digest = digest.map_err(|error| failed(gate.explain(&error)))?;
         let name = name.split('@').next().unwrap_or(name).to_owned();
         let digest = reference.digest().map_or(digest, str::to_owned);
         // A registry's word goes into URLs, so it must be a digest.
         let reference =
-            format!("{name}@{digest}").parse().map_err(|error| failed(chain(&error)))?;
+            format!("{name}@{digest}").parse().map_err(|error| failed(error_chain(&error)))?;
         Ok(Self { digest, name, reference, login: login.clone(), client, gate })
     }
 

@@ -8,6 +8,7 @@ use std::convert::Infallible;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
+use forkyard_model::error_chain;
 use rustls::pki_types::CertificateDer;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
@@ -56,7 +57,10 @@ impl Credentials {
                     let renew = async {
                         let renewed = ask().await?;
                         let saved = spawn_blocking(move || current.save(renewed.into(), &file));
-                        saved.await.map_err(|error| error.to_string())?.map_err(with_cause)
+                        saved
+                            .await
+                            .map_err(|error| error.to_string())?
+                            .map_err(|error| error_chain(&error))
                     };
                     match renew.await {
                         Ok(()) => tracing::info!("renewed this node's certificate"),
@@ -93,13 +97,6 @@ fn due(certificate: &CertificateInfo) -> SystemTime {
     let jitter =
         f64::from(certificate.key.last().copied().unwrap_or_default()) / f64::from(u8::MAX);
     certificate.expires - certificate.validity.mul_f64((2.0 + jitter) / 6.0)
-}
-
-fn with_cause(error: Error) -> String {
-    match std::error::Error::source(&error) {
-        Some(cause) => format!("{error}: {cause}"),
-        None => error.to_string(),
-    }
 }
 
 #[test]
