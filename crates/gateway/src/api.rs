@@ -94,7 +94,7 @@ impl Api {
     async fn as_team(&self, team: TeamName, token_owner: TokenOwner) -> Answer<Arc<Operations>> {
         self.keyring.check_token_owner(token_owner).await?;
         callers::spend(&self.keyring, &team)?;
-        Ok(self.operations.within(team))
+        Ok(self.operations.for_team(team))
     }
 }
 

@@ -3,18 +3,18 @@
 //! An operation of several steps goes on if its caller stops waiting, and one that meets a pause in
 //! progress waits for the outcome. Each tells the route cache what it has changed.
 
-mod births;
 mod captures;
+mod create;
 mod error;
+mod families;
 mod idle;
-mod lineage;
+mod locks;
 mod network;
 mod restarts;
 mod secrets;
 mod start;
 mod stories;
 mod templates;
-mod turns;
 mod volumes;
 
 use std::sync::Arc;
@@ -35,18 +35,18 @@ use crate::locations::{LocationCache, SandboxLocation};
 use crate::sealing::Sealing;
 use crate::tokens::{TokenKey, TokenOwner};
 use crate::workers::Workers;
-pub use births::{CreateOptions, Forked, Idempotency, NewChild, NewFork};
-pub use captures::{NewSnapshot, Provisional};
+pub use captures::{NewSnapshot, ProvisionalCheckpoint};
+pub use create::{CreateOptions, Forked, Idempotency, NewChild, NewFork};
 use error::failed_write;
 pub use error::{OperationError, Outcome};
 
-use idle::Uses;
-pub use lineage::Lineage;
+pub use families::Lineage;
+use idle::UseCounts;
+use locks::SandboxLocks;
 pub use network::NewNetwork;
 pub use secrets::NewSecret;
 pub use start::Started;
 pub use stories::TeamScope;
-use turns::Turns;
 
 /// How long a request waits for a snapshot to reach the store.
 const UPLOAD_WITHIN: Duration = forkyard_store::LONGEST_UPLOAD;
@@ -66,8 +66,8 @@ pub struct Operations {
     locations: Arc<LocationCache>,
     max_lifetime: Option<Duration>,
     workers: Workers,
-    turns: Arc<Turns>,
-    uses: Arc<Uses>,
+    locks: Arc<SandboxLocks>,
+    uses: Arc<UseCounts>,
     /// Opened at first use, since its prefix is the region's id.
     store: Option<Arc<(Location, OnceCell<Store>)>>,
 }
@@ -81,7 +81,7 @@ impl Operations {
         max_lifetime: Option<Duration>,
         store: Option<Location>,
     ) -> Self {
-        let (workers, (team, turns, uses)) = (Workers(control.clone()), Default::default());
+        let (workers, (team, locks, uses)) = (Workers(control.clone()), Default::default());
         let store = store.map(|location| Arc::new((location, OnceCell::new())));
         Self {
             control,
@@ -93,7 +93,7 @@ impl Operations {
             locations,
             max_lifetime,
             workers,
-            turns,
+            locks,
             uses,
             store,
         }
@@ -113,7 +113,7 @@ impl Operations {
     }
 
     /// For a request that has shown one of that team's signed tokens, and so names no key.
-    pub fn within(&self, team: TeamName) -> Arc<Self> {
+    pub fn for_team(&self, team: TeamName) -> Arc<Self> {
         Arc::new(Self { team, ..self.clone() })
     }
 
@@ -134,11 +134,11 @@ impl Operations {
     }
 
     /// Waits for a sandbox that is being moved to have its new run, or to be left paused.
-    pub async fn landed(&self, id: SandboxId) -> Outcome<Located> {
+    pub async fn await_move(&self, id: SandboxId) -> Outcome<Located> {
         let began = tokio::time::Instant::now();
         while began.elapsed() < UPLOAD_WITHIN {
             if let Some(located) = self.control.settled(Get { id: id.clone() }).await? {
-                return self.join(located).await.map(|started| started.located);
+                return self.join_start(located).await.map(|started| started.located);
             }
         }
         Err(OperationError::SlowUpload(id))
@@ -183,7 +183,7 @@ impl Operations {
     ) -> Outcome<Located> {
         self.check_lifetime(lifetime)?;
         self.detached(|this| async move {
-            let request = this.timeout_of(id, lifetime, false);
+            let request = this.timeout_request(id, lifetime, false);
             this.when_settled(|| this.control.set_timeout(request.clone())).await
         })
         .await
@@ -245,7 +245,7 @@ impl Operations {
         self.max_lifetime.map_or(DEFAULT_LIFETIME, |max| max.min(DEFAULT_LIFETIME))
     }
 
-    fn timeout_of(&self, id: SandboxId, lifetime: Duration, only_later: bool) -> SetTimeout {
+    fn timeout_request(&self, id: SandboxId, lifetime: Duration, only_later: bool) -> SetTimeout {
         SetTimeout { id, lifetime, only_later, max_run: self.max_lifetime }
     }
 

@@ -21,10 +21,10 @@ use crate::stats;
 const CAPTURE_WITHIN: Duration = Duration::from_secs(300);
 
 /// How long a command's answer waits for its checkpoint to be settled.
-const SETTLE_WITHIN: Duration = Duration::from_secs(2);
+const RESOLVE_WITHIN: Duration = Duration::from_secs(2);
 
 /// A checkpoint whose command has yet to start.
-pub struct Provisional {
+pub struct ProvisionalCheckpoint {
     id: SandboxId,
     pub snapshot: SnapshotId,
     /// Whether an older one must go if its command starts.
@@ -46,7 +46,7 @@ impl Operations {
             let snapshot = SnapshotId(rand::random());
             let pause = Pause { id: id.clone(), snapshot, contents };
             let outcome = match this.when_settled(|| this.control.pause(pause.clone())).await {
-                Ok(()) => this.durable(&id, snapshot).await.map(drop),
+                Ok(()) => this.await_durable(&id, snapshot).await.map(drop),
                 Err(error) if matches!(error.rejection(), Some(Rejection::Paused(_))) => Err(error),
                 Err(error) => return Err(error),
             };
@@ -72,7 +72,7 @@ impl Operations {
         let keep = Keep { id, snapshot: SnapshotId(rand::random()), contents, name, ttl };
         self.detached(|this| async move {
             this.when_settled(|| this.control.keep(keep.clone())).await?;
-            this.durable(&keep.id, keep.snapshot).await
+            this.await_durable(&keep.id, keep.snapshot).await
         })
         .await
     }
@@ -99,7 +99,7 @@ impl Operations {
         self: &Arc<Self>,
         id: SandboxId,
         label: String,
-    ) -> Outcome<Provisional> {
+    ) -> Outcome<ProvisionalCheckpoint> {
         let snapshot = SnapshotId(rand::random());
         let label = label.chars().take(MAX_LABEL_CHARS).collect();
         let (label, sealed_label) =
@@ -115,7 +115,7 @@ impl Operations {
                     let setback = this.get(take.id.clone()).await?.sandbox.setback;
                     setback.filter(|(failed, _)| *failed == snapshot).map(|(_, why)| why)
                 }
-                Ok(Err(silence)) => return Err(unreachable(&located, silence.cause)),
+                Ok(Err(no_answer)) => return Err(unreachable(&located, no_answer.cause)),
                 Err(_) => return Err(unreachable(&located, "its checkpoint took too long".into())),
             };
             if let Some(why) = failure {
@@ -123,7 +123,7 @@ impl Operations {
             }
             let kept = located.sandbox.spec.policy.checkpoints as usize;
             let is_extra = located.sandbox.checkpoints.len() > kept;
-            Ok(Provisional { id: take.id, snapshot, is_extra })
+            Ok(ProvisionalCheckpoint { id: take.id, snapshot, is_extra })
         })
         .await
     }
@@ -135,19 +135,27 @@ impl Operations {
     }
 
     /// Lets a checkpoint push out the oldest or, if its command never started, drops it.
-    pub async fn resolve_checkpoint(self: &Arc<Self>, checkpoint: Provisional, may_have_run: bool) {
-        let Provisional { id, snapshot, is_extra } = checkpoint;
+    pub async fn resolve_checkpoint(
+        self: &Arc<Self>,
+        checkpoint: ProvisionalCheckpoint,
+        may_have_run: bool,
+    ) {
+        let ProvisionalCheckpoint { id, snapshot, is_extra } = checkpoint;
         if may_have_run && !is_extra {
             return;
         }
-        let settle = ResolveCheckpoint { id, snapshot, may_have_run };
-        let settled =
-            self.detached(|this| async move { Ok(this.control.resolve_checkpoint(settle).await?) });
+        let resolve = ResolveCheckpoint { id, snapshot, may_have_run };
+        let resolved = self
+            .detached(|this| async move { Ok(this.control.resolve_checkpoint(resolve).await?) });
         // If control is away, or is of the first release, the checkpoint stays until it is pushed out.
-        _ = timeout(SETTLE_WITHIN, settled).await;
+        _ = timeout(RESOLVE_WITHIN, resolved).await;
     }
 
-    async fn durable(&self, source: &SandboxId, snapshot: SnapshotId) -> Outcome<SizedSnapshot> {
+    async fn await_durable(
+        &self,
+        source: &SandboxId,
+        snapshot: SnapshotId,
+    ) -> Outcome<SizedSnapshot> {
         let began = Instant::now();
         while began.elapsed() < UPLOAD_WITHIN {
             let request = AwaitSnapshot { source: source.clone(), snapshot };

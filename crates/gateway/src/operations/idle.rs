@@ -28,7 +28,7 @@ const COMMIT_WITHIN: Duration = Duration::from_millis(250);
 type Key = (SandboxId, Epoch, Duration);
 
 #[derive(Default)]
-pub struct Uses(Mutex<HashMap<Key, Arc<()>>>);
+pub struct UseCounts(Mutex<HashMap<Key, Arc<()>>>);
 
 /// While it is held, the sandbox is not idle.
 #[must_use]
@@ -41,7 +41,7 @@ fn margin(idle: Duration) -> Duration {
 }
 
 impl Operations {
-    pub async fn used(self: &Arc<Self>, Located { sandbox, .. }: &Located) -> InUse {
+    pub async fn mark_in_use(self: &Arc<Self>, Located { sandbox, .. }: &Located) -> InUse {
         let Some(idle) = sandbox.spec.policy.idle else {
             return InUse { _count: None };
         };
@@ -77,7 +77,7 @@ impl Operations {
         let only_later = self.uses.0.lock().iter().any(|((used, _, its_idle), count)| {
             *used == id && *its_idle > idle && Arc::strong_count(count) > 1
         });
-        let request = self.timeout_of(id, idle.saturating_add(margin(idle)), only_later);
+        let request = self.timeout_request(id, idle.saturating_add(margin(idle)), only_later);
         match self.when_settled(|| self.control.set_timeout(request.clone())).await {
             Err(error) if matches!(error.rejection(), Some(Rejection::Paused(_))) => Ok(located),
             outcome => outcome,
@@ -102,8 +102,8 @@ impl Operations {
         let lifetime = idle.saturating_add(margin);
         let mut committed = Some(committed);
         loop {
-            let spent_at = Instant::now() + margin;
-            let request = self.timeout_of(id.clone(), lifetime, true);
+            let renew_at = Instant::now() + margin;
+            let request = self.timeout_request(id.clone(), lifetime, true);
             // The call paces itself, by trying every node for some seconds.
             while let Err(ControlError::Unavailable { .. }) =
                 self.control.set_timeout(request.clone()).await
@@ -111,7 +111,7 @@ impl Operations {
                 tracing::debug!(sandbox = %id, "its idle timeout cannot be put off yet");
             }
             drop(committed.take());
-            sleep_until(spent_at).await;
+            sleep_until(renew_at).await;
             let mut uses = self.uses.0.lock();
             if uses.get(&key).is_none_or(|count| Arc::strong_count(count) == 1) {
                 uses.remove(&key);

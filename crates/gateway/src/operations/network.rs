@@ -34,7 +34,7 @@ impl Operations {
             let cause = match timeout(ENFORCED_WITHIN, this.workers.await_network(&located)).await {
                 Ok(Ok(Ok(()))) => return Ok(()),
                 Ok(Ok(Err(why))) => why,
-                Ok(Err(silence)) => silence.cause,
+                Ok(Err(no_answer)) => no_answer.cause,
                 Err(_) => format!("no answer in {ENFORCED_WITHIN:?}"),
             };
             Err(OperationError::NotEnforced { id, worker: located.sandbox.worker, cause })

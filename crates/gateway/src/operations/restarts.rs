@@ -11,7 +11,7 @@ use super::start::Audience;
 use super::{OperationError, Operations, Outcome, Started};
 use crate::stats;
 
-const PUT_OFF_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
+const EXTEND_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
 
 impl Operations {
     /// Answers when the sandbox runs and has at least `lifetime` left, with whether this request
@@ -29,7 +29,7 @@ impl Operations {
         let asked = std::time::Instant::now();
         self.detached(|this| async move {
             loop {
-                let turn = this.turns.take(&id).await;
+                let guard = this.locks.lock(&id).await;
                 let request = rand::random();
                 let resume = Resume {
                     id: id.clone(),
@@ -42,7 +42,7 @@ impl Operations {
                 };
                 let located = this.when_settled(|| this.control.resume(resume.clone())).await?;
                 if located.sandbox.last_request == request {
-                    let started = this.see_revived(located, placement, lifetime).await?;
+                    let started = this.own_start_from_pause(located, placement, lifetime).await?;
                     stats::started(
                         stats::Kind::Resume,
                         &started.located,
@@ -51,8 +51,8 @@ impl Operations {
                     );
                     return Ok((started.located, true));
                 }
-                drop(turn);
-                let Started { located, .. } = this.join(located).await?;
+                drop(guard);
+                let Started { located, .. } = this.join_start(located).await?;
                 if located.sandbox.state == State::Running {
                     return Ok((located, false));
                 }
@@ -65,12 +65,15 @@ impl Operations {
     /// ready. One that was paused gets the default lifetime.
     pub async fn rollback(self: &Arc<Self>, id: SandboxId, to: SnapshotName) -> Outcome<Started> {
         self.detached(|this| async move {
-            let _turn = this.turns.take(&id).await;
+            let _guard = this.locks.lock(&id).await;
             let was_running = this.get(id.clone()).await?.sandbox.state == State::Running;
             let located = this.roll_back(id, Some(to)).await?;
             match was_running {
-                true => this.see_started(located, Placement::Auto, Audience::AnyClient).await,
-                false => this.see_revived(located, Placement::Auto, this.default_lifetime()).await,
+                true => this.own_start(located, Placement::Auto, Audience::AnyClient).await,
+                false => {
+                    this.own_start_from_pause(located, Placement::Auto, this.default_lifetime())
+                        .await
+                }
             }
         })
         .await
@@ -79,14 +82,14 @@ impl Operations {
     /// Takes back a sandbox's last command, and answers with that command too.
     pub async fn undo(self: &Arc<Self>, id: SandboxId) -> Outcome<(Started, String)> {
         self.detached(|this| async move {
-            let _turn = this.turns.take(&id).await;
+            let _guard = this.locks.lock(&id).await;
             let mut sandbox = this.get(id.clone()).await?.sandbox;
             let last = sandbox.checkpoints.pop().ok_or_else(|| nothing_to_undo(&sandbox))?;
             // By its id, so that the answer is true even if another command starts meanwhile.
             let to = last.snapshot.to_string().parse().ok();
             let undone = async {
                 let located = this.roll_back(id.clone(), to).await?;
-                this.see_started(located, Placement::Auto, Audience::AnyClient).await
+                this.own_start(located, Placement::Auto, Audience::AnyClient).await
             };
             match undone.await {
                 Err(OperationError::Unreachable { .. } | OperationError::Undecided(_)) => {
@@ -106,7 +109,7 @@ impl Operations {
 
     /// Follows the start of a sandbox that was paused. Its timeout is put off meanwhile, or a slow
     /// store or worker would have it killed, with the state that it was safe in.
-    async fn see_revived(
+    async fn own_start_from_pause(
         &self,
         located: Located,
         placement: Placement,
@@ -115,15 +118,15 @@ impl Operations {
         // The operator's cap is on running, which it has yet to do.
         let id = located.sandbox.id.clone();
         let request = SetTimeout { id, lifetime, only_later: true, max_run: None };
-        let put_off = async {
+        let extend = async {
             loop {
-                tokio::time::sleep(PUT_OFF_AT_LEAST_EVERY.min(lifetime / 3)).await;
+                tokio::time::sleep(EXTEND_AT_LEAST_EVERY.min(lifetime / 3)).await;
                 _ = self.control.set_timeout(request.clone()).await;
             }
         };
         tokio::select! {
-            started = self.see_started(located, placement, Audience::AnyClient) => started,
-            never = put_off => never,
+            started = self.own_start(located, placement, Audience::AnyClient) => started,
+            never = extend => never,
         }
     }
 }

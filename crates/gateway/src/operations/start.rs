@@ -51,7 +51,7 @@ enum Fate {
 
 impl Operations {
     /// For the request that ordered the run.
-    pub(super) async fn see_started(
+    pub(super) async fn own_start(
         &self,
         mut located: Located,
         placement: Placement,
@@ -107,7 +107,7 @@ impl Operations {
     }
 
     /// For any other request. It answers with a run that is ready, or with the sandbox paused.
-    pub(super) async fn join(&self, mut located: Located) -> Outcome<Started> {
+    pub(super) async fn join_start(&self, mut located: Located) -> Outcome<Started> {
         let id = located.sandbox.id.clone();
         let follow = async {
             while located.sandbox.state == State::Running {

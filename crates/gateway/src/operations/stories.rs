@@ -49,11 +49,15 @@ impl Operations {
         before: UnixMillis,
     ) -> Outcome<Story> {
         let recent_story = self.recent_story(scope, &id).await?;
-        self.gather(recent_story, id, before).await
+        self.assemble_story(recent_story, id, before).await
     }
 
     /// With the bytes that it has stored.
-    pub async fn spent_by(&self, scope: TeamScope, id: SandboxId) -> Outcome<(ReservedTime, u64)> {
+    pub async fn sandbox_usage(
+        &self,
+        scope: TeamScope,
+        id: SandboxId,
+    ) -> Outcome<(ReservedTime, u64)> {
         let recent_story = self.recent_story(scope, &id).await?;
         let stored_bytes = recent_story.stored_bytes;
         if let Some(spent) =
@@ -61,7 +65,7 @@ impl Operations {
         {
             return Ok((spent, stored_bytes));
         }
-        let stored = self.stored(&id, UnixMillis::NEVER).await?;
+        let stored = self.stored_lines(&id, UnixMillis::NEVER).await?;
         let theirs = stored
             .iter()
             .filter(|it| recent_story.asker.is_none() || it.owner == recent_story.asker);
@@ -69,23 +73,27 @@ impl Operations {
         Ok((spent.ok_or(Rejection::UnknownSandbox(id))?, stored_bytes))
     }
 
-    pub async fn spending(&self, scope: TeamScope) -> Outcome<UsageByTeam> {
-        let (control, team) = self.reaching(scope);
+    pub async fn team_usage(&self, scope: TeamScope) -> Outcome<UsageByTeam> {
+        let (control, team) = self.client_for(scope);
         Ok(control.spending(GetUsage { team }).await?)
     }
 
     /// Waits a while for lifecycle lines after that number. With none, it finds the present number.
-    pub async fn happenings(&self, scope: TeamScope, after: Option<u64>) -> Outcome<StoryUpdate> {
-        let (control, team) = self.reaching(scope);
+    pub async fn story_updates(
+        &self,
+        scope: TeamScope,
+        after: Option<u64>,
+    ) -> Outcome<StoryUpdate> {
+        let (control, team) = self.client_for(scope);
         Ok(control.follow(Follow { team, after }).await?.unwrap_or_default())
     }
 
     async fn recent_story(&self, scope: TeamScope, id: &SandboxId) -> Outcome<RecentStory> {
-        let (control, team) = self.reaching(scope);
+        let (control, team) = self.client_for(scope);
         Ok(control.recent_story(GetRecentStory { team, id: id.clone() }).await?)
     }
 
-    async fn gather(
+    async fn assemble_story(
         &self,
         recent_story: RecentStory,
         id: SandboxId,
@@ -102,9 +110,9 @@ impl Operations {
                 _ => unreachable.push(format!("worker {name}")),
             }
         }
-        let is_theirs = |line: &Line| asker.is_none() || line.owner == asker;
-        let mut may_read = is_known || lines.iter().any(is_theirs);
-        match self.stored(&id, before).await {
+        let is_owned = |line: &Line| asker.is_none() || line.owner == asker;
+        let mut may_read = is_known || lines.iter().any(is_owned);
+        match self.stored_lines(&id, before).await {
             Ok(stored) => lines.extend(stored),
             Err(error) if may_read => {
                 tracing::warn!(sandbox = %id, error = chain(&error), "cannot read its story");
@@ -112,10 +120,10 @@ impl Operations {
             }
             Err(error) => return Err(error),
         }
-        may_read |= lines.iter().any(is_theirs);
+        may_read |= lines.iter().any(is_owned);
         // The page may have no line of control's, but the last page has that of its end.
         if !may_read && before != UnixMillis::NEVER {
-            may_read = self.stored(&id, UnixMillis::NEVER).await?.iter().any(is_theirs);
+            may_read = self.stored_lines(&id, UnixMillis::NEVER).await?.iter().any(is_owned);
         }
         if !may_read {
             return Err(Rejection::UnknownSandbox(id).into());
@@ -128,11 +136,11 @@ impl Operations {
         Ok(Story { lines: lines.split_off(omitted), omitted, unreachable })
     }
 
-    async fn stored(&self, id: &SandboxId, before: UnixMillis) -> Outcome<Vec<Line>> {
+    async fn stored_lines(&self, id: &SandboxId, before: UnixMillis) -> Outcome<Vec<Line>> {
         if self.store.is_none() {
             return Ok(Vec::new());
         }
-        let (store, _turn) = (self.access().await?.store, READS.acquire().await);
+        let (store, _permit) = (self.access().await?.store, READS.acquire().await);
         let stored = store.story(id, SystemTime::now().into(), before, MAX_STORY_LINES).await;
         stored.map_err(OperationError::Store)
     }
@@ -141,7 +149,7 @@ impl Operations {
         matches!(scope, TeamScope::OwnTeam).then(|| self.team.clone())
     }
 
-    fn reaching(&self, scope: TeamScope) -> (Leader, Option<TeamName>) {
+    fn client_for(&self, scope: TeamScope) -> (Leader, Option<TeamName>) {
         match self.confined_to(scope) {
             None => (self.control.acting_for(None), None),
             team => (self.control.clone(), team),

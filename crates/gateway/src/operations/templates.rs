@@ -104,8 +104,8 @@ impl Operations {
     }
 
     pub fn upload_of(&self, ticket: &str) -> Option<(TeamName, CacheKey, TokenOwner)> {
-        let (team, claim, token_owner) = self.tokens.verify(TICKET, ticket)?;
-        let (key, until) = claim.split_once('~')?;
+        let (team, payload, token_owner) = self.tokens.verify(TICKET, ticket)?;
+        let (key, until) = payload.split_once('~')?;
         (UnixMillis(until.parse().ok()?) > SystemTime::now().into()).then_some((
             team,
             key.parse().ok()?,

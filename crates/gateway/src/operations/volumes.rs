@@ -17,8 +17,8 @@ impl Operations {
         self.change_volume(id, VolumeChange::Create(name)).await.map(|()| id)
     }
 
-    pub async fn delete_volume(&self, called: &VolumeName) -> Outcome<()> {
-        self.change_volume(self.volume(called).await?.id, VolumeChange::Delete).await
+    pub async fn delete_volume(&self, name_or_id: &VolumeName) -> Outcome<()> {
+        self.change_volume(self.volume(name_or_id).await?.id, VolumeChange::Delete).await
     }
 
     pub async fn volumes(&self) -> Outcome<Vec<Volume>> {
@@ -26,14 +26,14 @@ impl Operations {
     }
 
     /// By its id or name.
-    pub async fn volume(&self, called: &VolumeName) -> Outcome<Volume> {
-        Ok(find(&self.volumes().await?, called)?.clone())
+    pub async fn volume(&self, name_or_id: &VolumeName) -> Outcome<Volume> {
+        Ok(find(&self.volumes().await?, name_or_id)?.clone())
     }
 
     pub(super) async fn mounts(&self, asked: Vec<(VolumeName, String)>) -> Outcome<Vec<Mount>> {
         let volumes = if asked.is_empty() { Vec::new() } else { self.volumes().await? };
-        let mount = |(called, path): (VolumeName, String)| {
-            let Volume { id, name, .. } = find(&volumes, &called)?;
+        let mount = |(name_or_id, path): (VolumeName, String)| {
+            let Volume { id, name, .. } = find(&volumes, &name_or_id)?;
             Ok(Mount::new(*id, name.clone(), &path)?)
         };
         asked.into_iter().map(mount).collect()
@@ -75,8 +75,8 @@ impl Operations {
     }
 }
 
-fn find<'a>(volumes: &'a [Volume], called: &VolumeName) -> Result<&'a Volume, Rejection> {
-    let by_id = volumes.iter().find(|it| called.as_str().parse() == Ok(it.id));
-    let found = by_id.or_else(|| volumes.iter().find(|it| it.name == *called));
-    found.ok_or_else(|| Rejection::NotFound(format!("volume {called}")))
+fn find<'a>(volumes: &'a [Volume], name_or_id: &VolumeName) -> Result<&'a Volume, Rejection> {
+    let by_id = volumes.iter().find(|it| name_or_id.as_str().parse() == Ok(it.id));
+    let found = by_id.or_else(|| volumes.iter().find(|it| it.name == *name_or_id));
+    found.ok_or_else(|| Rejection::NotFound(format!("volume {name_or_id}")))
 }

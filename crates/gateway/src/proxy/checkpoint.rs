@@ -12,13 +12,13 @@ use http::Method;
 
 use super::hop::Parcel;
 use crate::api_error::ApiError;
-use crate::operations::Provisional;
+use crate::operations::ProvisionalCheckpoint;
 
 /// The checkpoint of the command that is being delivered.
 pub struct Taken {
     /// That of the route when it was taken.
     pub epoch: Epoch,
-    pub checkpoint: Provisional,
+    pub checkpoint: ProvisionalCheckpoint,
     pub may_have_run: bool,
 }
 

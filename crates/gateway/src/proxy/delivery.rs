@@ -61,7 +61,7 @@ impl Proxy {
         let mut parcel = self.pack(&location, port, request, upgrade.is_some()).await?;
         for _ in 0..MAX_ATTEMPTS {
             location = self.running(location).await?;
-            let used = self.operations.used(location.located()).await;
+            let used = self.operations.mark_in_use(location.located()).await;
             if !self.checkpoint(&mut location, &mut parcel, taken).await? {
                 continue;
             }
@@ -131,7 +131,7 @@ impl Proxy {
         let location = self.locations.doubt(&location.id).await.unwrap_or(Ok(location));
         let mut location = location.map_err(refusal::gone)?;
         if location.transit.is_some() {
-            let landed = self.operations.landed(location.id.clone()).await;
+            let landed = self.operations.await_move(location.id.clone()).await;
             location = self.locations.learn(&landed.map_err(refuse)?);
         }
         let policy = location.spec.policy;

@@ -122,7 +122,7 @@ impl ForkRequest {
                 return Err(ApiError::bad_request("give either count or children, not both"));
             }
             (Some(children), None) => children.into_iter().map(child).collect(),
-            (None, count) => NewChild::alike(count.unwrap_or(1))?,
+            (None, count) => NewChild::identical(count.unwrap_or(1))?,
         };
         let lifetime = api.lifetime(self.timeout)?;
         let network = match (self.network, self.allow_internet_access) {

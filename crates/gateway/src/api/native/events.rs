@@ -64,13 +64,13 @@ pub async fn follow(
     let resumed = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
     let after = match resumed.or(since.after) {
         Some(after) => after,
-        None => api.operations.happenings(scope, None).await?.reached,
+        None => api.operations.story_updates(scope, None).await?.reached,
     };
     let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes().to_vec());
     let batches =
         stream::unfold((api, key, after, place), move |(api, key, after, place)| async move {
             sleep(REST).await;
-            let found = api.operations.happenings(scope, Some(after)).await.ok()?;
+            let found = api.operations.story_updates(scope, Some(after)).await.ok()?;
             let after = found.reached;
             callers::identify(&api.keyring, key.clone(), "").await.ok()?;
             Some((stream::iter(events(found)), (api, key, after, place)))

@@ -36,7 +36,7 @@ impl Usage {
     responses((status = 200, description = "Since its birth", body = Usage)),
 )]
 pub async fn of_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
-    let (spent, stored_bytes) = api.operations.spent_by(TeamScope::OwnTeam, id).await?;
+    let (spent, stored_bytes) = api.operations.sandbox_usage(TeamScope::OwnTeam, id).await?;
     Ok(Json(Usage::new(None, spent, stored_bytes)))
 }
 
@@ -49,6 +49,6 @@ pub async fn of_team(api: Api) -> Answer<Json<Option<Usage>>> {
 }
 
 pub async fn of_teams(api: Api, scope: TeamScope) -> Answer<Vec<Usage>> {
-    let teams = api.operations.spending(scope).await?.into_iter();
+    let teams = api.operations.team_usage(scope).await?.into_iter();
     Ok(teams.map(|(team, spent, bytes)| Usage::new(Some(team.to_string()), spent, bytes)).collect())
 }

@@ -13,7 +13,7 @@ use crate::operations::TeamScope;
     responses((status = 200, description = "Since its birth", body = Usage)),
 )]
 pub async fn of_any_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
-    let (spent, stored_bytes) = api.operations.spent_by(TeamScope::Region, id).await?;
+    let (spent, stored_bytes) = api.operations.sandbox_usage(TeamScope::Region, id).await?;
     Ok(Json(Usage::new(None, spent, stored_bytes)))
 }
 

@@ -96,11 +96,11 @@ async fn grow(
     // Before it is copied for each child.
     let laid_over = Spec { metadata, ..Spec::default() };
     laid_over.check()?;
-    let mut children = NewChild::alike(count)?;
+    let mut children = NewChild::identical(count)?;
     children.fill(NewChild { metadata: laid_over.metadata, ..NewChild::default() });
 
     let parent = operations.get(id.clone()).await?;
-    let _used = operations.used(&parent).await;
+    let _used = operations.mark_in_use(&parent).await;
     let inherited = parent.sandbox.spec.policy;
     let settings = [lifecycle::fresh(operations, inherited), change].concat();
     let lifetime = operations.lifetime_to_start(inherited.with(&settings));

@@ -49,7 +49,7 @@ pub async fn snapshot(
     Id(id): Id,
     _: Object<Nothing>,
 ) -> Answer<(StatusCode, Json<Snapshot>)> {
-    let _used = operations.used(&operations.get(id.clone()).await?).await;
+    let _used = operations.mark_in_use(&operations.get(id.clone()).await?).await;
     let new = NewSnapshot { contents: Contents::Everything, name: None, ttl: FOREVER };
     Ok((StatusCode::CREATED, Json(Snapshot::of(operations.snapshot(id, new).await?)?)))
 }

@@ -8,27 +8,27 @@ use parking_lot::Mutex;
 use tokio::sync::{self, OwnedMutexGuard};
 
 #[derive(Default)]
-pub struct Turns(Mutex<HashMap<SandboxId, Arc<sync::Mutex<()>>>>);
+pub struct SandboxLocks(Mutex<HashMap<SandboxId, Arc<sync::Mutex<()>>>>);
 
-pub struct Turn<'a> {
-    turns: &'a Turns,
+pub struct SandboxGuard<'a> {
+    locks: &'a SandboxLocks,
     id: SandboxId,
-    held: Option<OwnedMutexGuard<()>>,
+    locked: Option<OwnedMutexGuard<()>>,
 }
 
-impl Turns {
-    pub async fn take(&self, id: &SandboxId) -> Turn<'_> {
-        let mut turn = Turn { turns: self, id: id.clone(), held: None };
+impl SandboxLocks {
+    pub async fn lock(&self, id: &SandboxId) -> SandboxGuard<'_> {
+        let mut guard = SandboxGuard { locks: self, id: id.clone(), locked: None };
         let queue = self.0.lock().entry(id.clone()).or_default().clone();
-        turn.held = Some(queue.lock_owned().await);
-        turn
+        guard.locked = Some(queue.lock_owned().await);
+        guard
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for SandboxGuard<'_> {
     fn drop(&mut self) {
-        let mut queues = self.turns.0.lock();
-        self.held = None;
+        let mut queues = self.locks.0.lock();
+        self.locked = None;
         if queues.get(&self.id).is_some_and(|queue| Arc::strong_count(queue) == 1) {
             queues.remove(&self.id);
         }

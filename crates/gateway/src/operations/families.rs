@@ -26,7 +26,7 @@ impl Operations {
         let request = GetFamily { team: self.team.clone(), root };
         let FamilyAndWorkers { family, workers } = self.control.family(request).await?;
         let mut pending = BTreeMap::<_, Vec<_>>::new();
-        for snapshot in family.snapshots.iter().map(|weighed| &weighed.snapshot) {
+        for snapshot in family.snapshots.iter().map(|sized| &sized.snapshot) {
             if snapshot.pending.is_some() {
                 pending.entry(&snapshot.origin).or_default().push(snapshot.id);
             }

@@ -59,7 +59,7 @@ pub struct NewChild {
 
 impl NewChild {
     /// `count` children that differ in nothing.
-    pub fn alike(count: usize) -> Outcome<Vec<Self>> {
+    pub fn identical(count: usize) -> Outcome<Vec<Self>> {
         check_width(count)?;
         Ok(vec![Self::default(); count])
     }
@@ -90,8 +90,8 @@ impl Operations {
             }
             let ids = vec![create.new_sandbox.id.clone()];
             let located = this.control.create(create).await.map_err(failed_write);
-            let located = located.map_err(|error| this.unborn(ids, error))?;
-            let started = this.see_started(located, placement, Audience::Nobody).await?;
+            let located = located.map_err(|error| this.discard_if_undecided(ids, error))?;
+            let started = this.own_start(located, placement, Audience::Nobody).await?;
             stats::started(stats::Kind::Create, &started.located, started.timings, asked.elapsed());
             Ok(started)
         })
@@ -101,7 +101,7 @@ impl Operations {
     /// The client can find whatever this makes by asking again, so a lost answer discards nothing.
     async fn create_once(&self, create: Create, asked: Instant) -> Outcome<Started> {
         let (id, placement) = (create.new_sandbox.id.clone(), create.placement);
-        let turn = self.turns.take(&id).await;
+        let guard = self.locks.lock(&id).await;
         let is_repeat = match self.get(id).await {
             Ok(_) => true,
             Err(error) => match error.rejection().cloned() {
@@ -114,10 +114,10 @@ impl Operations {
         };
         let located = self.control.create(create).await?;
         if is_repeat {
-            drop(turn);
-            return self.join(located).await;
+            drop(guard);
+            return self.join_start(located).await;
         }
-        let started = self.see_started(located, placement, Audience::AnyClient).await?;
+        let started = self.own_start(located, placement, Audience::AnyClient).await?;
         stats::started(stats::Kind::Create, &started.located, started.timings, asked.elapsed());
         Ok(started)
     }
@@ -155,9 +155,10 @@ impl Operations {
         let fork = Fork { source, snapshot, children, lifetime, placement };
         self.detached(|this| async move {
             let children = this.when_settled(|| this.control.fork(fork.clone())).await;
-            let children = children.map_err(|error| this.unborn(ids, error))?;
+            let children = children.map_err(|error| this.discard_if_undecided(ids, error))?;
             let outcomes = children.into_iter().enumerate().map(|(index, child)| {
-                let start = tokio::spawn(carried(this.clone().child(child, placement, asked)));
+                let start =
+                    tokio::spawn(carried(this.clone().start_child(child, placement, asked)));
                 async move { (index, start.await.unwrap_or_else(|error| Err(error.into()))) }
             });
             Ok(outcomes.collect::<FuturesUnordered<_>>().boxed())
@@ -165,7 +166,7 @@ impl Operations {
         .await
     }
 
-    async fn child(
+    async fn start_child(
         self: Arc<Self>,
         child: Result<Located, Rejection>,
         placement: Placement,
@@ -177,7 +178,7 @@ impl Operations {
             }
             rejection => rejection.into(),
         })?;
-        let started = self.see_started(located, placement, Audience::Nobody).await?;
+        let started = self.own_start(located, placement, Audience::Nobody).await?;
         stats::started(stats::Kind::Fork, &started.located, started.timings, asked.elapsed());
         Ok(started)
     }
@@ -193,7 +194,7 @@ impl Operations {
     }
 
     /// A commit that was not confirmed may yet apply, and make sandboxes that nobody knows of.
-    fn unborn(&self, ids: Vec<SandboxId>, error: OperationError) -> OperationError {
+    fn discard_if_undecided(&self, ids: Vec<SandboxId>, error: OperationError) -> OperationError {
         match error.rejection() {
             Some(Rejection::Ended { id, reason }) if ids.contains(id) => {
                 return OperationError::NotStarted { id: id.clone(), reason: why(reason.clone()) };
