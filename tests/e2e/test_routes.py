@@ -10,7 +10,8 @@ from e2b import Sandbox, Template
 from paths import CHECKOUT
 from teams import new_team
 
-GATEWAY_SOURCE = CHECKOUT / "crates/gateway/src"
+# Every crate that adds routes to a gateway.
+SOURCES = [CHECKOUT / "crates/gateway/src", CHECKOUT / "crates/console/src"]
 
 # It needs no key.
 OPEN = "open"
@@ -210,7 +211,7 @@ def test_the_list_has_every_route(region):
     documented = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
     assert documented | {"GET /openapi.json"} == set(ROUTES)
     # The other ways to add a route leave it out of the document.
-    source = "".join(file.read_text() for file in GATEWAY_SOURCE.rglob("*.rs"))
+    source = "".join(file.read_text() for crate in SOURCES for file in crate.rglob("*.rs"))
     added = re.findall(r"\.(?:route|nest)(?:_service)?\(\s*([^,]*),", source)
     console = ['"/console"', '"/console/"', '"/console/{*path}"']
     assert sorted(added) == [*console, '"/openapi.json"', '"/v1/{*rest}"']

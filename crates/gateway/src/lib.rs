@@ -9,7 +9,6 @@ mod api_error;
 mod builds;
 mod caller;
 mod config;
-mod console;
 mod keyring;
 mod locations;
 mod operations;
@@ -27,12 +26,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::response::{IntoResponse, Response};
 use axum::{Router, middleware};
 use forkyard_encryption::Keys;
 use forkyard_rpc::{Health, InvalidAddress, Leader};
 use forkyard_tls::{Credentials, Expected};
+use http::StatusCode;
 use tokio::net::TcpListener;
 
+use api_error::ApiError;
 pub use config::Config;
 use locations::LocationCache;
 use operations::Operations;
@@ -116,7 +118,7 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
         keyring: keys.clone(),
     };
     let operator = api::operator::Operator { control, keyring: keys, sealing, targets };
-    let dialects = api::router(api, operator).merge(console::router());
+    let dialects = api::router(api, operator).merge(forkyard_console::router(no_console_file));
     let dialects = dialects.layer(middleware::from_fn(requests::name));
     let app = Router::new()
         .fallback_service(dialects.layer(middleware::from_fn(stats::api)))
@@ -127,4 +129,9 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
     let address = listener.local_addr().unwrap_or(config.listen);
     tracing::info!(%address, tls = site.is_some(), "the gateway is listening");
     match server::serve(listener, site, app).await {}
+}
+
+fn no_console_file() -> Response {
+    let message = "the console has no such file; it is at /console/";
+    ApiError::new(StatusCode::NOT_FOUND, message).into_response()
 }

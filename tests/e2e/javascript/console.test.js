@@ -3,12 +3,12 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 
-import { events } from "../../../crates/gateway/src/console/region/events.js";
-import { MAX_INDENT, branches } from "../../../crates/gateway/src/console/region/family.js";
-import { Emulator } from "../../../crates/gateway/src/console/terminal/emulator.js";
-import { pasted, pressed } from "../../../crates/gateway/src/console/terminal/keys.js";
-import { MAX_SCROLLBACK } from "../../../crates/gateway/src/console/terminal/screen.js";
-import { frames } from "../../../crates/gateway/src/console/terminal/shell.js";
+import { events } from "../../../crates/console/web/region/events.js";
+import { MAX_INDENT, branches } from "../../../crates/console/web/region/family.js";
+import { Emulator } from "../../../crates/console/web/terminal/emulator.js";
+import { pasted, pressed } from "../../../crates/console/web/terminal/keys.js";
+import { MAX_SCROLLBACK } from "../../../crates/console/web/terminal/screen.js";
+import { frames } from "../../../crates/console/web/terminal/shell.js";
 
 const bytesOf = (text) => new TextEncoder().encode(text);
 const byteByByte = (text) => Array.from(bytesOf(text), (byte) => Uint8Array.of(byte));

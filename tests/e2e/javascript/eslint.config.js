@@ -1,7 +1,7 @@
 import js from "@eslint/js";
 import globals from "globals";
 
-const CONSOLE = ["crates/gateway/src/console/**"];
+const CONSOLE = ["crates/console/web/**"];
 
 export default [
   js.configs.recommended,

@@ -1,6 +1,10 @@
-//! The web console's files, which are in the binary as they were written. They need no key: the
-//! script asks the user for one, and calls the public API with it.
+//! The web console. The application is in `web/`, and this crate embeds its files in the binary as
+//! they were written, with no build step.
+//!
+//! The files are served without an API key. The script asks the user for one, and calls the public
+//! API with it.
 
+use std::future::ready;
 use std::sync::LazyLock;
 
 use axum::Router;
@@ -10,15 +14,14 @@ use axum::routing::get;
 use http::header::*;
 use http::{HeaderMap, StatusCode};
 
-use crate::api_error::ApiError;
-
-/// With trusted types and no policy that makes one, the browser parses no string as markup.
+/// The content security policy. It requires trusted types and allows no policy that makes one, so
+/// the browser parses no string as markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
 macro_rules! embedded {
-    ($($path:literal,)*) => { &[$(($path, include_str!(concat!("console/", $path)))),*] };
+    ($($path:literal,)*) => { &[$(($path, include_str!(concat!("../web/", $path)))),*] };
 }
 
 const FILES: &[(&str, &str)] = embedded![
@@ -59,24 +62,27 @@ const FILES: &[(&str, &str)] = embedded![
     "widgets/scatter.js",
 ];
 
-/// One for all the files, since they change together.
+/// The ETag of every file. The files share one, since they change together.
 static TAG: LazyLock<String> = LazyLock::new(|| {
     let mut hasher = blake3::Hasher::new();
     FILES.iter().for_each(|(_, text)| _ = hasher.update(text.as_bytes()));
     format!("\"{}\"", &hasher.finalize().to_hex()[..32])
 });
 
-pub fn router() -> Router {
+/// The routes under `/console`. `not_found` answers a request for a file that does not exist.
+pub fn router(not_found: fn() -> Response) -> Router {
+    let serve = move |path: &str, headers| file(path, &headers).unwrap_or_else(not_found);
     Router::new()
         .route("/console", get(async || Redirect::permanent("/console/")))
-        .route("/console/", get(async |asked: HeaderMap| file("index.html", &asked)))
-        .route("/console/{*path}", get(async |Path(path): Path<String>, asked| file(&path, &asked)))
+        .route("/console/", get(move |headers| ready(serve("index.html", headers))))
+        .route(
+            "/console/{*path}",
+            get(move |path: Path<String>, headers| ready(serve(&path, headers))),
+        )
 }
 
-fn file(path: &str, asked: &HeaderMap) -> Result<Response, ApiError> {
-    let (_, text) = FILES.iter().find(|(name, _)| *name == path).ok_or_else(|| {
-        ApiError::new(StatusCode::NOT_FOUND, "the console has no such file; it is at /console/")
-    })?;
+fn file(path: &str, request_headers: &HeaderMap) -> Option<Response> {
+    let (_, text) = FILES.iter().find(|(name, _)| *name == path)?;
     let kind = match path.rsplit('.').next() {
         Some("html") => "text/html; charset=utf-8",
         Some("css") => "text/css; charset=utf-8",
@@ -91,7 +97,7 @@ fn file(path: &str, asked: &HeaderMap) -> Result<Response, ApiError> {
         (CACHE_CONTROL, "no-cache"),
         (ETAG, TAG.as_str()),
     ];
-    Ok(match asked.get(IF_NONE_MATCH).is_some_and(|held| *held == *TAG) {
+    Some(match request_headers.get(IF_NONE_MATCH).is_some_and(|cached| *cached == *TAG) {
         true => (StatusCode::NOT_MODIFIED, headers).into_response(),
         false => (headers, *text).into_response(),
     })
