@@ -8,10 +8,10 @@ import { snapshots } from "./pages/snapshots.js";
 import { tree } from "./pages/tree.js";
 import { Session } from "./region/session.js";
 import { h, show } from "./widgets/dom.js";
-import { badge, brand, button, empty, trouble } from "./widgets/parts.js";
-/** @import { Visit } from "./pages/visit.js" */
+import { badge, brand, button, empty, errorMessage } from "./widgets/parts.js";
+/** @import { PageContext } from "./pages/context.js" */
 
-/** @type {{path: string, title: string, isFor(session: Session): boolean, page(visit: Visit): Node[]}[]} */
+/** @type {{path: string, title: string, isFor(session: Session): boolean, page(context: PageContext): Node[]}[]} */
 const SECTIONS = [
   { path: "overview", title: "Overview", page: overview, isFor: (session) => session.operates },
   { path: "sandboxes", title: "Sandboxes", page: sandboxes, isFor: () => true },
@@ -29,13 +29,14 @@ function frame(session) {
     h("header", { class: "bar" }, brand(), links, liveness, who, leave),
     main,
   );
+  const { sandboxList } = session;
   if (session.reads)
-    session.roster.watch(session.signal, () => show(liveness, badge(session.roster.state)));
+    sandboxList.watch(session.signal, () => show(liveness, badge(sandboxList.state)));
 
-  let visit = new AbortController();
+  let navigation = new AbortController();
   const route = () => {
-    visit.abort();
-    visit = new AbortController();
+    navigation.abort();
+    navigation = new AbortController();
     const [path, query] = location.hash.replace(/^#\/?/, "").split(/\?(.*)/s);
     const [name, id] = path.split("/");
     const section = name ? sections.find(({ path }) => path === name) : sections[0];
@@ -46,15 +47,15 @@ function frame(session) {
     if (!section)
       return main.replaceChildren(empty("There is no such page", "Or this key may not see it."));
 
-    const signal = AbortSignal.any([visit.signal, session.signal]);
-    const troubles = h("div", { class: "troubles" });
+    const signal = AbortSignal.any([navigation.signal, session.signal]);
+    const errors = h("div", { class: "troubles" });
     const reporter = () => {
-      const place = troubles.appendChild(h("div"));
-      return (/** @type {unknown} */ error) => show(place, !!error && trouble(error));
+      const place = errors.appendChild(h("div"));
+      return (/** @type {unknown} */ error) => show(place, !!error && errorMessage(error));
     };
     const context = { session, signal, reporter, query: new URLSearchParams(query) };
     main.replaceChildren(
-      troubles,
+      errors,
       ...(name === "sandboxes" && id ? sandbox(context, id) : section.page(context)),
     );
     scrollTo(0, 0);

@@ -25,7 +25,7 @@ pub struct Authority {
     pub public: forkyard_agent_protocol::egress::Authority,
     issuer: CertifiedIssuer<'static, KeyPair>,
     /// The one key of all the sites that this worker plays.
-    sites: KeyPair,
+    site_key: KeyPair,
 }
 
 impl Authority {
@@ -45,10 +45,10 @@ impl Authority {
         params.not_after = date_time_ymd(2120, 1, 1);
         let issuer = CertifiedIssuer::self_signed(params, key)?;
         let public = forkyard_agent_protocol::egress::Authority { fingerprint, pem: issuer.pem() };
-        Ok(Self { public, issuer, sites: KeyPair::generate()? })
+        Ok(Self { public, issuer, site_key: KeyPair::generate()? })
     }
 
-    pub fn vouch_for(
+    pub fn issue_for(
         &self,
         name: &str,
     ) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), rcgen::Error> {
@@ -63,8 +63,8 @@ impl Authority {
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         // Python's strict checks ask for it.
         params.use_authority_key_identifier_extension = true;
-        let certificate = params.signed_by(&self.sites, &self.issuer)?;
-        Ok((certificate.into(), PrivatePkcs8KeyDer::from(self.sites.serialize_der()).into()))
+        let certificate = params.signed_by(&self.site_key, &self.issuer)?;
+        Ok((certificate.into(), PrivatePkcs8KeyDer::from(self.site_key.serialize_der()).into()))
     }
 }
 

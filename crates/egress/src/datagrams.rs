@@ -12,9 +12,9 @@ use tokio::io::Interest;
 use tokio::net::UdpSocket;
 use tokio::time::{Instant, timeout_at};
 
-use crate::allowance::take;
-use crate::packet::Ends;
-use crate::passage::{Passage, Work};
+use crate::limits::take;
+use crate::packet::Endpoints;
+use crate::session::{Session, Task};
 use crate::stats::{self, Refusal};
 use crate::{Policy, dns};
 
@@ -30,63 +30,67 @@ pub struct Flow {
 }
 
 /// Sends a guest's datagram on, or tells it that the port is closed.
-pub fn send(passage: &Arc<Passage>, ends: Ends, payload: &[u8]) -> Option<Work> {
-    let sent = match (*ends.remote.ip(), ends.remote.port()) {
-        (RESOLVER_IP, dns::PORT) => dns::serve_datagram(passage, ends, payload).map(Some),
-        _ => forward(passage, ends, payload),
+pub fn send(session: &Arc<Session>, endpoints: Endpoints, payload: &[u8]) -> Option<Task> {
+    let sent = match (*endpoints.remote.ip(), endpoints.remote.port()) {
+        (RESOLVER_IP, dns::PORT) => dns::serve_datagram(session, endpoints, payload).map(Some),
+        _ => forward(session, endpoints, payload),
     };
-    sent.inspect_err(|_| passage.outlet.send(&ends.unreachable())).ok()?
+    sent.inspect_err(|_| session.outlet.send(&endpoints.unreachable())).ok()?
 }
 
-fn forward(passage: &Arc<Passage>, ends: Ends, payload: &[u8]) -> io::Result<Option<Work>> {
-    let known = passage.flows.lock().get(&ends).cloned();
+fn forward(
+    session: &Arc<Session>,
+    endpoints: Endpoints,
+    payload: &[u8],
+) -> io::Result<Option<Task>> {
+    let known = session.flows.lock().get(&endpoints).cloned();
     let (flow, work) = match known {
         // The flow may not have seen a new policy yet.
-        Some(_) if !passage.policy().admits(*ends.remote.ip(), None) => Err(Refusal::Policy)?,
+        Some(_) if !session.policy().admits(*endpoints.remote.ip(), None) => Err(Refusal::Policy)?,
         Some(flow) => (flow, None),
-        None => open(passage, ends).map(|(flow, work)| (flow, Some(work)))?,
+        None => open(session, endpoints).map(|(flow, work)| (flow, Some(work)))?,
     };
     *flow.sent_at.lock() = Instant::now();
-    if take(&passage.allowance.bytes, payload.len()).inspect_err(Refusal::count).is_ok()
+    if take(&session.limits.bytes, payload.len()).inspect_err(Refusal::count).is_ok()
         // Straight to the kernel, since the runtime does not know yet that a new socket has room.
         && rustix::net::send(&flow.socket, payload, SendFlags::empty()).is_err_and(|error| error != rustix::io::Errno::AGAIN)
     {
-        passage.outlet.send(&ends.unreachable());
+        session.outlet.send(&endpoints.unreachable());
     }
     Ok(work)
 }
 
-fn open(passage: &Arc<Passage>, ends: Ends) -> io::Result<(Arc<Flow>, Work)> {
-    passage.check(*ends.remote.ip(), None)?;
-    let room = passage.allowance.open()?;
+fn open(session: &Arc<Session>, endpoints: Endpoints) -> io::Result<(Arc<Flow>, Task)> {
+    session.check(*endpoints.remote.ip(), None)?;
+    let permit = session.limits.open()?;
     // The kernel lets nothing but echo requests out of an ICMP socket of this type.
-    let protocol = if ends.is_ping() { Protocol::ICMPV4 } else { Protocol::UDP };
+    let protocol = if endpoints.is_ping() { Protocol::ICMPV4 } else { Protocol::UDP };
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, Some(protocol))?;
-    socket.connect(&ends.remote.into())?;
+    socket.connect(&endpoints.remote.into())?;
     socket.set_nonblocking(true)?;
     let flow = Arc::new(Flow {
         socket: UdpSocket::from_std(socket.into())?,
         sent_at: Instant::now().into(),
     });
-    passage.flows.lock().insert(ends, flow.clone());
+    session.flows.lock().insert(endpoints, flow.clone());
     metrics::counter!(stats::CONNECTIONS).increment(1);
 
-    let (passage, ours) = (passage.clone(), flow.clone());
+    let (session, ours) = (session.clone(), flow.clone());
     let work = async move {
-        let is_admitted = |policy: &Policy| policy.admits(*ends.remote.ip(), None);
-        passage.as_long_as(is_admitted, bring_back(&passage, ends, &ours)).await;
-        passage.flows.lock().remove(&ends);
-        drop(room);
+        let is_admitted = |policy: &Policy| policy.admits(*endpoints.remote.ip(), None);
+        session.while_allowed(is_admitted, relay_replies(&session, endpoints, &ours)).await;
+        session.flows.lock().remove(&endpoints);
+        drop(permit);
     };
     Ok((flow, Box::pin(work)))
 }
 
-async fn bring_back(passage: &Passage, ends: Ends, flow: &Flow) {
-    let idle = if ends.remote.port() == dns::PORT { IDLE_FOR_DNS } else { IDLE };
+async fn relay_replies(session: &Session, endpoints: Endpoints, flow: &Flow) {
+    let idle = if endpoints.remote.port() == dns::PORT { IDLE_FOR_DNS } else { IDLE };
     let receive = || {
         let mut payload = [0; MAX_DATAGRAM_BYTES];
         let length = rustix::io::read(&flow.socket, &mut payload[..])?;
-        Ok(ends.datagram(&payload[..length]))
+        Ok(endpoints.datagram(&payload[..length]))
     };
     loop {
         let deadline = *flow.sent_at.lock() + idle;
@@ -95,8 +99,8 @@ async fn bring_back(passage: &Passage, ends: Ends, flow: &Flow) {
         }
         let received = flow.socket.async_io(Interest::READABLE | Interest::ERROR, receive);
         let Ok(received) = timeout_at(deadline, received).await else { continue };
-        let packet = received.unwrap_or_else(|_| ends.unreachable());
-        passage.outlet.send(&packet);
-        passage.allowance.bytes.consume(packet.len()).await;
+        let packet = received.unwrap_or_else(|_| endpoints.unreachable());
+        session.outlet.send(&packet);
+        session.limits.bytes.consume(packet.len()).await;
     }
 }

@@ -19,12 +19,12 @@ use tokio::time::timeout;
 use tokio_util::codec::LengthDelimitedCodec;
 
 use crate::Error;
-use crate::allowance::take;
-use crate::packet::Ends;
-use crate::passage::{Passage, Work};
+use crate::connection::Connection;
+use crate::limits::take;
+use crate::packet::Endpoints;
 use crate::policy::plain_name;
+use crate::session::{Session, Task};
 use crate::stats::{self, Refusal};
-use crate::wire::Wire;
 
 pub const PORT: u16 = 53;
 
@@ -46,7 +46,7 @@ impl Resolver {
     pub fn new(servers: Option<&[SocketAddr]>) -> Result<Self, Error> {
         let describe = |server: &SocketAddr| {
             let mut config = NameServerConfig::udp_and_tcp(server.ip());
-            config.connections.iter_mut().for_each(|way| way.port = server.port());
+            config.connections.iter_mut().for_each(|it| it.port = server.port());
             config
         };
         let servers: Vec<_> = match servers {
@@ -92,28 +92,32 @@ fn address_in(record: &Record) -> Option<Ipv4Addr> {
     if let RData::A(address) = record.data { Some(address.0) } else { None }
 }
 
-pub fn serve_datagram(passage: &Arc<Passage>, ends: Ends, payload: &[u8]) -> io::Result<Work> {
-    let (passage, request) = (passage.clone(), parse(payload)?);
-    let admitted = take(&passage.allowance.queries, 1);
+pub fn serve_datagram(
+    session: &Arc<Session>,
+    endpoints: Endpoints,
+    payload: &[u8],
+) -> io::Result<Task> {
+    let (session, request) = (session.clone(), parse(payload)?);
+    let admitted = take(&session.limits.queries, 1);
     // A look-up holds a socket, as a connection does.
-    let room = admitted.and_then(|()| passage.allowance.room());
+    let permit = admitted.and_then(|()| session.limits.permit());
     Ok(Box::pin(async move {
-        let admitted = room.as_ref().map(drop).map_err(|refusal| *refusal);
-        let mut response = respond(&passage, &request, admitted).await.to_vec();
+        let admitted = permit.as_ref().map(drop).map_err(|refusal| *refusal);
+        let mut response = respond(&session, &request, admitted).await.to_vec();
         if let Ok(bytes) = &response
             && bytes.len() > usize::from(request.max_payload())
         {
             response = reply_to(&request).truncate().to_vec();
         }
-        passage.outlet.send(&ends.datagram(&response.unwrap_or_default()));
+        session.outlet.send(&endpoints.datagram(&response.unwrap_or_default()));
     }))
 }
 
-pub async fn serve_stream(passage: &Passage, guest: Wire) -> io::Result<()> {
+pub async fn serve_stream(session: &Session, guest: Connection) -> io::Result<()> {
     let mut guest = LengthDelimitedCodec::builder().length_field_type::<u16>().new_framed(guest);
     while let Ok(Some(request)) = timeout(IDLE_OVER_TCP, guest.next()).await {
-        let admitted = take(&passage.allowance.queries, 1);
-        let response = respond(passage, &parse(&request?)?, admitted).await;
+        let admitted = take(&session.limits.queries, 1);
+        let response = respond(session, &parse(&request?)?, admitted).await;
         guest.send(bytes::Bytes::from(response.to_vec().map_err(io::Error::other)?)).await?;
     }
     SinkExt::<bytes::Bytes>::close(&mut guest).await
@@ -134,11 +138,11 @@ fn reply_to(request: &Message) -> Message {
     response
 }
 
-async fn respond(passage: &Passage, request: &Message, admitted: Result<(), Refusal>) -> Message {
+async fn respond(session: &Session, request: &Message, admitted: Result<(), Refusal>) -> Message {
     let answers = match (&request.queries[..], request.metadata.op_code, admitted) {
         (_, _, Err(refusal)) => Err(refuse(refusal)),
         ([query], OpCode::Query, _) if query.query_class == DNSClass::IN => {
-            answer(passage, query).await
+            answer(session, query).await
         }
         _ => Err(ResponseCode::NotImp),
     };
@@ -150,23 +154,23 @@ async fn respond(passage: &Passage, request: &Message, admitted: Result<(), Refu
     response
 }
 
-async fn answer(passage: &Passage, query: &Query) -> Result<Vec<Record>, ResponseCode> {
-    let name = plain_name(&query.name.to_ascii()).filter(|name| passage.policy().resolves(name));
+async fn answer(session: &Session, query: &Query) -> Result<Vec<Record>, ResponseCode> {
+    let name = plain_name(&query.name.to_ascii()).filter(|name| session.policy().resolves(name));
     let name = name.ok_or_else(|| refuse(Refusal::Policy))?;
     if !SERVED.contains(&query.query_type) {
         return Ok(Vec::new());
     }
     // The host's resolver may know the operator's own network, both ways round.
-    let guard = &passage.egress.guard;
+    let guard = &session.egress.guard;
     if let Ok(IpAddr::V4(about)) = query.name.parse_arpa_name().map(|range| range.addr())
         && !guard.permits(about)
     {
         return Err(ResponseCode::NXDomain);
     }
-    let mut records = passage.egress.resolver.look_up(&name, query.query_type).await?;
+    let mut records = session.egress.resolver.look_up(&name, query.query_type).await?;
     records.retain(|record| address_in(record).is_none_or(|address| guard.permits(address)));
     for address in records.iter().filter_map(address_in) {
-        passage.answers.lock().put(address, ());
+        session.answers.lock().put(address, ());
     }
     Ok(records)
 }

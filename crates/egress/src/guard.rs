@@ -39,23 +39,24 @@ const LOOK_UP_DEADLINE: Duration = Duration::from_secs(5);
 
 /// Between ranges of one width, a later word wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Word {
+enum Verdict {
     Private,
     Opened,
     Closed,
 }
 
 pub struct Guard {
-    ranges: Vec<(Ipv4Net, Word)>,
+    ranges: Vec<(Ipv4Net, Verdict)>,
     /// The addresses of each node's host, and of the store's.
     nodes: watch::Sender<BTreeMap<String, Vec<IpAddr>>>,
 }
 
 impl Guard {
     pub fn new(open: &[Ipv4Net], closed: &[Ipv4Net]) -> Self {
-        let lists = [(&PRIVATE[..], Word::Private), (open, Word::Opened), (closed, Word::Closed)];
+        let lists =
+            [(&PRIVATE[..], Verdict::Private), (open, Verdict::Opened), (closed, Verdict::Closed)];
         let ranges =
-            lists.into_iter().flat_map(|(list, word)| list.iter().map(move |it| (*it, word)));
+            lists.into_iter().flat_map(|(list, verdict)| list.iter().map(move |it| (*it, verdict)));
         Self { ranges: ranges.collect(), nodes: watch::Sender::default() }
     }
 
@@ -63,11 +64,11 @@ impl Guard {
         if NEVER.iter().any(|range| range.contains(&address)) {
             return false;
         }
-        let holding = self.ranges.iter().filter(|(range, _)| range.contains(&address));
-        match holding.map(|(range, word)| (range.prefix_len(), *word)).max() {
-            Some((32, Word::Opened)) => true,
-            Some((_, Word::Private | Word::Closed)) => false,
-            Some((_, Word::Opened)) | None => !self.is_node(address) && !may_be_local(address),
+        let containing = self.ranges.iter().filter(|(range, _)| range.contains(&address));
+        match containing.map(|(range, verdict)| (range.prefix_len(), *verdict)).max() {
+            Some((32, Verdict::Opened)) => true,
+            Some((_, Verdict::Private | Verdict::Closed)) => false,
+            Some((_, Verdict::Opened)) | None => !self.is_node(address) && !may_be_local(address),
         }
     }
 

@@ -62,7 +62,7 @@ impl Interceptor {
         server: S,
         name: &str,
     ) -> io::Result<(server::TlsStream<G>, io::Result<client::TlsStream<S>>)> {
-        let acceptor = self.play(name).map_err(io::Error::other)?;
+        let acceptor = self.acceptor_for(name).map_err(io::Error::other)?;
         let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
         let both =
             async { tokio::join!(acceptor.accept(guest), self.connector.connect(name, server)) };
@@ -70,8 +70,8 @@ impl Interceptor {
         Ok((guest?, server))
     }
 
-    fn play(&self, name: &str) -> Result<TlsAcceptor, Error> {
-        let (certificate, key) = self.authority.vouch_for(name)?;
+    fn acceptor_for(&self, name: &str) -> Result<TlsAcceptor, Error> {
+        let (certificate, key) = self.authority.issue_for(name)?;
         let config = ServerConfig::builder_with_provider(provider());
         let config = config.with_safe_default_protocol_versions()?.with_no_client_auth();
         let mut config = config.with_single_cert(vec![certificate], key)?;

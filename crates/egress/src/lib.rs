@@ -5,22 +5,22 @@
 //! contents on a socket of its own. So a policy is a value in memory that costs a fork nothing, the
 //! host's firewall and routes are untouched, and a worker that is dead or stalled passes nothing.
 
-mod allowance;
 mod authority;
 mod config;
+mod connection;
 mod datagrams;
 mod dns;
 mod error;
-mod greeting;
 mod guard;
 mod intercept;
+mod limits;
 mod packet;
-mod passage;
 mod policy;
 mod requests;
+mod session;
+mod sniff;
 mod stats;
 mod streams;
-mod wire;
 
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ use tokio::sync::{Semaphore, watch};
 use crate::authority::Authority;
 use crate::dns::Resolver;
 use crate::intercept::Interceptor;
-use crate::passage::Passage;
+use crate::session::Session;
 
 /// What the runs of one worker share.
 pub struct Egress {
@@ -54,7 +54,7 @@ impl Egress {
             guard: Guard::new(&config.open, &config.closed),
             resolver: Resolver::new(config.resolvers.as_deref())?,
             interceptor: Interceptor::new(Authority::derive(seed)?, &config.roots)?,
-            connections: allowance::pool(),
+            connections: limits::pool(),
             config,
         })
     }
@@ -90,6 +90,6 @@ impl Egress {
         policy: watch::Receiver<Arc<Policy>>,
         may_act: impl Fn() -> bool,
     ) {
-        Passage::new(self, outlet, policy).serve(may_act).await;
+        Session::new(self, outlet, policy).serve(may_act).await;
     }
 }

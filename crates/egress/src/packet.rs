@@ -14,7 +14,7 @@ const TTL: u8 = 64;
 
 /// One connection or flow of a guest's. Pings have their identifier as its port, and none remote.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Ends {
+pub struct Endpoints {
     pub guest_port: u16,
     pub remote: SocketAddrV4,
 }
@@ -22,12 +22,12 @@ pub struct Ends {
 #[derive(Debug, PartialEq)]
 pub enum Packet<'a> {
     /// The first segment of a TCP connection.
-    Opening {
-        ends: Ends,
+    Syn {
+        endpoints: Endpoints,
         sequence: u32,
     },
     Datagram {
-        ends: Ends,
+        endpoints: Endpoints,
         payload: &'a [u8],
     },
 }
@@ -54,25 +54,26 @@ impl Reader {
             }
             payload = whole.data();
         }
-        let ends = |guest_port, port| Ends {
+        let endpoints = |guest_port, port| Endpoints {
             guest_port,
             remote: SocketAddrV4::new(header.destination_addr(), port),
         };
         match header.protocol() {
             IpNumber::TCP => {
                 let tcp = TcpSlice::from_slice(payload).ok()?;
-                let ends = ends(tcp.source_port(), tcp.destination_port());
+                let endpoints = endpoints(tcp.source_port(), tcp.destination_port());
                 let opens = tcp.syn() && !(tcp.ack() || tcp.rst() || tcp.fin());
-                opens.then(|| Packet::Opening { ends, sequence: tcp.sequence_number() })
+                opens.then(|| Packet::Syn { endpoints, sequence: tcp.sequence_number() })
             }
             IpNumber::UDP => {
                 let udp = UdpSlice::from_slice(payload).ok()?;
-                let ends = ends(udp.source_port(), udp.destination_port());
-                (!ends.is_ping()).then(|| Packet::Datagram { ends, payload: udp.payload() })
+                let endpoints = endpoints(udp.source_port(), udp.destination_port());
+                (!endpoints.is_ping())
+                    .then(|| Packet::Datagram { endpoints, payload: udp.payload() })
             }
             IpNumber::ICMP => match Icmpv4Slice::from_slice(payload).ok()?.icmp_type() {
                 Icmpv4Type::EchoRequest(echo) => {
-                    Some(Packet::Datagram { ends: ends(echo.id, 0), payload })
+                    Some(Packet::Datagram { endpoints: endpoints(echo.id, 0), payload })
                 }
                 _ => None,
             },
@@ -81,7 +82,7 @@ impl Reader {
     }
 }
 
-impl Ends {
+impl Endpoints {
     pub fn is_ping(self) -> bool {
         self.remote.port() == 0
     }
@@ -143,8 +144,8 @@ fn only_a_whole_packet_from_the_guests_own_address_is_read() {
         packet
     };
     let (mut reader, packet) = (Reader::default(), from(GUEST_IP.octets()));
-    let ends = Ends { guest_port: 5000, remote: "192.0.2.1:80".parse().unwrap() };
-    assert_eq!(reader.read(&packet), Some(Packet::Opening { ends, sequence: 7 }));
+    let endpoints = Endpoints { guest_port: 5000, remote: "192.0.2.1:80".parse().unwrap() };
+    assert_eq!(reader.read(&packet), Some(Packet::Syn { endpoints, sequence: 7 }));
     assert_eq!(reader.read(&from([10, 255, 255, 1])), None);
     assert!((0..packet.len()).all(|cut| reader.read(&packet[..cut]).is_none()));
 }

@@ -21,8 +21,8 @@ use hyper_util::rt::TokioIo;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::passage::Passage;
 use crate::policy::plain_name;
+use crate::session::Session;
 use crate::stats;
 use crate::streams::{Stream, splice};
 
@@ -35,7 +35,7 @@ type Answer = Response<Either<Incoming, Full<Bytes>>>;
 type Rejection = (StatusCode, String);
 
 pub struct Relay {
-    passage: Arc<Passage>,
+    session: Arc<Session>,
     name: String,
     port: u16,
     adds_headers: bool,
@@ -49,11 +49,11 @@ struct Upstream {
 }
 
 impl Relay {
-    pub fn new(passage: Arc<Passage>, name: &str, port: u16, adds_headers: bool) -> Arc<Self> {
-        Arc::new(Self { passage, name: name.to_owned(), port, adds_headers })
+    pub fn new(session: Arc<Session>, name: &str, port: u16, adds_headers: bool) -> Arc<Self> {
+        Arc::new(Self { session, name: name.to_owned(), port, adds_headers })
     }
 
-    pub async fn carry(
+    pub async fn run(
         self: Arc<Self>,
         guest: impl Stream,
         server: io::Result<impl Stream>,
@@ -159,7 +159,7 @@ impl Relay {
             headers.remove(UPGRADE);
         }
         if self.adds_headers {
-            let added = self.passage.policy().headers.apply(&self.name, headers);
+            let added = self.session.policy().headers.apply(&self.name, headers);
             added.map_err(|missing| (StatusCode::BAD_GATEWAY, missing.to_string()))?;
             metrics::counter!(stats::REQUESTS).increment(1);
         }

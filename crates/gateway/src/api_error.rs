@@ -28,14 +28,14 @@ pub struct ApiError {
     #[serde(skip_serializing_if = "Option::is_none")]
     error_code: Option<&'static str>,
     #[serde(skip)]
-    again: Again,
+    retry: RetryHint,
 }
 
 /// What a client that repeats requests by itself is told.
 #[derive(Debug, Clone, Copy)]
-enum Again {
-    AsItLikes,
-    InASecond,
+enum RetryHint {
+    Unspecified,
+    AfterOneSecond,
     Never,
 }
 
@@ -57,7 +57,13 @@ impl ApiError {
         let message = message.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
         let callers = status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED;
         let kind = if callers { Kind::Request } else { Kind::Infrastructure };
-        Self { code: status.as_u16(), message, kind, error_code: None, again: Again::AsItLikes }
+        Self {
+            code: status.as_u16(),
+            message,
+            kind,
+            error_code: None,
+            retry: RetryHint::Unspecified,
+        }
     }
 
     /// For a failure whose status, chosen to suit the SDKs, misleads about its kind.
@@ -87,22 +93,25 @@ impl ApiError {
     }
 
     pub fn too_fast(message: impl Display) -> Self {
-        Self { again: Again::InASecond, ..Self::new(StatusCode::TOO_MANY_REQUESTS, message) }
+        Self {
+            retry: RetryHint::AfterOneSecond,
+            ..Self::new(StatusCode::TOO_MANY_REQUESTS, message)
+        }
     }
 
     /// The SDKs repeat even a POST after a 502 or 503, unless they are told not to.
     pub fn not_to_be_repeated(self) -> Self {
-        Self { again: Again::Never, ..self }
+        Self { retry: RetryHint::Never, ..self }
     }
 }
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status(), Json(&self)).into_response();
-        let (name, value) = match self.again {
-            Again::AsItLikes => return response,
-            Again::InASecond => ("retry-after", "1"),
-            Again::Never => ("should-retry", "false"),
+        let (name, value) = match self.retry {
+            RetryHint::Unspecified => return response,
+            RetryHint::AfterOneSecond => ("retry-after", "1"),
+            RetryHint::Never => ("should-retry", "false"),
         };
         response.headers_mut().insert(name, HeaderValue::from_static(value));
         response

@@ -38,7 +38,7 @@ pub struct BuildRunner {
 }
 
 struct Job {
-    workshop: BuildRunner,
+    services: BuildRunner,
     access: Access,
     /// It is nil in a job that only describes a template.
     build: BuildId,
@@ -48,10 +48,10 @@ struct Job {
 }
 
 /// Answers once the build is this gateway's.
-pub async fn start(workshop: BuildRunner, build: Build, plan: Plan) -> Outcome<()> {
-    let job = Job::new(workshop, build.id, build.build_options).await?;
+pub async fn start(services: BuildRunner, build: Build, plan: Plan) -> Outcome<()> {
+    let job = Job::new(services, build.id, build.build_options).await?;
     let run = TemplateChange::Run { build: job.build, runner: job.runner, log: None };
-    job.workshop.operations.change_template(run).await?;
+    job.services.operations.change_template(run).await?;
     let span = tracing::info_span!("build", id = %build.id, template = %build.template);
     tokio::spawn(job.run(plan).instrument(span));
     Ok(())
@@ -59,13 +59,13 @@ pub async fn start(workshop: BuildRunner, build: Build, plan: Plan) -> Outcome<(
 
 impl Job {
     async fn new(
-        workshop: BuildRunner,
+        services: BuildRunner,
         build: BuildId,
         build_options: BuildOptions,
     ) -> Outcome<Self> {
-        let access = workshop.operations.access().await?;
+        let access = services.operations.access().await?;
         Ok(Self {
-            workshop,
+            services,
             access,
             build,
             build_options,
@@ -75,29 +75,29 @@ impl Job {
     }
 
     async fn run(self, plan: Plan) {
-        let bench = sandbox::BuildSandbox::new(&self);
+        let builder = sandbox::BuildSandbox::new(&self);
         let outcome = tokio::select! {
-            outcome = timeout(MAX_BUILD_TIME, plan.carry_out(&self, &bench)) => outcome.unwrap_or_else(|_| {
+            outcome = timeout(MAX_BUILD_TIME, plan.execute(&self, &builder)) => outcome.unwrap_or_else(|_| {
                 let message = format!("the build took over {} hours", MAX_BUILD_TIME.as_secs() / 3600);
                 Err(BuildFailure { step: None, message, sealed_message: None })
             }),
             Err(why) = self.report() => Err(BuildFailure { step: None, message: why.to_string(), sealed_message: None }),
-            never = bench.keep_alive() => match never {},
+            never = builder.keep_alive() => match never {},
         };
-        bench.clear().await;
+        builder.clear().await;
         match &outcome {
-            Ok(_) => self.log.say("The template is ready"),
+            Ok(_) => self.log.info("The template is ready"),
             Err(failure) => self.log.fail(&failure.message),
         }
         tracing::info!(is_ready = outcome.is_ok(), "ended");
 
         let (build, runner, (whole, lines)) = (self.build, self.runner, self.log.since(0));
         let outcome = match outcome {
-            Err(failure) => Err(self.workshop.operations.seal_failure(build, failure).await),
+            Err(failure) => Err(self.services.operations.seal_failure(build, failure).await),
             ready => ready,
         };
         let end = |log| {
-            self.workshop.operations.commit_template(TemplateChange::End {
+            self.services.operations.commit_template(TemplateChange::End {
                 build,
                 runner,
                 outcome: outcome.clone(),
@@ -116,7 +116,7 @@ impl Job {
     async fn report(&self) -> Result<Infallible, ControlError> {
         let (build, runner, mut stored) = (self.build, self.runner, 0);
         let renew = |log| {
-            self.workshop.operations.commit_template(TemplateChange::Run { build, runner, log })
+            self.services.operations.commit_template(TemplateChange::Run { build, runner, log })
         };
         let (began, mut renewed) = (Instant::now(), Instant::now());
         loop {
@@ -140,14 +140,14 @@ impl Job {
 }
 
 /// Why a step failed, for its user.
-struct Trouble(String);
+struct StepError(String);
 
-impl<E: Into<ApiError>> From<E> for Trouble {
+impl<E: Into<ApiError>> From<E> for StepError {
     fn from(error: E) -> Self {
         Self(error.into().message().to_owned())
     }
 }
 
-fn trouble(error: impl std::error::Error + 'static) -> Trouble {
-    Trouble(forkyard_rpc::chain(&error))
+fn step_error(error: impl std::error::Error + 'static) -> StepError {
+    StepError(forkyard_rpc::chain(&error))
 }

@@ -25,7 +25,7 @@ pub use token_owners::{Revocation, TokenOwners, revoked};
 
 const REFRESH_EVERY: Duration = Duration::from_millis(500);
 /// The least time between two refreshes.
-const REST: Duration = Duration::from_millis(25);
+const MIN_REFRESH_GAP: Duration = Duration::from_millis(25);
 /// How long a request waits for a newer copy.
 const REFRESH_WITHIN: Duration = Duration::from_secs(2);
 /// A copy that no leader has vouched for in this long is stale. It outlasts an election.
@@ -35,7 +35,7 @@ pub struct Keyring {
     /// Held as hashes, so that a comparison does not tell a key's length either.
     configured: Vec<(TokenDigest, KeyId)>,
     table: watch::Sender<Table>,
-    hurry: Notify,
+    refresh_wanted: Notify,
 }
 
 #[derive(Default)]
@@ -66,8 +66,8 @@ impl Keyring {
         };
         let configured: Vec<_> =
             configured.iter().map(|key| hash(key.trim())).collect::<Option<_>>()?;
-        let (table, hurry) = Default::default();
-        (!configured.is_empty()).then_some(Self { configured, table, hurry })
+        let (table, refresh_wanted) = Default::default();
+        (!configured.is_empty()).then_some(Self { configured, table, refresh_wanted })
     }
 
     pub fn find(&self, key: &[u8]) -> Option<Known> {
@@ -115,7 +115,7 @@ impl Keyring {
     /// Waits a little while for a copy that has all that was committed before this call.
     pub async fn refresh(&self) {
         let (wanted, mut table) = (Some(Instant::now()), self.table.subscribe());
-        self.hurry.notify_one();
+        self.refresh_wanted.notify_one();
         _ = timeout(REFRESH_WITHIN, table.wait_for(|table| table.asked >= wanted)).await;
     }
 
@@ -123,22 +123,23 @@ impl Keyring {
         loop {
             let (asked, known) = (Instant::now(), self.table.borrow().edition);
             // A follower's copy is better than none, but must not take the place of a newer one.
-            if let Ok(news) = control.access(GetAccess { known, may_lag: known.is_none() }).await {
+            if let Ok(update) = control.access(GetAccess { known, may_lag: known.is_none() }).await
+            {
                 self.table.send_modify(|table| {
-                    news.into_iter().for_each(|access| table.take(access));
+                    update.into_iter().for_each(|access| table.replace(access));
                     table.asked = known.map(|_| asked);
                 });
             }
-            sleep(REST).await;
+            sleep(MIN_REFRESH_GAP).await;
             if known.is_some() {
-                _ = timeout(REFRESH_EVERY - REST, self.hurry.notified()).await;
+                _ = timeout(REFRESH_EVERY - MIN_REFRESH_GAP, self.refresh_wanted.notified()).await;
             }
         }
     }
 }
 
 impl Table {
-    fn take(&mut self, Access { edition, teams, keys, level }: Access) {
+    fn replace(&mut self, Access { edition, teams, keys, level }: Access) {
         (self.edition, self.level) = (Some(edition), level);
         self.writers.replace(&keys);
         self.keys = keys.into_iter().map(|key| (key.digest, key)).collect();

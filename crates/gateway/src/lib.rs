@@ -18,7 +18,7 @@ mod sealing;
 mod server;
 mod stats;
 mod tokens;
-mod unread;
+mod unread_body;
 mod workers;
 
 use std::io;
@@ -93,8 +93,8 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
     tokio::spawn(keys.clone().follow(control.clone()));
     tokio::spawn(sealing.clone().follow(control.clone()));
     stats::describe();
-    let judged = (keys.clone(), sealing.clone());
-    health.judge_by(move || std::future::ready(judged.0.readiness().and(judged.1.readiness())));
+    let checked = (keys.clone(), sealing.clone());
+    health.judge_by(move || std::future::ready(checked.0.readiness().and(checked.1.readiness())));
     let targets = api::operator::Targets::start(&control, &credentials, &config, health.metrics);
 
     let locations = Arc::new(LocationCache::new(control.clone()));
@@ -124,7 +124,7 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
         .fallback_service(dialects.layer(middleware::from_fn(stats::api)))
         .layer(middleware::from_fn_with_state(proxy, proxy::intercept))
         .layer(middleware::from_fn(requests::identify))
-        .layer(middleware::from_fn(unread::settle));
+        .layer(middleware::from_fn(unread_body::drain));
 
     let address = listener.local_addr().unwrap_or(config.listen);
     tracing::info!(%address, tls = site.is_some(), "the gateway is listening");

@@ -85,7 +85,7 @@ impl LocationCache {
     }
 
     pub fn learn(&self, located: &Located) -> SandboxLocation {
-        self.keep(SandboxLocation::to(located), Instant::now())
+        self.insert_unless_older(SandboxLocation::to(located), Instant::now())
     }
 
     pub fn ended(&self, id: &SandboxId, reason: EndReason) {
@@ -107,14 +107,14 @@ impl LocationCache {
     }
 
     /// Asks the leader what became of a sandbox whose route has failed.
-    pub async fn doubt(&self, id: &SandboxId) -> Option<Result<SandboxLocation, Rejection>> {
+    pub async fn recheck(&self, id: &SandboxId) -> Option<Result<SandboxLocation, Rejection>> {
         let asked = Instant::now();
         let answer = timeout(EXPLAIN_WITHIN, self.control.get(Get { id: id.clone() })).await;
         let answer = match answer {
             Ok(Err(ControlError::Unavailable { .. })) | Err(_) => return None,
             Ok(answer) => answer,
         };
-        match self.note(answer, asked) {
+        match self.record(answer, asked) {
             Ok(location) => Some(Ok(location)),
             Err(ControlError::Rejected(rejection)) => Some(Err(rejection)),
             Err(_) => None,
@@ -153,10 +153,10 @@ impl LocationCache {
             }
             answer => answer,
         };
-        self.note(answer, asked)
+        self.record(answer, asked)
     }
 
-    fn note(
+    fn record(
         &self,
         answer: Result<Located, ControlError>,
         asked: Instant,
@@ -164,11 +164,11 @@ impl LocationCache {
         if let Err(ControlError::Rejected(Rejection::Ended { id, reason })) = &answer {
             self.ended(id, reason.clone());
         }
-        answer.map(|located| self.keep(SandboxLocation::to(&located), asked))
+        answer.map(|located| self.insert_unless_older(SandboxLocation::to(&located), asked))
     }
 
     /// Returns the later of `location` and what is cached.
-    fn keep(&self, location: SandboxLocation, read_at: Instant) -> SandboxLocation {
+    fn insert_unless_older(&self, location: SandboxLocation, read_at: Instant) -> SandboxLocation {
         let mut cache = self.cache.lock();
         match cache.peek(&location.id) {
             Some(Entry::Ended { read_at, .. }) if read_at.elapsed() < ENDED_FOR => {}

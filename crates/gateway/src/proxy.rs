@@ -6,13 +6,13 @@ mod admission;
 mod checkpoint;
 mod confinement;
 mod delivery;
-mod directory;
-mod hop;
 mod observe;
 mod refusal;
 mod relay;
 mod replay;
 mod signature;
+mod signer_search;
+mod upstream;
 
 use std::sync::Arc;
 
@@ -29,23 +29,23 @@ use crate::locations::LocationCache;
 use crate::operations::Operations;
 use crate::stats;
 use address::Address;
-use directory::Directory;
-use hop::Workers;
 use signature::Signature;
+use signer_search::SignerSearch;
+use upstream::WorkerClients;
 
 pub struct Proxy {
     locations: Arc<LocationCache>,
     operations: Arc<Operations>,
     keys: Arc<Keyring>,
-    workers: Workers,
-    directory: Directory,
+    workers: WorkerClients,
+    signer_search: SignerSearch,
 }
 
 /// Takes every request that names a sandbox, whatever its path, and every signed URL.
 pub async fn intercept(State(proxy): State<Arc<Proxy>>, request: Request, next: Next) -> Response {
     let (address, signature) = (Address::of(&request), Signature::of(&request));
     let method = request.method().clone();
-    let (location, answer) = match (address, signature) {
+    let (route, answer) = match (address, signature) {
         (Ok(None), None) => return next.run(request).await,
         (Err(error), _) => ("proxy", Err(error)),
         (Ok(Some(address)), _) if address.port != AGENT_PORT => {
@@ -63,7 +63,7 @@ pub async fn intercept(State(proxy): State<Arc<Proxy>>, request: Request, next: 
         (Ok(Some(address)), None) => ("proxy", proxy.with_token(&address.id, request).await),
     };
     let response = answer.unwrap_or_else(refusal::marked);
-    stats::answered(&method, location, response.status());
+    stats::answered(&method, route, response.status());
     response
 }
 
@@ -74,8 +74,14 @@ impl Proxy {
         keys: Arc<Keyring>,
         credentials: Credentials,
     ) -> Self {
-        let directory = Directory::new(operations.clone(), keys.clone());
-        Self { locations, operations, keys, workers: Workers::new(credentials), directory }
+        let signer_search = SignerSearch::new(operations.clone(), keys.clone());
+        Self {
+            locations,
+            operations,
+            keys,
+            workers: WorkerClients::new(credentials),
+            signer_search,
+        }
     }
 
     /// As `send`, for a caller with an API key. It is not told why a sandbox is not there, since
@@ -88,7 +94,7 @@ impl Proxy {
         request: Request,
     ) -> Result<Response, ApiError> {
         let location =
-            self.locations.find(id).await.map_err(|error| refusal::discreet(id, error))?;
+            self.locations.find(id).await.map_err(|error| refusal::without_reason(id, error))?;
         if !caller.owns(&location) {
             return Err(refusal::absent(id));
         }

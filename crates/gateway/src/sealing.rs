@@ -11,10 +11,10 @@ use forkyard_store::Keyring;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
+const RETRY_AFTER: Duration = Duration::from_millis(200);
 
 /// How long a request waits for a gateway that has just started to hear the choice.
-const HEARD_WITHIN: Duration = Duration::from_secs(12);
+const CHOICE_WITHIN: Duration = Duration::from_secs(12);
 
 const UNREADABLE: &str = "(sealed under a key that this gateway lacks)";
 
@@ -22,7 +22,7 @@ pub struct Sealing {
     pub keys: Keys,
     pub objects: Arc<Keyring>,
     /// Unset until control has answered. An error says why this gateway must write nothing.
-    standing: watch::Sender<Option<Result<(), String>>>,
+    status: watch::Sender<Option<Result<(), String>>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +32,7 @@ pub struct CannotEncrypt(String);
 impl Sealing {
     pub fn new(keys: Keys) -> Self {
         let objects = Arc::new(Keyring::new(keys.for_objects(), None));
-        Self { keys, objects, standing: watch::Sender::new(None) }
+        Self { keys, objects, status: watch::Sender::new(None) }
     }
 
     pub async fn follow(self: Arc<Self>, control: Leader) -> Infallible {
@@ -40,34 +40,34 @@ impl Sealing {
         let mut choice = loop {
             match control.choice(ids.clone()).await {
                 Ok(choice) => break choice,
-                Err(ControlError::Rejected(why)) => self.stand(Err(why.to_string())),
+                Err(ControlError::Rejected(why)) => self.set_status(Err(why.to_string())),
                 Err(_) => {}
             }
-            sleep(ASK_AGAIN_AFTER).await;
+            sleep(RETRY_AFTER).await;
         };
         loop {
             self.objects.follow(choice);
             let chosen = choice.map_or(Ok(()), |it| self.keys.choose(it.key));
-            self.stand(chosen.map_err(|error| error.to_string()));
+            self.set_status(chosen.map_err(|error| error.to_string()));
             choice = control.next_choice(ids.clone(), choice).await;
         }
     }
 
-    fn stand(&self, standing: Result<(), String>) {
-        let before = self.standing.send_replace(Some(standing.clone()));
-        if let Some(why) = standing.as_ref().err().filter(|_| before.as_ref() != Some(&standing)) {
+    fn set_status(&self, status: Result<(), String>) {
+        let before = self.status.send_replace(Some(status.clone()));
+        if let Some(why) = status.as_ref().err().filter(|_| before.as_ref() != Some(&status)) {
             tracing::error!("{why}");
         }
     }
 
     pub fn readiness(&self) -> Result<(), String> {
-        let unheard = || Err("no leader has told it which key the region encrypts with".into());
-        self.standing.borrow().clone().unwrap_or_else(unheard)
+        let unknown = || Err("no leader has told it which key the region encrypts with".into());
+        self.status.borrow().clone().unwrap_or_else(unknown)
     }
 
     /// Wait for it before anything is encrypted.
     pub async fn ready(&self) -> Result<(), CannotEncrypt> {
-        _ = timeout(HEARD_WITHIN, self.standing.subscribe().wait_for(Option::is_some)).await;
+        _ = timeout(CHOICE_WITHIN, self.status.subscribe().wait_for(Option::is_some)).await;
         self.readiness().map_err(CannotEncrypt)
     }
 

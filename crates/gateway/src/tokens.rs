@@ -132,7 +132,7 @@ mod tests {
     }
 
     #[test]
-    fn a_token_depends_on_the_secret_the_id_and_the_token_owner_alone() {
+    fn a_token_depends_on_the_secret_the_id_and_the_owner_alone() {
         let token = |secret, id: &str, token_owner| {
             tokens(secret).access(&id.parse().unwrap()).token(token_owner)
         };
@@ -146,7 +146,7 @@ mod tests {
     }
 
     #[test]
-    fn a_token_cannot_shed_its_token_owner_or_take_another() {
+    fn a_token_cannot_shed_its_owner_or_take_another() {
         let grant = tokens("s").access(&"a".parse().unwrap());
         let token = grant.token(KEY);
         assert_eq!(grant.owner_of(token.as_bytes()), Some(KEY));

@@ -34,12 +34,12 @@ const REQUESTS_A_SECOND: NonZeroU32 = NonZeroU32::new(2000).unwrap();
 const CHANGES_A_SECOND: NonZeroU32 = NonZeroU32::new(200).unwrap();
 const VERSIONS_REMEMBERED: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 /// An upload holds a claim and some parts' worth of memory, so one that stalls is ended.
-const STALL: Duration = Duration::from_secs(60);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const BUFFER_BYTES: usize = 64 << 10;
 
 /// Never returns. Dropping it ends its connections.
 pub async fn serve_guest(listener: TcpListener, access: Access) {
-    let visit = Visit {
+    let session = GuestSession {
         access,
         requests: RateLimiter::direct(Quota::per_second(REQUESTS_A_SECOND)),
         changes: RateLimiter::direct(Quota::per_second(CHANGES_A_SECOND)),
@@ -50,7 +50,7 @@ pub async fn serve_guest(listener: TcpListener, access: Access) {
     loop {
         tokio::select! {
             accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => match accepted {
-                Ok((stream, _)) => connections.push(visit.converse(stream)),
+                Ok((stream, _)) => connections.push(session.serve_connection(stream)),
                 Err(_) => sleep(Duration::from_millis(50)).await,
             },
             Some(_) = connections.next() => {}
@@ -58,7 +58,7 @@ pub async fn serve_guest(listener: TcpListener, access: Access) {
     }
 }
 
-struct Visit {
+struct GuestSession {
     access: Access,
     requests: DefaultDirectRateLimiter,
     changes: DefaultDirectRateLimiter,
@@ -67,8 +67,8 @@ struct Visit {
     seen: Mutex<LruCache<(VolumeId, Inode, u64), Option<Blob>>>,
 }
 
-impl Visit {
-    async fn converse(&self, stream: TcpStream) -> io::Result<()> {
+impl GuestSession {
+    async fn serve_connection(&self, stream: TcpStream) -> io::Result<()> {
         let mut stream = BufReader::with_capacity(BUFFER_BYTES, stream);
         loop {
             self.requests.until_ready().await;
@@ -93,20 +93,20 @@ impl Visit {
                     )
                 }
                 action => {
-                    let nodes = self.act(volume, inode, action, &mut body).await;
-                    let told = |nodes: Vec<_>| {
-                        Reply::Nodes(nodes.into_iter().map(|it| self.tell(it)).collect())
+                    let nodes = self.perform(volume, inode, action, &mut body).await;
+                    let reply = |nodes: Vec<_>| {
+                        Reply::Nodes(nodes.into_iter().map(|it| self.stat_of(it)).collect())
                     };
-                    (nodes.map(told).map_err(|error| errno(&error)), Bytes::new())
+                    (nodes.map(reply).map_err(|error| errno(&error)), Bytes::new())
                 }
             };
-            tokio::io::copy_buf(&mut whole(&mut body), &mut tokio::io::sink()).await?;
+            tokio::io::copy_buf(&mut complete_body(&mut body), &mut tokio::io::sink()).await?;
             let reply = reply.unwrap_or_else(|errno| Reply::Error(errno.raw_os_error()));
             stream.write_all(&[&serde_json::to_vec(&reply)?, &b"\n"[..], &data].concat()).await?;
         }
     }
 
-    async fn act(
+    async fn perform(
         &self,
         volume: VolumeId,
         inode: Inode,
@@ -120,10 +120,10 @@ impl Visit {
             }
             Action::Find { name } => return Ok(vec![access.find(volume, inode, &[name]).await?]),
             Action::List { after } => {
-                return access.look(volume, inode, VolumeQuery::Children { after }).await;
+                return access.query(volume, inode, VolumeQuery::Children { after }).await;
             }
             Action::Write { after, version, modified_ms, .. } => {
-                let (_turn, modified_at) =
+                let (_permit, modified_at) =
                     (self.uploads.acquire().await, modified_ms.map(UnixMillis));
                 self.changes.until_ready().await;
                 let write = |blob| {
@@ -132,7 +132,7 @@ impl Visit {
                         VolumeChange::Write { inode, after, version, blob, modified_at },
                     )
                 };
-                return Ok(access.upload(whole(body), write).await?.into_iter().collect());
+                return Ok(access.upload(complete_body(body), write).await?.into_iter().collect());
             }
             Action::Make { name, new, kind, attributes } => {
                 let content = match kind {
@@ -171,7 +171,7 @@ impl Visit {
     ) -> Result<Bytes, Error> {
         let seen = || self.seen.lock().get(&(volume, inode, version)).copied();
         if seen().is_none() {
-            self.tell(self.access.find(volume, inode, &[]).await?);
+            self.stat_of(self.access.find(volume, inode, &[]).await?);
         }
         let Some(blob) = seen().ok_or(FsError::Stale)? else { return Ok(Bytes::new()) };
         let pieces =
@@ -185,7 +185,7 @@ impl Visit {
         Ok(read?.freeze())
     }
 
-    fn tell(&self, node: Node) -> Stat {
+    fn stat_of(&self, node: Node) -> Stat {
         let (bytes, version) = (node.bytes(), node.version());
         self.seen.lock().put((node.volume, node.inode, version), node.blob());
         let Node { inode, name, content, mode, uid, gid, modified_at, changed_at, .. } = node;
@@ -210,12 +210,14 @@ impl Visit {
 }
 
 /// Fails if it stalls or ends early, so that part of a file is never stored as all of it.
-fn whole(body: &mut Take<impl AsyncBufRead + Send + Unpin>) -> impl AsyncBufRead + Send + Unpin {
+fn complete_body(
+    body: &mut Take<impl AsyncBufRead + Send + Unpin>,
+) -> impl AsyncBufRead + Send + Unpin {
     let pieces = stream::try_unfold(body, |body| async {
         if body.limit() == 0 {
             return Ok(None);
         }
-        let piece = Bytes::copy_from_slice(timeout(STALL, body.fill_buf()).await??);
+        let piece = Bytes::copy_from_slice(timeout(STALL_TIMEOUT, body.fill_buf()).await??);
         body.consume(piece.len());
         match piece.is_empty() {
             true => Err(io::Error::from(io::ErrorKind::UnexpectedEof)),

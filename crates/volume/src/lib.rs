@@ -58,10 +58,10 @@ impl Access {
         if first.is_empty() {
             return Ok(name(None).await?);
         }
-        let mut claim = Claim { access: self, id: BlobId(rand::random()), may_stand: true };
+        let mut claim = Claim { access: self, id: BlobId(rand::random()), needs_release: true };
         self.control.claim_blob(claim.request(true)).await?;
         let named = name(Some(self.store.put_blob(claim.id, source).await?)).await?;
-        claim.may_stand = false;
+        claim.needs_release = false;
         Ok(named)
     }
 
@@ -76,7 +76,7 @@ impl Access {
             .await
     }
 
-    async fn look(
+    async fn query(
         &self,
         volume: VolumeId,
         from: Inode,
@@ -90,7 +90,7 @@ impl Access {
 
     async fn find(&self, volume: VolumeId, from: Inode, names: &[String]) -> Result<Node, Error> {
         Ok(self
-            .look(volume, from, VolumeQuery::Path(names.to_vec()))
+            .query(volume, from, VolumeQuery::Path(names.to_vec()))
             .await?
             .pop()
             .ok_or(FsError::Missing)?)
@@ -102,7 +102,7 @@ impl Access {
 struct Claim<'a> {
     access: &'a Access,
     id: BlobId,
-    may_stand: bool,
+    needs_release: bool,
 }
 
 impl Claim<'_> {
@@ -113,7 +113,7 @@ impl Claim<'_> {
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        if self.may_stand {
+        if self.needs_release {
             let (control, request) = (self.access.control.clone(), self.request(false));
             tokio::spawn(async move { control.claim_blob(request).await });
         }

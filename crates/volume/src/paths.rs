@@ -49,19 +49,19 @@ impl Access {
         self.find(volume, ROOT, &path.0).await
     }
 
-    /// Stops once it has more than `most`.
+    /// Stops once it has more than `limit`.
     pub async fn list(
         &self,
         volume: VolumeId,
         path: &Path,
         depth: u32,
-        most: usize,
+        limit: usize,
     ) -> Result<Vec<(Path, Node)>, Error> {
         let mut left =
             vec![(path.clone(), self.stat(volume, path).await?.inode, depth, String::new())];
         let mut found = Vec::new();
-        while let Some((path, folder, depth, after)) = left.pop().filter(|_| found.len() <= most) {
-            let page = self.look(volume, folder, VolumeQuery::Children { after }).await?;
+        while let Some((path, folder, depth, after)) = left.pop().filter(|_| found.len() <= limit) {
+            let page = self.query(volume, folder, VolumeQuery::Children { after }).await?;
             if let Some(last) = page.get(MAX_LIST_PAGE - 1) {
                 left.push((path.clone(), folder, depth, last.name.clone()));
             }

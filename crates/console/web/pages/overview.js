@@ -3,18 +3,18 @@
 import { poll } from "../region/api.js";
 import { h, show } from "../widgets/dom.js";
 import { MIB, bytes, counted, duration, number } from "../widgets/format.js";
-import { Lineage } from "../widgets/lineage.js";
+import { ForkTree } from "../widgets/fork-tree.js";
 import { card, meter, tile } from "../widgets/parts.js";
 import { Latency, percentile } from "./overview/latency.js";
 import { controlTable, teamTable, workerTable } from "./overview/tables.js";
 /** @import { Region, Start, Worker } from "../region/answers.js" */
-/** @import { Visit } from "./visit.js" */
+/** @import { PageContext } from "./context.js" */
 
 const REFRESH_MS = 3000;
 const REFRESH_TEAMS_MS = 15e3;
 
-/** @param {Visit} visit */
-export function overview({ session: { api, roster, reads, team }, signal, reporter }) {
+/** @param {PageContext} context */
+export function overview({ session: { api, sandboxList, reads, team }, signal, reporter }) {
   const [tiles, workers, controls, teams] = [
     h("div", { class: "tiles" }),
     h("div"),
@@ -22,7 +22,7 @@ export function overview({ session: { api, roster, reads, team }, signal, report
     h("div"),
   ];
   const latency = new Latency(signal);
-  const look = async () => {
+  const load = async () => {
     /** @type {[Region, Start[]]} */
     const [region, starts] = await Promise.all([
       api.get("/region", signal),
@@ -35,7 +35,7 @@ export function overview({ session: { api, roster, reads, team }, signal, report
     if (region.leader === null)
       throw new Error("no control node leads a quorum, so these figures may be old");
   };
-  poll(REFRESH_MS, signal, look, reporter());
+  poll(REFRESH_MS, signal, load, reporter());
   poll(
     REFRESH_TEAMS_MS,
     signal,
@@ -47,7 +47,7 @@ export function overview({ session: { api, roster, reads, team }, signal, report
     reads &&
     card(
       "Fork tree",
-      new Lineage(roster, signal).element,
+      new ForkTree(sandboxList, signal).element,
       h("a", { href: "#/tree" }, `Team ${team}`),
     );
   return [

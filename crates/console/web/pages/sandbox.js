@@ -1,6 +1,6 @@
 // One sandbox, living or ended.
 
-import { isRefusal, poll } from "../region/api.js";
+import { hasStatus, poll } from "../region/api.js";
 import { stateOf } from "../region/search.js";
 import { h, show } from "../widgets/dom.js";
 import { MIB, bytes, date, number, reason, relative } from "../widgets/format.js";
@@ -10,24 +10,24 @@ import { StoryCard } from "./sandbox/story.js";
 import { TerminalCard } from "./sandbox/terminal.js";
 /** @import { Reading, Sandbox, Usage } from "../region/answers.js" */
 /** @import { Child } from "../widgets/dom.js" */
-/** @import { Visit } from "./visit.js" */
+/** @import { PageContext } from "./context.js" */
 
 const REFRESH_MS = 5000;
 
 /**
- * @param {Visit} visit
+ * @param {PageContext} context
  * @param {string} id As the address has it, so anybody may have written it.
  */
-export function sandbox(visit, id) {
+export function sandbox(context, id) {
   if (!/^[a-z0-9]{1,63}$/.test(id))
     return [empty("That is not a sandbox's id", "An id has small letters and digits.")];
-  const { session, signal, reporter } = visit;
+  const { session, signal, reporter } = context;
   const { api } = session;
   const path = `/sandboxes/${id}`;
   /** An operator may read these of any team's sandbox. */
   const records = session.operates ? `/region${path}` : path;
-  const [state, details, load, spent] = [h("span"), h("div"), h("div"), h("div")];
-  const story = new StoryCard(visit, `${records}/story`);
+  const [state, details, load, usageBox] = [h("span"), h("div"), h("div"), h("div")];
+  const story = new StoryCard(context, `${records}/story`);
   const terminal = new TerminalCard(id, signal);
   const actions = new Actions(api, id, () => refresh());
   let isRunning = false;
@@ -39,7 +39,7 @@ export function sandbox(visit, id) {
     try {
       if (session.reads) found = await api.get(path, signal);
     } catch (error) {
-      if (!isRefusal(error, 404)) throw error;
+      if (!hasStatus(error, 404)) throw error;
       absence = reason(error);
     }
     show(state, found && badge(stateOf(found)));
@@ -58,21 +58,23 @@ export function sandbox(visit, id) {
   const count = async () => {
     /** @type {Usage | null} */
     const usage = await api.get(`${records}/usage`, signal).catch((error) => {
-      return isRefusal(error, 404) ? null : Promise.reject(error);
+      return hasStatus(error, 404) ? null : Promise.reject(error);
     });
-    show(spent, usage && facts(spendingOf(usage)));
+    show(usageBox, usage && facts(usageOf(usage)));
   };
   const readNow = poll(REFRESH_MS, signal, read, reporter());
-  const hurries = [describe, count].map((look) => poll(REFRESH_MS, signal, look, reporter()));
-  const refresh = () => [...hurries, story.refresh].forEach((hurry) => hurry());
-  session.roster.watch(signal, (lines) => lines.some((line) => line.sandboxID === id) && refresh());
+  const refreshers = [describe, count].map((task) => poll(REFRESH_MS, signal, task, reporter()));
+  const refresh = () => [...refreshers, story.refresh].forEach((refreshOne) => refreshOne());
+  session.sandboxList.watch(signal, (lines) => {
+    if (lines.some((line) => line.sandboxID === id)) refresh();
+  });
 
   const family = session.reads && h("a", { href: `#/tree?q=${id}` }, "In the fork tree");
   const side = h(
     "div",
     { class: "stack" },
     card("Details", details, family),
-    card("Usage", h("div", {}, load, spent)),
+    card("Usage", h("div", {}, load, usageBox)),
   );
   return [
     heading(h("span", { class: "id" }, id), state, actions.element),
@@ -137,7 +139,7 @@ function loadOf({ cpuUsedPct, memUsed, memTotal, diskUsed, diskTotal }) {
  * @param {Usage} usage
  * @returns {Facts}
  */
-function spendingOf({ vcpuSeconds, memoryMiBSeconds, storedBytes }) {
+function usageOf({ vcpuSeconds, memoryMiBSeconds, storedBytes }) {
   return [
     ["Reserved", `${number(vcpuSeconds)} vCPU-s, ${number(memoryMiBSeconds / 1024)} GiB-s`],
     ["Stored", bytes(storedBytes)],

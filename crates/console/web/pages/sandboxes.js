@@ -1,6 +1,6 @@
 // The team's sandboxes, and the way to one that is not among them.
 
-import { MAX_SANDBOXES } from "../region/roster.js";
+import { MAX_SANDBOXES } from "../region/sandbox-list.js";
 import { matcher, stateOf, textOf } from "../region/search.js";
 import { h, show } from "../widgets/dom.js";
 import { MIB, bytes, counted, number, relative } from "../widgets/format.js";
@@ -15,10 +15,10 @@ import {
 } from "../widgets/parts.js";
 import { Rows } from "../widgets/rows.js";
 /** @import { Sandbox } from "../region/answers.js" */
-/** @import { Visit } from "./visit.js" */
+/** @import { PageContext } from "./context.js" */
 
-/** @param {Visit} visit */
-export function sandboxes({ session: { roster, reads, operates }, query, signal, reporter }) {
+/** @param {PageContext} context */
+export function sandboxes({ session: { sandboxList, reads, operates }, query, signal, reporter }) {
   /** @type {Rows<Sandbox>} */
   const rows = new Rows(
     {
@@ -62,18 +62,18 @@ export function sandboxes({ session: { roster, reads, operates }, query, signal,
     const hint = `For the story of a sandbox that ${others}, enter its whole id.`;
     if (!reads) return empty("This key lists no team's sandboxes", hint);
     return (
-      roster.state === "live" && empty(search.value ? "Nothing matches" : "No sandboxes", hint)
+      sandboxList.state === "live" && empty(search.value ? "Nothing matches" : "No sandboxes", hint)
     );
   };
   const draw = () => {
-    const [all, matches] = [roster.sandboxes, matcher(search.value)];
+    const [all, matches] = [sandboxList.sandboxes, matcher(search.value)];
     const found = all.filter((sandbox) => matches(textOf(sandbox)));
     const total = `${all.length < MAX_SANDBOXES ? "" : "the newest "}${counted(all.length, "sandbox", "sandboxes")}`;
     show(count, found.length < all.length ? `${number(found.length)} of ${total}` : total);
     rows.set(found, notice());
-    report(roster.error);
+    report(sandboxList.error);
   };
-  roster.watch(signal, draw);
+  sandboxList.watch(signal, draw);
   const ages = setInterval(draw, 30e3);
   signal.addEventListener("abort", () => clearInterval(ages));
   return [heading("Sandboxes", count, search), rows.element];

@@ -3,7 +3,7 @@
 import { Session } from "../region/session.js";
 import { field } from "../widgets/dialog.js";
 import { h, show } from "../widgets/dom.js";
-import { brand, trouble } from "../widgets/parts.js";
+import { brand, errorMessage } from "../widgets/parts.js";
 
 /**
  * @param {unknown} why Why the user is asked again.
@@ -11,7 +11,7 @@ import { brand, trouble } from "../widgets/parts.js";
  */
 export function signIn(why) {
   const key = h("input", { type: "password", required: true, autocomplete: "off" });
-  const problem = h("div", {}, !!why && trouble(why));
+  const problem = h("div", {}, !!why && errorMessage(why));
   const submit = h("button", { class: "primary" }, "Sign in");
   const note = h("p", {}, "The key is kept until this tab is closed.");
   const form = h(
@@ -30,7 +30,9 @@ export function signIn(why) {
     form.addEventListener("submit", async (event) => {
       event.preventDefault();
       submit.disabled = true;
-      await Session.open(key.value.trim()).then(resolve, (error) => show(problem, trouble(error)));
+      await Session.open(key.value.trim()).then(resolve, (error) =>
+        show(problem, errorMessage(error)),
+      );
       submit.disabled = false;
     }),
   );

@@ -7,11 +7,11 @@ import { bytes, number, relative } from "../widgets/format.js";
 import { addressOf, choice, empty, heading, meter, searchBox, tile } from "../widgets/parts.js";
 import { Rows } from "../widgets/rows.js";
 /** @import { Snapshot, Team } from "../region/answers.js" */
-/** @import { Visit } from "./visit.js" */
+/** @import { PageContext } from "./context.js" */
 
 const REFRESH_MS = 15e3;
 
-/** @param {Visit} visit */
+/** @param {PageContext} context */
 export function snapshots({ session: { api }, query, signal, reporter }) {
   /** @type {Snapshot[] | undefined} Newest first. */
   let all;
@@ -59,7 +59,7 @@ export function snapshots({ session: { api }, query, signal, reporter }) {
   const search = searchBox("Search by name, id or sandbox", query, startOver);
   order.addEventListener("change", startOver);
 
-  const look = async () => {
+  const load = async () => {
     /** @type {Snapshot[]} */
     const listed = [];
     for await (const page of api.pages("/snapshots", {}, signal))
@@ -69,11 +69,11 @@ export function snapshots({ session: { api }, query, signal, reporter }) {
     all = listed;
     largest = all.reduce((most, it) => Math.max(most, it.exclusiveBytes), 0);
     const own = all.reduce((sum, it) => sum + it.exclusiveBytes, 0);
-    const room = quotas.storedBytes;
+    const quota = quotas.storedBytes;
     const stored =
-      room === null
+      quota === null
         ? "with paused sandboxes, templates and volumes"
-        : meter(usage.storedBytes, room, `of ${bytes(room)}`);
+        : meter(usage.storedBytes, quota, `of ${bytes(quota)}`);
     show(
       tiles,
       tile(
@@ -86,6 +86,6 @@ export function snapshots({ session: { api }, query, signal, reporter }) {
     );
     draw();
   };
-  poll(REFRESH_MS, signal, look, reporter());
+  poll(REFRESH_MS, signal, load, reporter());
   return [heading("Snapshots", search, order), tiles, rows.element];
 }

@@ -1,17 +1,17 @@
 // Who was forked from whom, as it happens.
 
-import { Lineage } from "../widgets/lineage.js";
+import { ForkTree } from "../widgets/fork-tree.js";
 import { heading, searchBox } from "../widgets/parts.js";
-/** @import { Visit } from "./visit.js" */
+/** @import { PageContext } from "./context.js" */
 
-/** @param {Visit} visit */
-export function tree({ session: { roster }, query, signal, reporter }) {
-  const lineage = new Lineage(roster, signal);
+/** @param {PageContext} context */
+export function tree({ session: { sandboxList }, query, signal, reporter }) {
+  const forkTree = new ForkTree(sandboxList, signal);
   const search = searchBox("Search by id, worker, state or key=value", query, () =>
-    lineage.narrow(search.value),
+    forkTree.narrow(search.value),
   );
-  if (search.value) lineage.narrow(search.value);
+  if (search.value) forkTree.narrow(search.value);
   const report = reporter();
-  roster.watch(signal, () => report(roster.error));
-  return [heading("Fork tree", search), lineage.element];
+  sandboxList.watch(signal, () => report(sandboxList.error));
+  return [heading("Fork tree", search), forkTree.element];
 }

@@ -1,6 +1,6 @@
 // The public API, with the user's key.
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   /**
    * @param {number} status 0 if nothing answered.
    * @param {string} message
@@ -15,8 +15,8 @@ export class Refusal extends Error {
  * @param {unknown} error
  * @param {number} status
  */
-export function isRefusal(error, status) {
-  return error instanceof Refusal && error.status === status;
+export function hasStatus(error, status) {
+  return error instanceof ApiError && error.status === status;
 }
 
 /** @typedef {{signal?: AbortSignal, body?: object, headers?: Record<string, string>}} Options */
@@ -27,7 +27,7 @@ export class Api {
 
   /**
    * @param {string} key
-   * @param {(refusal: Refusal) => void} keyRefused
+   * @param {(refusal: ApiError) => void} keyRefused
    */
   constructor(key, keyRefused) {
     this.#key = key;
@@ -49,13 +49,13 @@ export class Api {
       signal,
     }).catch(() => {
       signal?.throwIfAborted();
-      throw new Refusal(0, "the gateway does not answer");
+      throw new ApiError(0, "the gateway does not answer");
     });
     if (answer.ok) return answer;
-    const said = await answer.json().catch(() => null);
-    const refusal = new Refusal(
+    const failure = await answer.json().catch(() => null);
+    const refusal = new ApiError(
       answer.status,
-      said?.message ?? `the gateway answered ${answer.status}`,
+      failure?.message ?? `the gateway answered ${answer.status}`,
     );
     if (answer.status === 401) this.#keyRefused(refusal);
     throw refusal;
@@ -83,7 +83,7 @@ export class Api {
     const query = new URLSearchParams({ limit: "1000", ...parameters });
     for (;;) {
       const answer = await this.send("GET", `${path}?${query}`, { signal }).catch((error) => {
-        if (!isRefusal(error, 429)) throw error;
+        if (!hasStatus(error, 429)) throw error;
         return sleep(1000);
       });
       if (!answer) continue;
@@ -115,23 +115,23 @@ export async function inView() {
  * Looks now, and again after each pause while the tab is in view.
  * @param {number} pauseMs
  * @param {AbortSignal} signal
- * @param {() => Promise<void>} look
- * @param {(error: unknown) => void} report Gets null after a look that worked.
+ * @param {() => Promise<void>} load
+ * @param {(error: unknown) => void} report Gets null after a load that worked.
  * @returns {() => void} Cuts the pause short.
  */
-export function poll(pauseMs, signal, look, report) {
-  let hurry = () => {};
+export function poll(pauseMs, signal, load, report) {
+  let wake = () => {};
   (async () => {
     while (!signal.aborted) {
-      const hurried = new Promise((resolve) => (hurry = () => resolve(null)));
-      const error = await look().then(
+      const woken = new Promise((resolve) => (wake = () => resolve(null)));
+      const error = await load().then(
         () => null,
         (error) => error,
       );
       if (!signal.aborted) report(error);
-      await Promise.race([sleep(pauseMs), hurried]);
+      await Promise.race([sleep(pauseMs), woken]);
       await inView();
     }
   })();
-  return () => hurry();
+  return () => wake();
 }

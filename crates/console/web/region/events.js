@@ -7,10 +7,10 @@
 export async function* events(answer) {
   if (!answer.body) return;
   const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
-  let held = "";
+  let buffered = "";
   for (let piece; (piece = (await reader.read()).value) !== undefined;) {
-    const blocks = (held + piece).split("\n\n");
-    held = blocks.pop() ?? "";
+    const blocks = (buffered + piece).split("\n\n");
+    buffered = blocks.pop() ?? "";
     for (const block of blocks)
       yield Object.fromEntries(block.split("\n").map((line) => line.split(/: ?(.*)/s)));
   }

@@ -1,7 +1,7 @@
 // Lays sandboxes out as the rows of a tree. It does not recurse, since a line of forks has no limit.
 
 /** @import { Sandbox } from "./answers.js" */
-/** @import { Roster } from "./roster.js" */
+/** @import { SandboxList } from "./sandbox-list.js" */
 
 /** Later generations are indented no further. */
 export const MAX_INDENT = 12;
@@ -17,7 +17,7 @@ export const MAX_INDENT = 12;
 
 /**
  * The wanted sandboxes and their ancestors, with the newest family first.
- * @param {Pick<Roster, "sandboxes" | "ancestors">} roster
+ * @param {Pick<SandboxList, "sandboxes" | "ancestors">} sandboxList
  * @param {(sandbox: Sandbox) => boolean} isWanted
  * @param {Set<string>} folded
  */
@@ -62,7 +62,7 @@ export function branches({ sandboxes, ancestors }, isWanted, folded) {
 
 /**
  * The ids of a sandbox's descendants, living or not.
- * @param {Pick<Roster, "sandboxes" | "ancestors">} roster
+ * @param {Pick<SandboxList, "sandboxes" | "ancestors">} sandboxList
  * @param {string} id
  */
 export function descendantsOf({ sandboxes, ancestors }, id) {

@@ -1,7 +1,7 @@
 // A key, what it may do, and what is kept up to date for as long as it is signed in.
 
-import { Api, isRefusal } from "./api.js";
-import { Roster } from "./roster.js";
+import { Api, hasStatus } from "./api.js";
+import { SandboxList } from "./sandbox-list.js";
 /** @import { Team } from "./answers.js" */
 
 const STORED_AS = "forkyard-key";
@@ -18,7 +18,7 @@ export class Session {
   /** @param {string} key */
   constructor(key) {
     this.api = new Api(key, (refusal) => this.end(refusal));
-    this.roster = new Roster(this.api);
+    this.sandboxList = new SandboxList(this.api);
   }
 
   /** @param {string} key */
@@ -28,11 +28,11 @@ export class Session {
     const ask = (/** @type {string} */ path) =>
       session.api
         .get(path)
-        .catch((error) => (isRefusal(error, 403) ? null : Promise.reject(error)));
+        .catch((error) => (hasStatus(error, 403) ? null : Promise.reject(error)));
     const starts = await ask("/region/starts");
     // Without a leader no team is known, and that is when an operator needs the overview most.
     const team = await ask("/team").catch((error) =>
-      starts && isRefusal(error, 503) ? {} : Promise.reject(error),
+      starts && hasStatus(error, 503) ? {} : Promise.reject(error),
     );
     if (!team && !starts)
       throw new Error("the console needs a key with the scope read, write or operator");
@@ -40,7 +40,7 @@ export class Session {
     session.reads = !!team;
     session.operates = !!starts;
     sessionStorage.setItem(STORED_AS, key);
-    if (session.reads) session.roster.follow(session.signal);
+    if (session.reads) session.sandboxList.follow(session.signal);
     return session;
   }
 

@@ -37,11 +37,11 @@ const CONTROLS = { Enter: "\r", Backspace: "\x7f", Tab: "\t", Escape: "\x1b" };
  */
 export function pressed({ key, shiftKey, altKey, ctrlKey, metaKey }, applicationKeys) {
   if (metaKey || (shiftKey && (key === "Tab" || key === "Insert"))) return null;
-  const held = (shiftKey ? 1 : 0) + (altKey ? 2 : 0) + (ctrlKey ? 4 : 0);
+  const modifiers = (shiftKey ? 1 : 0) + (altKey ? 2 : 0) + (ctrlKey ? 4 : 0);
   const letter = CURSOR[key] ?? LOW_FUNCTIONS[key];
-  if (letter && held) return `\x1b[1;${held + 1}${letter}`;
+  if (letter && modifiers) return `\x1b[1;${modifiers + 1}${letter}`;
   if (letter) return `\x1b${key in CURSOR && !applicationKeys ? "[" : "O"}${letter}`;
-  if (key in NUMBERED) return `\x1b[${NUMBERED[key]}${held ? `;${held + 1}` : ""}~`;
+  if (key in NUMBERED) return `\x1b[${NUMBERED[key]}${modifiers ? `;${modifiers + 1}` : ""}~`;
   if (key in CONTROLS) return (altKey ? "\x1b" : "") + CONTROLS[key];
   // Both at once are how some keyboards report AltGr.
   if (altKey && !ctrlKey && /^[a-z.]$/i.test(key)) return `\x1b${key}`;

@@ -19,7 +19,7 @@ const MAX_PARAMETER = 65535;
 export class Parser {
   /** @type {"text" | "escape" | "sequence" | "string"} */
   #state = "text";
-  #held = "";
+  #buffered = "";
   #length = 0;
   #listener;
 
@@ -45,13 +45,13 @@ export class Parser {
   /** @param {"text" | "escape" | "sequence" | "string"} state */
   #enter(state) {
     this.#state = state;
-    this.#held = "";
+    this.#buffered = "";
     this.#length = 0;
   }
 
   /** @param {string} character */
-  #hold(character) {
-    if (++this.#length <= MAX_SEQUENCE) this.#held += character;
+  #buffer(character) {
+    if (++this.#length <= MAX_SEQUENCE) this.#buffered += character;
   }
 
   /** @param {string} character */
@@ -61,8 +61,8 @@ export class Parser {
 
   /** @param {string} character */
   #escape(character) {
-    if (character < "0") return this.#hold(character);
-    const name = this.#held + character;
+    if (character < "0") return this.#buffer(character);
+    const name = this.#buffered + character;
     if (name === "[") return this.#enter("sequence");
     if (/^[\]PX^_]$/.test(name)) return this.#enter("string");
     this.#enter("text");
@@ -71,8 +71,9 @@ export class Parser {
 
   /** @param {string} character */
   #sequence(character) {
-    if (character < "@") return this.#hold(character);
-    const parts = this.#length <= MAX_SEQUENCE && /^([<-?]?)([\d:;]*)([ -/]*)$/.exec(this.#held);
+    if (character < "@") return this.#buffer(character);
+    const parts =
+      this.#length <= MAX_SEQUENCE && /^([<-?]?)([\d:;]*)([ -/]*)$/.exec(this.#buffered);
     this.#enter("text");
     if (!parts) return;
     const parameters = parts[2]

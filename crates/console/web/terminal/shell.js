@@ -51,7 +51,7 @@ export class Shell {
       signal,
     });
     if (!answer.ok || !answer.body) throw new Error(await refusal(answer));
-    let rested = performance.now();
+    let yieldedAt = performance.now();
     for await (const { event, error } of frames(answer.body)) {
       if (error) throw new Error(String(error.message).slice(0, MAX_REASON));
       if (event?.start) listener.opened();
@@ -60,10 +60,10 @@ export class Shell {
       for (let at = 0; at <= bytes.length; at += SLICE_BYTES) {
         listener.wrote(bytes.subarray(at, at + SLICE_BYTES));
         // A flood must leave the page time to draw, and to take a Ctrl+C.
-        if (performance.now() - rested < YIELD_AFTER_MS) continue;
+        if (performance.now() - yieldedAt < YIELD_AFTER_MS) continue;
         await new Promise((resolve) => setTimeout(resolve));
         signal.throwIfAborted();
-        rested = performance.now();
+        yieldedAt = performance.now();
       }
     }
     throw new Error("the connection ended");
@@ -129,19 +129,19 @@ function framed(message) {
  */
 export async function* frames(body) {
   const [reader, decoder] = [body.getReader(), new TextDecoder()];
-  let held = new Uint8Array();
+  let buffered = new Uint8Array();
   try {
     for (let chunk; (chunk = (await reader.read()).value);) {
-      const joined = new Uint8Array(held.length + chunk.length);
-      joined.set(held);
-      joined.set(chunk, held.length);
-      held = joined;
-      while (held.length >= HEAD_BYTES) {
-        const end = HEAD_BYTES + new DataView(held.buffer, held.byteOffset).getUint32(1);
+      const joined = new Uint8Array(buffered.length + chunk.length);
+      joined.set(buffered);
+      joined.set(chunk, buffered.length);
+      buffered = joined;
+      while (buffered.length >= HEAD_BYTES) {
+        const end = HEAD_BYTES + new DataView(buffered.buffer, buffered.byteOffset).getUint32(1);
         if (end > MAX_FRAME_BYTES) throw new Error("the sandbox sent a message of over 1 MiB");
-        if (held.length < end) break;
-        yield JSON.parse(decoder.decode(held.subarray(HEAD_BYTES, end)));
-        held = held.subarray(end);
+        if (buffered.length < end) break;
+        yield JSON.parse(decoder.decode(buffered.subarray(HEAD_BYTES, end)));
+        buffered = buffered.subarray(end);
       }
     }
   } finally {

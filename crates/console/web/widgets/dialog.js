@@ -1,7 +1,7 @@
 // Asks before an action, and stays open to say why it failed.
 
 import { h, show } from "./dom.js";
-import { button, trouble } from "./parts.js";
+import { button, errorMessage } from "./parts.js";
 /** @import { Child } from "./dom.js" */
 
 /**
@@ -30,7 +30,7 @@ export function ask({ title, text, fields = [], verb, destroys = false, act }) {
       await act();
       dialog.close();
     } catch (error) {
-      show(problem, trouble(error));
+      show(problem, errorMessage(error));
       confirm.disabled = cancel.disabled = false;
     }
   });

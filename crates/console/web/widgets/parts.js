@@ -114,7 +114,7 @@ export function empty(title, ...hint) {
 }
 
 /** @param {unknown} error */
-export function trouble(error) {
+export function errorMessage(error) {
   return h("p", { class: "trouble", role: "alert" }, reason(error));
 }
 

@@ -5,7 +5,7 @@ import { arrange, h, show } from "./dom.js";
 
 /** As `--row` in the style sheet. */
 export const ROW_PX = 36;
-const SPARE_ROWS = 6;
+const OVERSCAN_ROWS = 6;
 
 /**
  * @template Item
@@ -111,10 +111,10 @@ export class Rows {
   #draw() {
     const { key, cells, address, branch } = this.#layout;
     const { scrollTop, clientHeight } = this.element;
-    const first = Math.max(Math.floor(scrollTop / ROW_PX) - SPARE_ROWS, 0);
+    const first = Math.max(Math.floor(scrollTop / ROW_PX) - OVERSCAN_ROWS, 0);
     const inView = this.#items.slice(
       first,
-      first + Math.ceil(clientHeight / ROW_PX) + 2 * SPARE_ROWS,
+      first + Math.ceil(clientHeight / ROW_PX) + 2 * OVERSCAN_ROWS,
     );
     const drawn = new Map();
     inView.forEach((item, offset) => {

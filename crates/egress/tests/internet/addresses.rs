@@ -119,7 +119,7 @@ fn a_change_ends_what_it_forbids_and_nothing_else() -> Result<()> {
 }
 
 #[test]
-fn a_held_guest_sends_nothing_and_loses_nothing() -> Result<()> {
+fn a_suspended_guest_sends_nothing_and_loses_nothing() -> Result<()> {
     with_world(Config::default(), async |world| {
         let (mut open, flow) = (world.tcp(SITE, ECHO).await?, world.udp(OTHER, ECHO).await?);
         assert!(echoes(&mut open).await);

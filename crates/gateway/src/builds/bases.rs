@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::sandbox::BuildSandbox;
-use super::{BuildRunner, Job, Trouble, trouble};
+use super::{BuildRunner, Job, StepError, step_error};
 use crate::api_error::ApiError;
 
 /// What the SDKs start from when they are told nothing.
@@ -45,27 +45,27 @@ impl Base {
 
 /// Its configuration and, for a registry's image, the name by which to build on just that one.
 pub async fn describe(
-    workshop: BuildRunner,
+    services: BuildRunner,
     base: Base,
 ) -> Result<(ImageConfig, Option<String>), ApiError> {
-    let job = Job::new(workshop, BuildId::nil(), BuildOptions::default()).await?;
+    let job = Job::new(services, BuildId::nil(), BuildOptions::default()).await?;
     // In a task of its own, so that a client which hangs up leaves no sandbox behind.
     let task = async move {
-        let bench = BuildSandbox::new(&job);
-        let described = timeout(DESCRIBE_WITHIN, job.describe(&bench, base)).await;
-        bench.clear().await;
-        described.map_err(trouble)?
+        let builder = BuildSandbox::new(&job);
+        let described = timeout(DESCRIBE_WITHIN, job.describe(&builder, base)).await;
+        builder.clear().await;
+        described.map_err(step_error)?
     };
-    let described = tokio::spawn(task.in_current_span()).await.map_err(trouble).flatten();
-    described.map_err(|Trouble(why)| ApiError::bad_request(why))
+    let described = tokio::spawn(task.in_current_span()).await.map_err(step_error).flatten();
+    described.map_err(|StepError(why)| ApiError::bad_request(why))
 }
 
 impl Job {
     async fn describe(
         &self,
-        bench: &BuildSandbox<'_>,
+        builder: &BuildSandbox<'_>,
         base: Base,
-    ) -> Result<(ImageConfig, Option<String>), Trouble> {
+    ) -> Result<(ImageConfig, Option<String>), StepError> {
         Ok(match base {
             Base::Layers(_, config) => (config, None),
             Base::Image(name, login) => {
@@ -75,7 +75,7 @@ impl Job {
             Base::Template(name) if name == TemplateName::base().into() => Default::default(),
             Base::Template(name) => {
                 let at = self.derive(name, 0).await?;
-                (self.remembered(key(at, "description")?, bench.config(at)).await?, None)
+                (self.cached_or(key(at, "description")?, builder.config(at)).await?, None)
             }
         })
     }
@@ -84,11 +84,12 @@ impl Job {
         &self,
         name: &str,
         login: &Login,
-    ) -> Result<(Image, Manifest), Trouble> {
-        let image = Image::find(&self.workshop.registries, name, login).await.map_err(trouble)?;
+    ) -> Result<(Image, Manifest), StepError> {
+        let image =
+            Image::find(&self.services.registries, name, login).await.map_err(step_error)?;
         let key = CacheKey::of(&[b"manifest", &REVISION.to_le_bytes(), image.digest.as_bytes()]);
         let manifest =
-            self.remembered(key, async { image.manifest().await.map_err(trouble) }).await?;
+            self.cached_or(key, async { image.manifest().await.map_err(step_error) }).await?;
         Ok((image, manifest))
     }
 
@@ -97,8 +98,8 @@ impl Job {
         &self,
         from: SnapshotName,
         least_disk_mib: u32,
-    ) -> Result<SnapshotId, Trouble> {
-        let operations = &self.workshop.operations;
+    ) -> Result<SnapshotId, StepError> {
+        let operations = &self.services.operations;
         let found = operations.build_base(from.clone()).await?;
         let to = BuildBase {
             shape: shape_for(&self.build_options, found.shape, least_disk_mib),
@@ -113,27 +114,31 @@ impl Job {
         Ok(copy)
     }
 
-    /// What the cache has under `key`, or else what `find_out` gives.
-    async fn remembered<T: Serialize + DeserializeOwned>(
+    /// What the cache has under `key`, or else what `compute` gives.
+    async fn cached_or<T: Serialize + DeserializeOwned>(
         &self,
         key: CacheKey,
-        find_out: impl Future<Output = Result<T, Trouble>>,
-    ) -> Result<T, Trouble> {
-        let operations = &self.workshop.operations;
+        compute: impl Future<Output = Result<T, StepError>>,
+    ) -> Result<T, StepError> {
+        let operations = &self.services.operations;
         if let Some(Item::Upload(blob)) = operations.cached(key).await? {
             let pieces = self.access.store.read_blob(blob, 0..blob.bytes).map_ok(Vec::from);
-            let json = pieces.try_concat().await.map_err(trouble)?;
-            return serde_json::from_slice(&json).map_err(trouble);
+            let json = pieces.try_concat().await.map_err(step_error)?;
+            return serde_json::from_slice(&json).map_err(step_error);
         }
-        let found = find_out.await?;
-        operations.upload(key, &serde_json::to_vec(&found).map_err(trouble)?[..]).await?;
+        let found = compute.await?;
+        operations.upload(key, &serde_json::to_vec(&found).map_err(step_error)?[..]).await?;
         Ok(found)
     }
 }
 
 /// Of what `step` makes of the snapshot `at`.
-pub(super) fn key(at: SnapshotId, step: &(impl Serialize + ?Sized)) -> Result<CacheKey, Trouble> {
-    Ok(CacheKey::of(&[&REVISION.to_le_bytes(), &at.0, &serde_json::to_vec(step).map_err(trouble)?]))
+pub(super) fn key(at: SnapshotId, step: &(impl Serialize + ?Sized)) -> Result<CacheKey, StepError> {
+    Ok(CacheKey::of(&[
+        &REVISION.to_le_bytes(),
+        &at.0,
+        &serde_json::to_vec(step).map_err(step_error)?,
+    ]))
 }
 
 fn shape_for(build_options: &BuildOptions, from: Shape, least_disk_mib: u32) -> Shape {

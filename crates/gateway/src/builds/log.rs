@@ -33,7 +33,7 @@ struct State {
     step: Option<String>,
     unfinished: Vec<u8>,
     output_bytes: usize,
-    left_out: VecDeque<String>,
+    overflow: VecDeque<String>,
 }
 
 /// Often at first, and then less so, which keeps the pieces of the longest build under 1,500.
@@ -43,28 +43,28 @@ pub fn store_every(age: Duration) -> Duration {
 
 impl Log {
     pub fn begin(&self, step: &str, heading: &str) {
-        self.say_with(
-            |state| (state.step, state.left_out) = (Some(step.to_owned()), VecDeque::new()),
+        self.append(
+            |state| (state.step, state.overflow) = (Some(step.to_owned()), VecDeque::new()),
             heading,
             false,
         );
     }
 
-    pub fn say(&self, text: &str) {
-        self.say_with(|_| {}, text, false);
+    pub fn info(&self, text: &str) {
+        self.append(|_| {}, text, false);
     }
 
     pub fn fail(&self, why: &str) {
-        self.say_with(
+        self.append(
             |state| {
-                std::mem::take(&mut state.left_out).into_iter().for_each(|it| state.push(it, false))
+                std::mem::take(&mut state.overflow).into_iter().for_each(|it| state.push(it, false))
             },
             why,
             true,
         );
     }
 
-    fn say_with(&self, first: impl FnOnce(&mut State), text: &str, is_error: bool) {
+    fn append(&self, first: impl FnOnce(&mut State), text: &str, is_error: bool) {
         let mut state = self.0.lock();
         state.finish_line();
         first(&mut state);
@@ -98,8 +98,8 @@ impl State {
             return;
         }
         if self.output_bytes > MAX_OUTPUT_BYTES {
-            self.left_out.drain(..self.left_out.len().saturating_sub(LAST_LINES - 1));
-            self.left_out.push_back(text);
+            self.overflow.drain(..self.overflow.len().saturating_sub(LAST_LINES - 1));
+            self.overflow.push_back(text);
         } else {
             self.push(text, false);
             self.output_bytes += self.lines.last().map_or(0, Vec::len);
@@ -120,13 +120,13 @@ pub async fn read(
     store: &Store,
     pieces: &[(Blob, u32)],
     mut skipped: usize,
-    most: usize,
+    limit: usize,
 ) -> Result<Vec<Line>, forkyard_store::Error> {
     let mut found = Vec::new();
     for &(blob, count) in pieces {
-        if skipped < count as usize && found.len() < most {
+        if skipped < count as usize && found.len() < limit {
             let piece = store.read_blob(blob, 0..blob.bytes).map_ok(Vec::from).try_concat().await?;
-            let lines = piece.split(|byte| *byte == b'\n').skip(skipped).take(most - found.len());
+            let lines = piece.split(|byte| *byte == b'\n').skip(skipped).take(limit - found.len());
             found.extend(lines.filter_map(|line| serde_json::from_slice::<Line>(line).ok()));
         }
         skipped = skipped.saturating_sub(count as usize);

@@ -12,7 +12,7 @@ use serde::Serialize;
 use tokio_util::io::StreamReader;
 
 use super::sandbox::{Archive, BuildSandbox};
-use super::{Base, Job, Trouble, bases, trouble};
+use super::{Base, Job, StepError, bases, step_error};
 
 /// A disk costs only what is written to it, and the SDKs cannot ask for a size.
 const IMAGE_DISK_MIB: u32 = 16_384;
@@ -40,25 +40,25 @@ pub struct PlannedStep {
 }
 
 /// A build under way.
-struct Course<'a> {
+struct Execution<'a> {
     job: &'a Job,
-    bench: &'a BuildSandbox<'a>,
+    builder: &'a BuildSandbox<'a>,
     as_root: bool,
     proxies: BTreeMap<String, String>,
     force: bool,
     /// The state that the steps so far have made.
     at: SnapshotId,
     /// Of the sandbox on the bench, if it has taken a step.
-    standing: Option<GuestState>,
+    guest_state: Option<GuestState>,
 }
 
 impl Plan {
-    pub(super) async fn carry_out<'a>(
+    pub(super) async fn execute<'a>(
         self,
         job: &'a Job,
-        bench: &'a BuildSandbox<'a>,
+        builder: &'a BuildSandbox<'a>,
     ) -> Result<BuildOutput, BuildFailure> {
-        let failed = |step: &str, what: &str, Trouble(why)| BuildFailure {
+        let failed = |step: &str, what: &str, StepError(why)| BuildFailure {
             step: Some(step.to_owned()),
             message: format!("{what} failed: {why}"),
             sealed_message: None,
@@ -71,28 +71,28 @@ impl Plan {
             Base::Layers(layers, _) => format!("FROM {} uploaded layers", layers.len()),
         };
         job.log.begin("base", &heading);
-        let mut course = Course {
+        let mut execution = Execution {
             job,
-            bench,
+            builder,
             as_root: self.as_root,
             proxies: self.proxies,
             force: self.force,
             at: SnapshotId([0; 16]),
-            standing: None,
+            guest_state: None,
         };
-        course.found(base).await.map_err(|why| failed("base", &heading, why))?;
+        execution.start_from(base).await.map_err(|why| failed("base", &heading, why))?;
 
         let count = self.steps.len();
         for (number, planned) in (1..).zip(self.steps) {
             let (step, label) = (format!("{number}"), planned.label.clone());
             job.log.begin(&step, &format!("[{number}/{count}] {label}"));
-            course
+            execution
                 .step(planned)
                 .await
                 .map_err(|why| failed(&step, &format!("step {number} ({label})"), why))?;
         }
         job.log.begin("finalize", "Finishing");
-        course
+        execution
             .finish(Step::Finish {
                 start: self.start,
                 ready: self.ready,
@@ -103,8 +103,8 @@ impl Plan {
     }
 }
 
-impl Course<'_> {
-    async fn found(&mut self, base: Base) -> Result<(), Trouble> {
+impl Execution<'_> {
+    async fn start_from(&mut self, base: Base) -> Result<(), StepError> {
         match base {
             Base::Template(name) => {
                 self.at = self.job.derive(name, 0).await?;
@@ -115,144 +115,154 @@ impl Course<'_> {
                     self.job.find_image(&name, &login).await?;
                 let (image, layers) = (&image, &layers);
                 let layer = |index| async move {
-                    let stored = image.layer(&layers[index]).await.map_err(trouble)?;
-                    decompressed(stored).await.map_err(trouble)
+                    let stored = image.layer(&layers[index]).await.map_err(step_error)?;
+                    decompressed(stored).await.map_err(step_error)
                 };
-                self.lay_image(&digest, layers.len(), layer, config).await
+                self.unpack_image(&digest, layers.len(), layer, config).await
             }
             Base::Layers(hashes, config) => {
                 let job = self.job;
-                self.lay_image(&hashes, hashes.len(), |index| uploaded(job, &hashes[index]), config)
-                    .await
+                self.unpack_image(
+                    &hashes,
+                    hashes.len(),
+                    |index| uploaded(job, &hashes[index]),
+                    config,
+                )
+                .await
             }
         }
     }
 
     /// In a guest of `base`, whose agent is in memory and needs nothing of the disk that it empties.
-    async fn lay_image<F>(
+    async fn unpack_image<F>(
         &mut self,
         identity: &(impl Serialize + Sync),
         layers: usize,
         layer: impl Fn(usize) -> F,
         config: ImageConfig,
-    ) -> Result<(), Trouble>
+    ) -> Result<(), StepError>
     where
-        F: Future<Output = Result<Archive, Trouble>>,
+        F: Future<Output = Result<Archive, StepError>>,
     {
         self.at = self.job.derive(TemplateName::base().into(), IMAGE_DISK_MIB).await?;
         let key = self.key(&(identity, &config, self.as_root))?;
-        if self.recall(key).await? {
-            self.job.log.say("cached");
+        if self.try_cache(key).await? {
+            self.job.log.info("cached");
             return Ok(());
         }
-        self.take(Step::Wipe, None).await?;
+        self.run_step(Step::Wipe, None).await?;
         for index in 0..layers {
-            self.job.log.say(&format!("layer {} of {layers}", index + 1));
-            let taken = self.take(Step::Layer, Some(layer(index).await?)).await;
-            taken.map_err(|Trouble(why)| Trouble(format!("layer {}: {why}", index + 1)))?;
+            self.job.log.info(&format!("layer {} of {layers}", index + 1));
+            let outcome = self.run_step(Step::Layer, Some(layer(index).await?)).await;
+            outcome.map_err(|StepError(why)| StepError(format!("layer {}: {why}", index + 1)))?;
         }
-        self.take(Step::Adopt(config), None).await?;
+        self.run_step(Step::Adopt(config), None).await?;
         self.save(key, Contents::DiskOnly).await?;
         // Its agent remembers the roots that `base` trusted.
-        self.leave().await;
+        self.discard_sandbox().await;
         Ok(())
     }
 
     async fn step(
         &mut self,
         PlannedStep { step, upload, force, .. }: PlannedStep,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), StepError> {
         self.force |= force;
         let key = self.key(&(&step, &upload, self.as_root))?;
-        if self.recall(key).await? {
-            self.job.log.say("cached");
+        if self.try_cache(key).await? {
+            self.job.log.info("cached");
             return Ok(());
         }
         let archive = match &upload {
             Some(hash) => Some(uploaded(self.job, hash).await?),
             None => None,
         };
-        self.take(step, archive).await?;
+        self.run_step(step, archive).await?;
         self.save(key, Contents::DiskOnly).await
     }
 
-    async fn finish(&mut self, finish: Step) -> Result<BuildOutput, Trouble> {
+    async fn finish(&mut self, finish: Step) -> Result<BuildOutput, StepError> {
         let wanted_mib = u64::from(self.job.build_options.free_disk_mib);
         let key = self.key(&(&finish, wanted_mib, self.as_root))?;
-        if !self.recall(key).await? {
-            let GuestState { free_disk_mib, .. } = self.take(finish, None).await?;
+        if !self.try_cache(key).await? {
+            let GuestState { free_disk_mib, .. } = self.run_step(finish, None).await?;
             if free_disk_mib < wanted_mib {
-                return Err(Trouble(format!(
+                return Err(StepError(format!(
                     "its disk has only {free_disk_mib} MiB free; ask for more, or for a size"
                 )));
             }
             self.save(key, Contents::DiskOnly).await?;
         }
         let (quiet, key) = (self.at, self.key(&Step::Arm)?);
-        if !self.recall(key).await? {
-            self.take(Step::Arm, None).await?;
+        if !self.try_cache(key).await? {
+            self.run_step(Step::Arm, None).await?;
             self.save(key, Contents::DiskOnly).await?;
         }
         let (cold, key) = (self.at, self.key(&Step::Launch)?);
-        if self.recall(key).await? {
-            self.job.log.say("cached");
+        if self.try_cache(key).await? {
+            self.job.log.info("cached");
         } else {
             if self
-                .standing
+                .guest_state
                 .is_some_and(|it| it.needs_boot || it.used_memory_mib > MAX_LEFTOVER_MIB)
             {
-                self.leave().await;
+                self.discard_sandbox().await;
             }
-            self.take(Step::Launch, None).await?;
+            self.run_step(Step::Launch, None).await?;
             self.save(key, Contents::Everything).await?;
         }
         // With nothing running in it, the next build can start from its memory, and share that too.
-        let is_quiet = match self.standing {
-            Some(standing) if !standing.serves => self.remember_quiet().await.map(|()| true)?,
+        let is_quiet = match self.guest_state {
+            Some(guest_state) if !guest_state.serves => self.cache_quiet().await.map(|()| true)?,
             Some(_) => false,
-            None => self.job.workshop.operations.cached(self.key(&"quiet")?).await?.is_some(),
+            None => self.job.services.operations.cached(self.key(&"quiet")?).await?.is_some(),
         };
         Ok(BuildOutput { warm: self.at, cold, quiet: if is_quiet { self.at } else { quiet } })
     }
 
-    async fn remember_quiet(&self) -> Result<(), Trouble> {
+    async fn cache_quiet(&self) -> Result<(), StepError> {
         let change = TemplateChange::Cache { key: self.key(&"quiet")?, item: Item::Step(self.at) };
-        Ok(self.job.workshop.operations.change_template(change).await?)
+        Ok(self.job.services.operations.change_template(change).await?)
     }
 
-    fn key(&self, step: &(impl Serialize + ?Sized)) -> Result<CacheKey, Trouble> {
+    fn key(&self, step: &(impl Serialize + ?Sized)) -> Result<CacheKey, StepError> {
         bases::key(self.at, step)
     }
 
     /// Goes on from the cache, if that has the step.
-    async fn recall(&mut self, key: CacheKey) -> Result<bool, Trouble> {
+    async fn try_cache(&mut self, key: CacheKey) -> Result<bool, StepError> {
         let cached =
-            if self.force { None } else { self.job.workshop.operations.cached(key).await? };
+            if self.force { None } else { self.job.services.operations.cached(key).await? };
         let Some(Item::Step(snapshot)) = cached else { return Ok(false) };
-        self.leave().await;
+        self.discard_sandbox().await;
         self.at = snapshot;
         Ok(true)
     }
 
-    async fn take(&mut self, step: Step, archive: Option<Archive>) -> Result<GuestState, Trouble> {
+    async fn run_step(
+        &mut self,
+        step: Step,
+        archive: Option<Archive>,
+    ) -> Result<GuestState, StepError> {
         let request = Request { step, as_root: self.as_root, proxies: self.proxies.clone() };
-        Ok(*self.standing.insert(self.bench.take(self.at, &request, archive).await?))
+        Ok(*self.guest_state.insert(self.builder.run_step(self.at, &request, archive).await?))
     }
 
-    async fn save(&mut self, key: CacheKey, contents: Contents) -> Result<(), Trouble> {
-        self.at = self.bench.save(self.at, key, contents).await?;
+    async fn save(&mut self, key: CacheKey, contents: Contents) -> Result<(), StepError> {
+        self.at = self.builder.save(self.at, key, contents).await?;
         Ok(())
     }
 
-    async fn leave(&mut self) {
-        self.bench.clear().await;
-        self.standing = None;
+    async fn discard_sandbox(&mut self) {
+        self.builder.clear().await;
+        self.guest_state = None;
     }
 }
 
-async fn uploaded(job: &Job, hash: &str) -> Result<Archive, Trouble> {
-    let blob = job.workshop.operations.uploaded(hash).await?;
-    let blob = blob.ok_or_else(|| Trouble(format!("its files, {hash}, have not been uploaded")))?;
+async fn uploaded(job: &Job, hash: &str) -> Result<Archive, StepError> {
+    let blob = job.services.operations.uploaded(hash).await?;
+    let blob =
+        blob.ok_or_else(|| StepError(format!("its files, {hash}, have not been uploaded")))?;
     let stored = job.access.store.read_blob(blob, 0..blob.bytes).map_err(io::Error::other);
-    decompressed(StreamReader::new(stored)).await.map_err(trouble)
+    decompressed(StreamReader::new(stored)).await.map_err(step_error)
 }

@@ -26,13 +26,13 @@ use tokio::io::AsyncRead;
 use tokio::time::sleep;
 use tokio_util::io::ReaderStream;
 
-use super::{BuildRunner, Job, RENEW_EVERY, Trouble, bases, trouble};
+use super::{BuildRunner, Job, RENEW_EVERY, StepError, bases, step_error};
 use crate::operations::{CreateOptions, NewNetwork, NewSnapshot};
 
 /// The key of a builder's metadata that names its build.
 const METADATA_KEY: &str = "forkyard.build";
 /// Between a snapshot's being stored and the cache's taking it over.
-const KEPT_MEANWHILE: Duration = Duration::from_secs(600);
+const SNAPSHOT_TTL: Duration = Duration::from_secs(600);
 
 pub type Archive = Pin<Box<dyn AsyncRead + Send>>;
 
@@ -52,24 +52,24 @@ impl<'a> BuildSandbox<'a> {
             sleep(RENEW_EVERY).await;
             let sandbox = self.sandbox.lock().clone();
             if let Some(id) = sandbox {
-                _ = self.job.workshop.operations.set_timeout(id, self.lifetime()).await;
+                _ = self.job.services.operations.set_timeout(id, self.lifetime()).await;
             }
         }
     }
 
     fn lifetime(&self) -> Duration {
-        self.job.workshop.operations.default_lifetime().min(BUILD_LEASE * 3)
+        self.job.services.operations.default_lifetime().min(BUILD_LEASE * 3)
     }
 
     pub async fn clear(&self) {
         let sandbox = self.sandbox.lock().take();
         if let Some(id) = sandbox {
-            _ = self.job.workshop.operations.kill(id).await;
+            _ = self.job.services.operations.kill(id).await;
         }
     }
 
     /// The sandbox that is there must be in the state that `at` has.
-    async fn ready(&self, at: SnapshotId) -> Result<SandboxId, Trouble> {
+    async fn ready(&self, at: SnapshotId) -> Result<SandboxId, StepError> {
         if let Some(id) = self.sandbox.lock().clone() {
             return Ok(id);
         }
@@ -77,28 +77,28 @@ impl<'a> BuildSandbox<'a> {
     }
 
     /// What a Dockerfile inherits from `at`. The bench must be empty.
-    pub async fn config(&self, at: SnapshotId) -> Result<ImageConfig, Trouble> {
+    pub async fn config(&self, at: SnapshotId) -> Result<ImageConfig, StepError> {
         Ok(self.open(at).await?.1)
     }
 
     /// Makes a sandbox whose agent takes steps as this release means them.
-    async fn open(&self, at: SnapshotId) -> Result<(SandboxId, ImageConfig), Trouble> {
+    async fn open(&self, at: SnapshotId) -> Result<(SandboxId, ImageConfig), StepError> {
         let id = self.create(at).await?;
         if let Some(config) = self.describe(&id).await? {
             return Ok((id, config));
         }
-        self.job.log.say("its agent is of an earlier release, so it boots again from its disk");
+        self.job.log.info("its agent is of an earlier release, so it boots again from its disk");
         let disk = self.keep(id, bases::key(at, "disk")?, Contents::DiskOnly).await?;
         self.clear().await;
         let id = self.create(disk).await?;
         let config = self.describe(&id).await?.ok_or_else(|| {
-            Trouble("its worker runs an earlier release than this gateway; build again once the workers are upgraded".into())
+            StepError("its worker runs an earlier release than this gateway; build again once the workers are upgraded".into())
         })?;
         Ok((id, config))
     }
 
     /// `None` if its agent is of an earlier revision.
-    async fn describe(&self, id: &SandboxId) -> Result<Option<ImageConfig>, Trouble> {
+    async fn describe(&self, id: &SandboxId) -> Result<Option<ImageConfig>, StepError> {
         let request = build::Request { step: Step::Describe, as_root: false, proxies: [].into() };
         match self.send(id, line_of(&request)?.into()).await?.next().await {
             Ok(Some(Report::Described(Description { revision, config }))) => {
@@ -106,11 +106,11 @@ impl<'a> BuildSandbox<'a> {
             }
             Err(MessageError::Failed(error)) if error.code == Code::InvalidArgument => Ok(None),
             Ok(_) | Err(MessageError::Cut) => Err(stopped_answering(id)),
-            Err(error) => Err(trouble(error)),
+            Err(error) => Err(step_error(error)),
         }
     }
 
-    async fn create(&self, at: SnapshotId) -> Result<SandboxId, Trouble> {
+    async fn create(&self, at: SnapshotId) -> Result<SandboxId, StepError> {
         let new = CreateOptions {
             template: at.into(),
             metadata: [(METADATA_KEY.into(), self.job.build.to_string())].into(),
@@ -123,16 +123,16 @@ impl<'a> BuildSandbox<'a> {
             placement: Placement::Auto,
             idempotency: None,
         };
-        let id = self.job.workshop.operations.create(new).await?.located.sandbox.id;
+        let id = self.job.services.operations.create(new).await?.located.sandbox.id;
         Ok(self.sandbox.lock().insert(id).clone())
     }
 
-    pub async fn take(
+    pub async fn run_step(
         &self,
         at: SnapshotId,
         request: &build::Request,
         archive: Option<Archive>,
-    ) -> Result<GuestState, Trouble> {
+    ) -> Result<GuestState, StepError> {
         let id = self.ready(at).await?;
         let line = line_of(request)?;
         // The proxy would report a source that fails as a broken connection.
@@ -146,29 +146,34 @@ impl<'a> BuildSandbox<'a> {
                 Body::from_stream(stream::iter([io::Result::Ok(Bytes::from(line))]).chain(rest))
             }
         };
-        let taken = self.follow(&id, body).await;
+        let outcome = self.follow(&id, body).await;
         let unreadable = unreadable.lock().take();
-        unreadable.map_or(taken, |cause| Err(Trouble(format!("cannot read its archive: {cause}"))))
+        unreadable
+            .map_or(outcome, |cause| Err(StepError(format!("cannot read its archive: {cause}"))))
     }
 
-    async fn send(&self, id: &SandboxId, body: Body) -> Result<Messages<BodyDataStream>, Trouble> {
-        let BuildRunner { proxy, operations, .. } = &self.job.workshop;
-        let request = Request::post(build::PATH).body(body).map_err(trouble)?;
+    async fn send(
+        &self,
+        id: &SandboxId,
+        body: Body,
+    ) -> Result<Messages<BodyDataStream>, StepError> {
+        let BuildRunner { proxy, operations, .. } = &self.job.services;
+        let request = Request::post(build::PATH).body(body).map_err(step_error)?;
         let answer = proxy.send_for(operations, id, AGENT_PORT, request).await?;
         Ok(Messages::new(answer.into_body().into_data_stream()))
     }
 
-    async fn follow(&self, id: &SandboxId, body: Body) -> Result<GuestState, Trouble> {
-        let (mut reports, mut standing) = (self.send(id, body).await?, None);
+    async fn follow(&self, id: &SandboxId, body: Body) -> Result<GuestState, StepError> {
+        let (mut reports, mut guest_state) = (self.send(id, body).await?, None);
         loop {
             match reports.next().await {
                 Ok(Some(Report::Output(Base64(bytes)))) => self.job.log.output(&bytes),
-                Ok(Some(Report::Done(done))) => standing = Some(done),
-                Ok(None) => return standing.ok_or_else(|| stopped_answering(id)),
+                Ok(Some(Report::Done(done))) => guest_state = Some(done),
+                Ok(None) => return guest_state.ok_or_else(|| stopped_answering(id)),
                 Ok(Some(Report::Described(_))) | Err(MessageError::Cut) => {
                     return Err(stopped_answering(id));
                 }
-                Err(error) => return Err(trouble(error)),
+                Err(error) => return Err(step_error(error)),
             }
         }
     }
@@ -179,7 +184,7 @@ impl<'a> BuildSandbox<'a> {
         at: SnapshotId,
         key: CacheKey,
         contents: Contents,
-    ) -> Result<SnapshotId, Trouble> {
+    ) -> Result<SnapshotId, StepError> {
         self.keep(self.ready(at).await?, key, contents).await
     }
 
@@ -188,10 +193,10 @@ impl<'a> BuildSandbox<'a> {
         sandbox: SandboxId,
         key: CacheKey,
         contents: Contents,
-    ) -> Result<SnapshotId, Trouble> {
+    ) -> Result<SnapshotId, StepError> {
         let (operations, new) = (
-            &self.job.workshop.operations,
-            NewSnapshot { contents, name: None, ttl: KEPT_MEANWHILE },
+            &self.job.services.operations,
+            NewSnapshot { contents, name: None, ttl: SNAPSHOT_TTL },
         );
         let id = operations.snapshot(sandbox, new).await?.snapshot.id;
         operations.change_template(TemplateChange::Cache { key, item: Item::Step(id) }).await?;
@@ -199,12 +204,12 @@ impl<'a> BuildSandbox<'a> {
     }
 }
 
-fn line_of(request: &build::Request) -> Result<Vec<u8>, Trouble> {
-    let mut line = serde_json::to_vec(request).map_err(trouble)?;
+fn line_of(request: &build::Request) -> Result<Vec<u8>, StepError> {
+    let mut line = serde_json::to_vec(request).map_err(step_error)?;
     line.push(b'\n');
     Ok(line)
 }
 
-fn stopped_answering(id: &SandboxId) -> Trouble {
-    Trouble(format!("its sandbox, {id}, stopped answering"))
+fn stopped_answering(id: &SandboxId) -> StepError {
+    StepError(format!("its sandbox, {id}, stopped answering"))
 }

@@ -35,14 +35,15 @@ impl Proxy {
         request: Request,
     ) -> Result<Response, ApiError> {
         let access = self.access_token_owner(&id, &request);
-        let traffic = shown(&request, TRAFFIC_TOKEN_HEADER, &self.operations.tokens().traffic(&id));
+        let traffic =
+            owner_in_header(&request, TRAFFIC_TOKEN_HEADER, &self.operations.tokens().traffic(&id));
         let mut token_owners = Vec::new();
         // It runs any code that it is sent. With calls on contexts, the SDK sends only the traffic token.
         if port == INTERPRETER_PORT && request.uri().path().split('/').nth(1) != Some("contexts") {
             token_owners.push(access.ok_or_else(|| no_access_token(&id))?);
         }
         let location =
-            self.locations.find(&id).await.map_err(|error| refusal::discreet(&id, error))?;
+            self.locations.find(&id).await.map_err(|error| refusal::without_reason(&id, error))?;
         if location.spec.policy.private_preview {
             token_owners.push(traffic.ok_or_else(|| private(&id))?);
         } else if token_owners.is_empty() && self.controls_a_stock_template(&location, port) {
@@ -63,7 +64,7 @@ impl Proxy {
     ) -> Result<Response, ApiError> {
         let signer = match address {
             Some(Address { id, .. }) => self.signer_in(&id, &signature).await.map(|it| (id, it)),
-            None => self.directory.signer_of(signature).await?,
+            None => self.signer_search.signer_of(signature).await?,
         };
         let (id, token_owner) = signer.ok_or_else(|| {
             ApiError::new(
@@ -77,7 +78,7 @@ impl Proxy {
     }
 
     fn access_token_owner(&self, id: &SandboxId, request: &Request) -> Option<TokenOwner> {
-        shown(request, ACCESS_TOKEN_HEADER, &self.operations.tokens().access(id))
+        owner_in_header(request, ACCESS_TOKEN_HEADER, &self.operations.tokens().access(id))
     }
 
     fn controls_a_stock_template(&self, location: &SandboxLocation, port: u16) -> bool {
@@ -117,7 +118,7 @@ impl Proxy {
         request: Request,
     ) -> Result<Response, ApiError> {
         let revocation = self.keys.check_token_owner(token_owner).await?;
-        let location = self.locations.find(id).await.map_err(refusal::unrouted)?;
+        let location = self.locations.find(id).await.map_err(refusal::lookup_failed)?;
         self.deliver_until(revocation, location, AGENT_PORT, request).await
     }
 
@@ -137,7 +138,7 @@ impl Proxy {
 }
 
 /// The holder of the token that a request has in a header.
-fn shown(request: &Request, header: &str, grant: &Grant) -> Option<TokenOwner> {
+fn owner_in_header(request: &Request, header: &str, grant: &Grant) -> Option<TokenOwner> {
     request.headers().get_all(header).iter().find_map(|token| grant.owner_of(token.as_bytes()))
 }
 

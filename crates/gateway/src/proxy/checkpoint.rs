@@ -10,12 +10,12 @@ use forkyard_model::Epoch;
 use futures::{StreamExt, stream};
 use http::Method;
 
-use super::hop::Parcel;
+use super::upstream::OutboundRequest;
 use crate::api_error::ApiError;
 use crate::operations::ProvisionalCheckpoint;
 
 /// The checkpoint of the command that is being delivered.
-pub struct Taken {
+pub struct CommandCheckpoint {
     /// That of the route when it was taken.
     pub epoch: Epoch,
     pub checkpoint: ProvisionalCheckpoint,
@@ -35,14 +35,16 @@ pub async fn is_refusal(response: &mut Response) -> bool {
     is_refusal
 }
 
-pub fn starts_a_command(parcel: &Parcel) -> bool {
-    parcel.port == AGENT_PORT && parcel.method == Method::POST && parcel.path.path() == START_PATH
+pub fn starts_a_command(outbound: &OutboundRequest) -> bool {
+    outbound.port == AGENT_PORT
+        && outbound.method == Method::POST
+        && outbound.path.path() == START_PATH
 }
 
 /// The command as its user wrote it.
-pub async fn label(parcel: &mut Parcel) -> Result<String, ApiError> {
+pub async fn label(outbound: &mut OutboundRequest) -> Result<String, ApiError> {
     let mut frames = FrameDecoder::default();
-    frames.push(&parcel.body.hold(MAX_MESSAGE_BYTES).await?);
+    frames.push(&outbound.body.buffer(MAX_MESSAGE_BYTES).await?);
     match frames.pop() {
         Ok(Some(Frame::Message(StartRequest { process, .. }))) => Ok(process.label()),
         Ok(_) => Err(ApiError::bad_request("the body holds no command")),

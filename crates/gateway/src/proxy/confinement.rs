@@ -10,11 +10,11 @@ const AGENTS_TYPES: [&str; 3] = [STREAM_CONTENT_TYPE, UNARY_CONTENT_TYPE, logs::
 /// An agent answers under the API's own origin, so it gets to send no more than an honest one does.
 /// It could otherwise redirect a client, set its cookies, or have a browser run a signed URL's file.
 pub fn agent(headers: &mut HeaderMap) {
-    let mut said = std::mem::take(headers);
+    let mut original = std::mem::take(headers);
     for name in [CONNECTION, CONTENT_LENGTH, UPGRADE] {
-        headers.extend(said.remove(&name).map(|value| (name, value)));
+        headers.extend(original.remove(&name).map(|value| (name, value)));
     }
-    if let Some(kind) = said.get(CONTENT_TYPE) {
+    if let Some(kind) = original.get(CONTENT_TYPE) {
         let kind = AGENTS_TYPES.into_iter().find(|known| kind == known).unwrap_or(BYTES);
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(kind));
     }

@@ -17,9 +17,9 @@ use hyper::upgrade::OnUpgrade;
 use tokio::time::{sleep, timeout};
 
 use super::admission::{ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER};
-use super::checkpoint::Taken;
-use super::hop::{self, Miss, Parcel};
-use super::replay::Replay;
+use super::checkpoint::CommandCheckpoint;
+use super::replay::ReplayableBody;
+use super::upstream::{self, AttemptError, OutboundRequest};
 use super::{Proxy, checkpoint, refusal, relay};
 use crate::api_error::ApiError;
 use crate::caller::API_KEY_HEADER;
@@ -32,7 +32,7 @@ const MAX_ATTEMPTS: usize = 6;
 /// For a run that another request is starting.
 const START_WITHIN: Duration = Duration::from_secs(300);
 /// For a worker to hear what control has just said, or the other way round.
-const CATCH_UP: Duration = Duration::from_millis(50);
+const CATCH_UP_DELAY: Duration = Duration::from_millis(50);
 
 impl Proxy {
     pub(super) async fn deliver(
@@ -43,7 +43,7 @@ impl Proxy {
     ) -> Result<Response, ApiError> {
         let mut taken = None;
         let answer = self.send(location, port, request, &mut taken).await;
-        if let Some(Taken { checkpoint, may_have_run, .. }) = taken {
+        if let Some(CommandCheckpoint { checkpoint, may_have_run, .. }) = taken {
             self.operations.resolve_checkpoint(checkpoint, may_have_run).await;
         }
         answer
@@ -54,53 +54,55 @@ impl Proxy {
         mut location: SandboxLocation,
         port: u16,
         mut request: Request,
-        taken: &mut Option<Taken>,
+        taken: &mut Option<CommandCheckpoint>,
     ) -> Result<Response, ApiError> {
         let upgrade = request.extensions_mut().remove::<OnUpgrade>();
         let revocation = request.extensions_mut().remove::<Option<Revocation>>().flatten();
-        let mut parcel = self.pack(&location, port, request, upgrade.is_some()).await?;
+        let mut outbound = self.prepare(&location, port, request, upgrade.is_some()).await?;
         for _ in 0..MAX_ATTEMPTS {
             location = self.running(location).await?;
             let used = self.operations.mark_in_use(location.located()).await;
-            if !self.checkpoint(&mut location, &mut parcel, taken).await? {
+            if !self.checkpoint(&mut location, &mut outbound, taken).await? {
                 continue;
             }
-            let mut attempt = self.workers.attempt(&location, &parcel).await;
+            let mut attempt = self.workers.attempt(&location, &outbound).await;
             if let Some(taken) = taken {
                 taken.may_have_run |= match &mut attempt {
                     Ok(response) => !checkpoint::is_refusal(response).await,
-                    Err(miss) => matches!(miss, Miss::NoAnswer | Miss::Broken(_)),
+                    Err(failure) => {
+                        matches!(failure, AttemptError::NoAnswer | AttemptError::Broken(_))
+                    }
                 };
             }
-            let miss = match attempt {
+            let failure = match attempt {
                 Ok(response) => {
                     let locations = self.locations.clone();
                     return Ok(relay::answer(
                         response, upgrade, revocation, locations, location, port, used,
                     ));
                 }
-                Err(miss) => miss,
+                Err(failure) => failure,
             };
-            location = self.reroute(&location, &mut parcel, miss).await?;
+            location = self.reroute(&location, &mut outbound, failure).await?;
         }
-        Err(refusal::missed(&location, port, &Miss::NoRun))
+        Err(refusal::attempt_failed(&location, port, &AttemptError::NoRun))
     }
 
     /// Takes out what no guest may see. A server in one may use the same names for its own keys.
-    async fn pack(
+    async fn prepare(
         &self,
         location: &SandboxLocation,
         port: u16,
         request: Request,
         upgrading: bool,
-    ) -> Result<Parcel, ApiError> {
+    ) -> Result<OutboundRequest, ApiError> {
         let (head, body) = request.into_parts();
         let path = head.uri.path_and_query().filter(|path| path.path().starts_with('/'));
         let path = path.cloned().ok_or_else(|| {
             ApiError::bad_request("a request into a sandbox needs a path that starts with '/'")
         })?;
         let (mut headers, tokens) = (head.headers, self.operations.tokens());
-        hop::strip(&mut headers, upgrading);
+        upstream::strip(&mut headers, upgrading);
         headers.remove(TRAFFIC_TOKEN_HEADER);
         if port == AGENT_PORT {
             headers.remove(ACCESS_TOKEN_HEADER);
@@ -120,15 +122,15 @@ impl Proxy {
                 headers.remove(name);
             }
         }
-        let body = Replay::of(body).await?;
-        Ok(Parcel { method: head.method, path, headers, body, port, token })
+        let body = ReplayableBody::of(body).await?;
+        Ok(OutboundRequest { method: head.method, path, headers, body, port, token })
     }
 
     async fn running(&self, location: SandboxLocation) -> Result<SandboxLocation, ApiError> {
         if location.is_running() {
             return Ok(location);
         }
-        let location = self.locations.doubt(&location.id).await.unwrap_or(Ok(location));
+        let location = self.locations.recheck(&location.id).await.unwrap_or(Ok(location));
         let mut location = location.map_err(refusal::gone)?;
         if location.transit.is_some() {
             let landed = self.operations.await_move(location.id.clone()).await;
@@ -148,31 +150,35 @@ impl Proxy {
     async fn checkpoint(
         &self,
         location: &mut SandboxLocation,
-        parcel: &mut Parcel,
-        taken: &mut Option<Taken>,
+        outbound: &mut OutboundRequest,
+        taken: &mut Option<CommandCheckpoint>,
     ) -> Result<bool, ApiError> {
         let wanted = |location: &SandboxLocation| location.spec.policy.checkpoints > 0;
-        if !wanted(location) || !checkpoint::starts_a_command(parcel) {
+        if !wanted(location) || !checkpoint::starts_a_command(outbound) {
             return Ok(true);
         }
-        if let Some(Taken { epoch, checkpoint, .. }) = taken {
+        if let Some(CommandCheckpoint { epoch, checkpoint, .. }) = taken {
             let (epoch, snapshot) = (*epoch, checkpoint.snapshot);
             // Control orders the capture from the current run, even if the route was stale.
-            let holds =
+            let has_checkpoint =
                 |now: Located| now.sandbox.checkpoints.iter().any(|c| c.snapshot == snapshot);
             if epoch == location.epoch
-                || self.operations.get(location.id.clone()).await.is_ok_and(holds)
+                || self.operations.get(location.id.clone()).await.is_ok_and(has_checkpoint)
             {
                 return Ok(true);
             }
         }
-        let label = checkpoint::label(parcel).await?;
+        let label = checkpoint::label(outbound).await?;
         match self.operations.checkpoint(location.id.clone(), label).await {
             Ok(checkpoint) => {
-                *taken = Some(Taken { epoch: location.epoch, checkpoint, may_have_run: false });
+                *taken = Some(CommandCheckpoint {
+                    epoch: location.epoch,
+                    checkpoint,
+                    may_have_run: false,
+                });
                 Ok(true)
             }
-            Err(error) => match self.locations.doubt(&location.id).await {
+            Err(error) => match self.locations.recheck(&location.id).await {
                 Some(Err(rejection)) => Err(refusal::gone(rejection)),
                 Some(Ok(now)) if !now.continues(location) || !wanted(&now) => {
                     *location = now;
@@ -188,36 +194,42 @@ impl Proxy {
     async fn reroute(
         &self,
         location: &SandboxLocation,
-        parcel: &mut Parcel,
-        miss: Miss,
+        outbound: &mut OutboundRequest,
+        failure: AttemptError,
     ) -> Result<SandboxLocation, ApiError> {
-        let missed = refusal::missed(location, parcel.port, &miss);
+        let attempt_failed = refusal::attempt_failed(location, outbound.port, &failure);
         // A guest can break an upload as often as it likes, so only its client is told of that.
-        if let Miss::Unreachable(cause) = &miss {
+        if let AttemptError::Unreachable(cause) = &failure {
             let (sandbox, worker) = (&location.id, &location.worker);
             tracing::warn!(%sandbox, %worker, cause, "a request did not get through");
         }
-        let (now, unseen) = match miss {
-            Miss::PortClosed | Miss::Busy | Miss::BadToken => return Err(missed),
-            Miss::NoRun => (fate(&self.locations, location, START_WITHIN).await, true),
-            Miss::NoAnswer => (fate(&self.locations, location, relay::EXPLAIN_WITHIN).await, false),
-            Miss::Unreachable(_) => (self.locations.doubt(&location.id).await, true),
-            Miss::Broken(_) => (self.locations.doubt(&location.id).await, false),
+        let (now, unseen) = match failure {
+            AttemptError::PortClosed | AttemptError::Busy | AttemptError::BadToken => {
+                return Err(attempt_failed);
+            }
+            AttemptError::NoRun => (fate(&self.locations, location, START_WITHIN).await, true),
+            AttemptError::NoAnswer => {
+                (fate(&self.locations, location, relay::EXPLAIN_WITHIN).await, false)
+            }
+            AttemptError::Unreachable(_) => (self.locations.recheck(&location.id).await, true),
+            AttemptError::Broken(_) => (self.locations.recheck(&location.id).await, false),
         };
-        let repeatable = (unseen || parcel.method.is_safe()) && parcel.body.is_whole();
+        let repeatable = (unseen || outbound.method.is_safe()) && outbound.body.is_whole();
         let refused = match now {
             Some(Err(rejection)) => refusal::gone(rejection),
             Some(Ok(now))
-                if now.continues(location) && repeatable && matches!(miss, Miss::NoRun) =>
+                if now.continues(location)
+                    && repeatable
+                    && matches!(failure, AttemptError::NoRun) =>
             {
-                sleep(CATCH_UP).await;
+                sleep(CATCH_UP_DELAY).await;
                 return Ok(now);
             }
-            Some(Ok(now)) if now.continues(location) => missed,
+            Some(Ok(now)) if now.continues(location) => attempt_failed,
             Some(Ok(now)) if repeatable => return Ok(now),
-            Some(Ok(now)) if now.is_running() => refusal::rolled_over(&now),
+            Some(Ok(now)) if now.is_running() => refusal::run_replaced(&now),
             Some(Ok(now)) => refusal::paused(&now),
-            None => missed,
+            None => attempt_failed,
         };
         Err(if unseen { refused } else { refused.not_to_be_repeated() })
     }
@@ -230,11 +242,11 @@ pub async fn fate(
     location: &SandboxLocation,
     patience: Duration,
 ) -> Option<Result<SandboxLocation, Rejection>> {
-    match locations.doubt(&location.id).await? {
+    match locations.recheck(&location.id).await? {
         Ok(now) if now.continues(location) => {
             match timeout(patience, locations.await_run(&now)).await {
                 Ok(Some(RunOutcome::Ready(_))) | Err(_) => Some(Ok(now)),
-                Ok(_) => locations.doubt(&location.id).await,
+                Ok(_) => locations.recheck(&location.id).await,
             }
         }
         changed => Some(changed),

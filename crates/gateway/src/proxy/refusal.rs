@@ -14,7 +14,7 @@ use forkyard_rpc::ControlError;
 use http::StatusCode;
 use serde_json::json;
 
-use super::hop::Miss;
+use super::upstream::AttemptError;
 use crate::api_error::{ApiError, Kind};
 use crate::locations::SandboxLocation;
 
@@ -26,7 +26,7 @@ fn failed(message: impl Display) -> ApiError {
     ApiError::new(StatusCode::BAD_GATEWAY, message).of_kind(Kind::Infrastructure)
 }
 
-pub fn unrouted(error: ControlError) -> ApiError {
+pub fn lookup_failed(error: ControlError) -> ApiError {
     match error {
         ControlError::Rejected(rejection) => gone(rejection),
         error => ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error),
@@ -34,10 +34,10 @@ pub fn unrouted(error: ControlError) -> ApiError {
 }
 
 /// For a caller who has not shown that the sandbox is theirs: why it ended may quote its console.
-pub fn discreet(id: &SandboxId, error: ControlError) -> ApiError {
+pub fn without_reason(id: &SandboxId, error: ControlError) -> ApiError {
     match error {
         ControlError::Rejected(_) => absent(id),
-        error => unrouted(error),
+        error => lookup_failed(error),
     }
 }
 
@@ -58,7 +58,7 @@ pub fn gone(rejection: Rejection) -> ApiError {
 
 pub fn paused(location: &SandboxLocation) -> ApiError {
     if location.transit.is_some() {
-        return rolled_over(location);
+        return run_replaced(location);
     }
     not_found(format_args!(
         "sandbox {} was not found running: it is paused or pausing; connect to it or resume it",
@@ -66,7 +66,7 @@ pub fn paused(location: &SandboxLocation) -> ApiError {
     ))
 }
 
-pub fn rolled_over(location: &SandboxLocation) -> ApiError {
+pub fn run_replaced(location: &SandboxLocation) -> ApiError {
     failed(format_args!(
         "sandbox {} was rolled back, resumed or moved while the request was under way",
         location.id
@@ -74,32 +74,32 @@ pub fn rolled_over(location: &SandboxLocation) -> ApiError {
 }
 
 /// For a sandbox that, as far as control knows, still runs.
-pub fn missed(location: &SandboxLocation, port: u16, miss: &Miss) -> ApiError {
+pub fn attempt_failed(location: &SandboxLocation, port: u16, failure: &AttemptError) -> ApiError {
     let (id, worker) = (&location.id, &location.worker);
-    match miss {
-        Miss::NoRun => failed(format_args!(
+    match failure {
+        AttemptError::NoRun => failed(format_args!(
             "sandbox {id} was not found on its worker, {worker}: it is still starting or has just \
              ended; GET /sandboxes/{id} tells which"
         )),
-        Miss::Unreachable(cause) | Miss::Broken(cause) => failed(format_args!(
+        AttemptError::Unreachable(cause) | AttemptError::Broken(cause) => failed(format_args!(
             "cannot reach {worker}, the worker of sandbox {id} ({cause}); try again when it is back"
         )),
-        Miss::PortClosed => not_found(format_args!(
+        AttemptError::PortClosed => not_found(format_args!(
             "sandbox {id} is running, but the port is not open: nothing in it listens on {port}"
         )),
-        Miss::Busy => ApiError::new(
+        AttemptError::Busy => ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
             format_args!("sandbox {id} has as many connections as it may; close some first"),
         ),
-        Miss::BadToken => failed(format_args!(
+        AttemptError::BadToken => failed(format_args!(
             "{worker} refuses this gateway's token for sandbox {id}; give every gateway the \
              `token_secret` that the sandbox was made under"
         )),
-        Miss::NoAnswer if port == AGENT_PORT => failed(format_args!(
+        AttemptError::NoAnswer if port == AGENT_PORT => failed(format_args!(
             "the agent in sandbox {id} did not answer, so its port is not open; the sandbox may \
              be overloaded or ending: try again, or kill it"
         )),
-        Miss::NoAnswer => not_found(format_args!(
+        AttemptError::NoAnswer => not_found(format_args!(
             "the server on port {port} of sandbox {id} hung up, or did not answer in HTTP"
         )),
     }

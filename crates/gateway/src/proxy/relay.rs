@@ -14,7 +14,7 @@ use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 
 use super::delivery::fate;
-use super::hop::{self, Miss};
+use super::upstream::{self, AttemptError};
 use super::{confinement, refusal};
 use crate::api_error::ApiError;
 use crate::keyring::{self, Revocation};
@@ -34,7 +34,7 @@ pub fn answer(
     used: impl Send + 'static,
 ) -> Response {
     let client = client.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
-    hop::strip(response.headers_mut(), client.is_some());
+    upstream::strip(response.headers_mut(), client.is_some());
     match port {
         AGENT_PORT => confinement::agent(response.headers_mut()),
         _ => confinement::preview(response.headers_mut()),
@@ -58,7 +58,7 @@ pub fn answer(
             let why = async move {
                 match revocation.is_some_and(|it| it.is_cancelled()) {
                     true => keyring::revoked(),
-                    false => why_cut(&locations, &location).await,
+                    false => why_interrupted(&locations, &location).await,
                 }
             };
             body = Body::from_stream(explained(body, why));
@@ -78,14 +78,18 @@ fn broken_by(revocation: Revocation, body: Body) -> impl Stream<Item = Result<By
     })
 }
 
-async fn why_cut(locations: &LocationCache, location: &SandboxLocation) -> ApiError {
+async fn why_interrupted(locations: &LocationCache, location: &SandboxLocation) -> ApiError {
     match fate(locations, location, EXPLAIN_WITHIN).await {
         // Callers of the older SDKs match these words.
         Some(Err(rejection)) => refusal::gone(rejection)
             .after("the sandbox was killed or reached its end of life during the request"),
         Some(Ok(now)) if !now.is_running() => refusal::paused(&now),
-        Some(Ok(now)) if !now.continues(location) => refusal::rolled_over(&now),
-        _ => refusal::missed(location, AGENT_PORT, &Miss::Broken("the stream was cut".into())),
+        Some(Ok(now)) if !now.continues(location) => refusal::run_replaced(&now),
+        _ => refusal::attempt_failed(
+            location,
+            AGENT_PORT,
+            &AttemptError::Broken("the stream was cut".into()),
+        ),
     }
 }
 

@@ -15,10 +15,10 @@ use tokio::sync::watch;
 
 use crate::api_error::ApiError;
 
-const MAX_HELD_BYTES: usize = 64 << 10;
+const MAX_BUFFERED_BYTES: usize = 64 << 10;
 
-pub enum Replay {
-    Held(Bytes),
+pub enum ReplayableBody {
+    Buffered(Bytes),
     /// Empty once an attempt has begun to send it.
     Unread(Arc<Mutex<Option<Body>>>),
 }
@@ -26,26 +26,26 @@ pub enum Replay {
 /// One attempt's claim on an unread body. Dropped unopened, it leaves the body to the next.
 pub struct Gate(watch::Sender<Option<bool>>);
 
-impl Replay {
+impl ReplayableBody {
     pub async fn of(body: Body) -> Result<Self, ApiError> {
         match body.size_hint().exact() {
-            Some(length) if length <= MAX_HELD_BYTES as u64 => {
-                Ok(Self::Held(read(body, MAX_HELD_BYTES).await?))
+            Some(length) if length <= MAX_BUFFERED_BYTES as u64 => {
+                Ok(Self::Buffered(read(body, MAX_BUFFERED_BYTES).await?))
             }
             _ => Ok(Self::Unread(Arc::new(Mutex::new(Some(body))))),
         }
     }
 
     /// All of the body, which is held from here on.
-    pub async fn hold(&mut self, max_bytes: usize) -> Result<Bytes, ApiError> {
+    pub async fn buffer(&mut self, max_bytes: usize) -> Result<Bytes, ApiError> {
         let bytes = match self {
-            Self::Held(bytes) => bytes.clone(),
+            Self::Buffered(bytes) => bytes.clone(),
             Self::Unread(body) => {
                 let body = body.lock().take().unwrap_or_default();
                 read(body, max_bytes).await?
             }
         };
-        *self = Self::Held(bytes.clone());
+        *self = Self::Buffered(bytes.clone());
         Ok(bytes)
     }
 
@@ -62,7 +62,7 @@ impl Replay {
     pub fn attach(&self, request: &mut Request) -> Gate {
         let (gate, mut verdict) = watch::channel(None);
         match self {
-            Self::Held(bytes) => *request.body_mut() = bytes.clone().into(),
+            Self::Buffered(bytes) => *request.body_mut() = bytes.clone().into(),
             Self::Unread(slot) => {
                 let (slot, opener) = (slot.clone(), gate.clone());
                 request.headers_mut().insert(EXPECT, HeaderValue::from_static("100-continue"));

@@ -20,7 +20,7 @@ async fn a_sandbox_is_created_described_and_killed() {
     let (id, token) = (id_of(&created.body), text(&created.body["envdAccessToken"]));
     assert_eq!(send(region.inside(&created.body, "/")).await.status, 200);
     assert_eq!(region.env_of(&id)["C"], "d");
-    assert_eq!(region.books().placement, Placement::Spread);
+    assert_eq!(region.state().placement, Placement::Spread);
 
     region.change_gateway().await;
     let path = format!("/sandboxes/{id}");
@@ -49,7 +49,7 @@ async fn timeout_may_shorten_a_life_and_connect_may_not() {
     let region = Region::start().await;
     let sandbox = region.create().await;
     let id = id_of(&sandbox);
-    let deadline = || region.books().sandboxes[&id].sandbox.deadline;
+    let deadline = || region.state().sandboxes[&id].sandbox.deadline;
     let timeout = format!("/sandboxes/{id}/timeout");
     assert_eq!(region.post(&timeout, json!({"timeout": 10})).await.status, 204);
     let connected = region.post(&format!("/sandboxes/{id}/connect"), json!({"timeout": 5})).await;
@@ -76,7 +76,7 @@ async fn an_operator_sets_the_domain_and_the_longest_timeout() {
     let sandbox = region.create().await;
     let id = id_of(&sandbox);
     assert_eq!(sandbox["domain"], "previews.test:8443");
-    assert_eq!(region.books().sandboxes[&id].sandbox.deadline, UnixMillis(60_000));
+    assert_eq!(region.state().sandboxes[&id].sandbox.deadline, UnixMillis(60_000));
     for verb in ["", "/ID/timeout", "/ID/connect", "/ID/fork"] {
         let path = format!("/sandboxes{}", verb.replace("ID", id.as_str()));
         region.post(&path, json!({"timeout": 61})).await.refused(400, "at most 60 seconds");
@@ -89,17 +89,17 @@ async fn a_paused_sandbox_is_not_woken_to_be_described_measured_or_resized() {
     let body = json!({"autoResume": {"enabled": true}, "pausedRetentionSeconds": 60});
     let id = id_of(&region.post("/sandboxes", body).await.body);
     let paused = State::Paused { since: UnixMillis(1000) };
-    region.books().sandboxes.get_mut(&id).unwrap().sandbox.state = paused;
+    region.state().sandboxes.get_mut(&id).unwrap().sandbox.state = paused;
     let detail = region.get(&format!("/sandboxes/{id}")).await.body;
     assert_eq!(
         json!([detail["state"], detail["endAt"], detail["expiresAt"]]),
         json!(["paused", "1970-01-01T00:00:01Z", "1970-01-01T00:05:00Z"])
     );
-    let calls = region.books().calls;
+    let calls = region.state().calls;
     assert_eq!(region.get(&format!("/sandboxes/{id}/metrics")).await.body, json!([]));
     let larger = region.post(&format!("/sandboxes/{id}/connect"), json!({"memoryMB": 1024})).await;
     larger.refused(400, "memoryMB");
-    assert_eq!(region.books().calls, calls + 2);
+    assert_eq!(region.state().calls, calls + 2);
 }
 
 #[tokio::test]
@@ -112,7 +112,7 @@ async fn only_a_sandbox_that_is_paused_already_makes_a_pause_a_conflict() {
         (Rejection::NotCaptured("the store is full".into()), 500, "infrastructure"),
     ] {
         let words = rejection.to_string();
-        region.books().refuses_pause = Some(rejection);
+        region.state().refuses_pause = Some(rejection);
         let reply = region.post(&format!("/sandboxes/{id}/pause"), json!({})).await;
         assert_eq!(reply.refused(status, &words).body["kind"], kind);
     }
@@ -122,15 +122,15 @@ async fn only_a_sandbox_that_is_paused_already_makes_a_pause_a_conflict() {
 async fn a_guest_that_does_not_answer_gives_no_metrics_and_is_not_paused_strictly() {
     let region = Region::start().await;
     let id = id_of(&region.create().await);
-    let (addresses, _held) = crate::fake_worker::dead();
-    region.books().sandboxes.get_mut(&id).unwrap().addresses = addresses;
+    let (addresses, _socket) = crate::fake_worker::dead();
+    region.state().sandboxes.get_mut(&id).unwrap().addresses = addresses;
     region.get(&format!("/sandboxes/{id}/metrics")).await.refused(503, "no usable answer");
     let strict = json!({"requireHealthyGuest": true});
     region.post(&format!("/sandboxes/{id}/pause"), strict).await.refused(503, "was not paused");
 }
 
 #[tokio::test]
-async fn pages_cover_every_sandbox_once_and_hold_no_tokens() {
+async fn pages_cover_every_sandbox_once_and_contain_no_tokens() {
     let region = Region::start().await;
     for _ in 0..5 {
         region.create().await;
@@ -142,7 +142,7 @@ async fn pages_cover_every_sandbox_once_and_hold_no_tokens() {
         pages.push(serde_json::from_value(page.body).unwrap());
     }
     assert_eq!(pages.iter().map(Vec::len).collect::<Vec<_>>(), [2, 2, 1]);
-    assert!(pages.concat().iter().map(id_of).eq(region.books().sandboxes.keys().cloned()));
+    assert!(pages.concat().iter().map(id_of).eq(region.state().sandboxes.keys().cloned()));
     assert!(pages.concat().iter().all(|one| one.get("envdAccessToken").is_none()));
 }
 
@@ -152,13 +152,13 @@ async fn filters_are_read_as_the_sdk_writes_them() {
     let query = "metadata=a%252520b%3Dc%252526%25253D%25252B%252525%26d%3D&state=running%2Cpaused\
                  &order=asc&template=base&startedAfter=1970-01-01T01%3A00%3A01.5%2B01%3A00";
     assert_eq!(region.get(&format!("/v2/sandboxes?{query}")).await.status, 200);
-    let filter = region.books().filter.clone();
+    let filter = region.state().filter.clone();
     assert_eq!(json!(filter.metadata), json!({"a b": "c&=+%", "d": ""}));
     assert_eq!((filter.oldest_first, filter.started_after), (true, Some(UnixMillis(1500))));
     assert_eq!(filter.template, "base".parse().ok());
     assert_eq!(filter.paused, None);
     for (path, paused) in [("/v2/sandboxes?state=Paused", true), ("/sandboxes", false)] {
         region.get(path).await;
-        assert_eq!(region.books().filter.paused, Some(paused));
+        assert_eq!(region.state().filter.paused, Some(paused));
     }
 }

@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use tonic::{Request, Response, Status};
 
 #[derive(Default)]
-pub struct Books {
+pub struct ControlState {
     /// Each placement takes the first, unless it is the last.
     pub workers: VecDeque<(&'static str, Addresses)>,
     pub sandboxes: BTreeMap<SandboxId, Located>,
@@ -40,13 +40,13 @@ pub struct Books {
 
 #[derive(Clone, Default)]
 pub struct FakeControl {
-    pub books: Arc<Mutex<Books>>,
+    pub state: Arc<Mutex<ControlState>>,
     pub called: Arc<Notify>,
 }
 
 type Reply<T> = Result<Response<Answer<T>>, Status>;
 
-impl Books {
+impl ControlState {
     fn find(&self, id: &SandboxId) -> Result<Located, Rejection> {
         self.sandboxes.get(id).cloned().ok_or_else(|| match self.ended.get(id) {
             Some(reason) => Rejection::Ended { id: id.clone(), reason: reason.clone() },
@@ -133,13 +133,13 @@ impl FakeControl {
     fn lead<Q, T>(
         &self,
         request: Request<Q>,
-        act: impl FnOnce(&mut Books, Q) -> Result<T, Rejection>,
+        act: impl FnOnce(&mut ControlState, Q) -> Result<T, Rejection>,
     ) -> Reply<T> {
-        let mut books = self.books.lock();
-        books.calls += 1;
+        let mut state = self.state.lock();
+        state.calls += 1;
         self.called.notify_one();
-        let answer = (!books.no_quorum).then(|| act(&mut books, request.into_inner()));
-        Ok(Response::new(match answer.filter(|_| !books.no_quorum) {
+        let answer = (!state.no_quorum).then(|| act(&mut state, request.into_inner()));
+        Ok(Response::new(match answer.filter(|_| !state.no_quorum) {
             Some(answer) => answer.map_err(Refusal::Rejected),
             None => Err(Refusal::NotLeader { leader: None }),
         }))
@@ -167,112 +167,112 @@ forkyard_rpc::control_calls!(fake);
 
 impl Faked for FakeControl {
     fn create(&self, request: Request<Create>) -> Reply<Located> {
-        self.lead(request, |books, create| {
+        self.lead(request, |state, create| {
             let Create { new_sandbox, template, spec, size, lifetime, placement, made_by } = create;
-            if let Ok(first) = books.find(&new_sandbox.id) {
+            if let Ok(first) = state.find(&new_sandbox.id) {
                 return Ok(first);
             }
-            let sandbox = Sandbox { made_by, ..books.new_sandbox(new_sandbox, &spec) };
+            let sandbox = Sandbox { made_by, ..state.new_sandbox(new_sandbox, &spec) };
             if template.as_str() != sandbox.template.as_str() {
                 let name = template.as_str().parse().expect("a template's name");
                 return Err(Rejection::UnknownTemplate { name, known: vec![sandbox.template] });
             }
             size.check(sandbox.shape)?;
-            (books.placement, books.no_quorum) = (placement, books.loses_answers);
-            books.place(Sandbox { deadline: UnixMillis(0) + lifetime, ..sandbox })
+            (state.placement, state.no_quorum) = (placement, state.loses_answers);
+            state.place(Sandbox { deadline: UnixMillis(0) + lifetime, ..sandbox })
         })
     }
 
     fn fork(&self, request: Request<Fork>) -> Reply<Children> {
-        self.lead(request, |books, fork| {
+        self.lead(request, |state, fork| {
             let Source::Sandbox(parent) = fork.source else {
                 return Err(Rejection::UnknownSnapshot("any".into()));
             };
-            let spec = books.find(&parent)?.sandbox.spec;
-            books.placement = fork.placement;
+            let spec = state.find(&parent)?.sandbox.spec;
+            state.placement = fork.placement;
             let children = fork.children.into_iter().map(|child| {
-                let child = books.new_sandbox(child, &spec);
-                books.place(Sandbox { parent: Some(parent.clone()), ..child })
+                let child = state.new_sandbox(child, &spec);
+                state.place(Sandbox { parent: Some(parent.clone()), ..child })
             });
             Ok(children.collect())
         })
     }
 
     fn replace(&self, request: Request<Replace>) -> Reply<Located> {
-        self.lead(request, |books, Replace { id, epoch, .. }| {
-            let sandbox = books.find(&id)?.sandbox;
-            if books.refuses_replace {
+        self.lead(request, |state, Replace { id, epoch, .. }| {
+            let sandbox = state.find(&id)?.sandbox;
+            if state.refuses_replace {
                 return Err(Rejection::NotDurable(sandbox.snapshot));
             }
-            books.place(Sandbox { epoch: epoch.next(), ..sandbox })
+            state.place(Sandbox { epoch: epoch.next(), ..sandbox })
         })
     }
 
     fn set_timeout(&self, request: Request<SetTimeout>) -> Reply<Located> {
-        self.lead(request, |books, SetTimeout { id, lifetime, only_later, .. }| {
-            books.set_deadline(id, UnixMillis(0) + lifetime, only_later)
+        self.lead(request, |state, SetTimeout { id, lifetime, only_later, .. }| {
+            state.set_deadline(id, UnixMillis(0) + lifetime, only_later)
         })
     }
 
     fn set_network(&self, request: Request<SetNetwork>) -> Reply<Located> {
-        self.lead(request, |books, SetNetwork { id, network, .. }| {
-            let mut located = books.find(&id)?;
+        self.lead(request, |state, SetNetwork { id, network, .. }| {
+            let mut located = state.find(&id)?;
             Arc::make_mut(&mut located.sandbox.spec).network = network;
-            books.sandboxes.insert(id, located.clone());
+            state.sandboxes.insert(id, located.clone());
             Ok(located)
         })
     }
 
     fn resume(&self, request: Request<Resume>) -> Reply<Located> {
-        self.lead(request, |books, Resume { id, lifetime, .. }| {
-            books.set_deadline(id, UnixMillis(0) + lifetime, true)
+        self.lead(request, |state, Resume { id, lifetime, .. }| {
+            state.set_deadline(id, UnixMillis(0) + lifetime, true)
         })
     }
 
     fn pause(&self, request: Request<Pause>) -> Reply<()> {
-        self.lead(request, |books, _| books.refuses_pause.take().map_or(Ok(()), Err))
+        self.lead(request, |state, _| state.refuses_pause.take().map_or(Ok(()), Err))
     }
 
     fn end(&self, request: Request<End>) -> Reply<()> {
-        self.lead(request, |books, End { id, reason, .. }| {
-            books.find(&id).map(|_| books.end(&id, reason))
+        self.lead(request, |state, End { id, reason, .. }| {
+            state.find(&id).map(|_| state.end(&id, reason))
         })
     }
 
     fn get(&self, request: Request<Get>) -> Reply<Located> {
-        self.lead(request, |books, Get { id }| books.find(&id))
+        self.lead(request, |state, Get { id }| state.find(&id))
     }
 
     fn locate(&self, request: Request<Get>) -> Reply<Located> {
-        let (mut books, Get { id }) = (self.books.lock(), request.into_inner());
-        books.calls += 1;
-        let answer = match &books.follower {
+        let (mut state, Get { id }) = (self.state.lock(), request.into_inner());
+        state.calls += 1;
+        let answer = match &state.follower {
             Some(stale) => stale.get(&id).cloned().ok_or(Rejection::UnknownSandbox(id)),
-            None => books.find(&id),
+            None => state.find(&id),
         };
         Ok(Response::new(answer.map_err(Refusal::Rejected)))
     }
 
     fn list(&self, request: Request<List>) -> Reply<Page> {
-        self.lead(request, |books, List { filter, limit }| {
-            let mut all: Vec<_> = books.sandboxes.values().cloned().collect();
+        self.lead(request, |state, List { filter, limit }| {
+            let mut all: Vec<_> = state.sandboxes.values().cloned().collect();
             all.retain(|one| filter.after.as_ref().is_none_or(|last| one.sandbox.id > last.id));
             let next = all.get(limit).map(|_| &all[limit - 1].sandbox);
             let next = next.map(|last| Cursor { started_at: last.started_at, id: last.id.clone() });
             all.truncate(limit);
-            books.filter = filter;
+            state.filter = filter;
             Ok(Page { sandboxes: all, next })
         })
     }
 
     /// The gateway asks all the time, so it is not counted among the calls.
     fn access(&self, _: Request<GetAccess>) -> Reply<Option<Access>> {
-        let books = self.books.lock();
-        Ok(Response::new(match books.no_quorum {
+        let state = self.state.lock();
+        Ok(Response::new(match state.no_quorum {
             true => Err(Refusal::NotLeader { leader: None }),
             false => Ok(Some(Access {
-                keys: books.keys.clone(),
-                level: if books.is_at_first_level { 1 } else { 2 },
+                keys: state.keys.clone(),
+                level: if state.is_at_first_level { 1 } else { 2 },
                 ..Access::default()
             })),
         }))

@@ -103,12 +103,12 @@ async fn guest(State(control): State<FakeControl>, request: Request) -> Response
         headers.map(|(name, value)| (name.as_str(), value.to_str().unwrap_or_default())).collect();
     let id: SandboxId = headers[SANDBOX_HEADER].parse().expect("an id");
     let run = {
-        let mut books = control.books.lock();
+        let mut state = control.state.lock();
         // Like a follower that lags, the worker has not heard of an end.
-        let run = books.sandboxes.get(&id).or_else(|| books.follower.as_ref()?.get(&id)).cloned();
+        let run = state.sandboxes.get(&id).or_else(|| state.follower.as_ref()?.get(&id)).cloned();
         let run = run.filter(|run| run.sandbox.epoch.to_string() == headers[EPOCH_HEADER]);
         if request.uri() == "/rolled-back" && headers[EPOCH_HEADER] == "1" {
-            books.sandboxes.get_mut(&id).expect("it runs").sandbox.epoch.0 += 1;
+            state.sandboxes.get_mut(&id).expect("it runs").sandbox.epoch.0 += 1;
         }
         run
     };

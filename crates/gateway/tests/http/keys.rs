@@ -32,13 +32,13 @@ async fn a_key_from_another_gateway_works_at_once_and_still_opens_files_with_no_
     let file = format!("/v1/sandboxes/{}/fs?path=/a", id_of(&sandbox));
     let read = |key| send(region.keyless(Method::GET, &file).bearer_auth(key));
     assert_eq!(read("new").await.status, 401);
-    region.books().keys = vec![key("new", UnixMillis::NEVER), key("old", UnixMillis(1))];
+    region.state().keys = vec![key("new", UnixMillis::NEVER), key("old", UnixMillis(1))];
     assert_eq!(read("new").await.status, 200);
     assert!(read("old").await.body["error"].to_string().contains("has expired"));
 
     let seen = send(region.inside(&sandbox, "/a").header("X-API-KEY", "new")).await.body;
     assert!(seen["headers"].is_object() && seen["headers"]["x-api-key"].is_null(), "{seen}");
-    region.books().no_quorum = true;
+    region.state().no_quorum = true;
     assert_eq!(read("new").await.status, 200);
 }
 
@@ -49,7 +49,7 @@ async fn fetch(region: &Region, sandbox: &Value, key: &str) -> Value {
 }
 
 /// The status of a command, a private preview, and a signed URL with and without the sandbox's id.
-async fn ways_in(region: &Region, sandbox: &Value) -> [u16; 4] {
+async fn access_statuses(region: &Region, sandbox: &Value) -> [u16; 4] {
     let signed = format!("a:read::{}", text(&sandbox["envdAccessToken"]));
     let signature = format!("v1_{}", STANDARD_NO_PAD.encode(Sha256::digest(signed)));
     let url =
@@ -78,57 +78,60 @@ async fn catch_up(region: &Region) {
 #[tokio::test]
 async fn revoking_a_key_ends_its_tokens_and_their_streams_and_no_others() {
     let mut region = Region::start().await;
-    region.books().keys = ["leaked", "kept", "brief"].map(|it| key(it, UnixMillis::NEVER)).into();
+    region.state().keys = ["leaked", "kept", "brief"].map(|it| key(it, UnixMillis::NEVER)).into();
     let configured = private_sandbox(&region).await;
     let leaked = fetch(&region, &configured, "leaked").await;
     let kept = fetch(&region, &configured, "kept").await;
     let brief = fetch(&region, &configured, "brief").await;
-    assert_eq!(ways_in(&region, &leaked).await, [200; 4]);
+    assert_eq!(access_statuses(&region, &leaked).await, [200; 4]);
     let (input, chunks) = mpsc::channel::<std::io::Result<Vec<u8>>>(1);
     input.send(Ok(b"first".into())).await.unwrap();
     let body = reqwest::Body::wrap_stream(ReceiverStream::new(chunks));
     let mut stream = region.inside(&leaked, "/echo").body(body).send().await.unwrap();
     assert_eq!(stream.chunk().await.unwrap().unwrap(), "first");
 
-    region.books().keys[0].revoked_at = Some(UnixMillis(1));
-    region.books().keys[2].expires_at = UnixMillis(1);
+    region.state().keys[0].revoked_at = Some(UnixMillis(1));
+    region.state().keys[2].expires_at = UnixMillis(1);
     catch_up(&region).await;
     stream.chunk().await.unwrap_err();
     send(region.inside(&leaked, "/")).await.refused(401, "has been revoked");
     for (sandbox, status) in [(&leaked, 401), (&brief, 401), (&kept, 200), (&configured, 200)] {
-        assert_eq!(ways_in(&region, sandbox).await, [status; 4]);
+        assert_eq!(access_statuses(&region, sandbox).await, [status; 4]);
     }
 
     region.configure_gateway(|config| config.api_keys.reverse()).await;
-    assert_eq!(ways_in(&region, &configured).await, [200; 4]);
+    assert_eq!(access_statuses(&region, &configured).await, [200; 4]);
     region.configure_gateway(|config| config.api_keys.retain(|it| it != KEY)).await;
-    assert_eq!(ways_in(&region, &configured).await, [401; 4]);
-    assert_eq!(ways_in(&region, &kept).await, [200; 4]);
-    region.books().no_quorum = true;
-    assert_eq!(ways_in(&region, &kept).await, [200; 4]);
+    assert_eq!(access_statuses(&region, &configured).await, [401; 4]);
+    assert_eq!(access_statuses(&region, &kept).await, [200; 4]);
+    region.state().no_quorum = true;
+    assert_eq!(access_statuses(&region, &kept).await, [200; 4]);
 }
 
 #[tokio::test]
 async fn tokens_from_before_the_upgrade_work_after_it() {
     let mut region = Region::start().await;
-    region.books().is_at_first_level = true;
+    region.state().is_at_first_level = true;
     region.change_gateway().await;
     let old = private_sandbox(&region).await;
     // A gateway of the first release accepts only the token that it shows to workers.
     let shown = send(region.inside(&old, "/")).await.body;
     assert_eq!(shown["headers"]["forkyard-token"], old["envdAccessToken"]);
 
-    region.books().is_at_first_level = false;
+    region.state().is_at_first_level = false;
     catch_up(&region).await;
     let new = fetch(&region, &old, KEY).await;
     assert_ne!(new["envdAccessToken"], old["envdAccessToken"]);
-    assert_eq!([ways_in(&region, &old).await, ways_in(&region, &new).await], [[200; 4]; 2]);
+    assert_eq!(
+        [access_statuses(&region, &old).await, access_statuses(&region, &new).await],
+        [[200; 4]; 2]
+    );
 }
 
 #[tokio::test]
 async fn a_read_key_sees_a_checkpoint_without_its_command() {
     let region = Region::start().await;
-    region.books().keys =
+    region.state().keys =
         vec![ApiKey { scopes: [Scope::Read].into(), ..key("r", UnixMillis::NEVER) }];
     let id = id_of(&region.create().await);
     let checkpoint = Checkpoint {
@@ -137,7 +140,7 @@ async fn a_read_key_sees_a_checkpoint_without_its_command() {
         label: "hush".into(),
         sealed_label: None,
     };
-    region.books().sandboxes.get_mut(&id).unwrap().sandbox.checkpoints.push(checkpoint);
+    region.state().sandboxes.get_mut(&id).unwrap().sandbox.checkpoints.push(checkpoint);
     for (key, command) in [("r", ""), (KEY, "hush")] {
         let request = region.keyless(Method::GET, &format!("/sandboxes/{id}/checkpoints"));
         assert_eq!(send(request.header("X-API-KEY", key)).await.body[0]["command"], command);
@@ -147,7 +150,7 @@ async fn a_read_key_sees_a_checkpoint_without_its_command() {
 #[tokio::test]
 async fn only_a_key_with_secrets_writes_a_rule_that_names_one() {
     let region = Region::start().await;
-    region.books().keys = vec![key("writer", UnixMillis::NEVER)];
+    region.state().keys = vec![key("writer", UnixMillis::NEVER)];
     let network =
         |value: &str| json!({"rules": {"a.test": [{"transform": {"headers": {"K": value}}}]}});
     let named = network("Bearer ${e2b.secrets.Token}");
@@ -172,7 +175,7 @@ async fn only_a_key_with_secrets_writes_a_rule_that_names_one() {
 async fn the_ports_that_control_a_stock_template_need_a_token_and_no_others() {
     let mut region = Region::start().await;
     let (base, built) = (region.create().await, region.create().await);
-    region.books().sandboxes.get_mut(&id_of(&built)).unwrap().sandbox.template =
+    region.state().sandboxes.get_mut(&id_of(&built)).unwrap().sandbox.template =
         "app".parse().unwrap();
     region.change_gateway().await;
     let (traffic, access) = (text(&built["trafficAccessToken"]), text(&built["envdAccessToken"]));

@@ -37,7 +37,7 @@ async fn a_policy_is_shown_without_its_values_and_a_fork_can_turn_it_off() {
 #[tokio::test]
 async fn a_change_is_answered_as_its_worker_says() {
     let region = Region::start().await;
-    let mut asked = region.hold_starts().await;
+    let mut asked = region.intercept_starts().await;
     let mut say = async |outcome| asked.recv().await.unwrap().1.send(outcome).unwrap();
     let (sandbox, ()) = tokio::join!(region.create(), say(READY));
     let path = format!("/sandboxes/{}/network", id_of(&sandbox));

@@ -17,7 +17,7 @@ use crate::region::{KEY, Region, id_of, send, text};
 async fn any_path_is_forwarded_without_the_clients_private_headers() {
     let region = Region::start().await;
     let sandbox = region.create().await;
-    let calls = region.books().calls;
+    let calls = region.state().calls;
     let request = (region.inside(&sandbox, "/sandboxes?path=a%20b"))
         .header("E2b-Sandbox-Port", "49983")
         .header("X-API-KEY", KEY)
@@ -34,7 +34,7 @@ async fn any_path_is_forwarded_without_the_clients_private_headers() {
         assert!(seen.get(name).is_none(), "{name} reached the worker");
     }
     assert!(!reply.headers.contains_key("forkyard-note"));
-    assert_eq!(region.books().calls, calls);
+    assert_eq!(region.state().calls, calls);
 }
 
 #[tokio::test]
@@ -60,53 +60,53 @@ async fn each_chunk_passes_both_ways_before_the_next_exists() {
 }
 
 #[tokio::test]
-async fn a_route_is_found_without_a_quorum_or_behind_a_lagging_follower() {
+async fn a_location_is_found_without_a_quorum_or_behind_a_lagging_follower() {
     let mut region = Region::start().await;
     let sandbox = region.create().await;
     region.change_gateway().await;
-    region.books().no_quorum = true;
+    region.state().no_quorum = true;
     assert_eq!(send(region.inside(&sandbox, "/")).await.status, 200);
 
     region.change_gateway().await;
-    region.books().no_quorum = false;
-    region.books().follower = Some([].into());
+    region.state().no_quorum = false;
+    region.state().follower = Some([].into());
     assert_eq!(send(region.inside(&sandbox, "/")).await.status, 200);
 }
 
 #[tokio::test]
-async fn a_kill_holds_before_the_worker_and_the_followers_know() {
+async fn a_kill_takes_effect_before_the_worker_and_the_followers_know() {
     let region = Region::start().await;
     let sandbox = region.create().await;
-    let before = region.books().sandboxes.clone();
-    region.books().follower = Some(before);
+    let before = region.state().sandboxes.clone();
+    region.state().follower = Some(before);
     send(region.request(Method::DELETE, &format!("/sandboxes/{}", id_of(&sandbox)))).await;
     send(region.inside(&sandbox, "/")).await.refused(502, "was not found: it was killed");
 }
 
 #[tokio::test]
-async fn a_request_on_a_stale_route_is_sent_again_with_all_of_its_body() {
+async fn a_request_to_a_stale_location_is_sent_again_with_all_of_its_body() {
     let region = Region::start().await;
     let sandbox = region.create().await;
     let id = id_of(&sandbox);
     for bytes in [0, 100, 1 << 20] {
-        let before = region.books().sandboxes.clone();
-        region.books().follower = Some(before);
-        region.books().sandboxes.get_mut(&id).unwrap().sandbox.epoch.0 += 1;
+        let before = region.state().sandboxes.clone();
+        region.state().follower = Some(before);
+        region.state().sandboxes.get_mut(&id).unwrap().sandbox.epoch.0 += 1;
         let body: Vec<_> = (0..bytes).map(|index| (index % 251) as u8).collect();
         let echo = region.inside(&sandbox, "/echo").body(body.clone()).send().await.unwrap();
         assert!(echo.bytes().await.unwrap() == body, "{bytes}");
     }
-    region.books().follower = None;
-    region.books().end(&id, EndReason::TimedOut);
+    region.state().follower = None;
+    region.state().end(&id, EndReason::TimedOut);
     send(region.inside(&sandbox, "/")).await.refused(502, "was not found: its timeout passed");
 }
 
 #[tokio::test]
-async fn an_id_that_is_made_again_is_not_held_to_its_earlier_epoch() {
+async fn an_id_that_is_made_again_is_not_tied_to_its_earlier_epoch() {
     let region = Region::start().await;
     let (sandbox, later) = (region.create().await, Duration::from_secs(1));
     for (epoch, born_later) in [(5, Duration::ZERO), (1, later)] {
-        if let Some(Located { sandbox, .. }) = region.books().sandboxes.get_mut(&id_of(&sandbox)) {
+        if let Some(Located { sandbox, .. }) = region.state().sandboxes.get_mut(&id_of(&sandbox)) {
             (sandbox.epoch.0, sandbox.started_at) = (epoch, sandbox.started_at + born_later);
         }
         let seen = send(region.inside(&sandbox, "/")).await.body;
@@ -161,12 +161,12 @@ async fn a_signed_url_finds_its_sandbox_and_only_what_was_signed_goes_in() {
 
 #[tokio::test]
 async fn an_unreachable_worker_is_not_taken_for_an_ended_sandbox() {
-    let (region, (addresses, _held)) = (Region::start().await, dead());
-    region.books().workers[0].1.proxy = addresses.proxy;
+    let (region, (addresses, _socket)) = (Region::start().await, dead());
+    region.state().workers[0].1.proxy = addresses.proxy;
     let sandbox = region.create().await;
     let reply = send(region.inside(&sandbox, "/")).await;
     assert!(!reply.refused(502, "cannot reach home").body.to_string().contains("was not found"));
-    region.books().end(&id_of(&sandbox), EndReason::TimedOut);
+    region.state().end(&id_of(&sandbox), EndReason::TimedOut);
     send(region.inside(&sandbox, "/")).await.refused(502, "was not found");
 }
 

@@ -32,7 +32,7 @@ async fn every_documented_route_but_health_needs_a_key_and_refuses_an_unknown_qu
             assert!(dry.status == 400 && dry.body.to_string().contains("dryRun"), "{path}");
         }
     }
-    assert_eq!(region.books().calls, 0);
+    assert_eq!(region.state().calls, 0);
     assert_eq!(send(region.keyless(Method::GET, "/health")).await.status, 200);
     for reference in document.to_string().split("\"$ref\":\"#").skip(1) {
         let pointer = reference.split('"').next().unwrap();
@@ -99,7 +99,7 @@ async fn malformed_requests_are_refused_in_json_before_control_hears_of_them() {
         let name = query.split('=').next().unwrap();
         region.get(&format!("/v2/sandboxes?{query}")).await.refused(400, name);
     }
-    assert_eq!(region.books().calls, 0);
+    assert_eq!(region.state().calls, 0);
 }
 
 #[tokio::test]
@@ -118,7 +118,7 @@ async fn missing_features_are_refused_by_name_and_their_defaults_accepted() {
     ] {
         region.post("/v2/sandboxes", body).await.refused(400, name);
     }
-    assert!(region.books().sandboxes.is_empty());
+    assert!(region.state().sandboxes.is_empty());
     let defaults = json!({
         "templateID": "base", "autoPause": false, "autoPauseMemory": true, "secure": true,
         "autoResume": {"enabled": false}, "allow_internet_access": false, "metadata": null,
@@ -133,7 +133,7 @@ async fn rejections_keep_their_reasons_and_may_be_retried() {
     let region = Region::start().await;
     region.post("/sandboxes", json!({"templateID": "x"})).await.refused(404, "use one of: base");
     region.post("/sandboxes/a/fork", json!({})).await.refused(404, "sandbox a was not found");
-    region.books().workers.clear();
+    region.state().workers.clear();
     let full = region.post("/sandboxes", json!({})).await;
     assert!(!full.refused(503, "no capacity").forbids_retry());
     assert_eq!(full.body["kind"], "capacity");

@@ -16,7 +16,7 @@ use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tonic::service::Routes;
 
-use crate::fake_control::{Books, FakeControl};
+use crate::fake_control::{ControlState, FakeControl};
 use crate::fake_worker::{self, Waiting};
 
 pub const KEY: &str = "e2b_test";
@@ -91,7 +91,7 @@ impl Region {
         ));
         let home =
             fake_worker::start(control.clone(), credentials(&authority, "worker:home"), None).await;
-        control.books.lock().workers.push_back(("home", home));
+        control.state.lock().workers.push_back(("home", home));
         let http = reqwest::Client::builder().no_proxy().tls_certs_only([]).build();
         let http = http.expect("a client");
         let mut region =
@@ -128,7 +128,7 @@ impl Region {
     }
 
     /// Later runs go to the worker `away`, and wait for the test's verdict.
-    pub async fn hold_starts(&self) -> mpsc::UnboundedReceiver<Waiting> {
+    pub async fn intercept_starts(&self) -> mpsc::UnboundedReceiver<Waiting> {
         let (sender, starts) = mpsc::unbounded_channel();
         let away = fake_worker::start(
             self.control.clone(),
@@ -136,23 +136,23 @@ impl Region {
             Some(sender),
         )
         .await;
-        self.books().workers = [("away", away)].into();
+        self.state().workers = [("away", away)].into();
         starts
     }
 
-    pub fn books(&self) -> MutexGuard<'_, Books> {
-        self.control.books.lock()
+    pub fn state(&self) -> MutexGuard<'_, ControlState> {
+        self.control.state.lock()
     }
 
     /// As its worker would open it.
     pub fn env_of(&self, id: &SandboxId) -> BTreeMap<String, String> {
-        let sandbox = self.books().sandboxes[id].sandbox.clone();
+        let sandbox = self.state().sandboxes[id].sandbox.clone();
         let keys = Keys::beside(&self.certs.path().join("gateway.pem")).expect("the keys");
         keys.open_env(&sandbox.team, &sandbox.spec.env).expect("sealed values")
     }
 
-    pub async fn until(&self, holds: impl Fn(&Books) -> bool) {
-        while !holds(&self.books()) {
+    pub async fn until(&self, condition: impl Fn(&ControlState) -> bool) {
+        while !condition(&self.state()) {
             self.control.called.notified().await;
         }
     }

@@ -15,16 +15,16 @@ async fn children_are_awaited_together_and_fail_apart() {
     let _recording = metrics::set_default_local_recorder(&recorder);
     let region = Region::start().await;
     let parent = region.create().await;
-    let home = region.books().workers[0].clone();
-    let mut starts = region.hold_starts().await;
-    region.books().workers.push_front(home);
+    let home = region.state().workers[0].clone();
+    let mut starts = region.intercept_starts().await;
+    region.state().workers.push_front(home);
 
     let verdicts = async {
         let mut held = Vec::new();
         for _ in 0..3 {
             held.push(starts.recv().await.unwrap());
         }
-        region.books().end(&held[2].0, EndReason::Failed("the upload was abandoned".into()));
+        region.state().end(&held[2].0, EndReason::Failed("the upload was abandoned".into()));
         let outcomes = [READY, RunOutcome::Failed("a layer is damaged".into()), RunOutcome::Gone];
         for ((_, verdict), outcome) in held.into_iter().zip(outcomes) {
             verdict.send(outcome).unwrap();
@@ -34,7 +34,7 @@ async fn children_are_awaited_together_and_fail_apart() {
     let (reply, ()) = tokio::join!(region.post(&path, json!({"count": 4})), verdicts);
 
     let children = reply.body.as_array().unwrap();
-    assert_eq!((reply.status, children.len(), region.books().sandboxes.len()), (201, 4, 3));
+    assert_eq!((reply.status, children.len(), region.state().sandboxes.len()), (201, 4, 3));
     for reason in ["a layer is damaged", "the upload was abandoned"] {
         let mut errors = children.iter().filter_map(|child| child.get("error"));
         assert!(
@@ -79,9 +79,9 @@ async fn the_widest_fork_gives_each_child_its_own_variables() {
 async fn a_child_is_reported_while_its_elder_still_starts() {
     let region = Region::start().await;
     let path = format!("/sandboxes/{}/fork", id_of(&region.create().await));
-    let home = region.books().workers[0].clone();
-    let mut starts = region.hold_starts().await;
-    region.books().workers.push_back(home);
+    let home = region.state().workers[0].clone();
+    let mut starts = region.intercept_starts().await;
+    region.state().workers.push_back(home);
     let request = region.request(Method::POST, &path).header("Accept", "application/x-ndjson");
     let mut lines = request.json(&json!({"count": 2})).send().await.unwrap();
     assert_eq!(lines.status(), 201);
@@ -100,29 +100,29 @@ async fn a_child_is_reported_while_its_elder_still_starts() {
 
 #[tokio::test]
 async fn a_run_on_an_unreachable_worker_is_placed_again() {
-    let (region, (addresses, _held)) = (Region::start().await, dead());
-    region.books().workers.push_front(("dead", addresses));
+    let (region, (addresses, _socket)) = (Region::start().await, dead());
+    region.state().workers.push_front(("dead", addresses));
     let sandbox = region.create().await;
     assert_eq!(sandbox["workerID"], "home");
-    assert_eq!(region.books().sandboxes[&id_of(&sandbox)].sandbox.epoch, Epoch(2));
+    assert_eq!(region.state().sandboxes[&id_of(&sandbox)].sandbox.epoch, Epoch(2));
     assert_eq!(send(region.inside(&sandbox, "/")).await.body["headers"]["forkyard-epoch"], "2");
 }
 
 #[tokio::test]
 async fn a_run_that_no_worker_takes_leaves_nothing() {
-    let (region, (addresses, _held)) = (Region::start().await, dead());
-    region.books().workers = [("dead", addresses)].into();
+    let (region, (addresses, _socket)) = (Region::start().await, dead());
+    region.state().workers = [("dead", addresses)].into();
     for (refuses_replace, words) in [(false, "nor could those before"), (true, "no other can")] {
-        region.books().refuses_replace = refuses_replace;
+        region.state().refuses_replace = refuses_replace;
         assert!(region.post("/sandboxes", json!({})).await.refused(500, words).forbids_retry());
-        assert!(region.books().sandboxes.is_empty());
+        assert!(region.state().sandboxes.is_empty());
     }
 }
 
 #[tokio::test]
 async fn a_start_is_supervised_after_its_client_hangs_up() {
     let region = Region::start().await;
-    let mut starts = region.hold_starts().await;
+    let mut starts = region.intercept_starts().await;
     let mut client = tokio::net::TcpStream::connect(&region.gateway).await.unwrap();
     let request = format!("POST /sandboxes HTTP/1.1\r\nHost: a\r\nX-API-KEY: {KEY}\r\n\r\n");
     client.write_all(request.as_bytes()).await.unwrap();
@@ -131,20 +131,20 @@ async fn a_start_is_supervised_after_its_client_hangs_up() {
     assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
 
     verdict.send(RunOutcome::Failed("no VMM".into())).unwrap();
-    region.until(|books| books.sandboxes.is_empty()).await;
-    assert_eq!(region.books().ended[&id], EndReason::NotStarted("no VMM".into()));
+    region.until(|state| state.sandboxes.is_empty()).await;
+    assert_eq!(region.state().ended[&id], EndReason::NotStarted("no VMM".into()));
 }
 
 #[tokio::test]
 async fn a_create_whose_answer_is_lost_is_not_repeated_and_is_ended_later() {
     let region = Region::start().await;
-    region.books().loses_answers = true;
+    region.state().loses_answers = true;
     let reply = region.post("/sandboxes", json!({})).await;
     assert!(reply.refused(503, "quorum").forbids_retry());
     send(region.keyless(Method::GET, "/health")).await.refused(503, "quorum");
-    assert_eq!(region.books().sandboxes.len(), 1);
-    region.books().no_quorum = false;
-    region.until(|books| books.sandboxes.is_empty()).await;
+    assert_eq!(region.state().sandboxes.len(), 1);
+    region.state().no_quorum = false;
+    region.until(|state| state.sandboxes.is_empty()).await;
 }
 
 #[tokio::test]
@@ -154,12 +154,12 @@ async fn a_lost_answer_to_a_create_with_a_key_is_found_through_any_gateway() {
         let request = region.keyless(Method::POST, "/sandboxes").header("X-API-KEY", key);
         send(request.header("Idempotency-Key", "once"))
     };
-    region.books().loses_answers = true;
+    region.state().loses_answers = true;
     assert!(!create(&region, KEY).await.refused(503, "quorum").forbids_retry());
-    region.books().loses_answers = false;
-    region.books().no_quorum = false;
+    region.state().loses_answers = false;
+    region.state().no_quorum = false;
     region.change_gateway().await;
     let found = id_of(&create(&region, KEY).await.body);
-    assert!(region.books().sandboxes.keys().eq([&found]));
+    assert!(region.state().sandboxes.keys().eq([&found]));
     assert_ne!(id_of(&create(&region, "another").await.body), found);
 }

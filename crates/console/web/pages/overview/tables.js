@@ -13,9 +13,9 @@ export function workerTable(workers) {
   if (workers.length === 0) return empty("No worker has joined");
   const stateOf = (/** @type {Worker} */ { state, draining, refusing }) =>
     state === "silent" ? state : draining ? "draining" : refusing ? "refusing" : state;
-  const isWell = (/** @type {Worker} */ worker) => +(stateOf(worker) === "answering");
+  const isHealthy = (/** @type {Worker} */ worker) => +(stateOf(worker) === "answering");
   const ordered = workers.toSorted(
-    (a, b) => isWell(a) - isWell(b) || a.name.localeCompare(b.name, "en", { numeric: true }),
+    (a, b) => isHealthy(a) - isHealthy(b) || a.name.localeCompare(b.name, "en", { numeric: true }),
   );
   const rows = ordered.map((worker) => {
     const { reserved, capacity } = worker;

@@ -1,11 +1,11 @@
 // A sandbox's story, a page at a time. The latest page follows new lines.
 
-import { isRefusal, poll } from "../../region/api.js";
+import { hasStatus, poll } from "../../region/api.js";
 import { arrange, h, show } from "../../widgets/dom.js";
 import { date, dayAndClock, duration, reason } from "../../widgets/format.js";
-import { button, card, choice, empty, toneOf, trouble } from "../../widgets/parts.js";
+import { button, card, choice, empty, errorMessage, toneOf } from "../../widgets/parts.js";
 /** @import { Line, Story } from "../../region/answers.js" */
-/** @import { Visit } from "../visit.js" */
+/** @import { PageContext } from "../context.js" */
 
 const REFRESH_MS = 3000;
 
@@ -29,28 +29,28 @@ export class StoryCard {
   element = card("Story", h("div", {}, this.#gaps, this.#lines), this.#earlier, this.#latest, this.#kind);
 
   /**
-   * @param {Visit} visit
+   * @param {PageContext} context
    * @param {string} path
    */
   constructor({ session: { api }, signal, reporter }, path) {
     this.#earlier.hidden = this.#latest.hidden = true;
     this.#kind.addEventListener("change", () => this.#draw());
-    let [isForbidden, settled] = [false, ""];
-    const look = async () => {
+    let [isForbidden, completeQuery] = [false, ""];
+    const load = async () => {
       const query = this.#before && `?${new URLSearchParams({ before: this.#before })}`;
-      if (isForbidden || (query && query === settled)) return;
+      if (isForbidden || (query && query === completeQuery)) return;
       try {
         this.#story = await api.get(path + query, signal);
         // An earlier page that is whole does not change.
-        settled = this.#story.unreachable.length === 0 ? query : "";
+        completeQuery = this.#story.unreachable.length === 0 ? query : "";
         this.#draw();
       } catch (error) {
-        isForbidden = isRefusal(error, 403);
-        if (!isForbidden && !isRefusal(error, 404)) throw error;
+        isForbidden = hasStatus(error, 403);
+        if (!isForbidden && !hasStatus(error, 404)) throw error;
         show(this.#lines, empty("No story", reason(error)));
       }
     };
-    this.refresh = poll(REFRESH_MS, signal, look, reporter());
+    this.refresh = poll(REFRESH_MS, signal, load, reporter());
   }
 
   /** @param {string} before */
@@ -73,7 +73,7 @@ export class StoryCard {
     }
     arrange(box, wanted.length > 0 ? [...this.#rows.values()] : [empty("No such lines")]);
     const gaps = `Lines may be missing: ${unreachable.join(" and ")} did not answer`;
-    show(this.#gaps, unreachable.length > 0 && trouble(new Error(gaps)));
+    show(this.#gaps, unreachable.length > 0 && errorMessage(new Error(gaps)));
     if (follows) box.scrollTop = box.scrollHeight;
     this.#earlier.hidden = omitted === 0 || lines.length === 0;
     this.#latest.hidden = !this.#before;

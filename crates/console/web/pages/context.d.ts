@@ -1,7 +1,7 @@
 import type { Session } from "../region/session.js";
 
 /** What a page is given. This file is not served. */
-export interface Visit {
+export interface PageContext {
   session: Session;
   query: URLSearchParams;
   /** Aborts when the user leaves the page. */

@@ -1,4 +1,4 @@
-// The team's fork tree, as rows that follow the roster.
+// The team's fork tree, as rows that follow the sandbox list.
 
 import { MAX_INDENT, branches, descendantsOf } from "../region/family.js";
 import { matcher, stateOf, textOf } from "../region/search.js";
@@ -7,25 +7,25 @@ import { counted, number } from "./format.js";
 import { addressOf, badge, chips, empty, toneOf } from "./parts.js";
 import { ROW_PX, Rows } from "./rows.js";
 /** @import { Branch } from "../region/family.js" */
-/** @import { Roster } from "../region/roster.js" */
+/** @import { SandboxList } from "../region/sandbox-list.js" */
 
 const INDENT_PX = 22;
 const BEND_PX = 9;
 
-export class Lineage {
+export class ForkTree {
   /** @type {Set<string>} */
   #folded = new Set();
   #search = "";
-  #roster;
+  #sandboxList;
   /** @type {Rows<Branch>} */
   #rows;
 
   /**
-   * @param {Roster} roster
+   * @param {SandboxList} sandboxList
    * @param {AbortSignal} signal
    */
-  constructor(roster, signal) {
-    this.#roster = roster;
+  constructor(sandboxList, signal) {
+    this.#sandboxList = sandboxList;
     this.#rows = new Rows(
       {
         name: "Forks",
@@ -54,7 +54,7 @@ export class Lineage {
       if (current && (key === "ArrowLeft" || key === "ArrowRight"))
         this.#fold(current.id, key === "ArrowLeft");
     });
-    roster.watch(signal, () => this.#draw());
+    sandboxList.watch(signal, () => this.#draw());
   }
 
   /** @param {string} search */
@@ -77,22 +77,26 @@ export class Lineage {
 
   #draw() {
     const matches = matcher(this.#search);
-    const kin = this.#search ? descendantsOf(this.#roster, this.#search.trim()) : new Set();
+    const descendants = this.#search
+      ? descendantsOf(this.#sandboxList, this.#search.trim())
+      : new Set();
     const rows = branches(
-      this.#roster,
-      (sandbox) => kin.has(sandbox.sandboxID) || matches(textOf(sandbox)),
+      this.#sandboxList,
+      (sandbox) => descendants.has(sandbox.sandboxID) || matches(textOf(sandbox)),
       this.#folded,
     );
     const notice = this.#search
       ? empty("Nothing matches")
       : empty("No sandboxes", "Forks appear as they are made.");
-    this.#rows.set(rows, this.#roster.state === "live" && notice);
+    this.#rows.set(rows, this.#sandboxList.state === "live" && notice);
   }
 
   /** @param {Branch} branch */
   #cells(branch) {
     const { id, sandbox, children, generation } = branch;
-    const state = sandbox ? stateOf(sandbox) : (this.#roster.ancestors.get(id)?.state ?? "ended");
+    const state = sandbox
+      ? stateOf(sandbox)
+      : (this.#sandboxList.ancestors.get(id)?.state ?? "ended");
     const isFolded = this.#folded.has(id);
     const handle = {
       class: "fold",

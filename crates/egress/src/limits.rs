@@ -24,20 +24,20 @@ pub fn pool() -> Arc<Semaphore> {
     Arc::new(Semaphore::new((descriptors / 4).min(MAX_POOLED_CONNECTIONS) as usize))
 }
 
-pub struct Allowance {
+pub struct Limits {
     pub bytes: Limiter,
     pub packets: Limiter,
     pub queries: Limiter,
-    openings: Limiter,
+    new_connections: Limiter,
     connections: Arc<Semaphore>,
     own: Arc<Semaphore>,
     pool: Arc<Semaphore>,
 }
 
 /// Room for one connection.
-pub type Room = [OwnedSemaphorePermit; 2];
+pub type ConnectionPermit = [OwnedSemaphorePermit; 2];
 
-impl Allowance {
+impl Limits {
     pub fn new(config: &Config, pool: Arc<Semaphore>) -> Self {
         // A limiter refuses the very last of what it holds.
         let per_second = |count: NonZeroU32| {
@@ -47,20 +47,20 @@ impl Allowance {
             bytes: Limiter::new(f64::from(config.megabits_per_second.get()) * 1e6 / 8.0),
             packets: Limiter::new(PACKETS_PER_SECOND),
             queries: per_second(config.queries_per_second),
-            openings: per_second(config.connections_per_second),
+            new_connections: per_second(config.connections_per_second),
             connections: Arc::new(Semaphore::new(config.connections.get() as usize)),
             own: Arc::new(Semaphore::new(OWN_CONNECTIONS)),
             pool,
         }
     }
 
-    /// As [`Allowance::room`], within the rate of new connections.
-    pub fn open(&self) -> Result<Room, Refusal> {
-        let room = self.room()?;
-        take(&self.openings, 1).map(|()| room)
+    /// As [`Limits::permit`], within the rate of new connections.
+    pub fn open(&self) -> Result<ConnectionPermit, Refusal> {
+        let permit = self.permit()?;
+        take(&self.new_connections, 1).map(|()| permit)
     }
 
-    pub fn room(&self) -> Result<Room, Refusal> {
+    pub fn permit(&self) -> Result<ConnectionPermit, Refusal> {
         let one_of = |permits: &Arc<Semaphore>| permits.clone().try_acquire_owned().ok();
         let counted = one_of(&self.connections).ok_or(Refusal::Connections)?;
         let placed = one_of(&self.own).or_else(|| one_of(&self.pool)).ok_or(Refusal::WorkerFull)?;
@@ -80,8 +80,8 @@ pub fn take(limiter: &Limiter, amount: usize) -> Result<(), Refusal> {
 #[test]
 fn a_sandbox_keeps_its_own_connections_when_a_neighbour_has_emptied_the_pool() {
     let pool = Arc::new(Semaphore::new(8));
-    let [greedy, modest] = [(); 2].map(|()| Allowance::new(&Config::default(), pool.clone()));
-    let all_of = |it: &Allowance| std::iter::from_fn(|| it.open().ok()).collect::<Vec<_>>();
+    let [greedy, modest] = [(); 2].map(|()| Limits::new(&Config::default(), pool.clone()));
+    let all_of = |it: &Limits| std::iter::from_fn(|| it.open().ok()).collect::<Vec<_>>();
     let taken = all_of(&greedy);
     assert_eq!((taken.len(), all_of(&modest).len()), (OWN_CONNECTIONS + 8, OWN_CONNECTIONS));
     drop(taken);

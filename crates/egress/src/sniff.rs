@@ -7,8 +7,8 @@ use http::uri::Authority;
 use rustls::server::Acceptor;
 use tokio::time::timeout;
 
+use crate::connection::Connection;
 use crate::policy::plain_name;
-use crate::wire::Wire;
 
 const MAX_BYTES: usize = 64 << 10;
 const MAX_HEADERS: usize = 100;
@@ -17,20 +17,20 @@ const DEADLINE: Duration = Duration::from_secs(5);
 const TLS_HANDSHAKE: u8 = 22;
 
 #[derive(Debug, PartialEq)]
-pub enum Greeting {
+pub enum SniffedHost {
     Tls(String),
     Http(String),
     Nameless,
 }
 
-impl Greeting {
+impl SniffedHost {
     /// Call it once the guest has sent something, or ended. What it reads stays in `guest`.
-    pub async fn read(guest: &mut Wire) -> io::Result<Self> {
+    pub async fn read(guest: &mut Connection) -> io::Result<Self> {
         let read = async {
             // Each try starts afresh, so a guest that sends a byte at a time is given few.
             for _ in 0..64 {
-                if let Some(greeting) = Self::parse(guest.ahead()) {
-                    return Ok(greeting);
+                if let Some(sniffed) = Self::parse(guest.ahead()) {
+                    return Ok(sniffed);
                 }
                 if guest.ahead().len() >= MAX_BYTES || !guest.read_ahead().await? {
                     break;
@@ -85,7 +85,7 @@ fn host(bytes: &[u8]) -> Option<Option<String>> {
 }
 
 #[test]
-fn a_name_is_found_only_in_a_whole_greeting() {
+fn a_name_is_found_only_in_a_whole_hello_or_request_head() {
     let client = rustls::ClientConfig::builder_with_provider(crate::intercept::provider());
     let client = client.with_safe_default_protocol_versions().unwrap();
     let client =
@@ -95,13 +95,13 @@ fn a_name_is_found_only_in_a_whole_greeting() {
     client.unwrap().write_tls(&mut hello).unwrap();
 
     let request = b"GET / HTTP/1.1\r\nhOST: Site.Test.:8080\r\n\r\n";
-    let (tls, http) = (Greeting::Tls("api.test".into()), Greeting::Http("site.test".into()));
-    for (bytes, greeting) in [(&hello[..], tls), (&request[..], http)] {
-        assert!((0..bytes.len()).all(|cut| Greeting::parse(&bytes[..cut]).is_none()));
-        assert_eq!(Greeting::parse(bytes), Some(greeting));
+    let (tls, http) = (SniffedHost::Tls("api.test".into()), SniffedHost::Http("site.test".into()));
+    for (bytes, sniffed) in [(&hello[..], tls), (&request[..], http)] {
+        assert!((0..bytes.len()).all(|cut| SniffedHost::parse(&bytes[..cut]).is_none()));
+        assert_eq!(SniffedHost::parse(bytes), Some(sniffed));
     }
     for other in [&b"SSH-2.0-x\r\n"[..], b"GET / HTTP/1.0\r\n\r\n", b"\x16\x03\x01\0\x04\x02\0\0\0"]
     {
-        assert_eq!(Greeting::parse(other), Some(Greeting::Nameless));
+        assert_eq!(SniffedHost::parse(other), Some(SniffedHost::Nameless));
     }
 }

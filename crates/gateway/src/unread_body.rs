@@ -24,11 +24,11 @@ const DRAIN_WITHIN: Duration = Duration::from_secs(1);
 
 /// Reads a modest remainder away, so that a client which is still sending gets to see the answer.
 /// Past that, the answer says that the connection ends.
-pub async fn settle(request: Request, next: Next) -> Response {
+pub async fn drain(request: Request, next: Next) -> Response {
     // Such a client sends nothing until it is read from.
     let waits = request.headers().contains_key(EXPECT);
     let (owner, mut returned) = oneshot::channel();
-    let request = request.map(|body| Body::new(Lent { body, owner: Some(owner) }));
+    let request = request.map(|body| Body::new(ReturnedOnDrop { body, owner: Some(owner) }));
     let mut response = next.run(request).await;
     if let Ok(rest) = returned.try_recv() {
         let rest = Limited::new(rest, MAX_DRAINED_BYTES).into_data_stream();
@@ -41,12 +41,12 @@ pub async fn settle(request: Request, next: Next) -> Response {
 }
 
 /// Goes back to its owner if it is dropped before its end.
-struct Lent {
+struct ReturnedOnDrop {
     body: Body,
     owner: Option<oneshot::Sender<Body>>,
 }
 
-impl HttpBody for Lent {
+impl HttpBody for ReturnedOnDrop {
     type Data = Bytes;
     type Error = axum::Error;
 
@@ -68,7 +68,7 @@ impl HttpBody for Lent {
     }
 }
 
-impl Drop for Lent {
+impl Drop for ReturnedOnDrop {
     fn drop(&mut self) {
         if let Some(owner) = self.owner.take().filter(|_| !self.body.is_end_stream()) {
             _ = owner.send(std::mem::take(&mut self.body));

@@ -24,7 +24,7 @@ const EFFECTS = {
   worker_back: { workerSilent: false },
 };
 
-export class Roster {
+export class SandboxList {
   /** @type {"loading" | "live" | "reconnecting"} */
   state = "loading";
   /** @type {unknown} Why it is reconnecting. */
@@ -67,9 +67,9 @@ export class Roster {
         signal: scope,
       });
       const error = await this.#connect(scope).catch((error) => error);
-      const isOurDoing = scope.aborted;
+      const wasAborted = scope.aborted;
       connection.abort();
-      if (!isOurDoing) {
+      if (!wasAborted) {
         this.error = error;
         this.#publish("reconnecting");
         await sleep(RETRY_MS);
@@ -128,7 +128,7 @@ export class Roster {
    * @param {AbortSignal} signal
    */
   async #apply(lines, signal) {
-    let firstBirth = Infinity;
+    let firstStart = Infinity;
     for (const { event, at, sandboxID, parentID, workerID } of lines) {
       const sandbox = this.#living.get(sandboxID);
       if (event === "ended") {
@@ -137,12 +137,12 @@ export class Roster {
       } else if (sandbox) {
         this.#living.set(sandboxID, { ...sandbox, workerID, ...EFFECTS[event ?? ""] });
       } else if (event === "created" || event === "forked") {
-        firstBirth = Math.min(firstBirth, Date.parse(at));
+        firstStart = Math.min(firstStart, Date.parse(at));
       }
     }
-    if (firstBirth < Infinity) {
+    if (firstStart < Infinity) {
       for await (const page of this.#list(
-        { startedAfter: new Date(firstBirth).toISOString() },
+        { startedAfter: new Date(firstStart).toISOString() },
         signal,
       )) {
         for (const sandbox of page) this.#living.set(sandbox.sandboxID, sandbox);
@@ -180,7 +180,7 @@ export class Roster {
   }
 
   /**
-   * @param {Roster["state"]} state
+   * @param {SandboxList["state"]} state
    * @param {Line[]} lines
    */
   #publish(state, lines = []) {

@@ -14,13 +14,13 @@ const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
 /// Unless it has been shut down, its end is a reset, even if the worker is killed. So what was
 /// queued is not sent after a policy has forbidden it, and nobody takes half a stream for the whole.
-pub struct Wire {
+pub struct Connection {
     stream: TcpStream,
     /// Read from the stream, and still to be given to whoever reads this.
     ahead: BytesMut,
 }
 
-impl Wire {
+impl Connection {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_zero_linger()?;
         stream.set_nodelay(true)?;
@@ -32,14 +32,14 @@ impl Wire {
         &self.ahead
     }
 
-    /// Adds to what is [`Wire::ahead`], unless the stream has ended. Safe to cancel.
+    /// Adds to what is [`Connection::ahead`], unless the stream has ended. Safe to cancel.
     pub async fn read_ahead(&mut self) -> io::Result<bool> {
         self.ahead.reserve(2048);
         Ok(self.stream.read_buf(&mut self.ahead).await? > 0)
     }
 }
 
-impl AsyncRead for Wire {
+impl AsyncRead for Connection {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
@@ -54,7 +54,7 @@ impl AsyncRead for Wire {
     }
 }
 
-impl AsyncWrite for Wire {
+impl AsyncWrite for Connection {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context,

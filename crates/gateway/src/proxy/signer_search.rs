@@ -29,11 +29,11 @@ const MAX_SANDBOXES: usize = 100_000;
 /// A sandbox has a token for each of its team's keys.
 const MAX_TOKENS: usize = 1_000_000;
 const MAX_WAITING: usize = 256;
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
+const MAX_CACHED_SIGNERS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
-/// The least rest after a listing. A slow one earns [`REST_FACTOR`] times what it took.
-const REST: Duration = Duration::from_millis(100);
-const REST_FACTOR: u32 = 4;
+/// The least rest after a listing. A slow one earns [`COOLDOWN_FACTOR`] times what it took.
+const MIN_COOLDOWN: Duration = Duration::from_millis(100);
+const COOLDOWN_FACTOR: u32 = 4;
 /// In between, only new sandboxes are listed, and those that have ended stay in.
 const LIST_ALL_EVERY: Duration = Duration::from_secs(60);
 /// A sandbox may commit after one whose start time is later.
@@ -42,7 +42,7 @@ const OVERLAP_MILLIS: u64 = 10_000;
 type Ids = BTreeMap<TeamName, BTreeSet<SandboxId>>;
 type Signer = (SandboxId, TokenOwner);
 
-pub struct Directory {
+pub struct SignerSearch {
     operations: Arc<Operations>,
     keys: Arc<Keyring>,
     found: Mutex<LruCache<[u8; 32], Signer>>,
@@ -57,12 +57,13 @@ struct Listing {
     /// When the last listing that succeeded began, and the last such of every sandbox.
     began: Option<Instant>,
     began_whole: Option<Instant>,
-    rest_until: Option<Instant>,
+    cooldown_until: Option<Instant>,
 }
 
-impl Directory {
+impl SignerSearch {
     pub fn new(operations: Arc<Operations>, keys: Arc<Keyring>) -> Self {
-        let (found, queue) = (LruCache::new(REMEMBERED).into(), Semaphore::new(MAX_WAITING).into());
+        let (found, queue) =
+            (LruCache::new(MAX_CACHED_SIGNERS).into(), Semaphore::new(MAX_WAITING).into());
         Self { operations, keys, found, queue, listing: Arc::default() }
     }
 
@@ -73,7 +74,7 @@ impl Directory {
             let token = self.operations.tokens().access(&id).token(token_owner);
             return Ok(signature.was_made_with(&token).then_some((id, token_owner)));
         }
-        let place = self.queue.clone().try_acquire_owned().map_err(|_| {
+        let permit = self.queue.clone().try_acquire_owned().map_err(|_| {
             ApiError::new(
                 StatusCode::TOO_MANY_REQUESTS,
                 "too many signed URLs are waiting for their sandbox to be found; try again, or \
@@ -84,7 +85,7 @@ impl Directory {
             (self.listing.clone(), self.operations.clone(), self.keys.clone(), Instant::now());
         // A task of its own, so that a client cannot escape the bounds by hanging up.
         let search = tokio::spawn(async move {
-            let _place = place;
+            let _permit = permit;
             listing.lock().await.search(&operations, &keys, &signature, arrived).await
         });
         let signer = search.await.map_err(OperationError::from)??;
@@ -109,11 +110,12 @@ impl Listing {
             if signer.is_some() || self.began >= Some(arrived) {
                 return Ok(signer);
             }
-            sleep_until(self.rest_until.unwrap_or(arrived)).await;
+            sleep_until(self.cooldown_until.unwrap_or(arrived)).await;
             let began = Instant::now();
             let listed = self.list(operations, began).await;
-            let rest = if listed.is_ok() { began.elapsed() * REST_FACTOR } else { REST };
-            self.rest_until = Some(Instant::now() + rest.max(REST));
+            let cooldown =
+                if listed.is_ok() { began.elapsed() * COOLDOWN_FACTOR } else { MIN_COOLDOWN };
+            self.cooldown_until = Some(Instant::now() + cooldown.max(MIN_COOLDOWN));
             listed?;
             // Its key may be as new as its sandbox.
             keys.refresh().await;

@@ -18,7 +18,7 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::replay::Replay;
+use super::replay::ReplayableBody;
 use crate::locations::SandboxLocation;
 
 /// Headers with this prefix pass between nodes alone.
@@ -42,17 +42,17 @@ const MAX_IDLE_PER_WORKER: usize = 256;
 const KEEP_IDLE_FOR: Duration = Duration::from_secs(3600);
 
 /// A request as every attempt sends it.
-pub struct Parcel {
+pub struct OutboundRequest {
     pub method: Method,
     pub path: PathAndQuery,
     pub headers: HeaderMap,
-    pub body: Replay,
+    pub body: ReplayableBody,
     pub port: u16,
     pub token: String,
 }
 
 /// Why an attempt brought no answer from the guest.
-pub enum Miss {
+pub enum AttemptError {
     /// The guest has not seen the request.
     NoRun,
     /// Nor in this case.
@@ -68,12 +68,12 @@ pub enum Miss {
 
 /// Each worker's connections are pooled apart, since each was checked to lead to that worker. They
 /// are HTTP/1.1, so that a guest which does not read holds up no other's traffic.
-pub struct Workers {
+pub struct WorkerClients {
     credentials: Credentials,
     clients: Mutex<LruCache<WorkerName, Client<Connector, Body>>>,
 }
 
-impl Workers {
+impl WorkerClients {
     pub fn new(credentials: Credentials) -> Self {
         Self { credentials, clients: Mutex::new(LruCache::new(MAX_KNOWN_WORKERS)) }
     }
@@ -94,18 +94,20 @@ impl Workers {
     pub async fn attempt(
         &self,
         location: &SandboxLocation,
-        parcel: &Parcel,
-    ) -> Result<Response, Miss> {
-        let mut request = address(location, parcel).map_err(|error| {
+        outbound: &OutboundRequest,
+    ) -> Result<Response, AttemptError> {
+        let mut request = address(location, outbound).map_err(|error| {
             let address = &location.located().addresses.proxy;
-            Miss::Unreachable(format!("it advertises {address:?}, not a host:port: {error}"))
+            AttemptError::Unreachable(format!(
+                "it advertises {address:?}, not a host:port: {error}"
+            ))
         })?;
-        let gate = parcel.body.attach(&mut request);
+        let gate = outbound.body.attach(&mut request);
         let response = self.client(&location.worker).request(request).await.map_err(|error| {
             if error.is_connect() {
-                Miss::Unreachable(chain(&error))
+                AttemptError::Unreachable(chain(&error))
             } else {
-                Miss::Broken(chain(&error))
+                AttemptError::Broken(chain(&error))
             }
         })?;
         match response.headers().get(REFUSAL_HEADER).map(|why| why.to_str().unwrap_or_default()) {
@@ -113,24 +115,24 @@ impl Workers {
                 gate.open();
                 Ok(response.map(Body::new))
             }
-            Some(REFUSAL_NO_RUN) => Err(Miss::NoRun),
-            Some(REFUSAL_PORT_CLOSED) => Err(Miss::PortClosed),
-            Some(REFUSAL_BUSY) => Err(Miss::Busy),
-            Some(REFUSAL_BAD_TOKEN) => Err(Miss::BadToken),
-            Some(_) => Err(Miss::NoAnswer),
+            Some(REFUSAL_NO_RUN) => Err(AttemptError::NoRun),
+            Some(REFUSAL_PORT_CLOSED) => Err(AttemptError::PortClosed),
+            Some(REFUSAL_BUSY) => Err(AttemptError::Busy),
+            Some(REFUSAL_BAD_TOKEN) => Err(AttemptError::BadToken),
+            Some(_) => Err(AttemptError::NoAnswer),
         }
     }
 }
 
-fn address(location: &SandboxLocation, parcel: &Parcel) -> http::Result<Request> {
+fn address(location: &SandboxLocation, outbound: &OutboundRequest) -> http::Result<Request> {
     let uri = Uri::builder().scheme("http").authority(&*location.located().addresses.proxy);
-    let uri = uri.path_and_query(parcel.path.clone()).build()?;
-    let mut request = Request::builder().method(&parcel.method).uri(uri);
+    let uri = uri.path_and_query(outbound.path.clone()).build()?;
+    let mut request = Request::builder().method(&outbound.method).uri(uri);
     if let Some(headers) = request.headers_mut() {
-        headers.clone_from(&parcel.headers);
+        headers.clone_from(&outbound.headers);
     }
-    if parcel.port != AGENT_PORT {
-        request = request.header(PORT_HEADER, parcel.port);
+    if outbound.port != AGENT_PORT {
+        request = request.header(PORT_HEADER, outbound.port);
     }
     if let Some(trace) = trace::current() {
         request = request.header(trace::HEADER, trace.to_string());
@@ -138,7 +140,7 @@ fn address(location: &SandboxLocation, parcel: &Parcel) -> http::Result<Request>
     request
         .header(SANDBOX_HEADER, location.id.as_str())
         .header(EPOCH_HEADER, location.epoch.0)
-        .header(TOKEN_HEADER, &parcel.token)
+        .header(TOKEN_HEADER, &outbound.token)
         .body(Body::empty())
 }
 
