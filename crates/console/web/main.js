@@ -22,7 +22,9 @@ const SECTIONS = [
 /** @param {Session} session */
 function frame(session) {
   const sections = SECTIONS.filter((section) => section.isFor(session));
-  const [links, liveness, main] = [h("nav"), h("span", { role: "status" }), h("main")];
+  const links = h("nav");
+  const liveness = h("span", { role: "status" });
+  const main = h("main");
   const who = h("span", { class: "who" }, session.team ? `Team ${session.team}` : "Operator");
   const leave = button("Sign out", () => session.end(), "quiet");
   document.body.replaceChildren(

@@ -1,7 +1,8 @@
 //! The certificate authority that guests trust, and nothing else does.
 //!
-//! A process loads its roots once and may then be forked, paused and moved for months. So the key is
-//! derived from a secret of the region's, and is the same on every worker for good.
+//! A process loads its roots once, and may then be forked, paused and moved for months. So the
+//! authority's key is derived from a secret of the region's, and is the same on every worker for
+//! good.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -24,14 +25,14 @@ const LEEWAY: Duration = Duration::from_secs(7 * 24 * 3600);
 pub struct Authority {
     pub public: forkyard_agent_protocol::egress::Authority,
     issuer: CertifiedIssuer<'static, KeyPair>,
-    /// The one key of all the sites that this worker plays.
+    /// The one key in the certificates of all the sites that this worker intercepts.
     site_key: KeyPair,
 }
 
 impl Authority {
     pub fn derive(seed: &[u8; 32]) -> Result<Self, rcgen::Error> {
         let mut scalar = blake3::derive_key("forkyard egress authority 1", seed);
-        // This keeps it under the order of the curve.
+        // Clearing the top bit keeps the scalar under the order of the curve.
         scalar[0] &= 0x7f;
         let key = PrivatePkcs8KeyDer::from([&KEY_PREFIX[..], &scalar].concat());
         let key = KeyPair::from_pkcs8_der_and_sign_algo(&key, &PKCS_ECDSA_P256_SHA256)?;
@@ -57,11 +58,12 @@ impl Authority {
         let mut params = CertificateParams::new([name.to_owned()])?;
         params.distinguished_name = named("Forkyard egress");
         params.serial_number = Some(SerialNumber::from_slice(&rand::random::<[u8; 16]>()));
-        (params.not_before, params.not_after) = (now - LEEWAY, now + LEEWAY);
+        params.not_before = now - LEEWAY;
+        params.not_after = now + LEEWAY;
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        // Python's strict checks ask for it.
+        // Python's strict checks require this extension.
         params.use_authority_key_identifier_extension = true;
         let certificate = params.signed_by(&self.site_key, &self.issuer)?;
         Ok((certificate.into(), PrivatePkcs8KeyDer::from(self.site_key.serialize_der()).into()))

@@ -22,11 +22,13 @@ pub struct Config {
     /// The DNS servers that answer for guests. The default is those in the host's resolv.conf.
     #[serde(deserialize_with = "servers")]
     pub resolvers: Option<Vec<SocketAddr>>,
-    /// PEM files of roots, besides the host's, that vouch for servers which are sent headers.
+    /// PEM files of root certificates, besides the host's, for checking the servers that header
+    /// rules apply to.
     pub roots: Vec<PathBuf>,
-    /// This and the rest are for each sandbox. It counts both directions together.
+    /// Each sandbox's bandwidth, in both directions together. The limits below are also for each
+    /// sandbox.
     pub megabits_per_second: NonZeroU32,
-    /// TCP connections and UDP flows at one time.
+    /// How many TCP connections and UDP flows may be open at one time.
     pub connections: NonZeroU32,
     pub connections_per_second: NonZeroU32,
     pub queries_per_second: NonZeroU32,

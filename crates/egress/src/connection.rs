@@ -9,14 +9,16 @@ use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-/// Or a peer that does not read would have the host hold megabytes for each connection.
+/// Without this limit, a peer that does not read would have the host buffer megabytes for each
+/// connection.
 const MAX_UNSENT_BYTES: u32 = 128 << 10;
 
-/// Unless it has been shut down, its end is a reset, even if the worker is killed. So what was
-/// queued is not sent after a policy has forbidden it, and nobody takes half a stream for the whole.
+/// A connection that ends with a reset unless it has been shut down, even if the worker is killed.
+/// So queued bytes are not sent after a policy has forbidden them, and nobody takes half a stream
+/// for the whole.
 pub struct Connection {
     stream: TcpStream,
-    /// Read from the stream, and still to be given to whoever reads this.
+    /// Bytes that have been read from the stream, and not yet given to this connection's reader.
     ahead: BytesMut,
 }
 
@@ -32,7 +34,8 @@ impl Connection {
         &self.ahead
     }
 
-    /// Adds to what is [`Connection::ahead`], unless the stream has ended. Safe to cancel.
+    /// Reads more bytes into [`Connection::ahead`], and returns false if the stream has ended. This
+    /// is safe to cancel.
     pub async fn read_ahead(&mut self) -> io::Result<bool> {
         self.ahead.reserve(2048);
         Ok(self.stream.read_buf(&mut self.ahead).await? > 0)

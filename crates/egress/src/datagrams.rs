@@ -19,13 +19,13 @@ use crate::stats::{self, Refusal};
 use crate::{Policy, dns};
 
 const IDLE: Duration = Duration::from_secs(120);
-/// A resolver opens a flow for each query.
+/// DNS flows end sooner, since a resolver opens a flow for each query.
 const IDLE_FOR_DNS: Duration = Duration::from_secs(10);
 const MAX_DATAGRAM_BYTES: usize = 1 << 16;
 
 pub struct Flow {
     socket: UdpSocket,
-    /// Only the guest keeps a flow alive.
+    /// When the guest last sent. Only the guest's datagrams keep a flow alive.
     sent_at: Mutex<Instant>,
 }
 
@@ -52,7 +52,8 @@ fn forward(
     };
     *flow.sent_at.lock() = Instant::now();
     if take(&session.limits.bytes, payload.len()).inspect_err(Refusal::count).is_ok()
-        // Straight to the kernel, since the runtime does not know yet that a new socket has room.
+        // The send goes straight to the kernel, since the runtime does not know yet that a new
+        // socket is writable.
         && rustix::net::send(&flow.socket, payload, SendFlags::empty()).is_err_and(|error| error != rustix::io::Errno::AGAIN)
     {
         session.outlet.send(&endpoints.unreachable());
@@ -75,7 +76,8 @@ fn open(session: &Arc<Session>, endpoints: Endpoints) -> io::Result<(Arc<Flow>, 
     session.flows.lock().insert(endpoints, flow.clone());
     metrics::counter!(stats::CONNECTIONS).increment(1);
 
-    let (session, ours) = (session.clone(), flow.clone());
+    let session = session.clone();
+    let ours = flow.clone();
     let work = async move {
         let is_admitted = |policy: &Policy| policy.admits(*endpoints.remote.ip(), None);
         session.while_allowed(is_admitted, relay_replies(&session, endpoints, &ours)).await;

@@ -28,8 +28,8 @@ use crate::stats::{self, Refusal};
 
 pub const PORT: u16 = 53;
 
-/// Any other kind of record is said not to exist. Guests have no IPv6, and an HTTPS record would
-/// have them hide the name that they ask a server for.
+/// The kinds of record that are looked up; any other kind is said not to exist. Guests have no
+/// IPv6, and an HTTPS record would have them hide the name that they ask a server for.
 const SERVED: [RecordType; 9] = {
     use RecordType::*;
     [A, CAA, CNAME, MX, NS, PTR, SOA, SRV, TXT]
@@ -39,7 +39,7 @@ const LOOK_UP_DEADLINE: Duration = Duration::from_secs(10);
 const IDLE_OVER_TCP: Duration = Duration::from_secs(10);
 const CACHED_ANSWERS: u64 = 4096;
 
-/// Without servers, every look-up fails.
+/// The worker's DNS client. If there are no servers, it is `None` and every look-up fails.
 pub struct Resolver(Option<TokioResolver>);
 
 impl Resolver {
@@ -59,7 +59,7 @@ impl Resolver {
         if servers.is_empty() {
             return Ok(Self(None));
         }
-        // The host's search domains and hosts file are no business of a guest's.
+        // A guest must not see the host's search domains or hosts file.
         let config = ResolverConfig::from_name_servers(servers);
         let mut builder =
             TokioResolver::builder_with_config(config, TokioRuntimeProvider::default());
@@ -97,9 +97,10 @@ pub fn serve_datagram(
     endpoints: Endpoints,
     payload: &[u8],
 ) -> io::Result<Task> {
-    let (session, request) = (session.clone(), parse(payload)?);
+    let session = session.clone();
+    let request = parse(payload)?;
     let admitted = take(&session.limits.queries, 1);
-    // A look-up holds a socket, as a connection does.
+    // A look-up uses a socket, so it counts as a connection.
     let permit = admitted.and_then(|()| session.limits.permit());
     Ok(Box::pin(async move {
         let admitted = permit.as_ref().map(drop).map_err(|refusal| *refusal);
@@ -160,7 +161,8 @@ async fn answer(session: &Session, query: &Query) -> Result<Vec<Record>, Respons
     if !SERVED.contains(&query.query_type) {
         return Ok(Vec::new());
     }
-    // The host's resolver may know the operator's own network, both ways round.
+    // The host's resolver may know the operator's own network, so both reverse and forward answers
+    // are filtered by the guard.
     let guard = &session.egress.guard;
     if let Ok(IpAddr::V4(about)) = query.name.parse_arpa_name().map(|range| range.addr())
         && !guard.permits(about)

@@ -1,3 +1,5 @@
+//! Why a worker's egress cannot be set up.
+
 use std::path::PathBuf;
 
 #[derive(Debug, thiserror::Error)]

@@ -1,7 +1,7 @@
 //! The addresses that no guest reaches, whatever its own policy says.
 //!
-//! The narrowest range that holds an address decides. The host's and the nodes' addresses are closed
-//! one by one, so opening the network that they are on does not open them.
+//! The narrowest range that contains an address decides. The host's and the nodes' addresses are
+//! closed one by one, so opening the network that they are on does not open them.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
@@ -18,26 +18,26 @@ const fn range(first: [u8; 4], prefix_len: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::from_octets(first), prefix_len)
 }
 
-/// No operator can open these: this host, multicast, and what is reserved or broadcast.
+/// The ranges that no operator can open: this host, multicast, and what is reserved or broadcast.
 const NEVER: [Ipv4Net; 3] = [range([0; 4], 8), range([127, 0, 0, 0], 8), range([224, 0, 0, 0], 3)];
 
 const PRIVATE: [Ipv4Net; 8] = [
     range([10, 0, 0, 0], 8),
     range([172, 16, 0, 0], 12),
     range([192, 168, 0, 0], 16),
-    // Link-local, where most clouds serve their metadata. Others use the next three.
+    // Most clouds serve their metadata on link-local addresses. Others use the next three ranges.
     range([169, 254, 0, 0], 16),
     range([100, 64, 0, 0], 10),
     range([192, 0, 0, 0], 24),
     range([168, 63, 129, 16], 32),
-    // For benchmarks, and borrowed by VPNs.
+    // This range is meant for benchmarks, and VPNs borrow it.
     range([198, 18, 0, 0], 15),
 ];
 
 const LOOK_UP_EVERY: Duration = Duration::from_secs(30);
 const LOOK_UP_DEADLINE: Duration = Duration::from_secs(5);
 
-/// Between ranges of one width, a later word wins.
+/// What a range says of its addresses. Between ranges of one width, the later variant wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Verdict {
     Private,
@@ -93,7 +93,7 @@ impl Guard {
         join_all(hosts.into_iter().map(|host| self.look_up(host))).await;
     }
 
-    /// A name that does not resolve keeps the addresses that it had.
+    /// Updates one node's addresses. A name that does not resolve keeps the addresses that it had.
     async fn look_up(&self, host: String) {
         let found = timeout(LOOK_UP_DEADLINE, tokio::net::lookup_host((host.clone(), 0))).await;
         let Ok(Ok(found)) = found else {
@@ -116,15 +116,16 @@ impl Guard {
     }
 }
 
-/// Asks the kernel each time, since a host gains and loses addresses. This option takes only an
-/// address that is local, where `bind` takes any on a host with `ip_nonlocal_bind`.
+/// Whether an address may be this host's. The kernel is asked each time, since a host gains and
+/// loses addresses. `IP_MULTICAST_IF` takes only an address that is local, whereas `bind` takes any
+/// on a host with `ip_nonlocal_bind`.
 fn may_be_local(address: Ipv4Addr) -> bool {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None);
     let taken = socket.and_then(|socket| socket.set_multicast_if_v4(&address));
     !taken.is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::ADDRNOTAVAIL))
 }
 
-/// These ask the rules, and send nothing.
+/// These tests only evaluate the rules, and send nothing.
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -49,13 +49,13 @@ impl Interceptor {
         let config = config.with_safe_default_protocol_versions()?;
         let mut config = config.with_root_certificates(roots).with_no_client_auth();
         config.alpn_protocols = vec![PROTOCOL.into()];
-        // Or one sandbox would take up another's session.
+        // With resumption, one sandbox could resume another's TLS session.
         config.resumption = Resumption::disabled();
         Ok(Self { authority, connector: Arc::new(config).into() })
     }
 
-    /// The guest's side is opened even if the server cannot prove that it is `name`, so that the
-    /// guest can be told.
+    /// Makes both TLS handshakes. The guest's side is opened even if the server cannot prove that
+    /// it is `name`, so that the guest can be told.
     pub async fn open<G: Stream, S: Stream>(
         &self,
         guest: G,

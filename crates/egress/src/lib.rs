@@ -1,9 +1,10 @@
-//! Guests' way to the internet.
+//! Carries guests' traffic to the internet.
 //!
-//! No packet of a guest's is forwarded. The worker takes each from the slot's
-//! [`Outlet`](forkyard_net::Outlet), and if the guard and the sandbox's policy allow it, carries its
-//! contents on a socket of its own. So a policy is a value in memory that costs a fork nothing, the
-//! host's firewall and routes are untouched, and a worker that is dead or stalled passes nothing.
+//! No packet of a guest's is forwarded. The worker takes each one from the slot's
+//! [`Outlet`](forkyard_net::Outlet). If the guard and the sandbox's policy allow it, the worker
+//! sends the packet's contents on a socket of its own. So a policy is a value in memory that costs
+//! a fork nothing, the host's firewall and routes are untouched, and a worker that is dead or
+//! stalled passes nothing.
 
 mod authority;
 mod config;
@@ -36,13 +37,13 @@ use crate::dns::Resolver;
 use crate::intercept::Interceptor;
 use crate::session::Session;
 
-/// What the runs of one worker share.
+/// The state that all the runs of one worker share.
 pub struct Egress {
     config: Config,
     guard: Guard,
     resolver: Resolver,
     interceptor: Interceptor,
-    /// One permit for each connection past a sandbox's own few.
+    /// The worker's pool, with one permit for each connection beyond a sandbox's guaranteed few.
     connections: Arc<Semaphore>,
 }
 
@@ -59,13 +60,13 @@ impl Egress {
         })
     }
 
-    /// For guests to trust.
+    /// The certificate authority that guests are to trust.
     pub fn authority(&self) -> forkyard_agent_protocol::egress::Authority {
         self.interceptor.authority.public.clone()
     }
 
-    /// Keeps guests from these hosts, in place of those of the last call. An address holds at once,
-    /// and a name after the next [`Egress::look_up_nodes`].
+    /// Keeps guests from these hosts, which replace those of the last call. An address takes effect
+    /// at once, and a name after the next [`Egress::look_up_nodes`].
     pub fn set_nodes(&self, hosts: impl IntoIterator<Item = String>) {
         self.guard.set_nodes(hosts);
     }
@@ -74,16 +75,16 @@ impl Egress {
         self.guard.look_up_nodes().await;
     }
 
-    /// Looks the nodes' names up now and then, and whenever they change. It never returns.
+    /// Looks the nodes' names up periodically, and whenever they change. This never returns.
     pub async fn follow_nodes(&self) {
         self.guard.follow_nodes().await;
     }
 
-    /// Carries one guest's traffic under the newest `policy`, until this is dropped, which resets
-    /// its connections.
+    /// Carries one guest's traffic under the newest `policy`. Dropping the future resets the
+    /// guest's connections.
     ///
-    /// `may_act` is asked each time that there is something to do. While it says no, nothing passes
-    /// and no connection is ended.
+    /// `may_act` is called each time that there is something to do. While it returns false, nothing
+    /// passes and no connection is ended.
     pub async fn serve(
         self: Arc<Self>,
         outlet: Outlet,

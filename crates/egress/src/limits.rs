@@ -1,4 +1,4 @@
-//! How much one sandbox may carry, open and ask.
+//! The limits on one sandbox's bandwidth, connections and queries.
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
@@ -11,14 +11,15 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::Config;
 use crate::stats::Refusal;
 
-/// A sandbox has this many connections however many its neighbours have taken.
+/// A sandbox is guaranteed this many connections, however many its neighbours have taken.
 const OWN_CONNECTIONS: usize = 32;
-/// More would use up the host's ports.
+/// The largest size of the worker's pool. More connections would use up the host's ports.
 const MAX_POOLED_CONNECTIONS: u64 = 16_384;
-/// Datagrams and first segments, which the worker reads one at a time.
+/// The limit on datagrams and SYNs, which the worker reads one at a time.
 const PACKETS_PER_SECOND: f64 = 20_000.0;
 
-/// A connection has two descriptors, and half of the worker's are kept for its other work.
+/// Makes the worker's pool of connections. A connection has two descriptors, and half of the
+/// worker's descriptors are kept for its other work.
 pub fn pool() -> Arc<Semaphore> {
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     Arc::new(Semaphore::new((descriptors / 4).min(MAX_POOLED_CONNECTIONS) as usize))
@@ -34,12 +35,13 @@ pub struct Limits {
     pool: Arc<Semaphore>,
 }
 
-/// Room for one connection.
+/// One connection's permits: one of the sandbox's limit, and one of its guarantee or of the
+/// worker's pool.
 pub type ConnectionPermit = [OwnedSemaphorePermit; 2];
 
 impl Limits {
     pub fn new(config: &Config, pool: Arc<Semaphore>) -> Self {
-        // A limiter refuses the very last of what it holds.
+        // A limiter refuses the very last unit of its burst, so the rate is raised by a half.
         let per_second = |count: NonZeroU32| {
             <Limiter>::builder(f64::from(count.get()) + 0.5).refill(Duration::from_secs(1)).build()
         };
@@ -54,7 +56,7 @@ impl Limits {
         }
     }
 
-    /// As [`Limits::permit`], within the rate of new connections.
+    /// Takes a [`Limits::permit`], and also counts against the rate of new connections.
     pub fn open(&self) -> Result<ConnectionPermit, Refusal> {
         let permit = self.permit()?;
         take(&self.new_connections, 1).map(|()| permit)
@@ -68,7 +70,8 @@ impl Limits {
     }
 }
 
-/// For what is refused, not delayed, when it is over its rate.
+/// Takes `amount` from a limiter, for traffic that is refused, not delayed, when it is over its
+/// rate.
 pub fn take(limiter: &Limiter, amount: usize) -> Result<(), Refusal> {
     if limiter.consume_duration(amount).is_zero() {
         return Ok(());

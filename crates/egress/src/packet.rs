@@ -12,7 +12,8 @@ use forkyard_agent_protocol::link::GUEST_IP;
 
 const TTL: u8 = 64;
 
-/// One connection or flow of a guest's. Pings have their identifier as its port, and none remote.
+/// Identifies one connection or flow of a guest's. For pings, `guest_port` is the echo's identifier
+/// and the remote port is 0.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Endpoints {
     pub guest_port: u16,
@@ -32,14 +33,16 @@ pub enum Packet<'a> {
     },
 }
 
-/// Holds one datagram at most: the slot's kernel gathers fragments, and sends them on together.
+/// Parses a guest's packets. It reassembles at most one datagram at a time, since the slot's kernel
+/// gathers fragments and sends them on together.
 #[derive(Default)]
 pub struct Reader(Option<IpDefragBuf>);
 
 impl Reader {
     pub fn read<'a>(&'a mut self, packet: &'a [u8]) -> Option<Packet<'a>> {
         let ip = Ipv4Slice::from_slice(packet).ok()?;
-        let (header, mut payload) = (ip.header(), ip.payload().payload);
+        let header = ip.header();
+        let mut payload = ip.payload().payload;
         if header.source_addr() != GUEST_IP {
             return None;
         }
@@ -95,9 +98,11 @@ impl Endpoints {
         packet
     }
 
-    /// The packet that brings an answer. One that is too long is cut short, and so dropped.
+    /// The packet that brings an answer to the guest. If the payload is too long, the packet is
+    /// left incomplete, and is therefore dropped.
     pub fn datagram(self, payload: &[u8]) -> Vec<u8> {
-        let (ip, mut packet) = (self.inbound(), Vec::new());
+        let ip = self.inbound();
+        let mut packet = Vec::new();
         if !self.is_ping() {
             _ = ip.udp(self.remote.port(), self.guest_port).write(&mut packet, payload);
         } else if let Ok(reply) = Icmpv4Slice::from_slice(payload)
@@ -110,7 +115,8 @@ impl Endpoints {
 
     /// The packet that refuses a datagram.
     pub fn unreachable(self) -> Vec<u8> {
-        let (mut quoted, mut packet) = (Vec::new(), Vec::new());
+        let mut quoted = Vec::new();
+        let mut packet = Vec::new();
         let sent = PacketBuilder::ipv4(GUEST_IP.octets(), self.remote.ip().octets(), TTL);
         _ = match self.is_ping() {
             true => sent.icmpv4_echo_request(self.guest_port, 0).write(&mut quoted, &[]),
@@ -121,7 +127,7 @@ impl Endpoints {
         packet
     }
 
-    /// The slot's kernel cuts it into fragments if need be.
+    /// Begins a packet to the guest. The slot's kernel cuts it into fragments if need be.
     fn inbound(self) -> PacketBuilderStep<IpHeaders> {
         let header = Ipv4Header {
             source: self.remote.ip().octets(),
@@ -143,7 +149,8 @@ fn only_a_whole_packet_from_the_guests_own_address_is_read() {
         tcp.syn().write(&mut packet, &[]).unwrap();
         packet
     };
-    let (mut reader, packet) = (Reader::default(), from(GUEST_IP.octets()));
+    let mut reader = Reader::default();
+    let packet = from(GUEST_IP.octets());
     let endpoints = Endpoints { guest_port: 5000, remote: "192.0.2.1:80".parse().unwrap() };
     assert_eq!(reader.read(&packet), Some(Packet::Syn { endpoints, sequence: 7 }));
     assert_eq!(reader.read(&from([10, 255, 255, 1])), None);

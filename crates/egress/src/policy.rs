@@ -1,4 +1,4 @@
-//! One sandbox's policy, as its worker holds it.
+//! One sandbox's network policy, in the form that its worker enforces.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use ipnet::IpNet;
 pub struct Policy {
     network: Arc<Network>,
     pub(crate) headers: Headers,
-    /// Its denied ranges add up to every address, however they are written.
+    /// Whether the denied ranges add up to every address, however they are written.
     denies_all: bool,
 }
 
@@ -25,7 +25,7 @@ impl Policy {
         Self { network, headers, denies_all }
     }
 
-    /// Lets nothing out.
+    /// A policy that lets nothing out.
     pub fn closed() -> Self {
         Self::new(Network { internet: false, ..Network::default() }.into(), Headers::default())
     }
@@ -34,7 +34,8 @@ impl Policy {
         self.network.admits(Some(IpAddr::V4(address)), name)
     }
 
-    /// A query reaches whoever owns its name, so it is made only if a connection to them could be.
+    /// Whether `name` may be looked up. A query reaches whoever owns the name, so it is allowed
+    /// only if a connection to that owner could be.
     pub(crate) fn resolves(&self, name: &str) -> bool {
         let has_name = |it: &Destination| it.is_everything() || it.covers(None, Some(name));
         match self.denies_all {
@@ -48,8 +49,9 @@ impl Policy {
     }
 }
 
-/// A guest's text as a name that policies can judge: in lower case, with no final dot. A label with
-/// a dot or an escape in it could pass for two, so it makes no name; nor does an address.
+/// Turns a guest's text into a name that policies can judge: in lower case, with no final dot.
+/// Returns `None` for an address, and for a label with a dot or an escape in it, which could pass
+/// for two labels.
 pub fn plain_name(text: &str) -> Option<String> {
     let name = text.parse::<DomainPattern>().ok();
     name.filter(|name| !name.is_wildcard()).map(|name| name.to_string())

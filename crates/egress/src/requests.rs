@@ -26,9 +26,9 @@ use crate::session::Session;
 use crate::stats;
 use crate::streams::{Stream, splice};
 
-/// It also bounds the head of a request or an answer.
+/// The size of each side's buffer, which also bounds the head of a request or an answer.
 const BUFFER_BYTES: usize = 64 << 10;
-/// The first two would send the added headers back, and the last would lead elsewhere.
+/// `TRACE` and `TRACK` would send the added headers back, and `CONNECT` would lead elsewhere.
 const REFUSED_METHODS: [&str; 3] = ["TRACE", "TRACK", "CONNECT"];
 
 type Answer = Response<Either<Incoming, Full<Bytes>>>;
@@ -41,7 +41,8 @@ pub struct Relay {
     adds_headers: bool,
 }
 
-/// It is locked from when a request is taken until the head of its answer has come.
+/// The connection to the server. It is locked from when a request is taken until the head of its
+/// answer has come.
 struct Upstream {
     sender: Result<SendRequest<Incoming>, String>,
     /// The guest's side and the server's, once they have agreed on another protocol.
@@ -110,7 +111,8 @@ impl Relay {
         splice(&mut TokioIo::new(guest), &mut TokioIo::new(server)).await
     }
 
-    /// If the server fails, so does the guest's connection, as it would with nothing in between.
+    /// Sends one request on. If the server fails, so does the guest's connection, as it would with
+    /// nothing in between.
     async fn forward(
         self: Arc<Self>,
         mut request: Request<Incoming>,
@@ -150,7 +152,7 @@ impl Relay {
         if headers.contains_key(TRANSFER_ENCODING) {
             headers.remove(CONTENT_LENGTH);
         }
-        // HTTP/2 would carry requests that are not looked at.
+        // An upgrade to HTTP/2 or TLS would carry requests that are not checked.
         let is_http = |to: &HeaderValue| {
             let to = String::from_utf8_lossy(to.as_bytes()).to_ascii_lowercase();
             ["h2", "http", "tls"].iter().any(|protocol| to.contains(protocol))

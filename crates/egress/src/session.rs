@@ -1,7 +1,9 @@
 //! One guest's traffic.
 //!
-//! A single future does all of it and spawns nothing. So one check, before each poll, holds back
-//! every byte; dropping it ends every connection; and a guest can busy one thread at most.
+//! A single future owns all of the session's state, and spawns nothing. So one check before each
+//! poll can stop every byte, dropping the future ends every connection, and a guest can keep at
+//! most one thread busy. The state is in memory: when the worker dies, the guest's connections are
+//! reset.
 
 use std::collections::HashMap;
 use std::future::poll_fn;
@@ -29,11 +31,12 @@ use crate::stats::Refusal;
 use crate::{Egress, Policy, datagrams, streams};
 
 const RECHECK_AFTER: Duration = Duration::from_millis(50);
-/// Accepting fails at once, again and again, while the process is out of descriptors.
+/// The wait after a failed accept, which would otherwise spin while the process is out of
+/// descriptors.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_REMEMBERED_ANSWERS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
-/// What is left to do for a connection, a flow or a query.
+/// The rest of the work for a connection, a flow or a query. The session's future polls it.
 pub type Task = BoxFuture<'static, ()>;
 
 pub struct Session {
@@ -51,7 +54,8 @@ pub struct Session {
 impl Session {
     pub fn new(egress: Arc<Egress>, outlet: Outlet, policy: watch::Receiver<Arc<Policy>>) -> Self {
         let limits = Limits::new(&egress.config, egress.connections.clone());
-        let (expected, flows) = Default::default();
+        let expected = Mutex::default();
+        let flows = Mutex::default();
         let answers = Mutex::new(LruCache::new(MAX_REMEMBERED_ANSWERS));
         Self { egress, outlet, limits, policy, expected, flows, answers }
     }
@@ -68,7 +72,7 @@ impl Session {
         self.policy().admits(address, name).then_some(()).ok_or(Refusal::Policy)
     }
 
-    /// Does `work`, unless or until a policy comes of which `is_allowed` is false.
+    /// Runs `work`, but gives up with `None` as soon as `is_allowed` is false of the newest policy.
     pub async fn while_allowed<T>(
         &self,
         is_allowed: impl Fn(&Policy) -> bool,
@@ -95,8 +99,10 @@ impl Session {
 
     async fn run(self: Arc<Self>) {
         let mut work = FuturesUnordered::<Task>::new();
-        let (mut packet, mut reader) = ([0; Outlet::MTU], Reader::default());
-        let (mut read_at, mut accept_at) = (None, None);
+        let mut packet = [0; Outlet::MTU];
+        let mut reader = Reader::default();
+        let mut read_at = None;
+        let mut accept_at = None;
         loop {
             tokio::select! {
                 Some(()) = work.next() => {}

@@ -1,4 +1,5 @@
-//! The name that a guest asks for in the first bytes of a connection.
+//! Finds the host name that a guest asks for, in the TLS hello or HTTP request that opens a
+//! connection.
 
 use std::io;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use crate::policy::plain_name;
 
 const MAX_BYTES: usize = 64 << 10;
 const MAX_HEADERS: usize = 100;
-/// From its first byte.
+/// How long a guest has to name a host, counted from its first byte.
 const DEADLINE: Duration = Duration::from_secs(5);
 const TLS_HANDSHAKE: u8 = 22;
 
@@ -24,10 +25,12 @@ pub enum SniffedHost {
 }
 
 impl SniffedHost {
-    /// Call it once the guest has sent something, or ended. What it reads stays in `guest`.
+    /// Reads the host name. Call this once the guest has sent something, or has closed its side.
+    /// The bytes that are read stay buffered in `guest`.
     pub async fn read(guest: &mut Connection) -> io::Result<Self> {
         let read = async {
-            // Each try starts afresh, so a guest that sends a byte at a time is given few.
+            // Each try parses from the start, so the tries are bounded against a guest that sends a
+            // byte at a time.
             for _ in 0..64 {
                 if let Some(sniffed) = Self::parse(guest.ahead()) {
                     return Ok(sniffed);
@@ -48,7 +51,7 @@ impl SniffedHost {
         }
     }
 
-    /// `None` if there is more to come.
+    /// Returns `None` if more bytes are needed.
     fn parse(bytes: &[u8]) -> Option<Self> {
         let named = match *bytes.first()? {
             TLS_HANDSHAKE => server_name(bytes)?.map(Self::Tls),
@@ -95,7 +98,8 @@ fn a_name_is_found_only_in_a_whole_hello_or_request_head() {
     client.unwrap().write_tls(&mut hello).unwrap();
 
     let request = b"GET / HTTP/1.1\r\nhOST: Site.Test.:8080\r\n\r\n";
-    let (tls, http) = (SniffedHost::Tls("api.test".into()), SniffedHost::Http("site.test".into()));
+    let tls = SniffedHost::Tls("api.test".into());
+    let http = SniffedHost::Http("site.test".into());
     for (bytes, sniffed) in [(&hello[..], tls), (&request[..], http)] {
         assert!((0..bytes.len()).all(|cut| SniffedHost::parse(&bytes[..cut]).is_none()));
         assert_eq!(SniffedHost::parse(bytes), Some(sniffed));

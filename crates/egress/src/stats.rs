@@ -1,4 +1,4 @@
-//! Metrics. No label holds a guest's text.
+//! The metrics of egress. No label contains text from a guest.
 
 use metrics::{Counter, counter, describe_counter};
 

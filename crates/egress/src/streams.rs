@@ -1,9 +1,9 @@
 //! TCP. Each connection of a guest's is joined to one of the worker's.
 //!
-//! One that is admitted by its address is made to that address before the guest's is accepted, so
-//! the guest sees the server's own refusal. One that only a domain can admit is accepted first, to
-//! learn the name, and is then made to where the worker finds that name: a guest cannot lend an
-//! allowed name to another address.
+//! When a connection is admitted by its address, the worker connects to that address before it
+//! accepts the guest's connection, so the guest sees the server's own refusal. When only a domain
+//! can admit a connection, the worker accepts it first, to learn the name, and then connects to
+//! where it finds that name itself. So a guest cannot lend an allowed name to another address.
 
 use std::io;
 use std::net::{SocketAddr, SocketAddrV4};
@@ -31,10 +31,11 @@ pub const HTTPS: u16 = 443;
 const BUFFER_BYTES: usize = 32 << 10;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
-/// For the guest to finish its handshake, and to name a domain if it must.
+/// How long a guest has to finish its handshake, and to name a domain if it must.
 const GUEST_DEADLINE: Duration = Duration::from_secs(30);
 const MAX_ADDRESSES_TRIED: usize = 3;
-/// The slot answers a guest's own probes, so these find a server that has vanished.
+/// The slot answers a guest's own probes, so the worker's probes must find a server that has
+/// vanished.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(15));
 
@@ -45,7 +46,7 @@ enum Admission {
     ByName,
 }
 
-/// A connection of a guest's whose first segment the worker holds.
+/// A guest's connection whose SYN the worker has kept back from the slot's kernel.
 struct PendingConnection {
     endpoints: Endpoints,
     sequence: u32,
@@ -59,7 +60,7 @@ pub fn open(
     sequence: u32,
     segment: &[u8],
 ) -> Option<Task> {
-    // The guest has sent it again.
+    // The guest has retransmitted its SYN.
     if session.expected.lock().contains_key(&endpoints) {
         return None;
     }
@@ -72,16 +73,15 @@ pub fn open(
     let (admission, permit) = admitted.inspect_err(refuse).ok()?;
     let (expect, accepted) = oneshot::channel();
     session.expected.lock().insert(endpoints, expect);
-    let (session, pending) = (
-        session.clone(),
-        PendingConnection { endpoints, sequence, segment: segment.into(), accepted },
-    );
+    let session = session.clone();
+    let pending = PendingConnection { endpoints, sequence, segment: segment.into(), accepted };
     Some(Box::pin(async move {
         if let Err(error) = run(&session, admission, pending).await {
             tracing::debug!(%error, to = %endpoints.remote, "a guest's connection failed");
         }
         let mut expected = session.expected.lock();
-        // Otherwise it is that of a later connection between the same ports.
+        // An entry whose channel is still open belongs to a later connection between the same
+        // ports.
         if expected.get(&endpoints).is_some_and(oneshot::Sender::is_closed) {
             expected.remove(&endpoints);
         }
@@ -89,7 +89,7 @@ pub fn open(
     }))
 }
 
-/// Gives a connection that the outlet has accepted to the work that expects it, or resets it.
+/// Gives a connection that the outlet has accepted to the task that expects it, or resets it.
 pub fn hand_over(session: &Session, stream: TcpStream) {
     _ = stream.set_zero_linger();
     if let (Ok(SocketAddr::V4(guest)), Ok(SocketAddr::V4(remote))) =
@@ -137,7 +137,8 @@ async fn run(
         Admission::ByAddress => by_address(session, pending).await?,
         Admission::ByName => by_name(session, pending).await?,
     };
-    let (name, port) = (sniffed.name(), address.port());
+    let name = sniffed.name();
+    let port = address.port();
     let takes_headers = |policy: &Policy| match &sniffed {
         SniffedHost::Tls(name) => port == HTTPS && policy.headers.covers(name),
         SniffedHost::Http(_) | SniffedHost::Nameless => false,
@@ -147,11 +148,13 @@ async fn run(
         policy.admits(*address.ip(), name)
             // Where the guest chose the address, the name that it gave proves nothing.
             && (admission == Admission::ByName || policy.admits(*address.ip(), None))
-            // One that has come under a rule ends, so that the guest's next request has its headers.
+            // A connection that has come under a header rule ends, so that the guest's next request
+            // gets the headers.
             && (is_intercepted || !takes_headers(policy))
     };
     let join = async {
-        let (mut guest, mut server) = (guest, session.limits.bytes.clone().limit(server));
+        let mut guest = guest;
+        let mut server = session.limits.bytes.clone().limit(server);
         let relay = |name: &str| Relay::new(session.clone(), name, port, is_intercepted);
         match &sniffed {
             SniffedHost::Tls(name) if is_intercepted => {
@@ -175,7 +178,8 @@ pub async fn splice(guest: &mut impl Stream, server: &mut impl Stream) -> io::Re
 pub trait Stream: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + 'static {}
 impl<T: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
-/// The guest's side, the server's, where that is, and what the guest has asked it for.
+/// The guest's connection, the server's connection, the server's address, and the host that the
+/// guest asked for.
 type Opened = (Connection, Connection, SocketAddrV4, SniffedHost);
 
 async fn by_address(session: &Session, pending: PendingConnection) -> io::Result<Opened> {
@@ -212,7 +216,8 @@ async fn by_name(session: &Session, pending: PendingConnection) -> io::Result<Op
     addresses.sort_by_key(|address| address != asked.ip());
     let mut failure = io::ErrorKind::NotFound.into();
     for address in addresses.into_iter().take(MAX_ADDRESSES_TRIED) {
-        // What is checked is what is dialled, so a name cannot be turned to a closed address.
+        // The address that is checked is the one that is dialled, so a name cannot be rebound to a
+        // closed address.
         let address = SocketAddrV4::new(address, asked.port());
         let dialled = async {
             session.check(*address.ip(), Some(name))?;

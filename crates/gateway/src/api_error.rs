@@ -1,4 +1,4 @@
-//! The one form that every failure takes over HTTP.
+//! The one form that every failure takes over HTTP. The API, the proxy and builds all use it.
 
 use std::fmt::Display;
 
@@ -13,7 +13,7 @@ use utoipa::ToSchema;
 
 use crate::operations::OperationError;
 
-/// A message may quote the request, which may be far longer than is worth reading.
+/// The limit on a message, which may quote a request that is far longer than is worth reading.
 const MAX_MESSAGE_CHARS: usize = 4000;
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -31,7 +31,7 @@ pub struct ApiError {
     retry: RetryHint,
 }
 
-/// What a client that repeats requests by itself is told.
+/// What the answer's headers tell a client that repeats requests by itself.
 #[derive(Debug, Clone, Copy)]
 enum RetryHint {
     Unspecified,
@@ -66,7 +66,7 @@ impl ApiError {
         }
     }
 
-    /// For a failure whose status, chosen to suit the SDKs, misleads about its kind.
+    /// Overrides the kind, where a status that was chosen to suit the SDKs implies the wrong one.
     pub fn of_kind(self, kind: Kind) -> Self {
         Self { kind, ..self }
     }
@@ -99,7 +99,7 @@ impl ApiError {
         }
     }
 
-    /// The SDKs repeat even a POST after a 502 or 503, unless they are told not to.
+    /// Tells the SDKs not to retry. Otherwise they repeat even a POST after a 502 or 503.
     pub fn not_to_be_repeated(self) -> Self {
         Self { retry: RetryHint::Never, ..self }
     }

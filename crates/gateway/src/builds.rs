@@ -1,8 +1,9 @@
 //! Builds a template, in ordinary sandboxes of its team.
 //!
 //! The gateway that is asked to start a build runs it, under a lease in the catalog. Each step's
-//! disk is a snapshot, cached under the snapshot before it and the step itself. The template changes
-//! in one commit at the end, so a build that fails, or whose gateway dies, leaves it as it was.
+//! disk is a snapshot, which is cached under a key made of the snapshot before it and the step
+//! itself. The template changes in one commit at the end, so a build that fails, or whose gateway
+//! dies, leaves the template as it was.
 
 mod bases;
 pub mod log;
@@ -30,7 +31,7 @@ use crate::proxy::Proxy;
 
 const RENEW_EVERY: Duration = BUILD_LEASE.checked_div(6).unwrap();
 
-/// What a build works with.
+/// The parts of the gateway that a build uses.
 pub struct BuildRunner {
     pub operations: Arc<Operations>,
     pub proxy: Arc<Proxy>,
@@ -40,14 +41,14 @@ pub struct BuildRunner {
 struct Job {
     services: BuildRunner,
     access: Access,
-    /// It is nil in a job that only describes a template.
+    /// The build's id, which is nil in a job that only describes a template.
     build: BuildId,
     build_options: BuildOptions,
     runner: u64,
     log: Log,
 }
 
-/// Answers once the build is this gateway's.
+/// Starts a build in the background. Returns once this gateway has the build's lease.
 pub async fn start(services: BuildRunner, build: Build, plan: Plan) -> Outcome<()> {
     let job = Job::new(services, build.id, build.build_options).await?;
     let run = TemplateChange::Run { build: job.build, runner: job.runner, log: None };
@@ -91,7 +92,9 @@ impl Job {
         }
         tracing::info!(is_ready = outcome.is_ok(), "ended");
 
-        let (build, runner, (whole, lines)) = (self.build, self.runner, self.log.since(0));
+        let build = self.build;
+        let runner = self.runner;
+        let (whole, lines) = self.log.since(0);
         let outcome = match outcome {
             Err(failure) => Err(self.services.operations.seal_failure(build, failure).await),
             ready => ready,
@@ -104,7 +107,7 @@ impl Job {
                 log,
             })
         };
-        // A template is worth more than the last of its log.
+        // If the log cannot be stored, the build ends without it: the template matters more.
         if self.access.upload(&whole[..], |blob| end(blob.zip(Some(lines)))).await.is_err()
             && let Err(error) = end(None).await
         {
@@ -112,13 +115,17 @@ impl Job {
         }
     }
 
-    /// Stores the log as it grows, and renews the lease. It ends if the build is no longer this one's.
+    /// Stores the log as it grows, and renews the lease. Returns only if this gateway has lost the
+    /// build.
     async fn report(&self) -> Result<Infallible, ControlError> {
-        let (build, runner, mut stored) = (self.build, self.runner, 0);
+        let build = self.build;
+        let runner = self.runner;
+        let mut stored = 0;
         let renew = |log| {
             self.services.operations.commit_template(TemplateChange::Run { build, runner, log })
         };
-        let (began, mut renewed) = (Instant::now(), Instant::now());
+        let began = Instant::now();
+        let mut renewed = Instant::now();
         loop {
             sleep(log::store_every(began.elapsed())).await;
             let (piece, lines) = self.log.since(stored);
@@ -139,7 +146,7 @@ impl Job {
     }
 }
 
-/// Why a step failed, for its user.
+/// Why a step failed, in words for the build's user.
 struct StepError(String);
 
 impl<E: Into<ApiError>> From<E> for StepError {

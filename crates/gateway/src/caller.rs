@@ -12,7 +12,7 @@ pub const API_KEY_HEADER: &str = "x-api-key";
 pub struct Caller {
     pub team: TeamName,
     pub key: KeyRef,
-    /// Who the tokens that it is given are for.
+    /// The owner that is named in the tokens which this caller is given.
     pub token_owner: TokenOwner,
     pub scopes: BTreeSet<Scope>,
 }

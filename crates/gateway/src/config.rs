@@ -1,3 +1,5 @@
+//! A gateway's config file, and the checks of its values.
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
@@ -16,29 +18,31 @@ use crate::tokens::TokenKey;
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub listen: SocketAddr,
-    /// From `forkyard certs`, with the region's `ca.pem` beside it.
+    /// The node's certificate from `forkyard certs`, with the region's `ca.pem` beside it.
     pub node_certificate: PathBuf,
-    /// Holds the renewal of that certificate, and nothing else.
+    /// The folder that the renewed node certificate is kept in. Nothing else is written there.
     #[serde(default = "default_dir")]
     pub dir: PathBuf,
-    /// What it shows to clients: a chain in PEM, its own certificate first.
+    /// The certificate chain that clients see, in PEM, with the gateway's own certificate first.
     pub tls_certificate: Option<PathBuf>,
-    /// That certificate's key, unless it is in the same file.
+    /// The key of `tls_certificate`, unless it is in the same file.
     pub tls_key: Option<PathBuf>,
-    /// Whether it may do without `tls_certificate` although `listen` is not on loopback.
+    /// Allows the gateway to go without `tls_certificate` although `listen` is not on loopback.
     #[serde(default)]
     pub plain_http: bool,
     /// The `host:port` of every control node.
     pub controls: Vec<String>,
-    /// The operator's keys. They have every scope, and are of the team `default`.
+    /// The operator's API keys. They have every scope, and belong to the team `default`.
     pub api_keys: Vec<String>,
-    /// Access tokens derive from it, so every gateway of a region has the same one.
+    /// The secret that access tokens derive from. Every gateway of a region must have the same one.
     pub token_secret: String,
-    /// What preview URLs end in, with a port if need be. Without it, the `Host` of each request.
+    /// The domain that preview URLs end in, with a port if need be. The default is the `Host` of
+    /// each request.
     pub domain: Option<String>,
-    /// The longest that a sandbox may run, from its birth or its last resume.
+    /// The longest that a sandbox may run, counted from its creation or its last resume.
     pub max_lifetime_seconds: Option<NonZeroU64>,
-    /// The workers' own. Without it, this gateway builds no template and serves no volume's files.
+    /// The same object store that the workers use. Without one, this gateway builds no template and
+    /// serves no volume's files.
     pub store: Option<Location>,
     #[serde(default)]
     pub registries: forkyard_registry::Config,
@@ -49,7 +53,7 @@ fn default_dir() -> PathBuf {
 }
 
 impl Config {
-    /// Refuses the values that a start would, and listens on nothing.
+    /// Refuses the values that starting a gateway would refuse, without listening on anything.
     pub fn check(&self) -> Result<(), Error> {
         keys(self)?;
         self.controls.iter().try_for_each(|address| forkyard_rpc::check_address(address))?;

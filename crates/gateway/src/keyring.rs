@@ -1,8 +1,9 @@
 //! This gateway's copy of the region's teams and keys.
 //!
-//! One task keeps it up to date, so admitting a request asks nobody, and goes on while control is
-//! away. A key that the copy lacks hurries that task, so any number of bad keys costs control a few
-//! small calls a second.
+//! One task, [`Keyring::follow`], keeps the copy up to date. Admitting a request therefore asks no
+//! other node, and goes on while control is away. An unknown key only makes that task refresh
+//! sooner, so any number of bad keys costs control a few small calls a second. The copy is in
+//! memory, and a gateway that restarts fetches it again.
 
 mod token_owners;
 
@@ -28,11 +29,12 @@ const REFRESH_EVERY: Duration = Duration::from_millis(500);
 const MIN_REFRESH_GAP: Duration = Duration::from_millis(25);
 /// How long a request waits for a newer copy.
 const REFRESH_WITHIN: Duration = Duration::from_secs(2);
-/// A copy that no leader has vouched for in this long is stale. It outlasts an election.
+/// The copy is stale when no leader has confirmed it for this long, which outlasts an election.
 const STALE_AFTER: Duration = Duration::from_secs(6);
 
 pub struct Keyring {
-    /// Held as hashes, so that a comparison does not tell a key's length either.
+    /// The keys from `api_keys`. They are kept as hashes, so that a comparison does not reveal a
+    /// key's length either.
     configured: Vec<(TokenDigest, KeyId)>,
     table: watch::Sender<Table>,
     refresh_wanted: Notify,
@@ -52,13 +54,13 @@ struct Table {
 
 /// A key that the gateway knows, whether or not it still works.
 pub enum Known {
-    /// With what its tokens call it.
+    /// A key from `api_keys`, and the id that its tokens name it by.
     Configured(KeyRef, KeyId),
     Issued(ApiKey),
 }
 
 impl Keyring {
-    /// `None` if there is no key, or one that a header could not carry.
+    /// Returns `None` if there is no key, or if one of them could not be sent in a header.
     pub fn new(configured: &[String], tokens: &TokenKey) -> Option<Self> {
         let hash = |key: &str| {
             let usable = !key.is_empty() && key.bytes().all(|byte| matches!(byte, b' '..=b'~'));
@@ -66,7 +68,8 @@ impl Keyring {
         };
         let configured: Vec<_> =
             configured.iter().map(|key| hash(key.trim())).collect::<Option<_>>()?;
-        let (table, refresh_wanted) = Default::default();
+        let table = watch::Sender::default();
+        let refresh_wanted = Notify::new();
         (!configured.is_empty()).then_some(Self { configured, table, refresh_wanted })
     }
 
@@ -91,12 +94,12 @@ impl Keyring {
         table.edition.is_some() && table.level < 2
     }
 
-    /// Who the tokens that a key fetches now are for.
+    /// The owner to name in the tokens that `key` fetches now.
     pub fn token_owner(&self, key: KeyId) -> TokenOwner {
         if self.is_at_first_level() { TokenOwner::Unnamed } else { TokenOwner::Key(key) }
     }
 
-    /// A gateway is ready while a leader vouches for its copy.
+    /// A gateway is ready as long as a leader has recently confirmed its copy.
     pub fn readiness(&self) -> Result<(), String> {
         let table = self.table.borrow();
         match (table.edition, table.asked) {
@@ -106,22 +109,25 @@ impl Keyring {
         }
     }
 
-    /// Counts one request. The error is the rate that its team has used up.
+    /// Counts one request against a team's rate. The error is the rate, which the team has used up.
     pub fn spend(&self, team: &TeamName) -> Result<(), NonZeroU32> {
         let table = self.table.borrow();
         table.rates.get(team).map_or(Ok(()), |(rate, left)| left.check().map_err(|_| *rate))
     }
 
-    /// Waits a little while for a copy that has all that was committed before this call.
+    /// Waits, for at most [`REFRESH_WITHIN`], for a copy that has all that was committed before
+    /// this call.
     pub async fn refresh(&self) {
-        let (wanted, mut table) = (Some(Instant::now()), self.table.subscribe());
+        let wanted = Some(Instant::now());
+        let mut table = self.table.subscribe();
         self.refresh_wanted.notify_one();
         _ = timeout(REFRESH_WITHIN, table.wait_for(|table| table.asked >= wanted)).await;
     }
 
     pub async fn follow(self: Arc<Self>, control: Leader) {
         loop {
-            let (asked, known) = (Instant::now(), self.table.borrow().edition);
+            let asked = Instant::now();
+            let known = self.table.borrow().edition;
             // A follower's copy is better than none, but must not take the place of a newer one.
             if let Ok(update) = control.access(GetAccess { known, may_lag: known.is_none() }).await
             {
@@ -140,7 +146,8 @@ impl Keyring {
 
 impl Table {
     fn replace(&mut self, Access { edition, teams, keys, level }: Access) {
-        (self.edition, self.level) = (Some(edition), level);
+        self.edition = Some(edition);
+        self.level = level;
         self.writers.replace(&keys);
         self.keys = keys.into_iter().map(|key| (key.digest, key)).collect();
         let mut old = std::mem::take(&mut self.rates);

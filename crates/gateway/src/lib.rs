@@ -1,8 +1,15 @@
 //! The public API and the proxy into sandboxes.
 //!
-//! `operations` is what a client can do, in no protocol's terms; `e2b` and `pandastack` are dialects
-//! over it; `proxy` carries commands and files. A gateway stores nothing, so any number can serve
-//! one region.
+//! A gateway stores nothing, so any number of them can serve one region. Each of these folders
+//! imports only those that are listed after it:
+//!
+//! | Folder | Job |
+//! |---|---|
+//! | `api` | The HTTP routes, in each dialect |
+//! | `builds` | Builds templates |
+//! | `proxy` | Carries commands, files and previews into sandboxes |
+//! | `keyring` | The copy of the region's teams and keys |
+//! | `operations` | What a client can do, in no protocol's terms |
 
 mod api;
 mod api_error;
@@ -78,7 +85,7 @@ pub async fn run(config: Config, health: Health) -> Result<(), Error> {
     serve(listener.map_err(|source| Error::Listen { address, source })?, config, health).await
 }
 
-/// As [`run`], on a socket that is bound already.
+/// Does what [`run`] does, on a socket that is bound already.
 pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Result<(), Error> {
     let (keys, tokens) = config::keys(&config)?;
     let keys = Arc::new(keys);

@@ -1,10 +1,10 @@
 //! Where each sandbox's traffic goes, and under what policy.
 //!
-//! A bounded cache in the gateway's memory, shared by the operations and the proxy. A stale address
-//! is safe, because the worker checks the id and the epoch. Nothing checks a stale policy, so an
-//! entry that is older than [`FRESH_FOR`] is read again before it is used. Whatever a lagging
-//! follower says, an entry does not go back to an older epoch, nor for [`ENDED_FOR`] from ended to
-//! running. A crash loses only speed.
+//! This is a bounded cache in the gateway's memory, shared by the operations and the proxy. A stale
+//! address is safe, because the worker checks the sandbox's id and epoch. Nothing checks a stale
+//! policy, so an entry that is older than [`FRESH_FOR`] is read again before it is used. Whatever a
+//! lagging follower says, an entry never goes back to an older epoch, and for [`ENDED_FOR`] it does
+//! not go from ended to running. A crash loses only speed.
 
 use std::num::NonZeroUsize;
 use std::ops::Deref;
@@ -25,12 +25,15 @@ use crate::workers::Workers;
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 const FRESH_FOR: Duration = Duration::from_secs(1);
-/// Not for ever: once control has forgotten a sandbox, its idempotency key makes its id again.
+/// How long an ended sandbox is remembered. There must be a limit: once control has forgotten a
+/// sandbox, the same idempotency key makes the same id again.
 const ENDED_FOR: Duration = Duration::from_secs(10);
-/// Past this the old entry serves, so that traffic goes on while control is away.
+/// When a refresh takes longer than this, the old entry is used, so that traffic goes on while
+/// control is away.
 const REFRESH_WITHIN: Duration = Duration::from_millis(250);
 
-/// An explanation is not worth waiting out an election for.
+/// How long to wait for the leader to explain a failure. An explanation is not worth waiting out an
+/// election for.
 const EXPLAIN_WITHIN: Duration = Duration::from_secs(2);
 
 /// A sandbox's record without its metadata, environment and checkpoints, which may be large.
@@ -54,7 +57,8 @@ impl SandboxLocation {
         self.state == State::Running
     }
 
-    /// Whether this leads to the same run as `earlier`, at the same address, and it still runs.
+    /// Whether this is the same run as `earlier`, at the same address, and that run is still
+    /// running.
     pub fn continues(&self, earlier: &Self) -> bool {
         self.is_running() && self.epoch == earlier.epoch && self.0.addresses == earlier.0.addresses
     }
@@ -106,7 +110,8 @@ impl LocationCache {
         }
     }
 
-    /// Asks the leader what became of a sandbox whose route has failed.
+    /// Asks the leader what became of a sandbox that did not answer at its cached location. Returns
+    /// `None` if no leader says in time.
     pub async fn recheck(&self, id: &SandboxId) -> Option<Result<SandboxLocation, Rejection>> {
         let asked = Instant::now();
         let answer = timeout(EXPLAIN_WITHIN, self.control.get(Get { id: id.clone() })).await;
@@ -121,17 +126,36 @@ impl LocationCache {
         }
     }
 
-    /// Waits until the run is ready or never will be. `None` if its worker does not say.
-    pub async fn await_run(&self, location: &SandboxLocation) -> Option<RunOutcome> {
-        Workers(self.control.clone()).await_run(location.located()).await.ok()
+    /// Finds out what has become of a run that did not answer. If control still has it running, its
+    /// worker may know better: the run may be starting, or have failed a moment ago. The worker
+    /// has `patience` to say.
+    pub async fn recheck_run(
+        &self,
+        location: &SandboxLocation,
+        patience: Duration,
+    ) -> Option<Result<SandboxLocation, Rejection>> {
+        match self.recheck(&location.id).await? {
+            Ok(now) if now.continues(location) => {
+                let workers = Workers(self.control.clone());
+                let outcome = timeout(patience, workers.await_run(now.located())).await;
+                match outcome {
+                    Ok(Ok(RunOutcome::Ready(_))) | Err(_) => Some(Ok(now)),
+                    Ok(_) => self.recheck(&location.id).await,
+                }
+            }
+            changed => Some(changed),
+        }
     }
 
     async fn refresh(
         self: &Arc<Self>,
         old: SandboxLocation,
     ) -> Result<SandboxLocation, ControlError> {
-        let (locations, id, asked) = (self.clone(), old.id.clone(), Instant::now());
-        // It outlives the wait, or it would never get past a node that has stalled.
+        let locations = self.clone();
+        let id = old.id.clone();
+        let asked = Instant::now();
+        // The lookup outlives this wait, or it would never get past a control node that has
+        // stalled.
         let lookup = tokio::spawn(async move { locations.locate(&id).await });
         match timeout(REFRESH_WITHIN, lookup).await {
             Ok(Ok(answer @ (Ok(_) | Err(ControlError::Rejected(_))))) => answer,
@@ -147,7 +171,7 @@ impl LocationCache {
     async fn locate(&self, id: &SandboxId) -> Result<SandboxLocation, ControlError> {
         let asked = Instant::now();
         let answer = match self.control.locate(Get { id: id.clone() }).await {
-            // A follower may not have applied the sandbox's birth yet.
+            // A follower may not have applied the sandbox's creation yet.
             Err(ControlError::Rejected(Rejection::UnknownSandbox(_))) => {
                 self.control.get(Get { id: id.clone() }).await
             }
@@ -167,7 +191,7 @@ impl LocationCache {
         answer.map(|located| self.insert_unless_older(SandboxLocation::to(&located), asked))
     }
 
-    /// Returns the later of `location` and what is cached.
+    /// Caches `location` unless the cache has a newer one, and returns the newer of the two.
     fn insert_unless_older(&self, location: SandboxLocation, read_at: Instant) -> SandboxLocation {
         let mut cache = self.cache.lock();
         match cache.peek(&location.id) {

@@ -1,5 +1,9 @@
 //! Carries commands, files and preview traffic between clients and workers. Bodies pass through
-//! chunk by chunk, each side reading only as fast as the other writes.
+//! chunk by chunk, and each side reads only as fast as the other writes.
+//!
+//! `address` finds the sandbox and port that a request names, and `admission` checks its token or
+//! signature. `delivery` then sends it to the current run through `upstream`, and `relay` brings
+//! the answer back. When there is no answer, `refusal` says why.
 
 mod address;
 mod admission;
@@ -41,9 +45,11 @@ pub struct Proxy {
     signer_search: SignerSearch,
 }
 
-/// Takes every request that names a sandbox, whatever its path, and every signed URL.
+/// The middleware that takes every request which names a sandbox, whatever its path, and every
+/// signed URL. Other requests go on to the API.
 pub async fn intercept(State(proxy): State<Arc<Proxy>>, request: Request, next: Next) -> Response {
-    let (address, signature) = (Address::of(&request), Signature::of(&request));
+    let address = Address::of(&request);
+    let signature = Signature::of(&request);
     let method = request.method().clone();
     let (route, answer) = match (address, signature) {
         (Ok(None), None) => return next.run(request).await,
@@ -84,8 +90,8 @@ impl Proxy {
         }
     }
 
-    /// As `send`, for a caller with an API key. It is not told why a sandbox is not there, since
-    /// that may be another team's to know.
+    /// Sends a request into a sandbox for a caller with an API key. The caller is not told why a
+    /// sandbox is absent, since the sandbox may have been another team's.
     pub async fn send_for(
         &self,
         caller: &Operations,

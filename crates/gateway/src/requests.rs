@@ -28,7 +28,8 @@ pub async fn identify(request: Request, next: Next) -> Response {
     response
 }
 
-/// For a dialect's router, since the route is not known outside it.
+/// Copies the matched route to the response, for [`identify`] to name the span by. The route is
+/// known only inside the API's router, so this layer goes there.
 pub async fn name(request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().cloned();
     let mut response = next.run(request).await;

@@ -1,4 +1,8 @@
 //! The gateway's sealing keys, and which of them the region has chosen.
+//!
+//! The task that runs [`Sealing::follow`] is the only writer of the choice, which it learns from
+//! control. Nothing is encrypted until the choice is known and this gateway has the chosen key. The
+//! state is in memory, so a gateway that restarts asks again.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 
-/// How long a request waits for a gateway that has just started to hear the choice.
+/// How long a request waits for a gateway that has just started to learn the region's choice.
 const CHOICE_WITHIN: Duration = Duration::from_secs(12);
 
 const UNREADABLE: &str = "(sealed under a key that this gateway lacks)";
@@ -21,7 +25,7 @@ const UNREADABLE: &str = "(sealed under a key that this gateway lacks)";
 pub struct Sealing {
     pub keys: Keys,
     pub objects: Arc<Keyring>,
-    /// Unset until control has answered. An error says why this gateway must write nothing.
+    /// `None` until control has answered. An error says why this gateway must encrypt nothing.
     status: watch::Sender<Option<Result<(), String>>>,
 }
 
@@ -65,14 +69,15 @@ impl Sealing {
         self.status.borrow().clone().unwrap_or_else(unknown)
     }
 
-    /// Wait for it before anything is encrypted.
+    /// Waits until the region's choice is known. Call this before anything is encrypted.
     pub async fn ready(&self) -> Result<(), CannotEncrypt> {
         _ = timeout(CHOICE_WITHIN, self.status.subscribe().wait_for(Option::is_some)).await;
         self.readiness().map_err(CannotEncrypt)
     }
 
-    /// What to put in the catalog for a command's `text`: that text in a region that does not encrypt,
-    /// and otherwise no text and the sealed one. `place` has a random id, so it needs no team.
+    /// Returns what the catalog stores for a command's `text`. A region that does not encrypt
+    /// stores the text itself; any other stores an empty text and the sealed one. `place` has a
+    /// random id, so the value does not need to be bound to a team.
     pub async fn seal_text(
         &self,
         place: Place<'_>,
@@ -86,7 +91,8 @@ impl Sealing {
         Ok((String::new(), Some(sealed.map_err(|error| CannotEncrypt(error.to_string()))?)))
     }
 
-    /// The text is only shown, so one that does not open fails nothing.
+    /// Opens what [`Self::seal_text`] returned. The text is only for display, so a value that
+    /// cannot be opened gives a placeholder and no error.
     pub fn open_text(&self, place: Place, text: String, sealed: Option<&Sealed>) -> String {
         let Some(sealed) = sealed else { return text };
         self.keys.open(&TeamName::default(), place, sealed).unwrap_or_else(|_| UNREADABLE.into())

@@ -31,19 +31,22 @@ pub async fn serve(listener: TcpListener, site: Option<Site>, app: Router) -> In
 }
 
 fn tune(socket: &TcpStream) {
-    // Streamed output is many small writes, which Nagle's algorithm would hold back.
+    // Streamed output is many small writes, which Nagle's algorithm would delay.
     _ = socket.set_nodelay(true);
-    // Or a quiet WebSocket whose client has vanished would keep its sandbox in use for ever.
+    // Without keepalive, a quiet WebSocket whose client has vanished would keep its sandbox in use
+    // for ever.
     _ = SockRef::from(socket).set_tcp_keepalive(&PROBES);
 }
 
-/// A guest's server hears plain HTTP, and needs the client's scheme for the URLs that it gives out.
+/// Marks a request as HTTPS. A guest's server receives plain HTTP, and needs the client's scheme
+/// for the URLs that it gives out.
 async fn as_https(mut request: Request) -> Request {
     request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
     request
 }
 
-/// HTTP/2 has the host in `:authority` and may split the cookies, and guests speak HTTP/1.1.
+/// Rewrites an HTTP/2 request's headers for guests, which speak HTTP/1.1. HTTP/2 has the host in
+/// `:authority`, and may split the cookies.
 async fn as_in_http1(mut request: Request) -> Request {
     if request.version() != Version::HTTP_2 {
         return request;

@@ -1,4 +1,4 @@
-//! The gateway's metrics, and its latest starts one by one.
+//! The gateway's metrics, and a record of each of its latest starts.
 
 use std::collections::VecDeque;
 use std::time::{Duration, SystemTime};
@@ -23,12 +23,13 @@ const FAILURES: &str = "forkyard_start_failures_total";
 const REPLACEMENTS: &str = "forkyard_start_replacements_total";
 const REQUESTS: &str = "forkyard_gateway_requests_total";
 
-/// The first is all that the worker did not time: the commit, and the hops between nodes.
+/// The phases of a start. `order` is all that the worker did not time: the commit, and the hops
+/// between nodes.
 const PHASES: [&str; 4] = ["order", "wait", "restore", "handshake"];
 
 const MAX_LATEST: usize = 1000;
 
-/// It is the process's, as the metrics are.
+/// The latest starts. Like the metrics, they are global to the process.
 static LATEST: Mutex<VecDeque<Start>> = Mutex::new(VecDeque::new());
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,7 +53,8 @@ impl Kind {
 pub struct Start {
     pub at: UnixMillis,
     pub kind: Kind,
-    /// Relative to the worker that captured its snapshot, which means nothing for a create.
+    /// Where the run was placed, relative to the worker that captured its snapshot. A create has no
+    /// such worker, so it has `None`.
     pub landed: Option<Placement>,
     pub took: Duration,
     pub timings: Timings,
@@ -76,7 +78,7 @@ pub fn describe() {
     }
 }
 
-/// Of the whole start, and of its phases.
+/// Returns the histogram of the whole start, and one for each of its phases.
 fn histograms(kind: Kind, landed: Option<Placement>) -> (Histogram, [Histogram; 4]) {
     let placement = landed.map_or("any", Placement::as_str);
     let whole = match kind {
@@ -107,7 +109,7 @@ pub fn started(kind: Kind, located: &Located, timings: Timings, took: Duration) 
     latest.push_back(Start { at: SystemTime::now().into(), kind, landed, took, timings });
 }
 
-/// Oldest first.
+/// Returns the latest starts, oldest first.
 pub fn latest_starts() -> Vec<Start> {
     LATEST.lock().iter().copied().collect()
 }
@@ -125,10 +127,11 @@ pub fn paused(took: Duration) {
 }
 
 pub fn answered(method: &Method, route: &str, status: StatusCode) {
-    // A client may invent methods, and a label's values are bounded.
+    // A client may invent methods, and a label's values must be bounded.
     let known = ["GET", "POST", "PUT", "PATCH", "DELETE"].into_iter().find(|name| method == *name);
-    let (method, route) = (known.unwrap_or("other"), route.to_owned());
-    // And a guest may invent statuses.
+    let method = known.unwrap_or("other");
+    let route = route.to_owned();
+    // A guest may invent statuses, so those are bounded too.
     let status = status.canonical_reason().map_or("other", |_| status.as_str()).to_owned();
     counter!(REQUESTS, "method" => method, "route" => route, "status" => status).increment(1);
 }

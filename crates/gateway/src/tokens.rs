@@ -13,16 +13,17 @@ const KEY_ID_DIGITS: usize = 2 * size_of::<KeyId>();
 #[derive(Clone)]
 pub struct TokenKey([u8; 32]);
 
-/// Who a token was given to.
+/// The API key that a token was given to.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum TokenOwner {
-    /// The token names no key. Workers are shown this one, and so are clients at format level 1.
+    /// The token names no key. Workers are sent such tokens, and so are clients while the region is
+    /// at format level 1.
     #[default]
     Unnamed,
     Key(KeyId),
 }
 
-/// The right to one thing, from which each holder's token for it derives.
+/// The right to access one thing. Each owner's token for that thing derives from the grant.
 pub struct Grant(blake3::Hash);
 
 impl Grant {
@@ -33,7 +34,7 @@ impl Grant {
         }
     }
 
-    /// `None` unless it is a token for this thing. Its holder's key may no longer work.
+    /// Returns `None` unless `token` derives from this grant. The owner's key may no longer work.
     pub fn owner_of(&self, token: &[u8]) -> Option<TokenOwner> {
         let token_owner = match token.len() == 2 * blake3::OUT_LEN {
             true => TokenOwner::Unnamed,
@@ -52,17 +53,18 @@ impl TokenKey {
             .then(|| Self(blake3::derive_key("forkyard sandbox access token v1", secret)))
     }
 
-    /// To a sandbox's commands and files.
+    /// The grant for a sandbox's commands and files.
     pub fn access(&self, id: &SandboxId) -> Grant {
         Grant(blake3::keyed_hash(&self.0, id.as_str().as_bytes()))
     }
 
-    /// To those of a sandbox's previews that are not public.
+    /// The grant for those of a sandbox's previews that are not public.
     pub fn traffic(&self, id: &SandboxId) -> Grant {
         self.grant("forkyard sandbox traffic token v1", id.as_str())
     }
 
-    /// What tokens call a key from `api_keys`, wherever it is in that list.
+    /// The id by which tokens name a key from `api_keys`. It does not depend on the key's position
+    /// in that list.
     pub fn id_of_configured(&self, api_key: &str) -> KeyId {
         let mut id = [0; 16];
         let mut hasher = self.hasher("forkyard configured key id v1");
@@ -70,7 +72,8 @@ impl TokenKey {
         KeyId(id)
     }
 
-    /// The id of the sandbox that an idempotency key makes. Each API key has keys of its own.
+    /// The id of the sandbox that an idempotency key makes. Each API key has its own space of
+    /// idempotency keys.
     pub fn id_for(&self, api_key: &[u8], idempotency_key: &[u8]) -> SandboxId {
         let mut hasher = self.hasher("forkyard idempotent sandbox id v1");
         hasher.update(blake3::hash(api_key).as_bytes()).update(idempotency_key);
@@ -79,7 +82,8 @@ impl TokenKey {
         SandboxId::from_entropy(entropy)
     }
 
-    /// Keyed, since the catalog stores it and the arguments hold values that must not be guessed.
+    /// A digest of a request's arguments. It is keyed, since the catalog stores it and the
+    /// arguments contain values that must not be guessed.
     pub fn digest_of(&self, arguments: &[u8]) -> u64 {
         let mut digest = [0; 8];
         self.hasher("forkyard request digest v1")
@@ -89,15 +93,15 @@ impl TokenKey {
         u64::from_le_bytes(digest)
     }
 
-    /// A token that says `claim` of a team, for one `purpose`.
+    /// Makes a token that states `statement` about a team, and is valid for one `purpose` only.
     pub fn sign(
         &self,
         purpose: &str,
         team: &TeamName,
-        claim: &str,
+        statement: &str,
         token_owner: TokenOwner,
     ) -> String {
-        let signed = format!("{team}~{claim}");
+        let signed = format!("{team}~{statement}");
         format!("{signed}~{}", self.grant(purpose, &signed).token(token_owner))
     }
 
@@ -108,8 +112,8 @@ impl TokenKey {
     ) -> Option<(TeamName, &'a str, TokenOwner)> {
         let (signed, proof) = token.rsplit_once('~')?;
         let token_owner = self.grant(purpose, signed).owner_of(proof.as_bytes())?;
-        let (team, claim) = signed.split_once('~')?;
-        Some((team.parse().ok()?, claim, token_owner))
+        let (team, statement) = signed.split_once('~')?;
+        Some((team.parse().ok()?, statement, token_owner))
     }
 
     fn grant(&self, purpose: &str, subject: &str) -> Grant {
@@ -158,7 +162,8 @@ mod tests {
 
     #[test]
     fn the_first_releases_tokens_are_accepted() {
-        let (tokens, id) = (tokens("s"), "a".parse().unwrap());
+        let tokens = tokens("s");
+        let id = "a".parse().unwrap();
         let token_owner = |grant: Grant, token: &str| grant.owner_of(token.as_bytes());
         let access = "24a903efd7db47934205b00374c617fcb7a8482b9a90eda5071c7f0745faa858";
         let traffic = "af6d5bc21240281525fb8146b736dcefc396cf42764ca960e32b9f4449bbb4e6";

@@ -1,7 +1,7 @@
-//! Deals with a body that its request was refused without.
+//! Drains the body of a request that was refused before its body was read.
 //!
-//! Left alone, hyper closes the connection after an answer that promises to keep it, and the
-//! client's next request fails for no reason that it can see.
+//! If the body is left unread, hyper closes the connection after an answer that promised to keep it
+//! open, and the client's next request fails for no reason that the client can see.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -22,10 +22,10 @@ use tokio::time::timeout;
 const MAX_DRAINED_BYTES: usize = 16 << 20;
 const DRAIN_WITHIN: Duration = Duration::from_secs(1);
 
-/// Reads a modest remainder away, so that a client which is still sending gets to see the answer.
-/// Past that, the answer says that the connection ends.
+/// Reads and discards the rest of the body, so that a client which is still sending gets to see the
+/// answer. If the rest is too long or too slow, the answer says that the connection closes.
 pub async fn drain(request: Request, next: Next) -> Response {
-    // Such a client sends nothing until it is read from.
+    // A client that sent `Expect` sends no body until the gateway reads from it.
     let waits = request.headers().contains_key(EXPECT);
     let (owner, mut returned) = oneshot::channel();
     let request = request.map(|body| Body::new(ReturnedOnDrop { body, owner: Some(owner) }));
@@ -40,7 +40,7 @@ pub async fn drain(request: Request, next: Next) -> Response {
     response
 }
 
-/// Goes back to its owner if it is dropped before its end.
+/// A body that is sent back to [`drain`] if it is dropped before its end.
 struct ReturnedOnDrop {
     body: Body,
     owner: Option<oneshot::Sender<Body>>,

@@ -1,4 +1,4 @@
-//! Questions to workers, over one connection to each.
+//! The gateway's gRPC calls to workers, over one connection to each worker.
 
 use std::error::Error;
 
@@ -17,7 +17,7 @@ pub struct Workers(pub Leader);
 
 pub struct NoAnswer {
     pub cause: String,
-    /// Its host says that nothing listens there, so it serves no other gateway either.
+    /// The worker's host refused the connection, so the worker serves no other gateway either.
     pub refused: bool,
 }
 

@@ -1,5 +1,5 @@
-//! Answers one run's requests about its volumes. The guest is hostile: control decides which
-//! volumes it may reach, and it never names a blob.
+//! Answers one run's requests about its volumes. The guest is hostile, so control decides which
+//! volumes it may reach, and the guest never names a blob.
 
 use std::io;
 use std::num::{NonZeroU32, NonZeroUsize};
@@ -30,14 +30,16 @@ use crate::{Access, Error};
 
 const MAX_CONNECTIONS: usize = 2 * MAX_MOUNTS;
 const REQUESTS_A_SECOND: NonZeroU32 = NonZeroU32::new(2000).unwrap();
-/// Each is a commit or two, of which the whole region has some thousands a second.
+/// Each change costs a commit or two, and the whole region can make some thousands of commits a
+/// second.
 const CHANGES_A_SECOND: NonZeroU32 = NonZeroU32::new(200).unwrap();
 const VERSIONS_REMEMBERED: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
-/// An upload holds a claim and some parts' worth of memory, so one that stalls is ended.
+/// An upload that stalls for this long is ended, since it ties up a claim and some parts' worth of
+/// memory.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// Never returns. Dropping it ends its connections.
+/// Serves one guest, and never returns. Dropping the future ends the guest's connections.
 pub async fn serve_guest(listener: TcpListener, access: Access) {
     let session = GuestSession {
         access,
@@ -63,7 +65,8 @@ struct GuestSession {
     requests: DefaultDirectRateLimiter,
     changes: DefaultDirectRateLimiter,
     uploads: Semaphore,
-    /// The versions that the guest has been told of, so that it can read on in one that is replaced.
+    /// The file versions that the guest has been told of, so that it can go on reading a version
+    /// that has been replaced.
     seen: Mutex<LruCache<(VolumeId, Inode, u64), Option<Blob>>>,
 }
 
@@ -123,8 +126,8 @@ impl GuestSession {
                 return access.query(volume, inode, VolumeQuery::Children { after }).await;
             }
             Action::Write { after, version, modified_ms, .. } => {
-                let (_permit, modified_at) =
-                    (self.uploads.acquire().await, modified_ms.map(UnixMillis));
+                let _permit = self.uploads.acquire().await;
+                let modified_at = modified_ms.map(UnixMillis);
                 self.changes.until_ready().await;
                 let write = |blob| {
                     access.change(
@@ -185,8 +188,10 @@ impl GuestSession {
         Ok(read?.freeze())
     }
 
+    /// Describes a node for the guest, and remembers which blob its version is.
     fn stat_of(&self, node: Node) -> Stat {
-        let (bytes, version) = (node.bytes(), node.version());
+        let bytes = node.bytes();
+        let version = node.version();
         self.seen.lock().put((node.volume, node.inode, version), node.blob());
         let Node { inode, name, content, mode, uid, gid, modified_at, changed_at, .. } = node;
         let kind = match content {
@@ -209,7 +214,8 @@ impl GuestSession {
     }
 }
 
-/// Fails if it stalls or ends early, so that part of a file is never stored as all of it.
+/// Wraps a request's body so that it fails if it stalls or ends early. Part of a file is then never
+/// stored as all of it.
 fn complete_body(
     body: &mut Take<impl AsyncBufRead + Send + Unpin>,
 ) -> impl AsyncBufRead + Send + Unpin {

@@ -38,7 +38,7 @@ impl Error {
     }
 }
 
-/// One visitor's way to volumes and blobs.
+/// Access to volumes and blobs, on behalf of one requester.
 #[derive(Clone)]
 pub struct Access {
     pub control: Leader,
@@ -47,7 +47,8 @@ pub struct Access {
 }
 
 impl Access {
-    /// Stores all of `source`, and has `name` commit the row that names it. An empty one has no blob.
+    /// Stores all of `source` as a blob, and then calls `name` to commit the row that names the
+    /// blob. An empty source gives no blob.
     pub async fn upload<T, F: Future<Output = Result<T, ControlError>>>(
         &self,
         mut source: impl AsyncBufRead + Send + Unpin,
@@ -65,7 +66,7 @@ impl Access {
         Ok(named)
     }
 
-    /// Answers with the node that the change names, unless it has gone again.
+    /// Commits a change, and returns the node that it names, unless that node has gone again.
     pub async fn change(
         &self,
         volume: VolumeId,
@@ -97,8 +98,9 @@ impl Access {
     }
 }
 
-/// An upload that fails or is dropped gives its claim up, or a team's would run out. A commit that
-/// is in doubt either comes first, or is refused for lack of the claim.
+/// A blob's claim, which is released if its upload fails or is dropped, since a team may have only
+/// so many. A commit that is in doubt either comes before the release, or is refused for lack of
+/// the claim.
 struct Claim<'a> {
     access: &'a Access,
     id: BlobId,
@@ -114,7 +116,8 @@ impl Claim<'_> {
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
         if self.needs_release {
-            let (control, request) = (self.access.control.clone(), self.request(false));
+            let control = self.access.control.clone();
+            let request = self.request(false);
             tokio::spawn(async move { control.claim_blob(request).await });
         }
     }

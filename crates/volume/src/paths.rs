@@ -1,4 +1,5 @@
-//! A volume by its paths, as the API has it. A link is an entry like any other, and is never followed.
+//! Access to a volume by paths, as the API needs it. A link is an entry like any other, and is
+//! never followed.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,7 +12,7 @@ use tokio::io::AsyncBufRead;
 
 use crate::{Access, Error};
 
-/// From the volume's root, whether or not it was written with a leading `/`.
+/// A path from the volume's root, whether or not it was written with a leading `/`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Path(Vec<String>);
 
@@ -49,7 +50,7 @@ impl Access {
         self.find(volume, ROOT, &path.0).await
     }
 
-    /// Stops once it has more than `limit`.
+    /// Lists a folder to `depth` levels, and stops once it has found more than `limit` entries.
     pub async fn list(
         &self,
         volume: VolumeId,
@@ -77,7 +78,8 @@ impl Access {
         Ok(found)
     }
 
-    /// With `force`, it makes those above it too, and one that is there already is no error.
+    /// Makes a folder. With `force`, the folders above it are made too, and one that exists already
+    /// is no error.
     pub async fn make_folder(
         &self,
         volume: VolumeId,
@@ -92,7 +94,8 @@ impl Access {
         self.make(volume, self.find(volume, ROOT, above).await?.inode, name, attributes).await
     }
 
-    /// It makes the folders above it. Readers see all of the old file until they see all of the new.
+    /// Writes a file, and makes the folders above it. Readers see all of the old file until they
+    /// see all of the new.
     pub async fn write(
         &self,
         volume: VolumeId,
@@ -105,7 +108,9 @@ impl Access {
         let parent =
             self.make_folders(volume, above, Attributes { mode: None, ..attributes }).await?.inode;
         let make = |blob| {
-            let (inode, name, content) = (new_inode(), name.clone(), Content::File(blob));
+            let inode = new_inode();
+            let name = name.clone();
+            let content = Content::File(blob);
             self.change(
                 volume,
                 VolumeChange::Make { inode, parent, name, content, attributes, replace },
@@ -127,7 +132,7 @@ impl Access {
             .ok_or(FsError::Missing)?)
     }
 
-    /// With all that is under it.
+    /// Removes an entry, with all that is under it.
     pub async fn remove(&self, volume: VolumeId, path: &Path) -> Result<(), Error> {
         let Node { inode, parent, name, .. } = self.stat(volume, path).await?;
         self.change(volume, VolumeChange::Remove { inode, parent, name, recursive: true }).await?;
@@ -163,7 +168,9 @@ impl Access {
         name: &str,
         attributes: Attributes,
     ) -> Result<Node, Error> {
-        let (inode, name, content) = (new_inode(), name.to_owned(), Content::Folder);
+        let inode = new_inode();
+        let name = name.to_owned();
+        let content = Content::Folder;
         let make = VolumeChange::Make { inode, parent, name, content, attributes, replace: false };
         Ok(self.change(volume, make).await?.ok_or(FsError::Missing)?)
     }

@@ -6,6 +6,6 @@ export interface PageContext {
   query: URLSearchParams;
   /** Aborts when the user leaves the page. */
   signal: AbortSignal;
-  /** Gives a place above the page for one task's error, which null clears. */
+  /** Returns a function that shows one task's error above the page. Passing null clears it. */
   reporter(): (error: unknown) => void;
 }

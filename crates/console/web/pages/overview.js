@@ -15,12 +15,10 @@ const REFRESH_TEAMS_MS = 15e3;
 
 /** @param {PageContext} context */
 export function overview({ session: { api, sandboxList, reads, team }, signal, reporter }) {
-  const [tiles, workers, controls, teams] = [
-    h("div", { class: "tiles" }),
-    h("div"),
-    h("div"),
-    h("div"),
-  ];
+  const tiles = h("div", { class: "tiles" });
+  const workers = h("div");
+  const controls = h("div");
+  const teams = h("div");
   const latency = new Latency(signal);
   const load = async () => {
     /** @type {[Region, Start[]]} */
@@ -70,11 +68,10 @@ export function overview({ session: { api, sandboxList, reads, team }, signal, r
 function totals({ workers, controls }, starts) {
   const sum = (/** @type {(worker: Worker) => number} */ of) =>
     workers.reduce((sum, worker) => sum + of(worker), 0);
-  const [vcpus, allVcpus] = [sum((it) => it.reserved.vcpus), sum((it) => it.capacity.vcpus)];
-  const [memory, allMemory] = [
-    sum((it) => it.reserved.memoryMiB) * MIB,
-    sum((it) => it.capacity.memoryMiB) * MIB,
-  ];
+  const vcpus = sum((it) => it.reserved.vcpus);
+  const allVcpus = sum((it) => it.capacity.vcpus);
+  const memory = sum((it) => it.reserved.memoryMiB) * MIB;
+  const allMemory = sum((it) => it.capacity.memoryMiB) * MIB;
   const forks = starts.filter(({ kind }) => kind === "fork").map(({ totalMs }) => totalMs);
   const up =
     sum((it) => +(it.state === "answering")) + controls.filter((it) => it.reachable).length;

@@ -1,4 +1,4 @@
-// One sandbox, living or ended.
+// The page of one sandbox, living or ended.
 
 import { hasStatus, poll } from "../region/api.js";
 import { stateOf } from "../region/search.js";
@@ -16,7 +16,7 @@ const REFRESH_MS = 5000;
 
 /**
  * @param {PageContext} context
- * @param {string} id As the address has it, so anybody may have written it.
+ * @param {string} id The id from the address, which anybody may have written.
  */
 export function sandbox(context, id) {
   if (!/^[a-z0-9]{1,63}$/.test(id))
@@ -24,9 +24,12 @@ export function sandbox(context, id) {
   const { session, signal, reporter } = context;
   const { api } = session;
   const path = `/sandboxes/${id}`;
-  /** An operator may read these of any team's sandbox. */
+  /** Where the story and usage are read. An operator may read those of any team's sandbox. */
   const records = session.operates ? `/region${path}` : path;
-  const [state, details, load, usageBox] = [h("span"), h("div"), h("div"), h("div")];
+  const state = h("span");
+  const details = h("div");
+  const load = h("div");
+  const usageBox = h("div");
   const story = new StoryCard(context, `${records}/story`);
   const terminal = new TerminalCard(id, signal);
   const actions = new Actions(api, id, () => refresh());
@@ -89,7 +92,7 @@ export function sandbox(context, id) {
 
 /** @typedef {[name: string, value: Child][]} Facts */
 
-/** @param {Facts} pairs Those without a value are left out. */
+/** @param {Facts} pairs A pair without a value is left out. */
 function facts(pairs) {
   return h(
     "dl",

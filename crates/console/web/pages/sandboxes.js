@@ -1,4 +1,4 @@
-// The team's sandboxes, and the way to one that is not among them.
+// Lists the team's sandboxes, and opens any other sandbox by its id.
 
 import { MAX_SANDBOXES } from "../region/sandbox-list.js";
 import { matcher, stateOf, textOf } from "../region/search.js";
@@ -38,7 +38,8 @@ export function sandboxes({ session: { sandboxList, reads, operates }, query, si
     },
     signal,
   );
-  const [count, report] = [h("span", { class: "count" }), reporter()];
+  const count = h("span", { class: "count" });
+  const report = reporter();
   const search = searchBox("Search by id, template, worker, state or key=value", query, () => {
     draw();
     rows.moveTo(0);
@@ -66,7 +67,8 @@ export function sandboxes({ session: { sandboxList, reads, operates }, query, si
     );
   };
   const draw = () => {
-    const [all, matches] = [sandboxList.sandboxes, matcher(search.value)];
+    const all = sandboxList.sandboxes;
+    const matches = matcher(search.value);
     const found = all.filter((sandbox) => matches(textOf(sandbox)));
     const total = `${all.length < MAX_SANDBOXES ? "" : "the newest "}${counted(all.length, "sandbox", "sandboxes")}`;
     show(count, found.length < all.length ? `${number(found.length)} of ${total}` : total);

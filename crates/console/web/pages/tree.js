@@ -1,4 +1,4 @@
-// Who was forked from whom, as it happens.
+// The fork tree's page, which follows forks as they happen.
 
 import { ForkTree } from "../widgets/fork-tree.js";
 import { heading, searchBox } from "../widgets/parts.js";

@@ -1,4 +1,4 @@
-// The public API, with the user's key.
+// Calls the public API with the user's key.
 
 export class ApiError extends Error {
   /**
@@ -72,7 +72,7 @@ export class Api {
   }
 
   /**
-   * A list, a page at a time. It keeps to the team's rate, or a long one would never end.
+   * Reads a list a page at a time. A 429 is waited out, or a long list would never be finished.
    * @template Item
    * @param {string} path
    * @param {Record<string, string>} parameters
@@ -103,7 +103,7 @@ export function sleep(ms) {
   return new Promise((resolve) => setTimeout(resolve, ms));
 }
 
-/** @returns {Promise<unknown>} When the tab is in view. */
+/** @returns {Promise<unknown>} Resolves when the tab is in view. */
 export async function inView() {
   if (!document.hidden) return;
   return new Promise((resolve) =>
@@ -112,12 +112,12 @@ export async function inView() {
 }
 
 /**
- * Looks now, and again after each pause while the tab is in view.
+ * Calls `load` now, and again after each pause while the tab is in view.
  * @param {number} pauseMs
  * @param {AbortSignal} signal
  * @param {() => Promise<void>} load
- * @param {(error: unknown) => void} report Gets null after a load that worked.
- * @returns {() => void} Cuts the pause short.
+ * @param {(error: unknown) => void} report Receives each error, and null after a success.
+ * @returns {() => void} A function that cuts the pause short.
  */
 export function poll(pauseMs, signal, load, report) {
   let wake = () => {};

@@ -9,9 +9,9 @@ export const MAX_INDENT = 12;
 /**
  * @typedef {object} Branch
  * @property {string} id
- * @property {Sandbox | undefined} sandbox Unless it is only here for its descendants.
+ * @property {Sandbox | undefined} sandbox Absent if the row is only here for its descendants.
  * @property {Branch[]} children Oldest first.
- * @property {number} generation From 0.
+ * @property {number} generation Its depth in the tree, from 0.
  * @property {boolean[]} rails For each indent, whether a later sibling comes below.
  */
 

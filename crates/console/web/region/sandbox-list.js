@@ -1,7 +1,7 @@
 // The team's sandboxes, listed once and then kept up to date by the event stream.
 //
-// The stream is opened before the list is read, and events are applied in order between reads. One
-// that is older than the list may set a sandbox back, but the events after it then put that right.
+// The stream is opened before the list is read, and events are applied in order between reads. An
+// event that is older than the list may set a sandbox back, but the events after it put that right.
 
 import { inView, sleep } from "./api.js";
 import { events } from "./events.js";
@@ -10,7 +10,7 @@ import { events } from "./events.js";
 
 export const MAX_SANDBOXES = 50_000;
 const MAX_ANCESTORS = 100_000;
-/** However busy the team is, pages are drawn no more often, and births cost one list. */
+/** Events are applied in batches this far apart. A batch costs one redraw and at most one list. */
 const BATCH_MS = 400;
 const RETRY_MS = 2000;
 
@@ -27,15 +27,18 @@ const EFFECTS = {
 export class SandboxList {
   /** @type {"loading" | "live" | "reconnecting"} */
   state = "loading";
-  /** @type {unknown} Why it is reconnecting. */
+  /** @type {unknown} Why the list is reconnecting. */
   error = null;
   /** @type {Sandbox[]} Newest first. */
   sandboxes = [];
-  /** @type {Map<string, Tree["sandboxes"][0]>} Those not in the list that may have descendants in it. */
+  /**
+   * The sandboxes that are not in the list, but may have descendants in it.
+   * @type {Map<string, Tree["sandboxes"][0]>}
+   */
   ancestors = new Map();
   /** @type {Map<string, Sandbox>} */
   #living = new Map();
-  /** @type {string | undefined} The last event applied. Without one, all must be listed. */
+  /** @type {string | undefined} The last event applied. Without one, every sandbox is listed. */
   #reached;
   /** @type {Set<(lines: Line[]) => void>} */
   #watchers = new Set();
@@ -171,7 +174,7 @@ export class SandboxList {
     if (missing.length === 0) return;
     /** @type {Tree} */
     const tree = await this.#api.get("/tree", signal);
-    // One that the tree has left out is not asked for again.
+    // A parent that the tree has left out is taken to have ended, so it is not asked for again.
     const guesses = missing.map((sandboxID) => ({ sandboxID, parentID: null, state: "ended" }));
     for (const { sandboxID, parentID, state } of [...guesses, ...tree.sandboxes]) {
       if (!this.#living.has(sandboxID))

@@ -1,4 +1,4 @@
-// Which things a search box's words match.
+// Matches the words in a search box against sandboxes and snapshots.
 
 /** @import { Sandbox } from "./answers.js" */
 

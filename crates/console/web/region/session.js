@@ -1,4 +1,4 @@
-// A key, what it may do, and what is kept up to date for as long as it is signed in.
+// A signed-in key: what it may do, and the data that is kept up to date while it is signed in.
 
 import { Api, hasStatus } from "./api.js";
 import { SandboxList } from "./sandbox-list.js";
@@ -12,7 +12,7 @@ export class Session {
   team = "";
   reads = false;
   operates = false;
-  /** @type {Error | undefined} Set if the gateway ended it. */
+  /** @type {Error | undefined} The gateway's refusal, if that ended the session. */
   refusal;
 
   /** @param {string} key */
@@ -44,7 +44,7 @@ export class Session {
     return session;
   }
 
-  /** With the key that this tab had before it was reloaded. */
+  /** Signs in with the key that this tab had before it was reloaded, if it had one. */
   static async resume() {
     const key = sessionStorage.getItem(STORED_AS);
     return key ? Session.open(key) : undefined;

@@ -8,7 +8,7 @@ import { PLAIN } from "./style.js";
 
 const MAX_COLUMNS = 400;
 const MAX_ROWS = 200;
-/** Drawing the scrollback takes no more of a frame. The rest waits for the next. */
+/** How much of a frame drawing the scrollback may take. The rest waits for the next frame. */
 const DRAW_WITHIN_MS = 10;
 
 export class Display {
@@ -77,7 +77,7 @@ export class Display {
     this.#drawSoon();
   }
 
-  /** Whether the size has changed. */
+  /** Fits the emulator to its element, and returns whether its size has changed. */
   #fit() {
     const { width, height } = this.#ruler.getBoundingClientRect();
     if (!width) return false;
@@ -127,7 +127,7 @@ export class Display {
 
 /**
  * @param {Line} line
- * @param {number} cursor Its column, or -1.
+ * @param {number} cursor The cursor's column, or -1.
  */
 function drawn({ cells, blank }, cursor) {
   const element = h("div");

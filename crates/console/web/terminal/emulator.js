@@ -9,7 +9,7 @@ const TAB = 8;
 /** What the characters from the backquote to the tilde stand for after `ESC ( 0`. */
 const LINE_DRAWING = "◆▒␉␌␍␊°±␤␋┘┐┌└┼⎺⎻─⎼⎽├┤┴┬│≤≥π≠£·";
 const COMBINING = /[\p{Mn}\p{Me}]/u;
-/** Among them are those that reorder text. */
+/** Characters that are dropped, which include those that reorder text. */
 const INVISIBLE = /[\p{Cf}\p{Zl}\p{Zp}]/u;
 const WIDE =
   /[\p{Emoji_Presentation}\u1100-\u115f\u2e80-\ua4cf\uac00-\ud7a3\uf900-\ufaff\ufe30-\ufe6f\uff01-\uff60\uffe0-\uffe6\u{20000}-\u{3fffd}]/u;

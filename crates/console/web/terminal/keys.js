@@ -30,7 +30,8 @@ const NUMBERED = {
 const CONTROLS = { Enter: "\r", Backspace: "\x7f", Tab: "\t", Escape: "\x1b" };
 
 /**
- * Null leaves the key to the browser: text, copy and paste, and Shift+Tab, which moves the focus.
+ * Returns what a key sends, or null to leave the key to the browser. The browser keeps text, copy
+ * and paste, and Shift+Tab, which moves the focus.
  * @param {{key: string, shiftKey?: boolean, altKey?: boolean, ctrlKey?: boolean, metaKey?: boolean}} press
  * @param {boolean} applicationKeys
  * @returns {string | null}
@@ -43,7 +44,7 @@ export function pressed({ key, shiftKey, altKey, ctrlKey, metaKey }, application
   if (letter) return `\x1b${key in CURSOR && !applicationKeys ? "[" : "O"}${letter}`;
   if (key in NUMBERED) return `\x1b[${NUMBERED[key]}${modifiers ? `;${modifiers + 1}` : ""}~`;
   if (key in CONTROLS) return (altKey ? "\x1b" : "") + CONTROLS[key];
-  // Both at once are how some keyboards report AltGr.
+  // Some keyboards report AltGr as Ctrl and Alt together, so that pair is left to the browser.
   if (altKey && !ctrlKey && /^[a-z.]$/i.test(key)) return `\x1b${key}`;
   if (ctrlKey && !altKey && (shiftKey ? /^[@^_]$/ : /^[a-z[\\\] ]$/i).test(key)) {
     return String.fromCharCode(key.charCodeAt(0) & 0x1f);
@@ -52,7 +53,7 @@ export function pressed({ key, shiftKey, altKey, ctrlKey, metaKey }, application
 }
 
 /**
- * Controls are left out, so that the text cannot end its own bracket.
+ * Returns what a paste sends. Controls are left out, so that the text cannot end its own bracket.
  * @param {string} text
  * @param {boolean} bracketed
  */

@@ -3,7 +3,7 @@
 
 /** The longest control sequence that is obeyed. */
 const MAX_SEQUENCE = 256;
-/** A title or other string is skipped. Past this length it is taken for one that will never end. */
+/** A title or other string is skipped. Past this length, it is assumed never to end. */
 const MAX_STRING = 4096;
 const MAX_PARAMETER = 65535;
 

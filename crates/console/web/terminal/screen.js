@@ -4,13 +4,13 @@ import { PLAIN } from "./style.js";
 /** @import { Style } from "./style.js" */
 
 export const MAX_SCROLLBACK = 2000;
-/** In UTF-16 units: a character with its combining marks. */
+/** The limit on a character with its combining marks, in UTF-16 units. */
 const MAX_CELL = 16;
 
-/** @typedef {Readonly<{text: string, style: Style, wide?: boolean}>} Cell The right half of a wide one has no text. */
+/** @typedef {Readonly<{text: string, style: Style, wide?: boolean}>} Cell A wide character's right half has no text. */
 
 export class Line {
-  /** @type {Cell[]} Those past the end are `blank`, so erasing costs the same at any width. */
+  /** @type {Cell[]} Cells past the end are `blank`, so erasing costs the same at any width. */
   cells = [];
   changed = true;
 
@@ -51,7 +51,7 @@ export class Screen {
   /** @type {Line[]} Oldest first. */
   scrollback = [];
   row = 0;
-  /** It is `columns` once the last is written, until the next character wraps. */
+  /** After the last column is written, this equals `columns` until the next character wraps. */
   column = 0;
   rows = 0;
   columns = 0;
@@ -73,7 +73,7 @@ export class Screen {
   }
 
   /**
-   * Lines are cut, and not wrapped again.
+   * Resizes the screen. Lines are cut, and not wrapped again.
    * @param {number} columns
    * @param {number} rows
    */
@@ -96,7 +96,7 @@ export class Screen {
   }
 
   /**
-   * Up or down, stopping at a margin.
+   * Moves the cursor up or down, and stops at a margin.
    * @param {number} rows
    */
   moveBy(rows) {

@@ -1,6 +1,7 @@
-// A login shell on a sandbox's terminal, through its agent. Every answer is a guest's word.
+// A login shell on a sandbox's terminal, through its agent. No answer is trusted, since each comes
+// from a guest.
 
-/** Far more than the agent puts in one message. */
+/** The limit on a message, which is far more than the agent puts in one. */
 const MAX_FRAME_BYTES = 1 << 20;
 const MAX_WAITING_INPUT = 1 << 20;
 const MAX_REASON = 300;
@@ -12,7 +13,7 @@ const HEAD_BYTES = 5;
 /** @typedef {{cols: number, rows: number}} Size */
 
 export class Shell {
-  /** A pid could be another process's after a rollback. */
+  /** The shell is named by a tag, since a pid could be another process's after a rollback. */
   #process = { tag: `console-${crypto.getRandomValues(new Uint32Array(2)).join("-")}` };
   #headers;
   #waiting = "";
@@ -20,7 +21,7 @@ export class Shell {
   #hasStarted = false;
 
   /**
-   * The API key is never sent this way.
+   * Requests into the sandbox carry its token, and never the API key.
    * @param {string} sandbox
    * @param {string} token
    */
@@ -70,7 +71,7 @@ export class Shell {
   }
 
   /**
-   * One request at a time keeps the order. What does not fit in the queue is dropped.
+   * Sends input, one request at a time to keep its order. Input that overflows the queue is dropped.
    * @param {string} text
    */
   async type(text) {
@@ -91,13 +92,13 @@ export class Shell {
     return this.#call("Update", { pty: { size } });
   }
 
-  /** It is sent even if the page is closing. */
+  /** Kills the shell. The request is sent even if the page is closing. */
   kill() {
     return this.#call("SendSignal", { signal: "SIGNAL_SIGKILL" }, true);
   }
 
   /**
-   * Whether it worked. The output's stream is what says why a shell is gone.
+   * Returns whether the call worked. If the shell is gone, the output's stream says why.
    * @param {string} procedure
    * @param {object} fields
    */
@@ -128,7 +129,8 @@ function framed(message) {
  * @returns {AsyncGenerator<{event?: {start?: object, end?: object, data?: {pty?: string}}, error?: {message?: unknown}}>}
  */
 export async function* frames(body) {
-  const [reader, decoder] = [body.getReader(), new TextDecoder()];
+  const reader = body.getReader();
+  const decoder = new TextDecoder();
   let buffered = new Uint8Array();
   try {
     for (let chunk; (chunk = (await reader.read()).value);) {
@@ -150,7 +152,7 @@ export async function* frames(body) {
 }
 
 /**
- * Only an answer that the gateway made is read, since a guest's may have no end.
+ * Says why a request failed. Only the gateway's own answer is read: a guest's may have no end.
  * @param {Response} answer
  * @returns {Promise<string>}
  */

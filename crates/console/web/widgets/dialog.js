@@ -1,4 +1,4 @@
-// Asks before an action, and stays open to say why it failed.
+// A dialog that asks before an action, and stays open to say why the action failed.
 
 import { h, show } from "./dom.js";
 import { button, errorMessage } from "./parts.js";
@@ -10,9 +10,9 @@ import { button, errorMessage } from "./parts.js";
  * @param {string} question.text
  * @param {Child[]} [question.fields]
  * @param {string} question.verb
- * @param {boolean} [question.destroys] Enter then cancels, unless the user moves on from there.
+ * @param {boolean} [question.destroys] If true, the focus starts on Cancel, so Enter cancels.
  * @param {() => Promise<unknown>} question.act
- * @returns {Promise<void>} When it has closed.
+ * @returns {Promise<void>} Resolves when the dialog has closed.
  */
 export function ask({ title, text, fields = [], verb, destroys = false, act }) {
   const cancel = button("Cancel", () => dialog.close());

@@ -43,7 +43,8 @@ function filled(element, attributes, children) {
  * @param {Child[]} children
  */
 export function show(parent, ...children) {
-  const [fresh, old] = [[...h("div", {}, ...children).childNodes], [...parent.childNodes]];
+  const fresh = [...h("div", {}, ...children).childNodes];
+  const old = [...parent.childNodes];
   old.forEach((node, at) =>
     fresh[at] ? node.isEqualNode(fresh[at]) || node.replaceWith(fresh[at]) : node.remove(),
   );
@@ -51,7 +52,7 @@ export function show(parent, ...children) {
 }
 
 /**
- * Makes these the children, and leaves alone those that are in place.
+ * Makes `children` the parent's children, without touching those that are already in place.
  * @param {Element} parent
  * @param {Element[]} children
  */

@@ -122,7 +122,8 @@ export class ForkTree {
  */
 function rails({ rails }, state, isOpen) {
   const x = (/** @type {number} */ indent) => indent * INDENT_PX + 6.5;
-  const [own, middle] = [x(rails.length), ROW_PX / 2 + 0.5];
+  const own = x(rails.length);
+  const middle = ROW_PX / 2 + 0.5;
   const strokes = rails.map((continues, indent) => (continues ? `M${x(indent)} 0V${ROW_PX}` : ""));
   if (rails.length > 0) {
     strokes.push(

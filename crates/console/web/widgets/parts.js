@@ -23,7 +23,7 @@ const TONES = {
   capture_failed: "bad",
 };
 
-/** @param {string} state Or an event. */
+/** @param {string} state A state, or an event's name. */
 export function toneOf(state) {
   return TONES[state] ?? "plain";
 }

@@ -3,19 +3,20 @@
 import { arrange, h, show } from "./dom.js";
 /** @import { Child } from "./dom.js" */
 
-/** As `--row` in the style sheet. */
+/** A row's height, which must equal `--row` in the style sheet. */
 export const ROW_PX = 36;
 const OVERSCAN_ROWS = 6;
 
 /**
  * @template Item
  * @typedef {object} Layout
- * @property {string} name Its label, and in lower case the class that sets its columns.
+ * @property {string} name The list's label. In lower case, it is the class that sets the columns.
  * @property {string[]} titles
  * @property {(item: Item) => string} key
  * @property {(item: Item) => Child[]} cells
  * @property {(item: Item) => string} address Where a click or Enter leads.
- * @property {(item: Item) => Record<string, string | number | undefined>} [branch] Makes it a tree.
+ * @property {(item: Item) => Record<string, string | number | undefined>} [branch]
+ *   Gives a row's tree attributes, which makes the list a tree.
  */
 
 /** @template Item */
@@ -59,7 +60,7 @@ export class Rows {
   /**
    * Once the user has moved, the current row keeps its place on the screen as others come and go.
    * @param {Item[]} items
-   * @param {Child} notice Shown if there are none.
+   * @param {Child} notice Shown if there are no items.
    */
   set(items, notice) {
     const { key } = this.#layout;

@@ -4,7 +4,10 @@ import { svg } from "./dom.js";
 import { clock, duration } from "./format.js";
 
 const HEIGHT = 250;
-const [LEFT, RIGHT, TOP, BOTTOM] = [64, 36, 14, 30];
+const LEFT = 64;
+const RIGHT = 36;
+const TOP = 14;
+const BOTTOM = 30;
 const TIME_TICKS = 5;
 
 /**
@@ -47,7 +50,7 @@ export function scatter(points, width) {
 }
 
 /**
- * Of 1, 2, 5, 10, 20…, those from just under `least` to just over `most`.
+ * The ticks of the series 1, 2, 5, 10, 20… from just under `least` to just over `most`.
  * @param {number} least
  * @param {number} most
  */

@@ -28,7 +28,7 @@ fn by_default_a_guest_reaches_the_internet_from_its_workers_address() -> Result<
         let send = async { to.write_all(&sent).await.and(to.shutdown().await) };
         tokio::try_join!(send, from.read_to_end(&mut echo))?;
         assert!(echo == sent);
-        // In fragments, both ways.
+        // A datagram of this size goes in fragments, both ways.
         assert!(ask(&world.udp(SITE, ECHO).await?, &sent[..9000]).await? == sent[..9000]);
 
         assert!(is_refusal(&world.tcp(SITE, 9).await.unwrap_err()));
@@ -78,7 +78,7 @@ fn no_policy_opens_the_host_a_node_or_a_private_range() -> Result<()> {
             assert!(is_refusal(&world.tcp(address, 443).await.unwrap_err()), "{address}");
         }
         assert!(world.reaches(SITE).await?);
-        // The node, before it was one, and the site.
+        // Only the site was reached, and the node's address before it became a node.
         assert_eq!(world.log.count(" from "), 4);
         Ok(())
     })
@@ -100,7 +100,8 @@ fn an_operator_opens_a_range_but_not_the_host_in_it() -> Result<()> {
 #[test]
 fn a_change_ends_what_it_forbids_and_nothing_else() -> Result<()> {
     with_world(Config::default(), async |world| {
-        let (mut kept, mut cut) = (world.tcp(SITE, ECHO).await?, world.tcp(OTHER, ECHO).await?);
+        let mut kept = world.tcp(SITE, ECHO).await?;
+        let mut cut = world.tcp(OTHER, ECHO).await?;
         let flow = world.udp(OTHER, ECHO).await?;
         assert!(echoes(&mut kept).await && echoes(&mut cut).await);
         ask(&flow, b"before").await?;
@@ -121,7 +122,8 @@ fn a_change_ends_what_it_forbids_and_nothing_else() -> Result<()> {
 #[test]
 fn a_suspended_guest_sends_nothing_and_loses_nothing() -> Result<()> {
     with_world(Config::default(), async |world| {
-        let (mut open, flow) = (world.tcp(SITE, ECHO).await?, world.udp(OTHER, ECHO).await?);
+        let mut open = world.tcp(SITE, ECHO).await?;
+        let flow = world.udp(OTHER, ECHO).await?;
         assert!(echoes(&mut open).await);
         let before = world.log.count("");
         world.may_act.store(false, Ordering::Relaxed);

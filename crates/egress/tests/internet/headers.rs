@@ -8,7 +8,7 @@ use crate::world::{ALL, SEED, echoes, exchange, get, is_reset, status, with_worl
 const RULES: [(&str, &str); 2] = [("*.site.test", "hush-1"), ("liar.test", "hush-1")];
 const API: &str = "api.site.test";
 
-/// What a guest trusts was made by another worker of its region.
+/// The authority that a guest trusts, as another worker of its region makes it.
 fn authority() -> Result<String> {
     let config = Config { resolvers: Some(Vec::new()), ..Config::default() };
     Ok(Egress::new(config, &SEED)?.authority().pem)
@@ -27,7 +27,7 @@ fn a_rule_adds_its_header_for_its_domain_alone() -> Result<()> {
         assert_eq!(get(&mut api, API, "/away").await?, "302");
         assert_eq!([world.log.count("hush-1"), world.log.count("mine")], [2, 0]);
 
-        // These meet the real servers' certificates, and plain HTTP is left as it is.
+        // These names get the real servers' certificates, and plain HTTP is left as it is.
         for (address, name) in [(OTHER, "other.test"), (SITE, "site.test")] {
             let mut stream = world.tls(address, name, &world.root).await?;
             assert_eq!(get(&mut stream, API, "/").await?, "200");

@@ -23,7 +23,8 @@ fn connections_past_the_limit_are_refused_until_one_ends() -> Result<()> {
 /// However slow the machine is, a limit lets through no more than its burst and its rate allow.
 #[test]
 fn rates_are_bounded() -> Result<()> {
-    let (connections_per_second, queries_per_second) = (2.try_into()?, 2.try_into()?);
+    let connections_per_second = 2.try_into()?;
+    let queries_per_second = 2.try_into()?;
     let megabits_per_second = 8.try_into()?;
     let config = Config {
         connections_per_second,
@@ -41,8 +42,10 @@ fn rates_are_bounded() -> Result<()> {
         assert!(allowed.contains(&answers.iter().filter(|it| *it != "Refused").count()));
 
         let stream = connections.into_iter().flatten().next().expect("two were allowed");
-        let ((mut from, mut to), began) = (stream.into_split(), Instant::now());
-        let (sent, mut echo) = (vec![0; 400_000], vec![0; 400_000]);
+        let (mut from, mut to) = stream.into_split();
+        let began = Instant::now();
+        let sent = vec![0; 400_000];
+        let mut echo = vec![0; 400_000];
         tokio::try_join!(to.write_all(&sent), from.read_exact(&mut echo))?;
         assert!(began.elapsed() > Duration::from_millis(500));
         Ok(())

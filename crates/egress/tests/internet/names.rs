@@ -21,8 +21,8 @@ fn the_resolver_answers_for_the_internet_and_hides_the_operators_network() -> Re
         assert!(is_refusal(&garbage.unwrap_err()));
 
         assert!(world.look_up("site.test", RecordType::TXT).await?.metadata.truncation);
-        let (mut stream, request) =
-            (world.tcp(RESOLVER_IP, 53).await?, query("site.test", RecordType::TXT)?);
+        let mut stream = world.tcp(RESOLVER_IP, 53).await?;
+        let request = query("site.test", RecordType::TXT)?;
         stream.write_u16(request.len().try_into()?).await?;
         stream.write_all(&request).await?;
         let mut answer = vec![0; stream.read_u16().await?.into()];
@@ -92,7 +92,7 @@ fn a_denied_domain_is_not_resolved_and_its_connections_end() -> Result<()> {
         assert!(get(&mut world.tcp(OTHER, 80).await?, "other.test", "/").await.is_err());
         assert_eq!(get(&mut disguised, "site.test", "/").await?, "200");
 
-        // It gave an allowed name, but to an address of its own choosing.
+        // This connection gave an allowed name, but to an address of the guest's own choosing.
         world.set(&["site.test"], &[ALL])?;
         assert!(is_reset(&mut disguised).await);
         Ok(())

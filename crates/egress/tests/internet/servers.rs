@@ -55,8 +55,8 @@ pub async fn start(internet: &Namespace, log: &Log) -> Result<String> {
     let mut root = CertificateParams::default();
     root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     root.distinguished_name.push(DnType::CommonName, "the internet's root");
-    let (root, key) =
-        (CertifiedIssuer::self_signed(root, KeyPair::generate()?)?, KeyPair::generate()?);
+    let root = CertifiedIssuer::self_signed(root, KeyPair::generate()?)?;
+    let key = KeyPair::generate()?;
     let sites =
         CertificateParams::new(["site.test", "api.site.test", "other.test"].map(String::from))?;
     let chain = vec![sites.signed_by(&key, &root)?.into()];
@@ -152,7 +152,8 @@ async fn website(
 }
 
 fn page(mut request: Request<Incoming>) -> Response<Either<Incoming, Full<Bytes>>> {
-    let (head, text) = (Response::builder(), Either::Right("a page\n".into()));
+    let head = Response::builder();
+    let text = Either::Right("a page\n".into());
     let response = match request.uri().path() {
         "/echo" => head.body(Either::Left(request.into_body())),
         "/away" => head.status(302).header("location", "https://other.test/").body(text),

@@ -1,4 +1,4 @@
-//! Sets the three up, and acts for the guest.
+//! Sets up the worker, the guest and the internet, and acts for the guest.
 
 use std::io::{self, ErrorKind};
 use std::net::Ipv4Addr;
@@ -34,7 +34,7 @@ pub const ALL: &str = "0.0.0.0/0";
 pub struct World {
     pub egress: Arc<Egress>,
     pub log: Log,
-    /// Of the real servers.
+    /// The root certificate of the real servers.
     pub root: String,
     pub worker_address: Ipv4Addr,
     pub may_act: Arc<AtomicBool>,
@@ -53,7 +53,8 @@ pub fn with_world(config: Config, test: impl AsyncFnOnce(&mut World) -> Result<(
     })?;
     let run = async {
         worker.namespace().netlink()?.set_default_route(internet.address()).await?;
-        let (log, roots) = (Log::default(), tempfile::NamedTempFile::new()?);
+        let log = Log::default();
+        let roots = tempfile::NamedTempFile::new()?;
         let root = servers::start(internet.namespace(), &log).await?;
         std::fs::write(&roots, &root)?;
         let resolvers = Some(vec![(RESOLVER, 53).into()]);
@@ -79,7 +80,8 @@ pub fn with_world(config: Config, test: impl AsyncFnOnce(&mut World) -> Result<(
 
 impl World {
     pub async fn serve(&mut self) {
-        let (outlet, may_act) = (self.slot.outlet().await, self.may_act.clone());
+        let outlet = self.slot.outlet().await;
+        let may_act = self.may_act.clone();
         let may_act = move || may_act.load(Ordering::Relaxed);
         let serving = self.egress.clone().serve(outlet, self.policy.subscribe(), may_act);
         self.serving = Some(AbortOnDropHandle::new(tokio::spawn(serving)));
@@ -97,7 +99,8 @@ impl World {
         rules: &[(&str, &str)],
     ) -> Result<()> {
         let parse = |list: &[&str]| list.iter().map(|it| it.parse()).collect::<Result<_, _>>();
-        let (keys, team) = (Keys::parse(&Keys::generate())?, TeamName::default());
+        let keys = Keys::parse(&Keys::generate())?;
+        let team = TeamName::default();
         let mut plain = PlainRules::new();
         for (domain, value) in rules {
             plain.insert(domain.parse()?, vec![("Authorization".into(), value.to_string())]);
@@ -135,14 +138,14 @@ impl World {
         Ok(Message::from_vec(&answer)?)
     }
 
-    /// The response code, and then the addresses.
+    /// Resolves a name, and returns the response code followed by the addresses.
     pub async fn resolve(&self, name: &str) -> Result<String> {
         let answer = self.look_up(name, RecordType::A).await?;
         let addresses = answer.answers.iter().map(|record| format!(" {}", record.data));
         Ok(format!("{:?}{}", answer.metadata.response_code, addresses.collect::<String>()))
     }
 
-    /// It succeeds only if `root` vouches for what answers.
+    /// Connects with TLS, which succeeds only if the peer's certificate chains to `root`.
     pub async fn tls(
         &self,
         address: Ipv4Addr,
@@ -156,7 +159,8 @@ impl World {
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        let (name, stream) = (name.to_owned().try_into()?, self.tcp(address, 443).await?);
+        let name = name.to_owned().try_into()?;
+        let stream = self.tcp(address, 443).await?;
         Ok(TlsConnector::from(Arc::new(config)).connect(name, stream).await?)
     }
 }

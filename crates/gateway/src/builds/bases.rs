@@ -1,7 +1,7 @@
 //! What a build starts from: a template or an image, and what a Dockerfile inherits from it.
 //!
-//! To learn that costs a sandbox or a pull, so it is kept in the team's cache, under the template's
-//! snapshot or the image's digest.
+//! Learning what is inherited costs a sandbox or a pull, so the result is kept in the team's cache,
+//! under the template's snapshot or the image's digest.
 
 use std::time::Duration;
 
@@ -20,14 +20,14 @@ use super::sandbox::BuildSandbox;
 use super::{BuildRunner, Job, StepError, step_error};
 use crate::api_error::ApiError;
 
-/// What the SDKs start from when they are told nothing.
+/// The image that the SDKs start from when their user names none.
 const SDK_DEFAULT_IMAGE: &str = "e2bdev/base";
 const DESCRIBE_WITHIN: Duration = Duration::from_secs(300);
 
 pub enum Base {
     Template(SnapshotName),
     Image(String, Login),
-    /// The hashes of uploads, lowest first.
+    /// An image that the client uploaded: the hashes of its layers, lowest first.
     Layers(Vec<String>, ImageConfig),
 }
 
@@ -43,13 +43,13 @@ impl Base {
     }
 }
 
-/// Its configuration and, for a registry's image, the name by which to build on just that one.
+/// Returns a base's configuration and, for a registry's image, a name that is pinned to its digest.
 pub async fn describe(
     services: BuildRunner,
     base: Base,
 ) -> Result<(ImageConfig, Option<String>), ApiError> {
     let job = Job::new(services, BuildId::nil(), BuildOptions::default()).await?;
-    // In a task of its own, so that a client which hangs up leaves no sandbox behind.
+    // The work has a task of its own, so that a client which hangs up leaves no sandbox behind.
     let task = async move {
         let builder = BuildSandbox::new(&job);
         let described = timeout(DESCRIBE_WITHIN, job.describe(&builder, base)).await;
@@ -93,7 +93,7 @@ impl Job {
         Ok((image, manifest))
     }
 
-    /// The team's own copy of a template, in the shape that the build wants.
+    /// Returns the team's own copy of a template, in the shape that the build wants.
     pub(super) async fn derive(
         &self,
         from: SnapshotName,
@@ -114,7 +114,7 @@ impl Job {
         Ok(copy)
     }
 
-    /// What the cache has under `key`, or else what `compute` gives.
+    /// Returns what the cache has under `key`, or else awaits `compute` and caches its result.
     async fn cached_or<T: Serialize + DeserializeOwned>(
         &self,
         key: CacheKey,
@@ -132,7 +132,7 @@ impl Job {
     }
 }
 
-/// Of what `step` makes of the snapshot `at`.
+/// The cache key for the result of running `step` on the snapshot `at`.
 pub(super) fn key(at: SnapshotId, step: &(impl Serialize + ?Sized)) -> Result<CacheKey, StepError> {
     Ok(CacheKey::of(&[
         &REVISION.to_le_bytes(),

@@ -1,4 +1,5 @@
-//! A build's log. It is stored as blobs of [`Line`]s in JSON, one a line, so any gateway can read it.
+//! A build's log. It is stored in blobs, with one [`Line`] of JSON on each line, so that any
+//! gateway can read it.
 
 use std::collections::VecDeque;
 use std::time::{Duration, SystemTime};
@@ -9,12 +10,12 @@ use futures::TryStreamExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-/// Of commands' output. Past it, only the last lines before a failure are kept.
+/// The limit on commands' output. Past it, only the last lines before a failure are kept.
 const MAX_OUTPUT_BYTES: usize = 4 << 20;
 const MAX_LINE_BYTES: usize = 4096;
 const LAST_LINES: usize = 30;
 
-/// It is stored, so it only grows.
+/// One line of the log. This is a stored format, so fields may only be added.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Line {
     pub at: UnixMillis,
@@ -28,7 +29,7 @@ pub struct Log(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// Each in JSON, with its newline.
+    /// Each line in JSON, with its newline.
     lines: Vec<Vec<u8>>,
     step: Option<String>,
     unfinished: Vec<u8>,
@@ -36,7 +37,8 @@ struct State {
     overflow: VecDeque<String>,
 }
 
-/// Often at first, and then less so, which keeps the pieces of the longest build under 1,500.
+/// How often a build of this age stores its log. The interval grows with the age, which keeps the
+/// longest build under 1,500 pieces.
 pub fn store_every(age: Duration) -> Duration {
     (age / 50).clamp(Duration::from_millis(500), Duration::from_secs(15))
 }
@@ -44,7 +46,10 @@ pub fn store_every(age: Duration) -> Duration {
 impl Log {
     pub fn begin(&self, step: &str, heading: &str) {
         self.append(
-            |state| (state.step, state.overflow) = (Some(step.to_owned()), VecDeque::new()),
+            |state| {
+                state.step = Some(step.to_owned());
+                state.overflow = VecDeque::new();
+            },
             heading,
             false,
         );
@@ -71,7 +76,7 @@ impl Log {
         state.push(text.chars().take(MAX_LINE_BYTES).collect(), is_error);
     }
 
-    /// What a guest has written. A progress bar's returns end lines too.
+    /// Appends a guest's output. A carriage return, as in a progress bar, ends a line too.
     pub fn output(&self, bytes: &[u8]) {
         let mut state = self.0.lock();
         for &byte in bytes {
@@ -84,7 +89,7 @@ impl Log {
         }
     }
 
-    /// The lines past the first `skipped`, and how many they are.
+    /// Returns the lines after the first `skipped`, and their count.
     pub fn since(&self, skipped: u32) -> (Vec<u8>, u32) {
         let lines = &self.0.lock().lines[skipped as usize..];
         (lines.concat(), lines.len() as u32)
@@ -115,7 +120,8 @@ impl State {
     }
 }
 
-/// Only the pieces that hold them are fetched.
+/// Reads at most `limit` lines after the first `skipped`. Only the pieces that contain those lines
+/// are fetched.
 pub async fn read(
     store: &Store,
     pieces: &[(Blob, u32)],

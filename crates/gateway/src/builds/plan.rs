@@ -1,4 +1,4 @@
-//! What a build is to do, and its way through the cache.
+//! A build's plan, and its execution. A step that the cache has is skipped.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,9 +14,11 @@ use tokio_util::io::StreamReader;
 use super::sandbox::{Archive, BuildSandbox};
 use super::{Base, Job, StepError, bases, step_error};
 
-/// A disk costs only what is written to it, and the SDKs cannot ask for a size.
+/// The size of a disk that is made from an image. It is generous, since a disk costs only what is
+/// written to it, and the SDKs cannot ask for a size.
 const IMAGE_DISK_MIB: u32 = 16_384;
-/// Past this, the last snapshot is taken of a fresh boot, which has not read all that the steps did.
+/// If the steps have left more memory than this in use, the last snapshot is taken of a fresh boot,
+/// which has not read all that the steps did.
 const MAX_LEFTOVER_MIB: u64 = 32;
 
 pub struct Plan {
@@ -26,29 +28,29 @@ pub struct Plan {
     pub ready: Option<String>,
     pub instructions: Option<Instructions>,
     pub proxies: BTreeMap<String, String>,
-    /// Nothing is taken from the cache.
+    /// Whether to run every step, even if it is cached.
     pub force: bool,
     pub as_root: bool,
 }
 
 pub struct PlannedStep {
     pub step: Step,
-    /// The hash of the archive that it takes.
+    /// The hash of the uploaded archive that the step reads.
     pub upload: Option<String>,
     pub force: bool,
     pub label: String,
 }
 
-/// A build under way.
+/// A plan that is being executed.
 struct Execution<'a> {
     job: &'a Job,
     builder: &'a BuildSandbox<'a>,
     as_root: bool,
     proxies: BTreeMap<String, String>,
     force: bool,
-    /// The state that the steps so far have made.
+    /// The snapshot that the steps so far have made.
     at: SnapshotId,
-    /// Of the sandbox on the bench, if it has taken a step.
+    /// What the builder's guest last reported, if the builder has run a step.
     guest_state: Option<GuestState>,
 }
 
@@ -84,7 +86,8 @@ impl Plan {
 
         let count = self.steps.len();
         for (number, planned) in (1..).zip(self.steps) {
-            let (step, label) = (format!("{number}"), planned.label.clone());
+            let step = format!("{number}");
+            let label = planned.label.clone();
             job.log.begin(&step, &format!("[{number}/{count}] {label}"));
             execution
                 .step(planned)
@@ -113,7 +116,8 @@ impl Execution<'_> {
             Base::Image(name, login) => {
                 let (image, Manifest { digest, config, layers }) =
                     self.job.find_image(&name, &login).await?;
-                let (image, layers) = (&image, &layers);
+                let image = &image;
+                let layers = &layers;
                 let layer = |index| async move {
                     let stored = image.layer(&layers[index]).await.map_err(step_error)?;
                     decompressed(stored).await.map_err(step_error)
@@ -133,7 +137,8 @@ impl Execution<'_> {
         }
     }
 
-    /// In a guest of `base`, whose agent is in memory and needs nothing of the disk that it empties.
+    /// Unpacks an image's layers in a guest of the template `base`. That guest's agent is in
+    /// memory, and needs nothing from the disk that it empties.
     async fn unpack_image<F>(
         &mut self,
         identity: &(impl Serialize + Sync),
@@ -158,7 +163,7 @@ impl Execution<'_> {
         }
         self.run_step(Step::Adopt(config), None).await?;
         self.save(key, Contents::DiskOnly).await?;
-        // Its agent remembers the roots that `base` trusted.
+        // This sandbox is not used again, since its agent remembers the roots that `base` trusted.
         self.discard_sandbox().await;
         Ok(())
     }
@@ -193,12 +198,14 @@ impl Execution<'_> {
             }
             self.save(key, Contents::DiskOnly).await?;
         }
-        let (quiet, key) = (self.at, self.key(&Step::Arm)?);
+        let quiet = self.at;
+        let key = self.key(&Step::Arm)?;
         if !self.try_cache(key).await? {
             self.run_step(Step::Arm, None).await?;
             self.save(key, Contents::DiskOnly).await?;
         }
-        let (cold, key) = (self.at, self.key(&Step::Launch)?);
+        let cold = self.at;
+        let key = self.key(&Step::Launch)?;
         if self.try_cache(key).await? {
             self.job.log.info("cached");
         } else {
@@ -211,7 +218,8 @@ impl Execution<'_> {
             self.run_step(Step::Launch, None).await?;
             self.save(key, Contents::Everything).await?;
         }
-        // With nothing running in it, the next build can start from its memory, and share that too.
+        // If nothing runs in the template, the next build can start from its memory, and share that
+        // too.
         let is_quiet = match self.guest_state {
             Some(guest_state) if !guest_state.serves => self.cache_quiet().await.map(|()| true)?,
             Some(_) => false,
@@ -229,7 +237,7 @@ impl Execution<'_> {
         bases::key(self.at, step)
     }
 
-    /// Goes on from the cache, if that has the step.
+    /// Advances to the step's cached snapshot, and returns whether there was one.
     async fn try_cache(&mut self, key: CacheKey) -> Result<bool, StepError> {
         let cached =
             if self.force { None } else { self.job.services.operations.cached(key).await? };

@@ -1,8 +1,9 @@
-//! The sandbox that a build works in. It is made when a step first needs it, and its agent's
-//! answers are a guest's word.
+//! The builder: the sandbox that a build works in. It is made when a step first needs it. Its
+//! agent's answers come from a guest, and are not trusted.
 //!
-//! A template's memory holds the agent of the release that made it, which would skip what it does not
-//! know of a step. Such a sandbox is booted again from its disk, which gives it its worker's agent.
+//! A template's memory contains the agent of the release that made the template, and an old agent
+//! would skip the parts of a step that it does not know. Such a sandbox is booted again from its
+//! disk, which gives it its worker's agent.
 
 use std::convert::Infallible;
 use std::io;
@@ -31,7 +32,7 @@ use crate::operations::{CreateOptions, NewNetwork, NewSnapshot};
 
 /// The key of a builder's metadata that names its build.
 const METADATA_KEY: &str = "forkyard.build";
-/// Between a snapshot's being stored and the cache's taking it over.
+/// A step's snapshot is kept for this long, which covers the time until the cache takes it over.
 const SNAPSHOT_TTL: Duration = Duration::from_secs(600);
 
 pub type Archive = Pin<Box<dyn AsyncRead + Send>>;
@@ -46,7 +47,8 @@ impl<'a> BuildSandbox<'a> {
         Self { job, sandbox: Mutex::default() }
     }
 
-    /// Its timeout is short, so that it does not outlive a gateway that dies.
+    /// Keeps renewing the sandbox's timeout. The timeout is short, so that the sandbox does not
+    /// outlive a gateway that dies.
     pub async fn keep_alive(&self) -> Infallible {
         loop {
             sleep(RENEW_EVERY).await;
@@ -68,7 +70,8 @@ impl<'a> BuildSandbox<'a> {
         }
     }
 
-    /// The sandbox that is there must be in the state that `at` has.
+    /// Returns the sandbox, and makes one from `at` if there is none. An existing sandbox must be
+    /// in the state that `at` has.
     async fn ready(&self, at: SnapshotId) -> Result<SandboxId, StepError> {
         if let Some(id) = self.sandbox.lock().clone() {
             return Ok(id);
@@ -76,12 +79,12 @@ impl<'a> BuildSandbox<'a> {
         Ok(self.open(at).await?.0)
     }
 
-    /// What a Dockerfile inherits from `at`. The bench must be empty.
+    /// Returns what a Dockerfile inherits from `at`. The builder must have no sandbox yet.
     pub async fn config(&self, at: SnapshotId) -> Result<ImageConfig, StepError> {
         Ok(self.open(at).await?.1)
     }
 
-    /// Makes a sandbox whose agent takes steps as this release means them.
+    /// Makes a sandbox whose agent runs steps as this release means them.
     async fn open(&self, at: SnapshotId) -> Result<(SandboxId, ImageConfig), StepError> {
         let id = self.create(at).await?;
         if let Some(config) = self.describe(&id).await? {
@@ -97,7 +100,8 @@ impl<'a> BuildSandbox<'a> {
         Ok((id, config))
     }
 
-    /// `None` if its agent is of an earlier revision.
+    /// Asks the agent for its image's configuration. Returns `None` if the agent is of an earlier
+    /// revision.
     async fn describe(&self, id: &SandboxId) -> Result<Option<ImageConfig>, StepError> {
         let request = build::Request { step: Step::Describe, as_root: false, proxies: [].into() };
         match self.send(id, line_of(&request)?.into()).await?.next().await {
@@ -135,7 +139,8 @@ impl<'a> BuildSandbox<'a> {
     ) -> Result<GuestState, StepError> {
         let id = self.ready(at).await?;
         let line = line_of(request)?;
-        // The proxy would report a source that fails as a broken connection.
+        // An error in reading the archive is noted here, since the proxy would report it as a
+        // broken connection.
         let unreadable = Arc::new(Mutex::new(None));
         let body = match archive {
             None => Body::from(line),
@@ -164,7 +169,8 @@ impl<'a> BuildSandbox<'a> {
     }
 
     async fn follow(&self, id: &SandboxId, body: Body) -> Result<GuestState, StepError> {
-        let (mut reports, mut guest_state) = (self.send(id, body).await?, None);
+        let mut reports = self.send(id, body).await?;
+        let mut guest_state = None;
         loop {
             match reports.next().await {
                 Ok(Some(Report::Output(Base64(bytes)))) => self.job.log.output(&bytes),
@@ -178,7 +184,7 @@ impl<'a> BuildSandbox<'a> {
         }
     }
 
-    /// Stores the sandbox as it is, and caches that under `key`.
+    /// Takes a snapshot of the sandbox, and caches it under `key`.
     pub async fn save(
         &self,
         at: SnapshotId,
@@ -194,10 +200,8 @@ impl<'a> BuildSandbox<'a> {
         key: CacheKey,
         contents: Contents,
     ) -> Result<SnapshotId, StepError> {
-        let (operations, new) = (
-            &self.job.services.operations,
-            NewSnapshot { contents, name: None, ttl: SNAPSHOT_TTL },
-        );
+        let operations = &self.job.services.operations;
+        let new = NewSnapshot { contents, name: None, ttl: SNAPSHOT_TTL };
         let id = operations.snapshot(sandbox, new).await?.snapshot.id;
         operations.change_template(TemplateChange::Cache { key, item: Item::Step(id) }).await?;
         Ok(id)

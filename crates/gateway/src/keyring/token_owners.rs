@@ -14,18 +14,20 @@ use super::Keyring;
 use crate::api_error::ApiError;
 use crate::tokens::TokenOwner;
 
-/// It is cancelled when its key is revoked, which ends what the key's tokens have open.
+/// A signal that fires when an API key is revoked. It ends the requests that the key's tokens have
+/// open.
 pub type Revocation = CancellationToken;
 
-/// The issued keys that have `write`, but for those that are revoked.
+/// The issued keys that have the scope `write` and have not been revoked.
 #[derive(Default)]
 pub(super) struct Writers {
     by_id: HashMap<KeyId, (UnixMillis, Revocation)>,
-    /// Newest first, and without those that had expired at the last change.
+    /// Each team's keys, newest first, without those that had expired at the last update.
     by_team: Arc<HashMap<TeamName, Vec<KeyId>>>,
 }
 
-/// All who may hold a token, for a signed URL, which does not say whose token signed it.
+/// Everyone who may own a token. A signed URL does not say whose token signed it, so each owner
+/// must be tried.
 #[derive(Clone)]
 pub struct TokenOwners {
     configured: Vec<KeyId>,
@@ -37,7 +39,8 @@ impl Writers {
         let writes = |key: &&ApiKey| key.revoked_at.is_none() && key.scopes.contains(&Scope::Write);
         let mut keys: Vec<_> = keys.iter().filter(writes).collect();
         keys.sort_by_key(|key| Reverse(key.created_at));
-        let (mut gone, now) = (std::mem::take(&mut self.by_id), SystemTime::now().into());
+        let mut gone = std::mem::take(&mut self.by_id);
+        let now = SystemTime::now().into();
         let mut by_team = HashMap::<_, Vec<_>>::new();
         for key in keys {
             let revocation = gone.remove(&key.id).map(|(_, it)| it).unwrap_or_default();
@@ -72,7 +75,8 @@ impl Keyring {
         TokenOwners { configured, issued: self.table.borrow().writers.by_team.clone() }
     }
 
-    /// Refuses a token whose key no longer works. Only an issued key has a revocation.
+    /// Refuses a token whose key no longer works. Only an issued key can be revoked, so any other
+    /// owner gives `None`.
     pub async fn check_token_owner(
         &self,
         token_owner: TokenOwner,
@@ -83,7 +87,7 @@ impl Keyring {
         };
         let find = || self.table.borrow().writers.by_id.get(&id).cloned();
         if find().is_none() {
-            // Another gateway may have issued it a moment ago.
+            // Another gateway may have issued the key a moment ago.
             self.refresh().await;
         }
         match find() {

@@ -20,7 +20,8 @@ pub struct Address {
 }
 
 impl Address {
-    /// The headers come before the host name. `None` is a request for the gateway itself.
+    /// Reads the address from the headers, or else from the host name. `None` means that the
+    /// request is for the gateway itself.
     pub fn of(request: &Request) -> Result<Option<Self>, ApiError> {
         let text = |name: &str| {
             request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()))

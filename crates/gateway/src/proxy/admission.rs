@@ -1,4 +1,4 @@
-//! Who may reach a sandbox. It is decided before anything is woken or captured.
+//! Decides who may reach a sandbox, before anything is woken or captured.
 
 use axum::extract::Request;
 use axum::response::Response;
@@ -38,7 +38,8 @@ impl Proxy {
         let traffic =
             owner_in_header(&request, TRAFFIC_TOKEN_HEADER, &self.operations.tokens().traffic(&id));
         let mut token_owners = Vec::new();
-        // It runs any code that it is sent. With calls on contexts, the SDK sends only the traffic token.
+        // The interpreter runs any code that it is sent, so it needs the access token. Calls on
+        // contexts are exempt, since the SDK sends only the traffic token with them.
         if port == INTERPRETER_PORT && request.uri().path().split('/').nth(1) != Some("contexts") {
             token_owners.push(access.ok_or_else(|| no_access_token(&id))?);
         }
@@ -90,12 +91,12 @@ impl Proxy {
         }
     }
 
-    /// Whose token for a sandbox made a signature.
+    /// Finds the owner whose token for this sandbox made the signature.
     async fn signer_in(&self, id: &SandboxId, signature: &Signature) -> Option<TokenOwner> {
         let grant = self.operations.tokens().access(id);
         for is_again in [false, true] {
             if is_again {
-                // Another gateway may have issued its key a moment ago.
+                // Another gateway may have issued the signer's key a moment ago.
                 self.keys.refresh().await;
             }
             let token_owners = Vec::from_iter(self.keys.token_owners().all());
@@ -109,8 +110,9 @@ impl Proxy {
         None
     }
 
-    /// A paused sandbox is woken if its policy says so. What the guest answers is `Ok` whatever its
-    /// status; a sandbox that has ended, or stays paused, is a 502 that says "was not found".
+    /// Sends a request to a sandbox's agent, and wakes a paused sandbox if its policy says so. The
+    /// guest's answer is `Ok` whatever its status. A sandbox that has ended, or stays paused, gives
+    /// a 502 that says "was not found".
     async fn send_to_agent(
         &self,
         id: &SandboxId,
@@ -122,7 +124,8 @@ impl Proxy {
         self.deliver_until(revocation, location, AGENT_PORT, request).await
     }
 
-    /// The revocation ends the request and, as one of the request's extensions, its answer.
+    /// Delivers a request unless `revocation` fires first. The revocation also travels in the
+    /// request's extensions, so that it can cut the answer short.
     async fn deliver_until(
         &self,
         revocation: Option<Revocation>,
@@ -131,13 +134,13 @@ impl Proxy {
         mut request: Request,
     ) -> Result<Response, ApiError> {
         request.extensions_mut().insert(revocation.clone());
-        let (revocation, delivery) =
-            (revocation.unwrap_or_default(), self.deliver(location, port, request));
+        let revocation = revocation.unwrap_or_default();
+        let delivery = self.deliver(location, port, request);
         revocation.run_until_cancelled(delivery).await.unwrap_or_else(|| Err(keyring::revoked()))
     }
 }
 
-/// The holder of the token that a request has in a header.
+/// The owner of the token in one of a request's headers, if that token derives from `grant`.
 fn owner_in_header(request: &Request, header: &str, grant: &Grant) -> Option<TokenOwner> {
     request.headers().get_all(header).iter().find_map(|token| grant.owner_of(token.as_bytes()))
 }

@@ -16,14 +16,14 @@ use crate::operations::ProvisionalCheckpoint;
 
 /// The checkpoint of the command that is being delivered.
 pub struct CommandCheckpoint {
-    /// That of the route when it was taken.
+    /// The epoch of the sandbox's cached location when the checkpoint was taken.
     pub epoch: Epoch,
     pub checkpoint: ProvisionalCheckpoint,
     pub may_have_run: bool,
 }
 
-/// Waits for the start of an agent's answer to a command, and leaves the answer whole. An agent
-/// that has started a command says so at once, in a first message.
+/// Whether the agent refused to start a command. This waits for the first chunk of the answer, and
+/// puts it back. An agent that has started a command says so at once, in a first message.
 pub async fn is_refusal(response: &mut Response) -> bool {
     if !response.status().is_success() {
         return true;
@@ -41,7 +41,7 @@ pub fn starts_a_command(outbound: &OutboundRequest) -> bool {
         && outbound.path.path() == START_PATH
 }
 
-/// The command as its user wrote it.
+/// Returns the command as its user wrote it, to label the checkpoint with.
 pub async fn label(outbound: &mut OutboundRequest) -> Result<String, ApiError> {
     let mut frames = FrameDecoder::default();
     frames.push(&outbound.body.buffer(MAX_MESSAGE_BYTES).await?);

@@ -7,8 +7,9 @@ use http::header::*;
 const BYTES: &str = "application/octet-stream";
 const AGENTS_TYPES: [&str; 3] = [STREAM_CONTENT_TYPE, UNARY_CONTENT_TYPE, logs::CONTENT_TYPE];
 
-/// An agent answers under the API's own origin, so it gets to send no more than an honest one does.
-/// It could otherwise redirect a client, set its cookies, or have a browser run a signed URL's file.
+/// Keeps only the headers that an honest agent sends, since an agent answers under the API's own
+/// origin. A hostile one could otherwise redirect a client, set its cookies, or have a browser run
+/// a signed URL's file.
 pub fn agent(headers: &mut HeaderMap) {
     let mut original = std::mem::take(headers);
     for name in [CONNECTION, CONTENT_LENGTH, UPGRADE] {
@@ -21,7 +22,8 @@ pub fn agent(headers: &mut HeaderMap) {
     headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
 }
 
-/// A preview has an origin of its own, but cookies go by domain, and its siblings share that.
+/// Confines a preview's cookies to its host. A preview has an origin of its own, but cookies go by
+/// domain, and other previews share that domain.
 pub fn preview(headers: &mut HeaderMap) {
     headers.remove("clear-site-data");
     if let Entry::Occupied(mut cookies) = headers.entry(SET_COOKIE) {
@@ -29,8 +31,8 @@ pub fn preview(headers: &mut HeaderMap) {
     }
 }
 
-/// A preview that headers name answers under the API's origin, at any path. A cache in front of the
-/// gateway must not keep it there, where it could pass for the console's own script.
+/// Keeps a preview that was addressed by headers out of caches. Such a preview answers under the
+/// API's origin, at any path, where a cached copy could pass for the console's own script.
 pub fn under_our_origin(headers: &mut HeaderMap) {
     let is_for_caches = |name: &&HeaderName| {
         let name = name.as_str();

@@ -1,7 +1,7 @@
 //! Gets an admitted request to its sandbox's current run.
 //!
-//! The route may be stale, since any gateway can pause, resume or roll back. The request is sent
-//! again only if the guest has not seen it, or if it only reads.
+//! The cached location may be stale, since any gateway can pause, resume or roll back a sandbox.
+//! The request is sent again only if the guest has not seen it, or if it only reads.
 
 use std::time::Duration;
 
@@ -11,10 +11,9 @@ use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_catalog::Rejection;
 use forkyard_rpc::ControlError;
 use forkyard_rpc::control::Located;
-use forkyard_rpc::worker::RunOutcome;
 use http::HeaderValue;
 use hyper::upgrade::OnUpgrade;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::admission::{ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER};
 use super::checkpoint::CommandCheckpoint;
@@ -24,14 +23,14 @@ use super::{Proxy, checkpoint, refusal, relay};
 use crate::api_error::ApiError;
 use crate::caller::API_KEY_HEADER;
 use crate::keyring::Revocation;
-use crate::locations::{LocationCache, SandboxLocation};
+use crate::locations::SandboxLocation;
 use crate::operations::OperationError;
 use crate::tokens::TokenOwner;
 
 const MAX_ATTEMPTS: usize = 6;
-/// For a run that another request is starting.
+/// How long to wait for a run that another request is starting.
 const START_WITHIN: Duration = Duration::from_secs(300);
-/// For a worker to hear what control has just said, or the other way round.
+/// The time that a worker is given to hear what control has just said, or the other way round.
 const CATCH_UP_DELAY: Duration = Duration::from_millis(50);
 
 impl Proxy {
@@ -88,7 +87,9 @@ impl Proxy {
         Err(refusal::attempt_failed(&location, port, &AttemptError::NoRun))
     }
 
-    /// Takes out what no guest may see. A server in one may use the same names for its own keys.
+    /// Builds the request to send, without the region's keys and tokens, which no guest may see. A
+    /// guest's server may use the same header names for its own keys, so those headers are judged
+    /// by their values.
     async fn prepare(
         &self,
         location: &SandboxLocation,
@@ -101,7 +102,8 @@ impl Proxy {
         let path = path.cloned().ok_or_else(|| {
             ApiError::bad_request("a request into a sandbox needs a path that starts with '/'")
         })?;
-        let (mut headers, tokens) = (head.headers, self.operations.tokens());
+        let mut headers = head.headers;
+        let tokens = self.operations.tokens();
         upstream::strip(&mut headers, upgrading);
         headers.remove(TRAFFIC_TOKEN_HEADER);
         if port == AGENT_PORT {
@@ -146,7 +148,8 @@ impl Proxy {
         Ok(self.locations.learn(&woken.map_err(refuse)?))
     }
 
-    /// Takes a checkpoint if one is due. False if the route has to be tried anew.
+    /// Takes a checkpoint if one is due. Returns false if the location has changed, and the
+    /// delivery must start over.
     async fn checkpoint(
         &self,
         location: &mut SandboxLocation,
@@ -158,8 +161,9 @@ impl Proxy {
             return Ok(true);
         }
         if let Some(CommandCheckpoint { epoch, checkpoint, .. }) = taken {
-            let (epoch, snapshot) = (*epoch, checkpoint.snapshot);
-            // Control orders the capture from the current run, even if the route was stale.
+            let epoch = *epoch;
+            let snapshot = checkpoint.snapshot;
+            // Control orders the capture from the current run, even if the location was stale.
             let has_checkpoint =
                 |now: Located| now.sandbox.checkpoints.iter().any(|c| c.snapshot == snapshot);
             if epoch == location.epoch
@@ -190,7 +194,7 @@ impl Proxy {
         }
     }
 
-    /// Where to send the request next, or why not to.
+    /// After a failed attempt, returns where to send the request next, or the error for the client.
     async fn reroute(
         &self,
         location: &SandboxLocation,
@@ -198,18 +202,20 @@ impl Proxy {
         failure: AttemptError,
     ) -> Result<SandboxLocation, ApiError> {
         let attempt_failed = refusal::attempt_failed(location, outbound.port, &failure);
-        // A guest can break an upload as often as it likes, so only its client is told of that.
+        // A broken connection is not logged, since a guest can break an upload as often as it
+        // likes.
         if let AttemptError::Unreachable(cause) = &failure {
-            let (sandbox, worker) = (&location.id, &location.worker);
+            let sandbox = &location.id;
+            let worker = &location.worker;
             tracing::warn!(%sandbox, %worker, cause, "a request did not get through");
         }
         let (now, unseen) = match failure {
             AttemptError::PortClosed | AttemptError::Busy | AttemptError::BadToken => {
                 return Err(attempt_failed);
             }
-            AttemptError::NoRun => (fate(&self.locations, location, START_WITHIN).await, true),
+            AttemptError::NoRun => (self.locations.recheck_run(location, START_WITHIN).await, true),
             AttemptError::NoAnswer => {
-                (fate(&self.locations, location, relay::EXPLAIN_WITHIN).await, false)
+                (self.locations.recheck_run(location, relay::EXPLAIN_WITHIN).await, false)
             }
             AttemptError::Unreachable(_) => (self.locations.recheck(&location.id).await, true),
             AttemptError::Broken(_) => (self.locations.recheck(&location.id).await, false),
@@ -232,24 +238,6 @@ impl Proxy {
             None => attempt_failed,
         };
         Err(if unseen { refused } else { refused.not_to_be_repeated() })
-    }
-}
-
-/// What has become of a run that did not answer. If control still has it running, its worker may
-/// know better: it may be starting, or have failed a moment ago.
-pub async fn fate(
-    locations: &LocationCache,
-    location: &SandboxLocation,
-    patience: Duration,
-) -> Option<Result<SandboxLocation, Rejection>> {
-    match locations.recheck(&location.id).await? {
-        Ok(now) if now.continues(location) => {
-            match timeout(patience, locations.await_run(&now)).await {
-                Ok(Some(RunOutcome::Ready(_))) | Err(_) => Some(Ok(now)),
-                Ok(_) => locations.recheck(&location.id).await,
-            }
-        }
-        changed => Some(changed),
     }
 }
 

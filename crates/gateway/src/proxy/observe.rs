@@ -12,8 +12,8 @@ use super::replay::ReplayableBody;
 use super::upstream::OutboundRequest;
 
 impl Proxy {
-    /// One attempt at a GET, which neither wakes the sandbox nor puts off its idle timeout. `None`
-    /// unless it succeeds. The caller bounds the answer's time and size.
+    /// Makes one attempt at a GET, which neither wakes the sandbox nor puts off its idle timeout.
+    /// Returns `None` unless the GET succeeds. The caller bounds the answer's time and size.
     pub async fn observe(&self, located: &Located, path: &'static str) -> Option<Response> {
         let outbound = OutboundRequest {
             method: Method::GET,

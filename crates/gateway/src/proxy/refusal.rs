@@ -1,7 +1,7 @@
 //! What the proxy says when it has no answer from a guest.
 //!
-//! The SDKs match words in a 502: "was not found" means that the sandbox has ended or is paused, and
-//! "port is not open" that it runs. No other message may hold either.
+//! The SDKs match words in a 502: "was not found" means that the sandbox has ended or is paused,
+//! and "port is not open" means that it runs. No other message may contain either phrase.
 
 use std::fmt::Display;
 
@@ -33,7 +33,8 @@ pub fn lookup_failed(error: ControlError) -> ApiError {
     }
 }
 
-/// For a caller who has not shown that the sandbox is theirs: why it ended may quote its console.
+/// The error for a caller who has not shown that the sandbox is theirs. It leaves out why the
+/// sandbox ended, since that may quote its console.
 pub fn without_reason(id: &SandboxId, error: ControlError) -> ApiError {
     match error {
         ControlError::Rejected(_) => absent(id),
@@ -73,9 +74,10 @@ pub fn run_replaced(location: &SandboxLocation) -> ApiError {
     ))
 }
 
-/// For a sandbox that, as far as control knows, still runs.
+/// The error for a failed attempt on a sandbox that, as far as control knows, still runs.
 pub fn attempt_failed(location: &SandboxLocation, port: u16, failure: &AttemptError) -> ApiError {
-    let (id, worker) = (&location.id, &location.worker);
+    let id = &location.id;
+    let worker = &location.worker;
     match failure {
         AttemptError::NoRun => failed(format_args!(
             "sandbox {id} was not found on its worker, {worker}: it is still starting or has just \
@@ -105,13 +107,14 @@ pub fn attempt_failed(location: &SandboxLocation, port: u16, failure: &AttemptEr
     }
 }
 
-/// E2B's clients compare the whole body, so it has no `kind`.
+/// The answer to an expired signature. E2B's clients compare the whole body, so it has no `kind`.
 pub fn expired() -> Response {
     let body = json!({"code": 401, "message": "signature is already expired"});
     marked((StatusCode::UNAUTHORIZED, Json(body)))
 }
 
-/// Marks an answer as the gateway's own. No guest can, since the relay drops such headers.
+/// Marks an answer as the gateway's own. No guest can forge the mark, since the relay drops such
+/// headers.
 pub fn marked(answer: impl IntoResponse) -> Response {
     ([("forkyard-answered-by", "gateway")], answer).into_response()
 }

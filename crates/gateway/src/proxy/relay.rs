@@ -13,17 +13,18 @@ use http::header::CONTENT_TYPE;
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 
-use super::delivery::fate;
 use super::upstream::{self, AttemptError};
 use super::{confinement, refusal};
 use crate::api_error::ApiError;
 use crate::keyring::{self, Revocation};
 use crate::locations::{LocationCache, SandboxLocation};
 
-/// Longer than a worker takes to record that a run has failed.
+/// How long to wait for the reason for a lost answer. A worker takes less to record that a run has
+/// failed.
 pub const EXPLAIN_WITHIN: Duration = Duration::from_secs(3);
 
-/// `used` is held until the answer has ended, which `revocation` makes it do.
+/// Prepares a guest's answer for the client. The guard `used` is kept until the answer has ended,
+/// and `revocation` ends the answer early.
 pub fn answer(
     mut response: Response,
     client: Option<OnUpgrade>,
@@ -79,7 +80,7 @@ fn broken_by(revocation: Revocation, body: Body) -> impl Stream<Item = Result<By
 }
 
 async fn why_interrupted(locations: &LocationCache, location: &SandboxLocation) -> ApiError {
-    match fate(locations, location, EXPLAIN_WITHIN).await {
+    match locations.recheck_run(location, EXPLAIN_WITHIN).await {
         // Callers of the older SDKs match these words.
         Some(Err(rejection)) => refusal::gone(rejection)
             .after("the sandbox was killed or reached its end of life during the request"),
@@ -93,8 +94,9 @@ async fn why_interrupted(locations: &LocationCache, location: &SandboxLocation) 
     }
 }
 
-/// Ends a Connect stream that breaks with an `unavailable` error that says why, which no client can
-/// take for an exit code. In the middle of a frame nothing can be added, so the connection breaks.
+/// When a Connect stream breaks, ends it with an `unavailable` error that says why, which no client
+/// can take for an exit code. Nothing can be added in the middle of a frame, so there the
+/// connection breaks.
 fn explained(
     body: Body,
     why: impl Future<Output = ApiError> + Send + 'static,

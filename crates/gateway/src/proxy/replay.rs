@@ -1,7 +1,7 @@
 //! A request's body, kept so that it can be sent again if a worker turns the request away.
 //!
-//! A small body is held whole. Any other is left unread until the worker asks for it with
-//! `100 Continue`, so that an upload of any size can be sent again with none of it stored.
+//! A small body is buffered whole. Any other is left unread until the worker asks for it with `100
+//! Continue`, so that an upload of any size can be sent again with none of it stored.
 
 use std::sync::Arc;
 
@@ -19,11 +19,12 @@ const MAX_BUFFERED_BYTES: usize = 64 << 10;
 
 pub enum ReplayableBody {
     Buffered(Bytes),
-    /// Empty once an attempt has begun to send it.
+    /// The slot is empty once an attempt has begun to send the body.
     Unread(Arc<Mutex<Option<Body>>>),
 }
 
-/// One attempt's claim on an unread body. Dropped unopened, it leaves the body to the next.
+/// Decides whether one attempt may read an unread body. A gate that is dropped unopened leaves the
+/// body to the next attempt.
 pub struct Gate(watch::Sender<Option<bool>>);
 
 impl ReplayableBody {
@@ -36,7 +37,7 @@ impl ReplayableBody {
         }
     }
 
-    /// All of the body, which is held from here on.
+    /// Reads and returns the whole body, which is buffered from here on.
     pub async fn buffer(&mut self, max_bytes: usize) -> Result<Bytes, ApiError> {
         let bytes = match self {
             Self::Buffered(bytes) => bytes.clone(),
@@ -49,10 +50,12 @@ impl ReplayableBody {
         Ok(bytes)
     }
 
-    /// Whether another attempt would have all of the body. The last one's gate must be gone.
+    /// Whether another attempt would have all of the body. The last attempt's gate must have been
+    /// dropped.
     pub fn is_whole(&mut self) -> bool {
         let Self::Unread(slot) = self else { return true };
-        // A new slot, in case that gate had opened and its attempt is only now about to read.
+        // The body moves to a new slot, in case the last gate had opened and its attempt is only
+        // now about to read.
         let body = slot.lock().take();
         let whole = body.is_some();
         *slot = Arc::new(Mutex::new(body));
@@ -64,7 +67,8 @@ impl ReplayableBody {
         match self {
             Self::Buffered(bytes) => *request.body_mut() = bytes.clone().into(),
             Self::Unread(slot) => {
-                let (slot, opener) = (slot.clone(), gate.clone());
+                let slot = slot.clone();
+                let opener = gate.clone();
                 request.headers_mut().insert(EXPECT, HeaderValue::from_static("100-continue"));
                 hyper::ext::on_informational(request, move |response| {
                     if response.status() == StatusCode::CONTINUE {
@@ -86,7 +90,7 @@ impl ReplayableBody {
 }
 
 impl Gate {
-    /// For a guest that has begun to answer without asking for the body.
+    /// Releases the body to a guest that has begun to answer without asking for it.
     pub fn open(self) {
         decide(&self.0, true);
     }

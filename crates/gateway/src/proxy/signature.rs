@@ -14,9 +14,10 @@ const SIGNED: [&str; 2] = ["path", "username"];
 
 #[derive(Clone)]
 pub struct Signature {
-    /// `None` if it is malformed.
+    /// `None` if the signature is malformed.
     pub digest: Option<[u8; 32]>,
-    /// Fed with all that comes before the token, so that trying a token is cheap for any path.
+    /// A hash that has been fed all that comes before the token, so that trying a token is cheap
+    /// however long the path is.
     prefix: Sha256,
     expiry: Option<i64>,
 }
@@ -52,7 +53,8 @@ impl Signature {
     }
 }
 
-/// What the guest is sent: only what was signed, and not the signature, which a fork would inherit.
+/// Returns the URI that the guest is sent. It has only the signed parameters, and not the
+/// signature, which a fork would inherit.
 pub fn unsigned(uri: &Uri) -> Result<Uri, InvalidUri> {
     let pairs = SIGNED.into_iter().filter_map(|name| Some((name, parameter(uri, name)?)));
     form_urlencoded::Serializer::for_suffix(format!("{}?", uri.path()), uri.path().len() + 1)

@@ -1,8 +1,9 @@
 //! Finds the sandbox that signed a URL which does not name it, by trying each one's tokens.
 //!
-//! The gateway keeps the ids in memory, and lists again only when none of them fits. Anyone can send
-//! a bad signature, so the work is bounded: one search at a time, a short queue, and a rest after
-//! each listing. A signature that has been found before skips all of that.
+//! The gateway keeps the sandboxes' ids in memory, and lists them again only when none fits. Anyone
+//! can send a bad signature, so the work is bounded: there is one search at a time, a short queue,
+//! and a cooldown after each listing. A signature that has been found before skips all of that. A
+//! crash loses only speed.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::num::NonZeroUsize;
@@ -24,19 +25,22 @@ use crate::keyring::{Keyring, TokenOwners};
 use crate::operations::{OperationError, Operations, Outcome};
 use crate::tokens::{TokenKey, TokenOwner};
 
-/// Only the newest are searched.
+/// How many sandboxes are searched, newest first.
 const MAX_SANDBOXES: usize = 100_000;
-/// A sandbox has a token for each of its team's keys.
+/// How many tokens one search tries. A sandbox has a token for each of its team's keys.
 const MAX_TOKENS: usize = 1_000_000;
 const MAX_WAITING: usize = 256;
 const MAX_CACHED_SIGNERS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
-/// The least rest after a listing. A slow one earns [`COOLDOWN_FACTOR`] times what it took.
+/// The shortest wait after a listing. After a slow listing, the wait is [`COOLDOWN_FACTOR`] times
+/// what the listing took.
 const MIN_COOLDOWN: Duration = Duration::from_millis(100);
 const COOLDOWN_FACTOR: u32 = 4;
-/// In between, only new sandboxes are listed, and those that have ended stay in.
+/// How often every sandbox is listed. In between, only new sandboxes are listed, and those that
+/// have ended stay in the set.
 const LIST_ALL_EVERY: Duration = Duration::from_secs(60);
-/// A sandbox may commit after one whose start time is later.
+/// How far back a listing of new sandboxes reaches, since a sandbox may commit after one whose
+/// start time is later.
 const OVERLAP_MILLIS: u64 = 10_000;
 
 type Ids = BTreeMap<TeamName, BTreeSet<SandboxId>>;
@@ -54,7 +58,7 @@ pub struct SignerSearch {
 struct Listing {
     ids: Arc<Ids>,
     newest: UnixMillis,
-    /// When the last listing that succeeded began, and the last such of every sandbox.
+    /// When the last successful listing began. `began_whole` counts only listings of every sandbox.
     began: Option<Instant>,
     began_whole: Option<Instant>,
     cooldown_until: Option<Instant>,
@@ -62,8 +66,8 @@ struct Listing {
 
 impl SignerSearch {
     pub fn new(operations: Arc<Operations>, keys: Arc<Keyring>) -> Self {
-        let (found, queue) =
-            (LruCache::new(MAX_CACHED_SIGNERS).into(), Semaphore::new(MAX_WAITING).into());
+        let found = LruCache::new(MAX_CACHED_SIGNERS).into();
+        let queue = Semaphore::new(MAX_WAITING).into();
         Self { operations, keys, found, queue, listing: Arc::default() }
     }
 
@@ -81,9 +85,12 @@ impl SignerSearch {
                  name it in the header E2b-Sandbox-Id",
             )
         })?;
-        let (listing, operations, keys, arrived) =
-            (self.listing.clone(), self.operations.clone(), self.keys.clone(), Instant::now());
-        // A task of its own, so that a client cannot escape the bounds by hanging up.
+        let listing = self.listing.clone();
+        let operations = self.operations.clone();
+        let keys = self.keys.clone();
+        let arrived = Instant::now();
+        // The search has a task of its own, so that a client cannot escape the bounds by hanging
+        // up.
         let search = tokio::spawn(async move {
             let _permit = permit;
             listing.lock().await.search(&operations, &keys, &signature, arrived).await
@@ -102,8 +109,10 @@ impl Listing {
         arrived: Instant,
     ) -> Outcome<Option<Signer>> {
         loop {
-            let (ids, token_owners) = (self.ids.clone(), keys.token_owners());
-            let (tokens, signature) = (operations.tokens().clone(), signature.clone());
+            let ids = self.ids.clone();
+            let token_owners = keys.token_owners();
+            let tokens = operations.tokens().clone();
+            let signature = signature.clone();
             let signer =
                 tokio::task::spawn_blocking(move || find(&ids, &token_owners, &tokens, &signature));
             let signer = signer.await?;
@@ -117,7 +126,7 @@ impl Listing {
                 if listed.is_ok() { began.elapsed() * COOLDOWN_FACTOR } else { MIN_COOLDOWN };
             self.cooldown_until = Some(Instant::now() + cooldown.max(MIN_COOLDOWN));
             listed?;
-            // Its key may be as new as its sandbox.
+            // The signer's key may be as new as its sandbox.
             keys.refresh().await;
         }
     }
@@ -126,7 +135,9 @@ impl Listing {
         let whole = self.began_whole.is_none_or(|last| began - last > LIST_ALL_EVERY);
         let since = UnixMillis(self.newest.0.saturating_sub(OVERLAP_MILLIS));
         let mut filter = Filter { started_after: (!whole).then_some(since), ..Filter::default() };
-        let (mut ids, mut count, mut newest) = (Ids::new(), 0, self.newest);
+        let mut ids = Ids::new();
+        let mut count = 0;
+        let mut newest = self.newest;
         loop {
             let page = operations.list_any(filter.clone(), MAX_LIST_PAGE).await?;
             for located in page.sandboxes {
@@ -140,18 +151,20 @@ impl Listing {
             }
         }
         if whole {
-            (self.ids, self.began_whole) = (ids.into(), Some(began));
+            self.ids = ids.into();
+            self.began_whole = Some(began);
         } else {
             let known = Arc::make_mut(&mut self.ids);
             ids.into_iter().for_each(|(team, ids)| known.entry(team).or_default().extend(ids));
         }
-        (self.newest, self.began) = (newest, Some(began));
+        self.newest = newest;
+        self.began = Some(began);
         Ok(())
     }
 }
 
-/// Tries every team's first holder, then every team's second, and so on. So it is the team with too
-/// many keys, and no other, whose last ones the bound leaves out.
+/// Tries every team's first key, then every team's second, and so on. So [`MAX_TOKENS`] leaves out
+/// only the last keys of a team that has too many, and does not affect other teams.
 fn find(
     ids: &Ids,
     token_owners: &TokenOwners,

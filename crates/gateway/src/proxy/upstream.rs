@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use super::replay::ReplayableBody;
 use crate::locations::SandboxLocation;
 
-/// Headers with this prefix pass between nodes alone.
+/// Headers with this prefix pass only between nodes.
 const INTERNAL_PREFIX: &str = "forkyard-";
 const HOP_BY_HOP: [&str; 10] = [
     "connection",
@@ -38,10 +38,10 @@ const HOP_BY_HOP: [&str; 10] = [
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_IDLE_PER_WORKER: usize = 256;
-/// Long, so that the first command after a fork finds its handshake done.
+/// Idle connections are kept long, so that the first command after a fork needs no TLS handshake.
 const KEEP_IDLE_FOR: Duration = Duration::from_secs(3600);
 
-/// A request as every attempt sends it.
+/// A client's request, in the form that every attempt sends.
 pub struct OutboundRequest {
     pub method: Method,
     pub path: PathAndQuery,
@@ -53,21 +53,22 @@ pub struct OutboundRequest {
 
 /// Why an attempt brought no answer from the guest.
 pub enum AttemptError {
-    /// The guest has not seen the request.
+    /// The worker has no such run. The guest has not seen the request.
     NoRun,
-    /// Nor in this case.
+    /// No connection to the worker could be made. The guest has not seen the request.
     Unreachable(String),
     PortClosed,
     Busy,
     BadToken,
-    /// The guest may have acted on the request.
+    /// The worker got no answer from the guest, which may have acted on the request.
     NoAnswer,
-    /// And in this case.
+    /// The connection to the worker broke. The guest may have acted on the request.
     Broken(String),
 }
 
-/// Each worker's connections are pooled apart, since each was checked to lead to that worker. They
-/// are HTTP/1.1, so that a guest which does not read holds up no other's traffic.
+/// An HTTP client for each worker. Each has its own pool, since a connection was checked to lead to
+/// that one worker. The connections are HTTP/1.1, so that a guest which does not read delays no
+/// other guest's traffic.
 pub struct WorkerClients {
     credentials: Credentials,
     clients: Mutex<LruCache<WorkerName, Client<Connector, Body>>>,
@@ -144,8 +145,8 @@ fn address(location: &SandboxLocation, outbound: &OutboundRequest) -> http::Resu
         .body(Body::empty())
 }
 
-/// Removes the headers that are for one connection, and those that are for nodes. An upgrade that
-/// is `upgrading` stays, since each hop makes the same one.
+/// Removes the hop-by-hop headers, and those that are for nodes. With `upgrading`, the upgrade's
+/// headers stay, since each hop makes the same upgrade.
 pub fn strip(headers: &mut HeaderMap, upgrading: bool) {
     let protocol = headers.get(UPGRADE).filter(|_| upgrading).cloned();
     let listed = headers.get_all(CONNECTION).iter().filter_map(|value| value.to_str().ok());

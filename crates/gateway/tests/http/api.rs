@@ -17,7 +17,8 @@ async fn a_sandbox_is_created_described_and_killed() {
         created.body["timings"],
         json!({"waitMs": 1.5, "restoreMs": 2.0, "handshakeMs": 3.0})
     );
-    let (id, token) = (id_of(&created.body), text(&created.body["envdAccessToken"]));
+    let id = id_of(&created.body);
+    let token = text(&created.body["envdAccessToken"]);
     assert_eq!(send(region.inside(&created.body, "/")).await.status, 200);
     assert_eq!(region.env_of(&id)["C"], "d");
     assert_eq!(region.state().placement, Placement::Spread);
@@ -135,7 +136,8 @@ async fn pages_cover_every_sandbox_once_and_contain_no_tokens() {
     for _ in 0..5 {
         region.create().await;
     }
-    let (mut pages, mut token) = (Vec::<Vec<Value>>::new(), Some(String::new()));
+    let mut pages = Vec::<Vec<Value>>::new();
+    let mut token = Some(String::new());
     while let Some(next) = token {
         let page = region.get(&format!("/v2/sandboxes?limit=2&nextToken={next}")).await;
         token = page.headers.get("x-next-token").map(|token| token.to_str().unwrap().to_owned());

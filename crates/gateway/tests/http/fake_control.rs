@@ -18,14 +18,14 @@ use tonic::{Request, Response, Status};
 
 #[derive(Default)]
 pub struct ControlState {
-    /// Each placement takes the first, unless it is the last.
+    /// Each placement takes the first worker off this queue, but the last one always stays.
     pub workers: VecDeque<(&'static str, Addresses)>,
     pub sandboxes: BTreeMap<SandboxId, Located>,
     pub ended: BTreeMap<SandboxId, EndReason>,
-    /// What `locate` answers from, when it lags.
+    /// The stale sandboxes that `locate` answers from, when it acts as a lagging follower.
     pub follower: Option<BTreeMap<SandboxId, Located>>,
     pub no_quorum: bool,
-    /// Applies creates, and then loses its quorum before it can answer.
+    /// Whether the node applies a create, and then loses its quorum before it can answer.
     pub loses_answers: bool,
     pub refuses_replace: bool,
     /// Why the next pause is refused.
@@ -178,7 +178,8 @@ impl Faked for FakeControl {
                 return Err(Rejection::UnknownTemplate { name, known: vec![sandbox.template] });
             }
             size.check(sandbox.shape)?;
-            (state.placement, state.no_quorum) = (placement, state.loses_answers);
+            state.placement = placement;
+            state.no_quorum = state.loses_answers;
             state.place(Sandbox { deadline: UnixMillis(0) + lifetime, ..sandbox })
         })
     }
@@ -244,7 +245,8 @@ impl Faked for FakeControl {
     }
 
     fn locate(&self, request: Request<Get>) -> Reply<Located> {
-        let (mut state, Get { id }) = (self.state.lock(), request.into_inner());
+        let mut state = self.state.lock();
+        let Get { id } = request.into_inner();
         state.calls += 1;
         let answer = match &state.follower {
             Some(stale) => stale.get(&id).cloned().ok_or(Rejection::UnknownSandbox(id)),
@@ -265,7 +267,7 @@ impl Faked for FakeControl {
         })
     }
 
-    /// The gateway asks all the time, so it is not counted among the calls.
+    /// The gateway calls this all the time, so it is not counted in `calls`.
     fn access(&self, _: Request<GetAccess>) -> Reply<Option<Access>> {
         let state = self.state.lock();
         Ok(Response::new(match state.no_quorum {

@@ -28,7 +28,7 @@ pub const READY: RunOutcome = RunOutcome::Ready(Timings {
 /// A start that waits for the test's verdict.
 pub type Waiting = (SandboxId, oneshot::Sender<RunOutcome>);
 
-/// Without a channel, every run is ready at once.
+/// Hands each start to the test. Without a channel, every run is ready at once.
 struct Starts(Option<mpsc::UnboundedSender<Waiting>>);
 
 #[tonic::async_trait]
@@ -80,7 +80,8 @@ pub async fn start(
     credentials: Credentials,
     test: Option<mpsc::UnboundedSender<Waiting>>,
 ) -> Addresses {
-    let ((rpc_listener, rpc), (proxy_listener, proxy)) = (listen().await, listen().await);
+    let (rpc_listener, rpc) = listen().await;
+    let (proxy_listener, proxy) = listen().await;
     let secured = |listener| Listener::for_nodes(listener, &credentials, Expected::GATEWAY);
     let routes = Routes::new(WorkerServer::new(Starts(test)));
     tokio::spawn(forkyard_rpc::serve(secured(rpc_listener), routes));
@@ -89,7 +90,7 @@ pub async fn start(
     Addresses { rpc, proxy }
 }
 
-/// An address that refuses connections for as long as its socket is held.
+/// Returns an address that refuses connections for as long as its socket is kept.
 pub fn dead() -> (Addresses, TcpSocket) {
     let socket = TcpSocket::new_v4().expect("a socket");
     socket.bind(([127, 0, 0, 1], 0).into()).expect("a free port");

@@ -42,7 +42,7 @@ async fn a_key_from_another_gateway_works_at_once_and_still_opens_files_with_no_
     assert_eq!(read("new").await.status, 200);
 }
 
-/// A sandbox, with the tokens that `key` is given.
+/// Fetches a sandbox, with the tokens that `key` is given.
 async fn fetch(region: &Region, sandbox: &Value, key: &str) -> Value {
     let request = region.keyless(Method::GET, &format!("/sandboxes/{}", id_of(sandbox)));
     send(request.header("X-API-KEY", key)).await.body
@@ -68,7 +68,7 @@ async fn private_sandbox(region: &Region) -> Value {
     region.post("/v2/sandboxes", json!({"network": {"allowPublicTraffic": false}})).await.body
 }
 
-/// A key that the gateway does not know makes it read them all again.
+/// Makes the gateway read every key again, by sending one that it does not know.
 async fn catch_up(region: &Region) {
     send(region.keyless(Method::GET, "/team").header("X-API-KEY", "unknown"))
         .await
@@ -174,11 +174,13 @@ async fn only_a_key_with_secrets_writes_a_rule_that_names_one() {
 #[tokio::test]
 async fn the_ports_that_control_a_stock_template_need_a_token_and_no_others() {
     let mut region = Region::start().await;
-    let (base, built) = (region.create().await, region.create().await);
+    let base = region.create().await;
+    let built = region.create().await;
     region.state().sandboxes.get_mut(&id_of(&built)).unwrap().sandbox.template =
         "app".parse().unwrap();
     region.change_gateway().await;
-    let (traffic, access) = (text(&built["trafficAccessToken"]), text(&built["envdAccessToken"]));
+    let traffic = text(&built["trafficAccessToken"]);
+    let access = text(&built["envdAccessToken"]);
     let status = async |sandbox: &Value, port: u16, path: &str, (header, token): (&str, &str)| {
         let host = format!("{port}-{}.test", id_of(sandbox));
         let reply =

@@ -22,8 +22,8 @@ async fn a_policy_is_shown_without_its_values_and_a_fork_can_turn_it_off() {
     }]);
     assert_eq!(policy_of(&region, &parent).await, shown);
 
-    let (fork, off) =
-        (format!("/sandboxes/{}/fork", id_of(&parent)), json!({"allowPublicTraffic": true}));
+    let fork = format!("/sandboxes/{}/fork", id_of(&parent));
+    let off = json!({"allowPublicTraffic": true});
     for (body, expected) in
         [(json!({}), shown), (json!({"allow_internet_access": false}), json!([false, off]))]
     {

@@ -48,7 +48,8 @@ async fn each_chunk_passes_both_ways_before_the_next_exists() {
     assert_eq!(output.chunk().await.unwrap().unwrap(), "first");
     // More in all than the control API's limit on a body.
     for byte in 0..64 {
-        let (chunk, mut echoed) = (vec![byte; 64 << 10], Vec::new());
+        let chunk = vec![byte; 64 << 10];
+        let mut echoed = Vec::new();
         input.send(Ok(chunk.clone())).await.unwrap();
         while echoed.len() < chunk.len() {
             echoed.extend(output.chunk().await.unwrap().unwrap());
@@ -104,10 +105,12 @@ async fn a_request_to_a_stale_location_is_sent_again_with_all_of_its_body() {
 #[tokio::test]
 async fn an_id_that_is_made_again_is_not_tied_to_its_earlier_epoch() {
     let region = Region::start().await;
-    let (sandbox, later) = (region.create().await, Duration::from_secs(1));
+    let sandbox = region.create().await;
+    let later = Duration::from_secs(1);
     for (epoch, born_later) in [(5, Duration::ZERO), (1, later)] {
         if let Some(Located { sandbox, .. }) = region.state().sandboxes.get_mut(&id_of(&sandbox)) {
-            (sandbox.epoch.0, sandbox.started_at) = (epoch, sandbox.started_at + born_later);
+            sandbox.epoch.0 = epoch;
+            sandbox.started_at = sandbox.started_at + born_later;
         }
         let seen = send(region.inside(&sandbox, "/")).await.body;
         assert_eq!(seen["headers"]["forkyard-epoch"], epoch.to_string());
@@ -130,7 +133,8 @@ async fn a_request_that_a_guest_has_seen_is_sent_again_only_if_it_reads() {
 async fn a_preview_gets_its_own_credentials_and_none_of_the_regions() {
     let region = Region::start().await;
     let sandbox = region.create().await;
-    let (host, token) = (format!("80-{}.test", id_of(&sandbox)), &sandbox["envdAccessToken"]);
+    let host = format!("80-{}.test", id_of(&sandbox));
+    let token = &sandbox["envdAccessToken"];
     let names = ["x-api-key", "authorization", "x-access-token"];
     let ours = [KEY, &format!("Bearer {KEY}"), text(token)];
     let misplaced = [text(token), &format!("Token {}", text(token)), KEY];
@@ -161,7 +165,8 @@ async fn a_signed_url_finds_its_sandbox_and_only_what_was_signed_goes_in() {
 
 #[tokio::test]
 async fn an_unreachable_worker_is_not_taken_for_an_ended_sandbox() {
-    let (region, (addresses, _socket)) = (Region::start().await, dead());
+    let region = Region::start().await;
+    let (addresses, _socket) = dead();
     region.state().workers[0].1.proxy = addresses.proxy;
     let sandbox = region.create().await;
     let reply = send(region.inside(&sandbox, "/")).await;

@@ -150,8 +150,8 @@ async fn a_connection_outlives_a_refusal_that_came_before_its_body_or_says_that_
         (head("") + &" ".repeat(1_000_000) + last, "HTTP/1.1 200"),
         (head("Expect: 100-continue\r\n"), "connection: close"),
     ] {
-        let (mut client, mut answers) =
-            (TcpStream::connect(&region.gateway).await.unwrap(), String::new());
+        let mut client = TcpStream::connect(&region.gateway).await.unwrap();
+        let mut answers = String::new();
         client.write_all(request.as_bytes()).await.unwrap();
         client.read_to_string(&mut answers).await.unwrap();
         assert!(answers.starts_with("HTTP/1.1 401") && answers.contains(words), "{answers}");

@@ -71,14 +71,16 @@ pub async fn listen() -> (TcpListener, String) {
 
 pub async fn send(request: RequestBuilder) -> Reply {
     let response = request.send().await.expect("an answer");
-    let (status, headers) = (response.status().as_u16(), response.headers().clone());
+    let status = response.status().as_u16();
+    let headers = response.headers().clone();
     Reply { status, headers, body: response.json().await.unwrap_or_default() }
 }
 
 impl Region {
-    /// With one worker, `home`, whose runs are ready at once.
+    /// Starts a region with one worker, `home`, whose runs are ready at once.
     pub async fn start() -> Self {
-        let (control, (listener, control_address)) = (FakeControl::default(), listen().await);
+        let control = FakeControl::default();
+        let (listener, control_address) = listen().await;
         let certs = TempDir::new().expect("a folder");
         let authority = Authority::found(certs.path()).expect("a CA");
         credentials(&authority, "gateway");
@@ -144,7 +146,7 @@ impl Region {
         self.control.state.lock()
     }
 
-    /// As its worker would open it.
+    /// A sandbox's environment, opened as its worker would open it.
     pub fn env_of(&self, id: &SandboxId) -> BTreeMap<String, String> {
         let sandbox = self.state().sandboxes[id].sandbox.clone();
         let keys = Keys::beside(&self.certs.path().join("gateway.pem")).expect("the keys");

@@ -100,7 +100,8 @@ async fn a_child_is_reported_while_its_elder_still_starts() {
 
 #[tokio::test]
 async fn a_run_on_an_unreachable_worker_is_placed_again() {
-    let (region, (addresses, _socket)) = (Region::start().await, dead());
+    let region = Region::start().await;
+    let (addresses, _socket) = dead();
     region.state().workers.push_front(("dead", addresses));
     let sandbox = region.create().await;
     assert_eq!(sandbox["workerID"], "home");
@@ -110,7 +111,8 @@ async fn a_run_on_an_unreachable_worker_is_placed_again() {
 
 #[tokio::test]
 async fn a_run_that_no_worker_takes_leaves_nothing() {
-    let (region, (addresses, _socket)) = (Region::start().await, dead());
+    let region = Region::start().await;
+    let (addresses, _socket) = dead();
     region.state().workers = [("dead", addresses)].into();
     for (refuses_replace, words) in [(false, "nor could those before"), (true, "no other can")] {
         region.state().refuses_replace = refuses_replace;

@@ -16,7 +16,7 @@ const PHASES = [
 ];
 
 /**
- * By nearest rank.
+ * A percentile, by the nearest-rank method.
  * @param {number[]} values At least one.
  * @param {number} percent
  */

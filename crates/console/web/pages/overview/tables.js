@@ -6,7 +6,7 @@ import { badge, empty, meter, table } from "../../widgets/parts.js";
 /** @import { Control, Usage, Worker } from "../../region/answers.js" */
 
 /**
- * Those in trouble come first.
+ * Workers that are silent, draining or refusing come first.
  * @param {Worker[]} workers
  */
 export function workerTable(workers) {

@@ -28,7 +28,7 @@ export class Actions {
 
   /** @param {Sandbox | undefined} sandbox */
   set(sandbox) {
-    // Only such a key is given the token.
+    // Only a key with the scope `write` is given the token.
     if (!sandbox?.envdAccessToken) return show(this.element);
     /** @type {(label: string, action: () => Promise<void>, kind?: string) => HTMLElement} */
     const offer = (label, action, kind) => button(label, () => action().then(this.#changed), kind);
@@ -138,7 +138,7 @@ export class Actions {
     });
   }
 
-  /** Its checkpoints and its last 1,000 kept snapshots, newest first. */
+  /** The sandbox's checkpoints and its last 1,000 kept snapshots, newest first. */
   async #points() {
     /** @type {[Checkpoint[], Snapshot[]]} */
     const [checkpoints, snapshots] = await Promise.all([

@@ -12,9 +12,9 @@ const REFRESH_MS = 3000;
 export class StoryCard {
   /** @type {Story} */
   #story = { lines: [], omitted: 0, unreachable: [] };
-  /** @type {Map<string, HTMLElement>} By the JSON of their lines, so that each is made once. */
+  /** @type {Map<string, HTMLElement>} The rows by their line's JSON, so that each is made once. */
   #rows = new Map();
-  /** Empty on the latest page. */
+  /** The time before which lines are shown. It is empty on the latest page. */
   #before = "";
   #lines = h("div", { class: "story", role: "log", tabindex: 0 });
   #kind = choice("Lines", [
@@ -35,13 +35,14 @@ export class StoryCard {
   constructor({ session: { api }, signal, reporter }, path) {
     this.#earlier.hidden = this.#latest.hidden = true;
     this.#kind.addEventListener("change", () => this.#draw());
-    let [isForbidden, completeQuery] = [false, ""];
+    let isForbidden = false;
+    let completeQuery = "";
     const load = async () => {
       const query = this.#before && `?${new URLSearchParams({ before: this.#before })}`;
       if (isForbidden || (query && query === completeQuery)) return;
       try {
         this.#story = await api.get(path + query, signal);
-        // An earlier page that is whole does not change.
+        // An earlier page does not change once every source has answered for it.
         completeQuery = this.#story.unreachable.length === 0 ? query : "";
         this.#draw();
       } catch (error) {
@@ -61,7 +62,8 @@ export class StoryCard {
 
   #draw() {
     const { lines, omitted, unreachable } = this.#story;
-    const [box, kind] = [this.#lines, this.#kind.value];
+    const box = this.#lines;
+    const kind = this.#kind.value;
     const follows = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
     const wanted = lines.filter((line) => !kind || line.kind === kind);
     const old = this.#rows;

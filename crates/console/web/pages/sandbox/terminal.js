@@ -29,7 +29,7 @@ export class TerminalCard {
     this.#id = id;
     this.#signal = signal;
     this.element.hidden = true;
-    // Not once it is cut off, when a request could wake the sandbox.
+    // A shell that has been cut off is not killed, since the request could wake the sandbox.
     const leave = () => this.#isConnected && this.#shell?.kill();
     signal.addEventListener("abort", leave);
     addEventListener("pagehide", leave, { signal });
