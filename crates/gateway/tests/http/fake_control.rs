@@ -147,7 +147,7 @@ impl FakeControl {
 }
 
 macro_rules! fake {
-    ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $check:ident)?;)*) => {
+    ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $callers:ident $(: $check:ident)?)?;)*) => {
         trait Faked {$(
             fn $name(&self, _: Request<$request>) -> Reply<$reply> {
                 Err(Status::unimplemented("no test here should ask this"))
