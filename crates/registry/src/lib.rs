@@ -1,10 +1,10 @@
 //! Pulls OCI images from the registries that users name.
 //!
-//! A user chooses the host, and the host can redirect, so every connection goes through a [`gate`]
+//! A user chooses the host, and the host can redirect, so every connection goes through a [`proxy`]
 //! that keeps it from the region's own network. A layer is only ever decompressed here: a guest
 //! unpacks it.
 
-mod gate;
+mod proxy;
 
 use std::io;
 use std::path::PathBuf;
@@ -14,12 +14,12 @@ use std::time::Duration;
 use async_compression::tokio::bufread::{GzipDecoder, ZstdDecoder};
 use forkyard_agent_protocol::build::ImageConfig;
 use forkyard_model::error_chain;
-use gate::Gate;
 use ipnet::Ipv4Net;
 use oci_client::client::{ClientConfig, ClientProtocol, linux_amd64_resolver};
 use oci_client::manifest::OciDescriptor;
 pub use oci_client::secrets::RegistryAuth as Login;
 use oci_client::{Client, Reference};
+use proxy::GuardedProxy;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncRead, AsyncReadExt, BufReader};
 use tokio_util::io::StreamReader;
@@ -30,7 +30,7 @@ const MAX_IMAGE_BYTES: u64 = 64 << 30;
 /// For a manifest, its index, a configuration and tokens, which the client holds in memory whole.
 const MAX_DESCRIPTION_BYTES: u64 = 16 << 20;
 const CONNECT_WITHIN: Duration = Duration::from_secs(20);
-const STALL: Duration = Duration::from_secs(120);
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The `[registries]` table of a gateway's config.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub struct Image {
     reference: Reference,
     login: Login,
     client: Client,
-    gate: Gate,
+    proxy: GuardedProxy,
 }
 
 /// What an image consists of. It is cached, so it only grows.
@@ -112,31 +112,31 @@ impl Image {
         let name = name.trim();
         let failed = |cause| Error::of(name, cause);
         let reference: Reference = name.parse().map_err(|error| failed(error_chain(&error)))?;
-        let gate = Gate::open(config, MAX_DESCRIPTION_BYTES)
+        let proxy = GuardedProxy::open(config, MAX_DESCRIPTION_BYTES)
             .await
             .map_err(|error| failed(error_chain(&error)))?;
         let registry = reference.resolve_registry();
         let is_plain =
-            gate::is_loopback(registry.rsplit_once(':').map_or(registry, |(host, _)| host))
+            proxy::is_loopback(registry.rsplit_once(':').map_or(registry, |(host, _)| host))
                 || config.plain_http.iter().any(|it| it.trim().eq_ignore_ascii_case(registry));
         let client = Client::try_from(ClientConfig {
             protocol: if is_plain { ClientProtocol::Http } else { ClientProtocol::Https },
             platform_resolver: Some(Box::new(linux_amd64_resolver)),
-            http_proxy: Some(gate.url()),
-            https_proxy: Some(gate.url()),
+            http_proxy: Some(proxy.url()),
+            https_proxy: Some(proxy.url()),
             connect_timeout: Some(CONNECT_WITHIN),
-            read_timeout: Some(STALL),
+            read_timeout: Some(READ_TIMEOUT),
             ..ClientConfig::default()
         });
         let client = client.map_err(|error| failed(error_chain(&error)))?;
         let digest = client.fetch_manifest_digest(&reference, login).await;
-        let digest = digest.map_err(|error| failed(gate.explain(&error)))?;
+        let digest = digest.map_err(|error| failed(proxy.explain(&error)))?;
         let name = name.split('@').next().unwrap_or(name).to_owned();
         let digest = reference.digest().map_or(digest, str::to_owned);
         // A registry's word goes into URLs, so it must be a digest.
         let reference =
             format!("{name}@{digest}").parse().map_err(|error| failed(error_chain(&error)))?;
-        Ok(Self { digest, name, reference, login: login.clone(), client, gate })
+        Ok(Self { digest, name, reference, login: login.clone(), client, proxy })
     }
 
     /// A name that stands for this image whatever becomes of its tag.
@@ -149,7 +149,7 @@ impl Image {
         let failed = |cause| Error::of(&self.name, cause);
         let pulled = self.client.pull_manifest_and_config(&self.reference, &self.login).await;
         let (manifest, digest, description) =
-            pulled.map_err(|error| failed(self.gate.explain(&error)))?;
+            pulled.map_err(|error| failed(self.proxy.explain(&error)))?;
         let bytes =
             manifest.layers.iter().map(|it| it.size.unsigned_abs()).fold(0, u64::saturating_add);
         if manifest.layers.len() > MAX_LAYERS || bytes > MAX_IMAGE_BYTES {
@@ -171,10 +171,10 @@ impl Image {
         layer: &OciDescriptor,
     ) -> Result<impl AsyncBufRead + Send + Unpin + use<>, Error> {
         // An answer that is an error is read whole, so a layer's room comes only with a success.
-        self.gate.allow(MAX_DESCRIPTION_BYTES);
+        self.proxy.allow(MAX_DESCRIPTION_BYTES);
         let pulled = self.client.pull_blob_stream(&self.reference, layer).await;
-        let pulled = pulled.map_err(|error| Error::of(&self.name, self.gate.explain(&error)))?;
-        self.gate.allow(MAX_DESCRIPTION_BYTES + layer.size.unsigned_abs() / 8 * 9);
+        let pulled = pulled.map_err(|error| Error::of(&self.name, self.proxy.explain(&error)))?;
+        self.proxy.allow(MAX_DESCRIPTION_BYTES + layer.size.unsigned_abs() / 8 * 9);
         Ok(StreamReader::new(pulled.stream))
     }
 }

@@ -22,7 +22,7 @@ use crate::Config;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_CONNECTIONS: usize = 16;
 
-pub struct Gate {
+pub struct GuardedProxy {
     address: SocketAddr,
     rules: Arc<Rules>,
     _task: AbortOnDropHandle<()>,
@@ -41,7 +41,7 @@ pub fn is_loopback(host: &str) -> bool {
         || host.parse::<Ipv4Addr>().is_ok_and(|it| it.is_loopback())
 }
 
-impl Gate {
+impl GuardedProxy {
     pub async fn open(config: &Config, bytes: u64) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let (address, rules) = (listener.local_addr()?, Arc::new(Rules::of(config, bytes)?));
@@ -51,7 +51,7 @@ impl Gate {
                 let mut connections = FuturesUnordered::new();
                 loop {
                     tokio::select! {
-                        Ok((client, _)) = listener.accept(), if connections.len() < MAX_CONNECTIONS => connections.push(rules.carry(client)),
+                        Ok((client, _)) = listener.accept(), if connections.len() < MAX_CONNECTIONS => connections.push(rules.relay(client)),
                         Some(_) = connections.next() => {}
                         else => return,
                     }
@@ -91,7 +91,7 @@ impl Rules {
         }
     }
 
-    fn noted(&self, cause: String) -> io::Error {
+    fn record_failure(&self, cause: String) -> io::Error {
         _ = self.first_failure.set(cause.clone());
         io::Error::other(cause)
     }
@@ -117,7 +117,7 @@ impl Rules {
     }
 
     /// Whatever else the client sends on a connection goes to the one server that was checked.
-    async fn carry(&self, mut client: TcpStream) -> io::Result<()> {
+    async fn relay(&self, mut client: TcpStream) -> io::Result<()> {
         let mut head = Vec::new();
         let (is_tunnel, target) = loop {
             if client.read_buf(&mut head).await? == 0 || head.len() > MAX_HEAD_BYTES {
@@ -139,7 +139,7 @@ impl Rules {
         let mut server = self
             .connect(host, port)
             .await
-            .map_err(|error| self.noted(format!("cannot reach {host}:{port}: {error}")))?;
+            .map_err(|error| self.record_failure(format!("cannot reach {host}:{port}: {error}")))?;
         match is_tunnel {
             true => client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?,
             false => server.write_all(&head).await?,
@@ -149,11 +149,13 @@ impl Rules {
         let answers = async {
             let mut buffer = vec![0; 64 << 10];
             while let length @ 1.. = from_server.read(&mut buffer).await? {
-                let spent =
+                let counted =
                     self.bytes_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| {
                         left.checked_sub(length as u64)
                     });
-                spent.map_err(|_| self.noted(format!("{host} sends more than an image has")))?;
+                counted.map_err(|_| {
+                    self.record_failure(format!("{host} sends more than an image has"))
+                })?;
                 to_client.write_all(&buffer[..length]).await?;
             }
             Ok(())
