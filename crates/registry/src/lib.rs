@@ -1,7 +1,7 @@
 //! Pulls OCI images from the registries that users name.
 //!
 //! A user chooses the host, and the host can redirect, so every connection goes through a [`proxy`]
-//! that keeps it from the region's own network. A layer is only ever decompressed here: a guest
+//! that keeps it from the region's own network. This crate only decompresses a layer; a guest
 //! unpacks it.
 
 mod proxy;
@@ -25,9 +25,10 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncReadExt, BufReader};
 use tokio_util::io::StreamReader;
 
 pub const MAX_LAYERS: usize = 256;
-/// As they are stored.
+/// The limit on the sum of an image's layers, as the registry stores them.
 const MAX_IMAGE_BYTES: u64 = 64 << 30;
-/// For a manifest, its index, a configuration and tokens, which the client holds in memory whole.
+/// The limit on a manifest, its index, a configuration and tokens, which the client reads into
+/// memory whole.
 const MAX_DESCRIPTION_BYTES: u64 = 16 << 20;
 const CONNECT_WITHIN: Duration = Duration::from_secs(20);
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
@@ -62,23 +63,23 @@ impl Error {
 
 /// An image that has been found, and of which nothing has been pulled.
 pub struct Image {
-    /// Of the manifest or the index that its name stood for.
+    /// The digest of the manifest or index that the image's name stood for.
     pub digest: String,
     name: String,
-    /// With that digest, so that a tag which moves changes nothing.
+    /// The reference includes `digest`, so that a tag which moves changes nothing.
     reference: Reference,
     login: Login,
     client: Client,
     proxy: GuardedProxy,
 }
 
-/// What an image consists of. It is cached, so it only grows.
+/// What an image consists of. This is stored in the build cache, so fields may only be added.
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
-    /// Of the manifest for linux/amd64.
+    /// The digest of the manifest for linux/amd64.
     pub digest: String,
     pub config: ImageConfig,
-    /// Lowest first.
+    /// The image's layers, lowest first.
     pub layers: Vec<OciDescriptor>,
 }
 
@@ -92,7 +93,7 @@ pub struct Description {
 }
 
 impl Description {
-    /// From an image's configuration, if it is for the one platform that guests have.
+    /// Parses an image's configuration, and refuses an image that is not for linux/amd64.
     pub fn read(json: &[u8]) -> Result<ImageConfig, String> {
         let Self { os, architecture, config } = serde_json::from_slice(json)
             .map_err(|error| format!("its configuration is not valid: {error}"))?;
@@ -106,8 +107,8 @@ impl Description {
 }
 
 impl Image {
-    /// Looks its name up with a `HEAD`, which Docker Hub does not count as a pull. A name with no
-    /// registry means Docker Hub.
+    /// Looks an image's name up with a `HEAD`, which Docker Hub does not count as a pull. A name
+    /// with no registry means Docker Hub.
     pub async fn find(config: &Config, name: &str, login: &Login) -> Result<Self, Error> {
         let name = name.trim();
         let failed = |cause| Error::of(name, cause);
@@ -133,7 +134,7 @@ impl Image {
         let digest = digest.map_err(|error| failed(proxy.explain(&error)))?;
         let name = name.split('@').next().unwrap_or(name).to_owned();
         let digest = reference.digest().map_or(digest, str::to_owned);
-        // A registry's word goes into URLs, so it must be a digest.
+        // The registry's answer goes into URLs, so parsing must show that it is a digest.
         let reference =
             format!("{name}@{digest}").parse().map_err(|error| failed(error_chain(&error)))?;
         Ok(Self { digest, name, reference, login: login.clone(), client, proxy })
@@ -144,7 +145,7 @@ impl Image {
         format!("{}@{}", self.name, self.digest)
     }
 
-    /// This is what a registry counts as a pull.
+    /// Pulls the manifest and the configuration. A registry counts this as a pull.
     pub async fn manifest(&self) -> Result<Manifest, Error> {
         let failed = |cause| Error::of(&self.name, cause);
         let pulled = self.client.pull_manifest_and_config(&self.reference, &self.login).await;
@@ -165,12 +166,14 @@ impl Image {
         Ok(Manifest { digest, config, layers })
     }
 
-    /// As it is stored. At its end it fails if it does not match its digest.
+    /// Streams a layer as the registry stores it. The stream fails at its end if it does not match
+    /// the layer's digest.
     pub async fn layer(
         &self,
         layer: &OciDescriptor,
     ) -> Result<impl AsyncBufRead + Send + Unpin + use<>, Error> {
-        // An answer that is an error is read whole, so a layer's room comes only with a success.
+        // The client reads an error's body into memory whole, so the limit is raised to the layer's
+        // size only after a success.
         self.proxy.allow(MAX_DESCRIPTION_BYTES);
         let pulled = self.client.pull_blob_stream(&self.reference, layer).await;
         let pulled = pulled.map_err(|error| Error::of(&self.name, self.proxy.explain(&error)))?;
@@ -179,14 +182,16 @@ impl Image {
     }
 }
 
-/// By its first bytes, since the media types in the wild are often wrong.
+/// Decompresses gzip or zstd. The format is judged by the first bytes, since the media types in the
+/// wild are often wrong.
 pub async fn decompressed(
     mut source: impl AsyncRead + Send + Unpin + 'static,
 ) -> io::Result<Pin<Box<dyn AsyncRead + Send>>> {
     let mut magic = Vec::new();
     (&mut source).take(4).read_to_end(&mut magic).await?;
     let whole = BufReader::with_capacity(256 << 10, io::Cursor::new(magic.clone()).chain(source));
-    // With several members allowed, each reads its source to the end, where a digest is checked.
+    // With several members allowed, each decoder reads its source to the end, where the digest is
+    // checked.
     Ok(match magic[..] {
         [0x1f, 0x8b, ..] => {
             let mut decoder = GzipDecoder::new(whole);

@@ -32,7 +32,7 @@ struct Rules {
     guard: Guard,
     loopback: Option<Namespace>,
     bytes_left: AtomicU64,
-    /// The client learns only that its proxy has hung up.
+    /// The first failure is kept here, since the client learns only that its proxy has hung up.
     first_failure: OnceLock<String>,
 }
 
@@ -44,7 +44,8 @@ pub fn is_loopback(host: &str) -> bool {
 impl GuardedProxy {
     pub async fn open(config: &Config, bytes: u64) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-        let (address, rules) = (listener.local_addr()?, Arc::new(Rules::of(config, bytes)?));
+        let address = listener.local_addr()?;
+        let rules = Arc::new(Rules::of(config, bytes)?);
         let serve = {
             let rules = rules.clone();
             async move {
@@ -65,7 +66,7 @@ impl GuardedProxy {
         format!("http://{}", self.address)
     }
 
-    /// How much more may come back.
+    /// Sets how many more bytes may come back from servers.
     pub fn allow(&self, bytes: u64) {
         self.rules.bytes_left.store(bytes, Ordering::Relaxed);
     }
@@ -116,7 +117,8 @@ impl Rules {
         }
     }
 
-    /// Whatever else the client sends on a connection goes to the one server that was checked.
+    /// Relays one of the client's connections. Whatever follows its first request goes to the one
+    /// server that was checked.
     async fn relay(&self, mut client: TcpStream) -> io::Result<()> {
         let mut head = Vec::new();
         let (is_tunnel, target) = loop {
@@ -134,8 +136,8 @@ impl Rules {
         };
         let url = Url::parse(&if is_tunnel { format!("https://{target}") } else { target })
             .map_err(io::Error::other)?;
-        let (host, port) =
-            (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+        let host = url.host_str().unwrap_or_default();
+        let port = url.port_or_known_default().unwrap_or_default();
         let mut server = self
             .connect(host, port)
             .await
@@ -144,8 +146,8 @@ impl Rules {
             true => client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?,
             false => server.write_all(&head).await?,
         }
-        let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-            (client.split(), server.split());
+        let (mut from_client, mut to_client) = client.split();
+        let (mut from_server, mut to_server) = server.split();
         let answers = async {
             let mut buffer = vec![0; 64 << 10];
             while let length @ 1.. = from_server.read(&mut buffer).await? {
@@ -172,7 +174,7 @@ mod tests {
     use super::*;
     use crate::{Image, Login};
 
-    /// It asks the rules, and sends nothing.
+    /// This test only evaluates the rules, and sends nothing.
     #[test]
     fn only_public_and_opened_addresses_are_permitted() {
         let config = Config { open: vec!["10.1.0.0/16".parse().unwrap()], ..Config::default() };

@@ -71,7 +71,7 @@ export class Shell {
   }
 
   /**
-   * Sends input, one request at a time to keep its order. Input that overflows the queue is dropped.
+   * Sends input, one request at a time to keep its order. What overflows the queue is dropped.
    * @param {string} text
    */
   async type(text) {
