@@ -6,12 +6,13 @@ use std::task::{Context, Poll};
 
 use bytes::BytesMut;
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf, copy_bidirectional_with_sizes};
 use tokio::net::TcpStream;
 
 /// Without this limit, a peer that does not read would have the host buffer megabytes for each
 /// connection.
 const MAX_UNSENT_BYTES: u32 = 128 << 10;
+const BUFFER_BYTES: usize = 32 << 10;
 
 /// A connection that ends with a reset unless it has been shut down, even if the worker is killed.
 /// So queued bytes are not sent after a policy has forbidden them, and nobody takes half a stream
@@ -75,3 +76,10 @@ impl AsyncWrite for Connection {
         Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }
+
+pub async fn splice(guest: &mut impl Stream, server: &mut impl Stream) -> io::Result<()> {
+    copy_bidirectional_with_sizes(guest, server, BUFFER_BYTES, BUFFER_BYTES).await.map(drop)
+}
+
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}

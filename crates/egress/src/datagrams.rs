@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_agent_protocol::egress::RESOLVER_IP;
-use parking_lot::Mutex;
 use rustix::net::SendFlags;
 use socket2::{Domain, Protocol, Socket, Type};
 use tokio::io::Interest;
@@ -14,7 +13,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::limits::take;
 use crate::packet::Endpoints;
-use crate::session::{Session, Task};
+use crate::session::{Flow, Session, Task};
 use crate::stats::{self, Refusal};
 use crate::{Policy, dns};
 
@@ -22,12 +21,6 @@ const IDLE: Duration = Duration::from_secs(120);
 /// DNS flows end sooner, since a resolver opens a flow for each query.
 const IDLE_FOR_DNS: Duration = Duration::from_secs(10);
 const MAX_DATAGRAM_BYTES: usize = 1 << 16;
-
-pub struct Flow {
-    socket: UdpSocket,
-    /// When the guest last sent. Only the guest's datagrams keep a flow alive.
-    sent_at: Mutex<Instant>,
-}
 
 /// Sends a guest's datagram on, or tells it that the port is closed.
 pub fn send(session: &Arc<Session>, endpoints: Endpoints, payload: &[u8]) -> Option<Task> {

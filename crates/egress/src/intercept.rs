@@ -16,7 +16,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
 use crate::Error;
 use crate::authority::Authority;
-use crate::streams::Stream;
+use crate::connection::Stream;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(30);
 const PROTOCOL: &[u8] = b"http/1.1";

@@ -12,6 +12,7 @@ mod connection;
 mod datagrams;
 mod dns;
 mod error;
+mod event_loop;
 mod guard;
 mod intercept;
 mod limits;
@@ -91,6 +92,6 @@ impl Egress {
         policy: watch::Receiver<Arc<Policy>>,
         may_act: impl Fn() -> bool,
     ) {
-        Session::new(self, outlet, policy).serve(may_act).await;
+        event_loop::serve(Session::new(self, outlet, policy), may_act).await;
     }
 }

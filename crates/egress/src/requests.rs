@@ -21,10 +21,10 @@ use hyper_util::rt::TokioIo;
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use crate::connection::{Stream, splice};
 use crate::policy::plain_name;
 use crate::session::Session;
 use crate::stats;
-use crate::streams::{Stream, splice};
 
 /// The size of each side's buffer, which also bounds the head of a request or an answer.
 const BUFFER_BYTES: usize = 64 << 10;

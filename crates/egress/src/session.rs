@@ -1,43 +1,37 @@
-//! One guest's traffic.
+//! The state of one guest's traffic, which its connections, flows and queries share.
 //!
-//! A single future owns all of the session's state, and spawns nothing. So one check before each
-//! poll can stop every byte, dropping the future ends every connection, and a guest can keep at
-//! most one thread busy. The state is in memory: when the worker dies, the guest's connections are
-//! reset.
+//! Only the guest's one future, in `event_loop`, uses this state. It is in memory, so when the
+//! worker dies the guest's connections are reset.
 
 use std::collections::HashMap;
-use std::future::poll_fn;
 use std::net::Ipv4Addr;
 use std::num::NonZeroUsize;
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::Duration;
 
 use forkyard_net::Outlet;
-use futures::StreamExt;
 use futures::future::BoxFuture;
-use futures::stream::FuturesUnordered;
 use lru::LruCache;
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UdpSocket};
 use tokio::sync::{oneshot, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::Instant;
 
-use crate::datagrams::Flow;
 use crate::limits::Limits;
-use crate::packet::{Endpoints, Packet, Reader};
+use crate::packet::Endpoints;
 use crate::stats::Refusal;
-use crate::{Egress, Policy, datagrams, streams};
+use crate::{Egress, Policy};
 
-const RECHECK_AFTER: Duration = Duration::from_millis(50);
-/// The wait after a failed accept, which would otherwise spin while the process is out of
-/// descriptors.
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(200);
 const MAX_REMEMBERED_ANSWERS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
-/// The rest of the work for a connection, a flow or a query. The session's future polls it.
+/// The rest of the work for a connection, a flow or a query. The event loop polls it.
 pub type Task = BoxFuture<'static, ()>;
+
+/// A UDP flow, or a series of pings.
+pub struct Flow {
+    pub socket: UdpSocket,
+    /// When the guest last sent. Only the guest's datagrams keep a flow alive.
+    pub sent_at: Mutex<Instant>,
+}
 
 pub struct Session {
     pub egress: Arc<Egress>,
@@ -85,56 +79,4 @@ impl Session {
             done = work => Some(done),
         }
     }
-
-    pub async fn serve(self, may_act: impl Fn() -> bool) {
-        let mut run = pin!(Arc::new(self).run());
-        let mut step = |context: &mut std::task::Context| match may_act() {
-            true => run.as_mut().poll(context).map(|()| true),
-            false => Poll::Ready(false),
-        };
-        while !poll_fn(&mut step).await {
-            sleep(RECHECK_AFTER).await;
-        }
-    }
-
-    async fn run(self: Arc<Self>) {
-        let mut work = FuturesUnordered::<Task>::new();
-        let mut packet = [0; Outlet::MTU];
-        let mut reader = Reader::default();
-        let mut read_at = None;
-        let mut accept_at = None;
-        loop {
-            tokio::select! {
-                Some(()) = work.next() => {}
-                accepted = after(accept_at, self.outlet.accept()) => {
-                    accept_at = accepted.is_err().then(|| Instant::now() + ACCEPT_BACKOFF);
-                    accepted.into_iter().for_each(|stream| streams::hand_over(&self, stream));
-                }
-                length = after(read_at, self.outlet.receive(&mut packet)) => {
-                    let packet = match length {
-                        Ok(length) => &packet[..length],
-                        Err(error) => return tracing::error!(%error, "the guest's way out is lost"),
-                    };
-                    let wait = self.limits.packets.consume_duration(1);
-                    read_at = (!wait.is_zero()).then(|| Instant::now() + wait);
-                    work.extend(match reader.read(packet) {
-                        Some(Packet::Syn { endpoints, sequence }) => {
-                            streams::open(&self, endpoints, sequence, packet)
-                        }
-                        Some(Packet::Datagram { endpoints, payload }) => {
-                            datagrams::send(&self, endpoints, payload)
-                        }
-                        None => None,
-                    });
-                }
-            }
-        }
-    }
-}
-
-async fn after<T>(moment: Option<Instant>, work: impl Future<Output = T>) -> T {
-    if let Some(moment) = moment {
-        sleep_until(moment).await;
-    }
-    work.await
 }

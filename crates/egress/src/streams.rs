@@ -13,12 +13,11 @@ use std::time::Duration;
 use forkyard_agent_protocol::egress::RESOLVER_IP;
 use forkyard_agent_protocol::link::GUEST_IP;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::copy_bidirectional_with_sizes;
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::connection::Connection;
+use crate::connection::{Connection, splice};
 use crate::packet::Endpoints;
 use crate::requests::Relay;
 use crate::session::{Session, Task};
@@ -28,7 +27,6 @@ use crate::{Policy, dns};
 
 pub const HTTP: u16 = 80;
 pub const HTTPS: u16 = 443;
-const BUFFER_BYTES: usize = 32 << 10;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(30);
 /// How long a guest has to finish its handshake, and to name a domain if it must.
@@ -170,13 +168,6 @@ async fn run(
     };
     session.while_allowed(is_allowed, Box::pin(join)).await.ok_or(Refusal::Policy)?
 }
-
-pub async fn splice(guest: &mut impl Stream, server: &mut impl Stream) -> io::Result<()> {
-    copy_bidirectional_with_sizes(guest, server, BUFFER_BYTES, BUFFER_BYTES).await.map(drop)
-}
-
-pub trait Stream: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + 'static {}
-impl<T: tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + 'static> Stream for T {}
 
 /// The guest's connection, the server's connection, the server's address, and the host that the
 /// guest asked for.

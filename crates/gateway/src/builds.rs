@@ -6,6 +6,7 @@
 //! dies, leaves the template as it was.
 
 mod bases;
+mod cache_key;
 pub mod log;
 mod plan;
 mod sandbox;

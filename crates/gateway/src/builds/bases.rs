@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::sandbox::BuildSandbox;
-use super::{BuildRunner, Job, StepError, step_error};
+use super::{BuildRunner, Job, StepError, cache_key, step_error};
 use crate::api_error::ApiError;
 
 /// The image that the SDKs start from when their user names none.
@@ -75,7 +75,11 @@ impl Job {
             Base::Template(name) if name == TemplateName::base().into() => Default::default(),
             Base::Template(name) => {
                 let at = self.derive(name, 0).await?;
-                (self.cached_or(key(at, "description")?, builder.config(at)).await?, None)
+                (
+                    self.cached_or(cache_key::of_step(at, "description")?, builder.config(at))
+                        .await?,
+                    None,
+                )
             }
         })
     }
@@ -105,7 +109,7 @@ impl Job {
             shape: shape_for(&self.build_options, found.shape, least_disk_mib),
             ..found
         };
-        let key = key(to.snapshot, &to)?;
+        let key = cache_key::of_step(to.snapshot, &to)?;
         if let Some(Item::Step(copy)) = operations.cached(key).await? {
             return Ok(copy);
         }
@@ -130,15 +134,6 @@ impl Job {
         operations.upload(key, &serde_json::to_vec(&found).map_err(step_error)?[..]).await?;
         Ok(found)
     }
-}
-
-/// The cache key for the result of running `step` on the snapshot `at`.
-pub(super) fn key(at: SnapshotId, step: &(impl Serialize + ?Sized)) -> Result<CacheKey, StepError> {
-    Ok(CacheKey::of(&[
-        &REVISION.to_le_bytes(),
-        &at.0,
-        &serde_json::to_vec(step).map_err(step_error)?,
-    ]))
 }
 
 fn shape_for(build_options: &BuildOptions, from: Shape, least_disk_mib: u32) -> Shape {

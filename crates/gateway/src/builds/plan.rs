@@ -12,7 +12,7 @@ use serde::Serialize;
 use tokio_util::io::StreamReader;
 
 use super::sandbox::{Archive, BuildSandbox};
-use super::{Base, Job, StepError, bases, step_error};
+use super::{Base, Job, StepError, cache_key, step_error};
 
 /// The size of a disk that is made from an image. It is generous, since a disk costs only what is
 /// written to it, and the SDKs cannot ask for a size.
@@ -234,7 +234,7 @@ impl Execution<'_> {
     }
 
     fn key(&self, step: &(impl Serialize + ?Sized)) -> Result<CacheKey, StepError> {
-        bases::key(self.at, step)
+        cache_key::of_step(self.at, step)
     }
 
     /// Advances to the step's cached snapshot, and returns whether there was one.

@@ -27,7 +27,7 @@ use tokio::io::AsyncRead;
 use tokio::time::sleep;
 use tokio_util::io::ReaderStream;
 
-use super::{BuildRunner, Job, RENEW_EVERY, StepError, bases, step_error};
+use super::{BuildRunner, Job, RENEW_EVERY, StepError, cache_key, step_error};
 use crate::operations::{CreateOptions, NewNetwork, NewSnapshot};
 
 /// The key of a builder's metadata that names its build.
@@ -91,7 +91,7 @@ impl<'a> BuildSandbox<'a> {
             return Ok((id, config));
         }
         self.job.log.info("its agent is of an earlier release, so it boots again from its disk");
-        let disk = self.keep(id, bases::key(at, "disk")?, Contents::DiskOnly).await?;
+        let disk = self.keep(id, cache_key::of_step(at, "disk")?, Contents::DiskOnly).await?;
         self.clear().await;
         let id = self.create(disk).await?;
         let config = self.describe(&id).await?.ok_or_else(|| {

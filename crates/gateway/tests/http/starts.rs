@@ -20,13 +20,13 @@ async fn children_are_awaited_together_and_fail_apart() {
     region.state().workers.push_front(home);
 
     let verdicts = async {
-        let mut held = Vec::new();
+        let mut waiting = Vec::new();
         for _ in 0..3 {
-            held.push(starts.recv().await.unwrap());
+            waiting.push(starts.recv().await.unwrap());
         }
-        region.state().end(&held[2].0, EndReason::Failed("the upload was abandoned".into()));
+        region.state().end(&waiting[2].0, EndReason::Failed("the upload was abandoned".into()));
         let outcomes = [READY, RunOutcome::Failed("a layer is damaged".into()), RunOutcome::Gone];
-        for ((_, verdict), outcome) in held.into_iter().zip(outcomes) {
+        for ((_, verdict), outcome) in waiting.into_iter().zip(outcomes) {
             verdict.send(outcome).unwrap();
         }
     };
