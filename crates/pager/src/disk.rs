@@ -3,7 +3,7 @@
 //! The head is this VM's alone. Sealing it makes it one more immutable layer and starts another, so
 //! a capture copies nothing. Nothing is synced: a disk outlives its host only as a snapshot.
 
-mod room;
+mod reclaim;
 mod throttle;
 
 use std::fs::File;
@@ -15,22 +15,22 @@ use std::time::{Duration, Instant};
 use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page, offset_of};
 use forkyard_sys::IoContext;
 use parking_lot::Mutex;
-pub use room::Room;
+pub use reclaim::SpaceReclaimer;
 pub use throttle::Throttle;
 
 use crate::error::Error;
-use crate::image::{Extents, Reading};
+use crate::image::merge::Merge;
+use crate::image::{Extents, PendingRead};
 use crate::layer::{Layer, written_pages};
-use crate::library::fold::Fold;
 use crate::outage;
 
 const TRY_AGAIN_AFTER: Duration = Duration::from_millis(100);
 
 pub struct Disk {
     state: Mutex<State>,
-    room: Arc<Room>,
+    reclaimer: Arc<SpaceReclaimer>,
     /// Shared by each write that waits for room on the host's disk.
-    waiting: Arc<()>,
+    waiting_writes: Arc<()>,
 }
 
 struct State {
@@ -48,9 +48,9 @@ pub fn covering(offset: u64, length: usize) -> (Range<Page>, usize) {
 
 impl Disk {
     /// It reads as zeros until it is bound.
-    pub fn new(head: Layer, room: Arc<Room>) -> Self {
+    pub fn new(head: Layer, reclaimer: Arc<SpaceReclaimer>) -> Self {
         let state = State { extents: Extents::default(), head: Arc::new(head) };
-        Self { state: Mutex::new(state), room, waiting: Arc::default() }
+        Self { state: Mutex::new(state), reclaimer, waiting_writes: Arc::default() }
     }
 
     pub fn bind(&self, extents: Extents) {
@@ -59,10 +59,10 @@ impl Disk {
 
     /// Returns the disk as it is now, and how many pages have been written since the last seal.
     /// The VM must be stopped, with no write in flight.
-    pub fn seal(&self, next_head: Layer) -> (Extents, usize) {
+    pub fn rotate_head(&self, next_head: Layer) -> (Extents, usize) {
         let mut state = self.state.lock();
-        let sealed = std::mem::replace(&mut state.head, Arc::new(next_head));
-        let written = state.extents.layers().get(&sealed).copied().unwrap_or(0);
+        let old_head = std::mem::replace(&mut state.head, Arc::new(next_head));
+        let written = state.extents.layers().get(&old_head).copied().unwrap_or(0);
         (state.extents.clone(), written)
     }
 
@@ -70,14 +70,14 @@ impl Disk {
         self.state.lock().extents.clone()
     }
 
-    pub fn fold(&self, fold: &Fold) {
-        fold.apply(&mut self.state.lock().extents);
+    pub fn apply_merge(&self, merge: &Merge) {
+        merge.apply(&mut self.state.lock().extents);
     }
 
     /// Returns whole pages, and where in them the bytes asked for start. They lie within the disk.
-    pub fn read(&self, offset: u64, length: usize) -> Result<(Reading, usize), Error> {
+    pub fn read(&self, offset: u64, length: usize) -> Result<(PendingRead, usize), Error> {
         let (pages, skip) = covering(offset, length);
-        Ok((Reading::start(&self.state.lock().extents, pages)?, skip))
+        Ok((PendingRead::start(&self.state.lock().extents, pages)?, skip))
     }
 
     /// The usual write, which never waits. `None` if `bytes` cover only part of a page, or if the
@@ -98,15 +98,15 @@ impl Disk {
     /// Any write that lies within the disk. Failing it loses the guest, so it waits for room as long
     /// as a read waits for the store.
     pub async fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
-        let (began, mut waiting) = (Instant::now(), None);
+        let (began, mut waiting_writes) = (Instant::now(), None);
         loop {
             match self.try_write(offset, bytes).await {
                 Err(error) if error.is_lack_of_space() && began.elapsed() < outage::LONGEST => {}
                 written => return written,
             }
-            let room = self.room.clone();
-            if !tokio::task::spawn_blocking(move || room.make()).await? {
-                if waiting.replace(self.waiting.clone()).is_none() {
+            let reclaimer = self.reclaimer.clone();
+            if !tokio::task::spawn_blocking(move || reclaimer.reclaim()).await? {
+                if waiting_writes.replace(self.waiting_writes.clone()).is_none() {
                     tracing::warn!("the host's disk is full, and a guest waits");
                 }
                 tokio::time::sleep(TRY_AGAIN_AFTER).await;
@@ -116,7 +116,7 @@ impl Disk {
 
     /// A VM cannot be stopped until its writes are done.
     pub fn check_not_waiting(&self) -> Result<(), Error> {
-        if Arc::strong_count(&self.waiting) > 1 { Err(Error::DiskFull) } else { Ok(()) }
+        if Arc::strong_count(&self.waiting_writes) > 1 { Err(Error::DiskFull) } else { Ok(()) }
     }
 
     async fn try_write(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
@@ -127,14 +127,14 @@ impl Disk {
         let edges = [pages.start, pages.end - 1];
         let mut before = Vec::new();
         for page in edges {
-            let (reading, _) = self.read(offset_of(page), PAGE_BYTES)?;
-            before.push(reading.finish().await?);
+            let (read, _) = self.read(offset_of(page), PAGE_BYTES)?;
+            before.push(read.finish().await?);
         }
         let mut state = self.state.lock();
         let mut whole = vec![0; pages.len() * PAGE_BYTES];
         for (page, before) in edges.into_iter().zip(before) {
             // Another write may have changed the rest of the page meanwhile; it is then local.
-            let now = Reading::start(&state.extents, page..page + 1)?;
+            let now = PendingRead::start(&state.extents, page..page + 1)?;
             whole[(page - pages.start) as usize * PAGE_BYTES..][..PAGE_BYTES]
                 .copy_from_slice(now.done().unwrap_or(&before));
         }

@@ -50,9 +50,9 @@ impl From<Error> for tonic::Status {
 
 /// The first reason why a VM can no longer be served. Its worker waits for one, and ends the run.
 #[derive(Clone, Default)]
-pub(crate) struct Alarm(tokio::sync::watch::Sender<Option<String>>);
+pub(crate) struct FailureSignal(tokio::sync::watch::Sender<Option<String>>);
 
-impl Alarm {
+impl FailureSignal {
     pub fn raise(&self, error: &Error) {
         self.0.send_modify(|reason| {
             reason.get_or_insert_with(|| forkyard_rpc::chain(error));

@@ -1,5 +1,7 @@
 //! A VM's memory and disk as ranges of layers, and reading bytes through them.
 
+pub mod merge;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::error::Error;
 use crate::layer::Layer;
-use crate::loan::Loan;
+use crate::remote_snapshot::RemoteSnapshot;
 
 pub type Extents = forkyard_snapshot_format::Extents<Arc<Layer>>;
 
@@ -22,28 +24,31 @@ pub struct Image {
 
 impl Image {
     /// The loans that it still depends on.
-    pub fn loans(&self) -> Vec<Arc<Loan>> {
+    pub fn remote_snapshots(&self) -> Vec<Arc<RemoteSnapshot>> {
         let layers = self.memory.layers().into_keys().chain(self.disk.layers().into_keys());
-        layers.filter(|layer| layer.stored().is_none()).filter_map(|l| l.loan().cloned()).collect()
+        layers
+            .filter(|layer| layer.stored().is_none())
+            .filter_map(|l| l.remote().cloned())
+            .collect()
     }
 }
 
 /// A read whose local part is done. It is split so that a caller can hold a lock over that part,
 /// and need not wait at all when it is the whole.
-pub struct Reading {
+pub struct PendingRead {
     first: Page,
     bytes: Vec<u8>,
     remote: BTreeMap<Arc<Layer>, BTreeMap<Chunk, Mask>>,
 }
 
-impl Reading {
+impl PendingRead {
     pub fn start(extents: &Extents, range: Range<Page>) -> Result<Self, Error> {
         let first = range.start;
         let mut bytes = vec![0; range.len() * PAGE_BYTES];
         let mut remote = BTreeMap::<_, BTreeMap<_, _>>::new();
         for (layer, chunks) in extents.chunks(range) {
             for (chunk, wanted) in chunks {
-                match layer.with_chunk(chunk, |held| held.read(wanted))? {
+                match layer.with_chunk(chunk, |locked| locked.read(wanted))? {
                     Some(pages) => place(&mut bytes, first, &pages, wanted),
                     None => drop(remote.entry(layer.clone()).or_default().insert(chunk, wanted)),
                 }

@@ -3,7 +3,7 @@
 //! A layer's contents never change once it is in an image, but the file may not have them all. A
 //! chunk is *held* in the file, *pending* in the VM that is being captured, or only *elsewhere*:
 //! in the store, or with the worker that lends the layer.
-//! `held` alone says what the file has: a write into tmpfs can briefly expose a page of zeros, and
+//! `locked` alone says what the file has: a write into tmpfs can briefly expose a page of zeros, and
 //! a trimmed chunk reads as zeros too. So the file is read and mapped only under the lock.
 
 mod fetch;
@@ -33,7 +33,7 @@ use rustix::io::Errno;
 use tokio::sync::{Notify, OnceCell};
 
 use crate::error::Error;
-use crate::loan::Loan;
+use crate::remote_snapshot::RemoteSnapshot;
 
 /// Unlike truncating, this spares the private copies that VMs have made of the pages.
 const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
@@ -64,13 +64,13 @@ pub struct Layer {
     fetched: Notify,
     stored: OnceCell<StoredLayer>,
     /// If another worker captured it, and had yet to upload it when it came here.
-    loan: Option<Arc<Loan>>,
+    remote: Option<Arc<RemoteSnapshot>>,
 }
 
 #[derive(Default)]
 struct State {
     /// For each chunk in the file, the pages that it has. The others are zeros.
-    held: HashMap<Chunk, Mask>,
+    present: HashMap<Chunk, Mask>,
     /// Pages still to be copied from `source`, where they are write-protected until then.
     pending: RangeSet<Page>,
     source: Option<Arc<ProcessMemory>>,
@@ -78,17 +78,17 @@ struct State {
     /// Why the pending pages will never arrive.
     lost: Option<String>,
     /// The chunks that its upload will have, in order, once another worker may rely on them.
-    promised: Option<Vec<Chunk>>,
+    fixed_layout: Option<Vec<Chunk>>,
 }
 
 /// One chunk in a layer's file, for as long as the layer is locked.
-pub struct Held<'a> {
+pub struct LockedChunk<'a> {
     file: &'a File,
     chunk: Chunk,
     pub mask: Mask,
 }
 
-impl Held<'_> {
+impl LockedChunk<'_> {
     pub fn read(&self, wanted: Mask) -> Result<Pages, Error> {
         let read = |page, buffer: &mut [u8]| self.file.read_exact_at(buffer, offset_of(page));
         Ok(Pages::gather(self.chunk, self.mask & wanted, read).context("read a layer")?)
@@ -115,7 +115,7 @@ impl Layer {
     pub fn imported(image: File, chunks: impl IntoIterator<Item = (Chunk, Mask)>) -> Self {
         let mut layer = Self::over(image, Space::Disk);
         for (chunk, mask) in chunks {
-            *layer.state.get_mut().held.entry(chunk).or_default() |= mask;
+            *layer.state.get_mut().present.entry(chunk).or_default() |= mask;
         }
         layer
     }
@@ -124,12 +124,12 @@ impl Layer {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let serial = SERIAL.fetch_add(1, atomic::Ordering::Relaxed);
         let alias = LayerId { snapshot: SnapshotId(rand::random()), part: 0 };
-        let (state, fetched, stored, loan) = Default::default();
-        Self { serial, alias, space, file, state, fetched, stored, loan }
+        let (state, fetched, stored, remote) = Default::default();
+        Self { serial, alias, space, file, state, fetched, stored, remote }
     }
 
-    pub fn lent_as(mut self, alias: LayerId, loan: Arc<Loan>) -> Self {
-        (self.alias, self.loan) = (alias, Some(loan));
+    pub fn borrowed_as(mut self, alias: LayerId, remote: Arc<RemoteSnapshot>) -> Self {
+        (self.alias, self.remote) = (alias, Some(remote));
         self
     }
 
@@ -152,8 +152,8 @@ impl Layer {
         self.stored.get().map(StoredLayer::reference)
     }
 
-    pub fn loan(&self) -> Option<&Arc<Loan>> {
-        self.loan.as_ref()
+    pub fn remote(&self) -> Option<&Arc<RemoteSnapshot>> {
+        self.remote.as_ref()
     }
 
     pub fn memory_bytes(&self) -> u64 {
@@ -167,9 +167,9 @@ impl Layer {
         state.pending.iter().map(|pages| (pages.len() * PAGE_BYTES) as u64).sum()
     }
 
-    pub fn holds_all(&self, mut chunks: impl Iterator<Item = Chunk>) -> bool {
+    pub fn has_all(&self, mut chunks: impl Iterator<Item = Chunk>) -> bool {
         let state = self.state.lock();
-        chunks.all(|chunk| state.held.contains_key(&chunk))
+        chunks.all(|chunk| state.present.contains_key(&chunk))
     }
 
     /// For a VMM, which must not be able to write a page that others share.
@@ -183,7 +183,7 @@ impl Layer {
         let mut state = self.state.lock();
         self.file.write_all_at(bytes, offset_of(first)).context("write a layer")?;
         for (chunk, mask) in Chunk::covering(first..first + (bytes.len() / PAGE_BYTES) as Page) {
-            *state.held.entry(chunk).or_default() |= mask;
+            *state.present.entry(chunk).or_default() |= mask;
         }
         Ok(())
     }
@@ -192,16 +192,20 @@ impl Layer {
     pub fn with_chunk<T>(
         &self,
         chunk: Chunk,
-        work: impl FnOnce(Held) -> Result<T, Error>,
+        work: impl FnOnce(LockedChunk) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
         let mut state = self.state.lock();
         self.copy(&mut state, chunk)?;
-        state.held.get(&chunk).map(|&mask| work(Held { file: &self.file, chunk, mask })).transpose()
+        state
+            .present
+            .get(&chunk)
+            .map(|&mask| work(LockedChunk { file: &self.file, chunk, mask }))
+            .transpose()
     }
 
     /// Makes it safe for the VM that is being captured to write to this chunk. If the copy fails it
     /// is the layer that is lost, not the VM.
-    pub fn rescue(&self, chunk: Chunk) {
+    pub fn copy_before_write(&self, chunk: Chunk) {
         _ = self.copy(&mut self.state.lock(), chunk);
     }
 
@@ -229,7 +233,9 @@ impl Layer {
             let read = |page, buffer: &mut [u8]| {
                 source.file.read_exact_at(buffer, source.address + offset_of(page))
             };
-            match Pages::gather(chunk, wanted, read).and_then(|pages| self.hold(state, &pages)) {
+            match Pages::gather(chunk, wanted, read)
+                .and_then(|pages| self.write_chunk(state, &pages))
+            {
                 Ok(()) => state.pending.remove(chunk.pages()),
                 Err(error) => {
                     state.lost = Some(format!("the parent's memory could not be copied: {error}"));
@@ -239,21 +245,21 @@ impl Layer {
         state.lost.clone().map_or(Ok(()), |reason| Err(Error::Lost(reason)))
     }
 
-    fn hold(&self, state: &mut State, pages: &Pages) -> io::Result<()> {
+    fn write_chunk(&self, state: &mut State, pages: &Pages) -> io::Result<()> {
         for (page, bytes) in pages.runs(pages.mask()) {
             self.file.write_all_at(bytes, offset_of(page))?;
         }
-        state.held.insert(pages.chunk(), pages.mask());
+        state.present.insert(pages.chunk(), pages.mask());
         Ok(())
     }
 
     /// Frees the chunks that nothing uses any more. A VM's private copies of them stay.
     pub fn trim(&self, is_used: impl Fn(Chunk) -> bool) {
         let unused: Vec<_> =
-            self.state.lock().held.keys().copied().filter(|c| !is_used(*c)).collect();
+            self.state.lock().present.keys().copied().filter(|c| !is_used(*c)).collect();
         for chunk in unused {
             let mut state = self.state.lock();
-            if state.promised.is_some() {
+            if state.fixed_layout.is_some() {
                 return;
             }
             let offset = offset_of(chunk.pages().start);
@@ -261,7 +267,7 @@ impl Layer {
                 // An imported image cannot be trimmed, and need not be.
                 return;
             }
-            state.held.remove(&chunk);
+            state.present.remove(&chunk);
         }
     }
 }

@@ -7,18 +7,17 @@
 
 mod disk;
 mod error;
+mod fuse;
 mod image;
 mod layer;
-mod library;
-mod loan;
 mod memory;
-mod mount;
 mod outage;
-mod register;
+mod page_faults;
+mod remote_snapshot;
 mod service;
+mod snapshots;
 mod stats;
 mod vm;
-mod vmms;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -53,22 +52,22 @@ pub async fn run(
     let (folder, role) = (".".as_ref(), Expected::AnyOf(&[Role::Worker]));
     let credentials = Credentials::load_renewed(&config.node_certificate, folder, role)?;
     let lenders = WorkerChannels::new(&credentials);
-    let library = library::Library::start(store, cache, lenders, config.dir.clone());
-    tokio::spawn(library.room.clone().keep_ballast(config.reserve_bytes));
+    let snapshots = snapshots::LocalSnapshots::start(store, cache, lenders, config.dir.clone());
+    tokio::spawn(snapshots.reclaimer.clone().keep_ballast(config.reserve_bytes));
 
-    let service = service::Service::new(&config, library, Box::new(render_metrics))?;
+    let service = service::Service::new(&config, snapshots, Box::new(render_metrics))?;
     let socket: PathBuf = config.dir.join(SOCKET_NAME);
     let listener = UnixListener::bind(socket).context("listen for the worker")?;
     writeln!(io::stdout(), "ready").context("tell the worker that the pager is ready")?;
 
-    let untied = async {
+    let lifeline_closed = async {
         if !config.tied {
             return std::future::pending().await;
         }
-        let (cut, untied) = tokio::sync::oneshot::channel();
+        let (cut, lifeline_closed) = tokio::sync::oneshot::channel();
         let wait = || poll(&mut [PollFd::new(&io::stdin(), PollFlags::IN)], None);
         std::thread::spawn(move || cut.send(retry_on_intr(wait)));
-        untied.await
+        lifeline_closed.await
     };
-    service.serve(listener, untied).await
+    service.serve(listener, lifeline_closed).await
 }

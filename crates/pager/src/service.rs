@@ -3,6 +3,9 @@
 //! One worker process drives it at a time. When the next takes over, calls that the last one sent
 //! just before it died may still be queued, so each call that changes anything checks who sent it.
 
+mod restart_state;
+mod vmms;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -26,25 +29,25 @@ use tonic::{Request, Response, Status};
 
 use crate::disk::Throttle;
 use crate::error::Error;
-use crate::library::Library;
-use crate::mount::Mount;
-use crate::register::Register;
+use crate::fuse::FuseMount;
+use crate::snapshots::LocalSnapshots;
 use crate::stats;
 use crate::vm::Vm;
-use crate::vmms::Vmms;
+use restart_state::RestartState;
+use vmms::Vmms;
 
 type Reply<T> = Result<Response<T>, Status>;
 
 /// How often it looks whether it has been left with nothing to keep.
-const LINGER: Duration = Duration::from_secs(5);
+const UNUSED_CHECK_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Service {
     incarnation: Incarnation,
     store: String,
     worker: Arc<RwLock<Option<Pid>>>,
-    register: Arc<Mutex<Register>>,
-    library: Arc<Library>,
-    mount: Mount,
+    restart_state: Arc<Mutex<RestartState>>,
+    snapshots: Arc<LocalSnapshots>,
+    mount: FuseMount,
     dir: PathBuf,
     vmms: Vmms,
     next_vm: AtomicU64,
@@ -54,18 +57,18 @@ pub struct Service {
 impl Service {
     pub fn new(
         Config { incarnation, store, dir, .. }: &Config,
-        library: Arc<Library>,
+        snapshots: Arc<LocalSnapshots>,
         render_metrics: Box<dyn Fn() -> String + Send + Sync>,
     ) -> Result<Self, Error> {
-        let mount = Mount::at(&dir.join("files"))?;
-        let (vmms, next_vm, register) = Default::default();
+        let mount = FuseMount::at(&dir.join("files"))?;
+        let (vmms, next_vm, restart_state) = Default::default();
         let (dir, worker) = (dir.to_owned(), RwLock::new(getppid()).into());
         Ok(Self {
             incarnation: *incarnation,
             store: store.clone(),
             worker,
-            register,
-            library,
+            restart_state,
+            snapshots,
             mount,
             dir,
             vmms,
@@ -74,8 +77,12 @@ impl Service {
         })
     }
 
-    /// Returns once there is no worker and nothing for another to adopt, or when it is `untied`.
-    pub async fn serve(self, listener: UnixListener, untied: impl Future) -> Result<(), Error> {
+    /// Returns once there is no worker and nothing for another to adopt, or when it is `lifeline_closed`.
+    pub async fn serve(
+        self,
+        listener: UnixListener,
+        lifeline_closed: impl Future,
+    ) -> Result<(), Error> {
         let service = Arc::new(self);
         let server = PagerServer::from_arc(service.clone());
         let served = forkyard_rpc::server()
@@ -83,26 +90,26 @@ impl Service {
             .serve_with_incoming(UnixListenerStream::new(listener));
         let outcome = tokio::select! {
             served = served => served.map_err(std::io::Error::other).context("serve the worker").map_err(Error::from),
-            () = service.deserted() => Ok(()),
-            _ = untied => Ok(()),
+            () = service.wait_until_unused() => Ok(()),
+            _ = lifeline_closed => Ok(()),
         };
         service.mount.vms().into_iter().for_each(|vm| service.vmms.kill(vm));
         outcome
     }
 
-    async fn deserted(&self) {
+    async fn wait_until_unused(&self) {
         loop {
-            tokio::time::sleep(LINGER).await;
+            tokio::time::sleep(UNUSED_CHECK_EVERY).await;
             let worker = self.worker.read().await;
             let is_gone = worker.is_some_and(|worker| test_kill_process(worker).is_err());
-            if is_gone && self.register.lock().is_empty() {
+            if is_gone && self.restart_state.lock().is_empty() {
                 return tracing::info!("ending, with no worker and no sandbox");
             }
         }
     }
 
     /// No other worker takes over while the guard is held.
-    async fn turn<T>(&self, request: Request<T>) -> Result<(T, Turn), Error> {
+    async fn check_sender<T>(&self, request: Request<T>) -> Result<(T, WorkerGuard), Error> {
         let worker = self.worker.clone().read_owned().await;
         if *worker != sender(&request) {
             return Err(Error::Misuse("another worker has taken over"));
@@ -116,10 +123,10 @@ impl Service {
 
     async fn blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Library) -> T + Send + 'static,
+        work: impl FnOnce(&LocalSnapshots) -> T + Send + 'static,
     ) -> Reply<T> {
-        let library = self.library.clone();
-        Ok(Response::new(spawn_blocking(move || work(&library)).await.map_err(Error::from)?))
+        let snapshots = self.snapshots.clone();
+        Ok(Response::new(spawn_blocking(move || work(&snapshots)).await.map_err(Error::from)?))
     }
 
     fn memory_socket(&self, id: VmId) -> PathBuf {
@@ -127,7 +134,7 @@ impl Service {
     }
 }
 
-type Turn = OwnedRwLockReadGuard<Option<Pid>>;
+type WorkerGuard = OwnedRwLockReadGuard<Option<Pid>>;
 
 fn sender<T>(request: &Request<T>) -> Option<Pid> {
     Pid::from_raw(request.extensions().get::<UdsConnectInfo>()?.peer_cred?.pid()?)
@@ -136,12 +143,13 @@ fn sender<T>(request: &Request<T>) -> Option<Pid> {
 #[tonic::async_trait]
 impl Pager for Service {
     async fn open(&self, request: Request<Open>) -> Reply<Opened> {
-        let (Open { shape, external, disk_mib_per_second }, _turn) = self.turn(request).await?;
+        let (Open { shape, external, disk_mib_per_second }, _guard) =
+            self.check_sender(request).await?;
         let id = VmId(self.next_vm.fetch_add(1, Ordering::Relaxed));
         let memory_socket = self.memory_socket(id);
         let bind = if external { Listener::bind_stream } else { Listener::bind };
         let listener = bind(&memory_socket).context("listen for a VMM").map_err(Error::from)?;
-        let vm = Vm::new(self.library.clone(), shape, listener);
+        let vm = Vm::new(self.snapshots.clone(), shape, listener);
         let vm = vm.inspect_err(|_| drop(std::fs::remove_file(&memory_socket)))?;
         let files = self.mount.add(id, Arc::new(vm), Throttle::new(disk_mib_per_second));
         let mounts = format!("/proc/{}/ns/mnt", std::process::id()).into();
@@ -162,7 +170,7 @@ impl Pager for Service {
         let Bind { vm, source, as_file } = request.into_inner();
         let empty = self.vm(vm)?;
         if let Source::Snapshot(snapshot) | Source::DiskOf(snapshot) = source {
-            self.register.lock().bound(vm, snapshot);
+            self.restart_state.lock().bound(vm, snapshot);
         }
         if let (Source::Snapshot(snapshot), true) = (&source, as_file) {
             self.mount.show_memory(vm, *snapshot)?;
@@ -171,91 +179,91 @@ impl Pager for Service {
     }
 
     async fn learn(&self, id: Request<VmId>) -> Reply<()> {
-        Ok(Response::new(self.vm(id.into_inner())?.learn()?))
+        Ok(Response::new(self.vm(id.into_inner())?.record_working_set()?))
     }
 
     async fn prepare(&self, request: Request<Prepare>) -> Reply<()> {
-        let (Prepare { vm, contents, compact_sparing }, _) = self.turn(request).await?;
+        let (Prepare { vm, contents, compact_sparing }, _) = self.check_sender(request).await?;
         let vm = self.vm(vm)?;
-        if let Some(spared) = compact_sparing {
-            vm.compact(contents, &spared).await;
+        if let Some(exempt) = compact_sparing {
+            vm.compact(contents, &exempt).await;
         }
-        Ok(Response::new(vm.prepare(contents).await?))
+        Ok(Response::new(vm.prepare_capture(contents).await?))
     }
 
     async fn take_capture(&self, request: Request<TakeCapture>) -> Reply<Changed> {
-        let (TakeCapture { vm: id, snapshot, devices }, turn) = self.turn(request).await?;
-        let (vm, register) = (self.vm(id)?, self.register.clone());
+        let (TakeCapture { vm: id, snapshot, devices }, guard) = self.check_sender(request).await?;
+        let (vm, restart_state) = (self.vm(id)?, self.restart_state.clone());
         // If the worker dies now, the next must not resume the VM under it, nor find it unregistered.
-        let seal = tokio::spawn(async move {
-            let _turn = turn;
-            let sealed = match devices {
-                Some(DeviceState(devices)) => vm.seal(snapshot, devices).await?,
-                None => vm.seal_disk(snapshot)?,
+        let capture = tokio::spawn(async move {
+            let _guard = guard;
+            let changed = match devices {
+                Some(DeviceState(devices)) => vm.take_capture(snapshot, devices).await?,
+                None => vm.take_disk_capture(snapshot)?,
             };
-            Ok::<_, Error>(register.lock().sealed(id, snapshot, sealed))
+            Ok::<_, Error>(restart_state.lock().captured(id, snapshot, changed))
         });
-        Ok(Response::new(seal.await.map_err(Error::from)??))
+        Ok(Response::new(capture.await.map_err(Error::from)??))
     }
 
     async fn watch(&self, id: Request<VmId>) -> Reply<Fault> {
-        let alarm = self.vm(id.into_inner())?.alarm.clone();
-        Ok(Response::new(alarm.raised().await))
+        let failure = self.vm(id.into_inner())?.failure.clone();
+        Ok(Response::new(failure.raised().await))
     }
 
     async fn close(&self, id: Request<VmId>) -> Reply<()> {
-        let (id, _) = self.turn(id).await?;
+        let (id, _) = self.check_sender(id).await?;
         self.vm(id)?.close().await;
-        self.register.lock().closed(id);
+        self.restart_state.lock().closed(id);
         self.vmms.kill(id);
         _ = std::fs::remove_file(self.memory_socket(id));
-        self.library.discard(self.mount.remove(id));
+        self.snapshots.discard(self.mount.remove(id));
         Ok(Response::new(()))
     }
 
     async fn publish(&self, request: Request<Upload>) -> Reply<Layers> {
         Ok(Response::new(match request.into_inner() {
             Upload { snapshot, insist: true } => {
-                self.register.lock().owed.insert(snapshot);
-                let uploaded = self.library.insist(snapshot).await;
-                self.register.lock().owed.remove(&snapshot);
+                self.restart_state.lock().awaited_uploads.insert(snapshot);
+                let uploaded = self.snapshots.publish_with_retries(snapshot).await;
+                self.restart_state.lock().awaited_uploads.remove(&snapshot);
                 uploaded?
             }
-            Upload { snapshot, insist: false } => self.library.publish(snapshot).await?,
+            Upload { snapshot, insist: false } => self.snapshots.publish(snapshot).await?,
         }))
     }
 
     async fn draft(&self, id: Request<SnapshotId>) -> Reply<Draft> {
-        Ok(Response::new(Draft(self.library.draft(id.into_inner()).await?)))
+        Ok(Response::new(Draft(self.snapshots.draft(id.into_inner()).await?)))
     }
 
     async fn frames(&self, wanted: Request<Wanted>) -> Reply<Frames> {
-        Ok(Response::new(self.library.frames(wanted.into_inner()).await?))
+        Ok(Response::new(self.snapshots.frames(wanted.into_inner()).await?))
     }
 
     async fn borrow(&self, request: Request<Borrow>) -> Reply<()> {
         let Borrow { snapshot, lender } = request.into_inner();
-        Ok(Response::new(self.library.borrow(snapshot, lender).await?))
+        Ok(Response::new(self.snapshots.borrow(snapshot, lender).await?))
     }
 
     async fn warm(&self, id: Request<SnapshotId>) -> Reply<()> {
-        self.library.snapshot(id.into_inner()).await?.prefetch().await;
+        self.snapshots.get_or_load(id.into_inner()).await?.prefetch().await;
         Ok(Response::new(()))
     }
 
     async fn release(&self, id: Request<SnapshotId>) -> Reply<()> {
-        let (id, _turn) = self.turn(id).await?;
-        self.register.lock().released(id);
-        self.library.release(id);
+        let (id, _guard) = self.check_sender(id).await?;
+        self.restart_state.lock().released(id);
+        self.snapshots.release(id);
         Ok(Response::new(()))
     }
 
     async fn cached(&self, _: Request<()>) -> Reply<LayerIds> {
-        Ok(Response::new(self.library.cached()))
+        Ok(Response::new(self.snapshots.cached()))
     }
 
     async fn metrics(&self, _: Request<()>) -> Reply<Exposition> {
-        metrics::gauge!(stats::LAYER_MEMORY_BYTES).set(self.library.memory_bytes() as f64);
+        metrics::gauge!(stats::LAYER_MEMORY_BYTES).set(self.snapshots.memory_bytes() as f64);
         Ok(Response::new((self.render_metrics)()))
     }
 
@@ -266,18 +274,18 @@ impl Pager for Service {
     async fn take_over(&self, request: Request<()>) -> Reply<Inventory> {
         let mut worker = self.worker.write().await;
         *worker = sender(&request);
-        let (vms, held) = (self.mount.vms(), self.library.held());
-        let register = self.register.lock();
+        let (vms, snapshot_ids) = (self.mount.vms(), self.snapshots.ids());
+        let restart_state = self.restart_state.lock();
         Ok(Response::new(Inventory {
             incarnation: self.incarnation,
             vms,
-            records: register.records(),
-            snapshots: held.into_iter().map(|id| register.held(id)).collect(),
+            records: restart_state.records(),
+            snapshots: snapshot_ids.into_iter().map(|id| restart_state.describe(id)).collect(),
         }))
     }
 
     async fn rekey(&self, key: Request<StoreKey>) -> Reply<()> {
-        let (StoreKey { store, id, secret, token }, _turn) = self.turn(key).await?;
+        let (StoreKey { store, id, secret, token }, _guard) = self.check_sender(key).await?;
         if store == self.store {
             tracing::info!(key = id, "using the worker's key to the store");
             replace_key(AccessKey { key_id: id, secret_key: secret, token });
@@ -286,42 +294,42 @@ impl Pager for Service {
     }
 
     async fn set_keys(&self, keys: Request<ObjectKeys>) -> Reply<()> {
-        let (ObjectKeys { keys, encryption }, _turn) = self.turn(keys).await?;
-        self.library.store.keyring().add(keys);
-        self.library.store.keyring().follow(encryption);
+        let (ObjectKeys { keys, encryption }, _guard) = self.check_sender(keys).await?;
+        self.snapshots.store.keyring().add(keys);
+        self.snapshots.store.keyring().follow(encryption);
         Ok(Response::new(()))
     }
 
     async fn record(&self, record: Request<Record>) -> Reply<()> {
-        let (record, _turn) = self.turn(record).await?;
+        let (record, _guard) = self.check_sender(record).await?;
         self.vm(record.vm)?;
-        self.register.lock().record(record);
+        self.restart_state.lock().record(record);
         Ok(Response::new(()))
     }
 
     async fn forget(&self, id: Request<VmId>) -> Reply<()> {
-        let (id, _turn) = self.turn(id).await?;
-        self.register.lock().forget(id);
+        let (id, _guard) = self.check_sender(id).await?;
+        self.restart_state.lock().forget(id);
         Ok(Response::new(()))
     }
 
     async fn in_use(&self, _: Request<()>) -> Reply<InUse> {
-        self.blocking(|library| InUse {
-            snapshots: library.in_use(),
-            cached: library.cache.layers(),
+        self.blocking(|snapshots| InUse {
+            snapshots: snapshots.in_use(),
+            cached: snapshots.cache.layers(),
         })
         .await
     }
 
     async fn evict(&self, layers: Request<LayerIds>) -> Reply<()> {
-        self.blocking(move |library| library.cache.evict(layers.get_ref())).await
+        self.blocking(move |snapshots| snapshots.cache.evict(layers.get_ref())).await
     }
 
     async fn empty_cache(&self, _: Request<()>) -> Reply<()> {
-        self.blocking(|library| _ = library.room.empty_cache()).await
+        self.blocking(|snapshots| _ = snapshots.reclaimer.empty_cache()).await
     }
 
     async fn uncopied(&self, _: Request<()>) -> Reply<Bytes> {
-        self.blocking(Library::uncopied_bytes).await
+        self.blocking(LocalSnapshots::uncopied_bytes).await
     }
 }

@@ -19,10 +19,10 @@ impl Layer {
         loop {
             let mut fetched = pin!(self.fetched.notified());
             fetched.as_mut().enable();
-            let (claim, awaited) = self.claim(chunks);
-            if !claim.chunks.is_empty() {
-                self.stream(&claim.chunks, |pages| self.accept(pages)).await?;
-            } else if awaited {
+            let (guard, others_are_fetching) = self.start_fetch(chunks);
+            if !guard.chunks.is_empty() {
+                self.stream(&guard.chunks, |pages| self.accept(pages)).await?;
+            } else if others_are_fetching {
                 fetched.await;
             } else {
                 return Ok(());
@@ -36,15 +36,16 @@ impl Layer {
         chunks: &[Chunk],
         accept: impl Fn(&Pages) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        if let Some(loan) = &self.loan {
+        if let Some(remote) = &self.remote {
             tokio::select! {
                 biased;
-                stored = loan.ended() => stored?,
-                poured = self.pour(loan.read(self.alias, chunks), &accept) => return poured,
+                stored = remote.wait_until_stored() => stored?,
+                poured = self.accept_batches(remote.read(self.alias, chunks), &accept) => return poured,
             }
         }
         let stored = self.stored.get().ok_or(Error::Misuse("a page in use is held nowhere"))?;
-        let attempt = || async { self.pour(stored.read(chunks).await?.err_into(), &accept).await };
+        let attempt =
+            || async { self.accept_batches(stored.read(chunks).await?.err_into(), &accept).await };
         let began = Instant::now();
         attempt
             .retry(outage::backoff())
@@ -53,7 +54,7 @@ impl Layer {
             .await
     }
 
-    async fn pour(
+    async fn accept_batches(
         &self,
         batches: impl Stream<Item = Result<Vec<Pages>, Error>>,
         accept: &impl Fn(&Pages) -> Result<(), Error>,
@@ -68,30 +69,30 @@ impl Layer {
 
     fn accept(&self, pages: &Pages) -> Result<(), Error> {
         let mut state = self.state.lock();
-        if state.held.contains_key(&pages.chunk()) {
+        if state.present.contains_key(&pages.chunk()) {
             return Ok(());
         }
-        Ok(self.hold(&mut state, pages).context("hold a fetched page")?)
+        Ok(self.write_chunk(&mut state, pages).context("hold a fetched page")?)
     }
 
     /// The chunks that are this caller's to fetch, and whether others are fetching some more.
-    fn claim(&self, chunks: &[Chunk]) -> (Claim<'_>, bool) {
+    fn start_fetch(&self, chunks: &[Chunk]) -> (FetchGuard<'_>, bool) {
         let state = &mut *self.state.lock();
         let absent = (chunks.iter().copied()).filter(|chunk| {
-            !state.held.contains_key(chunk) && !state.pending.overlaps(&chunk.pages())
+            !state.present.contains_key(chunk) && !state.pending.overlaps(&chunk.pages())
         });
         let (mine, theirs): (Vec<_>, Vec<_>) = absent.partition(|c| state.fetching.insert(*c));
-        (Claim { layer: self, chunks: mine }, !theirs.is_empty())
+        (FetchGuard { layer: self, chunks: mine }, !theirs.is_empty())
     }
 }
 
 /// Given up on drop, so that after a failure each waiter tries for its own chunks alone.
-struct Claim<'a> {
+struct FetchGuard<'a> {
     layer: &'a Layer,
     chunks: Vec<Chunk>,
 }
 
-impl Drop for Claim<'_> {
+impl Drop for FetchGuard<'_> {
     fn drop(&mut self) {
         if self.chunks.is_empty() {
             return;

@@ -20,10 +20,10 @@ const BATCHES_AT_ONCE: usize = 4;
 impl State {
     /// The chunks in `first` go at the front, so that they can be prefetched in a few large reads.
     fn to_upload(&self, first: &HashSet<Chunk>) -> Vec<Chunk> {
-        self.promised.clone().unwrap_or_else(|| {
+        self.fixed_layout.clone().unwrap_or_else(|| {
             let pending = self.pending.iter().cloned().flat_map(Chunk::covering);
             let mut chunks: Vec<_> =
-                self.held.keys().copied().chain(pending.map(|(chunk, _)| chunk)).collect();
+                self.present.keys().copied().chain(pending.map(|(chunk, _)| chunk)).collect();
             chunks.sort_by_cached_key(|chunk| (!first.contains(chunk), *chunk));
             chunks.dedup();
             chunks
@@ -36,11 +36,11 @@ impl Layer {
     ///
     /// From here until it is stored, nothing is trimmed from it and its order is fixed. So its object
     /// has every chunk that a borrower may use, and each attempt at the upload has the same layout.
-    pub fn promise(&self, first: &HashSet<Chunk>) -> LayerRef {
+    pub fn fix_layout(&self, first: &HashSet<Chunk>) -> LayerRef {
         let mut state = self.state.lock();
         self.stored().unwrap_or_else(|| {
-            if self.loan.is_none() && state.promised.is_none() {
-                state.promised = Some(state.to_upload(first));
+            if self.remote.is_none() && state.fixed_layout.is_none() {
+                state.fixed_layout = Some(state.to_upload(first));
             }
             LayerRef::placeholder(self.alias)
         })
@@ -65,20 +65,20 @@ impl Layer {
             StoredLayer::upload(id, chunks.len(), frames.boxed(), store.clone(), cache.clone())
         };
         let reference = self.stored.get_or_try_init(upload).await?.reference();
-        self.state.lock().promised = None;
+        self.state.lock().fixed_layout = None;
         Ok(reference)
     }
 
     /// A chunk that has been trimmed meanwhile is left out: no snapshot can come to use it.
     async fn encode(self: Arc<Self>, chunks: Vec<Chunk>) -> Result<Vec<Frame>, Error> {
-        spawn_blocking(move || compress(self.read_held(chunks)?.0)).await?
+        spawn_blocking(move || compress(self.read_present(chunks)?.0)).await?
     }
 
     /// Every one of `chunks`, from wherever this host would get it.
     pub async fn lend(self: Arc<Self>, chunks: Vec<Chunk>) -> Result<Vec<Frame>, Error> {
         let layer = self.clone();
-        let (held, absent) = spawn_blocking(move || layer.read_held(chunks)).await??;
-        let pages = Mutex::new(held);
+        let (present, absent) = spawn_blocking(move || layer.read_present(chunks)).await??;
+        let pages = Mutex::new(present);
         if !absent.is_empty() {
             let keep = |fetched: &Pages| {
                 pages.lock().push(fetched.clone());
@@ -90,11 +90,11 @@ impl Layer {
     }
 
     /// Those of `chunks` that this host has, and those that it has not.
-    fn read_held(&self, chunks: Vec<Chunk>) -> Result<(Vec<Pages>, Vec<Chunk>), Error> {
+    fn read_present(&self, chunks: Vec<Chunk>) -> Result<(Vec<Pages>, Vec<Chunk>), Error> {
         let (mut pages, mut absent) = (Vec::new(), Vec::new());
         for chunk in chunks {
-            match self.with_chunk(chunk, |held| held.read(held.mask))? {
-                Some(held) => pages.push(held),
+            match self.with_chunk(chunk, |locked| locked.read(locked.mask))? {
+                Some(read) => pages.push(read),
                 None => absent.push(chunk),
             }
         }

@@ -16,45 +16,47 @@ use forkyard_sys::userfault::Report;
 use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
 use serde::Deserialize;
 
-use super::{Capture, Memory, Region, Served};
-use crate::error::{Alarm, Error};
+use super::Capture;
+use crate::error::{Error, FailureSignal};
 use crate::image::{Extents, Image};
 use crate::layer::{Layer, ProcessMemory, written_pages};
+use crate::page_faults::{FaultHandler, FaultThread, Region};
 
-pub struct External {
+pub struct ExternalMemory {
     pages: Page,
     /// The VMM's root. Nothing in it is to be trusted.
     jail: OwnedFd,
     listener: Listener,
     /// What it has mapped, if that is a file.
     pub file: OnceLock<Arc<Image>>,
-    pub faults: OnceLock<Served>,
+    pub fault_thread: OnceLock<FaultThread>,
 }
 
 /// As Firecracker describes it.
 #[derive(Deserialize)]
-struct Mapping {
+struct FirecrackerRegion {
     base_host_virt_addr: u64,
     size: u64,
     offset: u64,
 }
 
-impl External {
+impl ExternalMemory {
     pub fn new(pages: Page, jail: OwnedFd, listener: Listener) -> Self {
-        Self { pages, jail, listener, file: OnceLock::new(), faults: OnceLock::new() }
+        Self { pages, jail, listener, file: OnceLock::new(), fault_thread: OnceLock::new() }
     }
 
     /// Waits for the VMM's userfaultfd, and answers its faults from `extents`.
-    pub fn serve(&self, extents: Extents, alarm: Alarm) -> Result<&Served, Error> {
+    pub fn serve(&self, extents: Extents, failure: FailureSignal) -> Result<&FaultThread, Error> {
         let (layout, userfault) = self.listener.accept_userfault().context("meet the VMM")?;
         let regions = regions(&layout, self.pages)
             .ok_or(Error::Misuse("the VMM's memory is not of the VM's shape"))?;
-        let memory = Memory::serve(regions, userfault, (extents, Report::Anonymous), alarm)?;
-        Ok(self.faults.get_or_init(|| memory))
+        let memory =
+            FaultHandler::serve(regions, userfault, (extents, Report::Anonymous), failure)?;
+        Ok(self.fault_thread.get_or_init(|| memory))
     }
 
     /// Takes the changes away from the VMM. Until that, it adds to them, so a failure loses none.
-    pub fn freeze(&self) -> Result<Capture, Error> {
+    pub fn take_capture(&self) -> Result<Capture, Error> {
         let action = "take the guest's dirty pages from its VMM";
         let layer = Layer::memory(self.pages)?;
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -74,8 +76,8 @@ impl External {
 
 fn regions(layout: &[u8], pages: Page) -> Option<Vec<Region>> {
     let (mut regions, mut next) = (Vec::new(), 0);
-    for Mapping { base_host_virt_addr: address, size, offset } in
-        serde_json::from_slice::<Vec<Mapping>>(layout).ok()?
+    for FirecrackerRegion { base_host_virt_addr: address, size, offset } in
+        serde_json::from_slice::<Vec<FirecrackerRegion>>(layout).ok()?
     {
         let is_aligned = (address | size).is_multiple_of(PAGE_BYTES as u64);
         if !is_aligned || size == 0 || address >= 1 << 57 || offset != offset_of(next) {

@@ -1,11 +1,14 @@
 //! Memory that a thread in the VMM maps as the pager says, which is what lets it be shared.
 
+mod capture;
+
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use capture::Capture;
 use forkyard_snapshot_format::{Chunk, Page};
 use forkyard_sys::IoContext;
 use forkyard_sys::mapping::Mapper;
@@ -14,24 +17,24 @@ use forkyard_sys::userfault::Report;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
-use super::windows::Plan;
-use super::{Memory, Region, Served, State};
-use crate::error::{Alarm, Error};
+use crate::error::{Error, FailureSignal};
 use crate::image::Extents;
 use crate::layer::ProcessMemory;
+use crate::page_faults::mappings::Plan;
+use crate::page_faults::{FaultHandler, FaultThread, Region, State};
 
 /// The VMM ends when this is dropped.
-pub struct Mapped {
-    pub memory: Served,
-    pub(super) pages: Page,
-    pub(super) process: Arc<ProcessMemory>,
-    pub(super) pagemap: Pagemap,
+pub struct MappedMemory {
+    pub faults: FaultThread,
+    pages: Page,
+    process: Arc<ProcessMemory>,
+    pagemap: Pagemap,
     mapper: Mutex<Mapper>,
 }
 
-impl Mapped {
+impl MappedMemory {
     /// Takes over the memory of the VMM behind `mapper`, which then reads as zeros.
-    pub fn attach(mut mapper: Mapper, pages: Page, alarm: Alarm) -> Result<Self, Error> {
+    pub fn attach(mut mapper: Mapper, pages: Page, failure: FailureSignal) -> Result<Self, Error> {
         let pid = mapper.pid().context("identify the VMM")?;
         let pagemap = Pagemap::of(pid).context("open the VMM's page map")?;
         let file = File::open(format!("/proc/{pid}/mem")).context("open the VMM's memory")?;
@@ -39,15 +42,15 @@ impl Mapped {
         let (address, userfault) = mapper.attach(pages).context("take over the guest's memory")?;
         let regions = vec![Region { pages: 0..pages, address }];
         let zeros = (Extents::default(), Report::OnlyProtected);
-        let memory = Memory::serve(regions, userfault, zeros, alarm)?;
+        let faults = FaultHandler::serve(regions, userfault, zeros, failure)?;
         let process = Arc::new(ProcessMemory { file, address });
-        Ok(Self { memory, pages, process, pagemap, mapper: Mutex::new(mapper) })
+        Ok(Self { faults, pages, process, pagemap, mapper: Mutex::new(mapper) })
     }
 
     /// Makes untouched memory read as `extents`. Nothing is read or copied yet.
     pub fn bind(&self, extents: &Extents, working_set: &[Chunk]) -> Result<(), Error> {
         let plan = Plan::of(extents, self.pages, &working_set.iter().copied().collect());
-        let mut state = self.memory.state.lock();
+        let mut state = self.faults.state.lock();
         state.backing = extents.clone();
         let mut by_layer = BTreeMap::<_, Vec<_>>::new();
         for (range, layer) in &plan.shared {
@@ -61,24 +64,19 @@ impl Mapped {
         for (number, (layer, ranges)) in by_layer.iter().enumerate() {
             self.map(&mut state, &layer.read_only()?, if number == 0 { &spans } else { ranges })?;
         }
-        spans.into_iter().try_for_each(|span| self.memory.register(span, Report::File))?;
+        spans.into_iter().try_for_each(|span| self.faults.register(span, Report::File))?;
         for range in plan.copied {
-            self.memory.register(range.clone(), Report::Anonymous)?;
-            state.windows.add(range, false);
+            self.faults.register(range.clone(), Report::Anonymous)?;
+            state.mappings.add(range, false);
         }
         Ok(())
     }
 
     /// Until the ranges are registered, the guest reads the file with no word to the pager. So
     /// either the guest is not running, or the layer holds all of them.
-    pub(super) fn map(
-        &self,
-        state: &mut State,
-        layer: &File,
-        ranges: &[Range<Page>],
-    ) -> Result<(), Error> {
+    fn map(&self, state: &mut State, layer: &File, ranges: &[Range<Page>]) -> Result<(), Error> {
         self.mapper.lock().map(layer, ranges).context("map a layer into the VMM")?;
-        ranges.iter().for_each(|range| state.windows.add(range.clone(), true));
+        ranges.iter().for_each(|range| state.mappings.add(range.clone(), true));
         Ok(())
     }
 }

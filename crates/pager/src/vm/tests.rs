@@ -1,11 +1,11 @@
 //! Real VMs as the pager knows them, with real page faults and layers, and no QEMU. They need root.
 
+mod borrowers;
 mod captures;
 mod external;
 mod failures;
 mod guest;
 mod lender;
-mod loans;
 mod model;
 
 use std::sync::LazyLock;
@@ -23,9 +23,9 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 }
 
 #[track_caller]
-fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+fn eventually(what: &str, mut is_true: impl FnMut() -> bool) {
     let deadline = Instant::now() + PATIENCE;
-    while !holds() {
+    while !is_true() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(1));
     }

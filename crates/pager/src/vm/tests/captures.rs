@@ -13,12 +13,12 @@ use super::guest::{MEMORY_BYTES, Region};
 use super::{RUNTIME, block_on, eventually};
 
 #[test]
-fn under_a_hot_writer_children_see_the_sealed_instant_and_the_parent_loses_nothing() {
+fn under_a_hot_writer_children_see_the_captured_instant_and_the_parent_loses_nothing() {
     let region = Region::new();
     let mut parent = region.boot();
     let ram = parent.vmm.ram;
     // Whoever holds this has stopped the guest.
-    let written = Mutex::new(parent.plain.memory.clone());
+    let written = Mutex::new(parent.expected.memory.clone());
     let done = AtomicBool::new(false);
     let write = |seed| {
         let mut random = StdRng::seed_from_u64(seed);
@@ -36,25 +36,25 @@ fn under_a_hot_writer_children_see_the_sealed_instant_and_the_parent_loses_nothi
         scope.spawn(|| write(1));
         let forks = scope.spawn(|| {
             for round in 0..40 {
-                parent.settle();
+                parent.await_copies();
                 let mut stopped = written.lock();
                 // Long runs of dirty pages, so that the remap races with the writer too.
                 for at in (round..MEMORY_BYTES).step_by(PAGE_BYTES) {
                     stopped[at] = !stopped[at];
                     ram.write(at, &stopped[at..=at]);
                 }
-                parent.plain.memory.clone_from(&stopped);
-                let sealed = parent.seal();
+                parent.expected.memory.clone_from(&stopped);
+                let captured = parent.capture();
                 drop(stopped);
-                region.child(0, &sealed).check_and_close();
-                region.release(&sealed);
+                region.child(0, &captured).check_and_close();
+                region.release(&captured);
             }
         });
         let forked = forks.join();
         done.store(true, Ordering::Relaxed);
         forked.unwrap();
     });
-    parent.plain.memory = written.into_inner();
+    parent.expected.memory = written.into_inner();
     parent.check_and_close();
 }
 
@@ -65,39 +65,39 @@ fn a_capture_that_has_copied_nothing_can_be_forked_captured_trimmed_and_publishe
     let mut parent = region.boot();
     parent.write(0, &vec![1; MEMORY_BYTES]);
     let (vm, first) = (parent.vm.clone(), parent.next_snapshot());
-    let (_, settle) = vm.freeze(first.id, first.id.0.to_vec()).unwrap();
+    let (_, copy) = vm.capture_blocking(first.id, first.id.0.to_vec()).unwrap();
 
     parent.write(5 * PAGE_BYTES, &[2; 40 * PAGE_BYTES]);
     let mut child = region.child(0, &first);
     child.check_memory(0..100 * PAGE_BYTES);
     child.write(90 * PAGE_BYTES + 1, &[3; 40 * PAGE_BYTES]);
-    let second = child.seal();
+    let second = child.capture();
     region.release(&first);
     block_on(region.hosts[0].publish(second.id)).unwrap();
     region.child(1, &second).check_and_close();
 
-    settle();
+    copy();
     parent.check_and_close();
     child.check_and_close();
 }
 
 #[test]
-fn a_second_capture_holds_only_what_changed() {
+fn a_second_capture_has_only_what_changed() {
     let region = Region::new();
     let mut parent = region.boot();
     // A run that is remapped, and one so short that it stays private.
     parent.write(0, &vec![1; MEMORY_BYTES - 3 * PAGE_BYTES]);
     parent.write(MEMORY_BYTES - 2 * PAGE_BYTES, &[1; 2 * PAGE_BYTES]);
     parent.write_disk(0, &[1; 64 * PAGE_BYTES]);
-    let first = parent.seal();
-    parent.settle();
+    let first = parent.capture();
+    parent.await_copies();
     for mut guest in [region.child(0, &first), parent] {
         guest.check_memory(0..MEMORY_BYTES - 3 * PAGE_BYTES);
         guest.write(7 * PAGE_BYTES - 1, &[2; 2]);
         guest.write(MEMORY_BYTES - 1, &[2]);
         guest.write_disk(9 * PAGE_BYTES + 512, &[2; 512]);
-        let second = guest.seal();
-        let image = block_on(region.hosts[0].snapshot(second.id)).unwrap().image.clone();
+        let second = guest.capture();
+        let image = block_on(region.hosts[0].get_or_load(second.id)).unwrap().image.clone();
         let newest = [&image.memory, &image.disk].map(|all| all.layers().pop_last().unwrap().1);
         assert_eq!(newest, [3, 1]);
         guest.check_and_close();
@@ -111,7 +111,7 @@ fn a_parent_that_rewrites_the_same_memory_does_not_grow() {
     for round in 1..40 {
         // Each layer keeps its last page in use, and with it one chunk.
         parent.write(0, &vec![round as u8; MEMORY_BYTES - round * PAGE_BYTES]);
-        region.release(&parent.seal());
+        region.release(&parent.capture());
     }
     let bound = (MEMORY_BYTES + 40 * 16 * PAGE_BYTES) as u64;
     eventually("old layers are trimmed", || region.hosts[0].memory_bytes() <= bound);
@@ -125,43 +125,43 @@ fn a_layer_that_nothing_uses_is_freed_though_a_vmm_still_maps_it() {
     let region = Region::new();
     let mut parent = region.boot();
     parent.write(0, &vec![1; MEMORY_BYTES]);
-    region.release(&parent.seal());
-    parent.settle();
+    region.release(&parent.capture());
+    parent.await_copies();
     let file = parent.vm.base.lock().memory.get(0).unwrap().read_only().unwrap();
     assert_eq!(file.metadata().unwrap().blocks() * 512, MEMORY_BYTES as u64);
 
     parent.write(0, &vec![2; MEMORY_BYTES]);
     let (vm, second) = (parent.vm.clone(), parent.next_snapshot());
-    let (_, settle) = vm.freeze(second.id, Vec::new()).unwrap();
+    let (_, copy) = vm.capture_blocking(second.id, Vec::new()).unwrap();
     // A page that is written again is not remapped, so it stays a mapping of the first layer.
     parent.write(0, &[3]);
-    settle();
+    copy();
     eventually("the first layer is freed", || file.metadata().unwrap().blocks() == 0);
     parent.check_and_close();
 }
 
 #[test]
-fn captures_overlap_and_each_holds_its_own_instant() {
+fn captures_overlap_and_each_has_its_own_instant() {
     let _runtime = RUNTIME.enter();
     let region = Region::new();
     let mut parent = region.boot();
     let vm = parent.vm.clone();
     let captures = [1, 2, 3].map(|round| {
         parent.write(round * 20 * PAGE_BYTES, &vec![round as u8; MEMORY_BYTES / (round + 1)]);
-        block_on(vm.prepare(Contents::Everything)).unwrap();
+        block_on(vm.prepare_capture(Contents::Everything)).unwrap();
         // Pages that were protected ahead of the stop, and pages that were not.
         parent.write(round * 20 * PAGE_BYTES - 5000, &[round as u8 + 10; 10_000]);
-        let sealed = parent.next_snapshot();
-        let (_, settle) = vm.clone().freeze(sealed.id, sealed.id.0.to_vec()).unwrap();
-        (sealed, settle)
+        let captured = parent.next_snapshot();
+        let (_, copy) = vm.clone().capture_blocking(captured.id, captured.id.0.to_vec()).unwrap();
+        (captured, copy)
     });
-    for (sealed, settle) in captures.into_iter().rev() {
+    for (captured, copy) in captures.into_iter().rev() {
         parent.write(50 * PAGE_BYTES, &[9; 30 * PAGE_BYTES]);
-        settle();
-        region.child(0, &sealed).check_and_close();
+        copy();
+        region.child(0, &captured).check_and_close();
     }
     drop(vm);
-    region.child(0, &parent.seal()).check_and_close();
+    region.child(0, &parent.capture()).check_and_close();
     parent.check_and_close();
 }
 
@@ -173,7 +173,7 @@ fn a_scan_finds_each_of_many_scattered_pages() {
         (0..MEMORY_BYTES)
             .step_by(stride * PAGE_BYTES)
             .for_each(|at| parent.write(at, &[stride as u8]));
-        region.child(0, &parent.seal()).check_and_close();
+        region.child(0, &parent.capture()).check_and_close();
     }
     parent.check_and_close();
 }

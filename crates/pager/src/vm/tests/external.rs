@@ -17,7 +17,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 use tempfile::TempDir;
 
 use super::block_on;
-use super::guest::{MEMORY_BYTES, Plain, Ram, Region, SHAPE, Sealed, assert_same};
+use super::guest::{ExpectedState, MEMORY_BYTES, Ram, Region, SHAPE, TestSnapshot, assert_same};
 use crate::error::Error;
 use crate::vm::Vm;
 
@@ -25,17 +25,17 @@ struct External {
     vm: Arc<Vm>,
     jail: TempDir,
     host: usize,
-    plain: Plain,
+    expected: ExpectedState,
 }
 
 impl External {
-    fn start(region: &Region, host: usize, from: &Sealed, as_file: bool) -> Self {
+    fn start(region: &Region, host: usize, from: &TestSnapshot, as_file: bool) -> Self {
         let jail = TempDir::new_in("/dev/shm").unwrap();
         let listener = Listener::bind_stream(&jail.path().join("socket")).unwrap();
         let vm = Arc::new(Vm::new(region.hosts[host].clone(), SHAPE, listener).unwrap());
         vm.attach_external(File::open(&jail).unwrap().into()).unwrap();
         block_on(vm.bind(Source::Snapshot(from.id), as_file)).unwrap();
-        Self { vm, jail, host, plain: from.plain.clone() }
+        Self { vm, jail, host, expected: from.expected.clone() }
     }
 
     fn report(&mut self, page: usize, bytes: &[u8]) {
@@ -43,25 +43,25 @@ impl External {
         let file = File::options().write(true).create(true).truncate(false).open(path).unwrap();
         file.set_len(MEMORY_BYTES as u64).unwrap();
         file.write_all_at(bytes, (page * PAGE_BYTES) as u64).unwrap();
-        self.plain.memory[page * PAGE_BYTES..][..bytes.len()].copy_from_slice(bytes);
+        self.expected.memory[page * PAGE_BYTES..][..bytes.len()].copy_from_slice(bytes);
     }
 
-    fn seal(&self) -> Result<Sealed, Error> {
+    fn capture(&self) -> Result<TestSnapshot, Error> {
         let id = SnapshotId(rand::random());
-        block_on(self.vm.prepare(Contents::Everything))?;
-        block_on(self.vm.clone().seal(id, id.0.to_vec()))?;
-        Ok(Sealed { id, host: self.host, plain: self.plain.clone() })
+        block_on(self.vm.prepare_capture(Contents::Everything))?;
+        block_on(self.vm.clone().take_capture(id, id.0.to_vec()))?;
+        Ok(TestSnapshot { id, host: self.host, expected: self.expected.clone() })
     }
 }
 
 /// A stored snapshot with a pattern in its first three quarters.
-fn stored(region: &Region) -> Sealed {
+fn stored(region: &Region) -> TestSnapshot {
     let mut root = region.boot();
     root.write(0, &Vec::from_iter((0..MEMORY_BYTES / 4 * 3).map(|at| (at / 1000) as u8)));
-    let sealed = root.seal();
-    block_on(region.hosts[0].publish(sealed.id)).unwrap();
+    let captured = root.capture();
+    block_on(region.hosts[0].publish(captured.id)).unwrap();
     root.check_and_close();
-    sealed
+    captured
 }
 
 #[test]
@@ -72,18 +72,18 @@ fn its_file_stays_as_it_was_and_its_captures_add_up() {
     // A page of zeros is a change like any other.
     parent.report(3, &[0; 2 * PAGE_BYTES]);
     parent.report(1023, &[7; PAGE_BYTES]);
-    let first = parent.seal().unwrap();
+    let first = parent.capture().unwrap();
     parent.report(4, &[8; 40 * PAGE_BYTES]);
-    let second = parent.seal().unwrap();
-    for sealed in [&first, &second] {
-        region.child(1, sealed).check_and_close();
+    let second = parent.capture().unwrap();
+    for captured in [&first, &second] {
+        region.child(1, captured).check_and_close();
     }
     region.borrower(&second).check_and_close();
 
-    [&origin, &first, &second].into_iter().for_each(|sealed| region.release(sealed));
+    [&origin, &first, &second].into_iter().for_each(|captured| region.release(captured));
     block_on(region.hosts[1].trim()).unwrap();
     let file = block_on(parent.vm.read_memory(0, MEMORY_BYTES).unwrap().0.finish()).unwrap();
-    assert_same("the file", 0, &file, &origin.plain.memory);
+    assert_same("the file", 0, &file, &origin.expected.memory);
     block_on(parent.vm.close());
 }
 
@@ -95,14 +95,14 @@ fn its_changes_cannot_be_another_file_nor_be_altered_once_they_are_copied() {
     parent.report(0, &[1; PAGE_BYTES]);
     std::fs::rename(&changes, &other).unwrap();
     symlink(&other, &changes).unwrap();
-    assert!(parent.seal().is_err());
+    assert!(parent.capture().is_err());
 
     std::fs::rename(&other, &changes).unwrap();
     let kept = File::options().write(true).open(&changes).unwrap();
-    let sealed = parent.seal().unwrap();
+    let captured = parent.capture().unwrap();
     block_on(parent.vm.close());
     kept.write_all_at(&[2; PAGE_BYTES], 0).unwrap();
-    region.child(0, &sealed).check_and_close();
+    region.child(0, &captured).check_and_close();
 }
 
 #[test]
@@ -126,10 +126,10 @@ fn its_faults_are_answered_in_each_of_its_regions() {
     mapping::send(&socket, layout.to_string().as_bytes(), Some(userfault.as_fd())).unwrap();
 
     let ram = Ram(start);
-    assert_same("memory", 0, &ram.read(half..2 * half), &origin.plain.memory);
-    assert_same("memory", half, &ram.read(0..half), &origin.plain.memory);
+    assert_same("memory", 0, &ram.read(half..2 * half), &origin.expected.memory);
+    assert_same("memory", half, &ram.read(0..half), &origin.expected.memory);
     ram.write(5, &[9]);
     assert_eq!(ram.read(5..6), [9]);
-    child.vm.alarm.check().unwrap();
+    child.vm.failure.check().unwrap();
     block_on(child.vm.close());
 }

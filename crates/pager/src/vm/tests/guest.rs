@@ -21,8 +21,8 @@ use tempfile::TempDir;
 
 use super::lender::Lender;
 use super::{block_on, eventually};
-use crate::library::Library;
-use crate::vm::{MAX_UNSETTLED, Vm};
+use crate::snapshots::LocalSnapshots;
+use crate::vm::{MAX_COPYING, Vm};
 
 pub const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 4, disk_mib: 2 };
 pub const MEMORY_BYTES: usize = (SHAPE.memory_mib as usize) << 20;
@@ -30,7 +30,7 @@ pub const DISK_BYTES: usize = (SHAPE.disk_mib as usize) << 20;
 
 /// Two hosts that share a store.
 pub struct Region {
-    pub hosts: [Arc<Library>; 2],
+    pub hosts: [Arc<LocalSnapshots>; 2],
     pub lenders: [Arc<Lender>; 2],
     pub dir: TempDir,
 }
@@ -48,7 +48,9 @@ impl Region {
         let hosts = ["a", "b"].map(|host| {
             let cache = Arc::new(Cache::open(&dir.path().join(host), 8 << 20).unwrap());
             let lenders = WorkerChannels::new(&credentials);
-            block_on(async { Library::start(store.clone(), cache, lenders, dir.path().to_owned()) })
+            block_on(async {
+                LocalSnapshots::start(store.clone(), cache, lenders, dir.path().to_owned())
+            })
         });
         let lenders = hosts.clone().map(|host| block_on(Lender::start(host, &credentials)));
         Self { hosts, lenders, dir }
@@ -58,28 +60,28 @@ impl Region {
     pub fn boot(&self) -> Guest {
         let disk = tempfile::NamedTempFile::new_in(&self.dir).unwrap();
         disk.as_file().set_len(DISK_BYTES as u64).unwrap();
-        let plain = Plain { memory: vec![0; MEMORY_BYTES], disk: vec![0; DISK_BYTES] };
-        self.start(0, Source::Boot { disk: disk.path().to_owned() }, plain).0
+        let expected = ExpectedState { memory: vec![0; MEMORY_BYTES], disk: vec![0; DISK_BYTES] };
+        self.start(0, Source::Boot { disk: disk.path().to_owned() }, expected).0
     }
 
-    pub fn child(&self, host: usize, of: &Sealed) -> Guest {
-        let (guest, devices) = self.start(host, Source::Snapshot(of.id), of.plain.clone());
+    pub fn child(&self, host: usize, of: &TestSnapshot) -> Guest {
+        let (guest, devices) = self.start(host, Source::Snapshot(of.id), of.expected.clone());
         assert_eq!(devices, of.id.0);
         guest
     }
 
     /// A child on the other host, whether the snapshot is in the store or not.
-    pub fn borrower(&self, of: &Sealed) -> Guest {
+    pub fn borrower(&self, of: &TestSnapshot) -> Guest {
         let lender = self.lenders[of.host].address.clone();
         block_on(self.hosts[1 - of.host].borrow(of.id, lender)).unwrap();
         self.child(1 - of.host, of)
     }
 
-    fn start(&self, host: usize, source: Source, plain: Plain) -> (Guest, Vec<u8>) {
+    fn start(&self, host: usize, source: Source, expected: ExpectedState) -> (Guest, Vec<u8>) {
         let (vm, socket) = self.open(host);
         let vmm = Vmm::start(socket, || block_on(vm.attach()).unwrap());
         let devices = block_on(vm.bind(source, false)).unwrap();
-        (Guest { vm, vmm, host, plain }, devices)
+        (Guest { vm, vmm, host, expected }, devices)
     }
 
     pub fn open(&self, host: usize) -> (Arc<Vm>, PathBuf) {
@@ -88,7 +90,7 @@ impl Region {
         (Arc::new(Vm::new(self.hosts[host].clone(), SHAPE, listener).unwrap()), socket)
     }
 
-    pub fn release(&self, snapshot: &Sealed) {
+    pub fn release(&self, snapshot: &TestSnapshot) {
         block_on(async { self.hosts.iter().for_each(|host| host.release(snapshot.id)) });
     }
 
@@ -168,68 +170,72 @@ impl Vmm {
 }
 
 #[derive(Clone)]
-pub struct Plain {
+pub struct ExpectedState {
     pub memory: Vec<u8>,
     pub disk: Vec<u8>,
 }
 
-pub struct Sealed {
+pub struct TestSnapshot {
     pub id: SnapshotId,
     pub host: usize,
-    pub plain: Plain,
+    pub expected: ExpectedState,
 }
 
 pub struct Guest {
     pub vm: Arc<Vm>,
     pub vmm: Vmm,
     pub host: usize,
-    pub plain: Plain,
+    pub expected: ExpectedState,
 }
 
 impl Guest {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         self.vmm.ram.write(offset, bytes);
-        self.plain.memory[offset..][..bytes.len()].copy_from_slice(bytes);
+        self.expected.memory[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
     pub fn write_disk(&mut self, offset: usize, bytes: &[u8]) {
         block_on(self.vm.disk.write(offset as u64, bytes)).unwrap();
-        self.plain.disk[offset..][..bytes.len()].copy_from_slice(bytes);
+        self.expected.disk[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
     #[track_caller]
     pub fn check_memory(&self, range: Range<usize>) {
-        assert_same("memory", range.start, &self.vmm.ram.read(range), &self.plain.memory);
+        assert_same("memory", range.start, &self.vmm.ram.read(range), &self.expected.memory);
     }
 
     #[track_caller]
     pub fn check_disk(&self, range: Range<usize>) {
-        let (reading, skip) = self.vm.disk.read(range.start as u64, range.len()).unwrap();
-        let pages = block_on(reading.finish()).unwrap();
-        assert_same("disk", range.start, &pages[skip..][..range.len()], &self.plain.disk);
+        let (read, skip) = self.vm.disk.read(range.start as u64, range.len()).unwrap();
+        let pages = block_on(read.finish()).unwrap();
+        assert_same("disk", range.start, &pages[skip..][..range.len()], &self.expected.disk);
     }
 
     /// The capture is still copying when this returns.
-    pub fn seal(&self) -> Sealed {
-        let sealed = self.next_snapshot();
-        block_on(self.vm.prepare(Contents::Everything)).unwrap();
-        block_on(self.vm.clone().seal(sealed.id, sealed.id.0.to_vec())).unwrap();
-        sealed
+    pub fn capture(&self) -> TestSnapshot {
+        let captured = self.next_snapshot();
+        block_on(self.vm.prepare_capture(Contents::Everything)).unwrap();
+        block_on(self.vm.clone().take_capture(captured.id, captured.id.0.to_vec())).unwrap();
+        captured
     }
 
-    pub fn next_snapshot(&self) -> Sealed {
-        Sealed { id: SnapshotId(rand::random()), host: self.host, plain: self.plain.clone() }
+    pub fn next_snapshot(&self) -> TestSnapshot {
+        TestSnapshot {
+            id: SnapshotId(rand::random()),
+            host: self.host,
+            expected: self.expected.clone(),
+        }
     }
 
-    pub fn settle(&self) {
-        block_on(self.vm.await_copies(MAX_UNSETTLED));
+    pub fn await_copies(&self) {
+        block_on(self.vm.await_copies(MAX_COPYING));
     }
 
     #[track_caller]
     pub fn check_and_close(self) {
         self.check_memory(0..MEMORY_BYTES);
         self.check_disk(0..DISK_BYTES);
-        self.vm.alarm.check().unwrap();
+        self.vm.failure.check().unwrap();
         self.close().end();
     }
 

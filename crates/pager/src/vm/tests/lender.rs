@@ -13,10 +13,10 @@ use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use super::block_on;
-use crate::library::Library;
+use crate::snapshots::LocalSnapshots;
 
 pub struct Lender {
-    library: Arc<Library>,
+    snapshots: Arc<LocalSnapshots>,
     pub address: forkyard_catalog::Lender,
     /// While it is locked for writing, no page is served.
     pub stall: RwLock<()>,
@@ -24,7 +24,7 @@ pub struct Lender {
 }
 
 impl Lender {
-    pub async fn start(library: Arc<Library>, credentials: &Credentials) -> Arc<Self> {
+    pub async fn start(snapshots: Arc<LocalSnapshots>, credentials: &Credentials) -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = forkyard_catalog::Lender {
             worker: credentials.identity().name,
@@ -32,7 +32,7 @@ impl Lender {
             revision: Revision::default(),
         };
         let (stall, uploads_ended) = Default::default();
-        let lender = Arc::new(Self { library, address, stall, uploads_ended });
+        let lender = Arc::new(Self { snapshots, address, stall, uploads_ended });
         let routes = Routes::new(LenderServer::from_arc(lender.clone()));
         let listener = Listener::for_nodes(listener, credentials, Expected::AnyOf(&[Role::Worker]));
         tokio::spawn(forkyard_rpc::serve(listener, routes));
@@ -40,7 +40,7 @@ impl Lender {
     }
 
     pub fn upload(&self, id: SnapshotId) {
-        block_on(self.library.insist(id)).unwrap();
+        block_on(self.snapshots.publish_with_retries(id)).unwrap();
         self.end_upload(id);
     }
 
@@ -52,12 +52,12 @@ impl Lender {
 #[tonic::async_trait]
 impl lender_server::Lender for Lender {
     async fn draft(&self, request: Request<AwaitCapture>) -> Result<Response<Lent>, Status> {
-        Ok(Ok(Draft(self.library.draft(request.get_ref().snapshot).await?)).into())
+        Ok(Ok(Draft(self.snapshots.draft(request.get_ref().snapshot).await?)).into())
     }
 
     async fn frames(&self, wanted: Request<Wanted>) -> Result<Response<Frames>, Status> {
         drop(self.stall.read().await);
-        Ok(self.library.frames(wanted.into_inner()).await?.into())
+        Ok(self.snapshots.frames(wanted.into_inner()).await?.into())
     }
 
     async fn await_upload(&self, id: Request<SnapshotId>) -> Result<Response<Uploading>, Status> {

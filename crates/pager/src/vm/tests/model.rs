@@ -10,8 +10,8 @@ use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
 
 use super::block_on;
-use super::guest::{DISK_BYTES, Guest, MEMORY_BYTES, Region, Sealed};
-use crate::library::fold::MAX_LAYERS;
+use super::guest::{DISK_BYTES, Guest, MEMORY_BYTES, Region, TestSnapshot};
+use crate::image::merge::MAX_LAYERS;
 
 const GENERATIONS: usize = 110;
 const STEPS_A_GENERATION: usize = 12;
@@ -28,7 +28,7 @@ struct World {
     /// The first is the head of the lineage.
     guests: Vec<Guest>,
     /// Each with whether it is in the store.
-    snapshots: Vec<(Sealed, bool)>,
+    snapshots: Vec<(TestSnapshot, bool)>,
     /// Those that are borrowed and not uploaded yet, with their hosts, oldest loan first.
     lent: Vec<(usize, SnapshotId)>,
 }
@@ -81,7 +81,7 @@ impl World {
             14 | 15 if guest > 0 => self.guests.remove(guest).check_and_close(),
             // One that is in the store can still be started from, with its layers trimmed.
             16 if self.snapshots[snapshot].1 => self.region.release(&self.snapshots[snapshot].0),
-            17 => self.guests[guest].vm.learn().unwrap(),
+            17 => self.guests[guest].vm.record_working_set().unwrap(),
             _ => block_on(self.region.hosts[self.guests[guest].host].trim()).unwrap(),
         }
     }
@@ -94,20 +94,20 @@ impl World {
             }
             self.region.release(&released);
         }
-        self.snapshots.push((self.guests[guest].seal(), false));
+        self.snapshots.push((self.guests[guest].capture(), false));
     }
 
     fn child(&mut self, snapshot: usize) -> Guest {
-        let (sealed, stored) = &self.snapshots[snapshot];
-        let (host, loan) = (self.random.random_range(0..2), (sealed.host, sealed.id));
-        if host == sealed.host || *stored {
-            return self.region.child(host, sealed);
+        let (captured, stored) = &self.snapshots[snapshot];
+        let (host, source) = (self.random.random_range(0..2), (captured.host, captured.id));
+        if host == captured.host || *stored {
+            return self.region.child(host, captured);
         }
-        if !self.lent.contains(&loan) {
-            self.lent.push(loan);
+        if !self.lent.contains(&source) {
+            self.lent.push(source);
         }
         if self.random.random() {
-            return self.region.borrower(sealed);
+            return self.region.borrower(captured);
         }
         self.upload_lent();
         self.region.child(host, &self.snapshots[snapshot].0)
@@ -116,7 +116,7 @@ impl World {
     fn upload_lent(&mut self) {
         for (host, id) in self.lent.drain(..) {
             self.region.lenders[host].upload(id);
-            self.snapshots.iter_mut().for_each(|(sealed, stored)| *stored |= sealed.id == id);
+            self.snapshots.iter_mut().for_each(|(captured, stored)| *stored |= captured.id == id);
         }
     }
 
@@ -126,8 +126,8 @@ impl World {
         self.guests[0].write_disk(number * PAGE_BYTES, &[number as u8 + 1]);
         self.capture(0);
         if self.random.random_ratio(1, 12) {
-            let heir = self.child(self.snapshots.len() - 1);
-            std::mem::replace(&mut self.guests[0], heir).check_and_close();
+            let child = self.child(self.snapshots.len() - 1);
+            std::mem::replace(&mut self.guests[0], child).check_and_close();
         }
         (0..STEPS_A_GENERATION).for_each(|_| self.step());
         let image = self.guests[0].vm.base.lock().clone();
@@ -135,7 +135,7 @@ impl World {
     }
 }
 
-fn live_through(seed: u64) {
+fn run_history(seed: u64) {
     let region = Region::new();
     let guests = vec![region.boot()];
     let mut world = World {
@@ -155,7 +155,7 @@ fn live_through(seed: u64) {
         world.child(snapshot).check_and_close();
     }
     world.upload_lent();
-    world.snapshots.iter().for_each(|(sealed, _)| world.region.release(sealed));
+    world.snapshots.iter().for_each(|(captured, _)| world.region.release(captured));
     world.region.assert_empty();
 }
 
@@ -172,7 +172,7 @@ proptest! {
     #![proptest_config(config())]
 
     #[test]
-    fn every_guest_holds_what_it_and_its_ancestors_wrote(seed: u64) {
-        live_through(seed);
+    fn every_guest_has_what_it_and_its_ancestors_wrote(seed: u64) {
+        run_history(seed);
     }
 }

@@ -10,7 +10,7 @@ use forkyard_snapshot_format::{Chunk, Frame, LayerRef, Manifest, Page};
 use forkyard_sys::IoContext;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Library, Snapshot};
+use super::{LocalSnapshots, Snapshot};
 use crate::error::Error;
 use crate::image::Extents;
 use crate::layer::Layer;
@@ -19,17 +19,17 @@ use crate::outage;
 /// On the host. Each buffers up to five of its parts, which is 80 MiB for all but the largest.
 pub const UPLOADS_AT_ONCE: usize = 8;
 
-impl Library {
+impl LocalSnapshots {
     /// Uploads the layers that are not stored yet, and then the manifest.
     pub async fn publish(self: &Arc<Self>, id: SnapshotId) -> Result<Vec<LayerUse>, Error> {
-        let snapshot = self.snapshot(id).await?;
+        let snapshot = self.get_or_load(id).await?;
         // What no image uses any more need not be uploaded.
         self.trim().await?;
         // An attempt that was given up may yet land, so a later one must write the same frames.
-        self.promise(&snapshot);
+        self.fix_layouts(&snapshot);
         // A borrowed layer is its lender's to upload.
-        for loan in snapshot.image.loans() {
-            loan.ended().await?;
+        for remote in snapshot.image.remote_snapshots() {
+            remote.wait_until_stored().await?;
         }
         // Folding keeps an image to far fewer layers than there are parts.
         let uploads =
@@ -43,9 +43,12 @@ impl Library {
     }
 
     /// As [`Self::publish`], but no outage of the store ends it.
-    pub async fn insist(self: &Arc<Self>, id: SnapshotId) -> Result<Vec<LayerUse>, Error> {
+    pub async fn publish_with_retries(
+        self: &Arc<Self>,
+        id: SnapshotId,
+    ) -> Result<Vec<LayerUse>, Error> {
         let attempt = || async {
-            self.promise(&*self.snapshot(id).await?);
+            self.fix_layouts(&*self.get_or_load(id).await?);
             self.publish(id).await
         };
         attempt
@@ -60,8 +63,8 @@ impl Library {
 
     /// The manifest of a snapshot as it stands, for a worker that borrows it.
     pub async fn draft(&self, id: SnapshotId) -> Result<Vec<u8>, Error> {
-        let snapshot = self.snapshot(id).await?;
-        let draft = snapshot.manifest(id, self.promise(&snapshot))?.encode();
+        let snapshot = self.get_or_load(id).await?;
+        let draft = snapshot.manifest(id, self.fix_layouts(&snapshot))?.encode();
         Ok(draft.map_err(std::io::Error::other).context("describe a snapshot")?)
     }
 
@@ -72,17 +75,17 @@ impl Library {
         if chunks.iter().any(|chunk| *chunk >= Chunk::of(Page::MAX)) {
             return Err(Error::Misuse("no layer has such a chunk"));
         }
-        let layer = self.named.lock().get(&alias).and_then(Weak::upgrade);
+        let layer = self.named_layers.lock().get(&alias).and_then(Weak::upgrade);
         layer.ok_or(Error::Misuse("that layer is not lent any more"))?.lend(chunks).await
     }
 
-    fn promise(&self, snapshot: &Snapshot) -> BTreeMap<Arc<Layer>, LayerRef> {
-        let promise = |(layer, first): (Arc<Layer>, Arc<HashSet<Chunk>>)| {
-            let reference = layer.promise(&first);
-            self.named.lock().insert(reference.id, Arc::downgrade(&layer));
+    fn fix_layouts(&self, snapshot: &Snapshot) -> BTreeMap<Arc<Layer>, LayerRef> {
+        let fix_layout = |(layer, first): (Arc<Layer>, Arc<HashSet<Chunk>>)| {
+            let reference = layer.fix_layout(&first);
+            self.named_layers.lock().insert(reference.id, Arc::downgrade(&layer));
             (layer, reference)
         };
-        snapshot.layers().into_iter().map(promise).collect()
+        snapshot.layers().into_iter().map(fix_layout).collect()
     }
 
     async fn upload(
@@ -91,12 +94,12 @@ impl Library {
         id: LayerId,
         first: Arc<HashSet<Chunk>>,
     ) -> Result<(Arc<Layer>, LayerRef), Error> {
-        let _turn = match layer.stored() {
-            None => Some(self.uploads.acquire().await),
+        let _slot = match layer.stored() {
+            None => Some(self.upload_slots.acquire().await),
             Some(_) => None,
         };
         let reference = layer.upload(id, &first, &self.store, &self.cache).await?;
-        self.named.lock().insert(reference.id, Arc::downgrade(&layer));
+        self.named_layers.lock().insert(reference.id, Arc::downgrade(&layer));
         Ok((layer, reference))
     }
 }

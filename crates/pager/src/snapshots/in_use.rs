@@ -5,33 +5,33 @@ use std::collections::BTreeSet;
 use forkyard_model::SnapshotId;
 use forkyard_snapshot_format::Chunk;
 
-use super::Library;
+use super::LocalSnapshots;
 use super::trim::alive;
 use crate::layer::Layer;
 
-impl Library {
+impl LocalSnapshots {
     /// The snapshots that are held, and those that named the layers which may yet be read from the
     /// store or be put in a manifest. It blocks.
     ///
     /// As in [`super::trim`], what is alive at the start covers all that is made later. The snapshots
     /// are read first, so one that is released meanwhile has left its layers in an image.
     pub fn in_use(&self) -> Vec<SnapshotId> {
-        let mut used = BTreeSet::from_iter(self.held());
-        let (images, memories) = {
-            let mut users = self.users.lock();
-            (alive(&mut users.images), alive(&mut users.memories))
+        let mut used = BTreeSet::from_iter(self.ids());
+        let (images, fault_handlers) = {
+            let mut tracked = self.tracked.lock();
+            (alive(&mut tracked.images), alive(&mut tracked.fault_handlers))
         };
         for image in &images {
             let layers = image.memory.layers().into_keys().chain(image.disk.layers().into_keys());
             used.extend(layers.filter_map(|layer| named_after(layer)));
         }
         // A VM goes on mapping a layer that has been folded, but needs its object only for faults.
-        for backing in memories.iter().map(|memory| memory.backing()) {
+        for backing in fault_handlers.iter().map(|handler| handler.backing()) {
             for layer in backing.layers().into_keys() {
                 let Some(id) = named_after(layer).filter(|id| !used.contains(id)) else { continue };
                 let ranges = backing.iter().filter(|(_, other)| *other == layer);
                 let chunks = ranges.flat_map(|(range, _)| Chunk::covering(range));
-                if !layer.holds_all(chunks.map(|(chunk, _)| chunk)) {
+                if !layer.has_all(chunks.map(|(chunk, _)| chunk)) {
                     used.insert(id);
                 }
             }
@@ -41,5 +41,8 @@ impl Library {
 }
 
 fn named_after(layer: &Layer) -> Option<SnapshotId> {
-    layer.stored().map(|stored| stored.id.snapshot).or(layer.loan().map(|loan| loan.snapshot()))
+    layer
+        .stored()
+        .map(|stored| stored.id.snapshot)
+        .or(layer.remote().map(|remote| remote.snapshot()))
 }

@@ -17,7 +17,7 @@ use forkyard_sys::IoContext;
 use fuser::{INodeNo, MountOption, SessionACL};
 use lru::LruCache;
 use parking_lot::{Mutex, RwLock};
-use requests::Files;
+use requests::FuseServer;
 use tokio::runtime::Handle;
 
 use crate::disk::Throttle;
@@ -68,14 +68,14 @@ impl Node {
     }
 }
 
-pub struct Mount {
+pub struct FuseMount {
     folders: Folders,
     memories: Mutex<LruCache<SnapshotId, Node>>,
     /// It is in the pager's mount namespace alone.
     path: PathBuf,
 }
 
-impl Mount {
+impl FuseMount {
     pub fn at(dir: &Path) -> Result<Self, Error> {
         std::fs::create_dir_all(dir).context("make a mount point")?;
         let path = dir.canonicalize().context("make a mount point")?;
@@ -84,7 +84,7 @@ impl Mount {
         config.mount_options = vec![MountOption::FSName("forkyard".into()), MountOption::NoAtime];
         config.n_threads = Some(THREADS);
         config.acl = SessionACL::All;
-        let files = Files { folders: folders.clone(), runtime: Handle::current() };
+        let files = FuseServer { folders: folders.clone(), runtime: Handle::current() };
         let session =
             fuser::Session::new(files, &path, &config).context("mount FUSE for the disks")?;
         std::thread::spawn(move || session.run());

@@ -13,21 +13,21 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use tokio::runtime::Handle;
 
-use super::{Memory, State};
+use super::{FaultHandler, State};
 use crate::error::Error;
-use crate::layer::{Held, Layer};
-use crate::library::MAX_WORKING_SET;
+use crate::layer::{Layer, LockedChunk};
+use crate::snapshots::MAX_WORKING_SET;
 use crate::stats;
 
-impl Memory {
+impl FaultHandler {
     pub(super) fn answer_faults(self: Arc<Self>, runtime: &Handle) {
         if let Err(error) = self.listen(runtime) {
-            self.alarm.raise(&error);
+            self.failure.raise(&error);
         }
     }
 
     fn listen(self: &Arc<Self>, runtime: &Handle) -> Result<(), Error> {
-        let mut turns = (0..stats::TIME_ONE_FAULT_IN).cycle();
+        let mut sample_counter = (0..stats::TIME_ONE_FAULT_IN).cycle();
         loop {
             let mut ready = [
                 PollFd::new(&self.userfault, PollFlags::IN),
@@ -38,11 +38,11 @@ impl Memory {
                 return Ok(());
             }
             for fault in self.userfault.faults().context("read page faults")? {
-                let began = (turns.next() == Some(0)).then(Instant::now);
+                let began = (sample_counter.next() == Some(0)).then(Instant::now);
                 // The fault stays unanswered, and the worker ends the run. Others are still
                 // answered, so that the VMM does not hang in the meantime.
                 if let Err(error) = self.answer(fault, began, runtime) {
-                    self.alarm.raise(&error);
+                    self.failure.raise(&error);
                 }
             }
         }
@@ -65,7 +65,7 @@ impl Memory {
             .ok_or(Error::Misuse("a fault lies outside the guest's memory"))?;
         let mut state = self.state.lock();
         if fault.access == Access::Protected {
-            return self.let_write(&mut state, page).map(|()| answered(&stats::PROTECTED_FAULTS));
+            return self.allow_write(&mut state, page).map(|()| answered(&stats::PROTECTED_FAULTS));
         }
         if let Some(touched) = &mut state.touched
             && touched.len() < MAX_WORKING_SET * 16
@@ -83,6 +83,18 @@ impl Memory {
             }
         }
         Ok(())
+    }
+
+    /// Answers a write to a page that is write-protected.
+    fn allow_write(&self, state: &mut State, page: Page) -> Result<(), Error> {
+        for (layer, clean) in state.copying.iter_mut().filter(|(_, clean)| clean.contains(&page)) {
+            layer.copy_before_write(Chunk::of(page));
+            clean.remove(page..page + 1);
+        }
+        Ok(self
+            .userfault
+            .unprotect(self.addresses(page..page + 1))
+            .context("let the guest write")?)
     }
 
     async fn fetch(
@@ -104,12 +116,12 @@ impl Memory {
             stats::fetched(is_lent, started.elapsed());
             Ok(())
         };
-        let demanded = async { demanded.await.unwrap_or_else(|error| self.alarm.raise(&error)) };
+        let demanded = async { demanded.await.unwrap_or_else(|error| self.failure.raise(&error)) };
         // A page that cannot be read ahead fails the run only if the guest comes to need it.
         let work = futures::future::join(demanded, layer.fetch(&ahead));
         tokio::select! {
             _ = work => {}
-            _ = self.alarm.raised() => {}
+            _ = self.failure.raised() => {}
         }
     }
 
@@ -131,14 +143,14 @@ impl Memory {
         match state.backing.get(page) {
             None => copy(None)?,
             Some(layer) => {
-                let installed = layer.with_chunk(chunk, |held| {
-                    if held.mask.has(page) && state.windows.is_shared(page) {
-                        return self.share(state, layer, chunk, &held);
+                let installed = layer.with_chunk(chunk, |locked| {
+                    if locked.mask.has(page) && state.mappings.is_shared(page) {
+                        return self.share(state, layer, chunk, &locked);
                     }
-                    let pages = held.read(chunk.mask(&(page..page + 1)))?;
+                    let pages = locked.read(chunk.mask(&(page..page + 1)))?;
                     copy(pages.runs(pages.mask()).next().map(|(_, bytes)| bytes))?;
                     if self.copies_chunks {
-                        self.copy_rest(state, layer, chunk, &held)
+                        self.copy_rest(state, layer, chunk, &locked)
                     } else {
                         Ok(())
                     }
@@ -159,9 +171,9 @@ impl Memory {
         state: &State,
         layer: &Arc<Layer>,
         chunk: Chunk,
-        held: &Held,
+        locked: &LockedChunk,
     ) -> Result<(), Error> {
-        let pages = held.read(held.mask)?;
+        let pages = locked.read(locked.mask)?;
         for (backed, _) in state.backing.within(chunk.pages()).filter(|(_, it)| *it == layer) {
             for (first, bytes) in pages.runs(chunk.mask(&backed)) {
                 for (page, contents) in (first..).zip(bytes.as_chunks().0) {
@@ -178,7 +190,7 @@ impl Memory {
         for chunk in chunks {
             let state = self.state.lock();
             for layer in state.backing.chunks(chunk.pages()).into_keys() {
-                layer.with_chunk(chunk, |held| self.share(&state, layer, chunk, &held))?;
+                layer.with_chunk(chunk, |locked| self.share(&state, layer, chunk, &locked))?;
             }
         }
         Ok(())
@@ -190,12 +202,12 @@ impl Memory {
         state: &State,
         layer: &Arc<Layer>,
         chunk: Chunk,
-        held: &Held,
+        locked: &LockedChunk,
     ) -> Result<(), Error> {
         let backed = state.backing.within(chunk.pages()).filter(|(_, other)| *other == layer);
-        let windows = backed.flat_map(|(range, _)| state.windows.split(range));
-        for (window, _) in windows.filter(|(_, shared)| *shared) {
-            for run in chunk.runs(held.mask & chunk.mask(&window)) {
+        let mappings = backed.flat_map(|(range, _)| state.mappings.split(range));
+        for (mapping, _) in mappings.filter(|(_, shared)| *shared) {
+            for run in chunk.runs(locked.mask & chunk.mask(&mapping)) {
                 self.userfault.share(self.addresses(run)).context("map a shared page")?;
             }
         }

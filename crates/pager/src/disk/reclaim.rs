@@ -14,13 +14,13 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 const BALLAST_BYTES: u64 = 64 << 20;
 const RESTORE_EVERY: Duration = Duration::from_secs(5);
 
-pub struct Room {
+pub struct SpaceReclaimer {
     dir: PathBuf,
     cache: Arc<Cache>,
     ballast: Mutex<Option<File>>,
 }
 
-impl Room {
+impl SpaceReclaimer {
     pub fn new(dir: PathBuf, cache: Arc<Cache>) -> Self {
         Self { dir, cache, ballast: Mutex::default() }
     }
@@ -28,17 +28,17 @@ impl Room {
     /// Takes the ballast whenever there is none and the disk has its reserve.
     pub async fn keep_ballast(self: Arc<Self>, reserve_bytes: u64) {
         loop {
-            let room = self.clone();
+            let reclaimer = self.clone();
             // Without one, a full disk only makes guests wait sooner.
-            _ = tokio::task::spawn_blocking(move || room.take_ballast(reserve_bytes)).await;
+            _ = tokio::task::spawn_blocking(move || reclaimer.take_ballast(reserve_bytes)).await;
             tokio::time::sleep(RESTORE_EVERY).await;
         }
     }
 
     fn take_ballast(&self, reserve_bytes: u64) -> io::Result<()> {
         let (disk, bytes) = (statvfs(&self.dir)?, BALLAST_BYTES.min(reserve_bytes / 4));
-        let is_spare = disk.f_bavail * disk.f_frsize > reserve_bytes.saturating_add(bytes);
-        if is_spare && self.ballast.lock().is_none() {
+        let has_space = disk.f_bavail * disk.f_frsize > reserve_bytes.saturating_add(bytes);
+        if has_space && self.ballast.lock().is_none() {
             let ballast = tempfile::tempfile_in(&self.dir)?;
             fallocate(&ballast, FallocateFlags::empty(), 0, bytes)?;
             *self.ballast.lock() = Some(ballast);
@@ -54,7 +54,7 @@ impl Room {
     }
 
     /// Says whether there was anything left to give up.
-    pub fn make(&self) -> bool {
+    pub fn reclaim(&self) -> bool {
         self.empty_cache() || self.ballast.lock().take().is_some()
     }
 }

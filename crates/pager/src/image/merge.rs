@@ -10,7 +10,7 @@ use forkyard_snapshot_format::{Page, pieces};
 use futures::{TryStreamExt, stream};
 
 use crate::error::Error;
-use crate::image::{Extents, Reading};
+use crate::image::{Extents, PendingRead};
 use crate::layer::Layer;
 
 /// For memory and for disk, each on its own.
@@ -28,14 +28,14 @@ const PAGES_A_READ: Page = 256;
 const READS_AT_ONCE: usize = 32;
 
 /// One new layer that has all the pages which an image used from some old ones.
-pub struct Fold {
+pub struct Merge {
     old: BTreeSet<Arc<Layer>>,
     new: Arc<Layer>,
 }
 
-impl Fold {
+impl Merge {
     /// `None` while there is room for another layer. Otherwise it halves their number.
-    pub async fn of(
+    pub async fn of_smallest(
         extents: &Extents,
         empty_layer: impl FnOnce() -> Result<Layer, Error>,
     ) -> Result<Option<Self>, Error> {
@@ -46,13 +46,13 @@ impl Fold {
         layers.sort_by_key(|(_, pages)| *pages);
         layers.truncate(layers.len() - MAX_LAYERS / 2 + 1);
         let old = layers.into_iter().map(|(layer, _)| layer.clone()).collect();
-        Self::merge(extents, old, empty_layer()?).await.map(Some)
+        Self::build(extents, old, empty_layer()?).await.map(Some)
     }
 
-    /// `None` if no stored layer is sparse, but for those that are named after one of `spared`.
+    /// `None` if no stored layer is sparse, but for those that are named after one of `exempt`.
     pub async fn of_sparse(
         extents: &Extents,
-        spared: &[SnapshotId],
+        exempt: &[SnapshotId],
         empty_layer: impl FnOnce() -> Result<Layer, Error>,
     ) -> Result<Option<Self>, Error> {
         let mut sparse = Vec::new();
@@ -61,7 +61,7 @@ impl Fold {
             let (used, all) = (chunks.len() as u64, u64::from(stored.frames()));
             if used * SPARSE_ONE_IN < all
                 && stored.usage().stored_bytes / all * (all - used) > MIN_WASTED_BYTES
-                && !spared.contains(&stored.id.snapshot)
+                && !exempt.contains(&stored.id.snapshot)
             {
                 sparse.push((used, layer.clone()));
             }
@@ -77,24 +77,24 @@ impl Fold {
         if old.is_empty() {
             return Ok(None);
         }
-        Self::merge(extents, old, empty_layer()?).await.map(Some)
+        Self::build(extents, old, empty_layer()?).await.map(Some)
     }
 
-    async fn merge(
+    async fn build(
         extents: &Extents,
         old: BTreeSet<Arc<Layer>>,
         new: Layer,
     ) -> Result<Self, Error> {
-        let fold = Self { old, new: Arc::new(new) };
-        let ranges = fold.ranges(extents).into_iter();
+        let merge = Self { old, new: Arc::new(new) };
+        let ranges = merge.ranges(extents).into_iter();
         let pieces = ranges.flat_map(|range| pieces(range, PAGES_A_READ));
         let copy = async |piece: Range<Page>| {
             tokio::task::coop::consume_budget().await;
-            fold.new.write(piece.start, &Reading::start(extents, piece)?.finish().await?)
+            merge.new.write(piece.start, &PendingRead::start(extents, piece)?.finish().await?)
         };
         let pieces = stream::iter(pieces.map(Ok).collect::<Vec<_>>());
         pieces.try_for_each_concurrent(READS_AT_ONCE, copy).await?;
-        Ok(fold)
+        Ok(merge)
     }
 
     /// `extents` must be those that it was made of, or a later state of them.
@@ -103,7 +103,7 @@ impl Fold {
     }
 
     fn ranges(&self, extents: &Extents) -> Vec<Range<Page>> {
-        let folded = extents.iter().filter(|(_, layer)| self.old.contains(*layer));
-        folded.map(|(range, _)| range).collect()
+        let merged = extents.iter().filter(|(_, layer)| self.old.contains(*layer));
+        merged.map(|(range, _)| range).collect()
     }
 }

@@ -4,7 +4,6 @@
 //! live for as long as a snapshot or a VM uses them; the library only watches them, so that a
 //! stored layer is on the host once and so that [`trim`] knows every user of a page.
 
-pub mod fold;
 mod in_use;
 mod load;
 mod publish;
@@ -24,62 +23,62 @@ use parking_lot::Mutex;
 pub use snapshot::{MAX_WORKING_SET, Snapshot, WorkingSet};
 use tokio::sync::{Notify, OnceCell, Semaphore};
 
-use crate::disk::Room;
+use crate::disk::SpaceReclaimer;
 use crate::error::Error;
 use crate::image::Image;
 use crate::layer::{Layer, Space};
-use crate::memory::Memory;
+use crate::page_faults::FaultHandler;
 
-pub struct Library {
+pub struct LocalSnapshots {
     pub store: Store,
     pub cache: Arc<Cache>,
-    pub room: Arc<Room>,
+    pub reclaimer: Arc<SpaceReclaimer>,
     lenders: WorkerChannels,
     /// Where disk layers are made.
     dir: PathBuf,
-    snapshots: Mutex<HashMap<SnapshotId, Arc<OnceCell<Arc<Snapshot>>>>>,
+    by_id: Mutex<HashMap<SnapshotId, Arc<OnceCell<Arc<Snapshot>>>>>,
     /// Layers by their ids in the store, and by the aliases under which they are lent.
-    named: Mutex<HashMap<LayerId, Weak<Layer>>>,
-    users: Mutex<Users>,
-    untidy: Notify,
+    named_layers: Mutex<HashMap<LayerId, Weak<Layer>>>,
+    tracked: Mutex<Tracked>,
+    needs_trim: Notify,
     /// Held through a pass of [`trim`], with when the last began.
-    trimmed: tokio::sync::Mutex<Option<Instant>>,
-    uploads: Semaphore,
+    last_trim: tokio::sync::Mutex<Option<Instant>>,
+    upload_slots: Semaphore,
 }
 
 #[derive(Default)]
-struct Users {
+struct Tracked {
     /// By serial: every layer that has been in an image.
     layers: HashMap<u64, Weak<Layer>>,
     images: Vec<Weak<Image>>,
-    memories: Vec<Weak<Memory>>,
+    fault_handlers: Vec<Weak<FaultHandler>>,
 }
 
-impl Library {
+impl LocalSnapshots {
     pub fn start(
         store: Store,
         cache: Arc<Cache>,
         lenders: WorkerChannels,
         dir: PathBuf,
     ) -> Arc<Self> {
-        let (snapshots, named, users, untidy, trimmed) = Default::default();
-        let uploads = Semaphore::new(publish::UPLOADS_AT_ONCE);
-        let room = Room::new(dir.clone(), cache.clone()).into();
-        let library = Arc::new(Self {
+        let (by_id, named_layers, tracked, needs_trim, last_trim) = Default::default();
+        let upload_slots = Semaphore::new(publish::UPLOADS_AT_ONCE);
+        let reclaimer = SpaceReclaimer::new(dir.clone(), cache.clone()).into();
+        let snapshots = Arc::new(Self {
             store,
             cache,
-            room,
+            reclaimer,
             lenders,
             dir,
-            snapshots,
-            named,
-            users,
-            untidy,
-            trimmed,
-            uploads,
+            by_id,
+            named_layers,
+            tracked,
+            needs_trim,
+            last_trim,
+            upload_slots,
         });
-        tokio::spawn(library.clone().keep_trimmed());
-        library
+        tokio::spawn(snapshots.clone().trim_periodically());
+        snapshots
     }
 
     pub fn empty_layer(&self, space: Space, shape: Shape) -> Result<Layer, Error> {
@@ -90,44 +89,45 @@ impl Library {
     }
 
     /// The caller must still hold whatever image `image` was derived from.
-    pub fn admit(&self, image: Image) -> Arc<Image> {
+    pub fn track_image(&self, image: Image) -> Arc<Image> {
         let image = Arc::new(image);
         let layers = [image.memory.layers(), image.disk.layers()];
         let layers = layers.iter().flat_map(|layers| layers.keys());
-        let mut users = self.users.lock();
-        users.layers.extend(layers.map(|layer| (layer.serial(), Arc::downgrade(layer))));
-        users.images.push(Arc::downgrade(&image));
+        let mut tracked = self.tracked.lock();
+        tracked.layers.extend(layers.map(|layer| (layer.serial(), Arc::downgrade(layer))));
+        tracked.images.push(Arc::downgrade(&image));
         image.clone()
     }
 
     /// A VM may go on using pages that its newest image has folded into another layer.
-    pub fn watch(&self, memory: &Arc<Memory>) {
-        self.users.lock().memories.push(Arc::downgrade(memory));
+    pub fn track_fault_handler(&self, handler: &Arc<FaultHandler>) {
+        self.tracked.lock().fault_handlers.push(Arc::downgrade(handler));
     }
 
-    pub fn hold(&self, id: SnapshotId, snapshot: Snapshot) {
-        self.snapshots.lock().insert(id, Arc::new(Arc::new(snapshot).into()));
+    pub fn insert(&self, id: SnapshotId, snapshot: Snapshot) {
+        self.by_id.lock().insert(id, Arc::new(Arc::new(snapshot).into()));
     }
 
-    pub fn held(&self) -> Vec<SnapshotId> {
-        self.snapshots.lock().keys().copied().collect()
+    pub fn ids(&self) -> Vec<SnapshotId> {
+        self.by_id.lock().keys().copied().collect()
     }
 
     pub fn release(&self, id: SnapshotId) {
-        let released = self.snapshots.lock().remove(&id);
+        let released = self.by_id.lock().remove(&id);
         self.discard(released);
     }
 
     /// Drops what may be the last user of large layers, which is slow, off the caller's thread.
     pub fn discard(&self, user: impl Send + 'static) {
         tokio::task::spawn_blocking(move || drop(user));
-        self.untidy.notify_one();
+        self.needs_trim.notify_one();
     }
 
     /// The stored layers that a run would find on this host, in whole or in part.
     pub fn cached(&self) -> Vec<LayerId> {
-        let named: Vec<_> = self.named.lock().values().filter_map(Weak::upgrade).collect();
-        let in_use = named.iter().filter_map(|layer| Some(layer.stored()?.id));
+        let named_layers: Vec<_> =
+            self.named_layers.lock().values().filter_map(Weak::upgrade).collect();
+        let in_use = named_layers.iter().filter_map(|layer| Some(layer.stored()?.id));
         in_use.chain(self.cache.layers()).collect()
     }
 
@@ -141,6 +141,6 @@ impl Library {
     }
 
     fn layers(&self) -> Vec<Arc<Layer>> {
-        self.users.lock().layers.values().filter_map(Weak::upgrade).collect()
+        self.tracked.lock().layers.values().filter_map(Weak::upgrade).collect()
     }
 }

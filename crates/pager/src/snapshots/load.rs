@@ -9,50 +9,55 @@ use forkyard_snapshot_format::{Extents, LayerRef, Manifest, Page};
 use forkyard_store::StoredLayer;
 use futures::future::join_all;
 
-use super::{Library, Snapshot, WorkingSet};
+use super::{LocalSnapshots, Snapshot, WorkingSet};
 use crate::error::Error;
 use crate::image::Image;
 use crate::layer::{Layer, Space};
-use crate::loan::{Heard, Loan};
+use crate::remote_snapshot::{LenderReply, RemoteSnapshot};
 
 /// A layer that came with a loan, and one of its pages, by which the stored manifest will name it.
-type Borrowed = (Weak<Layer>, Space, Page);
+type BorrowedLayer = (Weak<Layer>, Space, Page);
 
-impl Library {
+impl LocalSnapshots {
     /// From the store, unless it is held already.
-    pub async fn snapshot(&self, id: SnapshotId) -> Result<Arc<Snapshot>, Error> {
+    pub async fn get_or_load(&self, id: SnapshotId) -> Result<Arc<Snapshot>, Error> {
         let load = async || Ok(self.load(self.store.manifest(id).await?, None)?.0);
-        let held = self.snapshots.lock().entry(id).or_default().clone();
-        held.get_or_try_init(load).await.cloned()
+        let cell = self.by_id.lock().entry(id).or_default().clone();
+        cell.get_or_try_init(load).await.cloned()
     }
 
     /// Holds a snapshot as soon as `lender` has captured it.
     pub async fn borrow(self: &Arc<Self>, id: SnapshotId, lender: Lender) -> Result<(), Error> {
         let borrow = async || {
-            let loan = Arc::new(Loan::new(id, lender, &self.lenders, self.store.clone())?);
-            let loaded = self.load(loan.draft().await?, Some(&loan));
+            let remote =
+                Arc::new(RemoteSnapshot::new(id, lender, &self.lenders, self.store.clone())?);
+            let loaded = self.load(remote.draft().await?, Some(&remote));
             // Another draft may have come to share a layer that was made before the failure.
-            let (snapshot, layers) = loaded.inspect_err(|error| loan.end(Err(error)))?;
-            let library = self.clone();
-            tokio::spawn(
-                async move { loan.end(library.follow(&loan, layers).await.as_ref().copied()) },
-            );
+            let (snapshot, layers) = loaded.inspect_err(|error| remote.finish(Err(error)))?;
+            let snapshots = self.clone();
+            tokio::spawn(async move {
+                remote.finish(snapshots.switch_to_store(&remote, layers).await.as_ref().copied())
+            });
             Ok(snapshot)
         };
-        let held = self.snapshots.lock().entry(id).or_default().clone();
-        held.get_or_try_init(borrow).await.map(drop)
+        let cell = self.by_id.lock().entry(id).or_default().clone();
+        cell.get_or_try_init(borrow).await.map(drop)
     }
 
     /// Turns borrowed layers to the store once they are there.
-    async fn follow(&self, loan: &Loan, layers: Vec<Borrowed>) -> Result<(), Error> {
+    async fn switch_to_store(
+        &self,
+        remote: &RemoteSnapshot,
+        layers: Vec<BorrowedLayer>,
+    ) -> Result<(), Error> {
         while layers.iter().any(|(layer, ..)| layer.strong_count() > 0) {
-            let Heard::Stored(manifest) = loan.await_upload().await? else { continue };
+            let LenderReply::Stored(manifest) = remote.await_upload().await? else { continue };
             for (layer, space, page) in &layers {
                 let Some(layer) = layer.upgrade() else { continue };
                 let id = extents_of(&manifest, *space).get(*page);
                 let id = id.ok_or(Error::Misuse("a manifest differs from its draft"))?;
-                layer.found_in_store(self.object(manifest.layers[id]));
-                self.named.lock().insert(*id, Arc::downgrade(&layer));
+                layer.found_in_store(self.stored_layer(manifest.layers[id]));
+                self.named_layers.lock().insert(*id, Arc::downgrade(&layer));
             }
             break;
         }
@@ -62,28 +67,28 @@ impl Library {
     fn load(
         &self,
         manifest: Manifest,
-        loan: Option<&Arc<Loan>>,
-    ) -> Result<(Arc<Snapshot>, Vec<Borrowed>), Error> {
+        remote: Option<&Arc<RemoteSnapshot>>,
+    ) -> Result<(Arc<Snapshot>, Vec<BorrowedLayer>), Error> {
         let mut borrowed = Vec::new();
         let mut resolve = |space| {
-            let (mut named, mut layers) = (self.named.lock(), BTreeMap::new());
+            let (mut named_layers, mut layers) = (self.named_layers.lock(), BTreeMap::new());
             for (range, id) in extents_of(&manifest, space).iter() {
                 // The one copy on this host, whether it was fetched or was captured here.
-                if let Some(layer) = named.get(id).and_then(Weak::upgrade) {
+                if let Some(layer) = named_layers.get(id).and_then(Weak::upgrade) {
                     layers.insert(id, layer);
                     continue;
                 }
                 let (empty, reference) =
                     (self.empty_layer(space, manifest.shape)?, manifest.layers[id]);
-                let layer = match loan.filter(|_| reference.is_placeholder()) {
-                    Some(loan) => Arc::new(empty.lent_as(*id, loan.clone())),
+                let layer = match remote.filter(|_| reference.is_placeholder()) {
+                    Some(remote) => Arc::new(empty.borrowed_as(*id, remote.clone())),
                     None => Arc::new(empty),
                 };
-                match layer.loan() {
+                match layer.remote() {
                     Some(_) => borrowed.push((Arc::downgrade(&layer), space, range.start)),
-                    None => layer.found_in_store(self.object(reference)),
+                    None => layer.found_in_store(self.stored_layer(reference)),
                 }
-                named.insert(*id, Arc::downgrade(&layer));
+                named_layers.insert(*id, Arc::downgrade(&layer));
                 layers.insert(id, layer);
             }
             let extents = extents_of(&manifest, space).iter();
@@ -92,14 +97,14 @@ impl Library {
         let image = Image { memory: resolve(Space::Memory)?, disk: resolve(Space::Disk)? };
         let snapshot = Snapshot {
             shape: manifest.shape,
-            image: self.admit(image),
+            image: self.track_image(image),
             devices: manifest.devices,
             working_set: WorkingSet::new(manifest.working_set),
         };
         Ok((Arc::new(snapshot), borrowed))
     }
 
-    fn object(&self, reference: LayerRef) -> StoredLayer {
+    fn stored_layer(&self, reference: LayerRef) -> StoredLayer {
         StoredLayer::new(reference, self.store.clone(), self.cache.clone())
     }
 }

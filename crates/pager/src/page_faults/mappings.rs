@@ -17,7 +17,7 @@ const MIN_ZERO_PAGES: Page = 64;
 const MAX_ZEROS: Page = 2048;
 
 /// Remapping after captures stops here. Those pages then stay private, which costs only memory.
-const MAX_WINDOWS: usize = 32_768;
+const MAX_MAPPINGS: usize = 32_768;
 
 /// The mappings for a snapshot. What is in neither list is zeros that the kernel serves.
 pub struct Plan<'a, L> {
@@ -57,40 +57,40 @@ impl<'a, L: Clone + Ord> Plan<'a, L> {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Window {
+struct Mapping {
     /// Keeps neighbours apart: the kernel may not have merged them, and some calls cannot cross.
     serial: u64,
     shared: bool,
 }
 
 /// The mappings that a VMM has now.
-pub struct Windows {
-    map: RangeMap<Page, Window>,
+pub struct Mappings {
+    map: RangeMap<Page, Mapping>,
     serial: u64,
 }
 
-impl Windows {
+impl Mappings {
     pub fn new(pages: Page) -> Self {
-        Self { map: [(0..pages, Window { serial: 0, shared: false })].into(), serial: 0 }
+        Self { map: [(0..pages, Mapping { serial: 0, shared: false })].into(), serial: 0 }
     }
 
     pub fn add(&mut self, range: Range<Page>, shared: bool) {
         self.serial += 1;
-        self.map.insert(range, Window { serial: self.serial, shared });
+        self.map.insert(range, Mapping { serial: self.serial, shared });
     }
 
     pub fn is_full(&self) -> bool {
-        self.map.len() >= MAX_WINDOWS
+        self.map.len() >= MAX_MAPPINGS
     }
 
     pub fn is_shared(&self, page: Page) -> bool {
-        self.map.get(&page).is_some_and(|window| window.shared)
+        self.map.get(&page).is_some_and(|mapping| mapping.shared)
     }
 
     /// The parts of `range` in each window, and whether that window is shared.
     pub fn split(&self, range: Range<Page>) -> impl Iterator<Item = (Range<Page>, bool)> {
-        self.map.overlapping(range.clone()).map(move |(window, kind)| {
-            (window.start.max(range.start)..window.end.min(range.end), kind.shared)
+        self.map.overlapping(range.clone()).map(move |(mapping, kind)| {
+            (mapping.start.max(range.start)..mapping.end.min(range.end), kind.shared)
         })
     }
 }
@@ -119,7 +119,7 @@ mod tests {
             let starts = (0..pages - stride).step_by(stride as usize).take(200_000);
             let extents: Extents<_> = starts.map(|at| (at..at + length + at % 2, at % 3)).collect();
             let plan = Plan::of(&extents, pages, &(0..pages / 16).map(Chunk).collect());
-            assert!(2 * (plan.shared.len() + plan.copied.len()) < MAX_WINDOWS, "stride {stride}");
+            assert!(2 * (plan.shared.len() + plan.copied.len()) < MAX_MAPPINGS, "stride {stride}");
         }
     }
 }

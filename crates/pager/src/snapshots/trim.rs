@@ -14,16 +14,16 @@ use std::time::{Duration, Instant};
 use forkyard_snapshot_format::Page;
 use rangemap::RangeSet;
 
-use super::Library;
+use super::LocalSnapshots;
 use crate::error::Error;
 use crate::image::Extents;
 
 const AT_MOST_EVERY: Duration = Duration::from_secs(1);
 
-impl Library {
-    pub(super) async fn keep_trimmed(self: Arc<Self>) {
+impl LocalSnapshots {
+    pub(super) async fn trim_periodically(self: Arc<Self>) {
         loop {
-            self.untidy.notified().await;
+            self.needs_trim.notified().await;
             tokio::time::sleep(AT_MOST_EVERY).await;
             if let Err(error) = self.trim().await {
                 tracing::error!(error = forkyard_rpc::chain(&error), "cannot trim layers");
@@ -33,22 +33,22 @@ impl Library {
 
     /// Callers that wait together share a pass.
     pub async fn trim(self: &Arc<Self>) -> Result<(), Error> {
-        let (library, asked) = (self.clone(), Instant::now());
-        let mut last_began = self.trimmed.lock().await;
+        let (snapshots, asked) = (self.clone(), Instant::now());
+        let mut last_began = self.last_trim.lock().await;
         if last_began.is_none_or(|began| began <= asked) {
             *last_began = Some(Instant::now());
-            tokio::task::spawn_blocking(move || library.trim_now()).await?;
+            tokio::task::spawn_blocking(move || snapshots.trim_now()).await?;
         }
         Ok(())
     }
 
     fn trim_now(&self) {
-        self.named.lock().retain(|_, layer| layer.strong_count() > 0);
-        let (layers, images, memories) = {
-            let mut users = self.users.lock();
-            users.layers.retain(|_, layer| layer.strong_count() > 0);
-            let layers: Vec<_> = users.layers.values().filter_map(Weak::upgrade).collect();
-            (layers, alive(&mut users.images), alive(&mut users.memories))
+        self.named_layers.lock().retain(|_, layer| layer.strong_count() > 0);
+        let (layers, images, fault_handlers) = {
+            let mut tracked = self.tracked.lock();
+            tracked.layers.retain(|_, layer| layer.strong_count() > 0);
+            let layers: Vec<_> = tracked.layers.values().filter_map(Weak::upgrade).collect();
+            (layers, alive(&mut tracked.images), alive(&mut tracked.fault_handlers))
         };
 
         let mut used = HashMap::<u64, RangeSet<Page>>::new();
@@ -58,7 +58,7 @@ impl Library {
             }
         };
         images.iter().flat_map(|image| [&image.memory, &image.disk]).for_each(&mut count);
-        memories.iter().for_each(|memory| count(&memory.backing()));
+        fault_handlers.iter().for_each(|handler| count(&handler.backing()));
 
         for layer in layers {
             let used = used.remove(&layer.serial()).unwrap_or_default();
@@ -67,7 +67,7 @@ impl Library {
     }
 }
 
-pub(super) fn alive<T>(users: &mut Vec<Weak<T>>) -> Vec<Arc<T>> {
-    users.retain(|user| user.strong_count() > 0);
-    users.iter().filter_map(Weak::upgrade).collect()
+pub(super) fn alive<T>(tracked: &mut Vec<Weak<T>>) -> Vec<Arc<T>> {
+    tracked.retain(|user| user.strong_count() > 0);
+    tracked.iter().filter_map(Weak::upgrade).collect()
 }

@@ -1,7 +1,7 @@
 //! Captures a VM's dirty pages while it goes on running.
 //!
-//! Only [`Mapped::freeze`] needs the VM stopped. It write-protects the dirty pages, so each keeps
-//! its contents until it has been copied: by [`Mapped::settle`], by a child that needs it, or by
+//! Only [`MappedMemory::take_capture`] needs the VM stopped. It write-protects the dirty pages, so each keeps
+//! its contents until it has been copied: by [`MappedMemory::copy_and_remap`], by a child that needs it, or by
 //! the fault of a write to it. Most of them are protected beforehand, while the VM runs.
 //!
 //! Captures may overlap. A page is clean in one of them at most, since it had to be written, and so
@@ -16,9 +16,10 @@ use forkyard_sys::userfault::Report;
 use parking_lot::MutexGuard;
 use rangemap::RangeSet;
 
-use super::{Mapped, Memory, State};
+use super::MappedMemory;
 use crate::error::Error;
 use crate::layer::{Layer, ProcessMemory};
+use crate::page_faults::State;
 
 /// A smaller run of pages frees too little to be worth two more mappings.
 const MIN_REMAPPED_PAGES: usize = 16;
@@ -31,25 +32,25 @@ pub struct Capture {
     pub layer: Arc<Layer>,
     pub pages: RangeSet<Page>,
     /// A file that has them, if they cannot be found in the VM again.
-    pub(super) only_in: Option<Arc<ProcessMemory>>,
+    pub only_in: Option<Arc<ProcessMemory>>,
 }
 
 impl Capture {
     /// For one whose copy has failed: what the VM's image is to name in place of its layer, unless
     /// the next capture will have its pages anyway.
-    pub fn stand_in(&self, pages: Page) -> Result<Option<Arc<Layer>>, Error> {
+    pub fn replacement_layer(&self, pages: Page) -> Result<Option<Arc<Layer>>, Error> {
         let Some(source) = self.only_in.clone() else { return Ok(None) };
         Ok(Some(Arc::new(Layer::memory(pages)?.capturing(source, self.pages.clone()))))
     }
 }
 
-impl Mapped {
-    /// Does most of the work of [`Mapped::freeze`] while the VM runs. What it writes meanwhile is
+impl MappedMemory {
+    /// Does most of the work of [`MappedMemory::take_capture`] while the VM runs. What it writes meanwhile is
     /// protected again then.
-    pub fn chill(&self) -> Result<(), Error> {
+    pub fn write_protect(&self) -> Result<(), Error> {
         let mut pieces = self.unprotected()?.into_iter().flat_map(|s| pieces(s, PAGES_A_PIECE));
         pieces.try_for_each(|piece| {
-            let mut state = self.memory.state.lock();
+            let mut state = self.faults.state.lock();
             let protected = self.protect_dirty(&mut state, piece);
             MutexGuard::unlock_fair(state);
             protected
@@ -57,13 +58,13 @@ impl Mapped {
     }
 
     /// The VM must be stopped.
-    pub fn freeze(&self) -> Result<Capture, Error> {
+    pub fn take_capture(&self) -> Result<Capture, Error> {
         let layer = Layer::memory(self.pages)?;
-        let mut state = self.memory.state.lock();
+        let mut state = self.faults.state.lock();
         for stretch in self.unprotected()? {
             self.protect_dirty(&mut state, stretch)?;
         }
-        let pages = std::mem::take(&mut state.unsaved);
+        let pages = std::mem::take(&mut state.uncaptured);
         // These are private now, so they will not fault again until they are remapped.
         pages.iter().for_each(|range| state.backing.remove(range.clone()));
         let layer = Arc::new(layer.capturing(self.process.clone(), pages.clone()));
@@ -82,10 +83,10 @@ impl Mapped {
         let dirty = self.pagemap.dirty(self.process.address, within);
         for range in dirty.context("find the guest's dirty pages")? {
             // First, or a failure could leave a page that passes for clean.
-            state.unsaved.insert(range.clone());
-            let mut windows = state.windows.split(range);
-            let protected = windows.try_for_each(|(part, _)| {
-                self.memory.userfault.protect(self.memory.addresses(part))
+            state.uncaptured.insert(range.clone());
+            let mut mappings = state.mappings.split(range);
+            let protected = mappings.try_for_each(|(part, _)| {
+                self.faults.userfault.protect(self.faults.addresses(part))
             });
             protected.context("write-protect the guest's memory")?;
         }
@@ -95,54 +96,40 @@ impl Mapped {
     /// Copies the capture, then frees the VM's own copy of each page that it has not written since.
     ///
     /// After an error the capture is lost, and its pages are dirty again for the next one.
-    pub fn settle(&self, capture: &Capture) -> Result<(), Error> {
+    pub fn copy_and_remap(&self, capture: &Capture) -> Result<(), Error> {
         if let Err(error) = capture.layer.copy_all() {
-            let state = &mut *self.memory.state.lock();
-            state.unsaved.extend(state.copying.remove(&capture.layer).unwrap_or_default());
+            let state = &mut *self.faults.state.lock();
+            state.uncaptured.extend(state.copying.remove(&capture.layer).unwrap_or_default());
             return Err(error);
         }
         let large = capture.pages.iter().filter(|range| range.len() >= MIN_REMAPPED_PAGES);
         let mut pieces = large.flat_map(|range| pieces(range.clone(), PAGES_A_PIECE));
         if let Err(error) = pieces.try_for_each(|piece| self.remap(&capture.layer, piece)) {
             // The capture is whole, but nothing can be known of this VM's mappings any more.
-            self.memory.alarm.raise(&error);
+            self.faults.failure.raise(&error);
         }
-        self.memory.state.lock().copying.remove(&capture.layer);
+        self.faults.state.lock().copying.remove(&capture.layer);
         Ok(())
     }
 
     /// The guest keeps running. It cannot write a clean page without the lock that is held here,
     /// and a write that is waiting for it goes to the new mapping instead.
     fn remap(&self, layer: &Arc<Layer>, piece: Range<Page>) -> Result<(), Error> {
-        let mut state = self.memory.state.lock();
+        let mut state = self.faults.state.lock();
         let clean =
             state.copying.get(layer).into_iter().flat_map(|clean| clean.overlapping(&piece));
         let runs = clean.map(|run| run.start.max(piece.start)..run.end.min(piece.end));
         let runs: Vec<_> = runs.filter(|run| run.len() >= MIN_REMAPPED_PAGES).collect();
-        if runs.is_empty() || state.windows.is_full() {
+        if runs.is_empty() || state.mappings.is_full() {
             return Ok(());
         }
         // Short of descriptors, it only keeps its own copy.
         let Ok(file) = layer.read_only() else { return Ok(()) };
         state.backing.overlay(runs.iter().cloned(), layer);
         self.map(&mut state, &file, &runs)?;
-        runs.iter().try_for_each(|run| self.memory.register(run.clone(), Report::File))?;
-        self.memory.userfault.wake(self.memory.addresses(piece)).context("wake the guest")?;
+        runs.iter().try_for_each(|run| self.faults.register(run.clone(), Report::File))?;
+        self.faults.userfault.wake(self.faults.addresses(piece)).context("wake the guest")?;
         drop(state);
-        self.memory.premap(runs.into_iter().flat_map(Chunk::covering).map(|(chunk, _)| chunk))
-    }
-}
-
-impl Memory {
-    /// Answers a write to a page that is write-protected.
-    pub(super) fn let_write(&self, state: &mut State, page: Page) -> Result<(), Error> {
-        for (layer, clean) in state.copying.iter_mut().filter(|(_, clean)| clean.contains(&page)) {
-            layer.rescue(Chunk::of(page));
-            clean.remove(page..page + 1);
-        }
-        Ok(self
-            .userfault
-            .unprotect(self.addresses(page..page + 1))
-            .context("let the guest write")?)
+        self.faults.premap(runs.into_iter().flat_map(Chunk::covering).map(|(chunk, _)| chunk))
     }
 }

@@ -17,10 +17,10 @@ use tokio::runtime::Handle;
 
 use super::{Folder, Folders, Node};
 use crate::error::Error;
-use crate::image::Reading;
+use crate::image::PendingRead;
 
 /// No name comes to mean another file, and no size changes.
-const ATTRIBUTES_LAST: Duration = Duration::from_secs(24 * 3600);
+const ATTRIBUTES_TTL: Duration = Duration::from_secs(24 * 3600);
 
 /// Memory is read in the background. With the usual dozen, guests that wait for the store would hold
 /// up all the others.
@@ -28,12 +28,12 @@ const BACKGROUND_READS: u16 = 4096;
 
 const ROOT: u32 = 0;
 
-pub struct Files {
+pub struct FuseServer {
     pub(super) folders: Folders,
     pub runtime: Handle,
 }
 
-impl Files {
+impl FuseServer {
     fn folder(&self, id: VmId) -> Option<Arc<Folder>> {
         self.folders.read().get(&id).cloned()
     }
@@ -95,7 +95,7 @@ impl Folder {
         }
     }
 
-    fn read(&self, node: Node, offset: u64, length: usize) -> Result<(Reading, usize), Error> {
+    fn read(&self, node: Node, offset: u64, length: usize) -> Result<(PendingRead, usize), Error> {
         match node {
             Node::Disk(_) => self.vm.disk.read(offset, length),
             _ => self.vm.read_memory(offset, length),
@@ -106,13 +106,13 @@ impl Folder {
     /// The kernel reads memory ahead, and after a failure asks again for the one page that is needed.
     fn fail(&self, node: Node, length: usize, error: &Error) -> Errno {
         if matches!(node, Node::Disk(_)) || length <= PAGE_BYTES {
-            self.vm.alarm.raise(error);
+            self.vm.failure.raise(error);
         }
         Errno::EIO
     }
 
     /// Runs `work`, once the throttle allows it if it `must_wait`, unless the VM ends first.
-    async fn later<T>(
+    async fn run_async<T>(
         &self,
         (node, length, must_wait): (Node, usize, bool),
         work: impl Future<Output = Result<T, Error>>,
@@ -125,12 +125,12 @@ impl Folder {
         };
         tokio::select! {
             done = work => done.map_err(|error| self.fail(node, length, &error)),
-            _ = self.vm.alarm.raised() => Err(Errno::EIO),
+            _ = self.vm.failure.raised() => Err(Errno::EIO),
         }
     }
 }
 
-impl Filesystem for Files {
+impl Filesystem for FuseServer {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> io::Result<()> {
         // It refuses only zero.
         _ = kernel.set_max_background(BACKGROUND_READS);
@@ -140,14 +140,14 @@ impl Filesystem for Files {
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let child = name.to_str().and_then(|name| self.child(Node::of(parent), name));
         match child.and_then(|child| self.attributes(child)) {
-            Some(attributes) => reply.entry(&ATTRIBUTES_LAST, &attributes, Generation(0)),
+            Some(attributes) => reply.entry(&ATTRIBUTES_TTL, &attributes, Generation(0)),
             None => reply.error(Errno::ENOENT),
         }
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         match self.attributes(Node::of(inode)) {
-            Some(attributes) => reply.attr(&ATTRIBUTES_LAST, &attributes),
+            Some(attributes) => reply.attr(&ATTRIBUTES_TTL, &attributes),
             None => reply.error(Errno::ENOENT),
         }
     }
@@ -184,15 +184,15 @@ impl Filesystem for Files {
             return reply.data(&[]);
         }
         let must_wait = matches!(node, Node::Disk(_)) && !folder.throttle.admits_at_once(length);
-        let (reading, skip) = match folder.read(node, offset, length) {
+        let (read, skip) = match folder.read(node, offset, length) {
             Ok(started) => started,
             Err(error) => return reply.error(folder.fail(node, length, &error)),
         };
-        if let Some(pages) = reading.done().filter(|_| !must_wait) {
+        if let Some(pages) = read.done().filter(|_| !must_wait) {
             return reply.data(&pages[skip..][..length]);
         }
         self.runtime.spawn(async move {
-            match folder.later((node, length, must_wait), reading.finish()).await {
+            match folder.run_async((node, length, must_wait), read.finish()).await {
                 Ok(pages) => reply.data(&pages[skip..][..length]),
                 Err(errno) => reply.error(errno),
             }
@@ -229,7 +229,7 @@ impl Filesystem for Files {
         let bytes = bytes.to_vec();
         self.runtime.spawn(async move {
             let write = folder.vm.disk.write(offset, &bytes);
-            answer(folder.later((node, length, must_wait), write).await)
+            answer(folder.run_async((node, length, must_wait), write).await)
         });
     }
 

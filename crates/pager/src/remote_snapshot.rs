@@ -26,11 +26,11 @@ use crate::{outage, stats};
 
 /// How long a lender may stay silent or stopped. Its borrowers end with it, so this is far more than
 /// a lease or a restart.
-const PATIENCE: Duration = Duration::from_secs(60);
+const LENDER_TIMEOUT: Duration = Duration::from_secs(60);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(250);
 const REQUESTS_AT_ONCE: usize = 8;
 
-pub struct Loan {
+pub struct RemoteSnapshot {
     snapshot: SnapshotId,
     lender: Lender,
     client: LenderClient<Channel>,
@@ -40,12 +40,12 @@ pub struct Loan {
 }
 
 /// What came of a question to the lender.
-pub enum Heard<T> {
+pub enum LenderReply<T> {
     Answer(T),
     Stored(Box<Manifest>),
 }
 
-impl Loan {
+impl RemoteSnapshot {
     pub fn new(
         snapshot: SnapshotId,
         lender: Lender,
@@ -70,13 +70,13 @@ impl Loan {
             async move { Ok(client.draft(request).await?.into_inner()) }
         };
         match self.ask(draft).await? {
-            Heard::Answer(Draft(draft)) => Manifest::decode(&draft).map_err(|e| self.lost(e)),
-            Heard::Stored(manifest) => Ok(*manifest),
+            LenderReply::Answer(Draft(draft)) => Manifest::decode(&draft).map_err(|e| self.lost(e)),
+            LenderReply::Stored(manifest) => Ok(*manifest),
         }
     }
 
     /// Waits a while for the upload. A mere answer means that it goes on.
-    pub async fn await_upload(&self) -> Result<Heard<()>, Error> {
+    pub async fn await_upload(&self) -> Result<LenderReply<()>, Error> {
         self.ask(|mut client| async move {
             let goes_on = client.await_upload(self.snapshot).await?.into_inner();
             Ok(goes_on.then_some(()).ok_or_else(|| "it is not uploading it any more".to_owned()))
@@ -88,7 +88,7 @@ impl Loan {
     async fn ask<T, F>(
         &self,
         question: impl Fn(LenderClient<Channel>) -> F,
-    ) -> Result<Heard<T>, Error>
+    ) -> Result<LenderReply<T>, Error>
     where
         F: Future<Output = Result<Result<T, String>, Status>>,
     {
@@ -96,14 +96,15 @@ impl Loan {
         loop {
             let answer = question(self.client.clone()).await;
             let failing_for = failed_at.get_or_insert_with(Instant::now).elapsed();
-            let verdict = match answer {
-                Ok(Ok(answer)) => return Ok(Heard::Answer(answer)),
+            let refusal = match answer {
+                Ok(Ok(answer)) => return Ok(LenderReply::Answer(answer)),
                 Ok(Err(reason)) => Some(reason),
-                Err(status) => (failing_for > PATIENCE)
-                    .then(|| format!("it has not answered for {PATIENCE:?}: {}", chain(&status))),
+                Err(status) => (failing_for > LENDER_TIMEOUT).then(|| {
+                    format!("it has not answered for {LENDER_TIMEOUT:?}: {}", chain(&status))
+                }),
             };
-            match (self.store.manifest(self.snapshot).await, verdict) {
-                (Ok(manifest), _) => return Ok(Heard::Stored(manifest.into())),
+            match (self.store.manifest(self.snapshot).await, refusal) {
+                (Ok(manifest), _) => return Ok(LenderReply::Stored(manifest.into())),
                 (Err(error), _) if error.is_transient() && failing_for < outage::LONGEST => {}
                 (Err(forkyard_store::Error::Missing { .. }), None) => {}
                 (Err(forkyard_store::Error::Missing { .. }), Some(why)) => {
@@ -122,16 +123,16 @@ impl Loan {
         ))
     }
 
-    pub fn end(&self, outcome: Result<(), &Error>) {
+    pub fn finish(&self, outcome: Result<(), &Error>) {
         _ = self.outcome.set(outcome.map_err(|error| chain(error)));
     }
 
-    pub async fn ended(&self) -> Result<(), Error> {
+    pub async fn wait_until_stored(&self) -> Result<(), Error> {
         self.outcome.wait().await.clone().map_err(Error::Lost)
     }
 
     /// Every one of `chunks`, in batches. It waits for ever for a lender that has gone, so race it
-    /// with [`Self::ended`].
+    /// with [`Self::wait_until_stored`].
     pub fn read(
         &self,
         alias: LayerId,

@@ -8,16 +8,16 @@ use std::collections::{HashMap, HashSet};
 use forkyard_rpc::pager::{Changed, ChangedBytes, PagerSnapshot, Record, SnapshotId, VmId};
 
 #[derive(Default)]
-pub struct Register {
+pub struct RestartState {
     notes: HashMap<VmId, String>,
     /// What each VM's captures, and those that led up to the one it started from, found changed.
     totals: HashMap<VmId, ChangedBytes>,
     captures: HashMap<SnapshotId, Changed>,
     /// The uploads that borrowers wait for.
-    pub owed: HashSet<SnapshotId>,
+    pub awaited_uploads: HashSet<SnapshotId>,
 }
 
-impl Register {
+impl RestartState {
     pub fn record(&mut self, Record { vm, note }: Record) {
         self.notes.insert(vm, note);
     }
@@ -30,7 +30,12 @@ impl Register {
         self.totals.extend(self.captures.get(&snapshot).map(|changed| (vm, changed.in_all)));
     }
 
-    pub fn sealed(&mut self, vm: VmId, snapshot: SnapshotId, since_last: ChangedBytes) -> Changed {
+    pub fn captured(
+        &mut self,
+        vm: VmId,
+        snapshot: SnapshotId,
+        since_last: ChangedBytes,
+    ) -> Changed {
         let in_all = self.totals.entry(vm).or_default();
         in_all.memory_bytes += since_last.memory_bytes;
         in_all.disk_bytes += since_last.disk_bytes;
@@ -45,22 +50,22 @@ impl Register {
 
     pub fn released(&mut self, snapshot: SnapshotId) {
         self.captures.remove(&snapshot);
-        self.owed.remove(&snapshot);
+        self.awaited_uploads.remove(&snapshot);
     }
 
     pub fn records(&self) -> Vec<Record> {
         self.notes.iter().map(|(&vm, note)| Record { vm, note: note.clone() }).collect()
     }
 
-    pub fn held(&self, id: SnapshotId) -> PagerSnapshot {
+    pub fn describe(&self, id: SnapshotId) -> PagerSnapshot {
         PagerSnapshot {
             id,
             changed: self.captures.get(&id).copied(),
-            owed: self.owed.contains(&id),
+            owed: self.awaited_uploads.contains(&id),
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.notes.is_empty() && self.captures.is_empty() && self.owed.is_empty()
+        self.notes.is_empty() && self.captures.is_empty() && self.awaited_uploads.is_empty()
     }
 }
