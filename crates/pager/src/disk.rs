@@ -3,17 +3,16 @@
 //! The head is this VM's alone. Sealing it makes it one more immutable layer and starts another, so
 //! a capture copies nothing. Nothing is synced: a disk outlives its host only as a snapshot.
 
+mod import;
 mod reclaim;
 mod throttle;
 
-use std::fs::File;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page, offset_of};
-use forkyard_sys::IoContext;
+use forkyard_snapshot_format::{PAGE_BYTES, Page, offset_of};
+pub use import::import;
 use parking_lot::Mutex;
 pub use reclaim::SpaceReclaimer;
 pub use throttle::Throttle;
@@ -21,7 +20,7 @@ pub use throttle::Throttle;
 use crate::error::Error;
 use crate::image::merge::Merge;
 use crate::image::{Extents, PendingRead};
-use crate::layer::{Layer, written_pages};
+use crate::layer::Layer;
 use crate::outage;
 
 const TRY_AGAIN_AFTER: Duration = Duration::from_millis(100);
@@ -149,15 +148,4 @@ impl State {
         self.extents.overlay([pages], &self.head);
         Ok(())
     }
-}
-
-/// A raw image as one layer, with its holes left as zeros.
-pub fn import(path: &Path, pages: Page) -> Result<Extents, Error> {
-    let image = File::open(path).context("open the boot disk")?;
-    if image.metadata().context("open the boot disk")?.len() != offset_of(pages) {
-        return Err(Error::Misuse("the boot disk is not the size of the VM's disk"));
-    }
-    let ranges = written_pages(&image, pages).context("scan the boot disk")?;
-    let layer = Arc::new(Layer::imported(image, ranges.iter().cloned().flat_map(Chunk::covering)));
-    Ok(ranges.into_iter().map(|range| (range, layer.clone())).collect())
 }

@@ -6,6 +6,7 @@
 //! `locked` alone says what the file has: a write into tmpfs can briefly expose a page of zeros, and
 //! a trimmed chunk reads as zeros too. So the file is read and mapped only under the lock.
 
+mod copy;
 mod fetch;
 mod upload;
 
@@ -13,23 +14,22 @@ use std::cmp::Ordering;
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{self, AtomicU64};
 
+pub use copy::ProcessMemory;
 use forkyard_model::{LayerId, SnapshotId};
 use forkyard_snapshot_format::{
     CHUNK_BYTES, Chunk, LayerRef, Mask, PAGE_BYTES, Page, Pages, offset_of,
 };
 use forkyard_store::StoredLayer;
 use forkyard_sys::IoContext;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rangemap::RangeSet;
-use rustix::fs::{FallocateFlags, MemfdFlags, Mode, SeekFrom, fallocate, memfd_create, seek};
-use rustix::io::Errno;
+use rustix::fs::{FallocateFlags, MemfdFlags, Mode, fallocate, memfd_create};
 use tokio::sync::{Notify, OnceCell};
 
 use crate::error::Error;
@@ -42,14 +42,6 @@ const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::K
 pub enum Space {
     Memory,
     Disk,
-}
-
-/// The memory of a VM, as another process reads it.
-pub struct ProcessMemory {
-    /// `/proc/PID/mem`, which unlike a pid can never come to mean another process, or a file to which
-    /// the VMM has written its changes.
-    pub file: File,
-    pub address: u64,
 }
 
 pub struct Layer {
@@ -138,12 +130,6 @@ impl Layer {
         _ = self.stored.set(stored);
     }
 
-    pub fn capturing(mut self, source: Arc<ProcessMemory>, pages: RangeSet<Page>) -> Self {
-        let state = self.state.get_mut();
-        (state.source, state.pending) = (Some(source), pages);
-        self
-    }
-
     pub fn serial(&self) -> u64 {
         self.serial
     }
@@ -159,12 +145,6 @@ impl Layer {
     pub fn memory_bytes(&self) -> u64 {
         let file = self.file.metadata().ok().filter(|_| self.space == Space::Memory);
         file.map_or(0, |file| file.blocks() * 512)
-    }
-
-    /// What a capture has yet to copy into it.
-    pub fn pending_bytes(&self) -> u64 {
-        let state = self.state.lock();
-        state.pending.iter().map(|pages| (pages.len() * PAGE_BYTES) as u64).sum()
     }
 
     pub fn has_all(&self, mut chunks: impl Iterator<Item = Chunk>) -> bool {
@@ -203,48 +183,6 @@ impl Layer {
             .transpose()
     }
 
-    /// Makes it safe for the VM that is being captured to write to this chunk. If the copy fails it
-    /// is the layer that is lost, not the VM.
-    pub fn copy_before_write(&self, chunk: Chunk) {
-        _ = self.copy(&mut self.state.lock(), chunk);
-    }
-
-    /// Blocks until nothing is pending.
-    pub fn copy_all(&self) -> Result<(), Error> {
-        let mut state = self.state.lock();
-        while let Some(chunk) = state.pending.first().map(|pages| Chunk::of(pages.start)) {
-            self.copy(&mut state, chunk)?;
-            // A guest may be waiting for one chunk.
-            MutexGuard::bump(&mut state);
-        }
-        state.source = None;
-        Ok(())
-    }
-
-    /// The lock is held throughout: a second, slower copy could see what the guest wrote after the
-    /// first one let it go on.
-    fn copy(&self, state: &mut State, chunk: Chunk) -> Result<(), Error> {
-        let mut wanted = Mask::NONE;
-        state.pending.overlapping(chunk.pages()).for_each(|pages| wanted |= chunk.mask(pages));
-        let Some(source) = state.source.clone().filter(|_| wanted != Mask::NONE) else {
-            return Ok(());
-        };
-        if state.lost.is_none() {
-            let read = |page, buffer: &mut [u8]| {
-                source.file.read_exact_at(buffer, source.address + offset_of(page))
-            };
-            match Pages::gather(chunk, wanted, read)
-                .and_then(|pages| self.write_chunk(state, &pages))
-            {
-                Ok(()) => state.pending.remove(chunk.pages()),
-                Err(error) => {
-                    state.lost = Some(format!("the parent's memory could not be copied: {error}"));
-                }
-            }
-        }
-        state.lost.clone().map_or(Ok(()), |reason| Err(Error::Lost(reason)))
-    }
-
     fn write_chunk(&self, state: &mut State, pages: &Pages) -> io::Result<()> {
         for (page, bytes) in pages.runs(pages.mask()) {
             self.file.write_all_at(bytes, offset_of(page))?;
@@ -270,23 +208,6 @@ impl Layer {
             state.present.remove(&chunk);
         }
     }
-}
-
-/// The runs of the first `pages` of a sparse file that are not holes.
-pub fn written_pages(file: &File, pages: Page) -> io::Result<Vec<Range<Page>>> {
-    let page = |offset: u64| (offset / PAGE_BYTES as u64).min(pages.into()) as Page;
-    let (mut runs, mut end) = (Vec::new(), 0);
-    while end < pages {
-        let start = match seek(file, SeekFrom::Data(offset_of(end))) {
-            Err(Errno::NXIO) => break,
-            start => start?,
-        };
-        // Its writer may be hostile, and changing it meanwhile.
-        let hole = seek(file, SeekFrom::Hole(start))?.max(start + 1);
-        end = page(hole.next_multiple_of(PAGE_BYTES as u64));
-        runs.extend(Some(page(start)..end).filter(|run| !run.is_empty()));
-    }
-    Ok(runs)
 }
 
 impl Drop for Layer {

@@ -7,6 +7,7 @@
 
 mod disk;
 mod error;
+mod failure;
 mod fuse;
 mod image;
 mod layer;
@@ -16,8 +17,10 @@ mod page_faults;
 mod remote_snapshot;
 mod service;
 mod snapshots;
+mod sparse_file;
 mod stats;
 mod vm;
+mod working_set;
 
 use std::io::{self, Write};
 use std::path::PathBuf;

@@ -30,7 +30,8 @@ use rangemap::RangeSet;
 use read_ahead::ReadAhead;
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::error::{Error, FailureSignal};
+use crate::error::Error;
+use crate::failure::FailureSignal;
 use crate::image::Extents;
 use crate::layer::Layer;
 

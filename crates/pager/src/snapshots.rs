@@ -5,9 +5,9 @@
 //! stored layer is on the host once and so that [`trim`] knows every user of a page.
 
 mod in_use;
+mod lend;
 mod load;
 mod publish;
-mod snapshot;
 mod trim;
 
 use std::collections::HashMap;
@@ -20,7 +20,6 @@ use forkyard_rpc::WorkerChannels;
 use forkyard_snapshot_format::pages_in;
 use forkyard_store::{Cache, Store};
 use parking_lot::Mutex;
-pub use snapshot::{MAX_WORKING_SET, Snapshot, WorkingSet};
 use tokio::sync::{Notify, OnceCell, Semaphore};
 
 use crate::disk::SpaceReclaimer;
@@ -28,6 +27,14 @@ use crate::error::Error;
 use crate::image::Image;
 use crate::layer::{Layer, Space};
 use crate::page_faults::FaultHandler;
+use crate::working_set::WorkingSet;
+
+pub struct Snapshot {
+    pub shape: Shape,
+    pub image: Arc<Image>,
+    pub devices: Vec<u8>,
+    pub working_set: WorkingSet,
+}
 
 pub struct LocalSnapshots {
     pub store: Store,

@@ -17,10 +17,12 @@ use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
 use serde::Deserialize;
 
 use super::Capture;
-use crate::error::{Error, FailureSignal};
+use crate::error::Error;
+use crate::failure::FailureSignal;
 use crate::image::{Extents, Image};
-use crate::layer::{Layer, ProcessMemory, written_pages};
+use crate::layer::{Layer, ProcessMemory};
 use crate::page_faults::{FaultHandler, FaultThread, Region};
+use crate::sparse_file::written_pages;
 
 pub struct ExternalMemory {
     pages: Page,

@@ -1,6 +1,7 @@
 //! Memory that a thread in the VMM maps as the pager says, which is what lets it be shared.
 
 mod capture;
+mod plan;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -15,12 +16,13 @@ use forkyard_sys::mapping::Mapper;
 use forkyard_sys::pagemap::Pagemap;
 use forkyard_sys::userfault::Report;
 use parking_lot::Mutex;
+use plan::Plan;
 use rangemap::RangeSet;
 
-use crate::error::{Error, FailureSignal};
+use crate::error::Error;
+use crate::failure::FailureSignal;
 use crate::image::Extents;
 use crate::layer::ProcessMemory;
-use crate::page_faults::mappings::Plan;
 use crate::page_faults::{FaultHandler, FaultThread, Region, State};
 
 /// The VMM ends when this is dropped.

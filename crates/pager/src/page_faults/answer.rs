@@ -16,8 +16,8 @@ use tokio::runtime::Handle;
 use super::{FaultHandler, State};
 use crate::error::Error;
 use crate::layer::{Layer, LockedChunk};
-use crate::snapshots::MAX_WORKING_SET;
 use crate::stats;
+use crate::working_set::MAX_WORKING_SET;
 
 impl FaultHandler {
     pub(super) fn answer_faults(self: Arc<Self>, runtime: &Handle) {

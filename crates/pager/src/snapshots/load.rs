@@ -9,11 +9,12 @@ use forkyard_snapshot_format::{Extents, LayerRef, Manifest, Page};
 use forkyard_store::StoredLayer;
 use futures::future::join_all;
 
-use super::{LocalSnapshots, Snapshot, WorkingSet};
+use super::{LocalSnapshots, Snapshot};
 use crate::error::Error;
 use crate::image::Image;
 use crate::layer::{Layer, Space};
 use crate::remote_snapshot::{LenderReply, RemoteSnapshot};
+use crate::working_set::WorkingSet;
 
 /// A layer that came with a loan, and one of its pages, by which the stored manifest will name it.
 type BorrowedLayer = (Weak<Layer>, Space, Page);

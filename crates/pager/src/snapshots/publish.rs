@@ -1,13 +1,11 @@
 //! Takes snapshots from this host: into the store, and meanwhile to the workers that borrow them.
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use backon::Retryable;
 use forkyard_model::{LayerId, LayerUse, SnapshotId};
-use forkyard_rpc::lender::{MAX_WANTED_CHUNKS, Wanted};
-use forkyard_snapshot_format::{Chunk, Frame, LayerRef, Manifest, Page};
-use forkyard_sys::IoContext;
+use forkyard_snapshot_format::{Chunk, LayerRef, Manifest};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{LocalSnapshots, Snapshot};
@@ -61,25 +59,7 @@ impl LocalSnapshots {
             .await
     }
 
-    /// The manifest of a snapshot as it stands, for a worker that borrows it.
-    pub async fn draft(&self, id: SnapshotId) -> Result<Vec<u8>, Error> {
-        let snapshot = self.get_or_load(id).await?;
-        let draft = snapshot.manifest(id, self.fix_layouts(&snapshot))?.encode();
-        Ok(draft.map_err(std::io::Error::other).context("describe a snapshot")?)
-    }
-
-    pub async fn frames(&self, Wanted { alias, chunks }: Wanted) -> Result<Vec<Frame>, Error> {
-        if chunks.len() > MAX_WANTED_CHUNKS {
-            return Err(Error::Misuse("too many chunks are wanted at once"));
-        }
-        if chunks.iter().any(|chunk| *chunk >= Chunk::of(Page::MAX)) {
-            return Err(Error::Misuse("no layer has such a chunk"));
-        }
-        let layer = self.named_layers.lock().get(&alias).and_then(Weak::upgrade);
-        layer.ok_or(Error::Misuse("that layer is not lent any more"))?.lend(chunks).await
-    }
-
-    fn fix_layouts(&self, snapshot: &Snapshot) -> BTreeMap<Arc<Layer>, LayerRef> {
+    pub(super) fn fix_layouts(&self, snapshot: &Snapshot) -> BTreeMap<Arc<Layer>, LayerRef> {
         let fix_layout = |(layer, first): (Arc<Layer>, Arc<HashSet<Chunk>>)| {
             let reference = layer.fix_layout(&first);
             self.named_layers.lock().insert(reference.id, Arc::downgrade(&layer));
@@ -113,7 +93,7 @@ impl Snapshot {
         memory.chain(disk).collect()
     }
 
-    fn manifest(
+    pub(super) fn manifest(
         &self,
         id: SnapshotId,
         layers: BTreeMap<Arc<Layer>, LayerRef>,

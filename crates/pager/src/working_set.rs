@@ -1,21 +1,11 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use forkyard_model::Shape;
 use forkyard_snapshot_format::Chunk;
 use parking_lot::Mutex;
 
-use crate::image::Image;
-
 /// 64 MiB. It bounds what a cold host fetches before anything has asked for it.
 pub const MAX_WORKING_SET: usize = 1024;
-
-pub struct Snapshot {
-    pub shape: Shape,
-    pub image: Arc<Image>,
-    pub devices: Vec<u8>,
-    pub working_set: WorkingSet,
-}
 
 /// The chunks of memory that runs have needed on their way to being ready, oldest finding first.
 ///

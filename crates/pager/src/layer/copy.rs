@@ -1,0 +1,74 @@
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use forkyard_snapshot_format::{Chunk, Mask, PAGE_BYTES, Page, Pages, offset_of};
+use parking_lot::MutexGuard;
+use rangemap::RangeSet;
+
+use super::{Layer, State};
+use crate::error::Error;
+
+/// The memory of a VM, as another process reads it.
+pub struct ProcessMemory {
+    /// `/proc/PID/mem`, which unlike a pid can never come to mean another process, or a file to which
+    /// the VMM has written its changes.
+    pub file: File,
+    pub address: u64,
+}
+
+impl Layer {
+    pub fn capturing(mut self, source: Arc<ProcessMemory>, pages: RangeSet<Page>) -> Self {
+        let state = self.state.get_mut();
+        (state.source, state.pending) = (Some(source), pages);
+        self
+    }
+
+    /// What a capture has yet to copy into it.
+    pub fn pending_bytes(&self) -> u64 {
+        let state = self.state.lock();
+        state.pending.iter().map(|pages| (pages.len() * PAGE_BYTES) as u64).sum()
+    }
+
+    /// Makes it safe for the VM that is being captured to write to this chunk. If the copy fails it
+    /// is the layer that is lost, not the VM.
+    pub fn copy_before_write(&self, chunk: Chunk) {
+        _ = self.copy(&mut self.state.lock(), chunk);
+    }
+
+    /// Blocks until nothing is pending.
+    pub fn copy_all(&self) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        while let Some(chunk) = state.pending.first().map(|pages| Chunk::of(pages.start)) {
+            self.copy(&mut state, chunk)?;
+            // A guest may be waiting for one chunk.
+            MutexGuard::bump(&mut state);
+        }
+        state.source = None;
+        Ok(())
+    }
+
+    /// The lock is held throughout: a second, slower copy could see what the guest wrote after the
+    /// first one let it go on.
+    pub(super) fn copy(&self, state: &mut State, chunk: Chunk) -> Result<(), Error> {
+        let mut wanted = Mask::NONE;
+        state.pending.overlapping(chunk.pages()).for_each(|pages| wanted |= chunk.mask(pages));
+        let Some(source) = state.source.clone().filter(|_| wanted != Mask::NONE) else {
+            return Ok(());
+        };
+        if state.lost.is_none() {
+            let read = |page, buffer: &mut [u8]| {
+                source.file.read_exact_at(buffer, source.address + offset_of(page))
+            };
+            match Pages::gather(chunk, wanted, read)
+                .and_then(|pages| self.write_chunk(state, &pages))
+            {
+                Ok(()) => state.pending.remove(chunk.pages()),
+                Err(error) => {
+                    state.lost = Some(format!("the parent's memory could not be copied: {error}"));
+                }
+            }
+        }
+        state.lost.clone().map_or(Ok(()), |reason| Err(Error::Lost(reason)))
+    }
+}

@@ -1,0 +1,148 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use forkyard_model::{Contents, SnapshotId};
+use forkyard_rpc::pager::ChangedBytes;
+use forkyard_snapshot_format::pages_in;
+use tokio::task::spawn_blocking;
+
+use super::{Ram, Vm};
+use crate::error::Error;
+use crate::layer::Space;
+use crate::memory::Capture;
+use crate::snapshots::Snapshot;
+use crate::stats;
+use crate::working_set::WorkingSet;
+
+/// A capture need not wait for those before it to be copied, up to this many.
+pub const MAX_COPYING: u32 = 4;
+
+/// How long the copy of a capture is put off. It would take a processor, and its layer's lock, from
+/// the children that are starting, which copy the few pages that they need themselves.
+const COPY_DELAY: Duration = Duration::from_millis(200);
+
+impl Vm {
+    /// Does all that a capture needs and that need not happen while the VM is stopped.
+    pub async fn prepare_capture(&self, contents: Contents) -> Result<(), Error> {
+        self.await_copies(1).await;
+        self.limit_layers().await?;
+        if contents == Contents::Everything {
+            match self.memory()? {
+                Ram::Mapped(mapped) => spawn_blocking(move || mapped.write_protect()).await??,
+                // Its jail has room for one capture.
+                Ram::External(_) => self.await_copies(MAX_COPYING).await,
+            }
+        }
+        self.disk.check_not_waiting()
+    }
+
+    /// Makes the stopped VM's disk a snapshot.
+    pub fn take_disk_capture(&self, id: SnapshotId) -> Result<ChangedBytes, Error> {
+        self.failure.check()?;
+        let (disk, written) =
+            self.disk.rotate_head(self.snapshots.empty_layer(Space::Disk, self.shape)?);
+        self.rebase(|image| image.disk = disk.clone());
+        self.snapshots.insert(id, self.disk_only(self.shape, disk));
+        Ok(ChangedBytes { memory_bytes: 0, disk_bytes: stats::captured("disk", written) })
+    }
+
+    /// Makes the stopped VM's state a snapshot, which children can start from at once.
+    pub async fn take_capture(
+        self: Arc<Self>,
+        id: SnapshotId,
+        devices: Vec<u8>,
+    ) -> Result<ChangedBytes, Error> {
+        let slot = self.copy_slots.clone().acquire_owned().await;
+        let (sender, receiver) = tokio::sync::oneshot::channel();
+        // A task of its own, so that a caller that gives up leaves no capture half made.
+        tokio::spawn(async move {
+            let (vm, copy_now) = (self.clone(), self.copy_now.notified());
+            match spawn_blocking(move || vm.capture_blocking(id, devices)).await? {
+                Err(error) => drop(sender.send(Err(error))),
+                Ok((changed, copy)) => {
+                    _ = sender.send(Ok(changed));
+                    _ = tokio::time::timeout(COPY_DELAY, copy_now).await;
+                    spawn_blocking(copy).await?;
+                }
+            }
+            drop(slot);
+            Ok::<_, Error>(())
+        });
+        receiver.await.map_err(|_| Error::Lost("the capture was cut short".into()))?
+    }
+
+    /// Does the part of a capture that needs the VM stopped, and returns the rest.
+    pub(super) fn capture_blocking(
+        self: Arc<Self>,
+        id: SnapshotId,
+        devices: Vec<u8>,
+    ) -> Result<(ChangedBytes, impl FnOnce()), Error> {
+        self.failure.check()?;
+        let memory = self.memory()?;
+        let inherited = self.working_set()?;
+        let working_set =
+            self.next_working_set.get_or_init(|| WorkingSet::new(inherited.chunks())).clone();
+        let next_head = self.snapshots.empty_layer(Space::Disk, self.shape)?;
+        let guard = self.capture_lock.lock();
+        let capture = match &memory {
+            Ram::Mapped(mapped) => mapped.take_capture()?,
+            Ram::External(external) => external.take_capture()?,
+        };
+        let (disk, written) = self.disk.rotate_head(next_head);
+
+        let image = self.rebase(|image| {
+            image.memory.overlay(capture.pages.iter().cloned(), &capture.layer);
+            image.disk = disk;
+        });
+        drop(guard);
+        let snapshot = Snapshot { shape: self.shape, image: image.clone(), devices, working_set };
+        self.snapshots.insert(id, snapshot);
+
+        let dirty = capture.pages.iter().map(ExactSizeIterator::len).sum();
+        let memory_bytes = stats::captured("memory", dirty);
+        Ok((
+            ChangedBytes { memory_bytes, disk_bytes: stats::captured("disk", written) },
+            move || {
+                let copied = match &memory {
+                    Ram::Mapped(mapped) => mapped.copy_and_remap(&capture),
+                    Ram::External(_) => capture.layer.copy_all(),
+                };
+                if let Err(error) = copied {
+                    tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
+                    self.remove_lost_capture(&capture);
+                }
+                // Until here it has kept its layer from being trimmed under the remap.
+                self.snapshots.discard(image);
+            },
+        ))
+    }
+
+    /// Takes a lost capture's layer out of `base`. Where that leaves gaps, the pages are dirty again,
+    /// and the next capture fills them.
+    fn remove_lost_capture(&self, lost: &Capture) {
+        let replacement_layer = lost.replacement_layer(pages_in(self.shape.memory_mib));
+        let Ok(replacement_layer) =
+            replacement_layer.inspect_err(|error| self.failure.raise(error))
+        else {
+            return;
+        };
+        let _guard = self.capture_lock.lock();
+        self.rebase(|image| {
+            let kept = image.memory.iter().filter_map(|(range, layer)| {
+                Some((
+                    range,
+                    if *layer == lost.layer { replacement_layer.clone()? } else { layer.clone() },
+                ))
+            });
+            image.memory = kept.collect();
+        });
+    }
+
+    /// Waits until there is room for that many more captures.
+    pub(super) async fn await_copies(&self, slots: u32) {
+        if self.copy_slots.available_permits() < slots as usize {
+            self.copy_now.notify_waiters();
+            drop(self.copy_slots.acquire_many(slots).await);
+        }
+    }
+}
