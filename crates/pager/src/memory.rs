@@ -1,5 +1,131 @@
+//! A guest's memory. This is the only place where the pager tells one VMM from another.
+//!
+//! [`GuestMemory`] has two implementations:
+//! - [`MappedMemory`], under QEMU. The preload library's thread maps what the pager tells it to,
+//!   and the pager finds the dirty pages in the VMM's page tables.
+//! - [`ExternalMemory`], under Firecracker. The VMM maps its own memory, and writes its dirty pages
+//!   to a file.
+//!
+//! Both have their faults answered by [`crate::page_faults`].
+
 mod external;
 mod mapped;
 
-pub use external::ExternalMemory;
-pub use mapped::{Capture, MappedMemory};
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use external::ExternalMemory;
+use forkyard_snapshot_format::{Chunk, Page};
+use forkyard_sys::mapping::Listener;
+use mapped::MappedMemory;
+use rangemap::RangeSet;
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use crate::error::Error;
+use crate::failure::FailureSignal;
+use crate::image::{Image, PendingRead};
+use crate::layer::{Layer, ProcessMemory};
+use crate::page_faults::FaultHandler;
+use crate::snapshots::LocalSnapshots;
+
+/// What a VM needs of its memory. `vm/capture.rs` describes the steps of a capture in order.
+#[tonic::async_trait]
+pub trait GuestMemory: Send + Sync {
+    /// Gives the empty memory its contents. A VM calls this once, before its guest runs.
+    async fn bind(self: Arc<Self>, binding: Binding) -> Result<(), Error>;
+
+    /// The handler of this memory's faults, if the VMM has given the pager a userfaultfd.
+    fn fault_handler(&self) -> Option<&Arc<FaultHandler>>;
+
+    /// Starts a read of the file that the VMM maps as its memory.
+    fn read_file(&self, pages: Range<Page>) -> Result<PendingRead, Error>;
+
+    /// Whether a capture may be taken while earlier ones are still being copied.
+    fn captures_may_overlap(&self) -> bool;
+
+    /// Write-protects dirty pages while the guest runs, so that `take_capture` has less to do.
+    async fn write_protect(self: Arc<Self>) -> Result<(), Error>;
+
+    /// Fixes the dirty pages as the contents of a new layer, and copies none of them. The VM must
+    /// be stopped. This call blocks, and so do the next two.
+    fn take_capture(&self) -> Result<Capture, Error>;
+
+    /// Copies the rest of the capture's pages into its layer. After an error the capture is lost,
+    /// and [`Capture::replacement_layer`] says what stands for it.
+    fn copy(&self, capture: &Capture) -> Result<(), Error>;
+
+    /// Frees the VM's own copy of the captured pages that it has not written since. It must follow
+    /// each `copy` that succeeds.
+    fn remap(&self, capture: &Capture);
+}
+
+/// What a VM's memory is bound to.
+pub struct Binding {
+    pub image: Arc<Image>,
+    pub working_set: Vec<Chunk>,
+    /// The task that fetches `working_set` onto this host.
+    pub prefetch: JoinHandle<()>,
+    /// Whether the guest is restored with its memory. Otherwise it boots.
+    pub restores: bool,
+    /// Whether a VMM that maps its own memory maps it from a file, and so sends no userfaultfd.
+    pub as_file: bool,
+    pub snapshots: Arc<LocalSnapshots>,
+    pub failure: FailureSignal,
+}
+
+/// The pages that a VM had written since its last capture, and the layer that they go into.
+pub struct Capture {
+    pub layer: Arc<Layer>,
+    pub pages: RangeSet<Page>,
+    /// The file that has the pages, if they cannot be found in the VM again.
+    only_in: Option<Arc<ProcessMemory>>,
+}
+
+impl Capture {
+    /// The layer that the VM's image must name in place of this capture's, after its copy has
+    /// failed. There is none if the next capture will have the pages anyway.
+    pub fn replacement_layer(&self, pages: Page) -> Result<Option<Arc<Layer>>, Error> {
+        let Some(source) = self.only_in.clone() else { return Ok(None) };
+        Ok(Some(Arc::new(Layer::memory(pages)?.capturing(source, self.pages.clone()))))
+    }
+}
+
+/// Binds the socket to which a VMM connects. An `external` VMM maps its own memory.
+pub fn listen(path: &Path, external: bool) -> io::Result<Listener> {
+    if external { Listener::bind_stream(path) } else { Listener::bind(path) }
+}
+
+/// The implementation of [`GuestMemory`] that a VMM needs.
+pub enum MemoryKind {
+    Mapped,
+    External { jail: OwnedFd },
+}
+
+impl MemoryKind {
+    /// `jail` is the VMM's root folder.
+    pub fn new(external: bool, jail: OwnedFd) -> Self {
+        if external { Self::External { jail } } else { Self::Mapped }
+    }
+
+    /// Makes the empty memory of the VMM that connects to `listener`.
+    pub async fn attach(
+        self,
+        listener: Listener,
+        pages: Page,
+        snapshots: &LocalSnapshots,
+        failure: FailureSignal,
+    ) -> Result<Arc<dyn GuestMemory>, Error> {
+        match self {
+            Self::Mapped => {
+                let attach = move || MappedMemory::attach(&listener, pages, failure);
+                let mapped = spawn_blocking(attach).await??;
+                snapshots.track_fault_handler(&mapped.faults);
+                Ok(Arc::new(mapped))
+            }
+            Self::External { jail } => Ok(Arc::new(ExternalMemory::new(pages, jail, listener))),
+        }
+    }
+}

@@ -7,25 +7,21 @@ mod bind;
 mod capture;
 mod compaction;
 
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
 use capture::MAX_COPYING;
 use forkyard_model::Shape;
 use forkyard_snapshot_format::pages_in;
-use forkyard_sys::IoContext;
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
-use tokio::task::spawn_blocking;
 
 use crate::disk::{self, Disk};
 use crate::error::Error;
 use crate::failure::FailureSignal;
 use crate::image::{Extents, Image, PendingRead};
 use crate::layer::Space;
-use crate::memory::{ExternalMemory, MappedMemory};
-use crate::page_faults::FaultHandler;
+use crate::memory::{GuestMemory, MemoryKind};
 use crate::snapshots::{LocalSnapshots, Snapshot};
 use crate::working_set::WorkingSet;
 
@@ -33,7 +29,7 @@ pub struct Vm {
     snapshots: Arc<LocalSnapshots>,
     pub shape: Shape,
     listener: Mutex<Option<Listener>>,
-    memory: OnceLock<Ram>,
+    memory: OnceLock<Arc<dyn GuestMemory>>,
     pub disk: Disk,
     /// The VM is this image, plus its dirty pages and the head of its disk.
     base: Mutex<Arc<Image>>,
@@ -48,21 +44,6 @@ pub struct Vm {
     /// Ends the head starts, since something waits for the copies.
     copy_now: Notify,
     pub failure: FailureSignal,
-}
-
-#[derive(Clone)]
-enum Ram {
-    Mapped(Arc<MappedMemory>),
-    External(Arc<ExternalMemory>),
-}
-
-impl Ram {
-    fn fault_handler(&self) -> Option<&Arc<FaultHandler>> {
-        match self {
-            Self::Mapped(mapped) => Some(&mapped.faults),
-            Self::External(external) => external.fault_thread.get().map(|served| &**served),
-        }
-    }
 }
 
 impl Vm {
@@ -90,38 +71,19 @@ impl Vm {
     }
 
     /// Takes over the memory of the VMM that has connected.
-    pub async fn attach(&self) -> Result<(), Error> {
-        let listener = self.take_listener()?;
-        let (pages, failure) = (pages_in(self.shape.memory_mib), self.failure.clone());
-        let attach = move || {
-            MappedMemory::attach(listener.accept().context("meet the VMM")?, pages, failure)
-        };
-        let mapped = spawn_blocking(attach).await??;
-        self.snapshots.track_fault_handler(&mapped.faults);
-        _ = self.memory.set(Ram::Mapped(mapped.into()));
+    pub async fn attach(&self, kind: MemoryKind) -> Result<(), Error> {
+        let listener =
+            self.listener.lock().take().ok_or(Error::Misuse("it is attached already"))?;
+        let pages = pages_in(self.shape.memory_mib);
+        let memory = kind.attach(listener, pages, &self.snapshots, self.failure.clone()).await?;
+        _ = self.memory.set(memory);
         Ok(())
     }
 
-    /// For a VMM that maps its own memory, and whose root is `jail`.
-    pub fn attach_external(&self, jail: OwnedFd) -> Result<(), Error> {
-        let external =
-            ExternalMemory::new(pages_in(self.shape.memory_mib), jail, self.take_listener()?);
-        _ = self.memory.set(Ram::External(external.into()));
-        Ok(())
-    }
-
-    fn take_listener(&self) -> Result<Listener, Error> {
-        self.listener.lock().take().ok_or(Error::Misuse("it is attached already"))
-    }
-
-    /// As [`Disk::read`], for the file that an external VMM has mapped.
+    /// Reads as [`Disk::read`] does, from the file that the VMM maps as its memory.
     pub fn read_memory(&self, offset: u64, length: usize) -> Result<(PendingRead, usize), Error> {
-        let Some(Ram::External(external)) = self.memory.get() else {
-            return Err(Error::Misuse("the VM is not external"));
-        };
-        let image = external.file.get().ok_or(Error::Misuse("the VM is not bound to a file"))?;
         let (pages, skip) = disk::covering(offset, length);
-        Ok((PendingRead::start(&image.memory, pages)?, skip))
+        Ok((self.memory()?.read_file(pages)?, skip))
     }
 
     fn disk_only(&self, shape: Shape, disk: Extents) -> Snapshot {
@@ -142,13 +104,13 @@ impl Vm {
     pub async fn close(&self) {
         self.await_copies(MAX_COPYING).await;
         self.failure.raise(&Error::Lost("the VM was closed".into()));
-        if let Some(memory) = self.memory.get().and_then(Ram::fault_handler) {
-            memory.close();
+        if let Some(faults) = self.memory.get().and_then(|memory| memory.fault_handler()) {
+            faults.close();
         }
     }
 
-    fn memory(&self) -> Result<Ram, Error> {
-        self.memory.get().cloned().ok_or(Error::Misuse("the VM is not attached"))
+    fn memory(&self) -> Result<&Arc<dyn GuestMemory>, Error> {
+        self.memory.get().ok_or(Error::Misuse("the VM is not attached"))
     }
 
     fn working_set(&self) -> Result<&WorkingSet, Error> {

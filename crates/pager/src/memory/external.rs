@@ -6,6 +6,7 @@
 //! is stopped, and the pager copies them from there into a layer, which the VMM cannot write.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
@@ -15,11 +16,12 @@ use forkyard_sys::mapping::{CHANGES_FILE, Listener};
 use forkyard_sys::userfault::Report;
 use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
 use serde::Deserialize;
+use tokio::task::spawn_blocking;
 
-use super::Capture;
+use super::{Binding, Capture, GuestMemory};
 use crate::error::Error;
 use crate::failure::FailureSignal;
-use crate::image::{Extents, Image};
+use crate::image::{Extents, Image, PendingRead};
 use crate::layer::{Layer, ProcessMemory};
 use crate::page_faults::{FaultHandler, FaultThread, Region};
 use crate::sparse_file::written_pages;
@@ -30,8 +32,8 @@ pub struct ExternalMemory {
     jail: OwnedFd,
     listener: Listener,
     /// What it has mapped, if that is a file.
-    pub file: OnceLock<Arc<Image>>,
-    pub fault_thread: OnceLock<FaultThread>,
+    file: OnceLock<Arc<Image>>,
+    fault_thread: OnceLock<FaultThread>,
 }
 
 /// As Firecracker describes it.
@@ -48,17 +50,57 @@ impl ExternalMemory {
     }
 
     /// Waits for the VMM's userfaultfd, and answers its faults from `extents`.
-    pub fn serve(&self, extents: Extents, failure: FailureSignal) -> Result<&FaultThread, Error> {
+    fn serve(&self, extents: Extents, failure: FailureSignal) -> Result<&FaultThread, Error> {
         let (layout, userfault) = self.listener.accept_userfault().context("meet the VMM")?;
         let regions = regions(&layout, self.pages)
             .ok_or(Error::Misuse("the VMM's memory is not of the VM's shape"))?;
-        let memory =
+        let thread =
             FaultHandler::serve(regions, userfault, (extents, Report::Anonymous), failure)?;
-        Ok(self.fault_thread.get_or_init(|| memory))
+        Ok(self.fault_thread.get_or_init(|| thread))
+    }
+}
+
+#[tonic::async_trait]
+impl GuestMemory for ExternalMemory {
+    async fn bind(self: Arc<Self>, binding: Binding) -> Result<(), Error> {
+        let Binding { image, restores, as_file, snapshots, failure, .. } = binding;
+        if !restores {
+            return Ok(());
+        }
+        if as_file {
+            let memory = Image { memory: image.memory.clone(), disk: Extents::default() };
+            _ = self.file.set(snapshots.track_image(memory));
+        } else {
+            // The VMM connects only once it has the state of its devices.
+            spawn_blocking(move || match self.serve(image.memory.clone(), failure.clone()) {
+                Ok(faults) => snapshots.track_fault_handler(faults),
+                Err(error) => failure.raise(&error),
+            });
+        }
+        Ok(())
+    }
+
+    fn fault_handler(&self) -> Option<&Arc<FaultHandler>> {
+        self.fault_thread.get().map(|thread| &**thread)
+    }
+
+    fn read_file(&self, pages: Range<Page>) -> Result<PendingRead, Error> {
+        let image = self.file.get().ok_or(Error::Misuse("the VM is not bound to a file"))?;
+        PendingRead::start(&image.memory, pages)
+    }
+
+    /// The VMM's jail has room for the pages of only one capture.
+    fn captures_may_overlap(&self) -> bool {
+        false
+    }
+
+    /// The VMM tracks its own dirty pages, so there is nothing to protect.
+    async fn write_protect(self: Arc<Self>) -> Result<(), Error> {
+        Ok(())
     }
 
     /// Takes the changes away from the VMM. Until that, it adds to them, so a failure loses none.
-    pub fn take_capture(&self) -> Result<Capture, Error> {
+    fn take_capture(&self) -> Result<Capture, Error> {
         let action = "take the guest's dirty pages from its VMM";
         let layer = Layer::memory(self.pages)?;
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -74,6 +116,13 @@ impl ExternalMemory {
         let layer = Arc::new(layer.capturing(source.clone(), Clone::clone(&pages)));
         Ok(Capture { layer, pages, only_in: Some(source) })
     }
+
+    fn copy(&self, capture: &Capture) -> Result<(), Error> {
+        capture.layer.copy_all()
+    }
+
+    /// The pager cannot change this VMM's mappings, so the VM keeps its own copy of each page.
+    fn remap(&self, _: &Capture) {}
 }
 
 fn regions(layout: &[u8], pages: Page) -> Option<Vec<Region>> {

@@ -9,19 +9,20 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use capture::Capture;
 use forkyard_snapshot_format::{Chunk, Page};
 use forkyard_sys::IoContext;
-use forkyard_sys::mapping::Mapper;
+use forkyard_sys::mapping::{Listener, Mapper};
 use forkyard_sys::pagemap::Pagemap;
 use forkyard_sys::userfault::Report;
 use parking_lot::Mutex;
 use plan::Plan;
 use rangemap::RangeSet;
+use tokio::task::spawn_blocking;
 
+use super::{Binding, Capture, GuestMemory};
 use crate::error::Error;
 use crate::failure::FailureSignal;
-use crate::image::Extents;
+use crate::image::{Extents, PendingRead};
 use crate::layer::ProcessMemory;
 use crate::page_faults::{FaultHandler, FaultThread, Region, State};
 
@@ -34,9 +35,54 @@ pub struct MappedMemory {
     mapper: Mutex<Mapper>,
 }
 
+#[tonic::async_trait]
+impl GuestMemory for MappedMemory {
+    async fn bind(self: Arc<Self>, binding: Binding) -> Result<(), Error> {
+        let Binding { image, working_set, prefetch, .. } = binding;
+        let faults = Arc::clone(&self.faults);
+        let map = move || self.map_extents(&image.memory, &working_set).map(|()| working_set);
+        let working_set = spawn_blocking(map).await??;
+        tokio::spawn(async move {
+            // Whatever fails here fails again in a fault, if the guest needs it.
+            _ = prefetch.await;
+            spawn_blocking(move || faults.premap(working_set));
+        });
+        Ok(())
+    }
+
+    fn fault_handler(&self) -> Option<&Arc<FaultHandler>> {
+        Some(&self.faults)
+    }
+
+    fn read_file(&self, _: Range<Page>) -> Result<PendingRead, Error> {
+        Err(Error::Misuse("the VM is not external"))
+    }
+
+    fn captures_may_overlap(&self) -> bool {
+        true
+    }
+
+    async fn write_protect(self: Arc<Self>) -> Result<(), Error> {
+        spawn_blocking(move || self.write_protect_dirty()).await?
+    }
+
+    fn take_capture(&self) -> Result<Capture, Error> {
+        self.capture_dirty()
+    }
+
+    fn copy(&self, capture: &Capture) -> Result<(), Error> {
+        self.copy_pending(capture)
+    }
+
+    fn remap(&self, capture: &Capture) {
+        self.remap_clean(capture);
+    }
+}
+
 impl MappedMemory {
-    /// Takes over the memory of the VMM behind `mapper`, which then reads as zeros.
-    pub fn attach(mut mapper: Mapper, pages: Page, failure: FailureSignal) -> Result<Self, Error> {
+    /// Takes over the memory of the VMM that connects to `listener`, which then reads as zeros.
+    pub fn attach(listener: &Listener, pages: Page, failure: FailureSignal) -> Result<Self, Error> {
+        let mut mapper = listener.accept().context("meet the VMM")?;
         let pid = mapper.pid().context("identify the VMM")?;
         let pagemap = Pagemap::of(pid).context("open the VMM's page map")?;
         let file = File::open(format!("/proc/{pid}/mem")).context("open the VMM's memory")?;
@@ -50,7 +96,7 @@ impl MappedMemory {
     }
 
     /// Makes untouched memory read as `extents`. Nothing is read or copied yet.
-    pub fn bind(&self, extents: &Extents, working_set: &[Chunk]) -> Result<(), Error> {
+    fn map_extents(&self, extents: &Extents, working_set: &[Chunk]) -> Result<(), Error> {
         let plan = Plan::of(extents, self.pages, &working_set.iter().copied().collect());
         let mut state = self.faults.state.lock();
         state.backing = extents.clone();

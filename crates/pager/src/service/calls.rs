@@ -6,7 +6,6 @@ use forkyard_rpc::pager::pager_server::Pager;
 use forkyard_rpc::pager::*;
 use forkyard_store::{AccessKey, replace_key};
 use forkyard_sys::IoContext;
-use forkyard_sys::mapping::Listener;
 use rustix::process::Pid;
 use tokio::sync::OwnedRwLockReadGuard;
 use tokio::task::spawn_blocking;
@@ -16,6 +15,7 @@ use tonic::{Request, Response, Status};
 use super::Service;
 use crate::disk::Throttle;
 use crate::error::Error;
+use crate::memory::{self, MemoryKind};
 use crate::snapshots::LocalSnapshots;
 use crate::stats;
 use crate::vm::Vm;
@@ -62,8 +62,9 @@ impl Pager for Service {
             self.check_sender(request).await?;
         let id = VmId(self.next_vm.fetch_add(1, Ordering::Relaxed));
         let memory_socket = self.memory_socket(id);
-        let bind = if external { Listener::bind_stream } else { Listener::bind };
-        let listener = bind(&memory_socket).context("listen for a VMM").map_err(Error::from)?;
+        let listener = memory::listen(&memory_socket, external)
+            .context("listen for a VMM")
+            .map_err(Error::from)?;
         let vm = Vm::new(self.snapshots.clone(), shape, listener);
         let vm = vm.inspect_err(|_| drop(std::fs::remove_file(&memory_socket)))?;
         let files = self.mount.add(id, Arc::new(vm), Throttle::new(disk_mib_per_second));
@@ -76,9 +77,7 @@ impl Pager for Service {
         let folder = self.mount.folder(id)?;
         let jail = self.vmms.add(attach).context("find the VMM").map_err(Error::from)?;
         _ = folder.user.set(user);
-        let vm = &folder.vm;
-        let attached = if external { vm.attach_external(jail) } else { vm.attach().await };
-        Ok(attached.map(Response::new)?)
+        Ok(Response::new(folder.vm.attach(MemoryKind::new(external, jail)).await?))
     }
 
     async fn bind(&self, request: Request<Bind>) -> Reply<DeviceState> {

@@ -6,7 +6,7 @@ use forkyard_rpc::pager::ChangedBytes;
 use forkyard_snapshot_format::pages_in;
 use tokio::task::spawn_blocking;
 
-use super::{Ram, Vm};
+use super::Vm;
 use crate::error::Error;
 use crate::layer::Space;
 use crate::memory::Capture;
@@ -27,11 +27,11 @@ impl Vm {
         self.await_copies(1).await;
         self.limit_layers().await?;
         if contents == Contents::Everything {
-            match self.memory()? {
-                Ram::Mapped(mapped) => spawn_blocking(move || mapped.write_protect()).await??,
-                // Its jail has room for one capture.
-                Ram::External(_) => self.await_copies(MAX_COPYING).await,
+            let memory = self.memory()?.clone();
+            if !memory.captures_may_overlap() {
+                self.await_copies(MAX_COPYING).await;
             }
+            memory.write_protect().await?;
         }
         self.disk.check_not_waiting()
     }
@@ -59,10 +59,10 @@ impl Vm {
             let (vm, copy_now) = (self.clone(), self.copy_now.notified());
             match spawn_blocking(move || vm.capture_blocking(id, devices)).await? {
                 Err(error) => drop(sender.send(Err(error))),
-                Ok((changed, copy)) => {
+                Ok((changed, copy_and_remap)) => {
                     _ = sender.send(Ok(changed));
                     _ = tokio::time::timeout(COPY_DELAY, copy_now).await;
-                    spawn_blocking(copy).await?;
+                    spawn_blocking(copy_and_remap).await?;
                 }
             }
             drop(slot);
@@ -78,16 +78,13 @@ impl Vm {
         devices: Vec<u8>,
     ) -> Result<(ChangedBytes, impl FnOnce()), Error> {
         self.failure.check()?;
-        let memory = self.memory()?;
+        let memory = self.memory()?.clone();
         let inherited = self.working_set()?;
         let working_set =
             self.next_working_set.get_or_init(|| WorkingSet::new(inherited.chunks())).clone();
         let next_head = self.snapshots.empty_layer(Space::Disk, self.shape)?;
         let guard = self.capture_lock.lock();
-        let capture = match &memory {
-            Ram::Mapped(mapped) => mapped.take_capture()?,
-            Ram::External(external) => external.take_capture()?,
-        };
+        let capture = memory.take_capture()?;
         let (disk, written) = self.disk.rotate_head(next_head);
 
         let image = self.rebase(|image| {
@@ -100,30 +97,27 @@ impl Vm {
 
         let dirty = capture.pages.iter().map(ExactSizeIterator::len).sum();
         let memory_bytes = stats::captured("memory", dirty);
-        Ok((
-            ChangedBytes { memory_bytes, disk_bytes: stats::captured("disk", written) },
-            move || {
-                let copied = match &memory {
-                    Ram::Mapped(mapped) => mapped.copy_and_remap(&capture),
-                    Ram::External(_) => capture.layer.copy_all(),
-                };
-                if let Err(error) = copied {
-                    tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
+        let disk_bytes = stats::captured("disk", written);
+        let copy_and_remap = move || {
+            match memory.copy(&capture) {
+                Ok(()) => memory.remap(&capture),
+                Err(error) => {
+                    let error = forkyard_rpc::chain(&error);
+                    tracing::error!(snapshot = %id, error, "lost a capture");
                     self.remove_lost_capture(&capture);
                 }
-                // Until here it has kept its layer from being trimmed under the remap.
-                self.snapshots.discard(image);
-            },
-        ))
+            }
+            // Until here, the image has kept the new layer from being trimmed during the remap.
+            self.snapshots.discard(image);
+        };
+        Ok((ChangedBytes { memory_bytes, disk_bytes }, copy_and_remap))
     }
 
     /// Takes a lost capture's layer out of `base`. Where that leaves gaps, the pages are dirty again,
     /// and the next capture fills them.
     fn remove_lost_capture(&self, lost: &Capture) {
-        let replacement_layer = lost.replacement_layer(pages_in(self.shape.memory_mib));
-        let Ok(replacement_layer) =
-            replacement_layer.inspect_err(|error| self.failure.raise(error))
-        else {
+        let replacement = lost.replacement_layer(pages_in(self.shape.memory_mib));
+        let Ok(replacement) = replacement.inspect_err(|error| self.failure.raise(error)) else {
             return;
         };
         let _guard = self.capture_lock.lock();
@@ -131,7 +125,7 @@ impl Vm {
             let kept = image.memory.iter().filter_map(|(range, layer)| {
                 Some((
                     range,
-                    if *layer == lost.layer { replacement_layer.clone()? } else { layer.clone() },
+                    if *layer == lost.layer { replacement.clone()? } else { layer.clone() },
                 ))
             });
             image.memory = kept.collect();

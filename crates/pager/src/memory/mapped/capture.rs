@@ -14,11 +14,11 @@ use forkyard_snapshot_format::{Chunk, Page, pieces};
 use forkyard_sys::IoContext;
 use forkyard_sys::userfault::Report;
 use parking_lot::MutexGuard;
-use rangemap::RangeSet;
 
 use super::MappedMemory;
 use crate::error::Error;
-use crate::layer::{Layer, ProcessMemory};
+use crate::layer::Layer;
+use crate::memory::Capture;
 use crate::page_faults::State;
 
 /// A smaller run of pages frees too little to be worth two more mappings.
@@ -27,42 +27,25 @@ const MIN_REMAPPED_PAGES: usize = 16;
 /// The guest's faults wait while one piece is protected or remapped, so a piece is small.
 const PAGES_A_PIECE: Page = 2048;
 
-/// What a VM had written since its last capture.
-pub struct Capture {
-    pub layer: Arc<Layer>,
-    pub pages: RangeSet<Page>,
-    /// A file that has them, if they cannot be found in the VM again.
-    pub only_in: Option<Arc<ProcessMemory>>,
-}
-
-impl Capture {
-    /// For one whose copy has failed: what the VM's image is to name in place of its layer, unless
-    /// the next capture will have its pages anyway.
-    pub fn replacement_layer(&self, pages: Page) -> Result<Option<Arc<Layer>>, Error> {
-        let Some(source) = self.only_in.clone() else { return Ok(None) };
-        Ok(Some(Arc::new(Layer::memory(pages)?.capturing(source, self.pages.clone()))))
-    }
-}
-
 impl MappedMemory {
     /// Does most of the work of [`MappedMemory::take_capture`] while the VM runs. What it writes meanwhile is
     /// protected again then.
-    pub fn write_protect(&self) -> Result<(), Error> {
+    pub(super) fn write_protect_dirty(&self) -> Result<(), Error> {
         let mut pieces = self.unprotected()?.into_iter().flat_map(|s| pieces(s, PAGES_A_PIECE));
         pieces.try_for_each(|piece| {
             let mut state = self.faults.state.lock();
-            let protected = self.protect_dirty(&mut state, piece);
+            let protected = self.protect_range(&mut state, piece);
             MutexGuard::unlock_fair(state);
             protected
         })
     }
 
     /// The VM must be stopped.
-    pub fn take_capture(&self) -> Result<Capture, Error> {
+    pub(super) fn capture_dirty(&self) -> Result<Capture, Error> {
         let layer = Layer::memory(self.pages)?;
         let mut state = self.faults.state.lock();
         for stretch in self.unprotected()? {
-            self.protect_dirty(&mut state, stretch)?;
+            self.protect_range(&mut state, stretch)?;
         }
         let pages = std::mem::take(&mut state.uncaptured);
         // These are private now, so they will not fault again until they are remapped.
@@ -79,7 +62,7 @@ impl MappedMemory {
             .context("scan the guest's memory")?)
     }
 
-    fn protect_dirty(&self, state: &mut State, within: Range<Page>) -> Result<(), Error> {
+    fn protect_range(&self, state: &mut State, within: Range<Page>) -> Result<(), Error> {
         let dirty = self.pagemap.dirty(self.process.address, within);
         for range in dirty.context("find the guest's dirty pages")? {
             // First, or a failure could leave a page that passes for clean.
@@ -96,25 +79,28 @@ impl MappedMemory {
     /// Copies the capture, then frees the VM's own copy of each page that it has not written since.
     ///
     /// After an error the capture is lost, and its pages are dirty again for the next one.
-    pub fn copy_and_remap(&self, capture: &Capture) -> Result<(), Error> {
+    pub(super) fn copy_pending(&self, capture: &Capture) -> Result<(), Error> {
         if let Err(error) = capture.layer.copy_all() {
             let state = &mut *self.faults.state.lock();
             state.uncaptured.extend(state.copying.remove(&capture.layer).unwrap_or_default());
             return Err(error);
         }
+        Ok(())
+    }
+
+    pub(super) fn remap_clean(&self, capture: &Capture) {
         let large = capture.pages.iter().filter(|range| range.len() >= MIN_REMAPPED_PAGES);
         let mut pieces = large.flat_map(|range| pieces(range.clone(), PAGES_A_PIECE));
-        if let Err(error) = pieces.try_for_each(|piece| self.remap(&capture.layer, piece)) {
+        if let Err(error) = pieces.try_for_each(|piece| self.remap_piece(&capture.layer, piece)) {
             // The capture is whole, but nothing can be known of this VM's mappings any more.
             self.faults.failure.raise(&error);
         }
         self.faults.state.lock().copying.remove(&capture.layer);
-        Ok(())
     }
 
     /// The guest keeps running. It cannot write a clean page without the lock that is held here,
     /// and a write that is waiting for it goes to the new mapping instead.
-    fn remap(&self, layer: &Arc<Layer>, piece: Range<Page>) -> Result<(), Error> {
+    fn remap_piece(&self, layer: &Arc<Layer>, piece: Range<Page>) -> Result<(), Error> {
         let mut state = self.faults.state.lock();
         let clean =
             state.copying.get(layer).into_iter().flat_map(|clean| clean.overlapping(&piece));

@@ -19,6 +19,7 @@ use tempfile::TempDir;
 use super::block_on;
 use super::guest::{ExpectedState, MEMORY_BYTES, Ram, Region, SHAPE, TestSnapshot, assert_same};
 use crate::error::Error;
+use crate::memory::MemoryKind;
 use crate::vm::Vm;
 
 struct External {
@@ -33,7 +34,8 @@ impl External {
         let jail = TempDir::new_in("/dev/shm").unwrap();
         let listener = Listener::bind_stream(&jail.path().join("socket")).unwrap();
         let vm = Arc::new(Vm::new(region.hosts[host].clone(), SHAPE, listener).unwrap());
-        vm.attach_external(File::open(&jail).unwrap().into()).unwrap();
+        let kind = MemoryKind::External { jail: File::open(&jail).unwrap().into() };
+        block_on(vm.attach(kind)).unwrap();
         block_on(vm.bind(Source::Snapshot(from.id), as_file)).unwrap();
         Self { vm, jail, host, expected: from.expected.clone() }
     }

@@ -7,6 +7,7 @@ use futures::FutureExt;
 
 use super::guest::{MEMORY_BYTES, Region, Vmm};
 use super::{RUNTIME, block_on, eventually};
+use crate::memory::MemoryKind;
 
 #[test]
 fn a_damaged_layer_fails_the_vm_and_its_page_is_never_zeros() {
@@ -71,7 +72,7 @@ fn an_attach_that_is_abandoned_lets_go_of_the_vmm() {
     let _runtime = RUNTIME.enter();
     let region = Region::new();
     let (vm, socket) = region.open(0);
-    assert!(vm.attach().now_or_never().is_none());
+    assert!(vm.attach(MemoryKind::Mapped).now_or_never().is_none());
     block_on(vm.close());
     let placeholder = region.dir.path().join(forkyard_sys::mapping::PLACEHOLDER);
     let maps = || std::fs::read_to_string("/proc/self/maps").unwrap();

@@ -21,6 +21,7 @@ use tempfile::TempDir;
 
 use super::lender::Lender;
 use super::{block_on, eventually};
+use crate::memory::MemoryKind;
 use crate::snapshots::LocalSnapshots;
 use crate::vm::{MAX_COPYING, Vm};
 
@@ -79,7 +80,7 @@ impl Region {
 
     fn start(&self, host: usize, source: Source, expected: ExpectedState) -> (Guest, Vec<u8>) {
         let (vm, socket) = self.open(host);
-        let vmm = Vmm::start(socket, || block_on(vm.attach()).unwrap());
+        let vmm = Vmm::start(socket, || block_on(vm.attach(MemoryKind::Mapped)).unwrap());
         let devices = block_on(vm.bind(source, false)).unwrap();
         (Guest { vm, vmm, host, expected }, devices)
     }
