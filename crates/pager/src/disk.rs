@@ -1,7 +1,8 @@
 //! One VM's disk: the layers of its snapshot, under a head layer that takes its writes.
 //!
-//! The head is this VM's alone. Sealing it makes it one more immutable layer and starts another, so
-//! a capture copies nothing. Nothing is synced: a disk outlives its host only as a snapshot.
+//! The head belongs to this VM alone. A capture rotates it: the head becomes one more immutable
+//! layer and a new head is started, so nothing is copied. Nothing is synced either, because a disk
+//! outlives its host only as a snapshot.
 
 mod import;
 mod reclaim;
@@ -28,17 +29,18 @@ const TRY_AGAIN_AFTER: Duration = Duration::from_millis(100);
 pub struct Disk {
     state: Mutex<State>,
     reclaimer: Arc<SpaceReclaimer>,
-    /// Shared by each write that waits for room on the host's disk.
+    /// Each write that waits for space on the host's disk has a clone, so the count tells whether
+    /// any waits.
     waiting_writes: Arc<()>,
 }
 
 struct State {
-    /// The head included.
+    /// Which layer has each page, the head among them.
     extents: Extents,
     head: Arc<Layer>,
 }
 
-/// The pages that cover a range of bytes, and where in them it starts.
+/// Returns the pages that cover a range of bytes, and the offset of its first byte within them.
 pub fn covering(offset: u64, length: usize) -> (Range<Page>, usize) {
     let page = PAGE_BYTES as u64;
     let end = (offset + length as u64).div_ceil(page);
@@ -46,7 +48,7 @@ pub fn covering(offset: u64, length: usize) -> (Range<Page>, usize) {
 }
 
 impl Disk {
-    /// It reads as zeros until it is bound.
+    /// Makes a disk that reads as zeros until it is bound.
     pub fn new(head: Layer, reclaimer: Arc<SpaceReclaimer>) -> Self {
         let state = State { extents: Extents::default(), head: Arc::new(head) };
         Self { state: Mutex::new(state), reclaimer, waiting_writes: Arc::default() }
@@ -56,8 +58,9 @@ impl Disk {
         self.state.lock().extents = extents;
     }
 
-    /// Returns the disk as it is now, and how many pages have been written since the last seal.
-    /// The VM must be stopped, with no write in flight.
+    /// Makes the head immutable and starts `next_head`. Returns the disk as it is now, and how many
+    /// pages have been written since the last rotation. The VM must be stopped, with no write in
+    /// flight.
     pub fn rotate_head(&self, next_head: Layer) -> (Extents, usize) {
         let mut state = self.state.lock();
         let old_head = std::mem::replace(&mut state.head, Arc::new(next_head));
@@ -73,14 +76,15 @@ impl Disk {
         merge.apply(&mut self.state.lock().extents);
     }
 
-    /// Returns whole pages, and where in them the bytes asked for start. They lie within the disk.
+    /// Starts a read of whole pages, and returns the offset of the wanted bytes within them. The
+    /// bytes must lie within the disk.
     pub fn read(&self, offset: u64, length: usize) -> Result<(PendingRead, usize), Error> {
         let (pages, skip) = covering(offset, length);
         Ok((PendingRead::start(&self.state.lock().extents, pages)?, skip))
     }
 
-    /// The usual write, which never waits. `None` if `bytes` cover only part of a page, or if the
-    /// host's disk is full.
+    /// Makes the usual write, which never waits. Returns `None` if `bytes` cover only part of a
+    /// page, or if the host's disk is full; the caller then uses [`Self::write`].
     pub fn write_at_once(&self, offset: u64, bytes: &[u8]) -> Option<Result<(), Error>> {
         let written = self.write_whole_pages(offset, bytes);
         written.filter(|written| !written.as_ref().is_err_and(Error::is_lack_of_space))
@@ -94,10 +98,11 @@ impl Disk {
         (bytes.len() == pages.len() * PAGE_BYTES).then(|| self.state.lock().write(pages, bytes))
     }
 
-    /// Any write that lies within the disk. Failing it loses the guest, so it waits for room as long
-    /// as a read waits for the store.
+    /// Makes any write that lies within the disk. A failed write loses the guest, so this waits for
+    /// space as long as a read waits for the store.
     pub async fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
-        let (began, mut waiting_writes) = (Instant::now(), None);
+        let began = Instant::now();
+        let mut waiting_writes = None;
         loop {
             match self.try_write(offset, bytes).await {
                 Err(error) if error.is_lack_of_space() && began.elapsed() < outage::LONGEST => {}
@@ -113,7 +118,8 @@ impl Disk {
         }
     }
 
-    /// A VM cannot be stopped until its writes are done.
+    /// Fails if a write is waiting for space, because a VM cannot be stopped until its writes are
+    /// done.
     pub fn check_not_waiting(&self) -> Result<(), Error> {
         if Arc::strong_count(&self.waiting_writes) > 1 { Err(Error::DiskFull) } else { Ok(()) }
     }

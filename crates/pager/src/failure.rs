@@ -1,3 +1,5 @@
+//! Tells a VM's worker, and the VM's own tasks, that the VM has failed.
+
 use crate::error::Error;
 
 /// The first reason why a VM can no longer be served. Its worker waits for one, and ends the run.

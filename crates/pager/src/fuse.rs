@@ -1,5 +1,5 @@
-//! A folder for each VM, served through FUSE: its disk as one raw file and, if its VMM maps its own
-//! memory, that too. The host never looks inside either.
+//! Serves a folder for each VM through FUSE. The folder has the VM's disk as one raw file and, if
+//! its VMM maps its own memory, that memory too. The host never looks inside either.
 //!
 //! A jail is shown its own folder alone. The VMs of one snapshot find one inode under the name of
 //! their memory, so the kernel caches each of its pages once.
@@ -26,7 +26,8 @@ use crate::vm::Vm;
 
 const THREADS: usize = 4;
 
-/// A snapshot whose number is forgotten gets another, and its pages are then cached again.
+/// How many snapshots keep their inode numbers. One that is forgotten gets another, and its pages
+/// are then cached again.
 const SNAPSHOTS_REMEMBERED: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
 
 type Folders = Arc<RwLock<HashMap<VmId, Arc<Folder>>>>;
@@ -34,12 +35,13 @@ type Folders = Arc<RwLock<HashMap<VmId, Arc<Folder>>>>;
 pub struct Folder {
     pub vm: Arc<Vm>,
     throttle: Throttle,
-    /// That of its VMM.
+    /// The user that the VM's VMM runs as.
     pub user: OnceLock<u32>,
     memory: OnceLock<Node>,
 }
 
-/// No number is used twice, so nothing that the kernel has cached is ever stale.
+/// A file or folder in the mount. No inode number is used twice, so nothing that the kernel has
+/// cached is ever stale.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Node {
     Root,
@@ -71,7 +73,7 @@ impl Node {
 pub struct FuseMount {
     folders: Folders,
     memories: Mutex<LruCache<SnapshotId, Node>>,
-    /// It is in the pager's mount namespace alone.
+    /// The mount point, which only the pager's mount namespace has.
     path: PathBuf,
 }
 
@@ -92,8 +94,8 @@ impl FuseMount {
     }
 
     pub fn add(&self, id: VmId, vm: Arc<Vm>, throttle: Throttle) -> PathBuf {
-        let (user, memory) = Default::default();
-        self.folders.write().insert(id, Arc::new(Folder { vm, throttle, user, memory }));
+        let folder = Folder { vm, throttle, user: OnceLock::new(), memory: OnceLock::new() };
+        self.folders.write().insert(id, Arc::new(folder));
         self.path.join(id.to_string())
     }
 
@@ -105,7 +107,7 @@ impl FuseMount {
         self.folders.read().keys().copied().collect()
     }
 
-    /// For a VM that is bound to `snapshot` as a file.
+    /// Adds the memory file to the folder of a VM that maps `snapshot` as a file.
     pub fn show_memory(&self, id: VmId, snapshot: SnapshotId) -> Result<(), Error> {
         let node = *self.memories.lock().get_or_insert(snapshot, || Node::Memory(id.0));
         _ = self.folder(id)?.memory.set(node);

@@ -12,7 +12,8 @@ use crate::remote_snapshot::RemoteSnapshot;
 
 pub type Extents = forkyard_snapshot_format::Extents<Arc<Layer>>;
 
-/// Immutable. The library makes each one, because it keeps the pages of all that are alive.
+/// An immutable memory and disk. Each is registered with `LocalSnapshots::track_image`, so that its
+/// pages are not trimmed while it is alive.
 #[derive(Clone, Default)]
 pub struct Image {
     pub memory: Extents,
@@ -20,7 +21,7 @@ pub struct Image {
 }
 
 impl Image {
-    /// The loans that it still depends on.
+    /// The borrowed snapshots whose upload this image still depends on.
     pub fn remote_snapshots(&self) -> Vec<Arc<RemoteSnapshot>> {
         let layers = self.memory.layers().into_keys().chain(self.disk.layers().into_keys());
         layers

@@ -1,10 +1,12 @@
 //! A layer on this host: a sparse file with each page at its own address.
 //!
-//! A layer's contents never change once it is in an image, but the file may not have them all. A
-//! chunk is *held* in the file, *pending* in the VM that is being captured, or only *elsewhere*:
-//! in the store, or with the worker that lends the layer.
-//! `locked` alone says what the file has: a write into tmpfs can briefly expose a page of zeros, and
-//! a trimmed chunk reads as zeros too. So the file is read and mapped only under the lock.
+//! A layer's contents never change once it is in an image, but its file may not have them all. A
+//! chunk is *present* in the file, *pending* in the VM that is being captured ([`copy`]), or only
+//! *elsewhere*: in the store, or with the worker that lends the layer ([`fetch`]).
+//!
+//! Only `State::present` says what the file has: a write into tmpfs can briefly expose a page of
+//! zeros, and a trimmed chunk reads as zeros too. So the file is read and mapped only under the
+//! layer's lock. The file has no name, so a crash leaves nothing.
 
 mod copy;
 mod fetch;
@@ -35,7 +37,7 @@ use tokio::sync::{Notify, OnceCell};
 use crate::error::Error;
 use crate::remote_snapshot::RemoteSnapshot;
 
-/// Unlike truncating, this spares the private copies that VMs have made of the pages.
+/// Unlike truncating, punching a hole leaves the private copies that VMs have made of the pages.
 const PUNCH: FallocateFlags = FallocateFlags::PUNCH_HOLE.union(FallocateFlags::KEEP_SIZE);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,7 +49,7 @@ pub enum Space {
 pub struct Layer {
     /// Orders layers and tells them apart. A layer gets its lasting id only when it is uploaded.
     serial: u64,
-    /// What workers call it among themselves until then. No object has this name.
+    /// The name by which workers know the layer until it is uploaded. No object has this name.
     alias: LayerId,
     space: Space,
     file: File,
@@ -55,7 +57,8 @@ pub struct Layer {
     /// Signalled when chunks leave `fetching`.
     fetched: Notify,
     stored: OnceCell<StoredLayer>,
-    /// If another worker captured it, and had yet to upload it when it came here.
+    /// The snapshot that the layer was borrowed with, if another worker captured it and had yet to
+    /// upload it.
     remote: Option<Arc<RemoteSnapshot>>,
 }
 
@@ -69,7 +72,8 @@ struct State {
     fetching: HashSet<Chunk>,
     /// Why the pending pages will never arrive.
     lost: Option<String>,
-    /// The chunks that its upload will have, in order, once another worker may rely on them.
+    /// The chunks that the layer's object will have, in order. It is set once another worker may
+    /// rely on them.
     fixed_layout: Option<Vec<Chunk>>,
 }
 
@@ -88,22 +92,22 @@ impl LockedChunk<'_> {
 }
 
 impl Layer {
-    /// An empty layer in tmpfs, which is what lets VMMs map and share it.
+    /// Makes an empty layer in tmpfs, which is what lets VMMs map and share it.
     pub fn memory(pages: Page) -> Result<Self, Error> {
         let file = memfd_create("forkyard-layer", MemfdFlags::CLOEXEC).context("make a layer")?;
         let file = File::from(file);
         file.set_len(offset_of(pages)).context("make a layer")?;
-        // It is born open to all, so a VMM that found a `/proc` could reopen it for writing.
+        // A new memfd is open to all, so a VMM that found a `/proc` could reopen it for writing.
         rustix::fs::fchmod(&file, Mode::RUSR).context("make a layer")?;
         Ok(Self::over(file, Space::Memory))
     }
 
-    /// An empty layer in an unnamed file, so that a crash leaves nothing.
+    /// Makes an empty layer in an unnamed file, so that a crash leaves nothing.
     pub fn disk(dir: &Path) -> Result<Self, Error> {
         Ok(Self::over(tempfile::tempfile_in(dir).context("make a disk layer")?, Space::Disk))
     }
 
-    /// A layer over an image that is not the pager's, and is opened read-only.
+    /// Makes a layer over a disk image that the pager does not own, and has opened read-only.
     pub fn imported(image: File, chunks: impl IntoIterator<Item = (Chunk, Mask)>) -> Self {
         let mut layer = Self::over(image, Space::Disk);
         for (chunk, mask) in chunks {
@@ -116,16 +120,25 @@ impl Layer {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let serial = SERIAL.fetch_add(1, atomic::Ordering::Relaxed);
         let alias = LayerId { snapshot: SnapshotId(rand::random()), part: 0 };
-        let (state, fetched, stored, remote) = Default::default();
-        Self { serial, alias, space, file, state, fetched, stored, remote }
+        Self {
+            serial,
+            alias,
+            space,
+            file,
+            state: Mutex::default(),
+            fetched: Notify::new(),
+            stored: OnceCell::new(),
+            remote: None,
+        }
     }
 
     pub fn borrowed_as(mut self, alias: LayerId, remote: Arc<RemoteSnapshot>) -> Self {
-        (self.alias, self.remote) = (alias, Some(remote));
+        self.alias = alias;
+        self.remote = Some(remote);
         self
     }
 
-    /// For a layer that another worker has uploaded.
+    /// Records where the layer is stored, for a layer that another worker has uploaded.
     pub fn found_in_store(&self, stored: StoredLayer) {
         _ = self.stored.set(stored);
     }
@@ -152,13 +165,14 @@ impl Layer {
         chunks.all(|chunk| state.present.contains_key(&chunk))
     }
 
-    /// For a VMM, which must not be able to write a page that others share.
+    /// Reopens the file read-only for a VMM, which must not be able to write a page that others
+    /// share.
     pub fn read_only(&self) -> Result<File, Error> {
         Ok(File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))
             .context("reopen a layer")?)
     }
 
-    /// Writes whole pages. Only for a layer that is in no image yet.
+    /// Writes whole pages. The layer must not be in any image yet.
     pub fn write(&self, first: Page, bytes: &[u8]) -> Result<(), Error> {
         let mut state = self.state.lock();
         self.file.write_all_at(bytes, offset_of(first)).context("write a layer")?;
@@ -168,7 +182,8 @@ impl Layer {
         Ok(())
     }
 
-    /// Uses a chunk, copying it first if it is pending. `None` means that it is only elsewhere.
+    /// Runs `work` on a chunk under the layer's lock, after copying the chunk if it is pending.
+    /// Returns `None` if the chunk is only elsewhere.
     pub fn with_chunk<T>(
         &self,
         chunk: Chunk,

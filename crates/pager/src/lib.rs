@@ -1,9 +1,12 @@
 //! Serves and captures the memory and disk of every run on one worker.
 //!
-//! Memory is served through userfaultfd and disks through FUSE, both from immutable layers that
-//! all runs share. The pager is a process of its own, which its worker drives over a Unix socket.
-//! It outlives that worker, for the next one to take over.
-//! What it holds that is not in the store yet is lost when it ends, and its VMMs end with it.
+//! Memory is served through userfaultfd (`page_faults`) and disks through FUSE (`fuse`), both from
+//! immutable layers that all runs share (`layer`, `snapshots`). A `vm` joins one guest's `memory`
+//! and `disk`, and takes its captures.
+//!
+//! The pager is a process of its own, which its worker drives over a Unix socket (`service`). It
+//! outlives that worker, for the next one to take over. When the pager ends, whatever is not in the
+//! store yet is lost, and its VMMs end with it.
 
 mod disk;
 mod error;
@@ -51,8 +54,10 @@ pub async fn run(
     stats::describe();
     let store = Store::open(&config.store.parse::<Location>()?, &config.region)?;
     let cache = Arc::new(Cache::open(&config.cache_dir, config.cache_bytes)?);
-    // It runs in its worker's folder, where the worker keeps their certificate's renewal.
-    let (folder, role) = (".".as_ref(), Expected::AnyOf(&[Role::Worker]));
+    // The pager runs in its worker's folder, where the worker keeps the renewal of the certificate
+    // that they share.
+    let folder = ".".as_ref();
+    let role = Expected::AnyOf(&[Role::Worker]);
     let credentials = Credentials::load_renewed(&config.node_certificate, folder, role)?;
     let lenders = WorkerChannels::new(&credentials);
     let snapshots = snapshots::LocalSnapshots::start(store, cache, lenders, config.dir.clone());

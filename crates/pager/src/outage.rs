@@ -8,7 +8,7 @@ use backon::ExponentialBuilder;
 /// store.
 pub const LONGEST: Duration = Duration::from_secs(15 * 60);
 
-/// It never gives up by itself.
+/// The delays between attempts. They never run out, so the caller must give up.
 pub fn backoff() -> ExponentialBuilder {
     ExponentialBuilder::new().with_max_delay(Duration::from_secs(5)).without_max_times()
 }

@@ -1,16 +1,18 @@
-//! One VM's memory, inside its VMM's process.
+//! Answers one VM's page faults, and keeps the state of its pages. [`answer`] has the path of a
+//! fault.
 //!
 //! A page is in one of three states:
-//! - *backed*: absent, or mapped from a layer's file. `backing` says what it holds.
+//! - *backed*: absent, or mapped from a layer's file. `State::backing` says what it contains.
 //! - *clean*: private but write-protected, and equal to the VM's last snapshot.
-//! - *dirty*: private, and writable or in `uncaptured`. The kernel's page tables are the only record of
-//!   the writable ones.
+//! - *dirty*: private, and either writable or in `State::uncaptured`. The kernel's page tables are
+//!   the only record of the writable ones.
 //!
-//! Every change to the VMM's page tables is made under `state`, after looking there for what the
-//! page should hold now, so that an answer which arrives late can never install an old page.
+//! The fault thread, its fetches and the VM's captures share the state. Every change to the VMM's
+//! page tables is made under its lock, after looking there for what the page should contain now, so
+//! an answer that arrives late can never install an old page. A VMM that maps its own memory finds
+//! its own dirty pages, and uses only the answers to faults.
 //!
-//! That is memory which is [`MappedMemory`] as the pager says. An [`ExternalMemory`] VMM maps its own and finds
-//! its own changes, and here has at most its faults answered.
+//! The state is in memory. If the pager crashes, the VMM ends too.
 
 mod answer;
 pub mod mappings;
@@ -36,10 +38,11 @@ use crate::image::Extents;
 use crate::layer::Layer;
 
 pub struct FaultHandler {
-    /// In order, and with no page left out.
+    /// The guest's memory, in order and with no page left out.
     regions: Vec<Region>,
     pub userfault: Userfault,
-    /// The VMM has mapped none of the layers, so a fault brings in its page's neighbours too.
+    /// Whether a fault copies in the rest of its chunk too, because the VMM has mapped none of the
+    /// layers.
     copies_chunks: bool,
     pub state: Mutex<State>,
     pub failure: FailureSignal,
@@ -47,7 +50,7 @@ pub struct FaultHandler {
     closing: OwnedFd,
 }
 
-/// Pages that are next to each other in the VMM, and where the first is.
+/// Pages that are next to each other in the VMM, and the address of the first.
 pub struct Region {
     pub pages: Range<Page>,
     pub address: u64,
@@ -55,7 +58,8 @@ pub struct Region {
 
 pub struct State {
     pub mappings: Mappings,
-    /// In a shared window, this names no layer but the one that is mapped there.
+    /// The layer behind each backed page. Within a shared mapping, this names only the layer that
+    /// is mapped there.
     pub backing: Extents,
     /// The layers that are being copied from this VM, each with its pages that are still clean.
     pub copying: BTreeMap<Arc<Layer>, RangeSet<Page>>,
@@ -66,8 +70,8 @@ pub struct State {
     read_ahead: ReadAhead,
 }
 
-/// The thread that answers faults holds the memory too, so it must be told when no VM does: an
-/// attach can finish after its caller has given up, or after the VM was closed.
+/// Ends the fault thread on drop. That thread owns the handler too, so it must be told when no VM
+/// does: an attach can finish after its caller has given up, or after the VM was closed.
 pub struct FaultThread(Arc<FaultHandler>);
 
 impl Deref for FaultThread {
@@ -102,17 +106,18 @@ impl FaultHandler {
         });
         let closing = eventfd(0, EventfdFlags::CLOEXEC).context("make an event descriptor")?;
         let copies_chunks = report == Report::Anonymous;
-        let memory = Arc::new(Self { regions, userfault, copies_chunks, state, failure, closing });
-        memory
+        let handler = Arc::new(Self { regions, userfault, copies_chunks, state, failure, closing });
+        handler
             .regions
             .iter()
-            .try_for_each(|region| memory.register(region.pages.clone(), report))?;
-        let (served, runtime) = (memory.clone(), tokio::runtime::Handle::current());
+            .try_for_each(|region| handler.register(region.pages.clone(), report))?;
+        let for_thread = handler.clone();
+        let runtime = tokio::runtime::Handle::current();
         std::thread::Builder::new()
             .name("faults".into())
-            .spawn(move || served.answer_faults(&runtime))
+            .spawn(move || for_thread.answer_faults(&runtime))
             .context("start a thread for page faults")?;
-        Ok(FaultThread(memory))
+        Ok(FaultThread(handler))
     }
 
     pub fn backing(&self) -> Extents {
@@ -130,13 +135,11 @@ impl FaultHandler {
     }
 
     pub fn register(&self, range: Range<Page>, report: Report) -> Result<(), Error> {
-        Ok(self
-            .userfault
-            .register(self.addresses(range), report)
-            .context("register guest memory")?)
+        let addresses = self.addresses(range);
+        Ok(self.userfault.register(addresses, report).context("register guest memory")?)
     }
 
-    /// `range` lies within one region.
+    /// Returns the VMM's addresses for `range`, which must lie within one region.
     pub fn addresses(&self, range: Range<Page>) -> Range<u64> {
         let region = &self.regions[self.regions.partition_point(|it| it.pages.end <= range.start)];
         let address = |page| region.address + offset_of(page - region.pages.start);

@@ -1,8 +1,9 @@
-//! A snapshot that another worker serves, from its capture until it is in the store.
+//! A borrowed snapshot: one that another worker, its lender, serves from its capture until it is in
+//! the store.
 //!
-//! The lender holds the snapshot for as long as it tries to upload it, and keeps no record of who
-//! borrows. Whenever it cannot help, the store decides: a manifest there means that the upload
-//! ended well, whatever became of the lender.
+//! The lender keeps the snapshot for as long as it tries to upload it, and has no record of who
+//! borrows. Whenever the lender cannot help, the store decides: a manifest there means that the
+//! upload ended well, whatever became of the lender.
 
 use std::time::Duration;
 
@@ -35,13 +36,14 @@ pub struct RemoteSnapshot {
     lender: Lender,
     client: LenderClient<Channel>,
     store: Store,
-    /// Set once its layers read from the store, or never will.
+    /// Set once the snapshot's layers read from the store, or never will.
     outcome: SetOnce<Result<(), String>>,
 }
 
-/// What came of a question to the lender.
+/// The outcome of a call to the lender.
 pub enum LenderReply<T> {
     Answer(T),
+    /// The lender could not answer, but the snapshot is in the store.
     Stored(Box<Manifest>),
 }
 
@@ -62,7 +64,7 @@ impl RemoteSnapshot {
         self.snapshot
     }
 
-    /// Waits for the capture.
+    /// Waits for the lender's capture, and returns its manifest.
     pub async fn draft(&self) -> Result<Manifest, Error> {
         let request = AwaitCapture { snapshot: self.snapshot, revision: self.lender.revision };
         let draft = |mut client: LenderClient<_>| {
@@ -75,7 +77,7 @@ impl RemoteSnapshot {
         }
     }
 
-    /// Waits a while for the upload. A mere answer means that it goes on.
+    /// Waits a while for the upload. [`LenderReply::Answer`] means that it is still going on.
     pub async fn await_upload(&self) -> Result<LenderReply<()>, Error> {
         self.ask(|mut client| async move {
             let goes_on = client.await_upload(self.snapshot).await?.into_inner();
@@ -84,7 +86,8 @@ impl RemoteSnapshot {
         .await
     }
 
-    /// `question` gives an answer, or the lender's reason why there will be none.
+    /// Repeats `question` until the lender answers, or the store decides. It gives an answer, or
+    /// the lender's reason why there will be none.
     async fn ask<T, F>(
         &self,
         question: impl Fn(LenderClient<Channel>) -> F,
@@ -131,8 +134,8 @@ impl RemoteSnapshot {
         self.outcome.wait().await.clone().map_err(Error::Lost)
     }
 
-    /// Every one of `chunks`, in batches. It waits for ever for a lender that has gone, so race it
-    /// with [`Self::wait_until_stored`].
+    /// Reads every one of `chunks`, in batches. It waits for ever for a lender that has gone, so
+    /// race it with [`Self::wait_until_stored`].
     pub fn read(
         &self,
         alias: LayerId,

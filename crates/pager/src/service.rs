@@ -1,7 +1,8 @@
-//! The pager's side of its worker's calls.
+//! The pager's gRPC server. [`calls`] has what each call does.
 //!
-//! One worker process drives it at a time. When the next takes over, calls that the last one sent
-//! just before it died may still be queued, so each call that changes anything checks who sent it.
+//! One worker process drives the pager at a time. When the next takes over, calls that the last one
+//! sent just before it died may still be queued, so each call that changes anything checks who sent
+//! it.
 
 mod calls;
 mod restart_state;
@@ -29,7 +30,7 @@ use crate::error::Error;
 use crate::fuse::FuseMount;
 use crate::snapshots::LocalSnapshots;
 
-/// How often it looks whether it has been left with nothing to keep.
+/// How often the pager checks whether it has been left with no worker and nothing to keep.
 const UNUSED_CHECK_EVERY: Duration = Duration::from_secs(5);
 
 pub struct Service {
@@ -52,23 +53,24 @@ impl Service {
         render_metrics: Box<dyn Fn() -> String + Send + Sync>,
     ) -> Result<Self, Error> {
         let mount = FuseMount::at(&dir.join("files"))?;
-        let (vmms, next_vm, restart_state) = Default::default();
-        let (dir, worker) = (dir.to_owned(), RwLock::new(getppid()).into());
+        let dir = dir.to_owned();
+        let worker = RwLock::new(getppid()).into();
         Ok(Self {
             incarnation: *incarnation,
             store: store.clone(),
             worker,
-            restart_state,
+            restart_state: Arc::default(),
             snapshots,
             mount,
             dir,
-            vmms,
-            next_vm,
+            vmms: Vmms::default(),
+            next_vm: AtomicU64::default(),
             render_metrics,
         })
     }
 
-    /// Returns once there is no worker and nothing for another to adopt, or when it is `lifeline_closed`.
+    /// Returns once there is no worker and nothing for another to adopt, or when `lifeline_closed`
+    /// completes.
     pub async fn serve(
         self,
         listener: UnixListener,
@@ -80,12 +82,12 @@ impl Service {
             .add_service(server.max_decoding_message_size(MAX_MESSAGE_BYTES))
             .serve_with_incoming(UnixListenerStream::new(listener));
         let outcome = tokio::select! {
-            served = served => served.map_err(std::io::Error::other).context("serve the worker").map_err(Error::from),
+            served = served => served.map_err(std::io::Error::other),
             () = service.wait_until_unused() => Ok(()),
             _ = lifeline_closed => Ok(()),
         };
         service.mount.vms().into_iter().for_each(|vm| service.vmms.kill(vm));
-        outcome
+        Ok(outcome.context("serve the worker")?)
     }
 
     async fn wait_until_unused(&self) {

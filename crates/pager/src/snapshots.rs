@@ -1,8 +1,9 @@
 //! The snapshots and layers that this host has.
 //!
-//! A snapshot is held from its capture or first use until the worker releases it. Images and layers
-//! live for as long as a snapshot or a VM uses them; the library only watches them, so that a
-//! stored layer is on the host once and so that [`trim`] knows every user of a page.
+//! [`LocalSnapshots`] owns a snapshot from its capture or first use until the worker releases it.
+//! Images and layers live for as long as a snapshot or a VM uses them. They are tracked here only
+//! by weak references, so that a stored layer is on the host once and so that [`trim`] knows every
+//! user of a page. All of this is in memory, and a crash loses what is not in the store.
 
 mod in_use;
 mod lend;
@@ -48,14 +49,14 @@ pub struct LocalSnapshots {
     named_layers: Mutex<HashMap<LayerId, Weak<Layer>>>,
     tracked: Mutex<Tracked>,
     needs_trim: Notify,
-    /// Held through a pass of [`trim`], with when the last began.
+    /// When the last pass of [`trim`] began. It stays locked through each pass.
     last_trim: tokio::sync::Mutex<Option<Instant>>,
     upload_slots: Semaphore,
 }
 
 #[derive(Default)]
 struct Tracked {
-    /// By serial: every layer that has been in an image.
+    /// Every layer that has been in an image, by its serial.
     layers: HashMap<u64, Weak<Layer>>,
     images: Vec<Weak<Image>>,
     fault_handlers: Vec<Weak<FaultHandler>>,
@@ -68,7 +69,6 @@ impl LocalSnapshots {
         lenders: WorkerChannels,
         dir: PathBuf,
     ) -> Arc<Self> {
-        let (by_id, named_layers, tracked, needs_trim, last_trim) = Default::default();
         let upload_slots = Semaphore::new(publish::UPLOADS_AT_ONCE);
         let reclaimer = SpaceReclaimer::new(dir.clone(), cache.clone()).into();
         let snapshots = Arc::new(Self {
@@ -77,11 +77,11 @@ impl LocalSnapshots {
             reclaimer,
             lenders,
             dir,
-            by_id,
-            named_layers,
-            tracked,
-            needs_trim,
-            last_trim,
+            by_id: Mutex::default(),
+            named_layers: Mutex::default(),
+            tracked: Mutex::default(),
+            needs_trim: Notify::default(),
+            last_trim: tokio::sync::Mutex::default(),
             upload_slots,
         });
         tokio::spawn(snapshots.clone().trim_periodically());
@@ -95,7 +95,8 @@ impl LocalSnapshots {
         }
     }
 
-    /// The caller must still hold whatever image `image` was derived from.
+    /// Tracks a new image, so that its pages are not trimmed. The caller must still have whatever
+    /// image `image` was derived from.
     pub fn track_image(&self, image: Image) -> Arc<Image> {
         let image = Arc::new(image);
         let layers = [image.memory.layers(), image.disk.layers()];
@@ -106,7 +107,8 @@ impl LocalSnapshots {
         image.clone()
     }
 
-    /// A VM may go on using pages that its newest image has folded into another layer.
+    /// Tracks the pages that back a VM's memory. The VM may go on using pages that its newest image
+    /// has merged into another layer.
     pub fn track_fault_handler(&self, handler: &Arc<FaultHandler>) {
         self.tracked.lock().fault_handlers.push(Arc::downgrade(handler));
     }
@@ -142,7 +144,7 @@ impl LocalSnapshots {
         self.layers().iter().map(|layer| layer.memory_bytes()).sum()
     }
 
-    /// The memory that captures will take as they are copied. It blocks.
+    /// The memory that captures will take as they are copied. This call blocks.
     pub fn uncopied_bytes(&self) -> u64 {
         self.layers().iter().map(|layer| layer.pending_bytes()).sum()
     }

@@ -15,8 +15,9 @@ pub const BORROWED_BYTES: &str = "forkyard_borrowed_bytes_total";
 const STORE_FAULT_SECONDS: &str = "forkyard_store_fault_duration_seconds";
 pub const LAYER_MEMORY_BYTES: &str = "forkyard_layer_memory_bytes";
 
-/// Faults that need no fetch come by the hundred thousand a second, and a sample is kept until the
-/// recorder's next upkeep. It is a prime, so that no stride of a guest's keeps step with it.
+/// One fault in this many is timed. Faults that need no fetch come by the hundred thousand a
+/// second, and a sample is kept until the recorder's next upkeep. The number is a prime, so that no
+/// stride of a guest's keeps step with it.
 pub const TIME_ONE_FAULT_IN: usize = 17;
 
 pub static HOST_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("host"));
@@ -24,7 +25,7 @@ pub static STORE_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("store")
 pub static PROTECTED_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("write-protect"));
 pub static THROTTLED: LazyLock<Counter> = LazyLock::new(|| counter!(THROTTLED_REQUESTS));
 
-/// Handles, so that a fault looks nothing up.
+/// The metrics of one kind of fault, kept as handles so that a fault looks nothing up.
 pub struct Faults {
     pub count: Counter,
     pub seconds: Histogram,
@@ -41,7 +42,7 @@ fn lent_fault_seconds() -> Histogram {
     histogram!(FAULT_SECONDS, "source" => "lender")
 }
 
-/// For a fault that had to wait for a fetch.
+/// Records the time of a fault that had to wait for a fetch.
 pub fn fetched(from_a_lender: bool, took: Duration) {
     histogram!(STORE_FAULT_SECONDS).record(took);
     match from_a_lender {

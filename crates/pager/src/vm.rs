@@ -1,7 +1,9 @@
 //! One VM as the pager knows it: its memory, its disk, and the image that they last equalled.
 //!
-//! Its worker makes one call at a time. A capture goes on in the background after `take_capture` has
-//! returned, and holds one of `copy_slots` until it has been copied.
+//! A VM is attached to its VMM while it is empty, gets its contents in [`bind`], has any number of
+//! captures taken ([`capture`]), and is closed. Its worker makes one call at a time, but the copy
+//! of a capture goes on in the background. The VM always equals `base`, plus its dirty pages and
+//! the head of its disk. A crash of the pager ends the VM.
 
 mod bind;
 mod capture;
@@ -31,17 +33,18 @@ pub struct Vm {
     listener: Mutex<Option<Listener>>,
     memory: OnceLock<Arc<dyn GuestMemory>>,
     pub disk: Disk,
-    /// The VM is this image, plus its dirty pages and the head of its disk.
+    /// The image that the VM equalled at its last capture, or when it was bound.
     base: Mutex<Arc<Image>>,
-    /// Set when the VM is bound.
+    /// The working set of the snapshot that the VM was bound to.
     working_set: OnceLock<WorkingSet>,
-    /// That of its own captures.
+    /// The working set that this VM's snapshots will record.
     next_working_set: OnceLock<WorkingSet>,
+    /// Each capture has one permit until it has been copied.
     copy_slots: Arc<Semaphore>,
-    /// Held from taking the dirty pages until `base` has them. If a lost capture left `base` in
-    /// between, the new one would have gaps, and so zeros, for its pages.
+    /// Locked from taking the dirty pages until `base` has them. If a lost capture were removed
+    /// from `base` in between, the new one would have gaps, and so zeros, for its pages.
     capture_lock: Mutex<()>,
-    /// Ends the head starts, since something waits for the copies.
+    /// Ends the delay before each copy, because something waits for the copies.
     copy_now: Notify,
     pub failure: FailureSignal,
 }
@@ -91,6 +94,7 @@ impl Vm {
         Snapshot { shape, image, devices: Vec::new(), working_set: WorkingSet::default() }
     }
 
+    /// Replaces `base` with a changed copy, and returns the new image.
     fn rebase(&self, change: impl FnOnce(&mut Image)) -> Arc<Image> {
         let mut base = self.base.lock();
         let mut image = Image::clone(&base);

@@ -1,3 +1,5 @@
+//! Turns a raw disk image into a layer, for a guest that boots from no snapshot.
+
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +12,7 @@ use crate::image::Extents;
 use crate::layer::Layer;
 use crate::sparse_file::written_pages;
 
-/// A raw image as one layer, with its holes left as zeros.
+/// Opens the raw image at `path` as one layer. Its holes are left out, and so read as zeros.
 pub fn import(path: &Path, pages: Page) -> Result<Extents, Error> {
     let image = File::open(path).context("open the boot disk")?;
     if image.metadata().context("open the boot disk")?.len() != offset_of(pages) {

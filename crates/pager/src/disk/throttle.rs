@@ -4,14 +4,15 @@ use std::num::NonZeroU32;
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 
-/// A request costs a whole number of these, so small ones are bounded by their count.
+/// A request costs a whole number of units of this size, so small requests are bounded by their
+/// count.
 const UNIT_BYTES: usize = 32 << 10;
 const UNITS_A_MIB: NonZeroU32 = NonZeroU32::new((1 << 20) / UNIT_BYTES as u32).expect("not zero");
 
-/// A second's worth may come at once.
+/// A rate limit that lets a second's worth of requests come in one burst.
 pub struct Throttle(DefaultDirectRateLimiter);
 
-/// FUSE sends at most 1 MiB at a time.
+/// The cost is capped at 1 MiB, which is the most that FUSE sends at a time.
 fn cost(bytes: usize) -> NonZeroU32 {
     NonZeroU32::new(bytes.div_ceil(UNIT_BYTES) as u32).unwrap_or(NonZeroU32::MIN).min(UNITS_A_MIB)
 }

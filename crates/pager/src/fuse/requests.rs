@@ -19,11 +19,12 @@ use super::{Folder, Folders, Node};
 use crate::error::Error;
 use crate::image::PendingRead;
 
-/// No name comes to mean another file, and no size changes.
+/// The kernel may cache attributes this long, since no name comes to mean another file and no size
+/// changes.
 const ATTRIBUTES_TTL: Duration = Duration::from_secs(24 * 3600);
 
-/// Memory is read in the background. With the usual dozen, guests that wait for the store would hold
-/// up all the others.
+/// The kernel reads memory in the background. With its usual dozen requests, guests that wait for
+/// the store would delay all the others.
 const BACKGROUND_READS: u16 = 4096;
 
 const ROOT: u32 = 0;
@@ -38,7 +39,7 @@ impl FuseServer {
         self.folders.read().get(&id).cloned()
     }
 
-    /// A VM that has `node`, and whose files `user` may open.
+    /// Finds a VM that has `node`, and whose files `user` may open.
     fn owner(&self, node: Node, user: Option<u32>) -> Option<(VmId, Arc<Folder>)> {
         let may =
             |folder: &Folder| user.is_some_and(|u| u == ROOT || folder.user.get() == Some(&u));
@@ -102,8 +103,9 @@ impl Folder {
         }
     }
 
-    /// A guest whose disk has lost a read or a write is not to be trusted with its state any more.
-    /// The kernel reads memory ahead, and after a failure asks again for the one page that is needed.
+    /// Handles a failed request. A lost disk read or write fails the VM, since its guest's state
+    /// cannot be trusted any more. A read of memory fails the VM only if it is of one page: the
+    /// kernel reads ahead, and after a failure asks again for the one page that is needed.
     fn fail(&self, node: Node, length: usize, error: &Error) -> Errno {
         if matches!(node, Node::Disk(_)) || length <= PAGE_BYTES {
             self.vm.failure.raise(error);
@@ -111,7 +113,7 @@ impl Folder {
         Errno::EIO
     }
 
-    /// Runs `work`, once the throttle allows it if it `must_wait`, unless the VM ends first.
+    /// Runs `work` unless the VM ends first. With `must_wait`, it first waits for the throttle.
     async fn run_async<T>(
         &self,
         (node, length, must_wait): (Node, usize, bool),
@@ -132,7 +134,7 @@ impl Folder {
 
 impl Filesystem for FuseServer {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> io::Result<()> {
-        // It refuses only zero.
+        // This call refuses only zero.
         _ = kernel.set_max_background(BACKGROUND_READS);
         Ok(())
     }

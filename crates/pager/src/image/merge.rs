@@ -1,5 +1,8 @@
-//! Bounds the layers of an image, however many generations made it, by merging the smallest. And
-//! rewrites what an image still uses of large stored layers, so that their objects can be collected.
+//! Merges some of an image's layers into a new one.
+//!
+//! Merging the smallest bounds the layers of an image, however many generations made it. Merging
+//! sparse ones rewrites the little that an image still uses of large stored layers, so that their
+//! objects can be collected.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -13,18 +16,20 @@ use crate::error::Error;
 use crate::image::{Extents, PendingRead};
 use crate::layer::Layer;
 
-/// For memory and for disk, each on its own.
+/// The most layers that an image's memory may have. Its disk may have as many again.
 pub const MAX_LAYERS: usize = 64;
 
 /// A stored layer is sparse if the image uses under one in this many of its chunks.
 const SPARSE_ONE_IN: u64 = 4;
 /// An object that wastes less is not worth a rewrite.
 const MIN_WASTED_BYTES: u64 = 4 << 20;
-/// 128 MiB, for each capture, unless a single layer needs more. Later captures do the rest.
+/// One capture rewrites at most 128 MiB, unless a single layer needs more. Later captures do the
+/// rest.
 const MAX_COMPACTED_CHUNKS: u64 = 2048;
 
 const PAGES_A_READ: Page = 256;
-/// The smallest layers are the most scattered, and may be in the store alone.
+/// Reads run in parallel, because the smallest layers are the most scattered and may be only in the
+/// store.
 const READS_AT_ONCE: usize = 32;
 
 /// One new layer that has all the pages which an image used from some old ones.
@@ -34,7 +39,8 @@ pub struct Merge {
 }
 
 impl Merge {
-    /// `None` while there is room for another layer. Otherwise it halves their number.
+    /// Halves the number of layers by merging the smallest. Returns `None` while there is room for
+    /// another layer.
     pub async fn of_smallest(
         extents: &Extents,
         empty_layer: impl FnOnce() -> Result<Layer, Error>,
@@ -49,7 +55,8 @@ impl Merge {
         Self::build(extents, old, empty_layer()?).await.map(Some)
     }
 
-    /// `None` if no stored layer is sparse, but for those that are named after one of `exempt`.
+    /// Merges the sparse stored layers, except those named after a snapshot in `exempt`. Returns
+    /// `None` if there are none.
     pub async fn of_sparse(
         extents: &Extents,
         exempt: &[SnapshotId],
@@ -58,7 +65,8 @@ impl Merge {
         let mut sparse = Vec::new();
         for (layer, chunks) in extents.chunks(0..Page::MAX) {
             let Some(stored) = layer.stored() else { continue };
-            let (used, all) = (chunks.len() as u64, u64::from(stored.frames()));
+            let used = chunks.len() as u64;
+            let all = u64::from(stored.frames());
             if used * SPARSE_ONE_IN < all
                 && stored.usage().stored_bytes / all * (all - used) > MIN_WASTED_BYTES
                 && !exempt.contains(&stored.id.snapshot)
@@ -67,7 +75,8 @@ impl Merge {
             }
         }
         sparse.sort();
-        let (mut old, mut chunks) = (BTreeSet::new(), 0);
+        let mut old = BTreeSet::new();
+        let mut chunks = 0;
         for (used, layer) in sparse {
             chunks += used;
             if old.is_empty() || chunks <= MAX_COMPACTED_CHUNKS {
@@ -97,7 +106,8 @@ impl Merge {
         Ok(merge)
     }
 
-    /// `extents` must be those that it was made of, or a later state of them.
+    /// Points `extents` at the new layer. They must be the extents that this merge was made from,
+    /// or a later state of them.
     pub fn apply(&self, extents: &mut Extents) {
         extents.overlay(self.ranges(extents), &self.new);
     }

@@ -1,3 +1,5 @@
+//! Reads bytes through the extents of an image.
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,8 +11,9 @@ use super::Extents;
 use crate::error::Error;
 use crate::layer::Layer;
 
-/// A read whose local part is done. It is split so that a caller can hold a lock over that part,
-/// and need not wait at all when it is the whole.
+/// A read that has the pages which are on this host, and has yet to fetch the rest. It has two
+/// steps so that a caller can keep a lock through the first, and need not wait at all if every page
+/// is local.
 pub struct PendingRead {
     first: Page,
     bytes: Vec<u8>,
@@ -33,7 +36,7 @@ impl PendingRead {
         Ok(Self { first, bytes, remote })
     }
 
-    /// The bytes, if this host has them all.
+    /// Returns the bytes, if this host had them all.
     pub fn done(&self) -> Option<&[u8]> {
         self.remote.is_empty().then_some(&self.bytes)
     }

@@ -1,3 +1,5 @@
+//! Copies a capture's pending pages from its VM into its layer.
+
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -9,29 +11,32 @@ use rangemap::RangeSet;
 use super::{Layer, State};
 use crate::error::Error;
 
-/// The memory of a VM, as another process reads it.
+/// The place from which a capture's pages are copied.
 pub struct ProcessMemory {
-    /// `/proc/PID/mem`, which unlike a pid can never come to mean another process, or a file to which
-    /// the VMM has written its changes.
+    /// Either `/proc/PID/mem`, which unlike a pid can never come to mean another process, or a file
+    /// to which the VMM has written its changes.
     pub file: File,
+    /// The offset of the guest's first page in `file`.
     pub address: u64,
 }
 
 impl Layer {
+    /// Marks `pages` as pending, to be copied from `source`.
     pub fn capturing(mut self, source: Arc<ProcessMemory>, pages: RangeSet<Page>) -> Self {
         let state = self.state.get_mut();
-        (state.source, state.pending) = (Some(source), pages);
+        state.source = Some(source);
+        state.pending = pages;
         self
     }
 
-    /// What a capture has yet to copy into it.
+    /// How much a capture has yet to copy into this layer.
     pub fn pending_bytes(&self) -> u64 {
         let state = self.state.lock();
         state.pending.iter().map(|pages| (pages.len() * PAGE_BYTES) as u64).sum()
     }
 
-    /// Makes it safe for the VM that is being captured to write to this chunk. If the copy fails it
-    /// is the layer that is lost, not the VM.
+    /// Copies a chunk, so that the VM which is being captured may write to it. If the copy fails,
+    /// the layer is lost but the VM is not.
     pub fn copy_before_write(&self, chunk: Chunk) {
         _ = self.copy(&mut self.state.lock(), chunk);
     }
@@ -41,15 +46,15 @@ impl Layer {
         let mut state = self.state.lock();
         while let Some(chunk) = state.pending.first().map(|pages| Chunk::of(pages.start)) {
             self.copy(&mut state, chunk)?;
-            // A guest may be waiting for one chunk.
+            // Lets others take the lock, since a guest may be waiting for one chunk.
             MutexGuard::bump(&mut state);
         }
         state.source = None;
         Ok(())
     }
 
-    /// The lock is held throughout: a second, slower copy could see what the guest wrote after the
-    /// first one let it go on.
+    /// Copies a chunk's pending pages. The layer stays locked throughout: otherwise a second,
+    /// slower copy could see what the guest wrote after the first one let it go on.
     pub(super) fn copy(&self, state: &mut State, chunk: Chunk) -> Result<(), Error> {
         let mut wanted = Mask::NONE;
         state.pending.overlapping(chunk.pages()).for_each(|pages| wanted |= chunk.mask(pages));

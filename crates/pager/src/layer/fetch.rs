@@ -13,8 +13,8 @@ use crate::error::Error;
 use crate::outage;
 
 impl Layer {
-    /// Returns once the file has held each of `chunks`. Runs that want the same chunk at the same
-    /// time share one fetch.
+    /// Returns once each of `chunks` has been present in the file. Runs that want the same chunk at
+    /// the same time share one fetch.
     pub async fn fetch(&self, chunks: &[Chunk]) -> Result<(), Error> {
         loop {
             let mut fetched = pin!(self.fetched.notified());
@@ -75,7 +75,8 @@ impl Layer {
         Ok(self.write_chunk(&mut state, pages).context("hold a fetched page")?)
     }
 
-    /// The chunks that are this caller's to fetch, and whether others are fetching some more.
+    /// Marks the absent chunks that nobody is fetching as this caller's. Also returns whether
+    /// others are fetching some of the rest.
     fn start_fetch(&self, chunks: &[Chunk]) -> (FetchGuard<'_>, bool) {
         let state = &mut *self.state.lock();
         let absent = (chunks.iter().copied()).filter(|chunk| {
@@ -86,7 +87,8 @@ impl Layer {
     }
 }
 
-/// Given up on drop, so that after a failure each waiter tries for its own chunks alone.
+/// The chunks that one caller has in flight. They are given up on drop, so that after a failure
+/// each waiter tries again for its own chunks alone.
 struct FetchGuard<'a> {
     layer: &'a Layer,
     chunks: Vec<Chunk>,

@@ -32,10 +32,12 @@ impl State {
 }
 
 impl Layer {
-    /// How a draft names the layer.
+    /// Fixes the layout of the layer's object, and returns the reference by which a draft manifest
+    /// names the layer.
     ///
-    /// From here until it is stored, nothing is trimmed from it and its order is fixed. So its object
-    /// has every chunk that a borrower may use, and each attempt at the upload has the same layout.
+    /// From here until the layer is stored, nothing is trimmed from it and its order is fixed. So
+    /// its object has every chunk that a borrower may use, and each attempt at the upload has the
+    /// same layout.
     pub fn fix_layout(&self, first: &HashSet<Chunk>) -> LayerRef {
         let mut state = self.state.lock();
         self.stored().unwrap_or_else(|| {
@@ -46,7 +48,8 @@ impl Layer {
         })
     }
 
-    /// Uploads the layer as `id`, unless it is stored already. A loan of it must have ended well.
+    /// Uploads the layer as `id`, unless it is stored already. If the layer is borrowed, its lender
+    /// must have stored it.
     pub async fn upload(
         self: &Arc<Self>,
         id: LayerId,
@@ -69,12 +72,13 @@ impl Layer {
         Ok(reference)
     }
 
-    /// A chunk that has been trimmed meanwhile is left out: no snapshot can come to use it.
+    /// Compresses `chunks`. One that has been trimmed meanwhile is left out, since no snapshot can
+    /// come to use it.
     async fn encode(self: Arc<Self>, chunks: Vec<Chunk>) -> Result<Vec<Frame>, Error> {
         spawn_blocking(move || compress(self.read_present(chunks)?.0)).await?
     }
 
-    /// Every one of `chunks`, from wherever this host would get it.
+    /// Compresses every one of `chunks` for a borrower, and fetches those that this host lacks.
     pub async fn lend(self: Arc<Self>, chunks: Vec<Chunk>) -> Result<Vec<Frame>, Error> {
         let layer = self.clone();
         let (present, absent) = spawn_blocking(move || layer.read_present(chunks)).await??;
@@ -89,9 +93,10 @@ impl Layer {
         spawn_blocking(move || compress(pages.into_inner())).await?
     }
 
-    /// Those of `chunks` that this host has, and those that it has not.
+    /// Returns the contents of the chunks that this host has, and a list of the others.
     fn read_present(&self, chunks: Vec<Chunk>) -> Result<(Vec<Pages>, Vec<Chunk>), Error> {
-        let (mut pages, mut absent) = (Vec::new(), Vec::new());
+        let mut pages = Vec::new();
+        let mut absent = Vec::new();
         for chunk in chunks {
             match self.with_chunk(chunk, |locked| locked.read(locked.mask))? {
                 Some(read) => pages.push(read),

@@ -1,9 +1,10 @@
-//! The memory of a VMM that takes no library: Firecracker.
+//! Guest memory under Firecracker, into which no library can be preloaded.
 //!
-//! It maps a snapshot once, in one of two ways. As a file, its clean pages are shared with every VM
-//! of that snapshot. Through its own userfaultfd, each page is a private copy, but a miss fetches no
-//! more than the guest needs. Either way, it writes its dirty pages into a file in its jail while it
-//! is stopped, and the pager copies them from there into a layer, which the VMM cannot write.
+//! The VMM maps a snapshot once, in one of two ways. Mapped as a file, its clean pages are shared
+//! with every VM of that snapshot. Served through its own userfaultfd, each page is a private copy,
+//! but a miss fetches no more than the guest needs. Either way, the VMM writes its dirty pages into
+//! a file in its jail while it is stopped. The pager copies them from there into a layer, which the
+//! VMM cannot write.
 
 use std::fs::File;
 use std::ops::Range;
@@ -31,12 +32,12 @@ pub struct ExternalMemory {
     /// The VMM's root. Nothing in it is to be trusted.
     jail: OwnedFd,
     listener: Listener,
-    /// What it has mapped, if that is a file.
+    /// The contents of the file that the VMM maps, if it maps one.
     file: OnceLock<Arc<Image>>,
     fault_thread: OnceLock<FaultThread>,
 }
 
-/// As Firecracker describes it.
+/// One region of the guest's memory, as Firecracker describes it.
 #[derive(Deserialize)]
 struct FirecrackerRegion {
     base_host_virt_addr: u64,
@@ -99,7 +100,8 @@ impl GuestMemory for ExternalMemory {
         Ok(())
     }
 
-    /// Takes the changes away from the VMM. Until that, it adds to them, so a failure loses none.
+    /// Takes the file of changes away from the VMM. Until the file is unlinked the VMM adds to it,
+    /// so a failure here loses no change.
     fn take_capture(&self) -> Result<Capture, Error> {
         let action = "take the guest's dirty pages from its VMM";
         let layer = Layer::memory(self.pages)?;
@@ -126,7 +128,8 @@ impl GuestMemory for ExternalMemory {
 }
 
 fn regions(layout: &[u8], pages: Page) -> Option<Vec<Region>> {
-    let (mut regions, mut next) = (Vec::new(), 0);
+    let mut regions = Vec::new();
+    let mut next = 0;
     for FirecrackerRegion { base_host_virt_addr: address, size, offset } in
         serde_json::from_slice::<Vec<FirecrackerRegion>>(layout).ok()?
     {

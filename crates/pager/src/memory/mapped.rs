@@ -1,4 +1,5 @@
-//! Memory that a thread in the VMM maps as the pager says, which is what lets it be shared.
+//! Guest memory under QEMU. The preload library's thread in the VMM maps layers as the pager says,
+//! which is what lets VMs share their pages.
 
 mod capture;
 mod plan;
@@ -86,7 +87,7 @@ impl MappedMemory {
         let pid = mapper.pid().context("identify the VMM")?;
         let pagemap = Pagemap::of(pid).context("open the VMM's page map")?;
         let file = File::open(format!("/proc/{pid}/mem")).context("open the VMM's memory")?;
-        // Its answer also shows that the pid was still its own when those were opened.
+        // The VMM's answer also shows that the pid was still its own when those files were opened.
         let (address, userfault) = mapper.attach(pages).context("take over the guest's memory")?;
         let regions = vec![Region { pages: 0..pages, address }];
         let zeros = (Extents::default(), Report::OnlyProtected);
@@ -120,8 +121,9 @@ impl MappedMemory {
         Ok(())
     }
 
-    /// Until the ranges are registered, the guest reads the file with no word to the pager. So
-    /// either the guest is not running, or the layer holds all of them.
+    /// Maps `ranges` of a layer's file into the VMM. Until they are registered, the guest reads the
+    /// file without a fault. So either the guest must not be running, or the layer must have all of
+    /// them.
     fn map(&self, state: &mut State, layer: &File, ranges: &[Range<Page>]) -> Result<(), Error> {
         self.mapper.lock().map(layer, ranges).context("map a layer into the VMM")?;
         ranges.iter().for_each(|range| state.mappings.add(range.clone(), true));

@@ -1,7 +1,8 @@
 //! Where a page fault is answered.
 //!
-//! One thread a VM answers whatever the host has. A fault that needs the store becomes a task, so
-//! the VM's other processors and devices are not held up behind it.
+//! Each VM has one thread, which answers the faults whose pages are on the host. A fault that needs
+//! the store or a lender becomes a task, so the VM's other processors and devices do not wait
+//! behind it.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -48,7 +49,7 @@ impl FaultHandler {
         }
     }
 
-    /// It is timed if it has `began`.
+    /// Answers one fault, or starts the task that will. The fault is timed if `began` is set.
     fn answer(
         self: &Arc<Self>,
         fault: Fault,
@@ -91,10 +92,8 @@ impl FaultHandler {
             layer.copy_before_write(Chunk::of(page));
             clean.remove(page..page + 1);
         }
-        Ok(self
-            .userfault
-            .unprotect(self.addresses(page..page + 1))
-            .context("let the guest write")?)
+        let addresses = self.addresses(page..page + 1);
+        Ok(self.userfault.unprotect(addresses).context("let the guest write")?)
     }
 
     async fn fetch(
@@ -105,7 +104,8 @@ impl FaultHandler {
         ahead: Vec<Chunk>,
     ) {
         let demanded = async {
-            let (started, is_lent) = (Instant::now(), layer.stored().is_none());
+            let started = Instant::now();
+            let is_lent = layer.stored().is_none();
             let mut lacking = Some(layer.clone());
             while let Some(layer) = lacking {
                 layer.fetch(&[Chunk::of(page)]).await?;
@@ -164,8 +164,9 @@ impl FaultHandler {
         Ok(None)
     }
 
-    /// KVM waits for a missing page by writing to it, even if its guest only reads. So without this,
-    /// all that a guest had read would be in its next capture.
+    /// Copies in the rest of a chunk, write-protected. KVM waits for a missing page by writing to
+    /// it, even if its guest only reads. So without this, all that a guest had read would be in its
+    /// next capture.
     fn copy_rest(
         &self,
         state: &State,
@@ -196,7 +197,7 @@ impl FaultHandler {
         Ok(())
     }
 
-    /// Maps every page of `chunk` that comes from `layer` and lies in a shared window.
+    /// Maps every page of `chunk` that comes from `layer` and lies in a shared mapping.
     fn share(
         &self,
         state: &State,

@@ -1,11 +1,12 @@
-//! How a guest's memory is cut into mappings. A process may have only 65,530.
+//! Tracks how a guest's memory is cut into mappings in its VMM. A process may have only 65,530.
 
 use std::ops::Range;
 
 use forkyard_snapshot_format::Page;
 use rangemap::RangeMap;
 
-/// Remapping after captures stops here. Those pages then stay private, which costs only memory.
+/// Remapping after captures stops at this many mappings. Further pages stay private, which costs
+/// only memory.
 pub const MAX_MAPPINGS: usize = 32_768;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +40,7 @@ impl Mappings {
         self.map.get(&page).is_some_and(|mapping| mapping.shared)
     }
 
-    /// The parts of `range` in each window, and whether that window is shared.
+    /// Returns the part of `range` in each mapping, and whether that mapping is shared.
     pub fn split(&self, range: Range<Page>) -> impl Iterator<Item = (Range<Page>, bool)> {
         self.map.overlapping(range.clone()).map(move |(mapping, kind)| {
             (mapping.start.max(range.start)..mapping.end.min(range.end), kind.shared)

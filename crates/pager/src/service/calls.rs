@@ -1,3 +1,5 @@
+//! The pager's side of each of its worker's calls.
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -23,7 +25,8 @@ use crate::vm::Vm;
 type Reply<T> = Result<Response<T>, Status>;
 
 impl Service {
-    /// No other worker takes over while the guard is held.
+    /// Refuses a request unless the current worker sent it. No other worker takes over while the
+    /// returned guard lives.
     async fn check_sender<T>(&self, request: Request<T>) -> Result<(T, WorkerGuard), Error> {
         let worker = self.worker.clone().read_owned().await;
         if *worker != sender(&request) {
@@ -107,8 +110,10 @@ impl Pager for Service {
 
     async fn take_capture(&self, request: Request<TakeCapture>) -> Reply<Changed> {
         let (TakeCapture { vm: id, snapshot, devices }, guard) = self.check_sender(request).await?;
-        let (vm, restart_state) = (self.vm(id)?, self.restart_state.clone());
-        // If the worker dies now, the next must not resume the VM under it, nor find it unregistered.
+        let vm = self.vm(id)?;
+        let restart_state = self.restart_state.clone();
+        // The task keeps the guard. If the worker dies now, the next one must not resume the VM in
+        // the middle of the capture, nor find the capture unrecorded.
         let capture = tokio::spawn(async move {
             let _guard = guard;
             let changed = match devices {
@@ -188,7 +193,8 @@ impl Pager for Service {
     async fn take_over(&self, request: Request<()>) -> Reply<Inventory> {
         let mut worker = self.worker.write().await;
         *worker = sender(&request);
-        let (vms, snapshot_ids) = (self.mount.vms(), self.snapshots.ids());
+        let vms = self.mount.vms();
+        let snapshot_ids = self.snapshots.ids();
         let restart_state = self.restart_state.lock();
         Ok(Response::new(Inventory {
             incarnation: self.incarnation,

@@ -1,7 +1,7 @@
 //! What a restarted worker must know in order to carry out each order once.
 //!
-//! It is kept here, and in memory, because it is true for exactly as long as the pager lives, and
-//! because a full disk must not stop it from being written.
+//! The pager keeps this state in memory, because it is true for exactly as long as the pager lives,
+//! and because a full disk must not stop it from being written.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,7 +10,8 @@ use forkyard_rpc::pager::{Changed, ChangedBytes, PagerSnapshot, Record, Snapshot
 #[derive(Default)]
 pub struct RestartState {
     notes: HashMap<VmId, String>,
-    /// What each VM's captures, and those that led up to the one it started from, found changed.
+    /// For each VM, the sum of what was found changed by its captures and by those that led up to
+    /// the snapshot it started from.
     totals: HashMap<VmId, ChangedBytes>,
     captures: HashMap<SnapshotId, Changed>,
     /// The uploads that borrowers wait for.

@@ -1,7 +1,8 @@
-//! The processes of the pager's VMs. One that is let go is killed, since it may not end by itself.
+//! The VMMs' processes. The pager kills the VMM of each VM that it closes, since a VMM may not end
+//! by itself.
 //!
-//! If the pager is killed, QEMU ends because its socket closes, and Firecracker because it is hung up
-//! on. One that has been taken over, and stays, is ended by its worker.
+//! If the pager is killed, QEMU ends because its socket closes, and Firecracker because it gets
+//! SIGHUP. A VMM that a guest has taken over, and that stays, is ended by its worker.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -23,7 +24,8 @@ struct Vmm {
 }
 
 impl Vmms {
-    /// Returns the root of its jail. The pid is its own for as long as its worker waits for this.
+    /// Adds a VMM, and returns the root of its jail. The pid is the VMM's own for as long as the
+    /// worker waits for this call.
     pub fn add(&self, Attach { vm, pid, external, .. }: Attach) -> io::Result<OwnedFd> {
         let pidfd = pidfd_open(Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
         let _lifeline = external.then(|| hang_up_on_close(pid as i32)).transpose()?;

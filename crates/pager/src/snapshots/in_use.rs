@@ -1,4 +1,4 @@
-//! Which of the store's objects this host still depends on. The others may be collected.
+//! Finds the objects in the store that this host still depends on. The others may be collected.
 
 use std::collections::BTreeSet;
 
@@ -10,11 +10,11 @@ use super::trim::alive;
 use crate::layer::Layer;
 
 impl LocalSnapshots {
-    /// The snapshots that are held, and those that named the layers which may yet be read from the
-    /// store or be put in a manifest. It blocks.
+    /// Returns the snapshots that this host has, and those that named the layers which may yet be
+    /// read from the store or be put in a manifest. This call blocks.
     ///
-    /// As in [`super::trim`], what is alive at the start covers all that is made later. The snapshots
-    /// are read first, so one that is released meanwhile has left its layers in an image.
+    /// As in [`super::trim`], what is alive at the start covers all that is made later. The
+    /// snapshots are read first, so one that is released meanwhile has left its layers in an image.
     pub fn in_use(&self) -> Vec<SnapshotId> {
         let mut used = BTreeSet::from_iter(self.ids());
         let (images, fault_handlers) = {
@@ -25,7 +25,7 @@ impl LocalSnapshots {
             let layers = image.memory.layers().into_keys().chain(image.disk.layers().into_keys());
             used.extend(layers.filter_map(|layer| named_after(layer)));
         }
-        // A VM goes on mapping a layer that has been folded, but needs its object only for faults.
+        // A VM goes on mapping a layer that has been merged, but needs its object only for faults.
         for backing in fault_handlers.iter().map(|handler| handler.backing()) {
             for layer in backing.layers().into_keys() {
                 let Some(id) = named_after(layer).filter(|id| !used.contains(id)) else { continue };

@@ -1,3 +1,5 @@
+//! Serves a pending snapshot to the workers that borrow it.
+
 use std::sync::Weak;
 
 use forkyard_model::SnapshotId;
@@ -9,7 +11,8 @@ use super::LocalSnapshots;
 use crate::error::Error;
 
 impl LocalSnapshots {
-    /// The manifest of a snapshot as it stands, for a worker that borrows it.
+    /// Encodes the manifest of a snapshot as it stands, with an alias for each layer that is not
+    /// stored yet.
     pub async fn draft(&self, id: SnapshotId) -> Result<Vec<u8>, Error> {
         let snapshot = self.get_or_load(id).await?;
         let draft = snapshot.manifest(id, self.fix_layouts(&snapshot))?.encode();

@@ -16,18 +16,19 @@ use crate::layer::{Layer, Space};
 use crate::remote_snapshot::{LenderReply, RemoteSnapshot};
 use crate::working_set::WorkingSet;
 
-/// A layer that came with a loan, and one of its pages, by which the stored manifest will name it.
+/// A borrowed layer and one of its pages. The stored manifest's entry for that page gives the
+/// layer's lasting id.
 type BorrowedLayer = (Weak<Layer>, Space, Page);
 
 impl LocalSnapshots {
-    /// From the store, unless it is held already.
+    /// Returns a snapshot, and loads it from the store unless this host has it already.
     pub async fn get_or_load(&self, id: SnapshotId) -> Result<Arc<Snapshot>, Error> {
         let load = async || Ok(self.load(self.store.manifest(id).await?, None)?.0);
         let cell = self.by_id.lock().entry(id).or_default().clone();
         cell.get_or_try_init(load).await.cloned()
     }
 
-    /// Holds a snapshot as soon as `lender` has captured it.
+    /// Loads a snapshot from `lender`, as soon as the lender has captured it.
     pub async fn borrow(self: &Arc<Self>, id: SnapshotId, lender: Lender) -> Result<(), Error> {
         let borrow = async || {
             let remote =
@@ -45,7 +46,7 @@ impl LocalSnapshots {
         cell.get_or_try_init(borrow).await.map(drop)
     }
 
-    /// Turns borrowed layers to the store once they are there.
+    /// Has the borrowed layers read from the store once they are there.
     async fn switch_to_store(
         &self,
         remote: &RemoteSnapshot,
@@ -72,15 +73,16 @@ impl LocalSnapshots {
     ) -> Result<(Arc<Snapshot>, Vec<BorrowedLayer>), Error> {
         let mut borrowed = Vec::new();
         let mut resolve = |space| {
-            let (mut named_layers, mut layers) = (self.named_layers.lock(), BTreeMap::new());
+            let mut named_layers = self.named_layers.lock();
+            let mut layers = BTreeMap::new();
             for (range, id) in extents_of(&manifest, space).iter() {
-                // The one copy on this host, whether it was fetched or was captured here.
+                // A layer is on this host once, whether it was fetched or was captured here.
                 if let Some(layer) = named_layers.get(id).and_then(Weak::upgrade) {
                     layers.insert(id, layer);
                     continue;
                 }
-                let (empty, reference) =
-                    (self.empty_layer(space, manifest.shape)?, manifest.layers[id]);
+                let empty = self.empty_layer(space, manifest.shape)?;
+                let reference = manifest.layers[id];
                 let layer = match remote.filter(|_| reference.is_placeholder()) {
                     Some(remote) => Arc::new(empty.borrowed_as(*id, remote.clone())),
                     None => Arc::new(empty),

@@ -1,4 +1,4 @@
-//! Takes snapshots from this host: into the store, and meanwhile to the workers that borrow them.
+//! Uploads a snapshot to the store.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use crate::image::Extents;
 use crate::layer::Layer;
 use crate::outage;
 
-/// On the host. Each buffers up to five of its parts, which is 80 MiB for all but the largest.
+/// How many layers the host uploads at once. Each buffers up to five of its parts, which is 80 MiB
+/// for all but the largest.
 pub const UPLOADS_AT_ONCE: usize = 8;
 
 impl LocalSnapshots {
@@ -29,7 +30,7 @@ impl LocalSnapshots {
         for remote in snapshot.image.remote_snapshots() {
             remote.wait_until_stored().await?;
         }
-        // Folding keeps an image to far fewer layers than there are parts.
+        // Merging keeps an image to far fewer layers than an id has parts.
         let uploads =
             snapshot.layers().into_iter().zip(0..=u8::MAX).map(|((layer, first), part)| {
                 self.upload(layer, LayerId { snapshot: id, part }, first)
@@ -40,7 +41,7 @@ impl LocalSnapshots {
         Ok(manifest.layers.values().map(LayerRef::usage).collect())
     }
 
-    /// As [`Self::publish`], but no outage of the store ends it.
+    /// Publishes as [`Self::publish`] does, but tries again for as long as the store is down.
     pub async fn publish_with_retries(
         self: &Arc<Self>,
         id: SnapshotId,
@@ -85,7 +86,7 @@ impl LocalSnapshots {
 }
 
 impl Snapshot {
-    /// Each with the chunks that go first in its object.
+    /// Returns each layer, with the chunks that go first in its object.
     fn layers(&self) -> Vec<(Arc<Layer>, Arc<HashSet<Chunk>>)> {
         let hot = Arc::new(self.working_set.chunks().into_iter().collect::<HashSet<_>>());
         let memory = self.image.memory.layers().into_keys().map(|l| (l.clone(), hot.clone()));

@@ -3,9 +3,10 @@
 //! One page in use keeps a whole layer open, so without this a busy parent would grow by all that
 //! it had written each time it was forked.
 //!
-//! It needs no lock over the whole pass. A new image or mapping only ever uses pages that an image
-//! alive at that moment uses, so the images alive at the start cover all later uses of the layers
-//! known at the start. The exception is a manifest from elsewhere, whose pages are fetched again.
+//! Trimming needs no lock over the whole pass. A new image or mapping only ever uses pages that an
+//! image alive at that moment uses, so the images alive at the start cover all later uses of the
+//! layers known at the start. The exception is a manifest from elsewhere, whose pages are fetched
+//! again.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -31,9 +32,10 @@ impl LocalSnapshots {
         }
     }
 
-    /// Callers that wait together share a pass.
+    /// Runs a pass of trimming. Callers that wait together share one.
     pub async fn trim(self: &Arc<Self>) -> Result<(), Error> {
-        let (snapshots, asked) = (self.clone(), Instant::now());
+        let snapshots = self.clone();
+        let asked = Instant::now();
         let mut last_began = self.last_trim.lock().await;
         if last_began.is_none_or(|began| began <= asked) {
             *last_began = Some(Instant::now());

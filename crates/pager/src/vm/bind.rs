@@ -1,3 +1,5 @@
+//! Binds an empty VM to the snapshot or disk that its run starts from.
+
 use std::sync::Arc;
 
 use forkyard_rpc::pager::Source;
@@ -26,7 +28,8 @@ impl Vm {
 
         self.fail_if_a_lender_does(&snapshot.image);
         let prefetch = tokio::spawn({
-            let (snapshot, failure) = (snapshot.clone(), self.failure.clone());
+            let snapshot = snapshot.clone();
+            let failure = self.failure.clone();
             async move {
                 tokio::select! {
                     () = snapshot.prefetch() => {}
@@ -52,7 +55,7 @@ impl Vm {
             Source::Snapshot(id) => self.snapshots.get_or_load(id).await?,
             Source::DiskOf(id) => {
                 let whole = self.snapshots.get_or_load(id).await?;
-                // A template's build may boot it on other hardware, and a larger disk.
+                // A template's build may boot this disk on other hardware, and with a larger disk.
                 let shape = if whole.shape.disk_mib <= self.shape.disk_mib {
                     self.shape
                 } else {

@@ -1,3 +1,19 @@
+//! Takes a capture of a VM, which is stopped for only the second of these four steps.
+//! 1. **Write-protect** ([`Vm::prepare_capture`]). While the guest runs, the dirty pages are
+//!    write-protected, so that the next step has only the pages written since then to deal with.
+//! 2. **Take the capture** ([`Vm::take_capture`]). With the VM stopped, the rest of the dirty pages
+//!    are write-protected, and all of them become the pending contents of a new layer. The disk's
+//!    head is rotated. Nothing is copied, yet the snapshot now exists: the VM may run again, and
+//!    children may start.
+//! 3. **Copy.** After a short delay, a background task copies the pages into the layer. A page that
+//!    the guest is about to write, or that a child needs, is copied at once instead. If the copy
+//!    fails, the snapshot is lost, and the VM's next capture has its pages.
+//! 4. **Remap.** The pages that the guest has not written since are mapped from the new layer, which
+//!    frees the VM's own copy of them.
+//!
+//! [`crate::memory::GuestMemory`] has a method for each step. A VMM that tracks its own dirty pages
+//! needs no write protection and cannot be remapped.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,8 +33,8 @@ use crate::working_set::WorkingSet;
 /// A capture need not wait for those before it to be copied, up to this many.
 pub const MAX_COPYING: u32 = 4;
 
-/// How long the copy of a capture is put off. It would take a processor, and its layer's lock, from
-/// the children that are starting, which copy the few pages that they need themselves.
+/// How long the copy of a capture is delayed. The copy would take a processor, and its layer's
+/// lock, from the children that are starting, which copy the few pages that they need themselves.
 const COPY_DELAY: Duration = Duration::from_millis(200);
 
 impl Vm {
@@ -54,9 +70,10 @@ impl Vm {
     ) -> Result<ChangedBytes, Error> {
         let slot = self.copy_slots.clone().acquire_owned().await;
         let (sender, receiver) = tokio::sync::oneshot::channel();
-        // A task of its own, so that a caller that gives up leaves no capture half made.
+        // The capture has a task of its own, so that a caller that gives up leaves none half made.
         tokio::spawn(async move {
-            let (vm, copy_now) = (self.clone(), self.copy_now.notified());
+            let vm = self.clone();
+            let copy_now = self.copy_now.notified();
             match spawn_blocking(move || vm.capture_blocking(id, devices)).await? {
                 Err(error) => drop(sender.send(Err(error))),
                 Ok((changed, copy_and_remap)) => {
@@ -71,7 +88,8 @@ impl Vm {
         receiver.await.map_err(|_| Error::Lost("the capture was cut short".into()))?
     }
 
-    /// Does the part of a capture that needs the VM stopped, and returns the rest.
+    /// Does the part of a capture that needs the VM stopped, and returns a closure that copies and
+    /// remaps.
     pub(super) fn capture_blocking(
         self: Arc<Self>,
         id: SnapshotId,
@@ -132,7 +150,8 @@ impl Vm {
         });
     }
 
-    /// Waits until there is room for that many more captures.
+    /// Waits until `slots` more captures could be taken. With [`MAX_COPYING`], it waits for every
+    /// copy.
     pub(super) async fn await_copies(&self, slots: u32) {
         if self.copy_slots.available_permits() < slots as usize {
             self.copy_now.notify_waiters();

@@ -1,3 +1,5 @@
+//! Merges a VM's layers before a capture, so that long lineages stay small.
+
 use std::time::Duration;
 
 use forkyard_model::{Contents, SnapshotId};
@@ -12,6 +14,7 @@ use crate::layer::Space;
 const LONGEST_COMPACTION: Duration = Duration::from_secs(5);
 
 impl Vm {
+    /// Merges the smallest layers of the memory and of the disk, if either has no room for another.
     pub(super) async fn limit_layers(&self) -> Result<(), Error> {
         let base = self.base.lock().clone();
         let empty = |space| move || self.snapshots.empty_layer(space, self.shape);
@@ -36,8 +39,9 @@ impl Vm {
             {
                 self.rebase(|image| merge.apply(&mut image.memory));
             }
-            // With what has been overwritten since, so the fold has too little for `base`, which
-            // keeps the old layers until the seal.
+            // The live disk is merged, not `base`. It lacks the pages that have been overwritten
+            // since the last capture, so the merge has too little for `base`, which keeps the old
+            // layers until the capture is taken.
             let disk = self.disk.extents();
             if let Some(merge) = Merge::of_sparse(&disk, exempt, empty(Space::Disk)).await? {
                 self.disk.apply_merge(&merge);

@@ -1,11 +1,10 @@
-//! Captures a VM's dirty pages while it goes on running.
+//! The steps of a capture, for mapped memory. `vm/capture.rs` describes them in order.
 //!
-//! Only [`MappedMemory::take_capture`] needs the VM stopped. It write-protects the dirty pages, so each keeps
-//! its contents until it has been copied: by [`MappedMemory::copy_and_remap`], by a child that needs it, or by
-//! the fault of a write to it. Most of them are protected beforehand, while the VM runs.
+//! A captured page is write-protected, so it keeps its contents until it has been copied: by the
+//! copy step, by a child that needs it, or by the fault of a write to it.
 //!
-//! Captures may overlap. A page is clean in one of them at most, since it had to be written, and so
-//! copied into the earlier one, to be in a later one.
+//! Captures may overlap. A page is clean in one of them at most: to be in a later capture it had to
+//! be written, and so copied into the earlier one.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -28,8 +27,8 @@ const MIN_REMAPPED_PAGES: usize = 16;
 const PAGES_A_PIECE: Page = 2048;
 
 impl MappedMemory {
-    /// Does most of the work of [`MappedMemory::take_capture`] while the VM runs. What it writes meanwhile is
-    /// protected again then.
+    /// Protects the dirty pages a piece at a time, while the guest runs. Pages that it writes
+    /// meanwhile are protected again when the capture is taken.
     pub(super) fn write_protect_dirty(&self) -> Result<(), Error> {
         let mut pieces = self.unprotected()?.into_iter().flat_map(|s| pieces(s, PAGES_A_PIECE));
         pieces.try_for_each(|piece| {
@@ -48,7 +47,7 @@ impl MappedMemory {
             self.protect_range(&mut state, stretch)?;
         }
         let pages = std::mem::take(&mut state.uncaptured);
-        // These are private now, so they will not fault again until they are remapped.
+        // These pages are private now, so they will not fault again until they are remapped.
         pages.iter().for_each(|range| state.backing.remove(range.clone()));
         let layer = Arc::new(layer.capturing(self.process.clone(), pages.clone()));
         state.copying.insert(layer.clone(), pages.clone());
@@ -56,16 +55,15 @@ impl MappedMemory {
     }
 
     fn unprotected(&self) -> Result<Vec<Range<Page>>, Error> {
-        Ok(self
-            .pagemap
-            .unprotected(self.process.address, self.pages)
-            .context("scan the guest's memory")?)
+        let unprotected = self.pagemap.unprotected(self.process.address, self.pages);
+        Ok(unprotected.context("scan the guest's memory")?)
     }
 
     fn protect_range(&self, state: &mut State, within: Range<Page>) -> Result<(), Error> {
         let dirty = self.pagemap.dirty(self.process.address, within);
         for range in dirty.context("find the guest's dirty pages")? {
-            // First, or a failure could leave a page that passes for clean.
+            // The range is recorded before it is protected, or a failure could leave a page that
+            // passes for clean.
             state.uncaptured.insert(range.clone());
             let mut mappings = state.mappings.split(range);
             let protected = mappings.try_for_each(|(part, _)| {
@@ -76,8 +74,6 @@ impl MappedMemory {
         Ok(())
     }
 
-    /// Copies the capture, then frees the VM's own copy of each page that it has not written since.
-    ///
     /// After an error the capture is lost, and its pages are dirty again for the next one.
     pub(super) fn copy_pending(&self, capture: &Capture) -> Result<(), Error> {
         if let Err(error) = capture.layer.copy_all() {
@@ -98,8 +94,8 @@ impl MappedMemory {
         self.faults.state.lock().copying.remove(&capture.layer);
     }
 
-    /// The guest keeps running. It cannot write a clean page without the lock that is held here,
-    /// and a write that is waiting for it goes to the new mapping instead.
+    /// Remaps one piece while the guest runs. The guest cannot write a clean page while `state` is
+    /// locked, and a write that waits for the lock goes to the new mapping instead.
     fn remap_piece(&self, layer: &Arc<Layer>, piece: Range<Page>) -> Result<(), Error> {
         let mut state = self.faults.state.lock();
         let clean =
@@ -109,7 +105,7 @@ impl MappedMemory {
         if runs.is_empty() || state.mappings.is_full() {
             return Ok(());
         }
-        // Short of descriptors, it only keeps its own copy.
+        // If the pager is short of descriptors, the VM only keeps its own copy.
         let Ok(file) = layer.read_only() else { return Ok(()) };
         state.backing.overlay(runs.iter().cloned(), layer);
         self.map(&mut state, &file, &runs)?;

@@ -1,3 +1,6 @@
+//! Decides which extents of a snapshot are mapped into a VMM, and which are copied when they are
+//! touched.
+
 use std::collections::HashSet;
 use std::ops::Range;
 
@@ -6,10 +9,11 @@ use forkyard_snapshot_format::{Chunk, Extents, Page};
 /// A smaller extent is cheaper to copy when it is touched than to map for every child.
 const MIN_SHARED_PAGES: usize = 4;
 const MAX_SHARED: usize = 4096;
-/// This many more are mapped, however small, if they lie in the working set and so will be touched.
+/// This many more extents are mapped, however small, if they lie in the working set and so will be
+/// touched.
 const MAX_HOT: usize = 2048;
 
-/// A smaller run of zeros is not worth a mapping that spares its faults the trip to the pager.
+/// A smaller run of zeros is not worth a mapping that saves its faults the trip to the pager.
 const MIN_ZERO_PAGES: Page = 64;
 const MAX_ZEROS: Page = 2048;
 

@@ -17,7 +17,8 @@ fn with_the_source_stalled_and_a_hot_writer_early_children_see_the_captured_inst
     parent.write(0, &(0..MEMORY_BYTES).map(|at| (at % 251) as u8).collect::<Vec<_>>());
     parent.write_disk(0, &vec![1; DISK_BYTES]);
     // Nothing copies this capture or uploads it, so each page comes from the live parent.
-    let (vm, captured) = (parent.vm.clone(), parent.next_snapshot());
+    let vm = parent.vm.clone();
+    let captured = parent.next_snapshot();
     let (_, copy) = vm.capture_blocking(captured.id, captured.id.0.to_vec()).unwrap();
     parent.write_disk(0, &vec![2; DISK_BYTES]);
     let stall = region.lenders[0].stall.blocking_write();
@@ -25,7 +26,8 @@ fn with_the_source_stalled_and_a_hot_writer_early_children_see_the_captured_inst
 
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        // It goes against the readers, so it is ahead of them in places and behind in others.
+        // The writer goes the opposite way to the readers, so it is ahead of them in places and
+        // behind in others.
         scope.spawn(|| {
             let pages = (0..MEMORY_BYTES).step_by(PAGE_BYTES).rev().cycle();
             for (at, count) in pages.zip(0_u64..).take_while(|_| !done.load(Ordering::Relaxed)) {

@@ -1,4 +1,4 @@
-//! What a capture holds, and what it costs, while its parent goes on running.
+//! What a capture contains, and what it costs, while its parent goes on running.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,7 +17,7 @@ fn under_a_hot_writer_children_see_the_captured_instant_and_the_parent_loses_not
     let region = Region::new();
     let mut parent = region.boot();
     let ram = parent.vmm.ram;
-    // Whoever holds this has stopped the guest.
+    // The guest is stopped while this is locked.
     let written = Mutex::new(parent.expected.memory.clone());
     let done = AtomicBool::new(false);
     let write = |seed| {
@@ -25,7 +25,8 @@ fn under_a_hot_writer_children_see_the_captured_instant_and_the_parent_loses_not
         while !done.load(Ordering::Relaxed) {
             let mut written = written.lock();
             for _ in 0..8 {
-                let (at, word) = (random.random_range(0..MEMORY_BYTES - 8), random.random::<u64>());
+                let at = random.random_range(0..MEMORY_BYTES - 8);
+                let word = random.random::<u64>();
                 ram.write(at, &word.to_le_bytes());
                 written[at..at + 8].copy_from_slice(&word.to_le_bytes());
             }
@@ -64,7 +65,8 @@ fn a_capture_that_has_copied_nothing_can_be_forked_captured_trimmed_and_publishe
     let region = Region::new();
     let mut parent = region.boot();
     parent.write(0, &vec![1; MEMORY_BYTES]);
-    let (vm, first) = (parent.vm.clone(), parent.next_snapshot());
+    let vm = parent.vm.clone();
+    let first = parent.next_snapshot();
     let (_, copy) = vm.capture_blocking(first.id, first.id.0.to_vec()).unwrap();
 
     parent.write(5 * PAGE_BYTES, &[2; 40 * PAGE_BYTES]);
@@ -131,7 +133,8 @@ fn a_layer_that_nothing_uses_is_freed_though_a_vmm_still_maps_it() {
     assert_eq!(file.metadata().unwrap().blocks() * 512, MEMORY_BYTES as u64);
 
     parent.write(0, &vec![2; MEMORY_BYTES]);
-    let (vm, second) = (parent.vm.clone(), parent.next_snapshot());
+    let vm = parent.vm.clone();
+    let second = parent.next_snapshot();
     let (_, copy) = vm.capture_blocking(second.id, Vec::new()).unwrap();
     // A page that is written again is not remapped, so it stays a mapping of the first layer.
     parent.write(0, &[3]);

@@ -1,4 +1,5 @@
-//! This process as a VMM that maps its own memory and writes out its own changes.
+//! Tests in which this process acts as a VMM that maps its own memory and writes out its own
+//! changes.
 
 #![allow(unsafe_code)]
 
@@ -112,7 +113,8 @@ fn its_faults_are_answered_in_each_of_its_regions() {
     let region = Region::new();
     let origin = stored(&region);
     let child = External::start(&region, 1, &origin, false);
-    let (access, half) = (ProtFlags::READ | ProtFlags::WRITE, MEMORY_BYTES / 2);
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let half = MEMORY_BYTES / 2;
     // SAFETY: the kernel picks an unused address.
     let start =
         unsafe { mmap_anonymous(std::ptr::null_mut(), 2 * half, access, MapFlags::PRIVATE) };

@@ -36,7 +36,8 @@ fn a_damaged_layer_fails_the_vm_and_its_page_is_never_zeros() {
     let reason = block_on(child.vm.failure.raised());
     assert!(reason.contains(&format!("{} in the store is damaged", layers[0].id)), "{reason}");
     assert!(block_on(child.vm.clone().take_capture(child.next_snapshot().id, Vec::new())).is_err());
-    // Not even once the pager has gone. The reader waits until this process ends.
+    // The page does not read as zeros even once the pager has gone. The reader waits until this
+    // process ends.
     child.close().wait_for_hang_up();
     std::thread::sleep(Duration::from_millis(200));
     assert!(!reader.is_finished());
@@ -51,7 +52,8 @@ fn what_a_failed_capture_had_is_in_the_next_one() {
     let mut parent = region.child(0, &root.capture());
     parent.write(0, &[2; 100 * PAGE_BYTES]);
     parent.write_disk(1, &[2; 3 * PAGE_BYTES]);
-    let (vm, failed) = (parent.vm.clone(), parent.next_snapshot());
+    let vm = parent.vm.clone();
+    let failed = parent.next_snapshot();
     let (_, copy) = vm.capture_blocking(failed.id, failed.id.0.to_vec()).unwrap();
     parent.vmm.ram.lose(50 * PAGE_BYTES..51 * PAGE_BYTES);
     copy();

@@ -1,4 +1,5 @@
-//! This process as the VMM, with plain arrays that say what each guest should hold.
+//! The tests' guests. This process acts as their VMM, and plain arrays say what each should
+//! contain.
 
 #![allow(unsafe_code)]
 
@@ -131,7 +132,7 @@ impl Ram {
 
     /// Drops pages behind the pager's back.
     pub fn lose(self, range: Range<usize>) {
-        // SAFETY: as in `read`, and the mapping holds no Rust value.
+        // SAFETY: as in `read`, and the mapping contains no Rust value.
         unsafe { madvise(self.at(&range).cast(), range.len(), Advice::LinuxDontNeed) }.unwrap();
     }
 }

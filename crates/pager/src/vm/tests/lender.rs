@@ -18,7 +18,7 @@ use crate::snapshots::LocalSnapshots;
 pub struct Lender {
     snapshots: Arc<LocalSnapshots>,
     pub address: forkyard_catalog::Lender,
-    /// While it is locked for writing, no page is served.
+    /// No page is served while this is locked for writing.
     pub stall: RwLock<()>,
     uploads_ended: watch::Sender<BTreeSet<SnapshotId>>,
 }
@@ -31,8 +31,12 @@ impl Lender {
             address: listener.local_addr().unwrap().to_string(),
             revision: Revision::default(),
         };
-        let (stall, uploads_ended) = Default::default();
-        let lender = Arc::new(Self { snapshots, address, stall, uploads_ended });
+        let lender = Arc::new(Self {
+            snapshots,
+            address,
+            stall: RwLock::default(),
+            uploads_ended: watch::Sender::default(),
+        });
         let routes = Routes::new(LenderServer::from_arc(lender.clone()));
         let listener = Listener::for_nodes(listener, credentials, Expected::AnyOf(&[Role::Worker]));
         tokio::spawn(forkyard_rpc::serve(listener, routes));

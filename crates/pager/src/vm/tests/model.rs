@@ -1,4 +1,4 @@
-//! Random histories of guests on two hosts, held to plain arrays.
+//! Random histories of guests on two hosts, checked against plain arrays.
 
 use std::ops::Range;
 
@@ -25,11 +25,12 @@ const MAX_SNAPSHOTS: usize = 6;
 struct World {
     region: Region,
     random: StdRng,
-    /// The first is the head of the lineage.
+    /// The first guest is the head of the lineage.
     guests: Vec<Guest>,
-    /// Each with whether it is in the store.
+    /// Each snapshot, with whether it is in the store.
     snapshots: Vec<(TestSnapshot, bool)>,
-    /// Those that are borrowed and not uploaded yet, with their hosts, oldest loan first.
+    /// The snapshots that are borrowed and not uploaded yet, with their hosts, in the order in
+    /// which they were first borrowed.
     lent: Vec<(usize, SnapshotId)>,
 }
 
@@ -44,7 +45,7 @@ impl World {
     }
 
     fn contents(&mut self, length: usize) -> Vec<u8> {
-        // Its length is prime, so a page in the wrong place shows.
+        // The pattern's length is prime, so a page in the wrong place shows.
         let mut pattern = [0; 251];
         if self.random.random_ratio(5, 6) {
             self.random.fill_bytes(&mut pattern);
@@ -69,7 +70,8 @@ impl World {
                 self.guests[guest].write_disk(range.start, &bytes);
             }
             9..13 => {
-                let (memory, disk) = (self.range(0..MEMORY_BYTES), self.range(0..DISK_BYTES));
+                let memory = self.range(0..MEMORY_BYTES);
+                let disk = self.range(0..DISK_BYTES);
                 self.guests[guest].check_memory(memory);
                 self.guests[guest].check_disk(disk);
             }
@@ -79,7 +81,7 @@ impl World {
                 self.guests.push(child);
             }
             14 | 15 if guest > 0 => self.guests.remove(guest).check_and_close(),
-            // One that is in the store can still be started from, with its layers trimmed.
+            // A snapshot that is in the store can still be started from, with its layers trimmed.
             16 if self.snapshots[snapshot].1 => self.region.release(&self.snapshots[snapshot].0),
             17 => self.guests[guest].vm.record_working_set().unwrap(),
             _ => block_on(self.region.hosts[self.guests[guest].host].trim()).unwrap(),
@@ -99,7 +101,8 @@ impl World {
 
     fn child(&mut self, snapshot: usize) -> Guest {
         let (captured, stored) = &self.snapshots[snapshot];
-        let (host, source) = (self.random.random_range(0..2), (captured.host, captured.id));
+        let host = self.random.random_range(0..2);
+        let source = (captured.host, captured.id);
         if host == captured.host || *stored {
             return self.region.child(host, captured);
         }
@@ -148,7 +151,7 @@ fn run_history(seed: u64) {
     let layers: Vec<_> = (0..GENERATIONS).map(|number| world.generation(number)).collect();
     for space in 0..2 {
         assert!(layers.iter().all(|counts| counts[space] <= MAX_LAYERS));
-        assert!(layers.windows(2).any(|pair| pair[1][space] + 16 < pair[0][space]), "no fold");
+        assert!(layers.windows(2).any(|pair| pair[1][space] + 16 < pair[0][space]), "no merge");
     }
     world.guests.drain(..).for_each(Guest::check_and_close);
     for snapshot in 0..world.snapshots.len() {
