@@ -203,19 +203,4 @@ impl Catalog {
             }),
         })
     }
-
-    /// Whether it is being uploaded for a fork's children, and not for a pause or a user.
-    pub fn is_lent(&self, id: SnapshotId) -> bool {
-        let order = self.snapshot(id).and_then(|snapshot| snapshot.pending.as_ref());
-        order.is_some_and(|order| order.publish)
-            && (self.index.borrowed_by.has(&id) || self.holders(id).any(|it| it.snapshot == id))
-    }
-
-    /// The snapshots that a worker has yet to publish.
-    pub fn uploads_of(&self, worker: &WorkerName) -> impl Iterator<Item = SnapshotId> + use<'_> {
-        self.index.pending_on.get(worker).copied().filter(|id| {
-            let order = self.snapshot(*id).and_then(|snapshot| snapshot.pending.as_ref());
-            order.is_some_and(|order| order.publish)
-        })
-    }
 }

@@ -1,6 +1,7 @@
 //! What only the leader decides: where runs go, which workers are silent, and what may grow.
 
 pub(crate) mod budget;
+pub(crate) mod holds;
 pub(crate) mod leases;
 pub(crate) mod moves;
 pub(crate) mod placement;

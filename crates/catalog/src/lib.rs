@@ -14,7 +14,7 @@ mod query;
 mod rejection;
 mod state;
 
-pub use apply::{Applied, BUILD_LEASE, CheckpointChange, TRANSIT_LIMIT, first_line_of};
+pub use apply::{Applied, BUILD_LEASE, TRANSIT_LIMIT, first_line_of};
 pub use assignment::update::Update;
 pub use assignment::{
     Assignment, CaptureOrder, EgressOrder, Lender, RunOrder, SnapshotLocation, TemplateOrder,
@@ -33,13 +33,18 @@ pub use query::listing::{Batch, Cursor, Filter, SnapshotFilter};
 pub use query::sealed_values::SealedValues;
 pub use query::usage::StoredBytes;
 pub use rejection::Rejection;
-pub use state::backups::{RecoveryStep, Staged, StoredBackup, backed_up_objects};
-pub use state::compatibility::HARDWARE_LEVEL;
-pub use state::rows::{
-    Addresses, Backup, Cause, Checkpoint, Edition, EndReason, Ended, Hold, Kept, Key, Move, Offer,
-    Pending, RestoreOrigin, Role, Row, RunOrigin, Sandbox, Save, Saves, Snapshot, State, Template,
-    Worker,
+pub use state::backups::{
+    Backup, RecoveryStep, RestoreOrigin, Staged, StoredBackup, backed_up_objects,
 };
+pub use state::blob_claims::BlobClaim;
+pub use state::compatibility::HARDWARE_LEVEL;
+pub use state::ended::{EndReason, Ended, Role};
+pub use state::region_templates::{Edition, Template};
+pub use state::rows::{Key, Row};
+pub use state::sandboxes::{
+    Cause, Checkpoint, CheckpointChange, Move, RunOrigin, Sandbox, Save, Saves, State,
+};
+pub use state::snapshots::{Kept, Pending, Snapshot};
 pub use state::tables::{Catalog, Change};
 pub use state::teams::{ApiKey, SECRET_ID_PREFIX, Secret, Team};
 pub use state::templates::{
@@ -47,5 +52,6 @@ pub use state::templates::{
     TeamTemplate, TemplateChange,
 };
 pub use state::volumes::{
-    Attributes, BlobClaim, Content, FsError, Inode, Node, ROOT, Requester, Volume, VolumeChange,
+    Attributes, Content, FsError, Inode, Node, ROOT, Requester, Volume, VolumeChange,
 };
+pub use state::workers::{Addresses, Hold, Offer, Worker};

@@ -6,13 +6,15 @@ mod hardware;
 mod ids;
 pub mod limits;
 mod machine;
+mod mount;
 mod names;
 mod network;
+mod placement;
 mod policy;
 mod sealed;
 mod spec;
 pub mod story;
-mod tenancy;
+mod teams;
 mod time;
 mod token;
 mod trace;
@@ -27,15 +29,17 @@ pub use ids::{
     LayerUse, Object, RequestId, Revision, SecretId, SecretRef, SnapshotId, VolumeId,
 };
 pub use machine::{Accelerator, Compat, Resources, Shape};
+pub use mount::Mount;
 pub use names::{
     InvalidName, SandboxId, SecretName, SnapshotName, Tag, TeamName, TemplateName, VolumeName,
     WorkerName,
 };
 pub use network::{HeaderRule, Network, Rules};
+pub use placement::Placement;
 pub use policy::{AutosaveOrigin, Contents, OnTimeout, Policy, Setting};
 pub use sealed::{Encryption, KeyClass, ObjectKey, Sealed, SealingKeyId};
-pub use spec::{InvalidSpec, Mount, Placement, Size, Spec, check_env, lifetime};
-pub use tenancy::{Actor, KeyRef, Quotas, Scope};
+pub use spec::{InvalidSpec, Size, Spec, check_env, lifetime};
+pub use teams::{Actor, KeyRef, Quotas, Scope};
 pub use time::UnixMillis;
 pub use token::TokenDigest;
 pub use trace::Trace;

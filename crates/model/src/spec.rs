@@ -1,16 +1,15 @@
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{
-    AUTOSAVE_SECONDS, MAX_CHECKPOINTS, MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_MOUNTS,
-    MAX_PAIRS, MAX_PATH_BYTES, MAX_VARIABLE_BYTES,
+    AUTOSAVE_SECONDS, MAX_CHECKPOINTS, MAX_ENV_BYTES, MAX_LIFETIME, MAX_METADATA_BYTES, MAX_PAIRS,
+    MAX_VARIABLE_BYTES,
 };
-use crate::{Network, Policy, Sealed, Shape, VolumeId, VolumeName};
+use crate::mount::check_mounts;
+use crate::{Mount, Network, Policy, Sealed, Shape};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum InvalidSpec {
@@ -52,48 +51,6 @@ pub struct Spec {
     pub policy: Policy,
     pub network: Arc<Network>,
     pub mounts: Vec<Mount>,
-}
-
-/// A volume, and where a sandbox has it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mount {
-    pub volume: VolumeId,
-    pub name: VolumeName,
-    /// Absolute, with no `.`, `..` or empty part.
-    pub path: String,
-}
-
-impl Mount {
-    /// A mount over one of these would take from the guest what it needs to run.
-    const RESERVED: [&str; 4] = ["/dev", "/etc", "/proc", "/sys"];
-
-    pub fn new(volume: VolumeId, name: VolumeName, path: &str) -> Result<Self, InvalidSpec> {
-        let parts = path.split('/').filter(|part| !matches!(*part, "" | "."));
-        let clean: String = parts.clone().flat_map(|part| ["/", part]).collect();
-        let why = if !path.starts_with('/') || parts.clone().any(|part| part == "..") {
-            "give an absolute path with no `..`"
-        } else if path.len() > MAX_PATH_BYTES || path.contains('\0') {
-            "it is too long, or has a NUL character"
-        } else if clean.is_empty() || Self::RESERVED.contains(&clean.as_str()) {
-            "the guest needs that folder; choose another, such as /mnt/data"
-        } else {
-            return Ok(Self { volume, name, path: clean });
-        };
-        Err(InvalidSpec::Mount { path: path.chars().take(200).collect(), why })
-    }
-}
-
-fn check_mounts(mounts: &[Mount]) -> Result<(), InvalidSpec> {
-    if mounts.len() > MAX_MOUNTS {
-        let (field, count) = ("volumeMounts", mounts.len());
-        return Err(InvalidSpec::TooMany { field, count, limit: MAX_MOUNTS });
-    }
-    let holders = |it: &Mount| {
-        mounts.iter().filter(|other| Path::new(&it.path).starts_with(&other.path)).count()
-    };
-    mounts.iter().find(|it| holders(it) > 1).map_or(Ok(()), |Mount { path, .. }| {
-        Err(InvalidSpec::Mount { path: path.clone(), why: "another is mounted at or above it" })
-    })
 }
 
 /// The size that a client insists on, if any.
@@ -192,41 +149,6 @@ pub fn lifetime(seconds: i64) -> Result<Duration, InvalidSpec> {
         .map(Duration::from_secs)
         .filter(|lifetime| !lifetime.is_zero() && *lifetime <= MAX_LIFETIME)
         .ok_or(InvalidSpec::Lifetime(seconds))
-}
-
-/// Where new sandboxes go, relative to the worker that made their snapshot.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Placement {
-    /// Forks stay with their parent while they fit; everything else goes to the best worker.
-    #[default]
-    Auto,
-    SameHost,
-    OtherHost,
-    /// As evenly as possible over all workers.
-    Spread,
-}
-
-impl Placement {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::SameHost => "same-host",
-            Self::OtherHost => "other-host",
-            Self::Spread => "spread",
-        }
-    }
-}
-
-impl FromStr for Placement {
-    type Err = InvalidSpec;
-
-    fn from_str(text: &str) -> Result<Self, InvalidSpec> {
-        [Self::Auto, Self::SameHost, Self::OtherHost, Self::Spread]
-            .into_iter()
-            .find(|placement| placement.as_str().eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| InvalidSpec::Placement(text.chars().take(64).collect()))
-    }
 }
 
 #[cfg(test)]

@@ -4,23 +4,13 @@
 //! it is first proposed, and pushes out an older one only once it is confirmed.
 
 use forkyard_model::limits::MAX_LABEL_CHARS;
-use forkyard_model::{Contents, SandboxId, SnapshotId};
-use serde::{Deserialize, Serialize};
+use forkyard_model::{Contents, SandboxId};
 
 use super::Entry;
-use crate::{Checkpoint, Rejection, Sandbox};
+use crate::{Checkpoint, CheckpointChange, Rejection, Sandbox};
 
 /// How far proposals may take a sandbox past its count. A gateway that dies confirms none.
 const MAX_PROPOSED: usize = 8;
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub enum CheckpointChange {
-    Propose(Checkpoint),
-    /// Its command has started, or may have.
-    Confirm(SnapshotId),
-    /// Its command never started.
-    Withdraw(SnapshotId),
-}
 
 impl Entry<'_> {
     pub(super) fn change_checkpoints(

@@ -5,14 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_model::limits::FOREVER;
-use forkyard_model::{
-    AutosaveOrigin, OnTimeout, Policy, SandboxId, Setting, SnapshotId, UnixMillis,
-};
+use forkyard_model::{OnTimeout, Policy, SandboxId, Setting, SnapshotId, UnixMillis};
 
 use super::Entry;
 use super::checkpoints::trim_checkpoints;
 use super::moves::TRANSIT_LIMIT;
-use crate::{Catalog, EndReason, Key, Rejection, Sandbox, Saves, State};
+use crate::{EndReason, Key, Rejection, Sandbox, Saves, State};
 
 /// The least that a sandbox runs on after a pause of it has failed.
 pub(super) const RETRY_PAUSE_AFTER: Duration = Duration::from_secs(30);
@@ -105,16 +103,6 @@ impl Entry<'_> {
                 Key::Cached(team, key) => self.evict(team, key),
                 claim => self.delete(claim),
             }
-        }
-    }
-}
-
-impl Catalog {
-    /// The policy that a sandbox gets. Level 1 has no default saves, and stores nothing about them.
-    pub(crate) fn with_defaults(&self, policy: Policy) -> Policy {
-        match self.level() {
-            1 => Policy { autosave_origin: AutosaveOrigin::Plain, ..policy },
-            _ => policy.with_default_autosave(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use forkyard_model::{Encryption, SealingKeyId};
 
 use super::Entry;
-use crate::{Catalog, Rejection, Row};
+use crate::{Rejection, Row};
 
 impl Entry<'_> {
     pub(super) fn choose_key(
@@ -22,25 +22,5 @@ impl Entry<'_> {
             self.put(Row::Encryption(Encryption { key, has_plaintext }));
         }
         Ok(())
-    }
-}
-
-impl Catalog {
-    pub fn may_encrypt(&self) -> bool {
-        self.level() >= 2
-    }
-
-    /// `None` until a key is chosen. A restored region may have inherited objects of any age.
-    pub fn encryption(&self) -> Option<Encryption> {
-        let Encryption { key, has_plaintext } = self.encryption?;
-        Some(Encryption { key, has_plaintext: has_plaintext || self.restore_origin().is_some() })
-    }
-
-    /// Whether anything is in the store, or on its way there.
-    fn has_objects(&self) -> bool {
-        self.snapshots().next().is_some()
-            || self.blobs().next().is_some()
-            || !self.holds.is_empty()
-            || !self.claims.is_empty()
     }
 }

@@ -1,104 +1,13 @@
 //! What follows when a snapshot reaches the store, or never will.
 
 use forkyard_model::limits::MAX_REASON_CHARS;
-use forkyard_model::{
-    Compat, Contents, Incarnation, LayerUse, Shape, SnapshotId, TemplateName, UnixMillis,
-    WorkerName,
-};
+use forkyard_model::{Incarnation, LayerUse, SnapshotId, UnixMillis};
 
 use super::Entry;
 use super::deadlines::{RETRY_PAUSE_AFTER, paused};
-use crate::{
-    Cause, Edition, EndReason, Move, Rejection, Row, Sandbox, Saves, Snapshot, State, Template,
-};
+use crate::{Cause, EndReason, Move, Rejection, Sandbox, Saves, Snapshot, State};
 
 impl Entry<'_> {
-    pub(super) fn claim(
-        &mut self,
-        worker: &WorkerName,
-        incarnation: Incarnation,
-        snapshot: SnapshotId,
-    ) -> Result<(), Rejection> {
-        self.catalog.incarnate(worker, incarnation)?;
-        if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
-            self.catalog.check_unused(snapshot)?;
-            self.hold(snapshot, worker);
-        }
-        Ok(())
-    }
-
-    pub(super) fn add_template(
-        &mut self,
-        name: TemplateName,
-        (worker, incarnation): (&WorkerName, Incarnation),
-        id: SnapshotId,
-        shape: Shape,
-        layers: Vec<LayerUse>,
-        edition: Option<Edition>,
-    ) -> Result<(), Rejection> {
-        let offer = &self.catalog.incarnate(worker, incarnation)?.offer;
-        let compat = offer.booted();
-        let is_wanted = |it: &Template| !self.catalog.builds_of(it).any(|it| offer.would_build(it));
-        let known = self.catalog.template(&name);
-        let replaces = edition.as_ref().and_then(|it| it.replaces);
-        let replaces = replaces.filter(|old| known.is_some_and(|it| it.snapshots.contains(old)));
-        let template = match replaces {
-            Some(_) => known.cloned(),
-            None => self.lacking(&name, &compat).filter(is_wanted),
-        };
-        let Some(mut template) = template else { return Ok(()) };
-        if self.catalog.snapshot(id).is_some() {
-            return Err(Rejection::IdTaken(id.to_string()));
-        }
-        self.catalog.check_live(&layers)?;
-        let build = Snapshot {
-            id,
-            team: None,
-            manifest: id,
-            shape,
-            compat,
-            origin: worker.clone(),
-            layers,
-            contents: Contents::Everything,
-            pending: None,
-            kept: None,
-        };
-        template.editions.extend(edition.map(|it| (id, it.name)));
-        match replaces {
-            Some(old) => self.replace_build(template, old, build),
-            None => self.add_build(template, build),
-        }
-        // The build names its objects now, and its worker will use it for as long as it runs.
-        self.let_go(worker, vec![id]);
-        Ok(())
-    }
-
-    /// The template, unless it has a build for that kind of worker.
-    pub(super) fn lacking(&self, name: &TemplateName, compat: &Compat) -> Option<Template> {
-        let known = self.catalog.template(name).cloned();
-        let template = known.unwrap_or(Template {
-            name: name.clone(),
-            snapshots: Vec::new(),
-            editions: [].into(),
-            replaced: Vec::new(),
-        });
-        let is_built = self.catalog.builds_of(&template).any(|build| build.compat == *compat);
-        (!is_built).then_some(template)
-    }
-
-    pub(super) fn add_build(&mut self, mut template: Template, build: Snapshot) {
-        self.reassign_suited(&build);
-        template.snapshots.push(build.id);
-        self.put_snapshot(build);
-        self.put(Row::Template(template));
-    }
-
-    /// Tells the workers that can start sandboxes from that build.
-    pub(super) fn reassign_suited(&mut self, build: &Snapshot) {
-        let offers = self.catalog.workers().map(|worker| &worker.offer);
-        self.reassigned.extend(offers.filter(|it| build.suits(it)).map(|it| it.name.clone()));
-    }
-
     pub(super) fn publish(
         &mut self,
         id: SnapshotId,

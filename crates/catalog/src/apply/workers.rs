@@ -1,10 +1,10 @@
 //! Workers joining, falling silent and leaving.
 
 use forkyard_model::story::Kind;
-use forkyard_model::{Contents, Incarnation, Revision, SnapshotId, UnixMillis, WorkerName};
+use forkyard_model::{Contents, Incarnation, Revision, UnixMillis, WorkerName};
 
 use super::Entry;
-use crate::{EndReason, Hold, Key, Offer, Rejection, Row, Sandbox, Snapshot, Worker};
+use crate::{EndReason, Key, Offer, Rejection, Row, Sandbox, Snapshot, Worker};
 
 impl Entry<'_> {
     pub(super) fn register(
@@ -179,22 +179,6 @@ impl Entry<'_> {
             self.put(Row::Worker(Worker { draining: draining.then_some(now), ..worker }));
         }
         Ok(())
-    }
-
-    pub(super) fn hold(&mut self, snapshot: SnapshotId, worker: &WorkerName) {
-        if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
-            self.put(Row::Hold(Hold { snapshot, worker: worker.clone(), since: self.revision }));
-            // The worker can let go only of what is no newer than its assignment.
-            self.reassign(worker);
-        }
-    }
-
-    pub(super) fn let_go(&mut self, worker: &WorkerName, snapshots: Vec<SnapshotId>) {
-        for snapshot in snapshots {
-            if self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
-                self.delete(Key::Hold(snapshot, worker.clone()));
-            }
-        }
     }
 
     fn runs_on(&self, worker: &WorkerName) -> Vec<Sandbox> {

@@ -1,34 +1,12 @@
 //! The checks that planning a command and applying it have in common.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use forkyard_model::{
-    Contents, Epoch, Incarnation, SandboxId, SnapshotId, SnapshotName, TeamName, TemplateName,
-    UnixMillis, WorkerName,
-};
+use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, UnixMillis};
 
-use crate::{Catalog, Kept, NewSandbox, Rejection, Sandbox, Snapshot, State, Template, Worker};
-
-/// How many templates an error offers in place of an unknown one.
-const MAX_ALTERNATIVES: usize = 20;
+use crate::{Catalog, NewSandbox, Rejection, Sandbox, Snapshot, State, Worker};
 
 impl Catalog {
-    /// The worker, if `incarnation` is its newest.
-    pub fn incarnate(
-        &self,
-        name: &WorkerName,
-        incarnation: Incarnation,
-    ) -> Result<&Worker, Rejection> {
-        self.worker(name)
-            .filter(|worker| worker.offer.incarnation == incarnation)
-            .ok_or_else(|| Rejection::Superseded(name.clone()))
-    }
-
-    pub fn known_worker(&self, name: &WorkerName) -> Result<&Worker, Rejection> {
-        self.worker(name).ok_or_else(|| Rejection::UnknownWorker(name.clone()))
-    }
-
     pub(crate) fn check_removable(&self, worker: &Worker, is_lost: bool) -> Result<(), Rejection> {
         let name = &worker.offer.name;
         let elsewhere = |id: &SnapshotId| {
@@ -100,51 +78,6 @@ impl Catalog {
         end.map_or(lifetime, |end| lifetime.min(end.since(now)))
     }
 
-    pub(crate) fn knows(&self, id: &SandboxId) -> bool {
-        !matches!(self.sandbox(id), Err(Rejection::UnknownSandbox(_)))
-    }
-
-    /// The sandboxes that have a use for a snapshot.
-    pub(crate) fn holders(&self, snapshot: SnapshotId) -> impl Iterator<Item = &Sandbox> {
-        self.index.held_by.get(&snapshot).filter_map(|id| self.sandbox(id).ok())
-    }
-
-    pub(crate) fn template_called(&self, name: &SnapshotName) -> Option<&Template> {
-        self.template(&name.as_str().parse().ok()?)
-    }
-
-    pub(crate) fn unknown_template(&self, team: &TeamName, name: TemplateName) -> Rejection {
-        let built = self
-            .team_templates(team)
-            .chain(self.public_templates())
-            .filter(|it| !it.tags.is_empty());
-        let known = self.templates().map(|it| &it.name).chain(built.map(|it| &it.name));
-        let known: BTreeSet<_> = known.take(MAX_ALTERNATIVES).cloned().collect();
-        Rejection::UnknownTemplate { name, known: known.into_iter().collect() }
-    }
-
-    pub(crate) fn builds_of<'a>(&'a self, of: &'a Template) -> impl Iterator<Item = &'a Snapshot> {
-        of.snapshots.iter().filter_map(|id| self.snapshot(*id))
-    }
-
-    /// A snapshot that is kept and durable, and is that team's.
-    pub(crate) fn kept(&self, team: &TeamName, id: SnapshotId) -> Option<(&Snapshot, &Kept)> {
-        let snapshot = self.snapshot(id).filter(|snapshot| snapshot.pending.is_none())?;
-        Some((snapshot, snapshot.kept.as_ref().filter(|_| snapshot.team.as_ref() == Some(team))?))
-    }
-
-    /// Likewise, by its name or id.
-    pub(crate) fn kept_as(
-        &self,
-        team: &TeamName,
-        name: &SnapshotName,
-    ) -> Result<(&Snapshot, &Kept), Rejection> {
-        let named = self.index.named.get(&(team.clone(), name.clone())).copied();
-        let id = named.or_else(|| name.as_str().parse().ok());
-        id.and_then(|id| self.kept(team, id))
-            .ok_or_else(|| Rejection::UnknownSnapshot(name.to_string()))
-    }
-
     /// A sandbox that is running or paused, and not between the two.
     pub(crate) fn settled(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
         let sandbox = self.sandbox(id)?;
@@ -210,11 +143,5 @@ impl Catalog {
             )));
         }
         Ok(target)
-    }
-
-    pub(crate) fn with_snapshot(&self, id: &SandboxId) -> Result<(&Sandbox, &Snapshot), Rejection> {
-        let sandbox = self.sandbox(id)?;
-        let snapshot = self.snapshot(sandbox.snapshot);
-        Ok((sandbox, snapshot.ok_or(Rejection::OrderClosed(sandbox.snapshot))?))
     }
 }

@@ -3,12 +3,13 @@
 //! Quotas refuse only what is new. Nothing is ended for one, and a pause or an autosave is never
 //! refused, since that could cost a sandbox its state.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use forkyard_model::{Blob, LayerId, Resources, Shape, SnapshotId, TeamName};
+use forkyard_model::{LayerId, Resources, Shape, SnapshotId, TeamName};
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Rejection, Sandbox, Snapshot};
+use crate::state::team_totals::TeamTotals;
+use crate::{Catalog, Rejection, Sandbox};
 
 /// In the terms of its quotas.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,67 +19,6 @@ pub struct Usage {
     pub snapshots: u64,
     /// Of the layers that its durable snapshots use, each once and without `base`'s, and of its blobs.
     pub stored_bytes: u64,
-}
-
-/// One team's part of the indexes.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct TeamTotals {
-    sandboxes: u64,
-    running: Resources,
-    snapshots: u64,
-    /// How many of its durable snapshots use each layer, by its id and size.
-    layers: BTreeMap<(LayerId, u64), u64>,
-    layer_bytes: u128,
-    blob_bytes: u64,
-    /// The most that the snapshots which it is having stored could come to.
-    uploading_bytes: u64,
-    /// Of its rows in the catalog.
-    pub row_bytes: u64,
-}
-
-pub(crate) fn count(total: &mut u64, amount: u64, present: bool) {
-    *total = if present { total.saturating_add(amount) } else { total.saturating_sub(amount) };
-}
-
-impl TeamTotals {
-    pub fn blob(&mut self, blob: Blob, present: bool) {
-        count(&mut self.blob_bytes, blob.bytes, present);
-    }
-
-    pub fn sandbox(&mut self, sandbox: &Sandbox, present: bool) {
-        count(&mut self.sandboxes, 1, present);
-        // One in transit keeps its share, so that a move is never refused.
-        if !sandbox.is_at_rest() {
-            count(&mut self.running.vcpus, sandbox.shape.vcpus.into(), present);
-            count(&mut self.running.memory_mib, sandbox.shape.memory_mib.into(), present);
-        }
-    }
-
-    pub fn snapshot(
-        &mut self,
-        Snapshot { kept, pending, shape, layers, .. }: &Snapshot,
-        present: bool,
-    ) {
-        let is_kept = u64::from(kept.is_some());
-        count(&mut self.snapshots, is_kept, present);
-        if pending.is_some() {
-            let most = shape.memory_bytes() + shape.disk_bytes();
-            return count(&mut self.uploading_bytes, is_kept * most, present);
-        }
-        for layer in layers {
-            let (key, bytes) = ((layer.id, layer.stored_bytes), u128::from(layer.stored_bytes));
-            let uses = self.layers.entry(key).or_default();
-            count(uses, 1, present);
-            match (*uses, present) {
-                (1, true) => self.layer_bytes += bytes,
-                (0, _) => {
-                    self.layers.remove(&key);
-                    self.layer_bytes = self.layer_bytes.saturating_sub(bytes);
-                }
-                _ => {}
-            }
-        }
-    }
 }
 
 impl Catalog {

@@ -9,11 +9,10 @@
 //! one that exists goes ahead, and can grow it only by a bounded amount.
 
 use std::collections::BTreeMap;
-use std::io;
 
 use forkyard_model::{SnapshotName, TeamName};
-use serde::Serialize;
 
+use crate::state::team_totals::encoded_bytes;
 use crate::{Catalog, Command, Content, Rejection, Row, Source, TemplateChange, VolumeChange};
 
 /// About what a new row takes, beside what its request gives it.
@@ -27,25 +26,6 @@ const SMALL_POLICY_BYTES: u64 = 1024;
 pub struct Growth {
     pub team: TeamName,
     pub bytes: u64,
-}
-
-/// The length of a value as control nodes store it.
-pub(crate) fn encoded_bytes(value: &impl Serialize) -> u64 {
-    struct Counter(u64);
-    impl io::Write for Counter {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            self.0 += bytes.len() as u64;
-            Ok(bytes.len())
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-    }
-    let mut counter = Counter(0);
-    // The counter never fails, and a value that cannot be encoded never gets into the log.
-    _ = rmp_serde::encode::write_named(&mut counter, value);
-    counter.0
 }
 
 /// The most that a team may have, while the other teams have `others_bytes`.

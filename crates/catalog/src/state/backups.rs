@@ -4,10 +4,31 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use forkyard_model::{BackupId, Object, Revision};
+use forkyard_model::{BackupId, ClusterId, Object, Revision, UnixMillis};
 use serde::{Deserialize, Serialize};
 
-use crate::{Backup, Catalog, Row};
+use crate::{Catalog, Row};
+
+/// Keeps every object that the catalog's durable snapshots had at one entry.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backup {
+    pub id: BackupId,
+    pub at: UnixMillis,
+    /// Empty if it is `stored`.
+    pub objects: Vec<Object>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stored: Option<StoredBackup>,
+}
+
+/// Where a region that was restored from a backup came from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RestoreOrigin {
+    pub backup: BackupId,
+    /// Those under whose prefixes it may have objects, the backup's own first.
+    pub regions: Vec<ClusterId>,
+    /// Those of them of which no operator has said that they will never run again.
+    pub unretired: Vec<ClusterId>,
+}
 
 /// What the catalog knows of a backup whose list of objects is in the store.
 ///

@@ -12,8 +12,8 @@ use forkyard_model::{
 };
 use serde::Serialize;
 
-use crate::checks::quotas::{self, TeamTotals};
-use crate::leader::budget::encoded_bytes;
+use crate::state::groups::Groups;
+use crate::state::team_totals::{self, TeamTotals, encoded_bytes};
 use crate::{
     Backup, BlobClaim, Build, Cached, EndReason, Ended, Event, Hold, Inode, Item, Key, Node, Role,
     Sandbox, Secret, Snapshot, TeamTemplate, Template, Volume,
@@ -147,8 +147,8 @@ impl Indexes {
 
     fn weigh(&mut self, team: &TeamName, row: &impl Serialize, present: bool) {
         let bytes = encoded_bytes(row);
-        quotas::count(&mut self.bytes, bytes, present);
-        self.account(team, |held| quotas::count(&mut held.row_bytes, bytes, present));
+        team_totals::count(&mut self.bytes, bytes, present);
+        self.account(team, |held| team_totals::count(&mut held.row_bytes, bytes, present));
     }
 
     pub fn secret(&mut self, secret: &Secret, present: bool) {
@@ -308,45 +308,5 @@ fn mark<V: Ord>(set: &mut BTreeSet<V>, value: V, present: bool) {
         set.insert(value);
     } else {
         set.remove(&value);
-    }
-}
-
-/// Ordered sets by key, none of them empty.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Groups<K, V>(BTreeMap<K, BTreeSet<V>>);
-
-impl<K, V> Default for Groups<K, V> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
-}
-
-impl<K: Ord, V: Ord> Groups<K, V> {
-    pub fn set(&self, key: &K) -> Option<&BTreeSet<V>> {
-        self.0.get(key)
-    }
-
-    pub fn get(&self, key: &K) -> impl Iterator<Item = &V> + use<'_, K, V> {
-        self.set(key).into_iter().flatten()
-    }
-
-    pub fn count(&self, key: &K) -> usize {
-        self.set(key).map_or(0, BTreeSet::len)
-    }
-
-    pub fn largest(&self) -> Option<&BTreeSet<V>> {
-        self.0.values().max_by_key(|set| set.len())
-    }
-
-    pub fn has(&self, key: &K) -> bool {
-        self.0.contains_key(key)
-    }
-
-    fn mark(&mut self, key: K, value: V, present: bool) {
-        if present {
-            self.0.entry(key).or_default().insert(value);
-        } else if self.0.get_mut(&key).is_some_and(|set| set.remove(&value) && set.is_empty()) {
-            self.0.remove(&key);
-        }
     }
 }

@@ -9,11 +9,6 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Rejection, Snapshot};
-
-/// What E2B's code interpreter SDK calls the stock template.
-const INTERPRETER_ALIAS: (&str, &str) = ("code-interpreter-v1", "code-interpreter");
-
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TeamTemplate {
     pub team: TeamName,
@@ -184,103 +179,5 @@ impl Build {
 
     pub(crate) fn pins(&self) -> impl Iterator<Item = SnapshotId> + use<> {
         self.product().into_iter().flat_map(|it| [it.warm, it.cold, it.quiet])
-    }
-}
-
-impl Catalog {
-    pub fn team_templates(&self, team: &TeamName) -> impl Iterator<Item = &TeamTemplate> + use<'_> {
-        let team = team.clone();
-        let names = self.index.templates_of.get(&team);
-        names.filter_map(move |name| self.team_templates.get(&(team.clone(), name.clone())))
-    }
-
-    pub fn public_templates(&self) -> impl Iterator<Item = &TeamTemplate> {
-        self.index.public.iter().filter_map(|(name, team)| self.own_template(team, name).ok())
-    }
-
-    pub fn own_template(
-        &self,
-        team: &TeamName,
-        name: &TemplateName,
-    ) -> Result<&TeamTemplate, Rejection> {
-        let found = self.team_templates.get(&(team.clone(), name.clone()));
-        found.ok_or_else(|| self.unknown_template(team, name.clone()))
-    }
-
-    /// The team's own, or else a public one.
-    pub fn visible_template(&self, team: &TeamName, name: &TemplateName) -> Option<&TeamTemplate> {
-        let find = |name: &TemplateName| {
-            let of = |team: &TeamName| self.team_templates.get(&(team.clone(), name.clone()));
-            let public = || of(self.index.public.get(name)?);
-            // One whose first build has yet to succeed hides nothing.
-            of(team).filter(|own| !own.tags.is_empty()).or_else(public).or_else(|| of(team))
-        };
-        let (alias, stock) = INTERPRETER_ALIAS;
-        find(name).or_else(|| find(&stock.parse().ok().filter(|_| name.as_str() == alias)?))
-    }
-
-    pub fn build(&self, team: &TeamName, id: BuildId) -> Result<&Build, Rejection> {
-        let found = self.builds.get(&id).filter(|build| build.team == *team);
-        found.map(AsRef::as_ref).ok_or_else(|| Rejection::NotFound(format!("build {id}")))
-    }
-
-    /// What `name` or `name:tag` stands for.
-    pub(crate) fn tagged(&self, team: &TeamName, name: &SnapshotName) -> Option<&Build> {
-        let (name, tag) = name.split().ok()?;
-        let (build, _) = self.visible_template(team, &name)?.tags.get(&tag.unwrap_or_default())?;
-        self.builds.get(build).map(AsRef::as_ref)
-    }
-
-    /// A step that no worker could restore is as good as absent.
-    pub fn cached(&self, team: &TeamName, key: CacheKey) -> Option<Item> {
-        self.cache.get(&(team.clone(), key)).map(|it| it.item).filter(|item| match item {
-            Item::Step(id) => self.snapshot(*id).is_some_and(|it| self.has_a_worker(it)),
-            Item::Upload(_) => true,
-        })
-    }
-
-    pub fn build_base(&self, team: &TeamName, name: &SnapshotName) -> Result<BuildBase, Rejection> {
-        let choices: Vec<_> =
-            match (self.template_called(name), self.tagged(team, name).and_then(Build::product)) {
-                (Some(base), _) => self.builds_of(base).collect(),
-                (None, product) => {
-                    product.and_then(|it| self.snapshot(it.quiet)).into_iter().collect()
-                }
-            };
-        // Workers can restore builds of `base` with hardware that they no longer give new guests.
-        let live = || self.workers().filter(|worker| !worker.silent);
-        let current = choices.iter().find(|it| live().any(|worker| worker.offer.would_build(it)));
-        let warm = current.or_else(|| choices.iter().find(|it| self.has_a_worker(it)));
-        let warm = warm.map(|it| (it, it.contents));
-        let (found, contents) = warm
-            .or(choices.first().map(|it| (it, Contents::DiskOnly)))
-            .ok_or_else(|| self.nothing_called(team, name))?;
-        Ok(BuildBase { snapshot: found.id, shape: found.shape, contents })
-    }
-
-    pub(crate) fn has_a_worker(&self, snapshot: &Snapshot) -> bool {
-        self.workers().any(|worker| !worker.silent && snapshot.suits(&worker.offer))
-    }
-
-    /// One of the team's that a build or its cache holds.
-    pub(crate) fn pinned(&self, team: &TeamName, id: SnapshotId) -> Option<&Snapshot> {
-        let found = self.snapshot(id).filter(|_| self.index.pins.contains_key(&id));
-        found.filter(|snapshot| snapshot.team.as_ref() == Some(team))
-    }
-
-    /// Why `name` stands for no template and no snapshot.
-    pub(crate) fn nothing_called(&self, team: &TeamName, name: &SnapshotName) -> Rejection {
-        match name.split() {
-            Ok((stem, tag)) if self.visible_template(team, &stem).is_some() => {
-                Rejection::NotFound(format!(
-                    "a ready build of template {stem} with the tag {}",
-                    tag.unwrap_or_default()
-                ))
-            }
-            Ok((stem, None)) if name.as_str().parse::<SnapshotId>().is_err() => {
-                self.unknown_template(team, stem)
-            }
-            _ => Rejection::UnknownSnapshot(name.to_string()),
-        }
     }
 }

@@ -4,7 +4,7 @@
 //! A blob never changes. A write makes a new one and points its file at it in one entry, so no
 //! number of writers, and no crash, can leave a file half of one version and half of another.
 
-use forkyard_model::{Blob, BlobId, Epoch, SandboxId, TeamName, UnixMillis, VolumeId, VolumeName};
+use forkyard_model::{Blob, Epoch, SandboxId, TeamName, UnixMillis, VolumeId, VolumeName};
 use serde::{Deserialize, Serialize};
 
 use crate::{Catalog, Rejection};
@@ -143,14 +143,6 @@ impl Node {
             _ => self.blob().map_or(0, |blob| blob.bytes),
         }
     }
-}
-
-/// A blob that is being uploaded.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct BlobClaim {
-    pub id: BlobId,
-    pub team: TeamName,
-    pub until: UnixMillis,
 }
 
 impl Catalog {

@@ -1,0 +1,38 @@
+//! Adds and drops the holds that keep a snapshot's objects from collection for a worker.
+
+use forkyard_model::{Incarnation, SnapshotId, WorkerName};
+
+use super::Entry;
+use crate::{Hold, Key, Rejection, Row};
+
+impl Entry<'_> {
+    pub(super) fn claim(
+        &mut self,
+        worker: &WorkerName,
+        incarnation: Incarnation,
+        snapshot: SnapshotId,
+    ) -> Result<(), Rejection> {
+        self.catalog.incarnate(worker, incarnation)?;
+        if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
+            self.catalog.check_unused(snapshot)?;
+            self.hold(snapshot, worker);
+        }
+        Ok(())
+    }
+
+    pub(super) fn hold(&mut self, snapshot: SnapshotId, worker: &WorkerName) {
+        if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
+            self.put(Row::Hold(Hold { snapshot, worker: worker.clone(), since: self.revision }));
+            // The worker can let go only of what is no newer than its assignment.
+            self.reassign(worker);
+        }
+    }
+
+    pub(super) fn let_go(&mut self, worker: &WorkerName, snapshots: Vec<SnapshotId>) {
+        for snapshot in snapshots {
+            if self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
+                self.delete(Key::Hold(snapshot, worker.clone()));
+            }
+        }
+    }
+}
