@@ -33,9 +33,9 @@ use forkyard_model::{Revision, SnapshotId, WorkerName};
 
 use crate::{Catalog, Change, Command, Key, Proposal, Rejection, Row, Sandbox, Snapshot, Worker};
 pub use builds::BUILD_LEASE;
-use create_and_fork::Birth;
+use create_and_fork::StartOptions;
 pub use moves::TRANSIT_LIMIT;
-use next_run::Restart;
+use next_run::NextRun;
 use stories::Occasion;
 pub use stories::first_line_of;
 
@@ -110,11 +110,11 @@ impl Entry<'_> {
             }
             Command::Land { id, epoch, worker, now } => self.land(&id, epoch, worker, now),
             Command::HoldSnapshot { worker, incarnation, snapshot } => {
-                self.claim(&worker, incarnation, snapshot)
+                self.hold_snapshot(&worker, incarnation, snapshot)
             }
             Command::Release { worker, incarnation, snapshots } => {
                 self.catalog.incarnate(&worker, incarnation)?;
-                self.let_go(&worker, snapshots);
+                self.drop_holds(&worker, snapshots);
                 Ok(())
             }
             Command::Verdict { worker, incarnation, silent, now } => {
@@ -130,17 +130,20 @@ impl Entry<'_> {
                 edition,
             } => self.add_template(name, (&worker, incarnation), snapshot, shape, layers, edition),
             Command::Create { child, template, spec, size, made_by, now, deadline } => {
-                self.create(child, &template, &spec, size, Birth { made_by, now, deadline })
+                self.create(child, &template, &spec, size, StartOptions { made_by, now, deadline })
             }
-            Command::Fork { source, snapshot, children, now, deadline } => {
-                self.fork(&source, snapshot, &children, Birth { made_by: None, now, deadline })
-            }
+            Command::Fork { source, snapshot, children, now, deadline } => self.fork(
+                &source,
+                snapshot,
+                &children,
+                StartOptions { made_by: None, now, deadline },
+            ),
             Command::Replace { id, epoch, worker, now } => self.replace(&id, epoch, worker, now),
             Command::Pause { id, snapshot, contents, now } => {
                 self.pause(&id, snapshot, contents, now)
             }
             Command::Resume { id, epoch, request, worker, contents, now, deadline } => {
-                self.resume(Restart { id, epoch, request, worker, now, deadline }, contents)
+                self.resume(NextRun { id, epoch, request, worker, now, deadline }, contents)
             }
             Command::Keep { id, snapshot, contents, name, now, expires_at } => {
                 self.keep(&id, snapshot, contents, name, now, expires_at)
@@ -149,7 +152,7 @@ impl Entry<'_> {
             Command::TakeCheckpoint { id, checkpoint } => self.take_checkpoint(&id, checkpoint, 0),
             Command::Checkpoint { id, change } => self.change_checkpoints(&id, change),
             Command::Rollback { id, epoch, request, to, worker, now, deadline } => {
-                self.rollback(Restart { id, epoch, request, worker, now, deadline }, to)
+                self.rollback(NextRun { id, epoch, request, worker, now, deadline }, to)
             }
             Command::Publish { snapshot, incarnation, layers, now } => {
                 self.publish(snapshot, incarnation, layers, now)
@@ -218,7 +221,7 @@ impl Entry<'_> {
         if level > self.catalog.level() {
             self.put(Row::Level(level));
             self.reassigned.extend(self.catalog.workers().map(|it| it.offer.name.clone()));
-            self.tell_gateways();
+            self.bump_access_revision();
             self.apply_default_policies();
         }
         Ok(())
@@ -254,9 +257,9 @@ impl Entry<'_> {
         } else if old.as_ref() == Some(&new) {
             return;
         }
-        self.follow(old.as_ref(), &mut new);
+        self.record_change(old.as_ref(), &mut new);
         self.put(Row::Sandbox(new.into()));
-        old.iter().flat_map(Sandbox::holds).for_each(|snapshot| self.release(snapshot));
+        old.iter().flat_map(Sandbox::used_snapshots).for_each(|snapshot| self.release(snapshot));
     }
 
     /// Forgets a snapshot, unless a sandbox, a template, a user or another snapshot has a use for it.
@@ -264,9 +267,9 @@ impl Entry<'_> {
         let mut next = Some(id);
         while let Some(snapshot) = next.and_then(|id| self.catalog.snapshot(id)) {
             let (index, id) = (&self.catalog.index, snapshot.id);
-            let is_held = index.held_by.has(&id) || index.borrowed_by.has(&id);
+            let is_used = index.used_by.has(&id) || index.borrowed_by.has(&id);
             if snapshot.kept.is_some()
-                || is_held
+                || is_used
                 || index.builds.contains(&id)
                 || index.pins.contains_key(&id)
             {

@@ -41,10 +41,10 @@ pub(crate) fn check_mounts(mounts: &[Mount]) -> Result<(), InvalidSpec> {
         let (field, count) = ("volumeMounts", mounts.len());
         return Err(InvalidSpec::TooMany { field, count, limit: MAX_MOUNTS });
     }
-    let holders = |it: &Mount| {
+    let mounts_at_or_above = |it: &Mount| {
         mounts.iter().filter(|other| Path::new(&it.path).starts_with(&other.path)).count()
     };
-    mounts.iter().find(|it| holders(it) > 1).map_or(Ok(()), |Mount { path, .. }| {
+    mounts.iter().find(|it| mounts_at_or_above(it) > 1).map_or(Ok(()), |Mount { path, .. }| {
         Err(InvalidSpec::Mount { path: path.clone(), why: "another is mounted at or above it" })
     })
 }

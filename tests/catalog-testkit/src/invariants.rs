@@ -74,7 +74,7 @@ fn check_sandbox(catalog: &Catalog, sandbox: &Sandbox) {
         assert!(!order(checkpoint.snapshot).unwrap().publish);
     }
     if let State::Paused { since } = sandbox.state {
-        assert!(snapshot.pending.is_none() && sandbox.holds().count() == 1);
+        assert!(snapshot.pending.is_none() && sandbox.used_snapshots().count() == 1);
         let retention = sandbox.transit.map(|_| TRANSIT_LIMIT).or(sandbox.spec.policy.retention);
         return assert_eq!(sandbox.deadline, retention.map_or(UnixMillis::NEVER, |r| since + r));
     }
@@ -98,7 +98,7 @@ fn check_snapshots(catalog: &Catalog) {
     let mut used: BTreeSet<_> =
         catalog.templates().flat_map(|t| [&t.snapshots[..], &t.replaced].concat()).collect();
     assert!(used.iter().all(|id| catalog.snapshot(*id).unwrap().pending.is_none()));
-    used.extend(catalog.sandboxes().flat_map(Sandbox::holds));
+    used.extend(catalog.sandboxes().flat_map(Sandbox::used_snapshots));
     used.extend(kept(catalog).map(|(snapshot, _)| snapshot.id));
     used.extend(catalog.snapshots().filter_map(|snapshot| snapshot.pending.as_ref()?.borrows));
     assert!(catalog.snapshots().map(|snapshot| snapshot.id).eq(used));
@@ -178,7 +178,7 @@ pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
                     (new.token, new.shape, &new.parent),
                     (old.token, old.shape, &old.parent)
                 );
-                let rests_or_falls_back = new.holds().any(|held| held == old.snapshot);
+                let rests_or_falls_back = new.used_snapshots().any(|held| held == old.snapshot);
                 assert!(!old.is_paused() || rests_or_falls_back, "{} lost its pause", old.id);
             }
             // A gateway gives up a sandbox that nobody was given.

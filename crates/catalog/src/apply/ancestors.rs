@@ -26,7 +26,7 @@ impl Entry<'_> {
     }
 
     /// Corrects the roles of a sandbox that has lost a child or a snapshot, and of its ancestors.
-    pub(super) fn recast(&mut self, mut next: Option<SandboxId>) {
+    pub(super) fn update_roles(&mut self, mut next: Option<SandboxId>) {
         while let Some(ended) = next.and_then(|id| self.catalog.ended.get(&id)) {
             let role = self.role_of(&ended.id);
             if role == ended.role {

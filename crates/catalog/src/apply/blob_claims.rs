@@ -22,13 +22,13 @@ impl Entry<'_> {
                 "team {team} has {MAX_UPLOADS} uploads under way, its limit; try again later"
             )));
         }
-        self.catalog.check_storing(&team)?;
+        self.catalog.check_storage_quota(&team)?;
         self.put(Row::BlobClaim(BlobClaim { id, team, until: now + MAX_UPLOAD_TIME }));
         Ok(())
     }
 
     /// Call it last of a change's checks: it writes.
-    pub(super) fn spend_claim(&mut self, team: &TeamName, blob: Blob) -> Result<(), Rejection> {
+    pub(super) fn consume_claim(&mut self, team: &TeamName, blob: Blob) -> Result<(), Rejection> {
         if !self.drop_claim(team, blob.id) {
             return Err(Rejection::Conflict(
                 "the upload took too long, or was replaced at once; send it again".into(),

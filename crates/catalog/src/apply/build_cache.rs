@@ -57,7 +57,7 @@ impl Entry<'_> {
         match (known, item) {
             (Some(known), _) if known.used_at >= now => return Ok(()),
             (Some(_), _) => {}
-            (None, Item::Upload(blob)) => self.spend_claim(team, blob)?,
+            (None, Item::Upload(blob)) => self.consume_claim(team, blob)?,
             (None, Item::Step(id)) => {
                 let found =
                     self.catalog.kept(team, id).map(|(it, _)| it).or(self.catalog.pinned(team, id));
@@ -77,14 +77,16 @@ impl Entry<'_> {
         if let Some(Item::Step(old)) = old {
             self.release(old);
         }
-        let all = self.catalog.index.cached_by.set(team).filter(|all| all.len() > MAX_CACHED);
+        let all =
+            self.catalog.index.cache_by_last_use.set(team).filter(|all| all.len() > MAX_CACHED);
         if let Some(&(_, oldest)) = all.and_then(|all| all.first()) {
             self.evict(team.clone(), oldest);
         }
     }
 
     pub(super) fn prune(&mut self, team: &TeamName) {
-        let keys: Vec<_> = self.catalog.index.cached_by.get(team).map(|(_, key)| *key).collect();
+        let keys: Vec<_> =
+            self.catalog.index.cache_by_last_use.get(team).map(|(_, key)| *key).collect();
         keys.into_iter().for_each(|key| self.evict(team.clone(), key));
     }
 

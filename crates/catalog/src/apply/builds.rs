@@ -112,7 +112,7 @@ impl Entry<'_> {
                         "team {team} has {limit} builds running, its limit; wait for one"
                     ))
                 })?;
-            self.lapse_build(oldest, now);
+            self.expire_build(oldest, now);
             template = self.catalog.own_template(team, &name).cloned().unwrap_or(template);
         }
         let (state, log) = (BuildState::Waiting { until: now + WAIT_FOR_START }, Vec::new());
@@ -142,7 +142,7 @@ impl Entry<'_> {
     ) -> Result<(), Rejection> {
         let mut build = self.open_build(team, id, runner)?;
         if let Some(piece) = log.filter(|piece| !build.log.contains(piece)) {
-            self.spend_claim(team, piece.0)?;
+            self.consume_claim(team, piece.0)?;
             build.log.push(piece);
         }
         self.store_build(Build {
@@ -183,7 +183,7 @@ impl Entry<'_> {
             Err(BuildFailure { step, message, sealed_message: None }) => failed(step, &message),
             Err(sealed) => BuildState::Failed(sealed),
         };
-        if let Some(whole) = log.filter(|(blob, _)| self.spend_claim(team, *blob).is_ok()) {
+        if let Some(whole) = log.filter(|(blob, _)| self.consume_claim(team, *blob).is_ok()) {
             build.log = vec![whole];
         }
         if build.product().is_some() {
@@ -207,7 +207,7 @@ impl Entry<'_> {
         }
     }
 
-    pub(super) fn lapse_build(&mut self, id: BuildId, now: UnixMillis) {
+    pub(super) fn expire_build(&mut self, id: BuildId, now: UnixMillis) {
         let Some(build) = self.catalog.builds.get(&id).map(|it| Build::clone(it)) else { return };
         let why = match build.state {
             BuildState::Waiting { .. } => "its client never started it",

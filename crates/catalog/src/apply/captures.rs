@@ -21,7 +21,7 @@ impl Entry<'_> {
         }
         let sandbox = self.order_capture(id, snapshot, contents, true, None)?;
         let state = State::Pausing { snapshot, since: now };
-        self.store(Sandbox { state, ..sandbox }.after(request_for(snapshot)));
+        self.store(Sandbox { state, ..sandbox }.with_request(request_for(snapshot)));
         Ok(())
     }
 
@@ -32,13 +32,13 @@ impl Entry<'_> {
         snapshot: SnapshotId,
     ) -> Result<bool, Rejection> {
         let sandbox = self.catalog.sandbox(id)?;
-        if sandbox.holds().any(|held| held == snapshot) {
+        if sandbox.used_snapshots().any(|used| used == snapshot) {
             return Ok(true);
         }
         match &sandbox.setback {
             Some((failed, why)) if *failed == snapshot => Err(Rejection::NotCaptured(why.clone())),
             // Its objects may be on their way to being deleted, so its id must not be used again.
-            _ => Ok(sandbox.has_had(request_for(snapshot))),
+            _ => Ok(sandbox.has_seen_request(request_for(snapshot))),
         }
     }
 
@@ -75,7 +75,7 @@ impl Entry<'_> {
             ..ancestor
         });
         if publish {
-            self.hold(id, &sandbox.worker);
+            self.add_hold(id, &sandbox.worker);
         }
         self.reassign(&sandbox.worker);
         Ok(sandbox)

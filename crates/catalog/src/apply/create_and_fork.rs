@@ -7,11 +7,11 @@ use forkyard_model::story::{Kind, ReservedTime};
 use forkyard_model::{Contents, Epoch, Size, SnapshotId, SnapshotName, Spec, UnixMillis};
 
 use super::Entry;
-use crate::checks::source::Seed;
+use crate::checks::source::ResolvedSource;
 use crate::{Child, Rejection, Sandbox, Saves, Source, State};
 
 /// What the sandboxes of one request have in common.
-pub(super) struct Birth {
+pub(super) struct StartOptions {
     pub made_by: Option<u64>,
     pub now: UnixMillis,
     pub deadline: UnixMillis,
@@ -24,13 +24,16 @@ impl Entry<'_> {
         template: &SnapshotName,
         spec: &Arc<Spec>,
         size: Size,
-        birth: Birth,
+        options: StartOptions,
     ) -> Result<(), Rejection> {
-        if self.catalog.is_born(&child.new_sandbox, birth.made_by)? {
+        if self.catalog.is_born(&child.new_sandbox, options.made_by)? {
             return Ok(());
         }
-        let seed = self.catalog.seed_of_create(&child.new_sandbox.team, template, spec, size)?;
-        self.grow(&seed, &[child], birth)?.into_iter().for_each(|sandbox| self.store(sandbox));
+        let resolved =
+            self.catalog.resolve_create_source(&child.new_sandbox.team, template, spec, size)?;
+        self.new_sandboxes(&resolved, &[child], options)?
+            .into_iter()
+            .for_each(|sandbox| self.store(sandbox));
         Ok(())
     }
 
@@ -39,7 +42,7 @@ impl Entry<'_> {
         source: &Source,
         snapshot: SnapshotId,
         children: &[Child],
-        birth: Birth,
+        options: StartOptions,
     ) -> Result<(), Rejection> {
         let first = &children.first().ok_or(Rejection::ForkWidth(0))?.new_sandbox;
         if self.catalog.has_forked(first) {
@@ -47,20 +50,20 @@ impl Entry<'_> {
         }
         let mut seen = BTreeSet::new();
         let mut ids = children.iter().map(|child| &child.new_sandbox.id);
-        if let Some(id) = ids.find(|id| self.catalog.knows(id) || !seen.insert(*id)) {
+        if let Some(id) = ids.find(|id| self.catalog.is_known_sandbox(id) || !seen.insert(*id)) {
             return Err(Rejection::IdTaken(id.to_string()));
         }
-        let seed = self.catalog.seed_of_fork(&first.team, source)?;
-        let mut sandboxes = self.grow(&seed, children, birth)?;
-        if let Some(parent) = seed.running {
+        let resolved = self.catalog.resolve_fork_source(&first.team, source)?;
+        let mut sandboxes = self.new_sandboxes(&resolved, children, options)?;
+        if let Some(parent) = resolved.running {
             let publish = children.iter().any(|child| child.worker != parent.worker);
             let id = parent.id.clone();
             let parent = self.order_capture(&id, snapshot, Contents::Everything, publish, None)?;
-            self.tell(&parent, Kind::Branched, Child::list(children));
+            self.add_story_line(&parent, Kind::Branched, Child::list(children));
             for sandbox in &mut sandboxes {
                 (sandbox.snapshot, sandbox.saves.last) = (snapshot, None);
                 if publish {
-                    self.hold(snapshot, &sandbox.worker);
+                    self.add_hold(snapshot, &sandbox.worker);
                 }
             }
         }
@@ -68,43 +71,45 @@ impl Entry<'_> {
         Ok(())
     }
 
-    fn grow(
+    fn new_sandboxes(
         &self,
-        seed: &Seed,
+        resolved: &ResolvedSource,
         children: &[Child],
-        Birth { made_by, now, deadline }: Birth,
+        StartOptions { made_by, now, deadline }: StartOptions,
     ) -> Result<Vec<Sandbox>, Rejection> {
-        let specs = seed.specs(self.catalog, children.iter().map(|child| &child.new_sandbox))?;
-        let builds = self.find_room(&seed.builds, children.iter().map(|c| &c.worker), None)?;
-        let grown = children.iter().zip(specs).zip(builds).map(|((child, spec), build)| Sandbox {
-            id: child.new_sandbox.id.clone(),
-            team: seed.team.clone(),
-            template: seed.template.clone(),
-            parent: seed.parent.cloned(),
-            state: State::Running,
-            snapshot: build.id,
-            shape: build.shape,
-            saves: Saves::begin(spec.policy.autosave, build, now, now),
-            spec,
-            egress_revision: self.revision,
-            token: child.new_sandbox.token,
-            worker: child.worker.clone(),
-            epoch: Epoch::FIRST,
-            started_at: now,
-            running_since: now,
-            deadline,
-            checkpoints: Vec::new(),
-            setback: None,
-            made_by,
-            last_request: 0,
-            recent: Vec::new(),
-            run_origin: None,
-            transit: None,
-            last_move: None,
-            started_under: None,
-            spent: ReservedTime::default(),
-            ordered_by: None,
-        });
-        Ok(grown.collect())
+        let specs =
+            resolved.specs(self.catalog, children.iter().map(|child| &child.new_sandbox))?;
+        let builds = self.find_room(&resolved.builds, children.iter().map(|c| &c.worker), None)?;
+        let sandboxes =
+            children.iter().zip(specs).zip(builds).map(|((child, spec), build)| Sandbox {
+                id: child.new_sandbox.id.clone(),
+                team: resolved.team.clone(),
+                template: resolved.template.clone(),
+                parent: resolved.parent.cloned(),
+                state: State::Running,
+                snapshot: build.id,
+                shape: build.shape,
+                saves: Saves::begin(spec.policy.autosave, build, now, now),
+                spec,
+                egress_revision: self.revision,
+                token: child.new_sandbox.token,
+                worker: child.worker.clone(),
+                epoch: Epoch::FIRST,
+                started_at: now,
+                running_since: now,
+                deadline,
+                checkpoints: Vec::new(),
+                setback: None,
+                made_by,
+                last_request: 0,
+                recent: Vec::new(),
+                run_origin: None,
+                transit: None,
+                last_move: None,
+                started_under: None,
+                spent: ReservedTime::default(),
+                ordered_by: None,
+            });
+        Ok(sandboxes.collect())
     }
 }

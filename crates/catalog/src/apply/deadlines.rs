@@ -74,7 +74,7 @@ impl Entry<'_> {
         for id in due(&self.catalog.index.by_deadline, now) {
             let Ok(sandbox) = self.catalog.sandbox(&id).cloned() else { continue };
             match sandbox.spec.policy.on_timeout {
-                _ if sandbox.transit.is_some() => self.strand(sandbox, now),
+                _ if sandbox.transit.is_some() => self.end_transit(sandbox, now),
                 _ if sandbox.is_paused() => self.end(&id, EndReason::RetentionPassed),
                 OnTimeout::Kill => self.end(&id, EndReason::TimedOut),
                 OnTimeout::Pause(contents) => {
@@ -97,9 +97,9 @@ impl Entry<'_> {
         for snapshot in due(&self.catalog.index.by_expiry, now) {
             self.stop_keeping(snapshot);
         }
-        for key in due(&self.catalog.index.lapses, now) {
+        for key in due(&self.catalog.index.row_deadlines, now) {
             match key {
-                Key::Build(id) => self.lapse_build(id, now),
+                Key::Build(id) => self.expire_build(id, now),
                 Key::Cached(team, key) => self.evict(team, key),
                 claim => self.delete(claim),
             }

@@ -25,11 +25,11 @@ impl Entry<'_> {
             // With no epoch, it is a sandbox that nobody was given, and ends in any state.
             EndReason::NotStarted(_) if epoch.is_some() && sandbox.is_paused() => {}
             EndReason::NotStarted(why) if epoch.is_some() => {
-                self.take_back(sandbox.clone(), why, now)
+                self.revert_start(sandbox.clone(), why, now)
             }
             // What became of its last run no longer matters to it.
             _ if epoch.is_some() && sandbox.is_paused() => return stale,
-            reason @ EndReason::Failed(_) => self.lose(sandbox.clone(), reason, now),
+            reason @ EndReason::Failed(_) => self.handle_lost_run(sandbox.clone(), reason, now),
             reason => self.end(id, reason),
         }
         Ok(())
@@ -39,10 +39,10 @@ impl Entry<'_> {
         if self.catalog.index.killed_by.has(&request) {
             return Ok(());
         }
-        if !self.catalog.knows(root) {
+        if !self.catalog.is_known_sandbox(root) {
             return Err(Rejection::UnknownSandbox(root.clone()));
         }
-        let family = self.catalog.descend(vec![root], usize::MAX);
+        let family = self.catalog.descendants(vec![root], usize::MAX);
         // Children first, so that each row is written once.
         for id in family.into_iter().rev().cloned().collect::<Vec<_>>() {
             self.end(&id, EndReason::Killed { request });
@@ -55,12 +55,12 @@ impl Entry<'_> {
         if !sandbox.is_paused() {
             self.reassign(&sandbox.worker);
         }
-        self.conclude(&sandbox, &reason);
+        self.record_end(&sandbox, &reason);
         self.delete(Key::Sandbox(id.clone()));
         let (revision, parent, role) = (self.revision, sandbox.parent.clone(), self.role_of(id));
         let team = sandbox.team.clone();
         self.put(Row::Ended(Ended { id: id.clone(), team, reason, revision, parent, role }));
-        self.recast(sandbox.parent.clone());
-        sandbox.holds().for_each(|snapshot| self.release(snapshot));
+        self.update_roles(sandbox.parent.clone());
+        sandbox.used_snapshots().for_each(|snapshot| self.release(snapshot));
     }
 }

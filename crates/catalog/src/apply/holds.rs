@@ -6,7 +6,7 @@ use super::Entry;
 use crate::{Hold, Key, Rejection, Row};
 
 impl Entry<'_> {
-    pub(super) fn claim(
+    pub(super) fn hold_snapshot(
         &mut self,
         worker: &WorkerName,
         incarnation: Incarnation,
@@ -15,12 +15,12 @@ impl Entry<'_> {
         self.catalog.incarnate(worker, incarnation)?;
         if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
             self.catalog.check_unused(snapshot)?;
-            self.hold(snapshot, worker);
+            self.add_hold(snapshot, worker);
         }
         Ok(())
     }
 
-    pub(super) fn hold(&mut self, snapshot: SnapshotId, worker: &WorkerName) {
+    pub(super) fn add_hold(&mut self, snapshot: SnapshotId, worker: &WorkerName) {
         if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
             self.put(Row::Hold(Hold { snapshot, worker: worker.clone(), since: self.revision }));
             // The worker can let go only of what is no newer than its assignment.
@@ -28,7 +28,7 @@ impl Entry<'_> {
         }
     }
 
-    pub(super) fn let_go(&mut self, worker: &WorkerName, snapshots: Vec<SnapshotId>) {
+    pub(super) fn drop_holds(&mut self, worker: &WorkerName, snapshots: Vec<SnapshotId>) {
         for snapshot in snapshots {
             if self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
                 self.delete(Key::Hold(snapshot, worker.clone()));

@@ -22,10 +22,10 @@ impl Entry<'_> {
         if is_kept || self.was_ordered(id, snapshot)? {
             return Ok(());
         }
-        let (sandbox, held) = self.catalog.with_snapshot(id)?;
+        let (sandbox, current) = self.catalog.with_snapshot(id)?;
         let team = sandbox.team.clone();
         name.iter().try_for_each(|name| self.check_name(&team, name))?;
-        self.catalog.check_keeping(&team)?;
+        self.catalog.check_snapshot_quotas(&team)?;
         if self.catalog.index.by_expiry.len() >= MAX_KEPT_SNAPSHOTS {
             return Err(Rejection::NoCapacity(format!(
                 "the region keeps {MAX_KEPT_SNAPSHOTS} snapshots, which is its limit; delete some"
@@ -39,25 +39,25 @@ impl Entry<'_> {
             created_at: now,
             expires_at,
         };
-        let asked = sandbox.clone().after(request_for(snapshot));
+        let asked = sandbox.clone().with_request(request_for(snapshot));
         if !sandbox.is_paused() {
             self.order_capture(id, snapshot, contents, true, Some(kept))?;
-            self.tell(&asked, Kind::Snapshot, format!("kept as {snapshot}"));
+            self.add_story_line(&asked, Kind::Snapshot, format!("kept as {snapshot}"));
             self.store(asked);
             return Ok(());
         }
         self.catalog.check_unused(snapshot)?;
         // Its guest was not asked to flush, so the disk alone would lack what it had cached.
-        if contents == Contents::DiskOnly && held.contents != contents {
+        if contents == Contents::DiskOnly && current.contents != contents {
             return Err(Rejection::Invalid(format!(
                 "sandbox {id} was paused with its memory, so a snapshot of it has that too; leave \
                  `memory` out, or resume it first"
             )));
         }
-        let stored = held.clone();
+        let stored = current.clone();
         kept.name.take_if(|name| !self.free_name(&team, name, now));
         self.put_snapshot(Snapshot { id: snapshot, team: Some(team), kept: Some(kept), ..stored });
-        self.tell(&asked, Kind::Snapshot, format!("kept as {snapshot}"));
+        self.add_story_line(&asked, Kind::Snapshot, format!("kept as {snapshot}"));
         self.store(asked);
         Ok(())
     }
@@ -87,7 +87,7 @@ impl Entry<'_> {
         let Some(kept) = snapshot.kept.take() else { return };
         self.put_snapshot(snapshot);
         self.release(id);
-        self.recast(Some(kept.source));
+        self.update_roles(Some(kept.source));
     }
 
     /// Takes a name from the snapshot that has it, unless that was created after `at`.

@@ -19,13 +19,13 @@ use crate::{
 pub const TRANSIT_LIMIT: Duration = Duration::from_secs(120);
 
 /// A worker that is found to be gone this soon after a move may have been gone before it.
-const JUST_LANDED: Duration = LEASE.saturating_mul(3);
+const RECENT_MOVE: Duration = LEASE.saturating_mul(3);
 
 impl Sandbox {
-    pub(super) fn has_just_landed(&self, now: UnixMillis) -> bool {
+    pub(super) fn was_recently_moved(&self, now: UnixMillis) -> bool {
         let landed_at = self.last_move.as_ref().and_then(|it| it.landed_at);
         self.run_origin.is_some_and(|it| it.moved)
-            && landed_at.is_some_and(|at| now.since(at) < JUST_LANDED)
+            && landed_at.is_some_and(|at| now.since(at) < RECENT_MOVE)
     }
 }
 
@@ -94,7 +94,7 @@ impl Entry<'_> {
         };
         self.find_room(slice::from_ref(snapshot), [&worker], None)?;
         let (ordered, contents, fallback) =
-            (self.revision, Contents::Everything, sandbox.rest(now));
+            (self.revision, Contents::Everything, sandbox.paused_state(now));
         let last_move = sandbox.last_move.clone();
         // Nobody could put its timeout off while it was away.
         let away = last_move.as_ref().map_or(Duration::ZERO, |it| now.since(it.at));
@@ -122,11 +122,11 @@ impl Entry<'_> {
     /// Its run is gone. A sandbox that chose to be saved goes back to its last save, and any other
     /// ends: starting it again from an older snapshot would silently roll it back. But a drain must
     /// not cost a sandbox its life by handing it to a worker that was dead already.
-    pub(super) fn lose(&mut self, sandbox: Sandbox, reason: EndReason, now: UnixMillis) {
+    pub(super) fn handle_lost_run(&mut self, sandbox: Sandbox, reason: EndReason, now: UnixMillis) {
         let policy = sandbox.spec.policy;
         let has_failed = matches!(reason, EndReason::Failed(_));
         let may_be_unused =
-            |it: &RunOrigin| !has_failed && (it.doubted || sandbox.has_just_landed(now));
+            |it: &RunOrigin| !has_failed && (it.doubted || sandbox.was_recently_moved(now));
         let drained = sandbox.run_origin.filter(may_be_unused).map(|it| it.fallback);
         let Some(save) = sandbox.saves.last.filter(|_| policy.autosave.is_some()).or(drained)
         else {
@@ -134,12 +134,12 @@ impl Entry<'_> {
         };
         // A guest that fails twice from one save would do so for ever.
         let is_tried = |it: &Move| it.cause == Cause::Failover && it.to == save.snapshot;
-        let is_hopeless = has_failed && sandbox.last_move.as_ref().is_some_and(is_tried);
-        let restarts = policy.failover && !is_hopeless;
-        self.go_back(sandbox, save, restarts, reason.to_string(), now);
+        let has_failed_twice = has_failed && sandbox.last_move.as_ref().is_some_and(is_tried);
+        let restarts = policy.failover && !has_failed_twice;
+        self.return_to_save(sandbox, save, restarts, reason.to_string(), now);
     }
 
-    pub(super) fn go_back(
+    pub(super) fn return_to_save(
         &mut self,
         sandbox: Sandbox,
         save: Save,
@@ -161,7 +161,7 @@ impl Entry<'_> {
     }
 
     /// For a sandbox whose time in transit is up.
-    pub(super) fn strand(&mut self, sandbox: Sandbox, now: UnixMillis) {
+    pub(super) fn end_transit(&mut self, sandbox: Sandbox, now: UnixMillis) {
         let seconds = TRANSIT_LIMIT.as_secs();
         let why = format!("no worker could start it within {seconds} seconds, so it stays paused");
         let (snapshot, setback) = (sandbox.snapshot, Some((sandbox.snapshot, why)));

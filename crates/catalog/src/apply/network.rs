@@ -16,11 +16,11 @@ impl Entry<'_> {
     ) -> Result<(), Rejection> {
         let sandbox = self.catalog.sandbox(id)?;
         // A late repeat must not undo a stricter policy.
-        if sandbox.has_had(request) {
+        if sandbox.has_seen_request(request) {
             return Ok(());
         }
         network.check()?;
-        let mut sandbox = sandbox.clone().after(request);
+        let mut sandbox = sandbox.clone().with_request(request);
         Arc::make_mut(&mut sandbox.spec).network = network;
         self.store(Sandbox { egress_revision: self.revision, ..sandbox });
         Ok(())

@@ -8,7 +8,7 @@ use super::Entry;
 use super::deadlines::paused;
 use crate::{Cause, EndReason, Move, Rejection, RunOrigin, Sandbox, Save, Saves, State};
 
-pub(super) struct Restart {
+pub(super) struct NextRun {
     pub id: SandboxId,
     /// The one that the leader saw when it chose `worker`.
     pub epoch: Epoch,
@@ -69,10 +69,14 @@ impl Entry<'_> {
         Ok(())
     }
 
-    pub(super) fn resume(&mut self, restart: Restart, contents: Contents) -> Result<(), Rejection> {
-        let Restart { id, epoch, request, worker, now, deadline } = restart;
+    pub(super) fn resume(
+        &mut self,
+        next_run: NextRun,
+        contents: Contents,
+    ) -> Result<(), Rejection> {
+        let NextRun { id, epoch, request, worker, now, deadline } = next_run;
         let (sandbox, snapshot) = self.catalog.with_snapshot(&id)?;
-        if sandbox.has_had(request) {
+        if sandbox.has_seen_request(request) {
             return Ok(());
         }
         let State::Paused { since } = self.catalog.settled(&id)?.state else {
@@ -81,9 +85,9 @@ impl Entry<'_> {
         if sandbox.epoch != epoch {
             return Err(Rejection::Overtaken(worker));
         }
-        self.catalog.check_waking(sandbox)?;
+        self.catalog.check_resume_quotas(sandbox)?;
         self.find_room(&[snapshot.cut_to(contents)], [&worker], None)?;
-        let fallback = sandbox.rest(now);
+        let fallback = sandbox.paused_state(now);
         self.store(Sandbox {
             state: State::Running,
             worker,
@@ -100,17 +104,17 @@ impl Entry<'_> {
                 doubted: false,
             }),
             saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, fallback.at, now),
-            ..sandbox.clone().after(request)
+            ..sandbox.clone().with_request(request)
         });
         Ok(())
     }
 
     pub(super) fn rollback(
         &mut self,
-        Restart { id, epoch, request, worker, now, deadline }: Restart,
+        NextRun { id, epoch, request, worker, now, deadline }: NextRun,
         to: SnapshotId,
     ) -> Result<(), Rejection> {
-        if self.catalog.sandbox(&id)?.has_had(request) {
+        if self.catalog.sandbox(&id)?.has_seen_request(request) {
             return Ok(());
         }
         let old = self.catalog.settled(&id)?;
@@ -122,7 +126,7 @@ impl Entry<'_> {
         if checkpoint.is_some() && worker != old.worker {
             return Err(Rejection::NotDurable(to));
         }
-        self.catalog.check_waking(old)?;
+        self.catalog.check_resume_quotas(old)?;
         self.find_room(slice::from_ref(target), [&worker], Some(old))?;
 
         let (ordered, contents) = (self.revision, Contents::Everything);
@@ -135,7 +139,7 @@ impl Entry<'_> {
             doubted: false,
         };
         let run_origin = match old.state {
-            State::Paused { since } => Some(run_origin(old.rest(now), since)),
+            State::Paused { since } => Some(run_origin(old.paused_state(now), since)),
             // A checkpoint is not in the store, so the sandbox keeps whatever it had there.
             _ if checkpoint.is_some() => old
                 .run_origin
@@ -158,18 +162,20 @@ impl Entry<'_> {
             last_request: request,
             run_origin,
             saves,
-            ..old.clone().after(request)
+            ..old.clone().with_request(request)
         });
         Ok(())
     }
 
     /// For a run that did not start. The sandbox is left with the newest state that it has in the store.
-    pub(super) fn take_back(&mut self, sandbox: Sandbox, why: String, now: UnixMillis) {
+    pub(super) fn revert_start(&mut self, sandbox: Sandbox, why: String, now: UnixMillis) {
         let is_undo =
             self.catalog.snapshot(sandbox.snapshot).is_some_and(|it| it.pending.is_some());
         match (sandbox.newer_save(), sandbox.run_origin) {
-            (Some(save), _) => self.go_back(sandbox, save, false, why, now),
-            (None, Some(it)) if is_undo => self.go_back(sandbox, it.fallback, false, why, now),
+            (Some(save), _) => self.return_to_save(sandbox, save, false, why, now),
+            (None, Some(it)) if is_undo => {
+                self.return_to_save(sandbox, it.fallback, false, why, now)
+            }
             (None, Some(run_origin)) => self.fall_back(sandbox, run_origin, why),
             (None, None) => self.end(&sandbox.id, EndReason::NotStarted(why)),
         }

@@ -25,7 +25,7 @@ impl Entry<'_> {
         let replaces = replaces.filter(|old| known.is_some_and(|it| it.snapshots.contains(old)));
         let template = match replaces {
             Some(_) => known.cloned(),
-            None => self.lacking(&name, &compat).filter(is_wanted),
+            None => self.template_without_build(&name, &compat).filter(is_wanted),
         };
         let Some(mut template) = template else { return Ok(()) };
         if self.catalog.snapshot(id).is_some() {
@@ -50,12 +50,16 @@ impl Entry<'_> {
             None => self.add_build(template, build),
         }
         // The build names its objects now, and its worker will use it for as long as it runs.
-        self.let_go(worker, vec![id]);
+        self.drop_holds(worker, vec![id]);
         Ok(())
     }
 
     /// The template, unless it has a build for that kind of worker.
-    pub(super) fn lacking(&self, name: &TemplateName, compat: &Compat) -> Option<Template> {
+    pub(super) fn template_without_build(
+        &self,
+        name: &TemplateName,
+        compat: &Compat,
+    ) -> Option<Template> {
         let known = self.catalog.template(name).cloned();
         let template = known.unwrap_or(Template {
             name: name.clone(),
@@ -81,7 +85,8 @@ impl Entry<'_> {
         template.snapshots.iter_mut().filter(|id| **id == old).for_each(|id| *id = new.id);
         template.editions.remove(&old);
         let replaced = template.replaced.iter().copied().chain([old]);
-        let (used, unused): (_, Vec<_>) = replaced.partition(|id| self.catalog.is_built_upon(*id));
+        let (used, unused): (_, Vec<_>) =
+            replaced.partition(|id| self.catalog.is_build_in_use(*id));
         self.reassigned.extend(self.catalog.workers().map(|it| it.offer.name.clone()));
         self.put_snapshot(new);
         self.put(Row::Template(Template { replaced: used, ..template }));

@@ -64,21 +64,21 @@ impl Entry<'_> {
         for event in own_events {
             self.record(Event { number: self.catalog.next_event(), ..(*event).clone() });
         }
-        self.tell_gateways();
+        self.bump_access_revision();
         old.templates().for_each(|template| self.inherit(template, &old));
         for sandbox in old.sandboxes().filter(|sandbox| !sandbox.is_paused()) {
             let resumed = sandbox.run_origin.map(|it| it.fallback);
             let reason = EndReason::NotInBackup;
             match sandbox.saves.last.or(resumed) {
                 Some(save) => {
-                    self.go_back(inherited(sandbox), save, false, reason.to_string(), now)
+                    self.return_to_save(inherited(sandbox), save, false, reason.to_string(), now)
                 }
                 None => self.end(&sandbox.id, reason),
             }
         }
         for snapshot in old.snapshots() {
             self.release(snapshot.id);
-            self.recast(snapshot.kept.as_ref().map(|kept| kept.source.clone()));
+            self.update_roles(snapshot.kept.as_ref().map(|kept| kept.source.clone()));
         }
         // The backup may be of a lower format level.
         self.apply_default_policies();
@@ -90,7 +90,7 @@ impl Entry<'_> {
     /// Takes the builds for the kinds of worker that have made none in this region.
     fn inherit(&mut self, template: &Template, old: &Catalog) {
         for build in old.builds_of(template) {
-            if let Some(template) = self.lacking(&template.name, &build.compat) {
+            if let Some(template) = self.template_without_build(&template.name, &build.compat) {
                 self.add_build(template, build.clone());
             }
         }

@@ -27,7 +27,7 @@ impl Entry<'_> {
             _ => return conflict("was changed or deleted by another request; try again"),
         }
         self.put(Row::Secret(secret.clone()));
-        self.tell_runs(team, secret.reference);
+        self.bump_egress_revisions(team, secret.reference);
         Ok(())
     }
 
@@ -35,12 +35,12 @@ impl Entry<'_> {
         let found = self.catalog.secrets(team).find(|it| it.id == id).map(|it| it.reference);
         if let Some(secret) = found {
             self.delete(Key::Secret(team.clone(), secret));
-            self.tell_runs(team, secret);
+            self.bump_egress_revisions(team, secret);
         }
     }
 
     /// A sandbox that is paused gets its secrets with its next order.
-    fn tell_runs(&mut self, team: &TeamName, secret: SecretRef) {
+    fn bump_egress_revisions(&mut self, team: &TeamName, secret: SecretRef) {
         let names_it =
             |it: &&Sandbox| it.spec.network.headers().any(|h| h.secrets.contains(&secret));
         for sandbox in self.catalog.running_of(team).filter(names_it).cloned().collect::<Vec<_>>() {

@@ -23,7 +23,7 @@ impl Entry<'_> {
         };
         self.catalog.check_live(&layers)?;
         self.reassign(&snapshot.origin);
-        self.reassigned.extend(self.catalog.holders(id).map(|holder| holder.worker.clone()));
+        self.reassigned.extend(self.catalog.users_of(id).map(|user| user.worker.clone()));
         if let Some(kept) = &mut snapshot.kept {
             kept.expires_at = kept.expires_at + now.since(kept.created_at);
             let created_at = kept.created_at;
@@ -58,25 +58,26 @@ impl Entry<'_> {
         now: UnixMillis,
     ) -> Result<(), Rejection> {
         self.order_for(id, incarnation)?;
-        self.give_up(id, reason, now);
+        self.close_order(id, reason, now);
         Ok(())
     }
 
     /// Closes the order for a pending snapshot. Whatever needed it in the store is told why.
-    pub(super) fn give_up(&mut self, id: SnapshotId, reason: &str, now: UnixMillis) {
+    pub(super) fn close_order(&mut self, id: SnapshotId, reason: &str, now: UnixMillis) {
         let Some(mut snapshot) = self.catalog.snapshot(id).cloned() else { return };
         let Some(pending) = snapshot.pending.as_mut() else { return };
         let (source, was_kept) = (pending.source.clone(), snapshot.kept.is_some());
         let reason: String = reason.chars().take(MAX_REASON_CHARS).collect();
         if std::mem::take(&mut pending.publish) {
             // A fork's children on the origin go on; the others lack what was not stored.
-            let stranded = self.catalog.holders(id).filter(|child| child.worker != snapshot.origin);
+            let stranded =
+                self.catalog.users_of(id).filter(|child| child.worker != snapshot.origin);
             let stranded: Vec<_> = stranded.cloned().collect();
             self.reassign(&snapshot.origin);
             self.put_snapshot(snapshot);
             self.stop_keeping(id);
             for child in stranded {
-                self.lose(child, EndReason::Failed(reason.clone()), now);
+                self.handle_lost_run(child, EndReason::Failed(reason.clone()), now);
             }
         }
         let Ok(mut sandbox) = self.catalog.sandbox(&source).cloned() else { return };

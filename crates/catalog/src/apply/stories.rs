@@ -9,11 +9,11 @@ use super::Entry;
 use crate::{Command, EndReason, Proposal, Row, Sandbox, State};
 
 /// An entry's lines are numbered from its revision times this.
-const LINES_AN_ENTRY: u64 = 1_000_000;
+const LINES_PER_ENTRY: u64 = 1_000_000;
 
 /// The number of the first line that the entry at `revision` may have.
 pub fn first_line_of(Revision(revision): Revision) -> u64 {
-    revision.saturating_mul(LINES_AN_ENTRY)
+    revision.saturating_mul(LINES_PER_ENTRY)
 }
 
 /// What the lines of one entry have in common.
@@ -34,7 +34,7 @@ impl Occasion {
 }
 
 impl Entry<'_> {
-    pub(super) fn tell(&mut self, sandbox: &Sandbox, kind: Kind, text: String) {
+    pub(super) fn add_story_line(&mut self, sandbox: &Sandbox, kind: Kind, text: String) {
         self.story.push(Line {
             at: self.occasion.now,
             number: first_line_of(self.revision).saturating_add(self.story.len() as u64),
@@ -53,7 +53,7 @@ impl Entry<'_> {
     }
 
     /// Call it before `new` takes the place of `old`.
-    pub(super) fn follow(&mut self, old: Option<&Sandbox>, new: &mut Sandbox) {
+    pub(super) fn record_change(&mut self, old: Option<&Sandbox>, new: &mut Sandbox) {
         if old.is_none_or(|old| old.epoch != new.epoch) {
             new.ordered_by = self.occasion.trace;
         }
@@ -61,32 +61,32 @@ impl Entry<'_> {
             new.spent = old.spent_by(self.occasion.now);
             self.charge(old);
         }
-        let turn = match old {
-            Some(old) => turn(old, new, self.occasion.is_rollback),
+        let change = match old {
+            Some(old) => describe_change(old, new, self.occasion.is_rollback),
             None => Some(match &new.parent {
                 Some(parent) => (Kind::Forked, format!("from sandbox {parent}")),
                 None => (Kind::Created, format!("from template {}", new.template)),
             }),
         };
-        turn.into_iter().for_each(|(kind, text)| self.tell(new, kind, text));
+        change.into_iter().for_each(|(kind, text)| self.add_story_line(new, kind, text));
     }
 
-    pub(super) fn conclude(&mut self, sandbox: &Sandbox, reason: &EndReason) {
+    pub(super) fn record_end(&mut self, sandbox: &Sandbox, reason: &EndReason) {
         self.charge(sandbox);
-        self.tell(sandbox, Kind::Ended, reason.to_string());
+        self.add_story_line(sandbox, Kind::Ended, reason.to_string());
     }
 
     /// Adds the stretch that has just ended to its team's total.
     fn charge(&mut self, sandbox: &Sandbox) {
-        let stretch = sandbox.stretch(self.occasion.now);
-        if !stretch.is_nothing() {
-            let before = self.catalog.spent.get(&sandbox.team).copied().unwrap_or_default();
-            self.put(Row::ReservedTime(sandbox.team.clone(), before.plus(stretch)));
+        let time = sandbox.time_since_resume(self.occasion.now);
+        if !time.is_nothing() {
+            let before = self.catalog.reserved_time.get(&sandbox.team).copied().unwrap_or_default();
+            self.put(Row::ReservedTime(sandbox.team.clone(), before.plus(time)));
         }
     }
 }
 
-fn turn(old: &Sandbox, new: &Sandbox, is_rollback: bool) -> Option<(Kind, String)> {
+fn describe_change(old: &Sandbox, new: &Sandbox, is_rollback: bool) -> Option<(Kind, String)> {
     let setback = new.setback.as_ref().filter(|_| new.setback != old.setback);
     let setback = setback.map(|(_, why)| why.clone());
     let snapshot = new.snapshot;

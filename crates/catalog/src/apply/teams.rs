@@ -18,7 +18,7 @@ impl Entry<'_> {
             Err(_) => self.catalog.next_event(),
         };
         self.put(Row::Team(Team { name, quotas, first_event }));
-        self.tell_gateways();
+        self.bump_access_revision();
         Ok(())
     }
 
@@ -49,11 +49,11 @@ impl Entry<'_> {
             catalog.index.claims_of.get(name).copied().map(Key::BlobClaim).collect();
         rows.into_iter().chain(claims).for_each(|row| self.delete(row));
         self.prune(name);
-        if self.catalog.spent.contains_key(name) {
+        if self.catalog.reserved_time.contains_key(name) {
             self.delete(Key::ReservedTime(name.clone()));
         }
         self.delete(Key::Team(name.clone()));
-        self.tell_gateways();
+        self.bump_access_revision();
         Ok(())
     }
 
@@ -73,7 +73,7 @@ impl Entry<'_> {
             self.delete(Key::ApiKey(dead));
         }
         self.put(Row::ApiKey(key));
-        self.tell_gateways();
+        self.bump_access_revision();
         Ok(())
     }
 
@@ -81,12 +81,12 @@ impl Entry<'_> {
         let key = self.catalog.keys.get(&id).ok_or(Rejection::UnknownKey(id))?;
         if key.revoked_at.is_none() {
             self.put(Row::ApiKey(ApiKey { revoked_at: Some(now), ..key.clone() }));
-            self.tell_gateways();
+            self.bump_access_revision();
         }
         Ok(())
     }
 
-    pub(super) fn tell_gateways(&mut self) {
+    pub(super) fn bump_access_revision(&mut self) {
         self.put(Row::Access(self.revision));
     }
 }

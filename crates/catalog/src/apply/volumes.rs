@@ -37,7 +37,7 @@ impl Entry<'_> {
             Delete => self.delete_volume(volume),
             Make { inode, .. } if self.catalog.node(volume, inode).is_ok() => Ok(()),
             Make { inode, parent, name, content, attributes, replace } => self.make(
-                Node { parent, name, ..blank(volume, team, inode, content, now) },
+                Node { parent, name, ..new_node(volume, team, inode, content, now) },
                 attributes,
                 replace,
             ),
@@ -51,7 +51,7 @@ impl Entry<'_> {
                 } else if after.is_some_and(|after| after != node.version()) {
                     return Err(FsError::Stale.into());
                 }
-                blob.map_or(Ok(()), |blob| self.spend_claim(&team, blob))?;
+                blob.map_or(Ok(()), |blob| self.consume_claim(&team, blob))?;
                 node.versions.drain(..node.versions.len().saturating_sub(VERSIONS_REMEMBERED - 1));
                 node.versions.push(version);
                 (node.content, node.modified_at) =
@@ -61,7 +61,7 @@ impl Entry<'_> {
             }
             Set { inode, attributes } => {
                 let node = self.catalog.node(volume, inode)?;
-                let changed = with(node.clone(), attributes);
+                let changed = with_attributes(node.clone(), attributes);
                 if changed != *node {
                     self.put_node(changed, now);
                 }
@@ -108,7 +108,7 @@ impl Entry<'_> {
         }
         self.put(Row::Volume(Volume { id, team: team.clone(), name, created_at: now }));
         // A template's user may have any id.
-        self.put_node(Node { mode: 0o777, ..blank(id, team, ROOT, Content::Folder, now) }, now);
+        self.put_node(Node { mode: 0o777, ..new_node(id, team, ROOT, Content::Folder, now) }, now);
         Ok(())
     }
 
@@ -138,7 +138,7 @@ impl Entry<'_> {
             }
             _ => {}
         }
-        let old = self.in_the_way_of(&node, replace)?;
+        let old = self.node_to_replace(&node, replace)?;
         let count = self.catalog.index.node_counts.get(&volume).map_or(0, |count| *count as usize);
         if old.is_none() && count >= MAX_VOLUME_NODES {
             return Err(Rejection::OverQuota(format!(
@@ -153,7 +153,7 @@ impl Entry<'_> {
                 "a region's volumes have at most {REGION_NODES_AT_LEVEL_1} files and folders until an operator runs `forkyard cluster upgrade`"
             )));
         }
-        node.blob().map_or(Ok(()), |blob| self.spend_claim(&node.team, blob))?;
+        node.blob().map_or(Ok(()), |blob| self.consume_claim(&node.team, blob))?;
         if let Some(old) = old {
             if !matches!(old.content, Content::Link(_)) {
                 (node.mode, node.uid, node.gid) = (old.mode, old.uid, old.gid);
@@ -161,7 +161,7 @@ impl Entry<'_> {
             self.delete(Key::Node(volume, old.inode));
         }
         let now = node.changed_at;
-        self.put_node(with(node, attributes), now);
+        self.put_node(with_attributes(node, attributes), now);
         self.touch(volume, parent, now);
         Ok(())
     }
@@ -172,7 +172,7 @@ impl Entry<'_> {
         if *before == moved {
             return Ok(());
         }
-        let (old_parent, old) = (before.parent, self.in_the_way_of(&moved, replace)?);
+        let (old_parent, old) = (before.parent, self.node_to_replace(&moved, replace)?);
         let up = |at: &Inode| self.catalog.node(volume, *at).ok().map(|node| node.parent);
         let above: Vec<_> = std::iter::successors(Some(parent), up).take(MAX_DEPTH).collect();
         if above.contains(&inode) || above.len() == MAX_DEPTH {
@@ -186,7 +186,7 @@ impl Entry<'_> {
     }
 
     /// What `node` would replace, if it may have its name.
-    fn in_the_way_of(&self, node: &Node, replace: bool) -> Result<Option<Node>, FsError> {
+    fn node_to_replace(&self, node: &Node, replace: bool) -> Result<Option<Node>, FsError> {
         let Node { volume, parent, name, .. } = node;
         if name.len() > MAX_FILE_NAME_BYTES {
             return Err(FsError::TooLong);
@@ -227,7 +227,7 @@ impl Entry<'_> {
     }
 }
 
-fn blank(
+fn new_node(
     volume: VolumeId,
     team: TeamName,
     inode: Inode,
@@ -256,7 +256,7 @@ fn blank(
     }
 }
 
-fn with(node: Node, Attributes { mode, uid, gid, modified_at }: Attributes) -> Node {
+fn with_attributes(node: Node, Attributes { mode, uid, gid, modified_at }: Attributes) -> Node {
     Node {
         mode: mode.map_or(node.mode, |mode| mode & 0o7777),
         uid: uid.unwrap_or(node.uid),

@@ -38,7 +38,7 @@ impl Entry<'_> {
         for sandbox in self.runs_on(&name) {
             match sandbox.run_origin.filter(|run_origin| run_origin.ordered > sent) {
                 Some(unseen) => self.fall_back(sandbox, unseen, reason.to_string()),
-                None => self.lose(sandbox, reason.clone(), now),
+                None => self.handle_lost_run(sandbox, reason.clone(), now),
             }
         }
         self.abandon_uploads(&name, "was restarted", now);
@@ -95,8 +95,8 @@ impl Entry<'_> {
     /// Their orders have the lender's address.
     fn reassign_borrowers(&mut self, lender: &WorkerName) {
         let lent = self.catalog.index.pending_on.get(lender);
-        let holders = lent.flat_map(|snapshot| self.catalog.holders(*snapshot));
-        self.reassigned.extend(holders.map(|holder| holder.worker.clone()));
+        let users_of = lent.flat_map(|snapshot| self.catalog.users_of(*snapshot));
+        self.reassigned.extend(users_of.map(|user| user.worker.clone()));
     }
 
     pub(super) fn verdict(
@@ -114,8 +114,8 @@ impl Entry<'_> {
                     true => (Kind::WorkerSilent, "its worker's lease has lapsed"),
                     false => (Kind::WorkerBack, "its worker has a lease again"),
                 };
-                self.tell(&sandbox, kind, text.to_owned());
-                let doubted = silent && sandbox.has_just_landed(now);
+                self.add_story_line(&sandbox, kind, text.to_owned());
+                let doubted = silent && sandbox.was_recently_moved(now);
                 if let Some(run_origin) =
                     sandbox.run_origin.as_mut().filter(|it| it.doubted != doubted)
                 {
@@ -141,7 +141,13 @@ impl Entry<'_> {
         }
         for sandbox in self.runs_on(name) {
             if let Some(save) = sandbox.fails_over_to() {
-                self.go_back(sandbox, save, true, format!("its worker, {name}, was lost"), now);
+                self.return_to_save(
+                    sandbox,
+                    save,
+                    true,
+                    format!("its worker, {name}, was lost"),
+                    now,
+                );
             }
         }
         Ok(())
@@ -159,11 +165,11 @@ impl Entry<'_> {
         }
         self.catalog.check_removable(worker, worker.silent)?;
         for sandbox in self.runs_on(name) {
-            self.lose(sandbox, EndReason::WorkerRemoved(name.clone()), now);
+            self.handle_lost_run(sandbox, EndReason::WorkerRemoved(name.clone()), now);
         }
         self.abandon_uploads(name, "was removed", now);
         let holds: Vec<_> = self.catalog.index.holds_of.get(name).copied().collect();
-        self.let_go(name, holds);
+        self.drop_holds(name, holds);
         self.delete(Key::Worker(name.clone()));
         Ok(())
     }
@@ -192,7 +198,7 @@ impl Entry<'_> {
         let reason = format!("worker {worker} {what_happened} before it uploaded the snapshot");
         let uploads = self.catalog.uploads_of(worker).filter(|id| !self.catalog.is_lent(*id));
         for snapshot in uploads.collect::<Vec<_>>() {
-            self.give_up(snapshot, &reason, now);
+            self.close_order(snapshot, &reason, now);
         }
     }
 }

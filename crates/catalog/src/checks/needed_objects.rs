@@ -12,7 +12,7 @@ use crate::{Catalog, Rejection};
 impl Catalog {
     pub fn needs(&self, object: Object) -> bool {
         self.index.uses.contains_key(&object)
-            || object.snapshot().is_some_and(|it| self.index.holding.has(&it))
+            || object.snapshot().is_some_and(|it| self.index.holders_of.has(&it))
     }
 
     /// A region that was restored shares objects with one that may yet be started again.

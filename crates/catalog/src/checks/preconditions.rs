@@ -10,8 +10,8 @@ impl Catalog {
     pub(crate) fn check_removable(&self, worker: &Worker, is_lost: bool) -> Result<(), Rejection> {
         let name = &worker.offer.name;
         let elsewhere = |id: &SnapshotId| {
-            let mut heirs = self.index.borrowed_by.get(id);
-            heirs.next().is_some() || self.holders(*id).any(|holder| holder.worker != *name)
+            let mut borrowers = self.index.borrowed_by.get(id);
+            borrowers.next().is_some() || self.users_of(*id).any(|user| user.worker != *name)
         };
         let cause = if let Some(lent) = self.uploads_of(name).find(elsewhere) {
             // They may have found it in the store, where only this worker's holds keep it.
@@ -31,10 +31,10 @@ impl Catalog {
         made_by: Option<u64>,
     ) -> Result<bool, Rejection> {
         match self.sandbox(&new_sandbox.id) {
-            Ok(born) if born.token != new_sandbox.token => {
-                Err(Rejection::IdTaken(born.id.to_string()))
+            Ok(existing) if existing.token != new_sandbox.token => {
+                Err(Rejection::IdTaken(existing.id.to_string()))
             }
-            Ok(born) if born.made_by != made_by => Err(Rejection::KeyReused),
+            Ok(existing) if existing.made_by != made_by => Err(Rejection::KeyReused),
             Ok(_) => Ok(true),
             Err(Rejection::UnknownSandbox(_)) => Ok(false),
             Err(ended) => Err(ended),

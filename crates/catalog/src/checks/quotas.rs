@@ -23,28 +23,29 @@ pub struct Usage {
 
 impl Catalog {
     /// Whether a sandbox runs from that build of the region's, or a team has any of its layers.
-    pub(crate) fn is_built_upon(&self, build: SnapshotId) -> bool {
+    pub(crate) fn is_build_in_use(&self, build: SnapshotId) -> bool {
         let mut layers = self.snapshot(build).into_iter().flat_map(|it| &it.layers);
-        let is_held = |id: LayerId| {
-            let mut teams = self.index.holdings.values();
-            teams.any(|held| held.layers.range((id, 0)..=(id, u64::MAX)).next().is_some())
+        let is_used_by_a_team = |id: LayerId| {
+            let mut teams = self.index.totals.values();
+            teams.any(|totals| totals.layers.range((id, 0)..=(id, u64::MAX)).next().is_some())
         };
-        self.index.held_by.has(&build) || layers.any(|layer| is_held(layer.id))
+        self.index.used_by.has(&build) || layers.any(|layer| is_used_by_a_team(layer.id))
     }
 
     pub fn usage(&self, team: &TeamName) -> Usage {
-        let Some(held) = self.index.holdings.get(team) else { return Usage::default() };
+        let Some(totals) = self.index.totals.get(team) else { return Usage::default() };
         let builds = self.index.builds.iter().filter_map(|id| self.snapshot(*id));
         let shared: BTreeSet<_> = builds.flat_map(|it| &it.layers).map(|layer| layer.id).collect();
-        let shared = shared.into_iter().flat_map(|id| held.layers.range((id, 0)..=(id, u64::MAX)));
-        let own = held.layer_bytes + u128::from(held.blob_bytes)
+        let shared =
+            shared.into_iter().flat_map(|id| totals.layers.range((id, 0)..=(id, u64::MAX)));
+        let own = totals.layer_bytes + u128::from(totals.blob_bytes)
             - shared.map(|((_, bytes), _)| u128::from(*bytes)).sum::<u128>();
-        let TeamTotals { sandboxes, running, snapshots, .. } = *held;
+        let TeamTotals { sandboxes, running, snapshots, .. } = *totals;
         Usage { sandboxes, running, snapshots, stored_bytes: own.try_into().unwrap_or(u64::MAX) }
     }
 
     /// Whether a team may have `count` new sandboxes, each of at most that shape.
-    pub(crate) fn check_births(
+    pub(crate) fn check_creation_quotas(
         &self,
         team: &TeamName,
         count: usize,
@@ -56,12 +57,12 @@ impl Catalog {
         self.check_runs(team, count, shape)
     }
 
-    pub(crate) fn check_storing(&self, team: &TeamName) -> Result<(), Rejection> {
+    pub(crate) fn check_storage_quota(&self, team: &TeamName) -> Result<(), Rejection> {
         check_stored(team, self.team(team)?.quotas.stored_bytes, self.usage(team).stored_bytes)
     }
 
     /// Whether a sandbox may run, if it is at rest.
-    pub(crate) fn check_waking(&self, sandbox: &Sandbox) -> Result<(), Rejection> {
+    pub(crate) fn check_resume_quotas(&self, sandbox: &Sandbox) -> Result<(), Rejection> {
         match sandbox.is_at_rest() {
             true => self.check_runs(&sandbox.team, 1, sandbox.shape),
             false => Ok(()),
@@ -70,18 +71,18 @@ impl Catalog {
 
     fn check_runs(&self, team: &TeamName, count: u64, shape: Shape) -> Result<(), Rejection> {
         let (quotas, cure) = (self.team(team)?.quotas, "pause or kill some sandboxes");
-        let used = self.index.holdings.get(team).map(|held| held.running).unwrap_or_default();
+        let used = self.index.totals.get(team).map(|totals| totals.running).unwrap_or_default();
         let [vcpus, memory_mib] = [shape.vcpus, shape.memory_mib].map(|it| u64::from(it) * count);
         check(team, "vCPUs", quotas.vcpus, used.vcpus, vcpus, cure)?;
         check(team, "MiB of memory", quotas.memory_mib, used.memory_mib, memory_mib, cure)
     }
 
     /// A snapshot's size is known only once it is stored, so those under way count at their most.
-    pub(crate) fn check_keeping(&self, team: &TeamName) -> Result<(), Rejection> {
+    pub(crate) fn check_snapshot_quotas(&self, team: &TeamName) -> Result<(), Rejection> {
         let (quotas, used) = (self.team(team)?.quotas, self.usage(team));
         check(team, "snapshots", quotas.snapshots, used.snapshots, 1, "delete some")?;
         check_stored(team, quotas.stored_bytes, used.stored_bytes)?;
-        let uploading = self.index.holdings.get(team).map_or(0, |held| held.uploading_bytes);
+        let uploading = self.index.totals.get(team).map_or(0, |totals| totals.uploading_bytes);
         if quotas.stored_bytes.is_some_and(|it| used.stored_bytes.saturating_add(uploading) >= it) {
             return Err(Rejection::OverQuota(format!(
                 "the snapshots that team {team} is having stored may use up its quota of stored \

@@ -44,7 +44,7 @@ pub enum Source {
     Named(SnapshotName),
 }
 
-pub(crate) struct Seed<'a> {
+pub(crate) struct ResolvedSource<'a> {
     /// At most one for each kind of worker.
     pub builds: Vec<Snapshot>,
     /// The sandbox to capture. The one build is then its `next_capture`.
@@ -55,14 +55,14 @@ pub(crate) struct Seed<'a> {
     spec: Arc<Spec>,
 }
 
-impl Seed<'_> {
-    /// The spec of each of `new_sandboxs`, if all are within the limits and their team's quotas.
+impl ResolvedSource<'_> {
+    /// The spec of each of `new_sandboxes`, if all are within the limits and their team's quotas.
     pub fn specs<'n>(
         &self,
         catalog: &Catalog,
-        new_sandboxs: impl ExactSizeIterator<Item = &'n NewSandbox>,
+        new_sandboxes: impl ExactSizeIterator<Item = &'n NewSandbox>,
     ) -> Result<Vec<Arc<Spec>>, Rejection> {
-        let width = new_sandboxs.len();
+        let width = new_sandboxes.len();
         if !(1..=MAX_FORK_WIDTH).contains(&width) {
             return Err(Rejection::ForkWidth(width));
         }
@@ -95,42 +95,42 @@ impl Seed<'_> {
             }
             Ok(spec)
         };
-        let specs = new_sandboxs.enumerate().map(overlay).collect::<Result<_, _>>()?;
+        let specs = new_sandboxes.enumerate().map(overlay).collect::<Result<_, _>>()?;
         // Builds for different kinds of worker may differ, and any may be chosen.
         let largest = self.builds.iter().map(|build| build.shape).reduce(|a, b| Shape {
             vcpus: a.vcpus.max(b.vcpus),
             memory_mib: a.memory_mib.max(b.memory_mib),
             ..a
         });
-        largest.map_or(Ok(()), |shape| catalog.check_births(&self.team, width, shape))?;
+        largest.map_or(Ok(()), |shape| catalog.check_creation_quotas(&self.team, width, shape))?;
         Ok(specs)
     }
 }
 
 impl Catalog {
-    pub(crate) fn seed_of_fork(
+    pub(crate) fn resolve_fork_source(
         &self,
         team: &TeamName,
         source: &Source,
-    ) -> Result<Seed<'_>, Rejection> {
+    ) -> Result<ResolvedSource<'_>, Rejection> {
         let id = match source {
             Source::Sandbox(id) => id,
             Source::Named(name) => {
                 let unknown = || Rejection::UnknownSnapshot(name.to_string());
-                let mut seed = self.seed_named(team, name).ok_or_else(unknown)?;
+                let mut resolved = self.resolve_name(team, name).ok_or_else(unknown)?;
                 // A kept snapshot does not hold on to its source's volumes.
-                if !seed.spec.mounts.is_empty() {
-                    Arc::make_mut(&mut seed.spec)
+                if !resolved.spec.mounts.is_empty() {
+                    Arc::make_mut(&mut resolved.spec)
                         .mounts
                         .retain(|it| self.volumes.contains_key(&it.volume));
                 }
-                return Ok(seed);
+                return Ok(resolved);
             }
         };
         self.check_owner(team, id)?;
         let (sandbox, snapshot) = self.with_snapshot(id)?;
         let running = (!sandbox.is_paused()).then(|| self.capturable(id)).transpose()?;
-        Ok(Seed {
+        Ok(ResolvedSource {
             builds: vec![if running.is_some() { self.next_capture(id)? } else { snapshot.clone() }],
             running,
             team: team.clone(),
@@ -141,41 +141,51 @@ impl Catalog {
     }
 
     /// Of a kept snapshot's spec, a create takes the environment alone.
-    pub(crate) fn seed_of_create(
+    pub(crate) fn resolve_create_source(
         &self,
         team: &TeamName,
         name: &SnapshotName,
         spec: &Arc<Spec>,
         size: Size,
-    ) -> Result<Seed<'_>, Rejection> {
-        let mut seed =
-            self.seed_named(team, name).ok_or_else(|| self.nothing_called(team, name))?;
+    ) -> Result<ResolvedSource<'_>, Rejection> {
+        let mut resolved =
+            self.resolve_name(team, name).ok_or_else(|| self.nothing_called(team, name))?;
         for mount in &spec.mounts {
             self.volume(&Requester::Team(team.clone()), mount.volume)?;
         }
-        let misfit = seed.builds.iter().find_map(|build| size.check(build.shape).err());
-        seed.builds.retain(|build| size.check(build.shape).is_ok());
-        if let Some(misfit) = misfit.filter(|_| seed.builds.is_empty()) {
-            return Err(misfit.into());
+        let size_error = resolved.builds.iter().find_map(|build| size.check(build.shape).err());
+        resolved.builds.retain(|build| size.check(build.shape).is_ok());
+        if let Some(size_error) = size_error.filter(|_| resolved.builds.is_empty()) {
+            return Err(size_error.into());
         }
-        let inherited = std::mem::replace(&mut seed.spec, spec.clone());
+        let inherited = std::mem::replace(&mut resolved.spec, spec.clone());
         for (name, value) in &inherited.env {
-            Arc::make_mut(&mut seed.spec).env.entry(name.clone()).or_insert_with(|| value.clone());
+            Arc::make_mut(&mut resolved.spec)
+                .env
+                .entry(name.clone())
+                .or_insert_with(|| value.clone());
         }
-        Ok(seed)
+        Ok(resolved)
     }
 
     /// `base`, a kept snapshot, a team's template, or a step that a build goes on from.
-    fn seed_named(&self, team: &TeamName, name: &SnapshotName) -> Option<Seed<'_>> {
+    fn resolve_name(&self, team: &TeamName, name: &SnapshotName) -> Option<ResolvedSource<'_>> {
         let fresh = |builds, template: &TemplateName| {
             let (team, template) = (team.clone(), template.clone());
-            Some(Seed { builds, running: None, team, template, parent: None, spec: Arc::default() })
+            Some(ResolvedSource {
+                builds,
+                running: None,
+                team,
+                template,
+                parent: None,
+                spec: Arc::default(),
+            })
         };
         if let Some(template) = self.template_called(name) {
             fresh(self.builds_of(template).cloned().collect(), &template.name)
         } else if let Ok((snapshot, kept)) = self.kept_as(team, name) {
-            let seed = fresh(vec![snapshot.clone()], &kept.template)?;
-            Some(Seed { parent: Some(&kept.source), spec: kept.spec.clone(), ..seed })
+            let resolved = fresh(vec![snapshot.clone()], &kept.template)?;
+            Some(ResolvedSource { parent: Some(&kept.source), spec: kept.spec.clone(), ..resolved })
         } else if let Some(build) = self.tagged(team, name) {
             let BuildOutput { warm, cold, .. } = build.product()?;
             let warm = self.snapshot(warm).filter(|warm| self.has_a_worker(warm));

@@ -47,11 +47,11 @@ impl Catalog {
     }
 
     pub fn bytes_of(&self, team: &TeamName) -> u64 {
-        self.index.holdings.get(team).map_or(0, |held| held.row_bytes)
+        self.index.totals.get(team).map_or(0, |totals| totals.row_bytes)
     }
 
     pub fn largest_team(&self) -> Option<(&TeamName, u64)> {
-        let teams = self.index.holdings.iter().map(|(team, held)| (team, held.row_bytes));
+        let teams = self.index.totals.iter().map(|(team, totals)| (team, totals.row_bytes));
         teams.max_by_key(|(_, bytes)| *bytes)
     }
 
@@ -81,12 +81,16 @@ impl Catalog {
             self.kept_as(team, name).map_or(0, |(_, kept)| encoded_bytes(&kept.spec))
         };
         let (team, inherited) = match command {
-            Command::Create { child, template, .. } if !self.knows(&child.new_sandbox.id) => {
+            Command::Create { child, template, .. }
+                if !self.is_known_sandbox(&child.new_sandbox.id) =>
+            {
                 (child.new_sandbox.team.clone(), kept_spec(&child.new_sandbox.team, template))
             }
             Command::Fork { source, children, .. } => {
-                let first =
-                    &children.first().filter(|it| !self.knows(&it.new_sandbox.id))?.new_sandbox;
+                let first = &children
+                    .first()
+                    .filter(|it| !self.is_known_sandbox(&it.new_sandbox.id))?
+                    .new_sandbox;
                 let spec = match source {
                     Source::Sandbox(id) => encoded_bytes(&self.sandbox(id).ok()?.spec),
                     Source::Named(name) => kept_spec(&first.team, name),
@@ -94,8 +98,8 @@ impl Catalog {
                 (first.team.clone(), (spec + ROW_BYTES) * children.len() as u64)
             }
             Command::Keep { id, snapshot, .. } if self.snapshot(*snapshot).is_none() => {
-                let (sandbox, held) = self.with_snapshot(id).ok()?;
-                (sandbox.team.clone(), encoded_bytes(&(&sandbox.spec, &held.layers)))
+                let (sandbox, current) = self.with_snapshot(id).ok()?;
+                (sandbox.team.clone(), encoded_bytes(&(&sandbox.spec, &current.layers)))
             }
             Command::SetNetwork { id, network, .. } => {
                 let sandbox = self.sandbox(id).ok()?;

@@ -40,11 +40,11 @@ pub struct Lease {
 /// gives every worker a full lease of grace.
 #[derive(Debug, Default)]
 pub struct Leases {
-    heard: BTreeMap<WorkerName, Heard>,
+    renewals: BTreeMap<WorkerName, Renewal>,
 }
 
 #[derive(Debug)]
-struct Heard {
+struct Renewal {
     incarnation: Incarnation,
     at: Duration,
     cached: BTreeSet<LayerId>,
@@ -61,12 +61,13 @@ impl Leases {
         cached: Option<&[LayerId]>,
         now: Duration,
     ) {
-        let before = self.heard.remove(&worker).filter(|heard| heard.incarnation == incarnation);
+        let before =
+            self.renewals.remove(&worker).filter(|renewal| renewal.incarnation == incarnation);
         let cached = match cached {
             Some(cached) => cached.iter().copied().take(MAX_REPORTED_LAYERS).collect(),
-            None => before.map(|heard| heard.cached).unwrap_or_default(),
+            None => before.map(|renewal| renewal.cached).unwrap_or_default(),
         };
-        self.heard.insert(worker, Heard { incarnation, at: now, cached, refusing: None });
+        self.renewals.insert(worker, Renewal { incarnation, at: now, cached, refusing: None });
     }
 
     /// Answers a renewal. `catalog` must have passed a read-index check since the renewal arrived.
@@ -81,7 +82,7 @@ impl Leases {
     ) -> Result<Lease, Rejection> {
         let worker = catalog.incarnate(name, incarnation)?;
         self.renew(name.clone(), incarnation, cached, now);
-        self.heard.entry(name.clone()).and_modify(|heard| heard.refusing = refusing);
+        self.renewals.entry(name.clone()).and_modify(|renewal| renewal.refusing = refusing);
         let holds = catalog.holds_of(name);
         Ok(Lease { granted: !worker.silent, revision: worker.revision, holds })
     }
@@ -94,7 +95,7 @@ impl Leases {
         if changed.len() >= MASS_SILENCE && changed.len() * 2 > answering.len() {
             changed.clear();
         }
-        changed.extend(silent.iter().filter(|w| self.heard_from(w).is_some() && !lapsed(w)));
+        changed.extend(silent.iter().filter(|w| self.last_renewal(w).is_some() && !lapsed(w)));
         let verdict = |worker: &Worker| Command::Verdict {
             now: wall,
             worker: worker.offer.name.clone(),
@@ -121,12 +122,12 @@ impl Leases {
 
     /// Why it wants no more work.
     pub fn refusal(&self, worker: &Worker) -> Option<&str> {
-        self.heard_from(worker)?.refusing.as_deref()
+        self.last_renewal(worker)?.refusing.as_deref()
     }
 
     /// How long ago it last renewed, if it has with this leader.
     pub fn age(&self, worker: &Worker, now: Duration) -> Option<Duration> {
-        self.heard_from(worker).map(|heard| now.saturating_sub(heard.at))
+        self.last_renewal(worker).map(|renewal| now.saturating_sub(renewal.at))
     }
 
     pub(crate) fn takes_work(&self, worker: &Worker, now: Duration) -> bool {
@@ -136,17 +137,17 @@ impl Leases {
     }
 
     pub(crate) fn has_cached(&self, worker: &Worker, layer: LayerId) -> bool {
-        self.heard_from(worker).is_some_and(|heard| heard.cached.contains(&layer))
+        self.last_renewal(worker).is_some_and(|renewal| renewal.cached.contains(&layer))
     }
 
-    fn heard_from(&self, worker: &Worker) -> Option<&Heard> {
-        let heard = self.heard.get(&worker.offer.name);
-        heard.filter(|heard| heard.incarnation == worker.offer.incarnation)
+    fn last_renewal(&self, worker: &Worker) -> Option<&Renewal> {
+        let renewal = self.renewals.get(&worker.offer.name);
+        renewal.filter(|renewal| renewal.incarnation == worker.offer.incarnation)
     }
 
     /// Any incarnation counts, so that a worker is not found silent while it registers.
     fn quiet_for(&self, worker: &Worker, now: Duration) -> Duration {
-        let heard = self.heard.get(&worker.offer.name);
-        now.saturating_sub(heard.map_or(Duration::ZERO, |heard| heard.at))
+        let renewal = self.renewals.get(&worker.offer.name);
+        now.saturating_sub(renewal.map_or(Duration::ZERO, |renewal| renewal.at))
     }
 }

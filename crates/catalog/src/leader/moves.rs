@@ -16,7 +16,7 @@ const MOVES_AT_ONCE: usize = 4;
 /// The rest after a save or a pause has failed.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 /// How many of a worker's sandboxes one round looks at for one that has somewhere to go.
-const LOOKED_AT: usize = 256;
+const MAX_MOVE_CANDIDATES: usize = 256;
 
 impl<'a> Planner<'a> {
     /// The sandboxes that [`Self::next_move`] may have a command for, the most urgent first.
@@ -26,7 +26,9 @@ impl<'a> Planner<'a> {
             if let Some(since) = worker.draining.filter(|_| !worker.silent) {
                 let mut runs: Vec<_> = self.runs_on(&worker.offer.name).collect();
                 runs.sort_by_key(|sandbox| !is_saved_since(sandbox, since));
-                movers.extend(runs.into_iter().take(LOOKED_AT).map(|sandbox| sandbox.id.clone()));
+                movers.extend(
+                    runs.into_iter().take(MAX_MOVE_CANDIDATES).map(|sandbox| sandbox.id.clone()),
+                );
             }
         }
         movers
@@ -80,9 +82,9 @@ impl<'a> Planner<'a> {
         runs: usize,
     ) -> Result<WorkerName, Rejection> {
         let search = Search { runs, ..Search::for_one(id, Placement::Auto) };
-        let mut field = self.field(slice::from_ref(snapshot), search);
-        (1..runs).try_for_each(|_| field.take(Candidate::score).map(drop))?;
-        field.take(Candidate::score)
+        let mut candidates = self.candidates(slice::from_ref(snapshot), search);
+        (1..runs).try_for_each(|_| candidates.take(Candidate::score).map(drop))?;
+        candidates.take(Candidate::score)
     }
 }
 

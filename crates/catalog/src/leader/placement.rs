@@ -49,21 +49,21 @@ impl<'a> Search<'a> {
 impl<'a> Planner<'a> {
     /// Workers that could run one of `builds`: those likeliest to have it, and then others until
     /// there is room enough to choose from. It lacks room only if the region does.
-    pub(crate) fn field(self, builds: &'a [Snapshot], search: Search<'a>) -> Field<'a> {
-        let users = builds.iter().flat_map(|b| self.catalog.holders(b.id).take(USERS_SAMPLED));
-        let likeliest = (search.home.into_iter())
+    pub(crate) fn candidates(self, builds: &'a [Snapshot], search: Search<'a>) -> Candidates<'a> {
+        let users = builds.iter().flat_map(|b| self.catalog.users_of(b.id).take(USERS_SAMPLED));
+        let preferred = (search.home.into_iter())
             .chain(builds.iter().map(|build| &build.origin))
             .chain(users.map(|user| &user.worker));
-        let roster = match search.placement {
+        let worker_names = match search.placement {
             Placement::SameHost => &[][..],
-            _ => &self.catalog.index.roster,
+            _ => &self.catalog.index.worker_names,
         };
         let mix = |hash: usize, byte: u8| hash.wrapping_mul(31).wrapping_add(byte.into());
-        let first = search.sandbox.as_str().bytes().fold(0, mix) % roster.len().max(1);
+        let first = search.sandbox.as_str().bytes().fold(0, mix) % worker_names.len().max(1);
 
-        let (mut candidates, mut roomy) = (BTreeMap::new(), 0);
-        for name in likeliest.chain(&roster[first..]).chain(&roster[..first]) {
-            if roomy >= SAMPLE.max(search.runs) {
+        let (mut candidates, mut with_room) = (BTreeMap::new(), 0);
+        for name in preferred.chain(&worker_names[first..]).chain(&worker_names[..first]) {
+            if with_room >= SAMPLE.max(search.runs) {
                 break;
             }
             if let Some(worker) = self.catalog.worker(name)
@@ -73,11 +73,11 @@ impl<'a> Planner<'a> {
                 && !candidates.contains_key(name)
             {
                 let candidate = self.candidate(worker, build);
-                roomy += usize::from(candidate.fits());
+                with_room += usize::from(candidate.fits());
                 candidates.insert(name, candidate);
             }
         }
-        Field { candidates: candidates.into_values().collect(), planner: self, builds }
+        Candidates { candidates: candidates.into_values().collect(), planner: self, builds }
     }
 
     fn candidate(self, worker: &'a Worker, snapshot: &'a Snapshot) -> Candidate<'a> {
@@ -130,13 +130,13 @@ impl Candidate<'_> {
     }
 }
 
-pub(crate) struct Field<'a> {
+pub(crate) struct Candidates<'a> {
     candidates: Vec<Candidate<'a>>,
     planner: Planner<'a>,
     builds: &'a [Snapshot],
 }
 
-impl<'a> Field<'a> {
+impl<'a> Candidates<'a> {
     /// Counts as free the room of one run on `worker`, which the new run takes the place of.
     pub(crate) fn vacate(&mut self, worker: &WorkerName) {
         for candidate in self.candidates.iter_mut().filter(|c| c.name() == worker) {
@@ -149,8 +149,8 @@ impl<'a> Field<'a> {
         &mut self,
         rank: impl Fn(&Candidate<'a>) -> R,
     ) -> Result<WorkerName, Rejection> {
-        let roomy = self.candidates.iter_mut().filter(|candidate| candidate.fits());
-        let Some(best) = roomy.min_by_key(|candidate| Reverse(rank(candidate))) else {
+        let with_room = self.candidates.iter_mut().filter(|candidate| candidate.fits());
+        let Some(best) = with_room.min_by_key(|candidate| Reverse(rank(candidate))) else {
             return Err(Rejection::NoCapacity(self.explain()));
         };
         best.reserved = best.reserved.plus(best.snapshot.shape);
@@ -170,12 +170,12 @@ impl<'a> Field<'a> {
         }
         let Planner { catalog, leases, term_age, .. } = self.planner;
         let mut live = catalog.workers().filter(|w| leases.takes_work(w, term_age)).peekable();
-        let unwilling = catalog.workers().filter(|w| leases.is_answering(w, term_age));
-        let mut unwilling = unwilling.filter_map(|worker| {
+        let refusing = catalog.workers().filter(|w| leases.is_answering(w, term_age));
+        let mut refusing = refusing.filter_map(|worker| {
             let why = worker.draining.map(|_| "it is draining").or(leases.refusal(worker))?;
             Some(format!("worker {} takes no work: {why}", worker.offer.name))
         });
-        if let Some(why) = unwilling.next() {
+        if let Some(why) = refusing.next() {
             format!("no worker that suits the request takes work ({why}); try later, or add one")
         } else if live.peek().is_none() {
             "no worker is answering; start one".into()

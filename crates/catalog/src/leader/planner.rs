@@ -42,10 +42,12 @@ impl Planner<'_> {
         if self.catalog.is_born(new_sandbox, made_by)? {
             return Ok(None);
         }
-        let seed = self.catalog.seed_of_create(&new_sandbox.team, template, spec, size)?;
-        seed.specs(self.catalog, [new_sandbox].into_iter())?;
-        let mut field = self.field(&seed.builds, Search::for_one(&new_sandbox.id, placement));
-        let worker = field.take(|c| match placement {
+        let resolved =
+            self.catalog.resolve_create_source(&new_sandbox.team, template, spec, size)?;
+        resolved.specs(self.catalog, [new_sandbox].into_iter())?;
+        let mut candidates =
+            self.candidates(&resolved.builds, Search::for_one(&new_sandbox.id, placement));
+        let worker = candidates.take(|c| match placement {
             Placement::Spread => c.headroom(),
             _ => c.score(),
         })?;
@@ -72,16 +74,16 @@ impl Planner<'_> {
         if self.catalog.has_forked(first) {
             return Ok(None);
         }
-        let seed = self.catalog.seed_of_fork(&first.team, source)?;
-        seed.specs(self.catalog, children.iter())?;
-        let home = seed.running.map(|parent| &parent.worker);
+        let resolved = self.catalog.resolve_fork_source(&first.team, source)?;
+        resolved.specs(self.catalog, children.iter())?;
+        let home = resolved.running.map(|parent| &parent.worker);
         let search = Search { runs: children.len(), home, ..Search::for_one(&first.id, placement) };
-        let mut field = self.field(&seed.builds, search);
+        let mut candidates = self.candidates(&resolved.builds, search);
         let children = children.iter().map(|new_sandbox| {
             let worker = match placement {
-                Placement::Spread => field.take(|c| (Reverse(c.taken), c.headroom()))?,
+                Placement::Spread => candidates.take(|c| (Reverse(c.taken), c.headroom()))?,
                 // Siblings on one worker share their memory and fetch it once.
-                _ => field.take(|c| (Some(c.name()) == home, c.taken > 0, c.score()))?,
+                _ => candidates.take(|c| (Some(c.name()) == home, c.taken > 0, c.score()))?,
             };
             Ok(Child { new_sandbox: new_sandbox.clone(), worker })
         });
@@ -101,8 +103,8 @@ impl Planner<'_> {
         }
         let (sandbox, snapshot) = self.catalog.movable(id, epoch)?;
         let search = Search { avoid: Some(&sandbox.worker), ..Search::for_one(id, placement) };
-        let mut field = self.field(slice::from_ref(&snapshot), search);
-        let worker = field.take(Candidate::score)?;
+        let mut candidates = self.candidates(slice::from_ref(&snapshot), search);
+        let worker = candidates.take(Candidate::score)?;
         Ok(Some(Command::Replace { id: id.clone(), epoch, worker, now: self.now }))
     }
 
@@ -115,15 +117,15 @@ impl Planner<'_> {
         placement: Placement,
     ) -> Plan {
         let (sandbox, snapshot) = self.catalog.with_snapshot(id)?;
-        if sandbox.has_had(request) {
+        if sandbox.has_seen_request(request) {
             return Ok(None);
         }
         let (epoch, now, deadline) = (sandbox.epoch, self.now, self.now + lifetime);
         let worker = if self.catalog.settled(id)?.is_paused() {
-            self.catalog.check_waking(sandbox)?;
+            self.catalog.check_resume_quotas(sandbox)?;
             let (home, builds) = (&snapshot.origin, [snapshot.cut_to(contents)]);
-            let mut field = self.field(&builds, Search::for_one(id, placement));
-            field.take(|c| match placement {
+            let mut candidates = self.candidates(&builds, Search::for_one(id, placement));
+            candidates.take(|c| match placement {
                 Placement::Spread => c.headroom(),
                 // Its next renewal may be the first to say what it has just uploaded.
                 _ if c.name() == home => c.score_if_cached() + 1,
@@ -160,7 +162,7 @@ impl Planner<'_> {
         to: Option<&SnapshotName>,
         lifetime: Duration,
     ) -> Plan {
-        if self.catalog.sandbox(id)?.has_had(request) {
+        if self.catalog.sandbox(id)?.has_seen_request(request) {
             return Ok(None);
         }
         let sandbox = self.catalog.settled(id)?;
@@ -173,7 +175,7 @@ impl Planner<'_> {
             },
         };
         let target = self.catalog.rollback_target(sandbox, to)?;
-        self.catalog.check_waking(sandbox)?;
+        self.catalog.check_resume_quotas(sandbox)?;
         // Its old run would go on serving any gateway that has not heard.
         let worker = self.catalog.worker(&sandbox.worker);
         let is_cut_off = worker.is_none_or(|it| !self.leases.is_answering(it, self.term_age));
@@ -185,9 +187,9 @@ impl Planner<'_> {
         } else {
             let home = (!sandbox.is_paused()).then_some(&sandbox.worker);
             let search = Search { home, ..Search::for_one(id, Placement::Auto) };
-            let mut field = self.field(slice::from_ref(target), search);
-            home.inspect(|home| field.vacate(home));
-            field.take(|c| (Some(c.name()) == home, c.score()))?
+            let mut candidates = self.candidates(slice::from_ref(target), search);
+            home.inspect(|home| candidates.vacate(home));
+            candidates.take(|c| (Some(c.name()) == home, c.score()))?
         };
         let (epoch, now, deadline) = (sandbox.epoch, self.now, self.now + lifetime);
         Ok(Some(Command::Rollback { id: id.clone(), epoch, request, to, worker, now, deadline }))

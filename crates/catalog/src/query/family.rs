@@ -60,22 +60,23 @@ impl Catalog {
             Some(root) => vec![root],
             None => self.children(Parent::Team(team.clone())).take(MAX_FAMILY + 1).collect(),
         };
-        let mut members = self.descend(roots, MAX_FAMILY + 1);
+        let mut members = self.descendants(roots, MAX_FAMILY + 1);
         let mut truncated = members.len() > MAX_FAMILY;
         members.truncate(MAX_FAMILY);
-        let sandboxes: Vec<_> = members.into_iter().filter_map(|id| self.relative(id)).collect();
+        let sandboxes: Vec<_> =
+            members.into_iter().filter_map(|id| self.family_member(id)).collect();
 
         let mut seen = BTreeSet::new();
         let used = sandboxes.iter().flat_map(|FamilyMember { id, life, .. }| {
-            let held = life.iter().flat_map(|it| [&it.snapshot].into_iter().chain(&it.checkpoints));
-            held.chain(self.index.kept_of.get(id))
+            let own = life.iter().flat_map(|it| [&it.snapshot].into_iter().chain(&it.checkpoints));
+            own.chain(self.index.kept_of.get(id))
         });
         let mut used = used.filter(|id| seen.insert(**id)).filter_map(|id| self.snapshot(*id));
         let mut snapshots: Vec<_> = used.by_ref().take(MAX_FAMILY).map(|s| self.weigh(s)).collect();
         truncated |= used.next().is_some();
         drop(used);
         // Thousands of environments would not fit in one answer.
-        for kept in snapshots.iter_mut().filter_map(|weighed| weighed.snapshot.kept.as_mut()) {
+        for kept in snapshots.iter_mut().filter_map(|sized| sized.snapshot.kept.as_mut()) {
             kept.spec = Arc::default();
         }
         Ok(Family { sandboxes, snapshots, truncated })
@@ -97,7 +98,7 @@ impl Catalog {
     }
 
     /// Up to `limit` sandboxes from `found` down, a generation at a time.
-    pub(crate) fn descend<'a>(
+    pub(crate) fn descendants<'a>(
         &'a self,
         mut found: Vec<&'a SandboxId>,
         limit: usize,
@@ -115,13 +116,13 @@ impl Catalog {
         self.index.living_children.get(&parent).chain(self.index.ended_children.get(&parent))
     }
 
-    fn relative(&self, id: &SandboxId) -> Option<FamilyMember> {
+    fn family_member(&self, id: &SandboxId) -> Option<FamilyMember> {
         if let Some(Ended { parent, reason, .. }) = self.ended.get(id) {
             let life = Err(reason.clone());
             return Some(FamilyMember { id: id.clone(), parent: parent.clone(), life });
         }
         let sandbox = self.sandbox(id).ok()?;
-        let living = LiveSandbox {
+        let live = LiveSandbox {
             state: if sandbox.transit.is_some() { State::Running } else { sandbox.state },
             template: sandbox.template.clone(),
             worker: sandbox.worker.clone(),
@@ -129,6 +130,6 @@ impl Catalog {
             checkpoints: sandbox.checkpoints.iter().map(|checkpoint| checkpoint.snapshot).collect(),
             started_at: sandbox.started_at,
         };
-        Some(FamilyMember { id: id.clone(), parent: sandbox.parent.clone(), life: Ok(living) })
+        Some(FamilyMember { id: id.clone(), parent: sandbox.parent.clone(), life: Ok(live) })
     }
 }

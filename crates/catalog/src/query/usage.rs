@@ -12,7 +12,7 @@ use crate::{Catalog, MAX_BATCH_ROWS, Sandbox};
 
 impl Sandbox {
     /// Since it last stopped being paused, unless it is paused now.
-    pub(crate) fn stretch(&self, now: UnixMillis) -> ReservedTime {
+    pub(crate) fn time_since_resume(&self, now: UnixMillis) -> ReservedTime {
         match self.is_at_rest() {
             true => ReservedTime::default(),
             false => ReservedTime::by(self.shape, now.since(self.running_since)),
@@ -20,7 +20,7 @@ impl Sandbox {
     }
 
     pub fn spent_by(&self, now: UnixMillis) -> ReservedTime {
-        self.spent.plus(self.stretch(now))
+        self.spent.plus(self.time_since_resume(now))
     }
 }
 
@@ -30,8 +30,10 @@ impl Catalog {
     /// This reads each of the team's running sandboxes, of which there are no more than the workers
     /// have room for. In batches it could count a sandbox that paused meanwhile twice, or not at all.
     pub fn spent_by(&self, team: &TeamName, now: UnixMillis) -> ReservedTime {
-        let closed = self.spent.get(team).copied().unwrap_or_default();
-        self.running_of(team).map(|sandbox| sandbox.stretch(now)).fold(closed, ReservedTime::plus)
+        let closed = self.reserved_time.get(team).copied().unwrap_or_default();
+        self.running_of(team)
+            .map(|sandbox| sandbox.time_since_resume(now))
+            .fold(closed, ReservedTime::plus)
     }
 }
 
@@ -68,7 +70,9 @@ impl StoredBytes {
                 let batch = self.take_batch(kept.flat_map(|ids| ids.range(rest)));
                 self.layers.extend(batch.iter().flat_map(layers_of).map(sized));
                 if self.after.is_none() {
-                    for id in catalog.sandbox(&self.sandbox).into_iter().flat_map(Sandbox::holds) {
+                    for id in
+                        catalog.sandbox(&self.sandbox).into_iter().flat_map(Sandbox::used_snapshots)
+                    {
                         self.layers.extend(layers_of(&id).map(sized));
                     }
                     for layer in catalog.index.builds.iter().flat_map(layers_of) {

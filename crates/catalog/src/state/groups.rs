@@ -33,7 +33,7 @@ impl<K: Ord, V: Ord> Groups<K, V> {
         self.0.contains_key(key)
     }
 
-    pub(super) fn mark(&mut self, key: K, value: V, present: bool) {
+    pub(super) fn set_member(&mut self, key: K, value: V, present: bool) {
         if present {
             self.0.entry(key).or_default().insert(value);
         } else if self.0.get_mut(&key).is_some_and(|set| set.remove(&value) && set.is_empty()) {

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// A team, and whether its sandboxes are at rest. Each `None` has them all.
-type Shelf = (Option<TeamName>, Option<bool>);
+type ListKey = (Option<TeamName>, Option<bool>);
 
 /// What a sandbox is listed under in its family tree.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,15 +44,15 @@ pub(crate) fn untagged(name: &SnapshotName) -> &str {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Indexes {
     /// Every worker, in order, so that a search can begin at any of them.
-    pub roster: Vec<WorkerName>,
+    pub worker_names: Vec<WorkerName>,
     pub reserved: BTreeMap<WorkerName, Resources>,
     pub runs_on: Groups<WorkerName, SandboxId>,
-    pub held_by: Groups<SnapshotId, SandboxId>,
+    pub used_by: Groups<SnapshotId, SandboxId>,
     /// A sandbox that is pausing has no deadline until its pause succeeds or fails.
     pub by_deadline: BTreeSet<(UnixMillis, SandboxId)>,
     pub by_save: BTreeSet<(UnixMillis, SandboxId)>,
     pub in_transit: BTreeSet<SandboxId>,
-    pub by_start: Groups<Shelf, (UnixMillis, SandboxId)>,
+    pub by_start: Groups<ListKey, (UnixMillis, SandboxId)>,
 
     pub living_children: Groups<Parent, SandboxId>,
     /// The ended sandboxes that are still in a family tree.
@@ -66,7 +66,7 @@ pub(crate) struct Indexes {
     pub borrowed_by: Groups<SnapshotId, SnapshotId>,
     /// How many rows name each object.
     pub uses: BTreeMap<Object, u32>,
-    pub holding: Groups<SnapshotId, WorkerName>,
+    pub holders_of: Groups<SnapshotId, WorkerName>,
     pub holds_of: Groups<WorkerName, SnapshotId>,
     /// Pending ones too. The indexes below are of durable snapshots alone.
     pub kept_of: Groups<SandboxId, SnapshotId>,
@@ -78,7 +78,7 @@ pub(crate) struct Indexes {
     pub kept_by_name: Groups<(TeamName, String), (UnixMillis, SnapshotId)>,
     pub by_expiry: BTreeSet<(UnixMillis, SnapshotId)>,
 
-    pub holdings: BTreeMap<TeamName, TeamTotals>,
+    pub totals: BTreeMap<TeamName, TeamTotals>,
     /// Of all teams' rows.
     pub bytes: u64,
     pub events_of: Groups<Option<TeamName>, u64>,
@@ -88,10 +88,10 @@ pub(crate) struct Indexes {
     pub open_builds: Groups<TeamName, BuildId>,
     /// How many builds and cached steps hold each snapshot.
     pub pins: BTreeMap<SnapshotId, u32>,
-    pub cached_by: Groups<TeamName, (UnixMillis, CacheKey)>,
+    pub cache_by_last_use: Groups<TeamName, (UnixMillis, CacheKey)>,
     pub claims_of: Groups<TeamName, BlobId>,
     /// When each open build, cached item and claim ends by itself.
-    pub lapses: BTreeSet<(UnixMillis, Key)>,
+    pub row_deadlines: BTreeSet<(UnixMillis, Key)>,
     pub volumes_of: Groups<TeamName, (VolumeName, VolumeId)>,
     pub mounted_by: Groups<VolumeId, SandboxId>,
     pub children: BTreeMap<(VolumeId, Inode, String), Inode>,
@@ -101,151 +101,157 @@ pub(crate) struct Indexes {
 impl Indexes {
     pub fn sandbox(&mut self, sandbox: &Sandbox, present: bool) {
         let Sandbox { id, team, worker, shape, .. } = sandbox;
-        self.account(team, |held| held.sandbox(sandbox, present));
-        self.weigh(team, sandbox, present);
+        self.update_totals(team, |totals| totals.sandbox(sandbox, present));
+        self.count_bytes(team, sandbox, present);
         if !sandbox.is_paused() {
             let before = self.reserved.remove(worker).unwrap_or_default();
             let after = if present { before.plus(*shape) } else { before.minus(*shape) };
             if after != Resources::default() {
                 self.reserved.insert(worker.clone(), after);
             }
-            self.runs_on.mark(worker.clone(), id.clone(), present);
+            self.runs_on.set_member(worker.clone(), id.clone(), present);
         }
-        for snapshot in sandbox.holds() {
-            self.held_by.mark(snapshot, id.clone(), present);
+        for snapshot in sandbox.used_snapshots() {
+            self.used_by.set_member(snapshot, id.clone(), present);
         }
         if sandbox.pausing().is_none() {
-            mark(&mut self.by_deadline, (sandbox.deadline, id.clone()), present);
+            set_member(&mut self.by_deadline, (sandbox.deadline, id.clone()), present);
         }
         if let Some(due) = sandbox.saves.due
             && sandbox.saves.under_way.is_none()
             && sandbox.pausing().is_none()
         {
-            mark(&mut self.by_save, (due, id.clone()), present);
+            set_member(&mut self.by_save, (due, id.clone()), present);
         }
         if sandbox.transit.is_some() {
-            mark(&mut self.in_transit, id.clone(), present);
+            set_member(&mut self.in_transit, id.clone(), present);
         }
         for paused in [None, Some(sandbox.is_at_rest())] {
             for team in [None, Some(team.clone())] {
-                self.by_start.mark((team, paused), (sandbox.started_at, id.clone()), present);
+                self.by_start.set_member((team, paused), (sandbox.started_at, id.clone()), present);
             }
         }
         for mount in &sandbox.spec.mounts {
-            self.mounted_by.mark(mount.volume, id.clone(), present);
+            self.mounted_by.set_member(mount.volume, id.clone(), present);
         }
-        self.living_children.mark(Parent::of(&sandbox.parent, team), id.clone(), present);
+        self.living_children.set_member(Parent::of(&sandbox.parent, team), id.clone(), present);
     }
 
-    fn account(&mut self, team: &TeamName, change: impl FnOnce(&mut TeamTotals)) {
-        let held = self.holdings.entry(team.clone()).or_default();
-        change(held);
-        if *held == TeamTotals::default() {
-            self.holdings.remove(team);
+    fn update_totals(&mut self, team: &TeamName, change: impl FnOnce(&mut TeamTotals)) {
+        let totals = self.totals.entry(team.clone()).or_default();
+        change(totals);
+        if *totals == TeamTotals::default() {
+            self.totals.remove(team);
         }
     }
 
-    fn weigh(&mut self, team: &TeamName, row: &impl Serialize, present: bool) {
+    fn count_bytes(&mut self, team: &TeamName, row: &impl Serialize, present: bool) {
         let bytes = encoded_bytes(row);
         team_totals::count(&mut self.bytes, bytes, present);
-        self.account(team, |held| team_totals::count(&mut held.row_bytes, bytes, present));
+        self.update_totals(team, |totals| {
+            team_totals::count(&mut totals.row_bytes, bytes, present)
+        });
     }
 
     pub fn secret(&mut self, secret: &Secret, present: bool) {
-        self.weigh(&secret.team, secret, present);
+        self.count_bytes(&secret.team, secret, present);
     }
 
     pub fn team_template(&mut self, template: &TeamTemplate, present: bool) {
         let TeamTemplate { team, name, public, .. } = template;
-        self.weigh(team, template, present);
-        self.templates_of.mark(team.clone(), name.clone(), present);
+        self.count_bytes(team, template, present);
+        self.templates_of.set_member(team.clone(), name.clone(), present);
         if *public {
-            enter(&mut self.public, name.clone(), team.clone(), present);
+            set_entry(&mut self.public, name.clone(), team.clone(), present);
         }
     }
 
     pub fn build(&mut self, build: &Build, present: bool) {
-        self.weigh(&build.team, build, present);
+        self.count_bytes(&build.team, build, present);
         if let Some(deadline) = build.deadline() {
-            self.open_builds.mark(build.team.clone(), build.id, present);
-            mark(&mut self.lapses, (deadline, Key::Build(build.id)), present);
+            self.open_builds.set_member(build.team.clone(), build.id, present);
+            set_member(&mut self.row_deadlines, (deadline, Key::Build(build.id)), present);
         }
-        build.pins().for_each(|snapshot| tally(&mut self.pins, snapshot, present));
+        build.pins().for_each(|snapshot| count_uses(&mut self.pins, snapshot, present));
         build.log.iter().for_each(|(blob, _)| self.blob(&build.team, *blob, present));
     }
 
     pub fn cached(&mut self, cached: &Cached, present: bool) {
         let Cached { team, key, item, used_at } = cached;
-        self.weigh(team, cached, present);
-        self.cached_by.mark(team.clone(), (*used_at, *key), present);
-        mark(&mut self.lapses, (*used_at + CACHED_FOR, Key::Cached(team.clone(), *key)), present);
+        self.count_bytes(team, cached, present);
+        self.cache_by_last_use.set_member(team.clone(), (*used_at, *key), present);
+        set_member(
+            &mut self.row_deadlines,
+            (*used_at + CACHED_FOR, Key::Cached(team.clone(), *key)),
+            present,
+        );
         match *item {
-            Item::Step(snapshot) => tally(&mut self.pins, snapshot, present),
+            Item::Step(snapshot) => count_uses(&mut self.pins, snapshot, present),
             Item::Upload(blob) => self.blob(team, blob, present),
         }
     }
 
     pub fn claim(&mut self, BlobClaim { id, team, until }: &BlobClaim, present: bool) {
-        self.claims_of.mark(team.clone(), *id, present);
-        mark(&mut self.lapses, (*until, Key::BlobClaim(*id)), present);
-        tally(&mut self.uses, Object::Blob(*id), present);
+        self.claims_of.set_member(team.clone(), *id, present);
+        set_member(&mut self.row_deadlines, (*until, Key::BlobClaim(*id)), present);
+        count_uses(&mut self.uses, Object::Blob(*id), present);
     }
 
     pub fn volume(&mut self, volume: &Volume, present: bool) {
         let Volume { id, team, name, .. } = volume;
-        self.weigh(team, volume, present);
-        self.volumes_of.mark(team.clone(), (name.clone(), *id), present);
+        self.count_bytes(team, volume, present);
+        self.volumes_of.set_member(team.clone(), (name.clone(), *id), present);
     }
 
     pub fn node(&mut self, node: &Node, present: bool) {
-        self.weigh(&node.team, node, present);
-        enter(
+        self.count_bytes(&node.team, node, present);
+        set_entry(
             &mut self.children,
             (node.volume, node.parent, node.name.clone()),
             node.inode,
             present,
         );
-        tally(&mut self.node_counts, node.volume, present);
+        count_uses(&mut self.node_counts, node.volume, present);
         node.blob().into_iter().for_each(|blob| self.blob(&node.team, blob, present));
     }
 
     fn blob(&mut self, team: &TeamName, blob: Blob, present: bool) {
-        tally(&mut self.uses, Object::Blob(blob.id), present);
-        self.account(team, |held| held.blob(blob, present));
+        count_uses(&mut self.uses, Object::Blob(blob.id), present);
+        self.update_totals(team, |totals| totals.blob(blob, present));
     }
 
     pub fn event(&mut self, event: &Event, present: bool) {
-        self.events_of.mark(event.audit_action.team.clone(), event.number, present);
+        self.events_of.set_member(event.audit_action.team.clone(), event.number, present);
     }
 
     pub fn ended(&mut self, ended: &Ended, present: bool) {
         let Ended { id, reason, revision, parent, role, team } = ended;
-        self.by_end.mark(*role, (*revision, id.clone()), present);
+        self.by_end.set_member(*role, (*revision, id.clone()), present);
         if *role != Role::Unlinked {
-            self.ended_children.mark(Parent::of(parent, team), id.clone(), present);
+            self.ended_children.set_member(Parent::of(parent, team), id.clone(), present);
         }
         if let EndReason::Killed { request } = reason {
-            self.killed_by.mark(*request, id.clone(), present);
+            self.killed_by.set_member(*request, id.clone(), present);
         }
     }
 
     pub fn worker(&mut self, name: &WorkerName, present: bool) {
-        match (self.roster.binary_search(name), present) {
-            (Err(at), true) => self.roster.insert(at, name.clone()),
-            (Ok(at), false) => drop(self.roster.remove(at)),
+        match (self.worker_names.binary_search(name), present) {
+            (Err(at), true) => self.worker_names.insert(at, name.clone()),
+            (Ok(at), false) => drop(self.worker_names.remove(at)),
             _ => {}
         }
     }
 
     pub fn template(&mut self, template: &Template, present: bool) {
         for build in template.snapshots.iter().chain(&template.replaced) {
-            mark(&mut self.builds, *build, present);
+            set_member(&mut self.builds, *build, present);
         }
     }
 
     pub fn hold(&mut self, Hold { snapshot, worker, .. }: &Hold, present: bool) {
-        self.holding.mark(*snapshot, worker.clone(), present);
-        self.holds_of.mark(worker.clone(), *snapshot, present);
+        self.holders_of.set_member(*snapshot, worker.clone(), present);
+        self.holds_of.set_member(worker.clone(), *snapshot, present);
     }
 
     pub fn backup(&mut self, backup: &Backup, present: bool) {
@@ -253,41 +259,41 @@ impl Indexes {
     }
 
     fn count(&mut self, objects: impl Iterator<Item = Object>, present: bool) {
-        objects.for_each(|object| tally(&mut self.uses, object, present));
+        objects.for_each(|object| count_uses(&mut self.uses, object, present));
     }
 
     pub fn snapshot(&mut self, snapshot: &Snapshot, present: bool) {
         let id = snapshot.id;
         if let Some(team) = &snapshot.team {
-            self.account(team, |held| held.snapshot(snapshot, present));
-            self.weigh(team, snapshot, present);
+            self.update_totals(team, |totals| totals.snapshot(snapshot, present));
+            self.count_bytes(team, snapshot, present);
         }
         if let Some(kept) = &snapshot.kept {
-            self.kept_of.mark(kept.source.clone(), id, present);
+            self.kept_of.set_member(kept.source.clone(), id, present);
         }
         self.count(snapshot.objects(), present);
         if let Some(pending) = &snapshot.pending {
             if let Some(borrowed) = pending.borrows {
-                self.borrowed_by.mark(borrowed, id, present);
+                self.borrowed_by.set_member(borrowed, id, present);
             }
-            return self.pending_on.mark(snapshot.origin.clone(), id, present);
+            return self.pending_on.set_member(snapshot.origin.clone(), id, present);
         }
         for layer in &snapshot.layers {
-            self.readers.mark(layer.id, id, present);
+            self.readers.set_member(layer.id, id, present);
         }
         let (Some(kept), Some(team)) = (&snapshot.kept, &snapshot.team) else { return };
         let position = (kept.created_at, id);
-        self.by_creation.mark(team.clone(), position, present);
-        self.kept_by_source.mark((team.clone(), kept.source.clone()), position, present);
-        mark(&mut self.by_expiry, (kept.expires_at, id), present);
+        self.by_creation.set_member(team.clone(), position, present);
+        self.kept_by_source.set_member((team.clone(), kept.source.clone()), position, present);
+        set_member(&mut self.by_expiry, (kept.expires_at, id), present);
         if let Some(name) = &kept.name {
-            enter(&mut self.named, (team.clone(), name.clone()), id, present);
-            self.kept_by_name.mark((team.clone(), untagged(name).into()), position, present);
+            set_entry(&mut self.named, (team.clone(), name.clone()), id, present);
+            self.kept_by_name.set_member((team.clone(), untagged(name).into()), position, present);
         }
     }
 }
 
-fn tally<K: Ord + Copy>(counts: &mut BTreeMap<K, u32>, key: K, present: bool) {
+fn count_uses<K: Ord + Copy>(counts: &mut BTreeMap<K, u32>, key: K, present: bool) {
     let count = counts.entry(key).or_default();
     *count = if present { *count + 1 } else { count.saturating_sub(1) };
     if *count == 0 {
@@ -295,7 +301,7 @@ fn tally<K: Ord + Copy>(counts: &mut BTreeMap<K, u32>, key: K, present: bool) {
     }
 }
 
-fn enter<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: V, present: bool) {
+fn set_entry<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: V, present: bool) {
     if present {
         map.insert(key, value);
     } else {
@@ -303,7 +309,7 @@ fn enter<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: V, present: bool) {
     }
 }
 
-fn mark<V: Ord>(set: &mut BTreeSet<V>, value: V, present: bool) {
+fn set_member<V: Ord>(set: &mut BTreeSet<V>, value: V, present: bool) {
     if present {
         set.insert(value);
     } else {

@@ -20,7 +20,7 @@ impl Catalog {
         self.worker(name).ok_or_else(|| Rejection::UnknownWorker(name.clone()))
     }
 
-    pub(crate) fn knows(&self, id: &SandboxId) -> bool {
+    pub(crate) fn is_known_sandbox(&self, id: &SandboxId) -> bool {
         !matches!(self.sandbox(id), Err(Rejection::UnknownSandbox(_)))
     }
 
@@ -31,8 +31,8 @@ impl Catalog {
     }
 
     /// The sandboxes that have a use for a snapshot.
-    pub(crate) fn holders(&self, snapshot: SnapshotId) -> impl Iterator<Item = &Sandbox> {
-        self.index.held_by.get(&snapshot).filter_map(|id| self.sandbox(id).ok())
+    pub(crate) fn users_of(&self, snapshot: SnapshotId) -> impl Iterator<Item = &Sandbox> {
+        self.index.used_by.get(&snapshot).filter_map(|id| self.sandbox(id).ok())
     }
 
     /// A snapshot that is kept and durable, and is that team's.
@@ -57,7 +57,7 @@ impl Catalog {
     pub fn is_lent(&self, id: SnapshotId) -> bool {
         let order = self.snapshot(id).and_then(|snapshot| snapshot.pending.as_ref());
         order.is_some_and(|order| order.publish)
-            && (self.index.borrowed_by.has(&id) || self.holders(id).any(|it| it.snapshot == id))
+            && (self.index.borrowed_by.has(&id) || self.users_of(id).any(|it| it.snapshot == id))
     }
 
     /// The snapshots that a worker has yet to publish.

@@ -70,11 +70,11 @@ impl Sandbox {
         matches!(self.state, State::Paused { .. })
     }
 
-    pub(crate) fn has_had(&self, request: u64) -> bool {
+    pub(crate) fn has_seen_request(&self, request: u64) -> bool {
         self.recent.contains(&request)
     }
 
-    pub(crate) fn after(mut self, request: u64) -> Self {
+    pub(crate) fn with_request(mut self, request: u64) -> Self {
         self.recent.drain(..self.recent.len().saturating_sub(REQUESTS_REMEMBERED - 1));
         self.recent.push(request);
         self
@@ -101,7 +101,7 @@ impl Sandbox {
     }
 
     /// What a paused sandbox holds. Starting again from a save does not make that save any newer.
-    pub(crate) fn rest(&self, now: UnixMillis) -> Save {
+    pub(crate) fn paused_state(&self, now: UnixMillis) -> Save {
         let to_here = self.last_move.as_ref().filter(|it| it.to == self.snapshot);
         Save { snapshot: self.snapshot, at: to_here.and_then(|it| it.restored_to).unwrap_or(now) }
     }
@@ -120,7 +120,7 @@ impl Sandbox {
     }
 
     /// The snapshots that must outlive this row.
-    pub fn holds(&self) -> impl Iterator<Item = SnapshotId> {
+    pub fn used_snapshots(&self) -> impl Iterator<Item = SnapshotId> {
         (std::iter::once(self.snapshot).chain(self.pausing()))
             .chain(self.run_origin.map(|run_origin| run_origin.fallback.snapshot))
             .chain(self.checkpoints.iter().map(|checkpoint| checkpoint.snapshot))

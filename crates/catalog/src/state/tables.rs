@@ -60,7 +60,7 @@ pub struct Catalog {
     pub(crate) claims: BTreeMap<BlobId, BlobClaim>,
     pub(crate) volumes: BTreeMap<VolumeId, Volume>,
     pub(crate) nodes: BTreeMap<(VolumeId, Inode), Arc<Node>>,
-    pub(crate) spent: BTreeMap<TeamName, ReservedTime>,
+    pub(crate) reserved_time: BTreeMap<TeamName, ReservedTime>,
     pub(crate) staged: BTreeMap<u32, Arc<Staged>>,
     pub(crate) index: Indexes,
 }
@@ -151,7 +151,7 @@ impl Catalog {
         let sandbox = self.index.by_deadline.first().map(|(at, _)| *at);
         let snapshot = self.index.by_expiry.first().map(|(at, _)| *at);
         let save = self.index.by_save.first().map(|(at, _)| *at);
-        [sandbox, snapshot, save, self.index.lapses.first().map(|(at, _)| *at)]
+        [sandbox, snapshot, save, self.index.row_deadlines.first().map(|(at, _)| *at)]
             .into_iter()
             .flatten()
             .min()
@@ -181,7 +181,11 @@ impl Catalog {
             .chain(self.claims.values().cloned().map(Row::BlobClaim))
             .chain(self.volumes.values().cloned().map(Row::Volume))
             .chain(self.nodes.values().cloned().map(Row::Node))
-            .chain(self.spent.iter().map(|(team, spent)| Row::ReservedTime(team.clone(), *spent)))
+            .chain(
+                self.reserved_time
+                    .iter()
+                    .map(|(team, time)| Row::ReservedTime(team.clone(), *time)),
+            )
             .chain(self.staged.values().cloned().map(Row::Staged))
     }
 
@@ -226,7 +230,7 @@ impl Catalog {
             Row::Control(id, address) => drop(self.controls.insert(id, address)),
             Row::Team(team) => drop(self.teams.insert(team.name.clone(), team)),
             Row::ApiKey(key) => drop(self.keys.insert(key.id, key)),
-            Row::ReservedTime(team, spent) => drop(self.spent.insert(team, spent)),
+            Row::ReservedTime(team, time) => drop(self.reserved_time.insert(team, time)),
             Row::Staged(piece) => drop(self.staged.insert(piece.number, piece)),
             Row::Access(revision) => self.access = Some(revision),
             Row::Secret(secret) => {
@@ -283,7 +287,7 @@ impl Catalog {
             Key::Control(id) => self.controls.remove(id).map(drop),
             Key::Team(name) => self.teams.remove(name).map(drop),
             Key::ApiKey(id) => self.keys.remove(id).map(drop),
-            Key::ReservedTime(team) => self.spent.remove(team).map(drop),
+            Key::ReservedTime(team) => self.reserved_time.remove(team).map(drop),
             Key::Staged(number) => self.staged.remove(number).map(drop),
             Key::Access => self.access.take().map(drop),
             Key::Secret(team, secret) => {

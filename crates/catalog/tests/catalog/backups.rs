@@ -17,7 +17,7 @@ fn region(cluster: ClusterId, worker: &str) -> Region {
 }
 
 #[test]
-fn a_backup_holds_its_objects_until_it_is_deleted() {
+fn a_backup_keeps_its_objects_until_it_is_deleted() {
     let mut region = region(OLD, "a");
     let sandbox = region.create_under(Policy::default());
     let pause = region.pause(&sandbox);

@@ -59,7 +59,7 @@ fn a_loan_stays_open_for_the_descendants_of_a_borrower() {
 }
 
 #[test]
-fn a_restarted_lender_lets_go_of_nothing_until_its_loans_are_settled() {
+fn a_restarted_lender_lets_go_of_nothing_until_its_loans_are_resolved() {
     let mut region = Region::even(&["a", "b"], 4);
     let parent = region.create_under(Policy::default());
     let kept = region.keep(&parent, "");

@@ -69,7 +69,7 @@ fn a_kill_leaves_nothing_of_a_sandbox_in_any_state() {
 }
 
 #[test]
-fn nothing_that_befalls_its_last_worker_touches_a_paused_sandbox() {
+fn nothing_that_happens_to_its_last_worker_touches_a_paused_sandbox() {
     let (mut region, sandbox) = running();
     region.pause(&sandbox);
     let paused = region.current(&sandbox);
@@ -134,7 +134,7 @@ fn a_resume_that_never_starts_goes_back_to_paused() {
 }
 
 #[test]
-fn a_restart_spares_a_resume_only_if_the_worker_was_never_sent_it() {
+fn a_restart_keeps_a_resume_only_if_the_worker_was_never_sent_it() {
     for was_sent in [false, true] {
         let (mut region, sandbox) = running();
         region.pause(&sandbox);

@@ -8,12 +8,12 @@ use crate::region::*;
 
 const SECOND: Duration = Duration::from_secs(1);
 
-fn told(region: &Region, sandbox: &Sandbox) -> Vec<Kind> {
+fn story_of(region: &Region, sandbox: &Sandbox) -> Vec<Kind> {
     region.story.iter().filter(|line| line.sandbox == sandbox.id).map(|line| line.kind).collect()
 }
 
 #[test]
-fn each_turn_of_a_life_is_told_once_and_in_order() {
+fn each_change_to_a_sandbox_adds_one_line_to_its_story_in_order() {
     let mut region = Region::even(&["a"], 4);
     let parent = region.create_under(Policy::default());
     let child = region.child_of(&parent);
@@ -28,9 +28,9 @@ fn each_turn_of_a_life_is_told_once_and_in_order() {
     region.silence("a", false);
 
     use Kind::*;
-    assert_eq!(told(&region, &parent), [Created, Branched, WorkerSilent, WorkerBack]);
+    assert_eq!(story_of(&region, &parent), [Created, Branched, WorkerSilent, WorkerBack]);
     assert_eq!(
-        told(&region, &child),
+        story_of(&region, &child),
         [Forked, Pausing, CaptureFailed, Pausing, Paused, Resumed, Snapshot, RolledBack, Ended]
     );
     assert!(region.story.is_sorted_by(|one, next| one.number < next.number));
