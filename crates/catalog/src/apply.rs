@@ -42,9 +42,9 @@ pub use stories::first_line_of;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Applied {
     pub result: Result<(), Rejection>,
-    /// In order. Empty when the command was rejected.
+    /// The rows that the command put or deleted, in order. A rejected command changes none.
     pub changes: Vec<Change>,
-    /// What it did to sandboxes.
+    /// The lines that the command adds to the stories of sandboxes.
     pub story: Vec<Line>,
 }
 
@@ -245,8 +245,8 @@ impl Entry<'_> {
         self.reassigned.insert(worker.clone());
     }
 
-    /// Writes a sandbox, tells the workers whose runs that changes, and lets go of the snapshots
-    /// that it held before.
+    /// Writes a sandbox's row, tells the workers whose runs that changes, and releases the
+    /// snapshots that the old row used.
     fn store(&mut self, mut new: Sandbox) {
         let old = self.catalog.sandbox(&new.id).ok().cloned();
         let order =
@@ -262,7 +262,8 @@ impl Entry<'_> {
         old.iter().flat_map(Sandbox::used_snapshots).for_each(|snapshot| self.release(snapshot));
     }
 
-    /// Forgets a snapshot, unless a sandbox, a template, a user or another snapshot has a use for it.
+    /// Forgets a snapshot, unless a sandbox, a template, a user or another snapshot has a use for
+    /// it.
     fn release(&mut self, id: SnapshotId) {
         let mut next = Some(id);
         while let Some(snapshot) = next.and_then(|id| self.catalog.snapshot(id)) {
@@ -283,8 +284,9 @@ impl Entry<'_> {
         }
     }
 
-    /// For each of `workers`, the build that it can start beside its runs and those before it in
-    /// the list. The leader planned on an older catalog, so what it relied on is checked again.
+    /// For each of `workers`, finds the build that the worker can start beside its present runs and
+    /// the earlier ones in the list. The leader planned on an older catalog, so the room that it
+    /// relied on is checked again.
     fn find_room<'s, 'w>(
         &self,
         builds: &'s [Snapshot],

@@ -1,4 +1,4 @@
-//! A worker's whole desired state.
+//! What a worker is ordered to run and capture: its whole desired state, derived from the catalog.
 
 pub(crate) mod update;
 
@@ -16,12 +16,12 @@ use crate::{Catalog, Rejection, Snapshot};
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Assignment {
     pub revision: Revision,
-    /// In the order of their ids, as the captures are.
+    /// The runs are sorted by sandbox id, and the captures by snapshot id.
     pub runs: Vec<RunOrder>,
     pub captures: Vec<CaptureOrder>,
-    /// The templates that this worker can restore, so that it can be ready for them.
+    /// The templates that the worker can restore, so that it can prepare to start them.
     pub templates: Vec<TemplateOrder>,
-    /// The region's format level. A leader that knows only level 1 leaves it at zero.
+    /// The region's format level. A leader that knows only level 1 sends none, which reads as zero.
     #[serde(default)]
     pub level: u32,
 }
@@ -31,25 +31,28 @@ pub struct RunOrder {
     pub sandbox: SandboxId,
     pub epoch: Epoch,
     pub template: TemplateName,
-    /// The one whose manifest it starts from.
+    /// The snapshot whose manifest the run starts from.
     pub snapshot: SnapshotId,
     #[serde(rename = "whereabouts")]
     pub snapshot_location: SnapshotLocation,
     pub contents: Contents,
-    /// The pause that it is in. Its guest stays stopped from that capture until this changes.
+    /// The snapshot of the pause that the sandbox is in. The guest stays stopped from that capture
+    /// until this field changes.
     pub pausing: Option<SnapshotId>,
-    /// It may be restored elsewhere, so it serves only while the worker's fence is open.
+    /// Whether the sandbox may be restored elsewhere. If so, this run serves only while the
+    /// worker's fence is open.
     pub fenced: bool,
-    /// Oldest first.
+    /// The sandbox's checkpoints, oldest first.
     pub checkpoints: Vec<SnapshotId>,
     pub shape: Shape,
-    /// What its VMM must build. With none, it is what the worker's kind has at format level 1.
+    /// The hardware that the VMM must build. `None` means what the worker's kind has at format
+    /// level 1.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hardware: Option<Arc<VirtualHardware>>,
-    /// Its sealed values open for this team alone.
+    /// The run's sealed values open for this team alone.
     pub team: TeamName,
     pub sealed_env: BTreeMap<String, Sealed>,
-    /// Empty until the worker has opened `sealed_env`.
+    /// The environment in the clear. It is empty until the worker has opened `sealed_env`.
     #[serde(skip)]
     pub env: BTreeMap<String, String>,
     pub egress: EgressOrder,
@@ -62,10 +65,10 @@ pub struct RunOrder {
 /// What a run may reach, and the headers that its requests are given.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EgressOrder {
-    /// It rises whenever the rest changes.
+    /// The revision rises whenever the network policy or one of the secrets changes.
     pub revision: Revision,
     pub network: Arc<Network>,
-    /// Those that the rules name, and that exist.
+    /// The values of the secrets that the header rules name, and that exist.
     pub secrets: BTreeMap<SecretRef, Sealed>,
 }
 
@@ -73,9 +76,9 @@ pub struct EgressOrder {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SnapshotLocation {
     Store,
-    /// Its own worker captures it.
+    /// The run's own worker captures the snapshot.
     Here,
-    /// Another worker captures it, and serves it until it is uploaded.
+    /// Another worker captures the snapshot, and serves it until it is uploaded.
     Lent(Lender),
 }
 
@@ -83,11 +86,12 @@ pub enum SnapshotLocation {
 pub struct Lender {
     pub worker: WorkerName,
     pub address: String,
-    /// The revision of its assignment that brought the order to capture.
+    /// The revision of the lender's assignment that brought the order to capture.
     pub revision: Revision,
 }
 
-/// Stands for as long as the snapshot is pending. The worker carries it out once.
+/// An order to capture a run. It stands for as long as the snapshot is pending, and the worker
+/// carries it out once.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CaptureOrder {
     pub snapshot: SnapshotId,
@@ -95,9 +99,11 @@ pub struct CaptureOrder {
     pub epoch: Epoch,
     pub contents: Contents,
     pub publish: bool,
-    /// Children on other workers run from it before it is stored, so its upload must not give up.
+    /// Whether children on other workers run from the snapshot before it is stored. If so, the
+    /// upload must not give up.
     pub lent: bool,
-    /// It is for the store and no child waits for it, so it may take the time to shed sparse layers.
+    /// Whether the capture may take the time to shed sparse layers. It may if the snapshot is for
+    /// the store and no child waits for it.
     pub compact: bool,
     pub ordered_by: Option<Trace>,
 }
@@ -107,10 +113,10 @@ pub struct TemplateOrder {
     pub name: TemplateName,
     pub snapshot: SnapshotId,
     pub shape: Shape,
-    /// The name of its [`Edition`](crate::Edition).
+    /// The name of the build's [`Edition`](crate::Edition).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub edition: Option<String>,
-    /// As in a [`RunOrder`].
+    /// The hardware that the VMM must build, as in [`RunOrder::hardware`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hardware: Option<Arc<VirtualHardware>>,
 }

@@ -1,8 +1,18 @@
 //! The replicated state machine of a region, and the decisions that its leader takes.
 //!
-//! Pure: no I/O, clock, randomness or hash-order iteration. The leader plans a [`Command`] that
-//! carries its choice of hosts, the ids and the time; every replica applies it, checking it again,
-//! and rejects it with a value rather than a panic.
+//! The crate is pure: it has no I/O, clock, randomness or hash-order iteration. The leader plans a
+//! [`Command`] that carries its choice of hosts, the ids and the time. Every replica applies the
+//! command, checks it again, and rejects it with a value rather than a panic.
+//!
+//! Each folder uses only those above it in this list:
+//!
+//! | Folder | Job |
+//! |---|---|
+//! | `state` | The rows, their tables and their indexes |
+//! | `checks` | What planning and applying both check |
+//! | `query`, `assignment` | What clients ask, and what workers are sent |
+//! | `leader` | Placement, leases, moves and the budget |
+//! | `apply` | What each command does |
 
 mod apply;
 mod assignment;

@@ -1,3 +1,5 @@
+//! The reasons for which the catalog refuses a request.
+
 use forkyard_model::{
     InvalidSpec, KeyId, LayerId, SandboxId, SnapshotId, TeamName, TemplateName, WorkerName,
 };
@@ -43,7 +45,7 @@ pub enum Rejection {
     ForkWidth(usize),
     #[error("sandbox {0} is paused; connect to it or resume it first")]
     Paused(SandboxId),
-    /// Wait with `settled`, and ask again.
+    /// The caller should wait until the sandbox is settled, and ask again.
     #[error("sandbox {0} is being paused or moved; try again when that is done")]
     Pausing(SandboxId),
     #[error("snapshot {0} was not found; `forkyard snapshot ls` lists them")]
@@ -59,7 +61,7 @@ pub enum Rejection {
     UnknownTeam(TeamName),
     #[error("key {0} was not found; `forkyard key ls` lists them")]
     UnknownKey(KeyId),
-    /// A build, a tag or a volume.
+    /// A build, a tag or a volume was not found.
     #[error("{0} was not found")]
     NotFound(String),
     #[error(transparent)]

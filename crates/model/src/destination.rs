@@ -12,7 +12,8 @@ use crate::InvalidName;
 const MAX_DOMAIN_BYTES: usize = 253;
 const MAX_LABEL_BYTES: usize = 63;
 
-/// `a.b`, or `*.a.b` for its subdomains at any depth but not itself. In lower case.
+/// A domain in lower case: `a.b`, or `*.a.b`, which matches the subdomains of `a.b` at any depth
+/// but not `a.b` itself.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct DomainPattern(String);
@@ -50,7 +51,8 @@ impl FromStr for DomainPattern {
             (1..=MAX_LABEL_BYTES).contains(&label.len())
                 && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
         };
-        // Or a mistyped address would pass for a domain, and its rule would never apply.
+        // Without this check, a mistyped address would pass for a domain, and its rule would never
+        // apply.
         let ends_in_a_word =
             domain.rsplit('.').next().is_some_and(|last| !last.bytes().all(|b| b.is_ascii_digit()));
         if domain.len() > MAX_DOMAIN_BYTES || !domain.split('.').all(is_label) || !ends_in_a_word {
@@ -79,13 +81,14 @@ impl fmt::Display for DomainPattern {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Destination {
-    /// Its host bits are zero.
+    /// A range of addresses. Its host bits are zero.
     Range(IpNet),
     Domain(DomainPattern),
 }
 
 impl Destination {
-    /// Whether it takes in traffic to `address` under `name`, where either may be unknown.
+    /// Whether the destination covers traffic to `address` under `name`, where either may be
+    /// unknown.
     pub fn covers(&self, address: Option<IpAddr>, name: Option<&str>) -> bool {
         match self {
             Self::Range(range) => address.is_some_and(|it| range.contains(&it.to_canonical())),
@@ -93,7 +96,7 @@ impl Destination {
         }
     }
 
-    /// `0.0.0.0/0` is the SDKs' word for all traffic, so it takes in IPv6 too.
+    /// `0.0.0.0/0` is the SDKs' word for all traffic, so it covers IPv6 too.
     pub fn is_everything(&self) -> bool {
         matches!(self, Self::Range(IpNet::V4(range)) if range.prefix_len() == 0)
     }

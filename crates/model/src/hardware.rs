@@ -1,6 +1,6 @@
 //! The virtual hardware that a guest was given, and whether a host can give it the same again.
 //!
-//! These are stored from format level 2, so a field keeps its name and meaning for good.
+//! These types are stored from format level 2, so a field keeps its name and meaning for good.
 
 use std::fmt;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ impl Features {
         self.0.split_ascii_whitespace()
     }
 
-    /// Those that `other` lacks.
+    /// The features of this set that `other` lacks.
     pub fn beyond<'a>(&'a self, other: &Self) -> impl Iterator<Item = &'a str> {
         let mut theirs = other.iter().peekable();
         self.iter().filter(move |name| {
@@ -66,21 +66,22 @@ pub struct Cpu {
     pub tsc_mhz: Option<u32>,
 }
 
-/// All of a guest's machine but its shape. It is fixed when the guest boots, and every snapshot that
-/// descends from that boot has it.
+/// All of a guest's machine but its shape. It is fixed when the guest boots, and every snapshot
+/// that descends from that boot has it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VirtualHardware {
-    /// The version of the VMM whose machine it is. A later one imitates it.
+    /// The version of the VMM that defined the machine. A later VMM imitates that version.
     pub machine: Version,
     /// Which devices Forkyard gave that machine.
     pub revision: u32,
     pub cpu: Cpu,
-    /// The guest sees parts of the host's processor that no feature describes, such as its
+    /// Whether the guest sees parts of the host's processor that no feature describes, such as its
     /// performance counters.
     pub same_model_only: bool,
 }
 
-/// What writes and reads a guest's saved state. A state is read only by the same or a later one.
+/// The versions of the software that writes and reads a guest's saved state. A state is read only
+/// by the same or a later version.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Software {
     /// QEMU's version, or that of Firecracker's snapshot format.
@@ -100,17 +101,17 @@ pub struct Needs {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capabilities {
     pub software: Software,
-    /// The oldest `Software::vmm` whose saved state it reads.
+    /// The oldest `Software::vmm` whose saved state the host reads.
     pub oldest_vmm: Version,
-    /// With every feature that it can provide.
+    /// The host's processor, with every feature that it can provide.
     pub cpu: Cpu,
-    /// What a guest that boots here is given. No revision that it can build is later.
+    /// The hardware of a guest that boots on this host. The host can build no later revision.
     pub boots: Arc<VirtualHardware>,
-    /// What a guest has whose snapshot records only this host's kind, as at format level 1.
+    /// The hardware of a guest whose snapshot records only this host's kind, as at format level 1.
     pub unrecorded: Arc<VirtualHardware>,
 }
 
-/// Why a host cannot restore a snapshot. Each completes "the worker ...".
+/// Why a host cannot restore a snapshot. Each message completes the sentence "the worker ...".
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Incompatibility<'a> {
     #[error("has an older VMM than the {0} that saved it")]

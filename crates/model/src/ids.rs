@@ -1,3 +1,5 @@
+//! Random ids and counters, and the names of objects in the store that derive from them.
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -57,13 +59,15 @@ random_id!(
     "cluster id"
 );
 random_id!(
-    /// One life of what a worker has on its host. A worker that adopts its runs keeps it, and one
-    /// that has lost them takes a new one. Orders are addressed to it, so none is repeated.
+    /// One life of a worker's runs and pager. A worker that adopts its runs keeps its incarnation,
+    /// and a worker that has lost them takes a new one. Orders are addressed to an incarnation, so
+    /// none is repeated.
     Incarnation,
     "incarnation"
 );
 random_id!(
-    /// Never reused, so neither are the names of the objects that derive from it.
+    /// A snapshot's id is never reused, so neither are the names of the objects that derive from
+    /// it.
     SnapshotId,
     "snapshot id"
 );
@@ -86,13 +90,13 @@ random_id!(
     "secret id"
 );
 random_id!(
-    /// Names an API key in lists and in the audit log. It opens nothing.
+    /// Names an API key in lists and in the audit log. The id grants no access.
     KeyId,
     "key id"
 );
 
 random_id!(
-    /// One content of a file, in the store. Never reused.
+    /// Names one version of a file's content in the store. A blob's id is never reused.
     BlobId,
     "blob id"
 );
@@ -133,7 +137,8 @@ pub struct Blob {
 }
 
 impl SnapshotId {
-    /// One of many ids from one random seed, for a command that cannot know how many it will need.
+    /// Derives an id for a sandbox's snapshot from this random id, for a command that cannot know
+    /// how many ids it will need.
     pub fn derive(self, sandbox: &crate::SandboxId) -> Self {
         let mut id = [0; 16];
         let mut hasher = blake3::Hasher::new();
@@ -142,7 +147,8 @@ impl SnapshotId {
     }
 }
 
-/// A layer is named after the snapshot that first needed it stored, so its id is committed before it is uploaded.
+/// A layer is named after the snapshot that first needed it stored, so its id is committed before
+/// it is uploaded.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LayerId {
     pub snapshot: SnapshotId,
@@ -175,7 +181,7 @@ pub enum Object {
 }
 
 impl Object {
-    /// The snapshot that it is named after.
+    /// The snapshot that the object is named after.
     pub fn snapshot(self) -> Option<SnapshotId> {
         match self {
             Self::Layer(LayerId { snapshot, .. }) | Self::Manifest(snapshot) => Some(snapshot),

@@ -11,7 +11,8 @@ pub const FOREVER: Duration = Duration::MAX;
 
 pub const MAX_CHECKPOINTS: u32 = 64;
 
-/// What a sandbox's checkpoints may hold of memory, and of disk, in multiples of its own.
+/// How much memory, and how much disk, a sandbox's checkpoints may contain, in multiples of the
+/// sandbox's own.
 pub const MAX_CHECKPOINT_SIZES: u64 = 4;
 
 /// A checkpoint's label, which is the command that it came before, is cut to this length.
@@ -22,31 +23,33 @@ pub const MAX_FAMILY: usize = 20_000;
 
 pub const MAX_FORK_WIDTH: usize = 1000;
 
-/// The metadata, environments and network policies of all of one fork's children, with what they inherit.
+/// The most bytes of metadata, environments and network policies that all of one fork's children
+/// may have, with what they inherit.
 pub const MAX_FORK_BYTES: usize = 16 * 1024 * 1024;
 
-/// In a region.
+/// How many snapshots a region may keep.
 pub const MAX_KEPT_SNAPSHOTS: usize = 100_000;
 
-/// For metadata and for environment variables, each on its own.
+/// How many pairs a sandbox's metadata may have, and how many variables its environment.
 pub const MAX_PAIRS: usize = 1024;
 pub const MAX_METADATA_BYTES: usize = 64 * 1024;
 pub const MAX_ENV_BYTES: usize = 128 * 1024;
 
-/// One variable's name and value. With an `=` and a NUL, it is all that `execve` takes for one.
+/// The most bytes in one variable's name and value. With an `=` and a NUL, this is all that
+/// `execve` takes for one variable.
 pub const MAX_VARIABLE_BYTES: usize = 128 * 1024 - 2;
 
-/// In a network policy's list of what is allowed, and in that of what is denied.
+/// How many destinations a network policy may allow, and how many it may deny.
 pub const MAX_DESTINATIONS: usize = 256;
 pub const MAX_DNS_SERVERS: usize = 10;
 
-/// In one network policy's header rules.
+/// These three limits are for all the header rules of one network policy.
 pub const MAX_RULE_DOMAINS: usize = 64;
 pub const MAX_RULE_SECRETS: usize = 32;
 pub const MAX_RULE_BYTES: usize = 64 * 1024;
-/// For one domain.
+/// How many headers the rules may set for one domain.
 pub const MAX_RULE_HEADERS: usize = 32;
-/// In one header, before its secrets are put in.
+/// The most bytes in one header, before its secrets are put in.
 pub const MAX_HEADER_BYTES: usize = 8 * 1024;
 pub const MAX_HEADER_SECRETS: usize = 4;
 
@@ -64,61 +67,63 @@ pub const MAX_REPORTED_LAYERS: usize = 4096;
 
 pub const AUTOSAVE_SECONDS: RangeInclusive<u64> = 1..=86_400;
 
-/// In a region.
+/// These three limits are for a whole region.
 pub const MAX_BACKUPS: usize = 64;
 pub const MAX_TEAMS: usize = 1000;
 pub const MAX_KEYS: usize = 20_000;
 
 /// The audit log keeps the newest events, up to this many for each team and for the operators.
 pub const MAX_TEAM_EVENTS: usize = 10_000;
-/// Past this many in all, the team with the most loses its oldest.
+/// Past this many events in all, the team with the most loses its oldest.
 pub const MAX_EVENTS: usize = 100_000;
 
-/// For a team.
+/// How many secrets a team may have.
 pub const MAX_SECRETS: usize = 1000;
 pub const MAX_SECRET_BYTES: usize = 8 * 1024;
 
-/// For a team.
+/// How many templates a team may have.
 pub const MAX_TEMPLATES: usize = 1000;
-/// For a template.
+/// How many tags a template may have.
 pub const MAX_TAGS: usize = 100;
 /// How many builds that have ended and have no tag a template remembers.
 pub const MAX_OLD_BUILDS: usize = 20;
-/// A team's that have not ended.
+/// How many of a team's builds may be waiting or running.
 pub const MAX_OPEN_BUILDS: usize = 32;
 pub const MAX_BUILD_STEPS: usize = 500;
 pub const MAX_BUILD_TIME: Duration = Duration::from_secs(4 * 3600);
 pub const TEMPLATE_DISK_MIB: RangeInclusive<u32> = 4096..=131_072;
-/// A team's cached steps and uploads. Past it, the one that has been unused longest goes.
+/// How many steps and uploads a team's build cache has. Past this, the item that has been unused
+/// longest goes.
 pub const MAX_CACHED: usize = 5000;
 pub const CACHED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
 
-/// A file in a volume, or an upload for a build.
+/// The largest file in a volume, and the largest upload for a build.
 pub const MAX_BLOB_BYTES: u64 = 64 << 30;
-/// A team's that have begun and not ended.
+/// How many uploads a team may have under way.
 pub const MAX_UPLOADS: usize = 4096;
 pub const MAX_UPLOAD_TIME: Duration = Duration::from_secs(6 * 3600);
 
-/// For a team.
+/// How many volumes a team may have.
 pub const MAX_VOLUMES: usize = 1000;
-/// For a sandbox.
+/// How many volumes a sandbox may mount.
 pub const MAX_MOUNTS: usize = 16;
-/// Files, folders and links in one volume.
+/// How many files, folders and links one volume may have.
 pub const MAX_VOLUME_NODES: usize = 250_000;
 pub const MAX_FILE_NAME_BYTES: usize = 255;
-/// For a path in a volume, where one is mounted, and what a link in one holds.
+/// The longest path in a volume, the longest mount point, and the longest target of a link.
 pub const MAX_PATH_BYTES: usize = 4095;
 
 /// A story's lines are kept for this many whole days, in UTC, after the day that they are of.
 pub const STORY_DAYS: u64 = 7;
-/// In one answer.
+/// How many lines of a story one answer has.
 pub const MAX_STORY_LINES: usize = 5000;
 /// The lines of one stored chapter begin within this time.
 pub const CHAPTER_SPAN: Duration = Duration::from_secs(3600);
 /// A command, or a line of a console, is cut to this length.
 pub const MAX_LINE_BYTES: usize = 1024;
-/// What one run may add to its story in an hour.
+/// These two limits are on what one run may add to its story in an hour.
 pub const CONSOLE_LINES_AN_HOUR: u32 = 2000;
 pub const COMMANDS_AN_HOUR: u32 = 20_000;
-/// The lifecycle lines that control has in memory, for those who follow them and for the store.
+/// How many lifecycle lines a control node has in memory, for clients that follow them and for the
+/// store.
 pub const MAX_RECENT_LINES: usize = 100_000;

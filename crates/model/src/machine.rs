@@ -1,3 +1,5 @@
+//! The size of a machine, and the kinds of worker that can run it.
+
 use std::fmt;
 use std::str::FromStr;
 
@@ -86,7 +88,8 @@ pub struct Compat {
     pub vmm_version: String,
     pub accelerator: Accelerator,
     pub cpu_class: String,
-    /// With these, workers of other kinds can restore the snapshot too. A worker's own has none.
+    /// What a worker of another kind must have in order to restore the snapshot too. A worker's own
+    /// `Compat` has no needs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub needs: Option<Needs>,
 }

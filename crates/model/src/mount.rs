@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use crate::limits::{MAX_MOUNTS, MAX_PATH_BYTES};
 use crate::{InvalidSpec, VolumeId, VolumeName};
 
-/// A volume, and where a sandbox has it.
+/// A volume, and the path at which a sandbox mounts it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
     pub volume: VolumeId,
     pub name: VolumeName,
-    /// Absolute, with no `.`, `..` or empty part.
+    /// The path is absolute, with no `.`, `..` or empty part.
     pub path: String,
 }
 

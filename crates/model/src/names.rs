@@ -1,6 +1,6 @@
 //! Names that users type. Each is checked once, here, and is then safe in a path, URL or label.
 //!
-//! A short one is held inline, since the catalog's indexes copy and compare them all the time.
+//! A short name is stored inline, since the catalog's indexes copy and compare names all the time.
 
 use std::fmt;
 use std::str::FromStr;
@@ -137,7 +137,7 @@ impl Default for Tag {
 }
 
 impl SnapshotName {
-    /// As a template's name, and the tag if it has one.
+    /// Splits the name into a template's name, and the tag if it has one.
     pub fn split(&self) -> Result<(TemplateName, Option<Tag>), InvalidName> {
         match self.0.split_once(':') {
             Some((name, tag)) => Ok((name.parse()?, Some(tag.parse()?))),
@@ -166,6 +166,9 @@ impl Default for TeamName {
 }
 
 impl SandboxId {
+    /// The id that sorts before every other.
+    pub const MIN: Self = Self(CompactString::const_new("0"));
+
     /// The id that 80 random bits stand for.
     pub fn from_entropy(bytes: [u8; 10]) -> Self {
         Self(hex::encode(bytes).into())

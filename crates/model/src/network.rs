@@ -1,4 +1,4 @@
-//! What a sandbox's owner lets it reach. It only narrows what its worker allows any guest.
+//! What a sandbox's owner lets it reach. This policy only narrows what the worker allows any guest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
@@ -13,12 +13,12 @@ use crate::{Destination, DomainPattern, InvalidSpec, Sealed, SecretRef};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Network {
-    /// Without it, all that `allow` leaves out is denied.
+    /// Without internet access, every destination that `allow` leaves out is denied.
     pub internet: bool,
-    /// It beats `deny`.
+    /// A destination that is in both `allow` and `deny` is allowed.
     pub allow: Vec<Destination>,
     pub deny: Vec<Destination>,
-    /// Allowed too, if `allow` has a domain.
+    /// These servers are allowed too, if `allow` has a domain.
     pub dns_servers: Vec<Ipv4Addr>,
     pub rules: Rules,
 }
@@ -28,17 +28,22 @@ pub type Rules = BTreeMap<DomainPattern, Vec<HeaderRule>>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HeaderRule {
-    /// In lower case.
+    /// The header's name, in lower case.
     pub name: String,
-    /// With its secrets' placeholders, not their values.
+    /// The header's value, which has its secrets' placeholders and not their values.
     pub value: Sealed,
     pub secrets: BTreeSet<SecretRef>,
 }
 
 impl Default for Network {
     fn default() -> Self {
-        let (allow, deny, dns_servers, rules) = Default::default();
-        Self { internet: true, allow, deny, dns_servers, rules }
+        Self {
+            internet: true,
+            allow: Vec::new(),
+            deny: Vec::new(),
+            dns_servers: Vec::new(),
+            rules: Rules::new(),
+        }
     }
 }
 
@@ -50,7 +55,8 @@ impl Network {
         self.allow.iter().cloned().chain(servers)
     }
 
-    /// Whether what neither list has is denied. An allow list alone would otherwise mean nothing.
+    /// Whether a destination that is in neither list is denied. An allow list alone would otherwise
+    /// mean nothing.
     pub fn denies_the_rest(&self) -> bool {
         !self.internet
             || self.deny.iter().any(Destination::is_everything)
@@ -67,12 +73,12 @@ impl Network {
         self.rules.values().flatten()
     }
 
-    /// The secrets that its rules name, which need not exist.
+    /// The secrets that the header rules name, which need not exist.
     pub fn secrets(&self) -> BTreeSet<SecretRef> {
         self.headers().flat_map(|header| header.secrets.iter().copied()).collect()
     }
 
-    /// About the length of its text.
+    /// The approximate length of the policy's text.
     pub fn bytes(&self) -> usize {
         let length = |destination: &Destination| match destination {
             Destination::Range(_) => size_of::<IpAddr>(),

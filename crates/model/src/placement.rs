@@ -15,7 +15,7 @@ pub enum Placement {
     Auto,
     SameHost,
     OtherHost,
-    /// As evenly as possible over all workers.
+    /// New sandboxes are spread as evenly as possible over all workers.
     Spread,
 }
 

@@ -1,3 +1,5 @@
+//! A sandbox's policy: its timeout, retention, checkpoints and autosaves.
+
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -9,25 +11,29 @@ const DEFAULT_AUTOSAVE: Duration = Duration::from_secs(60);
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy {
     pub on_timeout: OnTimeout,
-    /// Whether a request into it resumes it when it is paused.
+    /// Whether a request into a paused sandbox resumes it.
     pub wake_on_traffic: bool,
-    /// How long it is kept once paused. Without it, until it is killed.
+    /// How long the sandbox is kept once it is paused. `None` keeps it until it is killed.
     pub retention: Option<Duration>,
-    /// With it, each use moves the deadline to this long from then.
+    /// If this is set, each use of the sandbox moves its deadline to this long after the use.
     pub idle: Option<Duration>,
-    /// With more than zero, it is captured before each command, and this many captures are kept.
+    /// If this is more than zero, the sandbox is captured before each command, and this many
+    /// checkpoints are kept.
     pub checkpoints: u32,
-    /// Whether its preview URLs need its traffic token.
+    /// Whether the sandbox's preview URLs need its traffic token.
     pub private_preview: bool,
-    /// How often it is saved to the store. If its run is lost, it goes back to the last save.
+    /// How often the sandbox is saved to the store. If its run is lost, it goes back to the last
+    /// save.
     pub autosave: Option<Duration>,
-    /// Whether it is then started again unasked. Its run serves only while its worker has a lease.
+    /// Whether the sandbox is started again unasked when its run is lost. Such a run serves only
+    /// while its worker has a lease.
     pub failover: bool,
     #[serde(default, skip_serializing_if = "AutosaveOrigin::is_plain")]
     pub autosave_origin: AutosaveOrigin,
 }
 
-/// Tells a sandbox's own `autosave` from the default, so that only the default follows `on_timeout`.
+/// Tells a sandbox's own `autosave` from the default, so that only the default follows
+/// `on_timeout`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AutosaveOrigin {
     /// The owner gave the interval or, if there is none, has said nothing.
@@ -93,18 +99,18 @@ pub enum OnTimeout {
     Pause(Contents),
 }
 
-/// What a snapshot holds.
+/// What a snapshot contains.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Contents {
-    /// Memory, devices and disk, so its processes go on.
+    /// The snapshot has memory, devices and disk, so the guest's processes go on.
     #[default]
     Everything,
-    /// A run boots from it.
+    /// The snapshot has only the disk, and a run boots from it.
     DiskOnly,
 }
 
 impl Contents {
-    /// What is left for a use that takes no more than `wanted`.
+    /// What is left of these contents for a use that takes no more than `wanted`.
     pub fn cut_to(self, wanted: Self) -> Self {
         match wanted {
             Self::Everything => self,

@@ -1,3 +1,5 @@
+//! A sandbox's spec, and the checks on what a user puts in it.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -72,7 +74,7 @@ impl Size {
 }
 
 impl Spec {
-    /// The length of the keys and values of its metadata and environment, its network policy and its mounts.
+    /// The total length of the spec's metadata, environment, network policy and mount paths.
     pub fn bytes(&self) -> usize {
         bytes_of(&self.metadata, String::len)
             + bytes_of(&self.env, Sealed::plain_bytes)
@@ -99,12 +101,12 @@ impl Spec {
     }
 }
 
-/// For an environment that is yet to be sealed.
+/// Checks an environment that is yet to be sealed.
 pub fn check_env(env: &BTreeMap<String, String>) -> Result<(), InvalidSpec> {
     check_size("the environment", env, String::len, MAX_ENV_BYTES)?;
     for (name, value) in env {
         check_variable(name, value)?;
-        // Not in `Spec::check`, which must go on accepting what is in old logs.
+        // This check is not in `Spec::check`, which must go on accepting what is in old logs.
         let bytes = name.len() + value.len();
         if bytes > MAX_VARIABLE_BYTES {
             return Err(InvalidSpec::LongVariable { name: name.chars().take(64).collect(), bytes });

@@ -9,9 +9,10 @@ use crate::{Epoch, RequestId, SandboxId, Shape, TeamName, UnixMillis, WorkerName
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Line {
-    /// By its writer's clock.
+    /// When the line was written, by its writer's clock.
     pub at: UnixMillis,
-    /// Control numbers all of a region's lines, and a worker those of one run.
+    /// Control numbers all the lines that it writes in a region, and a worker numbers the lines of
+    /// one run.
     pub number: u64,
     pub sandbox: SandboxId,
     pub parent: Option<SandboxId>,
@@ -20,11 +21,11 @@ pub struct Line {
     pub request: Option<RequestId>,
     pub kind: Kind,
     pub text: String,
-    /// On the lines that control writes.
+    /// The sandbox's team. Only the lines that control writes have it.
     pub owner: Option<Owner>,
     pub took_ms: Option<u64>,
     pub exit_code: Option<i32>,
-    /// On the last line.
+    /// The time that the sandbox reserved in its whole life. Only the last line has it.
     pub spent: Option<ReservedTime>,
 }
 
@@ -32,9 +33,9 @@ pub struct Line {
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Created,
-    /// It was born of another sandbox, or of a snapshot of one.
+    /// The sandbox was made from another sandbox, or from a snapshot of one.
     Forked,
-    /// Children were forked from it.
+    /// Children were forked from the sandbox.
     Branched,
     Ready,
     Snapshot,
@@ -50,19 +51,19 @@ pub enum Kind {
     Ended,
     Console,
     Command,
-    /// One that a later release wrote.
+    /// A kind that only a later release knows.
     #[serde(other)]
     Other,
 }
 
-/// A team, told from an earlier one of the same name.
+/// Identifies a team, and tells it from an earlier team of the same name.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     pub team: TeamName,
     pub first_event: u64,
 }
 
-/// What was reserved, times how long it was.
+/// The vCPUs and memory that were reserved, multiplied by how long they were reserved.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReservedTime {
     pub vcpu_ms: u64,
@@ -89,8 +90,8 @@ impl ReservedTime {
     }
 }
 
-/// Puts lines from several writers and copies in order, each once. A command is written when it
-/// starts and again when it ends, and the later one stands.
+/// Sorts lines from several writers and copies, and keeps each once. A command's line is written
+/// when the command starts and again when it ends, and the later line stands.
 pub fn collate(lines: &mut Vec<Line>) {
     let place = |line: &Line| (line.at, line.epoch, line.owner.is_none(), line.number);
     lines.sort_by_key(|line| (place(line), line.took_ms.is_none()));

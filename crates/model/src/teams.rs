@@ -12,14 +12,14 @@ use crate::{InvalidName, KeyId, TeamName};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scope {
-    /// List and describe its team's sandboxes and snapshots, without their tokens.
+    /// List and describe the team's sandboxes and snapshots, without their tokens.
     Read,
-    /// That, and make, enter, change and end them.
+    /// Do all that `Read` allows, and make, enter, change and end sandboxes and snapshots.
     Write,
     Secrets,
-    /// Read its team's audit log.
+    /// Read the team's audit log.
     Audit,
-    /// Run the region, which takes in issuing any key for any team.
+    /// Run the region, which includes issuing any key for any team.
     Operator,
     /// Learn where the nodes serve their metrics, and no more.
     Monitor,
@@ -57,25 +57,25 @@ impl FromStr for Scope {
     }
 }
 
-/// The most that a team may have. Each that is absent is no limit.
+/// The most that a team may have. A quota that is absent sets no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quotas {
-    /// Running or paused.
+    /// Both running and paused sandboxes count.
     pub sandboxes: Option<u64>,
-    /// Of those that are running, as is the memory.
+    /// Only running sandboxes count towards the vCPUs and the memory.
     pub vcpus: Option<u64>,
     pub memory_mib: Option<u64>,
-    /// Kept ones.
+    /// Only kept snapshots count.
     pub snapshots: Option<u64>,
     pub stored_bytes: Option<u64>,
-    /// At each gateway.
+    /// Each gateway applies this rate on its own.
     pub requests_per_second: Option<NonZeroU32>,
 }
 
 /// Which API key a request came with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KeyRef {
-    /// By its place in its gateway's `api_keys`, from 1.
+    /// A key from the gateway's config, by its place in `api_keys`, from 1.
     Config(usize),
     Issued(KeyId),
 }
@@ -93,6 +93,6 @@ impl fmt::Display for KeyRef {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Actor {
     pub key: KeyRef,
-    /// The call is confined to this team's things. An operator's has none.
+    /// The call is confined to this team's things. An operator's call has no team.
     pub team: Option<TeamName>,
 }

@@ -1,3 +1,5 @@
+//! Wall-clock time as the catalog stores it.
+
 use std::ops::Add;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -11,7 +13,7 @@ impl UnixMillis {
     /// What any time plus [`FOREVER`](crate::limits::FOREVER) is.
     pub const NEVER: Self = Self(u64::MAX);
 
-    /// Zero if `earlier` is later.
+    /// The time from `earlier` to this time, or zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }

@@ -1,6 +1,9 @@
+//! The digests by which tokens and API keys are checked.
+
 use serde::{Deserialize, Serialize};
 
-/// The hash of a sandbox's access token, or of an API key. The log and the workers hold only this.
+/// The hash of a sandbox's access token, or of an API key. The log and the workers have only this
+/// hash.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TokenDigest([u8; 32]);
 

@@ -9,13 +9,13 @@ use crate::{InvalidName, RequestId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trace {
-    /// It is also the trace's id.
+    /// The request's id is also the trace's id.
     pub request: RequestId,
     /// The span that the work is part of.
     pub span: u64,
 }
 
-/// As the value of a `traceparent` header.
+/// Formats the trace as the value of a `traceparent` header.
 impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "00-{}-{:016x}-01", self.request, self.span)

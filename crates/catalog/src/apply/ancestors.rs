@@ -1,7 +1,8 @@
-//! How long ended sandboxes are remembered.
+//! Decides how long ended sandboxes are remembered.
 //!
-//! An ended sandbox gains no child without a kept snapshot, so its role only ever declines. There
-//! are no more sources than living sandboxes and kept snapshots, and the other roles have limits.
+//! An ended sandbox gains no child without a kept snapshot, so its [`Role`] only ever declines.
+//! There are no more sources than living sandboxes and kept snapshots, and the other roles have
+//! limits.
 
 use forkyard_model::SandboxId;
 
@@ -53,8 +54,8 @@ impl Entry<'_> {
         }
     }
 
-    /// The oldest in a role that has more than `limit`. Whoever asked for this entry has yet to
-    /// read what it ended, so those stay.
+    /// The oldest ended sandbox in a role, if the role has more than `limit`. A sandbox that this
+    /// entry ended is never chosen, because the entry's requester has yet to read it.
     fn oldest(&self, role: Role, limit: usize) -> Option<&Ended> {
         let all = self.catalog.index.by_end.set(&role).filter(|all| all.len() > limit)?;
         let (_, id) = all.first().filter(|(revision, _)| *revision < self.revision)?;

@@ -1,4 +1,4 @@
-//! Holds the objects of backups, and fills a new region from one.
+//! Begins, finishes and deletes backups, and stages the pieces of a restore.
 
 use forkyard_model::limits::MAX_BACKUPS;
 use forkyard_model::{BackupId, UnixMillis};

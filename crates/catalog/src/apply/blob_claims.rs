@@ -1,4 +1,5 @@
-//! Blobs that are being uploaded. A claim keeps one from the collector until a row names it.
+//! Reserves the ids of blobs that are being uploaded. A claim keeps its blob from the collector
+//! until a row names the blob.
 
 use forkyard_model::limits::{MAX_UPLOAD_TIME, MAX_UPLOADS};
 use forkyard_model::{Blob, BlobId, Object, TeamName, UnixMillis};
@@ -27,7 +28,8 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// Call it last of a change's checks: it writes.
+    /// Drops the claim of a blob that a row is about to name. This writes, so it must be the last
+    /// of a change's checks.
     pub(super) fn consume_claim(&mut self, team: &TeamName, blob: Blob) -> Result<(), Rejection> {
         if !self.drop_claim(team, blob.id) {
             return Err(Rejection::Conflict(

@@ -1,4 +1,4 @@
-//! The steps and uploads that a team's builds may use again.
+//! Caches the steps and uploads that a team's builds may use again.
 
 use forkyard_model::limits::MAX_CACHED;
 use forkyard_model::{CacheKey, Contents, SnapshotId, SnapshotName, TeamName, UnixMillis};

@@ -1,4 +1,4 @@
-//! A build's life, and the tags that it moves when it succeeds.
+//! Takes a team's builds from request to end, and moves a template's tags when a build succeeds.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -16,9 +16,9 @@ use crate::{
     TemplateChange,
 };
 
-/// For a client to upload its files.
+/// How long a requested build waits for its client to upload its files.
 const WAIT_FOR_START: Duration = Duration::from_secs(2 * 3600);
-/// It outlasts an election.
+/// How long a running build lasts unless its gateway renews it. The lease outlasts an election.
 pub const BUILD_LEASE: Duration = Duration::from_secs(90);
 
 impl Entry<'_> {
@@ -100,7 +100,8 @@ impl Entry<'_> {
             updated_at: now,
         });
         check_tags(&template, &build_options.tags)?;
-        // A client that fails before it starts its build leaves it waiting, and must not be locked out.
+        // A client that fails before it starts its build leaves it waiting, and must not be locked
+        // out.
         if catalog.index.open_builds.count(team) >= MAX_OPEN_BUILDS {
             let open =
                 catalog.index.open_builds.get(team).filter_map(|id| catalog.build(team, *id).ok());
@@ -241,13 +242,14 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// Its sandboxes go on, and a build that is running fails.
+    /// Deletes a template and its builds. Its sandboxes go on, and a build that is running fails.
     pub(super) fn delete_template(&mut self, template: TeamTemplate) {
         template.builds.into_iter().for_each(|build| self.forget_build(build));
         self.delete(Key::TeamTemplate(template.team, template.name));
     }
 
-    /// Lets go of what no tag names.
+    /// Writes a template's row, releases the output of each build that no tag names, and forgets
+    /// the oldest such builds.
     fn store_template(&mut self, mut template: TeamTemplate, now: UnixMillis) {
         let mut old = 0;
         for id in template.builds.clone().into_iter().rev() {

@@ -25,7 +25,8 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// Whether this is a repeat of an order. One that has failed is not given again.
+    /// Whether `snapshot` has been ordered of the sandbox already. An order that has failed is not
+    /// given again, and its repeat gets the same failure.
     pub(super) fn was_ordered(
         &self,
         id: &SandboxId,
@@ -37,12 +38,14 @@ impl Entry<'_> {
         }
         match &sandbox.setback {
             Some((failed, why)) if *failed == snapshot => Err(Rejection::NotCaptured(why.clone())),
-            // Its objects may be on their way to being deleted, so its id must not be used again.
+            // The snapshot's objects may be on their way to being deleted, so its id must not be
+            // used again.
             _ => Ok(sandbox.has_seen_request(request_for(snapshot))),
         }
     }
 
-    /// Answers with the source. Unless the snapshot is kept, the caller must give it a holder.
+    /// Writes a pending snapshot of `source`, and returns that sandbox. Unless the snapshot is
+    /// kept, the caller must store a sandbox that uses it.
     pub(super) fn order_capture(
         &mut self,
         source: &SandboxId,
@@ -82,7 +85,7 @@ impl Entry<'_> {
     }
 }
 
-/// What a sandbox remembers of the request that chose this id.
+/// The number by which a sandbox remembers the request that chose a snapshot's id.
 pub(super) fn request_for(SnapshotId(id): SnapshotId) -> u64 {
     (u128::from_le_bytes(id) >> 64) as u64
 }

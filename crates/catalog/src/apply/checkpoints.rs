@@ -9,7 +9,8 @@ use forkyard_model::{Contents, SandboxId};
 use super::Entry;
 use crate::{Checkpoint, CheckpointChange, Rejection, Sandbox};
 
-/// How far proposals may take a sandbox past its count. A gateway that dies confirms none.
+/// How far proposed checkpoints may take a sandbox past its policy's count. The bound is needed
+/// because a gateway that dies confirms none.
 const MAX_PROPOSED: usize = 8;
 
 impl Entry<'_> {
@@ -24,7 +25,7 @@ impl Entry<'_> {
                 return self.take_checkpoint(id, checkpoint, MAX_PROPOSED);
             }
             CheckpointChange::Confirm(snapshot) => {
-                // The later ones are for their own commands to confirm.
+                // Later checkpoints are left for their own commands to confirm.
                 let mut newest_first = sandbox.checkpoints.iter().rev();
                 if let Some(later) = newest_first.position(|it| it.snapshot == snapshot) {
                     trim_checkpoints(&mut sandbox, later);
@@ -38,7 +39,7 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// `extra` is as for [`trim_checkpoints`].
+    /// Orders a checkpoint, and leaves the sandbox with at most `extra` more than its policy says.
     pub(super) fn take_checkpoint(
         &mut self,
         id: &SandboxId,
@@ -61,7 +62,7 @@ impl Entry<'_> {
     }
 }
 
-/// Drops the oldest, until it has at most `extra` more than its policy says.
+/// Drops a sandbox's oldest checkpoints, until it has at most `extra` more than its policy says.
 pub(super) fn trim_checkpoints(sandbox: &mut Sandbox, extra: usize) {
     let room = sandbox.spec.policy.checkpoints as usize + extra;
     sandbox.checkpoints.drain(..sandbox.checkpoints.len().saturating_sub(room));

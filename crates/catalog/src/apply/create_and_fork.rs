@@ -1,4 +1,4 @@
-//! Makes sandboxes.
+//! Makes the new sandboxes of a create or a fork.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! Timeouts, retention and the expiry of kept snapshots, and the policy that sets them.
+//! Sets deadlines and the policy that decides them, and acts on the deadlines that have passed:
+//! timeouts, retention, autosaves, and the expiry of snapshots, builds, cached items and claims.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use super::checkpoints::trim_checkpoints;
 use super::moves::TRANSIT_LIMIT;
 use crate::{EndReason, Key, Rejection, Sandbox, Saves, State};
 
-/// The least that a sandbox runs on after a pause of it has failed.
+/// The least time for which a sandbox goes on running after a pause of it has failed.
 pub(super) const RETRY_PAUSE_AFTER: Duration = Duration::from_secs(30);
 
 /// Bounds the work of one entry. The leader proposes another while deadlines remain.
@@ -49,7 +50,7 @@ impl Entry<'_> {
             _ if (policy.autosave, policy.failover) == (before.autosave, before.failover) => {}
             _ if policy.autosave.is_none() => sandbox.saves = Saves::default(),
             _ => {
-                // A save that is ordered from here on shows that the worker has heard.
+                // A save that is ordered from here on shows that the worker knows of failover.
                 if policy.failover && !before.failover {
                     (sandbox.saves.unheard, sandbox.saves.under_way) = (true, None);
                 }
@@ -60,12 +61,13 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// For the sandboxes that were made at a lower format level.
+    /// Gives the default policy of the present format level to sandboxes that were made at a lower
+    /// one.
     pub(super) fn apply_default_policies(&mut self) {
         let lacks = |it: &&Sandbox| self.catalog.with_defaults(it.spec.policy) != it.spec.policy;
         let ids: Vec<_> = self.catalog.sandboxes().filter(lacks).map(|it| it.id.clone()).collect();
         for id in ids {
-            // One whose spec is past a newer limit keeps the policy that it has.
+            // A sandbox whose spec is past a newer limit keeps the policy that it has.
             _ = self.set_policy(&id, &[]);
         }
     }
@@ -79,7 +81,8 @@ impl Entry<'_> {
                 OnTimeout::Kill => self.end(&id, EndReason::TimedOut),
                 OnTimeout::Pause(contents) => {
                     _ = self.pause(&id, seed.derive(&id), contents, now);
-                    // Its worker may be silent. It is never killed for that.
+                    // The pause fails if the worker is silent. The sandbox is never killed for
+                    // that.
                     if self.catalog.running(&id).is_ok() {
                         self.store(Sandbox { deadline: now + RETRY_PAUSE_AFTER, ..sandbox });
                     }

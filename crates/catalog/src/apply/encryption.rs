@@ -15,7 +15,7 @@ impl Entry<'_> {
         if !catalog.may_encrypt() {
             return Err(Rejection::Invalid("a region encrypts from format level 2".into()));
         }
-        // Or a choice that was held up could take the place of the one after it.
+        // Without this check, a delayed choice could take the place of the one after it.
         if catalog.encryption.map(|it| it.key) == replaces && replaces != Some(key) {
             let has_plaintext =
                 catalog.encryption.map_or_else(|| catalog.has_objects(), |it| it.has_plaintext);

@@ -22,12 +22,13 @@ impl Entry<'_> {
         let stale = Err(Rejection::StaleEpoch(id.clone()));
         match reason {
             _ if epoch.is_some_and(|epoch| epoch != sandbox.epoch) => return stale,
-            // With no epoch, it is a sandbox that nobody was given, and ends in any state.
+            // An epoch names a run to revert. Without an epoch, the sandbox was never given to a
+            // client, and the last arm ends it in any state.
             EndReason::NotStarted(_) if epoch.is_some() && sandbox.is_paused() => {}
             EndReason::NotStarted(why) if epoch.is_some() => {
                 self.revert_start(sandbox.clone(), why, now)
             }
-            // What became of its last run no longer matters to it.
+            // What became of its last run no longer matters to a paused sandbox.
             _ if epoch.is_some() && sandbox.is_paused() => return stale,
             reason @ EndReason::Failed(_) => self.handle_lost_run(sandbox.clone(), reason, now),
             reason => self.end(id, reason),
@@ -43,7 +44,7 @@ impl Entry<'_> {
             return Err(Rejection::UnknownSandbox(root.clone()));
         }
         let family = self.catalog.descendants(vec![root], usize::MAX);
-        // Children first, so that each row is written once.
+        // Children end before their parents, so that each row is written once.
         for id in family.into_iter().rev().cloned().collect::<Vec<_>>() {
             self.end(&id, EndReason::Killed { request });
         }

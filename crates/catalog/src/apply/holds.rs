@@ -23,7 +23,7 @@ impl Entry<'_> {
     pub(super) fn add_hold(&mut self, snapshot: SnapshotId, worker: &WorkerName) {
         if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
             self.put(Row::Hold(Hold { snapshot, worker: worker.clone(), since: self.revision }));
-            // The worker can let go only of what is no newer than its assignment.
+            // A worker can release only the holds that are no newer than its assignment.
             self.reassign(worker);
         }
     }

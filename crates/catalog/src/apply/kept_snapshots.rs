@@ -1,4 +1,4 @@
-//! The snapshots that users keep, and their names.
+//! Keeps, names and deletes the snapshots that users ask for.
 
 use forkyard_model::limits::MAX_KEPT_SNAPSHOTS;
 use forkyard_model::story::Kind;
@@ -47,7 +47,7 @@ impl Entry<'_> {
             return Ok(());
         }
         self.catalog.check_unused(snapshot)?;
-        // Its guest was not asked to flush, so the disk alone would lack what it had cached.
+        // The guest was not asked to flush, so the disk alone would lack what the guest had cached.
         if contents == Contents::DiskOnly && current.contents != contents {
             return Err(Rejection::Invalid(format!(
                 "sandbox {id} was paused with its memory, so a snapshot of it has that too; leave \
@@ -90,7 +90,8 @@ impl Entry<'_> {
         self.update_roles(Some(kept.source));
     }
 
-    /// Takes a name from the snapshot that has it, unless that was created after `at`.
+    /// Takes a name from the snapshot that has it, unless that snapshot was created after `at`.
+    /// Returns whether the name is now free.
     pub(super) fn free_name(
         &mut self,
         team: &TeamName,

@@ -30,7 +30,7 @@ impl Sandbox {
 }
 
 impl Saves {
-    /// For a run that starts from `snapshot`, which has all that was done before `at`.
+    /// The saves of a run that starts from `snapshot`, which has all that was done before `at`.
     pub(super) fn begin(
         every: Option<Duration>,
         snapshot: &Snapshot,
@@ -96,7 +96,7 @@ impl Entry<'_> {
         let (ordered, contents, fallback) =
             (self.revision, Contents::Everything, sandbox.paused_state(now));
         let last_move = sandbox.last_move.clone();
-        // Nobody could put its timeout off while it was away.
+        // Nobody could put the sandbox's timeout off while it was in transit.
         let away = last_move.as_ref().map_or(Duration::ZERO, |it| now.since(it.at));
         self.store(Sandbox {
             state: State::Running,
@@ -119,9 +119,10 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// Its run is gone. A sandbox that chose to be saved goes back to its last save, and any other
-    /// ends: starting it again from an older snapshot would silently roll it back. But a drain must
-    /// not cost a sandbox its life by handing it to a worker that was dead already.
+    /// Deals with a sandbox whose run is gone. A sandbox that chose to be saved goes back to its
+    /// last save, and any other ends: starting it again from an older snapshot would silently roll
+    /// it back. But a drain must not cost a sandbox its life by handing it to a worker that was
+    /// dead already.
     pub(super) fn handle_lost_run(&mut self, sandbox: Sandbox, reason: EndReason, now: UnixMillis) {
         let policy = sandbox.spec.policy;
         let has_failed = matches!(reason, EndReason::Failed(_));
@@ -139,6 +140,7 @@ impl Entry<'_> {
         self.return_to_save(sandbox, save, restarts, reason.to_string(), now);
     }
 
+    /// Pauses a sandbox at `save`, and puts it in transit if it `restarts`.
     pub(super) fn return_to_save(
         &mut self,
         sandbox: Sandbox,
@@ -160,7 +162,7 @@ impl Entry<'_> {
         self.store(paused(Sandbox { transit, last_move, setback, ..sandbox }, save.snapshot, now));
     }
 
-    /// For a sandbox whose time in transit is up.
+    /// Leaves a sandbox paused, because no worker took it within [`TRANSIT_LIMIT`].
     pub(super) fn end_transit(&mut self, sandbox: Sandbox, now: UnixMillis) {
         let seconds = TRANSIT_LIMIT.as_secs();
         let why = format!("no worker could start it within {seconds} seconds, so it stays paused");

@@ -1,4 +1,4 @@
-//! Gives a sandbox its next run, and takes back one that never started.
+//! Gives a sandbox its next run, and reverts a run that never started.
 
 use std::slice;
 
@@ -8,9 +8,10 @@ use super::Entry;
 use super::deadlines::paused;
 use crate::{Cause, EndReason, Move, Rejection, RunOrigin, Sandbox, Save, Saves, State};
 
+/// What a resume and a rollback have in common.
 pub(super) struct NextRun {
     pub id: SandboxId,
-    /// The one that the leader saw when it chose `worker`.
+    /// The sandbox's epoch when the leader chose `worker`.
     pub epoch: Epoch,
     pub request: u64,
     pub worker: WorkerName,
@@ -34,7 +35,8 @@ impl Entry<'_> {
             return Err(Rejection::WorkerSilent(sandbox.worker.clone()));
         }
         self.find_room(&[snapshot], [&worker], Some(sandbox))?;
-        // Its id is known, so the run may have started and served through another gateway.
+        // Clients know the id of a resumed sandbox, so its run may have started and served through
+        // another gateway.
         let moved = sandbox.run_origin.map(|run_origin| Move {
             cause: Cause::Failover,
             from: sandbox.worker.clone(),
@@ -147,7 +149,8 @@ impl Entry<'_> {
             _ => Some(run_origin(Save { snapshot: to, at: now }, now)),
         };
         let mut saves = Saves::begin(old.spec.policy.autosave, target, now, now);
-        // The last save has what is being undone, but stands until there is another.
+        // The last save has the work that is being undone, but it stands until there is a newer
+        // one.
         if checkpoint.is_some() && saves.due.is_some() {
             saves = Saves { under_way: None, due: Some(now), ..old.saves.clone() };
         }
@@ -167,7 +170,8 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// For a run that did not start. The sandbox is left with the newest state that it has in the store.
+    /// Reverts a run that did not start. The sandbox is left with the newest state that it has in
+    /// the store.
     pub(super) fn revert_start(&mut self, sandbox: Sandbox, why: String, now: UnixMillis) {
         let is_undo =
             self.catalog.snapshot(sandbox.snapshot).is_some_and(|it| it.pending.is_some());

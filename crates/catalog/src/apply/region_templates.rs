@@ -49,12 +49,14 @@ impl Entry<'_> {
             Some(old) => self.replace_build(template, old, build),
             None => self.add_build(template, build),
         }
-        // The build names its objects now, and its worker will use it for as long as it runs.
+        // The build's row names its objects now, and its worker will use the build for as long as
+        // that worker runs.
         self.drop_holds(worker, vec![id]);
         Ok(())
     }
 
-    /// The template, unless it has a build for that kind of worker.
+    /// The template of that name, or a new one, unless it has a build for that kind of worker
+    /// already.
     pub(super) fn template_without_build(
         &self,
         name: &TemplateName,
@@ -78,10 +80,11 @@ impl Entry<'_> {
         self.put(Row::Template(template));
     }
 
-    /// A replaced build stays while it is in use, so that no team is charged for its layers. Those that
-    /// have fallen out of use go now.
+    /// Puts the build `new` in the place of `old`. A replaced build stays while it is in use, so
+    /// that no team is charged for its layers. Replaced builds that have fallen out of use are
+    /// released.
     fn replace_build(&mut self, mut template: Template, old: SnapshotId, new: Snapshot) {
-        // A worker chooses the first that suits it, so the order must stay.
+        // A worker chooses the first build that suits it, so the order must stay.
         template.snapshots.iter_mut().filter(|id| **id == old).for_each(|id| *id = new.id);
         template.editions.remove(&old);
         let replaced = template.replaced.iter().copied().chain([old]);

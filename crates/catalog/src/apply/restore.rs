@@ -32,7 +32,8 @@ impl Entry<'_> {
         };
         let downtime = now.since(old.backup(backup).map_or(now, |it| it.at));
         let revision = self.revision;
-        // The old region's revisions mean nothing in this one, and nothing has run since its backup.
+        // The old region's revisions mean nothing in this one, and nothing has run since its
+        // backup.
         let inherited = |sandbox: &Sandbox| Sandbox {
             egress_revision: revision,
             running_since: sandbox.running_since + downtime,
@@ -45,7 +46,8 @@ impl Entry<'_> {
         }
         self.put(Row::RestoreOrigin(RestoreOrigin { backup, regions, unretired }));
 
-        // They are automatic ones of the empty region, which must not let it retire the old.
+        // These are automatic backups of the empty region. They must not count as the backup that
+        // allows retiring the old region.
         let own_backups: Vec<_> = self.catalog.backups().map(|backup| backup.id).collect();
         own_backups.into_iter().for_each(|id| self.delete_backup(id));
         let own_events: Vec<_> = self.catalog.events.values().cloned().collect();
@@ -87,7 +89,8 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// Takes the builds for the kinds of worker that have made none in this region.
+    /// Takes the old region's builds of a template for the kinds of worker that have made none
+    /// here.
     fn inherit(&mut self, template: &Template, old: &Catalog) {
         for build in old.builds_of(template) {
             if let Some(template) = self.template_without_build(&template.name, &build.compat) {

@@ -1,4 +1,4 @@
-//! Secrets, and the runs whose rules name them.
+//! Writes and deletes secrets, and tells the runs whose header rules name them.
 
 use std::sync::Arc;
 
@@ -39,7 +39,8 @@ impl Entry<'_> {
         }
     }
 
-    /// A sandbox that is paused gets its secrets with its next order.
+    /// Tells each running sandbox whose rules name `secret` that it has changed. A paused sandbox
+    /// gets its secrets with its next order.
     fn bump_egress_revisions(&mut self, team: &TeamName, secret: SecretRef) {
         let names_it =
             |it: &&Sandbox| it.spec.network.headers().any(|h| h.secrets.contains(&secret));

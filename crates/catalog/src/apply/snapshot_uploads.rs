@@ -1,4 +1,4 @@
-//! What follows when a snapshot reaches the store, or never will.
+//! Records that a pending snapshot has reached the store, or that it never will.
 
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{Incarnation, LayerUse, SnapshotId, UnixMillis};
@@ -62,7 +62,8 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// Closes the order for a pending snapshot. Whatever needed it in the store is told why.
+    /// Closes the order for a pending snapshot that will not be stored. Each sandbox that needed
+    /// the snapshot in the store is told why.
     pub(super) fn close_order(&mut self, id: SnapshotId, reason: &str, now: UnixMillis) {
         let Some(mut snapshot) = self.catalog.snapshot(id).cloned() else { return };
         let Some(pending) = snapshot.pending.as_mut() else { return };
@@ -87,11 +88,13 @@ impl Entry<'_> {
             return self.store(sandbox);
         } else if sandbox.pausing() == Some(id) {
             sandbox.state = State::Running;
-            // Whoever asked for the pause meant to save it, and gets the time to ask again.
+            // Whoever asked for the pause meant to save the sandbox, and gets the time to ask
+            // again.
             sandbox.deadline = sandbox.deadline.max(now + RETRY_PAUSE_AFTER);
             if sandbox.transit.take().is_some() {
                 sandbox.saves.failure = Some((now, reason.clone()));
-                // So that a drain stops it again only after a save has worked.
+                // Without a last save, a drain stops the sandbox again only after a new save has
+                // worked.
                 sandbox.saves.last.take_if(|_| sandbox.spec.policy.autosave.is_none());
             }
         } else if !was_kept && !was_checkpoint {

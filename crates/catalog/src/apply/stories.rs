@@ -1,6 +1,8 @@
-//! Says what an entry does to each sandbox, and counts the time that it has run.
+//! Derives the lines that an entry adds to each sandbox's story, and counts the time that sandboxes
+//! have run.
 //!
-//! The lines are no part of the catalog. Every replica derives the same ones, with the same numbers.
+//! The lines are no part of the catalog. Every replica derives the same lines, with the same
+//! numbers.
 
 use forkyard_model::story::{Kind, Line};
 use forkyard_model::{Revision, Trace, UnixMillis};
@@ -52,7 +54,8 @@ impl Entry<'_> {
         });
     }
 
-    /// Call it before `new` takes the place of `old`.
+    /// Adds the story line and the usage for a change to a sandbox. Call it before `new` takes the
+    /// place of `old`.
     pub(super) fn record_change(&mut self, old: Option<&Sandbox>, new: &mut Sandbox) {
         if old.is_none_or(|old| old.epoch != new.epoch) {
             new.ordered_by = self.occasion.trace;
@@ -76,7 +79,7 @@ impl Entry<'_> {
         self.add_story_line(sandbox, Kind::Ended, reason.to_string());
     }
 
-    /// Adds the stretch that has just ended to its team's total.
+    /// Adds the time since a sandbox last started or resumed to its team's total.
     fn charge(&mut self, sandbox: &Sandbox) {
         let time = sandbox.time_since_resume(self.occasion.now);
         if !time.is_nothing() {

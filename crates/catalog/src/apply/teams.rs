@@ -1,4 +1,4 @@
-//! Teams and their API keys.
+//! Makes and deletes teams, and issues and revokes their API keys.
 
 use forkyard_model::limits::{MAX_KEYS, MAX_TEAMS};
 use forkyard_model::{KeyId, Quotas, TeamName, UnixMillis};
@@ -22,7 +22,7 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// It leaves nothing for a later team of the same name to find.
+    /// Deletes a team, and leaves nothing for a later team of the same name to find.
     pub(super) fn delete_team(&mut self, name: &TeamName) -> Result<(), Rejection> {
         let catalog = &*self.catalog;
         if *name == TeamName::default() {
@@ -86,6 +86,7 @@ impl Entry<'_> {
         Ok(())
     }
 
+    /// Marks the teams and keys as changed, so that gateways fetch them again.
     pub(super) fn bump_access_revision(&mut self) {
         self.put(Row::Access(self.revision));
     }

@@ -9,12 +9,13 @@ use crate::{
     VolumeChange,
 };
 
-/// From level 2, each team's share of the catalog takes the place of this limit.
+/// How many nodes all of a region's volumes may have at format level 1. From level 2, each team's
+/// share of the catalog takes the place of this limit.
 const REGION_NODES_AT_LEVEL_1: usize = 500_000;
 const VERSIONS_REMEMBERED: usize = 32;
-/// That of `user` in the stock templates.
+/// The uid and gid of `user` in the stock templates.
 const DEFAULT_OWNER: u32 = 1000;
-/// Bounds a move's search for a loop. No path is longer.
+/// Bounds a move's search for a loop. No valid path has more parts than this.
 const MAX_DEPTH: usize = MAX_PATH_BYTES / 2;
 
 impl Entry<'_> {
@@ -185,7 +186,7 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// What `node` would replace, if it may have its name.
+    /// The node that `node` would replace, if there is one, or why `node` may not have its name.
     fn node_to_replace(&self, node: &Node, replace: bool) -> Result<Option<Node>, FsError> {
         let Node { volume, parent, name, .. } = node;
         if name.len() > MAX_FILE_NAME_BYTES {
@@ -239,20 +240,19 @@ fn new_node(
         Content::Folder => 0o755,
         Content::Link(_) => 0o777,
     };
-    let (uid, gid, (parent, name, versions)) = (DEFAULT_OWNER, DEFAULT_OWNER, Default::default());
     Node {
         volume,
         team,
         inode,
-        parent,
-        name,
+        parent: 0,
+        name: String::new(),
         content,
         mode,
-        uid,
-        gid,
+        uid: DEFAULT_OWNER,
+        gid: DEFAULT_OWNER,
         modified_at: now,
         changed_at: now,
-        versions,
+        versions: Vec::new(),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Workers joining, falling silent and leaving.
+//! Registers, drains and removes workers, and records the leader's verdicts on their leases.
 
 use forkyard_model::story::Kind;
 use forkyard_model::{Contents, Incarnation, Revision, UnixMillis, WorkerName};
@@ -24,11 +24,12 @@ impl Entry<'_> {
         let known = self.catalog.worker(&name).cloned();
         let is_adopting =
             known.as_ref().is_some_and(|it| it.offer.incarnation == offer.incarnation);
-        // Or a registration that was held up could take the place of the one after it.
+        // Without this check, a delayed registration could take the place of the one after it.
         if !is_adopting && known.as_ref().map(|worker| worker.offer.incarnation) != replaces {
             return Err(Rejection::Overtaken(name));
         }
-        // What it last offered may describe snapshots that a restored backup has brought since.
+        // The worker's previous offer may describe snapshots that a restored backup has brought
+        // since.
         known.iter().map(|it| &*it.offer).chain([&offer]).for_each(|it| self.record_hardware(it));
         if let Some(known) = known.clone().filter(|_| is_adopting) {
             self.adopt(known, offer);
@@ -69,7 +70,8 @@ impl Entry<'_> {
         }
     }
 
-    /// The worker has kept its runs, but an upgrade or a new config may have changed its offer.
+    /// Registers a worker that has kept its runs. An upgrade or a new config may have changed its
+    /// offer.
     fn adopt(&mut self, known: Worker, offer: Offer) {
         if known.offer.compat != offer.compat || known.offer.abilities != offer.abilities {
             for sandbox in self.runs_on(&offer.name) {
@@ -92,7 +94,7 @@ impl Entry<'_> {
         }
     }
 
-    /// Their orders have the lender's address.
+    /// Tells the workers that borrow from `lender`, because their orders have the lender's address.
     fn reassign_borrowers(&mut self, lender: &WorkerName) {
         let lent = self.catalog.index.pending_on.get(lender);
         let users_of = lent.flat_map(|snapshot| self.catalog.users_of(*snapshot));
@@ -192,8 +194,9 @@ impl Entry<'_> {
         runs.filter_map(|id| self.catalog.sandbox(id).ok()).cloned().collect()
     }
 
-    /// All but those that it lends. Children may be running from one, and it may be in the store
-    /// already, so the workers judge whether it is lost.
+    /// Closes a worker's upload orders, except for the snapshots that it lends. Children may be
+    /// running from a lent snapshot, and it may be in the store already, so the workers judge
+    /// whether it is lost.
     fn abandon_uploads(&mut self, worker: &WorkerName, what_happened: &str, now: UnixMillis) {
         let reason = format!("worker {worker} {what_happened} before it uploaded the snapshot");
         let uploads = self.catalog.uploads_of(worker).filter(|id| !self.catalog.is_lent(*id));

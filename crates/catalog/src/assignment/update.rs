@@ -1,4 +1,4 @@
-//! An assignment as it travels: only what differs from the one that its worker has.
+//! An assignment as it is sent: only what differs from the assignment that the worker has.
 
 use forkyard_model::{SandboxId, SnapshotId};
 use serde::{Deserialize, Serialize};
@@ -7,13 +7,15 @@ use crate::{Assignment, CaptureOrder, RunOrder};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Update {
-    /// With `dropped`, it has only the runs and captures that are new or changed.
+    /// The whole assignment or, if `dropped` is present, only its new and changed runs and
+    /// captures.
     pub assignment: Assignment,
     pub dropped: Option<(Vec<SandboxId>, Vec<SnapshotId>)>,
 }
 
 impl Assignment {
-    /// For a worker that has `known`, or has nothing that the leader knows of.
+    /// The update for a worker that has `known`. If the leader does not know what the worker has,
+    /// the update is the whole assignment.
     pub fn since(&self, known: Option<&Self>) -> Update {
         let Some(known) = known else { return Update { assignment: self.clone(), dropped: None } };
         let (runs, ended) = compare(&known.runs, &self.runs);

@@ -1,9 +1,10 @@
-//! Which objects in the store may still be read.
+//! Decides which objects in the store may still be read.
 //!
-//! An object is needed while a row names it, or while a worker holds the snapshot
-//! that it is named after. A worker holds what it was told to upload or has borrowed, since its runs
-//! go on using those layers after their snapshot's row has gone. A publish may name only objects
-//! that are needed. So one that has been listed and is then not needed never will be.
+//! An object is needed while a row names it, or while a worker holds the snapshot that it is named
+//! after. A worker holds what it was told to upload or has borrowed, since its runs go on using
+//! those layers after their snapshot's row has gone. A publish may name only objects that are
+//! needed. So an object that the collector has listed, and that is then not needed, never will be
+//! needed again.
 
 use forkyard_model::{LayerId, LayerUse, Object, SnapshotId, WorkerName};
 
@@ -15,7 +16,8 @@ impl Catalog {
             || object.snapshot().is_some_and(|it| self.index.holders_of.has(&it))
     }
 
-    /// A region that was restored shares objects with one that may yet be started again.
+    /// Whether unneeded objects may be deleted. They may not while the region shares them with a
+    /// region that it was restored from, and that may yet be started again.
     pub fn may_collect(&self) -> bool {
         self.restore_origin().is_none_or(|restore_origin| restore_origin.unretired.is_empty())
     }
@@ -34,7 +36,8 @@ impl Catalog {
         dead.map_or(Ok(()), |layer| Err(Rejection::Collected(layer.id)))
     }
 
-    /// An id must be new to the store too, or an upload could overwrite a live object.
+    /// Checks that a snapshot's id is new. It must be new to the store too, or an upload could
+    /// overwrite a live object.
     pub(crate) fn check_unused(&self, snapshot: SnapshotId) -> Result<(), Rejection> {
         let [first, last] = [0, u8::MAX].map(|part| Object::Layer(LayerId { snapshot, part }));
         let is_used = self.snapshot(snapshot).is_some()

@@ -1,4 +1,4 @@
-//! The checks that planning a command and applying it have in common.
+//! Checks that a sandbox, a snapshot or a worker is in the state that a command needs.
 
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ impl Catalog {
             borrowers.next().is_some() || self.users_of(*id).any(|user| user.worker != *name)
         };
         let cause = if let Some(lent) = self.uploads_of(name).find(elsewhere) {
-            // They may have found it in the store, where only this worker's holds keep it.
+            // The borrowers may have found the snapshot in the store, where only this worker's
+            // holds keep it.
             format!("sandboxes elsewhere run from its snapshot {lent}; pause or kill them first")
         } else if !is_lost && (self.index.runs_on.has(name) || self.index.pending_on.has(name)) {
             "it has sandboxes, and has answered lately; drain it first".to_owned()
@@ -46,7 +47,8 @@ impl Catalog {
         matches!(self.is_born(first_child, None), Ok(true) | Err(Rejection::Ended { .. }))
     }
 
-    /// A snapshot that was ordered of `source`: durable, `None` while it may yet be, or an error.
+    /// What became of a snapshot that was ordered of `source`: the snapshot once it is durable,
+    /// `None` while it may yet be stored, or why it was not.
     pub fn outcome_of(
         &self,
         source: &SandboxId,
@@ -78,7 +80,7 @@ impl Catalog {
         end.map_or(lifetime, |end| lifetime.min(end.since(now)))
     }
 
-    /// A sandbox that is running or paused, and not between the two.
+    /// The sandbox, if it is running or paused and in no transition between the two.
     pub(crate) fn settled(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
         let sandbox = self.sandbox(id)?;
         if sandbox.is_settled() { Ok(sandbox) } else { Err(Rejection::Pausing(id.clone())) }
@@ -89,7 +91,7 @@ impl Catalog {
         if sandbox.is_paused() { Err(Rejection::Paused(id.clone())) } else { Ok(sandbox) }
     }
 
-    /// A running sandbox whose worker can take an order.
+    /// The sandbox, if it is running and its worker can take an order.
     pub(crate) fn capturable(&self, id: &SandboxId) -> Result<&Sandbox, Rejection> {
         let sandbox = self.running(id)?;
         if self.worker(&sandbox.worker).is_none_or(|worker| worker.silent) {
@@ -98,7 +100,8 @@ impl Catalog {
         Ok(sandbox)
     }
 
-    /// What a running sandbox started from, as a capture of it would be.
+    /// The snapshot that a running sandbox started from, with the contents and compatibility that a
+    /// new capture of the sandbox would have.
     pub(crate) fn next_capture(&self, id: &SandboxId) -> Result<Snapshot, Rejection> {
         let (sandbox @ Sandbox { worker, .. }, ancestor) = self.with_snapshot(id)?;
         let worker = self.worker(worker).ok_or_else(|| Rejection::WorkerSilent(worker.clone()))?;
@@ -106,7 +109,8 @@ impl Catalog {
         Ok(Snapshot { compat, contents: Contents::Everything, ..ancestor.clone() })
     }
 
-    /// A sandbox that runs at `epoch` and whose snapshot any worker can read, and that snapshot.
+    /// The sandbox and its snapshot, if the sandbox runs at `epoch` and any worker can read the
+    /// snapshot.
     pub(crate) fn movable(
         &self,
         id: &SandboxId,

@@ -1,7 +1,7 @@
-//! What each team has, and whether it may have more.
+//! Decides whether a team may have more under its quotas.
 //!
-//! Quotas refuse only what is new. Nothing is ended for one, and a pause or an autosave is never
-//! refused, since that could cost a sandbox its state.
+//! Quotas refuse only what is new. Nothing is ended for a quota, and a pause or an autosave is
+//! never refused, since that could cost a sandbox its state.
 
 use std::collections::BTreeSet;
 
@@ -11,18 +11,20 @@ use serde::{Deserialize, Serialize};
 use crate::state::team_totals::TeamTotals;
 use crate::{Catalog, Rejection, Sandbox};
 
-/// In the terms of its quotas.
+/// What a team uses of each of its quotas.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Usage {
     pub sandboxes: u64,
     pub running: Resources,
     pub snapshots: u64,
-    /// Of the layers that its durable snapshots use, each once and without `base`'s, and of its blobs.
+    /// The bytes of the team's blobs and of the layers that its durable snapshots use. Each layer
+    /// counts once, and the layers of `base` do not count.
     pub stored_bytes: u64,
 }
 
 impl Catalog {
-    /// Whether a sandbox runs from that build of the region's, or a team has any of its layers.
+    /// Whether a sandbox runs from a build of one of the region's templates, or a team's snapshot
+    /// has any of the build's layers.
     pub(crate) fn is_build_in_use(&self, build: SnapshotId) -> bool {
         let mut layers = self.snapshot(build).into_iter().flat_map(|it| &it.layers);
         let is_used_by_a_team = |id: LayerId| {
@@ -61,7 +63,7 @@ impl Catalog {
         check_stored(team, self.team(team)?.quotas.stored_bytes, self.usage(team).stored_bytes)
     }
 
-    /// Whether a sandbox may run, if it is at rest.
+    /// Whether a sandbox that is at rest may run again. Any other sandbox has its share already.
     pub(crate) fn check_resume_quotas(&self, sandbox: &Sandbox) -> Result<(), Rejection> {
         match sandbox.is_at_rest() {
             true => self.check_runs(&sandbox.team, 1, sandbox.shape),
@@ -77,7 +79,8 @@ impl Catalog {
         check(team, "MiB of memory", quotas.memory_mib, used.memory_mib, memory_mib, cure)
     }
 
-    /// A snapshot's size is known only once it is stored, so those under way count at their most.
+    /// Whether a team may keep another snapshot. A snapshot's size is known only once it is stored,
+    /// so uploads under way count at their largest possible size.
     pub(crate) fn check_snapshot_quotas(&self, team: &TeamName) -> Result<(), Rejection> {
         let (quotas, used) = (self.team(team)?.quotas, self.usage(team));
         check(team, "snapshots", quotas.snapshots, used.snapshots, 1, "delete some")?;

@@ -1,4 +1,4 @@
-//! What new sandboxes start from and inherit. Planning and applying both work it out here.
+//! Resolves what new sandboxes start from and inherit. Planning and applying both do so here.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,42 +12,50 @@ use serde::{Deserialize, Serialize};
 
 use crate::{BuildOutput, Catalog, Rejection, Requester, Sandbox, Snapshot};
 
-/// The identity of a sandbox that is yet to be placed. The requester chooses it, so that a
-/// repeated request is recognised.
+/// A sandbox that is yet to be placed. The requester chooses its id and token, so that a repeated
+/// request is recognised.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewSandbox {
     pub id: SandboxId,
     pub team: TeamName,
     pub token: TokenDigest,
-    /// Laid over what it would otherwise have.
+    /// The metadata, variables and settings are laid over those that the sandbox inherits.
     pub metadata: BTreeMap<String, String>,
     pub env: BTreeMap<String, Sealed>,
     pub settings: Vec<Setting>,
-    /// In place of the one that it would inherit.
+    /// A network policy to use instead of the inherited one.
     pub network: Option<Arc<Network>>,
 }
 
 impl NewSandbox {
-    /// With nothing of its own.
+    /// A sandbox that changes nothing of what it inherits.
     pub fn new(id: SandboxId, team: TeamName, token: TokenDigest) -> Self {
-        let (metadata, env, settings, network) = Default::default();
-        Self { id, team, token, metadata, env, settings, network }
+        Self {
+            id,
+            team,
+            token,
+            metadata: BTreeMap::new(),
+            env: BTreeMap::new(),
+            settings: Vec::new(),
+            network: None,
+        }
     }
 }
 
 /// What a fork starts from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
-    /// Running, or paused, which it stays.
+    /// A running or paused sandbox. A paused one stays paused.
     Sandbox(SandboxId),
     /// The name of a template, or the name or id of a kept snapshot.
     Named(SnapshotName),
 }
 
+/// What the sandboxes of one create or fork start from, and what they inherit.
 pub(crate) struct ResolvedSource<'a> {
-    /// At most one for each kind of worker.
+    /// The snapshots to start from, at most one for each kind of worker.
     pub builds: Vec<Snapshot>,
-    /// The sandbox to capture. The one build is then its `next_capture`.
+    /// The running sandbox that must be captured. `builds` then has only its `next_capture`.
     pub running: Option<&'a Sandbox>,
     pub team: TeamName,
     pub template: TemplateName,
@@ -118,7 +126,7 @@ impl Catalog {
             Source::Named(name) => {
                 let unknown = || Rejection::UnknownSnapshot(name.to_string());
                 let mut resolved = self.resolve_name(team, name).ok_or_else(unknown)?;
-                // A kept snapshot does not hold on to its source's volumes.
+                // A kept snapshot does not stop its source's volumes from being deleted.
                 if !resolved.spec.mounts.is_empty() {
                     Arc::make_mut(&mut resolved.spec)
                         .mounts
@@ -140,7 +148,8 @@ impl Catalog {
         })
     }
 
-    /// Of a kept snapshot's spec, a create takes the environment alone.
+    /// Resolves the source of a create, which inherits only the environment of a kept snapshot's
+    /// spec.
     pub(crate) fn resolve_create_source(
         &self,
         team: &TeamName,
@@ -168,7 +177,8 @@ impl Catalog {
         Ok(resolved)
     }
 
-    /// `base`, a kept snapshot, a team's template, or a step that a build goes on from.
+    /// Resolves the name of `base`, of a kept snapshot or of a team's template, or the id of a
+    /// cached step that a build goes on from.
     fn resolve_name(&self, team: &TeamName, name: &SnapshotName) -> Option<ResolvedSource<'_>> {
         let fresh = |builds, template: &TemplateName| {
             let (team, template) = (team.clone(), template.clone());

@@ -1,12 +1,13 @@
-//! How many bytes of the catalog each team has, and whether it may have more.
+//! Decides how many bytes of the catalog each team may have.
 //!
-//! Every control node holds the whole catalog in memory, so a region has a budget for it. A team may
-//! have as much of that as is left free. So one team gets half at most, and however large the others
-//! are, they leave room for a small one.
+//! Every control node has the whole catalog in memory, so a region has a budget for it. A team may
+//! have as much of the budget as is left free. So one team gets half at most, and however large the
+//! others are, they leave room for a small one.
 //!
-//! The leader checks this before it proposes a command, so the budget can be a setting and the log
-//! replays the same under any. It refuses only what makes a new thing. What frees, saves or changes
-//! one that exists goes ahead, and can grow it only by a bounded amount.
+//! The leader checks the budget before it proposes a command, so the budget can be a setting and
+//! the log replays the same under any. The check refuses only a command that makes a new thing. A
+//! command that frees, saves or changes an existing thing goes ahead, and can grow it only by a
+//! bounded amount.
 
 use std::collections::BTreeMap;
 
@@ -15,13 +16,13 @@ use forkyard_model::{SnapshotName, TeamName};
 use crate::state::team_totals::encoded_bytes;
 use crate::{Catalog, Command, Content, Rejection, Row, Source, TemplateChange, VolumeChange};
 
-/// About what a new row takes, beside what its request gives it.
+/// The approximate size of a new row, without what its request gives it.
 const ROW_BYTES: u64 = 512;
 
 /// A network policy up to this size is never refused, so a team can always cut a sandbox off.
 const SMALL_POLICY_BYTES: u64 = 1024;
 
-/// What a command would add to a team's rows. It is an estimate.
+/// An estimate of what a command would add to a team's rows.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Growth {
     pub team: TeamName,
@@ -40,8 +41,8 @@ impl Row {
 }
 
 impl Catalog {
-    /// Of all teams' sandboxes, snapshots, templates, builds, volumes, files and secrets. The other
-    /// rows have limits on their number.
+    /// The bytes of all teams' sandboxes, snapshots, templates, builds, volumes, files and secrets.
+    /// The other rows have limits on their number.
     pub fn bytes(&self) -> u64 {
         self.index.bytes
     }
@@ -55,7 +56,8 @@ impl Catalog {
         teams.max_by_key(|(_, bytes)| *bytes)
     }
 
-    /// `under_way` has the growth of the commands that have been proposed and not yet applied.
+    /// Checks that a team has room to grow. `under_way` has the growth of the commands that have
+    /// been proposed and not yet applied.
     pub fn check_budget(
         &self,
         budget_bytes: u64,
@@ -75,7 +77,8 @@ impl Catalog {
         )))
     }
 
-    /// `None` if the budget never refuses the command, or it repeats one that has been applied.
+    /// What a command would add to its team's rows. It is `None` if the budget never refuses the
+    /// command, or if the command repeats one that has been applied.
     pub fn growth(&self, command: &Command) -> Option<Growth> {
         let kept_spec = |team, name: &SnapshotName| {
             self.kept_as(team, name).map_or(0, |(_, kept)| encoded_bytes(&kept.spec))

@@ -18,7 +18,8 @@ impl Catalog {
     ) -> Result<Option<Command>, Rejection> {
         let worker = self.incarnate(name, incarnation)?;
         let order = |id: &SnapshotId| self.snapshot(*id)?.pending.as_ref().filter(|it| it.publish);
-        // What its last incarnation lent may be in the store, in layers that this one has yet to see.
+        // What the worker's previous incarnation lent may be in the store, in layers that this
+        // incarnation has yet to see.
         let mut uploads = self.index.pending_on.get(name).filter_map(order);
         if uploads.any(|order| order.ordered < worker.registered) {
             return Ok(None);

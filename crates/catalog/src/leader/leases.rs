@@ -1,4 +1,7 @@
-//! What the leader has heard from workers. It lives in the leader's memory, outside the log.
+//! The workers' leases, and the verdicts that the leader draws from them.
+//!
+//! The leader alone owns this state, in its memory and outside the log. It is lost with the
+//! leader's term, and the next leader counts every lease from the start of its own term.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,8 +16,8 @@ use crate::{Catalog, Command, Rejection, Worker};
 pub const LEASE: Duration = Duration::from_secs(10);
 pub const RENEW_EVERY: Duration = Duration::from_secs(1);
 
-/// How long after a lease its runs may be restored elsewhere. It allows for a worker's clock that
-/// runs at two thirds of the leader's speed.
+/// How long after a worker's lease has ended its runs may be restored elsewhere. The margin allows
+/// for a worker's clock that runs at two thirds of the leader's speed.
 pub const MARGIN: Duration = Duration::from_secs(5);
 
 /// A worker this quiet is passed over for new work well before any verdict.
@@ -27,7 +30,8 @@ const MASS_SILENCE: usize = 3;
 /// The answer to a renewal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
-    /// False while the worker is on record as silent, since a write-off may be on its way.
+    /// The lease is not granted while the worker is on record as silent, since a write-off may be
+    /// on its way.
     pub granted: bool,
     /// The revision of the worker's assignment. Runs may have been failed over before it, so the
     /// lease counts only once the worker has come that far.
@@ -52,8 +56,8 @@ struct Renewal {
 }
 
 impl Leases {
-    /// Call it only for a worker's newest incarnation, or for one that is about to register. With
-    /// no `cached`, what it last reported stands.
+    /// Records a renewal. Call it only for a worker's newest incarnation, or for one that is about
+    /// to register. With no `cached`, the layers that the worker last reported stand.
     pub fn renew(
         &mut self,
         worker: WorkerName,
@@ -111,7 +115,7 @@ impl Leases {
         changed.into_iter().map(verdict).chain(write_offs).collect()
     }
 
-    /// Whether its fence is surely shut.
+    /// Whether a worker has been quiet for so long that its fence is surely shut.
     pub(crate) fn is_lost(&self, worker: &Worker, now: Duration) -> bool {
         worker.silent && self.quiet_for(worker, now) > LEASE + MARGIN
     }
@@ -120,12 +124,12 @@ impl Leases {
         !worker.silent && self.quiet_for(worker, now) <= LATE
     }
 
-    /// Why it wants no more work.
+    /// Why a worker wants no more work, if it has said so.
     pub fn refusal(&self, worker: &Worker) -> Option<&str> {
         self.last_renewal(worker)?.refusing.as_deref()
     }
 
-    /// How long ago it last renewed, if it has with this leader.
+    /// How long ago a worker last renewed its lease, if it has done so with this leader.
     pub fn age(&self, worker: &Worker, now: Duration) -> Option<Duration> {
         self.last_renewal(worker).map(|renewal| now.saturating_sub(renewal.at))
     }
@@ -145,7 +149,8 @@ impl Leases {
         renewal.filter(|renewal| renewal.incarnation == worker.offer.incarnation)
     }
 
-    /// Any incarnation counts, so that a worker is not found silent while it registers.
+    /// How long a worker has been quiet. A renewal by any incarnation counts, so that a worker is
+    /// not found silent while it registers.
     fn quiet_for(&self, worker: &Worker, now: Duration) -> Duration {
         let renewal = self.renewals.get(&worker.offer.name);
         now.saturating_sub(renewal.map_or(Duration::ZERO, |renewal| renewal.at))

@@ -1,7 +1,8 @@
 //! Plans what the leader does to move sandboxes: off a worker that is draining, and out of transit.
 //!
 //! A drain saves a sandbox while it runs, so that its pause has only to upload what changed since.
-//! It is in the store whole before it leaves, so no failure on the way can lose it.
+//! The whole sandbox is in the store before it leaves its worker, so no failure on the way can lose
+//! it.
 
 use std::slice;
 use std::time::Duration;
@@ -11,9 +12,10 @@ use forkyard_model::{Placement, SandboxId, SnapshotId, UnixMillis, WorkerName};
 use crate::leader::placement::{Candidate, Search};
 use crate::{Command, Planner, Rejection, Sandbox, Snapshot, State};
 
-/// From one worker. They share its link to the store, and each pause lasts as long as its upload.
+/// How many sandboxes move off one worker at once. They share the worker's link to the store, and
+/// each pause lasts as long as its upload.
 const MOVES_AT_ONCE: usize = 4;
-/// The rest after a save or a pause has failed.
+/// How long a drain leaves a sandbox alone after a save or a pause of it has failed.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 /// How many of a worker's sandboxes one round looks at for one that has somewhere to go.
 const MAX_MOVE_CANDIDATES: usize = 256;
@@ -34,7 +36,8 @@ impl<'a> Planner<'a> {
         movers
     }
 
-    /// `None` while it has to wait its turn, and an error if something stands in its way.
+    /// The next command in a sandbox's move. It is `None` while the sandbox has to wait its turn,
+    /// and an error if something stands in its way.
     pub fn next_move(
         self,
         id: &SandboxId,
@@ -74,7 +77,7 @@ impl<'a> Planner<'a> {
         catalog.index.runs_on.get(worker).filter_map(|id| catalog.sandbox(id).ok())
     }
 
-    /// Where the last of that many runs would go.
+    /// The worker that the last of `runs` new runs of `snapshot` would go to.
     fn room_for(
         self,
         id: &SandboxId,

@@ -1,7 +1,7 @@
 //! Chooses workers for new runs.
 //!
 //! A choice is made among a few workers, so it takes no longer in a large region than in a small
-//! one, and requests that are planned together do not all pick the same.
+//! one, and requests that are planned together do not all pick the same worker.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -21,11 +21,11 @@ const USERS_SAMPLED: usize = 4;
 
 /// What a request asks of placement.
 pub(crate) struct Search<'a> {
-    /// Decides which workers are compared.
+    /// The sandbox's id decides which workers are compared.
     pub sandbox: &'a SandboxId,
     pub runs: usize,
     pub placement: Placement,
-    /// What `placement` is relative to, if not the worker that made the snapshot.
+    /// The worker that `placement` is relative to, if not the worker that made the snapshot.
     pub home: Option<&'a WorkerName>,
     pub avoid: Option<&'a WorkerName>,
 }
@@ -47,8 +47,9 @@ impl<'a> Search<'a> {
 }
 
 impl<'a> Planner<'a> {
-    /// Workers that could run one of `builds`: those likeliest to have it, and then others until
-    /// there is room enough to choose from. It lacks room only if the region does.
+    /// Gathers workers that could run one of `builds`: first those most likely to have it cached,
+    /// and then others until enough of them have room. The result lacks room only if the region
+    /// does.
     pub(crate) fn candidates(self, builds: &'a [Snapshot], search: Search<'a>) -> Candidates<'a> {
         let users = builds.iter().flat_map(|b| self.catalog.users_of(b.id).take(USERS_SAMPLED));
         let preferred = (search.home.into_iter())
@@ -100,7 +101,7 @@ pub(crate) struct Candidate<'a> {
     snapshot: &'a Snapshot,
     reserved: Resources,
     cache_bonus: u64,
-    /// How many sandboxes this request has put here so far.
+    /// How many sandboxes this request has put on the worker so far.
     pub(crate) taken: usize,
 }
 
@@ -113,7 +114,7 @@ impl Candidate<'_> {
         self.reserved.plus(self.snapshot.shape).fits_in(self.worker.offer.capacity)
     }
 
-    /// The thousandths that are free of whichever is scarcer, memory or CPU.
+    /// The free share of the worker's memory or CPU, whichever is scarcer, in thousandths.
     pub(crate) fn headroom(&self) -> u64 {
         let capacity = self.worker.offer.capacity;
         let free = |used: u64, all: u64| all.saturating_sub(used).saturating_mul(1000) / all.max(1);
@@ -137,7 +138,7 @@ pub(crate) struct Candidates<'a> {
 }
 
 impl<'a> Candidates<'a> {
-    /// Counts as free the room of one run on `worker`, which the new run takes the place of.
+    /// Counts the room of one run on `worker` as free, because the new run replaces that run.
     pub(crate) fn vacate(&mut self, worker: &WorkerName) {
         for candidate in self.candidates.iter_mut().filter(|c| c.name() == worker) {
             candidate.reserved = candidate.reserved.minus(candidate.snapshot.shape);

@@ -22,7 +22,7 @@ type Plan = Result<Option<Command>, Rejection>;
 pub struct Planner<'a> {
     pub catalog: &'a Catalog,
     pub leases: &'a Leases,
-    /// On the leases' clock.
+    /// The time since the leader's term began, which is the clock of the leases.
     pub term_age: Duration,
     pub now: UnixMillis,
 }
@@ -127,7 +127,8 @@ impl Planner<'_> {
             let mut candidates = self.candidates(&builds, Search::for_one(id, placement));
             candidates.take(|c| match placement {
                 Placement::Spread => c.headroom(),
-                // Its next renewal may be the first to say what it has just uploaded.
+                // The worker that paused the sandbox may not have reported yet that it has those
+                // layers cached.
                 _ if c.name() == home => c.score_if_cached() + 1,
                 _ => c.score(),
             })?
@@ -154,7 +155,7 @@ impl Planner<'_> {
         Ok(Some(Command::RemoveWorker { worker, judged, now: self.now }))
     }
 
-    /// With no `to`, goes back to the last checkpoint.
+    /// Plans a rollback to the snapshot `to` or, with no `to`, to the last checkpoint.
     pub fn rollback(
         self,
         id: &SandboxId,
@@ -176,7 +177,8 @@ impl Planner<'_> {
         };
         let target = self.catalog.rollback_target(sandbox, to)?;
         self.catalog.check_resume_quotas(sandbox)?;
-        // Its old run would go on serving any gateway that has not heard.
+        // On a worker that is cut off, the old run would go on serving any gateway that has not
+        // heard of the rollback.
         let worker = self.catalog.worker(&sandbox.worker);
         let is_cut_off = worker.is_none_or(|it| !self.leases.is_answering(it, self.term_age));
         if is_cut_off && !sandbox.is_paused() && target.pending.is_none() {

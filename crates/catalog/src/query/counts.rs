@@ -1,11 +1,11 @@
-//! How many rows are in each state, counted without reading them all.
+//! Counts the rows in each state, without reading them all.
 
 use crate::Catalog;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct RegionCounts {
     pub paused: usize,
-    /// The runs on silent workers.
+    /// The number of runs on silent workers.
     pub unknown: usize,
     pub pending_snapshots: usize,
     pub silent_workers: usize,

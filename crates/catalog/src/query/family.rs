@@ -1,4 +1,4 @@
-//! Who came from whom.
+//! Family trees: which sandboxes came from which, and the snapshots that they use.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,13 +12,13 @@ use crate::{Catalog, EndReason, Ended, Rejection, Role, Snapshot, State};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Family {
-    /// Parents before their children. An ended sandbox is here only if a descendant lives, or a
-    /// snapshot of it or of a descendant is kept.
+    /// The members, with parents before their children. An ended sandbox is a member only if a
+    /// descendant lives, or a snapshot of it or of a descendant is kept.
     pub sandboxes: Vec<FamilyMember>,
-    /// Those that the living ones started from or have as checkpoints, and those kept of any, the
-    /// last with an empty spec.
+    /// The snapshots that living members started from or have as checkpoints, and those that are
+    /// kept of any member. The spec of a kept snapshot is left empty.
     pub snapshots: Vec<SizedSnapshot>,
-    /// There were more than `MAX_FAMILY`.
+    /// Whether there were more than `MAX_FAMILY` sandboxes or snapshots.
     pub truncated: bool,
 }
 
@@ -41,9 +41,9 @@ pub struct LiveSandbox {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SizedSnapshot {
-    /// Without its layers, which are most of its size and which no client is shown.
+    /// The snapshot without its layers, which are most of its size and which no client is shown.
     pub snapshot: Snapshot,
-    /// The stored bytes that no other durable snapshot uses. Zero while it is pending.
+    /// The stored bytes that no other durable snapshot uses. A pending snapshot has none.
     pub exclusive_bytes: u64,
 }
 
@@ -97,7 +97,8 @@ impl Catalog {
         self.index.killed_by.get(&request)
     }
 
-    /// Up to `limit` sandboxes from `found` down, a generation at a time.
+    /// Extends `found` with its descendants, a generation at a time, until it has `limit`
+    /// sandboxes.
     pub(crate) fn descendants<'a>(
         &'a self,
         mut found: Vec<&'a SandboxId>,

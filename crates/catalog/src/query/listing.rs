@@ -110,7 +110,7 @@ impl Catalog {
         let after = filter.after.clone().map(|cursor| (cursor.started_at, cursor.id));
         if filter.oldest_first {
             let after = after.filter(|(started_at, _)| *started_at >= earliest);
-            let first = "0".parse().map_or(Unbounded, |least| Included((earliest, least)));
+            let first = Included((earliest, SandboxId::MIN));
             Box::new(keys.range((after.map_or(first, Excluded), Unbounded)))
         } else {
             let older = keys.range((Unbounded, after.map_or(Unbounded, Excluded))).rev();

@@ -11,7 +11,8 @@ use forkyard_model::{LayerId, LayerUse, SandboxId, SnapshotId, TeamName, UnixMil
 use crate::{Catalog, MAX_BATCH_ROWS, Sandbox};
 
 impl Sandbox {
-    /// Since it last stopped being paused, unless it is paused now.
+    /// The time that the sandbox has reserved since it last started or resumed. A sandbox at rest
+    /// has none.
     pub(crate) fn time_since_resume(&self, now: UnixMillis) -> ReservedTime {
         match self.is_at_rest() {
             true => ReservedTime::default(),
@@ -28,7 +29,8 @@ impl Catalog {
     /// The time that all the sandboxes which a team has ever had have reserved.
     ///
     /// This reads each of the team's running sandboxes, of which there are no more than the workers
-    /// have room for. In batches it could count a sandbox that paused meanwhile twice, or not at all.
+    /// have room for. In batches it could count a sandbox that paused meanwhile twice, or not at
+    /// all.
     pub fn spent_by(&self, team: &TeamName, now: UnixMillis) -> ReservedTime {
         let closed = self.reserved_time.get(team).copied().unwrap_or_default();
         self.running_of(team)
@@ -37,8 +39,9 @@ impl Catalog {
     }
 }
 
-/// Adds up, one batch at a time, the stored layers of a sandbox's pause, its saves and the snapshots
-/// that are kept of it, without those of templates. A layer that relatives share counts for each.
+/// Adds up, one batch at a time, the stored layers of a sandbox's pause, its saves and the
+/// snapshots that are kept of it, without those of templates. A layer that relatives share counts
+/// for each.
 pub struct StoredBytes {
     sandbox: SandboxId,
     /// The size of each layer that counts so far.

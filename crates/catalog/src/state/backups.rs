@@ -1,5 +1,6 @@
-//! Backups and restores from format level 2, in which no row or entry grows with the catalog. These
-//! types are stored, so a field keeps its name and meaning for good.
+//! Backups, and the steps of making and restoring them. From format level 2, no row or entry of
+//! theirs grows with the catalog. These types are stored, so a field keeps its name and meaning for
+//! good.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,12 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Catalog, Row};
 
-/// Keeps every object that the catalog's durable snapshots had at one entry.
+/// A backup keeps every object that the catalog's durable snapshots had at one entry.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Backup {
     pub id: BackupId,
     pub at: UnixMillis,
-    /// Empty if it is `stored`.
+    /// The objects that the backup keeps. The list is empty if `stored` is present.
     pub objects: Vec<Object>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stored: Option<StoredBackup>,
@@ -24,9 +25,10 @@ pub struct Backup {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RestoreOrigin {
     pub backup: BackupId,
-    /// Those under whose prefixes it may have objects, the backup's own first.
+    /// The regions under whose prefixes this region may have objects, starting with the one that
+    /// made the backup.
     pub regions: Vec<ClusterId>,
-    /// Those of them of which no operator has said that they will never run again.
+    /// The members of `regions` that may run again, because no operator has retired them.
     pub unretired: Vec<ClusterId>,
 }
 
@@ -35,11 +37,11 @@ pub struct RestoreOrigin {
 /// [`Catalog::needs`] does not count those objects, so whoever deletes must read the list too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredBackup {
-    /// The region made it unasked, and will delete it when it has newer ones.
+    /// Whether the region made the backup unasked, and so will delete it when it has newer ones.
     pub automatic: bool,
-    /// The entry that began it.
+    /// The entry that began the backup.
     pub revision: Revision,
-    /// The length of its list, once all of the backup is in the store.
+    /// The length of the list of objects, once all of the backup is in the store.
     pub objects: Option<u64>,
 }
 
@@ -47,18 +49,18 @@ pub struct StoredBackup {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Staged {
     pub attempt: u64,
-    /// From 0.
+    /// The piece's place among those of its attempt, from 0.
     pub number: u32,
     pub rows: Vec<Row>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RecoveryStep {
-    /// The backup holds the rows as they are after this entry.
+    /// Begins a backup of the rows as they are after this entry.
     BeginBackup { id: BackupId, automatic: bool },
     /// All of the backup that began at `revision` is in the store.
     FinishBackup { id: BackupId, revision: Revision, objects: u64 },
-    /// The first piece of an attempt drops those of any other.
+    /// Stages a piece. The first piece of an attempt drops the pieces of any other attempt.
     Stage(Arc<Staged>),
     /// Drops the pieces of an attempt that will not be finished.
     Unstage { attempt: u64 },
@@ -71,7 +73,7 @@ impl Backup {
         self.stored.is_some_and(|stored| stored.automatic)
     }
 
-    /// How many objects it keeps, or `None` while it is being written.
+    /// How many objects the backup keeps, or `None` while it is being written.
     pub fn object_count(&self) -> Option<u64> {
         self.stored.map_or(Some(self.objects.len() as u64), |stored| stored.objects)
     }
@@ -90,7 +92,7 @@ pub fn backed_up_objects(rows: impl IntoIterator<Item = Row>) -> BTreeSet<Object
 }
 
 impl Catalog {
-    /// Whether it has nothing that a restore would overwrite, or that a backup would save.
+    /// Whether the region has nothing that a restore would overwrite, or that a backup would save.
     pub fn is_unused(&self) -> bool {
         self.restore_origin().is_none()
             && self.sandboxes().len() == 0
@@ -100,7 +102,7 @@ impl Catalog {
             && self.snapshots().all(|snapshot| snapshot.kept.is_none())
     }
 
-    /// The attempt at a restore whose pieces it has.
+    /// The attempt at a restore whose pieces are staged.
     pub fn staged_attempt(&self) -> Option<u64> {
         self.staged.values().next().map(|piece| piece.attempt)
     }

@@ -4,7 +4,7 @@
 use forkyard_model::{BlobId, TeamName, UnixMillis};
 use serde::{Deserialize, Serialize};
 
-/// A blob that is being uploaded.
+/// Reserves the id of a blob that is being uploaded.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BlobClaim {
     pub id: BlobId,

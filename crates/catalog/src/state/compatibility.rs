@@ -1,9 +1,10 @@
-//! Which workers can restore a snapshot's memory, and what a capture on a worker will need.
+//! Decides which workers can restore a snapshot's memory, and what a capture on a worker will need.
 //!
-//! There are two ways to match. A worker restores whatever has its own kind, which is all that format
-//! level 1 knows. From level 2, a snapshot also records its [`Needs`] and a worker its
-//! [`Capabilities`](forkyard_model::Abilities), and any worker that meets those needs will do. Nothing
-//! here reads the level: below level 2 no offer has abilities, so the first way is the only one.
+//! There are two ways to match. A worker restores whatever has its own kind, which is all that
+//! format level 1 knows. From level 2, a snapshot also records its [`Needs`] and a worker its
+//! [`Capabilities`](forkyard_model::Capabilities), and any worker that meets those needs will do.
+//! Nothing here reads the level: below level 2 no offer has capabilities, so the first way is the
+//! only one.
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use forkyard_model::{Compat, Contents, Incompatibility, Needs, VirtualHardware};
 
 use crate::{Offer, Sandbox, Snapshot};
 
-/// The first format level at which an offer may have abilities.
+/// The first format level at which an offer may have capabilities.
 pub const HARDWARE_LEVEL: u32 = 2;
 
 impl Offer {
@@ -19,27 +20,30 @@ impl Offer {
         saved.is_same_kind(&self.compat) || matches!(self.compare(saved), Some(None))
     }
 
-    /// Why it cannot restore that memory, if there is more to say than that its kind differs.
+    /// Why this worker cannot restore that memory, if there is more to say than that its kind
+    /// differs.
     pub(crate) fn shortfall<'a>(&self, saved: &'a Compat) -> Option<Incompatibility<'a>> {
         self.compare(saved).flatten()
     }
 
-    /// `None` if the needs and the abilities cannot be compared.
+    /// Compares a snapshot's needs with this worker's capabilities. The outer `None` means that
+    /// they cannot be compared, and the inner `None` that the worker meets the needs.
     fn compare<'a>(&self, saved: &'a Compat) -> Option<Option<Incompatibility<'a>>> {
         let (abilities, needs) = self.abilities.as_ref().zip(saved.needs.as_ref())?;
         let is_alike = saved.vmm == self.compat.vmm && saved.accelerator == self.compat.accelerator;
         is_alike.then(|| abilities.shortfall(needs, saved.accelerator))
     }
 
-    /// What it is told to build for that guest. For its own kind it is told nothing, and builds
-    /// exactly what it would at level 1.
+    /// The hardware that this worker is told to build for a guest. For a guest of its own kind it
+    /// is told nothing, and builds exactly what it would at level 1.
     pub(crate) fn hardware_for(&self, guest: &Compat) -> Option<Arc<VirtualHardware>> {
         let needs = guest.needs.as_ref().filter(|_| !guest.is_same_kind(&self.compat))?;
         Some(needs.hardware.clone())
     }
 
-    /// What a capture needs of a sandbox's run on this worker, which started from `ancestor`. Its
-    /// VMM can outlive an upgrade of the worker, so this may be as the worker was then.
+    /// What a capture needs of a sandbox's run on this worker, which started from `ancestor`. The
+    /// run's VMM can outlive an upgrade of the worker, so the answer may describe the worker as it
+    /// was before.
     pub(crate) fn running(&self, sandbox: &Sandbox, ancestor: &Snapshot) -> Compat {
         let has_booted = ancestor.contents.cut_to(sandbox.contents()) == Contents::DiskOnly;
         match sandbox.started_under.as_deref().filter(|(epoch, _)| *epoch == sandbox.epoch) {
@@ -69,13 +73,14 @@ impl Offer {
         }
     }
 
-    /// `saved` with its needs, if it lacks them and is of this worker's kind.
+    /// Adds the needs to `saved`, if `saved` lacks them and is of this worker's kind.
     pub(crate) fn describe(&self, saved: &Compat) -> Option<Compat> {
         let abilities = self.abilities.as_ref().filter(|_| *saved == self.compat)?;
         Some(Compat { needs: Some(abilities.capture_of(&abilities.unrecorded)), ..saved.clone() })
     }
 
-    /// Its names are only for people. No worker's kind has such a `cpu_class`.
+    /// A `Compat` that matches by `needs` alone. Its version and `cpu_class` are only for people to
+    /// read, and no worker's kind has such a `cpu_class`.
     fn needing(&self, needs: Needs) -> Compat {
         let VirtualHardware { revision, cpu, .. } = &*needs.hardware;
         Compat {
@@ -87,13 +92,15 @@ impl Offer {
         }
     }
 
-    /// Whether it can restore that build of a template, and would give a new one the same hardware.
+    /// Whether this worker can restore a build of a template, and would give a new build the same
+    /// hardware.
     pub(crate) fn would_build(&self, build: &Snapshot) -> bool {
         let boots = self.abilities.as_ref().map(|abilities| &abilities.boots);
         self.restores(&build.compat) && self.hardware_for(&build.compat).as_ref() == boots
     }
 
-    /// The build that it starts sandboxes from: its own, or until there is one, any that suits it.
+    /// The build that this worker starts sandboxes from: one that it would have built itself or,
+    /// until there is one, any that suits it.
     pub(crate) fn choose<'a>(
         &self,
         builds: impl IntoIterator<Item = &'a Snapshot>,
@@ -108,7 +115,7 @@ impl Offer {
 }
 
 impl Snapshot {
-    /// A disk boots on any kind of worker.
+    /// Whether a worker can start a run from this snapshot. A disk boots on any kind of worker.
     pub fn suits(&self, worker: &Offer) -> bool {
         self.contents == Contents::DiskOnly || worker.restores(&self.compat)
     }

@@ -9,7 +9,8 @@ impl Catalog {
         self.level() >= 2
     }
 
-    /// `None` until a key is chosen. A restored region may have inherited objects of any age.
+    /// How the region encrypts, once a key has been chosen. A restored region counts as having
+    /// plaintext, since it may have inherited objects of any age.
     pub fn encryption(&self) -> Option<Encryption> {
         let Encryption { key, has_plaintext } = self.encryption?;
         Some(Encryption { key, has_plaintext: has_plaintext || self.restore_origin().is_some() })

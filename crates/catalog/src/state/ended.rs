@@ -16,15 +16,16 @@ pub enum EndReason {
     RetentionPassed,
     WorkerRestarted(WorkerName),
     WorkerRemoved(WorkerName),
-    /// It was running when the backup that its region was restored from was taken.
+    /// The sandbox was running when the backup that its region was restored from was taken.
     NotInBackup,
     Failed(String),
-    /// A run never became ready. If it was to resume the sandbox, that goes back to being paused.
+    /// A run never became ready. If the run was to resume the sandbox, the sandbox goes back to
+    /// being paused.
     NotStarted(String),
 }
 
 impl EndReason {
-    /// With its text cut to the length that the catalog keeps.
+    /// The same reason, with its text cut to the length that the catalog keeps.
     pub fn shortened(self) -> Self {
         match self {
             Self::Failed(text) => Self::Failed(text.chars().take(MAX_REASON_CHARS).collect()),
@@ -64,7 +65,7 @@ pub struct Ended {
     pub team: TeamName,
     pub reason: EndReason,
     pub revision: Revision,
-    /// Keeps its descendants in their family tree.
+    /// The parent is remembered so that the sandbox's descendants stay in their family tree.
     pub parent: Option<SandboxId>,
     pub role: Role,
 }
@@ -72,11 +73,11 @@ pub struct Ended {
 /// What an ended sandbox is to its family, which decides how long it is remembered.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Role {
-    /// It has a living child or a kept snapshot, so it is never forgotten.
+    /// The sandbox has a living child or a kept snapshot, so it is never forgotten.
     Source,
-    /// A descendant of it is a `Source`.
+    /// A descendant of the sandbox is a `Source`.
     Link,
-    /// It is in no family tree.
+    /// The sandbox is in no family tree.
     #[serde(rename = "Spare")]
     Unlinked,
 }

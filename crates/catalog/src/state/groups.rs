@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Ordered sets by key, none of them empty.
+/// An ordered set of values for each key. A key whose set becomes empty is removed.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Groups<K, V>(BTreeMap<K, BTreeSet<V>>);
 

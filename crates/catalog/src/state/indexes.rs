@@ -1,7 +1,8 @@
-//! What is derived from the catalog's rows.
+//! The indexes, which are derived from the catalog's rows and never stored.
 //!
-//! One function both enters a row and takes it out, and it reads no other row. So the indexes do
-//! not depend on the order in which rows came, and nothing is left behind.
+//! For each kind of row, one function both adds the row to the indexes and takes it out, as its
+//! `present` says. That function reads no other row. So the indexes do not depend on the order in
+//! which rows came, and nothing is left behind.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,7 +20,7 @@ use crate::{
     Sandbox, Secret, Snapshot, TeamTemplate, Template, Volume,
 };
 
-/// A team, and whether its sandboxes are at rest. Each `None` has them all.
+/// Selects sandboxes by their team, and by whether they are at rest. A `None` selects all.
 type ListKey = (Option<TeamName>, Option<bool>);
 
 /// What a sandbox is listed under in its family tree.
@@ -47,6 +48,7 @@ pub(crate) struct Indexes {
     pub worker_names: Vec<WorkerName>,
     pub reserved: BTreeMap<WorkerName, Resources>,
     pub runs_on: Groups<WorkerName, SandboxId>,
+    /// The sandboxes that use each snapshot.
     pub used_by: Groups<SnapshotId, SandboxId>,
     /// A sandbox that is pausing has no deadline until its pause succeeds or fails.
     pub by_deadline: BTreeSet<(UnixMillis, SandboxId)>,
@@ -60,16 +62,20 @@ pub(crate) struct Indexes {
     pub by_end: Groups<Role, (Revision, SandboxId)>,
     pub killed_by: Groups<u64, SandboxId>,
 
+    /// The snapshots that are builds of the region's templates, replaced ones included.
     pub builds: BTreeSet<SnapshotId>,
     pub pending_on: Groups<WorkerName, SnapshotId>,
-    /// The pending snapshots that hold each one that was borrowed.
+    /// For each borrowed snapshot, the pending snapshots that descend from it.
     pub borrowed_by: Groups<SnapshotId, SnapshotId>,
     /// How many rows name each object.
     pub uses: BTreeMap<Object, u32>,
+    /// The workers that have a hold on each snapshot.
     pub holders_of: Groups<SnapshotId, WorkerName>,
     pub holds_of: Groups<WorkerName, SnapshotId>,
-    /// Pending ones too. The indexes below are of durable snapshots alone.
+    /// The kept snapshots of each sandbox, pending ones included. The indexes of snapshots that
+    /// follow have only durable ones.
     pub kept_of: Groups<SandboxId, SnapshotId>,
+    /// The durable snapshots that use each layer.
     pub readers: Groups<LayerId, SnapshotId>,
     pub named: BTreeMap<(TeamName, SnapshotName), SnapshotId>,
     pub by_creation: Groups<TeamName, (UnixMillis, SnapshotId)>,
@@ -79,14 +85,14 @@ pub(crate) struct Indexes {
     pub by_expiry: BTreeSet<(UnixMillis, SnapshotId)>,
 
     pub totals: BTreeMap<TeamName, TeamTotals>,
-    /// Of all teams' rows.
+    /// The encoded size of all teams' rows.
     pub bytes: u64,
     pub events_of: Groups<Option<TeamName>, u64>,
 
     pub templates_of: Groups<TeamName, TemplateName>,
     pub public: BTreeMap<TemplateName, TeamName>,
     pub open_builds: Groups<TeamName, BuildId>,
-    /// How many builds and cached steps hold each snapshot.
+    /// How many builds and cached steps use each snapshot.
     pub pins: BTreeMap<SnapshotId, u32>,
     pub cache_by_last_use: Groups<TeamName, (UnixMillis, CacheKey)>,
     pub claims_of: Groups<TeamName, BlobId>,

@@ -35,13 +35,13 @@ impl Catalog {
         self.index.used_by.get(&snapshot).filter_map(|id| self.sandbox(id).ok())
     }
 
-    /// A snapshot that is kept and durable, and is that team's.
+    /// The snapshot, if it is kept, is durable and belongs to `team`.
     pub(crate) fn kept(&self, team: &TeamName, id: SnapshotId) -> Option<(&Snapshot, &Kept)> {
         let snapshot = self.snapshot(id).filter(|snapshot| snapshot.pending.is_none())?;
         Some((snapshot, snapshot.kept.as_ref().filter(|_| snapshot.team.as_ref() == Some(team))?))
     }
 
-    /// Likewise, by its name or id.
+    /// A team's kept, durable snapshot that has `name` as its name or id.
     pub(crate) fn kept_as(
         &self,
         team: &TeamName,
@@ -53,7 +53,7 @@ impl Catalog {
             .ok_or_else(|| Rejection::UnknownSnapshot(name.to_string()))
     }
 
-    /// Whether it is being uploaded for a fork's children, and not for a pause or a user.
+    /// Whether a snapshot is being uploaded for a fork's children, and not for a pause or a user.
     pub fn is_lent(&self, id: SnapshotId) -> bool {
         let order = self.snapshot(id).and_then(|snapshot| snapshot.pending.as_ref());
         order.is_some_and(|order| order.publish)

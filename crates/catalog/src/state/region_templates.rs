@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use forkyard_model::{SnapshotId, TemplateName};
 use serde::{Deserialize, Serialize};
 
-/// One durable snapshot for each kind of worker that has built the template.
+/// A template of the region. It has one durable snapshot for each kind of worker that has built it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Template {
     pub name: TemplateName,
     pub snapshots: Vec<SnapshotId>,
-    /// Of those that were added at level 2 or later.
+    /// The edition of each build that was added at format level 2 or later.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub editions: BTreeMap<SnapshotId, String>,
     /// Earlier builds, which teams still used when the last one was replaced.
@@ -19,11 +19,11 @@ pub struct Template {
     pub replaced: Vec<SnapshotId>,
 }
 
-/// Which kernel and agent a build of a template has. It needs level 2.
+/// Which kernel and agent a build of a template has. Editions exist from format level 2.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Edition {
-    /// A worker chooses it, and only compares it.
+    /// An opaque name, which a worker chooses and only compares.
     pub name: String,
-    /// The build whose place it takes, unless another has done so first.
+    /// The build that the new build replaces, unless another has done so first.
     pub replaces: Option<SnapshotId>,
 }

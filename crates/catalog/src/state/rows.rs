@@ -1,4 +1,5 @@
-//! The rows of the catalog. They are stored, so a field keeps its name and meaning for good.
+//! Every kind of row, and the key that each is stored under. Both are stored, so a variant keeps
+//! its name and meaning for good.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use crate::{
     Sandbox, Secret, Snapshot, Staged, Team, TeamTemplate, Template, Volume, Worker,
 };
 
-/// The large ones are shared, so that copying out the whole catalog holds up no commit.
+/// Large rows are behind an `Arc`, so that copying out the whole catalog delays no commit for long.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Row {
     Cluster(ClusterId),
@@ -30,7 +31,7 @@ pub enum Row {
     /// The format level, once it has been raised.
     Level(u32),
     Encryption(Encryption),
-    /// A control node's id and address. One that has been removed has no address.
+    /// A control node's id and address. A node that has been removed has no address.
     Control(u64, Option<String>),
     Team(Team),
     ApiKey(ApiKey),
@@ -44,7 +45,7 @@ pub enum Row {
     BlobClaim(BlobClaim),
     Volume(Volume),
     Node(Arc<Node>),
-    /// By a team's sandboxes, up to their ends or their last pauses.
+    /// The time that a team's sandboxes have reserved, up to their ends or their last pauses.
     #[serde(rename = "Spent")]
     ReservedTime(TeamName, ReservedTime),
     Staged(Arc<Staged>),

@@ -10,7 +10,8 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
-/// A repeat that is overtaken by more requests than this for its sandbox is taken for a new one.
+/// How many of its requests a sandbox remembers. A repeat that is overtaken by more requests than
+/// this is taken for a new request.
 const REQUESTS_REMEMBERED: usize = 16;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,49 +19,55 @@ pub struct Sandbox {
     pub id: SandboxId,
     pub team: TeamName,
     pub template: TemplateName,
-    /// The sandbox that it was forked from, or whose snapshot it was created from.
+    /// The sandbox that this one was forked from, or whose snapshot it was created from.
     pub parent: Option<SandboxId>,
     pub state: State,
-    /// What its run started from or, while it is paused, what its next will.
+    /// The snapshot that the run started from or, while the sandbox is paused, that its next run
+    /// will.
     pub snapshot: SnapshotId,
     pub shape: Shape,
     pub spec: Arc<Spec>,
-    /// The last entry that changed its network policy, or a secret that the policy names.
+    /// The last entry that changed the network policy, or a secret that the policy names.
     pub egress_revision: Revision,
     pub token: TokenDigest,
-    /// While it is paused, where it last ran.
+    /// The worker that runs the sandbox or, while it is paused, that last ran it.
     pub worker: WorkerName,
     pub epoch: Epoch,
     pub started_at: UnixMillis,
-    /// Its birth, or when it last stopped being paused.
+    /// When the sandbox was made, or last stopped being paused.
     pub running_since: UnixMillis,
-    /// When its timeout passes or, while it is paused, its retention. It may be `NEVER`.
+    /// When the sandbox's timeout passes or, while it is paused, its retention. This may be
+    /// `NEVER`.
     pub deadline: UnixMillis,
-    /// Oldest first. They are on its worker alone, and go when it leaves that worker.
+    /// The checkpoints, oldest first. They exist only on the sandbox's worker, and go when the
+    /// sandbox leaves that worker.
     pub checkpoints: Vec<Checkpoint>,
-    /// The last pause, snapshot or checkpoint of it that failed, and why.
+    /// The last pause, snapshot or checkpoint of the sandbox that failed, and why.
     pub setback: Option<(SnapshotId, String)>,
-    /// A digest of the request that made it, if that had an idempotency key.
+    /// A digest of the request that made the sandbox, if that request had an idempotency key.
     pub made_by: Option<u64>,
-    /// The last request that gave it a new run. Zero for none.
+    /// The last request that gave the sandbox a new run, or zero if none has.
     pub last_request: u64,
-    /// Its latest pauses, snapshots, resumes, rollbacks and changes of network policy, so that a
-    /// late repeat is recognised.
+    /// The latest requests for pauses, snapshots, resumes, rollbacks and changes of network policy,
+    /// by which a late repeat is recognised.
     pub recent: Vec<u64>,
-    /// Present while it runs after a resume or a rollback, if it has a state in the store.
+    /// How the sandbox got its run. This is present while it runs after a resume or a rollback, if
+    /// it has a state in the store.
     #[serde(rename = "revival")]
     pub run_origin: Option<RunOrigin>,
     pub saves: Saves,
-    /// Present while it is pausing or paused only in order to run elsewhere: its deadline there.
+    /// The deadline that the sandbox will have on its next worker. This is present while it is
+    /// pausing or paused only in order to run elsewhere.
     pub transit: Option<UnixMillis>,
-    /// The last time that it lost a run without being asked to.
+    /// The last time that the sandbox lost a run without its owner asking.
     pub last_move: Option<Move>,
-    /// What captures of that run need, if its worker has been upgraded since the run started.
+    /// The epoch of a run whose worker has been upgraded since the run started, and what captures
+    /// of that run need.
     pub started_under: Option<Box<(Epoch, Compat)>>,
-    /// Up to its last pause.
+    /// The time that the sandbox reserved up to its last pause.
     #[serde(default, skip_serializing_if = "ReservedTime::is_nothing")]
     pub spent: ReservedTime,
-    /// The request that its run is for.
+    /// The request that the present run was started for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ordered_by: Option<Trace>,
 }
@@ -80,33 +87,35 @@ impl Sandbox {
         self
     }
 
-    /// Paused as its users see it. To them, one in transit is still running.
+    /// Whether the sandbox is paused as its users see it. To them, a sandbox in transit is still
+    /// running.
     pub fn is_at_rest(&self) -> bool {
         self.is_paused() && self.transit.is_none()
     }
 
-    /// Neither pausing nor in transit.
+    /// Whether the sandbox is neither pausing nor in transit.
     pub fn is_settled(&self) -> bool {
         self.pausing().is_none() && self.transit.is_none()
     }
 
-    /// The save that it is restored from if its worker is written off.
+    /// The save that the sandbox is restored from if its worker is written off.
     pub fn fails_over_to(&self) -> Option<Save> {
         self.saves.last.filter(|_| self.spec.policy.failover && !self.saves.unheard)
     }
 
-    /// Its last save, unless that is only what its run started from.
+    /// The sandbox's last save, unless that is only the snapshot which its run started from.
     pub(crate) fn newer_save(&self) -> Option<Save> {
         self.saves.last.filter(|save| save.snapshot != self.snapshot)
     }
 
-    /// What a paused sandbox holds. Starting again from a save does not make that save any newer.
+    /// A paused sandbox's snapshot, and the time that its state is of. Going back to a save does
+    /// not make that save any newer.
     pub(crate) fn paused_state(&self, now: UnixMillis) -> Save {
         let to_here = self.last_move.as_ref().filter(|it| it.to == self.snapshot);
         Save { snapshot: self.snapshot, at: to_here.and_then(|it| it.restored_to).unwrap_or(now) }
     }
 
-    /// The snapshot of the pause that it is in.
+    /// The snapshot of the pause that the sandbox is in.
     pub fn pausing(&self) -> Option<SnapshotId> {
         match self.state {
             State::Pausing { snapshot, .. } => Some(snapshot),
@@ -114,7 +123,7 @@ impl Sandbox {
         }
     }
 
-    /// How much of its snapshot its run asked for.
+    /// How much of its snapshot the sandbox's run asked for.
     pub(crate) fn contents(&self) -> Contents {
         self.run_origin.map_or(Contents::Everything, |run_origin| run_origin.contents)
     }
@@ -133,34 +142,36 @@ impl Sandbox {
 /// The snapshots that the region takes of a running sandbox, for its policy or before a move.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Saves {
-    /// Durable. It is what the sandbox goes back to if its run is lost.
+    /// The newest durable save, which the sandbox goes back to if its run is lost.
     pub last: Option<Save>,
     pub under_way: Option<Save>,
     pub due: Option<UnixMillis>,
-    /// When and why the last one failed, unless one has worked since.
+    /// When and why the last save failed, unless another has worked since.
     pub failure: Option<(UnixMillis, String)>,
-    /// Failover was turned on in this run, and nothing shows yet that its worker knows.
+    /// Whether failover was turned on in this run, and nothing shows yet that the worker knows.
     pub unheard: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Save {
     pub snapshot: SnapshotId,
-    /// It has all that the sandbox did before this time.
+    /// The snapshot has all that the sandbox did before this time.
     pub at: UnixMillis,
 }
 
+/// A run that ended without the sandbox's owner asking, and where the sandbox went on from.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Move {
     pub cause: Cause,
     pub from: WorkerName,
-    /// What it goes on from.
+    /// The snapshot that the sandbox goes on from.
     pub to: SnapshotId,
-    /// When its run there was ordered to stop, or was given up.
+    /// When the run on `from` was ordered to stop, or was given up.
     pub at: UnixMillis,
-    /// The time of the save that it went back to. A drain loses nothing, and has none.
+    /// The time of the save that the sandbox went back to. A drain loses nothing, and has no such
+    /// time.
     pub restored_to: Option<UnixMillis>,
-    /// When it was given its next run.
+    /// When the sandbox was given its next run.
     pub landed_at: Option<UnixMillis>,
 }
 
@@ -168,7 +179,7 @@ pub struct Move {
 pub enum Cause {
     Drain,
     Failover,
-    /// It was left paused at its last save.
+    /// The run was lost, and the sandbox was left paused at its last save.
     Lost,
 }
 
@@ -177,27 +188,29 @@ pub enum Cause {
 pub struct RunOrigin {
     /// The entry that gave the sandbox to its worker.
     pub ordered: Revision,
-    /// `DiskOnly` if the run boots whatever its snapshot holds.
+    /// This is `DiskOnly` if the run boots, whatever its snapshot contains.
     pub contents: Contents,
-    /// The durable snapshot that it would be paused at.
+    /// The durable snapshot that the sandbox is paused at if the run never starts.
     pub fallback: Save,
-    /// What its retention would be counted from.
+    /// The time from which the sandbox's retention would then be counted.
     pub since: UnixMillis,
-    /// It came from transit, and would go back to that.
+    /// Whether the sandbox came from transit, and so would go back into transit.
     pub moved: bool,
-    /// Its worker fell silent so soon after that move that it may never have started the run.
+    /// Whether the worker fell silent so soon after that move that it may never have started the
+    /// run.
     pub doubted: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum State {
     Running,
-    /// Its guest is stopped while `snapshot` is uploaded. If that fails, it runs again.
+    /// The guest is stopped while `snapshot` is uploaded. If the upload fails, the guest runs
+    /// again.
     Pausing {
         snapshot: SnapshotId,
         since: UnixMillis,
     },
-    /// It is in the store, and holds nothing on any worker.
+    /// The sandbox is in the store, and reserves nothing on any worker.
     Paused {
         since: UnixMillis,
     },
@@ -207,7 +220,8 @@ pub enum State {
 pub struct Checkpoint {
     pub snapshot: SnapshotId,
     pub at: UnixMillis,
-    /// The command that it came before. It is empty if there is a `sealed_label`.
+    /// The command that the checkpoint came before. The label is empty if there is a
+    /// `sealed_label`.
     pub label: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sealed_label: Option<Sealed>,
@@ -216,8 +230,8 @@ pub struct Checkpoint {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CheckpointChange {
     Propose(Checkpoint),
-    /// Its command has started, or may have.
+    /// The checkpoint's command has started, or may have.
     Confirm(SnapshotId),
-    /// Its command never started.
+    /// The checkpoint's command never started.
     Withdraw(SnapshotId),
 }

@@ -11,20 +11,23 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub id: SnapshotId,
-    /// A build of `base` has none, and is for all.
+    /// The snapshot's owner. A build of `base` has no owner, and every team may use it.
     pub team: Option<TeamName>,
-    /// Whose manifest it reads: its own, unless it was kept of a paused sandbox.
+    /// The snapshot whose manifest this one reads. That is itself, unless it was kept of a paused
+    /// sandbox.
     pub manifest: SnapshotId,
     pub shape: Shape,
     pub compat: Compat,
-    /// The worker that made it.
+    /// The worker that made the snapshot.
     pub origin: WorkerName,
-    /// Its layers in the store. While it is pending, those of the snapshot that it descends from.
+    /// The snapshot's layers in the store. While it is pending, these are the layers of the
+    /// snapshot that it descends from.
     pub layers: Vec<LayerUse>,
     pub contents: Contents,
-    /// Absent once it is durable.
+    /// The order to capture the snapshot, until the snapshot is durable.
     pub pending: Option<Pending>,
-    /// Present while a user keeps it. Otherwise it goes when nothing uses it.
+    /// This is present while a user keeps the snapshot. Any other snapshot goes when nothing uses
+    /// it.
     pub kept: Option<Kept>,
 }
 
@@ -34,7 +37,7 @@ impl Snapshot {
         layers.chain([Object::Manifest(self.manifest)])
     }
 
-    /// What is left of it for a use that takes no more than `contents`.
+    /// What is left of the snapshot for a use that takes no more than `contents`.
     pub(crate) fn cut_to(&self, contents: Contents) -> Self {
         Self { contents: self.contents.cut_to(contents), ..self.clone() }
     }
@@ -42,14 +45,15 @@ impl Snapshot {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Kept {
-    /// A name moves to the newest snapshot that is given it, once that one is durable.
+    /// A name moves to the newest snapshot that is given it, once that snapshot is durable.
     pub name: Option<SnapshotName>,
     pub source: SandboxId,
     pub template: TemplateName,
-    /// The source's, whose environment the sandboxes created from it start with.
+    /// The source's spec. Sandboxes that are created from the snapshot start with its environment.
     pub spec: Arc<Spec>,
     pub created_at: UnixMillis,
-    /// It may be `NEVER`. Publishing puts it off by the time that the upload took.
+    /// When the snapshot's TTL passes, which may be `NEVER`. Publishing puts this off by the time
+    /// that the upload took.
     pub expires_at: UnixMillis,
 }
 
@@ -58,12 +62,13 @@ pub struct Kept {
 pub struct Pending {
     pub source: SandboxId,
     pub epoch: Epoch,
-    /// Whether its origin is to upload it, for a pause, a user, or a child on another worker.
+    /// Whether the origin is to upload the snapshot, for a pause, a user, or a child on another
+    /// worker.
     pub publish: bool,
     /// The entry that gave the order.
     pub ordered: Revision,
-    /// A snapshot that its origin was borrowing when this was ordered. Which layers that one has is
-    /// not known until it is published, so this one holds it.
+    /// A snapshot that the origin was borrowing when this one was ordered. The borrowed snapshot's
+    /// layers are not known until it is published, so its row must outlive this order.
     pub borrows: Option<SnapshotId>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ordered_by: Option<Trace>,

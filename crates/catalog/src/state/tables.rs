@@ -1,7 +1,9 @@
-//! The catalog's rows.
+//! The tables that contain the catalog's rows.
 //!
+//! Each control node owns one [`Catalog`], in memory, and only applying a log entry changes it.
 //! Every change goes through [`Catalog::put`] and [`Catalog::delete`], which keep the indexes
-//! right, so a catalog rebuilt from its rows equals the one that wrote them.
+//! right. So a catalog that is rebuilt from its rows, as after a crash, equals the one that wrote
+//! them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,7 +21,7 @@ use crate::{
     Worker,
 };
 
-/// What a store must do to follow the catalog.
+/// A write that a copy of the rows must make in order to follow the catalog.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Change {
     Put(Row),

@@ -15,13 +15,13 @@ pub(crate) struct TeamTotals {
     pub sandboxes: u64,
     pub running: Resources,
     pub snapshots: u64,
-    /// How many of its durable snapshots use each layer, by its id and size.
+    /// How many of the team's durable snapshots use each layer, by the layer's id and size.
     pub layers: BTreeMap<(LayerId, u64), u64>,
     pub layer_bytes: u128,
     pub blob_bytes: u64,
-    /// The most that the snapshots which it is having stored could come to.
+    /// The largest size that the team's kept snapshots which are still uploading could come to.
     pub uploading_bytes: u64,
-    /// Of its rows in the catalog.
+    /// The encoded size of the team's rows in the catalog.
     pub row_bytes: u64,
 }
 
@@ -36,7 +36,7 @@ impl TeamTotals {
 
     pub fn sandbox(&mut self, sandbox: &Sandbox, present: bool) {
         count(&mut self.sandboxes, 1, present);
-        // One in transit keeps its share, so that a move is never refused.
+        // A sandbox in transit keeps its share, so that a move is never refused.
         if !sandbox.is_at_rest() {
             count(&mut self.running.vcpus, sandbox.shape.vcpus.into(), present);
             count(&mut self.running.memory_mib, sandbox.shape.memory_mib.into(), present);

@@ -1,5 +1,5 @@
-//! Teams, their keys and their secrets, and which team a sandbox belongs to. The rows are stored, so
-//! a field keeps its name and meaning for good.
+//! Teams, their keys and their secrets, and which team a sandbox belongs to. The rows are stored,
+//! so a field keeps its name and meaning for good.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Catalog, Rejection};
 
-/// How a secret's id is told from a name.
+/// The prefix that tells a secret's id from a name.
 pub const SECRET_ID_PREFIX: &str = "sec_";
 
-/// The default is the team that every region has, as it is until it is given quotas.
+/// `Team::default()` is the team that every region has, as that team is until it is given quotas.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Team {
     pub name: TeamName,
@@ -28,12 +28,12 @@ pub struct Team {
 pub struct ApiKey {
     pub id: KeyId,
     pub team: TeamName,
-    /// The key itself is stored nowhere.
+    /// A hash of the key. The key itself is stored nowhere.
     pub digest: TokenDigest,
     pub label: String,
     pub scopes: BTreeSet<Scope>,
     pub created_at: UnixMillis,
-    /// It may be `NEVER`.
+    /// When the key stops working, which may be `NEVER`.
     pub expires_at: UnixMillis,
     pub revoked_at: Option<UnixMillis>,
 }
@@ -44,10 +44,10 @@ pub struct Secret {
     pub name: SecretName,
     pub id: SecretId,
     pub reference: SecretRef,
-    /// Present if it is randomized.
+    /// The secret's placeholder, if that is randomized.
     pub placeholder: Option<Sealed>,
     pub value: Sealed,
-    /// From 1. Only the newest is kept.
+    /// The version counts from 1. Only the newest version is kept.
     pub version: u32,
     pub metadata: BTreeMap<String, String>,
     pub created_at: UnixMillis,
@@ -88,7 +88,8 @@ impl Catalog {
         self.access.unwrap_or_default()
     }
 
-    /// To any other team, a sandbox is one that never was. Its team never changes.
+    /// Checks that a sandbox belongs to `team`. Any other team is told that the sandbox never
+    /// existed. A sandbox's team never changes.
     pub fn check_owner(&self, team: &TeamName, id: &SandboxId) -> Result<(), Rejection> {
         let living = self.sandbox(id).ok().map(|sandbox| &sandbox.team);
         match living.or_else(|| self.ended.get(id).map(|ended| &ended.team)) {
@@ -102,7 +103,7 @@ impl Catalog {
         self.secrets.range(all).map(|(_, secret)| &**secret)
     }
 
-    /// Those of a team's secrets that a policy names.
+    /// The values of a team's secrets that a network policy names.
     pub(crate) fn secrets_for(
         &self,
         team: &TeamName,

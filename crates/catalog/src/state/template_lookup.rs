@@ -34,12 +34,12 @@ impl Catalog {
         found.ok_or_else(|| self.unknown_template(team, name.clone()))
     }
 
-    /// The team's own, or else a public one.
+    /// The team's own template of that name, or else a public one.
     pub fn visible_template(&self, team: &TeamName, name: &TemplateName) -> Option<&TeamTemplate> {
         let find = |name: &TemplateName| {
             let of = |team: &TeamName| self.team_templates.get(&(team.clone(), name.clone()));
             let public = || of(self.index.public.get(name)?);
-            // One whose first build has yet to succeed hides nothing.
+            // A template whose first build has yet to succeed does not hide a public one.
             of(team).filter(|own| !own.tags.is_empty()).or_else(public).or_else(|| of(team))
         };
         let (alias, stock) = INTERPRETER_ALIAS;
@@ -51,14 +51,14 @@ impl Catalog {
         found.map(AsRef::as_ref).ok_or_else(|| Rejection::NotFound(format!("build {id}")))
     }
 
-    /// What `name` or `name:tag` stands for.
+    /// The build that `name` or `name:tag` stands for.
     pub(crate) fn tagged(&self, team: &TeamName, name: &SnapshotName) -> Option<&Build> {
         let (name, tag) = name.split().ok()?;
         let (build, _) = self.visible_template(team, &name)?.tags.get(&tag.unwrap_or_default())?;
         self.builds.get(build).map(AsRef::as_ref)
     }
 
-    /// A step that no worker could restore is as good as absent.
+    /// A team's cached item. A step that no worker could restore counts as absent.
     pub fn cached(&self, team: &TeamName, key: CacheKey) -> Option<Item> {
         self.cache.get(&(team.clone(), key)).map(|it| it.item).filter(|item| match item {
             Item::Step(id) => self.snapshot(*id).is_some_and(|it| self.has_a_worker(it)),
@@ -89,7 +89,7 @@ impl Catalog {
         self.workers().any(|worker| !worker.silent && snapshot.suits(&worker.offer))
     }
 
-    /// One of the team's that a build or its cache holds.
+    /// The snapshot, if it is the team's and a build or the build cache uses it.
     pub(crate) fn pinned(&self, team: &TeamName, id: SnapshotId) -> Option<&Snapshot> {
         let found = self.snapshot(id).filter(|_| self.index.pins.contains_key(&id));
         found.filter(|snapshot| snapshot.team.as_ref() == Some(team))

@@ -13,11 +13,12 @@ use serde::{Deserialize, Serialize};
 pub struct TeamTemplate {
     pub team: TeamName,
     pub name: TemplateName,
-    /// Every team may start sandboxes from it. No two that are public share a name.
+    /// Whether every team may start sandboxes from the template. No two public templates share a
+    /// name.
     pub public: bool,
-    /// Each names a build that is ready, and says since when.
+    /// The ready build that each tag names, and since when.
     pub tags: BTreeMap<Tag, (BuildId, UnixMillis)>,
-    /// Those that it remembers, oldest first.
+    /// The builds that the template remembers, oldest first.
     pub builds: Vec<BuildId>,
     pub build_count: u64,
     pub created_at: UnixMillis,
@@ -32,13 +33,13 @@ pub struct Build {
     #[serde(rename = "wish")]
     pub build_options: BuildOptions,
     pub state: BuildState,
-    /// Its log, in pieces, each with its count of lines.
+    /// The build's log, in pieces, each with its count of lines.
     pub log: Vec<(Blob, u32)>,
     pub created_at: UnixMillis,
     pub updated_at: UnixMillis,
 }
 
-/// What a build was asked for. A size that is absent is that of what it starts from.
+/// What a build was asked for. A size that is absent is taken from what the build starts from.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BuildOptions {
     pub tags: BTreeSet<Tag>,
@@ -50,16 +51,17 @@ pub struct BuildOptions {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BuildState {
-    /// For its client's uploads.
+    /// The build waits for its client's uploads.
     Waiting {
         until: UnixMillis,
     },
-    /// The gateway that chose `runner` is building it, and fails it if it stops saying so.
+    /// The gateway that chose `runner` is running the build. The build fails unless that gateway
+    /// renews it by `until`.
     Running {
         runner: u64,
         until: UnixMillis,
     },
-    /// It has its product while a tag names it.
+    /// The build has succeeded. It keeps its `product` while a tag names it.
     Ready {
         shape: Shape,
         product: Option<BuildOutput>,
@@ -69,9 +71,9 @@ pub enum BuildState {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BuildFailure {
-    /// `base`, a step's number from 1, or `finalize`.
+    /// Where the build failed: `base`, a step's number from 1, or `finalize`.
     pub step: Option<String>,
-    /// It is empty if there is a `sealed_message`.
+    /// The message is empty if there is a `sealed_message`.
     pub message: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sealed_message: Option<Sealed>,
@@ -79,11 +81,12 @@ pub struct BuildFailure {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BuildOutput {
-    /// With its servers running. Sandboxes start from it.
+    /// The snapshot in which the template's servers are running. Sandboxes start from it.
     pub warm: SnapshotId,
-    /// A disk that starts them when it boots, for when no worker can restore `warm`.
+    /// A disk that starts those servers when it boots. It is used when no worker can restore
+    /// `warm`.
     pub cold: SnapshotId,
-    /// What other builds start from. Nothing of the template's is running in it.
+    /// The snapshot that other builds start from. Nothing of the template's is running in it.
     pub quiet: SnapshotId,
 }
 
@@ -118,27 +121,29 @@ pub enum TemplateChange {
         #[serde(rename = "wish")]
         build_options: BuildOptions,
     },
-    /// Starts a build or renews its lease. `log` follows the pieces that it has.
+    /// Starts a build or renews its lease. `log` is added to the pieces of the build's log.
     Run {
         build: BuildId,
         runner: u64,
         log: Option<(Blob, u32)>,
     },
-    /// `log` replaces the pieces that it has.
+    /// Ends a build. `log` replaces all the pieces of the build's log.
     End {
         build: BuildId,
         runner: u64,
         outcome: Result<BuildOutput, BuildFailure>,
         log: Option<(Blob, u32)>,
     },
-    /// Caches a copy of a template's `BuildBase` in another shape. It shares all of its objects.
+    /// Caches a copy of a template's `BuildBase` in another shape. The copy shares all of the
+    /// original's objects.
     Derive {
         key: CacheKey,
         from: SnapshotName,
         to: BuildBase,
         copy: SnapshotId,
     },
-    /// A snapshot that was kept stops being so, and an upload's claim is spent.
+    /// Caches a step or an upload. A step's snapshot stops being kept, and an upload's claim is
+    /// dropped.
     Cache {
         key: CacheKey,
         item: Item,

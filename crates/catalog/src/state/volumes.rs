@@ -27,7 +27,7 @@ pub struct Node {
     pub volume: VolumeId,
     pub team: TeamName,
     pub inode: Inode,
-    /// Zero for the root.
+    /// The folder that contains the node. The root's parent is zero.
     pub parent: Inode,
     pub name: String,
     pub content: Content,
@@ -36,13 +36,14 @@ pub struct Node {
     pub gid: u32,
     pub modified_at: UnixMillis,
     pub changed_at: UnixMillis,
-    /// Those of its last writes, newest last, so that a repeat of one is recognised.
+    /// The versions of the node's last writes, newest last, by which a repeated write is
+    /// recognised.
     pub versions: Vec<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Content {
-    /// An empty one has no blob.
+    /// An empty file has no blob.
     File(Option<Blob>),
     Folder,
     Link(String),
@@ -56,7 +57,7 @@ pub struct Attributes {
     pub modified_at: Option<UnixMillis>,
 }
 
-/// Who is asking.
+/// Who asks to read or change a volume.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Requester {
     Team(TeamName),
@@ -68,7 +69,8 @@ pub enum Requester {
 pub enum VolumeChange {
     Create(VolumeName),
     Delete,
-    /// With `replace`, it takes the place of a file or a link, and any attributes that it lacks.
+    /// Makes a node. With `replace`, the node takes the place of a file or a link of that name. It
+    /// takes the attributes that are not given from a file that it replaces.
     Make {
         inode: Inode,
         parent: Inode,
@@ -77,7 +79,8 @@ pub enum VolumeChange {
         attributes: Attributes,
         replace: bool,
     },
-    /// With `after`, only if that is still the file's version.
+    /// Replaces a file's content. With `after`, it does so only if that is still the file's
+    /// version.
     Write {
         inode: Inode,
         after: Option<u64>,
@@ -95,7 +98,7 @@ pub enum VolumeChange {
         name: String,
         replace: bool,
     },
-    /// Only if it is still there under that name.
+    /// Removes a node, if the node is still in `parent` under `name`.
     Remove {
         inode: Inode,
         parent: Inode,
@@ -160,7 +163,8 @@ impl Catalog {
         }
     }
 
-    /// To any other visitor, a volume is one that never was.
+    /// The volume, if `requester` may use it. Any other requester is told that the volume does not
+    /// exist.
     pub fn volume(&self, requester: &Requester, id: VolumeId) -> Result<&Volume, Rejection> {
         let team = self.team_of(requester)?;
         let is_mounted = match requester {
@@ -189,7 +193,7 @@ impl Catalog {
         self.node(volume, *inode.ok_or(FsError::Missing)?)
     }
 
-    /// In the order of their names, from past `after`.
+    /// The nodes in a folder whose names come after `after`, in the order of their names.
     pub fn entries(
         &self,
         volume: VolumeId,

@@ -21,34 +21,37 @@ pub struct Offer {
     pub name: WorkerName,
     pub incarnation: Incarnation,
     pub addresses: Addresses,
-    /// The `host:port` of its metrics page.
+    /// The `host:port` of the worker's metrics page.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metrics: Option<String>,
     pub capacity: Resources,
     pub compat: Compat,
-    /// Absent below format level 2.
+    /// What the worker can give its guests. This is absent below format level 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub abilities: Option<Arc<Capabilities>>,
-    /// The highest format level that it understands.
+    /// The highest format level that the worker understands.
     pub level: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Worker {
     pub offer: Arc<Offer>,
-    /// Its lease has lapsed. Its sandboxes may still be running; it gets no new ones.
+    /// Whether the worker's lease has lapsed. Its sandboxes may still be running, but it gets no
+    /// new ones.
     pub silent: bool,
-    /// The last entry that changed its assignment.
+    /// The last entry that changed the worker's assignment.
     pub revision: Revision,
-    /// The entry that began its incarnation.
+    /// The entry that began the worker's incarnation.
     pub registered: Revision,
     /// The last entry that changed `silent`.
     pub judged: Revision,
-    /// Since when its sandboxes are being moved off it. It gets no new ones.
+    /// Since when the worker's sandboxes are being moved off it. A draining worker gets no new
+    /// ones.
     pub draining: Option<UnixMillis>,
 }
 
-/// A worker may use objects that are named after `snapshot`, whatever becomes of its row.
+/// Keeps the objects that are named after `snapshot` from collection while `worker` may use them,
+/// whatever becomes of the snapshot's row.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     pub snapshot: SnapshotId,

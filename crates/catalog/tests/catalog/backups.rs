@@ -1,4 +1,4 @@
-//! What a backup holds, and what a new region makes of it.
+//! What a backup keeps, and what a new region makes of it.
 
 use forkyard_catalog::*;
 use forkyard_model::*;
@@ -119,7 +119,7 @@ fn a_restore_in_pieces_changes_nothing_until_it_has_all_those_of_one_attempt() {
     stage(&mut new, 2, 1, second).unwrap();
     assert!(new.catalog.is_unused());
 
-    // As on a node that starts from a snapshot.
+    // A node that starts from a Raft snapshot rebuilds its catalog like this.
     new.catalog = new.catalog.rows().collect();
     for _ in 0..2 {
         recover(&mut new, restore(2)).unwrap();

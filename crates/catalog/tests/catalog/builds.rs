@@ -1,3 +1,5 @@
+//! Teams' templates, their builds and the build cache.
+
 use forkyard_catalog::Rejection::Conflict;
 use forkyard_catalog::*;
 use forkyard_model::Placement::Auto;

@@ -1,3 +1,5 @@
+//! What new sandboxes start from and inherit.
+
 use std::sync::Arc;
 
 use forkyard_catalog::*;

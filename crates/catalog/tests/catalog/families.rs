@@ -1,3 +1,5 @@
+//! Family trees, and how long ended sandboxes stay in them.
+
 use forkyard_catalog::*;
 use forkyard_model::Placement::Auto;
 use forkyard_model::limits::*;

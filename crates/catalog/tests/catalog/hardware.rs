@@ -13,7 +13,7 @@ use crate::region::{BASE, Region, called, name, offer};
 const OLD: Version = Version(7, 2);
 const NEW: Version = Version(10, 0);
 
-/// As the first release offers it. `flags` stands for the digest of /proc/cpuinfo.
+/// A worker as the first release offers it. `flags` stands for the digest of /proc/cpuinfo.
 fn at_level_1(worker: &str, qemu: Version, flags: &str) -> Offer {
     let mut offer = offer(worker, 8, 8192, Accelerator::Kvm);
     offer.compat.vmm_version = format!("{qemu}-r1");
@@ -58,7 +58,7 @@ fn reboot(region: &mut Region, offer: Offer) {
     region.register(Offer { incarnation, ..offer });
 }
 
-/// What its worker is told to build for it.
+/// The hardware that a sandbox's worker is told to build for it.
 fn ordered(region: &Region, sandbox: &Sandbox) -> Option<Arc<VirtualHardware>> {
     let worker = &region.catalog.worker(&region.current(sandbox).worker).unwrap().offer;
     let runs = region.catalog.assignment(&worker.name, worker.incarnation).unwrap().runs;
@@ -81,7 +81,7 @@ fn a_kernel_update_strands_nothing_and_a_guest_keeps_its_processor() {
     region.resume(&sandbox, Contents::Everything).unwrap();
     assert_eq!(ordered(&region, &sandbox), Some(hardware(OLD, 2, "avx sse")));
 
-    // Its capture there asks no more of a host than its first snapshot did.
+    // The new capture asks no more of a host than the first snapshot did.
     let child = region.child_of(&sandbox);
     assert_eq!(ordered(&region, &child), Some(hardware(OLD, 2, "avx sse")));
 }
@@ -141,7 +141,7 @@ fn the_first_releases_snapshots_restore_as_before_and_then_survive_an_update() {
     for sandbox in [&paused, &running, &booted] {
         assert_eq!(ordered(&region, sandbox), None);
         let pause = region.pause(sandbox);
-        // Even for a host of that kind to which KVM gives less.
+        // That is true even for a host of the same kind to which KVM gives less.
         let saved = &region.catalog.snapshot(pause).unwrap().compat;
         assert!(host("b", OLD, "before", "sse").restores(saved));
     }

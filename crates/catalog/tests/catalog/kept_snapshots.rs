@@ -1,3 +1,5 @@
+//! The snapshots that users keep, and their names.
+
 use std::time::Duration;
 
 use forkyard_catalog::*;

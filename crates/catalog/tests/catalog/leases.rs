@@ -1,3 +1,5 @@
+//! The leader's verdicts on workers' leases.
+
 use std::time::Duration;
 
 use forkyard_catalog::*;

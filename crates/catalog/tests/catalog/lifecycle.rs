@@ -1,3 +1,5 @@
+//! Lent snapshots, restarts of workers, and the bounds on expiry.
+
 use forkyard_catalog::*;
 use forkyard_model::limits::MAX_FORK_WIDTH;
 use forkyard_model::*;

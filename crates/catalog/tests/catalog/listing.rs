@@ -1,3 +1,5 @@
+//! The filters and cursors of lists of sandboxes.
+
 use std::time::Duration;
 
 use forkyard_catalog::*;

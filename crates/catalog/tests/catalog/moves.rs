@@ -24,7 +24,7 @@ impl Region {
         snapshot
     }
 
-    /// Only `b` renews meanwhile.
+    /// Only worker `b` renews its lease while this time passes.
     fn judge_after(&mut self, time: Duration) {
         self.age += time;
         self.renew("b", &[]);

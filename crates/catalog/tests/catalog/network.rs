@@ -1,3 +1,5 @@
+//! Changes to a sandbox's network policy.
+
 use std::sync::Arc;
 
 use forkyard_catalog::*;

@@ -1,3 +1,5 @@
+//! Pauses, resumes, timeouts and retention.
+
 use std::time::Duration;
 
 use forkyard_catalog::*;
@@ -122,7 +124,7 @@ fn a_resume_that_never_starts_goes_back_to_paused() {
     let snapshot = region.pause(&sandbox);
     let paused = region.current(&sandbox);
     let run = region.resume(&sandbox, DiskOnly).unwrap();
-    // Its worker and the gateway both report it.
+    // The worker and the gateway both report the failed start.
     for _ in 0..2 {
         region.end_run(&run, EndReason::NotStarted("a layer is missing".into())).unwrap();
     }
@@ -160,7 +162,7 @@ fn a_timeout_pauses_and_tries_again_until_it_succeeds() {
     let first = region.assignment("a").captures.remove(0);
     assert_eq!((first.contents, region.catalog.next_deadline()), (DiskOnly, None));
 
-    // The rest is counted from the failure, however long the upload was tried.
+    // The delay is counted from the failure, however long the upload was tried.
     region.wait(MINUTE * 10);
     region.abandon(first.snapshot);
     region.wait(SECOND * 29);

@@ -1,3 +1,5 @@
+//! Which workers new runs go to.
+
 use std::collections::BTreeSet;
 
 use forkyard_catalog::*;

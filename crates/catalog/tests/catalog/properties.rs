@@ -48,7 +48,7 @@ enum Act {
     HoldSnapshot,
     Release,
     Backup,
-    /// Any command that was planned earlier, applied or not.
+    /// Applies any command that was planned earlier, applied or not.
     Recall,
 }
 

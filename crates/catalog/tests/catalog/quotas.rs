@@ -1,3 +1,5 @@
+//! What a team's quotas refuse, and what they never refuse.
+
 use std::sync::Arc;
 
 use forkyard_catalog::*;

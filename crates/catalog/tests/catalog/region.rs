@@ -1,4 +1,4 @@
-//! A catalog with its leases and clocks, as a leader holds them.
+//! A catalog with its leases and clocks, as a leader has them.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -18,7 +18,7 @@ pub struct Region {
     pub leases: Leases,
     pub age: Duration,
     pub revision: u64,
-    /// Whose sandboxes and names the next requests are about.
+    /// The team whose sandboxes and names the next requests are about.
     pub team: TeamName,
     pub story: Vec<story::Line>,
     ids: u128,
@@ -40,7 +40,7 @@ pub fn is_invalid<T: std::fmt::Debug>(outcome: Result<T, Rejection>, words: &str
 }
 
 impl Region {
-    /// Workers by name, vCPUs and memory. The first has built `base`.
+    /// A region with workers of these names, vCPUs and memory. The first has built `base`.
     pub fn of(workers: &[(&str, u64, u64)]) -> Self {
         let mut region = Self::default();
         for &(worker, vcpus, memory_mib) in workers {
@@ -50,7 +50,7 @@ impl Region {
         region
     }
 
-    /// Workers that each have room for `room` sandboxes.
+    /// A region whose workers each have room for `room` sandboxes.
     pub fn even(workers: &[&str], room: u64) -> Self {
         Self::of(&workers.iter().map(|worker| (*worker, room, room * 512)).collect::<Vec<_>>())
     }
@@ -115,7 +115,7 @@ impl Region {
         SnapshotId(self.ids.to_be_bytes())
     }
 
-    /// As a worker that had been sent all its orders.
+    /// Registers a worker that had been sent all its orders.
     pub fn register(&mut self, offer: Offer) {
         self.commit(self.registration(offer, self.revision));
     }
@@ -125,7 +125,7 @@ impl Region {
         Command::Register { offer, replaces, sent: Revision(sent), now: self.now() }
     }
 
-    /// A new incarnation of a worker whose old one was sent nothing after `sent`.
+    /// Registers a new incarnation of a worker whose old one was sent nothing after `sent`.
     pub fn restart(&mut self, worker: &str, sent: u64) {
         let old = Offer::clone(&self.catalog.worker(&name(worker)).unwrap().offer);
         let offer = Offer { incarnation: Incarnation(self.snapshot_id().0), ..old };
@@ -180,7 +180,7 @@ impl Region {
         self.create_from("base", Spec::default(), placement)
     }
 
-    /// On the worker that built `base`.
+    /// Creates a sandbox on the worker that built `base`.
     pub fn create_under(&mut self, policy: Policy) -> Sandbox {
         self.create_from("base", Spec { policy, ..Spec::default() }, Placement::SameHost).unwrap()
     }
@@ -210,7 +210,7 @@ impl Region {
         self.fork(parent, 1, Placement::Auto).unwrap().remove(0)
     }
 
-    /// With the layers that it descends from, and 100 bytes of its own.
+    /// Publishes a snapshot with the layers that it descends from, and 100 bytes of its own.
     pub fn publish(&mut self, snapshot: SnapshotId) -> Result<(), Rejection> {
         let mut layers = self.catalog.snapshot(snapshot).map_or(vec![], |s| s.layers.clone());
         layers.push(LayerUse { id: LayerId { snapshot, part: 0 }, stored_bytes: 100 });
@@ -256,7 +256,7 @@ impl Region {
         Ok(snapshot)
     }
 
-    /// An empty name is none.
+    /// Keeps and publishes a snapshot. An empty name gives it no name.
     pub fn keep(&mut self, sandbox: &Sandbox, name: &str) -> SnapshotId {
         self.age += Duration::from_millis(1);
         let snapshot = self.order_keep(sandbox, name, FOREVER).unwrap();

@@ -1,3 +1,5 @@
+//! Checkpoints and rollbacks.
+
 use forkyard_catalog::*;
 use forkyard_model::limits::FOREVER;
 use forkyard_model::*;

@@ -1,3 +1,5 @@
+//! The lines of a sandbox's story, and the usage that is counted with them.
+
 use std::time::Duration;
 
 use forkyard_catalog::*;

@@ -1,3 +1,5 @@
+//! What teams cannot see of each other, their secrets, and the audit log.
+
 use std::sync::Arc;
 
 use forkyard_catalog::Rejection::{Conflict, UnknownSandbox, UnknownSnapshot, UnknownTeam};
@@ -110,7 +112,7 @@ fn a_run_is_told_of_each_change_to_its_own_teams_secret() {
         assert!(now.revision > known.revision && new.revision > old.revision);
         assert_eq!(new.secrets.get(&TOKEN), value.map(|it| Sealed(it.into())).as_ref());
         known = now;
-        // Only the version after the one that is there.
+        // Only the version after the stored one is accepted.
         assert!(matches!(region.apply(secret(&team, 4)).result, Err(Conflict(_))));
     }
 }

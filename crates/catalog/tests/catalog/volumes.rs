@@ -1,3 +1,5 @@
+//! Changes to volumes, and who may make them.
+
 use forkyard_catalog::FsError::{Exists, Invalid, IsAFolder, NotEmpty, Stale, TooLong};
 use forkyard_catalog::Rejection::{Conflict, NotFound, StaleEpoch};
 use forkyard_catalog::*;
