@@ -36,7 +36,7 @@ pub use builds::BUILD_LEASE;
 use create_and_fork::StartOptions;
 pub use moves::TRANSIT_LIMIT;
 use next_run::NextRun;
-use stories::Occasion;
+use stories::EntryContext;
 pub use stories::first_line_of;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl Catalog {
         let mut entry = Entry {
             catalog: self,
             revision,
-            occasion: Occasion::of(&proposal),
+            context: EntryContext::of(&proposal),
             changes: Vec::new(),
             story: Vec::new(),
             reassigned: BTreeSet::new(),
@@ -80,7 +80,7 @@ impl Catalog {
 struct Entry<'a> {
     catalog: &'a mut Catalog,
     revision: Revision,
-    occasion: Occasion,
+    context: EntryContext,
     changes: Vec<Change>,
     story: Vec<Line>,
     /// The workers whose assignments this entry changes.

@@ -3,31 +3,12 @@
 
 use std::collections::BTreeSet;
 
-use forkyard_model::{KeyRef, Tag, TeamName, UnixMillis};
-use serde::{Deserialize, Serialize};
+use forkyard_model::{Tag, TeamName};
 
 use crate::{
-    Catalog, Child, Command, EndReason, RecoveryStep, Source, TemplateChange, VolumeChange,
+    AuditAction, Catalog, Child, Command, EndReason, Event, RecoveryStep, Source, TemplateChange,
+    VolumeChange,
 };
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Event {
-    /// Its place in the region's log, from 1.
-    pub number: u64,
-    pub at: UnixMillis,
-    pub key: KeyRef,
-    #[serde(rename = "deed")]
-    pub audit_action: AuditAction,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AuditAction {
-    /// Whose things it changed. What concerns the whole region has none.
-    pub team: Option<TeamName>,
-    pub action: String,
-    pub subject: String,
-    pub detail: String,
-}
 
 impl Catalog {
     /// Newest first, from before the event of that number. With no team, all that are kept.

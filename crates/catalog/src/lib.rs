@@ -29,7 +29,6 @@ pub use assignment::update::Update;
 pub use assignment::{
     Assignment, CaptureOrder, EgressOrder, Lender, RunOrder, SnapshotLocation, TemplateOrder,
 };
-pub use audit::{AuditAction, Event};
 pub use checks::quotas::Usage;
 pub use checks::source::{NewSandbox, Source};
 pub use command::{Attribution, Child, Command, FORMAT_LEVEL, Proposal};
@@ -49,6 +48,7 @@ pub use state::backups::{
 pub use state::blob_claims::BlobClaim;
 pub use state::compatibility::HARDWARE_LEVEL;
 pub use state::ended::{EndReason, Ended, Role};
+pub use state::events::{AuditAction, Event};
 pub use state::region_templates::{Edition, Template};
 pub use state::rows::{Key, Row};
 pub use state::sandboxes::{

@@ -5,6 +5,7 @@ pub(crate) mod blob_claims;
 pub(crate) mod compatibility;
 pub(crate) mod encryption;
 pub(crate) mod ended;
+pub(crate) mod events;
 pub(crate) mod groups;
 pub(crate) mod indexes;
 pub(crate) mod lookup;

@@ -72,7 +72,7 @@ impl Entry<'_> {
                 publish,
                 ordered: self.revision,
                 borrows,
-                ordered_by: self.occasion.trace,
+                ordered_by: self.context.trace,
             }),
             kept,
             ..ancestor

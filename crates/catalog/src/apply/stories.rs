@@ -19,13 +19,13 @@ pub fn first_line_of(Revision(revision): Revision) -> u64 {
 }
 
 /// What the lines of one entry have in common.
-pub(super) struct Occasion {
+pub(super) struct EntryContext {
     now: UnixMillis,
     pub trace: Option<Trace>,
     is_rollback: bool,
 }
 
-impl Occasion {
+impl EntryContext {
     pub fn of(proposal: &Proposal) -> Self {
         Self {
             now: proposal.time().unwrap_or_default(),
@@ -38,19 +38,19 @@ impl Occasion {
 impl Entry<'_> {
     pub(super) fn add_story_line(&mut self, sandbox: &Sandbox, kind: Kind, text: String) {
         self.story.push(Line {
-            at: self.occasion.now,
+            at: self.context.now,
             number: first_line_of(self.revision).saturating_add(self.story.len() as u64),
             sandbox: sandbox.id.clone(),
             parent: sandbox.parent.clone(),
             worker: sandbox.worker.clone(),
             epoch: sandbox.epoch,
-            request: self.occasion.trace.map(|trace| trace.request),
+            request: self.context.trace.map(|trace| trace.request),
             kind,
             text,
             owner: self.catalog.owner(&sandbox.team).ok(),
             took_ms: None,
             exit_code: None,
-            spent: (kind == Kind::Ended).then(|| sandbox.spent_by(self.occasion.now)),
+            spent: (kind == Kind::Ended).then(|| sandbox.spent_by(self.context.now)),
         });
     }
 
@@ -58,14 +58,14 @@ impl Entry<'_> {
     /// place of `old`.
     pub(super) fn record_change(&mut self, old: Option<&Sandbox>, new: &mut Sandbox) {
         if old.is_none_or(|old| old.epoch != new.epoch) {
-            new.ordered_by = self.occasion.trace;
+            new.ordered_by = self.context.trace;
         }
         if let Some(old) = old.filter(|old| !old.is_at_rest() && new.is_at_rest()) {
-            new.spent = old.spent_by(self.occasion.now);
+            new.spent = old.spent_by(self.context.now);
             self.charge(old);
         }
         let change = match old {
-            Some(old) => describe_change(old, new, self.occasion.is_rollback),
+            Some(old) => describe_change(old, new, self.context.is_rollback),
             None => Some(match &new.parent {
                 Some(parent) => (Kind::Forked, format!("from sandbox {parent}")),
                 None => (Kind::Created, format!("from template {}", new.template)),
@@ -81,7 +81,7 @@ impl Entry<'_> {
 
     /// Adds the time since a sandbox last started or resumed to its team's total.
     fn charge(&mut self, sandbox: &Sandbox) {
-        let time = sandbox.time_since_resume(self.occasion.now);
+        let time = sandbox.time_since_resume(self.context.now);
         if !time.is_nothing() {
             let before = self.catalog.reserved_time.get(&sandbox.team).copied().unwrap_or_default();
             self.put(Row::ReservedTime(sandbox.team.clone(), before.plus(time)));
