@@ -267,7 +267,8 @@ impl Entry<'_> {
     fn release(&mut self, id: SnapshotId) {
         let mut next = Some(id);
         while let Some(snapshot) = next.and_then(|id| self.catalog.snapshot(id)) {
-            let (index, id) = (&self.catalog.index, snapshot.id);
+            let index = &self.catalog.index;
+            let id = snapshot.id;
             let is_used = index.used_by.has(&id) || index.borrowed_by.has(&id);
             if snapshot.kept.is_some()
                 || is_used

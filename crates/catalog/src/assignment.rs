@@ -166,7 +166,8 @@ impl Catalog {
         let captures = self.index.pending_on.get(name).filter_map(|&snapshot| {
             let pending = self.snapshot(snapshot)?.pending.as_ref()?;
             let source = pending.source.clone();
-            let (contents, lent) = (self.snapshot(snapshot)?.contents, self.is_lent(snapshot));
+            let contents = self.snapshot(snapshot)?.contents;
+            let lent = self.is_lent(snapshot);
             Some(CaptureOrder {
                 snapshot,
                 source,

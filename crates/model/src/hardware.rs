@@ -140,7 +140,8 @@ impl Capabilities {
         Needs { hardware, saved_by }: &'a Needs,
         accelerator: Accelerator,
     ) -> Option<Incompatibility<'a>> {
-        let (wanted, own) = (&hardware.cpu, &self.cpu);
+        let wanted = &hardware.cpu;
+        let own = &self.cpu;
         let is_other_make = accelerator == Accelerator::Kvm && wanted.vendor != own.vendor;
         let is_other_model = (wanted.family, wanted.model) != (own.family, own.model);
         Some(if saved_by.vmm > self.software.vmm {
@@ -197,7 +198,8 @@ mod tests {
     fn features_are_a_set() {
         let set = |names: &str| Features::from_iter(names.split(' '));
         assert_eq!(set("sse avx sse"), set("avx sse"));
-        let (more, fewer) = (set("avx avx2 sse sse2 xsave"), set("aes avx2 sse"));
+        let more = set("avx avx2 sse sse2 xsave");
+        let fewer = set("aes avx2 sse");
         assert_eq!(Vec::from_iter(more.beyond(&fewer)), ["avx", "sse2", "xsave"]);
         assert_eq!(more.beyond(&more).count(), 0);
     }
@@ -231,13 +233,15 @@ mod tests {
 
     #[test]
     fn some_guests_need_their_own_model_or_clock() {
-        let (mut origin, mut other) = (host("sse"), host("sse"));
+        let mut origin = host("sse");
+        let mut other = host("sse");
         other.cpu.model = 143;
         let needs = origin.capture_of(&origin.unrecorded);
         assert_eq!(other.shortfall(&needs, Accelerator::Kvm), Some(Incompatibility::Processor));
 
         Arc::make_mut(&mut origin.boots).cpu.tsc_mhz = Some(2600);
-        (other.cpu.tsc_mhz, other.cpu.vendor) = (Some(3000), "AuthenticAMD".into());
+        other.cpu.tsc_mhz = Some(3000);
+        other.cpu.vendor = "AuthenticAMD".into();
         let needs = origin.capture_of(&origin.boots);
         assert_eq!(other.shortfall(&needs, Accelerator::Tcg), Some(Incompatibility::Clock(2600)));
         other.cpu.tsc_mhz = Some(2600);

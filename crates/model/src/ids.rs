@@ -122,7 +122,8 @@ pub type BuildId = uuid::Uuid;
 
 impl CacheKey {
     pub fn of(parts: &[&[u8]]) -> Self {
-        let (mut hasher, mut key) = (blake3::Hasher::new(), [0; 16]);
+        let mut hasher = blake3::Hasher::new();
+        let mut key = [0; 16];
         parts.iter().for_each(|part| _ = hasher.update(blake3::hash(part).as_bytes()));
         hasher.finalize_xof().fill(&mut key);
         Self(key)

@@ -38,7 +38,8 @@ impl Mount {
 
 pub(crate) fn check_mounts(mounts: &[Mount]) -> Result<(), InvalidSpec> {
     if mounts.len() > MAX_MOUNTS {
-        let (field, count) = ("volumeMounts", mounts.len());
+        let field = "volumeMounts";
+        let count = mounts.len();
         return Err(InvalidSpec::TooMany { field, count, limit: MAX_MOUNTS });
     }
     let mounts_at_or_above = |it: &Mount| {

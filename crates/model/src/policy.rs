@@ -72,7 +72,8 @@ impl Policy {
                 Setting::Idle(time) => self.idle = time,
                 Setting::Checkpoints(count) => self.checkpoints = count,
                 Setting::Autosave { every, failover } => {
-                    (self.autosave, self.failover) = (every, failover);
+                    self.autosave = every;
+                    self.failover = failover;
                     self.autosave_origin =
                         every.map_or(AutosaveOrigin::Declined, |_| AutosaveOrigin::Plain);
                 }

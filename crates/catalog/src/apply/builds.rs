@@ -116,7 +116,8 @@ impl Entry<'_> {
             self.expire_build(oldest, now);
             template = self.catalog.own_template(team, &name).cloned().unwrap_or(template);
         }
-        let (state, log) = (BuildState::Waiting { until: now + WAIT_FOR_START }, Vec::new());
+        let state = BuildState::Waiting { until: now + WAIT_FOR_START };
+        let log = Vec::new();
         self.store_build(Build {
             id,
             team: team.clone(),

@@ -61,7 +61,8 @@ impl Entry<'_> {
             let parent = self.order_capture(&id, snapshot, Contents::Everything, publish, None)?;
             self.add_story_line(&parent, Kind::Branched, Child::list(children));
             for sandbox in &mut sandboxes {
-                (sandbox.snapshot, sandbox.saves.last) = (snapshot, None);
+                sandbox.snapshot = snapshot;
+                sandbox.saves.last = None;
                 if publish {
                     self.add_hold(snapshot, &sandbox.worker);
                 }

@@ -52,7 +52,8 @@ impl Entry<'_> {
             _ => {
                 // A save that is ordered from here on shows that the worker knows of failover.
                 if policy.failover && !before.failover {
-                    (sandbox.saves.unheard, sandbox.saves.under_way) = (true, None);
+                    sandbox.saves.unheard = true;
+                    sandbox.saves.under_way = None;
                 }
                 sandbox.saves.due = Some(UnixMillis::default());
             }

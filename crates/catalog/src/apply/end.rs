@@ -58,7 +58,9 @@ impl Entry<'_> {
         }
         self.record_end(&sandbox, &reason);
         self.delete(Key::Sandbox(id.clone()));
-        let (revision, parent, role) = (self.revision, sandbox.parent.clone(), self.role_of(id));
+        let revision = self.revision;
+        let parent = sandbox.parent.clone();
+        let role = self.role_of(id);
         let team = sandbox.team.clone();
         self.put(Row::Ended(Ended { id: id.clone(), team, reason, revision, parent, role }));
         self.update_roles(sandbox.parent.clone());

@@ -74,7 +74,8 @@ impl Entry<'_> {
             return Err(Rejection::StaleEpoch(id.clone()));
         }
         let sandbox = self.order_capture(id, snapshot, Contents::Everything, true, None)?;
-        let (state, transit) = (State::Pausing { snapshot, since: now }, Some(sandbox.deadline));
+        let state = State::Pausing { snapshot, since: now };
+        let transit = Some(sandbox.deadline);
         self.store(Sandbox { state, transit, ..sandbox });
         Ok(())
     }
@@ -93,8 +94,9 @@ impl Entry<'_> {
             return Ok(());
         };
         self.find_room(slice::from_ref(snapshot), [&worker], None)?;
-        let (ordered, contents, fallback) =
-            (self.revision, Contents::Everything, sandbox.paused_state(now));
+        let ordered = self.revision;
+        let contents = Contents::Everything;
+        let fallback = sandbox.paused_state(now);
         let last_move = sandbox.last_move.clone();
         // Nobody could put the sandbox's timeout off while it was in transit.
         let away = last_move.as_ref().map_or(Duration::ZERO, |it| now.since(it.at));
@@ -166,7 +168,8 @@ impl Entry<'_> {
     pub(super) fn end_transit(&mut self, sandbox: Sandbox, now: UnixMillis) {
         let seconds = TRANSIT_LIMIT.as_secs();
         let why = format!("no worker could start it within {seconds} seconds, so it stays paused");
-        let (snapshot, setback) = (sandbox.snapshot, Some((sandbox.snapshot, why)));
+        let snapshot = sandbox.snapshot;
+        let setback = Some((sandbox.snapshot, why));
         self.store(paused(Sandbox { transit: None, setback, ..sandbox }, snapshot, now));
     }
 }

@@ -131,7 +131,8 @@ impl Entry<'_> {
         self.catalog.check_resume_quotas(old)?;
         self.find_room(slice::from_ref(target), [&worker], Some(old))?;
 
-        let (ordered, contents) = (self.revision, Contents::Everything);
+        let ordered = self.revision;
+        let contents = Contents::Everything;
         let run_origin = |fallback, since| RunOrigin {
             ordered,
             contents,

@@ -39,7 +39,8 @@ impl Entry<'_> {
             running_since: sandbox.running_since + downtime,
             ..sandbox.clone()
         };
-        let (mut regions, mut unretired) = (vec![source], vec![source]);
+        let mut regions = vec![source];
+        let mut unretired = vec![source];
         if let Some(older) = old.restore_origin() {
             regions.extend(&older.regions);
             unretired.extend(&older.unretired);

@@ -38,7 +38,8 @@ impl Entry<'_> {
             && snapshot == id
         {
             if sandbox.transit.is_some() {
-                let (cause, from) = (Cause::Drain, sandbox.worker.clone());
+                let cause = Cause::Drain;
+                let from = sandbox.worker.clone();
                 sandbox.last_move =
                     Some(Move { cause, from, to: id, at, restored_to: None, landed_at: None });
             }
@@ -67,7 +68,8 @@ impl Entry<'_> {
     pub(super) fn close_order(&mut self, id: SnapshotId, reason: &str, now: UnixMillis) {
         let Some(mut snapshot) = self.catalog.snapshot(id).cloned() else { return };
         let Some(pending) = snapshot.pending.as_mut() else { return };
-        let (source, was_kept) = (pending.source.clone(), snapshot.kept.is_some());
+        let source = pending.source.clone();
+        let was_kept = snapshot.kept.is_some();
         let reason: String = reason.chars().take(MAX_REASON_CHARS).collect();
         if std::mem::take(&mut pending.publish) {
             // A fork's children on the origin go on; the others lack what was not stored.

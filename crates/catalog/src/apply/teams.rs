@@ -31,8 +31,8 @@ impl Entry<'_> {
             return Ok(());
         }
         let used = catalog.usage(name);
-        let (templates, volumes) =
-            (catalog.team_templates(name).count(), catalog.volumes(name).count());
+        let templates = catalog.team_templates(name).count();
+        let volumes = catalog.volumes(name).count();
         if used.sandboxes + used.snapshots > 0 || templates + volumes > 0 {
             return Err(Rejection::Conflict(format!(
                 "team {name} has {} sandboxes, {} snapshots, {templates} templates and {volumes} \

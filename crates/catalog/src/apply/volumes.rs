@@ -55,8 +55,8 @@ impl Entry<'_> {
                 blob.map_or(Ok(()), |blob| self.consume_claim(&team, blob))?;
                 node.versions.drain(..node.versions.len().saturating_sub(VERSIONS_REMEMBERED - 1));
                 node.versions.push(version);
-                (node.content, node.modified_at) =
-                    (Content::File(blob), modified_at.unwrap_or(now));
+                node.content = Content::File(blob);
+                node.modified_at = modified_at.unwrap_or(now);
                 self.put_node(node, now);
                 Ok(())
             }
@@ -157,7 +157,9 @@ impl Entry<'_> {
         node.blob().map_or(Ok(()), |blob| self.consume_claim(&node.team, blob))?;
         if let Some(old) = old {
             if !matches!(old.content, Content::Link(_)) {
-                (node.mode, node.uid, node.gid) = (old.mode, old.uid, old.gid);
+                node.mode = old.mode;
+                node.uid = old.uid;
+                node.gid = old.gid;
             }
             self.delete(Key::Node(volume, old.inode));
         }
@@ -173,7 +175,8 @@ impl Entry<'_> {
         if *before == moved {
             return Ok(());
         }
-        let (old_parent, old) = (before.parent, self.node_to_replace(&moved, replace)?);
+        let old_parent = before.parent;
+        let old = self.node_to_replace(&moved, replace)?;
         let up = |at: &Inode| self.catalog.node(volume, *at).ok().map(|node| node.parent);
         let above: Vec<_> = std::iter::successors(Some(parent), up).take(MAX_DEPTH).collect();
         if above.contains(&inode) || above.len() == MAX_DEPTH {

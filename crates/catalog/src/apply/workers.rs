@@ -14,7 +14,8 @@ impl Entry<'_> {
         sent: Revision,
         now: UnixMillis,
     ) -> Result<(), Rejection> {
-        let (name, level) = (offer.name.clone(), self.catalog.level());
+        let name = offer.name.clone();
+        let level = self.catalog.level();
         if offer.level < level {
             return Err(Rejection::Invalid(format!(
                 "the region is at format level {level}, and worker {name} knows only {}; upgrade it",

@@ -20,7 +20,8 @@ impl Assignment {
         let Some(known) = known else { return Update { assignment: self.clone(), dropped: None } };
         let (runs, ended) = compare(&known.runs, &self.runs);
         let (captures, closed) = compare(&known.captures, &self.captures);
-        let (revision, templates) = (self.revision, self.templates.clone());
+        let revision = self.revision;
+        let templates = self.templates.clone();
         Update {
             assignment: Self { revision, runs, captures, templates, level: self.level },
             dropped: Some((ended, closed)),

@@ -53,7 +53,9 @@ impl Catalog {
         count: usize,
         shape: Shape,
     ) -> Result<(), Rejection> {
-        let (quotas, used, count) = (self.team(team)?.quotas, self.usage(team), count as u64);
+        let quotas = self.team(team)?.quotas;
+        let used = self.usage(team);
+        let count = count as u64;
         check(team, "sandboxes", quotas.sandboxes, used.sandboxes, count, "kill some")?;
         check_stored(team, quotas.stored_bytes, used.stored_bytes)?;
         self.check_runs(team, count, shape)
@@ -72,7 +74,8 @@ impl Catalog {
     }
 
     fn check_runs(&self, team: &TeamName, count: u64, shape: Shape) -> Result<(), Rejection> {
-        let (quotas, cure) = (self.team(team)?.quotas, "pause or kill some sandboxes");
+        let quotas = self.team(team)?.quotas;
+        let cure = "pause or kill some sandboxes";
         let used = self.index.totals.get(team).map(|totals| totals.running).unwrap_or_default();
         let [vcpus, memory_mib] = [shape.vcpus, shape.memory_mib].map(|it| u64::from(it) * count);
         check(team, "vCPUs", quotas.vcpus, used.vcpus, vcpus, cure)?;
@@ -82,7 +85,8 @@ impl Catalog {
     /// Whether a team may keep another snapshot. A snapshot's size is known only once it is stored,
     /// so uploads under way count at their largest possible size.
     pub(crate) fn check_snapshot_quotas(&self, team: &TeamName) -> Result<(), Rejection> {
-        let (quotas, used) = (self.team(team)?.quotas, self.usage(team));
+        let quotas = self.team(team)?.quotas;
+        let used = self.usage(team);
         check(team, "snapshots", quotas.snapshots, used.snapshots, 1, "delete some")?;
         check_stored(team, quotas.stored_bytes, used.stored_bytes)?;
         let uploading = self.index.totals.get(team).map_or(0, |totals| totals.uploading_bytes);

@@ -181,7 +181,8 @@ impl Catalog {
     /// cached step that a build goes on from.
     fn resolve_name(&self, team: &TeamName, name: &SnapshotName) -> Option<ResolvedSource<'_>> {
         let fresh = |builds, template: &TemplateName| {
-            let (team, template) = (team.clone(), template.clone());
+            let team = team.clone();
+            let template = template.clone();
             Some(ResolvedSource {
                 builds,
                 running: None,

@@ -109,8 +109,8 @@ impl Leases {
         let write_offs = silent.into_iter().filter(|w| self.is_lost(w, now)).filter_map(|worker| {
             let mut runs = catalog.index.runs_on.get(&worker.offer.name);
             runs.find_map(|id| catalog.sandbox(id).ok()?.fails_over_to())?;
-            let (worker, judged) = (worker.offer.name.clone(), worker.judged);
-            Some(Command::WriteOff { worker, judged, now: wall })
+            let judged = worker.judged;
+            Some(Command::WriteOff { worker: worker.offer.name.clone(), judged, now: wall })
         });
         changed.into_iter().map(verdict).chain(write_offs).collect()
     }

@@ -44,7 +44,9 @@ impl<'a> Planner<'a> {
         snapshot: SnapshotId,
     ) -> Result<Option<Command>, Rejection> {
         let (sandbox, paused_at) = self.catalog.with_snapshot(id)?;
-        let (id, epoch, now) = (id.clone(), sandbox.epoch, self.now);
+        let id = id.clone();
+        let epoch = sandbox.epoch;
+        let now = self.now;
         if sandbox.is_paused() {
             let worker = sandbox.transit.map(|_| self.room_for(&id, paused_at, 1)).transpose()?;
             return Ok(worker.map(|worker| Command::Land { id, epoch, worker, now }));

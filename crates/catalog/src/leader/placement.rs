@@ -62,7 +62,8 @@ impl<'a> Planner<'a> {
         let mix = |hash: usize, byte: u8| hash.wrapping_mul(31).wrapping_add(byte.into());
         let first = search.sandbox.as_str().bytes().fold(0, mix) % worker_names.len().max(1);
 
-        let (mut candidates, mut with_room) = (BTreeMap::new(), 0);
+        let mut candidates = BTreeMap::new();
+        let mut with_room = 0;
         for name in preferred.chain(&worker_names[first..]).chain(&worker_names[..first]) {
             if with_room >= SAMPLE.max(search.runs) {
                 break;
@@ -186,7 +187,8 @@ impl<'a> Candidates<'a> {
                 let shortfall = offer.shortfall(&self.builds.last()?.compat)?;
                 Some(format!(", and worker {} {shortfall}", offer.name))
             });
-            let (kinds, shortfall) = (kinds.join(" or "), shortfall.unwrap_or_default());
+            let kinds = kinds.join(" or ");
+            let shortfall = shortfall.unwrap_or_default();
             format!("the snapshot needs a worker with {kinds}{shortfall}; start one")
         } else {
             "no answering worker suits the placement that was asked for; add a worker or leave the \

@@ -120,10 +120,13 @@ impl Planner<'_> {
         if sandbox.has_seen_request(request) {
             return Ok(None);
         }
-        let (epoch, now, deadline) = (sandbox.epoch, self.now, self.now + lifetime);
+        let epoch = sandbox.epoch;
+        let now = self.now;
+        let deadline = self.now + lifetime;
         let worker = if self.catalog.settled(id)?.is_paused() {
             self.catalog.check_resume_quotas(sandbox)?;
-            let (home, builds) = (&snapshot.origin, [snapshot.cut_to(contents)]);
+            let home = &snapshot.origin;
+            let builds = [snapshot.cut_to(contents)];
             let mut candidates = self.candidates(&builds, Search::for_one(id, placement));
             candidates.take(|c| match placement {
                 Placement::Spread => c.headroom(),
@@ -151,8 +154,11 @@ impl Planner<'_> {
     pub fn remove_worker(self, name: &WorkerName) -> Plan {
         let Some(worker) = self.catalog.worker(name) else { return Ok(None) };
         self.catalog.check_removable(worker, self.leases.is_lost(worker, self.term_age))?;
-        let (worker, judged) = (name.clone(), worker.judged);
-        Ok(Some(Command::RemoveWorker { worker, judged, now: self.now }))
+        Ok(Some(Command::RemoveWorker {
+            worker: name.clone(),
+            judged: worker.judged,
+            now: self.now,
+        }))
     }
 
     /// Plans a rollback to the snapshot `to` or, with no `to`, to the last checkpoint.
@@ -193,7 +199,9 @@ impl Planner<'_> {
             home.inspect(|home| candidates.vacate(home));
             candidates.take(|c| (Some(c.name()) == home, c.score()))?
         };
-        let (epoch, now, deadline) = (sandbox.epoch, self.now, self.now + lifetime);
+        let epoch = sandbox.epoch;
+        let now = self.now;
+        let deadline = self.now + lifetime;
         Ok(Some(Command::Rollback { id: id.clone(), epoch, request, to, worker, now, deadline }))
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
-    /// Its place in the region's log, from 1.
+    /// The event's place in the region's log, from 1.
     pub number: u64,
     pub at: UnixMillis,
     pub key: KeyRef,
@@ -15,7 +15,7 @@ pub struct Event {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AuditAction {
-    /// Whose things it changed. What concerns the whole region has none.
+    /// The team whose things the action changed. An action on the whole region has no team.
     pub team: Option<TeamName>,
     pub action: String,
     pub subject: String,

@@ -55,7 +55,8 @@ impl TeamTotals {
             return count(&mut self.uploading_bytes, is_kept * most, present);
         }
         for layer in layers {
-            let (key, bytes) = ((layer.id, layer.stored_bytes), u128::from(layer.stored_bytes));
+            let key = (layer.id, layer.stored_bytes);
+            let bytes = u128::from(layer.stored_bytes);
             let uses = self.layers.entry(key).or_default();
             count(uses, 1, present);
             match (*uses, present) {

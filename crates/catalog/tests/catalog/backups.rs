@@ -33,7 +33,8 @@ fn a_backup_keeps_its_objects_until_it_is_deleted() {
 fn a_restored_region_has_all_that_was_durable_and_collects_nothing_until_told() {
     let mut old = region(OLD, "a");
     let [running, paused, resumed] = [(); 3].map(|()| old.create_under(Policy::default()));
-    let (kept, child) = (old.keep(&running, "kept"), old.child_of(&running));
+    let kept = old.keep(&running, "kept");
+    let child = old.child_of(&running);
     let pauses = [&paused, &resumed].map(|sandbox| old.pause(sandbox));
     old.resume(&resumed, Contents::Everything).unwrap();
     old.order_keep(&child, "unfinished", MINUTE).unwrap();
@@ -63,7 +64,8 @@ fn a_restored_region_has_all_that_was_durable_and_collects_nothing_until_told() 
 }
 
 fn restored_from(old: &Region, cluster: ClusterId) -> Region {
-    let (mut new, rows) = (region(cluster, "b"), old.catalog.rows().collect());
+    let mut new = region(cluster, "b");
+    let rows = old.catalog.rows().collect();
     new.commit(Command::Restore { backup: BACKUP, rows, now: old.now() });
     new.commit(Command::Backup { id: BACKUP, now: old.now() });
     new

@@ -25,24 +25,31 @@ fn large_sandbox(region: &mut Region) -> Sandbox {
 }
 
 fn keep(region: &mut Region, sandbox: &Sandbox) -> Command {
-    let (id, snapshot, now) = (sandbox.id.clone(), region.snapshot_id(), region.now());
-    let (contents, expires_at) = (Contents::Everything, UnixMillis::NEVER);
+    let id = sandbox.id.clone();
+    let snapshot = region.snapshot_id();
+    let now = region.now();
+    let contents = Contents::Everything;
+    let expires_at = UnixMillis::NEVER;
     Command::Keep { id, snapshot, contents, name: None, now, expires_at }
 }
 
 fn volume_change(name: &str, volume: u8, change: VolumeChange) -> Command {
-    let (requester, volume) = (Requester::Team(team(name)), VolumeId([volume; 16]));
+    let requester = Requester::Team(team(name));
+    let volume = VolumeId([volume; 16]);
     Command::Volume { requester, volume, change, now: UnixMillis(0) }
 }
 
 fn make(inode: Inode, name: &str) -> VolumeChange {
-    let (name, content, attributes) = (name.into(), Content::File(None), Attributes::default());
+    let name = name.into();
+    let content = Content::File(None);
+    let attributes = Attributes::default();
     VolumeChange::Make { inode, parent: ROOT, name, content, attributes, replace: true }
 }
 
 #[test]
 fn each_greedy_team_stops_at_half_of_what_the_others_leave() {
-    let (mut region, budget) = (Region::even(&["a"], 8), 8 << 20);
+    let mut region = Region::even(&["a"], 8);
+    let budget = 8 << 20;
     for name in ["first", "second", "third"] {
         let share = (budget - region.catalog.bytes()) / 2;
         region.act_as(name, Quotas::default());
@@ -71,9 +78,11 @@ fn a_team_with_no_room_can_free_save_and_overwrite_but_make_nothing() {
         |id| volume_change("default", id, VolumeChange::Create("v".parse().unwrap()));
     region.commit(create_volume(1));
     region.commit(volume_change("default", 1, make(2, "file")));
-    let (id, now, snapshot) = (sandbox.id.clone(), region.now(), region.snapshot_id());
-    let (source, children) =
-        (Source::Sandbox(id.clone()), [region.new_sandbox(), region.new_sandbox()]);
+    let id = sandbox.id.clone();
+    let now = region.now();
+    let snapshot = region.snapshot_id();
+    let source = Source::Sandbox(id.clone());
+    let children = [region.new_sandbox(), region.new_sandbox()];
     let fork = region.planner().fork(&source, snapshot, &children, MINUTE, Placement::Auto);
     let fork = fork.unwrap().unwrap();
     assert!(region.catalog.growth(&fork).unwrap().bytes > 2 * MAX_METADATA_BYTES as u64);
@@ -109,7 +118,8 @@ fn two_full_volumes_of_one_team_stop_no_other_teams_files() {
     let files = [1, 2].into_iter().flat_map(|volume| {
         let root = region.catalog.node(VolumeId([volume; 16]), ROOT).unwrap().clone();
         (2..=MAX_VOLUME_NODES as Inode).map(move |inode| {
-            let (name, content) = (inode.to_string(), Content::File(None));
+            let name = inode.to_string();
+            let content = Content::File(None);
             Row::Node(Node { inode, parent: ROOT, name, content, ..root.clone() }.into())
         })
     });

@@ -16,7 +16,8 @@ impl Region {
     }
 
     fn request(&mut self) -> BuildId {
-        let (build, name) = (BuildId::from_bytes(self.snapshot_id().0), "app".parse().unwrap());
+        let build = BuildId::from_bytes(self.snapshot_id().0);
+        let name = "app".parse().unwrap();
         let build_options =
             BuildOptions { tags: [Tag::default()].into(), ..BuildOptions::default() };
         self.template(TemplateChange::Request { build, name, build_options }).unwrap();
@@ -38,7 +39,8 @@ impl Region {
     }
 
     fn build_app(&mut self) -> SnapshotId {
-        let (build, step) = (self.request(), self.step());
+        let build = self.request();
+        let step = self.step();
         self.end(build, Ok(step));
         step
     }

@@ -12,7 +12,9 @@ use crate::region::*;
 #[test]
 fn a_key_gives_the_same_sandbox_or_a_conflict() {
     let mut region = Region::even(&["a"], 1);
-    let (new_sandbox, base, spec) = (region.new_sandbox(), called("base"), Arc::default());
+    let new_sandbox = region.new_sandbox();
+    let base = called("base");
+    let spec = Arc::default();
     let plan = |region: &Region, made_by| {
         region.planner().create(&new_sandbox, &base, &spec, Size::default(), made_by, MINUTE, Auto)
     };
@@ -26,7 +28,9 @@ fn a_key_gives_the_same_sandbox_or_a_conflict() {
 #[test]
 fn a_size_is_that_of_the_template_or_refused() {
     let mut region = Region::even(&["a"], 1);
-    let (new_sandbox, base, spec) = (region.new_sandbox(), called("base"), Arc::default());
+    let new_sandbox = region.new_sandbox();
+    let base = called("base");
+    let spec = Arc::default();
     let plan = |vcpus, memory_mib| {
         let size = Size { vcpus, memory_mib };
         region.planner().create(&new_sandbox, &base, &spec, size, None, MINUTE, Auto)
@@ -39,7 +43,8 @@ fn a_size_is_that_of_the_template_or_refused() {
 #[test]
 fn each_child_has_its_own_pairs_laid_over_its_parents() {
     let mut region = Region::even(&["a"], 3);
-    let (metadata, env) = (pairs(&[("job", "1")]), sealed(&[("A", "old"), ("B", "kept")]));
+    let metadata = pairs(&[("job", "1")]);
+    let env = sealed(&[("A", "old"), ("B", "kept")]);
     let parent =
         region.create_from("base", Spec { metadata, env, ..Spec::default() }, Auto).unwrap();
     let own = NewSandbox {

@@ -192,7 +192,8 @@ fn the_first_releases_backup_is_given_its_hardware_when_it_is_restored() {
     let mut new = Region::default();
     new.commit(Command::RaiseLevel { level: 2 });
     new.register(host("b", OLD, "before", "avx sse"));
-    let (backup, rows) = (BackupId([7; 16]), old.catalog.rows().collect());
+    let backup = BackupId([7; 16]);
+    let rows = old.catalog.rows().collect();
     new.commit(Command::Restore { backup, rows, now: old.now() });
     let saved = &new.catalog.snapshot(pause).unwrap().compat;
     assert!(host("c", NEW, "after", "avx ibpb sse").restores(saved));

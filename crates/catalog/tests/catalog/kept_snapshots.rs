@@ -97,8 +97,11 @@ fn each_snapshot_of_a_paused_sandbox_is_its_own_and_reads_the_manifest_of_the_pa
 fn the_disk_alone_cannot_be_kept_of_a_sandbox_that_was_paused_with_its_memory() {
     let (mut region, sandbox) = running();
     region.pause(&sandbox);
-    let (id, snapshot, now) = (sandbox.id.clone(), region.snapshot_id(), region.now());
-    let (contents, expires_at) = (Contents::DiskOnly, UnixMillis::NEVER);
+    let id = sandbox.id.clone();
+    let snapshot = region.snapshot_id();
+    let now = region.now();
+    let contents = Contents::DiskOnly;
+    let expires_at = UnixMillis::NEVER;
     let disk = Command::Keep { id, snapshot, contents, name: None, now, expires_at };
     is_invalid(region.apply(disk).result, "paused with its memory");
 }

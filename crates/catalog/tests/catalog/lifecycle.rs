@@ -33,7 +33,8 @@ fn a_lender_that_has_restarted_is_asked_whether_it_stored_the_snapshot() {
     region.restart("a", region.revision);
     assert!(region.assignment("a").captures[0].lent);
     let incarnation = region.catalog.worker(&name("a")).unwrap().offer.incarnation;
-    let (snapshot, now) = (far.snapshot, region.now());
+    let snapshot = far.snapshot;
+    let now = region.now();
     region.commit(Command::Publish { snapshot, incarnation, layers: vec![], now });
     assert_eq!(region.assignment("b").runs[0].snapshot_location, SnapshotLocation::Store);
 }
@@ -50,7 +51,8 @@ fn a_restart_ends_a_workers_runs_but_not_their_published_children() {
 #[test]
 fn a_fork_cannot_take_the_id_of_another_snapshot() {
     let mut region = Region::even(&["a"], 2);
-    let (parent, child) = (region.create(Placement::Auto).unwrap(), region.new_sandbox());
+    let parent = region.create(Placement::Auto).unwrap();
+    let child = region.new_sandbox();
     let fork =
         region.planner().fork(&Source::Sandbox(parent.id), BASE, &[child], MINUTE, Placement::Auto);
     assert_eq!(

@@ -31,7 +31,8 @@ fn a_cursor_goes_on_in_either_order_even_after_its_sandbox_ends() {
     let cursor = Cursor { started_at: UnixMillis(1), id: "s000003".parse().unwrap() };
     let onward =
         |oldest_first| Filter { oldest_first, after: Some(cursor.clone()), ..Filter::default() };
-    let (reason, now) = (EndReason::TimedOut, region.now());
+    let reason = EndReason::TimedOut;
+    let now = region.now();
     let end = Command::End { id: cursor.id.clone(), epoch: None, reason, now };
     for _ in 0..2 {
         assert_eq!(listed(&region, onward(true)), "456");

@@ -66,7 +66,8 @@ fn each_save_takes_the_place_of_the_last_and_a_failed_one_does_not() {
 #[test]
 fn only_a_fenced_run_fails_over_and_only_after_the_margin() {
     let mut region = Region::even(&["a", "b"], 4);
-    let ((fenced, saved), (unfenced, _)) = (region.create_saved(true), region.create_saved(false));
+    let (fenced, saved) = region.create_saved(true);
+    let (unfenced, _) = region.create_saved(false);
     region.judge_after(LEASE + Duration::from_secs(1));
     region.judge_after(MARGIN - Duration::from_secs(1));
     assert_eq!(region.current(&fenced).state, State::Running);
@@ -97,8 +98,8 @@ fn failover_that_is_turned_on_later_waits_until_the_worker_knows() {
 #[test]
 fn a_worker_that_keeps_its_incarnation_keeps_its_runs() {
     let mut region = Region::even(&["a"], 4);
-    let (plain, (saved, save)) =
-        (region.create_under(Policy::default()), region.create_saved(false));
+    let plain = region.create_under(Policy::default());
+    let (saved, save) = region.create_saved(false);
     region.register(offer("a", 8, 8192, Accelerator::Tcg));
     assert_eq!(region.assignment("a").runs.len(), 2);
 
@@ -162,8 +163,8 @@ fn transit_ends_in_a_pause_if_no_worker_takes_it() {
 #[test]
 fn a_worker_is_removed_only_when_it_is_lost_or_empty() {
     let mut region = Region::even(&["a", "b"], 4);
-    let (running, paused) =
-        (region.create_under(Policy::default()), region.create_under(Policy::default()));
+    let running = region.create_under(Policy::default());
+    let paused = region.create_under(Policy::default());
     region.pause(&paused);
     is_invalid(region.planner().remove_worker(&name("a")), "drain it first");
     region.judge_after(LEASE + MARGIN * 2);
@@ -233,7 +234,8 @@ fn a_sandbox_that_nobody_was_given_ends_though_its_autosave_has_paused_it() {
     let mut region = Region::even(&["a"], 4);
     let sandbox = region.create_under(Policy { autosave: Some(EVERY), ..Policy::default() });
     region.restart("a", region.revision);
-    let (id, reason) = (sandbox.id.clone(), EndReason::NotStarted("no pager".into()));
+    let id = sandbox.id.clone();
+    let reason = EndReason::NotStarted("no pager".into());
     region.commit(Command::End { id, epoch: None, reason: reason.clone(), now: region.now() });
     assert_eq!(region.ending(&sandbox), Some(reason));
 }
@@ -244,7 +246,9 @@ fn a_resume_that_is_placed_again_says_so_and_never_drops_a_newer_save() {
     let (sandbox, _) = region.create_saved(false);
     region.pause(&sandbox);
     let replace = |region: &mut Region, run: &Sandbox, worker| {
-        let (id, epoch, worker) = (run.id.clone(), run.epoch, name(worker));
+        let id = run.id.clone();
+        let epoch = run.epoch;
+        let worker = name(worker);
         region.apply(Command::Replace { id, epoch, worker, now: region.now() }).result
     };
     let resumed = region.resume(&sandbox, Contents::Everything).unwrap();

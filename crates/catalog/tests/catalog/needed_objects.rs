@@ -30,11 +30,12 @@ fn a_deleted_snapshots_layer_lives_while_its_run_uses_it() {
     region.tidy("a", &[]);
     assert!(!region.catalog.needs(layer_of(kept)) && !region.catalog.needs(Object::Manifest(kept)));
 
-    let (snapshot, id) =
-        (region.order_pause(&sandbox).unwrap(), LayerId { snapshot: kept, part: 0 });
+    let snapshot = region.order_pause(&sandbox).unwrap();
+    let id = LayerId { snapshot: kept, part: 0 };
     region.tidy("a", &[]);
     assert!(region.catalog.needs(layer_of(snapshot)));
-    let (layers, now) = (vec![LayerUse { id, stored_bytes: 1 }], region.now());
+    let layers = vec![LayerUse { id, stored_bytes: 1 }];
+    let now = region.now();
     let publish = Command::Publish { snapshot, incarnation: FIRST, layers, now };
     assert_eq!(region.apply(publish).result, Err(Rejection::Collected(id)));
 }
@@ -80,7 +81,9 @@ fn a_late_repeat_does_not_upload_under_a_name_that_is_being_deleted() {
     let snapshot = region.keep(&sandbox, "");
     region.delete(snapshot).unwrap();
     region.tidy("a", &[]);
-    let (contents, now, expires_at) = (Contents::Everything, region.now(), UnixMillis::NEVER);
+    let contents = Contents::Everything;
+    let now = region.now();
+    let expires_at = UnixMillis::NEVER;
     let repeat = Command::Keep { id: sandbox.id, snapshot, contents, name: None, now, expires_at };
     assert_eq!(region.apply(repeat), Applied { result: Ok(()), changes: vec![], story: vec![] });
 }

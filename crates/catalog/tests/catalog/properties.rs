@@ -103,8 +103,11 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
     let env = sealed(&[("N", "1")][..flag.into()]);
     let new_sandboxs: Vec<_> =
         (0..amount).map(|_| NewSandbox { env: env.clone(), ..region.new_sandbox() }).collect();
-    let (catalog, planner, now) = (&region.catalog, region.planner(), region.now());
-    let (worker, request) = (name(target.get::<&str>(&WORKERS)), now.0);
+    let catalog = &region.catalog;
+    let planner = region.planner();
+    let now = region.now();
+    let worker = name(target.get::<&str>(&WORKERS));
+    let request = now.0;
     let incarnation_of = |name| catalog.worker(name).map_or(FIRST, |it| it.offer.incarnation);
     let judged = catalog.worker(&worker).map(|worker| worker.judged);
     let incarnation = incarnation_of(&worker);
@@ -167,7 +170,8 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
             }
         }
         Act::Create => {
-            let (spec, size) = (Arc::new(Spec { policy, ..Spec::default() }), Size::default());
+            let spec = Arc::new(Spec { policy, ..Spec::default() });
+            let size = Size::default();
             let made_by = flag.then_some(request);
             planner
                 .create(&new_sandboxs[0], &named, &spec, size, made_by, lifetime, placement)
@@ -184,7 +188,8 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
             .resume(&paused.or(sandbox)?.id, request, contents, lifetime, placement)
             .ok()??,
         Act::Keep => {
-            let (name, expires_at) = (pick(["x", "y", ""], detail)?.parse().ok(), now + lifetime);
+            let name = pick(["x", "y", ""], detail)?.parse().ok();
+            let expires_at = now + lifetime;
             Command::Keep { id: id?, snapshot: fresh, contents, name, now, expires_at }
         }
         Act::Delete => Command::DeleteSnapshot { team: TeamName::default(), name: named },

@@ -31,7 +31,9 @@ fn of_two_plans_for_the_last_place_one_is_applied() {
     let (mut region, first) = under(Quotas { sandboxes: Some(2), ..Quotas::default() });
     is_over(region.fork(&first, 2, Auto), "quota of 2 sandboxes, uses 1, and needs 2");
     let [won, lost] = [region.new_sandbox(), region.new_sandbox()].map(|new_sandbox| {
-        let (base, spec, size) = (called("base"), Arc::default(), Size::default());
+        let base = called("base");
+        let spec = Arc::default();
+        let size = Size::default();
         region
             .planner()
             .create(&new_sandbox, &base, &spec, size, None, MINUTE, Auto)

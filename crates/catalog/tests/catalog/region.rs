@@ -162,7 +162,9 @@ impl Region {
         spec: Spec,
         placement: Placement,
     ) -> Result<Sandbox, Rejection> {
-        let (new_sandbox, spec, size) = (self.new_sandbox(), Arc::new(spec), Size::default());
+        let new_sandbox = self.new_sandbox();
+        let spec = Arc::new(spec);
+        let size = Size::default();
         let plan = self.planner().create(
             &new_sandbox,
             &called(template),
@@ -224,8 +226,9 @@ impl Region {
     }
 
     pub fn order_pause(&mut self, sandbox: &Sandbox) -> Result<SnapshotId, Rejection> {
-        let (id, snapshot, contents) =
-            (sandbox.id.clone(), self.snapshot_id(), Contents::Everything);
+        let id = sandbox.id.clone();
+        let snapshot = self.snapshot_id();
+        let contents = Contents::Everything;
         self.apply(Command::Pause { id, snapshot, contents, now: self.now() }).result?;
         Ok(snapshot)
     }
@@ -249,8 +252,11 @@ impl Region {
         name: &str,
         ttl: Duration,
     ) -> Result<SnapshotId, Rejection> {
-        let (id, snapshot, now) = (sandbox.id.clone(), self.snapshot_id(), self.now());
-        let (contents, name) = (Contents::Everything, name.parse().ok());
+        let id = sandbox.id.clone();
+        let snapshot = self.snapshot_id();
+        let now = self.now();
+        let contents = Contents::Everything;
+        let name = name.parse().ok();
         self.apply(Command::Keep { id, snapshot, contents, name, now, expires_at: now + ttl })
             .result?;
         Ok(snapshot)
@@ -292,7 +298,8 @@ impl Region {
 
     /// Reports on the run at `run.epoch`, as its worker would.
     pub fn end_run(&mut self, run: &Sandbox, reason: EndReason) -> Result<(), Rejection> {
-        let (id, epoch) = (run.id.clone(), Some(run.epoch));
+        let id = run.id.clone();
+        let epoch = Some(run.epoch);
         self.apply(Command::End { id, epoch, reason, now: self.now() }).result
     }
 

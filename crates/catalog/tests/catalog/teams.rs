@@ -47,7 +47,8 @@ fn another_teams_things_are_as_if_they_never_were_and_its_names_are_free() {
     let theirs = region.create(Auto).unwrap();
     let their_snapshot = region.keep(&theirs, "saved");
     region.act_as("red", Quotas::default());
-    let (own, red) = (region.create(Auto).unwrap(), region.team.clone());
+    let own = region.create(Auto).unwrap();
+    let red = region.team.clone();
 
     assert_eq!(region.fork(&theirs, 1, Auto), Err(UnknownSandbox(theirs.id.clone())));
     assert_eq!(
@@ -55,7 +56,8 @@ fn another_teams_things_are_as_if_they_never_were_and_its_names_are_free() {
         Err(UnknownSandbox(theirs.id.clone()))
     );
     for name in ["saved".to_owned(), their_snapshot.to_string()] {
-        let (unknown, child) = (Some(UnknownSnapshot(name.clone())), [region.new_sandbox()]);
+        let unknown = Some(UnknownSnapshot(name.clone()));
+        let child = [region.new_sandbox()];
         assert_eq!(region.fork_from(Source::Named(called(&name)), &child, Auto).err(), unknown);
         assert_eq!(region.rollback(&own, Some(called(&name))).err(), unknown);
         assert_eq!(region.delete(&name).err(), unknown);
@@ -108,7 +110,8 @@ fn a_run_is_told_of_each_change_to_its_own_teams_secret() {
     ] {
         region.commit(command);
         let now = region.assignment("a");
-        let (old, new) = (&known.runs[0].egress, &now.runs[0].egress);
+        let old = &known.runs[0].egress;
+        let new = &now.runs[0].egress;
         assert!(now.revision > known.revision && new.revision > old.revision);
         assert_eq!(new.secrets.get(&TOKEN), value.map(|it| Sealed(it.into())).as_ref());
         known = now;
@@ -121,7 +124,8 @@ fn a_run_is_told_of_each_change_to_its_own_teams_secret() {
 fn a_team_that_is_made_again_finds_nothing_of_the_one_before() {
     let mut region = Region::even(&["a"], 2);
     region.act_as("blue", Quotas::default());
-    let (sandbox, blue) = (region.create(Auto).unwrap(), region.team.clone());
+    let sandbox = region.create(Auto).unwrap();
+    let blue = region.team.clone();
     region.commit(by(&blue, secret(&blue, 1)));
     let delete = Command::DeleteTeam { name: blue.clone() };
     assert!(matches!(region.apply(delete.clone()).result, Err(Conflict(_))));

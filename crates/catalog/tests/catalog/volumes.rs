@@ -35,12 +35,14 @@ impl Region {
         name: &str,
         content: Content,
     ) -> Result<(), Rejection> {
-        let (name, attributes) = (name.into(), Attributes::default());
+        let name = name.into();
+        let attributes = Attributes::default();
         self.change(VolumeChange::Make { inode, parent, name, content, attributes, replace: false })
     }
 
     fn upload(&mut self, bytes: u64) -> Blob {
-        let (requester, id) = (Requester::Team(self.team.clone()), BlobId(self.snapshot_id().0));
+        let requester = Requester::Team(self.team.clone());
+        let id = BlobId(self.snapshot_id().0);
         self.commit(Command::ClaimBlob { requester, id, now: self.now() });
         Blob { id, bytes }
     }
@@ -95,7 +97,8 @@ fn an_upload_that_the_collector_may_have_taken_is_never_published() {
 #[test]
 fn only_its_team_and_the_newest_run_of_a_sandbox_that_mounts_it_may_change_a_volume() {
     let mut region = Region::with_a_file();
-    let (mounting, other) = (region.mounting(), region.create(Auto).unwrap());
+    let mounting = region.mounting();
+    let other = region.create(Auto).unwrap();
     let child = region.child_of(&mounting);
     region.change_as(run(&child), write(None, 1, None)).unwrap();
     assert!(matches!(region.change_as(run(&other), write(None, 2, None)), Err(NotFound(_))));
@@ -115,7 +118,8 @@ fn only_its_team_and_the_newest_run_of_a_sandbox_that_mounts_it_may_change_a_vol
 #[test]
 fn a_volume_is_deleted_with_its_blobs_only_once_no_sandbox_mounts_it() {
     let mut region = Region::with_a_file();
-    let (blob, sandbox) = (region.upload(10), region.mounting());
+    let blob = region.upload(10);
+    let sandbox = region.mounting();
     region.change(write(None, 1, Some(blob))).unwrap();
     region.pause(&sandbox);
     assert!(matches!(region.change(VolumeChange::Delete), Err(Conflict(_))));
