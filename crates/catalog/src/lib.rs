@@ -39,6 +39,7 @@ pub use query::MAX_BATCH_ROWS;
 pub use query::counts::RegionCounts;
 pub use query::family::{Family, FamilyMember, LiveSandbox, SizedSnapshot};
 pub use query::listing::{Batch, Cursor, Filter, SnapshotFilter};
+pub use query::located::Located;
 pub use query::sealed_values::SealedValues;
 pub use query::usage::StoredBytes;
 pub use rejection::Rejection;

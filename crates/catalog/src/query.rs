@@ -7,6 +7,7 @@
 pub(crate) mod counts;
 pub(crate) mod family;
 pub(crate) mod listing;
+pub(crate) mod located;
 pub(crate) mod sealed_values;
 pub(crate) mod usage;
 

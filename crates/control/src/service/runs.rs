@@ -4,7 +4,7 @@ use forkyard_catalog::{Command, NewSandbox};
 use forkyard_model::{SandboxId, TokenDigest};
 use forkyard_rpc::control::*;
 
-use super::sandboxes::{check_lifetime, located};
+use super::sandboxes::check_lifetime;
 use crate::context::RequestContext;
 use crate::node::Node;
 
@@ -20,7 +20,7 @@ impl Node {
             plan.create(&new_sandbox, &template, &spec, size, made_by, lifetime, placement)
         })
         .await?;
-        let located = located(&self.replica.catalog(), &new_sandbox.id)?;
+        let located = self.replica.catalog().located(&new_sandbox.id)?;
         tracing::info!(sandbox = %new_sandbox.id, %template, worker = %located.sandbox.worker, "created");
         Ok(located)
     }
@@ -32,7 +32,7 @@ impl Node {
             .await?;
         let child = |new_sandbox: &NewSandbox| {
             let (catalog, id) = (self.replica.catalog(), &new_sandbox.id);
-            let child = catalog.is_born(new_sandbox, None).and_then(|_| located(&catalog, id))?;
+            let child = catalog.is_born(new_sandbox, None).and_then(|_| catalog.located(id))?;
             drop(catalog);
             tracing::info!(sandbox = %id, ?source, worker = %child.sandbox.worker, "forked");
             Ok(child)
@@ -47,7 +47,7 @@ impl Node {
     ) -> Answer<Located> {
         let Replace { id, epoch, placement } = request;
         self.decide(context, |plan| plan.replace(&id, epoch, placement)).await?;
-        let located = located(&self.replica.catalog(), &id)?;
+        let located = self.replica.catalog().located(&id)?;
         tracing::info!(sandbox = %id, worker = %located.sandbox.worker, "placed again");
         Ok(located)
     }
@@ -65,7 +65,7 @@ impl Node {
             plan.resume(&id, request, contents, lifetime, placement)
         })
         .await?;
-        let located = located(&self.replica.catalog(), &id)?;
+        let located = self.replica.catalog().located(&id)?;
         if located.sandbox.last_request == request {
             tracing::info!(sandbox = %id, worker = %located.sandbox.worker, "resumed");
         }
@@ -81,7 +81,7 @@ impl Node {
         check_lifetime(lifetime)?;
         self.renew_token(context, &id, token).await?;
         self.decide(context, |plan| plan.rollback(&id, request, to.as_ref(), lifetime)).await?;
-        let located = located(&self.replica.catalog(), &id)?;
+        let located = self.replica.catalog().located(&id)?;
         tracing::info!(sandbox = %id, snapshot = %located.sandbox.snapshot, "rolled back");
         Ok(located)
     }

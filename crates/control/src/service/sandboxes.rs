@@ -4,8 +4,8 @@ use std::ops::ControlFlow::{Break, Continue};
 use std::time::Duration;
 
 use forkyard_catalog::{Catalog, Command, Cursor, Rejection};
+use forkyard_model::InvalidSpec;
 use forkyard_model::limits::{FOREVER, MAX_LIFETIME, MAX_LIST_PAGE};
-use forkyard_model::{InvalidSpec, SandboxId};
 use forkyard_rpc::control::*;
 
 use crate::context::RequestContext;
@@ -23,7 +23,7 @@ impl Node {
         let now = now();
         let deadline = now + self.replica.catalog().cut_lifetime(&id, lifetime, max_run, now);
         self.write(context, Command::SetDeadline { id: id.clone(), deadline, only_later }).await?;
-        Ok(located(&self.replica.catalog(), &id)?)
+        Ok(self.replica.catalog().located(&id)?)
     }
 
     pub(super) async fn set_policy(
@@ -33,7 +33,7 @@ impl Node {
     ) -> Answer<Located> {
         let SetPolicy { id, settings } = request;
         self.write(context, Command::SetPolicy { id: id.clone(), settings }).await?;
-        Ok(located(&self.replica.catalog(), &id)?)
+        Ok(self.replica.catalog().located(&id)?)
     }
 
     pub(super) async fn set_network(
@@ -43,7 +43,7 @@ impl Node {
     ) -> Answer<Located> {
         let SetNetwork { id, request, network } = request;
         self.write(context, Command::SetNetwork { id: id.clone(), request, network }).await?;
-        Ok(located(&self.replica.catalog(), &id)?)
+        Ok(self.replica.catalog().located(&id)?)
     }
 
     pub(super) async fn end(
@@ -56,7 +56,7 @@ impl Node {
     }
 
     pub(super) async fn get(&self, _: &RequestContext, Get { id }: Get) -> Answer<Located> {
-        self.read(|catalog| located(catalog, &id)).await
+        self.read(|catalog| catalog.located(&id)).await
     }
 
     pub(super) async fn settled(
@@ -66,13 +66,13 @@ impl Node {
     ) -> Answer<Option<Located>> {
         self.wait_for(|catalog| {
             let is_settled = catalog.sandbox(&id)?.is_settled();
-            is_settled.then(|| located(catalog, &id)).transpose()
+            is_settled.then(|| catalog.located(&id)).transpose()
         })
         .await
     }
 
     pub(super) async fn locate(&self, context: &RequestContext, request: Get) -> Answer<Located> {
-        let known = located(&self.replica.catalog(), &request.id);
+        let known = self.replica.catalog().located(&request.id);
         match known {
             // An end is final, but a sandbox that this node has not heard of may be new.
             Err(Rejection::UnknownSandbox(_)) => self.get(context, request).await,
@@ -90,7 +90,7 @@ impl Node {
         let mut found = Vec::new();
         self.scan(|catalog| {
             let batch = catalog.list(&filter, limit + 1 - found.len());
-            found.extend(batch.rows.iter().map(|sandbox| located(catalog, &sandbox.id)));
+            found.extend(batch.rows.iter().map(|sandbox| catalog.located(&sandbox.id)));
             filter.after = batch.resume_after;
             if filter.after.is_some() { Continue(()) } else { Break(()) }
         })
@@ -114,22 +114,6 @@ impl Node {
         let names = |catalog: &Catalog| Ok(catalog.templates().map(|t| t.name.clone()).collect());
         Ok(Region { templates: self.read(names).await?, cluster: self.cluster()? })
     }
-}
-
-pub(super) fn located(catalog: &Catalog, id: &SandboxId) -> Result<Located, Rejection> {
-    let sandbox = catalog.sandbox(id)?;
-    // The worker that a paused sandbox last ran on may have been removed.
-    let worker = catalog.worker(&sandbox.worker);
-    let snapshot = catalog.snapshot(sandbox.snapshot);
-    let snapshot = snapshot.ok_or(Rejection::OrderClosed(sandbox.snapshot))?;
-    Ok(Located {
-        sandbox: sandbox.clone(),
-        addresses: worker.map(|worker| worker.offer.addresses.clone()).unwrap_or_default(),
-        worker_silent: worker.is_some_and(|worker| worker.silent) && !sandbox.is_paused(),
-        revision: worker.map(|worker| worker.revision).unwrap_or_default(),
-        origin: snapshot.origin.clone(),
-        durable: snapshot.pending.is_none(),
-    })
 }
 
 pub(super) fn check_lifetime(lifetime: Duration) -> Result<(), Rejection> {

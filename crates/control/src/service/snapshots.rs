@@ -6,7 +6,7 @@ use forkyard_catalog::{Checkpoint, CheckpointChange, Command};
 use forkyard_model::limits::MAX_LABEL_CHARS;
 use forkyard_rpc::control::*;
 
-use super::sandboxes::{check_page, located};
+use super::sandboxes::check_page;
 use crate::context::RequestContext;
 use crate::node::{Node, now};
 
@@ -45,7 +45,7 @@ impl Node {
             false => Command::TakeCheckpoint { id: id.clone(), checkpoint },
         };
         self.write(context, command).await?;
-        Ok(located(&self.replica.catalog(), &id)?)
+        Ok(self.replica.catalog().located(&id)?)
     }
 
     pub(super) async fn resolve_checkpoint(

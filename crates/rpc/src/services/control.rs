@@ -14,10 +14,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::{
-    Addresses, Cursor, EndReason, Family, Filter, NewSandbox, Offer, Rejection, Sandbox,
-    SnapshotFilter, Source, Update,
+    Addresses, Cursor, EndReason, Family, Filter, NewSandbox, Offer, Rejection, SnapshotFilter,
+    Source, Update,
 };
-pub use forkyard_catalog::{Lease, SizedSnapshot};
+pub use forkyard_catalog::{Lease, Located, SizedSnapshot};
 pub use forkyard_model::{BackupId, ClusterId, Incarnation, SnapshotId, TokenDigest, WorkerName};
 use forkyard_model::{
     Contents, Epoch, LayerId, LayerUse, Network, Placement, Revision, SandboxId, Setting, Shape,
@@ -51,21 +51,6 @@ pub enum Refusal {
     OtherCluster { ours: ClusterId, theirs: ClusterId },
     #[error(transparent)]
     Rejected(#[from] Rejection),
-}
-
-/// A sandbox and where its run is, or was if it is paused.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Located {
-    pub sandbox: Sandbox,
-    pub addresses: Addresses,
-    /// The worker's lease has lapsed, so the state of the run is unknown.
-    pub worker_silent: bool,
-    /// A revision of the worker's assignment that includes this run.
-    pub revision: Revision,
-    /// The worker that made the sandbox's snapshot: for a fork, its parent's.
-    pub origin: WorkerName,
-    /// Whether that snapshot is in the store.
-    pub durable: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
