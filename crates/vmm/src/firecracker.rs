@@ -21,6 +21,9 @@ use crate::{Error, Jails, LaunchSpec, Launched, MAX_STATE_BYTES, Vmm, doing};
 /// The jailer wants one, to name a folder that is in no other jail's sight.
 const ID: &str = "vm";
 
+pub const NEEDS_VMLINUX: &str =
+    "Firecracker cannot boot a bzImage, so give `kernel` under `[image]` a vmlinux";
+
 pub async fn launch(
     host: &Host,
     jails: &Jails,
@@ -42,7 +45,7 @@ pub async fn launch(
         root.bind_writable(&files, api::FILES)
             .and_then(|()| root.bind_read_only(&socket, api::MEMORY_SOCKET))?;
         if let Some(boot) = boot {
-            root.bind_read_only(&boot.vmlinux, api::KERNEL)
+            root.bind_read_only(&boot.kernel, api::KERNEL)
                 .and_then(|()| root.bind_read_only(&boot.initrd, api::INITRD))?;
         }
         let (mut command, user) = (setup.command(&host.jailer)?, user.to_string());

@@ -7,7 +7,7 @@ use std::time::Duration;
 use forkyard_model::{Accelerator, Capabilities, Compat, Version};
 
 use crate::program::ProgramFile;
-use crate::{Error, Jails, Kind, LaunchSpec, Launched, firecracker, qemu};
+use crate::{Boot, Error, Jails, Kind, LaunchSpec, Launched, firecracker, qemu};
 
 const CHECK_FOR_UPDATE_EVERY: Duration = Duration::from_secs(1);
 
@@ -61,6 +61,12 @@ impl Installed {
     }
 }
 
+/// The image has no kernel that this host's VMM can load. The text says what to configure.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UnbootableKernel(&'static str);
+
+/// Launches the VMMs of one host, and says what they can do.
 pub struct Launcher {
     host: Host,
     program: ProgramFile,
@@ -73,11 +79,32 @@ enum Host {
 }
 
 impl Launcher {
-    pub fn kind(&self) -> Kind {
+    fn kind(&self) -> Kind {
         match self.host {
             Host::Qemu(..) => Kind::Qemu,
             Host::Firecracker(_) => Kind::Firecracker,
         }
+    }
+
+    /// Whether this host's VMMs map their guests' memory themselves, and write out what has changed
+    /// at each capture. Otherwise the pager maps the memory, and finds the changes.
+    pub fn maps_own_memory(&self) -> bool {
+        self.kind().maps_own_memory()
+    }
+
+    /// Chooses the form of the kernel that this host's VMM loads. `vmlinux` is `kernel` unpacked, if
+    /// the image has that.
+    pub fn boot(
+        &self,
+        kernel: PathBuf,
+        vmlinux: Option<PathBuf>,
+        initrd: PathBuf,
+    ) -> Result<Boot, UnbootableKernel> {
+        let kernel = match self.host {
+            Host::Qemu(..) => kernel,
+            Host::Firecracker(_) => vmlinux.ok_or(UnbootableKernel(firecracker::NEEDS_VMLINUX))?,
+        };
+        Ok(Boot { kernel, initrd })
     }
 
     pub fn compat(&self) -> Compat {

@@ -24,7 +24,7 @@ use std::path::{Path, PathBuf};
 
 use forkyard_model::{Shape, VirtualHardware};
 pub use jail::{Jails, clear_abandoned_jails};
-pub use launcher::{Installed, Launcher};
+pub use launcher::{Installed, Launcher, UnbootableKernel};
 pub use process::ProcessId;
 use serde::{Deserialize, Serialize};
 pub use vmm::{Adopted, Launched, Vmm};
@@ -34,6 +34,15 @@ pub use vmm::{Adopted, Launched, Vmm};
 pub enum Kind {
     Qemu,
     Firecracker,
+}
+
+impl Kind {
+    fn maps_own_memory(self) -> bool {
+        match self {
+            Self::Qemu => false,
+            Self::Firecracker => true,
+        }
+    }
 }
 
 /// What a VMM is started with.
@@ -55,12 +64,11 @@ pub struct LaunchSpec<'a> {
     pub boot: Option<&'a Boot>,
 }
 
+/// The files that a guest boots from, in the form that its VMM loads. [`Launcher::boot`] makes one.
 #[derive(Clone)]
 pub struct Boot {
-    pub kernel: PathBuf,
-    /// The same kernel, unpacked.
-    pub vmlinux: PathBuf,
-    pub initrd: PathBuf,
+    kernel: PathBuf,
+    initrd: PathBuf,
 }
 
 /// The state of a microVM's devices is about 300 KB.

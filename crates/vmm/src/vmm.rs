@@ -98,6 +98,11 @@ impl Vmm {
         self.supervised.process.id
     }
 
+    /// See [`Launcher::maps_own_memory`](crate::Launcher::maps_own_memory).
+    pub fn maps_own_memory(&self) -> bool {
+        self.kind().maps_own_memory()
+    }
+
     pub fn kind(&self) -> Kind {
         match self.driver {
             Driver::Qemu(_) => Kind::Qemu,

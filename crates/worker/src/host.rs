@@ -155,7 +155,7 @@ async fn prepare_launcher(
     let kernel = image.as_ref().map(|image| image.kernel.as_path());
     let launcher = vmm.launcher(jails, kernel, &recipe.cache, embedded.preload).await?;
     if let Some(image) = image.clone().filter(|_| need != ImageNeed::Optional) {
-        boot_of(image, launcher.kind())?;
+        boot_of(image, &launcher)?;
     }
     Ok((launcher, image))
 }

@@ -22,7 +22,7 @@ use forkyard_rpc::pager::{
     self, Attach, Bind, Changed, DeviceState, Open, Opened, Prepare, Source, TakeCapture, VmId,
 };
 use forkyard_sys::IoContext;
-use forkyard_vmm::{Adopted, Kind, LaunchSpec, Launched, Launcher, Vmm};
+use forkyard_vmm::{Adopted, LaunchSpec, Launched, Launcher, Vmm};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
@@ -134,11 +134,11 @@ impl MachineFactory {
     pub async fn make(mut self, spec: &MachineSpec, contents: Contents) -> Result<Machine, Error> {
         let shape = spec.shape;
         let boot = match contents {
-            Contents::DiskOnly => Some(self.images.boot(self.launcher.kind()).await?),
+            Contents::DiskOnly => Some(self.images.boot(&self.launcher).await?),
             Contents::Everything => None,
         };
         let mut slot = self.slots.make().await?;
-        let external = self.launcher.kind() == Kind::Firecracker;
+        let external = self.launcher.maps_own_memory();
         let open = Open { shape, external, disk_mib_per_second: self.disk_mib_per_second };
         let Opened { vm, mounts, files, memory_socket } = self.pager.open(open).await?.into_inner();
         let pager_vm = self.pager_vm(vm);
@@ -281,7 +281,7 @@ impl Machine {
     /// Gives an empty machine its guest, and sets it running. `shared` says that other runs here are
     /// likely to start from the same snapshot, which matters to a VMM that maps its own memory.
     pub async fn start(&mut self, source: Source, shared: bool) -> Result<(), Error> {
-        let as_file = shared && self.vmm.kind() == Kind::Firecracker;
+        let as_file = shared && self.vmm.maps_own_memory();
         let PagerVm { pager, vm, .. } = &mut self.pager_vm;
         let restores = matches!(source, Source::Snapshot(_));
         let DeviceState(devices) =

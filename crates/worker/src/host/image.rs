@@ -7,7 +7,7 @@ use std::time::Duration;
 use forkyard_base_image::{BootImage, Settings};
 use forkyard_rpc::chain;
 use forkyard_sys::IoContext;
-use forkyard_vmm::{Boot, Kind};
+use forkyard_vmm::{Boot, Launcher};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 
@@ -85,20 +85,15 @@ impl Images {
         self.0.subscribe()
     }
 
-    pub async fn boot(&self, vmm: Kind) -> Result<Boot, Error> {
+    pub async fn boot(&self, launcher: &Launcher) -> Result<Boot, Error> {
         _ = timeout(WAIT_FOR_FIRST, self.subscribe().wait_for(Option::is_some)).await;
         let image = self.0.borrow().clone();
-        boot_of(image.ok_or(Error::NoImage)?, vmm)
+        boot_of(image.ok_or(Error::NoImage)?, launcher)
     }
 }
 
-pub fn boot_of(
-    BootImage { kernel, vmlinux, initrd, .. }: BootImage,
-    vmm: Kind,
-) -> Result<Boot, Error> {
-    if vmm == Kind::Firecracker && vmlinux.is_none() {
-        let cure = "Firecracker cannot boot a bzImage, so give `kernel` under `[image]` a vmlinux";
-        return Err(Error::Config(cure.into()));
-    }
-    Ok(Boot { vmlinux: vmlinux.unwrap_or(kernel.clone()), kernel, initrd })
+/// The files of `image` that the launcher's VMM boots from.
+pub fn boot_of(image: BootImage, launcher: &Launcher) -> Result<Boot, Error> {
+    let boot = launcher.boot(image.kernel, image.vmlinux, image.initrd);
+    boot.map_err(|error| Error::Config(error.to_string()))
 }
