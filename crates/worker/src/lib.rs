@@ -46,7 +46,7 @@ use crate::host::folder::{self, Folder};
 use crate::host::pressure::Pressure;
 use crate::host::{Host, ImageNeed};
 use crate::machine::MachineFactory;
-use crate::machine::spares::Spares;
+use crate::machine::Spares;
 use crate::pager::PagerProcess;
 use crate::reconcile::Reconciler;
 use crate::recovery::Recovered;

@@ -15,7 +15,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::control::membership::Membership;
 use crate::host::pressure::Refusal;
-use crate::machine::spares::Spares;
+use crate::machine::Spares;
 use crate::machine::{CaptureOptions, FlushFor, MachineSpec};
 use crate::recovery::Recovered;
 use crate::run::{Origin, Run, SOURCE_ENDED, Stories};

@@ -20,7 +20,7 @@ use crate::Config;
 use crate::error::Error;
 use crate::host::folder::{CACHE, Folder, SCRATCH};
 use crate::machine::MachineFactory;
-use crate::machine::record::RunRecord;
+use crate::machine::RunRecord;
 use crate::pager::{self, Pager, PagerProcess};
 
 const TRY_THE_STORE_EVERY: Duration = Duration::from_secs(10);

@@ -30,8 +30,8 @@ use crate::control::membership::Membership;
 use crate::control::node_addresses::NetworkPolicy;
 use crate::guest::GuestClient;
 use crate::machine::CaptureOptions;
-use crate::machine::record::{MachineRecord, RunRecord};
-use crate::machine::spares::Spares;
+use crate::machine::Spares;
+use crate::machine::{MachineRecord, RunRecord};
 use crate::snapshot::Snapshot;
 
 pub const SOURCE_ENDED: &str = "the sandbox ended before it could be captured";

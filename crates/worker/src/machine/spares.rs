@@ -16,10 +16,10 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::{Machine, MachineFactory, MachineSpec};
 use crate::error::Error;
 use crate::host::cores;
 use crate::host::pressure::Refusal;
-use crate::machine::{Machine, MachineFactory, MachineSpec};
 
 const LONGEST_START: Duration = Duration::from_secs(3);
 const RETRY_DELAY: Duration = Duration::from_secs(5);

@@ -28,8 +28,8 @@ use crate::control::gate::Gate;
 use crate::control::membership::{Membership, until_available};
 use crate::error::Error;
 use crate::guest::GuestClient;
-use crate::machine::record::RunRecord;
-use crate::machine::spares::Spares;
+use crate::machine::RunRecord;
+use crate::machine::Spares;
 use crate::machine::{CaptureOptions, Captured, FlushFor, Machine, MachineSpec};
 use crate::snapshot::Snapshot;
 use crate::{pager, stats};
@@ -104,7 +104,8 @@ impl Owner {
             }
             let spec = MachineSpec { shape: order.shape, hardware: order.hardware.clone() };
             let machine = machine.insert(spares.take(&spec, order.contents).await?);
-            machine.forward_console(self.story.clone());
+            let story = self.story.clone();
+            machine.forward_console(move |bytes| story.console(bytes));
             let start = self.start(machine, order, &snapshot, ordered);
             abort.run_until_cancelled(start).await.transpose()
         }));
@@ -113,7 +114,7 @@ impl Owner {
         let Timings { wait, restore, handshake } = timings;
         span.phases([("wait", wait), ("restore", restore), ("handshake", handshake)]);
         drop((span, snapshot));
-        machine.learn().await?;
+        machine.record_working_set().await?;
         self.serve(machine, false).await
     }
 
@@ -148,11 +149,11 @@ impl Owner {
         if !mounts.is_empty() {
             self.serve_volumes(machine)?;
         }
-        machine.introduce(identity).await?;
-        let (sandbox, parts) = (sandbox.clone(), machine.parts());
+        machine.handshake(identity).await?;
+        let (sandbox, parts) = (sandbox.clone(), machine.record());
         self.recorded = Some(parts.vm);
         machine
-            .record(&RunRecord { sandbox, epoch: *epoch, token: *token, machine: parts })
+            .save_record(&RunRecord { sandbox, epoch: *epoch, token: *token, machine: parts })
             .await?;
         let timings = Timings { wait, restore, handshake: ordered.elapsed() - wait - restore };
 
@@ -179,12 +180,16 @@ impl Owner {
             None => false,
         };
         let adopted = self.spares.factory.adopt(record.machine).await;
-        let adopted = adopted.map(|(found, is_running)| (machine.insert(found), is_running));
+        let adopted =
+            adopted.map(|crate::machine::AdoptedMachine { machine: found, is_running }| {
+                (machine.insert(found), is_running)
+            });
         if is_paused || (self.stop.is_cancelled() && self.queue.is_empty()) {
             return Ok(());
         }
         let (machine, is_running) = adopted?;
-        machine.forward_console(self.story.clone());
+        let story = self.story.clone();
+        machine.forward_console(move |bytes| story.console(bytes));
         if let Err(error) = self.serve_volumes(machine) {
             tracing::error!(error = chain(&error), "any volumes that it has are not served");
         }
@@ -215,7 +220,7 @@ impl Owner {
 
     fn be_ready(&self, machine: &mut Machine, timings: Timings, held: bool) {
         let guest = GuestClient::behind(machine.dialer(), self.gate.clone()).into();
-        self.phase.send_replace(Phase::Ready { timings, guest, parts: machine.parts(), held });
+        self.phase.send_replace(Phase::Ready { timings, guest, parts: machine.record(), held });
         self.egress.open(machine);
     }
 
@@ -233,14 +238,14 @@ impl Owner {
                 error = machine.failure() => return Err(error),
                 () = self.gate.open(), if is_held => {
                     if std::mem::take(&mut is_stopped) {
-                        machine.release().await?;
+                        machine.resume_and_thaw().await?;
                     }
                     self.hold(false);
                     continue;
                 }
                 () = self.gate.shut(), if !is_stopped => {
                     self.hold(true);
-                    machine.freeze().await?;
+                    machine.stop().await?;
                     is_stopped = true;
                     tracing::warn!("frozen until the worker has a lease");
                     metrics::counter!(stats::SUSPENSIONS).increment(1);
@@ -249,11 +254,11 @@ impl Owner {
             };
             // A VMM cannot be saved twice without running in between. Requests are still held.
             if std::mem::take(&mut is_stopped) {
-                machine.release().await?;
+                machine.resume_and_thaw().await?;
             }
             let span = snapshot.span("capture").with("sandbox", &self.sandbox);
             if *self.pausing.borrow() != Some(snapshot.id) {
-                let captured = machine.capture(snapshot.id, how).await;
+                let captured = machine.capture_and_resume(snapshot.id, how).await;
                 // The children do not wait for their parent's thaw.
                 report(&snapshot, &captured, span);
                 if let Ok(Captured { stopped_at, .. }) = captured {
@@ -264,10 +269,7 @@ impl Owner {
             }
             self.hold(true);
             let captured = machine
-                .capture_and_stay_stopped(
-                    snapshot.id,
-                    CaptureOptions { flush: Some(FlushFor::Pause), ..how },
-                )
+                .capture(snapshot.id, CaptureOptions { flush: Some(FlushFor::Pause), ..how })
                 .await;
             report(&snapshot, &captured, span);
             is_stopped = captured.is_ok();

@@ -80,14 +80,15 @@ pub async fn build(
     tracing::info!("booting the base template");
     let mut first = factory.clone().make(spec, Contents::DiskOnly).await?;
     start_and_run(&mut first, Source::Boot { disk: image.disk.clone() }, WARM_UP).await?;
-    let how = CaptureOptions { contents: Contents::Everything, flush: None, compact_sparing: None };
-    first.capture(snapshot, how).await?;
+    let options =
+        CaptureOptions { contents: Contents::Everything, flush: None, compact_sparing: None };
+    first.capture_and_resume(snapshot, options).await?;
     first.destroy().await;
 
     tracing::info!("recording the base template's working set");
     let mut second = factory.make(spec, Contents::Everything).await?;
     start_and_run(&mut second, Source::Snapshot(snapshot), FIRST_COMMAND).await?;
-    second.learn().await?;
+    second.record_working_set().await?;
     second.destroy().await;
 
     tracing::info!("compressing the base template");
@@ -99,7 +100,7 @@ pub async fn build(
 
 async fn start_and_run(machine: &mut Machine, source: Source, command: &str) -> Result<(), Error> {
     machine.start(source, false).await?;
-    introduce(machine).await?;
+    handshake(machine).await?;
     let guest = GuestClient::behind(machine.dialer(), Gate::default());
     let ran = tokio::select! {
         ran = tokio::time::timeout(COMMAND_DEADLINE, run(&guest, command)) => ran,
@@ -108,12 +109,12 @@ async fn start_and_run(machine: &mut Machine, source: Source, command: &str) -> 
     let ran = ran.unwrap_or_else(|late| Err(late.into()));
     ran.map_err(|cause| machine.agent_error(format!("could not run `{command}`: {cause}")))?;
     // As the child of a fork does, it drops a connection that is open.
-    introduce(machine).await?;
+    handshake(machine).await?;
     tokio::time::sleep(IDLE_WAIT).await;
     Ok(())
 }
 
-async fn introduce(machine: &mut Machine) -> Result<(), Error> {
+async fn handshake(machine: &mut Machine) -> Result<(), Error> {
     let (sandbox_id, template) = ("template".to_owned(), "base".to_owned());
     let identity = Identity {
         sandbox_id,
@@ -123,7 +124,7 @@ async fn introduce(machine: &mut Machine) -> Result<(), Error> {
         authority: None,
         mounts: Vec::new(),
     };
-    machine.introduce(identity).await
+    machine.handshake(identity).await
 }
 
 async fn run(
