@@ -211,7 +211,7 @@ impl Worker {
             Err(error) = base.keep_base() => Err(error),
             () = host.recipe.keep_recent(&host.images) => Ok(()),
             served = serve => served,
-            () = pressure.watch(runs.clone(), pager.clone()) => Ok(()),
+            () = pressure.watch(|| runs.borrow().footprints(), pager.clone()) => Ok(()),
             () = clear_uploads(store) => Ok(()),
         };
         if outcome.as_ref().is_err_and(Error::is_superseded) {

@@ -1,7 +1,14 @@
 //! Brings the runs and snapshots on this host in line with the newest assignment.
 //!
-//! The [`AcceptedOrders`] decides what to do, and this does it. It is never dropped while the process lives,
-//! since that would have the pager release snapshots that the next worker could adopt.
+//! [`AcceptedOrders`] decides what to do, and the [`Reconciler`] does it. One task owns the reconciler,
+//! and a pass over an assignment never waits: it only spawns tasks and sends them requests. Others
+//! see the result as a [`RunTable`].
+//!
+//! The reconciler is never dropped while the process lives, because the pager would then release
+//! snapshots that the next worker could adopt. It writes nothing down. After a crash, the next one
+//! starts from what the pager has, and from its first assignment.
+
+mod table;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -10,44 +17,18 @@ use forkyard_catalog::{Assignment, CaptureOrder, RunOrder, SnapshotLocation};
 use forkyard_egress::Egress;
 use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 use forkyard_worker_core::AcceptedOrders;
+pub use table::{RunTable, Runs};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::control::membership::Membership;
 use crate::host::pressure::Refusal;
-use crate::machine::Spares;
-use crate::machine::{CaptureOptions, FlushFor, MachineSpec};
+use crate::machine::{CaptureOptions, FlushFor, MachineSpec, Spares};
 use crate::recovery::Recovered;
-use crate::run::{Origin, Run, SOURCE_ENDED, Stories};
-use crate::snapshot::checkpoints;
+use crate::run::{OpenedOrder, Origin, Run, RunIdentity, RunServices, SOURCE_ENDED, Stories};
 use crate::snapshot::holds::Uses;
-use crate::snapshot::{self, Snapshot, UploadOrder};
-
-/// The runs and captures as of one revision of the assignment.
-#[derive(Default)]
-pub struct RunTable {
-    pub revision: Revision,
-    runs: HashMap<SandboxId, Arc<Run>>,
-    /// The snapshots that are pending here.
-    pub captures: HashMap<SnapshotId, Arc<Snapshot>>,
-    /// Each is cancelled when that upload ends, which may be after its order is closed.
-    pub uploads: HashMap<SnapshotId, CancellationToken>,
-    /// Those of runs that have just ended too.
-    pub stories: Option<Stories>,
-}
-
-impl RunTable {
-    pub fn get(&self, sandbox: &SandboxId, epoch: Epoch) -> Option<Arc<Run>> {
-        self.runs.get(sandbox).filter(|run| run.epoch == epoch).cloned()
-    }
-
-    /// The footprint of each run that is ready.
-    pub fn guests(&self) -> Vec<(u32, u64)> {
-        self.runs.values().filter_map(|run| run.footprint()).collect()
-    }
-}
-
-pub type Runs = watch::Receiver<RunTable>;
+use crate::snapshot::publish::{self, UploadOrder, UploadPurpose};
+use crate::snapshot::{Snapshot, checkpoints};
 
 pub struct Reconciler {
     accepted: AcceptedOrders,
@@ -57,12 +38,9 @@ pub struct Reconciler {
     runs: HashMap<(SandboxId, Epoch), Arc<Run>>,
     table: watch::Sender<RunTable>,
     snapshots: HashMap<SnapshotId, TrackedSnapshot>,
-    spares: Arc<Spares>,
-    membership: Arc<Membership>,
-    egress: Arc<Egress>,
+    services: RunServices,
     refusal: Refusal,
     uses: Uses,
-    stories: Stories,
 }
 
 /// A snapshot, and which orders about it have been taken up.
@@ -75,6 +53,24 @@ struct TrackedSnapshot {
     borrowing: bool,
     warming: bool,
     dropping: bool,
+}
+
+/// Where a capture goes once it has been taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Destination {
+    /// The capture is a checkpoint, or is for children on this host, and is not uploaded.
+    ThisHost,
+    Store(UploadPurpose),
+}
+
+impl Destination {
+    fn of(order: &CaptureOrder) -> Self {
+        match (order.publish, order.lent) {
+            (false, _) => Self::ThisHost,
+            (true, false) => Self::Store(UploadPurpose::Save),
+            (true, true) => Self::Store(UploadPurpose::Loan),
+        }
+    }
 }
 
 impl Reconciler {
@@ -90,24 +86,18 @@ impl Reconciler {
         let accepted = AcceptedOrders::adopting(
             recovered.runs.iter().map(|it| (it.sandbox.clone(), it.epoch)),
         );
-        let (recovered, runs, snapshots) = (Some(recovered), HashMap::new(), HashMap::new());
         let stories = Stories::new(membership.caller.worker.clone(), membership.store.clone());
-        (
-            Self {
-                accepted,
-                recovered,
-                runs,
-                table,
-                snapshots,
-                spares,
-                membership,
-                egress,
-                refusal,
-                uses,
-                stories,
-            },
-            observed,
-        )
+        let reconciler = Self {
+            accepted,
+            recovered: Some(recovered),
+            runs: HashMap::new(),
+            table,
+            snapshots: HashMap::new(),
+            services: RunServices { spares, membership, egress, stories },
+            refusal,
+            uses,
+        };
+        (reconciler, observed)
     }
 
     pub async fn follow(mut self, mut assignments: watch::Receiver<Arc<Assignment>>) {
@@ -120,10 +110,12 @@ impl Reconciler {
 
     fn reconcile(&mut self, assignment: &Assignment) {
         let Some(steps) = self.accepted.reconcile(assignment) else { return };
-        let (revision, go_ahead) = (assignment.revision, CancellationToken::new());
+        let revision = assignment.revision;
+        // New runs wait until this pass has given them their orders and captures.
+        let go_ahead = CancellationToken::new();
         let mut uploads = self.table.borrow().uploads.clone();
         uploads.retain(|_, ended| !ended.is_cancelled());
-        let stories = Some(self.stories.clone());
+        let stories = Some(self.services.stories.clone());
         let mut table = RunTable { revision, uploads, stories, ..RunTable::default() };
         if let Some(recovered) = self.recovered.take() {
             self.adopt(recovered, assignment, &go_ahead, &mut table);
@@ -131,20 +123,13 @@ impl Reconciler {
 
         let replaced: HashSet<_> = steps.stop.iter().map(|(sandbox, _)| sandbox).collect();
         for order in steps.start {
-            let snapshot = self.track(order.snapshot, revision).snapshot.clone();
-            // A rollback takes the room of the run that it ends, and refusing it could lose both.
-            let refusal = self.refusal.borrow().clone();
-            let refusal = refusal.filter(|_| !replaced.contains(&order.sandbox));
-            let env = self.membership.keys.open_env(&order.team, &order.sealed_env);
-            let refusal = refusal.or(env.as_ref().err().map(ToString::to_string));
-            let opened = RunOrder { env: env.unwrap_or_default(), ..order.clone() };
-            let origin = Origin::Ordered { order: opened.into(), snapshot, refusal };
-            self.begin((order.sandbox.clone(), order.epoch), origin, &go_ahead);
+            let origin = self.origin_of(order, replaced.contains(&order.sandbox), revision);
+            self.spawn_run(order.into(), origin, &go_ahead);
         }
         for order in &assignment.runs {
             self.find_snapshot(order, revision);
             if let Some(run) = self.runs.get(&(order.sandbox.clone(), order.epoch)) {
-                run.apply_order(order, &self.membership.keys);
+                run.apply_order(order, &self.services.membership.keys);
                 table.runs.insert(order.sandbox.clone(), run.clone());
             }
         }
@@ -157,7 +142,8 @@ impl Reconciler {
         }
         assignment.runs.iter().for_each(|order| self.bound_checkpoints(order));
         for order in &assignment.templates {
-            self.spares
+            self.services
+                .spares
                 .expect(MachineSpec { shape: order.shape, hardware: order.hardware.clone() });
             let tracked = self.track(order.snapshot, revision);
             if !std::mem::replace(&mut tracked.warming, true) {
@@ -168,19 +154,27 @@ impl Reconciler {
 
         self.table.send_replace(table);
         steps.stop.iter().filter_map(|run| self.runs.remove(run)).for_each(|run| run.stop());
-        self.membership.fence.applied(revision);
+        self.services.membership.fence.applied(revision);
         go_ahead.cancel();
     }
 
-    fn begin(&mut self, name: (SandboxId, Epoch), origin: Origin, go_ahead: &CancellationToken) {
-        let run = Run::begin(
-            origin,
-            go_ahead.clone(),
-            self.spares.clone(),
-            self.membership.clone(),
-            self.egress.clone(),
-            &self.stories,
-        );
+    /// Decides whether a new run starts. `replaces_a_run` says that the same assignment ends an earlier
+    /// run of its sandbox.
+    fn origin_of(&mut self, order: &RunOrder, replaces_a_run: bool, revision: Revision) -> Origin {
+        let snapshot = self.track(order.snapshot, revision).snapshot.clone();
+        // A rollback takes the room of the run that it ends, and refusing it could lose both.
+        if let Some(reason) = self.refusal.borrow().clone().filter(|_| !replaces_a_run) {
+            return Origin::Refused { reason };
+        }
+        match OpenedOrder::open(order, &self.services.membership.keys) {
+            Ok(order) => Origin::Ordered { order: order.into(), snapshot },
+            Err(error) => Origin::Refused { reason: error.to_string() },
+        }
+    }
+
+    fn spawn_run(&mut self, identity: RunIdentity, origin: Origin, go_ahead: &CancellationToken) {
+        let name = (identity.sandbox.clone(), identity.epoch);
+        let run = Run::spawn(identity, origin, go_ahead.clone(), &self.services);
         self.runs.insert(name, run.into());
     }
 
@@ -198,7 +192,7 @@ impl Reconciler {
             kept.changed.into_iter().for_each(|changed| snapshot.captured(changed));
             if kept.owed && !ordered.contains(&kept.id) {
                 snapshot.resolve(Ok(()));
-                drop(self.finish_capture(snapshot, Some(true), table));
+                drop(self.finish_capture(snapshot, Destination::Store(UploadPurpose::Loan), table));
             }
         }
         let captured = recovered.snapshots.iter().filter(|kept| kept.changed.is_some());
@@ -209,7 +203,8 @@ impl Reconciler {
             let name = (record.sandbox.clone(), record.epoch);
             let paused_for =
                 pauses.get(&name).and_then(|pause| pause.filter(|id| captured.contains(id)));
-            self.begin(name, Origin::Adopted { record, paused_for }, go_ahead);
+            let origin = Origin::Adopted { machine: record.machine, paused_for };
+            self.spawn_run((&record).into(), origin, go_ahead);
         }
     }
 
@@ -232,8 +227,10 @@ impl Reconciler {
     ) {
         let snapshot = self.track(order.snapshot, table.revision).snapshot.clone();
         order.ordered_by.into_iter().for_each(|trace| _ = snapshot.ordered_by.set(trace));
+        let destination = Destination::of(order);
+        let is_save = destination == Destination::Store(UploadPurpose::Save);
         // Pauses and saves free or protect state, so they go on under pressure.
-        let refusal = self.refusal.borrow().clone().filter(|_| !order.publish || order.lent);
+        let refusal = self.refusal.borrow().clone().filter(|_| !is_save);
         match (self.runs.get(&(order.source.clone(), order.epoch)), refusal) {
             // The last worker made it, and children may be running from it.
             _ if snapshot.changed.get().is_some() => {}
@@ -242,33 +239,42 @@ impl Reconciler {
                 let templates = || assignment.templates.iter().map(|it| it.snapshot).collect();
                 let compact_sparing = order.compact.then(templates);
                 // A pause, a kept snapshot or an autosave may later be booted without its memory.
-                let flush = (order.publish && !order.lent).then_some(FlushFor::Snapshot);
-                let how = CaptureOptions { contents: order.contents, flush, compact_sparing };
-                run.capture(snapshot.clone(), how);
+                let flush = is_save.then_some(FlushFor::Snapshot);
+                let options = CaptureOptions { contents: order.contents, flush, compact_sparing };
+                run.queue_capture(snapshot.clone(), options);
             }
             (None, _) if order.lent => {
                 snapshot.resolve(Err("the worker has restarted, or the parent has ended".into()))
             }
             (None, _) => snapshot.resolve(Err(SOURCE_ENDED.into())),
         }
-        let wanted = self.finish_capture(snapshot, order.publish.then_some(order.lent), table);
+        let wanted = self.finish_capture(snapshot, destination, table);
         self.track(order.snapshot, table.revision).capturing = Some(wanted);
     }
 
-    /// `lent` is set if it is to be uploaded. Dropping the guard says that its order is closed.
+    /// Spawns the task that waits for a capture, uploads it if it is meant for the store, and
+    /// tells control the outcome. Dropping the guard tells that task that the order is closed.
     fn finish_capture(
         &self,
         snapshot: Arc<Snapshot>,
-        lent: Option<bool>,
+        destination: Destination,
         table: &mut RunTable,
     ) -> DropGuard {
-        let (unwanted, ended) = (CancellationToken::new(), CancellationToken::new());
-        let upload = lent.map(|lent| {
-            table.uploads.insert(snapshot.id, ended.clone());
-            UploadOrder { lent, unwanted: unwanted.clone(), under_way: ended.drop_guard() }
-        });
-        tokio::spawn(snapshot.finish_capture(upload, self.membership.clone()));
-        unwanted.drop_guard()
+        let order_closed = CancellationToken::new();
+        let upload = match destination {
+            Destination::ThisHost => None,
+            Destination::Store(purpose) => {
+                let ended = CancellationToken::new();
+                table.uploads.insert(snapshot.id, ended.clone());
+                Some(UploadOrder {
+                    purpose,
+                    order_closed: order_closed.clone(),
+                    under_way: ended.drop_guard(),
+                })
+            }
+        };
+        tokio::spawn(publish::finish_capture(snapshot, upload, self.services.membership.clone()));
+        order_closed.drop_guard()
     }
 
     fn bound_checkpoints(&mut self, RunOrder { sandbox, shape, checkpoints, .. }: &RunOrder) {
@@ -279,14 +285,14 @@ impl Reconciler {
             if tracked.is_some_and(|tracked| !std::mem::replace(&mut tracked.dropping, true)) {
                 let reason = checkpoints::TOO_LARGE;
                 tracing::info!(%sandbox, snapshot = %id, reason);
-                tokio::spawn(snapshot::abandon(id, reason.into(), self.membership.clone()));
+                tokio::spawn(publish::abandon(id, reason.into(), self.services.membership.clone()));
             }
         }
     }
 
     fn track(&mut self, id: SnapshotId, revision: Revision) -> &mut TrackedSnapshot {
         let tracked = self.snapshots.entry(id).or_insert_with(|| TrackedSnapshot {
-            snapshot: Snapshot::awaited(id, self.spares.factory.pager.clone(), &self.uses),
+            snapshot: Snapshot::awaited(id, self.services.spares.factory.pager.clone(), &self.uses),
             wanted_at: revision,
             capturing: None,
             borrowing: false,

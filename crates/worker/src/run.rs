@@ -1,72 +1,57 @@
-//! One run, as everything but the task that owns its machine sees it.
+//! A run, as seen by everything but the task that owns its machine.
 //!
-//! Others can only queue a capture, pass on its order, or stop it. A capture that was queued
-//! before the stop is still made, so a fork survives the parent being killed right after.
+//! [`Run`] is a handle. Through it, the reconciler passes on the run's order, queues captures and
+//! stops the run, and the servers wait for the run and reach its guest. None of them touches the
+//! machine: only the task in [`owner`] does, whose header has the diagram of a run's states.
 
 mod egress;
+mod guest_state;
+mod origin;
 mod owner;
+mod requests;
+mod status;
 mod story;
+mod story_writer;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use egress::RunEgress;
+use egress::{NetworkPolicy, RunEgress};
 use forkyard_catalog::RunOrder;
 use forkyard_egress::Egress;
 use forkyard_encryption::Keys;
-use forkyard_model::{Epoch, SnapshotId, TokenDigest};
-use forkyard_rpc::worker::{RunOutcome, Timings};
+use forkyard_model::{Epoch, TokenDigest};
+use forkyard_rpc::worker::RunOutcome;
 use futures::TryFutureExt;
+pub use origin::{OpenedOrder, Origin, RunIdentity};
 use owner::Owner;
-pub use story::{Stories, Story};
-use tokio::sync::{mpsc, watch};
+pub use requests::SOURCE_ENDED;
+use requests::{CaptureRequest, RequestSender};
+use status::Status;
+pub use story::Story;
+pub use story_writer::Stories;
+use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::control::gate::Gate;
 use crate::control::membership::Membership;
-use crate::control::node_addresses::NetworkPolicy;
 use crate::guest::GuestClient;
-use crate::machine::CaptureOptions;
-use crate::machine::Spares;
-use crate::machine::{MachineRecord, RunRecord};
+use crate::host::pressure::Footprint;
+use crate::machine::{CaptureOptions, Spares};
 use crate::snapshot::Snapshot;
 
-pub const SOURCE_ENDED: &str = "the sandbox ended before it could be captured";
-
-/// How long a request waits at a shut fence: for a renewal or two. It is then sent back to its
-/// gateway, since the sandbox may be running elsewhere.
+/// How long a request waits at a shut fence: long enough for a renewal or two. The request is then
+/// sent back to its gateway, since the sandbox may be running elsewhere.
 const FENCE_WAIT: Duration = Duration::from_secs(2);
 
-enum Phase {
-    Starting,
-    Ready {
-        timings: Timings,
-        guest: Arc<GuestClient>,
-        parts: MachineRecord,
-        /// Stopped for a pause, so that nothing is acknowledged that the snapshot lacks, or frozen.
-        held: bool,
-    },
-    Failed(String),
-    Stopped,
-}
-
-type Capture = (Arc<Snapshot>, CaptureOptions);
-
-pub enum Origin {
-    Ordered {
-        order: Box<RunOrder>,
-        snapshot: Arc<Snapshot>,
-        /// Why it is not to be started after all.
-        refusal: Option<String>,
-    },
-    Adopted {
-        record: RunRecord,
-        /// The pause that its guest was left stopped for, if that is sealed and still ordered.
-        paused_for: Option<SnapshotId>,
-    },
+/// What all of a worker's runs share.
+pub struct RunServices {
+    pub spares: Arc<Spares>,
+    pub membership: Arc<Membership>,
+    pub egress: Arc<Egress>,
+    pub stories: Stories,
 }
 
 pub struct Run {
@@ -74,141 +59,103 @@ pub struct Run {
     pub token: TokenDigest,
     pub network: NetworkPolicy,
     pub story: Story,
-    phase: watch::Receiver<Phase>,
-    /// Holds at most one for each pending snapshot in the assignment.
-    captures: mpsc::UnboundedSender<Capture>,
-    pausing: watch::Sender<Option<SnapshotId>>,
+    status: watch::Receiver<Status>,
+    requests: RequestSender,
     gate: Gate,
-    stop: CancellationToken,
-    /// Cancelled with `stop`, unless a capture has been queued, for which the run must still start.
-    abort_start: CancellationToken,
-    has_captures: AtomicBool,
 }
 
 impl Run {
-    /// Its task waits for `go_ahead`, by when it has been given its order and captures, or been stopped.
-    pub fn begin(
+    /// Spawns the task that owns the run. The task waits until `go_ahead` is cancelled, so that the
+    /// caller can first give the run its order and its captures, or stop it.
+    pub fn spawn(
+        identity: RunIdentity,
         origin: Origin,
         go_ahead: CancellationToken,
-        spares: Arc<Spares>,
-        membership: Arc<Membership>,
-        egress: Arc<Egress>,
-        stories: &Stories,
+        services: &RunServices,
     ) -> Self {
-        let (sandbox, epoch, token) = match &origin {
-            Origin::Ordered { order, .. } => (order.sandbox.clone(), order.epoch, order.token),
-            Origin::Adopted { record, .. } => (record.sandbox.clone(), record.epoch, record.token),
-        };
-        let (phase, observed) = watch::channel(Phase::Starting);
-        let (captures, queue) = mpsc::unbounded_channel();
-        let (pause, pausing) = watch::channel(None);
-        let (gate, stop) = (membership.fence.gate(), CancellationToken::new());
+        let RunIdentity { sandbox, epoch, token } = identity.clone();
         let span = tracing::info_span!("run", %sandbox, %epoch);
+        let (status_sender, status) = watch::channel(Status::Starting);
+        let (requests, request_receiver) = requests::channel();
+        let gate = services.membership.fence.gate();
         let network = NetworkPolicy::default();
         let egress = RunEgress {
-            egress,
-            policy: network.policy(),
-            phase: observed.clone(),
+            egress: services.egress.clone(),
+            policy: network.subscribe(),
+            status: status.clone(),
             gate: gate.clone(),
-            stop: stop.clone(),
+            stop: request_receiver.stop.clone(),
         };
         let ended = CancellationToken::new();
-        let story = stories.begin(sandbox.clone(), epoch, ended.clone());
-        let abort_start = CancellationToken::new();
+        let story = services.stories.begin(sandbox, epoch, ended.clone());
         let owner = Owner {
-            story: story.clone(),
-            egress,
-            sandbox,
-            epoch,
-            phase,
-            queue,
-            pausing,
+            identity,
+            requests: request_receiver,
+            status: status_sender,
             gate: gate.clone(),
-            stop: stop.clone(),
-            abort_start: abort_start.clone(),
-            spares,
-            membership,
-            recorded: None,
+            egress,
+            story: story.clone(),
+            spares: services.spares.clone(),
+            membership: services.membership.clone(),
         };
-        let live = async move {
+        let task = async move {
             let _ended = ended.drop_guard();
             go_ahead.cancelled().await;
-            owner.live(origin).await;
+            owner.run(origin).await;
         };
-        tokio::spawn(live.instrument(span));
-        Self {
-            epoch,
-            token,
-            network,
-            story,
-            phase: observed,
-            captures,
-            pausing: pause,
-            gate,
-            stop,
-            abort_start,
-            has_captures: AtomicBool::new(false),
-        }
+        tokio::spawn(task.instrument(span));
+        Self { epoch, token, network, story, status, requests, gate }
     }
 
-    pub fn capture(&self, snapshot: Arc<Snapshot>, how: CaptureOptions) {
-        self.has_captures.store(true, Ordering::Relaxed);
-        if let Err(refused) = self.captures.send((snapshot, how)) {
-            refused.0.0.resolve(Err(SOURCE_ENDED.into()));
-        }
-    }
-
-    /// Call it before queueing the capture of the order's pause, from which on the guest is held.
+    /// Passes on the parts of the run's order that can change. Call this before queueing the capture
+    /// of the order's pause, or the guest would be resumed after that capture.
     pub fn apply_order(&self, order: &RunOrder, keys: &Keys) {
-        let RunOrder { pausing, fenced, .. } = order;
         self.network.apply_order(order, keys);
         self.story.apply_order(order);
-        self.gate.set_fenced(*fenced);
-        self.pausing.send_if_modified(|known| std::mem::replace(known, *pausing) != *pausing);
+        self.gate.set_fenced(order.fenced);
+        self.requests.set_pause(order.pausing);
     }
 
+    /// Queues a capture. Its outcome resolves `snapshot`.
+    pub fn queue_capture(&self, snapshot: Arc<Snapshot>, options: CaptureOptions) {
+        self.requests.queue_capture(CaptureRequest { snapshot, options });
+    }
+
+    /// Ends the run, once the captures that are already queued have been taken.
     pub fn stop(&self) {
-        if !self.has_captures.load(Ordering::Relaxed) {
-            self.abort_start.cancel();
-        }
-        self.stop.cancel();
+        self.requests.stop();
         self.gate.lock();
     }
 
-    /// The pid of its VMM and the size of its guest's memory, once it is ready.
-    pub fn footprint(&self) -> Option<(u32, u64)> {
-        let Phase::Ready { parts, .. } = &*self.phase.borrow() else { return None };
-        Some((parts.vmm.pid, parts.shape.memory_bytes()))
+    /// `None` unless the run is ready.
+    pub fn footprint(&self) -> Option<Footprint> {
+        let machine = self.status.borrow().ready()?.machine;
+        Some(Footprint { vmm_pid: machine.vmm.pid, memory_bytes: machine.shape.memory_bytes() })
     }
 
-    /// The way into the guest. It waits while the guest is not yet its own machine, or is held.
+    /// The client for requests into the guest. This waits while the run is starting or blocked, and
+    /// returns `None` if the run has ended or its fence stays shut.
     pub async fn guest(&self) -> Option<Arc<GuestClient>> {
-        let mut phase = self.phase.clone();
-        let shut =
-            |phase: &Phase| matches!(phase, Phase::Starting | Phase::Ready { held: true, .. });
+        let mut status = self.status.clone();
+        let has_answer = |status: &Status| !matches!(status, Status::Starting | Status::Blocked(_));
         loop {
             tokio::select! {
                 biased;
                 () = self.gate.shut() => timeout(FENCE_WAIT, self.gate.open()).await.ok()?,
-                phase = phase.wait_for(|phase| !shut(phase)).map_ok(|phase| phase.guest()) => {
-                    return phase.ok()?;
+                guest = status.wait_for(has_answer).map_ok(|status| status.guest()) => {
+                    return guest.ok()?;
                 }
             }
         }
     }
 
+    /// Waits until the run is ready or has ended.
     pub async fn outcome(&self) -> RunOutcome {
-        let mut phase = self.phase.clone();
-        match phase.wait_for(|phase| !matches!(phase, Phase::Starting)).await.as_deref() {
-            Ok(Phase::Ready { timings, .. }) => RunOutcome::Ready(*timings),
-            Ok(Phase::Failed(reason)) => RunOutcome::Failed(reason.clone()),
+        let mut status = self.status.clone();
+        match status.wait_for(|status| !matches!(status, Status::Starting)).await.as_deref() {
+            Ok(Status::Serving(run) | Status::Blocked(run)) => RunOutcome::Ready(run.timings),
+            Ok(Status::Failed(reason)) => RunOutcome::Failed(reason.clone()),
             _ => RunOutcome::Gone,
         }
-    }
-}
-
-impl Phase {
-    fn guest(&self) -> Option<Arc<GuestClient>> {
-        if let Self::Ready { guest, .. } = self { Some(guest.clone()) } else { None }
     }
 }

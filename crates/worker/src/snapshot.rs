@@ -2,35 +2,27 @@
 
 pub mod checkpoints;
 pub mod holds;
+pub mod publish;
 
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use forkyard_catalog::{Lender, Rejection};
+use forkyard_catalog::Lender;
 use forkyard_model::{SnapshotId, Trace};
-use forkyard_rpc::ControlError;
-use forkyard_rpc::control::{Abandon, Publish};
-use forkyard_rpc::pager::{Borrow, Changed, Layers, Upload};
+use forkyard_rpc::pager::{Borrow, Changed};
 use forkyard_rpc::trace::Span;
-use futures::FutureExt;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
-use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::control::membership::{Membership, until_available};
 use crate::error::Error;
 use crate::host::cores;
-use crate::pager::{self, Pager};
+use crate::pager::Pager;
 use crate::snapshot::holds::{Use, Uses};
 
 /// A start that takes longer is waiting for the store or a hook, and holds up its siblings no more.
 const LONGEST_TURN: Duration = Duration::from_millis(500);
-
-/// How long an upload goes on after its order is closed. The catalog does not know that another loan
-/// may share its layers.
-const UNWANTED_UPLOAD: Duration = Duration::from_secs(15 * 60);
 
 pub struct Snapshot {
     pub id: SnapshotId,
@@ -47,27 +39,15 @@ pub struct Snapshot {
     _use: Use,
 }
 
-/// An order to upload a snapshot.
-pub struct UploadOrder {
-    /// Whether runs on other workers depend on it meanwhile.
-    pub lent: bool,
-    /// Cancelled when the order is closed.
-    pub unwanted: CancellationToken,
-    /// Dropped when those workers should look in the store.
-    pub under_way: DropGuard,
-}
-
 impl Snapshot {
     pub fn awaited(id: SnapshotId, pager: Pager, uses: &Uses) -> Arc<Self> {
-        let (outcome, changed, ordered_by, has_started_a_run) = Default::default();
-        let turns = Semaphore::new(cores() + 1);
         Arc::new(Self {
             id,
-            outcome,
-            changed,
-            ordered_by,
-            has_started_a_run,
-            turns,
+            outcome: watch::Sender::new(None),
+            changed: OnceLock::new(),
+            ordered_by: OnceLock::new(),
+            has_started_a_run: AtomicBool::new(false),
+            turns: Semaphore::new(cores() + 1),
             pager,
             _use: uses.begin(id),
         })
@@ -126,77 +106,12 @@ impl Snapshot {
             tracing::warn!(snapshot = %self.id, error = status.message(), "cannot load a template");
         }
     }
-
-    /// Waits for its capture, uploads it if it is to be published, and tells control how that went.
-    pub async fn finish_capture(
-        self: Arc<Self>,
-        upload: Option<UploadOrder>,
-        membership: Arc<Membership>,
-    ) {
-        let Membership { leader, caller, .. } = &*membership;
-        let snapshot = self.id;
-        let outcome = match (self.available().await, &upload) {
-            // This worker may have stored it just before a restart, and its borrowers run on.
-            (Err(cause), Some(upload)) if upload.lent => {
-                let source = format!("its source, worker {}", caller.worker);
-                let lost = format!("{source}, lost snapshot {snapshot} before it was durable");
-                self.upload(upload).await.map_err(|_| format!("{lost}: {cause}"))
-            }
-            (Err(error), _) => Err(error.to_string()),
-            (Ok(()), None) => return,
-            (Ok(()), Some(upload)) => self.upload(upload).await,
-        };
-        let layers = match outcome {
-            Ok(layers) => layers,
-            Err(reason) => {
-                pager::until_alive(&self.pager).await;
-                tracing::error!(%snapshot, reason, "abandoning a snapshot");
-                return abandon(snapshot, reason, membership).await;
-            }
-        };
-        drop(upload.map(|upload| upload.under_way));
-        tracing::info!(%snapshot, layers = layers.len(), "uploaded");
-        let request = Publish { caller: caller.clone(), snapshot, layers };
-        match self.span("commit").over(until_available(|| leader.publish(request.clone()))).await {
-            Ok(()) => {}
-            Err(ControlError::Rejected(reason @ Rejection::Collected(_))) => {
-                tracing::error!(%snapshot, %reason, "abandoning a snapshot");
-                abandon(snapshot, reason.to_string(), membership).await;
-            }
-            Err(error) => {
-                tracing::info!(%snapshot, %error, "nothing waits for the snapshot any more")
-            }
-        }
-    }
-
-    async fn upload(&self, upload: &UploadOrder) -> Result<Layers, String> {
-        let (mut pager, mut span) = (self.pager.clone(), self.span("upload"));
-        let cause = tokio::select! {
-            uploaded = pager.publish(Upload { snapshot: self.id, insist: upload.lent }) => {
-                match uploaded {
-                    Ok(layers) => return Ok(layers.into_inner()),
-                    Err(status) => Error::from(status).to_string(),
-                }
-            }
-            () = upload.unwanted.cancelled().then(|()| sleep(UNWANTED_UPLOAD)) => {
-                "nothing has needed it for a long time".to_owned()
-            }
-        };
-        span.fail(&cause);
-        Err(format!("the snapshot could not be uploaded: {cause}"))
-    }
-}
-
-/// Has control close the order for a pending snapshot.
-pub async fn abandon(snapshot: SnapshotId, reason: String, membership: Arc<Membership>) {
-    let request = Abandon { caller: membership.caller.clone(), snapshot, reason };
-    // A rejection means that it is closed already.
-    _ = until_available(|| membership.leader.abandon(request.clone())).await;
 }
 
 impl Drop for Snapshot {
     fn drop(&mut self) {
-        let (mut pager, id) = (self.pager.clone(), self.id);
+        let mut pager = self.pager.clone();
+        let id = self.id;
         tokio::spawn(async move { pager.release(id).await });
     }
 }

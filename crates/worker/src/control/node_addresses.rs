@@ -5,13 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::uri::Authority;
-use forkyard_catalog::RunOrder;
-use forkyard_egress::{Egress, Policy};
-use forkyard_encryption::Keys;
-use forkyard_model::Revision;
-use forkyard_rpc::chain;
-use parking_lot::Mutex;
-use tokio::sync::watch;
+use forkyard_egress::Egress;
 use tokio::time::{sleep, timeout};
 
 use crate::Config;
@@ -69,45 +63,6 @@ fn host_of(address: &str) -> String {
     let address = address.trim();
     let authority = address.parse::<Authority>();
     authority.as_ref().map_or(address, Authority::host).trim_matches(['[', ']']).to_owned()
-}
-
-/// The policy that one run is held to. It lets nothing out until the run has an order.
-pub struct NetworkPolicy {
-    policy: watch::Sender<Arc<Policy>>,
-    /// The revision that is in force, and what of it could not be.
-    applied: Mutex<Option<(Revision, Result<(), String>)>>,
-}
-
-impl Default for NetworkPolicy {
-    fn default() -> Self {
-        Self { policy: watch::Sender::new(Policy::closed().into()), applied: Mutex::default() }
-    }
-}
-
-impl NetworkPolicy {
-    pub fn policy(&self) -> watch::Receiver<Arc<Policy>> {
-        self.policy.subscribe()
-    }
-
-    /// The policy holds when this returns. Without its headers, the rest of it still does.
-    pub fn apply_order(&self, RunOrder { sandbox, team, egress, .. }: &RunOrder, keys: &Keys) {
-        let mut applied = self.applied.lock();
-        if applied.as_ref().is_some_and(|(revision, _)| *revision == egress.revision) {
-            return;
-        }
-        let headers = keys.open_headers(team, &egress.network.rules, &egress.secrets);
-        let outcome = headers.as_ref().map(drop).map_err(|error| chain(error));
-        if let Err(error) = &outcome {
-            tracing::error!(%sandbox, error, "its header rules are not applied");
-        }
-        let policy = Policy::new(egress.network.clone(), headers.unwrap_or_default());
-        self.policy.send_replace(policy.into());
-        *applied = Some((egress.revision, outcome));
-    }
-
-    pub fn outcome(&self) -> Result<(), String> {
-        self.applied.lock().as_ref().map_or(Ok(()), |(_, outcome)| outcome.clone())
-    }
 }
 
 #[test]

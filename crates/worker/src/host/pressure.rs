@@ -11,13 +11,19 @@ use tokio::sync::watch;
 use crate::Config;
 use crate::host::folder::SCRATCH;
 use crate::pager::Pager;
-use crate::reconcile::Runs;
 use crate::stats;
 
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 
 /// Why the worker takes no starts, forks or checkpoints for now.
 pub type Refusal = watch::Receiver<Option<String>>;
+
+/// What is needed to measure one run's memory.
+pub struct Footprint {
+    pub vmm_pid: u32,
+    /// The size of the guest's memory.
+    pub memory_bytes: u64,
+}
 
 pub struct Pressure {
     worker: WorkerName,
@@ -52,13 +58,14 @@ impl Pressure {
         self.refusal.subscribe()
     }
 
-    pub async fn watch(&self, runs: Runs, mut pager: Pager) {
+    /// Measures the host for ever. `footprints` lists the runs that are ready.
+    pub async fn watch(&self, footprints: impl Fn() -> Vec<Footprint>, mut pager: Pager) {
         loop {
             if free_disk_bytes() < self.disk_reserve_bytes {
                 _ = pager.empty_cache(()).await;
             }
             let uncopied = pager.uncopied(()).await.map_or(0, tonic::Response::into_inner);
-            let guests = runs.borrow().guests();
+            let guests = footprints();
             let measure = move || Reading {
                 undirtied: measure_vmms(guests),
                 available: available_bytes(),
@@ -122,10 +129,12 @@ fn available_bytes() -> u64 {
 
 /// Records what the VMMs hold, and returns how much more they take if their guests write all their
 /// memory. Each comes as its pid and its guest's size.
-fn measure_vmms(guests: Vec<(u32, u64)>) -> u64 {
-    let (mut private, mut shared, mut undirtied) = (0, 0, 0);
-    for (pid, memory_bytes) in guests {
-        let statm = std::fs::read_to_string(format!("/proc/{pid}/statm")).unwrap_or_default();
+fn measure_vmms(guests: Vec<Footprint>) -> u64 {
+    let mut private = 0;
+    let mut shared = 0;
+    let mut undirtied = 0;
+    for Footprint { vmm_pid, memory_bytes } in guests {
+        let statm = std::fs::read_to_string(format!("/proc/{vmm_pid}/statm")).unwrap_or_default();
         let pages: Vec<u64> = statm.split(' ').map_while(|count| count.parse().ok()).collect();
         let [_, resident, mapped, ..] = pages[..] else { continue };
         let own = resident.saturating_sub(mapped) * forkyard_sys::PAGE_BYTES;

@@ -14,88 +14,13 @@ use forkyard_model::limits::{
 };
 use forkyard_model::story::{Kind, Line};
 use forkyard_model::{Epoch, RequestId, SandboxId, UnixMillis, WorkerName};
-use forkyard_rpc::chain;
-use forkyard_store::{Chapter, Store};
+use forkyard_store::Chapter;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
 
-const STORE_EVERY: Duration = Duration::from_secs(10);
-/// For the commands that a run's end has cut short, and its console's last words.
-const FINAL_LINES_WAIT: Duration = Duration::from_secs(1);
-const FINAL_STORE_TIMEOUT: Duration = Duration::from_secs(300);
 const LINES_PER_CHAPTER: usize = 500;
 /// For one run. Past it, the oldest that has not been stored is lost.
 const MAX_CHAPTERS: usize = 8;
-const WRITES_AT_ONCE: usize = 8;
 const HOUR: Duration = Duration::from_secs(3600);
-
-/// The stories of a worker's runs, until all of each is stored.
-#[derive(Clone)]
-pub struct Stories(Arc<Writer>);
-
-struct Writer {
-    worker: WorkerName,
-    store: Store,
-    writes: Semaphore,
-    open: Mutex<BTreeMap<(SandboxId, Epoch), Story>>,
-}
-
-impl Stories {
-    pub fn new(worker: WorkerName, store: Store) -> Self {
-        let (writes, open) = (Semaphore::new(WRITES_AT_ONCE), Mutex::default());
-        Self(Arc::new(Writer { worker, store, writes, open }))
-    }
-
-    pub fn begin(&self, sandbox: SandboxId, epoch: Epoch, ended: CancellationToken) -> Story {
-        let story = Story::new(sandbox.clone(), self.0.worker.clone(), epoch);
-        let (writer, name, kept) = (self.0.clone(), (sandbox, epoch), story.clone());
-        writer.open.lock().insert(name.clone(), story.clone());
-        tokio::spawn(async move {
-            let storing = async {
-                loop {
-                    sleep(STORE_EVERY).await;
-                    writer.store(&kept).await;
-                }
-            };
-            ended.run_until_cancelled(storing).await;
-            sleep(FINAL_LINES_WAIT).await;
-            kept.console(b"\n");
-            let retrying = async {
-                while !writer.store(&kept).await {
-                    sleep(STORE_EVERY).await;
-                }
-            };
-            if timeout(FINAL_STORE_TIMEOUT, retrying).await.is_err() {
-                tracing::warn!(sandbox = %name.0, "the end of its story could not be stored");
-            }
-            writer.open.lock().remove(&name);
-        });
-        story
-    }
-
-    pub fn unstored(&self, sandbox: &SandboxId) -> Vec<Line> {
-        let runs = (sandbox.clone(), Epoch(0))..=(sandbox.clone(), Epoch(u64::MAX));
-        let open = self.0.open.lock();
-        open.range(runs).flat_map(|(_, it)| it.unstored()).flat_map(|(_, lines)| lines).collect()
-    }
-}
-
-impl Writer {
-    /// Whether all of it is stored now.
-    async fn store(&self, story: &Story) -> bool {
-        let _turn = self.writes.acquire().await;
-        for (chapter, lines) in story.unstored() {
-            if let Err(error) = self.store.put_chapter(chapter, &lines).await {
-                tracing::debug!(error = chain(&error), "cannot store a story yet");
-                return false;
-            }
-            story.stored(chapter, lines.len());
-        }
-        true
-    }
-}
 
 #[derive(Clone)]
 pub struct Story(Arc<Mutex<StoryBuffer>>);
@@ -117,7 +42,7 @@ struct Draft {
 }
 
 impl Story {
-    fn new(sandbox: SandboxId, worker: WorkerName, epoch: Epoch) -> Self {
+    pub(super) fn new(sandbox: SandboxId, worker: WorkerName, epoch: Epoch) -> Self {
         let next_line = Line {
             at: UnixMillis(0),
             number: 0,
@@ -133,8 +58,13 @@ impl Story {
             exit_code: None,
             spent: None,
         };
-        let (chapters, counts, unfinished) = Default::default();
-        Self(Arc::new(Mutex::new(StoryBuffer { next_line, chapters, counts, unfinished })))
+        let buffer = StoryBuffer {
+            next_line,
+            chapters: VecDeque::new(),
+            counts: BTreeMap::new(),
+            unfinished: Vec::new(),
+        };
+        Self(Arc::new(Mutex::new(buffer)))
     }
 
     pub fn apply_order(&self, order: &RunOrder) {
@@ -171,13 +101,15 @@ impl Story {
         self.0.lock().add(Line { took_ms: Some(took.as_millis() as u64), exit_code, ..line });
     }
 
-    fn unstored(&self) -> Vec<(Chapter, Vec<Line>)> {
+    /// The chapters that have lines which the store lacks, each with all its lines.
+    pub(super) fn unstored(&self) -> Vec<(Chapter, Vec<Line>)> {
         let buffer = self.0.lock();
         let drafts = buffer.chapters.iter().filter(|draft| draft.stored < draft.lines.len());
         drafts.map(|draft| (draft.name, draft.lines.clone())).collect()
     }
 
-    fn stored(&self, name: Chapter, count: usize) {
+    /// Notes that the store has the first `count` lines of a chapter.
+    pub(super) fn stored(&self, name: Chapter, count: usize) {
         let chapters = &mut self.0.lock().chapters;
         chapters.iter_mut().filter(|it| it.name == name).for_each(|it| it.stored = count);
         while chapters.len() > 1 && chapters[0].stored == chapters[0].lines.len() {

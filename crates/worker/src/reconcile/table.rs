@@ -1,0 +1,38 @@
+//! What the reconciler publishes after each assignment, for the servers to look runs up in.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::host::pressure::Footprint;
+use crate::run::{Run, Stories};
+use crate::snapshot::Snapshot;
+
+/// The runs and captures as of one revision of the assignment.
+#[derive(Default)]
+pub struct RunTable {
+    pub revision: Revision,
+    pub(super) runs: HashMap<SandboxId, Arc<Run>>,
+    /// The snapshots that are pending here.
+    pub captures: HashMap<SnapshotId, Arc<Snapshot>>,
+    /// Each is cancelled when that upload ends, which may be after its order is closed.
+    pub uploads: HashMap<SnapshotId, CancellationToken>,
+    /// Those of runs that have just ended too.
+    pub stories: Option<Stories>,
+}
+
+impl RunTable {
+    pub fn get(&self, sandbox: &SandboxId, epoch: Epoch) -> Option<Arc<Run>> {
+        self.runs.get(sandbox).filter(|run| run.epoch == epoch).cloned()
+    }
+
+    /// The footprint of each run that is ready.
+    pub fn footprints(&self) -> Vec<Footprint> {
+        self.runs.values().filter_map(|run| run.footprint()).collect()
+    }
+}
+
+pub type Runs = watch::Receiver<RunTable>;

@@ -1,0 +1,130 @@
+//! The state `Starting`: takes a machine, restores or boots its guest, and records the run.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use forkyard_agent_protocol::handshake::Identity;
+use forkyard_agent_protocol::volume::Mount;
+use forkyard_model::Contents;
+use forkyard_rpc::chain;
+use forkyard_rpc::pager::Source;
+use forkyard_rpc::trace::Span;
+use forkyard_rpc::worker::Timings;
+
+use super::end::{Ending, Remains};
+use super::{Owner, State};
+use crate::error::Error;
+use crate::machine::{Machine, RunRecord};
+use crate::run::guest_state::GuestState;
+use crate::run::origin::{OpenedOrder, RunIdentity};
+use crate::snapshot::Snapshot;
+use crate::stats;
+
+impl Owner {
+    pub(super) async fn start(&self, order: OpenedOrder, snapshot: Arc<Snapshot>) -> State {
+        let began = Instant::now();
+        let mut span =
+            Span::under(order.ordered_by, "start").with("sandbox", &self.identity.sandbox);
+        // These wrappers only delay and count the start. Neither cancels it, which would leak a VMM.
+        let start = self.spares.starting().during(self.make_ready(&order, &snapshot, began));
+        let (mut machine, timings) = match span.over(snapshot.in_turn(start)).await {
+            Ok(ready) => ready,
+            Err(ending) => {
+                if let Some(error) = &ending.failure {
+                    span.fail(chain(error));
+                }
+                return State::Ending(*ending);
+            }
+        };
+        let Timings { wait, restore, handshake } = timings;
+        span.phases([("wait", wait), ("restore", restore), ("handshake", handshake)]);
+        drop(span);
+        drop(snapshot);
+        match machine.record_working_set().await {
+            Ok(()) => State::Active { machine, guest: GuestState::Serving },
+            Err(error) => State::failed(Remains::RecordedMachine(machine), error),
+        }
+    }
+
+    async fn make_ready(
+        &self,
+        order: &OpenedOrder,
+        snapshot: &Snapshot,
+        began: Instant,
+    ) -> Result<(Machine, Timings), Box<Ending>> {
+        // A failure of `None` means that the start was aborted.
+        let end = |remains, failure| Err(Box::new(Ending { remains, failure }));
+        let abort = &self.requests.abort_start;
+        if abort.is_cancelled() {
+            return end(Remains::Nothing, None);
+        }
+        // An abort does not cancel this step, because that would leak a VM in the pager.
+        let mut machine = match self.spares.take(&order.spec, order.contents).await {
+            Ok(machine) => machine,
+            Err(error) => return end(Remains::Nothing, Some(error)),
+        };
+        self.forward_console(&machine);
+
+        let start = self.start_guest(&mut machine, order, snapshot, began);
+        let mut timings = match abort.run_until_cancelled(start).await.transpose() {
+            Ok(Some(timings)) => timings,
+            cut_short => return end(Remains::UnrecordedMachine(machine), cut_short.err()),
+        };
+
+        // From here on the pager may have the record, even if the call fails or is cancelled.
+        let RunIdentity { sandbox, epoch, token } = self.identity.clone();
+        let record = RunRecord { sandbox, epoch, token, machine: machine.record() };
+        match abort.run_until_cancelled(machine.save_record(&record)).await.transpose() {
+            Ok(Some(())) => {}
+            cut_short => return end(Remains::RecordedMachine(machine), cut_short.err()),
+        }
+        timings.handshake = began.elapsed() - timings.wait - timings.restore;
+
+        let Timings { wait, restore, handshake } = timings;
+        let phases = format!("wait {wait:.1?}, restore {restore:.1?}, handshake {handshake:.1?}");
+        self.story.ready(order.ordered_by.map(|it| it.request), phases, began.elapsed());
+        self.publish_ready(&mut machine, timings, GuestState::Serving);
+        let vmm_pid = record.machine.vmm.pid;
+        let agent_features = machine.agent_features();
+        tracing::info!(snapshot = %snapshot.id, vmm_pid, ?timings, ?agent_features, "ready");
+        stats::record_start(timings);
+        Ok((machine, timings))
+    }
+
+    /// Sets the guest running, and gives it its identity. The caller fills in the handshake's time,
+    /// which also covers the saving of the record.
+    async fn start_guest(
+        &self,
+        machine: &mut Machine,
+        order: &OpenedOrder,
+        snapshot: &Snapshot,
+        began: Instant,
+    ) -> Result<Timings, Error> {
+        snapshot.available().await?;
+        let wait = began.elapsed();
+        let source = match order.contents {
+            Contents::Everything => Source::Snapshot(snapshot.id),
+            Contents::DiskOnly => Source::DiskOf(snapshot.id),
+        };
+        machine.start(source, snapshot.is_shared_by_next_run()).await?;
+        let restore = began.elapsed() - wait;
+        let mounts = order.mounts.iter();
+        let identity = Identity {
+            sandbox_id: self.identity.sandbox.to_string(),
+            template: order.template.to_string(),
+            entropy: rand::random(),
+            env: order.env.clone(),
+            authority: Some(self.egress.authority()),
+            mounts: mounts
+                .map(|it| Mount { volume: it.volume.to_string(), path: it.path.clone() })
+                .collect(),
+        };
+        // Volumes are served before the handshake, because its hooks may use them. The run's gate
+        // does not apply to them. Only control can refuse them, by the run's epoch.
+        if !order.mounts.is_empty() {
+            self.serve_volumes(machine)?;
+        }
+        machine.handshake(identity).await?;
+        Ok(Timings { wait, restore, ..Timings::default() })
+    }
+}
