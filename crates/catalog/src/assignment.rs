@@ -52,9 +52,6 @@ pub struct RunOrder {
     /// The run's sealed values open for this team alone.
     pub team: TeamName,
     pub sealed_env: BTreeMap<String, Sealed>,
-    /// The environment in the clear. It is empty until the worker has opened `sealed_env`.
-    #[serde(skip)]
-    pub env: BTreeMap<String, String>,
     pub egress: EgressOrder,
     pub mounts: Vec<Mount>,
     pub token: TokenDigest,
@@ -151,7 +148,6 @@ impl Catalog {
                 hardware,
                 team: sandbox.team.clone(),
                 sealed_env: sandbox.spec.env.clone(),
-                env: BTreeMap::new(),
                 egress: EgressOrder {
                     revision: sandbox.egress_revision,
                     network: sandbox.spec.network.clone(),
