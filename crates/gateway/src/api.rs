@@ -10,9 +10,10 @@
 //! A vendor's dialect imports no other dialect. To add one, give it a folder and merge its routes
 //! and its part of the OpenAPI document in [`router`].
 //!
-//! Each module of a dialect has a few routes with their bodies, whose comments and attributes are
-//! the OpenAPI document. A field that asks for what Forkyard cannot do is refused by name, and so is
-//! an unknown one; `null` is the same as leaving a field out.
+//! Each module of a dialect has a few routes, whose comments and attributes become the OpenAPI
+//! document. Their bodies are in `forkyard_api_types`, except PandaStack's, and the modules here
+//! convert between those and the catalog's rows. A field that asks for what Forkyard cannot do is
+//! refused by name, and so is an unknown one.
 
 mod callers;
 mod e2b;
@@ -24,7 +25,6 @@ pub mod operator;
 mod paging;
 mod pandastack;
 mod queries;
-mod time;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +33,7 @@ use axum::extract::{DefaultBodyLimit, FromRequestParts, State};
 use axum::middleware::from_fn_with_state;
 use axum::routing::get;
 use axum::{Json, Router};
+use forkyard_api_types::ErrorBody;
 use forkyard_model::{Scope, TeamName};
 use http::header::HOST;
 use http::request::Parts;
@@ -135,7 +136,7 @@ fn add_what_routes_share(document: &mut utoipa::openapi::OpenApi) {
 /// Tell whether the region takes requests
 #[utoipa::path(get, path = "/health", security(()), responses(
     (status = 200, description = "A control node leads a quorum"),
-    (status = 503, description = "None does", body = ApiError),
+    (status = 503, description = "None does", body = ErrorBody),
 ))]
 async fn health(State(api): State<Api>) -> Answer<()> {
     let answer =

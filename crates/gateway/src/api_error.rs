@@ -4,30 +4,20 @@ use std::fmt::Display;
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
+use forkyard_api_types::{ErrorBody, ErrorKind};
 use forkyard_catalog::{FsError, Rejection};
 use forkyard_model::InvalidSpec;
 use forkyard_rpc::ControlError;
 use http::{HeaderValue, StatusCode};
-use serde::Serialize;
-use utoipa::ToSchema;
 
 use crate::operations::OperationError;
 
 /// The limit on a message, which may quote a request that is far longer than is worth reading.
 const MAX_MESSAGE_CHARS: usize = 4000;
 
-#[derive(Debug, Serialize, ToSchema)]
-#[schema(as = Error)]
+#[derive(Debug)]
 pub struct ApiError {
-    /// The HTTP status.
-    code: u16,
-    /// The cause, and what to do about it.
-    message: String,
-    kind: Kind,
-    /// E2B's name for the failure, where it has one.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    error_code: Option<&'static str>,
-    #[serde(skip)]
+    body: ErrorBody,
     retry: RetryHint,
 }
 
@@ -39,49 +29,43 @@ enum RetryHint {
     Never,
 }
 
-/// Whose failure it is. A command's own failure is never an HTTP error.
-#[derive(Debug, Clone, Copy, Serialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-#[schema(as = ErrorKind)]
-pub enum Kind {
-    /// The caller's mistake.
-    Request,
-    /// The region is full.
-    Capacity,
-    /// Forkyard or its host failed, so another try may work.
-    Infrastructure,
-}
-
 impl ApiError {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
         let message = message.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
         let callers = status.is_client_error() || status == StatusCode::NOT_IMPLEMENTED;
-        let kind = if callers { Kind::Request } else { Kind::Infrastructure };
-        Self {
-            code: status.as_u16(),
-            message,
-            kind,
-            error_code: None,
-            retry: RetryHint::Unspecified,
-        }
+        let kind = if callers { ErrorKind::Request } else { ErrorKind::Infrastructure };
+        let body = ErrorBody { code: status.as_u16(), message, kind, error_code: None };
+        Self { body, retry: RetryHint::Unspecified }
     }
 
     /// Overrides the kind, where a status that was chosen to suit the SDKs implies the wrong one.
-    pub fn of_kind(self, kind: Kind) -> Self {
-        Self { kind, ..self }
+    pub fn of_kind(mut self, kind: ErrorKind) -> Self {
+        self.body.kind = kind;
+        self
+    }
+
+    /// Adds E2B's name for the failure.
+    fn with_error_code(mut self, error_code: &str) -> Self {
+        self.body.error_code = Some(error_code.into());
+        self
     }
 
     /// Puts what the failure led to in front of its cause.
-    pub fn after(self, outcome: &str) -> Self {
-        Self { message: format!("{outcome}: {}", self.message), ..self }
+    pub fn after(mut self, outcome: &str) -> Self {
+        self.body.message = format!("{outcome}: {}", self.body.message);
+        self
+    }
+
+    pub fn into_body(self) -> ErrorBody {
+        self.body
     }
 
     pub fn message(&self) -> &str {
-        &self.message
+        &self.body.message
     }
 
     pub fn status(&self) -> StatusCode {
-        StatusCode::from_u16(self.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+        StatusCode::from_u16(self.body.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
     }
 
     pub fn unsupported(field: &str, reason: &str) -> Self {
@@ -107,7 +91,7 @@ impl ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status(), Json(&self)).into_response();
+        let mut response = (self.status(), Json(self.body)).into_response();
         let (name, value) = match self.retry {
             RetryHint::Unspecified => return response,
             RetryHint::AfterOneSecond => ("retry-after", "1"),
@@ -180,18 +164,13 @@ impl ApiError {
             }
             ForkWidth(_) | Invalid(_) | Path(_) => with(StatusCode::BAD_REQUEST),
             Paused(_) | NoCheckpoint(_) | NotDurable(_) | Conflict(_) => with(StatusCode::CONFLICT),
-            OverQuota(_) => Self {
-                error_code: Some("quota_exceeded"),
-                ..with(StatusCode::TOO_MANY_REQUESTS).not_to_be_repeated()
-            },
-            KeyReused => Self {
-                error_code: Some("idempotency_request_mismatch"),
-                ..with(StatusCode::CONFLICT)
-            },
-            NoCapacity(_) | Overtaken(_) => Self {
-                error_code: Some("sandbox_capacity_unavailable"),
-                ..with(StatusCode::SERVICE_UNAVAILABLE).of_kind(Kind::Capacity)
-            },
+            OverQuota(_) => with(StatusCode::TOO_MANY_REQUESTS)
+                .not_to_be_repeated()
+                .with_error_code("quota_exceeded"),
+            KeyReused => with(StatusCode::CONFLICT).with_error_code("idempotency_request_mismatch"),
+            NoCapacity(_) | Overtaken(_) => with(StatusCode::SERVICE_UNAVAILABLE)
+                .of_kind(ErrorKind::Capacity)
+                .with_error_code("sandbox_capacity_unavailable"),
             WorkerSilent(_) | Pausing(_) => with(StatusCode::SERVICE_UNAVAILABLE),
             NotCaptured(_) | Superseded(_) | StaleEpoch(_) | OrderClosed(_) | IdTaken(_)
             | Collected(_) => with(StatusCode::INTERNAL_SERVER_ERROR).not_to_be_repeated(),

@@ -3,8 +3,6 @@
 use std::time::Duration;
 
 use forkyard_model::Contents;
-use serde::de::{DeserializeOwned, Error};
-use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::{Answer, Api};
@@ -12,17 +10,6 @@ use crate::api_error::ApiError;
 
 /// For a retention or a time to live: 100 years.
 const MAX_KEPT_SECONDS: u64 = 100 * 366 * 24 * 3600;
-
-/// A field whose text an error must not quote, as serde's own would.
-#[derive(Default)]
-pub struct Hidden<T>(pub T);
-
-impl<'de, T: DeserializeOwned> Deserialize<'de> for Hidden<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let wrong = |_| D::Error::custom("a value is of the wrong type; each must be a string");
-        T::deserialize(deserializer).map(Self).map_err(wrong)
-    }
-}
 
 impl Api {
     /// What a request's `timeout` stands for.

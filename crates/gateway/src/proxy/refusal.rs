@@ -8,6 +8,7 @@ use std::fmt::Display;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use forkyard_agent_protocol::link::AGENT_PORT;
+use forkyard_api_types::ErrorKind;
 use forkyard_catalog::{EndReason, Rejection};
 use forkyard_model::SandboxId;
 use forkyard_rpc::ControlError;
@@ -15,15 +16,15 @@ use http::StatusCode;
 use serde_json::json;
 
 use super::upstream::AttemptError;
-use crate::api_error::{ApiError, Kind};
+use crate::api_error::ApiError;
 use crate::locations::SandboxLocation;
 
 pub fn not_found(message: impl Display) -> ApiError {
-    ApiError::new(StatusCode::BAD_GATEWAY, message).of_kind(Kind::Request)
+    ApiError::new(StatusCode::BAD_GATEWAY, message).of_kind(ErrorKind::Request)
 }
 
 fn failed(message: impl Display) -> ApiError {
-    ApiError::new(StatusCode::BAD_GATEWAY, message).of_kind(Kind::Infrastructure)
+    ApiError::new(StatusCode::BAD_GATEWAY, message).of_kind(ErrorKind::Infrastructure)
 }
 
 pub fn lookup_failed(error: ControlError) -> ApiError {

@@ -7,12 +7,11 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use axum::Json;
+use forkyard_api_types::{BuildRequest, RequestedBuild, StartBuildRequest};
 use forkyard_catalog::{Build, BuildOptions, TemplateChange};
 use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS, TEMPLATE_DISK_MIB};
 use forkyard_model::{SnapshotName, Tag, TemplateName};
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::tags::tags_of;
 use crate::api::extract::{Object, Within};
@@ -20,53 +19,15 @@ use crate::api::fields::refuse_any;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::builds::{self, BuildRunner};
-use recipe::BuildStart;
-
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct BuildRequest {
-    /// `name` or `name:tag`.
-    #[serde(alias = "alias")]
-    name: String,
-    /// They move to this build when it succeeds. With none at all, it gets `default`.
-    tags: Option<Vec<String>>,
-    /// This and the sizes are those of what it starts from unless given.
-    cpu_count: Option<u32>,
-    #[serde(rename = "memoryMB")]
-    memory_mb: Option<u32>,
-    /// For an image, 16,384 unless given. It cannot shrink.
-    #[serde(rename = "diskSizeMB")]
-    disk_size_mb: Option<u32>,
-    /// Added to the disk, unless that has a size. The build fails if less is left.
-    min_free_disk_mb: Option<u32>,
-    /// Must be absent, or `cpuCount`.
-    max_cpu_count: Option<u32>,
-    /// Must be absent, or `memoryMB`.
-    #[serde(rename = "maxMemoryMB")]
-    max_memory_mb: Option<u32>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct BuildTicket {
-    /// Its name.
-    #[serde(rename = "templateID")]
-    template_id: String,
-    #[serde(rename = "buildID")]
-    build_id: String,
-    public: bool,
-    names: Vec<String>,
-    aliases: Vec<String>,
-    tags: Vec<String>,
-}
 
 /// Ask for a build, which waits until it is started
 #[utoipa::path(post, path = "/v3/templates", request_body = BuildRequest,
-    responses((status = 202, description = "It is waiting", body = BuildTicket)),
+    responses((status = 202, description = "It is waiting", body = RequestedBuild)),
 )]
 pub async fn request_build(
     api: Api,
     Object(request): Object<BuildRequest>,
-) -> Answer<(StatusCode, Json<BuildTicket>)> {
+) -> Answer<(StatusCode, Json<RequestedBuild>)> {
     let fixed = "a sandbox has the size of its template";
     refuse_any([
         (
@@ -102,24 +63,22 @@ pub async fn request_build(
     };
     // Here, before a client uploads anything.
     api.operations.access().await?;
-    let (build, tags) = (
-        uuid::Builder::from_random_bytes(rand::random()).into_uuid(),
-        build_options.tags.iter().map(Tag::to_string).collect(),
-    );
+    let build = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
+    let tags = build_options.tags.iter().map(Tag::to_string).collect();
     api.operations
         .change_template(TemplateChange::Request { build, name: name.clone(), build_options })
         .await?;
-    let (public, names) =
-        (api.operations.template(name.clone()).await?.template.public, vec![name.to_string()]);
-    let ticket = BuildTicket {
-        template_id: name.to_string(),
-        build_id: build.to_string(),
+    let public = api.operations.template(name.clone()).await?.template.public;
+    let names = vec![name.to_string()];
+    let requested = RequestedBuild {
+        template_id: name,
+        build_id: build,
         public,
         aliases: names.clone(),
         names,
         tags,
     };
-    Ok((StatusCode::ACCEPTED, Json(ticket)))
+    Ok((StatusCode::ACCEPTED, Json(requested)))
 }
 
 fn in_range(field: &str, value: Option<u32>, range: RangeInclusive<u32>) -> Answer<Option<u32>> {
@@ -134,21 +93,21 @@ fn in_range(field: &str, value: Option<u32>, range: RangeInclusive<u32>) -> Answ
 }
 
 /// Start a build, once its files are uploaded
-#[utoipa::path(post, path = "/v2/templates/{templateID}/builds/{buildID}", request_body = BuildStart,
+#[utoipa::path(post, path = "/v2/templates/{templateID}/builds/{buildID}", request_body = StartBuildRequest,
     params(("templateID" = String, Path), ("buildID" = String, Path)),
     responses((status = 202, description = "It is running")),
 )]
 pub async fn start_build(
     api: Api,
     Within((name, id)): Within<(TemplateName, String)>,
-    Object(request): Object<BuildStart>,
+    Object(request): Object<StartBuildRequest>,
 ) -> Answer<StatusCode> {
     let build = find(&api, &name, &id).await?;
     let Api { operations, proxy, registries, .. } = api;
     builds::start(
         BuildRunner { operations, proxy, registries },
         build,
-        request.plan().map_err(ApiError::bad_request)?,
+        recipe::plan(request).map_err(ApiError::bad_request)?,
     )
     .await?;
     Ok(StatusCode::ACCEPTED)

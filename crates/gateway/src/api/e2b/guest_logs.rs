@@ -8,18 +8,18 @@ use axum::Json;
 use axum::body::Body;
 use forkyard_agent_protocol::logs::{self, Line, MAX_LINE_BYTES};
 use forkyard_agent_protocol::streamed::{LineError, json_lines};
+use forkyard_api_types::{SandboxLog, SandboxLogEntry, SandboxLogs, Time};
 use forkyard_catalog::State;
 use forkyard_model::UnixMillis;
 use futures::TryStreamExt;
 use http_body_util::Limited;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
 use tokio::time::timeout;
-use utoipa::{IntoParams, ToSchema};
+use utoipa::IntoParams;
 
 use super::guest_metrics::no_usable_answer;
 use crate::api::extract::{Id, Parameters};
-use crate::api::time::Time;
 use crate::api::{Answer, Api, paging};
 
 const DEFAULT_LIMIT: usize = 1000;
@@ -38,31 +38,6 @@ pub struct LogQuery {
     start: Option<u64>,
     /// 1 to 1000, which is the default.
     limit: Option<usize>,
-}
-
-/// The same events in two forms, oldest first.
-#[derive(Default, Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct SandboxLogs {
-    logs: Vec<SandboxLog>,
-    log_entries: Vec<SandboxLogEntry>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct SandboxLog {
-    timestamp: Time,
-    /// An object in JSON, with the entry's level, message and fields.
-    line: String,
-}
-
-#[derive(Serialize, ToSchema)]
-struct SandboxLogEntry {
-    timestamp: Time,
-    level: &'static str,
-    /// A command, a piece of its output, or how it ended.
-    message: String,
-    /// `logger`, `pid`, and `stream`, which is `start`, `stdout`, `stderr` or `end`.
-    fields: BTreeMap<String, String>,
 }
 
 /// Read the recent commands of a sandbox, and their output
@@ -89,7 +64,8 @@ pub async fn get_logs(
 async fn read(body: Body, start: UnixMillis, limit: usize) -> Result<SandboxLogs, LineError> {
     let body = Body::new(Limited::new(body, MAX_LOG_BYTES));
     let mut lines = pin!(json_lines(body.into_data_stream(), MAX_LINE_BYTES));
-    let (mut found, mut bytes) = (SandboxLogs::default(), 0);
+    let mut found = SandboxLogs::default();
+    let mut bytes = 0;
     while found.logs.len() < limit
         && bytes < MAX_TEXT_BYTES
         && let Some(Line { time, pid, stream, text }) = lines.try_next().await?
@@ -106,7 +82,7 @@ async fn read(body: Body, start: UnixMillis, limit: usize) -> Result<SandboxLogs
         line["message"] = text.as_str().into();
         found.logs.push(SandboxLog { timestamp: Time::of(at), line: line.to_string() });
         let entry =
-            SandboxLogEntry { timestamp: Time::of(at), level: LEVEL, message: text, fields };
+            SandboxLogEntry { timestamp: Time::of(at), level: LEVEL.into(), message: text, fields };
         found.log_entries.push(entry);
     }
     Ok(found)

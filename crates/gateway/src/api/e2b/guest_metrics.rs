@@ -5,14 +5,14 @@ use std::time::{Duration, SystemTime};
 use axum::Json;
 use axum::body::to_bytes;
 use forkyard_agent_protocol::metrics::{self, Metrics};
+use forkyard_api_types::{SandboxMetric, Time};
 use forkyard_catalog::State;
 use forkyard_model::{SandboxId, Shape, UnixMillis};
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::api::extract::{Id, Parameters};
-use crate::api::time::Time;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 
@@ -31,21 +31,6 @@ pub struct Range {
     end: Option<u64>,
 }
 
-/// Sizes are in bytes. The guest reports what is used, so that is only as true as the guest.
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct SandboxMetric {
-    timestamp: Time,
-    timestamp_unix: u64,
-    cpu_count: u32,
-    cpu_used_pct: f32,
-    mem_used: u64,
-    mem_total: u64,
-    mem_cache: u64,
-    disk_used: u64,
-    disk_total: u64,
-}
-
 /// Read a sandbox's use of processors, memory and disk
 #[utoipa::path(get, path = "/sandboxes/{sandboxID}/metrics",
     params(("sandboxID" = String, Path), Range),
@@ -57,7 +42,8 @@ pub async fn get_metrics(
     Id(id): Id,
     Parameters(range): Parameters<Range>,
 ) -> Answer<Json<Vec<SandboxMetric>>> {
-    let (start, end) = (range.start.unwrap_or(0), range.end.unwrap_or(u64::MAX));
+    let start = range.start.unwrap_or(0);
+    let end = range.end.unwrap_or(u64::MAX);
     if start > end {
         return Err(ApiError::bad_request("start is after end; swap them"));
     }
@@ -67,7 +53,7 @@ pub async fn get_metrics(
         return Ok(Json(Vec::new()));
     }
     let reading = read(&api, &id).await?;
-    let row = reading.map(|(said, shape)| SandboxMetric::within(shape, said, now.min(end)));
+    let row = reading.map(|(said, shape)| bounded_metric(shape, said, now.min(end)));
     Ok(Json(row.into_iter().collect()))
 }
 
@@ -99,20 +85,19 @@ pub fn no_usable_answer(id: &SandboxId) -> ApiError {
     ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message)
 }
 
-impl SandboxMetric {
-    fn within(shape: Shape, said: Metrics, second: u64) -> Self {
-        let mem_total = said.mem_total.min(shape.memory_bytes());
-        let disk_total = said.disk_total.min(shape.disk_bytes());
-        Self {
-            timestamp: Time::of(UnixMillis(second * 1000)),
-            timestamp_unix: second,
-            cpu_count: shape.vcpus,
-            cpu_used_pct: said.cpu_used_pct.clamp(0.0, 100.0),
-            mem_used: said.mem_used.min(mem_total),
-            mem_total,
-            mem_cache: said.mem_cache.min(mem_total),
-            disk_used: said.disk_used.min(disk_total),
-            disk_total,
-        }
+/// A guest may report anything, so each figure is capped at what its sandbox has.
+fn bounded_metric(shape: Shape, said: Metrics, second: u64) -> SandboxMetric {
+    let mem_total = said.mem_total.min(shape.memory_bytes());
+    let disk_total = said.disk_total.min(shape.disk_bytes());
+    SandboxMetric {
+        timestamp: Time::of(UnixMillis(second * 1000)),
+        timestamp_unix: second,
+        cpu_count: shape.vcpus,
+        cpu_used_pct: said.cpu_used_pct.clamp(0.0, 100.0),
+        mem_used: said.mem_used.min(mem_total),
+        mem_total,
+        mem_cache: said.mem_cache.min(mem_total),
+        disk_used: said.disk_used.min(disk_total),
+        disk_total,
     }
 }

@@ -3,25 +3,18 @@
 use std::time::Duration;
 
 use axum::Json;
+use forkyard_api_types::{
+    ConnectRequest, ErrorBody, PauseRequest, RetentionRequest, Sandbox, TimeoutRequest,
+};
 use forkyard_catalog::State;
 use forkyard_model::{Setting, Size};
 use http::StatusCode;
-use serde::Deserialize;
-use utoipa::ToSchema;
 
-use super::answers::Sandbox;
+use super::answers::summary;
 use super::guest_metrics;
 use crate::api::extract::{Id, Object, Placed};
 use crate::api::fields::{contents, kept_for};
 use crate::api::{Answer, Api};
-use crate::api_error::ApiError;
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct TimeoutRequest {
-    /// Seconds from now until the sandbox is killed or paused. Zero is at once.
-    timeout: i64,
-}
 
 /// Set a running sandbox's timeout, sooner or later than before
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/timeout", request_body = TimeoutRequest,
@@ -38,21 +31,12 @@ pub async fn set_timeout(
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct PauseRequest {
-    /// With false, only the disk is kept, and the sandbox boots when it is resumed.
-    memory: Option<bool>,
-    /// With true, a sandbox whose agent does not answer is left running.
-    require_healthy_guest: Option<bool>,
-}
-
 /// Move a sandbox to object storage, and free its worker
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/pause", request_body = PauseRequest,
     params(("sandboxID" = String, Path)),
     responses(
         (status = 204, description = "It is durable"),
-        (status = 409, description = "It was paused already", body = ApiError),
+        (status = 409, description = "It was paused already", body = ErrorBody),
     ),
 )]
 pub async fn pause(
@@ -68,20 +52,6 @@ pub async fn pause(
     }
     api.operations.pause(id, contents(request.memory)).await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct ConnectRequest {
-    /// The sandbox lives at least this many seconds more; 300 unless given.
-    timeout: Option<i64>,
-    /// With false, a paused sandbox boots from its disk. It means nothing to a running one.
-    memory: Option<bool>,
-    /// Must be a paused sandbox's own.
-    cpu_count: Option<u32>,
-    /// Must be a paused sandbox's own.
-    #[serde(rename = "memoryMB")]
-    memory_mb: Option<u32>,
 }
 
 /// Get a sandbox's token, resuming it or lengthening its life if need be
@@ -112,7 +82,7 @@ pub async fn connect(
     let contents = contents(request.memory);
     let (located, resumed) = api.operations.resume(id, lifetime, contents, placement).await?;
     let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
-    Ok((status, Json(Sandbox::of(&api, &located))))
+    Ok((status, Json(Sandbox { summary: summary(&api, &located), timings: None })))
 }
 
 /// Connect to a sandbox, as older SDKs do
@@ -133,15 +103,6 @@ pub async fn connect_v1(
     request: Object<ConnectRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
     connect(api, id, placed, request).await
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct RetentionRequest {
-    /// Counted from its pause. With null, it is kept until it is killed.
-    #[serde(deserialize_with = "Option::deserialize")]
-    #[schema(required)]
-    paused_retention_seconds: Option<i64>,
 }
 
 /// Set how long a sandbox is kept once paused

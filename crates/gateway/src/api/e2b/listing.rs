@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use axum::response::Response;
+use forkyard_api_types::SandboxDetail;
 use forkyard_catalog::{Cursor, Filter};
 use forkyard_model::UnixMillis;
 use forkyard_model::limits::MAX_LIST_PAGE;
@@ -11,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use super::sandboxes::SandboxDetail;
+use super::sandboxes::detail_without_tokens;
 use crate::api::extract::Parameters;
 use crate::api::paging::{self, DEFAULT_PAGE, read};
 use crate::api::{Answer, Api};
@@ -67,7 +68,7 @@ async fn page(api: &Api, query: ListQuery, default_limit: usize) -> Answer<Respo
         after: paging::after(&query.next_token)?.map(|(started_at, id)| Cursor { started_at, id }),
     };
     let page = api.operations.list(filter, limit).await?;
-    let sandboxes = page.sandboxes.iter().map(|one| SandboxDetail::listed(api, one)).collect();
+    let sandboxes = page.sandboxes.iter().map(|one| detail_without_tokens(api, one)).collect();
     Ok(paging::page(sandboxes, page.next.map(|last| (last.started_at, last.id))))
 }
 

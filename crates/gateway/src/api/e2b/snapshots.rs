@@ -2,63 +2,33 @@
 
 use axum::Json;
 use axum::response::Response;
+use forkyard_api_types::{Snapshot, SnapshotRequest, Time};
 use forkyard_catalog::{SizedSnapshot, SnapshotFilter};
 use forkyard_model::Contents;
 use forkyard_model::limits::FOREVER;
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::api::extract::{Id, Named, Object, Parameters, Unkeyed};
 use crate::api::fields::{contents, kept_for};
 use crate::api::paging::{self, DEFAULT_PAGE, read};
-use crate::api::time::Time;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::NewSnapshot;
 
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct SnapshotRequest {
-    /// `name` or `name:tag`. A name that is in use moves to the new snapshot.
-    name: Option<String>,
-    /// With false, only the disk is kept, and what is created from it boots.
-    memory: Option<bool>,
-    /// It is deleted after this long; never unless given.
-    ttl_seconds: Option<i64>,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Snapshot {
-    #[serde(rename = "snapshotID")]
-    snapshot_id: String,
-    names: Vec<String>,
-    /// The sandbox that it was taken of.
-    #[serde(rename = "sandboxID")]
-    sandbox_id: String,
-    created_at: Time,
-    expires_at: Option<Time>,
-    /// Whether it holds memory as well as the disk.
-    memory: bool,
-    /// The stored bytes that no other snapshot uses.
-    exclusive_bytes: u64,
-}
-
-impl Snapshot {
-    /// `None` if it is not kept.
-    fn of(SizedSnapshot { snapshot, exclusive_bytes }: SizedSnapshot) -> Option<Self> {
-        let kept = snapshot.kept?;
-        Some(Self {
-            snapshot_id: snapshot.id.to_string(),
-            names: kept.name.iter().map(ToString::to_string).collect(),
-            sandbox_id: kept.source.to_string(),
-            created_at: Time::of(kept.created_at),
-            expires_at: Time::unless_never(kept.expires_at),
-            memory: snapshot.contents == Contents::Everything,
-            exclusive_bytes,
-        })
-    }
+/// Returns `None` if no user keeps the snapshot.
+fn describe(SizedSnapshot { snapshot, exclusive_bytes }: SizedSnapshot) -> Option<Snapshot> {
+    let kept = snapshot.kept?;
+    Some(Snapshot {
+        snapshot_id: snapshot.id.to_string(),
+        names: kept.name.iter().map(ToString::to_string).collect(),
+        sandbox_id: kept.source.to_string(),
+        created_at: Time::of(kept.created_at),
+        expires_at: Time::unless_never(kept.expires_at),
+        memory: snapshot.contents == Contents::Everything,
+        exclusive_bytes,
+    })
 }
 
 /// Keep a snapshot of a sandbox, which stays as it is: running or paused
@@ -77,7 +47,7 @@ pub async fn create_snapshot(
         name: request.name.map(|name| name.parse()).transpose().map_err(ApiError::bad_request)?,
         ttl: kept_for("ttlSeconds", request.ttl_seconds)?.unwrap_or(FOREVER),
     };
-    let snapshot = Snapshot::of(api.operations.snapshot(id, new).await?).ok_or_else(|| {
+    let snapshot = describe(api.operations.snapshot(id, new).await?).ok_or_else(|| {
         let message = "the snapshot expired or was deleted before it was stored; take another";
         ApiError::new(StatusCode::CONFLICT, message)
     })?;
@@ -116,7 +86,7 @@ pub async fn list_snapshots(
         ..SnapshotFilter::default()
     };
     let page = api.operations.list_snapshots(filter, limit).await?;
-    Ok(paging::page(page.snapshots.into_iter().filter_map(Snapshot::of).collect(), page.next))
+    Ok(paging::page(page.snapshots.into_iter().filter_map(describe).collect(), page.next))
 }
 
 /// Delete a template or a kept snapshot; the sandboxes that came from it are not affected

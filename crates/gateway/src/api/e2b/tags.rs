@@ -3,29 +3,18 @@
 use std::collections::BTreeSet;
 
 use axum::Json;
+use forkyard_api_types::{TagRequest, TagResult, TemplateTag, Time, UntagRequest};
 use forkyard_catalog::TemplateChange;
 use forkyard_model::{SnapshotName, Tag, TemplateName};
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::templates::not_found;
 use crate::api::extract::{Object, Within};
-use crate::api::time::Time;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 
 pub fn tags_of(texts: Vec<String>) -> Answer<BTreeSet<Tag>> {
     texts.iter().map(|text| text.parse().map_err(ApiError::bad_request)).collect()
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct TemplateTag {
-    tag: String,
-    #[serde(rename = "buildID")]
-    build_id: String,
-    created_at: Time,
 }
 
 /// List a template's tags
@@ -47,33 +36,16 @@ pub async fn list_tags(
     ))
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct TagRequest {
-    /// `name` or `name:tag`.
-    target: String,
-    tags: Vec<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Tagged {
-    #[serde(rename = "buildID")]
-    build_id: String,
-    tags: Vec<String>,
-}
-
 /// Give more tags to a build that has one
 #[utoipa::path(post, path = "/templates/tags", request_body = TagRequest,
-    responses((status = 201, description = "They name it", body = Tagged)),
+    responses((status = 201, description = "They name it", body = TagResult)),
 )]
 pub async fn assign_tags(
     api: Api,
     Object(request): Object<TagRequest>,
-) -> Answer<(StatusCode, Json<Tagged>)> {
-    let (target, tags) = (
-        request.target.parse::<SnapshotName>().map_err(ApiError::bad_request)?,
-        tags_of(request.tags)?,
-    );
+) -> Answer<(StatusCode, Json<TagResult>)> {
+    let target: SnapshotName = request.target.parse().map_err(ApiError::bad_request)?;
+    let tags = tags_of(request.tags)?;
     let (name, tag) = target.split().map_err(ApiError::bad_request)?;
     api.operations
         .change_template(TemplateChange::Tag { target: target.clone(), tags: tags.clone() })
@@ -82,15 +54,11 @@ pub async fn assign_tags(
     let (id, _) = build.ok_or_else(|| not_found(format!("template {target}")))?;
     Ok((
         StatusCode::CREATED,
-        Json(Tagged { build_id: id.to_string(), tags: tags.iter().map(Tag::to_string).collect() }),
+        Json(TagResult {
+            build_id: id.to_string(),
+            tags: tags.iter().map(Tag::to_string).collect(),
+        }),
     ))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct UntagRequest {
-    name: String,
-    tags: Vec<String>,
 }
 
 /// Remove tags; a build that is left with none can no longer be started from

@@ -1,24 +1,11 @@
 //! Tells E2B's command line which team its key belongs to.
 
 use axum::Json;
+use forkyard_api_types::Membership;
 use http::HeaderMap;
-use serde::Serialize;
-use utoipa::ToSchema;
 
 use crate::api::callers::{TEAMS, key_of};
 use crate::caller::Caller;
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Membership {
-    /// Its name.
-    #[serde(rename = "teamID")]
-    team_id: String,
-    name: String,
-    /// The one that the request came with.
-    api_key: String,
-    is_default: bool,
-}
 
 /// List the teams that the key belongs to, which are one; the key may be a bearer token
 #[utoipa::path(get, path = "/teams",

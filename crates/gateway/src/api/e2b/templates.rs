@@ -5,15 +5,17 @@ use std::cmp::Reverse;
 use axum::Json;
 use axum::response::Response;
 use forkyard_agent_protocol::envd;
+use forkyard_api_types::{
+    BuildSummary, ShareRequest, Template, TemplateAlias, TemplateBuild, Time,
+};
 use forkyard_catalog::{Build, BuildState, Rejection, TeamTemplate, TemplateChange};
 use forkyard_model::{BuildId, Shape, SnapshotName, Tag, TemplateName};
 use forkyard_rpc::control::TemplateView;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use crate::api::extract::{Object, Parameters, Within};
 use crate::api::paging::{self, DEFAULT_PAGE, PageQuery};
-use crate::api::time::Time;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::caller::Caller;
@@ -28,118 +30,61 @@ pub fn status_of(build: &Build) -> &'static str {
     }
 }
 
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-struct Sizes {
-    /// This and the sizes are 0 while they are not known.
-    cpu_count: u32,
-    #[serde(rename = "memoryMB")]
-    memory_mb: u32,
-    #[serde(rename = "diskSizeMB")]
-    disk_size_mb: u32,
-    envd_version: &'static str,
-    #[serde(rename = "buildID")]
-    build_id: String,
-}
-
-impl From<&Build> for Sizes {
-    fn from(Build { id, state, build_options, .. }: &Build) -> Self {
-        let [vcpus, memory_mib, disk_mib] =
-            [build_options.vcpus, build_options.memory_mib, build_options.disk_mib]
-                .map(Option::unwrap_or_default);
-        let shape = if let BuildState::Ready { shape, .. } = *state {
-            shape
-        } else {
-            Shape { vcpus, memory_mib, disk_mib }
-        };
-        Self {
-            cpu_count: shape.vcpus,
-            memory_mb: shape.memory_mib,
-            disk_size_mb: shape.disk_mib,
-            envd_version: envd::VERSION,
-            build_id: id.to_string(),
-        }
+fn summary(Build { id, state, build_options, .. }: &Build) -> BuildSummary {
+    let [vcpus, memory_mib, disk_mib] =
+        [build_options.vcpus, build_options.memory_mib, build_options.disk_mib]
+            .map(Option::unwrap_or_default);
+    let shape = if let BuildState::Ready { shape, .. } = *state {
+        shape
+    } else {
+        Shape { vcpus, memory_mib, disk_mib }
+    };
+    BuildSummary {
+        cpu_count: shape.vcpus,
+        memory_mb: shape.memory_mib,
+        disk_size_mb: shape.disk_mib,
+        envd_version: envd::VERSION.into(),
+        build_id: id.to_string(),
     }
 }
 
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct TemplateBuild {
-    #[serde(flatten)]
-    sizes: Sizes,
-    status: &'static str,
-    tags: Vec<String>,
-    created_at: Time,
-    updated_at: Time,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    finished_at: Option<Time>,
-}
-
-impl TemplateBuild {
-    fn of(template: &TeamTemplate, build: &Build) -> Self {
-        let tags = template.tags.iter().filter(|(_, (id, _))| *id == build.id);
-        Self {
-            sizes: build.into(),
-            status: status_of(build),
-            tags: tags.map(|(tag, _)| tag.to_string()).collect(),
-            created_at: Time::of(build.created_at),
-            updated_at: Time::of(build.updated_at),
-            finished_at: (!build.is_open()).then(|| Time::of(build.updated_at)),
-        }
+fn describe_build(template: &TeamTemplate, build: &Build) -> TemplateBuild {
+    let tags = template.tags.iter().filter(|(_, (id, _))| *id == build.id);
+    TemplateBuild {
+        summary: summary(build),
+        status: status_of(build).into(),
+        tags: tags.map(|(tag, _)| tag.to_string()).collect(),
+        created_at: Time::of(build.created_at),
+        updated_at: Time::of(build.updated_at),
+        finished_at: (!build.is_open()).then(|| Time::of(build.updated_at)),
     }
 }
 
-/// Its sizes and status are those of its default build, or else of its newest.
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Template {
-    #[serde(rename = "templateID")]
-    template_id: String,
-    names: Vec<String>,
-    aliases: Vec<String>,
-    tags: Vec<String>,
-    public: bool,
-    #[serde(flatten)]
-    sizes: Sizes,
-    build_status: &'static str,
-    build_count: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    default_build: Option<TemplateBuild>,
-    created_at: Time,
-    updated_at: Time,
-    /// It and the next three are not kept, and are null, 0 or false.
-    created_by: Option<String>,
-    last_spawned_at: Option<Time>,
-    spawn_count: u64,
-    is_default: bool,
-}
-
-impl Template {
-    /// `None` for another team's that has nothing to start from.
-    fn of(TemplateView { template, builds }: &TemplateView) -> Option<Self> {
-        let default = template
-            .tags
-            .get(&Tag::default())
-            .and_then(|(id, _)| builds.iter().find(|it| it.id == *id));
-        let (shown, names) = (default.or(builds.first())?, vec![template.name.to_string()]);
-        Some(Self {
-            template_id: template.name.to_string(),
-            aliases: names.clone(),
-            names,
-            tags: template.tags.keys().map(Tag::to_string).collect(),
-            public: template.public,
-            sizes: shown.into(),
-            build_status: status_of(shown),
-            build_count: template.build_count,
-            default_build: default.map(|build| TemplateBuild::of(template, build)),
-            created_at: Time::of(template.created_at),
-            updated_at: Time::of(template.updated_at),
-            created_by: None,
-            last_spawned_at: None,
-            spawn_count: 0,
-            is_default: false,
-        })
-    }
+/// Returns `None` for another team's template that has no build to start from.
+fn describe(TemplateView { template, builds }: &TemplateView) -> Option<Template> {
+    let default = template
+        .tags
+        .get(&Tag::default())
+        .and_then(|(id, _)| builds.iter().find(|it| it.id == *id));
+    let shown = default.or(builds.first())?;
+    let names = vec![template.name.to_string()];
+    Some(Template {
+        template_id: template.name.to_string(),
+        aliases: names.clone(),
+        names,
+        tags: template.tags.keys().map(Tag::to_string).collect(),
+        public: template.public,
+        build: summary(shown),
+        build_status: status_of(shown).into(),
+        build_count: template.build_count,
+        default_build: default.map(|build| describe_build(template, build)),
+        created_at: Time::of(template.created_at),
+        updated_at: Time::of(template.updated_at),
+        created_by: None,
+        last_spawned_at: None,
+        spawn_count: 0,
+        is_default: false,
+    })
 }
 
 pub fn not_found(what: String) -> ApiError {
@@ -156,9 +101,11 @@ pub async fn list_templates(
     Parameters(query): Parameters<PageQuery>,
 ) -> Answer<Response> {
     let place = |view: &TemplateView| (view.template.created_at, view.template.name.clone());
-    let (all, after, limit) = (api.operations.templates().await?, query.after()?, query.limit()?);
+    let all = api.operations.templates().await?;
+    let after = query.after()?;
+    let limit = query.limit()?;
     let (page, next) = paging::newest_first(all, place, after, limit);
-    Ok(paging::page(page.iter().filter_map(Template::of).collect(), next))
+    Ok(paging::page(page.iter().filter_map(describe).collect(), next))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -186,7 +133,7 @@ pub async fn list_templates_v1(
     }
     let mut all = api.operations.templates().await?;
     all.sort_by_key(|view| Reverse(view.template.created_at));
-    Ok(Json(all.iter().filter_map(Template::of).collect()))
+    Ok(Json(all.iter().filter_map(describe).collect()))
 }
 
 /// Describe a template
@@ -195,14 +142,7 @@ pub async fn list_templates_v1(
 )]
 pub async fn get_template(api: Api, Within(name): Within<TemplateName>) -> Answer<Json<Template>> {
     let view = api.operations.template(name.clone()).await?;
-    Template::of(&view).map(Json).ok_or_else(|| not_found(format!("template {name}")))
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct TemplateAlias {
-    #[serde(rename = "templateID")]
-    template_id: String,
-    public: bool,
+    describe(&view).map(Json).ok_or_else(|| not_found(format!("template {name}")))
 }
 
 /// Tell whether there is a template of a name
@@ -256,34 +196,25 @@ pub async fn list_builds(
         })
     };
     builds.retain(|build| {
-        let TemplateBuild { status, tags, .. } = TemplateBuild::of(&template, build);
-        admits(&query.statuses, &[status])
+        let TemplateBuild { status, tags, .. } = describe_build(&template, build);
+        admits(&query.statuses, &[&status])
             && admits(&query.tags, &tags.iter().map(String::as_str).collect::<Vec<_>>())
     });
-    let (after, limit) = (
-        paging::after::<BuildId>(&query.next_token)?,
-        paging::limit(query.limit.unwrap_or(DEFAULT_PAGE))?,
-    );
+    let after = paging::after::<BuildId>(&query.next_token)?;
+    let limit = paging::limit(query.limit.unwrap_or(DEFAULT_PAGE))?;
     let (page, next) =
         paging::newest_first(builds, |build| (build.created_at, build.id), after, limit);
-    Ok(paging::page(page.iter().map(|build| TemplateBuild::of(&template, build)).collect(), next))
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Sharing {
-    /// Whether every team may start sandboxes from it, and so read all that is in it.
-    public: bool,
+    Ok(paging::page(page.iter().map(|build| describe_build(&template, build)).collect(), next))
 }
 
 /// Make one of the team's templates public or private; it needs the scope `operator`
-#[utoipa::path(patch, path = "/v2/templates/{templateID}", request_body = Sharing, params(("templateID" = String, Path)),
+#[utoipa::path(patch, path = "/v2/templates/{templateID}", request_body = ShareRequest, params(("templateID" = String, Path)),
     responses((status = 200, description = "As it is now", body = Template)),
 )]
 pub async fn share_template(
     api: Api,
     Within(name): Within<TemplateName>,
-    Object(Sharing { public }): Object<Sharing>,
+    Object(ShareRequest { public }): Object<ShareRequest>,
 ) -> Answer<Json<Template>> {
     api.operations.change_template(TemplateChange::Share { name: name.clone(), public }).await?;
     get_template(api, Within(name)).await

@@ -6,15 +6,14 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
+use forkyard_api_types::{UploadHash, UploadLink};
 use forkyard_model::TemplateName;
 use futures::{TryStreamExt, stream};
 use http::header::HOST;
 use http::{HeaderMap, StatusCode};
-use serde::{Deserialize, Serialize};
 use tokio::io::AsyncBufRead;
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;
-use utoipa::ToSchema;
 
 use crate::api::extract::Within;
 use crate::api::{Answer, Api};
@@ -22,27 +21,6 @@ use crate::api_error::ApiError;
 
 /// An upload holds a claim and some parts' worth of memory, so one that stalls is ended.
 const STALL: Duration = Duration::from_secs(120);
-
-/// What a client calls an upload.
-#[derive(Deserialize)]
-#[serde(try_from = "String")]
-pub struct Hash(String);
-
-impl TryFrom<String> for Hash {
-    type Error = &'static str;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        let is_valid = (1..=128).contains(&text.len())
-            && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        is_valid.then_some(Self(text)).ok_or("a hash has 1 to 128 letters and digits")
-    }
-}
-
-impl From<Hash> for String {
-    fn from(Hash(text): Hash) -> Self {
-        text
-    }
-}
 
 pub fn contents(body: Body) -> impl AsyncBufRead + Send + Unpin {
     let chunks = stream::try_unfold(body.into_data_stream(), |mut chunks| async {
@@ -52,13 +30,6 @@ pub fn contents(body: Body) -> impl AsyncBufRead + Send + Unpin {
     StreamReader::new(Box::pin(futures::StreamExt::fuse(chunks)))
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct UploadLink {
-    present: bool,
-    /// Where to PUT it, within an hour.
-    url: String,
-}
-
 /// Tell whether the team has uploaded an archive, and where to
 #[utoipa::path(get, path = "/templates/{templateID}/files/{hash}",
     params(("templateID" = String, Path), ("hash" = String, Path)),
@@ -66,7 +37,7 @@ pub struct UploadLink {
 )]
 pub async fn get_upload_link(
     api: Api,
-    Within((name, Hash(hash))): Within<(TemplateName, Hash)>,
+    Within((name, UploadHash(hash))): Within<(TemplateName, UploadHash)>,
     headers: HeaderMap,
 ) -> Answer<(StatusCode, Json<UploadLink>)> {
     api.operations.template(name).await?;

@@ -4,6 +4,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::FromRequestParts;
 use axum::response::{IntoResponse, Response};
+use forkyard_api_types::{Time, VolumeEntry, VolumeMetadata};
 use forkyard_catalog::{Attributes, Content, FsError, Node, Volume};
 use forkyard_model::VolumeId;
 use forkyard_volume::{Access, Error, Path};
@@ -11,13 +12,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 
 use super::uploads::contents;
 use crate::api::callers;
 use crate::api::extract::{Object, Parameters, Within};
-use crate::api::time::Time;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::OperationError;
@@ -67,47 +67,27 @@ async fn at<T, F: Future<Output = Result<T, Error>>>(
     done.map_err(|error| ApiError::from(OperationError::from(error)).after(&format!("{text:.200}")))
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct VolumeEntry {
-    name: String,
-    /// `file`, `directory` or `symlink`.
-    r#type: &'static str,
-    path: String,
-    size: u64,
-    mode: u32,
-    uid: u32,
-    gid: u32,
-    /// The same as `mtime`.
-    atime: Time,
-    mtime: Time,
-    ctime: Time,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    target: Option<String>,
-}
-
-impl VolumeEntry {
-    fn of(path: &Path, node: Node) -> Self {
-        let (size, Node { name, content, mode, uid, gid, modified_at, changed_at, .. }) =
-            (node.bytes(), node);
-        let (r#type, target) = match content {
-            Content::File(_) => ("file", None),
-            Content::Folder => ("directory", None),
-            Content::Link(target) => ("symlink", Some(target)),
-        };
-        let [atime, mtime, ctime] = [modified_at, modified_at, changed_at].map(Time::of);
-        Self {
-            name,
-            r#type,
-            path: path.to_string(),
-            size,
-            mode,
-            uid,
-            gid,
-            atime,
-            mtime,
-            ctime,
-            target,
-        }
+fn describe(path: &Path, node: Node) -> VolumeEntry {
+    let size = node.bytes();
+    let Node { name, content, mode, uid, gid, modified_at, changed_at, .. } = node;
+    let (r#type, target) = match content {
+        Content::File(_) => ("file", None),
+        Content::Folder => ("directory", None),
+        Content::Link(target) => ("symlink", Some(target)),
+    };
+    let [atime, mtime, ctime] = [modified_at, modified_at, changed_at].map(Time::of);
+    VolumeEntry {
+        name,
+        r#type: r#type.into(),
+        path: path.to_string(),
+        size,
+        mode,
+        uid,
+        gid,
+        atime,
+        mtime,
+        ctime,
+        target,
     }
 }
 
@@ -145,14 +125,6 @@ impl MakeQuery {
     fn attributes(&self) -> Attributes {
         Attributes { mode: self.mode, uid: self.uid, gid: self.gid, modified_at: None }
     }
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct VolumeMetadata {
-    uid: Option<u32>,
-    gid: Option<u32>,
-    mode: Option<u32>,
 }
 
 type Made = (StatusCode, Json<VolumeEntry>);
@@ -196,10 +168,11 @@ pub async fn write_file(
     Parameters(query): Parameters<MakeQuery>,
     body: Body,
 ) -> Answer<Made> {
-    let (attributes, replace) = (query.attributes(), query.force != Some(false));
+    let attributes = query.attributes();
+    let replace = query.force != Some(false);
     at(&query.path, |path| async move {
         let node = access.write(id, &path, attributes, replace, contents(body)).await?;
-        Ok((StatusCode::CREATED, Json(VolumeEntry::of(&path, node))))
+        Ok((StatusCode::CREATED, Json(describe(&path, node))))
     })
     .await
 }
@@ -224,7 +197,7 @@ pub async fn list_folder(
             format_args!("it has over {MAX_LISTED} entries; ask for less depth or a subfolder");
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
-    Ok(Json(found.into_iter().map(|(path, node)| VolumeEntry::of(&path, node)).collect()))
+    Ok(Json(found.into_iter().map(|(path, node)| describe(&path, node)).collect()))
 }
 
 /// Make a folder
@@ -236,10 +209,11 @@ pub async fn make_folder(
     Opened(access, id): Opened,
     Parameters(query): Parameters<MakeQuery>,
 ) -> Answer<Made> {
-    let (attributes, force) = (query.attributes(), query.force == Some(true));
+    let attributes = query.attributes();
+    let force = query.force == Some(true);
     at(&query.path, |path| async move {
         let node = access.make_folder(id, &path, attributes, force).await?;
-        Ok((StatusCode::CREATED, Json(VolumeEntry::of(&path, node))))
+        Ok((StatusCode::CREATED, Json(describe(&path, node))))
     })
     .await
 }
@@ -253,10 +227,8 @@ pub async fn get_entry(
     Opened(access, id): Opened,
     Parameters(query): Parameters<PathQuery>,
 ) -> Answer<Json<VolumeEntry>> {
-    at(&query.path, |path| async move {
-        Ok(Json(VolumeEntry::of(&path, access.stat(id, &path).await?)))
-    })
-    .await
+    at(&query.path, |path| async move { Ok(Json(describe(&path, access.stat(id, &path).await?))) })
+        .await
 }
 
 /// Change its owner or mode
@@ -271,7 +243,7 @@ pub async fn set_entry(
 ) -> Answer<Json<VolumeEntry>> {
     let attributes = Attributes { mode, uid, gid, modified_at: None };
     at(&query.path, |path| async move {
-        Ok(Json(VolumeEntry::of(&path, access.set(id, &path, attributes).await?)))
+        Ok(Json(describe(&path, access.set(id, &path, attributes).await?)))
     })
     .await
 }

@@ -1,8 +1,9 @@
 //! Turns automatic snapshots and failover on and off.
 
+use forkyard_api_types::Autosave;
 use http::StatusCode;
 
-use crate::api::e2b::autosave::Autosave;
+use crate::api::e2b::autosave::setting;
 use crate::api::extract::{Id, Object};
 use crate::api::{Answer, Api};
 
@@ -16,6 +17,6 @@ pub async fn set_autosave(
     Id(id): Id,
     Object(autosave): Object<Autosave>,
 ) -> Answer<StatusCode> {
-    api.operations.set_policy(id, vec![autosave.setting()]).await?;
+    api.operations.set_policy(id, vec![setting(autosave)]).await?;
     Ok(StatusCode::NO_CONTENT)
 }

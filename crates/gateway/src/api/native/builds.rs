@@ -1,27 +1,15 @@
 //! Describes a build's base, and empties the build cache.
 
 use axum::Json;
-use forkyard_agent_protocol::build::ImageConfig;
+use forkyard_api_types::{BaseDescription, BaseRequest};
 use forkyard_catalog::TemplateChange;
 use http::StatusCode;
-use serde::Serialize;
-use utoipa::ToSchema;
 
-use crate::api::e2b::builds::recipe::BaseRequest;
+use crate::api::e2b::builds::recipe;
 use crate::api::extract::Object;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::builds::{self, BuildRunner};
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct BaseDescription {
-    /// OCI's `Env`, `User`, `WorkingDir`, `Entrypoint`, `Shell` and `OnBuild`.
-    #[schema(value_type = Object)]
-    config: ImageConfig,
-    /// For a registry's image, its name with its digest, to give the build as `fromImage`.
-    pinned_image: Option<String>,
-}
 
 /// Tell what a Dockerfile inherits from an image or a template
 #[utoipa::path(post, path = "/build-bases", request_body = BaseRequest,
@@ -31,7 +19,7 @@ pub async fn describe_base(
     api: Api,
     Object(request): Object<BaseRequest>,
 ) -> Answer<Json<BaseDescription>> {
-    let base = request.base().map_err(ApiError::bad_request)?;
+    let base = recipe::base(request, None).map_err(ApiError::bad_request)?;
     let Api { operations, proxy, registries, .. } = api;
     let (config, pinned_image) =
         builds::describe(BuildRunner { operations, proxy, registries }, base).await?;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
+use forkyard_api_types::StoryLine;
 use forkyard_model::TeamName;
 use forkyard_rpc::control::StoryUpdate;
 use futures::{StreamExt, stream};
@@ -15,7 +16,7 @@ use serde::Deserialize;
 use tokio::time::sleep;
 use utoipa::IntoParams;
 
-use super::stories::Line;
+use super::stories::describe_line;
 use crate::api::callers;
 use crate::api::extract::Parameters;
 use crate::api::{Answer, Api};
@@ -42,7 +43,7 @@ pub struct Since {
 
 /// Follow the lifecycle events of the team's sandboxes
 #[utoipa::path(get, path = "/events", params(Since), responses(
-    (status = 200, content_type = "text/event-stream", body = Line,
+    (status = 200, content_type = "text/event-stream", body = StoryLine,
         description = "A line in each event. One named `gap` says that some may have been missed"),
 ))]
 pub async fn follow_own(
@@ -94,9 +95,8 @@ fn place_for(team: Option<TeamName>) -> Answer<Arc<()>> {
 fn events(found: StoryUpdate) -> impl Iterator<Item = Result<Event, axum::Error>> {
     let gap = found.has_gap.then(|| Ok(Event::default().event("gap").data("{}")));
     gap.into_iter().chain(
-        found
-            .lines
-            .into_iter()
-            .map(|line| Event::default().id(line.number.to_string()).json_data(Line::from(line))),
+        found.lines.into_iter().map(|line| {
+            Event::default().id(line.number.to_string()).json_data(describe_line(line))
+        }),
     )
 }

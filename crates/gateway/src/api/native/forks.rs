@@ -1,10 +1,11 @@
 //! Forks a kept snapshot or a template.
 
 use axum::response::Response;
+use forkyard_api_types::{ForkRequest, ForkResult};
 use forkyard_catalog::Source;
 use http::HeaderMap;
 
-use crate::api::e2b::forks::{ForkRequest, ForkResult, answer};
+use crate::api::e2b::forks::{answer, commit};
 use crate::api::extract::{Named, Object, Placed, Unkeyed};
 use crate::api::{Answer, Api};
 
@@ -27,6 +28,6 @@ pub async fn fork_snapshot(
     headers: HeaderMap,
     Object(request): Object<ForkRequest>,
 ) -> Answer<Response> {
-    let children = request.commit(&api, Source::Named(snapshot), placed).await?;
+    let children = commit(&api, request, Source::Named(snapshot), placed).await?;
     Ok(answer(api, children, &headers).await)
 }

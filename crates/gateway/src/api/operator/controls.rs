@@ -1,10 +1,9 @@
 //! Changes to the control nodes and to the format level.
 
 use axum::Json;
+use forkyard_api_types::{ControlRequest, ErrorBody, UpgradeResult};
 use forkyard_rpc::operator::{Add, Levels, MembershipError};
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::{Answer, Operator, Subject, failed};
 use crate::api::extract::{Nothing, Object};
@@ -19,20 +18,13 @@ fn refused(why: MembershipError) -> ApiError {
     ApiError::new(status, why)
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ControlRequest {
-    /// `host:port`, as all other nodes reach it.
-    address: String,
-}
-
 /// Add a control node that is running with `join = true`, or record that a member has moved
 #[utoipa::path(put, path = "/region/controls/{id}", request_body = ControlRequest,
     params(("id" = u64, Path)),
     responses(
         (status = 204, description = "It has caught up, and votes"),
         (status = 202, description = "It is a learner, and still catching up; ask again"),
-        (status = 409, description = "It cannot be added", body = ApiError),
+        (status = 409, description = "It cannot be added", body = ErrorBody),
     ),
 )]
 pub async fn add_control(
@@ -48,7 +40,7 @@ pub async fn add_control(
 #[utoipa::path(delete, path = "/region/controls/{id}", params(("id" = u64, Path)),
     responses(
         (status = 204, description = "It is no member"),
-        (status = 409, description = "The others would have no quorum", body = ApiError),
+        (status = 409, description = "The others would have no quorum", body = ErrorBody),
     ),
 )]
 pub async fn remove_control(
@@ -59,22 +51,15 @@ pub async fn remove_control(
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Upgrade {
-    format_level: u32,
-    previous_level: u32,
-}
-
 /// Commit the highest format level that every control node and worker supports
 #[utoipa::path(post, path = "/region/upgrade", responses(
-    (status = 200, description = "The region is at that level", body = Upgrade),
-    (status = 409, description = "Some nodes are behind, or do not answer", body = ApiError),
+    (status = 200, description = "The region is at that level", body = UpgradeResult),
+    (status = 409, description = "Some nodes are behind, or do not answer", body = ErrorBody),
 ))]
 pub async fn upgrade(
     Operator { control, .. }: Operator,
     _: Object<Nothing>,
-) -> Answer<Json<Upgrade>> {
+) -> Answer<Json<UpgradeResult>> {
     let Levels { before, after } = control.upgrade(()).await.map_err(failed)?.map_err(refused)?;
-    Ok(Json(Upgrade { format_level: after, previous_level: before }))
+    Ok(Json(UpgradeResult { format_level: after, previous_level: before }))
 }

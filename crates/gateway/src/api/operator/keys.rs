@@ -3,60 +3,28 @@
 use std::time::SystemTime;
 
 use axum::Json;
+use forkyard_api_types::{Key, KeyRequest, SealingKey, Time};
 use forkyard_catalog::ApiKey;
 use forkyard_model::limits::{FOREVER, MAX_LABEL_CHARS};
 use forkyard_model::{KeyId, Scope, TeamName, TokenDigest, UnixMillis};
 use forkyard_rpc::control::GetAccess;
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::{Answer, Operator, Subject, failed};
 use crate::api::extract::{Object, Unkeyed};
 use crate::api::fields::kept_for;
-use crate::api::time::Time;
 use crate::api_error::ApiError;
 
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct KeyRequest {
-    /// What it is for.
-    label: Option<String>,
-    /// Of `read`, `write`, `secrets`, `audit`, `operator` and `monitor`; `write` and `secrets` unless
-    /// given.
-    scopes: Option<Vec<String>>,
-    /// It stops working after this long; never unless given.
-    ttl_seconds: Option<i64>,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Key {
-    #[serde(rename = "keyID")]
-    key_id: String,
-    team: String,
-    label: String,
-    scopes: Vec<&'static str>,
-    created_at: Time,
-    expires_at: Option<Time>,
-    revoked_at: Option<Time>,
-    /// The key itself, in the answer that issues it and never again.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    key: Option<String>,
-}
-
-impl From<ApiKey> for Key {
-    fn from(key: ApiKey) -> Self {
-        Self {
-            key_id: key.id.to_string(),
-            team: key.team.to_string(),
-            label: key.label,
-            scopes: key.scopes.into_iter().map(Scope::as_str).collect(),
-            created_at: Time::of(key.created_at),
-            expires_at: Time::unless_never(key.expires_at),
-            revoked_at: key.revoked_at.map(Time::of),
-            key: None,
-        }
+fn describe(key: ApiKey) -> Key {
+    Key {
+        key_id: key.id.to_string(),
+        team: key.team,
+        label: key.label,
+        scopes: key.scopes.into_iter().map(|scope| scope.as_str().into()).collect(),
+        created_at: Time::of(key.created_at),
+        expires_at: Time::unless_never(key.expires_at),
+        revoked_at: key.revoked_at.map(Time::of),
+        key: None,
     }
 }
 
@@ -102,7 +70,7 @@ pub async fn issue_key(
     };
     control.issue_key(key.clone()).await.map_err(failed)?;
     keyring.refresh().await;
-    Ok((StatusCode::CREATED, Json(Key { key: Some(text), ..key.into() })))
+    Ok((StatusCode::CREATED, Json(Key { key: Some(text), ..describe(key) })))
 }
 
 /// List the keys that have been issued, oldest first
@@ -113,7 +81,7 @@ pub async fn list_keys(Operator { control, .. }: Operator) -> Answer<Json<Vec<Ke
     let access = control.access(GetAccess::default()).await.map_err(failed)?;
     let mut keys = access.unwrap_or_default().keys;
     keys.sort_by_key(|key| key.created_at);
-    Ok(Json(keys.into_iter().map(Into::into).collect()))
+    Ok(Json(keys.into_iter().map(describe).collect()))
 }
 
 /// Revoke a key, here at once and at other gateways within a second
@@ -127,22 +95,6 @@ pub async fn revoke_key(
     control.revoke_key(id).await.map_err(failed)?;
     keyring.refresh().await;
     Ok(StatusCode::NO_CONTENT)
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct SealingKey {
-    id: String,
-    /// Its place among this gateway's `sealing.keys`, from 1; null if the gateway lacks it.
-    place: Option<usize>,
-    /// How many values in the catalog are sealed under it. Backups are not counted.
-    values: u64,
-    /// Whether the region writes with it.
-    in_use: bool,
-    /// Whether it is in use, and the region may have objects from before it encrypted.
-    with_plaintext: bool,
-    /// The nodes that lack it, or do not answer. A region does not turn to a key that has any.
-    lacked_by: Vec<String>,
 }
 
 /// List the sealing keys that this gateway has, and those that the catalog needs

@@ -3,140 +3,43 @@
 use std::time::Duration;
 
 use axum::Json;
+use forkyard_api_types::{
+    ControlNode, ControlRole, RegionStatus, RestoredFrom, Worker, WorkerResources, WorkerState,
+};
 use forkyard_model::Resources;
 use forkyard_rpc::control::WorkerStatus;
 use forkyard_rpc::operator::{Detail, Member, Report};
-use serde::Serialize;
-use utoipa::ToSchema;
 
 use super::Operator;
 
-use super::backups::Backup;
+use super::backups::describe_backup;
 
 /// Past this the leader counts as lost.
 const OVERVIEW_WITHIN: Duration = Duration::from_secs(3);
 
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Region {
-    /// Null if no control node answers, or the region has not formed.
-    #[serde(rename = "clusterID")]
-    cluster_id: Option<String>,
-    format_level: Option<u32>,
-    /// Null without a quorum. The rest is then as the node with the longest log has it.
-    leader: Option<u64>,
-    controls: Vec<ControlNode>,
-    workers: Vec<Worker>,
-    /// Null without a quorum.
-    backups: Option<Vec<Backup>>,
-    restored_from: Option<Origin>,
-}
-
-#[derive(Default, Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct ControlNode {
-    /// Null if no node says who the members are.
-    id: Option<u64>,
-    address: Option<String>,
-    role: Option<Role>,
-    reachable: bool,
-    /// Why it is not reachable, or does not vote yet.
-    trouble: Option<String>,
-    applied_index: Option<u64>,
-    /// How many entries fewer it has applied than the node that is furthest on.
-    lag: Option<u64>,
-    /// Of its catalog at `digestIndex`. Nodes of one build have the same at the same index.
-    digest: Option<String>,
-    digest_index: Option<u64>,
-    /// The highest format level that it supports.
-    supported_level: Option<u32>,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-#[schema(as = ControlRole)]
-pub enum Role {
-    Leader,
-    Follower,
-    Learner,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Worker {
-    name: String,
-    state: WorkerState,
-    draining: bool,
-    /// Why it takes no new work.
-    refusing: Option<String>,
-    /// Since it last renewed its lease. Null if this leader has had no renewal from it.
-    lease_age_ms: Option<u64>,
-    sandboxes: usize,
-    /// How many snapshots' objects it keeps from being collected.
-    holds: usize,
-    supported_level: u32,
-    /// What its sandboxes may reserve in all.
-    capacity: Room,
-    reserved: Room,
-    /// What runs its guests: `qemu` or `firecracker`.
-    vmm: String,
-}
-
-#[derive(Serialize, ToSchema)]
-#[schema(as = WorkerRoom)]
-pub struct Room {
-    vcpus: u64,
-    #[serde(rename = "memoryMiB")]
-    memory_mib: u64,
-}
-
-impl From<Resources> for Room {
-    fn from(Resources { vcpus, memory_mib }: Resources) -> Self {
-        Self { vcpus, memory_mib }
+pub fn describe_worker(worker: WorkerStatus) -> Worker {
+    let resources = |Resources { vcpus, memory_mib }| WorkerResources { vcpus, memory_mib };
+    let state = if worker.silent { WorkerState::Silent } else { WorkerState::Answering };
+    Worker {
+        name: worker.offer.name.to_string(),
+        state: state.into(),
+        draining: worker.draining,
+        refusing: worker.refusing,
+        lease_age_ms: worker.lease_age.map(|age| age.as_millis() as u64),
+        sandboxes: worker.sandboxes,
+        holds: worker.holds,
+        supported_level: worker.offer.level,
+        capacity: resources(worker.offer.capacity),
+        reserved: resources(worker.reserved),
+        vmm: worker.offer.compat.vmm,
     }
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum WorkerState {
-    Answering,
-    Silent,
-}
-
-impl From<WorkerStatus> for Worker {
-    fn from(worker: WorkerStatus) -> Self {
-        Self {
-            name: worker.offer.name.to_string(),
-            state: if worker.silent { WorkerState::Silent } else { WorkerState::Answering },
-            draining: worker.draining,
-            refusing: worker.refusing,
-            lease_age_ms: worker.lease_age.map(|age| age.as_millis() as u64),
-            sandboxes: worker.sandboxes,
-            holds: worker.holds,
-            supported_level: worker.offer.level,
-            capacity: worker.offer.capacity.into(),
-            reserved: worker.reserved.into(),
-            vmm: worker.offer.compat.vmm,
-        }
-    }
-}
-
-#[derive(Serialize, ToSchema)]
-#[schema(as = RestoredFrom)]
-pub struct Origin {
-    #[serde(rename = "clusterID")]
-    cluster_id: Option<String>,
-    #[serde(rename = "backupID")]
-    backup_id: String,
-    /// That region and those that it was restored from. While any is listed, nothing is collected.
-    unretired: Vec<String>,
 }
 
 /// Show the control nodes, the workers and the backups, with or without a quorum
 #[utoipa::path(get, path = "/region",
-    responses((status = 200, description = "As much as can be found out", body = Region)),
+    responses((status = 200, description = "As much as can be found out", body = RegionStatus)),
 )]
-pub async fn get_region(Operator { control, .. }: Operator) -> Json<Region> {
+pub async fn get_region(Operator { control, .. }: Operator) -> Json<RegionStatus> {
     let reports = control.reports(Detail::Full).await;
     let answers = reports.iter().filter_map(|(_, report)| report.as_ref().ok());
     let view = answers.max_by_key(|it| (it.leads, it.cluster.is_some(), it.term, it.last_index));
@@ -156,14 +59,14 @@ pub async fn get_region(Operator { control, .. }: Operator) -> Json<Region> {
         Some(it) => (it.workers, Some(it.backups), it.restore_origin),
         None => (view.map(|view| view.workers.clone()).unwrap_or_default(), None, None),
     };
-    Json(Region {
+    Json(RegionStatus {
         cluster_id: view.and_then(|view| view.cluster).map(|id| id.to_string()),
         format_level: view.map(|view| view.level),
         leader,
         controls,
-        workers: workers.into_iter().map(Into::into).collect(),
-        backups: backups.map(|backups| backups.into_iter().map(Into::into).collect()),
-        restored_from: restore_origin.map(|restore_origin| Origin {
+        workers: workers.into_iter().map(describe_worker).collect(),
+        backups: backups.map(|backups| backups.into_iter().map(describe_backup).collect()),
+        restored_from: restore_origin.map(|restore_origin| RestoredFrom {
             cluster_id: restore_origin.regions.first().map(ToString::to_string),
             backup_id: restore_origin.backup.to_string(),
             unretired: restore_origin.unretired.iter().map(ToString::to_string).collect(),
@@ -190,11 +93,11 @@ fn members(view: &Report, leader: Option<u64>, reports: &[Heard]) -> Vec<Control
             }
         };
         let role = match votes {
-            _ if leader == Some(id) => Role::Leader,
-            true => Role::Follower,
-            false => Role::Learner,
+            _ if leader == Some(id) => ControlRole::Leader,
+            true => ControlRole::Follower,
+            false => ControlRole::Learner,
         };
-        ControlNode { id: Some(id), address: address.clone(), role: Some(role), ..node }
+        ControlNode { id: Some(id), address: address.clone(), role: Some(role.into()), ..node }
     };
     view.members.iter().map(described).collect()
 }

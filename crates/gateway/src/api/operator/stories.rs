@@ -1,9 +1,10 @@
 //! The story of any team's sandbox.
 
 use axum::Json;
+use forkyard_api_types::Story;
 
 use crate::api::extract::{Id, Parameters};
-use crate::api::native::stories::{Page, Story, tell};
+use crate::api::native::stories::{Page, tell};
 use crate::api::{Answer, Api};
 use crate::operations::TeamScope;
 

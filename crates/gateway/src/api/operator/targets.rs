@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
+use forkyard_api_types::{ErrorBody, TargetGroup, TargetLabels};
 use forkyard_catalog::FORMAT_LEVEL;
 use forkyard_model::WorkerName;
 use forkyard_rpc::Leader;
@@ -18,9 +19,7 @@ use forkyard_rpc::operator::{Detail, Gateway, NodeId, Report};
 use forkyard_tls::Credentials;
 use http::StatusCode;
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::net::UdpSocket;
-use utoipa::ToSchema;
 
 use super::{Answer, Operator};
 use crate::Config;
@@ -37,24 +36,8 @@ pub struct Targets {
     controls: Mutex<BTreeMap<NodeId, SocketAddr>>,
 }
 
-#[derive(Serialize, ToSchema)]
-#[schema(as = TargetGroup)]
-pub struct Group {
-    /// One `host:port`.
-    targets: Vec<String>,
-    labels: Labels,
-}
-
-#[derive(Serialize, ToSchema)]
-#[schema(as = TargetLabels)]
-pub struct Labels {
-    /// `control`, `gateway` or `worker`.
-    role: &'static str,
-    node: String,
-}
-
-fn group(role: &'static str, node: String, address: String) -> Group {
-    Group { targets: vec![address], labels: Labels { role, node } }
+fn group(role: &'static str, node: String, address: String) -> TargetGroup {
+    TargetGroup { targets: vec![address], labels: TargetLabels { role: role.into(), node } }
 }
 
 impl Targets {
@@ -73,7 +56,7 @@ impl Targets {
     }
 
     /// `None` if no report is from a node that knows the region.
-    fn list(&self, reports: &[Report]) -> Option<Vec<Group>> {
+    fn list(&self, reports: &[Report]) -> Option<Vec<TargetGroup>> {
         let informed = reports.iter().filter(|it| it.cluster.is_some() && !it.filling);
         let view = informed.max_by_key(|it| (it.leads, it.term, it.last_index))?;
         let ours = reports.iter().filter(|it| it.cluster.is_none() || it.cluster == view.cluster);
@@ -140,10 +123,12 @@ async fn source_towards(address: &str) -> io::Result<IpAddr> {
 ///
 /// A key with the scope `monitor` is enough, and it may be sent as `Authorization: Bearer`.
 #[utoipa::path(get, path = "/region/targets", responses(
-    (status = 200, description = "With or without a quorum", body = Vec<Group>),
-    (status = 503, description = "No control node answers", body = ApiError),
+    (status = 200, description = "With or without a quorum", body = Vec<TargetGroup>),
+    (status = 503, description = "No control node answers", body = ErrorBody),
 ))]
-pub async fn list_targets(Operator { control, targets, .. }: Operator) -> Answer<Json<Vec<Group>>> {
+pub async fn list_targets(
+    Operator { control, targets, .. }: Operator,
+) -> Answer<Json<Vec<TargetGroup>>> {
     let reports = control.reports(Detail::Nodes).await;
     let reports: Vec<_> = reports.into_iter().filter_map(|(_, report)| report.ok()).collect();
     // Prometheus keeps its last list after an error, and would drop it for an empty one.

@@ -2,13 +2,14 @@
 
 use axum::Json;
 use axum::response::Response;
+use forkyard_api_types::{AuditEvent, Quotas, Team};
 use forkyard_model::TeamName;
 use forkyard_rpc::control::{DeleteTeam, PutTeam};
 use http::StatusCode;
 
 use super::{Answer, Operator, Subject, failed};
 use crate::api::extract::{Object, Parameters};
-use crate::api::native::team::{AuditEvent, Quotas, Team, events_asked, events_page};
+use crate::api::native::team::{describe_team, events_asked, events_page};
 use crate::api::paging::PageQuery;
 
 /// List the teams
@@ -16,7 +17,7 @@ use crate::api::paging::PageQuery;
     responses((status = 200, description = "Each with its quotas and what it uses", body = Vec<Team>)),
 )]
 pub async fn list_teams(Operator { control, .. }: Operator) -> Answer<Json<Vec<Team>>> {
-    Ok(Json(control.teams(()).await.map_err(failed)?.into_iter().map(Into::into).collect()))
+    Ok(Json(control.teams(()).await.map_err(failed)?.into_iter().map(describe_team).collect()))
 }
 
 /// Make a team, or replace its quotas; nothing that it has already is ended
@@ -29,9 +30,17 @@ pub async fn put_team(
     Subject(name): Subject<TeamName>,
     Object(quotas): Object<Quotas>,
 ) -> Answer<Json<Team>> {
-    let team = control.put_team(PutTeam { name, quotas: quotas.into() }).await.map_err(failed)?;
+    let quotas = forkyard_model::Quotas {
+        sandboxes: quotas.sandboxes,
+        vcpus: quotas.vcpus,
+        memory_mib: quotas.memory_mb,
+        snapshots: quotas.snapshots,
+        stored_bytes: quotas.stored_bytes,
+        requests_per_second: quotas.requests_per_second,
+    };
+    let team = control.put_team(PutTeam { name, quotas }).await.map_err(failed)?;
     keyring.refresh().await;
-    Ok(Json(team.into()))
+    Ok(Json(describe_team(team)))
 }
 
 /// Delete a team that has no sandbox or snapshot, with its keys and secrets

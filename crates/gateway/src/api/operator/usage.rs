@@ -1,9 +1,10 @@
 //! The usage of every team, and of any team's sandbox.
 
 use axum::Json;
+use forkyard_api_types::Usage;
 
 use crate::api::extract::Id;
-use crate::api::native::usage::{Usage, of_teams};
+use crate::api::native::usage::{describe, of_teams};
 use crate::api::{Answer, Api};
 use crate::operations::TeamScope;
 
@@ -14,7 +15,7 @@ use crate::operations::TeamScope;
 )]
 pub async fn of_any_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
     let (spent, stored_bytes) = api.operations.sandbox_usage(TeamScope::Region, id).await?;
-    Ok(Json(Usage::new(None, spent, stored_bytes)))
+    Ok(Json(describe(None, spent, stored_bytes)))
 }
 
 /// Tell what every team has used

@@ -3,19 +3,17 @@
 use std::time::Duration;
 
 use axum::Json;
+use forkyard_api_types::{DrainStatus, ErrorBody, MoveState, MoveStatus, RemainingSandbox};
 use forkyard_catalog::Rejection;
 use forkyard_model::{SandboxId, WorkerName};
 use forkyard_rpc::control::{Drain, Get, Located, WorkerStatus};
 use forkyard_rpc::worker::{RunOutcome, Timings};
 use forkyard_rpc::{ControlError, Leader};
 use http::StatusCode;
-use serde::Serialize;
-use utoipa::ToSchema;
 
-use super::status::Worker;
+use super::status::describe_worker;
 use super::{Answer, Operator, Subject, failed};
 use crate::api::extract::{Nothing, Object};
-use crate::api_error::ApiError;
 use crate::workers::Workers;
 
 /// How long a look at a move waits for the new run to be ready.
@@ -52,43 +50,27 @@ pub async fn undrain(
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct Remaining {
-    worker: Worker,
-    sandboxes: Vec<Resident>,
-    /// Snapshots that it has yet to put in the store.
-    uploads: usize,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Resident {
-    #[serde(rename = "sandboxID")]
-    sandbox_id: String,
-    /// What keeps it from moving now.
-    obstacle: Option<String>,
-}
-
 /// Show what keeps a worker from being switched off
 #[utoipa::path(get, path = "/region/workers/{name}/drain", params(("name" = String, Path)),
-    responses((status = 200, description = "What is still on it", body = Remaining)),
+    responses((status = 200, description = "What is still on it", body = DrainStatus)),
 )]
 pub async fn get_drain(
     Operator { control, .. }: Operator,
     Subject(name): Subject<WorkerName>,
-) -> Answer<Json<Remaining>> {
-    let worker = find(&control, &name).await?.into();
+) -> Answer<Json<DrainStatus>> {
+    let worker = describe_worker(find(&control, &name).await?);
     let residents = control.residents(name).await.map_err(failed)?;
     let sandboxes = residents.sandboxes.into_iter();
     let sandboxes =
-        sandboxes.map(|(id, obstacle)| Resident { sandbox_id: id.to_string(), obstacle });
-    Ok(Json(Remaining { worker, sandboxes: sandboxes.collect(), uploads: residents.uploads }))
+        sandboxes.map(|(sandbox_id, obstacle)| RemainingSandbox { sandbox_id, obstacle });
+    Ok(Json(DrainStatus { worker, sandboxes: sandboxes.collect(), uploads: residents.uploads }))
 }
 
 /// Forget a worker that is empty or lost. A lost one's sandboxes end, or go back to their last saves
 #[utoipa::path(delete, path = "/region/workers/{name}", params(("name" = String, Path)),
     responses(
         (status = 204, description = "It is removed"),
-        (status = 400, description = "It still has work", body = ApiError),
+        (status = 400, description = "It still has work", body = ErrorBody),
     ),
 )]
 pub async fn remove_worker(
@@ -100,62 +82,34 @@ pub async fn remove_worker(
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Passage {
-    #[serde(rename = "sandboxID")]
-    sandbox_id: String,
-    state: PassageState,
-    /// Where it runs, or last ran.
-    #[serde(rename = "workerID")]
-    worker_id: String,
-    /// The worker that it was last moved off.
-    from: Option<String>,
-    /// From the order to stop it there until it was ready here.
-    paused_ms: Option<u64>,
-    /// How much of that its new worker took to start it.
-    start_ms: Option<u64>,
-    /// What went wrong, if it is paused and was not asked to be.
-    setback: Option<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum PassageState {
-    Moving,
-    Running,
-    Paused,
-    /// Its worker is silent.
-    Unknown,
-}
-
 /// Show where a sandbox's last move has got to, and how long it was paused
 #[utoipa::path(get, path = "/region/moves/{sandboxID}", params(("sandboxID" = String, Path)),
-    responses((status = 200, description = "It has not ended", body = Passage)),
+    responses((status = 200, description = "It has not ended", body = MoveStatus)),
 )]
 pub async fn get_move(
     Operator { control, .. }: Operator,
     Subject(id): Subject<SandboxId>,
-) -> Answer<Json<Passage>> {
+) -> Answer<Json<MoveStatus>> {
     let located = control.get(Get { id }).await.map_err(failed)?;
-    let (sandbox, mut start) = (&located.sandbox, None);
+    let sandbox = &located.sandbox;
+    let mut start = None;
     let state = if sandbox.is_at_rest() {
-        PassageState::Paused
+        MoveState::Paused
     } else if located.worker_silent {
-        PassageState::Unknown
+        MoveState::Unknown
     } else {
         start =
             if sandbox.is_settled() { start_time(Workers(control), &located).await } else { None };
-        if start.is_some() { PassageState::Running } else { PassageState::Moving }
+        if start.is_some() { MoveState::Running } else { MoveState::Moving }
     };
     let last = sandbox.last_move.as_ref();
     let paused = last.and_then(|it| Some(it.landed_at?.since(it.at) + start?));
     let setback = sandbox.setback.clone().filter(|(snapshot, _)| *snapshot == sandbox.snapshot);
-    Ok(Json(Passage {
+    Ok(Json(MoveStatus {
         sandbox_id: sandbox.id.to_string(),
-        state,
-        worker_id: sandbox.worker.to_string(),
-        from: last.map(|it| it.from.to_string()),
+        state: state.into(),
+        worker_id: sandbox.worker.clone(),
+        from: last.map(|it| it.from.clone()),
         paused_ms: paused.map(|time| time.as_millis() as u64),
         start_ms: paused.and(start).map(|time| time.as_millis() as u64),
         setback: setback.filter(|_| sandbox.is_at_rest()).map(|(_, why)| why),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::extract::Request;
 use forkyard_agent_protocol::ports::{self, Port};
+use forkyard_api_types::Time;
 use forkyard_catalog::{Filter, Rejection, State as Life};
 use forkyard_model::limits::MAX_LIST_PAGE;
 use forkyard_model::{Placement, Policy, Size, TemplateName};
@@ -17,7 +18,6 @@ use utoipa::ToSchema;
 use super::lifecycle::{self, Change};
 use super::{Answer, Api, Region, agent, whole_list};
 use crate::api::extract::{Id, Object};
-use crate::api::time::Time;
 use crate::api_error::ApiError;
 use crate::operations::{CreateOptions, NewNetwork, Started};
 

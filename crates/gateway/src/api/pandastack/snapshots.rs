@@ -1,6 +1,7 @@
 //! Snapshots that a user keeps.
 
 use axum::Json;
+use forkyard_api_types::Time;
 use forkyard_catalog::{Rejection, SizedSnapshot, SnapshotFilter};
 use forkyard_model::limits::{FOREVER, MAX_LIST_PAGE};
 use forkyard_model::{Contents, SandboxId};
@@ -11,7 +12,6 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{Answer, Api, Region, whole_list};
 use crate::api::extract::{Id, Named, Nothing, Object, Parameters};
-use crate::api::time::Time;
 use crate::api_error::ApiError;
 use crate::operations::{NewSnapshot, OperationError};
 
