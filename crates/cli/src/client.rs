@@ -22,10 +22,10 @@ use reqwest::header::HeaderValue;
 use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, redirect};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
-use serde_json::Value;
+use serde_json::{Value, json};
 use url::{Host, Url};
 
-pub use failure::{Failure, Kind};
+pub use failure::Failure;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the five minutes that the gateway gives a start.
@@ -43,7 +43,8 @@ pub struct Api {
     key: HeaderValue,
 }
 
-/// The fields that this client reads of an answer. It is serialized whole, as it came.
+/// An answer, parsed and as it came. It is serialized as it came, so `--json` also prints the fields
+/// that only a later gateway has.
 pub struct Answer<T> {
     pub fields: T,
     json: Value,
@@ -92,7 +93,12 @@ impl Api {
 
     /// A POST that may have to wait for the object store.
     fn slow_post(&self, path: &str, body: &impl Serialize) -> RequestBuilder {
-        self.request(Method::POST, path).timeout(SLOW_ANSWER_WITHIN).json(body)
+        self.request(Method::POST, path).timeout(SLOW_ANSWER_WITHIN).json(&without_nulls(body))
+    }
+
+    /// A request to the API that has a body.
+    fn with_body(&self, method: Method, path: &str, body: &impl Serialize) -> RequestBuilder {
+        self.request(method, path).json(&without_nulls(body))
     }
 
     /// A request with no key and no deadline.
@@ -121,7 +127,8 @@ impl Api {
         request: impl Fn() -> RequestBuilder,
         enough: usize,
     ) -> Result<Vec<T>> {
-        let (mut all, mut token) = (Vec::new(), None);
+        let mut all = Vec::new();
+        let mut token = None;
         loop {
             let page = self.send(request().query(&[("nextToken", &token)])).await?;
             let next = page.headers().get("x-next-token").and_then(|token| token.to_str().ok());
@@ -132,6 +139,29 @@ impl Api {
             }
         }
     }
+}
+
+/// A gateway refuses a field that it does not know even if it is null, so a request names only the
+/// fields that it sets. An older gateway then refuses only what it really cannot do.
+fn without_nulls(body: &impl Serialize) -> Value {
+    fn prune(value: &mut Value) {
+        match value {
+            Value::Array(items) => items.iter_mut().for_each(prune),
+            Value::Object(fields) => {
+                fields.retain(|_, field| !field.is_null());
+                fields.values_mut().for_each(prune);
+            }
+            _ => {}
+        }
+    }
+    let mut body = json!(body);
+    prune(&mut body);
+    body
+}
+
+/// The API's seconds are signed. A count that does not fit is out of range either way.
+pub fn signed_seconds(seconds: u64) -> i64 {
+    seconds.try_into().unwrap_or(i64::MAX)
 }
 
 pub type JsonLines<T> = BoxStream<'static, Result<T>>;
@@ -163,6 +193,17 @@ fn is_loopback(url: &Url) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_request_names_no_field_that_it_leaves_unset() {
+        let step = forkyard_api_types::BuildStep { r#type: "ENV".into(), ..Default::default() };
+        let request = forkyard_api_types::StartBuildRequest {
+            steps: Some(vec![step]),
+            force: Some(false),
+            ..Default::default()
+        };
+        assert_eq!(without_nulls(&request), json!({"steps": [{"type": "ENV"}], "force": false}));
+    }
 
     #[test]
     fn loopback_is_known_by_each_of_its_names() {

@@ -16,11 +16,11 @@ pub use archive::SavedImage;
 pub use context::Context;
 pub use dockerfile::from_dockerfile;
 use forkyard_agent_protocol::build::Instructions;
-use serde::Serialize;
+use forkyard_api_types::BuildStep;
 
 #[derive(Default)]
 pub struct Recipe {
-    pub steps: Vec<Step>,
+    pub steps: Vec<BuildStep>,
     /// An empty one takes away the one that would be inherited.
     pub start: Option<String>,
     pub ready: Option<String>,
@@ -28,15 +28,6 @@ pub struct Recipe {
     pub instructions: Option<Instructions>,
     pub proxies: BTreeMap<String, String>,
     pub uploads: Vec<Upload>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Step {
-    r#type: &'static str,
-    args: Vec<String>,
-    files_hash: Option<String>,
-    label: String,
 }
 
 /// A tar archive, perhaps compressed.

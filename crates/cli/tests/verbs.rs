@@ -29,6 +29,18 @@ struct Seen {
     body: Bytes,
 }
 
+fn sandbox() -> Value {
+    json!({
+        "sandboxID": "a", "envdAccessToken": "token", "templateID": "base", "alias": "base",
+        "workerID": "w", "clientID": "w", "envdVersion": "1", "durable": true, "state": "running",
+        "cpuCount": 1, "memoryMB": 512, "diskSizeMB": 4096, "checkpoints": 0, "epoch": 1,
+        "startedAt": "1970-01-01T00:00:00Z", "endAt": "9999-01-01T00:00:00Z", "metadata": {},
+        "workerSilent": false, "autosave": {}, "volumeMounts": [],
+        "lifecycle": {"onTimeout": "kill", "autoResume": false},
+        "allowInternetAccess": true, "network": {"allowPublicTraffic": true},
+    })
+}
+
 async fn gateway(
     State(log): State<mpsc::Sender<Seen>>,
     Query(query): Query<BTreeMap<String, String>>,
@@ -38,12 +50,13 @@ async fn gateway(
     let sent: Value = serde_json::from_slice(&body).unwrap_or_default();
     let entry = |kind| Json(json!({"entry": {"type": kind, "mode": 0o700}})).into_response();
     let answer = match (method.as_str(), uri.path()) {
-        ("GET", "/sandboxes/a") => Json(json!({"envdAccessToken": "token"})).into_response(),
+        ("GET", "/sandboxes/a") => Json(sandbox()).into_response(),
         ("DELETE", "/sandboxes/a") | ("POST", "/files") => ().into_response(),
         ("GET", "/v2/sandboxes") if query.contains_key("nextToken") => "[]".into_response(),
         ("GET", "/v2/sandboxes") => ([("x-next-token", "more")], "[]").into_response(),
         (_, "/sandboxes/a/fork") => {
-            r#"{"index": 0, "error": {"message": "no room"}}"#.into_response()
+            r#"{"index": 0, "error": {"code": 503, "kind": "capacity", "message": "no room"}}"#
+                .into_response()
         }
         (_, "/filesystem.Filesystem/Stat") if sent["path"] == "/tmp" => {
             entry("FILE_TYPE_DIRECTORY")

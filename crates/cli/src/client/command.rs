@@ -12,6 +12,7 @@ use forkyard_agent_protocol::envd::{
     StartRequest,
 };
 use forkyard_agent_protocol::streamed::{MessageError, Messages};
+use forkyard_api_types::ErrorKind;
 use futures::future::{FusedFuture, FutureExt};
 use futures::stream::{BoxStream, StreamExt};
 use reqwest::Response;
@@ -23,7 +24,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::guest::Guest;
-use super::{ANSWER_WITHIN, Failure, Kind};
+use super::{ANSWER_WITHIN, Failure};
 use crate::signals;
 
 /// How long a command has between SIGTERM and SIGKILL.
@@ -131,7 +132,8 @@ impl Guest {
 impl Command<'_> {
     async fn follow<T>(&self, launch: Launch, sink: &mut impl Sink) -> Result<Ending<T>> {
         let Launch { process, timeout, terminal, input } = launch;
-        let (tag, stdin) = (Some(self.tag.clone()), Some(input.is_some()));
+        let tag = Some(self.tag.clone());
+        let stdin = Some(input.is_some());
         let start = StartRequest { process, pty: terminal.map(|size| Pty { size }), tag, stdin };
         let mut request = (self.guest.rpc(envd::START_PATH))
             .header(CONTENT_TYPE, envd::STREAM_CONTENT_TYPE)
@@ -175,8 +177,8 @@ impl Command<'_> {
                 Err(MessageError::Failed(RpcError { code, message })) => {
                     let kind = match code {
                         Code::DeadlineExceeded => return Ok(Ending::TimedOut(message)),
-                        code if code.http_status() < 500 => Kind::Request,
-                        _ => Kind::Infrastructure,
+                        code if code.http_status() < 500 => ErrorKind::Request,
+                        _ => ErrorKind::Infrastructure,
                     };
                     return Err(Failure::new(kind, message).into());
                 }
@@ -234,7 +236,7 @@ impl Command<'_> {
 
 pub fn silence() -> Failure {
     Failure::new(
-        Kind::Infrastructure,
+        ErrorKind::Infrastructure,
         "the sandbox has stopped answering; undo, roll back or kill it",
     )
 }

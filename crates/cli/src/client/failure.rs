@@ -1,40 +1,28 @@
 //! What the region said went wrong, or that it said nothing.
 
+use forkyard_api_types::ErrorKind;
 use reqwest::{Response, StatusCode};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::small_json;
 
-#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+#[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Failure {
-    #[serde(default)]
-    pub kind: Kind,
+    pub kind: ErrorKind,
     pub message: String,
-    #[serde(skip)]
     status: Option<StatusCode>,
 }
 
-/// Whose failure it is. A command's own failure is an exit code, and none of these.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Kind {
-    Request,
-    Capacity,
-    #[default]
-    #[serde(other)]
-    Infrastructure,
-}
-
-/// The agent's errors have no `kind`.
+/// What the gateway's errors and the agent's have in common. The agent's have no `kind`.
 #[derive(Deserialize)]
 struct Body {
-    kind: Option<Kind>,
+    kind: Option<ErrorKind>,
     message: String,
 }
 
 impl Failure {
-    pub fn new(kind: Kind, message: impl ToString) -> Self {
+    pub fn new(kind: ErrorKind, message: impl ToString) -> Self {
         Self { kind, message: message.to_string(), status: None }
     }
 
@@ -48,10 +36,10 @@ impl Failure {
         let Ok(Body { kind, message }) = small_json(response).await else {
             let message =
                 format!("{gateway} answered {status}; check that it is a Forkyard gateway");
-            return Self::new(Kind::Infrastructure, message);
+            return Self::new(ErrorKind::Infrastructure, message);
         };
         let callers = status.is_client_error() || status == StatusCode::INSUFFICIENT_STORAGE;
-        let implied = if callers { Kind::Request } else { Kind::Infrastructure };
+        let implied = if callers { ErrorKind::Request } else { ErrorKind::Infrastructure };
         Self { kind: kind.unwrap_or(implied), message, status: Some(status) }
     }
 
@@ -66,13 +54,13 @@ impl Failure {
                  dev`, or name one with --url or FORKYARD_URL"
             ),
         };
-        Self::new(Kind::Infrastructure, message)
+        Self::new(ErrorKind::Infrastructure, message)
     }
 }
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         let kind = error.downcast_ref::<Self>().map(|failure| failure.kind);
-        Self::new(kind.unwrap_or_default(), format!("{error:#}"))
+        Self::new(kind.unwrap_or(ErrorKind::Infrastructure), format!("{error:#}"))
     }
 }

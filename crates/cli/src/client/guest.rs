@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_agent_protocol::{envd, logs, tunnel};
+use forkyard_api_types::{ErrorKind, SandboxSummary};
 use forkyard_model::SandboxId;
 use futures::Stream;
 use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, UPGRADE};
@@ -14,8 +15,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::sandboxes::Listed;
-use super::{Api, Failure, JsonLines, Kind, json_lines, small_json};
+use super::{Api, Failure, JsonLines, json_lines, small_json};
 
 #[derive(Clone)]
 pub struct Guest {
@@ -23,12 +23,6 @@ pub struct Guest {
     id: SandboxId,
     token: String,
     user: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Access {
-    envd_access_token: String,
 }
 
 #[derive(Deserialize)]
@@ -52,17 +46,19 @@ pub struct Download<'a> {
 impl Api {
     /// This leaves the sandbox's state and timeout alone.
     pub async fn open(&self, id: &SandboxId, user: &str) -> Result<Guest> {
-        Ok(self.guest(id, user, self.detail(id).await?))
+        self.guest(user, self.detail(id).await?.summary)
     }
 
     /// This resumes the sandbox, and sees that it has at least `timeout` seconds left.
     pub async fn open_for(&self, id: &SandboxId, user: &str, timeout: u64) -> Result<Guest> {
-        Ok(self.guest(id, user, self.connect(id, Some(timeout)).await?))
+        self.guest(user, self.connect(id, Some(timeout)).await?.fields.summary)
     }
 
-    fn guest(&self, id: &SandboxId, user: &str, access: Access) -> Guest {
-        let token = access.envd_access_token;
-        Guest { api: self.clone(), id: id.clone(), token, user: user.to_owned() }
+    fn guest(&self, user: &str, sandbox: SandboxSummary) -> Result<Guest> {
+        let token = sandbox.envd_access_token.context(
+            "the gateway gave no access token for the sandbox; use a key with the scope `write`",
+        )?;
+        Ok(Guest { api: self.clone(), id: sandbox.sandbox_id, token, user: user.to_owned() })
     }
 }
 
@@ -108,9 +104,13 @@ impl Guest {
     /// Why an answer stopped half way: the sandbox's end or pause, if that is known.
     pub async fn broke_off(&self) -> anyhow::Error {
         let lost = format!("the connection to sandbox {} was lost", self.id);
-        let why = match self.api.detail::<Listed>(&self.id).await {
-            Ok(now) if now.is_paused() => Failure::new(Kind::Request, "it is paused; resume it"),
-            Ok(_) => Failure::new(Kind::Infrastructure, "it was rolled back, or a node failed"),
+        let why = match self.api.detail(&self.id).await {
+            Ok(now) if now.is_paused() => {
+                Failure::new(ErrorKind::Request, "it is paused; resume it")
+            }
+            Ok(_) => {
+                Failure::new(ErrorKind::Infrastructure, "it was rolled back, or a node failed")
+            }
             Err(error) => error.into(),
         };
         anyhow::Error::new(why).context(lost)

@@ -1,133 +1,46 @@
 //! Forks, and the families that they make.
 
 use anyhow::{Context, Result};
+use forkyard_api_types::{ErrorKind, ForkRequest, ForkResult, KillTreeResult, Tree};
 use forkyard_model::{Placement, SandboxId, SnapshotName};
 use futures::TryStreamExt;
 use reqwest::Method;
 use reqwest::header::ACCEPT;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
 
-use super::sandboxes::{PLACEMENT_HEADER, Pairs, Started};
-use super::{Answer, Api, Failure, JsonLines, json_lines};
+use super::sandboxes::PLACEMENT_HEADER;
+use super::{Answer, Api, Failure, JsonLines, NOT_A_GATEWAY, json_lines};
 
 pub enum Source {
     Sandbox(SandboxId),
     Snapshot(SnapshotName),
 }
 
-pub struct NewFork {
-    pub source: Source,
-    pub children: Vec<NewChild>,
-    pub timeout: Option<u64>,
-    pub placement: Placement,
-    pub policy: ChildPolicy,
-}
-
-/// What is left out is the source's.
-#[derive(Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ChildPolicy {
-    pub auto_pause: Option<bool>,
-    pub paused_retention_seconds: Option<u64>,
-    pub checkpoints: Option<u32>,
-    /// With false, the children reach nothing.
-    #[serde(rename = "allow_internet_access")]
-    pub internet: Option<bool>,
-}
-
-/// What is laid over the source's own.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct NewChild {
-    #[serde(rename = "envVars")]
-    pub env: Pairs,
-    pub metadata: Pairs,
-}
-
-#[derive(Deserialize)]
-pub struct Child {
-    /// Its place in the request, from 0.
-    pub index: usize,
-    #[serde(flatten)]
-    pub birth: Birth,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Birth {
-    Sandbox(Started),
-    Error(Failure),
-}
-
 /// A fork's children, in the order that they become ready.
 pub struct Births {
-    lines: JsonLines<Answer<Child>>,
+    lines: JsonLines<Answer<ForkResult>>,
     awaited: usize,
 }
 
-#[derive(Deserialize)]
-pub struct Family {
-    /// Parents first.
-    pub sandboxes: Vec<FamilyMember>,
-    pub snapshots: Vec<Held>,
-    pub truncated: bool,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct FamilyMember {
-    #[serde(rename = "sandboxID")]
-    pub id: String,
-    #[serde(rename = "parentID")]
-    pub parent: Option<String>,
-    pub state: String,
-    pub end_reason: Option<String>,
-    #[serde(rename = "workerID")]
-    pub worker: Option<String>,
-    /// What it started from, or is paused in.
-    #[serde(rename = "snapshotID")]
-    pub snapshot: Option<String>,
-    #[serde(default)]
-    pub checkpoints: Vec<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Held {
-    #[serde(rename = "snapshotID")]
-    pub id: String,
-    pub names: Vec<String>,
-    #[serde(rename = "sandboxID")]
-    pub sandbox: Option<String>,
-    pub kept: bool,
-    pub durable: bool,
-    #[serde(rename = "workerID")]
-    pub worker: Option<String>,
-    pub exclusive_bytes: Option<u64>,
-    pub expires_at: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Killed {
-    killed: Vec<SandboxId>,
-}
-
 impl Api {
-    pub async fn fork(&self, new: &NewFork) -> Result<Births> {
-        let path = match &new.source {
+    pub async fn fork(
+        &self,
+        source: &Source,
+        placement: Placement,
+        request: &ForkRequest,
+    ) -> Result<Births> {
+        let path = match source {
             Source::Sandbox(id) => format!("/sandboxes/{id}/fork"),
             Source::Snapshot(name) => format!("/snapshots/{name}/fork"),
         };
-        let mut body = json!(new.policy);
-        (body["children"], body["timeout"]) = (json!(new.children), json!(new.timeout));
-        let request = (self.slow_post(&path, &body))
+        let awaited = request.children.as_ref().map(Vec::len).or(request.count).unwrap_or(1);
+        let request = (self.slow_post(&path, request))
             .header(ACCEPT, "application/x-ndjson")
-            .header(PLACEMENT_HEADER, new.placement.as_str());
-        Ok(Births { lines: json_lines(self.send(request).await?), awaited: new.children.len() })
+            .header(PLACEMENT_HEADER, placement.as_str());
+        Ok(Births { lines: json_lines(self.send(request).await?), awaited })
     }
 
     /// With no root, every family.
-    pub async fn tree(&self, root: Option<&SandboxId>) -> Result<Answer<Family>> {
+    pub async fn tree(&self, root: Option<&SandboxId>) -> Result<Answer<Tree>> {
         let path = root.map_or("/tree".into(), |id| format!("/sandboxes/{id}/tree"));
         self.call(self.request(Method::GET, &path)).await
     }
@@ -135,12 +48,21 @@ impl Api {
     /// Answers with those that it ended.
     pub async fn kill_tree(&self, root: &SandboxId) -> Result<Vec<SandboxId>> {
         let request = self.request(Method::DELETE, &format!("/sandboxes/{root}/tree"));
-        Ok(self.call::<Killed>(request).await?.killed)
+        Ok(self.call::<KillTreeResult>(request).await?.killed)
+    }
+}
+
+/// Returns the id of a child that is ready, or why the child did not start.
+pub fn child_outcome(child: &ForkResult) -> Result<SandboxId, Failure> {
+    match (&child.sandbox, &child.error) {
+        (Some(sandbox), _) => Ok(sandbox.summary.sandbox_id.clone()),
+        (None, Some(error)) => Err(Failure::new(error.kind, &error.message)),
+        (None, None) => Err(Failure::new(ErrorKind::Infrastructure, NOT_A_GATEWAY)),
     }
 }
 
 impl Births {
-    pub async fn next(&mut self) -> Result<Option<Answer<Child>>> {
+    pub async fn next(&mut self) -> Result<Option<Answer<ForkResult>>> {
         if self.awaited == 0 {
             return Ok(None);
         }

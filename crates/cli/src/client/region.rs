@@ -1,126 +1,32 @@
 //! The operators' routes.
 
 use anyhow::Result;
+use forkyard_api_types::{
+    Backup, ControlRequest, DrainStatus, MoveStatus, RegionStatus, RestoreRequest, RestoreResult,
+    RetireRequest, UpgradeResult,
+};
 use forkyard_model::{BackupId, ClusterId, SandboxId, WorkerName};
 use reqwest::{Method, StatusCode};
-use serde::Deserialize;
 use serde_json::json;
 
 use super::{Answer, Api};
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Status {
-    #[serde(rename = "clusterID")]
-    pub cluster_id: Option<String>,
-    pub format_level: Option<u32>,
-    pub leader: Option<u64>,
-    pub controls: Vec<Control>,
-    pub workers: Vec<Worker>,
-    pub backups: Option<Vec<Backup>>,
-    pub restored_from: Option<Origin>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Control {
-    pub id: Option<u64>,
-    pub address: Option<String>,
-    pub role: Option<String>,
-    pub trouble: Option<String>,
-    pub lag: Option<u64>,
-    pub digest: Option<String>,
-    pub digest_index: Option<u64>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Worker {
-    pub name: String,
-    pub state: String,
-    pub draining: bool,
-    pub refusing: Option<String>,
-    pub lease_age_ms: Option<u64>,
-    pub sandboxes: u64,
-    pub holds: u64,
-}
-
-#[derive(Deserialize)]
-pub struct Origin {
-    #[serde(rename = "clusterID")]
-    pub cluster_id: Option<String>,
-    pub unretired: Vec<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Backup {
-    #[serde(rename = "backupID")]
-    backup_id: BackupId,
-    #[serde(rename = "clusterID")]
-    cluster_id: ClusterId,
-    pub created_at: String,
-    pub objects: u64,
-    #[serde(default)]
-    pub automatic: bool,
-}
-
-impl Backup {
-    /// All that another region needs to find it.
-    pub fn name(&self) -> String {
-        format!("{}/{}", self.cluster_id, self.backup_id)
-    }
-}
-
-#[derive(Deserialize)]
-pub struct Restoration {
-    pub backup: Backup,
-    pub sandboxes: u64,
-    pub snapshots: u64,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Upgrade {
-    pub format_level: u32,
-    pub previous_level: u32,
-}
-
-#[derive(Deserialize)]
-pub struct Remaining {
-    pub worker: Worker,
-    pub sandboxes: Vec<Resident>,
-    pub uploads: u64,
-}
-
-#[derive(Deserialize)]
-pub struct Resident {
-    #[serde(rename = "sandboxID")]
-    pub sandbox_id: SandboxId,
-    pub obstacle: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Passage {
-    pub state: String,
-    #[serde(rename = "workerID")]
-    pub worker_id: WorkerName,
-    pub from: Option<WorkerName>,
-    pub paused_ms: Option<u64>,
-    pub start_ms: Option<u64>,
-    pub setback: Option<String>,
+/// A backup's name has all that another region needs to find the backup.
+pub fn backup_name(backup: &Backup) -> String {
+    format!("{}/{}", backup.cluster_id, backup.backup_id)
 }
 
 impl Api {
-    pub async fn status(&self) -> Result<Answer<Status>> {
+    pub async fn status(&self) -> Result<Answer<RegionStatus>> {
         self.call(self.request(Method::GET, "/region")).await
     }
 
     /// Whether it votes. If not, it is still catching up.
     pub async fn add_control(&self, id: u64, address: &str) -> Result<bool> {
-        let request = self.request(Method::PUT, &format!("/region/controls/{id}"));
-        let answer = self.send(request.json(&json!({"address": address}))).await?;
+        let body = ControlRequest { address: address.to_owned() };
+        let answer = self
+            .send(self.with_body(Method::PUT, &format!("/region/controls/{id}"), &body))
+            .await?;
         Ok(answer.status() != StatusCode::ACCEPTED)
     }
 
@@ -128,7 +34,7 @@ impl Api {
         self.delete(&format!("/region/controls/{id}")).await
     }
 
-    pub async fn upgrade(&self) -> Result<Answer<Upgrade>> {
+    pub async fn upgrade(&self) -> Result<Answer<UpgradeResult>> {
         self.call(self.request(Method::POST, "/region/upgrade")).await
     }
 
@@ -148,14 +54,14 @@ impl Api {
         &self,
         cluster: ClusterId,
         backup: Option<BackupId>,
-    ) -> Result<Answer<Restoration>> {
-        let body = json!({"clusterID": cluster, "backupID": backup});
+    ) -> Result<Answer<RestoreResult>> {
+        let body = RestoreRequest { cluster_id: cluster, backup_id: backup };
         self.call(self.slow_post("/region/restore", &body)).await
     }
 
     pub async fn retire(&self, cluster: ClusterId) -> Result<()> {
-        let request = self.request(Method::POST, "/region/retire");
-        self.send(request.json(&json!({"clusterID": cluster}))).await.map(drop)
+        let body = RetireRequest { cluster_id: cluster };
+        self.send(self.with_body(Method::POST, "/region/retire", &body)).await.map(drop)
     }
 
     pub async fn set_draining(&self, worker: &WorkerName, draining: bool) -> Result<()> {
@@ -163,11 +69,11 @@ impl Api {
         self.send(self.request(method, &format!("/region/workers/{worker}/drain"))).await.map(drop)
     }
 
-    pub async fn remaining(&self, worker: &WorkerName) -> Result<Remaining> {
+    pub async fn remaining(&self, worker: &WorkerName) -> Result<DrainStatus> {
         self.call(self.request(Method::GET, &format!("/region/workers/{worker}/drain"))).await
     }
 
-    pub async fn passage(&self, id: &SandboxId) -> Result<Passage> {
+    pub async fn passage(&self, id: &SandboxId) -> Result<MoveStatus> {
         self.call(self.request(Method::GET, &format!("/region/moves/{id}"))).await
     }
 

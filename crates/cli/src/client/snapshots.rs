@@ -1,51 +1,22 @@
 //! Snapshots and checkpoints, and going back to them.
 
 use anyhow::Result;
+use forkyard_api_types::{
+    Checkpoint, CheckpointsRequest, RollbackRequest, Sandbox, Snapshot, SnapshotRequest, UndoResult,
+};
 use forkyard_model::{SandboxId, SnapshotName};
 use reqwest::Method;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Answer, Api};
 
-pub struct NewSnapshot {
-    pub name: Option<SnapshotName>,
-    pub ttl_seconds: Option<u64>,
-    pub memory: bool,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Snapshot {
-    #[serde(rename = "snapshotID")]
-    pub id: String,
-    pub names: Vec<String>,
-    #[serde(rename = "sandboxID")]
-    pub sandbox: Option<String>,
-    pub created_at: String,
-    pub expires_at: Option<String>,
-    pub memory: bool,
-    pub exclusive_bytes: u64,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Checkpoint {
-    #[serde(rename = "snapshotID")]
-    pub id: String,
-    pub created_at: String,
-    pub command: String,
-}
-
-#[derive(Deserialize)]
-pub struct Undone {
-    pub undone: String,
-}
-
 impl Api {
-    pub async fn snapshot(&self, id: &SandboxId, new: &NewSnapshot) -> Result<Answer<Snapshot>> {
-        let body = json!({"name": new.name, "ttlSeconds": new.ttl_seconds, "memory": new.memory});
-        self.call(self.slow_post(&format!("/sandboxes/{id}/snapshots"), &body)).await
+    pub async fn snapshot(
+        &self,
+        id: &SandboxId,
+        request: &SnapshotRequest,
+    ) -> Result<Answer<Snapshot>> {
+        self.call(self.slow_post(&format!("/sandboxes/{id}/snapshots"), request)).await
     }
 
     pub async fn snapshots(&self, of: Option<&SandboxId>) -> Result<Vec<Answer<Snapshot>>> {
@@ -57,12 +28,12 @@ impl Api {
         self.send(self.request(Method::DELETE, &format!("/templates/{snapshot}"))).await.map(drop)
     }
 
-    pub async fn rollback(&self, id: &SandboxId, to: &SnapshotName) -> Result<Value> {
-        let body = json!({"snapshotID": to});
+    pub async fn rollback(&self, id: &SandboxId, to: &SnapshotName) -> Result<Answer<Sandbox>> {
+        let body = RollbackRequest { snapshot_id: to.to_string() };
         self.call(self.slow_post(&format!("/sandboxes/{id}/rollback"), &body)).await
     }
 
-    pub async fn undo(&self, id: &SandboxId) -> Result<Answer<Undone>> {
+    pub async fn undo(&self, id: &SandboxId) -> Result<Answer<UndoResult>> {
         self.call(self.slow_post(&format!("/sandboxes/{id}/undo"), &json!({}))).await
     }
 
@@ -72,7 +43,7 @@ impl Api {
     }
 
     pub async fn keep_checkpoints(&self, id: &SandboxId, keep: u32) -> Result<()> {
-        let request = self.request(Method::PUT, &format!("/sandboxes/{id}/checkpoints"));
-        self.send(request.json(&json!({"keep": keep}))).await.map(drop)
+        let path = format!("/sandboxes/{id}/checkpoints");
+        self.send(self.with_body(Method::PUT, &path, &CheckpointsRequest { keep })).await.map(drop)
     }
 }

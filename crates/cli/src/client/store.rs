@@ -1,63 +1,34 @@
 //! What a region needs of its store.
 
 use anyhow::Result;
-use forkyard_model::{Blob, BlobId, ClusterId, LayerUse, Object, SnapshotId};
+use forkyard_api_types::{StoreInventory, StoredObject};
+use forkyard_model::{Blob, LayerUse, Object};
 use forkyard_store::{Location, Needs};
 use reqwest::Method;
-use serde::Deserialize;
 
 use super::Api;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct StoreNeeds {
-    #[serde(rename = "clusterID")]
-    cluster_id: ClusterId,
-    store: Option<Location>,
-    ancestors: Vec<ClusterId>,
-    snapshots: Vec<StoredSnapshot>,
-    blobs: Vec<Blob>,
-    pinned_blobs: Vec<BlobId>,
-    pinned_layers: Vec<String>,
-    pinned_manifests: Vec<SnapshotId>,
-    held: Vec<SnapshotId>,
-}
-
-#[derive(Deserialize)]
-struct StoredSnapshot {
-    #[serde(rename = "snapshotID")]
-    snapshot_id: SnapshotId,
-    manifest: SnapshotId,
-    layers: Vec<StoredLayer>,
-}
-
-#[derive(Deserialize)]
-struct StoredLayer {
-    id: String,
-    bytes: u64,
-}
 
 impl Api {
     /// With the store, if the control nodes know it.
     pub async fn needs(&self) -> Result<(Needs, Option<Location>)> {
-        let it: StoreNeeds = self.call(self.request(Method::GET, "/region/store")).await?;
-        let usage = |it: &StoredLayer| Ok(LayerUse { id: it.id.parse()?, stored_bytes: it.bytes });
-        let durable = it.snapshots.iter().map(|it| {
-            Ok((it.snapshot_id, it.manifest, it.layers.iter().map(usage).collect::<Result<_>>()?))
+        let inventory: StoreInventory =
+            self.call(self.request(Method::GET, "/region/store")).await?;
+        let layer = |it: &StoredObject| Ok(LayerUse { id: it.id.parse()?, stored_bytes: it.bytes });
+        let blob = |it: &StoredObject| Ok(Blob { id: it.id.parse()?, bytes: it.bytes });
+        let durable = inventory.snapshots.iter().map(|it| {
+            Ok((it.snapshot_id, it.manifest, it.layers.iter().map(layer).collect::<Result<_>>()?))
         });
-        let layers = it.pinned_layers.iter().map(|id| Ok(Object::Layer(id.parse()?)));
-        let manifests = it.pinned_manifests.iter().map(|id| Ok(Object::Manifest(*id)));
+        let layers = inventory.pinned_layers.iter().map(|id| Ok(Object::Layer(id.parse()?)));
+        let manifests = inventory.pinned_manifests.iter().map(|id| Ok(Object::Manifest(*id)));
+        let blobs = inventory.pinned_blobs.iter().map(|id| Ok(Object::Blob(*id)));
         let needs = Needs {
-            cluster: it.cluster_id,
-            ancestors: it.ancestors,
+            cluster: inventory.cluster_id,
+            ancestors: inventory.ancestors,
             durable: durable.collect::<Result<_>>()?,
-            blobs: it.blobs,
-            pinned: layers
-                .chain(manifests)
-                .chain(it.pinned_blobs.iter().map(|id| Ok(Object::Blob(*id))))
-                .collect::<Result<_>>()?,
-            held: it.held,
+            blobs: inventory.blobs.iter().map(blob).collect::<Result<_>>()?,
+            pinned: layers.chain(manifests).chain(blobs).collect::<Result<_>>()?,
+            held: inventory.held,
         };
-        Ok((needs, it.store))
+        Ok((needs, inventory.store.map(Location::try_from).transpose()?))
     }
 }

@@ -1,62 +1,30 @@
 //! Sandboxes' stories, their events as they happen, and what has been used.
 
 use anyhow::{Context, Result};
+use forkyard_api_types::{Story, StoryLine, Usage};
 use forkyard_model::SandboxId;
 use futures::{Stream, TryStreamExt};
 use reqwest::Method;
-use serde::Deserialize;
 use tokio_util::codec::{FramedRead, LinesCodec};
 use tokio_util::io::StreamReader;
 
 use super::{Answer, Api, MAX_SMALL_BODY_BYTES, NOT_A_GATEWAY};
 use crate::terminal::note;
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Line {
-    pub at: String,
-    pub kind: String,
-    pub event: Option<String>,
-    pub text: String,
-    #[serde(rename = "sandboxID")]
-    pub sandbox: String,
-    #[serde(rename = "parentID")]
-    pub parent: Option<String>,
-    #[serde(rename = "workerID")]
-    pub worker: String,
-    pub duration_ms: Option<u64>,
-    pub exit_code: Option<i32>,
-}
-
-#[derive(Deserialize)]
-struct Story {
-    lines: Vec<Answer<Line>>,
-    omitted: usize,
-    unreachable: Vec<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Usage {
-    pub team: Option<String>,
-    pub vcpu_seconds: f64,
-    #[serde(rename = "memoryMiBSeconds")]
-    pub memory_mib_seconds: u64,
-    pub stored_bytes: u64,
-}
-
 /// `all` asks as an operator, about any team.
 impl Api {
-    pub async fn story(&self, id: &SandboxId, all: bool) -> Result<Vec<Answer<Line>>> {
-        let (mut pages, mut before) = (Vec::new(), None);
+    pub async fn story(&self, id: &SandboxId, all: bool) -> Result<Vec<Answer<StoryLine>>> {
+        let mut pages = Vec::new();
+        let mut before = None;
         loop {
             let request = self.request(Method::GET, &path(all, &format!("/sandboxes/{id}/story")));
-            let page: Story = self.call(request.query(&[("before", &before)])).await?;
-            before = page.lines.first().filter(|_| page.omitted > 0).map(|it| it.fields.at.clone());
+            let Answer::<Story> { fields: page, mut json } =
+                self.call(request.query(&[("before", &before)])).await?;
+            before = page.lines.first().filter(|_| page.omitted > 0).map(|line| line.at);
             for absent in &page.unreachable {
                 note(&format!("{absent} did not answer, so lines may be missing"));
             }
-            pages.push(page.lines);
+            pages.push(serde_json::from_value::<Vec<_>>(json["lines"].take())?);
             if before.is_none() {
                 return Ok(pages.into_iter().rev().flatten().collect());
             }
@@ -67,7 +35,7 @@ impl Api {
     pub async fn follow_events(
         &self,
         all: bool,
-    ) -> Result<impl Stream<Item = Result<Option<Answer<Line>>>>> {
+    ) -> Result<impl Stream<Item = Result<Option<Answer<StoryLine>>>>> {
         let request = self.keyless(Method::GET, &path(all, "/events"));
         let body = self.send(request.header("x-api-key", &self.key)).await?.bytes_stream();
         let body = StreamReader::new(body.map_err(std::io::Error::other));

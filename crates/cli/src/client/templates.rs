@@ -1,69 +1,21 @@
 //! Templates and their builds.
 
 use anyhow::{Context, Result};
-use forkyard_agent_protocol::build::ImageConfig;
-use forkyard_model::{BuildId, TemplateName};
+use forkyard_api_types::{
+    BaseDescription, BaseRequest, BuildRequest, BuildStatus, RequestedBuild, ShareRequest,
+    StartBuildRequest, Template, UploadLink,
+};
+use forkyard_model::TemplateName;
 use reqwest::{Body, Method, StatusCode};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use tokio_util::io::ReaderStream;
 
 use super::{Answer, Api, Failure, NOT_A_GATEWAY};
 use crate::recipe::Upload;
 use crate::terminal::CHUNK_BYTES;
 
-#[derive(Serialize, Deserialize)]
-pub struct Build {
-    #[serde(rename = "templateID")]
-    pub template: TemplateName,
-    #[serde(rename = "buildID")]
-    pub id: BuildId,
-}
-
-#[derive(Deserialize)]
-pub struct BuildStatus {
-    pub status: String,
-    pub logs: Vec<String>,
-    pub reason: Option<Reason>,
-}
-
-#[derive(Deserialize)]
-pub struct Reason {
-    pub message: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Template {
-    #[serde(rename = "templateID")]
-    pub name: String,
-    pub tags: Vec<String>,
-    pub public: bool,
-    pub cpu_count: u32,
-    #[serde(rename = "memoryMB")]
-    pub memory_mib: u32,
-    #[serde(rename = "diskSizeMB")]
-    pub disk_mib: u32,
-    pub build_status: String,
-    pub updated_at: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct BaseDescription {
-    pub config: ImageConfig,
-    pub pinned_image: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Link {
-    present: bool,
-    url: String,
-}
-
 impl Api {
-    pub async fn describe_base(&self, base: &impl Serialize) -> Result<BaseDescription> {
-        match self.call(self.request(Method::POST, "/build-bases").json(base)).await {
+    pub async fn describe_base(&self, base: &BaseRequest) -> Result<BaseDescription> {
+        match self.call(self.with_body(Method::POST, "/build-bases", base)).await {
             Err(error) if Failure::status(&error) == Some(StatusCode::NOT_FOUND) => Err(error.context(
                 "the gateway is of an earlier release, and cannot say what a Dockerfile inherits; upgrade it first",
             )),
@@ -71,17 +23,17 @@ impl Api {
         }
     }
 
-    pub async fn request_build(&self, request: &Value) -> Result<Build> {
-        self.call(self.request(Method::POST, "/v3/templates").json(request)).await
+    pub async fn request_build(&self, request: &BuildRequest) -> Result<RequestedBuild> {
+        self.call(self.with_body(Method::POST, "/v3/templates", request)).await
     }
 
     /// Unless the team has uploaded it before.
     pub async fn upload(
         &self,
-        Build { template, .. }: &Build,
+        RequestedBuild { template_id: template, .. }: &RequestedBuild,
         Upload { hash, file }: Upload,
     ) -> Result<()> {
-        let Link { present, url } = self
+        let UploadLink { present, url } = self
             .call(self.request(Method::GET, &format!("/templates/{template}/files/{hash}")))
             .await?;
         if !present {
@@ -100,19 +52,16 @@ impl Api {
 
     pub async fn start_build(
         &self,
-        Build { template, id }: &Build,
-        plan: &impl Serialize,
+        RequestedBuild { template_id: template, build_id: id, .. }: &RequestedBuild,
+        plan: &StartBuildRequest,
     ) -> Result<()> {
-        self.send(
-            self.request(Method::POST, &format!("/v2/templates/{template}/builds/{id}")).json(plan),
-        )
-        .await
-        .map(drop)
+        let path = format!("/v2/templates/{template}/builds/{id}");
+        self.send(self.with_body(Method::POST, &path, plan)).await.map(drop)
     }
 
     pub async fn build_status(
         &self,
-        Build { template, id }: &Build,
+        RequestedBuild { template_id: template, build_id: id, .. }: &RequestedBuild,
         seen: usize,
     ) -> Result<BuildStatus> {
         let request =
@@ -140,11 +89,8 @@ impl Api {
         name: &TemplateName,
         public: bool,
     ) -> Result<Answer<Template>> {
-        self.call(
-            self.request(Method::PATCH, &format!("/v2/templates/{name}"))
-                .json(&json!({"public": public})),
-        )
-        .await
+        let path = format!("/v2/templates/{name}");
+        self.call(self.with_body(Method::PATCH, &path, &ShareRequest { public })).await
     }
 
     pub async fn prune_build_cache(&self) -> Result<()> {

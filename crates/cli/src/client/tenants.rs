@@ -1,78 +1,18 @@
 //! Teams, their keys and the audit log.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
-use forkyard_model::{KeyId, Scope, TeamName};
+use forkyard_api_types::{AuditEvent, Key, KeyRequest, Quotas, SealingKey, Team};
+use forkyard_model::{KeyId, TeamName};
 use reqwest::Method;
-use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 use super::{Answer, Api};
-
-/// By the API's names. A quota that is `None` is no limit.
-pub type Amounts = BTreeMap<String, Option<u64>>;
-
-#[derive(Deserialize)]
-pub struct Team {
-    pub name: TeamName,
-    pub quotas: Amounts,
-    pub usage: Amounts,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct NewKey {
-    pub label: Option<String>,
-    pub scopes: Option<Vec<Scope>>,
-    pub ttl_seconds: Option<u64>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Key {
-    #[serde(rename = "keyID")]
-    pub id: String,
-    pub team: TeamName,
-    pub label: String,
-    pub scopes: Vec<String>,
-    pub created_at: String,
-    pub expires_at: Option<String>,
-    pub revoked_at: Option<String>,
-    /// Empty except when it is issued.
-    #[serde(default)]
-    pub key: String,
-}
-
-#[derive(Deserialize)]
-pub struct Event {
-    pub at: String,
-    pub team: Option<String>,
-    #[serde(rename = "keyID")]
-    pub key: String,
-    pub action: String,
-    pub subject: String,
-    pub detail: String,
-}
 
 /// Whose events are wanted.
 pub enum Log {
     OwnTeam,
     Team(TeamName),
     Region,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct SealingKey {
-    pub id: String,
-    pub place: Option<usize>,
-    pub values: u64,
-    #[serde(default)]
-    pub in_use: bool,
-    #[serde(default)]
-    pub with_plaintext: bool,
-    #[serde(default)]
-    pub lacked_by: Vec<String>,
 }
 
 impl Api {
@@ -84,16 +24,23 @@ impl Api {
         self.call(self.request(Method::GET, "/region/teams")).await
     }
 
-    pub async fn put_team(&self, name: &TeamName, quotas: &Amounts) -> Result<Answer<Team>> {
-        self.call(self.request(Method::PUT, &format!("/region/teams/{name}")).json(quotas)).await
+    /// Replaces a team's quotas. Those in `previous` that only a later gateway has stay as they are.
+    pub async fn put_team(
+        &self,
+        name: &TeamName,
+        quotas: Quotas,
+        previous: Option<&Answer<Team>>,
+    ) -> Result<Answer<Team>> {
+        let body = quotas_body(quotas, previous);
+        self.call(self.with_body(Method::PUT, &format!("/region/teams/{name}"), &body)).await
     }
 
     pub async fn delete_team(&self, name: &TeamName) -> Result<()> {
         self.send(self.request(Method::DELETE, &format!("/region/teams/{name}"))).await.map(drop)
     }
 
-    pub async fn issue_key(&self, team: &TeamName, new: &NewKey) -> Result<Answer<Key>> {
-        self.call(self.request(Method::POST, &format!("/region/teams/{team}/keys")).json(new)).await
+    pub async fn issue_key(&self, team: &TeamName, new: &KeyRequest) -> Result<Answer<Key>> {
+        self.call(self.with_body(Method::POST, &format!("/region/teams/{team}/keys"), new)).await
     }
 
     pub async fn keys(&self) -> Result<Vec<Answer<Key>>> {
@@ -105,7 +52,7 @@ impl Api {
     }
 
     /// Newest first.
-    pub async fn events(&self, log: Log, count: usize) -> Result<Vec<Answer<Event>>> {
+    pub async fn events(&self, log: Log, count: usize) -> Result<Vec<Answer<AuditEvent>>> {
         let path = match log {
             Log::OwnTeam => "/audit".to_owned(),
             Log::Team(team) => format!("/region/teams/{team}/audit"),
@@ -118,5 +65,26 @@ impl Api {
 
     pub async fn sealing_keys(&self) -> Result<Vec<Answer<SealingKey>>> {
         self.call(self.request(Method::GET, "/region/sealing")).await
+    }
+}
+
+fn quotas_body(quotas: Quotas, previous: Option<&Answer<Team>>) -> Map<String, Value> {
+    let previous = previous.map(|team| team.json["quotas"].clone()).unwrap_or_default();
+    [previous, json!(quotas)].iter().filter_map(Value::as_object).flat_map(Map::clone).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quota_that_only_a_later_gateway_has_is_not_lifted() {
+        let team = json!({
+            "name": "a", "quotas": {"sandboxes": 1, "vcpus": 2, "gpus": 3},
+            "usage": {"sandboxes": 0, "vcpus": 0, "memoryMB": 0, "snapshots": 0, "storedBytes": 0},
+        });
+        let team: Answer<Team> = serde_json::from_value(team).unwrap();
+        let body = quotas_body(Quotas { vcpus: None, ..team.fields.quotas }, Some(&team));
+        assert_eq!(crate::client::without_nulls(&body), json!({"sandboxes": 1, "gpus": 3}));
     }
 }

@@ -1,24 +1,18 @@
 //! Volumes.
 
 use anyhow::Result;
+use forkyard_api_types::{Volume, VolumeRequest};
 use forkyard_model::VolumeName;
 use reqwest::Method;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::Api;
 
-/// Without its token.
-#[derive(Serialize, Deserialize)]
-pub struct Volume {
-    #[serde(rename = "volumeID")]
-    pub id: String,
-    pub name: String,
-}
-
 impl Api {
+    /// The answer's token is dropped, so that it is never printed.
     pub async fn create_volume(&self, name: &VolumeName) -> Result<Volume> {
-        self.call(self.request(Method::POST, "/volumes").json(&json!({"name": name}))).await
+        let body = VolumeRequest { name: name.to_string() };
+        let volume = self.call(self.with_body(Method::POST, "/volumes", &body)).await?;
+        Ok(Volume { token: None, ..volume })
     }
 
     pub async fn volumes(&self) -> Result<Vec<Volume>> {

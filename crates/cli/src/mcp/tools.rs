@@ -5,6 +5,9 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use forkyard_agent_protocol::envd::{self, ProcessConfig};
+use forkyard_api_types::{
+    ChildRequest, CreateRequest, ErrorKind, ForkRequest, Hidden, SnapshotRequest,
+};
 use forkyard_model::limits::MAX_FORK_WIDTH;
 use forkyard_model::{Placement, SandboxId};
 use rmcp::handler::server::wrapper::Parameters;
@@ -16,10 +19,9 @@ use super::excerpt::{self, Excerpts};
 use super::{Server, results};
 use crate::client::command::{Ending, Launch, REPORT_SECONDS, silence};
 use crate::client::guest::Guest;
-use crate::client::lineage::{Birth, ChildPolicy, NewChild, NewFork, Source};
-use crate::client::sandboxes::{Filter, NewSandbox};
-use crate::client::snapshots::NewSnapshot;
-use crate::client::{Failure, Kind};
+use crate::client::lineage::{Source, child_outcome};
+use crate::client::sandboxes::Filter;
+use crate::client::{Failure, signed_seconds};
 use crate::terminal::shorten;
 
 const DEFAULT_COMMAND_SECONDS: u64 = 60;
@@ -36,17 +38,17 @@ impl Server {
         &self,
         Parameters(new): Parameters<arguments::Create>,
     ) -> Result<Json<results::Sandbox>, Failure> {
-        let new = NewSandbox {
-            from: new.from,
-            env: new.env,
-            metadata: new.metadata,
-            timeout: Some(self.options.timeout),
-            pause_on_timeout: true,
-            retention: Some(self.options.retention),
+        let request = CreateRequest {
+            env_vars: Some(Hidden(new.env)),
+            metadata: Some(new.metadata),
+            timeout: Some(signed_seconds(self.options.timeout)),
+            auto_pause: Some(true),
+            paused_retention_seconds: Some(signed_seconds(self.options.retention)),
             checkpoints: Some(self.options.checkpoints),
-            ..NewSandbox::default()
+            ..CreateRequest::default()
         };
-        Ok(Json(results::Sandbox { sandbox: self.api.create(&new).await?.fields.id.to_string() }))
+        let created = self.api.create(new.from.as_ref(), Placement::Auto, request).await?;
+        Ok(Json(results::Sandbox { sandbox: created.fields.summary.sandbox_id.to_string() }))
     }
 
     /// List the region's sandboxes, other clients' too.
@@ -62,8 +64,8 @@ impl Server {
         let sandboxes = all.into_iter().take(MAX_LISTED).map(|one| one.fields).map(|one| {
             let labels = one.metadata.into_iter().take(MAX_LISTED_LABELS);
             let metadata = labels.map(|(key, value)| (short(key), short(value))).collect();
-            let sandbox = one.id.to_string();
-            results::Listed { sandbox, state: one.state, parent: one.parent, metadata }
+            let sandbox = one.summary.sandbox_id.to_string();
+            results::Listed { sandbox, state: one.state, parent: one.parent_id, metadata }
         });
         Ok(Json(results::Sandboxes { sandboxes: sandboxes.collect(), truncated }))
     }
@@ -88,8 +90,8 @@ impl Server {
             let overdue = Duration::from_secs(seconds + REPORT_SECONDS);
             tokio::time::timeout(overdue, cancellation.cancelled()).await.is_ok()
         };
-        let (launch, mut output) =
-            (Launch { process, timeout, ..Launch::default() }, Excerpts::default());
+        let launch = Launch { process, timeout, ..Launch::default() };
+        let mut output = Excerpts::default();
         let (exit_code, remark) = match guest.run(launch, &mut output, stop).await? {
             Ending::Exited { code, remark } => (Some(code), remark),
             Ending::TimedOut(how) => (None, Some(how)),
@@ -131,7 +133,8 @@ impl Server {
                 .decode(write.content.split_whitespace().collect::<String>())
                 .map_err(|error| mistake(format!("content is not base64: {error}")))?,
         };
-        let (guest, bytes) = (self.enter(&write.sandbox, 0).await?, content.len());
+        let guest = self.enter(&write.sandbox, 0).await?;
+        let bytes = content.len();
         promptly(guest.write(&write.path, futures::stream::iter([Ok(content.into())]))).await?;
         Ok(Json(results::Written { bytes }))
     }
@@ -143,9 +146,13 @@ impl Server {
         Parameters(new): Parameters<arguments::Snapshot>,
     ) -> Result<Json<results::Snapshot>, Failure> {
         let ttl_seconds = new.ttl_seconds.or(new.name.is_none().then_some(self.options.retention));
-        let wanted = NewSnapshot { name: new.name, ttl_seconds, memory: true };
+        let wanted = SnapshotRequest {
+            name: new.name.map(|name| name.to_string()),
+            ttl_seconds: ttl_seconds.map(signed_seconds),
+            memory: Some(true),
+        };
         let kept = self.api.snapshot(&new.sandbox, &wanted).await?;
-        Ok(Json(results::Snapshot { snapshot: kept.fields.id }))
+        Ok(Json(results::Snapshot { snapshot: kept.fields.snapshot_id }))
     }
 
     /// Make independent copies of a sandbox or a snapshot, with its files and running processes.
@@ -163,24 +170,23 @@ impl Server {
         let count @ 1..=MAX_FORK_WIDTH = fork.count.unwrap_or(1) else {
             return Err(mistake(format!("count must be 1 to {MAX_FORK_WIDTH}")));
         };
-        let new = NewFork {
-            source,
-            children: vec![NewChild::default(); count],
-            timeout: Some(self.options.timeout),
-            placement: Placement::Auto,
-            policy: ChildPolicy {
-                auto_pause: Some(true),
-                paused_retention_seconds: Some(self.options.retention),
-                checkpoints: Some(self.options.checkpoints),
-                internet: fork.no_egress.then_some(false),
-            },
+        let request = ForkRequest {
+            children: Some(vec![ChildRequest::default(); count]),
+            timeout: Some(signed_seconds(self.options.timeout)),
+            auto_pause: Some(true),
+            paused_retention_seconds: Some(signed_seconds(self.options.retention)),
+            checkpoints: Some(self.options.checkpoints),
+            allow_internet_access: fork.no_egress.then_some(false),
+            ..ForkRequest::default()
         };
-        let mut births = self.api.fork(&new).await?;
-        let (mut sandboxes, mut failure) = (Vec::new(), None);
+        let mut children = self.api.fork(&source, Placement::Auto, &request).await?;
+        let mut sandboxes = Vec::new();
+        let mut failure = None;
         loop {
-            match births.next().await.map(|child| child.map(|child| child.fields.birth)) {
-                Ok(Some(Birth::Sandbox(child))) => sandboxes.push(child.id.to_string()),
-                Ok(Some(Birth::Error(error))) => failure = failure.or(Some(error)),
+            match children.next().await.map(|child| child.map(|child| child_outcome(&child.fields)))
+            {
+                Ok(Some(Ok(id))) => sandboxes.push(id.to_string()),
+                Ok(Some(Err(error))) => failure = failure.or(Some(error)),
                 end => break failure = failure.or(end.err().map(Failure::from)),
             }
         }
@@ -237,5 +243,5 @@ async fn promptly<T>(transfer: impl Future<Output = anyhow::Result<T>>) -> Resul
 }
 
 fn mistake(message: impl ToString) -> Failure {
-    Failure::new(Kind::Request, message)
+    Failure::new(ErrorKind::Request, message)
 }

@@ -6,13 +6,14 @@ use std::path::Path;
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use forkyard_agent_protocol::build::{ImageConfig, Instructions};
 use forkyard_agent_protocol::variables::expand;
+use forkyard_api_types::{BuildStep, UploadHash};
 use parse_dockerfile::{Command, Flag, HealthcheckArguments, Instruction, Source, UnescapedString};
 
 use super::context::{Context, read_text};
 use super::predefined::{self, PLATFORM};
 use super::start::{Commands, Form};
 use super::words::{joined, literal, words};
-use super::{Recipe, Step, Upload};
+use super::{Recipe, Upload};
 
 type Pairs = Vec<(String, String)>;
 
@@ -360,8 +361,14 @@ impl Reader<'_> {
     }
 
     fn push(&mut self, r#type: &'static str, args: Vec<String>, upload: Option<Upload>) {
-        let files_hash = upload.as_ref().map(|it| it.hash.clone());
-        self.recipe.steps.push(Step { r#type, args, files_hash, label: self.label.clone() });
+        let files_hash = upload.as_ref().map(|it| UploadHash(it.hash.clone()));
+        self.recipe.steps.push(BuildStep {
+            r#type: r#type.into(),
+            args: Some(args),
+            files_hash,
+            label: Some(self.label.clone()),
+            ..BuildStep::default()
+        });
         self.recipe.uploads.extend(upload);
     }
 }

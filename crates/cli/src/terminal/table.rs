@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use forkyard_api_types::Time;
+
 use super::{printable, shorten};
 
 const MAX_CELL_CHARS: usize = 200;
@@ -32,20 +34,18 @@ pub fn bytes(count: u64) -> String {
     indicatif::BinaryBytes(count).to_string()
 }
 
-/// How long it is from `now` to an RFC 3339 time.
-pub fn until(time: Option<&str>, now: SystemTime) -> String {
-    span(time, |time| time.duration_since(now).unwrap_or_default())
+/// Shows how long it is from `now` until `time`.
+pub fn until(time: Option<Time>, now: SystemTime) -> String {
+    time.map_or(NOTHING.into(), |time| span(now, time.into()))
 }
 
-pub fn since(time: &str, now: SystemTime) -> String {
-    span(Some(time), |time| now.duration_since(time).unwrap_or_default())
+pub fn since(time: Time, now: SystemTime) -> String {
+    span(time.into(), now)
 }
 
-/// In its two largest units.
-fn span(time: Option<&str>, measure: impl Fn(SystemTime) -> Duration) -> String {
-    let Some(Ok(time)) = time.map(humantime::parse_rfc3339) else {
-        return time.unwrap_or(NOTHING).to_owned();
-    };
-    let span = humantime::format_duration(Duration::from_secs(measure(time).as_secs()));
+/// Shows the time from `start` to `end` in its two largest units.
+fn span(start: SystemTime, end: SystemTime) -> String {
+    let seconds = end.duration_since(start).unwrap_or_default().as_secs();
+    let span = humantime::format_duration(Duration::from_secs(seconds));
     span.to_string().split(' ').take(2).collect::<Vec<_>>().join(" ")
 }

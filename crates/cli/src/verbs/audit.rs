@@ -27,8 +27,15 @@ impl Audit {
         let log = self.team.map_or(if self.all { Log::Region } else { Log::OwnTeam }, Log::Team);
         let events = self.shared.api()?.events(log, self.count).await?;
         let rows = events.iter().map(|event| &event.fields).map(|it| {
-            [&it.at, &optional(&it.team), &it.key, &it.action, &it.subject, &it.detail]
-                .map(String::clone)
+            [
+                &it.at.to_string(),
+                &optional(&it.team),
+                &it.key_id,
+                &it.action,
+                &it.subject,
+                &it.detail,
+            ]
+            .map(String::clone)
         });
         self.shared
             .report(&events, || table(["TIME", "TEAM", "KEY", "ACTION", "SUBJECT", "DETAIL"], rows))

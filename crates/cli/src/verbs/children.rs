@@ -5,17 +5,17 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use forkyard_api_types::ChildRequest;
 use forkyard_model::limits::MAX_FORK_WIDTH;
 use serde_json::Value;
 
-use crate::client::lineage::NewChild;
 use crate::client::sandboxes::Pairs;
 
 /// What the gateway allows a request.
 const MAX_FILE_BYTES: u64 = 2 << 20;
 const FORM: &str = r#"write an object a line, such as {"envVars": {"SEED": "1"}}"#;
 
-pub fn read(path: &Path) -> Result<Vec<NewChild>> {
+pub fn read(path: &Path) -> Result<Vec<ChildRequest>> {
     let is_stdin = path == "-";
     let read = || {
         let file: Box<dyn Read> =
@@ -28,7 +28,7 @@ pub fn read(path: &Path) -> Result<Vec<NewChild>> {
     read().with_context(|| format!("cannot read the children from {}", name.display()))
 }
 
-fn parse(bytes: &[u8]) -> Result<Vec<NewChild>> {
+fn parse(bytes: &[u8]) -> Result<Vec<ChildRequest>> {
     ensure!(
         bytes.len() as u64 <= MAX_FILE_BYTES,
         "it is over {} MiB; split it between forks",
@@ -59,13 +59,15 @@ fn parse(bytes: &[u8]) -> Result<Vec<NewChild>> {
     Ok(children)
 }
 
-fn child(value: Value) -> Result<NewChild> {
+fn child(value: Value) -> Result<ChildRequest> {
     let Value::Object(fields) = value else { bail!("that is not an object; {FORM}") };
-    let mut child = NewChild::default();
+    let mut child = ChildRequest::default();
     for (name, value) in fields {
         match name.as_str() {
-            "envVars" | "env" => child.env.extend(pairs(&name, value)?),
-            "metadata" => child.metadata = pairs(&name, value)?,
+            "envVars" | "env" => {
+                child.env_vars.get_or_insert_default().0.extend(pairs(&name, value)?)
+            }
+            "metadata" => child.metadata = Some(pairs(&name, value)?),
             _ => bail!("{name:?} is not a field of a child: use \"envVars\" and \"metadata\""),
         }
     }
@@ -88,12 +90,18 @@ fn pairs(field: &str, value: Value) -> Result<Pairs> {
 
 #[cfg(test)]
 mod tests {
+    use forkyard_api_types::Hidden;
+
     use super::*;
 
     #[test]
     fn a_file_is_read_however_it_was_saved() {
-        let first = NewChild { env: [("A".into(), "é".into())].into(), ..NewChild::default() };
-        let second = NewChild { metadata: [("n".into(), "2".into())].into(), ..Default::default() };
+        let first = ChildRequest {
+            env_vars: Some(Hidden([("A".into(), "é".into())].into())),
+            metadata: None,
+        };
+        let second =
+            ChildRequest { metadata: Some([("n".into(), "2".into())].into()), env_vars: None };
         let text =
             "\u{feff}{\"envVars\": {\"A\": \"é\"}}\r\n\r\n  {\"metadata\": {\"n\": 2}}\r\n\n";
         let array = r#"[{"env": {"A": "é"}}, {"metadata": {"n": "2"}}]"#;

@@ -3,12 +3,13 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
+use forkyard_api_types::SealingKey;
 use forkyard_model::{BackupId, ClusterId};
 use serde_json::json;
 use tokio::time::Instant;
 
 use super::status;
-use crate::client::tenants::SealingKey;
+use crate::client::region::backup_name;
 use crate::options::{Shared, duration};
 use crate::terminal::table::{since, table};
 use crate::terminal::{Progress, complain};
@@ -55,7 +56,7 @@ pub enum Cluster {
     /// Fill this region, which must be new, from another's backup in the same store
     Restore {
         /// The backup's name, or the old region's id for its newest
-        #[arg(value_parser = backup_name)]
+        #[arg(value_parser = parse_backup_name)]
         backup: (ClusterId, Option<BackupId>),
         #[command(flatten)]
         shared: Shared,
@@ -69,7 +70,7 @@ pub enum Cluster {
     },
 }
 
-fn backup_name(text: &str) -> Result<(ClusterId, Option<BackupId>)> {
+fn parse_backup_name(text: &str) -> Result<(ClusterId, Option<BackupId>)> {
     Ok(match text.trim().split_once('/') {
         Some((cluster, backup)) => (cluster.parse()?, Some(backup.parse()?)),
         None => (text.trim().parse()?, None),
@@ -130,14 +131,19 @@ impl Cluster {
             }
             Self::Backup(shared) => {
                 let backup = Progress::during("Backing up", shared.api()?.back_up()).await?;
-                shared.report(&backup, || backup.fields.name() + "\n")
+                shared.report(&backup, || backup_name(&backup.fields) + "\n")
             }
             Self::Backups(shared) => {
                 let (backups, now) = (shared.api()?.backups().await?, SystemTime::now());
                 let rows = backups.iter().map(|backup| &backup.fields);
                 let rows = rows.map(|it| {
                     let kind = if it.automatic { "automatic" } else { "manual" };
-                    [it.name(), since(&it.created_at, now), it.objects.to_string(), kind.to_owned()]
+                    [
+                        backup_name(it),
+                        since(it.created_at, now),
+                        it.objects.to_string(),
+                        kind.to_owned(),
+                    ]
                 });
                 shared.report(&backups, || table(["NAME", "AGE", "OBJECTS", "KIND"], rows))
             }
@@ -158,7 +164,8 @@ impl Cluster {
                         ));
                     }
                 }
-                let (it, name) = (&restored.fields, restored.fields.backup.name());
+                let it = &restored.fields;
+                let name = backup_name(&it.backup);
                 shared.report(&restored, || {
                     format!(
                         "restored {name}: {} sandboxes, {} snapshots\nOnce the old region is \

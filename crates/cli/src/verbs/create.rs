@@ -1,9 +1,10 @@
 //! `create`.
 
 use anyhow::Result;
+use forkyard_api_types::{AutoResume, CreateRequest, Hidden, VolumeMount};
 use forkyard_model::{Placement, SnapshotName};
 
-use crate::client::sandboxes::NewSandbox;
+use crate::client::signed_seconds;
 use crate::options::{Shared, checkpoints, pair, seconds};
 use crate::terminal::Progress;
 
@@ -54,21 +55,24 @@ pub struct Start {
 
 impl Create {
     pub async fn run(self) -> Result<()> {
-        let new = NewSandbox {
-            from: self.from,
-            timeout: self.start.timeout,
-            env: self.env.into_iter().collect(),
-            metadata: self.metadata.into_iter().collect(),
-            placement: self.start.placement.unwrap_or_default(),
-            pause_on_timeout: self.pause_on_timeout,
-            disk_only: self.disk_only,
-            wake: self.wake,
-            retention: self.retention,
+        let mounts = self.volume.into_iter().map(|(name, path)| VolumeMount { name, path });
+        let request = CreateRequest {
+            timeout: self.start.timeout.map(signed_seconds),
+            env_vars: Some(Hidden(self.env.into_iter().collect())),
+            metadata: Some(self.metadata.into_iter().collect()),
+            auto_pause: Some(self.pause_on_timeout),
+            auto_pause_memory: self.disk_only.then_some(false),
+            auto_resume: self.wake.then_some(AutoResume { enabled: Some(true) }),
+            paused_retention_seconds: self.retention.map(signed_seconds),
             checkpoints: self.checkpoints,
-            mounts: self.volume,
+            volume_mounts: Some(mounts.collect()),
+            ..CreateRequest::default()
         };
-        let started = Progress::during("Starting", self.shared.api()?.create(&new)).await?;
-        self.shared.report(&started, || format!("{}\n", started.fields.id))
+        let api = self.shared.api()?;
+        let create =
+            api.create(self.from.as_ref(), self.start.placement.unwrap_or_default(), request);
+        let started = Progress::during("Starting", create).await?;
+        self.shared.report(&started, || format!("{}\n", started.fields.summary.sandbox_id))
     }
 }
 

@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use forkyard_api_types::{ChildRequest, ForkRequest};
 use forkyard_model::limits::MAX_FORK_WIDTH;
 use forkyard_model::{SandboxId, SnapshotName};
 
 use super::children;
 use super::create::Start;
 use crate::FAILED;
-use crate::client::lineage::{Birth, ChildPolicy, NewChild, NewFork, Source};
+use crate::client::lineage::{Source, child_outcome};
+use crate::client::signed_seconds;
 use crate::options::Shared;
 use crate::terminal::{Progress, complain};
 
@@ -43,23 +45,26 @@ impl Fork {
     pub async fn run(self) -> Result<ExitCode> {
         let api = self.shared.api()?;
         let source = self.id.map(Source::Sandbox).or(self.snapshot.map(Source::Snapshot));
-        let new = NewFork {
-            policy: ChildPolicy { internet: self.no_egress.then_some(false), ..Default::default() },
-            source: source.context("name a sandbox, or a snapshot with --snapshot")?,
-            children: match &self.children {
-                Some(file) => children::read(file)?,
-                None => vec![NewChild::default(); self.count.into()],
-            },
-            timeout: self.start.timeout,
-            placement: self.start.placement.unwrap_or_default(),
+        let source = source.context("name a sandbox, or a snapshot with --snapshot")?;
+        let children = match &self.children {
+            Some(file) => children::read(file)?,
+            None => vec![ChildRequest::default(); self.count.into()],
         };
-        let progress = Progress::of_items("Forking", new.children.len());
-        let (mut births, mut code) = (api.fork(&new).await?, ExitCode::SUCCESS);
-        while let Some(child) = births.next().await? {
+        let progress = Progress::of_items("Forking", children.len());
+        let request = ForkRequest {
+            children: Some(children),
+            timeout: self.start.timeout.map(signed_seconds),
+            allow_internet_access: self.no_egress.then_some(false),
+            ..ForkRequest::default()
+        };
+        let mut children =
+            api.fork(&source, self.start.placement.unwrap_or_default(), &request).await?;
+        let mut code = ExitCode::SUCCESS;
+        while let Some(child) = children.next().await? {
             progress.counter()(1);
-            progress.around(|| match &child.fields.birth {
-                Birth::Sandbox(born) => self.shared.report(&child, || format!("{}\n", born.id)),
-                Birth::Error(failure) => {
+            progress.around(|| match child_outcome(&child.fields) {
+                Ok(id) => self.shared.report(&child, || format!("{id}\n")),
+                Err(failure) => {
                     code = FAILED.into();
                     complain(&format!("child {}: {failure}", child.fields.index));
                     self.shared.report(&child, String::new)

@@ -3,10 +3,11 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
+use forkyard_api_types::KeyRequest;
 use forkyard_model::{KeyId, Scope, TeamName};
 use serde_json::json;
 
-use crate::client::tenants::NewKey;
+use crate::client::signed_seconds;
 use crate::options::{Shared, seconds};
 use crate::terminal::table::{since, table, until};
 
@@ -48,9 +49,11 @@ impl Key {
     pub async fn run(self) -> Result<()> {
         match self {
             Self::Issue { team, scope, ttl, label, shared } => {
-                let new = NewKey { label, scopes: scope, ttl_seconds: ttl };
+                let scopes = scope.map(|all| all.iter().map(|it| it.as_str().into()).collect());
+                let new = KeyRequest { label, scopes, ttl_seconds: ttl.map(signed_seconds) };
                 let key = shared.api()?.issue_key(&team, &new).await?;
-                shared.report(&key, || format!("{}\n", key.fields.key))
+                shared
+                    .report(&key, || format!("{}\n", key.fields.key.as_deref().unwrap_or_default()))
             }
             Self::Ls { team, shared } => {
                 let (mut keys, now) = (shared.api()?.keys().await?, SystemTime::now());
@@ -58,10 +61,10 @@ impl Key {
                 let rows = keys.iter().map(|key| &key.fields).map(|key| {
                     let left = match key.revoked_at {
                         Some(_) => "revoked".to_owned(),
-                        None => until(key.expires_at.as_deref(), now),
+                        None => until(key.expires_at, now),
                     };
-                    let (age, scopes) = (since(&key.created_at, now), key.scopes.join(","));
-                    [key.id.clone(), key.team.to_string(), scopes, age, left, key.label.clone()]
+                    let (age, scopes) = (since(key.created_at, now), key.scopes.join(","));
+                    [key.key_id.clone(), key.team.to_string(), scopes, age, left, key.label.clone()]
                 });
                 shared.report(&keys, || {
                     table(["ID", "TEAM", "SCOPES", "AGE", "EXPIRES IN", "LABEL"], rows)

@@ -3,9 +3,10 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
+use forkyard_api_types::{SandboxDetail, SandboxSummary};
 use forkyard_model::SnapshotName;
 
-use crate::client::sandboxes::{Filter, Listed};
+use crate::client::sandboxes::Filter;
 use crate::options::{Shared, pair};
 use crate::terminal::table::{NOTHING, optional, table, until};
 
@@ -37,21 +38,29 @@ impl Ls {
         all.reverse();
         let (listed, now) = (all.iter().map(|one| &one.fields), SystemTime::now());
         self.shared.report(&all, || match self.quiet {
-            true => listed.map(|one| format!("{}\n", one.id)).collect(),
+            true => listed.map(|one| format!("{}\n", one.summary.sandbox_id)).collect(),
             false => table(HEADINGS, listed.map(|one| row(one, now))),
         })
     }
 }
 
-fn row(one: &Listed, now: SystemTime) -> [String; HEADINGS.len()] {
+fn row(one: &SandboxDetail, now: SystemTime) -> [String; HEADINGS.len()] {
+    let SandboxSummary { sandbox_id, template_id, worker_id, .. } = &one.summary;
     let (state, worker, end) = match one.is_paused() {
-        true => (&*one.state, NOTHING.into(), one.expires_at.as_deref()),
-        false if one.worker_silent => ("unknown", optional(&one.worker), Some(&*one.end_at)),
-        false => (&*one.state, optional(&one.worker), Some(&*one.end_at)),
+        true => (&*one.state, NOTHING, one.expires_at),
+        false if one.worker_silent => ("unknown", worker_id.as_str(), Some(one.end_at)),
+        false => (&*one.state, worker_id.as_str(), Some(one.end_at)),
     };
     let labels: Vec<_> = one.metadata.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    let (id, template, parent) = (one.id.to_string(), one.template.clone(), optional(&one.parent));
-    [id, template, state.into(), worker, parent, until(end, now), labels.join(",")]
+    [
+        sandbox_id.to_string(),
+        template_id.clone(),
+        state.into(),
+        worker.into(),
+        optional(&one.parent_id),
+        until(end, now),
+        labels.join(","),
+    ]
 }
 
 #[cfg(test)]
@@ -64,6 +73,11 @@ mod tests {
             "sandboxID": "abc", "templateID": "base", "state": "running", "workerID": "worker-1",
             "workerSilent": true, "parentID": null, "endAt": "1970-01-01T00:01:30.5Z",
             "metadata": {"note": "a\n\x1b[2J"},
+            "alias": "base", "clientID": "worker-1", "envdVersion": "1", "durable": true,
+            "cpuCount": 1, "memoryMB": 512, "diskSizeMB": 4096, "checkpoints": 0, "epoch": 1,
+            "startedAt": "1970-01-01T00:00:00Z", "autosave": {}, "volumeMounts": [],
+            "lifecycle": {"onTimeout": "kill", "autoResume": false},
+            "allowInternetAccess": true, "network": {"allowPublicTraffic": true},
         });
         let row = row(&serde_json::from_value(listed).unwrap(), SystemTime::UNIX_EPOCH);
         assert_eq!(

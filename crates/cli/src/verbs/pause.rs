@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use forkyard_model::SandboxId;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::options::{Shared, seconds};
 use crate::terminal::{Progress, note};
@@ -43,7 +43,7 @@ impl Pause {
 impl Resume {
     pub async fn run(self) -> Result<()> {
         let api = self.shared.api()?;
-        let resumed = api.connect::<Value>(&self.id, self.timeout);
+        let resumed = api.connect(&self.id, self.timeout);
         self.shared.report(&Progress::during("Resuming", resumed).await?, String::new)
     }
 }

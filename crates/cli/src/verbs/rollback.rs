@@ -61,7 +61,7 @@ impl Checkpoints {
         }
         let (all, now) = (api.checkpoints(&self.id).await?, SystemTime::now());
         let rows = (all.iter().map(|one| &one.fields))
-            .map(|one| [one.id.clone(), since(&one.created_at, now), one.command.clone()]);
+            .map(|one| [one.snapshot_id.clone(), since(one.created_at, now), one.command.clone()]);
         self.shared.report(&all, || match self.keep {
             Some(_) => String::new(),
             None => table(["ID", "AGE", "TAKEN BEFORE"], rows),

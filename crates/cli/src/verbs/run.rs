@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use forkyard_agent_protocol::envd::ProcessConfig;
-use forkyard_model::{SandboxId, SnapshotName};
+use forkyard_api_types::CreateRequest;
+use forkyard_model::{Placement, SandboxId, SnapshotName};
 use futures::TryStreamExt;
 use reqwest::StatusCode;
 use tokio::net::unix::pipe;
@@ -25,8 +26,7 @@ use super::exec::{Collected, Job};
 use super::working_tree::WorkingTree;
 use crate::client::command::{Ending, Launch};
 use crate::client::guest::Guest;
-use crate::client::sandboxes::NewSandbox;
-use crate::client::{Api, Failure};
+use crate::client::{Api, Failure, signed_seconds};
 use crate::options::seconds;
 use crate::signals;
 use crate::terminal::{CHUNK_BYTES, Progress, complain};
@@ -54,20 +54,20 @@ impl Run {
     pub async fn run(self) -> Result<ExitCode> {
         let api = self.job.shared.api()?;
         let tree = WorkingTree::around(Path::new("."))?;
-        let new = NewSandbox {
-            from: self.from.clone(),
-            timeout: Some(self.linger.max(MIN_FIRST_TIMEOUT_SECONDS)),
-            metadata: [("run".to_owned(), self.job.command[0].clone())].into(),
-            ..NewSandbox::default()
+        let request = CreateRequest {
+            timeout: Some(signed_seconds(self.linger.max(MIN_FIRST_TIMEOUT_SECONDS))),
+            metadata: Some([("run".to_owned(), self.job.command[0].clone())].into()),
+            ..CreateRequest::default()
         };
         let mut stop = pin!(signals::interruption()?);
-        let mut starting = pin!(Progress::during("Starting", api.create(&new)));
+        let create = api.create(self.from.as_ref(), Placement::Auto, request);
+        let mut starting = pin!(Progress::during("Starting", create));
         let id = tokio::select! {
-            started = &mut starting => started?.fields.id,
+            started = &mut starting => started?.fields.summary.sandbox_id,
             signal = &mut stop => {
                 // The start goes on without its client, so only its answer lets it be undone.
                 if let Ok(Ok(started)) = timeout(KILL_WITHIN, starting).await {
-                    self.discard(&api, &started.fields.id).await;
+                    self.discard(&api, &started.fields.summary.sandbox_id).await;
                 }
                 return Ok(signals::exit_code(signal));
             }

@@ -9,7 +9,6 @@ use anyhow::{Result, ensure};
 use forkyard_agent_protocol::envd::{self, ProcessConfig};
 use forkyard_model::SandboxId;
 use futures::StreamExt;
-use serde::de::IgnoredAny;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -17,7 +16,6 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::exec::{Streams, exit_code};
 use crate::client::Api;
 use crate::client::command::{Ending, Feed, Launch, program};
-use crate::client::sandboxes::Listed;
 use crate::options::{Region, pair};
 use crate::terminal::raw::{self, RawMode};
 use crate::{signals, terminal};
@@ -124,12 +122,11 @@ async fn relay_keyboard(feeds: mpsc::Sender<io::Result<Feed>>, mut resizes: Sign
 async fn keep_running(api: &Api, id: &SandboxId) -> Infallible {
     loop {
         // `connect` never shortens a life, but would undo a pause, so it is sent only when needed.
-        if let Ok(sandbox) = api.detail::<Listed>(id).await
+        if let Ok(sandbox) = api.detail(id).await
             && !sandbox.is_paused()
-            && let Ok(end) = humantime::parse_rfc3339(&sandbox.end_at)
-            && end < SystemTime::now() + KEEP_FOR
+            && SystemTime::from(sandbox.end_at) < SystemTime::now() + KEEP_FOR
         {
-            _ = api.connect::<IgnoredAny>(id, Some(2 * KEEP_FOR.as_secs())).await;
+            _ = api.connect(id, Some(2 * KEEP_FOR.as_secs())).await;
         }
         tokio::time::sleep(KEEP_FOR / 4).await;
     }

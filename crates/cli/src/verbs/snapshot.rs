@@ -4,13 +4,14 @@ use std::process::ExitCode;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
+use forkyard_api_types::SnapshotRequest;
 use forkyard_model::{SandboxId, SnapshotName};
 use serde_json::json;
 
 use crate::FAILED;
-use crate::client::snapshots::NewSnapshot;
+use crate::client::signed_seconds;
 use crate::options::{Shared, seconds};
-use crate::terminal::table::{NOTHING, bytes, optional, since, table, until};
+use crate::terminal::table::{NOTHING, bytes, since, table, until};
 use crate::terminal::{Progress, complain, printable};
 
 const HEADINGS: [&str; 7] = ["ID", "NAME", "SANDBOX", "HOLDS", "ALONE", "AGE", "EXPIRES IN"];
@@ -71,11 +72,14 @@ impl Snapshot {
             Some(Other::Ls(ls)) => ls.run().await?,
             None => {
                 let (api, id) = (self.shared.api()?, self.id.context("name a sandbox")?);
-                let memory = !self.disk_only;
-                let new = NewSnapshot { name: self.name, ttl_seconds: self.ttl, memory };
+                let new = SnapshotRequest {
+                    name: self.name.map(|name| name.to_string()),
+                    ttl_seconds: self.ttl.map(signed_seconds),
+                    memory: Some(!self.disk_only),
+                };
                 let kept =
                     Progress::during("Storing the snapshot", api.snapshot(&id, &new)).await?;
-                self.shared.report(&kept, || printable(&kept.fields.id) + "\n")?;
+                self.shared.report(&kept, || printable(&kept.fields.snapshot_id) + "\n")?;
             }
         }
         Ok(ExitCode::SUCCESS)
@@ -88,17 +92,17 @@ impl Ls {
         let (snapshots, now) = (all.iter().map(|one| &one.fields), SystemTime::now());
         let rows = snapshots.clone().map(|one| {
             [
-                one.id.clone(),
+                one.snapshot_id.clone(),
                 one.names.first().map_or(NOTHING, |name| name).to_owned(),
-                optional(&one.sandbox),
+                one.sandbox_id.clone(),
                 if one.memory { "everything" } else { "disk" }.to_owned(),
                 bytes(one.exclusive_bytes),
-                since(&one.created_at, now),
-                until(one.expires_at.as_deref(), now),
+                since(one.created_at, now),
+                until(one.expires_at, now),
             ]
         });
         self.shared.report(&all, || match self.quiet {
-            true => snapshots.map(|one| printable(&one.id) + "\n").collect(),
+            true => snapshots.map(|one| printable(&one.snapshot_id) + "\n").collect(),
             false => table(HEADINGS, rows),
         })
     }

@@ -1,8 +1,8 @@
 //! `cluster status`.
 
 use anyhow::Result;
+use forkyard_api_types::{ControlNode, RegionStatus, Worker};
 
-use crate::client::region::{Control, Status, Worker};
 use crate::options::Shared;
 use crate::terminal::table::{NOTHING, table};
 use crate::terminal::{note, printable};
@@ -22,7 +22,7 @@ pub async fn show(shared: &Shared) -> Result<()> {
     shared.report(&status, || text(&status.fields))
 }
 
-fn text(status: &Status) -> String {
+fn text(status: &RegionStatus) -> String {
     let mut summary = format!(
         "cluster {}, format level {}, leader {}, backups {}",
         cell(status.cluster_id.as_ref()),
@@ -42,7 +42,7 @@ fn text(status: &Status) -> String {
     format!("{}\n\n{controls}\n{workers}", printable(&summary))
 }
 
-fn control(node: &Control) -> [String; 7] {
+fn control(node: &ControlNode) -> [String; 7] {
     [
         cell(node.id),
         cell(node.address.as_ref()),
@@ -59,7 +59,7 @@ fn worker(worker: &Worker) -> [String; 6] {
     let refusing = worker.refusing.as_ref().map(|why| format!("refusing work: {why}"));
     [
         worker.name.clone(),
-        worker.state.clone(),
+        worker.state.to_string(),
         cell(worker.lease_age_ms.map(|age| format!("{:.1}s", age as f64 / 1000.0))),
         worker.sandboxes.to_string(),
         worker.holds.to_string(),

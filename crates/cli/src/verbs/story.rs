@@ -3,10 +3,10 @@
 use std::pin::pin;
 
 use anyhow::{Result, bail};
+use forkyard_api_types::StoryLine;
 use forkyard_model::SandboxId;
 use futures::TryStreamExt;
 
-use crate::client::stories::Line;
 use crate::options::Shared;
 use crate::terminal::table::{NOTHING, bytes, optional, table};
 use crate::terminal::{note, printable};
@@ -79,15 +79,15 @@ impl Usage {
 }
 
 /// Each line stands alone, for `grep`.
-fn show(line: &Line) -> String {
-    let Line { at, sandbox, worker, text, .. } = line;
-    let (parent, what) = (line.parent.as_deref(), line.event.as_ref().unwrap_or(&line.kind));
+fn show(line: &StoryLine) -> String {
+    let StoryLine { at, sandbox_id: sandbox, worker_id: worker, text, .. } = line;
+    let what = line.event.as_ref().unwrap_or(&line.kind);
     let took = line.duration_ms.map(|ms| format!("{ms} ms"));
     let outcome: Vec<_> =
         took.into_iter().chain(line.exit_code.map(|it| format!("exit {it}"))).collect();
     let outcome =
         if outcome.is_empty() { String::new() } else { format!(" [{}]", outcome.join(", ")) };
-    let parent = parent.unwrap_or(NOTHING);
+    let parent = line.parent_id.as_deref().unwrap_or(NOTHING);
     printable(&format!("{at} {sandbox} host={worker} parent={parent} {what}: {text}{outcome}"))
         + "\n"
 }

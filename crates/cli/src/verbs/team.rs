@@ -1,10 +1,13 @@
 //! `team`: teams and their quotas.
 
+use std::num::NonZeroU32;
+
 use anyhow::{Context, Result, ensure};
+use forkyard_api_types::Quotas;
 use forkyard_model::TeamName;
 use serde_json::json;
 
-use crate::client::tenants::{self, Amounts};
+use crate::client::Answer;
 use crate::options::Shared;
 use crate::terminal::table::{NOTHING, bytes, table};
 
@@ -78,15 +81,18 @@ impl Team {
                 shared.report(&teams, || table(HEADINGS, teams.iter().map(|it| row(&it.fields))))
             }
             Self::Create(change) => {
-                let (name, quotas) = (&change.name, change.present().await?);
-                ensure!(quotas.is_none(), "team {name} exists; change it with `forkyard team set`");
-                change.lay_over(Amounts::new()).await
+                let name = &change.name;
+                ensure!(
+                    change.existing_team().await?.is_none(),
+                    "team {name} exists; change it with `forkyard team set`"
+                );
+                change.apply(None).await
             }
             Self::Set(change) => {
                 let absent = || {
                     format!("team {} was not found; `forkyard team create` makes it", change.name)
                 };
-                change.lay_over(change.present().await?.with_context(absent)?).await
+                change.apply(Some(change.existing_team().await?.with_context(absent)?)).await
             }
             Self::Rm { name, shared } => {
                 shared.api()?.delete_team(&name).await?;
@@ -97,45 +103,47 @@ impl Team {
 }
 
 impl Change {
-    /// The team's quotas, if it exists.
-    async fn present(&self) -> Result<Option<Amounts>> {
-        let mut teams = self.shared.api()?.teams().await?.into_iter().map(|team| team.fields);
-        Ok(teams.find(|team| team.name == self.name).map(|team| team.quotas))
+    async fn existing_team(&self) -> Result<Option<Answer<forkyard_api_types::Team>>> {
+        let teams = self.shared.api()?.teams().await?;
+        Ok(teams.into_iter().find(|team| team.fields.name == self.name))
     }
 
-    async fn lay_over(&self, mut quotas: Amounts) -> Result<()> {
+    /// Lays the quotas that were given over those of `existing`.
+    async fn apply(&self, existing: Option<Answer<forkyard_api_types::Team>>) -> Result<()> {
+        let old = existing.as_ref().map(|team| team.fields.quotas).unwrap_or_default();
+        let or_old = |given: Option<Quota>, old| given.map_or(old, |Quota(limit)| limit);
         let stored =
             self.stored_mib.map(|Quota(mib)| Quota(mib.map(|it| it.saturating_mul(1 << 20))));
-        let given = [
-            ("sandboxes", self.sandboxes),
-            ("vcpus", self.vcpus),
-            ("memoryMB", self.memory_mib),
-            ("snapshots", self.snapshots),
-            ("storedBytes", stored),
-            ("requestsPerSecond", self.rate),
-        ];
-        quotas.extend(given.into_iter().filter_map(|(name, it)| Some((name.to_owned(), it?.0))));
-        let team = self.shared.api()?.put_team(&self.name, &quotas).await?;
+        let rate = or_old(self.rate, old.requests_per_second.map(|it| it.get().into()));
+        let rate = rate.map(|rate| u32::try_from(rate).and_then(NonZeroU32::try_from)).transpose();
+        let quotas = Quotas {
+            sandboxes: or_old(self.sandboxes, old.sandboxes),
+            vcpus: or_old(self.vcpus, old.vcpus),
+            memory_mb: or_old(self.memory_mib, old.memory_mb),
+            snapshots: or_old(self.snapshots, old.snapshots),
+            stored_bytes: or_old(stored, old.stored_bytes),
+            requests_per_second: rate.ok().with_context(|| {
+                format!("requestsPerSecond (--rate) must be 1 to {}, or none", u32::MAX)
+            })?,
+        };
+        let team = self.shared.api()?.put_team(&self.name, quotas, existing.as_ref()).await?;
         self.shared.report(&team, || table(HEADINGS, [row(&team.fields)]))
     }
 }
 
-fn row(team: &tenants::Team) -> [String; 7] {
-    let cell = |name: &str, show: fn(u64) -> String| {
-        let shown = |amounts: &Amounts| amounts.get(name).copied().flatten().map(show);
-        match (shown(&team.usage), shown(&team.quotas)) {
-            (Some(used), Some(quota)) => format!("{used} of {quota}"),
-            (used, quota) => used.or(quota).unwrap_or_else(|| NOTHING.to_owned()),
-        }
+fn row(forkyard_api_types::Team { name, quotas, usage }: &forkyard_api_types::Team) -> [String; 7] {
+    let cell = |used: u64, quota: Option<u64>, show: fn(u64) -> String| match quota {
+        Some(quota) => format!("{} of {}", show(used), show(quota)),
+        None => show(used),
     };
     let count = |count: u64| count.to_string();
     [
-        team.name.to_string(),
-        cell("sandboxes", count),
-        cell("vcpus", count),
-        cell("memoryMB", |mib| bytes(mib.saturating_mul(1 << 20))),
-        cell("snapshots", count),
-        cell("storedBytes", bytes),
-        cell("requestsPerSecond", count),
+        name.to_string(),
+        cell(usage.sandboxes, quotas.sandboxes, count),
+        cell(usage.vcpus, quotas.vcpus, count),
+        cell(usage.memory_mb, quotas.memory_mb, |mib| bytes(mib.saturating_mul(1 << 20))),
+        cell(usage.snapshots, quotas.snapshots, count),
+        cell(usage.stored_bytes, quotas.stored_bytes, bytes),
+        quotas.requests_per_second.map_or(NOTHING.into(), |rate| rate.to_string()),
     ]
 }

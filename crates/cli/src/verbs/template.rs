@@ -46,18 +46,18 @@ impl Template {
             Self::Ls(shared) => {
                 let (all, now) = (shared.api()?.templates().await?, SystemTime::now());
                 let rows = all.iter().map(|it| &it.fields).map(|it| {
-                    let [memory, disk] =
-                        [it.memory_mib, it.disk_mib].map(|mib| bytes(u64::from(mib) << 20));
+                    let [memory, disk] = [it.build.memory_mb, it.build.disk_size_mb]
+                        .map(|mib| bytes(u64::from(mib) << 20));
                     let audience = if it.public { "all" } else { "team" }.to_owned();
                     [
-                        it.name.clone(),
+                        it.template_id.clone(),
                         it.tags.join(","),
                         it.build_status.clone(),
-                        it.cpu_count.to_string(),
+                        it.build.cpu_count.to_string(),
                         memory,
                         disk,
                         audience,
-                        since(&it.updated_at, now),
+                        since(it.updated_at, now),
                     ]
                 });
                 shared.report(&all, || table(HEADINGS, rows))

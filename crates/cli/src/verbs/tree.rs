@@ -4,9 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::time::SystemTime;
 
 use anyhow::Result;
+use forkyard_api_types::Tree as Family;
+use forkyard_api_types::{TreeSandbox, TreeSnapshot};
 use forkyard_model::SandboxId;
 
-use crate::client::lineage::{Family, FamilyMember, Held};
 use crate::options::Shared;
 use crate::terminal::note;
 use crate::terminal::table::{NOTHING, bytes, optional, table, until};
@@ -72,10 +73,11 @@ fn draw(family: &Family, now: SystemTime) -> String {
 type Below = HashMap<Option<usize>, Vec<usize>>;
 
 fn arrange(family: &Family, now: SystemTime) -> (Vec<Node<'_>>, Below) {
-    let names: HashMap<_, _> = family.snapshots.iter().map(|held| (&held.id, name(held))).collect();
+    let names: HashMap<_, _> =
+        family.snapshots.iter().map(|held| (&held.snapshot_id, name(held))).collect();
     let checkpoints: HashSet<_> = family.sandboxes.iter().flat_map(|s| &s.checkpoints).collect();
     let places: HashMap<_, _> =
-        family.sandboxes.iter().enumerate().map(|(index, one)| (&*one.id, index)).collect();
+        family.sandboxes.iter().enumerate().map(|(index, one)| (&*one.sandbox_id, index)).collect();
 
     let sandboxes = family.sandboxes.iter().map(|one| sandbox(one, &names));
     let snapshots = family.snapshots.iter().map(|one| snapshot(one, &checkpoints, now));
@@ -90,32 +92,38 @@ fn arrange(family: &Family, now: SystemTime) -> (Vec<Node<'_>>, Below) {
     (nodes, below)
 }
 
-fn sandbox<'a>(one: &'a FamilyMember, names: &HashMap<&String, String>) -> Node<'a> {
-    let origin = one.snapshot.as_ref().map(|id| names.get(id).cloned().unwrap_or(format!("@{id}")));
+fn sandbox<'a>(one: &'a TreeSandbox, names: &HashMap<&String, String>) -> Node<'a> {
+    let origin =
+        one.snapshot_id.as_ref().map(|id| names.get(id).cloned().unwrap_or(format!("@{id}")));
     let (worker, note) = match &*one.state {
-        "running" => (optional(&one.worker), origin.map(|origin| format!("from {origin}"))),
+        "running" => (optional(&one.worker_id), origin.map(|origin| format!("from {origin}"))),
         "paused" => (NOTHING.into(), origin.map(|origin| format!("in {origin}"))),
         _ => (NOTHING.into(), one.end_reason.clone()),
     };
-    let cells = [one.id.clone(), one.state.clone(), worker, "".into(), note.unwrap_or_default()];
-    Node { parent: one.parent.as_deref(), cells }
+    let cells =
+        [one.sandbox_id.clone(), one.state.clone(), worker, "".into(), note.unwrap_or_default()];
+    Node { parent: one.parent_id.as_deref(), cells }
 }
 
-fn snapshot<'a>(one: &'a Held, checkpoints: &HashSet<&String>, now: SystemTime) -> Node<'a> {
+fn snapshot<'a>(
+    one: &'a TreeSnapshot,
+    checkpoints: &HashSet<&String>,
+    now: SystemTime,
+) -> Node<'a> {
     let state = match one.kept {
         true => "kept",
-        false if checkpoints.contains(&one.id) => "checkpoint",
+        false if checkpoints.contains(&one.snapshot_id) => "checkpoint",
         false => "in use",
     };
-    let place = if one.durable { "(store)".into() } else { optional(&one.worker) };
+    let place = if one.durable { "(store)".into() } else { one.worker_id.clone() };
     let alone = one.exclusive_bytes.map_or("?".into(), bytes);
-    let expiry = one.expires_at.as_deref().map(|at| format!("expires in {}", until(Some(at), now)));
+    let expiry = one.expires_at.map(|at| format!("expires in {}", until(Some(at), now)));
     let cells = [name(one), state.into(), place, alone, expiry.unwrap_or_default()];
-    Node { parent: one.sandbox.as_deref(), cells }
+    Node { parent: one.sandbox_id.as_deref(), cells }
 }
 
-fn name(snapshot: &Held) -> String {
-    format!("@{}", snapshot.names.first().unwrap_or(&snapshot.id))
+fn name(snapshot: &TreeSnapshot) -> String {
+    format!("@{}", snapshot.names.first().unwrap_or(&snapshot.snapshot_id))
 }
 
 #[cfg(test)]
@@ -127,7 +135,7 @@ mod tests {
 
     fn running(id: &str, parent: Option<&str>, snapshot: &str) -> Value {
         json!({"sandboxID": id, "parentID": parent, "state": "running", "workerID": "w1",
-            "snapshotID": snapshot})
+            "snapshotID": snapshot, "checkpoints": []})
     }
 
     fn drawn(sandboxes: Vec<Value>, snapshots: Value) -> String {
@@ -138,14 +146,14 @@ mod tests {
     #[test]
     fn snapshots_and_children_hang_from_their_sandbox() {
         let sandboxes = vec![
-            json!({"sandboxID": "a", "state": "ended", "endReason": "panic\x1b[2J"}),
+            json!({"sandboxID": "a", "state": "ended", "endReason": "panic\x1b[2J", "checkpoints": []}),
             running("b", Some("a"), "s1"),
             running("c", Some("a"), "s1"),
             running("d", Some("b"), "s2"),
         ];
         let snapshots = json!([
             {"snapshotID": "s1", "names": ["warm"], "sandboxID": "a", "kept": true, "durable": true,
-                "exclusiveBytes": 2048, "expiresAt": "1970-01-01T01:00:00Z"},
+                "workerID": "w1", "exclusiveBytes": 2048, "expiresAt": "1970-01-01T01:00:00Z"},
             {"snapshotID": "s2", "names": [], "sandboxID": "b", "kept": false, "durable": false,
                 "workerID": "w1"},
         ]);

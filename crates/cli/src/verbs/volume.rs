@@ -30,12 +30,15 @@ impl Volume {
         match self {
             Self::Create(Named { name, shared }) => {
                 let volume = shared.api()?.create_volume(&name).await?;
-                shared.report(&volume, || printable(&volume.id) + "\n")
+                shared.report(&volume, || printable(&volume.volume_id) + "\n")
             }
             Self::Ls(shared) => {
                 let all = shared.api()?.volumes().await?;
                 shared.report(&all, || {
-                    table(["ID", "NAME"], all.iter().map(|it| [it.id.clone(), it.name.clone()]))
+                    table(
+                        ["ID", "NAME"],
+                        all.iter().map(|it| [it.volume_id.clone(), it.name.clone()]),
+                    )
                 })
             }
             Self::Rm(Named { name, shared }) => {

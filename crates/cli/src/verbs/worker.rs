@@ -5,6 +5,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use forkyard_api_types::Extensible::Known;
+use forkyard_api_types::{DrainStatus, MoveState, MoveStatus, WorkerState};
 use forkyard_model::{SandboxId, WorkerName};
 use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::StatusCode;
@@ -13,7 +15,7 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use crate::FAILED;
-use crate::client::region::{Passage, Remaining};
+
 use crate::client::{Api, Failure};
 use crate::options::{Shared, duration};
 use crate::terminal::{Progress, complain, print, printable};
@@ -128,12 +130,16 @@ impl Drain {
     }
 
     /// Whether waiting longer is of no use. An obstacle comes and goes as a move is tried again.
-    fn is_over(&self, left: &Remaining, hindered_since: &mut BTreeMap<SandboxId, Instant>) -> bool {
+    fn is_over(
+        &self,
+        left: &DrainStatus,
+        hindered_since: &mut BTreeMap<SandboxId, Instant>,
+    ) -> bool {
         let stuck = left.sandboxes.iter().filter(|it| it.obstacle.is_some()).filter(|it| {
             let since = hindered_since.entry(it.sandbox_id.clone()).or_insert_with(Instant::now);
             since.elapsed() >= self.patience
         });
-        let is_uploading = left.uploads > 0 && left.worker.state == "answering";
+        let is_uploading = left.uploads > 0 && left.worker.state == WorkerState::Answering.into();
         let all_stuck = stuck.count() == left.sandboxes.len();
         !left.worker.draining || all_stuck && !(left.sandboxes.is_empty() && is_uploading)
     }
@@ -156,7 +162,7 @@ impl Fate {
 
 /// Of a sandbox that has left `drained`. `None` while it is on its way.
 async fn fate(api: &Api, id: &SandboxId, drained: &WorkerName) -> Result<Option<Fate>> {
-    let Passage { state, worker_id, from, paused_ms, start_ms, setback } =
+    let MoveStatus { state, worker_id, from, paused_ms, start_ms, setback, .. } =
         match api.passage(id).await {
             Err(error) if Failure::status(&error) == Some(StatusCode::NOT_FOUND) => {
                 return Ok(Some(Fate::of(id, "ended", Some(error.to_string()), false)));
@@ -164,13 +170,15 @@ async fn fate(api: &Api, id: &SandboxId, drained: &WorkerName) -> Result<Option<
             passage => passage?,
         };
     let (worker_id, was_moved) = (Some(worker_id), from.as_ref() == Some(drained));
-    Ok(match state.as_str() {
-        "moving" => None,
-        "paused" => Some(Fate::of(id, "paused", setback.clone(), setback.is_some())),
-        "running" if was_moved => {
+    Ok(match state {
+        Known(MoveState::Moving) => None,
+        Known(MoveState::Paused) => {
+            Some(Fate::of(id, "paused", setback.clone(), setback.is_some()))
+        }
+        Known(MoveState::Running) if was_moved => {
             Some(Fate { worker_id, paused_ms, start_ms, ..Fate::of(id, "moved", None, false) })
         }
-        "running" => Some(Fate { worker_id, ..Fate::of(id, "moved", None, false) }),
+        Known(MoveState::Running) => Some(Fate { worker_id, ..Fate::of(id, "moved", None, false) }),
         _ => {
             let reason = Some("that worker has fallen silent".to_owned());
             Some(Fate { worker_id, ..Fate::of(id, "moved", reason, true) })

@@ -29,7 +29,11 @@ fn read_on(base: Value, dockerfile: &str, files: &[(&str, &[u8])]) -> Result<Rec
 }
 
 fn steps(recipe: &Recipe) -> Vec<String> {
-    recipe.steps.iter().map(|step| format!("{} {}", step.r#type, step.args.join("|"))).collect()
+    recipe
+        .steps
+        .iter()
+        .map(|step| format!("{} {}", step.r#type, step.args.as_ref().unwrap().join("|")))
+        .collect()
 }
 
 const CLEAN: &str = r#"# syntax=docker/dockerfile:1
@@ -81,7 +85,7 @@ fn a_dockerfile_is_read_however_it_was_saved() {
             "COPY alpine:3|/to/|1:2|600",
         ];
         assert_eq!(steps(&recipe), expected);
-        assert_eq!(recipe.steps[2].label, "line 7: ENV A B C");
+        assert_eq!(recipe.steps[2].label.as_deref().unwrap(), "line 7: ENV A B C");
         assert_eq!(
             [recipe.start.unwrap(), recipe.ready.unwrap()],
             ["serve 'a b' --fast", "/bin/bash -c 'test -e /up'"]

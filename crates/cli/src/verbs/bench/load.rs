@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use forkyard_agent_protocol::envd::ProcessConfig;
+use forkyard_api_types::{ChildRequest, CreateRequest, ForkRequest};
 use forkyard_model::{Placement, SandboxId, SnapshotName};
 use futures::{StreamExt, TryStreamExt, stream};
 use rand::seq::IndexedRandom;
@@ -15,9 +16,9 @@ use super::Bench;
 use super::mix::Kind;
 use crate::client::command::{Ending, Launch, Sink, program};
 use crate::client::guest::Guest;
-use crate::client::lineage::{Birth, NewChild, NewFork, Source};
-use crate::client::sandboxes::{Filter, NewSandbox};
-use crate::client::{Api, Failure};
+use crate::client::lineage::{Source, child_outcome};
+use crate::client::sandboxes::Filter;
+use crate::client::{Api, Failure, signed_seconds};
 
 const LABEL: &str = "forkyard-bench";
 /// For starting the parents and for clearing up, neither of which is timed.
@@ -72,9 +73,12 @@ impl Load {
     }
 
     async fn create(&self, placement: Placement, timeout: Option<u64>) -> Result<SandboxId> {
-        let (from, metadata) = (self.from.clone(), [self.label.clone()].into());
-        let new = NewSandbox { from, metadata, timeout, placement, ..NewSandbox::default() };
-        Ok(self.api.create(&new).await?.fields.id)
+        let request = CreateRequest {
+            metadata: Some([self.label.clone()].into()),
+            timeout: timeout.map(signed_seconds),
+            ..CreateRequest::default()
+        };
+        Ok(self.api.create(self.from.as_ref(), placement, request).await?.fields.summary.sandbox_id)
     }
 
     /// It adds the sandboxes that it starts to `made`, even if it fails.
@@ -94,18 +98,15 @@ impl Load {
     }
 
     async fn fork(&self, parent: SandboxId, made: &mut Vec<SandboxId>) -> Result<()> {
-        let new = NewFork {
-            source: Source::Sandbox(parent),
-            children: vec![NewChild::default(); self.width],
-            timeout: None,
-            placement: self.placement,
-            policy: Default::default(),
-        };
-        let (mut births, mut outcome) = (self.api.fork(&new).await?, Ok(()));
-        while let Some(child) = births.next().await? {
-            match child.fields.birth {
-                Birth::Sandbox(born) => made.push(born.id),
-                Birth::Error(failure) => outcome = Err(failure.into()),
+        let children = Some(vec![ChildRequest::default(); self.width]);
+        let request = ForkRequest { children, ..ForkRequest::default() };
+        let mut children =
+            self.api.fork(&Source::Sandbox(parent), self.placement, &request).await?;
+        let mut outcome = Ok(());
+        while let Some(child) = children.next().await? {
+            match child_outcome(&child.fields) {
+                Ok(id) => made.push(id),
+                Err(failure) => outcome = Err(failure.into()),
             }
         }
         outcome
@@ -135,7 +136,7 @@ impl Load {
             Err(error) if Failure::status(&error) != Some(StatusCode::NOT_FOUND) => Err(error),
             _ => Ok(()),
         };
-        let ids = stream::iter(&left).map(|sandbox| Ok(&sandbox.fields.id));
+        let ids = stream::iter(&left).map(|sandbox| Ok(&sandbox.fields.summary.sandbox_id));
         ids.try_for_each_concurrent(AT_ONCE, kill).await
     }
 

@@ -1,23 +1,23 @@
 //! `template build`.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use forkyard_agent_protocol::build::Instructions;
+use forkyard_api_types::{
+    BuildRequest, BuildStatus, Hidden, RegistryLogin, RequestedBuild, StartBuildRequest,
+};
 use forkyard_base_image::{STOCK, Stock};
-use forkyard_model::{SnapshotName, Tag};
+use forkyard_model::{BuildId, SnapshotName, Tag, TemplateName};
 use serde::Serialize;
-use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 
 use super::base::Base;
 use crate::client::Api;
-use crate::client::templates::{self, BuildStatus};
+
 use crate::options::{Shared, pair};
-use crate::recipe::{self, Recipe, SavedImage, Step};
+use crate::recipe::{self, Recipe, SavedImage};
 use crate::terminal::{Progress, note};
 
 const ASK_EVERY: Duration = Duration::from_millis(300);
@@ -69,21 +69,13 @@ pub struct Build {
     shared: Shared,
 }
 
-/// What starts a build.
+/// What `--json` prints.
 #[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Plan {
-    #[serde(flatten)]
-    base: Base,
-    steps: Vec<Step>,
-    start_cmd: Option<String>,
-    ready_cmd: Option<String>,
-    force: bool,
-    dockerfile: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    instructions: Option<Instructions>,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    proxies: BTreeMap<String, String>,
+struct Built {
+    #[serde(rename = "templateID")]
+    template: TemplateName,
+    #[serde(rename = "buildID")]
+    build: BuildId,
 }
 
 impl Build {
@@ -93,38 +85,44 @@ impl Build {
             Some(username) => {
                 let password = std::env::var(PASSWORD)
                     .with_context(|| format!("--username needs a password in {PASSWORD}"))?;
-                Some(json!({"type": "registry", "username": username, "password": password}))
+                Some(RegistryLogin::Registry {
+                    username: username.clone(),
+                    password: Hidden(password),
+                })
             }
             None => None,
         };
         let (base, Recipe { steps, start, ready, instructions, proxies, uploads }) =
             self.recipe(api.clone(), login).await?;
-        let request = json!({
-            "name": self.name, "tags": self.tag,
-            "cpuCount": self.cpus, "memoryMB": self.memory_mib, "diskSizeMB": self.disk_mib,
-        });
+        let request = BuildRequest {
+            name: self.name.to_string(),
+            tags: Some(self.tag.iter().map(Tag::to_string).collect()),
+            cpu_count: self.cpus,
+            memory_mb: self.memory_mib,
+            disk_size_mb: self.disk_mib,
+            ..BuildRequest::default()
+        };
         let build = api.request_build(&request).await?;
         for upload in uploads {
             Progress::during("Uploading", api.upload(&build, upload)).await?;
         }
-        let (start, ready) = (self.start.or(start), self.ready.or(ready));
-        let force = self.no_cache;
-        let plan = Plan {
-            base,
-            steps,
-            start_cmd: start,
-            ready_cmd: ready,
-            force,
-            dockerfile: true,
+        let plan = StartBuildRequest {
+            steps: Some(steps),
+            start_cmd: self.start.or(start),
+            ready_cmd: self.ready.or(ready),
+            force: Some(self.no_cache),
+            dockerfile: Some(true),
             instructions,
-            proxies,
+            proxies: (!proxies.is_empty()).then_some(Hidden(proxies)),
+            ..base.into_request()
         };
         api.start_build(&build, &plan).await?;
         follow(&api, &build).await?;
-        self.shared.report(&build, || format!("{}\n", self.name))
+        let built = Built { template: build.template_id, build: build.build_id };
+        self.shared.report(&built, || format!("{}\n", self.name))
     }
 
-    async fn recipe(&mut self, api: Api, login: Option<Value>) -> Result<(Base, Recipe)> {
+    async fn recipe(&mut self, api: Api, login: Option<RegistryLogin>) -> Result<(Base, Recipe)> {
         let (from, archive, arguments) =
             (self.from.take(), self.archive.take(), std::mem::take(&mut self.build_arg));
         let context = self.context.take().or(self.file.as_ref().map(|_| ".".into()));
@@ -184,14 +182,14 @@ impl Build {
     }
 }
 
-async fn follow(api: &Api, build: &templates::Build) -> Result<()> {
+async fn follow(api: &Api, build: &RequestedBuild) -> Result<()> {
     let mut seen = 0;
     loop {
         let status = api
             .build_status(build, seen)
             .await
-            .with_context(|| format!("cannot follow build {}, which may go on", build.id))?;
-        let BuildStatus { status, logs, reason } = status;
+            .with_context(|| format!("cannot follow build {}, which may go on", build.build_id))?;
+        let BuildStatus { status, logs, reason, .. } = status;
         let is_failure = |line: &String| reason.as_ref().is_some_and(|it| it.message == *line);
         logs.iter()
             .filter(|line| !is_failure(line))
