@@ -27,7 +27,7 @@ use crate::command::Commands;
 use crate::startup::Startup;
 use crate::users::{Accounts, User, Users};
 use connect::{streamed, unary};
-pub(crate) use tunnel::FarEnd;
+pub(crate) use tunnel::TunnelTarget;
 
 type Request = http::Request<hyper::body::Incoming>;
 type Response = http::Response<UnsyncBoxBody<Bytes, io::Error>>;

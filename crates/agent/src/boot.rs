@@ -8,7 +8,7 @@ mod network;
 mod resources;
 
 pub use devices::open_handshake_port;
-pub use init::{hand_over, is_under_init};
+pub use init::{exec_init, is_under_init};
 pub use mounts::{CGROUP_ROOT, mount_root, put_run_on_disk};
 pub use network::bring_up_network;
-pub use resources::share_resources;
+pub use resources::limit_resources;

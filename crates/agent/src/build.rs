@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use archive::{OldFolders, Placing};
+use archive::{OldFolders, Placement};
 use forkyard_agent_protocol::build::{GuestState, Step};
 use forkyard_agent_protocol::envd::{DEFAULT_USER, ProcessConfig, RpcError, StartRequest};
 use forkyard_agent_protocol::variables;
@@ -21,7 +21,7 @@ use root::Root;
 use crate::boot;
 use crate::command::{Commands, PATH, check_template_variables};
 use crate::defaults::Defaults;
-use crate::files::{off_thread, tree};
+use crate::files::{run_blocking, tree};
 use crate::startup::{Echo, Startup, failed, follow};
 use crate::users::{User, Users};
 
@@ -39,7 +39,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub async fn take(
+    pub async fn run_step(
         self,
         step: Step,
         archive: impl Read + Send + 'static,
@@ -53,24 +53,24 @@ impl Builder {
             boot::put_run_on_disk().map_err(failed)?;
             defaults.version = Defaults::VERSION;
         }
-        self.carry_out(step, &mut defaults, archive).await?;
+        self.apply_step(step, &mut defaults, archive).await?;
         defaults
             .save()
             .map_err(|error| failed(format_args!("cannot write to /etc/forkyard: {error}")))?;
-        off_thread(rustix::fs::sync).await;
+        run_blocking(rustix::fs::sync).await;
 
         let disk = rustix::fs::statvfs("/").map_err(failed)?;
-        let standing = GuestState {
+        let state = GuestState {
             free_disk_mib: (disk.f_bavail * disk.f_frsize) >> 20,
             used_memory_mib: free_at_first.saturating_sub(free_memory()) >> 20,
             serves: defaults.start.is_some(),
             needs_boot: defaults.init().is_some() && rustix::process::getpid().is_init(),
         };
         self.commands.set_defaults(defaults);
-        Ok(standing)
+        Ok(state)
     }
 
-    async fn carry_out(
+    async fn apply_step(
         &self,
         step: Step,
         defaults: &mut Defaults,
@@ -80,9 +80,9 @@ impl Builder {
             Step::Describe => {}
             Step::Wipe => {
                 *defaults = Defaults { version: Defaults::VERSION, ..Defaults::default() };
-                off_thread(image::wipe).await.map_err(failed)?;
+                run_blocking(image::wipe).await.map_err(failed)?;
             }
-            Step::Layer => unpack(archive, Placing::Layer).await?,
+            Step::Layer => unpack(archive, Placement::Layer).await?,
             Step::Adopt(config) => {
                 let variables = config.env.iter().flatten().filter_map(|it| it.split_once('='));
                 defaults.env =
@@ -99,11 +99,11 @@ impl Builder {
             }
             // As in BuildKit, the later of an argument and a variable of one name wins.
             Step::Env(pairs) => {
-                defaults.env = self.with(&defaults.env, pairs.clone(), defaults)?;
+                defaults.env = self.with_variables(&defaults.env, pairs.clone(), defaults)?;
                 defaults.arguments.retain(|name, _| pairs.iter().all(|(set, _)| set != name));
             }
             Step::Arg(pairs) => {
-                defaults.arguments = self.with(&defaults.arguments, pairs, defaults)?
+                defaults.arguments = self.with_variables(&defaults.arguments, pairs, defaults)?
             }
             Step::User(name) => {
                 let name = self.expand(&name, defaults)?;
@@ -116,7 +116,8 @@ impl Builder {
                 defaults.user = Some(name);
             }
             Step::Workdir(path) => {
-                let (path, user) = (self.place(&path, defaults)?, self.user(None, defaults)?);
+                let (path, user) =
+                    (self.resolve_path(&path, defaults)?, self.user(None, defaults)?);
                 if !path.is_dir() {
                     tree::make_folder(&path, &user)?;
                 }
@@ -127,15 +128,15 @@ impl Builder {
                 let owner = owner.map(|owner| self.owner(&owner, defaults));
                 let by_default = || self.user(self.as_root.then_some("root"), defaults);
                 let User { uid, gid, .. } = owner.unwrap_or_else(by_default)?;
-                let to = self.place(&destination, defaults)?;
+                let to = self.resolve_path(&destination, defaults)?;
                 let into = destination.ends_with(['/', '.']) || to.is_dir();
                 let old = if self.as_root { OldFolders::Overwrite } else { OldFolders::Keep };
-                unpack(archive, Placing::copy(&source, to, into, (uid, gid), mode, old)).await?;
+                unpack(archive, Placement::copy(&source, to, into, (uid, gid), mode, old)).await?;
             }
             Step::Unpack { destination, owner } => {
                 let owner = owner.map(|owner| self.owner(&owner, defaults)).transpose()?;
-                let to = self.place(&destination, defaults)?;
-                unpack(archive, Placing::Under { to, owner: owner.map(|it| (it.uid, it.gid)) })
+                let to = self.resolve_path(&destination, defaults)?;
+                unpack(archive, Placement::Under { to, owner: owner.map(|it| (it.uid, it.gid)) })
                     .await?
             }
             Step::Finish { start, ready, instructions } => {
@@ -149,7 +150,7 @@ impl Builder {
                 let user = self.user(None, defaults)?;
                 if start.is_some() || (ready.is_some() && defaults.start.is_none()) {
                     let name = defaults.user.clone().unwrap_or(user.name.clone());
-                    let folder = self.place(".", defaults)?.to_string_lossy().into_owned();
+                    let folder = self.resolve_path(".", defaults)?.to_string_lossy().into_owned();
                     let start = start.filter(|it| !it.is_empty());
                     (defaults.start, defaults.ready, defaults.start_as) =
                         (start, None, (Some(name), Some(folder)));
@@ -184,7 +185,7 @@ impl Builder {
         let command = self.commands.find(&forkyard_agent_protocol::envd::Selector::Pid(pid))?;
         let exit = follow(events, &self.echo).await;
         // It would be there after this step, and not after the same step from the cache.
-        command.sweep().await;
+        command.kill_remaining().await;
         exit?.error.map_or(Ok(()), |why| Err(failed(why)))
     }
 
@@ -209,7 +210,7 @@ impl Builder {
     }
 
     /// From the folder that the steps work in.
-    fn place(&self, path: &str, defaults: &Defaults) -> Result<PathBuf, RpcError> {
+    fn resolve_path(&self, path: &str, defaults: &Defaults) -> Result<PathBuf, RpcError> {
         let path = self.expand(path, defaults)?;
         let whole = match &defaults.workdir {
             _ if path.starts_with('/') => path.into(),
@@ -235,7 +236,7 @@ impl Builder {
             .map_err(|error| failed(format_args!("in {text:?}: {error}")))
     }
 
-    fn with(
+    fn with_variables(
         &self,
         old: &BTreeMap<String, String>,
         pairs: Vec<(String, String)>,
@@ -253,10 +254,13 @@ impl Builder {
     }
 }
 
-async fn unpack(mut archive: impl Read + Send + 'static, placing: Placing) -> Result<(), RpcError> {
-    off_thread(move || {
+async fn unpack(
+    mut archive: impl Read + Send + 'static,
+    placement: Placement,
+) -> Result<(), RpcError> {
+    run_blocking(move || {
         let unpacked =
-            Root::of_the_disk().and_then(|root| archive::unpack(&root, &mut archive, &placing));
+            Root::of_the_disk().and_then(|root| archive::unpack(&root, &mut archive, &placement));
         // A failure's cause would otherwise be lost behind a broken connection. An archive that is
         // cut short just after an entry is found out here too.
         let drained = io::copy(&mut archive, &mut io::sink());

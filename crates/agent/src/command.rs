@@ -35,7 +35,7 @@ use crate::users::User;
 use cgroup::Cgroup;
 use channel::Channel;
 use fanout::Fanout;
-use supervise::Tap;
+use supervise::OutputReader;
 
 const MAX_COMMANDS: usize = 2048;
 
@@ -131,11 +131,13 @@ impl Commands {
 
         let table = self.0.clone();
         table.log.note(command.pid, Stream::Start, &command.config.label());
-        let taps =
-            launched.outputs.into_iter().map(|source| Tap::on(source, command.pid, &table.log));
-        let mut taps: Vec<_> = taps.collect();
+        let readers = launched
+            .outputs
+            .into_iter()
+            .map(|source| OutputReader::on(source, command.pid, &table.log));
+        let mut readers: Vec<_> = readers.collect();
         tokio::spawn(async move {
-            let outcome = supervise::follow(&command, &mut taps, launched.exit, timeout).await;
+            let outcome = supervise::follow(&command, &mut readers, launched.exit, timeout).await;
             table.running.lock().remove(&command.pid);
             let status = match &outcome {
                 Ok(exit) => exit.error.as_ref().unwrap_or(&exit.status),
@@ -146,7 +148,7 @@ impl Commands {
             // The client's answer goes out before the cgroup is torn down.
             tokio::task::yield_now().await;
             drop(command);
-            supervise::drain(taps).await;
+            supervise::drain(readers).await;
         });
         Ok((launched.pid, subscription))
     }
@@ -188,7 +190,7 @@ impl Command {
     }
 
     /// Kills what it has left in the background.
-    pub async fn sweep(&self) {
+    pub async fn kill_remaining(&self) {
         _ = self.cgroup.signal(Signal::Kill);
         self.cgroup.emptied().await;
     }

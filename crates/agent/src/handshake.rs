@@ -27,7 +27,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::boot;
 
-pub struct Line {
+pub struct HostChannel {
     transport: Transport,
     changes: AsyncFd<OwnedFd>,
 }
@@ -37,7 +37,7 @@ enum Transport {
     Tcp(Listener),
 }
 
-impl Line {
+impl HostChannel {
     pub fn open() -> Result<Self, SystemError> {
         if std::env::var_os(OVER_TCP).is_none() {
             return Self::serial(boot::open_handshake_port()?).context("watch the handshake port");
@@ -69,11 +69,11 @@ impl Line {
         }
     }
 
-    /// Blocks the thread until a line arrives, or nothing has for `patience`.
-    pub fn read_line_blocking(&mut self, patience: Duration) -> io::Result<Option<Vec<u8>>> {
+    /// Blocks the thread until a line arrives, or nothing has for `timeout`.
+    pub fn read_line_blocking(&mut self, timeout: Duration) -> io::Result<Option<Vec<u8>>> {
         loop {
             let line = self.try_read_line()?;
-            if line.is_some() || !self.wait_for_change(patience)? {
+            if line.is_some() || !self.wait_for_change(timeout)? {
                 return Ok(line);
             }
         }
@@ -99,11 +99,11 @@ impl Line {
     }
 
     /// Returns whether there was one.
-    fn wait_for_change(&self, patience: Duration) -> io::Result<bool> {
-        let patience = Timespec::try_from(patience).map_err(io::Error::other)?;
+    fn wait_for_change(&self, timeout: Duration) -> io::Result<bool> {
+        let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
         let mut events = [MaybeUninit::uninit(); 2];
         Ok(retry_on_intr(|| {
-            let (changed, _) = epoll::wait(&self.changes, &mut events, Some(&patience))?;
+            let (changed, _) = epoll::wait(&self.changes, &mut events, Some(&timeout))?;
             Ok(!changed.is_empty())
         })?)
     }
@@ -131,7 +131,7 @@ mod tests {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const TIMEOUT: Duration = Duration::from_secs(60);
 
     /// A FIFO's reader sees a writer leave and return just as the port sees the host.
     #[tokio::test]
@@ -141,7 +141,7 @@ mod tests {
         rustix::fs::mkfifoat(CWD, &path, Mode::RWXU).unwrap();
         let nonblocking = OFlags::NONBLOCK.bits() as i32;
         let device = File::options().read(true).custom_flags(nonblocking).open(&path).unwrap();
-        let mut port = Line::serial(device).unwrap();
+        let mut port = HostChannel::serial(device).unwrap();
 
         for line in ["one\n", "two\n", "three\n"] {
             assert!(port.read_line().now_or_never().is_none());
@@ -154,7 +154,7 @@ mod tests {
 
             assert_eq!(port.read_line_blocking(Duration::ZERO).unwrap(), None);
             std::fs::write(&path, line).unwrap();
-            assert_eq!(port.read_line_blocking(PATIENCE).unwrap().unwrap(), line.as_bytes());
+            assert_eq!(port.read_line_blocking(TIMEOUT).unwrap().unwrap(), line.as_bytes());
         }
     }
 
@@ -162,7 +162,7 @@ mod tests {
     async fn over_tcp_the_newest_connection_is_heard_whether_or_not_the_thread_blocks() {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let address = listener.local_addr().unwrap();
-        let mut line = Line::tcp(listener, Ipv4Addr::LOCALHOST).unwrap();
+        let mut line = HostChannel::tcp(listener, Ipv4Addr::LOCALHOST).unwrap();
         for (nonce, blocks) in [(1, false), (2, true), (3, true), (4, false)] {
             let mut left_in_a_snapshot = TcpStream::connect(address).unwrap();
             left_in_a_snapshot.write_all(b"half a req").unwrap();
@@ -174,7 +174,7 @@ mod tests {
                 BufReader::new(host).lines().next().unwrap().unwrap()
             });
             let request = match blocks {
-                true => line.read_line_blocking(PATIENCE).unwrap().unwrap(),
+                true => line.read_line_blocking(TIMEOUT).unwrap().unwrap(),
                 false => line.read_line().await.unwrap(),
             };
             assert_eq!(request, b"request\n");

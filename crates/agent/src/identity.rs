@@ -18,14 +18,14 @@ use forkyard_agent_protocol::build::IN_A_BUILD;
 use forkyard_agent_protocol::handshake::{Identity, Reply, Request};
 use forkyard_agent_protocol::logs::Stream;
 use forkyard_sys::{IoContext, SystemError};
-use freezer::Frozen;
+use freezer::FrozenCgroups;
 use futures::future::OptionFuture;
 use rustix::time::{ClockId, Timespec};
 use tokio::sync::oneshot;
-use trust::Trust;
+use trust::TrustStore;
 
 use crate::command::Commands;
-use crate::handshake::Line;
+use crate::handshake::HostChannel;
 use crate::hooks::Hooks;
 use crate::server::Server;
 use crate::startup::Startup;
@@ -37,7 +37,7 @@ const READY_WITHIN: Duration = Duration::from_secs(120);
 /// are counted so that a child which stalls for minutes on a slow store uses up only one.
 const FROZEN_WAITS: u32 = 20;
 const FROZEN_WAIT: Duration = Duration::from_millis(500);
-const FIRST_NAME: &str = "sandbox";
+const FIRST_HOSTNAME: &str = "sandbox";
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 pub struct Machine {
@@ -45,10 +45,10 @@ pub struct Machine {
     commands: Commands,
     hooks: Hooks,
     startup: Startup,
-    trust: Trust,
+    trust: TrustStore,
     volumes: Volumes,
     sandbox_id: String,
-    frozen: Option<Frozen>,
+    frozen: Option<FrozenCgroups>,
 }
 
 impl Machine {
@@ -58,14 +58,14 @@ impl Machine {
         startup: Startup,
     ) -> Result<Self, SystemError> {
         let random = File::open("/dev/urandom").context("open /dev/urandom")?;
-        take_name(FIRST_NAME)?;
+        set_hostname(FIRST_HOSTNAME)?;
         Ok(Self {
             random,
             commands,
             hooks,
             startup,
             volumes: Volumes::default(),
-            trust: Trust::under("/".as_ref()),
+            trust: TrustStore::under("/".as_ref()),
             sandbox_id: String::new(),
             frozen: None,
         })
@@ -74,19 +74,19 @@ impl Machine {
     /// Answers the host, and between its requests accepts the server's connections.
     pub async fn serve(
         mut self,
-        mut line: Line,
+        mut channel: HostChannel,
         mut server: Server,
     ) -> Result<Infallible, SystemError> {
         let mut flushing: Option<oneshot::Receiver<Reply>> = None;
         loop {
-            let request = match self.wait_while_frozen(&mut line).transpose() {
+            let request = match self.wait_while_frozen(&mut channel).transpose() {
                 Some(request) => request,
                 None => tokio::select! {
                     biased;
-                    request = line.read_line() => request,
+                    request = channel.read_line() => request,
                     Some(Ok(reply)) = OptionFuture::from(flushing.as_mut()) => {
                         flushing = None;
-                        line.send(&reply).context("write the handshake port")?;
+                        channel.send(&reply).context("write the handshake port")?;
                         continue;
                     }
                     never = server.serve() => match never {},
@@ -98,7 +98,7 @@ impl Machine {
             let reply = match parse(&request) {
                 Ok(request) => {
                     let (nonce, flush) = (request.nonce, request.flush);
-                    let mut outcome = self.obey(request, &mut server).await;
+                    let mut outcome = self.handle_request(request, &mut server).await;
                     if flush && outcome.is_ok() {
                         outcome = flush_and_reply(nonce).map(|reply| flushing = Some(reply));
                     }
@@ -109,18 +109,18 @@ impl Machine {
                 }
             };
             if flushing.is_none() {
-                line.send(&reply).context("write the handshake port")?;
+                channel.send(&reply).context("write the handshake port")?;
             }
         }
     }
 
     /// Blocks every task until a request arrives. Returns `None` once the guest is not frozen.
-    fn wait_while_frozen(&mut self, line: &mut Line) -> io::Result<Option<Vec<u8>>> {
+    fn wait_while_frozen(&mut self, channel: &mut HostChannel) -> io::Result<Option<Vec<u8>>> {
         if self.frozen.is_none() {
             return Ok(None);
         }
         for _ in 0..FROZEN_WAITS {
-            if let Some(request) = line.read_line_blocking(FROZEN_WAIT)? {
+            if let Some(request) = channel.read_line_blocking(FROZEN_WAIT)? {
                 return Ok(Some(request));
             }
         }
@@ -130,10 +130,14 @@ impl Machine {
         Ok(None)
     }
 
-    async fn obey(&mut self, request: Request, server: &mut Server) -> Result<(), SystemError> {
+    async fn handle_request(
+        &mut self,
+        request: Request,
+        server: &mut Server,
+    ) -> Result<(), SystemError> {
         if request.freeze {
             if self.frozen.is_none() {
-                self.frozen = Some(Frozen::all_others().context("freeze the processes")?);
+                self.frozen = Some(FrozenCgroups::all_others().context("freeze the processes")?);
             }
             return Ok(());
         }
@@ -146,22 +150,22 @@ impl Machine {
             rustix::time::clock_settime(ClockId::Realtime, now).context("set the clock")?;
         }
         match request.identity {
-            Some(identity) => self.take_on(identity, server).await?,
+            Some(identity) => self.apply_identity(identity, server).await?,
             None => self.frozen = None,
         }
         Ok(())
     }
 
-    async fn take_on(
+    async fn apply_identity(
         &mut self,
         identity: Identity,
         server: &mut Server,
     ) -> Result<(), SystemError> {
         let Identity { sandbox_id, template, entropy, mut env, authority, mounts } = identity;
         forkyard_sys::guest::reseed(&self.random, entropy).context("reseed the kernel")?;
-        take_name(&sandbox_id)?;
+        set_hostname(&sandbox_id)?;
         server.abort_connections();
-        if self.frozen.as_ref().is_none_or(Frozen::has_processes) {
+        if self.frozen.as_ref().is_none_or(FrozenCgroups::has_processes) {
             connections::reset_inherited();
         }
         // What follows touches files, which one of the frozen processes may be serving.
@@ -205,7 +209,7 @@ fn flush_and_reply(nonce: u64) -> Result<oneshot::Receiver<Reply>, SystemError> 
 }
 
 /// `base` resolves the hostname through `nss-myhostname`, so no file has to change.
-fn take_name(name: &str) -> Result<(), SystemError> {
+fn set_hostname(name: &str) -> Result<(), SystemError> {
     rustix::system::sethostname(name.as_bytes()).context("set the hostname")
 }
 

@@ -36,7 +36,7 @@ pub use server::Server;
 pub use users::Users;
 
 use defaults::Defaults;
-use handshake::Line;
+use handshake::HostChannel;
 use identity::Machine;
 
 const HOOKS: &str = "/etc/forkyard/after-fork.d";
@@ -53,9 +53,9 @@ pub fn run() -> Result<Infallible, SystemError> {
             boot::mount_root().and_then(|defaults| boot::bring_up_network().map(|()| defaults))?
         }
     };
-    let cgroups = boot::share_resources()?;
+    let cgroups = boot::limit_resources()?;
     if let Some(init) = defaults.init().filter(|_| defaults.armed && !is_under_init()) {
-        return boot::hand_over(init);
+        return boot::exec_init(init);
     }
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -81,5 +81,5 @@ async fn serve(cgroups: Cgroups, defaults: Defaults) -> Result<Infallible, Syste
     let server = Server::bind((Ipv4Addr::UNSPECIFIED, link::AGENT_PORT).into(), api)
         .context("listen for commands")?;
     let machine = Machine::prepare(commands, hooks, startup)?;
-    machine.serve(Line::open()?, server).await
+    machine.serve(HostChannel::open()?, server).await
 }

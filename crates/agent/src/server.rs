@@ -19,7 +19,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-use crate::api::{Api, FarEnd};
+use crate::api::{Api, TunnelTarget};
 
 /// Further connections wait in the listener's queue, which holds as many again.
 const MAX_CONNECTIONS: usize = 4096;
@@ -58,7 +58,11 @@ impl Server {
             };
             match accepted {
                 Ok((stream, _)) => {
-                    self.connections.spawn(converse(stream, self.api.clone(), self.abort.clone()));
+                    self.connections.spawn(handle_connection(
+                        stream,
+                        self.api.clone(),
+                        self.abort.clone(),
+                    ));
                 }
                 Err(_) => tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await,
             }
@@ -76,12 +80,12 @@ impl Server {
     }
 }
 
-async fn converse(mut stream: TcpStream, api: Api, abort: CancellationToken) {
+async fn handle_connection(mut stream: TcpStream, api: Api, abort: CancellationToken) {
     let reset = tokio::select! {
         biased;
         // The peer is on the parent's link, so an orderly close would retransmit for minutes.
         () = abort.cancelled() => true,
-        () = carry(&mut stream, api) => false,
+        () = serve_requests(&mut stream, api) => false,
     };
     if reset {
         let _ = set_socket_linger(&stream, Some(Duration::ZERO));
@@ -89,11 +93,11 @@ async fn converse(mut stream: TcpStream, api: Api, abort: CancellationToken) {
 }
 
 /// Answers requests, and then carries the tunnel that the last one has opened, if it has.
-async fn carry(stream: &mut TcpStream, api: Api) {
-    let far_end = Mutex::new(None);
+async fn serve_requests(stream: &mut TcpStream, api: Api) {
+    let target = Mutex::new(None);
     let service = service_fn(|request| async {
         let mut response = api.answer(request).await;
-        *far_end.lock() = response.extensions_mut().remove::<FarEnd>();
+        *target.lock() = response.extensions_mut().remove::<TunnelTarget>();
         Ok::<_, Infallible>(response)
     });
     let mut connection = http1::Builder::new()
@@ -102,26 +106,26 @@ async fn carry(stream: &mut TcpStream, api: Api) {
         .serve_connection(TokioIo::new(&mut *stream), service);
     let answered = (&mut connection).await;
     let early = connection.into_parts().read_buf;
-    let far_end = far_end.into_inner().and_then(|FarEnd(stream)| Arc::into_inner(stream));
-    if let (Ok(()), Some(far_end)) = (answered, far_end) {
-        join(stream, &early, far_end).await;
+    let target = target.into_inner().and_then(|TunnelTarget(stream)| Arc::into_inner(stream));
+    if let (Ok(()), Some(target)) = (answered, target) {
+        join(stream, &early, target).await;
     }
 }
 
 /// A server may answer and hang up before it has read all of a request, so its answer is passed on
 /// even though writing to it has failed.
-async fn join(caller: &mut TcpStream, early: &[u8], mut far_end: TcpStream) {
-    let ((from_caller, to_caller), (from_far, to_far)) = (caller.split(), far_end.split());
+async fn join(caller: &mut TcpStream, early: &[u8], mut target: TcpStream) {
+    let ((from_caller, to_caller), (from_far, to_far)) = (caller.split(), target.split());
     let request = async {
         let mut from_caller = early.chain(from_caller);
-        pour(&mut from_caller, to_far).await;
+        copy_then_shut_down(&mut from_caller, to_far).await;
         // A close with bytes unread would be a reset, which can overtake the answer.
         tokio::io::copy(&mut from_caller, &mut tokio::io::sink()).await
     };
-    let _ = tokio::join!(request, pour(from_far, to_caller));
+    let _ = tokio::join!(request, copy_then_shut_down(from_far, to_caller));
 }
 
-async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+async fn copy_then_shut_down(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
     let _ = tokio::io::copy_buf(&mut BufReader::with_capacity(TUNNEL_BYTES, from), &mut to).await;
     let _ = to.shutdown().await;
 }

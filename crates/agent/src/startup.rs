@@ -18,7 +18,7 @@ use crate::users::Users;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 /// With no ready command, for a start command that is going to fail at once to do so.
-const SETTLE: Duration = Duration::from_secs(3);
+const EARLY_FAILURE_WAIT: Duration = Duration::from_secs(3);
 
 /// Where a command's output goes, if anyone wants it.
 pub type Echo = Option<mpsc::Sender<Bytes>>;
@@ -57,7 +57,7 @@ impl Startup {
             match &defaults.ready {
                 Some(ready) => self.await_ready(ready, within, echo).await,
                 None => {
-                    sleep(start.map_or(Duration::ZERO, |_| SETTLE)).await;
+                    sleep(start.map_or(Duration::ZERO, |_| EARLY_FAILURE_WAIT)).await;
                     Ok(())
                 }
             }

@@ -11,7 +11,7 @@ use forkyard_agent_protocol::ports::Port;
 use procfs_core::net::{TcpNetEntries, TcpNetEntry, TcpState};
 use procfs_core::{CpuTime, ExplicitSystemInfo, FromRead, FromReadSI, KernelStats, Meminfo};
 
-use crate::files::off_thread;
+use crate::files::run_blocking;
 
 /// The load is measured when it is asked for, so that an idle guest needs no timer.
 const LOAD_WINDOW: Duration = Duration::from_millis(250);
@@ -54,7 +54,7 @@ pub fn tcp_sockets(net: &Path) -> Vec<TcpNetEntry> {
 }
 
 pub async fn ports() -> BTreeSet<Port> {
-    let sockets = off_thread(|| tcp_sockets("/proc/net".as_ref())).await.into_iter();
+    let sockets = run_blocking(|| tcp_sockets("/proc/net".as_ref())).await.into_iter();
     let listening = sockets.filter(|socket| socket.state == TcpState::Listen);
     let ports = listening.map(|socket| socket.local_address.port());
     ports

@@ -1,7 +1,7 @@
 //! The volumes that are mounted, each served through FUSE by a thread of its own.
 
+mod connection;
 mod files;
-mod link;
 mod replies;
 mod requests;
 
@@ -10,38 +10,38 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use files::Files;
+use connection::WorkerConnection;
+use files::OpenFiles;
 use forkyard_agent_protocol::volume::Mount;
 use forkyard_sys::{IoContext, SystemError};
 use fuser::{Config, Session, SessionACL};
-use link::Link;
 use requests::Requests;
 use rustix::mount::{MountFlags, UnmountFlags};
 
 #[derive(Default)]
-pub struct Volumes(Vec<(Mount, Arc<Link>)>);
+pub struct Volumes(Vec<(Mount, Arc<WorkerConnection>)>);
 
 impl Volumes {
     /// For each new run. One that stays mounted keeps its open files.
     pub fn set(&mut self, wanted: Vec<Mount>) -> Result<(), SystemError> {
-        self.0.iter().for_each(|(_, link)| link.reset());
-        for (old, link) in self.0.extract_if(.., |(old, _)| !wanted.contains(old)) {
-            link.close();
+        self.0.iter().for_each(|(_, worker)| worker.reset());
+        for (old, worker) in self.0.extract_if(.., |(old, _)| !wanted.contains(old)) {
+            worker.close();
             // Its owner may have done so.
             _ = rustix::mount::unmount(&old.path, UnmountFlags::DETACH);
         }
         for new in wanted {
             if self.0.iter().all(|(old, _)| *old != new) {
-                let link =
+                let worker =
                     mount(&new).with_context(|| format!("mount a volume at {}", new.path))?;
-                self.0.push((new, link));
+                self.0.push((new, worker));
             }
         }
         Ok(())
     }
 }
 
-fn mount(Mount { volume, path }: &Mount) -> io::Result<Arc<Link>> {
+fn mount(Mount { volume, path }: &Mount) -> io::Result<Arc<WorkerConnection>> {
     fs::create_dir_all(path)?;
     let device = File::options().read(true).write(true).open("/dev/fuse")?;
     let options = format!(
@@ -56,10 +56,10 @@ fn mount(Mount { volume, path }: &Mount) -> io::Result<Arc<Link>> {
         flags,
         &*std::ffi::CString::new(options)?,
     )?;
-    let link = Arc::new(Link::to(volume));
-    let requests = Requests(Files::over(link.clone()).into());
+    let worker = Arc::new(WorkerConnection::to(volume));
+    let requests = Requests(OpenFiles::over(worker.clone()).into());
     let serve =
         || Session::from_fd(requests, device.into(), SessionACL::All, Config::default())?.run();
     std::thread::Builder::new().spawn(serve)?;
-    Ok(link)
+    Ok(worker)
 }

@@ -36,7 +36,7 @@ struct Header {
     /// Absent if a secret in it does not exist.
     value: Option<HeaderValue>,
     /// With a randomized placeholder in it, what a request must send in order to get the value.
-    asked_by: Option<HeaderValue>,
+    required_value: Option<HeaderValue>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -55,8 +55,11 @@ impl Headers {
 
     /// `host` must be the name that the server has proved. After an error, send nothing.
     pub fn apply(&self, host: &str, request: &mut HeaderMap) -> Result<(), MissingSecret> {
-        for Header { name, value, asked_by } in self.rule_for(host) {
-            if asked_by.as_ref().is_some_and(|asked| !request.get_all(name).iter().eq([asked])) {
+        for Header { name, value, required_value } in self.rule_for(host) {
+            if required_value
+                .as_ref()
+                .is_some_and(|asked| !request.get_all(name).iter().eq([asked]))
+            {
                 request.remove(name);
             } else {
                 request.insert(name, value.clone().ok_or_else(|| MissingSecret(name.clone()))?);
@@ -159,8 +162,8 @@ fn fill(name: &str, template: &str, secrets: &BTreeMap<SecretRef, String>) -> Op
         None => None,
     };
     let is_randomized = pieces.iter().any(|it| matches!(it, Piece::Secret(s) if s.is_randomized()));
-    let asked_by = if is_randomized { Some(sensitive(template)?) } else { None };
-    Some(Header { name: name.parse().ok()?, value, asked_by })
+    let required_value = if is_randomized { Some(sensitive(template)?) } else { None };
+    Some(Header { name: name.parse().ok()?, value, required_value })
 }
 
 fn sensitive(text: &str) -> Option<HeaderValue> {

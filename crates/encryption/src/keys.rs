@@ -143,10 +143,10 @@ impl Keys {
     /// Seals with the region's key from now on. If this node lacks it, it seals nothing.
     pub fn choose(&self, id: SealingKeyId) -> Result<(), Error> {
         *self.chosen.write().unwrap_or_else(PoisonError::into_inner) = Some(id);
-        self.sealer().map(drop)
+        self.sealing_key().map(drop)
     }
 
-    fn sealer(&self) -> Result<&Key, Error> {
+    fn sealing_key(&self) -> Result<&Key, Error> {
         let chosen = *self.chosen.read().unwrap_or_else(PoisonError::into_inner);
         let id = chosen.unwrap_or(self.keys[0].id);
         self.keys.iter().find(|key| key.id == id).ok_or(Error::NotTheRegions(id))
@@ -158,7 +158,8 @@ impl Keys {
     }
 
     pub fn seal(&self, team: &TeamName, place: Place, value: &str) -> Result<Sealed, Error> {
-        let (Key { id, cipher, .. }, nonce) = (self.sealer()?, rand::random::<[u8; NONCE_LEN]>());
+        let (Key { id, cipher, .. }, nonce) =
+            (self.sealing_key()?, rand::random::<[u8; NONCE_LEN]>());
         let mut body = value.as_bytes().to_vec();
         let once = Nonce::assume_unique_for_key(nonce);
         let sealed = cipher.seal_in_place_append_tag(once, place.bound_to(team), &mut body);

@@ -15,7 +15,7 @@ use serde_bytes::ByteBuf;
 /// The bytes are padded to the mask's pages, and compressed. Otherwise they are the frame.
 const COMPRESS: u8 = 1;
 /// The index claims a length that is the chunk's number.
-const MISMEASURE: u8 = 2;
+const WRONG_LENGTH: u8 = 2;
 
 pub fn layer(input: &[u8]) {
     let &[version, skew, ref frames @ ..] = input else { return };
@@ -32,27 +32,27 @@ pub fn layer(input: &[u8]) {
             packed = zstd::bulk::compress(&pages, 1).expect("any bytes compress");
             bytes = &packed;
         }
-        let claimed = if flags & MISMEASURE == 0 { bytes.len() as u32 } else { chunk };
+        let stated = if flags & WRONG_LENGTH == 0 { bytes.len() as u32 } else { chunk };
         index.extend(
-            [&[c0, c1, c2, c3, m0, m1][..], &claimed.to_le_bytes(), &checksum(bytes)].concat(),
+            [&[c0, c1, c2, c3, m0, m1][..], &stated.to_le_bytes(), &checksum(bytes)].concat(),
         );
         object.extend(bytes);
-        offset += u64::from(claimed);
-        let lent: Frame = recast((chunk, mask, checksum(bytes), ByteBuf::from(bytes)));
+        offset += u64::from(stated);
+        let lent: Frame = from_fields((chunk, mask, checksum(bytes), ByteBuf::from(bytes)));
         lent.decode().iter().for_each(check);
     }
     index.extend(frames);
 
     let id = LayerId { snapshot: SnapshotId([0; 16]), part: 0 };
-    let layer: LayerRef = recast((id, offset, index.len() / 26, checksum(&index)));
+    let layer: LayerRef = from_fields((id, offset, index.len() / 26, checksum(&index)));
     let Ok(index) = Index::decode(&layer, &index) else { return };
-    for place in index.places() {
-        let range = place.range();
+    for location in index.locations() {
+        let range = location.range();
         assert!(range.end <= layer.index_range().start);
         if let Some(Ok(pages)) =
-            object.get(range.start as usize..range.end as usize).map(|it| place.decode(it))
+            object.get(range.start as usize..range.end as usize).map(|it| location.decode(it))
         {
-            assert_eq!(index.place(pages.chunk()).map(|place| place.range()), Some(range));
+            assert_eq!(index.location(pages.chunk()).map(|location| location.range()), Some(range));
             check(&pages);
         }
     }
@@ -72,7 +72,7 @@ fn checksum(bytes: &[u8]) -> ByteBuf {
 }
 
 /// Makes a value whose fields are private, as a peer can.
-fn recast<T: DeserializeOwned>(fields: impl Serialize) -> T {
+fn from_fields<T: DeserializeOwned>(fields: impl Serialize) -> T {
     let encoded = rmp_serde::to_vec(&fields).expect("plain values");
     rmp_serde::from_slice(&encoded).expect("the type's fields, in order")
 }

@@ -8,8 +8,8 @@ use serde_bytes::ByteBuf;
 pub fn manifest(input: &[u8]) {
     let Some((form, rest)) = input.split_first() else { return };
     let object = match form % 4 {
-        0 => Envelope::MANIFEST.seal(rest).expect("a small body"),
-        1 => Envelope::MANIFEST.seal(&body_of(rest)).expect("a small body"),
+        0 => Envelope::MANIFEST.encode(rest).expect("a small body"),
+        1 => Envelope::MANIFEST.encode(&body_of(rest)).expect("a small body"),
         2 => [b"\x01FYM", &blake3::hash(rest).as_bytes()[..], rest].concat(),
         _ => rest.to_vec(),
     };

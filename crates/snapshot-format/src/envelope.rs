@@ -22,7 +22,7 @@ impl Envelope {
     pub const ANCESTORS: Self =
         Self { letter: b'A', what: "a list of regions", max_bytes: 1 << 20 };
 
-    pub fn seal(self, body: &[u8]) -> Result<Vec<u8>, FormatError> {
+    pub fn encode(self, body: &[u8]) -> Result<Vec<u8>, FormatError> {
         if body.len() as u64 > self.max_bytes {
             return Err(FormatError::malformed(format!("it is too large for {}", self.what)));
         }
@@ -31,7 +31,7 @@ impl Envelope {
         Ok([&header[..], blake3::hash(&body).as_bytes(), &body].concat())
     }
 
-    pub fn open(self, object: &[u8]) -> Result<Vec<u8>, FormatError> {
+    pub fn decode(self, object: &[u8]) -> Result<Vec<u8>, FormatError> {
         let rest = match object.split_first_chunk() {
             Some((&[version, b'F', b'Y', letter], rest)) if letter == self.letter => {
                 (version == VERSION).then_some(rest).ok_or(FormatError::Version(version))?

@@ -25,7 +25,7 @@ const MAX_FRAME_BYTES: usize = CHUNK_BYTES + PAGE_BYTES;
 const LEVEL: i32 = 1;
 
 /// No layer with that many frames is larger.
-pub fn most_layer_bytes(frames: usize) -> u64 {
+pub fn max_layer_bytes(frames: usize) -> u64 {
     (frames as u64 + 1) * (MAX_FRAME_BYTES + ENTRY_BYTES + ENCRYPTION_BYTES) as u64
 }
 
@@ -118,7 +118,7 @@ impl Frame {
 
     pub fn decode(&self) -> Result<Pages, FormatError> {
         let Self { chunk, mask, checksum, .. } = *self;
-        Place { chunk, mask, checksum, offset: 0, length: 0 }.decode(&self.bytes)
+        FrameLocation { chunk, mask, checksum, offset: 0, length: 0 }.decode(&self.bytes)
     }
 }
 
@@ -166,7 +166,7 @@ impl IndexWriter {
 
 /// Where a chunk's frame lies in the object.
 #[derive(Debug, Clone, Copy)]
-pub struct Place {
+pub struct FrameLocation {
     chunk: Chunk,
     mask: Mask,
     offset: u64,
@@ -174,7 +174,7 @@ pub struct Place {
     checksum: Checksum,
 }
 
-impl Place {
+impl FrameLocation {
     pub fn range(&self) -> Range<u64> {
         self.offset..self.offset + u64::from(self.length)
     }
@@ -205,7 +205,7 @@ impl Place {
 }
 
 #[derive(Debug)]
-pub struct Index(BTreeMap<Chunk, Place>);
+pub struct Index(BTreeMap<Chunk, FrameLocation>);
 
 impl Index {
     pub fn decode(layer: &LayerRef, bytes: &[u8]) -> Result<Self, FormatError> {
@@ -216,7 +216,7 @@ impl Index {
             Some((&VERSION, entries)) => entries,
             other => return Err(FormatError::Version(other.map_or(0, |(version, _)| *version))),
         };
-        let mut places = BTreeMap::new();
+        let mut locations = BTreeMap::new();
         let mut offset = LAYER_HEADER.len() as u64;
         for entry in entries.as_chunks::<ENTRY_BYTES>().0 {
             let [c0, c1, c2, c3, m0, m1, l0, l1, l2, l3, checksum @ ..] = *entry;
@@ -224,8 +224,8 @@ impl Index {
             let mask = Mask(u16::from_le_bytes([m0, m1]));
             let length = u32::from_le_bytes([l0, l1, l2, l3]);
             let stored = length.saturating_add(overhead(layer.encrypted));
-            let place = Place { chunk, mask, offset, length: stored, checksum };
-            if length as usize > MAX_FRAME_BYTES || places.insert(chunk, place).is_some() {
+            let location = FrameLocation { chunk, mask, offset, length: stored, checksum };
+            if length as usize > MAX_FRAME_BYTES || locations.insert(chunk, location).is_some() {
                 return Err(FormatError::malformed("a frame is too long or comes twice"));
             }
             offset += u64::from(stored);
@@ -233,15 +233,15 @@ impl Index {
         if offset != layer.index_offset {
             return Err(FormatError::malformed("the frames do not end where the index starts"));
         }
-        Ok(Self(places))
+        Ok(Self(locations))
     }
 
-    pub fn places(&self) -> impl Iterator<Item = Place> {
+    pub fn locations(&self) -> impl Iterator<Item = FrameLocation> {
         self.0.values().copied()
     }
 
     /// `None` for a chunk that is all zeros.
-    pub fn place(&self, chunk: Chunk) -> Option<Place> {
+    pub fn location(&self, chunk: Chunk) -> Option<FrameLocation> {
         self.0.get(&chunk).copied()
     }
 }

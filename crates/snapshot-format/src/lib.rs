@@ -15,8 +15,8 @@ pub use chunk::{
 pub use envelope::Envelope;
 pub use extents::Extents;
 pub use layer::{
-    ENCRYPTED_LAYER_HEADER, ENCRYPTION_BYTES, Frame, Index, IndexWriter, LAYER_HEADER, LayerRef,
-    Place, most_layer_bytes,
+    ENCRYPTED_LAYER_HEADER, ENCRYPTION_BYTES, Frame, FrameLocation, Index, IndexWriter,
+    LAYER_HEADER, LayerRef, max_layer_bytes,
 };
 pub use manifest::{MAX_MANIFEST_BYTES, Manifest};
 

@@ -76,21 +76,21 @@ impl Manifest {
             working_set: self.working_set.clone(),
             devices: self.devices.clone(),
         };
-        Envelope::MANIFEST.seal(&rmp_serde::to_vec_named(&body).map_err(FormatError::malformed)?)
+        Envelope::MANIFEST.encode(&rmp_serde::to_vec_named(&body).map_err(FormatError::malformed)?)
     }
 
     pub fn decode(object: &[u8]) -> Result<Self, FormatError> {
-        let body = Envelope::MANIFEST.open(object)?;
+        let body = Envelope::MANIFEST.decode(object)?;
         let body: Body = rmp_serde::from_slice(&body).map_err(FormatError::malformed)?;
 
         let (memory_pages, disk_pages) =
             (pages_in(body.shape.memory_mib), pages_in(body.shape.disk_mib));
-        let most_pages = memory_pages.max(disk_pages);
-        if most_pages == Page::MAX {
+        let max_pages = memory_pages.max(disk_pages);
+        if max_pages == Page::MAX {
             return Err(FormatError::malformed("its memory or disk is 16 TiB or more"));
         }
         let layers: BTreeMap<_, _> = body.layers.iter().map(|layer| (layer.id, *layer)).collect();
-        if layers.len() < body.layers.len() || !layers.values().all(|it| it.fits(most_pages)) {
+        if layers.len() < body.layers.len() || !layers.values().all(|it| it.fits(max_pages)) {
             return Err(FormatError::malformed("a layer is too large or comes twice"));
         }
         let memory = expand(&body.memory, &body.layers, memory_pages)?;

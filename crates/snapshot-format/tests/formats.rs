@@ -119,8 +119,8 @@ fn restore(manifest: &[u8], objects: &BTreeMap<LayerId, Vec<u8>>) -> Result<[Vec
             let (reference, object) = (&manifest.layers[id], objects.get(id).context("missing")?);
             let index = Index::decode(reference, slice(object, reference.index_range()))?;
             for (chunk, wanted) in chunks {
-                let Some(place) = index.place(chunk) else { continue };
-                for (page, run) in place.decode(slice(object, place.range()))?.runs(wanted) {
+                let Some(location) = index.location(chunk) else { continue };
+                for (page, run) in location.decode(slice(object, location.range()))?.runs(wanted) {
                     space[offset_of(page) as usize..][..run.len()].copy_from_slice(run);
                 }
             }

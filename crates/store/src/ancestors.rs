@@ -14,14 +14,14 @@ use parking_lot::Mutex;
 use crate::read::{Decode, Part};
 use crate::{Error, Name, Store};
 
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+const MAX_CACHED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 /// Which ancestor has each of the inherited objects that were read last.
-pub(crate) struct Homes(Mutex<LruCache<Name, ClusterId>>);
+pub(crate) struct AncestorCache(Mutex<LruCache<Name, ClusterId>>);
 
-impl Default for Homes {
+impl Default for AncestorCache {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(REMEMBERED)))
+        Self(Mutex::new(LruCache::sparse(MAX_CACHED)))
     }
 }
 
@@ -29,7 +29,7 @@ impl Store {
     /// Empty unless the region was restored, or a restore was tried.
     pub async fn ancestors(&self) -> Result<Vec<ClusterId>, Error> {
         let decode = |object: &Bytes| {
-            let body = Envelope::ANCESTORS.open(object)?;
+            let body = Envelope::ANCESTORS.decode(object)?;
             let text = String::from_utf8(body).map_err(FormatError::malformed)?;
             text.lines().map(|line| line.parse().map_err(FormatError::malformed)).collect()
         };
@@ -42,7 +42,7 @@ impl Store {
 
     pub async fn put_ancestors(&self, regions: &[ClusterId]) -> Result<(), Error> {
         let lines: String = regions.iter().map(|region| format!("{region}\n")).collect();
-        let object = Envelope::ANCESTORS.seal(lines.as_bytes());
+        let object = Envelope::ANCESTORS.encode(lines.as_bytes());
         let object = object.map_err(|error| Error::Source(error.into()))?;
         self.put_whole(&self.key(Name::Ancestors), object.into()).await
     }
@@ -54,16 +54,19 @@ impl Store {
         part: Part,
         decode: impl Decode<T>,
     ) -> Result<T, Error> {
-        let home = self.homes.0.lock().get(&name).copied();
-        let key = home.map_or_else(|| self.key(name), |home| self.of(home).key(name));
+        let known_ancestor = self.ancestor_cache.0.lock().get(&name).copied();
+        let key = known_ancestor
+            .map_or_else(|| self.key(name), |known_ancestor| self.of(known_ancestor).key(name));
         let missing = match self.read_key(&key, &part, decode.clone()).await {
-            Err(error @ Error::Missing { .. }) if home.is_none() => error,
+            Err(error @ Error::Missing { .. }) if known_ancestor.is_none() => error,
             outcome => return outcome,
         };
         for region in self.ancestors().await? {
             match self.read_key(&self.of(region).key(name), &part, decode.clone()).await {
                 Err(Error::Missing { .. }) => {}
-                outcome => return outcome.inspect(|_| _ = self.homes.0.lock().put(name, region)),
+                outcome => {
+                    return outcome.inspect(|_| _ = self.ancestor_cache.0.lock().put(name, region));
+                }
             }
         }
         Err(missing)

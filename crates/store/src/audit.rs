@@ -107,7 +107,7 @@ async fn verify(
 ) -> Result<(), Error> {
     let manifests = stream::iter(durable).map(|(id, manifest, layers)| async move {
         let found = store.manifest(manifest).await.map(|it| it.layers.into_values().collect());
-        let found = verdict(found)?.and_then(|found| same_layers(found, &layers));
+        let found = separate_damage(found)?.and_then(|found| same_layers(found, &layers));
         Ok::<_, Error>((id, found))
     });
     let mut manifests = manifests.buffer_unordered(SNAPSHOTS_AT_ONCE).boxed();
@@ -120,7 +120,7 @@ async fn verify(
     }
 
     let layers = stream::iter(users).map(|(layer, users)| async move {
-        Ok::<_, Error>((verdict(verify_layer(store, layer).await)?, users))
+        Ok::<_, Error>((separate_damage(verify_layer(store, layer).await)?, users))
     });
     let mut layers = layers.buffer_unordered(LAYERS_AT_ONCE).boxed();
     while let Some((found, users)) = layers.try_next().await? {
@@ -135,7 +135,7 @@ async fn verify(
 async fn damaged_blobs(store: &Store, blobs: Vec<Blob>) -> Result<Vec<(BlobId, String)>, Error> {
     let checks = stream::iter(blobs).map(|blob| async move {
         let read = store.read_blob(blob, 0..blob.bytes).try_for_each(async |_| Ok(())).await;
-        Ok(verdict(read)?.err().map(|cause| (blob.id, cause)))
+        Ok(separate_damage(read)?.err().map(|cause| (blob.id, cause)))
     });
     checks
         .buffered(LAYERS_AT_ONCE)
@@ -158,13 +158,14 @@ fn same_layers(manifest: Vec<LayerRef>, catalog: &[LayerUse]) -> Result<Vec<Laye
 
 /// Decodes every frame, keeping none, and returns the layer's size.
 async fn verify_layer(store: &Store, layer: LayerRef) -> Result<u64, Error> {
-    let requests = store.each_request(layer, |place, frame| place.decode(frame).map(drop)).await?;
+    let requests =
+        store.each_request(layer, |location, frame| location.decode(frame).map(drop)).await?;
     requests.buffer_unordered(REQUESTS_AT_ONCE).try_for_each(async |_| Ok(())).boxed().await?;
     Ok(layer.usage().stored_bytes)
 }
 
 /// Tells what is wrong with an object from what kept it from being read.
-fn verdict<T>(outcome: Result<T, Error>) -> Result<Result<T, String>, Error> {
+fn separate_damage<T>(outcome: Result<T, Error>) -> Result<Result<T, String>, Error> {
     match outcome {
         Err(error @ Error::Missing { .. }) => Ok(Err(error.to_string())),
         Err(ref error @ Error::Damaged { ref source, .. }) => Ok(Err(format!("{error}: {source}"))),

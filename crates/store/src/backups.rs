@@ -5,13 +5,13 @@ use forkyard_model::BackupId;
 use forkyard_snapshot_format::Envelope;
 use futures::TryStreamExt;
 
-use crate::read::{Part, off_thread};
+use crate::read::{Part, run_blocking};
 use crate::{Error, Name, Store};
 
 impl Store {
     /// `name` is that of its head, or of any other part.
     pub async fn put_backup(&self, name: Name, body: Vec<u8>) -> Result<(), Error> {
-        let object = off_thread(move || Envelope::BACKUP.seal(&body)).await?;
+        let object = run_blocking(move || Envelope::BACKUP.encode(&body)).await?;
         let object = object.map_err(|error| Error::Source(error.into()))?;
         self.put(name, futures::stream::iter([Ok(object.into())])).await
     }
@@ -19,7 +19,7 @@ impl Store {
     /// From the region's own prefix.
     pub async fn backup(&self, name: Name) -> Result<Vec<u8>, Error> {
         let whole = Part::Whole { max_bytes: Envelope::BACKUP.max_bytes };
-        let decode = |object: &Bytes| Envelope::BACKUP.open(object);
+        let decode = |object: &Bytes| Envelope::BACKUP.decode(object);
         self.read_key(&self.key(name), &whole, decode).await
     }
 

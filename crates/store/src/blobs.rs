@@ -58,8 +58,8 @@ impl Store {
                 Ok((!frame.is_empty()).then(|| (framed(index, &frame), (source, bytes))))
             });
         let object = stream::iter([Ok(Bytes::from_static(header))]).chain(frames).boxed();
-        let most_bytes = start_of(MAX_BLOB_BYTES.div_ceil(FRAME_BYTES));
-        self.send(&self.key(Name::Blob(id)), most_bytes, object).await?;
+        let max_bytes = start_of(MAX_BLOB_BYTES.div_ceil(FRAME_BYTES));
+        self.send(&self.key(Name::Blob(id)), max_bytes, object).await?;
         Ok(Blob { id, bytes })
     }
 
@@ -137,7 +137,7 @@ fn open<'a>(
     };
     match framed.split_first_chunk::<32>() {
         Some((sum, frame)) if checksum(id, index, frame) == *sum => {
-            keyring.admit_plaintext().map(|()| frame.into())
+            keyring.check_plaintext_allowed().map(|()| frame.into())
         }
         _ if keyring.encryption().is_none() => Err(FormatError::Checksum),
         _ => Err(error),

@@ -15,9 +15,7 @@ use forkyard_model::LayerId;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use crate::Error;
-
-pub(crate) const CACHE_BYTES: &str = "forkyard_cache_bytes";
+use crate::{Error, stats};
 
 /// Keeps the folder from filling the file system's inodes with tiny layers.
 const MAX_LAYERS: usize = 100_000;
@@ -40,21 +38,21 @@ impl Usage {
     fn set(&mut self, layer: LayerId, file: &fs::Metadata) {
         let bytes = file.blocks() * 512;
         self.total_bytes = self.total_bytes + bytes - self.layers.put(layer, bytes).unwrap_or(0);
-        metrics::gauge!(CACHE_BYTES).set(self.total_bytes as f64);
+        metrics::gauge!(stats::CACHE_BYTES).set(self.total_bytes as f64);
     }
 }
 
 impl Cache {
     /// Takes over whatever an earlier process left in `dir`.
     pub fn open(dir: &Path, limit_bytes: u64) -> Result<Self, Error> {
-        crate::stats::describe_cache();
+        stats::describe_cache();
         let usage = Mutex::new(Usage { layers: LruCache::unbounded(), total_bytes: 0 });
         let cache = Self { dir: dir.to_owned(), limit_bytes, usage };
-        cache.take_stock().map_err(|source| Error::Folder { path: dir.to_owned(), source })?;
+        cache.scan_folder().map_err(|source| Error::Folder { path: dir.to_owned(), source })?;
         Ok(cache)
     }
 
-    fn take_stock(&self) -> io::Result<()> {
+    fn scan_folder(&self) -> io::Result<()> {
         fs::create_dir_all(&self.dir)?;
         let mut found = Vec::new();
         for entry in fs::read_dir(&self.dir)? {
@@ -122,14 +120,14 @@ impl Cache {
             let Some((&layer, _)) = usage.layers.peek_lru() else { break };
             self.remove(usage, layer)?;
         }
-        metrics::gauge!(CACHE_BYTES).set(usage.total_bytes as f64);
+        metrics::gauge!(stats::CACHE_BYTES).set(usage.total_bytes as f64);
         Ok(())
     }
 
     fn remove(&self, usage: &mut Usage, layer: LayerId) -> io::Result<()> {
         let Some(bytes) = usage.layers.pop(&layer) else { return Ok(()) };
         usage.total_bytes -= bytes;
-        metrics::gauge!(CACHE_BYTES).set(usage.total_bytes as f64);
+        metrics::gauge!(stats::CACHE_BYTES).set(usage.total_bytes as f64);
         match fs::remove_file(self.path(layer)) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => Ok(()),

@@ -52,7 +52,7 @@ impl Error {
     }
 
     /// Whether asking again at once may help. A refusal of the credentials takes a person.
-    pub(crate) fn may_pass(&self) -> bool {
+    pub(crate) fn is_retryable(&self) -> bool {
         use object_store::Error::{PermissionDenied, Unauthenticated};
         let Self::Unavailable { source, .. } = self else { return false };
         !matches!(source.downcast_ref(), Some(PermissionDenied { .. } | Unauthenticated { .. }))

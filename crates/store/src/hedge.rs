@@ -5,7 +5,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-pub(crate) const HEDGED_READS: &str = "forkyard_store_hedged_reads_total";
+use crate::stats;
 
 /// A larger read is late for want of bandwidth, which a second would only take more of.
 const MAX_HEDGED_BYTES: u64 = 256 << 10;
@@ -45,7 +45,7 @@ impl Hedge {
         let second = async {
             sleep(delay).await;
             self.spend()?;
-            metrics::counter!(HEDGED_READS).increment(1);
+            metrics::counter!(stats::HEDGED_READS).increment(1);
             attempt().await.ok()
         };
         let answer = tokio::select! {

@@ -64,7 +64,7 @@ impl Keyring {
         self.find(id, class).map(Writer).ok_or(Error::LacksKey(id))
     }
 
-    pub(crate) fn admit_plaintext(&self) -> Result<(), FormatError> {
+    pub(crate) fn check_plaintext_allowed(&self) -> Result<(), FormatError> {
         match self.encryption() {
             Some(Encryption { has_plaintext: false, .. }) => Err(FormatError::NotEncrypted),
             _ => Ok(()),

@@ -7,19 +7,16 @@ use std::sync::Arc;
 use bytes::Bytes;
 use forkyard_model::LayerId;
 use forkyard_snapshot_format::{
-    Chunk, ENCRYPTED_LAYER_HEADER, FormatError, Frame, Index, IndexWriter, LAYER_HEADER, LayerRef,
-    Pages, Place, most_layer_bytes,
+    Chunk, ENCRYPTED_LAYER_HEADER, FormatError, Frame, FrameLocation, Index, IndexWriter,
+    LAYER_HEADER, LayerRef, Pages, max_layer_bytes,
 };
 use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::OnceCell;
 
-use crate::read::{Part, off_thread};
-use crate::{Cache, Error, Keyring, Name, Store, frames};
-
-pub(crate) const CACHE_HIT_BYTES: &str = "forkyard_cache_hit_bytes_total";
-pub(crate) const CACHE_MISS_BYTES: &str = "forkyard_cache_miss_bytes_total";
+use crate::read::{Part, run_blocking};
+use crate::{Cache, Error, Keyring, Name, Store, frames, stats};
 
 /// Neighbouring frames are fetched together up to this size. A fault that waits for one of them
 /// waits for them all, so it is no larger.
@@ -33,23 +30,23 @@ pub type Batch = Vec<Pages>;
 #[derive(Clone)]
 struct Request {
     range: Range<u64>,
-    places: Vec<Place>,
+    locations: Vec<FrameLocation>,
 }
 
 impl Request {
-    pub fn plan(mut places: Vec<Place>) -> Vec<Self> {
-        places.sort_by_key(|place| place.range().start);
+    pub fn plan(mut locations: Vec<FrameLocation>) -> Vec<Self> {
+        locations.sort_by_key(|location| location.range().start);
         let mut requests = Vec::<Self>::new();
-        for place in places {
-            let frame = place.range();
+        for location in locations {
+            let frame = location.range();
             match requests.last_mut() {
-                Some(Self { range, places })
+                Some(Self { range, locations })
                     if range.end == frame.start && frame.end - range.start <= MAX_REQUEST_BYTES =>
                 {
                     range.end = frame.end;
-                    places.push(place);
+                    locations.push(location);
                 }
-                _ => requests.push(Self { range: frame, places: vec![place] }),
+                _ => requests.push(Self { range: frame, locations: vec![location] }),
             }
         }
         requests
@@ -79,14 +76,14 @@ impl Decoder {
         &self,
         request: &Request,
         bytes: &[u8],
-        take: impl Fn(&Place, &[u8]) -> Result<T, FormatError>,
+        take: impl Fn(&FrameLocation, &[u8]) -> Result<T, FormatError>,
     ) -> Result<Vec<T>, FormatError> {
         let at = |offset| (offset - request.range.start) as usize;
-        let frame = |place: &Place| {
-            let Range { start, end } = place.range();
-            take(place, &self.plain(start, &bytes[at(start)..at(end)])?)
+        let frame = |location: &FrameLocation| {
+            let Range { start, end } = location.range();
+            take(location, &self.plain(start, &bytes[at(start)..at(end)])?)
         };
-        request.places.iter().map(frame).collect()
+        request.locations.iter().map(frame).collect()
     }
 
     /// A layer that is not encrypted needs no other proof than its manifest's checksum.
@@ -99,17 +96,18 @@ impl Decoder {
 }
 
 impl Store {
-    /// Streams `frames`, of which there are `most_frames` at most, into a new object.
+    /// Streams `frames`, of which there are `max_frames` at most, into a new object.
     async fn put_layer(
         &self,
         id: LayerId,
-        most_frames: usize,
+        max_frames: usize,
         frames: impl Stream<Item = Result<Vec<Frame>, Error>>,
     ) -> Result<LayerRef, Error> {
         // An attempt that was given up may yet land, so a later one must lay its frames out alike.
-        let writer = self.keyring.writer()?.filter(|_| !self.begun_plain.lock().contains(&id));
+        let writer =
+            self.keyring.writer()?.filter(|_| !self.plaintext_uploads.lock().contains(&id));
         if writer.is_none() {
-            self.begun_plain.lock().insert(id);
+            self.plaintext_uploads.lock().insert(id);
         }
         let name = Name::Layer(id).to_string();
         let append = |offset, frame: &[u8], out: &mut Vec<u8>| match &writer {
@@ -132,8 +130,8 @@ impl Store {
             Ok(out.into())
         });
         let object = header.chain(body).chain(trailer);
-        self.send(&self.key(Name::Layer(id)), most_layer_bytes(most_frames), object).await?;
-        self.begun_plain.lock().remove(&id);
+        self.send(&self.key(Name::Layer(id)), max_layer_bytes(max_frames), object).await?;
+        self.plaintext_uploads.lock().remove(&id);
         Ok(index.lock().finish(id).0)
     }
 
@@ -144,7 +142,8 @@ impl Store {
         layer: LayerRef,
         id: LayerId,
     ) -> Result<LayerRef, Error> {
-        let frames = from.each_request(layer, Place::frame).await?.buffered(REQUESTS_AT_ONCE);
+        let frames =
+            from.each_request(layer, FrameLocation::frame).await?.buffered(REQUESTS_AT_ONCE);
         self.put_layer(id, layer.frames() as usize, frames.boxed()).await
     }
 
@@ -152,7 +151,7 @@ impl Store {
     pub(crate) async fn each_request<T: Send + 'static>(
         &self,
         layer: LayerRef,
-        take: fn(&Place, &[u8]) -> Result<T, FormatError>,
+        take: fn(&FrameLocation, &[u8]) -> Result<T, FormatError>,
     ) -> Result<BoxStream<'_, BoxFuture<'_, Result<Vec<T>, Error>>>, Error> {
         let (name, decoder) = (Name::Layer(layer.id), Decoder::new(layer, self));
         let of_index = decoder.clone();
@@ -163,7 +162,7 @@ impl Store {
             self.read(name, range, move |bytes: &Bytes| decoder.frames(&request, bytes, take))
                 .boxed()
         };
-        Ok(stream::iter(Request::plan(index.places().collect())).map(read).boxed())
+        Ok(stream::iter(Request::plan(index.locations().collect())).map(read).boxed())
     }
 }
 
@@ -180,15 +179,15 @@ impl StoredLayer {
         Self { reference, store, cache, index: OnceCell::new() }
     }
 
-    /// Streams `frames` into a new object, in their order. There are `most_frames` at most.
+    /// Streams `frames` into a new object, in their order. There are `max_frames` at most.
     pub async fn upload(
         id: LayerId,
-        most_frames: usize,
+        max_frames: usize,
         frames: impl Stream<Item = Result<Vec<Frame>, Error>>,
         store: Store,
         cache: Arc<Cache>,
     ) -> Result<Self, Error> {
-        Ok(Self::new(store.put_layer(id, most_frames, frames).await?, store, cache))
+        Ok(Self::new(store.put_layer(id, max_frames, frames).await?, store, cache))
     }
 
     pub fn reference(&self) -> LayerRef {
@@ -201,17 +200,17 @@ impl StoredLayer {
         chunks: &[Chunk],
     ) -> Result<impl Stream<Item = Result<Batch, Error>> + use<'_>, Error> {
         let index = self.index().await?;
-        let (mut zeros, mut places) = (Batch::new(), Vec::new());
+        let (mut zeros, mut locations) = (Batch::new(), Vec::new());
         for &chunk in chunks {
-            match index.place(chunk) {
-                Some(place) => places.push(place),
+            match index.location(chunk) {
+                Some(location) => locations.push(location),
                 None => zeros.push(Pages::zeros(chunk)),
             }
         }
-        let fetched = stream::iter(Request::plan(places)).map(|request| {
+        let fetched = stream::iter(Request::plan(locations)).map(|request| {
             let (range, decoder) =
                 (request.range.clone(), Decoder::new(self.reference, &self.store));
-            self.fetch(range, move |bytes| decoder.frames(&request, bytes, Place::decode))
+            self.fetch(range, move |bytes| decoder.frames(&request, bytes, FrameLocation::decode))
         });
         Ok(stream::iter([Ok(zeros)]).chain(fetched.buffer_unordered(REQUESTS_AT_ONCE).boxed()))
     }
@@ -233,11 +232,11 @@ impl StoredLayer {
     ) -> Result<T, Error> {
         let id = self.reference.id;
         let (cache, wanted, verify) = (self.cache.clone(), range.clone(), decode.clone());
-        if let Some(cached) = off_thread(move || verify(&cache.read(id, wanted)?).ok()).await? {
-            metrics::counter!(CACHE_HIT_BYTES).increment(range.end - range.start);
+        if let Some(cached) = run_blocking(move || verify(&cache.read(id, wanted)?).ok()).await? {
+            metrics::counter!(stats::CACHE_HIT_BYTES).increment(range.end - range.start);
             return Ok(cached);
         }
-        metrics::counter!(CACHE_MISS_BYTES).increment(range.end - range.start);
+        metrics::counter!(stats::CACHE_MISS_BYTES).increment(range.end - range.start);
         let (cache, start) = (self.cache.clone(), range.start);
         let decode = move |bytes: &Bytes| decode(bytes).inspect(|_| cache.write(id, start, bytes));
         self.store.read(Name::Layer(id), Part::Range(range), decode).await

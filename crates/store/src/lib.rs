@@ -1,5 +1,6 @@
 //! Layers and manifests in object storage, and the host's cache of what has been read.
 
+mod access_key;
 mod ancestors;
 mod audit;
 mod backups;
@@ -10,7 +11,6 @@ mod error;
 mod frames;
 mod gcs;
 mod hedge;
-mod key;
 mod keyring;
 mod layer;
 mod location;
@@ -26,10 +26,10 @@ mod transport;
 mod whole;
 mod write;
 
+pub use access_key::{AccessKey, replace_key};
 pub use audit::{Audit, Needs, audit};
 pub use cache::Cache;
 pub use error::Error;
-pub use key::{AccessKey, replace_key};
 pub use keyring::Keyring;
 pub use layer::{Batch, StoredLayer};
 pub use location::{InvalidLocation, Location};
@@ -38,5 +38,5 @@ pub use objects::Store;
 pub use rekey::KeyCounts;
 pub use stats::describe_metrics;
 pub use stories::Chapter;
-pub use sweep::{Listed, Unfinished};
+pub use sweep::{Listed, UnfinishedUpload};
 pub use write::LONGEST_UPLOAD;

@@ -19,7 +19,7 @@ use url::Url;
 use crate::bucket::Bucket;
 use crate::gcs::Gcs;
 use crate::transport::Connector;
-use crate::{Error, key, retry};
+use crate::{Error, access_key, retry};
 
 /// How the name of an object begins that is written only to check the store.
 const PROBE: &str = "probe-";
@@ -245,7 +245,7 @@ impl Location {
         let plain = endpoint.is_some_and(|endpoint| endpoint.starts_with("http://"));
         let settings = settings
             .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp), plain.to_string());
-        key::replaceable(settings).build().map_err(|error| Error::unavailable(self, error))
+        access_key::replaceable(settings).build().map_err(|error| Error::unavailable(self, error))
     }
 }
 

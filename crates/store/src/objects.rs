@@ -15,7 +15,7 @@ use object_store::multipart::MultipartStore;
 use object_store::path::Path as Key;
 use parking_lot::Mutex;
 
-use crate::ancestors::Homes;
+use crate::ancestors::AncestorCache;
 use crate::hedge::Hedge;
 use crate::read::Part;
 use crate::{Error, Keyring, Location, Name, retry};
@@ -23,7 +23,7 @@ use crate::{Error, Keyring, Location, Name, retry};
 #[derive(Clone)]
 pub struct Store {
     pub(crate) location: Location,
-    /// Sends each request once. [`retry::insist`] repeats it.
+    /// Sends each request once. [`retry::with_retries`] repeats it.
     pub(crate) once: Arc<dyn ObjectStore>,
     /// Repeats requests by itself.
     pub(crate) retrying: Arc<dyn ObjectStore>,
@@ -31,10 +31,10 @@ pub struct Store {
     pub(crate) multipart: Option<Arc<dyn MultipartStore>>,
     pub(crate) keyring: Arc<Keyring>,
     /// Layers whose upload began unencrypted, and has not succeeded.
-    pub(crate) begun_plain: Arc<Mutex<HashSet<LayerId>>>,
+    pub(crate) plaintext_uploads: Arc<Mutex<HashSet<LayerId>>>,
     pub(crate) region: Key,
     pub(crate) hedge: Arc<Hedge>,
-    pub(crate) homes: Arc<Homes>,
+    pub(crate) ancestor_cache: Arc<AncestorCache>,
 }
 
 impl Store {
@@ -47,10 +47,10 @@ impl Store {
             retrying: location.open(retry::by_client())?.objects,
             multipart: once.multipart,
             keyring: Arc::default(),
-            begun_plain: Arc::default(),
+            plaintext_uploads: Arc::default(),
             region: region.into(),
             hedge: Arc::default(),
-            homes: Arc::default(),
+            ancestor_cache: Arc::default(),
         })
     }
 
@@ -64,7 +64,7 @@ impl Store {
 
     /// Another region's objects in the same store.
     pub fn of(&self, region: ClusterId) -> Self {
-        Self { region: region.to_string().into(), homes: Arc::default(), ..self.clone() }
+        Self { region: region.to_string().into(), ancestor_cache: Arc::default(), ..self.clone() }
     }
 
     pub async fn put_manifest(&self, manifest: &Manifest) -> Result<(), Error> {

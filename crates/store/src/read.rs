@@ -10,10 +10,8 @@ use futures::TryStreamExt;
 use object_store::path::Path as Key;
 use object_store::{GetOptions, ObjectStoreExt};
 
-use crate::retry::insist;
-use crate::{Error, Store, whole};
-
-pub(crate) const READ_BYTES: &str = "forkyard_store_read_bytes_total";
+use crate::retry::with_retries;
+use crate::{Error, Store, stats, whole};
 
 pub(crate) enum Part {
     /// As it is stored.
@@ -48,7 +46,7 @@ impl Store {
         let attempt = || async {
             let answer = self.get(key, part).await?;
             let (decode, bytes) = (decode.clone(), answer.clone());
-            let error = match off_thread(move || decode(&bytes)).await? {
+            let error = match run_blocking(move || decode(&bytes)).await? {
                 Ok(decoded) => return Ok(decoded),
                 Err(error) => error,
             };
@@ -58,7 +56,7 @@ impl Store {
             }
             Err(damaged(key, error))
         };
-        match insist(&self.location, bytes, attempt).await {
+        match with_retries(&self.location, bytes, attempt).await {
             Err(error) if error.is_forbidden() && self.is_unlisted(key).await => {
                 Err(Error::Missing { object: key.to_string() })
             }
@@ -89,7 +87,7 @@ impl Store {
                 found.bytes().await.map_err(|error| self.failed(key, error))?
             }
         };
-        metrics::counter!(READ_BYTES).increment(bytes.len() as u64);
+        metrics::counter!(stats::READ_BYTES).increment(bytes.len() as u64);
         Ok(bytes)
     }
 
@@ -103,7 +101,7 @@ impl Store {
             Err(error) => self.failed(key, error),
         };
         // A range past the end is not an error of its own kind.
-        if error.may_pass() && self.size(key).await.is_ok_and(|size| size < range.end) {
+        if error.is_retryable() && self.size(key).await.is_ok_and(|size| size < range.end) {
             return Err(damaged(key, FormatError::malformed("it is cut short")));
         }
         Err(error)
@@ -119,11 +117,11 @@ impl Store {
 }
 
 fn damaged(key: &Key, source: FormatError) -> Error {
-    crate::stats::errors("damaged").increment(1);
+    stats::errors("damaged").increment(1);
     Error::Damaged { object: key.to_string(), source }
 }
 
-pub(crate) async fn off_thread<T: Send + 'static>(
+pub(crate) async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Error::Source(error.into()))

@@ -15,16 +15,16 @@ use crate::read::Part;
 use crate::write::PART_BYTES;
 use crate::{Error, Listed, Name, Store, blobs, frames, whole};
 
-const HEADS_AT_ONCE: usize = 16;
+const HEADERS_AT_ONCE: usize = 16;
 const REWRITES_AT_ONCE: usize = 4;
 
 /// Enough for a layer's header, the length of its first piece, and that piece's key.
-const HEAD_BYTES: u64 = 12;
+const HEADER_BYTES: u64 = 12;
 
 /// How many objects are under each key, and under none.
 pub type KeyCounts = BTreeMap<Option<SealingKeyId>, u64>;
 
-struct Head {
+struct ObjectHeader {
     name: Name,
     bytes: u64,
     key: Option<(KeyClass, SealingKeyId)>,
@@ -36,9 +36,9 @@ impl Store {
         let mut counts = KeyCounts::new();
         for &region in regions {
             let store = self.of(region);
-            let mut heads = store.heads();
-            while let Some(head) = heads.try_next().await? {
-                *counts.entry(head.key.map(|(_, id)| id)).or_default() += 1;
+            let mut headers = store.headers();
+            while let Some(header) = headers.try_next().await? {
+                *counts.entry(header.key.map(|(_, id)| id)).or_default() += 1;
             }
         }
         Ok(counts)
@@ -51,10 +51,10 @@ impl Store {
         for &region in regions {
             let store = &self.of(region);
             // All are listed first, since a folder's listing may miss a file that is being replaced.
-            let mut heads: Vec<_> = store.heads().try_collect().await?;
-            heads.retain(|head| head.key.is_none_or(|(_, id)| id != wanted));
-            let rewrites = stream::iter(heads).map(|head| async move {
-                match store.rewrite(head).await {
+            let mut headers: Vec<_> = store.headers().try_collect().await?;
+            headers.retain(|header| header.key.is_none_or(|(_, id)| id != wanted));
+            let rewrites = stream::iter(headers).map(|header| async move {
+                match store.rewrite(header).await {
                     Err(Error::Missing { .. }) => Ok(false),
                     outcome => outcome,
                 }
@@ -67,33 +67,39 @@ impl Store {
         Ok(count)
     }
 
-    fn heads(&self) -> stream::BoxStream<'_, Result<Head, Error>> {
-        let heads = self.list().map_ok(move |listed| self.head(listed));
-        let heads = heads.try_buffer_unordered(HEADS_AT_ONCE);
-        heads.try_filter_map(|head| std::future::ready(Ok(head))).boxed()
+    fn headers(&self) -> stream::BoxStream<'_, Result<ObjectHeader, Error>> {
+        let headers = self.list().map_ok(move |listed| self.header(listed));
+        let headers = headers.try_buffer_unordered(HEADERS_AT_ONCE);
+        headers.try_filter_map(|header| std::future::ready(Ok(header))).boxed()
     }
 
     /// `None` for an object that is foreign, or has gone since it was listed.
-    async fn head(&self, Listed { name, bytes, .. }: Listed) -> Result<Option<Head>, Error> {
+    async fn header(
+        &self,
+        Listed { name, bytes, .. }: Listed,
+    ) -> Result<Option<ObjectHeader>, Error> {
         let Some(name) = name else { return Ok(None) };
-        if bytes < HEAD_BYTES {
-            return Ok(Some(Head { name, bytes, key: None }));
+        if bytes < HEADER_BYTES {
+            return Ok(Some(ObjectHeader { name, bytes, key: None }));
         }
-        let key_of = |head: &Bytes| {
-            let piece = match head.split_first_chunk() {
+        let key_of = |header: &Bytes| {
+            let piece = match header.split_first_chunk() {
                 Some((&ENCRYPTED_LAYER_HEADER, rest)) => Some((KeyClass::Data, &rest[4..])),
                 Some((blobs::ENCRYPTED_HEADER, rest)) => Some((KeyClass::Data, rest)),
-                _ => whole::split(head),
+                _ => whole::split(header),
             };
             Ok(piece.and_then(|(class, piece)| Some((class, SealingKeyId(*piece.first_chunk()?)))))
         };
-        match self.read_key(&self.key(name), &Part::Range(0..HEAD_BYTES), key_of).await {
+        match self.read_key(&self.key(name), &Part::Range(0..HEADER_BYTES), key_of).await {
             Err(Error::Missing { .. }) => Ok(None),
-            key => Ok(Some(Head { name, bytes, key: key? })),
+            key => Ok(Some(ObjectHeader { name, bytes, key: key? })),
         }
     }
 
-    async fn rewrite(&self, Head { name, bytes, key }: Head) -> Result<bool, Error> {
+    async fn rewrite(
+        &self,
+        ObjectHeader { name, bytes, key }: ObjectHeader,
+    ) -> Result<bool, Error> {
         match (name, key) {
             // Its frames have no room for a nonce and a tag, and manifests say where they lie.
             (Name::Layer(_), None) => return Ok(false),

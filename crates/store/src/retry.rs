@@ -6,9 +6,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use object_store::{BackoffConfig, RetryConfig};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Error, Location};
-
-pub(crate) const RETRIES: &str = "forkyard_store_retries_total";
+use crate::{Error, Location, stats};
 
 /// Errors, throttling and short answers are retried for this long.
 const ERRORS_FOR: Duration = Duration::from_secs(10);
@@ -18,17 +16,17 @@ const STALLS_FOR: Duration = Duration::from_secs(20);
 
 /// An attempt has stalled after this long, and more for its size. Each stall doubles it, so that a
 /// store that is only slow still gets to answer.
-const PATIENCE: Duration = Duration::from_secs(5);
-const PATIENCE_A_MIB: Duration = Duration::from_secs(2);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT_PER_MIB: Duration = Duration::from_secs(2);
 
 /// `object_store`'s own limit on one request.
-const MAX_PATIENCE: Duration = Duration::from_secs(30);
+const MAX_TIMEOUT: Duration = Duration::from_secs(30);
 
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const MAX_DELAY: Duration = Duration::from_secs(1);
 
 /// Makes `attempt`, which moves about `bytes`, until it is answered or the bounds above are passed.
-pub(crate) async fn insist<T, F>(
+pub(crate) async fn with_retries<T, F>(
     location: &Location,
     bytes: u64,
     attempt: impl Fn() -> F,
@@ -41,17 +39,17 @@ where
         return attempt().await;
     }
     let mut delays = delays();
-    let mut patience = MAX_PATIENCE.min(PATIENCE + PATIENCE_A_MIB * (bytes >> 20) as u32);
+    let mut limit = MAX_TIMEOUT.min(FIRST_TIMEOUT + TIMEOUT_PER_MIB * (bytes >> 20) as u32);
     let (began, mut stalls) = (Instant::now(), 0);
     loop {
         let sent = Instant::now();
-        let error = match timeout(patience, attempt()).await {
-            Ok(Err(error)) if error.may_pass() => error,
+        let error = match timeout(limit, attempt()).await {
+            Ok(Err(error)) if error.is_retryable() => error,
             Ok(answer) => return answer,
-            Err(_) => Error::unavailable(location, format!("it did not answer in {patience:?}")),
+            Err(_) => Error::unavailable(location, format!("it did not answer in {limit:?}")),
         };
-        let again = if sent.elapsed() >= patience {
-            (stalls, patience) = (stalls + 1, MAX_PATIENCE.min(patience * 2));
+        let again = if sent.elapsed() >= limit {
+            (stalls, limit) = (stalls + 1, MAX_TIMEOUT.min(limit * 2));
             stalls == 1 || began.elapsed() < STALLS_FOR
         } else {
             began.elapsed() < ERRORS_FOR
@@ -59,14 +57,14 @@ where
         if !again {
             return Err(error);
         }
-        metrics::counter!(RETRIES).increment(1);
+        metrics::counter!(stats::RETRIES).increment(1);
         sleep(delays.next().unwrap_or(MAX_DELAY)).await;
     }
 }
 
 /// For a request that may rightly take very long, and whose transport ends it if it stalls. Its
 /// first failure is always followed by another attempt, however late it comes.
-pub(crate) async fn insist_on_upload<T, F>(attempt: impl Fn() -> F) -> Result<T, Error>
+pub(crate) async fn upload_with_retries<T, F>(attempt: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
 {
@@ -74,11 +72,11 @@ where
     loop {
         match attempt().await {
             Err(error)
-                if error.may_pass()
+                if error.is_retryable()
                     && first_failure.get_or_insert_with(Instant::now).elapsed() < ERRORS_FOR => {}
             outcome => return outcome,
         }
-        metrics::counter!(RETRIES).increment(1);
+        metrics::counter!(stats::RETRIES).increment(1);
         sleep(delays.next().unwrap_or(MAX_DELAY)).await;
     }
 }
@@ -88,7 +86,7 @@ fn delays() -> impl Iterator<Item = Duration> {
     delays.with_jitter().without_max_times().build()
 }
 
-/// For the client under [`insist`].
+/// For the client under [`with_retries`].
 pub(crate) fn never() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
@@ -97,7 +95,7 @@ pub(crate) fn never() -> RetryConfig {
 /// count ends a run of errors in about [`ERRORS_FOR`], and the time allows for one stall.
 pub(crate) fn by_client() -> RetryConfig {
     let backoff = BackoffConfig { init_backoff: MAX_DELAY / 4, max_backoff: MAX_DELAY, base: 4. };
-    RetryConfig { backoff, max_retries: 12, retry_timeout: MAX_PATIENCE + ERRORS_FOR }
+    RetryConfig { backoff, max_retries: 12, retry_timeout: MAX_TIMEOUT + ERRORS_FOR }
 }
 
 #[cfg(test)]
@@ -115,7 +113,7 @@ mod tests {
             sleep(fails_after).await;
             Err::<(), _>(Error::unavailable(&location, "no"))
         };
-        assert!(insist(&location, bytes, attempt).await.unwrap_err().is_transient());
+        assert!(with_retries(&location, bytes, attempt).await.unwrap_err().is_transient());
         (began.elapsed().as_secs(), attempts.get())
     }
 
@@ -138,6 +136,6 @@ mod tests {
                 _ => Ok(()),
             }
         };
-        insist_on_upload(attempt).await.unwrap();
+        upload_with_retries(attempt).await.unwrap();
     }
 }

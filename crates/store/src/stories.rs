@@ -36,8 +36,8 @@ impl Store {
         else {
             return Ok(());
         };
-        let shelf = self.shelf(begins / DAY_MS, &first.sandbox);
-        self.put_json(shelf.join(format!("{begins}-{mark:016x}")), lines).await
+        let story_folder = self.story_folder(begins / DAY_MS, &first.sandbox);
+        self.put_json(story_folder.join(format!("{begins}-{mark:016x}")), lines).await
     }
 
     /// More than `enough` of the newest lines from before `before`, if there are so many, in order.
@@ -51,7 +51,10 @@ impl Store {
         let today = now.0 / DAY_MS;
         // A writer's clock may be ahead.
         let days = (today.saturating_sub(STORY_DAYS)..=today + 1).map(|day| async move {
-            self.within(self.once.list(Some(&self.shelf(day, id))).try_collect::<Vec<_>>()).await
+            self.with_timeout(
+                self.once.list(Some(&self.story_folder(day, id))).try_collect::<Vec<_>>(),
+            )
+            .await
         });
         let listed = futures::future::try_join_all(days).await?.into_iter().flatten();
         let mut chapters: Vec<_> = listed
@@ -89,7 +92,7 @@ impl Store {
 
     /// Deletes the days that are past keeping, and counts their chapters.
     pub async fn expire_stories(&self, now: UnixMillis) -> Result<usize, Error> {
-        let days = self.within(self.once.list_with_delimiter(Some(&self.stories()))).await?;
+        let days = self.with_timeout(self.once.list_with_delimiter(Some(&self.stories()))).await?;
         let is_past = |day: u64| day.saturating_add(STORY_DAYS) < now.0 / DAY_MS;
         let mut past = days.common_prefixes;
         past.retain(|day| day.filename().and_then(|name| name.parse().ok()).is_some_and(is_past));
@@ -112,15 +115,15 @@ impl Store {
         format!("stories/{}", self.region).into()
     }
 
-    fn shelf(&self, day: u64, id: &SandboxId) -> Key {
+    fn story_folder(&self, day: u64, id: &SandboxId) -> Key {
         self.stories().join(day.to_string()).join(id.as_str())
     }
 
     async fn put_json(&self, key: Key, value: impl Serialize) -> Result<(), Error> {
         let body = serde_json::to_vec(&value).map_err(|error| Error::Source(error.into()))?;
-        let object = Envelope::STORY.seal(&body).map_err(|error| Error::Source(error.into()))?;
+        let object = Envelope::STORY.encode(&body).map_err(|error| Error::Source(error.into()))?;
         let object = self.keyring.wrap(&key, object.into())?;
-        self.within(self.once.put(&key, object.into())).await.map(drop)
+        self.with_timeout(self.once.put(&key, object.into())).await.map(drop)
     }
 
     /// `None` if it has gone since it was listed, or is damaged: the rest of a story still stands.
@@ -136,13 +139,13 @@ impl Store {
                 found => found?.bytes().await.map(Some),
             }
         };
-        let Some(object) = self.within(fetch).await? else { return Ok(None) };
-        let body = self.keyring.unwrap(key, &object).and_then(|it| Envelope::STORY.open(&it));
+        let Some(object) = self.with_timeout(fetch).await? else { return Ok(None) };
+        let body = self.keyring.unwrap(key, &object).and_then(|it| Envelope::STORY.decode(&it));
         let value = body.and_then(|it| serde_json::from_slice(&it).map_err(FormatError::malformed));
         Ok(value.inspect_err(|error| tracing::error!(%key, %error, "a damaged story")).ok())
     }
 
-    async fn within<T>(
+    async fn with_timeout<T>(
         &self,
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T, Error> {

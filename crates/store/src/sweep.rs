@@ -12,8 +12,8 @@ use object_store::path::Path as Key;
 use crate::bucket::Bucket;
 use crate::gcs::Gcs;
 use crate::names::FOLDERS;
-use crate::read::off_thread;
-use crate::retry::insist;
+use crate::read::run_blocking;
+use crate::retry::with_retries;
 use crate::{Error, Location, Name, Store};
 
 /// What S3 deletes in one request.
@@ -30,17 +30,17 @@ pub struct Listed {
 
 /// The file of an upload to a folder store that is under way, or was killed.
 #[derive(Debug)]
-pub struct Unfinished {
+pub struct UnfinishedUpload {
     pub name: Name,
     pub bytes: u64,
     path: PathBuf,
     modified: SystemTime,
 }
 
-impl Unfinished {
+impl UnfinishedUpload {
     /// If the upload is under way after all, it fails.
     pub async fn discard(self) -> Result<(), Error> {
-        let removed = unless_gone(tokio::fs::remove_file(&self.path).await);
+        let removed = ignore_not_found(tokio::fs::remove_file(&self.path).await);
         removed.map(drop).map_err(|source| Error::Folder { path: self.path, source })
     }
 }
@@ -76,16 +76,16 @@ impl Store {
                 }
                 worst
             };
-            insist(&self.location, 0, attempt).await?;
+            with_retries(&self.location, 0, attempt).await?;
         }
         Ok(())
     }
 
     /// None unless the store is a folder.
-    pub async fn unfinished(&self) -> Result<Vec<Unfinished>, Error> {
+    pub async fn unfinished(&self) -> Result<Vec<UnfinishedUpload>, Error> {
         let Location::Folder(root) = &self.location else { return Ok(Vec::new()) };
         let path = root.join(self.region.as_ref());
-        off_thread(move || unfinished(&path).map_err(|source| Error::Folder { path, source }))
+        run_blocking(move || unfinished(&path).map_err(|source| Error::Folder { path, source }))
             .await?
     }
 
@@ -124,25 +124,25 @@ fn forbidden() -> usize {
 }
 
 /// `object_store` writes `NAME#NUMBER`, and renames it when it is whole.
-fn unfinished(region: &Path) -> io::Result<Vec<Unfinished>> {
+fn unfinished(region: &Path) -> io::Result<Vec<UnfinishedUpload>> {
     let mut found = Vec::new();
     for folder in FOLDERS {
-        for entry in unless_gone(fs::read_dir(region.join(folder)))?.into_iter().flatten() {
+        for entry in ignore_not_found(fs::read_dir(region.join(folder)))?.into_iter().flatten() {
             let entry = entry?;
             let text = format!("{folder}{}", entry.file_name().display());
             let staged = text.split_once('#').filter(|(_, number)| number.parse::<u64>().is_ok());
             if let Some(name) = staged.and_then(|(name, _)| Name::parse(name))
-                && let Some(file) = unless_gone(entry.metadata())?
+                && let Some(file) = ignore_not_found(entry.metadata())?
             {
                 let (bytes, modified) = (file.len(), file.modified()?);
-                found.push(Unfinished { name, bytes, path: entry.path(), modified });
+                found.push(UnfinishedUpload { name, bytes, path: entry.path(), modified });
             }
         }
     }
     Ok(found)
 }
 
-fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+fn ignore_not_found<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         outcome => outcome.map(Some),

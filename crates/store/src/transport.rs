@@ -26,10 +26,10 @@ pub(crate) const SMALL_BYTES: usize = 256 << 10;
 const STEP_BYTES: usize = 64 << 10;
 
 /// A request has stalled when no upload of this process has made progress for this long.
-const ALL_SILENT: Duration = Duration::from_secs(30);
+const PROCESS_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// While others move, the link is busy, and what the kernel has buffered may take longer to leave.
-const ONE_SILENT: Duration = Duration::from_secs(120);
+const REQUEST_STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 
@@ -54,7 +54,7 @@ impl Progress {
     async fn stalled(&self, all: &Self) {
         loop {
             let (own, any) = (*self.0.lock(), *all.0.lock());
-            let deadline = (own + ONE_SILENT).min(own.max(any) + ALL_SILENT);
+            let deadline = (own + REQUEST_STALL_TIMEOUT).min(own.max(any) + PROCESS_STALL_TIMEOUT);
             if deadline <= Instant::now() {
                 return;
             }

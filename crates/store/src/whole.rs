@@ -47,7 +47,7 @@ impl Keyring {
     pub(crate) fn unwrap(&self, key: &Key, object: &Bytes) -> Result<Bytes, FormatError> {
         match split(object) {
             Some((class, piece)) => self.decrypt(class, key.as_ref(), 0, piece).map(Bytes::from),
-            None => self.admit_plaintext().map(|()| object.clone()),
+            None => self.check_plaintext_allowed().map(|()| object.clone()),
         }
     }
 }

@@ -12,12 +12,10 @@ use object_store::{ObjectStoreExt, PutPayload, WriteMultipart};
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::read::off_thread;
-use crate::retry::{insist, insist_on_upload};
+use crate::read::run_blocking;
+use crate::retry::{upload_with_retries, with_retries};
 use crate::transport::SMALL_BYTES;
-use crate::{Error, Name, Store};
-
-pub(crate) const WRITTEN_BYTES: &str = "forkyard_store_written_bytes_total";
+use crate::{Error, Name, Store, stats};
 
 /// Whoever waits for an upload waits this long, and one that is older has been abandoned. It is
 /// time for 600 GiB at 20 Mbit/s.
@@ -49,26 +47,28 @@ impl Store {
     /// As [`Self::put`].
     pub(crate) async fn put_whole(&self, key: &Key, payload: PutPayload) -> Result<(), Error> {
         let (keyring, bound) = (self.keyring.clone(), key.clone());
-        let object = off_thread(move || keyring.wrap(&bound, payload.into())).await??;
+        let object = run_blocking(move || keyring.wrap(&bound, payload.into())).await??;
         self.send(key, object.len() as u64, stream::iter([Ok(object)])).await
     }
 
-    /// Writes `bytes` as they are. They add up to `most_bytes` at most.
+    /// Writes `bytes` as they are. They add up to `max_bytes` at most.
     pub(crate) async fn send(
         &self,
         key: &Key,
-        most_bytes: u64,
+        max_bytes: u64,
         bytes: impl Stream<Item = Result<Bytes, Error>>,
     ) -> Result<(), Error> {
-        let part_bytes = part_bytes(most_bytes);
+        let part_bytes = part_bytes(max_bytes);
         let mut written = 0;
         {
             let bytes = pin!(bytes.inspect_ok(|piece| written += piece.len() as u64));
             let mut parts = pin!(in_parts(bytes.fuse(), part_bytes));
             let first = parts.try_next().await?.unwrap_or_default();
             if first.content_length() < part_bytes {
-                self.patiently(first.content_length(), || self.once.put(key, first.clone()))
-                    .await?;
+                self.send_with_retries(first.content_length(), || {
+                    self.once.put(key, first.clone())
+                })
+                .await?;
             } else {
                 let parts = stream::iter([Ok(first)]).chain(parts);
                 match &self.multipart {
@@ -77,21 +77,25 @@ impl Store {
                 }
             }
         }
-        metrics::counter!(WRITTEN_BYTES).increment(written);
+        metrics::counter!(stats::WRITTEN_BYTES).increment(written);
         Ok(())
     }
 
     /// Makes a request that carries `bytes`, and repeats it if it fails.
-    async fn patiently<T, F>(&self, bytes: usize, request: impl Fn() -> F) -> Result<T, Error>
+    async fn send_with_retries<T, F>(
+        &self,
+        bytes: usize,
+        request: impl Fn() -> F,
+    ) -> Result<T, Error>
     where
         F: Future<Output = object_store::Result<T>>,
     {
         let attempt = || async { request().await.map_err(|error| self.unavailable(error)) };
         if bytes <= SMALL_BYTES || self.location.is_folder() {
-            return insist(&self.location, 0, attempt).await;
+            return with_retries(&self.location, 0, attempt).await;
         }
-        let _turn = UPLINK.acquire().await;
-        insist_on_upload(attempt).await
+        let _permit = UPLINK.acquire().await;
+        upload_with_retries(attempt).await
     }
 
     async fn send_parts(
@@ -100,14 +104,14 @@ impl Store {
         key: &Key,
         parts: impl Stream<Item = Result<PutPayload, Error>>,
     ) -> Result<(), Error> {
-        let id = self.patiently(0, || bucket.create_multipart(key)).await?;
+        let id = self.send_with_retries(0, || bucket.create_multipart(key)).await?;
         let sent = parts.enumerate().map(|(number, part)| {
             let (store, bucket, key, id) = (self.clone(), bucket.clone(), key.clone(), id.clone());
             // Each is signed on a thread of its own.
             let task = AbortOnDropHandle::new(tokio::spawn(async move {
                 let part = part?;
                 let request = || bucket.put_part(&key, &id, number, part.clone());
-                Ok((number, store.patiently(part.content_length(), request).await?))
+                Ok((number, store.send_with_retries(part.content_length(), request).await?))
             }));
             async { task.await.map_err(|error| Error::Source(error.into()))? }
         });
@@ -120,7 +124,7 @@ impl Store {
                 let completed = bucket.complete_multipart(key, &id, sent.clone()).await;
                 completed.map(drop).map_err(|error| self.unavailable(error))
             };
-            insist_on_upload(complete).await
+            upload_with_retries(complete).await
         };
         let outcome = finish.await;
         if outcome.is_err() {
@@ -153,9 +157,9 @@ impl Store {
     }
 }
 
-/// The size of part at which an object of `most_bytes` has few enough.
-fn part_bytes(most_bytes: u64) -> usize {
-    PART_BYTES.max(most_bytes.div_ceil(MAX_PARTS).next_multiple_of(1 << 20) as usize)
+/// The size of part at which an object of `max_bytes` has few enough.
+fn part_bytes(max_bytes: u64) -> usize {
+    PART_BYTES.max(max_bytes.div_ceil(MAX_PARTS).next_multiple_of(1 << 20) as usize)
 }
 
 /// Every part but the last has exactly `part_bytes`, as some stores require. None is empty.

@@ -226,11 +226,11 @@ async fn a_layer_that_began_unencrypted_is_repeated_so() -> Result<()> {
 
 #[tokio::test]
 async fn a_template_is_encrypted_as_it_is_imported() -> Result<()> {
-    let (shelf, dir) = (TempDir::new()?, TempDir::new()?);
-    let (shelf, store) =
-        (node(shelf.path(), &[], BOTH, None), node(dir.path(), &[1], BOTH, using(1)));
-    fill(&shelf, noise(3)).await?;
-    let copy = store.import(&shelf, SNAPSHOT, SNAPSHOT).await?;
+    let (source, dir) = (TempDir::new()?, TempDir::new()?);
+    let (source, store) =
+        (node(source.path(), &[], BOTH, None), node(dir.path(), &[1], BOTH, using(1)));
+    fill(&source, noise(3)).await?;
+    let copy = store.import(&source, SNAPSHOT, SNAPSHOT).await?;
     assert_eq!(store.key_counts(&[REGION]).await?, [(Some(id(1)), 2)].into());
     assert!(pages(&StoredLayer::new(copy.layers[&LAYER], store, no_cache()?)).await? == noise(3));
     Ok(())

@@ -52,7 +52,7 @@ const RANGES_A_REQUEST: usize = 2048;
 const REQUEST_BYTES: usize = 2 + RANGES_A_REQUEST * 8;
 
 /// A VMM that is stopped or hostile must not hold the pager for longer.
-const PATIENCE: Duration = Duration::from_secs(30);
+const VMM_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A description of a guest's memory has about 150 bytes for each region, and there are a few.
 const MAX_LAYOUT_BYTES: usize = 4096;
@@ -78,14 +78,14 @@ impl Listener {
         let socket = socket(kind)?;
         rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
         rustix::net::listen(&socket, 1)?;
-        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(VMM_TIMEOUT))?;
         Ok(Self(socket))
     }
 
     pub fn accept(&self) -> io::Result<Mapper> {
         let socket = retry_on_intr(|| rustix::net::accept_with(&self.0, SocketFlags::CLOEXEC))?;
-        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
-        set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(VMM_TIMEOUT))?;
+        set_socket_timeout(&socket, Timeout::Send, Some(VMM_TIMEOUT))?;
         Ok(Mapper(socket))
     }
 
@@ -210,7 +210,8 @@ fn answer<'a>(
 }
 
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-const OVER: MapFlags = MapFlags::PRIVATE.union(MapFlags::FIXED).union(MapFlags::NORESERVE);
+const REPLACE_PRIVATELY: MapFlags =
+    MapFlags::PRIVATE.union(MapFlags::FIXED).union(MapFlags::NORESERVE);
 
 impl GuestMemory {
     fn take_over(address: u64, pages: u32, device: OwnedFd) -> io::Result<Self> {
@@ -218,7 +219,7 @@ impl GuestMemory {
         let userfault = Userfault::open(device)?;
         // SAFETY: the pager names exactly the placeholder's mapping, which holds no Rust value, and
         // it stays readable and writable.
-        unsafe { mmap_anonymous(address as *mut _, length as usize, ACCESS, OVER) }?;
+        unsafe { mmap_anonymous(address as *mut _, length as usize, ACCESS, REPLACE_PRIVATELY) }?;
         // SAFETY: this advice changes no contents. With huge pages, one write would dirty 2 MiB;
         // the call fails only on a kernel that has none.
         _ = unsafe { madvise(address as *mut _, length as usize, Advice::LinuxNoHugepage) };
@@ -233,7 +234,9 @@ impl GuestMemory {
         let length = range.len() * PAGE_BYTES as usize;
         // SAFETY: the range lies within the guest's memory, which holds no Rust value, and it stays
         // readable and writable.
-        unsafe { mmap((self.address + offset) as *mut _, length, ACCESS, OVER, file, offset) }?;
+        unsafe {
+            mmap((self.address + offset) as *mut _, length, ACCESS, REPLACE_PRIVATELY, file, offset)
+        }?;
         Ok(())
     }
 }

@@ -33,7 +33,7 @@ pub async fn step(api: &Api, request: Request) -> Result<Messages<Report>, RpcEr
     let (echo, mut output) = mpsc::channel(4);
     let Api { users, commands, startup, .. } = api.clone();
     let builder = Builder { users, commands, startup, as_root, proxies, echo: Some(echo) };
-    let done = builder.take(step, SyncIoBridge::new(body));
+    let done = builder.run_step(step, SyncIoBridge::new(body));
     if takes_an_archive {
         // A proxy on the way may stop sending a request once it has been answered.
         return Ok(stream::iter([done.await.map(Report::Done)]).boxed());

@@ -35,12 +35,12 @@ pub async fn read_unary<T: DeserializeOwned>(body: Incoming) -> Result<T, RpcErr
 }
 
 /// The messages of a streamed request.
-pub struct Inbox {
+pub struct RequestStream {
     body: Incoming,
     decoder: FrameDecoder,
 }
 
-impl Inbox {
+impl RequestStream {
     pub fn new(body: Incoming) -> Self {
         Self { body, decoder: FrameDecoder::default() }
     }

@@ -37,22 +37,22 @@ pub struct Listing {
 }
 
 pub async fn stat(api: &Api, request: Request) -> Result<OneEntry, RpcError> {
-    act(api, request, |PathRequest { path, .. }, user, accounts| {
+    run_as_caller(api, request, |PathRequest { path, .. }, user, accounts| {
         Ok(OneEntry { entry: Entry::at(&user.resolve(&path), accounts)? })
     })
     .await
 }
 
 pub async fn list_dir(api: &Api, request: Request) -> Result<Listing, RpcError> {
-    act(api, request, |PathRequest { path, depth }, user, accounts| {
+    run_as_caller(api, request, |PathRequest { path, depth }, user, accounts| {
         Ok(Listing { entries: tree::list(&user.resolve(&path), depth.max(1), accounts)? })
     })
     .await
 }
 
 pub async fn make_dir(api: &Api, request: Request) -> Result<OneEntry, RpcError> {
-    act(api, request, |PathRequest { path, .. }, user, accounts| {
-        let path = named(&path, user)?;
+    run_as_caller(api, request, |PathRequest { path, .. }, user, accounts| {
+        let path = resolve_nonempty(&path, user)?;
         tree::make_folder(&path, user)?;
         Ok(OneEntry { entry: Entry::at(&path, accounts)? })
     })
@@ -60,28 +60,28 @@ pub async fn make_dir(api: &Api, request: Request) -> Result<OneEntry, RpcError>
 }
 
 pub async fn rename(api: &Api, request: Request) -> Result<OneEntry, RpcError> {
-    act(api, request, |MoveRequest { source, destination }, user, accounts| {
-        let destination = named(&destination, user)?;
-        tree::rename(&named(&source, user)?, &destination, user)?;
+    run_as_caller(api, request, |MoveRequest { source, destination }, user, accounts| {
+        let destination = resolve_nonempty(&destination, user)?;
+        tree::rename(&resolve_nonempty(&source, user)?, &destination, user)?;
         Ok(OneEntry { entry: Entry::at(&destination, accounts)? })
     })
     .await
 }
 
 pub async fn remove(api: &Api, request: Request) -> Result<Empty, RpcError> {
-    act(api, request, |PathRequest { path, .. }, user, _| {
-        tree::remove(&named(&path, user)?)?;
+    run_as_caller(api, request, |PathRequest { path, .. }, user, _| {
+        tree::remove(&resolve_nonempty(&path, user)?)?;
         Ok(Empty {})
     })
     .await
 }
 
 /// An unset variable in a caller's script must not come to mean the whole home folder.
-fn named(path: &str, user: &User) -> Result<PathBuf, RpcError> {
+fn resolve_nonempty(path: &str, user: &User) -> Result<PathBuf, RpcError> {
     if path.is_empty() { Err(invalid("the path is empty")) } else { Ok(user.resolve(path)) }
 }
 
-async fn act<M: DeserializeOwned + Send + 'static, T: Send + 'static>(
+async fn run_as_caller<M: DeserializeOwned + Send + 'static, T: Send + 'static>(
     api: &Api,
     request: Request,
     action: fn(M, &User, &Accounts) -> Result<T, RpcError>,
@@ -89,5 +89,5 @@ async fn act<M: DeserializeOwned + Send + 'static, T: Send + 'static>(
     let (head, body) = request.into_parts();
     let message = read_unary(body).await?;
     let (user, accounts) = api.caller(&head.headers)?;
-    files::off_thread(move || action(message, &user, &accounts)).await
+    files::run_blocking(move || action(message, &user, &accounts)).await
 }

@@ -9,7 +9,7 @@ use forkyard_agent_protocol::envd::{
 use futures::stream::{self, StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
-use super::connect::{self, Empty, Inbox, Messages, invalid, read_unary};
+use super::connect::{self, Empty, Messages, RequestStream, invalid, read_unary};
 use super::{Api, Request};
 use crate::command::Subscription;
 
@@ -42,7 +42,7 @@ enum InputEvent {
 
 pub async fn start(api: &Api, request: Request) -> Result<Messages<ProcessResponse>, RpcError> {
     let (head, body) = request.into_parts();
-    let request = Inbox::new(body).only().await?;
+    let request = RequestStream::new(body).only().await?;
     let (timeout, keepalive) =
         (connect::timeout(&head.headers)?, connect::keepalive(&head.headers)?);
     let (user, accounts) = api.caller(&head.headers)?;
@@ -52,7 +52,7 @@ pub async fn start(api: &Api, request: Request) -> Result<Messages<ProcessRespon
 
 pub async fn connect(api: &Api, request: Request) -> Result<Messages<ProcessResponse>, RpcError> {
     let (head, body) = request.into_parts();
-    let SelectRequest { process } = Inbox::new(body).only().await?;
+    let SelectRequest { process } = RequestStream::new(body).only().await?;
     let command = api.commands.find(&process)?;
     Ok(events(command.pid, command.subscribe(), connect::keepalive(&head.headers)?))
 }
@@ -70,9 +70,9 @@ fn events(pid: u32, output: Subscription, keepalive: Duration) -> Messages<Proce
 }
 
 pub async fn stream_input(api: &Api, request: Request) -> Result<Messages<Empty>, RpcError> {
-    let mut inbox = Inbox::new(request.into_body());
+    let mut messages = RequestStream::new(request.into_body());
     let mut command = None;
-    while let Some(event) = inbox.next().await? {
+    while let Some(event) = messages.next().await? {
         match (event, &command) {
             (InputEvent::Start { process }, _) => command = Some(api.commands.find(&process)?),
             (InputEvent::Data { input }, Some(command)) => command.send_input(input).await?,

@@ -38,11 +38,13 @@ struct Written {
 pub async fn download(api: &Api, request: Request) -> Response {
     let open = async {
         let (user, path) = target(api, request.uri())?;
-        let path = user.resolve(&path.ok_or_else(|| bad("the query has no path"))?);
-        let mut file = files::off_thread(move || files::open_to_read(&path)).await?;
+        let path = user.resolve(&path.ok_or_else(|| bad_request("the query has no path"))?);
+        let mut file = files::run_blocking(move || files::open_to_read(&path)).await?;
         if let Some(offset) = parameter(request.uri(), "offset") {
-            let offset = offset.parse().map_err(|_| bad("offset must be a number of bytes"))?;
-            file.seek(SeekFrom::Start(offset)).map_err(|e| bad(format_args!("offset: {e}")))?;
+            let offset =
+                offset.parse().map_err(|_| bad_request("offset must be a number of bytes"))?;
+            file.seek(SeekFrom::Start(offset))
+                .map_err(|e| bad_request(format_args!("offset: {e}")))?;
         }
         Ok::<_, Refusal>(file)
     };
@@ -79,20 +81,22 @@ async fn receive(
     let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let content_type = content_type.unwrap_or_default();
     if !content_type.to_ascii_lowercase().starts_with("multipart/") {
-        let path = path.ok_or_else(|| bad("the query has no path"))?;
+        let path = path.ok_or_else(|| bad_request("the query has no path"))?;
         return Ok(vec![write(user.resolve(&path), &user, &metadata, body).await?]);
     }
 
-    let mut form = Form::new(content_type, body).map_err(bad)?;
+    let mut form = Form::new(content_type, body).map_err(bad_request)?;
     let mut written = Vec::new();
     let path_is_in_query = path.is_some();
-    while let Some((name, contents)) = form.next_file().await.map_err(bad)? {
+    while let Some((name, contents)) = form.next_file().await.map_err(bad_request)? {
         if written.len() == MAX_FILES {
-            return Err(bad(format_args!("one request may hold at most {MAX_FILES} files")));
+            return Err(bad_request(format_args!(
+                "one request may hold at most {MAX_FILES} files"
+            )));
         }
         let path = if path_is_in_query { path.take() } else { name };
         let path = path.ok_or_else(|| {
-            bad("give each file a filename, or send one file with its path in the query")
+            bad_request("give each file a filename, or send one file with its path in the query")
         })?;
         written.push(write(user.resolve(&path), &user, &metadata, contents).await?);
     }
@@ -112,14 +116,14 @@ async fn write(
         metadata: metadata.clone(),
     };
     let unreadable =
-        |error| bad(format_args!("cannot read the contents of {}: {error}", written.path));
+        |error| bad_request(format_args!("cannot read the contents of {}: {error}", written.path));
     // Read before the file is opened, so that a body in the wrong format truncates nothing.
     let first = contents.try_next().await.map_err(unreadable)?.unwrap_or_default();
     let (user, metadata) = (user.clone(), metadata.clone());
     let mut upload =
-        files::off_thread(move || Upload::begin(path, &user, &metadata)?.append(&first)).await?;
+        files::run_blocking(move || Upload::begin(path, &user, &metadata)?.append(&first)).await?;
     while let Some(chunk) = contents.try_next().await.map_err(unreadable)? {
-        upload = files::off_thread(move || upload.append(&chunk)).await?;
+        upload = files::run_blocking(move || upload.append(&chunk)).await?;
     }
     upload.keep();
     Ok(written)
@@ -137,7 +141,7 @@ fn decoded<'a>(
             decoder.multiple_members(true);
             Ok(ReaderStream::with_capacity(decoder, CHUNK_BYTES).boxed())
         }
-        Some(_) => Err(bad("Content-Encoding must be gzip or absent")),
+        Some(_) => Err(bad_request("Content-Encoding must be gzip or absent")),
     }
 }
 
@@ -150,15 +154,16 @@ fn metadata(headers: &HeaderMap) -> Result<Metadata, Refusal> {
     let mut metadata = Metadata::new();
     for (name, value) in headers {
         if let Some(key) = name.as_str().strip_prefix(METADATA_HEADER_PREFIX) {
-            let value = value.to_str().map_err(|_| bad(format_args!("{name} is not ASCII")))?;
+            let value =
+                value.to_str().map_err(|_| bad_request(format_args!("{name} is not ASCII")))?;
             metadata.insert(key.into(), value.into());
         }
     }
-    files::check_metadata(&metadata).map_err(bad)?;
+    files::check_metadata(&metadata).map_err(bad_request)?;
     Ok(metadata)
 }
 
-fn bad(cause: impl Display) -> Refusal {
+fn bad_request(cause: impl Display) -> Refusal {
     Refusal { code: StatusCode::BAD_REQUEST.as_u16(), message: cause.to_string() }
 }
 

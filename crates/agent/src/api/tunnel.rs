@@ -18,7 +18,7 @@ const ADDRESSES: [IpAddr; 3] =
 
 /// On a response: what the server is to join the caller's connection to once it has been sent.
 #[derive(Clone)]
-pub struct FarEnd(pub Arc<TcpStream>);
+pub struct TunnelTarget(pub Arc<TcpStream>);
 
 pub async fn open(request: Request) -> Response {
     let Some(Ok(port)) = parameter(request.uri(), "port").map(|port| port.parse::<NonZeroU16>())
@@ -30,7 +30,7 @@ pub async fn open(request: Request) -> Response {
         let cure = format!("send the headers 'Connection: upgrade' and 'Upgrade: {PROTOCOL}'");
         return refusal(StatusCode::BAD_REQUEST, cure);
     }
-    let Some(far_end) = connect(port.get()).await else {
+    let Some(target) = connect(port.get()).await else {
         let message = format!("the port is not open: nothing in the sandbox listens on {port}");
         return refusal(StatusCode::BAD_GATEWAY, message);
     };
@@ -38,7 +38,7 @@ pub async fn open(request: Request) -> Response {
     *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("upgrade"));
     response.headers_mut().insert(UPGRADE, HeaderValue::from_static(PROTOCOL));
-    response.extensions_mut().insert(FarEnd(far_end.into()));
+    response.extensions_mut().insert(TunnelTarget(target.into()));
     response
 }
 

@@ -9,7 +9,7 @@ use http::HeaderMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::connect::{self, Empty, Inbox, Messages, read_unary};
+use super::connect::{self, Empty, Messages, RequestStream, read_unary};
 use super::{Api, Request};
 use crate::files::watch::{Change, Changes};
 use crate::files::{self, FileError};
@@ -61,7 +61,7 @@ pub struct Batch {
 
 pub async fn stream(api: &Api, request: Request) -> Result<Messages<WatchEvent>, RpcError> {
     let (head, body) = request.into_parts();
-    let changes = start(api, &head.headers, Inbox::new(body).only().await?).await?;
+    let changes = start(api, &head.headers, RequestStream::new(body).only().await?).await?;
     let keepalive = connect::keepalive(&head.headers)?;
     let rest = stream::unfold(changes, move |mut changes| async move {
         let event = match tokio::time::timeout(keepalive, changes.recv()).await {
@@ -113,7 +113,7 @@ pub async fn remove(api: &Api, request: Request) -> Result<Empty, RpcError> {
 async fn start(api: &Api, headers: &HeaderMap, request: WatchRequest) -> Result<Changes, RpcError> {
     let (user, accounts) = api.caller(headers)?;
     let (root, accounts) = (user.resolve(&request.path), request.include_entry.then_some(accounts));
-    Ok(files::off_thread(move || files::watch::start(root, request.recursive, accounts)).await?)
+    Ok(files::run_blocking(move || files::watch::start(root, request.recursive, accounts)).await?)
 }
 
 fn unknown(watcher_id: &str) -> RpcError {

@@ -17,7 +17,7 @@ pub fn is_under_init() -> bool {
         && rustix::process::getppid().is_some_and(|it| it.is_init())
 }
 
-pub fn hand_over(init: &str) -> Result<Infallible, SystemError> {
+pub fn exec_init(init: &str) -> Result<Infallible, SystemError> {
     let mut agent = Command::new("/proc/self/exe");
     agent.arg0("forkyard-agent").env(UNDER_INIT, "1").process_group(0);
     let pid = agent.spawn().context("start the agent again")?.id();

@@ -12,7 +12,7 @@ const OPEN_FILES: Rlimit = Rlimit { current: Some(65_536), maximum: Some(1 << 20
 
 /// Sets things up so that a command which hogs the CPU or forks without end leaves room for the
 /// agent and for the next command.
-pub fn share_resources() -> Result<Cgroups, SystemError> {
+pub fn limit_resources() -> Result<Cgroups, SystemError> {
     setrlimit(Resource::Nofile, OPEN_FILES).context("raise the limit on open files")?;
 
     // The kernel sizes one user's limit from memory, at half of the machine's.

@@ -23,7 +23,7 @@ const MOUNTED: [&str; 3] = ["/dev", "/proc", "/sys"];
 const MAX_PATH_BYTES: usize = 4095;
 const BUFFER_BYTES: usize = 256 << 10;
 
-pub enum Placing {
+pub enum Placement {
     /// Over the root, with whiteouts. A folder replaces a link.
     Layer,
     /// As it is, under a folder, with its own owners unless one is given.
@@ -48,7 +48,7 @@ pub enum OldFolders {
     Keep,
 }
 
-impl Placing {
+impl Placement {
     /// `into` says that `to` is a folder.
     pub fn copy(
         source: &str,
@@ -85,15 +85,15 @@ impl Placing {
     }
 }
 
-pub fn unpack(root: &Root, archive: impl Read, placing: &Placing) -> io::Result<()> {
+pub fn unpack(root: &Root, archive: impl Read, placement: &Placement) -> io::Result<()> {
     let mut unpacker = Unpacker {
         root,
-        placing,
+        placement,
         written: HashSet::new(),
         made: HashSet::new(),
         folder_times: Vec::new(),
     };
-    if let Placing::Under { to, owner } = placing {
+    if let Placement::Under { to, owner } = placement {
         root.make_folder(to, owner.unwrap_or((0, 0)))?;
     }
     let mut archive = Archive::new(BufReader::with_capacity(BUFFER_BYTES, archive));
@@ -119,7 +119,7 @@ pub fn unpack(root: &Root, archive: impl Read, placing: &Placing) -> io::Result<
 
 struct Unpacker<'a> {
     root: &'a Root,
-    placing: &'a Placing,
+    placement: &'a Placement,
     /// What this layer has, with the folders above it. A whiteout hides only what lower layers have.
     written: HashSet<PathBuf>,
     /// Where old folders are kept, those that were made for an entry before their own came.
@@ -133,9 +133,9 @@ impl Unpacker<'_> {
         let header = entry.header().clone();
         let is_folder = header.entry_type().is_dir()
             || (header.entry_type().is_file() && name.as_os_str().as_bytes().ends_with(b"/"));
-        let (path, is_top) = self.placing.place(name, is_folder)?;
+        let (path, is_top) = self.placement.place(name, is_folder)?;
         let Some((above, name)) = path.parent().zip(path.file_name()) else { return Ok(()) };
-        let is_layer = matches!(self.placing, Placing::Layer);
+        let is_layer = matches!(self.placement, Placement::Layer);
         if MOUNTED.iter().any(|it| path.starts_with(it))
             || header.entry_type().is_pax_global_extensions()
         {
@@ -147,15 +147,15 @@ impl Unpacker<'_> {
         }
 
         let id = |id: io::Result<u64>| u32::try_from(id.unwrap_or(0)).map_err(io::Error::other);
-        let (owner, maker, mode) = match *self.placing {
-            Placing::Copy { owner, mode, .. } => (owner, owner, mode.unwrap_or(header.mode()?)),
-            Placing::Under { owner: Some(owner), .. } => (owner, (0, 0), header.mode()?),
+        let (owner, maker, mode) = match *self.placement {
+            Placement::Copy { owner, mode, .. } => (owner, owner, mode.unwrap_or(header.mode()?)),
+            Placement::Under { owner: Some(owner), .. } => (owner, (0, 0), header.mode()?),
             _ => ((id(header.uid())?, id(header.gid())?), (0, 0), header.mode()?),
         };
         if is_top {
             return self.root.make_folder(&path, maker).map(drop);
         }
-        let keeps_old = matches!(self.placing, Placing::Copy { old: OldFolders::Keep, .. });
+        let keeps_old = matches!(self.placement, Placement::Copy { old: OldFolders::Keep, .. });
         if keeps_old {
             let missing = above.ancestors().take_while(|it| self.root.folder(it).is_err());
             self.made.extend(missing.map(Path::to_owned));
@@ -179,20 +179,20 @@ impl Unpacker<'_> {
                 _ => replacing(&folder, name, || fs::mkdirat(&folder, name, mode))?,
             }
             self.folder_times.push((path.clone(), times));
-            root::give(&folder, name, owner)?;
-            return label(&self.root.folder(&path)?, mode, xattrs(entry)?);
+            root::set_owner(&folder, name, owner)?;
+            return set_attributes(&self.root.folder(&path)?, mode, xattrs(entry)?);
         }
         let target = entry.link_name()?.unwrap_or_default().into_owned();
         let special = |kind| {
             let number = |it: io::Result<Option<u32>>| it.ok().flatten().unwrap_or(0);
             let device = fs::makedev(number(header.device_major()), number(header.device_minor()));
             replacing(&folder, name, || fs::mknodat(&folder, name, kind, mode, device))?;
-            root::give(&folder, name, owner)?;
+            root::set_owner(&folder, name, owner)?;
             io::Result::Ok(fs::chmodat(&folder, name, mode, AtFlags::empty())?)
         };
         match header.entry_type() {
             EntryType::Link => {
-                let (target, _) = self.placing.place(&target, false)?;
+                let (target, _) = self.placement.place(&target, false)?;
                 let (above, old) = target.parent().zip(target.file_name()).ok_or(Errno::PERM)?;
                 let from = self.root.folder(above)?;
                 return match target == path {
@@ -204,7 +204,7 @@ impl Unpacker<'_> {
             }
             EntryType::Symlink => {
                 replacing(&folder, name, || fs::symlinkat(&target, &folder, name))?;
-                root::give(&folder, name, owner)?;
+                root::set_owner(&folder, name, owner)?;
             }
             EntryType::Char => special(FileType::CharacterDevice)?,
             EntryType::Block => special(FileType::BlockDevice)?,
@@ -222,8 +222,8 @@ impl Unpacker<'_> {
                 }
                 // A change of owner clears the set-id bits and capabilities, so it comes first.
                 let file = writer.into_inner()?;
-                root::give(&folder, name, owner)?;
-                label(&file.into(), mode, xattrs)?;
+                root::set_owner(&folder, name, owner)?;
+                set_attributes(&file.into(), mode, xattrs)?;
             }
         }
         Ok(fs::utimensat(&folder, name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
@@ -285,7 +285,7 @@ fn xattrs(entry: &mut Entry<impl Read>) -> io::Result<Xattrs> {
         .collect())
 }
 
-fn label(file: &OwnedFd, mode: Mode, xattrs: Xattrs) -> io::Result<()> {
+fn set_attributes(file: &OwnedFd, mode: Mode, xattrs: Xattrs) -> io::Result<()> {
     fs::fchmod(file, mode)?;
     xattrs.into_iter().try_for_each(|(name, value)| {
         match fs::fsetxattr(file, name, &value, XattrFlags::empty()) {

@@ -38,7 +38,7 @@ impl Root {
             (Err(Errno::NOENT), Some((above, name))) => {
                 let above = self.make_folder(above, owner)?;
                 fs::mkdirat(&above, name, Mode::from_raw_mode(0o755))?;
-                give(&above, name, owner)?;
+                set_owner(&above, name, owner)?;
                 Ok(self.folder(path)?)
             }
             (opened, _) => Ok(opened?),
@@ -46,7 +46,7 @@ impl Root {
     }
 }
 
-pub fn give(folder: &OwnedFd, name: &OsStr, (uid, gid): (u32, u32)) -> rustix::io::Result<()> {
+pub fn set_owner(folder: &OwnedFd, name: &OsStr, (uid, gid): (u32, u32)) -> rustix::io::Result<()> {
     if uid.max(gid) == u32::MAX {
         return Err(Errno::INVAL);
     }

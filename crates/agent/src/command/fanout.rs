@@ -60,7 +60,7 @@ impl Fanout {
     }
 
     /// Waits until more output is wanted.
-    pub async fn room(&self) {
+    pub async fn wait_until_wanted(&self) {
         self.until(|now| now.clients == 0 || now.published < now.furthest + WINDOW_CHUNKS).await;
     }
 
@@ -108,17 +108,17 @@ mod tests {
         let fanout = Fanout::new();
         let client = fanout.subscribe();
         (0..WINDOW_CHUNKS).for_each(|_| fanout.publish(chunk()));
-        assert!(fanout.room().now_or_never().is_none());
+        assert!(fanout.wait_until_wanted().now_or_never().is_none());
         drop(client);
-        assert!(fanout.room().now_or_never().is_some());
+        assert!(fanout.wait_until_wanted().now_or_never().is_some());
     }
 
     #[tokio::test]
-    async fn a_stalled_client_is_ended_and_holds_nobody_up() {
+    async fn a_stalled_client_is_ended_and_delays_nobody() {
         let fanout = Fanout::new();
         let (mut stalled, mut reading) = (fanout.subscribe(), fanout.subscribe());
         for _ in 0..=BACKLOG_CHUNKS {
-            fanout.room().await;
+            fanout.wait_until_wanted().await;
             fanout.publish(chunk());
             assert_eq!(reading.next().await, Ok(ProcessEvent::Data(chunk())));
         }

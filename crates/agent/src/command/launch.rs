@@ -135,7 +135,7 @@ fn attach_terminal(command: &mut Command, size: PtySize, user: &User) -> io::Res
     let ours = pty::openpt(flags)?;
     pty::unlockpt(&ours)?;
     let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
-    give(&theirs, user)?;
+    set_owner(&theirs, user)?;
     command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
     let terminal = Channel::new(ours)?;
     terminal.resize(size)?;
@@ -145,7 +145,7 @@ fn attach_terminal(command: &mut Command, size: PtySize, user: &User) -> io::Res
 fn attach_pipes(command: &mut Command, stdin: bool, user: &User) -> io::Result<Channels> {
     let pipe = || -> io::Result<_> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
-        give(&reader, user)?;
+        set_owner(&reader, user)?;
         Ok((reader, writer))
     };
     let (stdout, their_stdout) = pipe()?;
@@ -167,6 +167,6 @@ fn attach_pipes(command: &mut Command, stdin: bool, user: &User) -> io::Result<C
 }
 
 /// Opening `/dev/stderr` or `/dev/stdin` checks the owner of what is behind it.
-fn give(fd: &OwnedFd, user: &User) -> io::Result<()> {
+fn set_owner(fd: &OwnedFd, user: &User) -> io::Result<()> {
     std::os::unix::fs::fchown(fd, Some(user.uid), None)
 }

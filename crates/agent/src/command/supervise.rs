@@ -22,13 +22,13 @@ const SIGKILL: i32 = 9;
 const SHELL_SIGKILL: i32 = 128 + SIGKILL;
 
 /// One of a command's outputs. All that is read from it is logged.
-pub struct Tap {
+pub struct OutputReader {
     channel: Channel,
     label: fn(Base64) -> Output,
     recorder: Recorder,
 }
 
-impl Tap {
+impl OutputReader {
     pub fn on((channel, label, stream): Source, pid: u32, log: &Log) -> Self {
         Self { channel, label, recorder: log.recorder(pid, stream) }
     }
@@ -42,12 +42,12 @@ impl Tap {
 /// it left in the background still holds the pipes.
 pub async fn follow(
     command: &Command,
-    taps: &mut [Tap],
+    readers: &mut [OutputReader],
     mut exit: PendingExit,
     timeout: Option<Duration>,
 ) -> Result<Exit, RpcError> {
     let relay = async {
-        join_all(taps.iter_mut().map(|tap| relay(command, tap))).await;
+        join_all(readers.iter_mut().map(|reader| relay(command, reader))).await;
         std::future::pending().await
     };
     let expiry = async {
@@ -69,7 +69,7 @@ pub async fn follow(
         _ = tokio::time::timeout(GRACE, command.cgroup.emptied()).await;
         _ = command.cgroup.signal(Signal::Kill);
     }
-    for Tap { channel, label, recorder } in taps {
+    for OutputReader { channel, label, recorder } in readers {
         let rest = Bytes::from(channel.buffered());
         recorder.record(&rest);
         for chunk in rest.chunks(CHUNK_BYTES) {
@@ -79,10 +79,10 @@ pub async fn follow(
     outcome
 }
 
-async fn relay(command: &Command, tap: &mut Tap) {
-    while let Some(chunk) = tap.read().await {
-        command.output.publish((tap.label)(Base64(chunk)));
-        command.output.room().await;
+async fn relay(command: &Command, reader: &mut OutputReader) {
+    while let Some(chunk) = reader.read().await {
+        command.output.publish((reader.label)(Base64(chunk)));
+        command.output.wait_until_wanted().await;
         tokio::task::yield_now().await;
     }
 }
@@ -99,9 +99,9 @@ async fn expire(command: &Command, exit: PendingExit, timeout: Duration) -> RpcE
 
 /// Reads what background processes write later, which would otherwise block them or kill them
 /// with SIGPIPE.
-pub async fn drain(taps: Vec<Tap>) {
-    join_all(taps.into_iter().map(|mut tap| async move {
-        while tap.read().await.is_some() {
+pub async fn drain(readers: Vec<OutputReader>) {
+    join_all(readers.into_iter().map(|mut reader| async move {
+        while reader.read().await.is_some() {
             tokio::task::yield_now().await;
         }
     }))
@@ -119,7 +119,7 @@ fn describe(command: &Command, wait: WaitStatus) -> Exit {
         && !command.killed_by_client.load(Ordering::Relaxed);
     let error = match exit_code {
         0 => None,
-        _ if unexplained_kill && oom_killer_has_struck() => {
+        _ if unexplained_kill && has_new_oom_kill() => {
             Some(format!("{status}: the sandbox ran out of memory"))
         }
         _ => Some(status.clone()),
@@ -129,7 +129,7 @@ fn describe(command: &Command, wait: WaitStatus) -> Exit {
 
 /// Whether it has since the last time of asking. The memory controller could say whom it struck,
 /// but would slow every command's start.
-fn oom_killer_has_struck() -> bool {
+fn has_new_oom_kill() -> bool {
     static SEEN: AtomicI64 = AtomicI64::new(0);
     let counters = VmStat::from_file("/proc/vmstat").ok();
     let kills = counters.and_then(|VmStat(counters)| counters.get("oom_kill").copied());

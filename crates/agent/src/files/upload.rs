@@ -31,11 +31,11 @@ impl Upload {
         };
         let file = file.map_err(FileError::of("write", &path))?;
         let upload = Self { path, file, remove_on_drop: is_new };
-        upload.label(owner, metadata).map_err(FileError::of("write", &upload.path))?;
+        upload.set_attributes(owner, metadata).map_err(FileError::of("write", &upload.path))?;
         Ok(upload)
     }
 
-    fn label(&self, owner: &User, metadata: &Metadata) -> io::Result<()> {
+    fn set_attributes(&self, owner: &User, metadata: &Metadata) -> io::Result<()> {
         match fchown(&self.file, Some(owner.uid), Some(owner.gid)) {
             // Files under /proc can be written but not given away.
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {}

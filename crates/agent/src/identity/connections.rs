@@ -19,10 +19,10 @@ use crate::usage::tcp_sockets;
 /// Each one's next read or write fails with `ECONNRESET`.
 pub fn reset_inherited() {
     let mut inodes: HashSet<u64> = waiting_sockets("/proc/net".as_ref())
-        .filter(|it| is_a_programs_way_out(it.local_address, it.remote_address))
+        .filter(|it| is_outbound_from_a_program(it.local_address, it.remote_address))
         .map(|it| it.inode)
         .collect();
-    inodes.extend(containers_ways_out());
+    inodes.extend(outbound_container_sockets());
     if inodes.is_empty() {
         return;
     }
@@ -45,7 +45,7 @@ fn waiting_sockets(net: &Path) -> impl Iterator<Item = TcpNetEntry> + use<> {
 }
 
 /// The inodes of the sockets in other network namespaces whose peers are outside the guest.
-fn containers_ways_out() -> Vec<u64> {
+fn outbound_container_sockets() -> Vec<u64> {
     let routes = RouteEntries::from_file("/proc/net/route").map_or(Vec::new(), |it| it.0);
     let leads_to = |route: &RouteEntry, to: Ipv4Addr| to & route.mask == route.destination;
     let inner: Vec<_> = routes.into_iter().filter(|it| !leads_to(it, HOST_IP)).collect();
@@ -66,7 +66,7 @@ fn containers_ways_out() -> Vec<u64> {
 }
 
 /// The agent ends its own connections itself.
-fn is_a_programs_way_out(local: SocketAddr, remote: SocketAddr) -> bool {
+fn is_outbound_from_a_program(local: SocketAddr, remote: SocketAddr) -> bool {
     let (from, to) = (local.ip().to_canonical(), remote.ip().to_canonical());
     let is_the_agents = to == HOST_IP
         && ([AGENT_PORT, HANDSHAKE_PORT].contains(&local.port()) || remote.port() == VOLUME_PORT);
@@ -116,7 +116,8 @@ fn only_connections_that_leave_the_guest_are_reset() {
         ("[::1]:40000", "[::1]:5432", false),
         ("172.17.0.1:40000", "172.17.0.2:80", false),
     ] {
-        let verdict = is_a_programs_way_out(local.parse().unwrap(), remote.parse().unwrap());
-        assert_eq!(verdict, is_reset, "{local} to {remote}");
+        let is_outbound =
+            is_outbound_from_a_program(local.parse().unwrap(), remote.parse().unwrap());
+        assert_eq!(is_outbound, is_reset, "{local} to {remote}");
     }
 }

@@ -13,15 +13,15 @@ use std::path::{Path, PathBuf};
 use crate::boot::CGROUP_ROOT;
 
 /// The `cgroup.freeze` of each cgroup that the agent has frozen. Dropping it thaws them.
-pub struct Frozen(Vec<File>);
+pub struct FrozenCgroups(Vec<File>);
 
-impl Frozen {
+impl FrozenCgroups {
     /// Freezes every cgroup that the agent is not in. An init or a user may have moved the agent.
     pub fn all_others() -> io::Result<Self> {
         let listing = fs::read_to_string("/proc/self/cgroup")?;
         let own = listing.lines().find_map(|line| line.strip_prefix("0::/"));
         let own = Path::new(CGROUP_ROOT).join(own.ok_or(io::ErrorKind::NotFound)?);
-        let others = beside(&own)?;
+        let others = cgroups_outside(&own)?;
         // With no process to freeze, the parent and each child are saved the work.
         if others.iter().all(|cgroup| is_empty(cgroup)) {
             return Ok(Self(Vec::new()));
@@ -35,18 +35,18 @@ impl Frozen {
     }
 }
 
-impl Drop for Frozen {
+impl Drop for FrozenCgroups {
     fn drop(&mut self) {
         // It fails only for a cgroup that is gone.
-        self.0.iter().for_each(|switch| _ = switch.write_at(b"0", 0));
+        self.0.iter().for_each(|file| _ = file.write_at(b"0", 0));
     }
 }
 
 /// The topmost cgroups that do not hold `own`.
-fn beside(own: &Path) -> io::Result<Vec<PathBuf>> {
+fn cgroups_outside(own: &Path) -> io::Result<Vec<PathBuf>> {
     let mut others = Vec::new();
-    for holder in own.ancestors().take_while(|it| it.starts_with(CGROUP_ROOT)) {
-        for entry in fs::read_dir(holder)? {
+    for ancestor in own.ancestors().take_while(|it| it.starts_with(CGROUP_ROOT)) {
+        for entry in fs::read_dir(ancestor)? {
             let entry = entry?;
             if entry.file_type()?.is_dir() && !own.starts_with(entry.path()) {
                 others.push(entry.path());
@@ -58,14 +58,14 @@ fn beside(own: &Path) -> io::Result<Vec<PathBuf>> {
 
 /// Returns `None` for a cgroup that its owner has frozen, and that must therefore stay so.
 fn freeze(cgroup: &Path) -> io::Result<Option<File>> {
-    let switch = File::options().read(true).write(true).open(cgroup.join("cgroup.freeze"))?;
+    let file = File::options().read(true).write(true).open(cgroup.join("cgroup.freeze"))?;
     let mut state = [0];
-    switch.read_at(&mut state, 0)?;
+    file.read_at(&mut state, 0)?;
     if &state == b"1" {
         return Ok(None);
     }
-    switch.write_at(b"1", 0)?;
-    Ok(Some(switch))
+    file.write_at(b"1", 0)?;
+    Ok(Some(file))
 }
 
 fn is_empty(cgroup: &Path) -> bool {

@@ -22,13 +22,13 @@ const VARIABLES: [(&str, &str); 4] = [
     ("DENO_CERT", BUNDLE),
 ];
 
-pub struct Trust {
+pub struct TrustStore {
     root: PathBuf,
     /// What [`OWN`] holds: each certificate, after a line with its fingerprint.
     added: String,
 }
 
-impl Trust {
+impl TrustStore {
     pub fn under(root: &Path) -> Self {
         // This puts both in the template's memory, so that no sandbox waits for its disk.
         _ = fs::read(root.join(BUNDLE));
@@ -64,17 +64,17 @@ fn an_authority_is_added_once_and_the_owners_variables_stay() {
     let root = tempfile::tempdir().unwrap();
     let authority = |pem: &str| Authority { fingerprint: "f00d".into(), pem: pem.into() };
     let mut env = BTreeMap::from([("SSL_CERT_FILE".to_owned(), "/mine".to_owned())]);
-    Trust::under(root.path()).add(&authority("lost\n"), &mut env);
+    TrustStore::under(root.path()).add(&authority("lost\n"), &mut env);
     assert_eq!(env.len(), 1);
 
     for file in [BUNDLE, OWN] {
         fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
     }
     fs::write(root.path().join(BUNDLE), "roots").unwrap();
-    let mut trust = Trust::under(root.path());
+    let mut trust = TrustStore::under(root.path());
     trust.add(&authority("first\n"), &mut env);
     trust.add(&authority("after a move\n"), &mut env);
-    Trust::under(root.path()).add(&authority("after a boot\n"), &mut env);
+    TrustStore::under(root.path()).add(&authority("after a boot\n"), &mut env);
     assert_eq!(fs::read_to_string(root.path().join(BUNDLE)).unwrap(), "roots\n# f00d\nfirst\n");
     assert_eq!(env["SSL_CERT_FILE"], "/mine");
     assert_eq!(env["NODE_EXTRA_CA_CERTS"], "/etc/ssl/certs/ca-certificates.crt");

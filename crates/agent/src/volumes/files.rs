@@ -14,19 +14,19 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::link::Link;
+use super::connection::WorkerConnection;
 
 /// How often an append goes on top of another writer's newer version before it gives up.
 const MAX_REBASES: usize = 200;
 
-pub struct Files {
-    pub link: Arc<Link>,
+pub struct OpenFiles {
+    pub worker: Arc<WorkerConnection>,
     handles: HashMap<u64, Handle>,
     next_handle: u64,
     drafts: HashMap<u64, Draft>,
     listings: HashMap<u64, Vec<Stat>>,
     /// The last that was fetched, with its node, version and offset.
-    window: ((u64, u64, u64), Vec<u8>),
+    read_buffer: ((u64, u64, u64), Vec<u8>),
 }
 
 struct Handle {
@@ -36,7 +36,7 @@ struct Handle {
 }
 
 struct Draft {
-    spool: File,
+    file: File,
     bytes: u64,
     /// The version that it must replace. One that began empty owes nothing to any.
     after: Option<u64>,
@@ -55,14 +55,14 @@ pub fn random() -> io::Result<u64> {
     Ok(u64::from_le_bytes(bytes).max(2))
 }
 
-impl Files {
-    pub fn over(link: Arc<Link>) -> Self {
-        let (handles, next_handle, drafts, listings, window) = Default::default();
-        Self { link, handles, next_handle, drafts, listings, window }
+impl OpenFiles {
+    pub fn over(worker: Arc<WorkerConnection>) -> Self {
+        let (handles, next_handle, drafts, listings, read_buffer) = Default::default();
+        Self { worker, handles, next_handle, drafts, listings, read_buffer }
     }
 
     /// As this guest sees it.
-    pub fn seen(&self, stat: Stat) -> Stat {
+    pub fn with_draft(&self, stat: Stat) -> Stat {
         let Some(draft) = self.drafts.get(&stat.inode) else { return stat };
         Stat {
             bytes: draft.bytes,
@@ -74,14 +74,14 @@ impl Files {
     pub fn stat(&self, inode: u64) -> io::Result<Stat> {
         let open =
             || self.handles.values().find(|it| it.stat.inode == inode).map(|it| it.stat.clone());
-        match self.link.one(inode, Action::Stat) {
+        match self.worker.ask_for_node(inode, Action::Stat) {
             // With this, the kernel looks the name up again.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Ok(open().ok_or(Errno::STALE)?)
             }
             found => found,
         }
-        .map(|stat| self.seen(stat))
+        .map(|stat| self.with_draft(stat))
     }
 
     pub fn open(&mut self, stat: Stat, empties: bool) -> io::Result<u64> {
@@ -97,26 +97,26 @@ impl Files {
         let Stat { inode, version, bytes, .. } = self.opened(handle)?;
         if let Some(draft) = self.drafts.get(&inode) {
             let mut data = vec![0; draft.bytes.saturating_sub(offset).min(length.into()) as usize];
-            return draft.spool.read_exact_at(&mut data, offset).map(|()| data);
+            return draft.file.read_exact_at(&mut data, offset).map(|()| data);
         }
         let (mut data, end) = (Vec::new(), bytes.min(offset.saturating_add(length.into())));
         while offset + (data.len() as u64) < end {
             let at = offset + data.len() as u64;
-            let window = self.window(inode, version, at)?;
-            data.extend_from_slice(&window[..window.len().min((end - at) as usize)]);
+            let read_buffer = self.read_buffer(inode, version, at)?;
+            data.extend_from_slice(&read_buffer[..read_buffer.len().min((end - at) as usize)]);
         }
         Ok(data)
     }
 
     /// Some bytes from `offset`, which lies within that version.
-    fn window(&mut self, inode: u64, version: u64, offset: u64) -> io::Result<&[u8]> {
+    fn read_buffer(&mut self, inode: u64, version: u64, offset: u64) -> io::Result<&[u8]> {
         let start = offset - offset % u64::from(MAX_READ_BYTES);
-        if self.window.0 != (inode, version, start) {
+        if self.read_buffer.0 != (inode, version, start) {
             let read = Action::Read { version, offset: start, length: MAX_READ_BYTES };
-            self.window = ((inode, version, start), self.link.ask(inode, read, None)?.1);
+            self.read_buffer = ((inode, version, start), self.worker.ask(inode, read, None)?.1);
         }
         Ok(self
-            .window
+            .read_buffer
             .1
             .get((offset - start) as usize..)
             .filter(|rest| !rest.is_empty())
@@ -127,7 +127,7 @@ impl Files {
     pub fn write(&mut self, handle: u64, offset: Option<u64>, data: &[u8]) -> io::Result<()> {
         let draft = self.draft(&self.opened(handle)?, false)?;
         let at = offset.unwrap_or(draft.bytes);
-        draft.spool.write_all_at(data, at)?;
+        draft.file.write_all_at(data, at)?;
         draft.changed(offset.is_none())?;
         draft.bytes = draft.bytes.max(at + data.len() as u64);
         Ok(())
@@ -135,7 +135,7 @@ impl Files {
 
     fn resize(&mut self, stat: &Stat, bytes: u64) -> io::Result<()> {
         let draft = self.draft(stat, bytes == 0)?;
-        draft.spool.set_len(bytes)?;
+        draft.file.set_len(bytes)?;
         draft.changed(false)?;
         (draft.bytes, draft.is_only_emptied) = (bytes, bytes == 0);
         draft.after.take_if(|_| bytes == 0);
@@ -153,7 +153,7 @@ impl Files {
             (None, _) => {}
             (Some(bytes), Some(handle)) => self.resize(&self.opened(handle)?, bytes)?,
             (Some(bytes), None) => {
-                let handle = self.open(self.link.one(inode, Action::Stat)?, false)?;
+                let handle = self.open(self.worker.ask_for_node(inode, Action::Stat)?, false)?;
                 let resized = self.resize(&self.opened(handle)?, bytes);
                 resized.and(self.release(handle))?;
             }
@@ -165,7 +165,10 @@ impl Files {
         let is_gone = self.handles.values().any(|it| it.stat.inode == inode && it.is_gone);
         match attributes == Attributes::default() || is_gone {
             true => self.stat(inode),
-            false => self.link.one(inode, Action::Set(attributes)).map(|stat| self.seen(stat)),
+            false => self
+                .worker
+                .ask_for_node(inode, Action::Set(attributes))
+                .map(|stat| self.with_draft(stat)),
         }
     }
 
@@ -190,7 +193,7 @@ impl Files {
                 return Ok(());
             };
             let write = Action::Write { after, version, bytes, modified_ms };
-            match (self.link.ask(inode, write, Some(&draft.spool)), tail_from) {
+            match (self.worker.ask(inode, write, Some(&draft.file)), tail_from) {
                 (Ok(_), _) => {
                     (draft.after, draft.unpublished) = (after.map(|_| version), None);
                     draft.tail_from = draft.after.map(|_| bytes);
@@ -212,11 +215,11 @@ impl Files {
 
     /// Moves what has been appended to the end of the newest version.
     fn rebase(&mut self, inode: u64, from: u64) -> io::Result<()> {
-        let newest = self.link.one(inode, Action::Stat).map_err(|_| Errno::STALE)?;
+        let newest = self.worker.ask_for_node(inode, Action::Stat).map_err(|_| Errno::STALE)?;
         let mut new = self.fetch(&newest, false)?;
         let Some(old) = self.drafts.get_mut(&inode) else { return Ok(()) };
-        io::Seek::seek(&mut old.spool, io::SeekFrom::Start(from))?;
-        new.bytes += io::copy(&mut old.spool, &mut new.spool)?;
+        io::Seek::seek(&mut old.file, io::SeekFrom::Start(from))?;
+        new.bytes += io::copy(&mut old.file, &mut new.file)?;
         *old = Draft { unpublished: old.unpublished, ..new };
         Ok(())
     }
@@ -251,7 +254,7 @@ impl Files {
             let mut all = Vec::<Stat>::new();
             loop {
                 let after = all.last().map(|last| last.name.clone()).unwrap_or_default();
-                match self.link.ask(inode, Action::List { after }, None)?.0 {
+                match self.worker.ask(inode, Action::List { after }, None)?.0 {
                     page if page.is_empty() => break,
                     page => all.extend(page),
                 }
@@ -281,15 +284,15 @@ impl Files {
 
     fn fetch(&mut self, stat: &Stat, empty: bool) -> io::Result<Draft> {
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        let (mut spool, mut bytes) = (File::from(rustix::fs::open("/", flags, Mode::empty())?), 0);
+        let (mut file, mut bytes) = (File::from(rustix::fs::open("/", flags, Mode::empty())?), 0);
         while bytes < stat.bytes && !empty {
-            let window = self.window(stat.inode, stat.version, bytes)?;
-            io::Write::write_all(&mut spool, window)?;
-            bytes += window.len() as u64;
+            let read_buffer = self.read_buffer(stat.inode, stat.version, bytes)?;
+            io::Write::write_all(&mut file, read_buffer)?;
+            bytes += read_buffer.len() as u64;
         }
         let (after, tail_from) = (Some(stat.version), Some(bytes));
         Ok(Draft {
-            spool,
+            file,
             bytes,
             after,
             tail_from,

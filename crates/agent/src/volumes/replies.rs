@@ -9,7 +9,7 @@ use fuser::{
 };
 
 /// Every path goes through folders, so a change that another sandbox makes to one may be this late.
-const FOLDERS_LAST: Duration = Duration::from_secs(1);
+const FOLDER_TTL: Duration = Duration::from_secs(1);
 pub const BLOCK_BYTES: u32 = 1 << 20;
 
 pub fn kind_of(stat: &Stat) -> FileType {
@@ -20,8 +20,8 @@ pub fn kind_of(stat: &Stat) -> FileType {
     }
 }
 
-pub fn lasts(stat: &Stat) -> &'static Duration {
-    if stat.kind == Kind::Folder { &FOLDERS_LAST } else { &Duration::ZERO }
+pub fn ttl(stat: &Stat) -> &'static Duration {
+    if stat.kind == Kind::Folder { &FOLDER_TTL } else { &Duration::ZERO }
 }
 
 pub fn attributes(stat: &Stat) -> FileAttr {
@@ -48,14 +48,14 @@ pub fn attributes(stat: &Stat) -> FileAttr {
 
 pub fn entry(reply: ReplyEntry, found: io::Result<Stat>) {
     match found {
-        Ok(stat) => reply.entry(lasts(&stat), &attributes(&stat), Generation(0)),
+        Ok(stat) => reply.entry(ttl(&stat), &attributes(&stat), Generation(0)),
         Err(error) => reply.error(error.into()),
     }
 }
 
 pub fn attr(reply: ReplyAttr, found: io::Result<Stat>) {
     match found {
-        Ok(stat) => reply.attr(lasts(&stat), &attributes(&stat)),
+        Ok(stat) => reply.attr(ttl(&stat), &attributes(&stat)),
         Err(error) => reply.error(error.into()),
     }
 }

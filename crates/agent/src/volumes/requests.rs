@@ -10,15 +10,15 @@ use fuser::*;
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
-use super::files::{Files, random};
-use super::replies::{BLOCK_BYTES, attr, attributes, data, empty, entry, kind_of, lasts};
+use super::files::{OpenFiles, random};
+use super::replies::{BLOCK_BYTES, attr, attributes, data, empty, entry, kind_of, ttl};
 
 /// The page cache has one copy of a file, and its readers may have different versions open.
 const CACHING: FopenFlags = FopenFlags::FOPEN_DIRECT_IO;
 /// A volume has no size, and programs that find no room refuse to write.
 const BLOCKS: u64 = 1 << 30;
 
-pub struct Requests(pub Mutex<Files>);
+pub struct Requests(pub Mutex<OpenFiles>);
 
 fn text(name: &OsStr) -> io::Result<String> {
     Ok(name.to_str().ok_or(rustix::io::Errno::ILSEQ)?.to_owned())
@@ -31,7 +31,10 @@ fn has(flags: i32, flag: OFlags) -> bool {
 impl Requests {
     fn find(&self, parent: INodeNo, name: &OsStr) -> io::Result<Stat> {
         let files = self.0.lock();
-        files.link.one(parent.0, Action::Find { name: text(name)? }).map(|stat| files.seen(stat))
+        files
+            .worker
+            .ask_for_node(parent.0, Action::Find { name: text(name)? })
+            .map(|stat| files.with_draft(stat))
     }
 
     fn make(
@@ -44,25 +47,26 @@ impl Requests {
     ) -> io::Result<Stat> {
         let attributes =
             Attributes { mode: Some(mode), uid: Some(uid), gid: Some(gid), modified_ms: None };
-        self.0
-            .lock()
-            .link
-            .one(parent.0, Action::Make { name: text(name)?, new: random()?, kind, attributes })
+        self.0.lock().worker.ask_for_node(
+            parent.0,
+            Action::Make { name: text(name)?, new: random()?, kind, attributes },
+        )
     }
 
     fn remove(&self, parent: INodeNo, name: &OsStr) -> io::Result<()> {
         let (child, mut files) = (self.find(parent, name)?.inode, self.0.lock());
-        files.link.ask(parent.0, Action::Remove { name: text(name)?, child }, None)?;
+        files.worker.ask(parent.0, Action::Remove { name: text(name)?, child }, None)?;
         files.unlinked(child);
         Ok(())
     }
 
     fn open_file(&self, inode: u64, flags: i32) -> io::Result<u64> {
         let mut files = self.0.lock();
-        let stat = files.link.one(inode, Action::Stat).map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => rustix::io::Errno::STALE.into(),
-            _ => error,
-        })?;
+        let stat =
+            files.worker.ask_for_node(inode, Action::Stat).map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => rustix::io::Errno::STALE.into(),
+                _ => error,
+            })?;
         files.open(stat, has(flags, OFlags::TRUNC))
     }
 }
@@ -182,7 +186,7 @@ impl Filesystem for Requests {
             }
             let (moved, replaced) = (self.find(parent, name)?, self.find(to, new_name));
             let mut files = self.0.lock();
-            files.link.ask(
+            files.worker.ask(
                 moved.inode,
                 Action::Move { parent: to.0, name: text(new_name)?, replace: flags.is_empty() },
                 None,
@@ -218,7 +222,7 @@ impl Filesystem for Requests {
             Ok((self.0.lock().open(stat.clone(), has(flags, OFlags::TRUNC))?, stat))
         }) {
             Ok((handle, stat)) => reply.created(
-                lasts(&stat),
+                ttl(&stat),
                 &attributes(&stat),
                 Generation(0),
                 FileHandle(handle),

@@ -72,7 +72,7 @@ async fn long_output_is_exact() {
 }
 
 #[tokio::test]
-async fn a_client_that_never_reads_holds_nobody_up() {
+async fn a_client_that_never_reads_delays_nobody() {
     let agent = Agent::start();
     let mut stalled = agent.spawn("read; head -c 40000000 /dev/zero").await;
     let pid = stalled.pid().await;

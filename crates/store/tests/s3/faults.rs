@@ -86,40 +86,40 @@ fn every_request_outlasts_a_passing_fault() -> Result<()> {
     with_garage(SECRET, async |garage| {
         location(garage)?.prepare().await?;
         // Twice the same wrong length is still no damage.
-        let spoilt = [&[Cut][..], &[Short, Short], &[FlipBit], &[Stall], &[StallInBody], &ERRORS];
+        let injected = [&[Cut][..], &[Short, Short], &[FlipBit], &[Stall], &[StallInBody], &ERRORS];
         let reads =
-            [false, true].into_iter().flat_map(|whole| spoilt.map(|faults| (whole, faults)));
+            [false, true].into_iter().flat_map(|whole| injected.map(|faults| (whole, faults)));
         let reads = reads.enumerate().map(async |(n, (whole, faults))| {
             let region = Region::new(garage, &format!("read-{n}")).await?;
             let manifest = region.upload(8).await?;
             let layer = region.layer(&manifest);
             // With the index in hand, the next read is too large to be hedged.
             read(&layer, 0).await?;
-            region.proxy.spoil("GET", faults);
+            region.proxy.inject("GET", faults);
             if whole {
                 assert_eq!(region.store.manifest(ID.snapshot).await?, manifest);
             } else {
                 assert!(read(&layer, 8).await? == noise(8));
             }
-            anyhow::Ok(region.proxy.unspent())
+            anyhow::Ok(region.proxy.unused_faults())
         });
         let writes =
             [(8, &ERRORS[..]), (1, &[Stall]), (260, &ERRORS)].map(async |(chunks, faults)| {
                 let region = Region::new(garage, &format!("write-{chunks}")).await?;
-                region.proxy.spoil("PUT", faults);
-                region.proxy.spoil("POST", &[Status(503)]);
+                region.proxy.inject("PUT", faults);
+                region.proxy.inject("POST", &[Status(503)]);
                 let manifest = region.upload(chunks).await?;
                 assert!(read(&region.layer(&manifest), chunks).await? == noise(chunks));
 
-                region.proxy.spoil("GET", &ERRORS);
+                region.proxy.inject("GET", &ERRORS);
                 let objects = [Name::Layer(ID), Name::Manifest(ID.snapshot)];
                 let list =
                     || region.store.list().map_ok(|found| found.name).try_collect::<Vec<_>>();
                 assert_eq!(list().await?, objects.map(Some));
-                region.proxy.spoil("POST", &ERRORS[2..]);
+                region.proxy.inject("POST", &ERRORS[2..]);
                 region.store.delete(&objects).await?;
                 assert_eq!(list().await?, []);
-                anyhow::Ok(region.proxy.unspent())
+                anyhow::Ok(region.proxy.unused_faults())
             });
         let (reads, writes) = tokio::try_join!(try_join_all(reads), try_join_all(writes))?;
         assert_eq!((reads, writes), (vec![0; 12], vec![0; 3]), "faults that never fired");
@@ -134,7 +134,7 @@ fn a_lasting_fault_is_an_outage_and_only_a_bad_object_is_damage() -> Result<()> 
         let outages = [Short, Cut, Status(503)].map(async |fault| {
             let region = Region::new(garage, &format!("{fault:?}")).await?;
             let layer = region.layer(&region.upload(8).await?);
-            region.proxy.spoil("GET", &[fault; 200]);
+            region.proxy.inject("GET", &[fault; 200]);
             let (pages, manifest) =
                 tokio::join!(read(&layer, 8), region.store.manifest(ID.snapshot));
             for error in [pages.map(drop).unwrap_err(), manifest.unwrap_err()] {

@@ -17,21 +17,21 @@ fn what_a_policy_for_one_prefix_forbids_is_not_needed() -> Result<()> {
         let proxy = Proxy::start(garage).await?;
         let scoped = location(&proxy.endpoint)?;
         let store = Store::open(&scoped, "a")?;
-        proxy.spoil("HEAD", &[Status(403)]);
+        proxy.inject("HEAD", &[Status(403)]);
         scoped.prepare().await?;
-        proxy.spoil("GET", &[Status(403)]);
+        proxy.inject("GET", &[Status(403)]);
         assert_eq!(store.clear_uploads(SystemTime::now()).await?, 0);
-        proxy.spoil("GET", &[Status(403)]);
+        proxy.inject("GET", &[Status(403)]);
         assert_eq!(scoped.keeps_deleted().await?, None);
 
         // S3 answers so for a missing object too.
-        proxy.spoil("GET /bucket/prefix/", &[Status(403); 4]);
+        proxy.inject("GET /bucket/prefix/", &[Status(403); 4]);
         let absent = store.manifest(SnapshotId([1; 16])).await;
         assert!(matches!(absent, Err(Error::Missing { .. })), "{absent:?}");
         assert_eq!(store.bookmark().await?, 0);
         store.put_ancestors(&[]).await?;
         assert!(store.ancestors().await.unwrap_err().is_transient());
-        assert_eq!(proxy.unspent(), 0);
+        assert_eq!(proxy.unused_faults(), 0);
         Ok(())
     })
 }

@@ -45,11 +45,11 @@ impl Proxy {
         Ok(proxy)
     }
 
-    pub fn spoil(&self, request: &'static str, faults: &[Fault]) {
+    pub fn inject(&self, request: &'static str, faults: &[Fault]) {
         self.plan.lock().extend(faults.iter().map(|&fault| (request, fault)));
     }
 
-    pub fn unspent(&self) -> usize {
+    pub fn unused_faults(&self) -> usize {
         self.plan.lock().len()
     }
 }

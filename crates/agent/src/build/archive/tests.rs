@@ -29,22 +29,22 @@ fn archive(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
 }
 
 /// A root, in a folder that also has a file `secret`.
-struct Stage(tempfile::TempDir);
+struct TestDisk(tempfile::TempDir);
 
-impl Stage {
+impl TestDisk {
     fn new() -> Self {
-        let stage = Self(tempfile::tempdir().unwrap());
-        std::fs::create_dir(stage.at("")).unwrap();
-        std::fs::write(stage.at("../secret"), "secret").unwrap();
-        stage
+        let disk = Self(tempfile::tempdir().unwrap());
+        std::fs::create_dir(disk.at("")).unwrap();
+        std::fs::write(disk.at("../secret"), "secret").unwrap();
+        disk
     }
 
     fn at(&self, path: &str) -> PathBuf {
         self.0.path().join("root").join(path)
     }
 
-    fn unpack(&self, placing: Placing, entries: &[(EntryType, &str, &str)]) -> io::Result<()> {
-        unpack(&Root(File::open(self.at("")).unwrap().into()), &archive(entries)[..], &placing)
+    fn unpack(&self, placement: Placement, entries: &[(EntryType, &str, &str)]) -> io::Result<()> {
+        unpack(&Root(File::open(self.at("")).unwrap().into()), &archive(entries)[..], &placement)
     }
 
     fn tree(&self) -> String {
@@ -57,17 +57,16 @@ impl Stage {
 
 #[test]
 fn owners_modes_times_links_and_xattrs_come_out() {
-    let stage = Stage::new();
+    let disk = TestDisk::new();
     let entries = [
         (Directory, "./d/", ""),
         (Regular, "d/f", "x"),
         (Link, "/h", "d/f"),
         (Symlink, "s", "/d/f"),
     ];
-    stage.unpack(Placing::Layer, &entries).unwrap();
+    disk.unpack(Placement::Layer, &entries).unwrap();
     let stat = |path| {
-        stage
-            .at(path)
+        disk.at(path)
             .symlink_metadata()
             .map(|it| (it.uid(), it.gid(), it.mode() & 0o7777, it.mtime(), it.nlink()))
             .unwrap()
@@ -76,30 +75,28 @@ fn owners_modes_times_links_and_xattrs_come_out() {
     assert_eq!((stat("d").2, stat("d").3), (0o750, 1000));
     for path in ["d", "d/f"] {
         let mut note = [0; 4];
-        fs::getxattr(stage.at(path), "user.note", &mut note).unwrap();
+        fs::getxattr(disk.at(path), "user.note", &mut note).unwrap();
         assert_eq!(&note, b"kept");
     }
 }
 
 #[test]
 fn whiteouts_hide_only_lower_layers_in_any_order() {
-    let stage = Stage::new();
+    let disk = TestDisk::new();
     let file = |name| (Regular, name, "");
-    stage
-        .unpack(Placing::Layer, &["a/old", "a/sub/old", "b/x", "c", "d/x", "e"].map(file))
+    disk.unpack(Placement::Layer, &["a/old", "a/sub/old", "b/x", "c", "d/x", "e"].map(file))
         .unwrap();
     let upper = ["a/sub/new", "a/.wh..wh..opq", "a/late", ".wh.b", "c", ".wh.c", "d", "none/.wh.x"]
         .map(file);
-    stage
-        .unpack(Placing::Layer, &[&upper[..], &[(Directory, "e", ""), file("e/x")]].concat())
+    disk.unpack(Placement::Layer, &[&upper[..], &[(Directory, "e", ""), file("e/x")]].concat())
         .unwrap();
-    assert_eq!(stage.tree(), "a a/late a/sub a/sub/new c d e e/x");
+    assert_eq!(disk.tree(), "a a/late a/sub a/sub/new c d e e/x");
 }
 
 #[test]
 fn nothing_is_written_removed_or_linked_outside_the_root() {
-    let stage = Stage::new();
-    let (outside, secret) = (stage.0.path().to_str().unwrap(), stage.at("../secret"));
+    let disk = TestDisk::new();
+    let (outside, secret) = (disk.0.path().to_str().unwrap(), disk.at("../secret"));
     for entries in [
         &[(Regular, "../secret", "x")][..],
         &[(Symlink, "up", "../../.."), (Regular, "up/secret", "x"), (Regular, "up/.wh.secret", "")],
@@ -110,14 +107,14 @@ fn nothing_is_written_removed_or_linked_outside_the_root() {
         &[(Symlink, "via", outside), (Link, "hard", "via/secret")],
         &[(Regular, ".wh...", "")],
     ] {
-        _ = stage.unpack(Placing::Layer, entries);
+        _ = disk.unpack(Placement::Layer, entries);
         assert_eq!(std::fs::read_to_string(&secret).unwrap(), "secret", "{entries:?}");
         assert_eq!(
-            (secret.metadata().unwrap().nlink(), stage.0.path().read_dir().unwrap().count()),
+            (secret.metadata().unwrap().nlink(), disk.0.path().read_dir().unwrap().count()),
             (1, 2)
         );
     }
-    let error = stage.unpack(Placing::Layer, &[(Regular, "a/../../b", "")]).unwrap_err();
+    let error = disk.unpack(Placement::Layer, &[(Regular, "a/../../b", "")]).unwrap_err();
     assert!(error.to_string().contains("a/../../b: its name has `..`"), "{error}");
 }
 
@@ -132,28 +129,29 @@ fn a_copy_places_what_its_source_matched_as_a_dockerfile_does() {
         ("src/a", true, &[(Regular, "src/a", "")], "to to/a"),
         ("*.py", false, &[(Regular, "a.py", ""), (Regular, ".wh.py", "")], "to to/.wh.py to/a.py"),
     ] {
-        let stage = Stage::new();
-        let placing =
-            Placing::copy(source, "/to".into(), into, (5, 6), None, OldFolders::Overwrite);
-        stage.unpack(placing, entries).unwrap();
-        assert_eq!((stage.tree().as_str(), stage.at("to").metadata().unwrap().uid()), (tree, 5));
+        let disk = TestDisk::new();
+        let placement =
+            Placement::copy(source, "/to".into(), into, (5, 6), None, OldFolders::Overwrite);
+        disk.unpack(placement, entries).unwrap();
+        assert_eq!((disk.tree().as_str(), disk.at("to").metadata().unwrap().uid()), (tree, 5));
     }
 }
 
 #[test]
 fn folders_that_exist_keep_their_owner_and_mode_as_on_e2b_and_not_as_in_docker() {
     for (old, tmp) in [(OldFolders::Keep, (0, 0o1777)), (OldFolders::Overwrite, (5, 0o750))] {
-        let stage = Stage::new();
-        std::fs::create_dir(stage.at("tmp")).unwrap();
-        fs::chmod(stage.at("tmp"), Mode::from_raw_mode(0o1777)).unwrap();
+        let disk = TestDisk::new();
+        std::fs::create_dir(disk.at("tmp")).unwrap();
+        fs::chmod(disk.at("tmp"), Mode::from_raw_mode(0o1777)).unwrap();
         let entries = [
             (Directory, "tree/tmp", ""),
             (Directory, "tree/tmp/new", ""),
             (Regular, "tree/late/file", ""),
             (Directory, "tree/late", ""),
         ];
-        stage.unpack(Placing::copy("tree", "/".into(), true, (5, 6), None, old), &entries).unwrap();
-        let found = ["tmp", "tmp/new", "late"].map(|path| stage.at(path).metadata().unwrap());
+        disk.unpack(Placement::copy("tree", "/".into(), true, (5, 6), None, old), &entries)
+            .unwrap();
+        let found = ["tmp", "tmp/new", "late"].map(|path| disk.at(path).metadata().unwrap());
         assert_eq!(found.map(|it| (it.uid(), it.mode() & 0o7777)), [tmp, (5, 0o750), (5, 0o750)]);
     }
 }
@@ -161,10 +159,10 @@ fn folders_that_exist_keep_their_owner_and_mode_as_on_e2b_and_not_as_in_docker()
 #[test]
 fn an_archive_is_unpacked_with_its_own_owners_unless_one_is_given() {
     for (owner, expected) in [(None, [0, 7, 7]), (Some((5, 6)), [5, 5, 5])] {
-        let (stage, entries) = (Stage::new(), [(Directory, "d", ""), (Regular, "d/f", "")]);
-        stage.unpack(Placing::Under { to: "/to".into(), owner }, &entries).unwrap();
+        let (disk, entries) = (TestDisk::new(), [(Directory, "d", ""), (Regular, "d/f", "")]);
+        disk.unpack(Placement::Under { to: "/to".into(), owner }, &entries).unwrap();
         assert_eq!(
-            ["to", "to/d", "to/d/f"].map(|it| stage.at(it).metadata().unwrap().uid()),
+            ["to", "to/d", "to/d/f"].map(|it| disk.at(it).metadata().unwrap().uid()),
             expected
         );
     }
@@ -172,8 +170,8 @@ fn an_archive_is_unpacked_with_its_own_owners_unless_one_is_given() {
 
 #[test]
 fn an_archive_that_is_cut_short_is_refused() {
-    let (stage, whole) = (Stage::new(), archive(&[(Regular, "f", "contents")]));
-    let root = Root(File::open(stage.at("")).unwrap().into());
-    let error = unpack(&root, &whole[..3 * 512 + 4], &Placing::Layer).unwrap_err();
+    let (disk, whole) = (TestDisk::new(), archive(&[(Regular, "f", "contents")]));
+    let root = Root(File::open(disk.at("")).unwrap().into());
+    let error = unpack(&root, &whole[..3 * 512 + 4], &Placement::Layer).unwrap_err();
     assert!(error.to_string().contains("ends in the middle"), "{error}");
 }

@@ -14,17 +14,17 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 /// From the first failure. It is as long as a guest's disk waits for the store.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
 
-pub struct Link {
+pub struct WorkerConnection {
     volume: String,
     stream: Mutex<Option<Arc<TcpStream>>>,
     is_closed: AtomicBool,
 }
 
-impl Link {
+impl WorkerConnection {
     pub fn to(volume: &str) -> Self {
         Self { volume: volume.to_owned(), stream: Mutex::default(), is_closed: false.into() }
     }
@@ -41,7 +41,7 @@ impl Link {
         self.is_closed.store(true, Ordering::Relaxed);
     }
 
-    pub fn one(&self, inode: u64, action: Action) -> io::Result<Stat> {
+    pub fn ask_for_node(&self, inode: u64, action: Action) -> io::Result<Stat> {
         Ok(self.ask(inode, action, None)?.0.pop().ok_or(Errno::NOENT)?)
     }
 
@@ -63,7 +63,7 @@ impl Link {
                 Ok((Reply::Error(code), _)) => return Err(io::Error::from_raw_os_error(code)),
                 Err(_) => self.reset(),
             }
-            if first_failure.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            if first_failure.get_or_insert_with(Instant::now).elapsed() > TIMEOUT {
                 return Err(Errno::IO.into());
             }
             std::thread::sleep(ASK_AGAIN_AFTER);
