@@ -12,11 +12,13 @@ use crate::envd::Base64;
 pub const PATH: &str = "/build";
 pub const MAX_REQUEST_BYTES: u64 = 4 << 20;
 
-/// It rises whenever a step gains a field or changes its meaning. A gateway gives no step to an agent
-/// of a lower revision, and takes none from the cache that was made under another.
+/// The revision of the steps. It rises whenever a step gains a field or changes its meaning. A
+/// gateway gives no step to an agent of a lower revision, and takes none from the cache that was
+/// made under another.
 pub const REVISION: u32 = 2;
 
-/// In a sandbox's environment, it leaves the start command to [`Step::Launch`].
+/// With this variable in a sandbox's environment, the agent leaves the start command to
+/// [`Step::Launch`].
 pub const IN_A_BUILD: &str = "FORKYARD_IN_A_BUILD";
 
 /// Whether a start command makes the disk's own init process 1.
@@ -28,15 +30,16 @@ pub fn is_init(start: &str) -> bool {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Request {
     pub step: Step,
-    /// As in a Dockerfile: until a step says otherwise, the user is root and the folder is `/`, and
-    /// what is copied is root's. Without it they are `user` and its home.
+    /// Whether to act as a Dockerfile does: until a step says otherwise, the user is root and the
+    /// folder is `/`, and what is copied is root's. Without it they are `user` and its home.
     pub as_root: bool,
     /// Variables for a command, such as `HTTP_PROXY`. They are neither stored nor part of a cache key.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub proxies: BTreeMap<String, String>,
 }
 
-/// But for commands, text has its variables replaced, as by [`crate::variables::expand`].
+/// One step. Its text, except for commands, has its variables replaced by
+/// [`crate::variables::expand`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
     /// Changes nothing, and is answered with a [`Description`]. An agent of revision 1 refuses it as an
@@ -66,13 +69,13 @@ pub enum Step {
     },
     Unpack {
         destination: String,
-        /// In place of the archive's own.
+        /// The owner to use in place of the archive's own.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         owner: Option<String>,
     },
     /// What is absent is inherited from the template that the build began with.
     Finish {
-        /// An empty one takes away the one that would be inherited.
+        /// An empty start command takes away the one that would be inherited.
         start: Option<String>,
         ready: Option<String>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -80,7 +83,7 @@ pub enum Step {
     },
     /// From here on, the disk starts its servers when it boots.
     Arm,
-    /// Starts them if they are not running, and waits until they are ready.
+    /// Starts the servers if they are not running, and waits until they are ready.
     Launch,
 }
 
@@ -88,7 +91,7 @@ pub enum Step {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct ImageConfig {
-    /// Each is `NAME=value`.
+    /// Each variable is `NAME=value`.
     pub env: Option<Vec<String>>,
     pub user: Option<String>,
     pub working_dir: Option<String>,
@@ -134,8 +137,8 @@ pub struct GuestState {
     pub free_disk_mib: u64,
     /// What the steps since its boot have left in its memory, which a snapshot would carry.
     pub used_memory_mib: u64,
-    /// It has a start command, or an init of its own.
+    /// Whether the guest has a start command, or an init of its own.
     pub serves: bool,
-    /// That init has yet to be booted.
+    /// Whether the guest's own init has yet to be booted.
     pub needs_boot: bool,
 }

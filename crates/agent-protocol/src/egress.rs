@@ -4,13 +4,15 @@ use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 
-/// No device has this address. It is off the link, so queries take the way out, to the worker.
+/// No device has this address. It is off the link, so queries follow the default route, to the
+/// worker.
 pub const RESOLVER_IP: Ipv4Addr = Ipv4Addr::new(10, 255, 255, 53);
 
 /// The certificate authority of the proxy that adds headers.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Authority {
-    /// Of its key. Workers' certificates for one key differ in their signatures, and any will do.
+    /// The fingerprint of the authority's key. Workers' certificates for one key differ in their
+    /// signatures, and any will do.
     pub fingerprint: String,
     pub pem: String,
 }

@@ -1,8 +1,8 @@
 //! The in-sandbox API that the E2B SDKs call "envd": the Connect protocol with its JSON codec.
 //!
-//! To run a command, POST one [`frame`] holding a [`StartRequest`] to [`START_PATH`] as
-//! [`STREAM_CONTENT_TYPE`], and read the answer as [`Messages`](crate::streamed::Messages). They are
-//! [`ProcessResponse`]s: `start`, then `data` or `keepalive`, then `end`.
+//! To run a command, POST one [`frame`] containing a [`StartRequest`] to [`START_PATH`] as
+//! [`STREAM_CONTENT_TYPE`], and read the answer as [`Messages`](crate::streamed::Messages). They
+//! are [`ProcessResponse`]s: `start`, then `data` or `keepalive`, then `end`.
 
 mod error;
 mod framing;
@@ -28,7 +28,7 @@ pub const START_PATH: &str = "/process.Process/Start";
 pub const UNARY_CONTENT_TYPE: &str = "application/json";
 pub const STREAM_CONTENT_TYPE: &str = "application/connect+json";
 
-/// On `Start`, the command's deadline. Without it the command has none.
+/// On `Start`, this header gives the command's deadline. Without it the command has none.
 pub const TIMEOUT_HEADER: &str = "connect-timeout-ms";
 
 /// The `Authorization` header that makes an RPC act as `user`.

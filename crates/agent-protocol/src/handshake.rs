@@ -16,7 +16,8 @@ pub const VERSION: u32 = 1;
 /// The name of the virtio-serial port.
 pub const PORT_NAME: &str = "forkyard";
 
-/// On the kernel's command line, which makes it a variable of the agent's, it says to use TCP.
+/// Tells the agent to use TCP. It is given on the kernel's command line, which makes it a variable
+/// of the agent's.
 pub const OVER_TCP: &str = "FORKYARD_HANDSHAKE_OVER_TCP";
 
 /// A line of this one byte is answered with the same, and changes nothing.
@@ -28,11 +29,12 @@ pub const MAX_REPLY_BYTES: usize = 4096;
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Request {
     pub version: u32,
-    /// Echoed in the reply, so that a reply still buffered in a snapshot is not taken for this one's.
+    /// The nonce is echoed in the reply, so that a reply still buffered in a snapshot is not taken
+    /// for this one's.
     pub nonce: u64,
     /// The host's wall clock, which the agent adopts before it does anything else.
     pub unix_nanos: u64,
-    /// Absent when the request only corrects the clock.
+    /// The identity is absent when the request only corrects the clock.
     pub identity: Option<Identity>,
     /// Write everything that is cached to the disk before replying.
     #[serde(default)]
@@ -47,11 +49,12 @@ pub struct Request {
 pub struct Identity {
     pub sandbox_id: String,
     pub template: String,
-    /// Credited to the kernel's pool, which is then reseeded.
+    /// These bytes are credited to the kernel's pool, which is then reseeded.
     pub entropy: [u8; 32],
     /// Replaces the variables that every later command starts with.
     pub env: BTreeMap<String, String>,
-    /// Added to the roots that the guest's programs trust, unless it is there already.
+    /// This authority is added to the roots that the guest's programs trust, unless it is there
+    /// already.
     #[serde(default)]
     pub authority: Option<Authority>,
     /// Replaces the volumes that are mounted.
@@ -80,9 +83,10 @@ impl Reply {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Feature {
-    /// It obeys [`Request::freeze`], and resets inherited connections before it thaws a new run.
+    /// The agent obeys [`Request::freeze`], and resets inherited connections before it thaws a new
+    /// run.
     Freeze,
-    /// One that a later release has added.
+    /// A feature that a later release has added.
     #[serde(other)]
     Unknown,
 }

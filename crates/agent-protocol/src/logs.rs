@@ -1,4 +1,4 @@
-//! `GET /logs?follow=true|false`: what commands have lately done, one [`Line`] of JSON a line.
+//! `GET /logs?follow=true|false`: what commands have recently done, one [`Line`] of JSON a line.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ pub const MAX_LINE_BYTES: usize = 64 << 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Line {
-    /// RFC 3339.
+    /// The time, in the form of RFC 3339.
     pub time: String,
     pub pid: u32,
     pub stream: Stream,

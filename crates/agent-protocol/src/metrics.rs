@@ -11,7 +11,7 @@ pub struct Metrics {
     /// Seconds since 1970.
     pub ts: i64,
     pub cpu_count: u32,
-    /// Of all processors together, from 0 to 100, over the moment before the answer.
+    /// The load of all processors together, from 0 to 100, over the moment before the answer.
     pub cpu_used_pct: f32,
     pub mem_total: u64,
     pub mem_used: u64,

@@ -1,4 +1,5 @@
-//! Reads an answer that comes in pieces, and holds a bounded part of it whatever a guest sends.
+//! Reads an answer that comes in pieces, and buffers only a bounded part of it whatever a guest
+//! sends.
 
 use std::error::Error;
 use std::future::ready;
@@ -34,7 +35,7 @@ impl<E, S: Stream<Item = Result<Bytes, E>> + Unpin> Messages<S> {
         Self { chunks, frames: FrameDecoder::of_events() }
     }
 
-    /// `None` only if the agent said that there are no more. Safe to cancel.
+    /// Returns `None` only if the agent said that there are no more messages. It is safe to cancel.
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, MessageError> {
         loop {
             match self.frames.pop()? {
@@ -60,7 +61,7 @@ pub enum LineError {
     Malformed(#[source] serde_json::Error),
 }
 
-/// A JSON value a line. Blank lines only keep a connection alive.
+/// Reads one JSON value a line. Blank lines only keep a connection alive.
 pub fn json_lines<T: DeserializeOwned, E: Error + Send + Sync + 'static>(
     chunks: impl Stream<Item = Result<Bytes, E>>,
     max_line_bytes: usize,

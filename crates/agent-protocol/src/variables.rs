@@ -1,6 +1,6 @@
 //! Variables in a build's text, as a Dockerfile has them.
 
-/// For one text with its variables replaced.
+/// The limit on the size of one text, with its variables replaced.
 const MAX_BYTES: usize = 128 << 10;
 const MAX_DEPTH: usize = 16;
 
@@ -14,8 +14,8 @@ pub enum Error {
     TooLarge,
 }
 
-/// Replaces `$A`, `${A}`, `${A-word}` and `${A+word}`, the last two with or without a colon. One
-/// that is not set is empty, and `\$` is a dollar.
+/// Replaces `$A`, `${A}`, `${A-word}` and `${A+word}`, the last two with or without a colon. A
+/// variable that is not set is empty, and `\$` is a dollar.
 pub fn expand(text: &str, value: &impl Fn(&str) -> Option<String>) -> Result<String, Error> {
     expand_at(text, value, 0)
 }

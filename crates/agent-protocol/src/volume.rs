@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// It holds the longest link with every character escaped.
+/// A request of this size has room for the longest link with every character escaped.
 pub const MAX_REQUEST_BYTES: u64 = 32 << 10;
 pub const MAX_READ_BYTES: u32 = 1 << 20;
 
@@ -23,14 +23,14 @@ pub struct Request {
     pub action: Action,
 }
 
-/// Those with a `name` are done to a folder.
+/// What a request does to its node. An action with a `name` is done to a folder.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Action {
     Stat,
     Find {
         name: String,
     },
-    /// A page, by name. The last is empty.
+    /// Lists one page of a folder, in order of name. The last page is empty.
     List {
         after: String,
     },
@@ -98,6 +98,6 @@ pub enum Reply {
     Nodes(Vec<Stat>),
     /// This many bytes follow.
     Data(u32),
-    /// Linux's number for it. With `EAGAIN`, asking again later may work.
+    /// Linux's number for the error. With `EAGAIN`, asking again later may work.
     Error(i32),
 }

@@ -51,7 +51,8 @@ impl Api {
     }
 
     pub(crate) async fn answer(&self, request: Request) -> Response {
-        let (method, uri) = (request.method().clone(), request.uri().clone());
+        let method = request.method().clone();
+        let uri = request.uri().clone();
         match (&method, uri.path()) {
             (&Method::GET, "/health") => {
                 let mut response = Response::default();
@@ -114,14 +115,14 @@ impl Api {
     }
 }
 
-/// The first value that is not empty.
+/// Returns the first value of a query's parameter that is not empty.
 fn parameter(uri: &Uri, wanted: &str) -> Option<String> {
     form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
         .find(|(name, value)| name == wanted && !value.is_empty())
         .map(|(_, value)| value.into_owned())
 }
 
-/// Unlike an RPC's error, its code is the HTTP status.
+/// The error of a plain HTTP route. Unlike an RPC's error, its code is the HTTP status.
 #[derive(Serialize)]
 struct Refusal {
     code: u16,

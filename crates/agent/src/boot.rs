@@ -1,5 +1,5 @@
-//! From the initramfs to a machine that can run commands. All of it happens once, before the
-//! template's first snapshot.
+//! Boots the guest, from the initramfs to a machine that can run commands. All of it happens once,
+//! before the template's first snapshot.
 
 mod devices;
 mod init;

@@ -26,7 +26,8 @@ use crate::startup::{Echo, Startup, failed, follow};
 use crate::users::{User, Users};
 
 const READY_WITHIN: Duration = Duration::from_secs(600);
-/// For the names and values of all variables after an `ENV`, or of all arguments after an `ARG`.
+/// The limit on the names and values of all variables after an `ENV`, or of all arguments after an
+/// `ARG`.
 const MAX_ENV_BYTES: usize = 128 << 10;
 
 pub struct Builder {
@@ -116,8 +117,8 @@ impl Builder {
                 defaults.user = Some(name);
             }
             Step::Workdir(path) => {
-                let (path, user) =
-                    (self.resolve_path(&path, defaults)?, self.user(None, defaults)?);
+                let path = self.resolve_path(&path, defaults)?;
+                let user = self.user(None, defaults)?;
                 if !path.is_dir() {
                     tree::make_folder(&path, &user)?;
                 }
@@ -152,11 +153,13 @@ impl Builder {
                     let name = defaults.user.clone().unwrap_or(user.name.clone());
                     let folder = self.resolve_path(".", defaults)?.to_string_lossy().into_owned();
                     let start = start.filter(|it| !it.is_empty());
-                    (defaults.start, defaults.ready, defaults.start_as) =
-                        (start, None, (Some(name), Some(folder)));
+                    defaults.start = start;
+                    defaults.ready = None;
+                    defaults.start_as = (Some(name), Some(folder));
                 }
                 defaults.ready = ready.or(defaults.ready.take());
-                (defaults.arguments, defaults.armed) = (BTreeMap::new(), false);
+                defaults.arguments = BTreeMap::new();
+                defaults.armed = false;
             }
             Step::Arm => defaults.armed = true,
             Step::Launch => self.startup.run(READY_WITHIN, &self.echo).await?,
@@ -184,7 +187,8 @@ impl Builder {
             self.commands.start(request, &user, &self.users.read().groups_of(&user), None)?;
         let command = self.commands.find(&forkyard_agent_protocol::envd::Selector::Pid(pid))?;
         let exit = follow(events, &self.echo).await;
-        // It would be there after this step, and not after the same step from the cache.
+        // A process left in the background would be there after this step, but not after the same
+        // step from the cache.
         command.kill_remaining().await;
         exit?.error.map_or(Ok(()), |why| Err(failed(why)))
     }
@@ -195,21 +199,22 @@ impl Builder {
         } else {
             DEFAULT_USER
         });
-        // Not before it is needed, since a step may make an account of that name or id.
+        // The default user is not made before it is needed, since a step may make an account of
+        // that name or id.
         if name.split(':').next() == Some(DEFAULT_USER) {
             image::ensure_account(&self.users, DEFAULT_USER).map_err(failed)?;
         }
         self.users.read().user(name)
     }
 
-    /// A number alone stands for the group too.
+    /// Finds the owner that a step names. A number alone stands for the group too.
     fn owner(&self, owner: &str, defaults: &Defaults) -> Result<User, RpcError> {
         let owner = self.expand(owner, defaults)?;
         let user = self.user(Some(&owner), defaults)?;
         Ok(User { gid: owner.parse().unwrap_or(user.gid), ..user })
     }
 
-    /// From the folder that the steps work in.
+    /// Resolves a step's path, from the folder that the steps work in.
     fn resolve_path(&self, path: &str, defaults: &Defaults) -> Result<PathBuf, RpcError> {
         let path = self.expand(path, defaults)?;
         let whole = match &defaults.workdir {

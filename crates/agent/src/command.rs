@@ -56,7 +56,7 @@ pub(crate) struct Command {
     pub tag: Option<String>,
     cgroup: Cgroup,
     terminal: Option<Channel>,
-    /// Held through a write, so that inputs do not interleave.
+    /// The command's input. It stays locked through a write, so that inputs do not interleave.
     input: tokio::sync::Mutex<Option<Channel>>,
     output: Fanout,
     killed_by_client: AtomicBool,
@@ -189,7 +189,7 @@ impl Command {
         Ok(())
     }
 
-    /// Kills what it has left in the background.
+    /// Kills what the command has left in the background.
     pub async fn kill_remaining(&self) {
         _ = self.cgroup.signal(Signal::Kill);
         self.cgroup.emptied().await;

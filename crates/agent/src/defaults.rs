@@ -9,24 +9,24 @@ use serde::{Deserialize, Serialize};
 
 const FILE: &str = "etc/forkyard/template.json";
 
-/// It is stored, so it only grows.
+/// A template's settings. They are stored on its disk, so fields may be added but never changed.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Defaults {
-    /// Zero in a guest that no build has made.
+    /// The version is zero in a guest that no build has made.
     pub version: u32,
     pub env: BTreeMap<String, String>,
-    /// Only while it is being built.
+    /// The build's `ARG` variables, which exist only while the template is being built.
     pub arguments: BTreeMap<String, String>,
     pub user: Option<String>,
     pub workdir: Option<String>,
     pub start: Option<String>,
     pub ready: Option<String>,
-    /// Whose the start and ready commands are, and where they run.
+    /// The user that runs the start and ready commands, and the folder that they run in.
     pub start_as: (Option<String>, Option<String>),
     /// Whether a boot runs `start`.
     pub armed: bool,
-    /// It came from an image, and so lacks what `base` has been given.
+    /// Whether the disk came from an image, and so lacks what `base` has been given.
     pub from_image: bool,
     #[serde(skip_serializing_if = "Instructions::is_empty")]
     pub instructions: Instructions,

@@ -19,7 +19,7 @@ pub use entry::Entry;
 pub use metadata::{Metadata, check_metadata};
 pub use upload::Upload;
 
-/// Keeps a FIFO or a terminal from holding the thread that opens it.
+/// Keeps a FIFO or a terminal from blocking the thread that opens it.
 const WITHOUT_WAITING: i32 = OFlags::NONBLOCK.union(OFlags::NOCTTY).bits() as i32;
 
 #[derive(Debug, thiserror::Error)]
@@ -61,7 +61,8 @@ impl From<FileError> for RpcError {
     }
 }
 
-/// The disk may be streaming from object storage, and commands' output must not wait for it.
+/// Runs file I/O on another thread. The disk may be streaming from object storage, and commands'
+/// output must not wait for it.
 pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await {
         Ok(done) => done,

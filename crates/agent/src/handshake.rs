@@ -1,4 +1,4 @@
-//! The line on which the host's handshake arrives: a virtio-serial port, or else TCP.
+//! The channel on which the host's handshake arrives: a virtio-serial port, or else TCP.
 //!
 //! Its descriptors sit edge-triggered in an epoll set of their own, which becomes readable once for
 //! each change. A frozen guest's agent can therefore wait for a line without running its other
@@ -58,7 +58,7 @@ impl HostChannel {
         Ok(Self { transport: Transport::Tcp(Listener::new(listener, host)?), changes })
     }
 
-    /// Safe to cancel.
+    /// Waits for the next line. It is safe to cancel.
     pub async fn read_line(&mut self) -> io::Result<Vec<u8>> {
         loop {
             if let Some(line) = self.try_read_line()? {
@@ -98,7 +98,7 @@ impl HostChannel {
         }
     }
 
-    /// Returns whether there was one.
+    /// Waits for a change on any descriptor, and returns whether there was one.
     fn wait_for_change(&self, timeout: Duration) -> io::Result<bool> {
         let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
         let mut events = [MaybeUninit::uninit(); 2];

@@ -12,21 +12,21 @@ use tokio::time::{Instant, timeout_at};
 use crate::command::Commands;
 use crate::users::Users;
 
-/// For a hook that has been killed to end. One that is stuck in the kernel is left behind.
+/// How long a hook that has been killed has to end. One that is stuck in the kernel is left behind.
 const GRACE: Duration = Duration::from_secs(2);
 /// Stands for a process that never was.
 const NO_PID: u32 = 0;
 
 pub struct Hooks {
     pub folder: PathBuf,
-    /// For all of them together.
+    /// The time that all the hooks have together.
     pub time_limit: Duration,
     pub users: Users,
     pub commands: Commands,
 }
 
 impl Hooks {
-    /// Runs them as root, one at a time, in the order of their names.
+    /// Runs the hooks as root, one at a time, in the order of their names.
     pub async fn run(&self) {
         let Ok(entries) = std::fs::read_dir(&self.folder) else { return };
         let visible =
@@ -47,7 +47,7 @@ impl Hooks {
         }
     }
 
-    /// Fails if it cannot start.
+    /// Runs one hook to its end. It fails only if the hook cannot start.
     async fn follow(&self, hook: &Path, deadline: Instant) -> Result<(), RpcError> {
         let accounts = self.users.read();
         let root = accounts.user("root")?;

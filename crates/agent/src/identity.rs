@@ -1,9 +1,9 @@
 //! Answering the handshake: what makes a restored guest its own machine.
 //!
-//! Before a capture the host has the guest frozen, so every snapshot holds it frozen. The next
-//! request thaws it: in the parent after its clock is set, and in a child after it has its identity.
-//! Meanwhile the agent does nothing else. It could not start a command, and it must not act on a
-//! request that was meant for the parent.
+//! Before a capture the host has the guest frozen, so it is frozen in every snapshot. The next
+//! request thaws it: in the parent after its clock is set, and in a child after it has its
+//! identity. Meanwhile the agent does nothing else. It could not start a command, and it must not
+//! act on a request that was meant for the parent.
 
 mod connections;
 mod freezer;
@@ -31,7 +31,8 @@ use crate::server::Server;
 use crate::startup::Startup;
 use crate::volumes::Volumes;
 
-/// With the hooks' time, it is within what a worker gives the handshake.
+/// How long the ready command has. With the hooks' time, this is within what a worker gives the
+/// handshake.
 const READY_WITHIN: Duration = Duration::from_secs(120);
 /// A guest thaws itself after this many waits of this length, since its worker may have died. They
 /// are counted so that a child which stalls for minutes on a slow store uses up only one.
@@ -97,7 +98,8 @@ impl Machine {
             flushing = None;
             let reply = match parse(&request) {
                 Ok(request) => {
-                    let (nonce, flush) = (request.nonce, request.flush);
+                    let nonce = request.nonce;
+                    let flush = request.flush;
                     let mut outcome = self.handle_request(request, &mut server).await;
                     if flush && outcome.is_ok() {
                         outcome = flush_and_reply(nonce).map(|reply| flushing = Some(reply));
@@ -124,7 +126,8 @@ impl Machine {
                 return Ok(Some(request));
             }
         }
-        // This may be a child. The kernel mixes in the processor's own randomness or its cycle count.
+        // This guest may be a child, so it is reseeded. The kernel mixes in the processor's own
+        // randomness or its cycle count.
         _ = forkyard_sys::guest::reseed(&self.random, Default::default());
         self.frozen = None;
         Ok(None)
@@ -185,7 +188,7 @@ impl Machine {
         let is_in_a_build = env.remove(IN_A_BUILD).is_some();
         self.commands.set_variables(env);
         self.volumes.set(mounts)?;
-        // Like a hook, it cannot fail the run.
+        // Like a hook, the start command cannot fail the run.
         if self.startup.is_due()
             && !is_in_a_build
             && let Err(error) = self.startup.run(READY_WITHIN, &None).await

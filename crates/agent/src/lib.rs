@@ -43,7 +43,8 @@ const HOOKS: &str = "/etc/forkyard/after-fork.d";
 const HOOKS_TIME_LIMIT: Duration = Duration::from_secs(30);
 
 const FILE_THREADS: usize = 8;
-/// Longer than any guest lives, so that no timer wakes an idle one to end a thread.
+/// An idle thread lives longer than any guest lives, so that no timer wakes an idle one to end a
+/// thread.
 const FILE_THREAD_LIFE: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 pub fn run() -> Result<Infallible, SystemError> {

@@ -1,4 +1,4 @@
-//! What commands have lately done, in a ring of bounded size.
+//! What commands have recently done, in a ring of bounded size.
 //!
 //! The agent owns the ring, and a snapshot carries it. Writers never wait: the oldest entries make
 //! room, and a reader that has fallen behind them goes on from what is left.
@@ -10,7 +10,7 @@ use forkyard_agent_protocol::logs::{Line, Stream};
 use tokio::sync::watch;
 
 const MAX_BYTES: usize = 1 << 20;
-/// Escaped as JSON, it is within the protocol's limit on a line.
+/// The longest text of an entry. Escaped as JSON, it is within the protocol's limit on a line.
 const MAX_TEXT_BYTES: usize = 8 << 10;
 
 #[derive(Clone, Default)]
@@ -19,12 +19,12 @@ pub struct Log(watch::Sender<Ring>);
 #[derive(Default)]
 struct Ring {
     entries: VecDeque<Entry>,
-    /// How many entries have left it.
+    /// How many entries have left the ring.
     dropped: u64,
     bytes: usize,
 }
 
-/// Made into text only if it is read, since most never is.
+/// An entry is made into text only if it is read, since most never are.
 struct Entry {
     time: SystemTime,
     pid: u32,
@@ -48,7 +48,7 @@ impl Log {
         Recorder { log: self.clone(), pid, stream, unfinished: Vec::new() }
     }
 
-    /// From the oldest entry on.
+    /// Reads from the oldest entry on.
     pub fn reader(&self) -> Reader {
         Reader { ring: self.0.subscribe(), position: 0 }
     }
@@ -151,7 +151,8 @@ mod tests {
     use super::*;
 
     async fn lines(mut reader: Reader) -> Vec<Line> {
-        let (end, mut lines) = (reader.end(), Vec::new());
+        let end = reader.end();
+        let mut lines = Vec::new();
         while let Some(line) = reader.next_before(end).await {
             lines.push(line);
         }

@@ -21,9 +21,9 @@ use tokio_util::sync::CancellationToken;
 
 use crate::api::{Api, TunnelTarget};
 
-/// Further connections wait in the listener's queue, which holds as many again.
+/// Further connections wait in the listener's queue, which takes as many again.
 const MAX_CONNECTIONS: usize = 4096;
-/// For a request's head, and for what one connection buffers in each direction.
+/// The limit on a request's head, and on what one connection buffers in each direction.
 const BUFFER_BYTES: usize = 128 << 10;
 const TUNNEL_BYTES: usize = 16 << 10;
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(50);
@@ -38,7 +38,7 @@ pub struct Server {
 impl Server {
     pub fn bind(address: SocketAddr, api: Api) -> io::Result<Self> {
         let socket = TcpSocket::new_v4()?;
-        // Accepted sockets inherit it.
+        // Accepted sockets inherit this option.
         socket.set_nodelay(true)?;
         socket.bind(address)?;
         let listener = socket.listen(MAX_CONNECTIONS as u32)?;
@@ -71,7 +71,7 @@ impl Server {
 
     /// Resets every connection, those still queued too: a request that the parent had not read yet
     /// must not run in the child as well. From here on they do nothing but close, so that need not
-    /// hold up the handshake.
+    /// delay the handshake.
     pub fn abort_connections(&mut self) {
         std::mem::take(&mut self.abort).cancel();
         while let Ok(queued) = rustix::net::accept(&self.listener) {
@@ -115,7 +115,8 @@ async fn serve_requests(stream: &mut TcpStream, api: Api) {
 /// A server may answer and hang up before it has read all of a request, so its answer is passed on
 /// even though writing to it has failed.
 async fn join(caller: &mut TcpStream, early: &[u8], mut target: TcpStream) {
-    let ((from_caller, to_caller), (from_far, to_far)) = (caller.split(), target.split());
+    let (from_caller, to_caller) = caller.split();
+    let (from_far, to_far) = target.split();
     let request = async {
         let mut from_caller = early.chain(from_caller);
         copy_then_shut_down(&mut from_caller, to_far).await;

@@ -1,5 +1,5 @@
-//! A template's start command, and the wait for its ready command. It is started once in a boot, and
-//! from then on lives in snapshots.
+//! A template's start command, and the wait for its ready command. The start command runs once in a
+//! boot, and from then on lives in snapshots.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,7 +17,7 @@ use crate::usage;
 use crate::users::Users;
 
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(500);
-/// With no ready command, for a start command that is going to fail at once to do so.
+/// With no ready command, a start command has this long in which to fail at once.
 const EARLY_FAILURE_WAIT: Duration = Duration::from_secs(3);
 
 /// Where a command's output goes, if anyone wants it.
@@ -45,7 +45,8 @@ impl Startup {
         let start = defaults.start.as_ref().filter(|_| is_first && defaults.init().is_none());
         let started = start.map(|start| self.spawn(start, None)).transpose()?;
         let start_fails = async {
-            // One that puts its server in the background ends at once, and that is no failure.
+            // A start command that puts its server in the background ends at once, and that is no
+            // failure.
             if let Some(output) = started
                 && let Some(why) = follow(output, echo).await?.error
             {
@@ -74,7 +75,8 @@ impl Startup {
         within: Duration,
         echo: &Echo,
     ) -> Result<(), RpcError> {
-        let (deadline, mut last_output) = (Instant::now() + within, Vec::new());
+        let deadline = Instant::now() + within;
+        let mut last_output = Vec::new();
         let ask = async {
             while !match awaited_port(ready) {
                 Some(port) => usage::ports().await.iter().any(|it| it.port == port),
@@ -108,8 +110,8 @@ impl Startup {
     }
 
     fn spawn(&self, line: &str, timeout: Option<Duration>) -> Result<Subscription, RpcError> {
-        let (accounts, (user, cwd)) =
-            (self.users.read(), self.commands.defaults().start_as.clone());
+        let accounts = self.users.read();
+        let (user, cwd) = self.commands.defaults().start_as.clone();
         let user = accounts.user(user.as_deref().unwrap_or(envd::DEFAULT_USER))?;
         let process = ProcessConfig { cwd, ..ProcessConfig::shell(line) };
         let request = StartRequest { process, stdin: Some(false), ..StartRequest::default() };
@@ -126,7 +128,7 @@ fn awaited_port(ready: &str) -> Option<u16> {
     port.parse().ok().filter(|_| !has_ss)
 }
 
-/// Until the command ends.
+/// Passes a command's output to `echo` until the command ends.
 pub async fn follow(mut events: Subscription, echo: &Echo) -> Result<Exit, RpcError> {
     loop {
         match (events.next().await?, echo) {

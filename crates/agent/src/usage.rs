@@ -46,9 +46,9 @@ pub async fn metrics() -> io::Result<Metrics> {
     })
 }
 
-/// Those of one network namespace. `net` is the folder of that name in `/proc`.
+/// The TCP sockets of one network namespace. `net` is the folder of that name in `/proc`.
 pub fn tcp_sockets(net: &Path) -> Vec<TcpNetEntry> {
-    // The second is absent without IPv6.
+    // The second table is absent without IPv6.
     let tables = ["tcp", "tcp6"].map(|it| TcpNetEntries::from_file(net.join(it), &SYSTEM));
     tables.into_iter().flatten().flat_map(|TcpNetEntries(sockets)| sockets).collect()
 }

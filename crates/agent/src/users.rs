@@ -42,7 +42,8 @@ impl Users {
 }
 
 impl Accounts {
-    /// By a name or a number, and perhaps `:` and a group's. A number needs no account.
+    /// Finds a user by name or number, which `:` and a group's name or number may follow. A number
+    /// needs no account.
     pub fn user(&self, wanted: &str) -> Result<User, RpcError> {
         let (name, group) = wanted.split_once(':').unwrap_or((wanted, ""));
         let found = rows(&self.passwd).find_map(|row| match row[..] {

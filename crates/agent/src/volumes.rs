@@ -22,12 +22,13 @@ use rustix::mount::{MountFlags, UnmountFlags};
 pub struct Volumes(Vec<(Mount, Arc<WorkerConnection>)>);
 
 impl Volumes {
-    /// For each new run. One that stays mounted keeps its open files.
+    /// Mounts exactly the `wanted` volumes, for each new run. A volume that stays mounted keeps its
+    /// open files.
     pub fn set(&mut self, wanted: Vec<Mount>) -> Result<(), SystemError> {
         self.0.iter().for_each(|(_, worker)| worker.reset());
         for (old, worker) in self.0.extract_if(.., |(old, _)| !wanted.contains(old)) {
             worker.close();
-            // Its owner may have done so.
+            // The sandbox's owner may have unmounted it already.
             _ = rustix::mount::unmount(&old.path, UnmountFlags::DETACH);
         }
         for new in wanted {

@@ -1,4 +1,5 @@
-//! The file that gives control nodes their object keys, and nothing from which another key follows.
+//! The file that gives control nodes their object keys. No other key can be derived from what is in
+//! it.
 
 use std::path::Path;
 
@@ -13,8 +14,8 @@ pub struct ControlKeys(pub Vec<ObjectKey>);
 impl ControlKeys {
     pub const FILE: &str = "control.keys";
 
-    /// From the file in the folder of a node's certificate. Where nodes share a folder, the sealing
-    /// keys there serve instead.
+    /// Reads the file in the folder of a node's certificate. Where nodes share a folder, the
+    /// sealing keys there serve instead.
     pub fn beside(certificate: &Path) -> Result<Self, Error> {
         let file = certificate.with_file_name(Self::FILE);
         match read(&file) {
@@ -37,8 +38,8 @@ impl ControlKeys {
         self.0.iter().map(|key| key.id).collect()
     }
 
-    /// A line has the sealing key's id, the derived key, and a checksum of the two. Without that, a
-    /// mistyped key would pass for the right one.
+    /// The text of the file. A line has the sealing key's id, the derived key, and a checksum of
+    /// the two. Without the checksum, a mistyped key would pass for the right one.
     pub fn text(&self) -> String {
         let line =
             |key: &ObjectKey| format!("{} {} {}\n", key.id, hex::encode(key.secret), checksum(key));

@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use crate::placeholder::Piece;
 use crate::{Error, Keys, Place, Placeholder};
 
-/// They say where a request goes, or where it ends.
+/// No rule may set these headers, because they say where a request goes or where it ends.
 const RESERVED: [&str; 10] = [
     "connection",
     "content-length",
@@ -26,16 +26,18 @@ const RESERVED: [&str; 10] = [
 /// Each domain's header names and values, as their owner gave them.
 pub type PlainRules = BTreeMap<DomainPattern, Vec<(String, String)>>;
 
-/// Its values are marked sensitive, so its `Debug` has none of them.
+/// A sandbox's header rules, opened. Their values are marked sensitive, so `Debug` prints none of
+/// them.
 #[derive(Debug, Default)]
 pub struct Headers(Vec<(DomainPattern, Vec<Header>)>);
 
 #[derive(Debug)]
 struct Header {
     name: HeaderName,
-    /// Absent if a secret in it does not exist.
+    /// The value is absent if a secret that it names does not exist.
     value: Option<HeaderValue>,
-    /// With a randomized placeholder in it, what a request must send in order to get the value.
+    /// What a request must send in order to get the value, if the rule has a randomized
+    /// placeholder.
     required_value: Option<HeaderValue>,
 }
 
@@ -53,7 +55,8 @@ impl Headers {
         !self.rule_for(host).is_empty()
     }
 
-    /// `host` must be the name that the server has proved. After an error, send nothing.
+    /// Sets a request's headers. `host` must be the name that the server has proved. After an
+    /// error, the request must not be sent.
     pub fn apply(&self, host: &str, request: &mut HeaderMap) -> Result<(), MissingSecret> {
         for Header { name, value, required_value } in self.rule_for(host) {
             if required_value
@@ -68,7 +71,8 @@ impl Headers {
         Ok(())
     }
 
-    /// The exact one, or else the longest wildcard's. They are not merged.
+    /// Returns the rule for exactly this host, or else that of the longest wildcard. Rules are not
+    /// merged.
     fn rule_for(&self, host: &str) -> &[Header] {
         let matching = self.0.iter().filter(|(domain, _)| domain.matches(host));
         let best =
@@ -78,7 +82,8 @@ impl Headers {
 }
 
 impl Keys {
-    /// A domain's last value for a header counts, unless one has a randomized placeholder.
+    /// Checks and seals a team's rules. If a domain has several values for a header, the last
+    /// counts, unless one has a randomized placeholder, which is an error.
     pub fn seal_rules(&self, team: &TeamName, plain: &PlainRules) -> Result<Rules, Error> {
         let mut rules = Rules::new();
         for (domain, headers) in plain {
@@ -88,7 +93,8 @@ impl Keys {
             }
             let mut sealed = BTreeMap::new();
             for (name, value) in headers {
-                let (name, value) = (name.trim().to_ascii_lowercase(), value.trim());
+                let name = name.trim().to_ascii_lowercase();
+                let value = value.trim();
                 let wrong =
                     |why| Error::Rule(format!("the header `{name:.64}` for {domain} {why}"));
                 let secrets = check(&name, value).map_err(wrong)?;
@@ -128,7 +134,7 @@ impl Keys {
     }
 }
 
-/// Answers with the value's placeholders. The error completes "the header ...".
+/// Checks one header, and returns its value's placeholders. The error completes "the header ...".
 fn check(name: &str, value: &str) -> Result<Vec<Placeholder>, String> {
     if HeaderName::try_from(name).is_err() {
         return Err("has a name that HTTP does not allow".into());
@@ -150,7 +156,7 @@ fn check(name: &str, value: &str) -> Result<Vec<Placeholder>, String> {
     Ok(secrets)
 }
 
-/// What a secret's value looks like is never searched for placeholders.
+/// Puts the secrets into a header's value. A secret's own value is never searched for placeholders.
 fn fill(name: &str, template: &str, secrets: &BTreeMap<SecretRef, String>) -> Option<Header> {
     let pieces = Placeholder::split(template).ok()?;
     let texts = pieces.iter().map(|piece| match piece {
@@ -180,7 +186,8 @@ mod tests {
         rules: &[(&str, &str, &str)],
         secrets: &[(&Placeholder, &str)],
     ) -> Result<Headers, Error> {
-        let (keys, team) = (Keys::parse(&Keys::generate())?, TeamName::default());
+        let keys = Keys::parse(&Keys::generate())?;
+        let team = TeamName::default();
         let mut plain = PlainRules::new();
         for (domain, name, value) in rules {
             let headers = plain.entry(domain.parse().unwrap()).or_default();

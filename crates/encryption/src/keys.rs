@@ -20,7 +20,7 @@ pub const MAX_KEYS: usize = 64;
 const MAX_FILE_BYTES: u64 = 64 << 10;
 const VERSION: u8 = 1;
 
-/// What a value is for. It opens for nothing else.
+/// What a value is sealed for. The value opens for nothing else.
 #[derive(Clone, Copy)]
 pub enum Place<'a> {
     Variable(&'a str),
@@ -35,7 +35,7 @@ pub enum Place<'a> {
 }
 
 impl Place<'_> {
-    /// Only the last part can hold a space, so no two places read alike.
+    /// Only the last part can contain a space, so no two places read alike.
     fn bound_to(self, team: &TeamName) -> Aad<String> {
         Aad::from(match self {
             Self::Variable(name) => format!("{team} variable {name}"),
@@ -61,7 +61,8 @@ impl fmt::Display for Place<'_> {
     }
 }
 
-/// Any opens. The one that the region has chosen seals or, until it has chosen, the first.
+/// The region's sealing keys. Any of them opens a value. The key that the region has chosen seals
+/// or, until it has chosen, the first does.
 pub struct Keys {
     keys: Vec<Key>,
     chosen: RwLock<Option<SealingKeyId>>,
@@ -78,7 +79,7 @@ pub(crate) fn read(file: &Path) -> io::Result<String> {
     File::open(file).and_then(|it| io::read_to_string(it.take(MAX_FILE_BYTES)))
 }
 
-/// Each with its number. Blank lines and comments are passed over.
+/// Returns the lines that have a key, each with its number. Blank lines and comments are skipped.
 pub(crate) fn key_lines(text: &str) -> Result<Vec<(usize, &str)>, Error> {
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
     let lines: Vec<_> = lines.filter(|(_, it)| !it.is_empty() && !it.starts_with('#')).collect();
@@ -96,7 +97,7 @@ impl Keys {
         hex::encode(rand::random::<[u8; 32]>()) + "\n"
     }
 
-    /// From the file in the folder of a node's certificate.
+    /// Reads the file in the folder of a node's certificate.
     pub fn beside(certificate: &Path) -> Result<Self, Error> {
         Self::load(&certificate.with_file_name(Self::FILE))
     }
@@ -105,7 +106,7 @@ impl Keys {
         Self::parse(&read(file).map_err(|source| Error::Read { file: file.into(), source })?)
     }
 
-    /// A key a line. Blank lines and comments are passed over.
+    /// Parses one key a line. Blank lines and comments are skipped.
     pub fn parse(text: &str) -> Result<Self, Error> {
         let key = |line: &str| {
             let mut bytes = [0; 32];
@@ -130,17 +131,17 @@ impl Keys {
         Ok(Self { keys: keys.collect::<Result<_, _>>()?, chosen: RwLock::default() })
     }
 
-    /// In the order of the file.
+    /// The keys' ids, in the order of the file.
     pub fn ids(&self) -> impl Iterator<Item = SealingKeyId> {
         self.keys.iter().map(|key| key.id)
     }
 
-    /// Of both classes, in the order of the file.
+    /// The object keys of both classes, in the order of the file.
     pub fn for_objects(&self) -> Vec<ObjectKey> {
         self.keys.iter().flat_map(|key| key.for_objects.clone()).collect()
     }
 
-    /// Seals with the region's key from now on. If this node lacks it, it seals nothing.
+    /// Seals with the region's key from now on. A node that lacks that key seals nothing.
     pub fn choose(&self, id: SealingKeyId) -> Result<(), Error> {
         *self.chosen.write().unwrap_or_else(PoisonError::into_inner) = Some(id);
         self.sealing_key().map(drop)
@@ -152,14 +153,15 @@ impl Keys {
         self.keys.iter().find(|key| key.id == id).ok_or(Error::NotTheRegions(id))
     }
 
-    /// A secret for one purpose. It comes from the last key, so putting a new one first keeps it.
+    /// Derives a secret for one purpose. It comes from the last key, so it stays the same when a
+    /// new key is put first.
     pub fn derive(&self, purpose: &str) -> [u8; 32] {
         blake3::keyed_hash(&self.keys[self.keys.len() - 1].seed, purpose.as_bytes()).into()
     }
 
     pub fn seal(&self, team: &TeamName, place: Place, value: &str) -> Result<Sealed, Error> {
-        let (Key { id, cipher, .. }, nonce) =
-            (self.sealing_key()?, rand::random::<[u8; NONCE_LEN]>());
+        let Key { id, cipher, .. } = self.sealing_key()?;
+        let nonce = rand::random::<[u8; NONCE_LEN]>();
         let mut body = value.as_bytes().to_vec();
         let once = Nonce::assume_unique_for_key(nonce);
         let sealed = cipher.seal_in_place_append_tag(once, place.bound_to(team), &mut body);
@@ -176,7 +178,8 @@ impl Keys {
             return Err(Error::UnknownKey { place: place.to_string(), key: id });
         };
         let (nonce, body) = rest.split_first_chunk::<NONCE_LEN>().ok_or_else(damaged)?;
-        let (nonce, mut body) = (Nonce::assume_unique_for_key(*nonce), body.to_vec());
+        let nonce = Nonce::assume_unique_for_key(*nonce);
+        let mut body = body.to_vec();
         let value = cipher.open_in_place(nonce, place.bound_to(team), &mut body);
         String::from_utf8(value.map_err(|_| damaged())?.to_vec()).map_err(|_| damaged())
     }
@@ -212,14 +215,16 @@ mod tests {
 
     #[test]
     fn a_value_opens_only_whole_in_its_own_place_and_team() {
-        let (keys, team) = (Keys::parse(&Keys::generate()).unwrap(), TeamName::default());
+        let keys = Keys::parse(&Keys::generate()).unwrap();
+        let team = TeamName::default();
         let sealed = keys.seal(&team, A, "é").unwrap();
         assert_eq!((keys.open(&team, A, &sealed).unwrap(), sealed.plain_bytes()), ("é".into(), 2));
         assert_ne!(keys.seal(&team, A, "é").unwrap(), sealed);
         assert!(keys.open(&team, Place::Variable("B"), &sealed).is_err());
         assert!(keys.open(&"other".parse().unwrap(), A, &sealed).is_err());
         for at in 0..sealed.0.len() {
-            let (mut flipped, cut) = (sealed.clone(), Sealed(sealed.0[..at].to_vec()));
+            let mut flipped = sealed.clone();
+            let cut = Sealed(sealed.0[..at].to_vec());
             flipped.0[at] ^= 1;
             assert!(keys.open(&team, A, &flipped).is_err() && keys.open(&team, A, &cut).is_err());
         }
@@ -227,7 +232,9 @@ mod tests {
 
     #[test]
     fn the_first_key_seals_and_the_older_ones_still_open() {
-        let (old, new, team) = (Keys::generate(), Keys::generate(), TeamName::default());
+        let old = Keys::generate();
+        let new = Keys::generate();
+        let team = TeamName::default();
         let both = format!("\u{feff}# Newest first\r\n{}\r\n{old}", new.to_uppercase());
         let [old, new, both] = [old, new, both].map(|text| Keys::parse(&text).unwrap());
         let earlier = old.seal(&team, A, "1").unwrap();
@@ -236,7 +243,8 @@ mod tests {
         assert!(both.derive("a") == old.derive("a") && old.derive("a") != old.derive("b"));
         let lacking = new.open(&team, A, &earlier).unwrap_err().to_string();
         assert!(lacking.contains(&old.ids().next().unwrap().to_string()), "{lacking}");
-        let (old_id, new_id) = (old.ids().next().unwrap(), new.ids().next().unwrap());
+        let old_id = old.ids().next().unwrap();
+        let new_id = new.ids().next().unwrap();
         both.choose(old_id).unwrap();
         assert_eq!(both.seal(&team, A, "3").unwrap().key(), Some(old_id));
         assert!(old.choose(new_id).is_err() && old.seal(&team, A, "4").is_err());

@@ -19,7 +19,7 @@ pub use headers::{Headers, MissingSecret, PlainRules};
 pub use keys::{Keys, MAX_KEYS, Place};
 pub use placeholder::Placeholder;
 
-/// None quotes a key or a value.
+/// No error quotes a key or a value.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -52,7 +52,7 @@ pub enum Error {
     Damaged(String),
     #[error("{0} could not be sealed")]
     NotSealed(String),
-    /// The caller's mistake.
+    /// The caller gave a header rule that is not allowed.
     #[error("{0}")]
     Rule(String),
 }

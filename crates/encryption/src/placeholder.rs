@@ -8,7 +8,8 @@ const OPENING: &str = "${e2b.";
 const SECRETS: &str = "secrets.";
 const RANDOMIZED: &str = "v2.";
 
-/// What is between `${e2b.secrets.` and `}`. A randomized one is a credential, so it has no `Debug`.
+/// The text between `${e2b.secrets.` and `}`. A randomized placeholder is a credential, so this
+/// type has no `Debug`.
 pub struct Placeholder(String);
 
 pub(crate) enum Piece<'a> {
@@ -29,7 +30,7 @@ impl Placeholder {
         self.0.starts_with(RANDOMIZED)
     }
 
-    /// What the catalog knows its secret by.
+    /// The reference by which the catalog knows this placeholder's secret.
     pub fn reference(&self) -> SecretRef {
         let mut reference = [0; 16];
         let mut hasher = blake3::Hasher::new_derive_key("forkyard secret reference v1");

@@ -1,4 +1,5 @@
-//! What an agent says. The first byte is the size of the pieces in which the rest arrives.
+//! Fuzzes the parsers of what an agent says. The input's first byte is the size of the pieces in
+//! which the rest arrives.
 //!
 //! The rest is read as it is, and again with each line made a frame, so that lengths are right. A
 //! line's first byte is its flags. Each line is also read as the agent's other messages.
@@ -24,7 +25,7 @@ pub fn agent(input: &[u8]) {
     }
     for wire in [wire, &framed] {
         check::<ProcessResponse>(wire, usize::from(piece) + 1);
-        // The gateway reads this one, for a checkpoint's label.
+        // The gateway reads this message, for a checkpoint's label.
         check::<StartRequest>(wire, usize::from(piece) + 1);
     }
 }
@@ -41,9 +42,11 @@ fn check<T: Serialize + DeserializeOwned + PartialEq + Debug>(wire: &[u8], piece
     }
 }
 
-/// The frames up to the first error. `Position`, which holds none, must agree where they end.
+/// Returns the frames up to the first error. `Position`, which buffers none, must agree where they
+/// end.
 fn decode<T: DeserializeOwned>(wire: &[u8], piece: usize) -> (Vec<Frame<T>>, Option<String>) {
-    let (mut decoder, mut position) = (FrameDecoder::of_events(), Position::default());
+    let mut decoder = FrameDecoder::of_events();
+    let mut position = Position::default();
     let mut frames = Vec::new();
     for piece in wire.chunks(piece) {
         decoder.push(piece);

@@ -1,8 +1,8 @@
-//! The input describes a layer object, which is then read as a pager would from the store, and frame
-//! by frame as from a lender.
+//! The input describes a layer object, which is then read as a pager would from the store, and
+//! frame by frame as from a lender.
 //!
-//! It is the index's version, a byte by which its offset is off, and then frames. Each is a chunk
-//! (4 bytes), a mask (2), flags (1), a length (1) and that many bytes.
+//! The input is the index's version, a byte by which its offset is off, and then frames. Each is a
+//! chunk (4 bytes), a mask (2), flags (1), a length (1) and that many bytes.
 
 use forkyard_model::{LayerId, SnapshotId};
 use forkyard_snapshot_format::{
@@ -12,17 +12,21 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
-/// The bytes are padded to the mask's pages, and compressed. Otherwise they are the frame.
+/// With this flag, the bytes are padded to the mask's pages and compressed. Otherwise they are the
+/// frame.
 const COMPRESS: u8 = 1;
-/// The index claims a length that is the chunk's number.
+/// With this flag, the index gives the chunk's number as the frame's length.
 const WRONG_LENGTH: u8 = 2;
 
 pub fn layer(input: &[u8]) {
     let &[version, skew, ref frames @ ..] = input else { return };
-    let (mut frames, mut object, mut index) = (frames, LAYER_HEADER.to_vec(), vec![version]);
+    let mut frames = frames;
+    let mut object = LAYER_HEADER.to_vec();
+    let mut index = vec![version];
     let mut offset = (LAYER_HEADER.len() + usize::from(skew)) as u64;
     while let &[c0, c1, c2, c3, m0, m1, flags, length, ref rest @ ..] = frames {
-        let (chunk, mask) = (u32::from_le_bytes([c0, c1, c2, c3]), u16::from_le_bytes([m0, m1]));
+        let chunk = u32::from_le_bytes([c0, c1, c2, c3]);
+        let mask = u16::from_le_bytes([m0, m1]);
         let mut bytes;
         (bytes, frames) = rest.split_at(rest.len().min(length.into()));
         let packed;

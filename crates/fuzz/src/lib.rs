@@ -1,7 +1,8 @@
-//! What `cargo xtask fuzz` runs. Each target panics if its parser does, or accepts what it must not.
+//! What `cargo xtask fuzz` runs. Each target panics if its parser does, or accepts what it must
+//! not.
 //!
-//! Each works out the checksums for its input, since a fuzzer would never guess one. `inputs/` has
-//! the seeds, and every input that has found a fault; the tests run them all.
+//! Each target works out the checksums for its input, since a fuzzer would never guess one.
+//! `inputs/` has the seeds, and every input that has found a fault; the tests run them all.
 
 mod agent;
 mod layer;

@@ -1,5 +1,5 @@
-//! The first byte says what the rest is: a manifest's body, the numbers for one, a body that is
-//! compressed, or a whole object.
+//! Fuzzes the manifest's parser. The input's first byte says what the rest is: a manifest's body,
+//! the numbers for one, a body that is compressed, or a whole object.
 
 use forkyard_model::{LayerId, SnapshotId};
 use forkyard_snapshot_format::{CHUNK_PAGES, Chunk, Envelope, Extents, Manifest, Page, pages_in};
@@ -19,7 +19,7 @@ pub fn manifest(input: &[u8]) {
     for chunk in &manifest.working_set {
         assert!(chunk.pages().end <= pages_in(manifest.shape.memory_mib));
     }
-    // A pager reads the index of each, whole, so its size must follow from the sandbox's.
+    // A pager reads the index of each layer, whole, so its size must follow from the sandbox's.
     let most = pages_in(manifest.shape.memory_mib.max(manifest.shape.disk_mib));
     for (id, layer) in &manifest.layers {
         assert!(*id == layer.id && layer.frames() <= most.div_ceil(CHUNK_PAGES));
@@ -34,7 +34,10 @@ fn body_of(bytes: &[u8]) -> Vec<u8> {
     let numbers: Vec<_> = bytes.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it)).collect();
     let &[memory_mib, disk_mib, ref records @ ..] = &numbers[..] else { return Vec::new() };
     let snapshot = SnapshotId([0; 16]);
-    let (mut layers, mut memory, mut disk, mut working_set) = (vec![], vec![], vec![], vec![]);
+    let mut layers = vec![];
+    let mut memory = vec![];
+    let mut disk = vec![];
+    let mut working_set = vec![];
     for &[kind, a, b] in records.as_chunks().0 {
         let which = (kind >> 8) as u8;
         match kind % 4 {

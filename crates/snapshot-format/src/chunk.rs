@@ -8,7 +8,7 @@ pub const PAGE_BYTES: usize = 4096;
 pub const CHUNK_PAGES: u32 = 16;
 pub const CHUNK_BYTES: usize = CHUNK_PAGES as usize * PAGE_BYTES;
 
-/// A page's number in its address space, which can therefore hold 16 TiB.
+/// A page's number in its address space, which can therefore have 16 TiB.
 pub type Page = u32;
 
 pub fn offset_of(page: Page) -> u64 {
@@ -43,7 +43,7 @@ impl Chunk {
         (range.start / CHUNK_PAGES..end).map(Self).map(move |chunk| (chunk, chunk.mask(&range)))
     }
 
-    /// Those of its pages that lie in `range`.
+    /// The pages of this chunk that lie in `range`.
     pub fn mask(self, range: &Range<Page>) -> Mask {
         let own = self.pages();
         let below = |page: Page| (1u32 << (page.clamp(own.start, own.end) - own.start)) - 1;

@@ -1,4 +1,4 @@
-//! What every object that is read whole is wrapped in: a header, a checksum, and compression.
+//! The envelope of every object that is read whole: a header, a checksum, and compression.
 
 use std::io::Read;
 
@@ -6,12 +6,12 @@ use crate::FormatError;
 
 const VERSION: u8 = 1;
 
-/// One kind of object.
+/// The envelope for one kind of object.
 #[derive(Debug, Clone, Copy)]
 pub struct Envelope {
     letter: u8,
     what: &'static str,
-    /// For the object, and for its body once expanded.
+    /// The limit on the size of the object, and on that of its body once expanded.
     pub max_bytes: u64,
 }
 

@@ -5,7 +5,7 @@ use rangemap::RangeMap;
 
 use crate::{Chunk, Mask, Page};
 
-/// Which layer holds each page of an address space. A page that none holds is zeros.
+/// Which layer has each page of an address space. A page that none has is zeros.
 ///
 /// A lookup is one step, however many generations made the map.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -24,7 +24,7 @@ impl<L: Clone + Ord> FromIterator<(Range<Page>, L)> for Extents<L> {
 }
 
 impl<L: Clone + Ord> Extents<L> {
-    /// Lays `layer` over whatever held these ranges. None may be empty.
+    /// Lays `layer` over whatever had these ranges. No range may be empty.
     pub fn overlay(&mut self, ranges: impl IntoIterator<Item = Range<Page>>, layer: &L) {
         self.0.extend(ranges.into_iter().map(|range| (range, layer.clone())));
     }
@@ -37,7 +37,7 @@ impl<L: Clone + Ord> Extents<L> {
         self.0.get(&page)
     }
 
-    /// In address order, with neighbours of one layer joined.
+    /// The extents in address order, with neighbours of one layer joined.
     pub fn iter(&self) -> impl Iterator<Item = (Range<Page>, &L)> {
         self.0.iter().map(|(range, layer)| (range.clone(), layer))
     }
@@ -49,7 +49,7 @@ impl<L: Clone + Ord> Extents<L> {
         })
     }
 
-    /// The pages of `range` by the layer and chunk that hold them.
+    /// The pages of `range` by the layer and chunk that have them.
     pub fn chunks(&self, range: Range<Page>) -> BTreeMap<&L, BTreeMap<Chunk, Mask>> {
         let mut layers = BTreeMap::<_, BTreeMap<_, Mask>>::new();
         for (extent, layer) in self.within(range) {
@@ -61,7 +61,7 @@ impl<L: Clone + Ord> Extents<L> {
         layers
     }
 
-    /// The layers in use, and how many pages each holds.
+    /// The layers in use, and how many pages each has.
     pub fn layers(&self) -> BTreeMap<&L, usize> {
         let mut layers = BTreeMap::new();
         for (range, layer) in self.iter() {

@@ -21,10 +21,10 @@ const ENTRY_BYTES: usize = 26;
 /// Zstandard never grows a chunk by as much as a page.
 const MAX_FRAME_BYTES: usize = CHUNK_BYTES + PAGE_BYTES;
 
-/// The fastest level that still codes entropy: an upload holds up a fork.
+/// The fastest level that still codes entropy: an upload delays a fork.
 const LEVEL: i32 = 1;
 
-/// No layer with that many frames is larger.
+/// The largest size that a layer with this many frames can have.
 pub fn max_layer_bytes(frames: usize) -> u64 {
     (frames as u64 + 1) * (MAX_FRAME_BYTES + ENTRY_BYTES + ENCRYPTION_BYTES) as u64
 }
@@ -41,7 +41,8 @@ fn checksum(bytes: &[u8]) -> Checksum {
     checksum
 }
 
-/// How a manifest names a stored layer. It vouches for the index, which vouches for each frame.
+/// How a manifest names a stored layer. It has the checksum of the index, which has that of each
+/// frame.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LayerRef {
     pub id: LayerId,
@@ -106,7 +107,7 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// Chunks that are all zeros get no frame.
+    /// Compresses each chunk into a frame. A chunk that is all zeros gets none.
     pub fn encode_all(chunks: impl IntoIterator<Item = Pages>) -> std::io::Result<Vec<Self>> {
         let mut compressor = zstd::bulk::Compressor::new(LEVEL)?;
         let encode = |pages: Pages| {
@@ -145,7 +146,7 @@ impl IndexWriter {
         self.offset
     }
 
-    /// Returns what to write next.
+    /// Adds a frame to the index, and returns the bytes to write next.
     pub fn push(&mut self, frame: Frame) -> Vec<u8> {
         self.bytes.extend(frame.chunk.0.to_le_bytes());
         self.bytes.extend(frame.mask.0.to_le_bytes());
@@ -179,7 +180,7 @@ impl FrameLocation {
         self.offset..self.offset + u64::from(self.length)
     }
 
-    /// The frame, checked but still compressed.
+    /// Checks the frame's bytes, and returns the frame still compressed.
     pub fn frame(&self, bytes: &[u8]) -> Result<Frame, FormatError> {
         if checksum(bytes) != self.checksum {
             return Err(FormatError::Checksum);
@@ -240,7 +241,7 @@ impl Index {
         self.0.values().copied()
     }
 
-    /// `None` for a chunk that is all zeros.
+    /// Finds a chunk's frame. A chunk that is all zeros has none.
     pub fn location(&self, chunk: Chunk) -> Option<FrameLocation> {
         self.0.get(&chunk).copied()
     }

@@ -1,7 +1,8 @@
-//! Manifest and layer formats. Pure: no I/O, clock or randomness. `docs/internals/formats.md` specifies them.
+//! The formats of manifests and layers, which `docs/internals/formats.md` specifies. This crate is
+//! pure: it has no I/O, clock or randomness.
 //!
-//! An address space, memory or disk, is a run of 4 KiB pages. A layer holds some of them, each at
-//! its own address, and a manifest says which layer holds which range.
+//! An address space, memory or disk, is a run of 4 KiB pages. A layer has some of them, each at its
+//! own address, and a manifest says which layer has which range.
 
 mod chunk;
 mod envelope;

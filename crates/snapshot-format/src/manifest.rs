@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{CHUNK_PAGES, Chunk, Envelope, Extents, FormatError, LayerRef, Page, pages_in};
 
-/// For the object, and for its body once expanded.
+/// The limit on the size of a manifest's object, and on that of its body once expanded.
 pub const MAX_MANIFEST_BYTES: u64 = Envelope::MANIFEST.max_bytes;
 
 /// Everything needed to start a run from a snapshot, short of the pages themselves.
@@ -21,7 +21,7 @@ pub struct Manifest {
     pub disk: Extents<LayerId>,
     /// The chunks of memory that a run is expected to touch first.
     pub working_set: Vec<Chunk>,
-    /// In the VMM's own format.
+    /// The state of the devices, in the VMM's own format.
     pub devices: Vec<u8>,
 }
 
@@ -54,7 +54,8 @@ impl Manifest {
             layer.id = id;
             (id, layer)
         });
-        let (memory, disk) = (rename(&self.memory)?, rename(&self.disk)?);
+        let memory = rename(&self.memory)?;
+        let disk = rename(&self.disk)?;
         Some(Self { snapshot, layers: layers.collect(), memory, disk, ..self.clone() })
     }
 
@@ -83,8 +84,8 @@ impl Manifest {
         let body = Envelope::MANIFEST.decode(object)?;
         let body: Body = rmp_serde::from_slice(&body).map_err(FormatError::malformed)?;
 
-        let (memory_pages, disk_pages) =
-            (pages_in(body.shape.memory_mib), pages_in(body.shape.disk_mib));
+        let memory_pages = pages_in(body.shape.memory_mib);
+        let disk_pages = pages_in(body.shape.disk_mib);
         let max_pages = memory_pages.max(disk_pages);
         if max_pages == Page::MAX {
             return Err(FormatError::malformed("its memory or disk is 16 TiB or more"));

@@ -1,4 +1,4 @@
-//! Layers and manifests, through their stored bytes, held to a plain array of bytes.
+//! Layers and manifests, through their stored bytes, checked against a plain array of bytes.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -50,9 +50,10 @@ fn writes() -> impl Strategy<Value = Writes> {
     vec((range, fill), 1..5)
 }
 
-/// A lineage of snapshots: what each address space should hold, and what has been stored of them.
+/// A lineage of snapshots: what each address space should contain, and what has been stored of
+/// them.
 struct Lineage {
-    /// Memory, then disk.
+    /// The expected memory, and then the expected disk.
     plain: [Vec<u8>; 2],
     manifest: Manifest,
     objects: BTreeMap<LayerId, Vec<u8>>,
@@ -60,13 +61,12 @@ struct Lineage {
 
 impl Lineage {
     fn new() -> Self {
-        let (layers, memory, disk) = Default::default();
         let manifest = Manifest {
             snapshot: SnapshotId([0; 16]),
             shape: SHAPE,
-            layers,
-            memory,
-            disk,
+            layers: BTreeMap::new(),
+            memory: Extents::default(),
+            disk: Extents::default(),
             working_set: vec![Chunk(2), Chunk(0)],
             devices: b"devices".to_vec(),
         };
@@ -89,10 +89,11 @@ impl Lineage {
                 buffer.copy_from_slice(&plain[offset_of(page) as usize..][..buffer.len()]);
                 anyhow::Ok(())
             };
-            // Backwards, because a reader must not count on the order of frames.
+            // The frames go in backwards, because a reader must not count on their order.
             let chunks = extents.chunks(0..PAGES).remove(&id).unwrap_or_default().into_iter().rev();
             let chunks = chunks.map(|(chunk, mask)| Pages::gather(chunk, mask, read));
-            let (mut object, mut index) = (LAYER_HEADER.to_vec(), IndexWriter::default());
+            let mut object = LAYER_HEADER.to_vec();
+            let mut index = IndexWriter::default();
             for frame in Frame::encode_all(chunks.collect::<Result<Vec<_>>>()?)? {
                 object.extend(index.push(frame));
             }
@@ -116,7 +117,8 @@ fn restore(manifest: &[u8], objects: &BTreeMap<LayerId, Vec<u8>>) -> Result<[Vec
     let mut spaces = [vec![0; BYTES], vec![0; BYTES]];
     for (extents, space) in [&manifest.memory, &manifest.disk].into_iter().zip(&mut spaces) {
         for (id, chunks) in extents.chunks(0..PAGES) {
-            let (reference, object) = (&manifest.layers[id], objects.get(id).context("missing")?);
+            let reference = &manifest.layers[id];
+            let object = objects.get(id).context("missing")?;
             let index = Index::decode(reference, slice(object, reference.index_range()))?;
             for (chunk, wanted) in chunks {
                 let Some(location) = index.location(chunk) else { continue };

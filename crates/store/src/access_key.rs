@@ -1,5 +1,6 @@
 //! The S3 key that the environment gave. A pager outlives the restart that brings its worker a new
-//! one, and would lose its guests when the old one was revoked, so it can be handed the new.
+//! one, and would lose its guests when the old one was revoked, so the key can be replaced while
+//! the process runs.
 
 use std::sync::Arc;
 
@@ -10,16 +11,17 @@ use parking_lot::RwLock;
 
 use crate::Location;
 
-/// Like the environment that it overrides, it is the whole process's.
+/// The replacement is for the whole process, like the environment that it overrides.
 static REPLACEMENT: RwLock<Option<Arc<AccessKey>>> = RwLock::new(None);
 
-/// For the next request of each store that was opened with a key.
+/// Replaces the key, from the next request on, in each store that was opened with one.
 pub fn replace_key(key: AccessKey) {
     *REPLACEMENT.write() = Some(key.into());
 }
 
 impl Location {
-    /// `None` unless it is an S3 bucket, and the environment holds the key itself.
+    /// The key to this store. There is none unless the store is an S3 bucket and the environment
+    /// has the key itself.
     pub fn key(&self) -> Option<AccessKey> {
         key_in(&self.s3_settings()?)
     }

@@ -26,7 +26,8 @@ impl Default for AncestorCache {
 }
 
 impl Store {
-    /// Empty unless the region was restored, or a restore was tried.
+    /// Returns the regions whose objects this one has inherited. The list is empty unless the
+    /// region was restored, or a restore was tried.
     pub async fn ancestors(&self) -> Result<Vec<ClusterId>, Error> {
         let decode = |object: &Bytes| {
             let body = Envelope::ANCESTORS.decode(object)?;
@@ -47,7 +48,7 @@ impl Store {
         self.put_whole(&self.key(Name::Ancestors), object.into()).await
     }
 
-    /// From the region's own prefix, or else an ancestor's.
+    /// Reads an object from the region's own prefix, or else from an ancestor's.
     pub(crate) async fn read<T: Send + 'static>(
         &self,
         name: Name,

@@ -1,7 +1,9 @@
-//! Checks the store against the catalog: every durable snapshot and blob is whole, and nothing else is there.
+//! Checks the store against the catalog: every durable snapshot and blob is whole, and nothing else
+//! is there.
 //!
 //! The region goes on meanwhile. An object is needed from before it is written, so one that is
-//! listed first and then found not to be needed is an orphan. It reads no cache, and changes nothing.
+//! listed first and then found not to be needed is an orphan. An audit reads no cache, and changes
+//! nothing.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -16,7 +18,7 @@ use crate::{Error, KeyCounts, Keyring, Listed, Location, Store};
 const SNAPSHOTS_AT_ONCE: usize = 4;
 const LAYERS_AT_ONCE: usize = 4;
 
-/// What the catalog has a use for, as of one entry.
+/// The objects that the catalog needs, as of one entry of its log.
 #[derive(Debug, Clone)]
 pub struct Needs {
     pub cluster: ClusterId,
@@ -26,7 +28,7 @@ pub struct Needs {
     pub blobs: Vec<Blob>,
     /// Objects that pending snapshots, claims and backups keep.
     pub pinned: Vec<Object>,
-    /// Workers may use any object that is named after one of these.
+    /// The snapshots that have a hold. Workers may use any object that is named after one of them.
     pub held: Vec<SnapshotId>,
 }
 
@@ -36,20 +38,22 @@ pub struct Audit {
     /// The layers that were found whole, and their size.
     pub layers: usize,
     pub bytes: u64,
-    /// Each with its cause.
+    /// The damaged snapshots, each with its cause.
     pub damaged: Vec<(SnapshotId, String)>,
     pub blobs: usize,
     pub damaged_blobs: Vec<(BlobId, String)>,
-    /// Under the region's own prefix. The collector deletes those that have a `name`.
+    /// The objects under the region's own prefix that nothing needs. The collector deletes those
+    /// that have a `name`.
     pub orphans: Vec<Listed>,
-    /// The same, under its ancestors' prefixes. They may be in use until those are retired.
+    /// The objects under the ancestors' prefixes that nothing needs. They may be in use until those
+    /// regions are retired.
     pub leftovers: Vec<Listed>,
-    /// Under all those prefixes, whether or not they are needed.
+    /// How many objects are under each key, in all those prefixes, whether or not they are needed.
     pub keys: KeyCounts,
 }
 
-/// `needs` asks the leader, and is called up to three times. A store that cannot be read is an
-/// error, and never damage.
+/// Audits the store. `needs` asks the leader, and is called up to three times. A store that cannot
+/// be read is an error, and never damage.
 pub async fn audit<E, F>(
     location: &Location,
     keyring: Arc<Keyring>,
@@ -125,7 +129,10 @@ async fn verify(
     let mut layers = layers.buffer_unordered(LAYERS_AT_ONCE).boxed();
     while let Some((found, users)) = layers.try_next().await? {
         match found {
-            Ok(bytes) => (audit.layers, audit.bytes) = (audit.layers + 1, audit.bytes + bytes),
+            Ok(bytes) => {
+                audit.layers += 1;
+                audit.bytes += bytes;
+            }
             Err(cause) => audit.damaged.extend(users.into_iter().map(|id| (id, cause.clone()))),
         }
     }

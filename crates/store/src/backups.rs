@@ -9,14 +9,14 @@ use crate::read::{Part, run_blocking};
 use crate::{Error, Name, Store};
 
 impl Store {
-    /// `name` is that of its head, or of any other part.
+    /// Writes one part of a backup: its head, or any other.
     pub async fn put_backup(&self, name: Name, body: Vec<u8>) -> Result<(), Error> {
         let object = run_blocking(move || Envelope::BACKUP.encode(&body)).await?;
         let object = object.map_err(|error| Error::Source(error.into()))?;
         self.put(name, futures::stream::iter([Ok(object.into())])).await
     }
 
-    /// From the region's own prefix.
+    /// Reads one part of a backup, from the region's own prefix.
     pub async fn backup(&self, name: Name) -> Result<Vec<u8>, Error> {
         let whole = Part::Whole { max_bytes: Envelope::BACKUP.max_bytes };
         let decode = |object: &Bytes| Envelope::BACKUP.decode(object);
@@ -31,7 +31,7 @@ impl Store {
         }
     }
 
-    /// Those that have a head, in any order.
+    /// Lists the backups that have a head, in any order.
     pub async fn backups(&self) -> Result<Vec<BackupId>, Error> {
         let head = |name| if let Name::Backup(id) = name { Some(id) } else { None };
         Ok(self.backup_names().await?.into_iter().filter_map(head).collect())

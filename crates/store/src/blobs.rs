@@ -30,9 +30,10 @@ const FRAMES_A_REQUEST: u64 = 16;
 const REQUESTS_AT_ONCE: usize = 2;
 
 impl Store {
-    /// A failure of `source` is [`Error::Source`], and leaves no object.
+    /// Writes a blob. A failure of `source` is [`Error::Source`], and leaves no object.
     pub async fn put_blob(&self, id: BlobId, source: impl AsyncRead + Send) -> Result<Blob, Error> {
-        let (mut source, mut bytes) = (pin!(source), 0);
+        let mut source = pin!(source);
+        let mut bytes = 0;
         let writer = self.keyring.writer()?;
         let header = if writer.is_some() { ENCRYPTED_HEADER } else { HEADER };
         let framed = &|index: u64, frame: &[u8]| match &writer {
@@ -63,19 +64,20 @@ impl Store {
         Ok(Blob { id, bytes })
     }
 
-    /// As much of `range` as lies within the blob, in pieces.
+    /// Reads as much of `range` as lies within the blob, in pieces.
     pub fn read_blob(
         &self,
         blob: Blob,
         range: Range<u64>,
     ) -> BoxStream<'static, Result<Bytes, Error>> {
-        let (store, Range { start, end }) = (self.clone(), range.start..range.end.min(blob.bytes));
+        let store = self.clone();
+        let Range { start, end } = range.start..range.end.min(blob.bytes);
         let frames =
             if start < end { start / FRAME_BYTES..end.div_ceil(FRAME_BYTES) } else { 0..0 };
         let requests =
             stream::iter(frames.clone().step_by(FRAMES_A_REQUEST as usize)).map(move |first| {
-                let (store, frames) =
-                    (store.clone(), first..frames.end.min(first + FRAMES_A_REQUEST));
+                let store = store.clone();
+                let frames = first..frames.end.min(first + FRAMES_A_REQUEST);
                 async move {
                     let whole = store.frames(blob, frames).await?;
                     let place = |at: u64| {

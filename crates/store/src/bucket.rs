@@ -30,8 +30,8 @@ pub(crate) struct Bucket<'a> {
 }
 
 impl<'a> Bucket<'a> {
-    /// `None` for a store that is not S3, or whose endpoint does not show where its server is.
-    /// Credentials can expire, so do not keep it.
+    /// Connects to the bucket. Returns `None` for a store that is not S3, or whose endpoint does
+    /// not show where its server is. Credentials can expire, so do not keep the result.
     pub async fn at(location: &'a Location) -> Result<Option<Self>, Error> {
         let Some(settings) = location.s3_settings() else { return Ok(None) };
         let setting = |key| settings.get_config_value(&key);
@@ -87,7 +87,7 @@ impl<'a> Bucket<'a> {
     }
 
     /// Aborts the multipart uploads under `prefix` that began before `cutoff`, and counts them.
-    /// `None` if it may not list them.
+    /// Returns `None` if the credentials may not list them.
     pub async fn clear_uploads(
         &self,
         prefix: &str,
@@ -122,7 +122,8 @@ impl<'a> Bucket<'a> {
         }
     }
 
-    /// `None` if it may not ask, or the store has no such call.
+    /// Whether versioning is on. Returns `None` if the credentials may not ask, or the store has no
+    /// such call.
     pub async fn keeps_deleted(&self) -> Option<bool> {
         let versioning =
             self.client.get_bucket_versioning().bucket(&self.name).send().await.ok()?;

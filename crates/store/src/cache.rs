@@ -67,7 +67,7 @@ impl Cache {
         self.make_room(&mut usage, 0)
     }
 
-    /// Most recently used first.
+    /// Lists the cached layers, the most recently used first.
     pub fn layers(&self) -> Vec<LayerId> {
         self.usage.lock().layers.iter().map(|(layer, _)| *layer).collect()
     }
@@ -75,19 +75,20 @@ impl Cache {
     /// Forgets layers that nothing will read again.
     pub fn evict(&self, layers: &[LayerId]) {
         for &layer in layers {
-            // Locked for one file at a time, since guests wait on reads.
+            // The cache is locked for one file at a time, since guests wait on reads.
             if let Err(error) = self.remove(&mut self.usage.lock(), layer) {
                 tracing::warn!(%layer, %error, "cannot evict a layer from the host cache");
             }
         }
     }
 
-    /// Gives back all its space, for a disk that is full. What is needed is fetched again.
+    /// Gives back all the cache's space, for a disk that is full. What is needed is fetched again.
     pub fn shrink(&self) {
         self.evict(&self.layers());
     }
 
-    /// Whatever the cache has there. It is right only if its checksum says so.
+    /// Returns whatever the cache has in that range. The bytes are right only if their checksum
+    /// says so.
     pub(crate) fn read(&self, layer: LayerId, range: Range<u64>) -> Option<Vec<u8>> {
         self.usage.lock().layers.get(&layer)?;
         let mut bytes = vec![0; (range.end - range.start) as usize];
@@ -95,7 +96,8 @@ impl Cache {
         Some(bytes)
     }
 
-    /// The caller has the bytes already, so a failure costs only a later miss.
+    /// Caches a part of a layer's object. The caller has the bytes already, so a failure costs only
+    /// a later miss.
     pub(crate) fn write(&self, layer: LayerId, offset: u64, bytes: &[u8]) {
         let needed = bytes.len() as u64 + WRITE_SLACK_BYTES;
         if needed > self.limit_bytes {

@@ -51,7 +51,7 @@ impl Error {
         matches!(source.downcast_ref(), Some(object_store::Error::PermissionDenied { .. }))
     }
 
-    /// Whether asking again at once may help. A refusal of the credentials takes a person.
+    /// Whether asking again at once may help. A refusal of the credentials needs an operator.
     pub(crate) fn is_retryable(&self) -> bool {
         use object_store::Error::{PermissionDenied, Unauthenticated};
         let Self::Unavailable { source, .. } = self else { return false };

@@ -25,7 +25,8 @@ pub(crate) fn decrypt(
     keyring.decrypt(KeyClass::Data, name, offset, &stored[size_of::<u32>()..])
 }
 
-/// Of the frame that `bytes` start with, or the least that one can have if they are too few to tell.
+/// The stored length of the frame that `bytes` start with. If they are too few to tell, it is the
+/// least that a frame can have.
 pub(crate) fn stored_length(bytes: &[u8]) -> usize {
     ENCRYPTION_BYTES + bytes.first_chunk().map_or(0, |length| u32::from_le_bytes(*length) as usize)
 }

@@ -46,7 +46,8 @@ struct Upload {
 }
 
 impl<'a> Gcs<'a> {
-    /// `None` for any other store. Its token expires, so do not keep it.
+    /// Connects to the bucket, or returns `None` for any other kind of store. The token expires, so
+    /// do not keep the result.
     pub async fn at(location: &'a Location) -> Result<Option<Self>, Error> {
         let Some((name, settings)) = location.gcs_settings() else { return Ok(None) };
         let failed = |error| Error::unavailable(location, error);
@@ -63,14 +64,15 @@ impl<'a> Gcs<'a> {
         Ok(Some(Self { location, objects, http, server, name: name.to_owned(), token }))
     }
 
-    /// Aborts the uploads under `prefix` that began before `cutoff`, and counts them. `None` if it
-    /// may not list them.
+    /// Aborts the uploads under `prefix` that began before `cutoff`, and counts them. Returns
+    /// `None` if the credentials may not list them.
     pub async fn clear_uploads(
         &self,
         prefix: &str,
         cutoff: SystemTime,
     ) -> Result<Option<usize>, Error> {
-        let (mut cleared, mut markers) = (0, Vec::new());
+        let mut cleared = 0;
+        let mut markers = Vec::new();
         loop {
             let list = self.http.get(format!("{}/{}?uploads", self.server, self.name));
             let list = list.query(&[("prefix", prefix)]).query(&markers);
@@ -97,7 +99,7 @@ impl<'a> Gcs<'a> {
         }
     }
 
-    /// Whether soft delete or versioning is on. `None` if it may not ask.
+    /// Whether soft delete or versioning is on. Returns `None` if the credentials may not ask.
     pub async fn keeps_deleted(&self) -> Result<Option<bool>, Error> {
         let get = self.http.get(format!("{}/storage/v1/b/{}", self.server, self.name));
         let Some(bucket) = self.ask(get).await? else { return Ok(None) };
@@ -108,7 +110,7 @@ impl<'a> Gcs<'a> {
         Ok(Some(seconds.is_some_and(|it| it != "0") || bucket["versioning"]["enabled"] == true))
     }
 
-    /// `None` if it is forbidden.
+    /// Returns the answer's body, or `None` if the request is forbidden.
     async fn ask(&self, request: reqwest::RequestBuilder) -> Result<Option<String>, Error> {
         let answer = async {
             match request.bearer_auth(&self.token).send().await? {

@@ -10,7 +10,7 @@ use crate::stats;
 /// A larger read is late for want of bandwidth, which a second would only take more of.
 const MAX_HEDGED_BYTES: u64 = 256 << 10;
 
-/// A read is late after this many times the usual wait, and never before the least.
+/// A read is late after this many times the usual wait, and never before `LEAST_DELAY`.
 const LATE_FACTOR: u32 = 3;
 const LEAST_DELAY: Duration = Duration::from_millis(20);
 
@@ -21,7 +21,7 @@ const MAX_CREDIT: u32 = 10 * READS_A_HEDGE;
 pub(crate) struct Hedge(Mutex<State>);
 
 struct State {
-    /// A moving average. It starts at what S3 takes for a small read.
+    /// A moving average of the time that a read takes. It starts at what S3 takes for a small one.
     usual: Duration,
     credit: u32,
 }
@@ -33,7 +33,7 @@ impl Default for Hedge {
 }
 
 impl Hedge {
-    /// The first answer, or the first attempt's failure.
+    /// Returns the first answer to arrive, or the first attempt's failure.
     pub async fn read<T, E, F>(&self, bytes: u64, attempt: impl Fn() -> F) -> Result<T, E>
     where
         F: Future<Output = Result<T, E>>,
@@ -41,7 +41,8 @@ impl Hedge {
         if bytes > MAX_HEDGED_BYTES {
             return attempt().await;
         }
-        let (began, delay) = (Instant::now(), LEAST_DELAY.max(self.0.lock().usual * LATE_FACTOR));
+        let began = Instant::now();
+        let delay = LEAST_DELAY.max(self.0.lock().usual * LATE_FACTOR);
         let second = async {
             sleep(delay).await;
             self.spend()?;
@@ -75,7 +76,8 @@ mod tests {
 
     /// How long a read takes whose attempts take `millis`, or fail at zero, and how many it makes.
     async fn timed(hedge: &Hedge, bytes: u64, millis: [u64; 2]) -> (u128, usize) {
-        let (began, attempts) = (Instant::now(), Cell::new(0));
+        let began = Instant::now();
+        let attempts = Cell::new(0);
         let attempt = async || {
             let millis = millis[attempts.replace(attempts.get() + 1)];
             sleep(Duration::from_millis(millis)).await;
@@ -95,7 +97,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_store_that_is_often_late_gets_a_tenth_more_requests() {
-        let (hedge, mut attempts) = (Hedge::default(), 0);
+        let hedge = Hedge::default();
+        let mut attempts = 0;
         for read in 0..1000 {
             attempts += timed(&hedge, 4096, [if read % 3 == 0 { 9000 } else { 10 }, 10]).await.1;
         }

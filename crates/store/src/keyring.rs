@@ -16,7 +16,7 @@ use crate::Error;
 /// How much longer a piece is than its contents: the id, the nonce and the tag.
 pub(crate) const PIECE_OVERHEAD: usize = 4 + NONCE_LEN + 16;
 
-/// The default has no key, and writes plaintext, as a region at format level 1 does.
+/// The default keyring has no key, and writes plaintext, as a region at format level 1 does.
 #[derive(Default)]
 pub struct Keyring(RwLock<State>);
 
@@ -31,7 +31,7 @@ impl Keyring {
         Self(RwLock::new(State { keys, encryption }))
     }
 
-    /// No key is forgotten, since a running guest may still read what it encrypts.
+    /// Adds keys. No key is forgotten, since a running guest may still read what it encrypts.
     pub fn add(&self, keys: Vec<ObjectKey>) {
         let known = &mut self.0.write().keys;
         for key in keys {
@@ -41,7 +41,8 @@ impl Keyring {
         }
     }
 
-    /// Takes the region's choice. A region that encrypts never stops, so `None` changes nothing.
+    /// Adopts the region's choice of key. A region that encrypts never stops, so `None` changes
+    /// nothing.
     pub fn follow(&self, encryption: Option<Encryption>) {
         let state = &mut self.0.write();
         state.encryption = encryption.or(state.encryption);
@@ -51,14 +52,15 @@ impl Keyring {
         self.0.read().encryption
     }
 
-    /// What this process writes with. `None` while the region does not encrypt.
+    /// The key that this process writes with, or `None` while the region does not encrypt.
     pub(crate) fn writer(&self) -> Result<Option<Writer>, Error> {
         let writer =
             || self.writer_of(KeyClass::Data).or_else(|_| self.writer_of(KeyClass::Control));
         self.encryption().map(|_| writer()).transpose()
     }
 
-    /// It is the region's key or none at all, so that no node writes what the others cannot read.
+    /// Returns the region's key of that class and never another, so that no node writes what the
+    /// others cannot read.
     pub(crate) fn writer_of(&self, class: KeyClass) -> Result<Writer, Error> {
         let id = self.encryption().ok_or(Error::NotEncrypting)?.key;
         self.find(id, class).map(Writer).ok_or(Error::LacksKey(id))
@@ -81,7 +83,8 @@ impl Keyring {
         let (&id, rest) = piece.split_first_chunk().ok_or(FormatError::Checksum)?;
         let (&nonce, body) = rest.split_first_chunk().ok_or(FormatError::Checksum)?;
         let key = self.find(SealingKeyId(id), class).ok_or(FormatError::Key(SealingKeyId(id)))?;
-        let (nonce, mut body) = (Nonce::assume_unique_for_key(nonce), body.to_vec());
+        let nonce = Nonce::assume_unique_for_key(nonce);
+        let mut body = body.to_vec();
         let opened = cipher(&key, name, offset).open_in_place(nonce, Aad::empty(), &mut body);
         let length = opened.map_err(|_| FormatError::Checksum)?.len();
         body.truncate(length);
@@ -110,7 +113,8 @@ impl Writer {
         out.extend(nonce);
         let start = out.len();
         out.extend_from_slice(contents);
-        let (cipher, nonce) = (cipher(&self.0, name, offset), Nonce::assume_unique_for_key(nonce));
+        let cipher = cipher(&self.0, name, offset);
+        let nonce = Nonce::assume_unique_for_key(nonce);
         let tag = cipher.seal_in_place_separate_tag(nonce, Aad::empty(), &mut out[start..]);
         out.extend_from_slice(tag.expect("a piece is far below GCM's limit of 64 GiB").as_ref());
     }

@@ -19,7 +19,7 @@ use crate::read::{Part, run_blocking};
 use crate::{Cache, Error, Keyring, Name, Store, frames, stats};
 
 /// Neighbouring frames are fetched together up to this size. A fault that waits for one of them
-/// waits for them all, so it is no larger.
+/// waits for them all, so the size is kept small.
 const MAX_REQUEST_BYTES: u64 = 1 << 20;
 pub(crate) const REQUESTS_AT_ONCE: usize = 16;
 
@@ -116,7 +116,8 @@ impl Store {
         };
         let index = parking_lot::Mutex::new(IndexWriter::new(writer.is_some()));
         let body = frames.map_ok(|frames| {
-            let (mut index, mut out) = (index.lock(), Vec::new());
+            let mut index = index.lock();
+            let mut out = Vec::new();
             for frame in frames {
                 append(index.offset(), &index.push(frame), &mut out);
             }
@@ -125,7 +126,8 @@ impl Store {
         let header = if writer.is_some() { &ENCRYPTED_LAYER_HEADER } else { &LAYER_HEADER };
         let header = stream::iter([Ok(Bytes::from_static(header))]);
         let trailer = stream::once(async {
-            let (index, mut out) = (index.lock(), Vec::new());
+            let index = index.lock();
+            let mut out = Vec::new();
             append(index.offset(), index.finish(id).1, &mut out);
             Ok(out.into())
         });
@@ -147,18 +149,21 @@ impl Store {
         self.put_layer(id, layer.frames() as usize, frames.boxed()).await
     }
 
-    /// The reads of a whole layer, in order and past any cache. Each hands its frames to `take`.
+    /// Returns the reads of a whole layer, in order. They use no cache. Each hands its frames to
+    /// `take`.
     pub(crate) async fn each_request<T: Send + 'static>(
         &self,
         layer: LayerRef,
         take: fn(&FrameLocation, &[u8]) -> Result<T, FormatError>,
     ) -> Result<BoxStream<'_, BoxFuture<'_, Result<Vec<T>, Error>>>, Error> {
-        let (name, decoder) = (Name::Layer(layer.id), Decoder::new(layer, self));
+        let name = Name::Layer(layer.id);
+        let decoder = Decoder::new(layer, self);
         let of_index = decoder.clone();
         let decode = move |bytes: &Bytes| of_index.index(bytes);
         let index = self.read(name, Part::Range(layer.index_range()), decode).await?;
         let read = move |request: Request| {
-            let (range, decoder) = (Part::Range(request.range.clone()), decoder.clone());
+            let range = Part::Range(request.range.clone());
+            let decoder = decoder.clone();
             self.read(name, range, move |bytes: &Bytes| decoder.frames(&request, bytes, take))
                 .boxed()
         };
@@ -170,7 +175,7 @@ pub struct StoredLayer {
     reference: LayerRef,
     store: Store,
     cache: Arc<Cache>,
-    /// Fetched on first use: a run never touches many of its layers.
+    /// The index is fetched on first use, because a run never touches many of its layers.
     index: OnceCell<Index>,
 }
 
@@ -194,13 +199,14 @@ impl StoredLayer {
         self.reference
     }
 
-    /// Every one of `chunks`, verified, in batches as they arrive.
+    /// Reads and verifies every one of `chunks`, and yields them in batches as they arrive.
     pub async fn read(
         &self,
         chunks: &[Chunk],
     ) -> Result<impl Stream<Item = Result<Batch, Error>> + use<'_>, Error> {
         let index = self.index().await?;
-        let (mut zeros, mut locations) = (Batch::new(), Vec::new());
+        let mut zeros = Batch::new();
+        let mut locations = Vec::new();
         for &chunk in chunks {
             match index.location(chunk) {
                 Some(location) => locations.push(location),
@@ -208,8 +214,8 @@ impl StoredLayer {
             }
         }
         let fetched = stream::iter(Request::plan(locations)).map(|request| {
-            let (range, decoder) =
-                (request.range.clone(), Decoder::new(self.reference, &self.store));
+            let range = request.range.clone();
+            let decoder = Decoder::new(self.reference, &self.store);
             self.fetch(range, move |bytes| decoder.frames(&request, bytes, FrameLocation::decode))
         });
         Ok(stream::iter([Ok(zeros)]).chain(fetched.buffer_unordered(REQUESTS_AT_ONCE).boxed()))
@@ -231,13 +237,16 @@ impl StoredLayer {
         decode: impl Fn(&[u8]) -> Result<T, FormatError> + Clone + Send + 'static,
     ) -> Result<T, Error> {
         let id = self.reference.id;
-        let (cache, wanted, verify) = (self.cache.clone(), range.clone(), decode.clone());
+        let cache = self.cache.clone();
+        let wanted = range.clone();
+        let verify = decode.clone();
         if let Some(cached) = run_blocking(move || verify(&cache.read(id, wanted)?).ok()).await? {
             metrics::counter!(stats::CACHE_HIT_BYTES).increment(range.end - range.start);
             return Ok(cached);
         }
         metrics::counter!(stats::CACHE_MISS_BYTES).increment(range.end - range.start);
-        let (cache, start) = (self.cache.clone(), range.start);
+        let cache = self.cache.clone();
+        let start = range.start;
         let decode = move |bytes: &Bytes| decode(bytes).inspect(|_| cache.write(id, start, bytes));
         self.store.read(Name::Layer(id), Part::Range(range), decode).await
     }

@@ -21,7 +21,7 @@ use crate::gcs::Gcs;
 use crate::transport::Connector;
 use crate::{Error, access_key, retry};
 
-/// How the name of an object begins that is written only to check the store.
+/// The prefix of the name of an object that is written only to check the store.
 const PROBE: &str = "probe-";
 
 fn is_a_probe(key: &Key) -> bool {
@@ -37,13 +37,14 @@ pub struct InvalidLocation(String);
 #[serde(try_from = "String", into = "String")]
 pub enum Location {
     Folder(PathBuf),
-    /// `s3`, `gs` or `az`. Credentials come from the environment, so this is safe to log.
+    /// A URL whose scheme is `s3`, `gs` or `az`. Credentials come from the environment, so this is
+    /// safe to log.
     Bucket(Url),
 }
 
 pub(crate) struct Client {
     pub objects: Arc<dyn ObjectStore>,
-    /// A folder has none.
+    /// The client for uploads in parts. A folder has none.
     pub multipart: Option<Arc<dyn MultipartStore>>,
 }
 
@@ -119,7 +120,7 @@ impl Location {
         matches!(self, Self::Folder(_))
     }
 
-    /// With a relative folder taken from `base`.
+    /// Resolves a relative folder against `base`.
     pub fn relative_to(self, base: &Path) -> Self {
         match self {
             Self::Folder(path) => Self::Folder(base.join(path)),
@@ -148,7 +149,8 @@ impl Location {
             }
         };
         round_trip.await.map_err(|error| Error::unavailable(self, error))?;
-        // A node that died in the middle of its own has left one. The next start tries again.
+        // A node that died in the middle of its own check has left its probe. The next start tries
+        // again.
         let listed = objects.list_with_delimiter(None).await.map_or(Vec::new(), |it| it.objects);
         for stray in listed.iter().filter(|it| is_a_probe(&it.location)) {
             _ = objects.delete(&stray.location).await;
@@ -249,7 +251,7 @@ impl Location {
     }
 }
 
-/// As `object_store` reads a setting.
+/// Reads a boolean setting as `object_store` does.
 pub(crate) fn is_true(setting: Option<String>) -> bool {
     setting.is_some_and(|it| matches!(&*it.to_ascii_lowercase(), "1" | "true" | "on" | "yes" | "y"))
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use forkyard_model::{BackupId, BlobId, LayerId, Object, Revision, SnapshotId};
 
-/// Those that hold objects, the prefix itself first.
+/// The folders that have objects in them, the prefix itself first.
 pub(crate) const FOLDERS: [&str; 5] = ["", "backups/", "blobs/", "layers/", "manifests/"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -13,7 +13,7 @@ pub enum Name {
     Backup(BackupId),
     /// A numbered piece of the rows of the backup that began at that entry.
     BackupRows(BackupId, Revision, u32),
-    /// The same, of its list of the objects that it keeps.
+    /// A numbered piece of that backup's list of the objects that it keeps.
     BackupList(BackupId, Revision, u32),
     /// Marks a backup that another region was restored from.
     BackupRestored(BackupId),
@@ -54,7 +54,7 @@ impl fmt::Display for Name {
 }
 
 impl Name {
-    /// `None` for any that this release would not write, letter for letter.
+    /// Returns `None` for any name that this release would not write, letter for letter.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let name = match text.split_once('/') {
             Some(("backups", rest)) => Self::parse_backup(rest)?,
@@ -82,7 +82,7 @@ impl Name {
         })
     }
 
-    /// The backup that it is a part of.
+    /// The backup that this object is a part of.
     pub fn backup(self) -> Option<BackupId> {
         match self {
             Self::Backup(id) | Self::BackupRestored(id) => Some(id),
@@ -91,7 +91,7 @@ impl Name {
         }
     }
 
-    /// `None` unless the catalog counts its uses.
+    /// The catalog's name for this object, if the catalog counts its uses.
     pub fn object(self) -> Option<Object> {
         match self {
             Self::Layer(id) => Some(Object::Layer(id)),

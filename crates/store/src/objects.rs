@@ -23,11 +23,11 @@ use crate::{Error, Keyring, Location, Name, retry};
 #[derive(Clone)]
 pub struct Store {
     pub(crate) location: Location,
-    /// Sends each request once. [`retry::with_retries`] repeats it.
+    /// This client sends each request once. [`retry::with_retries`] repeats it.
     pub(crate) once: Arc<dyn ObjectStore>,
-    /// Repeats requests by itself.
+    /// This client repeats requests by itself.
     pub(crate) retrying: Arc<dyn ObjectStore>,
-    /// `once`, for uploads in parts. A folder has none.
+    /// The client `once`, for uploads in parts. A folder has none.
     pub(crate) multipart: Option<Arc<dyn MultipartStore>>,
     pub(crate) keyring: Arc<Keyring>,
     /// Layers whose upload began unencrypted, and has not succeeded.
@@ -38,7 +38,7 @@ pub struct Store {
 }
 
 impl Store {
-    /// It has no keys until it is given them.
+    /// Opens a region's objects. The store has no keys until it is given them.
     pub fn open(location: &Location, region: &str) -> Result<Self, Error> {
         let once = location.open(retry::never())?;
         Ok(Self {

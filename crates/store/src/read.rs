@@ -1,6 +1,6 @@
 //! Reads an object, and tells a bad answer from a bad object.
 //!
-//! Damage ends a run, so it takes a second witness: the object's size, or the same bytes twice.
+//! Damage ends a run, so it must be confirmed, by the object's size, or the same bytes twice.
 
 use std::ops::Range;
 
@@ -14,9 +14,9 @@ use crate::retry::with_retries;
 use crate::{Error, Store, stats, whole};
 
 pub(crate) enum Part {
-    /// As it is stored.
+    /// A range of the object, as it is stored.
     Range(Range<u64>),
-    /// Decrypted, if it is encrypted.
+    /// The whole object, decrypted if it is encrypted.
     Whole { max_bytes: u64 },
 }
 
@@ -37,7 +37,8 @@ impl Store {
             Part::Range(range) => range.end - range.start,
             Part::Whole { .. } => 0,
         };
-        let (keyring, whole) = (self.keyring.clone(), matches!(part, Part::Whole { .. }));
+        let keyring = self.keyring.clone();
+        let whole = matches!(part, Part::Whole { .. });
         let bound = whole.then(|| key.clone());
         let decode = move |stored: &Bytes| match &bound {
             Some(key) => decode(&keyring.unwrap(key, stored)?),
@@ -45,7 +46,8 @@ impl Store {
         };
         let attempt = || async {
             let answer = self.get(key, part).await?;
-            let (decode, bytes) = (decode.clone(), answer.clone());
+            let decode = decode.clone();
+            let bytes = answer.clone();
             let error = match run_blocking(move || decode(&bytes)).await? {
                 Ok(decoded) => return Ok(decoded),
                 Err(error) => error,
@@ -67,7 +69,8 @@ impl Store {
     /// S3 answers 403 for a missing object unless the caller may list the bucket. Under a policy that
     /// is scoped to a prefix, a listing of that prefix tells the two apart.
     pub(crate) async fn is_unlisted(&self, key: &Key) -> bool {
-        let (name, mut before) = (key.as_ref(), key.to_string());
+        let name = key.as_ref();
+        let mut before = key.to_string();
         before.pop();
         let folder = Key::from(name.rsplit_once('/').map_or("", |(folder, _)| folder));
         let listed = self.retrying.list_with_offset(Some(&folder), &before.into());
@@ -91,7 +94,7 @@ impl Store {
         Ok(bytes)
     }
 
-    /// Exactly the bytes asked for.
+    /// Returns exactly the bytes asked for.
     async fn get_range(&self, key: &Key, range: &Range<u64>) -> Result<Bytes, Error> {
         let length = range.end - range.start;
         let error = match self.hedge.read(length, || self.once.get_range(key, range.clone())).await

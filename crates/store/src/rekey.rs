@@ -2,7 +2,7 @@
 //!
 //! An object is replaced in one step by another of the same name and contents, whose pieces lie
 //! where the old ones did. So guests go on reading it, and a run that is cut short can be repeated.
-//! One that the collector deletes meanwhile may come back, and is then collected again.
+//! An object that the collector deletes meanwhile may come back, and is then collected again.
 
 use std::collections::BTreeMap;
 
@@ -31,7 +31,8 @@ struct ObjectHeader {
 }
 
 impl Store {
-    /// Of all the objects under those regions' prefixes, needed or not. Stories are not among them.
+    /// Counts all the objects under those regions' prefixes, needed or not. Stories are not among
+    /// them.
     pub async fn key_counts(&self, regions: &[ClusterId]) -> Result<KeyCounts, Error> {
         let mut counts = KeyCounts::new();
         for &region in regions {
@@ -44,13 +45,14 @@ impl Store {
         Ok(counts)
     }
 
-    /// Returns how many objects it has written again.
+    /// Rewrites the objects that are not under the region's key, and returns how many.
     pub async fn rekey(&self, regions: &[ClusterId]) -> Result<u64, Error> {
         let wanted = self.keyring.encryption().ok_or(Error::NotEncrypting)?.key;
         let mut count = 0;
         for &region in regions {
             let store = &self.of(region);
-            // All are listed first, since a folder's listing may miss a file that is being replaced.
+            // All objects are listed first, since a folder's listing may miss a file that is being
+            // replaced.
             let mut headers: Vec<_> = store.headers().try_collect().await?;
             headers.retain(|header| header.key.is_none_or(|(_, id)| id != wanted));
             let rewrites = stream::iter(headers).map(|header| async move {
@@ -73,7 +75,7 @@ impl Store {
         headers.try_filter_map(|header| std::future::ready(Ok(header))).boxed()
     }
 
-    /// `None` for an object that is foreign, or has gone since it was listed.
+    /// Returns `None` for an object that is foreign, or has gone since it was listed.
     async fn header(
         &self,
         Listed { name, bytes, .. }: Listed,
@@ -101,7 +103,8 @@ impl Store {
         ObjectHeader { name, bytes, key }: ObjectHeader,
     ) -> Result<bool, Error> {
         match (name, key) {
-            // Its frames have no room for a nonce and a tag, and manifests say where they lie.
+            // A plaintext layer stays so. Its frames have no room for a nonce and a tag, and
+            // manifests say where they lie.
             (Name::Layer(_), None) => return Ok(false),
             (Name::Layer(_), Some(_)) => self.rewrite_layer(name, bytes).await?,
             (Name::Blob(id), _) => self.rewrite_blob(id, bytes).await?,
@@ -113,7 +116,8 @@ impl Store {
     }
 
     async fn rewrite_whole(&self, name: Name, bytes: u64, class: KeyClass) -> Result<(), Error> {
-        let (key, writer) = (self.key(name), self.keyring.writer_of(class)?);
+        let key = self.key(name);
+        let writer = self.keyring.writer_of(class)?;
         let whole = Part::Whole { max_bytes: bytes };
         let contents = self.read_key(&key, &whole, |contents: &Bytes| Ok(contents.clone())).await?;
         let object = writer.encrypt_whole(&key, &contents);
@@ -133,18 +137,23 @@ impl Store {
         }
     }
 
-    /// It follows the pieces' lengths, since a layer that a run holds may be in no manifest.
+    /// Rewrites a layer by following its pieces' lengths, since a layer that a run uses may be in
+    /// no manifest.
     async fn rewrite_layer(&self, name: Name, bytes: u64) -> Result<(), Error> {
-        let (key, writer) = (&self.key(name), &self.keyring.writer_of(KeyClass::Data)?);
+        let key = &self.key(name);
+        let writer = &self.keyring.writer_of(KeyClass::Data)?;
         let first = (ENCRYPTED_LAYER_HEADER.len() as u64, 0);
         let batches = stream::try_unfold(first, |(start, least): (u64, u64)| async move {
             if start == bytes {
                 return Ok(None);
             }
             let range = start..bytes.min(start + least.max(PART_BYTES as u64));
-            let (keyring, writer, name) = (self.keyring.clone(), writer.clone(), name.to_string());
+            let keyring = self.keyring.clone();
+            let writer = writer.clone();
+            let name = name.to_string();
             let recode = move |read: &Bytes| {
-                let (mut out, mut rest) = (Vec::with_capacity(read.len()), &read[..]);
+                let mut out = Vec::with_capacity(read.len());
+                let mut rest = &read[..];
                 let mut next = frames::stored_length(rest);
                 while let Some((frame, after)) = rest.split_at_checked(next) {
                     let offset = start + out.len() as u64;

@@ -1,4 +1,4 @@
-//! How long a request to a bucket is insisted on. Callers that must not fail ask again.
+//! How long a request to a bucket is retried. Callers that must not fail ask again.
 
 use std::time::Duration;
 
@@ -34,13 +34,14 @@ pub(crate) async fn with_retries<T, F>(
 where
     F: Future<Output = Result<T, Error>>,
 {
-    // A disk does not recover in a moment, and a call that it holds up cannot be taken back.
+    // A disk does not recover in a moment, and a call that it delays cannot be taken back.
     if location.is_folder() {
         return attempt().await;
     }
     let mut delays = delays();
     let mut limit = MAX_TIMEOUT.min(FIRST_TIMEOUT + TIMEOUT_PER_MIB * (bytes >> 20) as u32);
-    let (began, mut stalls) = (Instant::now(), 0);
+    let began = Instant::now();
+    let mut stalls = 0;
     loop {
         let sent = Instant::now();
         let error = match timeout(limit, attempt()).await {
@@ -49,7 +50,8 @@ where
             Err(_) => Error::unavailable(location, format!("it did not answer in {limit:?}")),
         };
         let again = if sent.elapsed() >= limit {
-            (stalls, limit) = (stalls + 1, MAX_TIMEOUT.min(limit * 2));
+            stalls += 1;
+            limit = MAX_TIMEOUT.min(limit * 2);
             stalls == 1 || began.elapsed() < STALLS_FOR
         } else {
             began.elapsed() < ERRORS_FOR
@@ -62,13 +64,14 @@ where
     }
 }
 
-/// For a request that may rightly take very long, and whose transport ends it if it stalls. Its
+/// Retries a request that may rightly take very long, and whose transport ends it if it stalls. Its
 /// first failure is always followed by another attempt, however late it comes.
 pub(crate) async fn upload_with_retries<T, F>(attempt: impl Fn() -> F) -> Result<T, Error>
 where
     F: Future<Output = Result<T, Error>>,
 {
-    let (mut delays, mut first_failure) = (delays(), None);
+    let mut delays = delays();
+    let mut first_failure = None;
     loop {
         match attempt().await {
             Err(error)
@@ -86,12 +89,12 @@ fn delays() -> impl Iterator<Item = Duration> {
     delays.with_jitter().without_max_times().build()
 }
 
-/// For the client under [`with_retries`].
+/// The settings of the client that [`with_retries`] drives.
 pub(crate) fn never() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-/// For requests that only `object_store` can repeat, such as a listing's pages. The
+/// The settings for requests that only `object_store` can repeat, such as a listing's pages. The
 /// count ends a run of errors in about [`ERRORS_FOR`], and the time allows for one stall.
 pub(crate) fn by_client() -> RetryConfig {
     let backoff = BackoffConfig { init_backoff: MAX_DELAY / 4, max_backoff: MAX_DELAY, base: 4. };
@@ -107,7 +110,8 @@ mod tests {
     /// The seconds and attempts that go by before a request is given up.
     async fn given_up(bytes: u64, fails_after: Duration) -> (u64, u32) {
         let location = "s3://bucket".parse().unwrap();
-        let (began, attempts) = (Instant::now(), Cell::new(0));
+        let began = Instant::now();
+        let attempts = Cell::new(0);
         let attempt = async || {
             attempts.set(attempts.get() + 1);
             sleep(fails_after).await;

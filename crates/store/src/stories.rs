@@ -1,7 +1,7 @@
-//! Sandboxes' stories, as `stories/REGION/DAY/SANDBOX/CHAPTER`.
+//! Sandboxes' stories, stored in segments as `stories/REGION/DAY/SANDBOX/SEGMENT`.
 //!
-//! They lie beside the region's prefix, so the collector never lists them, and by day, so expiry
-//! lists only what it deletes. A chapter has one writer, which may write it again with more in it.
+//! Stories lie beside the region's prefix, so the collector never lists them, and by day, so expiry
+//! lists only what it deletes. A segment has one writer, which may write it again with more in it.
 //! No request here is repeated or counted in the store's metrics: writers try again in their next
 //! round, and a story must not look like a snapshot's traffic.
 
@@ -23,10 +23,11 @@ const DAY_MS: u64 = 24 * 3600 * 1000;
 const READS_AT_ONCE: usize = 16;
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
-/// Names a chapter. Its lines begin within `CHAPTER_SPAN` after `begins`.
+/// Names a segment of a story. Its lines begin within `CHAPTER_SPAN` after `begins`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Chapter {
     pub begins: UnixMillis,
+    /// Tells apart segments that begin at the same time.
     pub mark: u64,
 }
 
@@ -40,7 +41,8 @@ impl Store {
         self.put_json(story_folder.join(format!("{begins}-{mark:016x}")), lines).await
     }
 
-    /// More than `enough` of the newest lines from before `before`, if there are so many, in order.
+    /// Returns the newest lines from before `before`, in order: more than `enough` of them, if
+    /// there are so many.
     pub async fn story(
         &self,
         id: &SandboxId,
@@ -90,7 +92,7 @@ impl Store {
         self.put_json(self.stories().join("bookmark"), number).await
     }
 
-    /// Deletes the days that are past keeping, and counts their chapters.
+    /// Deletes the days that are past keeping, and counts their segments.
     pub async fn expire_stories(&self, now: UnixMillis) -> Result<usize, Error> {
         let days = self.with_timeout(self.once.list_with_delimiter(Some(&self.stories()))).await?;
         let is_past = |day: u64| day.saturating_add(STORY_DAYS) < now.0 / DAY_MS;
@@ -126,7 +128,8 @@ impl Store {
         self.with_timeout(self.once.put(&key, object.into())).await.map(drop)
     }
 
-    /// `None` if it has gone since it was listed, or is damaged: the rest of a story still stands.
+    /// Returns `None` if the object has gone since it was listed, or is damaged, so that the rest
+    /// of a story can still be read.
     async fn json<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Error> {
         let fetch = async {
             match self.once.get(key).await {

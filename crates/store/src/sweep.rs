@@ -21,9 +21,9 @@ const DELETES_AT_ONCE: usize = 1000;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Listed {
-    /// With the region's prefix.
+    /// The object's key, with the region's prefix.
     pub key: String,
-    /// `None` if this release would not have written it.
+    /// The name is `None` if this release would not have written the object.
     pub name: Option<Name>,
     pub bytes: u64,
 }
@@ -38,7 +38,7 @@ pub struct UnfinishedUpload {
 }
 
 impl UnfinishedUpload {
-    /// If the upload is under way after all, it fails.
+    /// Deletes the file. If its upload is under way after all, that upload fails.
     pub async fn discard(self) -> Result<(), Error> {
         let removed = ignore_not_found(tokio::fs::remove_file(&self.path).await);
         removed.map(drop).map_err(|source| Error::Folder { path: self.path, source })
@@ -60,7 +60,7 @@ impl Store {
         listed.map_err(|error| self.unavailable(error)).boxed()
     }
 
-    /// From the region's own prefix. An object that is gone already is no error.
+    /// Deletes objects from the region's own prefix. An object that is gone already is no error.
     pub async fn delete(&self, names: &[Name]) -> Result<(), Error> {
         for batch in names.chunks(DELETES_AT_ONCE) {
             let attempt = || async {
@@ -81,7 +81,7 @@ impl Store {
         Ok(())
     }
 
-    /// None unless the store is a folder.
+    /// Lists the files of unfinished uploads. There are none unless the store is a folder.
     pub async fn unfinished(&self) -> Result<Vec<UnfinishedUpload>, Error> {
         let Location::Folder(root) = &self.location else { return Ok(Vec::new()) };
         let path = root.join(self.region.as_ref());
@@ -111,7 +111,8 @@ impl Store {
     }
 }
 
-/// It is no failure, since the bucket may have a lifecycle rule that does the work.
+/// Warns once that uploads may not be listed. That is no failure, since the bucket may have a
+/// lifecycle rule that does the work.
 fn forbidden() -> usize {
     static SAID: Once = Once::new();
     SAID.call_once(|| {
@@ -134,7 +135,8 @@ fn unfinished(region: &Path) -> io::Result<Vec<UnfinishedUpload>> {
             if let Some(name) = staged.and_then(|(name, _)| Name::parse(name))
                 && let Some(file) = ignore_not_found(entry.metadata())?
             {
-                let (bytes, modified) = (file.len(), file.modified()?);
+                let bytes = file.len();
+                let modified = file.modified()?;
                 found.push(UnfinishedUpload { name, bytes, path: entry.path(), modified });
             }
         }

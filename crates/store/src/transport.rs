@@ -28,7 +28,8 @@ const STEP_BYTES: usize = 64 << 10;
 /// A request has stalled when no upload of this process has made progress for this long.
 const PROCESS_STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// While others move, the link is busy, and what the kernel has buffered may take longer to leave.
+/// A request has also stalled when it alone has made no progress for this long. While others move,
+/// the link is busy, and what the kernel has buffered may take longer to leave.
 const REQUEST_STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
@@ -53,7 +54,8 @@ impl Progress {
     /// Returns when this request has stalled, given the progress of `all`.
     async fn stalled(&self, all: &Self) {
         loop {
-            let (own, any) = (*self.0.lock(), *all.0.lock());
+            let own = *self.0.lock();
+            let any = *all.0.lock();
             let deadline = (own + REQUEST_STALL_TIMEOUT).min(own.max(any) + PROCESS_STALL_TIMEOUT);
             if deadline <= Instant::now() {
                 return;
@@ -76,7 +78,7 @@ impl HttpConnector for Connector {
 #[derive(Debug)]
 struct Transport {
     small: HttpClient,
-    /// Made at first use, since most clients never upload.
+    /// This client is made at first use, since most processes never upload.
     large: OnceCell<reqwest::Client>,
     options: ClientOptions,
 }
@@ -88,7 +90,8 @@ impl HttpService for Transport {
             return self.small.execute(request).await;
         }
         let client = self.large.get_or_try_init(async || client(&self.options)).await;
-        let (client, progress) = (client.map_err(failed)?, Arc::new(Progress::new()));
+        let client = client.map_err(failed)?;
+        let progress = Arc::new(Progress::new());
         tokio::select! {
             biased;
             answer = send(client, request, progress.clone()) => answer.map_err(failed),
@@ -130,7 +133,7 @@ async fn send(
     Ok(response)
 }
 
-/// It reaches the store as `object_store`'s own client does.
+/// Makes a client that reaches the store as `object_store`'s own does.
 fn client(options: &ClientOptions) -> reqwest::Result<reqwest::Client> {
     let setting = |key| options.get_config_value(&key);
     let mut client = reqwest::Client::builder()
@@ -163,7 +166,9 @@ mod tests {
 
     /// When a request is called stalled, if it moves until `own` seconds and others until `others`.
     async fn stalls_at(own: u64, others: u64) -> u64 {
-        let (began, progress, all) = (Instant::now(), Progress::new(), Progress::new());
+        let began = Instant::now();
+        let progress = Progress::new();
+        let all = Progress::new();
         let moving = async {
             for second in (10..).step_by(10) {
                 sleep(Duration::from_secs(10)).await;

@@ -35,7 +35,7 @@ impl Writer {
 }
 
 impl Keyring {
-    /// What to store under `key`.
+    /// Returns the object to store under `key`, which is encrypted if the region encrypts.
     pub(crate) fn wrap(&self, key: &Key, contents: Bytes) -> Result<Bytes, Error> {
         Ok(match self.writer()? {
             Some(writer) => writer.encrypt_whole(key, &contents),

@@ -27,7 +27,7 @@ pub(crate) const PART_BYTES: usize = 16 << 20;
 /// What S3 and Google Cloud Storage allow an object.
 const MAX_PARTS: u64 = 10_000;
 
-/// For one object.
+/// How many parts of one object are sent at once.
 const PARTS_AT_ONCE: usize = 4;
 
 /// The large requests that a process has under way. They share its uplink, and take turns in order.
@@ -44,9 +44,10 @@ impl Store {
             .await
     }
 
-    /// As [`Self::put`].
+    /// Writes as [`Self::put`] does, under any key.
     pub(crate) async fn put_whole(&self, key: &Key, payload: PutPayload) -> Result<(), Error> {
-        let (keyring, bound) = (self.keyring.clone(), key.clone());
+        let keyring = self.keyring.clone();
+        let bound = key.clone();
         let object = run_blocking(move || keyring.wrap(&bound, payload.into())).await??;
         self.send(key, object.len() as u64, stream::iter([Ok(object)])).await
     }
@@ -106,8 +107,11 @@ impl Store {
     ) -> Result<(), Error> {
         let id = self.send_with_retries(0, || bucket.create_multipart(key)).await?;
         let sent = parts.enumerate().map(|(number, part)| {
-            let (store, bucket, key, id) = (self.clone(), bucket.clone(), key.clone(), id.clone());
-            // Each is signed on a thread of its own.
+            let store = self.clone();
+            let bucket = bucket.clone();
+            let key = key.clone();
+            let id = id.clone();
+            // Each part is signed on a thread of its own.
             let task = AbortOnDropHandle::new(tokio::spawn(async move {
                 let part = part?;
                 let request = || bucket.put_part(&key, &id, number, part.clone());
@@ -157,7 +161,7 @@ impl Store {
     }
 }
 
-/// The size of part at which an object of `max_bytes` has few enough.
+/// The size of part at which an object of `max_bytes` has few enough parts.
 fn part_bytes(max_bytes: u64) -> usize {
     PART_BYTES.max(max_bytes.div_ceil(MAX_PARTS).next_multiple_of(1 << 20) as usize)
 }
@@ -168,7 +172,8 @@ fn in_parts(
     part_bytes: usize,
 ) -> impl Stream<Item = Result<PutPayload, Error>> {
     stream::try_unfold((bytes, Bytes::new()), move |(mut bytes, mut rest)| async move {
-        let (mut part, mut room) = (Vec::new(), part_bytes);
+        let mut part = Vec::new();
+        let mut room = part_bytes;
         while room > 0 {
             if rest.is_empty() {
                 let Some(next) = bytes.try_next().await? else { break };

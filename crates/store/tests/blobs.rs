@@ -25,7 +25,8 @@ async fn read(store: &Store, blob: Blob, range: Range<usize>) -> Result<Vec<u8>,
 
 #[tokio::test]
 async fn version_1_is_written_and_read_as_its_fixture() -> Result<()> {
-    let (dir, text) = (TempDir::new()?, b"A file in a volume.\n");
+    let dir = TempDir::new()?;
+    let text = b"A file in a volume.\n";
     let (store, path) = open(&dir)?;
     let blob = store.put_blob(ID, &text[..]).await?;
     assert_eq!(fs::read(&path)?, include_bytes!("fixtures/v1.blob"));
@@ -43,7 +44,8 @@ async fn any_range_is_read_and_a_damaged_or_misplaced_frame_is_refused() -> Resu
         assert!(read(&store, blob, range.clone()).await? == whole[range]);
     }
 
-    let (mut object, framed) = (fs::read(&path)?, 32 + FRAME);
+    let mut object = fs::read(&path)?;
+    let framed = 32 + FRAME;
     object[4 + framed + 99] ^= 1;
     object.copy_within(4 + 2 * framed..4 + 3 * framed, 4 + 3 * framed);
     fs::write(&path, object)?;

@@ -46,7 +46,7 @@ fn path(dir: &TempDir, name: Name) -> PathBuf {
     dir.path().join(format!("{REGION}/{name}"))
 }
 
-/// One page a chunk, or all sixteen if there are many. They do not compress.
+/// Chunks that do not compress. Each has one page, or all sixteen if there are many chunks.
 fn noise(chunks: u32) -> Vec<Pages> {
     let gather = |chunk| {
         let mask = Mask(if chunks > 100 { !0 } else { 1 });
@@ -64,13 +64,15 @@ fn no_cache() -> Result<Arc<Cache>> {
 }
 
 async fn upload(store: &Store, pages: Vec<Pages>) -> Result<LayerRef> {
-    let (count, frames) = (pages.len(), stream::iter([Ok(Frame::encode_all(pages)?)]));
+    let count = pages.len();
+    let frames = stream::iter([Ok(Frame::encode_all(pages)?)]);
     Ok(StoredLayer::upload(LAYER, count, frames, store.clone(), no_cache()?).await?.reference())
 }
 
 /// Writes each of `NAMES`.
 async fn fill(store: &Store, pages: Vec<Pages>) -> Result<Manifest> {
-    let (count, layer) = (pages.len() as u32, upload(store, pages).await?);
+    let count = pages.len() as u32;
+    let layer = upload(store, pages).await?;
     let manifest = Manifest {
         snapshot: SNAPSHOT,
         shape: Shape { vcpus: 1, memory_mib: 32, disk_mib: 1 },
@@ -123,7 +125,8 @@ async fn nothing_is_plain_in_the_store_or_the_cache_and_each_write_differs() -> 
     let mut page = [0; 64];
     StdRng::seed_from_u64(0).fill_bytes(&mut page);
     for (region, is_plain) in [(None, true), (using(1), false)] {
-        let (store, cached) = (node(dir.path(), &[1], BOTH, region), TempDir::new()?);
+        let store = node(dir.path(), &[1], BOTH, region);
+        let cached = TempDir::new()?;
         let manifest = fill(&store, noise(3)).await?;
         let first = NAMES.map(|name| fs::read(path(&dir, name)).expect("an object"));
         assert_eq!(fill(&store, noise(3)).await?, manifest);
@@ -147,7 +150,8 @@ async fn an_object_opens_only_whole_in_its_place_and_with_its_key() -> Result<()
     let dir = TempDir::new()?;
     let store = node(dir.path(), &[1], BOTH, using(1));
     let layer = fill(&store, noise(2)).await?.layers[&LAYER];
-    let (snapshot, blob) = (SnapshotId([3; 16]), Blob { id: BlobId([3; 16]), ..BLOB });
+    let snapshot = SnapshotId([3; 16]);
+    let blob = Blob { id: BlobId([3; 16]), ..BLOB };
     let mut moved = layer;
     moved.id.part = 1;
     let copies = [Name::Layer(moved.id), Name::Manifest(snapshot), Name::Blob(blob.id)];
@@ -226,9 +230,10 @@ async fn a_layer_that_began_unencrypted_is_repeated_so() -> Result<()> {
 
 #[tokio::test]
 async fn a_template_is_encrypted_as_it_is_imported() -> Result<()> {
-    let (source, dir) = (TempDir::new()?, TempDir::new()?);
-    let (source, store) =
-        (node(source.path(), &[], BOTH, None), node(dir.path(), &[1], BOTH, using(1)));
+    let source = TempDir::new()?;
+    let dir = TempDir::new()?;
+    let source = node(source.path(), &[], BOTH, None);
+    let store = node(dir.path(), &[1], BOTH, using(1));
     fill(&source, noise(3)).await?;
     let copy = store.import(&source, SNAPSHOT, SNAPSHOT).await?;
     assert_eq!(store.key_counts(&[REGION]).await?, [(Some(id(1)), 2)].into());
@@ -239,7 +244,8 @@ async fn a_template_is_encrypted_as_it_is_imported() -> Result<()> {
 #[tokio::test]
 async fn an_old_key_can_go_once_no_object_is_under_it() -> Result<()> {
     let dir = TempDir::new()?;
-    let (both, new) = ([1, 2], [2]);
+    let both = [1, 2];
+    let new = [2];
     let [both, new] = [&both[..], &new].map(|keys| node(dir.path(), keys, BOTH, using(2)));
     // The layer is more than one read of a rewrite.
     let layer = fill(&node(dir.path(), &[1], BOTH, using(1)), noise(270)).await?.layers[&LAYER];
@@ -271,7 +277,8 @@ async fn version_2_opens_from_its_fixtures() -> Result<()> {
     node(dir.path(), &[1], &[Control], using(1)).put_ancestors(&[ClusterId([8; 16])]).await?;
     for (name, fixture) in NAMES.into_iter().zip(["layer", "manifest", "blob", "ancestors"]) {
         let fixture = format!("{}/tests/fixtures/v2.{fixture}", env!("CARGO_MANIFEST_DIR"));
-        let (fixture, written) = (fs::read(fixture)?, fs::read(path(&dir, name))?);
+        let fixture = fs::read(fixture)?;
+        let written = fs::read(path(&dir, name))?;
         assert_eq!(fixture[..8], written[..8], "{name}");
         fs::write(path(&dir, name), fixture)?;
     }

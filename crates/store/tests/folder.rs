@@ -97,7 +97,8 @@ async fn neighbouring_frames_are_one_request_of_at_most_a_mebibyte() -> Result<(
 
 #[tokio::test]
 async fn a_layer_of_several_parts_reads_back_and_can_be_imported() -> Result<()> {
-    let (host, other) = (Host::new(0)?, Host::new(0)?);
+    let host = Host::new(0)?;
+    let other = Host::new(0)?;
     let layer = host.upload(7, noise(0..300)).await?;
     host.store.put_manifest(&manifest(layer)).await?;
     let new_id = SnapshotId([2; 16]);
@@ -255,7 +256,8 @@ async fn only_names_that_the_store_would_write_are_understood() -> Result<()> {
     let host = Host::new(ROOMY)?;
     let layer = host.upload(0, noise(0..1)).await?;
     host.store.put_manifest(&manifest(layer)).await?;
-    let (root, hex) = (host.dir.path().join("store"), "AB".repeat(16));
+    let root = host.dir.path().join("store");
+    let hex = "AB".repeat(16);
     let strangers = [
         format!("region/layers/{}-01", id(0).snapshot),
         format!("region/manifests/{hex}"),
@@ -298,7 +300,8 @@ async fn the_files_of_killed_uploads_are_cleared_once_they_are_stale() -> Result
 
 #[tokio::test]
 async fn a_store_that_is_open_already_finds_what_its_region_then_inherits() -> Result<()> {
-    let (mut host, [oldest, older]) = (Host::new(0)?, [1, 2].map(|n| ClusterId([n; 16])));
+    let mut host = Host::new(0)?;
+    let [oldest, older] = [1, 2].map(|n| ClusterId([n; 16]));
     let own = host.store.clone();
     host.store = own.of(oldest);
     let layer = host.upload(0, noise(0..4)).await?;
@@ -314,7 +317,7 @@ async fn a_store_that_is_open_already_finds_what_its_region_then_inherits() -> R
     let list = host.dir.path().join("store/region/ancestors");
     fs::write(&list, include_bytes!("fixtures/v1.ancestors"))?;
     assert_eq!(host.store.ancestors().await?, [older, oldest]);
-    // It remembers where it found them.
+    // The store remembers where it found the objects.
     fs::remove_file(list)?;
     assert!(host.read(layer, 0..4).await? == [noise(0..4)]);
     Ok(())
@@ -322,7 +325,8 @@ async fn a_store_that_is_open_already_finds_what_its_region_then_inherits() -> R
 
 #[tokio::test]
 async fn an_audit_names_each_damaged_snapshot_and_each_orphan() -> Result<()> {
-    let (mut host, cluster) = (Host::new(0)?, ClusterId([7; 16]));
+    let mut host = Host::new(0)?;
+    let cluster = ClusterId([7; 16]);
     host.store = host.store.of(cluster);
     let root = host.dir.path().join(format!("store/{cluster}"));
     let [whole, flipped, shared, headless, unlisted, deleted, held, pinned, orphan] =
@@ -353,7 +357,8 @@ async fn an_audit_names_each_damaged_snapshot_and_each_orphan() -> Result<()> {
         if calls.replace(calls.get() + 1) == 2 {
             durable.retain(|(id, ..)| *id != deleted);
         }
-        let (pinned, held) = (vec![Object::Manifest(pinned)], vec![held]);
+        let pinned = vec![Object::Manifest(pinned)];
+        let held = vec![held];
         Ok::<_, Error>(Needs { cluster, ancestors: vec![], blobs: vec![], durable, pinned, held })
     };
     let found =

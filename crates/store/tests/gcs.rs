@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 use forkyard_store::{Location, Store};
 
-/// With it, no token is fetched from anywhere.
+/// With this key, no token is fetched from anywhere.
 const KEY: &str =
     r#"{"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": true}"#;
 
@@ -29,7 +29,8 @@ fn page(uploads: &[(&str, &str)], rest: &str) -> String {
 
 /// Each request in order, with its answer.
 fn script() -> Vec<(&'static str, u16, String)> {
-    let (old, new) = ("2020-01-01T00:00:00.000Z", "2030-01-01T00:00:00.000Z");
+    let old = "2020-01-01T00:00:00.000Z";
+    let new = "2030-01-01T00:00:00.000Z";
     let more = "<NextKeyMarker>k</NextKeyMarker><NextUploadIdMarker>u</NextUploadIdMarker>\
                 <IsTruncated>true</IsTruncated>";
     let policy =

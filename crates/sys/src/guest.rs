@@ -107,7 +107,7 @@ impl Interface {
     fn set_sockaddr(&self, which: libc::c_ulong, address: libc::sockaddr) -> io::Result<()> {
         let mut request = self.request();
         request.ifr_ifru.ifru_addr = address;
-        // SAFETY: each caller names a request that takes an `ifreq` holding a `sockaddr`.
+        // SAFETY: each caller names a request that takes an `ifreq` containing a `sockaddr`.
         unsafe { ioctl(&self.socket, which, &mut request) }
     }
 

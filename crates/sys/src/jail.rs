@@ -28,8 +28,8 @@ pub fn isolate_thread(mounts: BorrowedFd, network: BorrowedFd) -> io::Result<()>
     private_mounts()
 }
 
-/// Makes the child start in the cgroups whose lists of members these are, unable to gain a privilege
-/// or to dump its guest's memory.
+/// Makes the child start in the cgroups whose open lists of processes are `members`, unable to gain
+/// a privilege or to dump its guest's memory.
 pub fn limit_on_spawn(command: &mut Command, members: Vec<File>) {
     let limit = move || {
         members.iter().try_for_each(|list| rustix::io::write(list, b"0").map(drop))?;
@@ -48,7 +48,7 @@ pub fn demote_on_spawn(command: &mut Command, user: u32, filter: BpfProgramRef<'
         setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files })?;
         for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
             match thread::remove_capability_from_bounding_set(capability) {
-                // It is past the last one that this kernel has.
+                // This capability is past the last one that the kernel has.
                 Err(Errno::INVAL) => break,
                 removed => removed?,
             }
@@ -67,7 +67,7 @@ pub fn demote_on_spawn(command: &mut Command, user: u32, filter: BpfProgramRef<'
 /// one is killed. The first process of a PID namespace would ignore a SIGKILL that was sent this way.
 pub fn hang_up_on_close(pid: i32) -> io::Result<[OwnedFd; 2]> {
     let ends: [OwnedFd; 2] = pipe_with(PipeFlags::CLOEXEC)?.into();
-    // Whichever end closes first is news to the other.
+    // Both ends are set up, since whichever closes first raises the signal on the other.
     for end in &ends {
         let steps =
             [(libc::F_SETOWN, pid), (F_SETSIG as _, libc::SIGHUP), (libc::F_SETFL, libc::O_ASYNC)];

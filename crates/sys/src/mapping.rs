@@ -33,13 +33,13 @@ pub const SOCKET_VARIABLE: &str = "FORKYARD_MEMORY_SOCKET";
 /// The name of the empty file that the VMM is given as its guest's memory.
 pub const PLACEHOLDER: &str = "guest-memory";
 
-/// In the folder that the pager serves for each VM: its disk as a raw image and, for a VMM that maps
-/// its own memory, what that is to hold.
+/// The files in the folder that the pager serves for each VM: its disk as a raw image and, for a
+/// VMM that maps its own memory, the contents of that memory.
 pub const DISK_FILE: &str = "disk";
 pub const MEMORY_FILE: &str = "memory";
 
-/// In the root of a VMM that maps its own memory: a sparse file of what has changed since the pager
-/// last took it away.
+/// A sparse file in the root of a VMM that maps its own memory. It has the pages that have changed
+/// since the pager last took the file away.
 pub const CHANGES_FILE: &str = "changes";
 
 const VERSION: u8 = 1;
@@ -51,7 +51,7 @@ const MAP: u8 = 2;
 const RANGES_A_REQUEST: usize = 2048;
 const REQUEST_BYTES: usize = 2 + RANGES_A_REQUEST * 8;
 
-/// A VMM that is stopped or hostile must not hold the pager for longer.
+/// A VMM that is stopped or hostile must not block the pager for longer.
 const VMM_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A description of a guest's memory has about 150 bytes for each region, and there are a few.
@@ -64,12 +64,12 @@ fn socket(kind: SocketType) -> io::Result<OwnedFd> {
 pub struct Listener(OwnedFd);
 
 impl Listener {
-    /// For [`Listener::accept`].
+    /// Binds a socket for [`Listener::accept`].
     pub fn bind(path: &Path) -> io::Result<Self> {
         Self::of_kind(SocketType::SEQPACKET, path)
     }
 
-    /// For [`Listener::accept_userfault`].
+    /// Binds a socket for [`Listener::accept_userfault`].
     pub fn bind_stream(path: &Path) -> io::Result<Self> {
         Self::of_kind(SocketType::STREAM, path)
     }
@@ -89,7 +89,8 @@ impl Listener {
         Ok(Mapper(socket))
     }
 
-    /// From a VMM that has mapped its own memory, with the VMM's description of that.
+    /// Accepts a VMM that has mapped its own memory. Returns its description of that memory, and
+    /// its userfaultfd.
     pub fn accept_userfault(&self) -> io::Result<(Vec<u8>, Userfault)> {
         let mut layout = vec![0; MAX_LAYOUT_BYTES];
         let (length, userfault) = receive(&self.accept()?.0, &mut layout)?;
@@ -98,7 +99,7 @@ impl Listener {
     }
 }
 
-/// The pager's end.
+/// The pager's end of the socket, through which it has the VMM map memory.
 pub struct Mapper(OwnedFd);
 
 impl Mapper {
@@ -114,7 +115,8 @@ impl Mapper {
         Ok((address, userfault.ok_or(Errno::PROTO)?.into()))
     }
 
-    /// A jail has no `/proc` in which the VMM could look for itself.
+    /// Finds the placeholder's address. The pager does this, because a jail has no `/proc` in which
+    /// the VMM could look.
     fn find_placeholder(&self, pages: u32) -> io::Result<u64> {
         let maps = std::fs::read(format!("/proc/{}/maps", self.pid()?))?;
         let placeholder = String::from_utf8_lossy(&maps)
@@ -128,7 +130,8 @@ impl Mapper {
         Ok(placeholder.ok_or(Errno::NOENT)?.start)
     }
 
-    /// Whatever the VMM had in those ranges is gone, its userfaultfd registration included.
+    /// Maps `ranges` of `file` into the VMM. Whatever the VMM had in those ranges is gone, its
+    /// userfaultfd registration included.
     pub fn map(&mut self, file: &File, ranges: &[Range<u32>]) -> io::Result<()> {
         for ranges in ranges.chunks(RANGES_A_REQUEST) {
             self.ask(MAP, &encode(ranges), file.as_fd())?;
@@ -152,10 +155,10 @@ fn encode(ranges: &[Range<u32>]) -> Vec<u8> {
     ranges.iter().flat_map(|range| [range.start, range.end]).flat_map(u32::to_le_bytes).collect()
 }
 
-/// The VMM's end. It answers requests until the pager goes away.
+/// Runs the VMM's end of the socket, which answers requests until the pager goes away.
 ///
-/// It takes over this process's mapping of the file named [`PLACEHOLDER`], whose contents are
-/// from then on the pager's to decide. The process must not outlive the call.
+/// It takes over this process's mapping of the file named [`PLACEHOLDER`], whose contents are from
+/// then on the pager's to decide. The process must not outlive the call.
 pub fn serve(pager: &Path) -> io::Result<()> {
     let socket = socket(SocketType::SEQPACKET)?;
     rustix::net::connect(&socket, &SocketAddrUnix::new(pager)?)?;
@@ -217,8 +220,8 @@ impl GuestMemory {
     fn take_over(address: u64, pages: u32, device: OwnedFd) -> io::Result<Self> {
         let length = u64::from(pages) * PAGE_BYTES;
         let userfault = Userfault::open(device)?;
-        // SAFETY: the pager names exactly the placeholder's mapping, which holds no Rust value, and
-        // it stays readable and writable.
+        // SAFETY: the pager names exactly the placeholder's mapping, which contains no Rust value,
+        // and it stays readable and writable.
         unsafe { mmap_anonymous(address as *mut _, length as usize, ACCESS, REPLACE_PRIVATELY) }?;
         // SAFETY: this advice changes no contents. With huge pages, one write would dirty 2 MiB;
         // the call fails only on a kernel that has none.
@@ -232,8 +235,8 @@ impl GuestMemory {
         }
         let offset = u64::from(range.start) * PAGE_BYTES;
         let length = range.len() * PAGE_BYTES as usize;
-        // SAFETY: the range lies within the guest's memory, which holds no Rust value, and it stays
-        // readable and writable.
+        // SAFETY: the range lies within the guest's memory, which contains no Rust value, and it
+        // stays readable and writable.
         unsafe {
             mmap((self.address + offset) as *mut _, length, ACCESS, REPLACE_PRIVATELY, file, offset)
         }?;
@@ -241,7 +244,7 @@ impl GuestMemory {
     }
 }
 
-/// One message, and perhaps a descriptor with it.
+/// Sends one message, and perhaps a descriptor with it.
 pub fn send(socket: &OwnedFd, message: &[u8], descriptor: Option<BorrowedFd>) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut rights = SendAncillaryBuffer::new(&mut space);

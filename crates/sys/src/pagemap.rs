@@ -40,7 +40,8 @@ impl Pagemap {
     pub fn unprotected(&self, address: u64, pages: u32) -> io::Result<Vec<Range<u32>>> {
         let mut stretches: Vec<Range<u32>> = Vec::new();
         let mut regions = [page_region { start: 0, end: 0, categories: 0 }; REGIONS_A_SCAN];
-        let (mut start, end) = (address, address + u64::from(pages) * PAGE_BYTES);
+        let mut start = address;
+        let end = address + u64::from(pages) * PAGE_BYTES;
         while start < end {
             let mut scan = pm_scan_arg {
                 size: size_of::<pm_scan_arg>() as u64,
@@ -80,7 +81,7 @@ impl Pagemap {
         Ok(stretches)
     }
 
-    /// The runs of `pages`, counted from `address`, that the process holds privately and that
+    /// The runs of `pages`, counted from `address`, that are private to the process and that
     /// userfaultfd does not write-protect.
     pub fn dirty(&self, address: u64, pages: Range<u32>) -> io::Result<Vec<Range<u32>>> {
         let mut runs: Vec<Range<u32>> = Vec::new();

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-/// Blocks for about 50 ms.
+/// Measures the rate, which blocks for about 50 ms.
 pub fn khz() -> u64 {
     let (first_ticks, first_time) = sample();
     std::thread::sleep(Duration::from_millis(50));
@@ -11,7 +11,8 @@ pub fn khz() -> u64 {
     (ticks * 1_000_000 / (last_time - first_time).as_nanos()) as u64
 }
 
-/// The counter and the time together: of many tries, the one least disturbed by preemption.
+/// Reads the counter and the time together. Of many tries, it returns the one least disturbed by
+/// preemption.
 fn sample() -> (u64, Instant) {
     let read = || {
         let before = Instant::now();

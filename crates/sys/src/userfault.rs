@@ -71,14 +71,16 @@ impl AsFd for Userfault {
 }
 
 impl Userfault {
-    /// What lets a process with no privilege open one. It is there from Linux 6.1.
+    /// Opens the device through which a process with no privilege can open a userfaultfd. It exists
+    /// from Linux 6.1.
     pub fn device() -> io::Result<File> {
         File::open("/dev/userfaultfd")
     }
 
-    /// Opens one for the calling process.
+    /// Opens a userfaultfd for the calling process.
     pub fn open(device: impl AsFd) -> io::Result<Self> {
-        let (device, flags) = (device.as_fd().as_raw_fd(), libc::O_CLOEXEC | libc::O_NONBLOCK);
+        let device = device.as_fd().as_raw_fd();
+        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK;
         // SAFETY: the request takes only flags, and changes nothing until a range is registered.
         let raw = unsafe { libc::ioctl(device, USERFAULTFD_IOC_NEW.into(), flags as u64) };
         if raw < 0 {
@@ -106,7 +108,7 @@ impl Userfault {
         Ok(self.request(UFFDIO_REGISTER, &mut register)?)
     }
 
-    /// Before Linux 6.4 the range must lie within one mapping.
+    /// Write-protects a range. Before Linux 6.4 the range must lie within one mapping.
     pub fn protect(&self, addresses: Range<u64>) -> io::Result<()> {
         let mut protect =
             uffdio_writeprotect { range: span(addresses), mode: WRITEPROTECT_MODE_WP };
@@ -155,7 +157,7 @@ impl Userfault {
         Ok(self.request(UFFDIO_WAKE, &mut span(addresses))?)
     }
 
-    /// Some of the faults that are waiting, if there are any. Poll the descriptor to wait.
+    /// Reads some of the faults that are waiting, if there are any. Poll the descriptor to wait.
     pub fn faults(&self) -> io::Result<Vec<Fault>> {
         let mut buffer = [0; 16 * MESSAGE_BYTES];
         let length = match rustix::io::read(&self.0, &mut buffer) {

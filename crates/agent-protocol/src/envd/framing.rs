@@ -58,7 +58,7 @@ fn encode(flags: u8, message: &impl Serialize) -> Result<Bytes, FrameError> {
     Ok(frame.into())
 }
 
-/// Reassembles frames from a body's chunks. Drained after each push, it holds at most one chunk
+/// Reassembles frames from a body's chunks. Drained after each push, it buffers at most one chunk
 /// more than its limit, which by default is [`MAX_MESSAGE_BYTES`].
 #[derive(Debug)]
 pub struct FrameDecoder {
@@ -73,7 +73,8 @@ impl Default for FrameDecoder {
 }
 
 impl FrameDecoder {
-    /// For what a guest says of a command, thousands of which may be followed at once.
+    /// Makes a decoder with a small limit, for a command's events. Thousands of commands may be
+    /// followed at once.
     pub fn of_events() -> Self {
         Self { limit: MAX_EVENT_BYTES, ..Self::default() }
     }
@@ -117,7 +118,7 @@ pub fn begins_with_its_end(stream: &[u8]) -> bool {
     stream.first() == Some(&END)
 }
 
-/// Where a stream is among its frames, without holding any.
+/// Where a stream is among its frames, without buffering any.
 #[derive(Default)]
 pub struct Position {
     header: Vec<u8>,

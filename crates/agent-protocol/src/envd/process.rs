@@ -86,9 +86,9 @@ pub enum Output {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Exit {
-    /// -1 after death by a signal.
+    /// The code is -1 after death by a signal.
     pub exit_code: i32,
-    /// False after death by a signal.
+    /// Whether the process exited by itself, and was not killed by a signal.
     pub exited: bool,
     pub status: String,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -60,7 +60,8 @@ impl RequestStream {
         }
     }
 
-    /// The only message. The body is read to its end, so that the connection can be used again.
+    /// Reads the request's only message. The body is read to its end, so that the connection can be
+    /// used again.
     pub async fn only<T: DeserializeOwned>(mut self) -> Result<T, RpcError> {
         match (self.next().await?, self.next::<Empty>().await?) {
             (Some(message), None) => Ok(message),

@@ -12,7 +12,7 @@ use futures::channel::mpsc;
 use futures::stream::{self, BoxStream, StreamExt};
 use multer::Multipart;
 
-/// The most that may pass with no file contents in it.
+/// The most bytes that may pass with no file contents among them.
 const MAX_HEADER_BYTES: usize = 1 << 20;
 
 type Chunks<'a> = BoxStream<'a, io::Result<Bytes>>;

@@ -43,8 +43,8 @@ enum InputEvent {
 pub async fn start(api: &Api, request: Request) -> Result<Messages<ProcessResponse>, RpcError> {
     let (head, body) = request.into_parts();
     let request = RequestStream::new(body).only().await?;
-    let (timeout, keepalive) =
-        (connect::timeout(&head.headers)?, connect::keepalive(&head.headers)?);
+    let timeout = connect::timeout(&head.headers)?;
+    let keepalive = connect::keepalive(&head.headers)?;
     let (user, accounts) = api.caller(&head.headers)?;
     let (pid, output) = api.commands.start(request, &user, &accounts.groups_of(&user), timeout)?;
     Ok(events(pid, output, keepalive))

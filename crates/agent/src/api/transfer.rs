@@ -117,9 +117,11 @@ async fn write(
     };
     let unreadable =
         |error| bad_request(format_args!("cannot read the contents of {}: {error}", written.path));
-    // Read before the file is opened, so that a body in the wrong format truncates nothing.
+    // The first chunk is read before the file is opened, so that a body in the wrong format
+    // truncates nothing.
     let first = contents.try_next().await.map_err(unreadable)?.unwrap_or_default();
-    let (user, metadata) = (user.clone(), metadata.clone());
+    let user = user.clone();
+    let metadata = metadata.clone();
     let mut upload =
         files::run_blocking(move || Upload::begin(path, &user, &metadata)?.append(&first)).await?;
     while let Some(chunk) = contents.try_next().await.map_err(unreadable)? {

@@ -16,7 +16,8 @@ use super::{Request, Response, parameter, refusal};
 const ADDRESSES: [IpAddr; 3] =
     [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST), IpAddr::V4(GUEST_IP)];
 
-/// On a response: what the server is to join the caller's connection to once it has been sent.
+/// An extension of a response: the stream to which the server joins the caller's connection once
+/// the response is sent.
 #[derive(Clone)]
 pub struct TunnelTarget(pub Arc<TcpStream>);
 

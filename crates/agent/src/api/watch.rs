@@ -14,7 +14,7 @@ use super::{Api, Request};
 use crate::files::watch::{Change, Changes};
 use crate::files::{self, FileError};
 
-/// Under the kernel's 128 inotify instances for a user.
+/// This limit is under the kernel's 128 inotify instances for a user.
 const MAX_WATCHERS: usize = 100;
 
 #[derive(Clone, Default)]
@@ -28,7 +28,7 @@ struct Table {
 
 struct Watcher {
     changes: Changes,
-    /// Told once the changes before it have been.
+    /// The watch's failure, which is reported after the changes that came before it.
     failure: Option<RpcError>,
 }
 
@@ -112,7 +112,8 @@ pub async fn remove(api: &Api, request: Request) -> Result<Empty, RpcError> {
 
 async fn start(api: &Api, headers: &HeaderMap, request: WatchRequest) -> Result<Changes, RpcError> {
     let (user, accounts) = api.caller(headers)?;
-    let (root, accounts) = (user.resolve(&request.path), request.include_entry.then_some(accounts));
+    let root = user.resolve(&request.path);
+    let accounts = request.include_entry.then_some(accounts);
     Ok(files::run_blocking(move || files::watch::start(root, request.recursive, accounts)).await?)
 }
 

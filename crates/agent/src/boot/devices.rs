@@ -25,7 +25,8 @@ pub fn load_modules(wanted: impl Fn(&str) -> bool, is_last: bool) -> Result<(), 
         if is_wanted {
             File::open(&module)
                 .and_then(|file| match rustix::system::finit_module(file, c"", 0) {
-                    // It is a faster way to do another's job, for a processor that this is not.
+                    // `ENODEV` means that the module only speeds up another's job, on a processor
+                    // other than this one.
                     Ok(()) | Err(Errno::NODEV) => Ok(()),
                     Err(error) => Err(error.into()),
                 })

@@ -21,7 +21,8 @@ pub fn exec_init(init: &str) -> Result<Infallible, SystemError> {
     let mut agent = Command::new("/proc/self/exe");
     agent.arg0("forkyard-agent").env(UNDER_INIT, "1").process_group(0);
     let pid = agent.spawn().context("start the agent again")?.id();
-    // systemd would take it for its own, and remove the commands' cgroup while that is empty.
+    // Otherwise systemd would take the agent for its own, and remove the commands' cgroup while
+    // that is empty.
     move_to("commands/agent", pid).context("give the agent a cgroup")?;
     // The root cgroup cannot be frozen. This is the one that systemd would choose for itself.
     move_to("init.scope", std::process::id()).context("give init a cgroup")?;

@@ -70,7 +70,8 @@ pub fn mount_root() -> Result<Defaults, SystemError> {
     Ok(defaults)
 }
 
-/// For a guest that has booted as no template's, and is to become one.
+/// Uncovers the disk's own `/run`, in a guest that booted from no built template and is to become
+/// one.
 pub fn put_run_on_disk() -> io::Result<()> {
     rustix::mount::unmount("/run", UnmountFlags::DETACH)?;
     fs::create_dir_all("/run/lock")?;
@@ -80,7 +81,7 @@ pub fn put_run_on_disk() -> io::Result<()> {
 fn grow() -> io::Result<()> {
     let disk_bytes = File::open(ROOT_DISK)?.seek(SeekFrom::End(0))?;
     let root = File::open(NEW_ROOT)?;
-    // With the size that it has, the kernel changes nothing.
+    // If the file system has this size already, the kernel changes nothing.
     forkyard_sys::guest::grow_ext4(&root, disk_bytes / rustix::fs::fstatvfs(&root)?.f_bsize)
 }
 

@@ -10,7 +10,8 @@ use super::devices::await_probe;
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 
 pub fn bring_up_network() -> Result<(), SystemError> {
-    // A disk that has booted before keeps its owner's choice. A full one must still boot.
+    // A disk that has booted before keeps its owner's choice of resolver. A full disk must still
+    // boot.
     if fs::read(RESOLV_CONF).unwrap_or_default().is_empty() {
         _ = fs::write(RESOLV_CONF, format!("nameserver {RESOLVER_IP}\n"));
     }

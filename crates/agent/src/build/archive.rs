@@ -18,15 +18,16 @@ use super::root::{self, Root, lexical};
 const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..opq";
 const XATTR: &[u8] = b"SCHILY.xattr.";
-/// What an image has under these would be hidden, and they cannot be replaced while in use.
+/// What an image has under these mount points would be hidden, and they cannot be replaced while in
+/// use.
 const MOUNTED: [&str; 3] = ["/dev", "/proc", "/sys"];
 const MAX_PATH_BYTES: usize = 4095;
 const BUFFER_BYTES: usize = 256 << 10;
 
 pub enum Placement {
-    /// Over the root, with whiteouts. A folder replaces a link.
+    /// The archive is laid over the root, with whiteouts. A folder replaces a link.
     Layer,
-    /// As it is, under a folder, with its own owners unless one is given.
+    /// The archive goes under a folder as it is, with its own owners unless one is given.
     Under { to: PathBuf, owner: Option<(u32, u32)> },
     /// The first `depth` names of each entry are a file or a folder that the source matched.
     Copy {
@@ -42,9 +43,9 @@ pub enum Placement {
 /// What a copy does with the owner and mode of a folder below its destination that is there already.
 #[derive(Clone, Copy)]
 pub enum OldFolders {
-    /// As Docker does.
+    /// Overwrites them, as Docker does.
     Overwrite,
-    /// As E2B does, where what is copied is `user`'s by default.
+    /// Keeps them, as E2B does, where what is copied is `user`'s by default.
     Keep,
 }
 
@@ -122,9 +123,10 @@ struct Unpacker<'a> {
     placement: &'a Placement,
     /// What this layer has, with the folders above it. A whiteout hides only what lower layers have.
     written: HashSet<PathBuf>,
-    /// Where old folders are kept, those that were made for an entry before their own came.
+    /// When old folders are kept, the folders that were made for an entry before their own entry
+    /// came.
     made: HashSet<PathBuf>,
-    /// Set last, since making an entry changes its folder's.
+    /// The folders' times, which are set last, since making an entry changes its folder's.
     folder_times: Vec<(PathBuf, Timestamps)>,
 }
 
@@ -160,8 +162,8 @@ impl Unpacker<'_> {
             let missing = above.ancestors().take_while(|it| self.root.folder(it).is_err());
             self.made.extend(missing.map(Path::to_owned));
         }
-        let (folder, mode) =
-            (self.root.make_folder(above, maker)?, Mode::from_raw_mode(mode & 0o7777));
+        let folder = self.root.make_folder(above, maker)?;
+        let mode = Mode::from_raw_mode(mode & 0o7777);
         let time =
             Timespec { tv_sec: header.mtime().unwrap_or(0).try_into().unwrap_or(0), tv_nsec: 0 };
         let times = Timestamps { last_access: time, last_modification: time };
@@ -170,7 +172,7 @@ impl Unpacker<'_> {
             let old = fs::statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW)
                 .map(|it| FileType::from_raw_mode(it.st_mode));
             match old {
-                // Such as /lib, where it leads to /usr/lib.
+                // A link to a folder stays, such as /lib where it leads to /usr/lib.
                 Ok(FileType::Symlink) if !is_layer && self.root.folder(&path).is_ok() => {
                     return Ok(());
                 }
@@ -289,7 +291,8 @@ fn set_attributes(file: &OwnedFd, mode: Mode, xattrs: Xattrs) -> io::Result<()> 
     fs::fchmod(file, mode)?;
     xattrs.into_iter().try_for_each(|(name, value)| {
         match fs::fsetxattr(file, name, &value, XattrFlags::empty()) {
-            // Such as those that macOS adds.
+            // An attribute that the file system does not support, such as one that macOS adds, is
+            // skipped.
             Err(Errno::NOTSUP) => Ok(()),
             set => Ok(set?),
         }

@@ -25,7 +25,8 @@ pub fn wipe() -> io::Result<()> {
     Ok(())
 }
 
-/// It can be done again, after steps that may have undone it.
+/// Makes an image's files able to boot. It can be called again, after steps that may have undone
+/// its work.
 pub fn adopt(users: &Users) -> io::Result<()> {
     for (folder, mode) in [
         ("/etc", 0o755),
@@ -51,7 +52,8 @@ pub fn adopt(users: &Users) -> io::Result<()> {
     replace("/etc/profile.d/00-forkyard.sh", &keep_path)
 }
 
-/// As on E2B, a new one has no privileges unless it is the default user's.
+/// Makes an account if it is missing. As on E2B, a new one has no privileges unless it is the
+/// default user's.
 pub fn ensure_account(users: &Users, name: &str) -> io::Result<()> {
     let accounts = users.read();
     if accounts.user(name).is_ok() {
@@ -61,12 +63,13 @@ pub fn ensure_account(users: &Users, name: &str) -> io::Result<()> {
         [accounts.user_name(*id), accounts.group_name(*id)] == [(); 2].map(|()| id.to_string())
     };
     let uid = (FIRST_UID..u32::MAX).find(is_free).unwrap_or(FIRST_UID);
-    let (gid, home) = (accounts.group_id(name), format!("/home/{name}"));
+    let gid = accounts.group_id(name);
+    let home = format!("/home/{name}");
     if gid.is_none() {
         append("/etc/group", &format!("{name}:x:{uid}:"))?;
     }
-    let (gid, shell) =
-        (gid.unwrap_or(uid), if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" });
+    let gid = gid.unwrap_or(uid);
+    let shell = if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" };
     append("/etc/passwd", &format!("{name}:x:{uid}:{gid}::{home}:{shell}"))?;
     if Path::new("/etc/shadow").exists() {
         append("/etc/shadow", &format!("{name}:!:::::::"))?;
@@ -76,7 +79,7 @@ pub fn ensure_account(users: &Users, name: &str) -> io::Result<()> {
     if name == DEFAULT_USER { allow_sudo(name) } else { Ok(()) }
 }
 
-/// It takes effect if the image ever has `sudo`.
+/// Lets a user run `sudo`, if the image ever has that program.
 fn allow_sudo(name: &str) -> io::Result<()> {
     fs::create_dir_all("/etc/sudoers.d")?;
     let rule = format!("/etc/sudoers.d/{name}");
@@ -90,7 +93,7 @@ fn append(table: &str, row: &str) -> io::Result<()> {
     writeln!(file, "{}{row}", if is_open { "\n" } else { "" })
 }
 
-/// A link that is there is not followed.
+/// Replaces a file. A link at that path is not followed.
 fn replace(path: &str, text: &str) -> io::Result<()> {
     _ = fs::remove_file(path);
     fs::write(path, text)

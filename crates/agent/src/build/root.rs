@@ -12,7 +12,8 @@ use rustix::mount::{OpenTreeFlags, open_tree};
 pub struct Root(pub OwnedFd);
 
 impl Root {
-    /// Without what is mounted on it, so no link leads into `/proc`, `/sys` or `/dev`.
+    /// Opens the disk's root without what is mounted on it, so no link leads into `/proc`, `/sys`
+    /// or `/dev`.
     pub fn of_the_disk() -> io::Result<Self> {
         Ok(Self(open_tree(
             CWD,
@@ -32,7 +33,8 @@ impl Root {
         )
     }
 
-    /// Those that it has to make are `owner`'s.
+    /// Opens a folder, and makes it and its parents if need be. The folders that are made belong to
+    /// `owner`.
     pub fn make_folder(&self, path: &Path, owner: (u32, u32)) -> io::Result<OwnedFd> {
         match (self.folder(path), path.parent().zip(path.file_name())) {
             (Err(Errno::NOENT), Some((above, name))) => {
@@ -59,7 +61,8 @@ pub fn set_owner(folder: &OwnedFd, name: &OsStr, (uid, gid): (u32, u32)) -> rust
     )
 }
 
-/// With all that is under it. A link is not followed, and what is not there is no error.
+/// Removes an entry with all that is under it. A link is not followed, and what is not there is no
+/// error.
 pub fn remove(folder: &OwnedFd, name: &OsStr) -> io::Result<()> {
     match fs::unlinkat(folder, name, AtFlags::empty()) {
         Err(Errno::ISDIR) => std::fs::remove_dir_all(path_of(folder).join(name)),
@@ -72,7 +75,7 @@ pub fn path_of(folder: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}", folder.as_raw_fd()).into()
 }
 
-/// From `/`, with each `..` taking back the name before it.
+/// Makes a path absolute without reading the disk. Each `..` takes back the name before it.
 pub fn lexical(path: &Path) -> PathBuf {
     let mut clean = PathBuf::from("/");
     for part in path.components() {

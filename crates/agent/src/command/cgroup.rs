@@ -1,7 +1,7 @@
 //! A cgroup for each command, which nothing that it starts can leave by forking or by `setsid`.
 //!
-//! A cgroup is removed when its command ends. One that still holds background processes lingers,
-//! and is tried again as later commands end.
+//! A cgroup is removed when its command ends. One that still has background processes lingers, and
+//! is tried again as later commands end.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -15,7 +15,8 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, kill_process};
 use tokio::io::Interest;
 
-/// More than the one that each command can add, so the backlog shrinks.
+/// How many lingering cgroups are tried when a command ends. It is more than the one that each
+/// command can add, so the backlog shrinks.
 const RETRIES_PER_COMMAND: usize = 2;
 
 type Lingering = Arc<Mutex<VecDeque<PathBuf>>>;
@@ -65,7 +66,7 @@ impl Cgroup {
         }
         let members = fs::read_to_string(self.path.join("cgroup.procs"))?;
         for pid in members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {
-            // It may have exited since the list was read.
+            // The process may have exited since the list was read.
             let _ = kill_process(pid, rustix::process::Signal::TERM);
         }
         Ok(())

@@ -13,7 +13,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub const CHUNK_BYTES: usize = 32 << 10;
-/// Above what the kernel buffers for a terminal.
+/// This is more than the kernel buffers for a terminal.
 const TERMINAL_CAPACITY_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
@@ -42,7 +42,8 @@ impl Channel {
         }
     }
 
-    /// What has been written so far. It stops there even if a background process keeps writing.
+    /// Reads what has been written so far. It stops there even if a background process keeps
+    /// writing.
     pub fn buffered(&self) -> Vec<u8> {
         let capacity = rustix::pipe::fcntl_getpipe_size(&self.0).unwrap_or(TERMINAL_CAPACITY_BYTES);
         let mut buffered = Vec::new();

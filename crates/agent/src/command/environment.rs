@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-/// For one argument, or one `name=value`. The kernel's `MAX_ARG_STRLEN` counts a final NUL too.
+/// The limit on one argument, or one `name=value`. The kernel's `MAX_ARG_STRLEN` counts a final NUL
+/// too.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
 const MAX_VARIABLE_BYTES: usize = MAX_STRING_BYTES - "=".len();
 /// The kernel takes 2 MiB in all. The rest is for the sandbox's variables and the command's own.
@@ -66,7 +67,8 @@ fn a_template_is_refused_for_one_variable_or_for_their_sum() {
 #[test]
 fn the_limits_are_the_kernels() {
     for length in MAX_VARIABLE_BYTES - 2..=MAX_STRING_BYTES + 1 {
-        let (text, program) = ("x".repeat(length), || std::process::Command::new("true"));
+        let text = "x".repeat(length);
+        let program = || std::process::Command::new("true");
         assert_eq!(check_variable("A", &text).is_ok(), program().env("A", &text).status().is_ok());
         assert_eq!(check_argument(&text).is_ok(), program().arg(&text).status().is_ok());
     }

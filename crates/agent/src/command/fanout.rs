@@ -1,15 +1,15 @@
 //! One command's output, to any number of clients, in bounded memory.
 //!
 //! The fastest client sets the command's pace, so a lone client loses nothing however slowly it
-//! reads, and a stalled one holds nobody up. One that falls [`BACKLOG_CHUNKS`] behind the fastest
-//! is ended with an error, never given a gap. With no client, output is dropped.
+//! reads, and a stalled one delays nobody. A client that falls [`BACKLOG_CHUNKS`] behind the
+//! fastest is ended with an error, never given a gap. With no client, output is dropped.
 
 use forkyard_agent_protocol::envd::{Code, Exit, Output, ProcessEvent, RpcError};
 use tokio::sync::{broadcast, watch};
 
 /// How far the command may run ahead of its fastest client.
 const WINDOW_CHUNKS: u64 = 4;
-/// 8 MiB of full chunks.
+/// How far a client may fall behind the fastest, which is 8 MiB of full chunks.
 const BACKLOG_CHUNKS: usize = 256;
 
 type Event = Result<ProcessEvent, RpcError>;
@@ -116,7 +116,8 @@ mod tests {
     #[tokio::test]
     async fn a_stalled_client_is_ended_and_delays_nobody() {
         let fanout = Fanout::new();
-        let (mut stalled, mut reading) = (fanout.subscribe(), fanout.subscribe());
+        let mut stalled = fanout.subscribe();
+        let mut reading = fanout.subscribe();
         for _ in 0..=BACKLOG_CHUNKS {
             fanout.wait_until_wanted().await;
             fanout.publish(chunk());

@@ -73,7 +73,7 @@ pub fn launch(
         let path =
             [&config.envs, variables, &defaults.env].into_iter().find_map(|it| it.get("PATH"));
         let path = path.map_or(PATH, String::as_str);
-        // Its longer name must not be what keeps a command from starting.
+        // This variable's longer name must not be what keeps a command from starting.
         if check_variable(PATH_TO_KEEP, path).is_ok() {
             command.env(PATH_TO_KEEP, path);
         }

@@ -1,7 +1,7 @@
 //! The one place that waits for children: commands, and the orphans that init inherits.
 //!
-//! Children belong to the process, so the table is static. Its lock is held both to spawn and to
-//! reap, so no command is reaped before it is listed.
+//! Children belong to the process, so the table is static. It is locked both to spawn and to reap,
+//! so no command is reaped before it is listed.
 
 use std::collections::BTreeMap;
 use std::io;

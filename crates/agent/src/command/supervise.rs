@@ -38,8 +38,8 @@ impl OutputReader {
     }
 }
 
-/// Relays output until the command's own process exits. That ends the command, even if something
-/// it left in the background still holds the pipes.
+/// Relays output until the command's own process exits. That ends the command, even if something it
+/// left in the background still has the pipes open.
 pub async fn follow(
     command: &Command,
     readers: &mut [OutputReader],
@@ -109,7 +109,8 @@ pub async fn drain(readers: Vec<OutputReader>) {
 }
 
 fn describe(command: &Command, wait: WaitStatus) -> Exit {
-    let (exit_code, signal) = (wait.exit_status().unwrap_or(-1), wait.terminating_signal());
+    let exit_code = wait.exit_status().unwrap_or(-1);
+    let signal = wait.terminating_signal();
     let status = match signal {
         Some(SIGKILL) => "signal: killed".into(),
         Some(signal) => format!("signal: {signal}"),
@@ -127,8 +128,8 @@ fn describe(command: &Command, wait: WaitStatus) -> Exit {
     Exit { exit_code, exited: signal.is_none(), status, error }
 }
 
-/// Whether it has since the last time of asking. The memory controller could say whom it struck,
-/// but would slow every command's start.
+/// Whether the OOM killer has killed a process since the last call. The memory controller could say
+/// which, but would slow every command's start.
 fn has_new_oom_kill() -> bool {
     static SEEN: AtomicI64 = AtomicI64::new(0);
     let counters = VmStat::from_file("/proc/vmstat").ok();

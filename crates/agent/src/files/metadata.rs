@@ -49,7 +49,7 @@ pub fn replace(file: &File, path: &Path, metadata: &Metadata) -> rustix::io::Res
     Ok(())
 }
 
-/// None on a file system that has no attributes.
+/// Lists a file's keys. There are none on a file system that has no attributes.
 fn keys(path: &Path) -> Vec<String> {
     let mut names = Vec::with_capacity(2 * BLOCK_BYTES);
     let _ = listxattr(path, spare_capacity(&mut names));

@@ -12,7 +12,7 @@ use crate::users::{Accounts, User};
 
 const MAX_ENTRIES: usize = 100_000;
 
-/// Depth first and in name order. Links below `folder` are listed but not entered.
+/// Lists a folder, depth first and in name order. Links below `folder` are listed but not entered.
 pub fn list(folder: &Path, depth: usize, accounts: &Accounts) -> Result<Vec<Entry>, FileError> {
     let failed = FileError::of::<io::Error>("list", folder);
     fs::read_dir(folder).map_err(&failed)?;

@@ -1,7 +1,8 @@
 //! A file being written.
 //!
-//! It is written in place, as `cp` does, so links, modes and watchers of an existing file hold. If
-//! the upload fails, a file that it made is removed, which gives a full disk its space back.
+//! The file is written in place, as `cp` does, so the links, modes and watchers of an existing file
+//! stay. If the upload fails, a file that it made is removed, which gives a full disk its space
+//! back.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};

@@ -37,12 +37,12 @@ const WATCHED: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::ATTRIB)
     .union(WatchFlags::ONLYDIR);
 
-/// An error is the last item.
+/// The changes that a watch finds. An error is the last item.
 pub type Changes = mpsc::Receiver<Result<Change, FileError>>;
 
 #[derive(Serialize)]
 pub struct Change {
-    /// Relative to the watched folder.
+    /// The path, relative to the watched folder.
     name: String,
     r#type: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -11,7 +11,7 @@ const MAX_LINE_BYTES: usize = 4 << 20;
 pub struct Port {
     device: File,
     received: Vec<u8>,
-    /// How much of `received` is known to hold no line's end.
+    /// How much of `received` is known to contain no line's end.
     searched: usize,
     unsent: Vec<u8>,
 }

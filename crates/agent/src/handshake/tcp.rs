@@ -26,7 +26,7 @@ impl Listener {
 
     /// A new connection is added to the epoll set `changes`.
     pub fn try_read_line(&mut self, changes: &OwnedFd) -> Option<Vec<u8>> {
-        // The newest wins: one that was open in a snapshot may never say anything.
+        // The newest connection wins: one that was open in a snapshot may never say anything.
         while let Ok((stream, peer)) = self.socket.accept() {
             if peer.ip() == self.host
                 && stream.set_nonblocking(true).and_then(|()| watch(changes, &stream)).is_ok()
@@ -41,7 +41,7 @@ impl Listener {
     }
 
     pub fn send(&mut self, reply: &Reply) {
-        // A worker that has died does not need it.
+        // A worker that has died does not need the reply.
         self.connection.take_if(|connection| connection.send(reply).is_err());
     }
 }

@@ -16,7 +16,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 
 use crate::usage::tcp_sockets;
 
-/// Each one's next read or write fails with `ECONNRESET`.
+/// Resets the inherited connections. The next read or write on each fails with `ECONNRESET`.
 pub fn reset_inherited() {
     let mut inodes: HashSet<u64> = waiting_sockets("/proc/net".as_ref())
         .filter(|it| is_outbound_from_a_program(it.local_address, it.remote_address))
@@ -28,7 +28,7 @@ pub fn reset_inherited() {
     }
     for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
         if let Some(pid) = number(&process.path()).and_then(Pid::from_raw) {
-            // It may have ended meanwhile.
+            // The process may have ended meanwhile.
             _ = reset_those_of(pid, &mut inodes);
         }
         if inodes.is_empty() {
@@ -65,15 +65,17 @@ fn outbound_container_sockets() -> Vec<u64> {
         .collect()
 }
 
-/// The agent ends its own connections itself.
+/// Whether a connection leaves the guest and is not the agent's. The agent ends its own connections
+/// itself.
 fn is_outbound_from_a_program(local: SocketAddr, remote: SocketAddr) -> bool {
-    let (from, to) = (local.ip().to_canonical(), remote.ip().to_canonical());
+    let from = local.ip().to_canonical();
+    let to = remote.ip().to_canonical();
     let is_the_agents = to == HOST_IP
         && ([AGENT_PORT, HANDSHAKE_PORT].contains(&local.port()) || remote.port() == VOLUME_PORT);
     from == GUEST_IP && to != GUEST_IP && !to.is_loopback() && !is_the_agents
 }
 
-/// Takes those that it has reset out of `inodes`.
+/// Resets the sockets of one process that are in `inodes`, and takes them out of that set.
 fn reset_those_of(pid: Pid, inodes: &mut HashSet<u64>) -> io::Result<()> {
     for descriptor in fs::read_dir(format!("/proc/{}/fd", pid.as_raw_pid()))? {
         let path = descriptor?.path();

@@ -26,7 +26,7 @@ impl FrozenCgroups {
         if others.iter().all(|cgroup| is_empty(cgroup)) {
             return Ok(Self(Vec::new()));
         }
-        // One that fails has been removed meanwhile.
+        // A cgroup that fails has been removed meanwhile.
         Ok(Self(others.iter().filter_map(|cgroup| freeze(cgroup).ok().flatten()).collect()))
     }
 
@@ -37,12 +37,12 @@ impl FrozenCgroups {
 
 impl Drop for FrozenCgroups {
     fn drop(&mut self) {
-        // It fails only for a cgroup that is gone.
+        // The write fails only for a cgroup that is gone.
         self.0.iter().for_each(|file| _ = file.write_at(b"0", 0));
     }
 }
 
-/// The topmost cgroups that do not hold `own`.
+/// The topmost cgroups that do not contain `own`.
 fn cgroups_outside(own: &Path) -> io::Result<Vec<PathBuf>> {
     let mut others = Vec::new();
     for ancestor in own.ancestors().take_while(|it| it.starts_with(CGROUP_ROOT)) {

@@ -11,10 +11,11 @@ use std::path::{Path, PathBuf};
 use forkyard_agent_protocol::egress::Authority;
 
 const BUNDLE: &str = "etc/ssl/certs/ca-certificates.crt";
-/// From here, `update-ca-certificates` keeps it in the bundle.
+/// The file from which `update-ca-certificates` keeps the authority in the bundle.
 const OWN: &str = "usr/local/share/ca-certificates/forkyard.crt";
 
-/// For programs that bring roots of their own: httpx and uv, requests and pip, Node, Deno.
+/// The variables for programs that bring roots of their own: httpx and uv, requests and pip, Node,
+/// Deno.
 const VARIABLES: [(&str, &str); 4] = [
     ("SSL_CERT_FILE", BUNDLE),
     ("REQUESTS_CA_BUNDLE", BUNDLE),
@@ -24,13 +25,13 @@ const VARIABLES: [(&str, &str); 4] = [
 
 pub struct TrustStore {
     root: PathBuf,
-    /// What [`OWN`] holds: each certificate, after a line with its fingerprint.
+    /// The contents of [`OWN`]: each certificate, after a line with its fingerprint.
     added: String,
 }
 
 impl TrustStore {
     pub fn under(root: &Path) -> Self {
-        // This puts both in the template's memory, so that no sandbox waits for its disk.
+        // This puts both files in the template's memory, so that no sandbox waits for its disk.
         _ = fs::read(root.join(BUNDLE));
         let own = File::options().read(true).append(true).create(true).open(root.join(OWN));
         Self { root: root.to_owned(), added: own.and_then(io::read_to_string).unwrap_or_default() }

@@ -13,7 +13,7 @@ use forkyard_agent_protocol::volume::{Action, Reply, Request, Stat};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-/// From the first failure. It is as long as a guest's disk waits for the store.
+/// How long a request is repeated, from its first failure.
 const TIMEOUT: Duration = Duration::from_secs(120);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
 const CONNECT_WITHIN: Duration = Duration::from_secs(5);
@@ -29,7 +29,7 @@ impl WorkerConnection {
         Self { volume: volume.to_owned(), stream: Mutex::default(), is_closed: false.into() }
     }
 
-    /// The worker at the other end is gone, and will never say so.
+    /// Drops the connection, because the worker at the other end is gone and will never say so.
     pub fn reset(&self) {
         if let Some(stream) = self.stream.lock().take() {
             _ = rustix::net::sockopt::set_socket_linger(&*stream, Some(Duration::ZERO));
@@ -78,7 +78,8 @@ impl WorkerConnection {
             contents.rewind()?;
             io::copy(&mut contents, &mut &*stream)?;
         }
-        let (mut reader, mut line) = (BufReader::new(&*stream), Vec::new());
+        let mut reader = BufReader::new(&*stream);
+        let mut line = Vec::new();
         reader.read_until(b'\n', &mut line)?;
         let reply = serde_json::from_slice(&line)?;
         let mut data = vec![0; if let Reply::Data(length) = reply { length as usize } else { 0 }];
@@ -87,7 +88,8 @@ impl WorkerConnection {
     }
 
     fn connected(&self) -> io::Result<Arc<TcpStream>> {
-        // Held meanwhile, so that a reset cannot miss a connection to the last run's worker.
+        // The stream stays locked meanwhile, so that a reset cannot miss a connection to the last
+        // run's worker.
         let mut current = self.stream.lock();
         if let Some(stream) = &*current {
             return Ok(stream.clone());

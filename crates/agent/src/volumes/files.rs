@@ -25,26 +25,28 @@ pub struct OpenFiles {
     next_handle: u64,
     drafts: HashMap<u64, Draft>,
     listings: HashMap<u64, Vec<Stat>>,
-    /// The last that was fetched, with its node, version and offset.
+    /// The bytes that were fetched last, with their node, version and offset.
     read_buffer: ((u64, u64, u64), Vec<u8>),
 }
 
 struct Handle {
     stat: Stat,
-    /// This guest has unlinked or replaced it, so what is written to it goes nowhere.
+    /// Whether this guest has unlinked or replaced the file, so that what is written to it goes
+    /// nowhere.
     is_gone: bool,
 }
 
 struct Draft {
     file: File,
     bytes: u64,
-    /// The version that it must replace. One that began empty owes nothing to any.
+    /// The version that the draft must replace. A draft that began empty may replace any.
     after: Option<u64>,
-    /// While all that is unpublished was appended, where that begins.
+    /// Where the appended bytes begin, as long as all that is unpublished was appended.
     tail_from: Option<u64>,
-    /// The version that it will be, while it has something to publish.
+    /// The version that the draft will be, while it has something to publish.
     unpublished: Option<u64>,
-    /// It has only been emptied, which a shell does with a close before it writes.
+    /// Whether the file has only been emptied. A shell empties a file and closes it before it
+    /// writes.
     is_only_emptied: bool,
     modified_ms: Option<u64>,
 }
@@ -57,11 +59,17 @@ pub fn random() -> io::Result<u64> {
 
 impl OpenFiles {
     pub fn over(worker: Arc<WorkerConnection>) -> Self {
-        let (handles, next_handle, drafts, listings, read_buffer) = Default::default();
-        Self { worker, handles, next_handle, drafts, listings, read_buffer }
+        Self {
+            worker,
+            handles: HashMap::new(),
+            next_handle: 0,
+            drafts: HashMap::new(),
+            listings: HashMap::new(),
+            read_buffer: Default::default(),
+        }
     }
 
-    /// As this guest sees it.
+    /// Returns a node as this guest sees it, with the size and time of its draft.
     pub fn with_draft(&self, stat: Stat) -> Stat {
         let Some(draft) = self.drafts.get(&stat.inode) else { return stat };
         Stat {
@@ -75,7 +83,7 @@ impl OpenFiles {
         let open =
             || self.handles.values().find(|it| it.stat.inode == inode).map(|it| it.stat.clone());
         match self.worker.ask_for_node(inode, Action::Stat) {
-            // With this, the kernel looks the name up again.
+            // With `ESTALE`, the kernel looks the name up again.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Ok(open().ok_or(Errno::STALE)?)
             }
@@ -99,7 +107,8 @@ impl OpenFiles {
             let mut data = vec![0; draft.bytes.saturating_sub(offset).min(length.into()) as usize];
             return draft.file.read_exact_at(&mut data, offset).map(|()| data);
         }
-        let (mut data, end) = (Vec::new(), bytes.min(offset.saturating_add(length.into())));
+        let mut data = Vec::new();
+        let end = bytes.min(offset.saturating_add(length.into()));
         while offset + (data.len() as u64) < end {
             let at = offset + data.len() as u64;
             let read_buffer = self.read_buffer(inode, version, at)?;
@@ -123,7 +132,7 @@ impl OpenFiles {
             .ok_or(Errno::IO)?)
     }
 
-    /// With no offset, it appends.
+    /// Writes at `offset`, or appends if there is none.
     pub fn write(&mut self, handle: u64, offset: Option<u64>, data: &[u8]) -> io::Result<()> {
         let draft = self.draft(&self.opened(handle)?, false)?;
         let at = offset.unwrap_or(draft.bytes);
@@ -137,7 +146,8 @@ impl OpenFiles {
         let draft = self.draft(stat, bytes == 0)?;
         draft.file.set_len(bytes)?;
         draft.changed(false)?;
-        (draft.bytes, draft.is_only_emptied) = (bytes, bytes == 0);
+        draft.bytes = bytes;
+        draft.is_only_emptied = bytes == 0;
         draft.after.take_if(|_| bytes == 0);
         Ok(())
     }
@@ -172,7 +182,7 @@ impl OpenFiles {
         }
     }
 
-    /// For each `close`.
+    /// Publishes the draft at each `close`, unless the file has only been emptied.
     pub fn flush(&mut self, handle: u64) -> io::Result<()> {
         match self.drafts.get(&self.opened(handle)?.inode) {
             Some(draft) if !draft.is_only_emptied => self.publish(handle),
@@ -195,12 +205,14 @@ impl OpenFiles {
             let write = Action::Write { after, version, bytes, modified_ms };
             match (self.worker.ask(inode, write, Some(&draft.file)), tail_from) {
                 (Ok(_), _) => {
-                    (draft.after, draft.unpublished) = (after.map(|_| version), None);
+                    draft.after = after.map(|_| version);
+                    draft.unpublished = None;
                     draft.tail_from = draft.after.map(|_| bytes);
                     for Handle { stat, .. } in
                         self.handles.values_mut().filter(|it| it.stat.inode == inode)
                     {
-                        (stat.version, stat.bytes) = (version, bytes);
+                        stat.version = version;
+                        stat.bytes = bytes;
                     }
                     return Ok(());
                 }
@@ -224,7 +236,7 @@ impl OpenFiles {
         Ok(())
     }
 
-    /// When the last descriptor of an open has gone. Nobody hears of a failure.
+    /// Ends a handle, when its last descriptor has gone. No program hears of a failure.
     pub fn release(&mut self, handle: u64) -> io::Result<()> {
         let inode = self.opened(handle)?.inode;
         let is_last = self.handles.values().filter(|it| it.stat.inode == inode).count() == 1;
@@ -243,7 +255,7 @@ impl OpenFiles {
             .for_each(|it| it.is_gone = true);
     }
 
-    /// From the start, a folder is read anew.
+    /// Lists a folder. A listing from the start reads the folder anew.
     pub fn listing(
         &mut self,
         inode: u64,
@@ -284,13 +296,15 @@ impl OpenFiles {
 
     fn fetch(&mut self, stat: &Stat, empty: bool) -> io::Result<Draft> {
         let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
-        let (mut file, mut bytes) = (File::from(rustix::fs::open("/", flags, Mode::empty())?), 0);
+        let mut file = File::from(rustix::fs::open("/", flags, Mode::empty())?);
+        let mut bytes = 0;
         while bytes < stat.bytes && !empty {
             let read_buffer = self.read_buffer(stat.inode, stat.version, bytes)?;
             io::Write::write_all(&mut file, read_buffer)?;
             bytes += read_buffer.len() as u64;
         }
-        let (after, tail_from) = (Some(stat.version), Some(bytes));
+        let after = Some(stat.version);
+        let tail_from = Some(bytes);
         Ok(Draft {
             file,
             bytes,
@@ -305,8 +319,11 @@ impl OpenFiles {
 
 impl Draft {
     fn changed(&mut self, by_appending: bool) -> io::Result<()> {
-        // A new number each time, or a fork's two sides would take each other's writes for repeats.
-        (self.unpublished, self.is_only_emptied, self.modified_ms) = (Some(random()?), false, None);
+        // The version gets a new number each time, or a fork's two sides would take each other's
+        // writes for repeats.
+        self.unpublished = Some(random()?);
+        self.is_only_emptied = false;
+        self.modified_ms = None;
         self.tail_from.take_if(|_| !by_appending);
         Ok(())
     }

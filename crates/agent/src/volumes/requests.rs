@@ -54,7 +54,8 @@ impl Requests {
     }
 
     fn remove(&self, parent: INodeNo, name: &OsStr) -> io::Result<()> {
-        let (child, mut files) = (self.find(parent, name)?.inode, self.0.lock());
+        let child = self.find(parent, name)?.inode;
+        let mut files = self.0.lock();
         files.worker.ask(parent.0, Action::Remove { name: text(name)?, child }, None)?;
         files.unlinked(child);
         Ok(())
@@ -73,9 +74,9 @@ impl Requests {
 
 impl Filesystem for Requests {
     fn init(&mut self, _: &Request, kernel: &mut KernelConfig) -> io::Result<()> {
-        // Or emptying a file would be published before anything is written to it.
+        // Without this, emptying a file would be published before anything is written to it.
         _ = kernel.add_capabilities(InitFlags::FUSE_ATOMIC_O_TRUNC);
-        // Its buffer for a request is as large as this, and is the guest's memory.
+        // The agent's buffer for a request is as large as this, and is the guest's memory.
         _ = kernel.set_max_write(BLOCK_BYTES);
         Ok(())
     }
@@ -184,7 +185,8 @@ impl Filesystem for Requests {
             if !(flags - RenameFlags::RENAME_NOREPLACE).is_empty() {
                 return Err(rustix::io::Errno::INVAL.into());
             }
-            let (moved, replaced) = (self.find(parent, name)?, self.find(to, new_name));
+            let moved = self.find(parent, name)?;
+            let replaced = self.find(to, new_name);
             let mut files = self.0.lock();
             files.worker.ask(
                 moved.inode,
@@ -210,7 +212,8 @@ impl Filesystem for Requests {
         reply: ReplyCreate,
     ) {
         let made = match self.make(parent, name, Kind::File, mode, owner) {
-            // Another sandbox made it just now. With this, the kernel looks again, and checks access.
+            // Another sandbox made it just now. With `ESTALE`, the kernel looks again, and checks
+            // access.
             Err(error)
                 if error.kind() == io::ErrorKind::AlreadyExists && !has(flags, OFlags::EXCL) =>
             {

@@ -127,7 +127,7 @@ fn own_cgroup() -> PathBuf {
     Path::new(mount.split(' ').nth(1).unwrap()).join(own)
 }
 
-/// Not a login shell, so that the host's profile has no say.
+/// The shell is not a login shell, so that the host's profile has no say.
 pub fn script_request(script: &str) -> StartRequest {
     let args = vec!["-c".into(), script.into()];
     StartRequest {

@@ -94,7 +94,8 @@ async fn a_background_child_outlives_its_command_and_can_still_write() {
 async fn a_kill_ends_the_whole_tree() {
     let agent = Agent::start();
     let mut stream = agent.spawn(DAEMON).await;
-    let (pid, daemon) = (stream.pid().await, stream.line().await);
+    let pid = stream.pid().await;
+    let daemon = stream.line().await;
     signal(&agent, pid, "SIGNAL_SIGKILL").await.unwrap();
     assert!(!is_running(&daemon));
     assert_eq!(stream.finish().await.unwrap().exit.exit_code, -1);
@@ -106,7 +107,8 @@ async fn a_deadline_ends_the_whole_tree() {
     let agent = Agent::start();
     let request = agent.post(envd::START_PATH).header(envd::TIMEOUT_HEADER, "2000");
     let mut stream = Stream::open(request, &[script_request(DAEMON)]).await;
-    let (_, daemon) = (stream.pid().await, stream.line().await);
+    let _ = stream.pid().await;
+    let daemon = stream.line().await;
     assert_eq!(stream.finish().await.unwrap_err().code, Code::DeadlineExceeded);
     assert!(!is_running(&daemon));
 }

@@ -13,7 +13,8 @@ async fn run_hooks(agent: &Agent, time_limit: Duration, files: &[(&str, u32, &st
         fs::write(folder.join(name), format!("#!/bin/sh\n{script}\n")).unwrap();
         fs::set_permissions(folder.join(name), fs::Permissions::from_mode(*mode)).unwrap();
     }
-    let (users, commands) = (agent.users.clone(), agent.commands.clone());
+    let users = agent.users.clone();
+    let commands = agent.commands.clone();
     Hooks { folder, time_limit, users, commands }.run().await;
 }
 

@@ -26,7 +26,8 @@ async fn the_log_has_what_was_and_a_follower_gets_what_comes() {
 
 #[tokio::test]
 async fn a_port_that_listens_is_listed_and_one_that_only_connects_is_not() {
-    let (agent, listener) = (Agent::start(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let agent = Agent::start();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let ports: Vec<Port> = agent.get("/ports").send().await.unwrap().json().await.unwrap();
     let listed = [listener.local_addr(), client.local_addr()]

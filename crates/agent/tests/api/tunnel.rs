@@ -61,7 +61,8 @@ async fn a_fork_ends_the_tunnels_that_it_inherits() {
 
 #[tokio::test]
 async fn a_tunnel_that_cannot_open_says_why() {
-    let (agent, closed) = (Agent::start(), TcpSocket::new_v4().unwrap());
+    let agent = Agent::start();
+    let closed = TcpSocket::new_v4().unwrap();
     closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let port = closed.local_addr().unwrap().port().into();
     for (port, protocol, status, words) in [

@@ -23,14 +23,15 @@ const ERRORS: [Fault; 4] = [Status(503), Status(429), Status(500), Hangup];
 struct Region {
     proxy: Proxy,
     store: Store,
-    /// It keeps nothing, so every read is a request.
+    /// This cache keeps nothing, so every read is a request.
     cache: Arc<Cache>,
     _dir: TempDir,
 }
 
 impl Region {
     async fn new(garage: &str, name: &str) -> Result<Self> {
-        let (proxy, dir) = (Proxy::start(garage).await?, TempDir::new()?);
+        let proxy = Proxy::start(garage).await?;
+        let dir = TempDir::new()?;
         let store = Store::open(&location(&proxy.endpoint)?, name)?;
         Ok(Self { proxy, store, cache: Arc::new(Cache::open(dir.path(), 0)?), _dir: dir })
     }
@@ -144,7 +145,8 @@ fn a_lasting_fault_is_an_outage_and_only_a_bad_object_is_damage() -> Result<()> 
         });
         try_join_all(outages).await?;
 
-        let (region, s3) = (Region::new(garage, "bad").await?, client(garage));
+        let region = Region::new(garage, "bad").await?;
+        let s3 = client(garage);
         let manifest = region.upload(8).await?;
         for object in [Name::Layer(ID), Name::Manifest(ID.snapshot)] {
             let key = format!("prefix/bad/{object}");

@@ -34,7 +34,9 @@ impl Garage {
     fn start() -> Result<Self> {
         let dir = TempDir::new()?;
         let free = [TcpListener::bind("127.0.0.1:0")?, TcpListener::bind("127.0.0.1:0")?];
-        let (s3, rpc, path) = (free[0].local_addr()?, free[1].local_addr()?, dir.path().display());
+        let s3 = free[0].local_addr()?;
+        let rpc = free[1].local_addr()?;
+        let path = dir.path().display();
         let config = format!(
             r#"
             metadata_dir = "{path}/meta"

@@ -1,4 +1,4 @@
-//! Stands in front of Garage, and spoils the requests that a test picks.
+//! A proxy in front of Garage, which injects faults into the requests that a test picks.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ pub enum Fault {
     FlipBit,
 }
 
-/// Each fault is spent on the next request whose first line starts with its text.
+/// Each fault is used on the next request whose first line starts with its text.
 type Plan = Arc<Mutex<VecDeque<(&'static str, Fault)>>>;
 
 pub struct Proxy {
@@ -35,7 +35,8 @@ impl Proxy {
     pub async fn start(garage: &str) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let endpoint = format!("http://{}", listener.local_addr()?);
-        let (garage, plan) = (garage.trim_start_matches("http://").to_owned(), Plan::default());
+        let garage = garage.trim_start_matches("http://").to_owned();
+        let plan = Plan::default();
         let proxy = Self { endpoint, plan: plan.clone() };
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
@@ -54,7 +55,7 @@ impl Proxy {
     }
 }
 
-/// One request a connection.
+/// Relays the one request of a connection.
 async fn relay(client: TcpStream, garage: String, plan: Plan) -> Result<()> {
     let mut client = BufReader::new(client);
     let head = read_head(&mut client).await?;
@@ -81,9 +82,11 @@ async fn relay(client: TcpStream, garage: String, plan: Plan) -> Result<()> {
     let mut server = BufReader::new(TcpStream::connect(garage).await?);
     server.write_all(format!("{head}connection: close\r\n\r\n").as_bytes()).await?;
     server.write_all(&body).await?;
-    let (mut head, mut body) = (read_head(&mut server).await?, Vec::new());
+    let mut head = read_head(&mut server).await?;
+    let mut body = Vec::new();
     server.read_to_end(&mut body).await?;
-    let (whole, half) = (body.len(), body.len() / 2);
+    let whole = body.len();
+    let half = body.len() / 2;
     match fault {
         Some(Fault::Hangup) => return Ok(()),
         Some(Fault::Cut | Fault::StallInBody) => body.truncate(half),
@@ -101,7 +104,7 @@ async fn relay(client: TcpStream, garage: String, plan: Plan) -> Result<()> {
     Ok(())
 }
 
-/// Without the empty line that ends it.
+/// Reads an HTTP head, and leaves out the empty line that ends it.
 async fn read_head(from: &mut BufReader<TcpStream>) -> Result<String> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {

@@ -96,7 +96,8 @@ fn whiteouts_hide_only_lower_layers_in_any_order() {
 #[test]
 fn nothing_is_written_removed_or_linked_outside_the_root() {
     let disk = TestDisk::new();
-    let (outside, secret) = (disk.0.path().to_str().unwrap(), disk.at("../secret"));
+    let outside = disk.0.path().to_str().unwrap();
+    let secret = disk.at("../secret");
     for entries in [
         &[(Regular, "../secret", "x")][..],
         &[(Symlink, "up", "../../.."), (Regular, "up/secret", "x"), (Regular, "up/.wh.secret", "")],
@@ -159,7 +160,8 @@ fn folders_that_exist_keep_their_owner_and_mode_as_on_e2b_and_not_as_in_docker()
 #[test]
 fn an_archive_is_unpacked_with_its_own_owners_unless_one_is_given() {
     for (owner, expected) in [(None, [0, 7, 7]), (Some((5, 6)), [5, 5, 5])] {
-        let (disk, entries) = (TestDisk::new(), [(Directory, "d", ""), (Regular, "d/f", "")]);
+        let disk = TestDisk::new();
+        let entries = [(Directory, "d", ""), (Regular, "d/f", "")];
         disk.unpack(Placement::Under { to: "/to".into(), owner }, &entries).unwrap();
         assert_eq!(
             ["to", "to/d", "to/d/f"].map(|it| disk.at(it).metadata().unwrap().uid()),
@@ -170,7 +172,8 @@ fn an_archive_is_unpacked_with_its_own_owners_unless_one_is_given() {
 
 #[test]
 fn an_archive_that_is_cut_short_is_refused() {
-    let (disk, whole) = (TestDisk::new(), archive(&[(Regular, "f", "contents")]));
+    let disk = TestDisk::new();
+    let whole = archive(&[(Regular, "f", "contents")]);
     let root = Root(File::open(disk.at("")).unwrap().into());
     let error = unpack(&root, &whole[..3 * 512 + 4], &Placement::Layer).unwrap_err();
     assert!(error.to_string().contains("ends in the middle"), "{error}");
