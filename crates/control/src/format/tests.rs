@@ -1,6 +1,6 @@
 //! Holds version 1 to the bytes in `tests/fixtures`, which never change.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
 use forkyard_catalog::*;
@@ -8,6 +8,7 @@ use forkyard_model::{
     Actor, BackupId, ClusterId, Encryption, KeyRef, RequestId, Revision, Sealed, SealingKeyId,
     SnapshotId, Trace, UnixMillis,
 };
+use serde::de::IgnoredAny;
 
 use super::history::{histories, replay};
 use super::*;
@@ -119,10 +120,16 @@ fn changes_to_checkpoints_keep_their_bytes() {
 }
 
 /// The variants of an enum that none of `values` is.
-fn missing<T: DeserializeOwned + Debug>(values: &[T]) -> Vec<String> {
+fn missing<T: Serialize + DeserializeOwned + Debug>(values: &[T]) -> Vec<String> {
     let refusal = decode::<T>("", &encode(&"?").unwrap()).unwrap_err().to_string();
     let variants = refusal.split_once("expected one of").unwrap().1.split('`').skip(1).step_by(2);
-    let name = |value: &T| format!("{value:?}").split(['(', ' ']).next().unwrap().to_owned();
+    let name = |value: &T| {
+        let bytes = encode(value).unwrap();
+        match decode::<BTreeMap<String, IgnoredAny>>("", &bytes) {
+            Ok(variant) => variant.into_keys().next().unwrap(),
+            Err(_) => decode::<String>("a unit variant", &bytes).unwrap(),
+        }
+    };
     let present: BTreeSet<_> = values.iter().map(name).collect();
     variants.filter(|variant| !present.contains(*variant)).map(String::from).collect()
 }
