@@ -29,8 +29,9 @@ fn route_name(method: &str) -> String {
     wire_name(method).split('_').map(|word| word[..1].to_uppercase() + &word[1..]).collect()
 }
 
-/// Each method is its name, request and reply, with the types as `src/services/<module>.rs` names them.
-/// The request of one whose name ends in `_stream` is a stream of those.
+/// Generates one service. Each method is given as its name, request and reply, with the types as
+/// `src/services/<module>.rs` names them. A method whose name ends in `_stream` takes a stream of
+/// requests.
 fn service(name: &str, methods: &[(&str, &str, &str)]) -> io::Result<()> {
     let service = Service::builder().name(name).package("forkyard.v1");
     let service = methods.iter().fold(service, |service, (method, request, reply)| {

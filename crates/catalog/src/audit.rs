@@ -1,5 +1,5 @@
-//! Who changed what. An event is written by the entry that makes its change, so neither is ever
-//! without the other.
+//! The audit log, of who changed what. An event is written by the same entry that makes its change,
+//! so neither is ever without the other.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,8 @@ use crate::{
 };
 
 impl Catalog {
-    /// Newest first, from before the event of that number. With no team, all that are kept.
+    /// Lists events newest first, from before the event numbered `before`. With no team, the list
+    /// covers all events that are kept.
     pub fn events(&self, team: Option<&TeamName>, before: u64, limit: usize) -> Vec<&Event> {
         let Some(name) = team else {
             return self.events.range(..before).rev().take(limit).map(|(_, it)| &**it).collect();
@@ -27,8 +28,8 @@ impl Catalog {
         self.events.last_key_value().map_or(0, |(number, _)| *number) + 1
     }
 
-    /// What a command of a member of `team`, or of an operator, is about to do. What a gateway does
-    /// by itself on the way is `None`.
+    /// Describes what a command from a member of `team`, or from an operator, is about to do.
+    /// Returns `None` for the commands that a gateway issues by itself while it serves a request.
     pub(crate) fn audit_action(
         &self,
         command: &Command,

@@ -37,14 +37,15 @@ pub struct Child {
 }
 
 impl Child {
-    /// How many a fork made, and the first few.
+    /// Describes a fork's children for the audit log: their number, and the ids of the first few.
     pub(crate) fn list(children: &[Self]) -> String {
         let named: Vec<_> = children.iter().take(8).map(|it| it.new_sandbox.id.as_str()).collect();
         format!("into {}: {}", children.len(), named.join(" "))
     }
 }
 
-/// One entry of the log. It is stored, so a variant keeps its name, fields and meaning for good.
+/// One change to the catalog. Commands are stored in the log, so a variant keeps its stored name,
+/// fields and meaning for good.
 ///
 /// Raft does not deduplicate, so applying a command twice in a row changes nothing the second
 /// time. Only `Expire` goes on, where its limit stopped it.
@@ -55,8 +56,8 @@ pub enum Command {
     Found {
         cluster: ClusterId,
     },
-    /// A worker has started. With a new incarnation, whatever `replaces` ran is gone, and that one
-    /// was sent no assignment newer than `sent`.
+    /// A worker has started. If it has a new incarnation, whatever the incarnation `replaces` ran
+    /// is gone. The old incarnation was sent no assignment newer than `sent`.
     Register {
         offer: Offer,
         replaces: Option<Incarnation>,
@@ -88,7 +89,7 @@ pub enum Command {
         draining: bool,
         now: UnixMillis,
     },
-    /// Orders a capture that will be the sandbox's last save.
+    /// Orders the capture of a sandbox's next autosave.
     Save {
         id: SandboxId,
         snapshot: SnapshotId,
@@ -108,7 +109,7 @@ pub enum Command {
         worker: WorkerName,
         now: UnixMillis,
     },
-    /// A worker is about to upload a template's objects under this name.
+    /// Takes a hold on a snapshot id under which a worker is about to upload a template's objects.
     #[serde(rename = "Claim")]
     #[strum(serialize = "claim")]
     HoldSnapshot {
@@ -116,13 +117,14 @@ pub enum Command {
         incarnation: Incarnation,
         snapshot: SnapshotId,
     },
-    /// A worker has no more use for the objects that are named after these.
+    /// Releases a worker's holds on these snapshots, whose objects it no longer uses.
     Release {
         worker: WorkerName,
         incarnation: Incarnation,
         snapshots: Vec<SnapshotId>,
     },
-    /// A worker has uploaded a template. The first for each kind of worker wins, until one replaces it.
+    /// A worker has uploaded a template. The first upload for each kind of worker wins, until a
+    /// later edition replaces it.
     AddTemplate {
         name: TemplateName,
         worker: WorkerName,
@@ -193,7 +195,7 @@ pub enum Command {
         id: SandboxId,
         checkpoint: Checkpoint,
     },
-    /// From format level 2.
+    /// Proposes, confirms or withdraws a provisional checkpoint. This command needs format level 2.
     Checkpoint {
         id: SandboxId,
         change: CheckpointChange,
@@ -236,12 +238,13 @@ pub enum Command {
         request: u64,
         network: Arc<Network>,
     },
-    /// For the next run of a paused sandbox. One that has a run keeps the token that it was told.
+    /// Sets the token for the next run of a paused sandbox. A sandbox that has a run keeps the
+    /// token that the run was given.
     SetToken {
         id: SandboxId,
         token: TokenDigest,
     },
-    /// With an epoch, ends the sandbox only if that run is still its own.
+    /// Ends a sandbox. With an epoch, it does so only if that run is still the sandbox's own.
     End {
         id: SandboxId,
         epoch: Option<Epoch>,
@@ -271,7 +274,8 @@ pub enum Command {
         rows: Vec<Row>,
         now: UnixMillis,
     },
-    /// From level 2, in place of `Backup` and `Restore`.
+    /// One step of a backup or a restore. From level 2 it takes the place of `Backup` and
+    /// `Restore`.
     Recovery {
         step: RecoveryStep,
         now: UnixMillis,
@@ -298,7 +302,7 @@ pub enum Command {
         name: TeamName,
         quotas: Quotas,
     },
-    /// With its keys and secrets, if it has nothing else.
+    /// Deletes a team with its keys and secrets, if it owns nothing else.
     DeleteTeam {
         name: TeamName,
     },
@@ -309,7 +313,8 @@ pub enum Command {
         id: KeyId,
         now: UnixMillis,
     },
-    /// Version 1 makes it, and any other must follow the version that is there.
+    /// Stores a secret. Version 1 creates it, and any other version must follow the one that is
+    /// there.
     PutSecret {
         secret: Arc<Secret>,
     },
@@ -336,7 +341,7 @@ pub enum Command {
         id: BlobId,
         now: UnixMillis,
     },
-    /// That upload has come to nothing.
+    /// Drops the claim of a blob whose upload has come to nothing.
     DropBlob {
         #[serde(rename = "visitor")]
         requester: Requester,
@@ -350,7 +355,8 @@ impl Command {
         self.into()
     }
 
-    /// When the leader planned it. Every command that starts, stops or ends a run says.
+    /// When the leader planned the command. Every command that starts, stops or ends a run has a
+    /// time.
     pub(crate) fn time(&self) -> Option<UnixMillis> {
         use Command::*;
         match self {

@@ -1,10 +1,13 @@
 //! Backs the catalog up into the store, and restores it into a new region.
 //!
-//! A backup's row is committed before anything is written, and deleted after its head. The head is
-//! written last. So a backup whose head is in the store is whole, and has all that it names held.
+//! A backup's *head* is the one object in the store that describes it. The backup's row is
+//! committed before anything is written, and is deleted after the head. The head is written last.
+//! So a backup whose head is in the store is complete, and no object that it names has been
+//! collected.
 //!
-//! At format level 1 the head holds the rows, and the row lists the objects that the backup keeps.
-//! From level 2 both are pieces in the store, and a second commit says that they are written.
+//! At format level 1 the head contains the catalog's rows, and the backup's row lists the objects
+//! that it keeps. From level 2 the rows and the list are stored as pieces, and a second commit
+//! records that they are written.
 
 mod contents;
 mod create;
@@ -20,7 +23,7 @@ pub use create::belongs_to;
 pub use lists::BackupLists;
 pub use schedule::{Schedule, back_up_when_due, describe_metrics};
 
-/// `None` while it is being written.
+/// Describes a backup for operators, or returns `None` while the backup is being written.
 pub fn backup_info(cluster: ClusterId, backup: &Backup) -> Option<BackupInfo> {
     let (objects, automatic) = (backup.object_count()? as usize, backup.is_automatic());
     Some(BackupInfo { cluster, id: backup.id, at: backup.at, objects, automatic })

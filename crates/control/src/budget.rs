@@ -1,7 +1,7 @@
-//! Holds the leader's proposals to the catalog's budget.
+//! Keeps the leader's proposals within the catalog's budget of bytes.
 //!
-//! Requests that come together are all checked before any is applied. So each reserves its growth
-//! until its commit has returned.
+//! Concurrent requests are all checked before any is applied. So each reserves its growth, in the
+//! leader's memory, until its commit has returned.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,7 @@ impl Budget {
         Self { bytes: mib << 20, reserved: Mutex::default() }
     }
 
-    /// `None` for a command that needs no room.
+    /// Reserves the room that a command needs, or returns `None` if it needs none.
     pub fn reserve(
         &self,
         catalog: &Catalog,

@@ -1,9 +1,10 @@
-//! Deletes from the store what the catalog no longer needs. Only the leader does.
+//! Deletes from the store what the catalog no longer needs. Only the leader collects.
 //!
 //! An object is needed from before it is written, and once it is not needed it never will be again.
-//! So each page of a listing is judged by a catalog that is newer than the page, and a delete is
-//! safe however late it lands, from a deposed leader too. Waiting for a second pass gives a read
-//! that is under way time to end. A new leader remembers nothing, and starts over.
+//! So each page of a listing is checked against a catalog that is newer than the page, and a delete
+//! is safe however late it arrives, even from a deposed leader. An object is deleted only in the
+//! second pass that finds it dead, which gives a read that is under way time to end. The
+//! collector's state is in memory, so a new leader starts over.
 
 use std::collections::HashSet;
 use std::convert::Infallible;
@@ -30,17 +31,19 @@ const DELETED_BYTES: &str = "forkyard_collection_deleted_bytes_total";
 /// An upload that lands late leaves an orphan, of which the catalog gives no sign.
 const CHECK_ORPHANS_EVERY: Duration = Duration::from_secs(3600);
 
-/// Objects that are judged under one hold of the catalog's lock, and deleted in one request.
+/// How many objects are checked each time the catalog is locked, and deleted in one request.
 const PAGE: usize = 1000;
 
-/// About 20 MiB. The rest wait for a later pass.
+/// This many candidates take about 20 MiB. Any further dead objects wait for a later pass.
 const MAX_CANDIDATES: usize = 400_000;
 
-/// Passes take a tenth of the time. One that was slow only for a stall earns no long rest.
+/// The collector rests so that passes take a tenth of the time. The rest is capped for each object
+/// listed, so a pass that was slow only because of a stall is not followed by a long one.
 const REST_FACTOR: u32 = 9;
 const MAX_REST_PER_OBJECT: Duration = Duration::from_millis(10);
 
-/// Nothing can be judged while a backup is being written, since its list is not in the store yet.
+/// How long a pass waits for a backup that is being written. No object can be found dead until that
+/// backup's list is in the store.
 const WAIT_FOR_BACKUP: Duration = Duration::from_secs(3600);
 const CHECK_LISTS_EVERY: Duration = Duration::from_millis(100);
 
@@ -56,7 +59,8 @@ pub fn describe_metrics() {
     }
 }
 
-/// No failure ends it, so a store that is down costs no tenure.
+/// Runs the collector. No failure ends this loop, so an outage of the store does not end the
+/// leadership.
 pub async fn collect(node: &Node) -> Infallible {
     let Some(every) = node.store.collect_every() else { return std::future::pending().await };
     let (mut collector, mut rest) = (Collector::default(), every);
@@ -76,12 +80,12 @@ pub async fn collect(node: &Node) -> Infallible {
 
 #[derive(Default)]
 struct Collector {
-    /// What the last pass found dead, and under which region's prefix.
+    /// The objects that the last pass found dead, each with the region whose prefix it is under.
     candidates: HashSet<(ClusterId, Name)>,
-    /// The replica's count of drops before the last pass, if that left nothing to do.
+    /// The replica's `drop_count` before the last pass, if that pass left nothing to do.
     idle_at_drop_count: Option<u64>,
     last_orphan_check: Option<Instant>,
-    /// In this round.
+    /// How many objects this round has listed.
     listed: u32,
 }
 
@@ -104,10 +108,11 @@ impl Collector {
             false => Vec::new(),
         };
 
-        // A failure of one does not hold up the other.
+        // A pass that fails does not delay the hourly work below, so its error is returned last.
         let passed = self.pass(node, &store, &regions).await;
         if is_due {
-            // The write of a restore that was not committed may have landed after the right one.
+            // A restore that was never committed may have written its ancestors after the right
+            // ones.
             if !ancestors.is_empty() && store.ancestors().await.ok().as_ref() != Some(&ancestors) {
                 store.put_ancestors(&ancestors).await?;
             }
@@ -150,7 +155,7 @@ impl Collector {
                 }
                 match store.delete(&names).await {
                     Ok(()) => count_deleted(names.len(), bytes),
-                    // What cannot be deleted must not shield the pages after it.
+                    // Objects that cannot be deleted must not stop the collection of later pages.
                     Err(error) => {
                         let room = MAX_CANDIDATES - candidates.len();
                         candidates.extend(names.into_iter().take(room).map(|name| (region, name)));
@@ -158,7 +163,7 @@ impl Collector {
                     }
                 }
             }
-            // Nothing reads these, so they need no second pass.
+            // Nothing reads unfinished uploads, so they need no second pass.
             let files = store.unfinished().await?.into_iter().map(|file| (file.name, file));
             for (_, file) in dead(node, region, files.take(PAGE).collect()).await? {
                 let bytes = file.bytes;
@@ -172,7 +177,8 @@ impl Collector {
     }
 }
 
-/// Those of `listed` that neither the catalog nor a backup needs, after a read-index check.
+/// Returns the objects in `listed` that neither the catalog nor a backup needs, after a read-index
+/// check.
 async fn dead<T>(
     node: &Node,
     region: ClusterId,

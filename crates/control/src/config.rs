@@ -1,3 +1,5 @@
+//! A control node's configuration file.
+
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -11,20 +13,21 @@ use crate::Error;
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub id: u64,
-    /// Holds the log and the catalog. It belongs to `id` for good.
+    /// The folder for the log and the catalog. It belongs to `id` for good.
     pub dir: PathBuf,
-    /// From `forkyard certs`, with the region's `ca.pem` beside it.
+    /// The node's file from `forkyard certs`, with the region's `ca.pem` beside it.
     pub node_certificate: PathBuf,
-    /// Serves gateways, workers and the other control nodes.
+    /// The address that serves gateways, workers and the other control nodes.
     pub listen: SocketAddr,
-    /// The nodes that form the region, this one included. After that it only gives addresses, which
-    /// override the catalog's. A node that joins needs none.
+    /// The nodes that form the region, this one included. Once the region is formed, the list only
+    /// gives addresses, which override the catalog's. A node that joins needs no peers.
     #[serde(default)]
     pub peers: Vec<Peer>,
     /// The fewest log entries between two compactions.
     #[serde(default = "default_compact_every")]
     pub compact_every: u64,
-    /// The same as the workers'. Without it, nothing is collected and no backup can be made.
+    /// The object store, which must be the workers'. Without it, nothing is collected and no backup
+    /// can be made.
     pub store: Option<Location>,
     /// How often the leader deletes from the store what nothing needs.
     #[serde(default = "default_collect_every_seconds")]
@@ -32,10 +35,10 @@ pub struct Config {
     /// How often the leader backs the catalog up into the store. With 0 it never does.
     #[serde(default = "default_backup_every_seconds")]
     pub backup_every_seconds: u64,
-    /// How many of those automatic backups it keeps.
+    /// How many automatic backups the leader keeps.
     #[serde(default = "default_backups_kept")]
     pub backups_kept: u64,
-    /// The budget for all teams' rows in the catalog. The leader's counts.
+    /// The budget for all teams' rows in the catalog. Only the leader's setting has an effect.
     #[serde(default = "default_catalog_mib")]
     pub catalog_mib: u64,
     /// Whether the node waits to be added to a running region, and so never forms one.
@@ -47,7 +50,7 @@ pub struct Config {
 #[serde(deny_unknown_fields)]
 pub struct Peer {
     pub id: u64,
-    /// `host:port`, as gateways and workers spell it too.
+    /// The node's `host:port`, spelled as in the configs of gateways and workers.
     pub address: String,
 }
 

@@ -1,8 +1,9 @@
-//! Version 1 of all that a control node stores or sends to a peer: a version byte, then
-//! MessagePack with named fields.
+//! The encoding of all that a control node stores or sends to a peer: a version byte, which is 1,
+//! and then MessagePack with named fields.
 //!
-//! openraft's types may change from release to release, so none is encoded; each has a twin here. A field
-//! that changes what a command does needs a new version, since an older node would skip it.
+//! openraft's types may change from release to release, so none is encoded directly; each has a
+//! counterpart here. A field that changes what a command does needs a new version, since an older
+//! node would skip it.
 
 #[cfg(test)]
 mod history;
@@ -61,7 +62,8 @@ pub fn level_of(rows: &[Row]) -> u32 {
         .unwrap_or(1)
 }
 
-/// All the rows of Raft's snapshot, if this build understands them.
+/// Joins the pieces of Raft's snapshot into its rows, and fails if this build does not support
+/// their format level.
 pub fn gather(pieces: impl Iterator<Item = io::Result<Vec<Row>>>) -> io::Result<Vec<Row>> {
     let mut rows = Vec::new();
     for piece in pieces {
@@ -107,13 +109,13 @@ enum Payload<C> {
     Command(C),
 }
 
-/// Whose folder this is.
+/// The control node that a folder belongs to.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     pub node: u64,
 }
 
-/// An entry's index and the leader that wrote it. The order is Raft's.
+/// An entry's index and the leader that wrote it. Positions are ordered as Raft orders them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position {
     pub term: u64,
@@ -137,7 +139,7 @@ impl From<Position> for LogId {
 pub struct Vote {
     pub term: u64,
     pub node: u64,
-    /// A quorum has granted it.
+    /// Whether a quorum has granted the vote.
     pub committed: bool,
 }
 
@@ -155,7 +157,7 @@ impl From<Vote> for raft::Vote {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Members {
-    /// One set, or two while the membership changes.
+    /// One set of voters, or two while the membership changes.
     pub voters: Vec<BTreeSet<u64>>,
     pub learners: BTreeSet<u64>,
 }

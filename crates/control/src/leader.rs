@@ -1,5 +1,9 @@
-//! What a leader does unasked: names the region, judges leases, acts on deadlines, moves
-//! sandboxes, stores their stories, backs the catalog up and collects the store.
+//! The loops that run while this node leads. They name a new region, check leases, act on
+//! deadlines, rotate keys, move sandboxes, store their stories, back the catalog up and collect the
+//! store.
+//!
+//! This module alone begins and ends a [`Leadership`]. When a loop finds the quorum lost, all the
+//! loops are dropped, and the next leadership starts them afresh from the catalog.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -24,14 +28,15 @@ const CHECK_EVERY: Duration = Duration::from_millis(500);
 
 const CHECK_MOVES_EVERY: Duration = Duration::from_millis(250);
 
-/// A leader that was itself stalled for this long has missed renewals and deadlines' changes through
-/// nobody else's fault, so it begins a new tenure.
+/// A leader that was itself stalled for this long has missed renewals and changes of deadlines,
+/// through no fault of workers or clients. So it begins a new leadership.
 const STALL: Duration = Duration::from_secs(3);
 
-/// The rest before an elected node that found no quorum looks for one again.
+/// How long an elected node that found no quorum waits before it tries again.
 const RETRY: Duration = Duration::from_millis(50);
 
-/// Nobody can put a deadline off while there is no leader, so a new one gives them this long to.
+/// Clients cannot extend a deadline while there is no leader, so a new leader gives them this long
+/// to do so.
 const CATCH_UP: Duration = Duration::from_secs(5);
 
 /// Deadlines are on the wall clock, which can jump while a timer runs.
@@ -43,7 +48,7 @@ pub async fn lead_when_elected(node: &Arc<Node>) -> Infallible {
     let mut server = node.raft.server_metrics();
     loop {
         let (elected, term) = election_state(&server.borrow_and_update());
-        // The metrics also change with the members, and at each word from a leader.
+        // Raft's metrics also change with the members, and at each message from a leader.
         let changed = async {
             while election_state(&server.borrow_and_update()) == (elected, term) {
                 server.changed().await.ok()?;
@@ -68,8 +73,8 @@ fn election_state(server: &RaftServerMetrics<Types>) -> (bool, u64) {
     (server.state.is_leader(), server.vote.leader_id.term)
 }
 
-/// Returns when the quorum is lost. Workers cannot renew without one, so should it come back in
-/// the same term, they get the full grace of a new tenure.
+/// Runs the leader's loops until the quorum is lost. Workers cannot renew their leases without a
+/// quorum, so if it comes back in the same term, they get the full grace of a new leadership.
 async fn lead(node: &Arc<Node>, term: u64) {
     while initialize_region(node).await.is_err() {
         sleep(RETRY).await;
@@ -92,7 +97,8 @@ async fn initialize_region(node: &Node) -> Answer<()> {
     node.confirm().await?;
     if node.replica.catalog().cluster().is_none() {
         until_all_founders_vote(node).await;
-        // First, so that no worker or gateway ever sees a new region at a lower level.
+        // The level is raised first, so that no worker or gateway ever sees a new region at a lower
+        // one.
         node.commit(RequestContext::INTERNAL, Command::RaiseLevel { level: FORMAT_LEVEL }).await?;
         node.commit(
             RequestContext::INTERNAL,
@@ -140,7 +146,8 @@ async fn move_sandboxes(node: &Node, leadership: &Leadership) -> Answer<Infallib
                 commit_unless_overtaken(node, command).await?;
             }
         }
-        // A guest is stopped from its pause until it lands, so that is not left to a timer.
+        // A moving guest is stopped from its pause until its next run, so the loop wakes at each
+        // change and does not wait for a timer.
         if movers.is_empty() {
             sleep(CHECK_MOVES_EVERY).await;
         } else {

@@ -1,8 +1,8 @@
 //! The `Operator` service: who the control nodes are, and changes to that.
 //!
-//! Raft's membership says who is a member. The catalog has the address of each from before the
-//! first change that it sees, and remembers the ids of those that were removed. A change is several
-//! commits, and asking for it again finishes one that was cut short.
+//! Raft's membership says who is a member. Before the first change of members, the address of each
+//! is recorded in the catalog, which also remembers the ids of removed nodes. A change takes
+//! several commits, and asking for it again finishes one that was cut short.
 
 mod changes;
 mod founding;
@@ -41,9 +41,9 @@ pub struct OperatorService {
     metrics: Option<SocketAddr>,
     gateways: gateways::Gateways,
     leader_progress: parking_lot::Mutex<Option<readiness::LeaderProgress>>,
-    /// Held from a change's checks to its last commit.
+    /// Locked from a change's checks to its last commit.
     changing: Mutex<()>,
-    /// The last one taken. It is locked while the next is.
+    /// The last digest of the catalog. It stays locked while the next is computed.
     digest: Mutex<Option<Digest>>,
 }
 
@@ -80,7 +80,7 @@ impl OperatorService {
         self.node.membership()
     }
 
-    /// A member's report, or why there is none.
+    /// Returns a member's report, or why there is none.
     async fn report_of(&self, id: NodeId) -> Result<Report, String> {
         if id == self.id() {
             return Ok(self.brief_report());
@@ -95,7 +95,7 @@ impl OperatorService {
     }
 }
 
-/// Another node's report, or why there is none.
+/// Asks another node for its report, and returns why if there is none.
 async fn report_of(node: &Node, id: NodeId) -> Result<Report, String> {
     let channel = node.addresses.channel(id, Lane::Heartbeats).ok_or("no address")?;
     let report = ask(channel, Detail::Brief, ASK_WITHIN).await?;

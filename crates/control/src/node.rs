@@ -1,8 +1,8 @@
 //! Reads and writes through Raft, on behalf of requests and of the leader's own loops.
 //!
-//! `leader` alone sets the tenure. While there is one, the catalog has a cluster id and every
-//! entry of earlier terms. The node may have been deposed all the same, so what it says rests on a
-//! commit or a read-index check.
+//! Only the `leader` module sets the leadership. While there is one, the catalog has a cluster id
+//! and every entry of earlier terms. The node may have been deposed all the same, so each of its
+//! answers rests on a commit or a read-index check.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -29,23 +29,26 @@ use crate::store::StoreAccess;
 /// How long a commit or a read-index check may take before the caller is sent elsewhere.
 const QUORUM_WAIT: Duration = Duration::from_secs(2);
 
-/// A restore's entries are large, and its last applies a whole backup.
+/// How long a restore's commit may take. Its entries are large, and the last applies a whole
+/// backup.
 const RESTORE_WAIT: Duration = Duration::from_secs(600);
 
-/// Each plan that is overtaken finds one more worker full.
+/// How often a request is planned before it fails. Each plan that is overtaken finds one more
+/// worker full.
 const MAX_PLANS: usize = 8;
 
 pub fn now() -> UnixMillis {
     SystemTime::now().into()
 }
 
-/// An unbroken stretch of leading a quorum, within one term.
+/// An unbroken stretch of leading a quorum, within one term, and what the leader knows only during
+/// it.
 pub struct Leadership {
     began: Instant,
     leases: Mutex<Leases>,
     /// The newest assignment that each worker may have been sent, by this leader or any before.
     sent: Mutex<BTreeMap<WorkerName, Revision>>,
-    /// The last that this leader sent to each, and its tag.
+    /// The last assignment that this leader sent to each worker, and its tag.
     last_sent: Mutex<BTreeMap<WorkerName, (u64, Arc<Assignment>)>>,
 }
 
@@ -56,7 +59,8 @@ impl Leadership {
         Self { began: Instant::now(), leases, sent: Mutex::new(sent.collect()), last_sent }
     }
 
-    /// Records that `assignment` goes to a worker whose last news had `known` for its tag.
+    /// Records that `assignment` goes to a worker, and returns the update to send. The update has
+    /// only the changes if `known` is the tag of the last one sent.
     pub fn record_sent(
         &self,
         worker: WorkerName,
@@ -119,7 +123,7 @@ impl Node {
         self.leadership.borrow().clone().ok_or_else(|| self.not_leader())
     }
 
-    /// The latest in the log, committed or not.
+    /// The latest membership in the log, whether or not it is committed.
     pub fn membership(&self) -> Membership {
         self.raft.server_metrics().borrow_watched().membership_config.membership().clone()
     }
@@ -130,7 +134,8 @@ impl Node {
         Refusal::NotLeader { leader: other.and_then(|id| self.addresses.of(id)) }
     }
 
-    /// The read-index check: afterwards the catalog holds all that was committed before the call.
+    /// Makes Raft's read-index check. Afterwards the catalog has all that was committed before the
+    /// call.
     pub async fn confirm(&self) -> Answer<()> {
         match timeout(QUORUM_WAIT, self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await {
             Ok(Ok(_)) => Ok(()),
@@ -144,14 +149,15 @@ impl Node {
         Ok(read(&self.replica.catalog())?)
     }
 
-    /// As `read`, for a query that works in batches. Commits may come between the batches.
+    /// Like `read`, for a query that works in batches. Commits may come between the batches.
     pub async fn scan<T>(&self, batch: impl FnMut(&Catalog) -> ControlFlow<T>) -> Answer<T> {
         self.leading()?;
         self.confirm().await?;
         Ok(self.replica.scan(batch).await)
     }
 
-    /// After `NotLeader`, the command may still be committed.
+    /// Proposes a command, with the actor and the trace of `context`, and waits until it is
+    /// applied. After `NotLeader`, the command may still be committed.
     pub async fn commit(&self, context: &RequestContext, command: Command) -> Answer<()> {
         let reserve = || self.budget.reserve(&self.replica.catalog(), &command);
         let _reserved = match reserve() {
@@ -188,8 +194,8 @@ impl Node {
         self.commit(context, command).await
     }
 
-    /// Waits for `read` to find something, as it may after a snapshot or a move has changed. `None` after
-    /// `POLL_WAIT`.
+    /// Waits until `read` finds something, and tries it again whenever a snapshot or a move
+    /// changes. Returns `None` after `POLL_WAIT`.
     pub async fn wait_for<T>(
         &self,
         read: impl Fn(&Catalog) -> Result<Option<T>, Rejection>,

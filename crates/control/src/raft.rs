@@ -43,14 +43,14 @@ pub type Pieces = Box<dyn Iterator<Item = io::Result<Vec<Row>>> + Send>;
 fn settings() -> openraft::Config {
     openraft::Config {
         cluster_name: "forkyard".into(),
-        // Also how long a heartbeat's reply may take.
+        // This is also how long a heartbeat's reply may take.
         heartbeat_interval: 300,
         // A follower waits out the leader's lease, which is the maximum, and then a timeout from
         // this range. So it stands for election after 1.6 to 2 s of silence.
         election_timeout_min: 600,
         election_timeout_max: 1000,
         enable_pre_vote: Some(true),
-        // `Filling` turns it on.
+        // `Filling` turns elections on.
         enable_elect: false,
         // A leader that restarts would otherwise stand at once, without a pre-vote.
         enable_leader_restore: Some(false),
@@ -58,10 +58,11 @@ fn settings() -> openraft::Config {
         // `Filling` keeps it from voting meanwhile.
         allow_log_reversion: Some(true),
         broadcast_submitted_on_append: Some(true),
-        // `Append` sends fewer of those that are large.
+        // `Append::take_prefix` also limits a message by its bytes, so large entries go fewer at a
+        // time.
         max_payload_entries: 64,
         backoff: Some("50ms 100ms ...300ms".into()),
-        // For each piece, and for the install.
+        // This limit applies to each piece of a snapshot, and to its install.
         install_snapshot_timeout: 120_000,
         snapshot_policy: SnapshotPolicy::Never,
         // `compaction` takes the snapshots, and purges.

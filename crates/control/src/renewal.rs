@@ -1,4 +1,4 @@
-//! Prolongs the certificates of gateways and workers, and this node's own.
+//! Renews the certificates of gateways and workers, and this node's own.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ impl Certificates for Service {
     async fn renew(&self, request: Request<()>) -> Result<Response<Renewal>, Status> {
         let peer = request.extensions().get::<Peer>();
         let peer = peer.ok_or_else(|| Status::permission_denied("the caller is not a node"))?;
-        // So the key on a host that has been retired runs out.
+        // A removed worker gets no renewal, so that the certificate on a retired host expires.
         if let Some(name) = calling_worker(&request)
             && self.replica.catalog().worker(name).is_none()
         {

@@ -1,6 +1,7 @@
 //! This node's catalog in memory, and the signals that it has changed.
 //!
-//! Only Raft's state machine writes it. It holds committed entries alone, but may lag the region.
+//! Only Raft's state machine writes the catalog. It reflects committed entries alone, but may lag
+//! the region. After a crash it is rebuilt by `storage`.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -27,7 +28,8 @@ pub struct Replica {
 
 type RowsAt = (Revision, Vec<Row>);
 
-/// While it lives, the rows are kept if a backup's entry is applied.
+/// While this guard lives, applying the backup's entry keeps a copy of the catalog's rows as of
+/// that entry.
 pub struct BackupRows<'a>(&'a Replica, BackupId);
 
 impl BackupRows<'_> {
@@ -72,7 +74,7 @@ impl Replica {
         self.next_deadline.subscribe()
     }
 
-    /// Rises after each entry that may have left an object in the store unneeded.
+    /// A count that rises after each entry that may have left an object in the store unneeded.
     pub fn drop_count(&self) -> u64 {
         self.drop_count.load(Ordering::Acquire)
     }
@@ -106,7 +108,8 @@ impl Replica {
                     if backup.stored.is_none_or(|it| it.revision == revision) =>
                 {
                     if let Some(kept) = self.backups.lock().get_mut(&backup.id) {
-                        // Other backups stay with this region, and a row that has a list is large.
+                        // Other backups' rows stay with this region, and a row of level 1 is large
+                        // because it contains its list.
                         let is_wanted = |row: &Row| match row {
                             Row::Backup(it) => it.id == backup.id && it.stored.is_some(),
                             row => !matches!(row, Row::Staged(_)),
@@ -146,7 +149,7 @@ fn may_drop_objects(change: &Change) -> bool {
     match change {
         Change::Delete(Key::Build(_) | Key::Cached(..) | Key::BlobClaim(_) | Key::Node(..)) => true,
         Change::Delete(key) => matches!(key, Key::Snapshot(_) | Key::Hold(..) | Key::Backup(_)),
-        // Publishing lets go of what it kept while it was pending.
+        // Publishing a snapshot releases the objects that it kept while it was pending.
         Change::Put(Row::Snapshot(snapshot)) => snapshot.pending.is_none(),
         Change::Put(row) => matches!(row, Row::RestoreOrigin(_) | Row::Node(_)),
     }

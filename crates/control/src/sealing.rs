@@ -1,7 +1,8 @@
-//! Has the region write with one key, which every node holds.
+//! Chooses the one key that the region encrypts with, which every node must have.
 //!
-//! The choice is in the catalog. What each node holds is only in the leader's memory: gateways and
-//! workers say so with the call that waits for the next choice, and control nodes are asked.
+//! The choice is in the catalog. Which keys each node has is known only in the leader's memory:
+//! gateways and workers report theirs in the call that waits for the next choice, and control nodes
+//! are asked.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -25,17 +26,20 @@ use crate::context::RequestContext;
 use crate::node::Node;
 use crate::raft::Lane;
 
-/// How often an open call renews what its node has said, and the leader looks at all of it.
+/// How often an open call renews its node's report, and how often the leader looks at all the
+/// reports.
 const TICK: Duration = Duration::from_secs(1);
 
-/// What a node said lapses this long after its call. A new leader has heard every node by then.
+/// A node's report expires this long after its call. A new leader has heard from every node by
+/// then.
 const HEARD_WITHIN: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct KeyReports {
-    /// Gateways may share a name, so the keys are a part of what tells nodes apart.
+    /// When each node last reported its keys. Gateways may share a name, so the keys are part of
+    /// what tells nodes apart.
     heard: Mutex<BTreeMap<(NodeName, Vec<SealingKeyId>), Instant>>,
-    /// Wakes the open calls.
+    /// The current choice, whose changes wake the open calls.
     choice: watch::Sender<Choice>,
 }
 
@@ -47,8 +51,8 @@ impl KeyReports {
     }
 }
 
-/// The leader's duty. It moves the region to a new key once every gateway has that first, and every
-/// node holds it.
+/// The leader's loop that moves the region to a new key, once every gateway lists that key first
+/// and every node has it.
 pub async fn rotate(node: &Node) -> Answer<Infallible> {
     let announce = async {
         // A restore changes the choice too, and its snapshots may be used at once.
@@ -78,8 +82,8 @@ pub async fn rotate(node: &Node) -> Answer<Infallible> {
     }
 }
 
-/// `None` unless they agree. One that lacks the `current` key has missed a change, and must not take
-/// the region back to the key before.
+/// The key that all gateways list first, if they agree. A gateway that lacks the `current` key has
+/// missed a change, and must not take the region back to the key before.
 fn gateways_first_key(keys_by_node: &KeysByNode, current: SealingKeyId) -> Option<SealingKeyId> {
     let gateways =
         keys_by_node.iter().filter(|(node_name, _)| matches!(node_name, NodeName::Gateway(_)));
@@ -89,8 +93,8 @@ fn gateways_first_key(keys_by_node: &KeysByNode, current: SealingKeyId) -> Optio
     first.filter(|_| firsts.all(|other| other == first))
 }
 
-/// What stands in the way of a first choice, which may fall on any node's first key. A node that does
-/// not answer is no obstacle: with a wrong key, it will write nothing.
+/// Describes what prevents a first choice, which may fall on any node's first key. A node that does
+/// not answer is no obstacle, since with a wrong key it will write nothing.
 fn disagreements(keys_by_node: &KeysByNode) -> Vec<String> {
     let known =
         || keys_by_node.iter().filter_map(|(node_name, keys)| Some((node_name, keys.as_ref()?)));
@@ -133,8 +137,8 @@ impl Node {
         Ok(())
     }
 
-    /// The first key takes two witnesses, this node and one that writes users' data. So one node with
-    /// a wrong file cannot choose for the region.
+    /// Chooses the region's first key, if it has none. Two nodes must have that key: this one, and
+    /// one that writes users' data. So one node with a wrong file cannot choose for the region.
     async fn choose_first(&self, context: &RequestContext, theirs: &[SealingKeyId]) -> Answer<()> {
         if !self.replica.catalog().may_encrypt() || self.choice().is_some() {
             return Ok(());
@@ -151,7 +155,8 @@ impl Node {
         }
     }
 
-    /// Before the region is raised to a level at which it encrypts.
+    /// Checks that the nodes' keys agree, before the region is raised to a level at which it
+    /// encrypts.
     pub async fn check_keys(&self) -> Answer<()> {
         let mut keys_by_node = self.keys_by_node().await;
         if keys_by_node.iter().any(|(_, keys)| keys.is_none()) {
@@ -168,7 +173,8 @@ impl Node {
         }
     }
 
-    /// After that raise, so that the region encrypts by the time that its operator is answered.
+    /// Chooses the first key just after the level is raised, so that the region encrypts by the
+    /// time that the operator gets an answer.
     pub async fn begin_to_encrypt(&self, context: &RequestContext) -> Answer<()> {
         match self.store.key_reports.heard().into_iter().find_map(|(_, keys)| keys) {
             Some(keys) => self.choose_first(context, &keys).await,
@@ -257,7 +263,8 @@ impl sealing_server::Sealing for Service {
 mod tests {
     use super::*;
 
-    /// A control node, two gateways and a worker, with those keys. A worker with none is silent.
+    /// A control node, two gateways and a worker, which have the given keys. A worker with no keys
+    /// is silent.
     fn keys_by_node(keys: [&[u8]; 4]) -> KeysByNode {
         let name = |name: &str| name.parse().unwrap();
         let (gateways, worker) = (["a", "b"].map(name), NodeName::Worker(name("w")));

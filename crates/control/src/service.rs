@@ -25,7 +25,8 @@ use crate::node::Node;
 
 pub struct Service(pub Arc<Node>);
 
-/// The checks are in `worker_checks`.
+/// Implements each call of the list. A call first passes its check from `worker_checks`, if it
+/// names one, and then `team_checks`, if it is made for a team.
 macro_rules! serve {
     ($($wait:ident $name:ident($request:ty) -> $reply:ty $(, $callers:ident $(: $check:ident)?)?;)*) => {
         #[tonic::async_trait]

@@ -27,7 +27,8 @@ const SNAPSHOTS: &str = "forkyard_catalog_snapshots";
 const WORKERS: &str = "forkyard_catalog_workers";
 const BYTES: &str = "forkyard_catalog_bytes";
 
-/// The part of its share past which a team is named in the log. The alert has the same.
+/// A team that has used this much of its share is named in the log. The alert has the same
+/// threshold.
 const NEARLY_FULL: f64 = 0.8;
 const WARN_EVERY: Duration = Duration::from_secs(300);
 
@@ -98,7 +99,8 @@ fn count_rows(catalog: &Catalog) {
     }
 }
 
-/// The log names the team, since a label for each would add a thousand series.
+/// Reports how much of the catalog's budget is used. Only the log names the largest team, since a
+/// label for each team would add a thousand series.
 fn report_catalog_bytes(catalog: &Catalog, budget: u64, warned: &mut Option<Instant>) {
     let largest = catalog.largest_team();
     let bytes = largest.map_or(0, |(_, bytes)| bytes);

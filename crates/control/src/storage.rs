@@ -49,7 +49,7 @@ fn open_folder(
     recent_entries: usize,
 ) -> Result<(Log, StateMachine), Error> {
     let failed = |source| Error::Folder { dir: dir.to_owned(), source };
-    // The log holds the sandboxes' environments.
+    // The folder is private because the log contains the sandboxes' environments.
     DirBuilder::new().recursive(true).mode(0o700).create(dir).map_err(failed)?;
     let folder = File::open(dir).map_err(failed)?;
     folder.try_lock().map_err(|error| match error {
@@ -79,7 +79,8 @@ fn open_folder(
     Ok((log, machine.map_err(failed)?))
 }
 
-/// The libraries underneath do not all pass on that a write failed for want of room.
+/// Turns an error into `DiskFull` if the disk is full. Not all of the storage libraries report that
+/// as the cause of a failed write.
 pub fn blame_full_disk(dir: &Path, error: Error) -> Error {
     let disk = dir.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok());
     let is_full = disk.is_some_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) < FULL_BYTES);

@@ -1,4 +1,4 @@
-//! The leader's way to the object store, and its work there that outlasts a call.
+//! The leader's access to the object store, and its jobs there that outlast a call.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -51,17 +51,20 @@ impl From<Failure> for Refusal {
 
 pub struct StoreAccess {
     pub location: Option<Location>,
-    /// Its keys are beside this, and are read at each use, so that a new one needs no restart.
+    /// The node's certificate. The keys are beside it, and are read at each use, so that a new key
+    /// needs no restart.
     certificate: PathBuf,
     pub key_reports: KeyReports,
     collect_every: Duration,
-    /// Opened at first use: its prefix is the cluster id, and a node must start without it.
+    /// The store is opened at first use, because its prefix is the cluster id, which a node may not
+    /// know when it starts.
     opened: OnceCell<Store>,
     pub schedule: Schedule,
     pub lists: tokio::sync::Mutex<Arc<BackupLists>>,
     pub backups: Jobs<BackupId, BackupInfo>,
     pub restores: Jobs<(ClusterId, Option<BackupId>), Restored>,
-    /// Held by a restore from its check that the region is empty to its commit, and by an automatic backup.
+    /// Locked by a restore from its check that the region is empty to its commit, and by an
+    /// automatic backup.
     pub restoring: tokio::sync::Mutex<()>,
 }
 
@@ -85,12 +88,14 @@ impl StoreAccess {
         }
     }
 
-    /// `None` if the node has no store, and empty if it has no keys that it can read.
+    /// The ids of this node's keys. The result is `None` if the node has no store, and empty if it
+    /// can read no keys.
     pub fn key_ids(&self) -> Option<Vec<SealingKeyId>> {
         self.location.as_ref().map(|_| self.keys().ids())
     }
 
-    /// Without them the node still serves and collects. What needs them says that they are missing.
+    /// Reads this node's keys. Without any, the node still serves and collects, and whatever needs
+    /// them reports that they are missing.
     fn keys(&self) -> ControlKeys {
         ControlKeys::beside(&self.certificate).unwrap_or(ControlKeys(Vec::new()))
     }
@@ -110,7 +115,8 @@ impl Node {
         let open = || off_thread(move || Ok(Store::open(&location, &cluster.to_string())?));
         let store = self.store.opened.get_or_try_init(open).await?.clone();
         store.keyring().add(self.store.keys().0);
-        // A backup of the first release is restored into a region that has never had plaintext.
+        // Plaintext is always accepted, since a backup of the first release may be restored into a
+        // region that has never had any.
         let chosen = self.replica.catalog().encryption();
         store.keyring().follow(chosen.map(|it| Encryption { has_plaintext: true, ..it }));
         Ok((cluster, store))

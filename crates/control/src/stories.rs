@@ -1,8 +1,9 @@
-//! The newest lifecycle lines of all sandboxes, in this node's memory.
+//! The newest story lines of all sandboxes, in this node's memory.
 //!
-//! Applying entries writes it, so every node has the same lines under the same numbers, back to
-//! when it started. The leader serves them live, and `archive` copies them to the store. Lines are
-//! lost if the node that leads next was started or refilled after them, and before that.
+//! Only the applying of log entries adds lines, so every node has the same lines under the same
+//! numbers, back to when that node started. The leader serves them live, and `archive` copies them
+//! to the store. A line that is not stored yet is lost if the next leader was started, or was sent
+//! Raft's snapshot, after the line's entry.
 
 mod archive;
 
@@ -27,11 +28,11 @@ pub struct RecentStories(watch::Sender<RecentLines>);
 #[derive(Default)]
 pub struct RecentLines {
     lines: VecDeque<Line>,
-    /// No line from this number on is missing. `None` until an entry is applied.
+    /// No line from this number on is missing. The field is `None` until an entry is applied.
     whole_from: Option<u64>,
     /// The first number that the next entry may have.
     next: u64,
-    /// Those up to this number are known to be in the store.
+    /// The lines up to this number are known to be in the store.
     stored: u64,
 }
 
@@ -50,7 +51,7 @@ impl RecentStories {
         });
     }
 
-    /// The catalog has been replaced, past entries that this node will never apply.
+    /// Records a gap: the catalog has been replaced, past entries that this node will never apply.
     pub fn skip(&self) {
         self.0.send_modify(|recent| recent.whole_from = None);
     }
@@ -73,9 +74,9 @@ impl RecentLines {
         self.lines.back().map_or(0, |line| line.number)
     }
 
-    /// At most `limit` of the lines after that number. With no owner, everyone's.
+    /// Returns at most `limit` of the lines after `number`, for one owner or, with `None`, for all.
     pub fn after(&self, number: u64, owner: Option<&Owner>, limit: usize) -> StoryUpdate {
-        // It is of another region, such as the one that this was restored from.
+        // The number comes from another region, such as the one that this region was restored from.
         if self.whole_from.is_some() && number >= self.next {
             return StoryUpdate { lines: Vec::new(), reached: self.next - 1, has_gap: true };
         }

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 type Probe = Arc<dyn Fn() -> BoxFuture<'static, Result<(), String>> + Send + Sync>;
 
-/// Readiness is asked for and never announced, so a task that hangs leaves no stale yes.
+/// A node's readiness. It is probed at each request and never stored, so a task that hangs leaves
+/// no stale yes.
 #[derive(Clone, Default)]
 pub struct Health {
     /// Where the process serves its metrics, if it does.
@@ -22,7 +23,7 @@ impl Health {
         Self { metrics: Some(address), ..Self::default() }
     }
 
-    /// The node is not ready, for this reason, until the next call of this or of `judge_by`.
+    /// Marks the node as not ready, for this reason, until this is called again or a probe is set.
     pub fn hold(&self, reason: &'static str) {
         self.judge_by(move || ready(Err(reason.to_owned())));
     }

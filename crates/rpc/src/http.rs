@@ -19,7 +19,8 @@ use tower::ServiceExt;
 use activity::Activity;
 pub use splice::splice;
 
-/// For a head, and for what an HTTP/1.1 connection or an HTTP/2 stream has yet to send.
+/// The limit on a request's head, and on what an HTTP/1.1 connection or an HTTP/2 stream has yet to
+/// send.
 pub const HTTP_BUFFER_BYTES: usize = 128 << 10;
 
 const MAX_STREAMS: u32 = 1024;
@@ -33,20 +34,21 @@ pub struct HeadTimeouts {
 }
 
 impl HeadTimeouts {
-    /// For a port that anyone can reach. It outlasts the 60 s for which most load balancers keep an
-    /// idle connection, so that they are the ones to close it.
+    /// The timeouts for a port that anyone can reach. They outlast the 60 s for which most load
+    /// balancers keep an idle connection, so that the balancer is the one to close it.
     pub const CLIENTS: Self =
         Self { first: Duration::from_secs(20), next: Duration::from_secs(75) };
-    /// For peers that have shown a certificate. It outlasts the hour for which a gateway keeps a
-    /// connection to a worker ready, used or not.
+    /// The timeouts for peers that have shown a certificate. They outlast the hour for which a
+    /// gateway keeps a connection to a worker ready, used or not.
     pub const NODES: Self =
         Self { first: Duration::from_secs(3900), next: Duration::from_secs(3900) };
 }
 
-/// For a peer to take the news that its connection is being closed.
+/// How long a peer has to react to the notice that its connection is being closed.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
-/// Extended CONNECT is not offered, so a client opens its WebSockets over HTTP/1.1.
+/// Serves HTTP/1.1 and HTTP/2. Extended CONNECT is not offered, so a client opens its WebSockets
+/// over HTTP/1.1.
 pub async fn serve_http(
     mut listener: impl Listener,
     app: Router,
@@ -59,7 +61,8 @@ pub async fn serve_http(
         .max_header_list_size(HTTP_BUFFER_BYTES as u32)
         .max_send_buf_size(HTTP_BUFFER_BYTES)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
-        // Or an upload to a guest that does not read would stop those to other sandboxes.
+        // With a smaller window, an upload to a guest that does not read would stop the uploads to
+        // other sandboxes.
         .initial_connection_window_size(MAX_STREAMS * STREAM_WINDOW_BYTES);
     loop {
         let io = listener.accept().await.0;

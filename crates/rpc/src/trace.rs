@@ -1,7 +1,8 @@
 //! Follows one request through the nodes that work for it.
 //!
-//! A task has the trace of the [`Span`] that it runs in, and a task that it spawns has none unless
-//! it is [`carried`]. Calls to control take it along, and control puts it in the orders that workers
+//! On the calling side, a task has the trace of the [`Span`] that it runs in, and a task that it
+//! spawns has none unless it is [`carried`]. A call to control takes the trace along in a header.
+//! Control passes it explicitly to the proposal, from which it reaches the orders that workers
 //! pull. Spans cost a few words unless the process has an exporter.
 
 use std::borrow::Cow;
@@ -11,7 +12,8 @@ use std::time::{Duration, SystemTime};
 use forkyard_model::{RequestId, Trace};
 use tracing::Instrument;
 
-/// Between nodes. A client's own is `traceparent`, which also goes on to its preview.
+/// The header that carries a trace between nodes. A client's own header is `traceparent`, which
+/// also goes on to its preview.
 pub const HEADER: &str = "forkyard-trace";
 
 tokio::task_local! {
@@ -21,7 +23,8 @@ tokio::task_local! {
 type Exporter = Box<dyn Fn(Finished) + Send + Sync>;
 static EXPORTER: OnceLock<Exporter> = OnceLock::new();
 
-/// Gives it each span as that ends. It must not block. Only the first call counts.
+/// Has `exporter` called with each span as that ends. The exporter must not block. Only the first
+/// call counts.
 pub fn export_with(exporter: impl Fn(Finished) + Send + Sync + 'static) {
     _ = EXPORTER.set(Box::new(exporter));
 }
@@ -30,7 +33,7 @@ pub fn current() -> Option<Trace> {
     CURRENT.try_with(|trace| *trace).ok().flatten()
 }
 
-/// For work that is about to be spawned.
+/// Wraps work that is about to be spawned, so that it keeps the current trace.
 pub fn carried<F: Future>(work: F) -> impl Future<Output = F::Output> {
     CURRENT.scope(current(), work.in_current_span())
 }
@@ -45,11 +48,12 @@ pub struct Finished {
     pub failure: Option<String>,
 }
 
-/// It ends when it is dropped. One that is part of no request does nothing.
+/// One timed step of a request, which ends when it is dropped. A span that is part of no request
+/// does nothing.
 pub struct Span(Option<Finished>);
 
 impl Span {
-    /// The first of a request. It goes on with the client's trace, if there is one.
+    /// Begins the first span of a request. It continues the client's trace, if there is one.
     pub fn root(client: Option<Trace>, name: impl Into<Cow<'static, str>>) -> Self {
         let request = client.map_or_else(|| RequestId(rand::random()), |it| it.request);
         Self::new(request, client.map(|it| it.span), name.into())
@@ -90,7 +94,7 @@ impl Span {
         self.0.iter_mut().for_each(|span| span.failure = Some(why.to_string()));
     }
 
-    /// Records steps that followed each other from its start.
+    /// Records child spans for steps that followed each other from this span's start.
     pub fn phases(&self, phases: impl IntoIterator<Item = (&'static str, Duration)>) {
         let Some(mut at) = self.0.as_ref().map(|span| span.began) else { return };
         for (name, took) in phases {
@@ -101,7 +105,8 @@ impl Span {
         }
     }
 
-    /// What `work` logs names the request, and the calls that it makes are part of this span.
+    /// Runs `work` inside this span. What it logs names the request, and the calls that it makes
+    /// are part of the span.
     pub fn over<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         let log = match self.trace() {
             Some(trace) => tracing::info_span!("request", id = %trace.request),

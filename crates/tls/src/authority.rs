@@ -7,7 +7,7 @@
 //! site.pem    a gateway's for its clients, if it has none from a public CA
 //! ```
 //!
-//! One process at a time holds a lock on the folder. Each file is replaced whole, and `ca.pem` before
+//! One process at a time has the folder locked. Each file is replaced whole, and `ca.pem` before
 //! any that depends on it, so a command that is cut short can be given again.
 
 use std::fs;
@@ -42,7 +42,8 @@ pub struct Authority {
 pub struct Issued {
     pub identity: Identity,
     pub expires: SystemTime,
-    /// Why nodes with the folder's `ca.pem` refuse it, and any renewal of it.
+    /// Why nodes with the folder's `ca.pem` refuse the certificate and any renewal of it, if they
+    /// do.
     pub flaw: Option<BadCertificate>,
 }
 
@@ -52,7 +53,8 @@ impl Authority {
         files::make_folder(dir)?;
         let authority = Self::lock(dir)?;
         if !dir.join(KEY_FILE).exists() {
-            // It is a node's copy, which a new CA would cut off from its region.
+            // A folder with certificates but no CA key is a node's copy, which a new CA would cut
+            // off from its region.
             if !authority.nodes()?.is_empty() {
                 return Err(Error::NoAuthority(dir.to_owned()));
             }
@@ -78,7 +80,7 @@ impl Authority {
         self.dir.join(format!("{name}.pem"))
     }
 
-    /// Gives a node a key and a certificate. False if it has them already.
+    /// Gives a node a key and a certificate. Returns false if the node has them already.
     pub fn add(&self, node: &Identity, validity: Duration) -> Result<bool, Error> {
         let file = self.file_of(&node.name);
         if file.ends_with(TRUST_FILE) || file.ends_with(SITE_FILE) {
@@ -99,7 +101,8 @@ impl Authority {
         Credentials::load(&self.file_of(&node.name), Expected::AnyOf(&Role::ALL))
     }
 
-    /// Certifies a node's key anew. It keeps the key, so that revoking that covers its past too.
+    /// Certifies a node's key anew. The node keeps its key, so that revoking the key covers its
+    /// earlier certificates too.
     pub fn renew(&self, name: &WorkerName, validity: Duration) -> Result<(), Error> {
         let (file, info) = self.node(name)?;
         self.certify(&info.identity, &key_in(&file)?, validity)
@@ -131,7 +134,7 @@ impl Authority {
     }
 
     /// Gives the CA a renewer, whose key then goes into each control node's file that is written.
-    /// False if it has one already.
+    /// Returns false if the CA has one already.
     pub fn add_renewer(&self) -> Result<bool, Error> {
         let file = File::read(&self.dir.join(KEY_FILE))?;
         if Renewer::in_file(&file)?.is_some() {
@@ -195,7 +198,7 @@ impl Authority {
         files::write(&self.file_of(&node.name), &text, PRIVATE)
     }
 
-    /// The key and its certificate, in PEM.
+    /// Signs a certificate for `key`, and returns both in PEM.
     fn sign(&self, params: CertificateParams, key: &KeyPair) -> Result<String, Error> {
         let signer = key_in(&File::read(&self.dir.join(KEY_FILE))?)?;
         let issuer = Issuer::new(profile::authority(CA_NAME, &signer), signer);

@@ -1,4 +1,4 @@
-//! What a certificate says, whether or not it is to be believed.
+//! What a certificate says, whether or not it is trusted.
 
 use std::time::{Duration, SystemTime};
 
@@ -11,21 +11,21 @@ use crate::profile::BACKDATED;
 
 /// Every node's certificate has this host name, so that TLS checks no address.
 pub const NODE_HOST: &str = "node.forkyard.invalid";
-/// And a URI, of this and its identity.
+/// Every node's certificate also has a URI, which is this scheme followed by the node's identity.
 pub const NODE_SCHEME: &str = "forkyard:";
 
 #[derive(Clone)]
 pub struct CertificateInfo {
     pub identity: Identity,
-    /// Its SubjectPublicKeyInfo.
+    /// The certificate's SubjectPublicKeyInfo.
     pub key: Vec<u8>,
     pub expires: SystemTime,
-    /// From when it was made until it expires.
+    /// The time from when the certificate was made until it expires.
     pub validity: Duration,
 }
 
 impl CertificateInfo {
-    /// `None` unless it is a node's.
+    /// Returns `None` unless the certificate is a node's.
     pub fn of(der: &CertificateDer) -> Option<Self> {
         let certificate = EndEntityCert::try_from(der).ok()?;
         let named = certificate.valid_uri_names().find_map(|uri| uri.strip_prefix(NODE_SCHEME));

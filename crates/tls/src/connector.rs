@@ -17,7 +17,8 @@ use crate::{Credentials, Expected, Link};
 const PROBE_EVERY: Duration = Duration::from_secs(5);
 const PROBES: u32 = 4;
 
-/// Its URIs have the scheme `http`, since that is what the client speaks on the link.
+/// Connects to other nodes. Its URIs have the scheme `http`, since that is what the client speaks
+/// on the link.
 #[derive(Clone)]
 pub struct Connector {
     tcp: HttpConnector,

@@ -16,13 +16,14 @@ use crate::renewer::Renewer;
 use crate::trust::{Accepted, CertificateChecker, TRUST_FILE, Trust};
 use crate::{BadCertificate, Error, Expected, Identity, provider};
 
-/// A timer does not follow the wall clock, which may be set.
+/// The longest sleep before a certificate's dates are checked again. A timer does not follow the
+/// wall clock, which may be set.
 pub(crate) const RECHECK_EVERY: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
 pub struct Credentials {
     pub(crate) followed: watch::Receiver<Arc<Loaded>>,
-    /// Where its renewal is kept.
+    /// The file in which the node's renewal is kept.
     pub(crate) renewal: Option<Arc<Path>>,
 }
 
@@ -31,7 +32,7 @@ pub(crate) struct Loaded {
     /// The certificate in the node's file.
     pub original: CertificateDer<'static>,
     pub checker: CertificateChecker,
-    /// A control node's file has it.
+    /// Only a control node's file has the renewer's key.
     pub renewer: Option<Renewer>,
     pub client: Arc<ClientConfig>,
     pub server: Arc<ServerConfig>,
@@ -52,13 +53,13 @@ impl Credentials {
         self.current().own.shown.expires
     }
 
-    /// Refuses a certificate that other nodes would, or that is not `role`'s. From here on a task
-    /// follows the files.
+    /// Loads a node's files, and starts a task that reloads them when they change. Refuses a
+    /// certificate that other nodes would refuse, or that is not of `role`.
     pub fn load(file: &Path, role: Expected) -> Result<Self, Error> {
         Self::follow(file, None, role)
     }
 
-    /// As [`Self::load`], for a node that keeps its renewal in `dir`.
+    /// Like [`Self::load`], for a node that keeps its renewal in `dir`.
     pub fn load_renewed(file: &Path, dir: &Path, role: Expected) -> Result<Self, Error> {
         let name = file.with_extension("renewed.pem");
         let renewal = absolute(&dir.join(name.file_name().unwrap_or_default()));
@@ -88,7 +89,8 @@ impl Credentials {
         files::report_expiry("node", self.followed.clone(), |loaded| loaded.own.shown.expires)
     }
 
-    /// Who a peer is, and a future that resolves once its certificate is no longer accepted.
+    /// Checks a peer's chain. Returns the peer, and a future that resolves once its certificate is
+    /// no longer accepted.
     pub(crate) fn admit(
         &self,
         chain: Vec<CertificateDer<'static>>,
@@ -133,9 +135,9 @@ fn accept(
     }
 }
 
-/// The renewal that is kept, if it is of this very certificate and still good: so a file that an
-/// operator has replaced takes effect at once. A control node needs none to be kept, and can
-/// therefore start with an empty folder at any time.
+/// Chooses the chain that this node shows. The saved renewal is used only if it is of this very
+/// certificate and still good, so a file that an operator has replaced takes effect at once. A
+/// control node can renew itself here, and so can start with an empty folder at any time.
 fn chain_to_show(
     original: &CertificateDer<'static>,
     kept: &File,

@@ -48,7 +48,7 @@ impl File {
         Error::lacks(&self.path, what)
     }
 
-    /// Never empty.
+    /// Returns the file's certificates, of which there is at least one.
     pub fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
         let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&self.bytes).collect();
         found.ok().filter(|found| !found.is_empty()).ok_or_else(|| self.lacks("certificate"))
@@ -73,7 +73,7 @@ pub fn make_folder(dir: &Path) -> Result<(), Error> {
     made.map_err(|source| Error::Write { file: dir.to_owned(), source })
 }
 
-/// Replaces a file at one stroke.
+/// Replaces a file atomically.
 pub fn write(file: &Path, text: &str, mode: u32) -> Result<(), Error> {
     let write = || {
         let mut new = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(file))?;
@@ -85,8 +85,8 @@ pub fn write(file: &Path, text: &str, mode: u32) -> Result<(), Error> {
     write().map_err(|source| Error::Write { file: file.to_owned(), source })
 }
 
-/// What `load` makes of the files, now and after each change. A change that it refuses is logged,
-/// and leaves what there was.
+/// Returns a channel with what `load` makes of the files, now and after each change. A change that
+/// `load` refuses is logged, and the last good value stays.
 pub fn follow<T: Send + Sync + 'static, const N: usize>(
     read: impl Fn() -> Result<[File; N], Error> + Clone + Send + 'static,
     load: impl Fn(&[File; N]) -> Result<T, Error> + Send + 'static,

@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 
 const AT_MOST_EVERY: Duration = Duration::from_secs(10);
 
-/// Silent unless one side has refused the other. A connection that merely fails is routine.
+/// Logs a handshake in which one side refused the other. A connection that merely fails is routine,
+/// and is not logged.
 pub fn log_refusal(peer: impl Display, error: &io::Error) {
     static LAST: Mutex<Option<Instant>> = Mutex::new(None);
     if error.kind() != io::ErrorKind::PermissionDenied {

@@ -1,7 +1,8 @@
 //! A region's certificates, and the connections that they open. `docs/tls.md` describes both.
 //!
 //! A node's certificate gives its role and its name, and no address, so a node can move. A [`Link`]
-//! between two nodes exists only once each has accepted the other's, and only for as long as it does.
+//! between two nodes exists only once each has accepted the other's certificate, and ends when that
+//! certificate expires or is revoked.
 
 mod authority;
 mod certificate;

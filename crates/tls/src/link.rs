@@ -1,8 +1,9 @@
 //! A connection between two nodes, each of which has accepted the other.
 //!
-//! Under TLS 1.3 a client finishes its handshake before it has been judged. So the server's first
-//! words are a verdict: a length in one byte, and why it refuses, which is empty if it does not. A
-//! refusal is then a failure to connect, with its cause, and no request has been sent.
+//! Under TLS 1.3 a client finishes its handshake before the server has checked it. So the server
+//! first sends its verdict: a length in one byte, and then the reason for a refusal, which is empty
+//! if it accepts. A refusal is then a failure to connect, with its cause, and no request has been
+//! sent.
 
 use std::io;
 use std::pin::Pin;
@@ -22,7 +23,7 @@ use crate::{BadCertificate, Credentials, Expected, Identity, Peer};
 pub struct Link {
     stream: TlsStream<TcpStream>,
     peer: Peer,
-    /// `None` once the peer's certificate has expired or been revoked.
+    /// Resolves when the peer's certificate expires or is revoked, and is `None` after that.
     invalidated: Option<BoxFuture<'static, BadCertificate>>,
 }
 

@@ -16,7 +16,8 @@ use crate::handshake_log::log_refusal;
 use crate::{Credentials, Expected, Link};
 
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
-/// One more ends the oldest, so that callers who say nothing cannot keep the others out.
+/// A handshake past this limit ends the oldest, so that callers who say nothing cannot keep the
+/// others out.
 const MAX_HANDSHAKES: usize = 4096;
 
 const HANDSHAKES: &str = "forkyard_tls_handshakes_total";
@@ -25,7 +26,7 @@ type Handshake<S> = Box<dyn Fn(TcpStream) -> BoxFuture<'static, io::Result<S>> +
 
 pub struct Listener<S = Link> {
     tcp: TcpListener,
-    /// Which certificate it shows.
+    /// Which certificate the listener shows, as its metrics label it.
     kind: &'static str,
     handshake: Handshake<S>,
     under_way: JoinSet<(io::Result<S>, SocketAddr)>,
@@ -61,7 +62,7 @@ impl<S: Send + 'static> Listener<S> {
     pub async fn next(&mut self) -> (S, SocketAddr) {
         loop {
             tokio::select! {
-                // This one waits out a lack of descriptors.
+                // axum's `accept` waits out a lack of file descriptors.
                 (socket, from) = axum::serve::Listener::accept(&mut self.tcp) => self.begin(socket, from),
                 Some(ended) = self.under_way.join_next() => {
                     let Ok((outcome, from)) = ended else { continue };

@@ -1,8 +1,8 @@
-//! How a node prolongs its own certificate.
+//! How a node renews its own certificate.
 //!
 //! A renewal is for the key and the identity that the node has, and is shown together with the
 //! certificate in the node's file. That file is never written: the renewal goes to the node's own
-//! folder, from which it is loaded like any other change. It holds nothing secret.
+//! folder, from which it is loaded like any other change. A renewal contains nothing secret.
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -18,7 +18,8 @@ use crate::credentials::{Loaded, RECHECK_EVERY};
 use crate::files::{self, PRIVATE};
 use crate::{Credentials, Error, Peer, Role};
 
-/// Longer than a node takes to load what it has saved.
+/// The shortest wait after an attempt to renew. It is longer than a node takes to load what it has
+/// saved.
 const MIN_RETRY_DELAY: Duration = Duration::from_secs(3);
 
 impl Credentials {
@@ -91,8 +92,8 @@ impl Loaded {
     }
 }
 
-/// When between a half and a third of its time is left. The key decides, so that the certificates
-/// of nodes that were made together drift apart.
+/// A certificate is due when between a half and a third of its validity is left. Its key picks the
+/// point, so that the certificates of nodes that were made together drift apart.
 fn due(certificate: &CertificateInfo) -> SystemTime {
     let jitter =
         f64::from(certificate.key.last().copied().unwrap_or_default()) / f64::from(u8::MAX);

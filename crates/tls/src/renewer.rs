@@ -1,8 +1,8 @@
-//! The CA whose key the control nodes have, so that a region can prolong its certificates.
+//! The CA whose key the control nodes have, so that a region can renew its certificates.
 //!
-//! It is listed in `ca.pem` like the region's own CA. But a node believes it only about a key and an
-//! identity that the region's CA has certified too, so it can bring no new node into the region, and
-//! cannot get round a revocation.
+//! The renewer is listed in `ca.pem` like the region's own CA. But a node trusts it only for a key
+//! and an identity that the region's CA has certified too, so it can bring no new node into the
+//! region, and cannot get round a revocation.
 
 use pem::Pem;
 use rcgen::{
@@ -16,7 +16,8 @@ use crate::files::File;
 use crate::{Error, profile};
 
 const NAME: &str = "Forkyard renewer";
-/// Not a private key's usual label, so that no reader takes it for the key of its file's certificate.
+/// This is not a private key's usual label, so that no reader takes the renewer's key for that of
+/// the file's certificate.
 const KEY_LABEL: &str = "RENEWER KEY";
 
 pub struct Renewer(KeyPair);
@@ -55,7 +56,8 @@ impl Renewer {
         Ok(params.signed_by(&point, &Issuer::new(self.profile(), &self.0))?.into())
     }
 
-    /// Clients trust `ca.pem` too, so it can certify no address, and no host that they would call.
+    /// Clients trust `ca.pem` too, so the renewer's name constraints let it certify no address, and
+    /// no host that they would call.
     fn profile(&self) -> CertificateParams {
         let addresses = [CidrSubnet::V4([0; 4], [0; 4]), CidrSubnet::V6([0; 16], [0; 16])];
         let mut params = profile::authority(NAME, &self.0);

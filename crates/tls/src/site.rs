@@ -22,13 +22,14 @@ struct Loaded {
 }
 
 impl Site {
-    /// The two may be one file. From here on a task follows them.
+    /// Loads a certificate chain and its key, which may be one file, and starts a task that reloads
+    /// them when they change.
     pub fn load(chain: &Path, key: &Path) -> Result<Self, Error> {
         let (chain, key) = (chain.to_owned(), key.to_owned());
         files::follow(move || Ok([File::read(&chain)?, File::read(&key)?]), load).map(Self)
     }
 
-    /// It offers HTTP/2 and HTTP/1.1.
+    /// Accepts TLS connections, and offers HTTP/2 and HTTP/1.1.
     pub fn listen(self, tcp: TcpListener) -> Listener<TlsStream<TcpStream>> {
         let expiry = files::report_expiry("site", self.0.clone(), |loaded| loaded.expires);
         let accept = move |socket| self.0.borrow().tls.accept(socket).boxed();

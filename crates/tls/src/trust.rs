@@ -1,7 +1,7 @@
-//! `ca.pem`: the CAs that a region's nodes believe, and the keys that they no longer do.
+//! `ca.pem`: the CAs that a region's nodes trust, and the keys that are revoked.
 //!
-//! A key is revoked, not a certificate, so that all that were ever made for it go at once. The list
-//! needs no signature, since whoever can change it can change the CAs too.
+//! A key is revoked, not a certificate, so that all the certificates ever made for it go at once.
+//! The list needs no signature, since whoever can change it can change the CAs too.
 
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
@@ -41,7 +41,7 @@ impl Trust {
         files::encode(self.authorities.iter().map(files::block).chain(revoked))
     }
 
-    /// `None` if one of the CAs is malformed, or all are renewers.
+    /// Returns `None` if one of the CAs is malformed, or if all are renewers.
     pub fn checker(self) -> Option<CertificateChecker> {
         let mut own = self.authorities.clone();
         own.retain(|der| !Renewer::is_certificate_of_one(der));
@@ -69,17 +69,18 @@ fn verifier_for(authorities: Vec<CertificateDer>) -> Option<(Arc<RootCertStore>,
 
 pub struct CertificateChecker {
     pub roots: Arc<RootCertStore>,
-    /// It believes the renewers too, so a handshake alone does not make a peer a node.
+    /// This verifier trusts the renewers too, so a handshake alone does not make a peer a node.
     pub verifier: Verifier,
     pub has_renewer: bool,
-    /// It believes the region's own CAs alone.
+    /// This verifier trusts only the region's own CAs.
     own: Verifier,
     revoked: Vec<Vec<u8>>,
 }
 
 pub struct Accepted {
     pub shown: CertificateInfo,
-    /// What the region's own CA signed. It is `shown` again, unless that is a renewal.
+    /// The certificate that the region's own CA signed. It is the same as `shown`, unless that is a
+    /// renewal.
     pub original: CertificateInfo,
 }
 

@@ -38,7 +38,7 @@ impl Region {
         self.authority.credentials(&node(name)).expect("credentials")
     }
 
-    /// Those of a host that has its own copies of the files, as they are now.
+    /// Returns the credentials of a host that has its own copies of the files, as they are now.
     fn copy_for(&self, name: &str) -> Credentials {
         self.authority.add(&node(name), DEFAULT_VALIDITY).expect("a certificate");
         let (host, file) = (self.path(name), format!("{name}.pem"));
@@ -50,7 +50,7 @@ impl Region {
     }
 }
 
-/// It answers each byte with the first letter of its caller's role.
+/// Starts a server that answers each byte with the first letter of its caller's role.
 async fn serve(credentials: &Credentials, callers: Expected) -> SocketAddr {
     let tcp = TcpListener::bind("127.0.0.1:0").await.expect("a port");
     let address = tcp.local_addr().expect("an address");
@@ -95,7 +95,7 @@ async fn each_side_checks_the_others_ca_role_and_name() {
     let address = serve(&region.credentials("worker-1"), Expected::GATEWAY).await;
     let (gateway, worker) =
         (region.credentials("gateway-1"), |name| Expected::Worker(node(name).name));
-    // A caller that says nothing holds up no other.
+    // A caller that says nothing delays no other.
     let _silent = TcpStream::connect(address).await.unwrap();
     let mut link = connect(&gateway, address, worker("worker-1")).await.unwrap();
     assert_eq!(ping(&mut link).await.unwrap(), 'g');
@@ -108,7 +108,7 @@ async fn each_side_checks_the_others_ca_role_and_name() {
     let stranger = connect(&other.credentials("gateway-1"), address, worker("worker-1")).await;
     refused(stranger, "the peer's certificate is from another CA");
 
-    // A stranger that believes this region's CA is no better off.
+    // A stranger that trusts this region's CA is refused too.
     let both = [&region, &other].map(|it| fs::read(it.path("ca.pem")).unwrap()).concat();
     fs::write(other.path("ca.pem"), both).unwrap();
     let stranger = connect(&other.credentials("gateway-1"), address, worker("worker-1")).await;
@@ -246,7 +246,7 @@ async fn a_node_that_renews_itself_outlives_its_file_until_it_is_revoked() {
 #[tokio::test]
 async fn a_first_release_folder_gains_a_renewer_and_its_nodes_still_meet() {
     let region = Region::new();
-    // It had the CA's key and certificate, and no more.
+    // The first release's folder had the CA's key and certificate, and no renewer.
     for (name, blocks) in [("ca.key", 2), ("ca.pem", 1)] {
         let all = pem::parse_many(fs::read(region.path(name)).unwrap()).unwrap();
         fs::write(region.path(name), pem::encode_many(&all[..blocks])).unwrap();

@@ -28,7 +28,8 @@ impl Entry<'_> {
         Ok(())
     }
 
-    /// A busy team pushes out its own events first, so it cannot erase a quiet one's.
+    /// Appends an event, and drops an old one if the log is full. A busy team pushes out its own
+    /// events first, so it cannot erase a quiet one's.
     pub(super) fn record(&mut self, event: Event) {
         let team = event.audit_action.team.clone();
         self.put(Row::Event(event.into()));

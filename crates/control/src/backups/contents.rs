@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::format;
 use crate::store::{Failure, off_thread};
 
-/// In each piece of a list but the last. It is part of the format.
+/// The number of objects in each piece of a list but the last. This number is part of the format.
 const OBJECTS_PER_PIECE: u64 = 50_000;
 
 const PIECES_AT_ONCE: usize = 4;
@@ -19,10 +19,12 @@ const PIECES_AT_ONCE: usize = 4;
 pub struct Head {
     pub cluster: ClusterId,
     pub id: BackupId,
-    /// Of its entry. It orders backups, whatever the leaders' clocks said.
+    /// The revision of the backup's log entry. It orders backups, whatever the leaders' clocks
+    /// said.
     pub revision: Revision,
     pub at: UnixMillis,
-    /// With `pieces`, only the format level, which is how an older build knows to refuse it.
+    /// The catalog's rows. A backup with `pieces` has only the format level here, which is how an
+    /// older build knows to refuse it.
     pub rows: Vec<Row>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pieces: Option<Pieces>,
@@ -30,15 +32,15 @@ pub struct Head {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Pieces {
-    /// How many pieces hold its rows.
+    /// How many pieces contain the backup's rows.
     pub count: u32,
-    /// The length of its list.
+    /// How many objects the backup's list names.
     pub objects: u64,
     pub automatic: bool,
 }
 
 impl Head {
-    /// `None` if the store does not have it.
+    /// Reads a backup's head, or returns `None` if the store does not have it.
     pub async fn read(
         store: &Store,
         cluster: ClusterId,
@@ -55,7 +57,8 @@ impl Head {
         }
     }
 
-    /// One that cannot be read may be the newest, so it is an error.
+    /// Finds a region's newest backup. A head that cannot be read is an error, since it may be the
+    /// newest.
     pub async fn newest(store: &Store, cluster: ClusterId) -> Result<Option<Self>, Failure> {
         let mut newest = None::<Self>;
         for id in store.of(cluster).backups().await? {
@@ -69,7 +72,8 @@ impl Head {
         write(store, Name::Backup(self.id), self).await
     }
 
-    /// Writes its rows and their list of objects as pieces, and leaves only the head to be written.
+    /// Writes the rows and their list of objects as pieces, and returns the head that remains to be
+    /// written.
     pub async fn move_rows_out(mut self, store: &Store, automatic: bool) -> Result<Self, Failure> {
         let level = Row::Level(format::level_of(&self.rows));
         let rows = std::mem::replace(&mut self.rows, vec![level]);
@@ -93,7 +97,7 @@ impl Head {
     }
 }
 
-/// The `length` objects that a backup keeps.
+/// Reads the list of the objects that a backup keeps, which must have `length` entries.
 pub async fn read_list(
     store: &Store,
     id: BackupId,

@@ -59,21 +59,23 @@ impl Node {
             Some((revision, rows)) => {
                 let head = Head { cluster, id, revision, at: backup.at, rows, pieces: None };
                 match self.write_backup(&store, &backup, head).await {
-                    // Its head can be restored now, so its row stays even if this commit fails.
+                    // The backup can be restored from now on, so its row stays even if this commit
+                    // fails.
                     Ok(Some(finish)) => self.write(context, finish).await?,
                     Ok(None) => {}
                     Err(error) => {
-                        // Should a write land after all, the collector deletes it. A failure here
-                        // must not invite a repeat, which could write the same name again.
+                        // If a write reaches the store after all, the collector deletes it. A
+                        // failure of this commit must not invite a retry, which could write the
+                        // same name again.
                         _ = self.write(context, Command::DeleteBackup { id }).await;
                         return Err(error);
                     }
                 }
             }
-            // An earlier attempt made the entry, and only that one had its rows.
+            // An earlier attempt committed the entry, and only that attempt had the rows.
             None => self.finish_or_drop(context, cluster, &store, &backup).await?,
         }
-        // Another leader may have found it unwritten meanwhile.
+        // Another leader may have found the backup unwritten meanwhile, and dropped it.
         let info =
             backup_info(cluster, &self.committed_backup(id).await?).ok_or_else(interrupted)?;
         tracing::info!(backup = %format_args!("{cluster}/{id}"), automatic, "backed up");
@@ -84,7 +86,8 @@ impl Node {
         self.read(|catalog| Ok(catalog.backup(id).cloned())).await?.ok_or_else(interrupted)
     }
 
-    /// Returns the command that finishes it, if it needs one.
+    /// Writes a backup to the store. Returns the command that finishes the backup, if its format
+    /// level needs one.
     async fn write_backup(
         &self,
         store: &Store,
@@ -112,7 +115,8 @@ impl Node {
         Ok(Some(finish))
     }
 
-    /// For a backup that nobody is writing.
+    /// Finishes a backup that nobody is writing if its head is in the store, and drops it
+    /// otherwise.
     async fn finish_or_drop(
         &self,
         context: &RequestContext,
@@ -135,7 +139,8 @@ impl Node {
         }
     }
 
-    /// A leader that dies in the middle of a backup leaves one, and collection waits for it.
+    /// Finishes or drops the backups that a leader left half made when it died. Collection waits
+    /// until this is done.
     pub(super) async fn resolve_interrupted_backups(&self) -> Result<(), Failure> {
         for backup in self.idle_backups(|backup| backup.object_count().is_none()) {
             let (cluster, store) = self.open_store().await?;
@@ -144,7 +149,7 @@ impl Node {
         Ok(())
     }
 
-    /// Those whose heads were never written, or were deleted without their rows.
+    /// Drops the backups whose heads were never written, or were deleted without their rows.
     pub async fn drop_headless_backups(&self, store: &Store) -> Result<(), Failure> {
         let backups = self.idle_backups(|backup| backup.object_count().is_some());
         // A prefix with no snapshot is more likely a wrong `store`, or a disk that is not mounted.
@@ -164,7 +169,7 @@ impl Node {
         Ok(())
     }
 
-    /// Those of a kind that this node is not making.
+    /// The backups that match `is_wanted` and that this node is not making now.
     pub(super) fn idle_backups(&self, is_wanted: impl Fn(&Backup) -> bool) -> Vec<Backup> {
         let catalog = self.replica.catalog();
         catalog
@@ -194,7 +199,8 @@ impl Node {
         backup: &Backup,
     ) -> Result<(), Failure> {
         self.write(context, Command::DeleteBackup { id: backup.id }).await?;
-        // The collector would, but it deletes nothing while an older region is unretired.
+        // The collector would delete the pieces too, but it deletes nothing until the region that
+        // this one was restored from has been retired.
         let deleted = async {
             let mut names = store.backup_names().await?;
             names.retain(|name| *name != Name::Backup(backup.id) && belongs_to(*name, backup));
@@ -207,7 +213,8 @@ impl Node {
     }
 }
 
-/// A repeat of a request that was interrupted has the same id, and pieces of its own.
+/// Whether an object is part of a backup. The revision matters, because the retry of an interrupted
+/// request has the same id but pieces of its own.
 pub fn belongs_to(name: Name, backup: &Backup) -> bool {
     match name {
         Name::Backup(id) | Name::BackupRestored(id) => id == backup.id,
@@ -218,7 +225,7 @@ pub fn belongs_to(name: Name, backup: &Backup) -> bool {
     }
 }
 
-/// `None` for a backup of level 1, which has no second commit.
+/// The command that marks a backup as written. A backup of level 1 has no such second commit.
 fn finish_command(&Head { id, revision, pieces, .. }: &Head) -> Option<Command> {
     let step = RecoveryStep::FinishBackup { id, revision, objects: pieces?.objects };
     Some(Command::Recovery { step, now: now() })

@@ -1,7 +1,7 @@
-//! The objects that backups keep by lists in the store.
+//! The lists, in the store, of the objects that each backup keeps from collection.
 //!
-//! A backup keeps only what the catalog needed at its first entry. So an object is dead for good if
-//! the catalog does not need it, and the lists of all the backups that this catalog has lack it.
+//! A backup keeps only what the catalog needed at the backup's first log entry. So an object is
+//! dead for good if the catalog does not need it and none of the catalog's backups lists it.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -22,7 +22,8 @@ pub struct BackupLists {
 }
 
 impl BackupLists {
-    /// It does not while a backup is being written.
+    /// Whether these lists include that of every backup in the catalog. They do not while a backup
+    /// is being written.
     pub fn cover(&self, catalog: &Catalog) -> bool {
         let mut stored = catalog.backups().filter_map(|it| Some((it.id, it.stored?.revision)));
         stored.all(|backup| self.backups.contains(&backup))
@@ -30,7 +31,7 @@ impl BackupLists {
 }
 
 impl Node {
-    /// Of the backups that are whole now.
+    /// Returns the lists of the backups that are complete now, and reads those that are not cached.
     pub async fn backup_lists(&self) -> Result<Arc<BackupLists>, Failure> {
         let mut lists = self.store.lists.lock().await;
         let whole = whole_backups(&self.replica.catalog());
@@ -63,7 +64,7 @@ impl Node {
     }
 }
 
-/// Each with the length of its list.
+/// The complete backups, each with the length of its list.
 fn whole_backups(catalog: &Catalog) -> Vec<((BackupId, Revision), u64)> {
     let stored = catalog.backups().filter_map(|backup| Some((backup.id, backup.stored?)));
     stored.filter_map(|(id, it)| Some(((id, it.revision), it.objects?))).collect()

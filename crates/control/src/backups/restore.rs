@@ -49,11 +49,13 @@ impl Node {
         let backup = BackupInfo { cluster, id, at, objects: objects.len(), automatic };
         if !is_repeat {
             check_present(&store, &ancestors, objects).await?;
-            // That region may still run, and must neither prune the backup nor rekey its objects.
+            // The backup's region may still be running. The mark stops it from pruning the backup
+            // or rekeying its objects.
             let mark = format!("{own_cluster}\n").into_bytes();
             store.of(cluster).put_backup(Name::BackupRestored(id), mark).await?;
             find(&store, cluster, Some(id)).await?;
-            // They are of this region as it was, and must not be taken for its newest.
+            // These backups show this region before the restore, and must not be taken for its
+            // newest.
             for earlier in self.idle_backups(Backup::is_automatic) {
                 self.delete_backup(&context.unaudited(), earlier.id).await?;
             }
@@ -83,7 +85,7 @@ impl Node {
         Ok(self.write(context, Command::Recovery { step: last, now: now() }).await?)
     }
 
-    /// What a restore that failed has left. Call it with `restoring` held.
+    /// Drops the rows that a failed restore has staged. The caller must have locked `restoring`.
     pub(super) async fn drop_staged_rows(&self) -> Answer<()> {
         let Some(attempt) = self.replica.catalog().staged_attempt() else { return Ok(()) };
         let step = RecoveryStep::Unstage { attempt };
@@ -95,7 +97,7 @@ impl Node {
     }
 }
 
-/// With no id, that region's newest.
+/// Reads the head of a backup or, with no id, of the region's newest.
 async fn find(store: &Store, cluster: ClusterId, id: Option<BackupId>) -> Result<Head, Failure> {
     let (found, which) = match id {
         Some(id) => (Head::read(store, cluster, id).await?, format!(" {id}")),
@@ -121,13 +123,14 @@ struct DryRun {
     /// The region has been restored from this backup already.
     is_repeat: bool,
     ancestors: Vec<ClusterId>,
-    /// Those that the backup keeps, each with the least size that it may have.
+    /// The objects that the backup keeps, each with the smallest size that it may have.
     objects: BTreeMap<Object, u64>,
     sandboxes: usize,
     snapshots: usize,
 }
 
-/// Restores `rows` into a copy of the catalog, so that a restore which it would refuse writes nothing.
+/// Restores `rows` into a copy of the catalog, so that a restore which the catalog would refuse
+/// writes nothing.
 fn dry_run_restore(own: Vec<Row>, backup: BackupId, rows: Vec<Row>) -> Result<DryRun, Failure> {
     let mut objects = BTreeMap::new();
     for row in &rows {

@@ -1,6 +1,7 @@
 //! The leader's automatic backups.
 //!
-//! The catalog says when the last was made, so a change of leader neither skips nor repeats one.
+//! The catalog records when the last backup was made, so a change of leader neither skips nor
+//! repeats one.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -22,7 +23,7 @@ const FAILING: &str = "forkyard_backup_failing";
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
-/// From a region's first use to its first backup, which would otherwise hold next to nothing.
+/// The time from a region's first use to its first backup, which would otherwise be almost empty.
 const FIRST_AFTER: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy)]
@@ -40,7 +41,8 @@ pub fn describe_metrics() {
     gauge!(FAILING).set(0);
 }
 
-/// No failure ends it, so a store that is down costs no tenure.
+/// Makes each automatic backup when it is due. No failure ends this loop, so an outage of the store
+/// does not end the leadership.
 pub async fn back_up_when_due(node: &Arc<Node>) -> Infallible {
     if node.store.location.is_none() {
         return std::future::pending().await;
@@ -60,12 +62,12 @@ pub async fn back_up_when_due(node: &Arc<Node>) -> Infallible {
 /// `lacking_since` is when this leader first saw the region in use with no automatic backup.
 async fn round(node: &Arc<Node>, lacking_since: &mut Option<Instant>) -> Result<(), Failure> {
     node.resolve_interrupted_backups().await?;
-    // A restore holds this lock, and drops the automatic backups from before it.
+    // A restore takes this lock, and drops the automatic backups that were made before it.
     let Ok(_no_restore) = node.store.restoring.try_lock() else { return Ok(()) };
     node.drop_staged_rows().await?;
     let Schedule { every: Some(every), kept } = node.store.schedule else { return Ok(()) };
     let is_due = match automatic_backups(node).last() {
-        // A clock that was wrong then must not put the next one off for long.
+        // If the clock was ahead at the last backup, that must not delay the next one for long.
         Some(newest) => now().since(newest.at).max(newest.at.since(now())) >= every,
         None if has_nothing_to_back_up(node) => {
             *lacking_since = None;
@@ -75,7 +77,7 @@ async fn round(node: &Arc<Node>, lacking_since: &mut Option<Instant>) -> Result<
     };
     if is_due {
         let made = node.back_up(RequestContext::INTERNAL, BackupId(rand::random()), true).await;
-        // Even after a failure, which may be for the limit on backups.
+        // Prune even after a failure, since its cause may be the limit on the number of backups.
         let pruned = prune(node, kept).await;
         made?;
         *lacking_since = None;
@@ -84,23 +86,25 @@ async fn round(node: &Arc<Node>, lacking_since: &mut Option<Instant>) -> Result<
     Ok(())
 }
 
-/// A row of level 1 cannot say that its backup is automatic.
+/// A region at level 1 makes no automatic backups, since its rows cannot mark a backup as
+/// automatic.
 fn has_nothing_to_back_up(node: &Node) -> bool {
     let catalog = node.replica.catalog();
     catalog.level() < 2 || catalog.is_unused()
 }
 
-/// Those that are whole, oldest first.
+/// The complete automatic backups, oldest first.
 fn automatic_backups(node: &Node) -> Vec<Backup> {
     let mut backups = node.idle_backups(|it| it.is_automatic() && it.object_count().is_some());
     backups.sort_by_key(|backup| backup.stored.map(|stored| stored.revision));
     backups
 }
 
-/// Spares a backup that another region was restored from, since it keeps that region's objects.
+/// Deletes all but the newest `kept` automatic backups. A backup that another region was restored
+/// from is exempt, since it keeps that region's objects.
 ///
-/// A restore writes its mark and then looks for the head. This deletes the head and then looks for
-/// the mark again. So if the two race, the restore fails or the row stays.
+/// A restore writes its mark and then looks for the head. Pruning deletes the head and then looks
+/// for the mark again. So if the two race, either the restore fails or the backup's row stays.
 async fn prune(node: &Node, kept: usize) -> Result<(), Failure> {
     let (_, store) = node.open_store().await?;
     for backup in automatic_backups(node).iter().rev().skip(kept) {

@@ -1,4 +1,5 @@
-//! Two regions' histories, which use every command, and leave every kind of row, state, role and ending.
+//! Two regions' logs, which between them use every command and leave every kind of row, state, role
+//! and end reason.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -110,7 +111,7 @@ pub fn replay(commands: &[impl Into<Proposal> + Clone]) -> Vec<Row> {
     catalog.rows().collect()
 }
 
-/// A region's, and that of one which is restored from its backup.
+/// The log of one region, and the log of a second that is restored from the first one's backup.
 pub fn histories() -> [Vec<Proposal>; 2] {
     let mut first = sandboxes();
     moves(&mut first);
@@ -295,7 +296,7 @@ fn teams() -> Vec<Proposal> {
     ]
 }
 
-/// A worker is drained of one sandbox, and then lost with three.
+/// Appends entries in which a worker is drained of one sandbox, and is then lost with three.
 fn moves(log: &mut Vec<Command>) {
     let lost: WorkerName = "worker-4".parse().unwrap();
     let every = Some(Duration::from_secs(60));

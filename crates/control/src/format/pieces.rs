@@ -1,4 +1,4 @@
-//! Cuts a catalog into pieces, so that no message, log entry or object has to hold all of it.
+//! Cuts a catalog into pieces, so that no message, log entry or object has to contain all of it.
 
 use std::io;
 
@@ -26,7 +26,7 @@ pub fn pieces(rows: impl IntoIterator<Item = Row>) -> impl Iterator<Item = Vec<R
     })
 }
 
-/// One Zstandard frame, with its checksum.
+/// Encodes a piece as one Zstandard frame, with a checksum.
 pub fn compress(piece: &[Row]) -> io::Result<Vec<u8>> {
     let mut compressor = zstd::bulk::Compressor::new(COMPRESSION)?;
     compressor.include_checksum(true)?;

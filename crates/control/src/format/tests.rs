@@ -1,4 +1,4 @@
-//! Holds version 1 to the bytes in `tests/fixtures`, which never change.
+//! Checks the encoding against the bytes in `tests/fixtures`, which never change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
@@ -47,12 +47,12 @@ fn commands() -> Vec<Command> {
     histories().concat().into_iter().map(|proposal| proposal.command).collect()
 }
 
-/// No history can raise the level while there is only one.
+/// The rows that the histories leave, and a level row, which none of them writes.
 fn rows() -> Vec<Row> {
     histories().iter().flat_map(|history| replay(history)).chain([Row::Level(2)]).collect()
 }
 
-/// A backup and a restore in pieces, cut short so that it leaves rows of both.
+/// The commands of a backup and of a restore in pieces, cut short so that both leave rows.
 fn recovery() -> Vec<Command> {
     let (id, now) = (BackupId([1; 16]), UnixMillis(1000));
     let stage = |attempt| {
@@ -77,7 +77,7 @@ fn backups_and_restores_in_pieces_keep_their_bytes() {
     check_plain("v2-recovery-rows.hex", &replay(&recovery()));
 }
 
-/// A first key, a choice that came too late, and a second key.
+/// Commands that choose a first key, make a choice that comes too late, and choose a second key.
 fn encryption() -> Vec<Command> {
     let choose = |key, replaces: Option<u8>| Command::ChooseKey {
         key: SealingKeyId([key; 4]),
@@ -119,7 +119,7 @@ fn changes_to_checkpoints_keep_their_bytes() {
     check_plain("v2-checkpoint-commands.hex", &checkpoints());
 }
 
-/// The variants of an enum that none of `values` is.
+/// The stored names of the variants of an enum that are not among `values`.
 fn missing<T: Serialize + DeserializeOwned + Debug>(values: &[T]) -> Vec<String> {
     let refusal = decode::<T>("", &encode(&"?").unwrap()).unwrap_err().to_string();
     let variants = refusal.split_once("expected one of").unwrap().1.split('`').skip(1).step_by(2);
@@ -201,7 +201,7 @@ fn rafts_own_entries_keep_their_bytes() {
     });
 }
 
-/// The rows come from applying the commands, so this also holds those to their meaning.
+/// The rows come from applying the commands, so this test also pins what the commands mean.
 #[test]
 fn rows_keep_their_bytes() {
     check_plain("v1-rows.hex", &rows());

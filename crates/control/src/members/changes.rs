@@ -13,12 +13,12 @@ use tokio::time::{sleep, timeout};
 use super::{ASK_WITHIN, OperatorService};
 use crate::context::RequestContext;
 
-/// For the two commits of a change of voters, or for another node to take the lead.
+/// How long the two commits of a change of voters may take, or the handing over of the lead.
 const STEP_WITHIN: Duration = Duration::from_secs(4);
 const CHECK_EVERY: Duration = Duration::from_millis(50);
-/// A learner this close to the leader would not hold up commits as a voter.
+/// A learner that is this few entries behind the leader would not delay commits as a voter.
 const CAUGHT_UP_ENTRIES: u64 = 256;
-/// A host's name and a port.
+/// The room for a host's name and a port.
 const MAX_ADDRESS_BYTES: usize = 260;
 
 impl OperatorService {
@@ -81,7 +81,8 @@ impl OperatorService {
                 level: ours.level,
                 supported: theirs.supported_level,
             }),
-            // A member may move with its folder. Any other node would be a second with its id.
+            // A member may move to a new address with its folder. Any other node would be a second
+            // node with the same id.
             Some(member) if is_ours || member.address.as_ref() == Some(&address) => Ok(()),
             Some(_) => Err(MembershipError::IdUsed(id)),
             None if is_ours => Err(MembershipError::IdUsed(id)),
@@ -123,7 +124,7 @@ impl OperatorService {
             };
             self.record_addresses(context).await?;
             if id == self.id() {
-                // The caller asks the next leader, which can see the removal through.
+                // The caller then asks the next leader, which completes the removal.
                 self.hand_over(successor).await;
                 return Err(self.node.not_leader());
             }
@@ -151,20 +152,21 @@ impl OperatorService {
         _ = timeout(STEP_WITHIN, replaced).await;
     }
 
-    /// A node that is added has the founders in no `peers`.
+    /// Records the members' addresses in the catalog, since a node that joins does not have the
+    /// founders in its `peers`.
     async fn record_addresses(&self, context: &RequestContext) -> Answer<()> {
         for Member { id, address, .. } in self.brief_report().members {
             let is_recorded = self.node.replica.catalog().controls().contains_key(&id);
             if address.is_some() && !is_recorded {
-                // The audit log would take it for a node that the operator added.
+                // With an actor, the audit log would show this as a node that the operator added.
                 self.node.commit(&context.unaudited(), Command::SetControl { id, address }).await?;
             }
         }
         Ok(())
     }
 
-    /// Checks that this node leads, and finishes a change of voters that was left half done, in
-    /// which a commit needs a quorum of the old and of the new.
+    /// Checks that this node leads, and finishes a change of voters that was left half done. In
+    /// that state a commit needs a quorum of both the old voters and the new.
     pub(super) async fn finish_joint_change(&self) -> Answer<()> {
         self.node.read(|_| Ok(())).await?;
         if self.membership().get_joint_config().len() > 1 {
@@ -181,8 +183,8 @@ impl OperatorService {
     }
 }
 
-/// The one with the longest log of the voters that would be `left` without `id`, if enough of them
-/// are there for a quorum.
+/// Of the voters that would be `left` without node `id`, returns the one with the longest log.
+/// Fails if too few of them answer to form a quorum.
 fn best_successor(
     left: &BTreeSet<NodeId>,
     reports: &BTreeMap<NodeId, Result<Report, String>>,

@@ -19,8 +19,9 @@ use crate::{Config, Error};
 const ASK_EVERY: Duration = Duration::from_millis(100);
 const WARN_EVERY: Duration = Duration::from_secs(30);
 
-/// A lone founder has nobody to ask, but its region may have grown. In this time a leader sends it
-/// several heartbeats, and a node with no leader asks for its vote.
+/// How long a lone founder listens before it founds a region. It has nobody to ask, but its region
+/// may have grown. In this time a leader would send it several heartbeats, and a node with no
+/// leader would ask for its vote.
 const LISTEN_ALONE: Duration = Duration::from_secs(2);
 
 impl OperatorService {

@@ -10,7 +10,8 @@ use forkyard_rpc::operator::Gateway;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Long enough for a dead one's alert to be seen. Nobody tells a region that a gateway is retired.
+/// How long a silent gateway stays listed, which is long enough for its alert to be seen. Nobody
+/// tells a region that a gateway is retired.
 const REMEMBER_FOR: Duration = Duration::from_secs(3600);
 /// A gateway announces itself every 2 s, so one that is quiet for this long has stopped.
 const RUNNING_FOR: Duration = Duration::from_secs(10);

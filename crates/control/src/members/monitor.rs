@@ -1,5 +1,5 @@
-//! What a node finds out by asking the others: whether it is still in its region, and how far the
-//! leader has come.
+//! Asks the other control nodes each second whether this node is still in its region, and how far
+//! the leader has come.
 
 use std::time::Duration;
 
@@ -9,8 +9,8 @@ use crate::Error;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 impl OperatorService {
-    /// Raft tells a removed node nothing, and it would go on locating sandboxes in a catalog that
-    /// no longer changes.
+    /// Returns once this node finds that it has been removed. Raft tells a removed node nothing,
+    /// and the node would go on locating sandboxes in a catalog that no longer changes.
     pub async fn until_removed(&self) -> Error {
         loop {
             tokio::time::sleep(CHECK_EVERY).await;

@@ -1,6 +1,7 @@
-//! Whether this node has a leader, and keeps up with it.
+//! Decides whether this node is ready: it has a leader, and keeps up with it.
 //!
-//! Raft goes on naming a leader that a node is cut off from, so this rests on the roll call.
+//! Raft goes on naming a leader that a node is cut off from, so readiness rests on the members'
+//! reports instead.
 
 use std::time::Duration;
 
@@ -10,15 +11,17 @@ use tokio::time::Instant;
 use super::OperatorService;
 use crate::stats;
 
-/// It outlasts an election, and a roll call that waits for an absent node.
+/// How recent the leader's last report must be. This outlasts an election, and a round of reports
+/// that waits for an absent node.
 const SEEN_WITHIN: Duration = Duration::from_secs(6);
 
-/// The last word of a node that led a quorum, which may be this one.
+/// What the last node that led a quorum reported. That node may be this one.
 #[derive(Clone, Copy)]
 pub struct LeaderProgress {
     at: Instant,
     applied: u64,
-    /// What this node lacked of the sighting before. Under load it always lacks some of the latest.
+    /// How many entries this node lacked of the report before. The latest report is no measure,
+    /// since under load a follower always lacks some of that.
     lag: u64,
 }
 

@@ -1,4 +1,4 @@
-//! What a node says of itself and of the members.
+//! Builds a node's report on itself, the members and the workers.
 
 use std::time::Duration;
 
@@ -66,7 +66,8 @@ impl OperatorService {
         catalog.workers().map(status).collect()
     }
 
-    /// Applying waits while the rows are copied, and not while they are hashed.
+    /// Computes the catalog's digest. Commits wait while the rows are copied, but not while they
+    /// are hashed.
     pub(super) async fn take_digest(&self) -> Option<Digest> {
         let mut last = self.digest.lock().await;
         let known = last.map(|digest| digest.index);

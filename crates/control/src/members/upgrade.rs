@@ -40,8 +40,9 @@ impl OperatorService {
     }
 }
 
-/// The highest that all support. A node that gave no answer is known to support only `level`. It is
-/// an error if that is as far as it goes while some node could go further, or might.
+/// Returns the highest format level that all nodes support. A node that gave no answer is known to
+/// support only the current `level`. It is an error if such a node, or one that supports no more
+/// while others do, keeps the region at that level.
 fn common_level(level: u32, supported: &[(String, Option<u32>)]) -> Result<u32, MembershipError> {
     let levels = supported.iter().map(|(_, theirs)| theirs.unwrap_or(level).max(level));
     let (lowest, highest) = (levels.clone().min().unwrap_or(level), levels.max().unwrap_or(level));

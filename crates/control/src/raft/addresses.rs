@@ -11,7 +11,8 @@ use tonic::transport::Channel;
 use crate::Config;
 use crate::replica::Replica;
 
-/// Each has a connection of its own, so that a snapshot in flight does not cause an election.
+/// A kind of traffic between two nodes. Each lane has a connection of its own, so that a snapshot
+/// in flight does not delay heartbeats and cause an election.
 #[derive(Clone, Copy)]
 pub enum Lane {
     Entries,
@@ -22,7 +23,7 @@ pub struct Addresses {
     configured: BTreeMap<u64, String>,
     credentials: Credentials,
     replica: Arc<Replica>,
-    /// With the address that they were made for.
+    /// Each node's channels, one for each lane, with the address that they were opened to.
     channels: Mutex<BTreeMap<u64, (String, [Channel; 2])>>,
 }
 
@@ -50,7 +51,7 @@ impl Addresses {
         self.configured.get(&id).cloned().or_else(recorded)
     }
 
-    /// A new channel to whichever control node is at `address`.
+    /// Opens a new channel to whichever control node is at `address`.
     pub fn dial(&self, address: &str) -> Option<Channel> {
         node_channel(address, &self.credentials, Expected::CONTROL).ok()
     }

@@ -14,9 +14,11 @@ use crate::node::Node;
 use crate::storage::Log;
 
 const CHECK_EVERY: Duration = Duration::from_millis(100);
-/// Commits wait while entries are purged, so each look purges only this many more than were added.
+/// Commits wait while entries are purged, so each step purges only this many more entries than were
+/// added since the last.
 const PURGE_STEP: u64 = 1024;
-/// And about this much at most, since the entries of a restore have megabytes each.
+/// A step also purges about this many bytes at most, since the entries of a restore have megabytes
+/// each.
 const PURGE_STEP_BYTES: usize = 16 << 20;
 
 pub async fn compact_when_due(
@@ -34,7 +36,8 @@ pub async fn compact_when_due(
             [metrics.last_applied, metrics.snapshot, metrics.purged].map(|id| id.next_index())
         };
         let added = applied.saturating_sub(seen.replace(applied).unwrap_or(applied));
-        // The last few spare a follower that is a little behind the whole snapshot.
+        // The last few entries are kept, so that a follower that is a little behind does not need
+        // the whole snapshot.
         let keep_from = stored.saturating_sub(least_entries / 10).min(purged + added + PURGE_STEP);
         if keep_from > purged
             && !transfers.are_under_way()
@@ -48,7 +51,8 @@ pub async fn compact_when_due(
             catalog.sandboxes().len() + catalog.snapshots().len()
         };
         if applied.saturating_sub(stored) >= least_entries.max(rows as u64) {
-            // It is ignored while one is being built. If Raft has stopped, so will the node.
+            // Raft ignores this while a snapshot is being built. If Raft has stopped, the node is
+            // about to.
             _ = node.raft.trigger().snapshot().await;
         }
     }

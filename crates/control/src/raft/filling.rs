@@ -1,14 +1,14 @@
 //! Keeps a node that began with no log from undoing what it has forgotten.
 //!
-//! Its folder may have been emptied, and with it its votes, and entries that were committed because
-//! it had them. So until it is full:
+//! Such a node is *filling*. Its folder may have been emptied, which loses its votes, and entries
+//! that were committed because it had them. So until it is full:
 //!
 //! - It neither votes nor stands, or it could elect a node that lacks those entries.
 //! - It follows only a leader that the other voters have not replaced, or it could give a quorum to
 //!   one that it had helped to depose.
 //!
-//! It is full once it has all that such a leader had committed, or once it has founded a region.
-//! `raft.redb` records that it is not, so a restart begins the wait again.
+//! The node is full once it has all that such a leader had committed, or once it has founded a
+//! region. `raft.redb` records that it is filling, so a restart begins the wait again.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -74,7 +74,7 @@ impl Filling {
         Ok(())
     }
 
-    /// Whether to take entries from the leader that has `vote`, and is at `address`.
+    /// Checks that this node may take entries from the leader that has `vote` and is at `address`.
     pub(super) async fn check_leader(
         &self,
         vote: Vote,
@@ -93,8 +93,8 @@ impl Filling {
             ask(channel, Detail::Brief, ASK_WITHIN).await.ok().filter(|report| report.id == id)
         };
         let (own, leader) = (*self.raft.node_id(), vote.leader_id.node_id);
-        // A snapshot, or a leader of the first release, does not say where its leader is. That one
-        // cannot be asked, and so is not trusted beyond this message.
+        // Neither a snapshot nor a message of the first release gives the leader's address. A
+        // leader with no known address cannot be asked, and so is not trusted beyond this message.
         if address.is_some() || addresses.of(leader).is_some() {
             let report = report_of(leader, address.map(str::to_owned)).await;
             let report = report.ok_or("this node cannot reach the leader")?;
@@ -114,8 +114,8 @@ impl Filling {
         Ok(())
     }
 
-    /// After an append from the leader that has `vote`, up to whose entry `matched` this node's log
-    /// is synced.
+    /// Records an append from the leader that has `vote`, and ends the filling if the node has
+    /// caught up. This node's log is synced up to the index `matched`.
     pub(super) async fn appended(
         &self,
         vote: Vote,
@@ -145,7 +145,7 @@ impl Filling {
     }
 }
 
-/// Whether a voter that has forgotten nothing knows of no later leader.
+/// Whether the report is from a voter that has forgotten nothing and knows of no later leader.
 fn follows(report: &Report, leader: Vote) -> bool {
     let is_rival = report.leads && report.id != leader.leader_id.node_id;
     !report.filling && !is_rival && report.term <= leader.leader_id.term

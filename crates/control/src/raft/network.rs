@@ -32,10 +32,12 @@ use crate::replica::Replica;
 /// openraft allows an append one heartbeat interval, in which a busy disk does not always sync.
 const APPEND_WAIT: Duration = Duration::from_secs(10);
 
-/// Or a large entry on a slow link would be sent again for ever.
+/// The extra time for each MiB of a message. Without it, a large entry on a slow link would be sent
+/// again for ever.
 const WAIT_PER_MIB: Duration = Duration::from_secs(1);
 
-/// How long the log is left uncut after a snapshot, for the receiver to start on the entries.
+/// How long the log is left unpurged after a snapshot was sent, so that the receiver can start on
+/// the entries.
 const AFTER_TRANSFER: Duration = Duration::from_secs(10);
 
 const WARN_EVERY: Duration = Duration::from_secs(60);
@@ -43,8 +45,8 @@ const WARN_EVERY: Duration = Duration::from_secs(60);
 /// The header in which a leader says where it is. A node with an empty folder may not know.
 pub(super) const LEADER_ADDRESS: &str = "forkyard-leader";
 
-/// The snapshots that are being sent. If the log were cut meanwhile, a node that takes long to
-/// receive one would need another, for as long as the region is busy.
+/// Tracks the snapshots that are being sent. If the log were purged meanwhile, a node that takes
+/// long to receive one would need another, for as long as the region is busy.
 #[derive(Clone, Default)]
 pub struct Transfers(Arc<RwLock<()>>);
 
@@ -83,7 +85,7 @@ pub struct Link {
     to: u64,
     lane: Lane,
     network: Network,
-    /// When it last logged that a snapshot was not delivered.
+    /// When this link last logged that a snapshot was not delivered.
     last_warned: Mutex<Option<Instant>>,
 }
 

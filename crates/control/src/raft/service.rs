@@ -27,7 +27,8 @@ type Reply = Result<Response<Envelope>, Status>;
 pub struct Service {
     pub node: Arc<Node>,
     pub filling: Arc<Filling>,
-    /// Stops the node. One that skipped an entry would go on with a catalog of its own.
+    /// An error sent here stops the node. A node that skipped an entry would go on with a catalog
+    /// that differs from the others'.
     pub fatal: mpsc::Sender<Error>,
 }
 
@@ -67,7 +68,8 @@ impl Service {
         SnapshotHeader { vote, progress }: SnapshotHeader,
         pieces: impl Iterator<Item = io::Result<Vec<Row>>> + Send + 'static,
     ) -> Reply {
-        // Raft would drop the log that the snapshot replaces before it finds that it is unreadable.
+        // The rows are decoded first, because Raft would drop the log that the snapshot replaces
+        // before it found the snapshot unreadable.
         let rows = tokio::task::spawn_blocking(|| format::gather(pieces)).await;
         let rows = rows.map_err(io::Error::from)?.map_err(|error| self.stop(error))?;
         let snapshot = Snapshot { meta: progress.into(), snapshot: Box::new(once(Ok(rows))) };
@@ -120,7 +122,7 @@ impl raft_server::Raft for Service {
         reply(self.node.raft.handle_transfer_leader(request).await.map(drop))
     }
 
-    /// From a node of the first release.
+    /// Receives a whole snapshot in one message, as a node of the first release sends it.
     async fn snapshot(&self, request: Request<Envelope>) -> Reply {
         let Install { vote, progress, rows } = self.open(&request.into_inner())?;
         self.check_leader(vote.into(), None).await?;

@@ -20,22 +20,23 @@ use tonic::transport::Channel;
 use super::Pieces;
 use crate::format::{self, Progress, Vote};
 
-/// The first message. The stream is answered with the receiver's vote.
+/// The first message of the stream. The receiver answers the whole stream with its vote.
 #[derive(Serialize, Deserialize)]
 pub struct SnapshotHeader {
     pub vote: Vote,
     pub progress: Progress,
 }
 
-/// Each of the other messages.
+/// Each message of the stream after the first.
 #[derive(Serialize, Deserialize)]
 pub enum Part {
     Piece(ByteBuf),
-    /// A stream whose sender gives up can look as if it had ended.
+    /// Marks the end, since a stream whose sender gives up can look as if it had ended.
     End,
 }
 
-/// Gives up if the receiver neither takes a piece nor answers for the time `idle_timeout`.
+/// Streams a snapshot to a peer. Gives up if the peer neither takes a piece nor answers for
+/// `idle_timeout`.
 pub async fn send(
     channel: Channel,
     header: Envelope,
@@ -83,7 +84,7 @@ pub async fn send(
     }
 }
 
-/// The compressed pieces that follow the opening.
+/// Receives the compressed pieces that follow the header.
 pub async fn receive(messages: &mut Streaming<Envelope>) -> Result<Vec<ByteBuf>, tonic::Status> {
     let mut frames = Vec::new();
     while let Some(Envelope(message)) = messages.message().await? {

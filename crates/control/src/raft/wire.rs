@@ -19,7 +19,8 @@ use crate::format::{Position, Progress, Vote, decode_entry, encode_entry};
 /// An append ends with the entry that takes it past this size.
 const APPEND_BYTES: usize = 8 << 20;
 
-/// Names the receiver, so that a wrong address in `peers` cannot mix two nodes or two regions.
+/// A message that names its receiver, so that a wrong address in `peers` cannot mix two nodes or
+/// two regions.
 #[derive(Serialize, Deserialize)]
 pub struct Addressed<T> {
     pub to: u64,
@@ -31,13 +32,14 @@ pub struct Addressed<T> {
 pub struct Append {
     vote: Vote,
     previous: Option<Position>,
-    /// Each as it is stored, with its own version byte.
+    /// Each entry is encoded as it is stored, with its own version byte.
     entries: Vec<ByteBuf>,
     committed: Option<Position>,
 }
 
 impl Append {
-    /// Of as many entries as one message should hold. It drops the others from `request`.
+    /// Encodes as many of the first entries as fit in one message, and drops the others from
+    /// `request`.
     pub fn take_prefix(request: &mut AppendEntriesRequest<Types>) -> io::Result<Self> {
         let (mut entries, mut bytes) = (Vec::new(), 0);
         while let Some(entry) = request.entries.get(entries.len()).filter(|_| bytes < APPEND_BYTES)
@@ -112,7 +114,8 @@ impl Appended {
 pub struct RequestVote {
     vote: Vote,
     last: Option<Position>,
-    /// The leader asked it to stand, so voters need not wait out that leader's lease.
+    /// Whether the leader asked the candidate to stand, so that voters need not wait out that
+    /// leader's lease.
     #[serde(default)]
     invited: bool,
 }
@@ -129,8 +132,9 @@ impl From<VoteRequest<Types>> for RequestVote {
 }
 
 impl RequestVote {
-    /// As a request to a node that has the vote `own`. A successor stands in the term after that of
-    /// the leader who asked it to, so an invitation counts only with the voters of that term.
+    /// Converts the message for a node whose vote is `own`. A successor stands in the term after
+    /// that of the leader who asked it to, so an invitation counts only with the voters of that
+    /// term.
     pub fn into_request(self, own: super::Vote) -> VoteRequest<Types> {
         let is_invited = self.invited && self.vote.term.checked_sub(1) == Some(own.leader_id.term);
         let request = VoteRequest::new(self.vote.into(), self.last.map(Into::into));
@@ -158,7 +162,7 @@ impl From<VoteReply> for VoteResponse<Types> {
     }
 }
 
-/// The leader asks `successor` to stand, once that has its log up to `last`.
+/// The leader's request that `successor` stand for election, once it has the log up to `last`.
 #[derive(Serialize, Deserialize)]
 pub struct Handover {
     vote: Vote,

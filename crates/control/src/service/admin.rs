@@ -85,7 +85,7 @@ impl Node {
         Ok(inventory(cluster, store, rows, &lists))
     }
 
-    /// As `read`, with the leases too.
+    /// Like `read`, with the leases too.
     async fn read_with_leases<T>(
         &self,
         read: impl FnOnce(Planner) -> Result<T, Rejection>,

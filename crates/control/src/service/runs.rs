@@ -86,8 +86,8 @@ impl Node {
         Ok(located)
     }
 
-    /// Without this, a sandbox that was paused under another `token_secret`, as in a region that
-    /// has been restored, would run and let nobody in.
+    /// Gives a paused sandbox the caller's token. Otherwise a sandbox that was paused under another
+    /// `token_secret`, as in a restored region, would run and let nobody in.
     async fn renew_token(
         &self,
         context: &RequestContext,

@@ -18,7 +18,7 @@ impl Node {
         request: SetTimeout,
     ) -> Answer<Located> {
         let SetTimeout { id, lifetime, only_later, max_run } = request;
-        // Zero is a timeout at once.
+        // A lifetime of zero is allowed here, and makes the sandbox time out at once.
         check_lifetime(lifetime.max(Duration::from_secs(1)))?;
         let now = now();
         let deadline = now + self.replica.catalog().cut_lifetime(&id, lifetime, max_run, now);
@@ -102,7 +102,7 @@ impl Node {
         Ok(Page { sandboxes, next })
     }
 
-    /// From this node's own catalog, so it needs no quorum.
+    /// Answers from this node's own catalog, and so needs no quorum.
     pub(super) async fn node_addresses(&self, _: &RequestContext, (): ()) -> Answer<NodeAddresses> {
         let catalog = self.replica.catalog();
         let workers = catalog.workers().map(|worker| &worker.offer.addresses);

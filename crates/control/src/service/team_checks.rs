@@ -1,4 +1,4 @@
-//! Keeps a call that is made for a team to that team's things.
+//! Confines a call that is made for a team to what that team owns.
 //!
 //! Every kind of request must say what it reaches, so a new one cannot be left out. The check is on
 //! the leader's own catalog, and costs a request that passes it no round trip.
@@ -22,7 +22,8 @@ impl Node {
         if request.check(team, &self.replica.catalog()).is_ok() {
             return Ok(());
         }
-        // This node may not have heard of the sandbox yet. One that is another team's takes the same way.
+        // This node may not have applied the sandbox's entry yet, so the check is repeated after a
+        // read-index check. A sandbox of another team takes the same path.
         self.read(|catalog| request.check(team, catalog)).await
     }
 }
@@ -65,7 +66,8 @@ team_scoped! {
         Restore, ClusterId, GetAccess, PutTeam, DeleteTeam, ApiKey, KeyId => require(false);
 }
 
-/// A repeat finds what its first try made, so an id that is taken must be the team's own.
+/// A retry finds the sandboxes that its first attempt made, so an id that is taken must be the
+/// team's own.
 fn check_new_sandboxes<'a>(
     team: &TeamName,
     catalog: &Catalog,

@@ -1,4 +1,5 @@
-//! A worker speaks as itself, and of its own runs and snapshots, alone.
+//! Checks that a calling worker names only itself, and only its own runs and snapshots. The list of
+//! calls in the rpc crate says which check each call takes.
 
 use forkyard_catalog::{Catalog, EndReason, Rejection, Requester};
 use forkyard_rpc::calling_worker;
@@ -7,11 +8,11 @@ use tonic::Request;
 
 use crate::node::Node;
 
-/// A request that names the worker who makes it.
+/// A request that names the worker which makes it.
 pub(super) trait FromWorker {
     fn worker_name(&self) -> &WorkerName;
 
-    /// The order that it closes, which must be the speaker's.
+    /// The capture order that the request closes, which must be that worker's.
     fn order(&self) -> Option<SnapshotId> {
         None
     }
@@ -62,7 +63,9 @@ macro_rules! has_requester {
 has_requester!(ChangeVolume, ReadVolume, ClaimBlob);
 
 impl Node {
-    /// The catalog checks the epoch again, and a leader has applied every order that went out.
+    /// Checks that a worker reaches a volume or a blob only for a run of its own. This needs no
+    /// read-index check, since a leader has applied every order that went out, and the catalog
+    /// checks the epoch again.
     pub(super) async fn check_requester(&self, request: &Request<impl HasRequester>) -> Answer<()> {
         let Some(worker) = calling_worker(request) else { return Ok(()) };
         let Requester::Run(id, epoch) = request.get_ref().requester() else {
@@ -93,8 +96,8 @@ impl Node {
         }
     }
 
-    /// A worker may say that a run of its own has failed, and no more. The commit checks the epoch
-    /// again, and a run never changes its worker.
+    /// Checks that a worker ends only a run of its own, and only as failed. The commit checks the
+    /// epoch again, and a run never changes its worker.
     pub(super) async fn check_may_end(&self, request: &Request<End>) -> Answer<()> {
         let Some(worker) = calling_worker(request) else { return Ok(()) };
         let End { id, epoch, reason } = request.get_ref();

@@ -16,7 +16,8 @@ impl Node {
         cluster.ok_or_else(|| self.not_leader())
     }
 
-    /// The cluster id never changes, so this needs no read-index check.
+    /// Refuses a worker of another region. The cluster id never changes, so this needs no
+    /// read-index check.
     fn check_cluster(&self, theirs: ClusterId) -> Answer<()> {
         match self.cluster()? {
             ours if ours == theirs => Ok(()),
@@ -39,12 +40,14 @@ impl Node {
     ) -> Answer<ClusterId> {
         let Enlist { register: Register { mut offer, cluster }, replaces } = request;
         self.check_cluster(cluster)?;
-        // An older control node would store the offer without them. The worker offers them again.
+        // An older control node would store the offer without its capabilities. The worker offers
+        // them again later.
         if self.read(|catalog| Ok(catalog.level())).await? < forkyard_catalog::HARDWARE_LEVEL {
             offer.abilities = None;
         }
         let (worker, incarnation) = (offer.name.clone(), offer.incarnation);
-        // Before the commit, or a verdict could find the worker in the catalog with no lease.
+        // The lease begins before the commit, or a verdict could find the worker in the catalog
+        // with no lease.
         let leadership = self.leading()?;
         leadership.renew(worker.clone(), incarnation, None);
         let sent = leadership.sent_to(&worker);
@@ -55,7 +58,7 @@ impl Node {
 
     pub(super) async fn renew(&self, _: &RequestContext, request: Renew) -> Answer<Lease> {
         self.check_cluster(request.caller.cluster)?;
-        // Should the tenure end meanwhile, the next begins after the worker asked.
+        // If this leadership ends meanwhile, the next one still begins after the worker asked.
         let leadership = self.leading()?;
         self.read(|catalog| leadership.grant(catalog, request)).await
     }
@@ -94,8 +97,8 @@ impl Node {
         Ok(Some(self.leading()?.record_sent(caller.worker, tag, assignment)))
     }
 
-    /// An assignment is committed and newer than the worker's own, so it goes out with no
-    /// read-index check. Only "nothing new" and a rejection could be stale.
+    /// Waits for an assignment that is newer than `after`. Such an assignment is committed, so it
+    /// goes out with no read-index check. Only "nothing new" and a rejection could be stale.
     async fn next_assignment(
         &self,
         caller: &Caller,
@@ -112,7 +115,7 @@ impl Node {
         if after == Revision::default() {
             self.confirm().await?;
         }
-        // Only a registered name gets a signal, which bounds their number.
+        // Only a registered worker gets a watch channel, which bounds the number of channels.
         if is_current(&self.replica.catalog(), caller).is_err() {
             return self.read(newer_assignment).await;
         }

@@ -1,7 +1,8 @@
-//! The changes that sled has yet to be given.
+//! The changes to the catalog that have yet to be written to sled.
 //!
-//! They are written in batches, beside Raft and not in its way, and a row that changes many times
-//! in one is written once. It does not matter how many are lost: the log has them all.
+//! Raft's state machine owns the backlog. Changes are written in batches on another thread, and a
+//! row that changes many times in one batch is written once. A crash may lose any number of them,
+//! since the log has them all.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -35,7 +36,8 @@ impl Backlog {
         self.changes.extend(changes.into_iter().map(|change| (change.key(), change)));
     }
 
-    /// `progress` is how far the changes go. It reports the last batch's failure.
+    /// Begins to write the waiting changes, which reach `progress`, if a batch is due. An error is
+    /// that of the batch before.
     pub async fn write_if_due(&mut self, progress: &Progress) -> io::Result<()> {
         let is_due = |(batch, began): &(JoinHandle<_>, Instant)| {
             batch.is_finished() && began.elapsed() > WRITE_EVERY

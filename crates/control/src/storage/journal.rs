@@ -42,7 +42,7 @@ impl Slot {
     }
 }
 
-/// Values are encoded already.
+/// One change to the journal. Its values are encoded already.
 pub enum Write {
     Set(Slot, Vec<u8>),
     Append(Vec<(u64, Vec<u8>)>),
@@ -54,7 +54,7 @@ pub enum Write {
 
 pub struct Journal {
     database: Database,
-    /// Holds the folder's lock until the database has closed.
+    /// Keeps the folder locked until the database has closed.
     _folder: File,
 }
 
@@ -106,7 +106,8 @@ impl Journal {
         Ok(())
     }
 
-    /// Where the first entries of `range` end that come to `bytes`, or else where it ends.
+    /// Returns the index after the first entries of `range` that add up to `bytes`, or the end of
+    /// `range` if it has fewer.
     pub fn end_of_prefix(&self, range: Range<u64>, mut bytes: usize) -> io::Result<u64> {
         let transaction = self.database.begin_read().map_err(io_error)?;
         let log = transaction.open_table(LOG).map_err(io_error)?;

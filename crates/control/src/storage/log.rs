@@ -1,7 +1,8 @@
 //! Raft's log and vote.
 //!
-//! `tail` holds the end of the log, including every entry that is not synced yet, so Raft never
-//! waits for the disk to read or replicate one. Raft counts an entry only once it is synced.
+//! `tail` caches the end of the log, including every entry that is not synced yet, so Raft never
+//! waits for the disk to read or replicate one. Raft counts an entry only once it is synced, so a
+//! crash loses none that was acknowledged.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -27,7 +28,7 @@ pub struct Log {
     recent_entries: usize,
 }
 
-/// What the journal holds, or will once the writer has caught up.
+/// What the journal contains, or will contain once the writer has caught up.
 struct Cache {
     tail: BTreeMap<u64, Entry>,
     vote: Option<Vote>,
@@ -54,13 +55,13 @@ impl Log {
         Ok(Self { journal, writer, cache: Arc::new(Mutex::new(cache)), recent_entries })
     }
 
-    /// Whether it has never held an entry, or has not caught up since then.
+    /// Whether the log has never had an entry, or has not caught up since it was empty.
     pub fn is_filling(&self) -> io::Result<bool> {
         let cache = self.cache.lock();
         Ok(cache.last.or(cache.purged).is_none() || self.journal.get(Slot::Filling)? == Some(true))
     }
 
-    /// As [`Journal::end_of_prefix`].
+    /// Runs [`Journal::end_of_prefix`] on a thread that may block.
     pub async fn end_of_prefix(&self, range: Range<u64>, bytes: usize) -> io::Result<u64> {
         let journal = self.journal.clone();
         blocking(move || journal.end_of_prefix(range, bytes)).await

@@ -1,7 +1,8 @@
 //! The applied catalog in sled, so that a start need not replay the log.
 //!
-//! Each write ends with a head that says how far the rows go. sled does not really sync, so a crash
-//! can leave an older write, a part of one, or damage. The head's digest tells which.
+//! Each write ends with a head record, which says how far into the log the rows go. sled does not
+//! really sync, so a crash can leave an older write, a part of one, or damage. The digest in the
+//! head tells which.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -50,7 +51,7 @@ pub struct Mirror {
 }
 
 impl Mirror {
-    /// Any error means that the folder is of no use.
+    /// Opens the mirror and reads its catalog. Any error means that the folder must be rebuilt.
     pub fn load(path: &Path) -> io::Result<(Self, Progress, Catalog)> {
         // sled panics on some kinds of damage.
         let loaded = panic::catch_unwind(|| {

@@ -1,10 +1,10 @@
 //! `raft.snapshot`: the catalog at one entry, which stands for the log up to that entry.
 //!
-//! It is a file of its own so that no commit waits while it is written. A new one takes the name
-//! only once it is whole and synced, so a crash leaves the old one or the new.
+//! The snapshot is a file of its own so that no commit waits while it is written. A new file takes
+//! the name only once it is whole and synced, so a crash leaves the old one or the new.
 //!
-//! From format level 2 the file holds compressed pieces, which are written and read one at a time.
-//! Before that it holds the rows as one value, which the first release can read.
+//! From format level 2 the file contains compressed pieces, which are written and read one at a
+//! time. Before that it contains the rows as one value, which the first release can read.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Seek, Take, Write};
@@ -26,21 +26,21 @@ const SYNC_BYTES: usize = 1 << 20;
 /// The first byte of a file of pieces.
 const IN_PIECES: u8 = 2;
 
-/// A file of version 1.
+/// The contents of a file of version 1.
 #[derive(Serialize, Deserialize)]
 struct Whole<R> {
     progress: Progress,
     rows: R,
 }
 
-/// A file without its checksum.
+/// A reader of the file that stops before its checksum.
 type Body = BufReader<Take<File>>;
 
 pub struct SnapshotFile {
     path: PathBuf,
-    /// Holds the folder's lock for as long as a write may be under way.
+    /// Keeps the folder locked for as long as a write may be under way.
     folder: File,
-    /// How far the file goes. It is locked for the whole of a write.
+    /// How far into the log the file goes. This is locked for the whole of a write.
     progress: Mutex<Option<Progress>>,
 }
 
@@ -59,13 +59,14 @@ impl SnapshotFile {
         self.progress.lock().clone()
     }
 
-    /// The pieces are read as they are asked for, from the file that has the name now.
+    /// Opens the current file, whose pieces are then read as they are asked for.
     pub fn load(&self) -> io::Result<Option<Snapshot>> {
         Ok(read(&self.path)?
             .map(|(progress, snapshot)| Snapshot { meta: progress.into(), snapshot }))
     }
 
-    /// Has no effect unless it is newer: building can finish after an install has overtaken it.
+    /// Replaces the file, unless the file is as new already: building a snapshot can finish after
+    /// an install has overtaken it.
     pub fn store(&self, progress: Progress, rows: &[Row]) -> io::Result<()> {
         let mut stored_progress = self.progress.lock();
         if stored_progress
@@ -120,7 +121,7 @@ fn body_bytes(file: &File) -> io::Result<u64> {
     Ok(file.metadata()?.len().saturating_sub(blake3::OUT_LEN as u64))
 }
 
-/// Reads all of the file, and goes back to its start.
+/// Checks the file against its checksum, and rewinds it.
 fn verify(file: &mut File) -> io::Result<()> {
     let body = Read::take(&*file, body_bytes(file)?);
     let found = blake3::Hasher::new().update_reader(body)?.finalize();

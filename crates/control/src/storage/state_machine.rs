@@ -1,8 +1,8 @@
 //! Raft's state machine: applies entries to the replica, and passes the changes on to sled.
 //!
-//! openraft's one state machine task owns it. Clients are answered before sled is written, since
-//! the log has made the entry durable already. At start, openraft brings a catalog that is behind
-//! up to date from the snapshot and the log.
+//! openraft's one state machine task owns this state. Clients are answered before sled is written,
+//! since the log has made the entry durable already. At start, openraft brings a catalog that is
+//! behind up to date from the snapshot and the log.
 
 use std::io;
 use std::path::Path;

@@ -173,7 +173,7 @@ async fn a_snapshot_of_a_higher_level_or_with_an_unknown_row_is_neither_stored_n
         assert_eq!(snapshot_file(&dir).unwrap().progress(), None);
     }
 
-    // As a newer build would have left it.
+    // The folder is as a newer build would have left it.
     let dir = TempDir::new().unwrap();
     snapshot_file(&dir).unwrap().store(progress(4), &higher).unwrap();
     let error = crate::run(lone_node(&dir), Default::default()).await.unwrap_err();

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::journal::{Journal, Write};
 
-/// How often the deferred write is made. Each costs a transaction some more pages.
+/// How often the deferred write is made. Each adds some pages to a transaction.
 const LINGER: Duration = Duration::from_millis(200);
 
 type Job = (Write, Box<dyn FnOnce(io::Result<()>) + Send>);
@@ -48,14 +48,15 @@ impl Writer {
         synced.await.map_err(|_| stopped())?
     }
 
-    /// For what a crash may lose. It replaces the last such write, if that is still waiting.
+    /// Queues a write that a crash may lose. It replaces the last deferred write, if that is still
+    /// waiting.
     pub fn defer(&self, write: Write) {
         *self.deferred.lock() = Some(write);
     }
 }
 
 impl Drop for Writer {
-    /// Waits, so that the folder is free once the node is gone.
+    /// Waits for the thread, so that the folder is unlocked once the node is gone.
     fn drop(&mut self) {
         if let Some((jobs, thread)) = self.running.take() {
             drop(jobs);
@@ -73,7 +74,8 @@ fn drain(journal: &Journal, queue: &Receiver<Job>, deferred: &Mutex<Option<Write
     while is_open {
         let first = queue.recv_timeout(due.saturating_duration_since(Instant::now()));
         is_open = !matches!(first, Err(RecvTimeoutError::Disconnected));
-        // Taken before the queue is emptied, so that it overtakes no write that came before it.
+        // The deferred write is taken before the queue is emptied, so that it overtakes no earlier
+        // write.
         let mut late = None;
         if !is_open || Instant::now() >= due {
             (late, due) = (deferred.lock().take(), Instant::now() + LINGER);

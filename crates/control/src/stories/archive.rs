@@ -1,5 +1,5 @@
-//! Copies lifecycle lines to the store, and deletes the stories that are past keeping. Only the
-//! leader does. A line that is stored twice is read once, so a new leader may overlap the last.
+//! Copies story lines to the store, and deletes the stories that have expired. Only the leader does
+//! so. Readers drop a line that is stored twice, so a new leader may repeat its predecessor's work.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -20,7 +20,8 @@ const EXPIRE_EVERY: Duration = Duration::from_secs(3600);
 const LINES_PER_ROUND: usize = 4096;
 const WRITES_AT_ONCE: usize = 32;
 
-/// No failure ends it, so a store that is down costs no tenure.
+/// Stores new lines and deletes old stories. No failure ends this loop, so an outage of the store
+/// does not end the leadership.
 pub async fn archive(node: &Node) -> Infallible {
     if node.store.location.is_none() {
         return std::future::pending().await;
@@ -91,7 +92,8 @@ async fn put(store: &Store, lines: Vec<Line>) -> Result<(), Failure> {
     Ok(writes.boxed().try_collect().await?)
 }
 
-/// Those of the regions that this one was restored from too, since nothing else may run there.
+/// Deletes expired stories, including those of the regions that this one was restored from, where
+/// no leader may be left to do it.
 async fn expire(node: &Node) -> Result<(), Failure> {
     let (own, store) = node.open_store().await?;
     let older = node.replica.catalog().restore_origin().map(|it| it.regions.clone());

@@ -81,7 +81,7 @@ async fn a_node_behind_the_compacted_log_is_caught_up_by_snapshot() {
     nodes.resume_all();
     nodes.wait_until_it_has(laggard, &sandboxes).await;
 
-    // The snapshot that it was sent is all that it needs to rebuild its catalog.
+    // The snapshot that the node was sent is all that it needs to rebuild its catalog.
     nodes.stop_all();
     fs::remove_dir_all(nodes.configs[laggard].dir.join("catalog.sled")).unwrap();
     nodes.resume(laggard);

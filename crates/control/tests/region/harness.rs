@@ -29,7 +29,7 @@ type Running = (oneshot::Sender<()>, JoinHandle<Result<(), Error>>);
 
 pub struct Nodes {
     pub configs: Vec<Config>,
-    /// A gateway's.
+    /// A client with a gateway's certificate.
     pub client: Leader,
     workers: Mutex<BTreeMap<WorkerName, Leader>>,
     authority: Authority,
@@ -39,7 +39,8 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn start(count: u16, compact_every: u64) -> Self {
-        // An address of its own, so that no other test can take a port while its node is down.
+        // Each region has a loopback address of its own, so that no other test can take a port
+        // while its node is down.
         static REGIONS: AtomicU8 = AtomicU8::new(1);
         let [.., high, low] = std::process::id().to_be_bytes();
         let host = Ipv4Addr::new(127, high, low, REGIONS.fetch_add(1, Ordering::Relaxed));
@@ -232,7 +233,7 @@ impl Nodes {
         news.expect("a poll").expect("an assignment").update.assignment
     }
 
-    /// Fetched in small pages.
+    /// Lists all sandboxes, in small pages.
     pub async fn list(&self) -> Vec<Located> {
         let (mut all, mut filter) = (Vec::new(), Filter::default());
         loop {

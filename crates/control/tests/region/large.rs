@@ -14,7 +14,7 @@ use crate::harness::*;
 use crate::members::{add, agree};
 use crate::store::Region;
 
-/// A paused sandbox with about the most metadata and variables.
+/// Makes a paused sandbox with about the most metadata and variables that are allowed.
 async fn largest(region: &Region) -> Sandbox {
     let spec = Spec {
         metadata: [("k".into(), "v".repeat(MAX_METADATA_BYTES - 1))].into(),
@@ -49,7 +49,7 @@ async fn a_catalog_past_the_size_of_one_object_is_backed_up_restored_and_sent_to
 
     let mut new = Region::start_with(store.path(), 1, |config| config.compact_every = 1500).await;
     assert_eq!(new.restore(backup.cluster, None).await.unwrap().snapshots, 1400);
-    // Each is an entry, and after enough of them the log is cut back to a snapshot.
+    // Each call makes an entry, and after enough of them the log is cut back to a snapshot.
     let entry = |_| new.nodes.client.delete_team(DeleteTeam { name: "none".parse().unwrap() });
     stream::iter(0..1500).map(entry).buffer_unordered(100).for_each(async |it| it.unwrap()).await;
     let snapshot_of = |nodes: &Nodes, node: usize| nodes.configs[node].dir.join("raft.snapshot");

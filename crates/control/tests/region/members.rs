@@ -78,7 +78,7 @@ async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keep
     assert_ne!(agree(&nodes, &[3, 4, 5]).await.bytes, before.bytes);
     nodes.wait_until_it_has(5, &made).await;
 
-    // None has the others in `peers`, and no client has any of them.
+    // No node has the others in `peers`, and no client has any of them in its config.
     nodes.stop_all();
     [4, 5].into_iter().for_each(|node| nodes.resume(node));
     idle.create(create()).await.unwrap();
@@ -107,7 +107,7 @@ async fn a_change_that_is_not_safe_is_refused_with_its_reason() {
     agree(&other, &[0, 1, 2]).await;
     let stranger = addition(&other, 1).address;
     assert!(refusal(2, &stranger).await.to_string().contains("from another CA"));
-    // As if the two regions shared a CA.
+    // The other region's node gets this region's certificate, as if the two shared a CA.
     other.stop(1);
     other.configs[1].node_certificate = nodes.configs[0].node_certificate.clone();
     other.resume(1);
@@ -143,7 +143,7 @@ async fn a_node_whose_folder_was_emptied_helps_elect_no_node_that_lacks_a_write(
     nodes.stop_all();
     fs::remove_dir_all(&nodes.configs[emptied].dir).unwrap();
 
-    // No other node answers it, so for all that it can tell the region is new.
+    // No other node answers the emptied one, so for all that it can tell the region is new.
     nodes.resume(emptied);
     assert!(nodes.report(emptied).await.filling);
     nodes.stop(emptied);
@@ -154,7 +154,7 @@ async fn a_node_whose_folder_was_emptied_helps_elect_no_node_that_lacks_a_write(
     nodes.resume(emptied);
     let restarted = nodes.report(emptied).await;
     assert!(restarted.filling && restarted.last_index == Some(2));
-    // Time enough for an election.
+    // This is time enough for an election.
     tokio::time::sleep(std::time::Duration::from_secs(3)).await;
     assert_eq!(nodes.report(behind).await.term, term);
 
@@ -185,10 +185,10 @@ async fn a_node_whose_folder_was_emptied_gives_no_quorum_to_a_leader_that_may_be
     nodes.stop(absent);
     nodes.stop(emptied);
     fs::remove_dir_all(&nodes.configs[emptied].dir).unwrap();
-    // As on a node that was added later.
+    // The node has no `peers`, like one that was added later.
     (nodes.configs[emptied].peers, nodes.configs[emptied].join) = (vec![], true);
     nodes.resume(emptied);
-    // Time enough for several heartbeats.
+    // This is time enough for several heartbeats.
     tokio::time::sleep(std::time::Duration::from_secs(2)).await;
     assert_eq!(nodes.report(emptied).await.last_index, None);
     nodes.resume(absent);

@@ -46,7 +46,7 @@ async fn those_who_wait_for_a_pause_hear_of_it_from_the_next_leader() {
     assert_eq!(durable.unwrap().unwrap().exclusive_bytes, 100);
     assert!(settled.unwrap().unwrap().sandbox.is_paused());
 
-    // Its room is given to another, so it resumes elsewhere.
+    // The sandbox's room is given to another, so it resumes elsewhere.
     nodes.create(1).await;
     nodes.worker("away", 1).await;
     let run = nodes.client.resume(resume(&sandbox, 2)).await.unwrap().sandbox;

@@ -143,7 +143,7 @@ async fn a_worker_is_sent_only_what_has_changed_since_news_that_the_leader_remem
     let first = worker.poll(Poll::first(caller.clone())).await.unwrap().unwrap();
     nodes.create(1).await;
     let poll = Poll { caller, after: first.update.assignment.revision, tag: Some(first.tag) };
-    // The second is a repeat, as after an answer that was lost.
+    // The second poll is a retry, as after an answer that was lost.
     for runs_sent in [1, 5] {
         let news = worker.poll(poll.clone()).await.unwrap().unwrap();
         assert_eq!(news.update.assignment.runs.len(), runs_sent);

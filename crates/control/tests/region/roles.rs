@@ -1,4 +1,4 @@
-//! What each role may ask, and that a worker cannot speak for another.
+//! What each role may call, and that a worker cannot act for another.
 
 use forkyard_catalog::{EndReason, Rejection};
 use forkyard_model::{Epoch, Placement};

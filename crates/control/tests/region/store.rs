@@ -62,14 +62,14 @@ impl Region {
         (snapshot, names.map(|name| self.put(name)))
     }
 
-    /// Oldest first.
+    /// The region's backups, oldest first.
     async fn backups(&self) -> Vec<BackupInfo> {
         let mut backups = self.nodes.client.overview(()).await.unwrap().backups;
         backups.sort_by_key(|backup| backup.at);
         backups
     }
 
-    /// One that was begun after this call.
+    /// Waits for an automatic backup that was begun after this call.
     async fn next_automatic_backup(&self) -> BackupInfo {
         let now = UnixMillis::from(std::time::SystemTime::now());
         eventually(async || self.backups().await.pop().filter(|it| it.automatic && it.at > now))
@@ -169,7 +169,7 @@ async fn a_backup_that_is_not_written_is_dropped() {
     fs::remove_file(obstacle).unwrap();
     let (whole, lost) = (region.backup().await, region.backup().await);
     assert_eq!(client.backup(whole.id).await.unwrap().at, whole.at);
-    // As a leader that dies before its write leaves it.
+    // A leader that dies before it writes the head leaves the store like this.
     region.nodes.stop_all();
     fs::remove_file(region.prefix.join(Name::Backup(lost.id).to_string())).unwrap();
     region.nodes.resume_all();
@@ -274,7 +274,7 @@ async fn nothing_is_collected_while_a_backups_list_cannot_be_read() {
     region.nodes.resume_all();
     let why = rejection(region.nodes.client.inventory(()).await).to_string();
     assert!(why.contains(&format!("cannot tell what backup {} keeps", backup.id)), "{why}");
-    // Time enough for two passes.
+    // This is time enough for two passes of the collector.
     tokio::time::sleep(std::time::Duration::from_secs(3)).await;
     assert!(exist(&objects));
     region.nodes.client.delete_backup(backup.id).await.unwrap();

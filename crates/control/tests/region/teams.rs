@@ -1,3 +1,5 @@
+//! Calls that are made for a team: their audit events, and what they cannot reach.
+
 use forkyard_catalog::{Filter, Rejection};
 use forkyard_model::{Actor, KeyRef, Placement, Quotas};
 use forkyard_rpc::control::*;

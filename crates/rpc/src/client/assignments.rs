@@ -18,7 +18,8 @@ impl Assignments {
         Self { leader, poll: Poll::first(caller), current: Arc::default() }
     }
 
-    /// Waits for one that is newer than the last. After an error it can be called again.
+    /// Waits for an assignment that is newer than the last. After an error, the call can be made
+    /// again.
     pub async fn next(&mut self) -> Result<Arc<Assignment>, ControlError> {
         loop {
             if let Some(AssignmentUpdate { update, tag }) =

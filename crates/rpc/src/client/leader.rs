@@ -35,14 +35,14 @@ const RETRY_FOR: Duration = Duration::from_secs(10);
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(2500);
 
 const QUICK: Wait = Wait::Answer(ATTEMPT_TIMEOUT);
-/// For a call that takes several commits, or waits for the object store.
+/// The wait for a call that takes several commits, or that waits for the object store.
 const SLOW: Wait = Wait::Answer(Duration::from_secs(120));
 const LONG_POLL: Wait = Wait::Poll;
 
-/// The rest after nobody would say who the members are.
+/// How long to wait after no node would say who the members are.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
-/// The rest after every node has been tried.
+/// How long to wait after every node has been tried.
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(50);
 
 #[derive(Debug, thiserror::Error)]
@@ -107,7 +107,7 @@ impl Leader {
         })
     }
 
-    /// The way to the workers that control names.
+    /// The connections to the workers that control names.
     pub fn workers(&self) -> &WorkerChannels {
         &self.workers
     }
@@ -136,7 +136,7 @@ impl Leader {
         }
     }
 
-    /// Tells every node that answers.
+    /// Announces a gateway to every control node that answers.
     pub async fn announce(&self, gateway: &Gateway) {
         let tell = async |node: &Arc<Node>| {
             let mut client = OperatorClient::new(node.channel.clone());
@@ -145,7 +145,8 @@ impl Leader {
         join_all(self.nodes.known().iter().map(tell)).await;
     }
 
-    /// Each node's address with its report, or why there is none. It needs no quorum.
+    /// Returns each node's address with its report, or with why there is none. This needs no
+    /// quorum.
     pub async fn reports(&self, detail: Detail) -> Vec<(String, Result<Report, String>)> {
         let report = async |node: &Arc<Node>| {
             (node.address.clone(), ask(node.channel.clone(), detail, ATTEMPT_TIMEOUT).await)
@@ -160,7 +161,8 @@ impl Leader {
     }
 }
 
-/// A client that is otherwise idle would not notice all the nodes that it knows being replaced.
+/// Keeps the list of nodes up to date. Otherwise an idle client would not notice when all the nodes
+/// that it knows are replaced.
 async fn follow_members(nodes: &Nodes) -> Infallible {
     let mut members = Members::new();
     loop {
@@ -179,7 +181,7 @@ async fn follow_members(nodes: &Nodes) -> Infallible {
 #[derive(Clone, Copy)]
 enum Wait {
     Answer(Duration),
-    /// Silence is no sign of trouble, so it is left to other calls to find a new leader.
+    /// In a long poll, silence is no sign of trouble, so other calls are left to find a new leader.
     Poll,
 }
 
@@ -224,7 +226,7 @@ where
                 }
             }
             successor = successor => {
-                // It may have been tried before it was elected.
+                // The successor may have been tried before it was elected.
                 tried.retain(|it| !successor.as_ref().is_ok_and(|next| Arc::ptr_eq(next, it)));
                 ("no answer".to_owned(), successor.ok())
             }

@@ -23,7 +23,7 @@ impl WorkerChannels {
         Self { credentials: credentials.clone(), channels }
     }
 
-    /// It reaches that worker or nobody, whoever listens at `address`.
+    /// Returns a channel that reaches the named worker or fails, whoever listens at `address`.
     pub fn channel(&self, name: &WorkerName, address: &str) -> Result<Channel, InvalidAddress> {
         let open = || node_channel(address, &self.credentials, Expected::Worker(name.clone()));
         self.channels.lock().try_get_or_insert((name.clone(), address.to_owned()), open).cloned()

@@ -10,14 +10,16 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// A caller that has gone looks like one that has only finished sending. Without this, a guest that
-/// says nothing more would keep its connection, and so its sandbox in use, for ever.
+/// How long the callee may be silent after the caller has finished sending. A caller that has gone
+/// looks like one that has only finished. Without this limit, a guest that says nothing more would
+/// keep its connection, and so its sandbox in use, for ever.
 const HALF_CLOSED_SILENCE: Duration = Duration::from_secs(300);
 const BUFFER_BYTES: usize = 16 << 10;
 
-/// Carries bytes both ways until both have ended. If one fails or `cut` comes first, the caller is
-/// reset, or under TLS closed with no farewell, so that it cannot take half a stream for the whole.
-/// Each piece of the answer waits for `gate`. `caller` is from hyper-util's server.
+/// Carries bytes both ways until both directions have ended. If one fails or `cut` comes first, the
+/// caller is reset, or under TLS closed with no `close_notify`, so that it cannot take half a
+/// stream for the whole. Each piece of the answer waits for `gate`. `caller` must come from
+/// hyper-util's server.
 pub async fn splice<F: Future<Output = ()>>(
     caller: OnUpgrade,
     callee: OnUpgrade,

@@ -10,7 +10,7 @@ const TIMEOUTS: HeadTimeouts = HeadTimeouts::CLIENTS;
 const LONG: Duration = Duration::from_secs(1000);
 const LARGE_BYTES: usize = 1 << 20;
 
-/// With its SETTINGS frame.
+/// The preface of HTTP/2, with its SETTINGS frame.
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 /// HEADERS frames for `GET /` on stream 1, with and without the flag that ends them.
 const WHOLE_HEADERS: &[u8] = b"\0\0\x06\x01\x05\0\0\0\x01\x82\x86\x84\x01\x01a";

@@ -1,4 +1,5 @@
-//! A node asks a control node to prolong its certificate. Any of them answers, with no quorum.
+//! The service by which a node has a control node renew its certificate. Any control node answers,
+//! with no quorum.
 //!
 //! The request is empty: the renewal is for the key and the identity that the connection has proved.
 

@@ -34,14 +34,14 @@ pub use volumes::*;
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Control.rs"));
 
-/// How long the leader holds a `poll` before it answers that nothing has changed.
+/// How long the leader waits in a long poll before it answers that nothing has changed.
 pub const POLL_WAIT: Duration = Duration::from_secs(20);
 
 pub type Answer<T> = Result<T, Refusal>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
-    /// Also what a leader says when it cannot reach a quorum.
+    /// A leader that cannot reach a quorum also gives this refusal.
     #[error("the node does not lead a quorum")]
     NotLeader { leader: Option<String> },
     #[error(
@@ -59,20 +59,22 @@ pub struct Create {
     pub new_sandbox: NewSandbox,
     /// The name of a template, or the name or id of a kept snapshot.
     pub template: SnapshotName,
-    /// Its environment is laid over a kept snapshot's.
+    /// The spec's environment is laid over that of a kept snapshot.
     pub spec: Arc<Spec>,
     pub size: Size,
     pub lifetime: Duration,
     pub placement: Placement,
-    /// With an idempotency key, the id derives from the key and this from the arguments.
+    /// With an idempotency key, the sandbox's id derives from the key, and this value from the
+    /// request's arguments.
     pub made_by: Option<u64>,
 }
 
-/// One commit, whatever its width. The children inherit the source's spec.
+/// Forks a source in one commit, however many children there are. The children inherit the source's
+/// spec.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Fork {
     pub source: Source,
-    /// Used if the source is running, for its capture.
+    /// The id for the capture, which is used only if the source is running.
     pub snapshot: SnapshotId,
     pub children: Vec<NewSandbox>,
     pub lifetime: Duration,
@@ -92,7 +94,7 @@ pub struct Pause {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Resume {
     pub id: SandboxId,
-    /// Replaces a paused sandbox's, which may be from another `token_secret`.
+    /// Replaces a paused sandbox's token, which may be from another `token_secret`.
     pub token: TokenDigest,
     /// Becomes the sandbox's `last_request` if this call is what resumes it.
     pub request: u64,
@@ -100,7 +102,7 @@ pub struct Resume {
     /// `DiskOnly` boots from the disk of a snapshot that has memory too.
     pub contents: Contents,
     pub placement: Placement,
-    /// As for `SetTimeout`, if it is running.
+    /// Caps the deadline of a sandbox that is running, as in [`SetTimeout`].
     pub max_run: Option<Duration>,
 }
 
@@ -111,7 +113,7 @@ pub struct Keep {
     pub snapshot: SnapshotId,
     pub contents: Contents,
     pub name: Option<SnapshotName>,
-    /// It may be `FOREVER`.
+    /// How long the snapshot is kept, which may be `FOREVER`.
     pub ttl: Duration,
 }
 
@@ -128,11 +130,12 @@ pub struct AwaitSnapshot {
 pub struct TakeCheckpoint {
     pub id: SandboxId,
     pub snapshot: SnapshotId,
-    /// It is empty if there is a `sealed_label`.
+    /// The label is empty if there is a `sealed_label`.
     pub label: String,
     #[serde(default)]
     pub sealed_label: Option<forkyard_model::Sealed>,
-    /// From format level 2, none is dropped until a [`ResolveCheckpoint`] follows.
+    /// If set, from format level 2, no older checkpoint is dropped until a [`ResolveCheckpoint`]
+    /// follows.
     #[serde(default)]
     pub provisional: bool,
 }
@@ -149,13 +152,13 @@ pub struct ResolveCheckpoint {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Rollback {
     pub id: SandboxId,
-    /// As for `Resume`.
+    /// Replaces a paused sandbox's token, as in [`Resume`].
     pub token: TokenDigest,
     pub request: u64,
     /// A kept snapshot, or one of its checkpoints. `None` is its last checkpoint. Going back to a
     /// checkpoint drops it and those after it; going back to anything else drops them all.
     pub to: Option<SnapshotName>,
-    /// For a sandbox that is paused. One that is running keeps its deadline.
+    /// The lifetime of a sandbox that is paused. One that is running keeps its deadline.
     pub lifetime: Duration,
 }
 
@@ -183,7 +186,7 @@ pub struct EndFamily {
 
 pub type SandboxIds = Vec<SandboxId>;
 
-/// With no root, every family of the team.
+/// Asks for the family of one sandbox or, with no root, for every family of the team.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GetFamily {
     pub team: TeamName,
@@ -193,7 +196,7 @@ pub struct GetFamily {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct FamilyAndWorkers {
     pub family: Family,
-    /// Where to ask about its pending snapshots.
+    /// The workers to ask about the family's pending snapshots.
     pub workers: BTreeMap<WorkerName, Addresses>,
 }
 
@@ -216,11 +219,11 @@ pub struct DeleteSnapshot {
     pub name: SnapshotName,
 }
 
-/// In the order of the request. A child that has ended already is an error.
+/// A fork's children, in the order of the request. A child that has ended already is an error.
 pub type Children = Vec<Result<Located, Rejection>>;
 
-/// Only the request that is still waiting for the run may ask: it alone knows that no client has
-/// used it.
+/// Places a run on another worker. Only the request that is still waiting for the run may ask,
+/// since it alone knows that no client has used the run.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Replace {
     pub id: SandboxId,
@@ -231,10 +234,10 @@ pub struct Replace {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SetTimeout {
     pub id: SandboxId,
-    /// From now.
+    /// The lifetime counts from now.
     pub lifetime: Duration,
     pub only_later: bool,
-    /// The deadline is cut to this long after the sandbox's birth or last resume.
+    /// The deadline is cut to this long after the sandbox's creation or last resume.
     pub max_run: Option<Duration>,
 }
 
@@ -245,8 +248,9 @@ pub struct End {
     pub reason: EndReason,
 }
 
-/// For `get`; for `locate`, which any node answers from its own catalog with no quorum; and for
-/// `settled`, which answers once the sandbox is not pausing, or with `None` after `POLL_WAIT`.
+/// The request of three calls. `get` asks the leader. `locate` is answered by any node from its own
+/// catalog, with no quorum. `settled` answers once the sandbox is not pausing, or with `None` after
+/// `POLL_WAIT`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Get {
     pub id: SandboxId,
@@ -284,7 +288,7 @@ pub struct Enlist {
     pub replaces: Option<Incarnation>,
 }
 
-/// Who is speaking. A worker that names another cluster or an old incarnation is refused.
+/// The worker that makes a call. One that names another cluster or an old incarnation is refused.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Caller {
     pub cluster: ClusterId,
@@ -295,18 +299,19 @@ pub struct Caller {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Renew {
     pub caller: Caller,
-    /// A long list is left out of most renewals.
+    /// The layers in the worker's cache. A long list is left out of most renewals.
     pub cached: Option<Vec<LayerId>>,
     /// Why the worker wants no more work for now.
     pub refusing: Option<String>,
 }
 
-/// Lets go of the snapshots that a worker holds and does not use. Answered with those of `cached`
-/// that nothing will read again.
+/// Releases a worker's holds on the snapshots that it does not use. The answer lists the layers in
+/// `cached` that nothing will read again.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ReleaseHolds {
     pub caller: Caller,
-    /// The assignment that it had taken up before it looked for what is in use.
+    /// The revision of the assignment that the worker had applied before it looked for what is in
+    /// use.
     pub applied: Revision,
     pub in_use: BTreeSet<SnapshotId>,
     pub cached: LayerIds,
@@ -317,19 +322,21 @@ pub type NodeAddresses = BTreeSet<String>;
 
 pub type LayerIds = Vec<LayerId>;
 
-/// Holds a new snapshot id, before objects are uploaded under it that no order asked for.
+/// Takes a hold on a new snapshot id, before the worker uploads objects under it that no order
+/// asked for.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct HoldSnapshot {
     pub caller: Caller,
     pub snapshot: SnapshotId,
 }
 
-/// Answered as soon as the worker's assignment is newer than `after`.
+/// Asks for a worker's assignment, and is answered as soon as that is newer than `after`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Poll {
     pub caller: Caller,
     pub after: Revision,
-    /// That of the last news. If the leader remembers it, it sends only what has changed since.
+    /// The tag of the last update. If the leader remembers it, the leader sends only what has
+    /// changed since.
     pub tag: Option<u64>,
 }
 
@@ -342,7 +349,7 @@ impl Poll {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct AssignmentUpdate {
     pub update: Update,
-    /// Random, since one revision does not always come out as the same assignment.
+    /// The tag is random, since one revision does not always come out as the same assignment.
     pub tag: u64,
 }
 
@@ -353,7 +360,7 @@ pub struct AddTemplate {
     pub snapshot: SnapshotId,
     pub shape: Shape,
     pub layers: Vec<LayerUse>,
-    /// Only in a region of level 2 or later.
+    /// The edition is set only in a region of level 2 or later.
     #[serde(default)]
     pub edition: Option<forkyard_catalog::Edition>,
 }
@@ -365,7 +372,7 @@ pub struct Publish {
     pub layers: Vec<LayerUse>,
 }
 
-/// For any capture or upload that failed.
+/// Reports a capture or an upload that failed.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Abandon {
     pub caller: Caller,

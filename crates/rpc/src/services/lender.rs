@@ -9,7 +9,7 @@ pub use crate::worker::AwaitCapture;
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Lender.rs"));
 
-/// 1 MiB. A fault that waits for one chunk of a request waits for them all.
+/// This many chunks are 1 MiB. A fault that waits for one chunk of a request waits for them all.
 pub const MAX_WANTED_CHUNKS: usize = 16;
 
 /// An encoded manifest in which each layer that is not stored has an alias and a placeholder.
@@ -26,8 +26,9 @@ pub struct Wanted {
     pub chunks: Vec<Chunk>,
 }
 
-/// A chunk that has none is zeros.
+/// The frames of the wanted chunks. A chunk that has no frame is zeros.
 pub type Frames = Vec<Frame>;
 
-/// Answered with false once the upload has ended, well or not, and with true after `POLL_WAIT`.
+/// Whether the upload is still going on. The answer is false once it has ended, well or not, and
+/// true after `POLL_WAIT`.
 pub type Uploading = bool;

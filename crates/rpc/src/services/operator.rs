@@ -16,7 +16,8 @@ use crate::{Nothing, chain};
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Operator.rs"));
 
-/// Seven, and room to add a node before the one that it replaces is removed.
+/// A region may have seven control nodes, and one more so that a node can be added before the one
+/// that it replaces is removed.
 pub const MAX_CONTROLS: usize = 8;
 
 pub type NodeId = u64;
@@ -25,20 +26,21 @@ pub type NodeId = u64;
 pub struct Member {
     pub id: NodeId,
     pub address: Option<String>,
-    /// Otherwise it is a learner, which is sent the log and counts towards no quorum.
+    /// A member that does not vote is a learner, which is sent the log and counts towards no
+    /// quorum.
     pub votes: bool,
 }
 
-/// As a request, those that the caller knows: the leader answers once they differ, or with `None`
-/// after `POLL_WAIT`.
+/// The region's members. A request lists those that the caller knows, and the leader answers once
+/// they differ, or with `None` after `POLL_WAIT`.
 pub type Members = Vec<Member>;
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub enum Detail {
     Brief,
-    /// With the workers and the gateways.
+    /// Adds the workers and the gateways.
     Nodes,
-    /// It costs a pass over the catalog.
+    /// Also adds the catalog's digest, which costs a pass over the catalog.
     Full,
 }
 
@@ -48,9 +50,9 @@ pub struct Report {
     pub id: NodeId,
     pub cluster: Option<ClusterId>,
     pub term: u64,
-    /// It leads a quorum.
+    /// Whether the node leads a quorum.
     pub leads: bool,
-    /// It started with an empty folder and has not caught up, so it does not vote.
+    /// Whether the node started with an empty folder and has not caught up, and so does not vote.
     pub filling: bool,
     pub members: Members,
     pub removed: BTreeSet<NodeId>,
@@ -60,9 +62,9 @@ pub struct Report {
     /// The region's format level, and the highest that this node supports.
     pub level: u32,
     pub supported_level: u32,
-    /// The `store` in its config.
+    /// The `store` in the node's config.
     pub store: Option<String>,
-    /// The `metrics_listen` in its config.
+    /// The `metrics_listen` in the node's config.
     #[serde(default)]
     pub metrics: Option<SocketAddr>,
     /// These three are empty in a brief report. Only a leader knows of leases.
@@ -75,15 +77,16 @@ pub struct Report {
 /// What a gateway announces. It is in no log, so each control node remembers it by itself.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Gateway {
-    /// Its certificate's, which several may share.
+    /// The name in the gateway's certificate, which several gateways may share.
     pub name: WorkerName,
     pub metrics: SocketAddr,
-    /// The highest format level that it supports. One that knows only level 1 leaves it at zero.
+    /// The highest format level that the gateway supports. One that knows only level 1 leaves this
+    /// at zero.
     #[serde(default)]
     pub level: u32,
 }
 
-/// Of the catalog at one entry. It is the same on all nodes of one build.
+/// A hash of the catalog at one entry. It is the same on all nodes of one build.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
     pub index: u64,
@@ -91,7 +94,7 @@ pub struct Digest {
     pub bytes: [u8; 32],
 }
 
-/// A node's report, or why there is none.
+/// Asks a node for its report, and returns why if there is none.
 pub async fn ask(channel: Channel, detail: Detail, within: Duration) -> Result<Report, String> {
     let mut node = operator_client::OperatorClient::new(channel);
     match tokio::time::timeout(within, node.report(detail)).await {

@@ -1,7 +1,7 @@
 //! What a worker asks of its pager, over a Unix socket. A failure is a status with its reason.
 //!
-//! A VM is opened and attached while it is still empty, bound to a snapshot when it gets a run,
-//! prepared and sealed for each capture, and closed before its process is killed.
+//! A VM is opened and attached while it is still empty, and bound to a snapshot when it gets a run.
+//! For each capture it is prepared and then captured. It is closed before its process is killed.
 //!
 //! A pager outlives its worker, so a worker may meet the pager of an earlier release. Calls and
 //! fields may be added, with defaults, and are never changed.
@@ -20,7 +20,7 @@ pub use crate::lender::{Draft, Frames, Wanted};
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Pager.rs"));
 
-/// In the pager's folder.
+/// The name of the socket in the pager's folder.
 pub const SOCKET_NAME: &str = "pager.sock";
 
 /// What a worker starts its pager with, as JSON. Both have the same working directory.
@@ -28,7 +28,7 @@ pub const SOCKET_NAME: &str = "pager.sock";
 pub struct Config {
     /// The worker's name, for the log.
     pub worker: String,
-    /// The worker's own, with which it borrows from others.
+    /// The worker's certificate, with which the pager borrows from other workers.
     pub node_certificate: PathBuf,
     /// An empty folder for sockets and disk layers.
     pub dir: PathBuf,
@@ -40,7 +40,8 @@ pub struct Config {
     /// The free space that the worker tries to keep in `dir`.
     pub reserve_bytes: u64,
     pub incarnation: Incarnation,
-    /// Whether it ends when its standard input becomes readable: a pipe's end, or a pidfd.
+    /// Whether the pager ends when its standard input, which is a pipe or a pidfd, becomes
+    /// readable.
     pub tied: bool,
 }
 
@@ -64,7 +65,7 @@ impl fmt::Display for VmId {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Open {
     pub shape: Shape,
-    /// Whether its VMM maps the guest's memory itself, and writes out what has changed.
+    /// Whether the VMM maps the guest's memory itself, and writes out what has changed.
     pub external: bool,
     pub disk_mib_per_second: NonZeroU32,
 }
@@ -80,12 +81,13 @@ pub struct Opened {
     pub memory_socket: PathBuf,
 }
 
-/// From here on, the VMM is killed when the VM is closed or the pager is done.
+/// Gives the pager a VM's process. From then on, the VMM is killed when the VM is closed or the
+/// pager ends.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Attach {
     pub vm: VmId,
     pub pid: u32,
-    /// The only one but root that may open the VM's files.
+    /// The only user but root that may open the VM's files.
     pub user: u32,
     /// As in [`Open`].
     pub external: bool,
@@ -101,7 +103,7 @@ pub struct Bind {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Source {
-    /// One that this pager holds, or else one in the store.
+    /// A snapshot that this pager has, or else one in the store.
     Snapshot(SnapshotId),
     /// Empty memory, and the disk of such a snapshot.
     DiskOf(SnapshotId),
@@ -118,27 +120,28 @@ pub struct DeviceState(#[serde(with = "serde_bytes")] pub Vec<u8>);
 pub struct Prepare {
     pub vm: VmId,
     pub contents: Contents,
-    /// Set to have stored layers that are mostly unused rewritten, but for these snapshots' own.
+    /// If set, stored layers that are mostly unused are rewritten. The layers of the listed
+    /// snapshots are exempt.
     pub compact_sparing: Option<Vec<SnapshotId>>,
 }
 
-/// Sent while the VM is stopped. It may run again as soon as this is answered.
+/// Takes the capture of a VM that is stopped. The VM may run again as soon as this is answered.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TakeCapture {
     pub vm: VmId,
     pub snapshot: SnapshotId,
-    /// Absent for a snapshot of the disk alone.
+    /// The devices are absent from a snapshot of the disk alone.
     pub devices: Option<DeviceState>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Upload {
     pub snapshot: SnapshotId,
-    /// While the store is unavailable, it is tried again until the call is dropped.
+    /// If set, the upload is retried while the store is unavailable, until the call is dropped.
     pub insist: bool,
 }
 
-/// Answered once runs can be bound to the snapshot.
+/// Borrows a snapshot from another worker, and is answered once runs can be bound to it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Borrow {
     pub snapshot: SnapshotId,
@@ -159,7 +162,8 @@ pub struct Changed {
     pub in_all: ChangedBytes,
 }
 
-/// Says that a VM has become a run. It is kept, even after the VM is closed, until it is forgotten.
+/// Records that a VM has become a run. The pager keeps the record, even after the VM is closed,
+/// until it is told to forget it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Record {
     pub vm: VmId,
@@ -176,14 +180,16 @@ pub struct StoreKey {
     pub token: Option<String>,
 }
 
-/// Until a pager is sent these, it writes plaintext. It keeps every key that it was ever sent.
+/// The keys for objects in the store. Until a pager is sent these, it writes plaintext. It keeps
+/// every key that it was ever sent.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ObjectKeys {
     pub keys: Vec<ObjectKey>,
     pub encryption: Option<Encryption>,
 }
 
-/// All that earlier workers have left. Nothing that they asked for is done after it is taken.
+/// All that earlier workers have left in the pager. Once this is taken, the pager carries out no
+/// more of their requests.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Inventory {
     pub incarnation: Incarnation,
@@ -195,16 +201,16 @@ pub struct Inventory {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct PagerSnapshot {
     pub id: SnapshotId,
-    /// Set if it was sealed here.
+    /// Set if the snapshot was captured here.
     pub changed: Option<Changed>,
-    /// Its upload for borrowers was cut short.
+    /// Whether the snapshot's upload for borrowers was cut short.
     pub owed: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct InUse {
-    /// Those whose objects the pager may yet read, write or name in a manifest.
+    /// The snapshots whose objects the pager may yet read, write or name in a manifest.
     pub snapshots: Vec<SnapshotId>,
-    /// What the cache on disk has.
+    /// The layers in the cache on disk.
     pub cached: LayerIds,
 }

@@ -1,7 +1,7 @@
 //! How the nodes agree on the key that the region writes with. Only keys' ids are ever sent.
 //!
-//! Each gateway and worker keeps one `follow` open at the leader, which tells the leader what that
-//! node holds, and the node what the region has chosen.
+//! Each gateway and worker keeps one `follow` call open at the leader. The call tells the leader
+//! which keys that node has, and tells the node which key the region has chosen.
 
 use forkyard_model::{Encryption, SealingKeyId, WorkerName};
 use serde::{Deserialize, Serialize};
@@ -11,14 +11,14 @@ use crate::control::Answer;
 
 include!(concat!(env!("OUT_DIR"), "/forkyard.v1.Sealing.rs"));
 
-/// `None` while the region does not encrypt.
+/// The region's choice of key, which is `None` while the region does not encrypt.
 pub type Choice = Option<Encryption>;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Follow {
-    /// In the order of the caller's file.
+    /// The caller's keys, in the order of its file.
     pub keys: Vec<SealingKeyId>,
-    /// With it, the leader answers once the choice is not `known`, or else after `POLL_WAIT`.
+    /// If set, the leader answers once the choice is not `known`, or else after `POLL_WAIT`.
     pub waits: bool,
     pub known: Choice,
 }
@@ -27,7 +27,7 @@ pub struct Follow {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct View {
     pub choice: Choice,
-    /// Those in its `control.keys`. `None` if it has no store, and so needs none.
+    /// The keys in the node's `control.keys`, or `None` if it has no store and so needs none.
     pub keys: Option<Vec<SealingKeyId>>,
 }
 
@@ -51,7 +51,7 @@ impl std::fmt::Display for NodeName {
 /// Each node with its keys, or with `None` if it does not answer.
 pub type KeysByNode = Vec<(NodeName, Option<Vec<SealingKeyId>>)>;
 
-/// The nodes that are not known to hold `key`.
+/// The nodes that are not known to have `key`.
 pub fn lacking(keys_by_node: &KeysByNode, key: SealingKeyId) -> impl Iterator<Item = &NodeName> {
     let lacks = move |keys: &Option<Vec<_>>| keys.as_ref().is_none_or(|keys| !keys.contains(&key));
     keys_by_node.iter().filter(move |(_, keys)| lacks(keys)).map(|(node_name, _)| node_name)

@@ -1,4 +1,4 @@
-//! Holds every request and reply between nodes, and to the pager, to its bytes.
+//! Checks every request and reply between nodes, and to the pager, against the fixtures.
 
 use forkyard_fixtures::{Message, check_current, check_understood};
 

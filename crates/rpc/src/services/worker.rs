@@ -17,7 +17,8 @@ pub const EPOCH_HEADER: &str = "forkyard-epoch";
 pub const PORT_HEADER: &str = "forkyard-port";
 pub const TOKEN_HEADER: &str = "forkyard-token";
 
-/// On a response that the worker made itself, with an empty body. A guest cannot set it.
+/// Marks a response that the worker made itself, which has an empty body. A guest cannot set this
+/// header.
 pub const REFUSAL_HEADER: &str = "forkyard-refusal";
 /// The worker has no such run, or it has ended or is stopped for a pause. The guest has not seen
 /// the request.
@@ -39,7 +40,8 @@ pub struct AwaitRun {
     pub revision: Revision,
 }
 
-/// Whether a run's network policy, as of that revision, is enforced. That of one that is gone is.
+/// Whether a run's network policy, as of the given revision, is enforced. For a run that is gone,
+/// it counts as enforced.
 pub type NetworkOutcome = Result<(), String>;
 
 /// Waits until a snapshot that was ordered here has been captured or never will be.
@@ -52,7 +54,7 @@ pub struct AwaitCapture {
 /// `None` if the order has been closed already.
 pub type CaptureOutcome = Option<Result<(), String>>;
 
-/// Those of a sandbox's story that may not be in the store yet.
+/// The lines of a sandbox's story that may not be in the store yet.
 pub type Lines = Vec<Line>;
 
 pub type SnapshotIds = Vec<SnapshotId>;
@@ -65,17 +67,18 @@ pub enum RunOutcome {
     Ready(Timings),
     /// The worker ends the sandbox in the catalog with the same reason.
     Failed(String),
-    /// It is no longer assigned here. The catalog knows why.
+    /// The run is no longer assigned here. The catalog knows why.
     Gone,
 }
 
 /// Where a start's time went.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Timings {
-    /// For the capture of the snapshot, for a VMM, and for its turn among its siblings.
+    /// The time spent waiting for the snapshot's capture, for a VMM, and for the run's turn among
+    /// its siblings.
     pub wait: Duration,
-    /// Mapping memory and loading the devices.
+    /// The time spent mapping memory and loading the devices.
     pub restore: Duration,
-    /// The guest taking its new identity.
+    /// The time in which the guest took its new identity.
     pub handshake: Duration,
 }

@@ -13,12 +13,13 @@ use tonic::transport::{Channel, Endpoint, Server};
 /// The largest message is a Raft snapshot or a full worker's assignment.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
-/// On one connection. Every waiting child and long poll is one.
+/// How many calls one connection may have open. Every waiting child and every long poll is one.
 pub(crate) const MAX_CALLS: u32 = 16_384;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Pings end a long call to a peer that has stalled or been cut off. A handshake has as long.
+/// Pings end a long call to a peer that has stalled or been cut off. A handshake may take as long
+/// as both of these together.
 const PING_EVERY: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -66,7 +67,7 @@ pub fn unix_channel(path: PathBuf) -> Channel {
     Endpoint::from_static("http://localhost").connect_with_connector_lazy(connect)
 }
 
-/// For a Unix socket. Other nodes are served by [`crate::serve`].
+/// A gRPC server for a Unix socket. Other nodes are served by [`crate::serve`].
 pub fn server() -> Server {
     Server::builder().max_concurrent_streams(Some(MAX_CALLS))
 }

@@ -1,3 +1,5 @@
+//! The encoding of gRPC bodies.
+
 use std::marker::PhantomData;
 
 use bytes::{Buf, BufMut};

@@ -1,7 +1,8 @@
-//! Which roles may make each call. A call that is not listed is the gateways' alone.
+//! Serves gRPC to other nodes, and checks which roles may make each call. Only gateways may make a
+//! call that is not listed.
 //!
-//! This is judged from the path, before the body is read. Control also checks that a worker speaks
-//! of itself alone.
+//! The role is checked from the path, before the body is read. Control also checks that a worker
+//! names only itself.
 
 use std::convert::Infallible;
 
@@ -73,7 +74,7 @@ async fn guard(request: Request, next: Next) -> Response {
     Status::permission_denied(why).into_http()
 }
 
-/// The caller, if it is a worker.
+/// The name of the caller, if it is a worker.
 pub fn calling_worker<T>(request: &tonic::Request<T>) -> Option<&forkyard_model::WorkerName> {
     let caller = request.extensions().get::<Peer>()?.identity();
     (caller.role == Worker).then_some(&caller.name)

@@ -1,4 +1,4 @@
-//! Holds what is inside Raft's envelopes to its bytes.
+//! Checks the messages inside Raft's envelopes against their fixtures.
 
 use forkyard_fixtures::{Message, check_current, check_understood};
 

@@ -1,7 +1,7 @@
 //! The control nodes that a client knows of, and which of them it believes to lead.
 //!
-//! It starts with those of its config and never forgets them. The leader's list of members and the
-//! hints in refusals add the others.
+//! A client starts with the nodes in its config, and never forgets them. The leader's list of
+//! members and the hints in refusals add the others.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -18,9 +18,9 @@ use crate::control::ClusterId;
 use crate::operator::{Detail, Member, NodeId, Report, ask};
 use crate::{InvalidAddress, node_channel};
 
-/// Hints cannot make it know more nodes than this.
+/// Hints cannot make a client know more nodes than this.
 const MAX_NODES: usize = 64;
-/// A call that has waited this long has the other nodes asked whether one of them leads.
+/// Once a call has waited this long, the other nodes are asked whether one of them leads.
 const OVERDUE: Duration = Duration::from_millis(500);
 const PROBE_EVERY: Duration = Duration::from_millis(100);
 const PROBE_WITHIN: Duration = Duration::from_millis(500);
@@ -28,7 +28,7 @@ const PROBE_WITHIN: Duration = Duration::from_millis(500);
 pub struct Node {
     pub address: String,
     pub channel: Channel,
-    /// As it last reported. One node may be known under two addresses.
+    /// The id that the node last reported. One node may be known under two addresses.
     id: Mutex<Option<NodeId>>,
 }
 
@@ -47,15 +47,15 @@ impl Node {
 pub struct Nodes {
     pub credentials: Credentials,
     configured: Vec<Arc<Node>>,
-    /// Members first. Never empty.
+    /// Every known node, with the members first. The list is never empty.
     known: Mutex<Vec<Arc<Node>>>,
-    /// The one that calls try first.
+    /// The node that calls try first.
     current: Mutex<Arc<Node>>,
-    /// The one that answered last.
+    /// The node that answered last.
     answered: watch::Sender<Arc<Node>>,
-    /// The one that a scout last found leading.
+    /// The node that a probe last found leading.
     found: watch::Sender<Arc<Node>>,
-    /// The term in which it did.
+    /// The cluster and the term in which that node led.
     newest: Mutex<(Option<ClusterId>, u64)>,
     probe_wanted: Notify,
 }
@@ -90,7 +90,7 @@ impl Nodes {
         self.answered.send_replace(node.clone());
     }
 
-    /// Other calls start from `next`, unless one of them has found the leader.
+    /// Makes other calls start from `next`, unless one of them has found the leader meanwhile.
     pub fn skip_failed(&self, failed: &Arc<Node>, next: &Arc<Node>) {
         let mut current = self.current.lock();
         if Arc::ptr_eq(&current, failed) {
@@ -124,8 +124,8 @@ impl Nodes {
         next_other_than(node, self.answered.subscribe()).await
     }
 
-    /// Resolves once another node than `node` says that it leads. A leader that has stalled or is
-    /// cut off would otherwise hold a call long after its successor could answer.
+    /// Resolves once a node other than `node` says that it leads. A leader that has stalled or is
+    /// cut off would otherwise delay a call long after its successor could answer.
     pub async fn successor_of(&self, node: &Node) -> Arc<Node> {
         sleep(OVERDUE).await;
         let request_probes = async {
@@ -160,7 +160,7 @@ impl Nodes {
     fn record_report(&self, node: Arc<Node>, report: &Report) {
         *node.id.lock() = Some(report.id);
         let mut newest = self.newest.lock();
-        // A leader that is cut off takes a while to find out.
+        // Terms are compared because a leader that is cut off takes a while to find out.
         if report.leads && (report.cluster != newest.0 || report.term >= newest.1) {
             *newest = (report.cluster, report.term);
             self.found.send_replace(node);

@@ -14,7 +14,8 @@ impl Leader {
         credentials.keep_renewed(|| self.renewal()).await
     }
 
-    /// From the first node that gives one. Those of the first release do not have the call.
+    /// Gets a renewed certificate from the first control node that gives one. Nodes of the first
+    /// release do not have the call.
     pub async fn renewal(&self) -> Result<Vec<u8>, String> {
         let mut refusals = Vec::new();
         for node in self.nodes.known() {

@@ -21,7 +21,7 @@ fn or_default<T: Default>(reply: Reply<T>) -> Reply<T> {
 }
 
 impl Leader {
-    /// The region's choice now. The caller holds `keys`.
+    /// Returns the region's current choice of key, and reports that the caller has `keys`.
     pub async fn choice(&self, keys: Vec<SealingKeyId>) -> Result<Choice, ControlError> {
         self.follow_choice(QUICK, Follow { keys, waits: false, known: None }).await
     }
@@ -49,7 +49,7 @@ impl Leader {
         call(&self.nodes, QUICK, (), send).await
     }
 
-    /// Of the control nodes that answer.
+    /// Returns the views of the control nodes that answer.
     pub async fn sealing_views(&self) -> Vec<View> {
         let ask = |channel| async move {
             let view = timeout(ATTEMPT_TIMEOUT, SealingClient::new(channel).view(())).await;

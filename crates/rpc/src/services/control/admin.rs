@@ -24,7 +24,7 @@ pub struct WorkerStatus {
     pub silent: bool,
     pub draining: bool,
     pub refusing: Option<String>,
-    /// Since its last renewal, if this leader has had one.
+    /// The time since the worker's last renewal, if this leader has had one.
     pub lease_age: Option<Duration>,
     pub sandboxes: usize,
     pub holds: usize,
@@ -41,7 +41,7 @@ pub struct Drain {
 /// What keeps a worker from being switched off.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct WorkerLoad {
-    /// Each with what stands in the way of moving it, if anything does.
+    /// The worker's sandboxes, each with what prevents moving it, if anything does.
     pub sandboxes: Vec<(SandboxId, Option<String>)>,
     pub uploads: usize,
 }
@@ -52,7 +52,7 @@ pub struct Inventory {
     pub cluster: ClusterId,
     /// The leader's `store`, if it has one.
     pub store: Option<String>,
-    /// The regions whose prefixes it has inherited.
+    /// The regions whose prefixes in the store this region has inherited.
     pub ancestors: Vec<ClusterId>,
     pub durable: Vec<Stored>,
     pub blobs: Vec<forkyard_model::Blob>,
@@ -82,7 +82,7 @@ pub struct BackupInfo {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Restore {
     pub cluster: ClusterId,
-    /// Without it, that region's newest.
+    /// Without an id, the region's newest backup is restored.
     pub backup: Option<BackupId>,
 }
 

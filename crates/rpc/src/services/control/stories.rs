@@ -7,31 +7,32 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GetRecentStory {
-    /// Without it, the sandbox may be any team's.
+    /// Without a team, the sandbox may be any team's.
     pub team: Option<TeamName>,
     pub id: SandboxId,
 }
 
-/// What control knows of a sandbox. Of another team's, it is what it knows of one that never was.
+/// What control knows of a sandbox. Another team's sandbox looks like one that never existed.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct RecentStory {
     /// The team that asked, as its stored lines name it.
     pub asker: Option<Owner>,
-    /// Whether the catalog has it, living or ended.
+    /// Whether the catalog has the sandbox, living or ended.
     pub is_known: bool,
-    /// Those that may not be in the store yet.
+    /// The lines that may not be in the store yet.
     pub lines: Vec<Line>,
-    /// Where it runs or has just run, which may have such lines too.
+    /// The workers where the sandbox runs or has just run, which may have unstored lines too.
     pub workers: Vec<(WorkerName, Addresses)>,
-    /// Unless it has ended.
+    /// The time that the sandbox has reserved so far, unless it has ended.
     pub spent: Option<ReservedTime>,
     pub stored_bytes: u64,
 }
 
-/// Answered once there is a line after that number, or after `POLL_WAIT`. With no number, at once.
+/// Asks for new story lines. The answer comes once there is a line after the number `after`, or
+/// else after `POLL_WAIT`. With no number, it comes at once.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Follow {
-    /// Without it, every team's.
+    /// Without a team, the answer covers every team.
     pub team: Option<TeamName>,
     pub after: Option<u64>,
 }
@@ -39,17 +40,17 @@ pub struct Follow {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct StoryUpdate {
     pub lines: Vec<Line>,
-    /// What to ask after next.
+    /// The number to send as `after` in the next request.
     pub reached: u64,
-    /// Control no longer has all that came after the number that it was asked for.
+    /// Whether control has lost some of the lines after the number that it was asked for.
     pub has_gap: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct GetUsage {
-    /// Without it, every team's.
+    /// Without a team, the answer covers every team.
     pub team: Option<TeamName>,
 }
 
-/// Each team, with the bytes that it has stored.
+/// Each team, with the time that it has reserved and the bytes that it has stored.
 pub type UsageByTeam = Vec<(TeamName, ReservedTime, u64)>;

@@ -19,14 +19,14 @@ pub struct Access {
     pub level: u32,
 }
 
-/// It changes whenever a team, a key or the format level does.
+/// The version of an [`Access`]. It changes whenever a team, a key or the format level does.
 pub type Edition = (Option<ClusterId>, Revision);
 
-/// Answered with `None` if `known` is the edition that control has.
+/// Asks for the [`Access`], and is answered with `None` if `known` is the edition that control has.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct GetAccess {
     pub known: Option<Edition>,
-    /// With it, any node answers from its own catalog, with no quorum.
+    /// If set, any node answers from its own catalog, with no quorum.
     pub may_lag: bool,
 }
 
@@ -51,7 +51,7 @@ pub struct DeleteTeam {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ListEvents {
-    /// Without it, every team's and the operators'.
+    /// Without a team, the list has the events of every team and of the operators.
     pub team: Option<TeamName>,
     /// The number of the last event of the page before.
     pub before: Option<u64>,
@@ -68,7 +68,7 @@ pub struct Events {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ListSecrets {
     pub team: TeamName,
-    /// A name or an id.
+    /// Selects the secret with this name or id.
     pub called: Option<SecretName>,
     pub after: Option<(UnixMillis, SecretId)>,
     pub limit: usize,

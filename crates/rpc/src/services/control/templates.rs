@@ -11,19 +11,19 @@ pub struct ChangeTemplate {
     pub change: TemplateChange,
 }
 
-/// The team's own and the public ones.
+/// Lists the team's own templates and the public ones.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ListTemplates {
     pub team: TeamName,
-    /// With it, the answer is that one, or a rejection.
+    /// With a name, the answer is that one template, or a rejection.
     pub called: Option<TemplateName>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TemplateView {
     pub template: TeamTemplate,
-    /// Newest first, and without their logs. A list has only the default and the newest, and
-    /// another team's template only those that have tags.
+    /// The builds, newest first and without their logs. A list of templates has only each one's
+    /// default and newest build, and another team's template has only the builds that have tags.
     pub builds: Vec<Build>,
 }
 

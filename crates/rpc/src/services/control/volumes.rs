@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 pub type Volumes = Vec<Volume>;
 pub type VolumeNodes = Vec<VolumeNode>;
 
-/// Answered with the node that it names, if that is there afterwards.
+/// Changes a volume, and is answered with the node that the change names, if that exists
+/// afterwards.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ChangeVolume {
     #[serde(rename = "visitor")]
@@ -30,7 +31,7 @@ pub struct ReadVolume {
 pub enum VolumeQuery {
     /// The one node that these names lead to. No link is followed.
     Path(Vec<String>),
-    /// A page of a folder, by name. Only the last is shorter than `MAX_LIST_PAGE`.
+    /// A page of a folder, in order of name. Only the last page is shorter than `MAX_LIST_PAGE`.
     Children { after: String },
 }
 
@@ -39,6 +40,6 @@ pub struct ClaimBlob {
     #[serde(rename = "visitor")]
     pub requester: Requester,
     pub id: BlobId,
-    /// With false, the claim is given up.
+    /// If false, the claim is given up.
     pub wanted: bool,
 }
