@@ -15,18 +15,12 @@ use forkyard_model::ClusterId;
 use forkyard_rpc::chain;
 use forkyard_store::{Name, Store};
 use futures::StreamExt;
-use metrics::{counter, describe_counter, describe_gauge, gauge};
 use tokio::time::{Instant, sleep};
 
 use crate::backups::{BackupLists, belongs_to};
 use crate::node::Node;
+use crate::stats;
 use crate::store::Failure;
-
-const PASSES: &str = "forkyard_collection_passes_total";
-const FAILURES: &str = "forkyard_collection_failures_total";
-const FAILING: &str = "forkyard_collection_failing";
-const DELETED_OBJECTS: &str = "forkyard_collection_deleted_objects_total";
-const DELETED_BYTES: &str = "forkyard_collection_deleted_bytes_total";
 
 /// An upload that lands late leaves an orphan, of which the catalog gives no sign.
 const CHECK_ORPHANS_EVERY: Duration = Duration::from_secs(3600);
@@ -47,18 +41,6 @@ const MAX_REST_PER_OBJECT: Duration = Duration::from_millis(10);
 const WAIT_FOR_BACKUP: Duration = Duration::from_secs(3600);
 const CHECK_LISTS_EVERY: Duration = Duration::from_millis(100);
 
-pub fn describe_metrics() {
-    describe_counter!(PASSES, "Listings of the store that the collector finished.");
-    describe_counter!(FAILURES, "Rounds of the collector that failed, and will be made again.");
-    describe_counter!(DELETED_OBJECTS, "Objects that the collector deleted from the store.");
-    describe_counter!(DELETED_BYTES, "The size of those objects.");
-    describe_gauge!(FAILING, "1 if the last round that this node made as leader failed.");
-    gauge!(FAILING).set(0);
-    for name in [PASSES, FAILURES, DELETED_OBJECTS, DELETED_BYTES] {
-        counter!(name).increment(0);
-    }
-}
-
 /// Runs the collector. No failure ends this loop, so an outage of the store does not end the
 /// leadership.
 pub async fn collect(node: &Node) -> Infallible {
@@ -68,9 +50,8 @@ pub async fn collect(node: &Node) -> Infallible {
         sleep(rest).await;
         let began = Instant::now();
         let outcome = collector.round(node).await;
-        gauge!(FAILING).set(u8::from(outcome.is_err()));
+        stats::collection_round_ended(outcome.is_err());
         if let Err(error) = outcome {
-            counter!(FAILURES).increment(1);
             tracing::warn!(error = chain(&error), "cannot collect the store's garbage yet");
         }
         let listed = std::mem::take(&mut collector.listed);
@@ -172,7 +153,9 @@ impl Collector {
             }
         }
         self.candidates = candidates;
-        counter!(PASSES).increment(u64::from(!regions.is_empty()));
+        if !regions.is_empty() {
+            stats::collection_pass_ended();
+        }
         outcome
     }
 }
@@ -218,7 +201,6 @@ fn is_needed(catalog: &Catalog, lists: &BackupLists, region: ClusterId, name: Na
 fn count_deleted(objects: usize, bytes: u64) {
     if objects > 0 {
         tracing::debug!(objects, bytes, "deleted from the store");
-        counter!(DELETED_OBJECTS).increment(objects as u64);
-        counter!(DELETED_BYTES).increment(bytes);
+        stats::collected(objects, bytes);
     }
 }

@@ -16,12 +16,13 @@ use openraft::async_runtime::WatchReceiver;
 use openraft::metrics::RaftServerMetrics;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::backups::{self, back_up_when_due};
-use crate::collection::{self, collect};
+use crate::backups::back_up_when_due;
+use crate::collection::collect;
 use crate::context::RequestContext;
 use crate::members::until_all_founders_vote;
 use crate::node::{Leadership, Node, now};
 use crate::raft::Types;
+use crate::stats;
 use crate::stories::archive;
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
@@ -43,8 +44,7 @@ const CATCH_UP: Duration = Duration::from_secs(5);
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 pub async fn lead_when_elected(node: &Arc<Node>) -> Infallible {
-    collection::describe_metrics();
-    backups::describe_metrics();
+    stats::describe_store_metrics();
     let mut server = node.raft.server_metrics();
     loop {
         let (elected, term) = election_state(&server.borrow_and_update());

@@ -4,18 +4,17 @@
 //! and every entry of earlier terms. The node may have been deposed all the same, so each of its
 //! answers rests on a commit or a read-index check.
 
-use std::collections::BTreeMap;
+mod leadership;
+
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use forkyard_catalog::{Assignment, Catalog, Command, Leases, Planner, RecoveryStep, Rejection};
-use forkyard_model::limits::MAX_REASON_CHARS;
-use forkyard_model::{Incarnation, LayerId, Revision, UnixMillis, WorkerName};
-use forkyard_rpc::control::{Answer, AssignmentUpdate, Lease, POLL_WAIT, Refusal, Renew};
+use forkyard_catalog::{Catalog, Command, Planner, RecoveryStep, Rejection};
+use forkyard_model::UnixMillis;
+use forkyard_rpc::control::{Answer, POLL_WAIT, Refusal};
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
-use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -25,6 +24,7 @@ use crate::raft::{Addresses, Membership, Raft};
 use crate::replica::Replica;
 use crate::stats;
 use crate::store::StoreAccess;
+pub use leadership::Leadership;
 
 /// How long a commit or a read-index check may take before the caller is sent elsewhere.
 const QUORUM_WAIT: Duration = Duration::from_secs(2);
@@ -39,64 +39,6 @@ const MAX_PLANS: usize = 8;
 
 pub fn now() -> UnixMillis {
     SystemTime::now().into()
-}
-
-/// An unbroken stretch of leading a quorum, within one term, and what the leader knows only during
-/// it.
-pub struct Leadership {
-    began: Instant,
-    leases: Mutex<Leases>,
-    /// The newest assignment that each worker may have been sent, by this leader or any before.
-    sent: Mutex<BTreeMap<WorkerName, Revision>>,
-    /// The last assignment that this leader sent to each worker, and its tag.
-    last_sent: Mutex<BTreeMap<WorkerName, (u64, Arc<Assignment>)>>,
-}
-
-impl Leadership {
-    pub fn begin(catalog: &Catalog) -> Self {
-        let sent = catalog.workers().map(|worker| (worker.offer.name.clone(), worker.revision));
-        let (leases, last_sent) = Default::default();
-        Self { began: Instant::now(), leases, sent: Mutex::new(sent.collect()), last_sent }
-    }
-
-    /// Records that `assignment` goes to a worker, and returns the update to send. The update has
-    /// only the changes if `known` is the tag of the last one sent.
-    pub fn record_sent(
-        &self,
-        worker: WorkerName,
-        known: Option<u64>,
-        assignment: Assignment,
-    ) -> AssignmentUpdate {
-        let (tag, assignment) = (rand::random(), Arc::new(assignment));
-        let mut sent = self.sent.lock();
-        let newest = sent.entry(worker.clone()).or_default();
-        *newest = assignment.revision.max(*newest);
-        drop(sent);
-        let last = self.last_sent.lock().insert(worker, (tag, assignment.clone()));
-        let last = last.filter(|(tag, _)| Some(*tag) == known).map(|(_, last)| last);
-        AssignmentUpdate { update: assignment.since(last.as_deref()), tag }
-    }
-
-    pub fn sent_to(&self, worker: &WorkerName) -> Revision {
-        self.sent.lock().get(worker).copied().unwrap_or_default()
-    }
-
-    pub fn renew(&self, worker: WorkerName, incarnation: Incarnation, cached: Option<&[LayerId]>) {
-        self.leases.lock().renew(worker, incarnation, cached, self.began.elapsed());
-    }
-
-    pub fn grant(&self, catalog: &Catalog, renewal: Renew) -> Result<Lease, Rejection> {
-        let Renew { caller, cached, refusing } = renewal;
-        let refusing = refusing.map(|why| why.chars().take(MAX_REASON_CHARS).collect());
-        let mut leases = self.leases.lock();
-        let now = self.began.elapsed();
-        leases.grant(catalog, &caller.worker, caller.incarnation, cached.as_deref(), refusing, now)
-    }
-
-    pub fn plan<T>(&self, catalog: &Catalog, plan: impl FnOnce(Planner) -> T) -> T {
-        let leases = &self.leases.lock();
-        plan(Planner { catalog, leases, term_age: self.began.elapsed(), now: now() })
-    }
 }
 
 pub struct Node {

@@ -26,6 +26,12 @@ const SANDBOXES: &str = "forkyard_catalog_sandboxes";
 const SNAPSHOTS: &str = "forkyard_catalog_snapshots";
 const WORKERS: &str = "forkyard_catalog_workers";
 const BYTES: &str = "forkyard_catalog_bytes";
+const BACKUP_FAILING: &str = "forkyard_backup_failing";
+const COLLECTION_PASSES: &str = "forkyard_collection_passes_total";
+const COLLECTION_FAILURES: &str = "forkyard_collection_failures_total";
+const COLLECTION_FAILING: &str = "forkyard_collection_failing";
+const DELETED_OBJECTS: &str = "forkyard_collection_deleted_objects_total";
+const DELETED_BYTES: &str = "forkyard_collection_deleted_bytes_total";
 
 /// A team that has used this much of its share is named in the log. The alert has the same
 /// threshold.
@@ -44,6 +50,49 @@ pub fn set_lag(entries: u64) {
     gauge!(LAG).set(entries as f64);
 }
 
+pub fn backup_round_ended(failed: bool) {
+    gauge!(BACKUP_FAILING).set(u8::from(failed));
+}
+
+pub fn collection_round_ended(failed: bool) {
+    gauge!(COLLECTION_FAILING).set(u8::from(failed));
+    counter!(COLLECTION_FAILURES).increment(u64::from(failed));
+}
+
+pub fn collection_pass_ended() {
+    counter!(COLLECTION_PASSES).increment(1);
+}
+
+pub fn collected(objects: usize, bytes: u64) {
+    counter!(DELETED_OBJECTS).increment(objects as u64);
+    counter!(DELETED_BYTES).increment(bytes);
+}
+
+/// Describes the metrics of collection and of automatic backups, and starts each at zero.
+pub fn describe_store_metrics() {
+    describe_counter!(COLLECTION_PASSES, "Listings of the store that the collector finished.");
+    describe_counter!(
+        COLLECTION_FAILURES,
+        "Rounds of the collector that failed, and will be made again."
+    );
+    describe_counter!(DELETED_OBJECTS, "Objects that the collector deleted from the store.");
+    describe_counter!(DELETED_BYTES, "The size of those objects.");
+    describe_gauge!(
+        COLLECTION_FAILING,
+        "1 if the last round that this node made as leader failed."
+    );
+    describe_gauge!(
+        BACKUP_FAILING,
+        "1 if the last automatic backup that this node tried as leader failed."
+    );
+    gauge!(COLLECTION_FAILING).set(0);
+    gauge!(BACKUP_FAILING).set(0);
+    for name in [COLLECTION_PASSES, COLLECTION_FAILURES, DELETED_OBJECTS, DELETED_BYTES] {
+        counter!(name).increment(0);
+    }
+}
+
+/// Keeps the gauges of Raft and of the catalog up to date.
 pub async fn report(node: &Node) -> Infallible {
     describe_gauge!(TERM, "The Raft term that this node is in.");
     describe_gauge!(LEADER, "1 while this node leads a quorum, else 0.");

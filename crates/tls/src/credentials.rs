@@ -14,7 +14,7 @@ use crate::certificate::CertificateInfo;
 use crate::files::{self, File};
 use crate::renewer::Renewer;
 use crate::trust::{Accepted, CertificateChecker, TRUST_FILE, Trust};
-use crate::{BadCertificate, Error, Expected, Identity, provider};
+use crate::{BadCertificate, Error, Expected, Identity, provider, stats};
 
 /// The longest sleep before a certificate's dates are checked again. A timer does not follow the
 /// wall clock, which may be set.
@@ -86,7 +86,7 @@ impl Credentials {
 
     /// Keeps a metric of the expiry, and warns when it is near. A listener does that by itself.
     pub fn report_expiry(&self) -> impl Future<Output = ()> + use<> {
-        files::report_expiry("node", self.followed.clone(), |loaded| loaded.own.shown.expires)
+        stats::report_expiry("node", self.followed.clone(), |loaded| loaded.own.shown.expires)
     }
 
     /// Checks a peer's chain. Returns the peer, and a future that resolves once its certificate is

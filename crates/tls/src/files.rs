@@ -5,14 +5,14 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::Error;
 
@@ -20,10 +20,6 @@ pub const PRIVATE: u32 = 0o600;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const RELOAD_EVERY: Duration = Duration::from_secs(2);
-
-const EXPIRY: &str = "forkyard_certificate_expiry_timestamp_seconds";
-const WARN_EVERY: Duration = Duration::from_secs(6 * 3600);
-const WARN_WITHIN: Duration = Duration::from_secs(21 * 86_400);
 
 #[derive(Default, PartialEq)]
 pub struct File {
@@ -113,29 +109,4 @@ pub fn follow<T: Send + Sync + 'static, const N: usize>(
         }
     });
     Ok(followed)
-}
-
-/// Keeps a metric of when a certificate expires, and warns once that is near.
-pub async fn report_expiry<T>(
-    kind: &'static str,
-    mut followed: watch::Receiver<Arc<T>>,
-    expires: fn(&T) -> SystemTime,
-) {
-    metrics::describe_gauge!(
-        EXPIRY,
-        "When the node's certificate expires, or the gateway's site's."
-    );
-    loop {
-        let at = expires(&followed.borrow_and_update());
-        let seconds = at.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64();
-        metrics::gauge!(EXPIRY, "certificate" => kind).set(seconds);
-        if at < SystemTime::now() + WARN_WITHIN {
-            let at = humantime::format_rfc3339_seconds(at);
-            tracing::warn!("the {kind} certificate is valid only until {at}; renew it");
-        }
-        tokio::select! {
-            Ok(()) = followed.changed() => {}
-            () = sleep(WARN_EVERY) => {}
-        }
-    }
 }

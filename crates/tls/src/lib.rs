@@ -18,6 +18,7 @@ mod profile;
 mod renewal;
 mod renewer;
 mod site;
+mod stats;
 mod trust;
 
 pub use authority::{Authority, DEFAULT_VALIDITY, Issued, SITE_VALIDITY};

@@ -13,14 +13,12 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::handshake_log::log_refusal;
-use crate::{Credentials, Expected, Link};
+use crate::{Credentials, Expected, Link, stats};
 
 const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
 /// A handshake past this limit ends the oldest, so that callers who say nothing cannot keep the
 /// others out.
 const MAX_HANDSHAKES: usize = 4096;
-
-const HANDSHAKES: &str = "forkyard_tls_handshakes_total";
 
 type Handshake<S> = Box<dyn Fn(TcpStream) -> BoxFuture<'static, io::Result<S>> + Send + Sync>;
 
@@ -50,10 +48,7 @@ impl<S: Send + 'static> Listener<S> {
         handshake: Handshake<S>,
         report_expiry: impl Future<Output = ()> + Send + 'static,
     ) -> Self {
-        metrics::describe_counter!(HANDSHAKES, "TLS handshakes that others began with this node.");
-        for outcome in ["accepted", "failed"] {
-            metrics::counter!(HANDSHAKES, "certificate" => kind, "outcome" => outcome).increment(0);
-        }
+        stats::describe_handshakes(kind);
         let _expiry = AbortOnDropHandle::new(tokio::spawn(report_expiry));
         let (under_way, oldest_first) = Default::default();
         Self { tcp, kind, handshake, under_way, oldest_first, _expiry }
@@ -66,8 +61,7 @@ impl<S: Send + 'static> Listener<S> {
                 (socket, from) = axum::serve::Listener::accept(&mut self.tcp) => self.begin(socket, from),
                 Some(ended) = self.under_way.join_next() => {
                     let Ok((outcome, from)) = ended else { continue };
-                    let word = if outcome.is_ok() { "accepted" } else { "failed" };
-                    metrics::counter!(HANDSHAKES, "certificate" => self.kind, "outcome" => word).increment(1);
+                    stats::count_handshake(self.kind, outcome.is_ok());
                     match outcome {
                         Ok(stream) => return (stream, from),
                         Err(error) => log_refusal(from, &error),

@@ -12,7 +12,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use crate::files::{self, File};
-use crate::{Error, Listener, certificate, provider};
+use crate::{Error, Listener, certificate, provider, stats};
 
 pub struct Site(watch::Receiver<Arc<Loaded>>);
 
@@ -31,7 +31,7 @@ impl Site {
 
     /// Accepts TLS connections, and offers HTTP/2 and HTTP/1.1.
     pub fn listen(self, tcp: TcpListener) -> Listener<TlsStream<TcpStream>> {
-        let expiry = files::report_expiry("site", self.0.clone(), |loaded| loaded.expires);
+        let expiry = stats::report_expiry("site", self.0.clone(), |loaded| loaded.expires);
         let accept = move |socket| self.0.borrow().tls.accept(socket).boxed();
         Listener::new(tcp, "site", Box::new(accept), expiry)
     }

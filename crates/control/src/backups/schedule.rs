@@ -11,14 +11,12 @@ use forkyard_catalog::Backup;
 use forkyard_model::BackupId;
 use forkyard_rpc::chain;
 use forkyard_store::Name;
-use metrics::{describe_gauge, gauge};
 use tokio::time::{Instant, sleep};
 
 use crate::context::RequestContext;
 use crate::node::{Node, now};
+use crate::stats;
 use crate::store::Failure;
-
-const FAILING: &str = "forkyard_backup_failing";
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
@@ -33,14 +31,6 @@ pub struct Schedule {
     pub kept: usize,
 }
 
-pub fn describe_metrics() {
-    describe_gauge!(
-        FAILING,
-        "1 if the last automatic backup that this node tried as leader failed."
-    );
-    gauge!(FAILING).set(0);
-}
-
 /// Makes each automatic backup when it is due. No failure ends this loop, so an outage of the store
 /// does not end the leadership.
 pub async fn back_up_when_due(node: &Arc<Node>) -> Infallible {
@@ -51,7 +41,7 @@ pub async fn back_up_when_due(node: &Arc<Node>) -> Infallible {
     loop {
         sleep(CHECK_EVERY).await;
         let outcome = round(node, &mut lacking_since).await;
-        gauge!(FAILING).set(u8::from(outcome.is_err()));
+        stats::backup_round_ended(outcome.is_err());
         if let Err(error) = outcome {
             tracing::warn!(error = chain(&error), "cannot back the catalog up yet");
             sleep(node.store.schedule.every.map_or(RETRY_AFTER, |it| it.min(RETRY_AFTER))).await;
