@@ -25,6 +25,7 @@ pub use schedule::{Schedule, back_up_when_due};
 
 /// Describes a backup for operators, or returns `None` while the backup is being written.
 pub fn backup_info(cluster: ClusterId, backup: &Backup) -> Option<BackupInfo> {
-    let (objects, automatic) = (backup.object_count()? as usize, backup.is_automatic());
+    let objects = backup.object_count()? as usize;
+    let automatic = backup.is_automatic();
     Some(BackupInfo { cluster, id: backup.id, at: backup.at, objects, automatic })
 }

@@ -45,7 +45,8 @@ const CHECK_LISTS_EVERY: Duration = Duration::from_millis(100);
 /// leadership.
 pub async fn collect(node: &Node) -> Infallible {
     let Some(every) = node.store.collect_every() else { return std::future::pending().await };
-    let (mut collector, mut rest) = (Collector::default(), every);
+    let mut collector = Collector::default();
+    let mut rest = every;
     loop {
         sleep(rest).await;
         let began = Instant::now();
@@ -117,7 +118,8 @@ impl Collector {
         store: &Store,
         regions: &[ClusterId],
     ) -> Result<(), Failure> {
-        let (mut candidates, mut outcome) = (HashSet::new(), Ok(()));
+        let mut candidates = HashSet::new();
+        let mut outcome = Ok(());
         for &region in regions {
             let store = store.of(region);
             let mut pages = store.list().chunks(PAGE);
@@ -125,7 +127,8 @@ impl Collector {
                 let page = page.into_iter().collect::<Result<Vec<_>, _>>()?;
                 self.listed = self.listed.saturating_add(page.len() as u32);
                 let known = page.into_iter().filter_map(|it| Some((it.name?, it.bytes))).collect();
-                let (mut names, mut bytes) = (Vec::new(), 0);
+                let mut names = Vec::new();
+                let mut bytes = 0;
                 for (name, size) in dead(node, region, known).await? {
                     if self.candidates.contains(&(region, name)) {
                         names.push(name);

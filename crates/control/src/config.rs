@@ -86,7 +86,8 @@ impl Config {
     }
 
     pub fn check(&self) -> Result<(), Error> {
-        let (mut ids, mut addresses) = (BTreeSet::new(), BTreeSet::new());
+        let mut ids = BTreeSet::new();
+        let mut addresses = BTreeSet::new();
         for peer in &self.peers {
             forkyard_rpc::check_address(&peer.address)?;
             if !ids.insert(peer.id) || !addresses.insert(peer.address.trim().to_lowercase()) {

@@ -54,18 +54,15 @@ impl OperatorService {
         filling: Arc<Filling>,
         health: &Health,
     ) -> Arc<Self> {
-        let (store, (changing, digest, gateways, leader_progress)) =
-            (config.store.clone().map(Into::into), Default::default());
-        let metrics = health.metrics;
         let operator = Arc::new(Self {
             node,
             filling,
-            store,
-            metrics,
-            gateways,
-            leader_progress,
-            changing,
-            digest,
+            store: config.store.clone().map(Into::into),
+            metrics: health.metrics,
+            gateways: Default::default(),
+            leader_progress: Default::default(),
+            changing: Default::default(),
+            digest: Default::default(),
         });
         let probed = operator.clone();
         health.judge_by(move || std::future::ready(probed.readiness()));
@@ -124,7 +121,8 @@ impl operator_server::Operator for OperatorService {
             Detail::Nodes => None,
             Detail::Full => self.take_digest().await,
         };
-        let (workers, gateways) = (self.workers(), self.gateways.known(Instant::now()));
+        let workers = self.workers();
+        let gateways = self.gateways.known(Instant::now());
         Ok(Response::new(Report { digest, workers, gateways, ..self.brief_report() }))
     }
 

@@ -142,8 +142,8 @@ impl Node {
         &self,
         read: impl Fn(&Catalog) -> Result<Option<T>, Rejection>,
     ) -> Answer<Option<T>> {
-        let (mut leadership, mut snapshots) =
-            (self.leadership.subscribe(), self.replica.watch_snapshots());
+        let mut leadership = self.leadership.subscribe();
+        let mut snapshots = self.replica.watch_snapshots();
         self.leading()?;
         let give_up = Instant::now() + POLL_WAIT;
         while matches!(read(&self.replica.catalog()), Ok(None)) {

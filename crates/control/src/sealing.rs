@@ -183,7 +183,8 @@ impl Node {
     }
 
     async fn follow_choice(&self, node_name: NodeName, request: Follow) -> Answer<Choice> {
-        let (key_reports, give_up) = (&self.store.key_reports, Instant::now() + POLL_WAIT);
+        let key_reports = &self.store.key_reports;
+        let give_up = Instant::now() + POLL_WAIT;
         let mut changes = key_reports.choice.subscribe();
         loop {
             self.leading()?;
@@ -267,7 +268,8 @@ mod tests {
     /// is silent.
     fn keys_by_node(keys: [&[u8]; 4]) -> KeysByNode {
         let name = |name: &str| name.parse().unwrap();
-        let (gateways, worker) = (["a", "b"].map(name), NodeName::Worker(name("w")));
+        let gateways = ["a", "b"].map(name);
+        let worker = NodeName::Worker(name("w"));
         let key_reports = [NodeName::Control(1)].into_iter().chain(gateways.map(NodeName::Gateway));
         let with_keys = |(node_name, keys): (NodeName, &[u8])| {
             let is_silent = node_name == worker && keys.is_empty();
@@ -281,7 +283,8 @@ mod tests {
 
     #[test]
     fn a_new_key_waits_for_every_gateway_to_want_it_and_every_node_to_hold_it() {
-        let (old, new) = (SealingKeyId([1; 4]), SealingKeyId([2; 4]));
+        let old = SealingKeyId([1; 4]);
+        let new = SealingKeyId([2; 4]);
         assert_eq!(
             gateways_first_key(&keys_by_node([&[2, 1], &[2, 1], &[1, 2], &[2, 1]]), old),
             None

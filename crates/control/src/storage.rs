@@ -37,7 +37,8 @@ const REFILL: &str = "if the folder is damaged and the other control nodes have 
                       and they will refill it";
 
 pub async fn open(config: &Config, replica: Arc<Replica>) -> Result<(Log, StateMachine), Error> {
-    let (dir, owner) = (config.dir.clone(), Owner { node: config.id });
+    let dir = config.dir.clone();
+    let owner = Owner { node: config.id };
     let opened = blocking(move || Ok(open_folder(&dir, &owner, replica, RECENT_ENTRIES))).await;
     opened.map_err(|source| Error::Folder { dir: config.dir.clone(), source })?
 }

@@ -147,7 +147,8 @@ impl<K: Ord + Copy + Send + Sync + 'static, T: Clone + Send + Sync + 'static> Jo
     ) -> Answer<T> {
         let start = || {
             let job = async { Ok(work.await?) }.boxed().shared();
-            let (jobs, own) = (Self(self.0.clone()), job.clone());
+            let jobs = Self(self.0.clone());
+            let own = job.clone();
             tokio::spawn(async move {
                 _ = own.clone().await;
                 tokio::time::sleep(LINGER).await;

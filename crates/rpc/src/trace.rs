@@ -99,7 +99,8 @@ impl Span {
         let Some(mut at) = self.0.as_ref().map(|span| span.began) else { return };
         for (name, took) in phases {
             if let Some(phase) = &mut Self::under(self.trace(), name).0 {
-                (phase.began, phase.ended) = (at, Some(at + took));
+                phase.began = at;
+                phase.ended = Some(at + took);
             }
             at += took;
         }

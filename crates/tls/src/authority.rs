@@ -110,7 +110,8 @@ impl Authority {
 
     /// Lists a node's key as revoked, and removes its file.
     pub fn revoke(&self, name: &WorkerName) -> Result<(), Error> {
-        let ((file, info), mut trust) = (self.node(name)?, self.trust()?);
+        let (file, info) = self.node(name)?;
+        let mut trust = self.trust()?;
         trust.revoked.push(info.key);
         self.publish(&trust)?;
         fs::remove_file(&file.path).map_err(|source| Error::Write { file: file.path, source })
@@ -140,7 +141,8 @@ impl Authority {
         if Renewer::in_file(&file)?.is_some() {
             return Ok(false);
         }
-        let (renewer, mut trust) = (Renewer::generate()?, self.trust()?);
+        let renewer = Renewer::generate()?;
+        let mut trust = self.trust()?;
         let certificate = renewer.certificate()?;
         let added = files::encode([renewer.key(), files::block(&certificate)]);
         trust.authorities.push(certificate);

@@ -29,7 +29,8 @@ impl CertificateInfo {
     pub fn of(der: &CertificateDer) -> Option<Self> {
         let certificate = EndEntityCert::try_from(der).ok()?;
         let named = certificate.valid_uri_names().find_map(|uri| uri.strip_prefix(NODE_SCHEME));
-        let (made, expires) = (beginning(der)? + BACKDATED, expiry(der)?);
+        let made = beginning(der)? + BACKDATED;
+        let expires = expiry(der)?;
         Some(Self {
             identity: named?.parse().ok()?,
             key: certificate.subject_public_key_info().to_vec(),
@@ -50,7 +51,8 @@ fn beginning(der: &CertificateDer) -> Option<SystemTime> {
 /// webpki tells a certificate's date only when it is asked about a time on the wrong side of it.
 fn date_missed(der: &CertificateDer, since_1970: Duration) -> Option<SystemTime> {
     let certificate = EndEntityCert::try_from(der).ok()?;
-    let (time, usage) = (UnixTime::since_unix_epoch(since_1970), KeyUsage::server_auth());
+    let time = UnixTime::since_unix_epoch(since_1970);
+    let usage = KeyUsage::server_auth();
     match certificate.verify_for_usage(&[], &[], &[], time, usage, None, None) {
         Err(
             webpki::Error::CertExpired { not_after: date, .. }

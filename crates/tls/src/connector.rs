@@ -50,7 +50,8 @@ impl tower::Service<Uri> for Connector {
 
     fn call(&mut self, uri: Uri) -> Self::Future {
         let socket = self.tcp.call(uri.clone());
-        let (credentials, expected) = (self.credentials.clone(), self.expected.clone());
+        let credentials = self.credentials.clone();
+        let expected = self.expected.clone();
         async move {
             let link = Link::connect(socket.await?.into_inner(), &credentials, &expected).await;
             let address = uri.authority().map_or("", |address| address.as_str());

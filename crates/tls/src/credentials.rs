@@ -67,7 +67,8 @@ impl Credentials {
     }
 
     fn follow(file: &Path, renewal: Option<Arc<Path>>, role: Expected) -> Result<Self, Error> {
-        let (file, kept) = (absolute(file), renewal.clone());
+        let file = absolute(file);
+        let kept = renewal.clone();
         let read = move || {
             let renewal = kept.as_deref().and_then(|it| File::read(it).ok()).unwrap_or_default();
             Ok([File::read(&file)?, File::read(&file.with_file_name(TRUST_FILE))?, renewal])
@@ -156,7 +157,8 @@ fn chain_to_show(
 impl Loaded {
     fn from([node, trust, renewal]: &[File; 3], role: &Expected) -> Result<Self, Error> {
         let checker = Trust::read(trust)?.checker().ok_or_else(|| trust.lacks("CA"))?;
-        let (original, key) = (node.certificates()?.swap_remove(0), node.key()?);
+        let original = node.certificates()?.swap_remove(0);
+        let key = node.key()?;
         let renewer = Renewer::in_file(node)?;
         let chain = chain_to_show(&original, renewal, renewer.as_ref(), &checker);
         let own = accept(&checker, &chain, role)
@@ -173,7 +175,8 @@ impl Loaded {
             .with_single_cert(chain, key)
             .map_err(unsuited)?;
         // All nodes have one host name, so a ticket would mostly be offered to the wrong one.
-        (client.resumption, server.send_tls13_tickets) = (Resumption::disabled(), 0);
+        client.resumption = Resumption::disabled();
+        server.send_tls13_tickets = 0;
         Ok(Self { own, original, checker, renewer, client: client.into(), server: server.into() })
     }
 }

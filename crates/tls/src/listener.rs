@@ -34,7 +34,8 @@ pub struct Listener<S = Link> {
 
 impl Listener {
     pub fn for_nodes(tcp: TcpListener, credentials: &Credentials, callers: Expected) -> Self {
-        let (expiry, credentials) = (credentials.report_expiry(), credentials.clone());
+        let expiry = credentials.report_expiry();
+        let credentials = credentials.clone();
         let accept =
             move |socket| Link::accept(socket, credentials.clone(), callers.clone()).boxed();
         Self::new(tcp, "node", Box::new(accept), expiry)
@@ -50,8 +51,15 @@ impl<S: Send + 'static> Listener<S> {
     ) -> Self {
         stats::describe_handshakes(kind);
         let _expiry = AbortOnDropHandle::new(tokio::spawn(report_expiry));
-        let (under_way, oldest_first) = Default::default();
-        Self { tcp, kind, handshake, under_way, oldest_first, _expiry }
+
+        Self {
+            tcp,
+            kind,
+            handshake,
+            under_way: JoinSet::new(),
+            oldest_first: VecDeque::new(),
+            _expiry,
+        }
     }
 
     pub async fn next(&mut self) -> (S, SocketAddr) {

@@ -46,7 +46,8 @@ fn leaf(name: &str, validity: Duration) -> CertificateParams {
 }
 
 fn named(name: &str, validity: Duration) -> CertificateParams {
-    let (mut params, now) = (CertificateParams::default(), SystemTime::now());
+    let mut params = CertificateParams::default();
+    let now = SystemTime::now();
     params.distinguished_name.push(DnType::CommonName, name);
     params.not_before = (now - BACKDATED).into();
     params.not_after = (now + validity).into();

@@ -54,7 +54,8 @@ impl Credentials {
                 _ if !self.is_renewable() => RECHECK_EVERY,
                 Some(wait) => wait,
                 None => {
-                    let (file, current) = (file.clone(), loaded.clone());
+                    let file = file.clone();
+                    let current = loaded.clone();
                     let renew = async {
                         let renewed = ask().await?;
                         let saved = spawn_blocking(move || current.save(renewed.into(), &file));
@@ -102,7 +103,8 @@ fn due(certificate: &CertificateInfo) -> SystemTime {
 
 #[test]
 fn a_year_is_renewed_with_four_to_six_months_left() {
-    let (validity, expires) = (crate::DEFAULT_VALIDITY, SystemTime::now());
+    let validity = crate::DEFAULT_VALIDITY;
+    let expires = SystemTime::now();
     let days_left = |jitter| {
         let identity = "worker-1".parse().unwrap();
         let due = due(&CertificateInfo { identity, key: vec![jitter], expires, validity });

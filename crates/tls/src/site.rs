@@ -25,7 +25,8 @@ impl Site {
     /// Loads a certificate chain and its key, which may be one file, and starts a task that reloads
     /// them when they change.
     pub fn load(chain: &Path, key: &Path) -> Result<Self, Error> {
-        let (chain, key) = (chain.to_owned(), key.to_owned());
+        let chain = chain.to_owned();
+        let key = key.to_owned();
         files::follow(move || Ok([File::read(&chain)?, File::read(&key)?]), load).map(Self)
     }
 

@@ -41,7 +41,8 @@ impl Region {
     /// Returns the credentials of a host that has its own copies of the files, as they are now.
     fn copy_for(&self, name: &str) -> Credentials {
         self.authority.add(&node(name), DEFAULT_VALIDITY).expect("a certificate");
-        let (host, file) = (self.path(name), format!("{name}.pem"));
+        let host = self.path(name);
+        let file = format!("{name}.pem");
         fs::create_dir_all(&host).expect("a folder");
         for file in [&file, "ca.pem"] {
             fs::copy(self.path(file), host.join(file)).expect("a copy");
@@ -91,10 +92,11 @@ async fn closes(link: &mut Link) {
 
 #[tokio::test]
 async fn each_side_checks_the_others_ca_role_and_name() {
-    let (region, other) = (Region::new(), Region::new());
+    let region = Region::new();
+    let other = Region::new();
     let address = serve(&region.credentials("worker-1"), Expected::GATEWAY).await;
-    let (gateway, worker) =
-        (region.credentials("gateway-1"), |name| Expected::Worker(node(name).name));
+    let gateway = region.credentials("gateway-1");
+    let worker = |name| Expected::Worker(node(name).name);
     // A caller that says nothing delays no other.
     let _silent = TcpStream::connect(address).await.unwrap();
     let mut link = connect(&gateway, address, worker("worker-1")).await.unwrap();
@@ -142,7 +144,8 @@ async fn a_caller_with_no_certificate_or_no_tls_is_told_nothing() {
 
 #[tokio::test]
 async fn a_node_does_not_start_with_files_that_others_would_refuse() {
-    let (region, other) = (Region::new(), Region::new());
+    let region = Region::new();
+    let other = Region::new();
     let load = |file: &Path| Credentials::load(file, Expected::GATEWAY);
     let text = |region: &Region, name| {
         region.credentials(name);
@@ -152,7 +155,8 @@ async fn a_node_does_not_start_with_files_that_others_would_refuse() {
         fs::write(region.path("tried"), text).unwrap();
         load(&region.path("tried"))
     };
-    let (ours, theirs) = (text(&region, "gateway-1"), text(&other, "gateway-1"));
+    let ours = text(&region, "gateway-1");
+    let theirs = text(&other, "gateway-1");
     let split = |text: &str| text.find("-----BEGIN CERTIFICATE").unwrap();
     assert_eq!(with(&ours.replace('\n', "\r\n")).unwrap().identity(), node("gateway-1"));
     refused(with(&theirs), "is from another CA");
@@ -195,11 +199,14 @@ async fn a_node_that_renews_itself_outlives_its_file_until_it_is_revoked() {
     let [control, gateway] = ["control-1", "gateway-1"].map(node);
     let load = |node: &Identity| {
         region.authority.add(node, VALIDITY).unwrap();
-        let (file, dir) = (region.authority.file_of(&node.name), region.path("state"));
+        let file = region.authority.file_of(&node.name);
+        let dir = region.path("state");
         Credentials::load_renewed(&file, &dir, Expected::AnyOf(&Role::ALL))
     };
-    let (renewing, renewed) = (load(&control).unwrap(), load(&gateway).unwrap());
-    let (file, end) = (fs::read(region.path("gateway-1.pem")).unwrap(), renewed.expires());
+    let renewing = load(&control).unwrap();
+    let renewed = load(&gateway).unwrap();
+    let file = fs::read(region.path("gateway-1.pem")).unwrap();
+    let end = renewed.expires();
 
     let tcp = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = tcp.local_addr().unwrap();
@@ -215,7 +222,8 @@ async fn a_node_that_renews_itself_outlives_its_file_until_it_is_revoked() {
         }
     });
     let ask = move |from: Credentials| async move {
-        let (mut link, mut answer) = (connect(&from, address, Expected::CONTROL).await?, vec![]);
+        let mut link = connect(&from, address, Expected::CONTROL).await?;
+        let mut answer = vec![];
         link.read_to_end(&mut answer).await.map_err(|error| error.to_string())?;
         Ok(answer)
     };
@@ -251,7 +259,8 @@ async fn a_first_release_folder_gains_a_renewer_and_its_nodes_still_meet() {
         let all = pem::parse_many(fs::read(region.path(name)).unwrap()).unwrap();
         fs::write(region.path(name), pem::encode_many(&all[..blocks])).unwrap();
     }
-    let (control, old) = (region.copy_for("control-1"), region.copy_for("gateway-1"));
+    let control = region.copy_for("control-1");
+    let old = region.copy_for("gateway-1");
     assert!(!control.is_renewable() && !old.is_renewable());
     refused(control.own_renewal(), "forkyard certs renew");
 
@@ -267,7 +276,8 @@ async fn a_first_release_folder_gains_a_renewer_and_its_nodes_still_meet() {
 async fn revoking_a_key_ends_its_links_and_no_others() {
     let region = Region::new();
     let address = serve(&region.credentials("control-1"), Expected::AnyOf(&Role::ALL)).await;
-    let (thief, name) = (region.copy_for("worker-1"), node("worker-1").name);
+    let thief = region.copy_for("worker-1");
+    let name = node("worker-1").name;
     let mut stolen = connect(&thief, address, Expected::CONTROL).await.unwrap();
     let mut other =
         connect(&region.copy_for("gateway-1"), address, Expected::CONTROL).await.unwrap();

@@ -83,7 +83,8 @@ impl Head {
         })
         .await?;
         let Self { id, revision, .. } = self;
-        let (count, objects) = (pieces.len() as u32, list.len() as u64);
+        let count = pieces.len() as u32;
+        let objects = list.len() as u64;
         write_all(store, |number| Name::BackupRows(id, revision, number), pieces).await?;
         let list = list.chunks(OBJECTS_PER_PIECE as usize).map(<[_]>::to_vec).collect();
         write_all(store, |number| Name::BackupList(id, revision, number), list).await?;
@@ -160,7 +161,9 @@ mod tests {
     const ID: BackupId = BackupId([8; 16]);
 
     fn head() -> Head {
-        let (revision, at, rows) = (Revision(300), UnixMillis(1000), vec![Row::Cluster(CLUSTER)]);
+        let revision = Revision(300);
+        let at = UnixMillis(1000);
+        let rows = vec![Row::Cluster(CLUSTER)];
         Head { cluster: CLUSTER, id: ID, revision, at, rows, pieces: None }
     }
 
@@ -194,7 +197,8 @@ mod tests {
         head().move_rows_out(&store, true).await.unwrap().write(&store).await.unwrap();
         let list = vec![Object::Blob(forkyard_model::BlobId([9; 16]))];
         write(&store, Name::BackupList(ID, Revision(300), 0), list.clone()).await.unwrap();
-        let (mut names, mut lines) = (store.backup_names().await.unwrap(), String::new());
+        let mut names = store.backup_names().await.unwrap();
+        let mut lines = String::new();
         names.sort();
         for name in names {
             lines += &format!("{name} {}\n", hex::encode(store.backup(name).await.unwrap()));

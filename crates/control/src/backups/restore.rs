@@ -24,7 +24,8 @@ impl Node {
         context: &RequestContext,
         request: Restore,
     ) -> Answer<Restored> {
-        let (node, key) = (self.clone(), (request.cluster, request.backup));
+        let node = self.clone();
+        let key = (request.cluster, request.backup);
         let context = context.clone();
         let work = async move { node.restore_backup(&context, request).await };
         self.store.restores.join(key, work).await
@@ -40,7 +41,9 @@ impl Node {
         let own: Vec<_> = self.read(|catalog| Ok(catalog.rows().collect())).await?;
         let head = find(&store, cluster, backup).await?;
         check_level(format::level_of(&head.rows), format::level_of(&own))?;
-        let (id, at, automatic) = (head.id, head.at, head.pieces.is_some_and(|it| it.automatic));
+        let id = head.id;
+        let at = head.at;
+        let automatic = head.pieces.is_some_and(|it| it.automatic);
         let rows = head.into_rows(&store).await?;
         let tried = rows.clone();
         let dry_run = off_thread(move || dry_run_restore(own, id, tried)).await?;

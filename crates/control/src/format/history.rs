@@ -45,9 +45,12 @@ fn network() -> Arc<Network> {
 }
 
 fn child(name: &str, worker: WorkerName) -> Child {
-    let (metadata, env) = ([("n".into(), name.into())].into(), [("B".into(), sealed(1))].into());
-    let (token, settings) = (TokenDigest::of(b"token"), vec![Setting::WakeOnTraffic(true)]);
-    let (team, network) = (TeamName::default(), (name == "g").then(network));
+    let metadata = [("n".into(), name.into())].into();
+    let env = [("B".into(), sealed(1))].into();
+    let token = TokenDigest::of(b"token");
+    let settings = vec![Setting::WakeOnTraffic(true)];
+    let team = TeamName::default();
+    let network = (name == "g").then(network);
     Child {
         new_sandbox: NewSandbox { id: id(name), team, token, metadata, env, settings, network },
         worker,
@@ -78,7 +81,9 @@ fn checkpoint(byte: u8) -> Command {
 }
 
 fn keep(of: &str, byte: u8, name: Option<SnapshotName>) -> Command {
-    let (id, snapshot, expires_at) = (id(of), SnapshotId([byte; 16]), UnixMillis::NEVER);
+    let id = id(of);
+    let snapshot = SnapshotId([byte; 16]);
+    let expires_at = UnixMillis::NEVER;
     Command::Keep { id, snapshot, contents: Everything, name, now: NOW, expires_at }
 }
 
@@ -164,7 +169,8 @@ fn templates() -> Vec<Command> {
     let request =
         |build| change(Request { build, name: name.clone(), build_options: build_options.clone() });
     let [ready, failed, running, waiting] = [1, 2, 3, 4].map(BuildId::from_u128);
-    let (copy, runner) = (SnapshotId([50; 16]), 5);
+    let copy = SnapshotId([50; 16]);
+    let runner = 5;
     let to = BuildBase { snapshot: BASE, shape: Shape { vcpus: 2, ..SHAPE }, contents: DiskOnly };
     let failure = BuildFailure {
         step: Some("2".into()),
@@ -197,8 +203,9 @@ fn templates() -> Vec<Command> {
 
 fn volumes() -> Vec<Command> {
     use VolumeChange::*;
-    let (requester, kept, deleted) =
-        (Requester::Team(TeamName::default()), VolumeId([60; 16]), VolumeId([61; 16]));
+    let requester = Requester::Team(TeamName::default());
+    let kept = VolumeId([60; 16]);
+    let deleted = VolumeId([61; 16]);
     let of =
         |volume, change| Command::Volume { requester: requester.clone(), volume, change, now: NOW };
     let attributes =
@@ -314,7 +321,9 @@ fn moves(log: &mut Vec<Command>) {
     };
     let snapshot = |byte| SnapshotId([byte; 16]);
     let save = |name, byte| Command::Save { id: id(name), snapshot: snapshot(byte), now: NOW };
-    let (incarnation, epoch, now) = (INCARNATION, Epoch::FIRST, NOW);
+    let incarnation = INCARNATION;
+    let epoch = Epoch::FIRST;
+    let now = NOW;
     log.extend([
         register(lost.clone(), Accelerator::Tcg),
         create("p", every, false),
@@ -353,7 +362,8 @@ fn sandboxes() -> Vec<Command> {
         private_preview: true,
         ..Policy::default()
     };
-    let (metadata, env) = ([("k".into(), "v".into())].into(), [("É".into(), sealed(2))].into());
+    let metadata = [("k".into(), "v".into())].into();
+    let env = [("É".into(), sealed(2))].into();
     let end = |name, epoch, reason| Command::End { id: id(name), epoch, reason, now: DEADLINE };
     let set_policy = |name, settings| Command::SetPolicy { id: id(name), settings };
     let time_out = |name| Command::SetDeadline { id: id(name), deadline: NOW, only_later: false };

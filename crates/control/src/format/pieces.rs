@@ -15,7 +15,8 @@ const COMPRESSION: i32 = 1;
 pub fn pieces(rows: impl IntoIterator<Item = Row>) -> impl Iterator<Item = Vec<Row>> {
     let mut rows = rows.into_iter();
     std::iter::from_fn(move || {
-        let (mut piece, mut bytes) = (Vec::new(), 0);
+        let mut piece = Vec::new();
+        let mut bytes = 0;
         while bytes < PIECE_BYTES
             && let Some(row) = rows.next()
         {

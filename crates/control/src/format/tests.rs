@@ -54,7 +54,8 @@ fn rows() -> Vec<Row> {
 
 /// The commands of a backup and of a restore in pieces, cut short so that both leave rows.
 fn recovery() -> Vec<Command> {
-    let (id, now) = (BackupId([1; 16]), UnixMillis(1000));
+    let id = BackupId([1; 16]);
+    let now = UnixMillis(1000);
     let stage = |attempt| {
         let rows = vec![Row::Cluster(ClusterId([2; 16]))];
         RecoveryStep::Stage(Staged { attempt, number: 0, rows }.into())
@@ -99,7 +100,9 @@ fn keys_and_sealed_commands_keep_their_bytes() {
     assert_eq!(upgraded.encryption(), Some(Encryption { has_plaintext: true, ..chosen }));
 
     let sealed = Some(Sealed(vec![1, 2, 3]));
-    let (snapshot, at, label) = (SnapshotId([4; 16]), UnixMillis(5), String::new());
+    let snapshot = SnapshotId([4; 16]);
+    let at = UnixMillis(5);
+    let label = String::new();
     let checkpoint = Checkpoint { snapshot, at, label, sealed_label: sealed.clone() };
     let failure = BuildFailure { step: None, message: String::new(), sealed_message: sealed };
     check_plain("v2-encryption-rows.hex", &[(Row::Encryption(chosen), checkpoint, failure)]);
@@ -107,7 +110,8 @@ fn keys_and_sealed_commands_keep_their_bytes() {
 
 fn checkpoints() -> Vec<Command> {
     use CheckpointChange::*;
-    let (snapshot, sealed_label) = (SnapshotId([4; 16]), Some(Sealed(vec![1, 2, 3])));
+    let snapshot = SnapshotId([4; 16]);
+    let sealed_label = Some(Sealed(vec![1, 2, 3]));
     let checkpoint = Checkpoint { snapshot, at: UnixMillis(5), label: String::new(), sealed_label };
     [Propose(checkpoint), Confirm(snapshot), Withdraw(snapshot)]
         .map(|change| Command::Checkpoint { id: "a".parse().unwrap(), change })
@@ -136,10 +140,8 @@ fn missing<T: Serialize + DeserializeOwned + Debug>(values: &[T]) -> Vec<String>
 
 #[test]
 fn the_fixtures_have_every_command_and_every_row() {
-    let (commands, rows) = (
-        [commands(), recovery(), encryption(), checkpoints()].concat(),
-        [rows(), replay(&recovery()), replay(&encryption())].concat(),
-    );
+    let commands = [commands(), recovery(), encryption(), checkpoints()].concat();
+    let rows = [rows(), replay(&recovery()), replay(&encryption())].concat();
     assert_eq!([missing(&commands), missing(&rows)].concat(), [""; 0]);
     assert_eq!(missing(&[Cause::Drain]), ["Failover", "Lost"]);
 }

@@ -48,9 +48,11 @@ impl Gateways {
 
 #[test]
 fn the_quietest_is_forgotten_first_and_any_after_an_hour() {
-    let (gateways, began) = (Gateways::default(), Instant::now());
+    let gateways = Gateways::default();
+    let began = Instant::now();
     for port in 0..=MAX_GATEWAYS as u16 {
-        let (name, metrics) = ("gateway".parse().unwrap(), ([127, 0, 0, 1], port).into());
+        let name = "gateway".parse().unwrap();
+        let metrics = ([127, 0, 0, 1], port).into();
         gateways
             .heard(Gateway { name, metrics, level: 1 }, began + Duration::from_secs(port.into()));
     }

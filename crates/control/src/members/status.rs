@@ -27,7 +27,8 @@ impl OperatorService {
 
     pub(super) fn brief_report(&self) -> Report {
         let raft = self.node.raft.metrics().borrow_watched().clone();
-        let (members, leads) = (self.current_members(), self.node.leading().is_ok());
+        let members = self.current_members();
+        let leads = self.node.leading().is_ok();
         let catalog = self.node.replica.catalog();
         let removed = catalog.controls().iter().filter(|(_, address)| address.is_none());
         Report {
@@ -51,7 +52,8 @@ impl OperatorService {
     }
 
     pub(super) fn workers(&self) -> Vec<WorkerStatus> {
-        let (catalog, leases) = (&*self.node.replica.catalog(), &Leases::default());
+        let catalog = &*self.node.replica.catalog();
+        let leases = &Leases::default();
         let planner = Planner { catalog, leases, term_age: Duration::ZERO, now: now() };
         let status = |worker: &Worker| WorkerStatus {
             offer: (*worker.offer).clone(),
@@ -83,8 +85,8 @@ impl OperatorService {
     }
 
     pub(super) async fn wait_for_other_members(&self, known: Members) -> Answer<Option<Members>> {
-        let (mut leadership, mut raft) =
-            (self.node.leadership.subscribe(), self.node.raft.server_metrics());
+        let mut leadership = self.node.leadership.subscribe();
+        let mut raft = self.node.raft.server_metrics();
         self.node.leading()?;
         let give_up = Instant::now() + POLL_WAIT;
         loop {

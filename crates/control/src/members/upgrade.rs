@@ -45,7 +45,8 @@ impl OperatorService {
 /// while others do, keeps the region at that level.
 fn common_level(level: u32, supported: &[(String, Option<u32>)]) -> Result<u32, MembershipError> {
     let levels = supported.iter().map(|(_, theirs)| theirs.unwrap_or(level).max(level));
-    let (lowest, highest) = (levels.clone().min().unwrap_or(level), levels.max().unwrap_or(level));
+    let lowest = levels.clone().min().unwrap_or(level);
+    let highest = levels.max().unwrap_or(level);
     let behind = supported.iter().filter_map(|(node, theirs)| match theirs {
         Some(theirs) if *theirs > level || highest == level => None,
         Some(theirs) => Some(format!("{node} supports only level {theirs}")),

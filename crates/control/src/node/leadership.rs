@@ -29,8 +29,13 @@ pub struct Leadership {
 impl Leadership {
     pub fn begin(catalog: &Catalog) -> Self {
         let sent = catalog.workers().map(|worker| (worker.offer.name.clone(), worker.revision));
-        let (leases, last_sent) = Default::default();
-        Self { began: Instant::now(), leases, sent: Mutex::new(sent.collect()), last_sent }
+
+        Self {
+            began: Instant::now(),
+            leases: Mutex::default(),
+            sent: Mutex::new(sent.collect()),
+            last_sent: Mutex::default(),
+        }
     }
 
     /// Records that `assignment` goes to a worker, and returns the update to send. The update has
@@ -41,7 +46,8 @@ impl Leadership {
         known: Option<u64>,
         assignment: Assignment,
     ) -> AssignmentUpdate {
-        let (tag, assignment) = (rand::random(), Arc::new(assignment));
+        let tag = rand::random();
+        let assignment = Arc::new(assignment);
         let mut sent = self.sent.lock();
         let newest = sent.entry(worker.clone()).or_default();
         *newest = assignment.revision.max(*newest);

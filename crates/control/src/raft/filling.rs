@@ -92,7 +92,8 @@ impl Filling {
             let channel = addresses.dial(&addresses.of(id).or(told)?)?;
             ask(channel, Detail::Brief, ASK_WITHIN).await.ok().filter(|report| report.id == id)
         };
-        let (own, leader) = (*self.raft.node_id(), vote.leader_id.node_id);
+        let own = *self.raft.node_id();
+        let leader = vote.leader_id.node_id;
         // Neither a snapshot nor a message of the first release gives the leader's address. A
         // leader with no known address cannot be asked, and so is not trusted beyond this message.
         if address.is_some() || addresses.of(leader).is_some() {

@@ -118,7 +118,8 @@ impl Link {
         F: Future<Output = Result<Response<Envelope>, Status>>,
     {
         let exchange = async {
-            let (client, request) = (RaftClient::new(self.channel()?), self.envelope(body)?);
+            let client = RaftClient::new(self.channel()?);
+            let request = self.envelope(body)?;
             let wait = wait + WAIT_PER_MIB * (request.0.len() >> 20) as u32;
             let reply = tokio::time::timeout(wait, send(client, request)).await?;
             let reply = reply.map_err(|status| io::Error::other(chain(&status)))?;

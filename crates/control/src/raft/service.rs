@@ -94,7 +94,9 @@ impl raft_server::Raft for Service {
     async fn append(&self, message: Request<Envelope>) -> Reply {
         let request = AppendEntriesRequest::try_from(self.open::<Append>(message.get_ref())?);
         let request = request.map_err(|error| self.stop(error))?;
-        let (vote, last, committed) = (request.vote, request.last_log_id(), request.leader_commit);
+        let vote = request.vote;
+        let last = request.last_log_id();
+        let committed = request.leader_commit;
         let address = message.metadata().get(LEADER_ADDRESS).and_then(|it| it.to_str().ok());
         self.check_leader(vote, address).await?;
         let appended = self.node.raft.append_entries(request).await;

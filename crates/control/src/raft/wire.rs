@@ -41,7 +41,8 @@ impl Append {
     /// Encodes as many of the first entries as fit in one message, and drops the others from
     /// `request`.
     pub fn take_prefix(request: &mut AppendEntriesRequest<Types>) -> io::Result<Self> {
-        let (mut entries, mut bytes) = (Vec::new(), 0);
+        let mut entries = Vec::new();
+        let mut bytes = 0;
         while let Some(entry) = request.entries.get(entries.len()).filter(|_| bytes < APPEND_BYTES)
         {
             let entry = encode_entry(entry)?;

@@ -31,7 +31,8 @@ impl Node {
         self.decide(context, |plan| plan.fork(&source, snapshot, &children, lifetime, placement))
             .await?;
         let child = |new_sandbox: &NewSandbox| {
-            let (catalog, id) = (self.replica.catalog(), &new_sandbox.id);
+            let catalog = self.replica.catalog();
+            let id = &new_sandbox.id;
             let child = catalog.is_born(new_sandbox, None).and_then(|_| catalog.located(id))?;
             drop(catalog);
             tracing::info!(sandbox = %id, ?source, worker = %child.sandbox.worker, "forked");

@@ -53,8 +53,8 @@ impl Node {
         Follow { team, after }: Follow,
     ) -> Answer<Option<StoryUpdate>> {
         let asker = self.read(|catalog| owner(catalog, team.as_ref())).await?;
-        let (mut recent, mut leadership) =
-            (self.replica.stories.watch(), self.leadership.subscribe());
+        let mut recent = self.replica.stories.watch();
+        let mut leadership = self.leadership.subscribe();
         let Some(mut after) = after else {
             return Ok(Some(StoryUpdate { reached: recent.borrow().last(), ..Default::default() }));
         };

@@ -45,7 +45,8 @@ impl Node {
         if self.read(|catalog| Ok(catalog.level())).await? < forkyard_catalog::HARDWARE_LEVEL {
             offer.abilities = None;
         }
-        let (worker, incarnation) = (offer.name.clone(), offer.incarnation);
+        let worker = offer.name.clone();
+        let incarnation = offer.incarnation;
         // The lease begins before the commit, or a verdict could find the worker in the catalog
         // with no lease.
         let leadership = self.leading()?;

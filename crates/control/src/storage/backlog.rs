@@ -45,7 +45,8 @@ impl Backlog {
         if self.changes.len() < MAX_ROWS && !self.writing.as_ref().is_none_or(is_due) {
             return Ok(());
         }
-        let (changes, progress) = (std::mem::take(&mut self.changes), progress.clone());
+        let changes = std::mem::take(&mut self.changes);
+        let progress = progress.clone();
         self.write(|mirror| mirror.follow(changes.into_values().collect(), progress)).await
     }
 

@@ -132,7 +132,8 @@ fn transact(
     writes: impl IntoIterator<Item = Write>,
 ) -> Result<(), redb::Error> {
     let transaction = database.begin_write()?;
-    let (mut log, mut slots) = (transaction.open_table(LOG)?, transaction.open_table(SLOTS)?);
+    let mut log = transaction.open_table(LOG)?;
+    let mut slots = transaction.open_table(SLOTS)?;
     for write in writes {
         match write {
             Write::Set(slot, value) => drop(slots.insert(slot.key(), &*value)?),

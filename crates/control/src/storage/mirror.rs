@@ -68,7 +68,9 @@ impl Mirror {
     }
 
     pub(super) fn contents(&mut self) -> io::Result<(Progress, Catalog)> {
-        let (mut head, mut digest, mut rows) = (None, Digest::default(), Vec::<Row>::new());
+        let mut head = None;
+        let mut digest = Digest::default();
+        let mut rows = Vec::<Row>::new();
         for pair in self.tree.iter() {
             let (key, value) = pair?;
             if key == HEAD {
@@ -117,7 +119,8 @@ impl Mirror {
                 Change::Delete(key) => values.insert(name(&key), None),
             };
         }
-        let (mut batch, mut bytes) = (sled::Batch::default(), 0);
+        let mut batch = sled::Batch::default();
+        let mut bytes = 0;
         for (key, value) in values {
             if bytes > BATCH_BYTES {
                 self.tree.apply_batch(std::mem::take(&mut batch))?;

@@ -121,8 +121,9 @@ impl RaftStateMachine<Types> for StateMachine {
     async fn install_snapshot(&mut self, meta: &SnapshotMeta, pieces: Pieces) -> io::Result<()> {
         let progress = Progress::from(meta);
         self.progress = progress.clone();
-        let (file, replica, reached) =
-            (self.snapshot.clone(), self.replica.clone(), progress.clone());
+        let file = self.snapshot.clone();
+        let replica = self.replica.clone();
+        let reached = progress.clone();
         let rows = blocking(move || {
             let rows = format::gather(pieces)?;
             file.store(reached, &rows)?;

@@ -143,7 +143,8 @@ fn an_entry_of_a_newer_version_stops_the_start() {
 
 #[test]
 fn a_format_level_above_this_builds_stops_the_start_from_the_log_or_from_sled() {
-    let (level, at) = (FORMAT_LEVEL + 1, progress(0).applied.unwrap());
+    let level = FORMAT_LEVEL + 1;
+    let at = progress(0).applied.unwrap();
     let payload = openraft::EntryPayload::Normal(Command::RaiseLevel { level }.into());
     let entry = format::encode_entry(&Entry { log_id: at.into(), payload }).unwrap();
     let dir = TempDir::new().unwrap();
@@ -164,7 +165,8 @@ async fn a_snapshot_of_a_higher_level_or_with_an_unknown_row_is_neither_stored_n
     let unknown = zstd::encode_all(&format::encode(&(cluster, "Teleporter")).unwrap()[..], 1);
     let unknown = format::decompress(&unknown.unwrap());
     for (rows, cause) in [(Ok(higher.clone()), "format level"), (unknown, "Teleporter")] {
-        let (dir, replica) = (TempDir::new().unwrap(), Arc::<Replica>::default());
+        let dir = TempDir::new().unwrap();
+        let replica = Arc::<Replica>::default();
         let (_, mut machine) = open_folder(dir.path(), &owner(), replica.clone(), 0).unwrap();
         let pieces = Box::new(std::iter::once(rows));
         let error = machine.install_snapshot(&progress(4).into(), pieces).await.unwrap_err();

@@ -26,8 +26,10 @@ pub struct Writer {
 
 impl Writer {
     pub fn start(journal: Arc<Journal>) -> io::Result<Self> {
-        let ((jobs, queue), deferred) = (mpsc::channel(), Arc::<Mutex<_>>::default());
-        let (thread, late) = (thread::Builder::new().name("raft-journal".into()), deferred.clone());
+        let (jobs, queue) = mpsc::channel();
+        let deferred = Arc::<Mutex<_>>::default();
+        let thread = thread::Builder::new().name("raft-journal".into());
+        let late = deferred.clone();
         let thread = thread.spawn(move || drain(&journal, &queue, &late))?;
         Ok(Self { running: Some((jobs, thread)), deferred })
     }
@@ -70,7 +72,9 @@ fn stopped() -> io::Error {
 }
 
 fn drain(journal: &Journal, queue: &Receiver<Job>, deferred: &Mutex<Option<Write>>) {
-    let (mut failure, mut due, mut is_open) = (None, Instant::now() + LINGER, true);
+    let mut failure = None;
+    let mut due = Instant::now() + LINGER;
+    let mut is_open = true;
     while is_open {
         let first = queue.recv_timeout(due.saturating_duration_since(Instant::now()));
         is_open = !matches!(first, Err(RecvTimeoutError::Disconnected));
@@ -78,7 +82,8 @@ fn drain(journal: &Journal, queue: &Receiver<Job>, deferred: &Mutex<Option<Write
         // write.
         let mut late = None;
         if !is_open || Instant::now() >= due {
-            (late, due) = (deferred.lock().take(), Instant::now() + LINGER);
+            late = deferred.lock().take();
+            due = Instant::now() + LINGER;
         }
         let (mut writes, waiting): (Vec<_>, Vec<_>) =
             first.into_iter().chain(queue.try_iter()).unzip();

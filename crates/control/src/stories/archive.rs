@@ -51,7 +51,8 @@ pub async fn archive(node: &Node) -> Infallible {
 }
 
 async fn catch_up(node: &Node, stored: &mut Option<u64>) -> Result<(), Failure> {
-    let (stories, (_, store)) = (&node.replica.stories.0, node.open_store().await?);
+    let stories = &node.replica.stories.0;
+    let (_, store) = node.open_store().await?;
     let stored = match stored {
         Some(known) => known,
         None => stored.insert(store.bookmark().await?),

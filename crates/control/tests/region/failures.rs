@@ -166,9 +166,11 @@ async fn without_a_quorum_a_leader_only_locates_and_no_worker_is_blamed() {
 async fn a_create_with_a_key_is_found_again_after_its_reply_and_its_leader_are_lost() {
     let mut nodes = Nodes::start(3, 1000);
     let caller = nodes.worker("w", 4).await;
-    let (keyed, leader) = (Create { made_by: Some(7), ..create() }, nodes.leader().await);
+    let keyed = Create { made_by: Some(7), ..create() };
+    let leader = nodes.leader().await;
     let idle = nodes.assignment(&caller, Revision(0)).await.revision;
-    let (mut direct, request) = (nodes.direct(leader), keyed.clone());
+    let mut direct = nodes.direct(leader);
+    let request = keyed.clone();
     let unheard = tokio::spawn(async move { drop(direct.create(request).await) });
     let ordered = nodes.assignment(&caller, idle).await;
     unheard.abort();

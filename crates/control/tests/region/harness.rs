@@ -84,7 +84,8 @@ impl Nodes {
     }
 
     pub fn joining_node_with_id(&mut self, id: u64) -> usize {
-        let (node, first) = (self.configs.len(), self.configs[0].clone());
+        let node = self.configs.len();
+        let first = self.configs[0].clone();
         let listen = (first.listen.ip(), first.listen.port() + node as u16).into();
         let dir = first.dir.with_file_name((node + 1).to_string());
         self.configs.push(Config { id, dir, listen, peers: vec![], join: true, ..first });
@@ -100,7 +101,8 @@ impl Nodes {
     }
 
     pub fn resume(&mut self, node: usize) {
-        let (config, (stop, stopped)) = (self.configs[node].clone(), oneshot::channel());
+        let config = self.configs[node].clone();
+        let (stop, stopped) = oneshot::channel();
         let thread = std::thread::spawn(move || {
             tokio::runtime::Runtime::new().expect("a runtime").block_on(async {
                 tokio::select! {
@@ -182,10 +184,8 @@ impl Nodes {
     /// Registers a worker that offers `base` and has room for `room` sandboxes, and keeps its lease.
     pub async fn worker(&self, name: &str, room: u64) -> Caller {
         let caller = self.worker_without_renewals(name, room).await;
-        let (client, renew) = (
-            self.as_worker(&caller.worker),
-            Renew { caller: caller.clone(), cached: None, refusing: None },
-        );
+        let client = self.as_worker(&caller.worker);
+        let renew = Renew { caller: caller.clone(), cached: None, refusing: None };
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RENEW_EVERY / 4).await;
@@ -235,7 +235,8 @@ impl Nodes {
 
     /// Lists all sandboxes, in small pages.
     pub async fn list(&self) -> Vec<Located> {
-        let (mut all, mut filter) = (Vec::new(), Filter::default());
+        let mut all = Vec::new();
+        let mut filter = Filter::default();
         loop {
             let page = self.client.list(List { filter: filter.clone(), limit: 7 }).await;
             let Page { sandboxes, next } = page.expect("a page");

@@ -30,7 +30,8 @@ async fn largest(region: &Region) -> Sandbox {
 
 async fn keep(region: &Region, sandbox: &Sandbox, count: usize) -> Vec<Result<(), ControlError>> {
     let keep = |_| {
-        let (id, snapshot) = (sandbox.id.clone(), SnapshotId(rand::random()));
+        let id = sandbox.id.clone();
+        let snapshot = SnapshotId(rand::random());
         let request =
             Keep { id, snapshot, contents: Contents::Everything, name: None, ttl: FOREVER };
         region.nodes.client.keep(request)
@@ -67,7 +68,8 @@ async fn a_catalog_past_the_size_of_one_object_is_backed_up_restored_and_sent_to
 async fn requests_that_come_together_stop_at_their_teams_share_and_freeing_goes_on() {
     let store = TempDir::new().unwrap();
     let region = Region::start_with(store.path(), 1, |config| config.catalog_mib = 4).await;
-    let (client, running) = (&region.nodes.client, region.nodes.create(1).await.remove(0));
+    let client = &region.nodes.client;
+    let running = region.nodes.create(1).await.remove(0);
     let sandbox = largest(&region).await;
     let mut outcomes = keep(&region, &sandbox, 100).await;
     for _ in 0..10 {

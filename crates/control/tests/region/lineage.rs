@@ -61,12 +61,14 @@ async fn a_thousand_children_with_their_own_environments_spill_over_workers_in_o
 #[tokio::test]
 async fn snapshots_and_checkpoints_are_there_to_go_back_to_after_control_restarts() {
     let mut nodes = Nodes::start(1, 5);
-    let (caller, client) = (nodes.worker("w", 2).await, nodes.client.clone());
+    let caller = nodes.worker("w", 2).await;
+    let client = nodes.client.clone();
     let spec = Spec { policy: Policy { checkpoints: 2, ..Policy::default() }, ..Spec::default() };
     let id = client.create(Create { spec: Arc::new(spec), ..create() }).await.unwrap().sandbox.id;
     let mut kept = Vec::new();
     for index in 0..3 {
-        let (snapshot, contents) = (SnapshotId([index; 16]), Contents::Everything);
+        let snapshot = SnapshotId([index; 16]);
+        let contents = Contents::Everything;
         let name = format!("step:{index}").parse().ok();
         let keep = Keep { id: id.clone(), snapshot, contents, name, ttl: FOREVER };
         client.keep(keep.clone()).await.unwrap();
@@ -103,7 +105,8 @@ async fn snapshots_and_checkpoints_are_there_to_go_back_to_after_control_restart
     assert_eq!((listed.collect::<Vec<_>>(), second.next), (kept.clone(), None));
 
     let rollback = |request, to: &str| {
-        let (id, token) = (id.clone(), TokenDigest::of(b"unused while it runs"));
+        let id = id.clone();
+        let token = TokenDigest::of(b"unused while it runs");
         client.rollback(Rollback { id, token, request, to: to.parse().ok(), lifetime: HOUR })
     };
     for _ in 0..2 {

@@ -47,7 +47,8 @@ async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keep
         Leader::new(&[nodes.configs[0].listen.to_string()], &nodes.credentials("gateway")).unwrap();
     let mut made = nodes.create(25).await;
     let before = agree(&nodes, &[0, 1, 2]).await;
-    let (client, (stop, mut stopped)) = (nodes.client.clone(), tokio::sync::oneshot::channel());
+    let client = nodes.client.clone();
+    let (stop, mut stopped) = tokio::sync::oneshot::channel();
     let load = tokio::spawn(async move {
         while stopped.try_recv().is_err() {
             made.push(client.create(create()).await.unwrap().sandbox);
@@ -57,7 +58,8 @@ async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keep
     });
 
     let leader = nodes.leader().await;
-    let (dead, follower) = ((leader + 1) % 3, (leader + 2) % 3);
+    let dead = (leader + 1) % 3;
+    let follower = (leader + 2) % 3;
     nodes.stop(dead);
     let absent = [nodes.configs[dead].id].into();
     let id = nodes.configs[follower].id;
@@ -87,7 +89,8 @@ async fn every_node_is_replaced_while_sandboxes_are_made_and_an_idle_client_keep
 
 #[tokio::test]
 async fn a_change_that_is_not_safe_is_refused_with_its_reason() {
-    let (mut nodes, mut other) = (Nodes::start(1, 1000), Nodes::start(3, 1000));
+    let mut nodes = Nodes::start(1, 1000);
+    let mut other = Nodes::start(3, 1000);
     let client = nodes.client.clone();
     let refusal = async |id, address: &str| {
         client.add_control(Add { id, address: address.into() }).await.unwrap().unwrap_err()
@@ -135,7 +138,8 @@ async fn a_node_whose_folder_was_emptied_helps_elect_no_node_that_lacks_a_write(
     nodes.worker("w", 10).await;
     agree(&nodes, &[0, 1, 2]).await;
     let leader = nodes.leader().await;
-    let (behind, emptied) = ((leader + 1) % 3, (leader + 2) % 3);
+    let behind = (leader + 1) % 3;
+    let emptied = (leader + 2) % 3;
     nodes.stop(behind);
     let made = nodes.create(1).await;
     let why = nodes.client.upgrade(()).await.unwrap().unwrap_err().to_string();
@@ -168,8 +172,8 @@ fn copy_first_entries(nodes: &Nodes, from: usize, to: usize) {
     let open =
         |node: usize| redb::Database::open(nodes.configs[node].dir.join("raft.redb")).unwrap();
     let (from, to, log) = (open(from), open(to), TableDefinition::<u64, &[u8]>::new("log"));
-    let (entries, write) =
-        (from.begin_read().unwrap().open_table(log).unwrap(), to.begin_write().unwrap());
+    let entries = from.begin_read().unwrap().open_table(log).unwrap();
+    let write = to.begin_write().unwrap();
     for (index, entry) in entries.iter().unwrap().flatten().take(3) {
         write.open_table(log).unwrap().insert(index.value(), entry.value()).unwrap();
     }
@@ -180,13 +184,15 @@ fn copy_first_entries(nodes: &Nodes, from: usize, to: usize) {
 async fn a_node_whose_folder_was_emptied_gives_no_quorum_to_a_leader_that_may_be_deposed() {
     let mut nodes = Nodes::start(3, 1000);
     let leader = nodes.leader().await;
-    let (absent, emptied) = ((leader + 1) % 3, (leader + 2) % 3);
+    let absent = (leader + 1) % 3;
+    let emptied = (leader + 2) % 3;
     // For all that the others can tell, these two have elected a leader of their own.
     nodes.stop(absent);
     nodes.stop(emptied);
     fs::remove_dir_all(&nodes.configs[emptied].dir).unwrap();
     // The node has no `peers`, like one that was added later.
-    (nodes.configs[emptied].peers, nodes.configs[emptied].join) = (vec![], true);
+    nodes.configs[emptied].peers = vec![];
+    nodes.configs[emptied].join = true;
     nodes.resume(emptied);
     // This is time enough for several heartbeats.
     tokio::time::sleep(std::time::Duration::from_secs(2)).await;

@@ -11,7 +11,8 @@ use forkyard_rpc::control::*;
 use crate::harness::*;
 
 async fn order_pause(nodes: &Nodes, sandbox: &Sandbox) -> AwaitSnapshot {
-    let (id, snapshot) = (sandbox.id.clone(), SnapshotId(rand::random()));
+    let id = sandbox.id.clone();
+    let snapshot = SnapshotId(rand::random());
     let pause = Pause { id: id.clone(), snapshot, contents: Contents::Everything };
     for _ in 0..2 {
         nodes.client.pause(pause.clone()).await.unwrap();
@@ -20,8 +21,10 @@ async fn order_pause(nodes: &Nodes, sandbox: &Sandbox) -> AwaitSnapshot {
 }
 
 fn resume(sandbox: &Sandbox, request: u64) -> Resume {
-    let (id, token) = (sandbox.id.clone(), sandbox.token);
-    let (contents, placement) = (Contents::Everything, Placement::Auto);
+    let id = sandbox.id.clone();
+    let token = sandbox.token;
+    let contents = Contents::Everything;
+    let placement = Placement::Auto;
     Resume { id, token, request, lifetime: FOREVER, contents, placement, max_run: None }
 }
 
@@ -31,8 +34,9 @@ async fn those_who_wait_for_a_pause_hear_of_it_from_the_next_leader() {
     let home = nodes.worker("home", 1).await;
     let sandbox = nodes.create(1).await.remove(0);
     let order = order_pause(&nodes, &sandbox).await;
-    let (client, snapshot, get) =
-        (nodes.client.clone(), order.snapshot, Get { id: sandbox.id.clone() });
+    let client = nodes.client.clone();
+    let snapshot = order.snapshot;
+    let get = Get { id: sandbox.id.clone() };
     let waiting =
         tokio::spawn(
             async move { tokio::join!(client.await_snapshot(order), client.settled(get)) },
@@ -109,7 +113,8 @@ async fn no_request_takes_a_sandbox_past_the_cap_on_running_until_it_has_been_pa
     let nodes = Nodes::start(1, 1000);
     let caller = nodes.worker("w", 1).await;
     let sandbox = nodes.create(1).await.remove(0);
-    let (id, hour) = (sandbox.id.clone(), Duration::from_secs(3600));
+    let id = sandbox.id.clone();
+    let hour = Duration::from_secs(3600);
     let longer = SetTimeout { id, lifetime: hour * 2, only_later: false, max_run: Some(hour) };
     let connect = |request| Resume { max_run: Some(hour), ..resume(&sandbox, request) };
     let set = nodes.client.set_timeout(longer.clone()).await.unwrap().sandbox;

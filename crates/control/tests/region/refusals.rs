@@ -74,7 +74,8 @@ async fn a_worker_of_another_cluster_or_an_old_incarnation_is_refused() {
 async fn requests_past_a_limit_leave_nothing_behind() {
     let nodes = Nodes::start(1, 1000);
     nodes.worker("w", 4).await;
-    let (client, parent) = (&nodes.client, nodes.create(1).await.remove(0));
+    let client = &nodes.client;
+    let parent = nodes.create(1).await.remove(0);
     let spec = Arc::new(Spec {
         env: [("A=B".into(), forkyard_model::Sealed(vec![]))].into(),
         ..Spec::default()

@@ -57,7 +57,8 @@ async fn a_repeat_gets_the_same_answer_even_with_no_room_left() {
     let nodes = Nodes::start(1, 1000);
     nodes.worker("a", 1).await;
     nodes.worker("b", 2).await;
-    let (client, create) = (&nodes.client, create());
+    let client = &nodes.client;
+    let create = create();
     let created = client.create(create.clone()).await.unwrap().sandbox;
     let replace =
         Replace { id: created.id.clone(), epoch: created.epoch, placement: Placement::Auto };
@@ -97,7 +98,8 @@ async fn a_sandbox_ends_at_its_deadline() {
     let caller = nodes.worker("w", 4).await;
     let sandboxes = nodes.create(2).await;
     let shorten = |index: usize, only_later| {
-        let (id, lifetime) = (sandboxes[index].id.clone(), Duration::from_secs(2));
+        let id = sandboxes[index].id.clone();
+        let lifetime = Duration::from_secs(2);
         nodes.client.set_timeout(SetTimeout { id, lifetime, only_later, max_run: None })
     };
     assert_eq!(shorten(0, true).await.unwrap().sandbox, sandboxes[0]);

@@ -14,7 +14,8 @@ use crate::harness::*;
 async fn a_call_is_refused_to_the_roles_that_do_not_need_it() {
     let nodes = Nodes::start(1, 1000);
     let caller = nodes.worker("w", 4).await;
-    let (gateway, worker) = (&nodes.client, nodes.as_worker(&caller.worker));
+    let gateway = &nodes.client;
+    let worker = nodes.as_worker(&caller.worker);
     let id = nodes.create(1).await.remove(0).id;
     for (why, words) in [
         (rejection(worker.create(create()).await), "only a gateway node may call Control/Create"),
@@ -54,7 +55,8 @@ async fn a_worker_speaks_only_as_itself_and_of_what_is_its_own() {
     let victim = nodes.worker("victim", 4).await;
     let sandbox = nodes.create(1).await.remove(0);
     let own = nodes.worker("other", 4).await;
-    let (other, cluster) = (nodes.as_worker(&own.worker), own.cluster);
+    let other = nodes.as_worker(&own.worker);
+    let cluster = own.cluster;
     let order = fork(&sandbox, 1, Placement::OtherHost);
     let snapshot = order.snapshot;
     nodes.client.fork(order).await.unwrap();
@@ -82,7 +84,9 @@ async fn a_worker_speaks_only_as_itself_and_of_what_is_its_own() {
     let abandon = Abandon { caller, snapshot, reason: String::new() };
     assert_eq!(rejection(other.abandon(abandon).await), Rejection::OrderClosed(snapshot));
 
-    let (id, epoch, owner) = (&sandbox.id, Some(sandbox.epoch), nodes.as_worker(&victim.worker));
+    let id = &sandbox.id;
+    let epoch = Some(sandbox.epoch);
+    let owner = nodes.as_worker(&victim.worker);
     let failed = |epoch| End { id: id.clone(), epoch, reason: EndReason::Failed("no".into()) };
     for (worker, epoch) in
         [(&other, epoch), (&other, None), (&owner, None), (&owner, Some(Epoch(9)))]

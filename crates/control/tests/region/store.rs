@@ -27,8 +27,8 @@ impl Region {
         let mut nodes = Nodes::start(count, 1000);
         nodes.stop_all();
         for config in &mut nodes.configs {
-            (config.store, config.collect_every_seconds) =
-                (Some(Location::Folder(store.into())), 1);
+            config.store = Some(Location::Folder(store.into()));
+            config.collect_every_seconds = 1;
             set(config);
         }
         nodes.resume_all();
@@ -89,7 +89,8 @@ impl Region {
     }
 
     async fn release(&self) {
-        let (caller, applied) = (self.worker.clone(), Revision(u64::MAX));
+        let caller = self.worker.clone();
+        let applied = Revision(u64::MAX);
         let release_holds = ReleaseHolds { caller, applied, in_use: [].into(), cached: vec![] };
         self.nodes.as_worker(&self.worker.worker).release_holds(release_holds).await.unwrap();
     }
@@ -167,7 +168,8 @@ async fn a_backup_that_is_not_written_is_dropped() {
     assert!(client.overview(()).await.unwrap().backups.is_empty());
 
     fs::remove_file(obstacle).unwrap();
-    let (whole, lost) = (region.backup().await, region.backup().await);
+    let whole = region.backup().await;
+    let lost = region.backup().await;
     assert_eq!(client.backup(whole.id).await.unwrap().at, whole.at);
     // A leader that dies before it writes the head leaves the store like this.
     region.nodes.stop_all();
@@ -186,7 +188,8 @@ async fn a_restored_region_is_restored_again_and_collects_once_it_retires_the_ol
     let (sandbox, objects) = first.paused().await;
     let backup = first.backup().await;
     let (_, too_late) = first.paused().await;
-    let (a, old_prefix) = (backup.cluster, first.prefix.clone());
+    let a = backup.cluster;
+    let old_prefix = first.prefix.clone();
     assert!(first.restore(a, None).await.unwrap_err().contains("only into a new region"));
     drop(first);
 
@@ -227,7 +230,8 @@ async fn a_restored_region_is_restored_again_and_collects_once_it_retires_the_ol
 }
 
 fn back_up_often(config: &mut Config) {
-    (config.backup_every_seconds, config.backups_kept) = (1, 2);
+    config.backup_every_seconds = 1;
+    config.backups_kept = 2;
 }
 
 #[tokio::test]

@@ -14,7 +14,8 @@ async fn a_call_for_a_team_is_one_commit_with_its_event_and_reaches_nothing_else
         |team| nodes.client.acting_for(Some(Actor { key: KeyRef::Config(1), team: Some(team) }));
     let name: TeamName = "red".parse().unwrap();
     nodes.client.put_team(PutTeam { name: name.clone(), quotas: Quotas::default() }).await.unwrap();
-    let (own, red) = (as_team(TeamName::default()), as_team(name.clone()));
+    let own = as_team(TeamName::default());
+    let red = as_team(name.clone());
 
     let first = own.create(create()).await.unwrap();
     let children = own.fork(fork(&first.sandbox, 3, Placement::Auto)).await.unwrap();

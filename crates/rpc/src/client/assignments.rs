@@ -27,7 +27,8 @@ impl Assignments {
                 && update.assignment.revision > self.poll.after
             {
                 self.current = Arc::new(self.current.updated(update));
-                (self.poll.after, self.poll.tag) = (self.current.revision, Some(tag));
+                self.poll.after = self.current.revision;
+                self.poll.tag = Some(tag);
                 return Ok(self.current.clone());
             }
         }

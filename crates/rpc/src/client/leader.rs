@@ -194,7 +194,9 @@ async fn call<Q: Clone, T, F>(
 where
     F: Future<Output = Result<Response<Answer<T>>, Status>>,
 {
-    let (mut first_failure, mut tried, mut node) = (None, Vec::new(), nodes.current());
+    let mut first_failure = None;
+    let mut tried = Vec::new();
+    let mut node = nodes.current();
     loop {
         let successor = async {
             match wait {

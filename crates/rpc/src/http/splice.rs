@@ -30,7 +30,8 @@ pub async fn splice<F: Future<Output = ()>>(
     let callee = TokioIo::new(callee);
     match downcast::<TokioIo<TcpStream>>(caller) {
         Ok(plain) => {
-            let (early, mut caller) = (plain.read_buf, plain.io.into_inner());
+            let early = plain.read_buf;
+            let mut caller = plain.io.into_inner();
             let (from_caller, to_caller) = caller.split();
             if !ends_cleanly(carry(early.chain(from_caller), to_caller, callee, gate), cut).await {
                 _ = caller.set_zero_linger();
@@ -94,8 +95,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn silence_ends_a_connection_only_once_its_caller_has_finished() {
-        let ((mut client, caller), (callee, mut guest)) =
-            (tokio::io::duplex(8), tokio::io::duplex(8));
+        let (mut client, caller) = tokio::io::duplex(8);
+        let (callee, mut guest) = tokio::io::duplex(8);
         let (from_caller, to_caller) = tokio::io::split(caller);
         let carried = tokio::spawn(carry(from_caller, to_caller, callee, || async {}));
         sleep(HALF_CLOSED_SILENCE * 2).await;

@@ -31,7 +31,8 @@ async fn connect_and_send(bytes: &[u8]) -> DuplexStream {
 
 /// All that the server says, and how long it takes to close the connection.
 async fn read_until_closed(mut client: impl AsyncRead + Unpin) -> (String, Duration) {
-    let (began, mut answer) = (Instant::now(), Vec::new());
+    let began = Instant::now();
+    let mut answer = Vec::new();
     tokio::time::timeout(2 * LONG, client.read_to_end(&mut answer)).await.unwrap().unwrap();
     (String::from_utf8_lossy(&answer).into_owned(), began.elapsed())
 }
