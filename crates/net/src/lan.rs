@@ -78,14 +78,16 @@ impl Lan {
             what: "addresses of the region's network",
             limit: MAX_HOSTS.into(),
         })?;
-        let (port, address) = (format!("port{number}"), address(FIRST_HOST + number));
+        let port = format!("port{number}");
+        let address = address(FIRST_HOST + number);
         let namespace = Arc::new(Namespace::create().await?);
         members.hosts.push(Arc::downgrade(&namespace));
 
         namespace.disable_ipv6("default").await?;
         // Or root may not open the sockets that carry guests' pings.
         namespace.set("ipv4/ping_group_range", "0 0").await?;
-        let (inside, hub) = (namespace.netlink()?, self.hub.netlink()?);
+        let inside = namespace.netlink()?;
+        let hub = self.hub.netlink()?;
         veth::add(&inside, &self.hub, &port).await?;
         hub.join_bridge(&port, BRIDGE).await?;
         inside.add_address(veth::INNER, address, PREFIX_LEN).await?;

@@ -78,7 +78,8 @@ impl Namespace {
 
     /// Writes a setting under `/proc/sys/net`.
     pub(crate) async fn set(self: &Arc<Self>, key: &str, value: &'static str) -> Result<(), Error> {
-        let (namespace, path) = (self.clone(), format!("/proc/sys/net/{key}"));
+        let namespace = self.clone();
+        let path = format!("/proc/sys/net/{key}");
         on_blocking_thread(move || namespace.run(|| fs::write(path, value)))
             .await
             .map_err(cannot(format!("set net/{key}")))

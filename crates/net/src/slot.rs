@@ -147,7 +147,8 @@ impl Slot {
     /// There is one at a time. A new slot's is ready; otherwise this waits until it can be opened,
     /// since a guest with no way out is better than a guest lost.
     pub fn outlet(&mut self) -> impl Future<Output = Outlet> + use<> {
-        let (ready, namespace) = (self.outlet.take(), self.namespace.clone());
+        let ready = self.outlet.take();
+        let namespace = self.namespace.clone();
         async move {
             match ready {
                 Some(outlet) => outlet,
@@ -160,7 +161,8 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.ended.cancel();
-        let (namespace, tap) = (self.namespace.clone(), self.tap.take());
+        let namespace = self.namespace.clone();
+        let tap = self.tap.take();
         // The last close of a TAP waits for the kernel to remove the device.
         self.runtime.spawn_blocking(move || drop(tap));
         // A closed connection would hold the namespace for minutes, saying goodbye to nobody.

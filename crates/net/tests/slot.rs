@@ -70,7 +70,8 @@ async fn each_dialer_reaches_its_own_guest() -> Result<()> {
 #[tokio::test]
 async fn a_slot_has_no_link_but_its_outlet_and_a_forged_source_does_not_reach_that() -> Result<()> {
     let mut slot = Slots::default().make().await?;
-    let (guest, outlet) = (Guest::behind(&slot).await?, slot.outlet().await);
+    let guest = Guest::behind(&slot).await?;
+    let outlet = slot.outlet().await;
     let mut inside = devices(slot.namespace())?;
     // Some kernels put tunnel devices in every namespace.
     let everywhere = devices(&Namespace::create().await?)?;

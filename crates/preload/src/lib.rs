@@ -28,7 +28,8 @@ extern "C" fn start() {
 
 /// QEMU routes signals by blocking them in all its threads, so the new one must inherit that.
 fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut all = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: each set is written by the call before the one that reads it.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());

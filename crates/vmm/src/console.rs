@@ -74,7 +74,8 @@ async fn a_flood_is_read_at_the_limit_and_its_end_is_kept() {
     use tokio::io::AsyncWriteExt;
 
     let (mut guest, output) = tokio::net::unix::pipe::pipe().unwrap();
-    let (console, began) = (Console::follow(output), std::time::Instant::now());
+    let console = Console::follow(output);
+    let began = std::time::Instant::now();
     // The pipe itself takes 64 KiB.
     guest.write_all(&[b'x'; 128 << 10]).await.unwrap();
     assert!(began.elapsed() >= Duration::from_millis(900));

@@ -3,11 +3,13 @@
 //! It covers flags that the kernel makes up, so a kernel update can change it. It must stay as it is,
 //! because snapshots that record no hardware are matched to hosts by it.
 
-use crate::{Error, doing};
+use forkyard_sys::IoContext;
+
+use crate::Error;
 
 /// Of the processor's model and flags.
 pub fn fingerprint() -> Result<String, Error> {
-    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").map_err(doing("read cpuinfo"))?;
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").context("read cpuinfo")?;
     let traits = cpuinfo.lines().take_while(|line| !line.is_empty());
     let traits = traits.filter(|line| line.starts_with("model") || line.starts_with("flags"));
     Ok(digest(traits.collect::<String>()))

@@ -12,11 +12,12 @@ use std::io;
 use std::path::Path;
 
 pub use api::Api;
+use forkyard_sys::IoContext;
 pub use host::Host;
 
 use crate::jail::{CommandSetup, Limits, Root, open_to_all};
-use crate::vmm::Driver;
-use crate::{Error, Jails, LaunchSpec, Launched, MAX_STATE_BYTES, Vmm, doing};
+use crate::supervised::Started;
+use crate::{Error, Jails, LaunchSpec, MAX_STATE_BYTES};
 
 /// The jailer wants one, to name a folder that is in no other jail's sight.
 const ID: &str = "vm";
@@ -27,18 +28,20 @@ pub const NEEDS_VMLINUX: &str =
 pub async fn launch(
     host: &Host,
     jails: &Jails,
-    hardware: LaunchSpec<'_>,
-) -> Result<Launched, Error> {
-    let (LaunchSpec { shape, .. }, host) = (&hardware, host.clone());
+    spec: LaunchSpec<'_>,
+) -> Result<Started<Api>, Error> {
+    let LaunchSpec { shape, .. } = &spec;
+    let host = host.clone();
     let prepare = || -> io::Result<_> {
-        open_to_all(hardware.memory_socket)?;
-        let [dir, socket] = [hardware.dir, hardware.memory_socket].map(std::path::absolute);
+        open_to_all(spec.memory_socket)?;
+        let [dir, socket] = [spec.dir, spec.memory_socket].map(std::path::absolute);
         // The jailer copies it in.
         let size = shape.memory_bytes() + MAX_STATE_BYTES + host.binary.metadata()?.len();
         Ok((dir?, socket?, size))
     };
-    let (dir, socket, size) = prepare().map_err(doing("prepare to run Firecracker"))?;
-    let (files, boot) = (hardware.files.to_owned(), hardware.boot.cloned());
+    let (dir, socket, size) = prepare().context("prepare to run Firecracker")?;
+    let files = spec.files.to_owned();
+    let boot = spec.boot.cloned();
     let populate = move |user: u32, setup: CommandSetup| {
         let within = Path::new(host.binary.file_name().unwrap_or_default()).join(ID).join("root");
         let root = Root::make(&dir, &within, size)?;
@@ -48,21 +51,22 @@ pub async fn launch(
             root.bind_read_only(&boot.kernel, api::KERNEL)
                 .and_then(|()| root.bind_read_only(&boot.initrd, api::INITRD))?;
         }
-        let (mut command, user) = (setup.command(&host.jailer)?, user.to_string());
+        let mut command = setup.command(&host.jailer)?;
+        let user = user.to_string();
         command.args(["--id", ID, "--uid", &user, "--gid", &user]);
         command.arg("--exec-file").arg(&host.binary).arg("--chroot-base-dir").arg(&dir);
         command.args(["--", "--api-sock", api::SOCKET, "--level", "Warn"]);
         Ok(command)
     };
     // Its changes are a second copy, until the pager has taken them.
-    let (supervised, user) = jails.spawn(&hardware, Limits::of(*shape, 2), populate).await?;
+    let (supervised, user) = jails.spawn(&spec, Limits::of(*shape, 2), populate).await?;
     let id = supervised.process.id;
     let ready = async {
-        let tap =
-            forkyard_sys::tap::persist(hardware.tap, user).map_err(doing("hand over the TAP"))?;
+        let tap = forkyard_sys::tap::persist(spec.tap, user).context("hand over the TAP")?;
         let mut api = Api::once_listening(id).await;
-        api.to_boot = hardware.boot.map(|_| (hardware.shape, tap));
-        Ok(Driver::Firecracker(api))
+        api.to_boot = spec.boot.map(|_| (spec.shape, tap));
+        Ok(api)
     };
-    Ok(Launched { vmm: Vmm::start(supervised, ready).await?, agent: None, user })
+    let (supervised, driver) = supervised.await_start(ready).await?;
+    Ok(Started { supervised, driver, agent: None, user })
 }

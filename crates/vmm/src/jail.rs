@@ -16,6 +16,7 @@ use std::path::Path;
 use std::process::{Child, Command};
 
 pub use cgroup::{Cgroup, Limits};
+use forkyard_sys::IoContext;
 pub use root::Root;
 use rustix::fs::Mode;
 use tokio::net::unix::pipe::Receiver;
@@ -24,7 +25,7 @@ pub use tree::{Jails, clear_abandoned_jails};
 use crate::console::Console;
 use crate::process::Process;
 use crate::supervised::Supervised;
-use crate::{Error, LaunchSpec, doing};
+use crate::{Error, LaunchSpec};
 
 impl Jails {
     /// Starts the command that `populate` returns, and says whose it is.
@@ -33,17 +34,16 @@ impl Jails {
     /// pager's mounts in view, and must take the command out of root's hands.
     pub(crate) async fn spawn(
         &self,
-        hardware: &LaunchSpec<'_>,
+        spec: &LaunchSpec<'_>,
         limits: Limits,
         populate: impl FnOnce(u32, CommandSetup) -> io::Result<Command> + Send + 'static,
     ) -> Result<(Supervised, u32), Error> {
         let prepare = || -> io::Result<_> {
-            let namespaces =
-                (File::open(hardware.mounts)?, hardware.namespace.try_clone_to_owned()?);
+            let namespaces = (File::open(spec.mounts)?, spec.namespace.try_clone_to_owned()?);
             let (printed, output) = io::pipe()?;
             Ok((namespaces, Receiver::from_owned_fd(printed.into())?, output))
         };
-        let ((mounts, network), printed, output) = prepare().map_err(doing("prepare a jail"))?;
+        let ((mounts, network), printed, output) = prepare().context("prepare a jail")?;
         let start = move |user, cgroup: &Cgroup| -> io::Result<Child> {
             let setup = CommandSetup {
                 members: cgroup.members()?,
@@ -54,7 +54,8 @@ impl Jails {
             rustix::process::umask(Mode::WGRP | Mode::WOTH);
             populate(user, setup)?.spawn()
         };
-        let (jails, (done, started)) = (self.clone(), tokio::sync::oneshot::channel());
+        let jails = self.clone();
+        let (done, started) = tokio::sync::oneshot::channel();
         let work = move || {
             done.send(jails.add(limits).and_then(|(user, cgroup)| match start(user, &cgroup) {
                 Ok(child) => Ok((child, user, cgroup)),
@@ -65,10 +66,10 @@ impl Jails {
             }))
         };
         let action = "start a VMM in its jail";
-        std::thread::Builder::new().name("jailer".into()).spawn(work).map_err(doing(action))?;
+        std::thread::Builder::new().name("jailer".into()).spawn(work).context(action)?;
         let started = started.await.map_err(io::Error::other).flatten();
-        let (child, user, cgroup) = started.map_err(doing(action))?;
-        let process = Process::of(child).map_err(doing("watch a VMM"))?;
+        let (child, user, cgroup) = started.context(action)?;
+        let process = Process::of(child).context("watch a VMM")?;
         let console = Console::follow(printed);
         Ok((Supervised { process, console, cgroup, halted: Default::default() }, user))
     }

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_model::{Accelerator, Capabilities, Compat, Version};
+use forkyard_model::{Accelerator, Capabilities, Compat};
 
 use crate::program::ProgramFile;
+use crate::vmm::Driver;
 use crate::{Boot, Error, Jails, Kind, LaunchSpec, Launched, firecracker, qemu};
 
 const CHECK_FOR_UPDATE_EVERY: Duration = Duration::from_secs(1);
@@ -129,46 +130,19 @@ impl Launcher {
     }
 
     /// The VMM is stopped, and its memory has not been touched.
-    pub async fn launch(&self, hardware: LaunchSpec<'_>) -> Result<Launched, Error> {
+    pub async fn launch(&self, spec: LaunchSpec<'_>) -> Result<Launched, Error> {
         if self.program.is_replaced().await {
             return Err(Error::Replaced);
         }
         match &self.host {
-            Host::Qemu(host, preload) => qemu::launch(host, preload, &self.jails, hardware).await,
-            Host::Firecracker(host) => firecracker::launch(host, &self.jails, hardware).await,
+            Host::Qemu(host, preload) => {
+                let started = qemu::launch(host, preload, &self.jails, spec).await?;
+                Ok(Launched::new(started, Driver::Qemu))
+            }
+            Host::Firecracker(host) => {
+                let started = firecracker::launch(host, &self.jails, spec).await?;
+                Ok(Launched::new(started, Driver::Firecracker))
+            }
         }
     }
-}
-
-/// A program's real path, and the first line that it prints of its version.
-pub async fn identify(path: &Path) -> Result<(PathBuf, String), Error> {
-    let program = path.canonicalize();
-    let program = program.map_err(|source| Error::NoProgram { path: path.to_owned(), source })?;
-    let version = first_line(&program, "--version").await?;
-    Ok((program, version))
-}
-
-pub async fn first_line(program: &Path, option: &str) -> Result<String, Error> {
-    let output = tokio::process::Command::new(program).arg(option).output().await;
-    let output = output.map_err(|source| Error::NoProgram { path: program.to_owned(), source })?;
-    Ok(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().to_owned())
-}
-
-/// The two numbers after `prefix`.
-pub fn parse_version(line: &str, prefix: &str) -> Option<Version> {
-    let mut numbers =
-        line.split_once(prefix)?.1.split(|c: char| !c.is_ascii_digit()).map(str::parse);
-    Some(Version(numbers.next()?.ok()?, numbers.next()?.ok()?))
-}
-
-#[test]
-fn versions_are_read_as_they_are_printed() {
-    let debian = "QEMU emulator version 7.2.22 (Debian 1:7.2+dfsg-7+deb12u18+b3)";
-    assert_eq!(parse_version(debian, "version "), Some(Version(7, 2)));
-    assert_eq!(parse_version("QEMU emulator version 10.0.2", "version "), Some(Version(10, 0)));
-    assert_eq!(parse_version("Firecracker v1.17.0-dev", "Firecracker v"), Some(Version(1, 17)));
-    assert_eq!(parse_version("v10.0.0", "v"), Some(Version(10, 0)));
-    assert_eq!(parse_version("6.12.47+deb13-amd64", ""), Some(Version(6, 12)));
-    assert_eq!(parse_version("6.16-amd64", ""), Some(Version(6, 16)));
-    assert_eq!(parse_version("something else", "version "), None);
 }

@@ -21,6 +21,7 @@ use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
 use forkyard_model::{Accelerator, Shape, VirtualHardware};
+use forkyard_sys::IoContext;
 use forkyard_sys::descriptor::inherit;
 use forkyard_sys::mapping::{DISK_FILE, PLACEHOLDER, SOCKET_VARIABLE};
 pub use host::{Host, Program};
@@ -29,9 +30,8 @@ use qapi::qmp::RunState;
 use tokio::net::UnixStream;
 
 use crate::jail::{CommandSetup, Limits, Root, open_to_all};
-use crate::supervised::Halted;
-use crate::vmm::Driver;
-use crate::{Boot, Error, Jails, LaunchSpec, Launched, Vmm, doing};
+use crate::supervised::{Halted, Started};
+use crate::{Boot, Error, Jails, LaunchSpec};
 
 /// In the VMM's folder, and out of its sight.
 const MONITOR_SOCKET: &str = "monitor.sock";
@@ -50,60 +50,59 @@ pub async fn launch(
     host: &Host,
     preload: &'static [u8],
     jails: &Jails,
-    hardware: LaunchSpec<'_>,
-) -> Result<Launched, Error> {
-    let dir = hardware.dir;
+    spec: LaunchSpec<'_>,
+) -> Result<Started<Monitor>, Error> {
+    let dir = spec.dir;
     let prepare = || -> io::Result<_> {
         fs::create_dir(dir.join(VISIBLE_FOLDER))
             .and_then(|()| open_to_all(&dir.join(VISIBLE_FOLDER)))?;
-        fs::hard_link(hardware.memory_socket, dir.join(MEMORY_SOCKET))?;
-        open_to_all(hardware.memory_socket)?;
+        fs::hard_link(spec.memory_socket, dir.join(MEMORY_SOCKET))?;
+        open_to_all(spec.memory_socket)?;
         let line = |name| -> io::Result<_> {
             let theirs = UnixListener::bind(dir.join(name))?;
             let ours = StdUnixStream::connect(dir.join(name))?;
             ours.set_nonblocking(true)?;
             Ok((UnixStream::from_std(ours)?, theirs))
         };
-        let ((our_monitor, monitor), (our_agent, agent)) =
-            (line(MONITOR_SOCKET)?, line(AGENT_SOCKET)?);
+        let (our_monitor, monitor) = line(MONITOR_SOCKET)?;
+        let (our_agent, agent) = line(AGENT_SOCKET)?;
         let (our_state, state) = UnixStream::pair()?;
         let contents = JailContents {
             host: host.clone(),
             preload,
-            shape: hardware.shape,
-            hardware: hardware.virtual_hardware.cloned(),
-            boot: hardware.boot.cloned(),
+            shape: spec.shape,
+            hardware: spec.virtual_hardware.cloned(),
+            boot: spec.boot.cloned(),
             dir: std::path::absolute(dir)?,
-            disk: hardware.files.join(DISK_FILE),
-            tap: hardware.tap.try_clone()?,
+            disk: spec.files.join(DISK_FILE),
+            tap: spec.tap.try_clone()?,
             state: state.into_std()?.into(),
             monitor,
             agent,
         };
         Ok((contents, our_monitor, our_agent, our_state))
     };
-    let (contents, monitor, agent, state) = prepare().map_err(doing("prepare to run QEMU"))?;
+    let (contents, monitor, agent, state) = prepare().context("prepare to run QEMU")?;
     let (number, inherited) = tokio::sync::oneshot::channel();
     let populate = move |user, setup| {
         let (command, state) = contents.populate(user, setup)?;
         _ = number.send(state);
         Ok(command)
     };
-    let (supervised, user) =
-        jails.spawn(&hardware, Limits::of(hardware.shape, 1), populate).await?;
+    let (supervised, user) = jails.spawn(&spec, Limits::of(spec.shape, 1), populate).await?;
     let halted = supervised.halted.clone();
     let ready = async {
         let mut monitor = Monitor::open(monitor, dir, halted).await?;
         monitor.configure().await?;
-        if let (None, Ok(theirs)) = (hardware.boot, inherited.await) {
+        if let (None, Ok(theirs)) = (spec.boot, inherited.await) {
             monitor.expect_devices(state, theirs).await?;
         }
-        Ok(Driver::Qemu(monitor))
+        Ok(monitor)
     };
-    let vmm = Vmm::start(supervised, ready).await?;
+    let (supervised, driver) = supervised.await_start(ready).await?;
     // The last close of a TAP is slow, and QEMU may have gone already.
-    tokio::task::spawn_blocking(move || drop(hardware.tap));
-    Ok(Launched { vmm, agent: Some(agent), user })
+    tokio::task::spawn_blocking(move || drop(spec.tap));
+    Ok(Started { supervised, driver, agent: Some(agent), user })
 }
 
 /// All that goes into one jail.
@@ -166,8 +165,7 @@ impl JailContents {
 
 /// Connects to a QEMU that an earlier worker launched in `dir`, and says whether its guest runs.
 pub async fn recover(dir: &Path, halted: Halted) -> Result<(Monitor, UnixStream, bool), Error> {
-    let connect =
-        async |name| UnixStream::connect(dir.join(name)).await.map_err(doing("reach a VMM"));
+    let connect = async |name| UnixStream::connect(dir.join(name)).await.context("reach a VMM");
     let attempt = || async {
         let mut monitor =
             Monitor::open(connect(MONITOR_SOCKET).await?, dir, halted.clone()).await?;

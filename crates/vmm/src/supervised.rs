@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::net::UnixStream;
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
@@ -31,7 +32,31 @@ pub struct Supervised {
     pub halted: Halted,
 }
 
+/// A new VMM that answers its driver, `D`.
+pub struct Started<D> {
+    pub supervised: Supervised,
+    pub driver: D,
+    /// The serial line to the guest's agent, if the VMM has a device for one.
+    pub agent: Option<UnixStream>,
+    /// The user that the VMM runs as.
+    pub user: u32,
+}
+
 impl Supervised {
+    /// Waits for a new process to be ready. If that fails, the process is ended.
+    pub async fn await_start<D>(
+        mut self,
+        ready: impl Future<Output = Result<D, Error>>,
+    ) -> Result<(Self, D), Error> {
+        match self.step(STEP_TIMEOUT, "start", ready).await {
+            Ok(driver) => Ok((self, driver)),
+            Err(error) => {
+                self.destroy().await;
+                Err(error)
+            }
+        }
+    }
+
     pub async fn destroy(mut self) {
         self.process.kill();
         self.process.ended().await;

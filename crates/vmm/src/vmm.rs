@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
+use forkyard_sys::SystemError;
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe::Receiver;
 
@@ -12,8 +13,8 @@ use crate::firecracker::Api;
 use crate::jail::Cgroup;
 use crate::process::{Process, ProcessId};
 use crate::qemu::{self, Monitor};
-use crate::supervised::{GUEST_STEP_TIMEOUT, STEP_TIMEOUT, Supervised};
-use crate::{Error, Kind, doing};
+use crate::supervised::{GUEST_STEP_TIMEOUT, STEP_TIMEOUT, Started, Supervised};
+use crate::{Error, Kind};
 
 pub struct Launched {
     pub vmm: Vmm,
@@ -42,28 +43,22 @@ pub enum Driver {
     Firecracker(Api),
 }
 
-impl Vmm {
-    /// Waits for a new process to be ready, or else ends it.
-    pub(crate) async fn start(
-        mut supervised: Supervised,
-        ready: impl Future<Output = Result<Driver, Error>>,
-    ) -> Result<Self, Error> {
-        match supervised.step(STEP_TIMEOUT, "start", ready).await {
-            Ok(driver) => Ok(Self { supervised, driver }),
-            Err(error) => {
-                supervised.destroy().await;
-                Err(error)
-            }
-        }
+impl Launched {
+    pub(crate) fn new<D>(started: Started<D>, kind: fn(D) -> Driver) -> Self {
+        let Started { supervised, driver, agent, user } = started;
+        Self { vmm: Vmm { supervised, driver: kind(driver) }, agent, user }
     }
+}
 
+impl Vmm {
     /// Takes over the VMM that was launched in `dir`, at whatever step its worker left it.
     pub async fn adopt(kind: Kind, id: ProcessId, dir: &Path) -> Result<Adopted, Error> {
         let open = || -> io::Result<_> {
             let process = Process::find(id)?;
             let cgroup = Cgroup::from_listing(&io::read_to_string(process.entry("cgroup")?)?)?;
             let console = Console::follow(Receiver::from_file(process.entry("fd/1")?)?);
-            let (namespace, root) = (process.entry("ns/net")?, process.entry("root")?);
+            let namespace = process.entry("ns/net")?;
+            let root = process.entry("root")?;
             Ok((
                 Supervised { process, console, cgroup, halted: Default::default() },
                 namespace,
@@ -72,7 +67,7 @@ impl Vmm {
         };
         let (mut supervised, namespace, root) =
             open().map_err(|error| match Process::find(id) {
-                Ok(_) => doing("adopt a VMM")(error),
+                Ok(_) => SystemError::new("adopt a VMM", error).into(),
                 Err(_) => Error::Gone,
             })?;
         let halted = supervised.halted.clone();

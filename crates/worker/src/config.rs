@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use tokio::net::TcpListener;
 
 use crate::error::Error;
-use crate::host::cores;
+use crate::resources::{cores, host_memory_bytes};
 
 /// Most sandboxes are idle most of the time.
 const DEFAULT_VCPUS_PER_CORE: u64 = 32;
@@ -149,6 +149,11 @@ impl Config {
         }
     }
 
+    /// Refuses the values that a start would.
+    pub fn check(&self) -> Result<(), Error> {
+        self.clone().checked().map(drop)
+    }
+
     /// With its paths made absolute, since the working directory is about to change.
     pub(crate) fn checked(self) -> Result<Self, Error> {
         if self.spare_vmms > MAX_SPARE_VMMS {
@@ -249,9 +254,4 @@ impl Config {
         let disk = rustix::fs::statvfs(&self.dir).map_or(0, |disk| disk.f_blocks * disk.f_frsize);
         self.reserve_disk_mib.map_or((disk / 20).min(2 << 30), |mib| mib.saturating_mul(1 << 20))
     }
-}
-
-fn host_memory_bytes() -> u64 {
-    let system = rustix::system::sysinfo();
-    system.totalram * u64::from(system.mem_unit)
 }

@@ -1,10 +1,10 @@
 //! The HTTP way into one guest. Whatever it carries ends when the run does.
 
 mod connector;
+mod interim;
 
 use std::error::Error;
 use std::io;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
@@ -21,9 +21,9 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
 use self::connector::{Connector, Dial, Refused};
+use self::interim::too_many_interim_answers;
 use crate::control::gate::Gate;
 
 /// Counted apart, so that visitors to a public preview cannot keep commands out. Together they are
@@ -39,8 +39,6 @@ const PORT_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Half of what a gateway takes, so that a head which a worker passes on always fits.
 const BUFFER_BYTES: usize = HTTP_BUFFER_BYTES / 2;
-/// Such as `100 Continue`, before one answer.
-const MAX_INTERIM_ANSWERS: usize = 16;
 
 pub struct GuestClient<D = Dialer> {
     agent: Client<Connector<D>, Body>,
@@ -139,18 +137,6 @@ fn address(request: &mut Request) -> Option<u16> {
     target.authority = Some(format!("localhost:{port}").parse().ok()?);
     *request.uri_mut() = Uri::from_parts(target).ok()?;
     Some(port)
-}
-
-/// They are read and dropped, so without this a guest could send them at full speed for ever.
-fn too_many_interim_answers(request: &mut Request) -> impl Future<Output = ()> + use<> {
-    let (count, passed) = (AtomicUsize::new(0), CancellationToken::new());
-    let notice = passed.clone().cancelled_owned();
-    hyper::ext::on_informational(request, move |_| {
-        if count.fetch_add(1, Ordering::Relaxed) >= MAX_INTERIM_ANSWERS {
-            passed.cancel();
-        }
-    });
-    notice
 }
 
 /// The connection to the gateway carries other sandboxes' answers too, so the guest has no say in

@@ -1,23 +1,22 @@
 //! What a host must have to run sandboxes. The quick checks come first.
 
+mod checks;
 pub mod folder;
 pub mod image;
 pub mod pressure;
 
 use std::fs::File;
 use std::num::NonZeroU32;
-use std::path::Path;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
+pub use checks::Checkup;
 use forkyard_base_image::BootImage;
-use forkyard_model::{Accelerator, Compat};
-use forkyard_net::Slots;
 use forkyard_sys::userfault::Userfault;
 use forkyard_vmm::{Installed, Jails, Launcher};
 
+use crate::config::{Config, Embedded};
 use crate::error::Error;
 use crate::host::image::{ImageRecipe, Images, boot_of};
-use crate::{Config, Embedded};
 
 pub struct Host {
     pub launcher: Arc<Launcher>,
@@ -32,12 +31,6 @@ pub enum ImageNeed {
     Optional,
     Any,
     Recent,
-}
-
-pub fn cores() -> usize {
-    static CORES: LazyLock<usize> =
-        LazyLock::new(|| std::thread::available_parallelism().map_or(1, Into::into));
-    *CORES
 }
 
 impl Host {
@@ -63,60 +56,6 @@ impl Host {
             images: Images::starting_with(image),
             disk_mib_per_second,
         })
-    }
-}
-
-/// The outcome of each of the quick checks, where a survey stops at the first that fails. It needs
-/// root, and touches nothing of a worker that is running.
-pub struct Checkup {
-    pub vmm: Result<Installed, Error>,
-    pub userfaultfd: Result<(), Error>,
-    pub fuse: Result<(), Error>,
-    pub network: Result<(), Error>,
-    pub jails: Result<Jails, Error>,
-    config: Option<Config>,
-}
-
-impl Checkup {
-    /// With no config, it is for a worker that has the defaults.
-    pub async fn of(config: Option<&Config>) -> Self {
-        let vmm = match config {
-            Some(config) => vmm(config).await,
-            None => Installed::qemu(None, Accelerator::default(), None).await.map_err(Into::into),
-        };
-        Self {
-            vmm,
-            userfaultfd: userfaultfd(),
-            fuse: device("/dev/fuse", "fuse"),
-            network: Slots::default().make().await.map(drop).map_err(Into::into),
-            // No worker has this for its folder.
-            jails: Jails::open(Path::new("/dev/null")).map_err(Into::into),
-            config: config.cloned(),
-        }
-    }
-
-    /// What guests would run under, or `None` if a quick check has ruled that out. Like a survey, it
-    /// may build the base image and boot a guest.
-    pub async fn guests(self, embedded: Embedded) -> Option<Result<Compat, Error>> {
-        let outcome = match (self.vmm, self.jails) {
-            (Ok(vmm), Ok(jails)) => {
-                let equipped = async {
-                    let recipe = ImageRecipe::of(self.config.as_ref(), embedded)?;
-                    prepare_launcher(vmm, jails, &recipe, ImageNeed::Any, embedded).await
-                };
-                Some(equipped.await.map(|(launcher, _)| launcher.compat()))
-            }
-            _ => None,
-        };
-        forkyard_vmm::clear_abandoned_jails();
-        outcome
-    }
-}
-
-impl Config {
-    /// Refuses the values that a start would.
-    pub fn check(&self) -> Result<(), Error> {
-        self.clone().checked().map(drop)
     }
 }
 

@@ -16,7 +16,7 @@ use forkyard_sys::IoContext;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
-use crate::Config;
+use crate::config::Config;
 use crate::error::Error;
 use crate::host::folder::{CACHE, Folder, SCRATCH};
 use crate::machine::MachineFactory;
@@ -34,7 +34,7 @@ pub struct Recovered {
 }
 
 /// The pager that is there, or else a new one.
-pub async fn pager(
+pub async fn find_or_start_pager(
     config: &Config,
     folder: &Folder,
     cluster: ClusterId,

@@ -17,8 +17,8 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::sleep;
 
 use crate::error::Error;
-use crate::host::cores;
 use crate::pager::Pager;
+use crate::resources::cores;
 use crate::snapshot::holds::{Use, Uses};
 
 /// A start that takes longer is waiting for the store or a hook, and holds up its siblings no more.

@@ -23,7 +23,7 @@ use forkyard_store::Store;
 use offered::OfferedEdition;
 use tokio::sync::watch;
 
-use crate::Config;
+use crate::config::Config;
 use crate::control::membership::{Membership, until_available};
 use crate::error::Error;
 use crate::host::Host;
@@ -84,7 +84,8 @@ impl BaseInstaller<'_> {
     /// Installs `base` whenever that is called for; with no hardware, only until the level is raised.
     /// A failure ends only a worker that has no `base` and no sandbox to keep.
     async fn follow(&mut self, hardware: Option<Arc<VirtualHardware>>) -> Result<(), Error> {
-        let (mut images, mut offered) = (self.host.images.subscribe(), OfferedEdition::read());
+        let mut images = self.host.images.subscribe();
+        let mut offered = OfferedEdition::read();
         loop {
             let image = images.borrow_and_update().clone();
             let assignment = self.assignments.borrow_and_update().clone();
@@ -150,9 +151,11 @@ impl BaseInstaller<'_> {
         spec: &MachineSpec,
         edition: Option<Edition>,
     ) -> Result<(), Error> {
-        let (shape, hardware) = (spec.shape, &spec.hardware);
+        let shape = spec.shape;
+        let hardware = &spec.hardware;
         let Self { config, host, membership: Membership { leader, caller, .. }, .. } = self;
-        let (digest, kind) = (&image.digest, host.launcher.compat());
+        let digest = &image.digest;
+        let kind = host.launcher.compat();
         let recipe = format!("{digest} {kind} {shape:?} {hardware:?} {}", builder::recipe());
         let entry = CacheEntry::lock(&config.template_cache, &recipe).await?;
         let replaces = edition.as_ref().and_then(|it| it.replaces);
@@ -177,8 +180,8 @@ impl BaseInstaller<'_> {
         until_available(|| leader.hold_snapshot(HoldSnapshot { caller: caller.clone(), snapshot }))
             .await?;
         tracing::info!(%snapshot, "copying the base template into the store");
-        let built = Store::open(&entry.location(), cache::REGION)?;
-        let manifest = self.store.import(&built, original, snapshot).await?;
+        let cached = Store::open(&entry.location(), cache::REGION)?;
+        let manifest = self.store.import(&cached, original, snapshot).await?;
         let layers = manifest.layers.values().map(|layer| layer.usage()).collect();
         let name = TemplateName::base();
         let request =

@@ -143,7 +143,8 @@ impl Api {
                 "snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": CHANGES_FILE,
             });
             self.call(Method::PUT, "/snapshot/create", diff).await?;
-            let (file, mut state) = (self.open(STATE, OFlags::RDONLY)?, Vec::new());
+            let file = self.open(STATE, OFlags::RDONLY)?;
+            let mut state = Vec::new();
             if !file.metadata()?.is_file() {
                 return Err("it is not a file".into());
             }

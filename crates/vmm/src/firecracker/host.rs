@@ -9,7 +9,7 @@ use super::api::HARDWARE_REVISION;
 use super::cpu;
 use crate::Error;
 use crate::fingerprint::fingerprint;
-use crate::launcher::{first_line, identify, parse_version};
+use crate::program::{first_line, identify, parse_version};
 
 const OLDEST: Version = Version(1, 16);
 

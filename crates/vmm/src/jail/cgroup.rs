@@ -37,7 +37,8 @@ pub struct Limits {
 impl Limits {
     /// For a VMM that can hold its guest's memory that many times.
     pub fn of(shape: Shape, copies: u64) -> Self {
-        let (vcpus, guest) = (u64::from(shape.vcpus), shape.memory_bytes());
+        let vcpus = u64::from(shape.vcpus);
+        let guest = shape.memory_bytes();
         Self {
             // Half a processor more, for its devices.
             cpu_micros: vcpus * PERIOD_MICROS + PERIOD_MICROS / 2,

@@ -172,7 +172,8 @@ mod tests {
             assert!(line.starts_with("-cpu base,enforce=on") && line.contains(",avx=on,sse=on"));
             (line.contains("legacy-multi-node=on"), line.contains("host_uso=off"))
         };
-        let (old, new) = (Version(7, 2), Version(10, 0));
+        let old = Version(7, 2);
+        let new = Version(10, 0);
         assert_eq!(changes(old, REVISION, old), (false, false));
         assert_eq!(changes(old, FIRST_REVISION, new), (true, true));
         assert_eq!(changes(new, FIRST_REVISION, new), (false, false));

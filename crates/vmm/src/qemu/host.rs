@@ -15,7 +15,7 @@ use super::cpus::Cpus;
 use super::probe::ProbeProcess;
 use crate::Error;
 use crate::fingerprint::{digest, fingerprint};
-use crate::launcher::{identify, parse_version};
+use crate::program::{identify, parse_version};
 
 const OLDEST: Version = Version(7, 2);
 
@@ -100,7 +100,8 @@ impl Host {
     }
 
     async fn boot(&self, mut machine: Vec<String>, kernel: &Path) -> Result<(), Error> {
-        let (kernel, parameters) = (kernel.to_string_lossy(), arguments::kernel(self));
+        let kernel = kernel.to_string_lossy();
+        let parameters = arguments::kernel(self);
         machine.extend(["-m", "256", "-kernel", &kernel, "-append", &parameters].map(String::from));
         let (probe, _, console) = ProbeProcess::start(&self.binary, machine, Stdio::null())?;
         let booted = async {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use backon::{ConstantBuilder, Retryable};
 use bytes::Bytes;
+use forkyard_sys::IoContext;
 use futures::{StreamExt, TryStreamExt};
 use qapi::futures::{QapiService, QmpStreamTokio};
 use qapi::qmp::{self, MigrationCapability, MigrationCapabilityStatus, MigrationStatus, RunState};
@@ -21,7 +22,7 @@ use tokio_util::io::StreamReader;
 
 use crate::jail::open_to_all;
 use crate::supervised::Halted;
-use crate::{Error, MAX_STATE_BYTES, doing, refused};
+use crate::{Error, MAX_STATE_BYTES, refused};
 
 /// In the VMM's folder, and in its jail.
 const OUTGOING: &str = "run/save.sock";
@@ -55,8 +56,10 @@ impl Monitor {
         let (commands, mut events) =
             greeted.negotiate().await.map_err(refused("start"))?.into_parts();
         let (ended, migrations) = mpsc::channel(4);
-        let (commands, is_stopping) = (Arc::new(commands), Arc::<AtomicBool>::default());
-        let (asker, was_asked) = (Arc::downgrade(&commands), is_stopping.clone());
+        let commands = Arc::new(commands);
+        let is_stopping = Arc::<AtomicBool>::default();
+        let asker = Arc::downgrade(&commands);
+        let was_asked = is_stopping.clone();
         // Reading events is also what delivers the answers to commands.
         tokio::spawn(async move {
             let mut inquiry = None;
@@ -135,7 +138,7 @@ impl Monitor {
         let path = self.dir.join(OUTGOING);
         _ = std::fs::remove_file(&path);
         let listener = UnixListener::bind(&path).and_then(|it| open_to_all(&path).map(|()| it));
-        let listener = listener.map_err(doing("listen for device state"))?;
+        let listener = listener.context("listen for device state")?;
         let uri = Some(format!("unix:{OUTGOING}"));
         let migrate = qmp::migrate { uri, channels: None, detach: None, resume: None };
         self.commands.execute(migrate).await.map_err(refused(action))?;
@@ -148,7 +151,8 @@ impl Monitor {
             }
             Ok(state)
         };
-        let (mut receive, mut migrated) = (pin!(receive), pin!(self.migrated(action)));
+        let mut receive = pin!(receive);
+        let mut migrated = pin!(self.migrated(action));
         tokio::select! {
             // Its end is awaited even after a failure, or the next save would take it for its own.
             state = &mut receive => {
@@ -237,7 +241,8 @@ mod tests {
     #[tokio::test]
     async fn a_guest_that_kvm_gave_up_on_has_halted_and_one_that_is_paused_has_not() {
         for (status, has_halted) in [("internal-error", true), ("paused", false)] {
-            let ((ours, theirs), halted) = (UnixStream::pair().unwrap(), Halted::default());
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let halted = Halted::default();
             let (asked, answered) = oneshot::channel();
             let qemu = tokio::spawn(stop_unasked(theirs, status, asked));
             let mut monitor = Monitor::open(ours, "".as_ref(), halted.clone()).await.unwrap();

@@ -4,11 +4,12 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
+use forkyard_sys::IoContext;
 use tokio::io::AsyncReadExt;
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::time::timeout;
 
-use crate::{Error, doing};
+use crate::Error;
 
 const MAX_STDERR_BYTES: u64 = 2048;
 /// A wrapper's child may keep the pipe open.
@@ -26,8 +27,9 @@ impl ProbeProcess {
         let mut command = Command::new(binary);
         command.args(arguments).stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped());
         forkyard_sys::namespace::die_with_parent(command.as_std_mut());
-        let mut child = command.kill_on_drop(true).spawn().map_err(doing("run QEMU"))?;
-        let (input, output) = (child.stdin.take(), child.stdout.take().expect("it is piped"));
+        let mut child = command.kill_on_drop(true).spawn().context("run QEMU")?;
+        let input = child.stdin.take();
+        let output = child.stdout.take().expect("it is piped");
         Ok((Self(child), input, output))
     }
 

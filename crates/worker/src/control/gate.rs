@@ -81,7 +81,8 @@ impl Gate {
     }
 
     pub async fn open(&self) {
-        let (mut fence, mut fencing) = (self.fence.0.subscribe(), self.fencing.subscribe());
+        let mut fence = self.fence.0.subscribe();
+        let mut fencing = self.fencing.subscribe();
         while !self.is_open() {
             tokio::select! {
                 _ = fence.changed() => {}

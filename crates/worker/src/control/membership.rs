@@ -101,8 +101,10 @@ impl Membership {
                 layers.truncate(MAX_REPORTED_LAYERS);
                 renewals_to_report = layers.len().div_ceil(LAYERS_PER_RENEWAL);
             }
-            let (caller, refusing) = (self.caller.clone(), refusal.borrow().clone());
-            let (asked_at, began) = (gate::now(), Instant::now());
+            let caller = self.caller.clone();
+            let refusing = refusal.borrow().clone();
+            let asked_at = gate::now();
+            let began = Instant::now();
             match self.leader.renew(Renew { caller, cached, refusing }).await {
                 Ok(lease) => {
                     stats::renewed(began.elapsed(), lease.granted);

@@ -8,7 +8,7 @@ use axum::http::uri::Authority;
 use forkyard_egress::Egress;
 use tokio::time::{sleep, timeout};
 
-use crate::Config;
+use crate::config::Config;
 use crate::control::membership::Membership;
 
 const ASK_FOR_NODES_EVERY: Duration = Duration::from_secs(5);

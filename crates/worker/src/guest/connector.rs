@@ -22,7 +22,7 @@ use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::too_many_interim_answers;
+use super::interim::too_many_interim_answers;
 
 /// A guest that is busy or waiting for pages can be slow to accept.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -76,12 +76,12 @@ impl<D: Dial> Connector<D> {
             self.permits.clone().try_acquire_owned().map_err(|_| Refused(REFUSAL_BUSY))?;
         let io = TokioIo::new(self.dialer.agent().await.map_err(no_answer)?);
         let ended = async move { self.dialer.ended().await }.boxed().fuse();
-        let line = GuestConnection { io, ended, _permit };
-        if port == AGENT_PORT { Ok(line) } else { tunnel_to(port, line).await }
+        let stream = GuestConnection { io, ended, _permit };
+        if port == AGENT_PORT { Ok(stream) } else { tunnel_to(port, stream).await }
     }
 }
 
-async fn tunnel_to(port: u16, line: GuestConnection) -> Result<GuestConnection, Refused> {
+async fn tunnel_to(port: u16, stream: GuestConnection) -> Result<GuestConnection, Refused> {
     let mut request = Request::get(format!("{}?port={port}", tunnel::PATH))
         .header(header::CONNECTION, "upgrade")
         .header(header::UPGRADE, tunnel::PROTOCOL)
@@ -90,7 +90,7 @@ async fn tunnel_to(port: u16, line: GuestConnection) -> Result<GuestConnection, 
     let interim_flood = too_many_interim_answers(&mut request);
     let (mut sender, connection) = http1::Builder::new()
         .max_buf_size(TUNNEL_HEAD_BYTES)
-        .handshake(line)
+        .handshake(stream)
         .await
         .map_err(no_answer)?;
     let upgrade = async {

@@ -34,8 +34,9 @@ struct Harness {
 impl Harness {
     /// With room for one connection to a port.
     async fn new() -> Self {
-        let (agent, end) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Default::default());
-        let dialer = Loopback(agent.local_addr().unwrap(), CancellationToken::clone(&end));
+        let agent = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let end = CancellationToken::new();
+        let dialer = Loopback(agent.local_addr().unwrap(), end.clone());
         Self { guest: GuestClient::with_port_limit(dialer, 1).into(), agent, end }
     }
 
@@ -89,7 +90,8 @@ async fn a_closed_port_is_refused_and_takes_no_room() {
 #[tokio::test]
 async fn ports_that_are_full_leave_room_for_the_agent() {
     let harness = Harness::new().await;
-    let (_waiting, _peer) = (harness.send(80), harness.accept().await);
+    let _waiting = harness.send(80);
+    let _peer = harness.accept().await;
     assert_eq!(harness.send(81).await.unwrap(), Err(REFUSAL_BUSY));
     let command = harness.send(AGENT_PORT);
     exchange(&mut harness.accept().await, "GET /page ", "HTTP/1.1 204 Done\r\n\r\n").await;
@@ -130,7 +132,8 @@ async fn what_a_muted_guest_says_is_heard_only_if_it_goes_on() {
 #[tokio::test]
 async fn an_upgrade_carries_bytes_until_the_run_ends() {
     let harness = Harness::new().await;
-    let (front, guest) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), harness.guest.clone());
+    let front = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let guest = harness.guest.clone();
     let mut client = TcpStream::connect(front.local_addr().unwrap()).await.unwrap();
     let app = axum::Router::new().fallback(async move |request: Request| guest.send(request).await);
     tokio::spawn(axum::serve(front, app).into_future());
@@ -147,8 +150,8 @@ async fn an_upgrade_carries_bytes_until_the_run_ends() {
 
 #[tokio::test]
 async fn an_upload_that_was_answered_and_never_read_ends_with_its_run() {
-    let (harness, (reading, dropped)) =
-        (Harness::new().await, tokio::sync::oneshot::channel::<()>());
+    let harness = Harness::new().await;
+    let (reading, dropped) = tokio::sync::oneshot::channel::<()>();
     let endless = stream::repeat_with(move || {
         let _reading = &reading;
         io::Result::Ok(Bytes::from_static(&[0; 1 << 16]))

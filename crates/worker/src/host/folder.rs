@@ -6,9 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use forkyard_model::ClusterId;
-use forkyard_rpc::Leader;
 
-use crate::control::membership::until_available;
 use crate::error::Error;
 
 /// Sockets, VMMs' folders and disk layers.
@@ -65,14 +63,17 @@ impl Folder {
     }
 
     /// The region that this folder belongs to: the first one that it met.
-    pub async fn cluster(&self, leader: &Leader) -> Result<ClusterId, Error> {
+    pub async fn cluster(
+        &self,
+        ask_control: impl Future<Output = Result<ClusterId, Error>>,
+    ) -> Result<ClusterId, Error> {
         let failed = |source| Error::Folder { path: self.path.clone(), source };
         match fs::read_to_string(CLUSTER) {
             Ok(line) => parse(&line).ok_or_else(|| {
                 failed(io::Error::other("its `cluster` file is damaged, or from a later release"))
             }),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                let cluster = until_available(|| leader.region(())).await?.cluster;
+                let cluster = ask_control.await?;
                 write_atomically(CLUSTER.as_ref(), format!("{VERSION} {cluster}\n").as_bytes())
                     .map_err(failed)?;
                 Ok(cluster)

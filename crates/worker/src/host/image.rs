@@ -11,8 +11,8 @@ use forkyard_vmm::{Boot, Launcher};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 
+use crate::config::{Config, Embedded};
 use crate::error::Error;
-use crate::{Config, Embedded};
 
 const CHECK_EVERY: Duration = Duration::from_secs(3600);
 const RETRY_WHILE_NONE: Duration = Duration::from_secs(20);
@@ -50,7 +50,8 @@ impl ImageRecipe {
 
     /// It is built unless the cache has one that is recent.
     pub async fn recent(&self) -> Result<BootImage, Error> {
-        let (Self { cache, settings, agent }, (sender, built)) = (self.clone(), oneshot::channel());
+        let Self { cache, settings, agent } = self.clone();
+        let (sender, built) = oneshot::channel();
         // A runtime would wait for a blocking task of its own before it let the process end.
         let build =
             move || _ = sender.send(forkyard_base_image::base_image(&cache, &settings, agent));

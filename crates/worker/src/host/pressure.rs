@@ -8,9 +8,10 @@ use std::time::Duration;
 use forkyard_model::WorkerName;
 use tokio::sync::watch;
 
-use crate::Config;
+use crate::config::Config;
 use crate::host::folder::SCRATCH;
 use crate::pager::Pager;
+use crate::resources::{available_memory_bytes, free_disk_bytes};
 use crate::stats;
 
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
@@ -61,16 +62,16 @@ impl Pressure {
     /// Measures the host for ever. `footprints` lists the runs that are ready.
     pub async fn watch(&self, footprints: impl Fn() -> Vec<Footprint>, mut pager: Pager) {
         loop {
-            if free_disk_bytes() < self.disk_reserve_bytes {
+            if free_disk_bytes(SCRATCH) < self.disk_reserve_bytes {
                 _ = pager.empty_cache(()).await;
             }
             let uncopied = pager.uncopied(()).await.map_or(0, tonic::Response::into_inner);
             let guests = footprints();
             let measure = move || Reading {
                 undirtied: measure_vmms(guests),
-                available: available_bytes(),
+                available: available_memory_bytes(),
                 uncopied,
-                free_disk: free_disk_bytes(),
+                free_disk: free_disk_bytes(SCRATCH),
             };
             if let Ok(reading) = tokio::task::spawn_blocking(measure).await {
                 metrics::gauge!(stats::AVAILABLE_BYTES).set(reading.available as f64);
@@ -115,18 +116,6 @@ impl Pressure {
     }
 }
 
-/// What cannot be measured is taken to be plenty, here and below.
-fn free_disk_bytes() -> u64 {
-    rustix::fs::statvfs(SCRATCH).map_or(u64::MAX, |disk| disk.f_bavail * disk.f_frsize)
-}
-
-fn available_bytes() -> u64 {
-    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let line = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
-    kib.map_or(u64::MAX, |kib| kib << 10)
-}
-
 /// Records what the VMMs hold, and returns how much more they take if their guests write all their
 /// memory. Each comes as its pid and its guest's size.
 fn measure_vmms(guests: Vec<Footprint>) -> u64 {
@@ -154,10 +143,14 @@ mod tests {
     #[test]
     fn what_guests_and_captures_may_yet_take_counts_against_the_reserve() {
         let refusal_for = |overcommits, available, undirtied, uncopied, free_disk| {
-            let (worker, refusal) = ("w".parse().unwrap(), Default::default());
-            let (memory_reserve_bytes, disk_reserve_bytes) = (10, 20);
-            Pressure { worker, memory_reserve_bytes, disk_reserve_bytes, overcommits, refusal }
-                .refusal_for(Reading { available, undirtied, uncopied, free_disk })
+            Pressure {
+                worker: "w".parse().unwrap(),
+                memory_reserve_bytes: 10,
+                disk_reserve_bytes: 20,
+                overcommits,
+                refusal: Default::default(),
+            }
+            .refusal_for(Reading { available, undirtied, uncopied, free_disk })
         };
         assert_eq!(refusal_for(false, 100, 80, 10, 20), None);
         assert!(refusal_for(false, 100, 81, 10, 20).unwrap().contains("memory"));

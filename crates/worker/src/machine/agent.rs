@@ -89,7 +89,8 @@ impl AgentClient {
 async fn dial(dialer: &Dialer) -> TcpStream {
     let mut connect_timeout = FIRST_CONNECT_TIMEOUT;
     loop {
-        let (connect, until) = (dialer.connect(HANDSHAKE_PORT), Instant::now() + connect_timeout);
+        let connect = dialer.connect(HANDSHAKE_PORT);
+        let until = Instant::now() + connect_timeout;
         if let Ok(Ok(line)) = timeout_at(until, connect).await {
             return line;
         }
@@ -107,7 +108,8 @@ async fn exchange(
     let mut lines = FramedRead::new(line, LinesCodec::new_with_max_length(MAX_REPLY_BYTES));
     let started = Instant::now();
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    let (nonce, unix_nanos) = (rand::random(), now.as_nanos() as u64);
+    let nonce = rand::random();
+    let unix_nanos = now.as_nanos() as u64;
     let request = Request { version: VERSION, nonce, unix_nanos, ..request };
     let mut line = serde_json::to_vec(&request).map_err(|e| format!("cannot be asked: {e}"))?;
     line.push(b'\n');
@@ -143,9 +145,14 @@ mod tests {
                 _ = guest.write_all(answer(request.nonce).as_bytes()).await;
             }
         });
-        let (sandbox_id, template, entropy, env, authority) = Default::default();
-        let identity =
-            Identity { sandbox_id, template, entropy, env, authority, mounts: Vec::new() };
+        let identity = Identity {
+            sandbox_id: String::new(),
+            template: String::new(),
+            entropy: Default::default(),
+            env: Default::default(),
+            authority: None,
+            mounts: Vec::new(),
+        };
         let mut line = AgentClient { transport: Transport::Serial(host), features: None };
         assert!(line.may_freeze(), "an agent that has not answered yet may be a new one");
         line.greet(Some(identity)).await.map(|()| line)

@@ -18,8 +18,8 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{Machine, MachineFactory, MachineSpec};
 use crate::error::Error;
-use crate::host::cores;
 use crate::host::pressure::Refusal;
+use crate::resources::cores;
 
 const LONGEST_START: Duration = Duration::from_secs(3);
 const RETRY_DELAY: Duration = Duration::from_secs(5);
@@ -70,8 +70,13 @@ impl Drop for StartGuard<'_> {
 
 impl Spares {
     pub fn start(factory: MachineFactory, refusal: Refusal, minimum: usize) -> Arc<Self> {
-        let (machines, recent_starts) = Default::default();
-        let spares = Arc::new(Self { factory, refusal, minimum, machines, recent_starts });
+        let spares = Arc::new(Self {
+            factory,
+            refusal,
+            minimum,
+            machines: Mutex::default(),
+            recent_starts: Default::default(),
+        });
         tokio::spawn(spares.clone().replenish());
         spares
     }
@@ -86,7 +91,8 @@ impl Spares {
     pub fn starting(&self) -> StartGuard<'_> {
         self.recent_starts.send_modify(|recent_starts| {
             recent_starts.starting += 1;
-            let (width, now) = (recent_starts.starting.min(MAX_BURST), Instant::now());
+            let width = recent_starts.starting.min(MAX_BURST);
+            let now = Instant::now();
             if recent_starts.burst.is_none_or(|(widest, until)| width >= widest || until <= now) {
                 recent_starts.burst = Some((width, now + BURST_REMEMBERED));
             }
@@ -112,8 +118,8 @@ impl Spares {
     }
 
     async fn replenish(self: Arc<Self>) {
-        let (mut recent_starts, mut refusal) =
-            (self.recent_starts.subscribe(), self.refusal.clone());
+        let mut recent_starts = self.recent_starts.subscribe();
+        let mut refusal = self.refusal.clone();
         loop {
             let RecentStarts { spec, starting, burst } = recent_starts.borrow_and_update().clone();
             let burst = burst.filter(|(_, until)| *until > Instant::now());

@@ -136,7 +136,8 @@ impl StoryBuffer {
         let now = UnixMillis::from(SystemTime::now());
         let (since, count) = self.counts.entry(kind).or_default();
         if now.since(*since) >= HOUR {
-            (*since, *count) = (now, 0);
+            *since = now;
+            *count = 0;
         }
         *count = count.saturating_add(1);
         if *count > limit {

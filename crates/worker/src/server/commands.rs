@@ -76,7 +76,8 @@ impl CommandTimer {
             _ => "(a command that is too long to show, or malformed)".to_owned(),
         };
         let request = self.span.trace().map(|trace| trace.request);
-        (self.head, self.line) = (None, self.story.command(&label, self.began.0, request));
+        self.head = None;
+        self.line = self.story.command(&label, self.began.0, request);
     }
 
     fn on_response_chunk(&mut self, chunk: &[u8]) {

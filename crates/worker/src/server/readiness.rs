@@ -25,7 +25,8 @@ pub fn report(
     let lease = fence.gate();
     lease.set_fenced(true);
     health.judge_by(move || {
-        let (mut pager, has_lease) = (pager.clone(), lease.is_open());
+        let mut pager = pager.clone();
+        let has_lease = lease.is_open();
         let has_base =
             assignments.borrow().templates.iter().any(|it| it.name == TemplateName::base());
         async move {

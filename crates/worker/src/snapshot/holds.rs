@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkyard_model::{LayerId, SnapshotId};
+use forkyard_model::{LayerId, Revision, SnapshotId};
 use forkyard_rpc::chain;
 use forkyard_rpc::control::ReleaseHolds;
 use forkyard_rpc::pager::InUse;
@@ -17,7 +17,6 @@ use parking_lot::Mutex;
 use crate::control::membership::Membership;
 use crate::error::Error;
 use crate::pager::Pager;
-use crate::reconcile::Runs;
 
 const EVERY: Duration = Duration::from_secs(3);
 /// For a cache that has not changed, whose layers may have been deleted all the same.
@@ -49,17 +48,18 @@ impl Drop for Use {
 
 pub struct HoldReleaser {
     pub uses: Uses,
-    pub runs: Runs,
     pub pager: Pager,
     pub membership: Arc<Membership>,
 }
 
 impl HoldReleaser {
-    pub async fn run(mut self) {
-        let (mut asked, mut ids) = (None, 0);
+    /// Runs for ever. `applied` gives the newest revision that the reconciler has carried out.
+    pub async fn run(mut self, applied: impl Fn() -> Revision) {
+        let mut asked = None;
+        let mut ids = 0;
         loop {
             tokio::time::sleep(EVERY + Duration::from_secs((ids / IDS_PER_SECOND) as u64)).await;
-            match self.pass(&mut asked).await {
+            match self.pass(applied(), &mut asked).await {
                 Ok(count) => ids = count,
                 Err(error) => tracing::warn!(error = chain(&error), "cannot let go of snapshots"),
             }
@@ -69,9 +69,9 @@ impl HoldReleaser {
     /// `asked` is what the cache kept after the last question, and when. Returns the lists' length.
     async fn pass(
         &mut self,
+        applied: Revision,
         asked: &mut Option<(BTreeSet<LayerId>, Instant)>,
     ) -> Result<usize, Error> {
-        let applied = self.runs.borrow().revision;
         let mut in_use: BTreeSet<_> = self.uses.0.lock().keys().copied().collect();
         let InUse { snapshots, cached } = self.pager.in_use(()).await?.into_inner();
         in_use.extend(snapshots);

@@ -18,7 +18,7 @@ use forkyard_store::Location;
 use forkyard_sys::IoContext;
 
 use super::cache::REGION;
-use crate::Config;
+use crate::config::Config;
 use crate::control::gate::Gate;
 use crate::error::Error;
 use crate::guest::GuestClient;
@@ -71,7 +71,7 @@ pub async fn build(
         tied: true,
     };
     // Nothing here is adopted, so this pager ends with the bake or the worker.
-    let (lifeline, _held) = std::io::pipe().context("start the pager")?;
+    let (lifeline, _writer) = std::io::pipe().context("start the pager")?;
     let process = PagerProcess::start(&settings, lifeline.into()).await?;
     let mut factory = MachineFactory::new(host, slots.clone(), process.client(), &dir);
     factory.images = Images::starting_with(Some(image.clone()));
@@ -115,7 +115,8 @@ async fn start_and_run(machine: &mut Machine, source: Source, command: &str) -> 
 }
 
 async fn handshake(machine: &mut Machine) -> Result<(), Error> {
-    let (sandbox_id, template) = ("template".to_owned(), "base".to_owned());
+    let sandbox_id = "template".to_owned();
+    let template = "base".to_owned();
     let identity = Identity {
         sandbox_id,
         template,

@@ -1,0 +1,216 @@
+//! A worker's start-up, and the long-lived tasks that it then runs.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use forkyard_catalog::{Addresses, Offer};
+use forkyard_egress::Egress;
+use forkyard_model::{Accelerator, Revision};
+use forkyard_net::Slots;
+use forkyard_rpc::{Health, Leader, chain};
+use forkyard_store::{LONGEST_UPLOAD, Store};
+use forkyard_tls::{Credentials, Expected, Listener, Role};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use crate::config::{Config, Embedded};
+use crate::control::membership::{Membership, until_available};
+use crate::control::node_addresses;
+use crate::control::object_keys::ObjectKeyFollower;
+use crate::error::Error;
+use crate::host::folder::{self, Folder};
+use crate::host::pressure::Pressure;
+use crate::host::{Host, ImageNeed};
+use crate::machine::{MachineFactory, Spares};
+use crate::pager::{PagerMetrics, PagerProcess};
+use crate::reconcile::Reconciler;
+use crate::recovery::Recovered;
+use crate::server::{grpc, proxy, readiness};
+use crate::snapshot::holds::{HoldReleaser, Uses};
+use crate::template::BaseInstaller;
+use crate::{recovery, stats};
+
+const CLEAR_UPLOADS_EVERY: Duration = Duration::from_secs(6 * 3600);
+
+/// Checks the host, and builds and probes what later starts then find in the template cache.
+pub async fn preflight(config: &Config, embedded: Embedded) -> Result<(), Error> {
+    Host::probe(&config.clone().checked()?, embedded, ImageNeed::Recent).await.map(drop)
+}
+
+/// A worker that has joined its region, and takes no work until it is run.
+pub struct Worker {
+    config: Config,
+    host: Host,
+    store: Store,
+    pager: PagerProcess,
+    recovered: Recovered,
+    membership: Membership,
+    egress: Arc<Egress>,
+    rpc: Listener,
+    proxy: Listener,
+    health: Health,
+    folder: Folder,
+}
+
+impl Worker {
+    /// Makes the worker's folder the working directory, so that socket paths are short.
+    pub async fn start(config: Config, embedded: Embedded, health: Health) -> Result<Self, Error> {
+        stats::describe();
+        health.hold("it is checking its host and its store, and building the guests' image");
+        let config = config.checked()?;
+        let keys = forkyard_encryption::Keys::beside(&config.node_certificate)?;
+        let egress = Egress::new(config.egress.clone(), &keys.derive("egress authority"))?.into();
+        recovery::reap_earlier_children();
+        let itself = Expected::Worker(config.name.clone());
+        let credentials = Credentials::load_renewed(&config.node_certificate, &config.dir, itself)?;
+        let leader = Leader::new(&config.controls, &credentials)?;
+        let renewing = leader.clone().keep_renewed(credentials.clone());
+        let rpc = listen("listen", config.listen).await?;
+        let proxy = listen("proxy_listen", config.proxy_listen).await?;
+        // A store or a mirror that is down must not keep a worker from its sandboxes.
+        let has_joined = Folder::has_joined(&config.dir);
+        let need = if has_joined { ImageNeed::Optional } else { ImageNeed::Any };
+        let host = Host::probe(&config, embedded, need).await?;
+        if !has_joined {
+            config.store.prepare().await?;
+        }
+        let folder = Folder::enter(&config.dir)?;
+
+        health.hold("it has not joined the region; it waits for a leader, or for its pager");
+        let ask_control = async { Ok(until_available(|| leader.region(())).await?.cluster) };
+        let cluster = folder.cluster(ask_control).await?;
+        let object_keys = ObjectKeyFollower::start(&leader, &keys).await?;
+        let store = Store::open(&config.store, &cluster.to_string())?;
+        let store = store.with_keyring(object_keys.keyring.clone());
+        let (pager, recovered) = recovery::find_or_start_pager(&config, &folder, cluster).await?;
+        let level = object_keys.send_to_pager(pager.client()).await?;
+        tokio::spawn(object_keys.follow(pager.client()));
+        if has_joined {
+            tokio::spawn(recovery::update_store_key(config.store.clone(), pager.client()));
+        }
+        let offer = Offer {
+            name: config.name.clone(),
+            incarnation: pager.incarnation,
+            addresses: Addresses {
+                rpc: config.advertised(&rpc)?,
+                proxy: config.advertised(&proxy)?,
+            },
+            metrics: health.metrics.map(|bound| config.advertised_metrics(bound)).transpose()?,
+            capacity: config.capacity(),
+            compat: host.launcher.compat(),
+            abilities: Some(host.launcher.capabilities().clone()),
+            level,
+        };
+        tracing::info!(vmm = %offer.compat, memory_mib = offer.capacity.memory_mib, "joining");
+        if config.accelerator == Accelerator::Tcg {
+            tracing::warn!("`accelerator` is tcg, which is slow and no security boundary");
+        }
+        let membership =
+            Membership::join(leader, cluster, offer.clone(), keys, store.clone()).await?;
+        stats::joined(&offer);
+        tokio::spawn(renewing);
+        let rpc =
+            Listener::for_nodes(rpc, &credentials, Expected::AnyOf(&[Role::Gateway, Role::Worker]));
+        let proxy = Listener::for_nodes(proxy, &credentials, Expected::GATEWAY);
+        Ok(Self {
+            config,
+            host,
+            store,
+            pager,
+            recovered,
+            membership,
+            egress,
+            rpc,
+            proxy,
+            health,
+            folder,
+        })
+    }
+
+    pub fn pager_metrics(&self) -> PagerMetrics {
+        PagerMetrics::of(self.pager.client())
+    }
+
+    /// After [`Error::PagerEnded`], start the process again: it then joins as a new incarnation.
+    /// Do so after [`Error::VmmReplaced`] too: it then adopts its runs, and offers the new VMM.
+    pub async fn run(self) -> Result<(), Error> {
+        let Self { config, host, store, recovered, egress, .. } = self;
+        let pager = self.pager.client();
+        let membership = Arc::new(self.membership);
+        node_addresses::block_region_nodes(&egress, &config, &membership).await;
+        let slots = Slots::default();
+        let factory =
+            MachineFactory::new(&host, slots.clone(), pager.clone(), folder::SCRATCH.as_ref());
+        recovered.discard_unrecorded(&factory)?;
+
+        let pressure = Pressure::new(&config);
+        let uses = Uses::default();
+        let spares = Spares::start(factory, pressure.refusal(), config.spare_vmms);
+        let (assigned, assignments) = watch::channel(Arc::default());
+        let (reconciler, runs) = Reconciler::new(
+            recovered,
+            spares,
+            membership.clone(),
+            egress,
+            pressure.refusal(),
+            uses.clone(),
+        );
+        readiness::report(&self.health, &membership.fence, pager.clone(), assignments.clone());
+        tokio::spawn(reconciler.follow(assignments.clone()));
+        let hold_releaser = HoldReleaser {
+            uses: uses.clone(),
+            pager: pager.clone(),
+            membership: membership.clone(),
+        };
+        let base = BaseInstaller {
+            config: &config,
+            host: &host,
+            slots,
+            store: &store,
+            membership: &membership,
+            uses,
+            assignments,
+        };
+        let serve = async {
+            // Until then callers wait, where they would be told that an adopted run is not here.
+            _ = runs.clone().wait_for(|table| table.revision > Revision::default()).await;
+            tokio::select! {
+                served = grpc::serve(self.rpc, runs.clone(), pager.clone()) => served,
+                served = proxy::serve(self.proxy, runs.clone()) => served,
+                () = hold_releaser.run(|| runs.borrow().revision) => Ok(()),
+            }
+        };
+        let outcome = tokio::select! {
+            error = self.pager.ended() => Err(error),
+            () = host.launcher.replaced() => Err(Error::VmmReplaced),
+            error = membership.keep_lease(pager.clone(), pressure.refusal()) => Err(error),
+            error = membership.pull(assigned) => Err(error),
+            Err(error) = base.keep_base() => Err(error),
+            () = host.recipe.keep_recent(&host.images) => Ok(()),
+            served = serve => served,
+            () = pressure.watch(|| runs.borrow().footprints(), pager.clone()) => Ok(()),
+            () = clear_uploads(&store) => Ok(()),
+        };
+        if outcome.as_ref().is_err_and(Error::is_superseded) {
+            self.pager.stop().await;
+            self.folder.mark_superseded();
+        }
+        outcome
+    }
+}
+
+async fn listen(key: &'static str, address: SocketAddr) -> Result<TcpListener, Error> {
+    TcpListener::bind(address).await.map_err(|source| Error::Listen { key, address, source })
+}
+
+async fn clear_uploads(store: &Store) {
+    loop {
+        match store.clear_uploads(SystemTime::now() - LONGEST_UPLOAD).await {
+            Ok(0) => {}
+            Ok(count) => tracing::info!(count, "cleared abandoned uploads"),
+            Err(error) => tracing::warn!(error = chain(&error), "cannot clear abandoned uploads"),
+        }
+        tokio::time::sleep(CLEAR_UPLOADS_EVERY).await;
+    }
+}
