@@ -1,7 +1,7 @@
 //! A private network for the nodes of a development region: 10.253.0.0/24, on a bridge.
 //!
 //! The bridge is in a hub namespace of its own, so the host's devices, routes and firewall are
-//! untouched. The `Lan` and each `Host` hold the hub. An address is given out only once.
+//! untouched. The `Lan` and each `Host` keep the hub alive. An address is given out only once.
 
 mod relay;
 mod uplink;
@@ -36,7 +36,7 @@ pub struct Lan {
 
 #[derive(Debug, Default)]
 struct Members {
-    /// In the order of their addresses.
+    /// The hosts' namespaces, in the order of their addresses.
     hosts: Vec<Weak<Namespace>>,
     has_uplink: bool,
 }
@@ -70,7 +70,8 @@ impl Lan {
         Ok(Self { hub, members: Mutex::default() })
     }
 
-    /// A host that reaches the others at once, and nothing else unless there is an uplink.
+    /// Adds a host, which reaches the other hosts at once, and nothing else unless there is an
+    /// uplink.
     pub async fn add_host(&self) -> Result<Host, Error> {
         let mut members = self.members.lock().await;
         let number = u8::try_from(members.hosts.len()).ok().filter(|number| *number < MAX_HOSTS);
@@ -84,7 +85,7 @@ impl Lan {
         members.hosts.push(Arc::downgrade(&namespace));
 
         namespace.disable_ipv6("default").await?;
-        // Or root may not open the sockets that carry guests' pings.
+        // Without this setting, root may not open the sockets that carry guests' pings.
         namespace.set("ipv4/ping_group_range", "0 0").await?;
         let inside = namespace.netlink()?;
         let hub = self.hub.netlink()?;

@@ -3,8 +3,8 @@
 //! - A [`Slot`] is one run's network: a TAP device for its VMM, and an [`Outlet`] to its worker.
 //! - A [`Lan`] joins the nodes of a development region, and [`relay`] carries TCP in and out of it.
 //!
-//! Namespaces have no names and are held by descriptors alone, so the kernel removes them, with
-//! their devices, when their holders die.
+//! Namespaces have no names, and only descriptors refer to them. So the kernel removes them, with
+//! their devices, when the processes that have those descriptors die.
 
 mod error;
 mod lan;

@@ -1,4 +1,4 @@
-//! A network namespace, held by a descriptor.
+//! A network namespace, referred to by a descriptor.
 
 use std::fs::{self, File};
 use std::io;
@@ -15,7 +15,7 @@ use crate::error::{Error, cannot};
 /// The kernel lowers this to `net.core.somaxconn`.
 pub(crate) const BACKLOG: u32 = 4096;
 
-/// It lasts while this value, a process or a socket is in it.
+/// A namespace lasts while this value exists, or a process or a socket is in it.
 #[derive(Debug)]
 pub struct Namespace(OwnedFd);
 
@@ -129,8 +129,8 @@ impl Drop for ReturnGuard {
     }
 }
 
-/// For calls that take the kernel's one lock on network devices, which can be held for tens of
-/// milliseconds while any device on the host is being removed.
+/// Runs a call that takes the kernel's one lock on network devices. That lock can be busy for tens
+/// of milliseconds while any device on the host is being removed.
 pub(crate) async fn on_blocking_thread<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {

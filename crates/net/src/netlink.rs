@@ -15,7 +15,7 @@ use crate::error::{Error, cannot};
 
 const CARRIER_DEADLINE: Duration = Duration::from_secs(30);
 
-/// A netlink connection. It takes up a blocking thread and keeps its namespace alive, so hold it
+/// A netlink connection. It takes up a blocking thread and keeps its namespace alive, so keep it
 /// only for the work at hand.
 pub struct Netlink {
     handle: Handle,
@@ -60,7 +60,7 @@ impl Netlink {
         request.execute().await.map_err(refused(format!("give {name} the address {ip}")))
     }
 
-    /// The IPv4 addresses of all its devices.
+    /// The IPv4 addresses of all the namespace's devices.
     pub async fn addresses(&self) -> Result<Vec<Ipv4Addr>, Error> {
         let all = self.handle.address().get().execute().try_collect::<Vec<_>>().await;
         let all = all.map_err(refused("list this machine's addresses".to_owned()))?;

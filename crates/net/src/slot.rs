@@ -4,9 +4,9 @@
 //! guest ── tap0 [ the slot's namespace ] out0 ── a descriptor in the worker
 //! ```
 //!
-//! No device leads from a slot to another namespace, so its guest, and its VMM, talk only to what
-//! the worker holds inside it. A slot is never reused, so no queued frame or connection passes from
-//! one guest to the next.
+//! No device leads from a slot to another namespace, so its guest and its VMM can talk only to the
+//! sockets that the worker has inside it. A slot is never reused, so no queued frame or connection
+//! passes from one guest to the next.
 //!
 //! Nothing of a slot is in the host's namespace. After a crash it lasts as long as its VMM, and the
 //! next worker adopts it through that.
@@ -32,15 +32,15 @@ use crate::{Namespace, Netlink};
 
 pub(crate) const TAP: &str = "tap0";
 
-/// Making a slot holds one blocking thread while it waits for others, so a large enough burst
+/// Making a slot occupies one blocking thread while it waits for others, so a large enough burst
 /// would take the whole pool and never finish. The kernel does the work under one lock anyway.
 const MADE_AT_ONCE: usize = 4;
 
-/// Under `net/ipv4`, where a new namespace inherits much from the host.
+/// A slot's settings under `net/ipv4`, where a new namespace inherits much from the host.
 const SETTINGS: [(&str, &str); 10] = [
     ("ip_forward", "1"),
     ("conf/default/forwarding", "1"),
-    // A guest cannot forge its source. The stricter of `all` and a device's own setting holds.
+    // A guest cannot forge its source. The stricter of `all` and a device's own setting applies.
     ("conf/default/rp_filter", "1"),
     ("conf/all/rp_filter", "0"),
     ("conf/default/src_valid_mark", "0"),
@@ -64,7 +64,8 @@ impl Default for Slots {
 }
 
 impl Slots {
-    /// A slot that carries traffic at once. A failed or cancelled call leaves nothing behind.
+    /// Makes a slot that can carry traffic at once. A failed or cancelled call leaves nothing
+    /// behind.
     pub async fn make(&self) -> Result<Slot, Error> {
         let _permit = self.permits.acquire().await.expect("the semaphore is never closed");
         let namespace = Arc::new(Namespace::create().await?);
@@ -98,7 +99,8 @@ async fn link_to_guest(inside: &Netlink) -> Result<(), Error> {
 #[derive(Debug)]
 pub struct Slot {
     namespace: Arc<Namespace>,
-    /// An adopted slot's is held by its VMM alone.
+    /// The TAP, until it is given to a VMM. An adopted slot has none, because only its VMM has the
+    /// TAP open.
     tap: Option<OwnedFd>,
     outlet: Option<Outlet>,
     ended: CancellationToken,
@@ -125,17 +127,17 @@ impl Slot {
         &self.namespace
     }
 
-    /// For the VMM. It does not block, and its frames start with a virtio-net header.
+    /// The TAP for the VMM. It does not block, and its frames start with a virtio-net header.
     pub fn tap(&self) -> BorrowedFd<'_> {
         self.tap.as_ref().expect("only a new slot is given to a VMM").as_fd()
     }
 
-    /// For the VMM, which then has the only copy.
+    /// Gives up the TAP, so that the VMM has the only copy.
     pub fn take_tap(&mut self) -> OwnedFd {
         self.tap.take().expect("only a new slot is given to a VMM")
     }
 
-    /// For the guest alone, at the host's end of its link.
+    /// Listens at the host's end of the guest's link, where only the guest can connect.
     pub fn listen(&self, port: u16) -> std::io::Result<tokio::net::TcpListener> {
         self.namespace.listen((link::HOST_IP, port).into())
     }
@@ -144,8 +146,8 @@ impl Slot {
         Dialer::new(Arc::downgrade(&self.namespace), self.ended.clone())
     }
 
-    /// There is one at a time. A new slot's is ready; otherwise this waits until it can be opened,
-    /// since a guest with no way out is better than a guest lost.
+    /// The slot's outlet, of which there is one at a time. A new slot's is ready. Otherwise this
+    /// retries until one can be opened, since a guest with no egress is better than a lost guest.
     pub fn outlet(&mut self) -> impl Future<Output = Outlet> + use<> {
         let ready = self.outlet.take();
         let namespace = self.namespace.clone();
@@ -165,7 +167,8 @@ impl Drop for Slot {
         let tap = self.tap.take();
         // The last close of a TAP waits for the kernel to remove the device.
         self.runtime.spawn_blocking(move || drop(tap));
-        // A closed connection would hold the namespace for minutes, saying goodbye to nobody.
+        // A closed connection would keep the namespace alive for minutes, retransmitting to a guest
+        // that has gone.
         self.runtime.spawn(async move { namespace.set("ipv4/tcp_orphan_retries", "1").await });
     }
 }

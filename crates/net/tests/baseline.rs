@@ -1,4 +1,4 @@
-//! Alone in its process, because it counts descriptors.
+//! This test is alone in its process, because it counts descriptors.
 
 #[path = "support/guest.rs"]
 mod guest;

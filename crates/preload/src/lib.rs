@@ -1,5 +1,6 @@
-//! Loaded into QEMU with `LD_PRELOAD`, because QEMU hands out no userfaultfd and cannot map its
-//! guest's memory from many files. It adds one thread, which does both as the pager says.
+//! This library is loaded into QEMU with `LD_PRELOAD`, because QEMU hands out no userfaultfd and
+//! cannot map its guest's memory from many files. It adds one thread, which does both as the pager
+//! says.
 
 #![allow(unsafe_code)]
 
@@ -26,7 +27,8 @@ extern "C" fn start() {
     }
 }
 
-/// QEMU routes signals by blocking them in all its threads, so the new one must inherit that.
+/// Runs `work` with all signals blocked. QEMU routes signals by blocking them in all its threads,
+/// so the new thread must inherit that mask.
 fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     let mut all = MaybeUninit::uninit();
     let mut before = MaybeUninit::uninit();
@@ -41,7 +43,8 @@ fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// With no pager, the guest's next fault would hang for good. Ending makes the loss visible.
+/// Ends QEMU. With no pager, the guest's next fault would hang for good, and ending makes the loss
+/// visible.
 fn die(reason: &str) -> ! {
     use std::io::Write;
     _ = writeln!(std::io::stderr(), "{reason}");

@@ -1,7 +1,7 @@
-//! What a VMM and its guest print. The end of it is kept, for when they fail.
+//! The output of a VMM and its guest. The last of it is kept, to explain a failure.
 //!
-//! It comes through a pipe that the VMM writes without blocking. While there is no worker the pipe
-//! has no reader, and the VMM drops what it cannot write.
+//! The output comes through a pipe that the VMM writes without blocking. While there is no worker
+//! the pipe has no reader, and the VMM drops what it cannot write.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -16,7 +16,8 @@ use tokio::time::sleep;
 /// A guest decides how much it prints, so only this much is kept.
 const TAIL_BYTES: usize = 1024;
 
-/// And it is read no faster than this. Past it, QEMU makes the guest wait, and Firecracker drops it.
+/// The output is read no faster than this. Beyond this rate, QEMU makes the guest wait, and
+/// Firecracker drops the output.
 const BYTES_PER_SECOND: u32 = 64 << 10;
 
 type Listener = Box<dyn Fn(&[u8]) + Send + Sync>;
@@ -50,12 +51,12 @@ impl Console {
         console
     }
 
-    /// Passes on all that is printed from now on, to the first listener alone.
+    /// Passes all that is printed from now on to `listener`. Only the first listener is kept.
     pub fn set_listener(&self, listener: impl Fn(&[u8]) + Send + Sync + 'static) {
         _ = self.listener.set(Box::new(listener));
     }
 
-    /// On one line, with no control characters.
+    /// The last of the output, on one line and with no control characters.
     pub fn tail(&self) -> String {
         let bytes: Vec<_> = self.tail.borrow().iter().copied().collect();
         let text = String::from_utf8_lossy(&bytes);

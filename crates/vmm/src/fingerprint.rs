@@ -1,13 +1,13 @@
 //! The digest that names a kind of host at format level 1.
 //!
-//! It covers flags that the kernel makes up, so a kernel update can change it. It must stay as it is,
-//! because snapshots that record no hardware are matched to hosts by it.
+//! The digest covers flags that the kernel makes up, so a kernel update can change it. Its formula
+//! must not change, because snapshots that record no hardware are matched to hosts by it.
 
 use forkyard_sys::IoContext;
 
 use crate::Error;
 
-/// Of the processor's model and flags.
+/// The digest of the processor's model and flags.
 pub fn fingerprint() -> Result<String, Error> {
     let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").context("read cpuinfo")?;
     let traits = cpuinfo.lines().take_while(|line| !line.is_empty());

@@ -1,7 +1,8 @@
 //! Stock Firecracker, under its own jailer and its own seccomp filters.
 //!
-//! The jailer takes it out of root's hands and into a root of its own. That root is a tmpfs which is
-//! made here, with room for one capture, and which shows the VM's folder in the pager.
+//! The jailer drops Firecracker's privileges and gives it a root of its own. That root is a tmpfs
+//! which is made here, with room for one capture, and into which the VM's folder in the pager is
+//! bound.
 
 mod api;
 mod cpu;
@@ -19,7 +20,8 @@ use crate::jail::{CommandSetup, Limits, Root, open_to_all};
 use crate::supervised::Started;
 use crate::{Error, Jails, LaunchSpec, MAX_STATE_BYTES};
 
-/// The jailer wants one, to name a folder that is in no other jail's sight.
+/// The jailer needs an id, to name a folder. No other jail sees that folder, so one id serves for
+/// all.
 const ID: &str = "vm";
 
 pub const NEEDS_VMLINUX: &str =
@@ -35,7 +37,7 @@ pub async fn launch(
     let prepare = || -> io::Result<_> {
         open_to_all(spec.memory_socket)?;
         let [dir, socket] = [spec.dir, spec.memory_socket].map(std::path::absolute);
-        // The jailer copies it in.
+        // The jailer copies Firecracker's binary into the root.
         let size = shape.memory_bytes() + MAX_STATE_BYTES + host.binary.metadata()?.len();
         Ok((dir?, socket?, size))
     };
@@ -58,7 +60,8 @@ pub async fn launch(
         command.args(["--", "--api-sock", api::SOCKET, "--level", "Warn"]);
         Ok(command)
     };
-    // Its changes are a second copy, until the pager has taken them.
+    // The changes that Firecracker writes out are a second copy of the memory, until the pager has
+    // taken them.
     let (supervised, user) = jails.spawn(&spec, Limits::of(*shape, 2), populate).await?;
     let id = supervised.process.id;
     let ready = async {

@@ -28,10 +28,10 @@ use crate::supervised::Supervised;
 use crate::{Error, LaunchSpec};
 
 impl Jails {
-    /// Starts the command that `populate` returns, and says whose it is.
+    /// Starts the command that `populate` returns, in a new jail. Also returns the jail's user.
     ///
-    /// `populate` is given that user. It runs on a thread that is in the new namespaces, with the
-    /// pager's mounts in view, and must take the command out of root's hands.
+    /// `populate` is given that user, and must make the command drop root's privileges. It runs on
+    /// a thread that is in the new namespaces, with the pager's mounts in view.
     pub(crate) async fn spawn(
         &self,
         spec: &LaunchSpec<'_>,
@@ -75,12 +75,13 @@ impl Jails {
     }
 }
 
-/// For a socket, or a folder of them, that only one jail is shown.
+/// Lets any user open `path`. Use this only for a socket, or a folder of sockets, that only one
+/// jail can see.
 pub fn open_to_all(path: &Path) -> io::Result<()> {
     std::fs::set_permissions(path, Permissions::from_mode(0o777))
 }
 
-/// What is opened for a command before the host's files go out of view.
+/// The files that are opened for a command before the host's files go out of view.
 pub struct CommandSetup {
     members: Vec<File>,
     null_device: File,

@@ -12,7 +12,7 @@ use crate::{Boot, Error, Jails, Kind, LaunchSpec, Launched, firecracker, qemu};
 
 const CHECK_FOR_UPDATE_EVERY: Duration = Duration::from_secs(1);
 
-/// A VMM that is on this host, in a version that will do.
+/// A VMM that is installed on this host, in a supported version.
 pub struct Installed(Program);
 
 enum Program {
@@ -21,7 +21,7 @@ enum Program {
 }
 
 impl Installed {
-    /// With no path, it is the one on `PATH`. With no baseline, guests get the host's processor.
+    /// Finds QEMU at `path`, or else on `PATH`. With no baseline, guests get the host's processor.
     pub async fn qemu(
         path: Option<&Path>,
         accelerator: Accelerator,
@@ -30,13 +30,13 @@ impl Installed {
         Ok(Self(Program::Qemu(qemu::Program::find(path).await?, accelerator, cpu_baseline)))
     }
 
-    /// With no path for the jailer, it is the one beside Firecracker.
+    /// Finds Firecracker at `path`. The default jailer is the one beside Firecracker.
     pub async fn firecracker(path: &Path, jailer: Option<&Path>) -> Result<Self, Error> {
         Ok(Self(Program::Firecracker(firecracker::Host::probe(path, jailer).await?)))
     }
 
-    /// It may boot `kernel` to see that KVM works, and remembers a success in `cache`. With none,
-    /// KVM is taken to work.
+    /// Probes the VMM. This may boot `kernel` to see that KVM works, and remembers a success in
+    /// `cache`. With no kernel, KVM is assumed to work.
     pub async fn launcher(
         self,
         jails: Jails,
@@ -122,14 +122,15 @@ impl Launcher {
         }
     }
 
-    /// Waits until the program is of another version than was surveyed. No launch works after that.
+    /// Waits until the VMM's program is of another version than was probed. No launch works after
+    /// that.
     pub async fn replaced(&self) {
         while !self.program.is_replaced().await {
             tokio::time::sleep(CHECK_FOR_UPDATE_EVERY).await;
         }
     }
 
-    /// The VMM is stopped, and its memory has not been touched.
+    /// Launches a VMM whose guest is stopped, and whose memory has not been touched.
     pub async fn launch(&self, spec: LaunchSpec<'_>) -> Result<Launched, Error> {
         if self.program.is_replaced().await {
             return Err(Error::Replaced);

@@ -47,13 +47,14 @@ impl Kind {
     }
 }
 
-/// What a VMM is started with.
+/// What a VMM is launched with.
 pub struct LaunchSpec<'a> {
     pub shape: Shape,
-    /// With none, it is what this host gives a guest whose hardware is not recorded. Firecracker
-    /// needs none, since it boots only one machine and finds any other in its saved state.
+    /// The devices and processor to build. With `None`, the guest gets this host's default for
+    /// snapshots that record no hardware. Firecracker ignores this, since it boots only one kind of
+    /// machine and finds any other in its saved state.
     pub virtual_hardware: Option<&'a VirtualHardware>,
-    /// An empty folder of its own. The path must be short enough for a Unix socket.
+    /// An empty folder for this VMM alone. The path must be short enough for a Unix socket.
     pub dir: &'a Path,
     /// Where the pager listens.
     pub memory_socket: &'a Path,
@@ -62,7 +63,7 @@ pub struct LaunchSpec<'a> {
     pub files: &'a Path,
     pub namespace: BorrowedFd<'a>,
     pub tap: OwnedFd,
-    /// Without it, the VMM waits for a snapshot.
+    /// The files to boot from. With `None`, the VMM waits for a snapshot.
     pub boot: Option<&'a Boot>,
 }
 
@@ -73,5 +74,5 @@ pub struct Boot {
     initrd: PathBuf,
 }
 
-/// The state of a microVM's devices is about 300 KB.
+/// The most device state that is accepted from a VMM. A microVM's is about 300 KB.
 const MAX_STATE_BYTES: u64 = 32 << 20;

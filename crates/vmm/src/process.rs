@@ -1,4 +1,5 @@
-//! A VMM's process, held by a pidfd. It outlives this value, and the worker that started it.
+//! A VMM's process, referred to by a pidfd. The process outlives this value, and the worker that
+//! started it.
 
 use std::fs::{self, File};
 use std::io;
@@ -18,7 +19,7 @@ use tokio::io::unix::AsyncFd;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: u32,
-    /// In clock ticks since the boot.
+    /// When the process started, in clock ticks since the boot.
     started: u64,
 }
 
@@ -35,7 +36,7 @@ impl ProcessId {
 pub struct Process {
     pub id: ProcessId,
     pidfd: AsyncFd<OwnedFd>,
-    /// Only its parent learns how it ended.
+    /// Set if this worker is the process's parent. Only a parent learns how a process ended.
     child: Option<Child>,
 }
 
@@ -55,14 +56,15 @@ impl Process {
         if found.id == id && !found.has_ended() { Ok(found) } else { Err(Errno::SRCH.into()) }
     }
 
-    /// The start is read second, so that it cannot be of an earlier process than the pidfd.
+    /// The start time is read after the pidfd is opened, so that it cannot belong to an earlier
+    /// process with the same pid.
     fn open(pid: u32) -> io::Result<Self> {
         let pidfd = pidfd_open(Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
         let pidfd = forkyard_sys::guest::register(pidfd, Interest::READABLE)?;
         Ok(Self { id: ProcessId::of(pid)?, pidfd, child: None })
     }
 
-    /// Opens an entry of its folder in /proc, without blocking.
+    /// Opens an entry of the process's folder in /proc, without blocking.
     pub fn entry(&self, name: &str) -> io::Result<File> {
         let path = format!("/proc/{}/{name}", self.id.pid);
         let file = File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as _).open(path);
@@ -78,10 +80,10 @@ impl Process {
         poll(&mut ended, Some(&Timespec::default())) == Ok(1)
     }
 
-    /// Waits for its end, and says what is known of it. Safe to cancel and to repeat.
+    /// Waits for the process to end, and says what is known of how. Safe to cancel and to repeat.
     pub async fn ended(&mut self) -> String {
         if self.pidfd.readable().await.is_err() {
-            // The runtime is stopping, which is no news of the process.
+            // The runtime is stopping, which does not mean that the process has ended.
             std::future::pending().await
         }
         let status = self.child.as_mut().and_then(|child| child.try_wait().ok()?);

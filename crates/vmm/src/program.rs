@@ -1,7 +1,8 @@
-//! Notices when a VMM's program is replaced by another version, as a package's update does.
+//! Reads the version of a VMM's program, and notices when a package's update replaces it with
+//! another.
 //!
-//! A worker surveys its VMM once. A guest under another version would be recorded with the wrong
-//! hardware, and its memory could then be stranded.
+//! A worker probes its VMM once. A guest under another version would be recorded with the wrong
+//! hardware, and its memory might then be restorable nowhere.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -58,7 +59,7 @@ pub async fn first_line(program: &Path, option: &str) -> Result<String, Error> {
     Ok(String::from_utf8_lossy(&output.stdout).lines().next().unwrap_or_default().to_owned())
 }
 
-/// The two numbers after `prefix`.
+/// Parses the major and minor version that follow `prefix`.
 pub fn parse_version(line: &str, prefix: &str) -> Option<Version> {
     let mut numbers =
         line.split_once(prefix)?.1.split(|c: char| !c.is_ascii_digit()).map(str::parse);
@@ -83,7 +84,8 @@ async fn only_another_version_counts_as_a_replacement() {
     let folder = tempfile::tempdir().unwrap();
     let program = ProgramFile::new(&folder.path().join("qemu"), Version(7, 2), "version ");
     for (version, is_replaced) in [("7.2.1", false), ("7.2.22", false), ("10.0.2", true)] {
-        // Through a shell, since a file that this process has had open for writing may not run yet.
+        // A shell writes the file, since a file that this process has had open for writing may not
+        // run yet.
         let mut shell = std::process::Command::new("sh");
         shell.args(["-c", INSTALL, version]).current_dir(&folder).status().unwrap();
         assert_eq!(program.is_replaced().await, is_replaced, "{version}");

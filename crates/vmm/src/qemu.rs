@@ -1,7 +1,7 @@
 //! QEMU's `microvm` machine, with the preload library inside it to hand its memory to the pager.
 //!
-//! It can write to nothing in its jail but a placeholder for that memory. Its disk, its TAP and its
-//! listening sockets are descriptors.
+//! QEMU can write to nothing in its jail but a placeholder for that memory. It inherits its disk,
+//! its TAP and its listening sockets as descriptors.
 
 mod arguments;
 mod cpus;
@@ -33,17 +33,18 @@ use crate::jail::{CommandSetup, Limits, Root, open_to_all};
 use crate::supervised::{Halted, Started};
 use crate::{Boot, Error, Jails, LaunchSpec};
 
-/// In the VMM's folder, and out of its sight.
+/// These sockets are in the VMM's folder, where QEMU cannot see them.
 const MONITOR_SOCKET: &str = "monitor.sock";
 const AGENT_SOCKET: &str = "agent.sock";
 
-/// The part of that folder which it sees, under the same name, and cannot change.
+/// The part of the VMM's folder that QEMU sees, under the same name, and cannot change.
 const VISIBLE_FOLDER: &str = "run";
 const MEMORY_SOCKET: &str = "run/memory.sock";
 
 const PRELOAD: &str = "/preload.so";
 
-/// Beside that library. It writes little or nothing to the placeholder before that is replaced.
+/// The space in the jail's root besides the preload library. QEMU writes little or nothing to the
+/// placeholder before the pager's mappings replace it.
 const ROOM_BYTES: u64 = 4 << 20;
 
 pub async fn launch(
@@ -115,14 +116,15 @@ struct JailContents {
     dir: PathBuf,
     disk: PathBuf,
     tap: OwnedFd,
-    /// Where a snapshot's devices arrive.
+    /// The socket through which QEMU receives a snapshot's devices.
     state: OwnedFd,
     monitor: UnixListener,
     agent: UnixListener,
 }
 
 impl JailContents {
-    /// Also returns QEMU's number for `state`.
+    /// Fills the jail's root and enters it. Returns QEMU's command, and the descriptor number that
+    /// `state` will have in QEMU.
     fn populate(self, user: u32, setup: CommandSetup) -> io::Result<(Command, i32)> {
         let Self { host, shape, dir, .. } = &self;
         let mut command = setup.command(&host.binary)?;
@@ -178,6 +180,7 @@ pub async fn recover(dir: &Path, halted: Halted) -> Result<(Monitor, UnixStream,
     if let Some(cause) = monitor::cause_of_halt(state) {
         _ = halted.set(cause);
     }
-    // One that has halted must not be resumed, so that its run ends with the cause.
+    // A guest that has halted is reported as running. It is then not resumed, and its run ends with
+    // the cause.
     Ok((monitor, agent, state == RunState::running || halted.initialized()))
 }

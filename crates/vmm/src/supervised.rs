@@ -1,4 +1,5 @@
-//! A VMM's process in its jail, and waiting on it: for a step, with a deadline, or for its end.
+//! A VMM's process in its jail, with the two ways to wait on it: for one step, with a deadline, or
+//! for its end.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,14 +13,15 @@ use crate::console::Console;
 use crate::jail::Cgroup;
 use crate::process::Process;
 
-/// For any one step. Each takes milliseconds on a host that is not overloaded.
+/// The timeout of an ordinary step. Each takes milliseconds on a host that is not overloaded.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// For a step that waits for a running guest's faults and disk reads. It outlasts the pager's own
-/// wait for a store that is down, since giving up loses the guest.
+/// The timeout of a step that waits for a running guest's faults and disk reads. It outlasts the
+/// pager's own wait for a store that is down, since giving up loses the guest.
 pub const GUEST_STEP_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 
-/// How long a VMM that has failed a step gets to end, so that its own words can be the reason.
+/// How long a VMM that has failed a step gets to end, so that its own output can be given as the
+/// reason.
 const FINAL_OUTPUT_WAIT: Duration = Duration::from_millis(500);
 
 /// Set, with the cause, if a guest stops for good and its VMM's process stays.
@@ -74,7 +76,7 @@ impl Supervised {
                 Ok(Ok(value)) => Ok(value),
                 Ok(Err(error)) => Err(timeout(FINAL_OUTPUT_WAIT, self.ended()).await.unwrap_or(error)),
                 Err(_) => {
-                    // Its monitor is in an unknown state now.
+                    // The VMM is killed, because its monitor is in an unknown state now.
                     self.process.kill();
                     Err(Error::Refused { action, cause: format!("no answer in {limit:?}") })
                 }

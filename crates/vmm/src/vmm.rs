@@ -18,7 +18,7 @@ use crate::{Error, Kind};
 
 pub struct Launched {
     pub vmm: Vmm,
-    /// The line to its guest's agent, if it has a device for one.
+    /// The serial line to the guest's agent, if the VMM has a device for one.
     pub agent: Option<UnixStream>,
     pub user: u32,
 }
@@ -27,12 +27,13 @@ pub struct Launched {
 pub struct Adopted {
     pub vmm: Vmm,
     pub agent: Option<UnixStream>,
-    /// Its network namespace.
+    /// The VMM's network namespace.
     pub namespace: File,
     pub is_running: bool,
 }
 
-/// End it with [`Vmm::destroy`]. After a call is cancelled, that is all that is left.
+/// The owner of a VMM must end it with [`Vmm::destroy`]. After a call has been cancelled, the VMM
+/// may be in any state, and destroying it is all that can be done.
 pub struct Vmm {
     supervised: Supervised,
     driver: Driver,
@@ -105,8 +106,9 @@ impl Vmm {
         }
     }
 
-    /// For a VMM that was launched with no kernel. It stays stopped. One that maps its own memory
-    /// takes it `as_file`, or else through userfaultfd.
+    /// Loads a snapshot's devices into a VMM that was launched with no kernel. The guest stays
+    /// stopped. A VMM that maps its own memory maps a file if `as_file` is set, and otherwise uses
+    /// userfaultfd.
     pub async fn load_devices(&mut self, state: &[u8], as_file: bool) -> Result<(), Error> {
         let load = async {
             match &mut self.driver {
@@ -139,7 +141,8 @@ impl Vmm {
         self.supervised.step(GUEST_STEP_TIMEOUT, "stop", pause).await
     }
 
-    /// For a VMM that is paused. One that maps its own memory also writes out what has changed there.
+    /// Saves the devices of a paused VMM. A VMM that maps its own memory also writes out the pages
+    /// that have changed.
     pub async fn save_devices(&mut self) -> Result<Vec<u8>, Error> {
         let save = async {
             match &mut self.driver {

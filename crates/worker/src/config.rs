@@ -22,23 +22,25 @@ const MAX_SPARE_VMMS: usize = 1024;
 pub struct Config {
     pub name: WorkerName,
     pub dir: PathBuf,
-    /// From `forkyard certs`, with the region's `ca.pem` beside it.
+    /// The worker's certificate, from `forkyard certs`, with the region's `ca.pem` beside it.
     pub node_certificate: PathBuf,
-    /// For gateways' gRPC calls.
+    /// The address for gateways' gRPC calls.
     pub listen: SocketAddr,
-    /// For gateways' traffic into sandboxes.
+    /// The address for gateways' traffic into sandboxes.
     pub proxy_listen: SocketAddr,
     pub controls: Vec<String>,
     pub store: Location,
     /// The name or address that gateways use, if it is not the one listened on.
     pub advertise_host: Option<String>,
-    /// The most that its sandboxes may have in all. The default is the host's memory less the reserve.
+    /// The most memory that the worker's sandboxes may have in all. The default is the host's
+    /// memory less the reserve.
     pub memory_mib: Option<u64>,
     pub vcpus: Option<u64>,
-    /// With less than this available, it takes no more work. The default is a twentieth of the host's
-    /// memory, from 256 MiB to 4 GiB.
+    /// With less memory than this available, the worker takes no more work. The default is a
+    /// twentieth of the host's memory, from 256 MiB to 4 GiB.
     pub reserve_memory_mib: Option<u64>,
-    /// The same for the disk that `dir` is on. The default is a twentieth of it, up to 2 GiB.
+    /// With less space than this free on the disk that `dir` is on, the worker takes no more work.
+    /// The default is a twentieth of that disk, up to 2 GiB.
     pub reserve_disk_mib: Option<u64>,
     /// The default is KVM, and a worker that cannot use it does not start.
     #[serde(default, deserialize_with = "in_any_case")]
@@ -48,11 +50,12 @@ pub struct Config {
     pub cpu_baseline: Option<String>,
     /// The default is `qemu-system-x86_64` on `PATH`.
     pub qemu: Option<PathBuf>,
-    /// With this, guests run under that Firecracker and not under QEMU.
+    /// The path of Firecracker. If it is set, guests run under Firecracker and not under QEMU.
     pub firecracker: Option<PathBuf>,
-    /// The default is the one beside Firecracker.
+    /// The path of Firecracker's jailer. The default is the one beside Firecracker.
     pub jailer: Option<PathBuf>,
-    /// For each sandbox's disk, reads and writes together. A request counts as at least 32 KiB.
+    /// The rate limit of each sandbox's disk, for reads and writes together. A request counts as at
+    /// least 32 KiB.
     #[serde(default = "default_disk_mib_per_second")]
     pub disk_mib_per_second: NonZeroU32,
     /// The size of the on-disk cache of layers.
@@ -68,12 +71,13 @@ pub struct Config {
     pub spare_vmms: usize,
     #[serde(default = "forkyard_base_image::default_cache")]
     pub template_cache: PathBuf,
-    /// A process whose end is also that of the pager and its sandboxes, which outlive the worker.
+    /// When this process ends, so do the pager and its sandboxes, which otherwise outlive the
+    /// worker.
     pub tied_to_pid: Option<u32>,
-    /// What its guests may reach, and how much.
+    /// What the worker's guests may reach, and how much they may send.
     #[serde(default)]
     pub egress: forkyard_egress::Config,
-    /// Where its guests' packages and kernel come from.
+    /// Where the guests' packages and kernel come from.
     #[serde(default, skip_serializing_if = "forkyard_base_image::Settings::is_default")]
     pub image: forkyard_base_image::Settings,
 }
@@ -149,12 +153,13 @@ impl Config {
         }
     }
 
-    /// Refuses the values that a start would.
+    /// Fails for any value that a worker's start would refuse.
     pub fn check(&self) -> Result<(), Error> {
         self.clone().checked().map(drop)
     }
 
-    /// With its paths made absolute, since the working directory is about to change.
+    /// Validates the config and makes its paths absolute, since the working directory is about to
+    /// change.
     pub(crate) fn checked(self) -> Result<Self, Error> {
         if self.spare_vmms > MAX_SPARE_VMMS {
             return Err(Error::Config(format!("`spare_vmms` may be at most {MAX_SPARE_VMMS}")));

@@ -51,15 +51,15 @@ pub enum Error {
         "its worker has yet to build the image that guests boot from; the worker's log says why"
     )]
     NoImage,
-    /// Why the worker takes no work.
+    /// The worker refused to start a run, for this reason.
     #[error("{0}")]
     Refusing(String),
-    /// What the pager said.
+    /// A call to the pager failed, for this reason.
     #[error("{0}")]
     Pager(String),
     #[error("the guest's agent {what}; the console's last output was: {console}")]
     Agent { what: String, console: String },
-    /// Why a run's snapshot will never be there.
+    /// A run's snapshot will never be available, for this reason.
     #[error("{0}")]
     NoSnapshot(String),
     #[error(transparent)]
@@ -85,7 +85,7 @@ impl Error {
         matches!(self, Self::Vmm(forkyard_vmm::Error::Baseline(_)))
     }
 
-    /// It was removed from its region, or another process has its name.
+    /// Whether the worker was removed from its region, or another process has taken its name.
     pub fn is_superseded(&self) -> bool {
         use forkyard_catalog::Rejection::Superseded;
         use forkyard_rpc::ControlError::Rejected;

@@ -1,4 +1,4 @@
-//! The HTTP way into one guest. Whatever it carries ends when the run does.
+//! The HTTP client for one guest. Every request and answer that it carries ends when the run does.
 
 mod connector;
 mod interim;
@@ -26,18 +26,19 @@ use self::connector::{Connector, Dial, Refused};
 use self::interim::too_many_interim_answers;
 use crate::control::gate::Gate;
 
-/// Counted apart, so that visitors to a public preview cannot keep commands out. Together they are
-/// within what the agent accepts.
+/// Connections to the agent and to ports are counted apart, so that visitors to a public preview
+/// cannot keep commands out. Together they are within what the agent accepts.
 const MAX_AGENT_CONNECTIONS: usize = 3072;
 const MAX_PORT_CONNECTIONS: usize = 1024;
-/// For each port.
+/// The most idle connections that are kept for each port.
 const MAX_IDLE_CONNECTIONS: usize = 16;
 
 const AGENT_IDLE_TIMEOUT: Duration = Duration::from_secs(90);
-/// Under the 5 s of Node and Uvicorn, so that no request is sent just as its server hangs up.
+/// This is under the 5 s of Node and Uvicorn, so that no request is sent just as its server hangs
+/// up.
 const PORT_IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// Half of what a gateway takes, so that a head which a worker passes on always fits.
+/// This is half of what a gateway accepts, so that a head which a worker passes on always fits.
 const BUFFER_BYTES: usize = HTTP_BUFFER_BYTES / 2;
 
 pub struct GuestClient<D = Dialer> {
@@ -49,7 +50,7 @@ pub struct GuestClient<D = Dialer> {
 }
 
 impl<D: Dial> GuestClient<D> {
-    /// While `gate` is shut, it is as if it were muted.
+    /// While `gate` is shut, the guest's answers wait as if it were muted.
     pub fn behind(dialer: D, gate: Gate) -> Self {
         Self { gate, ..Self::with_port_limit(dialer, MAX_PORT_CONNECTIONS) }
     }
@@ -68,7 +69,7 @@ impl<D: Dial> GuestClient<D> {
         Self { agent, ports, dialer, muted: watch::Sender::new(false), gate: Gate::default() }
     }
 
-    /// While it is muted, its answers wait, those that it has begun too.
+    /// While the guest is muted, its answers wait, including those that it has begun.
     pub fn mute(&self, muted: bool) {
         self.muted.send_replace(muted);
     }
@@ -87,7 +88,8 @@ impl<D: Dial> GuestClient<D> {
         let mut response = tokio::select! {
             biased;
             response = answer => response.map_err(|error| self.refusal(&error))?,
-            // Not "no run", which would have the gateway send again what the guest may have done.
+            // A refusal of "no run" would have the gateway repeat a request that the guest may have
+            // acted on.
             () = self.dialer.ended() => return Err(REFUSAL_NO_ANSWER),
             () = interim_flood => return Err(REFUSAL_NO_ANSWER),
         };

@@ -1,4 +1,5 @@
-//! What a host must have to run sandboxes. The quick checks come first.
+//! The worker's host: what it must have to run sandboxes, and the VMM and image that it offers. The
+//! quick checks come first.
 
 mod checks;
 pub mod folder;
@@ -25,7 +26,7 @@ pub struct Host {
     pub disk_mib_per_second: NonZeroU32,
 }
 
-/// The image that a survey waits for, and fails without.
+/// Which image [`Host::probe`] waits for, and fails without.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ImageNeed {
     Optional,
@@ -86,7 +87,7 @@ async fn prepare_launcher(
     embedded: Embedded,
 ) -> Result<(Launcher, Option<BootImage>), Error> {
     let image = match need {
-        // Whatever is wrong is logged when it comes to build one.
+        // Any fault is logged later, when the worker builds an image in the background.
         ImageNeed::Optional => recipe.cached().ok().flatten(),
         ImageNeed::Any => Some(recipe.cached_or_built().await?),
         ImageNeed::Recent => Some(recipe.recent().await?),

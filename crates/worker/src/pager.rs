@@ -1,4 +1,5 @@
-//! The worker's pager process. It outlives the worker, and its life is the worker's incarnation.
+//! Starts, finds and watches the worker's pager process. The pager outlives the worker, and its
+//! life is the worker's incarnation.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -43,10 +44,10 @@ pub fn pidfd(pid: u32) -> io::Result<OwnedFd> {
 }
 
 impl PagerProcess {
-    /// If `config` says that it is tied, it ends when `lifeline` becomes readable.
+    /// Starts a pager. If `config.tied` is set, the pager ends when `lifeline` becomes readable.
     pub async fn start(config: &pager::Config, lifeline: Stdio) -> Result<Self, Error> {
         let (printed, output) = io::pipe().context("start the pager")?;
-        // This is the running binary even after an upgrade has replaced its file.
+        // This path is the running binary, even after an upgrade has replaced its file.
         let pid = std::process::Command::new("/proc/self/exe")
             .arg0("forkyard")
             .arg("pager")
@@ -66,8 +67,8 @@ impl PagerProcess {
         }
     }
 
-    /// Takes over the pager that an earlier worker started in `dir`, if that is still alive. It waits
-    /// for one that is stalled, which may hold the only copy of its sandboxes.
+    /// Takes over the pager that an earlier worker started in `dir`, if that is still alive. This
+    /// waits for a stalled pager, which may have the only copy of its sandboxes.
     pub async fn find(dir: &Path) -> Result<Option<(Self, Inventory)>, Error> {
         use io::ErrorKind::{ConnectionRefused, NotFound};
         let socket = match UnixStream::connect(dir.join(SOCKET_NAME)).await {
@@ -82,7 +83,7 @@ impl PagerProcess {
             pidfd => pidfd.context("watch the pager, which must be in the same PID namespace")?,
         };
         let client = client(dir);
-        // Its answer also shows that the pid was still its own.
+        // The pager's answer also shows that the pid was still its own.
         let inventory = tokio::select! {
             inventory = insist(|| async { client.clone().take_over(()).await }) => inventory,
             _ = pidfd.readable() => return Ok(None),
@@ -94,7 +95,7 @@ impl PagerProcess {
         self.client.clone()
     }
 
-    /// Its VMMs end with it.
+    /// Kills the pager, and with it all its VMMs.
     pub async fn stop(&self) {
         _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
         self.ended().await;
@@ -102,7 +103,7 @@ impl PagerProcess {
 
     pub async fn ended(&self) -> Error {
         _ = self.pidfd.readable().await;
-        // Only its parent learns how.
+        // Only the pager's parent learns how it ended.
         let reap = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
         let status = waitid(WaitId::PidFd(self.pidfd.as_fd()), reap).ok().flatten();
         Error::PagerEnded(match status.map(|it| (it.exit_status(), it.terminating_signal())) {
@@ -123,7 +124,7 @@ fn client(dir: &Path) -> Pager {
 
 /// Returns once the pager has answered, and so never if it is dead.
 ///
-/// Wait for it before reporting a failure. The death of the pager fails everything at once, and
+/// Call this before reporting a failure. The death of the pager fails everything at once, and
 /// control is told of that by the next incarnation.
 pub async fn until_alive(pager: &Pager) {
     let ping = || async { pager.clone().ping(()).await };
@@ -132,7 +133,8 @@ pub async fn until_alive(pager: &Pager) {
     }
 }
 
-/// As [`until_alive`], and it says so meanwhile.
+/// Returns once the pager has answered. While the pager is stalled, this logs an error and sets a
+/// metric.
 pub async fn check(pager: &Pager) {
     insist(|| async { pager.clone().ping(()).await }).await
 }
@@ -171,7 +173,7 @@ impl PagerMetrics {
         Self(pager)
     }
 
-    /// Empty if the pager is stalled.
+    /// Returns an empty page if the pager is stalled.
     pub async fn render(&self) -> String {
         let page = timeout(STALL_THRESHOLD, self.0.clone().metrics(())).await;
         page.ok().and_then(Result::ok).map(tonic::Response::into_inner).unwrap_or_default()

@@ -32,9 +32,9 @@ use crate::snapshot::{Snapshot, checkpoints};
 
 pub struct Reconciler {
     accepted: AcceptedOrders,
-    /// Until the first assignment.
+    /// What the last worker left, until the first assignment has adopted it.
     recovered: Option<Recovered>,
-    /// Those in the ledger.
+    /// The runs whose orders are in `accepted`.
     runs: HashMap<(SandboxId, Epoch), Arc<Run>>,
     table: watch::Sender<RunTable>,
     snapshots: HashMap<SnapshotId, TrackedSnapshot>,
@@ -43,12 +43,12 @@ pub struct Reconciler {
     uses: Uses,
 }
 
-/// A snapshot, and which orders about it have been taken up.
+/// A snapshot, and which tasks have already been started for it.
 struct TrackedSnapshot {
     snapshot: Arc<Snapshot>,
-    /// The last revision that named it.
+    /// The last revision that named the snapshot.
     wanted_at: Revision,
-    /// Says that the order is closed, when this is dropped.
+    /// Dropping this guard tells the snapshot's upload that its order is closed.
     capturing: Option<DropGuard>,
     borrowing: bool,
     warming: bool,
@@ -178,7 +178,8 @@ impl Reconciler {
         self.runs.insert(name, run.into());
     }
 
-    /// What the first assignment does not name is let go in the same pass.
+    /// Takes over what the last worker left. The same pass then stops or releases whatever the
+    /// first assignment does not name.
     fn adopt(
         &mut self,
         recovered: Recovered,
@@ -232,7 +233,7 @@ impl Reconciler {
         // Pauses and saves free or protect state, so they go on under pressure.
         let refusal = self.refusal.borrow().clone().filter(|_| !is_save);
         match (self.runs.get(&(order.source.clone(), order.epoch)), refusal) {
-            // The last worker made it, and children may be running from it.
+            // The last worker took this capture, and children may be running from it.
             _ if snapshot.changed.get().is_some() => {}
             (Some(_), Some(reason)) => snapshot.resolve(Err(reason)),
             (Some(run), None) => {

@@ -1,8 +1,8 @@
 //! What a worker finds on its host when it starts.
 //!
-//! If the pager is alive and has runs, the worker carries on as the same incarnation. Whatever has
-//! no record is thrown away here; the rest waits for the first assignment, which says what is still
-//! wanted.
+//! If the pager is alive and has runs or captures, the worker carries on as the same incarnation. A
+//! machine that has no record is thrown away here. The rest waits for the first assignment, which
+//! says what is still wanted.
 
 use std::collections::HashSet;
 use std::process::Stdio;
@@ -25,15 +25,16 @@ use crate::pager::{self, Pager, PagerProcess};
 
 const TRY_THE_STORE_EVERY: Duration = Duration::from_secs(10);
 
+/// What an earlier worker left with the pager.
 #[derive(Default)]
 pub struct Recovered {
     pub runs: Vec<RunRecord>,
     pub snapshots: Vec<PagerSnapshot>,
-    /// Spares, and runs that were starting.
+    /// The VMs that have no record: spares, and runs that were still starting.
     unrecorded: Vec<VmId>,
 }
 
-/// The pager that is there, or else a new one.
+/// Takes over the host's pager if it has anything to keep, and otherwise starts a new one.
 pub async fn find_or_start_pager(
     config: &Config,
     folder: &Folder,
@@ -50,7 +51,8 @@ pub async fn find_or_start_pager(
             tracing::info!(runs = runs.len(), "adopting what the last worker left");
             return Ok((pager, Recovered { runs, snapshots: found.snapshots, unrecorded }));
         }
-        // It may be of an older release or config. No run that is still ordered has served.
+        // The pager is replaced, because it may be of an older release or config. The incarnation
+        // can stay, because no run that is still ordered has served.
         incarnation = found.incarnation;
         pager.stop().await;
     }
@@ -71,14 +73,15 @@ pub async fn find_or_start_pager(
     Ok((PagerProcess::start(&settings, lifeline).await?, Recovered::default()))
 }
 
-/// An adopted pager has the last worker's key. It keeps that until this one's is seen to work.
+/// Gives the pager this worker's key for the store, once that key is seen to work. Until then, an
+/// adopted pager keeps the last worker's key.
 pub async fn update_store_key(store: Location, mut pager: Pager) {
     while let Err(error) = store.prepare().await {
         tracing::error!(error = chain(&error), "the store cannot be used for now");
         tokio::time::sleep(TRY_THE_STORE_EVERY).await;
     }
     if let Some(AccessKey { key_id: id, secret_key: secret, token }) = store.key() {
-        // It fails only if the pager has ended, and then the worker starts again.
+        // This call fails only if the pager has ended, and then the worker starts again.
         _ = pager.rekey(StoreKey { store: store.to_string(), id, secret, token }).await;
     }
 }
@@ -92,15 +95,16 @@ fn lifeline(pid: u32) -> Result<Stdio, Error> {
 }
 
 impl Recovered {
-    /// Call it before any machine is made. The work goes on in the background.
+    /// Ends every machine that has no record, in the background. Call this before any machine is
+    /// made.
     pub fn discard_unrecorded(&self, factory: &MachineFactory) -> Result<(), Error> {
         let kept: Vec<_> = self.runs.iter().map(|run| run.machine).collect();
         Ok(factory.discard(&self.unrecorded, &kept).context("clear the last worker's VMMs")?)
     }
 }
 
-/// A worker that has started itself again is still the parent of its last pager's VMMs. Call it
-/// before any child is started.
+/// Reaps the children that this process already has. A worker that has started itself again is
+/// still the parent of its last pager's VMMs. Call this before any child is started.
 pub fn reap_earlier_children() {
     let children = format!("/proc/self/task/{}/children", std::process::id());
     let children = std::fs::read_to_string(children).unwrap_or_default();

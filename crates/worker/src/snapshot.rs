@@ -1,4 +1,5 @@
-//! A snapshot that this worker has a use for. The pager holds it until the last handle is dropped.
+//! A snapshot that this worker has a use for. The pager keeps the snapshot until the last handle to
+//! it is dropped.
 
 pub mod checkpoints;
 pub mod holds;
@@ -21,19 +22,21 @@ use crate::pager::Pager;
 use crate::resources::cores;
 use crate::snapshot::holds::{Use, Uses};
 
-/// A start that takes longer is waiting for the store or a hook, and holds up its siblings no more.
+/// How long one start may delay its siblings. A start that takes longer is waiting for the store or
+/// for a hook, and gives up its turn.
 const LONGEST_TURN: Duration = Duration::from_millis(500);
 
 pub struct Snapshot {
     pub id: SnapshotId,
-    /// Unset until it has been captured here, is lent or is in the store, or never will be.
+    /// Whether runs can start from the snapshot. This is unset until the snapshot has been captured
+    /// here, borrowed or found in the store, or has failed.
     outcome: watch::Sender<Option<Result<(), String>>>,
-    /// Set if it was captured here.
+    /// How much the capture found changed. This is set only if the snapshot was captured here.
     pub changed: OnceLock<Changed>,
-    /// The request that ordered its capture here.
+    /// The request that ordered the snapshot's capture here.
     pub ordered_by: OnceLock<Trace>,
     has_started_a_run: AtomicBool,
-    /// For the runs that start from it.
+    /// Limits how many runs start from the snapshot at once.
     turns: Semaphore,
     pager: Pager,
     _use: Use,
@@ -62,13 +65,14 @@ impl Snapshot {
         self.resolve(Ok(()));
     }
 
-    /// Asked once for each run. The first from a snapshot that comes from elsewhere may be the only
-    /// one, so what matters most to it is to fetch little.
+    /// Whether the run that is about to start is likely to share the snapshot with others here.
+    /// Call this once for each run. The first run from a snapshot that comes from elsewhere may be
+    /// the only one, so what matters most to it is to fetch little.
     pub fn is_shared_by_next_run(&self) -> bool {
         self.has_started_a_run.swap(true, Ordering::Relaxed) || self.changed.get().is_some()
     }
 
-    /// Only the first outcome counts.
+    /// Says that the snapshot is available, or why it never will be. Only the first outcome counts.
     pub fn resolve(&self, outcome: Result<(), String>) {
         self.outcome.send_if_modified(|known| known.is_none() && known.replace(outcome).is_none());
     }
@@ -100,7 +104,7 @@ impl Snapshot {
         self.resolve(borrowed.map(drop).map_err(|status| Error::from(status).to_string()));
     }
 
-    /// Loads it and fetches its working set, ahead of the first run.
+    /// Loads the snapshot and fetches its working set, ahead of the first run.
     pub async fn warm(self: Arc<Self>) {
         if let Err(status) = self.pager.clone().warm(self.id).await {
             tracing::warn!(snapshot = %self.id, error = status.message(), "cannot load a template");

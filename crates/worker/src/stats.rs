@@ -1,4 +1,4 @@
-//! The worker's own metrics. Those of memory, disk and the store are its pager's.
+//! The worker's own metrics. The metrics of memory, disk and the store come from its pager.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

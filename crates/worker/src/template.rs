@@ -68,7 +68,8 @@ impl BaseInstaller<'_> {
             }
             self.follow(None).await?;
         }
-        // It is refused only if this worker has been superseded, which its next renewal finds.
+        // The offer is refused only if this worker has been superseded, which its next renewal
+        // finds.
         if self.membership.offer_again().await.is_err() {
             return Ok(());
         }
@@ -81,8 +82,9 @@ impl BaseInstaller<'_> {
             .map_or(configured, |it| (it.shape.vcpus, it.shape.memory_mib))
     }
 
-    /// Installs `base` whenever that is called for; with no hardware, only until the level is raised.
-    /// A failure ends only a worker that has no `base` and no sandbox to keep.
+    /// Installs `base` whenever the region lacks it or has an outdated one. With no `hardware`,
+    /// this returns once the format level is raised. A failure ends only a worker that has no
+    /// `base` and no sandbox to keep.
     async fn follow(&mut self, hardware: Option<Arc<VirtualHardware>>) -> Result<(), Error> {
         let mut images = self.host.images.subscribe();
         let mut offered = OfferedEdition::read();
@@ -111,7 +113,7 @@ impl BaseInstaller<'_> {
         }
     }
 
-    /// It waits out a store that is down.
+    /// Installs `base` if that is needed, and retries for as long as the store is down.
     async fn install(
         &self,
         image: &BootImage,
@@ -161,7 +163,7 @@ impl BaseInstaller<'_> {
         let replaces = edition.as_ref().and_then(|it| it.replaces);
         let has_new =
             |it: &Assignment| base_with(it, spec).is_some_and(|it| Some(it.snapshot) != replaces);
-        // Another worker on this host may have installed it while this one waited for the lock.
+        // Another worker on this host may have installed `base` while this one waited for the lock.
         if has_new(&self.assignments.borrow()) {
             return Ok(());
         }
@@ -174,7 +176,8 @@ impl BaseInstaller<'_> {
                 entry.finish(built)?
             }
         };
-        // A name is never used twice, since a delete of an earlier copy may still be on its way.
+        // A snapshot's id is never used twice, since a delete of an earlier copy may still be on
+        // its way.
         let snapshot = SnapshotId(rand::random());
         let _use = self.uses.begin(snapshot);
         until_available(|| leader.hold_snapshot(HoldSnapshot { caller: caller.clone(), snapshot }))

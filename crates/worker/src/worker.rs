@@ -33,7 +33,8 @@ use crate::{recovery, stats};
 
 const CLEAR_UPLOADS_EVERY: Duration = Duration::from_secs(6 * 3600);
 
-/// Checks the host, and builds and probes what later starts then find in the template cache.
+/// Checks the host. This builds the guests' image and probes the VMM, and leaves the results in the
+/// template cache for later starts.
 pub async fn preflight(config: &Config, embedded: Embedded) -> Result<(), Error> {
     Host::probe(&config.clone().checked()?, embedded, ImageNeed::Recent).await.map(drop)
 }
@@ -173,7 +174,8 @@ impl Worker {
             assignments,
         };
         let serve = async {
-            // Until then callers wait, where they would be told that an adopted run is not here.
+            // Callers wait for the first assignment. Otherwise they would be told that a run which
+            // is about to be adopted is not here.
             _ = runs.clone().wait_for(|table| table.revision > Revision::default()).await;
             tokio::select! {
                 served = grpc::serve(self.rpc, runs.clone(), pager.clone()) => served,

@@ -1,4 +1,4 @@
-//! TCP from one namespace into another, with no route between them.
+//! Carries TCP from one namespace into another, with no route between them.
 
 use std::io;
 use std::net::SocketAddr;

@@ -1,4 +1,4 @@
-//! A way out of a [`Lan`](crate::Lan).
+//! The connection from a [`Lan`](crate::Lan) to the outside.
 //!
 //! slirp4netns turns the frames on a bridge port into ordinary sockets of the host, so the host
 //! needs no forwarding and no NAT rule.
@@ -23,7 +23,7 @@ const DNS: Ipv4Addr = lan::address(3);
 const PORT: &str = "uplink";
 const START_DEADLINE: Duration = Duration::from_secs(30);
 
-/// Dropping it closes the way out.
+/// Dropping this value closes the uplink.
 #[derive(Debug)]
 pub struct Uplink {
     _slirp: Child,
@@ -73,7 +73,7 @@ fn spawn(hub: &Namespace) -> Result<Child, Error> {
     Command::new("slirp4netns")
         .arg(format!("--cidr={}/{}", lan::address(0), lan::PREFIX_LEN))
         .args(["--disable-host-loopback", "--netns-type=path"])
-        // It ends when its input closes, and so with this process, however that dies.
+        // slirp4netns ends when its input closes, and so with this process, however that dies.
         .arg("--exit-fd=0")
         .arg(format!("/proc/{}/fd/{}", std::process::id(), hub.as_fd().as_raw_fd()))
         .arg(PORT)

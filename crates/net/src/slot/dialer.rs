@@ -31,7 +31,8 @@ impl Dialer {
         let connect = async {
             let guest = SocketAddr::from((GUEST_IP, port));
             let socket = self.namespace.upgrade().ok_or_else(gone)?.socket_for(guest)?;
-            // Or, once the TAP is gone, the default route would take what is meant for the guest.
+            // Otherwise, once the TAP is gone, the default route would take what is meant for the
+            // guest.
             socket.bind_device(Some(TAP.as_bytes()))?;
             socket.connect(guest).await
         };

@@ -1,4 +1,4 @@
-//! A slot's two nftables rules. They are the same for every guest, and hold no policy.
+//! A slot's two nftables rules. They are the same for every guest, and contain no policy.
 //!
 //! ```text
 //! iifname tap0  tcp flags & (syn | ack) == syn  return

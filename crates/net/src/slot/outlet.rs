@@ -1,4 +1,5 @@
-//! Where all that a guest sends to the outside ends: in its worker's hands, or nowhere.
+//! The point at which a worker receives all that a guest sends to the outside. With no worker, that
+//! traffic goes nowhere.
 //!
 //! The slot's default route is a TUN device. Of a TCP connection only the first segment goes there.
 //! If the worker writes that back, the slot's kernel makes the connection to the worker's listener,
@@ -30,13 +31,13 @@ const TUN: &str = "out0";
 const LISTENER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1);
 /// The mark of a diverted packet, and the routing table in which every address is the slot's own.
 const DIVERTED: u32 = 1;
-/// Enough for so short a link. Left to itself, each would grow to megabytes.
+/// This buffer is enough for so short a link. Otherwise each connection's would grow to megabytes.
 const RECEIVE_BUFFER_BYTES: u32 = 128 << 10;
 const REOPEN_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Outlet {
-    /// Taken only when it is dropped.
+    /// This is `None` only while the outlet is being dropped.
     tun: Option<AsyncFd<OwnedFd>>,
     listener: TcpListener,
     runtime: tokio::runtime::Handle,
@@ -124,7 +125,7 @@ impl Outlet {
 impl Drop for Outlet {
     fn drop(&mut self) {
         let tun = self.tun.take();
-        // Closing it takes the kernel's lock on network devices.
+        // Closing the TUN takes the kernel's lock on network devices.
         self.runtime.spawn_blocking(move || drop(tun));
     }
 }

@@ -46,9 +46,9 @@ fn wire(from: BorrowedFd, to: BorrowedFd) -> Result<AbortOnDropHandle<Result<()>
     })))
 }
 
-pub async fn eventually(what: &str, holds: impl AsyncFn() -> Result<bool>) -> Result<()> {
+pub async fn eventually(what: &str, condition: impl AsyncFn() -> Result<bool>) -> Result<()> {
     let wait = async {
-        while !holds().await? {
+        while !condition().await? {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         Ok(())

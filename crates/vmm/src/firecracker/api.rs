@@ -1,6 +1,7 @@
 //! Drives Firecracker over its HTTP socket, with its state passing through files in its root.
 //!
-//! It owns that root, so each file is opened with no link followed, and is bounded.
+//! Firecracker can write to that root and is not trusted, so each file is opened with no link
+//! followed, and its size is bounded.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -21,10 +22,11 @@ use tokio::net::UnixStream;
 use super::vcpus;
 use crate::{Error, MAX_STATE_BYTES, ProcessId, refused};
 
-/// Raise it with any change to the devices. A snapshot holds its own, so older ones still restore.
+/// Raise this with any change to the devices. A snapshot contains its own devices, so older ones
+/// still restore.
 pub const HARDWARE_REVISION: u32 = 1;
 
-/// In its root, which is its working directory.
+/// These paths are relative to Firecracker's root, which is its working directory.
 pub const SOCKET: &str = "firecracker-api.sock";
 pub const MEMORY_SOCKET: &str = "memory.sock";
 pub const FILES: &str = "files";
@@ -39,8 +41,8 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct Api {
     root: File,
-    /// The machine that it is to boot, and the name of its TAP. That waits until it is first resumed,
-    /// since only by then does the pager let it open its disk.
+    /// The machine to boot, and the name of its TAP. The boot waits for the first resume, since
+    /// only by then does the pager let Firecracker open its disk.
     pub to_boot: Option<(Shape, String)>,
 }
 
@@ -49,7 +51,8 @@ impl Api {
         Self { root, to_boot: None }
     }
 
-    /// Until the jailer is done, the process has another root.
+    /// Waits until Firecracker answers. The root is opened anew each time, because the process has
+    /// another one until the jailer is done.
     pub async fn once_listening(id: ProcessId) -> Self {
         loop {
             if let Ok(api) = File::open(format!("/proc/{}/root", id.pid)).map(Self::in_jail)
@@ -97,7 +100,8 @@ impl Api {
         Ok(())
     }
 
-    /// It answers one call at a time, so an earlier worker's last one is over by then.
+    /// Firecracker answers one call at a time, so an earlier worker's last call is over when this
+    /// returns.
     pub async fn is_running(&self) -> Result<bool, Error> {
         let instance = self.call(Method::GET, "/", Value::Null).await;
         Ok(instance.map_err(refused("say what it is doing"))?["state"] == "Running")

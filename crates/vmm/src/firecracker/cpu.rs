@@ -1,7 +1,7 @@
 //! The processor that Firecracker gives a guest: all of the CPUID that KVM supports on this host.
 //!
-//! A snapshot holds its guest's CPUID, and Firecracker restores that unchecked. So this is used only
-//! to choose a host.
+//! A snapshot contains its guest's CPUID, and Firecracker restores that unchecked. So this
+//! description is used only to choose a host.
 
 use forkyard_model::Cpu;
 use kvm_bindings::{KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
@@ -20,7 +20,8 @@ const FEATURE_WORDS: &[(u32, u32, &str)] = &[
     (0x8000_0021, 0, "a"),
 ];
 
-/// VMX and SVM. They come and go with a parameter of KVM's module, and no snapshot holds their state.
+/// VMX and SVM are left out. They come and go with a parameter of KVM's module, and no snapshot
+/// contains their state.
 const NESTING: [&str; 2] = ["1.0c5", "80000001.0c2"];
 
 pub fn supported() -> std::io::Result<Cpu> {

@@ -43,7 +43,8 @@ impl Host {
         let cpu = cpu::supported().map_err(|error| {
             Error::NoFirecracker(format!("it needs KVM, and /dev/kvm does not open: {error}"))
         })?;
-        // The holes in its file of changes are what says that a page has not changed.
+        // A hole in Firecracker's file of changes means an unchanged page, and forced huge pages
+        // would fill the holes.
         if std::fs::read_to_string(HUGE_PAGES).is_ok_and(|choice| choice.contains("[force]")) {
             return refuse(format!("{HUGE_PAGES} is `force`; choose any other"));
         }
@@ -69,7 +70,7 @@ impl Host {
         Ok(Self { binary, jailer, capabilities, version, processor: fingerprint()? })
     }
 
-    /// Its kind, by which snapshots that record no hardware are matched to it.
+    /// The host's kind, by which snapshots that record no hardware are matched to it.
     pub fn compat(&self) -> Compat {
         Compat {
             vmm: "firecracker".to_owned(),

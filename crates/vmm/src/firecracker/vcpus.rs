@@ -31,7 +31,7 @@ fn is_a_waiting_vcpu(thread: &Path) -> bool {
     let read = |name| fs::read_to_string(thread.join(name)).unwrap_or_default();
     let stat = read("stat");
     let Some((name, rest)) = stat.rsplit_once(") ") else { return false };
-    // A wait for a page of a file is always uninterruptible. One in userfaultfd may not be.
+    // A wait for a page of a file is always uninterruptible. A wait in userfaultfd may not be.
     name.contains(THREAD_NAME)
         && (rest.starts_with('D') || read("wchan").starts_with("handle_userfault"))
 }

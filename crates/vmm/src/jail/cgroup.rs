@@ -18,10 +18,10 @@ const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 static IS_V2: LazyLock<bool> =
     LazyLock::new(|| Path::new(MOUNT).join("cgroup.controllers").exists());
 
-/// A new cgroup's, in both versions.
+/// The CPU period that a new cgroup has, in both versions.
 const PERIOD_MICROS: u64 = 100_000;
 
-/// For the VMM's own code, buffers and, under emulation, translated code.
+/// The memory allowed for the VMM's own code, its buffers and, under emulation, translated code.
 const OVERHEAD_BYTES: u64 = 320 << 20;
 
 /// QEMU has up to 64 threads for its disk.
@@ -35,26 +35,26 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// For a VMM that can hold its guest's memory that many times.
+    /// The limits for a VMM that may have `copies` copies of its guest's memory.
     pub fn of(shape: Shape, copies: u64) -> Self {
         let vcpus = u64::from(shape.vcpus);
         let guest = shape.memory_bytes();
         Self {
-            // Half a processor more, for its devices.
+            // The VMM gets half a processor more, for its devices.
             cpu_micros: vcpus * PERIOD_MICROS + PERIOD_MICROS / 2,
-            // The thirty-second is for page tables.
+            // A thirty-second of the guest's size is added for page tables.
             memory_bytes: copies * guest + guest / 32 + OVERHEAD_BYTES,
             tasks: vcpus + OTHER_THREADS,
         }
     }
 }
 
-/// Its folder for each of [`CONTROLLERS`]. They may be the same.
+/// A cgroup, as its folder for each of [`CONTROLLERS`]. In version 2 the folders are the same.
 #[derive(Clone)]
 pub struct Cgroup([PathBuf; 3]);
 
 impl Cgroup {
-    /// The one that a process is in, given its `cgroup` file in /proc.
+    /// The cgroup that a process is in, given the contents of its `cgroup` file in /proc.
     pub fn from_listing(listing: &str) -> io::Result<Self> {
         let find = |controller| {
             let (wanted, mount) = if *IS_V2 { ("", "") } else { (controller, controller) };
@@ -69,8 +69,9 @@ impl Cgroup {
         Ok(Self([cpu?, memory?, pids?]))
     }
 
-    /// Where this process makes its cgroups, so that they stay under the limits that it was given: in
-    /// its own, or beside it in version 2, where one that has processes cannot have limited children.
+    /// The cgroup under which this process makes its own, so that they stay under the limits that
+    /// it was given. In version 1 that is the process's own cgroup. In version 2 it is the parent,
+    /// because a cgroup that has processes cannot have limited children.
     pub fn home() -> io::Result<Self> {
         let mut own = Self::from_listing(&fs::read_to_string("/proc/self/cgroup")?)?;
         own.0
@@ -80,7 +81,7 @@ impl Cgroup {
         Ok(own)
     }
 
-    /// It is made first and removed last, so it stands for the whole.
+    /// The first folder. It is made first and removed last, so it stands for the whole cgroup.
     pub fn dir(&self) -> &Path {
         &self.0[0]
     }
@@ -100,8 +101,9 @@ impl Cgroup {
         self.0.iter().try_for_each(|dir| fs::create_dir_all(dir).map_err(with_path(dir)))
     }
 
-    /// Lets its children be limited. Together they weigh as much as one other service. Any more
-    /// starves control nodes that share one weight with their workers, as those of `dev` do.
+    /// Lets this cgroup's children be limited. Together they weigh as much as one other service.
+    /// Any more would starve control nodes that share one weight with their workers, as those of
+    /// `dev` do.
     pub fn make_parent(&self) -> io::Result<()> {
         if !*IS_V2 {
             return Ok(());
@@ -152,7 +154,8 @@ impl Cgroup {
         listed.lines().filter_map(|pid| pid.parse().ok()).collect()
     }
 
-    /// Kills what is in it first. It blocks. What it cannot remove is left for the next worker.
+    /// Kills the cgroup's processes and removes it. This blocks. What cannot be removed is left for
+    /// the next worker.
     pub fn remove(&self) {
         let attempt = || {
             let pids = self.processes().into_iter().filter_map(|pid| Pid::from_raw(pid as i32));

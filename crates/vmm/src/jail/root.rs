@@ -1,4 +1,5 @@
-//! The files that a VMM sees: a tmpfs of bounded size, with a few of the host's shown in it.
+//! The files that a VMM sees: a tmpfs of bounded size, with a few of the host's files bound into
+//! it.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -13,7 +14,7 @@ use crate::with_path;
 
 const MAX_FILES: u32 = 128;
 
-/// Only for a thread that has a mount namespace of its own.
+/// A jail's root. Only a thread that has a mount namespace of its own may make one.
 pub struct Root(PathBuf);
 
 impl Root {
@@ -28,19 +29,19 @@ impl Root {
         Ok(Self(root))
     }
 
-    /// Where `inside` is for now. Its folder is made.
+    /// The path that `inside` has until the root is entered. This makes its parent folder.
     pub fn place(&self, inside: impl AsRef<Path>) -> io::Result<PathBuf> {
         let path = self.0.join(inside.as_ref().strip_prefix("/").unwrap_or(inside.as_ref()));
         fs::create_dir_all(path.parent().unwrap_or(&self.0))?;
         Ok(path)
     }
 
-    /// Read-only, and without the mounts that are under it.
+    /// Binds `outside` read-only, without the mounts that are under it.
     pub fn bind_read_only(&self, outside: &Path, inside: impl AsRef<Path>) -> io::Result<()> {
         self.bind(outside, inside.as_ref(), MountFlags::RDONLY)
     }
 
-    /// Under its own name, if it is there. A link stays a link.
+    /// Binds `outside` read-only at the same path, if it exists. A symbolic link stays a link.
     pub fn bind_if_present(&self, outside: &Path) -> io::Result<()> {
         match fs::read_link(outside) {
             Ok(target) => symlink(target, self.place(outside)?),
@@ -68,7 +69,7 @@ impl Root {
         chown(place, Some(user), Some(user))
     }
 
-    /// Makes it the thread's root, and lets go of every other mount.
+    /// Makes this the thread's root, and detaches every other mount.
     pub fn enter(self) -> io::Result<()> {
         rustix::process::chdir(&self.0)?;
         rustix::process::pivot_root(".", ".")?;

@@ -1,7 +1,8 @@
 //! The cgroups of one worker's VMMs: `forkyard-<its folder's digest>/<user>`.
 //!
-//! They are the only record of which users are taken, and of which VMMs a dead worker has left. A
-//! worker holds a shared lock on its tree, so any other can tell that a tree is abandoned.
+//! The cgroups are the only record of which users are taken, and of which VMMs a dead worker has
+//! left. A worker keeps a shared lock on its tree, so any other worker can tell that a tree is
+//! abandoned.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -18,7 +19,7 @@ use crate::fingerprint::digest;
 
 const PREFIX: &str = "forkyard-";
 
-/// No distribution gives these to people, services or containers.
+/// The user ids for VMMs. No distribution gives these to people, services or containers.
 const USERS: Range<u32> = 0x7000_0000..0x7800_0000;
 
 #[derive(Clone)]
@@ -31,14 +32,14 @@ struct Tree {
 }
 
 impl Jails {
-    /// For the worker whose folder is `dir`, an absolute path.
+    /// Opens the tree of the worker whose folder is `dir`, an absolute path.
     pub fn open(dir: &Path) -> Result<Self, Error> {
         clear_abandoned_jails();
         let open = || loop {
             let home = Cgroup::home()?;
             let own = home.child(&format!("{PREFIX}{}", digest(dir.as_os_str().as_bytes())));
             std::fs::create_dir_all(own.dir()).map_err(crate::with_path(own.dir()))?;
-            // Until it is locked, another worker may take it for abandoned.
+            // Until the tree is locked, another worker may take it for abandoned and remove it.
             let Ok(lock) = File::open(own.dir()) else { continue };
             lock.lock_shared()?;
             if own.dir().metadata().map(|now| now.ino()).ok() == Some(lock.metadata()?.ino()) {
@@ -49,7 +50,7 @@ impl Jails {
         open().map_err(Error::NoCgroups)
     }
 
-    /// A user that no VMM has, and its cgroup.
+    /// Picks a user that no VMM has, and makes its cgroup.
     pub(super) fn add(&self, limits: Limits) -> io::Result<(u32, Cgroup)> {
         let trees = trees(&self.0.home)?;
         let is_free = |user: &u32| trees.iter().all(|it| !it.dir().join(user.to_string()).exists());
@@ -61,8 +62,8 @@ impl Jails {
         Ok((user, cgroup))
     }
 
-    /// Ends the VMMs that earlier starts left, but for the pids in `kept`, in the background. Call it
-    /// before any is launched.
+    /// Ends the VMMs that earlier workers left, except the pids in `kept`, in the background. Call
+    /// this before any VMM is launched.
     pub fn sweep(&self, kept: &HashSet<u32>) -> io::Result<()> {
         let mut left = self.0.own.children()?;
         left.retain(|(_, cgroup)| !cgroup.processes().iter().any(|pid| kept.contains(pid)));

@@ -25,7 +25,7 @@ const NEW_TOPOLOGY_SINCE: Version = Version(9, 1);
 const OLD_TOPOLOGY: &str = ",x-amd-topoext-features-only=off,x-l1-cache-per-thread=off,\
                             guest-phys-bits=0,legacy-multi-node=on";
 
-/// The descriptors that QEMU inherits. It listens on the first two.
+/// The descriptors that QEMU inherits. QEMU listens on `monitor` and `agent`.
 pub struct Descriptors {
     pub monitor: RawFd,
     pub agent: RawFd,
@@ -111,9 +111,9 @@ pub fn sandbox(
     let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
     let port = handshake::PORT_NAME;
     let mut arguments = machine(host, hardware, ",memory-backend=ram");
-    // QEMU believes that the memory is a shared file, so it leaves it out of what it saves. It is
-    // never opened with O_DIRECT, whose pinned pages would escape write protection.
-    // It outlives a guest that shuts down, since a capture may still have pages in it.
+    // QEMU believes that the memory is a shared file, and so leaves it out of what it saves. The
+    // disk is never opened with O_DIRECT, whose pinned pages would escape write protection. QEMU
+    // outlives a guest that shuts down, since a capture may still have pages in it.
     arguments.extend(words(&format!(
         "-S -no-shutdown -smp {vcpus} -m {memory_mib}
          -object memory-backend-file,id=ram,size={memory_mib}M,mem-path={PLACEHOLDER},share=on

@@ -20,7 +20,7 @@ use super::probe::ProbeProcess;
 use crate::supervised::STEP_TIMEOUT;
 use crate::{Error, refused};
 
-/// No guest that boots is given these.
+/// No guest that boots is given these features.
 const WITHHELD: &[&str] = &[
     // A guest that could run guests of its own would have much more of KVM to attack.
     "vmx",
@@ -42,20 +42,20 @@ const WITHHELD: &[&str] = &[
     "tsx-ldtrk",
     "mpx",
     "sgx",
-    // It has a version number, which no list of features holds.
+    // This feature has a version number, which a list of features cannot express.
     "avx10",
 ];
 
-/// Enough for the largest guest, and no x86-64 server or desktop has fewer.
+/// This is enough for the largest guest, and no x86-64 server or desktop has fewer address bits.
 const BASELINE_ADDRESS_BITS: u32 = 39;
 const EMULATED_ADDRESS_BITS: u32 = 40;
 
 type Switches = BTreeMap<String, bool>;
 
 pub struct Cpus {
-    /// With every feature that this host can provide.
+    /// A processor with every feature that this host can provide.
     pub all: Cpu,
-    /// For a guest that boots.
+    /// The processor that a booting guest gets.
     pub boots: Cpu,
     /// What [`arguments::unrecorded_cpu`] amounts to here.
     pub unrecorded: Cpu,
@@ -152,7 +152,7 @@ impl Qemu {
         Ok(Cpu { address_bits: cpu.address_bits.min(BASELINE_ADDRESS_BITS), ..cpu })
     }
 
-    /// Also returns every feature that this QEMU has a name for.
+    /// Expands a model into a processor. Also returns every feature that this QEMU has a name for.
     async fn expand(
         &self,
         model: &str,

@@ -1,6 +1,6 @@
 //! The system calls that QEMU may make. Any other fails as it would on a kernel that lacks it.
 //!
-//! It can make threads but no process, and Unix sockets but no other kind.
+//! QEMU can make threads but no process, and Unix sockets but no other kind.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;

@@ -36,7 +36,8 @@ pub struct Host {
     processor: String,
 }
 
-/// What takes time to find out. It is remembered for each processor, kernel and QEMU.
+/// The facts about a host that take time to find out. They are cached for each processor, kernel
+/// and QEMU.
 #[derive(Serialize, Deserialize)]
 struct ProbeResults {
     tsc_khz: u64,
@@ -118,8 +119,8 @@ impl Host {
         }))
     }
 
-    /// What its jail must show: itself, and the libraries and firmware of the system and of the prefix
-    /// that it is installed in.
+    /// The host's paths that QEMU's jail must contain: QEMU itself, and the libraries and firmware
+    /// of the system and of the prefix that QEMU is installed in.
     pub fn needs(&self) -> BTreeSet<PathBuf> {
         let prefixes =
             ["/", "/usr"].map(Path::new).into_iter().chain(self.binary.ancestors().nth(2));
@@ -130,7 +131,7 @@ impl Host {
         needs.iter().filter(|path| !is_covered(path)).cloned().collect()
     }
 
-    /// Its kind, by which snapshots that record no hardware are matched to it.
+    /// The host's kind, by which snapshots that record no hardware are matched to it.
     pub fn compat(&self) -> Compat {
         let cpu_class = match self.accelerator {
             Accelerator::Kvm => format!("host-{}", self.processor),
@@ -172,8 +173,9 @@ fn capabilities(
     }
 }
 
-/// An emulated guest keeps time by the host's counter, at the rate that it booted with. The steps'
-/// edges avoid the round rates that processors have.
+/// Rounds the rate of the host's counter to 50 MHz. An emulated guest keeps time by that counter,
+/// at the rate that it booted with. The boundaries between steps avoid the round rates that
+/// processors have.
 fn rounded_mhz(tsc_khz: u64) -> u32 {
     ((tsc_khz / 1000 + 23) / 50 * 50) as u32
 }

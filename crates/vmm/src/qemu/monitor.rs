@@ -24,7 +24,8 @@ use crate::jail::open_to_all;
 use crate::supervised::Halted;
 use crate::{Error, MAX_STATE_BYTES, refused};
 
-/// In the VMM's folder, and in its jail.
+/// The socket to which QEMU saves its devices. It has this path both in the VMM's folder and in its
+/// jail.
 const OUTGOING: &str = "run/save.sock";
 
 /// A QEMU that has been taken over could send a line with no end.
@@ -36,9 +37,10 @@ type Commands = QapiService<QmpStreamTokio<OwnedWriteHalf>>;
 
 pub struct Monitor {
     commands: Arc<Commands>,
-    /// Set while a `stop` is under way, so that a capture is not held up by questions about it.
+    /// Set while a `stop` is under way, so that its STOP event causes no query that would delay a
+    /// capture.
     is_stopping: Arc<AtomicBool>,
-    /// Set while it waits for a snapshot.
+    /// The stream for a snapshot's devices, while QEMU waits for them.
     incoming: Option<UnixStream>,
     /// Whether each migration that has ended completed.
     migrations: mpsc::Receiver<bool>,
@@ -68,7 +70,8 @@ impl Monitor {
                     _ = halted.set(SHUT_DOWN);
                 }
                 if matches!(&event, qmp::Event::STOP { .. }) && !was_asked.load(Ordering::SeqCst) {
-                    // It reads on meanwhile, and QEMU may send any number of these.
+                    // The query has a task of its own, so that events are still read. There is one
+                    // at a time, since QEMU may send any number of these events.
                     if inquiry.as_ref().is_none_or(JoinHandle::is_finished) {
                         inquiry = Some(tokio::spawn(ask_why(asker.clone(), halted.clone())));
                     }
@@ -86,7 +89,7 @@ impl Monitor {
         Ok(Self { commands, is_stopping, incoming: None, migrations, dir: dir.to_owned() })
     }
 
-    /// Once for each QEMU: the settings outlast a connection.
+    /// Call this once for each QEMU, since the settings outlast a connection.
     pub async fn configure(&mut self) -> Result<(), Error> {
         let capabilities = [MigrationCapability::x_ignore_shared, MigrationCapability::events]
             .map(|capability| MigrationCapabilityStatus { capability, state: true })
@@ -133,7 +136,7 @@ impl Monitor {
 
     pub async fn save_devices(&mut self) -> Result<Vec<u8>, Error> {
         let action = "save the state of its devices";
-        // The end of an earlier worker's save is not this one's.
+        // The end of an earlier worker's save must not be taken for the end of this one.
         while self.migrations.try_recv().is_ok() {}
         let path = self.dir.join(OUTGOING);
         _ = std::fs::remove_file(&path);
@@ -154,7 +157,8 @@ impl Monitor {
         let mut receive = pin!(receive);
         let mut migrated = pin!(self.migrated(action));
         tokio::select! {
-            // Its end is awaited even after a failure, or the next save would take it for its own.
+            // The migration's end is awaited even after a failure, or the next save would take it
+            // for its own.
             state = &mut receive => {
                 let ended = migrated.await;
                 state.and_then(|state| ended.map(|()| state))
@@ -193,7 +197,8 @@ impl Monitor {
     }
 }
 
-/// When KVM fails, QEMU stops the guest and lives on. The stop may also be an earlier worker's.
+/// Asks why the guest has stopped unasked. When KVM fails, QEMU stops the guest and lives on. The
+/// stop may also be an earlier worker's.
 async fn ask_why(commands: Weak<Commands>, halted: Halted) {
     let Some(answer) = commands.upgrade().map(|it| it.execute(qmp::query_status {})) else {
         return;

@@ -12,10 +12,11 @@ use tokio::time::timeout;
 use crate::Error;
 
 const MAX_STDERR_BYTES: u64 = 2048;
-/// A wrapper's child may keep the pipe open.
+/// How long the error output is read for. If QEMU is behind a wrapper, the wrapper's child may keep
+/// the pipe open.
 const FINAL_OUTPUT_WAIT: Duration = Duration::from_secs(1);
 
-/// Dropping it kills the process.
+/// Dropping this value kills the process.
 pub struct ProbeProcess(Child);
 
 impl ProbeProcess {
@@ -33,7 +34,7 @@ impl ProbeProcess {
         Ok((Self(child), input, output))
     }
 
-    /// Returns the start of what QEMU complained of, on one line.
+    /// Kills QEMU, and returns the start of its error output, on one line.
     pub async fn end(mut self) -> String {
         _ = self.0.kill().await;
         let mut said = Vec::new();

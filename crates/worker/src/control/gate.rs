@@ -1,4 +1,9 @@
-//! Keeps a run that may be restored elsewhere from serving without a lease.
+//! Applies the fence to each run: a run that may be restored elsewhere must not serve without a
+//! lease.
+//!
+//! The renewal of the lease and the reconciler write the one [`SharedFence`], and only the
+//! reconciler writes a run's [`Gate`]. Nothing here outlives the worker, so a new worker starts
+//! with the fence shut.
 //!
 //! No timer shuts the fence: whoever is about to serve reads the clock. So a worker that wakes from
 //! a stall or a suspend lets nothing through, whichever of its tasks runs first.
@@ -11,7 +16,7 @@ use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-/// Timers stand still while the host is suspended.
+/// How often a wait reads the clock again, because timers stand still while the host is suspended.
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 /// The time since the host booted, suspends included.
@@ -19,7 +24,7 @@ pub fn now() -> Duration {
     clock_gettime(ClockId::Boottime).try_into().unwrap_or(Duration::MAX)
 }
 
-/// The worker's one fence. It starts shut.
+/// The worker's one fence, which all its tasks can watch. The fence starts shut.
 #[derive(Clone, Default)]
 pub struct SharedFence(watch::Sender<forkyard_worker_core::Fence>);
 
@@ -28,7 +33,8 @@ impl SharedFence {
         self.0.send_modify(|fence| fence.renewed(asked_at, lease));
     }
 
-    /// Call it once the gates of the runs that this revision leaves out are locked.
+    /// Notes that a revision has been carried out. Call this only after locking the gates of the
+    /// runs that the revision leaves out.
     pub fn applied(&self, revision: Revision) {
         self.0.send_if_modified(|fence| {
             let before = fence.shuts_at();
@@ -50,7 +56,7 @@ enum Fencing {
     Locked,
 }
 
-/// One run's way through the fence. It is always open unless the run is fenced.
+/// Says whether one run may serve now. The gate is always open unless the run is fenced.
 #[derive(Clone, Default)]
 pub struct Gate {
     fence: SharedFence,
@@ -63,7 +69,8 @@ impl Gate {
         self.fencing.send_if_modified(|known| std::mem::replace(known, fencing) != fencing);
     }
 
-    /// For a run that has left the assignment. If it is fenced, no later lease lets it serve.
+    /// Call this when the run has left the assignment. If the run is fenced, no later lease lets it
+    /// serve.
     pub fn lock(&self) {
         if *self.fencing.borrow() == Fencing::Fenced {
             self.fencing.send_replace(Fencing::Locked);
@@ -71,7 +78,7 @@ impl Gate {
     }
 
     pub fn is_open(&self) -> bool {
-        // The fence first, since it may open just after this gate is locked.
+        // The fence is read first, since it may open just after this gate is locked.
         let shuts_at = self.fence.0.borrow().shuts_at();
         match *self.fencing.borrow() {
             Fencing::Free => true,

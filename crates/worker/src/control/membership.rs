@@ -1,4 +1,4 @@
-//! The worker's standing with control: its registration, its lease and its assignments.
+//! The worker's membership of its region: its registration, its lease and its assignments.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -21,19 +21,19 @@ use crate::host::pressure::Refusal;
 use crate::pager::{self, Pager};
 use crate::stats;
 
-/// A longer list of cached layers is reported that much less often.
+/// The list of cached layers is reported once in as many renewals as it has multiples of this.
 const LAYERS_PER_RENEWAL: usize = 64;
 
 pub struct Membership {
     pub leader: Leader,
     pub caller: Caller,
     pub fence: SharedFence,
-    /// They open what is sealed in its orders.
+    /// The sealing keys, which open the sealed values in the worker's orders.
     pub keys: Keys,
-    /// Its runs' volumes are there.
+    /// The region's store, which has the runs' volumes and stories.
     pub store: Store,
     offer: Offer,
-    /// As of the last renewal.
+    /// How many holds control had for this worker at the last renewal.
     holds: AtomicUsize,
 }
 
@@ -82,18 +82,19 @@ impl Membership {
         self.holds.load(Ordering::Relaxed)
     }
 
-    /// Returns only when another process has taken this worker's place.
+    /// Renews the lease. Returns only when another process has taken this worker's place.
     pub async fn keep_lease(&self, mut pager: Pager, refusal: Refusal) -> Error {
         let mut ticks = interval(RENEW_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut renewals_to_report = 0_usize;
         loop {
             ticks.tick().await;
-            // No guest gets a page from a stalled pager, so the worker must not pass for well.
+            // No guest gets a page from a stalled pager, so the worker must not then look healthy.
             pager::check(&pager).await;
             let mut cached = None;
             renewals_to_report = renewals_to_report.saturating_sub(1);
-            // A busy cache costs placement a hint, never the lease.
+            // If the cache is too busy to answer, placement goes without its hint, and the lease is
+            // still renewed.
             if renewals_to_report == 0
                 && let Ok(Ok(layers)) = timeout(RENEW_EVERY, pager.cached(())).await
             {
@@ -117,7 +118,8 @@ impl Membership {
         }
     }
 
-    /// Publishes each new assignment. Returns only when another process has taken its place.
+    /// Publishes each new assignment. Returns only when another process has taken this worker's
+    /// place.
     pub async fn pull(&self, assigned: watch::Sender<Arc<Assignment>>) -> Error {
         let mut assignments = Assignments::new(self.leader.clone(), self.caller.clone());
         loop {

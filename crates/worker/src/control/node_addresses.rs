@@ -1,4 +1,5 @@
-//! Joins runs to their way out.
+//! Keeps the egress filter's list of the region's own addresses up to date, so that no guest
+//! reaches them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,8 +14,8 @@ use crate::control::membership::Membership;
 
 const ASK_FOR_NODES_EVERY: Duration = Duration::from_secs(5);
 
-/// Keeps guests from the region's nodes and its store: those known now, before this returns, and the
-/// rest as they join.
+/// Blocks guests from the region's nodes and its store. The addresses that are known now are
+/// blocked before this returns, and the rest as their nodes join.
 pub async fn block_region_nodes(
     egress: &Arc<Egress>,
     config: &Config,
@@ -44,7 +45,7 @@ struct Nodes {
     egress: Arc<Egress>,
     membership: Arc<Membership>,
     configured: Vec<String>,
-    /// The last that control gave.
+    /// The addresses that control last reported.
     reported: BTreeSet<String>,
 }
 

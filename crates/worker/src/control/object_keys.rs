@@ -23,7 +23,7 @@ pub struct ObjectKeyFollower {
 }
 
 impl ObjectKeyFollower {
-    /// It fails if the worker lacks the region's key, so that such a worker gets no sandbox.
+    /// Fails if the worker lacks the region's key, so that such a worker gets no sandbox.
     pub async fn start(leader: &Leader, keys: &Keys) -> Result<Self, Error> {
         let ids: Vec<_> = keys.ids().collect();
         let choice = until_available(|| leader.choice(ids.clone())).await?;
@@ -54,7 +54,7 @@ impl ObjectKeyFollower {
                 tracing::error!("{}", forkyard_encryption::Error::NotTheRegions(key));
             }
             self.keyring.follow(choice);
-            // It fails only if the pager has ended, and then the worker starts again.
+            // This call fails only if the pager has ended, and then the worker starts again.
             _ = self.send_keys(pager.clone()).await;
         }
     }

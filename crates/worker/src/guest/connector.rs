@@ -28,13 +28,15 @@ use super::interim::too_many_interim_answers;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 const TUNNEL_HEAD_BYTES: usize = 8 << 10;
-/// The kernel would let each grow to megabytes, out of memory that all the host's sockets share.
+/// The kernel would let each socket's buffers grow to megabytes, out of memory that all the host's
+/// sockets share.
 const SOCKET_BUFFER_BYTES: usize = 256 << 10;
-/// A guest that takes nothing of what it is sent for this long loses the connection, whose client may
-/// have left unnoticed. It is longer than a guest waits for the store or for room on the disk.
+/// A guest that accepts none of what it is sent for this long loses the connection, whose client
+/// may have left unnoticed. This is longer than a guest waits for the store or for room on the
+/// disk.
 const UNACKNOWLEDGED_TIMEOUT_MILLIS: u32 = 20 * 60 * 1000;
 
-/// The way to a guest's agent.
+/// Opens connections to a guest's agent.
 pub trait Dial: Clone + Send + Sync + 'static {
     fn agent(&self) -> impl Future<Output = io::Result<TcpStream>> + Send;
     /// A guest that dies resets no connection, so its end is watched for.

@@ -7,7 +7,8 @@ use tokio_util::sync::CancellationToken;
 
 const MAX_INTERIM_ANSWERS: usize = 16;
 
-/// They are read and dropped, so without this a guest could send them at full speed for ever.
+/// Completes when the guest has sent too many interim answers to `request`. They are read and
+/// dropped, so without this a guest could send them at full speed for ever.
 pub fn too_many_interim_answers(request: &mut Request) -> impl Future<Output = ()> + use<> {
     let count = AtomicUsize::new(0);
     let passed = CancellationToken::new();

@@ -32,7 +32,7 @@ struct Harness {
 }
 
 impl Harness {
-    /// With room for one connection to a port.
+    /// The client is limited to one connection to a port.
     async fn new() -> Self {
         let agent = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let end = CancellationToken::new();

@@ -11,8 +11,8 @@ use super::{ImageNeed, device, prepare_launcher, userfaultfd, vmm};
 use crate::config::{Config, Embedded};
 use crate::error::Error;
 
-/// The outcome of each of the quick checks, where a survey stops at the first that fails. It needs
-/// root, and touches nothing of a worker that is running.
+/// The outcome of each of the quick checks. They need root, and touch nothing of a worker that is
+/// running.
 pub struct Checkup {
     pub vmm: Result<Installed, Error>,
     pub userfaultfd: Result<(), Error>,
@@ -23,7 +23,7 @@ pub struct Checkup {
 }
 
 impl Checkup {
-    /// With no config, it is for a worker that has the defaults.
+    /// With no config, the checks are for a worker that has the defaults.
     pub async fn of(config: Option<&Config>) -> Self {
         let vmm = match config {
             Some(config) => vmm(config).await,
@@ -34,14 +34,14 @@ impl Checkup {
             userfaultfd: userfaultfd(),
             fuse: device("/dev/fuse", "fuse"),
             network: Slots::default().make().await.map(drop).map_err(Into::into),
-            // No worker has this for its folder.
+            // No worker has this path for its folder, so no worker's jails are touched.
             jails: Jails::open(Path::new("/dev/null")).map_err(Into::into),
             config: config.cloned(),
         }
     }
 
-    /// What guests would run under, or `None` if a quick check has ruled that out. Like a survey, it
-    /// may build the base image and boot a guest.
+    /// What guests would run under, or `None` if a quick check has ruled guests out. Like a
+    /// worker's start, this may build the base image and boot a guest.
     pub async fn guests(self, embedded: Embedded) -> Option<Result<Compat, Error>> {
         let outcome = match (self.vmm, self.jails) {
             (Ok(vmm), Ok(jails)) => {

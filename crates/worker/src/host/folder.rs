@@ -1,4 +1,6 @@
-//! The worker's folder. Only the cluster id and the cache outlast its pager.
+//! The worker's folder, which one worker at a time locks. A crash leaves all of it for the next
+//! worker, which clears `scratch` if the pager has gone too. Each small file is replaced
+//! atomically.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
@@ -9,14 +11,16 @@ use forkyard_model::ClusterId;
 
 use crate::error::Error;
 
-/// Sockets, VMMs' folders and disk layers.
+/// The subfolder for sockets, VMMs' folders and disk layers.
 pub const SCRATCH: &str = "scratch";
 pub const CACHE: &str = "cache";
 
-/// One line: the format's version, a space and the id.
+/// The file that names the folder's region. Its one line is the format's version, a space and the
+/// id.
 const CLUSTER: &str = "cluster";
 const VERSION: &str = "1";
-/// Empty. Without it, the next start would take the name back, and end its new owner's sandboxes.
+/// An empty file that marks a worker as superseded. Without it, the next start would take the name
+/// back, and end the sandboxes of the name's new owner.
 const SUPERSEDED: &str = "superseded";
 
 pub struct Folder {
@@ -53,7 +57,7 @@ impl Folder {
 
     /// Clears what an earlier pager left.
     pub fn clear_scratch(&self) -> Result<(), Error> {
-        // Guests' memory and disks pass through these.
+        // The folders are private, because guests' memory and disks pass through them.
         let mut private = DirBuilder::new();
         private.recursive(true).mode(0o700);
         let cleared = remove_tree(SCRATCH.as_ref());
@@ -62,7 +66,8 @@ impl Folder {
         made.map_err(|source| Error::Folder { path: self.path.clone(), source })
     }
 
-    /// The region that this folder belongs to: the first one that it met.
+    /// The region that this folder belongs to. A new folder awaits `ask_control`, and belongs to
+    /// that region from then on.
     pub async fn cluster(
         &self,
         ask_control: impl Future<Output = Result<ClusterId, Error>>,
@@ -87,7 +92,7 @@ fn parse(line: &str) -> Option<ClusterId> {
     line.strip_prefix(VERSION)?.strip_prefix(' ')?.trim().parse().ok()
 }
 
-/// It is fine if there is none.
+/// Removes a folder with all that is in it. A folder that does not exist is no error.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
     fs::remove_dir_all(path)
         .or_else(|e| if e.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(e) })

@@ -16,7 +16,7 @@ use crate::error::Error;
 
 const CHECK_EVERY: Duration = Duration::from_secs(3600);
 const RETRY_WHILE_NONE: Duration = Duration::from_secs(20);
-/// For a guest that must boot, while the first image is being built.
+/// How long a guest that must boot waits for the first image to be built.
 const WAIT_FOR_FIRST: Duration = Duration::from_secs(120);
 
 /// All that an image is made from.
@@ -28,7 +28,7 @@ pub struct ImageRecipe {
 }
 
 impl ImageRecipe {
-    /// With no config, it is for a worker that has the defaults.
+    /// With no config, the recipe is for a worker that has the defaults.
     pub fn of(config: Option<&Config>, Embedded { agent, .. }: Embedded) -> Result<Self, Error> {
         let cache =
             config.map_or_else(forkyard_base_image::default_cache, |it| it.template_cache.clone());
@@ -36,7 +36,7 @@ impl ImageRecipe {
         Ok(Self { cache, settings, agent })
     }
 
-    /// However old it is.
+    /// The image in the cache, however old it is.
     pub fn cached(&self) -> Result<Option<BootImage>, Error> {
         Ok(forkyard_base_image::cached_image(&self.cache, &self.settings, self.agent)?)
     }
@@ -48,11 +48,12 @@ impl ImageRecipe {
         }
     }
 
-    /// It is built unless the cache has one that is recent.
+    /// Returns the cached image if it is recent, and otherwise builds one.
     pub async fn recent(&self) -> Result<BootImage, Error> {
         let Self { cache, settings, agent } = self.clone();
         let (sender, built) = oneshot::channel();
-        // A runtime would wait for a blocking task of its own before it let the process end.
+        // The build has a thread of its own, because the runtime would wait for a blocking task
+        // before it let the process end.
         let build =
             move || _ = sender.send(forkyard_base_image::base_image(&cache, &settings, agent));
         std::thread::Builder::new().spawn(build).context("build the guests' image")?;

@@ -30,16 +30,18 @@ pub struct Pressure {
     worker: WorkerName,
     memory_reserve_bytes: u64,
     disk_reserve_bytes: u64,
-    /// The operator has said how much memory guests may have.
+    /// Whether the operator has set how much memory guests may have.
     overcommits: bool,
     refusal: watch::Sender<Option<String>>,
 }
 
-/// In bytes.
+/// One measurement of the host, in bytes.
 #[derive(Clone, Copy)]
 struct Reading {
     available: u64,
+    /// The memory that guests have yet to write, and would then take from the host.
     undirtied: u64,
+    /// The memory that captures have yet to copy.
     uncopied: u64,
     free_disk: u64,
 }
@@ -84,7 +86,8 @@ impl Pressure {
 
     fn refusal_for(&self, reading: Reading) -> Option<String> {
         let Self { worker, memory_reserve_bytes, disk_reserve_bytes, .. } = self;
-        // Guests that are overcommitted are trusted to diverge only so far before they are seen to.
+        // With overcommit, guests are expected to write at most one reserve's worth before a
+        // measurement shows it.
         let most = if self.overcommits { *memory_reserve_bytes } else { u64::MAX };
         let coming = reading.undirtied.min(most) + reading.uncopied;
         if reading.free_disk < *disk_reserve_bytes {
@@ -116,8 +119,8 @@ impl Pressure {
     }
 }
 
-/// Records what the VMMs hold, and returns how much more they take if their guests write all their
-/// memory. Each comes as its pid and its guest's size.
+/// Records the VMMs' resident memory in the metrics, and returns how much more they would take if
+/// their guests wrote all their memory.
 fn measure_vmms(guests: Vec<Footprint>) -> u64 {
     let mut private = 0;
     let mut shared = 0;

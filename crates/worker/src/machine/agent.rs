@@ -1,4 +1,5 @@
-//! The host's side of the handshake that makes a restored guest its own machine.
+//! The host's side of its requests to a guest's agent: the handshake that makes a restored guest
+//! its own machine, and the flush, freeze and thaw around a capture.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -13,27 +14,29 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
-/// A guest's clock is behind by at most the time that its answer took. Past this, it is set again.
+/// A guest's clock is behind by at most the time that its answer took. After an answer that is
+/// slower than this, the clock is set again.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(250);
 const CLOCK_CORRECTIONS: usize = 4;
 
-/// Replies to other requests, which a snapshot can hold, are passed over up to this number.
+/// A snapshot can contain replies to earlier requests. Up to this many are skipped.
 const MAX_STRAY_REPLIES: usize = 8;
 
-/// For one attempt to connect.
+/// The timeout of the first attempt to connect. It doubles with each attempt, up to the maximum.
 const FIRST_CONNECT_TIMEOUT: Duration = Duration::from_millis(25);
 const MAX_CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Its errors complete "the guest's agent ...".
+/// The errors of this client's calls complete "the guest's agent ...".
 pub struct AgentClient {
     transport: Transport,
-    /// Those in the last reply. They are unknown until an adopted guest has answered.
+    /// The features in the agent's last reply. They are unknown until an adopted guest has
+    /// answered.
     features: Option<Vec<Feature>>,
 }
 
 enum Transport {
     Serial(UnixStream),
-    /// A connection for each request, under a VMM that has no device for a line.
+    /// One connection for each request, under a VMM that has no serial device for the agent.
     Tcp(Dialer),
 }
 
@@ -46,7 +49,8 @@ impl AgentClient {
         self.features.as_deref().unwrap_or_default()
     }
 
-    /// Sets the guest's clock and thaws it. With an identity, it is made a new machine in between.
+    /// Sets the guest's clock and thaws its processes. If there is an identity, the guest takes it
+    /// on before the thaw.
     pub async fn greet(&mut self, identity: Option<Identity>) -> Result<(), String> {
         let mut took = self.ask(Request { identity, ..Request::default() }).await?;
         for _ in 0..CLOCK_CORRECTIONS {
@@ -63,7 +67,7 @@ impl AgentClient {
         self.ask(Request { flush: true, ..Request::default() }).await.map(drop)
     }
 
-    /// Whether [`Self::freeze`] is worth its trip.
+    /// Whether the agent may support [`Self::freeze`], so that the request is worth a round trip.
     pub fn may_freeze(&self) -> bool {
         self.features.as_ref().is_none_or(|features| features.contains(&Feature::Freeze))
     }
@@ -84,8 +88,8 @@ impl AgentClient {
     }
 }
 
-/// Until the guest listens. While it boots, and for a moment after a restore, packets are lost, and
-/// the kernel would wait a second before it sent another.
+/// Connects, and retries until the guest listens. While a guest boots, and for a moment after a
+/// restore, packets are lost, and the kernel would wait a second before it sent another.
 async fn dial(dialer: &Dialer) -> TcpStream {
     let mut connect_timeout = FIRST_CONNECT_TIMEOUT;
     loop {

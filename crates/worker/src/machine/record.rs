@@ -1,7 +1,8 @@
 //! What is written down about a run before it is ready, for a later worker to adopt it by.
 //!
-//! The pager keeps it. A run that has one may have served, so it is never started again; a machine
-//! that has none has served nothing, so it may be thrown away.
+//! The pager keeps the record, which workers of other releases read. A run that has a record may
+//! have served, so it is never started again. A machine that has none has served nothing, so it may
+//! be thrown away.
 
 use forkyard_model::{Epoch, SandboxId, Shape, TokenDigest};
 use forkyard_rpc::pager::VmId;

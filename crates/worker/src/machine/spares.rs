@@ -1,9 +1,10 @@
 //! Empty machines, made ahead so that a start waits for neither a namespace nor a process.
 //!
-//! They are made one at a time, and only while starting runs leave processors idle: on a small host,
-//! making one would slow the very start that it replaces. A wide fork is likely to be followed by
-//! another, so the stock grows to the most runs that have lately started at once. A worker that is
-//! refusing work keeps none.
+//! One task makes the spares, one at a time, and only while starting runs leave processors idle: on
+//! a small host, making one would slow the very start that it is meant to speed up. A wide fork is
+//! likely to be followed by another, so the stock grows to the most runs that have lately started
+//! at once. A worker that is refusing work keeps no spares. A spare has no record, so after a crash
+//! the next worker ends it.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -38,19 +39,20 @@ pub struct Spares {
 
 #[derive(Clone, Default)]
 struct RecentStarts {
-    /// Of the last run, or else of a template.
+    /// The spec to stock: that of the last run, or else that of a template.
     spec: Option<MachineSpec>,
     starting: usize,
     /// The most runs that have been starting at once, and when that is forgotten.
     burst: Option<(usize, Instant)>,
 }
 
-/// Holds back the making of spares.
+/// Counts one run as starting, which delays the making of spares.
 pub struct StartGuard<'a>(&'a Spares);
 
 impl StartGuard<'_> {
-    /// Lasts until `start` ends, or has taken so long that it is waiting and not working. A guest that
-    /// never answers must not keep the others' spares from being made.
+    /// Runs `start`. The run counts as starting until `start` ends, or has taken so long that it
+    /// must be waiting and not working. A guest that never answers must not keep spares from being
+    /// made for others.
     pub async fn during<T>(self, start: impl Future<Output = T>) -> T {
         let mut start = pin!(start);
         let prompt = timeout(LONGEST_START, &mut start).await;
@@ -147,7 +149,7 @@ impl Spares {
         }
     }
 
-    /// Dismantles those over `target`, beginning with any of another blueprint.
+    /// Destroys the spares beyond `target`, beginning with any whose spec is not the wanted one.
     fn trim(&self, wanted: Option<&MachineSpec>, target: usize) {
         let mut machines = self.machines.lock();
         while machines.len() > target {

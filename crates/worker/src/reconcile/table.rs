@@ -18,9 +18,10 @@ pub struct RunTable {
     pub(super) runs: HashMap<SandboxId, Arc<Run>>,
     /// The snapshots that are pending here.
     pub captures: HashMap<SnapshotId, Arc<Snapshot>>,
-    /// Each is cancelled when that upload ends, which may be after its order is closed.
+    /// A token for each upload, which is cancelled when the upload ends. That may be after its
+    /// order is closed.
     pub uploads: HashMap<SnapshotId, CancellationToken>,
-    /// Those of runs that have just ended too.
+    /// The stories that are not yet stored in full, including those of runs that have just ended.
     pub stories: Option<Stories>,
 }
 

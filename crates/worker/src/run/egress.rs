@@ -54,10 +54,10 @@ impl RunEgress {
     }
 }
 
-/// The policy that one run is held to. It lets nothing out until the run has an order.
+/// The network policy of one run. It lets nothing out until the run has an order.
 pub struct NetworkPolicy {
     policy: watch::Sender<Arc<Policy>>,
-    /// The revision that is in force, and what of it could not be.
+    /// The revision that is in force, and the reason if its header rules could not be applied.
     applied: Mutex<Option<(Revision, Result<(), String>)>>,
 }
 
@@ -72,7 +72,8 @@ impl NetworkPolicy {
         self.policy.subscribe()
     }
 
-    /// The policy holds when this returns. Without its headers, the rest of it still does.
+    /// The order's policy is in force when this returns. If its header rules cannot be opened, the
+    /// rest of it still applies.
     pub fn apply_order(&self, RunOrder { sandbox, team, egress, .. }: &RunOrder, keys: &Keys) {
         let mut applied = self.applied.lock();
         if applied.as_ref().is_some_and(|(revision, _)| *revision == egress.revision) {

@@ -1,8 +1,7 @@
 //! What a run adds to its sandbox's story: that it is ready, its console, and its commands.
 //!
-//! Lines gather in chapters, each of which is stored again while it grows. No run waits for the
-//! store: a guest that says too much, or a store that stays down, costs lines and nothing else. A
-//! worker's end loses those of the last few seconds.
+//! Lines gather in memory, in chapters, until the [writer](super::story_writer) has stored them.
+//! The buffer is bounded, so a guest that prints too much loses lines and nothing else.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -18,7 +17,8 @@ use forkyard_store::Chapter;
 use parking_lot::Mutex;
 
 const LINES_PER_CHAPTER: usize = 500;
-/// For one run. Past it, the oldest that has not been stored is lost.
+/// The most chapters that one run buffers. Beyond this, the oldest is lost even if it is not
+/// stored.
 const MAX_CHAPTERS: usize = 8;
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -26,7 +26,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 pub struct Story(Arc<Mutex<StoryBuffer>>);
 
 struct StoryBuffer {
-    /// What every line has, and the next one's number.
+    /// The fields that all of the run's lines share, and the counter that numbers them.
     next_line: Line,
     chapters: VecDeque<Draft>,
     /// When each kind's hour began, and how many lines it has had in it.
@@ -92,7 +92,8 @@ impl Story {
         }
     }
 
-    /// The line, for `command_ended`, unless the run has had too many.
+    /// Adds a command's line, and returns it for [`Story::command_ended`]. Returns `None` if the
+    /// run has had too many commands in this hour.
     pub fn command(&self, text: &str, at: SystemTime, request: Option<RequestId>) -> Option<Line> {
         self.0.lock().add_within(COMMANDS_AN_HOUR, Kind::Command, text, Some((at.into(), request)))
     }
@@ -125,7 +126,8 @@ impl StoryBuffer {
         Line { at: SystemTime::now().into(), kind, text, ..self.next_line.clone() }
     }
 
-    /// The first line past the limit says that there was one.
+    /// Adds a line unless its kind has reached `limit` in this hour. The first line past the limit
+    /// is replaced by a notice.
     fn add_within(
         &mut self,
         limit: u32,
@@ -160,7 +162,8 @@ impl StoryBuffer {
             draft.lines.len() < LINES_PER_CHAPTER
                 && (begins..begins + CHAPTER_SPAN).contains(&line.at)
         };
-        // A command's end goes by the time of its start.
+        // The line for a command's end has the time of its start, so it may belong in an earlier
+        // chapter.
         match self.chapters.iter_mut().rfind(|draft| has_room(draft)) {
             Some(draft) => draft.lines.push(line),
             None => {

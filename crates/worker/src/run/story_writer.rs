@@ -19,12 +19,13 @@ use tokio_util::sync::CancellationToken;
 use super::story::Story;
 
 const STORE_EVERY: Duration = Duration::from_secs(10);
-/// For the commands that a run's end has cut short, and its console's last words.
+/// How long after a run's end its last lines may still arrive: the commands that were cut short,
+/// and the console's last output.
 const FINAL_LINES_WAIT: Duration = Duration::from_secs(1);
 const FINAL_STORE_TIMEOUT: Duration = Duration::from_secs(300);
 const WRITES_AT_ONCE: usize = 8;
 
-/// The stories of a worker's runs, until all of each is stored.
+/// The stories of a worker's runs. Each stays here until all of it is stored.
 #[derive(Clone)]
 pub struct Stories(Arc<Writer>);
 
@@ -78,7 +79,7 @@ impl Stories {
 }
 
 impl Writer {
-    /// Whether all of it is stored now.
+    /// Stores what is new in `story`. Returns whether all of it is stored now.
     async fn store(&self, story: &Story) -> bool {
         let _permit = self.writes.acquire().await;
         for (chapter, lines) in story.unstored() {

@@ -1,6 +1,6 @@
 //! Times the commands that pass through to an agent, for the sandbox's story.
 //!
-//! The times are the host's. Only the exit code is the guest's word, and it is found in the last
+//! The times are the host's. Only the exit code comes from the guest, and it is found in the last
 //! bytes of the answer, so a command's output is neither parsed nor kept.
 
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use crate::guest::GuestClient;
 use crate::run::Story;
 
-/// Room for a command with all the variables that it may have.
+/// This is enough for a command with all the variables that it may have.
 const MAX_REQUEST_BYTES: usize = 256 << 10;
 const TAIL_BYTES: usize = 512;
 const END_EVENT: &[u8] = br#"{"event":{"end":"#;
@@ -53,8 +53,8 @@ pub async fn timed(
     }))
 }
 
-/// Writes a command's line as its request passes, whether or not the guest ever answers. Ends it
-/// when its end passes, or else when its answer is dropped.
+/// Writes a command's line as its request passes, whether or not the guest ever answers. The line
+/// is completed when the end event passes, or else when the answer is dropped.
 struct CommandTimer {
     story: Story,
     began: (SystemTime, Instant),

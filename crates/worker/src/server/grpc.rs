@@ -99,7 +99,8 @@ impl Worker for Service {
 impl Lender for Service {
     async fn draft(&self, request: Request<AwaitCapture>) -> Result<Response<Lent>, Status> {
         let AwaitCapture { snapshot, revision } = request.into_inner();
-        // Held to the end, so that the pager cannot release it first and then load it for good.
+        // The handle is kept until the call ends. Otherwise the pager could release the snapshot,
+        // and then load it again for this call and keep it for ever.
         let ordered = self.at(revision, |table| table.captures.get(&snapshot).cloned()).await?;
         let Some(ordered) = ordered else {
             return Ok(Response::new(Err("the order to capture it is closed".into())));

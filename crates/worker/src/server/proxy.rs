@@ -1,7 +1,7 @@
 //! Carries gateways' requests into guests.
 //!
-//! The token is checked here and goes no further, so no guest or snapshot ever holds one. What a
-//! guest answers is streamed on with bounds on its head and on every buffer.
+//! The access token is checked here and goes no further, so no guest or snapshot ever contains one.
+//! What a guest answers is streamed on, with bounds on its head and on every buffer.
 
 use std::sync::Arc;
 
@@ -40,7 +40,8 @@ async fn forward(State(runs): State<Runs>, mut request: Request) -> Response {
     })
 }
 
-/// Takes the headers that name the run out of the request.
+/// Finds the request's run and checks its token. The headers that name the run are removed from the
+/// request.
 async fn admit(
     runs: &Runs,
     headers: &mut HeaderMap,

@@ -1,6 +1,7 @@
 //! Whether a worker that has joined its region could start a sandbox now.
 //!
-//! One that is draining, or short of memory, is ready: it is well, and control knows why it is idle.
+//! A worker that is draining, or short of memory, counts as ready: it is healthy, and control knows
+//! why it is idle.
 
 use std::sync::Arc;
 use std::time::Duration;

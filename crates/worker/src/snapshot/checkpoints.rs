@@ -6,10 +6,11 @@ use forkyard_rpc::pager::ChangedBytes;
 
 pub const TOO_LARGE: &str = "the sandbox's checkpoints grew too large, so the oldest was dropped";
 
-/// How many of the oldest must go, given all that had changed up to each, oldest first.
+/// How many of a sandbox's oldest checkpoints must be dropped. `totals` has, for each checkpoint
+/// from the oldest on, all the bytes that had changed up to it.
 ///
-/// A checkpoint costs at most what was overwritten after it. So the last is free, and is always
-/// kept.
+/// A checkpoint costs at most what was overwritten after it. So the newest costs nothing, and is
+/// always kept.
 pub fn excess(shape: Shape, totals: &[ChangedBytes]) -> usize {
     let last = totals.last().copied().unwrap_or_default();
     let over =

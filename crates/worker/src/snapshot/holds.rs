@@ -1,8 +1,9 @@
 //! Tells control which snapshots this host has no more use for, so that their objects can be
 //! collected, and drops from the cache what control says is dead.
 //!
-//! A use passes from an order to the worker, and from the worker to the pager, each taking it up
-//! before the last lets go. They are read in that order, so none is missed on its way.
+//! The use of a snapshot passes from an order to the worker, and from the worker to the pager. Each
+//! begins its use before the previous one ends. A pass reads the three in that same order, so it
+//! misses no snapshot that is being handed on.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -19,9 +20,10 @@ use crate::error::Error;
 use crate::pager::Pager;
 
 const EVERY: Duration = Duration::from_secs(3);
-/// For a cache that has not changed, whose layers may have been deleted all the same.
+/// How often control is asked about a cache that has not changed. Its layers may have been deleted
+/// all the same.
 const UNCHANGED_EVERY: Duration = Duration::from_secs(8);
-/// Longer lists are sent that much less often.
+/// Each this many ids in a report add a second to the wait before the next.
 const IDS_PER_SECOND: usize = 64;
 
 /// The snapshots that the worker's own tasks are using.
@@ -66,7 +68,8 @@ impl HoldReleaser {
         }
     }
 
-    /// `asked` is what the cache kept after the last question, and when. Returns the lists' length.
+    /// Reports once, and returns how many ids there were to report. `asked` has the layers that the
+    /// cache kept after the last report, and the time of that report.
     async fn pass(
         &mut self,
         applied: Revision,

@@ -1,4 +1,4 @@
-//! Boots an image once and snapshots it.
+//! Builds the snapshot of `base`: boots the image once, warms it up and captures it.
 
 use std::path::Path;
 use std::time::Duration;
@@ -32,20 +32,22 @@ use crate::pager::PagerProcess;
 const WARM_UP: &str =
     "python3 -c 'import json, os, re, subprocess' && git --version && sudo true && ls / && sync";
 
-/// What a typical first command needs becomes the working set.
+/// The pages that this typical first command needs become the working set.
 const FIRST_COMMAND: &str = "echo | cat";
 
-/// A guest's kernel has work left from a command for this long. Each sandbox would have to do it.
+/// After a command, a guest's kernel has work left for this long. Unless the capture waits for that
+/// work, each sandbox would have to do it.
 const IDLE_WAIT: Duration = Duration::from_secs(2);
 
 const COMMAND_DEADLINE: Duration = Duration::from_secs(180);
 
-/// All that decides what a bake of one image gives.
+/// All the settings here that decide what a build of one image gives. They are part of the cache's
+/// key.
 pub fn recipe() -> String {
     format!("{WARM_UP} {FIRST_COMMAND} {IDLE_WAIT:?}")
 }
 
-/// It uses a pager of its own, whose store is `destination`.
+/// Builds the snapshot with a pager of its own, whose store is `destination`.
 pub async fn build(
     config: &Config,
     host: &Host,
@@ -70,7 +72,7 @@ pub async fn build(
         incarnation: Incarnation(rand::random()),
         tied: true,
     };
-    // Nothing here is adopted, so this pager ends with the bake or the worker.
+    // Nothing here is ever adopted, so this pager ends with the build or with the worker.
     let (lifeline, _writer) = std::io::pipe().context("start the pager")?;
     let process = PagerProcess::start(&settings, lifeline.into()).await?;
     let mut factory = MachineFactory::new(host, slots.clone(), process.client(), &dir);
@@ -108,7 +110,7 @@ async fn start_and_run(machine: &mut Machine, source: Source, command: &str) -> 
     };
     let ran = ran.unwrap_or_else(|late| Err(late.into()));
     ran.map_err(|cause| machine.agent_error(format!("could not run `{command}`: {cause}")))?;
-    // As the child of a fork does, it drops a connection that is open.
+    // The second handshake drops the open connection, as the child of a fork would.
     handshake(machine).await?;
     tokio::time::sleep(IDLE_WAIT).await;
     Ok(())

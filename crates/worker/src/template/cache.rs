@@ -1,6 +1,6 @@
-//! One baked snapshot in the template cache: a folder store, and a file that names the snapshot.
+//! One built snapshot in the template cache: a folder store, and a file that names the snapshot.
 //!
-//! That file is written last, so a bake that was cut short leaves nothing that looks finished.
+//! That file is written last, so a build that was cut short leaves nothing that looks finished.
 
 use std::fs::{self, File};
 use std::io;
@@ -18,10 +18,11 @@ pub const REGION: &str = "template";
 
 const FINISHED: &str = "snapshot";
 
-/// Each new size, agent, kernel or QEMU makes another, and the least recently used make way.
+/// How many entries the cache keeps. Each new size, agent, kernel or QEMU makes another, and the
+/// least recently used are evicted.
 const KEPT: usize = 8;
 
-/// While one is held, no other process uses any shelf of that cache.
+/// An entry locks the whole cache, so no other process uses any entry while this one exists.
 pub struct CacheEntry {
     dir: PathBuf,
     _lock: File,

@@ -14,7 +14,8 @@ impl OfferedEdition {
         Self(std::fs::read_to_string(FILE).unwrap_or_default())
     }
 
-    /// `regions` is `None` for a `base` that was made before editions were recorded.
+    /// `regions` is the edition of the region's `base`, or `None` if that was made before editions
+    /// were recorded. `own` is the edition of this host's image.
     pub fn should_replace(&self, regions: Option<&str>, own: &str) -> bool {
         regions.is_none_or(|regions| regions != own && self.0 != own)
     }
