@@ -1,7 +1,7 @@
 //! What a VMM is kept in, so that a guest which takes it over has gained little.
 //!
-//! Each has a user of its own, a cgroup, its slot's network, a root that holds only what it needs, and
-//! is the only process in its PID namespace. Of these, only the cgroup outlasts the process.
+//! Each has a user of its own, a cgroup, its slot's network, a root that has only what it needs,
+//! and is the only process in its PID namespace. Of these, only the cgroup outlasts the process.
 
 mod cgroup;
 mod root;
@@ -91,7 +91,7 @@ pub struct CommandSetup {
 impl CommandSetup {
     pub fn command(self, program: impl AsRef<std::ffi::OsStr>) -> io::Result<Command> {
         let mut command = Command::new(program);
-        // The worker's environment holds the store's credentials.
+        // The worker's environment contains the store's credentials.
         command.env_clear().process_group(0);
         command.stdin(self.null_device).stdout(self.output.try_clone()?).stderr(self.output);
         forkyard_sys::jail::limit_on_spawn(&mut command, self.members);

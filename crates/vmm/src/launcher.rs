@@ -93,8 +93,8 @@ impl Launcher {
         self.kind().maps_own_memory()
     }
 
-    /// Chooses the form of the kernel that this host's VMM loads. `vmlinux` is `kernel` unpacked, if
-    /// the image has that.
+    /// Chooses the form of the kernel that this host's VMM loads. `vmlinux` is `kernel` unpacked,
+    /// if the image has that.
     pub fn boot(
         &self,
         kernel: PathBuf,

@@ -4,8 +4,8 @@
 //! memory, so all that it saves and loads for the worker is the state of its devices. What is
 //! particular to one VMM stays in `qemu/` or `firecracker/`.
 //!
-//! A VMM ends with its pager, not with its worker. The next worker finds it by its [`ProcessId`] and
-//! its sockets.
+//! A VMM ends with its pager, not with its worker. The next worker finds it by its [`ProcessId`]
+//! and its sockets.
 
 mod console;
 mod error;

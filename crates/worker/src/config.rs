@@ -45,8 +45,8 @@ pub struct Config {
     /// The default is KVM, and a worker that cannot use it does not start.
     #[serde(default, deserialize_with = "in_any_case")]
     pub accelerator: Accelerator,
-    /// One of QEMU's models of processor, for guests that must move between unlike hosts. The default
-    /// is the host's own.
+    /// One of QEMU's models of processor, for guests that must move between unlike hosts. The
+    /// default is the host's own.
     pub cpu_baseline: Option<String>,
     /// The default is `qemu-system-x86_64` on `PATH`.
     pub qemu: Option<PathBuf>,

@@ -111,8 +111,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Gives an empty machine its guest, and sets it running. `shared` says that other runs here are
-    /// likely to start from the same snapshot, which matters to a VMM that maps its own memory.
+    /// Gives an empty machine its guest, and sets it running. `shared` says that other runs here
+    /// are likely to start from the same snapshot, which matters to a VMM that maps its own memory.
     pub async fn start(&mut self, source: Source, shared: bool) -> Result<(), Error> {
         let as_file = shared && self.vmm.maps_own_memory();
         let restores = matches!(source, Source::Snapshot(_));
@@ -191,7 +191,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Gives a running guest's clock the time that a capture took from it, and lets its processes run.
+    /// Gives a running guest's clock the time that a capture took from it, and lets its processes
+    /// run.
     pub async fn thaw(&mut self) {
         self.thaw_within(FREEZE_DEADLINE).await;
     }

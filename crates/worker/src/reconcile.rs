@@ -1,8 +1,8 @@
 //! Brings the runs and snapshots on this host in line with the newest assignment.
 //!
-//! [`AcceptedOrders`] decides what to do, and the [`Reconciler`] does it. One task owns the reconciler,
-//! and a pass over an assignment never waits: it only spawns tasks and sends them requests. Others
-//! see the result as a [`RunTable`].
+//! [`AcceptedOrders`] decides what to do, and the [`Reconciler`] does it. One task owns the
+//! reconciler, and a pass over an assignment never waits: it only spawns tasks and sends them
+//! requests. Others see the result as a [`RunTable`].
 //!
 //! The reconciler is never dropped while the process lives, because the pager would then release
 //! snapshots that the next worker could adopt. It writes nothing down. After a crash, the next one
@@ -158,8 +158,8 @@ impl Reconciler {
         go_ahead.cancel();
     }
 
-    /// Decides whether a new run starts. `replaces_a_run` says that the same assignment ends an earlier
-    /// run of its sandbox.
+    /// Decides whether a new run starts. `replaces_a_run` says that the same assignment ends an
+    /// earlier run of its sandbox.
     fn origin_of(&mut self, order: &RunOrder, replaces_a_run: bool, revision: Revision) -> Origin {
         let snapshot = self.track(order.snapshot, revision).snapshot.clone();
         // A rollback takes the room of the run that it ends, and refusing it could lose both.

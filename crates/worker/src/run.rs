@@ -107,8 +107,8 @@ impl Run {
         Self { epoch, token, network, story, status, requests, gate }
     }
 
-    /// Passes on the parts of the run's order that can change. Call this before queueing the capture
-    /// of the order's pause, or the guest would be resumed after that capture.
+    /// Passes on the parts of the run's order that can change. Call this before queueing the
+    /// capture of the order's pause, or the guest would be resumed after that capture.
     pub fn apply_order(&self, order: &RunOrder, keys: &Keys) {
         self.network.apply_order(order, keys);
         self.story.apply_order(order);

@@ -1,8 +1,8 @@
 //! Gives the region a `base` template with the virtual hardware that this worker boots.
 //!
 //! The snapshot is made once for each host, into a folder store in the template cache, and copied
-//! from there into each region's store. When the host's image gets another kernel or agent, it is made
-//! again and, from format level 2, replaces the region's.
+//! from there into each region's store. When the host's image gets another kernel or agent, it is
+//! made again and, from format level 2, replaces the region's.
 
 mod builder;
 mod cache;

@@ -2,7 +2,8 @@
 //!
 //! Firecracker gives each vCPU 30 s to answer a pause. An answer that comes later is taken for that
 //! of the next request, and so on for good, so the guest can then be neither saved nor resumed. A
-//! vCPU cannot answer while the kernel holds it for a page, which lasts as long as the store is down.
+//! vCPU cannot answer while it waits in the kernel for a page, which lasts as long as the store is
+//! down.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -25,8 +25,9 @@ const WITHHELD: &[&str] = &[
     // A guest that could run guests of its own would have much more of KVM to attack.
     "vmx",
     "svm",
-    // KVM ignores a restored TSC that is within a second of the age of the spare VMM, and a deadline
-    // on the TSC would then be that much late. The ordinary timer also survives a change of rate.
+    // KVM ignores a restored TSC that is within a second of the age of the spare VMM, and a
+    // deadline on the TSC would then be that much late. The ordinary timer also survives a change
+    // of rate.
     "tsc-deadline",
     // These belong to the performance counters, whose state fits only one model of processor.
     "pdcm",

@@ -61,7 +61,8 @@ impl Program {
 }
 
 impl Host {
-    /// Accepts KVM only if `kernel` boots under it: the device opens on hosts where guests then hang.
+    /// Accepts KVM only if `kernel` boots under it: the device opens on hosts where guests then
+    /// hang.
     pub async fn probe(
         Program { binary, version }: Program,
         accelerator: Accelerator,

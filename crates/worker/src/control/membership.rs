@@ -69,8 +69,8 @@ impl Membership {
         })
     }
 
-    /// Registers once more, unless another process has taken this worker's place. Control leaves out
-    /// of an offer what the region's level at the time does not allow.
+    /// Registers once more, unless another process has taken this worker's place. Control leaves
+    /// out of an offer what the region's level at the time does not allow.
     pub async fn offer_again(&self) -> Result<(), ControlError> {
         let register = Register { offer: self.offer.clone(), cluster: self.caller.cluster };
         let request = Enlist { register, replaces: Some(self.caller.incarnation) };

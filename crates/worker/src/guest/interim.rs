@@ -1,4 +1,5 @@
-//! Bounds the interim answers, such as `100 Continue`, that a guest may send before one real answer.
+//! Bounds the interim answers, such as `100 Continue`, that a guest may send before one real
+//! answer.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 

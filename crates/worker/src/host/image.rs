@@ -1,5 +1,5 @@
-//! The guests' image on this host. A worker that may have sandboxes to adopt starts without one, and
-//! every worker builds a newer one in the background when its own has grown old.
+//! The guests' image on this host. A worker that may have sandboxes to adopt starts without one,
+//! and every worker builds a newer one in the background when its own has grown old.
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -79,8 +79,8 @@ impl Machine {
         }
     }
 
-    /// Captures the guest, and resumes its vCPUs. After a success, the guest's processes stay frozen
-    /// until [`Machine::thaw`].
+    /// Captures the guest, and resumes its vCPUs. After a success, the guest's processes stay
+    /// frozen until [`Machine::thaw`].
     pub async fn capture_and_resume(
         &mut self,
         snapshot: SnapshotId,
@@ -91,8 +91,8 @@ impl Machine {
         Ok(captured)
     }
 
-    /// The first failure for each purpose fails the capture, so that the sandbox's user learns of it.
-    /// Later failures do not, or a stuck guest could never be paused, saved or drained.
+    /// The first failure for each purpose fails the capture, so that the sandbox's user learns of
+    /// it. Later failures do not, or a stuck guest could never be paused, saved or drained.
     async fn flush_for(&mut self, purpose: FlushFor) -> Result<(), Error> {
         match self.ask_agent(FLUSH_DEADLINE, AgentClient::flush).await {
             Ok(()) => self.failed_flushes.clear(),
@@ -147,8 +147,8 @@ impl Machine {
     }
 }
 
-/// Logs a failure of the agent and goes on, since a guest's memory is worth saving even if its agent
-/// does not play its part. Any other failure is returned.
+/// Logs a failure of the agent and goes on, since a guest's memory is worth saving even if its
+/// agent does not play its part. Any other failure is returned.
 fn tolerate_agent(outcome: Result<(), Error>, consequence: &str) -> Result<(), Error> {
     match outcome {
         Err(error @ Error::Agent { .. }) => {

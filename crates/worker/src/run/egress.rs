@@ -1,8 +1,8 @@
 //! A run's outgoing traffic: the policy that applies to it, and when it may flow.
 //!
-//! A run may act on the world exactly when it may serve. A run that is not ready has no record, so a
-//! later worker would start it again, and it would act twice. A run that is blocked for a pause would
-//! act after the instant that its snapshot keeps.
+//! A run may act on the world exactly when it may serve. A run that is not ready has no record, so
+//! a later worker would start it again, and it would act twice. A run that is blocked for a pause
+//! would act after the instant that its snapshot keeps.
 
 use std::sync::Arc;
 

@@ -1,7 +1,7 @@
 //! The states of an active run's guest, and the transitions between them.
 //!
-//! This module only decides. The run's [owner](super::owner), whose header has the diagram, waits for
-//! the events and carries out the actions.
+//! This module only decides. The run's [owner](super::owner), whose header has the diagram, waits
+//! for the events and carries out the actions.
 
 use forkyard_model::SnapshotId;
 

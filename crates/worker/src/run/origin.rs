@@ -44,8 +44,8 @@ pub enum Origin {
     },
 }
 
-/// What a start needs from a [`RunOrder`], with the sealed variables decrypted. This type is neither
-/// `Debug` nor `Serialize`, so that the variables reach no log and no message.
+/// What a start needs from a [`RunOrder`], with the sealed variables decrypted. This type is
+/// neither `Debug` nor `Serialize`, so that the variables reach no log and no message.
 pub struct OpenedOrder {
     pub template: TemplateName,
     pub spec: MachineSpec,

@@ -1,7 +1,7 @@
 //! All that others can ask of a run's owner: a capture, a pause, or the run's end.
 //!
-//! A capture that was queued before the stop is still taken, so that a fork survives its parent being
-//! killed right after.
+//! A capture that was queued before the stop is still taken, so that a fork survives its parent
+//! being killed right after.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,5 +1,5 @@
-//! Tells gateways when a run is ready or a capture is made, neither of which is in the log, and lends
-//! captures to other workers.
+//! Tells gateways when a run is ready or a capture is made, neither of which is in the log, and
+//! lends captures to other workers.
 
 use std::sync::Arc;
 

@@ -25,7 +25,8 @@ const UNWANTED_UPLOAD: Duration = Duration::from_secs(15 * 60);
 pub enum UploadPurpose {
     /// The snapshot is a pause, a kept snapshot or an autosave. Its upload may fail.
     Save,
-    /// Runs on other workers borrow the snapshot meanwhile, so its upload outlasts a store's outage.
+    /// Runs on other workers borrow the snapshot meanwhile, so its upload outlasts a store's
+    /// outage.
     Loan,
 }
 
@@ -37,8 +38,8 @@ pub struct UploadOrder {
     pub under_way: DropGuard,
 }
 
-/// Waits for the capture of `snapshot`, uploads it if there is an order to, and tells control of the
-/// upload or of a failure.
+/// Waits for the capture of `snapshot`, uploads it if there is an order to, and tells control of
+/// the upload or of a failure.
 pub async fn finish_capture(
     snapshot: Arc<Snapshot>,
     order: Option<UploadOrder>,

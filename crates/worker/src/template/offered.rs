@@ -1,7 +1,7 @@
 //! The edition of the image that this worker last offered its region, kept in the worker's folder.
 //!
-//! A worker offers an edition only when its image changes to it. So two workers whose images differ do
-//! not take turns at replacing `base`: the later change stands.
+//! A worker offers an edition only when its image changes to it. So two workers whose images differ
+//! do not take turns at replacing `base`: the later change stands.
 
 use crate::host::folder::write_atomically;
 

@@ -35,7 +35,8 @@ impl Owner {
             }
             Event::PauseCalledOff
         } else {
-            // Each of these four waits is safe to cancel. The work that follows is never cancelled.
+            // Each of these four waits is safe to cancel. A branch's body runs after the others are
+            // dropped.
             tokio::select! {
                 biased;
                 request = self.requests.next_capture() => {

@@ -25,7 +25,8 @@ impl Owner {
         let began = Instant::now();
         let mut span =
             Span::under(order.ordered_by, "start").with("sandbox", &self.identity.sandbox);
-        // These wrappers only delay and count the start. Neither cancels it, which would leak a VMM.
+        // These wrappers only delay and count the start. Neither cancels it, which would leak a
+        // VMM.
         let start = self.spares.starting().during(self.make_ready(&order, &snapshot, began));
         let (mut machine, timings) = match span.over(snapshot.in_turn(start)).await {
             Ok(ready) => ready,
