@@ -8,6 +8,7 @@ mod fake_control;
 mod fake_worker;
 mod keys;
 mod network;
+mod openapi;
 mod proxy;
 mod refusals;
 mod region;
