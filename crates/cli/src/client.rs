@@ -9,8 +9,8 @@ pub mod sandboxes;
 pub mod snapshots;
 mod store;
 pub mod stories;
+pub mod teams;
 pub mod templates;
-pub mod tenants;
 pub mod volumes;
 
 use std::time::Duration;

@@ -46,7 +46,7 @@ fn unwritten(error: io::Error) -> anyhow::Error {
 }
 
 /// Reports a failure that does not stop the verb.
-pub fn complain(message: &str) {
+pub fn print_error(message: &str) {
     note(&format!("error: {message}"));
 }
 

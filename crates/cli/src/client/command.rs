@@ -36,15 +36,15 @@ pub const REPORT_SECONDS: u64 = 60;
 const MAX_LINE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Launch {
+pub struct CommandOptions {
     pub process: ProcessConfig,
     pub timeout: Option<Duration>,
     pub terminal: Option<PtySize>,
     /// Without it, standard input is empty.
-    pub input: Option<BoxStream<'static, io::Result<Feed>>>,
+    pub input: Option<BoxStream<'static, io::Result<InputEvent>>>,
 }
 
-pub enum Feed {
+pub enum InputEvent {
     Bytes(Bytes),
     Resize(PtySize),
 }
@@ -54,7 +54,7 @@ pub trait Sink {
     async fn take(&mut self, bytes: Bytes, is_stderr: bool) -> Result<()>;
 }
 
-pub enum Ending<T> {
+pub enum CommandOutcome<T> {
     /// `code` is as a shell has it, and `remark` what the agent adds, such as that memory ran out.
     Exited {
         code: u8,
@@ -97,14 +97,14 @@ impl Guest {
     /// this side fails. After the region's failure it does not: that could wake a paused sandbox.
     pub async fn run<T>(
         &self,
-        launch: Launch,
+        launch: CommandOptions,
         sink: &mut impl Sink,
         stop: impl Future<Output = T>,
-    ) -> Result<Ending<T>> {
+    ) -> Result<CommandOutcome<T>> {
         let tag = format!("exec-{}", hex::encode(rand::random::<[u8; 8]>()));
         let command = Command { guest: self, tag, started: CancellationToken::new() };
         // An interactive shell ignores SIGTERM.
-        let heeds_term = launch.terminal.is_none();
+        let obeys_sigterm = launch.terminal.is_none();
         let mut running = pin!(command.follow(launch, sink).fuse());
         let stopped = tokio::select! {
             outcome = &mut running => match outcome {
@@ -117,12 +117,12 @@ impl Guest {
             _ = timeout(KILL_WITHIN, command.started.run_until_cancelled(&mut running)).await;
         }
         let is_known = command.started.is_cancelled() || running.is_terminated();
-        if stopped.is_ok() && heeds_term && !running.is_terminated() {
+        if stopped.is_ok() && obeys_sigterm && !running.is_terminated() {
             _ = timeout(GRACE, async { tokio::join!(command.signal(Signal::Term), running).0 })
                 .await;
         }
         let killed = timeout(KILL_WITHIN, command.signal(Signal::Kill)).await;
-        stopped.map(|by| Ending::Stopped {
+        stopped.map(|by| CommandOutcome::Stopped {
             by,
             confirmed: matches!(killed, Ok(Ok(found)) if found || is_known),
         })
@@ -130,8 +130,12 @@ impl Guest {
 }
 
 impl Command<'_> {
-    async fn follow<T>(&self, launch: Launch, sink: &mut impl Sink) -> Result<Ending<T>> {
-        let Launch { process, timeout, terminal, input } = launch;
+    async fn follow<T>(
+        &self,
+        launch: CommandOptions,
+        sink: &mut impl Sink,
+    ) -> Result<CommandOutcome<T>> {
+        let CommandOptions { process, timeout, terminal, input } = launch;
         let tag = Some(self.tag.clone());
         let stdin = Some(input.is_some());
         let start = StartRequest { process, pty: terminal.map(|size| Pty { size }), tag, stdin };
@@ -141,9 +145,9 @@ impl Command<'_> {
         if let Some(timeout) = timeout {
             request = request.header(envd::TIMEOUT_HEADER, timeout.as_millis().to_string());
         }
-        let patience = timeout.unwrap_or(Duration::MAX).saturating_add(ANSWER_WITHIN);
-        let events = tokio::time::timeout(patience, self.guest.api.send(request));
-        let events = events.await.map_err(|_| silence())??;
+        let time_limit = timeout.unwrap_or(Duration::MAX).saturating_add(ANSWER_WITHIN);
+        let events = tokio::time::timeout(time_limit, self.guest.api.send(request));
+        let events = events.await.map_err(|_| unresponsive())??;
         tokio::select! {
             outcome = self.relay(events, sink, timeout) => outcome,
             Err(error) = self.feed(input, terminal.is_some()) => Err(error),
@@ -155,16 +159,16 @@ impl Command<'_> {
         answer: Response,
         sink: &mut impl Sink,
         allowed: Option<Duration>,
-    ) -> Result<Ending<T>> {
+    ) -> Result<CommandOutcome<T>> {
         let began = Instant::now();
         // The guest enforces the deadline, but may hang. A slow sink is no fault of the guest's.
-        let patience = || {
+        let time_limit = || {
             let left = allowed.unwrap_or(Duration::MAX).saturating_sub(began.elapsed());
             left.saturating_add(Duration::from_secs(REPORT_SECONDS))
         };
         let mut events = Messages::new(answer.bytes_stream().boxed());
         loop {
-            match timeout(patience(), events.next()).await.map_err(|_| silence())? {
+            match timeout(time_limit(), events.next()).await.map_err(|_| unresponsive())? {
                 Ok(Some(ProcessResponse { event })) => match event {
                     ProcessEvent::Data(Output::Stderr(bytes)) => sink.take(bytes.0, true).await?,
                     ProcessEvent::Data(Output::Stdout(bytes) | Output::Pty(bytes)) => {
@@ -176,14 +180,14 @@ impl Command<'_> {
                 },
                 Err(MessageError::Failed(RpcError { code, message })) => {
                     let kind = match code {
-                        Code::DeadlineExceeded => return Ok(Ending::TimedOut(message)),
+                        Code::DeadlineExceeded => return Ok(CommandOutcome::TimedOut(message)),
                         code if code.http_status() < 500 => ErrorKind::Request,
                         _ => ErrorKind::Infrastructure,
                     };
                     return Err(Failure::new(kind, message).into());
                 }
                 Ok(None) => bail!("the sandbox did not say how the command ended"),
-                Err(MessageError::Cut) => return Err(self.guest.broke_off().await),
+                Err(MessageError::Cut) => return Err(self.guest.disconnect_cause().await),
                 Err(error) => return Err(error).context("the sandbox's answer is malformed"),
             }
         }
@@ -191,35 +195,35 @@ impl Command<'_> {
 
     async fn feed(
         &self,
-        input: Option<BoxStream<'static, io::Result<Feed>>>,
+        input: Option<BoxStream<'static, io::Result<InputEvent>>>,
         has_terminal: bool,
     ) -> Result<()> {
         let Some(mut input) = input else { return Ok(()) };
         let wrap = if has_terminal { Input::Pty } else { Input::Stdin };
         while let Some(feed) = input.next().await {
             let process = self.selector();
-            let heard = match feed.context("cannot read standard input")? {
-                Feed::Bytes(bytes) => {
+            let delivered = match feed.context("cannot read standard input")? {
+                InputEvent::Bytes(bytes) => {
                     let request = SendInputRequest { process, input: wrap(Base64(bytes)) };
-                    self.tell("SendInput", &request).await?
+                    self.call("SendInput", &request).await?
                 }
-                Feed::Resize(size) => {
-                    self.tell("Update", &json!({"process": process, "pty": Pty { size }})).await?
+                InputEvent::Resize(size) => {
+                    self.call("Update", &json!({"process": process, "pty": Pty { size }})).await?
                 }
             };
-            if !heard {
+            if !delivered {
                 return Ok(());
             }
         }
-        self.tell("CloseStdin", &SelectRequest { process: self.selector() }).await.map(drop)
+        self.call("CloseStdin", &SelectRequest { process: self.selector() }).await.map(drop)
     }
 
     async fn signal(&self, signal: Signal) -> Result<bool> {
-        self.tell("SendSignal", &SendSignalRequest { process: self.selector(), signal }).await
+        self.call("SendSignal", &SendSignalRequest { process: self.selector(), signal }).await
     }
 
     /// False if the command is past hearing: it has ended, or closed its input.
-    async fn tell(&self, procedure: &str, message: &impl Serialize) -> Result<bool> {
+    async fn call(&self, procedure: &str, message: &impl Serialize) -> Result<bool> {
         match self.guest.unary(&format!("/process.Process/{procedure}"), message).await {
             Ok(IgnoredAny) => Ok(true),
             Err(error) => match Failure::status(&error).map(u16::from) {
@@ -234,20 +238,20 @@ impl Command<'_> {
     }
 }
 
-pub fn silence() -> Failure {
+pub fn unresponsive() -> Failure {
     Failure::new(
         ErrorKind::Infrastructure,
         "the sandbox has stopped answering; undo, roll back or kill it",
     )
 }
 
-fn exited<T>(Exit { exit_code, status, error, .. }: Exit) -> Ending<T> {
+fn exited<T>(Exit { exit_code, status, error, .. }: Exit) -> CommandOutcome<T> {
     let code = match status.strip_prefix("signal: ") {
         // Only SIGKILL goes by a word.
         Some(signal) => signals::shell_code(signal.parse().unwrap_or(signals::SIGKILL)),
         None => exit_code.try_into().unwrap_or(u8::MAX),
     };
-    Ending::Exited { code, remark: error.filter(|error| *error != status) }
+    CommandOutcome::Exited { code, remark: error.filter(|error| *error != status) }
 }
 
 #[cfg(test)]
@@ -263,7 +267,9 @@ mod tests {
             (256, "", 255),
         ] {
             let exit = Exit { exit_code, status: status.into(), ..Exit::default() };
-            assert!(matches!(exited::<()>(exit), Ending::Exited { code, .. } if code == expected));
+            assert!(
+                matches!(exited::<()>(exit), CommandOutcome::Exited { code, .. } if code == expected)
+            );
         }
     }
 

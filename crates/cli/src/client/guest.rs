@@ -102,7 +102,7 @@ impl Guest {
     }
 
     /// Why an answer stopped half way: the sandbox's end or pause, if that is known.
-    pub async fn broke_off(&self) -> anyhow::Error {
+    pub async fn disconnect_cause(&self) -> anyhow::Error {
         let lost = format!("the connection to sandbox {} was lost", self.id);
         let why = match self.api.detail(&self.id).await {
             Ok(now) if now.is_paused() => {
@@ -151,7 +151,7 @@ impl Download<'_> {
     pub async fn chunk(&mut self) -> Result<Option<Bytes>> {
         match self.body.chunk().await {
             Ok(chunk) => Ok(chunk),
-            Err(_) => Err(self.guest.broke_off().await),
+            Err(_) => Err(self.guest.disconnect_cause().await),
         }
     }
 }

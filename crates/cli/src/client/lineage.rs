@@ -16,7 +16,7 @@ pub enum Source {
 }
 
 /// A fork's children, in the order that they become ready.
-pub struct Births {
+pub struct ForkStream {
     lines: JsonLines<Answer<ForkResult>>,
     awaited: usize,
 }
@@ -27,7 +27,7 @@ impl Api {
         source: &Source,
         placement: Placement,
         request: &ForkRequest,
-    ) -> Result<Births> {
+    ) -> Result<ForkStream> {
         let path = match source {
             Source::Sandbox(id) => format!("/sandboxes/{id}/fork"),
             Source::Snapshot(name) => format!("/snapshots/{name}/fork"),
@@ -36,7 +36,7 @@ impl Api {
         let request = (self.slow_post(&path, request))
             .header(ACCEPT, "application/x-ndjson")
             .header(PLACEMENT_HEADER, placement.as_str());
-        Ok(Births { lines: json_lines(self.send(request).await?), awaited })
+        Ok(ForkStream { lines: json_lines(self.send(request).await?), awaited })
     }
 
     /// With no root, every family.
@@ -61,7 +61,7 @@ pub fn child_outcome(child: &ForkResult) -> Result<SandboxId, Failure> {
     }
 }
 
-impl Births {
+impl ForkStream {
     pub async fn next(&mut self) -> Result<Option<Answer<ForkResult>>> {
         if self.awaited == 0 {
             return Ok(None);

@@ -73,7 +73,7 @@ impl Api {
         self.call(self.request(Method::GET, &format!("/region/workers/{worker}/drain"))).await
     }
 
-    pub async fn passage(&self, id: &SandboxId) -> Result<MoveStatus> {
+    pub async fn move_status(&self, id: &SandboxId) -> Result<MoveStatus> {
         self.call(self.request(Method::GET, &format!("/region/moves/{id}"))).await
     }
 

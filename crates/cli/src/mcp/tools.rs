@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::arguments::{self, Encoding, MAX_COMMAND_SECONDS};
 use super::excerpt::{self, Excerpts};
 use super::{Server, results};
-use crate::client::command::{Ending, Launch, REPORT_SECONDS, silence};
+use crate::client::command::{CommandOptions, CommandOutcome, REPORT_SECONDS, unresponsive};
 use crate::client::guest::Guest;
 use crate::client::lineage::{Source, child_outcome};
 use crate::client::sandboxes::Filter;
@@ -80,7 +80,7 @@ impl Server {
     ) -> Result<Json<results::Ran>, Failure> {
         let seconds = run.timeout_seconds.unwrap_or(DEFAULT_COMMAND_SECONDS);
         if !(1..=MAX_COMMAND_SECONDS).contains(&seconds) {
-            return Err(mistake(format!("timeoutSeconds must be 1 to {MAX_COMMAND_SECONDS}")));
+            return Err(bad_request(format!("timeoutSeconds must be 1 to {MAX_COMMAND_SECONDS}")));
         }
         let guest = self.enter(&run.sandbox, seconds + REPORT_SECONDS).await?;
         let process =
@@ -90,13 +90,15 @@ impl Server {
             let overdue = Duration::from_secs(seconds + REPORT_SECONDS);
             tokio::time::timeout(overdue, cancellation.cancelled()).await.is_ok()
         };
-        let launch = Launch { process, timeout, ..Launch::default() };
+        let launch = CommandOptions { process, timeout, ..CommandOptions::default() };
         let mut output = Excerpts::default();
         let (exit_code, remark) = match guest.run(launch, &mut output, stop).await? {
-            Ending::Exited { code, remark } => (Some(code), remark),
-            Ending::TimedOut(how) => (None, Some(how)),
-            Ending::Stopped { by: true, .. } => return Err(mistake("the call was cancelled")),
-            Ending::Stopped { by: false, .. } => return Err(silence()),
+            CommandOutcome::Exited { code, remark } => (Some(code), remark),
+            CommandOutcome::TimedOut(how) => (None, Some(how)),
+            CommandOutcome::Stopped { by: true, .. } => {
+                return Err(bad_request("the call was cancelled"));
+            }
+            CommandOutcome::Stopped { by: false, .. } => return Err(unresponsive()),
         };
         Ok(Json(results::Ran {
             exit_code,
@@ -118,7 +120,7 @@ impl Server {
         let page = async {
             excerpt::page(guest.read_from(&read.path, read.offset).await?, read.offset).await
         };
-        Ok(Json(promptly(page).await?))
+        Ok(Json(with_deadline(page).await?))
     }
 
     /// Make or replace a file, and make any folders that it needs.
@@ -131,11 +133,12 @@ impl Server {
             Encoding::Text => write.content.into_bytes(),
             Encoding::Base64 => STANDARD
                 .decode(write.content.split_whitespace().collect::<String>())
-                .map_err(|error| mistake(format!("content is not base64: {error}")))?,
+                .map_err(|error| bad_request(format!("content is not base64: {error}")))?,
         };
         let guest = self.enter(&write.sandbox, 0).await?;
         let bytes = content.len();
-        promptly(guest.write(&write.path, futures::stream::iter([Ok(content.into())]))).await?;
+        with_deadline(guest.write(&write.path, futures::stream::iter([Ok(content.into())])))
+            .await?;
         Ok(Json(results::Written { bytes }))
     }
 
@@ -165,10 +168,10 @@ impl Server {
         let source = match (fork.sandbox, fork.snapshot) {
             (Some(id), None) => Source::Sandbox(id),
             (None, Some(name)) => Source::Snapshot(name),
-            _ => return Err(mistake("give either `sandbox` or `snapshot`")),
+            _ => return Err(bad_request("give either `sandbox` or `snapshot`")),
         };
         let count @ 1..=MAX_FORK_WIDTH = fork.count.unwrap_or(1) else {
-            return Err(mistake(format!("count must be 1 to {MAX_FORK_WIDTH}")));
+            return Err(bad_request(format!("count must be 1 to {MAX_FORK_WIDTH}")));
         };
         let request = ForkRequest {
             children: Some(vec![ChildRequest::default(); count]),
@@ -238,10 +241,10 @@ impl Server {
     }
 }
 
-async fn promptly<T>(transfer: impl Future<Output = anyhow::Result<T>>) -> Result<T, Failure> {
-    Ok(tokio::time::timeout(TRANSFER_WITHIN, transfer).await.map_err(|_| silence())??)
+async fn with_deadline<T>(transfer: impl Future<Output = anyhow::Result<T>>) -> Result<T, Failure> {
+    Ok(tokio::time::timeout(TRANSFER_WITHIN, transfer).await.map_err(|_| unresponsive())??)
 }
 
-fn mistake(message: impl ToString) -> Failure {
+fn bad_request(message: impl ToString) -> Failure {
     Failure::new(ErrorKind::Request, message)
 }

@@ -32,8 +32,8 @@ pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is over {MAX_TEXT_BYTES} bytes");
-    let (text, _, is_garbled) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_garbled, "it is not text in UTF-8");
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "it is not text in UTF-8");
     Ok(text.replace("\r\n", "\n"))
 }
 
@@ -179,14 +179,14 @@ impl Context {
         let name_of = |entry: &walkdir::DirEntry| {
             entry.path().strip_prefix(&self.root).unwrap_or(entry.path()).to_owned()
         };
-        let may_hold_any = |name: &Path| {
+        let may_contain_any = |name: &Path| {
             (has_exceptions || !self.ignores(name))
                 && (is_deep || name.iter().count() < depth || is_wanted(name))
         };
 
         let mut found = 0;
         let walk = WalkDir::new(self.root.join(&plain)).sort_by_file_name().into_iter();
-        for entry in walk.filter_entry(|entry| may_hold_any(&name_of(entry))) {
+        for entry in walk.filter_entry(|entry| may_contain_any(&name_of(entry))) {
             let entry = entry.with_context(|| format!("cannot copy {source}"))?;
             let name = name_of(&entry);
             found += usize::from(name == path && !self.ignores(&name));

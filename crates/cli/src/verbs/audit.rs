@@ -3,7 +3,7 @@
 use anyhow::Result;
 use forkyard_model::TeamName;
 
-use crate::client::tenants::Log;
+use crate::client::teams::AuditScope;
 use crate::options::Shared;
 use crate::terminal::table::{optional, table};
 
@@ -24,7 +24,10 @@ pub struct Audit {
 
 impl Audit {
     pub async fn run(self) -> Result<()> {
-        let log = self.team.map_or(if self.all { Log::Region } else { Log::OwnTeam }, Log::Team);
+        let log = self.team.map_or(
+            if self.all { AuditScope::Region } else { AuditScope::OwnTeam },
+            AuditScope::Team,
+        );
         let events = self.shared.api()?.events(log, self.count).await?;
         let rows = events.iter().map(|event| &event.fields).map(|it| {
             [

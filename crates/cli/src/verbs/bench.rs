@@ -98,16 +98,16 @@ impl Bench {
             offered = self.offer(&load, &mut tally, &mut requests) => offered.map(|()| None),
         };
         tally.stop();
-        let clear_up = async {
+        let clean_up = async {
             // A sandbox that is asked for, and not yet placed, is in no list.
             _ = timeout(LAST_ANSWERS, async { while requests.join_next().await.is_some() {} })
                 .await;
-            load.clear_up().await
+            load.clean_up().await
         };
         let cleared = tokio::select! {
             biased;
             _ = signals::interruption_or_hangup()? => Err(anyhow!("interrupted")),
-            cleared = Progress::during("Clearing up", clear_up) => cleared,
+            cleared = Progress::during("Clearing up", clean_up) => cleared,
         };
         let signal = outcome?;
         let report = tally.report();
@@ -130,7 +130,7 @@ impl Bench {
         // The gaps of a Poisson process.
         let gap = || Duration::from_secs_f64(-(1.0 - rand::random::<f64>()).ln() / self.rate);
         let (end, mut due) = (Instant::now() + self.duration, Instant::now() + gap());
-        let mut clearing = JoinSet::new();
+        let mut cleanups = JoinSet::new();
         let progress =
             Progress::of_items("Requests", (self.rate * self.duration.as_secs_f64()) as usize);
         loop {
@@ -140,15 +140,15 @@ impl Bench {
                     let (kind, took, made, outcome) = answered?;
                     tally.record(kind, took, outcome);
                     progress.counter()(1);
-                    clearing.spawn(load.clone().kill(made));
+                    cleanups.spawn(load.clone().kill(made));
                 }
-                Some(_) = clearing.join_next() => {}
+                Some(_) = cleanups.join_next() => {}
                 () = sleep_until(due.min(end)), if Instant::now() < end || due < end => {
                     if due >= end {
                         continue;
                     }
                     let (kind, load, parents) = (self.mix.pick(), load.clone(), parents.clone());
-                    if requests.len() + clearing.len() >= self.max_in_flight as usize {
+                    if requests.len() + cleanups.len() >= self.max_in_flight as usize {
                         tally.drop_one(kind);
                     } else {
                         requests.spawn(async move {

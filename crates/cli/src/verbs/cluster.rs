@@ -12,7 +12,7 @@ use super::status;
 use crate::client::region::backup_name;
 use crate::options::{Shared, duration};
 use crate::terminal::table::{since, table};
-use crate::terminal::{Progress, complain};
+use crate::terminal::{Progress, print_error};
 
 #[derive(clap::Subcommand)]
 pub enum Cluster {
@@ -157,7 +157,7 @@ impl Cluster {
                 // The restore is done, whatever becomes of this question.
                 for key in api.sealing_keys().await.unwrap_or_default() {
                     if let SealingKey { id, place: None, values, .. } = key.fields {
-                        complain(&format!(
+                        print_error(&format!(
                             "{values} values are sealed under key {id}, which the gateway lacks, so \
                              what has them cannot start; add the old region's keys to every \
                              `sealing.keys`, and restart those nodes"

@@ -39,13 +39,13 @@ pub struct Cp {
 }
 
 #[derive(Debug, PartialEq)]
-enum Place {
+enum Location {
     /// `None` is standard input or output.
     Local(Option<PathBuf>),
     Sandbox(SandboxId, String),
 }
 
-impl Place {
+impl Location {
     fn of(argument: OsString) -> Result<Self> {
         let text = argument.to_string_lossy();
         if let Some((id, path)) = text.split_once(':')
@@ -70,21 +70,21 @@ impl Cp {
 
     async fn copy(self) -> Result<()> {
         let api = self.shared.api()?;
-        let (path, bytes) = match (Place::of(self.source)?, Place::of(self.destination)?) {
-            (Place::Local(from), Place::Sandbox(id, to)) => {
+        let (path, bytes) = match (Location::of(self.source)?, Location::of(self.destination)?) {
+            (Location::Local(from), Location::Sandbox(id, to)) => {
                 upload(&api.open(&id, &self.user).await?, from.as_deref(), to).await?
             }
-            (Place::Sandbox(id, from), Place::Local(to)) => {
+            (Location::Sandbox(id, from), Location::Local(to)) => {
                 ensure!(
                     to.is_some() || !self.shared.json,
                     "the file and --json cannot share standard output; name a destination"
                 );
                 download(&api.open(&id, &self.user).await?, &from, to).await?
             }
-            (Place::Local(_), Place::Local(_)) => {
+            (Location::Local(_), Location::Local(_)) => {
                 bail!("neither path is in a sandbox; write one of them as ID:PATH")
             }
-            (Place::Sandbox(..), Place::Sandbox(..)) => bail!(
+            (Location::Sandbox(..), Location::Sandbox(..)) => bail!(
                 "both paths are in sandboxes; use `forkyard cp A:PATH - | forkyard cp - B:PATH`, \
                  or put ./ before a local name that holds a colon"
             ),
@@ -195,9 +195,9 @@ mod tests {
 
     #[test]
     fn only_an_id_before_a_colon_names_a_sandbox() {
-        let place = |text: &str| Place::of(text.into()).unwrap();
-        assert_eq!(place("AB1:/a:b"), Place::Sandbox("ab1".parse().unwrap(), "/a:b".into()));
-        assert_eq!(place("./ab1:x"), Place::Local(Some("./ab1:x".into())));
-        assert_eq!(place("-"), Place::Local(None));
+        let location = |text: &str| Location::of(text.into()).unwrap();
+        assert_eq!(location("AB1:/a:b"), Location::Sandbox("ab1".parse().unwrap(), "/a:b".into()));
+        assert_eq!(location("./ab1:x"), Location::Local(Some("./ab1:x".into())));
+        assert_eq!(location("-"), Location::Local(None));
     }
 }

@@ -22,7 +22,7 @@ pub struct Create {
     #[arg(short, long, value_name = "NAME:PATH", value_parser = mount)]
     volume: Vec<(String, String)>,
     #[command(flatten)]
-    start: Start,
+    start: StartOptions,
     /// Pause it when its time is up, in place of ending it
     #[arg(long)]
     pause_on_timeout: bool,
@@ -44,7 +44,7 @@ pub struct Create {
 
 /// What `create` and `fork` share.
 #[derive(clap::Args)]
-pub struct Start {
+pub struct StartOptions {
     /// How long a new sandbox runs: seconds, or a time such as 10m [default: 5m]
     #[arg(short, long, value_name = "TIME", value_parser = seconds)]
     pub timeout: Option<u64>,

@@ -10,7 +10,7 @@ use forkyard_model::SandboxId;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
 
-use crate::client::command::{Ending, Feed, Launch, Sink, program};
+use crate::client::command::{CommandOptions, CommandOutcome, InputEvent, Sink, program};
 use crate::client::guest::Guest;
 use crate::options::{Shared, duration, pair};
 use crate::{signals, terminal};
@@ -27,11 +27,11 @@ pub struct Exec {
     #[arg(long, value_name = "FOLDER")]
     cwd: Option<String>,
     #[command(flatten)]
-    job: Job,
+    job: CommandArgs,
 }
 
 #[derive(clap::Args)]
-pub struct Job {
+pub struct CommandArgs {
     /// Who runs the command
     #[arg(short, long, default_value = envd::DEFAULT_USER)]
     pub user: String,
@@ -67,7 +67,7 @@ impl Exec {
     }
 }
 
-impl Job {
+impl CommandArgs {
     /// `stop` gives the number of a signal.
     pub async fn run(
         &self,
@@ -77,8 +77,8 @@ impl Job {
     ) -> Result<ExitCode> {
         let mut process = program(&self.command);
         (process.envs, process.cwd) = (self.env.iter().cloned().collect(), cwd);
-        let input = self.interactive.then(|| terminal::input().map_ok(Feed::Bytes).boxed());
-        let launch = Launch { process, timeout: self.timeout, terminal: None, input };
+        let input = self.interactive.then(|| terminal::input().map_ok(InputEvent::Bytes).boxed());
+        let launch = CommandOptions { process, timeout: self.timeout, terminal: None, input };
         if !self.shared.json {
             return Ok(exit_code(guest.run(launch, &mut Streams::new(), stop).await?).into());
         }
@@ -91,17 +91,19 @@ impl Job {
 }
 
 /// Also says what the code alone does not.
-pub fn exit_code(ending: Ending<u8>) -> u8 {
-    let (code, complaint) = match ending {
-        Ending::Exited { code, remark } => (code, remark),
-        Ending::TimedOut(how) => (TIMED_OUT, Some(format!("{how}; allow it more with --timeout"))),
-        Ending::Stopped { by, confirmed } => {
+pub fn exit_code(outcome: CommandOutcome<u8>) -> u8 {
+    let (code, complaint) = match outcome {
+        CommandOutcome::Exited { code, remark } => (code, remark),
+        CommandOutcome::TimedOut(how) => {
+            (TIMED_OUT, Some(format!("{how}; allow it more with --timeout")))
+        }
+        CommandOutcome::Stopped { by, confirmed } => {
             let doubt = "the sandbox did not answer, so the command may still be running";
             (signals::shell_code(by), (!confirmed).then(|| doubt.to_owned()))
         }
     };
     if let Some(complaint) = complaint {
-        terminal::complain(&complaint);
+        terminal::print_error(&complaint);
     }
     code
 }

@@ -9,12 +9,12 @@ use forkyard_model::limits::MAX_FORK_WIDTH;
 use forkyard_model::{SandboxId, SnapshotName};
 
 use super::children;
-use super::create::Start;
+use super::create::StartOptions;
 use crate::FAILED;
 use crate::client::lineage::{Source, child_outcome};
 use crate::client::signed_seconds;
 use crate::options::Shared;
-use crate::terminal::{Progress, complain};
+use crate::terminal::{Progress, print_error};
 
 #[derive(clap::Args)]
 pub struct Fork {
@@ -36,7 +36,7 @@ pub struct Fork {
     #[arg(long)]
     no_egress: bool,
     #[command(flatten)]
-    start: Start,
+    start: StartOptions,
     #[command(flatten)]
     shared: Shared,
 }
@@ -66,7 +66,7 @@ impl Fork {
                 Ok(id) => self.shared.report(&child, || format!("{id}\n")),
                 Err(failure) => {
                     code = FAILED.into();
-                    complain(&format!("child {}: {failure}", child.fields.index));
+                    print_error(&format!("child {}: {failure}", child.fields.index));
                     self.shared.report(&child, String::new)
                 }
             })?;

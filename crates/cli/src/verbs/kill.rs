@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::FAILED;
 use crate::client::Api;
 use crate::options::Shared;
-use crate::terminal::complain;
+use crate::terminal::print_error;
 
 const KILLS_AT_ONCE: usize = 16;
 
@@ -43,7 +43,7 @@ impl Kill {
                 }
                 Err(error) => {
                     let error = format!("{error:#}");
-                    complain(&format!("cannot kill {id}: {error}"));
+                    print_error(&format!("cannot kill {id}: {error}"));
                     results.push(json!({"sandboxID": id, "killed": false, "error": error}));
                     code = FAILED.into();
                 }

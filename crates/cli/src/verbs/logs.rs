@@ -40,7 +40,7 @@ impl Logs {
             }
         };
         print(transcript.close())?;
-        if self.follow { Err(guest.broke_off().await) } else { end.map(drop) }
+        if self.follow { Err(guest.disconnect_cause().await) } else { end.map(drop) }
     }
 }
 

@@ -17,7 +17,7 @@ use tokio::sync::Semaphore;
 
 use crate::client::guest::Guest;
 use crate::options::Shared;
-use crate::terminal::complain;
+use crate::terminal::print_error;
 
 /// Each takes two descriptors, of the 1,024 that a process often has. Later ones wait their turn.
 const MAX_CONNECTIONS: usize = 256;
@@ -92,7 +92,7 @@ async fn serve(
         let mut client = match listener.accept().await {
             Ok((client, _)) => client,
             Err(error) => {
-                complain(&format!("cannot accept a connection for port {port}: {error}"));
+                print_error(&format!("cannot accept a connection for port {port}: {error}"));
                 tokio::time::sleep(ACCEPT_AGAIN_AFTER).await;
                 continue;
             }
@@ -118,7 +118,7 @@ async fn carry(client: &mut TcpStream, guest: &Guest, port: u16) -> bool {
             copy.await.is_ok()
         }
         Err(error) => {
-            complain(&format!("cannot reach port {port}: {error:#}"));
+            print_error(&format!("cannot reach port {port}: {error:#}"));
             false
         }
     }

@@ -22,14 +22,14 @@ use tokio::net::unix::pipe;
 use tokio::time::{sleep, timeout};
 use tokio_util::io::ReaderStream;
 
-use super::exec::{Collected, Job};
+use super::exec::{Collected, CommandArgs};
 use super::working_tree::WorkingTree;
-use crate::client::command::{Ending, Launch};
+use crate::client::command::{CommandOptions, CommandOutcome};
 use crate::client::guest::Guest;
 use crate::client::{Api, Failure, signed_seconds};
 use crate::options::seconds;
 use crate::signals;
-use crate::terminal::{CHUNK_BYTES, Progress, complain};
+use crate::terminal::{CHUNK_BYTES, Progress, print_error};
 
 /// Both are in the user's home.
 const FOLDER: &str = "work";
@@ -47,7 +47,7 @@ pub struct Run {
     #[arg(long, value_name = "TIME", default_value = "1m", value_parser = seconds)]
     linger: u64,
     #[command(flatten)]
-    job: Job,
+    job: CommandArgs,
 }
 
 impl Run {
@@ -103,7 +103,7 @@ impl Run {
     async fn discard(&self, api: &Api, id: &SandboxId) {
         match timeout(KILL_WITHIN, api.kill(id)).await.map_err(Into::into).flatten() {
             Err(error) if Failure::status(&error) != Some(StatusCode::NOT_FOUND) => {
-                complain(&format!("sandbox {id} is left to its timeout: {error:#}"));
+                print_error(&format!("sandbox {id} is left to its timeout: {error:#}"));
             }
             _ => {}
         }
@@ -125,8 +125,11 @@ async fn copy(tree: WorkingTree, guest: &Guest, cwd: &str) -> Result<()> {
     );
     let mut process = ProcessConfig::shell(&script);
     process.args.push(cwd.to_owned());
-    let (launch, mut output) = (Launch { process, ..Launch::default() }, Collected::default());
-    if let Ending::Exited { code: 0, .. } = guest.run(launch, &mut output, pending::<()>()).await? {
+    let (launch, mut output) =
+        (CommandOptions { process, ..CommandOptions::default() }, Collected::default());
+    if let CommandOutcome::Exited { code: 0, .. } =
+        guest.run(launch, &mut output, pending::<()>()).await?
+    {
         return Ok(());
     }
     let complaints = String::from_utf8_lossy(&output.stderr);

@@ -15,7 +15,7 @@ use tokio_stream::wrappers::ReceiverStream;
 
 use super::exec::{Streams, exit_code};
 use crate::client::Api;
-use crate::client::command::{Ending, Feed, Launch, program};
+use crate::client::command::{CommandOptions, CommandOutcome, InputEvent, program};
 use crate::options::{Region, pair};
 use crate::terminal::raw::{self, RawMode};
 use crate::{signals, terminal};
@@ -66,7 +66,7 @@ impl Shell {
         let (signal_to_stop, resizes) =
             (signals::interruption_or_hangup()?, signal(SignalKind::window_change())?);
         let (feeds, input) = mpsc::channel(MAX_WAITING_FEEDS);
-        let launch = Launch {
+        let launch = CommandOptions {
             process: self.process(),
             timeout: None,
             terminal: Some(raw::size()),
@@ -80,12 +80,12 @@ impl Shell {
             }
         };
         let raw_mode = RawMode::enter()?;
-        let ending = guest.run(launch, &mut Streams::new(), stop).await?;
-        match ending {
-            Ending::Exited { code: ..128, .. } => raw_mode.leave_tidy(),
+        let outcome = guest.run(launch, &mut Streams::new(), stop).await?;
+        match outcome {
+            CommandOutcome::Exited { code: ..128, .. } => raw_mode.leave_tidy(),
             _ => drop(raw_mode),
         }
-        Ok(exit_code(ending).into())
+        Ok(exit_code(outcome).into())
     }
 
     fn process(&self) -> ProcessConfig {
@@ -103,14 +103,14 @@ impl Shell {
 }
 
 /// Ends when the user asks to leave, or the terminal is gone.
-async fn relay_keyboard(feeds: mpsc::Sender<io::Result<Feed>>, mut resizes: Signal) {
+async fn relay_keyboard(feeds: mpsc::Sender<io::Result<InputEvent>>, mut resizes: Signal) {
     let (mut keyboard, mut escape) = (terminal::input(), Escape::default());
     loop {
         let feed = tokio::select! {
             biased;
-            _ = resizes.recv() => Feed::Resize(raw::size()),
+            _ = resizes.recv() => InputEvent::Resize(raw::size()),
             typed = keyboard.next() => match typed.and_then(|typed| escape.filter(&typed.ok()?)) {
-                Some(keys) => Feed::Bytes(keys.into()),
+                Some(keys) => InputEvent::Bytes(keys.into()),
                 None => return,
             },
         };

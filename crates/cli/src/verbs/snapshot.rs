@@ -12,7 +12,7 @@ use crate::FAILED;
 use crate::client::signed_seconds;
 use crate::options::{Shared, seconds};
 use crate::terminal::table::{NOTHING, bytes, since, table, until};
-use crate::terminal::{Progress, complain, printable};
+use crate::terminal::{Progress, print_error, printable};
 
 const HEADINGS: [&str; 7] = ["ID", "NAME", "SANDBOX", "HOLDS", "ALONE", "AGE", "EXPIRES IN"];
 
@@ -20,7 +20,7 @@ const HEADINGS: [&str; 7] = ["ID", "NAME", "SANDBOX", "HOLDS", "ALONE", "AGE", "
 #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
 pub struct Snapshot {
     #[command(subcommand)]
-    other: Option<Other>,
+    subcommand: Option<Subcommand>,
     /// The sandbox to capture. It stays as it is, running or paused
     #[arg(required = true)]
     id: Option<SandboxId>,
@@ -38,7 +38,7 @@ pub struct Snapshot {
 }
 
 #[derive(clap::Subcommand)]
-enum Other {
+enum Subcommand {
     /// List the snapshots that are kept
     Ls(Ls),
     /// Delete snapshots. Sandboxes that started from them go on
@@ -67,9 +67,9 @@ struct Rm {
 
 impl Snapshot {
     pub async fn run(self) -> Result<ExitCode> {
-        match self.other {
-            Some(Other::Rm(rm)) => return rm.run().await,
-            Some(Other::Ls(ls)) => ls.run().await?,
+        match self.subcommand {
+            Some(Subcommand::Rm(rm)) => return rm.run().await,
+            Some(Subcommand::Ls(ls)) => ls.run().await?,
             None => {
                 let (api, id) = (self.shared.api()?, self.id.context("name a sandbox")?);
                 let new = SnapshotRequest {
@@ -116,7 +116,7 @@ impl Rm {
         for snapshot in &self.snapshots {
             let error = api.delete_snapshot(snapshot).await.err().map(|error| format!("{error:#}"));
             if let Some(error) = &error {
-                complain(&format!("cannot delete {snapshot}: {error}"));
+                print_error(&format!("cannot delete {snapshot}: {error}"));
                 code = FAILED.into();
             }
             let deleted = error.is_none();

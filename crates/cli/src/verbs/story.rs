@@ -16,13 +16,13 @@ pub struct Story {
     /// The sandbox, which may have ended
     id: SandboxId,
     #[command(flatten)]
-    asking: Asking,
+    options: ScopeOptions,
 }
 
 #[derive(clap::Args)]
 pub struct Events {
     #[command(flatten)]
-    asking: Asking,
+    options: ScopeOptions,
 }
 
 #[derive(clap::Args)]
@@ -30,11 +30,11 @@ pub struct Usage {
     /// A sandbox, which may have ended [default: the whole team]
     id: Option<SandboxId>,
     #[command(flatten)]
-    asking: Asking,
+    options: ScopeOptions,
 }
 
 #[derive(clap::Args)]
-struct Asking {
+struct ScopeOptions {
     /// As an operator, look in every team
     #[arg(long)]
     all: bool,
@@ -44,7 +44,7 @@ struct Asking {
 
 impl Story {
     pub async fn run(self) -> Result<()> {
-        let Asking { all, shared } = self.asking;
+        let ScopeOptions { all, shared } = self.options;
         let lines = shared.api()?.story(&self.id, all).await?;
         shared.report(&lines, || lines.iter().map(|line| show(&line.fields)).collect())
     }
@@ -52,7 +52,7 @@ impl Story {
 
 impl Events {
     pub async fn run(self) -> Result<()> {
-        let Asking { all, shared } = self.asking;
+        let ScopeOptions { all, shared } = self.options;
         let api = shared.api()?;
         let mut events = pin!(api.follow_events(all).await?);
         while let Some(event) = events.try_next().await? {
@@ -67,7 +67,7 @@ impl Events {
 
 impl Usage {
     pub async fn run(self) -> Result<()> {
-        let Asking { all, shared } = self.asking;
+        let ScopeOptions { all, shared } = self.options;
         let usages = shared.api()?.usage(self.id.as_ref(), all).await?;
         let rows = usages.iter().map(|usage| &usage.fields).map(|it| {
             let of = self.id.as_ref().map_or_else(|| optional(&it.team), ToString::to_string);

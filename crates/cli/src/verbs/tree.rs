@@ -42,11 +42,11 @@ impl Tree {
 }
 
 fn draw(family: &Family, now: SystemTime) -> String {
-    let (mut nodes, below) = arrange(family, now);
+    let (mut nodes, child_indexes) = arrange(family, now);
     let mut rows = Vec::new();
     // Each with its depth, the lines that lead to it, and whether it is the last of its siblings.
     let mut stack: Vec<_> =
-        below[&None].iter().rev().map(|&root| (root, 0, "".into(), true)).collect();
+        child_indexes[&None].iter().rev().map(|&root| (root, 0, "".into(), true)).collect();
     while let Some((index, depth, lines, is_last)) = stack.pop() {
         let Node { parent, cells } = &mut nodes[index];
         let mut cells = std::mem::take(cells);
@@ -63,18 +63,18 @@ fn draw(family: &Family, now: SystemTime) -> String {
         cells[0] = format!("{lines}{branch}{}", cells[0]);
         rows.push(cells);
         let lines: String = lines + onward;
-        let children = below.get(&Some(index)).into_iter().flatten().rev().enumerate();
+        let children = child_indexes.get(&Some(index)).into_iter().flatten().rev().enumerate();
         stack.extend(children.map(|(from_end, &i)| (i, depth + 1, lines.clone(), from_end == 0)));
     }
     table(HEADINGS, rows)
 }
 
 /// The indexes of the nodes right below each node. The roots are below `None`.
-type Below = HashMap<Option<usize>, Vec<usize>>;
+type ChildIndexes = HashMap<Option<usize>, Vec<usize>>;
 
-fn arrange(family: &Family, now: SystemTime) -> (Vec<Node<'_>>, Below) {
+fn arrange(family: &Family, now: SystemTime) -> (Vec<Node<'_>>, ChildIndexes) {
     let names: HashMap<_, _> =
-        family.snapshots.iter().map(|held| (&held.snapshot_id, name(held))).collect();
+        family.snapshots.iter().map(|snapshot| (&snapshot.snapshot_id, name(snapshot))).collect();
     let checkpoints: HashSet<_> = family.sandboxes.iter().flat_map(|s| &s.checkpoints).collect();
     let places: HashMap<_, _> =
         family.sandboxes.iter().enumerate().map(|(index, one)| (&*one.sandbox_id, index)).collect();
@@ -82,14 +82,14 @@ fn arrange(family: &Family, now: SystemTime) -> (Vec<Node<'_>>, Below) {
     let sandboxes = family.sandboxes.iter().map(|one| sandbox(one, &names));
     let snapshots = family.snapshots.iter().map(|one| snapshot(one, &checkpoints, now));
     let nodes: Vec<_> = sandboxes.chain(snapshots).collect();
-    let mut below = Below::from([(None, Vec::new())]);
+    let mut child_indexes = ChildIndexes::from([(None, Vec::new())]);
     // A sandbox's snapshots are shown before its children.
     for index in (family.sandboxes.len()..nodes.len()).chain(0..family.sandboxes.len()) {
         // Parents come first, so holding to that leaves no way to make a cycle.
         let parent = nodes[index].parent.and_then(|id| places.get(id).copied());
-        below.entry(parent.filter(|&parent| parent < index)).or_default().push(index);
+        child_indexes.entry(parent.filter(|&parent| parent < index)).or_default().push(index);
     }
-    (nodes, below)
+    (nodes, child_indexes)
 }
 
 fn sandbox<'a>(one: &'a TreeSandbox, names: &HashMap<&String, String>) -> Node<'a> {

@@ -18,7 +18,7 @@ use crate::FAILED;
 
 use crate::client::{Api, Failure};
 use crate::options::{Shared, duration};
-use crate::terminal::{Progress, complain, print, printable};
+use crate::terminal::{Progress, print, print_error, printable};
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const LOOKS_AT_ONCE: usize = 16;
@@ -53,7 +53,7 @@ pub struct Drain {
 /// What became of one sandbox.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Fate {
+struct MoveReport {
     #[serde(rename = "sandboxID")]
     sandbox_id: SandboxId,
     /// `moved`, `paused` or `ended`, or `stuck` if it is still there.
@@ -88,20 +88,21 @@ impl Drain {
         api.set_draining(name, true).await?;
 
         let progress = Progress::of_items("Moving", followed.len());
-        let (mut fates, mut hindered_since) = (Vec::new(), BTreeMap::new());
+        let (mut move_reports, mut blocked_since) = (Vec::new(), BTreeMap::new());
         let left = loop {
             let left = api.remaining(name).await?;
             let here: BTreeSet<_> = left.sandboxes.iter().map(|it| it.sandbox_id.clone()).collect();
-            let gone = stream::iter(followed.difference(&here)).map(|id| fate(&api, id, name));
+            let gone =
+                stream::iter(followed.difference(&here)).map(|id| move_report(&api, id, name));
             let found: Vec<_> = gone.buffered(LOOKS_AT_ONCE).try_collect().await?;
-            for fate in found.into_iter().flatten() {
-                followed.remove(&fate.sandbox_id);
+            for move_report in found.into_iter().flatten() {
+                followed.remove(&move_report.sandbox_id);
                 progress.counter()(1);
-                progress.around(|| self.tell(&fate))?;
-                fates.push(fate);
+                progress.around(|| self.print_report(&move_report))?;
+                move_reports.push(move_report);
             }
             followed.extend(here.iter().cloned());
-            if followed.len() == here.len() && self.is_over(&left, &mut hindered_since) {
+            if followed.len() == here.len() && self.is_over(&left, &mut blocked_since) {
                 break left;
             }
             sleep(LOOK_EVERY).await;
@@ -109,23 +110,23 @@ impl Drain {
         drop(progress);
 
         let is_empty = left.sandboxes.is_empty() && left.uploads == 0;
-        for resident in left.sandboxes {
-            let stuck = Fate::of(&resident.sandbox_id, "stuck", resident.obstacle, true);
-            self.tell(&stuck)?;
-            fates.push(stuck);
+        for remaining in left.sandboxes {
+            let stuck = MoveReport::of(&remaining.sandbox_id, "stuck", remaining.obstacle, true);
+            self.print_report(&stuck)?;
+            move_reports.push(stuck);
         }
         match (is_empty, left.worker.draining) {
             (true, _) => {}
-            (false, false) => complain(&format!("the drain of {name} was called off")),
-            (false, true) => complain(&format!(
+            (false, false) => print_error(&format!("the drain of {name} was called off")),
+            (false, true) => print_error(&format!(
                 "{name} is {} and not empty, with {} uploads unfinished; it goes on draining until \
                  `forkyard worker undrain {name}`",
                 left.worker.state, left.uploads
             )),
         }
-        let result = json!({"worker": name, "empty": is_empty, "sandboxes": fates});
+        let result = json!({"worker": name, "empty": is_empty, "sandboxes": move_reports});
         shared.report(&result, String::new)?;
-        let failed = !is_empty || fates.iter().any(|fate| fate.failed);
+        let failed = !is_empty || move_reports.iter().any(|move_report| move_report.failed);
         Ok(if failed { FAILED.into() } else { ExitCode::SUCCESS })
     }
 
@@ -133,10 +134,10 @@ impl Drain {
     fn is_over(
         &self,
         left: &DrainStatus,
-        hindered_since: &mut BTreeMap<SandboxId, Instant>,
+        blocked_since: &mut BTreeMap<SandboxId, Instant>,
     ) -> bool {
         let stuck = left.sandboxes.iter().filter(|it| it.obstacle.is_some()).filter(|it| {
-            let since = hindered_since.entry(it.sandbox_id.clone()).or_insert_with(Instant::now);
+            let since = blocked_since.entry(it.sandbox_id.clone()).or_insert_with(Instant::now);
             since.elapsed() >= self.patience
         });
         let is_uploading = left.uploads > 0 && left.worker.state == WorkerState::Answering.into();
@@ -144,16 +145,16 @@ impl Drain {
         !left.worker.draining || all_stuck && !(left.sandboxes.is_empty() && is_uploading)
     }
 
-    fn tell(&self, fate: &Fate) -> Result<()> {
-        let mut line = format!("{} {}", fate.sandbox_id, fate.outcome);
-        line.extend(fate.worker_id.as_ref().map(|worker| format!(" to {worker}")));
-        line.extend(fate.paused_ms.map(|millis| format!(", paused for {millis} ms")));
-        line.extend(fate.reason.as_ref().map(|reason| format!(": {reason}")));
+    fn print_report(&self, move_report: &MoveReport) -> Result<()> {
+        let mut line = format!("{} {}", move_report.sandbox_id, move_report.outcome);
+        line.extend(move_report.worker_id.as_ref().map(|worker| format!(" to {worker}")));
+        line.extend(move_report.paused_ms.map(|millis| format!(", paused for {millis} ms")));
+        line.extend(move_report.reason.as_ref().map(|reason| format!(": {reason}")));
         if self.worker.shared.json { Ok(()) } else { print(&(printable(&line) + "\n")) }
     }
 }
 
-impl Fate {
+impl MoveReport {
     fn of(id: &SandboxId, outcome: &'static str, reason: Option<String>, failed: bool) -> Self {
         let (worker_id, paused_ms, start_ms) = (None, None, None);
         Self { sandbox_id: id.clone(), outcome, worker_id, paused_ms, start_ms, reason, failed }
@@ -161,27 +162,36 @@ impl Fate {
 }
 
 /// Of a sandbox that has left `drained`. `None` while it is on its way.
-async fn fate(api: &Api, id: &SandboxId, drained: &WorkerName) -> Result<Option<Fate>> {
+async fn move_report(
+    api: &Api,
+    id: &SandboxId,
+    drained: &WorkerName,
+) -> Result<Option<MoveReport>> {
     let MoveStatus { state, worker_id, from, paused_ms, start_ms, setback, .. } =
-        match api.passage(id).await {
+        match api.move_status(id).await {
             Err(error) if Failure::status(&error) == Some(StatusCode::NOT_FOUND) => {
-                return Ok(Some(Fate::of(id, "ended", Some(error.to_string()), false)));
+                return Ok(Some(MoveReport::of(id, "ended", Some(error.to_string()), false)));
             }
-            passage => passage?,
+            move_status => move_status?,
         };
     let (worker_id, was_moved) = (Some(worker_id), from.as_ref() == Some(drained));
     Ok(match state {
         Known(MoveState::Moving) => None,
         Known(MoveState::Paused) => {
-            Some(Fate::of(id, "paused", setback.clone(), setback.is_some()))
+            Some(MoveReport::of(id, "paused", setback.clone(), setback.is_some()))
         }
-        Known(MoveState::Running) if was_moved => {
-            Some(Fate { worker_id, paused_ms, start_ms, ..Fate::of(id, "moved", None, false) })
+        Known(MoveState::Running) if was_moved => Some(MoveReport {
+            worker_id,
+            paused_ms,
+            start_ms,
+            ..MoveReport::of(id, "moved", None, false)
+        }),
+        Known(MoveState::Running) => {
+            Some(MoveReport { worker_id, ..MoveReport::of(id, "moved", None, false) })
         }
-        Known(MoveState::Running) => Some(Fate { worker_id, ..Fate::of(id, "moved", None, false) }),
         _ => {
             let reason = Some("that worker has fallen silent".to_owned());
-            Some(Fate { worker_id, ..Fate::of(id, "moved", reason, true) })
+            Some(MoveReport { worker_id, ..MoveReport::of(id, "moved", reason, true) })
         }
     })
 }

@@ -57,12 +57,12 @@ impl<S: Sync + Send, T: DeserializeOwned> FromRequest<S> for Object<T> {
 /// The body of a route that takes no fields. A client that sends one means something else.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Nothing {}
+pub struct EmptyBody {}
 
 /// For a route that acts again each time, so a client must not think that a repeat is safe.
-pub struct Unkeyed;
+pub struct NoIdempotencyKey;
 
-impl<S: Sync> FromRequestParts<S> for Unkeyed {
+impl<S: Sync> FromRequestParts<S> for NoIdempotencyKey {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {
@@ -98,9 +98,9 @@ impl<S: Sync + Send> FromRequestParts<S> for Id {
 }
 
 /// The name or id of the snapshot in the path.
-pub struct Named(pub SnapshotName);
+pub struct SnapshotInPath(pub SnapshotName);
 
-impl<S: Sync + Send> FromRequestParts<S> for Named {
+impl<S: Sync + Send> FromRequestParts<S> for SnapshotInPath {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
@@ -109,9 +109,9 @@ impl<S: Sync + Send> FromRequestParts<S> for Named {
 }
 
 /// The name or id of the secret in the path.
-pub struct SecretCalled(pub SecretName);
+pub struct SecretInPath(pub SecretName);
 
-impl<S: Sync + Send> FromRequestParts<S> for SecretCalled {
+impl<S: Sync + Send> FromRequestParts<S> for SecretInPath {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
@@ -120,9 +120,9 @@ impl<S: Sync + Send> FromRequestParts<S> for SecretCalled {
 }
 
 /// What the path names. One that is malformed is one more that does not exist.
-pub struct Within<T>(pub T);
+pub struct PathParameters<T>(pub T);
 
-impl<S: Sync + Send, T: DeserializeOwned + Send> FromRequestParts<S> for Within<T> {
+impl<S: Sync + Send, T: DeserializeOwned + Send> FromRequestParts<S> for PathParameters<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ApiError> {
@@ -151,9 +151,9 @@ async fn in_path<T: FromStr<Err: Display>>(
 }
 
 /// Where a request asks its sandboxes to run.
-pub struct Placed(pub Placement);
+pub struct PlacementHeader(pub Placement);
 
-impl<S: Sync> FromRequestParts<S> for Placed {
+impl<S: Sync> FromRequestParts<S> for PlacementHeader {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ApiError> {

@@ -19,7 +19,7 @@ impl Api {
 }
 
 /// How long something is to be kept.
-pub fn kept_for(field: &str, seconds: Option<i64>) -> Answer<Option<Duration>> {
+pub fn parse_retention(field: &str, seconds: Option<i64>) -> Answer<Option<Duration>> {
     let Some(seconds) = seconds else { return Ok(None) };
     match u64::try_from(seconds) {
         Ok(seconds @ 1..=MAX_KEPT_SECONDS) => Ok(Some(Duration::from_secs(seconds))),
@@ -43,7 +43,7 @@ pub fn refuse_any<const N: usize>(fields: [(&str, bool, &str); N]) -> Answer<()>
 }
 
 /// Whether a value is anything but absent or empty.
-pub fn asks(value: &Value) -> bool {
+pub fn is_set(value: &Value) -> bool {
     match value {
         Value::Null => false,
         Value::String(text) => !text.is_empty(),

@@ -88,9 +88,9 @@ fn failed(error: ControlError) -> ApiError {
 }
 
 /// The one parameter of a path.
-struct Subject<T>(T);
+struct PathParameter<T>(T);
 
-impl<S: Sync + Send, T: FromStr<Err: Display>> FromRequestParts<S> for Subject<T> {
+impl<S: Sync + Send, T: FromStr<Err: Display>> FromRequestParts<S> for PathParameter<T> {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Answer<Self> {

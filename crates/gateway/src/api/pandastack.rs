@@ -1,7 +1,7 @@
 //! The API that PandaStack's SDKs speak, under `/v1`. Commands and files are root's.
 
 mod agent;
-mod allowance;
+mod budget;
 mod code;
 mod events;
 mod exec;
@@ -36,7 +36,7 @@ use crate::caller::Caller;
 use crate::keyring::Keyring;
 use crate::operations::Operations;
 use crate::proxy::Proxy;
-use allowance::Allowance;
+use budget::MemoryBudget;
 use failure::Failure;
 
 /// The SDKs ask for no second page, so a list is whole or refused.
@@ -46,16 +46,19 @@ const MAX_LISTED: usize = 20_000;
 struct Region {
     operations: Arc<Operations>,
     proxy: Arc<Proxy>,
-    allowance: Allowance,
+    budget: MemoryBudget,
 }
 
 /// The region as the team of a request's key sees it.
 struct Api(Region);
 
-impl FromRequestParts<Shared> for Api {
+impl FromRequestParts<RouterState> for Api {
     type Rejection = ApiError;
 
-    async fn from_request_parts(head: &mut Parts, Shared(region): &Shared) -> Answer<Self> {
+    async fn from_request_parts(
+        head: &mut Parts,
+        RouterState(region): &RouterState,
+    ) -> Answer<Self> {
         let operations =
             region.operations.acting_for(&Caller::from_request_parts(head, &()).await?);
         Ok(Self(Region { operations, ..region.clone() }))
@@ -64,7 +67,7 @@ impl FromRequestParts<Shared> for Api {
 
 /// Kept from the handlers, since it reaches every team.
 #[derive(Clone)]
-struct Shared(Region);
+struct RouterState(Region);
 
 type Answer<T> = Result<T, ApiError>;
 
@@ -110,9 +113,13 @@ pub fn router(
         .method_not_allowed_fallback(failure::unsupported)
         .layer(from_fn_with_state(keyring, authenticate))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(map_response(failure::reword));
+        .layer(map_response(failure::convert_failure));
     (
-        router.with_state(Shared(Region { operations, proxy, allowance: Allowance::default() })),
+        router.with_state(RouterState(Region {
+            operations,
+            proxy,
+            budget: MemoryBudget::default(),
+        })),
         document,
     )
 }

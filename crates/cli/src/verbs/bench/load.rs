@@ -14,7 +14,7 @@ use reqwest::StatusCode;
 
 use super::Bench;
 use super::mix::Kind;
-use crate::client::command::{Ending, Launch, Sink, program};
+use crate::client::command::{CommandOptions, CommandOutcome, Sink, program};
 use crate::client::guest::Guest;
 use crate::client::lineage::{Source, child_outcome};
 use crate::client::sandboxes::Filter;
@@ -113,23 +113,28 @@ impl Load {
     }
 
     async fn exec(&self, guest: &Guest) -> Result<()> {
-        let launch =
-            Launch { process: self.command.clone(), timeout: Some(SLACK), ..Launch::default() };
+        let launch = CommandOptions {
+            process: self.command.clone(),
+            timeout: Some(SLACK),
+            ..CommandOptions::default()
+        };
         match guest.run(launch, &mut Discard, std::future::pending::<()>()).await? {
-            Ending::Exited { code: 0, .. } => Ok(()),
-            Ending::Exited { code, .. } => bail!("the command ended with code {code}"),
-            Ending::TimedOut(_) | Ending::Stopped { .. } => bail!("the command timed out"),
+            CommandOutcome::Exited { code: 0, .. } => Ok(()),
+            CommandOutcome::Exited { code, .. } => bail!("the command ended with code {code}"),
+            CommandOutcome::TimedOut(_) | CommandOutcome::Stopped { .. } => {
+                bail!("the command timed out")
+            }
         }
     }
 
-    /// What this misses, `clear_up` finds.
+    /// What this misses, `clean_up` finds.
     pub async fn kill(self: Arc<Self>, ids: Vec<SandboxId>) {
         for id in ids {
             _ = self.api.kill(&id).await;
         }
     }
 
-    pub async fn clear_up(&self) -> Result<()> {
+    pub async fn clean_up(&self) -> Result<()> {
         let filter = Filter { metadata: vec![self.label.clone()], ..Filter::default() };
         let left = self.api.list(&filter, usize::MAX).await?;
         let kill = async |id| match self.api.kill(id).await {
@@ -140,7 +145,7 @@ impl Load {
         ids.try_for_each_concurrent(AT_ONCE, kill).await
     }
 
-    /// What to say if `clear_up` does not finish.
+    /// What to say if `clean_up` does not finish.
     pub fn leftovers(&self) -> String {
         let (key, run) = &self.label;
         format!("cannot clear up; `forkyard ls -m {key}={run}` lists what is left")

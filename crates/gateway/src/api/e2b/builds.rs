@@ -14,7 +14,7 @@ use forkyard_model::{SnapshotName, Tag, TemplateName};
 use http::StatusCode;
 
 use super::tags::tags_of;
-use crate::api::extract::{Object, Within};
+use crate::api::extract::{Object, PathParameters};
 use crate::api::fields::refuse_any;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
@@ -99,7 +99,7 @@ fn in_range(field: &str, value: Option<u32>, range: RangeInclusive<u32>) -> Answ
 )]
 pub async fn start_build(
     api: Api,
-    Within((name, id)): Within<(TemplateName, String)>,
+    PathParameters((name, id)): PathParameters<(TemplateName, String)>,
     Object(request): Object<StartBuildRequest>,
 ) -> Answer<StatusCode> {
     let build = find(&api, &name, &id).await?;

@@ -9,8 +9,8 @@ use http::{HeaderMap, StatusCode};
 
 use super::answers::started_sandbox;
 use super::{autosave, network, volumes};
-use crate::api::extract::{IDEMPOTENCY_HEADER, Object, Placed};
-use crate::api::fields::{asks, contents, kept_for, refuse_any};
+use crate::api::extract::{IDEMPOTENCY_HEADER, Object, PlacementHeader};
+use crate::api::fields::{contents, is_set, parse_retention, refuse_any};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::caller::API_KEY_HEADER;
@@ -28,7 +28,7 @@ const MAX_KEY_BYTES: usize = 255;
 )]
 pub async fn create(
     api: Api,
-    Placed(placement): Placed,
+    PlacementHeader(placement): PlacementHeader,
     headers: HeaderMap,
     Object(request): Object<CreateRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
@@ -70,15 +70,15 @@ pub async fn create(
 )]
 pub async fn create_v1(
     api: Api,
-    placed: Placed,
+    placement: PlacementHeader,
     headers: HeaderMap,
     request: Object<CreateRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
-    create(api, placed, headers, request).await
+    create(api, placement, headers, request).await
 }
 
 fn policy(request: &CreateRequest) -> Answer<Policy> {
-    let identities = request.iam.iter().flat_map(BTreeMap::values).any(asks);
+    let identities = request.iam.iter().flat_map(BTreeMap::values).any(is_set);
     refuse_any([("iam", identities, "there is no workload identity")])?;
     let on_timeout = match request.auto_pause {
         Some(true) => OnTimeout::Pause(contents(request.auto_pause_memory)),
@@ -87,7 +87,7 @@ fn policy(request: &CreateRequest) -> Answer<Policy> {
     let policy = Policy {
         on_timeout,
         wake_on_traffic: request.auto_resume.as_ref().is_some_and(|it| it.enabled == Some(true)),
-        retention: kept_for("pausedRetentionSeconds", request.paused_retention_seconds)?,
+        retention: parse_retention("pausedRetentionSeconds", request.paused_retention_seconds)?,
         idle: None,
         checkpoints: request.checkpoints.unwrap_or(0),
         private_preview: request.network.as_ref().is_some_and(network::is_private),

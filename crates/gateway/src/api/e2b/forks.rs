@@ -12,8 +12,8 @@ use http::{HeaderMap, StatusCode};
 
 use super::answers::started_sandbox;
 use super::{autosave, network};
-use crate::api::extract::{Id, Object, Placed, Unkeyed};
-use crate::api::fields::kept_for;
+use crate::api::extract::{Id, NoIdempotencyKey, Object, PlacementHeader};
+use crate::api::fields::parse_retention;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::{Forked, NewChild, NewFork};
@@ -34,12 +34,12 @@ const LINES: &str = "application/x-ndjson";
 pub async fn fork(
     api: Api,
     Id(parent): Id,
-    placed: Placed,
-    _: Unkeyed,
+    placement: PlacementHeader,
+    _: NoIdempotencyKey,
     headers: HeaderMap,
     Object(request): Object<ForkRequest>,
 ) -> Answer<Response> {
-    let children = commit(&api, request, Source::Sandbox(parent), placed).await?;
+    let children = commit(&api, request, Source::Sandbox(parent), placement).await?;
     Ok(answer(api, children, &headers).await)
 }
 
@@ -48,13 +48,13 @@ pub async fn commit(
     api: &Api,
     request: ForkRequest,
     source: Source,
-    Placed(placement): Placed,
+    PlacementHeader(placement): PlacementHeader,
 ) -> Answer<Forked> {
     let on_timeout = request.auto_pause.map(|pauses| match pauses {
         true => OnTimeout::Pause(Contents::Everything),
         false => OnTimeout::Kill,
     });
-    let retention = kept_for("pausedRetentionSeconds", request.paused_retention_seconds)?;
+    let retention = parse_retention("pausedRetentionSeconds", request.paused_retention_seconds)?;
     let settings = [
         on_timeout.map(Setting::OnTimeout),
         retention.map(Some).map(Setting::Retention),

@@ -53,7 +53,7 @@ pub async fn get_metrics(
         return Ok(Json(Vec::new()));
     }
     let reading = read(&api, &id).await?;
-    let row = reading.map(|(said, shape)| bounded_metric(shape, said, now.min(end)));
+    let row = reading.map(|(reported, shape)| bounded_metric(shape, reported, now.min(end)));
     Ok(Json(row.into_iter().collect()))
 }
 
@@ -68,8 +68,8 @@ pub async fn read(api: &Api, id: &SandboxId) -> Answer<Option<(Metrics, Shape)>>
         let body = to_bytes(response.into_body(), MAX_READING_BYTES).await.ok()?;
         serde_json::from_slice(&body).ok()
     };
-    if let Ok(Some(said)) = tokio::time::timeout(READING_WITHIN, ask).await {
-        return Ok(Some((said, located.sandbox.shape)));
+    if let Ok(Some(reported)) = tokio::time::timeout(READING_WITHIN, ask).await {
+        return Ok(Some((reported, located.sandbox.shape)));
     }
     if api.operations.get(id.clone()).await?.sandbox.state != State::Running {
         return Ok(None);
@@ -86,18 +86,18 @@ pub fn no_usable_answer(id: &SandboxId) -> ApiError {
 }
 
 /// A guest may report anything, so each figure is capped at what its sandbox has.
-fn bounded_metric(shape: Shape, said: Metrics, second: u64) -> SandboxMetric {
-    let mem_total = said.mem_total.min(shape.memory_bytes());
-    let disk_total = said.disk_total.min(shape.disk_bytes());
+fn bounded_metric(shape: Shape, reported: Metrics, second: u64) -> SandboxMetric {
+    let mem_total = reported.mem_total.min(shape.memory_bytes());
+    let disk_total = reported.disk_total.min(shape.disk_bytes());
     SandboxMetric {
         timestamp: Time::of(UnixMillis(second * 1000)),
         timestamp_unix: second,
         cpu_count: shape.vcpus,
-        cpu_used_pct: said.cpu_used_pct.clamp(0.0, 100.0),
-        mem_used: said.mem_used.min(mem_total),
+        cpu_used_pct: reported.cpu_used_pct.clamp(0.0, 100.0),
+        mem_used: reported.mem_used.min(mem_total),
         mem_total,
-        mem_cache: said.mem_cache.min(mem_total),
-        disk_used: said.disk_used.min(disk_total),
+        mem_cache: reported.mem_cache.min(mem_total),
+        disk_used: reported.disk_used.min(disk_total),
         disk_total,
     }
 }

@@ -12,8 +12,8 @@ use http::StatusCode;
 
 use super::answers::summary;
 use super::guest_metrics;
-use crate::api::extract::{Id, Object, Placed};
-use crate::api::fields::{contents, kept_for};
+use crate::api::extract::{Id, Object, PlacementHeader};
+use crate::api::fields::{contents, parse_retention};
 use crate::api::{Answer, Api};
 
 /// Set a running sandbox's timeout, sooner or later than before
@@ -68,7 +68,7 @@ pub async fn pause(
 pub async fn connect(
     api: Api,
     Id(id): Id,
-    Placed(placement): Placed,
+    PlacementHeader(placement): PlacementHeader,
     Object(request): Object<ConnectRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
     let lifetime = api.lifetime(request.timeout)?;
@@ -99,10 +99,10 @@ pub async fn connect(
 pub async fn connect_v1(
     api: Api,
     id: Id,
-    placed: Placed,
+    placement: PlacementHeader,
     request: Object<ConnectRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
-    connect(api, id, placed, request).await
+    connect(api, id, placement, request).await
 }
 
 /// Set how long a sandbox is kept once paused
@@ -116,7 +116,7 @@ pub async fn set_retention(
     Id(id): Id,
     Object(request): Object<RetentionRequest>,
 ) -> Answer<StatusCode> {
-    let retention = kept_for("pausedRetentionSeconds", request.paused_retention_seconds)?;
+    let retention = parse_retention("pausedRetentionSeconds", request.paused_retention_seconds)?;
     api.operations.set_policy(id, vec![Setting::Retention(retention)]).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -9,7 +9,7 @@ use forkyard_model::Spec;
 use http::StatusCode;
 
 use crate::api::extract::{Id, Object};
-use crate::api::fields::{asks, refuse_any};
+use crate::api::fields::{is_set, refuse_any};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::NewNetwork;
@@ -23,9 +23,9 @@ pub fn is_private(network: &Network) -> bool {
 pub fn policy(network: Network, internet: Option<bool>) -> Answer<NewNetwork> {
     let hides_loopback = network.expose_localhost_ports == Some(false);
     refuse_any([
-        ("network.egressProxy", asks(&network.egress_proxy), "traffic leaves from the worker"),
-        ("network.maskRequestHost", asks(&network.mask_request_host), "Host is not rewritten"),
-        ("network.httpsPorts", asks(&network.https_ports), "previews speak plain HTTP to guests"),
+        ("network.egressProxy", is_set(&network.egress_proxy), "traffic leaves from the worker"),
+        ("network.maskRequestHost", is_set(&network.mask_request_host), "Host is not rewritten"),
+        ("network.httpsPorts", is_set(&network.https_ports), "previews speak plain HTTP to guests"),
         ("network.exposeLocalhostPorts", hides_loopback, "previews reach a guest's loopback"),
     ])?;
     let reach = forkyard_model::Network {

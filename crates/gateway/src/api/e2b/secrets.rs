@@ -8,7 +8,7 @@ use http::StatusCode;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::api::extract::{Object, Parameters, SecretCalled};
+use crate::api::extract::{Object, Parameters, SecretInPath};
 use crate::api::paging::{self, PageQuery};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
@@ -73,7 +73,7 @@ pub struct SecretQuery {
 )]
 pub async fn get_secret(
     api: Api,
-    SecretCalled(name): SecretCalled,
+    SecretInPath(name): SecretInPath,
     Parameters(query): Parameters<SecretQuery>,
 ) -> Answer<Json<Secret>> {
     let secret = api.operations.secret(name).await?;
@@ -87,7 +87,7 @@ pub async fn get_secret(
 )]
 pub async fn update_secret(
     api: Api,
-    SecretCalled(name): SecretCalled,
+    SecretInPath(name): SecretInPath,
     Object(SecretUpdate { value, metadata }): Object<SecretUpdate>,
 ) -> Answer<Json<Secret>> {
     let secret = api.operations.update_secret(name, &value.0, metadata).await?;
@@ -99,7 +99,7 @@ pub async fn update_secret(
     params(("secretID" = String, Path, description = "Its name or id")),
     responses((status = 204, description = "It is gone")),
 )]
-pub async fn delete_secret(api: Api, SecretCalled(name): SecretCalled) -> Answer<StatusCode> {
+pub async fn delete_secret(api: Api, SecretInPath(name): SecretInPath) -> Answer<StatusCode> {
     api.operations.delete_secret(name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -10,8 +10,8 @@ use http::StatusCode;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::api::extract::{Id, Named, Object, Parameters, Unkeyed};
-use crate::api::fields::{contents, kept_for};
+use crate::api::extract::{Id, NoIdempotencyKey, Object, Parameters, SnapshotInPath};
+use crate::api::fields::{contents, parse_retention};
 use crate::api::paging::{self, DEFAULT_PAGE, read};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
@@ -39,13 +39,13 @@ fn describe(SizedSnapshot { snapshot, exclusive_bytes }: SizedSnapshot) -> Optio
 pub async fn create_snapshot(
     api: Api,
     Id(id): Id,
-    _: Unkeyed,
+    _: NoIdempotencyKey,
     Object(request): Object<SnapshotRequest>,
 ) -> Answer<(StatusCode, Json<Snapshot>)> {
     let new = NewSnapshot {
         contents: contents(request.memory),
         name: request.name.map(|name| name.parse()).transpose().map_err(ApiError::bad_request)?,
-        ttl: kept_for("ttlSeconds", request.ttl_seconds)?.unwrap_or(FOREVER),
+        ttl: parse_retention("ttlSeconds", request.ttl_seconds)?.unwrap_or(FOREVER),
     };
     let snapshot = describe(api.operations.snapshot(id, new).await?).ok_or_else(|| {
         let message = "the snapshot expired or was deleted before it was stored; take another";
@@ -94,7 +94,7 @@ pub async fn list_snapshots(
     params(("snapshot" = String, Path, description = "Its name or id")),
     responses((status = 204, description = "It is no longer kept")),
 )]
-pub async fn delete_snapshot(api: Api, Named(name): Named) -> Answer<StatusCode> {
+pub async fn delete_snapshot(api: Api, SnapshotInPath(name): SnapshotInPath) -> Answer<StatusCode> {
     api.operations.delete_snapshot(name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

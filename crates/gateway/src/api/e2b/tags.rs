@@ -9,7 +9,7 @@ use forkyard_model::{SnapshotName, Tag, TemplateName};
 use http::StatusCode;
 
 use super::templates::not_found;
-use crate::api::extract::{Object, Within};
+use crate::api::extract::{Object, PathParameters};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 
@@ -23,7 +23,7 @@ pub fn tags_of(texts: Vec<String>) -> Answer<BTreeSet<Tag>> {
 )]
 pub async fn list_tags(
     api: Api,
-    Within(name): Within<TemplateName>,
+    PathParameters(name): PathParameters<TemplateName>,
 ) -> Answer<Json<Vec<TemplateTag>>> {
     let tags = api.operations.template(name).await?.template.tags.into_iter();
     Ok(Json(

@@ -14,7 +14,7 @@ use forkyard_rpc::control::TemplateView;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
-use crate::api::extract::{Object, Parameters, Within};
+use crate::api::extract::{Object, Parameters, PathParameters};
 use crate::api::paging::{self, DEFAULT_PAGE, PageQuery};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
@@ -140,7 +140,10 @@ pub async fn list_templates_v1(
 #[utoipa::path(get, path = "/v2/templates/{templateID}", params(("templateID" = String, Path)),
     responses((status = 200, description = "It exists", body = Template)),
 )]
-pub async fn get_template(api: Api, Within(name): Within<TemplateName>) -> Answer<Json<Template>> {
+pub async fn get_template(
+    api: Api,
+    PathParameters(name): PathParameters<TemplateName>,
+) -> Answer<Json<Template>> {
     let view = api.operations.template(name.clone()).await?;
     describe(&view).map(Json).ok_or_else(|| not_found(format!("template {name}")))
 }
@@ -151,7 +154,7 @@ pub async fn get_template(api: Api, Within(name): Within<TemplateName>) -> Answe
 )]
 pub async fn get_alias(
     api: Api,
-    Within(alias): Within<SnapshotName>,
+    PathParameters(alias): PathParameters<SnapshotName>,
 ) -> Answer<Json<TemplateAlias>> {
     let missing = || not_found(format!("template {alias}"));
     let (name, tag) = alias.split().map_err(|_| missing())?;
@@ -186,7 +189,7 @@ pub struct BuildQuery {
 ))]
 pub async fn list_builds(
     api: Api,
-    Within(name): Within<TemplateName>,
+    PathParameters(name): PathParameters<TemplateName>,
     Parameters(query): Parameters<BuildQuery>,
 ) -> Answer<Response> {
     let TemplateView { template, mut builds } = api.operations.template(name).await?;
@@ -213,9 +216,9 @@ pub async fn list_builds(
 )]
 pub async fn share_template(
     api: Api,
-    Within(name): Within<TemplateName>,
+    PathParameters(name): PathParameters<TemplateName>,
     Object(ShareRequest { public }): Object<ShareRequest>,
 ) -> Answer<Json<Template>> {
     api.operations.change_template(TemplateChange::Share { name: name.clone(), public }).await?;
-    get_template(api, Within(name)).await
+    get_template(api, PathParameters(name)).await
 }

@@ -15,7 +15,7 @@ use tokio::io::AsyncBufRead;
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;
 
-use crate::api::extract::Within;
+use crate::api::extract::PathParameters;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 
@@ -37,7 +37,7 @@ pub fn contents(body: Body) -> impl AsyncBufRead + Send + Unpin {
 )]
 pub async fn get_upload_link(
     api: Api,
-    Within((name, UploadHash(hash))): Within<(TemplateName, UploadHash)>,
+    PathParameters((name, UploadHash(hash))): PathParameters<(TemplateName, UploadHash)>,
     headers: HeaderMap,
 ) -> Answer<(StatusCode, Json<UploadLink>)> {
     api.operations.template(name).await?;
@@ -60,7 +60,7 @@ pub async fn get_upload_link(
 )]
 pub async fn upload(
     State(api): State<Api>,
-    Within(ticket): Within<String>,
+    PathParameters(ticket): PathParameters<String>,
     body: Body,
 ) -> Answer<()> {
     let refused = || {

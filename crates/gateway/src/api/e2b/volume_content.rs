@@ -17,7 +17,7 @@ use utoipa::IntoParams;
 
 use super::uploads::contents;
 use crate::api::callers;
-use crate::api::extract::{Object, Parameters, Within};
+use crate::api::extract::{Object, Parameters, PathParameters};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::operations::OperationError;
@@ -25,13 +25,13 @@ use crate::operations::OperationError;
 const MAX_LISTED: usize = 100_000;
 
 /// The volume in the path, if the request has its token.
-pub struct Opened(Access, VolumeId);
+pub struct AuthorizedVolume(Access, VolumeId);
 
-impl FromRequestParts<Api> for Opened {
+impl FromRequestParts<Api> for AuthorizedVolume {
     type Rejection = ApiError;
 
     async fn from_request_parts(head: &mut Parts, api: &Api) -> Answer<Self> {
-        let Within::<String>(named) = Within::from_request_parts(head, api).await?;
+        let PathParameters::<String>(named) = PathParameters::from_request_parts(head, api).await?;
         let token = head
             .headers
             .get(AUTHORIZATION)
@@ -135,7 +135,7 @@ type Made = (StatusCode, Json<VolumeEntry>);
     responses((status = 200, description = "Its bytes", body = String, content_type = "application/octet-stream")),
 )]
 pub async fn read_file(
-    Opened(access, id): Opened,
+    AuthorizedVolume(access, id): AuthorizedVolume,
     Parameters(query): Parameters<PathQuery>,
 ) -> Answer<Response> {
     at(&query.path, |path| async move {
@@ -164,7 +164,7 @@ pub async fn read_file(
     responses((status = 201, description = "It is durable", body = VolumeEntry)),
 )]
 pub async fn write_file(
-    Opened(access, id): Opened,
+    AuthorizedVolume(access, id): AuthorizedVolume,
     Parameters(query): Parameters<MakeQuery>,
     body: Body,
 ) -> Answer<Made> {
@@ -183,7 +183,7 @@ pub async fn write_file(
     responses((status = 200, description = "By path", body = Vec<VolumeEntry>)),
 )]
 pub async fn list_folder(
-    Opened(access, id): Opened,
+    AuthorizedVolume(access, id): AuthorizedVolume,
     Parameters(ListQuery { path, depth }): Parameters<ListQuery>,
 ) -> Answer<Json<Vec<VolumeEntry>>> {
     let found =
@@ -206,7 +206,7 @@ pub async fn list_folder(
     responses((status = 201, description = "It is there", body = VolumeEntry)),
 )]
 pub async fn make_folder(
-    Opened(access, id): Opened,
+    AuthorizedVolume(access, id): AuthorizedVolume,
     Parameters(query): Parameters<MakeQuery>,
 ) -> Answer<Made> {
     let attributes = query.attributes();
@@ -224,7 +224,7 @@ pub async fn make_folder(
     responses((status = 200, description = "It exists", body = VolumeEntry)),
 )]
 pub async fn get_entry(
-    Opened(access, id): Opened,
+    AuthorizedVolume(access, id): AuthorizedVolume,
     Parameters(query): Parameters<PathQuery>,
 ) -> Answer<Json<VolumeEntry>> {
     at(&query.path, |path| async move { Ok(Json(describe(&path, access.stat(id, &path).await?))) })
@@ -237,7 +237,7 @@ pub async fn get_entry(
     responses((status = 200, description = "As it is now", body = VolumeEntry)),
 )]
 pub async fn set_entry(
-    Opened(access, id): Opened,
+    AuthorizedVolume(access, id): AuthorizedVolume,
     Parameters(query): Parameters<PathQuery>,
     Object(VolumeMetadata { uid, gid, mode }): Object<VolumeMetadata>,
 ) -> Answer<Json<VolumeEntry>> {
@@ -254,7 +254,7 @@ pub async fn set_entry(
     responses((status = 204, description = "It is gone")),
 )]
 pub async fn remove_entry(
-    Opened(access, id): Opened,
+    AuthorizedVolume(access, id): AuthorizedVolume,
     Parameters(query): Parameters<PathQuery>,
 ) -> Answer<StatusCode> {
     at(&query.path, |path| async move {

@@ -5,7 +5,7 @@ use forkyard_api_types::{ErrorBody, Volume, VolumeMount, VolumeRequest};
 use forkyard_model::{Mount, VolumeId, VolumeName};
 use http::StatusCode;
 
-use crate::api::extract::{Object, Within};
+use crate::api::extract::{Object, PathParameters};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 
@@ -50,7 +50,10 @@ pub async fn list_volumes(api: Api) -> Answer<Json<Vec<Volume>>> {
 #[utoipa::path(get, path = "/volumes/{volumeID}", params(("volumeID" = String, Path, description = "Its id or name")),
     responses((status = 200, description = "It exists", body = Volume)),
 )]
-pub async fn get_volume(api: Api, Within(called): Within<VolumeName>) -> Answer<Json<Volume>> {
+pub async fn get_volume(
+    api: Api,
+    PathParameters(called): PathParameters<VolumeName>,
+) -> Answer<Json<Volume>> {
     let volume = api.operations.volume(&called).await?;
     Ok(Json(describe(&api, volume.id, &volume.name)))
 }
@@ -60,7 +63,10 @@ pub async fn get_volume(api: Api, Within(called): Within<VolumeName>) -> Answer<
     (status = 204, description = "It is gone"),
     (status = 409, description = "A sandbox has it mounted", body = ErrorBody),
 ))]
-pub async fn delete_volume(api: Api, Within(called): Within<VolumeName>) -> Answer<StatusCode> {
+pub async fn delete_volume(
+    api: Api,
+    PathParameters(called): PathParameters<VolumeName>,
+) -> Answer<StatusCode> {
     api.operations.delete_volume(&called).await?;
     Ok(StatusCode::NO_CONTENT)
 }

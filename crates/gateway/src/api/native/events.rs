@@ -27,7 +27,7 @@ use crate::operations::TeamScope;
 /// For each team, and for the operators together.
 const MAX_STREAMS: usize = 128;
 /// So that a busy region sends its events in batches.
-const REST: Duration = Duration::from_millis(50);
+const BATCH_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Each stream holds a copy of its team's token.
 static STREAMS: Mutex<BTreeMap<Option<TeamName>, Arc<()>>> = Mutex::new(BTreeMap::new());
@@ -61,7 +61,7 @@ pub async fn follow(
     headers: HeaderMap,
     since: Since,
 ) -> Answer<Response> {
-    let place = place_for(api.operations.confined_to(scope))?;
+    let permit = stream_permit(api.operations.confined_to(scope))?;
     let resumed = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
     let after = match resumed.or(since.after) {
         Some(after) => after,
@@ -69,19 +69,19 @@ pub async fn follow(
     };
     let key = headers.get(API_KEY_HEADER).map(|key| key.as_bytes().to_vec());
     let batches =
-        stream::unfold((api, key, after, place), move |(api, key, after, place)| async move {
-            sleep(REST).await;
+        stream::unfold((api, key, after, permit), move |(api, key, after, permit)| async move {
+            sleep(BATCH_INTERVAL).await;
             let found = api.operations.story_updates(scope, Some(after)).await.ok()?;
             let after = found.reached;
             callers::identify(&api.keyring, key.clone(), "").await.ok()?;
-            Some((stream::iter(events(found)), (api, key, after, place)))
+            Some((stream::iter(events(found)), (api, key, after, permit)))
         });
     // With no data, it only tells a client where to resume.
     let opening = stream::iter([Ok(Event::default().id(after.to_string()))]);
     Ok(Sse::new(opening.chain(batches.flatten())).keep_alive(KeepAlive::new()).into_response())
 }
 
-fn place_for(team: Option<TeamName>) -> Answer<Arc<()>> {
+fn stream_permit(team: Option<TeamName>) -> Answer<Arc<()>> {
     let mut streams = STREAMS.lock();
     streams.retain(|_, token| Arc::strong_count(token) > 1);
     let token = streams.entry(team).or_default();

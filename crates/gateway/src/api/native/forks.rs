@@ -6,7 +6,7 @@ use forkyard_catalog::Source;
 use http::HeaderMap;
 
 use crate::api::e2b::forks::{answer, commit};
-use crate::api::extract::{Named, Object, Placed, Unkeyed};
+use crate::api::extract::{NoIdempotencyKey, Object, PlacementHeader, SnapshotInPath};
 use crate::api::{Answer, Api};
 
 /// Fork a kept snapshot or a template
@@ -22,12 +22,12 @@ use crate::api::{Answer, Api};
 )]
 pub async fn fork_snapshot(
     api: Api,
-    Named(snapshot): Named,
-    placed: Placed,
-    _: Unkeyed,
+    SnapshotInPath(snapshot): SnapshotInPath,
+    placement: PlacementHeader,
+    _: NoIdempotencyKey,
     headers: HeaderMap,
     Object(request): Object<ForkRequest>,
 ) -> Answer<Response> {
-    let children = commit(&api, request, Source::Named(snapshot), placed).await?;
+    let children = commit(&api, request, Source::Named(snapshot), placement).await?;
     Ok(answer(api, children, &headers).await)
 }

@@ -8,7 +8,7 @@ use forkyard_model::Setting;
 use http::StatusCode;
 
 use crate::api::e2b::answers::started_sandbox;
-use crate::api::extract::{Id, Nothing, Object, Unkeyed};
+use crate::api::extract::{EmptyBody, Id, NoIdempotencyKey, Object};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 
@@ -20,7 +20,7 @@ use crate::api_error::ApiError;
 pub async fn rollback(
     api: Api,
     Id(id): Id,
-    _: Unkeyed,
+    _: NoIdempotencyKey,
     Object(request): Object<RollbackRequest>,
 ) -> Answer<Json<Sandbox>> {
     let to = request.snapshot_id.parse().map_err(ApiError::bad_request)?;
@@ -38,8 +38,8 @@ pub async fn rollback(
 pub async fn undo(
     api: Api,
     Id(id): Id,
-    _: Unkeyed,
-    _: Object<Nothing>,
+    _: NoIdempotencyKey,
+    _: Object<EmptyBody>,
 ) -> Answer<Json<UndoResult>> {
     let (started, undone) = api.operations.undo(id).await?;
     Ok(Json(UndoResult { sandbox: started_sandbox(&api, started), undone }))

@@ -53,10 +53,15 @@ pub async fn get_story(
     Id(id): Id,
     Parameters(page): Parameters<Page>,
 ) -> Answer<Json<Story>> {
-    tell(api, TeamScope::OwnTeam, id, page).await
+    read_story(api, TeamScope::OwnTeam, id, page).await
 }
 
-pub async fn tell(api: Api, scope: TeamScope, id: SandboxId, page: Page) -> Answer<Json<Story>> {
+pub async fn read_story(
+    api: Api,
+    scope: TeamScope,
+    id: SandboxId,
+    page: Page,
+) -> Answer<Json<Story>> {
     let before = page.before.map(|at| UnixMillis(at.as_millisecond().try_into().unwrap_or(0)));
     let story = api.operations.story(scope, id, before.unwrap_or(UnixMillis::NEVER)).await?;
     let lines = story.lines.into_iter().map(describe_line).collect();

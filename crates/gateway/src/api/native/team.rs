@@ -39,12 +39,12 @@ pub async fn get_team(api: Api) -> Answer<Json<Team>> {
     Ok(Json(describe_team(api.operations.team().await?)))
 }
 
-pub fn events_asked(query: &PageQuery, team: Option<TeamName>) -> Answer<ListEvents> {
+pub fn audit_query(query: &PageQuery, team: Option<TeamName>) -> Answer<ListEvents> {
     let before = query.after()?.map(|(_, number)| number);
     Ok(ListEvents { team, before, limit: query.limit()? })
 }
 
-pub fn events_page(Events { events, has_more }: Events) -> Response {
+pub fn audit_page(Events { events, has_more }: Events) -> Response {
     let next = events.last().filter(|_| has_more).map(|last| (last.at, last.number));
     let events = events.into_iter().map(|event| AuditEvent {
         at: Time::of(event.at),
@@ -63,5 +63,5 @@ pub fn events_page(Events { events, has_more }: Events) -> Response {
         headers(("X-Next-Token" = String, description = "Present if there are more"))),
 ))]
 pub async fn list_events(api: Api, Parameters(query): Parameters<PageQuery>) -> Answer<Response> {
-    Ok(events_page(api.operations.events(events_asked(&query, None)?).await?))
+    Ok(audit_page(api.operations.events(audit_query(&query, None)?).await?))
 }

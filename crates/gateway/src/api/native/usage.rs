@@ -8,9 +8,9 @@ use crate::api::extract::Id;
 use crate::api::{Answer, Api};
 use crate::operations::TeamScope;
 
-pub fn describe(team: Option<String>, spent: ReservedTime, stored_bytes: u64) -> Usage {
-    let vcpu_seconds = spent.vcpu_ms as f64 / 1000.0;
-    Usage { team, vcpu_seconds, memory_mib_seconds: spent.mib_seconds, stored_bytes }
+pub fn describe(team: Option<String>, reserved: ReservedTime, stored_bytes: u64) -> Usage {
+    let vcpu_seconds = reserved.vcpu_ms as f64 / 1000.0;
+    Usage { team, vcpu_seconds, memory_mib_seconds: reserved.mib_seconds, stored_bytes }
 }
 
 /// Tell what a sandbox has used, also after it has ended
@@ -18,8 +18,8 @@ pub fn describe(team: Option<String>, spent: ReservedTime, stored_bytes: u64) ->
     responses((status = 200, description = "Since its birth", body = Usage)),
 )]
 pub async fn of_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
-    let (spent, stored_bytes) = api.operations.sandbox_usage(TeamScope::OwnTeam, id).await?;
-    Ok(Json(describe(None, spent, stored_bytes)))
+    let (reserved, stored_bytes) = api.operations.sandbox_usage(TeamScope::OwnTeam, id).await?;
+    Ok(Json(describe(None, reserved, stored_bytes)))
 }
 
 /// Tell what the key's team has used
@@ -32,5 +32,7 @@ pub async fn of_team(api: Api) -> Answer<Json<Option<Usage>>> {
 
 pub async fn of_teams(api: Api, scope: TeamScope) -> Answer<Vec<Usage>> {
     let teams = api.operations.team_usage(scope).await?.into_iter();
-    Ok(teams.map(|(team, spent, bytes)| describe(Some(team.to_string()), spent, bytes)).collect())
+    Ok(teams
+        .map(|(team, reserved, bytes)| describe(Some(team.to_string()), reserved, bytes))
+        .collect())
 }

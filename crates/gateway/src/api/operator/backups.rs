@@ -6,8 +6,8 @@ use forkyard_model::BackupId;
 use forkyard_rpc::control::{BackupInfo, Restore};
 use http::StatusCode;
 
-use super::{Answer, Operator, Subject, failed};
-use crate::api::extract::{Nothing, Object, Unkeyed};
+use super::{Answer, Operator, PathParameter, failed};
+use crate::api::extract::{EmptyBody, NoIdempotencyKey, Object};
 use crate::api_error::ApiError;
 
 pub fn describe_backup(BackupInfo { cluster, id, at, objects, automatic }: BackupInfo) -> Backup {
@@ -20,8 +20,8 @@ pub fn describe_backup(BackupInfo { cluster, id, at, objects, automatic }: Backu
 )]
 pub async fn create_backup(
     Operator { control, .. }: Operator,
-    _: Unkeyed,
-    _: Object<Nothing>,
+    _: NoIdempotencyKey,
+    _: Object<EmptyBody>,
 ) -> Answer<(StatusCode, Json<Backup>)> {
     let backup = control.backup(BackupId(rand::random())).await;
     let backup = backup.map_err(|error| failed(error).not_to_be_repeated())?;
@@ -44,7 +44,7 @@ pub async fn list_backups(Operator { control, .. }: Operator) -> Answer<Json<Vec
 )]
 pub async fn delete_backup(
     Operator { control, .. }: Operator,
-    Subject(id): Subject<BackupId>,
+    PathParameter(id): PathParameter<BackupId>,
 ) -> Answer<StatusCode> {
     if control.overview(()).await.map_err(failed)?.backups.iter().all(|backup| backup.id != id) {
         let message = format!("backup {id} was not found; `forkyard cluster backups` lists them");

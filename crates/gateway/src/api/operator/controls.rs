@@ -5,8 +5,8 @@ use forkyard_api_types::{ControlRequest, ErrorBody, UpgradeResult};
 use forkyard_rpc::operator::{Add, Levels, MembershipError};
 use http::StatusCode;
 
-use super::{Answer, Operator, Subject, failed};
-use crate::api::extract::{Nothing, Object};
+use super::{Answer, Operator, PathParameter, failed};
+use crate::api::extract::{EmptyBody, Object};
 use crate::api_error::ApiError;
 
 fn refused(why: MembershipError) -> ApiError {
@@ -29,7 +29,7 @@ fn refused(why: MembershipError) -> ApiError {
 )]
 pub async fn add_control(
     Operator { control, .. }: Operator,
-    Subject(id): Subject<u64>,
+    PathParameter(id): PathParameter<u64>,
     Object(ControlRequest { address }): Object<ControlRequest>,
 ) -> Answer<StatusCode> {
     let votes = control.add_control(Add { id, address }).await.map_err(failed)?.map_err(refused)?;
@@ -45,7 +45,7 @@ pub async fn add_control(
 )]
 pub async fn remove_control(
     Operator { control, .. }: Operator,
-    Subject(id): Subject<u64>,
+    PathParameter(id): PathParameter<u64>,
 ) -> Answer<StatusCode> {
     control.remove_control(id).await.map_err(failed)?.map_err(refused)?;
     Ok(StatusCode::NO_CONTENT)
@@ -58,7 +58,7 @@ pub async fn remove_control(
 ))]
 pub async fn upgrade(
     Operator { control, .. }: Operator,
-    _: Object<Nothing>,
+    _: Object<EmptyBody>,
 ) -> Answer<Json<UpgradeResult>> {
     let Levels { before, after } = control.upgrade(()).await.map_err(failed)?.map_err(refused)?;
     Ok(Json(UpgradeResult { format_level: after, previous_level: before }))

@@ -10,9 +10,9 @@ use forkyard_model::{KeyId, Scope, TeamName, TokenDigest, UnixMillis};
 use forkyard_rpc::control::GetAccess;
 use http::StatusCode;
 
-use super::{Answer, Operator, Subject, failed};
-use crate::api::extract::{Object, Unkeyed};
-use crate::api::fields::kept_for;
+use super::{Answer, Operator, PathParameter, failed};
+use crate::api::extract::{NoIdempotencyKey, Object};
+use crate::api::fields::parse_retention;
 use crate::api_error::ApiError;
 
 fn describe(key: ApiKey) -> Key {
@@ -35,8 +35,8 @@ fn describe(key: ApiKey) -> Key {
 )]
 pub async fn issue_key(
     Operator { control, keyring, .. }: Operator,
-    Subject(team): Subject<TeamName>,
-    _: Unkeyed,
+    PathParameter(team): PathParameter<TeamName>,
+    _: NoIdempotencyKey,
     Object(request): Object<KeyRequest>,
 ) -> Answer<(StatusCode, Json<Key>)> {
     let scopes = match request.scopes.as_deref() {
@@ -65,7 +65,8 @@ pub async fn issue_key(
         label,
         scopes,
         created_at,
-        expires_at: created_at + kept_for("ttlSeconds", request.ttl_seconds)?.unwrap_or(FOREVER),
+        expires_at: created_at
+            + parse_retention("ttlSeconds", request.ttl_seconds)?.unwrap_or(FOREVER),
         revoked_at: None,
     };
     control.issue_key(key.clone()).await.map_err(failed)?;
@@ -90,7 +91,7 @@ pub async fn list_keys(Operator { control, .. }: Operator) -> Answer<Json<Vec<Ke
 )]
 pub async fn revoke_key(
     Operator { control, keyring, .. }: Operator,
-    Subject(id): Subject<KeyId>,
+    PathParameter(id): PathParameter<KeyId>,
 ) -> Answer<StatusCode> {
     control.revoke_key(id).await.map_err(failed)?;
     keyring.refresh().await;
@@ -108,10 +109,11 @@ pub async fn list_sealing_keys(
     let keys_by_node = control.keys_by_node().await.map_err(failed)?;
     let chosen = sealing.objects.encryption();
     counts.extend(chosen.map(|it| (it.key, counts.get(&it.key).copied().unwrap_or(0))));
-    let held =
+    let present =
         (1..).zip(sealing.keys.ids()).map(|(place, id)| (id, Some(place), counts.remove(&id)));
-    let held: Vec<_> = held.collect();
-    let all = held.into_iter().chain(counts.into_iter().map(|(id, count)| (id, None, Some(count))));
+    let present: Vec<_> = present.collect();
+    let all =
+        present.into_iter().chain(counts.into_iter().map(|(id, count)| (id, None, Some(count))));
     let key = |(id, place, values): (_, _, Option<_>)| SealingKey {
         id: format!("{id}"),
         place,

@@ -53,7 +53,7 @@ pub async fn get_region(Operator { control, .. }: Operator) -> Json<RegionStatus
     let leader = view.filter(|_| overview.is_some()).map(|view| view.id);
     let controls = match view.filter(|view| !view.members.is_empty()) {
         Some(view) => members(view, leader, &reports),
-        None => reports.iter().map(|(address, report)| stranger(address, report)).collect(),
+        None => reports.iter().map(|(address, report)| unconfirmed_node(address, report)).collect(),
     };
     let (workers, backups, restore_origin) = match overview {
         Some(it) => (it.workers, Some(it.backups), it.restore_origin),
@@ -74,9 +74,9 @@ pub async fn get_region(Operator { control, .. }: Operator) -> Json<RegionStatus
     })
 }
 
-type Heard = (String, Result<Report, String>);
+type NodeReport = (String, Result<Report, String>);
 
-fn members(view: &Report, leader: Option<u64>, reports: &[Heard]) -> Vec<ControlNode> {
+fn members(view: &Report, leader: Option<u64>, reports: &[NodeReport]) -> Vec<ControlNode> {
     let answers = reports.iter().filter_map(|(_, report)| report.as_ref().ok());
     let ours = answers.filter(|it| it.cluster.is_none() || it.cluster == view.cluster);
     let furthest = ours.clone().filter_map(|report| report.applied_index).max();
@@ -102,7 +102,7 @@ fn members(view: &Report, leader: Option<u64>, reports: &[Heard]) -> Vec<Control
     view.members.iter().map(described).collect()
 }
 
-fn stranger(address: &str, report: &Result<Report, String>) -> ControlNode {
+fn unconfirmed_node(address: &str, report: &Result<Report, String>) -> ControlNode {
     let node = match report {
         Ok(report) => answering(report, None),
         Err(cause) => ControlNode { trouble: Some(cause.clone()), ..ControlNode::default() },

@@ -4,7 +4,7 @@ use axum::Json;
 use forkyard_api_types::Story;
 
 use crate::api::extract::{Id, Parameters};
-use crate::api::native::stories::{Page, tell};
+use crate::api::native::stories::{Page, read_story};
 use crate::api::{Answer, Api};
 use crate::operations::TeamScope;
 
@@ -18,5 +18,5 @@ pub async fn get_any_story(
     Id(id): Id,
     Parameters(page): Parameters<Page>,
 ) -> Answer<Json<Story>> {
-    tell(api, TeamScope::Region, id, page).await
+    read_story(api, TeamScope::Region, id, page).await
 }

@@ -7,9 +7,9 @@ use forkyard_model::TeamName;
 use forkyard_rpc::control::{DeleteTeam, PutTeam};
 use http::StatusCode;
 
-use super::{Answer, Operator, Subject, failed};
+use super::{Answer, Operator, PathParameter, failed};
 use crate::api::extract::{Object, Parameters};
-use crate::api::native::team::{describe_team, events_asked, events_page};
+use crate::api::native::team::{audit_page, audit_query, describe_team};
 use crate::api::paging::PageQuery;
 
 /// List the teams
@@ -27,7 +27,7 @@ pub async fn list_teams(Operator { control, .. }: Operator) -> Answer<Json<Vec<T
 )]
 pub async fn put_team(
     Operator { control, keyring, .. }: Operator,
-    Subject(name): Subject<TeamName>,
+    PathParameter(name): PathParameter<TeamName>,
     Object(quotas): Object<Quotas>,
 ) -> Answer<Json<Team>> {
     let quotas = forkyard_model::Quotas {
@@ -49,7 +49,7 @@ pub async fn put_team(
 )]
 pub async fn delete_team(
     Operator { control, keyring, .. }: Operator,
-    Subject(name): Subject<TeamName>,
+    PathParameter(name): PathParameter<TeamName>,
 ) -> Answer<StatusCode> {
     control.team(name.clone()).await.map_err(failed)?;
     control.delete_team(DeleteTeam { name }).await.map_err(failed)?;
@@ -66,7 +66,7 @@ pub async fn list_all_events(
     Operator { control, .. }: Operator,
     Parameters(query): Parameters<PageQuery>,
 ) -> Answer<Response> {
-    Ok(events_page(control.events(events_asked(&query, None)?).await.map_err(failed)?))
+    Ok(audit_page(control.events(audit_query(&query, None)?).await.map_err(failed)?))
 }
 
 /// List who changed one team's things, newest first
@@ -76,8 +76,8 @@ pub async fn list_all_events(
 )]
 pub async fn list_team_events(
     Operator { control, .. }: Operator,
-    Subject(team): Subject<TeamName>,
+    PathParameter(team): PathParameter<TeamName>,
     Parameters(query): Parameters<PageQuery>,
 ) -> Answer<Response> {
-    Ok(events_page(control.events(events_asked(&query, Some(team))?).await.map_err(failed)?))
+    Ok(audit_page(control.events(audit_query(&query, Some(team))?).await.map_err(failed)?))
 }

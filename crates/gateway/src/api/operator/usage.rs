@@ -14,8 +14,8 @@ use crate::operations::TeamScope;
     responses((status = 200, description = "Since its birth", body = Usage)),
 )]
 pub async fn of_any_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
-    let (spent, stored_bytes) = api.operations.sandbox_usage(TeamScope::Region, id).await?;
-    Ok(Json(describe(None, spent, stored_bytes)))
+    let (reserved, stored_bytes) = api.operations.sandbox_usage(TeamScope::Region, id).await?;
+    Ok(Json(describe(None, reserved, stored_bytes)))
 }
 
 /// Tell what every team has used

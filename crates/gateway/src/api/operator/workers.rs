@@ -12,8 +12,8 @@ use forkyard_rpc::{ControlError, Leader};
 use http::StatusCode;
 
 use super::status::describe_worker;
-use super::{Answer, Operator, Subject, failed};
-use crate::api::extract::{Nothing, Object};
+use super::{Answer, Operator, PathParameter, failed};
+use crate::api::extract::{EmptyBody, Object};
 use crate::workers::Workers;
 
 /// How long a look at a move waits for the new run to be ready.
@@ -31,8 +31,8 @@ async fn find(control: &Leader, name: &WorkerName) -> Answer<WorkerStatus> {
 )]
 pub async fn drain(
     Operator { control, .. }: Operator,
-    Subject(worker): Subject<WorkerName>,
-    _: Object<Nothing>,
+    PathParameter(worker): PathParameter<WorkerName>,
+    _: Object<EmptyBody>,
 ) -> Answer<StatusCode> {
     control.drain(Drain { worker, draining: true }).await.map_err(failed)?;
     Ok(StatusCode::NO_CONTENT)
@@ -44,7 +44,7 @@ pub async fn drain(
 )]
 pub async fn undrain(
     Operator { control, .. }: Operator,
-    Subject(worker): Subject<WorkerName>,
+    PathParameter(worker): PathParameter<WorkerName>,
 ) -> Answer<StatusCode> {
     control.drain(Drain { worker, draining: false }).await.map_err(failed)?;
     Ok(StatusCode::NO_CONTENT)
@@ -56,7 +56,7 @@ pub async fn undrain(
 )]
 pub async fn get_drain(
     Operator { control, .. }: Operator,
-    Subject(name): Subject<WorkerName>,
+    PathParameter(name): PathParameter<WorkerName>,
 ) -> Answer<Json<DrainStatus>> {
     let worker = describe_worker(find(&control, &name).await?);
     let residents = control.residents(name).await.map_err(failed)?;
@@ -75,7 +75,7 @@ pub async fn get_drain(
 )]
 pub async fn remove_worker(
     Operator { control, .. }: Operator,
-    Subject(name): Subject<WorkerName>,
+    PathParameter(name): PathParameter<WorkerName>,
 ) -> Answer<StatusCode> {
     find(&control, &name).await?;
     control.remove_worker(name).await.map_err(failed)?;
@@ -88,7 +88,7 @@ pub async fn remove_worker(
 )]
 pub async fn get_move(
     Operator { control, .. }: Operator,
-    Subject(id): Subject<SandboxId>,
+    PathParameter(id): PathParameter<SandboxId>,
 ) -> Answer<Json<MoveStatus>> {
     let located = control.get(Get { id }).await.map_err(failed)?;
     let sandbox = &located.sandbox;

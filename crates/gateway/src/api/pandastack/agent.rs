@@ -15,7 +15,7 @@ use http::request::Builder;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::allowance::Share;
+use super::budget::Reservation;
 use super::{Answer, Region};
 use crate::api_error::ApiError;
 use crate::operations::OperationError;
@@ -91,20 +91,23 @@ impl Region {
 }
 
 pub async fn json<T: DeserializeOwned>(body: Body) -> Answer<T> {
-    let bytes: Bytes = axum::body::to_bytes(body, MAX_SMALL_BYTES).await.map_err(garbled)?;
-    serde_json::from_slice(&bytes).map_err(garbled)
+    let bytes: Bytes = axum::body::to_bytes(body, MAX_SMALL_BYTES).await.map_err(malformed)?;
+    serde_json::from_slice(&bytes).map_err(malformed)
 }
 
-pub async fn large_json<T: DeserializeOwned>(body: Body, share: &mut Share) -> Answer<T> {
+pub async fn large_json<T: DeserializeOwned>(
+    body: Body,
+    reservation: &mut Reservation,
+) -> Answer<T> {
     let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-    while let Some(chunk) = chunks.try_next().await.map_err(garbled)? {
+    while let Some(chunk) = chunks.try_next().await.map_err(malformed)? {
         if bytes.len() + chunk.len() > MAX_MESSAGE_BYTES {
-            return Err(garbled(format_args!("it is over {MAX_MESSAGE_BYTES} bytes")));
+            return Err(malformed(format_args!("it is over {MAX_MESSAGE_BYTES} bytes")));
         }
         bytes.extend_from_slice(&chunk);
-        share.resize(bytes.len())?;
+        reservation.resize(bytes.len())?;
     }
-    serde_json::from_slice(&bytes).map_err(garbled)
+    serde_json::from_slice(&bytes).map_err(malformed)
 }
 
 /// A guest does not get to say that the caller's key is wrong, or that the region is full.
@@ -120,7 +123,7 @@ pub fn refused(status: u16, message: String) -> ApiError {
     ApiError::new(status, message)
 }
 
-pub fn garbled(cause: impl Display) -> ApiError {
+pub fn malformed(cause: impl Display) -> ApiError {
     let message = format_args!(
         "the sandbox's answer was cut short, too long or malformed ({cause}); check that it runs, \
          and try again"

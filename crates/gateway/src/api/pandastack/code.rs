@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Answer, Api, Region, agent};
-use crate::api::extract::{Id, Object, Within};
+use crate::api::extract::{Id, Object, PathParameters};
 use crate::api_error::ApiError;
 
 /// Letters and digits, like a sandbox's.
@@ -100,17 +100,17 @@ pub async fn open_session(
 )]
 pub async fn run_code(
     Api(region): Api,
-    Within((id, session)): Within<(SandboxId, SessionId)>,
+    PathParameters((id, session)): PathParameters<(SandboxId, SessionId)>,
     Object(request): Object<CodeRequest>,
 ) -> Answer<Response> {
     let body = region.interpret(&id, Request::post(format!("/run/{session}")), &request).await?;
-    let mut share = region.allowance.share(&id);
-    match agent::large_json(body, &mut share).await? {
+    let mut reservation = region.budget.reserve(&id);
+    match agent::large_json(body, &mut reservation).await? {
         // The SDKs look for this word.
         CodeResult { timed_out: true, .. } => {
             Err(ApiError::new(StatusCode::GATEWAY_TIMEOUT, "timeout: the code was interrupted"))
         }
-        result => share.json(result),
+        result => reservation.json(result),
     }
 }
 
@@ -121,7 +121,7 @@ pub async fn run_code(
 )]
 pub async fn close_session(
     Api(region): Api,
-    Within((id, session)): Within<(SandboxId, SessionId)>,
+    PathParameters((id, session)): PathParameters<(SandboxId, SessionId)>,
 ) -> Answer<StatusCode> {
     drop(region.interpret(&id, Request::delete(format!("/contexts/{session}")), &()).await?);
     Ok(StatusCode::NO_CONTENT)

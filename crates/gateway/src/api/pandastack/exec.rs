@@ -64,27 +64,27 @@ pub async fn exec(
 ) -> Answer<Response> {
     let (began, tag) = (Instant::now(), hex::encode(rand::random::<[u8; 8]>()));
     let mut pieces = pin!(start(&region, &id, request, Some(tag.clone())).await?);
-    let (mut result, mut share) = (ExecResult::default(), region.allowance.share(&id));
+    let (mut result, mut reservation) = (ExecResult::default(), region.budget.reserve(&id));
     while let Some(piece) = pieces.try_next().await? {
         match piece {
             Piece::Stdout(text) => result.stdout.push_str(&text),
             Piece::Stderr(text) => result.stderr.push_str(&text),
             Piece::Exit(code) => result.exit_code = code,
         }
-        let held = match result.stdout.len() + result.stderr.len() {
+        let reserved = match result.stdout.len() + result.stderr.len() {
             bytes if bytes > MAX_OUTPUT_MIB << 20 => Err(ApiError::bad_request(format_args!(
                 "it wrote over {MAX_OUTPUT_MIB} MiB; stream its output, or send that to a file"
             ))),
-            bytes => share.resize(bytes),
+            bytes => reservation.resize(bytes),
         };
-        if let Err(error) = held {
+        if let Err(error) = reserved {
             let kill = SendSignalRequest { process: Selector::Tag(tag), signal: Signal::Kill };
             // It may have ended by itself.
             _ = timeout(KILL_WITHIN, region.call(&id, "/process.Process/SendSignal", kill)).await;
             return Err(error.after("the command was stopped"));
         }
     }
-    share.json(ExecResult { duration_ms: began.elapsed().as_millis(), ..result })
+    reservation.json(ExecResult { duration_ms: began.elapsed().as_millis(), ..result })
 }
 
 /// Run a command, and stream its output

@@ -24,7 +24,7 @@ pub struct Failure {
 }
 
 /// Handlers and extractors are shared with E2B's dialect, so they fail in its form.
-pub async fn reword(response: Response) -> Response {
+pub async fn convert_failure(response: Response) -> Response {
     let status = response.status();
     if status.is_success() {
         return response;

@@ -121,7 +121,7 @@ impl FileInfo {
             name: entry.name,
             path: entry.path,
             is_dir: mode == 'd',
-            size: entry.size.parse().map_err(agent::garbled)?,
+            size: entry.size.parse().map_err(agent::malformed)?,
             mode: mode.into(),
             // A file may be dated later than the library can count.
             mtime: entry.modified_time.parse().unwrap_or(Timestamp::MAX).as_second(),
@@ -145,10 +145,10 @@ pub async fn list_folder(
     Parameters(target): Parameters<Target>,
 ) -> Answer<Response> {
     let listed = region.call(&id, "/filesystem.Filesystem/ListDir", target).await?;
-    let mut share = region.allowance.share(&id);
-    let Entries { entries } = agent::large_json(listed, &mut share).await?;
+    let mut reservation = region.budget.reserve(&id);
+    let Entries { entries } = agent::large_json(listed, &mut reservation).await?;
     let entries = entries.into_iter().map(FileInfo::of);
-    share.json(Listing { entries: entries.collect::<Answer<_>>()? })
+    reservation.json(Listing { entries: entries.collect::<Answer<_>>()? })
 }
 
 /// Describe a file

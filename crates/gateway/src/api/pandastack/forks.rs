@@ -74,12 +74,12 @@ pub async fn fork_tree(
     Object(ForkTreeRequest { count, metadata }): Object<ForkTreeRequest>,
 ) -> Answer<(StatusCode, Json<Tree>)> {
     // A client that gave up would otherwise leave children that outlive a short TTL.
-    let tree = tokio::spawn(grow(region, id, count, metadata.unwrap_or_default())).await;
+    let tree = tokio::spawn(fork_children(region, id, count, metadata.unwrap_or_default())).await;
     let tree = tree.map_err(OperationError::from)??;
     Ok((StatusCode::CREATED, Json(tree)))
 }
 
-async fn grow(
+async fn fork_children(
     region: Region,
     id: SandboxId,
     count: usize,
@@ -102,7 +102,7 @@ async fn grow(
     let parent = operations.get(id.clone()).await?;
     let _used = operations.mark_in_use(&parent).await;
     let inherited = parent.sandbox.spec.policy;
-    let settings = [lifecycle::fresh(operations, inherited), change].concat();
+    let settings = [lifecycle::initial_settings(operations, inherited), change].concat();
     let lifetime = operations.lifetime_to_start(inherited.with(&settings));
     let (source, placement) = (Source::Sandbox(id), Placement::Auto);
     let new = NewFork { source, children, settings, network: None, lifetime, placement };

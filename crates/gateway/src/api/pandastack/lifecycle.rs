@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::Json;
-use forkyard_catalog::{Rejection, State as Life};
+use forkyard_catalog::{Rejection, State as SandboxState};
 use forkyard_model::{Contents, OnTimeout, Policy, SandboxId, Setting, UnixMillis};
 use forkyard_rpc::control::Located;
 use http::StatusCode;
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Answer, Api, Region};
-use crate::api::extract::{Id, Nothing, Object};
+use crate::api::extract::{EmptyBody, Id, Object};
 use crate::api_error::ApiError;
 use crate::operations::{Operations, Outcome};
 
@@ -24,7 +24,7 @@ pub fn is_persistent(policy: Policy) -> bool {
 }
 
 /// What a new sandbox makes of its source's policy: it keeps the TTL, and is not persistent.
-pub fn fresh(operations: &Operations, source: Policy) -> Vec<Setting> {
+pub fn initial_settings(operations: &Operations, source: Policy) -> Vec<Setting> {
     let idle = source.idle.or(Some(operations.default_lifetime()));
     vec![Setting::Idle(idle), Setting::OnTimeout(OnTimeout::Kill), Setting::WakeOnTraffic(true)]
 }
@@ -66,7 +66,7 @@ impl From<Located> for Lifecycle {
     fn from(Located { sandbox, .. }: Located) -> Self {
         let (now, policy) = (UnixMillis::from(SystemTime::now()), sandbox.spec.policy);
         let (left, paused_for) = match sandbox.state {
-            Life::Paused { since } => (0, Some(now.since(since).as_secs())),
+            SandboxState::Paused { since } => (0, Some(now.since(since).as_secs())),
             _ => (sandbox.deadline.since(now).as_secs(), None),
         };
         let ttl_seconds = policy.idle.map_or(left, |idle| idle.as_secs());
@@ -101,19 +101,23 @@ pub async fn set_lifecycle(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
     responses((status = 204, description = "It is durable")),
 )]
-pub async fn pause(Api(region): Api, Id(id): Id, _: Object<Nothing>) -> Answer<StatusCode> {
-    put_away(&region.operations, id, false).await
+pub async fn pause(Api(region): Api, Id(id): Id, _: Object<EmptyBody>) -> Answer<StatusCode> {
+    pause_to_store(&region.operations, id, false).await
 }
 
 /// Put a sandbox in the store, until it is used
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/hibernate", params(("id" = String, Path)),
     responses((status = 204, description = "It is durable")),
 )]
-pub async fn hibernate(Api(region): Api, Id(id): Id, _: Object<Nothing>) -> Answer<StatusCode> {
-    put_away(&region.operations, id, true).await
+pub async fn hibernate(Api(region): Api, Id(id): Id, _: Object<EmptyBody>) -> Answer<StatusCode> {
+    pause_to_store(&region.operations, id, true).await
 }
 
-async fn put_away(operations: &Arc<Operations>, id: SandboxId, wakes: bool) -> Answer<StatusCode> {
+async fn pause_to_store(
+    operations: &Arc<Operations>,
+    id: SandboxId,
+    wakes: bool,
+) -> Answer<StatusCode> {
     let before = operations.get(id.clone()).await?;
     // First, or a request that arrived during the pause would undo it.
     set_waking(operations, &before, wakes).await?;
@@ -136,7 +140,7 @@ async fn put_away(operations: &Arc<Operations>, id: SandboxId, wakes: bool) -> A
 pub async fn resume(
     Api(Region { operations, .. }): Api,
     Id(id): Id,
-    _: Object<Nothing>,
+    _: Object<EmptyBody>,
 ) -> Answer<StatusCode> {
     let policy = operations.get(id.clone()).await?.sandbox.spec.policy;
     let running = operations.wake(id, policy).await?;
@@ -149,7 +153,7 @@ pub async fn resume(
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/wake", params(("id" = String, Path)),
     responses((status = 204, description = "It runs")),
 )]
-pub async fn wake(api: Api, id: Id, body: Object<Nothing>) -> Answer<StatusCode> {
+pub async fn wake(api: Api, id: Id, body: Object<EmptyBody>) -> Answer<StatusCode> {
     resume(api, id, body).await
 }
 

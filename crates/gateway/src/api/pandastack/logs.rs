@@ -25,14 +25,14 @@ const MAX_LOG_BYTES: usize = 16 << 20;
 #[into_params(parameter_in = Query)]
 pub struct LogsQuery {
     #[param(inline, required = false)]
-    stream: Wanted,
+    stream: StreamFilter,
     #[param(inline, required = false)]
     follow: Follow,
 }
 
 #[derive(Clone, Copy, Default, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-enum Wanted {
+enum StreamFilter {
     Stdout,
     Stderr,
     #[default]
@@ -68,38 +68,39 @@ pub async fn logs(
         ));
     }
     let mut lines = pin!(lines(Body::new(Limited::new(body, MAX_LOG_BYTES)), stream));
-    let (mut text, mut share) = (String::new(), region.allowance.share(&id));
+    let (mut text, mut reservation) = (String::new(), region.budget.reserve(&id));
     while let Some(line) = lines.try_next().await? {
         text.extend([&line, "\n"]);
-        share.resize(text.len())?;
+        reservation.resize(text.len())?;
     }
-    share.answer("text/plain; charset=utf-8", text.into())
+    reservation.answer("text/plain; charset=utf-8", text.into())
 }
 
-fn lines(body: Body, wanted: Wanted) -> impl Stream<Item = Answer<String>> {
+fn lines(body: Body, filter: StreamFilter) -> impl Stream<Item = Answer<String>> {
     let records = json_lines(body.into_data_stream(), MAX_LINE_BYTES).boxed();
-    let batches = stream::try_unfold(Some((records, Joiner::default())), move |state| async move {
-        let Some((mut records, mut joiner)) = state else { return Answer::Ok(None) };
-        Ok(Some(match records.try_next().await.map_err(agent::garbled)? {
-            Some(record) => (joiner.push(record, wanted), Some((records, joiner))),
-            None => (joiner.flush(), None),
-        }))
-    });
+    let batches =
+        stream::try_unfold(Some((records, LineJoiner::default())), move |state| async move {
+            let Some((mut records, mut joiner)) = state else { return Answer::Ok(None) };
+            Ok(Some(match records.try_next().await.map_err(agent::malformed)? {
+                Some(record) => (joiner.push(record, filter), Some((records, joiner))),
+                None => (joiner.flush(), None),
+            }))
+        });
     batches.map_ok(|lines| stream::iter(lines).map(Ok)).try_flatten()
 }
 
 /// Makes lines of output that was logged in pieces. Only the latest writer's is held back.
 #[derive(Default)]
-struct Joiner {
+struct LineJoiner {
     writer: Option<(u32, Source)>,
     unfinished: String,
 }
 
-impl Joiner {
-    fn push(&mut self, Line { pid, stream, text, .. }: Line, wanted: Wanted) -> Vec<String> {
-        match (stream, wanted) {
-            (Source::Stdout, Wanted::Stdout | Wanted::Both) => {}
-            (Source::Stderr, Wanted::Stderr | Wanted::Both) => {}
+impl LineJoiner {
+    fn push(&mut self, Line { pid, stream, text, .. }: Line, filter: StreamFilter) -> Vec<String> {
+        match (stream, filter) {
+            (Source::Stdout, StreamFilter::Stdout | StreamFilter::Both) => {}
+            (Source::Stderr, StreamFilter::Stderr | StreamFilter::Both) => {}
             (Source::End, _) if self.writer.is_some_and(|(writer, _)| writer == pid) => {
                 return self.flush();
             }
@@ -125,11 +126,11 @@ impl Joiner {
 mod tests {
     use super::*;
 
-    async fn read(records: &[(u32, Source, &str)], wanted: Wanted) -> Answer<Vec<String>> {
+    async fn read(records: &[(u32, Source, &str)], filter: StreamFilter) -> Answer<Vec<String>> {
         let record = |&(pid, stream, text): &(u32, Source, &str)| {
             json!(Line { time: String::new(), pid, stream, text: text.into() }).to_string() + "\n"
         };
-        lines(records.iter().map(record).collect::<String>().into(), wanted).try_collect().await
+        lines(records.iter().map(record).collect::<String>().into(), filter).try_collect().await
     }
 
     #[tokio::test]
@@ -143,15 +144,18 @@ mod tests {
             (1, Stdout, "d"),
             (2, Stdout, "x"),
         ];
-        assert_eq!(read(&records, Wanted::Both).await.unwrap(), ["ab", "", "c", "e", "d", "x"]);
-        assert_eq!(read(&records, Wanted::Stdout).await.unwrap(), ["ab", "", "cd", "x"]);
+        assert_eq!(
+            read(&records, StreamFilter::Both).await.unwrap(),
+            ["ab", "", "c", "e", "d", "x"]
+        );
+        assert_eq!(read(&records, StreamFilter::Stdout).await.unwrap(), ["ab", "", "cd", "x"]);
     }
 
     #[tokio::test]
     async fn neither_a_line_nor_a_record_grows_without_bound() {
         let half = "x".repeat(MAX_LINE_BYTES / 2);
-        let cut = read(&[(1, Source::Stdout, &*half); 4], Wanted::Both).await.unwrap();
+        let cut = read(&[(1, Source::Stdout, &*half); 4], StreamFilter::Both).await.unwrap();
         assert_eq!(cut, [half.repeat(2), half.repeat(2)]);
-        assert!(read(&[(1, Source::Stdout, &half.repeat(2))], Wanted::Both).await.is_err());
+        assert!(read(&[(1, Source::Stdout, &half.repeat(2))], StreamFilter::Both).await.is_err());
     }
 }

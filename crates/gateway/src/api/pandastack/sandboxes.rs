@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::Request;
 use forkyard_agent_protocol::ports::{self, Port};
 use forkyard_api_types::Time;
-use forkyard_catalog::{Filter, Rejection, State as Life};
+use forkyard_catalog::{Filter, Rejection, State as SandboxState};
 use forkyard_model::limits::MAX_LIST_PAGE;
 use forkyard_model::{Placement, Policy, Size, TemplateName};
 use forkyard_rpc::control::{Located, Page};
@@ -72,8 +72,8 @@ impl From<Located> for Sandbox {
             memory_mb: sandbox.shape.memory_mib,
             status: match sandbox.state {
                 _ if sandbox.transit.is_some() => "running",
-                Life::Paused { .. } if policy.wake_on_traffic => "hibernated",
-                Life::Paused { .. } => "paused",
+                SandboxState::Paused { .. } if policy.wake_on_traffic => "hibernated",
+                SandboxState::Paused { .. } => "paused",
                 _ if worker_silent => "unknown",
                 _ => "running",
             },
@@ -108,7 +108,8 @@ pub async fn create(
             "volumes are not supported in this API; mount them through E2B's, or leave them out",
         ));
     }
-    let policy = Policy::default().with(&lifecycle::fresh(&operations, Policy::default()));
+    let policy =
+        Policy::default().with(&lifecycle::initial_settings(&operations, Policy::default()));
     let policy = policy.with(&Change { ttl_seconds, persistent }.settings()?);
     let create = async |name: &str| {
         let new = CreateOptions {

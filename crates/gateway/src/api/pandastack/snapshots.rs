@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{Answer, Api, Region, whole_list};
-use crate::api::extract::{Id, Named, Nothing, Object, Parameters};
+use crate::api::extract::{EmptyBody, Id, Object, Parameters, SnapshotInPath};
 use crate::api_error::ApiError;
 use crate::operations::{NewSnapshot, OperationError};
 
@@ -47,7 +47,7 @@ impl Snapshot {
 pub async fn snapshot(
     Api(Region { operations, .. }): Api,
     Id(id): Id,
-    _: Object<Nothing>,
+    _: Object<EmptyBody>,
 ) -> Answer<(StatusCode, Json<Snapshot>)> {
     let _used = operations.mark_in_use(&operations.get(id.clone()).await?).await;
     let new = NewSnapshot { contents: Contents::Everything, name: None, ttl: FOREVER };
@@ -85,7 +85,10 @@ pub async fn list_snapshots(
 #[utoipa::path(get, path = "/v1/snapshots/{id}", params(("id" = String, Path)),
     responses((status = 200, description = "It is kept", body = Snapshot)),
 )]
-pub async fn get_snapshot(Api(region): Api, Named(name): Named) -> Answer<Json<Snapshot>> {
+pub async fn get_snapshot(
+    Api(region): Api,
+    SnapshotInPath(name): SnapshotInPath,
+) -> Answer<Json<Snapshot>> {
     let filter = SnapshotFilter { name: Some(name.clone()), ..SnapshotFilter::default() };
     let found = region.operations.list_snapshots(filter, 1).await?.snapshots.pop();
     Snapshot::of(found.ok_or_else(|| unknown(name.as_str()))?).map(Json)
@@ -95,7 +98,10 @@ pub async fn get_snapshot(Api(region): Api, Named(name): Named) -> Answer<Json<S
 #[utoipa::path(delete, path = "/v1/snapshots/{id}", params(("id" = String, Path)),
     responses((status = 204, description = "It is gone. Sandboxes that were made from it go on")),
 )]
-pub async fn delete_snapshot(Api(region): Api, Named(name): Named) -> Answer<StatusCode> {
+pub async fn delete_snapshot(
+    Api(region): Api,
+    SnapshotInPath(name): SnapshotInPath,
+) -> Answer<StatusCode> {
     region.operations.delete_snapshot(name).await?;
     Ok(StatusCode::NO_CONTENT)
 }

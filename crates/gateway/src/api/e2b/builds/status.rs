@@ -9,7 +9,7 @@ use utoipa::IntoParams;
 
 use super::find;
 use crate::api::e2b::templates::status_of;
-use crate::api::extract::{Parameters, Within};
+use crate::api::extract::{Parameters, PathParameters};
 use crate::api::{Answer, Api};
 use crate::builds::log;
 use crate::operations::OperationError;
@@ -35,7 +35,7 @@ pub struct StatusQuery {
 )]
 pub async fn get_build_status(
     api: Api,
-    Within((name, id)): Within<(TemplateName, String)>,
+    PathParameters((name, id)): PathParameters<(TemplateName, String)>,
     Parameters(query): Parameters<StatusQuery>,
 ) -> Answer<Json<BuildStatus>> {
     let build = find(&api, &name, &id).await?;

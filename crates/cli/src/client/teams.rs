@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::{Answer, Api};
 
 /// Whose events are wanted.
-pub enum Log {
+pub enum AuditScope {
     OwnTeam,
     Team(TeamName),
     Region,
@@ -52,11 +52,11 @@ impl Api {
     }
 
     /// Newest first.
-    pub async fn events(&self, log: Log, count: usize) -> Result<Vec<Answer<AuditEvent>>> {
+    pub async fn events(&self, log: AuditScope, count: usize) -> Result<Vec<Answer<AuditEvent>>> {
         let path = match log {
-            Log::OwnTeam => "/audit".to_owned(),
-            Log::Team(team) => format!("/region/teams/{team}/audit"),
-            Log::Region => "/region/audit".to_owned(),
+            AuditScope::OwnTeam => "/audit".to_owned(),
+            AuditScope::Team(team) => format!("/region/teams/{team}/audit"),
+            AuditScope::Region => "/region/audit".to_owned(),
         };
         let mut events = self.pages(|| self.request(Method::GET, &path), count).await?;
         events.truncate(count);

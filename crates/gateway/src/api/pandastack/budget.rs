@@ -20,38 +20,39 @@ use crate::api_error::ApiError;
 const MAX_FOR_A_SANDBOX: usize = 128 << 20;
 const MAX_FOR_ALL: usize = 512 << 20;
 /// A sandbox may have this much whatever the others have.
-const ASSURED: usize = 1 << 20;
+const GUARANTEED: usize = 1 << 20;
 
 #[derive(Clone, Default)]
-pub struct Allowance(Arc<Mutex<Held>>);
+pub struct MemoryBudget(Arc<Mutex<BytesInUse>>);
 
 #[derive(Default)]
-struct Held {
+struct BytesInUse {
     in_all: usize,
     /// No entry is zero.
     by_sandbox: HashMap<SandboxId, usize>,
 }
 
 /// One answer's share, which is given back when this is dropped.
-pub struct Share {
-    allowance: Allowance,
+pub struct Reservation {
+    budget: MemoryBudget,
     sandbox: SandboxId,
     bytes: usize,
 }
 
-impl Allowance {
-    pub fn share(&self, sandbox: &SandboxId) -> Share {
-        Share { allowance: self.clone(), sandbox: sandbox.clone(), bytes: 0 }
+impl MemoryBudget {
+    pub fn reserve(&self, sandbox: &SandboxId) -> Reservation {
+        Reservation { budget: self.clone(), sandbox: sandbox.clone(), bytes: 0 }
     }
 }
 
-impl Share {
+impl Reservation {
     /// It is a 400, since the SDKs would run a command again after a 429.
     pub fn resize(&mut self, bytes: usize) -> Answer<()> {
-        let mut held = self.allowance.0.lock();
-        let its = held.by_sandbox.get(&self.sandbox).unwrap_or(&0) - self.bytes + bytes;
-        let in_all = held.in_all - self.bytes + bytes;
-        if bytes > self.bytes && (its > MAX_FOR_A_SANDBOX || its > ASSURED && in_all > MAX_FOR_ALL)
+        let mut in_use = self.budget.0.lock();
+        let for_sandbox = in_use.by_sandbox.get(&self.sandbox).unwrap_or(&0) - self.bytes + bytes;
+        let in_all = in_use.in_all - self.bytes + bytes;
+        if bytes > self.bytes
+            && (for_sandbox > MAX_FOR_A_SANDBOX || for_sandbox > GUARANTEED && in_all > MAX_FOR_ALL)
         {
             return Err(ApiError::bad_request(format_args!(
                 "the gateway holds as much as it may of the answers of sandbox {}; stream large \
@@ -59,10 +60,10 @@ impl Share {
                 self.sandbox
             )));
         }
-        (held.in_all, self.bytes) = (in_all, bytes);
-        match its {
-            0 => held.by_sandbox.remove(&self.sandbox),
-            _ => held.by_sandbox.insert(self.sandbox.clone(), its),
+        (in_use.in_all, self.bytes) = (in_all, bytes);
+        match for_sandbox {
+            0 => in_use.by_sandbox.remove(&self.sandbox),
+            _ => in_use.by_sandbox.insert(self.sandbox.clone(), for_sandbox),
         };
         Ok(())
     }
@@ -76,11 +77,14 @@ impl Share {
     }
 
     pub fn json(self, value: impl Serialize) -> Answer<Response> {
-        self.answer("application/json", serde_json::to_vec(&value).map_err(super::agent::garbled)?)
+        self.answer(
+            "application/json",
+            serde_json::to_vec(&value).map_err(super::agent::malformed)?,
+        )
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
         _ = self.resize(0);
     }
@@ -88,7 +92,7 @@ impl Drop for Share {
 
 struct Unsent {
     body: Vec<u8>,
-    _share: Share,
+    _share: Reservation,
 }
 
 impl AsRef<[u8]> for Unsent {
@@ -99,19 +103,19 @@ impl AsRef<[u8]> for Unsent {
 
 #[test]
 fn sandboxes_that_take_all_there_is_leave_others_their_small_answers() {
-    let allowance = Allowance::default();
+    let budget = MemoryBudget::default();
     let take = |sandbox: &str, bytes| {
-        let mut share = allowance.share(&sandbox.parse().unwrap());
-        share.resize(bytes).map(|()| share).ok()
+        let mut reservation = budget.reserve(&sandbox.parse().unwrap());
+        reservation.resize(bytes).map(|()| reservation).ok()
     };
     let first = take("a", MAX_FOR_A_SANDBOX).unwrap();
     assert!(take("a", 1).is_none());
     let others = ["b", "c", "d"].map(|sandbox| take(sandbox, MAX_FOR_A_SANDBOX).unwrap());
-    assert!(take("e", ASSURED + 1).is_none() && take("e", ASSURED).is_some());
+    assert!(take("e", GUARANTEED + 1).is_none() && take("e", GUARANTEED).is_some());
 
     let unsent = first.json("answer").unwrap();
     drop(others);
-    assert_eq!(allowance.0.lock().in_all, 8);
+    assert_eq!(budget.0.lock().in_all, 8);
     drop(unsent);
-    assert!(allowance.0.lock().by_sandbox.is_empty());
+    assert!(budget.0.lock().by_sandbox.is_empty());
 }
