@@ -28,11 +28,12 @@ use url::{Host, Url};
 pub use failure::Failure;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Longer than the five minutes that the gateway gives a start.
+/// How long a request waits for its answer. It is longer than the five minutes that the gateway
+/// gives a start.
 const ANSWER_WITHIN: Duration = Duration::from_secs(360);
-/// For a request that may wait for an upload too, which goes on while it makes progress.
+/// The wait of a request that may also wait for an upload, which goes on while it makes progress.
 const SLOW_ANSWER_WITHIN: Duration = forkyard_store::LONGEST_UPLOAD.saturating_add(ANSWER_WITHIN);
-/// For an answer that may come from a guest.
+/// The limit on an answer that may come from a guest.
 const MAX_SMALL_BODY_BYTES: usize = 1 << 20;
 const NOT_A_GATEWAY: &str = "the answer is not a Forkyard gateway's; check --url";
 
@@ -86,7 +87,7 @@ impl Api {
         Ok(Self { http: http.connect_timeout(CONNECT_TIMEOUT).build()?, url: url.clone(), key })
     }
 
-    /// A request to the control API.
+    /// A request to the API, with the key and a deadline.
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
         self.keyless(method, path).header("x-api-key", &self.key).timeout(ANSWER_WITHIN)
     }
@@ -106,7 +107,7 @@ impl Api {
         self.http.request(method, format!("{}{path}", self.url.as_str().trim_end_matches('/')))
     }
 
-    /// No answer, or a status of failure, becomes a [`Failure`].
+    /// Sends a request. The lack of an answer, or a status of failure, becomes a [`Failure`].
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let gateway = self.url.origin().ascii_serialization();
         let response =
@@ -121,7 +122,7 @@ impl Api {
         self.send(request).await?.json().await.context(NOT_A_GATEWAY)
     }
 
-    /// A list's pages, until there are no more or they hold `enough`.
+    /// Reads a list's pages, until there are no more or they contain `enough` items.
     async fn pages<T: DeserializeOwned>(
         &self,
         request: impl Fn() -> RequestBuilder,

@@ -21,10 +21,10 @@ use forkyard_api_types::BuildStep;
 #[derive(Default)]
 pub struct Recipe {
     pub steps: Vec<BuildStep>,
-    /// An empty one takes away the one that would be inherited.
+    /// An empty start command removes the one that would be inherited.
     pub start: Option<String>,
     pub ready: Option<String>,
-    /// If they differ from those that it inherits.
+    /// The instructions are given only if they differ from the inherited ones.
     pub instructions: Option<Instructions>,
     pub proxies: BTreeMap<String, String>,
     pub uploads: Vec<Upload>,

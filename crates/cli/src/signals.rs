@@ -1,4 +1,4 @@
-//! Being told to stop.
+//! Handles the signals that tell this program to stop.
 
 use std::io;
 use std::process::ExitCode;
@@ -16,7 +16,7 @@ pub fn interruption() -> io::Result<impl Future<Output = u8>> {
     first_of(&[SignalKind::interrupt(), SignalKind::terminate()])
 }
 
-/// The same, with the other signals that are sent to a terminal's programs to end them.
+/// Works as [`interruption`] does, and also takes the other signals that end a terminal's programs.
 pub fn interruption_or_hangup() -> io::Result<impl Future<Output = u8>> {
     use SignalKind as Kind;
     first_of(&[Kind::interrupt(), Kind::terminate(), Kind::hangup(), Kind::quit()])

@@ -16,7 +16,7 @@ pub use progress::Progress;
 
 pub const CHUNK_BYTES: usize = 128 << 10;
 
-/// The reader has gone, as `head` does. That is no fault.
+/// The reader of the output has gone, as `head` does. That is not a fault.
 #[derive(Debug, thiserror::Error)]
 #[error("the output was closed")]
 pub struct OutputClosed;
@@ -80,7 +80,8 @@ fn escape(text: &str, spell: impl Fn(char) -> String) -> String {
     safe
 }
 
-/// Read on a thread of its own: a read by the runtime would keep the process from exiting.
+/// Standard input is read on a thread of its own, since a read by the runtime would keep the
+/// process from exiting.
 pub fn input() -> ReceiverStream<io::Result<Bytes>> {
     let (sender, receiver) = tokio::sync::mpsc::channel(2);
     std::thread::spawn(move || {

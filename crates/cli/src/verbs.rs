@@ -94,7 +94,8 @@ pub enum Verb {
     /// Look at the region, change its control nodes, upgrade it or back it up
     #[command(subcommand)]
     Cluster(cluster::Cluster),
-    /// The program's own `worker` holds these, since that also runs one.
+    /// The binary's own `worker` command contains these verbs, since that command also runs a
+    /// worker.
     #[command(skip)]
     Worker(WorkerVerb),
     /// Check the object store against the catalog
@@ -150,7 +151,7 @@ impl Verb {
             Self::Checkpoints(verb) => verb.run().await?,
             Self::Mcp(verb) => verb.run().await?,
             Self::Completions { shell } => {
-                // The generator panics if it cannot write.
+                // The script goes to a buffer first, since the generator panics if it cannot write.
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut program(), "forkyard", &mut script);
                 terminal::print(&String::from_utf8_lossy(&script))?;

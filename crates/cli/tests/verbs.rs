@@ -142,7 +142,8 @@ async fn an_error_holds_no_terminal_escape() {
 #[tokio::test]
 async fn a_file_is_copied_into_a_folder_either_way() {
     let folder = tempfile::tempdir().unwrap();
-    let (name, file) = (folder.path().to_str().unwrap(), folder.path().join("a b"));
+    let name = folder.path().to_str().unwrap();
+    let file = folder.path().join("a b");
     run("cp", &["a:/etc/a b", name]).await.0.unwrap();
     assert_eq!(fs::read(&file).unwrap(), b"contents");
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o700);

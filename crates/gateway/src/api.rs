@@ -52,7 +52,7 @@ use crate::proxy::Proxy;
 use crate::tokens::TokenOwner;
 use operator::Operator;
 
-/// A load balancer's probe wants a quick no.
+/// How long `/health` waits for control. A load balancer's probe needs a quick refusal.
 const HEALTHY_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(OpenApi)]
@@ -61,7 +61,8 @@ struct Document;
 
 type Answer<T> = Result<T, ApiError>;
 
-/// Extracting this from a request confines it to the team of the request's key.
+/// What the handlers work with. Extracting it from a request confines it to the team of the
+/// request's key.
 #[derive(Clone)]
 pub struct Api {
     pub operations: Arc<Operations>,
@@ -91,7 +92,8 @@ impl FromRequestParts<Api> for Api {
 }
 
 impl Api {
-    /// For a request that has shown a token of that team's, and no key.
+    /// Returns the operations of `team`, for a request that has shown one of that team's tokens and
+    /// no key.
     async fn as_team(&self, team: TeamName, token_owner: TokenOwner) -> Answer<Arc<Operations>> {
         self.keyring.check_token_owner(token_owner).await?;
         callers::spend(&self.keyring, &team)?;
@@ -108,7 +110,8 @@ pub fn router(api: Api, operator: Operator) -> Router {
         .merge(native::router())
         .merge(operator::router(operator.clone()))
         .split_for_parts();
-    // A probe may add a query, to get past a cache. The others check tokens of their own.
+    // A probe may add a query, to get past a cache. The other keyless routes check tokens of their
+    // own.
     let (keyless, its_document) =
         OpenApiRouter::new().routes(routes!(health)).merge(e2b::keyless_router()).split_for_parts();
     let router = queries::refuse_unread(router, &mut document)
@@ -136,7 +139,7 @@ fn add_what_routes_share(document: &mut utoipa::openapi::OpenApi) {
 /// Tell whether the region takes requests
 #[utoipa::path(get, path = "/health", security(()), responses(
     (status = 200, description = "A control node leads a quorum"),
-    (status = 503, description = "None does", body = ErrorBody),
+    (status = 503, description = "No control node leads a quorum", body = ErrorBody),
 ))]
 async fn health(State(api): State<Api>) -> Answer<()> {
     let answer =

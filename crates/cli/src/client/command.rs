@@ -1,4 +1,4 @@
-//! Running a command in a sandbox, and seeing it to its end.
+//! Runs a command in a sandbox, and follows it to its end.
 
 use std::io;
 use std::pin::pin;
@@ -32,7 +32,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const KILL_WITHIN: Duration = Duration::from_secs(5);
 /// How long past a command's deadline the sandbox has to report it.
 pub const REPORT_SECONDS: u64 = 60;
-/// Half of what Linux allows one argument.
+/// The longest shell line, which is half of what Linux allows one argument.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
@@ -40,7 +40,7 @@ pub struct CommandOptions {
     pub process: ProcessConfig,
     pub timeout: Option<Duration>,
     pub terminal: Option<PtySize>,
-    /// Without it, standard input is empty.
+    /// If there is no input stream, standard input is empty.
     pub input: Option<BoxStream<'static, io::Result<InputEvent>>>,
 }
 
@@ -61,18 +61,20 @@ pub enum CommandOutcome<T> {
         remark: Option<String>,
     },
     TimedOut(String),
-    /// The caller stopped it. `confirmed` is whether the sandbox said that it is gone.
+    /// The caller stopped the command. `confirmed` is true if the sandbox said that the command is
+    /// gone.
     Stopped {
         by: T,
         confirmed: bool,
     },
 }
 
-/// Known by a tag, so that it can be ended even before its start is confirmed.
+/// A command is known by a tag, so that it can be ended even before its start is confirmed.
 struct Command<'a> {
     guest: &'a Guest,
     tag: String,
-    /// Until then, a signal may overtake the start and find nothing.
+    /// This is cancelled when the agent confirms the start. Until then, a signal may overtake the
+    /// start and find nothing.
     started: CancellationToken,
 }
 
@@ -93,8 +95,9 @@ pub fn program(words: &[String]) -> ProcessConfig {
 }
 
 impl Guest {
-    /// The agent keeps a command whose client has gone, so this ends it when `stop` completes or
-    /// this side fails. After the region's failure it does not: that could wake a paused sandbox.
+    /// Runs a command. The agent keeps a command whose client has gone, so this ends the command
+    /// when `stop` completes or this side fails. After a failure of the region it sends no signal,
+    /// since that could wake a paused sandbox.
     pub async fn run<T>(
         &self,
         launch: CommandOptions,
@@ -222,7 +225,8 @@ impl Command<'_> {
         self.call("SendSignal", &SendSignalRequest { process: self.selector(), signal }).await
     }
 
-    /// False if the command is past hearing: it has ended, or closed its input.
+    /// Returns false if the command can take nothing more, because it has ended or closed its
+    /// input.
     async fn call(&self, procedure: &str, message: &impl Serialize) -> Result<bool> {
         match self.guest.unary(&format!("/process.Process/{procedure}"), message).await {
             Ok(IgnoredAny) => Ok(true),
@@ -247,7 +251,7 @@ pub fn unresponsive() -> Failure {
 
 fn exited<T>(Exit { exit_code, status, error, .. }: Exit) -> CommandOutcome<T> {
     let code = match status.strip_prefix("signal: ") {
-        // Only SIGKILL goes by a word.
+        // The agent gives every signal by its number except SIGKILL, which it names.
         Some(signal) => signals::shell_code(signal.parse().unwrap_or(signals::SIGKILL)),
         None => exit_code.try_into().unwrap_or(u8::MAX),
     };
@@ -280,7 +284,7 @@ mod tests {
         for arguments in [&odd[..], &[&long, &long, &long, "$c"]] {
             let words = [&["printf", "[%s]"], arguments].concat();
             let process = program(&words.into_iter().map(String::from).collect::<Vec<_>>());
-            // Without its `-l`, which would read this machine's profile.
+            // The shell runs without its `-l`, which would read this machine's profile.
             let ran = std::process::Command::new(process.cmd).args(&process.args[1..]).output();
             assert_eq!(ran.unwrap().stdout, format!("[{}]", arguments.join("][")).as_bytes());
         }

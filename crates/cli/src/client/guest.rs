@@ -37,19 +37,20 @@ pub struct Entry {
     pub mode: u32,
 }
 
-/// A file's contents, on their way.
+/// A file that is being downloaded.
 pub struct Download<'a> {
     guest: &'a Guest,
     body: Response,
 }
 
 impl Api {
-    /// This leaves the sandbox's state and timeout alone.
+    /// Gets access to a sandbox, and leaves its state and timeout alone.
     pub async fn open(&self, id: &SandboxId, user: &str) -> Result<Guest> {
         self.guest(user, self.detail(id).await?.summary)
     }
 
-    /// This resumes the sandbox, and sees that it has at least `timeout` seconds left.
+    /// Gets access to a sandbox, resumes it, and makes sure that it has at least `timeout` seconds
+    /// left.
     pub async fn open_for(&self, id: &SandboxId, user: &str, timeout: u64) -> Result<Guest> {
         self.guest(user, self.connect(id, Some(timeout)).await?.fields.summary)
     }
@@ -101,7 +102,7 @@ impl Guest {
         answer.upgrade().await.context("the gateway, or a proxy before it, allows no HTTP upgrade")
     }
 
-    /// Why an answer stopped half way: the sandbox's end or pause, if that is known.
+    /// Finds out why an answer stopped half way, such as that the sandbox ended or was paused.
     pub async fn disconnect_cause(&self) -> anyhow::Error {
         let lost = format!("the connection to sandbox {} was lost", self.id);
         let why = match self.api.detail(&self.id).await {

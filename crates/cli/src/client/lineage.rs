@@ -39,13 +39,13 @@ impl Api {
         Ok(ForkStream { lines: json_lines(self.send(request).await?), awaited })
     }
 
-    /// With no root, every family.
+    /// Returns the family under `root`, or every family if there is no root.
     pub async fn tree(&self, root: Option<&SandboxId>) -> Result<Answer<Tree>> {
         let path = root.map_or("/tree".into(), |id| format!("/sandboxes/{id}/tree"));
         self.call(self.request(Method::GET, &path)).await
     }
 
-    /// Answers with those that it ended.
+    /// Returns the sandboxes that the request ended.
     pub async fn kill_tree(&self, root: &SandboxId) -> Result<Vec<SandboxId>> {
         let request = self.request(Method::DELETE, &format!("/sandboxes/{root}/tree"));
         Ok(self.call::<KillTreeResult>(request).await?.killed)

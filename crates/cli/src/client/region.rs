@@ -21,7 +21,7 @@ impl Api {
         self.call(self.request(Method::GET, "/region")).await
     }
 
-    /// Whether it votes. If not, it is still catching up.
+    /// Returns true if the node votes, and false if it is still catching up.
     pub async fn add_control(&self, id: u64, address: &str) -> Result<bool> {
         let body = ControlRequest { address: address.to_owned() };
         let answer = self

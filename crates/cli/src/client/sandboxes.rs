@@ -45,7 +45,7 @@ impl Api {
         self.call(self.request(Method::GET, &format!("/sandboxes/{id}"))).await
     }
 
-    /// Newest first: all of them, or at least `enough`.
+    /// Lists sandboxes, newest first. It stops once it has at least `enough`.
     pub async fn list(&self, filter: &Filter, enough: usize) -> Result<Vec<Answer<SandboxDetail>>> {
         let once = |text: &str| utf8_percent_encode(text, NON_ALPHANUMERIC).to_string();
         let encode = |(key, value): &(String, String)| {
@@ -62,7 +62,7 @@ impl Api {
         self.pages(request, enough).await
     }
 
-    /// False if it was paused already.
+    /// Returns false if the sandbox was paused already.
     pub async fn pause(&self, id: &SandboxId, memory: bool) -> Result<bool> {
         let body = PauseRequest { memory: Some(memory), ..PauseRequest::default() };
         let request = self.slow_post(&format!("/sandboxes/{id}/pause"), &body);
@@ -73,7 +73,8 @@ impl Api {
         }
     }
 
-    /// Resumes it if it is paused, and sees that it has at least `timeout` seconds left.
+    /// Resumes the sandbox if it is paused, and makes sure that it has at least `timeout` seconds
+    /// left.
     pub async fn connect(&self, id: &SandboxId, timeout: Option<u64>) -> Result<Answer<Sandbox>> {
         let body =
             ConnectRequest { timeout: timeout.map(signed_seconds), ..ConnectRequest::default() };

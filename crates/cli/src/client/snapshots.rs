@@ -37,7 +37,7 @@ impl Api {
         self.call(self.slow_post(&format!("/sandboxes/{id}/undo"), &json!({}))).await
     }
 
-    /// Oldest first.
+    /// Lists a sandbox's checkpoints, oldest first.
     pub async fn checkpoints(&self, id: &SandboxId) -> Result<Vec<Answer<Checkpoint>>> {
         self.call(self.request(Method::GET, &format!("/sandboxes/{id}/checkpoints"))).await
     }

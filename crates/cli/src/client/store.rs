@@ -9,7 +9,7 @@ use reqwest::Method;
 use super::Api;
 
 impl Api {
-    /// With the store, if the control nodes know it.
+    /// Also returns the store's location, if the control nodes know it.
     pub async fn needs(&self) -> Result<(Needs, Option<Location>)> {
         let inventory: StoreInventory =
             self.call(self.request(Method::GET, "/region/store")).await?;

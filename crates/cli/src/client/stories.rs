@@ -11,7 +11,7 @@ use tokio_util::io::StreamReader;
 use super::{Answer, Api, MAX_SMALL_BODY_BYTES, NOT_A_GATEWAY};
 use crate::terminal::note;
 
-/// `all` asks as an operator, about any team.
+/// With `all`, each of these methods asks as an operator, about any team.
 impl Api {
     pub async fn story(&self, id: &SandboxId, all: bool) -> Result<Vec<Answer<StoryLine>>> {
         let mut pages = Vec::new();
@@ -31,7 +31,7 @@ impl Api {
         }
     }
 
-    /// `None` stands for events that were missed.
+    /// A `None` in the stream stands for events that were missed.
     pub async fn follow_events(
         &self,
         all: bool,

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{Answer, Api};
 
-/// Whose events are wanted.
+/// Says whose audit events are wanted.
 pub enum AuditScope {
     OwnTeam,
     Team(TeamName),
@@ -51,7 +51,7 @@ impl Api {
         self.send(self.request(Method::DELETE, &format!("/region/keys/{id}"))).await.map(drop)
     }
 
-    /// Newest first.
+    /// Returns the newest `count` audit events, newest first.
     pub async fn events(&self, log: AuditScope, count: usize) -> Result<Vec<Answer<AuditEvent>>> {
         let path = match log {
             AuditScope::OwnTeam => "/audit".to_owned(),

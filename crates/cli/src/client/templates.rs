@@ -27,7 +27,7 @@ impl Api {
         self.call(self.with_body(Method::POST, "/v3/templates", request)).await
     }
 
-    /// Unless the team has uploaded it before.
+    /// Uploads an archive, unless the team has uploaded it before.
     pub async fn upload(
         &self,
         RequestedBuild { template_id: template, .. }: &RequestedBuild,
@@ -37,7 +37,8 @@ impl Api {
             .call(self.request(Method::GET, &format!("/templates/{template}/files/{hash}")))
             .await?;
         if !present {
-            // By the address that is known to reach the gateway.
+            // Only the link's ticket is used, since this client's own URL is known to reach the
+            // gateway.
             let (_, ticket) = url.rsplit_once('/').context(NOT_A_GATEWAY)?;
             let contents =
                 ReaderStream::with_capacity(tokio::fs::File::from_std(file), CHUNK_BYTES);

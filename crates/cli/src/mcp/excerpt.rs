@@ -1,4 +1,4 @@
-//! As much of an output or a file as a model's context can take.
+//! Cuts an output or a file down to what a model's context can take.
 
 use anyhow::Result;
 use base64::Engine;
@@ -22,7 +22,7 @@ pub struct Excerpts {
 
 #[derive(Default)]
 pub struct Excerpt {
-    /// The start, and then what has come since the part that was left out.
+    /// The start of the output, followed by what has come since the part that was left out.
     kept: Vec<u8>,
     pub omitted_bytes: u64,
 }

@@ -93,7 +93,7 @@ pub struct Killed {
     pub killed: usize,
 }
 
-/// A message may be a guest's, and of any length.
+/// Shortens a message, which may be a guest's and of any length.
 pub fn message(text: &str) -> String {
     shorten(text, MAX_MESSAGE_CHARS)
 }
@@ -102,7 +102,8 @@ pub fn described(failure: &Failure) -> Value {
     json!({"kind": failure.kind, "message": message(&failure.message)})
 }
 
-/// As text alone, because some clients hold even an error's structure to the tool's schema.
+/// A failure is given as text alone, because some clients check even an error's structure against
+/// the tool's schema.
 impl IntoContents for Failure {
     fn into_contents(self) -> Vec<ContentBlock> {
         vec![ContentBlock::text(described(&self).to_string())]

@@ -235,7 +235,7 @@ impl Server {
         Ok(Json(results::Killed { killed }))
     }
 
-    /// Sees that the sandbox runs, and will for at least `seconds`.
+    /// Makes sure that the sandbox runs, and will for at least `seconds`.
     async fn enter(&self, id: &SandboxId, seconds: u64) -> anyhow::Result<Guest> {
         self.api.open_for(id, envd::DEFAULT_USER, seconds.max(self.options.timeout)).await
     }

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use super::Upload;
 
 const MAX_JSON_BYTES: u64 = 16 << 20;
-/// For indexes within indexes, and links to links.
+/// The limit on indexes within indexes, and on links to links.
 const MAX_HOPS: usize = 8;
 
 #[derive(Deserialize)]
@@ -62,7 +62,7 @@ struct Archive {
 
 pub struct SavedImage {
     pub config: ImageConfig,
-    /// Lowest first.
+    /// The lowest layer comes first.
     pub layers: Vec<Upload>,
 }
 
@@ -99,7 +99,8 @@ fn clean(path: &Path) -> PathBuf {
 
 impl Archive {
     fn open(path: &Path) -> Result<Self> {
-        let (mut file, mut magic) = (File::open(path)?, [0; 2]);
+        let mut file = File::open(path)?;
+        let mut magic = [0; 2];
         file.read_exact(&mut magic)?;
         file.rewind()?;
         if magic == [0x1f, 0x8b] {

@@ -16,18 +16,18 @@ use super::Upload;
 
 const MAX_TEXT_BYTES: u64 = 1 << 20;
 const BLOCK_BYTES: usize = 512;
-/// Enough of a compressed archive to hold its first block.
+/// This much of a compressed archive contains its first block.
 const HEAD_BYTES: u64 = 256 << 10;
 
 pub struct Context {
     root: PathBuf,
-    /// The last that matches a path, or a folder above it, says whether it is left out.
+    /// The last rule that matches a path, or a folder above it, says whether the path is left out.
     rules: Vec<(GlobMatcher, bool)>,
-    /// Whether a link that a source names may lead out of it.
+    /// Whether a link that a source names may lead out of the context.
     is_trusted: bool,
 }
 
-/// With plain newlines, and no byte order mark.
+/// Reads a text file, with plain newlines and no byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
@@ -42,7 +42,7 @@ fn pattern(path: &Path) -> Result<GlobMatcher> {
     Ok(GlobBuilder::new(&text).literal_separator(true).build()?.compile_matcher())
 }
 
-/// From the context's root, whether or not it was written with a leading `/`.
+/// Returns the path from the context's root, whether or not it was written with a leading `/`.
 fn relative(text: &str) -> Option<PathBuf> {
     let mut clean = PathBuf::new();
     for part in Path::new(text).components() {
@@ -89,7 +89,7 @@ impl Context {
         self.rules.iter().rev().find(|(rule, _)| applies(rule)).is_some_and(|(_, ignores)| *ignores)
     }
 
-    /// The source, and how much of it has no wildcard.
+    /// Returns the source's path, and the leading part of it that has no wildcard.
     fn locate(&self, source: &str) -> Result<(PathBuf, PathBuf)> {
         let outside = || format!("{source} is outside the build's folder");
         let source = relative(source).with_context(outside)?;
@@ -97,20 +97,21 @@ impl Context {
             .iter()
             .take_while(|name| !name.to_string_lossy().contains(['*', '?', '[']))
             .collect();
-        // A name such as `[id]` is more often meant as it is.
+        // A name such as `[id]` that exists is more often meant literally than as a pattern.
         let plain = if self.root.join(&source).exists() { source.clone() } else { plain };
         let real = self.root.join(&plain).canonicalize();
         ensure!(self.is_trusted || real.is_err() || real?.starts_with(&self.root), outside());
         Ok((source, plain))
     }
 
-    /// The source, if it is one file, and that is a tar archive.
+    /// Returns the source as an upload if it is a single tar archive.
     pub fn archive(&self, source: &str) -> Result<Option<Upload>> {
         let (path, _) = self.locate(source)?;
         if !self.root.join(&path).is_file() || self.ignores(&path) {
             return Ok(None);
         }
-        let (file, mut head) = (File::open(self.root.join(path))?, Vec::new());
+        let file = File::open(self.root.join(path))?;
+        let mut head = Vec::new();
         (&file).take(HEAD_BYTES).read_to_end(&mut head)?;
         ensure!(
             !head.starts_with(b"\xfd7zXZ") && !head.starts_with(b"BZh"),
@@ -119,7 +120,7 @@ impl Context {
         let mut header = [0; BLOCK_BYTES];
         let peek =
             async { decompressed(io::Cursor::new(head)).await?.read_exact(&mut header).await };
-        // As in Docker, it is one if its first header is sound.
+        // As in Docker, a file is a tar archive if its first header is valid.
         let is_tar = block_on(peek).is_ok()
             && tar::Archive::new(&header[..])
                 .entries()?
@@ -152,10 +153,10 @@ impl Context {
         Ok(found.iter().map(|name| name.to_string_lossy().into_owned()).collect())
     }
 
-    /// All that the source matches, under its names in the context.
+    /// Packs all that the source matches, under its names in the context.
     pub fn pack(&self, source: &str) -> Result<Upload> {
-        let (mut archive, mut hasher) =
-            (tar::Builder::new(BufWriter::new(tempfile::tempfile()?)), blake3::Hasher::new());
+        let mut archive = tar::Builder::new(BufWriter::new(tempfile::tempfile()?));
+        let mut hasher = blake3::Hasher::new();
         self.visit(source, |entry, name| add(&mut archive, &mut hasher, entry, name))?;
         let mut file = archive.into_inner()?.into_inner()?;
         file.rewind()?;
@@ -169,8 +170,8 @@ impl Context {
         mut each: impl FnMut(&walkdir::DirEntry, &Path) -> Result<()>,
     ) -> Result<()> {
         let (path, plain) = self.locate(source)?;
-        let (wanted, depth) =
-            ((path != plain).then(|| pattern(&path)).transpose()?, path.iter().count());
+        let wanted = (path != plain).then(|| pattern(&path)).transpose()?;
+        let depth = path.iter().count();
         let has_exceptions = self.rules.iter().any(|(_, ignores)| !ignores);
         let is_deep = path.iter().any(|name| name == "**");
         let is_wanted = |name: &Path| {
@@ -201,7 +202,8 @@ impl Context {
     }
 }
 
-/// The hash leaves its time out, so that a fresh checkout finds the cache.
+/// Adds an entry to the archive and to the hash. The hash leaves out the entry's time, so that a
+/// fresh checkout finds the cache.
 fn add(
     archive: &mut tar::Builder<impl io::Write>,
     hasher: &mut blake3::Hasher,

@@ -111,11 +111,11 @@ struct Reader<'a> {
     context: &'a Context,
     describe: &'a mut dyn FnMut(&str) -> Result<ImageConfig>,
     escape: char,
-    /// From the command line.
+    /// The arguments that the command line gives.
     given: BTreeMap<String, String>,
     /// The arguments before FROM.
     global: BTreeMap<String, String>,
-    /// From FROM on: the variables that the file inherits, and those that it has set.
+    /// The variables that the file inherits or has set. This is `None` until FROM is read.
     known: Option<BTreeMap<String, String>>,
     inherited: Instructions,
     commands: Commands,
@@ -149,7 +149,7 @@ impl Reader<'_> {
                 self.set("ENV", pairs)?;
             }
             Run(run) => {
-                // A cache only saves time.
+                // A cache mount only saves time, so it can be ignored.
                 let flags = self.flags(&run.options, &["mount"])?;
                 ensure!(
                     flags.iter().all(|(_, mount)| mount.split(',').any(|it| it == "type=cache")),
@@ -199,7 +199,7 @@ impl Reader<'_> {
         self.known =
             Some(variables.map(|(name, value)| (name.to_owned(), value.to_owned())).collect());
         self.commands = Commands::inheriting(&base.instructions);
-        // The file's own escape character does not apply to them.
+        // The file's own escape character does not apply to the image's ONBUILD triggers.
         let escape = std::mem::replace(&mut self.escape, '\\');
         for trigger in base.instructions.on_build.iter().flatten() {
             self.label = format!("ONBUILD: {}", trigger.lines().next().unwrap_or_default());
@@ -229,7 +229,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Unlike ENV's values, each sees those before it on its line.
+    /// Reads an ARG line. Unlike in ENV, each value sees those before it on its line.
     fn arguments(&mut self, text: &str) -> Result<()> {
         for word in words(text, self.escape, true)? {
             let (name, default) = word
@@ -290,7 +290,8 @@ impl Reader<'_> {
             self.flags(flags, &["chmod", "chown", "link"])?.into_iter().collect();
         let [owner, mode] =
             ["chown", "chmod"].map(|name| flags.get(name).cloned().unwrap_or_default());
-        let (mode, destination) = (self.expand(&mode)?, self.word(destination)?);
+        let mode = self.expand(&mode)?;
+        let destination = self.word(destination)?;
         ensure!(
             mode.len() <= 4 && mode.chars().all(|c| c.is_digit(8)),
             "--chmod={mode} is not supported; give a mode in octal"

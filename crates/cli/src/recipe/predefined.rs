@@ -7,7 +7,7 @@ const PROXIES: [&str; 5] = ["HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY"
 
 type Variables = BTreeMap<String, String>;
 
-/// They are in scope before FROM, and an ARG without a value brings one into the stage.
+/// These arguments are in scope before FROM, and an ARG without a value brings one into the stage.
 pub fn global_arguments(stage: Option<&str>, given: &Variables) -> Variables {
     let platform = [
         ("PLATFORM", PLATFORM),
@@ -26,7 +26,8 @@ pub fn global_arguments(stage: Option<&str>, given: &Variables) -> Variables {
     sides.into_iter().flatten().chain([stage]).map(value).collect()
 }
 
-/// They need no ARG, and a RUN gets each in upper and in lower case, however it was given.
+/// Proxy arguments need no ARG, and a RUN gets each in upper and in lower case, however it was
+/// given.
 pub fn proxies(given: &Variables) -> Variables {
     let is_proxy = |name: &str| PROXIES.iter().any(|it| it.eq_ignore_ascii_case(name));
     given

@@ -12,7 +12,7 @@ pub enum Form {
 /// A command with the shell that was in force where it stood.
 struct Bound {
     words: Vec<String>,
-    /// Its text, if it is a line for no shell in particular.
+    /// The command's text, if it is a line for no shell in particular.
     line: Option<String>,
 }
 
@@ -71,7 +71,7 @@ impl Commands {
         Instructions { entrypoint, shell: self.shell.clone(), on_build: None }
     }
 
-    /// `None` if the file has neither an ENTRYPOINT nor a CMD.
+    /// Returns the start command, or `None` if the file has neither an ENTRYPOINT nor a CMD.
     pub fn start(self) -> Result<Option<String>> {
         let (first, command) = match (self.entrypoint, self.command) {
             (None, None) => return Ok(None),

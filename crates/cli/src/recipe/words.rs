@@ -3,9 +3,12 @@
 
 use anyhow::{Result, ensure};
 
-/// With quotes and escapes taken out. Without `split`, all of it is one word.
+/// Returns the words with their quotes and escapes taken out. Without `split`, all of the text is
+/// one word.
 pub fn words(text: &str, escape: char, split: bool) -> Result<Vec<String>> {
-    let (mut all, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    let mut all = Vec::new();
+    let mut word = None::<String>;
+    let mut quote = None;
     let mut chars = text.trim().chars().peekable();
     while let Some(c) = chars.next() {
         if split && quote.is_none() && c.is_whitespace() {
@@ -33,7 +36,8 @@ pub fn literal(text: &str) -> String {
     text.replace('$', r"\$")
 }
 
-/// One line, of one that is continued over several, with comments and blank lines between.
+/// Joins a line that is continued over several, and drops the comments and blank lines between
+/// them.
 pub fn joined(text: &str, escape: char) -> String {
     let is_kept = |(at, line): &(usize, &str)| {
         *at == 0 || !(line.trim().is_empty() || line.trim_start().starts_with('#'))

@@ -9,7 +9,7 @@ use tokio::task::JoinHandle;
 const SHOW_AFTER: Duration = Duration::from_millis(300);
 const TICK: Duration = Duration::from_millis(100);
 
-/// Dropping it wipes the line.
+/// A progress line, which is wiped when it is dropped.
 pub struct Progress {
     bar: ProgressBar,
     showing: Option<JoinHandle<()>>,
@@ -31,7 +31,7 @@ impl Progress {
         progress
     }
 
-    /// It only counts.
+    /// A hidden progress line only counts.
     pub fn hidden() -> Self {
         Self { bar: ProgressBar::hidden(), showing: None }
     }

@@ -10,7 +10,8 @@ use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetat
 /// application keys and colours.
 const PLAIN: &str = "\x1b[?1047l\x1b[?25h\x1b[?1000;1002;1003;1006;2004;1l\x1b>\x1b[0m\r\n";
 
-/// While it lives, every key is passed on as it is typed. Dropping it restores the settings.
+/// While a `RawMode` lives, every key is passed on as it is typed. Dropping it restores the
+/// terminal's settings.
 pub struct RawMode {
     before: Termios,
     left_tidy: bool,
@@ -25,7 +26,8 @@ impl RawMode {
         Ok(Self { before, left_tidy: false })
     }
 
-    /// For when the program exited, and so had its chance to turn off what it had turned on.
+    /// Leaves raw mode after a program that exited, and so had its chance to turn off what it had
+    /// turned on.
     pub fn leave_tidy(mut self) {
         self.left_tidy = true;
     }

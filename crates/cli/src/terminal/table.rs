@@ -1,4 +1,4 @@
-//! Tables, whose cells may hold anyone's text.
+//! Tables, whose cells may contain anyone's text.
 
 use std::time::{Duration, SystemTime};
 

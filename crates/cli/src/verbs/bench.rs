@@ -31,7 +31,7 @@ const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How long an interrupted run waits for the requests that it has sent.
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
 
-/// Each gives its kind, its latency, the sandboxes that it made, and its outcome.
+/// Each request yields its kind, its latency, the sandboxes that it made, and its outcome.
 type Requests = JoinSet<(Kind, Duration, Vec<SandboxId>, Result<()>)>;
 
 #[derive(clap::Args)]
@@ -86,12 +86,13 @@ fn length(text: &str) -> Result<Duration, String> {
 impl Bench {
     pub async fn run(self) -> Result<ExitCode> {
         let load = Arc::new(Load::new(&self)?);
-        // Before the run, so that a wrong path does not waste it.
+        // The file is made before the run, so that a wrong path does not waste the run.
         let create = |path: &PathBuf| {
             File::create(path).with_context(|| format!("cannot write {}", path.display()))
         };
         let histograms = self.histograms.as_ref().map(create).transpose()?;
-        let (mut tally, mut requests) = (Tally::new(&self.mix)?, JoinSet::new());
+        let mut tally = Tally::new(&self.mix)?;
+        let mut requests = JoinSet::new();
         let outcome = tokio::select! {
             biased;
             signal = signals::interruption_or_hangup()? => Ok(Some(signal)),
@@ -127,9 +128,10 @@ impl Bench {
         let parents = Progress::during("Starting parents", load.parents(count, self.duration));
         let parents: Arc<[_]> = parents.await?.into();
         tally.start();
-        // The gaps of a Poisson process.
+        // The gaps between requests are those of a Poisson process.
         let gap = || Duration::from_secs_f64(-(1.0 - rand::random::<f64>()).ln() / self.rate);
-        let (end, mut due) = (Instant::now() + self.duration, Instant::now() + gap());
+        let end = Instant::now() + self.duration;
+        let mut due = Instant::now() + gap();
         let mut cleanups = JoinSet::new();
         let progress =
             Progress::of_items("Requests", (self.rate * self.duration.as_secs_f64()) as usize);
@@ -147,7 +149,9 @@ impl Bench {
                     if due >= end {
                         continue;
                     }
-                    let (kind, load, parents) = (self.mix.pick(), load.clone(), parents.clone());
+                    let kind = self.mix.pick();
+                    let load = load.clone();
+                    let parents = parents.clone();
                     if requests.len() + cleanups.len() >= self.max_in_flight as usize {
                         tally.drop_one(kind);
                     } else {

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::client::sandboxes::Pairs;
 
-/// What the gateway allows a request.
+/// The file may be as large as the gateway allows a request to be.
 const MAX_FILE_BYTES: u64 = 2 << 20;
 const FORM: &str = r#"write an object a line, such as {"envVars": {"SEED": "1"}}"#;
 

@@ -86,7 +86,8 @@ impl Cluster {
         match self {
             Self::Status(shared) => status::show(&shared).await,
             Self::Add { id, address, timeout, shared } => {
-                let (api, began) = (shared.api()?, Instant::now());
+                let api = shared.api()?;
+                let began = Instant::now();
                 let voting = async {
                     while !api.add_control(id, &address).await? {
                         ensure!(
@@ -106,7 +107,8 @@ impl Cluster {
             }
             Self::Upgrade(shared) => {
                 let upgrade = shared.api()?.upgrade().await?;
-                let (before, after) = (upgrade.fields.previous_level, upgrade.fields.format_level);
+                let before = upgrade.fields.previous_level;
+                let after = upgrade.fields.format_level;
                 shared.report(&upgrade, || match before == after {
                     true => format!("the format level is {after}, the highest that any node has\n"),
                     false => format!("the format level was {before}, and is now {after}\n"),
@@ -134,7 +136,8 @@ impl Cluster {
                 shared.report(&backup, || backup_name(&backup.fields) + "\n")
             }
             Self::Backups(shared) => {
-                let (backups, now) = (shared.api()?.backups().await?, SystemTime::now());
+                let backups = shared.api()?.backups().await?;
+                let now = SystemTime::now();
                 let rows = backups.iter().map(|backup| &backup.fields);
                 let rows = rows.map(|it| {
                     let kind = if it.automatic { "automatic" } else { "manual" };
@@ -154,7 +157,7 @@ impl Cluster {
             Self::Restore { backup: (cluster, backup), shared } => {
                 let api = shared.api()?;
                 let restored = Progress::during("Restoring", api.restore(cluster, backup)).await?;
-                // The restore is done, whatever becomes of this question.
+                // The restore is done, so a failure to list the keys is ignored.
                 for key in api.sealing_keys().await.unwrap_or_default() {
                     if let SealingKey { id, place: None, values, .. } = key.fields {
                         print_error(&format!(

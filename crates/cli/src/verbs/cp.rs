@@ -147,7 +147,7 @@ async fn save(contents: Download<'_>, to: &Path, mode: u32) -> Result<u64> {
     let progress = Progress::of_bytes("Downloading");
     let (to, kept) = match fs::metadata(to) {
         Ok(existing) => {
-            // Opening it checks the right to write, as a rename would not.
+            // Opening the file checks the right to write, as a rename would not.
             let mut file = File::options().write(true).open(to).await?;
             if !existing.is_file() {
                 return drain(contents, &mut file, &progress).await;

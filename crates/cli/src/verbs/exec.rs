@@ -15,7 +15,7 @@ use crate::client::guest::Guest;
 use crate::options::{Shared, duration, pair};
 use crate::{signals, terminal};
 
-/// As `timeout(1)` has it.
+/// The exit code after a timeout is the one that `timeout(1)` uses.
 const TIMED_OUT: u8 = 124;
 const MAX_COLLECTED_BYTES: usize = 64 << 20;
 
@@ -76,7 +76,8 @@ impl CommandArgs {
         stop: impl Future<Output = u8>,
     ) -> Result<ExitCode> {
         let mut process = program(&self.command);
-        (process.envs, process.cwd) = (self.env.iter().cloned().collect(), cwd);
+        process.envs = self.env.iter().cloned().collect();
+        process.cwd = cwd;
         let input = self.interactive.then(|| terminal::input().map_ok(InputEvent::Bytes).boxed());
         let launch = CommandOptions { process, timeout: self.timeout, terminal: None, input };
         if !self.shared.json {
@@ -90,7 +91,7 @@ impl CommandArgs {
     }
 }
 
-/// Also says what the code alone does not.
+/// Returns the exit code, and prints what the code alone does not say.
 pub fn exit_code(outcome: CommandOutcome<u8>) -> u8 {
     let (code, complaint) = match outcome {
         CommandOutcome::Exited { code, remark } => (code, remark),

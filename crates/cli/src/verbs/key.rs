@@ -56,14 +56,16 @@ impl Key {
                     .report(&key, || format!("{}\n", key.fields.key.as_deref().unwrap_or_default()))
             }
             Self::Ls { team, shared } => {
-                let (mut keys, now) = (shared.api()?.keys().await?, SystemTime::now());
+                let mut keys = shared.api()?.keys().await?;
+                let now = SystemTime::now();
                 keys.retain(|key| team.as_ref().is_none_or(|team| *team == key.fields.team));
                 let rows = keys.iter().map(|key| &key.fields).map(|key| {
                     let left = match key.revoked_at {
                         Some(_) => "revoked".to_owned(),
                         None => until(key.expires_at, now),
                     };
-                    let (age, scopes) = (since(key.created_at, now), key.scopes.join(","));
+                    let age = since(key.created_at, now);
+                    let scopes = key.scopes.join(",");
                     [key.key_id.clone(), key.team.to_string(), scopes, age, left, key.label.clone()]
                 });
                 shared.report(&keys, || {

@@ -27,12 +27,14 @@ pub struct Kill {
 }
 
 impl Kill {
-    /// One that fails does not spare the rest.
+    /// A kill that fails does not stop the others.
     pub async fn run(self) -> Result<ExitCode> {
         let api = self.shared.api()?;
         let kills = stream::iter(&self.ids).map(async |id| (id, self.kill(&api, id).await));
         let mut kills = kills.buffered(KILLS_AT_ONCE);
-        let (mut results, mut listing, mut code) = (Vec::new(), String::new(), ExitCode::SUCCESS);
+        let mut results = Vec::new();
+        let mut listing = String::new();
+        let mut code = ExitCode::SUCCESS;
         while let Some((id, outcome)) = kills.next().await {
             match outcome {
                 Ok(killed) => {

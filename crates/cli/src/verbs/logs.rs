@@ -25,14 +25,15 @@ pub struct Logs {
 /// Output comes in pieces that end anywhere, and from several commands at once.
 #[derive(Default)]
 struct Transcript {
-    /// Whose line has been begun and not ended.
+    /// The process and stream whose line has been begun and not ended.
     open: Option<(u32, Stream)>,
 }
 
 impl Logs {
     pub async fn run(self) -> Result<()> {
         let guest = self.shared.api()?.open(&self.id, envd::DEFAULT_USER).await?;
-        let (mut lines, mut transcript) = (guest.logs(self.follow).await?, Transcript::default());
+        let mut lines = guest.logs(self.follow).await?;
+        let mut transcript = Transcript::default();
         let end = loop {
             match lines.try_next().await {
                 Ok(Some(line)) => self.shared.report(&line, || transcript.add(&line))?,
@@ -52,7 +53,7 @@ impl Transcript {
             Stream::Stderr => ('!', true),
             Stream::End => ('=', false),
         };
-        // It is repeated on each line, and is the guest's word.
+        // The time is cut short, since the guest chooses it and it is repeated on each line.
         let time = printable(&time.chars().take(MAX_TIME_CHARS).collect::<String>());
         let mut shown = String::new();
         for piece in text.split_inclusive('\n') {
@@ -81,7 +82,8 @@ mod tests {
 
     #[test]
     fn a_long_time_is_not_repeated_whole() {
-        let (time, text) = ("T".repeat(1000), "\n".repeat(1000));
+        let time = "T".repeat(1000);
+        let text = "\n".repeat(1000);
         let shown = Transcript::default().add(&Line { time, pid: 7, stream: Stream::Stdout, text });
         assert!(shown.len() < 100 * 1000);
     }

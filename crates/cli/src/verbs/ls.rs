@@ -36,7 +36,8 @@ impl Ls {
         let filter = Filter { metadata: self.metadata, template: self.template, state };
         let mut all = self.shared.api()?.list(&filter, usize::MAX).await?;
         all.reverse();
-        let (listed, now) = (all.iter().map(|one| &one.fields), SystemTime::now());
+        let listed = all.iter().map(|one| &one.fields);
+        let now = SystemTime::now();
         self.shared.report(&all, || match self.quiet {
             true => listed.map(|one| format!("{}\n", one.summary.sandbox_id)).collect(),
             false => table(HEADINGS, listed.map(|one| row(one, now))),

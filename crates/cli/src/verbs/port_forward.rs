@@ -19,7 +19,8 @@ use crate::client::guest::Guest;
 use crate::options::Shared;
 use crate::terminal::print_error;
 
-/// Each takes two descriptors, of the 1,024 that a process often has. Later ones wait their turn.
+/// Each connection takes two descriptors, of the 1,024 that a process often has. Further
+/// connections wait.
 const MAX_CONNECTIONS: usize = 256;
 const BUFFER_BYTES: usize = 64 << 10;
 const ACCEPT_AGAIN_AFTER: Duration = Duration::from_secs(1);
@@ -59,7 +60,7 @@ impl FromStr for Mapping {
 }
 
 impl PortForward {
-    /// Goes on until it is interrupted, through pauses and rollbacks.
+    /// Forwards until it is interrupted, also through pauses and rollbacks.
     pub async fn run(self) -> Result<()> {
         let guest = self.shared.api()?.open(&self.id, envd::DEFAULT_USER).await?;
         let mut listeners = Vec::new();
@@ -97,10 +98,12 @@ async fn serve(
                 continue;
             }
         };
-        let (turn, guest) = (room.clone().acquire_owned().await?, guest.clone());
+        let turn = room.clone().acquire_owned().await?;
+        let guest = guest.clone();
         tokio::spawn(async move {
             if !carry(&mut client, &guest, port).await {
-                // A reset, so that the client does not take a broken stream for a complete one.
+                // The connection is reset, so that the client does not take a broken stream for a
+                // complete one.
                 _ = client.set_zero_linger();
             }
             drop(turn);
@@ -108,7 +111,8 @@ async fn serve(
     }
 }
 
-/// Whether both directions came to an orderly end. Either goes on after the other has ended.
+/// Returns true if both directions came to an orderly end. Either direction goes on after the other
+/// has ended.
 async fn carry(client: &mut TcpStream, guest: &Guest, port: u16) -> bool {
     _ = client.set_nodelay(true);
     match guest.tunnel(port).await {

@@ -59,7 +59,8 @@ impl Checkpoints {
         if let Some(keep) = self.keep {
             api.keep_checkpoints(&self.id, keep).await?;
         }
-        let (all, now) = (api.checkpoints(&self.id).await?, SystemTime::now());
+        let all = api.checkpoints(&self.id).await?;
+        let now = SystemTime::now();
         let rows = (all.iter().map(|one| &one.fields))
             .map(|one| [one.snapshot_id.clone(), since(one.created_at, now), one.command.clone()]);
         self.shared.report(&all, || match self.keep {

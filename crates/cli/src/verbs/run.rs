@@ -31,7 +31,7 @@ use crate::options::seconds;
 use crate::signals;
 use crate::terminal::{CHUNK_BYTES, Progress, print_error};
 
-/// Both are in the user's home.
+/// The folder and the archive are both in the user's home.
 const FOLDER: &str = "work";
 const ARCHIVE: &str = ".forkyard-run.tar";
 /// A timeout counts from the request, and cannot be put off until the sandbox's id is known.
@@ -115,7 +115,8 @@ async fn copy(tree: WorkingTree, guest: &Guest, cwd: &str) -> Result<()> {
     let (writer, reader) = pipe::pipe()?;
     let writer = BufWriter::with_capacity(CHUNK_BYTES, File::from(writer.into_blocking_fd()?));
     let packing = tokio::task::spawn_blocking(move || tree.pack(writer));
-    let (chunks, count) = (ReaderStream::with_capacity(reader, CHUNK_BYTES), progress.counter());
+    let chunks = ReaderStream::with_capacity(reader, CHUNK_BYTES);
+    let count = progress.counter();
     let upload = guest.write(ARCHIVE, chunks.inspect_ok(move |chunk| count(chunk.len())));
     upload.await.context("cannot copy the working tree")?;
     packing.await??;
@@ -125,8 +126,8 @@ async fn copy(tree: WorkingTree, guest: &Guest, cwd: &str) -> Result<()> {
     );
     let mut process = ProcessConfig::shell(&script);
     process.args.push(cwd.to_owned());
-    let (launch, mut output) =
-        (CommandOptions { process, ..CommandOptions::default() }, Collected::default());
+    let launch = CommandOptions { process, ..CommandOptions::default() };
+    let mut output = Collected::default();
     if let CommandOutcome::Exited { code: 0, .. } =
         guest.run(launch, &mut output, pending::<()>()).await?
     {

@@ -63,8 +63,8 @@ impl Shell {
         );
         let api = self.region.api()?;
         let guest = api.open(&self.id, &self.user).await?;
-        let (signal_to_stop, resizes) =
-            (signals::interruption_or_hangup()?, signal(SignalKind::window_change())?);
+        let signal_to_stop = signals::interruption_or_hangup()?;
+        let resizes = signal(SignalKind::window_change())?;
         let (feeds, input) = mpsc::channel(MAX_WAITING_FEEDS);
         let launch = CommandOptions {
             process: self.process(),
@@ -104,7 +104,8 @@ impl Shell {
 
 /// Ends when the user asks to leave, or the terminal is gone.
 async fn relay_keyboard(feeds: mpsc::Sender<io::Result<InputEvent>>, mut resizes: Signal) {
-    let (mut keyboard, mut escape) = (terminal::input(), Escape::default());
+    let mut keyboard = terminal::input();
+    let mut escape = Escape::default();
     loop {
         let feed = tokio::select! {
             biased;
@@ -114,7 +115,7 @@ async fn relay_keyboard(feeds: mpsc::Sender<io::Result<InputEvent>>, mut resizes
                 None => return,
             },
         };
-        // It fails once the program has ended, which its output then shows.
+        // The send fails once the program has ended, which the program's output then shows.
         _ = feeds.send(Ok(feed)).await;
     }
 }

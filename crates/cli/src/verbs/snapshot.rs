@@ -71,7 +71,8 @@ impl Snapshot {
             Some(Subcommand::Rm(rm)) => return rm.run().await,
             Some(Subcommand::Ls(ls)) => ls.run().await?,
             None => {
-                let (api, id) = (self.shared.api()?, self.id.context("name a sandbox")?);
+                let api = self.shared.api()?;
+                let id = self.id.context("name a sandbox")?;
                 let new = SnapshotRequest {
                     name: self.name.map(|name| name.to_string()),
                     ttl_seconds: self.ttl.map(signed_seconds),
@@ -89,7 +90,8 @@ impl Snapshot {
 impl Ls {
     async fn run(self) -> Result<()> {
         let all = self.shared.api()?.snapshots(self.id.as_ref()).await?;
-        let (snapshots, now) = (all.iter().map(|one| &one.fields), SystemTime::now());
+        let snapshots = all.iter().map(|one| &one.fields);
+        let now = SystemTime::now();
         let rows = snapshots.clone().map(|one| {
             [
                 one.snapshot_id.clone(),
@@ -109,10 +111,11 @@ impl Ls {
 }
 
 impl Rm {
-    /// One that fails does not spare the rest.
+    /// A deletion that fails does not stop the others.
     async fn run(self) -> Result<ExitCode> {
         let api = self.shared.api()?;
-        let (mut results, mut code) = (Vec::new(), ExitCode::SUCCESS);
+        let mut results = Vec::new();
+        let mut code = ExitCode::SUCCESS;
         for snapshot in &self.snapshots {
             let error = api.delete_snapshot(snapshot).await.err().map(|error| format!("{error:#}"));
             if let Some(error) = &error {

@@ -14,7 +14,7 @@ use crate::options::Shared;
 use crate::terminal::table::bytes;
 use crate::terminal::{Progress, printable};
 
-/// Of each kind, in text. JSON has them all.
+/// The text lists this many findings of each kind. The JSON has them all.
 const MAX_LINES: usize = 100;
 
 #[derive(clap::Subcommand)]
@@ -53,14 +53,14 @@ impl Options {
             None => (api.needs().await?.1)
                 .context("the control nodes have no `store` in their config; give --store")?,
         };
-        // It would be made, and every snapshot called damaged.
+        // A missing folder would be made, and every snapshot would then be called damaged.
         if let Location::Folder(path) = &store {
             ensure!(path.is_dir(), "{store} is no folder on this host; give --store");
         }
         Ok(store)
     }
 
-    /// It fails without the region's key, since every object would then pass for damaged.
+    /// Fails without the region's key, since every object would then pass for damaged.
     async fn keyring(&self, api: &Api) -> Result<Arc<Keyring>> {
         let listed = api.sealing_keys().await?;
         let Some(used) = listed.iter().map(|key| &key.fields).find(|key| key.in_use) else {
@@ -80,15 +80,18 @@ impl Options {
 
     async fn rekey(&self) -> Result<()> {
         let api = self.shared.api()?;
-        // Such a region may still run, and read those objects with its own keys alone.
+        // A region that is not retired may still run, and reads the shared objects with its own
+        // keys alone.
         let origin = api.status().await?.fields.restored_from;
         if let Some(region) = origin.and_then(|it| it.unretired.into_iter().next()) {
             bail!("this region shares objects with {region}; run `forkyard cluster retire` first");
         }
-        let (location, keyring) = (self.location(&api).await?, self.keyring(&api).await?);
+        let location = self.location(&api).await?;
+        let keyring = self.keyring(&api).await?;
         let Needs { cluster, ancestors, .. } = api.needs().await?.0;
         let store = forkyard_store::Store::open(&location, &cluster.to_string())?;
-        let (store, regions) = (store.with_keyring(keyring), [vec![cluster], ancestors].concat());
+        let store = store.with_keyring(keyring);
+        let regions = [vec![cluster], ancestors].concat();
         for name in store.backup_names().await? {
             if let forkyard_store::Name::BackupRestored(backup) = name {
                 bail!(
@@ -102,15 +105,19 @@ impl Options {
     }
 
     async fn check(&self) -> Result<()> {
-        let (shared, api) = (&self.shared, self.shared.api()?);
-        let (store, keyring) = (self.location(&api).await?, self.keyring(&api).await?);
+        let shared = &self.shared;
+        let api = self.shared.api()?;
+        let store = self.location(&api).await?;
+        let keyring = self.keyring(&api).await?;
         let needs = async || anyhow::Ok(api.needs().await?.0);
         let found = Progress::during("Checking", audit(&store, keyring, needs)).await?;
         shared.report(&as_json(&found), || as_text(&found))?;
-        let (damaged, all) = (found.damaged.len(), found.snapshots);
+        let damaged = found.damaged.len();
+        let all = found.snapshots;
         let doubt = if found.layers == 0 { "; check that this is the region's store" } else { "" };
         ensure!(damaged == 0, "{damaged} of {all} snapshots are damaged in {store}{doubt}");
-        let (damaged, all) = (found.damaged_blobs.len(), found.blobs);
+        let damaged = found.damaged_blobs.len();
+        let all = found.blobs;
         ensure!(damaged == 0, "{damaged} of {all} blobs are damaged in {store}");
         Ok(())
     }

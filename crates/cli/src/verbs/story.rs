@@ -71,7 +71,8 @@ impl Usage {
         let usages = shared.api()?.usage(self.id.as_ref(), all).await?;
         let rows = usages.iter().map(|usage| &usage.fields).map(|it| {
             let of = self.id.as_ref().map_or_else(|| optional(&it.team), ToString::to_string);
-            let (vcpus, memory) = (it.vcpu_seconds, it.memory_mib_seconds);
+            let vcpus = it.vcpu_seconds;
+            let memory = it.memory_mib_seconds;
             [of, format!("{vcpus:.1}"), memory.to_string(), bytes(it.stored_bytes)]
         });
         shared.report(&usages, || table(["OF", "VCPU-SECONDS", "MIB-SECONDS", "STORED"], rows))

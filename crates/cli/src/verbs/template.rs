@@ -44,7 +44,8 @@ impl Template {
         match self {
             Self::Build(build) => build.run().await,
             Self::Ls(shared) => {
-                let (all, now) = (shared.api()?.templates().await?, SystemTime::now());
+                let all = shared.api()?.templates().await?;
+                let now = SystemTime::now();
                 let rows = all.iter().map(|it| &it.fields).map(|it| {
                     let [memory, disk] = [it.build.memory_mb, it.build.disk_size_mb]
                         .map(|mib| bytes(u64::from(mib) << 20));

@@ -44,7 +44,8 @@ impl Tree {
 fn draw(family: &Family, now: SystemTime) -> String {
     let (mut nodes, child_indexes) = arrange(family, now);
     let mut rows = Vec::new();
-    // Each with its depth, the lines that lead to it, and whether it is the last of its siblings.
+    // Each entry has a node, its depth, the lines that lead to it, and whether it is the last of
+    // its siblings.
     let mut stack: Vec<_> =
         child_indexes[&None].iter().rev().map(|&root| (root, 0, "".into(), true)).collect();
     while let Some((index, depth, lines, is_last)) = stack.pop() {
@@ -85,7 +86,7 @@ fn arrange(family: &Family, now: SystemTime) -> (Vec<Node<'_>>, ChildIndexes) {
     let mut child_indexes = ChildIndexes::from([(None, Vec::new())]);
     // A sandbox's snapshots are shown before its children.
     for index in (family.sandboxes.len()..nodes.len()).chain(0..family.sandboxes.len()) {
-        // Parents come first, so holding to that leaves no way to make a cycle.
+        // Parents come first. A parent that comes later is ignored, so there can be no cycle.
         let parent = nodes[index].parent.and_then(|id| places.get(id).copied());
         child_indexes.entry(parent.filter(|&parent| parent < index)).or_default().push(index);
     }

@@ -56,14 +56,15 @@ pub struct Drain {
 struct MoveReport {
     #[serde(rename = "sandboxID")]
     sandbox_id: SandboxId,
-    /// `moved`, `paused` or `ended`, or `stuck` if it is still there.
+    /// The outcome is `moved`, `paused` or `ended`, or `stuck` if the sandbox is still on the
+    /// worker.
     outcome: &'static str,
     #[serde(rename = "workerID")]
     worker_id: Option<WorkerName>,
     paused_ms: Option<u64>,
     start_ms: Option<u64>,
     reason: Option<String>,
-    /// It is not running, or has not left, though nobody asked for that.
+    /// True if the sandbox is not running, or has not left, though nobody asked for that.
     failed: bool,
 }
 
@@ -88,7 +89,8 @@ impl Drain {
         api.set_draining(name, true).await?;
 
         let progress = Progress::of_items("Moving", followed.len());
-        let (mut move_reports, mut blocked_since) = (Vec::new(), BTreeMap::new());
+        let mut move_reports = Vec::new();
+        let mut blocked_since = BTreeMap::new();
         let left = loop {
             let left = api.remaining(name).await?;
             let here: BTreeSet<_> = left.sandboxes.iter().map(|it| it.sandbox_id.clone()).collect();
@@ -156,12 +158,14 @@ impl Drain {
 
 impl MoveReport {
     fn of(id: &SandboxId, outcome: &'static str, reason: Option<String>, failed: bool) -> Self {
-        let (worker_id, paused_ms, start_ms) = (None, None, None);
+        let worker_id = None;
+        let paused_ms = None;
+        let start_ms = None;
         Self { sandbox_id: id.clone(), outcome, worker_id, paused_ms, start_ms, reason, failed }
     }
 }
 
-/// Of a sandbox that has left `drained`. `None` while it is on its way.
+/// Reports on a sandbox that has left `drained`. Returns `None` while it is on its way.
 async fn move_report(
     api: &Api,
     id: &SandboxId,
@@ -174,7 +178,8 @@ async fn move_report(
             }
             move_status => move_status?,
         };
-    let (worker_id, was_moved) = (Some(worker_id), from.as_ref() == Some(drained));
+    let worker_id = Some(worker_id);
+    let was_moved = from.as_ref() == Some(drained);
     Ok(match state {
         Known(MoveState::Moving) => None,
         Known(MoveState::Paused) => {

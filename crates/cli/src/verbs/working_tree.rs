@@ -14,7 +14,7 @@ pub struct WorkingTree {
     root: PathBuf,
     /// The folder that the user is in, from the root.
     pub here: String,
-    /// From the root. Some may have been deleted since git last looked.
+    /// The files' paths from the root. Some may have been deleted since git last looked.
     paths: BTreeSet<PathBuf>,
 }
 
@@ -28,12 +28,13 @@ impl WorkingTree {
         let here =
             here.context("this folder is outside the working tree, or not named in UTF-8")?;
 
-        let (mut paths, mut repositories) = (BTreeSet::new(), vec![PathBuf::new()]);
+        let mut paths = BTreeSet::new();
+        let mut repositories = vec![PathBuf::new()];
         while let Some(repository) = repositories.pop() {
             let mut list = git(&root.join(&repository));
             list.args(["ls-files", "-z", "--cached", "--others", "--exclude-standard"]);
             if repository != Path::new("") {
-                // In a hook, these describe the outermost repository.
+                // In a git hook, these variables describe the outermost repository.
                 list.env_remove("GIT_DIR").env_remove("GIT_INDEX_FILE").env_remove("GIT_WORK_TREE");
             }
             for name in output(&mut list)?.split(|&byte| byte == 0).filter(|name| !name.is_empty())

@@ -1,4 +1,4 @@
-//! Who a request to the API is from, and whether its key may make it. Both dialects ask here.
+//! Finds out who sent a request, and whether its key may make it. Every dialect uses this check.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -45,12 +45,12 @@ const READS: [&str; 26] = [
     "/volumes",
 ];
 
-/// Prometheus calls it, and can send a key only as a bearer token.
+/// Prometheus calls this route, and can send a key only as a bearer token.
 pub const TARGETS: &str = "/region/targets";
 /// E2B's command line sends its key here as a bearer token.
 pub const TEAMS: &str = "/teams";
 
-/// Only `admit` makes one, so a route that has been left outside it serves nobody.
+/// Only `admit` makes a `Caller`, so a route that has been left outside it serves nobody.
 impl<S: Sync> FromRequestParts<S> for Caller {
     type Rejection = ApiError;
 
@@ -109,15 +109,18 @@ pub async fn admit(
         keyring.refresh().await;
     }
     let caller = identify(keyring, key, cure).await?;
-    let (Caller { team, key, .. }, method) = (&caller, request.method());
-    let (needed, path) = (scope_for(method, route), request.uri().path());
+    let Caller { team, key, .. } = &caller;
+    let method = request.method();
+    let needed = scope_for(method, route);
+    let path = request.uri().path();
     // An operator must be able to undo a rate that is too low, and a busy team must not
     // blind the monitoring.
     if !(matches!(needed, Scope::Operator | Scope::Monitor) && caller.may(needed)) {
         spend(keyring, team)?;
     }
     let allowed = caller.may(needed);
-    // Before it is served, so that hanging up leaves no request out.
+    // The request is logged before it is served, so that a client cannot avoid the log by hanging
+    // up.
     if !(allowed && method.is_safe() && needed != Scope::Write) {
         let path = format_args!("{path:.200}");
         tracing::info!(target: "forkyard::audit", %team, %key, %method, %path, allowed, "asked");

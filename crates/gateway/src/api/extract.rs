@@ -1,4 +1,4 @@
-//! The parts of a request in either dialect, each refused as an [`ApiError`].
+//! Extracts the parts of a request in any dialect, and refuses a bad one with an [`ApiError`].
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -16,7 +16,8 @@ use serde::de::DeserializeOwned;
 use crate::api_error::ApiError;
 
 pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
-/// Holds the largest metadata and environment even if every character is escaped.
+/// The limit on a body. The largest metadata and environment fit, even if every character is
+/// escaped.
 pub const MAX_BODY_BYTES: usize = 2 << 20;
 const BODY_WITHIN: Duration = Duration::from_secs(60);
 
@@ -59,7 +60,8 @@ impl<S: Sync + Send, T: DeserializeOwned> FromRequest<S> for Object<T> {
 #[serde(deny_unknown_fields)]
 pub struct EmptyBody {}
 
-/// For a route that acts again each time, so a client must not think that a repeat is safe.
+/// Refuses an `Idempotency-Key` on a route that acts again each time, so that a client does not
+/// think that a repeat is safe.
 pub struct NoIdempotencyKey;
 
 impl<S: Sync> FromRequestParts<S> for NoIdempotencyKey {
@@ -86,7 +88,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Parameters<T> {
     }
 }
 
-/// The sandbox in the path. A malformed id is one more id that does not exist.
+/// The id of the sandbox in the path. A malformed id gets a 404, like any id that does not exist.
 pub struct Id(pub SandboxId);
 
 impl<S: Sync + Send> FromRequestParts<S> for Id {
@@ -119,7 +121,7 @@ impl<S: Sync + Send> FromRequestParts<S> for SecretInPath {
     }
 }
 
-/// What the path names. One that is malformed is one more that does not exist.
+/// The parameters of the path. A malformed one gets a 404, like any name that does not exist.
 pub struct PathParameters<T>(pub T);
 
 impl<S: Sync + Send, T: DeserializeOwned + Send> FromRequestParts<S> for PathParameters<T> {

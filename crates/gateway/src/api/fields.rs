@@ -8,17 +8,18 @@ use serde_json::Value;
 use super::{Answer, Api};
 use crate::api_error::ApiError;
 
-/// For a retention or a time to live: 100 years.
+/// The longest retention or time to live is 100 years.
 const MAX_KEPT_SECONDS: u64 = 100 * 366 * 24 * 3600;
 
 impl Api {
-    /// What a request's `timeout` stands for.
+    /// Converts a request's `timeout` to a lifetime, which is the region's default if there is
+    /// none.
     pub fn lifetime(&self, timeout: Option<i64>) -> Answer<Duration> {
         Ok(timeout.map_or(Ok(self.operations.default_lifetime()), forkyard_model::lifetime)?)
     }
 }
 
-/// How long something is to be kept.
+/// Checks a retention or a time to live. `None` means that there is no end.
 pub fn parse_retention(field: &str, seconds: Option<i64>) -> Answer<Option<Duration>> {
     let Some(seconds) = seconds else { return Ok(None) };
     match u64::try_from(seconds) {
@@ -29,12 +30,13 @@ pub fn parse_retention(field: &str, seconds: Option<i64>) -> Answer<Option<Durat
     }
 }
 
-/// What a request's `memory` stands for.
+/// Converts a request's `memory` flag to the contents of a snapshot.
 pub fn contents(memory: Option<bool>) -> Contents {
     if memory.unwrap_or(true) { Contents::Everything } else { Contents::DiskOnly }
 }
 
-/// Refuses the first of some fields that asks for anything. Each comes with why it cannot be had.
+/// Refuses the first unsupported field that is set. Each entry has the field's name, whether it is
+/// set, and why it is not supported.
 pub fn refuse_any<const N: usize>(fields: [(&str, bool, &str); N]) -> Answer<()> {
     match fields.into_iter().find(|(_, asked, _)| *asked) {
         Some((field, _, reason)) => Err(ApiError::unsupported(field, reason)),

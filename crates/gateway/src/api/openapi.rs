@@ -1,4 +1,4 @@
-//! What both dialects do with their part of the OpenAPI document.
+//! What every dialect does with its part of the OpenAPI document.
 
 use http::Method;
 use utoipa::openapi::path::Operation;

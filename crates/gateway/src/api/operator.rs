@@ -33,7 +33,8 @@ use crate::operations::OperationError;
 use crate::sealing::Sealing;
 pub use targets::Targets;
 
-/// What these routes work with. Extracting it from a request puts its key's name to what it does.
+/// What the operators' routes work with. Extracting it from a request makes the request's key the
+/// actor in the audit log.
 #[derive(Clone)]
 pub struct Operator {
     pub control: Leader,

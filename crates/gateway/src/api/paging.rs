@@ -20,9 +20,9 @@ pub const DEFAULT_PAGE: usize = 100;
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct PageQuery {
-    /// 1 to 1000; 100 unless given.
+    /// A page has at most this many items, from 1 to 1000. The default is 100.
     limit: Option<usize>,
-    /// The `X-Next-Token` of the page before.
+    /// To get the next page, give the `X-Next-Token` of the page before.
     next_token: Option<String>,
 }
 
@@ -51,7 +51,8 @@ pub fn page<T: Serialize>(items: Vec<T>, last: Option<(UnixMillis, impl Display)
     (AppendHeaders(next), Json(items)).into_response()
 }
 
-/// One page of a list that is short enough to have whole, and the place of its last if more follow.
+/// Cuts one page from a list that is short enough to have whole. If more items follow, it also
+/// returns the sort key of the page's last.
 pub fn newest_first<T, P: Ord>(
     mut all: Vec<T>,
     place: impl Fn(&T) -> P,

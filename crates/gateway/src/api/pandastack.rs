@@ -65,7 +65,7 @@ impl FromRequestParts<RouterState> for Api {
     }
 }
 
-/// Kept from the handlers, since it reaches every team.
+/// The router's state. It reaches every team, so handlers get only [`Api`].
 #[derive(Clone)]
 struct RouterState(Region);
 
@@ -146,7 +146,7 @@ async fn authenticate(
     callers::admit(&keyring, key, cure, request, next).await
 }
 
-/// Every page of a list. `page` takes a cursor, and answers with the next.
+/// Collects every page of a list. `page` takes a cursor, and returns a page and the next cursor.
 async fn whole_list<T, C, F>(page: impl Fn(Option<C>) -> F, paged_route: &str) -> Answer<Vec<T>>
 where
     F: Future<Output = Answer<(Vec<T>, Option<C>)>>,

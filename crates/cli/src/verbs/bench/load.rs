@@ -21,9 +21,9 @@ use crate::client::sandboxes::Filter;
 use crate::client::{Api, Failure, signed_seconds};
 
 const LABEL: &str = "forkyard-bench";
-/// For starting the parents and for clearing up, neither of which is timed.
+/// How many requests run at once to start the parents and to clean up, neither of which is timed.
 const AT_ONCE: usize = 16;
-/// For a command, and for a parent to outlast the run.
+/// The timeout of a command, and the unit of the margin by which a parent outlasts the run.
 const SLACK: Duration = Duration::from_secs(300);
 
 pub struct Load {
@@ -66,7 +66,7 @@ impl Load {
         };
         let parents = stream::iter(0..count).map(start).buffer_unordered(AT_ONCE);
         let parents: Vec<_> = parents.try_collect().await.context("cannot start the parents")?;
-        // The first of many has used up some of its time by now.
+        // The first of many parents has used up some of its time by now.
         let ids = stream::iter(&parents).map(|(id, _)| Ok(id));
         ids.try_for_each_concurrent(AT_ONCE, |id| self.api.set_timeout(id, timeout)).await?;
         Ok(parents)
@@ -81,7 +81,7 @@ impl Load {
         Ok(self.api.create(self.from.as_ref(), placement, request).await?.fields.summary.sandbox_id)
     }
 
-    /// It adds the sandboxes that it starts to `made`, even if it fails.
+    /// Makes one request, and adds the sandboxes that it starts to `made`, even if it fails.
     pub async fn request(
         &self,
         kind: Kind,
@@ -127,7 +127,7 @@ impl Load {
         }
     }
 
-    /// What this misses, `clean_up` finds.
+    /// Failures are ignored, since `clean_up` finds the sandboxes that this misses.
     pub async fn kill(self: Arc<Self>, ids: Vec<SandboxId>) {
         for id in ids {
             _ = self.api.kill(&id).await;

@@ -27,7 +27,7 @@ impl Kind {
 
 #[derive(Debug, Clone)]
 pub struct Mix {
-    /// Those that have a weight.
+    /// The kinds that have a weight.
     pub kinds: Vec<Kind>,
     weights: WeightedIndex<u64>,
 }
@@ -50,7 +50,8 @@ impl FromStr for Mix {
         let mut weights = BTreeMap::new();
         for part in text.split(',').filter(|part| !part.trim().is_empty()) {
             let (name, weight) = part.split_once('=').unwrap_or((part, "1"));
-            let (name, weight) = (name.trim(), weight.trim());
+            let name = name.trim();
+            let weight = weight.trim();
             let kind = ([Kind::Create, Kind::Fork, Kind::Exec].into_iter())
                 .find(|kind| name.eq_ignore_ascii_case(kind.name()))
                 .ok_or_else(|| format!("{name:?} is not create, fork or exec"))?;

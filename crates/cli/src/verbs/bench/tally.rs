@@ -24,7 +24,7 @@ pub struct Tally {
 }
 
 struct Counts {
-    /// Of those that succeeded, in microseconds.
+    /// The latencies of the requests that succeeded, in microseconds.
     latencies: Histogram<u64>,
     failed: u64,
     dropped: u64,
@@ -45,7 +45,7 @@ struct Row {
     failed: u64,
     dropped: u64,
     per_second: f64,
-    /// Absent if none succeeded.
+    /// The latencies are null if no request succeeded.
     latency_ms: Option<BTreeMap<&'static str, f64>>,
     first_error: Option<String>,
 }
@@ -102,11 +102,11 @@ impl Tally {
         Report { seconds, kinds: self.kinds.iter().map(|(kind, it)| (*kind, row(it))).collect() }
     }
 
-    /// One interval for each kind, tagged with its name.
+    /// Writes one interval for each kind, tagged with the kind's name.
     pub fn write_log(&self, mut file: File) -> Result<()> {
         let mut write = || {
-            let (began, mut serializer) =
-                (SystemTime::now() - self.began.elapsed(), V2DeflateSerializer::new());
+            let began = SystemTime::now() - self.began.elapsed();
+            let mut serializer = V2DeflateSerializer::new();
             let mut log = (IntervalLogWriterBuilder::new().with_start_time(began))
                 .with_base_time(began)
                 .begin_log_with(&mut file, &mut serializer)?;

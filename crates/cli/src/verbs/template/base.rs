@@ -21,7 +21,7 @@ impl Base {
         Self::Saved(Layers { hashes, config: Some(config.clone()) })
     }
 
-    /// A template if the team has one of that name, and otherwise an image.
+    /// The name stands for a template if the team has one of that name, and otherwise for an image.
     pub async fn called(api: &Api, name: &str, login: Option<RegistryLogin>) -> Result<Self> {
         let is_template = match name.parse() {
             Ok(name) => api.has_template(&name).await?,
@@ -36,8 +36,8 @@ impl Base {
         }))
     }
 
-    /// What a Dockerfile inherits. From here on an image is named by its digest, so that the build
-    /// starts from the one that was described.
+    /// Returns what a Dockerfile inherits. From here on an image is named by its digest, so that
+    /// the build starts from the one that was described.
     pub async fn describe(&mut self, api: &Api) -> Result<ImageConfig> {
         let named = match self {
             Self::Saved(layers) => return Ok(layers.config.clone().unwrap_or_default()),

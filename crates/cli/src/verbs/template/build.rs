@@ -123,8 +123,9 @@ impl Build {
     }
 
     async fn recipe(&mut self, api: Api, login: Option<RegistryLogin>) -> Result<(Base, Recipe)> {
-        let (from, archive, arguments) =
-            (self.from.take(), self.archive.take(), std::mem::take(&mut self.build_arg));
+        let from = self.from.take();
+        let archive = self.archive.take();
+        let arguments = std::mem::take(&mut self.build_arg);
         let context = self.context.take().or(self.file.as_ref().map(|_| ".".into()));
         let mut stock = None;
         if context.is_none() && from.is_none() && archive.is_none() {
@@ -132,8 +133,8 @@ impl Build {
             let found = Stock::called(self.name.split()?.0.as_str()).with_context(|| {
                 format!("{} is not a stock template ({names}); give a folder with a Dockerfile, --from or --archive", self.name)
             })?;
-            (self.cpus, self.memory_mib) =
-                (self.cpus.or(Some(found.vcpus)), self.memory_mib.or(Some(found.memory_mib)));
+            self.cpus = self.cpus.or(Some(found.vcpus));
+            self.memory_mib = self.memory_mib.or(Some(found.memory_mib));
             stock = Some(found);
         }
         let file = self.file.take();

@@ -1,4 +1,4 @@
-//! What several routes say of a sandbox.
+//! Builds the parts that several answers about a sandbox share.
 
 use std::time::Duration;
 

@@ -22,7 +22,7 @@ use crate::builds::{self, BuildRunner};
 
 /// Ask for a build, which waits until it is started
 #[utoipa::path(post, path = "/v3/templates", request_body = BuildRequest,
-    responses((status = 202, description = "It is waiting", body = RequestedBuild)),
+    responses((status = 202, description = "The build is waiting", body = RequestedBuild)),
 )]
 pub async fn request_build(
     api: Api,
@@ -61,7 +61,7 @@ pub async fn request_build(
         .unwrap_or(0),
         tags,
     };
-    // Here, before a client uploads anything.
+    // A gateway that has no store fails here, before the client uploads anything.
     api.operations.access().await?;
     let build = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
     let tags = build_options.tags.iter().map(Tag::to_string).collect();
@@ -95,7 +95,7 @@ fn in_range(field: &str, value: Option<u32>, range: RangeInclusive<u32>) -> Answ
 /// Start a build, once its files are uploaded
 #[utoipa::path(post, path = "/v2/templates/{templateID}/builds/{buildID}", request_body = StartBuildRequest,
     params(("templateID" = String, Path), ("buildID" = String, Path)),
-    responses((status = 202, description = "It is running")),
+    responses((status = 202, description = "The build is running")),
 )]
 pub async fn start_build(
     api: Api,

@@ -24,7 +24,7 @@ const MAX_KEY_BYTES: usize = 255;
         ("Forkyard-Placement" = Option<String>, Header, description = "same-host, other-host or spread"),
         ("Idempotency-Key" = Option<String>, Header, description = "A repeat finds the same sandbox"),
     ),
-    responses((status = 201, description = "It is ready", body = Sandbox)),
+    responses((status = 201, description = "The sandbox is ready", body = Sandbox)),
 )]
 pub async fn create(
     api: Api,
@@ -66,7 +66,7 @@ pub async fn create(
         ("Forkyard-Placement" = Option<String>, Header, description = "same-host, other-host or spread"),
         ("Idempotency-Key" = Option<String>, Header, description = "A repeat finds the same sandbox"),
     ),
-    responses((status = 201, description = "It is ready", body = Sandbox)),
+    responses((status = 201, description = "The sandbox is ready", body = Sandbox)),
 )]
 pub async fn create_v1(
     api: Api,

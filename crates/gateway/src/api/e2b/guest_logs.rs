@@ -1,4 +1,5 @@
-//! What a sandbox's commands have lately done, as E2B's command line reads it. The guest keeps it.
+//! Serves a sandbox's recent commands and their output, in the form that E2B's command line reads.
+//! The guest keeps this log.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -23,9 +24,9 @@ use crate::api::extract::{Id, Parameters};
 use crate::api::{Answer, Api, paging};
 
 const DEFAULT_LIMIT: usize = 1000;
-/// Of the text in one answer. An honest agent keeps no more.
+/// The limit on the text in one answer. An honest agent keeps no more.
 const MAX_TEXT_BYTES: usize = 1 << 20;
-/// Of what is read to find that text.
+/// The limit on how much of the agent's log is read to find that text.
 const MAX_LOG_BYTES: usize = 16 << 20;
 const READ_WITHIN: Duration = Duration::from_secs(30);
 const LEVEL: &str = "info";
@@ -34,15 +35,15 @@ const LEVEL: &str = "info";
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct LogQuery {
-    /// Milliseconds since 1970; inclusive.
+    /// Only events at or after this time are returned. It is in milliseconds since 1970.
     start: Option<u64>,
-    /// 1 to 1000, which is the default.
+    /// The answer has at most this many events, from 1 to 1000. The default is 1000.
     limit: Option<usize>,
 }
 
 /// Read the recent commands of a sandbox, and their output
 #[utoipa::path(get, path = "/sandboxes/{sandboxID}/logs", params(("sandboxID" = String, Path), LogQuery),
-    responses((status = 200, description = "There are none while it is paused", body = SandboxLogs)),
+    responses((status = 200, description = "The logs, which are empty while the sandbox is paused", body = SandboxLogs)),
 )]
 pub async fn get_logs(
     api: Api,

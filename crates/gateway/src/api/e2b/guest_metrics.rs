@@ -1,4 +1,5 @@
-//! What a guest says it uses. It is asked at each request, and no history is kept.
+//! Serves the resources that a guest says it uses. The guest is asked at each request, and no
+//! history is kept.
 
 use std::time::{Duration, SystemTime};
 
@@ -25,9 +26,9 @@ const END_SLACK_SECONDS: u64 = 2;
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Range {
-    /// Seconds since 1970; inclusive.
+    /// The range begins at this time, in seconds since 1970, and includes it.
     start: Option<u64>,
-    /// Seconds since 1970; inclusive.
+    /// The range ends at this time, in seconds since 1970, and includes it.
     end: Option<u64>,
 }
 
@@ -57,7 +58,8 @@ pub async fn get_metrics(
     Ok(Json(row.into_iter().collect()))
 }
 
-/// `None` if the sandbox is not running. It is neither woken nor counted as in use.
+/// Returns `None` if the sandbox is not running. A reading neither wakes the sandbox nor counts as
+/// a use.
 pub async fn read(api: &Api, id: &SandboxId) -> Answer<Option<(Metrics, Shape)>> {
     let located = api.operations.get(id.clone()).await?;
     if located.sandbox.state != State::Running {

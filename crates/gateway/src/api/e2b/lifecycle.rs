@@ -19,7 +19,7 @@ use crate::api::{Answer, Api};
 /// Set a running sandbox's timeout, sooner or later than before
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/timeout", request_body = TimeoutRequest,
     params(("sandboxID" = String, Path)),
-    responses((status = 204, description = "It is set")),
+    responses((status = 204, description = "The timeout is set")),
 )]
 pub async fn set_timeout(
     api: Api,
@@ -35,8 +35,8 @@ pub async fn set_timeout(
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/pause", request_body = PauseRequest,
     params(("sandboxID" = String, Path)),
     responses(
-        (status = 204, description = "It is durable"),
-        (status = 409, description = "It was paused already", body = ErrorBody),
+        (status = 204, description = "The sandbox is durable"),
+        (status = 409, description = "The sandbox was paused already", body = ErrorBody),
     ),
 )]
 pub async fn pause(
@@ -61,8 +61,8 @@ pub async fn pause(
         ("Forkyard-Placement" = Option<String>, Header, description = "same-host or other-host, if it is paused"),
     ),
     responses(
-        (status = 200, description = "It was running", body = Sandbox),
-        (status = 201, description = "It has been resumed", body = Sandbox),
+        (status = 200, description = "The sandbox was running", body = Sandbox),
+        (status = 201, description = "The sandbox has been resumed", body = Sandbox),
     ),
 )]
 pub async fn connect(
@@ -92,8 +92,8 @@ pub async fn connect(
         ("Forkyard-Placement" = Option<String>, Header, description = "same-host or other-host, if it is paused"),
     ),
     responses(
-        (status = 200, description = "It was running", body = Sandbox),
-        (status = 201, description = "It has been resumed", body = Sandbox),
+        (status = 200, description = "The sandbox was running", body = Sandbox),
+        (status = 201, description = "The sandbox has been resumed", body = Sandbox),
     ),
 )]
 pub async fn connect_v1(
@@ -109,7 +109,7 @@ pub async fn connect_v1(
 #[utoipa::path(put, path = "/sandboxes/{sandboxID}/paused-retention",
     request_body = RetentionRequest,
     params(("sandboxID" = String, Path)),
-    responses((status = 204, description = "It is set")),
+    responses((status = 204, description = "The retention is set")),
 )]
 pub async fn set_retention(
     api: Api,

@@ -21,25 +21,26 @@ use crate::api::{Answer, Api};
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct ListQuery {
-    /// `key=value&key=value`, each key and value percent-encoded twice before the whole is.
+    /// Only sandboxes with this metadata are listed. The form is `key=value&key=value`, where each
+    /// key and value is percent-encoded twice before the whole is.
     metadata: Option<String>,
-    /// `running`, `paused`, or both with a comma between.
+    /// Only sandboxes in this state are listed: `running`, `paused`, or both with a comma between.
     state: Option<String>,
     template: Option<String>,
-    /// An RFC 3339 time; inclusive.
+    /// Only sandboxes that started at or after this RFC 3339 time are listed.
     started_after: Option<String>,
-    /// By start time: `desc` unless `asc`.
+    /// The order by start time is `asc` or `desc`. The default is `desc`.
     order: Option<String>,
-    /// 1 to 1000.
+    /// A page has at most this many sandboxes, from 1 to 1000.
     limit: Option<usize>,
-    /// The `X-Next-Token` of the page before.
+    /// To get the next page, give the `X-Next-Token` of the page before.
     next_token: Option<String>,
 }
 
 /// List sandboxes, 100 to a page unless `limit` is given
 #[utoipa::path(get, path = "/v2/sandboxes", params(ListQuery), responses(
-    (status = 200, description = "One page", body = Vec<SandboxDetail>,
-        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+    (status = 200, description = "One page of the list", body = Vec<SandboxDetail>,
+        headers(("X-Next-Token" = String, description = "The token of the next page, if there is one"))),
 ))]
 pub async fn list(api: Api, Parameters(query): Parameters<ListQuery>) -> Answer<Response> {
     page(&api, query, DEFAULT_PAGE).await
@@ -47,8 +48,8 @@ pub async fn list(api: Api, Parameters(query): Parameters<ListQuery>) -> Answer<
 
 /// List running sandboxes, 1000 to a page, unless `state` or `limit` is given
 #[utoipa::path(get, path = "/sandboxes", params(ListQuery), responses(
-    (status = 200, description = "One page", body = Vec<SandboxDetail>,
-        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+    (status = 200, description = "One page of the list", body = Vec<SandboxDetail>,
+        headers(("X-Next-Token" = String, description = "The token of the next page, if there is one"))),
 ))]
 pub async fn list_v1(api: Api, Parameters(mut query): Parameters<ListQuery>) -> Answer<Response> {
     query.state.get_or_insert_with(|| "running".to_owned());
@@ -85,7 +86,7 @@ fn ascending(order: &str) -> Option<bool> {
     }
 }
 
-/// `Some(None)` is both.
+/// Parses the `state` filter. `Some(None)` admits both states.
 fn paused(states: &str) -> Option<Option<bool>> {
     let is_paused = |state: &str| match state.trim() {
         "running" => Some(false),

@@ -19,7 +19,8 @@ pub fn is_private(network: &Network) -> bool {
     network.allow_public_traffic == Some(false)
 }
 
-/// `internet` is what the request says beside this object. Either can deny.
+/// `internet` is the `allow_internet_access` that the request has beside `network`. A false in
+/// either place denies.
 pub fn policy(network: Network, internet: Option<bool>) -> Answer<NewNetwork> {
     let hides_loopback = network.expose_localhost_ports == Some(false);
     refuse_any([
@@ -44,7 +45,8 @@ pub fn policy(network: Network, internet: Option<bool>) -> Answer<NewNetwork> {
     Ok(NewNetwork { reach, rules })
 }
 
-/// For a sandbox whose previews are settled.
+/// Converts new rules for a sandbox that exists or is forked, whose previews' privacy can no longer
+/// change.
 pub fn replacement(network: Network, internet: Option<bool>) -> Answer<NewNetwork> {
     let changes_previews = network.allow_public_traffic.is_some();
     refuse_any([("network.allowPublicTraffic", changes_previews, "only create sets it")])?;
@@ -80,7 +82,7 @@ pub fn describe(Spec { policy, network, .. }: &Spec) -> NetworkDetail {
 /// Replace a sandbox's egress rules; what is left out is cleared
 #[utoipa::path(put, path = "/sandboxes/{sandboxID}/network", request_body = Network,
     params(("sandboxID" = String, Path)),
-    responses((status = 204, description = "Its worker enforces them")),
+    responses((status = 204, description = "The sandbox's worker enforces the rules")),
 )]
 pub async fn set_network(
     api: Api,

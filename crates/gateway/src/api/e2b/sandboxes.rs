@@ -53,8 +53,8 @@ pub fn detail_without_tokens(api: &Api, located: &Located) -> SandboxDetail {
 /// Describe a sandbox
 #[utoipa::path(get, path = "/sandboxes/{sandboxID}", params(("sandboxID" = String, Path)),
     responses(
-        (status = 200, description = "It is running or paused", body = SandboxDetail),
-        (status = 404, description = "The message says why it ended", body = ErrorBody),
+        (status = 200, description = "The sandbox is running or paused", body = SandboxDetail),
+        (status = 404, description = "The sandbox was not found. If it has ended, the message says why", body = ErrorBody),
     ),
 )]
 pub async fn get(api: Api, Id(id): Id) -> Answer<Json<SandboxDetail>> {
@@ -65,7 +65,7 @@ pub async fn get(api: Api, Id(id): Id) -> Answer<Json<SandboxDetail>> {
 
 /// Kill a sandbox, running or paused
 #[utoipa::path(delete, path = "/sandboxes/{sandboxID}", params(("sandboxID" = String, Path)),
-    responses((status = 204, description = "It has ended")),
+    responses((status = 204, description = "The sandbox has ended")),
 )]
 pub async fn kill(api: Api, Id(id): Id) -> Answer<StatusCode> {
     api.operations.kill(id).await?;

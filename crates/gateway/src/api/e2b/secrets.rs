@@ -30,8 +30,8 @@ fn describe(api: &Api, secret: forkyard_catalog::Secret, with_placeholder: bool)
 
 /// Create a secret
 #[utoipa::path(post, path = "/secrets", request_body = SecretRequest, responses(
-    (status = 201, description = "It is stored", body = Secret),
-    (status = 409, description = "The team has one of that name", body = ErrorBody),
+    (status = 201, description = "The secret is stored", body = Secret),
+    (status = 409, description = "The team has a secret of that name already", body = ErrorBody),
 ))]
 pub async fn create_secret(
     api: Api,
@@ -49,8 +49,8 @@ pub async fn create_secret(
 
 /// List the team's secrets, newest first
 #[utoipa::path(get, path = "/secrets", params(PageQuery), responses(
-    (status = 200, description = "One page", body = Vec<Secret>,
-        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+    (status = 200, description = "One page of the list", body = Vec<Secret>,
+        headers(("X-Next-Token" = String, description = "The token of the next page, if there is one"))),
 ))]
 pub async fn list_secrets(api: Api, Parameters(query): Parameters<PageQuery>) -> Answer<Response> {
     let page = api.operations.secrets(query.after()?, query.limit()?).await?;
@@ -62,14 +62,14 @@ pub async fn list_secrets(api: Api, Parameters(query): Parameters<PageQuery>) ->
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct SecretQuery {
-    /// True unless given.
+    /// With false, the answer leaves the placeholder out.
     include_placeholder: Option<bool>,
 }
 
 /// Describe a secret
 #[utoipa::path(get, path = "/secrets/{secretID}",
-    params(("secretID" = String, Path, description = "Its name or id"), SecretQuery),
-    responses((status = 200, description = "It exists", body = Secret)),
+    params(("secretID" = String, Path, description = "The secret's name or id"), SecretQuery),
+    responses((status = 200, description = "The secret exists", body = Secret)),
 )]
 pub async fn get_secret(
     api: Api,
@@ -82,8 +82,8 @@ pub async fn get_secret(
 
 /// Give a secret a new value, which running sandboxes go on to use
 #[utoipa::path(post, path = "/secrets/{secretID}", request_body = SecretUpdate,
-    params(("secretID" = String, Path, description = "Its name or id")),
-    responses((status = 200, description = "It is stored", body = Secret)),
+    params(("secretID" = String, Path, description = "The secret's name or id")),
+    responses((status = 200, description = "The secret is stored", body = Secret)),
 )]
 pub async fn update_secret(
     api: Api,
@@ -96,8 +96,8 @@ pub async fn update_secret(
 
 /// Delete a secret; a request whose rule names it then fails
 #[utoipa::path(delete, path = "/secrets/{secretID}",
-    params(("secretID" = String, Path, description = "Its name or id")),
-    responses((status = 204, description = "It is gone")),
+    params(("secretID" = String, Path, description = "The secret's name or id")),
+    responses((status = 204, description = "The secret is gone")),
 )]
 pub async fn delete_secret(api: Api, SecretInPath(name): SecretInPath) -> Answer<StatusCode> {
     api.operations.delete_secret(name).await?;

@@ -34,7 +34,7 @@ fn describe(SizedSnapshot { snapshot, exclusive_bytes }: SizedSnapshot) -> Optio
 /// Keep a snapshot of a sandbox, which stays as it is: running or paused
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/snapshots", request_body = SnapshotRequest,
     params(("sandboxID" = String, Path)),
-    responses((status = 201, description = "It is durable", body = Snapshot)),
+    responses((status = 201, description = "The snapshot is durable", body = Snapshot)),
 )]
 pub async fn create_snapshot(
     api: Api,
@@ -58,21 +58,21 @@ pub async fn create_snapshot(
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct SnapshotQuery {
-    /// Only those taken of this sandbox.
+    /// Only snapshots that were taken of this sandbox are listed.
     #[serde(rename = "sandboxID")]
     sandbox_id: Option<String>,
-    /// A name, which without a tag matches every tag; or an id.
+    /// Only snapshots with this name or id are listed. A name without a tag matches every tag.
     name: Option<String>,
-    /// 1 to 1000; 100 unless given.
+    /// A page has at most this many snapshots, from 1 to 1000. The default is 100.
     limit: Option<usize>,
-    /// The `X-Next-Token` of the page before.
+    /// To get the next page, give the `X-Next-Token` of the page before.
     next_token: Option<String>,
 }
 
 /// List kept snapshots, newest first
 #[utoipa::path(get, path = "/snapshots", params(SnapshotQuery), responses(
-    (status = 200, description = "One page", body = Vec<Snapshot>,
-        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+    (status = 200, description = "One page of the list", body = Vec<Snapshot>,
+        headers(("X-Next-Token" = String, description = "The token of the next page, if there is one"))),
 ))]
 pub async fn list_snapshots(
     api: Api,
@@ -91,8 +91,8 @@ pub async fn list_snapshots(
 
 /// Delete a template or a kept snapshot; the sandboxes that came from it are not affected
 #[utoipa::path(delete, path = "/templates/{snapshot}",
-    params(("snapshot" = String, Path, description = "Its name or id")),
-    responses((status = 204, description = "It is no longer kept")),
+    params(("snapshot" = String, Path, description = "The snapshot's name or id")),
+    responses((status = 204, description = "The snapshot is no longer kept")),
 )]
 pub async fn delete_snapshot(api: Api, SnapshotInPath(name): SnapshotInPath) -> Answer<StatusCode> {
     api.operations.delete_snapshot(name).await?;

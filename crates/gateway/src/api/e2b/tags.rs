@@ -19,7 +19,7 @@ pub fn tags_of(texts: Vec<String>) -> Answer<BTreeSet<Tag>> {
 
 /// List a template's tags
 #[utoipa::path(get, path = "/templates/{templateID}/tags", params(("templateID" = String, Path)),
-    responses((status = 200, description = "All of them", body = Vec<TemplateTag>)),
+    responses((status = 200, description = "The whole list", body = Vec<TemplateTag>)),
 )]
 pub async fn list_tags(
     api: Api,
@@ -38,7 +38,7 @@ pub async fn list_tags(
 
 /// Give more tags to a build that has one
 #[utoipa::path(post, path = "/templates/tags", request_body = TagRequest,
-    responses((status = 201, description = "They name it", body = TagResult)),
+    responses((status = 201, description = "The tags name the build", body = TagResult)),
 )]
 pub async fn assign_tags(
     api: Api,
@@ -63,7 +63,7 @@ pub async fn assign_tags(
 
 /// Remove tags; a build that is left with none can no longer be started from
 #[utoipa::path(delete, path = "/templates/tags", request_body = UntagRequest,
-    responses((status = 204, description = "They are gone")),
+    responses((status = 204, description = "The tags are removed")),
 )]
 pub async fn remove_tags(
     api: Api,

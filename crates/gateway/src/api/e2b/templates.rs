@@ -93,8 +93,8 @@ pub fn not_found(what: String) -> ApiError {
 
 /// List the team's templates and the public ones, newest first
 #[utoipa::path(get, path = "/v2/templates", params(PageQuery), responses(
-    (status = 200, description = "One page", body = Vec<Template>,
-        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+    (status = 200, description = "One page of the list", body = Vec<Template>,
+        headers(("X-Next-Token" = String, description = "The token of the next page, if there is one"))),
 ))]
 pub async fn list_templates(
     api: Api,
@@ -112,14 +112,14 @@ pub async fn list_templates(
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct TeamQuery {
-    /// It must be the key's.
+    /// If this is given, it must be the team of the request's key.
     #[serde(rename = "teamID")]
     team_id: Option<String>,
 }
 
 /// List the same templates in one answer, as E2B's command line asks for them
 #[utoipa::path(get, path = "/templates", params(TeamQuery),
-    responses((status = 200, description = "All of them", body = Vec<Template>)),
+    responses((status = 200, description = "The whole list", body = Vec<Template>)),
 )]
 pub async fn list_templates_v1(
     api: Api,
@@ -138,7 +138,7 @@ pub async fn list_templates_v1(
 
 /// Describe a template
 #[utoipa::path(get, path = "/v2/templates/{templateID}", params(("templateID" = String, Path)),
-    responses((status = 200, description = "It exists", body = Template)),
+    responses((status = 200, description = "The template exists", body = Template)),
 )]
 pub async fn get_template(
     api: Api,
@@ -150,7 +150,7 @@ pub async fn get_template(
 
 /// Tell whether there is a template of a name
 #[utoipa::path(get, path = "/templates/aliases/{alias}", params(("alias" = String, Path, description = "`name` or `name:tag`")),
-    responses((status = 200, description = "It has a build that is ready", body = TemplateAlias)),
+    responses((status = 200, description = "The template has a build that is ready", body = TemplateAlias)),
 )]
 pub async fn get_alias(
     api: Api,
@@ -172,20 +172,20 @@ pub async fn get_alias(
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct BuildQuery {
-    /// Any of these, with commas between.
+    /// Only builds with one of these statuses are listed. Put commas between them.
     statuses: Option<String>,
-    /// Likewise.
+    /// Only builds with one of these tags are listed. Put commas between them.
     tags: Option<String>,
-    /// 1 to 1000; 100 unless given.
+    /// A page has at most this many builds, from 1 to 1000. The default is 100.
     limit: Option<usize>,
-    /// The `X-Next-Token` of the page before.
+    /// To get the next page, give the `X-Next-Token` of the page before.
     next_token: Option<String>,
 }
 
 /// List the builds that a template remembers, newest first
 #[utoipa::path(get, path = "/templates/{templateID}/builds", params(("templateID" = String, Path), BuildQuery), responses(
-    (status = 200, description = "One page", body = Vec<TemplateBuild>,
-        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+    (status = 200, description = "One page of the list", body = Vec<TemplateBuild>,
+        headers(("X-Next-Token" = String, description = "The token of the next page, if there is one"))),
 ))]
 pub async fn list_builds(
     api: Api,
@@ -212,7 +212,7 @@ pub async fn list_builds(
 
 /// Make one of the team's templates public or private; it needs the scope `operator`
 #[utoipa::path(patch, path = "/v2/templates/{templateID}", request_body = ShareRequest, params(("templateID" = String, Path)),
-    responses((status = 200, description = "As it is now", body = Template)),
+    responses((status = 200, description = "The template as it is now", body = Template)),
 )]
 pub async fn share_template(
     api: Api,

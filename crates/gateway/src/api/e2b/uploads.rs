@@ -19,7 +19,8 @@ use crate::api::extract::PathParameters;
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 
-/// An upload holds a claim and some parts' worth of memory, so one that stalls is ended.
+/// An upload has a claim on its blob's id and some parts' worth of memory, so one that stalls for
+/// this long is ended.
 const STALL: Duration = Duration::from_secs(120);
 
 pub fn contents(body: Body) -> impl AsyncBufRead + Send + Unpin {
@@ -33,7 +34,7 @@ pub fn contents(body: Body) -> impl AsyncBufRead + Send + Unpin {
 /// Tell whether the team has uploaded an archive, and where to
 #[utoipa::path(get, path = "/templates/{templateID}/files/{hash}",
     params(("templateID" = String, Path), ("hash" = String, Path)),
-    responses((status = 201, description = "Its link", body = UploadLink)),
+    responses((status = 201, description = "The link for the upload", body = UploadLink)),
 )]
 pub async fn get_upload_link(
     api: Api,
@@ -56,7 +57,7 @@ pub async fn get_upload_link(
 /// Upload a tar archive, plain or in gzip or zstd
 #[utoipa::path(put, path = "/uploads/{ticket}", security(()), params(("ticket" = String, Path)),
     request_body(content = String, content_type = "application/octet-stream"),
-    responses((status = 200, description = "It is stored")),
+    responses((status = 200, description = "The archive is stored")),
 )]
 pub async fn upload(
     State(api): State<Api>,

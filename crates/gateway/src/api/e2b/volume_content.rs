@@ -55,7 +55,7 @@ impl FromRequestParts<Api> for AuthorizedVolume {
     }
 }
 
-/// Does `work` at a path, and names that in its failure.
+/// Runs `work` on the path in `text`, and names that path in any failure.
 async fn at<T, F: Future<Output = Result<T, Error>>>(
     text: &str,
     work: impl FnOnce(Path) -> F,
@@ -103,7 +103,7 @@ pub struct PathQuery {
 #[into_params(parameter_in = Query)]
 pub struct ListQuery {
     path: String,
-    /// 1 unless given.
+    /// The list goes this many levels deep. The default is 1.
     depth: Option<u32>,
 }
 
@@ -112,12 +112,12 @@ pub struct ListQuery {
 #[into_params(parameter_in = Query)]
 pub struct MakeQuery {
     path: String,
-    /// It and `gid` are 1000 unless given, or those of a file that is replaced.
+    /// The default for this and for `gid` is 1000, or the owner of a file that is replaced.
     uid: Option<u32>,
     gid: Option<u32>,
     mode: Option<u32>,
-    /// Whether a file replaces one that is there, which it does unless this is false; and whether a
-    /// folder is made with those above it, which it is only if this is true.
+    /// A file replaces one that exists unless this is false. A folder's missing parents are made
+    /// only if this is true.
     force: Option<bool>,
 }
 
@@ -132,7 +132,7 @@ type Made = (StatusCode, Json<VolumeEntry>);
 /// Read a file, as it is at one moment
 #[utoipa::path(get, path = "/volumecontent/{volumeID}/file",
     params(("volumeID" = String, Path), PathQuery), security(("bearer" = [])),
-    responses((status = 200, description = "Its bytes", body = String, content_type = "application/octet-stream")),
+    responses((status = 200, description = "The file's bytes", body = String, content_type = "application/octet-stream")),
 )]
 pub async fn read_file(
     AuthorizedVolume(access, id): AuthorizedVolume,
@@ -161,7 +161,7 @@ pub async fn read_file(
 #[utoipa::path(put, path = "/volumecontent/{volumeID}/file",
     params(("volumeID" = String, Path), MakeQuery), security(("bearer" = [])),
     request_body(content = String, content_type = "application/octet-stream"),
-    responses((status = 201, description = "It is durable", body = VolumeEntry)),
+    responses((status = 201, description = "The file is durable", body = VolumeEntry)),
 )]
 pub async fn write_file(
     AuthorizedVolume(access, id): AuthorizedVolume,
@@ -180,7 +180,7 @@ pub async fn write_file(
 /// List a folder
 #[utoipa::path(get, path = "/volumecontent/{volumeID}/dir",
     params(("volumeID" = String, Path), ListQuery), security(("bearer" = [])),
-    responses((status = 200, description = "By path", body = Vec<VolumeEntry>)),
+    responses((status = 200, description = "The folder's entries, sorted by path", body = Vec<VolumeEntry>)),
 )]
 pub async fn list_folder(
     AuthorizedVolume(access, id): AuthorizedVolume,
@@ -203,7 +203,7 @@ pub async fn list_folder(
 /// Make a folder
 #[utoipa::path(post, path = "/volumecontent/{volumeID}/dir",
     params(("volumeID" = String, Path), MakeQuery), security(("bearer" = [])),
-    responses((status = 201, description = "It is there", body = VolumeEntry)),
+    responses((status = 201, description = "The folder is there", body = VolumeEntry)),
 )]
 pub async fn make_folder(
     AuthorizedVolume(access, id): AuthorizedVolume,
@@ -221,7 +221,7 @@ pub async fn make_folder(
 /// Describe a file, a folder or a link
 #[utoipa::path(get, path = "/volumecontent/{volumeID}/path",
     params(("volumeID" = String, Path), PathQuery), security(("bearer" = [])),
-    responses((status = 200, description = "It exists", body = VolumeEntry)),
+    responses((status = 200, description = "The entry exists", body = VolumeEntry)),
 )]
 pub async fn get_entry(
     AuthorizedVolume(access, id): AuthorizedVolume,
@@ -231,10 +231,10 @@ pub async fn get_entry(
         .await
 }
 
-/// Change its owner or mode
+/// Change the owner or mode of a file or a folder
 #[utoipa::path(patch, path = "/volumecontent/{volumeID}/path", request_body = VolumeMetadata,
     params(("volumeID" = String, Path), PathQuery), security(("bearer" = [])),
-    responses((status = 200, description = "As it is now", body = VolumeEntry)),
+    responses((status = 200, description = "The entry as it is now", body = VolumeEntry)),
 )]
 pub async fn set_entry(
     AuthorizedVolume(access, id): AuthorizedVolume,
@@ -248,10 +248,10 @@ pub async fn set_entry(
     .await
 }
 
-/// Remove it, with all that is under it
+/// Remove a file, a link, or a folder with all that is under it
 #[utoipa::path(delete, path = "/volumecontent/{volumeID}/path",
     params(("volumeID" = String, Path), PathQuery), security(("bearer" = [])),
-    responses((status = 204, description = "It is gone")),
+    responses((status = 204, description = "The entry is gone")),
 )]
 pub async fn remove_entry(
     AuthorizedVolume(access, id): AuthorizedVolume,

@@ -27,8 +27,8 @@ fn describe(api: &Api, id: VolumeId, name: &VolumeName) -> Volume {
 
 /// Create a volume
 #[utoipa::path(post, path = "/volumes", request_body = VolumeRequest, responses(
-    (status = 201, description = "It is empty", body = Volume),
-    (status = 409, description = "The team has one of that name", body = ErrorBody),
+    (status = 201, description = "The volume is empty", body = Volume),
+    (status = 409, description = "The team has a volume of that name already", body = ErrorBody),
 ))]
 pub async fn create_volume(
     api: Api,
@@ -40,15 +40,15 @@ pub async fn create_volume(
 }
 
 /// List the team's volumes, by name
-#[utoipa::path(get, path = "/volumes", responses((status = 200, description = "All of them", body = Vec<Volume>)))]
+#[utoipa::path(get, path = "/volumes", responses((status = 200, description = "The whole list", body = Vec<Volume>)))]
 pub async fn list_volumes(api: Api) -> Answer<Json<Vec<Volume>>> {
     let all = api.operations.volumes().await?.into_iter();
     Ok(Json(all.map(|it| Volume { token: None, ..describe(&api, it.id, &it.name) }).collect()))
 }
 
 /// Describe a volume, with its token
-#[utoipa::path(get, path = "/volumes/{volumeID}", params(("volumeID" = String, Path, description = "Its id or name")),
-    responses((status = 200, description = "It exists", body = Volume)),
+#[utoipa::path(get, path = "/volumes/{volumeID}", params(("volumeID" = String, Path, description = "The volume's id or name")),
+    responses((status = 200, description = "The volume exists", body = Volume)),
 )]
 pub async fn get_volume(
     api: Api,
@@ -59,9 +59,9 @@ pub async fn get_volume(
 }
 
 /// Delete a volume and all that is in it
-#[utoipa::path(delete, path = "/volumes/{volumeID}", params(("volumeID" = String, Path, description = "Its id or name")), responses(
-    (status = 204, description = "It is gone"),
-    (status = 409, description = "A sandbox has it mounted", body = ErrorBody),
+#[utoipa::path(delete, path = "/volumes/{volumeID}", params(("volumeID" = String, Path, description = "The volume's id or name")), responses(
+    (status = 204, description = "The volume is gone"),
+    (status = 409, description = "A sandbox has the volume mounted", body = ErrorBody),
 ))]
 pub async fn delete_volume(
     api: Api,

@@ -10,7 +10,7 @@ use crate::api::{Answer, Api};
 /// Set how often a sandbox is saved, and whether it fails over
 #[utoipa::path(put, path = "/sandboxes/{sandboxID}/autosave", request_body = Autosave,
     params(("sandboxID" = String, Path)),
-    responses((status = 204, description = "It is set, and a first save is ordered")),
+    responses((status = 204, description = "The settings are stored, and a first save is ordered")),
 )]
 pub async fn set_autosave(
     api: Api,

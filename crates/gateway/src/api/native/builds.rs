@@ -13,7 +13,7 @@ use crate::builds::{self, BuildRunner};
 
 /// Tell what a Dockerfile inherits from an image or a template
 #[utoipa::path(post, path = "/build-bases", request_body = BaseRequest,
-    responses((status = 200, description = "Its configuration", body = BaseDescription)),
+    responses((status = 200, description = "The configuration of the image or template", body = BaseDescription)),
 )]
 pub async fn describe_base(
     api: Api,
@@ -27,7 +27,7 @@ pub async fn describe_base(
 }
 
 /// Forget the team's cached steps and uploads; its templates are not affected
-#[utoipa::path(delete, path = "/build-cache", responses((status = 204, description = "It is empty")))]
+#[utoipa::path(delete, path = "/build-cache", responses((status = 204, description = "The cache is empty")))]
 pub async fn prune_cache(api: Api) -> Answer<StatusCode> {
     api.operations.change_template(TemplateChange::Prune).await?;
     Ok(StatusCode::NO_CONTENT)

@@ -24,20 +24,20 @@ use crate::api_error::ApiError;
 use crate::caller::API_KEY_HEADER;
 use crate::operations::TeamScope;
 
-/// For each team, and for the operators together.
+/// The limit on open streams for each team, and for all operators together.
 const MAX_STREAMS: usize = 128;
-/// So that a busy region sends its events in batches.
+/// The pause between two reads of control, so that a busy region sends its events in batches.
 const BATCH_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Each stream holds a copy of its team's token.
+/// Each open stream has a clone of its team's `Arc`, so the reference count counts the streams.
 static STREAMS: Mutex<BTreeMap<Option<TeamName>, Arc<()>>> = Mutex::new(BTreeMap::new());
 
 #[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Since {
-    /// The `id` of the last event that was seen, as is the header `Last-Event-ID`. 0 asks for all
-    /// that control still has. Without either, the stream begins now.
+    /// The stream begins after the event with this `id`, which the header `Last-Event-ID` can also
+    /// give. 0 asks for all that control still has. Without either, the stream begins now.
     after: Option<u64>,
 }
 
@@ -54,7 +54,7 @@ pub async fn follow_own(
     follow(api, TeamScope::OwnTeam, headers, since).await
 }
 
-/// It ends when control is away for long, or the key stops working.
+/// The stream ends when control is unreachable for long, or the key stops working.
 pub async fn follow(
     api: Api,
     scope: TeamScope,
@@ -76,7 +76,7 @@ pub async fn follow(
             callers::identify(&api.keyring, key.clone(), "").await.ok()?;
             Some((stream::iter(events(found)), (api, key, after, permit)))
         });
-    // With no data, it only tells a client where to resume.
+    // The first event has no data. It only tells a client where to resume.
     let opening = stream::iter([Ok(Event::default().id(after.to_string()))]);
     Ok(Sse::new(opening.chain(batches.flatten())).keep_alive(KeepAlive::new()).into_response())
 }

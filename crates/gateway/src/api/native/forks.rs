@@ -12,7 +12,7 @@ use crate::api::{Answer, Api};
 /// Fork a kept snapshot or a template
 #[utoipa::path(post, path = "/snapshots/{snapshot}/fork", request_body = ForkRequest,
     params(
-        ("snapshot" = String, Path, description = "Its name or id"),
+        ("snapshot" = String, Path, description = "The snapshot's name or id"),
         ("Forkyard-Placement" = Option<String>, Header, description = "same-host, other-host or spread"),
     ),
     responses((status = 201,

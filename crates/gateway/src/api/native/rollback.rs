@@ -15,7 +15,7 @@ use crate::api_error::ApiError;
 /// Take a sandbox back to a snapshot, with the same id, tokens and URLs
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/rollback", request_body = RollbackRequest,
     params(("sandboxID" = String, Path)),
-    responses((status = 200, description = "It is running from there", body = Sandbox)),
+    responses((status = 200, description = "The sandbox is running from the snapshot", body = Sandbox)),
 )]
 pub async fn rollback(
     api: Api,
@@ -31,8 +31,8 @@ pub async fn rollback(
 /// Take back the last command, and all that has happened since it began
 #[utoipa::path(post, path = "/sandboxes/{sandboxID}/undo", params(("sandboxID" = String, Path)),
     responses(
-        (status = 200, description = "It is running from its last checkpoint", body = UndoResult),
-        (status = 409, description = "It has no checkpoint", body = ErrorBody),
+        (status = 200, description = "The sandbox is running from its last checkpoint", body = UndoResult),
+        (status = 409, description = "The sandbox has no checkpoint", body = ErrorBody),
     ),
 )]
 pub async fn undo(
@@ -48,7 +48,7 @@ pub async fn undo(
 /// List a sandbox's checkpoints
 #[utoipa::path(get, path = "/sandboxes/{sandboxID}/checkpoints",
     params(("sandboxID" = String, Path)),
-    responses((status = 200, description = "Oldest first", body = Vec<Checkpoint>)),
+    responses((status = 200, description = "The whole list, oldest first", body = Vec<Checkpoint>)),
 )]
 pub async fn list_checkpoints(api: Api, Id(id): Id) -> Answer<Json<Vec<Checkpoint>>> {
     let checkpoints = api.operations.get(id).await?.sandbox.checkpoints;
@@ -63,7 +63,7 @@ pub async fn list_checkpoints(api: Api, Id(id): Id) -> Answer<Json<Vec<Checkpoin
 /// Set how many checkpoints a sandbox keeps, taking one before each command
 #[utoipa::path(put, path = "/sandboxes/{sandboxID}/checkpoints", request_body = CheckpointsRequest,
     params(("sandboxID" = String, Path)),
-    responses((status = 204, description = "It is set")),
+    responses((status = 204, description = "The number of checkpoints is set")),
 )]
 pub async fn set_checkpoints(
     api: Api,

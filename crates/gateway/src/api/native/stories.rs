@@ -38,7 +38,7 @@ pub fn describe_line(line: story::Line) -> StoryLine {
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Page {
-    /// RFC 3339; exclusive.
+    /// Only lines from before this RFC 3339 time are returned.
     #[param(value_type = Option<String>)]
     before: Option<Timestamp>,
 }
@@ -46,7 +46,7 @@ pub struct Page {
 /// Tell a sandbox's lifecycle, console output and commands, also after it has ended
 #[utoipa::path(get, path = "/sandboxes/{sandboxID}/story",
     params(("sandboxID" = String, Path), Page),
-    responses((status = 200, description = "Its newest lines", body = Story)),
+    responses((status = 200, description = "The sandbox's newest lines", body = Story)),
 )]
 pub async fn get_story(
     api: Api,

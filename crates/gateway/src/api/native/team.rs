@@ -33,7 +33,7 @@ pub fn describe_team(TeamStatus { team, usage }: TeamStatus) -> Team {
 
 /// Describe the key's team
 #[utoipa::path(get, path = "/team",
-    responses((status = 200, description = "Its quotas and what it uses", body = Team)),
+    responses((status = 200, description = "The team's quotas, and what it uses", body = Team)),
 )]
 pub async fn get_team(api: Api) -> Answer<Json<Team>> {
     Ok(Json(describe_team(api.operations.team().await?)))
@@ -59,8 +59,8 @@ pub fn audit_page(Events { events, has_more }: Events) -> Response {
 
 /// List who changed the team's things, newest first
 #[utoipa::path(get, path = "/audit", params(PageQuery), responses(
-    (status = 200, description = "One page", body = Vec<AuditEvent>,
-        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+    (status = 200, description = "One page of the list", body = Vec<AuditEvent>,
+        headers(("X-Next-Token" = String, description = "The token of the next page, if there is one"))),
 ))]
 pub async fn list_events(api: Api, Parameters(query): Parameters<PageQuery>) -> Answer<Response> {
     Ok(audit_page(api.operations.events(audit_query(&query, None)?).await?))

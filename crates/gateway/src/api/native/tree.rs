@@ -1,4 +1,4 @@
-//! Who came from whom.
+//! Shows and kills families of sandboxes.
 
 use axum::Json;
 use forkyard_api_types::{KillTreeResult, Time, Tree, TreeSandbox, TreeSnapshot};
@@ -67,7 +67,7 @@ pub async fn get_trees(api: Api) -> Answer<Json<Tree>> {
 
 /// Show a sandbox and its descendants
 #[utoipa::path(get, path = "/sandboxes/{sandboxID}/tree", params(("sandboxID" = String, Path)),
-    responses((status = 200, description = "It comes first", body = Tree)),
+    responses((status = 200, description = "The family, with the given sandbox first", body = Tree)),
 )]
 pub async fn get_tree(api: Api, Id(root): Id) -> Answer<Json<Tree>> {
     Ok(Json(describe_tree(api.operations.family(Some(root)).await?)))
@@ -75,7 +75,7 @@ pub async fn get_tree(api: Api, Id(root): Id) -> Answer<Json<Tree>> {
 
 /// Kill a sandbox and all its descendants, in one commit
 #[utoipa::path(delete, path = "/sandboxes/{sandboxID}/tree", params(("sandboxID" = String, Path)),
-    responses((status = 200, description = "They have ended", body = KillTreeResult)),
+    responses((status = 200, description = "The sandboxes have ended", body = KillTreeResult)),
 )]
 pub async fn kill_tree(api: Api, Id(root): Id) -> Answer<Json<KillTreeResult>> {
     let killed = api.operations.kill_family(root).await?;

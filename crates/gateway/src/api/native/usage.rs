@@ -15,7 +15,7 @@ pub fn describe(team: Option<String>, reserved: ReservedTime, stored_bytes: u64)
 
 /// Tell what a sandbox has used, also after it has ended
 #[utoipa::path(get, path = "/sandboxes/{sandboxID}/usage", params(("sandboxID" = String, Path)),
-    responses((status = 200, description = "Since its birth", body = Usage)),
+    responses((status = 200, description = "The sandbox's usage since it was created", body = Usage)),
 )]
 pub async fn of_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
     let (reserved, stored_bytes) = api.operations.sandbox_usage(TeamScope::OwnTeam, id).await?;
@@ -24,7 +24,7 @@ pub async fn of_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
 
 /// Tell what the key's team has used
 #[utoipa::path(get, path = "/usage",
-    responses((status = 200, description = "Since the team was made", body = Usage)),
+    responses((status = 200, description = "The team's usage since it was made", body = Usage)),
 )]
 pub async fn of_team(api: Api) -> Answer<Json<Option<Usage>>> {
     Ok(Json(of_teams(api, TeamScope::OwnTeam).await?.pop()))

@@ -16,7 +16,7 @@ pub fn describe_backup(BackupInfo { cluster, id, at, objects, automatic }: Backu
 
 /// Write the catalog to the store, and keep every snapshot that is durable now
 #[utoipa::path(post, path = "/region/backups",
-    responses((status = 201, description = "It is in the store", body = Backup)),
+    responses((status = 201, description = "The backup is in the store", body = Backup)),
 )]
 pub async fn create_backup(
     Operator { control, .. }: Operator,
@@ -30,7 +30,7 @@ pub async fn create_backup(
 
 /// List the region's backups
 #[utoipa::path(get, path = "/region/backups",
-    responses((status = 200, description = "Oldest first", body = Vec<Backup>)),
+    responses((status = 200, description = "The whole list, oldest first", body = Vec<Backup>)),
 )]
 pub async fn list_backups(Operator { control, .. }: Operator) -> Answer<Json<Vec<Backup>>> {
     let mut backups = control.overview(()).await.map_err(failed)?.backups;
@@ -40,7 +40,7 @@ pub async fn list_backups(Operator { control, .. }: Operator) -> Answer<Json<Vec
 
 /// Delete a backup, so that what only it kept is collected
 #[utoipa::path(delete, path = "/region/backups/{backupID}", params(("backupID" = String, Path)),
-    responses((status = 204, description = "It is deleted")),
+    responses((status = 204, description = "The backup is deleted")),
 )]
 pub async fn delete_backup(
     Operator { control, .. }: Operator,
@@ -56,7 +56,7 @@ pub async fn delete_backup(
 
 /// Fill this region, which must be new, from another's backup in the same store
 #[utoipa::path(post, path = "/region/restore", request_body = RestoreRequest,
-    responses((status = 200, description = "What it now has", body = RestoreResult)),
+    responses((status = 200, description = "What the region has after the restore", body = RestoreResult)),
 )]
 pub async fn restore(
     Operator { control, .. }: Operator,
@@ -73,7 +73,7 @@ pub async fn restore(
 
 /// Declare that the old region will never run again, so that this one may delete its objects
 #[utoipa::path(post, path = "/region/retire", request_body = RetireRequest,
-    responses((status = 204, description = "It is retired")),
+    responses((status = 204, description = "The old region is retired")),
 )]
 pub async fn retire(
     Operator { control, .. }: Operator,

@@ -22,9 +22,9 @@ fn refused(why: MembershipError) -> ApiError {
 #[utoipa::path(put, path = "/region/controls/{id}", request_body = ControlRequest,
     params(("id" = u64, Path)),
     responses(
-        (status = 204, description = "It has caught up, and votes"),
-        (status = 202, description = "It is a learner, and still catching up; ask again"),
-        (status = 409, description = "It cannot be added", body = ErrorBody),
+        (status = 204, description = "The control node has caught up, and votes"),
+        (status = 202, description = "The control node is a learner, and still catching up; ask again"),
+        (status = 409, description = "The control node cannot be added", body = ErrorBody),
     ),
 )]
 pub async fn add_control(
@@ -39,8 +39,8 @@ pub async fn add_control(
 /// Remove a control node for good, whether or not it is running
 #[utoipa::path(delete, path = "/region/controls/{id}", params(("id" = u64, Path)),
     responses(
-        (status = 204, description = "It is no member"),
-        (status = 409, description = "The others would have no quorum", body = ErrorBody),
+        (status = 204, description = "The control node is no longer a member"),
+        (status = 409, description = "The other control nodes would have no quorum", body = ErrorBody),
     ),
 )]
 pub async fn remove_control(

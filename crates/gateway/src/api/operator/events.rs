@@ -11,7 +11,7 @@ use crate::operations::TeamScope;
 
 /// Follow the lifecycle events of every team's sandboxes
 #[utoipa::path(get, path = "/region/events", params(Since), responses(
-    (status = 200, content_type = "text/event-stream", body = StoryLine, description = "As /events"),
+    (status = 200, content_type = "text/event-stream", body = StoryLine, description = "The stream has the same form as that of /events"),
 ))]
 pub async fn follow_all(
     api: Api,

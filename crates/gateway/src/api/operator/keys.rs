@@ -31,7 +31,7 @@ fn describe(key: ApiKey) -> Key {
 /// Issue an API key for a team
 #[utoipa::path(post, path = "/region/teams/{team}/keys", request_body = KeyRequest,
     params(("team" = String, Path)),
-    responses((status = 201, description = "It works at every gateway", body = Key)),
+    responses((status = 201, description = "The key works at every gateway", body = Key)),
 )]
 pub async fn issue_key(
     Operator { control, keyring, .. }: Operator,
@@ -76,7 +76,7 @@ pub async fn issue_key(
 
 /// List the keys that have been issued, oldest first
 #[utoipa::path(get, path = "/region/keys",
-    responses((status = 200, description = "Expired and revoked ones too", body = Vec<Key>)),
+    responses((status = 200, description = "Every key, including those that have expired or been revoked", body = Vec<Key>)),
 )]
 pub async fn list_keys(Operator { control, .. }: Operator) -> Answer<Json<Vec<Key>>> {
     let access = control.access(GetAccess::default()).await.map_err(failed)?;
@@ -87,7 +87,7 @@ pub async fn list_keys(Operator { control, .. }: Operator) -> Answer<Json<Vec<Ke
 
 /// Revoke a key, here at once and at other gateways within a second
 #[utoipa::path(delete, path = "/region/keys/{keyID}", params(("keyID" = String, Path)),
-    responses((status = 204, description = "It is revoked")),
+    responses((status = 204, description = "The key is revoked")),
 )]
 pub async fn revoke_key(
     Operator { control, keyring, .. }: Operator,
@@ -100,7 +100,7 @@ pub async fn revoke_key(
 
 /// List the sealing keys that this gateway has, and those that the catalog needs
 #[utoipa::path(get, path = "/region/sealing",
-    responses((status = 200, description = "In the order of the gateway's file", body = Vec<SealingKey>)),
+    responses((status = 200, description = "The keys, in the order of the gateway's file", body = Vec<SealingKey>)),
 )]
 pub async fn list_sealing_keys(
     Operator { control, sealing, .. }: Operator,

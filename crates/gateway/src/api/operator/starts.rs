@@ -7,9 +7,9 @@ use super::Operator;
 use crate::api::e2b::answers::millis;
 use crate::stats;
 
-/// List the last 1,000 creates, forks and resumes that this gateway saw through, oldest first
+/// List the last 1,000 creates, forks and resumes that this gateway served, oldest first
 #[utoipa::path(get, path = "/region/starts",
-    responses((status = 200, description = "Since the gateway's start", body = Vec<TimedStart>)),
+    responses((status = 200, description = "The starts since the gateway itself started", body = Vec<TimedStart>)),
 )]
 pub async fn list_starts(_: Operator) -> Json<Vec<TimedStart>> {
     let described = |start: stats::Start| TimedStart {

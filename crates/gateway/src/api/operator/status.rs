@@ -14,7 +14,7 @@ use super::Operator;
 
 use super::backups::describe_backup;
 
-/// Past this the leader counts as lost.
+/// A leader that takes longer than this to give its overview counts as lost.
 const OVERVIEW_WITHIN: Duration = Duration::from_secs(3);
 
 pub fn describe_worker(worker: WorkerStatus) -> Worker {
@@ -37,7 +37,7 @@ pub fn describe_worker(worker: WorkerStatus) -> Worker {
 
 /// Show the control nodes, the workers and the backups, with or without a quorum
 #[utoipa::path(get, path = "/region",
-    responses((status = 200, description = "As much as can be found out", body = RegionStatus)),
+    responses((status = 200, description = "As much of the region's status as can be found out", body = RegionStatus)),
 )]
 pub async fn get_region(Operator { control, .. }: Operator) -> Json<RegionStatus> {
     let reports = control.reports(Detail::Full).await;

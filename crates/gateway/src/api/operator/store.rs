@@ -15,7 +15,7 @@ fn describe(Stored { snapshot, manifest, layers }: Stored) -> StoredSnapshot {
 
 /// List the objects that the region needs in its store
 #[utoipa::path(get, path = "/region/store",
-    responses((status = 200, description = "As of one entry of the log", body = StoreInventory)),
+    responses((status = 200, description = "The objects that are needed as of one entry of the Raft log", body = StoreInventory)),
 )]
 pub async fn get_store(Operator { control, .. }: Operator) -> Answer<Json<StoreInventory>> {
     let Inventory { cluster, store, ancestors, durable, blobs, pinned, held } =

@@ -11,7 +11,7 @@ use crate::operations::TeamScope;
 /// Tell the story of a sandbox of any team
 #[utoipa::path(get, path = "/region/sandboxes/{sandboxID}/story",
     params(("sandboxID" = String, Path), Page),
-    responses((status = 200, description = "Its newest lines", body = Story)),
+    responses((status = 200, description = "The sandbox's newest lines", body = Story)),
 )]
 pub async fn get_any_story(
     api: Api,

@@ -27,7 +27,8 @@ use crate::api_error::ApiError;
 
 const ANNOUNCE_EVERY: Duration = Duration::from_secs(2);
 
-/// For a control node that this gateway has never heard from. Nothing listens there, so it is down.
+/// The address listed for a control node that this gateway has never heard from. Nothing listens
+/// there, so the node shows as down.
 const UNKNOWN: SocketAddr = SocketAddr::new(IpAddr::V4(std::net::Ipv4Addr::UNSPECIFIED), 0);
 
 #[derive(Default)]
@@ -41,7 +42,7 @@ fn group(role: &'static str, node: String, address: String) -> TargetGroup {
 }
 
 impl Targets {
-    /// From here on the gateway announces `metrics`.
+    /// Starts announcing this gateway's `metrics` address to the control nodes.
     pub fn start(
         control: &Leader,
         credentials: &Credentials,
@@ -55,7 +56,7 @@ impl Targets {
         Arc::default()
     }
 
-    /// `None` if no report is from a node that knows the region.
+    /// Returns `None` if no report is from a node that knows the region.
     fn list(&self, reports: &[Report]) -> Option<Vec<TargetGroup>> {
         let informed = reports.iter().filter(|it| it.cluster.is_some() && !it.filling);
         let view = informed.max_by_key(|it| (it.leads, it.term, it.last_index))?;
@@ -123,7 +124,7 @@ async fn source_towards(address: &str) -> io::Result<IpAddr> {
 ///
 /// A key with the scope `monitor` is enough, and it may be sent as `Authorization: Bearer`.
 #[utoipa::path(get, path = "/region/targets", responses(
-    (status = 200, description = "With or without a quorum", body = Vec<TargetGroup>),
+    (status = 200, description = "The targets, which are listed with or without a quorum", body = Vec<TargetGroup>),
     (status = 503, description = "No control node answers", body = ErrorBody),
 ))]
 pub async fn list_targets(

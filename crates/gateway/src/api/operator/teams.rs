@@ -14,7 +14,7 @@ use crate::api::paging::PageQuery;
 
 /// List the teams
 #[utoipa::path(get, path = "/region/teams",
-    responses((status = 200, description = "Each with its quotas and what it uses", body = Vec<Team>)),
+    responses((status = 200, description = "Every team, with its quotas and what it uses", body = Vec<Team>)),
 )]
 pub async fn list_teams(Operator { control, .. }: Operator) -> Answer<Json<Vec<Team>>> {
     Ok(Json(control.teams(()).await.map_err(failed)?.into_iter().map(describe_team).collect()))
@@ -23,7 +23,7 @@ pub async fn list_teams(Operator { control, .. }: Operator) -> Answer<Json<Vec<T
 /// Make a team, or replace its quotas; nothing that it has already is ended
 #[utoipa::path(put, path = "/region/teams/{team}", request_body = Quotas,
     params(("team" = String, Path)),
-    responses((status = 200, description = "As it is now", body = Team)),
+    responses((status = 200, description = "The team as it is now", body = Team)),
 )]
 pub async fn put_team(
     Operator { control, keyring, .. }: Operator,
@@ -45,7 +45,7 @@ pub async fn put_team(
 
 /// Delete a team that has no sandbox or snapshot, with its keys and secrets
 #[utoipa::path(delete, path = "/region/teams/{team}", params(("team" = String, Path)),
-    responses((status = 204, description = "It is deleted")),
+    responses((status = 204, description = "The team is deleted")),
 )]
 pub async fn delete_team(
     Operator { control, keyring, .. }: Operator,
@@ -59,8 +59,8 @@ pub async fn delete_team(
 
 /// List who changed what in the whole region, newest first
 #[utoipa::path(get, path = "/region/audit", params(PageQuery), responses(
-    (status = 200, description = "One page", body = Vec<AuditEvent>,
-        headers(("X-Next-Token" = String, description = "Present if there are more"))),
+    (status = 200, description = "One page of the list", body = Vec<AuditEvent>,
+        headers(("X-Next-Token" = String, description = "The token of the next page, if there is one"))),
 ))]
 pub async fn list_all_events(
     Operator { control, .. }: Operator,
@@ -71,8 +71,8 @@ pub async fn list_all_events(
 
 /// List who changed one team's things, newest first
 #[utoipa::path(get, path = "/region/teams/{team}/audit", params(("team" = String, Path), PageQuery),
-    responses((status = 200, description = "One page", body = Vec<AuditEvent>,
-        headers(("X-Next-Token" = String, description = "Present if there are more")))),
+    responses((status = 200, description = "One page of the list", body = Vec<AuditEvent>,
+        headers(("X-Next-Token" = String, description = "The token of the next page, if there is one")))),
 )]
 pub async fn list_team_events(
     Operator { control, .. }: Operator,

@@ -11,7 +11,7 @@ use crate::operations::TeamScope;
 /// Tell what a sandbox of any team has used
 #[utoipa::path(get, path = "/region/sandboxes/{sandboxID}/usage",
     params(("sandboxID" = String, Path)),
-    responses((status = 200, description = "Since its birth", body = Usage)),
+    responses((status = 200, description = "The sandbox's usage since it was created", body = Usage)),
 )]
 pub async fn of_any_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
     let (reserved, stored_bytes) = api.operations.sandbox_usage(TeamScope::Region, id).await?;
@@ -20,7 +20,7 @@ pub async fn of_any_sandbox(api: Api, Id(id): Id) -> Answer<Json<Usage>> {
 
 /// Tell what every team has used
 #[utoipa::path(get, path = "/region/usage",
-    responses((status = 200, description = "Since each was made", body = Vec<Usage>)),
+    responses((status = 200, description = "Each team's usage since it was made", body = Vec<Usage>)),
 )]
 pub async fn of_every_team(api: Api) -> Answer<Json<Vec<Usage>>> {
     of_teams(api, TeamScope::Region).await.map(Json)

@@ -27,7 +27,7 @@ async fn find(control: &Leader, name: &WorkerName) -> Answer<WorkerStatus> {
 
 /// Give a worker no new work, and move its sandboxes to others
 #[utoipa::path(put, path = "/region/workers/{name}/drain", params(("name" = String, Path)),
-    responses((status = 204, description = "It is draining, until that is called off")),
+    responses((status = 204, description = "The worker is draining, until that is called off")),
 )]
 pub async fn drain(
     Operator { control, .. }: Operator,
@@ -40,7 +40,7 @@ pub async fn drain(
 
 /// Call a drain off, so that the worker takes work again
 #[utoipa::path(delete, path = "/region/workers/{name}/drain", params(("name" = String, Path)),
-    responses((status = 204, description = "It is not draining")),
+    responses((status = 204, description = "The worker is not draining")),
 )]
 pub async fn undrain(
     Operator { control, .. }: Operator,
@@ -52,7 +52,7 @@ pub async fn undrain(
 
 /// Show what keeps a worker from being switched off
 #[utoipa::path(get, path = "/region/workers/{name}/drain", params(("name" = String, Path)),
-    responses((status = 200, description = "What is still on it", body = DrainStatus)),
+    responses((status = 200, description = "What is still on the worker", body = DrainStatus)),
 )]
 pub async fn get_drain(
     Operator { control, .. }: Operator,
@@ -69,8 +69,8 @@ pub async fn get_drain(
 /// Forget a worker that is empty or lost. A lost one's sandboxes end, or go back to their last saves
 #[utoipa::path(delete, path = "/region/workers/{name}", params(("name" = String, Path)),
     responses(
-        (status = 204, description = "It is removed"),
-        (status = 400, description = "It still has work", body = ErrorBody),
+        (status = 204, description = "The worker is removed"),
+        (status = 400, description = "The worker still has work", body = ErrorBody),
     ),
 )]
 pub async fn remove_worker(
@@ -84,7 +84,7 @@ pub async fn remove_worker(
 
 /// Show where a sandbox's last move has got to, and how long it was paused
 #[utoipa::path(get, path = "/region/moves/{sandboxID}", params(("sandboxID" = String, Path)),
-    responses((status = 200, description = "It has not ended", body = MoveStatus)),
+    responses((status = 200, description = "The sandbox has not ended", body = MoveStatus)),
 )]
 pub async fn get_move(
     Operator { control, .. }: Operator,
@@ -116,7 +116,7 @@ pub async fn get_move(
     }))
 }
 
-/// `None` unless the run is ready.
+/// Returns how long the run took to start, or `None` if it is not ready.
 async fn start_time(workers: Workers, located: &Located) -> Option<Duration> {
     match tokio::time::timeout(READY_WITHIN, workers.await_run(located)).await.ok()?.ok()? {
         RunOutcome::Ready(Timings { wait, restore, handshake }) => Some(wait + restore + handshake),

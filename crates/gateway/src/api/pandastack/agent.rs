@@ -1,4 +1,4 @@
-//! Calls to a sandbox's agent, as root. Whatever it answers is a guest's word.
+//! Calls a sandbox's agent, as root. A guest writes the answers, so none is trusted.
 
 use std::fmt::Display;
 
@@ -22,7 +22,7 @@ use crate::operations::OperationError;
 
 pub const ROOT: &str = "root";
 
-/// For an answer that takes no share of the allowance.
+/// The limit on an answer that reserves nothing of the memory budget.
 const MAX_SMALL_BYTES: usize = 256 << 10;
 
 #[derive(Deserialize)]
@@ -31,7 +31,7 @@ struct Refusal {
 }
 
 impl Region {
-    /// The body of the agent's answer, if that is a success. A hibernated sandbox is woken.
+    /// Returns the body of the agent's answer, if that is a success. A hibernated sandbox is woken.
     pub async fn ask(&self, id: &SandboxId, head: Builder, body: impl Into<Body>) -> Answer<Body> {
         self.ask_at(
             AGENT_PORT,
@@ -75,7 +75,8 @@ impl Region {
         self.ask(id, head, body).await
     }
 
-    /// The proxy has one status for a sandbox that has ended, is paused or cannot be reached.
+    /// Finds the real cause of a 502, which the proxy gives whether the sandbox has ended, is
+    /// paused or cannot be reached.
     async fn explain(&self, id: &SandboxId, error: ApiError) -> ApiError {
         if error.status() != StatusCode::BAD_GATEWAY {
             return error;
@@ -99,7 +100,8 @@ pub async fn large_json<T: DeserializeOwned>(
     body: Body,
     reservation: &mut Reservation,
 ) -> Answer<T> {
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Vec::new();
     while let Some(chunk) = chunks.try_next().await.map_err(malformed)? {
         if bytes.len() + chunk.len() > MAX_MESSAGE_BYTES {
             return Err(malformed(format_args!("it is over {MAX_MESSAGE_BYTES} bytes")));

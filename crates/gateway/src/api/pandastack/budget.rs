@@ -1,7 +1,7 @@
-//! Bounds what a gateway holds of guests' answers.
+//! Bounds the memory that a gateway uses for guests' answers.
 //!
-//! Most pass through in pieces. A command's result, a listing and a log are gathered whole, and a
-//! guest decides how large each is, and how many are unfinished at once.
+//! Most answers pass through in pieces. But a command's result, a listing and a log are gathered
+//! whole, and a guest decides how large each is, and how many are unfinished at once.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use serde::Serialize;
 use super::Answer;
 use crate::api_error::ApiError;
 
-/// Holds the largest result of a command, which JSON can make six times its output.
+/// The largest result of a command fits in this, although JSON can make it six times its output.
 const MAX_FOR_A_SANDBOX: usize = 128 << 20;
 const MAX_FOR_ALL: usize = 512 << 20;
 /// A sandbox may have this much whatever the others have.
@@ -32,7 +32,7 @@ struct BytesInUse {
     by_sandbox: HashMap<SandboxId, usize>,
 }
 
-/// One answer's share, which is given back when this is dropped.
+/// The bytes that one answer has reserved. Dropping the reservation gives them back.
 pub struct Reservation {
     budget: MemoryBudget,
     sandbox: SandboxId,
@@ -46,7 +46,7 @@ impl MemoryBudget {
 }
 
 impl Reservation {
-    /// It is a 400, since the SDKs would run a command again after a 429.
+    /// A refusal has the status 400, since the SDKs would run a command again after a 429.
     pub fn resize(&mut self, bytes: usize) -> Answer<()> {
         let mut in_use = self.budget.0.lock();
         let for_sandbox = in_use.by_sandbox.get(&self.sandbox).unwrap_or(&0) - self.bytes + bytes;
@@ -60,7 +60,8 @@ impl Reservation {
                 self.sandbox
             )));
         }
-        (in_use.in_all, self.bytes) = (in_all, bytes);
+        in_use.in_all = in_all;
+        self.bytes = bytes;
         match for_sandbox {
             0 => in_use.by_sandbox.remove(&self.sandbox),
             _ => in_use.by_sandbox.insert(self.sandbox.clone(), for_sandbox),
@@ -68,7 +69,7 @@ impl Reservation {
         Ok(())
     }
 
-    /// The share lasts until the client has taken the answer.
+    /// The reservation lasts until the client has taken the answer.
     pub fn answer(mut self, content_type: &'static str, mut body: Vec<u8>) -> Answer<Response> {
         body.shrink_to_fit();
         self.resize(body.len())?;

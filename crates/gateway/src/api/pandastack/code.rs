@@ -15,14 +15,14 @@ use super::{Answer, Api, Region, agent};
 use crate::api::extract::{Id, Object, PathParameters};
 use crate::api_error::ApiError;
 
-/// Letters and digits, like a sandbox's.
+/// A session's id is made of letters and digits, like a sandbox's.
 type SessionId = SandboxId;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(as = pandastack::SessionRequest)]
 pub struct SessionRequest {
-    /// `python` unless given, or `bash`.
+    /// The language is `python` or `bash`. The default is `python`.
     language: Option<String>,
 }
 
@@ -38,7 +38,7 @@ pub struct Session {
 #[schema(as = pandastack::CodeRequest)]
 pub struct CodeRequest {
     code: String,
-    /// When it is interrupted. With 0 or none, never.
+    /// The code is interrupted after this many milliseconds. With 0 or none, it never is.
     timeout_ms: Option<u32>,
 }
 
@@ -48,11 +48,11 @@ pub struct CodeResult {
     results: Vec<Rendering>,
     stdout: String,
     stderr: String,
-    /// Its traceback.
+    /// If the code failed, this is its traceback.
     error: Option<String>,
     exit_code: i32,
     duration_ms: u64,
-    /// It becomes a 504.
+    /// A result that timed out is answered with a 504.
     #[serde(skip_serializing)]
     #[schema(ignore)]
     timed_out: bool,
@@ -61,7 +61,7 @@ pub struct CodeResult {
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = pandastack::Rendering)]
 struct Rendering {
-    /// A media type.
+    /// The data has this media type.
     r#type: String,
     data: String,
 }
@@ -83,7 +83,7 @@ impl Region {
 
 /// Start a kernel
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/repl/sessions", params(("id" = String, Path)), request_body = SessionRequest,
-    responses((status = 200, description = "It is ready", body = Session)),
+    responses((status = 200, description = "The kernel is ready", body = Session)),
 )]
 pub async fn open_session(
     Api(region): Api,
@@ -96,7 +96,7 @@ pub async fn open_session(
 /// Run code in a kernel, to its end
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/repl/sessions/{session}/run", request_body = CodeRequest,
     params(("id" = String, Path), ("session" = String, Path)),
-    responses((status = 200, description = "It has ended, perhaps in an error", body = CodeResult)),
+    responses((status = 200, description = "The code has ended, perhaps in an error", body = CodeResult)),
 )]
 pub async fn run_code(
     Api(region): Api,
@@ -117,7 +117,7 @@ pub async fn run_code(
 /// End a kernel
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}/repl/sessions/{session}",
     params(("id" = String, Path), ("session" = String, Path)),
-    responses((status = 204, description = "It has ended")),
+    responses((status = 204, description = "The kernel has ended")),
 )]
 pub async fn close_session(
     Api(region): Api,

@@ -26,19 +26,19 @@ use super::{Answer, Api, Region, agent, events};
 use crate::api::extract::{Id, Object};
 use crate::api_error::ApiError;
 
-/// For stdout and stderr together.
+/// The limit on stdout and stderr together.
 const MAX_OUTPUT_MIB: usize = 16;
 const KILL_WITHIN: Duration = Duration::from_secs(30);
-/// The agent's header holds ten digits of milliseconds.
+/// The agent's timeout header has room for ten digits of milliseconds.
 const MAX_TIMEOUT_SECONDS: u64 = 9_999_999;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(as = pandastack::ExecRequest)]
 pub struct ExecRequest {
-    /// For a login shell of root's, with no input.
+    /// The command runs in a login shell as root, with no input.
     cmd: String,
-    /// When it is killed. With 0 or none, never.
+    /// The command is killed after this many seconds. With 0 or none, it never is.
     timeout_seconds: Option<u64>,
 }
 
@@ -47,7 +47,7 @@ pub struct ExecRequest {
 pub struct ExecResult {
     stdout: String,
     stderr: String,
-    /// -1 after death by a signal.
+    /// The exit code is -1 if a signal ended the command.
     exit_code: i32,
     duration_ms: u128,
 }
@@ -55,16 +55,18 @@ pub struct ExecResult {
 /// Run a command to its end
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/exec", params(("id" = String, Path)),
     request_body = ExecRequest,
-    responses((status = 200, description = "It has ended, with any status", body = ExecResult)),
+    responses((status = 200, description = "The command has ended, with any status", body = ExecResult)),
 )]
 pub async fn exec(
     Api(region): Api,
     Id(id): Id,
     Object(request): Object<ExecRequest>,
 ) -> Answer<Response> {
-    let (began, tag) = (Instant::now(), hex::encode(rand::random::<[u8; 8]>()));
+    let began = Instant::now();
+    let tag = hex::encode(rand::random::<[u8; 8]>());
     let mut pieces = pin!(start(&region, &id, request, Some(tag.clone())).await?);
-    let (mut result, mut reservation) = (ExecResult::default(), region.budget.reserve(&id));
+    let mut result = ExecResult::default();
+    let mut reservation = region.budget.reserve(&id);
     while let Some(piece) = pieces.try_next().await? {
         match piece {
             Piece::Stdout(text) => result.stdout.push_str(&text),
@@ -79,7 +81,7 @@ pub async fn exec(
         };
         if let Err(error) = reserved {
             let kill = SendSignalRequest { process: Selector::Tag(tag), signal: Signal::Kill };
-            // It may have ended by itself.
+            // The kill may fail because the command has ended by itself.
             _ = timeout(KILL_WITHIN, region.call(&id, "/process.Process/SendSignal", kill)).await;
             return Err(error.after("the command was stopped"));
         }
@@ -134,7 +136,8 @@ enum Piece {
     Exit(i32),
 }
 
-/// Always ends in an exit code or an error. The JavaScript SDK takes any other end for success.
+/// The stream always ends in an exit code or an error, since the JavaScript SDK takes any other end
+/// for success.
 fn pieces(body: Body) -> impl Stream<Item = Answer<Piece>> {
     let [stdout, stderr] = [(); 2].map(|()| UTF_8.new_decoder_without_bom_handling());
     let reader = Reader { events: Messages::new(body.into_data_stream()), stdout, stderr };
@@ -149,7 +152,7 @@ fn pieces(body: Body) -> impl Stream<Item = Answer<Piece>> {
 
 struct Reader {
     events: Messages<BodyDataStream>,
-    /// Each holds the start of a character whose rest is yet to come.
+    /// Each decoder keeps the start of a character whose rest is yet to come.
     stdout: Decoder,
     stderr: Decoder,
 }

@@ -9,21 +9,22 @@ use utoipa::ToSchema;
 
 use crate::api_error::ApiError;
 
-/// Holds the longest `ApiError`.
+/// The longest `ApiError` fits in this.
 const MAX_ERROR_BYTES: usize = 64 << 10;
 const FULL_FOR_SECONDS: &str = "5";
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = pandastack::Error)]
 pub struct Failure {
-    /// The cause, and what to do about it.
+    /// The message gives the cause, and what to do about it.
     #[serde(alias = "message")]
     error: String,
-    /// `request`, `capacity` or `infrastructure`.
+    /// The kind is `request`, `capacity` or `infrastructure`.
     kind: String,
 }
 
-/// Handlers and extractors are shared with E2B's dialect, so they fail in its form.
+/// Converts a failure from E2B's form, which the shared handlers and extractors produce, to
+/// PandaStack's.
 pub async fn convert_failure(response: Response) -> Response {
     let status = response.status();
     if status.is_success() {
@@ -40,7 +41,7 @@ pub async fn convert_failure(response: Response) -> Response {
     (status, again, Json(failure)).into_response()
 }
 
-/// Never a 404, which the SDKs would take for a missing sandbox or file.
+/// Answers 501 and never 404, which the SDKs would take for a missing sandbox or file.
 pub async fn unsupported(method: Method, uri: Uri) -> ApiError {
     let words: Vec<_> = uri.path().split('/').skip(2).collect();
     let message = match words[..] {

@@ -23,7 +23,7 @@ const BYTES: &str = "application/octet-stream";
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct Target {
-    /// A relative one starts at `/root`.
+    /// A relative path starts at `/root`.
     path: String,
 }
 
@@ -39,7 +39,7 @@ impl Target {
 
 /// Read a file
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/fs", params(("id" = String, Path), Target),
-    responses((status = 200, description = "Its bytes", content_type = "application/octet-stream")),
+    responses((status = 200, description = "The file's bytes", content_type = "application/octet-stream")),
 )]
 pub async fn read_file(
     Api(region): Api,
@@ -60,7 +60,7 @@ pub struct Written {
 /// Write a file, and make the folders that it lacks
 #[utoipa::path(put, path = "/v1/sandboxes/{id}/fs", params(("id" = String, Path), Target),
     request_body(content_type = "application/octet-stream"),
-    responses((status = 200, description = "It is written", body = Written)),
+    responses((status = 200, description = "The file is written", body = Written)),
 )]
 pub async fn write_file(
     Api(region): Api,
@@ -79,7 +79,7 @@ pub async fn write_file(
     Ok(Json(Written { bytes: sent.load(Ordering::Relaxed), ..written }))
 }
 
-/// As the agent describes a file.
+/// A file, as the agent describes it.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Entry {
@@ -105,12 +105,12 @@ struct Entries {
 pub struct FileInfo {
     name: String,
     path: String,
-    /// False for any link, so that a walk ends.
+    /// This is false for every link, so that a walk of the tree ends.
     is_dir: bool,
     size: u64,
-    /// Its type, as `find -type` spells it: `f`, `d`, `l`…
+    /// The mode is the file's type, as `find -type` spells it: `f`, `d`, `l` and so on.
     mode: String,
-    /// In seconds since 1970.
+    /// The file was last modified at this time, in seconds since 1970.
     mtime: i64,
 }
 
@@ -137,7 +137,7 @@ pub struct Listing {
 
 /// List a folder
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/fs/dir", params(("id" = String, Path), Target),
-    responses((status = 200, description = "What is in it", body = Listing)),
+    responses((status = 200, description = "The folder's entries", body = Listing)),
 )]
 pub async fn list_folder(
     Api(region): Api,
@@ -153,7 +153,7 @@ pub async fn list_folder(
 
 /// Describe a file
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/fs/stat", params(("id" = String, Path), Target),
-    responses((status = 200, description = "It exists", body = FileInfo)),
+    responses((status = 200, description = "The file exists", body = FileInfo)),
 )]
 pub async fn stat(
     Api(region): Api,

@@ -17,7 +17,8 @@ use crate::api::extract::{Id, Object};
 use crate::api_error::ApiError;
 use crate::operations::{NewChild, NewFork, OperationError, Started};
 
-/// The SDKs read these two from a child's metadata, and write the third for `explore`'s TTL.
+/// The SDKs read the first two keys from a child's metadata, and write the third to give
+/// `explore`'s TTL.
 const TREE_KEY: &str = "fork_tree_id";
 const PARENT_KEY: &str = "fork_parent_id";
 const TTL_KEY: &str = "explore_ttl";
@@ -28,7 +29,7 @@ const COMMITS_AT_ONCE: usize = 32;
 #[serde(deny_unknown_fields)]
 #[schema(as = pandastack::ForkRequest)]
 pub struct ForkRequest {
-    /// Laid over the parent's.
+    /// This metadata is laid over the parent's.
     metadata: Option<BTreeMap<String, String>>,
 }
 
@@ -37,7 +38,8 @@ pub struct ForkRequest {
 #[schema(as = pandastack::ForkTreeRequest)]
 pub struct ForkTreeRequest {
     count: usize,
-    /// Laid over the parent's. With `explore_ttl`, the children have that TTL and not the parent's.
+    /// This metadata is laid over the parent's. With the key `explore_ttl`, the children have that
+    /// TTL and not the parent's.
     metadata: Option<BTreeMap<String, String>>,
 }
 
@@ -46,7 +48,7 @@ pub struct ForkTreeRequest {
 pub struct Tree {
     tree_id: String,
     children: Vec<Sandbox>,
-    /// Why each of the other children did not start.
+    /// Each entry says why one of the other children did not start.
     failures: Vec<String>,
 }
 
@@ -93,7 +95,7 @@ async fn fork_children(
     let change = Change { ttl_seconds, persistent: None }.settings()?;
     let tree_id = hex::encode(rand::random::<[u8; 8]>());
     metadata.extend([(TREE_KEY.into(), tree_id.clone()), (PARENT_KEY.into(), id.to_string())]);
-    // Before it is copied for each child.
+    // The metadata is checked before it is copied for each child.
     let laid_over = Spec { metadata, ..Spec::default() };
     laid_over.check()?;
     let mut children = NewChild::identical(count)?;
@@ -104,11 +106,13 @@ async fn fork_children(
     let inherited = parent.sandbox.spec.policy;
     let settings = [lifecycle::initial_settings(operations, inherited), change].concat();
     let lifetime = operations.lifetime_to_start(inherited.with(&settings));
-    let (source, placement) = (Source::Sandbox(id), Placement::Auto);
+    let source = Source::Sandbox(id);
+    let placement = Placement::Auto;
     let new = NewFork { source, children, settings, network: None, lifetime, placement };
     let outcomes: Vec<_> = operations.fork(new).await?.map(|(_, child)| child).collect().await;
 
-    let (mut ready, mut failures) = (Vec::new(), Vec::new());
+    let mut ready = Vec::new();
+    let mut failures = Vec::new();
     for outcome in outcomes {
         match outcome {
             Ok(child) => ready.push(child),
@@ -118,7 +122,8 @@ async fn fork_children(
     if let Some(error) = failures.pop_if(|_| ready.is_empty()) {
         return Err(error.into());
     }
-    // Only now, since the caller could use none of them while it waited for the last.
+    // The idle timeouts begin only now, since the caller could use no child while it waited for the
+    // last.
     let idling = stream::iter(&ready).for_each_concurrent(COMMITS_AT_ONCE, |child: &Started| {
         operations.begin_idling(&child.located)
     });
@@ -131,9 +136,9 @@ async fn fork_children(
 #[serde(deny_unknown_fields)]
 #[schema(as = pandastack::PromoteRequest)]
 pub struct PromoteRequest {
-    /// Whether to end the other children of its tree. Their own children go on.
+    /// With true, the other children of the sandbox's tree are ended. Their own children go on.
     cleanup_siblings: Option<bool>,
-    /// If given, it must be the sandbox's tree.
+    /// If this is given, it must be the id of the sandbox's tree.
     tree_id: Option<String>,
 }
 
@@ -143,7 +148,7 @@ pub struct Promotion {
     winner: String,
     tree_id: String,
     deleted: Vec<String>,
-    /// For each sibling that may still run, why.
+    /// For each sibling that may still run, this says why it was not ended.
     failures: BTreeMap<String, String>,
 }
 
@@ -152,7 +157,7 @@ pub struct Promotion {
 /// A child never depends on its parent, so all that this can change is to end its siblings.
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/promote", params(("id" = String, Path)),
     request_body = PromoteRequest,
-    responses((status = 200, description = "What became of its siblings", body = Promotion)),
+    responses((status = 200, description = "What became of the sandbox's siblings", body = Promotion)),
 )]
 pub async fn promote(
     Api(region): Api,
@@ -185,7 +190,8 @@ pub async fn promote(
     }
     let kill = |id: SandboxId| async { (id.to_string(), region.operations.kill(id).await) };
     let mut outcomes = stream::iter(siblings).map(kill).buffered(COMMITS_AT_ONCE);
-    let (mut deleted, mut failures) = (Vec::new(), BTreeMap::new());
+    let mut deleted = Vec::new();
+    let mut failures = BTreeMap::new();
     while let Some((sibling, outcome)) = outcomes.next().await {
         match outcome {
             Err(error) if !matches!(error.rejection(), Some(Rejection::Ended { .. })) => {

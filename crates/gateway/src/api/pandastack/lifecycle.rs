@@ -23,7 +23,7 @@ pub fn is_persistent(policy: Policy) -> bool {
     policy.on_timeout != OnTimeout::Kill
 }
 
-/// What a new sandbox makes of its source's policy: it keeps the TTL, and is not persistent.
+/// Returns the settings of a new sandbox, which keeps its source's TTL and is not persistent.
 pub fn initial_settings(operations: &Operations, source: Policy) -> Vec<Setting> {
     let idle = source.idle.or(Some(operations.default_lifetime()));
     vec![Setting::Idle(idle), Setting::OnTimeout(OnTimeout::Kill), Setting::WakeOnTraffic(true)]
@@ -33,9 +33,9 @@ pub fn initial_settings(operations: &Operations, source: Policy) -> Vec<Setting>
 #[serde(deny_unknown_fields)]
 #[schema(as = pandastack::LifecycleChange)]
 pub struct Change {
-    /// How long it may go unused.
+    /// The sandbox may go unused for this many seconds.
     pub ttl_seconds: Option<i64>,
-    /// Whether it then hibernates rather than ends.
+    /// With true, the sandbox hibernates when its TTL passes, and does not end.
     pub persistent: Option<bool>,
 }
 
@@ -55,16 +55,18 @@ impl Change {
 #[derive(Serialize, ToSchema)]
 #[schema(as = pandastack::Lifecycle)]
 pub struct Lifecycle {
-    /// For a sandbox with no idle timeout, the time that it has left.
+    /// For a sandbox with no idle timeout, the TTL is the time that it has left.
     ttl_seconds: u64,
     persistent: bool,
-    /// It may be short by a tenth of the TTL. For one that is paused, since the pause.
+    /// The idle time may be short by a tenth of the TTL. For a paused sandbox, it counts from the
+    /// pause.
     idle_seconds: u64,
 }
 
 impl From<Located> for Lifecycle {
     fn from(Located { sandbox, .. }: Located) -> Self {
-        let (now, policy) = (UnixMillis::from(SystemTime::now()), sandbox.spec.policy);
+        let now = UnixMillis::from(SystemTime::now());
+        let policy = sandbox.spec.policy;
         let (left, paused_for) = match sandbox.state {
             SandboxState::Paused { since } => (0, Some(now.since(since).as_secs())),
             _ => (sandbox.deadline.since(now).as_secs(), None),
@@ -77,7 +79,7 @@ impl From<Located> for Lifecycle {
 
 /// Tell how long a sandbox may be idle, and what happens then
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/lifecycle", params(("id" = String, Path)),
-    responses((status = 200, description = "Asking is not a use", body = Lifecycle)),
+    responses((status = 200, description = "The sandbox's lifecycle. Asking for it does not count as a use", body = Lifecycle)),
 )]
 pub async fn get_lifecycle(Api(region): Api, Id(id): Id) -> Answer<Json<Lifecycle>> {
     Ok(Json(region.operations.get(id).await?.into()))
@@ -86,7 +88,7 @@ pub async fn get_lifecycle(Api(region): Api, Id(id): Id) -> Answer<Json<Lifecycl
 /// Change how long a sandbox may be idle, or what happens then
 #[utoipa::path(patch, path = "/v1/sandboxes/{id}/lifecycle", params(("id" = String, Path)),
     request_body = Change,
-    responses((status = 200, description = "Its TTL counts from now", body = Lifecycle)),
+    responses((status = 200, description = "The sandbox's TTL counts from now", body = Lifecycle)),
 )]
 pub async fn set_lifecycle(
     Api(Region { operations, .. }): Api,
@@ -99,7 +101,7 @@ pub async fn set_lifecycle(
 
 /// Put a sandbox in the store, until it is resumed
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/pause", params(("id" = String, Path)),
-    responses((status = 204, description = "It is durable")),
+    responses((status = 204, description = "The sandbox is durable")),
 )]
 pub async fn pause(Api(region): Api, Id(id): Id, _: Object<EmptyBody>) -> Answer<StatusCode> {
     pause_to_store(&region.operations, id, false).await
@@ -107,7 +109,7 @@ pub async fn pause(Api(region): Api, Id(id): Id, _: Object<EmptyBody>) -> Answer
 
 /// Put a sandbox in the store, until it is used
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/hibernate", params(("id" = String, Path)),
-    responses((status = 204, description = "It is durable")),
+    responses((status = 204, description = "The sandbox is durable")),
 )]
 pub async fn hibernate(Api(region): Api, Id(id): Id, _: Object<EmptyBody>) -> Answer<StatusCode> {
     pause_to_store(&region.operations, id, true).await
@@ -119,7 +121,7 @@ async fn pause_to_store(
     wakes: bool,
 ) -> Answer<StatusCode> {
     let before = operations.get(id.clone()).await?;
-    // First, or a request that arrived during the pause would undo it.
+    // Waking is set first, or a request that arrived during the pause would undo the pause.
     set_waking(operations, &before, wakes).await?;
     match operations.pause(id.clone(), Contents::Everything).await {
         Err(error) if !matches!(error.rejection(), Some(Rejection::Paused(_))) => {
@@ -135,7 +137,7 @@ async fn pause_to_store(
 
 /// Run a paused or hibernated sandbox again
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/resume", params(("id" = String, Path)),
-    responses((status = 204, description = "It runs")),
+    responses((status = 204, description = "The sandbox runs")),
 )]
 pub async fn resume(
     Api(Region { operations, .. }): Api,
@@ -144,14 +146,14 @@ pub async fn resume(
 ) -> Answer<StatusCode> {
     let policy = operations.get(id.clone()).await?.sandbox.spec.policy;
     let running = operations.wake(id, policy).await?;
-    // So that it wakes by itself after its next idle spell.
+    // A sandbox with an idle timeout must wake by itself the next time that it hibernates.
     set_waking(&operations, &running, policy.wake_on_traffic || policy.idle.is_some()).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// The same as `resume`
+/// Wake a sandbox, which is the same as resuming it
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/wake", params(("id" = String, Path)),
-    responses((status = 204, description = "It runs")),
+    responses((status = 204, description = "The sandbox runs")),
 )]
 pub async fn wake(api: Api, id: Id, body: Object<EmptyBody>) -> Answer<StatusCode> {
     resume(api, id, body).await

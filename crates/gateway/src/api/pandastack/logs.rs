@@ -17,7 +17,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::{Answer, Api, agent, events};
 use crate::api::extract::{Id, Parameters};
 
-/// More than an honest agent keeps.
+/// The limit on a log, which is more than an honest agent keeps.
 const MAX_LOG_BYTES: usize = 16 << 20;
 
 #[derive(Default, Deserialize, IntoParams)]
@@ -68,7 +68,8 @@ pub async fn logs(
         ));
     }
     let mut lines = pin!(lines(Body::new(Limited::new(body, MAX_LOG_BYTES)), stream));
-    let (mut text, mut reservation) = (String::new(), region.budget.reserve(&id));
+    let mut text = String::new();
+    let mut reservation = region.budget.reserve(&id);
     while let Some(line) = lines.try_next().await? {
         text.extend([&line, "\n"]);
         reservation.resize(text.len())?;
@@ -89,7 +90,8 @@ fn lines(body: Body, filter: StreamFilter) -> impl Stream<Item = Answer<String>>
     batches.map_ok(|lines| stream::iter(lines).map(Ok)).try_flatten()
 }
 
-/// Makes lines of output that was logged in pieces. Only the latest writer's is held back.
+/// Joins output that was logged in pieces into lines. Only the latest writer's unfinished line is
+/// delayed.
 #[derive(Default)]
 struct LineJoiner {
     writer: Option<(u32, Source)>,

@@ -28,17 +28,18 @@ const SDK_DEFAULTS: [&str; 2] = ["code-interpreter", "ubuntu-24.04"];
 #[serde(deny_unknown_fields)]
 #[schema(as = pandastack::CreateRequest)]
 pub struct CreateRequest {
-    /// `base` unless given. So are `code-interpreter` and `ubuntu-24.04`, in a region that has
-    /// nothing of that name.
+    /// The default template is `base`. `code-interpreter` and `ubuntu-24.04` also stand for `base`
+    /// in a region that has nothing of that name.
     template: Option<String>,
-    /// A snapshot's id or name, which comes before `template`.
+    /// The sandbox starts from the snapshot with this id or name. If this is given, `template` is
+    /// ignored.
     from_snapshot: Option<String>,
-    /// How long it may go unused; 300 unless given.
+    /// The sandbox may go unused for this many seconds. The default is 300.
     ttl_seconds: Option<i64>,
-    /// Whether it then hibernates rather than ends.
+    /// With true, the sandbox hibernates when its TTL passes, and does not end.
     persistent: Option<bool>,
     metadata: Option<BTreeMap<String, String>>,
-    /// Must be empty.
+    /// Volumes are not supported in this API, so the list must be empty.
     volumes: Option<Vec<Value>>,
 }
 
@@ -49,15 +50,16 @@ pub struct Sandbox {
     template: String,
     cpu: u32,
     memory_mb: u32,
-    /// `running`, `paused`, `hibernated`, or `unknown` while its worker is silent.
+    /// The status is `running`, `paused`, `hibernated`, or `unknown` while the sandbox's worker is
+    /// silent.
     status: &'static str,
     persistent: bool,
     metadata: BTreeMap<String, String>,
     created_at: Time,
-    /// From create and fork: how long its start took on its worker.
+    /// The start took this long on the worker. Only a create and a fork give it.
     #[serde(skip_serializing_if = "Option::is_none")]
     boot_ms: Option<u128>,
-    /// From create.
+    /// The sandbox started from this snapshot. Only a create gives it.
     #[serde(skip_serializing_if = "Option::is_none")]
     from_snapshot: Option<String>,
 }
@@ -95,7 +97,7 @@ impl From<Started> for Sandbox {
 
 /// Create a sandbox
 #[utoipa::path(post, path = "/v1/sandboxes", request_body = CreateRequest,
-    responses((status = 201, description = "It is ready", body = Sandbox)),
+    responses((status = 201, description = "The sandbox is ready", body = Sandbox)),
 )]
 pub async fn create(
     Api(Region { operations, .. }): Api,
@@ -144,7 +146,7 @@ pub async fn create(
 
 /// List sandboxes, newest first
 #[utoipa::path(get, path = "/v1/sandboxes",
-    responses((status = 200, description = "All of them", body = Vec<Sandbox>)),
+    responses((status = 200, description = "The whole list", body = Vec<Sandbox>)),
 )]
 pub async fn list(Api(region): Api) -> Answer<Json<Vec<Sandbox>>> {
     Ok(Json(matching(&region, Filter::default()).await?.into_iter().map(Into::into).collect()))
@@ -160,7 +162,7 @@ pub async fn matching(region: &Region, filter: Filter) -> Answer<Vec<Located>> {
 
 /// Describe a sandbox, without waking it
 #[utoipa::path(get, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
-    responses((status = 200, description = "It has not ended", body = Sandbox)),
+    responses((status = 200, description = "The sandbox has not ended", body = Sandbox)),
 )]
 pub async fn get(Api(region): Api, Id(id): Id) -> Answer<Json<Sandbox>> {
     Ok(Json(region.operations.get_settled(id).await?.into()))
@@ -168,7 +170,7 @@ pub async fn get(Api(region): Api, Id(id): Id) -> Answer<Json<Sandbox>> {
 
 /// End a sandbox
 #[utoipa::path(delete, path = "/v1/sandboxes/{id}", params(("id" = String, Path)),
-    responses((status = 204, description = "It has ended, now or before")),
+    responses((status = 204, description = "The sandbox has ended, now or before")),
 )]
 pub async fn kill(Api(region): Api, Id(id): Id) -> Answer<StatusCode> {
     match region.operations.kill(id).await {
@@ -188,7 +190,7 @@ pub struct Ports {
 
 /// List the TCP ports that listen in a sandbox
 #[utoipa::path(get, path = "/v1/sandboxes/{id}/ports", params(("id" = String, Path)),
-    responses((status = 200, description = "Each has a preview URL", body = Ports)),
+    responses((status = 200, description = "The ports, each of which has a preview URL", body = Ports)),
 )]
 pub async fn ports(Api(region): Api, Id(id): Id) -> Answer<Json<Ports>> {
     let ports: Vec<Port> =

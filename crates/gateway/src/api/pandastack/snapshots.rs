@@ -21,7 +21,7 @@ pub struct Snapshot {
     id: String,
     sandbox_id: String,
     template: String,
-    /// The stored bytes that no other snapshot uses.
+    /// No other snapshot uses this many of the snapshot's stored bytes.
     size_bytes: u64,
     created_at: Time,
 }
@@ -42,7 +42,7 @@ impl Snapshot {
 
 /// Keep a sandbox's memory and disk as they are now
 #[utoipa::path(post, path = "/v1/sandboxes/{id}/snapshots", params(("id" = String, Path)),
-    responses((status = 201, description = "It is durable", body = Snapshot)),
+    responses((status = 201, description = "The snapshot is durable", body = Snapshot)),
 )]
 pub async fn snapshot(
     Api(Region { operations, .. }): Api,
@@ -58,14 +58,14 @@ pub async fn snapshot(
 #[serde(deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct SnapshotsQuery {
-    /// Only those of this sandbox.
+    /// Only snapshots that were taken of this sandbox are listed.
     #[param(value_type = Option<String>)]
     sandbox_id: Option<SandboxId>,
 }
 
 /// List snapshots, newest first
 #[utoipa::path(get, path = "/v1/snapshots", params(SnapshotsQuery),
-    responses((status = 200, description = "All of them", body = Vec<Snapshot>)),
+    responses((status = 200, description = "The whole list", body = Vec<Snapshot>)),
 )]
 pub async fn list_snapshots(
     Api(region): Api,
@@ -83,7 +83,7 @@ pub async fn list_snapshots(
 
 /// Describe a snapshot
 #[utoipa::path(get, path = "/v1/snapshots/{id}", params(("id" = String, Path)),
-    responses((status = 200, description = "It is kept", body = Snapshot)),
+    responses((status = 200, description = "The snapshot is kept", body = Snapshot)),
 )]
 pub async fn get_snapshot(
     Api(region): Api,
@@ -96,7 +96,7 @@ pub async fn get_snapshot(
 
 /// Delete a snapshot
 #[utoipa::path(delete, path = "/v1/snapshots/{id}", params(("id" = String, Path)),
-    responses((status = 204, description = "It is gone. Sandboxes that were made from it go on")),
+    responses((status = 204, description = "The snapshot is gone. Sandboxes that were made from it go on")),
 )]
 pub async fn delete_snapshot(
     Api(region): Api,

@@ -15,23 +15,24 @@ use crate::builds::log;
 use crate::operations::OperationError;
 
 const MAX_LOG_PAGE: usize = 10_000;
-/// Why a build failed quotes its step's command and output.
+/// Replaces the cause of a failure for a key without `write`, since the cause quotes a step's
+/// command and output.
 const WITHHELD: &str = "the build failed; a key with the scope `write` is told why";
 
 #[derive(Deserialize, IntoParams)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 #[into_params(parameter_in = Query)]
 pub struct StatusQuery {
-    /// How many lines of its log to skip.
+    /// The answer skips this many lines of the log.
     logs_offset: Option<usize>,
-    /// Of lines; at most 10,000.
+    /// The answer has at most this many lines, and never more than 10,000.
     limit: Option<usize>,
 }
 
 /// Follow a build
 #[utoipa::path(get, path = "/templates/{templateID}/builds/{buildID}/status",
     params(("templateID" = String, Path), ("buildID" = String, Path), StatusQuery),
-    responses((status = 200, description = "How far it is, and its log", body = BuildStatus)),
+    responses((status = 200, description = "The build's status and its log", body = BuildStatus)),
 )]
 pub async fn get_build_status(
     api: Api,
