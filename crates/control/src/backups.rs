@@ -20,8 +20,7 @@ use forkyard_model::ClusterId;
 use forkyard_rpc::control::BackupInfo;
 
 pub use create::belongs_to;
-pub use lists::BackupLists;
-pub use schedule::{Schedule, back_up_when_due};
+pub use schedule::back_up_when_due;
 
 /// Describes a backup for operators, or returns `None` while the backup is being written.
 pub fn backup_info(cluster: ClusterId, backup: &Backup) -> Option<BackupInfo> {

@@ -17,10 +17,10 @@ use forkyard_store::{Name, Store};
 use futures::StreamExt;
 use tokio::time::{Instant, sleep};
 
-use crate::backups::{BackupLists, belongs_to};
+use crate::backups::belongs_to;
 use crate::node::Node;
 use crate::stats;
-use crate::store::Failure;
+use crate::store::{BackupLists, Failure};
 
 /// An upload that lands late leaves an orphan, of which the catalog gives no sign.
 const CHECK_ORPHANS_EVERY: Duration = Duration::from_secs(3600);

@@ -20,7 +20,7 @@ use openraft::{EntryPayload, Membership, StoredMembership};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::raft::{self, LogId};
+use crate::raft_types::{self, LogId};
 pub use pieces::{compress, decompress, pieces};
 
 const VERSION: u8 = 1;
@@ -72,7 +72,7 @@ pub fn gather(pieces: impl Iterator<Item = io::Result<Vec<Row>>>) -> io::Result<
     check_level("Raft's snapshot", level_of(&rows)).map(|()| rows)
 }
 
-pub fn encode_entry(entry: &raft::Entry) -> io::Result<Vec<u8>> {
+pub fn encode_entry(entry: &raft_types::Entry) -> io::Result<Vec<u8>> {
     let payload = match &entry.payload {
         EntryPayload::Blank => Payload::Blank,
         EntryPayload::Normal(proposal) => Payload::Command(proposal),
@@ -81,7 +81,7 @@ pub fn encode_entry(entry: &raft::Entry) -> io::Result<Vec<u8>> {
     encode(&Entry { at: entry.log_id.into(), payload })
 }
 
-pub fn decode_entry(bytes: &[u8]) -> io::Result<raft::Entry> {
+pub fn decode_entry(bytes: &[u8]) -> io::Result<raft_types::Entry> {
     let entry: Entry<Proposal> = decode("a log entry", bytes)?;
     if let Payload::Command(proposal) = &entry.payload
         && let Command::RaiseLevel { level } = &proposal.command
@@ -93,7 +93,7 @@ pub fn decode_entry(bytes: &[u8]) -> io::Result<raft::Entry> {
         Payload::Command(proposal) => EntryPayload::Normal(proposal),
         Payload::Members(members) => EntryPayload::Membership(members.into()),
     };
-    Ok(raft::Entry { log_id: entry.at.into(), payload })
+    Ok(raft_types::Entry { log_id: entry.at.into(), payload })
 }
 
 #[derive(Serialize, Deserialize)]
@@ -143,13 +143,13 @@ pub struct Vote {
     pub committed: bool,
 }
 
-impl From<raft::Vote> for Vote {
-    fn from(raft::Vote { leader_id, committed }: raft::Vote) -> Self {
+impl From<raft_types::Vote> for Vote {
+    fn from(raft_types::Vote { leader_id, committed }: raft_types::Vote) -> Self {
         Self { term: leader_id.term, node: leader_id.node_id, committed }
     }
 }
 
-impl From<Vote> for raft::Vote {
+impl From<Vote> for raft_types::Vote {
     fn from(Vote { term, node, committed }: Vote) -> Self {
         Self { leader_id: LeaderId { term, node_id: node }, committed }
     }
@@ -162,14 +162,14 @@ pub struct Members {
     pub learners: BTreeSet<u64>,
 }
 
-impl From<&raft::Membership> for Members {
-    fn from(membership: &raft::Membership) -> Self {
+impl From<&raft_types::Membership> for Members {
+    fn from(membership: &raft_types::Membership) -> Self {
         let voters = membership.get_joint_config().clone();
         Self { voters, learners: membership.non_write_voter_ids().collect() }
     }
 }
 
-impl From<Members> for raft::Membership {
+impl From<Members> for raft_types::Membership {
     fn from(members: Members) -> Self {
         Membership::new_with_defaults(members.voters, members.learners)
     }
@@ -183,8 +183,8 @@ pub struct Progress {
     pub members: Members,
 }
 
-impl From<&raft::SnapshotMeta> for Progress {
-    fn from(meta: &raft::SnapshotMeta) -> Self {
+impl From<&raft_types::SnapshotMeta> for Progress {
+    fn from(meta: &raft_types::SnapshotMeta) -> Self {
         Self {
             applied: meta.last_log_id.map(Into::into),
             members_at: meta.last_membership.log_id().map(Into::into),
@@ -193,7 +193,7 @@ impl From<&raft::SnapshotMeta> for Progress {
     }
 }
 
-impl From<Progress> for raft::SnapshotMeta {
+impl From<Progress> for raft_types::SnapshotMeta {
     fn from(Progress { applied, members_at, members }: Progress) -> Self {
         Self {
             last_log_id: applied.map(Into::into),

@@ -21,9 +21,9 @@ use crate::collection::collect;
 use crate::context::RequestContext;
 use crate::members::until_all_founders_vote;
 use crate::node::{Leadership, Node, now};
-use crate::raft::Types;
+use crate::raft_types::Types;
 use crate::stats;
-use crate::stories::archive;
+use crate::story_archive::archive;
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 

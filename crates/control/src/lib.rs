@@ -11,6 +11,7 @@ mod leader;
 mod members;
 mod node;
 mod raft;
+mod raft_types;
 mod renewal;
 mod replica;
 mod sealing;
@@ -19,6 +20,7 @@ mod stats;
 mod storage;
 mod store;
 mod stories;
+mod story_archive;
 
 use std::sync::Arc;
 
@@ -66,7 +68,13 @@ async fn serve(config: &Config, health: &Health) -> Result<(), Error> {
     let operator = members::OperatorService::new(config, node.clone(), filling.clone(), health);
 
     let (fatal, mut unreadable) = mpsc::channel(1);
-    let peers = RaftServer::new(raft::Service { node: node.clone(), filling, fatal });
+    let peers = RaftServer::new(raft::Service {
+        raft: raft.clone(),
+        replica: node.replica.clone(),
+        addresses: node.addresses.clone(),
+        filling,
+        fatal,
+    });
     let clients = ControlServer::new(service::Service(node.clone()));
     let routes = Routes::new(peers.max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(clients.max_decoding_message_size(MAX_MESSAGE_BYTES))
@@ -84,9 +92,9 @@ async fn serve(config: &Config, health: &Health) -> Result<(), Error> {
         Err(error) = operator.found_if_new(config) => Err(error),
         Some(error) = unreadable.recv() => Err(error),
         never = leader::lead_when_elected(&node) => match never {},
-        never = raft::compact_when_due(&node, &log, &transfers, config.compact_every) => match never {},
+        never = raft::compact_when_due(&raft, &node.replica, &log, &transfers, config.compact_every) => match never {},
         never = renewal::keep_own_renewed(&credentials) => match never {},
-        never = stats::report(&node) => match never {},
+        never = stats::report(&raft, &node.replica, node.budget.bytes, node.leadership.subscribe()) => match never {},
     };
     _ = raft.shutdown().await;
     outcome

@@ -15,7 +15,6 @@ mod upgrade;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use forkyard_rpc::control::Answer;
 use forkyard_rpc::operator::*;
@@ -28,11 +27,9 @@ use tonic::{Request, Response, Status};
 use crate::Config;
 use crate::context::RequestContext;
 use crate::node::Node;
-use crate::raft::{Filling, Lane, Membership};
+use crate::raft::{ASK_WITHIN, Filling, Lane};
+use crate::raft_types::Membership;
 pub use founding::until_all_founders_vote;
-
-/// How long a node has to answer before it counts as absent.
-pub const ASK_WITHIN: Duration = Duration::from_millis(1500);
 
 pub struct OperatorService {
     node: Arc<Node>,

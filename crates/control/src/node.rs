@@ -11,8 +11,9 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use forkyard_catalog::{Catalog, Command, Planner, RecoveryStep, Rejection};
-use forkyard_model::UnixMillis;
+use forkyard_model::{ClusterId, UnixMillis};
 use forkyard_rpc::control::{Answer, POLL_WAIT, Refusal};
+use forkyard_store::Store;
 use openraft::ReadPolicy;
 use openraft::async_runtime::WatchReceiver;
 use tokio::sync::watch;
@@ -20,10 +21,11 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use crate::budget::Budget;
 use crate::context::RequestContext;
-use crate::raft::{Addresses, Membership, Raft};
+use crate::raft::{Addresses, Raft};
+use crate::raft_types::Membership;
 use crate::replica::Replica;
 use crate::stats;
-use crate::store::StoreAccess;
+use crate::store::{Failure, StoreAccess};
 pub use leadership::Leadership;
 
 /// How long a commit or a read-index check may take before the caller is sent elsewhere.
@@ -63,6 +65,13 @@ impl Node {
 
     pub fn leading(&self) -> Answer<Arc<Leadership>> {
         self.leadership.borrow().clone().ok_or_else(|| self.not_leader())
+    }
+
+    pub async fn open_store(&self) -> Result<(ClusterId, Store), Failure> {
+        self.leading()?;
+        let cluster = self.replica.catalog().cluster().ok_or_else(|| self.not_leader())?;
+        let store = self.store.open(cluster, || self.replica.catalog().encryption()).await?;
+        Ok((cluster, store))
     }
 
     /// The latest membership in the log, whether or not it is committed.

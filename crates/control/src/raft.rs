@@ -1,4 +1,4 @@
-//! openraft's types and settings, and its traffic between nodes.
+//! openraft's settings, and its traffic between nodes.
 
 mod addresses;
 mod compaction;
@@ -9,14 +9,14 @@ mod transfer;
 mod wire;
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::sync::Arc;
-use std::{fmt, io};
+use std::time::Duration;
 
-use forkyard_catalog::{Proposal, Rejection, Row};
+use openraft::SnapshotPolicy;
 use openraft::async_runtime::WatchReceiver;
-use openraft::type_config::alias;
-use openraft::{EmptyNode, SnapshotPolicy};
 
+use crate::raft_types::{LogId, Pieces, Snapshot, Types, Vote};
 use crate::storage::{Log, StateMachine};
 use crate::{Config, Error};
 pub use addresses::{Addresses, Lane};
@@ -25,20 +25,10 @@ pub use filling::Filling;
 pub use network::{Network, Transfers};
 pub use service::Service;
 
-openraft::declare_raft_types!(
-    /// A membership has no addresses, so that a node can move.
-    pub Types: D = Proposal, R = Result<(), Rejection>, Node = EmptyNode
-);
-
 pub type Raft = openraft::Raft<Types, StateMachine>;
-pub type Entry = alias::EntryOf<Types>;
-pub type LogId = alias::LogIdOf<Types>;
-pub type Vote = alias::VoteOf<Types>;
-pub type Membership = openraft::Membership<u64, EmptyNode>;
-pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
-pub type Snapshot = alias::SnapshotOf<Types, Pieces>;
-/// The catalog's rows, some at a time. Taking the next may read from the disk.
-pub type Pieces = Box<dyn Iterator<Item = io::Result<Vec<Row>>> + Send>;
+
+/// How long a node has to answer before it counts as absent.
+pub const ASK_WITHIN: Duration = Duration::from_millis(1500);
 
 fn settings() -> openraft::Config {
     openraft::Config {

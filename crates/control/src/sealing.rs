@@ -17,39 +17,17 @@ use forkyard_rpc::sealing::{Choice, Follow, KeysByNode, NodeName, View, lacking,
 use forkyard_tls::{Peer, Role};
 use futures::future::join_all;
 use openraft::async_runtime::WatchReceiver;
-use parking_lot::Mutex;
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
 use crate::context::RequestContext;
 use crate::node::Node;
 use crate::raft::Lane;
+use crate::store::HEARD_WITHIN;
 
 /// How often an open call renews its node's report, and how often the leader looks at all the
 /// reports.
 const TICK: Duration = Duration::from_secs(1);
-
-/// A node's report expires this long after its call. A new leader has heard from every node by
-/// then.
-const HEARD_WITHIN: Duration = Duration::from_secs(3);
-
-#[derive(Default)]
-pub struct KeyReports {
-    /// When each node last reported its keys. Gateways may share a name, so the keys are part of
-    /// what tells nodes apart.
-    heard: Mutex<BTreeMap<(NodeName, Vec<SealingKeyId>), Instant>>,
-    /// The current choice, whose changes wake the open calls.
-    choice: watch::Sender<Choice>,
-}
-
-impl KeyReports {
-    fn heard(&self) -> KeysByNode {
-        let mut heard = self.heard.lock();
-        heard.retain(|_, at| at.elapsed() < HEARD_WITHIN);
-        heard.keys().map(|(node_name, keys)| (node_name.clone(), Some(keys.clone()))).collect()
-    }
-}
 
 /// The leader's loop that moves the region to a new key, once every gateway lists that key first
 /// and every node has it.

@@ -9,8 +9,10 @@ use metrics::{
 };
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
+use tokio::sync::watch;
 
-use crate::node::Node;
+use crate::raft::Raft;
+use crate::replica::Replica;
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(500);
 
@@ -93,7 +95,12 @@ pub fn describe_store_metrics() {
 }
 
 /// Keeps the gauges of Raft and of the catalog up to date.
-pub async fn report(node: &Node) -> Infallible {
+pub async fn report<T>(
+    raft: &Raft,
+    replica: &Replica,
+    budget_bytes: u64,
+    mut leadership: watch::Receiver<Option<T>>,
+) -> Infallible {
     describe_gauge!(TERM, "The Raft term that this node is in.");
     describe_gauge!(LEADER, "1 while this node leads a quorum, else 0.");
     describe_gauge!(APPLIED, "The last log entry in this node's catalog.");
@@ -117,17 +124,16 @@ pub async fn report(node: &Node) -> Infallible {
     );
     counter!(COMMIT_FAILURES).increment(0);
     set_lag(0);
-    let mut leadership = node.leadership.subscribe();
     let mut warned = None;
     loop {
         gauge!(LEADER).set(u8::from(leadership.borrow_and_update().is_some()));
-        let raft = node.raft.metrics().borrow_watched().clone();
+        let raft = raft.metrics().borrow_watched().clone();
         gauge!(TERM).set(raft.current_term as f64);
         gauge!(APPLIED).set(raft.last_applied.index().unwrap_or(0) as f64);
         gauge!(COMMITTED).set(raft.local_committed.index().unwrap_or(0) as f64);
         gauge!(VOTERS).set(raft.membership_config.membership().voter_ids().count() as f64);
-        count_rows(&node.replica.catalog());
-        report_catalog_bytes(&node.replica.catalog(), node.budget.bytes, &mut warned);
+        count_rows(&replica.catalog());
+        report_catalog_bytes(&replica.catalog(), budget_bytes, &mut warned);
         _ = tokio::time::timeout(SAMPLE_EVERY, leadership.changed()).await;
     }
 }

@@ -1,5 +1,8 @@
 //! The leader's access to the object store, and its jobs there that outlast a call.
 
+mod backup_lists;
+mod key_reports;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,9 +20,8 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::Config;
-use crate::backups::{BackupLists, Schedule};
-use crate::node::Node;
-use crate::sealing::KeyReports;
+pub use backup_lists::BackupLists;
+pub use key_reports::{HEARD_WITHIN, KeyReports};
 
 const NO_STORE: &str = "the control nodes have no `store` in their config; give them the workers'";
 
@@ -47,6 +49,14 @@ impl From<Failure> for Refusal {
             other => Rejection::Invalid(chain(&other)).into(),
         }
     }
+}
+
+/// When the leader makes automatic backups, and how many it keeps.
+#[derive(Clone, Copy)]
+pub struct Schedule {
+    /// `None` if there are no automatic backups.
+    pub every: Option<Duration>,
+    pub kept: usize,
 }
 
 pub struct StoreAccess {
@@ -100,26 +110,25 @@ impl StoreAccess {
         ControlKeys::beside(&self.certificate).unwrap_or(ControlKeys(Vec::new()))
     }
 
-    /// `None` if the node has no store.
-    pub fn collect_every(&self) -> Option<Duration> {
-        self.location.as_ref().map(|_| self.collect_every)
-    }
-}
-
-impl Node {
-    pub async fn open_store(&self) -> Result<(ClusterId, Store), Failure> {
-        self.leading()?;
-        let cluster = self.replica.catalog().cluster().ok_or_else(|| self.not_leader())?;
-        let location = self.store.location.clone();
-        let location = location.ok_or_else(|| Failure::Invalid(NO_STORE.into()))?;
+    /// Returns the region's store, set to encrypt with the `chosen` key.
+    pub async fn open(
+        &self,
+        cluster: ClusterId,
+        chosen: impl FnOnce() -> Option<Encryption>,
+    ) -> Result<Store, Failure> {
+        let location = self.location.clone().ok_or_else(|| Failure::Invalid(NO_STORE.into()))?;
         let open = || off_thread(move || Ok(Store::open(&location, &cluster.to_string())?));
-        let store = self.store.opened.get_or_try_init(open).await?.clone();
-        store.keyring().add(self.store.keys().0);
+        let store = self.opened.get_or_try_init(open).await?.clone();
+        store.keyring().add(self.keys().0);
         // Plaintext is always accepted, since a backup of the first release may be restored into a
         // region that has never had any.
-        let chosen = self.replica.catalog().encryption();
-        store.keyring().follow(chosen.map(|it| Encryption { has_plaintext: true, ..it }));
-        Ok((cluster, store))
+        store.keyring().follow(chosen().map(|it| Encryption { has_plaintext: true, ..it }));
+        Ok(store)
+    }
+
+    /// How often the collector runs, or `None` if the node has no store.
+    pub fn collect_every(&self) -> Option<Duration> {
+        self.location.as_ref().map(|_| self.collect_every)
     }
 }
 

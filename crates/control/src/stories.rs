@@ -1,11 +1,9 @@
 //! The newest story lines of all sandboxes, in this node's memory.
 //!
 //! Only the applying of log entries adds lines, so every node has the same lines under the same
-//! numbers, back to when that node started. The leader serves them live, and `archive` copies them
-//! to the store. A line that is not stored yet is lost if the next leader was started, or was sent
-//! Raft's snapshot, after the line's entry.
-
-mod archive;
+//! numbers, back to when that node started. The leader serves them live, and `story_archive` copies
+//! them to the store. A line that is not stored yet is lost if the next leader was started, or was
+//! sent Raft's snapshot, after the line's entry.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -16,8 +14,6 @@ use forkyard_model::story::{Line, Owner};
 use forkyard_model::{Revision, SandboxId, UnixMillis};
 use forkyard_rpc::control::StoryUpdate;
 use tokio::sync::watch;
-
-pub use archive::archive;
 
 /// For this long after a run has ended, its worker may have lines that are not stored.
 const RECENT_STORY: Duration = Duration::from_secs(60);
@@ -54,6 +50,14 @@ impl RecentStories {
     /// Records a gap: the catalog has been replaced, past entries that this node will never apply.
     pub fn skip(&self) {
         self.0.send_modify(|recent| recent.whole_from = None);
+    }
+
+    /// Records that the lines up to `number` are in the store, and wakes no reader.
+    pub fn mark_stored(&self, number: u64) {
+        self.0.send_if_modified(|recent| {
+            recent.stored = number;
+            false
+        });
     }
 
     pub fn watch(&self) -> watch::Receiver<RecentLines> {

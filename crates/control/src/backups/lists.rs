@@ -3,32 +3,15 @@
 //! A backup keeps only what the catalog needed at the backup's first log entry. So an object is
 //! dead for good if the catalog does not need it and none of the catalog's backups lists it.
 
-use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use forkyard_catalog::Catalog;
-use forkyard_model::{BackupId, Object, Revision};
+use forkyard_model::{BackupId, Revision};
 use forkyard_rpc::chain;
 
 use super::contents::read_list;
 use crate::node::Node;
-use crate::store::Failure;
-
-/// The union of some backups' lists. A list never changes, so the leader keeps what it has read.
-#[derive(Clone, Default)]
-pub struct BackupLists {
-    backups: BTreeSet<(BackupId, Revision)>,
-    pub objects: HashSet<Object>,
-}
-
-impl BackupLists {
-    /// Whether these lists include that of every backup in the catalog. They do not while a backup
-    /// is being written.
-    pub fn cover(&self, catalog: &Catalog) -> bool {
-        let mut stored = catalog.backups().filter_map(|it| Some((it.id, it.stored?.revision)));
-        stored.all(|backup| self.backups.contains(&backup))
-    }
-}
+use crate::store::{BackupLists, Failure};
 
 impl Node {
     /// Returns the lists of the backups that are complete now, and reads those that are not cached.

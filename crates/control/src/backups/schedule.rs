@@ -16,20 +16,13 @@ use tokio::time::{Instant, sleep};
 use crate::context::RequestContext;
 use crate::node::{Node, now};
 use crate::stats;
-use crate::store::Failure;
+use crate::store::{Failure, Schedule};
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 const RETRY_AFTER: Duration = Duration::from_secs(60);
 
 /// The time from a region's first use to its first backup, which would otherwise be almost empty.
 const FIRST_AFTER: Duration = Duration::from_secs(300);
-
-#[derive(Clone, Copy)]
-pub struct Schedule {
-    /// `None` if there are no automatic backups.
-    pub every: Option<Duration>,
-    pub kept: usize,
-}
 
 /// Makes each automatic backup when it is due. No failure ends this loop, so an outage of the store
 /// does not end the leadership.

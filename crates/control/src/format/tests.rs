@@ -150,10 +150,10 @@ fn the_fixtures_have_every_command_and_every_row() {
 fn commands_keep_their_bytes() {
     let encode = |proposal: &Proposal| {
         let payload = EntryPayload::Normal(proposal.clone());
-        encode_entry(&raft::Entry { log_id: AT.into(), payload })
+        encode_entry(&raft_types::Entry { log_id: AT.into(), payload })
     };
     check("v1-commands.hex", &histories().concat(), encode, |bytes| match decode_entry(bytes)? {
-        raft::Entry { log_id, payload: EntryPayload::Normal(proposal) } => {
+        raft_types::Entry { log_id, payload: EntryPayload::Normal(proposal) } => {
             assert_eq!(log_id, AT.into());
             Ok(proposal)
         }
@@ -192,7 +192,7 @@ fn rafts_own_entries_keep_their_bytes() {
     let encode = |members: &Option<Members>| {
         let membership = members.clone().map(|members| EntryPayload::Membership(members.into()));
         let payload = membership.unwrap_or(EntryPayload::Blank);
-        encode_entry(&raft::Entry { log_id: AT.into(), payload })
+        encode_entry(&raft_types::Entry { log_id: AT.into(), payload })
     };
     check("v1-raft-entries.hex", &[None, Some(members())], encode, |bytes| {
         Ok(match decode_entry(bytes)?.payload {
@@ -240,7 +240,8 @@ fn an_unknown_version_or_command_is_an_error_that_names_the_cure() {
 #[test]
 fn an_entry_prints_without_its_environment() {
     let create = commands().into_iter().find(|c| matches!(c, Command::Create { .. })).unwrap();
-    let entry = raft::Entry { log_id: AT.into(), payload: EntryPayload::Normal(create.into()) };
+    let entry =
+        raft_types::Entry { log_id: AT.into(), payload: EntryPayload::Normal(create.into()) };
     let printed = format!("{entry} {entry:?}");
     assert!(printed.contains("create") && !printed.contains('É'), "{printed}");
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 use openraft::LogIdOptionExt;
 use openraft::async_runtime::WatchReceiver;
 
-use super::Transfers;
-use crate::node::Node;
+use super::{Raft, Transfers};
+use crate::replica::Replica;
 use crate::storage::Log;
 
 const CHECK_EVERY: Duration = Duration::from_millis(100);
@@ -22,7 +22,8 @@ const PURGE_STEP: u64 = 1024;
 const PURGE_STEP_BYTES: usize = 16 << 20;
 
 pub async fn compact_when_due(
-    node: &Node,
+    raft: &Raft,
+    replica: &Replica,
     log: &Log,
     transfers: &Transfers,
     least_entries: u64,
@@ -31,7 +32,7 @@ pub async fn compact_when_due(
     loop {
         tokio::time::sleep(CHECK_EVERY).await;
         let [applied, stored, purged] = {
-            let metrics = node.raft.data_metrics();
+            let metrics = raft.data_metrics();
             let metrics = metrics.borrow_watched();
             [metrics.last_applied, metrics.snapshot, metrics.purged].map(|id| id.next_index())
         };
@@ -44,16 +45,16 @@ pub async fn compact_when_due(
             // A log that cannot be read stops Raft.
             && let Ok(keep_from) = log.end_of_prefix(purged..keep_from, PURGE_STEP_BYTES).await
         {
-            _ = node.raft.trigger().purge_log(keep_from - 1).await;
+            _ = raft.trigger().purge_log(keep_from - 1).await;
         }
         let rows = {
-            let catalog = node.replica.catalog();
+            let catalog = replica.catalog();
             catalog.sandboxes().len() + catalog.snapshots().len()
         };
         if applied.saturating_sub(stored) >= least_entries.max(rows as u64) {
             // Raft ignores this while a snapshot is being built. If Raft has stopped, the node is
             // about to.
-            _ = node.raft.trigger().snapshot().await;
+            _ = raft.trigger().snapshot().await;
         }
     }
 }

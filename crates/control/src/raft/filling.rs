@@ -18,9 +18,8 @@ use forkyard_rpc::operator::{Detail, Report, ask};
 use futures::future::join_all;
 use parking_lot::Mutex;
 
-use super::{Addresses, LogId, Raft, Vote, failed};
+use super::{ASK_WITHIN, Addresses, LogId, Raft, Vote, failed};
 use crate::Error;
-use crate::members::ASK_WITHIN;
 use crate::storage::Log;
 
 pub struct Filling {

@@ -24,9 +24,8 @@ use tonic::{Request, Response, Status};
 
 use super::transfer::{self, SnapshotHeader};
 use super::wire::{Addressed, Append, Appended, Handover, Install, RequestVote, VoteReply};
-use super::{Addresses, Lane, Pieces, Snapshot, Types, Vote};
+use super::{ASK_WITHIN, Addresses, Lane, Pieces, Snapshot, Types, Vote};
 use crate::format::{self, Progress};
-use crate::members::ASK_WITHIN;
 use crate::replica::Replica;
 
 /// openraft allows an append one heartbeat interval, in which a busy disk does not always sync.

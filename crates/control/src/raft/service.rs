@@ -18,14 +18,16 @@ use tonic::{Request, Response, Status, Streaming};
 use super::network::LEADER_ADDRESS;
 use super::transfer::{self, SnapshotHeader};
 use super::wire::{Addressed, Append, Appended, Handover, Install, RequestVote, VoteReply};
-use super::{Filling, Snapshot, Types, Vote};
-use crate::node::Node;
+use super::{Addresses, Filling, Raft, Snapshot, Types, Vote};
+use crate::replica::Replica;
 use crate::{Error, format};
 
 type Reply = Result<Response<Envelope>, Status>;
 
 pub struct Service {
-    pub node: Arc<Node>,
+    pub raft: Raft,
+    pub replica: Arc<Replica>,
+    pub addresses: Arc<Addresses>,
     pub filling: Arc<Filling>,
     /// An error sent here stops the node. A node that skipped an entry would go on with a catalog
     /// that differs from the others'.
@@ -36,8 +38,8 @@ impl Service {
     fn open<T: DeserializeOwned>(&self, message: &Envelope) -> Result<T, Status> {
         let Addressed { to, cluster, body } = format::decode("a peer's message", &message.0)
             .map_err(|error| Status::invalid_argument(error.to_string()))?;
-        let id = *self.node.raft.node_id();
-        let mistake = match (self.node.replica.catalog().cluster(), cluster) {
+        let id = *self.raft.node_id();
+        let mistake = match (self.replica.catalog().cluster(), cluster) {
             _ if to != id => format!("node {id}, not {to}"),
             (Some(ours), Some(theirs)) if ours != theirs => format!("cluster {ours}, not {theirs}"),
             (None, Some(_)) => {
@@ -54,12 +56,12 @@ impl Service {
         if self.filling.is_under_way() {
             return Err(Status::unavailable("this node does not vote until it has caught up"));
         }
-        let own_vote = self.node.raft.server_metrics().borrow_watched().vote;
+        let own_vote = self.raft.server_metrics().borrow_watched().vote;
         Ok(vote_request.into_request(own_vote))
     }
 
     async fn check_leader(&self, vote: Vote, address: Option<&str>) -> Result<(), Status> {
-        let checked = self.filling.check_leader(vote, address, &self.node.addresses).await;
+        let checked = self.filling.check_leader(vote, address, &self.addresses).await;
         checked.map_err(Status::unavailable)
     }
 
@@ -73,7 +75,7 @@ impl Service {
         let rows = tokio::task::spawn_blocking(|| format::gather(pieces)).await;
         let rows = rows.map_err(io::Error::from)?.map_err(|error| self.stop(error))?;
         let snapshot = Snapshot { meta: progress.into(), snapshot: Box::new(once(Ok(rows))) };
-        let installed = self.node.raft.install_full_snapshot(vote.into(), snapshot).await;
+        let installed = self.raft.install_full_snapshot(vote.into(), snapshot).await;
         reply(installed.map(|response| format::Vote::from(response.vote)))
     }
 
@@ -99,7 +101,7 @@ impl raft_server::Raft for Service {
         let committed = request.leader_commit;
         let address = message.metadata().get(LEADER_ADDRESS).and_then(|it| it.to_str().ok());
         self.check_leader(vote, address).await?;
-        let appended = self.node.raft.append_entries(request).await;
+        let appended = self.raft.append_entries(request).await;
         if matches!(appended, Ok(Ok(_))) {
             self.filling.appended(vote, last.index(), committed).await?;
         }
@@ -108,12 +110,12 @@ impl raft_server::Raft for Service {
 
     async fn vote(&self, request: Request<Envelope>) -> Reply {
         let request = self.vote_request(request.get_ref())?;
-        reply(self.node.raft.vote(request).await.map(VoteReply::from))
+        reply(self.raft.vote(request).await.map(VoteReply::from))
     }
 
     async fn pre_vote(&self, request: Request<Envelope>) -> Reply {
         let request = self.vote_request(request.get_ref())?;
-        reply(self.node.raft.pre_vote(request).await.map(VoteReply::from))
+        reply(self.raft.pre_vote(request).await.map(VoteReply::from))
     }
 
     async fn hand_over(&self, request: Request<Envelope>) -> Reply {
@@ -121,7 +123,7 @@ impl raft_server::Raft for Service {
         if self.filling.is_under_way() {
             return Err(Status::unavailable("this node does not stand until it has caught up"));
         }
-        reply(self.node.raft.handle_transfer_leader(request).await.map(drop))
+        reply(self.raft.handle_transfer_leader(request).await.map(drop))
     }
 
     /// Receives a whole snapshot in one message, as a node of the first release sends it.

@@ -6,9 +6,10 @@ use forkyard_catalog::{Command, Planner, Rejection, Row, Worker};
 use forkyard_model::Object;
 use forkyard_rpc::control::*;
 
-use crate::backups::{BackupLists, backup_info};
+use crate::backups::backup_info;
 use crate::context::RequestContext;
 use crate::node::{Node, now};
+use crate::store::BackupLists;
 
 impl Node {
     pub(super) async fn overview(&self, _: &RequestContext, (): ()) -> Answer<Overview> {

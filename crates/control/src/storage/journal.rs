@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::REFILL;
 use crate::format::{self, Owner, Position};
-use crate::raft::Entry;
+use crate::raft_types::Entry;
 
 const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
 const SLOTS: TableDefinition<&str, &[u8]> = TableDefinition::new("slots");

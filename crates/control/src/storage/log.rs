@@ -18,7 +18,7 @@ use super::blocking;
 use super::journal::{Journal, Slot, Write};
 use super::writer::Writer;
 use crate::format::{self, Position};
-use crate::raft::{Entry, LogId, Types, Vote};
+use crate::raft_types::{Entry, LogId, Types, Vote};
 
 #[derive(Clone)]
 pub struct Log {

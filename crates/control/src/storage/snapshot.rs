@@ -18,7 +18,7 @@ use serde_bytes::{ByteBuf, Bytes};
 
 use super::REFILL;
 use crate::format::{self, Progress};
-use crate::raft::{Pieces, Snapshot};
+use crate::raft_types::{Pieces, Snapshot};
 
 /// How much is written between two syncs. The log's syncs queue behind it on the same disk.
 const SYNC_BYTES: usize = 1 << 20;

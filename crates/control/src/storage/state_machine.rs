@@ -21,7 +21,7 @@ use super::journal::Journal;
 use super::mirror::Mirror;
 use super::snapshot::SnapshotFile;
 use crate::format::{self, Progress};
-use crate::raft::{LogId, Pieces, Snapshot, SnapshotMeta, Types};
+use crate::raft_types::{LogId, Pieces, Snapshot, SnapshotMeta, Types};
 use crate::replica::Replica;
 
 pub struct StateMachine {

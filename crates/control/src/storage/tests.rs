@@ -9,7 +9,7 @@ use super::journal::Write;
 use super::mirror::Mirror;
 use super::*;
 use crate::format::{self, Position, Progress};
-use crate::raft::{Entry, Types};
+use crate::raft_types::{Entry, Types};
 
 fn owner() -> Owner {
     Owner { node: 1 }

@@ -171,7 +171,9 @@ async fn a_node_whose_folder_was_emptied_helps_elect_no_node_that_lacks_a_write(
 fn copy_first_entries(nodes: &Nodes, from: usize, to: usize) {
     let open =
         |node: usize| redb::Database::open(nodes.configs[node].dir.join("raft.redb")).unwrap();
-    let (from, to, log) = (open(from), open(to), TableDefinition::<u64, &[u8]>::new("log"));
+    let from = open(from);
+    let to = open(to);
+    let log = TableDefinition::<u64, &[u8]>::new("log");
     let entries = from.begin_read().unwrap().open_table(log).unwrap();
     let write = to.begin_write().unwrap();
     for (index, entry) in entries.iter().unwrap().flatten().take(3) {

@@ -89,7 +89,7 @@ pub struct Attach {
     pub pid: u32,
     /// The only user but root that may open the VM's files.
     pub user: u32,
-    /// As in [`Open`].
+    /// Whether the VMM maps the guest's memory itself, as in [`Open`].
     pub external: bool,
 }
 

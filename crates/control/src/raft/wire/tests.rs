@@ -38,7 +38,7 @@ fn an_append_of_large_entries_holds_and_acknowledges_only_the_first_few() {
         let address = Some("a".repeat(APPEND_BYTES / 2));
         let command = forkyard_catalog::Command::SetControl { id: 1, address };
         let payload = openraft::EntryPayload::Normal(command.into());
-        crate::raft::Entry { log_id: at(index), payload }
+        crate::raft_types::Entry { log_id: at(index), payload }
     };
     let mut request = AppendEntriesRequest {
         vote: Vote { term: 1, node: 1, committed: true }.into(),

@@ -51,7 +51,7 @@ pub async fn archive(node: &Node) -> Infallible {
 }
 
 async fn catch_up(node: &Node, stored: &mut Option<u64>) -> Result<(), Failure> {
-    let stories = &node.replica.stories.0;
+    let stories = node.replica.stories.watch();
     let (_, store) = node.open_store().await?;
     let stored = match stored {
         Some(known) => known,
@@ -70,10 +70,7 @@ async fn catch_up(node: &Node, stored: &mut Option<u64>) -> Result<(), Failure> 
         store.put_bookmark(round.reached).await?;
         *stored = round.reached;
     }
-    stories.send_if_modified(|recent| {
-        recent.stored = *stored;
-        false
-    });
+    node.replica.stories.mark_stored(*stored);
     Ok(())
 }
 

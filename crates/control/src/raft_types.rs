@@ -1,0 +1,21 @@
+//! openraft's types as this crate instantiates them, for `raft`, `storage` and `format` to share.
+
+use std::io;
+
+use forkyard_catalog::{Proposal, Rejection, Row};
+use openraft::EmptyNode;
+use openraft::type_config::alias;
+
+openraft::declare_raft_types!(
+    /// A membership has no addresses, so that a node can move.
+    pub Types: D = Proposal, R = Result<(), Rejection>, Node = EmptyNode
+);
+
+pub type Entry = alias::EntryOf<Types>;
+pub type LogId = alias::LogIdOf<Types>;
+pub type Vote = alias::VoteOf<Types>;
+pub type Membership = openraft::Membership<u64, EmptyNode>;
+pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
+pub type Snapshot = alias::SnapshotOf<Types, Pieces>;
+/// The catalog's rows, some at a time. Taking the next may read from the disk.
+pub type Pieces = Box<dyn Iterator<Item = io::Result<Vec<Row>>> + Send>;
