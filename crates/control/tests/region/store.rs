@@ -284,3 +284,15 @@ async fn nothing_is_collected_while_a_backups_list_cannot_be_read() {
     region.nodes.client.delete_backup(backup.id).await.unwrap();
     gone(&objects).await;
 }
+
+#[tokio::test]
+async fn a_backup_is_audited_for_its_caller_though_it_is_made_in_a_job_of_its_own() {
+    let store = TempDir::new().unwrap();
+    let region = Region::start(store.path(), 1).await;
+    let key = KeyRef::Config(1);
+    let operator = region.nodes.client.acting_for(Some(Actor { key, team: None }));
+    operator.backup(BackupId([1; 16])).await.unwrap();
+    let log = operator.events(ListEvents { team: None, before: None, limit: 10 }).await.unwrap();
+    let actions: Vec<_> = log.events.iter().map(|it| (it.key, &*it.audit_action.action)).collect();
+    assert_eq!(actions, [(key, "backup.create")]);
+}
