@@ -117,7 +117,6 @@ pub struct RequestVote {
     last: Option<Position>,
     /// Whether the leader asked the candidate to stand, so that voters need not wait out that
     /// leader's lease.
-    #[serde(default)]
     invited: bool,
 }
 

@@ -65,12 +65,10 @@ pub struct Report {
     /// The `store` in the node's config.
     pub store: Option<String>,
     /// The `metrics_listen` in the node's config.
-    #[serde(default)]
     pub metrics: Option<SocketAddr>,
     /// These three are empty in a brief report. Only a leader knows of leases.
     pub digest: Option<Digest>,
     pub workers: Vec<WorkerStatus>,
-    #[serde(default)]
     pub gateways: Vec<Gateway>,
 }
 

@@ -28,7 +28,6 @@ pub struct WorkerStatus {
     pub lease_age: Option<Duration>,
     pub sandboxes: usize,
     pub holds: usize,
-    #[serde(default)]
     pub reserved: Resources,
 }
 
