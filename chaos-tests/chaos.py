@@ -71,8 +71,8 @@ def outside(arguments: argparse.Namespace) -> int:
 
 def inside(arguments: argparse.Namespace) -> int:
     # Only now, when the environment names no proxy: the SDK that it imports would use one.
-    import trial
-    import upgrade.trial
+    import scenario
+    import upgrade.scenario
 
     if os.getpid() != 1:
         sys.exit("--isolated-in is for the harness's own use")
@@ -81,9 +81,9 @@ def inside(arguments: argparse.Namespace) -> int:
     try:
         programs, scratch = arguments.programs.resolve(), arguments.isolated_in
         if old := arguments.upgrade_from:
-            upgrade.trial.conduct(programs, old.resolve(), scratch, logs, findings, arguments.seed)
+            upgrade.scenario.run(programs, old.resolve(), scratch, logs, findings, arguments.seed)
         else:
-            trial.conduct(programs, scratch, logs, findings, arguments.seed, arguments.minutes)
+            scenario.run(programs, scratch, logs, findings, arguments.seed, arguments.minutes)
     except Exception:
         findings.violation(f"the run could not go on: {traceback.format_exc()}")
 

@@ -16,14 +16,16 @@ OURS = f"{WIDTH} children"
 
 def run(bench: Bench) -> None:
     # As many as a worker starts at once from one snapshot, and all. The quicker is the baseline.
-    paces = {f"{WIDTH} floors, {count} at once": count for count in (host.cores() + 1, WIDTH)}
+    concurrencies = {
+        f"{WIDTH} floors, {count} at once": count for count in (host.cores() + 1, WIDTH)
+    }
     with bench.region() as client, bench.image(client) as template:
         parent = bench.parent(client)
         # A worker keeps as many empty VMMs as its last wide fork took, so the first is slower.
         fork(bench, f"{OURS}, the first time", parent)
-        baselines = (partial(floors, bench, template, *pace) for pace in paces.items())
+        baselines = (partial(floors, bench, template, *each) for each in concurrencies.items())
         bench.take_turns(ROUNDS, lambda: fork(bench, OURS, parent), *baselines)
-    best = min((f"{name}: last answer" for name in paces), key=bench.results.median)
+    best = min((f"{name}: last answer" for name in concurrencies), key=bench.results.median)
     bench.results.compare("fanout_vs_floor", f"{OURS}: last answer", best)
 
 

@@ -25,9 +25,9 @@ def run(bench: Bench) -> None:
             lambda: bench.fork_once(SMALL, small, SMALL_MIB),
         )
         small.kill()
-        weigh_family(bench, large)
+        measure_family_memory(bench, large)
         large.kill()
-        weigh_copies(bench, image, bare)
+        measure_copies_memory(bench, image, bare)
     bench.results.compare("full_copy_vs_fork", COPY, OURS)
     bench.results.compare("pause_1024_vs_16", f"{OURS}: parent paused", f"{SMALL}: parent paused")
     bench.results.compare("memory_vs_copies", FAMILY, COPIES)
@@ -40,13 +40,13 @@ def full_copy(bench: Bench, image: Image, parent: BareVm) -> None:
         watch = host.Stopwatch()
         parent.save(state.fileno())
         saved_ms = watch.lap()
-        child.give(state.fileno())
+        child.set_state_file(state.fileno())
         bench.results.add_start(COPY, child.load(watch, save=saved_ms), child)
         bench.results.add(f"{COPY}: parent paused", "ms", saved_ms)
         child.check(contents)
 
 
-def weigh_family(bench: Bench, parent: Sandbox) -> None:
+def measure_family_memory(bench: Bench, parent: Sandbox) -> None:
     """All that the worker holds: itself, its pager, its VMMs and spares, its layers and cache."""
     contents = parent.fill(LARGE_MIB)
     children = parent.fork_many(CHILDREN)
@@ -56,23 +56,23 @@ def weigh_family(bench: Bench, parent: Sandbox) -> None:
     region = parent.client.region
     worker = region.nodes[parent.worker]["pid"]
     processes = (it for it in region.processes() if worker in (it.pid, it.parent))
-    held = sum(process.own_bytes() + process.memory("Pss_File") for process in processes)
+    used = sum(process.own_bytes() + process.memory("Pss_File") for process in processes)
     # Whole, where the processes' share would leave out the pages that none has mapped.
     shared = parent.metric("forkyard_layer_memory_bytes") + parent.metric("forkyard_cache_bytes")
-    bench.results.add(FAMILY, "MiB", (held + shared) / MIB)
+    bench.results.add(FAMILY, "MiB", (used + shared) / MIB)
     for child in children:
         child.kill()
 
 
-def weigh_copies(bench: Bench, image: Image, parent: BareVm) -> None:
+def measure_copies_memory(bench: Bench, image: Image, parent: BareVm) -> None:
     """Only what each has to itself. That is the same one at a time, which takes less of a host."""
-    contents, held = parent.fill(LARGE_MIB), 0
+    contents, used = parent.fill(LARGE_MIB), 0
     with state_file() as state:
         parent.save(state.fileno())
         for _ in range(CHILDREN + 1):
             with BareVm(image, mapped=False, huge_pages=False) as copy:
-                copy.give(state.fileno())
+                copy.set_state_file(state.fileno())
                 copy.load()
                 copy.check(contents)
-                held += Process.of(copy.process.pid).own_bytes()
-    bench.results.add(COPIES, "MiB", held / MIB)
+                used += Process.of(copy.process.pid).own_bytes()
+    bench.results.add(COPIES, "MiB", used / MIB)

@@ -12,7 +12,7 @@ ROUNDS = 4
 # Processors and MiB.
 SHAPES = [(1, 512), (1, 4096), (2, 512), (4, 512)]
 # More than fits below the guest's hole at 3 GiB.
-MOST_MIB = 3328
+MAX_DIRTY_MIB = 3328
 
 
 def run(bench: Bench) -> None:
@@ -23,7 +23,7 @@ def run(bench: Bench) -> None:
             parents[f"{mib} MiB, {vcpus} vCPU"] = bench.parent(stack.enter_context(region))
         bench.take_turns(ROUNDS, *(partial(sample, bench, *each) for each in parents.items()))
         name = "4096 MiB, 1 vCPU"
-        bench.fork_once(f"fork, 3.25 GiB dirty of {name}", parents[name], MOST_MIB)
+        bench.fork_once(f"fork, 3.25 GiB dirty of {name}", parents[name], MAX_DIRTY_MIB)
     usual, *others = parents
     for name, what in product(others, ("create, {}", "fork, {}", "fork, {}: parent paused")):
         ours, theirs = what.format(name), what.format(usual)

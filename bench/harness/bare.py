@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from harness.guest import PATIENCE_SECONDS, Guest
-from harness.host import Network, Stopwatch, forgo_huge_pages
+from harness.host import Network, Stopwatch, disable_huge_pages
 from harness.results import Start
 
 # The guest's end of its link, and the other end as a worker sets it up.
@@ -65,7 +65,7 @@ class BareVm(Guest):
                 cwd=image.folder,
                 stdin=subprocess.DEVNULL,
                 pass_fds=list(descriptors.values()),
-                preexec_fn=None if huge_pages else forgo_huge_pages,
+                preexec_fn=None if huge_pages else disable_huge_pages,
             )
         self.stack.enter_context(self.process)
         self.stack.callback(self.process.kill)
@@ -134,7 +134,7 @@ class BareVm(Guest):
             if "not finalized" not in error["desc"]:
                 raise RuntimeError(f"QEMU refused to resume: {error}")
 
-    def give(self, state: int) -> None:
+    def set_state_file(self, state: int) -> None:
         """Hands it the file that it is to load or save, from the start."""
         os.lseek(state, 0, os.SEEK_SET)
         self._ask("getfd", {"fdname": "state"}, state)
@@ -157,7 +157,7 @@ class BareVm(Guest):
     def save(self, state: int) -> None:
         """Stops the guest, writes out all of its memory and devices, and lets it go on."""
         self._leave_memory_out(False)
-        self.give(state)
+        self.set_state_file(state)
         self._ask("stop")
         self._migrate("migrate")
         self._resume_once_migrated()

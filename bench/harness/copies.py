@@ -25,6 +25,6 @@ def bare_parent(bench: Bench, client: Client) -> Iterator[tuple[Image, BareVm]]:
         with BareVm(image, mapped=True) as first, state_file() as state:
             first.load()
             first.save(state.fileno())
-            parent.give(state.fileno())
+            parent.set_state_file(state.fileno())
             parent.load()
         yield image, parent

@@ -57,7 +57,7 @@ class Guest:
 
     def start_probe(self, program: Path) -> None:
         self.post("/files?path=probe", "application/octet-stream", program.read_bytes())
-        self.expect("chmod +x probe && sync && { ./probe hold 2>&1 & } | head -1", "holding")
+        self.expect("chmod +x probe && sync && { ./probe serve 2>&1 & } | head -1", "serving")
 
     def fill(self, mib: int) -> Contents:
         """Dirties that much memory with new random bytes."""

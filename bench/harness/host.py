@@ -62,7 +62,7 @@ def _checked(result: int) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def forgo_huge_pages() -> None:
+def disable_huge_pages() -> None:
     """For this process and its children, which then hold no more memory than they touch."""
     _checked(LIBC.prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))))
 

@@ -13,7 +13,7 @@ use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Controls {
     pub addresses: Vec<String>,
@@ -45,7 +45,7 @@ pub async fn eventually<T>(what: &str, attempt: impl AsyncFn() -> Option<T>) -> 
             }
         }
     };
-    timeout(PATIENCE, waiting).await.with_context(|| format!("gave up waiting for {what}"))
+    timeout(TIMEOUT, waiting).await.with_context(|| format!("gave up waiting for {what}"))
 }
 
 impl Controls {

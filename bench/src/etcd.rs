@@ -29,15 +29,15 @@ struct Put {
 }
 
 #[derive(Message)]
-struct Standing {
+struct StatusResponse {
     #[prost(message, optional, tag = "1")]
-    answerer: Option<Answerer>,
+    header: Option<ResponseHeader>,
     #[prost(uint64, tag = "4")]
     leader: u64,
 }
 
 #[derive(Message)]
-struct Answerer {
+struct ResponseHeader {
     #[prost(uint64, tag = "2")]
     member: u64,
 }
@@ -66,8 +66,8 @@ impl Etcd {
             for client in clients {
                 let channel = Channel::from_shared(format!("http://{client}")).ok()?.connect_lazy();
                 let path = "/etcdserverpb.Maintenance/Status";
-                let Standing { answerer, leader } = call(&channel, path, ()).await.ok()?;
-                if answerer?.member == leader {
+                let StatusResponse { header, leader } = call(&channel, path, ()).await.ok()?;
+                if header?.member == leader {
                     return Some(channel);
                 }
             }

@@ -43,7 +43,7 @@ impl Fleet {
             leader.register(Register { offer, cluster }).await?;
             let renew =
                 Renew { caller: caller.clone(), cached: Some(cached.clone()), refusing: None };
-            fleet.tasks.spawn(hold_lease(leader.clone(), renew));
+            fleet.tasks.spawn(renew_lease(leader.clone(), renew));
             fleet.workers.push((leader, caller));
         }
         let (leader, caller) = fleet.workers[0].clone();
@@ -70,7 +70,7 @@ impl Fleet {
     }
 }
 
-async fn hold_lease(leader: Leader, renew: Renew) {
+async fn renew_lease(leader: Leader, renew: Renew) {
     let mut ticks = interval_at(Instant::now() + RENEW_EVERY.mul_f64(rand::random()), RENEW_EVERY);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -82,10 +82,10 @@ async fn hold_lease(leader: Leader, renew: Renew) {
 async fn pull(leader: Leader, mut poll: Poll, bytes: Arc<AtomicU64>) {
     loop {
         match leader.poll(poll.clone()).await {
-            Ok(Some(news)) => {
-                let size = rmp_serde::to_vec_named(&news).map_or(0, |encoded| encoded.len());
+            Ok(Some(reply)) => {
+                let size = rmp_serde::to_vec_named(&reply).map_or(0, |encoded| encoded.len());
                 bytes.fetch_add(size as u64, Ordering::Relaxed);
-                (poll.after, poll.tag) = (news.update.assignment.revision, Some(news.tag));
+                (poll.after, poll.tag) = (reply.update.assignment.revision, Some(reply.tag));
             }
             Ok(None) => {}
             Err(_) => sleep(RENEW_EVERY).await,

@@ -3,12 +3,12 @@
 
 mod commits;
 mod controls;
-mod crowd;
 mod etcd;
 mod flatten;
 mod fleet;
 mod link;
 mod scale;
+mod simulate;
 
 use std::path::PathBuf;
 
@@ -27,7 +27,7 @@ enum Tool {
     /// Time three control nodes with this many simulated workers and sandboxes
     Scale { binary: PathBuf, dir: PathBuf, workers: usize, sandboxes: usize },
     /// Run three control nodes and simulated workers, and commit the forks that the input asks for
-    Crowd { binary: PathBuf, dir: PathBuf, workers: usize },
+    Simulate { binary: PathBuf, dir: PathBuf, workers: usize },
 }
 
 #[tokio::main]
@@ -39,7 +39,9 @@ async fn main() -> Result<()> {
         Tool::Link { to_port, megabits, round_trip_ms } => {
             return link::run(to_port, megabits, round_trip_ms).await;
         }
-        Tool::Crowd { binary, dir, workers } => return crowd::run(&binary, &dir, workers).await,
+        Tool::Simulate { binary, dir, workers } => {
+            return simulate::run(&binary, &dir, workers).await;
+        }
         Tool::Commits { binary, dir, rounds } => commits::run(&binary, &dir, rounds).await?,
         Tool::Scale { binary, dir, workers, sandboxes } => {
             scale::run(&binary, &dir, workers, sandboxes).await?

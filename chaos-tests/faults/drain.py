@@ -1,31 +1,31 @@
 """An operator empties a worker, whatever else is going on."""
 
-from faults.stage import Fault, Stage
+from faults.targets import Fault, Targets
 from region import wait_for
 
 DRAIN_SECONDS = 15
 
 
-def drain(stage: Stage, fault: Fault) -> None:
-    cluster = stage.cluster
+def drain(targets: Targets, fault: Fault) -> None:
+    cluster = targets.cluster
 
-    def operate(verb: str, seconds: float) -> bool:
+    def run_cli(verb: str, seconds: float) -> bool:
         url = fault.rng.choice(cluster.urls)
-        succeeded, said = cluster.operate(url, "worker", verb, host.name, seconds=seconds)
-        stage.crowd.findings.note(f"worker {verb} {host.name}: {said}")
+        succeeded, said = cluster.run_cli(url, "worker", verb, host.name, seconds=seconds)
+        targets.workload.findings.note(f"worker {verb} {host.name}: {said}")
         return succeeded
 
-    with stage.worker(fault) as host:
-        operate("drain", DRAIN_SECONDS)
-        stage.crowd.watch()
-        moves = [move for sandbox in stage.crowd.sightings.all() for move in sandbox.moves]
+    with targets.worker(fault) as host:
+        run_cli("drain", DRAIN_SECONDS)
+        targets.workload.watch()
+        moves = [move for sandbox in targets.workload.tracker.all() for move in sandbox.moves]
         fault.hits = sum(move.cause == "drain" and move.at >= fault.began for move in moves)
-        wait_for("the end of a drain", lambda: operate("undrain", 5))
+        wait_for("the end of a drain", lambda: run_cli("undrain", 5))
 
 
-def undrain_all(stage: Stage) -> None:
+def undrain_all(targets: Targets) -> None:
     """A drain that a stalled gateway passed on late may have come after its own undoing."""
-    for worker in (stage.cluster.status() or {}).get("workers", []):
+    for worker in (targets.cluster.status() or {}).get("workers", []):
         if worker["draining"]:
-            url = stage.cluster.urls[0]
-            stage.cluster.operate(url, "worker", "undrain", worker["name"], seconds=15)
+            url = targets.cluster.urls[0]
+            targets.cluster.run_cli(url, "worker", "undrain", worker["name"], seconds=15)

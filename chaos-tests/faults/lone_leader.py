@@ -5,28 +5,28 @@ import threading
 import time
 
 from faults.processes import kill
-from faults.stage import Fault, Stage
+from faults.targets import Fault, Targets
 from region import wait_for
 
 
-def kill_leader_alone(stage: Stage, fault: Fault) -> None:
-    crowd, over = stage.crowd, threading.Event()
+def kill_leader_alone(targets: Targets, fault: Fault) -> None:
+    workload, over = targets.workload, threading.Event()
     acknowledged: list[float] = []
 
     def commit() -> None:
-        for it in crowd.writer.sandboxes:
+        for it in workload.writer.sandboxes:
             path = f"/sandboxes/{it.sandbox.id}/paused-retention"
-            if crowd.api.call(None, "PUT", path, {"pausedRetentionSeconds": None}).ok:
+            if workload.api.call(None, "PUT", path, {"pausedRetentionSeconds": None}).ok:
                 acknowledged.append(time.time())
 
-    writer = crowd.findings.repeat(commit, 0.02, until=over)
+    writer = workload.findings.repeat(commit, 0.02, until=over)
     try:
         wait_for("a write", lambda: acknowledged)
-        kill(fault, stage.leader(fault), "control")
+        kill(fault, targets.leader(fault), "control")
         restarted = time.time()
         wait_for("writes to go on", lambda: acknowledged[-1] > restarted)
     finally:
         over.set()
         writer.join()
     gaps = (later - earlier for earlier, later in itertools.pairwise(acknowledged))
-    crowd.findings.write_gaps.append(round(max(gaps), 3))
+    workload.findings.write_gaps.append(round(max(gaps), 3))

@@ -5,30 +5,30 @@ import shutil
 import signal
 
 from faults.processes import send
-from faults.stage import Fault, Stage
+from faults.targets import Fault, Targets
 from region import wait_for
 from rig.cluster import CONTROL_PORT
 
 ATTEMPT_SECONDS = 15
 
 
-def replace_control(stage: Stage, fault: Fault) -> None:
+def replace_control(targets: Targets, fault: Fault) -> None:
     """The new node has the old one's host, an empty folder and an id of its own."""
-    cluster = stage.cluster
-    host = fault.aim(fault.rng.choice(cluster.controls))
+    cluster = targets.cluster
+    host = fault.set_target(fault.rng.choice(cluster.controls))
     old, new = host.number, max(control.number for control in cluster.controls) + 1
 
     def change(*verb: str) -> bool:
         url = fault.rng.choice(cluster.urls)
-        succeeded, said = cluster.operate(url, "cluster", *verb, seconds=ATTEMPT_SECONDS)
-        stage.crowd.findings.note(f"cluster {' '.join(verb)}: {said}")
+        succeeded, said = cluster.run_cli(url, "cluster", *verb, seconds=ATTEMPT_SECONDS)
+        targets.workload.findings.note(f"cluster {' '.join(verb)}: {said}")
         return succeeded
 
     def has_ended() -> bool:
         return not send([process.pid for process in host.find("control")], signal.SIGKILL)
 
     wait_for(f"{host.name} to run", lambda: host.find("control"))
-    with host.held_down():
+    with host.kept_down():
         wait_for(f"control node {old} to be removed", lambda: change("remove", str(old)))
         wait_for(f"{host.name} to end", has_ended)
         shutil.rmtree(host.disk / "state")

@@ -1,6 +1,6 @@
 """Packets that never arrive."""
 
-from faults.stage import Fault, Stage
+from faults.targets import Fault, Targets
 from rig.host import Host
 from rig.network import SUBNET, both_ways, dropping, one_way
 
@@ -13,51 +13,53 @@ def addresses(hosts: list[Host], but: Host | None = None) -> list[str]:
 
 def drop(fault: Fault, matches: list[str], percent: int = 100) -> None:
     with dropping(matches, percent) as dropped:
-        fault.last(dropped)
+        fault.sustain(dropped)
 
 
-def partition_leader(stage: Stage, fault: Fault) -> None:
+def partition_leader(targets: Targets, fault: Fault) -> None:
     """Gateways and workers still reach it."""
-    leader = stage.leader(fault)
-    drop(fault, both_ways([leader.address], addresses(stage.cluster.controls, but=leader)))
+    leader = targets.leader(fault)
+    drop(fault, both_ways([leader.address], addresses(targets.cluster.controls, but=leader)))
 
 
-def partition_one_way(stage: Stage, fault: Fault) -> None:
-    leader = stage.leader(fault)
-    sides = [[leader.address], addresses(list(stage.cluster.hosts.values()), but=leader)]
+def partition_one_way(targets: Targets, fault: Fault) -> None:
+    leader = targets.leader(fault)
+    sides = [[leader.address], addresses(list(targets.cluster.hosts.values()), but=leader)]
     drop(fault, one_way(*fault.rng.sample(sides, 2)))
 
 
-def lose_quorum(stage: Stage, fault: Fault) -> None:
-    controls = addresses(stage.cluster.controls)
+def lose_quorum(targets: Targets, fault: Fault) -> None:
+    controls = addresses(targets.cluster.controls)
     drop(fault, one_way(controls, controls))
 
 
-def partition_worker(stage: Stage, fault: Fault) -> None:
+def partition_worker(targets: Targets, fault: Fault) -> None:
     """From some other kind of node, or from them all and the store; in one direction or both."""
-    cluster = stage.cluster
-    with stage.worker(fault) as host:
+    cluster = targets.cluster
+    with targets.worker(fault) as host:
         groups = [addresses(group, but=host) for group in [cluster.controls, cluster.gateways]]
         others, own = fault.rng.choice([*groups, [f"{SUBNET}.0/24"]]), [host.address]
         ways = [both_ways(own, others), one_way(own, others), one_way(others, own)]
         drop(fault, fault.rng.choice(ways))
 
 
-def lose_packets(stage: Stage, fault: Fault) -> None:
-    hosts = addresses(list(stage.cluster.hosts.values()))
+def lose_packets(targets: Targets, fault: Fault) -> None:
+    hosts = addresses(list(targets.cluster.hosts.values()))
     drop(fault, one_way(hosts, [f"{SUBNET}.0/24"]), fault.rng.randint(5, 25))
 
 
-def force_failover(stage: Stage, fault: Fault) -> None:
+def force_failover(targets: Targets, fault: Fault) -> None:
     """Cuts a worker off from control alone, until a sandbox of its runs elsewhere and it has been
     asked for the old run. Gateways reach it throughout, so only its fence keeps them out."""
-    crowd = stage.crowd
+    workload = targets.workload
 
     def has_it(host: Host) -> bool:
-        return any(it.sandbox.worker() == host.name for it in crowd.writer.sandboxes)
+        return any(it.sandbox.worker() == host.name for it in workload.writer.sandboxes)
 
-    controls = addresses(stage.cluster.controls)
-    with stage.worker(fault, has_it) as host, dropping(both_ways([host.address], controls)):
-        theirs = [it for it in crowd.sightings.living() if it.worker() == host.name]
+    controls = addresses(targets.cluster.controls)
+    with targets.worker(fault, has_it) as host, dropping(both_ways([host.address], controls)):
+        theirs = [it for it in workload.tracker.live() if it.worker() == host.name]
         runs = {(it.id, max(it.runs), host.name) for it in theirs if it.failover}
-        fault.last(lambda: len(runs & crowd.epochs.asked), FAILOVER_WITHIN_SECONDS if runs else 0)
+        fault.sustain(
+            lambda: len(runs & workload.epochs.asked), FAILOVER_WITHIN_SECONDS if runs else 0
+        )

@@ -5,7 +5,7 @@ import signal
 import time
 from contextlib import suppress
 
-from faults.stage import Fault, Stage
+from faults.targets import Fault, Targets
 from region import Process
 from rig.host import Host
 from rig.network import SUBNET, both_ways, dropping
@@ -22,7 +22,7 @@ def send(pids: list[int], how: signal.Signals) -> int:
 
 
 def kill(fault: Fault, host: Host, kind: str) -> None:
-    with host.held_down():
+    with host.kept_down():
         fault.hits = send([process.pid for process in host.find(kind)], signal.SIGKILL)
         time.sleep(fault.seconds / 2)
 
@@ -36,40 +36,40 @@ def stop(fault: Fault, host: Host, kind: str) -> None:
     send(pids, signal.SIGCONT)
 
 
-def kill_leader(stage: Stage, fault: Fault) -> None:
-    kill(fault, stage.leader(fault), "control")
+def kill_leader(targets: Targets, fault: Fault) -> None:
+    kill(fault, targets.leader(fault), "control")
 
 
-def kill_follower(stage: Stage, fault: Fault) -> None:
-    kill(fault, stage.follower(fault), "control")
+def kill_follower(targets: Targets, fault: Fault) -> None:
+    kill(fault, targets.follower(fault), "control")
 
 
-def kill_gateway(stage: Stage, fault: Fault) -> None:
-    kill(fault, fault.aim(fault.rng.choice(stage.cluster.gateways)), "gateway")
+def kill_gateway(targets: Targets, fault: Fault) -> None:
+    kill(fault, fault.set_target(fault.rng.choice(targets.cluster.gateways)), "gateway")
 
 
-def kill_worker(stage: Stage, fault: Fault) -> None:
-    with stage.worker(fault) as host:
+def kill_worker(targets: Targets, fault: Fault) -> None:
+    with targets.worker(fault) as host:
         kill(fault, host, "worker")
 
 
-def kill_pager(stage: Stage, fault: Fault) -> None:
-    with stage.worker(fault) as host:
+def kill_pager(targets: Targets, fault: Fault) -> None:
+    with targets.worker(fault) as host:
         kill(fault, host, "pager")
 
 
-def kill_vmm(stage: Stage, fault: Fault) -> None:
-    with stage.worker(fault) as host:
+def kill_vmm(targets: Targets, fault: Fault) -> None:
+    with targets.worker(fault) as host:
         if vmms := list(host.vmms_in_use().items()):
             pid, fault.sandbox = fault.rng.choice(vmms)
             fault.hits = send([pid], signal.SIGKILL)
 
 
-def kill_host(stage: Stage, fault: Fault) -> None:
+def kill_host(targets: Targets, fault: Fault) -> None:
     """A host that loses power closes no connection: it only falls silent."""
     with (
-        stage.worker(fault) as host,
-        host.held_down(),
+        targets.worker(fault) as host,
+        host.kept_down(),
         dropping(both_ways([host.address], [f"{SUBNET}.0/24"])),
     ):
         fault.hits = len(host.processes())
@@ -78,19 +78,19 @@ def kill_host(stage: Stage, fault: Fault) -> None:
         host.boot()
 
 
-def stop_leader(stage: Stage, fault: Fault) -> None:
-    stop(fault, stage.leader(fault), "control")
+def stop_leader(targets: Targets, fault: Fault) -> None:
+    stop(fault, targets.leader(fault), "control")
 
 
-def stop_gateway(stage: Stage, fault: Fault) -> None:
-    stop(fault, fault.aim(fault.rng.choice(stage.cluster.gateways)), "gateway")
+def stop_gateway(targets: Targets, fault: Fault) -> None:
+    stop(fault, fault.set_target(fault.rng.choice(targets.cluster.gateways)), "gateway")
 
 
-def stop_worker(stage: Stage, fault: Fault) -> None:
-    with stage.worker(fault) as host:
+def stop_worker(targets: Targets, fault: Fault) -> None:
+    with targets.worker(fault) as host:
         stop(fault, host, "worker")
 
 
-def stop_pager(stage: Stage, fault: Fault) -> None:
-    with stage.worker(fault) as host:
+def stop_pager(targets: Targets, fault: Fault) -> None:
+    with targets.worker(fault) as host:
         stop(fault, host, "pager")

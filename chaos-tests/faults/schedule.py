@@ -13,11 +13,11 @@ from faults import partitions, processes, storage
 from faults.drain import drain, undrain_all
 from faults.lone_leader import kill_leader_alone
 from faults.membership import replace_control
-from faults.stage import Fault, Stage
+from faults.targets import Fault, Targets
 from findings import Findings, clock
 from region import wait_for
 
-Lane = dict[str, Callable[[Stage, Fault], None]]
+Lane = dict[str, Callable[[Targets, Fault], None]]
 
 ALONE: Lane = {"kill-leader-alone": kill_leader_alone}
 LANES: list[Lane] = [
@@ -46,10 +46,10 @@ LANES: list[Lane] = [
         "drain": drain,
     },
     {
-        "store-errors": partial(storage.spoil_store, "error"),
-        "store-stalls": partial(storage.spoil_store, "stall"),
-        "store-throttling": partial(storage.spoil_store, "throttle"),
-        "store-short-reads": partial(storage.spoil_store, "short-read"),
+        "store-errors": partial(storage.degrade_store, "error"),
+        "store-stalls": partial(storage.degrade_store, "stall"),
+        "store-throttling": partial(storage.degrade_store, "throttle"),
+        "store-short-reads": partial(storage.degrade_store, "short-read"),
     },
     {
         "kill-follower": processes.kill_follower,
@@ -71,8 +71,8 @@ ATTEMPTS = 5
 
 
 class Schedule:
-    def __init__(self, stage: Stage, findings: Findings, rng: random.Random) -> None:
-        self.stage, self.findings, self.rng = stage, findings, rng
+    def __init__(self, targets: Targets, findings: Findings, rng: random.Random) -> None:
+        self.targets, self.findings, self.rng = targets, findings, rng
         self.faults: list[Fault] = []
 
     def run(self, seconds: float) -> None:
@@ -86,8 +86,8 @@ class Schedule:
             ]
             for thread in [self.findings.spawn(lane) for lane in lanes]:
                 thread.join()
-            wait_for("the region to heal", self.stage.cluster.is_whole)
-            undrain_all(self.stage)
+            wait_for("the region to heal", self.targets.cluster.is_healthy)
+            undrain_all(self.targets)
             if time.monotonic() >= deadline or self.findings.violations:
                 return
             long_share = LONG_SHARE
@@ -102,9 +102,9 @@ class Schedule:
                 if self.findings.counts["faults"][kind]:
                     break
 
-    def _fire(self, act: Callable[[Stage, Fault], None], fault: Fault) -> None:
+    def _fire(self, act: Callable[[Targets, Fault], None], fault: Fault) -> None:
         self.faults.append(fault)
-        act(self.stage, fault)
+        act(self.targets, fault)
         fault.ended = time.time()
         self.findings.count("faults" if fault.hits else "faults without effect", fault.kind)
         target = " ".join(filter(None, [fault.kind, fault.host, fault.sandbox]))

@@ -4,19 +4,19 @@ import errno
 import threading
 from contextlib import suppress
 
-from faults.stage import Fault, Stage
+from faults.targets import Fault, Targets
 from rig.host import DISK_BYTES, Host
-from rig.store_proxy import Harm
+from rig.store_proxy import FailureMode
 
 NO_SPACE = "No space left on device"
 
 
-def spoil_store(harm: Harm, stage: Stage, fault: Fault) -> None:
-    with stage.cluster.proxy.spoiling(harm, fault.rng.choice([0.3, 0.6, 1])) as spell:
-        fault.last(lambda: spell.hits)
+def degrade_store(mode: FailureMode, targets: Targets, fault: Fault) -> None:
+    with targets.cluster.proxy.injecting(mode, fault.rng.choice([0.3, 0.6, 1])) as injection:
+        fault.sustain(lambda: injection.hits)
 
 
-def fill(stage: Stage, fault: Fault, host: Host) -> None:
+def fill(targets: Targets, fault: Fault, host: Host) -> None:
     """It counts once the node has met the full disk, or refuses work because of it."""
     logged, ballast, over = host.log.stat().st_size, host.disk / "ballast", threading.Event()
 
@@ -30,15 +30,15 @@ def fill(stage: Stage, fault: Fault, host: Host) -> None:
                 raise
 
     def noticed() -> int:
-        workers = (stage.cluster.status() or {}).get("workers", [])
+        workers = (targets.cluster.status() or {}).get("workers", [])
         refuses = any(worker["name"] == host.name and worker["refusing"] for worker in workers)
         return host.log_from(logged).count(NO_SPACE) + refuses
 
     host.resize_disk(host.used_bytes() + (32 << 20))
     # What the node frees is taken too.
-    filler = stage.crowd.findings.repeat(top_up, 0.05, until=over)
+    filler = targets.workload.findings.repeat(top_up, 0.05, until=over)
     try:
-        fault.last(noticed)
+        fault.sustain(noticed)
     finally:
         over.set()
         filler.join()
@@ -47,10 +47,10 @@ def fill(stage: Stage, fault: Fault, host: Host) -> None:
         host.resize_disk(DISK_BYTES)
 
 
-def fill_control(stage: Stage, fault: Fault) -> None:
-    fill(stage, fault, fault.aim(fault.rng.choice(stage.cluster.controls)))
+def fill_control(targets: Targets, fault: Fault) -> None:
+    fill(targets, fault, fault.set_target(fault.rng.choice(targets.cluster.controls)))
 
 
-def fill_worker(stage: Stage, fault: Fault) -> None:
-    with stage.worker(fault) as host:
-        fill(stage, fault, host)
+def fill_worker(targets: Targets, fault: Fault) -> None:
+    with targets.worker(fault) as host:
+        fill(targets, fault, host)

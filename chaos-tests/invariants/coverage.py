@@ -9,8 +9,8 @@ OPERATIONS = [
     *["checkpoint", "upload", "backup"],
 ]
 RESTORES = ["snapshot", "fork", "resume", "rollback", "checkpoint", "disk"]
-LEAST_SHARE_OK = 0.4
-LEAST_WRITES_A_MINUTE = 30
+MIN_SHARE_OK = 0.4
+MIN_WRITES_A_MINUTE = 30
 
 
 def unexercised(findings: Findings) -> list[str]:
@@ -33,7 +33,7 @@ def check(findings: Findings, minutes: float) -> None:
     outcomes = [counts[f"operation {operation}"] for operation in OPERATIONS]
     ok, asked = sum(it["ok"] for it in outcomes), sum(it.total() for it in outcomes)
     writes = counts["operation write"]["ok"]
-    if ok < LEAST_SHARE_OK * asked or writes < LEAST_WRITES_A_MINUTE * minutes:
+    if ok < MIN_SHARE_OK * asked or writes < MIN_WRITES_A_MINUTE * minutes:
         findings.violation(
             f"too little succeeded: {ok} of {asked} requests, {writes} of them writes"
         )

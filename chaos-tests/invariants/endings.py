@@ -2,10 +2,10 @@
 
 import re
 
-from faults.stage import Fault
+from faults.targets import Fault
 from findings import Findings, clock
 from load.catalog import KILLED
-from load.sightings import Sighting
+from load.tracker import TrackedSandbox
 from rig.host import Host
 
 # These take a host's runs. A killed worker process does not.
@@ -16,35 +16,37 @@ NAMES_THE_DISK = re.compile("short of disk|No space left|disk of its worker's ho
 # No fault here takes anything from the store, and no timeout is left to pass.
 NEVER_EXPLAINED = re.compile("missing|damaged|checksum|timeout passed|retention|forkyard ls")
 # How long a fault's consequences may take to show.
-AFTERMATH_SECONDS = 15
+EFFECT_DELAY_SECONDS = 15
 
 
 def during(faults: list[Fault], since: float, until: float) -> list[Fault]:
-    return [f for f in faults if f.began <= until and f.ended + AFTERMATH_SECONDS >= since]
+    return [f for f in faults if f.began <= until and f.ended + EFFECT_DELAY_SECONDS >= since]
 
 
-def harms(fault: Fault, sandbox: Sighting, kinds: set[str]) -> bool:
+def affects(fault: Fault, sandbox: TrackedSandbox, kinds: set[str]) -> bool:
     """A fork's child needs its ancestors' VMMs and hosts until their captures are stored."""
     return any(
-        fault.sandbox == kin.id or (fault.kind in kinds and fault.host in kin.workers)
-        for kin in sandbox.lineage()
+        fault.sandbox == ancestor.id or (fault.kind in kinds and fault.host in ancestor.workers)
+        for ancestor in sandbox.lineage()
     )
 
 
-def check_sandboxes(sandboxes: list[Sighting], faults: list[Fault], findings: Findings) -> None:
+def check_sandboxes(
+    sandboxes: list[TrackedSandbox], faults: list[Fault], findings: Findings
+) -> None:
     """The history shows whether one that was killed was asked to be, and that none was paused."""
     for sandbox in sandboxes:
         for move in sandbox.moves:
             findings.count("moves", move.cause)
             before = [fault for fault in faults if move.at - 120 <= fault.began <= move.at]
-            fatal = any(harms(fault, sandbox, FATAL_TO_RUNS | {FULL_DISK}) for fault in before)
+            fatal = any(affects(fault, sandbox, FATAL_TO_RUNS | {FULL_DISK}) for fault in before)
             if move.cause == "lost" and not fatal:
                 findings.violation(f"sandbox {sandbox.id} lost its run to no fault: {move}")
         if not sandbox.ended or sandbox.ended[1] == KILLED:
             continue
         at, reason = sandbox.ended
         kinds = {FULL_DISK} if NAMES_THE_DISK.search(reason) else FATAL_TO_RUNS
-        causes = [f for f in during(faults, sandbox.worked_at, at) if harms(f, sandbox, kinds)]
+        causes = [f for f in during(faults, sandbox.worked_at, at) if affects(f, sandbox, kinds)]
         # Unless it is a fork's child, it has had a state in the store from its birth.
         is_safe = sandbox.autosave and not sandbox.forked_from
         if causes and not is_safe and not NEVER_EXPLAINED.search(reason):

@@ -12,34 +12,34 @@ from blake3 import blake3
 
 from findings import Findings
 from load import ledger
-from load.sightings import Sighting, Sightings
+from load.tracker import TrackedSandbox, Tracker
 from rig.cluster import PROXY_PORT, Cluster
-from rig.link import Caller
+from rig.node_client import NodeClient
 
 REMEMBERED_RUNS = 2
 TOKEN_CONTEXT = "forkyard sandbox access token v1"
 
 
 class Epochs:
-    def __init__(self, cluster: Cluster, sightings: Sightings, findings: Findings) -> None:
-        self.cluster, self.sightings, self.findings = cluster, sightings, findings
+    def __init__(self, cluster: Cluster, tracker: Tracker, findings: Findings) -> None:
+        self.cluster, self.tracker, self.findings = cluster, tracker, findings
         # Each sandbox's newest epoch that has answered.
         self.answered: dict[str, int] = {}
         # The sandboxes, epochs and workers that have been asked after that.
         self.asked: set[tuple[str, int, str]] = set()
         self._probes: dict[str, threading.Thread] = {}
-        self._gateway = Caller(cluster.certs / f"{cluster.gateways[0].name}.pem")
+        self._gateway = NodeClient(cluster.certs / f"{cluster.gateways[0].name}.pem")
         secret = tomllib.loads(cluster.gateways[0].config.read_text())["token_secret"]
         self._token_key = blake3(secret.encode(), derive_key_context=TOKEN_CONTEXT).digest()
 
     def probe_all(self) -> None:
         """Each in a thread, so that a worker that hangs holds up no other's."""
         self._probes = {key: probe for key, probe in self._probes.items() if probe.is_alive()}
-        for sandbox in self.sightings.living():
+        for sandbox in self.tracker.live():
             if sandbox.has_ledger and sandbox.worker() and sandbox.id not in self._probes:
                 self._probes[sandbox.id] = self.findings.spawn(partial(self._probe, sandbox))
 
-    def _probe(self, sandbox: Sighting) -> None:
+    def _probe(self, sandbox: TrackedSandbox) -> None:
         runs = sandbox.runs
         *older, newest = sorted(runs)
         stale = [(epoch, runs[epoch]) for epoch in older[-REMEMBERED_RUNS:] if sandbox.failover]
@@ -60,11 +60,11 @@ class Epochs:
                 where = "its successor's worker" if worker == runs[newest] else "its own worker"
                 self.findings.count("old epochs asked for", f"on {where}")
 
-    def _token_for_workers(self, sandbox: Sighting) -> str:
+    def _token_for_workers(self, sandbox: TrackedSandbox) -> str:
         """A client's token names its API key. A gateway shows workers this one in its place."""
         return blake3(sandbox.id.encode(), key=self._token_key).hexdigest()
 
-    def _answers(self, sandbox: Sighting, epoch: int, worker: str) -> bool | None:
+    def _answers(self, sandbox: TrackedSandbox, epoch: int, worker: str) -> bool | None:
         """`None` if the worker could not be asked."""
         headers = {
             "forkyard-sandbox": sandbox.id,

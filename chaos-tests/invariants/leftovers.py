@@ -9,7 +9,7 @@ from rig.host import Host
 from rig.network import UPLINK
 
 # The host's first process, and the shell that the supervisor starts the node with.
-THE_HARNESSES = ["sleep", "sh"]
+HARNESS_PROCESSES = ["sleep", "sh"]
 # For sockets, notes and the like.
 SMALL_FILES_BYTES = 4 << 20
 # What a pager sets aside, to give up when the disk is full.
@@ -49,7 +49,7 @@ class Baseline:
     def _on(self, host: Host) -> list[str]:
         kinds = Counter(kind for _, kind in host.processes())
         vmms = kinds.pop("vmm", 0)
-        strays = kinds - Counter([*THE_HARNESSES, "worker", "pager"])
+        strays = kinds - Counter([*HARNESS_PROCESSES, "worker", "pager"])
         found = [f"{count} stray {kind}" for kind, count in strays.items()]
         found += [f"the VMM of {sandbox}" for sandbox in host.vmms_in_use().values()]
         workers = {worker.pid for worker in host.find("worker")}

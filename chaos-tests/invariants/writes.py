@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from findings import clock
 from load import ledger
 from load.catalog import Catalog
-from load.sightings import Sighting
+from load.tracker import TrackedSandbox
 from region import wait_for
 
 # The API rounds its times to milliseconds.
@@ -44,7 +44,9 @@ States = frozenset[State]
 class Expectation:
     """What one sandbox may hold."""
 
-    def __init__(self, catalog: Catalog, sandbox: Sighting, states: States, origin: str) -> None:
+    def __init__(
+        self, catalog: Catalog, sandbox: TrackedSandbox, states: States, origin: str
+    ) -> None:
         self.catalog, self.findings, self.sandbox = catalog, catalog.api.findings, sandbox
         self.states = states
         # What it was last restored by, until that has been checked.
@@ -65,7 +67,7 @@ class Expectation:
         if not answer.ok:
             return False
         last, *checksums = answer.text.split()
-        found = next((state for state in self._conceivable() if state.last == last), None)
+        found = next((state for state in self._possible_states() if state.last == last), None)
         if found is None:
             self._wrong(f"holds {last}, which was undone or was never written to it")
             return False
@@ -85,7 +87,7 @@ class Expectation:
         """What a fork or a snapshot can hold, if it was asked for since the last write."""
         states = self.states.union(*self.open_rollbacks)
         is_unknown = self.sandbox.autosave and not self.catalog.get(self.sandbox.id).ok
-        if is_unknown or self._setbacks():
+        if is_unknown or self._restore_times():
             states = states.union(self.left)
         return states.union(new for new, old in self.open_writes.items() if old in states)
 
@@ -103,26 +105,26 @@ class Expectation:
         self.left |= dict.fromkeys(self.states, time.time())
         self.states, self.origin = states, "checkpoint"
 
-    def _conceivable(self) -> States:
+    def _possible_states(self) -> States:
         return self.states.union(self.open_writes, self.left, *self.open_rollbacks)
 
-    def _setbacks(self) -> list[float]:
+    def _restore_times(self) -> list[float]:
         """The times that moves have gone back to. One from before the last answer cannot count:
         that answer would then have come from a run that had been replaced."""
         since = self.sandbox.worked_at - ROUNDING_SECONDS
         return [m.restored_to for m in self.sandbox.moves if m.restored_to and m.at >= since]
 
-    def _explain(self, arrivals: set[State], last: str) -> None:
-        if arrivals & self.states:
+    def _explain(self, candidates: set[State], last: str) -> None:
+        if candidates & self.states:
             return
         for target in self.open_rollbacks:
-            if arrivals & target:
+            if candidates & target:
                 self.open_rollbacks.remove(target)
                 return
         sandbox = self.sandbox
         wait_for("control", lambda: self.catalog.get(sandbox.id).ok or sandbox.ended)
-        left_at = max(self.left.get(state, 0) for state in arrivals)
-        if any(left_at >= back_to - ROUNDING_SECONDS for back_to in self._setbacks()):
+        left_at = max(self.left.get(state, 0) for state in candidates)
+        if any(left_at >= back_to - ROUNDING_SECONDS for back_to in self._restore_times()):
             self.origin = "save"
         elif not (sandbox.ended and sandbox.autosave):
             expected = sorted(state.last for state in self.states)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from load.api import Answer, Api
-from load.sightings import Sighting, Sightings, seconds
+from load.tracker import TrackedSandbox, Tracker, seconds
 
 DAY_SECONDS = 86400
 # It rounds to no days. Only `set_timeout` gives more, and so its value can be read back.
@@ -28,11 +28,11 @@ def step(name: str, **data: object) -> Step:
 
 
 class Catalog:
-    def __init__(self, api: Api, sightings: Sightings) -> None:
-        self.api, self.sightings = api, sightings
-        # What the `birth` in a sandbox's metadata says, if no client was told of that sandbox.
-        self.unclaimed: set[str] = set()
-        self._births, self._days = itertools.count(), itertools.cycle(range(1, 3000))
+    def __init__(self, api: Api, tracker: Tracker) -> None:
+        self.api, self.tracker = api, tracker
+        # What the `tag` in a sandbox's metadata says, if no client was told of that sandbox.
+        self.unacknowledged: set[str] = set()
+        self._tags, self._days = itertools.count(), itertools.cycle(range(1, 3000))
         self._history: list[Step] = []
         self._lock = threading.Lock()
 
@@ -41,9 +41,9 @@ class Catalog:
         template: str,
         autosave: dict[str, Any] | None = None,
         key: str | None = None,
-    ) -> Sighting | None:
-        birth = key or str(next(self._births))
-        body = {"templateID": template, "timeout": LIFETIME_SECONDS, "metadata": {"birth": birth}}
+    ) -> TrackedSandbox | None:
+        tag = key or str(next(self._tags))
+        body = {"templateID": template, "timeout": LIFETIME_SECONDS, "metadata": {"tag": tag}}
         body |= {"autosave": autosave} if autosave else {}
         operation, headers = (
             ("create-with-key", {"Idempotency-Key": key}) if key else ("create", {})
@@ -51,22 +51,22 @@ class Catalog:
         answer = self.api.call(operation, "POST", "/v2/sandboxes", body, headers)
         if not answer.ok:
             if not key or answer.status == 409:
-                self.unclaimed.add(birth)
+                self.unacknowledged.add(tag)
             return None
-        born = self._born(answer, answer.json(), template != "base", autosave, None)
+        created = self._track(answer, answer.json(), template != "base", autosave, None)
         if key:
-            self._record(f"key {key}", answer, step("create-with-key", sandbox=born.id))
-        return born
+            self._record(f"key {key}", answer, step("create-with-key", sandbox=created.id))
+        return created
 
-    def fork(self, parent: Sighting, placement: str) -> Sighting | None:
-        birth = str(next(self._births))
-        body = {"timeout": LIFETIME_SECONDS, "children": [{"metadata": {"birth": birth}}]}
+    def fork(self, parent: TrackedSandbox, placement: str) -> TrackedSandbox | None:
+        tag = str(next(self._tags))
+        body = {"timeout": LIFETIME_SECONDS, "children": [{"metadata": {"tag": tag}}]}
         path, headers = f"/sandboxes/{parent.id}/fork", {"Forkyard-Placement": placement}
         answer = self.api.call(f"fork-{placement}", "POST", path, body, headers)
-        self._judge(parent.id, answer, {201: step("saw-alive")})
+        self._record_outcome(parent.id, answer, {201: step("saw-alive")})
         if answer.ok and (child := answer.json()[0].get("sandbox")):
-            return self._born(answer, child, parent.has_ledger, parent.autosave, parent)
-        self.unclaimed.add(birth)
+            return self._track(answer, child, parent.has_ledger, parent.autosave, parent)
+        self.unacknowledged.add(tag)
         return None
 
     def get(self, sandbox: str) -> Answer:
@@ -74,11 +74,11 @@ class Catalog:
         known = {}
         if answer.ok:
             detail = answer.json()
-            self.sightings.described(detail)
+            self.tracker.update(detail)
             days = round((seconds(detail["endAt"]) - time.time()) / DAY_SECONDS)
             paused = detail["state"] == "paused"
             known[200] = step("get", paused=paused, epoch=detail["epoch"], days=days)
-        return self._judge(sandbox, answer, known)
+        return self._record_outcome(sandbox, answer, known)
 
     def pause(self, sandbox: str) -> Answer:
         answer = self.api.call("pause", "POST", f"/sandboxes/{sandbox}/pause", {})
@@ -86,22 +86,22 @@ class Catalog:
         if answer.status == 409:
             # If it has lost its run, only its detail says so.
             self.get(sandbox)
-        return self._judge(sandbox, answer, known, known[204])
+        return self._record_outcome(sandbox, answer, known, known[204])
 
     def resume(self, sandbox: str, placement: str = "auto", memory: bool = True) -> Answer:
         path = f"/v2/sandboxes/{sandbox}/connect"
         body = {"timeout": LIFETIME_SECONDS, "memory": memory}
         answer = self.api.call("resume", "POST", path, body, {"Forkyard-Placement": placement})
         known = {201: step("resume"), 200: step("saw-running")}
-        return self._judge(sandbox, answer, known, known[201], step("fall-back"))
+        return self._record_outcome(sandbox, answer, known, known[201], step("fall-back"))
 
     def rollback(self, sandbox: str, snapshot: str) -> Answer:
         path = f"/sandboxes/{sandbox}/rollback"
         answer = self.api.call("rollback", "POST", path, {"snapshotID": snapshot})
         known = {200: step("rollback")}
-        return self._judge(sandbox, answer, known, known[200], step("fall-back"))
+        return self._record_outcome(sandbox, answer, known, known[200], step("fall-back"))
 
-    def checkpoint(self, sandbox: Sighting) -> str | None:
+    def checkpoint(self, sandbox: TrackedSandbox) -> str | None:
         """Runs a command, and gives the checkpoint that was taken before it."""
         path, mark = f"/sandboxes/{sandbox.id}/checkpoints", secrets.token_hex(8)
         if not self.api.call(None, "PUT", path, {"keep": 1}).ok:
@@ -120,19 +120,19 @@ class Catalog:
         days, path = next(self._days), f"/sandboxes/{sandbox}/timeout"
         answer = self.api.call("set-timeout", "POST", path, {"timeout": days * DAY_SECONDS})
         known = {204: step("set-timeout", days=days), 409: step("saw-paused")}
-        return self._judge(sandbox, answer, known, known[204])
+        return self._record_outcome(sandbox, answer, known, known[204])
 
     def kill(self, sandbox: str) -> Answer:
         answer = self.api.call("kill", "DELETE", f"/sandboxes/{sandbox}")
         if answer.ok:
-            self.sightings.ended(sandbox, KILLED)
-        return self._judge(sandbox, answer, {204: step("kill")}, step("kill"))
+            self.tracker.mark_ended(sandbox, KILLED)
+        return self._record_outcome(sandbox, answer, {204: step("kill")}, step("kill"))
 
     def snapshot(self, sandbox: str, name: str | None = None) -> str | None:
         answer = self.api.call(
             "snapshot", "POST", f"/sandboxes/{sandbox}/snapshots", {"name": name}
         )
-        self._judge(sandbox, answer, {201: step("saw-alive")})
+        self._record_outcome(sandbox, answer, {201: step("saw-alive")})
         snapshot = str(answer.json()["snapshotID"]) if answer.ok else None
         # A 404 or a 409 may mean that it was made, and deleted before the answer.
         if name and (answer.ok or answer.open or answer.status in (404, 409)):
@@ -169,27 +169,29 @@ class Catalog:
         """A sandbox that is saved, and loses its run, is left paused with no request."""
         return [
             {"subject": f"sandbox {it.id}", "called": round(move.at * 1e6)} | step("fall-back")
-            for it in self.sightings.all()
+            for it in self.tracker.all()
             for move in it.moves
             if move.cause == "lost"
         ]
 
-    def _born(
+    def _track(
         self,
         answer: Answer,
         told: dict[str, Any],
         has_ledger: bool,
         autosave: dict[str, Any] | None,
-        parent: Sighting | None,
-    ) -> Sighting:
+        parent: TrackedSandbox | None,
+    ) -> TrackedSandbox:
         sandbox, token, workers = told["sandboxID"], told["envdAccessToken"], [told["workerID"]]
-        return self.sightings.born(
-            Sighting(
+        return self.tracker.add(
+            TrackedSandbox(
                 sandbox, token, has_ledger, autosave, parent, answer.called, frozenset(workers)
             )
         )
 
-    def _judge(self, sandbox: str, answer: Answer, known: dict[int, Step], *maybe: Step) -> Answer:
+    def _record_outcome(
+        self, sandbox: str, answer: Answer, known: dict[int, Step], *maybe: Step
+    ) -> Answer:
         subject = f"sandbox {sandbox}"
         if answer.status in known:
             self._record(subject, answer, known[answer.status])
@@ -197,7 +199,7 @@ class Catalog:
         is_gone = answer.status == 404 and f"{subject} was not found" in answer.text
         if is_gone:
             reason = answer.json()["message"].partition("was not found")[2].lstrip(":; ")
-            self.sightings.ended(sandbox, reason)
+            self.tracker.mark_ended(sandbox, reason)
             self._record(subject, answer, step("saw-killed" if reason == KILLED else "saw-lost"))
         # It may have ended between this request's commit and its answer.
         if answer.open or (is_gone and step("kill") not in maybe):

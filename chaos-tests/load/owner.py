@@ -7,10 +7,10 @@ from typing import Any
 
 from invariants.writes import Expectation, State, States
 from load.catalog import Catalog
-from load.janitor import Janitor
+from load.cleaner import Cleaner
 
-MOST_SANDBOXES = 2
-MOST_SNAPSHOTS = 3
+MAX_SANDBOXES = 2
+MAX_SNAPSHOTS = 3
 FAILOVER = {"everySeconds": 5, "failover": True}
 POLICIES = [None, None, {"everySeconds": 5, "failover": False}, FAILOVER]
 
@@ -18,8 +18,8 @@ POLICIES = [None, None, {"everySeconds": 5, "failover": False}, FAILOVER]
 class Writer:
     """It only writes, to one sandbox with failover, which is there whenever a fault needs one."""
 
-    def __init__(self, catalog: Catalog, janitor: Janitor, seed: str, rng: random.Random) -> None:
-        self.catalog, self.janitor, self.rng = catalog, janitor, rng
+    def __init__(self, catalog: Catalog, cleaner: Cleaner, seed: str, rng: random.Random) -> None:
+        self.catalog, self.cleaner, self.rng = catalog, cleaner, rng
         self.seed: tuple[str, States] = (seed, frozenset([State()]))
         self.sandboxes: list[Expectation] = []
         self.snapshots: list[tuple[str, States]] = []
@@ -40,9 +40,9 @@ class Writer:
     def create_from(
         self, source: tuple[str, States], autosave: dict[str, Any] | None
     ) -> Expectation | None:
-        if not (born := self.catalog.create(source[0], autosave)):
+        if not (created := self.catalog.create(source[0], autosave)):
             return None
-        self.sandboxes.append(Expectation(self.catalog, born, source[1], "snapshot"))
+        self.sandboxes.append(Expectation(self.catalog, created, source[1], "snapshot"))
         return self.sandboxes[-1]
 
     def write(self, it: Expectation) -> bool:
@@ -54,22 +54,30 @@ class Writer:
 
 
 class Owner(Writer):
-    def __init__(self, catalog: Catalog, janitor: Janitor, seed: str, rng: random.Random) -> None:
-        super().__init__(catalog, janitor, seed, rng)
-        self.deck: list[Callable[[Expectation], object]] = []
+    def __init__(self, catalog: Catalog, cleaner: Cleaner, seed: str, rng: random.Random) -> None:
+        super().__init__(catalog, cleaner, seed, rng)
+        self.next_actions: list[Callable[[Expectation], object]] = []
 
     def act(self, it: Expectation) -> None:
-        if not self.deck:
-            self.deck = [self.pause, self.snapshot, self.snapshot, self.rollback, self.renew]
-            self.deck += [partial(self.fork, where) for where in ["same-host", "other-host"]]
-            self.deck += [self.undo, lambda _: self.create()]
-            self.rng.shuffle(self.deck)
-        self.deck.pop()(it)
+        if not self.next_actions:
+            self.next_actions = [
+                self.pause,
+                self.snapshot,
+                self.snapshot,
+                self.rollback,
+                self.renew,
+            ]
+            self.next_actions += [
+                partial(self.fork, where) for where in ["same-host", "other-host"]
+            ]
+            self.next_actions += [self.undo, lambda _: self.create()]
+            self.rng.shuffle(self.next_actions)
+        self.next_actions.pop()(it)
         # Only one that has answered, so that nothing that was restored goes unchecked.
         checked = [it for it in self.sandboxes if not it.origin]
-        if len(self.sandboxes) > MOST_SANDBOXES and checked:
+        if len(self.sandboxes) > MAX_SANDBOXES and checked:
             self.sandboxes.remove(surplus := self.rng.choice(checked))
-            self.janitor.kill(surplus.sandbox.id)
+            self.cleaner.kill(surplus.sandbox.id)
 
     def create(self) -> None:
         self.create_from(self.rng.choice(self.snapshots or [self.seed]), self.rng.choice(POLICIES))
@@ -84,13 +92,13 @@ class Owner(Writer):
 
     def snapshot(self, it: Expectation) -> None:
         if snapshot := self.catalog.snapshot(it.sandbox.id):
-            self.janitor.spared.add(snapshot)
+            self.cleaner.exempt.add(snapshot)
             self.snapshots.append((snapshot, it.captured()))
         # Any of them, so that those that stay share layers with older and newer ones that go.
-        if len(self.snapshots) > MOST_SNAPSHOTS:
-            snapshot, _ = self.snapshots.pop(self.rng.randrange(MOST_SNAPSHOTS))
+        if len(self.snapshots) > MAX_SNAPSHOTS:
+            snapshot, _ = self.snapshots.pop(self.rng.randrange(MAX_SNAPSHOTS))
             self.catalog.delete_snapshot(snapshot)
-            self.janitor.spared.remove(snapshot)
+            self.cleaner.exempt.remove(snapshot)
 
     def rollback(self, it: Expectation) -> None:
         snapshot, states = self.rng.choice(self.snapshots or [self.seed])

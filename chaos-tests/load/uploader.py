@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 
 from load.api import Answer
 from load.catalog import Catalog
-from load.janitor import Janitor
-from load.sightings import Sighting
+from load.cleaner import Cleaner
+from load.tracker import TrackedSandbox
 
 # A boot is the most work that an emulated guest does, so the next one waits for this many steps.
 REST_STEPS = 30
 
 
 class Uploader:
-    def __init__(self, catalog: Catalog, janitor: Janitor) -> None:
-        self.catalog, self.janitor = catalog, janitor
+    def __init__(self, catalog: Catalog, cleaner: Cleaner) -> None:
+        self.catalog, self.cleaner = catalog, cleaner
         self._steps = self._rounds()
 
     def step(self) -> None:
@@ -24,18 +24,18 @@ class Uploader:
         while True:
             if sandbox := self.catalog.create("base"):
                 yield from self._round(sandbox)
-                self.janitor.kill(sandbox.id)
+                self.cleaner.kill(sandbox.id)
             yield
 
-    def _round(self, sandbox: Sighting) -> Iterator[None]:
+    def _round(self, sandbox: TrackedSandbox) -> Iterator[None]:
         catalog, findings, last = self.catalog, self.catalog.api.findings, secrets.token_hex(64)
 
         def file(operation: str, method: str, contents: bytes | None = None) -> Answer:
             headers = sandbox.headers() | {"Content-Type": "application/octet-stream"}
             return catalog.api.call(operation, method, "/files?path=note", contents, headers)
 
-        def until(holds: Callable[[], bool]) -> Iterator[None]:
-            while not (holds() or sandbox.ended):
+        def until(condition: Callable[[], bool]) -> Iterator[None]:
+            while not (condition() or sandbox.ended):
                 yield
 
         if not all(file("upload", "POST", it).ok for it in [b"old", last.encode()]):
@@ -47,7 +47,7 @@ class Uploader:
                 if found.text != last:
                     findings.violation(f"sandbox {sandbox.id} lost an upload: {found.text!r}")
                 findings.count("checked restores", "disk")
-                self.janitor.kill(sandbox.id)
+                self.cleaner.kill(sandbox.id)
                 yield from [None] * REST_STEPS
                 return
             yield

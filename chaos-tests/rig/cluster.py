@@ -106,7 +106,7 @@ class Cluster:
     def leader(self) -> Host | None:
         return next((c for c in self.controls if self.metric(c, "forkyard_raft_leader")), None)
 
-    def is_whole(self) -> bool:
+    def is_healthy(self) -> bool:
         status = self.status()
         if not status or status["leader"] is None:
             return False
@@ -118,7 +118,7 @@ class Cluster:
             and all(gateway.find("gateway") for gateway in self.gateways)
         )
 
-    def operate(self, url: str, *verb: str, seconds: float) -> tuple[bool, Any]:
+    def run_cli(self, url: str, *verb: str, seconds: float) -> tuple[bool, Any]:
         """Runs one of the operators' verbs: whether it succeeded, and its JSON or its complaint."""
         env = self.garage.env | {"FORKYARD_URL": url, "FORKYARD_API_KEY": self.key}
         env["FORKYARD_SEALING_KEYS"] = str(self.certs / "sealing.keys")

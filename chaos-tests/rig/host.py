@@ -22,7 +22,7 @@ from rig.network import run
 # A tmpfs takes only what is written to it.
 DISK_BYTES = 64 << 30
 RESTART_AFTER_SECONDS = 0.5
-LAST_WORDS_BYTES = 1000
+LOG_TAIL_BYTES = 1000
 NS_GET_PARENT = 0xB702
 
 
@@ -83,12 +83,12 @@ class Host:
                     while started.poll() is None and not self.find(self.role):
                         time.sleep(0.05)
                 if started.wait() not in (-signal.SIGKILL, 128 + signal.SIGKILL):
-                    words = self.log_from(max(0, self.log.stat().st_size - LAST_WORDS_BYTES))
+                    words = self.log_from(max(0, self.log.stat().st_size - LOG_TAIL_BYTES))
                     self.exits.append((time.time(), words))
                 time.sleep(RESTART_AFTER_SECONDS)
 
     @contextmanager
-    def held_down(self) -> Iterator[None]:
+    def kept_down(self) -> Iterator[None]:
         with self._may_start:
             yield
 

@@ -14,12 +14,12 @@ from typing import Literal
 from findings import clock
 from rig.network import ROUTER
 
-Harm = Literal["error", "stall", "throttle", "short-read"]
+FailureMode = Literal["error", "stall", "throttle", "short-read"]
 
 
 @dataclass
-class Spell:
-    harm: Harm
+class Injection:
+    mode: FailureMode
     share: float
     hits: int = 0
     over: threading.Event = field(default_factory=threading.Event)
@@ -31,7 +31,7 @@ class StoreProxy(ThreadingHTTPServer):
     def __init__(self, store_port: int, log: Path, rng: random.Random) -> None:
         self.store_port, self.rng = store_port, rng
         self.log = log.open("a", buffering=1)
-        self.spell: Spell | None = None
+        self.injection: Injection | None = None
         super().__init__((ROUTER, 0), Relay, bind_and_activate=False)
         # Not `server_bind`, which looks the address's name up.
         self.socket.bind((ROUTER, 0))
@@ -39,13 +39,13 @@ class StoreProxy(ThreadingHTTPServer):
         self.endpoint = f"http://{ROUTER}:{self.socket.getsockname()[1]}"
 
     @contextmanager
-    def spoiling(self, harm: Harm, share: float) -> Iterator[Spell]:
-        spell = self.spell = Spell(harm, share)
+    def injecting(self, mode: FailureMode, share: float) -> Iterator[Injection]:
+        injection = self.injection = Injection(mode, share)
         try:
-            yield spell
+            yield injection
         finally:
-            self.spell = None
-            spell.over.set()
+            self.injection = None
+            injection.over.set()
 
 
 class Relay(BaseHTTPRequestHandler):
@@ -63,18 +63,18 @@ class Relay(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         if len(body) < length:
             raise ConnectionAbortedError
-        spell, rng = self.server.spell, self.server.rng
-        self.harm: Harm | None = None
-        fits = spell and (spell.harm != "short-read" or self.command == "GET")
-        if spell and fits and rng.random() < spell.share:
-            self.harm = spell.harm
-            spell.hits += 1
-            if spell.harm == "stall":
+        injection, rng = self.server.injection, self.server.rng
+        self.mode: FailureMode | None = None
+        fits = injection and (injection.mode != "short-read" or self.command == "GET")
+        if injection and fits and rng.random() < injection.share:
+            self.mode = injection.mode
+            injection.hits += 1
+            if injection.mode == "stall":
                 # It then takes effect late, even if its sender has died or has given up.
-                spell.over.wait()
-        if self.harm == "throttle":
+                injection.over.wait()
+        if self.mode == "throttle":
             self.refuse(503, "SlowDown")
-        elif self.harm == "error":
+        elif self.mode == "error":
             # A request that failed may have had its effect.
             if rng.random() < 0.5:
                 self.ask_store(body)
@@ -98,14 +98,14 @@ class Relay(BaseHTTPRequestHandler):
 
     def answer(self, status: int, headers: dict[str, str], body: bytes) -> None:
         request = f"{self.client_address[0]} {self.command} {self.path}"
-        self.server.log.write(f"{clock(time.time())} {request} {status} {self.harm or ''}\n")
+        self.server.log.write(f"{clock(time.time())} {request} {status} {self.mode or ''}\n")
         headers.pop("transfer-encoding", None)
         headers.setdefault("content-length", str(len(body)))
         self.send_response_only(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.harm == "short-read":
+        if self.mode == "short-read":
             body, self.close_connection = body[: len(body) // 2], True
         if self.command != "HEAD":
             self.wfile.write(body)

@@ -90,15 +90,15 @@ class Fleet(Cluster):
     @contextmanager
     def stopped(self, host: Host) -> Iterator[None]:
         """Stops a node as its unit does. Afterwards it starts, and the region is whole again."""
-        with host.held_down():
+        with host.kept_down():
             exits = len(host.exits)
             send([process.pid for process in host.find(host.role)], signal.SIGTERM)
             wait_for(f"{host.name} to stop", lambda: len(host.exits) > exits)
             host.exits.pop()
             yield
-        self.wait_until_whole()
+        self.wait_until_healthy()
 
-    def wait_until_whole(self) -> None:
+    def wait_until_healthy(self) -> None:
         def is_ready(host: Host) -> bool:
             if host.exits:
                 raise RuntimeError(f"{host.name} did not start: {host.exits[0][1]}")
@@ -107,25 +107,25 @@ class Fleet(Cluster):
 
         for host in self.hosts.values():
             wait_for(f"{host.name} to be ready", partial(is_ready, host), START_SECONDS)
-        wait_for("the region to be whole", self.is_whole)
+        wait_for("the region to be whole", self.is_healthy)
 
     def lose_all_but_the_store(self) -> None:
         """The same hosts then found a new region."""
         with ExitStack() as down:
             for host in self.hosts.values():
-                down.enter_context(host.held_down())
+                down.enter_context(host.kept_down())
                 host.crash()
                 shutil.rmtree(self.state(host), ignore_errors=True)
                 host.boot()
-        self.wait_until_whole()
+        self.wait_until_healthy()
 
     def run(self, *verb: str) -> Any:
         """One of the operators' verbs, which must succeed."""
-        succeeded, said = self.operate(self.urls[0], *verb, seconds=OPERATION_SECONDS)
+        succeeded, said = self.run_cli(self.urls[0], *verb, seconds=OPERATION_SECONDS)
         assert succeeded, f"`forkyard {' '.join(verb)}` says: {said}"
         return said
 
     def refusal(self, *verb: str) -> str:
-        succeeded, said = self.operate(self.urls[0], *verb, seconds=OPERATION_SECONDS)
+        succeeded, said = self.run_cli(self.urls[0], *verb, seconds=OPERATION_SECONDS)
         assert not succeeded, f"`forkyard {' '.join(verb)}` was not refused: {said}"
         return str(said)

@@ -4,7 +4,7 @@ import time
 
 from e2b import Sandbox
 
-from draws import shared_after_a_fork
+from random_draws import shared_after_a_fork
 from sandboxes import LIFETIME_SECONDS, PATIENCE_SECONDS, create, fork, shell
 
 HOUR = 3600

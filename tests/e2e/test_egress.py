@@ -12,7 +12,7 @@ from e2b import ALL_TRAFFIC, Sandbox
 from internet import ECHO, OTHER, PRIVATE, RESOLVER, SITE, inside, internet
 from region import Region, wait_for
 from sandboxes import LIFETIME_SECONDS, PATIENCE_SECONDS, fork, shell
-from traces import in_layers, in_memory
+from text_search import in_layers, in_memory
 
 WORKERS = ["worker-1", "worker-2"]
 TICK = f"echo -n tick $(</proc/sys/kernel/hostname) >/dev/udp/{SITE}/{ECHO}"

@@ -73,7 +73,7 @@ def note(line: str) -> None:
         seen.write(line + "\n")
 
 
-class Names(socketserver.BaseRequestHandler):
+class DnsHandler(socketserver.BaseRequestHandler):
     def handle(self) -> None:
         query, server = self.request
         labels, at = [], 12
@@ -90,14 +90,14 @@ class Names(socketserver.BaseRequestHandler):
         server.sendto(reply, self.client_address)
 
 
-class Datagrams(socketserver.BaseRequestHandler):
+class UdpEcho(socketserver.BaseRequestHandler):
     def handle(self) -> None:
         payload, server = self.request
         note(f"udp {payload.decode()} from {self.client_address[0]}")
         server.sendto(payload, self.client_address)
 
 
-class Stream(socketserver.BaseRequestHandler):
+class TcpEcho(socketserver.BaseRequestHandler):
     def handle(self) -> None:
         note(f"tcp to {self.request.getsockname()[0]} from {self.client_address[0]}")
         with suppress(ConnectionError):
@@ -105,7 +105,7 @@ class Stream(socketserver.BaseRequestHandler):
                 self.request.sendall(piece)
 
 
-class Site(BaseHTTPRequestHandler):
+class SiteHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self) -> None:
@@ -120,7 +120,7 @@ class Site(BaseHTTPRequestHandler):
         pass
 
 
-class Web(ThreadingHTTPServer):
+class WebServer(ThreadingHTTPServer):
     def server_bind(self) -> None:
         """The usual one looks up this machine's name."""
         socketserver.TCPServer.server_bind(self)
@@ -132,12 +132,12 @@ def serve() -> None:
     subprocess.run(["ip", "-batch", "-"], input=script, text=True, check=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain("sites.pem", "sites.key")
-    secure = Web(("", 443), Site)
+    secure = WebServer(("", 443), SiteHandler)
     secure.socket = tls.wrap_socket(secure.socket, server_side=True, do_handshake_on_connect=False)
-    servers: list[socketserver.BaseServer] = [secure, Web(("", 80), Site)]
-    servers.append(socketserver.ThreadingTCPServer(("", ECHO), Stream))
-    servers.append(socketserver.UDPServer((RESOLVER, 53), Names))
-    servers += [socketserver.UDPServer((address, ECHO), Datagrams) for address in addresses]
+    servers: list[socketserver.BaseServer] = [secure, WebServer(("", 80), SiteHandler)]
+    servers.append(socketserver.ThreadingTCPServer(("", ECHO), TcpEcho))
+    servers.append(socketserver.UDPServer((RESOLVER, 53), DnsHandler))
+    servers += [socketserver.UDPServer((address, ECHO), UdpEcho) for address in addresses]
     note("start")
     for server in servers:
         server.handle_error = lambda *_: None  # type: ignore[method-assign]

@@ -122,7 +122,7 @@ class Region:
         )
         self.node_env = os.environ | (env or {})
         # The nodes that were started again from here, each in a session of its own.
-        self.successors: list[subprocess.Popen[bytes]] = []
+        self.restarted_workers: list[subprocess.Popen[bytes]] = []
         self.env: dict[str, str] = {}
         self.nodes: dict[str, dict[str, Any]] = {}
         self.http = httpx.Client(trust_env=False, timeout=300)
@@ -165,15 +165,15 @@ class Region:
             return self.dev.wait(STOP_SECONDS)
         finally:
             self.dev.kill()
-            for successor in self.successors:
-                successor.kill()
-                successor.wait()
-            if self.successors:
+            for restarted in self.restarted_workers:
+                restarted.kill()
+                restarted.wait()
+            if self.restarted_workers:
                 wait_for("the pagers and VMMs to end", lambda: not self.processes())
 
     def processes(self) -> list[Process]:
         """All that `dev` and the successors started, even after they have gone."""
-        sessions = {self.dev.pid, *(successor.pid for successor in self.successors)}
+        sessions = {self.dev.pid, *(restarted.pid for restarted in self.restarted_workers)}
         return [process for process in processes() if process.session in sessions]
 
     def vmms(self, worker: str) -> list[Process]:
@@ -209,11 +209,11 @@ class Region:
         self, worker: str, enter: list[str], **settings: object
     ) -> subprocess.Popen[bytes]:
         config = tomllib.loads((self.folder / f"{worker}.toml").read_text()) | settings
-        file = self.folder / f"{worker}.{len(self.successors)}.toml"
+        file = self.folder / f"{worker}.{len(self.restarted_workers)}.toml"
         file.write_text(as_toml(config))
         command = ["setpriv", "--pdeathsig=KILL", str(self.binary), "worker", f"--config={file}"]
         with (self.folder / f"{worker}.log").open("ab") as log:
-            successor = subprocess.Popen(
+            restarted = subprocess.Popen(
                 [*enter, *command],
                 env=self.node_env,
                 stdin=subprocess.DEVNULL,
@@ -221,8 +221,8 @@ class Region:
                 stderr=log,
                 start_new_session=True,
             )
-        self.successors.append(successor)
-        return successor
+        self.restarted_workers.append(restarted)
+        return restarted
 
     def _is_up(self, worker: str) -> bool:
         with suppress(httpx.TransportError):

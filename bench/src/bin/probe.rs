@@ -2,7 +2,7 @@
 //!
 //! | Command | Effect |
 //! |---|---|
-//! | `probe hold` | Holds the memory, and serves the other two. It prints a line when it does |
+//! | `probe serve` | Holds the memory, and serves the other two. It prints a line when it does |
 //! | `probe fill MIB SEED` | Writes that much afresh, with the random bytes that the seed gives |
 //! | `probe check MIB SEED` | Reads it all, and prints how many words differ from those |
 //!
@@ -17,21 +17,21 @@ const WORDS_A_MIB: usize = 1 << 17;
 fn main() -> io::Result<()> {
     let address = SocketAddr::from_abstract_name("forkyard-probe")?;
     let request = std::env::args().skip(1).collect::<Vec<_>>().join(" ");
-    if request != "hold" {
-        let mut holder = UnixStream::connect_addr(&address)?;
-        writeln!(holder, "{request}")?;
-        return io::copy(&mut holder, &mut io::stdout()).map(drop);
+    if request != "serve" {
+        let mut server = UnixStream::connect_addr(&address)?;
+        writeln!(server, "{request}")?;
+        return io::copy(&mut server, &mut io::stdout()).map(drop);
     }
     let (listener, mut memory) = (UnixListener::bind_addr(&address)?, Vec::new());
-    println!("holding");
+    println!("serving");
     loop {
         let (mut client, mut request) = (listener.accept()?.0, String::new());
         BufReader::new(&client).read_line(&mut request)?;
-        writeln!(client, "{}", obey(&mut memory, &request).unwrap_or("no such request".into()))?;
+        writeln!(client, "{}", handle(&mut memory, &request).unwrap_or("no such request".into()))?;
     }
 }
 
-fn obey(memory: &mut Vec<u64>, request: &str) -> Option<String> {
+fn handle(memory: &mut Vec<u64>, request: &str) -> Option<String> {
     let [verb, mib, seed] = request.split_whitespace().collect::<Vec<_>>()[..] else { return None };
     let (words, seed): (usize, u64) =
         (mib.parse::<usize>().ok()? * WORDS_A_MIB, seed.parse().ok()?);
@@ -43,7 +43,8 @@ fn obey(memory: &mut Vec<u64>, request: &str) -> Option<String> {
             Some("filled".into())
         }
         "check" => {
-            let right = memory.iter().zip(expected).filter(|(held, word)| *held == word).count();
+            let right =
+                memory.iter().zip(expected).filter(|(actual, word)| *actual == word).count();
             Some(format!("{} wrong", words - right))
         }
         _ => None,
@@ -62,10 +63,10 @@ fn random_words(mut state: u64) -> impl Iterator<Item = u64> {
 #[test]
 fn a_check_counts_each_word_that_is_changed_missing_or_of_another_seed() {
     let mut memory = Vec::new();
-    obey(&mut memory, "fill 1 7\n");
-    assert_eq!(obey(&mut memory, "check 1 7").unwrap(), "0 wrong");
-    assert_eq!(obey(&mut memory, "check 1 8").unwrap(), format!("{WORDS_A_MIB} wrong"));
+    handle(&mut memory, "fill 1 7\n");
+    assert_eq!(handle(&mut memory, "check 1 7").unwrap(), "0 wrong");
+    assert_eq!(handle(&mut memory, "check 1 8").unwrap(), format!("{WORDS_A_MIB} wrong"));
     memory[5] ^= 1;
     memory.pop();
-    assert_eq!(obey(&mut memory, "check 1 7").unwrap(), "2 wrong");
+    assert_eq!(handle(&mut memory, "check 1 7").unwrap(), "2 wrong");
 }

@@ -14,7 +14,7 @@ use porcupine_rs::{CheckResult, Operation, check_operations_timeout};
 use serde::Deserialize;
 
 /// For one subject. A search that is cut short is a failure, since it has shown nothing.
-const SEARCH_WITHIN: Duration = Duration::from_secs(60);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Deserialize)]
 struct Line {
@@ -39,15 +39,15 @@ fn failures(history: &str) -> Result<Vec<String>> {
             metadata: None,
         });
     }
-    let judge = |(subject, operations): (String, Vec<_>)| {
-        let verdict = match check_operations_timeout(&operations, SEARCH_WITHIN) {
+    let check = |(subject, operations): (String, Vec<_>)| {
+        let verdict = match check_operations_timeout(&operations, SEARCH_TIMEOUT) {
             CheckResult::Ok => return None,
             CheckResult::Illegal => "is not linearizable",
             CheckResult::Unknown => "took too long to check",
         };
         Some(format!("the history of {subject} {verdict}"))
     };
-    Ok(subjects.into_iter().filter_map(judge).collect())
+    Ok(subjects.into_iter().filter_map(check).collect())
 }
 
 fn main() -> Result<ExitCode> {

@@ -49,7 +49,7 @@ pub enum Step {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-enum Life {
+enum Lifecycle {
     #[default]
     Running,
     Paused,
@@ -59,7 +59,7 @@ enum Life {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct State {
-    life: Life,
+    lifecycle: Lifecycle,
     /// The least that its epoch can be.
     epoch: u64,
     /// The last timeout that was set. A birth or a resume gives one of less than a day.
@@ -71,16 +71,18 @@ pub struct State {
 impl State {
     /// `None` if the step cannot have happened in this state.
     fn after(&self, step: &Step) -> Option<Self> {
-        use {Life::*, Step::*};
+        use {Lifecycle::*, Step::*};
         let same = self.clone();
-        let next_run = Self { life: Running, epoch: self.epoch + 1, ..self.clone() };
-        match (step, self.life) {
-            (Pause | FallBack, Running) => Some(Self { life: Paused, ..same }),
+        let next_run = Self { lifecycle: Running, epoch: self.epoch + 1, ..self.clone() };
+        match (step, self.lifecycle) {
+            (Pause | FallBack, Running) => Some(Self { lifecycle: Paused, ..same }),
             (Resume | Rollback, Paused) => Some(Self { days: 0, ..next_run }),
             (Rollback, Running) => Some(next_run),
             (&SetTimeout { days }, Running) => Some(Self { days, ..same }),
-            (Kill, Running | Paused) | (SawKilled, Killed) => Some(Self { life: Killed, ..same }),
-            (SawLost, Running | Lost) => Some(Self { life: Lost, ..same }),
+            (Kill, Running | Paused) | (SawKilled, Killed) => {
+                Some(Self { lifecycle: Killed, ..same })
+            }
+            (SawLost, Running | Lost) => Some(Self { lifecycle: Lost, ..same }),
             (&Get { paused: false, epoch, days }, Running) if days == self.days => {
                 (epoch >= self.epoch).then_some(Self { epoch, ..same })
             }

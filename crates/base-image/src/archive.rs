@@ -16,7 +16,7 @@ pub struct Archive {
     pub keyring: PathBuf,
     security_mirror: String,
     /// The host is of that release and no mirror was named, so its own apt sources are used.
-    is_the_hosts: bool,
+    uses_host_sources: bool,
 }
 
 impl Archive {
@@ -46,14 +46,14 @@ impl Archive {
                 .security_mirror
                 .clone()
                 .unwrap_or(format!("{mirror}-security")),
-            is_the_hosts: own == Some(suite) && !is_named,
+            uses_host_sources: own == Some(suite) && !is_named,
         }
     }
 
     /// As a `sources.list`. Indexes may be fetched into `scratch`.
     pub fn sources(&self, scratch: &Path) -> Result<String, Error> {
         let Self { suite, mirror, security_mirror, .. } = self;
-        let sources = match self.is_the_hosts {
+        let sources = match self.uses_host_sources {
             true => apt::sources(suite, scratch)?,
             false => vec![
                 (mirror.clone(), suite.clone()),
@@ -91,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_debian_host_lends_its_release_and_its_sources() {
+    fn only_a_debian_host_supplies_its_release_and_its_sources() {
         for (os_release, settings, expected) in [
             (DEBIAN, settings(None, None, None), ("trixie", true)),
             (DEBIAN, settings(None, None, Some("bookworm")), ("bookworm", false)),
@@ -100,7 +100,7 @@ mod tests {
             ("", settings(None, None, Some("trixie")), ("trixie", false)),
         ] {
             let archive = Archive::of(&settings, os_release);
-            assert_eq!((archive.suite.as_str(), archive.is_the_hosts), expected);
+            assert_eq!((archive.suite.as_str(), archive.uses_host_sources), expected);
         }
     }
 

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::error::{Error, cannot};
-use crate::system::{System, freeze};
+use crate::system::{System, make_read_only_and_sync};
 
 /// Several are kept because several versions of Forkyard may run on one host.
 pub const KEPT_SYSTEMS: usize = 3;
@@ -29,24 +29,27 @@ const KEPT_STOCK: usize = 8;
 const KEPT_KERNELS: usize = 4;
 
 pub struct Cache {
-    systems: Shelf,
-    initrds: Shelf,
-    kernels: Shelf,
-    stock: Shelf,
+    systems: Section,
+    initrds: Section,
+    kernels: Section,
+    stock: Section,
 }
 
 impl Cache {
     pub fn at(folder: &Path) -> Result<Self, Error> {
         let root = std::path::absolute(folder).map_err(cannot("use the cache", folder))?;
-        let shelf =
-            |name, kept, made_at| Shelf { folder: root.join("base-v1").join(name), kept, made_at };
+        let section = |name, kept, made_at| Section {
+            folder: root.join("base-v1").join(name),
+            kept,
+            made_at,
+        };
         Ok(Self {
-            systems: shelf("systems", KEPT_SYSTEMS, |it| {
+            systems: section("systems", KEPT_SYSTEMS, |it| {
                 System::in_folder(it.to_owned()).built_at()
             }),
-            stock: shelf("stock", KEPT_STOCK, |it| modified(&it.join("layer.tar"))),
-            initrds: shelf("initrds", KEPT_INITRDS, modified),
-            kernels: shelf("kernels", KEPT_KERNELS, modified),
+            stock: section("stock", KEPT_STOCK, |it| modified(&it.join("layer.tar"))),
+            initrds: section("initrds", KEPT_INITRDS, modified),
+            kernels: section("kernels", KEPT_KERNELS, modified),
         })
     }
 
@@ -65,7 +68,7 @@ impl Cache {
     ) -> Result<PathBuf, Error> {
         self.systems.get_or_make(recipe, max_age, |work| {
             let built = build(work)?;
-            System::in_folder(built.clone()).seal()?;
+            System::in_folder(built.clone()).finish()?;
             Ok(built)
         })
     }
@@ -94,18 +97,18 @@ pub fn modified(path: &Path) -> Option<SystemTime> {
 }
 
 /// Entries of one kind.
-struct Shelf {
+struct Section {
     folder: PathBuf,
     kept: usize,
     /// `None` for an entry that is not whole.
     made_at: fn(&Path) -> Option<SystemTime>,
 }
 
-impl Shelf {
+impl Section {
     fn file(&self, hash: &blake3::Hash, contents: &[u8]) -> Result<PathBuf, Error> {
         self.get_or_make(hash, Duration::MAX, |work| {
             let path = work.join("file");
-            let saved = fs::write(&path, contents).and_then(|()| freeze(&path));
+            let saved = fs::write(&path, contents).and_then(|()| make_read_only_and_sync(&path));
             saved.map_err(cannot("write", &path)).map(|()| path)
         })
     }

@@ -87,7 +87,7 @@ impl Stock {
         }));
         script.envs(which::which("micromamba").map(|path| ("MICROMAMBA", path)));
         tool::run("getting the template's packages", script)?;
-        system::freeze(&out).map_err(cannot("save", &out))?;
+        system::make_read_only_and_sync(&out).map_err(cannot("save", &out))?;
         Ok(out)
     }
 }

@@ -25,7 +25,7 @@ const TOOLBOX: &str = include_str!("toolbox.sh");
 const TOOLS: [(&str, &str); 4] =
     [("mkfs.ext4", "e2fsprogs"), ("mount", "mount"), ("unshare", "util-linux"), ("xz", "xz-utils")];
 /// Those that only Debian and its relatives have.
-const DEBIANS_TOOLS: [&str; 2] = ["mmdebstrap", "dpkg-deb"];
+const DEBIAN_ONLY_TOOLS: [&str; 2] = ["mmdebstrap", "dpkg-deb"];
 
 pub struct System {
     folder: PathBuf,
@@ -58,7 +58,7 @@ impl System {
         modified(&self.digest_path()).filter(|_| parts.iter().all(|part| part.exists()))
     }
 
-    /// The hash of the kernel and the disk, as [`System::seal`] recorded it.
+    /// The hash of the kernel and the disk, as [`System::finish`] recorded it.
     pub fn digest(&self) -> Result<Vec<u8>, Error> {
         let path = self.digest_path();
         fs::read(&path).map_err(cannot("read", &path))
@@ -69,14 +69,14 @@ impl System {
     }
 
     /// Records the digest, and makes every file read-only and durable.
-    pub fn seal(&self) -> Result<(), Error> {
+    pub fn finish(&self) -> Result<(), Error> {
         let mut hasher = blake3::Hasher::new();
         for path in [self.kernel(), self.disk()] {
             hash_sparse(&path, &mut hasher).map_err(cannot("read", &path))?;
         }
         let digest = self.digest_path();
         fs::write(&digest, hasher.finalize().to_string()).map_err(cannot("write", &digest))?;
-        freeze(&self.folder).map_err(cannot("save", &self.folder))
+        make_read_only_and_sync(&self.folder).map_err(cannot("save", &self.folder))
     }
 }
 
@@ -116,7 +116,7 @@ pub fn prepare(work: &Path, recipe: &str, settings: &Settings) -> Result<Command
         tool::require("mmdebstrap", "mmdebstrap")?;
     } else {
         tool::require("debootstrap", "debootstrap")?;
-        lend_toolbox(work, &archive, &mut command)?;
+        install_stand_ins(work, &archive, &mut command)?;
     }
     let inputs = [
         ("sources.list", archive.sources(work)?),
@@ -132,14 +132,14 @@ pub fn prepare(work: &Path, recipe: &str, settings: &Settings) -> Result<Command
 }
 
 /// Puts stand-ins for Debian's tools at the head of the recipe's `PATH`.
-fn lend_toolbox(work: &Path, archive: &Archive, recipe: &mut Command) -> Result<(), Error> {
+fn install_stand_ins(work: &Path, archive: &Archive, recipe: &mut Command) -> Result<(), Error> {
     let folder = work.join("stand-ins");
     let install = |name| {
         fs::write(folder.join(name), TOOLBOX)?;
         fs::set_permissions(folder.join(name), Permissions::from_mode(0o755))
     };
     let installed =
-        fs::create_dir(&folder).and_then(|()| DEBIANS_TOOLS.into_iter().try_for_each(install));
+        fs::create_dir(&folder).and_then(|()| DEBIAN_ONLY_TOOLS.into_iter().try_for_each(install));
     installed.map_err(cannot("write to", &folder))?;
     recipe.env("PATH", format!("{}:{}", folder.display(), tool::PATH));
     recipe.env("DEBIAN_SUITE", &archive.suite).env("DEBIAN_MIRROR", &archive.mirror);
@@ -164,9 +164,9 @@ fn hash_sparse(path: &Path, hasher: &mut blake3::Hasher) -> io::Result<()> {
     }
 }
 
-pub fn freeze(path: &Path) -> io::Result<()> {
+pub fn make_read_only_and_sync(path: &Path) -> io::Result<()> {
     if path.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| freeze(&entry?.path()))?;
+        fs::read_dir(path)?.try_for_each(|entry| make_read_only_and_sync(&entry?.path()))?;
     } else {
         fs::set_permissions(path, Permissions::from_mode(0o444))?;
     }

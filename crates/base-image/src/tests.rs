@@ -42,7 +42,7 @@ fn no_build(_: &Path) -> Result<PathBuf, Error> {
 }
 
 #[test]
-fn the_initrd_holds_the_agent_the_console_and_the_drivers_in_order() {
+fn the_initrd_contains_the_agent_the_console_and_the_drivers_in_order() {
     let cache = tempfile::tempdir().unwrap();
     let built = image(cache.path(), b"agent", small_system).unwrap();
 

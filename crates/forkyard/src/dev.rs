@@ -20,7 +20,7 @@ use std::net::Ipv4Addr;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{founding, node};
+use crate::{bootstrap, node};
 use error::{Error, cannot};
 use folder::Folder;
 pub use options::Options;
@@ -38,17 +38,17 @@ pub async fn run(options: Options) -> Result<(), Error> {
     let mut processes = Processes::new().map_err(cannot("supervise processes"))?;
     let api = TcpListener::bind((Ipv4Addr::LOCALHOST, options.port)).await;
     let api = api.map_err(|source| Error::Port { port: options.port, source })?;
-    let mut folder = Folder::claim(&options.dir)?;
+    let mut folder = Folder::lock(&options.dir)?;
 
     let outcome = tokio::select! {
         biased;
         () = stop => Ok(()),
         Err(error) = serve(&options, api, &mut folder, &mut processes) => Err(error),
     };
-    let withdrawn = folder.withdraw();
+    let removed = folder.remove_ready_files();
     let ended = processes.end_all().await;
     forkyard_worker::clear_abandoned_jails();
-    outcome.and(ended).and(withdrawn)
+    outcome.and(ended).and(removed)
 }
 
 async fn serve(
@@ -76,7 +76,7 @@ async fn serve(
         store.prepare().await?;
     }
 
-    folder.keep(&identity)?;
+    folder.persist(&identity)?;
     let roots = options.tls.then(|| folder.certify_site(options.domain())).transpose()?;
     let address = region.start(api, route, folder, processes).await?;
     let url = format!("{}://{address}", if options.tls { "https" } else { "http" });
@@ -86,10 +86,11 @@ async fn serve(
             return Err(Error::NodeEnded { last_lines: folder.last_lines(&node), node, status });
         }
     }
-    let mut variables = founding::client_variables(&url, &identity.api_key, options.domain(), port);
-    variables += &founding::keys_variable(&folder.sealing_keys());
-    variables.extend(roots.as_deref().map(founding::trust_variables));
-    let env = folder.announce(region.directory(), &variables)?;
+    let mut variables =
+        bootstrap::client_variables(&url, &identity.api_key, options.domain(), port);
+    variables += &bootstrap::keys_variable(&folder.sealing_keys());
+    variables.extend(roots.as_deref().map(bootstrap::trust_variables));
+    let env = folder.write_ready_files(region.started_nodes(), &variables)?;
     let ready = format!("The region is ready at {url}. To use it, run: . {}", env.display());
     _ = writeln!(io::stdout(), "{ready}");
 

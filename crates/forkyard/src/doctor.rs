@@ -38,7 +38,7 @@ pub struct Options {
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
     let path = options.config.clone().unwrap_or(HOST_FOLDER.into());
     let files = config_files(&path, options.config.is_some() || options.ready)?;
-    let credentials = files.first().and_then(|file| take_credentials(file));
+    let credentials = files.first().and_then(|file| load_credentials(file));
     crate::node::logging::init("doctor".to_owned());
     let mut report = Report::new(options.json);
     crate::block_on(examine(&files, credentials, options.ready, &mut report))?;
@@ -62,41 +62,41 @@ fn config_files(path: &Path, needs_one: bool) -> anyhow::Result<Vec<PathBuf>> {
 }
 
 /// Gives this process the variables that the units give to the node of that config.
-fn take_credentials(config: &Path) -> Option<Finding> {
+fn load_credentials(config: &Path) -> Option<Finding> {
     let config = std::path::absolute(config).ok().filter(|it| it.ends_with(CONFIG_FILE))?;
     let file = Some(config.ancestors().nth(2)?.join(STORE_ENV_FILE)).filter(|it| it.exists())?;
-    let mend = "Run this as root, and write each line as NAME='value'.";
+    let remedy = "Run this as root, and write each line as NAME='value'.";
     let variables = match read_variables(&file) {
         Ok(variables) => variables,
-        Err(error) => return Some(Finding::error("credentials", &error, mend)),
+        Err(error) => return Some(Finding::error("credentials", &error, remedy)),
     };
     let text = std::fs::read_to_string(&file).unwrap_or_default();
-    if let Some((number, trap)) = (1..).zip(text.lines()).find_map(trap_for_systemd) {
-        let found = format!("line {number} of {} has {trap}", file.display());
+    if let Some((number, problem)) = (1..).zip(text.lines()).find_map(systemd_incompatibility) {
+        let found = format!("line {number} of {} has {problem}", file.display());
         return Some(Finding::fail("credentials", found, "Take that out."));
     }
     let is_in_file = variables.iter().any(|(name, _)| name == KEY_ID);
     if !is_in_file && std::env::var_os(KEY_ID).is_some() {
         let found = format!("{KEY_ID} is set in this shell, but not in {}", file.display());
-        let mend = "Put the key in that file, or unset it to see what a node would.";
-        return Some(Finding::warn("credentials", found, mend));
+        let remedy = "Put the key in that file, or unset it to see what a node would.";
+        return Some(Finding::warn("credentials", found, remedy));
     }
     Some(match dotenvy::from_path_override(&file) {
         Ok(()) => Finding::ok("credentials", format!("{} in {}", variables.len(), file.display())),
-        Err(error) => Finding::error("credentials", &error, mend),
+        Err(error) => Finding::error("credentials", &error, remedy),
     })
 }
 
 /// What a shell would take, and a unit would not.
-fn trap_for_systemd((number, line): (usize, &str)) -> Option<(usize, &'static str)> {
-    let trap = match line.trim() {
+fn systemd_incompatibility((number, line): (usize, &str)) -> Option<(usize, &'static str)> {
+    let problem = match line.trim() {
         line if line.trim_start_matches('\u{feff}').starts_with('#') => return None,
         line if line.starts_with('\u{feff}') => "a byte-order mark, and systemd skips such lines",
         line if line.starts_with("export ") => "`export`, and systemd skips such lines",
         line if line.contains(" #") => "a comment, which systemd takes for part of the value",
         _ => return None,
     };
-    Some((number, trap))
+    Some((number, problem))
 }
 
 async fn examine(
@@ -107,7 +107,7 @@ async fn examine(
 ) {
     report.about("host");
     report.extend(credentials);
-    report.extend([clock::is_kept(), host::open_files()]);
+    report.extend([clock::check_synchronised(), host::open_files()]);
     if files.is_empty() {
         host::for_sandboxes(None, report).await;
     }
@@ -116,8 +116,8 @@ async fn examine(
         match AnyConfig::read(file) {
             Ok(config) => node::examine(&config, ready, report).await,
             Err(error) => {
-                let mend = "Correct the file. If it may not be read, run this as root.";
-                report.add(Finding::error("config", &error, mend));
+                let remedy = "Correct the file. If it may not be read, run this as root.";
+                report.add(Finding::error("config", &error, remedy));
             }
         }
     }

@@ -27,7 +27,7 @@ use forkyard_model::Accelerator;
 use forkyard_store::Location;
 use forkyard_tls::{Authority, DEFAULT_VALIDITY, Role, SITE_VALIDITY};
 
-use crate::founding::{self, ROOTS_FILE};
+use crate::bootstrap::{self, ROOTS_FILE};
 use crate::node::config::{CONFIG_FILE, STORE_ENV_FILE};
 use plan::Plan;
 
@@ -55,7 +55,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     sealing_keys: Option<PathBuf>,
     /// How guests run. With tcg they are emulated, which is slow and no security boundary
-    #[arg(long, default_value = "kvm", ignore_case = true, value_parser = founding::accelerator())]
+    #[arg(long, default_value = "kvm", ignore_case = true, value_parser = bootstrap::accelerator())]
     accelerator: Accelerator,
 }
 
@@ -120,9 +120,9 @@ fn write_clients(draft: &Path, dir: &Path, plan: &Plan) -> Result<()> {
     write(&draft.join(ROOTS_FILE), Authority::open(&draft.join("certs"))?.roots_for_clients()?)?;
     let api = plan.api();
     let (url, domain) = (format!("https://{api}"), api.ip().to_string());
-    let variables = founding::client_variables(&url, &plan.api_key, &domain, api.port());
-    let variables = variables + &founding::keys_variable(&dir.join("certs").join(Keys::FILE));
-    Ok(write(&draft.join("env"), variables + &founding::trust_variables(&dir.join(ROOTS_FILE)))?)
+    let variables = bootstrap::client_variables(&url, &plan.api_key, &domain, api.port());
+    let variables = variables + &bootstrap::keys_variable(&dir.join("certs").join(Keys::FILE));
+    Ok(write(&draft.join("env"), variables + &bootstrap::trust_variables(&dir.join(ROOTS_FILE)))?)
 }
 
 /// For its owner alone, as are the folders on the way.

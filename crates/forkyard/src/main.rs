@@ -1,9 +1,9 @@
 //! The one binary: the roles of a region's nodes, what sets them up, and the command-line client.
 
+mod bootstrap;
 mod certs;
 mod dev;
 mod doctor;
-mod founding;
 mod init;
 mod node;
 
@@ -20,7 +20,7 @@ use forkyard_cli::{Verb, WorkerVerb};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// `EX_CONFIG`, at which the units do not start a node again.
-const HAS_NO_PLACE: u8 = 78;
+const EXIT_DO_NOT_RESTART: u8 = 78;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -91,12 +91,12 @@ fn main() -> ExitCode {
     let failed = if matches!(command, Command::Client(_)) { forkyard_cli::FAILED } else { 1 };
     run(command).unwrap_or_else(|error| {
         _ = writeln!(io::stderr(), "error: {}", forkyard_rpc::chain(error.as_ref()));
-        if has_no_place(&error) { HAS_NO_PLACE } else { failed }.into()
+        if must_not_restart(&error) { EXIT_DO_NOT_RESTART } else { failed }.into()
     })
 }
 
 /// Started again, such a node would only end.
-fn has_no_place(error: &anyhow::Error) -> bool {
+fn must_not_restart(error: &anyhow::Error) -> bool {
     let Some(node::Error::Role(error)) = error.downcast_ref() else { return false };
     matches!(error.downcast_ref(), Some(forkyard_control::Error::Removed(_)))
         || error.downcast_ref().is_some_and(forkyard_worker::Error::is_superseded)

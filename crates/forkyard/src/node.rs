@@ -1,8 +1,8 @@
 //! What every node does around its role: read a config, log, and serve metrics and health.
 
 pub mod config;
+mod endpoints;
 pub mod logging;
-mod pages;
 mod prometheus;
 pub mod traces;
 
@@ -19,7 +19,7 @@ use forkyard_worker::{Embedded, Worker};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use config::NodeConfig;
-use pages::Pages;
+use endpoints::Endpoints;
 use prometheus::Recorder;
 
 pub const EMBEDDED: Embedded = Embedded {
@@ -54,16 +54,16 @@ fn role_error(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Err
 
 pub async fn control(file: &Path) -> Result<(), Error> {
     let config = NodeConfig::load(file, forkyard_control::Config::check)?;
-    let recorder = begin(format!("control-{}", config.role.id), &[])?;
-    let pages = Pages::serve(Role::Control, config.metrics_listen, recorder).await?;
-    forkyard_control::run(config.role, pages.health).await.map_err(role_error)
+    let recorder = init_process(format!("control-{}", config.role.id), &[])?;
+    let endpoints = Endpoints::serve(Role::Control, config.metrics_listen, recorder).await?;
+    forkyard_control::run(config.role, endpoints.health).await.map_err(role_error)
 }
 
 pub async fn gateway(file: &Path) -> Result<(), Error> {
     let config = NodeConfig::load(file, forkyard_gateway::Config::check)?;
-    let recorder = begin("gateway".to_owned(), &[])?;
-    let pages = Pages::serve(Role::Gateway, config.metrics_listen, recorder).await?;
-    forkyard_gateway::run(config.role, pages.health).await.map_err(role_error)
+    let recorder = init_process("gateway".to_owned(), &[])?;
+    let endpoints = Endpoints::serve(Role::Gateway, config.metrics_listen, recorder).await?;
+    forkyard_gateway::run(config.role, endpoints.health).await.map_err(role_error)
 }
 
 pub async fn worker(file: &Path) -> Result<(), Error> {
@@ -71,10 +71,11 @@ pub async fn worker(file: &Path) -> Result<(), Error> {
     // The worker changes its working directory.
     let file = std::path::absolute(file).unwrap_or(file.to_owned());
     let here = std::env::current_dir().unwrap_or("/".into());
-    let recorder = begin(config.role.name.to_string(), &[])?;
-    let pages = Pages::serve(Role::Worker, config.metrics_listen, recorder).await?;
-    let worker = Worker::start(config.role, EMBEDDED, pages.health).await.map_err(role_error)?;
-    _ = pages.pager.set(worker.pager_metrics());
+    let recorder = init_process(config.role.name.to_string(), &[])?;
+    let endpoints = Endpoints::serve(Role::Worker, config.metrics_listen, recorder).await?;
+    let worker =
+        Worker::start(config.role, EMBEDDED, endpoints.health).await.map_err(role_error)?;
+    _ = endpoints.pager.set(worker.pager_metrics());
     match worker.run().await {
         Err(error @ (PagerEnded(_) | VmmReplaced)) => {
             tracing::error!(%error, "starting again");
@@ -92,11 +93,11 @@ pub async fn pager(config: &str) -> Result<(), Error> {
     let config: forkyard_pager::Config =
         serde_json::from_str(config).map_err(Error::PagerConfig)?;
     // Its series are on its worker's page, and both count traffic with the store.
-    let recorder = begin(format!("{}/pager", config.worker), &[("process", "pager")])?;
+    let recorder = init_process(format!("{}/pager", config.worker), &[("process", "pager")])?;
     forkyard_pager::run(config, move || recorder.render()).await.map_err(role_error)
 }
 
-fn begin(name: String, labels: &[(&str, &str)]) -> Result<Recorder, Error> {
+fn init_process(name: String, labels: &[(&str, &str)]) -> Result<Recorder, Error> {
     logging::init(name.clone());
     traces::export(&name);
     raise_open_file_limit();

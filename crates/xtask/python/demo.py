@@ -15,7 +15,7 @@ from e2b import Sandbox
 from region import MIB, Region
 from sandboxes import ask_keeper, create, fork, shell, start_keeper
 
-HELD_MIB = 128
+DATA_MIB = 128
 PLACEMENTS = ["same-host", "same-host", "other-host", "other-host"]
 WORKERS = ["worker-1", "worker-2"]
 
@@ -26,8 +26,8 @@ git add . && git commit -qm 'Import a JSON library'
 """
 
 
-def claim(text: str, holds: bool) -> None:
-    if not holds:
+def check(text: str, is_true: bool) -> None:
+    if not is_true:
         sys.exit(f"  FALSE: {text}")
     print(f"  ok: {text}")
 
@@ -50,7 +50,7 @@ def show_states(sandboxes: dict[str, Sandbox]) -> list[tuple[str, str]]:
 
 def warm(region: Region) -> Sandbox:
     print(
-        f"\nWarming a sandbox: a git repository, and a process with {HELD_MIB} MiB of random data"
+        f"\nWarming a sandbox: a git repository, and a process with {DATA_MIB} MiB of random data"
     )
     started = time.monotonic()
     parent = create()
@@ -63,7 +63,7 @@ def warm(region: Region) -> Sandbox:
     if labels["accelerator"] == "tcg":
         print("  (No guest boots under KVM here, so guests are emulated and much slower.)")
     shell(parent, MAKE_REPOSITORY)
-    start_keeper(parent, HELD_MIB)
+    start_keeper(parent, DATA_MIB)
     return parent
 
 
@@ -95,23 +95,24 @@ def fork_four(region: Region, parent: Sandbox, home: str, away: str) -> dict[str
             f" {mib(uploaded):>11} {mib(streamed):>11}"
         )
     print("  (fork: the SDK's call; paused: the parent; streamed: up to the first command's end)")
-    claim("two are on the parent's worker, two on the other", workers == [home, home, away, away])
-    claim("the forks on the parent's worker uploaded nothing", uploads[:2] == [0, 0])
-    claim("the first to leave ran before most of its memory came", 0 < streams[2] < uploads[2] / 2)
-    claim("the second to leave uploaded only what had changed", uploads[3] < uploads[2] / 2)
+    check("two are on the parent's worker, two on the other", workers == [home, home, away, away])
+    check("the forks on the parent's worker uploaded nothing", uploads[:2] == [0, 0])
+    check("the first to leave ran before most of its memory came", 0 < streams[2] < uploads[2] / 2)
+    check("the second to leave uploaded only what had changed", uploads[3] < uploads[2] / 2)
     return children
 
 
 def show_sharing(region: Region, worker: str) -> None:
     vmms = region.vmms(worker)
     mapped = sum(vmm.memory("RssShmem") for vmm in vmms)
-    held = sum(vmm.memory("Pss_Shmem") for vmm in vmms)
+    resident = sum(vmm.memory("Pss_Shmem") for vmm in vmms)
     private = sum(vmm.memory("RssAnon") for vmm in vmms)
     print(
-        f"  {worker}: guests map {mib(mapped)} of snapshots, which the host holds in {mib(held)};"
+        f"  {worker}: guests map {mib(mapped)} of snapshots,"
+        f" which the host holds in {mib(resident)};"
         f" its {len(vmms)} VMMs, spares included, have {mib(private)} of their own"
     )
-    claim(f"{mib(mapped - held)} is saved by sharing", mapped - held > 0.9 * HELD_MIB * MIB)
+    check(f"{mib(mapped - resident)} is saved by sharing", mapped - resident > 0.9 * DATA_MIB * MIB)
 
 
 def demonstrate(region: Region) -> None:
@@ -124,9 +125,9 @@ def demonstrate(region: Region) -> None:
     family = {"parent": parent} | children
 
     print("\nEach asks its copy of the process to read all of its memory")
-    claim("all have the parent's memory and files", set(show_states(family)) == {original})
+    check("all have the parent's memory and files", set(show_states(family)) == {original})
     streamed = region.fetched_bytes(away) - read_before
-    claim(f"{away} has now streamed {mib(streamed)} on demand", streamed >= HELD_MIB * MIB)
+    check(f"{away} has now streamed {mib(streamed)} on demand", streamed >= DATA_MIB * MIB)
 
     print("\nWhat that costs in memory")
     for worker in (home, away):
@@ -137,8 +138,8 @@ def demonstrate(region: Region) -> None:
         ask_keeper(child, "scribble")
         shell(child, f"cd project && echo '# {name}' >>json/tool.py && git commit -qam '{name}'")
     states = show_states(family)
-    claim("no two are alike", all(len(set(part)) == 5 for part in zip(*states, strict=True)))
-    claim("the parent is as it was", states[0] == original)
+    check("no two are alike", all(len(set(part)) == 5 for part in zip(*states, strict=True)))
+    check("the parent is as it was", states[0] == original)
 
 
 def main() -> None:

@@ -111,7 +111,7 @@ def test_one_host_runs_a_sandbox_and_loses_nothing_to_a_full_disk(open_example, 
 
     (disk / "ballast").unlink()
     hosts.start("control")
-    hosts.whole()
+    hosts.wait_until_agreed()
     ends = datetime.fromisoformat(hosts.http.get(f"/sandboxes/{sandbox}").json()["endAt"])
     assert ends.timestamp() > time.time() + (hours - 0.5) * 3600
     [child] = forkyard("fork", sandbox).split()
@@ -131,7 +131,7 @@ def test_every_control_node_is_replaced_while_the_region_serves(three):
         wait_for(f"{node} to listen", lambda: "listening" in hosts.log(node))
         forkyard("cluster", "add", str(number), hosts.listen(node))
 
-    leader = hosts.whole()["leader"]
+    leader = hosts.wait_until_agreed()["leader"]
     dead, follower = sorted({1, 2, 3} - {leader})
     with writing(hosts, sandbox) as answered:
         hosts.nodes[f"control-{dead}"].kill()
@@ -145,7 +145,7 @@ def test_every_control_node_is_replaced_while_the_region_serves(three):
             assert "was removed from its region" in hosts.log(f"control-{old}")
     print("the longest wait for a change:", longest_gap(answered))
 
-    status = hosts.whole()
+    status = hosts.wait_until_agreed()
     assert [node["id"] for node in status["controls"]] == [4, 5, 6]
     # Neither the gateway nor the workers have any of these in their configs.
     hosts.nodes[f"control-{status['leader']}"].kill()
@@ -169,7 +169,7 @@ def test_changes_wait_out_the_loss_of_the_leader_and_none_fails(three):
         hosts.nodes[node].send_signal(signal.SIGCONT)
 
     for lost in [killed, stopped, hosts.cut_off] * 3:
-        leader = hosts.whole()["leader"]
+        leader = hosts.wait_until_agreed()["leader"]
         with ExitStack() as loss:
             with writing(hosts, sandbox) as answered:
                 loss.enter_context(lost(f"control-{leader}"))
@@ -186,7 +186,7 @@ def test_without_a_quorum_changes_are_refused_and_sandboxes_serve(three):
     assert command.stdout.readline() == "began\n"
     shell = hosts.shell(sandbox)
 
-    leader = hosts.whole()["leader"]
+    leader = hosts.wait_until_agreed()["leader"]
     lost = [f"control-{number}" for number in (leader, leader % 3 + 1)]
     for node in lost:
         hosts.nodes[node].kill()

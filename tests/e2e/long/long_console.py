@@ -15,8 +15,8 @@ import pytest
 from e2b import Sandbox
 from playwright.sync_api import expect, sync_playwright
 
-from crowd import WORKERS, running_crowd
 from region import wait_for
+from simulated_region import WORKERS, running_simulated_region
 from teams import new_team
 
 OFFLINE = [
@@ -350,19 +350,19 @@ def test_ten_thousand_sandboxes_cost_few_elements_and_few_requests(binary, scrat
     def is_small():
         return page.locator("*").count() < 2000
 
-    with running_crowd(binary, scratch) as crowd:
-        roots = crowd.fork(None, numbered("job", 10))
-        for plan in [plan for root in roots for plan in crowd.fork(root, numbered("plan", 9))]:
-            (*_, deepest) = crowd.fork(plan, numbered("try", 109))
+    with running_simulated_region(binary, scratch) as simulated:
+        roots = simulated.fork(None, numbered("job", 10))
+        for plan in [plan for root in roots for plan in simulated.fork(root, numbered("plan", 9))]:
+            (*_, deepest) = simulated.fork(plan, numbered("try", 109))
         for metadata in numbered("depth", 90):
-            (deepest,) = crowd.fork(deepest, [metadata])
+            (deepest,) = simulated.fork(deepest, [metadata])
 
         asked, count = [], page.locator(".count")
-        page.goto(f"{crowd.url}/console/#/sandboxes")
+        page.goto(f"{simulated.url}/console/#/sandboxes")
         expect(page.get_by_label("API key")).to_be_visible()
         page.on("request", lambda request: asked.append(urlsplit(request.url).path))
         with timed("from signing in to the first rows"):
-            enter_key(page, crowd.key)
+            enter_key(page, simulated.key)
             rows(page).first.wait_for()
         with timed("from there to the last"):
             expect(page.get_by_role("status")).to_have_text("live")
@@ -388,15 +388,15 @@ def test_ten_thousand_sandboxes_cost_few_elements_and_few_requests(binary, scrat
 
         # Changes cost no second listing, nor does a gateway that is away for a while.
         asked.clear()
-        crowd.fork(roots[0], numbered("late", 500))
+        simulated.fork(roots[0], numbered("late", 500))
         with timed("showing a fork of 500"):
             expect(count).to_have_text("10,500 sandboxes")
-        crowd.stop_gateway()
+        simulated.stop_gateway()
         expect(page.get_by_role("status")).to_have_text("reconnecting")
-        crowd.fork(roots[0], numbered("missed", 1))
-        crowd.start_gateway()
+        simulated.fork(roots[0], numbered("missed", 1))
+        simulated.start_gateway()
         expect(count).to_have_text("10,501 sandboxes")
-        killed = crowd.http.delete(f"/sandboxes/{roots[1]}/tree").json()["killed"]
+        killed = simulated.http.delete(f"/sandboxes/{roots[1]}/tree").json()["killed"]
         expect(count).to_have_text(f"{10_501 - len(killed):,} sandboxes")
         assert asked.count("/v2/sandboxes") == 2 and set(asked) == {"/v2/sandboxes", "/events"}
         expect(page.get_by_role("alert")).to_have_count(0)

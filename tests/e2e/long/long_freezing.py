@@ -10,7 +10,7 @@ from pathlib import Path
 from e2b import Template
 
 from builds import build, start
-from draws import shared_after_a_fork
+from random_draws import shared_after_a_fork
 from region import wait_for
 from sandboxes import PATIENCE_SECONDS, create, fork, shell
 

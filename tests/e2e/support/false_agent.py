@@ -18,10 +18,10 @@ FORGED = (
     b"location: /health\r\nset-cookie: a=1; Domain=localhost\r\nclear-site-data: *\r\n"
     b"content-type: text/html\r\ncontent-length: 0\r\n\r\n"
 )
-line_does = b"stall"
+line_behaviour = b"stall"
 
 # What is sent once, and then what is sent for ever.
-ACTS = {
+RESPONSES = {
     b"forge": (FORGED, b""),
     b"babble": (b"\0\xff not HTTP\r\n\r\n", b""),
     b"status": (b"HTTP/1.1 777 Odd\r\ncontent-length: 0\r\n\r\n", b""),
@@ -71,30 +71,32 @@ def quietly(work, *arguments):
         return
 
 
-def converse(connection):
-    global line_does
-    heard = b""
+def handle_connection(connection):
+    global line_behaviour
+    received = b""
     with connection:
-        while not (word := re.search(rb"do-(\w+)\W", heard)):
+        while not (word := re.search(rb"do-(\w+)\W", received)):
             if not (more := connection.recv(4096)):
                 return
-            heard += more
-            if heard.startswith(b"GET /tunnel") and heard.endswith(b"\r\n\r\n"):
-                connection.sendall(ACTS[b"switch"][0])
-                heard = b""
-            elif heard.endswith(b"\r\n\r\n") and re.match(rb"GET /(metrics|ports|logs)", heard):
-                heard = b"do-body "
+            received += more
+            if received.startswith(b"GET /tunnel") and received.endswith(b"\r\n\r\n"):
+                connection.sendall(RESPONSES[b"switch"][0])
+                received = b""
+            elif received.endswith(b"\r\n\r\n") and re.match(
+                rb"GET /(metrics|ports|logs)", received
+            ):
+                received = b"do-body "
         if word[1] == b"stall":
             time.sleep(3600)
         if word[1].startswith(b"line_"):
-            line_does = word[1].removeprefix(b"line_")
-        once, for_ever = ACTS.get(word[1], (OK + b"connection: close\r\n\r\n", b""))
+            line_behaviour = word[1].removeprefix(b"line_")
+        once, for_ever = RESPONSES.get(word[1], (OK + b"connection: close\r\n\r\n", b""))
         connection.sendall(once)
         while for_ever:
             connection.sendall(for_ever)
         if word[1] in (b"forge", b"status", b"smuggle"):
             # These leave the connection open, so the next request may already be on its way.
-            converse(connection)
+            handle_connection(connection)
 
 
 def answer_the_line(line):
@@ -103,12 +105,12 @@ def answer_the_line(line):
         nonce = re.search(rb'"nonce":(\d+)', request)
         if not nonce:
             time.sleep(0.05)
-        elif line_does == b"lie":
+        elif line_behaviour == b"lie":
             os.write(line, b'{"version":1,"nonce":%s,"error":"\\nforged\\u001b[2J"}\n' % nonce[1])
-        elif line_does == b"flood" and b'"identity":null' in request:
+        elif line_behaviour == b"flood" and b'"identity":null' in request:
             # The parent has to go on reading its line.
             os.write(line, b"x" * 8192)
-        elif line_does == b"flood":
+        elif line_behaviour == b"flood":
             while True:
                 os.write(line, b"x" * 4096)
 
@@ -117,4 +119,4 @@ port, line = take_over()
 _thread.stack_size(256 << 10)
 _thread.start_new_thread(answer_the_line, (line,))
 while True:
-    _thread.start_new_thread(quietly, (converse, port.accept()[0]))
+    _thread.start_new_thread(quietly, (handle_connection, port.accept()[0]))

@@ -165,7 +165,7 @@ class Hosts(ExitStack):
     def status(self):
         return self.http.get("/region").raise_for_status().json()
 
-    def whole(self):
+    def wait_until_agreed(self):
         """The status, once there is a leader and every control node has the same catalog."""
 
         def agreed():

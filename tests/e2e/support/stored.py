@@ -30,24 +30,24 @@ def contents(folder: Path, name: str, stored: bytes) -> bytes:
     if not stored.startswith(b"\x02FYL"):
         assert stored[:4] in (b"\x02FYE", b"\x02FYC"), f"{name} is not encrypted"
         body = decrypt(name, 0, stored[4:])
-        return expand(body[body.index(ZSTD_MAGIC) :], 64 << 20)
+        return decompress(body[body.index(ZSTD_MAGIC) :], 64 << 20)
     frames, at = [], 4
     while at < len(stored):
         end = at + 4 + PIECE_OVERHEAD + struct.unpack_from("<I", stored, at)[0]
         frames.append(decrypt(name.partition("/")[2], at, stored[at + 4 : end]))
         at = end
     # The last is the index.
-    return b"".join(expand(frame, 1 << 16) for frame in frames[:-1])
+    return b"".join(decompress(frame, 1 << 16) for frame in frames[:-1])
 
 
-def expand(frame: bytes, most_bytes: int) -> bytes:
+def decompress(frame: bytes, max_bytes: int) -> bytes:
     """Debian's own package tools bring the library."""
     zstd, size = ctypes.CDLL("libzstd.so.1"), ctypes.c_size_t
     zstd.ZSTD_decompress.restype = ctypes.c_ssize_t
-    room = ctypes.create_string_buffer(most_bytes)
-    count = zstd.ZSTD_decompress(room, size(len(room)), frame, size(len(frame)))
+    output = ctypes.create_string_buffer(max_bytes)
+    count = zstd.ZSTD_decompress(output, size(len(output)), frame, size(len(frame)))
     assert count >= 0
-    return ctypes.string_at(room, count)
+    return ctypes.string_at(output, count)
 
 
 def blake3(data: bytes, key: bytes, mode: int) -> bytes:

@@ -11,7 +11,7 @@ pub enum Error {
     #[error("{} is in use by another `forkyard dev`; stop it, or choose another --dir", .0.display())]
     InUse(PathBuf),
     #[error("{} is not a region's, and would be replaced; choose another --dir", .0.display())]
-    Foreign(PathBuf),
+    NotARegion(PathBuf),
     #[error("{} is damaged or from a newer Forkyard; choose another --dir", file.display())]
     Identity { file: PathBuf, source: serde_json::Error },
     #[error(
@@ -34,7 +34,7 @@ pub enum Error {
     #[error("gave up waiting for {awaited} after {seconds} s. {node}'s last lines:\n{last_lines}")]
     NotReady { awaited: String, seconds: u64, node: String, last_lines: String },
     #[error("the processes {0:?} were killed but have not ended; see the kernel's log")]
-    Survivors(Vec<i32>),
+    ProcessesRemain(Vec<i32>),
     #[error("cannot {action}")]
     System { action: String, source: Box<dyn std::error::Error + Send + Sync> },
 }

@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Options;
 use super::error::{Error, cannot};
-use crate::founding;
+use crate::bootstrap;
 
 const IDENTITY: &str = "region.json";
 const STORE: &str = "store";
@@ -56,7 +56,7 @@ enum Format {
 
 /// A node's entry in `nodes.json`.
 #[derive(Serialize)]
-pub struct Listing {
+pub struct NodeEntry {
     pub pid: u32,
     pub metrics: String,
 }
@@ -70,7 +70,7 @@ pub struct Folder {
 
 impl Folder {
     /// Makes the folder if need be, locks it, and withdraws what a killed `dev` announced.
-    pub fn claim(path: &Path) -> Result<Self, Error> {
+    pub fn lock(path: &Path) -> Result<Self, Error> {
         let unusable = || cannot(format!("use {} as the region's folder", path.display()));
         let path = std::path::absolute(path).map_err(unusable())?;
         let created = path.ancestors().take_while(|folder| !folder.exists());
@@ -82,11 +82,12 @@ impl Folder {
             locked => locked.map_err(io::Error::from).map_err(unusable())?,
         }
         let folder = Self { path: path.canonicalize().map_err(unusable())?, created, _lock: lock };
-        let announced = [ENV, NODES].map(|name| folder.join(name)).into_iter().find(|f| f.exists());
-        if let Some(file) = announced.filter(|_| !folder.join(IDENTITY).exists()) {
-            return Err(Error::Foreign(file));
+        let ready_file =
+            [ENV, NODES].map(|name| folder.join(name)).into_iter().find(|f| f.exists());
+        if let Some(file) = ready_file.filter(|_| !folder.join(IDENTITY).exists()) {
+            return Err(Error::NotARegion(file));
         }
-        folder.withdraw()?;
+        folder.remove_ready_files()?;
         Ok(folder)
     }
 
@@ -114,7 +115,7 @@ impl Folder {
         let authority = Authority::found(&self.join(CERTS))?;
         authority
             .certify_site(&[Ipv4Addr::LOCALHOST.to_string(), domain.into()], DEFAULT_VALIDITY)?;
-        self.replace(founding::ROOTS_FILE, &authority.roots_for_clients()?, hand_over)
+        self.replace(bootstrap::ROOTS_FILE, &authority.roots_for_clients()?, chown_to_sudo_user)
     }
 
     pub fn sealing_keys(&self) -> PathBuf {
@@ -137,8 +138,8 @@ impl Folder {
                     format: Format::V1,
                     controls: options.controls,
                     store,
-                    api_key: founding::new_api_key(),
-                    token_secret: founding::new_token_secret(),
+                    api_key: bootstrap::new_api_key(),
+                    token_secret: bootstrap::new_token_secret(),
                 });
             }
             text => text.map_err(cannot(format!("read {}", file.display())))?,
@@ -156,7 +157,7 @@ impl Folder {
     }
 
     /// From here on the folder is a region's, and stays.
-    pub fn keep(&mut self, identity: &Identity) -> Result<(), Error> {
+    pub fn persist(&mut self, identity: &Identity) -> Result<(), Error> {
         let text = serde_json::to_string_pretty(identity).map_err(cannot("encode the keys"))?;
         self.write(IDENTITY, &text)?;
         self.created.clear();
@@ -192,17 +193,17 @@ impl Folder {
     }
 
     /// Writes `nodes.json`, and then `env`, whose path it returns.
-    pub fn announce(
+    pub fn write_ready_files(
         &self,
-        nodes: &BTreeMap<String, Listing>,
+        nodes: &BTreeMap<String, NodeEntry>,
         variables: &str,
     ) -> Result<PathBuf, Error> {
         let listed = serde_json::to_string_pretty(nodes).map_err(cannot("list the nodes"))?;
-        self.replace(NODES, &listed, hand_over)?;
-        self.replace(ENV, variables, hand_over)
+        self.replace(NODES, &listed, chown_to_sudo_user)?;
+        self.replace(ENV, variables, chown_to_sudo_user)
     }
 
-    pub fn withdraw(&self) -> Result<(), Error> {
+    pub fn remove_ready_files(&self) -> Result<(), Error> {
         [ENV, NODES].iter().try_for_each(|name| match fs::remove_file(self.join(name)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed.map_err(cannot(format!("remove {}", self.join(name).display()))),
@@ -246,7 +247,7 @@ impl Drop for Folder {
 }
 
 /// Gives a file to the user who ran `sudo`, whose programs are the region's clients.
-fn hand_over(file: &Path) -> io::Result<()> {
+fn chown_to_sudo_user(file: &Path) -> io::Result<()> {
     let id = |name| std::env::var(name).ok()?.parse().ok();
     chown(file, id("SUDO_UID"), id("SUDO_GID"))
 }
@@ -273,9 +274,9 @@ mod tests {
             "api_key": "key", "token_secret": "secret"}"#;
         fs::write(dir.path().join(IDENTITY), fixture).unwrap();
         fs::write(dir.path().join(ENV), "stale").unwrap();
-        let folder = Folder::claim(dir.path()).unwrap();
+        let folder = Folder::lock(dir.path()).unwrap();
         assert!(!dir.path().join(ENV).exists());
-        assert!(matches!(Folder::claim(dir.path()), Err(Error::InUse(_))));
+        assert!(matches!(Folder::lock(dir.path()), Err(Error::InUse(_))));
 
         assert_eq!(folder.identity(&options(&["--controls=3"])).unwrap().api_key, "key");
         let refusal = |arguments| folder.identity(&options(arguments)).err().unwrap().to_string();
@@ -284,24 +285,24 @@ mod tests {
     }
 
     #[test]
-    fn a_new_folder_stays_only_once_it_is_kept() {
+    fn a_new_folder_stays_only_once_it_is_persisted() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("a/b");
-        drop(Folder::claim(&path).unwrap());
+        drop(Folder::lock(&path).unwrap());
         assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
 
-        let mut folder = Folder::claim(&path).unwrap();
+        let mut folder = Folder::lock(&path).unwrap();
         fs::create_dir(path.join(STORE)).unwrap();
-        folder.keep(&folder.identity(&options(&[])).unwrap()).unwrap();
+        folder.persist(&folder.identity(&options(&[])).unwrap()).unwrap();
         drop(folder);
         assert!(path.join(IDENTITY).exists());
     }
 
     #[test]
-    fn someone_elses_env_file_is_spared() {
+    fn someone_elses_env_file_is_left_alone() {
         let dir = tempfile::tempdir().unwrap();
         fs::write(dir.path().join(ENV), "mine").unwrap();
-        assert!(matches!(Folder::claim(dir.path()), Err(Error::Foreign(_))));
+        assert!(matches!(Folder::lock(dir.path()), Err(Error::NotARegion(_))));
         assert_eq!(fs::read(dir.path().join(ENV)).unwrap(), b"mine");
     }
 }

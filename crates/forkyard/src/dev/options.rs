@@ -7,7 +7,7 @@ use forkyard_model::Accelerator;
 use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS};
 use forkyard_store::Location;
 
-use crate::founding;
+use crate::bootstrap;
 
 #[derive(Args)]
 pub struct Options {
@@ -15,7 +15,7 @@ pub struct Options {
     #[arg(long)]
     pub dir: PathBuf,
     /// The API's port on 127.0.0.1; 0 picks a free one
-    #[arg(long, default_value_t = founding::API_PORT)]
+    #[arg(long, default_value_t = bootstrap::API_PORT)]
     pub port: u16,
     /// Serve the API and previews over HTTPS, with a certificate from the region's own CA
     #[arg(long)]
@@ -33,7 +33,7 @@ pub struct Options {
     #[arg(long)]
     pub offline: bool,
     /// How guests run [default: kvm if a guest boots under it, or else tcg with a warning]
-    #[arg(long, ignore_case = true, value_parser = founding::accelerator())]
+    #[arg(long, ignore_case = true, value_parser = bootstrap::accelerator())]
     pub accelerator: Option<Accelerator>,
     /// A model of QEMU's for guests' processor, as in EPYC-Milan-v1,-pku [default: the host's]
     #[arg(long, value_name = "MODEL", conflicts_with = "firecracker")]

@@ -65,7 +65,7 @@ impl Processes {
             }
             let children = children().map_err(cannot("list the remaining processes"))?;
             if Instant::now() > give_up {
-                return Err(Error::Survivors(children));
+                return Err(Error::ProcessesRemain(children));
             }
             for child in children.into_iter().filter_map(Pid::from_raw) {
                 _ = process::kill_process(child, Signal::KILL);

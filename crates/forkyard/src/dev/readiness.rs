@@ -23,10 +23,10 @@ const REPORT_EVERY: Duration = Duration::from_secs(5);
 struct Step {
     awaited: String,
     node: String,
-    sign: Sign,
+    probe: Probe,
 }
 
-enum Sign {
+enum Probe {
     /// The page answers 200.
     Page(String),
     BaseTemplate,
@@ -41,7 +41,7 @@ pub async fn wait(region: &Region, folder: &Folder) -> Result<(), Error> {
         let follow = || {
             forkyard_sys::namespace::enter(namespace.as_fd())?;
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(first_missed(steps, &gateway))
+            runtime.block_on(first_timed_out(steps, &gateway))
         };
         _ = sender.send(follow());
     });
@@ -59,7 +59,7 @@ fn steps(region: &Region) -> Vec<Step> {
     let page = |node: &String, address: SocketAddr, path: &str| Step {
         awaited: node.clone(),
         node: node.clone(),
-        sign: Sign::Page(format!("http://{address}{path}")),
+        probe: Probe::Page(format!("http://{address}{path}")),
     };
     let (controls, gateway, workers) = (&region.controls, &region.gateway, &region.workers);
     let mut steps = Vec::new();
@@ -68,14 +68,14 @@ fn steps(region: &Region) -> Vec<Step> {
     steps.push(Step {
         awaited: "the base template to be booted and stored".to_owned(),
         node: region.first_worker().name.to_string(),
-        sign: Sign::BaseTemplate,
+        probe: Probe::BaseTemplate,
     });
     steps.extend(workers.iter().map(|w| page(&w.name, w.config.metrics_listen, "/readyz")));
     steps
 }
 
 /// Follows the steps in order, and returns the one at which the deadline passed.
-async fn first_missed(
+async fn first_timed_out(
     steps: Vec<Step>,
     gateway: &forkyard_gateway::Config,
 ) -> Result<Option<Step>, Box<dyn std::error::Error + Send + Sync>> {
@@ -84,15 +84,15 @@ async fn first_missed(
     let http = http.tls_certs_only([]).build()?;
     let credentials = Credentials::load(&gateway.node_certificate, Expected::GATEWAY)?;
     let leader = Leader::new(&gateway.controls, &credentials)?;
-    let is_there = async |sign: &Sign| match sign {
-        Sign::Page(url) => http.get(url).send().await.is_ok_and(|page| page.status().is_success()),
-        Sign::BaseTemplate => {
+    let is_there = async |probe: &Probe| match probe {
+        Probe::Page(url) => http.get(url).send().await.is_ok_and(|page| page.status().is_success()),
+        Probe::BaseTemplate => {
             leader.region(()).await.is_ok_and(|r| r.templates.contains(&TemplateName::base()))
         }
     };
     let (started, mut reported) = (Instant::now(), Instant::now());
     for step in steps {
-        while !is_there(&step.sign).await {
+        while !is_there(&step.probe).await {
             if started.elapsed() > DEADLINE {
                 return Ok(Some(step));
             }

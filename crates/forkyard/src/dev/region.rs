@@ -17,10 +17,10 @@ use tokio::net::TcpListener;
 
 use super::Options;
 use super::error::{Error, cannot};
-use super::folder::{Folder, Identity, Listing};
+use super::folder::{Folder, Identity, NodeEntry};
 use super::processes::Processes;
 use super::store_route::{StoreRoute, on_loopback};
-use crate::founding::{API_PORT, CONTROL_PORT, PROXY_PORT, WORKER_PORT};
+use crate::bootstrap::{API_PORT, CONTROL_PORT, PROXY_PORT, WORKER_PORT};
 use crate::node::config::NodeConfig;
 use crate::node::traces;
 
@@ -38,7 +38,7 @@ pub struct Region {
     pub gateway: Node<forkyard_gateway::Config>,
     /// Never empty.
     pub workers: Vec<Node<forkyard_worker::Config>>,
-    directory: BTreeMap<String, Listing>,
+    started_nodes: BTreeMap<String, NodeEntry>,
 }
 
 pub struct Node<Role> {
@@ -144,7 +144,7 @@ impl Region {
             controls,
             gateway,
             workers,
-            directory: BTreeMap::new(),
+            started_nodes: BTreeMap::new(),
         })
     }
 
@@ -153,8 +153,8 @@ impl Region {
     }
 
     /// The nodes that have been started.
-    pub fn directory(&self) -> &BTreeMap<String, Listing> {
-        &self.directory
+    pub fn started_nodes(&self) -> &BTreeMap<String, NodeEntry> {
+        &self.started_nodes
     }
 
     /// Starts every node and relay, and returns the API's address.
@@ -165,7 +165,7 @@ impl Region {
         folder: &Folder,
         processes: &mut Processes,
     ) -> Result<SocketAddr, Error> {
-        let nameserver = match self.go_online().await {
+        let nameserver = match self.connect_uplink().await {
             Err(error @ forkyard_net::Error::MissingSlirp) if route != StoreRoute::Uplink => {
                 tracing::warn!("guests have no internet, because {error}");
                 None
@@ -173,30 +173,32 @@ impl Region {
             outcome => outcome?,
         };
         if let StoreRoute::Relay(store) = route {
-            self.let_reach("the store", store)?;
+            self.relay_to_nodes("the store", store)?;
         }
         let collector = traces::endpoint().and_then(|url| on_loopback(&url.trim().parse().ok()?));
         if let Some(collector) = collector {
-            self.let_reach("the collector of traces", collector)?;
+            self.relay_to_nodes("the collector of traces", collector)?;
         }
         let write = |server| folder.write("resolv.conf", &format!("nameserver {server}\n"));
         let resolver = nameserver.map(write).transpose()?;
-        self.directory.extend([self
+        self.started_nodes.extend([self
             .gateway
             .start("gateway", resolver.as_deref(), folder, processes)
             .await?]);
         let resolver = resolver.as_deref().filter(|_| route == StoreRoute::Uplink);
         for control in &self.controls {
-            self.directory.extend([control.start("control", resolver, folder, processes).await?]);
+            self.started_nodes
+                .extend([control.start("control", resolver, folder, processes).await?]);
         }
         for worker in &self.workers {
-            self.directory.extend([worker.start("worker", resolver, folder, processes).await?]);
+            self.started_nodes
+                .extend([worker.start("worker", resolver, folder, processes).await?]);
         }
         self.gateway.expose(api, API_PORT).map_err(cannot("relay the API"))
     }
 
     /// Gives each node a server on this machine's loopback, at the same address.
-    fn let_reach(&self, what: &str, server: SocketAddr) -> Result<(), Error> {
+    fn relay_to_nodes(&self, what: &str, server: SocketAddr) -> Result<(), Error> {
         let outside = Arc::new(Namespace::current()?);
         let others = self.controls.iter().map(|control| &control.host).chain([&self.gateway.host]);
         for host in others.chain(self.workers.iter().map(|worker| &worker.host)) {
@@ -208,7 +210,7 @@ impl Region {
     }
 
     /// Gives the nodes, and so their guests, a way out. Returns the DNS server that is on it.
-    async fn go_online(&mut self) -> Result<Option<Ipv4Addr>, forkyard_net::Error> {
+    async fn connect_uplink(&mut self) -> Result<Option<Ipv4Addr>, forkyard_net::Error> {
         if self.offline {
             return Ok(None);
         }
@@ -237,7 +239,7 @@ impl<Role: Serialize> Node<Role> {
         resolver: Option<&Path>,
         folder: &Folder,
         processes: &mut Processes,
-    ) -> Result<(String, Listing), Error> {
+    ) -> Result<(String, NodeEntry), Error> {
         let name = &self.name;
         folder.certify(name)?;
         let config = toml::to_string(&self.config).map_err(cannot(format!("configure {name}")))?;
@@ -249,7 +251,7 @@ impl<Role: Serialize> Node<Role> {
             enter_on_spawn(&mut command, self.host.namespace().as_fd())?;
             let pid = processes.spawn(name, command)?;
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-            io::Result::Ok(Listing {
+            io::Result::Ok(NodeEntry {
                 pid,
                 metrics: format!("http://{}/metrics", self.expose(listener, METRICS_PORT)?),
             })

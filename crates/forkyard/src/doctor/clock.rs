@@ -6,22 +6,22 @@ use jiff::fmt::rfc2822::DateTimeParser;
 
 use super::finding::Finding;
 
-const MEND: &str = "Run a time service: apt-get install systemd-timesyncd, or chrony.";
+const REMEDY: &str = "Run a time service: apt-get install systemd-timesyncd, or chrony.";
 
 const NOTABLE_SECONDS: i64 = 10;
 /// S3 refuses a request that was signed further from its own time.
 const FATAL_SECONDS: i64 = 15 * 60;
 
-pub fn is_kept() -> Finding {
+pub fn check_synchronised() -> Finding {
     match forkyard_sys::clock::is_synchronised() {
         Ok(true) => Finding::ok("clock", "a time service keeps it"),
-        Ok(false) => Finding::warn("clock", "no time service keeps it", MEND),
-        Err(error) => Finding::warn("clock", format!("cannot tell who keeps it: {error}"), MEND),
+        Ok(false) => Finding::warn("clock", "no time service keeps it", REMEDY),
+        Err(error) => Finding::warn("clock", format!("cannot tell who keeps it: {error}"), REMEDY),
     }
 }
 
 /// `None` unless the store names a server, and that says what time it is.
-pub async fn against(store: &Location, http: &reqwest::Client) -> Option<Finding> {
+pub async fn compare_with_store(store: &Location, http: &reqwest::Client) -> Option<Finding> {
     let answer = http.head(store.endpoint()?).send().await.ok()?;
     let theirs = DateTimeParser::new().parse_timestamp(answer.headers().get("date")?).ok()?;
     let ahead = Timestamp::now().as_second() - theirs.as_second();
@@ -29,7 +29,7 @@ pub async fn against(store: &Location, http: &reqwest::Client) -> Option<Finding
     let found = format!("{} s {side} the store's", ahead.abs());
     Some(match ahead.abs() {
         ..NOTABLE_SECONDS => Finding::ok("clock", "agrees with the store's"),
-        NOTABLE_SECONDS..FATAL_SECONDS => Finding::warn("clock", found, MEND),
-        _ => Finding::fail("clock", found, MEND),
+        NOTABLE_SECONDS..FATAL_SECONDS => Finding::warn("clock", found, REMEDY),
+        _ => Finding::fail("clock", found, REMEDY),
     })
 }

@@ -22,25 +22,26 @@ pub struct Finding {
     check: &'static str,
     pub verdict: Verdict,
     found: String,
-    mend: Option<String>,
+    #[serde(rename = "mend")]
+    remedy: Option<String>,
 }
 
 impl Finding {
     pub fn ok(check: &'static str, found: impl Into<String>) -> Self {
         let found = found.into();
-        Self { subject: String::new(), check, verdict: Verdict::Ok, found, mend: None }
+        Self { subject: String::new(), check, verdict: Verdict::Ok, found, remedy: None }
     }
 
-    pub fn warn(check: &'static str, found: impl Into<String>, mend: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Warn, mend: Some(mend.into()), ..Self::ok(check, found) }
+    pub fn warn(check: &'static str, found: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Warn, remedy: Some(remedy.into()), ..Self::ok(check, found) }
     }
 
-    pub fn fail(check: &'static str, found: impl Into<String>, mend: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Fail, ..Self::warn(check, found, mend) }
+    pub fn fail(check: &'static str, found: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { verdict: Verdict::Fail, ..Self::warn(check, found, remedy) }
     }
 
-    pub fn error(check: &'static str, error: &(dyn Error + 'static), mend: &str) -> Self {
-        Self::fail(check, forkyard_rpc::chain(error), mend)
+    pub fn error(check: &'static str, error: &(dyn Error + 'static), remedy: &str) -> Self {
+        Self::fail(check, forkyard_rpc::chain(error), remedy)
     }
 
     /// For an attempt that has only to succeed.
@@ -48,11 +49,11 @@ impl Finding {
         check: &'static str,
         attempt: &Result<T, E>,
         found: impl Into<String>,
-        mend: &str,
+        remedy: &str,
     ) -> Self {
         match attempt {
             Ok(_) => Self::ok(check, found),
-            Err(error) => Self::error(check, error, mend),
+            Err(error) => Self::error(check, error, remedy),
         }
     }
 
@@ -62,8 +63,8 @@ impl Finding {
             Verdict::Warn => "warn",
             Verdict::Fail => "FAIL",
         };
-        let mend = self.mend.iter().map(|mend| format!("To mend: {mend}"));
-        let lines = Vec::from_iter(self.found.lines().map(str::to_owned).chain(mend));
+        let remedy = self.remedy.iter().map(|remedy| format!("To mend: {remedy}"));
+        let lines = Vec::from_iter(self.found.lines().map(str::to_owned).chain(remedy));
         // A store's or a peer's words can be among them.
         let lines = lines.iter().map(|line| line.replace(char::is_control, " "));
         let text = Vec::from_iter(lines).join(&format!("\n{:21}", ""));

@@ -28,8 +28,8 @@ pub fn open_files() -> Finding {
     if most >= ENOUGH_OPEN_FILES {
         return Finding::ok("limits", found);
     }
-    let mend = format!("Allow {ENOUGH_OPEN_FILES} or more with `ulimit -Hn`, as the units do.");
-    Finding::warn("limits", found, mend)
+    let remedy = format!("Allow {ENOUGH_OPEN_FILES} or more with `ulimit -Hn`, as the units do.");
+    Finding::warn("limits", found, remedy)
 }
 
 /// The room on the disk that `dir` is on, or will be.
@@ -91,10 +91,10 @@ pub async fn for_sandboxes(config: Option<&Config>, report: &mut Report) {
             format!("{GET_KVM} Then take `accelerator` out of the config."),
         ),
         Err(error @ forkyard_worker::Error::Template(_)) => {
-            let mend = "Install mmdebstrap (or, with no apt, debootstrap), debian-archive-keyring, \
+            let remedy = "Install mmdebstrap (or, with no apt, debootstrap), debian-archive-keyring, \
                         e2fsprogs and xz-utils, and name a mirror that this host reaches under \
                         `[image]`; or copy /var/cache/forkyard from another worker.";
-            Finding::error("image", &error, mend)
+            Finding::error("image", &error, remedy)
         }
         Err(error) if error.is_about_the_baseline() => {
             Finding::error("cpu_baseline", &error, "Correct it, the same on every worker.")
@@ -114,7 +114,7 @@ fn isolation() -> Finding {
     if on.is_empty() {
         return Finding::ok("isolation", "SMT, KSM, swap and nested virtualisation are off");
     }
-    let mend = "For strangers' code: boot with nosmt and kvm_intel.nested=0 or kvm_amd.nested=0, \
+    let remedy = "For strangers' code: boot with nosmt and kvm_intel.nested=0 or kvm_amd.nested=0, \
                 write 2 to /sys/kernel/mm/ksm/run, and swapoff -a.";
-    Finding::warn("isolation", format!("on, and a way for guests' memory to leak: {on}"), mend)
+    Finding::warn("isolation", format!("on, and a way for guests' memory to leak: {on}"), remedy)
 }

@@ -15,7 +15,7 @@ use super::{clock, host, sealing};
 use crate::node::config::{AnyConfig, NodeConfig, STORE_ENV_FILE};
 
 const SEE_THE_LOG: &str = "See its log: journalctl --unit='forkyard-*'";
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// When a node itself begins to warn.
 const RENEW_WITHIN: Duration = Duration::from_secs(21 * 86_400);
 
@@ -34,11 +34,11 @@ struct Node<'a> {
 }
 
 pub async fn examine(config: &AnyConfig, must_be_ready: bool, report: &mut Report) {
-    let (valid, mend) = ("its keys and values are valid", "Correct the file.");
+    let (valid, remedy) = ("its keys and values are valid", "Correct the file.");
     match config {
         AnyConfig::Control(config) => {
             let NodeConfig { metrics_listen, role } = &**config;
-            report.add(Finding::of("config", &role.check(), valid, mend));
+            report.add(Finding::of("config", &role.check(), valid, remedy));
             let others = role.peers.iter().filter(|peer| peer.id != role.id);
             let node = Node {
                 kind: Role::Control,
@@ -56,7 +56,7 @@ pub async fn examine(config: &AnyConfig, must_be_ready: bool, report: &mut Repor
         }
         AnyConfig::Gateway(config) => {
             let NodeConfig { metrics_listen, role } = &**config;
-            report.add(Finding::of("config", &role.check(), valid, mend));
+            report.add(Finding::of("config", &role.check(), valid, remedy));
             let node = Node {
                 kind: Role::Gateway,
                 role: Expected::GATEWAY,
@@ -72,14 +72,14 @@ pub async fn examine(config: &AnyConfig, must_be_ready: bool, report: &mut Repor
             if role.plain_http && role.tls_certificate.is_none() && !role.listen.ip().is_loopback()
             {
                 let found = format!("clients' keys reach {} as plain HTTP", role.listen);
-                let mend =
+                let remedy =
                     "Set `tls_certificate`, unless a proxy ends TLS or the network is yours.";
-                report.add(Finding::warn("tls", found, mend));
+                report.add(Finding::warn("tls", found, remedy));
             }
         }
         AnyConfig::Worker(config) => {
             let NodeConfig { metrics_listen, role } = &**config;
-            report.add(Finding::of("config", &role.check(), valid, mend));
+            report.add(Finding::of("config", &role.check(), valid, remedy));
             let node = Node {
                 kind: Role::Worker,
                 role: Expected::Worker(role.name.clone()),
@@ -108,7 +108,7 @@ impl Node<'_> {
     }
 
     async fn examine(&self, report: &mut Report) {
-        let http = reqwest::Client::builder().no_proxy().timeout(PATIENCE);
+        let http = reqwest::Client::builder().no_proxy().timeout(TIMEOUT);
         let http = http.redirect(reqwest::redirect::Policy::none()).build();
         let http = match http {
             Ok(http) => http,
@@ -132,25 +132,26 @@ impl Node<'_> {
         match credentials {
             Ok(credentials) => {
                 report.extend([expiry(&credentials), renewal(&credentials)]);
-                let greetings = self.controls.iter().map(|control| greet(control, &credentials));
-                report.extend(excusing_a_few(futures::future::join_all(greetings).await));
+                let handshakes =
+                    self.controls.iter().map(|control| check_handshake(control, &credentials));
+                report.extend(tolerate_a_minority(futures::future::join_all(handshakes).await));
             }
             Err(error) => {
-                let mend = "Copy this node's file and ca.pem here from the CA's folder, where \
+                let remedy = "Copy this node's file and ca.pem here from the CA's folder, where \
                             `forkyard certs ls` lists them.";
-                report.add(Finding::error("certificate", &error, mend));
+                report.add(Finding::error("certificate", &error, remedy));
             }
         }
         if let Some(store) = self.store {
-            report.extend(clock::against(store, &http).await);
+            report.extend(clock::compare_with_store(store, &http).await);
             let written = write_to(store).await;
             let is_usable = written.verdict == Verdict::Ok;
             report.add(written);
             if is_usable && matches!(store.keeps_deleted().await, Ok(Some(true))) {
                 let found = "the bucket keeps, and bills for, what is deleted or replaced";
-                let mend =
+                let remedy =
                     "Turn its soft delete and its versioning off, unless you want those copies.";
-                report.add(Finding::warn("retention", found, mend));
+                report.add(Finding::warn("retention", found, remedy));
             }
         }
     }
@@ -165,11 +166,11 @@ impl Node<'_> {
         let running = if may_run { self.running(http).await } else { None };
         refusals.retain(|(.., error)| running.is_none() || !in_use(error));
         let failures = refusals.into_iter().map(|(key, address, error)| {
-            let mend = match error.kind() {
+            let remedy = match error.kind() {
                 ErrorKind::AddrInUse => format!("Stop what uses that port, or change `{key}`."),
                 _ => format!("Is this the config of another host? If not, change `{key}`."),
             };
-            Finding::fail("listen", format!("cannot listen on {address}: {error}"), mend)
+            Finding::fail("listen", format!("cannot listen on {address}: {error}"), remedy)
         });
         let mut findings = Vec::from_iter(failures.chain(running));
         if findings.is_empty() {
@@ -205,27 +206,27 @@ fn expiry(credentials: &Credentials) -> Finding {
     if expires > SystemTime::now() + RENEW_WITHIN {
         return Finding::ok("certificate", found);
     }
-    let mend = "Run `forkyard certs renew`, and copy its file here. Its log says why it has not \
+    let remedy = "Run `forkyard certs renew`, and copy its file here. Its log says why it has not \
                 renewed itself.";
-    Finding::warn("certificate", found, mend)
+    Finding::warn("certificate", found, remedy)
 }
 
 fn renewal(credentials: &Credentials) -> Finding {
     if credentials.is_renewable() {
         return Finding::ok("renewal", "its files let the node renew its certificate");
     }
-    let mend = "Run `forkyard certs renew`, and copy ca.pem and its own file to every node.";
-    Finding::warn("renewal", "its files do not let the node renew its certificate", mend)
+    let remedy = "Run `forkyard certs renew`, and copy ca.pem and its own file to every node.";
+    Finding::warn("renewal", "its files do not let the node renew its certificate", remedy)
 }
 
 /// Makes the handshake that the node would, and sends no call.
-async fn greet(address: &str, credentials: &Credentials) -> Finding {
+async fn check_handshake(address: &str, credentials: &Credentials) -> Finding {
     let uri = format!("http://{}", address.trim()).parse().ok();
     let Some(uri) = uri.filter(|_| forkyard_rpc::check_address(address).is_ok()) else {
         return Finding::fail("peers", format!("{address:?} is no address"), "Write HOST:PORT.");
     };
-    let link = Connector::new(credentials, Expected::CONTROL, PATIENCE).oneshot(uri);
-    let cause = match tokio::time::timeout(2 * PATIENCE, link).await {
+    let link = Connector::new(credentials, Expected::CONTROL, TIMEOUT).oneshot(uri);
+    let cause = match tokio::time::timeout(2 * TIMEOUT, link).await {
         Ok(Ok(link)) => {
             let peer = &link.inner().peer().name;
             return Finding::ok("peers", format!("{address} is {peer}, and accepts this node"));
@@ -237,18 +238,18 @@ async fn greet(address: &str, credentials: &Credentials) -> Finding {
         Ok(Err(error)) => forkyard_rpc::chain(&*error),
         Err(_) => "it does not answer".to_owned(),
     };
-    let mend = "Check the address, that the host is up and no firewall closes the port, and that \
+    let remedy = "Check the address, that the host is up and no firewall closes the port, and that \
                 both nodes' certificates are from one CA.";
-    Finding::fail("peers", format!("{address}: {cause}"), mend)
+    Finding::fail("peers", format!("{address}: {cause}"), remedy)
 }
 
 /// A region serves without a few control nodes, so they must not hold up the upgrade of the rest.
-fn excusing_a_few(mut greetings: Vec<Finding>) -> Vec<Finding> {
-    let accepted = greetings.iter().filter(|it| it.verdict == Verdict::Ok).count();
-    if 2 * accepted >= greetings.len() {
-        greetings.iter_mut().for_each(|it| it.verdict = it.verdict.min(Verdict::Warn));
+fn tolerate_a_minority(mut handshakes: Vec<Finding>) -> Vec<Finding> {
+    let accepted = handshakes.iter().filter(|it| it.verdict == Verdict::Ok).count();
+    if 2 * accepted >= handshakes.len() {
+        handshakes.iter_mut().for_each(|it| it.verdict = it.verdict.min(Verdict::Warn));
     }
-    greetings
+    handshakes
 }
 
 async fn write_to(store: &Location) -> Finding {
@@ -256,9 +257,9 @@ async fn write_to(store: &Location) -> Finding {
     if matches!(store, Location::Folder(folder) if !folder.exists()) {
         return Finding::ok("store", format!("the first node to start makes {store}"));
     }
-    let mend = format!(
+    let remedy = format!(
         "Check `store`, and that the credentials in {STORE_ENV_FILE} or the environment may write \
          and delete there."
     );
-    Finding::of("store", &store.prepare().await, format!("{store} takes a write"), &mend)
+    Finding::of("store", &store.prepare().await, format!("{store} takes a write"), &remedy)
 }

@@ -21,10 +21,10 @@ pub async fn examine(
         Role::Control => (ControlKeys::FILE, ControlKeys::beside(certificate).map(|it| it.ids())),
         _ => (Keys::FILE, Keys::beside(certificate).map(|keys| keys.ids().collect())),
     };
-    let mend = format!("Copy the region's {file} here from the CA's folder.");
+    let remedy = format!("Copy the region's {file} here from the CA's folder.");
     let ids = match ids {
         Ok(ids) => ids,
-        Err(error) => return Finding::error("sealing", &error, &mend),
+        Err(error) => return Finding::error("sealing", &error, &remedy),
     };
     let views = match credentials.and_then(|it| Leader::new(controls, it).ok()) {
         Some(control) => control.sealing_views().await,
@@ -35,7 +35,7 @@ pub async fn examine(
             Finding::ok("sealing", format!("{file} has the region's key, {key}"))
         }
         Some(key) => {
-            Finding::fail("sealing", format!("{file} lacks the region's key, {key}"), mend)
+            Finding::fail("sealing", format!("{file} lacks the region's key, {key}"), remedy)
         }
         None => Finding::ok(
             "sealing",

@@ -5,7 +5,7 @@ use forkyard_tls::Role;
 use toml::Value;
 
 use super::plan::{Node, Plan};
-use crate::founding::{API_PORT, CONTROL_PORT, PROXY_PORT, WORKER_PORT};
+use crate::bootstrap::{API_PORT, CONTROL_PORT, PROXY_PORT, WORKER_PORT};
 use crate::node::config::STORE_ENV_FILE;
 
 pub fn of(node: &Node, plan: &Plan) -> String {

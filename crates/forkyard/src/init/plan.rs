@@ -9,7 +9,7 @@ use forkyard_store::Location;
 use forkyard_tls::{Identity, Role};
 
 use super::Options;
-use crate::founding::{self, API_PORT};
+use crate::bootstrap::{self, API_PORT};
 
 const MAX_HOSTS_A_ROLE: usize = 1000;
 
@@ -82,8 +82,8 @@ impl Plan {
             nodes,
             store: options.store.clone(),
             accelerator: options.accelerator,
-            api_key: founding::new_api_key(),
-            token_secret: founding::new_token_secret(),
+            api_key: bootstrap::new_api_key(),
+            token_secret: bootstrap::new_token_secret(),
         })
     }
 

@@ -16,7 +16,7 @@ pub const CONFIG_FILE: &str = "config.toml";
 pub const STORE_ENV_FILE: &str = "store.env";
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-const SHORTEST_HIDDEN: usize = 12;
+const MIN_SECRET_BYTES: usize = 12;
 
 /// The keys, of any role, whose value may be a relative path.
 const PATH_KEYS: &[&str] = &[
@@ -89,9 +89,9 @@ impl<Role: DeserializeOwned> NodeConfig<Role> {
 
         let mut table = DeTable::parse(text)?;
         table.get_mut().remove("metrics_listen");
-        start_paths_at(folder, table.get_mut(), PATH_KEYS);
+        resolve_paths(folder, table.get_mut(), PATH_KEYS);
         if let Some(DeValue::Table(image)) = table.get_mut().get_mut("image").map(|v| v.get_mut()) {
-            start_paths_at(folder, image, &["kernel", "keyring", "modules"]);
+            resolve_paths(folder, image, &["kernel", "keyring", "modules"]);
         }
         let role = Role::deserialize(Deserializer::from(table))?;
         let AllRoles { metrics_listen } = toml::from_str(text)?;
@@ -99,7 +99,7 @@ impl<Role: DeserializeOwned> NodeConfig<Role> {
     }
 }
 
-fn start_paths_at(folder: &Path, table: &mut DeTable, keys: &[&str]) {
+fn resolve_paths(folder: &Path, table: &mut DeTable, keys: &[&str]) {
     for &key in keys {
         if let Some(DeValue::String(path)) = table.get_mut(key).map(|v| v.get_mut())
             && !path.contains("://")
@@ -186,7 +186,7 @@ fn likely_secrets(text: &str) -> impl Iterator<Item = &str> {
         is_secret.then_some(named.map_or(line, |(_, value)| value))
     });
     let words = values.flat_map(|value| value.split([' ', '\t', '"', '\'', '[', ']', ',']));
-    words.filter(|word| word.len() >= SHORTEST_HIDDEN)
+    words.filter(|word| word.len() >= MIN_SECRET_BYTES)
 }
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ pub fn init(node: String) {
         .with_env_filter(EnvFilter::new(filter.trim()))
         .with_writer(io::stderr)
         .with_ansi(io::stderr().is_terminal() && set("NO_COLOR").is_none())
-        .with_timer(Stamp { node })
+        .with_timer(LinePrefix { node })
         .with_target(false)
         // It would report a closed terminal on that terminal, and panic.
         .log_internal_errors(false)
@@ -26,11 +26,11 @@ pub fn init(node: String) {
 }
 
 /// The start of a line. A span could not carry the node's name into spawned tasks.
-struct Stamp {
+struct LinePrefix {
     node: String,
 }
 
-impl FormatTime for Stamp {
+impl FormatTime for LinePrefix {
     fn format_time(&self, line: &mut Writer<'_>) -> fmt::Result {
         SystemTime.format_time(line)?;
         write!(line, " {}", self.node)

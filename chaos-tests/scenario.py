@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from faults.schedule import Schedule
-from faults.stage import Fault, Stage
+from faults.targets import Fault, Targets
 from findings import Findings
 from garage import Garage
 from invariants import coverage, endings
-from invariants.aftermath import Aftermath
 from invariants.leftovers import Baseline
-from load.crowd import Crowd
+from invariants.recovery import RecoveryChecks
+from load.workload import Workload
 from region import START_SECONDS, wait_for
 from rig import network
 from rig.cluster import Cluster
@@ -34,31 +34,31 @@ def start(cluster: Cluster, findings: Findings) -> None:
             if host.exits:
                 raise RuntimeError(f"{host.name} did not start: {host.exits[0][1]}")
         has_base = any("base template is ready" in host.log_from(0) for host in cluster.workers)
-        return has_base and cluster.is_whole()
+        return has_base and cluster.is_healthy()
 
     wait_for("the region to start", is_ready, START_SECONDS)
 
 
-def judge(
+def check_endings_and_history(
     programs: Path,
     cluster: Cluster,
-    crowd: Crowd,
+    workload: Workload,
     faults: list[Fault],
     logs: Path,
     findings: Findings,
 ) -> None:
     """Checks that the faults explain every ending, and that the history is linearizable."""
-    endings.check_sandboxes(crowd.sightings.all(), faults, findings)
+    endings.check_sandboxes(workload.tracker.all(), faults, findings)
     endings.check_nodes(list(cluster.hosts.values()), faults, findings)
     file = logs / "history.jsonl"
-    findings.counts["checks"]["steps in the history"] = crowd.catalog.write_history(file)
+    findings.counts["checks"]["steps in the history"] = workload.catalog.write_history(file)
     command = [programs / "forkyard-linearizable", file]
     verdict = subprocess.run(command, capture_output=True, text=True)
     if verdict.returncode != 0:
         findings.violation(f"in {file.name}: {verdict.stdout}{verdict.stderr}".strip())
 
 
-def conduct(
+def run(
     programs: Path, scratch: Path, logs: Path, findings: Findings, seed: int, minutes: float
 ) -> None:
     rng = random.Random(seed)
@@ -68,22 +68,22 @@ def conduct(
         cluster = Cluster(programs / "forkyard", scratch, logs, garage, proxy)
         start(cluster, findings)
         baseline = Baseline(cluster)
-        crowd = Crowd(cluster, findings, rng)
-        schedule = Schedule(Stage(cluster, crowd), findings, rng)
+        workload = Workload(cluster, findings, rng)
+        schedule = Schedule(Targets(cluster, workload), findings, rng)
         findings.note("the region is ready", aloud=True)
         began = time.monotonic()
-        crowd.start()
-        crowd.start_uploads_and_backups()
+        workload.start()
+        workload.start_uploads_and_backups()
         try:
-            wait_for("the first writes", crowd.is_under_way)
+            wait_for("the first writes", workload.is_under_way)
             schedule.run(minutes * 60)
             with suppress(TimeoutError):
                 wait_for("the load", lambda: not coverage.unexercised(findings), 60)
-            crowd.stop()
+            workload.stop()
             findings.note("the faults have healed", aloud=True)
             coverage.check(findings, (time.monotonic() - began) / 60)
-            aftermath = Aftermath(cluster, crowd, findings)
-            aftermath.check_restores(baseline)
-            aftermath.check_deletion(baseline, scratch / "restored")
+            recovery = RecoveryChecks(cluster, workload, findings)
+            recovery.check_restores(baseline)
+            recovery.check_deletion(baseline, scratch / "restored")
         finally:
-            judge(programs, cluster, crowd, schedule.faults, logs, findings)
+            check_endings_and_history(programs, cluster, workload, schedule.faults, logs, findings)

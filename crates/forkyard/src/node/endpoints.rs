@@ -23,14 +23,14 @@ const BUILD_INFO: &str = "forkyard_build_info";
 const READY: &str = "forkyard_ready";
 
 #[derive(Clone)]
-pub struct Pages {
+pub struct Endpoints {
     recorder: Recorder,
     pub health: Health,
     /// A worker sets it once it has a pager.
     pub pager: Arc<OnceLock<PagerMetrics>>,
 }
 
-impl Pages {
+impl Endpoints {
     pub async fn serve(role: Role, address: SocketAddr, recorder: Recorder) -> Result<Self, Error> {
         let refused = |source| Error::MetricsListen { address, source };
         let listener = TcpListener::bind(address).await.map_err(refused)?;
@@ -38,31 +38,35 @@ impl Pages {
         describe_gauge!(READY, "1 if /readyz answers 200, else 0.");
         describe_gauge!(BUILD_INFO, "Always 1; the labels say what this node is.");
         gauge!(BUILD_INFO, "kind" => role.as_str(), "version" => env!("CARGO_PKG_VERSION")).set(1);
-        let pages = Self { recorder, health, pager: Arc::default() };
+        let endpoints = Self { recorder, health, pager: Arc::default() };
         let routes = Router::new()
             .route("/metrics", get(exposition))
             .route("/healthz", get(async || "alive\n"))
             .route("/readyz", get(readiness));
-        tokio::spawn(serve_http(listener, routes.with_state(pages.clone()), HeadTimeouts::CLIENTS));
-        Ok(pages)
+        tokio::spawn(serve_http(
+            listener,
+            routes.with_state(endpoints.clone()),
+            HeadTimeouts::CLIENTS,
+        ));
+        Ok(endpoints)
     }
 }
 
-async fn exposition(State(pages): State<Pages>) -> impl IntoResponse {
-    let of_the_pager = async {
-        match pages.pager.get() {
+async fn exposition(State(endpoints): State<Endpoints>) -> impl IntoResponse {
+    let pager_metrics = async {
+        match endpoints.pager.get() {
             Some(pager) => pager.render().await,
             None => String::new(),
         }
     };
-    let (of_the_pager, readiness) = tokio::join!(of_the_pager, pages.health.readiness());
+    let (pager_metrics, readiness) = tokio::join!(pager_metrics, endpoints.health.readiness());
     gauge!(READY).set(u8::from(readiness.is_ok()));
-    let own = pages.recorder.render();
-    ([(CONTENT_TYPE, TEXT_FORMAT)], merge(&[own.as_str(), of_the_pager.as_str()]))
+    let own = endpoints.recorder.render();
+    ([(CONTENT_TYPE, TEXT_FORMAT)], merge(&[own.as_str(), pager_metrics.as_str()]))
 }
 
-async fn readiness(State(pages): State<Pages>) -> (StatusCode, String) {
-    match pages.health.readiness().await {
+async fn readiness(State(endpoints): State<Endpoints>) -> (StatusCode, String) {
+    match endpoints.health.readiness().await {
         Ok(()) => (StatusCode::OK, "ready\n".to_owned()),
         Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, format!("not ready: {reason}\n")),
     }

@@ -11,7 +11,7 @@ NODE_HOST = "node.forkyard.invalid"
 PATIENCE_SECONDS = 2
 
 
-class Caller:
+class NodeClient:
     def __init__(self, certificate: Path) -> None:
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._tls.load_verify_locations(certificate.with_name("ca.pem"))

@@ -3,33 +3,36 @@
 import time
 
 from load.catalog import Catalog
-from load.sightings import seconds
+from load.tracker import seconds
 
 # By then its maker has been told of it, or has given up.
-CLAIMED_WITHIN_SECONDS = 12
+ACKNOWLEDGED_WITHIN_SECONDS = 12
 
 
-class Janitor:
+class Cleaner:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
-        self.spared: set[str] = set()
+        self.exempt: set[str] = set()
         self.name_in_use = ""
-        self._doomed: set[str] = set()
+        self._to_kill: set[str] = set()
 
     def kill(self, sandbox: str) -> None:
-        self._doomed.add(sandbox)
+        self._to_kill.add(sandbox)
         self.catalog.kill(sandbox)
 
     def sweep(self) -> None:
         catalog, api = self.catalog, self.catalog.api
         if (sandboxes := api.call(None, "GET", "/v2/sandboxes")).ok:
             for it in sandboxes.json():
-                if it["sandboxID"] in self._doomed or it["metadata"]["birth"] in catalog.unclaimed:
+                if (
+                    it["sandboxID"] in self._to_kill
+                    or it["metadata"]["tag"] in catalog.unacknowledged
+                ):
                     catalog.kill(it["sandboxID"])
         if (snapshots := api.call(None, "GET", "/snapshots")).ok:
             for it in snapshots.json():
-                is_old = seconds(it["createdAt"]) < time.time() - CLAIMED_WITHIN_SECONDS
+                is_old = seconds(it["createdAt"]) < time.time() - ACKNOWLEDGED_WITHIN_SECONDS
                 if it["names"] and self.name_in_use not in it["names"]:
                     catalog.delete_snapshot(it["names"][0], by_name=True)
-                elif is_old and not it["names"] and it["snapshotID"] not in self.spared:
+                elif is_old and not it["names"] and it["snapshotID"] not in self.exempt:
                     catalog.delete_snapshot(it["snapshotID"])

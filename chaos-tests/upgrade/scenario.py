@@ -14,19 +14,19 @@ from pathlib import Path
 from findings import Findings
 from garage import Garage
 from internet import internet
-from invariants.aftermath import Aftermath
-from load.crowd import Crowd
+from invariants.recovery import RecoveryChecks
+from load.workload import Workload
 from region import wait_for
 from rig import network
 from rig.host import Host
-from trial import judge, start, start_proxy
+from scenario import check_endings_and_history, start, start_proxy
 from upgrade.fleet import Fleet
-from upgrade.holdings import Holdings
+from upgrade.team_data import TeamData
 
 PLAIN_HTTP = "plain_http = true\n"
 
 
-def conduct(
+def run(
     programs: Path, old: Path, scratch: Path, logs: Path, findings: Findings, seed: int
 ) -> None:
     rng = random.Random(seed)
@@ -34,38 +34,38 @@ def conduct(
     with Garage(scratch) as garage, internet(scratch) as world:
         fleet = Fleet(old, scratch, logs, garage, start_proxy(garage, logs, findings, rng), world)
         start(fleet, findings)
-        crowd = Crowd(fleet, findings, rng)
-        holdings = Holdings(fleet, world, scratch)
-        roll = Roll(fleet, holdings, findings, old, programs / "forkyard")
-        with roll.step("the first release's backup"):
-            holdings.check_stored()
+        workload = Workload(fleet, findings, rng)
+        team_data = TeamData(fleet, world, scratch)
+        rollout = RollingUpgrade(fleet, team_data, findings, old, programs / "forkyard")
+        with rollout.step("the first release's backup"):
+            team_data.check_stored()
             backup = fleet.run("cluster", "backup")
-        crowd.start()
+        workload.start()
         try:
-            wait_for("the first writes", crowd.is_under_way)
-            roll.run()
-            crowd.stop()
-            with roll.step("everything, at the new level"):
-                holdings.check_running()
-                holdings.check_stored()
-                holdings.check_resumes()
-                holdings.check_new_work()
-            Aftermath(fleet, crowd, findings).check_restores()
+            wait_for("the first writes", workload.is_under_way)
+            rollout.run()
+            workload.stop()
+            with rollout.step("everything, at the new level"):
+                team_data.check_running()
+                team_data.check_stored()
+                team_data.check_resumes()
+                team_data.check_new_work()
+            RecoveryChecks(fleet, workload, findings).check_restores()
         finally:
-            judge(programs, fleet, crowd, [], logs, findings)
-        with roll.step("the first release's backup, in a new region"):
+            check_endings_and_history(programs, fleet, workload, [], logs, findings)
+        with rollout.step("the first release's backup, in a new region"):
             fleet.lose_all_but_the_store()
             fleet.run("cluster", "restore", f"{backup['clusterID']}/{backup['backupID']}")
-            holdings.check_stored()
-            holdings.check(holdings.connect(holdings.autosaved))
+            team_data.check_stored()
+            team_data.check(team_data.connect(team_data.autosaved))
             assert not fleet.run("store", "check")["damaged"]
 
 
-class Roll:
+class RollingUpgrade:
     def __init__(
-        self, fleet: Fleet, holdings: Holdings, findings: Findings, old: Path, new: Path
+        self, fleet: Fleet, team_data: TeamData, findings: Findings, old: Path, new: Path
     ) -> None:
-        self.fleet, self.holdings, self.findings = fleet, holdings, findings
+        self.fleet, self.team_data, self.findings = fleet, team_data, findings
         self.old, self.new = old, new
 
     @contextmanager
@@ -77,7 +77,7 @@ class Roll:
     def run(self) -> None:
         self.fleet.binary = self.new
         with self.step("certificates and keys"):
-            self.hand_out_files()
+            self.distribute_files()
         self.controls()
         self.gateways()
         self.workers()
@@ -85,7 +85,7 @@ class Roll:
             levels = self.fleet.run("cluster", "upgrade")
             assert levels == {"previousLevel": 1, "formatLevel": 2}, levels
 
-    def hand_out_files(self) -> None:
+    def distribute_files(self) -> None:
         certs = self.fleet.certs
         for verb in ["renew", "keys"]:
             command = [str(self.new), "certs", f"--dir={certs}", verb]
@@ -103,44 +103,44 @@ class Roll:
                 text = host.config.read_text().removeprefix(PLAIN_HTTP)
                 host.config.write_text(PLAIN_HTTP * (build == self.new) + text)
 
-    def there_and_back(self, host: Host) -> None:
+    def upgrade_downgrade_upgrade(self, host: Host) -> None:
         """Until the level is raised, a node can return to the old build."""
         for build in (self.new, self.old, self.new):
             self.restart(host, build)
 
-    def refill(self, host: Host) -> None:
+    def wipe_and_restart(self, host: Host) -> None:
         with self.step(f"{host.name}, refilled by the other build"), self.fleet.stopped(host):
             shutil.rmtree(self.fleet.state(host))
 
     def controls(self) -> None:
         first, second, last = self.fleet.controls
-        self.there_and_back(first)
-        self.refill(first)
+        self.upgrade_downgrade_upgrade(first)
+        self.wipe_and_restart(first)
         self.restart(second, self.new)
-        self.refill(last)
+        self.wipe_and_restart(last)
         assert "control node 3" in self.fleet.refusal("cluster", "upgrade")
         self.restart(last, self.new)
-        self.holdings.check_running()
+        self.team_data.check_running()
 
     def gateways(self) -> None:
         first, last = self.fleet.gateways
-        self.there_and_back(first)
-        self.holdings.check_running()
+        self.upgrade_downgrade_upgrade(first)
+        self.team_data.check_running()
         assert last.name in self.fleet.refusal("cluster", "upgrade")
         self.restart(last, self.new)
 
     def workers(self) -> None:
         """Each is drained before the next is upgraded, so guests move between the builds."""
-        self.there_and_back(self.fleet.workers[0])
-        has_checkpoint = self.holdings.detail(self.holdings.undoable)["workerID"]
+        self.upgrade_downgrade_upgrade(self.fleet.workers[0])
+        has_checkpoint = self.team_data.detail(self.team_data.undoable)["workerID"]
         for host in self.fleet.workers:
             self.restart(host, self.new)
             if host.name == has_checkpoint:
                 assert f"worker {host.name}" in self.fleet.refusal("cluster", "upgrade")
-                self.holdings.check_undo()
+                self.team_data.check_undo()
             with self.step(f"{host.name}, drained for a new pager"):
                 self.fleet.run("worker", "drain", host.name)
                 with self.fleet.stopped(host):
                     pass
                 self.fleet.run("worker", "undrain", host.name)
-            self.holdings.check_running()
+            self.team_data.check_running()

@@ -18,7 +18,7 @@ DAY_SECONDS = 86400
 SITE = "api.site.test"
 
 
-class Holdings:
+class TeamData:
     """Every sandbox and snapshot descends from one, and so has the same memory and files."""
 
     def __init__(self, fleet: Fleet, world: Internet, scratch: Path) -> None:
@@ -38,13 +38,13 @@ class Holdings:
 
     def _make_team(self) -> None:
         def issue(*scopes: str) -> dict[str, str]:
-            return dict(self._operate("POST", f"/region/teams/{TEAM}/keys", {"scopes": scopes}))
+            return dict(self._as_operator("POST", f"/region/teams/{TEAM}/keys", {"scopes": scopes}))
 
-        self._operate("PUT", f"/region/teams/{TEAM}", {})
+        self._as_operator("PUT", f"/region/teams/{TEAM}", {})
         self.key, self.read_key = issue("write", "secrets", "audit")["key"], issue("read")["key"]
         revoked = issue("write")
         self.revoked_key = revoked["key"]
-        self._operate("DELETE", f"/region/keys/{revoked['keyID']}")
+        self._as_operator("DELETE", f"/region/keys/{revoked['keyID']}")
 
     def _make_sandboxes(self) -> None:
         self.running = self.create("tool", envs={"NOTE": self.note})
@@ -157,7 +157,7 @@ class Holdings:
         path = f"/sandboxes/{sandbox.sandbox_id}/{verb}".rstrip("/")
         return succeeded(self._request(self.key, method, path, body))
 
-    def _operate(self, method: str, path: str, body: object = None) -> Any:
+    def _as_operator(self, method: str, path: str, body: object = None) -> Any:
         return succeeded(self._request(self.fleet.key, method, path, body))
 
     def _request(self, key: str, method: str, path: str, body: object = None) -> httpx.Response:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from load.crowd import Crowd
+from load.workload import Workload
 from region import wait_for
 from rig.cluster import Cluster
 from rig.host import Host
 
 # One worker is always left to take sandboxes in.
-MOST_WORKERS_AT_ONCE = 2
+MAX_WORKERS_AT_ONCE = 2
 # How much longer a fault is kept up if it has yet to take effect.
 EFFECT_WITHIN_SECONDS = 10
 
@@ -30,11 +30,11 @@ class Fault:
     # The processes, packets, requests or sandboxes that it hit. With none it does not count.
     hits: int = 0
 
-    def aim(self, host: Host) -> Host:
+    def set_target(self, host: Host) -> Host:
         self.host, self.began = host.name, time.time()
         return host
 
-    def last(self, hits: Callable[[], int], within: float = EFFECT_WITHIN_SECONDS) -> None:
+    def sustain(self, hits: Callable[[], int], within: float = EFFECT_WITHIN_SECONDS) -> None:
         time.sleep(self.seconds)
         deadline = time.monotonic() + within
         while not (count := hits()) and time.monotonic() < deadline:
@@ -42,21 +42,21 @@ class Fault:
         self.hits = count
 
 
-class Stage:
-    def __init__(self, cluster: Cluster, crowd: Crowd) -> None:
-        self.cluster, self.crowd = cluster, crowd
+class Targets:
+    def __init__(self, cluster: Cluster, workload: Workload) -> None:
+        self.cluster, self.workload = cluster, workload
         self._taken: set[Host] = set()
         self._lock = threading.Lock()
 
     def leader(self, fault: Fault) -> Host:
-        return fault.aim(wait_for("a leader", self.cluster.leader))
+        return fault.set_target(wait_for("a leader", self.cluster.leader))
 
     def follower(self, fault: Fault) -> Host:
         leader = wait_for("a leader", self.cluster.leader)
-        return fault.aim(fault.rng.choice([c for c in self.cluster.controls if c != leader]))
+        return fault.set_target(fault.rng.choice([c for c in self.cluster.controls if c != leader]))
 
     def is_busy(self, worker: Host) -> bool:
-        return any(it.worker() == worker.name for it in self.crowd.sightings.living())
+        return any(it.worker() == worker.name for it in self.workload.tracker.live())
 
     @contextmanager
     def worker(self, fault: Fault, wanted: Callable[[Host], bool] | None = None) -> Iterator[Host]:
@@ -64,7 +64,7 @@ class Stage:
 
         def take(suits: Callable[[Host], bool]) -> Host | None:
             with self._lock:
-                if len(self._taken) < MOST_WORKERS_AT_ONCE:
+                if len(self._taken) < MAX_WORKERS_AT_ONCE:
                     for host in fault.rng.sample(self.cluster.workers, len(self.cluster.workers)):
                         if host not in self._taken and suits(host) and host.find("pager"):
                             self._taken.add(host)
@@ -76,6 +76,6 @@ class Stage:
             host = wait_for("a worker", lambda: take(wanted or self.is_busy), 20 if wanted else 5)
         host = host or wait_for("a worker", lambda: take(lambda _: True), 300)
         try:
-            yield fault.aim(host)
+            yield fault.set_target(host)
         finally:
             self._taken.remove(host)

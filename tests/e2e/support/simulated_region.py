@@ -13,10 +13,10 @@ from region import as_toml, wait_for
 WORKERS = 12
 
 
-class Crowd:
+class SimulatedRegion:
     def __init__(self, binary, folder, stack):
         self.binary, self.folder, self.key = binary, folder, secrets.token_hex(20)
-        command = [binary.with_name("forkyard-bench"), "crowd", binary, folder, str(WORKERS)]
+        command = [binary.with_name("forkyard-bench"), "simulate", binary, folder, str(WORKERS)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.fleet = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
         controls = json.loads(self.fleet.stdout.readline())
@@ -58,6 +58,6 @@ class Crowd:
 
 
 @contextmanager
-def running_crowd(binary, folder):
+def running_simulated_region(binary, folder):
     with ExitStack() as stack:
-        yield Crowd(binary, folder, stack)
+        yield SimulatedRegion(binary, folder, stack)

@@ -12,12 +12,12 @@ from invariants.digests import Digests
 from invariants.epochs import Epochs
 from load import ledger
 from load.api import Api
-from load.archivist import Archivist
+from load.backup_client import BackupClient
 from load.catalog import Catalog
-from load.janitor import Janitor
+from load.cleaner import Cleaner
 from load.owner import Owner, Writer
-from load.racer import Arena, Racer
-from load.sightings import Sightings
+from load.racer import Racer, RaceState
+from load.tracker import Tracker
 from load.uploader import Uploader
 from rig.cluster import Cluster
 
@@ -37,42 +37,46 @@ def make_seed(cluster: Cluster) -> str:
     return seed
 
 
-class Crowd:
+class Workload:
     def __init__(self, cluster: Cluster, findings: Findings, rng: random.Random) -> None:
-        def its_own() -> random.Random:
+        def new_rng() -> random.Random:
             return random.Random(rng.random())
 
         self.findings = findings
-        self.sightings = Sightings()
-        self.api = Api(cluster, findings, its_own())
-        self.catalog = catalog = Catalog(self.api, self.sightings)
-        self.janitor = janitor = Janitor(catalog)
+        self.tracker = Tracker()
+        self.api = Api(cluster, findings, new_rng())
+        self.catalog = catalog = Catalog(self.api, self.tracker)
+        self.cleaner = cleaner = Cleaner(catalog)
         seed = make_seed(cluster)
-        janitor.spared.add(seed)
-        self.writer = Writer(catalog, janitor, seed, its_own())
+        cleaner.exempt.add(seed)
+        self.writer = Writer(catalog, cleaner, seed, new_rng())
         self.owners: list[Writer] = [
-            Owner(catalog, janitor, seed, its_own()) for _ in range(OWNERS)
+            Owner(catalog, cleaner, seed, new_rng()) for _ in range(OWNERS)
         ]
-        arena = Arena(seed, self.owners)
-        self.racers = [Racer(catalog, janitor, arena, its_own()) for _ in range(RACERS)]
-        self.uploader, self.archivist = Uploader(catalog, janitor), Archivist(self.api)
-        self.epochs = Epochs(cluster, self.sightings, findings)
+        shared = RaceState(seed, self.owners)
+        self.racers = [Racer(catalog, cleaner, shared, new_rng()) for _ in range(RACERS)]
+        self.uploader, self.backup_client = Uploader(catalog, cleaner), BackupClient(self.api)
+        self.epochs = Epochs(cluster, self.tracker, findings)
         self.digests = Digests(cluster, findings)
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
-        paces: list[tuple[Callable[[], object], float]] = [(self.writer.step, 0.4)]
-        paces += [(owner.step, 0.1) for owner in self.owners]
-        paces += [(racer.step, 0.25) for racer in self.racers]
-        paces += [(self.watch, 0.5), (self.epochs.probe_all, 0.5), (self.digests.compare, 1)]
-        paces += [(self.janitor.sweep, 2)]
-        self._threads = [self.findings.repeat(*pace, until=self._stopping) for pace in paces]
+        periodic_jobs: list[tuple[Callable[[], object], float]] = [(self.writer.step, 0.4)]
+        periodic_jobs += [(owner.step, 0.1) for owner in self.owners]
+        periodic_jobs += [(racer.step, 0.25) for racer in self.racers]
+        periodic_jobs += [
+            (self.watch, 0.5),
+            (self.epochs.probe_all, 0.5),
+            (self.digests.compare, 1),
+        ]
+        periodic_jobs += [(self.cleaner.sweep, 2)]
+        self._threads = [self.findings.repeat(*job, until=self._stopping) for job in periodic_jobs]
 
     def start_uploads_and_backups(self) -> None:
         """Not for an upgrade: the first release loses uploads, and its backup must stay."""
-        for pace in [(self.uploader.step, 0.5), (self.archivist.step, 5)]:
-            self._threads.append(self.findings.repeat(*pace, until=self._stopping))
+        for job in [(self.uploader.step, 0.5), (self.backup_client.step, 5)]:
+            self._threads.append(self.findings.repeat(*job, until=self._stopping))
 
     def is_under_way(self) -> bool:
         return self.findings.counts["checked restores"]["snapshot"] > OWNERS
@@ -86,4 +90,4 @@ class Crowd:
         """Sees runs and moves that no client happens to ask about."""
         if (listed := self.api.call(None, "GET", "/v2/sandboxes")).ok:
             for detail in listed.json():
-                self.sightings.described(detail)
+                self.tracker.update(detail)

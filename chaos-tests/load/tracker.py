@@ -20,7 +20,7 @@ class Move:
 
 
 @dataclass
-class Sighting:
+class TrackedSandbox:
     """Its collections are replaced, never changed, so any thread may read them."""
 
     id: str
@@ -28,7 +28,7 @@ class Sighting:
     has_ledger: bool
     # As it was asked for, or inherited.
     autosave: dict[str, Any] | None
-    forked_from: "Sighting | None"
+    forked_from: "TrackedSandbox | None"
     # When it was last known to have a run that works.
     worked_at: float
     workers: frozenset[str]
@@ -50,30 +50,30 @@ class Sighting:
         runs = self.runs
         return runs[max(runs)] if runs and not self.paused and not self.ended else None
 
-    def lineage(self) -> list["Sighting"]:
+    def lineage(self) -> list["TrackedSandbox"]:
         return [self, *(self.forked_from.lineage() if self.forked_from else [])]
 
 
-class Sightings:
+class Tracker:
     def __init__(self) -> None:
-        self._all: dict[str, Sighting] = {}
+        self._all: dict[str, TrackedSandbox] = {}
         self._lock = threading.Lock()
 
-    def __getitem__(self, sandbox: str) -> Sighting:
+    def __getitem__(self, sandbox: str) -> TrackedSandbox:
         return self._all[sandbox]
 
-    def all(self) -> list[Sighting]:
+    def all(self) -> list[TrackedSandbox]:
         with self._lock:
             return list(self._all.values())
 
-    def living(self) -> list[Sighting]:
-        return [sighting for sighting in self.all() if not sighting.ended]
+    def live(self) -> list[TrackedSandbox]:
+        return [tracked for tracked in self.all() if not tracked.ended]
 
-    def born(self, sighting: Sighting) -> Sighting:
+    def add(self, tracked: TrackedSandbox) -> TrackedSandbox:
         with self._lock:
-            return self._all.setdefault(sighting.id, sighting)
+            return self._all.setdefault(tracked.id, tracked)
 
-    def described(self, detail: dict[str, Any]) -> None:
+    def update(self, detail: dict[str, Any]) -> None:
         with self._lock:
             if not (it := self._all.get(detail["sandboxID"])):
                 return
@@ -85,7 +85,7 @@ class Sightings:
                 back_to = move["restoredTo"] and seconds(move["restoredTo"])
                 it.moves |= {Move(move["cause"], move["from"], seconds(move["at"]), back_to)}
 
-    def ended(self, sandbox: str, reason: str) -> None:
+    def mark_ended(self, sandbox: str, reason: str) -> None:
         with self._lock:
             if (it := self._all.get(sandbox)) and not it.ended:
                 it.ended = (time.time(), reason)

@@ -9,7 +9,7 @@ from region import Region, wait_for
 from rig.cluster import BASE_MEMORY_MIB
 
 
-class Archivist:
+class BackupClient:
     def __init__(self, api: Api) -> None:
         self.api, self.cluster = api, api.cluster
         self.last: dict[str, str] = {}
@@ -17,15 +17,15 @@ class Archivist:
     def step(self) -> None:
         if (made := self.api.call("backup", "POST", "/region/backups", {})).ok:
             self.last = made.json()
-            self.delete(sparing=self.last["backupID"])
+            self.delete(keeping=self.last["backupID"])
 
-    def delete(self, sparing: str | None = None) -> bool:
+    def delete(self, keeping: str | None = None) -> bool:
         """Whether there was none to delete. Those whose answers were lost go too."""
         backups = (self.cluster.status() or {}).get("backups")
-        doomed = {backup["backupID"] for backup in backups or []} - {sparing}
-        for backup in doomed:
+        unwanted = {backup["backupID"] for backup in backups or []} - {keeping}
+        for backup in unwanted:
             self.api.call("delete-backup", "DELETE", f"/region/backups/{backup}")
-        return backups is not None and not doomed
+        return backups is not None and not unwanted
 
     def check(self, folder: Path) -> None:
         """Call it when nothing but the backup keeps its objects."""
