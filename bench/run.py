@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--only", type=str.lower, choices=CASES, action="append")
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
-    # Before the run, so that a wrong path does not waste it.
+    # The output paths are tried before the run, so that a wrong one does not waste it.
     try:
         arguments.plots.mkdir(parents=True, exist_ok=True)
         arguments.json.touch()
@@ -46,7 +46,7 @@ def main() -> None:
         for name in dict.fromkeys(arguments.only or CASES):
             print(f"==> {name} ({time.monotonic() - began:.0f} s in)", flush=True)
             CASES[name](bench)
-            # After each, so that a failure loses only its own.
+            # The figures are saved after each case, so that a failure loses only that case's.
             figures = bench.results.figures() | {"seconds": round(time.monotonic() - began)}
             arguments.json.write_text(json.dumps(figures, indent=1) + "\n")
     plots.draw(figures, arguments.plots)

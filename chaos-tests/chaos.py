@@ -16,7 +16,7 @@ from findings import Findings
 from region import Region
 from rig.cluster import BASE_MEMORY_MIB
 
-# The trial is the first process in these, so the kernel ends all the rest when it ends.
+# The scenario is the first process in these namespaces, so the kernel ends all the rest with it.
 ISOLATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
 
@@ -30,7 +30,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--upgrade-from", type=Path, help="roll from this binary, with no faults")
     parser.add_argument("--isolated-in", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    # Before the run, so that a wrong path does not waste it.
+    # The output paths are tried before the run, so that a wrong one does not waste it.
     try:
         arguments.json.touch()
         if arguments.keep:
@@ -70,7 +70,8 @@ def outside(arguments: argparse.Namespace) -> int:
 
 
 def inside(arguments: argparse.Namespace) -> int:
-    # Only now, when the environment names no proxy: the SDK that it imports would use one.
+    # These are imported only now that the environment names no proxy, because the SDK would use
+    # one.
     import scenario
     import upgrade.scenario
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def clock(at: float) -> str:
-    """As in the nodes' logs."""
+    """Formats a time as the nodes' logs do."""
     return datetime.fromtimestamp(at, UTC).strftime("%H:%M:%S.%f")[:-3]
 
 
@@ -39,7 +39,7 @@ class Findings:
             self.note(f"VIOLATION: {text}", aloud=True)
 
     def spawn(self, work: Callable[[], object]) -> threading.Thread:
-        """A thread that fails the run if it raises."""
+        """Starts a thread that fails the run if it raises."""
 
         def guarded() -> None:
             try:

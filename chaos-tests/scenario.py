@@ -1,4 +1,6 @@
-"""One run from start to verdict. It must be alone in new namespaces, which clean up after it."""
+"""One chaos run from start to verdict. It must be alone in new namespaces, which clean up
+after it.
+"""
 
 import random
 import subprocess

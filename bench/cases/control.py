@@ -7,7 +7,7 @@ from harness.bench import Bench
 
 ROUNDS = 4
 KEYS = {"1": "placements against etcd's puts, 1 at once", "64": "commits_vs_etcd"}
-# Workers and sandboxes.
+# The number of workers and of sandboxes in each region.
 REGIONS = [(100, 10_000), (1000, 100_000)]
 MEASURES = {
     "placement_ms": ("a placement", "ms"),

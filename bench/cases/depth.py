@@ -6,7 +6,7 @@ from harness.client import Sandbox
 ROUNDS = 16
 GENERATION = 50
 FIRST, DEEP = "fork at generation 1", f"fork at generation {GENERATION}"
-# Each generation leaves this in the guest's memory and on its disk, for all its descendants.
+# Each generation leaves a file in the guest's memory and on its disk, for all its descendants.
 LEAVE = "head -c 512K /dev/urandom >left-{0} && cksum left-{0} >>sums && sync"
 CHECK = "cksum $(cut -d ' ' -f 3 sums) | cmp - sums && wc -l <sums"
 
@@ -16,7 +16,8 @@ def run(bench: Bench) -> None:
         ancestor = bench.parent(client)
         ancestor.run(LEAVE.format(0))
         root = ancestor.snapshot()
-        # A sample's parent is a new child of this one, and its own child is the last generation.
+        # The lineage stops two short: a sample's parent is a new child of the last ancestor, and
+        # that parent's child is the last generation.
         for generation in range(1, GENERATION - 1):
             ancestor.fill(SMALL_MIB)
             parent, ancestor = ancestor, ancestor.fork()

@@ -1,4 +1,4 @@
-"""Many children in one call, against as many floors."""
+"""A fork of many children in one call, against as many bare VMM restores (floors)."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,7 +15,8 @@ OURS = f"{WIDTH} children"
 
 
 def run(bench: Bench) -> None:
-    # As many as a worker starts at once from one snapshot, and all. The quicker is the baseline.
+    # The floors start either as many at once as a worker starts from one snapshot, or all at once.
+    # The quicker of the two is the baseline.
     concurrencies = {
         f"{WIDTH} floors, {count} at once": count for count in (host.cores() + 1, WIDTH)
     }

@@ -47,7 +47,9 @@ def full_copy(bench: Bench, image: Image, parent: BareVm) -> None:
 
 
 def measure_family_memory(bench: Bench, parent: Sandbox) -> None:
-    """All that the worker holds: itself, its pager, its VMMs and spares, its layers and cache."""
+    """Measures all of a worker's memory: its own, its pager's, its VMMs', and its layers
+    and cache.
+    """
     contents = parent.fill(LARGE_MIB)
     children = parent.fork_many(CHILDREN)
     with ThreadPoolExecutor(host.cores()) as pool:
@@ -57,7 +59,8 @@ def measure_family_memory(bench: Bench, parent: Sandbox) -> None:
     worker = region.nodes[parent.worker]["pid"]
     processes = (it for it in region.processes() if worker in (it.pid, it.parent))
     used = sum(process.own_bytes() + process.memory("Pss_File") for process in processes)
-    # Whole, where the processes' share would leave out the pages that none has mapped.
+    # Layers and cache are counted whole, because the processes' shares would leave out the pages
+    # that none has mapped.
     shared = parent.metric("forkyard_layer_memory_bytes") + parent.metric("forkyard_cache_bytes")
     bench.results.add(FAMILY, "MiB", (used + shared) / MIB)
     for child in children:
@@ -65,7 +68,9 @@ def measure_family_memory(bench: Bench, parent: Sandbox) -> None:
 
 
 def measure_copies_memory(bench: Bench, image: Image, parent: BareVm) -> None:
-    """Only what each has to itself. That is the same one at a time, which takes less of a host."""
+    """Adds up each copy's private memory. The copies run one at a time, which gives the same sum
+    and needs less of the host.
+    """
     contents, used = parent.fill(LARGE_MIB), 0
     with state_file() as state:
         parent.save(state.fileno())

@@ -17,7 +17,7 @@ from region import MIB
 ROUNDS = 3
 MEGABITS = 1000
 ROUND_TRIP_MS = 20
-# As a worker sends them, and enough at once to fill the link.
+# The baseline sends parts of a worker's size, and enough at once to fill the link.
 PARTS = TransferConfig(multipart_chunksize=16 * MIB, max_concurrency=4, io_chunksize=MIB)
 OURS, STORED = "remote fork, 1 GiB dirty", "remote start from a durable snapshot"
 DOWNLOAD = "upload, download and restore, 1 GiB dirty"
@@ -38,7 +38,7 @@ def run(bench: Bench) -> None:
             lambda: download(bench, image, bare, s3, port),
             lambda: fork(bench, s3, port),
         )
-        # Once, since what it fetches hardly varies.
+        # This is sampled once, since what the start fetches hardly varies.
         start_stored(bench, s3, port)
     bench.results.compare("download_vs_remote_fork", DOWNLOAD, OURS)
     bench.results.compare("remote_bytes_share", FETCHED, IN_USE)
@@ -46,7 +46,7 @@ def run(bench: Bench) -> None:
 
 @contextmanager
 def link_to(bench: Bench, port: int) -> Iterator[int]:
-    """A port that leads to that one, as slowly as a distant store would answer."""
+    """Yields a port that relays to `port`, as slowly as a distant store would answer."""
     link = [str(word) for word in (bench.tools, "link", port, MEGABITS, ROUND_TRIP_MS)]
     with subprocess.Popen(["setpriv", "--pdeathsig=KILL", *link], stdout=subprocess.PIPE) as relay:
         try:
@@ -85,7 +85,7 @@ def start_stored(bench: Bench, s3: Garage, port: int) -> None:
         host.wait_for_quiet()
         child = parent.client.create(snapshot, "other-host")
         bench.results.add_start(STORED, child.start, child)
-        # Since the worker's start, so with all that it fetched of the template beforehand.
+        # The count runs from the worker's start, so it includes what was fetched of the template.
         bench.results.add(FETCHED, "MiB", child.fetched_mib())
         bench.results.add(IN_USE, "MiB", (int(used_kib[0]) - int(used_kib[1])) / 1024)
         child.check(contents)

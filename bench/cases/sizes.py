@@ -9,9 +9,9 @@ from harness.client import Sandbox
 from region import MIB
 
 ROUNDS = 4
-# Processors and MiB.
+# Each shape is a number of vCPUs and of MiB.
 SHAPES = [(1, 512), (1, 4096), (2, 512), (4, 512)]
-# More than fits below the guest's hole at 3 GiB.
+# This is more than fits below the guest's memory hole at 3 GiB.
 MAX_DIRTY_MIB = 3328
 
 

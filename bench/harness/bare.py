@@ -18,7 +18,7 @@ from harness.guest import PATIENCE_SECONDS, Guest
 from harness.host import Network, Stopwatch, disable_huge_pages
 from harness.results import Start
 
-# The guest's end of its link, and the other end as a worker sets it up.
+# The agent's address, and the commands that set up the host's end of its link as a worker does.
 AGENT = ("10.255.255.2", 49983)
 LINK = """
 link set tap0 address 02:46:59:00:00:01 up
@@ -42,7 +42,7 @@ class Image:
 
 
 class BareVm(Guest):
-    """It is started and empty, as a worker's spare VMM is.
+    """A QEMU that is started and empty, as a worker's spare is.
 
     With `mapped`, its memory is a private mapping of the image's file, and a load brings only the
     devices. Otherwise its memory is anonymous, and a load brings all that another has saved.
@@ -75,7 +75,8 @@ class BareVm(Guest):
         self._ask("migrate-set-parameters", {"max-bandwidth": 1 << 50})
         self._leave_memory_out(mapped)
         if mapped:
-            # It waits for them on a socket, so that asking it to is no part of a load.
+            # QEMU already waits for the devices' state on a socket, so that the command to migrate
+            # is not timed as part of a load.
             self.devices = (image.folder / "devices").read_bytes()
             self.incoming, theirs = map(self.stack.enter_context, socket.socketpair())
             self._ask("getfd", {"fdname": "state"}, theirs.fileno())
@@ -104,7 +105,7 @@ class BareVm(Guest):
         return message
 
     def _try(self, name: str, arguments: dict[str, object], descriptors: list[int]) -> Any:
-        """QEMU's error, if it has one."""
+        """Sends a monitor command, and returns QEMU's error, if it has one."""
         command = json.dumps({"execute": name, "arguments": arguments}).encode()
         socket.send_fds(self.monitor, [command], descriptors)
         while not (message := self._next()).keys() & {"return", "error"}:
@@ -129,18 +130,18 @@ class BareVm(Guest):
             self._next()
         if self.migration == "failed":
             raise RuntimeError("QEMU's migration failed")
-        # It reports the end just before it will take this.
+        # QEMU reports the end of a migration just before it will accept `cont`.
         while error := self._try("cont", {}, []):
             if "not finalized" not in error["desc"]:
                 raise RuntimeError(f"QEMU refused to resume: {error}")
 
     def set_state_file(self, state: int) -> None:
-        """Hands it the file that it is to load or save, from the start."""
+        """Gives QEMU the file that it is to load or save, rewound to its start."""
         os.lseek(state, 0, os.SEEK_SET)
         self._ask("getfd", {"fdname": "state"}, state)
 
     def load(self, watch: Stopwatch | None = None, **phases: float) -> Start:
-        """Loads what it was given, and returns once the guest has answered a ping."""
+        """Loads the saved state, and returns once the guest has answered a ping."""
         watch = watch or Stopwatch()
         if self.devices:
             self.incoming.sendall(self.devices)
@@ -164,7 +165,7 @@ class BareVm(Guest):
 
 
 def _command(image: Image, mapped: bool, descriptors: dict[str, int]) -> list[str]:
-    """The worker's own, but for where the memory, the disk and the descriptors come from."""
+    """A worker's command line for QEMU, with other sources of memory, disk and descriptors."""
     line = shlex.join(image.command[1:])
     backend = "file,mem-path=memory,share=off" if mapped else "ram"
     for pattern, replacement in [

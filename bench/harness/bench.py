@@ -15,7 +15,7 @@ from region import Region, wait_for
 
 SMALL_MIB = 16
 LARGE_MIB = 1024
-# A guest with room for that.
+# The option that gives a guest room for LARGE_MIB.
 LARGE_GUEST = "--base-memory-mib=1536"
 
 
@@ -36,7 +36,7 @@ class Bench:
         subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
     def take_turns(self, rounds: int, *samplers: Callable[[], None]) -> None:
-        """Each round begins with another of them, so that none always follows the same."""
+        """Runs each sampler once a round. The first one rotates, so that no order is favoured."""
         for number in range(self.rounds(rounds)):
             first = number % len(samplers)
             for sampler in samplers[first:] + samplers[:first]:
@@ -74,7 +74,7 @@ class Bench:
 
     @contextmanager
     def image(self, client: Client, snapshot: str | None = None) -> Iterator[Image]:
-        """Of a snapshot in a region's folder store; by default of its only one, the template."""
+        """Flattens a snapshot in a region's folder store: by default its only one, the template."""
         store = client.region.folder / "store"
         [manifest] = store.glob(f"*/manifests/{snapshot or '*'}")
         vmm, *_ = wait_for("a VMM", lambda: client.region.vmms("worker-1"))

@@ -41,7 +41,7 @@ class Client:
 
 
 class Sandbox(Guest):
-    """One that has just answered its handshake, in a request that began with `watch`."""
+    """A sandbox that has just answered its handshake, in a request that began with `watch`."""
 
     def __init__(self, client: Client, answer: dict[str, Any], watch: Stopwatch) -> None:
         total, timings = watch.total(), answer["timings"]
@@ -57,7 +57,7 @@ class Sandbox(Guest):
         self.start = Start(watch, total, phases)
 
     def fork_many(self, count: int, placement: str = "same-host") -> list["Sandbox"]:
-        """In the order that they become ready."""
+        """Forks `count` children, and returns them in the order that they became ready."""
         watch, body = Stopwatch(), {"count": count, "timeout": LIFETIME_SECONDS}
         children = []
         for line in self.client.lines(f"/sandboxes/{self.id}/fork", dict(body), placement):
@@ -71,20 +71,20 @@ class Sandbox(Guest):
         return child
 
     def metric(self, name: str) -> float:
-        """Of its worker."""
+        """A metric of this sandbox's worker."""
         return self.client.region.metric(self.worker, name)
 
     def paused_ms(self) -> float:
-        """For how long its worker has stopped guests to capture them, in all."""
+        """The total time for which this sandbox's worker has stopped guests to capture them."""
         return self.metric("forkyard_capture_pause_seconds_sum") * 1000
 
     def snapshot(self) -> str:
-        """Answers once it is durable."""
+        """Takes a snapshot, and returns its id once it is durable."""
         [answer] = self.client.lines(f"/sandboxes/{self.id}/snapshots", {})
         return str(answer["snapshotID"])
 
     def fetched_mib(self) -> float:
-        """All that its worker has ever fetched."""
+        """All that this sandbox's worker has ever fetched."""
         return self.client.region.fetched_bytes(self.worker) / MIB
 
     def kill(self) -> None:

@@ -11,7 +11,7 @@ from harness.client import Client
 
 
 def state_file() -> BinaryIO:
-    """In memory, so that no copy waits for a disk."""
+    """A file for a VM's saved state. It is in memory, so that no copy waits for a disk."""
     return open(os.memfd_create("saved-state"), "r+b", buffering=0)
 
 

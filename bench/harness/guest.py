@@ -15,7 +15,7 @@ FIRST_COMMAND = "echo ready"
 
 @dataclass(frozen=True)
 class Contents:
-    """What the probe in a guest has been told to hold."""
+    """What the probe in a guest has been told to fill its memory with."""
 
     mib: int
     seed: int = field(default_factory=lambda: secrets.randbits(64))

@@ -49,7 +49,7 @@ class Stopwatch:
         self.began = self.lapped = time.perf_counter()
 
     def total(self) -> float:
-        """In milliseconds, as a lap is."""
+        """The time since the start, in milliseconds. A lap has the same unit."""
         return (time.perf_counter() - self.began) * 1000
 
     def lap(self) -> float:
@@ -63,7 +63,9 @@ def _checked(result: int) -> None:
 
 
 def disable_huge_pages() -> None:
-    """For this process and its children, which then hold no more memory than they touch."""
+    """Turns huge pages off for this process and its children, which then use no more memory than
+    they touch.
+    """
     _checked(LIBC.prctl(PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0))))
 
 

@@ -26,7 +26,9 @@ TARGETS = {
 
 @dataclass(frozen=True)
 class Start:
-    """From a request to the guest's first answer. Every phase but `guest` is the host's."""
+    """The time from a request to the guest's first answer. Every phase but `guest` is the
+    host's.
+    """
 
     watch: Stopwatch
     total_ms: float
@@ -36,7 +38,7 @@ class Start:
 class Results:
     def __init__(self, machine: dict[str, object]) -> None:
         self.machine = machine
-        # By name and unit.
+        # The samples are keyed by name and unit.
         self.samples: dict[tuple[str, str], list[float]] = defaultdict(list)
         self.starts: dict[str, list[tuple[Start, float]]] = defaultdict(list)
         self.ratios: dict[str, float] = {}
@@ -46,7 +48,7 @@ class Results:
         self.samples[name, unit] += values
 
     def add_start(self, name: str, start: Start, guest: Guest) -> None:
-        """Runs the guest's first command, so call it at once."""
+        """Records a start. It also times the guest's first command, so call it at once."""
         guest.first_command()
         self.starts[name].append((start, start.watch.total()))
 
@@ -91,7 +93,9 @@ def _start(samples: list[tuple[Start, float]]) -> dict[str, object]:
 
 
 def _summary(values: list[float]) -> dict[str, Any]:
-    """By nearest rank, so with under 100 samples the 99th percentile is the largest."""
+    """The median and the 99th percentile. The latter is by nearest rank, so with under 100 samples
+    it is the largest.
+    """
     p99 = sorted(values)[math.ceil(len(values) * 0.99) - 1]
     p50, samples = statistics.median(values), [round(value, 3) for value in values]
     return {"n": len(values), "p50": round(p50, 3), "p99": round(p99, 3), "samples": samples}

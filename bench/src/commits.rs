@@ -1,4 +1,5 @@
-//! Placements against etcd's puts: the same clients, library, disk and processors, in turns.
+//! Compares the rate of placements with that of etcd's puts. The two take turns, with the same
+//! clients, library, disk and processors.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -15,18 +16,18 @@ use crate::fleet::{Fleet, place};
 const WORKERS: usize = 32;
 const CLIENTS: [usize; 2] = [1, 64];
 const TURN: Duration = Duration::from_secs(2);
-/// For the work that a turn leaves, so that the other side does not pay for it.
+/// The wait after each turn, so that the other side does not pay for the work that the turn leaves.
 const REST: Duration = Duration::from_millis(500);
 
 pub async fn run(binary: &Path, dir: &Path, rounds: usize) -> Result<Value> {
     let (controls, etcd) = (Controls::start(binary, dir)?, Etcd::start(dir).await?);
-    // They pull no assignments, as nothing watches etcd's keys.
+    // The workers pull no assignments, to be fair to etcd, whose keys nothing watches.
     let _fleet = Fleet::join(&controls, WORKERS, 1 << 20).await?;
     let leader = controls.client("gateway")?;
     let mut figures = Map::new();
     for clients in CLIENTS {
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-        // Ours, theirs, theirs, ours, and so on: neither always goes first.
+        // The order is ours, theirs, theirs, ours, and so on, so that neither always goes first.
         for turn in 0..2 * rounds {
             match turn % 4 {
                 0 | 3 => {

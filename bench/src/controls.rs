@@ -29,7 +29,7 @@ pub fn free_addresses(count: usize) -> Result<Vec<String>> {
     listeners.iter().map(|listener| Ok(listener.local_addr()?.to_string())).collect()
 }
 
-/// It ends when the result is dropped.
+/// Starts a process that writes to `log`. The process is killed when its `Child` is dropped.
 pub fn spawn(command: &mut Command, log: &Path) -> Result<Child> {
     let log = File::options().create(true).append(true).open(log)?;
     let child = command.stdout(log.try_clone()?).stderr(log).kill_on_drop(true).spawn();
@@ -125,7 +125,7 @@ impl Controls {
     }
 
     pub fn processor_time(&self, node: usize) -> Result<Duration> {
-        // User and system time, in ticks of 10 ms.
+        // These fields are the user and the system time, in ticks of 10 ms.
         Ok(Duration::from_millis(
             (self.field(node, "stat", 13)? + self.field(node, "stat", 14)?) * 10,
         ))

@@ -19,7 +19,7 @@ pub struct Etcd {
     _nodes: Vec<Child>,
 }
 
-// The few fields that this client writes or reads.
+// These messages have only the fields of etcd's API that this client writes or reads.
 #[derive(Message)]
 struct Put {
     #[prost(bytes = "vec", tag = "1")]
@@ -61,7 +61,7 @@ impl Etcd {
             ]);
             nodes.push(spawn(&mut command, &dir.join(format!("etcd-{node}.log")))?);
         }
-        // A follower would pass each put on, which Forkyard's clients are spared too.
+        // Puts go straight to the leader, as Forkyard's requests do. A follower would add a hop.
         let leader = eventually("etcd's leader", async || {
             for client in clients {
                 let channel = Channel::from_shared(format!("http://{client}")).ok()?.connect_lazy();

@@ -1,4 +1,4 @@
-//! A stored snapshot as plain files, so that a bare VMM can load the very same guest.
+//! Writes a stored snapshot as plain files, so that a bare VMM can load the very same guest.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -13,7 +13,7 @@ use forkyard_snapshot_format::{offset_of, pages_in};
 use forkyard_store::{Cache, Keyring, Location, Store, StoredLayer};
 use futures::TryStreamExt;
 
-/// `store` is in the folder of a `forkyard dev`, which has its keys too.
+/// `store` must be in the folder of a `forkyard dev`, because the keys are read from beside it.
 pub async fn run(store: PathBuf, cluster: &str, snapshot: SnapshotId, into: &Path) -> Result<()> {
     let keys = Keys::load(&store.with_file_name("certs").join(Keys::FILE))?;
     let keyring = Arc::new(Keyring::new(keys.for_objects(), None));
@@ -36,7 +36,7 @@ pub async fn run(store: PathBuf, cluster: &str, snapshot: SnapshotId, into: &Pat
                 }
             }
         }
-        // Or its write-back would fall into some sample.
+        // Without a sync, the file's write-back would slow a later sample.
         file.sync_all()?;
     }
     Ok(fs::write(into.join("devices"), manifest.devices)?)

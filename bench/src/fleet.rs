@@ -16,12 +16,12 @@ use crate::controls::Controls;
 
 pub const LIFETIME: Duration = Duration::from_secs(3600);
 const SHAPE: Shape = Shape { vcpus: 1, memory_mib: 512, disk_mib: 4096 };
-/// How many layers each reports as cached, which is as many as a real one may in each renewal.
+/// How many layers each worker reports as cached. It is the most that a real one may in a renewal.
 const CACHED_LAYERS: u8 = 64;
 
-/// Its workers fall silent when it is dropped.
+/// The workers stop renewing their leases when the fleet is dropped.
 pub struct Fleet {
-    /// All that the workers have been sent of assignments, as it is encoded.
+    /// The encoded size of all the assignments that the workers have been sent.
     pub assignment_bytes: Arc<AtomicU64>,
     workers: Vec<(Leader, Caller)>,
     tasks: JoinSet<()>,

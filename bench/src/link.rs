@@ -1,4 +1,4 @@
-//! A link with a rate and a length, as a TCP relay, since not every kernel can delay packets.
+//! A TCP relay that limits bandwidth and adds latency, since not every kernel can delay packets.
 //!
 //! All connections share the rate, and each direction has its own.
 
@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
 const PIECE_BYTES: usize = 128 << 10;
-/// On their way, for one connection. It is more than fills the link.
+/// The most pieces that one connection may have in flight. It is more than enough to fill the link.
 const MAX_PIECES: usize = 256;
 /// How far ahead of the wire a sender may be. It covers a timer's lateness.
 const QUEUE: Duration = Duration::from_millis(5);
@@ -23,7 +23,7 @@ const QUEUE: Duration = Duration::from_millis(5);
 struct Direction {
     bytes_a_second: f64,
     delay: Duration,
-    /// When the last byte that it has taken will have left.
+    /// When the last byte that this direction has accepted will have been sent.
     free_at: Mutex<Instant>,
 }
 
@@ -39,7 +39,7 @@ pub async fn run(to_port: u16, megabits: u32, round_trip_ms: u64) -> Result<()> 
     loop {
         let (mut client, directions) = (listener.accept().await?.0, directions.clone());
         tokio::spawn(async move {
-            // TCP's handshake.
+            // This delay stands for TCP's handshake.
             sleep(round_trip).await;
             let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, to_port)).await?;
             client.set_nodelay(true).and(server.set_nodelay(true))?;
@@ -83,7 +83,8 @@ impl Direction {
     }
 }
 
-/// A timer that is due already would still wait for its next tick.
+/// Skips the timer for a moment that has passed, since the timer would still wait for its next
+/// tick.
 async fn wait_until(moment: Instant) {
     if moment > Instant::now() {
         sleep_until(moment).await;

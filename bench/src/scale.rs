@@ -92,7 +92,7 @@ pub async fn run(binary: &Path, dir: &Path, workers: usize, sandboxes: usize) ->
     }))
 }
 
-/// In milliseconds, of that many that each set a sandbox's timeout.
+/// Sets a sandbox's timeout `count` times, and returns the slowest commit's time in milliseconds.
 async fn slowest_commit(client: &Leader, id: SandboxId, count: usize) -> Result<f64> {
     let request = SetTimeout { id, lifetime: LIFETIME, only_later: false, max_run: None };
     let commit = |_| millis(async { Ok(client.set_timeout(request.clone()).await?) });

@@ -16,8 +16,8 @@ use crate::fleet::{Fleet, LIFETIME, new_sandbox};
 
 const ROOM_ON_A_WORKER: u64 = 1000;
 
-/// It prints the control nodes' addresses. Then each line of input, `[parent or null, [each child's
-/// metadata]]`, is answered with the children's ids. It ends with its input.
+/// Prints the control nodes' addresses, and then serves standard input until that ends. Each line,
+/// `[parent or null, [each child's metadata]]`, is a fork, and is answered with the children's ids.
 pub async fn run(binary: &Path, dir: &Path, workers: usize) -> Result<()> {
     let controls = Controls::start(binary, dir)?;
     let client = controls.client("gateway")?;

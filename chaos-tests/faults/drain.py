@@ -24,7 +24,7 @@ def drain(targets: Targets, fault: Fault) -> None:
 
 
 def undrain_all(targets: Targets) -> None:
-    """A drain that a stalled gateway passed on late may have come after its own undoing."""
+    """Undrains every worker. A stalled gateway may have passed a drain on after its undrain."""
     for worker in (targets.cluster.status() or {}).get("workers", []):
         if worker["draining"]:
             url = targets.cluster.urls[0]

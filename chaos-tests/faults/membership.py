@@ -13,7 +13,7 @@ ATTEMPT_SECONDS = 15
 
 
 def replace_control(targets: Targets, fault: Fault) -> None:
-    """The new node has the old one's host, an empty folder and an id of its own."""
+    """Replaces a control node with one on the same host, with an empty folder and a new id."""
     cluster = targets.cluster
     host = fault.set_target(fault.rng.choice(cluster.controls))
     old, new = host.number, max(control.number for control in cluster.controls) + 1

@@ -17,7 +17,7 @@ def drop(fault: Fault, matches: list[str], percent: int = 100) -> None:
 
 
 def partition_leader(targets: Targets, fault: Fault) -> None:
-    """Gateways and workers still reach it."""
+    """Cuts the leader off from the other control nodes. Gateways and workers still reach it."""
     leader = targets.leader(fault)
     drop(fault, both_ways([leader.address], addresses(targets.cluster.controls, but=leader)))
 
@@ -34,7 +34,9 @@ def lose_quorum(targets: Targets, fault: Fault) -> None:
 
 
 def partition_worker(targets: Targets, fault: Fault) -> None:
-    """From some other kind of node, or from them all and the store; in one direction or both."""
+    """Cuts a worker off, in one direction or both, from the control nodes, from the gateways, or
+    from every node and the store.
+    """
     cluster = targets.cluster
     with targets.worker(fault) as host:
         groups = [addresses(group, but=host) for group in [cluster.controls, cluster.gateways]]
@@ -49,8 +51,10 @@ def lose_packets(targets: Targets, fault: Fault) -> None:
 
 
 def force_failover(targets: Targets, fault: Fault) -> None:
-    """Cuts a worker off from control alone, until a sandbox of its runs elsewhere and it has been
-    asked for the old run. Gateways reach it throughout, so only its fence keeps them out."""
+    """Cuts a worker off from control alone, until one of its sandboxes runs elsewhere and the
+    worker has been asked for the old run. Gateways reach the worker throughout, so only its fence
+    keeps them out.
+    """
     workload = targets.workload
 
     def has_it(host: Host) -> bool:

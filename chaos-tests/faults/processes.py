@@ -12,7 +12,7 @@ from rig.network import SUBNET, both_ways, dropping
 
 
 def send(pids: list[int], how: signal.Signals) -> int:
-    """How many there were to receive it."""
+    """Signals the processes, and returns how many of them still existed."""
     received = 0
     for pid in pids:
         with suppress(ProcessLookupError):

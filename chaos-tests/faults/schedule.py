@@ -21,7 +21,8 @@ Lane = dict[str, Callable[[Targets, Fault], None]]
 
 ALONE: Lane = {"kill-leader-alone": kill_leader_alone}
 LANES: list[Lane] = [
-    # A new leader gives every worker a new lease, so a failover needs these to wait for it.
+    # A new leader gives every worker a new lease, which would put off a failover. So the faults
+    # that change the leader share the failover's lane.
     {
         "failover": partitions.force_failover,
         "kill-leader": processes.kill_leader,
@@ -64,9 +65,10 @@ SHORT_SECONDS = (2.0, 3.5)
 # From the second round on, some faults outlast a lease and its margin.
 LONG_SECONDS = (8.0, 25.0)
 LONG_SHARE = 0.2
-# The most before each fault of the shorter lanes, so that they last about as long as the first.
+# The longest rest before each fault of the shorter lanes, which makes them last about as long as
+# the first lane.
 REST_SECONDS = 9
-# For a kind that has never taken effect.
+# How many times a kind of fault is tried while it has never taken effect.
 ATTEMPTS = 5
 
 
@@ -76,7 +78,7 @@ class Schedule:
         self.faults: list[Fault] = []
 
     def run(self, seconds: float) -> None:
-        """Whole rounds, one at least, until the time is up or something is wrong."""
+        """Runs whole rounds, at least one, until the time is up or an invariant is violated."""
         deadline, long_share = time.monotonic() + seconds, 0.0
         while True:
             self._run_lane(ALONE, random.Random(self.rng.random()), 0)

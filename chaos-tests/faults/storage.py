@@ -17,7 +17,9 @@ def degrade_store(mode: FailureMode, targets: Targets, fault: Fault) -> None:
 
 
 def fill(targets: Targets, fault: Fault, host: Host) -> None:
-    """It counts once the node has met the full disk, or refuses work because of it."""
+    """Fills a host's disk. The fault counts once the node has logged the lack of space, or refuses
+    work because of it.
+    """
     logged, ballast, over = host.log.stat().st_size, host.disk / "ballast", threading.Event()
 
     def top_up() -> None:
@@ -35,7 +37,7 @@ def fill(targets: Targets, fault: Fault, host: Host) -> None:
         return host.log_from(logged).count(NO_SPACE) + refuses
 
     host.resize_disk(host.used_bytes() + (32 << 20))
-    # What the node frees is taken too.
+    # The ballast keeps growing, so that it also takes whatever the node frees.
     filler = targets.workload.findings.repeat(top_up, 0.05, until=over)
     try:
         fault.sustain(noticed)

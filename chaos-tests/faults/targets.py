@@ -1,4 +1,4 @@
-"""What a fault acts on, and the record that it leaves."""
+"""Chooses the hosts that faults act on, and records what each fault did."""
 
 import random
 import threading
@@ -27,7 +27,7 @@ class Fault:
     ended: float = float("inf")
     host: str | None = None
     sandbox: str | None = None
-    # The processes, packets, requests or sandboxes that it hit. With none it does not count.
+    # How many processes, packets, requests or sandboxes were hit. A fault with none does not count.
     hits: int = 0
 
     def set_target(self, host: Host) -> Host:
@@ -60,7 +60,9 @@ class Targets:
 
     @contextmanager
     def worker(self, fault: Fault, wanted: Callable[[Host], bool] | None = None) -> Iterator[Host]:
-        """One that is up and has no other fault: if possible a wanted one, or else a busy one."""
+        """Reserves a worker that is up and has no other fault. It prefers one that `wanted`
+        accepts, or by default a busy one.
+        """
 
         def take(suits: Callable[[Host], bool]) -> Host | None:
             with self._lock:

@@ -14,7 +14,7 @@ MIN_WRITES_A_MINUTE = 30
 
 
 def unexercised(findings: Findings) -> list[str]:
-    """What the load has yet to do."""
+    """Lists what the load has yet to do."""
     wanted = [(f"operation {operation}", "ok") for operation in OPERATIONS]
     wanted += [("checked restores", origin) for origin in RESTORES]
     wanted += [

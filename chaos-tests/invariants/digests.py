@@ -1,4 +1,4 @@
-"""Replicas at one index have one digest, whenever each of them gets there."""
+"""Replicas at the same index have the same digest, whenever each of them gets there."""
 
 from findings import Findings
 from rig.cluster import Cluster

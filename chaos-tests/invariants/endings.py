@@ -8,12 +8,13 @@ from load.catalog import KILLED
 from load.tracker import TrackedSandbox
 from rig.host import Host
 
-# These take a host's runs. A killed worker process does not.
+# These faults end a host's runs. Killing only the worker's process does not.
 FATAL_TO_RUNS = {"kill-pager", "kill-host"}
 # A running guest waits for room. Only a start or a capture fails for want of it, and says so.
 FULL_DISK = "full-disk-worker"
 NAMES_THE_DISK = re.compile("short of disk|No space left|disk of its worker's host is full")
-# No fault here takes anything from the store, and no timeout is left to pass.
+# No fault excuses these reasons: none takes anything from the store, and no timeout is left to
+# pass.
 NEVER_EXPLAINED = re.compile("missing|damaged|checksum|timeout passed|retention|forkyard ls")
 # How long a fault's consequences may take to show.
 EFFECT_DELAY_SECONDS = 15
@@ -24,7 +25,9 @@ def during(faults: list[Fault], since: float, until: float) -> list[Fault]:
 
 
 def affects(fault: Fault, sandbox: TrackedSandbox, kinds: set[str]) -> bool:
-    """A fork's child needs its ancestors' VMMs and hosts until their captures are stored."""
+    """Whether a fault hit the sandbox or an ancestor. A fork's child needs its ancestors' VMMs and
+    hosts until their captures are stored.
+    """
     return any(
         fault.sandbox == ancestor.id or (fault.kind in kinds and fault.host in ancestor.workers)
         for ancestor in sandbox.lineage()
@@ -34,7 +37,9 @@ def affects(fault: Fault, sandbox: TrackedSandbox, kinds: set[str]) -> bool:
 def check_sandboxes(
     sandboxes: list[TrackedSandbox], faults: list[Fault], findings: Findings
 ) -> None:
-    """The history shows whether one that was killed was asked to be, and that none was paused."""
+    """Checks that a fault explains each lost run. Kills and pauses are left to the history, which
+    shows whether a client asked for them.
+    """
     for sandbox in sandboxes:
         for move in sandbox.moves:
             findings.count("moves", move.cause)
@@ -47,7 +52,8 @@ def check_sandboxes(
         at, reason = sandbox.ended
         kinds = {FULL_DISK} if NAMES_THE_DISK.search(reason) else FATAL_TO_RUNS
         causes = [f for f in during(faults, sandbox.worked_at, at) if affects(f, sandbox, kinds)]
-        # Unless it is a fork's child, it has had a state in the store from its birth.
+        # An autosaved sandbox has had a state in the store from its start, unless it is a fork's
+        # child.
         is_safe = sandbox.autosave and not sandbox.forked_from
         if causes and not is_safe and not NEVER_EXPLAINED.search(reason):
             findings.count("sandboxes lost", causes[-1].kind)

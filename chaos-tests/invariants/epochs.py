@@ -25,7 +25,8 @@ class Epochs:
         self.cluster, self.tracker, self.findings = cluster, tracker, findings
         # Each sandbox's newest epoch that has answered.
         self.answered: dict[str, int] = {}
-        # The sandboxes, epochs and workers that have been asked after that.
+        # Each older run, as (sandbox, epoch, worker), that was asked for after a newer one
+        # answered.
         self.asked: set[tuple[str, int, str]] = set()
         self._probes: dict[str, threading.Thread] = {}
         self._gateway = NodeClient(cluster.certs / f"{cluster.gateways[0].name}.pem")
@@ -33,7 +34,7 @@ class Epochs:
         self._token_key = blake3(secret.encode(), derive_key_context=TOKEN_CONTEXT).digest()
 
     def probe_all(self) -> None:
-        """Each in a thread, so that a worker that hangs holds up no other's."""
+        """Probes each sandbox in its own thread, so that a worker that hangs delays no other."""
         self._probes = {key: probe for key, probe in self._probes.items() if probe.is_alive()}
         for sandbox in self.tracker.live():
             if sandbox.has_ledger and sandbox.worker() and sandbox.id not in self._probes:
@@ -61,11 +62,11 @@ class Epochs:
                 self.findings.count("old epochs asked for", f"on {where}")
 
     def _token_for_workers(self, sandbox: TrackedSandbox) -> str:
-        """A client's token names its API key. A gateway shows workers this one in its place."""
+        """The token that a gateway shows workers in place of a client's, which names an API key."""
         return blake3(sandbox.id.encode(), key=self._token_key).hexdigest()
 
     def _answers(self, sandbox: TrackedSandbox, epoch: int, worker: str) -> bool | None:
-        """`None` if the worker could not be asked."""
+        """Whether the worker serves that run, or `None` if the worker could not be asked."""
         headers = {
             "forkyard-sandbox": sandbox.id,
             "forkyard-epoch": str(epoch),

@@ -1,4 +1,4 @@
-"""Nothing lacks an owner. Each function lists what does, in a region where nothing runs."""
+"""No process, mount, device or object is leaked. The checks need a region where nothing runs."""
 
 from collections import Counter
 from contextlib import suppress
@@ -10,14 +10,14 @@ from rig.network import UPLINK
 
 # The host's first process, and the shell that the supervisor starts the node with.
 HARNESS_PROCESSES = ["sleep", "sh"]
-# For sockets, notes and the like.
+# The allowance for a worker's sockets, notes and other small files.
 SMALL_FILES_BYTES = 4 << 20
 # What a pager sets aside, to give up when the disk is full.
 BALLAST_BYTES = 64 << 20
 
 
 def mounts(host: Host) -> set[str]:
-    """In any of its processes' namespaces, but for the jails, which go with their VMMs."""
+    """The mounts in any of a host's namespaces, but for the jails', which go with their VMMs."""
     found: set[str] = set()
     for process in (process for process, kind in host.processes() if kind != "vmm"):
         with suppress(OSError):
@@ -35,7 +35,7 @@ def cached(host: Host) -> dict[str, int]:
 
 
 class Baseline:
-    """A region that has its template, and has never run a sandbox."""
+    """The objects and mounts of a region that has its template, and has never run a sandbox."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
@@ -63,7 +63,9 @@ class Baseline:
         return found + [f"the mount {it}" for it in mounts(host) - self.mounts]
 
     def in_storage(self) -> list[str]:
-        """Once every sandbox and snapshot has been deleted too."""
+        """Lists what is left in the store and the caches. Delete every sandbox and snapshot
+        first.
+        """
         objects, status = set(self.cluster.garage.objects()), self.cluster.status()
         if not status:
             return ["no gateway answers"]

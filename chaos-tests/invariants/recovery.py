@@ -1,4 +1,6 @@
-"""Once the faults have healed: nothing is stuck, all that is durable restores, and all can go."""
+"""Checks after the faults have healed: nothing is stuck, all that is durable restores, and
+everything can be deleted.
+"""
 
 import shutil
 from collections.abc import Callable
@@ -27,7 +29,7 @@ class RecoveryChecks:
         self.workload.api.patience = RECOVERY_SECONDS
         self.each([partial(self.check_pause, it) for it in self.live()])
         self.remove_sandboxes(keeping={it.sandbox.id for it in self.live()})
-        # Before the hosts are restarted, which would clear them.
+        # Leftovers are looked for before the hosts are restarted, which would clear them.
         if baseline:
             self.expect_none("with everything paused", baseline.on_hosts)
         self.check_store()
@@ -48,7 +50,7 @@ class RecoveryChecks:
         self.workload.backup_client.check(scratch)
         self.expect_none("with everything deleted", baseline.in_storage)
         self.eventually("the replicas do not reach one index", self.workload.digests.compare)
-        # For the reasons of those that no client saw end.
+        # This fetches the reason for each sandbox that no client saw end.
         for sandbox in self.workload.tracker.live():
             self.catalog.get(sandbox.id)
 

@@ -42,14 +42,14 @@ States = frozenset[State]
 
 
 class Expectation:
-    """What one sandbox may hold."""
+    """The states that one sandbox's ledger may be in."""
 
     def __init__(
         self, catalog: Catalog, sandbox: TrackedSandbox, states: States, origin: str
     ) -> None:
         self.catalog, self.findings, self.sandbox = catalog, catalog.api.findings, sandbox
         self.states = states
-        # What it was last restored by, until that has been checked.
+        # How the sandbox was last restored. It is cleared once that restore has been checked.
         self.origin: str | None = origin
         # Writes and rollbacks that were not answered, and may take effect at any time.
         self.open_writes: dict[State, State] = {}
@@ -58,7 +58,7 @@ class Expectation:
         self.left: dict[State, float] = {}
 
     def write(self) -> bool:
-        """Tries to add a record, and checks what the ledger answers. False if it did not."""
+        """Tries to add a record, and checks the ledger's answer. Returns whether it was added."""
         old = next(iter(self.states))
         new = old.then()
         self.open_writes[new] = old
@@ -84,7 +84,9 @@ class Expectation:
         return True
 
     def captured(self) -> States:
-        """What a fork or a snapshot can hold, if it was asked for since the last write."""
+        """The states that a fork or a snapshot may have, if it was asked for since the last
+        write.
+        """
         states = self.states.union(*self.open_rollbacks)
         is_unknown = self.sandbox.autosave and not self.catalog.get(self.sandbox.id).ok
         if is_unknown or self._restore_times():
@@ -92,7 +94,7 @@ class Expectation:
         return states.union(new for new, old in self.open_writes.items() if old in states)
 
     def paused(self) -> None:
-        """It is durable now, so no move may go back further."""
+        """Notes a pause. The state is durable now, so no move may go back further."""
         self.states, self.origin = self.captured(), "resume"
         self.left.clear()
 
@@ -101,7 +103,9 @@ class Expectation:
         self.left.clear()
 
     def undone(self, states: States) -> None:
-        """A checkpoint is not in the store, so a move may still go back to any earlier save."""
+        """Notes an undo. A checkpoint is not in the store, so a move may still go back to any
+        earlier save.
+        """
         self.left |= dict.fromkeys(self.states, time.time())
         self.states, self.origin = states, "checkpoint"
 

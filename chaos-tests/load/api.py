@@ -13,18 +13,19 @@ from findings import Findings
 from rig.cluster import Cluster
 
 PATIENCE_SECONDS = 8.0
-# No fault takes anything from the store. What lost an object may be deleted before the last check.
+# No fault takes anything from the store. Every answer is searched for this, because a sandbox or
+# snapshot that lost an object may be deleted before the last check.
 LOST_OBJECT = re.compile("is missing from the store|in the store is damaged")
 
 
 @dataclass(frozen=True)
 class Answer:
-    # 0 if there was none.
+    # The HTTP status, or 0 if there was no answer.
     status: int
     text: str
     called: float
     returned: float
-    # It failed, yet may have had an effect, or may still.
+    # True if the request failed, yet may have had an effect, or may still have one.
     open: bool
 
     @property
@@ -48,7 +49,7 @@ class Api:
         body: object = None,
         headers: dict[str, str] | None = None,
     ) -> Answer:
-        """Without the name of an operation, it is neither counted nor logged.
+        """Sends a request. Without the name of an operation, it is neither counted nor logged.
 
         A body of bytes is sent as it is, and any other as JSON.
         """

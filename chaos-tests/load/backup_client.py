@@ -20,7 +20,9 @@ class BackupClient:
             self.delete(keeping=self.last["backupID"])
 
     def delete(self, keeping: str | None = None) -> bool:
-        """Whether there was none to delete. Those whose answers were lost go too."""
+        """Deletes every backup but `keeping`, including those whose answers were lost. Returns
+        whether there was none to delete.
+        """
         backups = (self.cluster.status() or {}).get("backups")
         unwanted = {backup["backupID"] for backup in backups or []} - {keeping}
         for backup in unwanted:
@@ -28,7 +30,9 @@ class BackupClient:
         return backups is not None and not unwanted
 
     def check(self, folder: Path) -> None:
-        """Call it when nothing but the backup keeps its objects."""
+        """Restores the last backup in a new region in `folder`. Call this when nothing but the
+        backup keeps its objects.
+        """
         cluster, garage, findings = self.cluster, self.cluster.garage, self.api.findings
         (folder / "certs").mkdir(parents=True)
         (folder / "certs/sealing.keys").write_text((cluster.certs / "sealing.keys").read_text())

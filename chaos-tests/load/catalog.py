@@ -16,7 +16,7 @@ from load.api import Answer, Api
 from load.tracker import TrackedSandbox, Tracker, seconds
 
 DAY_SECONDS = 86400
-# It rounds to no days. Only `set_timeout` gives more, and so its value can be read back.
+# This lifetime rounds to zero days. Only `set_timeout` gives more, so its value can be read back.
 LIFETIME_SECONDS = DAY_SECONDS // 4
 KILLED = "it was killed"
 
@@ -30,7 +30,8 @@ def step(name: str, **data: object) -> Step:
 class Catalog:
     def __init__(self, api: Api, tracker: Tracker) -> None:
         self.api, self.tracker = api, tracker
-        # What the `tag` in a sandbox's metadata says, if no client was told of that sandbox.
+        # The `tag`, from its metadata, of each sandbox that may exist though no client was told of
+        # it.
         self.unacknowledged: set[str] = set()
         self._tags, self._days = itertools.count(), itertools.cycle(range(1, 3000))
         self._history: list[Step] = []
@@ -84,7 +85,7 @@ class Catalog:
         answer = self.api.call("pause", "POST", f"/sandboxes/{sandbox}/pause", {})
         known = {204: step("pause"), 409: step("saw-paused")}
         if answer.status == 409:
-            # If it has lost its run, only its detail says so.
+            # If the sandbox has lost its run, only its detail says so.
             self.get(sandbox)
         return self._record_outcome(sandbox, answer, known, known[204])
 
@@ -134,7 +135,7 @@ class Catalog:
         )
         self._record_outcome(sandbox, answer, {201: step("saw-alive")})
         snapshot = str(answer.json()["snapshotID"]) if answer.ok else None
-        # A 404 or a 409 may mean that it was made, and deleted before the answer.
+        # A 404 or a 409 may mean that the snapshot was made, and deleted before the answer.
         if name and (answer.ok or answer.open or answer.status in (404, 409)):
             self._record(f"name {name}", answer, step("name", snapshot=snapshot), answer.ok)
         return snapshot
@@ -146,7 +147,7 @@ class Catalog:
             self._record(f"name {name}", answer, step("look-up", snapshot=found))
 
     def delete_snapshot(self, snapshot: str, by_name: bool = False) -> bool:
-        """Whether it is gone."""
+        """Deletes a snapshot, and returns whether it is known to be gone."""
         answer = self.api.call("delete-snapshot", "DELETE", f"/templates/{snapshot}")
         gone = answer.status in (204, 404)
         if by_name and (gone or answer.open):
@@ -154,7 +155,9 @@ class Catalog:
         return gone
 
     def write_history(self, file: Path) -> int:
-        """Snapshots whose ids no request was told cannot be told apart, and share one."""
+        """Writes the history, and returns its length. Snapshots whose ids no request was told
+        cannot be told apart, so they share one id.
+        """
         with self._lock:
             history = sorted(self._history + self._losses(), key=lambda line: line["called"])
         told = {line["snapshot"] for line in history if line["step"] == "name"} - {None}
@@ -166,7 +169,7 @@ class Catalog:
         return len(history)
 
     def _losses(self) -> list[Step]:
-        """A sandbox that is saved, and loses its run, is left paused with no request."""
+        """A step for each autosaved sandbox that lost its run, and was left paused unasked."""
         return [
             {"subject": f"sandbox {it.id}", "called": round(move.at * 1e6)} | step("fall-back")
             for it in self.tracker.all()
@@ -201,7 +204,7 @@ class Catalog:
             reason = answer.json()["message"].partition("was not found")[2].lstrip(":; ")
             self.tracker.mark_ended(sandbox, reason)
             self._record(subject, answer, step("saw-killed" if reason == KILLED else "saw-lost"))
-        # It may have ended between this request's commit and its answer.
+        # The sandbox may have ended between this request's commit and its answer.
         if answer.open or (is_gone and step("kill") not in maybe):
             for possible in maybe:
                 self._record(subject, answer, possible, certain=False)

@@ -1,11 +1,11 @@
-"""Keeps the load small: removes what was made or was not removed when an answer was lost."""
+"""Keeps the load small, by removing the sandboxes and snapshots that lost answers left behind."""
 
 import time
 
 from load.catalog import Catalog
 from load.tracker import seconds
 
-# By then its maker has been told of it, or has given up.
+# By this age, the client that asked for a snapshot has been told of it, or has given up.
 ACKNOWLEDGED_WITHIN_SECONDS = 12
 
 

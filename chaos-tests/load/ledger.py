@@ -32,7 +32,7 @@ class Rings:
         self.memory = mmap.mmap(-1, SLOTS * SLOT_BYTES)
         self.memory[:] = contents(FIRST) * SLOTS
         self.read_back = mmap.mmap(-1, SLOTS * SLOT_BYTES)
-        # Past the guest's page cache, which is memory too.
+        # O_DIRECT bypasses the guest's page cache, which is memory too.
         self.disk = os.open("ledger.dat", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
         os.pwrite(self.disk, self.memory, 0)
 

@@ -16,7 +16,7 @@ POLICIES = [None, None, {"everySeconds": 5, "failover": False}, FAILOVER]
 
 
 class Writer:
-    """It only writes, to one sandbox with failover, which is there whenever a fault needs one."""
+    """A client that only writes, to one sandbox with failover, so that a fault always finds one."""
 
     def __init__(self, catalog: Catalog, cleaner: Cleaner, seed: str, rng: random.Random) -> None:
         self.catalog, self.cleaner, self.rng = catalog, cleaner, rng
@@ -73,7 +73,7 @@ class Owner(Writer):
             self.next_actions += [self.undo, lambda _: self.create()]
             self.rng.shuffle(self.next_actions)
         self.next_actions.pop()(it)
-        # Only one that has answered, so that nothing that was restored goes unchecked.
+        # Only a sandbox that has answered is killed, so that no restore goes unchecked.
         checked = [it for it in self.sandboxes if not it.origin]
         if len(self.sandboxes) > MAX_SANDBOXES and checked:
             self.sandboxes.remove(surplus := self.rng.choice(checked))
@@ -94,7 +94,8 @@ class Owner(Writer):
         if snapshot := self.catalog.snapshot(it.sandbox.id):
             self.cleaner.exempt.add(snapshot)
             self.snapshots.append((snapshot, it.captured()))
-        # Any of them, so that those that stay share layers with older and newer ones that go.
+        # A random snapshot is deleted, so that those that stay share layers with older and newer
+        # ones that go.
         if len(self.snapshots) > MAX_SNAPSHOTS:
             snapshot, _ = self.snapshots.pop(self.rng.randrange(MAX_SNAPSHOTS))
             self.catalog.delete_snapshot(snapshot)

@@ -21,15 +21,17 @@ class Move:
 
 @dataclass
 class TrackedSandbox:
-    """Its collections are replaced, never changed, so any thread may read them."""
+    """What is known of one sandbox. Its collections are replaced, never changed, so any thread may
+    read them.
+    """
 
     id: str
     token: str
     has_ledger: bool
-    # As it was asked for, or inherited.
+    # The autosave policy that was asked for, or inherited.
     autosave: dict[str, Any] | None
     forked_from: "TrackedSandbox | None"
-    # When it was last known to have a run that works.
+    # When the sandbox was last known to have a run that works.
     worked_at: float
     workers: frozenset[str]
     # Each epoch's worker.
@@ -43,7 +45,7 @@ class TrackedSandbox:
         return bool(self.autosave and self.autosave["failover"])
 
     def headers(self) -> dict[str, str]:
-        """For a request to its agent."""
+        """The headers of a request to the sandbox's agent."""
         return {"E2b-Sandbox-Id": self.id, "X-Access-Token": self.token}
 
     def worker(self) -> str | None:

@@ -74,7 +74,7 @@ class Workload:
         self._threads = [self.findings.repeat(*job, until=self._stopping) for job in periodic_jobs]
 
     def start_uploads_and_backups(self) -> None:
-        """Not for an upgrade: the first release loses uploads, and its backup must stay."""
+        """An upgrade skips these: the first release loses uploads, and its backup must stay."""
         for job in [(self.uploader.step, 0.5), (self.backup_client.step, 5)]:
             self._threads.append(self.findings.repeat(*job, until=self._stopping))
 

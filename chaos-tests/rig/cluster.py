@@ -37,7 +37,7 @@ class Cluster:
         self.workers = hosts("worker", 3, 30)
         self.hosts = {host.name: host for host in self.controls + self.gateways + self.workers}
         self.urls = [f"http://{gateway.address}:{API_PORT}" for gateway in self.gateways]
-        # A connection for each request, so that one that is refused is known to be unsent.
+        # Each request has its own connection, so a refused connection means that nothing was sent.
         limits = httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(trust_env=False, limits=limits, timeout=5)
 

@@ -1,7 +1,7 @@
 """One node's machine: its own processes, mounts, network and disk.
 
 The disk and the network outlast a crash of the host. A supervisor starts the node whenever it is
-not running, unless a fault holds it down.
+not running, unless a fault keeps it down.
 """
 
 import fcntl
@@ -27,7 +27,9 @@ NS_GET_PARENT = 0xB702
 
 
 def pid_namespace(process: Process) -> int:
-    """For a VMM, which has one to itself, the one that it was started from."""
+    """The inode of a process's PID namespace. A VMM has a namespace to itself, so for a VMM this
+    gives the one that it was started from.
+    """
     with open(f"/proc/{process.pid}/ns/pid") as own:
         if not process.is_vmm():
             return os.fstat(own.fileno()).st_ino
@@ -42,7 +44,7 @@ class Host:
         self.disk = folder / self.name
         self.config, self.log = logs / f"{self.name}.toml", logs / f"{self.name}.log"
         self.namespace = folder / f"{self.name}.net"
-        # When the node ended without being killed, and its last words.
+        # Each time that the node ended without being killed, with the end of its log.
         self.exits: list[tuple[float, str]] = []
         self._may_start = threading.Lock()
         self.disk.mkdir()
@@ -67,7 +69,7 @@ class Host:
         self._booted_at_byte = self.log.stat().st_size
 
     def crash(self) -> None:
-        """Ends every process at once. Hold the node down until the next `boot`."""
+        """Ends every process at once. Keep the node down until the next `boot`."""
         os.kill(self.init, signal.SIGKILL)
         self._machine.wait(120)
 
@@ -93,7 +95,9 @@ class Host:
             yield
 
     def processes(self) -> list[tuple[Process, str]]:
-        """Each with what it is: a role, `pager`, `vmm`, or else its program's name."""
+        """The host's processes, each with its kind: a role, `pager`, `vmm`, or its
+        program's name.
+        """
         found = []
         for process in processes():
             with suppress(OSError):

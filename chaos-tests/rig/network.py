@@ -30,10 +30,10 @@ def become_router() -> None:
 
 
 def attach(name: str, address: str, namespace: Path) -> None:
-    """Makes a network namespace, held by that file, with a link to the router."""
+    """Makes a network namespace, bound to the file `namespace`, with a link to the router."""
     namespace.touch()
     run("unshare", f"--net={namespace}", "true")
-    # A packet is then one segment, and not up to 64 KiB of them.
+    # With `gso_max_segs 1`, a dropped packet is one segment, and not up to 64 KiB of them.
     outside = f"""
         link add {name} gso_max_segs 1 type veth peer {UPLINK} gso_max_segs 1 netns {namespace}
         link set {name} up
@@ -63,7 +63,8 @@ def dropping(matches: list[str], percent: int = 100) -> Iterator[Callable[[], in
     table = f"fault{next(_tables)}"
     chance = f"numgen random mod 100 < {percent}" if percent < 100 else ""
     rules = "".join(f"{match} {chance} counter drop\n" for match in matches)
-    # The second is for what the router receives. A drop of what it sends would fail the call.
+    # The input hook covers what the router receives. What the router sends is not dropped, because
+    # that would fail the sending call.
     chains = "".join(
         f"chain on_{hook} {{\ntype filter hook {hook} priority 0\n{rules}}}\n"
         for hook in ["forward", "input"]

@@ -23,7 +23,8 @@ class NodeClient:
             try:
                 line = create_connection((address, port), PATIENCE_SECONDS)
                 http.sock = self._tls.wrap_socket(line, server_hostname=NODE_HOST)
-                # The node's verdict on the caller comes first: the length of its refusal.
+                # The node first sends the length of its refusal, which is zero if it accepts the
+                # caller.
                 if (length := http.sock.recv(1)) not in (b"", b"\0"):
                     raise RuntimeError(f"{address} refused us: {http.sock.recv(length[0])!r}")
                 http.request("GET", "/", headers=headers)

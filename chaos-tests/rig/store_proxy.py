@@ -1,4 +1,4 @@
-"""An HTTP proxy in front of the store, which spoils some of the requests when told to."""
+"""An HTTP proxy in front of the store, which fails or delays some of the requests when told to."""
 
 import http.client
 import random
@@ -33,7 +33,7 @@ class StoreProxy(ThreadingHTTPServer):
         self.log = log.open("a", buffering=1)
         self.injection: Injection | None = None
         super().__init__((ROUTER, 0), Relay, bind_and_activate=False)
-        # Not `server_bind`, which looks the address's name up.
+        # This avoids `server_bind`, which looks the address's name up.
         self.socket.bind((ROUTER, 0))
         self.server_activate()
         self.endpoint = f"http://{ROUTER}:{self.socket.getsockname()[1]}"
@@ -54,7 +54,7 @@ class Relay(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self) -> None:
-        # Its clients are killed and cut off.
+        # Broken connections are routine, because faults kill the proxy's clients and cut them off.
         with suppress(OSError, http.client.HTTPException):
             super().handle()
 
@@ -70,7 +70,7 @@ class Relay(BaseHTTPRequestHandler):
             self.mode = injection.mode
             injection.hits += 1
             if injection.mode == "stall":
-                # It then takes effect late, even if its sender has died or has given up.
+                # A stalled request takes effect late, even if its sender has died or has given up.
                 injection.over.wait()
         if self.mode == "throttle":
             self.refuse(503, "SlowDown")
@@ -86,7 +86,7 @@ class Relay(BaseHTTPRequestHandler):
 
     def ask_store(self, body: bytes) -> tuple[int, dict[str, str], bytes]:
         with closing(http.client.HTTPConnection("127.0.0.1", self.server.store_port)) as store:
-            # With its `Host`, which is signed.
+            # The `Host` header is passed on unchanged, because it is signed.
             store.request(self.command, self.path, body or None, dict(self.headers))
             response = store.getresponse()
             headers = {name.lower(): value for name, value in response.getheaders()}

@@ -65,7 +65,8 @@ class Fleet(Cluster):
     def _configure(self, host: Host) -> None:
         own: dict[str, object] = {}
         if host.role == "control":
-            # So that the builds collect each other's objects, and send each other their snapshots.
+            # Both are frequent so that the two builds collect each other's objects, and send each
+            # other their Raft snapshots.
             own = {"collect_every_seconds": 1, "compact_every": 100}
         elif host.role == "worker":
             self.world.connect(host.init)
@@ -89,7 +90,9 @@ class Fleet(Cluster):
 
     @contextmanager
     def stopped(self, host: Host) -> Iterator[None]:
-        """Stops a node as its unit does. Afterwards it starts, and the region is whole again."""
+        """Stops a node as its unit does. After the block, waits until the region is healthy
+        again.
+        """
         with host.kept_down():
             exits = len(host.exits)
             send([process.pid for process in host.find(host.role)], signal.SIGTERM)
@@ -110,7 +113,7 @@ class Fleet(Cluster):
         wait_for("the region to be whole", self.is_healthy)
 
     def lose_all_but_the_store(self) -> None:
-        """The same hosts then found a new region."""
+        """Wipes every node's state. The same hosts then found a new region."""
         with ExitStack() as down:
             for host in self.hosts.values():
                 down.enter_context(host.kept_down())
@@ -120,7 +123,7 @@ class Fleet(Cluster):
         self.wait_until_healthy()
 
     def run(self, *verb: str) -> Any:
-        """One of the operators' verbs, which must succeed."""
+        """Runs one of the operators' verbs, which must succeed."""
         succeeded, said = self.run_cli(self.urls[0], *verb, seconds=OPERATION_SECONDS)
         assert succeeded, f"`forkyard {' '.join(verb)}` says: {said}"
         return said

@@ -130,7 +130,7 @@ class RollingUpgrade:
         self.restart(last, self.new)
 
     def workers(self) -> None:
-        """Each is drained before the next is upgraded, so guests move between the builds."""
+        """Each worker is drained before the next is upgraded, so guests move between the builds."""
         self.upgrade_downgrade_upgrade(self.fleet.workers[0])
         has_checkpoint = self.team_data.detail(self.team_data.undoable)["workerID"]
         for host in self.fleet.workers:

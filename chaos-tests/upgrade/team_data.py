@@ -89,7 +89,9 @@ class TeamData:
         return self._on(sandbox, "GET", "")
 
     def check(self, sandbox: Sandbox, memory: bool = True) -> None:
-        """Its template's file, its own, its volume's, its variable, its secret and its memory."""
+        """Checks a sandbox's memory, variable and secret, and a file each of its template, its disk
+        and its volume.
+        """
         visit = secrets.token_hex(8)
         script = f"cat /opt/page note /data/note; echo -n $NOTE; curl -sS https://{SITE}/{visit}"
         found = shell(sandbox, script)
@@ -102,7 +104,7 @@ class TeamData:
         sandbox.kill()
 
     def check_running(self) -> None:
-        """Through the tokens that the first release gave out."""
+        """Checks the running sandboxes, through the tokens that the first release gave out."""
         for sandbox in (self.running, self.autosaved):
             self.check(sandbox)
             self.check_and_kill(fork(sandbox, "other-host"))
@@ -112,7 +114,7 @@ class TeamData:
         self.check_and_kill(self.undoable)
 
     def check_stored(self) -> None:
-        """All that a backup has. It leaves the paused sandboxes paused."""
+        """Checks all that a backup has, and leaves the paused sandboxes paused."""
         self.check_and_kill(fork(self.paused, "auto"))
         self.check_and_kill(self.create("warm"))
         self.check_and_kill(self.create("cold"), memory=False)
@@ -140,7 +142,7 @@ class TeamData:
         self.check(resumed)
 
     def check_new_work(self) -> None:
-        """What the new build adds to the old one's template, volume and story."""
+        """Checks that the new build can add to the old one's template, volume and story."""
         recipe = Template().from_template("tool").run_cmd("cat /opt/page >/tmp/copy", user="root")
         Template.build(
             recipe.run_cmd("mv /tmp/copy /opt", user="root"), "derived", api_key=self.key

@@ -14,12 +14,12 @@ const PROFILE: &str = "embedded";
 struct Program {
     package: &'static str,
     file: &'static str,
-    /// What follows `cargo rustc`.
+    /// The arguments that follow `cargo rustc`.
     arguments: &'static [&'static str],
 }
 
 const PROGRAMS: [Program; 2] = [
-    // It starts from an initrd that has no C library.
+    // The agent is linked statically, because it starts from an initrd that has no C library.
     Program {
         package: "forkyard-agent",
         file: "forkyard-agent",

@@ -9,7 +9,7 @@ from sandboxes import LIFETIME_SECONDS, PATIENCE_SECONDS, create, fork, shell
 
 HOUR = 3600
 
-# One process waits for a FUSE server that never answers, and its owner has frozen another.
+# One process waits for a FUSE server that never answers, and the user has frozen another.
 STUCK = """
 exec 3<>/dev/fuse >/dev/null 2>&1
 python3 -c 'import ctypes

@@ -13,7 +13,7 @@ import pytest
 from command_line import FAILED, CommandLine
 from region import wait_for
 
-# It answers only once its client has stopped sending.
+# This server answers only once its client has stopped sending.
 REVERSER = """
 import os, socket
 server = socket.create_server(("127.0.0.1", 7000))

@@ -19,13 +19,13 @@ from e2b import (
 from region import MIB, wait_for
 from sandboxes import PATIENCE_SECONDS, create, fork, shell
 
-# It leaves its shell's session, as daemons do.
+# This server leaves its shell's session, as daemons do.
 SERVER = "setsid git daemon --listen=127.0.0.1 --port=9418"
 
 
 @pytest.fixture(scope="module")
 def sandbox(shared_region):
-    """Shared by the tests that come before the first to use `region`, which kills it."""
+    """A sandbox that the tests share, until the first test that uses `region` kills it."""
     shared_region.point_sdk_here()
     with create() as sandbox:
         yield sandbox

@@ -35,7 +35,7 @@ def shared_region(binary, vmm):
     with tempfile.TemporaryDirectory(prefix="forkyard-test-") as folder:
         with Region(binary, Path(folder, "region"), options) as region:
             yield region
-            # A worker that a test has started again outlives `dev`, and keeps its own.
+            # A worker that a test has started again outlives `dev`, and keeps its own jails.
             vmms = [p for p in region.processes() if p.is_vmm() and p.session == region.dev.pid]
             jails = [it for vmm in vmms for it in cgroups(vmm.pid)]
         assert region.processes() == []
@@ -44,7 +44,7 @@ def shared_region(binary, vmm):
 
 @pytest.fixture(scope="module")
 def keeper(shared_region):
-    """A snapshot of a guest that holds random memory, and the checksum of that."""
+    """A snapshot of a guest that has random memory, and the checksum of that memory."""
     sandbox = create()
     start_keeper(sandbox, INHERITED // MIB)
     checksum = ask_keeper(sandbox, "checksum")
@@ -108,7 +108,7 @@ def test_each_vmm_is_jailed(region, vmm, parent):
     assert writable - devices - programs == own
     assert readable - devices - programs - {"files/memory"} == own
 
-    # What it shares with others, it has only ever had open for reading.
+    # The VMM has only ever had the files that it shares with others open for reading.
     maps = [line.split() for line in Path(f"/proc/{pids[1]}/maps").read_text().splitlines()]
     shared = [it for it in maps if it[5:6] in (["/memfd:forkyard-layer"], ["/files/memory"])]
     assert shared
@@ -202,7 +202,7 @@ def test_pause_rollback_and_drain_keep_the_sandbox(binary, region, scratch, pare
     assert region.worker_of(parent.sandbox_id) != home
     assert (ask_keeper(parent, "checksum"), shell(parent, "cat note")) == (checksum, "first")
 
-    # With only its disk kept, it boots.
+    # A sandbox that was paused with only its disk boots afresh.
     region.api("POST", f"{path}/pause", json={"memory": False}).raise_for_status()
     parent.connect(**PATIENT)
     assert shell(parent, "cat note; pgrep -c python3 || true").split() == ["first", "0"]

@@ -44,7 +44,7 @@ def create(**options) -> Sandbox:
 
 
 def reached(sandbox: Sandbox, *places: str) -> list[str]:
-    """Those of the hosts, or HOST/PORT, that accept a connection."""
+    """The places, each a HOST or HOST/PORT, that accept a connection from the sandbox."""
     words = " ".join(place if "/" in place else f"{place}/{ECHO}" for place in places)
     accepted = shell(sandbox, f"for to in {words}; do ! : 3<>/dev/tcp/$to || echo $to; done")
     return accepted.replace(f"/{ECHO}\n", "\n").removesuffix(f"/{ECHO}").split()
@@ -86,7 +86,7 @@ def test_a_policy_holds_from_the_first_packet_through_changes_forks_and_restarts
     assert reached(off, SITE, "leak.test") == []
 
     with region.down(worker, egress=region.egress, spare_vmms=0):
-        # What was on its way has come by now, and the guests run on.
+        # Packets that were in flight have arrived after this wait, and the guests run on.
         time.sleep(0.5)
         before = world.seen("")
         time.sleep(1)
@@ -107,7 +107,8 @@ def test_a_credential_reaches_its_server_and_is_in_no_guest_and_no_snapshot(regi
     sandbox = create(network=network | {"rules": {"api.site.test": [rule]}})
     sandbox.files.write("root.pem", world.root.read_text())
 
-    # The guest trusts the real servers too only where it is told to, so it has met the proxy.
+    # The guest trusts the real servers' CA only where it is told to, so any other request that
+    # succeeds over TLS has gone through the proxy.
     script = """curl -sS https://api.site.test/curl http://api.site.test/plain
         cat root.pem /usr/local/share/ca-certificates/forkyard.crt >both.pem
         curl -sSL --cacert both.pem https://api.site.test/away

@@ -34,12 +34,12 @@ class Hostile:
         return self.region.http.get(self.url.join(f"/do-{word}"), headers=headers, **options)
 
     def translated(self, method, path, **options):
-        """By way of PandaStack's routes, for which the gateway reads the answer itself."""
+        """Sends a request by PandaStack's routes, for which the gateway reads the answer itself."""
         key = {"Authorization": f"Bearer {self.region.env['E2B_API_KEY']}"}
         return self.region.api(method, f"/v1/sandboxes/{self.id}{path}", headers=key, **options)
 
     def begin(self, word, length=0):
-        """A request whose answer is left unread."""
+        """Sends a request, and leaves its answer unread."""
         line = socket.create_connection((self.url.host, self.url.port))
         headers = self.headers | {"Host": "gateway", "Content-Length": length}
         head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())

@@ -1,4 +1,4 @@
-"""`forkyard mcp`, driven by the official Python client, which holds results to their schemas."""
+"""`forkyard mcp`, driven by the official Python client, which checks results by their schemas."""
 
 import asyncio
 import base64

@@ -81,7 +81,7 @@ def test_every_page_passes_promtool_and_has_what_the_manual_says(region):
         if role == "gateway":
             del expected["forkyard_tls_handshakes_total"]
         if role == "control" and not region.metric(node, "forkyard_raft_leader"):
-            # It has this only if it has led.
+            # A control node has this metric only if it has been the leader.
             for table in (found, expected):
                 table.pop("forkyard_raft_commit_duration_seconds", None)
         assert found == expected, node

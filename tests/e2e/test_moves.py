@@ -31,7 +31,7 @@ def create_saved(region, **autosave) -> Sandbox:
 
 
 def await_save(region, sandbox):
-    """One that was ordered after this call, which the second from now surely was."""
+    """Waits for a save that was ordered after this call, as the second from now surely was."""
     for _ in range(2):
         last = region.detail(sandbox.sandbox_id)["savedAt"]
         wait_for("a save", lambda t=last: region.detail(sandbox.sandbox_id)["savedAt"] != t)
@@ -46,7 +46,7 @@ def test_a_drain_moves_sandboxes_with_their_memory_ids_and_urls(binary, pair, sc
     child = fork(sandbox, "same-host")
 
     def visit():
-        """With no body, since a move breaks an answer that it meets half sent."""
+        """Sends a HEAD, since a move breaks an answer whose body is half sent."""
         url, host = pair.env["E2B_API_URL"] + "/page", {"Host": sandbox.get_host(8000)}
         answer = pair.http.head(url, headers=host)
         return answer.status_code, answer.headers.get("Content-Length")
@@ -96,7 +96,7 @@ def test_a_lost_host_costs_only_what_was_neither_paused_nor_saved(pair):
         assert killed.kill()
         wait_for("a failover", lambda: pair.detail(saved.sandbox_id)["workerID"] != home)
         assert shell(saved, "cat /dev/shm/note; echo new >/dev/shm/note") == "saved"
-        # By its id, since `paused` still sends the header that placed its fork.
+        # This connects afresh by id, since `paused` still sends the header that placed its fork.
         assert shell(Sandbox.connect(paused.sandbox_id), "cat /dev/shm/note") == "saved"
         assert pair.detail(waits.sandbox_id)["workerSilent"]
     detail = pair.detail(saved.sandbox_id)

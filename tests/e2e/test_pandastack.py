@@ -70,7 +70,7 @@ def test_commands(sandbox):
     with pytest.raises(ServerError, match="template build code-interpreter"):
         sandbox.create_code_context()
 
-    # A character that is cut in two, and two that Python takes for line ends.
+    # The output has a character that is cut in two, and two that Python takes for line ends.
     out, err = [], []
     command = (
         r"printf '\303'; sleep 0.3; printf '\251 \302\205\342\200\250🐼\n'; echo e >&2; exit 4"
@@ -204,7 +204,7 @@ def test_an_idle_sandbox_ends_unless_it_is_persistent(client, sandbox):
     # The default client takes the region's address from the environment.
     set_default_client(Client(timeout=PATIENCE_SECONDS))
     assert get_default_client().api_url == client.api_url
-    # Its start and its waking may each take longer than this TTL.
+    # The sandbox's start and its waking may each take longer than this TTL.
     with Sandbox.create(ttl_seconds=1, persistent=True) as persistent:
         persistent.filesystem.write("/dev/shm/memory", "kept")
     assert sandbox.set_ttl(3)["ttl_seconds"] == 3

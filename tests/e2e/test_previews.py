@@ -43,7 +43,7 @@ def serve(site, **options) -> Sandbox:
 
 
 def visit(region, sandbox, path="/", port=PORT, headers=None, body=None, gateway=None):
-    """As a browser would that resolves the preview's host name to the gateway."""
+    """Requests a preview, as a browser would that resolves its host name to the gateway."""
     url = (gateway or region.env["E2B_API_URL"]) + path
     headers = {"Host": sandbox.get_host(port)} | (headers or {})
     return region.http.request("POST" if body else "GET", url, headers=headers, content=body)
@@ -156,7 +156,9 @@ def test_a_url_outlives_pause_rollback_and_a_change_of_host(site, region, scratc
     with second_gateway(region, scratch) as visit_elsewhere:
 
         def visits():
-            """Counts twice. The second gateway is told of no change."""
+            """Visits through both gateways, and returns the count. The second is told of no
+            change.
+            """
             for seen in (visit_elsewhere(sandbox, body=body), visit(region, sandbox, body=body)):
                 seen = seen.raise_for_status().json()
                 assert (seen["sandbox"], seen["sha256"]) == (name, hashlib.sha256(body).hexdigest())

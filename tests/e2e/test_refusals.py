@@ -23,7 +23,7 @@ def refusal(binary, scratch):
     def run(*options, folder=None, wrapper=(), env=None, user=None, leaves_folder=False):
         folder = folder or scratch / "new" / "region"
         before = sorted(scratch.rglob("*"))
-        # By descriptor, since another user may not be able to enter the checkout.
+        # The binary is run by descriptor, since another user may not be able to enter the checkout.
         with binary.open("rb") as program:
             command = [f"/proc/self/fd/{program.fileno()}", "dev", "--offline", f"--dir={folder}"]
             if not any(option.startswith("--port") for option in options):
@@ -104,7 +104,7 @@ def test_only_dev_falls_back_to_emulation_and_it_says_so(binary, refusal, scratc
     said = refusal("--accelerator=KVM", wrapper=WITHOUT_KVM)
     assert "KVM does not work here" in said and "failed to initialize kvm" in said
 
-    # This stops it once it has chosen and written the worker's config.
+    # This file stops `dev` once it has chosen an accelerator and written the worker's config.
     (scratch / "control-1").write_text("a file where its folder should be")
     said = refusal(folder=scratch, wrapper=WITHOUT_KVM, leaves_folder=True)
     assert "guests are emulated" in said and "control-1 ended" in said

@@ -27,7 +27,7 @@ def shared_region(binary, garage, tmp_path_factory):
 
 
 def slots(region: Region, worker: str) -> set[str]:
-    """The network namespaces that it holds, besides its own."""
+    """The network namespaces that a worker has open, besides its own."""
     process, links = Path(f"/proc/{region.nodes[worker]['pid']}"), set()
     for descriptor in (process / "fd").iterdir():
         with suppress(FileNotFoundError):
@@ -49,7 +49,7 @@ def test_a_killed_worker_adopts_what_lives_and_never_starts_again_what_died(regi
     region.api("PUT", f"{path}/checkpoints", json={"keep": 1}).raise_for_status()
     sandbox.files.write("note", "kept")
     shell(sandbox, "rm note")
-    # More than a pipe holds, once the worker has gone.
+    # Once the worker has gone, the guest prints more than fits in a pipe.
     chatter = "until [ -e go ]; do sleep 0.1; done; sleep 1; seq 20000 >/dev/ttyS0; touch said"
     child.commands.run(chatter, background=True, user="root", cwd="/tmp")
     child.files.write("/tmp/go", "")
@@ -93,8 +93,8 @@ def test_a_worker_killed_in_the_middle_of_captures_leaves_its_guest_running_and_
             forked = pool.submit(fork, sandbox, "same-host")
             while not (folder / "save.sock").exists() and not forked.done():
                 time.sleep(0.0005)
-            # The guest has just been stopped. With the pager stalled too, the dead worker's seal
-            # is still unread when the next worker asks to take over.
+            # The guest has just been stopped. With the pager stalled too, the dead worker's request
+            # for a capture is still unread when the next worker asks to take over.
             stop(pager)
             time.sleep(delay)
             with region.down(worker):
@@ -132,7 +132,7 @@ def test_a_pause_and_a_loan_that_wait_for_the_store_outlive_their_worker(region,
             with region.down(worker):
                 pass
         paused.result()
-    # Its guest was never let go, so no second capture was needed.
+    # The guest stayed stopped throughout, so no second capture was needed.
     assert (captures(), region.metric(worker, "forkyard_runs_adopted_total")) == (made + 1, 0)
     assert ask_keeper(sandbox.connect(), "checksum") == checksum
 
@@ -193,6 +193,6 @@ def test_a_disk_is_held_to_its_limit(region):
     sandbox = create(**at_home)
     began = time.monotonic()
     shell(sandbox, "dd if=/dev/zero of=big bs=1M count=6 oflag=direct && cmp -n 6M big /dev/zero")
-    # The first second's worth comes at once.
+    # The throttle lets the first second's worth through at once.
     assert time.monotonic() - began >= 2
     assert region.metric(worker, "forkyard_disk_throttled_requests_total") > 0

@@ -13,14 +13,14 @@ from teams import new_team
 # Every crate that adds routes to a gateway.
 SOURCES = [CHECKOUT / "crates/gateway/src", CHECKOUT / "crates/console/src"]
 
-# It needs no key.
+# The route needs no key.
 OPEN = "open"
-# It names one of a team's things, which to another team must be as if it never was.
+# The route names one of a team's things, which must look absent to any other team.
 OWNED = "owned"
-# It lists or makes the things of the key's own team.
+# The route lists or makes the things of the key's own team.
 OWN = "own"
 OPERATOR = "operator"
-# It takes a signed token of its own, and no key.
+# The route takes a signed token of its own, and no key.
 SIGNED = "signed"
 
 SANDBOX = "/sandboxes/{sandboxID}"
@@ -189,7 +189,7 @@ def send(region, route, things, key, token=None):
         if not answer.headers.get("Content-Type", "").startswith("text/event-stream"):
             answer.read()
             return answer
-        # A stream has no end. What it has to tell of the past comes at once.
+        # A stream has no end, but its past events come at once.
         answer.request.extensions["timeout"]["read"] = 1
         told = b""
         with suppress(httpx.ReadTimeout):
@@ -295,7 +295,9 @@ def test_no_route_serves_a_stranger_a_sibling_or_another_team(region):
 
 
 def check_the_ways_in(region, parent, target, sibling, foreign_key):
-    """The proxy takes these before any route, by a header, a host name or a signature."""
+    """Checks the requests that the proxy takes before any route: by a header, a host name or a
+    signature.
+    """
     url, name = region.env["E2B_API_URL"], target["sandboxID"]
     strangers = [
         {},

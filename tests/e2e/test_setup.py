@@ -31,7 +31,7 @@ class Setup:
         # The ports are fixed, so each test has addresses of its own.
         network = f"127.{secrets.randbelow(200) + 20}.{secrets.randbelow(250)}"
         self.hosts = [f"{network}.{number}" for number in range(1, 5)]
-        # As a shell on Windows would have it.
+        # The file is written as on Windows, with a byte-order mark and CRLF.
         lines = "".join(f'export {name}="{value}"\r\n' for name, value in garage.env.items())
         (scratch / "keys").write_text(f"\ufeff# The bucket\r\n\r\n{lines}")
 
@@ -53,7 +53,9 @@ class Setup:
         return self.scratch / region / "hosts" / self.hosts[host]
 
     def doctor(self, config, *options, **how):
-        """What is not ok, as {(check, verdict): what was found and how to mend it}."""
+        """The findings that are not ok, as {(check, verdict): what was found and how to
+        mend it}.
+        """
         done = self.run("doctor", "--json", f"--config={config}", *options, **how)
         self.findings = json.loads(done.stdout)
         wrong = [it for it in self.findings if it["verdict"] != "ok"]
@@ -133,7 +135,7 @@ def test_the_gateway_serves_tls_that_env_trusts_and_plain_http_must_be_asked_for
         finally:
             gateway.kill()
 
-    # In a namespace with no device, where nothing can come or go.
+    # This runs in a namespace with no device, where nothing can come or go.
     start = ["gateway", "--config", config]
     alone = ["unshare", "--net", "timeout", "5"]
     edit(config, f'listen = "{blank.hosts[0]}:7700"', 'listen = "0.0.0.0:7700"')
@@ -279,7 +281,7 @@ def test_doctor_on_a_workers_host(setup):
 
 
 def test_doctor_with_no_config_checks_the_host_and_needs_root(blank):
-    # With no network, in case this machine has a region's configs.
+    # This runs with no network, in case this machine has a region's configs.
     done = blank.run("doctor", wrapper=["unshare", "--net", *WITHOUT_KVM], env={"PATH": "/usr/bin"})
     assert "ok    userfaultfd" in done.stdout and "store" not in done.stdout
     assert done.returncode == 1 and ", 1 failed" in done.stdout and "KVM does not" in done.stdout

@@ -11,7 +11,7 @@ from sandboxes import PATIENCE_SECONDS, shell
 from teams import new_team
 
 TRACE = "4bf92f3577b34da6a3ce929d0e0e4736"
-# It would clear an operator's screen.
+# This output would clear an operator's screen.
 HOSTILE = "printf 'from the guest \\033[2J\\n' >/dev/console"
 
 
@@ -20,7 +20,7 @@ def events_of(lines):
 
 
 def first_events(team, count, headers):
-    """The ids and the lines."""
+    """The id and the line of each of the first `count` events in a team's stream."""
     url, found = team.region.env["E2B_API_URL"] + "/events", []
     with team.region.http.stream("GET", url, headers={"X-API-KEY": team.key} | headers) as answer:
         event = {}
@@ -86,7 +86,7 @@ def test_a_story_outlives_its_sandbox_and_names_host_parent_and_request(
         assert sorted(events_of(line for _, line in told[:3])) == ["branched", "created", "forked"]
         assert first_events(team, 1, {"Last-Event-ID": told[2][0]}) == [told[3]]
 
-        # Control has a chapter, and so has the worker.
+        # Control stores one chapter of the story, and the worker another.
         wait_for(
             "it to be stored", lambda: sum(child.sandbox_id in it for it in garage.stories()) > 1
         )

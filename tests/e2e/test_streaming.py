@@ -55,7 +55,7 @@ def test_a_damaged_object_fails_the_run_with_a_reason(region, garage):
     start_keeper(parent, 96)
     checksum = ask_keeper(parent, "checksum")
     older = garage.layers()
-    # Its child has not touched the keeper's memory, so that is unread.
+    # The snapshot's child does not touch the keeper's memory, so that stays unread.
     snapshot = parent.create_snapshot().snapshot_id
     child = Sandbox.create(snapshot, api_headers=ELSEWHERE)
     Sandbox.delete_snapshot(snapshot)

@@ -242,7 +242,7 @@ def test_no_value_is_plain_in_control_the_logs_a_backup_or_the_store(region, gar
     outside = [secret, newer, header, later, made.placeholder, team.key]
     for place, data in places.items():
         assert [it for it in [*outside, variable, childs] if it.encode() in data] == [], place
-    # A guest is given its variables, so its memory has those.
+    # A guest is given its variables, so they are in its stored memory.
     assert any(variable.encode() in data for data in stored.values())
     for name, data in stored.items():
         assert [it for it in outside if it.encode() in data] == [], name

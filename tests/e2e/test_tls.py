@@ -77,7 +77,8 @@ def test_dev_listens_on_loopback_alone_and_other_users_cannot_read_its_keys(shar
         for descriptor in Path(f"/proc/{process.pid}/fd").glob("*"):
             with suppress(FileNotFoundError):
                 sockets.add(os.readlink(descriptor))
-    # Those of this network namespace. The nodes' own are joined to no device of it.
+    # Only this network namespace's sockets count. The nodes' namespaces are joined to no device of
+    # it.
     bound = set()
     for table in ("tcp", "tcp6", "udp", "udp6"):
         rows = (row.split() for row in Path("/proc/net", table).read_text().splitlines()[1:])

@@ -28,7 +28,9 @@ def free_ports(count: int) -> list[int]:
 
 
 class Garage:
-    """It has a key that may create buckets, and no bucket: `forkyard dev` makes that."""
+    """A server with a key that may create buckets, and with no bucket: `forkyard dev` makes
+    that.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -57,7 +59,7 @@ class Garage:
         self.command = ["garage", "-c", str(folder / "garage.toml")]
 
     def url(self, port: int) -> str:
-        """For a region, by way of its own port or of a relay's."""
+        """The store's URL for a region, through the server's own port or a relay's."""
         return f"s3://{BUCKET}?endpoint=http://127.0.0.1:{port}&region=garage"
 
     def client(self, port: int) -> Any:
@@ -103,7 +105,7 @@ class Garage:
             self.server.send_signal(signal.SIGCONT)
 
     def bucket(self) -> str:
-        """Its id, since a bucket that a key has made is named for that key alone."""
+        """The bucket's id. A bucket that a key has made has its name for that key alone."""
         rows = (line.split() for line in self.admin("bucket", "list").splitlines())
         [bucket] = (row[0] for row in rows if any(BUCKET in cell for cell in row[1:]))
         return bucket

@@ -122,7 +122,7 @@ class SiteHandler(BaseHTTPRequestHandler):
 
 class WebServer(ThreadingHTTPServer):
     def server_bind(self) -> None:
-        """The usual one looks up this machine's name."""
+        """Binds without looking up this machine's name, as `HTTPServer` would."""
         socketserver.TCPServer.server_bind(self)
 
 

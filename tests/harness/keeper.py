@@ -53,11 +53,11 @@ class Storm(Writer):
 
 
 class Churn(Writer):
-    """Its ring is in memory and on disk alike."""
+    """A writer whose ring is in memory and on disk alike."""
 
     def run(self) -> None:
         ring = bytearray(SLOTS * PAGE)
-        # Past the guest's page cache, which is memory too.
+        # O_DIRECT bypasses the guest's page cache, which is memory too.
         disk = os.open("churn.dat", os.O_RDWR | os.O_CREAT | os.O_DIRECT)
         aligned = mmap.mmap(-1, PAGE)
         while True:

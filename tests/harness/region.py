@@ -56,17 +56,17 @@ class Process:
         return self.name.startswith(("qemu", "firecracker"))
 
     def is_jailed_by(self, worker: str) -> bool:
-        """Each jail is shown something in its worker's folder."""
+        """Whether this VMM is `worker`'s. Each jail mounts something from its worker's folder."""
         with suppress(OSError):
             return f"/{worker}/scratch/" in Path(f"/proc/{self.pid}/mountinfo").read_text()
         return False
 
     def own_bytes(self) -> int:
-        """Its anonymous memory and its page tables."""
+        """The size of the process's anonymous memory and its page tables."""
         return self.memory("Pss_Anon") + self.memory("VmPTE")
 
     def memory(self, field: str) -> int:
-        """In bytes, a field of /proc's `status` or `smaps_rollup`: RssAnon, Pss_Shmem…"""
+        """A field of /proc's `status` or `smaps_rollup`, such as RssAnon or Pss_Shmem, in bytes."""
         file = "smaps_rollup" if field.startswith(("Pss", "Shared")) else "status"
         lines = Path(f"/proc/{self.pid}/{file}").read_text().splitlines()
         return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) << 10
@@ -81,7 +81,9 @@ def processes() -> list[Process]:
 
 
 def stop(pid: int) -> None:
-    """Its threads run on until one of them has been scheduled to take the signal."""
+    """Sends SIGSTOP, and waits until every thread has stopped. They run on until one of them has
+    been scheduled to take the signal.
+    """
 
     def has_stopped() -> bool:
         with suppress(FileNotFoundError, ProcessLookupError):
@@ -110,7 +112,8 @@ class Region:
         output: IO[bytes] | None = None,
     ) -> None:
         self.binary, self.folder = binary, folder
-        # A session of its own marks every process that it starts; setpriv ends it with this one.
+        # `dev` has a session of its own, which marks every process that it starts. Setpriv ends
+        # `dev` when this process ends.
         command = ["setpriv", "--pdeathsig=TERM", str(binary), "dev", "--offline", "--port=0"]
         self.dev = subprocess.Popen(
             [*command, f"--dir={folder}", *options],
@@ -121,7 +124,7 @@ class Region:
             start_new_session=True,
         )
         self.node_env = os.environ | (env or {})
-        # The nodes that were started again from here, each in a session of its own.
+        # The workers that were started again from here, each in a session of its own.
         self.restarted_workers: list[subprocess.Popen[bytes]] = []
         self.env: dict[str, str] = {}
         self.nodes: dict[str, dict[str, Any]] = {}
@@ -172,7 +175,7 @@ class Region:
                 wait_for("the pagers and VMMs to end", lambda: not self.processes())
 
     def processes(self) -> list[Process]:
-        """All that `dev` and the successors started, even after they have gone."""
+        """Every process that `dev` or a restarted worker started, even if its parent has gone."""
         sessions = {self.dev.pid, *(restarted.pid for restarted in self.restarted_workers)}
         return [process for process in processes() if process.session in sessions]
 
@@ -192,7 +195,7 @@ class Region:
     def down(self, worker: str, **settings: object) -> Iterator[list[str]]:
         """Kills a worker, and afterwards starts it again with `settings` laid over its config.
 
-        It gives the words that run a command in the worker's network.
+        It yields the prefix that runs a command in the worker's network namespace.
         """
         pid = self.nodes[worker]["pid"]
         with open(f"/proc/{pid}/ns/net") as network, open(os.pidfd_open(pid)) as ended:
@@ -252,7 +255,7 @@ class Region:
         return str(self.detail(sandbox_id)["workerID"])
 
     def delete_automatic_backups(self) -> None:
-        """For a test that waits for objects to be collected, since a backup would keep them."""
+        """Call this before waiting for objects to be collected, since a backup would keep them."""
         for backup in self.api("GET", "/region/backups").raise_for_status().json():
             if backup["automatic"]:
                 self.api("DELETE", f"/region/backups/{backup['backupID']}")
@@ -268,7 +271,7 @@ class Region:
         return wait_for("the sandbox to end", reason)
 
     def fetched_bytes(self, worker: str) -> float:
-        """From the store and from other workers."""
+        """The bytes that a worker has fetched from the store and from other workers."""
         names = ["forkyard_store_read_bytes_total", "forkyard_borrowed_bytes_total"]
         return sum(self.metric(worker, name, 'process="pager"') for name in names)
 

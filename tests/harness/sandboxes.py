@@ -17,7 +17,7 @@ def create(**options: Any) -> Sandbox:
 
 
 def fork(parent: Sandbox, placement: str) -> Sandbox:
-    """One child, on the `same-host` or an `other-host`."""
+    """Forks one child, on the `same-host` or an `other-host`."""
     header = {"Forkyard-Placement": placement}
     [child] = parent.fork(timeout=LIFETIME_SECONDS, api_headers=header)
     if isinstance(child, Exception):
@@ -30,7 +30,7 @@ def shell(sandbox: Sandbox, command: str) -> str:
 
 
 def start_keeper(sandbox: Sandbox, mib: int) -> None:
-    """Starts `keeper.py` in the guest, holding `mib` MiB of random memory."""
+    """Starts `keeper.py` in the guest, with `mib` MiB of random memory."""
     sandbox.files.write("keeper.py", Path(__file__).with_name("keeper.py").read_text())
     shell(sandbox, f"python3 keeper.py {mib}")
 

@@ -1,12 +1,13 @@
-//! Runs in a guest, and holds memory whose every byte the host can vouch for.
+//! Runs in a guest, and keeps memory whose every byte the host can predict and check.
 //!
 //! | Command | Effect |
 //! |---|---|
-//! | `probe serve` | Holds the memory, and serves the other two. It prints a line when it does |
+//! | `probe serve` | Owns the memory, and serves the other two commands. It prints a line once it is listening |
 //! | `probe fill MIB SEED` | Writes that much afresh, with the random bytes that the seed gives |
 //! | `probe check MIB SEED` | Reads it all, and prints how many words differ from those |
 //!
-//! The kernel's generator would take most of a benchmark's time under emulation.
+//! The probe has a generator of its own, because the kernel's would take most of a benchmark's time
+//! under emulation.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::linux::net::SocketAddrExt;
@@ -51,8 +52,8 @@ fn handle(memory: &mut Vec<u64>, request: &str) -> Option<String> {
     }
 }
 
-/// They do not compress. Each depends on the last, which keeps the compiler from using vector
-/// instructions, since those are slow under emulation.
+/// Generates words that do not compress. Each depends on the last, which keeps the compiler from
+/// using vector instructions, since those are slow under emulation.
 fn random_words(mut state: u64) -> impl Iterator<Item = u64> {
     std::iter::repeat_with(move || {
         state = state.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(1);

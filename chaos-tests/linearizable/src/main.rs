@@ -13,7 +13,7 @@ use model::{Catalog, Step};
 use porcupine_rs::{CheckResult, Operation, check_operations_timeout};
 use serde::Deserialize;
 
-/// For one subject. A search that is cut short is a failure, since it has shown nothing.
+/// The limit on one subject's search. A search that is cut short fails, since it has shown nothing.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Deserialize)]
@@ -21,7 +21,8 @@ struct Line {
     /// A sandbox, a snapshot's name or an idempotency key. Each is checked by itself.
     subject: String,
     called: i64,
-    /// Absent if the outcome is unknown: it may take effect at any later time, or never.
+    /// When the operation returned. It is absent if the outcome is unknown, and the operation may
+    /// then take effect at any later time, or never.
     returned: Option<i64>,
     #[serde(flatten)]
     step: Step,

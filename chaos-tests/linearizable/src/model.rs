@@ -13,7 +13,7 @@ pub enum Step {
     Pause,
     Resume,
     Rollback,
-    /// It is left paused, since a run never started, or was lost after a save.
+    /// The sandbox is left paused, because its run never started, or was lost after a save.
     FallBack,
     SetTimeout {
         days: u32,
@@ -27,7 +27,7 @@ pub enum Step {
     /// A refusal, or a request that had nothing to change, shows the state.
     SawPaused,
     SawRunning,
-    /// A fork or a snapshot of it was made.
+    /// A fork or a snapshot of the sandbox was made.
     SawAlive,
     SawKilled,
     SawLost,
@@ -60,16 +60,16 @@ enum Lifecycle {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct State {
     lifecycle: Lifecycle,
-    /// The least that its epoch can be.
+    /// The least that the sandbox's epoch can be.
     epoch: u64,
-    /// The last timeout that was set. A birth or a resume gives one of less than a day.
+    /// The last timeout that was set. A create, a fork or a resume gives one of less than a day.
     days: u32,
     /// What the name or the key stands for.
     bound: Option<String>,
 }
 
 impl State {
-    /// `None` if the step cannot have happened in this state.
+    /// The state after `step`, or `None` if the step cannot have happened in this state.
     fn after(&self, step: &Step) -> Option<Self> {
         use {Lifecycle::*, Step::*};
         let same = self.clone();

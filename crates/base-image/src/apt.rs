@@ -8,13 +8,13 @@ use crate::tool;
 
 const TARGET_FORMAT: &str = "$(ORIGIN)\t$(CODENAME)\t$(RELEASE)\t$(REPO_URI)";
 
-/// Each one's URL and suite.
+/// The URL and the suite of each source.
 type Sources = Vec<(String, String)>;
 
 /// The host's sources for Debian's own archive.
 ///
-/// Only a fetched index says whose a source is. If the host has none, they are fetched into
-/// `scratch`, and the host's own apt state is left alone.
+/// Only a fetched index says whether a source is Debian's. If the host has no indexes, they are
+/// fetched into `scratch`, and the host's own apt state is left alone.
 pub fn sources(codename: &str, scratch: &Path) -> Result<Sources, Error> {
     if let Some(sources) = debian_sources(&index_targets(&[])?, codename) {
         return Ok(sources);
@@ -44,7 +44,8 @@ fn index_targets(options: &[String]) -> Result<String, Error> {
     tool::output("apt-get indextargets", &mut list)
 }
 
-/// `None` unless the release itself is there: its updates alone cannot make a system.
+/// Picks the release's sources out of apt's index targets. Returns `None` unless the release itself
+/// is among them, because its updates alone cannot make a system.
 fn debian_sources(targets: &str, codename: &str) -> Option<Sources> {
     let mut sources = Sources::new();
     let mut has_release = false;
@@ -64,7 +65,7 @@ fn debian_sources(targets: &str, codename: &str) -> Option<Sources> {
 
 /// The host's download settings (proxies, TLS, credentials), as an `apt.conf`.
 ///
-/// The rest of its configuration is left out, since its hooks would act on the host.
+/// The rest of apt's configuration is left out, since its hooks would act on the host.
 pub fn download_settings() -> Result<String, Error> {
     if !tool::is_installed("apt-config") {
         return Ok(String::new());

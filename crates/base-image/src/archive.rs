@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{Error, Settings, apt};
 
-/// For a host that is not Debian.
+/// The guests' release on a host that is not Debian.
 const DEFAULT_SUITE: &str = "bookworm";
 const DEFAULT_MIRROR: &str = "http://deb.debian.org/debian";
 const DEFAULT_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
@@ -15,7 +15,7 @@ pub struct Archive {
     pub mirror: String,
     pub keyring: PathBuf,
     security_mirror: String,
-    /// The host is of that release and no mirror was named, so its own apt sources are used.
+    /// True if the host runs the guests' release and no mirror was named.
     uses_host_sources: bool,
 }
 
@@ -50,7 +50,7 @@ impl Archive {
         }
     }
 
-    /// As a `sources.list`. Indexes may be fetched into `scratch`.
+    /// The text of a `sources.list` for this archive. Indexes may be fetched into `scratch`.
     pub fn sources(&self, scratch: &Path) -> Result<String, Error> {
         let Self { suite, mirror, security_mirror, .. } = self;
         let sources = match self.uses_host_sources {

@@ -7,10 +7,10 @@
 //! base-v1/{systems,stock,initrds,kernels}.{lock,partial}
 //! ```
 //!
-//! An entry is made under `.partial` by the holder of the `.lock`, synced, and renamed into place;
-//! it never changes after that, so readers take no lock. One that has grown old gets a successor,
-//! with the time in its name. A crash leaves at most a `.partial`, which the next writer removes.
-//! Adding an entry drops the least recently used past a limit.
+//! The process that has locked `.lock` makes an entry under `.partial`, syncs it, and renames it
+//! into place. An entry never changes after that, so readers take no lock. When an entry is too
+//! old, a newer one is added, with the time in its name. A crash leaves at most a `.partial`, which
+//! the next writer removes. Adding an entry drops the least recently used ones past a limit.
 
 use std::cmp::Reverse;
 use std::fs::{self, DirBuilder, File, TryLockError};
@@ -22,7 +22,7 @@ use std::time::{Duration, SystemTime};
 use crate::error::{Error, cannot};
 use crate::system::{System, make_read_only_and_sync};
 
-/// Several are kept because several versions of Forkyard may run on one host.
+/// Several systems are kept because several versions of Forkyard may run on one host.
 pub const KEPT_SYSTEMS: usize = 3;
 pub const KEPT_INITRDS: usize = 16;
 const KEPT_STOCK: usize = 8;
@@ -58,8 +58,8 @@ impl Cache {
         self.systems.find(recipe, Duration::MAX)
     }
 
-    /// The folder of the system that `recipe` gives. On a miss `build` is lent an empty folder,
-    /// and returns the one inside it that holds the result.
+    /// The folder of the system that `recipe` gives. On a miss, `build` is given an empty folder,
+    /// and returns the subfolder that contains the result.
     pub fn system(
         &self,
         recipe: &blake3::Hash,
@@ -73,7 +73,7 @@ impl Cache {
         })
     }
 
-    /// As `system`.
+    /// The folder of a stock template's packages, which is found or built as in [`Cache::system`].
     pub fn stock(
         &self,
         recipe: &blake3::Hash,
@@ -96,11 +96,11 @@ pub fn modified(path: &Path) -> Option<SystemTime> {
     path.metadata().and_then(|it| it.modified()).ok()
 }
 
-/// Entries of one kind.
+/// The cache's folder for entries of one kind.
 struct Section {
     folder: PathBuf,
     kept: usize,
-    /// `None` for an entry that is not whole.
+    /// Tells when an entry was made, or gives `None` if a part of the entry is missing.
     made_at: fn(&Path) -> Option<SystemTime>,
 }
 
@@ -113,7 +113,8 @@ impl Section {
         })
     }
 
-    /// An entry that is too old is still better than none.
+    /// Finds the key's entry, or makes one. If making it fails, an entry that is too old is
+    /// returned.
     fn get_or_make(
         &self,
         key: &blake3::Hash,
@@ -178,7 +179,8 @@ impl Section {
     ) -> Result<(), Error> {
         let work = self.folder.with_extension("partial");
         remove(&work)?;
-        // Private, because a build's inputs may hold the passwords of mirrors and proxies.
+        // The folder is private, because a build's inputs may contain the passwords of mirrors and
+        // proxies.
         DirBuilder::new().mode(0o700).create(&work).map_err(cannot("create", &work))?;
         let added = make(&work).and_then(|made| {
             remove(entry)?;
@@ -205,7 +207,8 @@ fn name_of(key: &blake3::Hash) -> String {
     key.to_hex()[..32].to_owned()
 }
 
-/// Only eviction reads this, and a read-only cache has none.
+/// Records a use in the entry's modification time. A failure is ignored, because only eviction
+/// reads that time, and a read-only cache evicts nothing.
 fn mark_used(entry: &Path) {
     _ = File::open(entry).and_then(|entry| entry.set_modified(SystemTime::now()));
 }

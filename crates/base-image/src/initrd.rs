@@ -10,7 +10,7 @@ use cpio::newc::ModeFileType;
 use crate::error::{Error, cannot};
 
 pub struct Module {
-    /// `NN-name.ko` or `init-NN-name.ko`, so that names sort in loading order.
+    /// The file's name, `NN-name.ko` or `init-NN-name.ko`, so that names sort in loading order.
     pub name: String,
     pub code: Vec<u8>,
 }
@@ -28,7 +28,7 @@ pub fn modules_in(folder: &Path) -> Result<Vec<Module>, Error> {
     Ok(modules)
 }
 
-/// The same inputs always give the same bytes.
+/// Makes the initrd's cpio archive. The same inputs always give the same bytes.
 pub fn pack(agent: &[u8], modules: &[Module]) -> Result<Vec<u8>, Error> {
     let entry = |name: &str, kind, mode| NewcBuilder::new(name).mode(mode).set_mode_file_type(kind);
     let mut archive = Vec::new();

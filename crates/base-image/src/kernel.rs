@@ -9,7 +9,7 @@ use crate::initrd::{Module, modules_in};
 use crate::system::System;
 
 const ELF_MAGIC: &[u8] = b"\x7fELF";
-/// The mark of a bzImage, and where it is, by x86's boot protocol.
+/// The magic number of a bzImage and its offset, from x86's boot protocol.
 const BOOT_MAGIC: (&[u8], usize) = (b"HdrS", 0x202);
 
 pub struct Kernel {
@@ -27,7 +27,8 @@ impl Kernel {
         Ok(Self { packed, unpacked: Some(system.vmlinux()), hash, modules })
     }
 
-    /// Guests boot a copy in the cache, which a jail can read, and which never changes under them.
+    /// Copies an operator's kernel into the cache. Guests boot the copy, which a jail can read, and
+    /// which never changes under them.
     pub fn supplied(cache: &Cache, path: &Path, modules: Option<&Path>) -> Result<Self, Error> {
         let code = fs::read(path).map_err(cannot("read the guests' kernel", path))?;
         let (is_elf, (magic, offset)) = (code.starts_with(ELF_MAGIC), BOOT_MAGIC);

@@ -1,4 +1,5 @@
-//! From Debian's packages to the boot image of the `base` template, and to the stock templates' files.
+//! Builds the boot image of the `base` template, and the stock templates' files, from Debian's
+//! packages.
 //!
 //! An image has a slow part, the *system* (root disk, kernel and drivers), and a quick one, the
 //! initrd that carries the agent. They are cached apart, so a new agent costs milliseconds.
@@ -28,21 +29,22 @@ use system::System;
 pub struct BootImage {
     /// A bzImage, or whatever the operator supplied.
     pub kernel: PathBuf,
-    /// The same kernel as an ELF file, for a VMM that cannot load the other. A supplied bzImage has none.
+    /// The same kernel as an ELF file, for a VMM that cannot load a bzImage. It is absent if the
+    /// operator supplied a bzImage.
     pub vmlinux: Option<PathBuf>,
     /// An uncompressed cpio archive with the agent as `/init` and drivers in `/modules`.
     pub initrd: PathBuf,
     /// A sparse, raw ext4 file system.
     pub disk: PathBuf,
     pub disk_mib: u32,
-    /// In hex. It covers the contents of all the files.
+    /// A hash of the contents of all the files, in hex.
     pub digest: String,
-    /// In hex. It covers the recipe, the kernel and the agent, so it is the same on hosts that built
-    /// their disks apart.
+    /// A hash of the recipe, the kernel and the agent, in hex. It leaves out the disk, so it is the
+    /// same on hosts that built their disks separately.
     pub edition: String,
 }
 
-/// The `base` image with `agent` as its first process, if `cache` holds one of any age.
+/// The `base` image with `agent` as its first process, if `cache` has one of any age.
 pub fn cached_image(
     cache: &Path,
     settings: &Settings,
@@ -53,8 +55,8 @@ pub fn cached_image(
     found.map(|folder| assemble(&cache, System::in_folder(folder), settings, agent)).transpose()
 }
 
-/// The same, built if `cache` holds none, or only one that is too old. If that one cannot be
-/// replaced, it is still used.
+/// The `base` image with `agent` as its first process. It is built if `cache` has none, or only one
+/// that is too old. If that build fails, the old image is still used.
 ///
 /// A build blocks for a minute or so, and needs root and a mirror of Debian. A cached image needs
 /// neither. Concurrent callers, in any process, share one build.

@@ -1,4 +1,5 @@
-//! The `[image]` table of a worker's config. Variables give its defaults, for commands that have no config.
+//! The `[image]` table of a worker's config. Environment variables give its defaults, for commands
+//! that have no config.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,17 +16,18 @@ const DEFAULT_MAX_AGE_DAYS: u32 = 7;
 pub struct Settings {
     /// The URL of Debian's archive. A Debian host's default is its own apt sources.
     pub mirror: Option<String>,
-    /// The default is `mirror` with `-security` at its end. An empty one is none.
+    /// The URL of the security updates. The default is `mirror` with `-security` at its end, and an
+    /// empty string turns them off.
     pub security_mirror: Option<String>,
     /// A Debian release's codename. A Debian host's default is its own.
     pub suite: Option<String>,
     /// The keys that the mirror's indexes must be signed with.
     pub keyring: Option<PathBuf>,
-    /// In place of Debian's.
+    /// A kernel that guests boot in place of Debian's.
     pub kernel: Option<PathBuf>,
     /// A folder of that kernel's drivers, which load in the order of their names.
     pub modules: Option<PathBuf>,
-    /// What is older is built again from the newest packages. Zero is never.
+    /// An image older than this is built again from the newest packages. Zero means never.
     pub max_age_days: u32,
 }
 
@@ -50,7 +52,8 @@ impl Settings {
         *self == Self::default()
     }
 
-    /// With its text tidied, and its paths made absolute.
+    /// Validates the settings, and returns them with their text tidied and their paths made
+    /// absolute.
     pub fn checked(self) -> Result<Self, Error> {
         let suite = self.suite.map(|it| it.trim().to_ascii_lowercase());
         if suite

@@ -8,7 +8,7 @@ use crate::cache::Cache;
 use crate::error::{Error, cannot};
 use crate::{Settings, system, tool};
 
-/// The starts of the variables by which pip and micromamba are told of mirrors and roots.
+/// Prefixes of the environment variables that tell pip and micromamba of mirrors and root CAs.
 const INHERITED: [&str; 8] =
     ["CONDA_", "CURL_CA", "HOME", "HTTP", "MAMBA_", "PIP_", "REQUESTS_CA", "SSL_CERT"];
 
@@ -16,7 +16,7 @@ pub struct Stock {
     pub name: &'static str,
     pub vcpus: u32,
     pub memory_mib: u32,
-    /// It writes `out/layer.tar`.
+    /// The script that runs on the host and writes `out/layer.tar`.
     script: &'static str,
     files: &'static [(&'static str, &'static str)],
 }
@@ -59,8 +59,8 @@ impl Stock {
         STOCK.iter().find(|stock| stock.name == name)
     }
 
-    /// Fills `into` with its Dockerfile and all that it copies. Unless `cache` has recent packages,
-    /// this needs root and takes minutes.
+    /// Fills `into` with the template's Dockerfile and all the files that the Dockerfile copies.
+    /// Unless `cache` has recent packages, this needs root and takes minutes.
     pub fn context(&self, cache: &Path, into: &Path) -> Result<(), Error> {
         let settings = Settings::default().checked()?;
         let recipe = blake3::Hasher::new()

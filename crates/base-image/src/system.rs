@@ -24,7 +24,7 @@ const TOOLBOX: &str = include_str!("toolbox.sh");
 /// Programs that a build runs, and their packages.
 const TOOLS: [(&str, &str); 4] =
     [("mkfs.ext4", "e2fsprogs"), ("mount", "mount"), ("unshare", "util-linux"), ("xz", "xz-utils")];
-/// Those that only Debian and its relatives have.
+/// Programs that a build runs, and that only Debian and its relatives have.
 const DEBIAN_ONLY_TOOLS: [&str; 2] = ["mmdebstrap", "dpkg-deb"];
 
 pub struct System {
@@ -52,7 +52,8 @@ impl System {
         self.folder.join("digest")
     }
 
-    /// `None` unless it is whole: someone may have freed space by deleting a part.
+    /// When the system was built. It is `None` if a part is missing, since someone may have deleted
+    /// one to free space.
     pub fn built_at(&self) -> Option<SystemTime> {
         let parts = [self.kernel(), self.vmlinux(), self.disk(), self.modules()];
         modified(&self.digest_path()).filter(|_| parts.iter().all(|part| part.exists()))
@@ -80,7 +81,8 @@ impl System {
     }
 }
 
-/// With no suite, it is for whichever release the host had or chose when it built the system.
+/// The cache's key for a system. With no suite, the key stands for whichever release the host had
+/// or chose when it built the system.
 pub fn recipe_hash(suite: Option<&str>) -> blake3::Hash {
     blake3::Hasher::new()
         .update(RECIPE.as_bytes())
@@ -90,7 +92,7 @@ pub fn recipe_hash(suite: Option<&str>) -> blake3::Hash {
         .finalize()
 }
 
-/// Runs the recipe in the empty folder `work`, and returns the folder in it that holds the system.
+/// Runs the recipe in the empty folder `work`, and returns the subfolder that contains the system.
 pub fn build(work: &Path, settings: &Settings) -> Result<PathBuf, Error> {
     tracing::info!("base template: building it from Debian's packages");
     let started = Instant::now();

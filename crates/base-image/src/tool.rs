@@ -6,9 +6,9 @@ use std::process::{Command, Stdio};
 
 use crate::Error;
 
-/// The system's own programs, whatever the caller has put ahead of them.
+/// A `PATH` of the system's own programs only, whatever the caller has put ahead of them.
 pub const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
-/// All that apt takes from the environment. The rest could leak into the image.
+/// The only variables that apt inherits. Any other could leak into the image.
 const INHERITED: [&str; 5] = ["APT_CONFIG", "ftp_proxy", "http_proxy", "https_proxy", "no_proxy"];
 const QUOTED_LINES: usize = 20;
 
@@ -44,7 +44,7 @@ pub fn run(what: &'static str, mut command: Command) -> Result<String, Error> {
     let run = move || {
         let (reader, writer) = io::pipe()?;
         let mut child = command.stdout(writer.try_clone()?).stderr(writer).spawn()?;
-        // It holds the pipe's writing ends, and the reader would never see the end.
+        // The command owns the pipe's writing ends, so the reader sees no end until it is dropped.
         drop(command);
         let last_lines = last_lines(BufReader::new(reader));
         Ok((child.wait()?, last_lines))

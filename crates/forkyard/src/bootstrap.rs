@@ -23,7 +23,7 @@ pub fn new_token_secret() -> String {
     hex::encode(rand::random::<[u8; 32]>())
 }
 
-/// For an `--accelerator` option.
+/// The parser of an `--accelerator` option.
 pub fn accelerator() -> impl TypedValueParser<Value = Accelerator> {
     PossibleValuesParser::new(["kvm", "tcg"]).try_map(|name| name.parse())
 }
@@ -57,6 +57,6 @@ pub fn keys_variable(file: &Path) -> String {
 }
 
 fn export_path(name: &str, path: &Path) -> String {
-    // A path has no NUL, which is all that cannot be quoted.
+    // Quoting fails only on a NUL, which a path cannot contain.
     format!("export {name}={}\n", shlex::try_quote(&path.to_string_lossy()).unwrap_or_default())
 }

@@ -1,6 +1,6 @@
 //! `forkyard dev`: a whole region on one machine, each node a process in a network of its own.
 //!
-//! This process holds the region's folder, its namespaces and the relays into them, and is the
+//! This process owns the region's folder, its namespaces and the relays into them, and is the
 //! parent or subreaper of every other process. It ends them all before it returns. If it is killed
 //! instead, the kernel kills the nodes and frees the namespaces, and only the folder is left.
 
@@ -60,8 +60,8 @@ async fn serve(
     let identity = folder.identity(options)?;
     let store = options.store.clone().unwrap_or_else(|| folder.default_store());
     let route = StoreRoute::to(&store, options.offline)?;
-    // A server is checked before the template's long build. A folder is made only after it, so
-    // that a refusal leaves none.
+    // A store on a server is checked before the template's long build. A store in a folder is made
+    // only after that build, so that a failed preflight leaves no folder behind.
     if !store.is_folder() {
         store.prepare().await?;
     }

@@ -34,7 +34,7 @@ pub struct Options {
     json: bool,
 }
 
-/// Call it before any thread is started, since it sets variables.
+/// Call this before any thread is started, since it sets environment variables.
 pub fn run(options: Options) -> anyhow::Result<ExitCode> {
     let path = options.config.clone().unwrap_or(HOST_FOLDER.into());
     let files = config_files(&path, options.config.is_some() || options.ready)?;
@@ -51,7 +51,7 @@ fn config_files(path: &Path, needs_one: bool) -> anyhow::Result<Vec<PathBuf>> {
         return Ok(vec![path.to_owned()]);
     }
     let files = Role::ALL.map(|role| path.join(role.as_str()).join(CONFIG_FILE));
-    // One that this user may not look at is reported when it is read.
+    // A file that this user may not look at stays in the list, and is reported when it is read.
     let files = Vec::from_iter(files.into_iter().filter(|file| file.try_exists().unwrap_or(true)));
     anyhow::ensure!(
         !needs_one || !files.is_empty(),
@@ -61,7 +61,7 @@ fn config_files(path: &Path, needs_one: bool) -> anyhow::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Gives this process the variables that the units give to the node of that config.
+/// Sets in this process the variables that the systemd units give to the node of that config.
 fn load_credentials(config: &Path) -> Option<Finding> {
     let config = std::path::absolute(config).ok().filter(|it| it.ends_with(CONFIG_FILE))?;
     let file = Some(config.ancestors().nth(2)?.join(STORE_ENV_FILE)).filter(|it| it.exists())?;
@@ -87,7 +87,7 @@ fn load_credentials(config: &Path) -> Option<Finding> {
     })
 }
 
-/// What a shell would take, and a unit would not.
+/// Finds syntax in a line that a shell accepts, and that systemd reads differently.
 fn systemd_incompatibility((number, line): (usize, &str)) -> Option<(usize, &'static str)> {
     let problem = match line.trim() {
         line if line.trim_start_matches('\u{feff}').starts_with('#') => return None,

@@ -9,7 +9,8 @@
 //!     ROLE/config.toml    with the node's certificate, ca.pem and its role's keys beside it
 //! ```
 //!
-//! They are written beside the folder and renamed into place, so it is whole or not there.
+//! The files are written in a temporary folder beside the target, which is then renamed. A crash
+//! therefore leaves the target either complete or absent.
 
 mod configs;
 mod plan;
@@ -39,10 +40,10 @@ pub struct Options {
     /// The IP addresses of 1, 3, 5 or 7 hosts for control nodes
     #[arg(long, required = true, value_name = "IP", num_args = 1.., value_parser = plan::addresses)]
     controls: Vec<Vec<IpAddr>>,
-    /// Those of the hosts that run sandboxes. A host may have one node of each role
+    /// The IP addresses of the hosts that run sandboxes. A host may have one node of each role
     #[arg(long, required = true, value_name = "IP", num_args = 1.., value_parser = plan::addresses)]
     workers: Vec<Vec<IpAddr>>,
-    /// Those of the hosts that serve the API [default: the first of --controls]
+    /// The IP addresses of the hosts that serve the API [default: the first of --controls]
     #[arg(long, value_name = "IP", num_args = 1.., value_parser = plan::addresses)]
     gateways: Vec<Vec<IpAddr>>,
     /// The bucket, as in s3://BUCKET/PREFIX
@@ -78,7 +79,7 @@ pub fn run(options: Options) -> Result<()> {
         let draft = tempfile::Builder::new().permissions(private).tempdir_in(parent)?;
         write_region(draft.path(), &plan, &credentials, keys)?;
         write_clients(draft.path(), &dir, &plan)?;
-        // This too refuses a folder that has anything in it.
+        // The rename also fails if the target has gained any file since the check above.
         anyhow::Ok(fs::rename(draft.path(), &dir)?)
     };
     make().with_context(|| format!("cannot make {}", dir.display()))?;
@@ -115,7 +116,8 @@ fn write_region(dir: &Path, plan: &Plan, credentials: &str, keys: String) -> Res
     Ok(())
 }
 
-/// `draft` will be renamed to `dir`.
+/// Writes the clients' files into `draft`. The paths in them start at `dir`, to which `draft` will
+/// be renamed.
 fn write_clients(draft: &Path, dir: &Path, plan: &Plan) -> Result<()> {
     write(&draft.join(ROOTS_FILE), Authority::open(&draft.join("certs"))?.roots_for_clients()?)?;
     let api = plan.api();
@@ -125,7 +127,7 @@ fn write_clients(draft: &Path, dir: &Path, plan: &Plan) -> Result<()> {
     Ok(write(&draft.join("env"), variables + &bootstrap::trust_variables(&dir.join(ROOTS_FILE)))?)
 }
 
-/// For its owner alone, as are the folders on the way.
+/// Writes a file that only its owner can read, and makes any missing folders just as private.
 fn write(file: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(file.parent().unwrap_or(file))?;
     let mut options = OpenOptions::new();

@@ -15,11 +15,11 @@ use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use forkyard_cli::{Verb, WorkerVerb};
 
-/// With the C library's, a busy control node spends a tenth of its time allocating.
+/// With the C library's allocator, a busy control node spends a tenth of its time allocating.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// `EX_CONFIG`, at which the units do not start a node again.
+/// The exit code `EX_CONFIG`, after which the systemd units do not start a node again.
 const EXIT_DO_NOT_RESTART: u8 = 78;
 
 #[derive(Parser)]
@@ -81,7 +81,7 @@ fn main() -> ExitCode {
             Command::Client(Verb::Worker(verb))
         }
         Ok(arguments) => arguments.command,
-        // The usual 2 could be taken for the command's own.
+        // Clap's usual exit code, 2, could be mistaken for that of the command in the sandbox.
         Err(error) if error.use_stderr() && passes_exit_codes() => {
             _ = error.print();
             return forkyard_cli::FAILED.into();
@@ -95,7 +95,7 @@ fn main() -> ExitCode {
     })
 }
 
-/// Started again, such a node would only end.
+/// Whether the node was removed or superseded, and so would only exit again if it were restarted.
 fn must_not_restart(error: &anyhow::Error) -> bool {
     let Some(node::Error::Role(error)) = error.downcast_ref() else { return false };
     matches!(error.downcast_ref(), Some(forkyard_control::Error::Removed(_)))
@@ -122,7 +122,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Worker(role) => block_on(node::worker(&role.config.unwrap_or_default()))??,
         Command::Gateway(role) => block_on(node::gateway(&role.config))??,
         Command::Pager { config } => {
-            // Before the runtime, since a process with threads cannot change its mount namespace.
+            // This comes before the runtime, since a process with threads cannot change its mount
+            // namespace.
             forkyard_pager::isolate().map_err(node::Error::Isolate)?;
             block_on(node::pager(&config))??;
         }

@@ -27,7 +27,8 @@ pub const EMBEDDED: Embedded = Embedded {
     preload: include_bytes!(concat!(env!("OUT_DIR"), "/libforkyard_preload.so")),
 };
 
-/// For a VMM that is just being started, which shares the worker's sockets and lock for a moment.
+/// The wait before a worker restarts itself. A VMM that is just being started shares the worker's
+/// sockets and lock for a moment.
 const BEFORE_STARTING_AGAIN: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
@@ -92,7 +93,8 @@ pub async fn worker(file: &Path) -> Result<(), Error> {
 pub async fn pager(config: &str) -> Result<(), Error> {
     let config: forkyard_pager::Config =
         serde_json::from_str(config).map_err(Error::PagerConfig)?;
-    // Its series are on its worker's page, and both count traffic with the store.
+    // The pager's series are served on its worker's page. A label tells them apart, because both
+    // processes count traffic with the store.
     let recorder = init_process(format!("{}/pager", config.worker), &[("process", "pager")])?;
     forkyard_pager::run(config, move || recorder.render()).await.map_err(role_error)
 }

@@ -32,7 +32,8 @@ pub fn run_all(checkout: &Checkout, options: Options) -> Result<()> {
 
     let plots = absolute(options.plots.unwrap_or_else(|| checkout.output("bench")))?;
     let json = absolute(options.json.unwrap_or_else(|| plots.join("figures.json")))?;
-    // So that it belongs to the caller and not to root. The benchmarks report a failure.
+    // The folder is made here so that it belongs to the caller and not to root. If this fails, the
+    // benchmarks report it.
     _ = std::fs::create_dir_all(&plots);
 
     let mut bench = checkout.python_program("bench/run.py")?;

@@ -35,7 +35,8 @@ pub fn build_and_run(checkout: &Checkout, options: Options) -> Result<()> {
 
 pub fn build(checkout: &Checkout, debug: bool) -> Result<()> {
     tools::install_for_chaos(checkout)?;
-    // One at a time, so that the checker turns on no feature in the binary's dependencies.
+    // The packages are built one at a time, so that the checker turns on no feature in the binary's
+    // dependencies.
     for package in ["forkyard", "forkyard-linearizable"] {
         let mut build = checkout.cargo();
         build.args(["build", "--locked", "--package", package]);
@@ -54,7 +55,8 @@ pub fn run_built(checkout: &Checkout, options: Options) -> Result<()> {
     run("Chaos", &mut chaos)
 }
 
-/// `report` names the file in `target` that it writes.
+/// The command that runs the chaos harness, which writes its report to the file `report` in
+/// `target`.
 pub fn harness(checkout: &Checkout, debug: bool, report: &str) -> Result<Command> {
     let programs = checkout.output(if debug { "debug" } else { "release" });
     let mut harness = checkout.python_program("chaos-tests/chaos.py")?;

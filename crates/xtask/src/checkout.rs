@@ -45,7 +45,7 @@ impl Checkout {
         self.output(profile_folder).join("forkyard")
     }
 
-    /// Returns its path.
+    /// Builds the `forkyard` binary, and returns its path.
     pub fn build_binary(&self, debug: bool) -> Result<PathBuf> {
         let mut build = self.cargo();
         build.args(["build", "--locked", "--package=forkyard"]);
@@ -62,7 +62,8 @@ impl Checkout {
         command.current_dir(&self.root).env("PATH", &self.path);
         // Root would leave files in the checkout that its owner cannot remove.
         command.env("PYTHONDONTWRITEBYTECODE", "1");
-        // `cargo run` describes xtask in these, and some build scripts rerun when they change.
+        // `cargo run` describes xtask in these variables, and some build scripts rerun when they
+        // change.
         let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         for name in
             names.filter(|n| n.starts_with("CARGO_PKG_") || n.starts_with("CARGO_MANIFEST_"))

@@ -11,8 +11,9 @@ use crate::checkout::{Checkout, run};
 use crate::{chaos, dist, tools};
 
 const END_TO_END: &str = "tests/e2e";
-/// Each process has regions of its own, and one alone mostly waits for a single guest. Ordered
-/// by their count of tests, the slowest file would come last, and run alone.
+/// Pytest runs two files at once, because one process mostly waits for a single guest. Each process
+/// has regions of its own. Files keep their order: sorted by their count of tests, the slowest
+/// would come last and run alone.
 const TWO_FILES_AT_ONCE: [&str; 3] =
     ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"];
 /// The benchmarks wait for an idle machine, and the installation keeps both cores busy.
@@ -37,7 +38,8 @@ pub fn run_all(checkout: &Checkout, long: bool) -> Result<()> {
     Ok(())
 }
 
-/// With the tests' own features, so that the binary costs no second build of the dependencies.
+/// Builds everything with the tests' features, so that the binary costs no second build of the
+/// dependencies.
 pub fn build(checkout: &Checkout) -> Result<()> {
     let build = ["build", "--locked", "--workspace", "--all-targets"];
     run("clippy, and building", cargo_with_clippy(checkout).args(build))
@@ -51,7 +53,7 @@ fn cargo_with_clippy(checkout: &Checkout) -> Command {
     cargo
 }
 
-/// All that needs no build.
+/// Runs every check that needs no build.
 fn lint(checkout: &Checkout) -> Result<()> {
     let tool = |name| checkout.command(checkout.python_tool(name));
     let python = files(checkout, &["*.py"])?;
@@ -88,7 +90,7 @@ fn rust_tests(checkout: &Checkout) -> Result<()> {
 fn long_tests(checkout: &Checkout) -> Result<()> {
     tools::install_for_long_tests(checkout)?;
     let packages = checkout.output("debug/dist");
-    // The test takes whichever package it finds there.
+    // Old packages are removed, because the deployment test takes whichever package it finds there.
     _ = std::fs::remove_dir_all(&packages);
     dist::pack(checkout, &checkout.binary("debug"), &packages)?;
     let mut paired = pytest(checkout, "long_*.py")?;

@@ -15,7 +15,7 @@ pub struct Options {
     /// Pack this binary, and build none
     #[arg(long, value_name = "FILE", conflicts_with = "debug")]
     binary: Option<PathBuf>,
-    /// Where they go [default: target/dist]
+    /// Where the package and the tarball go [default: target/dist]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 }

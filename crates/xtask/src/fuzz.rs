@@ -17,10 +17,10 @@ const RUSTFLAGS: &str = "-Cpasses=sancov-module -Cllvm-args=-sanitizer-coverage-
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// [default: all of them, in turn]
+    /// The targets to fuzz [default: all of them, in turn]
     #[arg(value_parser = TARGETS)]
     targets: Vec<String>,
-    /// How long each runs, on one core
+    /// How long each target runs, on one core
     #[arg(long, value_name = "N", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
 }
@@ -41,7 +41,8 @@ pub fn build_and_run(checkout: &Checkout, Options { targets, seconds }: Options)
     for target in
         TARGETS.iter().filter(|it| targets.is_empty() || targets.iter().any(|named| named == *it))
     {
-        // What it learns goes in the first folder, and is there for the next run.
+        // The fuzzer saves new inputs in the first folder that it is given, where the next run
+        // finds them.
         let corpus = folder.join("corpus").join(target);
         fs::create_dir_all(&corpus)?;
         let mut fuzzer = checkout.command(folder.join(format!("{PLATFORM}/release/fuzz-{target}")));

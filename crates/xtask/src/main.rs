@@ -43,7 +43,7 @@ enum Task {
         /// Run only the VMMs' conformance tests, under KVM in an emulated outer guest
         #[arg(long, conflicts_with = "long")]
         nested: bool,
-        /// Run them for this Firecracker too, with the jailer beside it
+        /// Also run the conformance tests for this Firecracker, with the jailer beside it
         #[arg(long, value_name = "PATH", requires = "nested")]
         firecracker: Option<PathBuf>,
         /// Run only the upgrade of a region from the first release, which it builds once

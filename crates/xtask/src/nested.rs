@@ -12,7 +12,7 @@ pub fn run_all(checkout: &Checkout, firecracker: Option<&Path>) -> Result<()> {
     let firecracker = firecracker.map(find).transpose()?;
     let kernel = tools::install_for_nesting(checkout)?;
     let qemus = tools::qemus(checkout)?;
-    // Emulated, a debug build misses its own deadlines.
+    // The build is a release one, because under emulation a debug build misses its own deadlines.
     let binary = checkout.build_binary(false)?;
 
     let mut nested = checkout.python_program("crates/xtask/python/nested.py")?;

@@ -74,10 +74,10 @@ const GARAGE: RustProgram = RustProgram {
     ],
 };
 const CONDA_NODE: &str = "nodejs=22.21.1";
-/// What E2B's JavaScript SDK needs.
+/// The oldest version of Node.js that E2B's JavaScript SDK supports.
 const OLDEST_NODE: [u32; 2] = [22, 19];
 
-/// The npm package that holds the JavaScript tests and their tools.
+/// The npm package that contains the JavaScript tests and their tools.
 pub const JAVASCRIPT: &str = "tests/e2e/javascript";
 
 pub fn install_for_demo(checkout: &Checkout) -> Result<()> {
@@ -100,7 +100,7 @@ pub fn install_for_chaos(checkout: &Checkout) -> Result<()> {
     python_packages(checkout, &[SDK, S3_CLIENT, BLAKE3])
 }
 
-/// libFuzzer is C++.
+/// Installs a C++ compiler, which libFuzzer needs.
 pub fn install_for_fuzzing(checkout: &Checkout) -> Result<()> {
     debian_packages(checkout, &["g++"])
 }
@@ -116,7 +116,7 @@ pub fn install_for_tests(checkout: &Checkout) -> Result<()> {
     python_packages(checkout, &[&[SDK][..], &PYTHON_TO_BENCH, &PYTHON_TO_TEST].concat())
 }
 
-/// After [`install_for_tests`].
+/// Call this after [`install_for_tests`].
 pub fn install_for_long_tests(checkout: &Checkout) -> Result<()> {
     install_for_bench(checkout)?;
     debian_packages(checkout, &[&TO_PACK[..], &TO_TEST_LONG].concat())?;
@@ -135,7 +135,8 @@ pub fn install_for_nesting(checkout: &Checkout) -> Result<PathBuf> {
     unpacked(checkout, "kernel")
 }
 
-/// The system's and, if that is older, QEMU 10. The last is the newest.
+/// The QEMUs to test under: the system's and, if that is QEMU 7, also QEMU 10. The last is the
+/// newest.
 pub fn qemus(checkout: &Checkout) -> Result<Vec<PathBuf>> {
     let system = PathBuf::from("/usr/bin/qemu-system-x86_64");
     let version = checkout.command(&system).arg("--version").output()?.stdout;
@@ -149,12 +150,12 @@ pub fn registry(checkout: &Checkout) -> Result<PathBuf> {
     Ok(unpacked(checkout, "registry")?.join("usr/bin/docker-registry"))
 }
 
-/// The folder that holds `prometheus` and `promtool`.
+/// The folder that contains `prometheus` and `promtool`.
 pub fn prometheus(checkout: &Checkout) -> Result<PathBuf> {
     Ok(unpacked(checkout, "prometheus")?.join("usr/bin"))
 }
 
-/// What the deployment test boots its hosts from.
+/// The root file system that the deployment test boots its hosts from.
 pub fn blank_host(checkout: &Checkout) -> Result<PathBuf> {
     let folder = checkout.output("blank-host");
     if !folder.exists() {
@@ -195,7 +196,7 @@ fn debian_packages(checkout: &Checkout, wanted: &[&str]) -> Result<()> {
 
 fn python_packages(checkout: &Checkout, wanted: &[&str]) -> Result<()> {
     let venv = checkout.venv();
-    // Written last, so that an interrupted installation is done again.
+    // The receipt is written last, so that an interrupted installation is done again.
     let receipt = venv.join("installed.txt");
     let installed = fs::read_to_string(&receipt).unwrap_or_default();
     if wanted.iter().all(|pin| installed.lines().any(|line| line == *pin)) {
@@ -210,7 +211,7 @@ fn python_packages(checkout: &Checkout, wanted: &[&str]) -> Result<()> {
     Ok(fs::write(receipt, wanted.join("\n"))?)
 }
 
-/// Conda-forge has the program ready built. Without `micromamba`, building it takes minutes.
+/// Installs a program from conda-forge, or without `micromamba` builds it, which takes minutes.
 fn rust_program(checkout: &Checkout, program: &RustProgram) -> Result<()> {
     let RustProgram { name, conda_version, crate_version, build_arguments } = *program;
     if checkout.has(name) {
@@ -253,7 +254,7 @@ fn from_conda_forge(checkout: &Checkout, program: &str, pin: &str) -> Result<()>
 fn npm_packages(checkout: &Checkout) -> Result<()> {
     let folder = checkout.root.join(JAVASCRIPT);
     let wanted = fs::read(folder.join("package-lock.json"))?;
-    // `npm ci` begins by removing this, so an interrupted installation is done again.
+    // `npm ci` begins by removing the receipt, so an interrupted installation is done again.
     let receipt = folder.join("node_modules/.installed.json");
     if fs::read(&receipt).is_ok_and(|installed| installed == wanted) {
         return Ok(());

@@ -17,7 +17,7 @@ pub fn build_and_run(checkout: &Checkout) -> Result<()> {
     run("Upgrading from the first release", harness.arg("--upgrade-from").arg(released))
 }
 
-/// Built once. Only the binary is kept.
+/// The first release's binary, which is built from git once. Only the binary is kept.
 fn released_binary(checkout: &Checkout) -> Result<PathBuf> {
     let folder = checkout.output("released").join(FIRST_RELEASE);
     let (source, binary) = (folder.join("source"), folder.join("forkyard"));
@@ -33,8 +33,9 @@ fn released_binary(checkout: &Checkout) -> Result<PathBuf> {
     let mut tar = checkout.command("tar");
     run("Unpacking it", tar.arg("--extract").arg("--file").arg(&archive).current_dir(&source))?;
 
-    // Its build script builds the agent in the nearest folder that has this file, which Cargo writes
-    // only when it ends. In this checkout's folder, the two releases' agents would be mixed.
+    // The release's build script builds the agent in the nearest folder that has this file, which
+    // Cargo writes only when it ends. Without the file it would use this checkout's folder, and the
+    // two releases' agents would be mixed.
     fs::create_dir_all(source.join("target"))?;
     fs::write(source.join("target/.rustc_info.json"), "")?;
     let mut build = checkout.cargo();

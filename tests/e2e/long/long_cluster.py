@@ -24,7 +24,9 @@ FOUNDERS = ["control-1", "control-2", "control-3"]
 
 @pytest.fixture
 def open_example(binary, scratch, shared_region, monkeypatch):
-    """The shared region has built the template, which these workers have no route to do."""
+    """Opens an example region. It needs the shared one to have built the template, because its own
+    workers have no route to the packages.
+    """
 
     def open_example(example, on_s3):
         garage = None
@@ -101,7 +103,7 @@ def test_one_host_runs_a_sandbox_and_loses_nothing_to_a_full_disk(open_example, 
         while True:
             ballast.write(bytes(1 << 16))
     assert full.value.errno == errno.ENOSPC
-    # Each is an hour more than the last, so the deadline tells which were kept.
+    # Each timeout is an hour more than the last, so the deadline tells which were kept.
     hours = 1
     while hours < 5000 and put_off(hosts, sandbox, (hours + 1) * 3600).is_success:
         hours += 1
@@ -147,7 +149,7 @@ def test_every_control_node_is_replaced_while_the_region_serves(three):
 
     status = hosts.wait_until_agreed()
     assert [node["id"] for node in status["controls"]] == [4, 5, 6]
-    # Neither the gateway nor the workers have any of these in their configs.
+    # Neither the gateway nor the workers have any of these control nodes in their configs.
     hosts.nodes[f"control-{status['leader']}"].kill()
     [child] = forkyard("fork", sandbox, "--placement=other-host").split()
     assert forkyard.sh(child, "cat /dev/shm/note") == "kept"
@@ -190,7 +192,7 @@ def test_without_a_quorum_changes_are_refused_and_sandboxes_serve(three):
     lost = [f"control-{number}" for number in (leader, leader % 3 + 1)]
     for node in lost:
         hosts.nodes[node].kill()
-    # Together these outlast a worker's lease.
+    # Together, these two refusals take longer than a worker's lease.
     assert put_off(hosts, sandbox).status_code == 503
     assert hosts.http.post("/sandboxes", json={"templateID": "base"}).status_code == 503
 

@@ -51,7 +51,7 @@ class Operator:
         self.type("cd ~/packages")
 
     def type(self, commands):
-        """Returns what they print. Any that fails ends the shell."""
+        """Runs commands, and returns what they print. Any that fails ends the shell."""
         self.desk.path("/tmp/typed").write_text(commands)
         self.output.write_text("")
         self.shell.stdin.write(". /tmp/typed </dev/null; echo TYPED\n")
@@ -143,7 +143,7 @@ def main_pid(machine, role):
 
 
 def vmms(machine):
-    """The cgroups of each, by its pid."""
+    """The cgroups of each VMM on a machine, by the VMM's pid."""
     script = 'for it in $(grep -ls ^qemu /proc/*/comm); do echo $it $(cat "${it%comm}cgroup"); done'
     return dict(line.split(" ", 1) for line in machine.run(script).splitlines())
 

@@ -17,7 +17,7 @@ CLIENTS += ["requests", "urllib3"]
 
 def test_dev_gives_guests_the_internet_and_not_the_machine(binary, scratch, world):  # noqa: F811
     (scratch / "resolv.conf").write_text(f"nameserver {RESOLVER}\n")
-    # It waits until it has its link, and serves a port of its own.
+    # The stand-in machine waits until it has its link, and serves a port of its own.
     service = f"import socket, time; s = socket.create_server(('', {ECHO})); time.sleep(9999)"
     script = f"""ip link set lo up; mount --bind resolv.conf /etc/resolv.conf; echo; read -r go
         setpriv --pdeathsig=KILL {sys.executable} -c "{service}" &

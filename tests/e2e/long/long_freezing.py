@@ -59,7 +59,7 @@ def test_a_guest_whose_worker_dies_after_freezing_it_thaws_itself(region):
         with line.makefile() as replies:
             reply = json.loads(replies.readline())
         assert (reply["nonce"], reply["error"], reply["features"]) == (7, None, ["freeze"])
-        # The agent answers nothing but its line for as long as the guest is frozen.
+        # The agent answers only on its serial line for as long as the guest is frozen.
         ask = ["nsenter", f"--net=/proc/{vmm}/ns/net", sys.executable, "-c", ASK_THE_AGENT]
         subprocess.run(ask, check=True, timeout=PATIENCE_SECONDS)
     assert shell(sandbox, "touch stop; until [ -e stopped ]; do sleep 0.1; done; echo ok") == "ok"
@@ -82,7 +82,7 @@ done
 
 def test_a_containers_inherited_connection_is_reset_unless_its_peer_is_in_the_guest(region):
     """The guest answers for 192.0.2.1 itself, but has no network with that address."""
-    # Only such a guest has the drivers for containers.
+    # Only a guest with its own init has the drivers for containers.
     parent = start_with_its_own_init()
     shell(parent, CONTAINER)
     child = fork(parent, "same-host")

@@ -60,7 +60,7 @@ def test_five_hundred_creates_with_failures_leave_the_host_at_its_baseline(host)
     def use(number: int) -> bool:
         answer = host.api("POST", "/sandboxes", json={"templateID": "base", "timeout": 600})
         if number % 10 == 0:
-            # Any VMM: one that is being made, is starting, or runs.
+            # The victim may be any VMM: one that is being made, is starting, or runs.
             with suppress(IndexError, ProcessLookupError):
                 os.kill(random.choice(host.vmms(WORKER)).pid, signal.SIGKILL)
         if answer.is_success:
@@ -117,7 +117,7 @@ def test_a_superseded_worker_ends_its_pager_and_vmms(host, scratch):
     assert WORKER in host.why_it_ends(sandbox.sandbox_id)
     wait_for("them to end", lambda: not old & {process.pid for process in host.processes()})
 
-    # A reboot of its host must not cost the twin its sandboxes.
+    # Starting the superseded worker again, as a reboot would, must not cost its twin any sandbox.
     assert host.start_worker(WORKER, [], **listen).wait() == 78
     assert (
         f"delete {host.folder / WORKER}/superseded" in (host.folder / f"{WORKER}.log").read_text()

@@ -14,7 +14,7 @@ from sandboxes import ask_keeper, create, fork, shell, start_keeper
 
 def test_the_clock_is_right_after_thirty_seconds_in_the_store(region):
     sandbox = create()
-    # The command's own start-up then hides little of an error.
+    # A first run warms `date` up, so that its start-up later hides little of a clock error.
     shell(sandbox, "date")
     snapshot = sandbox.create_snapshot().snapshot_id
     sandbox.pause()
@@ -53,7 +53,7 @@ def test_checkpoints_that_grow_too_large_lose_their_oldest(region):
     sandbox = create()
     path = f"/sandboxes/{sandbox.sandbox_id}"
     region.api("PUT", f"{path}/checkpoints", json={"keep": 64}).raise_for_status()
-    # Each changes over 200 MiB, and the limit is four times 512.
+    # Each command changes over 200 MiB, and the limit is four times 512 MiB.
     commands = [f"yes {round} | head -c 200M >/dev/shm/large" for round in range(14)]
     for command in commands:
         shell(sandbox, command)
@@ -73,12 +73,12 @@ def test_a_fork_of_a_guest_that_waits_for_the_store_waits_with_it(region, garage
     region.wait_until_durable(streaming.sandbox_id)
     with ThreadPoolExecutor() as pool:
         with garage.stalled():
-            # It makes the guest need a page, and its client may give up.
+            # The checksum makes the guest need a page from the store. Its client may give up.
             pool.submit(ask_keeper, streaming, "checksum")
             time.sleep(5)
             path = f"/sandboxes/{streaming.sandbox_id}/fork"
             forked = pool.submit(region.api, "POST", path, json={"timeout": 600})
-            # Longer than any other step of a VMM may take.
+            # This wait is longer than any other step of a VMM may take.
             time.sleep(130)
             assert not forked.done()
         [child] = forked.result().json()

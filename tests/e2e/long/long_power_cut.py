@@ -72,7 +72,7 @@ def cpio(root):
 
 
 class Machine:
-    """Its only link to the host is one port, forwarded into it from loopback."""
+    """A guest whose only link to the host is one port, forwarded into it from loopback."""
 
     def __init__(self, binary, folder, control_folder, port):
         self.port, self.console = port, folder / "console.log"
@@ -101,7 +101,7 @@ class Machine:
 
     @contextmanager
     def powered(self):
-        """Leaving it sends SIGKILL."""
+        """Runs the guest for the block, and then cuts its power with SIGKILL."""
         mhz = re.search(r"cpu MHz\s*: (\d+)", Path("/proc/cpuinfo").read_text())[1]
         kernel = "console=ttyS0 quiet reboot=t panic=-1 pci=off mitigations=off no_timer_check"
         options = f"""
@@ -212,7 +212,7 @@ def test_no_acknowledged_write_is_lost_when_the_power_is_cut(binary, scratch):
             stop.set()
             print(f"cut {cut + 1}, after {len(ledger.acknowledged)} acknowledged writes")
             if cut % 3 == 1:
-                # Again, while the file system and the node are recovering.
+                # The power is cut again, while the file system and the node are recovering.
                 with machine.powered():
                     machine.wait_until_it_says("mounting the disk")
                     time.sleep(random.uniform(0, 1.5))

@@ -16,9 +16,9 @@ from sandboxes import ask_keeper, create, fork, shell, start_keeper
 
 ELSEWHERE = {"Forkyard-Placement": "other-host"}
 CONTROLS = ["control-1", "control-2", "control-3"]
-# A slow machine may earn these, and they say nothing of what a test broke.
+# A slow machine may fire these alerts, and they say nothing of what a test broke.
 OF_SLOWNESS = {"ForkyardForksSlow", "ForkyardCommitsSlow", "ForkyardLeaderFlapping"}
-# The lines that have data, but that nothing in the load lifts above zero.
+# The dashboards' lines that have data, but that nothing in the load lifts above zero.
 FLAT = {
     "Nodes down",
     "Nodes not ready",
@@ -34,7 +34,7 @@ FLAT = {
 }
 PHASES = ["order", "wait", "restore", "handshake"]
 STARTS = ["create any", "fork same-host", "fork other-host", "resume other-host"]
-# For a metric and some labels, the values of those under which it must have risen.
+# For a metric and some labels, the labels' values under which the metric must have risen.
 RISEN = {
     ("forkyard_fork_duration_seconds_sum", "placement"): {"same-host", "other-host"},
     ("forkyard_gateway_start_phase_duration_seconds_sum", "kind", "placement", "phase"): {
@@ -85,7 +85,7 @@ def wait_for_alarms(prometheus, *expected):
 
 
 def load(region, garage):
-    """Does some of all that a region is for, and leaves a family of sandboxes running."""
+    """Uses each feature of a region a little, and leaves a family of sandboxes running."""
     parent = create(allow_internet_access=False)
     start_keeper(parent, 32)
     shell(parent, "dd if=/dev/urandom of=data bs=1M count=4 oflag=direct")
@@ -204,14 +204,15 @@ def test_without_a_quorum_no_node_is_ready_and_discovery_goes_on(watched):
 
 
 def test_a_store_that_hangs_and_one_that_is_damaged_fire_their_alerts(watched, garage):
-    """It comes last, since damage is told of for an hour."""
+    """This test comes last, since the alert for damage keeps firing for an hour."""
     region, prometheus = watched
     sandbox = create()
     home = region.worker_of(sandbox.sandbox_id)
     [away] = {"worker-1", "worker-2"} - {home}
     older = garage.layers()
     with ThreadPoolExecutor() as pool, garage.stalled():
-        # Its capture has to be uploaded. Whether its child needs the store to start is chance.
+        # The fork's capture has to be uploaded. Whether the child needs the store to start is
+        # chance.
         pool.submit(fork, sandbox, "same-host")
         unavailable = ("ForkyardStoreUnavailable", home)
         wait_for("the outage to be told of", lambda: unavailable in prometheus.firing(), 420)

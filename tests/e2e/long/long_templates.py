@@ -55,7 +55,7 @@ def test_an_archive_of_an_image_with_no_shell_boots(region, command_line, scratc
 def test_a_layer_that_is_damaged_or_reaches_outside_is_refused(region, registry):
     damaged = Image(busybox_layer())
     name = registry.push("damaged", damaged)
-    # Its time, which only the digest covers.
+    # This changes the gzip header's timestamp, which only the digest covers.
     with registry.file_of(damaged.layers[0]).open("r+b") as stored:
         stored.seek(4)
         stored.write(b"!")

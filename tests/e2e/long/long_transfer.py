@@ -31,7 +31,7 @@ class Source(io.RawIOBase):
 
 
 def test_a_gibibyte_streams_in_and_out_in_bounded_memory(binary, scratch):
-    # A region of its own, so that the peaks are this test's.
+    # The test has a region of its own, so that the peaks of memory are its own.
     with Region(binary, scratch / "region", ["--workers=1", "--accelerator=tcg"]) as region:
         sandbox = create()
         processes = {process.pid: process for process in region.processes()}

@@ -8,7 +8,7 @@ BUILD_SECONDS = 3600
 
 
 def build(template, name, **options):
-    """Returns the lines of its log."""
+    """Builds a template through the SDK, and returns the lines of its log."""
     lines = []
     try:
         Template.build(template, name, on_build_logs=lambda it: lines.append(it.message), **options)

@@ -15,7 +15,7 @@ FAILED = 125
 
 
 class CommandLine(ExitStack):
-    """As a context, it ends the processes that it has left running."""
+    """Runs the binary. As a context, it ends the processes that it has left running."""
 
     def __init__(self, binary, folder):
         super().__init__()

@@ -1,4 +1,5 @@
-"""Runs in a guest, as root: stops its agent, takes its port and its line, and misbehaves on both.
+"""Runs in a guest, as root: stops the agent, takes its port and its serial line, and misbehaves on
+both.
 
 A request chooses what is done to it with `do-WORD`, anywhere in its head or its body.
 """
@@ -20,7 +21,7 @@ FORGED = (
 )
 line_behaviour = b"stall"
 
-# What is sent once, and then what is sent for ever.
+# For each word, the bytes that are sent once, and the bytes that are then repeated for ever.
 RESPONSES = {
     b"forge": (FORGED, b""),
     b"babble": (b"\0\xff not HTTP\r\n\r\n", b""),
@@ -54,7 +55,7 @@ def take_over():
                     taken["port"] = copy
                     continue
             elif copy.family == socket.AF_INET and copy.type == socket.SOCK_STREAM:
-                # Or the worker would go on using those that it has pooled.
+                # These connections are shut down, or the worker would go on using its pooled ones.
                 taken.setdefault("open", []).append(copy)
     assert libc.ptrace(PTRACE_SEIZE, 1, 0, 0) == libc.ptrace(PTRACE_INTERRUPT, 1, 0, 0) == 0
     for connection in taken.get("open", []):

@@ -36,7 +36,7 @@ class Visit(socketserver.StreamRequestHandler):
         self.wfile.write((head + body).encode())
 
     def echo(self, key):
-        """Of frames under 126 bytes."""
+        """Echoes WebSocket frames, which must be under 126 bytes."""
         accept = base64.b64encode(hashlib.sha1((key + WEBSOCKET_GUID).encode()).digest())
         head = b"HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
         self.wfile.write(head + b"Sec-WebSocket-Accept: " + accept + b"\r\n\r\n")

@@ -47,7 +47,9 @@ def private_network():
 
 
 class Hosts(ExitStack):
-    """Use it inside `private_network`. As a context, it ends all that it has started."""
+    """The hosts of one example region. Use it inside `private_network`. As a context, it ends all
+    that it has started.
+    """
 
     def __init__(self, binary, folder, example, garage=None):
         super().__init__()
@@ -120,7 +122,7 @@ class Hosts(ExitStack):
         self._certs("add", name)
         command = [self.binary, role, "--config", config]
         if role == "worker":
-            # Its pager and VMMs would outlive it.
+            # Without a PID namespace, the worker's pager and VMMs would outlive it.
             command = ["unshare", "--pid", "--kill-child", "--mount-proc", *command]
         if not self.listen(node).startswith("127."):
             command = ["nsenter", f"--net=/proc/{self._host(node).pid}/ns/net", *command]
@@ -148,7 +150,7 @@ class Hosts(ExitStack):
         return wait_for("the region to run a sandbox", created, START_SECONDS)
 
     def shell(self, sandbox):
-        """A way to run commands that, like an SDK's, has fetched its token already."""
+        """Returns a function that runs commands. Like an SDK, it has fetched its token already."""
         token = self.http.get(f"/sandboxes/{sandbox}").raise_for_status().json()["envdAccessToken"]
         headers = {"E2b-Sandbox-Id": sandbox, "X-Access-Token": token}
         headers["Content-Type"] = "application/connect+json"

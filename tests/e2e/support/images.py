@@ -1,4 +1,4 @@
-"""OCI images made from files, and a real registry on loopback to hold them."""
+"""OCI images made from files, and a real registry on loopback to serve them."""
 
 import gzip
 import hashlib
@@ -42,7 +42,7 @@ def tar(*entries):
 
 
 def busybox_layer():
-    """As Alpine has it: no bash, no init, and a profile that overwrites PATH."""
+    """A layer like Alpine's: no bash, no init, and a profile that overwrites PATH."""
     listed = subprocess.run([BUSYBOX, "--list"], check=True, capture_output=True, text=True)
     applets = set(listed.stdout.split()) - {"busybox"}
     return tar(
@@ -99,7 +99,7 @@ class Registry:
             return self.http.get("/v2/").is_success
 
     def push(self, name, image):
-        """Returns the name to pull it by."""
+        """Pushes an image, and returns the name to pull it by."""
         for blob in [image.config, *image.layers]:
             begun = self.http.post(f"/v2/{name}/blobs/uploads/").raise_for_status()
             url = f"{begun.headers['location']}&digest={digest(blob)}"
@@ -110,7 +110,7 @@ class Registry:
         return f"{self.address}/{name}"
 
     def pulls(self, name):
-        """Counted as Docker Hub does: each GET of a manifest."""
+        """Counts an image's pulls as Docker Hub does: one for each GET of a manifest."""
         requests = (self.folder / "requests").read_text()
         return len(re.findall(rf'"GET \S*/v2/{name}/manifests/', requests))
 

@@ -81,7 +81,7 @@ class Machine(ExitStack):
         wait_for(f"{self.address} to boot", lambda: self.run(is_up, check=False) == "active")
 
     def enter(self, *command):
-        """What runs a command here, as root."""
+        """The command line that runs `command` on this machine, as root."""
         return ["nsenter", f"--target={self.pid}", "--all", "env", "-i", f"PATH={PATH}", *command]
 
     def run(self, script, check=True):

@@ -18,7 +18,7 @@ from region import wait_for
 
 SHIPPED = CHECKOUT / "cluster-configs/prometheus"
 EXAMPLE_GATEWAY = "https://10.0.0.10:7700"
-# In the gateway's network.
+# Prometheus listens at this address in the gateway's network namespace.
 LISTEN = "127.0.0.1:9090"
 
 
@@ -32,7 +32,7 @@ def promtool(*words, text=None):
 
 
 def dashboard_queries():
-    """Each as ("its panel's title: its legend", its text), with Grafana's variables filled in."""
+    """Yields each query's name ("panel: legend") and text, with Grafana's variables filled in."""
     for file in sorted((CHECKOUT / "cluster-configs/grafana").glob("*.json")):
         for panel in json.loads(file.read_text())["panels"]:
             assert panel["datasource"]["uid"] == "${datasource}"
@@ -65,7 +65,7 @@ class Prometheus:
             return self.fetch("/-/ready").is_success
 
     def series(self, query):
-        """Each as (its labels, its value), without NaN, which is what a quantile of nothing is."""
+        """A query's results as (labels, value). NaN, the quantile of no samples, is left out."""
         results = self.get("query", query=query)["result"]
         return [(it["metric"], float(it["value"][1])) for it in results if it["value"][1] != "NaN"]
 

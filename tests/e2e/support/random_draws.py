@@ -7,8 +7,8 @@ from e2b import Sandbox
 
 from sandboxes import LIFETIME_SECONDS, shell
 
-# Each draw follows its time, so two machines' records are equal only up to their fork. A child goes
-# on until it has its name, and the parent until it is told to stop.
+# Each draw is written after its timestamp, so two machines' records are equal only up to their
+# fork. A child goes on until its host name changes, and the parent until it is told to stop.
 DRAW = """
 import os, sys, time
 name = os.uname().nodename

@@ -1,4 +1,4 @@
-"""A real gateway and real control nodes, whose simulated workers hold any number of sandboxes."""
+"""A real gateway and real control nodes, whose simulated workers take any number of sandboxes."""
 
 import json
 import secrets
@@ -52,7 +52,9 @@ class SimulatedRegion:
         self.gateway.wait()
 
     def fork(self, parent, metadata):
-        """The ids of a child for each item of `metadata`. With no parent, they are of `base`."""
+        """Forks a child for each item of `metadata`, and returns their ids. With no parent, the
+        children are made from `base`.
+        """
         print(json.dumps([parent, metadata]), file=self.fleet.stdin, flush=True)
         return json.loads(self.fleet.stdout.readline())
 

@@ -14,7 +14,7 @@ KEYED, KEY_CONTEXT, KEY_MATERIAL = 16, 32, 64
 
 
 def contents(folder: Path, name: str, stored: bytes) -> bytes:
-    """What a layer or a whole object holds. `folder` is that of the dev region."""
+    """The plaintext of a layer or of a whole object. `folder` is that of the dev region."""
     sealing = bytes.fromhex((folder / "certs/sealing.keys").read_text())
     kind = "control" if stored.startswith(b"\x02FYC") else "data"
     secret = blake3(
@@ -36,12 +36,12 @@ def contents(folder: Path, name: str, stored: bytes) -> bytes:
         end = at + 4 + PIECE_OVERHEAD + struct.unpack_from("<I", stored, at)[0]
         frames.append(decrypt(name.partition("/")[2], at, stored[at + 4 : end]))
         at = end
-    # The last is the index.
+    # The last frame is the layer's index.
     return b"".join(decompress(frame, 1 << 16) for frame in frames[:-1])
 
 
 def decompress(frame: bytes, max_bytes: int) -> bytes:
-    """Debian's own package tools bring the library."""
+    """Decompresses with libzstd, which Debian's own package tools depend on."""
     zstd, size = ctypes.CDLL("libzstd.so.1"), ctypes.c_size_t
     zstd.ZSTD_decompress.restype = ctypes.c_ssize_t
     output = ctypes.create_string_buffer(max_bytes)
@@ -51,7 +51,7 @@ def decompress(frame: bytes, max_bytes: int) -> bytes:
 
 
 def blake3(data: bytes, key: bytes, mode: int) -> bytes:
-    """Of 1 to 1,024 bytes, which are one chunk."""
+    """The BLAKE3 hash of 1 to 1,024 bytes, which are one chunk."""
     lanes = [(n, n + 4, n + 8, n + 12) for n in range(4)]
     lanes += [(n, 4 + (n + 1) % 4, 8 + (n + 2) % 4, 12 + (n + 3) % 4) for n in range(4)]
     chain, mask = list(struct.unpack("<8I", key)), 0xFFFFFFFF

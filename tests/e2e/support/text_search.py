@@ -11,7 +11,9 @@ PAGE = mmap.PAGESIZE
 
 
 def in_memory(pid: int, texts: set[str]) -> set[str]:
-    """It reads only pages that are mapped, so it asks nothing of a pager."""
+    """The texts that are in a process's memory. Only mapped pages are read, so no pager is
+    asked.
+    """
     found = set()
     ranges = re.findall(r"(?m)^(\w+)-(\w+) rw", Path(f"/proc/{pid}/maps").read_text())
     with open(f"/proc/{pid}/pagemap", "rb", 0) as pagemap, open(f"/proc/{pid}/mem", "rb", 0) as mem:
@@ -28,7 +30,9 @@ def in_memory(pid: int, texts: set[str]) -> set[str]:
 
 
 def in_layers(folder: Path, files: set[Path], texts: set[str]) -> set[str]:
-    """Of those files in the store of the dev region at `folder`, once they are decrypted."""
+    """The texts that are in the layers among `files`, decrypted with the keys of the dev region at
+    `folder`.
+    """
     layers = {file for file in files if file.parent.name == "layers" and "#" not in file.name}
     names = {str(file.relative_to(folder / "store")): file for file in layers}
     opened = (contents(folder, name, file.read_bytes()) for name, file in names.items())

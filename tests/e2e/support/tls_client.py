@@ -31,12 +31,12 @@ def commands_and_files(sandbox: Sandbox) -> None:
         sandbox.commands.run("read -r line; echo $line", background=True, stdin=True, timeout=0)
         for _ in range(STREAMS)
     ]
-    # They are all open, so they share connections, as only HTTP/2 can.
+    # The streams are all open at once, so they must share connections, as only HTTP/2 can.
     assert handshakes() - before < STREAMS
     for number, command in enumerate(started):
         sandbox.commands.send_stdin(command.pid, f"{number}\n")
         assert command.wait().stdout == f"{number}\n"
-    # Several times a stream's window.
+    # The file is several times the size of a stream's window.
     data = os.urandom(2 << 20)
     sandbox.files.write("data", data, request_timeout=PATIENCE_SECONDS)
     assert sandbox.files.read("data", "bytes", request_timeout=PATIENCE_SECONDS) == data

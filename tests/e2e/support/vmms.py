@@ -34,20 +34,20 @@ class Vmm:
 
 
 def status(folder: Path) -> dict[str, list[str]]:
-    """Of a process or a thread, given its folder in /proc."""
+    """The fields of a process's or a thread's `status`, given its folder in /proc."""
     lines = (line.partition(":") for line in (folder / "status").read_text().splitlines())
     return {key: value.split() for key, _, value in lines}
 
 
 def cgroups(pid: int) -> list[Path]:
-    """Those that are a jail's."""
+    """The cgroups of a process that belong to a jail."""
     lines = (line.split(":", 2) for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
     found = (Path("/sys/fs/cgroup", controllers, path[1:]) for _, controllers, path in lines)
     return [folder for folder in found if folder.parent.name.startswith("forkyard-")]
 
 
 def limit(pid: int, *names: str) -> int:
-    """Whichever of these files its version of cgroups has."""
+    """A jail's limit, from whichever of the named files the host's version of cgroups has."""
     [file] = (it / name for it in cgroups(pid) for name in names if (it / name).exists())
     return int(file.read_text().split()[0])
 

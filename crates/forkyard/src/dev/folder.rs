@@ -9,8 +9,8 @@
 //! nodes.json, env               there only while the region is ready
 //! ```
 //!
-//! One `dev` at a time holds a lock on the folder itself. Files are replaced whole. A folder that
-//! was made for a region that never started is removed again.
+//! A lock on the folder itself admits one `dev` at a time. Files are replaced atomically. A folder
+//! that was made for a region that never started is removed again.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
@@ -37,12 +37,12 @@ const ENV: &str = "env";
 const QUOTED_LINES: usize = 20;
 const QUOTED_BYTES: u64 = 16 << 10;
 
-/// What makes a second `dev` on a folder the same region.
+/// The contents of `region.json`, which make a later `dev` on this folder the same region.
 #[derive(Serialize, Deserialize)]
 pub struct Identity {
     format: Format,
     controls: u8,
-    /// Absent for the default, so that the folder can be moved.
+    /// The store's URL. It is absent for the default store, so that the folder can be moved.
     store: Option<String>,
     pub api_key: String,
     pub token_secret: String,
@@ -63,13 +63,15 @@ pub struct NodeEntry {
 
 pub struct Folder {
     path: PathBuf,
-    /// Innermost first. Empty once the region has started.
+    /// The folders that this process made, innermost first, which a drop removes. The list is
+    /// emptied once the region has started.
     created: Vec<PathBuf>,
     _lock: File,
 }
 
 impl Folder {
-    /// Makes the folder if need be, locks it, and withdraws what a killed `dev` announced.
+    /// Makes the folder if need be, locks it, and removes the `env` and `nodes.json` of a killed
+    /// `dev`.
     pub fn lock(path: &Path) -> Result<Self, Error> {
         let unusable = || cannot(format!("use {} as the region's folder", path.display()));
         let path = std::path::absolute(path).map_err(unusable())?;
@@ -126,7 +128,8 @@ impl Folder {
         Location::Folder(self.join(STORE))
     }
 
-    /// That of the region in the folder, if `options` agree with it; for a new folder, a new one.
+    /// The identity of the region in the folder, if `options` agree with it. A new folder gets a
+    /// new identity.
     pub fn identity(&self, options: &Options) -> Result<Identity, Error> {
         let default_store = self.default_store().to_string();
         let store = options.store.as_ref().map(Location::to_string);
@@ -156,20 +159,21 @@ impl Folder {
         Err(Error::OtherRegion { dir: self.path.clone(), made_with })
     }
 
-    /// From here on the folder is a region's, and stays.
+    /// Writes `region.json`. From then on the folder belongs to a region, and is not removed on
+    /// drop.
     pub fn persist(&mut self, identity: &Identity) -> Result<(), Error> {
         let text = serde_json::to_string_pretty(identity).map_err(cannot("encode the keys"))?;
         self.write(IDENTITY, &text)?;
         self.created.clear();
         if identity.store.is_none() {
-            // It will hold guests' memory.
+            // The store will contain guests' memory.
             fs::set_permissions(self.join(STORE), Permissions::from_mode(0o700))
                 .map_err(cannot("make the store private"))?;
         }
         Ok(())
     }
 
-    /// Replaces a file at one stroke. Only its owner may read it.
+    /// Replaces a file atomically. Only its owner may read it.
     pub fn write(&self, name: &str, text: &str) -> Result<PathBuf, Error> {
         self.replace(name, text, |_| Ok(()))
     }
@@ -220,7 +224,7 @@ impl Folder {
         if path.exists() {
             fs::rename(&path, path.with_added_extension("1"))?;
         }
-        // A worker and its pager both write to it.
+        // The log is opened for appending, because a worker and its pager both write to it.
         OpenOptions::new().create(true).append(true).mode(0o600).open(path)
     }
 

@@ -61,7 +61,7 @@ pub struct Options {
 /// One PiB.
 const MAX_MIB: u64 = 1 << 30;
 
-/// Nodes run in other folders, so a relative one is settled here.
+/// Parses `--store`. Nodes run in other folders, so a relative path is made absolute here.
 fn store(text: &str) -> Result<Location, Box<dyn std::error::Error + Send + Sync>> {
     Ok(match text.parse()? {
         Location::Folder(path) => {

@@ -13,19 +13,21 @@ use super::error::{Error, cannot};
 use super::processes::Processes;
 use crate::node;
 
-/// Under a working KVM a guest boots in about a second. Nothing remembers that one did not.
+/// Under a working KVM a guest boots in about a second. A failure is not remembered, so each start
+/// of `dev` waits this long again.
 const TRY_KVM_FOR: Duration = Duration::from_secs(10);
 
-/// For a region whose accelerator was not named: KVM if a guest boots under it, and otherwise TCG.
+/// Chooses for a region whose accelerator was not named: KVM if a guest boots under it, and
+/// otherwise TCG.
 pub async fn choose_accelerator(
     worker: &Config,
     processes: &mut Processes,
 ) -> Result<Accelerator, Error> {
     let mut worker = Config { cpu_baseline: None, ..worker.clone() };
-    // A slow mirror must not pass for a slow KVM.
+    // An old image is not rebuilt here, because a slow mirror would be mistaken for a slow KVM.
     worker.image.max_age_days = 0;
     let under = |accelerator| Config { accelerator, ..worker.clone() };
-    // This builds the image, and refuses a host for whatever is not KVM's fault.
+    // The run under TCG builds the image, and reports every fault of the host that is not KVM's.
     run(&under(Accelerator::Tcg), processes).await?;
     match check(&under(Accelerator::Kvm), Some(TRY_KVM_FOR), processes).await {
         Ok(()) => Ok(Accelerator::Kvm),
@@ -41,7 +43,8 @@ pub async fn run(worker: &Config, processes: &mut Processes) -> Result<(), Error
     check(worker, None, processes).await
 }
 
-/// The parent's side. Progress goes to standard error, and a refusal comes back on standard output.
+/// Runs the checks in a child process. The child writes its progress to standard error, and its
+/// reason for refusing the host to standard output.
 async fn check(
     worker: &Config,
     deadline: Option<Duration>,
@@ -66,7 +69,7 @@ async fn check(
     }
 }
 
-/// The child's side.
+/// The hidden `preflight` command, which is the child process of [`check`].
 pub async fn serve(config: &str, seconds: Option<u64>) -> ExitCode {
     node::logging::init("dev".to_owned());
     let deadline = seconds.map_or(Duration::MAX, Duration::from_secs);

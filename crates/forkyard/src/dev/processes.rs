@@ -31,7 +31,8 @@ impl Processes {
         Ok(Self { names: HashMap::new(), child_ended: unix::signal(SignalKind::child())? })
     }
 
-    /// Call it on the main thread: the child dies with the thread that starts it.
+    /// Starts a child. Call this on the main thread, because a child dies with the thread that
+    /// starts it.
     pub fn spawn(&mut self, name: &str, mut command: Command) -> io::Result<u32> {
         forkyard_sys::namespace::die_with_parent(&mut command);
         let child = command.stdin(Stdio::null()).process_group(0).spawn()?;
@@ -75,7 +76,8 @@ impl Processes {
     }
 }
 
-/// Those of the main thread, which spawns every child and is handed every orphan.
+/// The pids of the main thread's children. That thread spawns every child and inherits every
+/// orphan.
 fn children() -> io::Result<Vec<i32>> {
     let listed = fs::read_to_string(format!("/proc/self/task/{}/children", std::process::id()))?;
     Ok(listed.split_whitespace().filter_map(|pid| pid.parse().ok()).collect())

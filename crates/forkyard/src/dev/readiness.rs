@@ -13,7 +13,7 @@ use super::error::{Error, cannot};
 use super::folder::Folder;
 use super::region::Region;
 
-/// It covers booting `base` under emulation on a busy machine.
+/// The deadline is long enough to boot `base` under emulation on a busy machine.
 const DEADLINE: Duration = Duration::from_secs(600);
 const POLL: Duration = Duration::from_millis(50);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -36,7 +36,8 @@ pub async fn wait(region: &Region, folder: &Folder) -> Result<(), Error> {
     let (steps, gateway) = (steps(region), region.gateway.config.role.clone());
     let namespace = region.gateway.host.namespace().clone();
     let (sender, receiver) = oneshot::channel();
-    // A thread inside the region's network, since control's port must not be open on the host.
+    // The probes run on a thread inside the region's network, since control's port must not be open
+    // on the host.
     std::thread::spawn(move || {
         let follow = || {
             forkyard_sys::namespace::enter(namespace.as_fd())?;

@@ -24,7 +24,7 @@ use crate::bootstrap::{API_PORT, CONTROL_PORT, PROXY_PORT, WORKER_PORT};
 use crate::node::config::NodeConfig;
 use crate::node::traces;
 
-/// Every node has an address of its own, so all can use it.
+/// Every node has an address of its own, so all can use the same port.
 const METRICS_PORT: u16 = 7709;
 
 const GATEWAY: &str = "gateway-1";
@@ -36,7 +36,7 @@ pub struct Region {
     offline: bool,
     pub controls: Vec<Node<forkyard_control::Config>>,
     pub gateway: Node<forkyard_gateway::Config>,
-    /// Never empty.
+    /// There is always at least one worker.
     pub workers: Vec<Node<forkyard_worker::Config>>,
     started_nodes: BTreeMap<String, NodeEntry>,
 }
@@ -93,7 +93,8 @@ impl Region {
             dir: folder.join(GATEWAY),
             tls_certificate: options.tls.then(|| folder.certificate_of("site")),
             tls_key: None,
-            // Its network is private, and only loopback is relayed to it.
+            // Plain HTTP is safe, because the gateway's network is private and only loopback is
+            // relayed to it.
             plain_http: !options.tls,
             controls: addresses.clone(),
             api_keys: vec![identity.api_key.clone()],
@@ -197,7 +198,7 @@ impl Region {
         self.gateway.expose(api, API_PORT).map_err(cannot("relay the API"))
     }
 
-    /// Gives each node a server on this machine's loopback, at the same address.
+    /// Lets each node reach a server on this machine's loopback, at the same address.
     fn relay_to_nodes(&self, what: &str, server: SocketAddr) -> Result<(), Error> {
         let outside = Arc::new(Namespace::current()?);
         let others = self.controls.iter().map(|control| &control.host).chain([&self.gateway.host]);
@@ -209,16 +210,19 @@ impl Region {
         Ok(())
     }
 
-    /// Gives the nodes, and so their guests, a way out. Returns the DNS server that is on it.
+    /// Gives the nodes, and so their guests, a route to the internet. Returns that route's DNS
+    /// server.
     async fn connect_uplink(&mut self) -> Result<Option<Ipv4Addr>, forkyard_net::Error> {
         if self.offline {
             return Ok(None);
         }
-        // From a worker's namespace, this machine looks like any other.
+        // From a worker's namespace, this machine looks like any other on the internet, so its
+        // addresses are closed to guests by name.
         let machine = Namespace::current()?.netlink()?.addresses().await?;
         let uplink = self.lan.uplink().await?;
         let nameserver = uplink.dns();
-        // `Processes` reaps and ends its process, so it must not kill that pid itself.
+        // `Processes` reaps and ends the uplink's process, so the uplink's drop must not kill that
+        // pid.
         std::mem::forget(uplink);
         for egress in self.workers.iter_mut().map(|worker| &mut worker.config.role.egress) {
             egress.resolvers = Some(vec![(nameserver, DNS_PORT).into()]);
@@ -267,7 +271,8 @@ impl<Role: Serialize> Node<Role> {
     }
 }
 
-/// It runs with mounts of its own, which end with it, and with `resolver` as its resolv.conf.
+/// A command that runs this binary in a mount namespace of its own, whose mounts end with the
+/// process, and with `resolver` as its resolv.conf.
 fn this_program(resolver: Option<&Path>) -> io::Result<Command> {
     let program = std::env::current_exe()?;
     let mut command = match resolver {

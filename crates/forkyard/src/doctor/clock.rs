@@ -20,7 +20,8 @@ pub fn check_synchronised() -> Finding {
     }
 }
 
-/// `None` unless the store names a server, and that says what time it is.
+/// Compares this host's clock with the store's. Returns `None` unless the store names a server, and
+/// that server's answer has a date.
 pub async fn compare_with_store(store: &Location, http: &reqwest::Client) -> Option<Finding> {
     let answer = http.head(store.endpoint()?).send().await.ok()?;
     let theirs = DateTimeParser::new().parse_timestamp(answer.headers().get("date")?).ok()?;

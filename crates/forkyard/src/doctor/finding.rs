@@ -17,7 +17,7 @@ pub enum Verdict {
 
 #[derive(Serialize)]
 pub struct Finding {
-    /// `host`, or a config's path.
+    /// What was checked: `host`, or a config's path.
     subject: String,
     check: &'static str,
     pub verdict: Verdict,
@@ -44,7 +44,7 @@ impl Finding {
         Self::fail(check, forkyard_rpc::chain(error), remedy)
     }
 
-    /// For an attempt that has only to succeed.
+    /// The finding for an attempt that passes if it returned `Ok`.
     pub fn of<T, E: Error + 'static>(
         check: &'static str,
         attempt: &Result<T, E>,
@@ -65,14 +65,14 @@ impl Finding {
         };
         let remedy = self.remedy.iter().map(|remedy| format!("To mend: {remedy}"));
         let lines = Vec::from_iter(self.found.lines().map(str::to_owned).chain(remedy));
-        // A store's or a peer's words can be among them.
+        // Control characters are removed, because a line may quote a store or a peer.
         let lines = lines.iter().map(|line| line.replace(char::is_control, " "));
         let text = Vec::from_iter(lines).join(&format!("\n{:21}", ""));
         format!("  {verdict:4}  {:11}  {text}", self.check)
     }
 }
 
-/// As text, it shows each finding at once, since the next may take a while.
+/// Collects findings. In text mode each is printed at once, since the next may take a while.
 pub struct Report {
     as_json: bool,
     subject: String,

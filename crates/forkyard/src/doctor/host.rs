@@ -21,7 +21,7 @@ const LEAKS: [(&str, &str, &str); 4] = [
     ("/sys/module/kvm_intel/parameters/nested", "Y", "nested virtualisation"),
 ];
 
-/// A node raises its soft limit to the hard one.
+/// Checks the hard limit on open files, since a node raises its soft limit to that.
 pub fn open_files() -> Finding {
     let most = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let found = format!("a node started from here may open {most} files");
@@ -32,7 +32,7 @@ pub fn open_files() -> Finding {
     Finding::warn("limits", found, remedy)
 }
 
-/// The room on the disk that `dir` is on, or will be.
+/// Checks the free space on the disk that `dir` is on, or will be on.
 pub fn disk(dir: &Path) -> Option<Finding> {
     let disk = dir.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
     let free_mib = (disk.f_bavail * disk.f_frsize) >> 20;
@@ -43,7 +43,7 @@ pub fn disk(dir: &Path) -> Option<Finding> {
     })
 }
 
-/// With no config, it is for a worker that has the defaults.
+/// Checks that this host can run sandboxes. With no config, it assumes a worker's defaults.
 pub async fn for_sandboxes(config: Option<&Config>, report: &mut Report) {
     if !rustix::process::geteuid().is_root() {
         let found = "only root can try what a worker does";

@@ -1,5 +1,5 @@
-//! What one config names: its certificates, its addresses, the control nodes and the store. Nothing
-//! else is contacted.
+//! Checks what one config names: its certificates, its addresses, the control nodes and the store.
+//! Nothing else is contacted.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
@@ -16,7 +16,7 @@ use crate::node::config::{AnyConfig, NodeConfig, STORE_ENV_FILE};
 
 const SEE_THE_LOG: &str = "See its log: journalctl --unit='forkyard-*'";
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// When a node itself begins to warn.
+/// A node itself begins to warn this long before its certificate expires.
 const RENEW_WITHIN: Duration = Duration::from_secs(21 * 86_400);
 
 /// What the roles have in common.
@@ -99,7 +99,7 @@ pub async fn examine(config: &AnyConfig, must_be_ready: bool, report: &mut Repor
 }
 
 impl Node<'_> {
-    /// For a gateway or a worker, which needs a control node.
+    /// Examines a gateway or a worker, which must list at least one control node.
     async fn examine_client(&self, report: &mut Report) {
         if self.controls.is_empty() {
             report.add(Finding::fail("peers", "`controls` is empty", "List the control nodes."));
@@ -156,7 +156,7 @@ impl Node<'_> {
         }
     }
 
-    /// Each must be this host's, and free unless the node is running.
+    /// Checks that each listening address is this host's, and is free unless the node is running.
     async fn addresses(&self, http: &reqwest::Client) -> Vec<Finding> {
         let all = self.listens.iter().copied().chain([("metrics_listen", self.metrics)]);
         let refused = |(key, address)| Some((key, address, TcpListener::bind(address).err()?));
@@ -183,7 +183,8 @@ impl Node<'_> {
         findings
     }
 
-    /// `None` unless it is a node of this role that has the metrics' port.
+    /// Reports whether the running node is ready. Returns `None` if the metrics port is not served
+    /// by a node of this role.
     async fn running(&self, http: &reqwest::Client) -> Option<Finding> {
         let get = |page| http.get(format!("http://{}/{page}", self.metrics)).send();
         let page = get("metrics").await.ok()?.text().await.ok()?;
@@ -243,7 +244,8 @@ async fn check_handshake(address: &str, credentials: &Credentials) -> Finding {
     Finding::fail("peers", format!("{address}: {cause}"), remedy)
 }
 
-/// A region serves without a few control nodes, so they must not hold up the upgrade of the rest.
+/// Turns failed handshakes into warnings if at least half succeeded. A region serves without a
+/// minority of its control nodes, so their absence must not delay the upgrade of the rest.
 fn tolerate_a_minority(mut handshakes: Vec<Finding>) -> Vec<Finding> {
     let accepted = handshakes.iter().filter(|it| it.verdict == Verdict::Ok).count();
     if 2 * accepted >= handshakes.len() {
@@ -253,7 +255,8 @@ fn tolerate_a_minority(mut handshakes: Vec<Finding>) -> Vec<Finding> {
 }
 
 async fn write_to(store: &Location) -> Finding {
-    // Made here, it could belong to another user than the node's.
+    // A missing folder is not made here, because it could then belong to another user than the
+    // node's.
     if matches!(store, Location::Folder(folder) if !folder.exists()) {
         return Finding::ok("store", format!("the first node to start makes {store}"));
     }

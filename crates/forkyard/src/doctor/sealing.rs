@@ -10,7 +10,8 @@ use forkyard_tls::{Credentials, Role};
 
 use super::finding::Finding;
 
-/// `credentials` are absent if the node's certificate is of no use, which has a finding of its own.
+/// Checks a node's key file. `credentials` are absent if the node's certificate is unusable, which
+/// has a finding of its own.
 pub async fn examine(
     role: Role,
     certificate: &Path,

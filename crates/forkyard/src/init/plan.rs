@@ -14,7 +14,7 @@ use crate::bootstrap::{self, API_PORT};
 const MAX_HOSTS_A_ROLE: usize = 1000;
 
 pub struct Plan {
-    /// There is at least one of each role.
+    /// There is at least one node of each role.
     pub nodes: Vec<Node>,
     pub store: Location,
     pub accelerator: Accelerator,
@@ -24,12 +24,12 @@ pub struct Plan {
 
 pub struct Node {
     pub identity: Identity,
-    /// From 1, in its role.
+    /// The node's number among those of its role, from 1.
     pub number: usize,
     pub host: IpAddr,
 }
 
-/// One argument's, which commas or white space divide.
+/// Parses one argument's IP addresses, which are separated by commas or white space.
 pub fn addresses(list: &str) -> Result<Vec<IpAddr>, String> {
     let words = list.split(|c: char| c == ',' || c.is_whitespace()).filter(|word| !word.is_empty());
     let parse = |word: &str| match word.parse::<IpAddr>() {
@@ -110,7 +110,7 @@ impl Node {
         (self.host, port).into()
     }
 
-    /// A port for each role, since they may share a host.
+    /// The node's metrics address. Each role has its own port, since roles may share a host.
     pub fn metrics(&self) -> SocketAddr {
         self.at(match self.identity.role {
             Role::Gateway => 7707,

@@ -1,4 +1,4 @@
-//! The store's credentials, from a file as a shell would take it to one that systemd takes.
+//! Converts the store's credentials from a file in a shell's syntax to one in systemd's.
 
 use std::path::Path;
 
@@ -20,7 +20,7 @@ pub fn for_hosts(file: Option<&Path>, store: &Location) -> Result<String> {
     }
     let has = |wanted| variables.iter().any(|(name, _)| name == wanted);
     let (id, secret) = (has("AWS_ACCESS_KEY_ID"), has("AWS_SECRET_ACCESS_KEY"));
-    // Only AWS itself knows a host's role.
+    // A store with an endpoint of its own needs a key, because only AWS itself knows a host's role.
     ensure!(
         id == secret && (id || store.endpoint().is_none()),
         "the store {store} needs credentials: give --store-env a file that sets both \

@@ -1,5 +1,5 @@
-//! A node's config file: its role's keys, and beside them those that all roles have. And the file
-//! of variables that goes with it.
+//! Reads a node's config file, which has its role's keys beside those that all roles share, and the
+//! file of environment variables that goes with it.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -45,7 +45,7 @@ pub enum Error {
         file.display()
     )]
     NoRole { file: PathBuf },
-    /// It quotes nothing, since the values are secrets.
+    /// The message quotes nothing from the file, since the values are secrets.
     #[error("variable {number} of {} is not NAME=VALUE, or needs quotes", file.display())]
     Variable { file: PathBuf, number: usize },
     #[error("line {line} of {} has a $; put its value between single quotes", file.display())]
@@ -60,7 +60,7 @@ pub struct NodeConfig<Role> {
 }
 
 impl<Role: DeserializeOwned> NodeConfig<Role> {
-    /// `check` refuses the values that have the right type and still will not do.
+    /// Reads a config. `check` refuses the values that have the right type and are still invalid.
     pub fn load<E: std::error::Error + Send + Sync + 'static>(
         file: &Path,
         check: fn(&Role) -> Result<(), E>,
@@ -80,7 +80,8 @@ impl<Role: DeserializeOwned> NodeConfig<Role> {
         Self::parse(text, &folder).map_err(invalid(text, file))
     }
 
-    /// In two passes, since serde's `flatten` would let unknown keys by and lose errors' places.
+    /// Parses in two passes, since serde's `flatten` would accept unknown keys and lose the
+    /// positions of errors.
     fn parse(text: &str, folder: &Path) -> Result<Self, toml::de::Error> {
         #[derive(Deserialize)]
         struct AllRoles {
@@ -110,7 +111,7 @@ fn resolve_paths(folder: &Path, table: &mut DeTable, keys: &[&str]) {
     }
 }
 
-/// For a reader that is not told the role.
+/// The config of any role, for a caller that is not told which role a file is for.
 pub enum AnyConfig {
     Control(Box<NodeConfig<forkyard_control::Config>>),
     Gateway(Box<NodeConfig<forkyard_gateway::Config>>),
@@ -121,7 +122,7 @@ impl AnyConfig {
     pub fn read(file: &Path) -> Result<Self, Error> {
         let text = &read_text(file)?;
         let table = DeTable::parse(text).map_err(invalid(text, file))?;
-        // Two keys for each, so that a slip in one is still reported as such.
+        // Either of two keys identifies a role, so that a typo in one is still reported as a typo.
         let has = |keys: [&str; 2]| keys.iter().any(|&key| table.get_ref().contains_key(key));
         if has(["api_keys", "token_secret"]) {
             Ok(Self::Gateway(NodeConfig::from_text(text, file)?.into()))
@@ -135,10 +136,10 @@ impl AnyConfig {
     }
 }
 
-/// `NAME=VALUE` lines, as a shell reads them.
+/// Reads `NAME=VALUE` lines as a shell would.
 pub fn read_variables(file: &Path) -> Result<Vec<(String, String)>, Error> {
     let text = read_text(file)?;
-    // A shell would cut a secret short there, and systemd would not.
+    // A shell would cut a secret short at an unquoted `$`, and systemd would not.
     let is_ambiguous = |line: &str| {
         let value = line.split_once('=').map_or("", |(_, value)| value.trim());
         !line.trim_start().starts_with('#') && value.contains('$') && !value.starts_with('\'')
@@ -175,11 +176,12 @@ fn invalid(text: &str, file: &Path) -> impl FnOnce(toml::de::Error) -> Error {
     }
 }
 
-/// An error quotes its line, and goes to a log. The text may not parse, and the key may be misspelt.
+/// The words of a config that may be secrets. They are masked in errors, which quote their line and
+/// go to a log. The search is loose, because the text may not parse and a key may be misspelt.
 fn likely_secrets(text: &str) -> impl Iterator<Item = &str> {
     let mut is_secret = false;
     let values = text.lines().filter_map(move |line| {
-        // A line that goes on with a list has no key.
+        // A line that continues a list has no key, and belongs to the last one.
         let named = line.split_once(['=', ':']).filter(|(key, _)| !key.contains(['"', '\'']));
         let key = named.map(|(key, _)| key.to_lowercase());
         is_secret = key.map_or(is_secret, |key| key.contains("api") || key.contains("secret"));

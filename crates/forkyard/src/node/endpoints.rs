@@ -1,4 +1,4 @@
-//! What a node serves at `metrics_listen`, from before its role has begun.
+//! The metrics and health endpoints at `metrics_listen`. A node serves them before its role starts.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
@@ -26,7 +26,7 @@ const READY: &str = "forkyard_ready";
 pub struct Endpoints {
     recorder: Recorder,
     pub health: Health,
-    /// A worker sets it once it has a pager.
+    /// The source of the pager's metrics, which a worker sets once it has a pager.
     pub pager: Arc<OnceLock<PagerMetrics>>,
 }
 

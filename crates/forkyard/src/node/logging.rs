@@ -20,12 +20,13 @@ pub fn init(node: String) {
         .with_ansi(io::stderr().is_terminal() && set("NO_COLOR").is_none())
         .with_timer(LinePrefix { node })
         .with_target(false)
-        // It would report a closed terminal on that terminal, and panic.
+        // The subscriber would report a closed terminal on that same terminal, and panic.
         .log_internal_errors(false)
         .init();
 }
 
-/// The start of a line. A span could not carry the node's name into spawned tasks.
+/// Writes the time and the node's name at the start of a line. A span could not carry the name into
+/// spawned tasks.
 struct LinePrefix {
     node: String,
 }

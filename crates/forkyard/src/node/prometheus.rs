@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-/// From a page fault to a template's build.
+/// The buckets for durations, which range from a page fault to a template's build.
 const SECONDS: [f64; 22] = [
     0.000_025, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25,
     0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 600.0,
 ];
 
-/// Most faults take less than the first of those.
+/// Extra buckets for page faults, most of which take less than the first of `SECONDS`.
 const FAULT_SECONDS: [f64; 2] = [0.000_005, 0.000_01];
 
 /// Samples pile up until they are folded into buckets, whether or not anyone scrapes.
@@ -21,7 +21,7 @@ const UPKEEP_EVERY: Duration = Duration::from_secs(5);
 pub struct Recorder(PrometheusHandle);
 
 impl Recorder {
-    /// Every series gets `labels`.
+    /// Installs the process's recorder, which adds `labels` to every series.
     pub fn install(labels: &[(&str, &str)]) -> Result<Self, BuildError> {
         let label =
             |all: PrometheusBuilder, &(key, value): &(&str, &str)| all.add_global_label(key, value);
@@ -51,7 +51,7 @@ fn builder() -> Result<PrometheusBuilder, BuildError> {
         .set_buckets_for_metric(Matcher::Suffix("_seconds".to_owned()), &SECONDS)
 }
 
-/// One page from several that `render` made. The format allows a metric one header, with all its
+/// Merges pages that `render` made. The format allows each metric only one header, with all its
 /// samples under that.
 pub fn merge(pages: &[&str]) -> String {
     let mut metrics = BTreeMap::<&str, String>::new();
