@@ -77,10 +77,12 @@ def inside(arguments: argparse.Namespace) -> int:
 
     if os.getpid() != 1:
         sys.exit("--isolated-in is for the harness's own use")
-    logs, began = arguments.keep, time.monotonic()
+    logs = arguments.keep
+    began = time.monotonic()
     findings = Findings(logs / "clients.log")
     try:
-        programs, scratch = arguments.programs.resolve(), arguments.isolated_in
+        programs = arguments.programs.resolve()
+        scratch = arguments.isolated_in
         if old := arguments.upgrade_from:
             upgrade.scenario.run(programs, old.resolve(), scratch, logs, findings, arguments.seed)
         else:
@@ -91,7 +93,8 @@ def inside(arguments: argparse.Namespace) -> int:
     counts = {
         group: dict(sorted(it.items())) for group, it in sorted(findings.counts.items()) if it
     }
-    seconds, gap = round(time.monotonic() - began), max(findings.write_gaps, default=None)
+    seconds = round(time.monotonic() - began)
+    gap = max(findings.write_gaps, default=None)
     report = {"seed": arguments.seed, "seconds": seconds, "violations": findings.violations}
     report |= {"longest_write_gap_seconds": gap, "write_gaps_seconds": findings.write_gaps}
     for file in [arguments.json, logs / "report.json"]:

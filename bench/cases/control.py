@@ -27,7 +27,8 @@ def commits(bench: Bench) -> None:
     with bench.folder() as folder:
         rates = json.loads(bench.tool("commits", bench.binary, folder, bench.rounds(ROUNDS)))
     for clients, sides in rates.items():
-        ours, theirs = f"placements, {clients} at once", f"etcd's puts, {clients} at once"
+        ours = f"placements, {clients} at once"
+        theirs = f"etcd's puts, {clients} at once"
         bench.results.add(ours, "a second", *sides["forkyard"])
         bench.results.add(theirs, "a second", *sides["etcd"])
         bench.results.compare(KEYS[clients], ours, theirs)

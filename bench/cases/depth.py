@@ -5,7 +5,8 @@ from harness.client import Sandbox
 
 ROUNDS = 16
 GENERATION = 50
-FIRST, DEEP = "fork at generation 1", f"fork at generation {GENERATION}"
+FIRST = "fork at generation 1"
+DEEP = f"fork at generation {GENERATION}"
 # Each generation leaves a file in the guest's memory and on its disk, for all its descendants.
 LEAVE = "head -c 512K /dev/urandom >left-{0} && cksum left-{0} >>sums && sync"
 CHECK = "cksum $(cut -d ' ' -f 3 sums) | cmp - sums && wc -l <sums"
@@ -20,7 +21,8 @@ def run(bench: Bench) -> None:
         # that parent's child is the last generation.
         for generation in range(1, GENERATION - 1):
             ancestor.fill(SMALL_MIB)
-            parent, ancestor = ancestor, ancestor.fork()
+            parent = ancestor
+            ancestor = ancestor.fork()
             parent.kill()
             ancestor.run(LEAVE.format(generation))
 

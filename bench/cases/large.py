@@ -11,13 +11,17 @@ from region import MIB, Process
 
 ROUNDS = 5
 CHILDREN = 16
-OURS, SMALL, COPY = "fork, 1 GiB dirty", "fork, 16 MiB dirty of 1.5 GiB", "full copy, 1 GiB dirty"
-FAMILY, COPIES = f"memory of a parent and {CHILDREN} children", f"memory of {CHILDREN + 1} VMs"
+OURS = "fork, 1 GiB dirty"
+SMALL = "fork, 16 MiB dirty of 1.5 GiB"
+COPY = "full copy, 1 GiB dirty"
+FAMILY = f"memory of a parent and {CHILDREN} children"
+COPIES = f"memory of {CHILDREN + 1} VMs"
 
 
 def run(bench: Bench) -> None:
     with bench.region(LARGE_GUEST) as client, bare_parent(bench, client) as (image, bare):
-        large, small = bench.parent(client), bench.parent(client)
+        large = bench.parent(client)
+        small = bench.parent(client)
         bench.take_turns(
             ROUNDS,
             lambda: full_copy(bench, image, bare),
@@ -71,7 +75,8 @@ def measure_copies_memory(bench: Bench, image: Image, parent: BareVm) -> None:
     """Adds up each copy's private memory. The copies run one at a time, which gives the same sum
     and needs less of the host.
     """
-    contents, used = parent.fill(LARGE_MIB), 0
+    contents = parent.fill(LARGE_MIB)
+    used = 0
     with state_file() as state:
         parent.save(state.fileno())
         for _ in range(CHILDREN + 1):

@@ -19,9 +19,11 @@ MEGABITS = 1000
 ROUND_TRIP_MS = 20
 # The baseline sends parts of a worker's size, and enough at once to fill the link.
 PARTS = TransferConfig(multipart_chunksize=16 * MIB, max_concurrency=4, io_chunksize=MIB)
-OURS, STORED = "remote fork, 1 GiB dirty", "remote start from a durable snapshot"
+OURS = "remote fork, 1 GiB dirty"
+STORED = "remote start from a durable snapshot"
 DOWNLOAD = "upload, download and restore, 1 GiB dirty"
-FETCHED, IN_USE = f"{STORED}: fetched by the first command's end", f"{STORED}: memory in use"
+FETCHED = f"{STORED}: fetched by the first command's end"
+IN_USE = f"{STORED}: memory in use"
 
 
 def run(bench: Bench) -> None:
@@ -92,7 +94,8 @@ def start_stored(bench: Bench, s3: Garage, port: int) -> None:
 
 
 def download(bench: Bench, image: Image, parent: BareVm, s3: Garage, port: int) -> None:
-    contents, bucket = parent.fill(LARGE_MIB), s3.client(port)
+    contents = parent.fill(LARGE_MIB)
+    bucket = s3.client(port)
     with BareVm(image, mapped=False) as child, state_file() as sent, state_file() as received:
         host.wait_for_quiet()
         watch = host.Stopwatch()

@@ -26,7 +26,8 @@ def run(bench: Bench) -> None:
         bench.fork_once(f"fork, 3.25 GiB dirty of {name}", parents[name], MAX_DIRTY_MIB)
     usual, *others = parents
     for name, what in product(others, ("create, {}", "fork, {}", "fork, {}: parent paused")):
-        ours, theirs = what.format(name), what.format(usual)
+        ours = what.format(name)
+        theirs = what.format(usual)
         bench.results.compare(what.format(f"{name} against {usual}"), ours, theirs)
 
 

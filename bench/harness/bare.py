@@ -50,9 +50,11 @@ class BareVm(Guest):
 
     def __init__(self, image: Image, mapped: bool, huge_pages: bool = True) -> None:
         super().__init__(self._connect, {})
-        self.stack, self.network = ExitStack(), Network()
+        self.stack = ExitStack()
+        self.network = Network()
         self.stack.callback(self.network.close)
-        (self.monitor, monitor), (self.serial, serial) = socket.socketpair(), socket.socketpair()
+        self.monitor, monitor = socket.socketpair()
+        self.serial, serial = socket.socketpair()
         for end in (self.monitor, self.serial):
             self.stack.enter_context(end).settimeout(PATIENCE_SECONDS)
         with self.network.entered(), monitor, serial, open("/dev/net/tun", "r+b", 0) as tap:
@@ -70,7 +72,9 @@ class BareVm(Guest):
         self.stack.enter_context(self.process)
         self.stack.callback(self.process.kill)
         self.messages = map(json.loads, self.stack.enter_context(self.monitor.makefile("rb")))
-        self.migration, self.devices, self.is_thawed = "", b"", False
+        self.migration = ""
+        self.devices = b""
+        self.is_thawed = False
         self._ask("qmp_capabilities")
         self._ask("migrate-set-parameters", {"max-bandwidth": 1 << 50})
         self._leave_memory_out(mapped)

@@ -21,8 +21,11 @@ LARGE_GUEST = "--base-memory-mib=1536"
 
 class Bench:
     def __init__(self, programs: Path, scratch: Path, quick: bool) -> None:
-        self.binary, self.tools = programs / "forkyard", programs / "forkyard-bench"
-        self.probe, self.scratch, self.quick = programs / "probe", scratch, quick
+        self.binary = programs / "forkyard"
+        self.tools = programs / "forkyard-bench"
+        self.probe = programs / "probe"
+        self.scratch = scratch
+        self.quick = quick
         self.accelerator: list[str] = []
         # The first region on a machine builds the guests' image, and so needs its package sources.
         with self.region() as client:
@@ -104,7 +107,8 @@ class Bench:
         self, name: str, parent: Sandbox, mib: int, placement: str = "same-host"
     ) -> Iterator[Sandbox]:
         """Dirties the parent and forks it. The child is checked and killed after the block."""
-        contents, paused_ms = parent.fill(mib), parent.paused_ms()
+        contents = parent.fill(mib)
+        paused_ms = parent.paused_ms()
         host.wait_for_quiet()
         child = parent.fork(placement)
         self.results.add_start(name, child.start, child)

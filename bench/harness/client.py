@@ -17,7 +17,8 @@ LIFETIME_SECONDS = 3600
 
 class Client:
     def __init__(self, region: Region) -> None:
-        self.region, self.address = region, urlsplit(region.env["E2B_API_URL"]).netloc
+        self.region = region
+        self.address = urlsplit(region.env["E2B_API_URL"]).netloc
 
     def connect(self) -> HTTPConnection:
         return HTTPConnection(self.address, timeout=PATIENCE_SECONDS)
@@ -35,7 +36,8 @@ class Client:
             yield from map(json.loads, response)
 
     def create(self, source: str = "base", placement: str = "") -> "Sandbox":
-        watch, body = Stopwatch(), {"templateID": source, "timeout": LIFETIME_SECONDS}
+        watch = Stopwatch()
+        body = {"templateID": source, "timeout": LIFETIME_SECONDS}
         [answer] = self.lines("/v2/sandboxes", body, placement)
         return Sandbox(self, answer, watch)
 
@@ -44,8 +46,11 @@ class Sandbox(Guest):
     """A sandbox that has just answered its handshake, in a request that began with `watch`."""
 
     def __init__(self, client: Client, answer: dict[str, Any], watch: Stopwatch) -> None:
-        total, timings = watch.total(), answer["timings"]
-        self.client, self.id, self.worker = client, answer["sandboxID"], answer["workerID"]
+        total = watch.total()
+        timings = answer["timings"]
+        self.client = client
+        self.id = answer["sandboxID"]
+        self.worker = answer["workerID"]
         headers = {"E2b-Sandbox-Id": self.id, "X-Access-Token": answer["envdAccessToken"]}
         super().__init__(client.connect, headers)
         phases = {
@@ -58,7 +63,8 @@ class Sandbox(Guest):
 
     def fork_many(self, count: int, placement: str = "same-host") -> list["Sandbox"]:
         """Forks `count` children, and returns them in the order that they became ready."""
-        watch, body = Stopwatch(), {"count": count, "timeout": LIFETIME_SECONDS}
+        watch = Stopwatch()
+        body = {"count": count, "timeout": LIFETIME_SECONDS}
         children = []
         for line in self.client.lines(f"/sandboxes/{self.id}/fork", dict(body), placement):
             if "error" in line:

@@ -23,7 +23,8 @@ class Contents:
 
 class Guest:
     def __init__(self, connect: Callable[[], HTTPConnection], headers: dict[str, str]) -> None:
-        self.connect, self.headers = connect, headers
+        self.connect = connect
+        self.headers = headers
 
     def post(self, path: str, content_type: str, body: bytes) -> bytes:
         with closing(self.connect()) as connection:
@@ -42,7 +43,8 @@ class Guest:
         output = b""
         while frames:
             end = 5 + int.from_bytes(frames[1:5])
-            event, frames = json.loads(frames[5:end]).get("event", {}), frames[end:]
+            event = json.loads(frames[5:end]).get("event", {})
+            frames = frames[end:]
             output += b"".join(map(base64.b64decode, event.get("data", {}).values()))
             if event.get("end", {}).get("exitCode") == 0:
                 return output.decode().strip()

@@ -53,7 +53,8 @@ class Stopwatch:
         return (time.perf_counter() - self.began) * 1000
 
     def lap(self) -> float:
-        before, self.lapped = self.lapped, time.perf_counter()
+        before = self.lapped
+        self.lapped = time.perf_counter()
         return (self.lapped - before) * 1000
 
 

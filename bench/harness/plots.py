@@ -19,7 +19,10 @@ PHASES = {
     "restore": "#9ecae1",
     "guest": "#fdae6b",
 }
-MET, MISSED, OURS, BASELINE = "#2e8b57", "#c0392b", "#08519c", "#7f7f7f"
+MET = "#2e8b57"
+MISSED = "#c0392b"
+OURS = "#08519c"
+BASELINE = "#7f7f7f"
 
 
 def draw(figures: Figures, folder: Path) -> None:

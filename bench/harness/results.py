@@ -97,5 +97,6 @@ def _summary(values: list[float]) -> dict[str, Any]:
     it is the largest.
     """
     p99 = sorted(values)[math.ceil(len(values) * 0.99) - 1]
-    p50, samples = statistics.median(values), [round(value, 3) for value in values]
+    p50 = statistics.median(values)
+    samples = [round(value, 3) for value in values]
     return {"n": len(values), "p50": round(p50, 3), "p99": round(p99, 3), "samples": samples}

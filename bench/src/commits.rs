@@ -20,13 +20,15 @@ const TURN: Duration = Duration::from_secs(2);
 const REST: Duration = Duration::from_millis(500);
 
 pub async fn run(binary: &Path, dir: &Path, rounds: usize) -> Result<Value> {
-    let (controls, etcd) = (Controls::start(binary, dir)?, Etcd::start(dir).await?);
+    let controls = Controls::start(binary, dir)?;
+    let etcd = Etcd::start(dir).await?;
     // The workers pull no assignments, to be fair to etcd, whose keys nothing watches.
     let _fleet = Fleet::join(&controls, WORKERS, 1 << 20).await?;
     let leader = controls.client("gateway")?;
     let mut figures = Map::new();
     for clients in CLIENTS {
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        let mut ours = Vec::new();
+        let mut theirs = Vec::new();
         // The order is ours, theirs, theirs, ours, and so on, so that neither always goes first.
         for turn in 0..2 * rounds {
             match turn % 4 {

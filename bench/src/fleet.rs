@@ -30,8 +30,8 @@ pub struct Fleet {
 impl Fleet {
     /// Each worker has connections of its own, and room for `room` sandboxes of `base`.
     pub async fn join(controls: &Controls, count: usize, room: u64) -> Result<Self> {
-        let (assignment_bytes, workers, tasks) = Default::default();
-        let mut fleet = Self { assignment_bytes, workers, tasks };
+        let mut fleet =
+            Self { assignment_bytes: Arc::default(), workers: Vec::new(), tasks: JoinSet::new() };
         let cluster = controls.client("gateway")?.region(()).await?.cluster;
         let snapshot = SnapshotId(rand::random());
         let cached: Vec<_> = (0..CACHED_LAYERS).map(|part| LayerId { snapshot, part }).collect();
@@ -85,7 +85,8 @@ async fn pull(leader: Leader, mut poll: Poll, bytes: Arc<AtomicU64>) {
             Ok(Some(reply)) => {
                 let size = rmp_serde::to_vec_named(&reply).map_or(0, |encoded| encoded.len());
                 bytes.fetch_add(size as u64, Ordering::Relaxed);
-                (poll.after, poll.tag) = (reply.update.assignment.revision, Some(reply.tag));
+                poll.after = reply.update.assignment.revision;
+                poll.tag = Some(reply.tag);
             }
             Ok(None) => {}
             Err(_) => sleep(RENEW_EVERY).await,
@@ -114,7 +115,8 @@ fn offer(number: usize, room: u64) -> Result<Offer> {
 
 pub fn new_sandbox() -> NewSandbox {
     let entropy = rand::random();
-    let (id, token) = (SandboxId::from_entropy(entropy), TokenDigest::of(&entropy));
+    let id = SandboxId::from_entropy(entropy);
+    let token = TokenDigest::of(&entropy);
     NewSandbox::new(id, Default::default(), token)
 }
 

@@ -37,14 +37,15 @@ pub async fn run(to_port: u16, megabits: u32, round_trip_ms: u64) -> Result<()> 
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
     println!("{}", listener.local_addr()?.port());
     loop {
-        let (mut client, directions) = (listener.accept().await?.0, directions.clone());
+        let mut client = listener.accept().await?.0;
+        let directions = directions.clone();
         tokio::spawn(async move {
             // This delay stands for TCP's handshake.
             sleep(round_trip).await;
             let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, to_port)).await?;
             client.set_nodelay(true).and(server.set_nodelay(true))?;
-            let ((from_client, to_client), (from_server, to_server)) =
-                (client.split(), server.split());
+            let (from_client, to_client) = client.split();
+            let (from_server, to_server) = server.split();
             let [up, down] = &*directions;
             tokio::try_join!(up.carry(from_client, to_server), down.carry(from_server, to_client))
         });

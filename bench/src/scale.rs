@@ -66,13 +66,15 @@ pub async fn run(binary: &Path, dir: &Path, workers: usize, sandboxes: usize) ->
     let slowest =
         slowest_commit(&client, place(&client).await?, sandboxes + sandboxes / 10).await?;
 
-    let (mut failover_ms, mut restart_ms) = (Vec::new(), Vec::new());
+    let mut failover_ms = Vec::new();
+    let mut restart_ms = Vec::new();
     for _ in 0..FAILOVERS {
         sleep(IDLE).await;
         let leader = controls.leader().await?;
         controls.kill(leader).await?;
         failover_ms.push(millis(place(&client)).await?);
-        let (newest, node) = (Get { id: place(&client).await? }, controls.direct(leader)?);
+        let newest = Get { id: place(&client).await? };
+        let node = controls.direct(leader)?;
         controls.restart(leader)?;
         let has_newest = async || node.clone().locate(newest.clone()).await.ok()?.into_inner().ok();
         restart_ms.push(millis(eventually("a node to catch up", has_newest)).await?);
@@ -107,7 +109,8 @@ async fn millis<T>(work: impl Future<Output = Result<T>>) -> Result<f64> {
 }
 
 async fn check_none_is_lost(client: &Leader, expected: usize) -> Result<()> {
-    let (mut running, mut filter) = (0, Filter::default());
+    let mut running = 0;
+    let mut filter = Filter::default();
     loop {
         let page = client.list(List { filter: filter.clone(), limit: MAX_LIST_PAGE }).await?;
         running += page.sandboxes.iter().filter(|sandbox| !sandbox.worker_silent).count();

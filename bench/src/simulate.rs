@@ -31,7 +31,8 @@ pub async fn run(binary: &Path, dir: &Path, workers: usize) -> Result<()> {
             metadata.into_iter().map(|metadata| NewSandbox { metadata, ..new_sandbox() }).collect();
         let ids = json!(children.iter().map(|child| child.id.to_string()).collect::<Vec<_>>());
         let source = parent.map_or(Source::Named("base".parse()?), Source::Sandbox);
-        let (snapshot, placement) = (SnapshotId(rand::random()), Placement::Spread);
+        let snapshot = SnapshotId(rand::random());
+        let placement = Placement::Spread;
         client.fork(Fork { source, snapshot, children, lifetime: LIFETIME, placement }).await?;
         println!("{ids}");
     }

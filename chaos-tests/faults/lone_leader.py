@@ -10,7 +10,8 @@ from region import wait_for
 
 
 def kill_leader_alone(targets: Targets, fault: Fault) -> None:
-    workload, over = targets.workload, threading.Event()
+    workload = targets.workload
+    over = threading.Event()
     acknowledged: list[float] = []
 
     def commit() -> None:

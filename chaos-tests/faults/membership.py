@@ -16,7 +16,8 @@ def replace_control(targets: Targets, fault: Fault) -> None:
     """Replaces a control node with one on the same host, with an empty folder and a new id."""
     cluster = targets.cluster
     host = fault.set_target(fault.rng.choice(cluster.controls))
-    old, new = host.number, max(control.number for control in cluster.controls) + 1
+    old = host.number
+    new = max(control.number for control in cluster.controls) + 1
 
     def change(*verb: str) -> bool:
         url = fault.rng.choice(cluster.urls)

@@ -40,7 +40,8 @@ def partition_worker(targets: Targets, fault: Fault) -> None:
     cluster = targets.cluster
     with targets.worker(fault) as host:
         groups = [addresses(group, but=host) for group in [cluster.controls, cluster.gateways]]
-        others, own = fault.rng.choice([*groups, [f"{SUBNET}.0/24"]]), [host.address]
+        others = fault.rng.choice([*groups, [f"{SUBNET}.0/24"]])
+        own = [host.address]
         ways = [both_ways(own, others), one_way(own, others), one_way(others, own)]
         drop(fault, fault.rng.choice(ways))
 

@@ -74,12 +74,15 @@ ATTEMPTS = 5
 
 class Schedule:
     def __init__(self, targets: Targets, findings: Findings, rng: random.Random) -> None:
-        self.targets, self.findings, self.rng = targets, findings, rng
+        self.targets = targets
+        self.findings = findings
+        self.rng = rng
         self.faults: list[Fault] = []
 
     def run(self, seconds: float) -> None:
         """Runs whole rounds, at least one, until the time is up or an invariant is violated."""
-        deadline, long_share = time.monotonic() + seconds, 0.0
+        deadline = time.monotonic() + seconds
+        long_share = 0.0
         while True:
             self._run_lane(ALONE, random.Random(self.rng.random()), 0)
             rngs = [random.Random(self.rng.random()) for _ in LANES]

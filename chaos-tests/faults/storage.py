@@ -20,7 +20,9 @@ def fill(targets: Targets, fault: Fault, host: Host) -> None:
     """Fills a host's disk. The fault counts once the node has logged the lack of space, or refuses
     work because of it.
     """
-    logged, ballast, over = host.log.stat().st_size, host.disk / "ballast", threading.Event()
+    logged = host.log.stat().st_size
+    ballast = host.disk / "ballast"
+    over = threading.Event()
 
     def top_up() -> None:
         try:

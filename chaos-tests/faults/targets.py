@@ -31,7 +31,8 @@ class Fault:
     hits: int = 0
 
     def set_target(self, host: Host) -> Host:
-        self.host, self.began = host.name, time.time()
+        self.host = host.name
+        self.began = time.time()
         return host
 
     def sustain(self, hits: Callable[[], int], within: float = EFFECT_WITHIN_SECONDS) -> None:
@@ -44,7 +45,8 @@ class Fault:
 
 class Targets:
     def __init__(self, cluster: Cluster, workload: Workload) -> None:
-        self.cluster, self.workload = cluster, workload
+        self.cluster = cluster
+        self.workload = workload
         self._taken: set[Host] = set()
         self._lock = threading.Lock()
 

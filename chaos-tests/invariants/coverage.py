@@ -31,7 +31,8 @@ def check(findings: Findings, minutes: float) -> None:
     if never := unexercised(findings):
         findings.violation(f"the load never got to these: {', '.join(never)}")
     outcomes = [counts[f"operation {operation}"] for operation in OPERATIONS]
-    ok, asked = sum(it["ok"] for it in outcomes), sum(it.total() for it in outcomes)
+    ok = sum(it["ok"] for it in outcomes)
+    asked = sum(it.total() for it in outcomes)
     writes = counts["operation write"]["ok"]
     if ok < MIN_SHARE_OK * asked or writes < MIN_WRITES_A_MINUTE * minutes:
         findings.violation(

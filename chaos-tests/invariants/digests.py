@@ -6,7 +6,8 @@ from rig.cluster import Cluster
 
 class Digests:
     def __init__(self, cluster: Cluster, findings: Findings) -> None:
-        self.cluster, self.findings = cluster, findings
+        self.cluster = cluster
+        self.findings = findings
         self._seen: dict[int, dict[int, str]] = {}
 
     def compare(self) -> bool:
@@ -14,7 +15,8 @@ class Digests:
         status = self.cluster.status()
         told = [control for control in status["controls"] if control["digest"]] if status else []
         for control in told:
-            index, digest = control["digestIndex"], control["digest"]
+            index = control["digestIndex"]
+            digest = control["digest"]
             others = self._seen.setdefault(index, {})
             if set(others.values()) - {digest}:
                 self.findings.violation(

@@ -22,7 +22,9 @@ TOKEN_CONTEXT = "forkyard sandbox access token v1"
 
 class Epochs:
     def __init__(self, cluster: Cluster, tracker: Tracker, findings: Findings) -> None:
-        self.cluster, self.tracker, self.findings = cluster, tracker, findings
+        self.cluster = cluster
+        self.tracker = tracker
+        self.findings = findings
         # Each sandbox's newest epoch that has answered.
         self.answered: dict[str, int] = {}
         # Each older run, as (sandbox, epoch, worker), that was asked for after a newer one

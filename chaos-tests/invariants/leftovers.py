@@ -66,7 +66,8 @@ class Baseline:
         """Lists what is left in the store and the caches. Delete every sandbox and snapshot
         first.
         """
-        objects, status = set(self.cluster.garage.objects()), self.cluster.status()
+        objects = set(self.cluster.garage.objects())
+        status = self.cluster.status()
         if not status:
             return ["no gateway answers"]
         found = [f"the object {key}" for key in sorted(objects - self.objects)]

@@ -21,7 +21,9 @@ RECOVERY_SECONDS = 90
 
 class RecoveryChecks:
     def __init__(self, cluster: Cluster, workload: Workload, findings: Findings) -> None:
-        self.cluster, self.workload, self.findings = cluster, workload, findings
+        self.cluster = cluster
+        self.workload = workload
+        self.findings = findings
         self.catalog = workload.catalog
         self.owners = [workload.writer, *workload.owners]
 

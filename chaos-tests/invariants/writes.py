@@ -47,7 +47,9 @@ class Expectation:
     def __init__(
         self, catalog: Catalog, sandbox: TrackedSandbox, states: States, origin: str
     ) -> None:
-        self.catalog, self.findings, self.sandbox = catalog, catalog.api.findings, sandbox
+        self.catalog = catalog
+        self.findings = catalog.api.findings
+        self.sandbox = sandbox
         self.states = states
         # How the sandbox was last restored. It is cleared once that restore has been checked.
         self.origin: str | None = origin
@@ -77,7 +79,8 @@ class Expectation:
         self.open_writes.pop(found, None)
         self.open_writes.pop(new, None)
         self.left |= dict.fromkeys(self.states, answer.returned)
-        self.states, self.sandbox.worked_at = frozenset([found]), answer.called
+        self.states = frozenset([found])
+        self.sandbox.worked_at = answer.called
         if self.origin:
             self.findings.count("checked restores", self.origin)
             self.origin = None
@@ -95,11 +98,13 @@ class Expectation:
 
     def paused(self) -> None:
         """Notes a pause. The state is durable now, so no move may go back further."""
-        self.states, self.origin = self.captured(), "resume"
+        self.states = self.captured()
+        self.origin = "resume"
         self.left.clear()
 
     def rolled_back(self, states: States) -> None:
-        self.states, self.origin = states, "rollback"
+        self.states = states
+        self.origin = "rollback"
         self.left.clear()
 
     def undone(self, states: States) -> None:
@@ -107,7 +112,8 @@ class Expectation:
         earlier save.
         """
         self.left |= dict.fromkeys(self.states, time.time())
-        self.states, self.origin = states, "checkpoint"
+        self.states = states
+        self.origin = "checkpoint"
 
     def _possible_states(self) -> States:
         return self.states.union(self.open_writes, self.left, *self.open_rollbacks)

@@ -38,7 +38,9 @@ class Answer:
 
 class Api:
     def __init__(self, cluster: Cluster, findings: Findings, rng: random.Random) -> None:
-        self.cluster, self.findings, self.rng = cluster, findings, rng
+        self.cluster = cluster
+        self.findings = findings
+        self.rng = rng
         self.patience = PATIENCE_SECONDS
 
     def call(
@@ -57,18 +59,22 @@ class Api:
         headers = {"X-API-KEY": self.cluster.key} | (headers or {})
         timeout = httpx.Timeout(self.patience, connect=1.5)
         called = time.time()
-        status, text, is_open = 0, "no gateway could be reached", False
+        status = 0
+        text = "no gateway could be reached"
+        is_open = False
         for url in self.rng.sample(self.cluster.urls, len(self.cluster.urls)):
             try:
                 response = self.cluster.http.request(
                     method, url + path, headers=headers, timeout=timeout, **payload
                 )
-                status, text = response.status_code, response.text
+                status = response.status_code
+                text = response.text
                 is_open = response.headers.get("Should-Retry") == "false"
             except (httpx.ConnectError, httpx.ConnectTimeout):
                 continue
             except httpx.HTTPError as error:
-                text, is_open = repr(error), True
+                text = repr(error)
+                is_open = True
             break
         answer = Answer(status, text, called, time.time(), is_open)
         if operation:

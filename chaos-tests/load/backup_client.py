@@ -11,7 +11,8 @@ from rig.cluster import BASE_MEMORY_MIB
 
 class BackupClient:
     def __init__(self, api: Api) -> None:
-        self.api, self.cluster = api, api.cluster
+        self.api = api
+        self.cluster = api.cluster
         self.last: dict[str, str] = {}
 
     def step(self) -> None:
@@ -33,7 +34,9 @@ class BackupClient:
         """Restores the last backup in a new region in `folder`. Call this when nothing but the
         backup keeps its objects.
         """
-        cluster, garage, findings = self.cluster, self.cluster.garage, self.api.findings
+        cluster = self.cluster
+        garage = self.cluster.garage
+        findings = self.api.findings
         (folder / "certs").mkdir(parents=True)
         (folder / "certs/sealing.keys").write_text((cluster.certs / "sealing.keys").read_text())
         options = [f"--store={garage.store}", "--workers=1", "--accelerator=tcg"]
@@ -41,7 +44,8 @@ class BackupClient:
         with Region(cluster.binary, folder, options, garage.env) as region:
             backup = f"{self.last['clusterID']}/{self.last['backupID']}"
             for verb in [["cluster", "restore", backup], ["store", "check"]]:
-                command, env = [str(cluster.binary), *verb], garage.env | region.env
+                command = [str(cluster.binary), *verb]
+                env = garage.env | region.env
                 done = subprocess.run(command, env=env, capture_output=True, text=True)
                 findings.note(f"in the restored region, {' '.join(verb)}: {done.stdout}")
                 if done.returncode != 0:

@@ -29,11 +29,13 @@ def step(name: str, **data: object) -> Step:
 
 class Catalog:
     def __init__(self, api: Api, tracker: Tracker) -> None:
-        self.api, self.tracker = api, tracker
+        self.api = api
+        self.tracker = tracker
         # The `tag`, from its metadata, of each sandbox that may exist though no client was told of
         # it.
         self.unacknowledged: set[str] = set()
-        self._tags, self._days = itertools.count(), itertools.cycle(range(1, 3000))
+        self._tags = itertools.count()
+        self._days = itertools.cycle(range(1, 3000))
         self._history: list[Step] = []
         self._lock = threading.Lock()
 
@@ -62,7 +64,8 @@ class Catalog:
     def fork(self, parent: TrackedSandbox, placement: str) -> TrackedSandbox | None:
         tag = str(next(self._tags))
         body = {"timeout": LIFETIME_SECONDS, "children": [{"metadata": {"tag": tag}}]}
-        path, headers = f"/sandboxes/{parent.id}/fork", {"Forkyard-Placement": placement}
+        path = f"/sandboxes/{parent.id}/fork"
+        headers = {"Forkyard-Placement": placement}
         answer = self.api.call(f"fork-{placement}", "POST", path, body, headers)
         self._record_outcome(parent.id, answer, {201: step("saw-alive")})
         if answer.ok and (child := answer.json()[0].get("sandbox")):
@@ -104,7 +107,8 @@ class Catalog:
 
     def checkpoint(self, sandbox: TrackedSandbox) -> str | None:
         """Runs a command, and gives the checkpoint that was taken before it."""
-        path, mark = f"/sandboxes/{sandbox.id}/checkpoints", secrets.token_hex(8)
+        path = f"/sandboxes/{sandbox.id}/checkpoints"
+        mark = secrets.token_hex(8)
         if not self.api.call(None, "PUT", path, {"keep": 1}).ok:
             return None
         start = json.dumps({"process": {"cmd": "/bin/true", "args": [mark]}}).encode()
@@ -118,7 +122,8 @@ class Catalog:
         return next((it["snapshotID"] for it in taken if mark in it["command"]), None)
 
     def set_timeout(self, sandbox: str) -> Answer:
-        days, path = next(self._days), f"/sandboxes/{sandbox}/timeout"
+        days = next(self._days)
+        path = f"/sandboxes/{sandbox}/timeout"
         answer = self.api.call("set-timeout", "POST", path, {"timeout": days * DAY_SECONDS})
         known = {204: step("set-timeout", days=days), 409: step("saw-paused")}
         return self._record_outcome(sandbox, answer, known, known[204])
@@ -185,7 +190,9 @@ class Catalog:
         autosave: dict[str, Any] | None,
         parent: TrackedSandbox | None,
     ) -> TrackedSandbox:
-        sandbox, token, workers = told["sandboxID"], told["envdAccessToken"], [told["workerID"]]
+        sandbox = told["sandboxID"]
+        token = told["envdAccessToken"]
+        workers = [told["workerID"]]
         return self.tracker.add(
             TrackedSandbox(
                 sandbox, token, has_ledger, autosave, parent, answer.called, frozenset(workers)
@@ -211,7 +218,8 @@ class Catalog:
         return answer
 
     def _record(self, subject: str, answer: Answer, what: Step, certain: bool = True) -> None:
-        called, returned = round(answer.called * 1e6), round(answer.returned * 1e6)
+        called = round(answer.called * 1e6)
+        returned = round(answer.returned * 1e6)
         line = {"subject": subject, "called": called, "returned": returned if certain else None}
         with self._lock:
             self._history.append(line | what)

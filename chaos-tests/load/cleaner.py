@@ -21,7 +21,8 @@ class Cleaner:
         self.catalog.kill(sandbox)
 
     def sweep(self) -> None:
-        catalog, api = self.catalog, self.catalog.api
+        catalog = self.catalog
+        api = self.catalog.api
         if (sandboxes := api.call(None, "GET", "/v2/sandboxes")).ok:
             for it in sandboxes.json():
                 if (

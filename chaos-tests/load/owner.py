@@ -19,7 +19,9 @@ class Writer:
     """A client that only writes, to one sandbox with failover, so that a fault always finds one."""
 
     def __init__(self, catalog: Catalog, cleaner: Cleaner, seed: str, rng: random.Random) -> None:
-        self.catalog, self.cleaner, self.rng = catalog, cleaner, rng
+        self.catalog = catalog
+        self.cleaner = cleaner
+        self.rng = rng
         self.seed: tuple[str, States] = (seed, frozenset([State()]))
         self.sandboxes: list[Expectation] = []
         self.snapshots: list[tuple[str, States]] = []

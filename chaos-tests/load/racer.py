@@ -17,7 +17,8 @@ class RaceState:
     """What the racers share. They all create the sandbox, under one idempotency key."""
 
     def __init__(self, seed: str, owners: list[Writer]) -> None:
-        self.seed, self.owners = seed, owners
+        self.seed = seed
+        self.owners = owners
         self.round = 0
         self.sandboxes: dict[int, tuple[TrackedSandbox, float]] = {}
 
@@ -26,10 +27,15 @@ class Racer:
     def __init__(
         self, catalog: Catalog, cleaner: Cleaner, shared: RaceState, rng: random.Random
     ) -> None:
-        self.catalog, self.cleaner, self.shared, self.rng = catalog, cleaner, shared, rng
+        self.catalog = catalog
+        self.cleaner = cleaner
+        self.shared = shared
+        self.rng = rng
 
     def step(self) -> None:
-        catalog, shared, number = self.catalog, self.shared, self.shared.round
+        catalog = self.catalog
+        shared = self.shared
+        number = self.shared.round
         key = f"race-{number}"
         if number not in shared.sandboxes:
             if created := catalog.create("base", key=key):

@@ -14,7 +14,8 @@ REST_STEPS = 30
 
 class Uploader:
     def __init__(self, catalog: Catalog, cleaner: Cleaner) -> None:
-        self.catalog, self.cleaner = catalog, cleaner
+        self.catalog = catalog
+        self.cleaner = cleaner
         self._steps = self._rounds()
 
     def step(self) -> None:
@@ -28,7 +29,9 @@ class Uploader:
             yield
 
     def _round(self, sandbox: TrackedSandbox) -> Iterator[None]:
-        catalog, findings, last = self.catalog, self.catalog.api.findings, secrets.token_hex(64)
+        catalog = self.catalog
+        findings = self.catalog.api.findings
+        last = secrets.token_hex(64)
 
         def file(operation: str, method: str, contents: bytes | None = None) -> Answer:
             headers = sandbox.headers() | {"Content-Type": "application/octet-stream"}

@@ -55,7 +55,8 @@ class Workload:
         ]
         shared = RaceState(seed, self.owners)
         self.racers = [Racer(catalog, cleaner, shared, new_rng()) for _ in range(RACERS)]
-        self.uploader, self.backup_client = Uploader(catalog, cleaner), BackupClient(self.api)
+        self.uploader = Uploader(catalog, cleaner)
+        self.backup_client = BackupClient(self.api)
         self.epochs = Epochs(cluster, self.tracker, findings)
         self.digests = Digests(cluster, findings)
         self._stopping = threading.Event()

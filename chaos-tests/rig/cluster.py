@@ -16,7 +16,11 @@ from rig.host import Host
 from rig.network import SUBNET
 from rig.store_proxy import StoreProxy
 
-API_PORT, CONTROL_PORT, WORKER_PORT, PROXY_PORT, METRICS_PORT = 7700, 7701, 7702, 7703, 7709
+API_PORT = 7700
+CONTROL_PORT = 7701
+WORKER_PORT = 7702
+PROXY_PORT = 7703
+METRICS_PORT = 7709
 BASE_MEMORY_MIB = 256
 
 
@@ -24,7 +28,9 @@ class Cluster:
     def __init__(
         self, binary: Path, folder: Path, logs: Path, garage: Garage, proxy: StoreProxy
     ) -> None:
-        self.binary, self.garage, self.proxy = binary, garage, proxy
+        self.binary = binary
+        self.garage = garage
+        self.proxy = proxy
         self.certs = folder / "certs"
         self.key = f"e2b_{secrets.token_hex(20)}"
 

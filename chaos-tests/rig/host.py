@@ -39,10 +39,13 @@ def pid_namespace(process: Process) -> int:
 
 class Host:
     def __init__(self, role: str, number: int, address: str, folder: Path, logs: Path) -> None:
-        self.role, self.number, self.address = role, number, address
+        self.role = role
+        self.number = number
+        self.address = address
         self.name = f"{role}-{number}"
         self.disk = folder / self.name
-        self.config, self.log = logs / f"{self.name}.toml", logs / f"{self.name}.log"
+        self.config = logs / f"{self.name}.toml"
+        self.log = logs / f"{self.name}.log"
         self.namespace = folder / f"{self.name}.net"
         # Each time that the node ended without being killed, with the end of its log.
         self.exits: list[tuple[float, str]] = []

@@ -29,7 +29,8 @@ class StoreProxy(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, store_port: int, log: Path, rng: random.Random) -> None:
-        self.store_port, self.rng = store_port, rng
+        self.store_port = store_port
+        self.rng = rng
         self.log = log.open("a", buffering=1)
         self.injection: Injection | None = None
         super().__init__((ROUTER, 0), Relay, bind_and_activate=False)
@@ -63,7 +64,8 @@ class Relay(BaseHTTPRequestHandler):
         body = self.rfile.read(length)
         if len(body) < length:
             raise ConnectionAbortedError
-        injection, rng = self.server.injection, self.server.rng
+        injection = self.server.injection
+        rng = self.server.rng
         self.mode: FailureMode | None = None
         fits = injection and (injection.mode != "short-read" or self.command == "GET")
         if injection and fits and rng.random() < injection.share:
@@ -106,6 +108,7 @@ class Relay(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.mode == "short-read":
-            body, self.close_connection = body[: len(body) // 2], True
+            body = body[: len(body) // 2]
+            self.close_connection = True
         if self.command != "HEAD":
             self.wfile.write(body)

@@ -36,7 +36,8 @@ class Fleet(Cluster):
         world: Internet,
     ) -> None:
         super().__init__(old, folder, logs, garage, proxy)
-        self.folder, self.world = folder / "region", world
+        self.folder = folder / "region"
+        self.world = world
         self.certs = self.folder / "certs"
 
     def start(self, findings: Findings) -> None:

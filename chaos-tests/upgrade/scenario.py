@@ -65,8 +65,11 @@ class RollingUpgrade:
     def __init__(
         self, fleet: Fleet, team_data: TeamData, findings: Findings, old: Path, new: Path
     ) -> None:
-        self.fleet, self.team_data, self.findings = fleet, team_data, findings
-        self.old, self.new = old, new
+        self.fleet = fleet
+        self.team_data = team_data
+        self.findings = findings
+        self.old = old
+        self.new = new
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:

@@ -22,9 +22,11 @@ class TeamData:
     """Every sandbox and snapshot descends from one, and so has the same memory and files."""
 
     def __init__(self, fleet: Fleet, world: Internet, scratch: Path) -> None:
-        self.fleet, self.world = fleet, world
+        self.fleet = fleet
+        self.world = world
         os.environ["E2B_VOLUME_API_URL"] = fleet.urls[0]
-        self.secret, self.note = secrets.token_hex(16), secrets.token_hex(16)
+        self.secret = secrets.token_hex(16)
+        self.note = secrets.token_hex(16)
         self.big_file = os.urandom(3 * MIB + 1)
         self._make_team()
         Secret.create("token", self.secret, api_key=self.key)
@@ -41,7 +43,8 @@ class TeamData:
             return dict(self._as_operator("POST", f"/region/teams/{TEAM}/keys", {"scopes": scopes}))
 
         self._as_operator("PUT", f"/region/teams/{TEAM}", {})
-        self.key, self.read_key = issue("write", "secrets", "audit")["key"], issue("read")["key"]
+        self.key = issue("write", "secrets", "audit")["key"]
+        self.read_key = issue("read")["key"]
         revoked = issue("write")
         self.revoked_key = revoked["key"]
         self._as_operator("DELETE", f"/region/keys/{revoked['keyID']}")
@@ -163,7 +166,8 @@ class TeamData:
         return succeeded(self._request(self.fleet.key, method, path, body))
 
     def _request(self, key: str, method: str, path: str, body: object = None) -> httpx.Response:
-        url, headers = self.fleet.urls[0] + path, {"X-API-KEY": key}
+        url = self.fleet.urls[0] + path
+        headers = {"X-API-KEY": key}
         return self.fleet.http.request(
             method, url, json=body, headers=headers, timeout=PATIENCE_SECONDS
         )

@@ -35,7 +35,8 @@ class Garage:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.port, rpc_port = free_ports(2)
-        self.key, self.secret = f"GK{secrets.token_hex(12)}", secrets.token_hex(32)
+        self.key = f"GK{secrets.token_hex(12)}"
+        self.secret = secrets.token_hex(32)
         self.store = self.url(self.port)
         self.env = {
             "AWS_ACCESS_KEY_ID": self.key,

@@ -15,7 +15,10 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-SITE, OTHER, RESOLVER, PRIVATE = "203.0.113.10", "203.0.113.20", "203.0.113.53", "192.168.7.7"
+SITE = "203.0.113.10"
+OTHER = "203.0.113.20"
+RESOLVER = "203.0.113.53"
+PRIVATE = "192.168.7.7"
 NAMES = {"site.test": SITE, "api.site.test": SITE, "other.test": OTHER, "inside.test": PRIVATE}
 ECHO = 7
 
@@ -31,7 +34,10 @@ def ip(pid: int, *commands: str) -> None:
 
 class Internet:
     def __init__(self, pid: int, folder: Path) -> None:
-        self.pid, self.folder, self.root, self.links = pid, folder, folder / "root.pem", 0
+        self.pid = pid
+        self.folder = folder
+        self.root = folder / "root.pem"
+        self.links = 0
 
     def connect(self, pid: int) -> str:
         """Makes this the default route of that process's namespace, and gives its address."""
@@ -76,7 +82,8 @@ def note(line: str) -> None:
 class DnsHandler(socketserver.BaseRequestHandler):
     def handle(self) -> None:
         query, server = self.request
-        labels, at = [], 12
+        labels = []
+        at = 12
         while length := query[at]:
             labels.append(query[at + 1 : at + 1 + length].decode().lower())
             at += 1 + length

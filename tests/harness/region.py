@@ -111,7 +111,8 @@ class Region:
         env: dict[str, str] | None = None,
         output: IO[bytes] | None = None,
     ) -> None:
-        self.binary, self.folder = binary, folder
+        self.binary = binary
+        self.folder = folder
         # `dev` has a session of its own, which marks every process that it starts. Setpriv ends
         # `dev` when this process ends.
         command = ["setpriv", "--pdeathsig=TERM", str(binary), "dev", "--offline", "--port=0"]

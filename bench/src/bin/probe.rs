@@ -23,10 +23,12 @@ fn main() -> io::Result<()> {
         writeln!(server, "{request}")?;
         return io::copy(&mut server, &mut io::stdout()).map(drop);
     }
-    let (listener, mut memory) = (UnixListener::bind_addr(&address)?, Vec::new());
+    let listener = UnixListener::bind_addr(&address)?;
+    let mut memory = Vec::new();
     println!("serving");
     loop {
-        let (mut client, mut request) = (listener.accept()?.0, String::new());
+        let mut client = listener.accept()?.0;
+        let mut request = String::new();
         BufReader::new(&client).read_line(&mut request)?;
         writeln!(client, "{}", handle(&mut memory, &request).unwrap_or("no such request".into()))?;
     }
@@ -34,8 +36,8 @@ fn main() -> io::Result<()> {
 
 fn handle(memory: &mut Vec<u64>, request: &str) -> Option<String> {
     let [verb, mib, seed] = request.split_whitespace().collect::<Vec<_>>()[..] else { return None };
-    let (words, seed): (usize, u64) =
-        (mib.parse::<usize>().ok()? * WORDS_A_MIB, seed.parse().ok()?);
+    let words = mib.parse::<usize>().ok()? * WORDS_A_MIB;
+    let seed: u64 = seed.parse().ok()?;
     let expected = random_words(seed).take(words);
     match verb {
         "fill" => {

@@ -148,7 +148,8 @@ impl Section {
 
     /// The newest of the key's entries, unless it is older than `max_age`.
     fn find(&self, key: &blake3::Hash, max_age: Duration) -> Option<PathBuf> {
-        let (name, entries) = (name_of(key), fs::read_dir(&self.folder).ok()?.flatten());
+        let name = name_of(key);
+        let entries = fs::read_dir(&self.folder).ok()?.flatten();
         let entries = entries.filter(|it| it.file_name().to_string_lossy().starts_with(&name));
         let dated = entries.filter_map(|it| Some(((self.made_at)(&it.path())?, it.path())));
         let (made_at, entry) = dated.max()?;

@@ -31,7 +31,8 @@ impl Kernel {
     /// which never changes under them.
     pub fn supplied(cache: &Cache, path: &Path, modules: Option<&Path>) -> Result<Self, Error> {
         let code = fs::read(path).map_err(cannot("read the guests' kernel", path))?;
-        let (is_elf, (magic, offset)) = (code.starts_with(ELF_MAGIC), BOOT_MAGIC);
+        let is_elf = code.starts_with(ELF_MAGIC);
+        let (magic, offset) = BOOT_MAGIC;
         if !is_elf && !code.get(offset..).is_some_and(|it| it.starts_with(magic)) {
             return Err(Error::NotAKernel(path.to_owned()));
         }

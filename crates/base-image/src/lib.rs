@@ -76,7 +76,8 @@ fn image_from(
     agent: &[u8],
     build: impl FnOnce(&Path) -> Result<PathBuf, Error>,
 ) -> Result<BootImage, Error> {
-    let (cache, recipe) = (Cache::at(cache)?, system::recipe_hash(settings.suite.as_deref()));
+    let cache = Cache::at(cache)?;
+    let recipe = system::recipe_hash(settings.suite.as_deref());
     let system = System::in_folder(cache.system(&recipe, settings.max_age(), build)?);
     assemble(&cache, system, settings, agent)
 }

@@ -87,7 +87,8 @@ impl Settings {
 #[test]
 fn settings_are_tidied_or_refused_with_the_cause() {
     let checked = |mirror: &str, suite: &str| {
-        let (mirror, suite) = (Some(mirror.into()), Some(suite.into()));
+        let mirror = Some(mirror.into());
+        let suite = Some(suite.into());
         Settings { mirror, suite, kernel: Some("k".into()), ..Settings::default() }.checked()
     };
     let tidy = checked(" http://mirror.test/debian/\r\n", "Trixie ").unwrap();

@@ -80,7 +80,8 @@ impl Stock {
     }
 
     fn fetch(&self, work: &Path, settings: &Settings) -> Result<PathBuf, Error> {
-        let (mut script, out) = (system::prepare(work, self.script, settings)?, work.join("out"));
+        let mut script = system::prepare(work, self.script, settings)?;
+        let out = work.join("out");
         fs::create_dir(&out).map_err(cannot("create", &out))?;
         script.envs(std::env::vars_os().filter(|(name, _)| {
             INHERITED.iter().any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()))

@@ -56,7 +56,8 @@ fn the_initrd_contains_the_agent_the_console_and_the_drivers_in_order() {
         }
         let mut text = String::new();
         file.read_to_string(&mut text).unwrap();
-        let (major, minor) = (entry.rdev_major(), entry.rdev_minor());
+        let major = entry.rdev_major();
+        let minor = entry.rdev_minor();
         listing.push(format!("{} {:o} {major}:{minor} {text}", entry.name(), entry.mode()));
         archive = file.finish().unwrap();
     }

@@ -121,7 +121,8 @@ fn write_region(dir: &Path, plan: &Plan, credentials: &str, keys: String) -> Res
 fn write_clients(draft: &Path, dir: &Path, plan: &Plan) -> Result<()> {
     write(&draft.join(ROOTS_FILE), Authority::open(&draft.join("certs"))?.roots_for_clients()?)?;
     let api = plan.api();
-    let (url, domain) = (format!("https://{api}"), api.ip().to_string());
+    let url = format!("https://{api}");
+    let domain = api.ip().to_string();
     let variables = bootstrap::client_variables(&url, &plan.api_key, &domain, api.port());
     let variables = variables + &bootstrap::keys_variable(&dir.join("certs").join(Keys::FILE));
     Ok(write(&draft.join("env"), variables + &bootstrap::trust_variables(&dir.join(ROOTS_FILE)))?)

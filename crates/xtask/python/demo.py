@@ -78,9 +78,13 @@ def fork_four(region: Region, parent: Sandbox, home: str, away: str) -> dict[str
             region.fetched_bytes(away),
         ]
 
-    children, workers, uploads, streams = {}, [], [], []
+    children = {}
+    workers = []
+    uploads = []
+    streams = []
     for number, placement in enumerate(PLACEMENTS, 1):
-        before, started = totals(), time.monotonic()
+        before = totals()
+        started = time.monotonic()
         child = children[f"fork {number}"] = fork(parent, placement)
         took = time.monotonic() - started
         shell(child, "true")

@@ -20,7 +20,8 @@ pub fn build_and_run(checkout: &Checkout) -> Result<()> {
 /// The first release's binary, which is built from git once. Only the binary is kept.
 fn released_binary(checkout: &Checkout) -> Result<PathBuf> {
     let folder = checkout.output("released").join(FIRST_RELEASE);
-    let (source, binary) = (folder.join("source"), folder.join("forkyard"));
+    let source = folder.join("source");
+    let binary = folder.join("forkyard");
     if binary.exists() {
         return Ok(binary);
     }

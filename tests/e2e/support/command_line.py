@@ -19,7 +19,8 @@ class CommandLine(ExitStack):
 
     def __init__(self, binary, folder):
         super().__init__()
-        self.binary, self.folder = binary, folder
+        self.binary = binary
+        self.folder = folder
 
     def attempt(self, *arguments, **options):
         options = {"cwd": self.folder, "input": "", "timeout": PATIENCE_SECONDS} | options
@@ -65,7 +66,10 @@ class CommandLine(ExitStack):
 
 class Terminal:
     def __init__(self, process, fd, settings):
-        self.process, self.fd, self.settings, self.unread = process, fd, settings, b""
+        self.process = process
+        self.fd = fd
+        self.settings = settings
+        self.unread = b""
 
     def type(self, keys):
         os.write(self.fd, keys.encode())

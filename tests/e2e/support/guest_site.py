@@ -41,7 +41,9 @@ class Visit(socketserver.StreamRequestHandler):
         head = b"HTTP/1.1 101 Switching\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
         self.wfile.write(head + b"Sec-WebSocket-Accept: " + accept + b"\r\n\r\n")
         while frame := self.rfile.read(6):
-            kind, length, mask = frame[0], frame[1] & 0x7F, frame[2:]
+            kind = frame[0]
+            length = frame[1] & 0x7F
+            mask = frame[2:]
             payload = (byte ^ mask[i % 4] for i, byte in enumerate(self.rfile.read(length)))
             self.wfile.write(bytes([kind, length, *payload]))
             if kind & 0x0F == 8:

@@ -53,10 +53,15 @@ class Hosts(ExitStack):
 
     def __init__(self, binary, folder, example, garage=None):
         super().__init__()
-        self.binary, self.folder, self.garage = binary, folder, garage
+        self.binary = binary
+        self.folder = folder
+        self.garage = garage
         self.files = {file.stem: file.read_text() for file in (EXAMPLES / example).glob("*.toml")}
-        self.key, self.hosts, self.nodes = f"e2b_{secrets.token_hex(20)}", {}, {}
-        url, trust = f"http://{self.listen('gateway')}", folder / "certs/ca.pem"
+        self.key = f"e2b_{secrets.token_hex(20)}"
+        self.hosts = {}
+        self.nodes = {}
+        url = f"http://{self.listen('gateway')}"
+        trust = folder / "certs/ca.pem"
         self._certs("add", "gateway")
         if "tls_certificate" in tomllib.loads(self.files["gateway"]):
             self._certs("site", self.listen("gateway").partition(":")[0])
@@ -64,7 +69,8 @@ class Hosts(ExitStack):
         self.env = {"FORKYARD_URL": url, "FORKYARD_API_KEY": self.key, "no_proxy": "*"}
         self.env["SSL_CERT_FILE"] = str(trust)
         self.env["FORKYARD_SEALING_KEYS"] = str(trust.with_name("sealing.keys"))
-        headers, verify = {"X-API-KEY": self.key}, ssl.create_default_context(cafile=trust)
+        headers = {"X-API-KEY": self.key}
+        verify = ssl.create_default_context(cafile=trust)
         client = httpx.Client(
             base_url=url, headers=headers, verify=verify, trust_env=False, timeout=300
         )
@@ -116,7 +122,8 @@ class Hosts(ExitStack):
         return self.hosts[node]
 
     def start(self, node):
-        config, role = self.folder / f"{node}.toml", node.partition("-")[0]
+        config = self.folder / f"{node}.toml"
+        role = node.partition("-")[0]
         config.write_text(self._filled_in(node))
         name = Path(tomllib.loads(self.files[node])["node_certificate"]).stem
         self._certs("add", name)

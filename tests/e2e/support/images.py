@@ -16,7 +16,8 @@ import httpx
 
 from region import wait_for
 
-USER, PASSWORD = "builder", "open sesame"
+USER = "builder"
+PASSWORD = "open sesame"
 BCRYPTED = "$2y$04$U/Nk08Nz0jOfbeWH1EX9uuPA58arDoZOC7Beox6M04bMopGCQlhHO"
 OCI = "application/vnd.oci.image"
 BUSYBOX = Path("/bin/busybox")
@@ -24,7 +25,9 @@ BUSYBOX = Path("/bin/busybox")
 
 def entry(name, contents=b"", kind=tarfile.REGTYPE, mode=0o644, **fields):
     info = tarfile.TarInfo(name)
-    info.size, info.type, info.mode = len(contents), kind, mode
+    info.size = len(contents)
+    info.type = kind
+    info.mode = mode
     for field, value in fields.items():
         setattr(info, field, value)
     return info, contents
@@ -90,7 +93,8 @@ def descriptor(kind, blob):
 
 class Registry:
     def __init__(self, folder, address):
-        self.folder, self.address = folder, address
+        self.folder = folder
+        self.address = address
         options = {"auth": (USER, PASSWORD), "trust_env": False, "timeout": 120}
         self.http = httpx.Client(base_url=f"http://{address}", **options)
 

@@ -48,7 +48,8 @@ def remove_cgroup(cgroup):
 class Machine(ExitStack):
     def __init__(self, folder, address):
         super().__init__()
-        self.folder, self.address = folder / address, address
+        self.folder = folder / address
+        self.address = address
 
     def boot(self):
         name = f"machine-{secrets.token_hex(3)}"

@@ -91,7 +91,8 @@ def enter(network):
 def watching(region, folder, key):
     """Runs the shipped config in the gateway's network, with only the gateway's URL changed."""
     shutil.copytree(SHIPPED, folder)
-    config, gateway = folder / "prometheus.yml", config_of(region, "gateway-1")["listen"]
+    config = folder / "prometheus.yml"
+    gateway = config_of(region, "gateway-1")["listen"]
     config.write_text(config.read_text().replace(EXAMPLE_GATEWAY, f"http://{gateway}"))
     shutil.copy(region.folder / "certs/ca.pem", folder)
     (folder / "forkyard.key").write_text(key + "\n")

@@ -15,7 +15,9 @@ WORKERS = 12
 
 class SimulatedRegion:
     def __init__(self, binary, folder, stack):
-        self.binary, self.folder, self.key = binary, folder, secrets.token_hex(20)
+        self.binary = binary
+        self.folder = folder
+        self.key = secrets.token_hex(20)
         command = [binary.with_name("forkyard-bench"), "simulate", binary, folder, str(WORKERS)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.fleet = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
@@ -32,7 +34,8 @@ class SimulatedRegion:
         }
         (folder / "gateway.toml").write_text(as_toml(config))
         (folder / "certs/sealing.keys").write_text(secrets.token_hex(32))
-        self.url, headers = f"http://{listen}", {"X-API-KEY": self.key}
+        self.url = f"http://{listen}"
+        headers = {"X-API-KEY": self.key}
         client = httpx.Client(base_url=self.url, headers=headers, trust_env=False, timeout=120)
         self.http = stack.enter_context(client)
         self.start_gateway()

@@ -10,7 +10,9 @@ ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 PIECE_OVERHEAD = 32
 
 BLAKE3_IV = bytes.fromhex("67e6096a85ae67bb72f36e3c3af54fa57f520e518c68059babd9831f19cde05b")
-KEYED, KEY_CONTEXT, KEY_MATERIAL = 16, 32, 64
+KEYED = 16
+KEY_CONTEXT = 32
+KEY_MATERIAL = 64
 
 
 def contents(folder: Path, name: str, stored: bytes) -> bytes:
@@ -31,7 +33,8 @@ def contents(folder: Path, name: str, stored: bytes) -> bytes:
         assert stored[:4] in (b"\x02FYE", b"\x02FYC"), f"{name} is not encrypted"
         body = decrypt(name, 0, stored[4:])
         return decompress(body[body.index(ZSTD_MAGIC) :], 64 << 20)
-    frames, at = [], 4
+    frames = []
+    at = 4
     while at < len(stored):
         end = at + 4 + PIECE_OVERHEAD + struct.unpack_from("<I", stored, at)[0]
         frames.append(decrypt(name.partition("/")[2], at, stored[at + 4 : end]))
@@ -42,7 +45,8 @@ def contents(folder: Path, name: str, stored: bytes) -> bytes:
 
 def decompress(frame: bytes, max_bytes: int) -> bytes:
     """Decompresses with libzstd, which Debian's own package tools depend on."""
-    zstd, size = ctypes.CDLL("libzstd.so.1"), ctypes.c_size_t
+    zstd = ctypes.CDLL("libzstd.so.1")
+    size = ctypes.c_size_t
     zstd.ZSTD_decompress.restype = ctypes.c_ssize_t
     output = ctypes.create_string_buffer(max_bytes)
     count = zstd.ZSTD_decompress(output, size(len(output)), frame, size(len(frame)))
@@ -54,7 +58,8 @@ def blake3(data: bytes, key: bytes, mode: int) -> bytes:
     """The BLAKE3 hash of 1 to 1,024 bytes, which are one chunk."""
     lanes = [(n, n + 4, n + 8, n + 12) for n in range(4)]
     lanes += [(n, 4 + (n + 1) % 4, 8 + (n + 2) % 4, 12 + (n + 3) % 4) for n in range(4)]
-    chain, mask = list(struct.unpack("<8I", key)), 0xFFFFFFFF
+    chain = list(struct.unpack("<8I", key))
+    mask = 0xFFFFFFFF
     for at in range(0, len(data), 64):
         block = data[at : at + 64]
         flags = mode | (1 if at == 0 else 0) | (10 if at + 64 >= len(data) else 0)

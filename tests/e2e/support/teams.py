@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 class Team:
     def __init__(self, region, name):
-        self.region, self.name = region, name
+        self.region = region
+        self.name = name
         self.key = self.issue("write", "secrets", "audit")
 
     def issue(self, *scopes):

@@ -46,7 +46,8 @@ def previews(sandbox: Sandbox) -> None:
     sandbox.files.write("guest_site.py", (SUPPORT / "guest_site.py").read_text())
     shell(sandbox, "python3 guest_site.py")
     child = fork(sandbox, "same-host")
-    host, trust = child.get_host(8000), ssl.create_default_context()
+    host = child.get_host(8000)
+    trust = ssl.create_default_context()
     name = {"sni_hostname": host.partition(":")[0]}
     headers = [("Host", host), ("Cookie", "a=1"), ("Cookie", "b=2")]
     with httpx.Client(http2=True, verify=trust, trust_env=False, timeout=PATIENCE_SECONDS) as http:

@@ -33,7 +33,8 @@ enum Probe {
 }
 
 pub async fn wait(region: &Region, folder: &Folder) -> Result<(), Error> {
-    let (steps, gateway) = (steps(region), region.gateway.config.role.clone());
+    let steps = steps(region);
+    let gateway = region.gateway.config.role.clone();
     let namespace = region.gateway.host.namespace().clone();
     let (sender, receiver) = oneshot::channel();
     // The probes run on a thread inside the region's network, since control's port must not be open
@@ -62,7 +63,9 @@ fn steps(region: &Region) -> Vec<Step> {
         node: node.clone(),
         probe: Probe::Page(format!("http://{address}{path}")),
     };
-    let (controls, gateway, workers) = (&region.controls, &region.gateway, &region.workers);
+    let controls = &region.controls;
+    let gateway = &region.gateway;
+    let workers = &region.workers;
     let mut steps = Vec::new();
     steps.extend(controls.iter().map(|c| page(&c.name, c.config.metrics_listen, "/metrics")));
     steps.push(page(&gateway.name, gateway.config.metrics_listen, "/readyz"));
@@ -91,7 +94,8 @@ async fn first_timed_out(
             leader.region(()).await.is_ok_and(|r| r.templates.contains(&TemplateName::base()))
         }
     };
-    let (started, mut reported) = (Instant::now(), Instant::now());
+    let started = Instant::now();
+    let mut reported = Instant::now();
     for step in steps {
         while !is_there(&step.probe).await {
             if started.elapsed() > DEADLINE {

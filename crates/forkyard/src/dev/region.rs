@@ -111,7 +111,8 @@ impl Region {
 
         let mut workers = Vec::new();
         for number in 1..=options.workers {
-            let (name, host) = (format!("worker-{number}"), lan.add_host().await?);
+            let name = format!("worker-{number}");
+            let host = lan.add_host().await?;
             let mut config = forkyard_worker::Config::new(
                 name.parse().map_err(cannot("name a worker"))?,
                 folder.join(&name),
@@ -125,7 +126,8 @@ impl Region {
             config.egress.resolvers = Some(Vec::new());
             config.accelerator = options.accelerator.unwrap_or_default();
             config.cpu_baseline = options.cpu_baseline.clone();
-            (config.qemu, config.firecracker) = (options.qemu.clone(), options.firecracker.clone());
+            config.qemu = options.qemu.clone();
+            config.firecracker = options.firecracker.clone();
             config.memory_mib = options.worker_memory_mib;
             config.cache_mib = options.cache_mib.unwrap_or(config.cache_mib);
             config.base_vcpus = options.base_vcpus.unwrap_or(config.base_vcpus);

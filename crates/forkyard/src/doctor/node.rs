@@ -34,7 +34,8 @@ struct Node<'a> {
 }
 
 pub async fn examine(config: &AnyConfig, must_be_ready: bool, report: &mut Report) {
-    let (valid, remedy) = ("its keys and values are valid", "Correct the file.");
+    let valid = "its keys and values are valid";
+    let remedy = "Correct the file.";
     match config {
         AnyConfig::Control(config) => {
             let NodeConfig { metrics_listen, role } = &**config;
@@ -202,7 +203,8 @@ impl Node<'_> {
 }
 
 fn expiry(credentials: &Credentials) -> Finding {
-    let (identity, expires) = (credentials.identity(), credentials.expires());
+    let identity = credentials.identity();
+    let expires = credentials.expires();
     let found = format!("{identity}, until {}", humantime::format_rfc3339_seconds(expires));
     if expires > SystemTime::now() + RENEW_WITHIN {
         return Finding::ok("certificate", found);

@@ -9,7 +9,8 @@ use crate::bootstrap::{API_PORT, CONTROL_PORT, PROXY_PORT, WORKER_PORT};
 use crate::node::config::STORE_ENV_FILE;
 
 pub fn of(node: &Node, plan: &Plan) -> String {
-    let (role, name) = (node.identity.role, &node.identity.name);
+    let role = node.identity.role;
+    let name = &node.identity.name;
     let own = match role {
         Role::Control => control(node, plan),
         Role::Gateway => gateway(node, plan),

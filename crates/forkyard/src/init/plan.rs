@@ -57,7 +57,8 @@ impl Plan {
         let workers = options.workers.concat();
         let mut nodes = Vec::new();
         for (role, hosts) in Role::ALL.into_iter().zip([controls, gateways, workers]) {
-            let (role, count) = (role.as_str(), hosts.len());
+            let role = role.as_str();
+            let count = hosts.len();
             ensure!(
                 (1..=MAX_HOSTS_A_ROLE).contains(&count),
                 "--{role}s lists {count} hosts; list 1 to {MAX_HOSTS_A_ROLE}"

@@ -19,7 +19,8 @@ pub fn for_hosts(file: Option<&Path>, store: &Location) -> Result<String> {
         text += &format!("{name}='{value}'\n");
     }
     let has = |wanted| variables.iter().any(|(name, _)| name == wanted);
-    let (id, secret) = (has("AWS_ACCESS_KEY_ID"), has("AWS_SECRET_ACCESS_KEY"));
+    let id = has("AWS_ACCESS_KEY_ID");
+    let secret = has("AWS_SECRET_ACCESS_KEY");
     // A store with an endpoint of its own needs a key, because only AWS itself knows a host's role.
     ensure!(
         id == secret && (id || store.endpoint().is_none()),

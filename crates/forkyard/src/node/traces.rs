@@ -39,7 +39,8 @@ pub fn export(node: &str) {
 }
 
 fn translate(span: Finished) -> SpanData {
-    let (trace, id) = (TraceId::from_bytes(span.trace.request.0), span.trace.span.into());
+    let trace = TraceId::from_bytes(span.trace.request.0);
+    let id = span.trace.span.into();
     let attributes = span.attributes.into_iter().map(|(key, value)| KeyValue::new(key, value));
     SpanData {
         span_context: SpanContext::new(trace, id, TraceFlags::SAMPLED, false, Default::default()),
