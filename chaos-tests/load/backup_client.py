@@ -5,7 +5,7 @@ from pathlib import Path
 
 from garage import BUCKET
 from load.api import Api
-from region import Region, wait_for
+from region import Region, inherit_sealing_keys, wait_for
 from rig.cluster import BASE_MEMORY_MIB
 
 
@@ -37,8 +37,7 @@ class BackupClient:
         cluster = self.cluster
         garage = self.cluster.garage
         findings = self.api.findings
-        (folder / "certs").mkdir(parents=True)
-        (folder / "certs/sealing.keys").write_text((cluster.certs / "sealing.keys").read_text())
+        inherit_sealing_keys(cluster.certs, folder)
         options = [f"--store={garage.store}", "--workers=1", "--accelerator=tcg"]
         options.append(f"--base-memory-mib={BASE_MEMORY_MIB}")
         with Region(cluster.binary, folder, options, garage.env) as region:

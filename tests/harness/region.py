@@ -4,6 +4,7 @@ import json
 import os
 import re
 import select
+import shutil
 import signal
 import subprocess
 import time
@@ -98,6 +99,15 @@ def stop(pid: int) -> None:
 def as_toml(config: dict[str, object]) -> str:
     inline = json.JSONEncoder(separators=(", ", " = ")).encode
     return "".join(f"{key} = {inline(value)}\n" for key, value in config.items())
+
+
+def inherit_sealing_keys(old_certs: Path, new_folder: Path) -> None:
+    """Lets the region that will start in `new_folder` restore an earlier region's backups.
+
+    `old_certs` is the earlier region's folder of certificates and keys.
+    """
+    (new_folder / "certs").mkdir(parents=True)
+    shutil.copy(old_certs / "sealing.keys", new_folder / "certs")
 
 
 class Region:

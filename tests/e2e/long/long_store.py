@@ -8,7 +8,7 @@ from e2b import Sandbox
 
 from command_line import FAILED, CommandLine
 from garage import BUCKET, Garage
-from region import Region, wait_for
+from region import Region, inherit_sealing_keys, wait_for
 from sandboxes import ask_keeper, create, fork, shell, start_keeper
 
 WORKERS = ["worker-1", "worker-2"]
@@ -105,9 +105,7 @@ def test_a_backup_is_restored_into_a_new_region_that_deletes_nothing_until_told(
     def under(cluster):
         return {key for key in bucket.objects() if key.startswith(cluster)}
 
-    (scratch / "new/certs").mkdir(parents=True)
-    keys = (scratch / "old/certs/sealing.keys").read_text()
-    (scratch / "new/certs/sealing.keys").write_text(keys)
+    inherit_sealing_keys(scratch / "old/certs", scratch / "new")
     with start_region("new") as (region, cli):
         before = under(old)
         assert "1 sandboxes, 1 snapshots" in cli("cluster", "restore", old)

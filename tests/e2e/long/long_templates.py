@@ -10,7 +10,7 @@ from e2b import BuildException, Sandbox, Template, Volume, wait_for_file
 
 from builds import build, build_by_cli, start
 from images import BUSYBOX, PASSWORD, USER, Image, busybox_layer, entry, tar
-from region import Region, wait_for
+from region import Region, inherit_sealing_keys, wait_for
 from sandboxes import fork, shell
 
 LOGIN = {"username": USER, "password": PASSWORD}
@@ -115,9 +115,7 @@ def test_a_backup_has_templates_and_volumes_and_a_lost_gateway_fails_its_build(b
         wait_for("its sandbox", lambda: first.api("GET", "/v2/sandboxes").json())
         backup = first.api("POST", "/region/backups").raise_for_status().json()
         os.kill(first.nodes["gateway-1"]["pid"], signal.SIGKILL)
-    (scratch / "second/certs").mkdir(parents=True)
-    keys = (scratch / "first/certs/sealing.keys").read_text()
-    (scratch / "second/certs/sealing.keys").write_text(keys)
+    inherit_sealing_keys(scratch / "first/certs", scratch / "second")
     with Region(binary, scratch / "second", options) as second:
         restore = {"clusterID": backup["clusterID"]}
         second.api("POST", "/region/restore", json=restore).raise_for_status()
