@@ -6,6 +6,7 @@ mod failures;
 mod harness;
 mod large;
 mod lineage;
+mod listing;
 mod members;
 mod pause_and_resume;
 mod refusals;
