@@ -34,3 +34,18 @@ pub fn offer(worker: &str, vcpus: u64, memory_mib: u64, accelerator: Accelerator
         level: forkyard_catalog::FORMAT_LEVEL,
     }
 }
+
+/// The two commands with which a worker adds the template `base`, before and after its upload.
+pub fn base_commands(worker: WorkerName) -> [Command; 2] {
+    let hold = Command::HoldSnapshot { worker: worker.clone(), incarnation: FIRST, snapshot: BASE };
+    let add = Command::AddTemplate {
+        name: TemplateName::base(),
+        worker,
+        incarnation: FIRST,
+        snapshot: BASE,
+        shape: SHAPE,
+        layers: vec![LayerUse { id: LAYER, stored_bytes: 1 }],
+        edition: None,
+    };
+    [hold, add]
+}

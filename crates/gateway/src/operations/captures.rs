@@ -13,33 +13,32 @@ use forkyard_rpc::control::{
 };
 use tokio::time::{Instant, timeout};
 
-use super::start::unreachable;
 use super::{OperationError, Operations, Outcome, UPLOAD_WITHIN, failed_write};
 use crate::stats;
 
 /// A checkpoint may have to wait for its run to start.
 const CAPTURE_WITHIN: Duration = Duration::from_secs(300);
 
-/// How long a command's answer waits for its checkpoint to be settled.
+/// How long a command's answer waits for its checkpoint to be resolved.
 const RESOLVE_WITHIN: Duration = Duration::from_secs(2);
 
 /// A checkpoint whose command has yet to start.
 pub struct ProvisionalCheckpoint {
     id: SandboxId,
     pub snapshot: SnapshotId,
-    /// Whether an older one must go if its command starts.
+    /// Whether an older checkpoint must go if the command starts.
     is_extra: bool,
 }
 
 pub struct NewSnapshot {
     pub contents: Contents,
     pub name: Option<SnapshotName>,
-    /// It may be `FOREVER`.
+    /// How long the snapshot is kept, which may be `FOREVER`.
     pub ttl: Duration,
 }
 
 impl Operations {
-    /// Answers when the sandbox is durable. One that was paused already is `Rejection::Paused`.
+    /// Answers when the sandbox is durable. Fails with `Rejection::Paused` if it was paused already.
     pub async fn pause(self: &Arc<Self>, id: SandboxId, contents: Contents) -> Outcome<()> {
         let asked = Instant::now();
         self.detached(|this| async move {
@@ -94,7 +93,7 @@ impl Operations {
         .await
     }
 
-    /// Answers when the worker has captured it. `label` is the command that it comes before.
+    /// Takes a checkpoint before the command `label`, and answers when the worker has captured it.
     pub async fn checkpoint(
         self: &Arc<Self>,
         id: SandboxId,
@@ -110,13 +109,20 @@ impl Operations {
             let outcome = timeout(CAPTURE_WITHIN, this.workers.await_capture(&located, snapshot));
             let failure = match outcome.await {
                 Ok(Ok(Some(outcome))) => outcome.err(),
-                // It has failed already, or later commands have pushed it out.
+                // The checkpoint has failed already, or later commands have pushed it out.
                 Ok(Ok(None)) => {
                     let setback = this.get(take.id.clone()).await?.sandbox.setback;
                     setback.filter(|(failed, _)| *failed == snapshot).map(|(_, why)| why)
                 }
-                Ok(Err(no_answer)) => return Err(unreachable(&located, no_answer.cause)),
-                Err(_) => return Err(unreachable(&located, "its checkpoint took too long".into())),
+                Ok(Err(no_answer)) => {
+                    return Err(OperationError::unreachable(&located, no_answer.cause));
+                }
+                Err(_) => {
+                    return Err(OperationError::unreachable(
+                        &located,
+                        "its checkpoint took too long".into(),
+                    ));
+                }
             };
             if let Some(why) = failure {
                 return Err(Rejection::NotCaptured(why).into());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use forkyard_catalog::{NewSandbox, Rejection, Source};
+use forkyard_gateway_core::{Discard, Visibility, why_ended};
 use forkyard_model::limits::{MAX_FORK_BYTES, MAX_FORK_WIDTH};
 use forkyard_model::{
     InvalidSpec, Placement, Policy, SandboxId, Sealed, Setting, Size, SnapshotId, SnapshotName,
@@ -14,7 +15,6 @@ use forkyard_rpc::control::{Create, Fork, Located};
 use forkyard_rpc::trace::carried;
 use futures::stream::{BoxStream, FuturesUnordered, StreamExt};
 
-use super::start::{Audience, why};
 use super::{NewNetwork, OperationError, Operations, Outcome, Started, failed_write};
 use crate::stats;
 
@@ -33,7 +33,7 @@ pub struct CreateOptions {
     pub idempotency: Option<Idempotency>,
 }
 
-/// Creates with the same pair are one create.
+/// Two creates with the same API key and the same idempotency key are one create.
 pub struct Idempotency {
     pub api_key: Vec<u8>,
     pub key: Vec<u8>,
@@ -42,15 +42,15 @@ pub struct Idempotency {
 pub struct NewFork {
     pub source: Source,
     pub children: Vec<NewChild>,
-    /// Laid over the source's policy, for every child.
+    /// The settings that override the source's policy in every child.
     pub settings: Vec<Setting>,
-    /// In place of the source's, for every child.
+    /// The network policy that replaces the source's in every child.
     pub network: Option<NewNetwork>,
     pub lifetime: Duration,
     pub placement: Placement,
 }
 
-/// What is laid over the source's own.
+/// The metadata and variables that override the source's in one child.
 #[derive(Clone, Default)]
 pub struct NewChild {
     pub metadata: BTreeMap<String, String>,
@@ -75,14 +75,16 @@ impl Operations {
         self.check_lifetime(new.lifetime)?;
         let made_by = new.idempotency.as_ref().map(|_| self.tokens.digest_of(&new.arguments()));
         let CreateOptions { template, metadata, policy, size, lifetime, placement, .. } = new;
-        let (env, network) = (self.seal_env(&new.env)?, self.seal_network(new.network)?);
+        let env = self.seal_env(&new.env)?;
+        let network = self.seal_network(new.network)?;
         let spec = Spec { metadata, env, policy, network, mounts: self.mounts(new.mounts).await? };
         self.check_spec(&spec)?;
         let id = match new.idempotency {
             Some(Idempotency { api_key, key }) => self.tokens.id_for(&api_key, &key),
             None => SandboxId::from_entropy(rand::random()),
         };
-        let (new_sandbox, spec) = (self.new_sandbox(id), Arc::new(spec));
+        let new_sandbox = self.new_sandbox(id);
+        let spec = Arc::new(spec);
         let create = Create { new_sandbox, template, spec, size, lifetime, placement, made_by };
         self.detached(|this| async move {
             if made_by.is_some() {
@@ -91,16 +93,18 @@ impl Operations {
             let ids = vec![create.new_sandbox.id.clone()];
             let located = this.control.create(create).await.map_err(failed_write);
             let located = located.map_err(|error| this.discard_if_undecided(ids, error))?;
-            let started = this.own_start(located, placement, Audience::Nobody).await?;
+            let started = this.own_start(located, placement, Visibility::OwnerOnly).await?;
             stats::started(stats::Kind::Create, &started.located, started.timings, asked.elapsed());
             Ok(started)
         })
         .await
     }
 
-    /// The client can find whatever this makes by asking again, so a lost answer discards nothing.
+    /// Creates a sandbox under an idempotency key. The client can find the sandbox by asking again, so
+    /// a lost answer from control discards nothing.
     async fn create_once(&self, create: Create, asked: Instant) -> Outcome<Started> {
-        let (id, placement) = (create.new_sandbox.id.clone(), create.placement);
+        let id = create.new_sandbox.id.clone();
+        let placement = create.placement;
         let guard = self.locks.lock(&id).await;
         let is_repeat = match self.get(id).await {
             Ok(_) => true,
@@ -117,7 +121,7 @@ impl Operations {
             drop(guard);
             return self.join_start(located).await;
         }
-        let started = self.own_start(located, placement, Audience::AnyClient).await?;
+        let started = self.own_start(located, placement, Visibility::AnyClient).await?;
         stats::started(stats::Kind::Create, &started.located, started.timings, asked.elapsed());
         Ok(started)
     }
@@ -129,17 +133,19 @@ impl Operations {
         check_width(children.len())?;
         self.check_lifetime(lifetime)?;
         let network = network.map(|new| self.seal_network(new)).transpose()?;
-        // Control would refuse it too, but only after it had been sent for each child.
+        // Control would refuse so large a policy too, but only after it was sent once for each child.
         let bytes = network.as_ref().map_or(0, |network| network.bytes()) * children.len();
         if bytes > MAX_FORK_BYTES {
             let field = "the network policy, counted for each child,";
             return Err(InvalidSpec::TooLarge { field, bytes, limit: MAX_FORK_BYTES }.into());
         }
         let new_sandbox = |NewChild { metadata, env }| {
-            let (env, policy) = (self.seal_env(&env)?, Policy::default().with(&settings));
+            let env = self.seal_env(&env)?;
+            let policy = Policy::default().with(&settings);
             let spec = Spec { metadata, env, policy, ..Spec::default() };
             self.check_spec(&spec)?;
-            let (Spec { metadata, env, .. }, settings) = (spec, settings.clone());
+            let Spec { metadata, env, .. } = spec;
+            let settings = settings.clone();
             let id = SandboxId::from_entropy(rand::random());
             Ok(NewSandbox {
                 metadata,
@@ -174,11 +180,11 @@ impl Operations {
     ) -> Outcome<Started> {
         let located = child.map_err(|rejection| match rejection {
             Rejection::Ended { id, reason } => {
-                OperationError::NotStarted { id, reason: why(reason) }
+                OperationError::NotStarted { id, reason: why_ended(reason) }
             }
             rejection => rejection.into(),
         })?;
-        let started = self.own_start(located, placement, Audience::Nobody).await?;
+        let started = self.own_start(located, placement, Visibility::OwnerOnly).await?;
         stats::started(stats::Kind::Fork, &started.located, started.timings, asked.elapsed());
         Ok(started)
     }
@@ -193,14 +199,19 @@ impl Operations {
         Ok(self.sealing.keys.seal_env(&self.team, env)?)
     }
 
-    /// A commit that was not confirmed may yet apply, and make sandboxes that nobody knows of.
+    /// Handles the failure of the commit that was to make `ids`. A commit that was not confirmed may
+    /// yet apply, and make sandboxes that no client knows of, so those are discarded.
     fn discard_if_undecided(&self, ids: Vec<SandboxId>, error: OperationError) -> OperationError {
         match error.rejection() {
             Some(Rejection::Ended { id, reason }) if ids.contains(id) => {
-                return OperationError::NotStarted { id: id.clone(), reason: why(reason.clone()) };
+                return OperationError::NotStarted {
+                    id: id.clone(),
+                    reason: why_ended(reason.clone()),
+                };
             }
             None if matches!(error, OperationError::Undecided(_)) => {
-                self.discard_later(ids, "its request got no answer from control");
+                let reason = "its request got no answer from control".to_owned();
+                self.discard_later(Discard::new(ids, reason));
             }
             _ => {}
         }
@@ -209,8 +220,8 @@ impl Operations {
 }
 
 impl CreateOptions {
-    /// Tells a repeat of this request from another use of its idempotency key. It is taken before
-    /// sealing, which never gives the same bytes twice.
+    /// The bytes that tell a repeat of this request from another use of its idempotency key. They are
+    /// taken before sealing, which never gives the same bytes twice.
     fn arguments(&self) -> Vec<u8> {
         let Self {
             template,

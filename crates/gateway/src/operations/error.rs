@@ -1,8 +1,12 @@
+//! The ways in which an operation fails.
+
 use std::time::Duration;
 
 use forkyard_catalog::{EndReason, Rejection};
+use forkyard_gateway_core::{CallError, StartError};
 use forkyard_model::{InvalidSpec, SandboxId, SecretName, WorkerName};
 use forkyard_rpc::ControlError;
+use forkyard_rpc::control::Located;
 
 pub type Outcome<T> = Result<T, OperationError>;
 
@@ -16,9 +20,10 @@ pub enum OperationError {
     CannotEncrypt(#[from] crate::sealing::CannotEncrypt),
     #[error("this region allows a timeout of at most {} seconds; ask for no more", .0.as_secs())]
     OverMaxLifetime(Duration),
-    /// Nothing has changed.
+    /// A call to control failed, and nothing has changed.
     #[error(transparent)]
     Control(#[from] ControlError),
+    /// Control did not confirm a change, which may have been made or not.
     #[error("{0}; the request may still take effect")]
     Undecided(ControlError),
     #[error(
@@ -71,11 +76,37 @@ impl OperationError {
         }
     }
 
-    /// For a failure to learn how a change turned out, after which no client should repeat it.
+    pub(super) fn unreachable(Located { sandbox, .. }: &Located, cause: String) -> Self {
+        Self::Unreachable { id: sandbox.id.clone(), worker: sandbox.worker.clone(), cause }
+    }
+
+    /// Converts a failure to learn how a committed change turned out, so that no client repeats it.
     pub(super) fn after_a_commit(self) -> Self {
         match self {
             Self::Control(error) => failed_write(error),
             other => other,
+        }
+    }
+}
+
+impl CallError for OperationError {
+    fn rejection(&self) -> Option<&Rejection> {
+        Self::rejection(self)
+    }
+
+    fn is_unavailable(&self) -> bool {
+        matches!(self, Self::Control(ControlError::Unavailable { .. }))
+    }
+}
+
+impl From<StartError<Self>> for OperationError {
+    fn from(error: StartError<Self>) -> Self {
+        match error {
+            StartError::NotStarted { id, reason } => Self::NotStarted { id, reason },
+            StartError::Unreachable { id, worker, cause } => {
+                Self::Unreachable { id, worker, cause }
+            }
+            StartError::Control(error) => error,
         }
     }
 }
@@ -95,6 +126,7 @@ impl From<Rejection> for OperationError {
     }
 }
 
+/// Converts the failure of a call that changes the catalog. With no answer, it may yet take effect.
 pub fn failed_write(error: ControlError) -> OperationError {
     match error {
         ControlError::Unavailable { .. } => OperationError::Undecided(error),

@@ -4,20 +4,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::{Rejection, Sandbox, State};
+use forkyard_gateway_core::Visibility;
 use forkyard_model::{Contents, Placement, SandboxId, SnapshotName};
 use forkyard_rpc::control::{Located, Resume, Rollback, SetTimeout};
 
-use super::start::Audience;
 use super::{OperationError, Operations, Outcome, Started};
 use crate::stats;
 
 const EXTEND_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
 
 impl Operations {
-    /// Answers when the sandbox runs and has at least `lifetime` left, with whether this request
-    /// is what resumed it. Of any number of requests at once, one is.
+    /// Answers when the sandbox runs and has at least `lifetime` left, and says whether this
+    /// request resumed it. Of any number of requests at once, exactly one does.
     ///
-    /// `placement` is relative to the worker that paused it.
+    /// `placement` is relative to the worker that paused the sandbox.
     pub async fn resume(
         self: &Arc<Self>,
         id: SandboxId,
@@ -62,14 +62,14 @@ impl Operations {
     }
 
     /// Takes a sandbox back to a kept snapshot or one of its checkpoints, and answers when it is
-    /// ready. One that was paused gets the default lifetime.
+    /// ready. A sandbox that was paused gets the default lifetime.
     pub async fn rollback(self: &Arc<Self>, id: SandboxId, to: SnapshotName) -> Outcome<Started> {
         self.detached(|this| async move {
             let _guard = this.locks.lock(&id).await;
             let was_running = this.get(id.clone()).await?.sandbox.state == State::Running;
             let located = this.roll_back(id, Some(to)).await?;
             match was_running {
-                true => this.own_start(located, Placement::Auto, Audience::AnyClient).await,
+                true => this.own_start(located, Placement::Auto, Visibility::AnyClient).await,
                 false => {
                     this.own_start_from_pause(located, Placement::Auto, this.default_lifetime())
                         .await
@@ -85,11 +85,11 @@ impl Operations {
             let _guard = this.locks.lock(&id).await;
             let mut sandbox = this.get(id.clone()).await?.sandbox;
             let last = sandbox.checkpoints.pop().ok_or_else(|| nothing_to_undo(&sandbox))?;
-            // By its id, so that the answer is true even if another command starts meanwhile.
+            // The checkpoint is named, so that the answer is true even if another command starts meanwhile.
             let to = last.snapshot.to_string().parse().ok();
             let undone = async {
                 let located = this.roll_back(id.clone(), to).await?;
-                this.own_start(located, Placement::Auto, Audience::AnyClient).await
+                this.own_start(located, Placement::Auto, Visibility::AnyClient).await
             };
             match undone.await {
                 Err(OperationError::Unreachable { .. } | OperationError::Undecided(_)) => {
@@ -102,20 +102,21 @@ impl Operations {
     }
 
     async fn roll_back(&self, id: SandboxId, to: Option<SnapshotName>) -> Outcome<Located> {
-        let (token, lifetime) = (self.token_digest_of(&id), self.default_lifetime());
+        let token = self.token_digest_of(&id);
+        let lifetime = self.default_lifetime();
         let rollback = Rollback { id, token, request: rand::random(), to, lifetime };
         self.when_settled(|| self.control.rollback(rollback.clone())).await
     }
 
-    /// Follows the start of a sandbox that was paused. Its timeout is put off meanwhile, or a slow
-    /// store or worker would have it killed, with the state that it was safe in.
+    /// Follows the start of a sandbox that was paused. Its timeout is extended meanwhile. Otherwise a
+    /// slow store or worker would get it killed, and lose the state that was safe while it was paused.
     async fn own_start_from_pause(
         &self,
         located: Located,
         placement: Placement,
         lifetime: Duration,
     ) -> Outcome<Started> {
-        // The operator's cap is on running, which it has yet to do.
+        // The operator's cap is on time spent running, and the sandbox does not run yet.
         let id = located.sandbox.id.clone();
         let request = SetTimeout { id, lifetime, only_later: true, max_run: None };
         let extend = async {
@@ -125,7 +126,7 @@ impl Operations {
             }
         };
         tokio::select! {
-            started = self.own_start(located, placement, Audience::AnyClient) => started,
+            started = self.own_start(located, placement, Visibility::AnyClient) => started,
             never = extend => never,
         }
     }

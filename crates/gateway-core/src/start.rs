@@ -1,0 +1,397 @@
+//! Follows a committed run until it is ready, as the state machine [`Start`].
+//!
+//! # Who owns what
+//!
+//! The request that ordered a run *owns* its start. Only the owner may place the run again or end it
+//! as not started, because either would undo whatever a client had done in it. Any other request
+//! that needs the run *joins* the start: it watches, and changes nothing. Each request has a
+//! [`Start`] of its own, and they share nothing but the catalog.
+//!
+//! No client can have used a sandbox whose id only the owner knows, so the owner gives up such a run
+//! at the first trouble. It gives up any other run only on the worker's own word, when that worker
+//! is lost to the whole region, or after [`START_WITHIN`]. Meanwhile the gateway keeps the sandbox
+//! locked for the owner, so its other requests to resume or roll back the sandbox wait.
+//!
+//! # States
+//!
+//! Every request first finds out what has become of the run:
+//!
+//! ```text
+//!        ┌──────────── Waiting ◄────────────┐ no change: for up to 30 s,
+//!        ▼                                  │ and then answer Unreachable
+//!   AskingWorker ── gone, or no answer ──► CheckingCatalog
+//!        │                                  │
+//!        ├─ ready ──► answer Ok             ├─ paused, or a newer run ──► superseded
+//!        ├─ failed ─► failed                ├─ the worker is silent ────► worker lost
+//!        └─ refused at once ─► worker lost  └─ the read fails ─► answer the error, or give up
+//! ```
+//!
+//! What follows depends on its role:
+//!
+//! ```text
+//! Owner    worker lost ──► PlacingAgain ──► AskingWorker, up to 3 times
+//!                               │ control refuses
+//!          failed, superseded,  ▼            id is secret
+//!          deadline ───────► GivingUp ─────► EndingSandbox ──────────────┐ with a `Discard` if
+//!                               │ id is known                            ▼ there is no quorum
+//!                               ▼                                   Answering ─► answer NotStarted
+//!                      ReadingBeforeEnd ─► EndingRun ─► ReadingAfterEnd ─┘
+//!                               └──── the run has changed ────┘
+//!
+//! Joiner   failed, worker lost ─► WaitingForOwner ─► CheckingOwner ─► AskingWorker, for up to 2 s
+//!          superseded ─► AskingWorker about the newer run, or answer Ok if there is none
+//! ```
+//!
+//! # What a crash leaves
+//!
+//! A [`Start`] is only in its gateway's memory, and no other gateway takes it over. If the gateway
+//! dies, the run stays in the catalog: its worker starts it or reports its failure, and it goes on
+//! until its timeout.
+
+pub(crate) mod messages;
+pub(crate) mod reasons;
+
+use std::time::Duration;
+
+use forkyard_catalog::{self as catalog, EndReason, LEASE, Located, Rejection};
+use forkyard_model::Placement;
+
+use crate::{CallError, Discard};
+use messages::{Action, Event, StartError, WorkerAnswer};
+
+/// How long a request waits for a run to become ready.
+pub const START_WITHIN: Duration = Duration::from_secs(300);
+const MAX_REPLACEMENTS: usize = 3;
+/// How long a run's worker may fail to answer for it while control reports no change.
+const EXPLAINED_WITHIN: Duration = LEASE.saturating_mul(3);
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(100);
+/// How long a joiner waits for an owner to act. An owner acts as soon as it learns the same facts.
+const OWNER_ACTS_WITHIN: Duration = Duration::from_secs(2);
+
+/// Who could be using a run before its owner hears that it is ready.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Visibility {
+    /// The sandbox is new, and its id is still the owner's secret.
+    OwnerOnly,
+    AnyClient,
+}
+
+/// One request's following of one start. Times are on any clock that never goes back.
+///
+/// The driver performs one [`Action`] at a time, beginning with [`Start::begin`], and passes each
+/// outcome to [`Start::handle`] until the action is [`Action::Answer`].
+#[derive(Debug)]
+pub struct Start {
+    run: Located,
+    role: Role,
+    state: State,
+    deadline: Duration,
+    /// Since when the worker has failed to answer for the run while control has given no reason.
+    unexplained_since: Option<Duration>,
+}
+
+#[derive(Debug)]
+enum Role {
+    Owner { placement: Placement, visibility: Visibility, replacements: usize },
+    Joiner { waiting_for_owner_since: Option<Duration> },
+}
+
+/// Each state waits for the outcome of one action. A `cause` says what is wrong with the run or its
+/// worker, and a `reason` is the text that the client will be given.
+#[derive(Debug)]
+enum State {
+    AskingWorker,
+    CheckingCatalog { cause: String, worker_answered: bool },
+    Waiting,
+    WaitingForOwner { cause: String },
+    CheckingOwner { cause: String },
+    PlacingAgain { cause: String },
+    GivingUp { reason: String },
+    EndingSandbox { reason: String },
+    ReadingBeforeEnd { reason: String },
+    EndingRun { reason: String },
+    ReadingAfterEnd { reason: String },
+    Answering { reason: String },
+    Finished,
+}
+
+impl Start {
+    /// For the request that ordered `run`. `placement` is what that request asked for.
+    pub fn own(now: Duration, run: Located, placement: Placement, visibility: Visibility) -> Self {
+        Self::new(now, run, Role::Owner { placement, visibility, replacements: 0 })
+    }
+
+    /// For any other request that needs `run`.
+    pub fn join(now: Duration, run: Located) -> Self {
+        Self::new(now, run, Role::Joiner { waiting_for_owner_since: None })
+    }
+
+    fn new(now: Duration, run: Located, role: Role) -> Self {
+        let deadline = now + START_WITHIN;
+        Self { run, role, state: State::Finished, deadline, unexplained_since: None }
+    }
+
+    /// The run that is being followed, which changes when another takes its place.
+    pub fn run(&self) -> &Located {
+        &self.run
+    }
+
+    pub fn into_run(self) -> Located {
+        self.run
+    }
+
+    /// When the driver is to abandon the current action. A change to the catalog and the clean-up
+    /// of a failed start are never abandoned.
+    pub fn deadline(&self) -> Option<Duration> {
+        let is_watching = matches!(
+            self.state,
+            State::AskingWorker
+                | State::CheckingCatalog { .. }
+                | State::Waiting
+                | State::WaitingForOwner { .. }
+                | State::CheckingOwner { .. }
+        );
+        is_watching.then_some(self.deadline)
+    }
+
+    /// Returns the first action for the run that is being followed.
+    pub fn begin<E>(&mut self) -> Action<E> {
+        if let Role::Joiner { waiting_for_owner_since } = &mut self.role {
+            *waiting_for_owner_since = None;
+            if self.run.sandbox.state != catalog::State::Running {
+                return Action::Answer(Ok(()));
+            }
+        }
+        self.ask_afresh()
+    }
+
+    /// Takes the outcome of the last action, and returns the next action.
+    ///
+    /// # Panics
+    ///
+    /// If `event` is not of the kind that the last action leads to, which is a bug in the driver.
+    pub fn handle<E: CallError>(&mut self, now: Duration, event: Event<E>) -> Action<E> {
+        match (std::mem::replace(&mut self.state, State::Finished), event) {
+            (_, Event::DeadlinePassed) => match self.role {
+                Role::Owner { .. } => self.give_up(reasons::too_slow()),
+                Role::Joiner { .. } => self.not_started(reasons::too_slow()),
+            },
+
+            (State::AskingWorker, Event::Worker(answer)) => self.on_worker_answer(answer),
+            (State::CheckingCatalog { cause, worker_answered }, Event::Located(Ok(current))) => {
+                self.on_catalog_checked(now, *current, cause, worker_answered)
+            }
+            (
+                State::CheckingCatalog { .. } | State::CheckingOwner { .. },
+                Event::Located(Err(error)),
+            ) => self.on_read_failed(error),
+            (State::Waiting, Event::Done) => self.enter(State::AskingWorker, Action::AskWorker),
+
+            (State::WaitingForOwner { cause }, Event::Done) => {
+                self.enter(State::CheckingOwner { cause }, Action::ReadSandbox)
+            }
+            (State::CheckingOwner { cause }, Event::Located(Ok(current))) => {
+                self.on_owner_checked(now, *current, cause)
+            }
+
+            (State::PlacingAgain { .. }, Event::Located(Ok(replaced))) => self.follow(*replaced),
+            (State::PlacingAgain { cause }, Event::Located(Err(error))) => {
+                self.give_up(match end_reason(&error) {
+                    Some(reason) => reasons::why_ended(reason),
+                    None => format!("{cause}, and no other can take it: {error}"),
+                })
+            }
+
+            (State::GivingUp { reason }, Event::Done) if self.is_secret() => {
+                let end =
+                    Action::EndRun { epoch: None, reason: EndReason::NotStarted(reason.clone()) };
+                self.enter(State::EndingSandbox { reason }, end)
+            }
+            (State::EndingSandbox { reason }, Event::Ended(Err(error)))
+                if error.is_unavailable() =>
+            {
+                let discard = Discard::new(vec![self.run.sandbox.id.clone()], reason.clone());
+                self.enter(State::Answering { reason }, Action::DiscardLater(discard))
+            }
+            (State::EndingSandbox { reason }, Event::Ended(_)) => self.not_started(reason),
+
+            (State::GivingUp { reason }, Event::Done) => {
+                self.enter(State::ReadingBeforeEnd { reason }, Action::ReadSandbox)
+            }
+            // A sandbox that the run was to resume goes back to being paused.
+            (State::ReadingBeforeEnd { reason }, Event::Located(Ok(current)))
+                if self.is_same_run(&current) =>
+            {
+                let epoch = Some(self.run.sandbox.epoch);
+                let end = Action::EndRun { epoch, reason: EndReason::NotStarted(reason.clone()) };
+                self.enter(State::EndingRun { reason }, end)
+            }
+            // A failed end is not tried again later, since by then a client might have reached the run.
+            (State::ReadingBeforeEnd { reason }, Event::Located(_))
+            | (State::EndingRun { reason }, Event::Ended(_)) => {
+                self.enter(State::ReadingAfterEnd { reason }, Action::ReadSandbox)
+            }
+            (State::ReadingAfterEnd { reason }, Event::Located(Ok(current))) => {
+                self.enter(State::Answering { reason }, Action::CacheLocation(current))
+            }
+            (State::ReadingAfterEnd { reason }, Event::Located(Err(error))) => {
+                match end_reason(&error) {
+                    Some(ended) => self.enter(State::Answering { reason }, Action::CacheEnd(ended)),
+                    None => self.not_started(reason),
+                }
+            }
+            (State::Answering { reason }, Event::Done) => self.not_started(reason),
+
+            (state, _) => {
+                unreachable!("a start was given an event that {state:?} does not wait for")
+            }
+        }
+    }
+
+    fn on_worker_answer<E>(&mut self, answer: WorkerAnswer) -> Action<E> {
+        let check = match answer {
+            WorkerAnswer::Ready => return Action::Answer(Ok(())),
+            WorkerAnswer::Failed(reason) => return self.on_run_failed(reason),
+            WorkerAnswer::Gone => {
+                let cause = "it does not have the run".to_owned();
+                State::CheckingCatalog { cause, worker_answered: true }
+            }
+            // A worker that refuses only later may be restarting, with the run under way.
+            WorkerAnswer::NoAnswer { cause, refused }
+                if (refused && self.unexplained_since.is_none()) || self.is_secret() =>
+            {
+                return self.on_worker_lost(cause);
+            }
+            WorkerAnswer::NoAnswer { cause, .. } => {
+                State::CheckingCatalog { cause, worker_answered: false }
+            }
+        };
+        self.enter(check, Action::ReadSandbox)
+    }
+
+    fn on_catalog_checked<E>(
+        &mut self,
+        now: Duration,
+        current: Located,
+        cause: String,
+        worker_answered: bool,
+    ) -> Action<E> {
+        if !self.is_same_run(&current) {
+            self.on_superseded(current)
+        } else if worker_answered && self.is_secret() {
+            let worker = &self.run.sandbox.worker;
+            self.on_run_failed(format!("{worker} dropped it; check that worker's log"))
+        } else if !worker_answered && current.worker_silent {
+            self.on_worker_lost(cause)
+        } else if now - *self.unexplained_since.get_or_insert(now) > EXPLAINED_WITHIN {
+            self.unreachable(cause)
+        } else {
+            self.enter(State::Waiting, Action::Wait(ASK_AGAIN_AFTER))
+        }
+    }
+
+    fn on_read_failed<E: CallError>(&mut self, error: E) -> Action<E> {
+        match (&self.role, end_reason(&error)) {
+            (Role::Owner { .. }, Some(reason)) => self.give_up(reasons::why_ended(reason)),
+            _ if self.is_secret() => self.give_up(error.to_string()),
+            _ => Action::Answer(Err(StartError::Control(error))),
+        }
+    }
+
+    fn on_run_failed<E>(&mut self, reason: String) -> Action<E> {
+        match self.role {
+            Role::Owner { .. } => self.give_up(reason),
+            Role::Joiner { .. } => self.wait_for_owner(reason),
+        }
+    }
+
+    /// The sandbox has been paused or given a newer run.
+    fn on_superseded<E>(&mut self, current: Located) -> Action<E> {
+        match self.role {
+            Role::Owner { .. } => self.give_up(reasons::superseded(&current)),
+            Role::Joiner { .. } => self.follow(current),
+        }
+    }
+
+    fn on_worker_lost<E>(&mut self, cause: String) -> Action<E> {
+        let Role::Owner { placement, visibility, replacements } = &mut self.role else {
+            return self.wait_for_owner(cause);
+        };
+        // The sandbox's state is on that worker alone, which may come back with it.
+        if *visibility == Visibility::AnyClient && !self.run.durable {
+            return self.unreachable(cause);
+        }
+        let cause = format!("its worker, {}, cannot be reached ({cause})", self.run.sandbox.worker);
+        if *replacements == MAX_REPLACEMENTS {
+            return self.give_up(format!("{cause}, nor could those before it; check the workers"));
+        }
+        *replacements += 1;
+        let place = Action::PlaceAgain { placement: *placement, cause: cause.clone() };
+        self.enter(State::PlacingAgain { cause }, place)
+    }
+
+    fn on_owner_checked<E>(&mut self, now: Duration, current: Located, cause: String) -> Action<E> {
+        if !self.is_same_run(&current) {
+            return self.follow(current);
+        }
+        if let Role::Joiner { waiting_for_owner_since } = &mut self.role
+            && now - *waiting_for_owner_since.get_or_insert(now) > OWNER_ACTS_WITHIN
+        {
+            return self.unreachable(cause);
+        }
+        self.ask_afresh()
+    }
+
+    fn follow<E>(&mut self, run: Located) -> Action<E> {
+        self.run = run;
+        self.begin()
+    }
+
+    fn ask_afresh<E>(&mut self) -> Action<E> {
+        self.unexplained_since = None;
+        self.enter(State::AskingWorker, Action::AskWorker)
+    }
+
+    fn wait_for_owner<E>(&mut self, cause: String) -> Action<E> {
+        self.enter(State::WaitingForOwner { cause }, Action::Wait(ASK_AGAIN_AFTER))
+    }
+
+    fn give_up<E>(&mut self, reason: String) -> Action<E> {
+        self.enter(State::GivingUp { reason: reason.clone() }, Action::ReportFailure(reason))
+    }
+
+    fn enter<E>(&mut self, state: State, action: Action<E>) -> Action<E> {
+        self.state = state;
+        action
+    }
+
+    fn not_started<E>(&self, reason: String) -> Action<E> {
+        Action::Answer(Err(StartError::NotStarted { id: self.run.sandbox.id.clone(), reason }))
+    }
+
+    fn unreachable<E>(&self, cause: String) -> Action<E> {
+        let catalog::Sandbox { id, worker, .. } = &self.run.sandbox;
+        Action::Answer(Err(StartError::Unreachable {
+            id: id.clone(),
+            worker: worker.clone(),
+            cause,
+        }))
+    }
+
+    /// Whether this request owns a sandbox whose id no client knows.
+    fn is_secret(&self) -> bool {
+        matches!(self.role, Role::Owner { visibility: Visibility::OwnerOnly, .. })
+    }
+
+    fn is_same_run(&self, Located { sandbox, .. }: &Located) -> bool {
+        sandbox.epoch == self.run.sandbox.epoch && sandbox.state == catalog::State::Running
+    }
+}
+
+/// Why the sandbox has ended, if that is why control refused a call.
+fn end_reason(error: &impl CallError) -> Option<EndReason> {
+    match error.rejection()? {
+        Rejection::Ended { reason, .. } => Some(reason.clone()),
+        _ => None,
+    }
+}
