@@ -1,7 +1,7 @@
 //! What a client can do, in no protocol's terms.
 //!
 //! An operation of several steps goes on if its caller stops waiting, and one that meets a pause in
-//! progress waits for the outcome. Each tells the route cache what it has changed.
+//! progress waits for the outcome. Each tells the location cache what it has changed.
 
 mod captures;
 mod create;
@@ -53,8 +53,8 @@ const UPLOAD_WITHIN: Duration = forkyard_store::LONGEST_UPLOAD;
 /// How long a read waits for a pause.
 const SETTLE_WITHIN: Duration = Duration::from_secs(5);
 
-/// The gateway's own reaches any sandbox, and is for requests that have shown its token. One from
-/// `acting_for` reaches a team's things alone.
+/// A handle on the operations. The gateway's own handle reaches any sandbox, and serves requests that
+/// have shown that sandbox's token. A handle from `acting_for` reaches one team's things alone.
 #[derive(Clone)]
 pub struct Operations {
     control: Leader,
@@ -68,7 +68,7 @@ pub struct Operations {
     workers: Workers,
     locks: Arc<SandboxLocks>,
     uses: Arc<UseCounts>,
-    /// Opened at first use, since its prefix is the region's id.
+    /// The store, which is opened at first use because its prefix is the region's id.
     store: Option<Arc<(Location, OnceCell<Store>)>>,
 }
 
@@ -81,11 +81,11 @@ impl Operations {
         max_lifetime: Option<Duration>,
         store: Option<Location>,
     ) -> Self {
-        let (workers, (team, locks, uses)) = (Workers(control.clone()), Default::default());
+        let workers = Workers(control.clone());
         let store = store.map(|location| Arc::new((location, OnceCell::new())));
         Self {
             control,
-            team,
+            team: TeamName::default(),
             token_owner: TokenOwner::Unnamed,
             may_name_secrets: false,
             sealing,
@@ -93,15 +93,15 @@ impl Operations {
             locations,
             max_lifetime,
             workers,
-            locks,
-            uses,
+            locks: Arc::default(),
+            uses: Arc::default(),
             store,
         }
     }
 
     pub fn acting_for(&self, caller: &Caller) -> Arc<Self> {
-        let (Caller { team, key, token_owner, .. }, may_name_secrets) =
-            (caller, caller.may(Scope::Secrets));
+        let Caller { team, key, token_owner, .. } = caller;
+        let may_name_secrets = caller.may(Scope::Secrets);
         let control = self.control.acting_for(Some(Actor { key: *key, team: Some(team.clone()) }));
         Arc::new(Self {
             control,
@@ -112,7 +112,7 @@ impl Operations {
         })
     }
 
-    /// For a request that has shown one of that team's signed tokens, and so names no key.
+    /// A handle for a request that has shown one of that team's signed tokens, and so names no key.
     pub fn for_team(&self, team: TeamName) -> Arc<Self> {
         Arc::new(Self { team, ..self.clone() })
     }
@@ -148,7 +148,7 @@ impl Operations {
         self.list_any(Filter { team: Some(self.team.clone()), ..filter }, limit).await
     }
 
-    /// Control takes a filter with no team only from the gateway's own operations.
+    /// Lists any team's sandboxes. Control takes a filter with no team only from the gateway's own handle.
     pub async fn list_any(&self, filter: Filter, limit: usize) -> Outcome<Page> {
         Ok(self.control.list(List { filter, limit }).await?)
     }
@@ -212,7 +212,7 @@ impl Operations {
         Ok(self.control.events(ListEvents { team: Some(self.team.clone()), ..page }).await?)
     }
 
-    /// Whether a route that was found without asking control is this team's.
+    /// Whether a location that was found without asking control is this team's.
     pub fn owns(&self, location: &SandboxLocation) -> bool {
         location.team == self.team
     }
@@ -226,7 +226,7 @@ impl Operations {
         &self.tokens
     }
 
-    /// Opens the sandbox's commands and files, for as long as the caller's key works.
+    /// The token that opens the sandbox's commands and files, for as long as the caller's key works.
     pub fn token_of(&self, id: &SandboxId) -> String {
         self.tokens.access(id).token(self.token_owner)
     }
@@ -235,12 +235,12 @@ impl Operations {
         TokenDigest::of(self.tokens.access(id).token(TokenOwner::Unnamed).as_bytes())
     }
 
-    /// Opens those of the sandbox's previews that are not public, and nothing else.
+    /// The token that opens the sandbox's private previews, and nothing else.
     pub fn traffic_token_of(&self, id: &SandboxId) -> String {
         self.tokens.traffic(id).token(self.token_owner)
     }
 
-    /// For a request that names none.
+    /// The lifetime of a sandbox whose request names none.
     pub fn default_lifetime(&self) -> Duration {
         self.max_lifetime.map_or(DEFAULT_LIFETIME, |max| max.min(DEFAULT_LIFETIME))
     }
@@ -270,7 +270,7 @@ impl Operations {
         tokio::spawn(trace::carried(work(self.clone()))).await?
     }
 
-    /// Makes a write, and again after each pause that was in its way.
+    /// Makes a write, and repeats it after each pause that was in its way.
     async fn when_settled<T, F>(&self, write: impl Fn() -> F) -> Outcome<T>
     where
         F: Future<Output = Result<T, ControlError>>,

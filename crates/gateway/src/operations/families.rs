@@ -1,4 +1,4 @@
-//! Families of sandboxes.
+//! Reads and kills families: sandboxes together with their descendants.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,17 +11,17 @@ use futures::future::join_all;
 
 use super::{Operations, Outcome, failed_write};
 
-/// A tree is worth showing without the sizes that a stalled worker holds.
+/// A tree is worth showing without the sizes that only a stalled worker knows.
 const SIZES_WITHIN: Duration = Duration::from_secs(2);
 
 pub struct Lineage {
     pub family: Family,
-    /// What each snapshot that is only on its worker holds, where that worker has said.
+    /// The size of each pending snapshot whose worker has answered.
     pub captured_bytes: BTreeMap<SnapshotId, u64>,
 }
 
 impl Operations {
-    /// With no root, every family of the team.
+    /// Returns the family of `root` or, with no root, every family of the team.
     pub async fn family(&self, root: Option<SandboxId>) -> Outcome<Lineage> {
         let request = GetFamily { team: self.team.clone(), root };
         let FamilyAndWorkers { family, workers } = self.control.family(request).await?;

@@ -1,8 +1,8 @@
 //! Keeps a sandbox with an idle timeout alive while it is used.
 //!
 //! One task for each run in use sets the deadline a little further off than the policy asks, and
-//! again when that margin is spent, so any number of uses costs one commit a margin. If the gateway
-//! dies, its uses have ended with it.
+//! again when that margin has passed, so any number of uses costs one commit for each margin. The
+//! counts are in memory: if the gateway dies, its uses end with it.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -27,10 +27,11 @@ const COMMIT_WITHIN: Duration = Duration::from_millis(250);
 /// A run and its idle timeout.
 type Key = (SandboxId, Epoch, Duration);
 
+/// Each `InUse` has a clone of its run's `Arc`, so the strong count is one more than the uses.
 #[derive(Default)]
 pub struct UseCounts(Mutex<HashMap<Key, Arc<()>>>);
 
-/// While it is held, the sandbox is not idle.
+/// A guard that keeps its sandbox from being idle until it is dropped.
 #[must_use]
 pub struct InUse {
     _count: Option<Arc<()>>,
@@ -56,12 +57,14 @@ impl Operations {
         InUse { _count: Some(count) }
     }
 
-    /// A start may take longer than a short idle timeout, so `begin_idling` follows it.
+    /// The lifetime to order a run with. A start may take longer than a short idle timeout, so that
+    /// timeout is set only afterwards, by `begin_idling`.
     pub fn lifetime_to_start(&self, policy: Policy) -> Duration {
         self.default_lifetime().max(policy.idle.unwrap_or_default())
     }
 
-    /// For a run that has just become ready. If this fails, it only lives longer.
+    /// Starts the idle timeout of a run that has just become ready. If that fails, the run only lives
+    /// longer.
     pub async fn begin_idling(&self, located: &Located) {
         let policy = located.sandbox.spec.policy;
         if policy.idle.is_some_and(|idle| idle < self.lifetime_to_start(policy)) {
@@ -73,7 +76,7 @@ impl Operations {
     pub async fn restart_idling(&self, located: Located) -> Outcome<Located> {
         let id = located.sandbox.id.clone();
         let Some(idle) = located.sandbox.spec.policy.idle else { return Ok(located) };
-        // A use that began under a longer timeout may put the deadline off too seldom for this one.
+        // A use that began under a longer timeout may extend the deadline too seldom for this one.
         let only_later = self.uses.0.lock().iter().any(|((used, _, its_idle), count)| {
             *used == id && *its_idle > idle && Arc::strong_count(count) > 1
         });
@@ -104,7 +107,7 @@ impl Operations {
         loop {
             let renew_at = Instant::now() + margin;
             let request = self.timeout_request(id.clone(), lifetime, true);
-            // The call paces itself, by trying every node for some seconds.
+            // A retry needs no delay, since the failed call has tried every node for some seconds.
             while let Err(ControlError::Unavailable { .. }) =
                 self.control.set_timeout(request.clone()).await
             {

@@ -1,4 +1,7 @@
-//! One request at a time for each sandbox, among this gateway's. An entry lives while it is in use.
+//! Lets one of this gateway's requests at a time order a run of each sandbox.
+//!
+//! A sandbox's entry exists only while a request has its lock or waits for it. The locks are in
+//! memory, and do not exclude the requests of other gateways.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,6 +21,7 @@ pub struct SandboxGuard<'a> {
 
 impl SandboxLocks {
     pub async fn lock(&self, id: &SandboxId) -> SandboxGuard<'_> {
+        // The guard is made first, so that a request which stops waiting still removes the entry.
         let mut guard = SandboxGuard { locks: self, id: id.clone(), locked: None };
         let queue = self.0.lock().entry(id.clone()).or_default().clone();
         guard.locked = Some(queue.lock_owned().await);

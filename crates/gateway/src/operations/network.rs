@@ -15,13 +15,13 @@ const ENFORCED_WITHIN: Duration = Duration::from_secs(30);
 /// A policy whose header rules are yet to be sealed.
 #[derive(Clone, Default)]
 pub struct NewNetwork {
-    /// With no rules.
+    /// The policy without its header rules.
     pub reach: Network,
     pub rules: PlainRules,
 }
 
 impl Operations {
-    /// Replaces a sandbox's policy, and answers once its worker enforces that.
+    /// Replaces a sandbox's policy, and answers once its worker enforces the new one.
     pub async fn set_network(self: &Arc<Self>, id: SandboxId, new: NewNetwork) -> Outcome<()> {
         let network = self.seal_network(new)?;
         self.detached(|this| async move {

@@ -36,7 +36,8 @@ impl Operations {
             return Err(Rejection::Invalid(format!("{name} {cause}")).into());
         }
         let placeholder = if is_randomized { Placeholder::random() } else { named };
-        let (reference, now) = (placeholder.reference(), UnixMillis::from(SystemTime::now()));
+        let reference = placeholder.reference();
+        let now = UnixMillis::from(SystemTime::now());
         let seal = || {
             self.sealing.keys.seal(
                 &self.team,
@@ -59,14 +60,14 @@ impl Operations {
         .await
     }
 
-    /// All of it is sealed anew, so this also moves a secret to the newest sealing key.
+    /// Sets a secret's value. The whole secret is sealed anew, which moves it to the newest sealing key.
     pub async fn update_secret(
         &self,
-        called: SecretName,
+        name_or_id: SecretName,
         value: &str,
         metadata: Option<Metadata>,
     ) -> Outcome<Secret> {
-        let old = self.secret(called).await?;
+        let old = self.secret(name_or_id).await?;
         let place = Place::Placeholder(old.reference);
         let reseal = |it| {
             self.sealing.keys.seal(
@@ -86,16 +87,21 @@ impl Operations {
         .await
     }
 
-    pub async fn delete_secret(&self, called: SecretName) -> Outcome<()> {
-        let Secret { team, id, .. } = self.secret(called).await?;
+    pub async fn delete_secret(&self, name_or_id: SecretName) -> Outcome<()> {
+        let Secret { team, id, .. } = self.secret(name_or_id).await?;
         self.control.delete_secret(DeleteSecret { team, id }).await.map_err(failed_write)
     }
 
-    /// By its name or id.
-    pub async fn secret(&self, called: SecretName) -> Outcome<Secret> {
+    /// Finds a secret by its name or id.
+    pub async fn secret(&self, name_or_id: SecretName) -> Outcome<Secret> {
         let team = self.team.clone();
-        let one = ListSecrets { team, called: Some(called.clone()), after: None, limit: 1 };
-        self.control.secrets(one).await?.secrets.pop().ok_or(OperationError::UnknownSecret(called))
+        let one = ListSecrets { team, called: Some(name_or_id.clone()), after: None, limit: 1 };
+        self.control
+            .secrets(one)
+            .await?
+            .secrets
+            .pop()
+            .ok_or(OperationError::UnknownSecret(name_or_id))
     }
 
     pub async fn secrets(
@@ -107,7 +113,7 @@ impl Operations {
         Ok(self.control.secrets(page).await?)
     }
 
-    /// What stands for a secret in a header rule.
+    /// The text that stands for a secret in a header rule.
     pub fn placeholder_of(&self, secret: &Secret) -> Outcome<String> {
         Ok(match &secret.placeholder {
             Some(it) => {

@@ -1,4 +1,4 @@
-//! Puts a sandbox's story together, and tells what has been used.
+//! Puts a sandbox's story together, and reports usage.
 //!
 //! A line is on its writer before it is in the store, so the writers are asked first and no line is
 //! missed between them.
@@ -22,7 +22,7 @@ use super::{OperationError, Operations, Outcome};
 /// A story is most wanted when a worker is in trouble, so it does not wait long for one.
 const WORKER_WITHIN: Duration = Duration::from_secs(2);
 
-/// Of stories from the store, each of which may be megabytes.
+/// Bounds the stories that are read from the store at once, since each may be megabytes.
 static READS: Semaphore = Semaphore::const_new(16);
 
 /// Whose sandboxes a request may learn of.
@@ -35,9 +35,9 @@ pub enum TeamScope {
 
 pub struct Story {
     pub lines: Vec<Line>,
-    /// At least this many earlier ones did not fit.
+    /// At least this many earlier lines did not fit.
     pub omitted: usize,
-    /// Those that may have more lines, and did not answer.
+    /// The workers, or the store, that may have more lines, and did not answer.
     pub unreachable: Vec<String>,
 }
 
@@ -52,7 +52,7 @@ impl Operations {
         self.assemble_story(recent_story, id, before).await
     }
 
-    /// With the bytes that it has stored.
+    /// Returns the time that a sandbox has reserved, and the bytes that it has stored.
     pub async fn sandbox_usage(
         &self,
         scope: TeamScope,
@@ -66,10 +66,10 @@ impl Operations {
             return Ok((spent, stored_bytes));
         }
         let stored = self.stored_lines(&id, UnixMillis::NEVER).await?;
-        let theirs = stored
+        let owned = stored
             .iter()
             .filter(|it| recent_story.asker.is_none() || it.owner == recent_story.asker);
-        let spent = theirs.rev().find_map(|line| line.spent);
+        let spent = owned.rev().find_map(|line| line.spent);
         Ok((spent.ok_or(Rejection::UnknownSandbox(id))?, stored_bytes))
     }
 
@@ -78,7 +78,7 @@ impl Operations {
         Ok(control.spending(GetUsage { team }).await?)
     }
 
-    /// Waits a while for lifecycle lines after that number. With none, it finds the present number.
+    /// Long-polls for the lifecycle lines after number `after`. With `None`, only finds the latest number.
     pub async fn story_updates(
         &self,
         scope: TeamScope,
@@ -121,7 +121,7 @@ impl Operations {
             Err(error) => return Err(error),
         }
         may_read |= lines.iter().any(is_owned);
-        // The page may have no line of control's, but the last page has that of its end.
+        // Only control's lines name the owner. This page may have none, but the last page has the end.
         if !may_read && before != UnixMillis::NEVER {
             may_read = self.stored_lines(&id, UnixMillis::NEVER).await?.iter().any(is_owned);
         }
@@ -140,7 +140,8 @@ impl Operations {
         if self.store.is_none() {
             return Ok(Vec::new());
         }
-        let (store, _permit) = (self.access().await?.store, READS.acquire().await);
+        let store = self.access().await?.store;
+        let _permit = READS.acquire().await;
         let stored = store.story(id, SystemTime::now().into(), before, MAX_STORY_LINES).await;
         stored.map_err(OperationError::Store)
     }

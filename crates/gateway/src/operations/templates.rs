@@ -18,10 +18,11 @@ use super::{Operations, Outcome, failed_write};
 use crate::tokens::TokenOwner;
 
 const TICKET: &str = "forkyard upload ticket v1";
-/// For the upload to begin.
+/// How long a client has to begin its upload.
 const TICKET_LASTS: Duration = Duration::from_secs(3600);
 
-/// A client names an upload by a hash of its own, which cannot be checked, so it holds for its team alone.
+/// A client names an upload by a hash of its own, which cannot be checked, so the key is
+/// valid for that team alone.
 fn key_of_upload(hash: &str) -> CacheKey {
     CacheKey::of(&[b"upload", hash.as_bytes()])
 }
@@ -35,7 +36,7 @@ impl Operations {
         self.control.change_template(ChangeTemplate { team: self.team.clone(), change }).await
     }
 
-    /// What the catalog is to keep of a failure, whose message quotes the step that failed.
+    /// Seals a failure's message for the catalog, because the message quotes the step that failed.
     pub async fn seal_failure(&self, build: BuildId, failure: BuildFailure) -> BuildFailure {
         let text = failure.message.chars().take(MAX_REASON_CHARS).collect();
         let sealed = self.sealing.seal_text(Place::BuildFailure(build), text).await;
@@ -47,7 +48,7 @@ impl Operations {
         Ok(self.control.templates(ListTemplates { team: self.team.clone(), called: None }).await?)
     }
 
-    /// The team's own, or a public one.
+    /// Finds a template of the team's own, or else a public one.
     pub async fn template(&self, name: TemplateName) -> Outcome<TemplateView> {
         let one = ListTemplates { team: self.team.clone(), called: Some(name.clone()) };
         Ok(self
@@ -61,8 +62,9 @@ impl Operations {
     pub async fn build(&self, template: &TemplateName, id: BuildId) -> Outcome<Build> {
         let mut build = self.control.build(GetBuild { team: self.team.clone(), id }).await?;
         if let BuildState::Failed(BuildFailure { message, sealed_message, .. }) = &mut build.state {
-            let (place, text) = (Place::BuildFailure(id), std::mem::take(message));
-            *message = self.sealing.open_text(place, text, sealed_message.as_ref());
+            let text = std::mem::take(message);
+            *message =
+                self.sealing.open_text(Place::BuildFailure(id), text, sealed_message.as_ref());
         }
         Ok(Some(build)
             .filter(|it| it.template == *template)
@@ -73,7 +75,7 @@ impl Operations {
         Ok(self.control.build_base(GetBuildBase { team: self.team.clone(), name }).await?)
     }
 
-    /// What is found is kept for longer.
+    /// Looks in the team's build cache. An item that is found is kept for longer.
     pub async fn cached(&self, key: CacheKey) -> Outcome<Option<Item>> {
         let Some(item) = self.control.cached(GetCached { team: self.team.clone(), key }).await?
         else {
@@ -92,7 +94,7 @@ impl Operations {
         })
     }
 
-    /// Whoever has it may make that one upload, for a while.
+    /// Signs a ticket with which anyone may make that one upload, for `TICKET_LASTS`.
     pub fn ticket_for(&self, hash: &str) -> String {
         let UnixMillis(until) = UnixMillis::from(SystemTime::now()) + TICKET_LASTS;
         self.tokens.sign(

@@ -1,4 +1,4 @@
-//! A team's volumes, and the way to their contents.
+//! A team's volumes, and access to their contents.
 
 use forkyard_catalog::{Rejection, Requester, Volume, VolumeChange};
 use forkyard_model::{Mount, TeamName, VolumeId, VolumeName};
@@ -25,7 +25,7 @@ impl Operations {
         Ok(self.control.volumes(self.team.clone()).await?)
     }
 
-    /// By its id or name.
+    /// Finds a volume by its id or name.
     pub async fn volume(&self, name_or_id: &VolumeName) -> Outcome<Volume> {
         Ok(find(&self.volumes().await?, name_or_id)?.clone())
     }
@@ -39,7 +39,7 @@ impl Operations {
         asked.into_iter().map(mount).collect()
     }
 
-    /// It opens that volume's contents for as long as the caller's key works.
+    /// Signs a token that opens the volume's contents for as long as the caller's key works.
     pub fn volume_token(&self, id: VolumeId) -> String {
         self.tokens.sign(TOKEN, &self.team, &id.to_string(), self.token_owner)
     }
@@ -52,8 +52,8 @@ impl Operations {
     pub async fn access(&self) -> Outcome<Access> {
         let (location, opened) = self.store.as_deref().ok_or(OperationError::NoStore)?;
         let open = || async {
-            let (location, region) =
-                (location.clone(), self.control.acting_for(None).region(()).await?.cluster);
+            let location = location.clone();
+            let region = self.control.acting_for(None).region(()).await?.cluster;
             tokio::task::spawn_blocking(move || Store::open(&location, &region.to_string()))
                 .await?
                 .map_err(OperationError::Store)
