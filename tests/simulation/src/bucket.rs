@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use forkyard_model::*;
 
-/// All that a guest holds, as the number of the last write that it took.
+/// A guest's whole state, as the number of the last write that it took.
 pub type Contents = u64;
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl Bucket {
         self.deletes.push((time, object));
     }
 
-    /// Counts the objects that have gone.
+    /// Carries out the deletes that are due, and returns how many objects went.
     pub fn tick(&mut self, now: Duration) -> usize {
         let due = self.deletes.extract_if(.., |(time, _)| *time <= now);
         due.filter(|(_, object)| self.objects.remove(object)).count()

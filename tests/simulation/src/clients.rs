@@ -1,10 +1,11 @@
-//! What users and operators ask for.
+//! What users, operators and gateways ask of control.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::*;
 use forkyard_catalog_testkit::samples::called;
+use forkyard_gateway_core::Visibility;
 use forkyard_model::*;
 use rand::RngExt;
 use rand::rngs::SmallRng;
@@ -12,13 +13,16 @@ use rand::seq::{IndexedRandom, IteratorRandom};
 
 const LIFETIME: Duration = Duration::from_secs(100);
 
-/// A repeat has the same ids, as a gateway's has.
+/// A request carries its ids, so that control recognises a repeat of it.
 #[derive(Debug, Clone)]
 pub enum Request {
-    Create(NewSandbox, SnapshotName, Policy),
+    /// A create with an idempotency key is visible to any client from the start.
+    Create(NewSandbox, SnapshotName, Policy, Visibility),
     Fork(SandboxId, SnapshotId, Vec<NewSandbox>, Placement),
     Resume(SandboxId, u64),
     Rollback(SandboxId, u64, Option<SnapshotName>),
+    Get(SandboxId),
+    Replace(SandboxId, Epoch, Placement),
     Remove(WorkerName),
     Plain(Box<Command>),
 }
@@ -36,7 +40,8 @@ fn autosave(rng: &mut SmallRng) -> Setting {
 
 impl Request {
     pub fn random(rng: &mut SmallRng, catalog: &Catalog, now: UnixMillis) -> Option<Self> {
-        let (snapshot, request) = (SnapshotId(rng.random()), rng.random());
+        let snapshot = SnapshotId(rng.random());
+        let request = rng.random();
         let contents = Contents::Everything;
         let id = catalog.sandboxes().choose(rng).map(|sandbox| sandbox.id.clone());
         let paused = catalog.sandboxes().filter(|it| it.is_paused()).choose(rng);
@@ -48,10 +53,14 @@ impl Request {
                 let on_timeout = *[OnTimeout::Kill, OnTimeout::Pause(contents)].choose(rng)?;
                 let policy = Policy { on_timeout, checkpoints: 2, ..Policy::default() };
                 let template = kept.filter(|_| rng.random_bool(0.3)).unwrap_or(called("base"));
+                let has_key = rng.random_bool(0.3);
+                let visibility =
+                    if has_key { Visibility::AnyClient } else { Visibility::OwnerOnly };
                 return Some(Self::Create(
                     new_sandbox(rng),
                     template,
                     policy.with(&[autosave(rng)]),
+                    visibility,
                 ));
             }
             3..6 => {
@@ -83,15 +92,43 @@ impl Request {
         Some(Self::Plain(command.into()))
     }
 
-    pub fn plan(self, planner: Planner) -> Option<Command> {
-        let plan = match self {
-            Self::Create(new_sandbox, template, policy) => {
-                let (spec, size) = (Arc::new(Spec { policy, ..Spec::default() }), Size::default());
+    /// Who could be using the runs that this request orders, if it orders any.
+    pub fn visibility(&self) -> Option<Visibility> {
+        match self {
+            Self::Create(.., visibility) => Some(*visibility),
+            Self::Fork(..) => Some(Visibility::OwnerOnly),
+            Self::Resume(..) | Self::Rollback(..) => Some(Visibility::AnyClient),
+            Self::Get(_) | Self::Replace(..) | Self::Remove(_) | Self::Plain(_) => None,
+        }
+    }
+
+    pub fn placement(&self) -> Placement {
+        if let Self::Fork(.., placement) = self { *placement } else { Placement::Auto }
+    }
+
+    /// The sandboxes that control's reply locates.
+    pub fn sandboxes(&self) -> Vec<SandboxId> {
+        match self {
+            Self::Create(new, ..) => vec![new.id.clone()],
+            Self::Fork(_, _, children, _) => children.iter().map(|it| it.id.clone()).collect(),
+            Self::Resume(id, _)
+            | Self::Rollback(id, ..)
+            | Self::Get(id)
+            | Self::Replace(id, ..) => vec![id.clone()],
+            Self::Remove(_) | Self::Plain(_) => Vec::new(),
+        }
+    }
+
+    /// Returns the command to propose, or `None` if the request needs no change.
+    pub fn plan(self, planner: Planner) -> Result<Option<Command>, Rejection> {
+        match self {
+            Self::Create(new_sandbox, template, policy, _) => {
+                let spec = Arc::new(Spec { policy, ..Spec::default() });
                 planner.create(
                     &new_sandbox,
                     &template,
                     &spec,
-                    size,
+                    Size::default(),
                     None,
                     LIFETIME,
                     Placement::Auto,
@@ -106,9 +143,10 @@ impl Request {
             Self::Rollback(id, request, to) => {
                 planner.rollback(&id, request, to.as_ref(), LIFETIME)
             }
+            Self::Get(_) => Ok(None),
+            Self::Replace(id, epoch, placement) => planner.replace(&id, epoch, placement),
             Self::Remove(worker) => planner.remove_worker(&worker),
             Self::Plain(command) => Ok(Some(*command)),
-        };
-        plan.ok().flatten()
+        }
     }
 }

@@ -6,20 +6,21 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use forkyard_catalog::*;
+use forkyard_gateway_core::WorkerAnswer;
 use forkyard_model::*;
 use forkyard_worker_core::{AcceptedOrders, Fence};
 use rand::RngExt;
 
 use crate::bucket::Contents;
-use crate::network::{Answer, Call, Caller, Message};
+use crate::network::{Answer, Call, CallId, Caller, Message, Reply, RunName};
 use crate::world::{Bug, World};
 
 #[derive(Debug)]
 pub struct Layer {
     pub stored: Cell<Option<LayerId>>,
-    /// Captured here, so it can be read whatever the store has.
+    /// Whether the layer was captured on this host, and so can be read whatever the store has.
     pub is_local: bool,
-    /// The snapshot that it came with, and its place in that manifest.
+    /// The borrowed snapshot that the layer came with, and its place in that snapshot's manifest.
     loan: Option<(SnapshotId, usize)>,
 }
 
@@ -31,11 +32,11 @@ pub struct Image {
 
 pub struct Run {
     pub order: RunOrder,
-    /// Absent until it is ready, and after it has died.
+    /// The guest's state, which is absent until the run is ready and after it has died.
     pub image: Option<Image>,
     was_ready: bool,
-    /// The pause that it is stopped for.
-    pub held: Option<SnapshotId>,
+    /// The pause that the guest is stopped for.
+    pub stopped_for: Option<SnapshotId>,
 }
 
 #[derive(Default)]
@@ -46,41 +47,58 @@ struct Process {
     fence: Fence,
     assignment: Assignment,
     uploads: BTreeSet<SnapshotId>,
-    /// Sent until they are answered.
+    /// The worker's reports to control, each of which is repeated until it is answered.
     reports: BTreeMap<u64, Command>,
 }
 
 pub struct Host {
     pub offer: Offer,
-    /// How fast its clock runs.
-    pub rate: f64,
+    /// How many seconds pass on the host's clock in one of the leader's.
+    pub clock_rate: f64,
     pub asleep_until: Duration,
-    pub runs: BTreeMap<(SandboxId, Epoch), Run>,
+    /// Until when the host refuses connections, because its worker is restarting.
+    pub refuses_until: Duration,
+    pub fails_starts_until: Duration,
+    /// The runs that have failed to start. They fail again if a restarted worker tries them afresh.
+    failed_starts: BTreeSet<RunName>,
+    pub runs: BTreeMap<RunName, Run>,
     pub snapshots: BTreeMap<SnapshotId, Image>,
     process: Process,
 }
 
 impl Host {
-    pub fn new(offer: Offer, rate: f64) -> Self {
-        let (asleep_until, runs, snapshots, process) = Default::default();
-        Self { offer, rate, asleep_until, runs, snapshots, process }
+    pub fn new(offer: Offer, clock_rate: f64) -> Self {
+        Self {
+            offer,
+            clock_rate,
+            asleep_until: Duration::ZERO,
+            refuses_until: Duration::ZERO,
+            fails_starts_until: Duration::ZERO,
+            failed_starts: BTreeSet::new(),
+            runs: BTreeMap::new(),
+            snapshots: BTreeMap::new(),
+            process: Process::default(),
+        }
     }
 
     pub fn restart(&mut self, bug: Option<Bug>) {
         self.runs.retain(|_, run| run.was_ready && bug != Some(Bug::RunsForgotten));
-        let (number, accepted) =
-            (self.process.number + 1, AcceptedOrders::adopting(self.runs.keys().cloned()));
+        let number = self.process.number + 1;
+        let accepted = AcceptedOrders::adopting(self.runs.keys().cloned());
         self.process = Process { number, accepted, ..Process::default() };
     }
 
     pub fn reboot(&mut self, incarnation: Incarnation) {
-        (self.offer.incarnation, self.runs, self.snapshots) = (incarnation, [].into(), [].into());
+        self.offer.incarnation = incarnation;
+        self.runs.clear();
+        self.snapshots.clear();
         self.restart(None);
     }
 
     pub fn serves(&self, run: &Run, now: Duration) -> bool {
-        let is_shut = run.order.fenced && now.mul_f64(self.rate) >= self.process.fence.shuts_at();
-        now >= self.asleep_until && run.held.is_none() && !is_shut
+        let is_shut =
+            run.order.fenced && now.mul_f64(self.clock_rate) >= self.process.fence.shuts_at();
+        now >= self.asleep_until && run.stopped_for.is_none() && !is_shut
     }
 
     fn layers(&self) -> impl Iterator<Item = &Rc<Layer>> {
@@ -101,8 +119,8 @@ impl Host {
 impl World {
     fn call(&mut self, host: usize, call: Call) {
         let Host { offer: Offer { name, incarnation, .. }, process, .. } = &self.hosts[host];
-        let (name, incarnation) = (name.clone(), *incarnation);
-        let caller = Caller { host, process: process.number, name, incarnation };
+        let caller =
+            Caller { host, process: process.number, name: name.clone(), incarnation: *incarnation };
         self.network.send(self.now, Message::Call(caller, call));
     }
 
@@ -131,21 +149,42 @@ impl World {
         }
     }
 
+    /// Tells a gateway what has become of a run, once the worker has `revision` of its assignment.
+    pub fn serve_await_run(&mut self, call: CallId, at: usize, name: &RunName, revision: Revision) {
+        let host = &self.hosts[at];
+        let reply = match host.runs.get(name) {
+            _ if self.now < host.refuses_until => Reply::NotListening,
+            _ if self.now < host.asleep_until => return,
+            _ if host.process.accepted.revision() < revision => Reply::StillStarting,
+            None => Reply::Worker(WorkerAnswer::Gone),
+            Some(run) if run.image.is_some() => Reply::Worker(WorkerAnswer::Ready),
+            Some(run) if run.was_ready || host.failed_starts.contains(name) => {
+                Reply::Worker(WorkerAnswer::Failed("it is gone".into()))
+            }
+            Some(_) => Reply::StillStarting,
+        };
+        if matches!(reply, Reply::NotListening | Reply::Worker(WorkerAnswer::Failed(_))) {
+            self.referee.saw_word_or_loss(name);
+        }
+        self.network.send(self.now, Message::Reply { call, host: Some(at), reply });
+    }
+
     fn reconcile(&mut self, at: usize, assignment: Assignment) {
         let host = &mut self.hosts[at];
         let Some(changes) = host.process.accepted.reconcile(&assignment) else { return };
         for order in changes.start {
-            let run = Run { order: order.clone(), image: None, was_ready: false, held: None };
+            let run =
+                Run { order: order.clone(), image: None, was_ready: false, stopped_for: None };
             host.runs.insert((order.sandbox.clone(), order.epoch), run);
         }
         for order in &assignment.runs {
             let run = host.runs.get_mut(&(order.sandbox.clone(), order.epoch)).unwrap();
             run.order = order.clone();
-            run.held.take_if(|pause| order.pausing != Some(*pause));
+            run.stopped_for.take_if(|pause| order.pausing != Some(*pause));
         }
         host.process.uploads.extend(changes.capture.iter().map(|order| order.snapshot));
         let stop = changes.stop;
-        (host.process.assignment) = assignment.clone();
+        host.process.assignment = assignment.clone();
         self.capture(at);
 
         let host = &mut self.hosts[at];
@@ -158,7 +197,7 @@ impl World {
         host.process.uploads.retain(|id| named.contains(id));
     }
 
-    /// Makes each capture that has been taken up, once its run is ready.
+    /// Makes each capture that has been accepted, once its run is ready.
     fn capture(&mut self, at: usize) {
         let Host { runs, snapshots, process, .. } = &mut self.hosts[at];
         let open = |order: &&CaptureOrder| process.uploads.contains(&order.snapshot);
@@ -167,11 +206,14 @@ impl World {
                 && let Some(image) = &mut run.image
                 && !snapshots.contains_key(&order.snapshot)
             {
-                // The guest has overwritten all that some layers had.
-                image.layers.retain(|_| self.rng.random_bool(0.7));
+                // The guest has overwritten all that some layers had. A layer on loan is never among
+                // them, since a borrower's own snapshot waits for its lender's upload.
+                let is_on_loan = |layer: &Layer| !layer.is_local && layer.stored.get().is_none();
+                image.layers.retain(|layer| self.rng.random_bool(0.7) || is_on_loan(layer));
                 image.layers.push(Layer { stored: None.into(), is_local: true, loan: None }.into());
                 snapshots.insert(order.snapshot, image.clone());
-                run.held = run.held.or(run.order.pausing.filter(|pause| *pause == order.snapshot));
+                run.stopped_for =
+                    run.stopped_for.or(run.order.pausing.filter(|pause| *pause == order.snapshot));
             }
         }
     }
@@ -190,7 +232,8 @@ impl World {
             }
             return;
         }
-        let (applied, asked_at) = (host.process.accepted.revision(), self.now.mul_f64(host.rate));
+        let applied = host.process.accepted.revision();
+        let asked_at = self.now.mul_f64(host.clock_rate);
         if self.every(1000) {
             for (number, command) in host.process.reports.clone() {
                 self.call(at, Call::Report(number, command.into()));
@@ -246,29 +289,40 @@ impl World {
         for (order, was_ready) in
             idle.map(|it| (it.order.clone(), it.was_ready)).collect::<Vec<_>>()
         {
-            let found = if was_ready { Err(()) } else { self.find(at, &order) };
-            let (id, epoch, now) = (order.sandbox.clone(), order.epoch, self.wall());
+            let name = (order.sandbox.clone(), order.epoch);
+            let host = &self.hosts[at];
+            let fails = self.now < host.fails_starts_until || host.failed_starts.contains(&name);
+            let found = if was_ready || fails { Err(()) } else { self.find(at, &order) };
             let host = &mut self.hosts[at];
             match found {
                 Ok(None) => {}
                 Ok(Some(image)) => {
                     self.referee.saw_start(&order, image.contents);
                     host.snapshots.insert(order.snapshot, image.clone());
-                    let run = host.runs.get_mut(&(id, epoch)).unwrap();
-                    (run.image, run.was_ready) = (Some(image), true);
+                    let run = host.runs.get_mut(&name).unwrap();
+                    run.image = Some(image);
+                    run.was_ready = true;
                 }
                 Err(()) => {
                     let reason = if was_ready { EndReason::Failed } else { EndReason::NotStarted };
-                    let (epoch, reason) = (Some(epoch), reason("it is gone".into()));
-                    self.report(at, Command::End { id, epoch, reason, now });
+                    let reason = reason("it is gone".into());
+                    if !was_ready {
+                        host.failed_starts.insert(name.clone());
+                    }
+                    let (id, epoch) = name;
+                    self.report(
+                        at,
+                        Command::End { id, epoch: Some(epoch), reason, now: self.wall() },
+                    );
                 }
             }
         }
     }
 
-    /// `None` while it may yet come.
+    /// Finds the snapshot that a run starts from. Returns `None` while the snapshot may yet come.
     fn find(&self, at: usize, order: &RunOrder) -> Result<Option<Image>, ()> {
-        let (host, id) = (&self.hosts[at], order.snapshot);
+        let host = &self.hosts[at];
+        let id = order.snapshot;
         let borrow = |image: &Image| {
             let layer = |(place, layer): (_, &Rc<Layer>)| {
                 Layer { stored: layer.stored.clone(), is_local: false, loan: Some((id, place)) }
@@ -295,9 +349,11 @@ impl World {
         let Process { assignment, uploads, .. } = &self.hosts[at].process;
         let orders = assignment.captures.iter().filter(|order| uploads.contains(&order.snapshot));
         for order in orders.cloned().collect::<Vec<_>>() {
-            let (host, snapshot, now) = (&self.hosts[at], order.snapshot, self.wall());
-            let (incarnation, is_down) =
-                (host.offer.incarnation, self.now < self.bucket.down_until);
+            let host = &self.hosts[at];
+            let snapshot = order.snapshot;
+            let now = self.wall();
+            let incarnation = host.offer.incarnation;
+            let is_down = self.now < self.bucket.down_until;
             let source = host.runs.get(&(order.source, order.epoch));
             let stored = || self.load(snapshot).filter(|_| order.lent);
             let image = host.snapshots.get(&snapshot).cloned().or_else(stored);

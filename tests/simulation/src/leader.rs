@@ -7,24 +7,33 @@ use forkyard_catalog::*;
 use forkyard_model::*;
 use rand::RngExt;
 
-use crate::network::{Answer, Call, Caller, Message};
+use crate::clients::Request;
+use crate::network::{Answer, Call, CallId, Caller, Message, Reply};
 use crate::world::{Bug, World};
 
-type Proposal = (Command, Option<(Caller, Answer)>);
+type Proposal = (Command, Option<ReplyTo>);
+
+/// Who is told once a proposal is committed.
+enum ReplyTo {
+    Worker(Caller, Answer),
+    Gateway(CallId, Vec<SandboxId>),
+}
 
 #[derive(Default)]
 pub struct Control {
     pub catalog: Catalog,
     log: Vec<Command>,
-    /// It answers polls at times, as a leader does that has been deposed and does not know.
+    /// How many entries the follower has applied, and its catalog. It answers polls at times, as a
+    /// leader does that has been deposed and does not know it.
     follower: (usize, Catalog),
     proposals: VecDeque<Proposal>,
-    tenure: Option<Tenure>,
+    term: Option<Term>,
     leaderless_until: Duration,
 }
 
+/// What a leader keeps in memory, and its successor starts without.
 #[derive(Default)]
-struct Tenure {
+struct Term {
     began: Duration,
     leases: Leases,
     sent: BTreeMap<WorkerName, Revision>,
@@ -35,62 +44,88 @@ struct Tenure {
 impl World {
     pub fn commit(&mut self, command: Command) -> Result<(), Rejection> {
         self.control.log.push(command.clone());
-        let (before, index) = (self.control.catalog.clone(), self.control.log.len());
+        let before = self.control.catalog.clone();
+        let index = self.control.log.len();
         let result = self.control.catalog.apply(Revision(index as u64), command.clone()).result;
         self.trace(format_args!("{index}: {command:?} gave {result:?}"));
         self.referee.saw_commit(&before, &command, &result, &self.control.catalog, &self.bucket);
         result
     }
 
-    /// Some of what it had proposed survives it, and nobody is told.
+    /// Leaves the region without a leader for `gap`. Some of the old leader's proposals are committed
+    /// all the same, and their callers are not told.
     pub fn depose(&mut self, gap: Duration) {
         let survivors = self.rng.random_range(0..=self.control.proposals.len());
         for (command, _) in std::mem::take(&mut self.control.proposals).into_iter().take(survivors)
         {
             _ = self.commit(command);
         }
-        (self.control.tenure, self.control.leaderless_until) = (None, self.now + gap);
+        self.control.term = None;
+        self.control.leaderless_until = self.now + gap;
     }
 
     fn plan<T>(&self, plan: impl FnOnce(Planner) -> T) -> Option<T> {
-        let Tenure { began, leases, .. } = self.control.tenure.as_ref()?;
-        let (catalog, now) = (&self.control.catalog, self.wall());
-        Some(plan(Planner { catalog, leases, term_age: self.now - *began, now }))
+        let Term { began, leases, .. } = self.control.term.as_ref()?;
+        let catalog = &self.control.catalog;
+        Some(plan(Planner { catalog, leases, term_age: self.now - *began, now: self.wall() }))
     }
 
     pub fn propose(&mut self, command: Command) {
         self.control.proposals.push_back((command, None));
     }
 
-    pub fn serve_request(&mut self, request: crate::clients::Request) {
-        if let Some(command) = self.plan(|planner| request.plan(planner)).flatten() {
-            self.propose(command);
+    pub fn serve_request(&mut self, call: Option<CallId>, request: Request) {
+        let ids = request.sandboxes();
+        match (self.plan(|planner| request.plan(planner)), call) {
+            (Some(Ok(Some(command))), _) => {
+                let reply_to = call.map(|call| ReplyTo::Gateway(call, ids));
+                self.control.proposals.push_back((command, reply_to));
+            }
+            (Some(result), Some(call)) => self.reply_to_gateway(call, &ids, result.map(drop)),
+            _ => {}
         }
+    }
+
+    fn reply_to_gateway(&mut self, call: CallId, ids: &[SandboxId], result: Result<(), Rejection>) {
+        let found = result
+            .map(|()| ids.iter().map(|id| self.control.catalog.located(id)).collect::<Vec<_>>());
+        for Located { sandbox, .. } in
+            found.iter().flatten().flatten().filter(|it| it.worker_silent)
+        {
+            self.referee.saw_word_or_loss(&(sandbox.id.clone(), sandbox.epoch));
+        }
+        self.network
+            .send(self.now, Message::Reply { call, host: None, reply: Reply::Control(found) });
     }
 
     pub fn serve_call(&mut self, caller: Caller, call: Call) {
         let now = self.wall();
-        let Control { catalog, follower, proposals, tenure: Some(tenure), .. } = &mut self.control
+        let Control { catalog, follower, proposals, term: Some(term), .. } = &mut self.control
         else {
             return;
         };
-        let (Caller { name, incarnation, .. }, age) = (caller.clone(), self.now - tenure.began);
+        let Caller { name, incarnation, .. } = caller.clone();
+        let age = self.now - term.began;
         let answer = match call {
             Call::Register(offer, replaces) => {
-                tenure.leases.renew(name.clone(), incarnation, None, age);
-                let sent = tenure.sent.get(&name).copied().unwrap_or_default();
+                term.leases.renew(name.clone(), incarnation, None, age);
+                let sent = term.sent.get(&name).copied().unwrap_or_default();
                 let command = Command::Register { offer: *offer, replaces, sent, now };
-                return proposals.push_back((command, Some((caller, Answer::Registered))));
+                return proposals
+                    .push_back((command, Some(ReplyTo::Worker(caller, Answer::Registered))));
             }
             Call::Report(number, command) => {
-                return proposals.push_back((*command, Some((caller, Answer::Reported(number)))));
+                return proposals.push_back((
+                    *command,
+                    Some(ReplyTo::Worker(caller, Answer::Reported(number))),
+                ));
             }
             Call::Tidy { applied, in_use } => {
                 let release = catalog.release(&name, incarnation, applied, &in_use);
                 return proposals.extend(release.ok().flatten().map(|command| (command, None)));
             }
             Call::Renew { asked_at } => {
-                let lease = tenure.leases.grant(catalog, &name, incarnation, None, None, age);
+                let lease = term.leases.grant(catalog, &name, incarnation, None, None, age);
                 lease.map_or(Answer::Superseded, |lease| Answer::Lease { asked_at, lease })
             }
             Call::Poll { after } => {
@@ -100,7 +135,7 @@ impl World {
                     return;
                 }
                 let Ok(assignment) = source.assignment(&name, incarnation) else { return };
-                let sent = tenure.sent.entry(name).or_default();
+                let sent = term.sent.entry(name).or_default();
                 *sent = assignment.revision.max(*sent);
                 Answer::Assigned(assignment)
             }
@@ -112,19 +147,22 @@ impl World {
         if self.now < self.control.leaderless_until {
             return;
         }
-        let Control { catalog, tenure, .. } = &mut self.control;
-        tenure.get_or_insert_with(|| Tenure {
+        let Control { catalog, term, .. } = &mut self.control;
+        term.get_or_insert_with(|| Term {
             began: self.now,
             sent: catalog.workers().map(|it| (it.offer.name.clone(), it.revision)).collect(),
-            ..Tenure::default()
+            ..Term::default()
         });
         while self.rng.random_bool(0.85)
             && let Some((command, reply)) = self.control.proposals.pop_front()
         {
             let result = self.commit(command);
             match reply {
-                Some((_, Answer::Registered)) if result.is_err() => {}
-                Some((caller, answer)) => {
+                Some(ReplyTo::Worker(_, Answer::Registered)) if result.is_err() => {}
+                // The real leader plans again at once. Here the gateway's repeat has that effect.
+                Some(ReplyTo::Gateway(..)) if matches!(result, Err(Rejection::Overtaken(_))) => {}
+                Some(ReplyTo::Gateway(call, ids)) => self.reply_to_gateway(call, &ids, result),
+                Some(ReplyTo::Worker(caller, answer)) => {
                     self.network.send(self.now, Message::Answer(caller, answer))
                 }
                 None => {}
@@ -142,7 +180,8 @@ impl World {
     }
 
     fn do_duties(&mut self) {
-        let (seed, now) = (SnapshotId(self.rng.random()), self.wall());
+        let seed = SnapshotId(self.rng.random());
+        let now = self.wall();
         let duties = self.plan(|planner| {
             let Planner { catalog, leases, term_age, .. } = planner;
             let moves = planner.movers().into_iter();
@@ -157,25 +196,25 @@ impl World {
         duties.into_iter().flatten().for_each(|command| self.propose(command));
     }
 
-    /// Judges what the last call listed, and lists again.
+    /// Deletes the objects that two passes in a row have found dead, and lists the store for the next.
     fn collect(&mut self) {
-        let Control { catalog, tenure: Some(tenure), .. } = &mut self.control else { return };
+        let Control { catalog, term: Some(term), .. } = &mut self.control else { return };
         let is_needed = |object: &Object| match self.bug {
             Some(Bug::HoldsIgnored) => {
                 catalog.snapshots().any(|s| s.objects().any(|o| o == *object))
             }
             _ => catalog.needs(*object),
         };
-        let listed = std::mem::replace(&mut tenure.listed, self.bucket.objects.clone());
+        let listed = std::mem::replace(&mut term.listed, self.bucket.objects.clone());
         let dead: BTreeSet<_> = listed.into_iter().filter(|object| !is_needed(object)).collect();
-        for object in dead.intersection(&tenure.found_dead) {
+        for object in dead.intersection(&term.found_dead) {
             let delay = Duration::from_millis(self.rng.random_range(0..10_000));
             self.bucket.delete_at(self.now + delay, *object);
         }
-        tenure.found_dead = dead;
+        term.found_dead = dead;
     }
 
-    /// The follower restarts from its rows and catches up.
+    /// Restarts the follower from its rows, has it catch up, and compares it with the leader.
     fn replicate(&mut self) {
         let Control { catalog, log, follower: (applied, replica), .. } = &mut self.control;
         *replica = replica.rows().collect();

@@ -4,13 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use forkyard_catalog::*;
+use forkyard_gateway_core::WorkerAnswer;
 use forkyard_model::*;
 use rand::RngExt;
 use rand::rngs::SmallRng;
 
 use crate::clients::Request;
 
-/// Answers go to one process of a worker, since its connections end with it.
+pub type RunName = (SandboxId, Epoch);
+
+/// Names one call of a gateway's. Its repeats have the same id, and only the first reply counts.
+pub type CallId = u64;
+
+/// Where each sandbox that a request named is, once the request has had its effect.
+pub type Sandboxes = Vec<Result<Located, Rejection>>;
+
+/// The worker that made a call. The answer goes to that process alone, since connections end with it.
 #[derive(Debug, Clone)]
 pub struct Caller {
     pub host: usize,
@@ -19,6 +28,7 @@ pub struct Caller {
     pub incarnation: Incarnation,
 }
 
+/// What a worker asks of control.
 #[derive(Debug, Clone)]
 pub enum Call {
     Register(Box<Offer>, Option<Incarnation>),
@@ -28,6 +38,7 @@ pub enum Call {
     Tidy { applied: Revision, in_use: BTreeSet<SnapshotId> },
 }
 
+/// What control tells a worker.
 #[derive(Debug, Clone)]
 pub enum Answer {
     Registered,
@@ -37,11 +48,34 @@ pub enum Answer {
     Reported(u64),
 }
 
+/// What control or a worker tells a gateway.
+#[derive(Debug, Clone)]
+pub enum Reply {
+    Control(Result<Sandboxes, Rejection>),
+    Worker(WorkerAnswer),
+    StillStarting,
+    /// The host is up, but its worker's process is not.
+    NotListening,
+}
+
 #[derive(Debug, Clone)]
 pub enum Message {
     Call(Caller, Call),
     Answer(Caller, Answer),
-    Request(Request),
+    /// A gateway's request to control, with an id if the gateway waits for the reply.
+    Request(Option<CallId>, Request),
+    AwaitRun {
+        call: CallId,
+        host: usize,
+        run: RunName,
+        revision: Revision,
+    },
+    /// A reply comes from the host that it names, or else from control.
+    Reply {
+        call: CallId,
+        host: Option<usize>,
+        reply: Reply,
+    },
 }
 
 pub struct Network {
@@ -59,11 +93,15 @@ impl Network {
     }
 
     pub fn send(&mut self, now: Duration, message: Message) {
-        let cut = |caller: &Caller| self.cuts.get(&caller.host).copied().unwrap_or_default();
+        let cut = |host: &usize| self.cuts.get(host).copied().unwrap_or_default();
         let is_cut = match &message {
-            Message::Call(caller, _) => now < cut(caller).0,
-            Message::Answer(caller, _) => now < cut(caller).1,
-            Message::Request(_) => false,
+            Message::Call(Caller { host, .. }, _) | Message::Reply { host: Some(host), .. } => {
+                now < cut(host).0
+            }
+            Message::Answer(Caller { host, .. }, _) | Message::AwaitRun { host, .. } => {
+                now < cut(host).1
+            }
+            Message::Request(..) | Message::Reply { host: None, .. } => false,
         };
         let copies = match self.rng.random_range(0..100) {
             _ if is_cut => 0,

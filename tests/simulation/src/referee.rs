@@ -1,43 +1,64 @@
 //! Watches everything, and panics at a broken promise.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use forkyard_catalog::*;
 use forkyard_catalog_testkit::invariants;
+use forkyard_gateway_core::{START_WITHIN, StartError, Visibility};
 use forkyard_model::*;
 
 use crate::bucket::{Bucket, Contents};
 use crate::host::Host;
+use crate::network::RunName;
 
-/// A run of the seeds in which any of these is rare has shown too little.
-pub const EVENTS: [&str; 14] = [
+/// The events that must each be common over all seeds, or the simulation has shown too little.
+pub const EVENTS: [&str; 26] = [
     "adoption",
     "borrowed start",
     "clock drift",
     "delete",
+    "discard",
     "drain",
     "election",
+    "failing starts",
     "failover",
+    "gateway crash",
+    "gateway partition",
     "guest crash",
+    "known start ended",
     "partition",
     "pause",
     "reboot",
     "removal",
+    "secret start ended",
     "stall",
+    "start failed",
+    "start in doubt",
+    "start joined",
+    "start placed again",
+    "start ready",
+    "start without its owner",
     "store outage",
 ];
 
-type RunName = (SandboxId, Epoch);
+/// After its deadline, a start may still wait for a few calls to control.
+const ANSWERED_WITHIN: Duration = START_WITHIN.saturating_add(Duration::from_secs(60));
 
 #[derive(Default)]
 pub struct Referee {
     pub counts: BTreeMap<&'static str, u64>,
-    /// What each run that was ever ready holds.
+    /// The state of each run that was ever ready.
     contents: BTreeMap<RunName, Contents>,
     has_served: BTreeSet<RunName>,
-    /// Those whose sandbox goes on without them, though no user threw them away.
+    /// The runs whose sandbox goes on without them, though no user threw them away.
     replaced: BTreeSet<RunName>,
     durable: BTreeMap<SnapshotId, Contents>,
+    /// The runs of which a gateway was sent their worker's word that they failed, or news of its loss.
+    may_be_given_up: BTreeSet<RunName>,
+    given_up: BTreeSet<RunName>,
+    /// The sandboxes that control said were never made, when a gateway came to discard them.
+    never_made: BTreeSet<SandboxId>,
 }
 
 impl Referee {
@@ -63,6 +84,66 @@ impl Referee {
         self.count("write", 1);
     }
 
+    pub fn saw_word_or_loss(&mut self, run: &RunName) {
+        self.may_be_given_up.insert(run.clone());
+    }
+
+    /// Checks a gateway's request to place a run again, or to end it as not started.
+    pub fn saw_give_up(
+        &mut self,
+        run: &RunName,
+        owns: Option<Visibility>,
+        waited: Duration,
+        event: &'static str,
+    ) {
+        let visibility =
+            owns.unwrap_or_else(|| panic!("{run:?} is given up by a request that only joined"));
+        assert!(
+            visibility == Visibility::OwnerOnly
+                || self.may_be_given_up.contains(run)
+                || waited >= START_WITHIN,
+            "{run:?} is given up without its worker's word or loss"
+        );
+        self.given_up.insert(run.clone());
+        self.count(event, 1);
+    }
+
+    pub fn saw_waiting(&self, run: &Located, waited: Duration) {
+        assert!(waited < ANSWERED_WITHIN, "the start of {} gets no answer", run.sandbox.id);
+    }
+
+    pub fn saw_answer<E>(
+        &mut self,
+        Located { sandbox, .. }: &Located,
+        owns: Option<Visibility>,
+        answer: &Result<(), StartError<E>>,
+    ) {
+        let run = (sandbox.id.clone(), sandbox.epoch);
+        if answer.is_ok() && (owns.is_some() || sandbox.state == State::Running) {
+            assert!(self.contents.contains_key(&run), "{run:?} is called ready, but never was");
+        }
+        let event = match answer {
+            Ok(()) if owns.is_some() => "start ready",
+            Ok(()) => "start joined",
+            Err(StartError::NotStarted { .. }) => "start failed",
+            Err(StartError::Unreachable { .. } | StartError::Control(_)) => "start in doubt",
+        };
+        self.count(event, 1);
+    }
+
+    pub fn saw_never_made(&mut self, ids: &[SandboxId]) {
+        self.never_made.extend(ids.iter().cloned());
+    }
+
+    /// Checks that a create or a fork which answered with an error has left none of `ids`, now that
+    /// its gateway has done all that it will. The exception is a request so late that it reached
+    /// control after its own discard. Its sandboxes run until their timeouts.
+    pub fn saw_clean_up(&self, ids: &[SandboxId], catalog: &Catalog) {
+        for id in ids.iter().filter(|id| !self.never_made.contains(id)) {
+            assert!(catalog.sandbox(id).is_err(), "{id} is left behind");
+        }
+    }
+
     pub fn saw_commit(
         &mut self,
         before: &Catalog,
@@ -76,6 +157,8 @@ impl Referee {
             return;
         }
         self.count("commit", 1);
+        let is_made = |id: &&SandboxId| before.sandbox(id).is_err() && after.sandbox(id).is_ok();
+        self.count("made after its discard", self.never_made.iter().filter(is_made).count());
         if let Command::Publish { snapshot, .. } = command {
             let manifest = bucket.manifest(*snapshot);
             let (contents, _) = manifest.unwrap_or_else(|| panic!("{snapshot} is missing"));
@@ -91,10 +174,19 @@ impl Referee {
 
     fn saw_pause(&mut self, old: &Sandbox, command: &Command, new: &Sandbox) {
         let run = (old.id.clone(), old.epoch);
+        let is_not_started =
+            matches!(command, Command::End { reason: EndReason::NotStarted(_), .. });
         if old.pausing() == Some(new.snapshot) {
-            let (kept, held) = (self.durable[&new.snapshot], self.contents[&run]);
-            assert_eq!(kept, held, "the pause of {run:?} lacks a write");
+            assert_eq!(
+                self.durable[&new.snapshot], self.contents[&run],
+                "the pause of {run:?} lacks a write"
+            );
             self.count(if new.transit.is_some() { "drain" } else { "pause" }, 1);
+        } else if is_not_started && self.given_up.contains(&run) {
+            // The owner of a start cannot know whether a run that failed or was lost has served
+            // through another gateway, and the run serves on until its worker hears. The owner's
+            // client is told, and `saw_give_up` has checked the decision.
+            return self.count("ended after serving", self.has_served.contains(&run).into());
         } else if new.last_move == old.last_move {
             assert!(!self.has_served.contains(&run), "{run:?} is rolled back silently");
             return;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use forkyard_catalog::*;
-use forkyard_catalog_testkit::samples::{BASE, FIRST, LAYER, SHAPE, called, offer};
+use forkyard_catalog_testkit::samples::{BASE, LAYER, base_commands, called, offer};
 use forkyard_model::*;
 use rand::rngs::SmallRng;
 use rand::seq::IteratorRandom;
@@ -12,6 +12,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::bucket::Bucket;
 use crate::clients::Request;
+use crate::gateway::{GATEWAYS, Gateways};
 use crate::host::Host;
 use crate::leader::Control;
 use crate::network::{Message, Network};
@@ -24,12 +25,17 @@ const HEALED_WITHIN: Duration = Duration::from_secs(200);
 /// The least and the most that a worker's clock may run at, for one second of the leader's.
 const CLOCK_RATES: std::ops::Range<f64> = 0.7..1.3;
 
+/// A mistake that a test switches on, to show that the referee would catch it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Bug {
     NoFence,
     FenceIgnoresRevision,
     HoldsIgnored,
     RunsForgotten,
+    /// A gateway takes a call that timed out as proof that the worker serves nobody.
+    TimeoutTakenForLoss,
+    /// A gateway does not come back to a sandbox that it could not end for lack of a quorum.
+    NoLaterDiscard,
 }
 
 pub struct World {
@@ -41,6 +47,7 @@ pub struct World {
     skew: Duration,
     pub network: Network,
     pub control: Control,
+    pub gateways: Gateways,
     pub hosts: Vec<Host>,
     pub bucket: Bucket,
     pub referee: Referee,
@@ -54,8 +61,19 @@ impl World {
         };
         let hosts = ["a", "b", "c", "d"].map(host).into();
         let network = Network::new(SmallRng::seed_from_u64(rng.random()));
-        let (now, skew, control, bucket, referee) = Default::default();
-        Self { rng, bug, is_traced, now, skew, network, control, hosts, bucket, referee }
+        Self {
+            rng,
+            bug,
+            is_traced,
+            now: Duration::ZERO,
+            skew: Duration::ZERO,
+            network,
+            control: Control::default(),
+            gateways: Gateways::default(),
+            hosts,
+            bucket: Bucket::default(),
+            referee: Referee::default(),
+        }
     }
 
     pub fn wall(&self) -> UnixMillis {
@@ -72,7 +90,7 @@ impl World {
         }
     }
 
-    /// Answers with how often each thing happened.
+    /// Runs both phases, and returns how often each kind of event happened.
     pub fn run(mut self) -> BTreeMap<&'static str, u64> {
         self.until("a start", |world| world.control.catalog.workers().len() == world.hosts.len());
         self.build_base();
@@ -80,14 +98,14 @@ impl World {
 
         self.network.is_faulty = true;
         while self.now < FAULTS_FOR {
-            if self.rng.random_bool(0.05) {
+            if self.rng.random_bool(0.065) {
                 self.break_something();
             }
             let now = self.wall();
             if self.rng.random_bool(0.5)
                 && let Some(request) = Request::random(&mut self.rng, &self.control.catalog, now)
             {
-                self.network.send(self.now, Message::Request(request));
+                self.submit(request);
             }
             self.tick();
         }
@@ -95,6 +113,7 @@ impl World {
         self.until("the last late message", |world| {
             world.now > FAULTS_FOR + Duration::from_secs(30)
         });
+        self.until("every start to be answered", |world| world.gateways.is_idle());
         self.until("every sandbox to be served or at rest", Self::is_healed);
 
         self.until("everything to go", |world| {
@@ -117,22 +136,11 @@ impl World {
     }
 
     fn build_base(&mut self) {
-        let (worker, incarnation, snapshot) = (self.hosts[0].offer.name.clone(), FIRST, BASE);
-        self.commit(Command::HoldSnapshot { worker: worker.clone(), incarnation, snapshot })
-            .unwrap();
+        let [hold, add] = base_commands(self.hosts[0].offer.name.clone());
+        self.commit(hold).unwrap();
         self.bucket.objects.insert(Object::Layer(LAYER));
         self.bucket.put_manifest(BASE, 0, vec![LAYER]);
-        let (name, layers) = (TemplateName::base(), vec![LayerUse { id: LAYER, stored_bytes: 1 }]);
-        self.commit(Command::AddTemplate {
-            name,
-            worker,
-            incarnation,
-            snapshot,
-            shape: SHAPE,
-            layers,
-            edition: None,
-        })
-        .unwrap();
+        self.commit(add).unwrap();
     }
 
     fn tick(&mut self) {
@@ -141,10 +149,15 @@ impl World {
             match message {
                 Message::Call(caller, call) => self.serve_call(caller, call),
                 Message::Answer(caller, answer) => self.hear(caller, answer),
-                Message::Request(request) => self.serve_request(request),
+                Message::Request(call, request) => self.serve_request(call, request),
+                Message::AwaitRun { call, host, run, revision } => {
+                    self.serve_await_run(call, host, &run, revision)
+                }
+                Message::Reply { call, reply, .. } => self.hear_reply(call, reply),
             }
         }
         self.lead();
+        self.tick_gateways();
         (0..self.hosts.len()).for_each(|host| self.work(host));
         self.write();
         let deleted = self.bucket.tick(self.now);
@@ -157,8 +170,9 @@ impl World {
     /// Every run that would take a write is sent one, as if by the stalest of gateways.
     fn write(&mut self) {
         for host in &mut self.hosts {
-            let ignores_fence =
-                |run: &crate::host::Run| self.bug == Some(Bug::NoFence) && run.held.is_none();
+            let ignores_fence = |run: &crate::host::Run| {
+                self.bug == Some(Bug::NoFence) && run.stopped_for.is_none()
+            };
             let serving =
                 host.runs.iter().filter(|(_, it)| host.serves(it, self.now) || ignores_fence(it));
             for name in serving.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
@@ -173,8 +187,9 @@ impl World {
     fn break_something(&mut self) {
         let at = self.rng.random_range(0..self.hosts.len());
         let length = Duration::from_millis(self.rng.random_range(500..28_000));
-        let (host, until) = (&mut self.hosts[at], self.now + length);
-        let fault = match self.rng.random_range(0..12) {
+        let host = &mut self.hosts[at];
+        let until = self.now + length;
+        let fault = match self.rng.random_range(0..16) {
             0..3 => {
                 let ways = [(until, self.now), (self.now, until), (until, until)];
                 self.network.cuts.insert(at, ways[self.rng.random_range(0..ways.len())]);
@@ -187,6 +202,7 @@ impl World {
             4..6 => {
                 host.restart(self.bug);
                 host.asleep_until = self.now + length / 2;
+                host.refuses_until = host.asleep_until;
                 "adoption"
             }
             6 => {
@@ -205,6 +221,21 @@ impl World {
             9 => {
                 self.skew = length / 2;
                 "clock drift"
+            }
+            10 => {
+                host.fails_starts_until = self.now + length / 3;
+                "failing starts"
+            }
+            11 => {
+                let orphans = self.gateways.crash(at % GATEWAYS);
+                self.referee.count("start without its owner", orphans);
+                "gateway crash"
+            }
+            12..14 => {
+                let gateway = self.rng.random_range(0..GATEWAYS);
+                let peer = self.rng.random_bool(0.5).then_some(at);
+                self.gateways.cuts.insert((gateway, peer), until + length / 2);
+                "gateway partition"
             }
             _ => {
                 let gap = if self.rng.random_bool(0.2) { length } else { Duration::from_secs(2) };
@@ -230,7 +261,8 @@ impl World {
     }
 
     fn delete_everything(&mut self) {
-        let (catalog, now) = (&self.control.catalog, self.wall());
+        let catalog = &self.control.catalog;
+        let now = self.wall();
         let kills = catalog.sandboxes().map(|sandbox| {
             let reason = EndReason::Killed { request: 0 };
             Command::End { id: sandbox.id.clone(), epoch: None, reason, now }

@@ -46,6 +46,8 @@ fn bugs_that_are_put_in_are_found() {
         (Bug::FenceIgnoresRevision, "serves an old epoch"),
         (Bug::HoldsIgnored, "is missing"),
         (Bug::RunsForgotten, "is started twice"),
+        (Bug::TimeoutTakenForLoss, "without its worker's word or loss"),
+        (Bug::NoLaterDiscard, "is left behind"),
     ] {
         let mut failures = SEEDS.filter_map(|seed| {
             let panic = catch_unwind(|| World::new(seed, Some(bug), false).run()).err()?;
