@@ -53,7 +53,7 @@ impl Controls {
         let addresses = free_addresses(3)?;
         let peer = |(id, address)| format!("{{ id = {id}, address = '{address}' }}");
         let peers = (1..).zip(&addresses).map(peer).collect::<Vec<_>>().join(", ");
-        let authority = Authority::found(&dir.join("certs"))?;
+        let authority = Authority::create_or_open(&dir.join("certs"))?;
         authority.add(&"control".parse()?, DEFAULT_VALIDITY)?;
         let mut controls = Self {
             addresses,

@@ -108,7 +108,7 @@ fn offer(number: usize, room: u64) -> Result<Offer> {
             cpu_class: "none".into(),
             needs: None,
         },
-        abilities: None,
+        capabilities: None,
         level: forkyard_catalog::FORMAT_LEVEL,
     })
 }

@@ -10,7 +10,7 @@ use tonic_build::manual::{Builder, Method, Service};
 
 /// The methods whose name on the wire differs from their name in the code. Nodes of other releases
 /// call them by the second.
-const WIRE_NAMES: [(&str, &str); 7] = [
+const WIRE_NAMES: [(&str, &str); 9] = [
     ("build_base", "foundation"),
     ("hold_snapshot", "claim"),
     ("keys_by_node", "holdings"),
@@ -18,6 +18,8 @@ const WIRE_NAMES: [(&str, &str); 7] = [
     ("release_holds", "tidy"),
     ("resolve_checkpoint", "settle_checkpoint"),
     ("take_capture", "seal"),
+    ("usage", "spending"),
+    ("worker_load", "residents"),
 ];
 
 fn wire_name(method: &str) -> &str {

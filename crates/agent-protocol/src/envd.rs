@@ -13,8 +13,8 @@ use base64::engine::general_purpose::STANDARD;
 
 pub use error::{Code, RpcError};
 pub use framing::{
-    EndOfStream, Frame, FrameDecoder, FrameError, MAX_MESSAGE_BYTES, Position, begins_with_its_end,
-    end_frame, frame,
+    EndOfStream, Frame, FrameDecoder, FrameError, MAX_MESSAGE_BYTES, Position, end_frame, frame,
+    starts_with_end_frame,
 };
 pub use process::*;
 

@@ -86,7 +86,8 @@ pub struct MoveStatus {
     /// The new worker took this much of `pausedMs` to start the sandbox.
     pub start_ms: Option<u64>,
     /// Says what went wrong, if the sandbox is paused and nobody asked for the pause.
-    pub setback: Option<String>,
+    #[serde(rename = "setback")]
+    pub last_failure: Option<String>,
 }
 
 /// The state is `unknown` while the sandbox's worker is silent.

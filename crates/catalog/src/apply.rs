@@ -113,7 +113,7 @@ impl Entry<'_> {
                 self.hold_snapshot(&worker, incarnation, snapshot)
             }
             Command::Release { worker, incarnation, snapshots } => {
-                self.catalog.incarnate(&worker, incarnation)?;
+                self.catalog.current_worker(&worker, incarnation)?;
                 self.drop_holds(&worker, snapshots);
                 Ok(())
             }

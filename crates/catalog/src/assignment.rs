@@ -124,7 +124,7 @@ impl Catalog {
         name: &WorkerName,
         incarnation: Incarnation,
     ) -> Result<Assignment, Rejection> {
-        let worker = self.incarnate(name, incarnation)?;
+        let worker = self.current_worker(name, incarnation)?;
         let offer = &worker.offer;
         let runs = self.index.runs_on.get(name).filter_map(|id| {
             let sandbox = self.sandbox(id).ok()?;

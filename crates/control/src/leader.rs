@@ -135,8 +135,9 @@ async fn check_leases(node: &Node, leadership: &Leadership) -> Answer<Infallible
 async fn move_sandboxes(node: &Node, leadership: &Leadership) -> Answer<Infallible> {
     let mut changes = node.replica.watch_snapshots();
     loop {
-        let movers = leadership.plan(&node.replica.catalog(), |plan| plan.movers());
-        for id in &movers {
+        let sandboxes_to_move =
+            leadership.plan(&node.replica.catalog(), |plan| plan.sandboxes_to_move());
+        for id in &sandboxes_to_move {
             let snapshot = SnapshotId(rand::random());
             let planned = leadership.plan(&node.replica.catalog(), |p| p.next_move(id, snapshot));
             if let Ok(Some(command)) = planned {
@@ -148,7 +149,7 @@ async fn move_sandboxes(node: &Node, leadership: &Leadership) -> Answer<Infallib
         }
         // A moving guest is stopped from its pause until its next run, so the loop wakes at each
         // change and does not wait for a timer.
-        if movers.is_empty() {
+        if sandboxes_to_move.is_empty() {
             sleep(CHECK_MOVES_EVERY).await;
         } else {
             _ = tokio::join!(timeout(CHECK_EVERY, changes.changed()), sleep(RETRY));

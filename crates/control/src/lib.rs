@@ -40,7 +40,7 @@ pub use error::Error;
 /// Serves until a fatal error. The process may be killed at any instant.
 pub async fn run(config: Config, health: Health) -> Result<(), Error> {
     config.check()?;
-    health.hold("it is reading its log");
+    health.set_not_ready("it is reading its log");
     serve(&config, &health).await.map_err(|error| storage::blame_full_disk(&config.dir, error))
 }
 

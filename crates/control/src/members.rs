@@ -62,7 +62,7 @@ impl OperatorService {
             digest: Default::default(),
         });
         let probed = operator.clone();
-        health.judge_by(move || std::future::ready(probed.readiness()));
+        health.set_probe(move || std::future::ready(probed.readiness()));
         operator
     }
 

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use forkyard_model::limits::CHAPTER_SPAN;
+use forkyard_model::limits::STORY_SEGMENT_SPAN;
 use forkyard_model::story::Line;
 use forkyard_rpc::chain;
-use forkyard_store::{Chapter, Store};
+use forkyard_store::{Store, StorySegment};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 
@@ -55,7 +55,7 @@ async fn catch_up(node: &Node, stored: &mut Option<u64>) -> Result<(), Failure> 
     let (_, store) = node.open_store().await?;
     let stored = match stored {
         Some(known) => known,
-        None => stored.insert(store.bookmark().await?),
+        None => stored.insert(store.story_cursor().await?),
     };
     let goal = stories.borrow().last();
     while *stored < goal {
@@ -67,7 +67,7 @@ async fn catch_up(node: &Node, stored: &mut Option<u64>) -> Result<(), Failure> 
             );
         }
         put(&store, round.lines).await?;
-        store.put_bookmark(round.reached).await?;
+        store.put_story_cursor(round.reached).await?;
         *stored = round.reached;
     }
     node.replica.stories.mark_stored(*stored);
@@ -75,18 +75,18 @@ async fn catch_up(node: &Node, stored: &mut Option<u64>) -> Result<(), Failure> 
 }
 
 async fn put(store: &Store, lines: Vec<Line>) -> Result<(), Failure> {
-    let mut chapters = BTreeMap::<_, Vec<Line>>::new();
+    let mut segments = BTreeMap::<_, Vec<Line>>::new();
     for line in lines {
-        let span = line.at.0 / CHAPTER_SPAN.as_millis() as u64;
-        chapters.entry((line.sandbox.clone(), span)).or_default().push(line);
+        let span = line.at.0 / STORY_SEGMENT_SPAN.as_millis() as u64;
+        segments.entry((line.sandbox.clone(), span)).or_default().push(line);
     }
     let write = |lines: Vec<Line>| async move {
         let begins = lines.iter().map(|line| line.at).min().unwrap_or_default();
         // A late copy of a shorter chapter, from a round that failed, must not replace this one.
         let mark = lines.last().map_or(0, |line| line.number);
-        store.put_chapter(Chapter { begins, mark }, &lines).await
+        store.put_story_segment(StorySegment { begins, mark }, &lines).await
     };
-    let writes = stream::iter(chapters.into_values()).map(write).buffer_unordered(WRITES_AT_ONCE);
+    let writes = stream::iter(segments.into_values()).map(write).buffer_unordered(WRITES_AT_ONCE);
     Ok(writes.boxed().try_collect().await?)
 }
 

@@ -7,7 +7,7 @@ use forkyard_model::{DomainPattern, HeaderRule, Rules, Sealed, SecretRef, TeamNa
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::placeholder::Piece;
-use crate::{Error, Keys, Place, Placeholder};
+use crate::{Error, Keys, Placeholder, Purpose};
 
 /// No rule may set these headers, because they say where a request goes or where it ends.
 const RESERVED: [&str; 10] = [
@@ -102,7 +102,7 @@ impl Keys {
                 if sealed.get(&name).is_some_and(|(_, other)| is_randomized || *other) {
                     return Err(wrong("has a randomized placeholder, so give it once".into()));
                 }
-                let value = self.seal(team, Place::Header(domain, &name), value)?;
+                let value = self.seal(team, Purpose::Header(domain, &name), value)?;
                 let secrets: BTreeSet<_> = secrets.iter().map(Placeholder::reference).collect();
                 sealed.insert(name.clone(), (HeaderRule { name, value, secrets }, is_randomized));
             }
@@ -119,12 +119,12 @@ impl Keys {
     ) -> Result<Headers, Error> {
         let mut values = BTreeMap::new();
         for (secret, sealed) in secrets {
-            values.insert(*secret, self.open(team, Place::Secret(*secret), sealed)?);
+            values.insert(*secret, self.open(team, Purpose::Secret(*secret), sealed)?);
         }
         let mut opened = Vec::new();
         for (domain, headers) in rules {
             let open = |HeaderRule { name, value, .. }: &HeaderRule| {
-                let place = Place::Header(domain, name);
+                let place = Purpose::Header(domain, name);
                 let header = fill(name, &self.open(team, place, value)?, &values);
                 header.ok_or_else(|| Error::Damaged(place.to_string()))
             };
@@ -195,7 +195,7 @@ mod tests {
         }
         let secrets = secrets.iter().map(|(placeholder, value)| {
             let secret = placeholder.reference();
-            (secret, keys.seal(&team, Place::Secret(secret), value).unwrap())
+            (secret, keys.seal(&team, Purpose::Secret(secret), value).unwrap())
         });
         keys.open_headers(&team, &keys.seal_rules(&team, &plain)?, &secrets.collect())
     }

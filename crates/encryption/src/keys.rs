@@ -22,7 +22,7 @@ const VERSION: u8 = 1;
 
 /// What a value is sealed for. The value opens for nothing else.
 #[derive(Clone, Copy)]
-pub enum Place<'a> {
+pub enum Purpose<'a> {
     Variable(&'a str),
     Header(&'a DomainPattern, &'a str),
     Secret(SecretRef),
@@ -34,7 +34,7 @@ pub enum Place<'a> {
     BuildFailure(BuildId),
 }
 
-impl Place<'_> {
+impl Purpose<'_> {
     /// Only the last part can contain a space, so no two places read alike.
     fn bound_to(self, team: &TeamName) -> Aad<String> {
         Aad::from(match self {
@@ -48,7 +48,7 @@ impl Place<'_> {
     }
 }
 
-impl fmt::Display for Place<'_> {
+impl fmt::Display for Purpose<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Variable(name) => write!(f, "the variable {name:.64}"),
@@ -159,7 +159,7 @@ impl Keys {
         blake3::keyed_hash(&self.keys[self.keys.len() - 1].seed, purpose.as_bytes()).into()
     }
 
-    pub fn seal(&self, team: &TeamName, place: Place, value: &str) -> Result<Sealed, Error> {
+    pub fn seal(&self, team: &TeamName, place: Purpose, value: &str) -> Result<Sealed, Error> {
         let Key { id, cipher, .. } = self.sealing_key()?;
         let nonce = rand::random::<[u8; NONCE_LEN]>();
         let mut body = value.as_bytes().to_vec();
@@ -169,7 +169,7 @@ impl Keys {
         Ok(Sealed([&[VERSION][..], &id.0, &nonce, &body].concat()))
     }
 
-    pub fn open(&self, team: &TeamName, place: Place, sealed: &Sealed) -> Result<String, Error> {
+    pub fn open(&self, team: &TeamName, place: Purpose, sealed: &Sealed) -> Result<String, Error> {
         let damaged = || Error::Damaged(place.to_string());
         let ([VERSION, _, _, _, _, rest @ ..], Some(id)) = (&sealed.0[..], sealed.key()) else {
             return Err(damaged());
@@ -190,7 +190,7 @@ impl Keys {
         env: &BTreeMap<String, String>,
     ) -> Result<BTreeMap<String, Sealed>, Error> {
         let seal = |(name, value): (&String, &String)| {
-            Ok((name.clone(), self.seal(team, Place::Variable(name), value)?))
+            Ok((name.clone(), self.seal(team, Purpose::Variable(name), value)?))
         };
         env.iter().map(seal).collect()
     }
@@ -201,7 +201,7 @@ impl Keys {
         env: &BTreeMap<String, Sealed>,
     ) -> Result<BTreeMap<String, String>, Error> {
         let open = |(name, value): (&String, &Sealed)| {
-            Ok((name.clone(), self.open(team, Place::Variable(name), value)?))
+            Ok((name.clone(), self.open(team, Purpose::Variable(name), value)?))
         };
         env.iter().map(open).collect()
     }
@@ -211,7 +211,7 @@ impl Keys {
 mod tests {
     use super::*;
 
-    const A: Place = Place::Variable("A");
+    const A: Purpose = Purpose::Variable("A");
 
     #[test]
     fn a_value_opens_only_whole_in_its_own_place_and_team() {
@@ -220,7 +220,7 @@ mod tests {
         let sealed = keys.seal(&team, A, "é").unwrap();
         assert_eq!((keys.open(&team, A, &sealed).unwrap(), sealed.plain_bytes()), ("é".into(), 2));
         assert_ne!(keys.seal(&team, A, "é").unwrap(), sealed);
-        assert!(keys.open(&team, Place::Variable("B"), &sealed).is_err());
+        assert!(keys.open(&team, Purpose::Variable("B"), &sealed).is_err());
         assert!(keys.open(&"other".parse().unwrap(), A, &sealed).is_err());
         for at in 0..sealed.0.len() {
             let mut flipped = sealed.clone();

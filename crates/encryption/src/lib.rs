@@ -16,7 +16,7 @@ use std::path::PathBuf;
 pub use control::ControlKeys;
 use forkyard_model::SealingKeyId;
 pub use headers::{Headers, MissingSecret, PlainRules};
-pub use keys::{Keys, MAX_KEYS, Place};
+pub use keys::{Keys, MAX_KEYS, Purpose};
 pub use placeholder::Placeholder;
 
 /// No error quotes a key or a value.

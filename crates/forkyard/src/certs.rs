@@ -77,7 +77,7 @@ impl Validity {
 
 pub fn run(Options { dir, verb }: Options) -> Result<()> {
     let authority = match verb {
-        Verb::Add { .. } => Authority::found(&dir)?,
+        Verb::Add { .. } => Authority::create_or_open(&dir)?,
         _ => Authority::open(&dir)?,
     };
     let say = |line: String| _ = writeln!(io::stdout(), "{line}");

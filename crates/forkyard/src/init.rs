@@ -94,7 +94,7 @@ fn existing_keys(file: &Path) -> Result<String> {
 }
 
 fn write_region(dir: &Path, plan: &Plan, credentials: &str, keys: String) -> Result<()> {
-    let authority = Authority::found(&dir.join("certs"))?;
+    let authority = Authority::create_or_open(&dir.join("certs"))?;
     let sealing = authority.keep_secret(Keys::FILE, || keys)?;
     let for_controls = crate::certs::derive_control_keys(&authority, &dir.join("certs"))?;
     let gateways = Vec::from_iter(plan.all(Role::Gateway).map(|node| node.host.to_string()));

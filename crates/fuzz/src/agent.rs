@@ -60,6 +60,6 @@ fn decode<T: DeserializeOwned>(wire: &[u8], piece: usize) -> (Vec<Frame<T>>, Opt
         }
     }
     let has_ended = frames.iter().any(|frame| matches!(frame, Frame::End(_)));
-    assert_eq!(position.takes_a_frame(), decoder.is_empty() && !has_ended);
+    assert_eq!(position.is_between_frames(), decoder.is_empty() && !has_ended);
     (frames, None)
 }

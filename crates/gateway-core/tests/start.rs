@@ -209,7 +209,7 @@ fn the_catalog_explains_a_run_that_its_worker_does_not_have() {
     let superseded = "it was paused or given a newer run first; connect to it again";
     assert_eq!(known(Ok(next_run())), gives_up(superseded));
     let mut taken_back = paused();
-    taken_back.sandbox.setback = Some((taken_back.sandbox.snapshot, "no VMM".into()));
+    taken_back.sandbox.last_failure = Some((taken_back.sandbox.snapshot, "no VMM".into()));
     assert_eq!(known(Ok(taken_back)), gives_up("no VMM"));
     assert_eq!(joined(Ok(next_run())), Action::AskWorker);
     assert_eq!(joined(Ok(paused())), Action::Answer(Ok(())));

@@ -96,7 +96,7 @@ impl Api {
     /// no key.
     async fn as_team(&self, team: TeamName, token_owner: TokenOwner) -> Answer<Arc<Operations>> {
         self.keyring.check_token_owner(token_owner).await?;
-        callers::spend(&self.keyring, &team)?;
+        callers::count_request(&self.keyring, &team)?;
         Ok(self.operations.for_team(team))
     }
 }

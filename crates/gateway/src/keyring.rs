@@ -53,7 +53,7 @@ struct Table {
 }
 
 /// A key that the gateway knows, whether or not it still works.
-pub enum Known {
+pub enum KnownKey {
     /// A key from `api_keys`, and the id that its tokens name it by.
     Configured(KeyRef, KeyId),
     Issued(ApiKey),
@@ -73,12 +73,14 @@ impl Keyring {
         (!configured.is_empty()).then_some(Self { configured, table, refresh_wanted })
     }
 
-    pub fn find(&self, key: &[u8]) -> Option<Known> {
+    pub fn find(&self, key: &[u8]) -> Option<KnownKey> {
         match self.configured.iter().position(|(known, _)| known.admits(key)) {
             Some(index) => {
-                Some(Known::Configured(KeyRef::Config(index + 1), self.configured[index].1))
+                Some(KnownKey::Configured(KeyRef::Config(index + 1), self.configured[index].1))
             }
-            None => self.table.borrow().keys.get(&TokenDigest::of(key)).cloned().map(Known::Issued),
+            None => {
+                self.table.borrow().keys.get(&TokenDigest::of(key)).cloned().map(KnownKey::Issued)
+            }
         }
     }
 
@@ -110,7 +112,7 @@ impl Keyring {
     }
 
     /// Counts one request against a team's rate. The error is the rate, which the team has used up.
-    pub fn spend(&self, team: &TeamName) -> Result<(), NonZeroU32> {
+    pub fn count_request(&self, team: &TeamName) -> Result<(), NonZeroU32> {
         let table = self.table.borrow();
         table.rates.get(team).map_or(Ok(()), |(rate, left)| left.check().map_err(|_| *rate))
     }
@@ -168,7 +170,7 @@ mod tests {
     fn only_a_whole_key_is_known() {
         let tokens = TokenKey::new("a secret that is long enough").unwrap();
         let keys = Keyring::new(&["first".into(), "second\r\n".into()], &tokens).unwrap();
-        assert!(matches!(keys.find(b"second"), Some(Known::Configured(KeyRef::Config(2), _))));
+        assert!(matches!(keys.find(b"second"), Some(KnownKey::Configured(KeyRef::Config(2), _))));
         assert!(keys.find(b"firs").is_none() && keys.find(b"").is_none());
         assert!(
             Keyring::new(&[], &tokens).is_none() && Keyring::new(&[" ".into()], &tokens).is_none()

@@ -101,7 +101,7 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
     tokio::spawn(sealing.clone().follow(control.clone()));
     stats::describe();
     let checked = (keys.clone(), sealing.clone());
-    health.judge_by(move || std::future::ready(checked.0.readiness().and(checked.1.readiness())));
+    health.set_probe(move || std::future::ready(checked.0.readiness().and(checked.1.readiness())));
     let targets = api::operator::Targets::start(&control, &credentials, &config, health.metrics);
 
     let locations = Arc::new(LocationCache::new(control.clone()));

@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use forkyard_encryption::{Keys, Place};
+use forkyard_encryption::{Keys, Purpose};
 use forkyard_model::{Sealed, TeamName};
 use forkyard_rpc::{ControlError, Leader};
 use forkyard_store::Keyring;
@@ -80,7 +80,7 @@ impl Sealing {
     /// random id, so the value does not need to be bound to a team.
     pub async fn seal_text(
         &self,
-        place: Place<'_>,
+        place: Purpose<'_>,
         text: String,
     ) -> Result<(String, Option<Sealed>), CannotEncrypt> {
         self.ready().await?;
@@ -93,7 +93,7 @@ impl Sealing {
 
     /// Opens what [`Self::seal_text`] returned. The text is only for display, so a value that
     /// cannot be opened gives a placeholder and no error.
-    pub fn open_text(&self, place: Place, text: String, sealed: Option<&Sealed>) -> String {
+    pub fn open_text(&self, place: Purpose, text: String, sealed: Option<&Sealed>) -> String {
         let Some(sealed) = sealed else { return text };
         self.keys.open(&TeamName::default(), place, sealed).unwrap_or_else(|_| UNREADABLE.into())
     }

@@ -118,7 +118,7 @@ pub const STORY_DAYS: u64 = 7;
 /// How many lines of a story one answer has.
 pub const MAX_STORY_LINES: usize = 5000;
 /// The lines of one stored chapter begin within this time.
-pub const CHAPTER_SPAN: Duration = Duration::from_secs(3600);
+pub const STORY_SEGMENT_SPAN: Duration = Duration::from_secs(3600);
 /// A command, or a line of a console, is cut to this length.
 pub const MAX_LINE_BYTES: usize = 1024;
 /// These two limits are on what one run may add to its story in an hour.

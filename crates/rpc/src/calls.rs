@@ -60,7 +60,7 @@ macro_rules! control_calls {
             QUICK events(ListEvents) -> Events;
             QUICK recent_story(GetRecentStory) -> RecentStory;
             LONG_POLL follow(Follow) -> Option<StoryUpdate>;
-            QUICK spending(GetUsage) -> UsageByTeam;
+            QUICK usage(GetUsage) -> UsageByTeam;
             QUICK secrets(ListSecrets) -> SecretPage;
             QUICK put_secret(Secret) -> ();
             QUICK delete_secret(DeleteSecret) -> ();
@@ -76,7 +76,7 @@ macro_rules! control_calls {
             QUICK sealed_counts(()) -> SealedCounts;
             QUICK overview(()) -> Overview;
             QUICK drain(Drain) -> ();
-            QUICK residents(WorkerName) -> WorkerLoad;
+            QUICK worker_load(WorkerName) -> WorkerLoad;
             QUICK remove_worker(WorkerName) -> ();
             SLOW inventory(()) -> Inventory;
             SLOW backup(BackupId) -> BackupInfo;

@@ -24,11 +24,11 @@ impl Health {
     }
 
     /// Marks the node as not ready, for this reason, until this is called again or a probe is set.
-    pub fn hold(&self, reason: &'static str) {
-        self.judge_by(move || ready(Err(reason.to_owned())));
+    pub fn set_not_ready(&self, reason: &'static str) {
+        self.set_probe(move || ready(Err(reason.to_owned())));
     }
 
-    pub fn judge_by<F>(&self, probe: impl Fn() -> F + Send + Sync + 'static)
+    pub fn set_probe<F>(&self, probe: impl Fn() -> F + Send + Sync + 'static)
     where
         F: Future<Output = Result<(), String>> + Send + 'static,
     {

@@ -20,7 +20,7 @@ const LAYERS_AT_ONCE: usize = 4;
 
 /// The objects that the catalog needs, as of one entry of its log.
 #[derive(Debug, Clone)]
-pub struct Needs {
+pub struct NeededObjects {
     pub cluster: ClusterId,
     pub ancestors: Vec<ClusterId>,
     /// Each snapshot's id, the id of its manifest, and its layers.
@@ -60,10 +60,10 @@ pub async fn audit<E, F>(
     needs: impl Fn() -> F,
 ) -> Result<Audit, E>
 where
-    F: Future<Output = Result<Needs, E>>,
+    F: Future<Output = Result<NeededObjects, E>>,
     E: From<Error>,
 {
-    let Needs { cluster, ancestors, .. } = needs().await?;
+    let NeededObjects { cluster, ancestors, .. } = needs().await?;
     let store = Store::open(location, &cluster.to_string())?.with_keyring(keyring);
     let mut audit = Audit { orphans: store.list().try_collect().await?, ..Audit::default() };
     for &region in &ancestors {
@@ -71,7 +71,7 @@ where
     }
     audit.keys = store.key_counts(&[&[cluster], &ancestors[..]].concat()).await?;
 
-    let Needs { durable, blobs, pinned, held, .. } = needs().await?;
+    let NeededObjects { durable, blobs, pinned, held, .. } = needs().await?;
     let used = durable.iter().flat_map(|(_, manifest, layers)| {
         layers.iter().map(|layer| Object::Layer(layer.id)).chain([Object::Manifest(*manifest)])
     });
@@ -93,7 +93,7 @@ where
     audit.damaged_blobs = damaged_blobs(&store, blobs).await?;
     if audit.damaged.len() + audit.damaged_blobs.len() > 0 {
         // What was deleted meanwhile may have been collected too.
-        let Needs { durable, blobs, .. } = needs().await?;
+        let NeededObjects { durable, blobs, .. } = needs().await?;
         let left: HashSet<_> = blobs.iter().map(|blob| blob.id).collect();
         audit.damaged_blobs.retain(|(id, _)| left.contains(id));
         let left: HashSet<_> = durable.iter().map(|(id, ..)| *id).collect();

@@ -27,7 +27,7 @@ mod whole;
 mod write;
 
 pub use access_key::{AccessKey, replace_key};
-pub use audit::{Audit, Needs, audit};
+pub use audit::{Audit, NeededObjects, audit};
 pub use cache::Cache;
 pub use error::Error;
 pub use keyring::Keyring;
@@ -37,6 +37,6 @@ pub use names::Name;
 pub use objects::Store;
 pub use rekey::KeyCounts;
 pub use stats::describe_metrics;
-pub use stories::Chapter;
+pub use stories::StorySegment;
 pub use sweep::{Listed, UnfinishedUpload};
 pub use write::LONGEST_UPLOAD;

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use forkyard_model::limits::{CHAPTER_SPAN, STORY_DAYS};
+use forkyard_model::limits::{STORY_DAYS, STORY_SEGMENT_SPAN};
 use forkyard_model::story::{Line, collate};
 use forkyard_model::{SandboxId, UnixMillis};
 use forkyard_snapshot_format::{Envelope, FormatError};
@@ -23,17 +23,22 @@ const DAY_MS: u64 = 24 * 3600 * 1000;
 const READS_AT_ONCE: usize = 16;
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
-/// Names a segment of a story. Its lines begin within `CHAPTER_SPAN` after `begins`.
+/// Names a segment of a story. Its lines begin within `STORY_SEGMENT_SPAN` after `begins`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Chapter {
+pub struct StorySegment {
     pub begins: UnixMillis,
     /// Tells apart segments that begin at the same time.
     pub mark: u64,
 }
 
 impl Store {
-    pub async fn put_chapter(&self, chapter: Chapter, lines: &[Line]) -> Result<(), Error> {
-        let (Some(first), Chapter { begins: UnixMillis(begins), mark }) = (lines.first(), chapter)
+    pub async fn put_story_segment(
+        &self,
+        segment: StorySegment,
+        lines: &[Line],
+    ) -> Result<(), Error> {
+        let (Some(first), StorySegment { begins: UnixMillis(begins), mark }) =
+            (lines.first(), segment)
         else {
             return Ok(());
         };
@@ -59,19 +64,19 @@ impl Store {
             .await
         });
         let listed = futures::future::try_join_all(days).await?.into_iter().flatten();
-        let mut chapters: Vec<_> = listed
+        let mut segments: Vec<_> = listed
             .filter_map(|found| {
                 let begins = found.location.filename()?.split_once('-')?.0.parse().ok()?;
                 Some((UnixMillis(begins), found.location))
             })
             .filter(|(begins, _)| *begins < before)
             .collect();
-        chapters.sort();
+        segments.sort();
 
         let mut lines: Vec<Line> = Vec::new();
-        for newest in chapters.rchunks(READS_AT_ONCE) {
+        for newest in segments.rchunks(READS_AT_ONCE) {
             let oldest_wanted = lines.len().checked_sub(enough + 1).map(|at| lines[at].at);
-            if newest.iter().all(|(begins, _)| Some(*begins + CHAPTER_SPAN) < oldest_wanted) {
+            if newest.iter().all(|(begins, _)| Some(*begins + STORY_SEGMENT_SPAN) < oldest_wanted) {
                 break;
             }
             let reads = newest.iter().map(|(_, key)| self.json::<Vec<Line>>(key));
@@ -84,11 +89,11 @@ impl Store {
     }
 
     /// The number of the last line that control has stored.
-    pub async fn bookmark(&self) -> Result<u64, Error> {
+    pub async fn story_cursor(&self) -> Result<u64, Error> {
         self.json(&self.stories().join("bookmark")).await.map(Option::unwrap_or_default)
     }
 
-    pub async fn put_bookmark(&self, number: u64) -> Result<(), Error> {
+    pub async fn put_story_cursor(&self, number: u64) -> Result<(), Error> {
         self.put_json(self.stories().join("bookmark"), number).await
     }
 

@@ -177,8 +177,8 @@ async fn an_object_opens_only_whole_in_its_place_and_with_its_key() -> Result<()
     let control = node(dir.path(), &[1], &[Control], using(1));
     assert_eq!(cause(control.manifest(SNAPSHOT).await), Some(FormatError::Key(id(1))));
     assert_eq!(cause(file(&control, BLOB).await), Some(FormatError::Key(id(1))));
-    control.put_bookmark(7).await?;
-    assert_eq!((control.bookmark().await?, store.bookmark().await?), (7, 7));
+    control.put_story_cursor(7).await?;
+    assert_eq!((control.story_cursor().await?, store.story_cursor().await?), (7, 7));
     assert!(
         fs::read(dir.path().join(format!("stories/{REGION}/bookmark")))?.starts_with(b"\x02FYC")
     );
@@ -193,7 +193,7 @@ async fn a_node_without_the_regions_key_writes_nothing() -> Result<()> {
         upload(&store, noise(1)).await.unwrap_err().downcast()?,
         store.put_blob(BLOB.id, TEXT).await.unwrap_err(),
         store.put_ancestors(&[]).await.unwrap_err(),
-        store.put_bookmark(1).await.unwrap_err(),
+        store.put_story_cursor(1).await.unwrap_err(),
     ];
     assert!(refusals.iter().all(|it| matches!(it, Error::LacksKey(key) if *key == id(1))));
     assert_eq!(fs::read_dir(dir.path())?.count(), 0);

@@ -9,7 +9,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use forkyard_model::{ClusterId, LayerId, Object, Shape, SnapshotId};
 use forkyard_snapshot_format::{CHUNK_BYTES, Chunk, Frame, LayerRef, Manifest, Mask, Pages};
-use forkyard_store::{Batch, Cache, Error, Location, Name, Needs, Store, StoredLayer, audit};
+use forkyard_store::{
+    Batch, Cache, Error, Location, Name, NeededObjects, Store, StoredLayer, audit,
+};
 use futures::{TryStreamExt, stream};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -359,7 +361,14 @@ async fn an_audit_names_each_damaged_snapshot_and_each_orphan() -> Result<()> {
         }
         let pinned = vec![Object::Manifest(pinned)];
         let held = vec![held];
-        Ok::<_, Error>(Needs { cluster, ancestors: vec![], blobs: vec![], durable, pinned, held })
+        Ok::<_, Error>(NeededObjects {
+            cluster,
+            ancestors: vec![],
+            blobs: vec![],
+            durable,
+            pinned,
+            held,
+        })
     };
     let found =
         audit(&Location::Folder(host.dir.path().join("store")), Arc::default(), needs).await?;

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 use forkyard_model::story::{Kind, Line, Owner, ReservedTime};
 use forkyard_model::{Epoch, RequestId, SandboxId, UnixMillis};
-use forkyard_store::{Chapter, Location, Store};
+use forkyard_store::{Location, Store, StorySegment};
 use tempfile::TempDir;
 
 const DAY: u64 = 24 * 3600 * 1000;
@@ -35,7 +35,9 @@ fn line(at: u64) -> Result<Line> {
 }
 
 async fn put(store: &Store, at: u64) -> Result<()> {
-    Ok(store.put_chapter(Chapter { begins: UnixMillis(at), mark: 0 }, &[line(at)?]).await?)
+    Ok(store
+        .put_story_segment(StorySegment { begins: UnixMillis(at), mark: 0 }, &[line(at)?])
+        .await?)
 }
 
 #[tokio::test]

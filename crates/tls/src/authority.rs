@@ -49,7 +49,7 @@ pub struct Issued {
 
 impl Authority {
     /// Makes the folder and the CA, unless they are there.
-    pub fn found(dir: &Path) -> Result<Self, Error> {
+    pub fn create_or_open(dir: &Path) -> Result<Self, Error> {
         files::make_folder(dir)?;
         let authority = Self::lock(dir)?;
         if !dir.join(KEY_FILE).exists() {

@@ -106,7 +106,7 @@ mod tests {
     #[test]
     fn its_key_makes_no_new_node_and_no_site_and_undoes_no_revocation() {
         let dir = tempfile::tempdir().unwrap();
-        let authority = Authority::found(dir.path()).unwrap();
+        let authority = Authority::create_or_open(dir.path()).unwrap();
         let file = |name: &str| File::read(&dir.path().join(name)).unwrap();
         let checker = || Trust::read(&file(TRUST_FILE)).unwrap().checker().unwrap();
         let [control, worker] = ["control-1", "worker-1"].map(|name| {

@@ -27,7 +27,7 @@ fn node(name: &str) -> Identity {
 impl Region {
     fn new() -> Self {
         let dir = TempDir::new().expect("a folder");
-        Self { authority: Authority::found(dir.path()).expect("a CA"), dir }
+        Self { authority: Authority::create_or_open(dir.path()).expect("a CA"), dir }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -332,5 +332,5 @@ fn adding_replaces_nothing_and_keys_are_private() {
 
     drop(region.authority);
     fs::remove_file(region.dir.path().join("ca.key")).unwrap();
-    refused(Authority::found(region.dir.path()), "has no ca.key");
+    refused(Authority::create_or_open(region.dir.path()), "has no ca.key");
 }

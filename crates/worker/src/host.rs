@@ -10,7 +10,7 @@ use std::fs::File;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-pub use checks::Checkup;
+pub use checks::HostChecks;
 use forkyard_base_image::BootImage;
 use forkyard_sys::userfault::Userfault;
 use forkyard_vmm::{Installed, Jails, Launcher};

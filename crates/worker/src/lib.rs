@@ -37,6 +37,6 @@ mod worker;
 pub use config::{Config, Embedded};
 pub use error::Error;
 pub use forkyard_vmm::clear_abandoned_jails;
-pub use host::Checkup;
+pub use host::HostChecks;
 pub use pager::PagerMetrics;
 pub use worker::{Worker, preflight};

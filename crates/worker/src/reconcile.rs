@@ -238,10 +238,10 @@ impl Reconciler {
             (Some(_), Some(reason)) => snapshot.resolve(Err(reason)),
             (Some(run), None) => {
                 let templates = || assignment.templates.iter().map(|it| it.snapshot).collect();
-                let compact_sparing = order.compact.then(templates);
+                let compact_exempt = order.compact.then(templates);
                 // A pause, a kept snapshot or an autosave may later be booted without its memory.
                 let flush = is_save.then_some(FlushFor::Snapshot);
-                let options = CaptureOptions { contents: order.contents, flush, compact_sparing };
+                let options = CaptureOptions { contents: order.contents, flush, compact_exempt };
                 run.queue_capture(snapshot.clone(), options);
             }
             (None, _) if order.lent => {

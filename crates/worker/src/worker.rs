@@ -58,7 +58,8 @@ impl Worker {
     /// Makes the worker's folder the working directory, so that socket paths are short.
     pub async fn start(config: Config, embedded: Embedded, health: Health) -> Result<Self, Error> {
         stats::describe();
-        health.hold("it is checking its host and its store, and building the guests' image");
+        health
+            .set_not_ready("it is checking its host and its store, and building the guests' image");
         let config = config.checked()?;
         let keys = forkyard_encryption::Keys::beside(&config.node_certificate)?;
         let egress = Egress::new(config.egress.clone(), &keys.derive("egress authority"))?.into();
@@ -78,7 +79,8 @@ impl Worker {
         }
         let folder = Folder::enter(&config.dir)?;
 
-        health.hold("it has not joined the region; it waits for a leader, or for its pager");
+        health
+            .set_not_ready("it has not joined the region; it waits for a leader, or for its pager");
         let ask_control = async { Ok(until_available(|| leader.region(())).await?.cluster) };
         let cluster = folder.cluster(ask_control).await?;
         let object_keys = ObjectKeyFollower::start(&leader, &keys).await?;
@@ -100,7 +102,7 @@ impl Worker {
             metrics: health.metrics.map(|bound| config.advertised_metrics(bound)).transpose()?,
             capacity: config.capacity(),
             compat: host.launcher.compat(),
-            abilities: Some(host.launcher.capabilities().clone()),
+            capabilities: Some(host.launcher.capabilities().clone()),
             level,
         };
         tracing::info!(vmm = %offer.compat, memory_mib = offer.capacity.memory_mib, "joining");

@@ -167,7 +167,7 @@ pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
                 (None, Err(absent)) => assert!(matches!(absent, Rejection::UnknownSandbox(_))),
             }
         }
-        let restarted = after.incarnate(&offer.name, offer.incarnation).is_err();
+        let restarted = after.current_worker(&offer.name, offer.incarnation).is_err();
         assert!(!restarted || (new.runs.is_empty() && new.captures.iter().all(|it| !it.compact)));
     }
     for old in before.sandboxes() {

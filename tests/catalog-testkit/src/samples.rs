@@ -30,7 +30,7 @@ pub fn offer(worker: &str, vcpus: u64, memory_mib: u64, accelerator: Accelerator
             cpu_class: "qemu64".into(),
             needs: None,
         },
-        abilities: None,
+        capabilities: None,
         level: forkyard_catalog::FORMAT_LEVEL,
     }
 }

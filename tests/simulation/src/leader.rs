@@ -184,7 +184,7 @@ impl World {
         let now = self.wall();
         let duties = self.plan(|planner| {
             let Planner { catalog, leases, term_age, .. } = planner;
-            let moves = planner.movers().into_iter();
+            let moves = planner.sandboxes_to_move().into_iter();
             let moves = moves.filter_map(|id| planner.next_move(&id, seed.derive(&id)).ok()?);
             let mut duties = leases.verdicts(catalog, term_age, now);
             duties.extend(moves);

@@ -114,7 +114,7 @@ impl FrameDecoder {
 }
 
 /// Whether a stream that begins with these bytes has no message.
-pub fn begins_with_its_end(stream: &[u8]) -> bool {
+pub fn starts_with_end_frame(stream: &[u8]) -> bool {
     stream.first() == Some(&END)
 }
 
@@ -142,7 +142,7 @@ impl Position {
         }
     }
 
-    pub fn takes_a_frame(&self) -> bool {
+    pub fn is_between_frames(&self) -> bool {
         self.header.is_empty() && self.payload_left == 0 && !self.ended
     }
 }
@@ -177,7 +177,7 @@ mod tests {
                 let mut position = Position::default();
                 wire[..cut].chunks(chunk_bytes).for_each(|chunk| position.pass(chunk));
                 let between = [0, message.len(), 2 * message.len()].contains(&cut);
-                assert_eq!(position.takes_a_frame(), between, "{cut}");
+                assert_eq!(position.is_between_frames(), between, "{cut}");
             }
         }
     }

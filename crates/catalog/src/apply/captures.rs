@@ -36,7 +36,7 @@ impl Entry<'_> {
         if sandbox.used_snapshots().any(|used| used == snapshot) {
             return Ok(true);
         }
-        match &sandbox.setback {
+        match &sandbox.last_failure {
             Some((failed, why)) if *failed == snapshot => Err(Rejection::NotCaptured(why.clone())),
             // The snapshot's objects may be on their way to being deleted, so its id must not be
             // used again.

@@ -26,7 +26,7 @@ impl Entry<'_> {
         size: Size,
         options: StartOptions,
     ) -> Result<(), Rejection> {
-        if self.catalog.is_born(&child.new_sandbox, options.made_by)? {
+        if self.catalog.is_created(&child.new_sandbox, options.made_by)? {
             return Ok(());
         }
         let resolved =
@@ -100,7 +100,7 @@ impl Entry<'_> {
                 running_since: now,
                 deadline,
                 checkpoints: Vec::new(),
-                setback: None,
+                last_failure: None,
                 made_by,
                 last_request: 0,
                 recent: Vec::new(),

@@ -12,7 +12,7 @@ impl Entry<'_> {
         incarnation: Incarnation,
         snapshot: SnapshotId,
     ) -> Result<(), Rejection> {
-        self.catalog.incarnate(worker, incarnation)?;
+        self.catalog.current_worker(worker, incarnation)?;
         if !self.catalog.holds.contains_key(&(snapshot, worker.clone())) {
             self.catalog.check_unused(snapshot)?;
             self.add_hold(snapshot, worker);

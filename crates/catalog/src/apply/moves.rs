@@ -159,9 +159,13 @@ impl Entry<'_> {
             restored_to: Some(save.at),
             landed_at: None,
         });
-        let setback = Some((save.snapshot, why.chars().take(MAX_REASON_CHARS).collect()));
+        let last_failure = Some((save.snapshot, why.chars().take(MAX_REASON_CHARS).collect()));
         let transit = restarts.then_some(sandbox.deadline);
-        self.store(paused(Sandbox { transit, last_move, setback, ..sandbox }, save.snapshot, now));
+        self.store(paused(
+            Sandbox { transit, last_move, last_failure, ..sandbox },
+            save.snapshot,
+            now,
+        ));
     }
 
     /// Leaves a sandbox paused, because no worker took it within [`TRANSIT_LIMIT`].
@@ -169,7 +173,7 @@ impl Entry<'_> {
         let seconds = TRANSIT_LIMIT.as_secs();
         let why = format!("no worker could start it within {seconds} seconds, so it stays paused");
         let snapshot = sandbox.snapshot;
-        let setback = Some((sandbox.snapshot, why));
-        self.store(paused(Sandbox { transit: None, setback, ..sandbox }, snapshot, now));
+        let last_failure = Some((sandbox.snapshot, why));
+        self.store(paused(Sandbox { transit: None, last_failure, ..sandbox }, snapshot, now));
     }
 }

@@ -191,6 +191,6 @@ impl Entry<'_> {
         let transit = run_origin.moved.then_some(sandbox.deadline);
         let Save { snapshot, .. } = run_origin.fallback;
         let sandbox = paused(Sandbox { transit, ..sandbox }, snapshot, run_origin.since);
-        self.store(Sandbox { setback: Some((snapshot, reason)), ..sandbox });
+        self.store(Sandbox { last_failure: Some((snapshot, reason)), ..sandbox });
     }
 }

@@ -17,7 +17,7 @@ impl Entry<'_> {
         layers: Vec<LayerUse>,
         edition: Option<Edition>,
     ) -> Result<(), Rejection> {
-        let offer = &self.catalog.incarnate(worker, incarnation)?.offer;
+        let offer = &self.catalog.current_worker(worker, incarnation)?.offer;
         let compat = offer.booted();
         let is_wanted = |it: &Template| !self.catalog.builds_of(it).any(|it| offer.would_build(it));
         let known = self.catalog.template(&name);

@@ -102,13 +102,13 @@ impl Entry<'_> {
         } else if !was_kept && !was_checkpoint {
             return;
         }
-        self.store(Sandbox { setback: Some((id, reason)), ..sandbox });
+        self.store(Sandbox { last_failure: Some((id, reason)), ..sandbox });
     }
 
     /// The snapshot, if `incarnation` is the one that was ordered to make it.
     fn order_for(&self, id: SnapshotId, incarnation: Incarnation) -> Result<&Snapshot, Rejection> {
         let snapshot = self.catalog.snapshot(id).ok_or(Rejection::OrderClosed(id))?;
-        self.catalog.incarnate(&snapshot.origin, incarnation)?;
+        self.catalog.current_worker(&snapshot.origin, incarnation)?;
         Ok(snapshot)
     }
 }

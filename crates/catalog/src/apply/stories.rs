@@ -50,7 +50,7 @@ impl Entry<'_> {
             owner: self.catalog.owner(&sandbox.team).ok(),
             took_ms: None,
             exit_code: None,
-            spent: (kind == Kind::Ended).then(|| sandbox.spent_by(self.context.now)),
+            spent: (kind == Kind::Ended).then(|| sandbox.reserved_time(self.context.now)),
         });
     }
 
@@ -61,7 +61,7 @@ impl Entry<'_> {
             new.ordered_by = self.context.trace;
         }
         if let Some(old) = old.filter(|old| !old.is_at_rest() && new.is_at_rest()) {
-            new.spent = old.spent_by(self.context.now);
+            new.spent = old.reserved_time(self.context.now);
             self.charge(old);
         }
         let change = match old {
@@ -90,8 +90,8 @@ impl Entry<'_> {
 }
 
 fn describe_change(old: &Sandbox, new: &Sandbox, is_rollback: bool) -> Option<(Kind, String)> {
-    let setback = new.setback.as_ref().filter(|_| new.setback != old.setback);
-    let setback = setback.map(|(_, why)| why.clone());
+    let last_failure = new.last_failure.as_ref().filter(|_| new.last_failure != old.last_failure);
+    let last_failure = last_failure.map(|(_, why)| why.clone());
     let snapshot = new.snapshot;
     Some(match new.state {
         _ if is_rollback => (Kind::RolledBack, format!("to snapshot {snapshot}")),
@@ -106,16 +106,16 @@ fn describe_change(old: &Sandbox, new: &Sandbox, is_rollback: bool) -> Option<(K
             (Kind::Pausing, format!("into snapshot {snapshot}"))
         }
         State::Paused { .. } if new.is_at_rest() && !old.is_at_rest() => {
-            let why = setback.map(|why| format!(": {why}")).unwrap_or_default();
+            let why = last_failure.map(|why| format!(": {why}")).unwrap_or_default();
             (Kind::Paused, format!("at snapshot {snapshot}{why}"))
         }
         State::Paused { .. } if !old.is_paused() => {
-            (Kind::Moving, format!("back to snapshot {snapshot}: {}", setback?))
+            (Kind::Moving, format!("back to snapshot {snapshot}: {}", last_failure?))
         }
         _ => {
             let failed =
                 new.saves.failure.as_ref().filter(|it| Some(*it) != old.saves.failure.as_ref());
-            (Kind::CaptureFailed, setback.or(failed.map(|(_, why)| why.clone()))?)
+            (Kind::CaptureFailed, last_failure.or(failed.map(|(_, why)| why.clone()))?)
         }
     })
 }

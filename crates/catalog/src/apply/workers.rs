@@ -74,11 +74,11 @@ impl Entry<'_> {
     /// Registers a worker that has kept its runs. An upgrade or a new config may have changed its
     /// offer.
     fn adopt(&mut self, known: Worker, offer: Offer) {
-        if known.offer.compat != offer.compat || known.offer.abilities != offer.abilities {
+        if known.offer.compat != offer.compat || known.offer.capabilities != offer.capabilities {
             for sandbox in self.runs_on(&offer.name) {
                 let earlier = sandbox.started_under.as_deref().filter(|it| it.0 == sandbox.epoch);
                 let compat = match self.catalog.snapshot(sandbox.snapshot) {
-                    Some(ancestor) if offer.abilities.is_some() => {
+                    Some(ancestor) if offer.capabilities.is_some() => {
                         let compat = known.offer.running(&sandbox, ancestor);
                         offer.describe(&compat).unwrap_or(compat)
                     }
@@ -109,7 +109,7 @@ impl Entry<'_> {
         silent: bool,
         now: UnixMillis,
     ) -> Result<(), Rejection> {
-        let worker = self.catalog.incarnate(name, incarnation)?.clone();
+        let worker = self.catalog.current_worker(name, incarnation)?.clone();
         if worker.silent != silent {
             self.put(Row::Worker(Worker { silent, judged: self.revision, ..worker }));
             for mut sandbox in self.runs_on(name) {

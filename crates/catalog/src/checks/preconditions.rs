@@ -26,7 +26,7 @@ impl Catalog {
     }
 
     /// Whether the request that chose this id and token has been applied already.
-    pub fn is_born(
+    pub fn is_created(
         &self,
         new_sandbox: &NewSandbox,
         made_by: Option<u64>,
@@ -44,7 +44,7 @@ impl Catalog {
 
     /// Whether the fork that chose this child has been applied already.
     pub fn has_forked(&self, first_child: &NewSandbox) -> bool {
-        matches!(self.is_born(first_child, None), Ok(true) | Err(Rejection::Ended { .. }))
+        matches!(self.is_created(first_child, None), Ok(true) | Err(Rejection::Ended { .. }))
     }
 
     /// What became of a snapshot that was ordered of `source`: the snapshot once it is durable,
@@ -60,7 +60,7 @@ impl Catalog {
             _ => {}
         }
         Err(Rejection::NotCaptured(match self.sandbox(source) {
-            Ok(Sandbox { setback: Some((failed, why)), .. }) if *failed == id => why.clone(),
+            Ok(Sandbox { last_failure: Some((failed, why)), .. }) if *failed == id => why.clone(),
             Err(Rejection::Ended { reason, .. }) => {
                 format!("snapshot {id} was not stored, and sandbox {source} has ended: {reason}")
             }

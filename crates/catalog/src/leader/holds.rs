@@ -16,7 +16,7 @@ impl Catalog {
         applied: Revision,
         in_use: &BTreeSet<SnapshotId>,
     ) -> Result<Option<Command>, Rejection> {
-        let worker = self.incarnate(name, incarnation)?;
+        let worker = self.current_worker(name, incarnation)?;
         let order = |id: &SnapshotId| self.snapshot(*id)?.pending.as_ref().filter(|it| it.publish);
         // What the worker's previous incarnation lent may be in the store, in layers that this
         // incarnation has yet to see.

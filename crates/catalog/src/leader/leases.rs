@@ -84,7 +84,7 @@ impl Leases {
         refusing: Option<String>,
         now: Duration,
     ) -> Result<Lease, Rejection> {
-        let worker = catalog.incarnate(name, incarnation)?;
+        let worker = catalog.current_worker(name, incarnation)?;
         self.renew(name.clone(), incarnation, cached, now);
         self.renewals.entry(name.clone()).and_modify(|renewal| renewal.refusing = refusing);
         let holds = catalog.holds_of(name);

@@ -22,18 +22,18 @@ const MAX_MOVE_CANDIDATES: usize = 256;
 
 impl<'a> Planner<'a> {
     /// The sandboxes that [`Self::next_move`] may have a command for, the most urgent first.
-    pub fn movers(self) -> Vec<SandboxId> {
-        let mut movers: Vec<_> = self.catalog.index.in_transit.iter().cloned().collect();
+    pub fn sandboxes_to_move(self) -> Vec<SandboxId> {
+        let mut sandboxes_to_move: Vec<_> = self.catalog.index.in_transit.iter().cloned().collect();
         for worker in self.catalog.workers() {
             if let Some(since) = worker.draining.filter(|_| !worker.silent) {
                 let mut runs: Vec<_> = self.runs_on(&worker.offer.name).collect();
                 runs.sort_by_key(|sandbox| !is_saved_since(sandbox, since));
-                movers.extend(
+                sandboxes_to_move.extend(
                     runs.into_iter().take(MAX_MOVE_CANDIDATES).map(|sandbox| sandbox.id.clone()),
                 );
             }
         }
-        movers
+        sandboxes_to_move
     }
 
     /// The next command in a sandbox's move. It is `None` while the sandbox has to wait its turn,

@@ -39,7 +39,7 @@ impl Planner<'_> {
         lifetime: Duration,
         placement: Placement,
     ) -> Plan {
-        if self.catalog.is_born(new_sandbox, made_by)? {
+        if self.catalog.is_created(new_sandbox, made_by)? {
             return Ok(None);
         }
         let resolved =

@@ -72,7 +72,8 @@ impl Catalog {
             own.chain(self.index.kept_of.get(id))
         });
         let mut used = used.filter(|id| seen.insert(**id)).filter_map(|id| self.snapshot(*id));
-        let mut snapshots: Vec<_> = used.by_ref().take(MAX_FAMILY).map(|s| self.weigh(s)).collect();
+        let mut snapshots: Vec<_> =
+            used.by_ref().take(MAX_FAMILY).map(|s| self.with_size(s)).collect();
         truncated |= used.next().is_some();
         drop(used);
         // Thousands of environments would not fit in one answer.
@@ -82,7 +83,7 @@ impl Catalog {
         Ok(Family { sandboxes, snapshots, truncated })
     }
 
-    pub fn weigh(&self, snapshot: &Snapshot) -> SizedSnapshot {
+    pub fn with_size(&self, snapshot: &Snapshot) -> SizedSnapshot {
         let stored = snapshot.layers.iter().filter(|_| snapshot.pending.is_none());
         let own = stored.filter(|layer| self.index.readers.count(&layer.id) == 1);
         let exclusive_bytes = own.map(|layer| layer.stored_bytes).fold(0, u64::saturating_add);

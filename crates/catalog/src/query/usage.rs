@@ -20,7 +20,7 @@ impl Sandbox {
         }
     }
 
-    pub fn spent_by(&self, now: UnixMillis) -> ReservedTime {
+    pub fn reserved_time(&self, now: UnixMillis) -> ReservedTime {
         self.spent.plus(self.time_since_resume(now))
     }
 }
@@ -31,7 +31,7 @@ impl Catalog {
     /// This reads each of the team's running sandboxes, of which there are no more than the workers
     /// have room for. In batches it could count a sandbox that paused meanwhile twice, or not at
     /// all.
-    pub fn spent_by(&self, team: &TeamName, now: UnixMillis) -> ReservedTime {
+    pub fn reserved_time(&self, team: &TeamName, now: UnixMillis) -> ReservedTime {
         let closed = self.reserved_time.get(team).copied().unwrap_or_default();
         self.running_of(team)
             .map(|sandbox| sandbox.time_since_resume(now))

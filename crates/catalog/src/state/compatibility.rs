@@ -29,9 +29,9 @@ impl Offer {
     /// Compares a snapshot's needs with this worker's capabilities. The outer `None` means that
     /// they cannot be compared, and the inner `None` that the worker meets the needs.
     fn compare<'a>(&self, saved: &'a Compat) -> Option<Option<Incompatibility<'a>>> {
-        let (abilities, needs) = self.abilities.as_ref().zip(saved.needs.as_ref())?;
+        let (capabilities, needs) = self.capabilities.as_ref().zip(saved.needs.as_ref())?;
         let is_alike = saved.vmm == self.compat.vmm && saved.accelerator == self.compat.accelerator;
-        is_alike.then(|| abilities.shortfall(needs, saved.accelerator))
+        is_alike.then(|| capabilities.shortfall(needs, saved.accelerator))
     }
 
     /// The hardware that this worker is told to build for a guest. For a guest of its own kind it
@@ -56,8 +56,8 @@ impl Offer {
 
     /// What a capture needs of a guest that boots on this worker.
     pub(crate) fn booted(&self) -> Compat {
-        match &self.abilities {
-            Some(abilities) => self.needing(abilities.capture_of(&abilities.boots)),
+        match &self.capabilities {
+            Some(capabilities) => self.needing(capabilities.capture_of(&capabilities.boots)),
             None => self.compat.clone(),
         }
     }
@@ -65,9 +65,9 @@ impl Offer {
     /// What a capture needs of a guest that this worker restored from `saved`. The hardware is the
     /// same, but the state is now this worker's VMM's.
     fn restored(&self, saved: &Compat) -> Compat {
-        match self.abilities.as_ref().zip(saved.needs.as_ref()) {
-            Some((abilities, needs)) if !saved.is_same_kind(&self.compat) => {
-                self.needing(abilities.capture_of(&needs.hardware))
+        match self.capabilities.as_ref().zip(saved.needs.as_ref()) {
+            Some((capabilities, needs)) if !saved.is_same_kind(&self.compat) => {
+                self.needing(capabilities.capture_of(&needs.hardware))
             }
             _ => self.describe(saved).unwrap_or_else(|| saved.clone()),
         }
@@ -75,8 +75,11 @@ impl Offer {
 
     /// Adds the needs to `saved`, if `saved` lacks them and is of this worker's kind.
     pub(crate) fn describe(&self, saved: &Compat) -> Option<Compat> {
-        let abilities = self.abilities.as_ref().filter(|_| *saved == self.compat)?;
-        Some(Compat { needs: Some(abilities.capture_of(&abilities.unrecorded)), ..saved.clone() })
+        let capabilities = self.capabilities.as_ref().filter(|_| *saved == self.compat)?;
+        Some(Compat {
+            needs: Some(capabilities.capture_of(&capabilities.unrecorded)),
+            ..saved.clone()
+        })
     }
 
     /// A `Compat` that matches by `needs` alone. Its version and `cpu_class` are only for people to
@@ -95,7 +98,7 @@ impl Offer {
     /// Whether this worker can restore a build of a template, and would give a new build the same
     /// hardware.
     pub(crate) fn would_build(&self, build: &Snapshot) -> bool {
-        let boots = self.abilities.as_ref().map(|abilities| &abilities.boots);
+        let boots = self.capabilities.as_ref().map(|capabilities| &capabilities.boots);
         self.restores(&build.compat) && self.hardware_for(&build.compat).as_ref() == boots
     }
 

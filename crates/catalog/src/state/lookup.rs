@@ -6,7 +6,7 @@ use crate::{Catalog, Kept, Rejection, Sandbox, Snapshot, Worker};
 
 impl Catalog {
     /// The worker, if `incarnation` is its newest.
-    pub fn incarnate(
+    pub fn current_worker(
         &self,
         name: &WorkerName,
         incarnation: Incarnation,

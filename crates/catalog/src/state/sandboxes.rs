@@ -43,7 +43,8 @@ pub struct Sandbox {
     /// sandbox leaves that worker.
     pub checkpoints: Vec<Checkpoint>,
     /// The last pause, snapshot or checkpoint of the sandbox that failed, and why.
-    pub setback: Option<(SnapshotId, String)>,
+    #[serde(rename = "setback")]
+    pub last_failure: Option<(SnapshotId, String)>,
     /// A digest of the request that made the sandbox, if that request had an idempotency key.
     pub made_by: Option<u64>,
     /// The last request that gave the sandbox a new run, or zero if none has.

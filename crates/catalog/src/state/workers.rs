@@ -28,7 +28,8 @@ pub struct Offer {
     pub compat: Compat,
     /// What the worker can give its guests. This is absent below format level 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub abilities: Option<Arc<Capabilities>>,
+    #[serde(rename = "abilities")]
+    pub capabilities: Option<Arc<Capabilities>>,
     /// The highest format level that the worker understands.
     pub level: u32,
 }

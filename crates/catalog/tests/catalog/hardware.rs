@@ -28,14 +28,14 @@ fn hardware(machine: Version, revision: u32, features: &str) -> Arc<VirtualHardw
 
 fn host(worker: &str, qemu: Version, flags: &str, features: &str) -> Offer {
     let boots = hardware(qemu, 2, features);
-    let abilities = Capabilities {
+    let capabilities = Capabilities {
         software: Software { vmm: qemu, kernel: None },
         oldest_vmm: OLD,
         cpu: boots.cpu.clone(),
         boots,
         unrecorded: hardware(qemu, 1, features),
     };
-    Offer { abilities: Some(abilities.into()), ..at_level_1(worker, qemu, flags) }
+    Offer { capabilities: Some(capabilities.into()), ..at_level_1(worker, qemu, flags) }
 }
 
 fn join(region: &mut Region, offer: Offer) {

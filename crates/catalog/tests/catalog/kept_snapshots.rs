@@ -154,7 +154,7 @@ fn a_layer_counts_for_a_snapshot_once_no_other_reads_it() {
     let user = region.create_from("first", Spec::default(), Auto).unwrap();
     let second = region.order_keep(&user, "", FOREVER).unwrap();
     let weight = |region: &Region, id| {
-        region.catalog.weigh(region.catalog.snapshot(id).unwrap()).exclusive_bytes
+        region.catalog.with_size(region.catalog.snapshot(id).unwrap()).exclusive_bytes
     };
     assert_eq!([first, second].map(|id| weight(&region, id)), [100, 0]);
     region.publish(second).unwrap();

@@ -157,7 +157,7 @@ fn transit_ends_in_a_pause_if_no_worker_takes_it() {
     region.wait(TRANSIT_LIMIT);
     let stranded = region.current(&sandbox);
     assert!(stranded.is_at_rest() && stranded.deadline == UnixMillis::NEVER);
-    assert!(stranded.setback.unwrap().1.contains("no worker could start it"));
+    assert!(stranded.last_failure.unwrap().1.contains("no worker could start it"));
 }
 
 #[test]

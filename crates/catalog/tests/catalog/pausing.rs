@@ -46,7 +46,10 @@ fn a_pause_that_fails_leaves_the_sandbox_running_and_says_why() {
         let (mut region, sandbox) = running();
         let snapshot = region.order_pause(&sandbox).unwrap();
         fail(&mut region, snapshot);
-        assert_eq!(Sandbox { setback: None, recent: vec![], ..region.current(&sandbox) }, sandbox);
+        assert_eq!(
+            Sandbox { last_failure: None, recent: vec![], ..region.current(&sandbox) },
+            sandbox
+        );
         let why = region.catalog.outcome_of(&sandbox.id, snapshot).unwrap_err();
         assert!(matches!(&why, Rejection::NotCaptured(why) if why.contains(words)), "{why}");
         assert_eq!(region.publish(snapshot), Err(Rejection::OrderClosed(snapshot)));
@@ -130,7 +133,7 @@ fn a_resume_that_never_starts_goes_back_to_paused() {
     }
     let after = region.current(&sandbox);
     assert_eq!((after.state, after.snapshot), (paused.state, snapshot));
-    assert_eq!(after.setback, Some((snapshot, "a layer is missing".into())));
+    assert_eq!(after.last_failure, Some((snapshot, "a layer is missing".into())));
     assert_eq!(region.resume(&sandbox, Everything).unwrap().epoch, Epoch(3));
     assert_eq!(region.assignment("b").runs[0].contents, Everything);
 }

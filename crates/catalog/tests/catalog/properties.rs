@@ -148,7 +148,9 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
         Act::WriteOff => Command::WriteOff { worker, judged: judged?, now },
         Act::RemoveWorker => Command::RemoveWorker { worker, judged: judged?, now },
         Act::Drain => Command::Drain { worker, draining: flag, now },
-        Act::Move => planner.next_move(&pick(planner.movers(), target)?, fresh).ok()??,
+        Act::Move => {
+            planner.next_move(&pick(planner.sandboxes_to_move(), target)?, fresh).ok()??
+        }
         Act::HoldSnapshot => Command::HoldSnapshot { worker, incarnation, snapshot: fresh },
         Act::Release => {
             catalog.release(&worker, incarnation, Revision(region.revision), &[].into()).ok()??

@@ -50,7 +50,7 @@ fn time_counts_unless_a_sandbox_is_paused_and_stays_with_its_team() {
     region.age += 3 * SECOND;
     region.pause(&sandbox);
     region.wait(100 * SECOND);
-    assert_eq!(region.current(&sandbox).spent_by(region.now()), seconds(3));
+    assert_eq!(region.current(&sandbox).reserved_time(region.now()), seconds(3));
     assert_eq!(region.stored_bytes(&sandbox).0, 100);
 
     region.resume(&sandbox, Contents::Everything).unwrap();
@@ -63,5 +63,5 @@ fn time_counts_unless_a_sandbox_is_paused_and_stays_with_its_team() {
     region.kill(&sandbox);
     assert_eq!(region.story.last().unwrap().spent, Some(seconds(8)));
     region.age += SECOND;
-    assert_eq!(region.catalog.spent_by(&region.team, region.now()), seconds(8 + 2));
+    assert_eq!(region.catalog.reserved_time(&region.team, region.now()), seconds(8 + 2));
 }

@@ -3,14 +3,14 @@
 use anyhow::Result;
 use forkyard_api_types::{StoreInventory, StoredObject};
 use forkyard_model::{Blob, LayerUse, Object};
-use forkyard_store::{Location, Needs};
+use forkyard_store::{Location, NeededObjects};
 use reqwest::Method;
 
 use super::Api;
 
 impl Api {
     /// Also returns the store's location, if the control nodes know it.
-    pub async fn needs(&self) -> Result<(Needs, Option<Location>)> {
+    pub async fn needs(&self) -> Result<(NeededObjects, Option<Location>)> {
         let inventory: StoreInventory =
             self.call(self.request(Method::GET, "/region/store")).await?;
         let layer = |it: &StoredObject| Ok(LayerUse { id: it.id.parse()?, stored_bytes: it.bytes });
@@ -21,7 +21,7 @@ impl Api {
         let layers = inventory.pinned_layers.iter().map(|id| Ok(Object::Layer(id.parse()?)));
         let manifests = inventory.pinned_manifests.iter().map(|id| Ok(Object::Manifest(*id)));
         let blobs = inventory.pinned_blobs.iter().map(|id| Ok(Object::Blob(*id)));
-        let needs = Needs {
+        let needs = NeededObjects {
             cluster: inventory.cluster_id,
             ancestors: inventory.ancestors,
             durable: durable.collect::<Result<_>>()?,

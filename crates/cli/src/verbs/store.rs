@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use forkyard_encryption::Keys;
 use forkyard_model::Encryption;
-use forkyard_store::{Audit, Keyring, Listed, Location, Needs, audit};
+use forkyard_store::{Audit, Keyring, Listed, Location, NeededObjects, audit};
 use serde_json::{Value, json};
 
 use crate::client::Api;
@@ -88,7 +88,7 @@ impl Options {
         }
         let location = self.location(&api).await?;
         let keyring = self.keyring(&api).await?;
-        let Needs { cluster, ancestors, .. } = api.needs().await?.0;
+        let NeededObjects { cluster, ancestors, .. } = api.needs().await?.0;
         let store = forkyard_store::Store::open(&location, &cluster.to_string())?;
         let store = store.with_keyring(keyring);
         let regions = [vec![cluster], ancestors].concat();

@@ -171,7 +171,7 @@ async fn move_report(
     id: &SandboxId,
     drained: &WorkerName,
 ) -> Result<Option<MoveReport>> {
-    let MoveStatus { state, worker_id, from, paused_ms, start_ms, setback, .. } =
+    let MoveStatus { state, worker_id, from, paused_ms, start_ms, last_failure, .. } =
         match api.move_status(id).await {
             Err(error) if Failure::status(&error) == Some(StatusCode::NOT_FOUND) => {
                 return Ok(Some(MoveReport::of(id, "ended", Some(error.to_string()), false)));
@@ -183,7 +183,7 @@ async fn move_report(
     Ok(match state {
         Known(MoveState::Moving) => None,
         Known(MoveState::Paused) => {
-            Some(MoveReport::of(id, "paused", setback.clone(), setback.is_some()))
+            Some(MoveReport::of(id, "paused", last_failure.clone(), last_failure.is_some()))
         }
         Known(MoveState::Running) if was_moved => Some(MoveReport {
             worker_id,

@@ -101,7 +101,7 @@ fn register(name: WorkerName, accelerator: Accelerator) -> Command {
             cpu_class: "qemu64".into(),
             needs: None,
         },
-        abilities: None,
+        capabilities: None,
         level: 1,
     };
     Command::Register { offer, replaces: None, sent: Revision(1), now: NOW }

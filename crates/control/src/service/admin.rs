@@ -48,7 +48,7 @@ impl Node {
         self.write(context, Command::Drain { worker, draining, now: now() }).await
     }
 
-    pub(super) async fn residents(
+    pub(super) async fn worker_load(
         &self,
         _: &RequestContext,
         worker: WorkerName,

@@ -33,7 +33,7 @@ impl Node {
         let child = |new_sandbox: &NewSandbox| {
             let catalog = self.replica.catalog();
             let id = &new_sandbox.id;
-            let child = catalog.is_born(new_sandbox, None).and_then(|_| catalog.located(id))?;
+            let child = catalog.is_created(new_sandbox, None).and_then(|_| catalog.located(id))?;
             drop(catalog);
             tracing::info!(sandbox = %id, ?source, worker = %child.sandbox.worker, "forked");
             Ok(child)

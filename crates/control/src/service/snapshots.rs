@@ -71,7 +71,7 @@ impl Node {
     ) -> Answer<Option<SizedSnapshot>> {
         let AwaitSnapshot { source, snapshot } = request;
         self.wait_for(|catalog| {
-            Ok(catalog.outcome_of(&source, snapshot)?.map(|s| catalog.weigh(s)))
+            Ok(catalog.outcome_of(&source, snapshot)?.map(|s| catalog.with_size(s)))
         })
         .await
     }
@@ -87,7 +87,7 @@ impl Node {
         let mut snapshots = Vec::new();
         self.scan(|catalog| {
             let batch = catalog.list_snapshots(&filter, limit + 1 - snapshots.len());
-            snapshots.extend(batch.rows.iter().map(|snapshot| catalog.weigh(snapshot)));
+            snapshots.extend(batch.rows.iter().map(|snapshot| catalog.with_size(snapshot)));
             filter.after = batch.resume_after;
             if filter.after.is_some() { Continue(()) } else { Break(()) }
         })

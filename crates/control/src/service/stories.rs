@@ -32,7 +32,7 @@ impl Node {
             let workers = workers.filter(|worker| !worker.silent).map(|worker| &worker.offer);
             Ok(RecentStory {
                 workers: workers.map(|it| (it.name.clone(), it.addresses.clone())).collect(),
-                spent: living.map(|sandbox| sandbox.spent_by(now())),
+                spent: living.map(|sandbox| sandbox.reserved_time(now())),
                 stored_bytes: 0,
                 asker,
                 is_known,
@@ -72,7 +72,7 @@ impl Node {
         }
     }
 
-    pub(super) async fn spending(
+    pub(super) async fn usage(
         &self,
         _: &RequestContext,
         GetUsage { team }: GetUsage,
@@ -80,7 +80,7 @@ impl Node {
         self.read(|catalog| {
             let names = catalog.teams().map(|it| it.name);
             let names = names.filter(|name| team.as_ref().is_none_or(|team| team == name));
-            let of = |name| (catalog.spent_by(&name, now()), catalog.usage(&name), name);
+            let of = |name| (catalog.reserved_time(&name, now()), catalog.usage(&name), name);
             Ok(names.map(of).map(|(spent, used, name)| (name, spent, used.stored_bytes)).collect())
         })
         .await

@@ -43,7 +43,7 @@ impl Node {
         // An older control node would store the offer without its capabilities. The worker offers
         // them again later.
         if self.read(|catalog| Ok(catalog.level())).await? < forkyard_catalog::HARDWARE_LEVEL {
-            offer.abilities = None;
+            offer.capabilities = None;
         }
         let worker = offer.name.clone();
         let incarnation = offer.incarnation;
@@ -108,7 +108,7 @@ impl Node {
         let mut leadership = self.leadership.subscribe();
         self.check_cluster(caller.cluster)?;
         let newer_assignment = |catalog: &Catalog| {
-            let worker = catalog.incarnate(&caller.worker, caller.incarnation)?;
+            let worker = catalog.current_worker(&caller.worker, caller.incarnation)?;
             let assignment = || catalog.assignment(&caller.worker, caller.incarnation);
             (worker.revision > after).then(assignment).transpose()
         };
@@ -176,5 +176,5 @@ impl Node {
 }
 
 fn is_current(catalog: &Catalog, caller: &Caller) -> Result<(), Rejection> {
-    catalog.incarnate(&caller.worker, caller.incarnation).map(drop)
+    catalog.current_worker(&caller.worker, caller.incarnation).map(drop)
 }

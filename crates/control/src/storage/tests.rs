@@ -184,7 +184,7 @@ async fn a_snapshot_of_a_higher_level_or_with_an_unknown_row_is_neither_stored_n
 }
 
 fn lone_node(dir: &TempDir) -> Config {
-    let authority = forkyard_tls::Authority::found(&dir.path().join("certs")).unwrap();
+    let authority = forkyard_tls::Authority::create_or_open(&dir.path().join("certs")).unwrap();
     let control = authority.credentials(&"control".parse().unwrap()).unwrap();
     Config {
         id: 1,

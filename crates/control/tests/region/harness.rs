@@ -48,7 +48,7 @@ impl Nodes {
         let peer = |id: u16| Peer { id: id.into(), address: listen(id).to_string() };
         let peers: Vec<_> = (1..=count).map(peer).collect();
         let dir = TempDir::new().expect("a temporary folder");
-        let authority = Authority::found(&dir.path().join("certs")).expect("a CA");
+        let authority = Authority::create_or_open(&dir.path().join("certs")).expect("a CA");
         let control = credentials(&authority, "control").identity().name;
         let config = |id: u16| Config {
             node_certificate: authority.file_of(&control),
@@ -275,7 +275,7 @@ pub fn offer(name: &str, room: u64) -> Offer {
             cpu_class: "qemu64".into(),
             needs: None,
         },
-        abilities: None,
+        capabilities: None,
         level: forkyard_catalog::FORMAT_LEVEL,
     }
 }

@@ -103,7 +103,7 @@ impl Folder {
 
     /// Gives a node a certificate that is valid from now, whether or not it had one.
     pub fn certify(&self, name: &str) -> Result<(), Error> {
-        let authority = Authority::found(&self.join(CERTS))?;
+        let authority = Authority::create_or_open(&self.join(CERTS))?;
         authority.keep_secret(Keys::FILE, Keys::generate)?;
         let node = name.parse().map_err(cannot("name a node"))?;
         if !authority.add(&node, DEFAULT_VALIDITY)? {
@@ -114,7 +114,7 @@ impl Folder {
 
     /// Makes the gateway's certificate for its clients, and returns the file that they must trust.
     pub fn certify_site(&self, domain: &str) -> Result<PathBuf, Error> {
-        let authority = Authority::found(&self.join(CERTS))?;
+        let authority = Authority::create_or_open(&self.join(CERTS))?;
         authority
             .certify_site(&[Ipv4Addr::LOCALHOST.to_string(), domain.into()], DEFAULT_VALIDITY)?;
         self.replace(bootstrap::ROOTS_FILE, &authority.roots_for_clients()?, chown_to_sudo_user)

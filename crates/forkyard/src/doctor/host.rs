@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use forkyard_model::Accelerator;
-use forkyard_worker::{Checkup, Config};
+use forkyard_worker::{Config, HostChecks};
 use rustix::process::{Resource, getrlimit};
 
 use super::finding::{Finding, Report};
@@ -49,38 +49,38 @@ pub async fn for_sandboxes(config: Option<&Config>, report: &mut Report) {
         let found = "only root can try what a worker does";
         return report.add(Finding::fail("root", found, "Run this with sudo."));
     }
-    let checkup = Checkup::of(config).await;
+    let host_checks = HostChecks::of(config).await;
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
     report.extend([
         Finding::of(
             "userfaultfd",
-            &checkup.userfaultfd,
+            &host_checks.userfaultfd,
             format!("Linux {kernel} can serve guests' memory"),
             "Boot Linux 6.1 or later, such as Debian 12's.",
         ),
-        Finding::of("fuse", &checkup.fuse, "/dev/fuse opens", "modprobe fuse"),
+        Finding::of("fuse", &host_checks.fuse, "/dev/fuse opens", "modprobe fuse"),
         Finding::of(
             "network",
-            &checkup.network,
+            &host_checks.network,
             "made a guest's namespace, with its TAP and its rules",
             "modprobe -a tun nf_tables nft_tproxy",
         ),
         Finding::of(
             "cgroups",
-            &checkup.jails,
+            &host_checks.jails,
             "made one with the cpu, memory and pids controllers",
             "Take any cgroup_disable= off the kernel's command line. In a container, mount \
              /sys/fs/cgroup writable.",
         ),
         Finding::of(
             "vmm",
-            &checkup.vmm,
+            &host_checks.vmm,
             "installed, in a version that will do",
             "apt-get install qemu-system-x86, or correct `qemu` or `firecracker`.",
         ),
         isolation(),
     ]);
-    let Some(guests) = checkup.guests(EMBEDDED).await else { return };
+    let Some(guests) = host_checks.guests(EMBEDDED).await else { return };
     report.add(match guests {
         Ok(compat) if compat.accelerator == Accelerator::Kvm => {
             Finding::ok("accelerator", format!("guests run under {compat}"))

@@ -14,7 +14,7 @@ pub fn why_ended(reason: EndReason) -> String {
 }
 
 pub(super) fn superseded(Located { sandbox, .. }: &Located) -> String {
-    match (&sandbox.setback, sandbox.state) {
+    match (&sandbox.last_failure, sandbox.state) {
         (Some((snapshot, reason)), State::Paused { .. }) if *snapshot == sandbox.snapshot => {
             reason.clone()
         }

@@ -13,7 +13,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 
 use crate::api_error::ApiError;
 use crate::caller::{API_KEY_HEADER, Caller};
-use crate::keyring::{Keyring, Known};
+use crate::keyring::{Keyring, KnownKey};
 
 /// What a key with `read` may GET. Anything else that is not listed in `scope_for` needs `write`.
 const READS: [&str; 26] = [
@@ -116,7 +116,7 @@ pub async fn admit(
     // An operator must be able to undo a rate that is too low, and a busy team must not
     // blind the monitoring.
     if !(matches!(needed, Scope::Operator | Scope::Monitor) && caller.may(needed)) {
-        spend(keyring, team)?;
+        count_request(keyring, team)?;
     }
     let allowed = caller.may(needed);
     // The request is logged before it is served, so that a client cannot avoid the log by hanging
@@ -136,8 +136,8 @@ pub async fn admit(
     Ok(next.run(request).await)
 }
 
-pub fn spend(keyring: &Keyring, team: &TeamName) -> Result<(), ApiError> {
-    keyring.spend(team).map_err(|rate| {
+pub fn count_request(keyring: &Keyring, team: &TeamName) -> Result<(), ApiError> {
+    keyring.count_request(team).map_err(|rate| {
         ApiError::too_fast(format_args!(
             "team {team} has a quota of {rate} requests a second; slow down, or ask an operator to \
              raise it"
@@ -167,19 +167,19 @@ pub async fn identify(
         known = keyring.find(&key);
     }
     match known {
-        Some(Known::Configured(key, id)) => Ok(Caller {
+        Some(KnownKey::Configured(key, id)) => Ok(Caller {
             team: TeamName::default(),
             key,
             token_owner: keyring.token_owner(id),
             scopes: Scope::ALL.into(),
         }),
-        Some(Known::Issued(key)) if key.revoked_at.is_some() => {
+        Some(KnownKey::Issued(key)) if key.revoked_at.is_some() => {
             Err(refused("the API key has been revoked"))
         }
-        Some(Known::Issued(key)) if key.expires_at <= UnixMillis::from(SystemTime::now()) => {
+        Some(KnownKey::Issued(key)) if key.expires_at <= UnixMillis::from(SystemTime::now()) => {
             Err(refused("the API key has expired"))
         }
-        Some(Known::Issued(ApiKey { team, id, scopes, .. })) => Ok(Caller {
+        Some(KnownKey::Issued(ApiKey { team, id, scopes, .. })) => Ok(Caller {
             team,
             key: KeyRef::Issued(id),
             token_owner: keyring.token_owner(id),

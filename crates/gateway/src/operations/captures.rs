@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::{Checkpoint, Rejection, SizedSnapshot, SnapshotFilter};
-use forkyard_encryption::Place;
+use forkyard_encryption::Purpose;
 use forkyard_model::limits::MAX_LABEL_CHARS;
 use forkyard_model::{Contents, SandboxId, SnapshotId, SnapshotName};
 use forkyard_rpc::control::{
@@ -102,7 +102,7 @@ impl Operations {
         let snapshot = SnapshotId(rand::random());
         let label = label.chars().take(MAX_LABEL_CHARS).collect();
         let (label, sealed_label) =
-            self.sealing.seal_text(Place::Checkpoint(snapshot), label).await?;
+            self.sealing.seal_text(Purpose::Checkpoint(snapshot), label).await?;
         let take = TakeCheckpoint { id, snapshot, label, sealed_label, provisional: true };
         self.detached(|this| async move {
             let located = this.when_settled(|| this.control.take_checkpoint(take.clone())).await?;
@@ -111,8 +111,8 @@ impl Operations {
                 Ok(Ok(Some(outcome))) => outcome.err(),
                 // The checkpoint has failed already, or later commands have pushed it out.
                 Ok(Ok(None)) => {
-                    let setback = this.get(take.id.clone()).await?.sandbox.setback;
-                    setback.filter(|(failed, _)| *failed == snapshot).map(|(_, why)| why)
+                    let last_failure = this.get(take.id.clone()).await?.sandbox.last_failure;
+                    last_failure.filter(|(failed, _)| *failed == snapshot).map(|(_, why)| why)
                 }
                 Ok(Err(no_answer)) => {
                     return Err(OperationError::unreachable(&located, no_answer.cause));
@@ -137,7 +137,7 @@ impl Operations {
     /// The command that a checkpoint came before.
     pub fn command_of(&self, checkpoint: &Checkpoint) -> String {
         let Checkpoint { snapshot, label, sealed_label, .. } = checkpoint;
-        self.sealing.open_text(Place::Checkpoint(*snapshot), label.clone(), sealed_label.as_ref())
+        self.sealing.open_text(Purpose::Checkpoint(*snapshot), label.clone(), sealed_label.as_ref())
     }
 
     /// Lets a checkpoint push out the oldest or, if its command never started, drops it.

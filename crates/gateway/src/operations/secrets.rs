@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use forkyard_catalog::{Rejection, SECRET_ID_PREFIX, Secret};
-use forkyard_encryption::{Place, Placeholder};
+use forkyard_encryption::{Placeholder, Purpose};
 use forkyard_model::limits::MAX_SECRET_BYTES;
 use forkyard_model::{Sealed, SecretId, SecretName, SecretRef, UnixMillis};
 use forkyard_rpc::control::{DeleteSecret, ListSecrets, SecretPage};
@@ -41,7 +41,7 @@ impl Operations {
         let seal = || {
             self.sealing.keys.seal(
                 &self.team,
-                Place::Placeholder(reference),
+                Purpose::Placeholder(reference),
                 &placeholder.to_string(),
             )
         };
@@ -68,7 +68,7 @@ impl Operations {
         metadata: Option<Metadata>,
     ) -> Outcome<Secret> {
         let old = self.secret(name_or_id).await?;
-        let place = Place::Placeholder(old.reference);
+        let place = Purpose::Placeholder(old.reference);
         let reseal = |it| {
             self.sealing.keys.seal(
                 &self.team,
@@ -117,7 +117,7 @@ impl Operations {
     pub fn placeholder_of(&self, secret: &Secret) -> Outcome<String> {
         Ok(match &secret.placeholder {
             Some(it) => {
-                self.sealing.keys.open(&self.team, Place::Placeholder(secret.reference), it)?
+                self.sealing.keys.open(&self.team, Purpose::Placeholder(secret.reference), it)?
             }
             None => Placeholder::named(&secret.name).to_string(),
         })
@@ -139,7 +139,7 @@ impl Operations {
              character; encode it first"
                 .to_owned()
         } else {
-            return Ok(self.sealing.keys.seal(&self.team, Place::Secret(secret), value)?);
+            return Ok(self.sealing.keys.seal(&self.team, Purpose::Secret(secret), value)?);
         };
         Err(Rejection::Invalid(cause).into())
     }

@@ -75,7 +75,7 @@ impl Operations {
 
     pub async fn team_usage(&self, scope: TeamScope) -> Outcome<UsageByTeam> {
         let (control, team) = self.client_for(scope);
-        Ok(control.spending(GetUsage { team }).await?)
+        Ok(control.usage(GetUsage { team }).await?)
     }
 
     /// Long-polls for the lifecycle lines after number `after`. With `None`, only finds the latest number.

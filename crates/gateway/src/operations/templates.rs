@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use forkyard_catalog::{
     Build, BuildBase, BuildFailure, BuildState, Item, Rejection, TemplateChange,
 };
-use forkyard_encryption::Place;
+use forkyard_encryption::Purpose;
 use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{Blob, BuildId, CacheKey, SnapshotName, TeamName, TemplateName, UnixMillis};
 use forkyard_rpc::ControlError;
@@ -39,7 +39,7 @@ impl Operations {
     /// Seals a failure's message for the catalog, because the message quotes the step that failed.
     pub async fn seal_failure(&self, build: BuildId, failure: BuildFailure) -> BuildFailure {
         let text = failure.message.chars().take(MAX_REASON_CHARS).collect();
-        let sealed = self.sealing.seal_text(Place::BuildFailure(build), text).await;
+        let sealed = self.sealing.seal_text(Purpose::BuildFailure(build), text).await;
         let (message, sealed_message) = sealed.unwrap_or_else(|why| (why.to_string(), None));
         BuildFailure { step: failure.step, message, sealed_message }
     }
@@ -64,7 +64,7 @@ impl Operations {
         if let BuildState::Failed(BuildFailure { message, sealed_message, .. }) = &mut build.state {
             let text = std::mem::take(message);
             *message =
-                self.sealing.open_text(Place::BuildFailure(id), text, sealed_message.as_ref());
+                self.sealing.open_text(Purpose::BuildFailure(id), text, sealed_message.as_ref());
         }
         Ok(Some(build)
             .filter(|it| it.template == *template)

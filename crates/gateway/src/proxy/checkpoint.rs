@@ -3,7 +3,7 @@
 use axum::body::Body;
 use axum::response::Response;
 use forkyard_agent_protocol::envd::{
-    Frame, FrameDecoder, MAX_MESSAGE_BYTES, START_PATH, StartRequest, begins_with_its_end,
+    Frame, FrameDecoder, MAX_MESSAGE_BYTES, START_PATH, StartRequest, starts_with_end_frame,
 };
 use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_model::Epoch;
@@ -30,7 +30,7 @@ pub async fn is_refusal(response: &mut Response) -> bool {
     }
     let mut chunks = std::mem::take(response.body_mut()).into_data_stream().fuse();
     let first = chunks.next().await;
-    let is_refusal = matches!(&first, Some(Ok(bytes)) if begins_with_its_end(bytes));
+    let is_refusal = matches!(&first, Some(Ok(bytes)) if starts_with_end_frame(bytes));
     *response.body_mut() = Body::from_stream(stream::iter(first).chain(chunks));
     is_refusal
 }

@@ -109,7 +109,7 @@ fn explained(
                 position.pass(&chunk);
                 (Ok(chunk), Some((chunks, position, why)))
             }
-            Err(_) if position.takes_a_frame() => {
+            Err(_) if position.is_between_frames() => {
                 let error = RpcError::new(Code::Unavailable, why.await.message());
                 (end_frame(Some(error)).map_err(axum::Error::new), None)
             }

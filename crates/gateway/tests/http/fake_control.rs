@@ -96,7 +96,7 @@ impl ControlState {
             deadline: UnixMillis(0),
             state: State::Running,
             checkpoints: Vec::new(),
-            setback: None,
+            last_failure: None,
             made_by: None,
             last_request: 0,
             recent: Vec::new(),

@@ -82,7 +82,7 @@ impl Region {
         let control = FakeControl::default();
         let (listener, control_address) = listen().await;
         let certs = TempDir::new().expect("a folder");
-        let authority = Authority::found(certs.path()).expect("a CA");
+        let authority = Authority::create_or_open(certs.path()).expect("a CA");
         credentials(&authority, "gateway");
         authority.keep_secret(Keys::FILE, Keys::generate).expect("sealing keys");
         let listener =

@@ -100,9 +100,9 @@ impl Pager for Service {
     }
 
     async fn prepare(&self, request: Request<Prepare>) -> Reply<()> {
-        let (Prepare { vm, contents, compact_sparing }, _) = self.check_sender(request).await?;
+        let (Prepare { vm, contents, compact_exempt }, _) = self.check_sender(request).await?;
         let vm = self.vm(vm)?;
-        if let Some(exempt) = compact_sparing {
+        if let Some(exempt) = compact_exempt {
             vm.compact(contents, &exempt).await;
         }
         Ok(Response::new(vm.prepare_capture(contents).await?))

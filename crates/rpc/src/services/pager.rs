@@ -122,7 +122,8 @@ pub struct Prepare {
     pub contents: Contents,
     /// If set, stored layers that are mostly unused are rewritten. The layers of the listed
     /// snapshots are exempt.
-    pub compact_sparing: Option<Vec<SnapshotId>>,
+    #[serde(rename = "compact_sparing")]
+    pub compact_exempt: Option<Vec<SnapshotId>>,
 }
 
 /// Takes the capture of a VM that is stopped. The VM may run again as soon as this is answered.

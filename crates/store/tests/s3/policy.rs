@@ -28,7 +28,7 @@ fn what_a_policy_for_one_prefix_forbids_is_not_needed() -> Result<()> {
         proxy.inject("GET /bucket/prefix/", &[Status(403); 4]);
         let absent = store.manifest(SnapshotId([1; 16])).await;
         assert!(matches!(absent, Err(Error::Missing { .. })), "{absent:?}");
-        assert_eq!(store.bookmark().await?, 0);
+        assert_eq!(store.story_cursor().await?, 0);
         store.put_ancestors(&[]).await?;
         assert!(store.ancestors().await.unwrap_err().is_transient());
         assert_eq!(proxy.unused_faults(), 0);

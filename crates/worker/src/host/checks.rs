@@ -13,7 +13,7 @@ use crate::error::Error;
 
 /// The outcome of each of the quick checks. They need root, and touch nothing of a worker that is
 /// running.
-pub struct Checkup {
+pub struct HostChecks {
     pub vmm: Result<Installed, Error>,
     pub userfaultfd: Result<(), Error>,
     pub fuse: Result<(), Error>,
@@ -22,7 +22,7 @@ pub struct Checkup {
     config: Option<Config>,
 }
 
-impl Checkup {
+impl HostChecks {
     /// With no config, the checks are for a worker that has the defaults.
     pub async fn of(config: Option<&Config>) -> Self {
         let vmm = match config {

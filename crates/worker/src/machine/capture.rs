@@ -31,7 +31,7 @@ pub struct CaptureOptions {
     /// Set if the disk must be whole without the memory. A disk-only capture flushes in any case.
     pub flush: Option<FlushFor>,
     /// Set to have the pager rewrite sparse stored layers, except those of the listed snapshots.
-    pub compact_sparing: Option<Vec<SnapshotId>>,
+    pub compact_exempt: Option<Vec<SnapshotId>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,8 +54,8 @@ impl Machine {
         snapshot: SnapshotId,
         options: CaptureOptions,
     ) -> Result<Captured, Error> {
-        let CaptureOptions { contents, flush, compact_sparing } = options;
-        let prepare = Prepare { vm: self.pager_vm.id, contents, compact_sparing };
+        let CaptureOptions { contents, flush, compact_exempt } = options;
+        let prepare = Prepare { vm: self.pager_vm.id, contents, compact_exempt };
         self.pager_vm.pager.prepare(prepare).await?;
         if contents == Contents::DiskOnly {
             self.ask_agent(HANDSHAKE_DEADLINE, AgentClient::flush).await?;

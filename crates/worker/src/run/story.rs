@@ -9,17 +9,17 @@ use std::time::{Duration, SystemTime};
 
 use forkyard_catalog::RunOrder;
 use forkyard_model::limits::{
-    CHAPTER_SPAN, COMMANDS_AN_HOUR, CONSOLE_LINES_AN_HOUR, MAX_LINE_BYTES,
+    COMMANDS_AN_HOUR, CONSOLE_LINES_AN_HOUR, MAX_LINE_BYTES, STORY_SEGMENT_SPAN,
 };
 use forkyard_model::story::{Kind, Line};
 use forkyard_model::{Epoch, RequestId, SandboxId, UnixMillis, WorkerName};
-use forkyard_store::Chapter;
+use forkyard_store::StorySegment;
 use parking_lot::Mutex;
 
-const LINES_PER_CHAPTER: usize = 500;
+const LINES_PER_SEGMENT: usize = 500;
 /// The most chapters that one run buffers. Beyond this, the oldest is lost even if it is not
 /// stored.
-const MAX_CHAPTERS: usize = 8;
+const MAX_SEGMENTS: usize = 8;
 const HOUR: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
@@ -28,7 +28,7 @@ pub struct Story(Arc<Mutex<StoryBuffer>>);
 struct StoryBuffer {
     /// The fields that all of the run's lines share, and the counter that numbers them.
     next_line: Line,
-    chapters: VecDeque<Draft>,
+    segments: VecDeque<Draft>,
     /// When each kind's hour began, and how many lines it has had in it.
     counts: BTreeMap<Kind, (UnixMillis, u32)>,
     /// The console's last line, which has not ended.
@@ -36,7 +36,7 @@ struct StoryBuffer {
 }
 
 struct Draft {
-    name: Chapter,
+    name: StorySegment,
     lines: Vec<Line>,
     stored: usize,
 }
@@ -60,7 +60,7 @@ impl Story {
         };
         let buffer = StoryBuffer {
             next_line,
-            chapters: VecDeque::new(),
+            segments: VecDeque::new(),
             counts: BTreeMap::new(),
             unfinished: Vec::new(),
         };
@@ -103,18 +103,18 @@ impl Story {
     }
 
     /// The chapters that have lines which the store lacks, each with all its lines.
-    pub(super) fn unstored(&self) -> Vec<(Chapter, Vec<Line>)> {
+    pub(super) fn unstored(&self) -> Vec<(StorySegment, Vec<Line>)> {
         let buffer = self.0.lock();
-        let drafts = buffer.chapters.iter().filter(|draft| draft.stored < draft.lines.len());
+        let drafts = buffer.segments.iter().filter(|draft| draft.stored < draft.lines.len());
         drafts.map(|draft| (draft.name, draft.lines.clone())).collect()
     }
 
     /// Notes that the store has the first `count` lines of a chapter.
-    pub(super) fn stored(&self, name: Chapter, count: usize) {
-        let chapters = &mut self.0.lock().chapters;
-        chapters.iter_mut().filter(|it| it.name == name).for_each(|it| it.stored = count);
-        while chapters.len() > 1 && chapters[0].stored == chapters[0].lines.len() {
-            chapters.pop_front();
+    pub(super) fn stored(&self, name: StorySegment, count: usize) {
+        let segments = &mut self.0.lock().segments;
+        segments.iter_mut().filter(|it| it.name == name).for_each(|it| it.stored = count);
+        while segments.len() > 1 && segments[0].stored == segments[0].lines.len() {
+            segments.pop_front();
         }
     }
 }
@@ -158,18 +158,18 @@ impl StoryBuffer {
 
     fn add(&mut self, line: Line) {
         let has_room = |draft: &Draft| {
-            let Chapter { begins, .. } = draft.name;
-            draft.lines.len() < LINES_PER_CHAPTER
-                && (begins..begins + CHAPTER_SPAN).contains(&line.at)
+            let StorySegment { begins, .. } = draft.name;
+            draft.lines.len() < LINES_PER_SEGMENT
+                && (begins..begins + STORY_SEGMENT_SPAN).contains(&line.at)
         };
         // The line for a command's end has the time of its start, so it may belong in an earlier
         // chapter.
-        match self.chapters.iter_mut().rfind(|draft| has_room(draft)) {
+        match self.segments.iter_mut().rfind(|draft| has_room(draft)) {
             Some(draft) => draft.lines.push(line),
             None => {
-                let name = Chapter { begins: line.at, mark: rand::random() };
-                self.chapters.drain(..(self.chapters.len() + 1).saturating_sub(MAX_CHAPTERS));
-                self.chapters.push_back(Draft { name, lines: vec![line], stored: 0 });
+                let name = StorySegment { begins: line.at, mark: rand::random() };
+                self.segments.drain(..(self.segments.len() + 1).saturating_sub(MAX_SEGMENTS));
+                self.segments.push_back(Draft { name, lines: vec![line], stored: 0 });
             }
         }
     }
@@ -199,6 +199,6 @@ mod tests {
         assert!(all.last().unwrap().contains("left out"));
 
         story.unstored().into_iter().for_each(|(name, lines)| story.stored(name, lines.len()));
-        assert_eq!((texts(&story).len(), story.0.lock().chapters.len()), (0, 1));
+        assert_eq!((texts(&story).len(), story.0.lock().segments.len()), (0, 1));
     }
 }

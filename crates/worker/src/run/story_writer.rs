@@ -82,12 +82,12 @@ impl Writer {
     /// Stores what is new in `story`. Returns whether all of it is stored now.
     async fn store(&self, story: &Story) -> bool {
         let _permit = self.writes.acquire().await;
-        for (chapter, lines) in story.unstored() {
-            if let Err(error) = self.store.put_chapter(chapter, &lines).await {
+        for (segment, lines) in story.unstored() {
+            if let Err(error) = self.store.put_story_segment(segment, &lines).await {
                 tracing::debug!(error = chain(&error), "cannot store a story yet");
                 return false;
             }
-            story.stored(chapter, lines.len());
+            story.stored(segment, lines.len());
         }
         true
     }

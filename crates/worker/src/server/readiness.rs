@@ -25,7 +25,7 @@ pub fn report(
 ) {
     let lease = fence.gate();
     lease.set_fenced(true);
-    health.judge_by(move || {
+    health.set_probe(move || {
         let mut pager = pager.clone();
         let has_lease = lease.is_open();
         let has_base =

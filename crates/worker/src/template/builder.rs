@@ -83,7 +83,7 @@ pub async fn build(
     let mut first = factory.clone().make(spec, Contents::DiskOnly).await?;
     start_and_run(&mut first, Source::Boot { disk: image.disk.clone() }, WARM_UP).await?;
     let options =
-        CaptureOptions { contents: Contents::Everything, flush: None, compact_sparing: None };
+        CaptureOptions { contents: Contents::Everything, flush: None, compact_exempt: None };
     first.capture_and_resume(snapshot, options).await?;
     first.destroy().await;
 

@@ -19,8 +19,8 @@ pub fn detail_without_tokens(api: &Api, located: &Located) -> SandboxDetail {
         (State::Paused { since }, None) => ("paused", since, Time::unless_never(sandbox.deadline)),
         (_, transit) => ("running", transit.unwrap_or(sandbox.deadline), None),
     };
-    let setback = sandbox.setback.as_ref().filter(|_| sandbox.is_at_rest());
-    let setback = setback.filter(|(snapshot, _)| *snapshot == sandbox.snapshot);
+    let last_failure = sandbox.last_failure.as_ref().filter(|_| sandbox.is_at_rest());
+    let last_failure = last_failure.filter(|(snapshot, _)| *snapshot == sandbox.snapshot);
     let on_timeout = match policy.on_timeout {
         OnTimeout::Kill => "kill",
         OnTimeout::Pause(_) => "pause",
@@ -46,7 +46,7 @@ pub fn detail_without_tokens(api: &Api, located: &Located) -> SandboxDetail {
         saved_at: sandbox.saves.last.map(|save| Time::of(save.at)),
         save_error: sandbox.saves.failure.as_ref().map(|(_, why)| why.clone()),
         last_move: sandbox.last_move.as_ref().map(autosave::describe_move),
-        paused_because: setback.map(|(_, why)| why.clone()),
+        paused_because: last_failure.map(|(_, why)| why.clone()),
     }
 }
 

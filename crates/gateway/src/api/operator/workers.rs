@@ -59,11 +59,11 @@ pub async fn get_drain(
     PathParameter(name): PathParameter<WorkerName>,
 ) -> Answer<Json<DrainStatus>> {
     let worker = describe_worker(find(&control, &name).await?);
-    let residents = control.residents(name).await.map_err(failed)?;
-    let sandboxes = residents.sandboxes.into_iter();
+    let worker_load = control.worker_load(name).await.map_err(failed)?;
+    let sandboxes = worker_load.sandboxes.into_iter();
     let sandboxes =
         sandboxes.map(|(sandbox_id, obstacle)| RemainingSandbox { sandbox_id, obstacle });
-    Ok(Json(DrainStatus { worker, sandboxes: sandboxes.collect(), uploads: residents.uploads }))
+    Ok(Json(DrainStatus { worker, sandboxes: sandboxes.collect(), uploads: worker_load.uploads }))
 }
 
 /// Forget a worker that is empty or lost. A lost one's sandboxes end, or go back to their last saves
@@ -104,7 +104,8 @@ pub async fn get_move(
     };
     let last = sandbox.last_move.as_ref();
     let paused = last.and_then(|it| Some(it.landed_at?.since(it.at) + start?));
-    let setback = sandbox.setback.clone().filter(|(snapshot, _)| *snapshot == sandbox.snapshot);
+    let last_failure =
+        sandbox.last_failure.clone().filter(|(snapshot, _)| *snapshot == sandbox.snapshot);
     Ok(Json(MoveStatus {
         sandbox_id: sandbox.id.to_string(),
         state: state.into(),
@@ -112,7 +113,7 @@ pub async fn get_move(
         from: last.map(|it| it.from.clone()),
         paused_ms: paused.map(|time| time.as_millis() as u64),
         start_ms: paused.and(start).map(|time| time.as_millis() as u64),
-        setback: setback.filter(|_| sandbox.is_at_rest()).map(|(_, why)| why),
+        last_failure: last_failure.filter(|_| sandbox.is_at_rest()).map(|(_, why)| why),
     }))
 }
 

@@ -44,7 +44,7 @@ impl Region {
         setrlimit(Resource::Nofile, files).unwrap();
         let dir = TempDir::new().unwrap();
         let store = Store::open(&Location::Folder(dir.path().join("store")), "region").unwrap();
-        let authority = Authority::found(&dir.path().join("certs")).unwrap();
+        let authority = Authority::create_or_open(&dir.path().join("certs")).unwrap();
         let credentials =
             block_on(async { authority.credentials(&"worker:lender".parse().unwrap()).unwrap() });
         let hosts = ["a", "b"].map(|host| {
