@@ -62,7 +62,7 @@ pub struct BaseDescription {
 }
 
 #[derive(Clone, Serialize, Deserialize, ToSchema)]
-#[serde(tag = "type", rename_all = "lowercase", rename_all_fields = "camelCase")]
+#[serde(tag = "type", rename_all = "lowercase")]
 pub enum RegistryLogin {
     Registry {
         username: String,
@@ -70,6 +70,7 @@ pub enum RegistryLogin {
         password: Hidden<String>,
     },
     Gcp {
+        #[serde(rename = "serviceAccountJson")]
         #[schema(value_type = String, write_only)]
         service_account_json: Hidden<String>,
     },
