@@ -31,12 +31,13 @@
 //! ```text
 //! Owner    worker lost ──► PlacingAgain ──► AskingWorker, up to 3 times
 //!                               │ control refuses
-//!          failed, superseded,  ▼            id is secret
+//!          failed,              ▼            id is secret
 //!          deadline ───────► GivingUp ─────► EndingSandbox ──────────────┐ with a `Discard` if
 //!                               │ id is known                            ▼ there is no quorum
 //!                               ▼                                   Answering ─► answer NotStarted
 //!                      ReadingBeforeEnd ─► EndingRun ─► ReadingAfterEnd ─┘
 //!                               └──── the run has changed ────┘
+//!          superseded ─► GivingUp if the id is secret; or else Superseded ─► ReadingAfterEnd
 //!
 //! Joiner   failed, worker lost ─► WaitingForOwner ─► CheckingOwner ─► AskingWorker, for up to 2 s
 //!          superseded ─► AskingWorker about the newer run, or answer Ok if there is none
@@ -107,6 +108,7 @@ enum State {
     CheckingOwner { cause: String },
     PlacingAgain { cause: String },
     GivingUp { reason: String },
+    Superseded { reason: String },
     EndingSandbox { reason: String },
     ReadingBeforeEnd { reason: String },
     EndingRun { reason: String },
@@ -228,7 +230,8 @@ impl Start {
             }
             // A failed end is not tried again later, since by then a client might have reached the run.
             (State::ReadingBeforeEnd { reason }, Event::Located(_))
-            | (State::EndingRun { reason }, Event::Ended(_)) => {
+            | (State::EndingRun { reason }, Event::Ended(_))
+            | (State::Superseded { reason }, Event::Done) => {
                 self.enter(State::ReadingAfterEnd { reason }, Action::ReadSandbox)
             }
             (State::ReadingAfterEnd { reason }, Event::Located(Ok(current))) => {
@@ -308,7 +311,15 @@ impl Start {
     /// The sandbox has been paused or given a newer run.
     fn on_superseded<E>(&mut self, current: Located) -> Action<E> {
         match self.role {
-            Role::Owner { .. } => self.give_up(reasons::superseded(&current)),
+            Role::Owner { visibility: Visibility::OwnerOnly, .. } => {
+                self.give_up(reasons::superseded(&current))
+            }
+            // The run is not ended. It may be in a pause that then fails, after which it serves on.
+            Role::Owner { .. } => {
+                let reason = reasons::superseded(&current);
+                let report = Action::ReportFailure(reason.clone());
+                self.enter(State::Superseded { reason }, report)
+            }
             Role::Joiner { .. } => self.follow(current),
         }
     }

@@ -216,6 +216,17 @@ fn the_catalog_explains_a_run_that_its_worker_does_not_have() {
 }
 
 #[test]
+fn a_known_run_whose_pause_is_called_off_is_not_ended() {
+    let reason = "it was paused or given a newer run first; connect to it again";
+    let mut driver = Driver::owner(AnyClient);
+    assert_eq!(driver.no_answer(false), Action::ReadSandbox);
+    assert_eq!(driver.control(Ok(paused())), gives_up(reason));
+    assert_eq!(driver.done(), Action::ReadSandbox);
+    assert_eq!(driver.control(Ok(run())), Action::CacheLocation(run().into()));
+    assert_eq!(driver.done(), not_started(reason));
+}
+
+#[test]
 fn a_known_run_is_placed_again_only_when_its_worker_is_lost() {
     assert_eq!(Driver::owner(AnyClient).no_answer(true), places_again());
 
