@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::error::{Error, cannot};
-use crate::system::{System, make_read_only_and_sync};
+use crate::system::{System, make_read_only_and_sync, modified};
 
 /// Several systems are kept because several versions of Forkyard may run on one host.
 pub const KEPT_SYSTEMS: usize = 3;
@@ -90,10 +90,6 @@ impl Cache {
     pub fn kernel(&self, hash: &blake3::Hash, code: &[u8]) -> Result<PathBuf, Error> {
         self.kernels.file(hash, code)
     }
-}
-
-pub fn modified(path: &Path) -> Option<SystemTime> {
-    path.metadata().and_then(|it| it.modified()).ok()
 }
 
 /// The cache's folder for entries of one kind.

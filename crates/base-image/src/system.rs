@@ -11,7 +11,6 @@ use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
 use crate::archive::Archive;
-use crate::cache::modified;
 use crate::error::{Error, cannot};
 use crate::{Settings, apt, tool};
 
@@ -173,4 +172,8 @@ pub fn make_read_only_and_sync(path: &Path) -> io::Result<()> {
         fs::set_permissions(path, Permissions::from_mode(0o444))?;
     }
     File::open(path)?.sync_all()
+}
+
+pub fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().and_then(|it| it.modified()).ok()
 }

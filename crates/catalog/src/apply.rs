@@ -34,7 +34,7 @@ use forkyard_model::{Revision, SnapshotId, WorkerName};
 use crate::{Catalog, Change, Command, Key, Proposal, Rejection, Row, Sandbox, Snapshot, Worker};
 pub use builds::BUILD_LEASE;
 use create_and_fork::StartOptions;
-pub use moves::TRANSIT_LIMIT;
+pub use deadlines::TRANSIT_LIMIT;
 use next_run::NextRun;
 use stories::EntryContext;
 pub use stories::first_line_of;

@@ -14,7 +14,8 @@ use aws_sdk_s3::{Client, Config};
 use object_store::aws::AmazonS3ConfigKey;
 use url::Url;
 
-use crate::location::{custom_endpoint, is_true};
+use crate::location::custom_endpoint;
+use crate::transport::is_true;
 use crate::{Error, Location, retry};
 
 const TIMEOUT: Duration = Duration::from_secs(10);

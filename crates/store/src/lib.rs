@@ -16,6 +16,7 @@ mod layer;
 mod location;
 mod names;
 mod objects;
+mod preparation;
 mod read;
 mod rekey;
 mod retry;

@@ -17,8 +17,6 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, sleep_until};
 
-use crate::location::is_true;
-
 /// A request with a longer body is judged by its progress.
 pub(crate) const SMALL_BYTES: usize = 256 << 10;
 
@@ -156,6 +154,11 @@ fn client(options: &ClientOptions) -> reqwest::Result<reqwest::Client> {
 /// Every large request is safe to repeat.
 fn failed(error: reqwest::Error) -> HttpError {
     HttpError::new(HttpErrorKind::Request, error.without_url())
+}
+
+/// Reads a boolean setting as `object_store` does.
+pub(crate) fn is_true(setting: Option<String>) -> bool {
+    setting.is_some_and(|it| matches!(&*it.to_ascii_lowercase(), "1" | "true" | "on" | "yes" | "y"))
 }
 
 #[cfg(test)]

@@ -19,8 +19,9 @@ use rcgen::{CertificateParams, Issuer, KeyPair};
 use rustls::pki_types::{CertificateDer, ServerName};
 
 use crate::certificate::CertificateInfo;
+use crate::certificate::DAY;
 use crate::files::{self, File, PRIVATE};
-use crate::profile::{self, DAY};
+use crate::profile;
 use crate::renewer::Renewer;
 use crate::trust::{TRUST_FILE, Trust};
 use crate::{BadCertificate, Credentials, Error, Expected, Identity, Role};

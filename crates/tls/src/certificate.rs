@@ -7,7 +7,10 @@ use webpki::{EndEntityCert, KeyUsage};
 
 use crate::Identity;
 use crate::error::system_time;
-use crate::profile::BACKDATED;
+
+pub const DAY: Duration = Duration::from_secs(86_400);
+/// A certificate is valid from this long before it was made, for a host whose clock is behind.
+pub const BACKDATED: Duration = DAY;
 
 /// Every node's certificate has this host name, so that TLS checks no address.
 pub const NODE_HOST: &str = "node.forkyard.invalid";

@@ -5,12 +5,8 @@ use std::time::{Duration, SystemTime};
 use rcgen::ExtendedKeyUsagePurpose::{ClientAuth, ServerAuth};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair, KeyUsagePurpose, SanType};
 
-use crate::certificate::{NODE_HOST, NODE_SCHEME};
+use crate::certificate::{BACKDATED, DAY, NODE_HOST, NODE_SCHEME};
 use crate::{Error, Identity};
-
-pub const DAY: Duration = Duration::from_secs(86_400);
-/// A certificate is valid from this long before it was made, for a host whose clock is behind.
-pub const BACKDATED: Duration = DAY;
 
 const CA_VALIDITY: Duration = DAY.saturating_mul(30 * 365);
 

@@ -10,8 +10,10 @@ use forkyard_model::{OnTimeout, Policy, SandboxId, Setting, SnapshotId, UnixMill
 
 use super::Entry;
 use super::checkpoints::trim_checkpoints;
-use super::moves::TRANSIT_LIMIT;
 use crate::{EndReason, Key, Rejection, Sandbox, Saves, State};
+
+/// How long a sandbox waits in transit for a worker.
+pub const TRANSIT_LIMIT: Duration = Duration::from_secs(120);
 
 /// The least time for which a sandbox goes on running after a pause of it has failed.
 pub(super) const RETRY_PAUSE_AFTER: Duration = Duration::from_secs(30);

@@ -10,13 +10,10 @@ use forkyard_model::limits::MAX_REASON_CHARS;
 use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, UnixMillis, WorkerName};
 
 use super::Entry;
-use super::deadlines::{RETRY_PAUSE_AFTER, paused};
+use super::deadlines::{RETRY_PAUSE_AFTER, TRANSIT_LIMIT, paused};
 use crate::{
     Cause, EndReason, LEASE, Move, Rejection, RunOrigin, Sandbox, Save, Saves, Snapshot, State,
 };
-
-/// How long a sandbox waits in transit for a worker.
-pub const TRANSIT_LIMIT: Duration = Duration::from_secs(120);
 
 /// A worker that is found to be gone this soon after a move may have been gone before it.
 const RECENT_MOVE: Duration = LEASE.saturating_mul(3);

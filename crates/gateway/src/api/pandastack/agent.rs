@@ -1,7 +1,5 @@
 //! Calls a sandbox's agent, as root. A guest writes the answers, so none is trusted.
 
-use std::fmt::Display;
-
 use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use forkyard_agent_protocol::envd::{self, MAX_MESSAGE_BYTES};
@@ -16,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::budget::Reservation;
+use super::failure::malformed;
 use super::{Answer, Region};
 use crate::api_error::ApiError;
 use crate::operations::OperationError;
@@ -123,12 +122,4 @@ pub fn refused(status: u16, message: String) -> ApiError {
         _ => StatusCode::BAD_GATEWAY,
     };
     ApiError::new(status, message)
-}
-
-pub fn malformed(cause: impl Display) -> ApiError {
-    let message = format_args!(
-        "the sandbox's answer was cut short, too long or malformed ({cause}); check that it runs, \
-         and try again"
-    );
-    ApiError::new(StatusCode::BAD_GATEWAY, message)
 }

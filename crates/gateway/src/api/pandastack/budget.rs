@@ -80,7 +80,7 @@ impl Reservation {
     pub fn json(self, value: impl Serialize) -> Answer<Response> {
         self.answer(
             "application/json",
-            serde_json::to_vec(&value).map_err(super::agent::malformed)?,
+            serde_json::to_vec(&value).map_err(super::failure::malformed)?,
         )
     }
 }

@@ -1,5 +1,7 @@
 //! PandaStack's form for a failure, and the refusal of what Forkyard does not have.
 
+use std::fmt::Display;
+
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use http::header::RETRY_AFTER;
@@ -57,4 +59,12 @@ pub async fn unsupported(method: Method, uri: Uri) -> ApiError {
         _ => format!("{method} {} is not supported; /openapi.json lists the routes", uri.path()),
     };
     ApiError::new(StatusCode::NOT_IMPLEMENTED, message)
+}
+
+pub fn malformed(cause: impl Display) -> ApiError {
+    let message = format_args!(
+        "the sandbox's answer was cut short, too long or malformed ({cause}); check that it runs, \
+         and try again"
+    );
+    ApiError::new(StatusCode::BAD_GATEWAY, message)
 }

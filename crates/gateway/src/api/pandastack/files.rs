@@ -121,7 +121,7 @@ impl FileInfo {
             name: entry.name,
             path: entry.path,
             is_dir: mode == 'd',
-            size: entry.size.parse().map_err(agent::malformed)?,
+            size: entry.size.parse().map_err(super::failure::malformed)?,
             mode: mode.into(),
             // A file may be dated later than the library can count.
             mtime: entry.modified_time.parse().unwrap_or(Timestamp::MAX).as_second(),

@@ -82,7 +82,7 @@ fn lines(body: Body, filter: StreamFilter) -> impl Stream<Item = Answer<String>>
     let batches =
         stream::try_unfold(Some((records, LineJoiner::default())), move |state| async move {
             let Some((mut records, mut joiner)) = state else { return Answer::Ok(None) };
-            Ok(Some(match records.try_next().await.map_err(agent::malformed)? {
+            Ok(Some(match records.try_next().await.map_err(super::failure::malformed)? {
                 Some(record) => (joiner.push(record, filter), Some((records, joiner))),
                 None => (joiner.flush(), None),
             }))
