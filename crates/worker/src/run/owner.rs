@@ -39,10 +39,11 @@
 //! # Who may change what
 //!
 //! | What | Written by | Read by |
-//! |---|---|---| | The state and the machine | This task | Nobody else | | The [`Status`] | This
-//! task | The servers, the run's egress, and the measuring of pressure | | The
-//! [requests](super::requests) | The reconciler | This task | | The [`Gate`] | The reconciler, and
-//! the renewal of the lease | This task, and whoever is about to serve |
+//! |---|---|---|
+//! | The state and the machine | This task | Nobody else |
+//! | The [`Status`] | This task | The servers, the run's egress, and the measuring of pressure |
+//! | The [requests](super::requests) | The reconciler | This task |
+//! | The [`Gate`] | The reconciler, and the renewal of the lease | This task, and whoever is about to serve |
 //!
 //! The task does one thing at a time. Only its waits, a start and a thaw are ever cancelled: a stop
 //! or a shut gate that arrives during a capture is seen after the capture.
@@ -53,22 +54,22 @@
 //! that no later worker takes a run which has died for one which never started.
 //!
 //! | Failure | Result |
-//! |---|---| | The start is refused, or fails before the record is sent | Control is told
-//! `NotStarted`. The guest has served nothing, so the run may be placed again | | The start fails
-//! later, the adoption fails, or the VMM or its memory is lost | Control is told `Failed` | | A
-//! capture fails | Its snapshot fails, and the run goes on if its guest can | | The pager dies |
-//! Control is told nothing here, and learns of the loss from the next incarnation |
+//! |---|---|
+//! | The start is refused, or fails before the record is sent | Control is told `NotStarted`. The guest has served nothing, so the run may be placed again |
+//! | The start fails later, the adoption fails, or the VMM or its memory is lost | Control is told `Failed` |
+//! | A capture fails | Its snapshot fails, and the run goes on if its guest can |
+//! | The pager dies | Control is told nothing here, and learns of the loss from the next incarnation |
 //!
 //! `Ending` always destroys the machine, and fails the captures that are still queued.
 //!
 //! # What a crash of the worker leaves
 //!
 //! | State | What the next worker does |
-//! |---|---| | `Starting`, with no record | It ends the VMM, and starts the run afresh | |
-//! `Serving`, `Blocked`, `Suspended` | It adopts the guest and thaws it, after resuming it if it
-//! was stopped and the gate is open | | `Paused` | It leaves the guest stopped for as long as the
-//! pause is ordered | | `Ending`, with a record | It ends the run if its order is gone, and reports
-//! it as failed if its VMM is. It never starts it again |
+//! |---|---|
+//! | `Starting`, with no record | It ends the VMM, and starts the run afresh |
+//! | `Serving`, `Blocked`, `Suspended` | It adopts the guest and thaws it, after resuming it if it was stopped and the gate is open |
+//! | `Paused` | It leaves the guest stopped for as long as the pause is ordered |
+//! | `Ending`, with a record | It ends the run if its order is gone, and reports it as failed if its VMM is. It never starts it again |
 
 mod active;
 mod adopt;
