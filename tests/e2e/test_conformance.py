@@ -1,6 +1,6 @@
 """What every VMM must do, under each accelerator. `--vmm` says which are run.
 
-The lines that it prints are the figures in docs/vmms.md.
+The lines that it prints are the figures in docs/internals/vmms.md.
 """
 
 import os

@@ -1,6 +1,7 @@
 //! userfaultfd, used from outside the process whose faults it reports.
 //!
-//! The `userfaultfd` crate needs libclang to build, which `cargo install` should not.
+//! These calls are our own because the `userfaultfd` crate lacks write-protected copy and the
+//! shared-memory features. It also needs libclang to build, which `cargo install` should not.
 //!
 //! No call here wakes a faulting thread except [`Userfault::unprotect`] and [`Userfault::wake`].
 
