@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::json;
 use utoipa::{IntoParams, ToSchema};
 
-use super::{Answer, Api, agent, events};
+use super::{Answer, Api, events};
 use crate::api::extract::{Id, Parameters};
 
 /// The limit on a log, which is more than an honest agent keeps.
