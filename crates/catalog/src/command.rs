@@ -2,7 +2,8 @@
 //!
 //! To add a command, add a variant here and an arm in `apply.rs`. Its name in logs and metrics is
 //! derived. A command that starts, stops or ends a run also goes in [`Command::time`], and one that
-//! users or operators ask for also goes in `audit.rs`.
+//! users or operators ask for also goes in `audit.rs`. `docs/internals/extending.md` has the
+//! other steps: the format level, the budget and the fixture.
 
 mod encoding;
 mod proposal;

@@ -1,4 +1,4 @@
-//! A guest's memory. This is the only place where the pager tells one VMM from another.
+//! A guest's memory. The pager's captures and binds see VMMs only through this trait.
 //!
 //! [`GuestMemory`] has two implementations:
 //! - [`MappedMemory`], under QEMU. The preload library's thread maps what the pager tells it to,

@@ -107,7 +107,8 @@ impl MappedMemory {
         }
         let spans: RangeSet<_> = plan.shared.iter().map(|(range, _)| range.clone()).collect();
         let spans = Vec::from_iter(spans);
-        // The layer with the most extents is laid under all the others in a few long mappings.
+        // To save mappings, the layer with the most extents is mapped first, over each whole span.
+        // The other layers' extents are then mapped on top of it.
         let mut by_layer = Vec::from_iter(by_layer);
         by_layer.sort_by_key(|(_, ranges)| Reverse(ranges.len()));
         for (number, (layer, ranges)) in by_layer.iter().enumerate() {

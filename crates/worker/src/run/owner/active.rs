@@ -66,7 +66,7 @@ impl Owner {
                 Action::Resume => machine.resume_and_thaw().await?,
                 Action::Suspend => {
                     machine.stop().await?;
-                    tracing::warn!("frozen until the worker has a lease");
+                    tracing::warn!("suspended until the worker has a lease");
                     metrics::counter!(stats::SUSPENSIONS).increment(1);
                 }
             }
@@ -74,8 +74,8 @@ impl Owner {
         Ok(next)
     }
 
-    /// Takes one capture. A capture that fails is no error here: if it has cost the guest its life,
-    /// the next step finds that out.
+    /// Takes one capture. A capture that fails is no error here: if the failure has ended the
+    /// guest, the next step finds that out.
     async fn capture(
         &self,
         machine: &mut Machine,
