@@ -315,8 +315,10 @@ pub fn rejection<T: std::fmt::Debug>(outcome: Result<T, ControlError>) -> Reject
     }
 }
 
-pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
-    let waiting = async {
+#[track_caller]
+pub fn eventually<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> impl Future<Output = T> {
+    let caller = std::panic::Location::caller();
+    let waiting = async move {
         loop {
             match attempt().await {
                 Some(value) => return value,
@@ -324,7 +326,8 @@ pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Option<T>) -> T {
             }
         }
     };
-    tokio::time::timeout(Duration::from_secs(60), waiting)
-        .await
-        .expect("it happens within a minute")
+    async move {
+        let outcome = tokio::time::timeout(Duration::from_secs(60), waiting).await;
+        outcome.unwrap_or_else(|_| panic!("what {caller} waits for took over a minute"))
+    }
 }
