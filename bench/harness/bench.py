@@ -4,7 +4,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness import host
@@ -80,8 +80,7 @@ class Bench:
         """Flattens a snapshot in a region's folder store: by default its only one, the template."""
         store = client.region.folder / "store"
         [manifest] = store.glob(f"*/manifests/{snapshot or '*'}")
-        vmm, *_ = wait_for("a VMM", lambda: client.region.vmms("worker-1"))
-        command = Path(f"/proc/{vmm.pid}/cmdline").read_text().split("\0")[:-1]
+        command = wait_for("a VMM", lambda: _vmm_command(client.region))
         with self.folder() as folder:
             cluster = manifest.parent.parent.name
             self.tool("flatten", store, cluster, manifest.name, folder)
@@ -120,3 +119,13 @@ class Bench:
     def fork_once(self, name: str, parent: Sandbox, mib: int) -> None:
         with self.sample_fork(name, parent, mib):
             pass
+
+
+def _vmm_command(region: Region) -> list[str] | None:
+    """A VMM's command line, which is empty while its process is still starting or is ending."""
+    for vmm in region.vmms("worker-1"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            line = Path(f"/proc/{vmm.pid}/cmdline").read_text()
+            if "memory-backend-file" in line:
+                return line.split("\0")[:-1]
+    return None
