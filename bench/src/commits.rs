@@ -21,9 +21,10 @@ const REST: Duration = Duration::from_millis(500);
 
 pub async fn run(binary: &Path, dir: &Path, rounds: usize) -> Result<Value> {
     let controls = Controls::start(binary, dir)?;
-    let etcd = Etcd::start(dir).await?;
     // The workers pull no assignments, to be fair to etcd, whose keys nothing watches.
     let _fleet = Fleet::join(&controls, WORKERS, 1 << 20).await?;
+    // Only now have the control nodes bound their ports, which etcd could otherwise be given too.
+    let etcd = Etcd::start(dir).await?;
     let leader = controls.client("gateway")?;
     let mut figures = Map::new();
     for clients in CLIENTS {
