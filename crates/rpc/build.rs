@@ -174,6 +174,7 @@ fn main() -> io::Result<()> {
             ("evict", "LayerIds", "Nothing"),
             ("empty_cache", "Nothing", "Nothing"),
             ("uncopied", "Nothing", "Bytes"),
+            ("usage", "Nothing", "Usage"),
         ],
     )
 }

@@ -8,6 +8,7 @@ mod error;
 pub mod guest;
 pub mod jail;
 pub mod mapping;
+pub mod memory;
 pub mod namespace;
 pub mod pagemap;
 pub mod tap;

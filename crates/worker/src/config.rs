@@ -1,16 +1,18 @@
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS};
 use forkyard_model::{Accelerator, Resources, WorkerName};
+use forkyard_rpc::pager::MemoryLimits;
 use forkyard_store::Location;
-use forkyard_sys::IoContext;
+use forkyard_sys::{IoContext, memory};
 use serde::{Deserialize, Deserializer, Serialize};
 use tokio::net::TcpListener;
 
 use crate::error::Error;
-use crate::resources::{cores, host_memory_bytes};
+use crate::resources::cores;
 
 /// Most sandboxes are idle most of the time.
 const DEFAULT_VCPUS_PER_CORE: u64 = 32;
@@ -36,6 +38,15 @@ pub struct Config {
     /// memory less the reserve.
     pub memory_mib: Option<u64>,
     pub vcpus: Option<u64>,
+    /// The most RAM that the worker, its pager, its VMMs and their layers may take together. The
+    /// default is the host's memory, or its cgroup's limit, less the reserve.
+    pub memory_budget_mib: Option<u64>,
+    /// The most that spilled memory may take of the disk. By default, only the disk's reserve
+    /// limits it.
+    pub spill_mib: Option<u64>,
+    /// How long a sandbox is idle before its memory is spilled. 0 means never.
+    #[serde(default = "default_shrink_idle_seconds")]
+    pub shrink_idle_seconds: u32,
     /// With less memory than this available, the worker takes no more work. The default is a
     /// twentieth of the host's memory, from 256 MiB to 4 GiB.
     pub reserve_memory_mib: Option<u64>,
@@ -102,6 +113,10 @@ fn default_base_memory_mib() -> u32 {
     512
 }
 
+fn default_shrink_idle_seconds() -> u32 {
+    30
+}
+
 fn default_spare_vmms() -> usize {
     4
 }
@@ -134,6 +149,9 @@ impl Config {
             advertise_host: None,
             memory_mib: None,
             vcpus: None,
+            memory_budget_mib: None,
+            spill_mib: None,
+            shrink_idle_seconds: default_shrink_idle_seconds(),
             reserve_memory_mib: None,
             reserve_disk_mib: None,
             tied_to_pid: None,
@@ -170,7 +188,7 @@ impl Config {
         let addresses = self.controls.iter().try_for_each(|it| forkyard_rpc::check_address(it));
         addresses.map_err(|error| Error::Config(format!("in `controls`, {error}")))?;
         self.check_vmm()?;
-        let host_mib = host_memory_bytes() >> 20;
+        let host_mib = memory::total_bytes() >> 20;
         if self.memory_mib.is_none() && self.memory_reserve_bytes() >> 20 >= host_mib {
             let cure = format!("`reserve_memory_mib` must be under the host's {host_mib} MiB");
             return Err(Error::Config(cure));
@@ -243,7 +261,7 @@ impl Config {
     }
 
     pub(crate) fn capacity(&self) -> Resources {
-        let unreserved = host_memory_bytes().saturating_sub(self.memory_reserve_bytes());
+        let unreserved = memory::total_bytes().saturating_sub(self.memory_reserve_bytes());
         Resources {
             vcpus: self.vcpus.unwrap_or(cores() as u64 * DEFAULT_VCPUS_PER_CORE),
             memory_mib: self.memory_mib.unwrap_or(unreserved >> 20),
@@ -251,8 +269,21 @@ impl Config {
     }
 
     pub(crate) fn memory_reserve_bytes(&self) -> u64 {
-        let default = || (host_memory_bytes() / 20).clamp(256 << 20, 4 << 30);
+        let default = || (memory::total_bytes() / 20).clamp(256 << 20, 4 << 30);
         self.reserve_memory_mib.map_or_else(default, |mib| mib.saturating_mul(1 << 20))
+    }
+
+    pub(crate) fn memory_limits(&self) -> MemoryLimits {
+        let bytes = |mib: u64| mib.saturating_mul(1 << 20);
+        let reserve_bytes = self.memory_reserve_bytes();
+        let most = memory::total_bytes().saturating_sub(reserve_bytes);
+        let idle = Duration::from_secs(self.shrink_idle_seconds.into());
+        MemoryLimits {
+            budget_bytes: self.memory_budget_mib.map_or(most, bytes).min(most),
+            reserve_bytes,
+            spill_bytes: self.spill_mib.map_or(u64::MAX, bytes),
+            shrink_after: Some(idle).filter(|it| !it.is_zero()),
+        }
     }
 
     pub(crate) fn disk_reserve_bytes(&self) -> u64 {

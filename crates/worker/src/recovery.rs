@@ -66,6 +66,7 @@ pub async fn find_or_start_pager(
         cache_dir: CACHE.into(),
         cache_bytes: config.cache_mib.saturating_mul(1 << 20),
         reserve_bytes: config.disk_reserve_bytes(),
+        memory: config.memory_limits(),
         incarnation,
         tied: config.tied_to_pid.is_some(),
     };

@@ -249,6 +249,10 @@ impl Pager for Service {
         self.blocking(|snapshots| _ = snapshots.reclaimer.empty_cache()).await
     }
 
+    async fn usage(&self, _: Request<()>) -> Reply<Usage> {
+        self.blocking(|it| Usage { shared_bytes: it.memory_bytes(), ..Usage::default() }).await
+    }
+
     async fn uncopied(&self, _: Request<()>) -> Reply<Bytes> {
         self.blocking(LocalSnapshots::uncopied_bytes).await
     }

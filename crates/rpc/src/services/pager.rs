@@ -9,6 +9,7 @@
 use std::fmt;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use forkyard_catalog::Lender;
 use forkyard_model::{Contents, Encryption, Incarnation, LayerId, LayerUse, ObjectKey};
@@ -39,10 +40,23 @@ pub struct Config {
     pub cache_bytes: u64,
     /// The free space that the worker tries to keep in `dir`.
     pub reserve_bytes: u64,
+    pub memory: MemoryLimits,
     pub incarnation: Incarnation,
     /// Whether the pager ends when its standard input, which is a pipe or a pidfd, becomes
     /// readable.
     pub tied: bool,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct MemoryLimits {
+    /// The most that the worker, its pager, its VMMs and its layers may have in memory together.
+    pub budget_bytes: u64,
+    /// The memory that must stay available on the host, and under each of the worker's cgroups.
+    pub reserve_bytes: u64,
+    /// The most that spill files may take of the disk.
+    pub spill_bytes: u64,
+    /// How long a guest is idle before it is shrunk. With `None`, only pressure shrinks a guest.
+    pub shrink_after: Option<Duration>,
 }
 
 pub type Layers = Vec<LayerUse>;
@@ -214,4 +228,38 @@ pub struct InUse {
     pub snapshots: Vec<SnapshotId>,
     /// The layers in the cache on disk.
     pub cached: LayerIds,
+}
+
+/// The memory that a pager's VMs and layers take, as of its last measurement.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub budget_bytes: u64,
+    /// All that counts against the budget: every VMM, the layers, the pager and its worker.
+    pub used_bytes: u64,
+    /// The part of `used_bytes` that is in layers.
+    pub shared_bytes: u64,
+    /// The size, before compression, of the pages that are in spill files and not in memory.
+    pub spilled_bytes: u64,
+    /// How much more the spill files may take of the disk.
+    pub spill_room_bytes: u64,
+    /// Whether the pager is taking memory from guests that are not idle, to stay within the budget.
+    pub under_pressure: bool,
+    /// Why the pager cannot free enough memory, if it cannot. Guests that grow then wait.
+    pub shortage: Option<String>,
+    pub vms: Vec<VmUsage>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct VmUsage {
+    pub vm: VmId,
+    /// The memory that this VMM alone has: its guest's private pages, and the VMM's own.
+    pub private_bytes: u64,
+    /// The guest's pages that are in layers in memory, whoever else uses them.
+    pub shared_bytes: u64,
+    /// The guest's pages that are in spill files and not in memory, before compression.
+    pub spilled_bytes: u64,
+    /// Whether the guest has been idle since it was last shrunk.
+    pub shrunk: bool,
+    /// Whether the guest is waiting for the host to have memory.
+    pub waiting: bool,
 }

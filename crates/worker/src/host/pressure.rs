@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use crate::config::Config;
 use crate::host::folder::SCRATCH;
 use crate::pager::Pager;
-use crate::resources::{available_memory_bytes, free_disk_bytes};
+use crate::resources::free_disk_bytes;
 use crate::stats;
 
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
@@ -71,7 +71,7 @@ impl Pressure {
             let guests = footprints();
             let measure = move || Reading {
                 undirtied: measure_vmms(guests),
-                available: available_memory_bytes(),
+                available: forkyard_sys::memory::available_bytes(),
                 uncopied,
                 free_disk: free_disk_bytes(SCRATCH),
             };

@@ -69,6 +69,7 @@ pub async fn build(
         cache_dir: dir.join("cache"),
         cache_bytes: config.cache_mib.saturating_mul(1 << 20),
         reserve_bytes: 0,
+        memory: pager::MemoryLimits { shrink_after: None, ..config.memory_limits() },
         incarnation: Incarnation(rand::random()),
         tied: true,
     };
