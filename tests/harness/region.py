@@ -120,6 +120,7 @@ class Region:
         options: Sequence[str] = (),
         env: dict[str, str] | None = None,
         output: IO[bytes] | None = None,
+        prefix: Sequence[str] = (),
     ) -> None:
         self.binary = binary
         self.folder = folder
@@ -127,7 +128,7 @@ class Region:
         # `dev` when this process ends.
         command = ["setpriv", "--pdeathsig=TERM", str(binary), "dev", "--offline", "--port=0"]
         self.dev = subprocess.Popen(
-            [*command, f"--dir={folder}", *options],
+            [*prefix, *command, f"--dir={folder}", *options],
             env=os.environ | (env or {}),
             cwd=folder.parent,
             stdout=output,
