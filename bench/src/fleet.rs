@@ -41,8 +41,12 @@ impl Fleet {
             let caller =
                 Caller { cluster, worker: offer.name.clone(), incarnation: offer.incarnation };
             leader.register(Register { offer, cluster }).await?;
-            let renew =
-                Renew { caller: caller.clone(), cached: Some(cached.clone()), refusing: None };
+            let renew = Renew {
+                caller: caller.clone(),
+                cached: Some(cached.clone()),
+                refusing: None,
+                memory: None,
+            };
             fleet.tasks.spawn(renew_lease(leader.clone(), renew));
             fleet.workers.push((leader, caller));
         }

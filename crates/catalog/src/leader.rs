@@ -3,6 +3,7 @@
 pub(crate) mod budget;
 pub(crate) mod holds;
 pub(crate) mod leases;
+pub(crate) mod memory;
 pub(crate) mod moves;
 pub(crate) mod placement;
 pub(crate) mod planner;

@@ -34,6 +34,9 @@ pub use checks::source::{NewSandbox, Source};
 pub use command::{Attribution, Child, Command, FORMAT_LEVEL, Proposal};
 pub use leader::budget::{Growth, share_of};
 pub use leader::leases::{LEASE, Lease, Leases, MARGIN, RENEW_EVERY};
+pub use leader::memory::{
+    MAX_NAMED_TO_MOVE, MemoryReport, VMM_BYTES, WorkerMemory, expected_bytes,
+};
 pub use leader::planner::Planner;
 pub use query::MAX_BATCH_ROWS;
 pub use query::counts::RegionCounts;

@@ -16,9 +16,13 @@ pub enum Rejection {
     Ended { id: SandboxId, reason: EndReason },
     #[error("template {name} was not found; {}", alternatives(known))]
     UnknownTemplate { name: TemplateName, known: Vec<TemplateName> },
-    /// The leader found no worker to plan with. The text names the cause and the cure.
+    /// No worker has room now, though one may later. The text names the cause and the cure.
     #[error("no capacity: {0}")]
     NoCapacity(String),
+    /// None of the region's workers could take the run even if it were empty, so waiting is of no
+    /// use. Below format level 2, the leader says [`Self::NoCapacity`] instead.
+    #[error("no capacity: {0}")]
+    NoSuitableWorker(String),
     /// The plan was overtaken by another entry. Planning again may succeed.
     #[error("worker {0} filled up or went away while the request was being placed; try again")]
     Overtaken(WorkerName),

@@ -168,9 +168,11 @@ impl ApiError {
                 .not_to_be_repeated()
                 .with_error_code("quota_exceeded"),
             KeyReused => with(StatusCode::CONFLICT).with_error_code("idempotency_request_mismatch"),
-            NoCapacity(_) | Overtaken(_) => with(StatusCode::SERVICE_UNAVAILABLE)
-                .of_kind(ErrorKind::Capacity)
-                .with_error_code("sandbox_capacity_unavailable"),
+            NoCapacity(_) | NoSuitableWorker(_) | Overtaken(_) => {
+                with(StatusCode::SERVICE_UNAVAILABLE)
+                    .of_kind(ErrorKind::Capacity)
+                    .with_error_code("sandbox_capacity_unavailable")
+            }
             WorkerSilent(_) | Pausing(_) => with(StatusCode::SERVICE_UNAVAILABLE),
             NotCaptured(_) | Superseded(_) | StaleEpoch(_) | OrderClosed(_) | IdTaken(_)
             | Collected(_) => with(StatusCode::INTERNAL_SERVER_ERROR).not_to_be_repeated(),

@@ -1,5 +1,6 @@
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -16,6 +17,16 @@ use crate::resources::cores;
 
 /// Most sandboxes are idle most of the time.
 const DEFAULT_VCPUS_PER_CORE: u64 = 32;
+/// By default a worker also offers a vCPU for this much memory, so that memory runs out first.
+const DEFAULT_MIB_PER_VCPU: u64 = 256;
+
+const DEFAULT_OVERCOMMIT: f64 = 20.0;
+/// The pager cannot spill the private pages of Firecracker's guests.
+const DEFAULT_FIRECRACKER_OVERCOMMIT: f64 = 4.0;
+const OVERCOMMIT: RangeInclusive<f64> = 1.0..=100.0;
+
+/// Workers that split a host each get at least this budget, so that each can run a few guests.
+const MIN_SPLIT_BUDGET_MIB: u64 = 2048;
 
 const MAX_SPARE_VMMS: usize = 1024;
 
@@ -34,9 +45,11 @@ pub struct Config {
     pub store: Location,
     /// The name or address that gateways use, if it is not the one listened on.
     pub advertise_host: Option<String>,
-    /// The most memory that the worker's sandboxes may have in all. The default is the host's
-    /// memory less the reserve.
+    /// The most memory that the worker's sandboxes may have in all. The default is the budget
+    /// times `memory_overcommit`.
     pub memory_mib: Option<u64>,
+    /// How many times its budget the worker offers to sandboxes, if `memory_mib` is not set.
+    pub memory_overcommit: Option<f64>,
     pub vcpus: Option<u64>,
     /// The most RAM that the worker, its pager, its VMMs and their layers may take together. The
     /// default is the host's memory, or its cgroup's limit, less the reserve.
@@ -148,6 +161,7 @@ impl Config {
             store,
             advertise_host: None,
             memory_mib: None,
+            memory_overcommit: None,
             vcpus: None,
             memory_budget_mib: None,
             spill_mib: None,
@@ -182,9 +196,7 @@ impl Config {
         if self.spare_vmms > MAX_SPARE_VMMS {
             return Err(Error::Config(format!("`spare_vmms` may be at most {MAX_SPARE_VMMS}")));
         }
-        if self.memory_mib == Some(0) || self.vcpus == Some(0) {
-            return Err(Error::Config("`memory_mib` and `vcpus` must be above zero".into()));
-        }
+        self.check_capacity()?;
         let addresses = self.controls.iter().try_for_each(|it| forkyard_rpc::check_address(it));
         addresses.map_err(|error| Error::Config(format!("in `controls`, {error}")))?;
         self.check_vmm()?;
@@ -217,6 +229,24 @@ impl Config {
             image: self.image.checked()?,
             ..self
         })
+    }
+
+    fn check_capacity(&self) -> Result<(), Error> {
+        let wrong = match self.memory_overcommit {
+            Some(_) if self.memory_mib.is_some() => {
+                "set `memory_mib` or `memory_overcommit`, not both".to_owned()
+            }
+            Some(ratio) if !OVERCOMMIT.contains(&ratio) => {
+                let (least, most) = OVERCOMMIT.into_inner();
+                format!("`memory_overcommit` is {ratio}; use {least} to {most}")
+            }
+            _ if [self.memory_mib, self.memory_budget_mib, self.vcpus].contains(&Some(0)) => {
+                "`memory_mib` and `vcpus` must be above zero, and so must `memory_budget_mib`"
+                    .into()
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Config(wrong))
     }
 
     fn check_vmm(&self) -> Result<(), Error> {
@@ -260,12 +290,26 @@ impl Config {
         Ok(address)
     }
 
-    pub(crate) fn capacity(&self) -> Resources {
-        let unreserved = memory::total_bytes().saturating_sub(self.memory_reserve_bytes());
-        Resources {
-            vcpus: self.vcpus.unwrap_or(cores() as u64 * DEFAULT_VCPUS_PER_CORE),
-            memory_mib: self.memory_mib.unwrap_or(unreserved >> 20),
-        }
+    /// The most that sandboxes may reserve. Unless the operator has set `memory_mib`, only a worker
+    /// whose pager keeps a budget offers more memory than it has.
+    pub(crate) fn capacity(&self, keeps_a_budget: bool) -> Resources {
+        let ratio = match (self.memory_overcommit, &self.firecracker) {
+            _ if !keeps_a_budget => 1.0,
+            (Some(ratio), _) => ratio,
+            (None, Some(_)) => DEFAULT_FIRECRACKER_OVERCOMMIT,
+            (None, None) => DEFAULT_OVERCOMMIT,
+        };
+        let budget_mib = self.memory_limits().budget_bytes >> 20;
+        let memory_mib = self.memory_mib.unwrap_or((budget_mib as f64 * ratio) as u64);
+        let vcpus =
+            (cores() as u64 * DEFAULT_VCPUS_PER_CORE).max(memory_mib / DEFAULT_MIB_PER_VCPU);
+        Resources { vcpus: self.vcpus.unwrap_or(vcpus), memory_mib }
+    }
+
+    /// The budget of each of `workers` that split this host's memory evenly.
+    pub fn split_budget_mib(&self, workers: u64) -> u64 {
+        let whole_mib = self.memory_limits().budget_bytes >> 20;
+        (whole_mib / workers).max(MIN_SPLIT_BUDGET_MIB).max(2 * u64::from(self.base_memory_mib))
     }
 
     pub(crate) fn memory_reserve_bytes(&self) -> u64 {
@@ -289,5 +333,57 @@ impl Config {
     pub(crate) fn disk_reserve_bytes(&self) -> u64 {
         let disk = rustix::fs::statvfs(&self.dir).map_or(0, |disk| disk.f_blocks * disk.f_frsize);
         self.reserve_disk_mib.map_or((disk / 20).min(2 << 30), |mib| mib.saturating_mul(1 << 20))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// The config of a worker with a budget of 100 MiB, and these keys besides.
+    fn config(mut keys: serde_json::Value) -> Config {
+        for (key, value) in [
+            ("name", json!("w")),
+            ("dir", json!("w")),
+            ("node_certificate", json!("w.pem")),
+            ("listen", json!("127.0.0.1:1")),
+            ("proxy_listen", json!("127.0.0.1:2")),
+            ("controls", json!([])),
+            ("store", json!("s3://bucket/prefix")),
+            ("memory_budget_mib", json!(100)),
+        ] {
+            keys[key] = value;
+        }
+        serde_json::from_value(keys).unwrap()
+    }
+
+    #[test]
+    fn a_worker_offers_a_multiple_of_its_budget() {
+        for (keys, with_budget, without) in [
+            (json!({}), 2000, 100),
+            (json!({"firecracker": "firecracker"}), 400, 100),
+            (json!({"memory_overcommit": 1.5}), 150, 100),
+            (json!({"memory_mib": 777}), 777, 777),
+        ] {
+            let config = config(keys);
+            assert_eq!(
+                [true, false].map(|it| config.capacity(it).memory_mib),
+                [with_budget, without]
+            );
+        }
+        assert_eq!(config(json!({"memory_mib": 1 << 30})).capacity(true).vcpus, 1 << 22);
+    }
+
+    #[test]
+    fn a_ratio_that_cannot_apply_is_refused() {
+        for (keys, words) in [
+            (json!({"memory_overcommit": 0.5}), "use 1 to 100"),
+            (json!({"memory_overcommit": 2, "memory_mib": 512}), "not both"),
+        ] {
+            let error = config(keys).check_capacity().unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
     }
 }

@@ -22,7 +22,7 @@ use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::control::membership::Membership;
-use crate::host::pressure::Refusal;
+use crate::host::pressure::Pressure;
 use crate::machine::{CaptureOptions, FlushFor, MachineSpec, Spares};
 use crate::recovery::Recovered;
 use crate::run::{OpenedOrder, Origin, Run, RunIdentity, RunServices, SOURCE_ENDED, Stories};
@@ -39,7 +39,7 @@ pub struct Reconciler {
     table: watch::Sender<RunTable>,
     snapshots: HashMap<SnapshotId, TrackedSnapshot>,
     services: RunServices,
-    refusal: Refusal,
+    pressure: Arc<Pressure>,
     uses: Uses,
 }
 
@@ -79,7 +79,7 @@ impl Reconciler {
         spares: Arc<Spares>,
         membership: Arc<Membership>,
         egress: Arc<Egress>,
-        refusal: Refusal,
+        pressure: Arc<Pressure>,
         uses: Uses,
     ) -> (Self, Runs) {
         let (table, observed) = watch::channel(RunTable::default());
@@ -94,7 +94,7 @@ impl Reconciler {
             table,
             snapshots: HashMap::new(),
             services: RunServices { spares, membership, egress, stories },
-            refusal,
+            pressure,
             uses,
         };
         (reconciler, observed)
@@ -163,7 +163,7 @@ impl Reconciler {
     fn origin_of(&mut self, order: &RunOrder, replaces_a_run: bool, revision: Revision) -> Origin {
         let snapshot = self.track(order.snapshot, revision).snapshot.clone();
         // A rollback takes the room of the run that it ends, and refusing it could lose both.
-        if let Some(reason) = self.refusal.borrow().clone().filter(|_| !replaces_a_run) {
+        if !replaces_a_run && let Err(reason) = self.pressure.admit(order.shape) {
             return Origin::Refused { reason };
         }
         match OpenedOrder::open(order, &self.services.membership.keys) {
@@ -231,7 +231,7 @@ impl Reconciler {
         let destination = Destination::of(order);
         let is_save = destination == Destination::Store(UploadPurpose::Save);
         // Pauses and saves free or protect state, so they go on under pressure.
-        let refusal = self.refusal.borrow().clone().filter(|_| !is_save);
+        let refusal = self.pressure.refusal().filter(|_| !is_save);
         match (self.runs.get(&(order.source.clone(), order.epoch)), refusal) {
             // The last worker took this capture, and children may be running from it.
             _ if snapshot.changed.get().is_some() => {}

@@ -14,7 +14,7 @@ mod story;
 mod story_writer;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use egress::{NetworkPolicy, RunEgress};
 use forkyard_catalog::RunOrder;
@@ -38,8 +38,7 @@ use tracing::Instrument;
 use crate::control::gate::Gate;
 use crate::control::membership::Membership;
 use crate::guest::GuestClient;
-use crate::host::pressure::Footprint;
-use crate::machine::{CaptureOptions, Spares};
+use crate::machine::{CaptureOptions, MachineRecord, Spares};
 use crate::snapshot::Snapshot;
 
 /// How long a request waits at a shut fence: long enough for a renewal or two. The request is then
@@ -59,6 +58,7 @@ pub struct Run {
     pub token: TokenDigest,
     pub network: NetworkPolicy,
     pub story: Story,
+    pub spawned_at: Instant,
     status: watch::Receiver<Status>,
     requests: RequestSender,
     gate: Gate,
@@ -104,7 +104,7 @@ impl Run {
             owner.run(origin).await;
         };
         tokio::spawn(task.instrument(span));
-        Self { epoch, token, network, story, status, requests, gate }
+        Self { epoch, token, network, story, spawned_at: Instant::now(), status, requests, gate }
     }
 
     /// Passes on the parts of the run's order that can change. Call this before queueing the
@@ -128,9 +128,8 @@ impl Run {
     }
 
     /// `None` unless the run is ready.
-    pub fn footprint(&self) -> Option<Footprint> {
-        let machine = self.status.borrow().ready()?.machine;
-        Some(Footprint { vmm_pid: machine.vmm.pid, memory_bytes: machine.shape.memory_bytes() })
+    pub fn machine(&self) -> Option<MachineRecord> {
+        Some(self.status.borrow().ready()?.machine)
     }
 
     /// The client for requests into the guest. This waits while the run is starting or blocked, and

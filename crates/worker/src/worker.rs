@@ -20,7 +20,7 @@ use crate::control::node_addresses;
 use crate::control::object_keys::ObjectKeyFollower;
 use crate::error::Error;
 use crate::host::folder::{self, Folder};
-use crate::host::pressure::Pressure;
+use crate::host::pressure::{Pressure, keeps_a_budget};
 use crate::host::{Host, ImageNeed};
 use crate::machine::{MachineFactory, Spares};
 use crate::pager::{PagerMetrics, PagerProcess};
@@ -100,7 +100,7 @@ impl Worker {
                 proxy: config.advertised(&proxy)?,
             },
             metrics: health.metrics.map(|bound| config.advertised_metrics(bound)).transpose()?,
-            capacity: config.capacity(),
+            capacity: config.capacity(keeps_a_budget(&pager.client()).await),
             compat: host.launcher.compat(),
             capabilities: Some(host.launcher.capabilities().clone()),
             level,
@@ -149,14 +149,14 @@ impl Worker {
 
         let pressure = Pressure::new(&config);
         let uses = Uses::default();
-        let spares = Spares::start(factory, pressure.refusal(), config.spare_vmms);
+        let spares = Spares::start(factory, pressure.clone(), config.spare_vmms);
         let (assigned, assignments) = watch::channel(Arc::default());
         let (reconciler, runs) = Reconciler::new(
             recovered,
             spares,
             membership.clone(),
             egress,
-            pressure.refusal(),
+            pressure.clone(),
             uses.clone(),
         );
         readiness::report(&self.health, &membership.fence, pager.clone(), assignments.clone());
@@ -173,7 +173,7 @@ impl Worker {
             store: &store,
             membership: &membership,
             uses,
-            assignments,
+            assignments: assignments.clone(),
         };
         let serve = async {
             // Callers wait for the first assignment. Otherwise they would be told that a run which
@@ -188,12 +188,12 @@ impl Worker {
         let outcome = tokio::select! {
             error = self.pager.ended() => Err(error),
             () = host.launcher.replaced() => Err(Error::VmmReplaced),
-            error = membership.keep_lease(pager.clone(), pressure.refusal()) => Err(error),
+            error = membership.keep_lease(pager.clone(), &pressure) => Err(error),
             error = membership.pull(assigned) => Err(error),
             Err(error) = base.keep_base() => Err(error),
             () = host.recipe.keep_recent(&host.images) => Ok(()),
             served = serve => served,
-            () = pressure.watch(|| runs.borrow().footprints(), pager.clone()) => Ok(()),
+            () = pressure.watch(assignments, runs.clone(), pager.clone()) => Ok(()),
             () = clear_uploads(&store) => Ok(()),
         };
         if outcome.as_ref().is_err_and(Error::is_superseded) {

@@ -100,7 +100,7 @@ fn describe_change(old: &Sandbox, new: &Sandbox, is_rollback: bool) -> Option<(K
             (Kind::Moved, format!("from {}, at snapshot {snapshot}", old.worker))
         }
         State::Pausing { .. } if old.state != new.state && new.transit.is_some() => {
-            (Kind::Moving, "its worker is being drained".to_owned())
+            (Kind::Moving, "its worker is being drained, or is short of memory".to_owned())
         }
         State::Pausing { snapshot, .. } if old.state != new.state => {
             (Kind::Pausing, format!("into snapshot {snapshot}"))

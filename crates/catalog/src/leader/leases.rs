@@ -10,7 +10,7 @@ use forkyard_model::limits::MAX_REPORTED_LAYERS;
 use forkyard_model::{Incarnation, LayerId, Revision, UnixMillis, WorkerName};
 use serde::{Deserialize, Serialize};
 
-use crate::{Catalog, Command, Rejection, Worker};
+use crate::{Catalog, Command, MAX_NAMED_TO_MOVE, MemoryReport, Rejection, Worker};
 
 /// How long a worker may be quiet before it is found silent.
 pub const LEASE: Duration = Duration::from_secs(10);
@@ -53,6 +53,9 @@ struct Renewal {
     at: Duration,
     cached: BTreeSet<LayerId>,
     refusing: Option<String>,
+    memory: Option<MemoryReport>,
+    /// Since when the worker's reports have named sandboxes to move.
+    short_since: Option<UnixMillis>,
 }
 
 impl Leases {
@@ -67,11 +70,34 @@ impl Leases {
     ) {
         let before =
             self.renewals.remove(&worker).filter(|renewal| renewal.incarnation == incarnation);
-        let cached = match cached {
-            Some(cached) => cached.iter().copied().take(MAX_REPORTED_LAYERS).collect(),
-            None => before.map(|renewal| renewal.cached).unwrap_or_default(),
-        };
-        self.renewals.insert(worker, Renewal { incarnation, at: now, cached, refusing: None });
+        let mut renewal = before.unwrap_or(Renewal {
+            incarnation,
+            at: now,
+            cached: BTreeSet::new(),
+            refusing: None,
+            memory: None,
+            short_since: None,
+        });
+        renewal.at = now;
+        renewal.refusing = None;
+        if let Some(cached) = cached {
+            renewal.cached = cached.iter().copied().take(MAX_REPORTED_LAYERS).collect();
+        }
+        self.renewals.insert(worker, renewal);
+    }
+
+    /// Records the report that came with a renewal which has just been answered.
+    pub fn record_memory(
+        &mut self,
+        worker: &WorkerName,
+        mut report: Option<MemoryReport>,
+        wall: UnixMillis,
+    ) {
+        let Some(renewal) = self.renewals.get_mut(worker) else { return };
+        report.iter_mut().for_each(|report| report.to_move.truncate(MAX_NAMED_TO_MOVE));
+        let is_short = report.as_ref().is_some_and(|report| !report.to_move.is_empty());
+        renewal.short_since = is_short.then(|| renewal.short_since.unwrap_or(wall));
+        renewal.memory = report;
     }
 
     /// Answers a renewal. `catalog` must have passed a read-index check since the renewal arrived.
@@ -127,6 +153,15 @@ impl Leases {
     /// Why a worker wants no more work, if it has said so.
     pub fn refusal(&self, worker: &Worker) -> Option<&str> {
         self.last_renewal(worker)?.refusing.as_deref()
+    }
+
+    /// What a worker last said of its memory. One whose pager keeps no budget says nothing.
+    pub fn memory(&self, worker: &Worker) -> Option<&MemoryReport> {
+        self.last_renewal(worker)?.memory.as_ref()
+    }
+
+    pub(crate) fn short_since(&self, worker: &Worker) -> Option<UnixMillis> {
+        self.last_renewal(worker)?.short_since
     }
 
     /// How long ago a worker last renewed its lease, if it has done so with this leader.

@@ -6,9 +6,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use forkyard_model::{Placement, Resources, SandboxId, WorkerName};
+use forkyard_model::{Placement, Resources, SandboxId, Shape, WorkerName};
 
-use crate::{Planner, Rejection, Snapshot, Worker};
+use crate::{MemoryReport, Planner, Rejection, Snapshot, Worker};
 
 /// A worker that has all of a snapshot cached beats one that is emptier by up to this much, in
 /// thousandths of its capacity.
@@ -18,6 +18,12 @@ const CACHE_BONUS: u64 = 250;
 const SAMPLE: usize = 16;
 /// The workers of this many sandboxes that use a snapshot are always among those compared.
 const USERS_SAMPLED: usize = 4;
+
+/// The format level at which gateways know [`Rejection::NoSuitableWorker`].
+const NO_SUITABLE_WORKER_LEVEL: u32 = 2;
+
+const NOT_AS_PLACED: &str = "no answering worker suits the placement that was asked for; add a worker or leave the \
+     placement out";
 
 /// What a request asks of placement.
 pub(crate) struct Search<'a> {
@@ -37,12 +43,11 @@ impl<'a> Search<'a> {
 
     fn admits(&self, worker: &WorkerName, build: &Snapshot) -> bool {
         let is_home = worker == self.home.unwrap_or(&build.origin);
-        Some(worker) != self.avoid
-            && match self.placement {
-                Placement::SameHost => is_home,
-                Placement::OtherHost => !is_home,
-                Placement::Auto | Placement::Spread => true,
-            }
+        match self.placement {
+            Placement::SameHost => is_home,
+            Placement::OtherHost => !is_home,
+            Placement::Auto | Placement::Spread => true,
+        }
     }
 }
 
@@ -71,6 +76,7 @@ impl<'a> Planner<'a> {
             if let Some(worker) = self.catalog.worker(name)
                 && let Some(build) = worker.offer.choose(builds)
                 && search.admits(name, build)
+                && Some(name) != search.avoid
                 && self.leases.takes_work(worker, self.term_age)
                 && !candidates.contains_key(name)
             {
@@ -79,7 +85,7 @@ impl<'a> Planner<'a> {
                 candidates.insert(name, candidate);
             }
         }
-        Candidates { candidates: candidates.into_values().collect(), planner: self, builds }
+        Candidates { candidates: candidates.into_values().collect(), planner: self, builds, search }
     }
 
     fn candidate(self, worker: &'a Worker, snapshot: &'a Snapshot) -> Candidate<'a> {
@@ -91,6 +97,8 @@ impl<'a> Planner<'a> {
             worker,
             snapshot,
             reserved: self.catalog.reserved_on(&worker.offer.name),
+            memory: self.leases.memory(worker),
+            replaces_a_run: false,
             cache_bonus: cached.saturating_mul(CACHE_BONUS) / total.max(1),
             taken: 0,
         }
@@ -98,9 +106,13 @@ impl<'a> Planner<'a> {
 }
 
 pub(crate) struct Candidate<'a> {
-    worker: &'a Worker,
+    pub(crate) worker: &'a Worker,
     snapshot: &'a Snapshot,
     reserved: Resources,
+    /// Without a report, the worker is judged by its reservations alone.
+    memory: Option<&'a MemoryReport>,
+    /// Whether the new run gets the memory of a run that it ends.
+    replaces_a_run: bool,
     cache_bonus: u64,
     /// How many sandboxes this request has put on the worker so far.
     pub(crate) taken: usize,
@@ -112,15 +124,29 @@ impl Candidate<'_> {
     }
 
     fn fits(&self) -> bool {
-        self.reserved.plus(self.snapshot.shape).fits_in(self.worker.offer.capacity)
+        let shape = self.snapshot.shape;
+        let reserved = self.reserved.plus(shape);
+        let has_memory = |report: &MemoryReport| {
+            is_within_budget(shape, report) && report.room_with(reserved).is_some()
+        };
+        reserved.fits_in(self.worker.offer.capacity)
+            && (self.replaces_a_run || self.memory.is_none_or(has_memory))
     }
 
-    /// The free share of the worker's memory or CPU, whichever is scarcer, in thousandths.
+    /// The free share of whichever is scarcest on the worker, in thousandths: its memory or its CPU
+    /// by reservation, or its memory by use.
     pub(crate) fn headroom(&self) -> u64 {
         let capacity = self.worker.offer.capacity;
-        let free = |used: u64, all: u64| all.saturating_sub(used).saturating_mul(1000) / all.max(1);
-        free(self.reserved.memory_mib, capacity.memory_mib)
-            .min(free(self.reserved.vcpus, capacity.vcpus))
+        let share = |part: u64, all: u64| part.saturating_mul(1000) / all.max(1);
+        let unreserved = |used: u64, all: u64| share(all.saturating_sub(used), all);
+        // Use counts once under half the budget is left, so noise does not decide between workers
+        // that both have plenty.
+        let by_use = self.memory.map_or(u64::MAX, |report| {
+            share(report.room_with(self.reserved).unwrap_or(0), report.totals.budget_bytes / 2)
+        });
+        unreserved(self.reserved.memory_mib, capacity.memory_mib)
+            .min(unreserved(self.reserved.vcpus, capacity.vcpus))
+            .min(by_use)
     }
 
     pub(crate) fn score(&self) -> u64 {
@@ -136,6 +162,7 @@ pub(crate) struct Candidates<'a> {
     candidates: Vec<Candidate<'a>>,
     planner: Planner<'a>,
     builds: &'a [Snapshot],
+    search: Search<'a>,
 }
 
 impl<'a> Candidates<'a> {
@@ -143,6 +170,7 @@ impl<'a> Candidates<'a> {
     pub(crate) fn vacate(&mut self, worker: &WorkerName) {
         for candidate in self.candidates.iter_mut().filter(|c| c.name() == worker) {
             candidate.reserved = candidate.reserved.minus(candidate.snapshot.shape);
+            candidate.replaces_a_run = true;
         }
     }
 
@@ -153,20 +181,63 @@ impl<'a> Candidates<'a> {
     ) -> Result<WorkerName, Rejection> {
         let with_room = self.candidates.iter_mut().filter(|candidate| candidate.fits());
         let Some(best) = with_room.min_by_key(|candidate| Reverse(rank(candidate))) else {
-            return Err(Rejection::NoCapacity(self.explain()));
+            return Err(self.rejection());
         };
         best.reserved = best.reserved.plus(best.snapshot.shape);
         best.taken += 1;
         Ok(best.name().clone())
     }
 
-    fn explain(&self) -> String {
+    /// Why no candidate has room, and whether waiting could help.
+    fn rejection(&self) -> Rejection {
+        match self.explain_unsuitable() {
+            Some(why) if self.planner.catalog.level() >= NO_SUITABLE_WORKER_LEVEL => {
+                Rejection::NoSuitableWorker(why)
+            }
+            Some(why) => Rejection::NoCapacity(why),
+            None => Rejection::NoCapacity(self.explain_full()),
+        }
+    }
+
+    /// Why none of the region's workers could take the run even if it were empty and answering. A
+    /// region that has no workers is only waiting for its first.
+    fn explain_unsuitable(&self) -> Option<String> {
+        let Planner { catalog, leases, .. } = self.planner;
+        catalog.workers().next()?;
+        let of_kind = catalog.workers().filter_map(|it| Some((it, it.offer.choose(self.builds)?)));
+        let mut of_kind = of_kind.peekable();
+        if of_kind.peek().is_none() {
+            return Some(self.explain_kind());
+        }
+        let mut placed = of_kind.filter(|(it, build)| self.search.admits(&it.offer.name, build));
+        let Some(first) = placed.next() else { return Some(NOT_AS_PLACED.into()) };
+        let is_large_enough = |(worker, build): (&Worker, &Snapshot)| {
+            Resources::default().plus(build.shape).fits_in(worker.offer.capacity)
+                && leases.memory(worker).is_none_or(|report| is_within_budget(build.shape, report))
+        };
+        let Shape { memory_mib, vcpus, .. } = first.1.shape;
+        (!is_large_enough(first) && !placed.any(is_large_enough)).then(|| {
+            format!(
+                "no worker is large enough for a sandbox of {memory_mib} MiB and {vcpus} vCPU; use a \
+                 smaller size, or add a worker whose memory budget, `memory_mib` and `vcpus` allow it"
+            )
+        })
+    }
+
+    fn explain_full(&self) -> String {
         if let Some(candidate) = self.candidates.first() {
             let shape = candidate.snapshot.shape;
             let room: usize = self.candidates.iter().map(|candidate| candidate.taken).sum();
+            let cure = match candidate.reserved.plus(shape).fits_in(candidate.worker.offer.capacity)
+            {
+                true => "their memory is in use, so kill or pause some, or add a worker",
+                false => {
+                    "kill or pause some, add a worker, or raise `memory_overcommit`, `memory_mib` or \
+                     `vcpus` in a worker's config"
+                }
+            };
             return format!(
-                "the eligible workers have room for {room} more sandboxes of {} MiB and {} vCPU; \
-                 kill or pause some, add a worker, or raise `memory_mib` and `vcpus` in a worker's config",
+                "the eligible workers have room for {room} more sandboxes of {} MiB and {} vCPU; {cure}",
                 shape.memory_mib, shape.vcpus
             );
         }
@@ -182,18 +253,25 @@ impl<'a> Candidates<'a> {
         } else if live.peek().is_none() {
             "no worker is answering; start one".into()
         } else if !live.any(|worker| worker.offer.choose(self.builds).is_some()) {
-            let kinds: Vec<_> = self.builds.iter().map(|build| build.compat.to_string()).collect();
-            let shortfall = catalog.workers().find_map(|Worker { offer, .. }| {
-                let shortfall = offer.shortfall(&self.builds.last()?.compat)?;
-                Some(format!(", and worker {} {shortfall}", offer.name))
-            });
-            let kinds = kinds.join(" or ");
-            let shortfall = shortfall.unwrap_or_default();
-            format!("the snapshot needs a worker with {kinds}{shortfall}; start one")
+            self.explain_kind()
         } else {
-            "no answering worker suits the placement that was asked for; add a worker or leave the \
-             placement out"
-                .into()
+            NOT_AS_PLACED.into()
         }
     }
+
+    fn explain_kind(&self) -> String {
+        let kinds: Vec<_> = self.builds.iter().map(|build| build.compat.to_string()).collect();
+        let shortfall = self.planner.catalog.workers().find_map(|Worker { offer, .. }| {
+            let shortfall = offer.shortfall(&self.builds.last()?.compat)?;
+            Some(format!(", and worker {} {shortfall}", offer.name))
+        });
+        let kinds = kinds.join(" or ");
+        let shortfall = shortfall.unwrap_or_default();
+        format!("the snapshot needs a worker with {kinds}{shortfall}; start one")
+    }
+}
+
+/// A guest that is larger than its worker's whole budget could never have its memory at once.
+fn is_within_budget(shape: Shape, report: &MemoryReport) -> bool {
+    shape.memory_bytes() <= report.totals.budget_bytes
 }

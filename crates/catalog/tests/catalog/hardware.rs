@@ -68,7 +68,7 @@ fn ordered(region: &Region, sandbox: &Sandbox) -> Option<Arc<VirtualHardware>> {
 #[track_caller]
 fn refusal(region: &mut Region, sandbox: &Sandbox) -> String {
     match region.resume(sandbox, Contents::Everything) {
-        Err(Rejection::NoCapacity(why)) => why,
+        Err(Rejection::NoCapacity(why) | Rejection::NoSuitableWorker(why)) => why,
         other => panic!("{other:?}"),
     }
 }

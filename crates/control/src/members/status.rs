@@ -64,6 +64,7 @@ impl OperatorService {
             sandboxes: planner.runs_on(&worker.offer.name).count(),
             holds: catalog.holds_of(&worker.offer.name),
             reserved: catalog.reserved_on(&worker.offer.name),
+            memory: None,
         };
         catalog.workers().map(status).collect()
     }

@@ -66,11 +66,15 @@ impl Leadership {
     }
 
     pub fn grant(&self, catalog: &Catalog, renewal: Renew) -> Result<Lease, Rejection> {
-        let Renew { caller, cached, refusing } = renewal;
+        let Renew { caller, cached, refusing, memory } = renewal;
         let refusing = refusing.map(|why| why.chars().take(MAX_REASON_CHARS).collect());
         let mut leases = self.leases.lock();
-        let now = self.began.elapsed();
-        leases.grant(catalog, &caller.worker, caller.incarnation, cached.as_deref(), refusing, now)
+        let age = self.began.elapsed();
+        let worker = &caller.worker;
+        let lease =
+            leases.grant(catalog, worker, caller.incarnation, cached.as_deref(), refusing, age)?;
+        leases.record_memory(worker, memory, now());
+        Ok(lease)
     }
 
     pub fn plan<T>(&self, catalog: &Catalog, plan: impl FnOnce(Planner) -> T) -> T {

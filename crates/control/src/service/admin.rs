@@ -25,6 +25,7 @@ impl Node {
                 sandboxes: planner.runs_on(&worker.offer.name).count(),
                 holds: catalog.holds_of(&worker.offer.name),
                 reserved: catalog.reserved_on(&worker.offer.name),
+                memory: leases.memory(worker).map(|report| report.totals),
             };
             Ok(Overview {
                 cluster,

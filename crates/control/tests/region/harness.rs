@@ -185,7 +185,7 @@ impl Nodes {
     pub async fn worker(&self, name: &str, room: u64) -> Caller {
         let caller = self.worker_without_renewals(name, room).await;
         let client = self.as_worker(&caller.worker);
-        let renew = Renew { caller: caller.clone(), cached: None, refusing: None };
+        let renew = Renew { caller: caller.clone(), cached: None, refusing: None, memory: None };
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RENEW_EVERY / 4).await;

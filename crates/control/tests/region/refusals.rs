@@ -54,7 +54,10 @@ async fn a_worker_of_another_cluster_or_an_old_incarnation_is_refused() {
     let caller = Caller { cluster, ..old.clone() };
     for refusal in [
         client.register(Register { offer: offer("w", 4), cluster }).await.err(),
-        client.renew(Renew { caller: caller.clone(), cached: None, refusing: None }).await.err(),
+        client
+            .renew(Renew { caller: caller.clone(), cached: None, refusing: None, memory: None })
+            .await
+            .err(),
         client.poll(Poll::first(caller)).await.err(),
     ] {
         assert!(matches!(refusal, Some(ControlError::OtherCluster(_))), "{refusal:?}");
@@ -65,7 +68,9 @@ async fn a_worker_of_another_cluster_or_an_old_incarnation_is_refused() {
     let superseded = Rejection::Superseded(old.worker.clone());
     assert_eq!(rejection(waiting), superseded);
     assert_eq!(
-        rejection(client.renew(Renew { caller: old, cached: None, refusing: None }).await),
+        rejection(
+            client.renew(Renew { caller: old, cached: None, refusing: None, memory: None }).await
+        ),
         superseded
     );
 }

@@ -125,7 +125,7 @@ async fn a_worker_is_silent_from_when_its_lease_lapses_until_it_renews() {
 
     nodes
         .as_worker(&caller.worker)
-        .renew(Renew { caller, cached: None, refusing: None })
+        .renew(Renew { caller, cached: None, refusing: None, memory: None })
         .await
         .unwrap();
     eventually(async || (!silent().await).then_some(())).await;

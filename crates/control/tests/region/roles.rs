@@ -72,7 +72,11 @@ async fn a_worker_speaks_only_as_itself_and_of_what_is_its_own() {
     for why in [
         rejection(other.incarnation(victim.worker.clone()).await),
         rejection(other.enlist(Enlist { register, replaces: Some(victim.incarnation) }).await),
-        rejection(other.renew(Renew { caller: caller(), cached: None, refusing: None }).await),
+        rejection(
+            other
+                .renew(Renew { caller: caller(), cached: None, refusing: None, memory: None })
+                .await,
+        ),
         rejection(other.poll(Poll::first(caller())).await),
         rejection(other.release_holds(release_holds).await),
         rejection(other.hold_snapshot(HoldSnapshot { caller: caller(), snapshot }).await),

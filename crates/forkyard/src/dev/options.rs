@@ -47,6 +47,15 @@ pub struct Options {
     /// The guest memory that each worker offers
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u64).range(1..=MAX_MIB))]
     pub worker_memory_mib: Option<u64>,
+    /// The RAM that each worker may take [default: an even part of this machine's]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u64).range(1..=MAX_MIB))]
+    pub worker_memory_budget_mib: Option<u64>,
+    /// The disk space that each worker's spilled memory may take [default: all but a reserve]
+    #[arg(long, value_name = "MIB", value_parser = value_parser!(u64).range(0..=MAX_MIB))]
+    pub spill_mib: Option<u64>,
+    /// How long a sandbox is idle before its memory is spilled; 0 means never [default: 30]
+    #[arg(long, value_name = "SECONDS")]
+    pub shrink_idle_seconds: Option<u32>,
     /// The size of each worker's cache of the store
     #[arg(long, value_name = "MIB", value_parser = value_parser!(u64).range(1..=MAX_MIB))]
     pub cache_mib: Option<u64>,

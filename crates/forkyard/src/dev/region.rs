@@ -132,6 +132,11 @@ impl Region {
             config.cache_mib = options.cache_mib.unwrap_or(config.cache_mib);
             config.base_vcpus = options.base_vcpus.unwrap_or(config.base_vcpus);
             config.base_memory_mib = options.base_memory_mib.unwrap_or(config.base_memory_mib);
+            let even_part = config.split_budget_mib(options.workers.into());
+            config.memory_budget_mib = Some(options.worker_memory_budget_mib.unwrap_or(even_part));
+            config.spill_mib = options.spill_mib;
+            config.shrink_idle_seconds =
+                options.shrink_idle_seconds.unwrap_or(config.shrink_idle_seconds);
             // In a config file, a relative path would start at the region's folder.
             config.template_cache = std::path::absolute(&config.template_cache)
                 .map_err(cannot("find the template cache"))?;

@@ -14,8 +14,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::{
-    Addresses, Cursor, EndReason, Family, Filter, NewSandbox, Offer, Rejection, SnapshotFilter,
-    Source, Update,
+    Addresses, Cursor, EndReason, Family, Filter, MemoryReport, NewSandbox, Offer, Rejection,
+    SnapshotFilter, Source, Update,
 };
 pub use forkyard_catalog::{Lease, Located, SizedSnapshot};
 pub use forkyard_model::{BackupId, ClusterId, Incarnation, SnapshotId, TokenDigest, WorkerName};
@@ -303,6 +303,9 @@ pub struct Renew {
     pub cached: Option<Vec<LayerId>>,
     /// Why the worker wants no more work for now.
     pub refusing: Option<String>,
+    /// This is absent if the worker's pager keeps no budget.
+    #[serde(default)]
+    pub memory: Option<MemoryReport>,
 }
 
 /// Releases a worker's holds on the snapshots that it does not use. The answer lists the layers in

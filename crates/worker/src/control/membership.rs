@@ -17,7 +17,7 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
 use crate::control::gate::{self, SharedFence};
 use crate::error::Error;
-use crate::host::pressure::Refusal;
+use crate::host::pressure::Pressure;
 use crate::pager::{self, Pager};
 use crate::stats;
 
@@ -83,7 +83,7 @@ impl Membership {
     }
 
     /// Renews the lease. Returns only when another process has taken this worker's place.
-    pub async fn keep_lease(&self, mut pager: Pager, refusal: Refusal) -> Error {
+    pub async fn keep_lease(&self, mut pager: Pager, pressure: &Pressure) -> Error {
         let mut ticks = interval(RENEW_EVERY);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut renewals_to_report = 0_usize;
@@ -103,10 +103,11 @@ impl Membership {
                 renewals_to_report = layers.len().div_ceil(LAYERS_PER_RENEWAL);
             }
             let caller = self.caller.clone();
-            let refusing = refusal.borrow().clone();
+            let refusing = pressure.refusal();
+            let memory = pressure.report();
             let asked_at = gate::now();
             let began = Instant::now();
-            match self.leader.renew(Renew { caller, cached, refusing }).await {
+            match self.leader.renew(Renew { caller, cached, refusing, memory }).await {
                 Ok(lease) => {
                     stats::renewed(began.elapsed(), lease.granted);
                     self.fence.renewed(asked_at, lease);

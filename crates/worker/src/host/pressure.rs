@@ -1,165 +1,185 @@
-//! Refuses work before the host runs out of memory or disk.
+//! Measures the worker's memory and disk each second, and tells the rest of the worker how much
+//! more work it can take.
 //!
-//! Placement reserves each guest's memory, but knows nothing of captures, of other programs or of
-//! the disk, and an operator may offer more memory than there is.
+//! The pager keeps the budget; this module only decides what is admitted. One task measures, and
+//! replaces the whole [`Room`] each time. Nothing is written down, so a new worker measures afresh.
 
-use std::time::Duration;
+mod relief;
+mod room;
 
-use forkyard_model::WorkerName;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use forkyard_catalog::{Assignment, MemoryReport, RunOrder, expected_bytes};
+use forkyard_model::{Resources, Shape};
+use forkyard_rpc::pager::Usage;
+use forkyard_sys::memory::{self, Gauge, Resident};
 use tokio::sync::watch;
 
+use self::relief::Relief;
+use self::room::{Guest, Policy, Reading, Room};
 use crate::config::Config;
 use crate::host::folder::SCRATCH;
 use crate::pager::Pager;
+use crate::reconcile::{RunTable, Runs};
 use crate::resources::free_disk_bytes;
 use crate::stats;
 
 const MEASURE_EVERY: Duration = Duration::from_secs(1);
 
-/// Why the worker takes no starts, forks or checkpoints for now.
-pub type Refusal = watch::Receiver<Option<String>>;
+/// For this long after it was ordered, a run may not yet show what it will use.
+const NEW_FOR: Duration = Duration::from_secs(30);
 
-/// What is needed to measure one run's memory.
-pub struct Footprint {
-    pub vmm_pid: u32,
-    /// The size of the guest's memory.
-    pub memory_bytes: u64,
-}
+/// The pager's last measurement. It is `None` until there is one, and for a pager that keeps no
+/// budget.
+pub type MemoryUsage = watch::Receiver<Option<Arc<Usage>>>;
 
 pub struct Pressure {
-    worker: WorkerName,
-    memory_reserve_bytes: u64,
-    disk_reserve_bytes: u64,
-    /// Whether the operator has set how much memory guests may have.
-    overcommits: bool,
-    refusal: watch::Sender<Option<String>>,
+    policy: Policy,
+    usage: watch::Sender<Option<Arc<Usage>>>,
+    room: watch::Sender<Room>,
 }
 
-/// One measurement of the host, in bytes.
-#[derive(Clone, Copy)]
-struct Reading {
-    available: u64,
-    /// The memory that guests have yet to write, and would then take from the host.
-    undirtied: u64,
-    /// The memory that captures have yet to copy.
-    uncopied: u64,
-    free_disk: u64,
+/// Whether the pager keeps a budget, as that of the first release does not.
+pub async fn keeps_a_budget(pager: &Pager) -> bool {
+    ask_usage(pager).await.is_some()
+}
+
+async fn ask_usage(pager: &Pager) -> Option<Usage> {
+    let usage = pager.clone().usage(()).await.ok()?.into_inner();
+    (usage.budget_bytes > 0).then_some(usage)
 }
 
 impl Pressure {
-    pub fn new(config: &Config) -> Self {
-        Self {
+    pub fn new(config: &Config) -> Arc<Self> {
+        let policy = Policy {
             worker: config.name.clone(),
             memory_reserve_bytes: config.memory_reserve_bytes(),
             disk_reserve_bytes: config.disk_reserve_bytes(),
-            overcommits: config.memory_mib.is_some(),
-            refusal: Default::default(),
+            has_set_capacity: config.memory_mib.is_some(),
+            shrinks_guests: config.firecracker.is_none(),
+        };
+        let room = watch::Sender::new(Room::UNLIMITED);
+        Arc::new(Self { policy, usage: watch::Sender::default(), room })
+    }
+
+    pub fn usage(&self) -> MemoryUsage {
+        self.usage.subscribe()
+    }
+
+    /// Why the worker takes no starts, forks or checkpoints for now.
+    pub fn refusal(&self) -> Option<String> {
+        self.room.borrow().refusal.clone()
+    }
+
+    /// What the leader is told with each renewal.
+    pub fn report(&self) -> Option<MemoryReport> {
+        self.room.borrow().report.clone()
+    }
+
+    pub fn max_spares(&self) -> usize {
+        self.room.borrow().max_spares
+    }
+
+    /// Waits until [`Self::max_spares`] is no longer `known`.
+    pub async fn max_spares_changed(&self, known: usize) {
+        _ = self.room.subscribe().wait_for(|room| room.max_spares != known).await;
+    }
+
+    /// Counts a new run against the room until the next measurement, or says why it cannot start.
+    /// The leader has checked this too, but plans that it makes together do not see each other.
+    pub fn admit(&self, shape: Shape) -> Result<(), String> {
+        let budget_bytes = self.usage().borrow().as_ref().map_or(u64::MAX, |it| it.budget_bytes);
+        let worker = &self.policy.worker;
+        self.refusal().map_or(Ok(()), Err)?;
+        if shape.memory_bytes() > budget_bytes {
+            return Err(format!(
+                "worker {worker} has a memory budget of {} MiB, and the sandbox has {} MiB",
+                budget_bytes >> 20,
+                shape.memory_mib
+            ));
+        }
+        let expected = expected_bytes(Resources::default().plus(shape));
+        let take = |room: &mut Room| {
+            let left = room.start_bytes.checked_sub(expected);
+            left.map(|left| room.start_bytes = left).is_some()
+        };
+        match self.room.send_if_modified(take) {
+            true => Ok(()),
+            false => Err(self.policy.short_of_memory("its sandboxes leave no room for another")),
         }
     }
 
-    pub fn refusal(&self) -> Refusal {
-        self.refusal.subscribe()
-    }
-
-    /// Measures the host for ever. `footprints` lists the runs that are ready.
-    pub async fn watch(&self, footprints: impl Fn() -> Vec<Footprint>, mut pager: Pager) {
+    /// Measures the host for ever.
+    pub async fn watch(
+        &self,
+        assignments: watch::Receiver<Arc<Assignment>>,
+        runs: Runs,
+        mut pager: Pager,
+    ) {
+        let mut relief = Relief::default();
         loop {
-            if free_disk_bytes(SCRATCH) < self.disk_reserve_bytes {
+            if free_disk_bytes(SCRATCH) < self.policy.disk_reserve_bytes {
                 _ = pager.empty_cache(()).await;
             }
-            let uncopied = pager.uncopied(()).await.map_or(0, tonic::Response::into_inner);
-            let guests = footprints();
-            let measure = move || Reading {
-                undirtied: measure_vmms(guests),
-                available: forkyard_sys::memory::available_bytes(),
-                uncopied,
-                free_disk: free_disk_bytes(SCRATCH),
-            };
-            if let Ok(reading) = tokio::task::spawn_blocking(measure).await {
-                metrics::gauge!(stats::AVAILABLE_BYTES).set(reading.available as f64);
-                metrics::gauge!(stats::FREE_DISK_BYTES).set(reading.free_disk as f64);
-                self.publish(self.refusal_for(reading));
+            let usage = ask_usage(&pager).await.map(Arc::new);
+            self.usage.send_replace(usage.clone());
+            let assignment = assignments.borrow().clone();
+            let guests = guests_of(&assignment, &runs.borrow());
+            if let Ok(reading) = tokio::task::spawn_blocking(|| measure(guests, usage)).await {
+                let mut room = self.policy.room(&reading);
+                if let Some(report) = &mut room.report {
+                    report.to_move = relief.sandboxes_to_move(&reading, Instant::now());
+                }
+                self.publish(room);
             }
             tokio::time::sleep(MEASURE_EVERY).await;
         }
     }
 
-    fn refusal_for(&self, reading: Reading) -> Option<String> {
-        let Self { worker, memory_reserve_bytes, disk_reserve_bytes, .. } = self;
-        // With overcommit, guests are expected to write at most one reserve's worth before a
-        // measurement shows it.
-        let most = if self.overcommits { *memory_reserve_bytes } else { u64::MAX };
-        let coming = reading.undirtied.min(most) + reading.uncopied;
-        if reading.free_disk < *disk_reserve_bytes {
-            let reserve = disk_reserve_bytes >> 20;
-            Some(format!(
-                "worker {worker} is short of disk: under its reserve of {reserve} MiB is free; free \
-                 some space, or pause or kill sandboxes"
-            ))
-        } else if reading.available.saturating_sub(coming) < *memory_reserve_bytes {
-            let reserve = memory_reserve_bytes >> 20;
-            Some(format!(
-                "worker {worker} is short of memory: under its reserve of {reserve} MiB is left \
-                 beside what its guests may yet use; pause or kill sandboxes, or add a worker"
-            ))
-        } else {
-            None
+    fn publish(&self, room: Room) {
+        metrics::gauge!(stats::REFUSING).set(u8::from(room.refusal.is_some()));
+        match (self.refusal(), &room.refusal) {
+            (None, Some(reason)) => tracing::warn!(reason, "refusing work"),
+            (Some(_), None) => tracing::info!("taking work again"),
+            _ => {}
         }
-    }
-
-    fn publish(&self, refusal: Option<String>) {
-        metrics::gauge!(stats::REFUSING).set(u8::from(refusal.is_some()));
-        if *self.refusal.borrow() != refusal {
-            match &refusal {
-                Some(reason) => tracing::warn!(reason, "refusing work"),
-                None => tracing::info!("taking work again"),
-            }
-            self.refusal.send_replace(refusal);
-        }
+        self.room.send_replace(room);
     }
 }
 
-/// Records the VMMs' resident memory in the metrics, and returns how much more they would take if
-/// their guests wrote all their memory.
-fn measure_vmms(guests: Vec<Footprint>) -> u64 {
-    let mut private = 0;
-    let mut shared = 0;
-    let mut undirtied = 0;
-    for Footprint { vmm_pid, memory_bytes } in guests {
-        let statm = std::fs::read_to_string(format!("/proc/{vmm_pid}/statm")).unwrap_or_default();
-        let pages: Vec<u64> = statm.split(' ').map_while(|count| count.parse().ok()).collect();
-        let [_, resident, mapped, ..] = pages[..] else { continue };
-        let own = resident.saturating_sub(mapped) * forkyard_sys::PAGE_BYTES;
-        private += own;
-        shared += mapped * forkyard_sys::PAGE_BYTES;
-        undirtied += memory_bytes.saturating_sub(own);
-    }
-    metrics::gauge!(stats::RESIDENT_BYTES, "kind" => "private").set(private as f64);
-    metrics::gauge!(stats::RESIDENT_BYTES, "kind" => "shared").set(shared as f64);
-    undirtied
+fn guests_of(assignment: &Assignment, table: &RunTable) -> Vec<Guest> {
+    let guest = |order: &RunOrder| {
+        let run = table.get(&order.sandbox, order.epoch);
+        let machine = run.as_ref().and_then(|run| run.machine());
+        Guest {
+            sandbox: order.sandbox.clone(),
+            shape: order.shape,
+            vm: machine.map(|machine| machine.vm),
+            vmm_pid: machine.map(|machine| machine.vmm.pid),
+            is_new: machine.and(run).is_none_or(|run| run.spawned_at.elapsed() < NEW_FOR),
+            has_checkpoints: !order.checkpoints.is_empty(),
+            private_bytes: 0,
+        }
+    };
+    assignment.runs.iter().map(guest).collect()
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn what_guests_and_captures_may_yet_take_counts_against_the_reserve() {
-        let refusal_for = |overcommits, available, undirtied, uncopied, free_disk| {
-            Pressure {
-                worker: "w".parse().unwrap(),
-                memory_reserve_bytes: 10,
-                disk_reserve_bytes: 20,
-                overcommits,
-                refusal: Default::default(),
-            }
-            .refusal_for(Reading { available, undirtied, uncopied, free_disk })
-        };
-        assert_eq!(refusal_for(false, 100, 80, 10, 20), None);
-        assert!(refusal_for(false, 100, 81, 10, 20).unwrap().contains("memory"));
-        assert!(refusal_for(false, 100, 80, 11, 20).unwrap().contains("memory"));
-        assert!(refusal_for(false, 100, 0, 0, 19).unwrap().contains("disk"));
-        assert_eq!(refusal_for(true, 20, 1000, 0, 20), None);
-        assert!(refusal_for(true, 19, 1000, 0, 20).unwrap().contains("memory"));
+/// Reads the host and the guests' VMMs, and records what it finds in the metrics.
+fn measure(mut guests: Vec<Guest>, usage: Option<Arc<Usage>>) -> Reading {
+    let mut all = Resident::default();
+    for guest in &mut guests {
+        let gauge = guest.vmm_pid.and_then(|pid| Gauge::of(pid as i32).ok());
+        let resident = gauge.map(|gauge| gauge.read()).unwrap_or_default();
+        guest.private_bytes = resident.private_bytes;
+        all.private_bytes += resident.private_bytes;
+        all.mapped_bytes += resident.mapped_bytes;
     }
+    let available_bytes = memory::available_bytes();
+    let free_disk_bytes = free_disk_bytes(SCRATCH);
+    metrics::gauge!(stats::RESIDENT_BYTES, "kind" => "private").set(all.private_bytes as f64);
+    metrics::gauge!(stats::RESIDENT_BYTES, "kind" => "shared").set(all.mapped_bytes as f64);
+    metrics::gauge!(stats::AVAILABLE_BYTES).set(available_bytes as f64);
+    metrics::gauge!(stats::FREE_DISK_BYTES).set(free_disk_bytes as f64);
+    Reading { available_bytes, free_disk_bytes, usage, guests }
 }

@@ -3,8 +3,8 @@
 //! One task makes the spares, one at a time, and only while starting runs leave processors idle: on
 //! a small host, making one would slow the very start that it is meant to speed up. A wide fork is
 //! likely to be followed by another, so the stock grows to the most runs that have lately started
-//! at once. A worker that is refusing work keeps no spares. A spare has no record, so after a crash
-//! the next worker ends it.
+//! at once. Spares count against the worker's budget, so the stock shrinks as memory runs low. A
+//! spare has no record, so after a crash the next worker ends it.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{Machine, MachineFactory, MachineSpec};
 use crate::error::Error;
-use crate::host::pressure::Refusal;
+use crate::host::pressure::Pressure;
 use crate::resources::cores;
 
 const LONGEST_START: Duration = Duration::from_secs(3);
@@ -31,7 +31,7 @@ const BURST_REMEMBERED: Duration = Duration::from_secs(300);
 
 pub struct Spares {
     pub factory: MachineFactory,
-    refusal: Refusal,
+    pressure: Arc<Pressure>,
     minimum: usize,
     machines: Mutex<Vec<(MachineSpec, Machine)>>,
     recent_starts: watch::Sender<RecentStarts>,
@@ -71,10 +71,10 @@ impl Drop for StartGuard<'_> {
 }
 
 impl Spares {
-    pub fn start(factory: MachineFactory, refusal: Refusal, minimum: usize) -> Arc<Self> {
+    pub fn start(factory: MachineFactory, pressure: Arc<Pressure>, minimum: usize) -> Arc<Self> {
         let spares = Arc::new(Self {
             factory,
-            refusal,
+            pressure,
             minimum,
             machines: Mutex::default(),
             recent_starts: Default::default(),
@@ -121,20 +121,19 @@ impl Spares {
 
     async fn replenish(self: Arc<Self>) {
         let mut recent_starts = self.recent_starts.subscribe();
-        let mut refusal = self.refusal.clone();
         loop {
             let RecentStarts { spec, starting, burst } = recent_starts.borrow_and_update().clone();
             let burst = burst.filter(|(_, until)| *until > Instant::now());
             let widest = burst.filter(|_| self.minimum > 0).map_or(0, |(widest, _)| widest);
-            let is_refusing = refusal.borrow_and_update().is_some();
-            let target = if is_refusing { 0 } else { self.minimum.max(widest) };
+            let allowed = self.pressure.max_spares();
+            let target = self.minimum.max(widest).min(allowed);
             self.trim(spec.as_ref(), target);
             let is_quiet = starting < cores().div_ceil(2);
             let Some(spec) = spec.filter(|it| is_quiet && self.count(it) < target) else {
                 let forgotten = OptionFuture::from(burst.map(|(_, until)| sleep_until(until)));
                 tokio::select! {
                     _ = recent_starts.changed() => {}
-                    Ok(()) = refusal.changed() => {}
+                    () = self.pressure.max_spares_changed(allowed) => {}
                     Some(()) = forgotten => {}
                 }
                 continue;

@@ -7,7 +7,6 @@ use forkyard_model::{Epoch, Revision, SandboxId, SnapshotId};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::host::pressure::Footprint;
 use crate::run::{Run, Stories};
 use crate::snapshot::Snapshot;
 
@@ -28,11 +27,6 @@ pub struct RunTable {
 impl RunTable {
     pub fn get(&self, sandbox: &SandboxId, epoch: Epoch) -> Option<Arc<Run>> {
         self.runs.get(sandbox).filter(|run| run.epoch == epoch).cloned()
-    }
-
-    /// The footprint of each run that is ready.
-    pub fn footprints(&self) -> Vec<Footprint> {
-        self.runs.values().filter_map(|run| run.footprint()).collect()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use forkyard_catalog::{Offer, RestoreOrigin};
+use forkyard_catalog::{Offer, RestoreOrigin, WorkerMemory};
 use forkyard_model::{
     BackupId, ClusterId, LayerUse, Resources, SandboxId, SnapshotId, UnixMillis, WorkerName,
 };
@@ -29,6 +29,9 @@ pub struct WorkerStatus {
     pub sandboxes: usize,
     pub holds: usize,
     pub reserved: Resources,
+    /// What the worker last told this leader of its memory.
+    #[serde(default)]
+    pub memory: Option<WorkerMemory>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
