@@ -102,6 +102,13 @@ class LimitedRegion(Region):
         """The worker's memory, apart from page cache that the kernel could drop."""
         return self.cgroup.charged_bytes() - self.cgroup.cache_bytes()
 
+    def wait_until_it_holds(self, most_bytes: int, seconds: float = 15) -> None:
+        try:
+            wait_for("memory", lambda: self.held_bytes() <= most_bytes, seconds)
+        except TimeoutError:
+            held = f"{self.held_bytes() // MIB} MiB, {self.cgroup.stat()['shmem'] // MIB} in tmpfs"
+            raise AssertionError(f"the worker holds {held}, over {most_bytes // MIB}") from None
+
     def disk_bytes(self) -> int:
         """What the worker takes of its disk, with the files that have no name."""
         folder = self.folder / WORKER

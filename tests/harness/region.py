@@ -66,6 +66,12 @@ class Process:
         """The size of the process's anonymous memory and its page tables."""
         return self.memory("Pss_Anon") + self.memory("VmPTE")
 
+    def guest_bytes(self) -> int:
+        """The part of a VMM's anonymous memory that is its guest's, and so under a userfaultfd."""
+        smaps = Path(f"/proc/{self.pid}/smaps").read_text()
+        mappings = re.findall(r"(?ms)^Anonymous: +(\d+) kB$.*?^VmFlags:(.*?)$", smaps)
+        return sum(int(kib) for kib, flags in mappings if re.search(r" u[miw]\b", flags)) << 10
+
     def memory(self, field: str) -> int:
         """A field of /proc's `status` or `smaps_rollup`, such as RssAnon or Pss_Shmem, in bytes."""
         file = "smaps_rollup" if field.startswith(("Pss", "Shared")) else "status"
@@ -262,6 +268,10 @@ class Region:
 
     def detail(self, sandbox_id: str) -> dict[str, Any]:
         return dict(self.api("GET", f"/sandboxes/{sandbox_id}").raise_for_status().json())
+
+    def memory_of(self, sandbox_id: str) -> dict[str, Any]:
+        path = f"/region/sandboxes/{sandbox_id}/memory"
+        return dict(self.api("GET", path).raise_for_status().json())
 
     def worker_of(self, sandbox_id: str) -> str:
         return str(self.detail(sandbox_id)["workerID"])
