@@ -139,6 +139,7 @@ impl Entry<'_> {
                 StartOptions { made_by: None, now, deadline },
             ),
             Command::Replace { id, epoch, worker, now } => self.replace(&id, epoch, worker, now),
+            Command::MarkUnconfirmed { id, epoch } => self.mark_unconfirmed(&id, epoch),
             Command::Pause { id, snapshot, contents, now } => {
                 self.pause(&id, snapshot, contents, now)
             }

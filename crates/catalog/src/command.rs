@@ -161,6 +161,12 @@ pub enum Command {
         worker: WorkerName,
         now: UnixMillis,
     },
+    /// Records that the request which ordered the run at `epoch` never saw it ready. This command
+    /// needs format level 2.
+    MarkUnconfirmed {
+        id: SandboxId,
+        epoch: Epoch,
+    },
     /// Orders the capture whose publishing will pause the sandbox.
     Pause {
         id: SandboxId,

@@ -11,7 +11,7 @@
 //! | `state` | The rows, their tables and their indexes |
 //! | `checks` | What planning and applying both check |
 //! | `query`, `assignment` | What clients ask, and what workers are sent |
-//! | `leader` | Placement, leases, moves and the budget |
+//! | `leader` | Placement, the queue, leases, moves and the budget |
 //! | `apply` | What each command does |
 
 mod apply;
@@ -33,11 +33,13 @@ pub use checks::quotas::Usage;
 pub use checks::source::{NewSandbox, Source};
 pub use command::{Attribution, Child, Command, FORMAT_LEVEL, Proposal};
 pub use leader::budget::{Growth, share_of};
+pub use leader::demand::{Purpose, RoomRequest};
 pub use leader::leases::{LEASE, Lease, Leases, MARGIN, RENEW_EVERY};
 pub use leader::memory::{
     MAX_NAMED_TO_MOVE, MemoryReport, VMM_BYTES, WorkerMemory, expected_bytes,
 };
 pub use leader::planner::Planner;
+pub use leader::queue::{MAX_QUEUED, NotQueued, Queue, Ticket};
 pub use query::MAX_BATCH_ROWS;
 pub use query::counts::RegionCounts;
 pub use query::family::{Family, FamilyMember, LiveSandbox, SizedSnapshot};

@@ -81,6 +81,13 @@ pub enum Rejection {
     Invalid(String),
 }
 
+impl Rejection {
+    /// Whether a create, a fork or a resume that is refused so may wait in the queue.
+    pub fn is_for_lack_of_room(&self) -> bool {
+        matches!(self, Self::NoCapacity(_) | Self::Overtaken(_))
+    }
+}
+
 impl From<InvalidSpec> for Rejection {
     fn from(cause: InvalidSpec) -> Self {
         Self::Invalid(cause.to_string())

@@ -21,6 +21,7 @@ use crate::collection::collect;
 use crate::context::RequestContext;
 use crate::members::until_all_founders_vote;
 use crate::node::{Leadership, Node, now};
+use crate::queue::call_waiting_requests;
 use crate::raft_types::Types;
 use crate::stats;
 use crate::story_archive::archive;
@@ -45,6 +46,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 pub async fn lead_when_elected(node: &Arc<Node>) -> Infallible {
     stats::describe_store_metrics();
+    stats::describe_queue_metrics();
     let mut server = node.raft.server_metrics();
     loop {
         let (elected, term) = election_state(&server.borrow_and_update());
@@ -63,6 +65,7 @@ pub async fn lead_when_elected(node: &Arc<Node>) -> Infallible {
             else => std::future::pending().await,
         }
         if node.leadership.send_if_modified(|leadership| leadership.take().is_some()) {
+            stats::set_queue(0, Default::default());
             tracing::warn!(term, "no longer leading a quorum");
         }
     }
@@ -88,6 +91,7 @@ async fn lead(node: &Arc<Node>, term: u64) {
         _ = crate::sealing::rotate(node) => {}
         never = collect(node) => match never {},
         never = back_up_when_due(node) => match never {},
+        never = call_waiting_requests(node, &leadership) => match never {},
         never = archive(node) => match never {},
         _ = move_sandboxes(node, &leadership) => {}
     }

@@ -10,6 +10,7 @@ mod format;
 mod leader;
 mod members;
 mod node;
+mod queue;
 mod raft;
 mod raft_types;
 mod renewal;

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use forkyard_catalog::{Catalog, RegionCounts};
+use forkyard_model::Resources;
 use metrics::{
     Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
 };
@@ -34,6 +35,11 @@ const COLLECTION_FAILURES: &str = "forkyard_collection_failures_total";
 const COLLECTION_FAILING: &str = "forkyard_collection_failing";
 const DELETED_OBJECTS: &str = "forkyard_collection_deleted_objects_total";
 const DELETED_BYTES: &str = "forkyard_collection_deleted_bytes_total";
+const QUEUE_REQUESTS: &str = "forkyard_queue_requests";
+const QUEUE_MEMORY: &str = "forkyard_queue_memory_bytes";
+const QUEUE_VCPUS: &str = "forkyard_queue_vcpus";
+const QUEUE_WAIT: &str = "forkyard_queue_wait_seconds";
+const QUEUE_EXITS: &str = "forkyard_queue_exits_total";
 
 /// A team that has used this much of its share is named in the log. The alert has the same
 /// threshold.
@@ -68,6 +74,59 @@ pub fn collection_pass_ended() {
 pub fn collected(objects: usize, bytes: u64) {
     counter!(DELETED_OBJECTS).increment(objects as u64);
     counter!(DELETED_BYTES).increment(bytes);
+}
+
+/// What became of a request that found no room.
+#[derive(Clone, Copy)]
+pub enum QueueExit {
+    Served,
+    TimedOut,
+    HungUp,
+    QueueFull,
+    NeverFits,
+}
+
+impl QueueExit {
+    const ALL: [Self; 5] =
+        [Self::Served, Self::TimedOut, Self::HungUp, Self::QueueFull, Self::NeverFits];
+
+    fn counter(self) -> metrics::Counter {
+        let outcome = match self {
+            Self::Served => "served",
+            Self::TimedOut => "timed_out",
+            Self::HungUp => "hung_up",
+            Self::QueueFull => "queue_full",
+            Self::NeverFits => "never_fits",
+        };
+        counter!(QUEUE_EXITS, "outcome" => outcome)
+    }
+}
+
+/// `waited` is `None` for a request that was not let into the queue.
+pub fn left_queue(exit: QueueExit, waited: Option<Duration>) {
+    exit.counter().increment(1);
+    waited.into_iter().for_each(|waited| histogram!(QUEUE_WAIT).record(waited));
+}
+
+pub fn set_queue(requests: usize, wanted: Resources) {
+    gauge!(QUEUE_REQUESTS).set(requests as f64);
+    gauge!(QUEUE_MEMORY).set(wanted.memory_mib.saturating_mul(1 << 20) as f64);
+    gauge!(QUEUE_VCPUS).set(wanted.vcpus as f64);
+}
+
+/// Describes the metrics of the queue, and starts each at zero.
+pub fn describe_queue_metrics() {
+    describe_gauge!(
+        QUEUE_REQUESTS,
+        "Creates, forks and resumes that wait for room on this leader."
+    );
+    describe_gauge!(QUEUE_MEMORY, "The memory that those requests want.");
+    describe_gauge!(QUEUE_VCPUS, "The vCPUs that those requests want.");
+    describe_histogram!(QUEUE_WAIT, Unit::Seconds, "How long each request waited for room.");
+    describe_counter!(QUEUE_EXITS, "Requests that found no room, by what became of them.");
+    set_queue(0, Resources::default());
+    _ = histogram!(QUEUE_WAIT);
+    QueueExit::ALL.into_iter().for_each(|exit| exit.counter().increment(0));
 }
 
 /// Describes the metrics of collection and of automatic backups, and starts each at zero.

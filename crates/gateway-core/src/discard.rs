@@ -36,6 +36,8 @@ impl Discard {
         match answer {
             // A retry needs no delay, since the failed call has tried every node for some seconds.
             Err(error) if error.is_unavailable() => {}
+            // Control answers so only at format level 1. From level 2 it records each id as ended, so
+            // that a late commit cannot make the sandbox.
             Err(error) if matches!(error.rejection(), Some(Rejection::UnknownSandbox(_))) => {
                 self.ids.clear();
             }

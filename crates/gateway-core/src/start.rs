@@ -2,15 +2,16 @@
 //!
 //! # Who owns what
 //!
-//! The request that ordered a run *owns* its start. Only the owner may place the run again or end it
-//! as not started, because either would undo whatever a client had done in it. Any other request
-//! that needs the run *joins* the start: it watches, and changes nothing. Each request has a
-//! [`Start`] of its own, and they share nothing but the catalog.
+//! The request that ordered a run *owns* its start. Only the owner may place the run again, because
+//! that undoes whatever a client had done in it. Any other request that needs the run *joins* the
+//! start: it watches, and changes nothing. Each request has a [`Start`] of its own, and they share
+//! nothing but the catalog.
 //!
-//! No client can have used a sandbox whose id only the owner knows, so the owner gives up such a run
-//! at the first trouble. It gives up any other run only on the worker's own word, when that worker
-//! is lost to the whole region, or after [`START_WITHIN`]. Meanwhile the gateway keeps the sandbox
-//! locked for the owner, so its other requests to resume or roll back the sandbox wait.
+//! No client can have used a sandbox whose id only the owner knows, so the owner ends such a sandbox
+//! at the first trouble. Any other run may be serving through another gateway, and only its worker
+//! can know that it never did. So the owner never ends such a run: it marks the run *unconfirmed*,
+//! and leaves it to that worker. Meanwhile the gateway keeps the sandbox locked for the owner, so its
+//! other requests to resume or roll back the sandbox wait.
 //!
 //! # States
 //!
@@ -31,13 +32,13 @@
 //! ```text
 //! Owner    worker lost ──► PlacingAgain ──► AskingWorker, up to 3 times
 //!                               │ control refuses
+//!                               ├─ id is known ──► LeavingRun ──► answer Unreachable
 //!          failed,              ▼            id is secret
 //!          deadline ───────► GivingUp ─────► EndingSandbox ──────────────┐ with a `Discard` if
 //!                               │ id is known                            ▼ there is no quorum
 //!                               ▼                                   Answering ─► answer NotStarted
-//!                      ReadingBeforeEnd ─► EndingRun ─► ReadingAfterEnd ─┘
-//!                               └──── the run has changed ────┘
-//!          superseded ─► GivingUp if the id is secret; or else Superseded ─► ReadingAfterEnd
+//!                           Reporting ─► ReadingOutcome ─────────────────┘
+//!          superseded ─► GivingUp if the id is secret; or else Reporting
 //!
 //! Joiner   failed, worker lost ─► WaitingForOwner ─► CheckingOwner ─► AskingWorker, for up to 2 s
 //!          superseded ─► AskingWorker about the newer run, or answer Ok if there is none
@@ -108,11 +109,10 @@ enum State {
     CheckingOwner { cause: String },
     PlacingAgain { cause: String },
     GivingUp { reason: String },
-    Superseded { reason: String },
+    LeavingRun { cause: String },
     EndingSandbox { reason: String },
-    ReadingBeforeEnd { reason: String },
-    EndingRun { reason: String },
-    ReadingAfterEnd { reason: String },
+    Reporting { reason: String },
+    ReadingOutcome { reason: String },
     Answering { reason: String },
     Finished,
 }
@@ -197,16 +197,17 @@ impl Start {
             }
 
             (State::PlacingAgain { .. }, Event::Located(Ok(replaced))) => self.follow(*replaced),
-            (State::PlacingAgain { cause }, Event::Located(Err(error))) => {
-                self.give_up(match end_reason(&error) {
-                    Some(reason) => reasons::why_ended(reason),
-                    None => format!("{cause}, and no other can take it: {error}"),
-                })
-            }
+            (State::PlacingAgain { cause }, Event::Located(Err(error))) => match end_reason(&error)
+            {
+                Some(reason) => self.give_up(reasons::why_ended(reason)),
+                None => {
+                    self.on_no_other_worker(cause, format!("and no other can take it: {error}"))
+                }
+            },
+            (State::LeavingRun { cause }, Event::Done) => self.answer_unreachable(cause),
 
             (State::GivingUp { reason }, Event::Done) if self.is_secret() => {
-                let end =
-                    Action::EndRun { epoch: None, reason: EndReason::NotStarted(reason.clone()) };
+                let end = Action::EndSandbox(EndReason::NotStarted(reason.clone()));
                 self.enter(State::EndingSandbox { reason }, end)
             }
             (State::EndingSandbox { reason }, Event::Ended(Err(error)))
@@ -218,26 +219,15 @@ impl Start {
             (State::EndingSandbox { reason }, Event::Ended(_)) => self.not_started(reason),
 
             (State::GivingUp { reason }, Event::Done) => {
-                self.enter(State::ReadingBeforeEnd { reason }, Action::ReadSandbox)
+                self.enter(State::Reporting { reason }, Action::MarkUnconfirmed)
             }
-            // A sandbox that the run was to resume goes back to being paused.
-            (State::ReadingBeforeEnd { reason }, Event::Located(Ok(current)))
-                if self.is_same_run(&current) =>
-            {
-                let epoch = Some(self.run.sandbox.epoch);
-                let end = Action::EndRun { epoch, reason: EndReason::NotStarted(reason.clone()) };
-                self.enter(State::EndingRun { reason }, end)
+            (State::Reporting { reason }, Event::Done) => {
+                self.enter(State::ReadingOutcome { reason }, Action::ReadSandbox)
             }
-            // A failed end is not tried again later, since by then a client might have reached the run.
-            (State::ReadingBeforeEnd { reason }, Event::Located(_))
-            | (State::EndingRun { reason }, Event::Ended(_))
-            | (State::Superseded { reason }, Event::Done) => {
-                self.enter(State::ReadingAfterEnd { reason }, Action::ReadSandbox)
-            }
-            (State::ReadingAfterEnd { reason }, Event::Located(Ok(current))) => {
+            (State::ReadingOutcome { reason }, Event::Located(Ok(current))) => {
                 self.enter(State::Answering { reason }, Action::CacheLocation(current))
             }
-            (State::ReadingAfterEnd { reason }, Event::Located(Err(error))) => {
+            (State::ReadingOutcome { reason }, Event::Located(Err(error))) => {
                 match end_reason(&error) {
                     Some(ended) => self.enter(State::Answering { reason }, Action::CacheEnd(ended)),
                     None => self.not_started(reason),
@@ -314,11 +304,10 @@ impl Start {
             Role::Owner { visibility: Visibility::OwnerOnly, .. } => {
                 self.give_up(reasons::superseded(&current))
             }
-            // The run is not ended. It may be in a pause that then fails, after which it serves on.
             Role::Owner { .. } => {
                 let reason = reasons::superseded(&current);
                 let report = Action::ReportFailure(reason.clone());
-                self.enter(State::Superseded { reason }, report)
+                self.enter(State::Reporting { reason }, report)
             }
             Role::Joiner { .. } => self.follow(current),
         }
@@ -332,13 +321,22 @@ impl Start {
         if *visibility == Visibility::AnyClient && !self.run.durable {
             return self.unreachable(cause);
         }
-        let cause = format!("its worker, {}, cannot be reached ({cause})", self.run.sandbox.worker);
         if *replacements == MAX_REPLACEMENTS {
-            return self.give_up(format!("{cause}, nor could those before it; check the workers"));
+            let rest = "nor could those before it; check the workers".to_owned();
+            return self.on_no_other_worker(cause, rest);
         }
         *replacements += 1;
-        let place = Action::PlaceAgain { placement: *placement, cause: cause.clone() };
+        let lost = reasons::worker_lost(&self.run, &cause);
+        let place = Action::PlaceAgain { placement: *placement, cause: lost };
         self.enter(State::PlacingAgain { cause }, place)
+    }
+
+    /// The run's worker is lost for `cause`, and `rest` says why the run is on no other.
+    fn on_no_other_worker<E>(&mut self, cause: String, rest: String) -> Action<E> {
+        match self.is_secret() {
+            true => self.give_up(format!("{}, {rest}", reasons::worker_lost(&self.run, &cause))),
+            false => self.unreachable(format!("{cause}, {rest}")),
+        }
     }
 
     fn on_owner_checked<E>(&mut self, now: Duration, current: Located, cause: String) -> Action<E> {
@@ -380,7 +378,14 @@ impl Start {
         Action::Answer(Err(StartError::NotStarted { id: self.run.sandbox.id.clone(), reason }))
     }
 
-    fn unreachable<E>(&self, cause: String) -> Action<E> {
+    fn unreachable<E>(&mut self, cause: String) -> Action<E> {
+        match self.role {
+            Role::Owner { .. } => self.enter(State::LeavingRun { cause }, Action::MarkUnconfirmed),
+            Role::Joiner { .. } => self.answer_unreachable(cause),
+        }
+    }
+
+    fn answer_unreachable<E>(&self, cause: String) -> Action<E> {
         let catalog::Sandbox { id, worker, .. } = &self.run.sandbox;
         Action::Answer(Err(StartError::Unreachable {
             id: id.clone(),

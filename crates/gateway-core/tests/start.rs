@@ -87,8 +87,8 @@ fn ended(reason: EndReason) -> Error {
     Error::Rejected(Rejection::Ended { id: id(), reason })
 }
 
-fn end(epoch: Option<Epoch>, reason: &str) -> Action<Error> {
-    Action::EndRun { epoch, reason: EndReason::NotStarted(reason.into()) }
+fn end(reason: &str) -> Action<Error> {
+    Action::EndSandbox(EndReason::NotStarted(reason.into()))
 }
 
 fn gives_up(reason: &str) -> Action<Error> {
@@ -172,7 +172,7 @@ fn a_secret_run_is_placed_again_three_times_and_then_ended() {
     }
     let reason = format!("{LOST}, nor could those before it; check the workers");
     assert_eq!(driver.no_answer(false), gives_up(&reason));
-    assert_eq!(driver.done(), end(None, &reason));
+    assert_eq!(driver.done(), end(&reason));
     assert_eq!(driver.send(Event::Ended(Ok(()))), not_started(&reason));
 }
 
@@ -182,7 +182,7 @@ fn a_secret_sandbox_is_discarded_later_if_there_is_no_quorum() {
     assert_eq!(driver.no_answer(true), places_again());
     let reason = format!("{LOST}, and no other can take it: NoQuorum");
     assert_eq!(driver.control(Err(Error::NoQuorum)), gives_up(&reason));
-    assert_eq!(driver.done(), end(None, &reason));
+    assert_eq!(driver.done(), end(&reason));
     let discard = Discard::new(vec![id()], reason.clone());
     assert_eq!(driver.send(Event::Ended(Err(Error::NoQuorum))), Action::DiscardLater(discard));
     assert_eq!(driver.done(), not_started(&reason));
@@ -242,7 +242,20 @@ fn a_known_run_is_placed_again_only_when_its_worker_is_lost() {
 fn a_known_run_is_left_alone_if_its_state_is_only_on_the_lost_worker() {
     let run = run_with(|run| run.durable = false);
     let mut driver = Driver::new(Start::own(Duration::ZERO, run, Placement::Auto, AnyClient));
-    assert_eq!(driver.no_answer(true), unreachable("down"));
+    assert_eq!(driver.no_answer(true), Action::MarkUnconfirmed);
+    assert_eq!(driver.done(), unreachable("down"));
+}
+
+#[test]
+fn a_known_run_that_no_other_worker_can_take_is_not_ended() {
+    let full = Error::Rejected(Rejection::NoCapacity("add a worker".into()));
+    for error in [full, Error::NoQuorum] {
+        let mut driver = Driver::owner(AnyClient);
+        let cause = format!("down, and no other can take it: {error}");
+        assert_eq!(driver.no_answer(true), places_again());
+        assert_eq!(driver.control(Err(error)), Action::MarkUnconfirmed);
+        assert_eq!(driver.done(), unreachable(&cause));
+    }
 }
 
 #[test]
@@ -256,26 +269,26 @@ fn a_worker_that_only_this_gateway_cannot_reach_is_waited_for_and_then_left_alon
     }
     driver.now += MOMENT;
     driver.no_answer(false);
-    assert_eq!(driver.control(Ok(run())), unreachable("down"));
+    assert_eq!(driver.control(Ok(run())), Action::MarkUnconfirmed);
+    assert_eq!(driver.done(), unreachable("down"));
 }
 
 #[test]
-fn a_known_run_that_fails_is_ended_once_and_by_its_epoch() {
+fn a_known_run_that_fails_is_left_for_its_worker_to_end() {
     let mut driver = Driver::owner(AnyClient);
     assert_eq!(driver.worker(WorkerAnswer::Failed("no VMM".into())), gives_up("no VMM"));
+    assert_eq!(driver.done(), Action::MarkUnconfirmed);
     assert_eq!(driver.done(), Action::ReadSandbox);
-    assert_eq!(driver.control(Ok(run())), end(Some(Epoch::FIRST), "no VMM"));
-    assert_eq!(driver.send(Event::Ended(Err(Error::NoQuorum))), Action::ReadSandbox);
     assert_eq!(driver.control(Ok(paused())), Action::CacheLocation(paused().into()));
     assert_eq!(driver.done(), not_started("no VMM"));
 }
 
 #[test]
-fn a_run_that_has_taken_the_place_of_a_failed_one_is_not_ended() {
+fn the_cache_learns_of_a_sandbox_that_ended_while_its_start_failed() {
     let mut driver = Driver::owner(AnyClient);
     driver.worker(WorkerAnswer::Failed("no VMM".into()));
     driver.done();
-    assert_eq!(driver.control(Ok(next_run())), Action::ReadSandbox);
+    assert_eq!(driver.done(), Action::ReadSandbox);
     assert_eq!(
         driver.control(Err(ended(EndReason::TimedOut))),
         Action::CacheEnd(EndReason::TimedOut)
@@ -289,7 +302,7 @@ fn at_the_deadline_an_owner_cleans_up_and_a_joiner_only_answers() {
     let mut owner = Driver::owner(OwnerOnly);
     assert_eq!(owner.start.deadline(), Some(START_WITHIN));
     assert_eq!(owner.send(Event::DeadlinePassed), gives_up(reason));
-    assert_eq!(owner.done(), end(None, reason));
+    assert_eq!(owner.done(), end(reason));
     assert_eq!(owner.start.deadline(), None);
     assert_eq!(Driver::joiner().send(Event::DeadlinePassed), not_started(reason));
 }

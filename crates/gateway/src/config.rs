@@ -4,7 +4,9 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use forkyard_rpc::control::MAX_PATIENCE;
 use forkyard_store::Location;
 use forkyard_tls::Site;
 use http::uri::Authority;
@@ -41,6 +43,9 @@ pub struct Config {
     pub domain: Option<String>,
     /// The longest that a sandbox may run, counted from its creation or its last resume.
     pub max_lifetime_seconds: Option<NonZeroU64>,
+    /// How long a create, a fork or a resume waits for room. With 0 it is refused at once.
+    #[serde(default = "default_wait_for_room_seconds")]
+    pub wait_for_room_seconds: u64,
     /// The same object store that the workers use. Without one, this gateway builds no template and
     /// serves no volume's files.
     pub store: Option<Location>,
@@ -52,10 +57,19 @@ fn default_dir() -> PathBuf {
     "/var/lib/forkyard/gateway".into()
 }
 
+fn default_wait_for_room_seconds() -> u64 {
+    Config::DEFAULT_WAIT_FOR_ROOM_SECONDS
+}
+
 impl Config {
+    /// E2B's SDKs make four attempts within one timeout of 60 s. Four such waits leave time for the
+    /// last attempt to start its sandbox, or to bring back the reason for its refusal.
+    pub const DEFAULT_WAIT_FOR_ROOM_SECONDS: u64 = 12;
+
     /// Refuses the values that starting a gateway would refuse, without listening on anything.
     pub fn check(&self) -> Result<(), Error> {
         keys(self)?;
+        wait_for_room(self)?;
         self.controls.iter().try_for_each(|address| forkyard_rpc::check_address(address))?;
         self.domain.as_deref().map(domain).transpose()?;
         site(self).map(drop)
@@ -65,6 +79,11 @@ impl Config {
 pub fn keys(config: &Config) -> Result<(Keyring, TokenKey), Error> {
     let tokens = TokenKey::new(&config.token_secret).ok_or(Error::TokenSecret)?;
     Ok((Keyring::new(&config.api_keys, &tokens).ok_or(Error::ApiKeys)?, tokens))
+}
+
+pub fn wait_for_room(config: &Config) -> Result<Duration, Error> {
+    let wait = Duration::from_secs(config.wait_for_room_seconds);
+    (wait <= MAX_PATIENCE).then_some(wait).ok_or(Error::WaitForRoom(config.wait_for_room_seconds))
 }
 
 pub fn site(config: &Config) -> Result<Option<Site>, Error> {

@@ -74,6 +74,11 @@ pub enum Error {
     TokenSecret,
     #[error("`domain` is {0:?}; give a host name and perhaps a port, as in \"example.com:8443\"")]
     Domain(String),
+    #[error(
+        "`wait_for_room_seconds` is {0}; use 0 to {max}, or leave it out",
+        max = forkyard_rpc::control::MAX_PATIENCE.as_secs()
+    )]
+    WaitForRoom(u64),
     #[error(transparent)]
     Seal(#[from] forkyard_encryption::Error),
 }
@@ -112,6 +117,7 @@ pub async fn serve(listener: TcpListener, config: Config, health: Health) -> Res
         tokens,
         locations.clone(),
         max_lifetime,
+        config::wait_for_room(&config)?,
         config.store.clone(),
     ));
     let proxy = Arc::new(Proxy::new(locations, operations.clone(), keys.clone(), credentials));

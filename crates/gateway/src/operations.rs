@@ -1,7 +1,8 @@
 //! What a client can do, in no protocol's terms.
 //!
-//! An operation of several steps goes on if its caller stops waiting, and one that meets a pause in
-//! progress waits for the outcome. Each tells the location cache what it has changed.
+//! An operation of several steps goes on if its caller stops waiting, unless it is waiting for room.
+//! One that meets a pause in progress waits for the outcome. Each tells the location cache what it
+//! has changed.
 
 mod captures;
 mod create;
@@ -11,6 +12,7 @@ mod idle;
 mod locks;
 mod network;
 mod restarts;
+mod room;
 mod secrets;
 mod start;
 mod stories;
@@ -29,6 +31,7 @@ use forkyard_rpc::control::{
 use forkyard_rpc::{ControlError, Leader, trace};
 use forkyard_store::{Location, Store};
 use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
 
 use crate::caller::Caller;
 use crate::locations::{LocationCache, SandboxLocation};
@@ -65,6 +68,9 @@ pub struct Operations {
     tokens: TokenKey,
     locations: Arc<LocationCache>,
     max_lifetime: Option<Duration>,
+    wait_for_room: Duration,
+    /// Cancelled when the caller of the detached work that has this handle stops waiting.
+    hung_up: CancellationToken,
     workers: Workers,
     locks: Arc<SandboxLocks>,
     uses: Arc<UseCounts>,
@@ -79,6 +85,7 @@ impl Operations {
         tokens: TokenKey,
         locations: Arc<LocationCache>,
         max_lifetime: Option<Duration>,
+        wait_for_room: Duration,
         store: Option<Location>,
     ) -> Self {
         let workers = Workers(control.clone());
@@ -92,6 +99,8 @@ impl Operations {
             tokens,
             locations,
             max_lifetime,
+            wait_for_room,
+            hung_up: CancellationToken::new(),
             workers,
             locks: Arc::default(),
             uses: Arc::default(),
@@ -261,13 +270,18 @@ impl Operations {
         self.check_lifetime(spec.policy.idle.unwrap_or_default())
     }
 
-    /// Does `work` to its end, even if this future is dropped.
-    async fn detached<T, F>(self: &Arc<Self>, work: impl FnOnce(Arc<Self>) -> F) -> Outcome<T>
+    /// Does `work` to its end, even if this future is dropped. Only a wait for room ends early.
+    pub async fn detached<T, F>(self: &Arc<Self>, work: impl FnOnce(Arc<Self>) -> F) -> Outcome<T>
     where
         T: Send + 'static,
         F: Future<Output = Outcome<T>> + Send + 'static,
     {
-        tokio::spawn(trace::carried(work(self.clone()))).await?
+        let hung_up = self.hung_up.child_token();
+        let waiting = hung_up.clone().drop_guard();
+        let this = Arc::new(Self { hung_up, ..Self::clone(self) });
+        let outcome = tokio::spawn(trace::carried(work(this))).await;
+        waiting.disarm();
+        outcome?
     }
 
     /// Makes a write, and repeats it after each pause that was in its way.

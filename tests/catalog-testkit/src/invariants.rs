@@ -161,7 +161,12 @@ pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
             let same = old.runs.iter().find(|r| (&r.sandbox, r.epoch) == (&run.sandbox, run.epoch));
             match (same, before.sandbox(&run.sandbox)) {
                 (Some(was), _) => {
-                    assert_eq!((was.snapshot, was.contents), (run.snapshot, run.contents))
+                    // A borrower whose lender gives up descends from its own save instead.
+                    let save = after.sandbox(&run.sandbox).unwrap().saves.last;
+                    let is_rebased = matches!(was.snapshot_location, SnapshotLocation::Lent(_))
+                        && save.is_some_and(|save| save.snapshot == run.snapshot);
+                    assert!(was.snapshot == run.snapshot || is_rebased);
+                    assert_eq!(was.contents, run.contents);
                 }
                 (None, Ok(was)) => assert!(run.epoch > was.epoch, "{run:?} is started twice"),
                 (None, Err(absent)) => assert!(matches!(absent, Rejection::UnknownSandbox(_))),

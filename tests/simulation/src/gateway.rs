@@ -51,8 +51,8 @@ struct Follower {
     began: Duration,
     /// Who could be using the run, if this request owns its start.
     owns: Option<Visibility>,
-    /// Whether the call that is under way is to end the run, and not to locate it.
-    is_ending: bool,
+    /// Turns control's answer to the call that is under way into an event.
+    to_event: fn(Result<Sandboxes, ControlError>) -> Event<ControlError>,
     has_left_a_discard: bool,
 }
 
@@ -87,6 +87,11 @@ impl CallError for ControlError {
     fn is_unavailable(&self) -> bool {
         matches!(self, Self::Unavailable)
     }
+}
+
+fn located(answer: Result<Sandboxes, ControlError>) -> Event<ControlError> {
+    let first = |mut found: Sandboxes| found.remove(0).map_err(ControlError::Rejected);
+    Event::Located(answer.and_then(first).map(Box::new))
 }
 
 impl Gateways {
@@ -208,21 +213,13 @@ impl World {
                 self.on_ordered(gateway, &request, answer)
             }
             (Job::Discard(mut discard, ids), Outcome::Control(answer)) => {
-                if let Err(ControlError::Rejected(Rejection::UnknownSandbox(_))) = answer {
-                    self.referee.saw_never_made(&ids);
-                }
                 discard.handle(answer.map(drop));
                 self.continue_discard(gateway, discard, ids);
             }
             (Job::Follow(mut follower), outcome) => {
                 let event = match outcome {
                     Outcome::Other(event) => event,
-                    Outcome::Control(answer) if follower.is_ending => {
-                        Event::Ended(answer.map(drop))
-                    }
-                    Outcome::Control(answer) => Event::Located(answer.and_then(|mut found| {
-                        found.remove(0).map(Box::new).map_err(ControlError::Rejected)
-                    })),
+                    Outcome::Control(answer) => (follower.to_event)(answer),
                 };
                 let action = follower.start.handle(self.now, event);
                 self.perform(gateway, follower, action);
@@ -261,7 +258,7 @@ impl World {
                 start,
                 began: self.now,
                 owns,
-                is_ending: false,
+                to_event: located,
                 has_left_a_discard: false,
             };
             self.perform(gateway, follower.into(), action);
@@ -276,11 +273,14 @@ impl World {
     ) {
         let Sandbox { id, epoch, worker, .. } = &follower.start.run().sandbox;
         let run = (id.clone(), *epoch);
-        let waited = self.now - follower.began;
         if !matches!(action, Action::CacheLocation(_)) {
             self.trace(format_args!("gateway {gateway}, {run:?}, {:?}: {action:?}", follower.owns));
         }
-        follower.is_ending = matches!(action, Action::EndRun { .. });
+        follower.to_event = match action {
+            Action::EndSandbox(_) => |answer| Event::Ended(answer.map(drop)),
+            Action::MarkUnconfirmed => |_| Event::Done,
+            _ => located,
+        };
         let request = match action {
             Action::AskWorker => {
                 let host = self.hosts.iter().position(|it| it.offer.name == *worker).unwrap();
@@ -294,15 +294,18 @@ impl World {
             }
             Action::ReadSandbox => Request::Get(run.0),
             Action::PlaceAgain { placement, .. } => {
-                self.referee.saw_give_up(&run, follower.owns, waited, "start placed again");
+                self.referee.saw_replace(&run, follower.owns);
                 Request::Replace(run.0, run.1, placement)
             }
-            Action::EndRun { epoch, reason } => {
-                let is_secret = follower.owns == Some(Visibility::OwnerOnly);
-                assert!(is_secret || epoch == Some(run.1), "more than {run:?} is ended");
-                let event = if is_secret { "secret start ended" } else { "known start ended" };
-                self.referee.saw_give_up(&run, follower.owns, waited, event);
-                self.end_request(run.0, epoch, reason)
+            Action::EndSandbox(reason) => {
+                assert_eq!(follower.owns, Some(Visibility::OwnerOnly), "{run:?} may have served");
+                self.referee.count("secret start ended", 1);
+                self.end_request(run.0, reason)
+            }
+            Action::MarkUnconfirmed => {
+                assert!(follower.owns.is_some(), "{run:?} is marked by a request that only joined");
+                self.referee.count("start unconfirmed", 1);
+                Request::Plain(Command::MarkUnconfirmed { id: run.0, epoch: run.1 }.into())
             }
             Action::DiscardLater(discard) => {
                 follower.has_left_a_discard = true;
@@ -341,14 +344,14 @@ impl World {
     fn continue_discard(&mut self, gateway: usize, discard: Discard, ids: Vec<SandboxId>) {
         match discard.next_end() {
             Some((id, reason)) => {
-                let request = self.end_request(id, None, reason);
+                let request = self.end_request(id, reason);
                 self.call_control(gateway, Job::Discard(discard, ids), request);
             }
             None => self.referee.saw_clean_up(&ids, &self.control.catalog),
         }
     }
 
-    fn end_request(&self, id: SandboxId, epoch: Option<Epoch>, reason: EndReason) -> Request {
-        Request::Plain(Command::End { id, epoch, reason, now: self.wall() }.into())
+    fn end_request(&self, id: SandboxId, reason: EndReason) -> Request {
+        Request::Plain(Command::End { id, epoch: None, reason, now: self.wall() }.into())
     }
 }

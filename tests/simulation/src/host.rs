@@ -206,10 +206,8 @@ impl World {
                 && let Some(image) = &mut run.image
                 && !snapshots.contains_key(&order.snapshot)
             {
-                // The guest has overwritten all that some layers had. A layer on loan is never among
-                // them, since a borrower's own snapshot waits for its lender's upload.
-                let is_on_loan = |layer: &Layer| !layer.is_local && layer.stored.get().is_none();
-                image.layers.retain(|layer| self.rng.random_bool(0.7) || is_on_loan(layer));
+                // The guest has overwritten all that some layers had.
+                image.layers.retain(|_| self.rng.random_bool(0.7));
                 image.layers.push(Layer { stored: None.into(), is_local: true, loan: None }.into());
                 snapshots.insert(order.snapshot, image.clone());
                 run.stopped_for =

@@ -26,7 +26,6 @@ pub const EVENTS: [&str; 26] = [
     "gateway crash",
     "gateway partition",
     "guest crash",
-    "known start ended",
     "partition",
     "pause",
     "reboot",
@@ -38,6 +37,7 @@ pub const EVENTS: [&str; 26] = [
     "start joined",
     "start placed again",
     "start ready",
+    "start unconfirmed",
     "start without its owner",
     "store outage",
 ];
@@ -56,9 +56,8 @@ pub struct Referee {
     durable: BTreeMap<SnapshotId, Contents>,
     /// The runs of which a gateway was sent their worker's word that they failed, or news of its loss.
     may_be_given_up: BTreeSet<RunName>,
-    given_up: BTreeSet<RunName>,
-    /// The sandboxes that control said were never made, when a gateway came to discard them.
-    never_made: BTreeSet<SandboxId>,
+    /// The sandboxes of the creates and forks that failed, once their gateways have cleaned up.
+    cleaned_up: BTreeSet<SandboxId>,
 }
 
 impl Referee {
@@ -88,24 +87,15 @@ impl Referee {
         self.may_be_given_up.insert(run.clone());
     }
 
-    /// Checks a gateway's request to place a run again, or to end it as not started.
-    pub fn saw_give_up(
-        &mut self,
-        run: &RunName,
-        owns: Option<Visibility>,
-        waited: Duration,
-        event: &'static str,
-    ) {
+    /// Checks a gateway's request to place a run again.
+    pub fn saw_replace(&mut self, run: &RunName, owns: Option<Visibility>) {
         let visibility =
             owns.unwrap_or_else(|| panic!("{run:?} is given up by a request that only joined"));
         assert!(
-            visibility == Visibility::OwnerOnly
-                || self.may_be_given_up.contains(run)
-                || waited >= START_WITHIN,
+            visibility == Visibility::OwnerOnly || self.may_be_given_up.contains(run),
             "{run:?} is given up without its worker's word or loss"
         );
-        self.given_up.insert(run.clone());
-        self.count(event, 1);
+        self.count("start placed again", 1);
     }
 
     pub fn saw_waiting(&self, run: &Located, waited: Duration) {
@@ -131,17 +121,13 @@ impl Referee {
         self.count(event, 1);
     }
 
-    pub fn saw_never_made(&mut self, ids: &[SandboxId]) {
-        self.never_made.extend(ids.iter().cloned());
-    }
-
     /// Checks that a create or a fork which answered with an error has left none of `ids`, now that
-    /// its gateway has done all that it will. The exception is a request so late that it reached
-    /// control after its own discard. Its sandboxes run until their timeouts.
-    pub fn saw_clean_up(&self, ids: &[SandboxId], catalog: &Catalog) {
-        for id in ids.iter().filter(|id| !self.never_made.contains(id)) {
+    /// its gateway has done all that it will.
+    pub fn saw_clean_up(&mut self, ids: &[SandboxId], catalog: &Catalog) {
+        for id in ids {
             assert!(catalog.sandbox(id).is_err(), "{id} is left behind");
         }
+        self.cleaned_up.extend(ids.iter().cloned());
     }
 
     pub fn saw_commit(
@@ -157,8 +143,9 @@ impl Referee {
             return;
         }
         self.count("commit", 1);
-        let is_made = |id: &&SandboxId| before.sandbox(id).is_err() && after.sandbox(id).is_ok();
-        self.count("made after its discard", self.never_made.iter().filter(is_made).count());
+        for id in &self.cleaned_up {
+            assert!(after.sandbox(id).is_err(), "{id} is left behind by a late commit");
+        }
         if let Command::Publish { snapshot, .. } = command {
             let manifest = bucket.manifest(*snapshot);
             let (contents, _) = manifest.unwrap_or_else(|| panic!("{snapshot} is missing"));
@@ -169,24 +156,25 @@ impl Referee {
             if let Some(new) = after.sandbox(&old.id).ok().filter(|new| new.is_paused()) {
                 self.saw_pause(old, command, new);
             }
+            if matches!(command, Command::Abandon { snapshot, .. } if *snapshot == old.snapshot)
+                && before.snapshot(old.snapshot).is_some_and(|it| it.origin != old.worker)
+                && old.saves.last.is_some()
+            {
+                let runs_on = after.sandbox(&old.id).is_ok_and(|new| new.state == old.state);
+                assert!(runs_on, "{} is stopped for a lender that it does not need", old.id);
+                self.count("saved borrower kept", 1);
+            }
         }
     }
 
     fn saw_pause(&mut self, old: &Sandbox, command: &Command, new: &Sandbox) {
         let run = (old.id.clone(), old.epoch);
-        let is_not_started =
-            matches!(command, Command::End { reason: EndReason::NotStarted(_), .. });
         if old.pausing() == Some(new.snapshot) {
             assert_eq!(
                 self.durable[&new.snapshot], self.contents[&run],
                 "the pause of {run:?} lacks a write"
             );
             self.count(if new.transit.is_some() { "drain" } else { "pause" }, 1);
-        } else if is_not_started && self.given_up.contains(&run) {
-            // The owner of a start cannot know whether a run that failed or was lost has served
-            // through another gateway, and the run serves on until its worker hears. The owner's
-            // client is told, and `saw_give_up` has checked the decision.
-            return self.count("ended after serving", self.has_served.contains(&run).into());
         } else if new.last_move == old.last_move {
             assert!(!self.has_served.contains(&run), "{run:?} is rolled back silently");
             return;

@@ -93,6 +93,7 @@ impl World {
     /// Runs both phases, and returns how often each kind of event happened.
     pub fn run(mut self) -> BTreeMap<&'static str, u64> {
         self.until("a start", |world| world.control.catalog.workers().len() == world.hosts.len());
+        self.commit(Command::RaiseLevel { level: FORMAT_LEVEL }).unwrap();
         self.build_base();
         let baseline = self.bucket.objects.clone();
 

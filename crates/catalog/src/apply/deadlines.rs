@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_model::limits::FOREVER;
-use forkyard_model::{OnTimeout, Policy, SandboxId, Setting, SnapshotId, UnixMillis};
+use forkyard_model::{Contents, OnTimeout, Policy, SandboxId, Setting, SnapshotId, UnixMillis};
 
 use super::Entry;
 use super::checkpoints::trim_checkpoints;
@@ -78,7 +78,13 @@ impl Entry<'_> {
     pub(super) fn expire(&mut self, now: UnixMillis, seed: SnapshotId) {
         for id in due(&self.catalog.index.by_deadline, now) {
             let Ok(sandbox) = self.catalog.sandbox(&id).cloned() else { continue };
-            match sandbox.spec.policy.on_timeout {
+            let on_timeout = match sandbox.spec.policy.on_timeout {
+                OnTimeout::Kill if sandbox.run_origin.is_some_and(|it| it.unconfirmed) => {
+                    OnTimeout::Pause(Contents::Everything)
+                }
+                chosen => chosen,
+            };
+            match on_timeout {
                 _ if sandbox.transit.is_some() => self.end_transit(sandbox, now),
                 _ if sandbox.is_paused() => self.end(&id, EndReason::RetentionPassed),
                 OnTimeout::Kill => self.end(&id, EndReason::TimedOut),

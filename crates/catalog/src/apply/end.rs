@@ -1,9 +1,9 @@
 //! Ends sandboxes.
 
-use forkyard_model::{Epoch, SandboxId, UnixMillis};
+use forkyard_model::{Epoch, SandboxId, TeamName, UnixMillis};
 
 use super::Entry;
-use crate::{EndReason, Ended, Key, Rejection, Row};
+use crate::{EndReason, Ended, Key, Rejection, Role, Row};
 
 impl Entry<'_> {
     pub(super) fn end_on_request(
@@ -17,6 +17,14 @@ impl Entry<'_> {
         let reason = reason.shortened();
         let sandbox = match self.catalog.sandbox(id) {
             Err(Rejection::Ended { reason: earlier, .. }) if earlier == reason => return Ok(()),
+            Err(Rejection::UnknownSandbox(_))
+                if epoch.is_none()
+                    && matches!(reason, EndReason::NotStarted(_))
+                    && self.catalog.level() >= 2 =>
+            {
+                self.end_before_creation(id, reason);
+                return Ok(());
+            }
             found => found?,
         };
         let stale = Err(Rejection::StaleEpoch(id.clone()));
@@ -34,6 +42,19 @@ impl Entry<'_> {
             reason => self.end(id, reason),
         }
         Ok(())
+    }
+
+    /// Records the end of a sandbox whose create or fork may still be on its way, so that the late
+    /// commit makes nothing. No client was given the id, so the row's team does not matter.
+    fn end_before_creation(&mut self, id: &SandboxId, reason: EndReason) {
+        self.put(Row::Ended(Ended {
+            id: id.clone(),
+            team: TeamName::default(),
+            reason,
+            revision: self.revision,
+            parent: None,
+            role: Role::Unlinked,
+        }));
     }
 
     pub(super) fn end_family(&mut self, root: &SandboxId, request: u64) -> Result<(), Rejection> {

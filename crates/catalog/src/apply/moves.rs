@@ -109,6 +109,7 @@ impl Entry<'_> {
                 since,
                 moved: true,
                 doubted: false,
+                unconfirmed: false,
             }),
             saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, fallback.at, now),
             transit: None,
@@ -121,14 +122,15 @@ impl Entry<'_> {
     /// Deals with a sandbox whose run is gone. A sandbox that chose to be saved goes back to its
     /// last save, and any other ends: starting it again from an older snapshot would silently roll
     /// it back. But a drain must not cost a sandbox its life by handing it to a worker that was
-    /// dead already.
+    /// dead already, and neither must a resume or a rollback whose client was told of a failure.
     pub(super) fn handle_lost_run(&mut self, sandbox: Sandbox, reason: EndReason, now: UnixMillis) {
         let policy = sandbox.spec.policy;
         let has_failed = matches!(reason, EndReason::Failed(_));
-        let may_be_unused =
-            |it: &RunOrigin| !has_failed && (it.doubted || sandbox.was_recently_moved(now));
-        let drained = sandbox.run_origin.filter(may_be_unused).map(|it| it.fallback);
-        let Some(save) = sandbox.saves.last.filter(|_| policy.autosave.is_some()).or(drained)
+        let may_be_unused = |it: &RunOrigin| {
+            it.unconfirmed || (!has_failed && (it.doubted || sandbox.was_recently_moved(now)))
+        };
+        let fallback = sandbox.run_origin.filter(may_be_unused).map(|it| it.fallback);
+        let Some(save) = sandbox.saves.last.filter(|_| policy.autosave.is_some()).or(fallback)
         else {
             return self.end(&sandbox.id, reason);
         };

@@ -59,6 +59,19 @@ impl Entry<'_> {
         Ok(())
     }
 
+    pub(super) fn mark_unconfirmed(
+        &mut self,
+        id: &SandboxId,
+        epoch: Epoch,
+    ) -> Result<(), Rejection> {
+        let sandbox = self.catalog.sandbox(id)?;
+        if sandbox.epoch == epoch {
+            let run_origin = sandbox.run_origin.map(|it| RunOrigin { unconfirmed: true, ..it });
+            self.store(Sandbox { run_origin, ..sandbox.clone() });
+        }
+        Ok(())
+    }
+
     pub(super) fn set_token(
         &mut self,
         id: &SandboxId,
@@ -104,6 +117,7 @@ impl Entry<'_> {
                 since,
                 moved: false,
                 doubted: false,
+                unconfirmed: false,
             }),
             saves: Saves::begin(sandbox.spec.policy.autosave, snapshot, fallback.at, now),
             ..sandbox.clone().with_request(request)
@@ -140,6 +154,7 @@ impl Entry<'_> {
             since,
             moved: false,
             doubted: false,
+            unconfirmed: false,
         };
         let run_origin = match old.state {
             State::Paused { since } => Some(run_origin(old.paused_state(now), since)),

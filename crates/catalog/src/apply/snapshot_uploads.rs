@@ -80,7 +80,15 @@ impl Entry<'_> {
             self.put_snapshot(snapshot);
             self.stop_keeping(id);
             for child in stranded {
-                self.handle_lost_run(child, EndReason::Failed(reason.clone()), now);
+                // A save of the child's own is whole in the store, so the run needs no lender, and
+                // descends from that save from now on. Format level 1 loses such a run too.
+                match child.newer_save().filter(|_| self.catalog.level() >= 2) {
+                    Some(save) => {
+                        self.reassign(&child.worker);
+                        self.store(Sandbox { snapshot: save.snapshot, ..child });
+                    }
+                    None => self.handle_lost_run(child, EndReason::Failed(reason.clone()), now),
+                }
             }
         }
         let Ok(mut sandbox) = self.catalog.sandbox(&source).cloned() else { return };

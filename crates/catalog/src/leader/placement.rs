@@ -41,7 +41,7 @@ impl<'a> Search<'a> {
         Self { sandbox, runs: 1, placement, home: None, avoid: None }
     }
 
-    fn admits(&self, worker: &WorkerName, build: &Snapshot) -> bool {
+    pub(super) fn admits(&self, worker: &WorkerName, build: &Snapshot) -> bool {
         let is_home = worker == self.home.unwrap_or(&build.origin);
         match self.placement {
             Placement::SameHost => is_home,

@@ -200,6 +200,10 @@ pub struct RunOrigin {
     /// Whether the worker fell silent so soon after that move that it may never have started the
     /// run.
     pub doubted: bool,
+    /// Whether the client that asked for the run was told of a failure, and so may believe that the
+    /// sandbox is safe in the store. Neither a timeout nor the loss of such a run ends the sandbox.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unconfirmed: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

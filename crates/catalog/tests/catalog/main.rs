@@ -20,11 +20,13 @@ mod network;
 mod pausing;
 mod placement;
 mod properties;
+mod queue;
 mod quotas;
 mod region;
 mod rollback;
 mod stories;
 mod teams;
+mod unconfirmed;
 mod volumes;
 
 use forkyard_catalog_testkit::invariants;

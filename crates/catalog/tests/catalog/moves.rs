@@ -299,3 +299,21 @@ fn a_sandbox_that_pauses_at_its_timeout_is_saved_each_minute_unless_it_says_othe
         assert_eq!([every(&region, &own), every(&region, &child)], [chosen; 2]);
     }
 }
+
+#[test]
+fn from_level_2_a_borrower_that_has_a_save_runs_on_when_its_lender_gives_up() {
+    for (level, runs_on) in [(1, false), (2, true)] {
+        let mut region = Region::even(&["a", "b"], 4);
+        region.commit(Command::RaiseLevel { level });
+        let (parent, _) = region.create_saved(false);
+        let children = region.fork(&parent, 2, Placement::OtherHost).unwrap();
+        region.wait(EVERY);
+        let saved = region.finish_save(&children[0]);
+        region.abandon(children[0].snapshot);
+        let child = region.current(&children[0]);
+        assert_eq!((child.snapshot, child.epoch), (saved, Epoch::FIRST));
+        assert_eq!((child.state == State::Running, child.last_move.is_none()), (runs_on, runs_on));
+        assert!(region.ending(&children[1]).is_some());
+        crate::invariants::check(&region.catalog);
+    }
+}

@@ -123,6 +123,15 @@ fn changes_to_checkpoints_keep_their_bytes() {
     check_plain("v2-checkpoint-commands.hex", &checkpoints());
 }
 
+fn unconfirmed() -> Vec<Command> {
+    vec![Command::MarkUnconfirmed { id: "a".parse().unwrap(), epoch: forkyard_model::Epoch(2) }]
+}
+
+#[test]
+fn the_mark_of_an_unconfirmed_start_keeps_its_bytes() {
+    check_plain("v2-unconfirmed-commands.hex", &unconfirmed());
+}
+
 /// The stored names of the variants of an enum that are not among `values`.
 fn missing<T: Serialize + DeserializeOwned + Debug>(values: &[T]) -> Vec<String> {
     let refusal = decode::<T>("", &encode(&"?").unwrap()).unwrap_err().to_string();
@@ -140,7 +149,7 @@ fn missing<T: Serialize + DeserializeOwned + Debug>(values: &[T]) -> Vec<String>
 
 #[test]
 fn the_fixtures_have_every_command_and_every_row() {
-    let commands = [commands(), recovery(), encryption(), checkpoints()].concat();
+    let commands = [commands(), recovery(), encryption(), unconfirmed(), checkpoints()].concat();
     let rows = [rows(), replay(&recovery()), replay(&encryption())].concat();
     assert_eq!([missing(&commands), missing(&rows)].concat(), [""; 0]);
     assert_eq!(missing(&[Cause::Drain]), ["Failover", "Lost"]);

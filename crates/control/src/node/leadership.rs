@@ -1,10 +1,12 @@
-//! What a leader knows that is not in the log: workers' leases, and what each has been sent.
+//! What a leader knows that is not in the log: workers' leases, what each has been sent, and the
+//! requests that wait for room.
 //!
 //! All of it is in memory, and ends with the leadership. The next leader gives every worker a full
 //! lease, and assumes that each has been sent its newest assignment.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use forkyard_catalog::{Assignment, Catalog, Leases, Planner, Rejection};
 use forkyard_model::limits::MAX_REASON_CHARS;
@@ -14,11 +16,13 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::now;
+use crate::queue::SharedQueue;
 
 /// An unbroken stretch of leading a quorum, within one term, and what the leader knows only during
 /// it.
 pub struct Leadership {
     began: Instant,
+    pub queue: SharedQueue,
     leases: Mutex<Leases>,
     /// The newest assignment that each worker may have been sent, by this leader or any before.
     sent: Mutex<BTreeMap<WorkerName, Revision>>,
@@ -32,6 +36,7 @@ impl Leadership {
 
         Self {
             began: Instant::now(),
+            queue: SharedQueue::default(),
             leases: Mutex::default(),
             sent: Mutex::new(sent.collect()),
             last_sent: Mutex::default(),
@@ -55,6 +60,11 @@ impl Leadership {
         let last = self.last_sent.lock().insert(worker, (tag, assignment.clone()));
         let last = last.filter(|(tag, _)| Some(*tag) == known).map(|(_, last)| last);
         AssignmentUpdate { update: assignment.since(last.as_deref()), tag }
+    }
+
+    /// The time on the clock of the leases and of the queue.
+    pub fn age(&self) -> Duration {
+        self.began.elapsed()
     }
 
     pub fn sent_to(&self, worker: &WorkerName) -> Revision {

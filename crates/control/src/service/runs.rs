@@ -14,9 +14,10 @@ impl Node {
         context: &RequestContext,
         request: Create,
     ) -> Answer<Located> {
+        let room = request.room_request();
         let Create { new_sandbox, template, spec, size, lifetime, placement, made_by } = request;
         check_lifetime(lifetime)?;
-        self.decide(context, |plan| {
+        self.decide_in_turn(context, &room, |plan| {
             plan.create(&new_sandbox, &template, &spec, size, made_by, lifetime, placement)
         })
         .await?;
@@ -26,10 +27,13 @@ impl Node {
     }
 
     pub(super) async fn fork(&self, context: &RequestContext, request: Fork) -> Answer<Children> {
+        let room = request.room_request()?;
         let Fork { source, snapshot, children, lifetime, placement } = request;
         check_lifetime(lifetime)?;
-        self.decide(context, |plan| plan.fork(&source, snapshot, &children, lifetime, placement))
-            .await?;
+        self.decide_in_turn(context, &room, |plan| {
+            plan.fork(&source, snapshot, &children, lifetime, placement)
+        })
+        .await?;
         let child = |new_sandbox: &NewSandbox| {
             let catalog = self.replica.catalog();
             let id = &new_sandbox.id;
@@ -53,15 +57,28 @@ impl Node {
         Ok(located)
     }
 
+    pub(super) async fn mark_unconfirmed(
+        &self,
+        context: &RequestContext,
+        MarkUnconfirmed { id, epoch }: MarkUnconfirmed,
+    ) -> Answer<()> {
+        self.leading()?;
+        if self.replica.catalog().level() < 2 {
+            return Ok(());
+        }
+        self.write(context, Command::MarkUnconfirmed { id, epoch }).await
+    }
+
     pub(super) async fn resume(
         &self,
         context: &RequestContext,
         request: Resume,
     ) -> Answer<Located> {
+        let room = request.room_request();
         let Resume { id, token, request, lifetime, contents, placement, max_run } = request;
         check_lifetime(lifetime)?;
         self.renew_token(context, &id, token).await?;
-        self.decide(context, |plan| {
+        self.decide_in_turn(context, &room, |plan| {
             let lifetime = plan.catalog.cut_lifetime(&id, lifetime, max_run, plan.now);
             plan.resume(&id, request, contents, lifetime, placement)
         })

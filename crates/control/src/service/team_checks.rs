@@ -3,7 +3,7 @@
 //! Every kind of request must say what it reaches, so a new one cannot be left out. The check is on
 //! the leader's own catalog, and costs a request that passes it no round trip.
 
-use forkyard_catalog::{Catalog, NewSandbox, Rejection, Requester, Source};
+use forkyard_catalog::{Catalog, NewSandbox, Purpose, Rejection, Requester, Source};
 use forkyard_model::SandboxId;
 use forkyard_rpc::control::*;
 
@@ -47,8 +47,12 @@ macro_rules! team_scoped {
 team_scoped! {
     |it, team, catalog|
     Get, Replace, Pause, Resume, Keep, TakeCheckpoint, Rollback, SetPolicy, SetNetwork, SetTimeout,
-        ResolveCheckpoint, End => catalog.check_owner(team, &it.id);
+        ResolveCheckpoint, MarkUnconfirmed, End => catalog.check_owner(team, &it.id);
     AwaitSnapshot => catalog.check_owner(team, &it.source);
+    AwaitTurn => match &it.request.purpose {
+        Purpose::Create { team: named, .. } | Purpose::Fork { team: named, .. } => require(named == team),
+        Purpose::Resume { .. } => catalog.check_owner(team, &it.request.sandbox),
+    };
     EndFamily => catalog.check_owner(team, &it.root);
     Create => check_new_sandboxes(team, catalog, [&it.new_sandbox]);
     Fork => check_new_sandboxes(team, catalog, &it.children).and(match &it.source {

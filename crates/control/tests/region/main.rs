@@ -9,6 +9,7 @@ mod lineage;
 mod listing;
 mod members;
 mod pause_and_resume;
+mod queue;
 mod refusals;
 mod requests;
 mod roles;

@@ -101,6 +101,7 @@ impl Region {
             token_secret: identity.token_secret.clone(),
             domain: Some(format!("{}:{api_port}", options.domain())),
             max_lifetime_seconds: None,
+            wait_for_room_seconds: forkyard_gateway::Config::DEFAULT_WAIT_FOR_ROOM_SECONDS,
             store: Some(store.clone()),
             registries: forkyard_registry::Config {
                 loopback: Some(format!("/proc/{}/ns/net", std::process::id()).into()),

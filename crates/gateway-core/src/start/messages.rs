@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use forkyard_catalog::{EndReason, Located};
-use forkyard_model::{Epoch, Placement, SandboxId, WorkerName};
+use forkyard_model::{Placement, SandboxId, WorkerName};
 
 use crate::Discard;
 
@@ -17,10 +17,13 @@ pub enum Action<E> {
     ReadSandbox,
     /// Ask control to put the run on another worker. Leads to [`Event::Located`].
     PlaceAgain { placement: Placement, cause: String },
-    /// Ask control to end the run of this epoch or, with none, the sandbox. Leads to [`Event::Ended`].
-    EndRun { epoch: Option<Epoch>, reason: EndReason },
-    /// Sleep. Leads to [`Event::Done`], as do the next four.
+    /// Ask control to end the sandbox, whatever its epoch. Leads to [`Event::Ended`].
+    EndSandbox(EndReason),
+    /// Sleep. Leads to [`Event::Done`], as do the next five.
     Wait(Duration),
+    /// Tell control that the run was never seen ready, so that neither a timeout nor the loss of the
+    /// run costs the sandbox the state that it has in the store.
+    MarkUnconfirmed,
     /// Log and count a start that is being given up for this reason.
     ReportFailure(String),
     /// Drive this discard in the background.

@@ -28,3 +28,7 @@ pub(super) fn too_slow() -> String {
         START_WITHIN.as_secs()
     )
 }
+
+pub(super) fn worker_lost(Located { sandbox, .. }: &Located, cause: &str) -> String {
+    format!("its worker, {}, cannot be reached ({cause})", sandbox.worker)
+}

@@ -15,6 +15,7 @@ use forkyard_rpc::control::{Create, Fork, Located};
 use forkyard_rpc::trace::carried;
 use futures::stream::{BoxStream, FuturesUnordered, StreamExt};
 
+use super::room::Ordered;
 use super::{NewNetwork, OperationError, Operations, Outcome, Started, failed_write};
 use crate::stats;
 
@@ -91,8 +92,10 @@ impl Operations {
                 return this.create_once(create, asked).await;
             }
             let ids = vec![create.new_sandbox.id.clone()];
-            let located = this.control.create(create).await.map_err(failed_write);
-            let located = located.map_err(|error| this.discard_if_undecided(ids, error))?;
+            let order =
+                || async { this.control.create(create.clone()).await.map_err(failed_write) };
+            let ordered = this.when_room(create.room_request(), asked, order).await;
+            let located = this.keep_or_discard(ids, ordered)?;
             let started = this.own_start(located, placement, Visibility::OwnerOnly).await?;
             stats::started(stats::Kind::Create, &started.located, started.timings, asked.elapsed());
             Ok(started)
@@ -116,7 +119,8 @@ impl Operations {
                 _ => return Err(error),
             },
         };
-        let located = self.control.create(create).await?;
+        let order = || async { Ok(self.control.create(create.clone()).await?) };
+        let located = self.when_room(create.room_request(), asked, order).await?.answer;
         if is_repeat {
             drop(guard);
             return self.join_start(located).await;
@@ -160,8 +164,9 @@ impl Operations {
         let snapshot = SnapshotId(rand::random());
         let fork = Fork { source, snapshot, children, lifetime, placement };
         self.detached(|this| async move {
-            let children = this.when_settled(|| this.control.fork(fork.clone())).await;
-            let children = children.map_err(|error| this.discard_if_undecided(ids, error))?;
+            let order = || this.when_settled(|| this.control.fork(fork.clone()));
+            let ordered = this.when_room(fork.room_request()?, asked, order).await;
+            let children = this.keep_or_discard(ids, ordered)?;
             let outcomes = children.into_iter().enumerate().map(|(index, child)| {
                 let start =
                     tokio::spawn(carried(this.clone().start_child(child, placement, asked)));
@@ -197,6 +202,20 @@ impl Operations {
     fn seal_env(&self, env: &BTreeMap<String, String>) -> Outcome<BTreeMap<String, Sealed>> {
         check_env(env)?;
         Ok(self.sealing.keys.seal_env(&self.team, env)?)
+    }
+
+    /// Returns control's answer to the request that was to make `ids`, if a client will be told of
+    /// those sandboxes.
+    fn keep_or_discard<T>(&self, ids: Vec<SandboxId>, ordered: Outcome<Ordered<T>>) -> Outcome<T> {
+        match (ordered, ids.first().cloned()) {
+            (Ok(Ordered { is_unwanted: true, .. }), Some(id)) => {
+                let reason = "its client hung up while it waited for room".to_owned();
+                self.discard_later(Discard::new(ids, reason.clone()));
+                Err(OperationError::NotStarted { id, reason })
+            }
+            (Ok(ordered), _) => Ok(ordered.answer),
+            (Err(error), _) => Err(self.discard_if_undecided(ids, error)),
+        }
     }
 
     /// Handles the failure of the commit that was to make `ids`. A commit that was not confirmed may

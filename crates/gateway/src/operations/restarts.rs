@@ -40,7 +40,8 @@ impl Operations {
                     placement,
                     max_run: this.max_lifetime,
                 };
-                let located = this.when_settled(|| this.control.resume(resume.clone())).await?;
+                let order = || this.when_settled(|| this.control.resume(resume.clone()));
+                let located = this.when_room(resume.room_request(), asked, order).await?.answer;
                 if located.sandbox.last_request == request {
                     let started = this.own_start_from_pause(located, placement, lifetime).await?;
                     stats::started(

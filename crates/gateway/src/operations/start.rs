@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use forkyard_catalog::EndReason;
 use forkyard_gateway_core::{Action, Discard, Event, Start, Visibility, WorkerAnswer};
-use forkyard_model::{Epoch, Placement, SandboxId};
+use forkyard_model::{Placement, SandboxId};
 use forkyard_rpc::Leader;
-use forkyard_rpc::control::{End, Located, Replace};
+use forkyard_rpc::control::{End, Located, MarkUnconfirmed, Replace};
 use forkyard_rpc::worker::{RunOutcome, Timings};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -85,8 +85,15 @@ impl Operations {
                 let replaced = self.control.replace(replace).await;
                 Event::Located(replaced.map(Box::new).map_err(Into::into))
             }
-            Action::EndRun { epoch, reason } => {
-                Event::Ended(end(&self.control, id.clone(), epoch, reason).await)
+            Action::EndSandbox(reason) => {
+                Event::Ended(end(&self.control, id.clone(), reason).await)
+            }
+            Action::MarkUnconfirmed => {
+                let mark = MarkUnconfirmed { id: id.clone(), epoch: run.sandbox.epoch };
+                if let Err(error) = self.control.mark_unconfirmed(mark).await {
+                    tracing::warn!(sandbox = %id, %error, "cannot mark a start as unconfirmed");
+                }
+                Event::Done
             }
             Action::Wait(delay) => {
                 sleep(delay).await;
@@ -121,21 +128,16 @@ impl Operations {
     /// Ends sandboxes that no client was given, in the background.
     pub(super) fn discard_later(&self, mut discard: Discard) {
         // The calls name no team. Control tells a team that an id is unknown without a commit, and
-        // the commit that is in doubt could still follow that answer.
+        // only a commit keeps a late create from taking that id.
         let control = self.control.acting_for(None);
         tokio::spawn(timeout(Discard::WITHIN, async move {
             while let Some((id, reason)) = discard.next_end() {
-                discard.handle(end(&control, id, None, reason).await);
+                discard.handle(end(&control, id, reason).await);
             }
         }));
     }
 }
 
-async fn end(
-    control: &Leader,
-    id: SandboxId,
-    epoch: Option<Epoch>,
-    reason: EndReason,
-) -> Outcome<()> {
-    Ok(control.end(End { id, epoch, reason }).await?)
+async fn end(control: &Leader, id: SandboxId, reason: EndReason) -> Outcome<()> {
+    Ok(control.end(End { id, epoch: None, reason }).await?)
 }

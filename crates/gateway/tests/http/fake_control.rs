@@ -199,6 +199,10 @@ impl Faked for FakeControl {
         })
     }
 
+    fn mark_unconfirmed(&self, request: Request<MarkUnconfirmed>) -> Reply<()> {
+        self.lead(request, |_, _| Ok(()))
+    }
+
     fn replace(&self, request: Request<Replace>) -> Reply<Located> {
         self.lead(request, |state, Replace { id, epoch, .. }| {
             let sandbox = state.find(&id)?.sandbox;

@@ -121,6 +121,7 @@ impl Region {
             token_secret: "a secret that is long enough".into(),
             domain: None,
             max_lifetime_seconds: None,
+            wait_for_room_seconds: 0,
             store: None,
             registries: Default::default(),
         };

@@ -35,7 +35,7 @@ const RETRY_FOR: Duration = Duration::from_secs(10);
 const ATTEMPT_TIMEOUT: Duration = Duration::from_millis(2500);
 
 const QUICK: Wait = Wait::Answer(ATTEMPT_TIMEOUT);
-/// The wait for a call that takes several commits, or that waits for the object store.
+/// The wait for a call that takes several commits, or that waits for the object store or for room.
 const SLOW: Wait = Wait::Answer(Duration::from_secs(120));
 const LONG_POLL: Wait = Wait::Poll;
 

@@ -4,6 +4,7 @@
 //! Every request is safe to repeat.
 
 mod admin;
+mod queue;
 mod stories;
 mod teams;
 mod templates;
@@ -27,6 +28,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Nothing;
 pub use admin::*;
+pub use queue::*;
 pub use stories::*;
 pub use teams::*;
 pub use templates::*;
@@ -229,6 +231,14 @@ pub struct Replace {
     pub id: SandboxId,
     pub epoch: Epoch,
     pub placement: Placement,
+}
+
+/// Says that the request which ordered a run has failed without seeing the run ready. Below format
+/// level 2 it changes nothing.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MarkUnconfirmed {
+    pub id: SandboxId,
+    pub epoch: Epoch,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

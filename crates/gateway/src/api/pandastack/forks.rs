@@ -15,7 +15,7 @@ use super::sandboxes::{self, Sandbox};
 use super::{Answer, Api, Region};
 use crate::api::extract::{Id, Object};
 use crate::api_error::ApiError;
-use crate::operations::{NewChild, NewFork, OperationError, Started};
+use crate::operations::{NewChild, NewFork, Started};
 
 /// The SDKs read the first two keys from a child's metadata, and write the third to give
 /// `explore`'s TTL.
@@ -76,8 +76,12 @@ pub async fn fork_tree(
     Object(ForkTreeRequest { count, metadata }): Object<ForkTreeRequest>,
 ) -> Answer<(StatusCode, Json<Tree>)> {
     // A client that gave up would otherwise leave children that outlive a short TTL.
-    let tree = tokio::spawn(fork_children(region, id, count, metadata.unwrap_or_default())).await;
-    let tree = tree.map_err(OperationError::from)??;
+    let operations = region.operations.clone();
+    let fork = |operations| async move {
+        let region = Region { operations, ..region };
+        Ok(fork_children(region, id, count, metadata.unwrap_or_default()).await)
+    };
+    let tree = operations.detached(fork).await??;
     Ok((StatusCode::CREATED, Json(tree)))
 }
 
