@@ -41,7 +41,7 @@ needs() {
     chroot "$root" modprobe --dirname /tmp/kernel --set-version "$version" --show-depends --all "$@"
 }
 {
-    needs virtio_mmio virtio_blk virtio_net virtio_console ext4 fuse
+    needs virtio_mmio virtio_blk virtio_net virtio_console virtio_balloon ext4 fuse
     # The rest are for systemd and containers, and are loaded only under a disk's own init.
     echo init
     needs autofs4 overlay veth bridge br_netfilter nf_tables nft_compat nft_chain_nat nft_ct \
