@@ -7,14 +7,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from cases import control, depth, fanout, large, remote, sizes, start
+from cases import control, depth, fanout, idle, large, remote, sizes, start
 from harness import plots, report
 from harness.bench import Bench
+from limited_region import ON_DISK
 
 CASES = {
     "start": start.run,
     "fanout": fanout.run,
     "large": large.run,
+    "idle": idle.run,
     "remote": remote.run,
     "depth": depth.run,
     "sizes": sizes.run,
@@ -41,7 +43,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     began = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="forkyard-bench-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="forkyard-bench-", dir=ON_DISK) as scratch:
         bench = Bench(arguments.programs.resolve(), Path(scratch), arguments.quick)
         for name in dict.fromkeys(arguments.only or CASES):
             print(f"==> {name} ({time.monotonic() - began:.0f} s in)", flush=True)

@@ -1,5 +1,6 @@
 """A parent with 1 GiB in use: its fork, its pause, and the memory that its children take."""
 
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import host
@@ -61,12 +62,21 @@ def measure_family_memory(bench: Bench, parent: Sandbox) -> None:
     host.wait_for_quiet()
     region = parent.client.region
     worker = region.nodes[parent.worker]["pid"]
-    processes = (it for it in region.processes() if worker in (it.pid, it.parent))
-    used = sum(process.own_bytes() + process.memory("Pss_File") for process in processes)
+    running = {region.vmm_of(it.worker, it.id).pid for it in [parent, *children]}
     # Layers and cache are counted whole, because the processes' shares would leave out the pages
     # that none has mapped.
-    shared = parent.metric("forkyard_layer_memory_bytes") + parent.metric("forkyard_cache_bytes")
-    bench.results.add(FAMILY, "MiB", (used + shared) / MIB)
+    parts: dict[str, float] = defaultdict(float)
+    parts["layers"] = parent.metric("forkyard_layer_memory_bytes")
+    parts["cache"] = parent.metric("forkyard_cache_bytes")
+    for process in (it for it in region.processes() if worker in (it.pid, it.parent)):
+        unused = "spare VMMs" if process.is_vmm() else "worker and pager"
+        owner = "emulators" if process.pid in running else unused
+        guest = process.guest_bytes() if process.pid in running else 0
+        parts["guests' private pages"] += guest
+        parts[owner] += process.own_bytes() + process.memory("Pss_File") - guest
+    bench.results.add(FAMILY, "MiB", sum(parts.values()) / MIB)
+    for name, size in parts.items():
+        bench.results.add(f"{FAMILY}: {name}", "MiB", size / MIB)
     for child in children:
         child.kill()
 

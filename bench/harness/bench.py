@@ -6,11 +6,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from harness import host
 from harness.bare import BareVm, Image
 from harness.client import Client, Sandbox
 from harness.results import Results
+from limited_region import LimitedRegion
 from region import Region, wait_for
 
 SMALL_MIB = 16
@@ -61,10 +63,28 @@ class Bench:
         # Placement counts what guests reserve, of which they touch little.
         common = ["--controls=3", f"--workers={workers}", "--worker-memory-mib=65536"]
         common += self.accelerator
+        with (
+            self._logged_folder() as (folder, log),
+            Region(self.binary, folder, [*common, *options], env, log) as region,
+        ):
+            yield Client(region)
+
+    @contextmanager
+    def measured_region(self, *options: str, env: dict[str, str]) -> Iterator[LimitedRegion]:
+        """A region whose one worker has every default, and a cgroup that measures its memory."""
+        common = ["--controls=3", *self.accelerator]
+        with (
+            self._logged_folder() as (folder, log),
+            LimitedRegion(self.binary, folder, None, [*common, *options], env, log) as region,
+        ):
+            yield region
+
+    @contextmanager
+    def _logged_folder(self) -> Iterator[tuple[Path, BinaryIO]]:
+        """A region's folder and its log. A failure prints the end of every node's log."""
         with self.folder() as folder, open(folder / "dev.log", "wb") as log:
             try:
-                with Region(self.binary, folder / "r", [*common, *options], env, log) as region:
-                    yield Client(region)
+                yield folder / "r", log
             except Exception:
                 for file in sorted(folder.glob("**/*.log")):
                     print(*file.read_text().splitlines()[-10:], sep="\n")

@@ -18,7 +18,8 @@ TARGETS = {
     "pause_1024_vs_16": ("at most", 2),
     "download_vs_remote_fork": ("at least", 10),
     "remote_bytes_share": ("at most", 0.10),
-    "memory_vs_copies": ("at most", 0.15),
+    "memory_vs_copies": ("at most", 0.10),
+    "reserved_vs_held": ("at least", 20),
     "depth_50_vs_1": ("at most", 1.2),
     "commits_vs_etcd": ("at least", 1),
 }

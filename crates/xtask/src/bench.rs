@@ -15,8 +15,8 @@ pub struct Options {
     /// Where the plots go [default: target/bench]
     #[arg(long, value_name = "DIR")]
     plots: Option<PathBuf>,
-    /// Run this case alone: start, fanout, large, remote, depth, sizes, commits or scale. It can be
-    /// repeated
+    /// Run this case alone: start, fanout, idle, large, remote, depth, sizes, commits or scale. It
+    /// can be repeated
     #[arg(long, value_name = "CASE")]
     only: Vec<String>,
     /// Take an eighth of the samples
