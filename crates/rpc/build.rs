@@ -134,6 +134,7 @@ fn main() -> io::Result<()> {
             ("await_network", "AwaitRun", "NetworkOutcome"),
             ("await_capture", "AwaitCapture", "CaptureOutcome"),
             ("captured_bytes", "SnapshotIds", "CapturedBytes"),
+            ("run_memory", "AwaitRun", "MeasuredMemory"),
             ("unstored", "SandboxId", "Lines"),
         ],
     )?;

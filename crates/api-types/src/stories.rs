@@ -24,7 +24,7 @@ pub struct StoryLine {
     pub kind: String,
     /// A lifecycle line's event is `created`, `forked`, `branched`, `ready`, `snapshot`,
     /// `capture_failed`, `pausing`, `paused`, `resumed`, `rolled_back`, `moving`, `moved`,
-    /// `worker_silent`, `worker_back` or `ended`. Later releases may add more.
+    /// `worker_silent`, `worker_back`, `memory_wait` or `ended`. Later releases may add more.
     pub event: Option<String>,
     /// A console line's text is whatever the guest printed.
     pub text: String,
@@ -41,8 +41,8 @@ pub struct StoryLine {
     /// The request with this `X-Request-Id` caused the line.
     #[serde(rename = "requestID")]
     pub request_id: Option<String>,
-    /// A start took this long, or a command ran this long until it ended or its client left. The
-    /// duration is null while the command runs.
+    /// A start or a wait for memory took this long, or a command ran this long until it ended or
+    /// its client left. The duration is null until the wait or the command is over.
     pub duration_ms: Option<u64>,
     /// The exit code is null unless the command was followed to its end, and -1 after a signal.
     pub exit_code: Option<i32>,

@@ -4,7 +4,7 @@ use forkyard_model::{SandboxId, WorkerName};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use crate::Extensible;
+use crate::{Extensible, WorkerMemory};
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "camelCase")]
@@ -25,6 +25,9 @@ pub struct Worker {
     /// The worker's sandboxes may reserve this much in all.
     pub capacity: WorkerResources,
     pub reserved: WorkerResources,
+    /// The memory is as of the last renewal. It is null if the worker is silent, or has not
+    /// reported it to this leader.
+    pub memory: Option<WorkerMemory>,
     /// The worker runs its guests with `qemu` or `firecracker`.
     pub vmm: String,
 }

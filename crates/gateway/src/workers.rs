@@ -7,7 +7,8 @@ use forkyard_model::{SandboxId, SnapshotId, WorkerName};
 use forkyard_rpc::control::Located;
 use forkyard_rpc::worker::worker_client::WorkerClient;
 use forkyard_rpc::worker::{
-    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, Lines, NetworkOutcome, RunOutcome,
+    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, Lines, MeasuredMemory, NetworkOutcome,
+    RunOutcome,
 };
 use forkyard_rpc::{Leader, MAX_MESSAGE_BYTES, chain, is_refusal};
 use tonic::transport::Channel;
@@ -36,6 +37,11 @@ impl Workers {
     pub async fn await_network(&self, located: &Located) -> Result<NetworkOutcome, NoAnswer> {
         let mut worker = self.client(&located.sandbox.worker, &located.addresses)?;
         Ok(worker.await_network(run_of(located)).await?.into_inner())
+    }
+
+    pub async fn run_memory(&self, located: &Located) -> Result<MeasuredMemory, NoAnswer> {
+        let mut worker = self.client(&located.sandbox.worker, &located.addresses)?;
+        Ok(worker.run_memory(run_of(located)).await?.into_inner())
     }
 
     pub async fn await_capture(

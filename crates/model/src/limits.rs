@@ -121,9 +121,10 @@ pub const MAX_STORY_LINES: usize = 5000;
 pub const STORY_SEGMENT_SPAN: Duration = Duration::from_secs(3600);
 /// A command, or a line of a console, is cut to this length.
 pub const MAX_LINE_BYTES: usize = 1024;
-/// These two limits are on what one run may add to its story in an hour.
+/// These three limits are on what one run may add to its story in an hour.
 pub const CONSOLE_LINES_AN_HOUR: u32 = 2000;
 pub const COMMANDS_AN_HOUR: u32 = 20_000;
+pub const MEMORY_WAITS_AN_HOUR: u32 = 100;
 /// How many lifecycle lines a control node has in memory, for clients that follow them and for the
 /// store.
 pub const MAX_RECENT_LINES: usize = 100_000;

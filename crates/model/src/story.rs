@@ -51,6 +51,8 @@ pub enum Kind {
     Ended,
     Console,
     Command,
+    /// The guest had to wait for its host to have memory.
+    MemoryWait,
     /// A kind that only a later release knows.
     #[serde(other)]
     Other,

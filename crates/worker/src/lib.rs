@@ -14,6 +14,7 @@
 //! | `run` | The state machine that owns one run |
 //! | `snapshot` | The snapshots in use here, their uploads, and the release of their holds |
 //! | `machine`, `guest` | One VMM, and the HTTP client for its guest |
+//! | `measurement` | Each run's measured memory, for gateways, metrics and stories |
 //! | `control` | Membership, the lease and the fence |
 //! | `host`, `pager` | The host's checks, folder, image and pressure; the pager process |
 
@@ -23,6 +24,7 @@ mod error;
 mod guest;
 mod host;
 mod machine;
+mod measurement;
 mod pager;
 mod reconcile;
 mod recovery;

@@ -24,6 +24,7 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::time::{sleep, timeout};
 
 use crate::error::Error;
+use crate::measurement::Measurements;
 use crate::stats;
 
 pub type Pager = pager::pager_client::PagerClient<tonic::transport::Channel>;
@@ -166,16 +167,23 @@ where
 
 /// The pager's metrics, which the worker serves after its own.
 #[derive(Clone)]
-pub struct PagerMetrics(Pager);
+pub struct PagerMetrics {
+    pub(crate) pager: Pager,
+    pub(crate) memory: Measurements,
+}
 
 impl PagerMetrics {
-    pub(crate) fn of(pager: Pager) -> Self {
-        Self(pager)
+    /// Sets the gauges of the pager's last measurement of memory, if that is recent. Call this
+    /// with a new recorder each time, so that a series ends with its sandbox.
+    pub fn record_memory(&self) {
+        if let Some(latest) = self.memory.latest() {
+            stats::record_memory(&latest);
+        }
     }
 
     /// Returns an empty page if the pager is stalled.
     pub async fn render(&self) -> String {
-        let page = timeout(STALL_THRESHOLD, self.0.clone().metrics(())).await;
+        let page = timeout(STALL_THRESHOLD, self.pager.clone().metrics(())).await;
         page.ok().and_then(Result::ok).map(tonic::Response::into_inner).unwrap_or_default()
     }
 }

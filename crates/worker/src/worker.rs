@@ -23,6 +23,7 @@ use crate::host::folder::{self, Folder};
 use crate::host::pressure::{Pressure, keeps_a_budget};
 use crate::host::{Host, ImageNeed};
 use crate::machine::{MachineFactory, Spares};
+use crate::measurement::Measurements;
 use crate::pager::{PagerMetrics, PagerProcess};
 use crate::reconcile::Reconciler;
 use crate::recovery::Recovered;
@@ -45,6 +46,7 @@ pub struct Worker {
     host: Host,
     store: Store,
     pager: PagerProcess,
+    memory: Measurements,
     recovered: Recovered,
     membership: Membership,
     egress: Arc<Egress>,
@@ -121,6 +123,7 @@ impl Worker {
             host,
             store,
             pager,
+            memory: Measurements::default(),
             recovered,
             membership,
             egress,
@@ -132,7 +135,7 @@ impl Worker {
     }
 
     pub fn pager_metrics(&self) -> PagerMetrics {
-        PagerMetrics::of(self.pager.client())
+        PagerMetrics { pager: self.pager.client(), memory: self.memory.clone() }
     }
 
     /// After [`Error::PagerEnded`], start the process again: it then joins as a new incarnation.
@@ -161,6 +164,7 @@ impl Worker {
         );
         readiness::report(&self.health, &membership.fence, pager.clone(), assignments.clone());
         tokio::spawn(reconciler.follow(assignments.clone()));
+        tokio::spawn(self.memory.clone().follow(pressure.usage(), runs.clone()));
         let hold_releaser = HoldReleaser {
             uses: uses.clone(),
             pager: pager.clone(),
@@ -180,7 +184,7 @@ impl Worker {
             // is about to be adopted is not here.
             _ = runs.clone().wait_for(|table| table.revision > Revision::default()).await;
             tokio::select! {
-                served = grpc::serve(self.rpc, runs.clone(), pager.clone()) => served,
+                served = grpc::serve(self.rpc, runs.clone(), pager.clone(), self.memory) => served,
                 served = proxy::serve(self.proxy, runs.clone()) => served,
                 () = hold_releaser.run(|| runs.borrow().revision) => Ok(()),
             }

@@ -1,14 +1,25 @@
 //! `cluster status`.
 
 use anyhow::Result;
-use forkyard_api_types::{ControlNode, RegionStatus, Worker};
+use forkyard_api_types::{ControlNode, RegionStatus, Worker, WorkerMemory};
 
 use crate::options::Shared;
-use crate::terminal::table::{NOTHING, table};
+use crate::terminal::table::{NOTHING, bytes, table};
 use crate::terminal::{note, printable};
 
 const CONTROLS: [&str; 7] = ["CONTROL", "ADDRESS", "ROLE", "LAG", "INDEX", "DIGEST", "NOTE"];
-const WORKERS: [&str; 6] = ["WORKER", "STATE", "LEASE AGE", "SANDBOXES", "HOLDS", "NOTE"];
+const WORKERS: [&str; 10] = [
+    "WORKER",
+    "STATE",
+    "LEASE AGE",
+    "SANDBOXES",
+    "HOLDS",
+    "BUDGET",
+    "USED",
+    "SHARED",
+    "SPILLED",
+    "NOTE",
+];
 const DIGEST_CHARS: usize = 12;
 
 pub async fn show(shared: &Shared) -> Result<()> {
@@ -54,15 +65,22 @@ fn control(node: &ControlNode) -> [String; 7] {
     ]
 }
 
-fn worker(worker: &Worker) -> [String; 6] {
+fn worker(worker: &Worker) -> [String; 10] {
     let draining = worker.draining.then(|| "draining".to_owned());
     let refusing = worker.refusing.as_ref().map(|why| format!("refusing work: {why}"));
+    let memory = |figure: fn(WorkerMemory) -> u64| {
+        worker.memory.map(figure).map_or("unknown".to_owned(), bytes)
+    };
     [
         worker.name.clone(),
         worker.state.to_string(),
         cell(worker.lease_age_ms.map(|age| format!("{:.1}s", age as f64 / 1000.0))),
         worker.sandboxes.to_string(),
         worker.holds.to_string(),
+        memory(|it| it.budget_bytes),
+        memory(|it| it.used_bytes),
+        memory(|it| it.shared_bytes),
+        memory(|it| it.spilled_bytes),
         draining.into_iter().chain(refusing).collect::<Vec<_>>().join("; "),
     ]
 }

@@ -16,7 +16,7 @@ use metrics::{describe_gauge, gauge};
 use tokio::net::TcpListener;
 
 use super::Error;
-use super::prometheus::{Recorder, merge};
+use super::prometheus::{Recorder, merge, page_of};
 
 const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 const BUILD_INFO: &str = "forkyard_build_info";
@@ -62,7 +62,8 @@ async fn exposition(State(endpoints): State<Endpoints>) -> impl IntoResponse {
     let (pager_metrics, readiness) = tokio::join!(pager_metrics, endpoints.health.readiness());
     gauge!(READY).set(u8::from(readiness.is_ok()));
     let own = endpoints.recorder.render();
-    ([(CONTENT_TYPE, TEXT_FORMAT)], merge(&[own.as_str(), pager_metrics.as_str()]))
+    let memory = endpoints.pager.get().map(|pager| page_of(|| pager.record_memory()));
+    ([(CONTENT_TYPE, TEXT_FORMAT)], merge(&[&own, &memory.unwrap_or_default(), &pager_metrics]))
 }
 
 async fn readiness(State(endpoints): State<Endpoints>) -> (StatusCode, String) {

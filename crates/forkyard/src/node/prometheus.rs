@@ -51,6 +51,14 @@ fn builder() -> Result<PrometheusBuilder, BuildError> {
         .set_buckets_for_metric(Matcher::Suffix("_seconds".to_owned()), &SECONDS)
 }
 
+/// Makes a page of what `record` records. The process's recorder keeps each series for ever, so
+/// this is for series that must be able to end.
+pub fn page_of(record: impl FnOnce()) -> String {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, record);
+    recorder.handle().render()
+}
+
 /// Merges pages that `render` made. The format allows each metric only one header, with all its
 /// samples under that.
 pub fn merge(pages: &[&str]) -> String {

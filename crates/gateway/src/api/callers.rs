@@ -16,11 +16,12 @@ use crate::caller::{API_KEY_HEADER, Caller};
 use crate::keyring::{Keyring, KnownKey};
 
 /// What a key with `read` may GET. Anything else that is not listed in `scope_for` needs `write`.
-const READS: [&str; 26] = [
+const READS: [&str; 27] = [
     "/events",
     "/sandboxes",
     "/sandboxes/{sandboxID}",
     "/sandboxes/{sandboxID}/checkpoints",
+    "/sandboxes/{sandboxID}/memory",
     "/sandboxes/{sandboxID}/metrics",
     "/sandboxes/{sandboxID}/tree",
     "/sandboxes/{sandboxID}/usage",

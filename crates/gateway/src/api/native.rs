@@ -4,6 +4,7 @@ mod autosave;
 mod builds;
 pub mod events;
 mod forks;
+pub mod memory;
 mod rollback;
 pub mod stories;
 pub mod team;
@@ -28,6 +29,7 @@ pub fn router() -> OpenApiRouter<Api> {
         .routes(routes!(builds::prune_cache))
         .routes(routes!(stories::get_story))
         .routes(routes!(events::follow_own))
+        .routes(routes!(memory::get_memory))
         .routes(routes!(usage::of_sandbox))
         .routes(routes!(usage::of_team))
         .routes(routes!(team::get_team))

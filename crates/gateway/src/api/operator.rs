@@ -5,6 +5,7 @@ mod backups;
 mod controls;
 mod events;
 mod keys;
+mod memory;
 mod starts;
 mod status;
 mod store;
@@ -79,6 +80,7 @@ pub fn router(operator: Operator) -> OpenApiRouter<Api> {
         .with_state(operator)
         .routes(routes!(stories::get_any_story))
         .routes(routes!(events::follow_all))
+        .routes(routes!(memory::get_any_memory))
         .routes(routes!(usage::of_any_sandbox))
         .routes(routes!(usage::of_every_team))
 }

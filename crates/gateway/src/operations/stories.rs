@@ -1,4 +1,4 @@
-//! Puts a sandbox's story together, and reports usage.
+//! Puts a sandbox's story together, and reports usage and memory.
 //!
 //! A line is on its writer before it is in the store, so the writers are asked first and no line is
 //! missed between them.
@@ -10,8 +10,9 @@ use forkyard_model::limits::MAX_STORY_LINES;
 use forkyard_model::story::{Line, ReservedTime, collate};
 use forkyard_model::{SandboxId, TeamName, UnixMillis};
 use forkyard_rpc::control::{
-    Follow, GetRecentStory, GetUsage, RecentStory, StoryUpdate, UsageByTeam,
+    Follow, Get, GetRecentStory, GetUsage, RecentStory, StoryUpdate, UsageByTeam,
 };
+use forkyard_rpc::worker::{MeasuredMemory, RunMemory};
 use forkyard_rpc::{Leader, chain};
 use futures::future::join_all;
 use tokio::sync::Semaphore;
@@ -71,6 +72,17 @@ impl Operations {
             .filter(|it| recent_story.asker.is_none() || it.owner == recent_story.asker);
         let spent = owned.rev().find_map(|line| line.spent);
         Ok((spent.ok_or(Rejection::UnknownSandbox(id))?, stored_bytes))
+    }
+
+    /// Returns `None` if the sandbox's worker does not answer, or has no measurement of it.
+    pub async fn sandbox_memory(&self, scope: TeamScope, id: SandboxId) -> Outcome<MeasuredMemory> {
+        let (control, _) = self.client_for(scope);
+        let located = control.get(Get { id }).await?;
+        if located.sandbox.is_at_rest() {
+            return Ok(Some(RunMemory::default()));
+        }
+        let answer = timeout(WORKER_WITHIN, self.workers.run_memory(&located)).await;
+        Ok(answer.ok().and_then(Result::ok).flatten())
     }
 
     pub async fn team_usage(&self, scope: TeamScope) -> Outcome<UsageByTeam> {

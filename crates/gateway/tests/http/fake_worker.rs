@@ -67,6 +67,20 @@ impl Worker for Starts {
         Ok(Vec::new().into())
     }
 
+    async fn run_memory(
+        &self,
+        _: tonic::Request<AwaitRun>,
+    ) -> Result<tonic::Response<MeasuredMemory>, tonic::Status> {
+        let memory = RunMemory {
+            private_bytes: 5,
+            shared_bytes: 9 << 20,
+            spilled_bytes: 7 << 20,
+            shrunk: true,
+            waiting: Some("no room".into()),
+        };
+        Ok(Some(memory).into())
+    }
+
     async fn captured_bytes(
         &self,
         _: tonic::Request<SnapshotIds>,

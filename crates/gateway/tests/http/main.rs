@@ -7,6 +7,7 @@ mod api;
 mod fake_control;
 mod fake_worker;
 mod keys;
+mod memory;
 mod network;
 mod openapi;
 mod proxy;

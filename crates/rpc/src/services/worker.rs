@@ -62,6 +62,20 @@ pub type SnapshotIds = Vec<SnapshotId>;
 /// For each of those snapshots that was captured here, how much had changed since the one before.
 pub type CapturedBytes = Vec<(SnapshotId, u64)>;
 
+/// `None` unless the run was in the worker's last measurement. The worker does not wait for one.
+pub type MeasuredMemory = Option<RunMemory>;
+
+/// The fields are those of the pager's [`VmUsage`](crate::pager::VmUsage).
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct RunMemory {
+    pub private_bytes: u64,
+    pub shared_bytes: u64,
+    pub spilled_bytes: u64,
+    pub shrunk: bool,
+    /// Why the guest is waiting for memory, if it is.
+    pub waiting: Option<String>,
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum RunOutcome {
     Ready(Timings),

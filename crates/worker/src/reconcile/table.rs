@@ -28,6 +28,10 @@ impl RunTable {
     pub fn get(&self, sandbox: &SandboxId, epoch: Epoch) -> Option<Arc<Run>> {
         self.runs.get(sandbox).filter(|run| run.epoch == epoch).cloned()
     }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&SandboxId, &Arc<Run>)> {
+        self.runs.iter()
+    }
 }
 
 pub type Runs = watch::Receiver<RunTable>;

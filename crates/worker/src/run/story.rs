@@ -1,4 +1,5 @@
-//! What a run adds to its sandbox's story: that it is ready, its console, and its commands.
+//! What a run adds to its sandbox's story: that it is ready, its console, its commands, and its
+//! waits for memory.
 //!
 //! Lines gather in memory, in chapters, until the [writer](super::story_writer) has stored them.
 //! The buffer is bounded, so a guest that prints too much loses lines and nothing else.
@@ -9,7 +10,8 @@ use std::time::{Duration, SystemTime};
 
 use forkyard_catalog::RunOrder;
 use forkyard_model::limits::{
-    COMMANDS_AN_HOUR, CONSOLE_LINES_AN_HOUR, MAX_LINE_BYTES, STORY_SEGMENT_SPAN,
+    COMMANDS_AN_HOUR, CONSOLE_LINES_AN_HOUR, MAX_LINE_BYTES, MEMORY_WAITS_AN_HOUR,
+    STORY_SEGMENT_SPAN,
 };
 use forkyard_model::story::{Kind, Line};
 use forkyard_model::{Epoch, RequestId, SandboxId, UnixMillis, WorkerName};
@@ -33,6 +35,10 @@ struct StoryBuffer {
     counts: BTreeMap<Kind, (UnixMillis, u32)>,
     /// The console's last line, which has not ended.
     unfinished: Vec<u8>,
+    /// Whether the guest is waiting for memory.
+    is_waiting: bool,
+    /// The line of that wait, unless the run has had too many in this hour.
+    wait: Option<Line>,
 }
 
 struct Draft {
@@ -63,6 +69,8 @@ impl Story {
             segments: VecDeque::new(),
             counts: BTreeMap::new(),
             unfinished: Vec::new(),
+            is_waiting: false,
+            wait: None,
         };
         Self(Arc::new(Mutex::new(buffer)))
     }
@@ -100,6 +108,22 @@ impl Story {
 
     pub fn command_ended(&self, line: Line, took: Duration, exit_code: Option<i32>) {
         self.0.lock().add(Line { took_ms: Some(took.as_millis() as u64), exit_code, ..line });
+    }
+
+    /// Notes why the guest is waiting for memory now, if it is. Like a command, a wait has one
+    /// line, which is completed when the wait ends.
+    pub fn memory_wait(&self, reason: Option<&str>) {
+        let mut buffer = self.0.lock();
+        let was_waiting = std::mem::replace(&mut buffer.is_waiting, reason.is_some());
+        if let Some(reason) = reason {
+            if !was_waiting {
+                buffer.wait =
+                    buffer.add_within(MEMORY_WAITS_AN_HOUR, Kind::MemoryWait, reason, None);
+            }
+        } else if let Some(line) = buffer.wait.take() {
+            let took = UnixMillis::from(SystemTime::now()).since(line.at);
+            buffer.add(Line { took_ms: Some(took.as_millis() as u64), ..line });
+        }
     }
 
     /// The chapters that have lines which the store lacks, each with all its lines.
@@ -181,6 +205,19 @@ mod tests {
 
     fn texts(story: &Story) -> Vec<String> {
         story.unstored().into_iter().flat_map(|(_, lines)| lines).map(|line| line.text).collect()
+    }
+
+    #[test]
+    fn a_wait_for_memory_is_one_line_that_gets_its_duration_at_the_end() {
+        let sandbox = SandboxId::from_entropy(Default::default());
+        let story = Story::new(sandbox, "w".parse().unwrap(), Epoch::FIRST);
+        for reason in [None, Some("first"), Some("first"), None, None, Some("second")] {
+            story.memory_wait(reason);
+        }
+        let mut lines = story.unstored().into_iter().flat_map(|(_, lines)| lines).collect();
+        forkyard_model::story::collate(&mut lines);
+        let told: Vec<_> = lines.iter().map(|it| (&*it.text, it.took_ms.is_some())).collect();
+        assert_eq!(told, [("first", true), ("second", false)]);
     }
 
     #[test]

@@ -1,5 +1,5 @@
-//! Tells gateways when a run is ready or a capture is made, neither of which is in the log, and
-//! lends captures to other workers.
+//! Tells gateways what is not in the log, such as that a run is ready or how much memory it takes,
+//! and lends captures to other workers.
 
 use std::sync::Arc;
 
@@ -9,19 +9,25 @@ use forkyard_rpc::lender::lender_server::{Lender, LenderServer};
 use forkyard_rpc::lender::{Frames, Lent, Uploading, Wanted};
 use forkyard_rpc::worker::worker_server::{Worker, WorkerServer};
 use forkyard_rpc::worker::{
-    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, Lines, NetworkOutcome, RunOutcome,
-    SnapshotIds,
+    AwaitCapture, AwaitRun, CaptureOutcome, CapturedBytes, Lines, MeasuredMemory, NetworkOutcome,
+    RunOutcome, SnapshotIds,
 };
 use forkyard_tls::Listener;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use crate::error::Error;
+use crate::measurement::Measurements;
 use crate::pager::Pager;
 use crate::reconcile::{RunTable, Runs};
 
-pub async fn serve(listener: Listener, runs: Runs, pager: Pager) -> Result<(), Error> {
-    let service = Arc::new(Service { runs, pager });
+pub async fn serve(
+    listener: Listener,
+    runs: Runs,
+    pager: Pager,
+    memory: Measurements,
+) -> Result<(), Error> {
+    let service = Arc::new(Service { runs, pager, memory });
     let routes = Routes::new(WorkerServer::from_arc(service.clone()))
         .add_service(LenderServer::from_arc(service));
     match forkyard_rpc::serve(listener, routes).await {}
@@ -30,6 +36,7 @@ pub async fn serve(listener: Listener, runs: Runs, pager: Pager) -> Result<(), E
 struct Service {
     runs: Runs,
     pager: Pager,
+    memory: Measurements,
 }
 
 impl Service {
@@ -80,6 +87,12 @@ impl Worker for Service {
     async fn unstored(&self, sandbox: Request<SandboxId>) -> Result<Response<Lines>, Status> {
         let stories = self.runs.borrow().stories.clone();
         Ok(stories.map(|it| it.unstored(sandbox.get_ref())).unwrap_or_default().into())
+    }
+
+    async fn run_memory(&self, run: Request<AwaitRun>) -> Result<Response<MeasuredMemory>, Status> {
+        let AwaitRun { sandbox, epoch, .. } = run.into_inner();
+        let latest = self.memory.latest();
+        Ok(latest.and_then(|it| it.runs.get(&(sandbox, epoch)).cloned()).into())
     }
 
     async fn captured_bytes(

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use axum::Json;
 use forkyard_api_types::{
-    ControlNode, ControlRole, RegionStatus, RestoredFrom, Worker, WorkerResources, WorkerState,
+    ControlNode, ControlRole, RegionStatus, RestoredFrom, Worker, WorkerMemory, WorkerResources,
+    WorkerState,
 };
 use forkyard_model::Resources;
 use forkyard_rpc::control::WorkerStatus;
@@ -20,6 +21,12 @@ const OVERVIEW_WITHIN: Duration = Duration::from_secs(3);
 pub fn describe_worker(worker: WorkerStatus) -> Worker {
     let resources = |Resources { vcpus, memory_mib }| WorkerResources { vcpus, memory_mib };
     let state = if worker.silent { WorkerState::Silent } else { WorkerState::Answering };
+    let memory = worker.memory.filter(|_| !worker.silent).map(|memory| WorkerMemory {
+        budget_bytes: memory.budget_bytes,
+        used_bytes: memory.used_bytes,
+        shared_bytes: memory.shared_bytes,
+        spilled_bytes: memory.spilled_bytes,
+    });
     Worker {
         name: worker.offer.name.to_string(),
         state: state.into(),
@@ -31,6 +38,7 @@ pub fn describe_worker(worker: WorkerStatus) -> Worker {
         supported_level: worker.offer.level,
         capacity: resources(worker.offer.capacity),
         reserved: resources(worker.reserved),
+        memory,
         vmm: worker.offer.compat.vmm,
     }
 }
