@@ -186,6 +186,36 @@ tests:
               summary: worker-1 is short of memory or disk, and takes no work
               runbook_url: docs/runbooks.md#forkyardworkerrefusing
 
+  - name: brief pressure passes, and pressure that keeps coming back does not
+    interval: 1m
+    input_series:
+      - series: forkyard_worker_memory_pressure{node="worker-1"}
+        values: 1x3 0x11 1x4 0 1x4 0 1x4
+    alert_rule_test:
+      - {alertname: ForkyardWorkerShortOfMemory, eval_time: 12m}
+      - alertname: ForkyardWorkerShortOfMemory
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: worker-1}
+            exp_annotations:
+              summary: worker-1 keeps taking memory from guests that are not idle
+              runbook_url: docs/runbooks.md#forkyardworkershortofmemory
+
+  - name: guests wait for a moment, and then for long
+    interval: 30s
+    input_series:
+      - series: forkyard_runs_waiting{node="worker-1"}
+        values: 0 1 0 0 2x4
+    alert_rule_test:
+      - {alertname: ForkyardGuestsWaiting, eval_time: 30s}
+      - alertname: ForkyardGuestsWaiting
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, node: worker-1}
+            exp_annotations:
+              summary: "Guests that wait for memory on worker-1: 2"
+              runbook_url: docs/runbooks.md#forkyardguestswaiting
+
   - name: one full worker is fine while another has room
     interval: 1m
     input_series:
@@ -204,8 +234,49 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: Sandboxes have reserved 95% of the region
+              summary: Sandboxes have taken 95% of the region
               runbook_url: docs/runbooks.md#forkyardcapacitylow
+
+  - name: the budget can run out long before the reservations do
+    interval: 1m
+    input_series:
+      - series: forkyard_worker_memory_bytes{state="budget"}
+        values: 100x30
+      - series: forkyard_worker_memory_bytes{state="used"}
+        values: 50x14 95x15
+    alert_rule_test:
+      - {alertname: ForkyardCapacityLow, eval_time: 14m}
+      - alertname: ForkyardCapacityLow
+        eval_time: 26m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Sandboxes have taken 95% of the region
+              runbook_url: docs/runbooks.md#forkyardcapacitylow
+
+  - name: a burst waits and is served, then requests keep waiting, then they are refused
+    interval: 30s
+    input_series:
+      - series: forkyard_queue_requests{node="control-1"}
+        values: 9x3 0x15 2x19 0x19
+      - series: forkyard_queue_exits_total{node="control-1", outcome="queue_full"}
+        values: 0x39 1+1x19
+    alert_rule_test:
+      - {alertname: ForkyardRequestsWaiting, eval_time: 6m}
+      - alertname: ForkyardRequestsWaiting
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Creates, forks or resumes keep waiting for room
+              runbook_url: docs/runbooks.md#forkyardrequestswaiting
+      - alertname: ForkyardRequestsWaiting
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Creates, forks or resumes keep waiting for room
+              runbook_url: docs/runbooks.md#forkyardrequestswaiting
 
   - name: vCPUs run out too
     interval: 1m
@@ -221,7 +292,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: Sandboxes have reserved 100% of the region
+              summary: Sandboxes have taken 100% of the region
               runbook_url: docs/runbooks.md#forkyardcapacitylow
 
   - name: one guest that crashes is its own affair

@@ -102,17 +102,35 @@ groups:
         annotations:
           summary: "{{ $labels.node }} is short of memory or disk, and takes no work"
           runbook_url: docs/runbooks.md#forkyardworkerrefusing
+      # Pressure comes and goes as the pager frees memory, so the rule looks at its share of the time.
+      - alert: ForkyardWorkerShortOfMemory
+        expr: avg_over_time(forkyard_worker_memory_pressure[5m]) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} keeps taking memory from guests that are not idle"
+          runbook_url: docs/runbooks.md#forkyardworkershortofmemory
+      - alert: ForkyardGuestsWaiting
+        expr: forkyard_runs_waiting > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Guests that wait for memory on {{ $labels.node }}: {{ $value }}"
+          runbook_url: docs/runbooks.md#forkyardguestswaiting
       - alert: ForkyardCapacityLow
         expr: |
           sum(forkyard_worker_memory_bytes{state="reserved"})
             / sum(forkyard_worker_memory_bytes{state="capacity"}) > 0.9
+          or
+          sum(forkyard_worker_memory_bytes{state="used"})
+            / sum(forkyard_worker_memory_bytes{state="budget"}) > 0.9
           or
           sum(forkyard_worker_vcpus{state="reserved"})
             / sum(forkyard_worker_vcpus{state="capacity"}) > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Sandboxes have reserved {{ $value | humanizePercentage }} of the region
+          summary: Sandboxes have taken {{ $value | humanizePercentage }} of the region
           runbook_url: docs/runbooks.md#forkyardcapacitylow
       - alert: ForkyardRunsFailing
         expr: increase(forkyard_run_failures_total[10m]) > 5
@@ -123,6 +141,17 @@ groups:
 
   - name: forkyard-requests
     rules:
+      # A request that finds the queue full never waits, so refusals count too.
+      - alert: ForkyardRequestsWaiting
+        expr: |
+          sum(max_over_time(forkyard_queue_requests[1m])) > 0
+          or
+          sum(increase(forkyard_queue_exits_total{outcome=~"timed_out|queue_full"}[1m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Creates, forks or resumes keep waiting for room
+          runbook_url: docs/runbooks.md#forkyardrequestswaiting
       - alert: ForkyardStartsFailing
         expr: sum(increase(forkyard_start_failures_total[10m])) > 5
         labels: {severity: critical}

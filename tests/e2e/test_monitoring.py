@@ -64,6 +64,10 @@ def test_rules_and_dashboards_ask_only_for_metrics_that_the_manual_lists():
 def test_every_page_passes_promtool_and_has_what_the_manual_says(region):
     parent = create()
     child = fork(parent, "other-host")
+    for id in (parent.sandbox_id, child.sandbox_id):
+        series = f'forkyard_sandbox_memory_bytes{{sandbox="{id[:8]}",state="used"}}'
+        worker = region.worker_of(id)
+        wait_for("its memory to be measured", lambda w=worker, s=series: region.samples(w).get(s))
     for node in region.nodes:
         status, text = page(region, node, "/metrics")
         promtool("check", "metrics", text=text)
@@ -85,6 +89,32 @@ def test_every_page_passes_promtool_and_has_what_the_manual_says(region):
             for table in (found, expected):
                 table.pop("forkyard_raft_commit_duration_seconds", None)
         assert found == expected, node
+
+
+def test_a_sandboxs_memory_is_shown_until_it_leaves_its_worker(region):
+    sandbox = create()
+    id = sandbox.sandbox_id
+    worker = region.worker_of(id)
+
+    def memory():
+        return region.api("GET", f"/sandboxes/{id}/memory").raise_for_status().json()
+
+    def has_series():
+        return id[:8] in page(region, worker, "/metrics")[1]
+
+    wait_for("its memory to be measured", lambda: memory()["sharedBytes"] and has_series())
+    shown = memory()
+    assert shown["usedBytes"] > shown["sharedBytes"] and shown["waiting"] is None
+    [total] = [
+        it["memory"]
+        for it in region.api("GET", "/region").json()["workers"]
+        if it["name"] == worker
+    ]
+    assert total["budgetBytes"] > total["usedBytes"] > total["sharedBytes"]
+
+    sandbox.pause()
+    assert memory()["usedBytes"] == 0
+    wait_for("its series to end", lambda: not has_series())
 
 
 def test_no_request_adds_a_label_of_its_choosing(region):

@@ -29,8 +29,16 @@ FLAT = {
     "Store trouble: retries",
     "Store trouble: hedged reads",
     "Collection: failures",
-    "Failed runs and freezes: {{node}} frozen",
+    "Failed and suspended runs: {{node}} suspended",
     "Egress: connections",
+    "Shrinks and waits: waits for memory",
+    "Shrunk and waiting: runs waiting",
+    "Shrunk and waiting: workers under pressure",
+    "Given back to the host: dropped",
+    "Waiting for room: requests",
+    "Waiting for room: vCPUs wanted",
+    "Waiting for room: GiB wanted",
+    "Waits for room, by outcome: {{outcome}}",
 }
 PHASES = ["order", "wait", "restore", "handshake"]
 STARTS = ["create any", "fork same-host", "fork other-host", "resume other-host"]
@@ -114,6 +122,7 @@ def load(region, garage):
         traveller = Sandbox.connect(traveller.sandbox_id, api_headers=headers)
         assert ask_keeper(traveller, "checksum") == checksum
     traveller.kill()
+    shell(parent, "head -c 64M /dev/urandom >/dev/shm/freed && rm /dev/shm/freed")
 
 
 def test_every_query_and_rule_has_data_under_load(watched, garage):
@@ -139,6 +148,9 @@ def test_every_query_and_rule_has_data_under_load(watched, garage):
     assert prometheus.positive("forkyard_worker_info", "node") == {"worker-1", "worker-2"}
     assert prometheus.positive("forkyard_vmm_resident_bytes", "kind") == {"private", "shared"}
     running = region.api("GET", "/v2/sandboxes").json()
+    # The sandboxes that have ended have no series.
+    labelled = prometheus.positive("forkyard_sandbox_memory_bytes", "sandbox")
+    assert labelled == {sandbox["sandboxID"][:8] for sandbox in running}
     [counted] = [query for name, query in dashboard_queries() if name == "Running sandboxes"]
     wait_for("the count to agree", lambda: prometheus.series(counted) == [({}, len(running))])
     for node in region.nodes:
