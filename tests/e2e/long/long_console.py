@@ -148,7 +148,15 @@ def test_the_overview_and_the_tree_follow_the_region(region, page):
     expect(card(page, "Start latency")).to_contain_text("Fork, other host")
     expect(page.locator(".tile", has_text="Running").locator("strong")).to_have_text("8")
     expect(card(page, "Usage by team")).to_contain_text("default")
+    size = r"[\d.,]+ (?:[KMG]i)?B"
+    used = page.locator(".tile", has_text="Memory used")
+    expect(used).to_contain_text(re.compile(f"{size} shared, {size} spilled$"))
+    figures = re.compile(f"{size} of {size}{size}{size}$")
+    expect(card(page, "Workers").locator("tbody tr")).to_have_text([figures] * 2)
     picture(page, "overview")
+    page.set_viewport_size({"width": 1280, "height": 860})
+    assert card(page, "Workers").locator("> div").evaluate("it => it.scrollWidth <= it.clientWidth")
+    picture(page, "narrow")
 
     go(page, "Fork tree")
     page.reload()
@@ -179,10 +187,16 @@ def test_a_sandbox_is_entered_forked_paused_rolled_back_and_killed(region, page)
     sandbox = Sandbox.create(timeout=1800, metadata={"job": "nightly"})
     id = sandbox.sandbox_id
     sandbox.commands.run("echo first > note")
+    asked = []
+    page.on("request", lambda request: asked.append(request.url.rpartition("/")[2]))
     sign_in(page, region, at=f"#/sandboxes/{id}")
     story, terminal, state = card(page, "Story"), card(page, "Terminal"), page.locator("h1 + span")
     expect(story).to_contain_text("echo first > note")
-    expect(card(page, "Usage")).to_contain_text(re.compile("Memory.*vCPU-s"))
+    memory = card(page, "Memory on the host")
+    expect(memory).to_contain_text(re.compile(r"Used[\d.]+ MiBShared\d.*Spilled\d"))
+    assert "metrics" not in asked, "a look must leave an idle guest alone"
+    page.get_by_role("button", name="Ask the guest").click()
+    expect(card(page, "Usage")).to_contain_text(re.compile("vCPU-s.*Memory"))
 
     with doing(page, "Snapshot") as dialog:
         dialog.get_by_label("Name").fill("good")
@@ -199,6 +213,7 @@ def test_a_sandbox_is_entered_forked_paused_rolled_back_and_killed(region, page)
     do(page, "Pause")
     expect(state).to_have_text("paused")
     expect(terminal).to_contain_text("Cut off")
+    expect(memory).to_contain_text("Used0 B")
     assert region.detail(id)["state"] == "paused"
     do(page, "Resume")
     expect(state).to_have_text("running")
@@ -299,7 +314,7 @@ def test_a_key_sees_and_does_only_what_it_may(region, page):
         rows(page).click()
         expect(card(page, "Details")).to_contain_text("base")
         expect(card(page, "Story")).to_contain_text("scope `write`")
-        expect(page.get_by_role("main").get_by_role("button")).to_have_count(0)
+        expect(page.get_by_role("main").get_by_role("button")).to_have_text(["Ask the guest"])
         region.api("DELETE", f"/region/keys/{reader['keyID']}").raise_for_status()
         expect(page.get_by_role("alert")).to_contain_text("revoked")
 
@@ -326,6 +341,7 @@ def test_it_says_what_does_not_answer(region, page):
     sign_in(page, region, at=f"#/sandboxes/{id}")
     with region.stalled(worker):
         expect(card(page, "Story")).to_contain_text(f"worker {worker} did not answer")
+        expect(card(page, "Memory on the host")).to_contain_text("Usedunknown")
     expect(card(page, "Story").get_by_role("alert")).to_have_count(0)
 
     go(page, "Overview")

@@ -7,7 +7,7 @@ import { ForkTree } from "../widgets/fork-tree.js";
 import { card, meter, tile } from "../widgets/parts.js";
 import { Latency, percentile } from "./overview/latency.js";
 import { controlTable, teamTable, workerTable } from "./overview/tables.js";
-/** @import { Region, Start, Worker } from "../region/answers.js" */
+/** @import { Region, Start, Worker, WorkerMemory } from "../region/answers.js" */
 /** @import { PageContext } from "./context.js" */
 
 const REFRESH_MS = 3000;
@@ -56,8 +56,8 @@ export function overview({ session: { api, sandboxList, reads, team }, signal, r
       card("Start latency", latency.element, h("small", {}, "at this gateway")),
       forks,
     ),
-    h("div", { class: "columns" }, card("Workers", workers), card("Control nodes", controls)),
-    card("Usage by team", teams),
+    card("Workers", workers),
+    h("div", { class: "columns" }, card("Control nodes", controls), card("Usage by team", teams)),
   ];
 }
 
@@ -87,6 +87,26 @@ function totals({ workers, controls }, starts) {
       : tile("Median fork", "–", "none at this gateway yet"),
     tile("vCPUs reserved", number(vcpus), meter(vcpus, allVcpus, `of ${number(allVcpus)}`)),
     tile("Memory reserved", bytes(memory), meter(memory, allMemory, `of ${bytes(allMemory)}`)),
+    memoryTile(workers),
     tile("Nodes up", `${up} of ${workers.length + controls.length}`, nodes),
   ];
+}
+
+/**
+ * The totals leave out each worker whose memory is unknown, and the tile says how many those are.
+ * @param {Worker[]} workers
+ */
+function memoryTile(workers) {
+  const known = workers.flatMap(({ memory }) => memory ?? []);
+  if (known.length === 0) return tile("Memory used", "unknown", "no worker has reported it");
+  const sum = (/** @type {keyof WorkerMemory} */ field) =>
+    known.reduce((sum, memory) => sum + memory[field], 0);
+  const unknown = workers.length - known.length;
+  return tile(
+    "Memory used",
+    bytes(sum("usedBytes")),
+    meter(sum("usedBytes"), sum("budgetBytes"), `of ${bytes(sum("budgetBytes"))}`),
+    h("p", {}, `${bytes(sum("sharedBytes"))} shared, ${bytes(sum("spilledBytes"))} spilled`),
+    unknown > 0 && h("p", { class: "wary" }, `unknown on ${counted(unknown, "worker")}`),
+  );
 }

@@ -3,12 +3,23 @@
 import { hasStatus, poll } from "../region/api.js";
 import { stateOf } from "../region/search.js";
 import { h, show } from "../widgets/dom.js";
-import { MIB, bytes, date, number, reason, relative } from "../widgets/format.js";
-import { badge, card, chips, empty, heading, meter, sandboxLink } from "../widgets/parts.js";
+import { MIB, bytes, clock, date, number, reason, relative } from "../widgets/format.js";
+import {
+  badge,
+  button,
+  card,
+  chips,
+  empty,
+  errorMessage,
+  heading,
+  measured,
+  meter,
+  sandboxLink,
+} from "../widgets/parts.js";
 import { Actions } from "./sandbox/actions.js";
 import { StoryCard } from "./sandbox/story.js";
 import { TerminalCard } from "./sandbox/terminal.js";
-/** @import { Reading, Sandbox, Usage } from "../region/answers.js" */
+/** @import { Reading, Sandbox, SandboxMemory, Usage } from "../region/answers.js" */
 /** @import { Child } from "../widgets/dom.js" */
 /** @import { PageContext } from "./context.js" */
 
@@ -24,21 +35,36 @@ export function sandbox(context, id) {
   const { session, signal, reporter } = context;
   const { api } = session;
   const path = `/sandboxes/${id}`;
-  /** Where the story and usage are read. An operator may read those of any team's sandbox. */
+  /** Where the story, memory and usage are read. An operator may read those of any team's sandbox. */
   const records = session.operates ? `/region${path}` : path;
   const state = h("span");
   const details = h("div");
   const load = h("div");
+  const memoryBox = h("div");
+  const memoryCard = card("Memory on the host", memoryBox);
   const usageBox = h("div");
   const story = new StoryCard(context, `${records}/story`);
   const terminal = new TerminalCard(id, signal);
   const actions = new Actions(api, id, () => refresh());
-  let isRunning = false;
+  // The page never polls the guest, since answering would keep it from being idle.
+  const askGuest = button("Ask the guest", async () => {
+    askGuest.disabled = true;
+    try {
+      /** @type {Reading[]} */
+      const readings = await api.get(`${path}/metrics`, signal);
+      show(load, ...readings.map((reading) => facts(loadOf(reading))));
+    } catch (error) {
+      show(load, errorMessage(error));
+    }
+    askGuest.disabled = false;
+  });
+  askGuest.title = "Reads the guest's own figures, which wakes a shrunk sandbox";
+  askGuest.hidden = memoryCard.hidden = true;
 
   const describe = async () => {
     /** @type {Sandbox | undefined} */
     let found;
-    let absence = "This key lists no team's sandboxes, so only the story and usage are shown.";
+    let absence = "This key lists no team's sandboxes, so the details are not shown.";
     try {
       if (session.reads) found = await api.get(path, signal);
     } catch (error) {
@@ -49,24 +75,26 @@ export function sandbox(context, id) {
     show(details, found ? facts(factsOf(found)) : h("p", { class: "absence" }, absence));
     actions.set(found);
     terminal.set(found);
-    const wasRunning = isRunning;
-    isRunning = found?.state === "running";
-    if (isRunning !== wasRunning) readNow();
+    askGuest.hidden = found?.state !== "running";
+    if (askGuest.hidden) show(load);
   };
-  const read = async () => {
-    /** @type {Reading[]} A guest that is busy or has just gone gives none. */
-    const readings = isRunning ? await api.get(`${path}/metrics`, signal).catch(() => []) : [];
-    show(load, ...readings.map((reading) => facts(loadOf(reading))));
+  const record = (/** @type {string} */ name) =>
+    api.get(`${records}/${name}`, signal).catch((error) => {
+      return hasStatus(error, 404) ? null : Promise.reject(error);
+    });
+  const measure = async () => {
+    /** @type {SandboxMemory | null} */
+    const memory = await record("memory");
+    memoryCard.hidden = !memory;
+    show(memoryBox, memory && facts(memoryOf(memory)));
   };
   const count = async () => {
     /** @type {Usage | null} */
-    const usage = await api.get(`${records}/usage`, signal).catch((error) => {
-      return hasStatus(error, 404) ? null : Promise.reject(error);
-    });
+    const usage = await record("usage");
     show(usageBox, usage && facts(usageOf(usage)));
   };
-  const readNow = poll(REFRESH_MS, signal, read, reporter());
-  const refreshers = [describe, count].map((task) => poll(REFRESH_MS, signal, task, reporter()));
+  const tasks = [describe, measure, count];
+  const refreshers = tasks.map((task) => poll(REFRESH_MS, signal, task, reporter()));
   const refresh = () => [...refreshers, story.refresh].forEach((refreshOne) => refreshOne());
   session.sandboxList.watch(signal, (lines) => {
     if (lines.some((line) => line.sandboxID === id)) refresh();
@@ -77,7 +105,8 @@ export function sandbox(context, id) {
     "div",
     { class: "stack" },
     card("Details", details, family),
-    card("Usage", h("div", {}, load, usageBox)),
+    memoryCard,
+    card("Usage", h("div", {}, usageBox, load), askGuest),
   );
   return [
     heading(h("span", { class: "id" }, id), state, actions.element),
@@ -127,11 +156,26 @@ function factsOf(sandbox) {
 }
 
 /**
+ * @param {SandboxMemory} memory
+ * @returns {Facts}
+ */
+function memoryOf({ usedBytes, sharedBytes, spilledBytes, shrunk, waiting }) {
+  return [
+    ["Used", measured(usedBytes)],
+    ["Shared", measured(sharedBytes)],
+    ["Spilled", measured(spilledBytes)],
+    ["Shrunk", shrunk && "yes, until the guest is busy again"],
+    ["Waiting", waiting && h("span", { class: "wary" }, reason(waiting))],
+  ];
+}
+
+/**
  * @param {Reading} reading
  * @returns {Facts}
  */
-function loadOf({ cpuUsedPct, memUsed, memTotal, diskUsed, diskTotal }) {
+function loadOf({ timestamp, cpuUsedPct, memUsed, memTotal, diskUsed, diskTotal }) {
   return [
+    ["Asked at", clock(timestamp)],
     ["CPU", meter(cpuUsedPct, 100, `${number(cpuUsedPct)}%`)],
     ["Memory", meter(memUsed, memTotal, bytes(memUsed))],
     ["Disk", meter(diskUsed, diskTotal, bytes(diskUsed))],

@@ -46,7 +46,17 @@ export interface Usage {
   storedBytes: number;
 }
 
+/** Every field is null while the sandbox's worker has given no measurement. */
+export interface SandboxMemory {
+  usedBytes: number | null;
+  sharedBytes: number | null;
+  spilledBytes: number | null;
+  shrunk: boolean | null;
+  waiting: string | null;
+}
+
 export interface Reading {
+  timestamp: string;
   cpuUsedPct: number;
   memUsed: number;
   memTotal: number;
@@ -85,6 +95,13 @@ export interface Resources {
   memoryMiB: number;
 }
 
+export interface WorkerMemory {
+  budgetBytes: number;
+  usedBytes: number;
+  sharedBytes: number;
+  spilledBytes: number;
+}
+
 export interface Worker {
   name: string;
   state: "answering" | "silent";
@@ -93,6 +110,7 @@ export interface Worker {
   sandboxes: number;
   capacity: Resources;
   reserved: Resources;
+  memory: WorkerMemory | null;
   vmm: string;
 }
 

@@ -1,7 +1,7 @@
 // The small pieces that pages share.
 
 import { h, svg } from "./dom.js";
-import { reason } from "./format.js";
+import { bytes, reason } from "./format.js";
 /** @import { Child } from "./dom.js" */
 
 /** @type {Record<string, string>} */
@@ -17,6 +17,7 @@ const TONES = {
   learner: "wary",
   reconnecting: "wary",
   rolled_back: "wary",
+  memory_wait: "wary",
   silent: "bad",
   unreachable: "bad",
   worker_silent: "bad",
@@ -93,6 +94,14 @@ export function meter(used, all, text, { warns = true } = {}) {
     fill,
   );
   return h("span", { class: "meter" }, bar, h("span", {}, text));
+}
+
+/**
+ * A size that may not have been measured.
+ * @param {number | null | undefined} count
+ */
+export function measured(count) {
+  return typeof count === "number" ? bytes(count) : h("span", { class: "plain" }, "unknown");
 }
 
 /**

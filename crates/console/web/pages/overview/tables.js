@@ -2,7 +2,7 @@
 
 import { h } from "../../widgets/dom.js";
 import { MIB, bytes, counted, number } from "../../widgets/format.js";
-import { badge, empty, meter, table } from "../../widgets/parts.js";
+import { badge, empty, measured, meter, table } from "../../widgets/parts.js";
 /** @import { Control, Usage, Worker } from "../../region/answers.js" */
 
 /**
@@ -18,7 +18,7 @@ export function workerTable(workers) {
     (a, b) => isHealthy(a) - isHealthy(b) || a.name.localeCompare(b.name, "en", { numeric: true }),
   );
   const rows = ordered.map((worker) => {
-    const { reserved, capacity } = worker;
+    const { reserved, capacity, memory } = worker;
     return [
       h("span", {}, h("b", {}, worker.name), h("small", {}, ` ${worker.vmm}`)),
       noted(stateOf(worker), worker.refusing),
@@ -29,9 +29,19 @@ export function workerTable(workers) {
         `${number(reserved.vcpus)} of ${number(capacity.vcpus)}`,
       ),
       meter(reserved.memoryMiB, capacity.memoryMiB, bytes(reserved.memoryMiB * MIB)),
+      memory
+        ? meter(
+            memory.usedBytes,
+            memory.budgetBytes,
+            `${bytes(memory.usedBytes)} of ${bytes(memory.budgetBytes)}`,
+          )
+        : measured(null),
+      measured(memory?.sharedBytes),
+      measured(memory?.spilledBytes),
     ];
   });
-  return table(["Worker", "State", "Sandboxes", "vCPUs", "Memory"], rows);
+  const memoryTitles = ["Memory reserved", "Used, of budget", "Shared", "Spilled"];
+  return table(["Worker", "State", "Sandboxes", "vCPUs", ...memoryTitles], rows);
 }
 
 /** @param {Control[]} controls */
