@@ -20,6 +20,10 @@ pub const PORT_NAME: &str = "forkyard";
 /// of the agent's.
 pub const OVER_TCP: &str = "FORKYARD_HANDSHAKE_OVER_TCP";
 
+/// Tells the agent the order of the smallest free block that its kernel should report. It is given
+/// like [`OVER_TCP`].
+pub const REPORTING_ORDER: &str = "FORKYARD_REPORTING_ORDER";
+
 /// A line of this one byte is answered with the same, and changes nothing.
 pub const PING: u8 = b'\n';
 
@@ -39,6 +43,10 @@ pub struct Request {
     /// Write everything that is cached to the disk before replying.
     #[serde(default)]
     pub flush: bool,
+    /// With `flush`, also give the host the memory that a snapshot need not contain. This can take
+    /// seconds, and costs the guest its cache.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub release_memory: bool,
     /// Keep every process from running until the next request without this, because a capture is
     /// about to be made. It needs [`Feature::Freeze`], and is never sent with `flush` or `identity`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

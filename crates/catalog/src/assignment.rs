@@ -102,6 +102,9 @@ pub struct CaptureOrder {
     /// Whether the capture may take the time to shed sparse layers. It may if the snapshot is for
     /// the store and no child waits for it.
     pub compact: bool,
+    /// Whether the capture is an autosave, which should not disturb the guest.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_autosave: bool,
     pub ordered_by: Option<Trace>,
 }
 
@@ -164,6 +167,7 @@ impl Catalog {
             let source = pending.source.clone();
             let contents = self.snapshot(snapshot)?.contents;
             let lent = self.is_lent(snapshot);
+            let save = self.sandbox(&source).ok().and_then(|sandbox| sandbox.saves.under_way);
             Some(CaptureOrder {
                 snapshot,
                 source,
@@ -172,6 +176,7 @@ impl Catalog {
                 publish: pending.publish,
                 lent,
                 compact: pending.publish && !lent,
+                is_autosave: save.is_some_and(|save| save.snapshot == snapshot),
                 ordered_by: pending.ordered_by,
             })
         });

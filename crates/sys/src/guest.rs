@@ -1,4 +1,5 @@
-//! What the agent needs from a guest's kernel: entropy, a larger disk, one network link, and a command's start.
+//! What the agent needs from a guest's kernel: entropy, a larger or trimmed disk, one network link,
+//! and a command's start.
 
 use std::fs::File;
 use std::io;
@@ -7,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use linux_raw_sys::ioctl::{EXT4_IOC_RESIZE_FS, RNDADDENTROPY, RNDRESEEDCRNG};
+use linux_raw_sys::ioctl::{EXT4_IOC_RESIZE_FS, FITRIM, RNDADDENTROPY, RNDRESEEDCRNG};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Gid, Uid};
 
@@ -39,6 +40,12 @@ pub fn reseed(random: &File, entropy: [u8; 32]) -> io::Result<()> {
 pub fn grow_ext4(root: &File, mut blocks: u64) -> io::Result<()> {
     // SAFETY: the request takes the new count of blocks.
     unsafe { ioctl(root, EXT4_IOC_RESIZE_FS, &mut blocks) }
+}
+
+/// Discards the free blocks of the file system that `root` is in.
+pub fn trim(root: &File) -> io::Result<()> {
+    // SAFETY: the request takes a `struct fstrim_range`: a start, a length and a least length.
+    unsafe { ioctl(root, FITRIM, &mut [0, u64::MAX, 0]) }
 }
 
 /// A network interface, configured by ioctl so that the agent needs no netlink stack.

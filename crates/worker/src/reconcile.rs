@@ -240,7 +240,9 @@ impl Reconciler {
                 let templates = || assignment.templates.iter().map(|it| it.snapshot).collect();
                 let compact_exempt = order.compact.then(templates);
                 // A pause, a kept snapshot or an autosave may later be booted without its memory.
-                let flush = is_save.then_some(FlushFor::Snapshot);
+                let purpose =
+                    if order.is_autosave { FlushFor::Autosave } else { FlushFor::Snapshot };
+                let flush = is_save.then_some(purpose);
                 let options = CaptureOptions { contents: order.contents, flush, compact_exempt };
                 run.queue_capture(snapshot.clone(), options);
             }

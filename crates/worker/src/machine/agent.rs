@@ -62,9 +62,10 @@ impl AgentClient {
         Ok(())
     }
 
-    /// Has the guest write all that it has cached to its disk.
-    pub async fn flush(&mut self) -> Result<(), String> {
-        self.ask(Request { flush: true, ..Request::default() }).await.map(drop)
+    /// Has the guest write all that it has cached to its disk, and discard the disk's free blocks.
+    /// See [`Request::release_memory`] for the argument.
+    pub async fn flush(&mut self, release_memory: bool) -> Result<(), String> {
+        self.ask(Request { flush: true, release_memory, ..Request::default() }).await.map(drop)
     }
 
     /// Whether the agent may support [`Self::freeze`], so that the request is worth a round trip.

@@ -2,6 +2,7 @@
 //!
 //! 1. The pager prepares, while the guest still runs.
 //! 2. The agent flushes the guest's file systems, if the disk must be whole without the memory.
+//!    It then also gives back the disk blocks and the memory that the snapshot need not contain.
 //! 3. The agent freezes the guest's processes, if their memory is captured.
 //! 4. The VMM stops the vCPUs, and saves the devices if memory is captured.
 //! 5. The pager takes the capture. From then on, children can start from the snapshot.
@@ -37,8 +38,11 @@ pub struct CaptureOptions {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum FlushFor {
     Pause,
-    /// A kept snapshot, or an autosave.
+    /// A kept snapshot, or a template.
     Snapshot,
+    /// The guest keeps its cache and waits for no report, since its user has asked for nothing and
+    /// may be at work.
+    Autosave,
 }
 
 pub struct Captured {
@@ -58,7 +62,7 @@ impl Machine {
         let prepare = Prepare { vm: self.pager_vm.id, contents, compact_exempt };
         self.pager_vm.pager.prepare(prepare).await?;
         if contents == Contents::DiskOnly {
-            self.ask_agent(HANDSHAKE_DEADLINE, AgentClient::flush).await?;
+            self.ask_agent(HANDSHAKE_DEADLINE, async |agent| agent.flush(false).await).await?;
         } else if let Some(purpose) = flush {
             self.flush_for(purpose).await?;
         }
@@ -93,8 +97,10 @@ impl Machine {
 
     /// The first failure for each purpose fails the capture, so that the sandbox's user learns of
     /// it. Later failures do not, or a stuck guest could never be paused, saved or drained.
-    async fn flush_for(&mut self, purpose: FlushFor) -> Result<(), Error> {
-        match self.ask_agent(FLUSH_DEADLINE, AgentClient::flush).await {
+    pub async fn flush_for(&mut self, purpose: FlushFor) -> Result<(), Error> {
+        let release_memory = purpose != FlushFor::Autosave;
+        match self.ask_agent(FLUSH_DEADLINE, async |agent| agent.flush(release_memory).await).await
+        {
             Ok(()) => self.failed_flushes.clear(),
             Err(error @ Error::Agent { .. }) if self.failed_flushes.insert(purpose) => {
                 return Err(Error::NotFlushed(error.into()));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{Request, header};
+use forkyard_agent_protocol::build::IN_A_BUILD;
 use forkyard_agent_protocol::envd::{
     self, ProcessConfig, ProcessEvent, ProcessResponse, StartRequest,
 };
@@ -25,7 +26,7 @@ use crate::guest::GuestClient;
 use crate::host::Host;
 use crate::host::folder::{SCRATCH, remove_tree};
 use crate::host::image::Images;
-use crate::machine::{CaptureOptions, Machine, MachineFactory, MachineSpec};
+use crate::machine::{CaptureOptions, FlushFor, Machine, MachineFactory, MachineSpec};
 use crate::pager::PagerProcess;
 
 /// Brings the programs that most sandboxes run into the guest's page cache, which they then share.
@@ -35,9 +36,9 @@ const WARM_UP: &str =
 /// The pages that this typical first command needs become the working set.
 const FIRST_COMMAND: &str = "echo | cat";
 
-/// After a command, a guest's kernel has work left for this long. Unless the capture waits for that
-/// work, each sandbox would have to do it.
-const IDLE_WAIT: Duration = Duration::from_secs(2);
+/// After a command, a guest's kernel has work left for this long, the last of which is to report its
+/// free memory. Unless the capture waits for that work, each sandbox would have to do it.
+const IDLE_WAIT: Duration = Duration::from_millis(2500);
 
 const COMMAND_DEADLINE: Duration = Duration::from_secs(180);
 
@@ -83,6 +84,8 @@ pub async fn build(
     tracing::info!("booting the base template");
     let mut first = factory.clone().make(spec, Contents::DiskOnly).await?;
     start_and_run(&mut first, Source::Boot { disk: image.disk.clone() }, WARM_UP).await?;
+    first.flush_for(FlushFor::Snapshot).await?;
+    tokio::time::sleep(IDLE_WAIT).await;
     let options =
         CaptureOptions { contents: Contents::Everything, flush: None, compact_exempt: None };
     first.capture_and_resume(snapshot, options).await?;
@@ -91,6 +94,7 @@ pub async fn build(
     tracing::info!("recording the base template's working set");
     let mut second = factory.make(spec, Contents::Everything).await?;
     start_and_run(&mut second, Source::Snapshot(snapshot), FIRST_COMMAND).await?;
+    tokio::time::sleep(IDLE_WAIT).await;
     second.record_working_set().await?;
     second.destroy().await;
 
@@ -112,9 +116,7 @@ async fn start_and_run(machine: &mut Machine, source: Source, command: &str) -> 
     let ran = ran.unwrap_or_else(|late| Err(late.into()));
     ran.map_err(|cause| machine.agent_error(format!("could not run `{command}`: {cause}")))?;
     // The second handshake drops the open connection, as the child of a fork would.
-    handshake(machine).await?;
-    tokio::time::sleep(IDLE_WAIT).await;
-    Ok(())
+    handshake(machine).await
 }
 
 async fn handshake(machine: &mut Machine) -> Result<(), Error> {
@@ -124,7 +126,7 @@ async fn handshake(machine: &mut Machine) -> Result<(), Error> {
         sandbox_id,
         template,
         entropy: rand::random(),
-        env: [].into(),
+        env: [(IN_A_BUILD.into(), "1".into())].into(),
         authority: None,
         mounts: Vec::new(),
     };
