@@ -96,7 +96,8 @@ pub async fn pager(config: &str) -> Result<(), Error> {
     // The pager's series are served on its worker's page. A label tells them apart, because both
     // processes count traffic with the store.
     let recorder = init_process(format!("{}/pager", config.worker), &[("process", "pager")])?;
-    forkyard_pager::run(config, move || recorder.render()).await.map_err(role_error)
+    let trim_heap = || mimalloc::collect(true);
+    forkyard_pager::run(config, move || recorder.render(), trim_heap).await.map_err(role_error)
 }
 
 fn init_process(name: String, labels: &[(&str, &str)]) -> Result<Recorder, Error> {

@@ -12,19 +12,22 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkyard_snapshot_format::{PAGE_BYTES, Page, offset_of};
+use forkyard_snapshot_format::{PAGE_BYTES, Page, offset_of, pieces};
 pub use import::import;
 use parking_lot::Mutex;
-pub use reclaim::SpaceReclaimer;
+pub use reclaim::{BALLAST_BYTES, SpaceReclaimer};
 pub use throttle::Throttle;
 
 use crate::error::Error;
 use crate::image::merge::Merge;
 use crate::image::{Extents, PendingRead};
 use crate::layer::Layer;
-use crate::outage;
+use crate::{outage, stats};
 
 const TRY_AGAIN_AFTER: Duration = Duration::from_millis(100);
+
+/// The disk's reads and writes wait while one piece is discarded.
+const PAGES_A_DISCARD: Page = 8192;
 
 pub struct Disk {
     state: Mutex<State>,
@@ -38,6 +41,8 @@ struct State {
     /// Which layer has each page, the head among them.
     extents: Extents,
     head: Arc<Layer>,
+    /// Whether pages below the head have been discarded since this was last asked.
+    has_discarded: bool,
 }
 
 /// Returns the pages that cover a range of bytes, and the offset of its first byte within them.
@@ -50,7 +55,8 @@ pub fn covering(offset: u64, length: usize) -> (Range<Page>, usize) {
 impl Disk {
     /// Makes a disk that reads as zeros until it is bound.
     pub fn new(head: Layer, reclaimer: Arc<SpaceReclaimer>) -> Self {
-        let state = State { extents: Extents::default(), head: Arc::new(head) };
+        let state =
+            State { extents: Extents::default(), head: Arc::new(head), has_discarded: false };
         Self { state: Mutex::new(state), reclaimer, waiting_writes: Arc::default() }
     }
 
@@ -70,6 +76,36 @@ impl Disk {
 
     pub fn extents(&self) -> Extents {
         self.state.lock().extents.clone()
+    }
+
+    /// The pages that the disk still has from its immutable layers.
+    pub fn below_head(&self) -> Extents {
+        let state = self.state.lock();
+        let below = state.extents.iter().filter(|(_, layer)| **layer != state.head);
+        below.map(|(range, layer)| (range, layer.clone())).collect()
+    }
+
+    pub fn take_discarded(&self) -> bool {
+        std::mem::take(&mut self.state.lock().has_discarded)
+    }
+
+    pub fn age_page_cache(&self) {
+        let head = self.state.lock().head.clone();
+        head.age_page_cache();
+    }
+
+    /// Makes bytes that lie within the disk read as zeros, and frees the whole pages among them.
+    pub async fn discard(&self, bytes: Range<u64>) -> Result<(), Error> {
+        let page = PAGE_BYTES as u64;
+        let start = bytes.start.next_multiple_of(page).min(bytes.end);
+        let end = (bytes.end - bytes.end % page).max(start);
+        for edge in [bytes.start..start, end..bytes.end] {
+            self.write(edge.start, &vec![0; (edge.end - edge.start) as usize]).await?;
+        }
+        for piece in pieces((start / page) as Page..(end / page) as Page, PAGES_A_DISCARD) {
+            tokio::task::block_in_place(|| self.state.lock().discard(piece));
+        }
+        Ok(())
     }
 
     pub fn apply_merge(&self, merge: &Merge) {
@@ -149,9 +185,33 @@ impl Disk {
 }
 
 impl State {
+    /// Pages of zeros are discarded, which is all that a VMM without discards can ask for.
     fn write(&mut self, pages: Range<Page>, bytes: &[u8]) -> Result<(), Error> {
-        self.head.write(pages.start, bytes)?;
-        self.extents.overlay([pages], &self.head);
+        static ZEROS: [u8; PAGE_BYTES] = [0; PAGE_BYTES];
+        let mut first = pages.start;
+        for run in bytes.as_chunks().0.chunk_by(|a, b| (*a == ZEROS) == (*b == ZEROS)) {
+            let pages = first..first + run.len() as Page;
+            first = pages.end;
+            if run[0] == ZEROS {
+                self.discard(pages);
+            } else {
+                self.head.write(pages.start, run.as_flattened())?;
+                self.extents.overlay([pages], &self.head);
+            }
+        }
         Ok(())
+    }
+
+    fn discard(&mut self, pages: Range<Page>) {
+        for (range, layer) in self.extents.within(pages.clone()) {
+            stats::FREED_DISK.increment((range.len() * PAGE_BYTES) as u64);
+            if *layer == self.head {
+                // After a failure the space stays taken, until the head is a layer and is trimmed.
+                _ = layer.discard(range);
+            } else {
+                self.has_discarded = true;
+            }
+        }
+        self.extents.remove(pages);
     }
 }

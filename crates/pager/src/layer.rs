@@ -1,37 +1,44 @@
 //! A layer on this host: a sparse file with each page at its own address.
 //!
 //! A layer's contents never change once it is in an image, but its file may not have them all. A
-//! chunk is *present* in the file, *pending* in the VM that is being captured ([`copy`]), or only
-//! *elsewhere*: in the store, or with the worker that lends the layer ([`fetch`]).
+//! page is *resident* in the file, *pending* in the VM that is being captured ([`copy`]), *spilled*
+//! to the host's disk ([`evict`], [`spill`]), or only *elsewhere*: in the store, or with the worker
+//! that lends the layer ([`fetch`]).
 //!
-//! Only `State::present` says what the file has: a write into tmpfs can briefly expose a page of
-//! zeros, and a trimmed chunk reads as zeros too. So the file is read and mapped only under the
-//! layer's lock. The file has no name, so a crash leaves nothing.
+//! Only [`Chunks`] says what the file has: a write into tmpfs can briefly expose a page of zeros,
+//! and a page that has been taken out reads as zeros too. So the file is read and mapped only under
+//! the layer's lock, or while it is pinned. No file has a name, so a crash leaves nothing.
 
+mod chunks;
 mod copy;
+mod evict;
 mod fetch;
+mod spill;
 mod upload;
 
 use std::cmp::Ordering;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fs::File;
-use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{self, AtomicU64};
+use std::time::{Duration, Instant};
 
+use chunks::Chunks;
+pub use chunks::resident_bytes;
 pub use copy::ProcessMemory;
+pub use evict::Prefer;
 use forkyard_model::{LayerId, SnapshotId};
-use forkyard_snapshot_format::{
-    CHUNK_BYTES, Chunk, LayerRef, Mask, PAGE_BYTES, Page, Pages, offset_of,
-};
+use forkyard_snapshot_format::{Chunk, LayerRef, Mask, PAGE_BYTES, Page, Pages, offset_of};
 use forkyard_store::StoredLayer;
 use forkyard_sys::IoContext;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, fallocate, memfd_create};
+use spill::SpillFile;
+pub use spill::SpillSpace;
 use tokio::sync::{Notify, OnceCell};
 
 use crate::error::Error;
@@ -53,7 +60,10 @@ pub struct Layer {
     alias: LayerId,
     space: Space,
     file: File,
+    made_at: Instant,
     state: Mutex<State>,
+    /// Locked for the whole of an eviction, so that only one writes to the spill file.
+    evicting: Mutex<Option<Arc<SpillFile>>>,
     /// Signalled when chunks leave `fetching`.
     fetched: Notify,
     stored: OnceCell<StoredLayer>,
@@ -62,10 +72,8 @@ pub struct Layer {
     remote: Option<Arc<RemoteSnapshot>>,
 }
 
-#[derive(Default)]
 struct State {
-    /// For each chunk in the file, the pages that it has. The others are zeros.
-    present: HashMap<Chunk, Mask>,
+    chunks: Chunks,
     /// Pages still to be copied from `source`, where they are write-protected until then.
     pending: RangeSet<Page>,
     source: Option<Arc<ProcessMemory>>,
@@ -75,19 +83,39 @@ struct State {
     /// The chunks that the layer's object will have, in order. It is set once another worker may
     /// rely on them.
     fixed_layout: Option<Vec<Chunk>>,
+    /// Whether the layer's pages came through the host's cache, and were not captured here.
+    is_from_store: bool,
+    /// Whether the layer's object may have been collected.
+    only_local: bool,
+    pins: usize,
 }
 
-/// One chunk in a layer's file, for as long as the layer is locked.
+/// One chunk of a layer, for as long as the layer is locked.
 pub struct LockedChunk<'a> {
     file: &'a File,
+    chunks: &'a mut Chunks,
     chunk: Chunk,
-    pub mask: Mask,
 }
 
 impl LockedChunk<'_> {
-    pub fn read(&self, wanted: Mask) -> Result<Pages, Error> {
-        let read = |page, buffer: &mut [u8]| self.file.read_exact_at(buffer, offset_of(page));
-        Ok(Pages::gather(self.chunk, self.mask & wanted, read).context("read a layer")?)
+    /// The pages that are in the layer's file, and so can be mapped.
+    pub fn resident(&self) -> Mask {
+        self.chunks.resident(self.chunk)
+    }
+
+    /// The pages that are spilled, and not resident.
+    pub fn spilled(&self) -> Mask {
+        self.chunks.only_spilled(self.chunk)
+    }
+
+    /// Reads the pages in `wanted` that this host has.
+    pub fn read(&mut self, wanted: Mask) -> Result<Pages, Error> {
+        Ok(self.chunks.read(self.file, self.chunk, wanted).context("read a layer")?)
+    }
+
+    /// Makes the spilled pages in `wanted` resident.
+    pub fn restore(&mut self, wanted: Mask) -> Result<(), Error> {
+        Ok(self.chunks.restore(self.file, self.chunk, wanted).context("read spilled memory")?)
     }
 }
 
@@ -111,7 +139,7 @@ impl Layer {
     pub fn imported(image: File, chunks: impl IntoIterator<Item = (Chunk, Mask)>) -> Self {
         let mut layer = Self::over(image, Space::Disk);
         for (chunk, mask) in chunks {
-            *layer.state.get_mut().present.entry(chunk).or_default() |= mask;
+            layer.state.get_mut().chunks.add(chunk, mask);
         }
         layer
     }
@@ -125,7 +153,19 @@ impl Layer {
             alias,
             space,
             file,
-            state: Mutex::default(),
+            made_at: Instant::now(),
+            state: Mutex::new(State {
+                chunks: Chunks::new(space),
+                pending: RangeSet::new(),
+                source: None,
+                fetching: HashSet::new(),
+                lost: None,
+                fixed_layout: None,
+                is_from_store: false,
+                only_local: false,
+                pins: 0,
+            }),
+            evicting: Mutex::default(),
             fetched: Notify::new(),
             stored: OnceCell::new(),
             remote: None,
@@ -141,10 +181,19 @@ impl Layer {
     /// Records where the layer is stored, for a layer that another worker has uploaded.
     pub fn found_in_store(&self, stored: StoredLayer) {
         _ = self.stored.set(stored);
+        self.state.lock().is_from_store = self.remote.is_none();
     }
 
     pub fn serial(&self) -> u64 {
         self.serial
+    }
+
+    pub fn space(&self) -> Space {
+        self.space
+    }
+
+    pub fn age(&self) -> Duration {
+        self.made_at.elapsed()
     }
 
     pub fn stored(&self) -> Option<LayerRef> {
@@ -160,11 +209,6 @@ impl Layer {
         file.map_or(0, |file| file.blocks() * 512)
     }
 
-    pub fn has_all(&self, mut chunks: impl Iterator<Item = Chunk>) -> bool {
-        let state = self.state.lock();
-        chunks.all(|chunk| state.present.contains_key(&chunk))
-    }
-
     /// Reopens the file read-only for a VMM, which must not be able to write a page that others
     /// share.
     pub fn read_only(&self) -> Result<File, Error> {
@@ -177,51 +221,24 @@ impl Layer {
         let mut state = self.state.lock();
         self.file.write_all_at(bytes, offset_of(first)).context("write a layer")?;
         for (chunk, mask) in Chunk::covering(first..first + (bytes.len() / PAGE_BYTES) as Page) {
-            *state.present.entry(chunk).or_default() |= mask;
+            state.chunks.add(chunk, mask);
         }
         Ok(())
     }
 
     /// Runs `work` on a chunk under the layer's lock, after copying the chunk if it is pending.
-    /// Returns `None` if the chunk is only elsewhere.
+    /// Returns `None` if some of the pages in `wanted` are only elsewhere.
     pub fn with_chunk<T>(
         &self,
         chunk: Chunk,
+        wanted: Mask,
         work: impl FnOnce(LockedChunk) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
         let mut state = self.state.lock();
         self.copy(&mut state, chunk)?;
-        state
-            .present
-            .get(&chunk)
-            .map(|&mask| work(LockedChunk { file: &self.file, chunk, mask }))
-            .transpose()
-    }
-
-    fn write_chunk(&self, state: &mut State, pages: &Pages) -> io::Result<()> {
-        for (page, bytes) in pages.runs(pages.mask()) {
-            self.file.write_all_at(bytes, offset_of(page))?;
-        }
-        state.present.insert(pages.chunk(), pages.mask());
-        Ok(())
-    }
-
-    /// Frees the chunks that nothing uses any more. A VM's private copies of them stay.
-    pub fn trim(&self, is_used: impl Fn(Chunk) -> bool) {
-        let unused: Vec<_> =
-            self.state.lock().present.keys().copied().filter(|c| !is_used(*c)).collect();
-        for chunk in unused {
-            let mut state = self.state.lock();
-            if state.fixed_layout.is_some() {
-                return;
-            }
-            let offset = offset_of(chunk.pages().start);
-            if fallocate(&self.file, PUNCH, offset, CHUNK_BYTES as u64).is_err() {
-                // An imported image cannot be trimmed, and need not be.
-                return;
-            }
-            state.present.remove(&chunk);
-        }
+        let chunks = &mut state.chunks;
+        let has_them = chunks.has(chunk, wanted);
+        has_them.then(|| work(LockedChunk { file: &self.file, chunks, chunk })).transpose()
     }
 }
 

@@ -2,12 +2,14 @@
 //!
 //! Memory is served through userfaultfd (`page_faults`) and disks through FUSE (`fuse`), both from
 //! immutable layers that all runs share (`layer`, `snapshots`). A `vm` joins one guest's `memory`
-//! and `disk`, and takes its captures.
+//! and `disk`, and takes its captures. The `budget` decides which pages stay in memory.
 //!
 //! The pager is a process of its own, which its worker drives over a Unix socket (`service`). It
 //! outlives that worker, for the next one to take over. When the pager ends, whatever is not in the
 //! store yet is lost, and its VMMs end with it.
 
+mod brake;
+mod budget;
 mod disk;
 mod error;
 mod failure;
@@ -46,10 +48,12 @@ pub fn isolate() -> io::Result<()> {
     forkyard_sys::namespace::private_mounts()
 }
 
-/// Prints one line when it is ready, and serves until it is of no more use.
+/// Prints one line when it is ready, and serves until it is of no more use. `trim_heap` gives the
+/// allocator's free memory back to the kernel.
 pub async fn run(
     config: Config,
     render_metrics: impl Fn() -> String + Send + Sync + 'static,
+    trim_heap: fn(),
 ) -> Result<(), Error> {
     stats::describe();
     let store = Store::open(&config.store.parse::<Location>()?, &config.region)?;
@@ -60,10 +64,22 @@ pub async fn run(
     let role = Expected::AnyOf(&[Role::Worker]);
     let credentials = Credentials::load_renewed(&config.node_certificate, folder, role)?;
     let lenders = WorkerChannels::new(&credentials);
-    let snapshots = snapshots::LocalSnapshots::start(store, cache, lenders, config.dir.clone());
+    let snapshots = snapshots::LocalSnapshots::start(
+        store,
+        cache,
+        lenders,
+        config.dir.clone(),
+        config.memory.reserve_bytes,
+    );
     tokio::spawn(snapshots.reclaimer.clone().keep_ballast(config.reserve_bytes));
+    let spill = layer::SpillSpace::new(
+        config.dir.clone(),
+        config.memory.spill_bytes,
+        config.reserve_bytes.saturating_add(disk::BALLAST_BYTES),
+    );
+    let budget = budget::Budget::start(config.memory, snapshots.clone(), spill, trim_heap)?;
 
-    let service = service::Service::new(&config, snapshots, Box::new(render_metrics))?;
+    let service = service::Service::new(&config, snapshots, budget, Box::new(render_metrics))?;
     let socket: PathBuf = config.dir.join(SOCKET_NAME);
     let listener = UnixListener::bind(socket).context("listen for the worker")?;
     writeln!(io::stdout(), "ready").context("tell the worker that the pager is ready")?;

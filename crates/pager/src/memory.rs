@@ -24,9 +24,10 @@ use mapped::MappedMemory;
 use rangemap::RangeSet;
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use crate::brake::Brake;
 use crate::error::Error;
 use crate::failure::FailureSignal;
-use crate::image::{Image, PendingRead};
+use crate::image::{Extents, Image, PendingRead};
 use crate::layer::{Layer, ProcessMemory};
 use crate::page_faults::FaultHandler;
 use crate::snapshots::LocalSnapshots;
@@ -50,16 +51,42 @@ pub trait GuestMemory: Send + Sync {
     async fn write_protect(self: Arc<Self>) -> Result<(), Error>;
 
     /// Fixes the dirty pages as the contents of a new layer, and copies none of them. The VM must
-    /// be stopped. This call blocks, and so do the next two.
+    /// be stopped. This call blocks, and so do all those below.
     fn take_capture(&self) -> Result<Capture, Error>;
 
-    /// Copies the rest of the capture's pages into its layer. After an error the capture is lost,
-    /// and [`Capture::replacement_layer`] says what stands for it.
+    /// Copies the rest of the capture's pages into its layer, and frees the VM's own copy of those
+    /// that it has not written since, if it can. After an error the capture is lost, and
+    /// [`Capture::replacement_layer`] says what stands for it.
     fn copy(&self, capture: &Capture) -> Result<(), Error>;
 
-    /// Frees the VM's own copy of the captured pages that it has not written since. It must follow
-    /// each `copy` that succeeds.
-    fn remap(&self, capture: &Capture);
+    /// Whether the pager can take private pages away from the VMM, with the next two calls.
+    fn can_shrink(&self) -> bool {
+        false
+    }
+
+    /// Does as `take_capture` does, for the pages in `within` of a VM that may be running. Returns
+    /// `None` if that cannot be done now.
+    fn write_back(&self, _within: &RangeSet<Page>) -> Result<Option<Capture>, Error> {
+        Ok(None)
+    }
+
+    /// Frees the VM's own copy of the pages in `within` that are the same in `base`.
+    fn drop_clean(&self, _within: Range<Page>, _base: &Extents) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Marks `pages` as cold, and returns how many of those that come from layers were not yet.
+    fn mark_cold(&self, pages: &RangeSet<Page>) -> usize;
+
+    fn backing(&self) -> Backing;
+}
+
+/// The pages that a guest has from layers, or would get from them if it touched them.
+#[derive(Default)]
+pub struct Backing {
+    pub extents: Extents,
+    /// Pages that the guest has not touched since it was shrunk.
+    pub cold: RangeSet<Page>,
 }
 
 /// What a VM's memory is bound to.
@@ -80,11 +107,19 @@ pub struct Binding {
 pub struct Capture {
     pub layer: Arc<Layer>,
     pub pages: RangeSet<Page>,
+    /// The pages that the guest had freed. Those that are not in `pages` too are zeros.
+    freed: RangeSet<Page>,
     /// The file that has the pages, if they cannot be found in the VM again.
     only_in: Option<Arc<ProcessMemory>>,
 }
 
 impl Capture {
+    /// Changes the VM's previous image into the captured one.
+    pub fn apply(&self, memory: &mut Extents) {
+        self.freed.iter().for_each(|range| memory.remove(range.clone()));
+        memory.overlay(self.pages.iter().cloned(), &self.layer);
+    }
+
     /// The layer that the VM's image must name in place of this capture's, after its copy has
     /// failed. There is none if the next capture will have the pages anyway.
     pub fn replacement_layer(&self, pages: Page) -> Result<Option<Arc<Layer>>, Error> {
@@ -116,14 +151,15 @@ impl MemoryKind {
         listener: Listener,
         pages: Page,
         snapshots: &LocalSnapshots,
+        brake: Arc<Brake>,
         failure: FailureSignal,
     ) -> Result<Arc<dyn GuestMemory>, Error> {
         match self {
             Self::Mapped => {
-                let attach = move || MappedMemory::attach(&listener, pages, failure);
+                let attach = move || MappedMemory::attach(&listener, pages, brake, failure);
                 let mapped = spawn_blocking(attach).await??;
                 snapshots.track_fault_handler(&mapped.faults);
-                Ok(Arc::new(mapped))
+                Ok(mapped)
             }
             Self::External { jail } => Ok(Arc::new(ExternalMemory::new(pages, jail, listener))),
         }

@@ -36,6 +36,7 @@ use crate::error::Error;
 use crate::failure::FailureSignal;
 use crate::image::Extents;
 use crate::layer::Layer;
+use crate::stats;
 
 pub struct FaultHandler {
     /// The guest's memory, in order and with no page left out.
@@ -58,16 +59,45 @@ pub struct Region {
 
 pub struct State {
     pub mappings: Mappings,
-    /// The layer behind each backed page. Within a shared mapping, this names only the layer that
-    /// is mapped there.
+    /// The layer behind each backed page. A page is copied in unless its layer is mapped there.
     pub backing: Extents,
     /// The layers that are being copied from this VM, each with its pages that are still clean.
     pub copying: BTreeMap<Arc<Layer>, RangeSet<Page>>,
     /// Pages that may be write-protected though they are in no snapshot. The next capture has them.
     pub uncaptured: RangeSet<Page>,
+    /// Pages that the guest has freed, and that the VM's image may still have.
+    pub freed: RangeSet<Page>,
+    /// Pages that the guest has not touched since it was shrunk.
+    pub cold: RangeSet<Page>,
     /// The chunks that have faulted, until the run is ready.
     touched: Option<Vec<Chunk>>,
     read_ahead: ReadAhead,
+}
+
+impl State {
+    /// Makes `pages` read as zeros once the VMM has dropped them, and leaves them out of later
+    /// snapshots. The captures that have yet to copy them do so first.
+    pub fn forget(&mut self, pages: Range<Page>) {
+        for (layer, clean) in self.copying.iter_mut().filter(|(_, clean)| clean.overlaps(&pages)) {
+            // If the copy fails, the layer is lost but the VM is not.
+            _ = layer.copy_range(pages.clone());
+            clean.remove(pages.clone());
+        }
+        self.backing.remove(pages.clone());
+        self.uncaptured.remove(pages.clone());
+        stats::FREED_MEMORY.increment((pages.len() * PAGE_BYTES) as u64);
+        self.freed.insert(pages);
+    }
+
+    /// Marks `pages` as cold, and returns how many backed pages were not yet.
+    pub fn mark_cold(&mut self, pages: &RangeSet<Page>) -> usize {
+        let warm = pages.iter().flat_map(|range| self.cold.gaps(range));
+        let backed = warm.flat_map(|range| self.backing.within(range));
+        let count = backed.map(|(range, _)| range.len()).sum();
+        self.cold.extend(pages.iter().cloned());
+        self.read_ahead = ReadAhead::default();
+        count
+    }
 }
 
 /// Ends the fault thread on drop. That thread owns the handler too, so it must be told when no VM
@@ -101,6 +131,8 @@ impl FaultHandler {
             backing,
             copying: BTreeMap::new(),
             uncaptured: RangeSet::new(),
+            freed: RangeSet::new(),
+            cold: RangeSet::new(),
             touched: Some(Vec::new()),
             read_ahead: ReadAhead::default(),
         });

@@ -26,6 +26,7 @@ use tokio::sync::RwLock;
 use tokio_stream::wrappers::UnixListenerStream;
 use vmms::Vmms;
 
+use crate::budget::Budget;
 use crate::error::Error;
 use crate::fuse::FuseMount;
 use crate::snapshots::LocalSnapshots;
@@ -39,6 +40,7 @@ pub struct Service {
     worker: Arc<RwLock<Option<Pid>>>,
     restart_state: Arc<Mutex<RestartState>>,
     snapshots: Arc<LocalSnapshots>,
+    budget: Arc<Budget>,
     mount: FuseMount,
     dir: PathBuf,
     vmms: Vmms,
@@ -50,17 +52,20 @@ impl Service {
     pub fn new(
         Config { incarnation, store, dir, .. }: &Config,
         snapshots: Arc<LocalSnapshots>,
+        budget: Arc<Budget>,
         render_metrics: Box<dyn Fn() -> String + Send + Sync>,
     ) -> Result<Self, Error> {
         let mount = FuseMount::at(&dir.join("files"))?;
         let dir = dir.to_owned();
         let worker = RwLock::new(getppid()).into();
+        budget.count_worker(getppid());
         Ok(Self {
             incarnation: *incarnation,
             store: store.clone(),
             worker,
             restart_state: Arc::default(),
             snapshots,
+            budget,
             mount,
             dir,
             vmms: Vmms::default(),

@@ -14,7 +14,7 @@ mod trim;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use forkyard_model::{LayerId, Shape, SnapshotId};
 use forkyard_rpc::WorkerChannels;
@@ -30,11 +30,44 @@ use crate::layer::{Layer, Space};
 use crate::page_faults::FaultHandler;
 use crate::working_set::WorkingSet;
 
+const DEMAND_LASTS: Duration = Duration::from_secs(60);
+
 pub struct Snapshot {
     pub shape: Shape,
     pub image: Arc<Image>,
     pub devices: Vec<u8>,
     pub working_set: WorkingSet,
+    demand: Mutex<Demand>,
+}
+
+#[derive(Default)]
+struct Demand {
+    is_template: bool,
+    starts: u64,
+    last_start: Option<Instant>,
+}
+
+impl Snapshot {
+    pub fn new(shape: Shape, image: Arc<Image>, devices: Vec<u8>, working_set: WorkingSet) -> Self {
+        Self { shape, image, devices, working_set, demand: Mutex::default() }
+    }
+
+    pub fn mark_as_template(&self) {
+        self.demand.lock().is_template = true;
+    }
+
+    pub fn count_start(&self) {
+        let mut demand = self.demand.lock();
+        demand.starts += 1;
+        demand.last_start = Some(Instant::now());
+    }
+
+    /// Whether more runs are likely to start from this snapshot, so that its pages are worth keeping
+    /// in memory while no guest uses them.
+    pub fn is_in_demand(&self) -> bool {
+        let Demand { is_template, starts, last_start } = *self.demand.lock();
+        is_template || starts > 1 && last_start.is_some_and(|at| at.elapsed() < DEMAND_LASTS)
+    }
 }
 
 pub struct LocalSnapshots {
@@ -68,8 +101,9 @@ impl LocalSnapshots {
         cache: Arc<Cache>,
         lenders: WorkerChannels,
         dir: PathBuf,
+        memory_reserve_bytes: u64,
     ) -> Arc<Self> {
-        let upload_slots = Semaphore::new(publish::UPLOADS_AT_ONCE);
+        let upload_slots = Semaphore::new(publish::uploads_at_once(memory_reserve_bytes));
         let reclaimer = SpaceReclaimer::new(dir.clone(), cache.clone()).into();
         let snapshots = Arc::new(Self {
             store,
@@ -121,6 +155,10 @@ impl LocalSnapshots {
         self.by_id.lock().keys().copied().collect()
     }
 
+    pub fn all(&self) -> Vec<Arc<Snapshot>> {
+        self.by_id.lock().values().filter_map(|cell| cell.get().cloned()).collect()
+    }
+
     pub fn release(&self, id: SnapshotId) {
         let released = self.by_id.lock().remove(&id);
         self.discard(released);
@@ -149,7 +187,7 @@ impl LocalSnapshots {
         self.layers().iter().map(|layer| layer.pending_bytes()).sum()
     }
 
-    fn layers(&self) -> Vec<Arc<Layer>> {
+    pub fn layers(&self) -> Vec<Arc<Layer>> {
         self.tracked.lock().layers.values().filter_map(Weak::upgrade).collect()
     }
 }

@@ -11,6 +11,11 @@ const FAULTS: &str = "forkyard_page_faults_total";
 const FAULT_SECONDS: &str = "forkyard_page_fault_duration_seconds";
 const CAPTURED_BYTES: &str = "forkyard_captured_bytes_total";
 const THROTTLED_REQUESTS: &str = "forkyard_disk_throttled_requests_total";
+const SPILLED_BYTES: &str = "forkyard_spilled_bytes_total";
+const DROPPED_BYTES: &str = "forkyard_dropped_bytes_total";
+const FREED_BYTES: &str = "forkyard_freed_bytes_total";
+pub const SHRINKS: &str = "forkyard_shrinks_total";
+pub const MEMORY_WAITS: &str = "forkyard_memory_waits_total";
 pub const BORROWED_BYTES: &str = "forkyard_borrowed_bytes_total";
 const STORE_FAULT_SECONDS: &str = "forkyard_store_fault_duration_seconds";
 pub const LAYER_MEMORY_BYTES: &str = "forkyard_layer_memory_bytes";
@@ -23,6 +28,13 @@ pub const TIME_ONE_FAULT_IN: usize = 17;
 pub static HOST_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("host"));
 pub static STORE_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("store"));
 pub static PROTECTED_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("write-protect"));
+pub static SPILL_FAULTS: LazyLock<Faults> = LazyLock::new(|| Faults::of("spill"));
+pub static SPILLED: LazyLock<Counter> = LazyLock::new(|| counter!(SPILLED_BYTES));
+pub static DROPPED: LazyLock<Counter> = LazyLock::new(|| counter!(DROPPED_BYTES));
+pub static FREED_MEMORY: LazyLock<Counter> =
+    LazyLock::new(|| counter!(FREED_BYTES, "kind" => "memory"));
+pub static FREED_DISK: LazyLock<Counter> =
+    LazyLock::new(|| counter!(FREED_BYTES, "kind" => "disk"));
 pub static THROTTLED: LazyLock<Counter> = LazyLock::new(|| counter!(THROTTLED_REQUESTS));
 
 /// The metrics of one kind of fault, kept as handles so that a fault looks nothing up.
@@ -61,8 +73,8 @@ pub fn captured(kind: &'static str, pages: usize) -> u64 {
 pub fn describe() {
     describe_counter!(
         FAULTS,
-        "Guest page faults, by what answered them: a layer on the host, a fetch from the store, its \
-         cache or a lender, or lifting write protection."
+        "Guest page faults, by what answered them: a layer on the host, a spill file, a fetch from \
+         the store, its cache or a lender, or lifting write protection."
     );
     describe_counter!(CAPTURED_BYTES, "Bytes that captures found changed, by memory or disk.");
     describe_counter!(BORROWED_BYTES, "Bytes of pages fetched from the worker that captured them.");
@@ -76,7 +88,22 @@ pub fn describe() {
     );
     _ = (histogram!(STORE_FAULT_SECONDS), lent_fault_seconds());
     describe_gauge!(LAYER_MEMORY_BYTES, "Memory that holds the layers which runs share.");
-    for faults in [&HOST_FAULTS, &STORE_FAULTS, &PROTECTED_FAULTS] {
+    describe_counter!(SPILLED_BYTES, "Memory freed by leaving its pages to spill files.");
+    describe_counter!(DROPPED_BYTES, "Memory freed by leaving its pages to the store.");
+    describe_counter!(
+        FREED_BYTES,
+        "Bytes that guests reported free or discarded, by memory or disk."
+    );
+    describe_counter!(SHRINKS, "Times that memory was taken from a guest, by the cause.");
+    describe_counter!(MEMORY_WAITS, "Times that a guest had to wait for the host to have memory.");
+    counter!(MEMORY_WAITS).increment(0);
+    for counter in [&SPILLED, &DROPPED, &FREED_MEMORY, &FREED_DISK] {
+        counter.increment(0);
+    }
+    for cause in ["idle", "pressure"] {
+        counter!(SHRINKS, "cause" => cause).increment(0);
+    }
+    for faults in [&HOST_FAULTS, &SPILL_FAULTS, &STORE_FAULTS, &PROTECTED_FAULTS] {
         faults.count.increment(0);
     }
     for kind in ["memory", "disk"] {

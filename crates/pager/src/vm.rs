@@ -8,16 +8,21 @@
 mod bind;
 mod capture;
 mod compaction;
+mod shrink;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use capture::MAX_COPYING;
 use forkyard_model::Shape;
-use forkyard_snapshot_format::pages_in;
+use forkyard_snapshot_format::Page;
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 use tokio::sync::{Notify, Semaphore};
 
+use crate::brake::Brake;
 use crate::disk::{self, Disk};
 use crate::error::Error;
 use crate::failure::FailureSignal;
@@ -35,6 +40,8 @@ pub struct Vm {
     pub disk: Disk,
     /// The image that the VM equalled at its last capture, or when it was bound.
     base: Mutex<Arc<Image>>,
+    /// Whether the VM has got all its contents.
+    is_bound: AtomicBool,
     /// The working set of the snapshot that the VM was bound to.
     working_set: OnceLock<WorkingSet>,
     /// The working set that this VM's snapshots will record.
@@ -42,8 +49,12 @@ pub struct Vm {
     /// Each capture has one permit until it has been copied.
     copy_slots: Arc<Semaphore>,
     /// Locked from taking the dirty pages until `base` has them. If a lost capture were removed
-    /// from `base` in between, the new one would have gaps, and so zeros, for its pages.
-    capture_lock: Mutex<()>,
+    /// from `base` in between, the new one would have gaps, and so zeros, for its pages. It has
+    /// the pages that have been written back since the last capture.
+    capture_lock: Mutex<RangeSet<Page>>,
+    /// Until when the worker is taken to be capturing the VM, for which the VMM must run.
+    capturing_until: Mutex<Option<Instant>>,
+    pub brake: Arc<Brake>,
     /// Ends the delay before each copy, because something waits for the copies.
     copy_now: Notify,
     pub failure: FailureSignal,
@@ -64,9 +75,12 @@ impl Vm {
             memory: OnceLock::new(),
             disk,
             base: Mutex::default(),
+            is_bound: AtomicBool::new(false),
             working_set: OnceLock::new(),
             next_working_set: OnceLock::new(),
             capture_lock: Mutex::default(),
+            capturing_until: Mutex::default(),
+            brake: Arc::default(),
             copy_now: Notify::new(),
             copy_slots: Semaphore::new(MAX_COPYING as usize).into(),
             failure: FailureSignal::default(),
@@ -77,9 +91,10 @@ impl Vm {
     pub async fn attach(&self, kind: MemoryKind) -> Result<(), Error> {
         let listener =
             self.listener.lock().take().ok_or(Error::Misuse("it is attached already"))?;
-        let pages = pages_in(self.shape.memory_mib);
-        let memory = kind.attach(listener, pages, &self.snapshots, self.failure.clone()).await?;
-        _ = self.memory.set(memory);
+        let brake = self.brake.clone();
+        let memory =
+            kind.attach(listener, self.pages(), &self.snapshots, brake, self.failure.clone());
+        _ = self.memory.set(memory.await?);
         Ok(())
     }
 
@@ -91,7 +106,7 @@ impl Vm {
 
     fn disk_only(&self, shape: Shape, disk: Extents) -> Snapshot {
         let image = self.snapshots.track_image(Image { memory: Extents::default(), disk });
-        Snapshot { shape, image, devices: Vec::new(), working_set: WorkingSet::default() }
+        Snapshot::new(shape, image, Vec::new(), WorkingSet::default())
     }
 
     /// Replaces `base` with a changed copy, and returns the new image.
@@ -106,7 +121,8 @@ impl Vm {
 
     /// Returns once no child depends on the VM's process any more.
     pub async fn close(&self) {
-        self.await_copies(MAX_COPYING).await;
+        self.copy_now.notify_waiters();
+        let _no_more_copies = self.copy_slots.acquire_many(MAX_COPYING).await;
         self.failure.raise(&Error::Lost("the VM was closed".into()));
         if let Some(faults) = self.memory.get().and_then(|memory| memory.fault_handler()) {
             faults.close();

@@ -1,13 +1,16 @@
 //! This library is loaded into QEMU with `LD_PRELOAD`, because QEMU hands out no userfaultfd and
 //! cannot map its guest's memory from many files. It adds one thread, which does both as the pager
-//! says.
+//! says. It also takes over `madvise`, so that the pager learns of the pages that a guest frees.
 
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
 use std::path::PathBuf;
 
-use forkyard_sys::mapping;
+use forkyard_sys::mapping::{self, VmmMemory};
+use libc::{c_int, c_void};
+
+static MEMORY: VmmMemory = VmmMemory::new();
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -17,13 +20,29 @@ extern "C" fn start() {
     let Some(pager) = std::env::var_os(mapping::SOCKET_VARIABLE).map(PathBuf::from) else { return };
     let thread = std::thread::Builder::new().name("forkyard-mapper".into());
     let spawned = with_signals_blocked(|| {
-        thread.spawn(move || match mapping::serve(&pager) {
+        thread.spawn(move || match MEMORY.serve(&pager) {
             Ok(()) => die("the pager has gone"),
             Err(error) => die(&format!("lost the pager: {error}")),
         })
     });
     if let Err(error) = spawned {
         die(&format!("cannot start the mapping thread: {error}"));
+    }
+}
+
+/// Stands in for the C library's function. QEMU calls it for each range that its guest reports free.
+///
+/// # Safety
+/// The caller must keep the contract of the C library's `madvise`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn madvise(address: *mut c_void, length: usize, advice: c_int) -> c_int {
+    let frees = matches!(advice, libc::MADV_DONTNEED | libc::MADV_FREE | libc::MADV_REMOVE);
+    let addresses = address as u64..(address as u64).saturating_add(length as u64);
+    match frees.then(|| MEMORY.free(addresses)).flatten() {
+        Some(Ok(())) => 0,
+        Some(Err(error)) => die(&format!("lost the pager: {error}")),
+        // SAFETY: this is the call that the caller asked for.
+        None => unsafe { libc::syscall(libc::SYS_madvise, address, length, advice) as c_int },
     }
 }
 

@@ -1,7 +1,8 @@
 //! Pages, and the aligned groups of 16 in which they are copied, compressed and fetched.
 
-use std::ops::{BitAnd, BitOrAssign, Range};
+use std::ops::{BitAnd, BitOr, BitOrAssign, Range};
 
+use rangemap::RangeSet;
 use serde::{Deserialize, Serialize};
 
 pub const PAGE_BYTES: usize = 4096;
@@ -50,6 +51,11 @@ impl Chunk {
         Mask((below(range.end) & !below(range.start)) as u16)
     }
 
+    /// The pages of this chunk that are among `pages`.
+    pub fn mask_of(self, pages: &RangeSet<Page>) -> Mask {
+        pages.overlapping(self.pages()).fold(Mask::NONE, |mask, range| mask | self.mask(range))
+    }
+
     /// The runs of consecutive pages in `mask`.
     pub fn runs(self, mask: Mask) -> impl Iterator<Item = Range<Page>> {
         let first = self.pages().start;
@@ -69,6 +75,15 @@ pub struct Mask(pub u16);
 
 impl Mask {
     pub const NONE: Self = Self(0);
+    pub const ALL: Self = Self(u16::MAX);
+
+    pub fn is_empty(self) -> bool {
+        self == Self::NONE
+    }
+
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
 
     pub fn has(self, page: Page) -> bool {
         self.0 & 1 << (page % CHUNK_PAGES) != 0
@@ -84,6 +99,14 @@ impl BitAnd for Mask {
 
     fn bitand(self, other: Self) -> Self {
         Self(self.0 & other.0)
+    }
+}
+
+impl BitOr for Mask {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
     }
 }
 
@@ -105,6 +128,21 @@ pub struct Pages {
 impl Pages {
     pub fn zeros(chunk: Chunk) -> Self {
         Self { chunk, mask: Mask::NONE, bytes: Vec::new() }
+    }
+
+    /// Undoes [`Self::bytes`]. Returns `None` if `bytes` are not as long as the pages in `mask`.
+    pub fn from_bytes(chunk: Chunk, mask: Mask, bytes: Vec<u8>) -> Option<Self> {
+        (bytes.len() == mask.count() * PAGE_BYTES).then_some(Self { chunk, mask, bytes })
+    }
+
+    /// The pages that are not zeros, back to back.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Returns `None` for a page of zeros.
+    pub fn page(&self, page: Page) -> Option<&[u8]> {
+        self.runs(self.chunk.mask(&(page..page + 1))).next().map(|(_, bytes)| bytes)
     }
 
     /// Collects the pages in `wanted`. `read` fills its buffer from the page given onwards.

@@ -5,6 +5,7 @@
 //! block are all just misses, and a crash leaves nothing to repair. Layers are evicted whole, least
 //! recently used first.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io;
 use std::ops::Range;
@@ -14,6 +15,7 @@ use std::path::{Path, PathBuf};
 use forkyard_model::LayerId;
 use lru::LruCache;
 use parking_lot::Mutex;
+use rustix::fs::{Advice, fadvise};
 
 use crate::{Error, stats};
 
@@ -32,6 +34,8 @@ pub struct Cache {
 struct Usage {
     layers: LruCache<LayerId, u64>,
     total_bytes: u64,
+    /// For each file that may be in the kernel's page cache, how often it has been aged since its use.
+    ages: HashMap<LayerId, u8>,
 }
 
 impl Usage {
@@ -46,7 +50,11 @@ impl Cache {
     /// Takes over whatever an earlier process left in `dir`.
     pub fn open(dir: &Path, limit_bytes: u64) -> Result<Self, Error> {
         stats::describe_cache();
-        let usage = Mutex::new(Usage { layers: LruCache::unbounded(), total_bytes: 0 });
+        let usage = Mutex::new(Usage {
+            layers: LruCache::unbounded(),
+            total_bytes: 0,
+            ages: HashMap::new(),
+        });
         let cache = Self { dir: dir.to_owned(), limit_bytes, usage };
         cache.scan_folder().map_err(|source| Error::Folder { path: dir.to_owned(), source })?;
         Ok(cache)
@@ -87,10 +95,27 @@ impl Cache {
         self.evict(&self.layers());
     }
 
+    /// Has the kernel drop its copy of each file, on the second and third calls after the file was
+    /// used. It takes two, because the first only starts to write back what is dirty.
+    pub fn age_page_cache(&self) {
+        let mut unused = Vec::new();
+        self.usage.lock().ages.retain(|layer, age| {
+            *age += 1;
+            unused.extend((*age > 1).then_some(*layer));
+            *age < 3
+        });
+        for file in unused.into_iter().filter_map(|layer| File::open(self.path(layer)).ok()) {
+            _ = fadvise(file, 0, None, Advice::DontNeed);
+        }
+    }
+
     /// Returns whatever the cache has in that range. The bytes are right only if their checksum
     /// says so.
     pub(crate) fn read(&self, layer: LayerId, range: Range<u64>) -> Option<Vec<u8>> {
-        self.usage.lock().layers.get(&layer)?;
+        let mut usage = self.usage.lock();
+        usage.layers.get(&layer)?;
+        usage.ages.insert(layer, 0);
+        drop(usage);
         let mut bytes = vec![0; (range.end - range.start) as usize];
         File::open(self.path(layer)).ok()?.read_exact_at(&mut bytes, range.start).ok()?;
         Some(bytes)
@@ -105,6 +130,7 @@ impl Cache {
         }
         let mut usage = self.usage.lock();
         usage.layers.promote(&layer);
+        usage.ages.insert(layer, 0);
         let written = self.make_room(&mut usage, needed).and_then(|()| {
             let file =
                 File::options().write(true).create(true).truncate(false).open(self.path(layer))?;

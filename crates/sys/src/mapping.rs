@@ -5,8 +5,13 @@
 //! range and the page after it. In the first request, an address follows as a `u64`. A reply is an
 //! `errno`, or zero, as a `u32`.
 //!
+//! Over a second socket, the VMM *reports* each range that its guest has freed, as one such pair.
+//! It then waits for a byte, by which time the pager has had the range made zeros.
+//!
 //! A VMM that takes no such thread maps its own memory. It sends a userfaultfd and no more, or is
 //! given a file.
+
+mod vmm;
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -17,12 +22,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
 use rustix::net::sockopt::{Timeout, set_socket_timeout, socket_peercred};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, socketpair,
 };
+pub use vmm::VmmMemory;
 
 use crate::PAGE_BYTES;
 use crate::userfault::Userfault;
@@ -47,6 +52,14 @@ const VERSION: u8 = 1;
 const ATTACH: u8 = 1;
 /// Maps ranges of the attached file, privately, at the same offsets of the guest's memory.
 const MAP: u8 = 2;
+/// Has freed ranges reported over the attached socket. The first release lacks this and the rest.
+const REPORT: u8 = 3;
+/// Replaces ranges with a new mapping of zeros.
+const MAP_ZEROS: u8 = 4;
+/// Drops the pages in ranges, and keeps their mappings.
+const DROP: u8 = 5;
+
+pub const REPORT_BYTES: usize = 8;
 
 const RANGES_A_REQUEST: usize = 2048;
 const REQUEST_BYTES: usize = 2 + RANGES_A_REQUEST * 8;
@@ -111,7 +124,7 @@ impl Mapper {
     pub fn attach(&mut self, pages: u32) -> io::Result<(u64, Userfault)> {
         let address = self.find_placeholder(pages)?;
         let body = [encode(std::slice::from_ref(&(0..pages))), address.to_le_bytes().into()];
-        let userfault = self.ask(ATTACH, &body.concat(), Userfault::device()?.as_fd())?;
+        let userfault = self.ask(ATTACH, &body.concat(), Some(Userfault::device()?.as_fd()))?;
         Ok((address, userfault.ok_or(Errno::PROTO)?.into()))
     }
 
@@ -133,14 +146,49 @@ impl Mapper {
     /// Maps `ranges` of `file` into the VMM. Whatever the VMM had in those ranges is gone, its
     /// userfaultfd registration included.
     pub fn map(&mut self, file: &File, ranges: &[Range<u32>]) -> io::Result<()> {
-        for ranges in ranges.chunks(RANGES_A_REQUEST) {
-            self.ask(MAP, &encode(ranges), file.as_fd())?;
-        }
-        Ok(())
+        self.ask_about(MAP, ranges, Some(file.as_fd()))
     }
 
-    fn ask(&mut self, kind: u8, body: &[u8], file: BorrowedFd) -> io::Result<Option<OwnedFd>> {
-        send(&self.0, &[&[VERSION, kind], body].concat(), Some(file))?;
+    /// Does as [`Self::map`] does, with zeros in place of a file.
+    pub fn map_zeros(&mut self, ranges: &[Range<u32>]) -> io::Result<()> {
+        self.ask_about(MAP_ZEROS, ranges, None)
+    }
+
+    /// Takes the pages in `ranges` out of the VMM's page tables. Private ones are gone for good.
+    pub fn drop_pages(&mut self, ranges: &[Range<u32>]) -> io::Result<()> {
+        self.ask_about(DROP, ranges, None)
+    }
+
+    /// Returns the socket, which does not block, on which the VMM will report freed pages. There is
+    /// none if the VMM has the first release's library.
+    pub fn ask_for_reports(&mut self) -> io::Result<Option<OwnedFd>> {
+        let (ours, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        rustix::io::ioctl_fionbio(&ours, true)?;
+        match self.ask(REPORT, &[], Some(theirs.as_fd())) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::PROTO) => Ok(None),
+            asked => asked.map(|_| Some(ours)),
+        }
+    }
+
+    fn ask_about(
+        &mut self,
+        kind: u8,
+        ranges: &[Range<u32>],
+        file: Option<BorrowedFd>,
+    ) -> io::Result<()> {
+        ranges
+            .chunks(RANGES_A_REQUEST)
+            .try_for_each(|ranges| self.ask(kind, &encode(ranges), file).map(drop))
+    }
+
+    fn ask(
+        &mut self,
+        kind: u8,
+        body: &[u8],
+        file: Option<BorrowedFd>,
+    ) -> io::Result<Option<OwnedFd>> {
+        send(&self.0, &[&[VERSION, kind], body].concat(), file)?;
         let mut reply = [0; 4];
         let (length, descriptor) = receive(&self.0, &mut reply)?;
         match (length, i32::from_le_bytes(reply)) {
@@ -155,93 +203,14 @@ fn encode(ranges: &[Range<u32>]) -> Vec<u8> {
     ranges.iter().flat_map(|range| [range.start, range.end]).flat_map(u32::to_le_bytes).collect()
 }
 
-/// Runs the VMM's end of the socket, which answers requests until the pager goes away.
-///
-/// It takes over this process's mapping of the file named [`PLACEHOLDER`], whose contents are from
-/// then on the pager's to decide. The process must not outlive the call.
-pub fn serve(pager: &Path) -> io::Result<()> {
-    let socket = socket(SocketType::SEQPACKET)?;
-    rustix::net::connect(&socket, &SocketAddrUnix::new(pager)?)?;
-    let mut memory = None;
-    let mut request = vec![0; REQUEST_BYTES];
-    let ended = loop {
-        let (length, file) = match receive(&socket, &mut request) {
-            Ok((0, _)) => break Ok(()),
-            Ok(received) => received,
-            Err(error) => break Err(error),
-        };
-        let (reply, userfault) = match answer(&mut memory, &request[..length], file) {
-            Ok(userfault) => (0, userfault),
-            Err(error) => (error.raw_os_error().unwrap_or(libc::EIO), None),
-        };
-        if let Err(error) = send(&socket, &reply.to_le_bytes(), userfault) {
-            break Err(error);
-        }
-    };
-    // Once the last copy of a userfaultfd closes, unserved pages silently read as zeros.
-    std::mem::forget(memory);
-    ended
+fn decode(bytes: &[u8]) -> impl Iterator<Item = Range<u32>> {
+    let pairs = bytes.as_chunks::<4>().0.as_chunks::<2>().0.iter();
+    pairs.map(|[start, end]| u32::from_le_bytes(*start)..u32::from_le_bytes(*end))
 }
 
-struct GuestMemory {
-    address: u64,
-    pages: u32,
-    userfault: Userfault,
-}
-
-fn answer<'a>(
-    memory: &'a mut Option<GuestMemory>,
-    request: &[u8],
-    file: Option<OwnedFd>,
-) -> io::Result<Option<BorrowedFd<'a>>> {
-    let [VERSION, kind, body @ ..] = request else { return Err(Errno::PROTO.into()) };
-    let pairs = body.as_chunks::<4>().0.as_chunks::<2>().0.iter();
-    let mut ranges = pairs.map(|[start, end]| u32::from_le_bytes(*start)..u32::from_le_bytes(*end));
-    match (*kind, memory, file) {
-        (ATTACH, memory @ None, Some(device)) => {
-            let pages = ranges.next().ok_or(Errno::PROTO)?.end;
-            let address = u64::from_le_bytes(*body.last_chunk().ok_or(Errno::PROTO)?);
-            let memory = memory.insert(GuestMemory::take_over(address, pages, device)?);
-            Ok(Some(memory.userfault.as_fd()))
-        }
-        (MAP, Some(memory), Some(file)) => {
-            ranges.try_for_each(|range| memory.map(&file, range))?;
-            Ok(None)
-        }
-        _ => Err(Errno::PROTO.into()),
-    }
-}
-
-const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
-const REPLACE_PRIVATELY: MapFlags =
-    MapFlags::PRIVATE.union(MapFlags::FIXED).union(MapFlags::NORESERVE);
-
-impl GuestMemory {
-    fn take_over(address: u64, pages: u32, device: OwnedFd) -> io::Result<Self> {
-        let length = u64::from(pages) * PAGE_BYTES;
-        let userfault = Userfault::open(device)?;
-        // SAFETY: the pager names exactly the placeholder's mapping, which contains no Rust value,
-        // and it stays readable and writable.
-        unsafe { mmap_anonymous(address as *mut _, length as usize, ACCESS, REPLACE_PRIVATELY) }?;
-        // SAFETY: this advice changes no contents. With huge pages, one write would dirty 2 MiB;
-        // the call fails only on a kernel that has none.
-        _ = unsafe { madvise(address as *mut _, length as usize, Advice::LinuxNoHugepage) };
-        Ok(Self { address, pages, userfault })
-    }
-
-    fn map(&self, file: &OwnedFd, range: Range<u32>) -> io::Result<()> {
-        if range.is_empty() || range.end > self.pages {
-            return Err(Errno::RANGE.into());
-        }
-        let offset = u64::from(range.start) * PAGE_BYTES;
-        let length = range.len() * PAGE_BYTES as usize;
-        // SAFETY: the range lies within the guest's memory, which contains no Rust value, and it
-        // stays readable and writable.
-        unsafe {
-            mmap((self.address + offset) as *mut _, length, ACCESS, REPLACE_PRIVATELY, file, offset)
-        }?;
-        Ok(())
-    }
+/// The pages that a report names. A hostile VMM may name any.
+pub fn reported_pages(report: [u8; REPORT_BYTES]) -> Range<u32> {
+    decode(&report).next().unwrap_or_default()
 }
 
 /// Sends one message, and perhaps a descriptor with it.

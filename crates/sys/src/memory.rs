@@ -112,6 +112,12 @@ pub struct Resident {
     pub mapped_bytes: u64,
 }
 
+impl Resident {
+    pub fn total_bytes(self) -> u64 {
+        self.private_bytes + self.mapped_bytes
+    }
+}
+
 impl Gauge {
     pub fn of(pid: i32) -> io::Result<Self> {
         File::open(format!("/proc/{pid}/statm")).map(Self)

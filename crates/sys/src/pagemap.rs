@@ -84,6 +84,29 @@ impl Pagemap {
     /// The runs of `pages`, counted from `address`, that are private to the process and that
     /// userfaultfd does not write-protect.
     pub fn dirty(&self, address: u64, pages: Range<u32>) -> io::Result<Vec<Range<u32>>> {
+        self.runs(address, pages, |entry| {
+            entry & (PRESENT | SWAPPED) != 0 && entry & (FILE_BACKED | WRITE_PROTECTED) == 0
+        })
+    }
+
+    /// The runs of `pages` that are in memory, and private to the process.
+    pub fn private(&self, address: u64, pages: Range<u32>) -> io::Result<Vec<Range<u32>>> {
+        self.runs(address, pages, |entry| entry & (PRESENT | FILE_BACKED) == PRESENT)
+    }
+
+    /// The runs of `pages` that are in memory, private to the process, and write-protected.
+    pub fn clean(&self, address: u64, pages: Range<u32>) -> io::Result<Vec<Range<u32>>> {
+        self.runs(address, pages, |entry| {
+            entry & (PRESENT | FILE_BACKED | WRITE_PROTECTED) == PRESENT | WRITE_PROTECTED
+        })
+    }
+
+    fn runs(
+        &self,
+        address: u64,
+        pages: Range<u32>,
+        is_wanted: impl Fn(u64) -> bool,
+    ) -> io::Result<Vec<Range<u32>>> {
         let mut runs: Vec<Range<u32>> = Vec::new();
         let mut buffer = vec![0; pages.len().min(ENTRIES_A_READ as usize) * ENTRY_BYTES];
         for first in pages.clone().step_by(ENTRIES_A_READ as usize) {
@@ -92,9 +115,7 @@ impl Pagemap {
             let offset = (address / PAGE_BYTES + u64::from(first)) * ENTRY_BYTES as u64;
             self.0.read_exact_at(entries, offset)?;
             for (page, entry) in (first..).zip(entries.as_chunks().0) {
-                let entry = u64::from_ne_bytes(*entry);
-                if entry & (PRESENT | SWAPPED) == 0 || entry & (FILE_BACKED | WRITE_PROTECTED) != 0
-                {
+                if !is_wanted(u64::from_ne_bytes(*entry)) {
                     continue;
                 }
                 match runs.last_mut() {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 
 /// The size of the ballast, unless a quarter of the worker's reserve is less.
-const BALLAST_BYTES: u64 = 64 << 20;
+pub const BALLAST_BYTES: u64 = 64 << 20;
 const RESTORE_EVERY: Duration = Duration::from_secs(5);
 
 pub struct SpaceReclaimer {

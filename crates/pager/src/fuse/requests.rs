@@ -13,6 +13,7 @@ use fuser::{
     KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry,
     ReplyOpen, ReplyWrite, Request, WriteFlags,
 };
+use rustix::fs::FallocateFlags;
 use tokio::runtime::Handle;
 
 use super::{Folder, Folders, Node};
@@ -232,6 +233,38 @@ impl Filesystem for FuseServer {
         self.runtime.spawn(async move {
             let write = folder.vm.disk.write(offset, &bytes);
             answer(folder.run_async((node, length, must_wait), write).await)
+        });
+    }
+
+    /// Punches a hole in a disk, or zeroes a range of it, which comes to the same.
+    fn fallocate(
+        &self,
+        _: &Request,
+        inode: INodeNo,
+        FileHandle(id): FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let (node @ Node::Disk(_), Some(folder)) = (Node::of(inode), self.folder(VmId(id))) else {
+            return reply.error(Errno::EIO);
+        };
+        if folder.size(node).saturating_sub(offset) < length {
+            return reply.error(Errno::EFBIG);
+        }
+        let zeroing = FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
+        if !FallocateFlags::from_bits_retain(mode as u32).intersects(zeroing) {
+            return reply.ok();
+        }
+        // A discard moves no data, so it counts as the smallest request.
+        let must_wait = !folder.throttle.admits_at_once(1);
+        self.runtime.spawn(async move {
+            let discard = folder.vm.disk.discard(offset..offset + length);
+            match folder.run_async((node, 1, must_wait), discard).await {
+                Ok(()) => reply.ok(),
+                Err(errno) => reply.error(errno),
+            }
         });
     }
 

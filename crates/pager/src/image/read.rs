@@ -27,7 +27,7 @@ impl PendingRead {
         let mut remote = BTreeMap::<_, BTreeMap<_, _>>::new();
         for (layer, chunks) in extents.chunks(range) {
             for (chunk, wanted) in chunks {
-                match layer.with_chunk(chunk, |locked| locked.read(wanted))? {
+                match layer.with_chunk(chunk, wanted, |mut locked| locked.read(wanted))? {
                     Some(pages) => place(&mut bytes, first, &pages, wanted),
                     None => drop(remote.entry(layer.clone()).or_default().insert(chunk, wanted)),
                 }

@@ -1,6 +1,7 @@
 //! Copies a capture's pending pages from its VM into its layer.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -41,23 +42,30 @@ impl Layer {
         _ = self.copy(&mut self.state.lock(), chunk);
     }
 
-    /// Blocks until nothing is pending.
-    pub fn copy_all(&self) -> Result<(), Error> {
+    /// Blocks until nothing in `pages` is pending.
+    pub fn copy_range(&self, pages: Range<Page>) -> Result<(), Error> {
         let mut state = self.state.lock();
-        while let Some(chunk) = state.pending.first().map(|pages| Chunk::of(pages.start)) {
-            self.copy(&mut state, chunk)?;
+        let next =
+            |state: &State| Some(state.pending.overlapping(&pages).next()?.start.max(pages.start));
+        while let Some(page) = next(&state) {
+            self.copy(&mut state, Chunk::of(page))?;
             // Lets others take the lock, since a guest may be waiting for one chunk.
             MutexGuard::bump(&mut state);
         }
-        state.source = None;
+        Ok(())
+    }
+
+    /// Blocks until nothing is pending.
+    pub fn copy_all(&self) -> Result<(), Error> {
+        self.copy_range(0..Page::MAX)?;
+        self.state.lock().source = None;
         Ok(())
     }
 
     /// Copies a chunk's pending pages. The layer stays locked throughout: otherwise a second,
     /// slower copy could see what the guest wrote after the first one let it go on.
     pub(super) fn copy(&self, state: &mut State, chunk: Chunk) -> Result<(), Error> {
-        let mut wanted = Mask::NONE;
-        state.pending.overlapping(chunk.pages()).for_each(|pages| wanted |= chunk.mask(pages));
+        let wanted = chunk.mask_of(&state.pending);
         let Some(source) = state.source.clone().filter(|_| wanted != Mask::NONE) else {
             return Ok(());
         };
@@ -66,7 +74,7 @@ impl Layer {
                 source.file.read_exact_at(buffer, source.address + offset_of(page))
             };
             match Pages::gather(chunk, wanted, read)
-                .and_then(|pages| self.write_chunk(state, &pages))
+                .and_then(|pages| state.chunks.write(&self.file, &pages, wanted))
             {
                 Ok(()) => state.pending.remove(chunk.pages()),
                 Err(error) => {

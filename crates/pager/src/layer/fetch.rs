@@ -1,9 +1,10 @@
 //! Brings a layer's chunks from the store or, until it is there, from its lender.
 
+use std::collections::BTreeMap;
 use std::pin::pin;
 
 use backon::Retryable;
-use forkyard_snapshot_format::{Chunk, Pages};
+use forkyard_snapshot_format::{Chunk, Mask, Pages};
 use forkyard_sys::IoContext;
 use futures::{Stream, TryStreamExt};
 use tokio::time::Instant;
@@ -13,15 +14,18 @@ use crate::error::Error;
 use crate::outage;
 
 impl Layer {
-    /// Returns once each of `chunks` has been present in the file. Runs that want the same chunk at
+    /// Returns once each page in `chunks` has been on this host. Runs that want the same chunk at
     /// the same time share one fetch.
-    pub async fn fetch(&self, chunks: &[Chunk]) -> Result<(), Error> {
+    pub async fn fetch(&self, chunks: &BTreeMap<Chunk, Mask>) -> Result<(), Error> {
+        let mut chunks = chunks.clone();
         loop {
             let mut fetched = pin!(self.fetched.notified());
             fetched.as_mut().enable();
-            let (guard, others_are_fetching) = self.start_fetch(chunks);
+            let (guard, others_are_fetching) = self.start_fetch(&mut chunks);
             if !guard.chunks.is_empty() {
                 self.stream(&guard.chunks, |pages| self.accept(pages)).await?;
+                // Under pressure they may be gone again, and only a guest's fault is worth another try.
+                guard.chunks.iter().for_each(|chunk| _ = chunks.remove(chunk));
             } else if others_are_fetching {
                 fetched.await;
             } else {
@@ -68,20 +72,20 @@ impl Layer {
     }
 
     fn accept(&self, pages: &Pages) -> Result<(), Error> {
-        let mut state = self.state.lock();
-        if state.present.contains_key(&pages.chunk()) {
-            return Ok(());
-        }
-        Ok(self.write_chunk(&mut state, pages).context("hold a fetched page")?)
+        let chunks = &mut self.state.lock().chunks;
+        let chunk = pages.chunk();
+        let wanted = Mask::ALL.without(chunks.spilled.mask(chunk));
+        Ok(chunks.write(&self.file, pages, wanted).context("hold a fetched page")?)
     }
 
-    /// Marks the absent chunks that nobody is fetching as this caller's. Also returns whether
-    /// others are fetching some of the rest.
-    fn start_fetch(&self, chunks: &[Chunk]) -> (FetchGuard<'_>, bool) {
+    /// Takes out of `chunks` those that this host has, and marks those that nobody is fetching as
+    /// this caller's. Also returns whether others are fetching some of the rest.
+    fn start_fetch(&self, chunks: &mut BTreeMap<Chunk, Mask>) -> (FetchGuard<'_>, bool) {
         let state = &mut *self.state.lock();
-        let absent = (chunks.iter().copied()).filter(|chunk| {
-            !state.present.contains_key(chunk) && !state.pending.overlaps(&chunk.pages())
+        chunks.retain(|chunk, wanted| {
+            !state.chunks.has(*chunk, *wanted) && !state.pending.overlaps(&chunk.pages())
         });
+        let absent = chunks.keys().copied();
         let (mine, theirs): (Vec<_>, Vec<_>) = absent.partition(|c| state.fetching.insert(*c));
         (FetchGuard { layer: self, chunks: mine }, !theirs.is_empty())
     }

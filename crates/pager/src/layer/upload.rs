@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use forkyard_model::LayerId;
-use forkyard_snapshot_format::{Chunk, Frame, LayerRef, Pages};
+use forkyard_snapshot_format::{Chunk, Frame, LayerRef, Mask, Pages};
 use forkyard_store::{Cache, Store, StoredLayer};
 use forkyard_sys::IoContext;
 use futures::{StreamExt, stream};
@@ -22,8 +22,12 @@ impl State {
     fn to_upload(&self, first: &HashSet<Chunk>) -> Vec<Chunk> {
         self.fixed_layout.clone().unwrap_or_else(|| {
             let pending = self.pending.iter().cloned().flat_map(Chunk::covering);
-            let mut chunks: Vec<_> =
-                self.present.keys().copied().chain(pending.map(|(chunk, _)| chunk)).collect();
+            let mut chunks: Vec<_> = self
+                .chunks
+                .iter()
+                .map(|(chunk, _)| chunk)
+                .chain(pending.map(|(chunk, _)| chunk))
+                .collect();
             chunks.sort_by_cached_key(|chunk| (!first.contains(chunk), *chunk));
             chunks.dedup();
             chunks
@@ -98,7 +102,7 @@ impl Layer {
         let mut pages = Vec::new();
         let mut absent = Vec::new();
         for chunk in chunks {
-            match self.with_chunk(chunk, |locked| locked.read(locked.mask))? {
+            match self.with_chunk(chunk, Mask::ALL, |mut locked| locked.read(Mask::ALL))? {
                 Some(read) => pages.push(read),
                 None => absent.push(chunk),
             }

@@ -15,11 +15,13 @@ use forkyard_snapshot_format::{PAGE_BYTES, Page, offset_of};
 use forkyard_sys::IoContext;
 use forkyard_sys::mapping::{CHANGES_FILE, Listener};
 use forkyard_sys::userfault::Report;
+use parking_lot::Mutex;
+use rangemap::RangeSet;
 use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
 use serde::Deserialize;
 use tokio::task::spawn_blocking;
 
-use super::{Binding, Capture, GuestMemory};
+use super::{Backing, Binding, Capture, GuestMemory};
 use crate::error::Error;
 use crate::failure::FailureSignal;
 use crate::image::{Extents, Image, PendingRead};
@@ -35,6 +37,7 @@ pub struct ExternalMemory {
     /// The contents of the file that the VMM maps, if it maps one.
     file: OnceLock<Arc<Image>>,
     fault_thread: OnceLock<FaultThread>,
+    cold: Mutex<RangeSet<Page>>,
 }
 
 /// One region of the guest's memory, as Firecracker describes it.
@@ -47,7 +50,14 @@ struct FirecrackerRegion {
 
 impl ExternalMemory {
     pub fn new(pages: Page, jail: OwnedFd, listener: Listener) -> Self {
-        Self { pages, jail, listener, file: OnceLock::new(), fault_thread: OnceLock::new() }
+        Self {
+            pages,
+            jail,
+            listener,
+            file: OnceLock::new(),
+            fault_thread: OnceLock::new(),
+            cold: Mutex::default(),
+        }
     }
 
     /// Waits for the VMM's userfaultfd, and answers its faults from `extents`.
@@ -116,15 +126,25 @@ impl GuestMemory for ExternalMemory {
         unlinkat(&self.jail, CHANGES_FILE, AtFlags::empty()).context(action)?;
         let source = Arc::new(ProcessMemory { file, address: 0 });
         let layer = Arc::new(layer.capturing(source.clone(), Clone::clone(&pages)));
-        Ok(Capture { layer, pages, only_in: Some(source) })
+        Ok(Capture { layer, pages, freed: RangeSet::new(), only_in: Some(source) })
     }
 
+    /// The pager cannot change this VMM's mappings, so the VM keeps its own copy of each page.
     fn copy(&self, capture: &Capture) -> Result<(), Error> {
         capture.layer.copy_all()
     }
 
-    /// The pager cannot change this VMM's mappings, so the VM keeps its own copy of each page.
-    fn remap(&self, _: &Capture) {}
+    /// The VMM has a copy of each page that it has touched, so a page stays cold for good.
+    fn mark_cold(&self, pages: &RangeSet<Page>) -> usize {
+        self.cold.lock().extend(pages.iter().cloned());
+        0
+    }
+
+    fn backing(&self) -> Backing {
+        let in_file = self.file.get().map(|image| image.memory.clone());
+        let extents = in_file.or_else(|| Some(self.fault_thread.get()?.backing()));
+        Backing { extents: extents.unwrap_or_default(), cold: self.cold.lock().clone() }
+    }
 }
 
 fn regions(layout: &[u8], pages: Page) -> Option<Vec<Region>> {

@@ -3,6 +3,7 @@
 
 mod capture;
 mod plan;
+mod release;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -20,11 +21,13 @@ use plan::Plan;
 use rangemap::RangeSet;
 use tokio::task::spawn_blocking;
 
-use super::{Binding, Capture, GuestMemory};
+use super::{Backing, Binding, Capture, GuestMemory};
+use crate::brake::Brake;
 use crate::error::Error;
 use crate::failure::FailureSignal;
 use crate::image::{Extents, PendingRead};
 use crate::layer::ProcessMemory;
+use crate::page_faults::mappings::Kind;
 use crate::page_faults::{FaultHandler, FaultThread, Region, State};
 
 /// The VMM ends when this is dropped.
@@ -34,6 +37,9 @@ pub struct MappedMemory {
     process: Arc<ProcessMemory>,
     pagemap: Pagemap,
     mapper: Mutex<Mapper>,
+    /// Whether the VMM can drop pages. It cannot if a worker of the first release launched it.
+    drops_pages: bool,
+    brake: Arc<Brake>,
 }
 
 #[tonic::async_trait]
@@ -68,32 +74,71 @@ impl GuestMemory for MappedMemory {
     }
 
     fn take_capture(&self) -> Result<Capture, Error> {
-        self.capture_dirty()
+        self.capture_dirty(&mut self.faults.state.lock(), &std::iter::once(0..self.pages).collect())
     }
 
     fn copy(&self, capture: &Capture) -> Result<(), Error> {
-        self.copy_pending(capture)
+        self.copy_and_remap(capture)
     }
 
-    fn remap(&self, capture: &Capture) {
-        self.remap_clean(capture);
+    fn can_shrink(&self) -> bool {
+        self.drops_pages
+    }
+
+    fn write_back(&self, within: &RangeSet<Page>) -> Result<Option<Capture>, Error> {
+        self.capture_running(within)
+    }
+
+    fn drop_clean(&self, within: Range<Page>, base: &Extents) -> Result<(), Error> {
+        self.drop_clean_pages(within, base)
+    }
+
+    fn mark_cold(&self, pages: &RangeSet<Page>) -> usize {
+        self.faults.state.lock().mark_cold(pages)
+    }
+
+    fn backing(&self) -> Backing {
+        let state = self.faults.state.lock();
+        let mut backing = Backing { extents: state.backing.clone(), cold: state.cold.clone() };
+        drop(state);
+        // A guest's write copies a page with no trip to the pager, so only its page tables tell.
+        let end = backing.extents.iter().last().map_or(0, |(range, _)| range.end);
+        let private = self.pagemap.private(self.process.address, 0..end).unwrap_or_default();
+        private.into_iter().for_each(|range| backing.extents.remove(range));
+        backing
     }
 }
 
 impl MappedMemory {
     /// Takes over the memory of the VMM that connects to `listener`, which then reads as zeros.
-    pub fn attach(listener: &Listener, pages: Page, failure: FailureSignal) -> Result<Self, Error> {
+    pub fn attach(
+        listener: &Listener,
+        pages: Page,
+        brake: Arc<Brake>,
+        failure: FailureSignal,
+    ) -> Result<Arc<Self>, Error> {
         let mut mapper = listener.accept().context("meet the VMM")?;
         let pid = mapper.pid().context("identify the VMM")?;
         let pagemap = Pagemap::of(pid).context("open the VMM's page map")?;
         let file = File::open(format!("/proc/{pid}/mem")).context("open the VMM's memory")?;
         // The VMM's answer also shows that the pid was still its own when those files were opened.
         let (address, userfault) = mapper.attach(pages).context("take over the guest's memory")?;
+        let reports = mapper.ask_for_reports().context("ask the VMM for freed pages")?;
         let regions = vec![Region { pages: 0..pages, address }];
         let zeros = (Extents::default(), Report::OnlyProtected);
-        let faults = FaultHandler::serve(regions, userfault, zeros, failure)?;
-        let process = Arc::new(ProcessMemory { file, address });
-        Ok(Self { faults, pages, process, pagemap, mapper: Mutex::new(mapper) })
+        let memory = Arc::new(Self {
+            faults: FaultHandler::serve(regions, userfault, zeros, failure)?,
+            pages,
+            process: Arc::new(ProcessMemory { file, address }),
+            pagemap,
+            mapper: Mutex::new(mapper),
+            drops_pages: reports.is_some(),
+            brake,
+        });
+        if let Some(reports) = reports {
+            tokio::spawn(release::serve_reports(Arc::downgrade(&memory), reports));
+        }
+        Ok(memory)
     }
 
     /// Makes untouched memory read as `extents`. Nothing is read or copied yet.
@@ -112,22 +157,29 @@ impl MappedMemory {
         let mut by_layer = Vec::from_iter(by_layer);
         by_layer.sort_by_key(|(_, ranges)| Reverse(ranges.len()));
         for (number, (layer, ranges)) in by_layer.iter().enumerate() {
-            self.map(&mut state, &layer.read_only()?, if number == 0 { &spans } else { ranges })?;
+            let ranges = if number == 0 { &spans } else { ranges };
+            self.map(&mut state, &layer.read_only()?, layer.serial(), ranges)?;
         }
         spans.into_iter().try_for_each(|span| self.faults.register(span, Report::File))?;
         for range in plan.copied {
             self.faults.register(range.clone(), Report::Anonymous)?;
-            state.mappings.add(range, false);
+            state.mappings.add(range, Kind::Copied);
         }
         Ok(())
     }
 
     /// Maps `ranges` of a layer's file into the VMM. Until they are registered, the guest reads the
-    /// file without a fault. So either the guest must not be running, or the layer must have all of
-    /// them.
-    fn map(&self, state: &mut State, layer: &File, ranges: &[Range<Page>]) -> Result<(), Error> {
-        self.mapper.lock().map(layer, ranges).context("map a layer into the VMM")?;
-        ranges.iter().for_each(|range| state.mappings.add(range.clone(), true));
+    /// file without a fault. So either the guest must not be running, or all of them must be pinned
+    /// in the layer.
+    fn map(
+        &self,
+        state: &mut State,
+        file: &File,
+        serial: u64,
+        ranges: &[Range<Page>],
+    ) -> Result<(), Error> {
+        self.ask(state, "map a layer into the VMM", |mapper| mapper.map(file, ranges))?;
+        ranges.iter().for_each(|range| state.mappings.add(range.clone(), Kind::Layer(serial)));
         Ok(())
     }
 }

@@ -4,21 +4,30 @@
 //! the store or a lender becomes a task, so the VM's other processors and devices do not wait
 //! behind it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page};
+use forkyard_snapshot_format::{Chunk, Mask, PAGE_BYTES, Page};
 use forkyard_sys::IoContext;
 use forkyard_sys::userfault::{Access, Fault};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use tokio::runtime::Handle;
 
+use super::mappings::Kind;
 use super::{FaultHandler, State};
 use crate::error::Error;
 use crate::layer::{Layer, LockedChunk};
 use crate::stats;
 use crate::working_set::MAX_WORKING_SET;
+
+enum Installed {
+    FromMemory,
+    FromSpill,
+    /// This layer must fetch the page first.
+    Lacking(Arc<Layer>),
+}
 
 impl FaultHandler {
     pub(super) fn answer_faults(self: Arc<Self>, runtime: &Handle) {
@@ -73,13 +82,14 @@ impl FaultHandler {
         {
             touched.push(Chunk::of(page));
         }
+        state.cold.remove(Chunk::of(page).pages());
         match self.install(&state, page, fault.access)? {
-            None => answered(&stats::HOST_FAULTS),
-            Some(layer) => {
+            Installed::FromMemory => answered(&stats::HOST_FAULTS),
+            Installed::FromSpill => answered(&stats::SPILL_FAULTS),
+            Installed::Lacking(layer) => {
                 stats::STORE_FAULTS.count.increment(1);
                 let ahead = state.read_ahead.after_miss(page);
                 let ahead = state.backing.chunks(ahead).remove(&layer).unwrap_or_default();
-                let ahead = ahead.into_keys().collect();
                 runtime.spawn(self.clone().fetch(layer, page, fault.access, ahead));
             }
         }
@@ -101,14 +111,14 @@ impl FaultHandler {
         layer: Arc<Layer>,
         page: Page,
         access: Access,
-        ahead: Vec<Chunk>,
+        ahead: BTreeMap<Chunk, Mask>,
     ) {
         let demanded = async {
             let started = Instant::now();
             let is_lent = layer.stored().is_none();
-            let mut lacking = Some(layer.clone());
-            while let Some(layer) = lacking {
-                layer.fetch(&[Chunk::of(page)]).await?;
+            let mut lacking = Installed::Lacking(layer.clone());
+            while let Installed::Lacking(layer) = lacking {
+                layer.fetch(&Chunk::covering(page..page + 1).collect()).await?;
                 lacking =
                     tokio::task::block_in_place(|| self.install(&self.state.lock(), page, access))?;
             }
@@ -125,93 +135,84 @@ impl FaultHandler {
         }
     }
 
-    /// Gives the guest `page` and wakes it, or else returns the layer that must fetch it first.
-    fn install(
-        &self,
-        state: &State,
-        page: Page,
-        access: Access,
-    ) -> Result<Option<Arc<Layer>>, Error> {
+    /// Gives the guest `page` and wakes it, unless the page must be fetched first.
+    fn install(&self, state: &State, page: Page, access: Access) -> Result<Installed, Error> {
         let chunk = Chunk::of(page);
-        let copy = |contents: Option<&[u8]>| {
-            let contents =
-                contents.and_then(|bytes| bytes.first_chunk()).unwrap_or(&[0; PAGE_BYTES]);
-            // Protection is what tells a copy that was only read from one that has been written.
-            let address = self.addresses(page..page + 1).start;
-            self.userfault.copy(address, contents, access == Access::Read).context("copy in a page")
-        };
+        let wanted = chunk.mask(&(page..page + 1));
+        // Protection is what tells a copy that was only read from one that has been written.
+        let protected = access == Access::Read;
+        let mut installed = Installed::FromMemory;
         match state.backing.get(page) {
-            None => copy(None)?,
+            None => self.copy(page, None, protected)?,
             Some(layer) => {
-                let installed = layer.with_chunk(chunk, |locked| {
-                    if locked.mask.has(page) && state.mappings.is_shared(page) {
-                        return self.share(state, layer, chunk, &locked);
+                let found = layer.with_chunk(chunk, wanted, |mut locked| {
+                    let is_spilled = locked.spilled().has(page);
+                    let (mapped, copied) = backed_by(state, layer, chunk);
+                    if is_spilled {
+                        installed = Installed::FromSpill;
+                        locked.restore(mapped)?;
                     }
-                    let pages = locked.read(chunk.mask(&(page..page + 1)))?;
-                    copy(pages.runs(pages.mask()).next().map(|(_, bytes)| bytes))?;
-                    if self.copies_chunks {
-                        self.copy_rest(state, layer, chunk, &locked)
-                    } else {
-                        Ok(())
+                    if (locked.resident() & mapped).has(page) {
+                        return self.share(state, chunk, locked.resident() & mapped);
                     }
+                    // One read of a spilled chunk serves all its pages. And KVM waits for a missing
+                    // page by writing to it, even if its guest only reads: without the rest of the
+                    // chunk, all that such a guest had read would be in its next capture.
+                    let rest = if is_spilled || self.copies_chunks { copied } else { Mask::NONE };
+                    let pages = locked.read(wanted | rest)?;
+                    self.copy(page, pages.page(page), protected)?;
+                    let mut rest = chunk.runs(pages.mask().without(wanted)).flatten();
+                    rest.try_for_each(|other| self.copy(other, pages.page(other), true))
                 })?;
-                if installed.is_none() {
-                    return Ok(Some(layer.clone()));
+                if found.is_none() {
+                    return Ok(Installed::Lacking(layer.clone()));
                 }
             }
         }
         self.userfault.wake(self.addresses(page..page + 1)).context("wake the guest")?;
-        Ok(None)
+        Ok(installed)
     }
 
-    /// Copies in the rest of a chunk, write-protected. KVM waits for a missing page by writing to
-    /// it, even if its guest only reads. So without this, all that a guest had read would be in its
-    /// next capture.
-    fn copy_rest(
-        &self,
-        state: &State,
-        layer: &Arc<Layer>,
-        chunk: Chunk,
-        locked: &LockedChunk,
-    ) -> Result<(), Error> {
-        let pages = locked.read(locked.mask)?;
-        for (backed, _) in state.backing.within(chunk.pages()).filter(|(_, it)| *it == layer) {
-            for (first, bytes) in pages.runs(chunk.mask(&backed)) {
-                for (page, contents) in (first..).zip(bytes.as_chunks().0) {
-                    let address = self.addresses(page..page + 1).start;
-                    self.userfault.copy(address, contents, true).context("copy in a page")?;
-                }
-            }
-        }
-        Ok(())
+    /// Gives the guest a private page, of zeros if it has no `contents`.
+    fn copy(&self, page: Page, contents: Option<&[u8]>, protected: bool) -> Result<(), Error> {
+        let contents = contents.and_then(|bytes| bytes.first_chunk()).unwrap_or(&[0; PAGE_BYTES]);
+        let address = self.addresses(page..page + 1).start;
+        Ok(self.userfault.copy(address, contents, protected).context("copy in a page")?)
     }
 
-    /// Maps what the host has of these chunks ahead of any fault. It copies nothing.
+    /// Maps what the host has in memory of these chunks ahead of any fault. It copies nothing.
     pub fn premap(&self, chunks: impl IntoIterator<Item = Chunk>) -> Result<(), Error> {
         for chunk in chunks {
             let state = self.state.lock();
             for layer in state.backing.chunks(chunk.pages()).into_keys() {
-                layer.with_chunk(chunk, |locked| self.share(&state, layer, chunk, &locked))?;
+                let (mapped, _) = backed_by(&state, layer, chunk);
+                let share =
+                    |locked: LockedChunk| self.share(&state, chunk, locked.resident() & mapped);
+                layer.with_chunk(chunk, Mask::NONE, share)?;
             }
         }
         Ok(())
     }
 
-    /// Maps every page of `chunk` that comes from `layer` and lies in a shared mapping.
-    fn share(
-        &self,
-        state: &State,
-        layer: &Arc<Layer>,
-        chunk: Chunk,
-        locked: &LockedChunk,
-    ) -> Result<(), Error> {
-        let backed = state.backing.within(chunk.pages()).filter(|(_, other)| *other == layer);
-        let mappings = backed.flat_map(|(range, _)| state.mappings.split(range));
-        for (mapping, _) in mappings.filter(|(_, shared)| *shared) {
-            for run in chunk.runs(locked.mask & chunk.mask(&mapping)) {
-                self.userfault.share(self.addresses(run)).context("map a shared page")?;
-            }
+    /// Maps `pages` from the files that are mapped where they lie.
+    fn share(&self, state: &State, chunk: Chunk, pages: Mask) -> Result<(), Error> {
+        for (run, _) in chunk.runs(pages).flat_map(|run| state.mappings.split(run)) {
+            self.userfault.share(self.addresses(run)).context("map a shared page")?;
         }
         Ok(())
     }
+}
+
+/// The pages of `chunk` that come from `layer`: those where its file is mapped, and the others.
+fn backed_by(state: &State, layer: &Arc<Layer>, chunk: Chunk) -> (Mask, Mask) {
+    let mut mapped = Mask::NONE;
+    let mut copied = Mask::NONE;
+    let backed = state.backing.within(chunk.pages()).filter(|(_, other)| *other == layer);
+    for (pages, kind) in backed.flat_map(|(range, _)| state.mappings.split(range)) {
+        match kind == Kind::Layer(layer.serial()) {
+            true => mapped |= chunk.mask(&pages),
+            false => copied |= chunk.mask(&pages),
+        }
+    }
+    (mapped, copied)
 }

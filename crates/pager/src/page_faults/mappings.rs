@@ -10,10 +10,20 @@ use rangemap::RangeMap;
 pub const MAX_MAPPINGS: usize = 32_768;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Anonymous memory in which the kernel supplies zeros, with no trip to the pager.
+    Zeros,
+    /// Anonymous memory that the pager fills.
+    Copied,
+    /// The file of the layer with this serial.
+    Layer(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Mapping {
     /// Keeps neighbours apart: the kernel may not have merged them, and some calls cannot cross.
     serial: u64,
-    shared: bool,
+    kind: Kind,
 }
 
 /// The mappings that a VMM has now.
@@ -24,26 +34,22 @@ pub struct Mappings {
 
 impl Mappings {
     pub fn new(pages: Page) -> Self {
-        Self { map: [(0..pages, Mapping { serial: 0, shared: false })].into(), serial: 0 }
+        Self { map: [(0..pages, Mapping { serial: 0, kind: Kind::Zeros })].into(), serial: 0 }
     }
 
-    pub fn add(&mut self, range: Range<Page>, shared: bool) {
+    pub fn add(&mut self, range: Range<Page>, kind: Kind) {
         self.serial += 1;
-        self.map.insert(range, Mapping { serial: self.serial, shared });
+        self.map.insert(range, Mapping { serial: self.serial, kind });
     }
 
     pub fn is_full(&self) -> bool {
         self.map.len() >= MAX_MAPPINGS
     }
 
-    pub fn is_shared(&self, page: Page) -> bool {
-        self.map.get(&page).is_some_and(|mapping| mapping.shared)
-    }
-
-    /// Returns the part of `range` in each mapping, and whether that mapping is shared.
-    pub fn split(&self, range: Range<Page>) -> impl Iterator<Item = (Range<Page>, bool)> {
-        self.map.overlapping(range.clone()).map(move |(mapping, kind)| {
-            (mapping.start.max(range.start)..mapping.end.min(range.end), kind.shared)
+    /// Returns the part of `range` in each mapping, and that mapping's kind.
+    pub fn split(&self, range: Range<Page>) -> impl Iterator<Item = (Range<Page>, Kind)> {
+        self.map.overlapping(range.clone()).map(move |(pages, mapping)| {
+            (pages.start.max(range.start)..pages.end.min(range.end), mapping.kind)
         })
     }
 }

@@ -70,15 +70,18 @@ impl Pager for Service {
             .map_err(Error::from)?;
         let vm = Vm::new(self.snapshots.clone(), shape, listener);
         let vm = vm.inspect_err(|_| drop(std::fs::remove_file(&memory_socket)))?;
-        let files = self.mount.add(id, Arc::new(vm), Throttle::new(disk_mib_per_second));
+        let vm = Arc::new(vm);
+        self.budget.add(id, vm.clone());
+        let files = self.mount.add(id, vm, Throttle::new(disk_mib_per_second));
         let mounts = format!("/proc/{}/ns/mnt", std::process::id()).into();
         Ok(Response::new(Opened { vm: id, mounts, files, memory_socket }))
     }
 
     async fn attach(&self, request: Request<Attach>) -> Reply<()> {
-        let attach @ Attach { vm: id, user, external, .. } = request.into_inner();
+        let attach @ Attach { vm: id, pid, user, external, .. } = request.into_inner();
         let folder = self.mount.folder(id)?;
         let jail = self.vmms.add(attach).context("find the VMM").map_err(Error::from)?;
+        folder.vm.brake.attach(pid as i32).context("find the VMM").map_err(Error::from)?;
         _ = folder.user.set(user);
         Ok(Response::new(folder.vm.attach(MemoryKind::new(external, jail)).await?))
     }
@@ -135,6 +138,7 @@ impl Pager for Service {
         self.vm(id)?.close().await;
         self.restart_state.lock().closed(id);
         self.vmms.kill(id);
+        self.budget.remove(id);
         _ = std::fs::remove_file(self.memory_socket(id));
         self.snapshots.discard(self.mount.remove(id));
         Ok(Response::new(()))
@@ -166,7 +170,9 @@ impl Pager for Service {
     }
 
     async fn warm(&self, id: Request<SnapshotId>) -> Reply<()> {
-        self.snapshots.get_or_load(id.into_inner()).await?.prefetch().await;
+        let template = self.snapshots.get_or_load(id.into_inner()).await?;
+        template.mark_as_template();
+        template.prefetch().await;
         Ok(Response::new(()))
     }
 
@@ -193,6 +199,7 @@ impl Pager for Service {
     async fn take_over(&self, request: Request<()>) -> Reply<Inventory> {
         let mut worker = self.worker.write().await;
         *worker = sender(&request);
+        self.budget.count_worker(*worker);
         let vms = self.mount.vms();
         let snapshot_ids = self.snapshots.ids();
         let restart_state = self.restart_state.lock();
@@ -250,7 +257,8 @@ impl Pager for Service {
     }
 
     async fn usage(&self, _: Request<()>) -> Reply<Usage> {
-        self.blocking(|it| Usage { shared_bytes: it.memory_bytes(), ..Usage::default() }).await
+        let budget = self.budget.clone();
+        self.blocking(move |_| budget.usage()).await
     }
 
     async fn uncopied(&self, _: Request<()>) -> Reply<Bytes> {

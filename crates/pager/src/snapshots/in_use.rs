@@ -31,7 +31,7 @@ impl LocalSnapshots {
                 let Some(id) = named_after(layer).filter(|id| !used.contains(id)) else { continue };
                 let ranges = backing.iter().filter(|(_, other)| *other == layer);
                 let chunks = ranges.flat_map(|(range, _)| Chunk::covering(range));
-                if !layer.has_all(chunks.map(|(chunk, _)| chunk)) {
+                if !layer.keep_local(chunks) {
                     used.insert(id);
                 }
             }

@@ -98,12 +98,9 @@ impl LocalSnapshots {
             Ok::<_, Error>(extents.map(|(range, id)| (range, layers[id].clone())).collect())
         };
         let image = Image { memory: resolve(Space::Memory)?, disk: resolve(Space::Disk)? };
-        let snapshot = Snapshot {
-            shape: manifest.shape,
-            image: self.track_image(image),
-            devices: manifest.devices,
-            working_set: WorkingSet::new(manifest.working_set),
-        };
+        let working_set = WorkingSet::new(manifest.working_set);
+        let snapshot =
+            Snapshot::new(manifest.shape, self.track_image(image), manifest.devices, working_set);
         Ok((Arc::new(snapshot), borrowed))
     }
 
@@ -122,10 +119,10 @@ fn extents_of(manifest: &Manifest, space: Space) -> &Extents<LayerId> {
 impl Snapshot {
     /// Brings the working set onto the host. A failure is left for a fault to meet and report.
     pub async fn prefetch(&self) {
-        let mut wanted = BTreeMap::<_, Vec<_>>::new();
+        let mut wanted = BTreeMap::<_, BTreeMap<_, _>>::new();
         for chunk in self.working_set.chunks() {
-            for layer in self.image.memory.chunks(chunk.pages()).into_keys() {
-                wanted.entry(layer).or_default().push(chunk);
+            for (layer, pages) in self.image.memory.chunks(chunk.pages()) {
+                wanted.entry(layer).or_default().extend(pages);
             }
         }
         let fetches: Vec<_> = wanted.iter().map(|(layer, chunks)| layer.fetch(chunks)).collect();

@@ -14,9 +14,16 @@ use crate::image::Extents;
 use crate::layer::Layer;
 use crate::outage;
 
-/// How many layers the host uploads at once. Each buffers up to five of its parts, which is 80 MiB
-/// for all but the largest.
-pub const UPLOADS_AT_ONCE: usize = 8;
+const UPLOADS_AT_ONCE: usize = 8;
+
+/// An upload buffers up to five of its parts, which is this much for all but the largest layers.
+const UPLOAD_BYTES: u64 = 80 << 20;
+
+/// How many layers the host uploads at once. Their buffers come too suddenly for the budget to make
+/// room, so they must fit in the worker's reserve.
+pub fn uploads_at_once(memory_reserve_bytes: u64) -> usize {
+    ((memory_reserve_bytes / UPLOAD_BYTES) as usize).saturating_sub(1).clamp(2, UPLOADS_AT_ONCE)
+}
 
 impl LocalSnapshots {
     /// Uploads the layers that are not stored yet, and then the manifest.

@@ -64,7 +64,7 @@ impl LocalSnapshots {
 
         for layer in layers {
             let used = used.remove(&layer.serial()).unwrap_or_default();
-            layer.trim(|chunk| used.overlaps(&chunk.pages()));
+            layer.trim(&used);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Binds an empty VM to the snapshot or disk that its run starts from.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use forkyard_rpc::pager::Source;
 use forkyard_snapshot_format::pages_in;
@@ -23,6 +24,7 @@ impl Vm {
         let memory = self.memory()?.clone();
         (self.working_set.set(snapshot.working_set.clone()))
             .map_err(|_| Error::Misuse("it is bound already"))?;
+        snapshot.count_start();
         *self.base.lock() = snapshot.image.clone();
         self.disk.bind(snapshot.image.disk.clone());
 
@@ -47,6 +49,7 @@ impl Vm {
             failure: self.failure.clone(),
         };
         memory.bind(binding).await?;
+        self.is_bound.store(true, Ordering::Release);
         Ok(snapshot.devices.clone())
     }
 

@@ -9,17 +9,16 @@
 //!    the guest is about to write, or that a child needs, is copied at once instead. If the copy
 //!    fails, the snapshot is lost, and the VM's next capture has its pages.
 //! 4. **Remap.** The pages that the guest has not written since are mapped from the new layer, which
-//!    frees the VM's own copy of them.
+//!    frees the VM's own copy of them. Steps 3 and 4 take turns, a piece of memory at a time.
 //!
-//! [`crate::memory::GuestMemory`] has a method for each step. A VMM that tracks its own dirty pages
+//! [`crate::memory::GuestMemory`] has the methods for these steps. A VMM that tracks its own dirty pages
 //! needs no write protection and cannot be remapped.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use forkyard_model::{Contents, SnapshotId};
 use forkyard_rpc::pager::ChangedBytes;
-use forkyard_snapshot_format::pages_in;
 use tokio::task::spawn_blocking;
 
 use super::Vm;
@@ -37,7 +36,25 @@ pub const MAX_COPYING: u32 = 4;
 /// lock, from the children that are starting, which copy the few pages that they need themselves.
 const COPY_DELAY: Duration = Duration::from_millis(200);
 
+/// How long a worker may need its VMM to run: before it takes a capture, which covers a slow flush,
+/// and afterwards, to resume the guest.
+const LONGEST_PREPARATION: Duration = Duration::from_secs(150);
+const LONGEST_RESUME: Duration = Duration::from_secs(2);
+
 impl Vm {
+    pub fn is_being_captured(&self) -> bool {
+        self.capturing_until.lock().is_some_and(|until| Instant::now() < until)
+    }
+
+    /// Whether the guest's writes have to be copied, and so take memory that its VMM does not show.
+    pub fn is_being_copied(&self) -> bool {
+        self.copy_slots.available_permits() < MAX_COPYING as usize
+    }
+
+    fn expect_capture_for(&self, time: Duration) {
+        *self.capturing_until.lock() = Some(Instant::now() + time);
+    }
+
     /// Does all that a capture needs and that need not happen while the VM is stopped.
     pub async fn prepare_capture(&self, contents: Contents) -> Result<(), Error> {
         self.await_copies(1).await;
@@ -49,12 +66,15 @@ impl Vm {
             }
             memory.write_protect().await?;
         }
-        self.disk.check_not_waiting()
+        self.disk.check_not_waiting()?;
+        self.expect_capture_for(LONGEST_PREPARATION);
+        Ok(())
     }
 
     /// Makes the stopped VM's disk a snapshot.
     pub fn take_disk_capture(&self, id: SnapshotId) -> Result<ChangedBytes, Error> {
         self.failure.check()?;
+        self.expect_capture_for(LONGEST_RESUME);
         let (disk, written) =
             self.disk.rotate_head(self.snapshots.empty_layer(Space::Disk, self.shape)?);
         self.rebase(|image| image.disk = disk.clone());
@@ -101,29 +121,27 @@ impl Vm {
         let working_set =
             self.next_working_set.get_or_init(|| WorkingSet::new(inherited.chunks())).clone();
         let next_head = self.snapshots.empty_layer(Space::Disk, self.shape)?;
-        let guard = self.capture_lock.lock();
+        self.expect_capture_for(LONGEST_RESUME);
+        let mut guard = self.capture_lock.lock();
         let capture = memory.take_capture()?;
         let (disk, written) = self.disk.rotate_head(next_head);
 
         let image = self.rebase(|image| {
-            image.memory.overlay(capture.pages.iter().cloned(), &capture.layer);
+            capture.apply(&mut image.memory);
             image.disk = disk;
         });
+        let written_back = std::mem::take(&mut *guard);
         drop(guard);
-        let snapshot = Snapshot { shape: self.shape, image: image.clone(), devices, working_set };
+        let snapshot = Snapshot::new(self.shape, image.clone(), devices, working_set);
         self.snapshots.insert(id, snapshot);
 
-        let dirty = capture.pages.iter().map(ExactSizeIterator::len).sum();
+        let dirty = capture.pages.union(&written_back).map(|range| range.len()).sum();
         let memory_bytes = stats::captured("memory", dirty);
         let disk_bytes = stats::captured("disk", written);
         let copy_and_remap = move || {
-            match memory.copy(&capture) {
-                Ok(()) => memory.remap(&capture),
-                Err(error) => {
-                    let error = forkyard_rpc::chain(&error);
-                    tracing::error!(snapshot = %id, error, "lost a capture");
-                    self.remove_lost_capture(&capture);
-                }
+            if let Err(error) = memory.copy(&capture) {
+                tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
+                self.remove_lost_capture(&capture);
             }
             // Until here, the image has kept the new layer from being trimmed during the remap.
             self.snapshots.discard(image);
@@ -133,8 +151,8 @@ impl Vm {
 
     /// Takes a lost capture's layer out of `base`. Where that leaves gaps, the pages are dirty again,
     /// and the next capture fills them.
-    fn remove_lost_capture(&self, lost: &Capture) {
-        let replacement = lost.replacement_layer(pages_in(self.shape.memory_mib));
+    pub(super) fn remove_lost_capture(&self, lost: &Capture) {
+        let replacement = lost.replacement_layer(self.pages());
         let Ok(replacement) = replacement.inspect_err(|error| self.failure.raise(error)) else {
             return;
         };

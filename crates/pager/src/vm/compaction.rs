@@ -15,7 +15,7 @@ const LONGEST_COMPACTION: Duration = Duration::from_secs(5);
 
 impl Vm {
     /// Merges the smallest layers of the memory and of the disk, if either has no room for another.
-    pub(super) async fn limit_layers(&self) -> Result<(), Error> {
+    pub async fn limit_layers(&self) -> Result<(), Error> {
         let base = self.base.lock().clone();
         let empty = |space| move || self.snapshots.empty_layer(space, self.shape);
         if let Some(merge) = Merge::of_smallest(&base.memory, empty(Space::Memory)).await? {

@@ -13,6 +13,7 @@ use forkyard_snapshot_format::{Chunk, Page, pieces};
 use forkyard_sys::IoContext;
 use forkyard_sys::userfault::Report;
 use parking_lot::MutexGuard;
+use rangemap::RangeSet;
 
 use super::MappedMemory;
 use crate::error::Error;
@@ -24,7 +25,7 @@ use crate::page_faults::State;
 const MIN_REMAPPED_PAGES: usize = 16;
 
 /// The guest's faults wait while one piece is protected or remapped, so a piece is small.
-const PAGES_A_PIECE: Page = 2048;
+pub const PAGES_A_PIECE: Page = 2048;
 
 impl MappedMemory {
     /// Protects the dirty pages a piece at a time, while the guest runs. Pages that it writes
@@ -39,19 +40,34 @@ impl MappedMemory {
         })
     }
 
-    /// The VM must be stopped.
-    pub(super) fn capture_dirty(&self) -> Result<Capture, Error> {
+    /// Captures the dirty pages in `within`. The VM must be stopped.
+    pub(super) fn capture_dirty(
+        &self,
+        state: &mut State,
+        within: &RangeSet<Page>,
+    ) -> Result<Capture, Error> {
         let layer = Layer::memory(self.pages)?;
-        let mut state = self.faults.state.lock();
-        for stretch in self.unprotected()? {
-            self.protect_range(&mut state, stretch)?;
+        for stretch in RangeSet::from_iter(self.unprotected()?).intersection(within) {
+            self.protect_range(state, stretch)?;
         }
-        let pages = std::mem::take(&mut state.uncaptured);
+        let pages: RangeSet<_> = state.uncaptured.intersection(within).collect();
+        within.iter().for_each(|range| state.uncaptured.remove(range.clone()));
         // These pages are private now, so they will not fault again until they are remapped.
         pages.iter().for_each(|range| state.backing.remove(range.clone()));
         let layer = Arc::new(layer.capturing(self.process.clone(), pages.clone()));
         state.copying.insert(layer.clone(), pages.clone());
-        Ok(Capture { layer, pages, only_in: None })
+        Ok(Capture { layer, pages, freed: std::mem::take(&mut state.freed), only_in: None })
+    }
+
+    /// Halts the VMM for as long as it takes to capture the dirty pages in `within`.
+    pub(super) fn capture_running(
+        &self,
+        within: &RangeSet<Page>,
+    ) -> Result<Option<Capture>, Error> {
+        let halt = self.brake.halt();
+        let mut state = self.faults.state.lock();
+        let halt = halt.filter(|halt| halt.is_unbroken());
+        halt.map(|_halt| self.capture_dirty(&mut state, within)).transpose()
     }
 
     fn unprotected(&self) -> Result<Vec<Range<Page>>, Error> {
@@ -74,24 +90,36 @@ impl MappedMemory {
         Ok(())
     }
 
-    /// After an error the capture is lost, and its pages are dirty again for the next one.
-    pub(super) fn copy_pending(&self, capture: &Capture) -> Result<(), Error> {
-        if let Err(error) = capture.layer.copy_all() {
-            let state = &mut *self.faults.state.lock();
-            state.uncaptured.extend(state.copying.remove(&capture.layer).unwrap_or_default());
-            return Err(error);
+    /// Copies and remaps a piece at a time, so that the pages are never all in memory twice. After
+    /// an error the capture is lost, and its pages are dirty again for the next one.
+    pub(super) fn copy_and_remap(&self, capture: &Capture) -> Result<(), Error> {
+        let Capture { layer, pages, .. } = capture;
+        let mut has_remapped = false;
+        let mut can_remap = true;
+        let large = pages.iter().filter(|range| range.len() >= MIN_REMAPPED_PAGES);
+        let copied =
+            large.flat_map(|range| pieces(range.clone(), PAGES_A_PIECE)).try_for_each(|piece| {
+                layer.copy_range(piece.clone())?;
+                has_remapped = true;
+                if can_remap && let Err(error) = self.remap_piece(layer, piece) {
+                    // The capture may yet be whole, but nothing can be known of this VM's mappings.
+                    self.faults.failure.raise(&error);
+                    can_remap = false;
+                }
+                Ok(())
+            });
+        let copied = copied.and_then(|()| layer.copy_all());
+        let state = &mut *self.faults.state.lock();
+        let clean = state.copying.remove(layer).unwrap_or_default();
+        if let Err(error) = &copied {
+            state.uncaptured.extend(clean);
+            // The VM no longer has the pages that were remapped, so no capture could be whole. A
+            // copy fails part of the way only if the VMM has ended, or the kernel is out of memory.
+            if has_remapped {
+                self.faults.failure.raise(error);
+            }
         }
-        Ok(())
-    }
-
-    pub(super) fn remap_clean(&self, capture: &Capture) {
-        let large = capture.pages.iter().filter(|range| range.len() >= MIN_REMAPPED_PAGES);
-        let mut pieces = large.flat_map(|range| pieces(range.clone(), PAGES_A_PIECE));
-        if let Err(error) = pieces.try_for_each(|piece| self.remap_piece(&capture.layer, piece)) {
-            // The capture is whole, but nothing can be known of this VM's mappings any more.
-            self.faults.failure.raise(&error);
-        }
-        self.faults.state.lock().copying.remove(&capture.layer);
+        copied
     }
 
     /// Remaps one piece while the guest runs. The guest cannot write a clean page while `state` is
@@ -107,9 +135,13 @@ impl MappedMemory {
         }
         // If the pager is short of descriptors, the VM only keeps its own copy.
         let Ok(file) = layer.read_only() else { return Ok(()) };
+        // It does so too if some of the pages have been evicted already.
+        let Some(pinned) = layer.pin(&runs) else { return Ok(()) };
         state.backing.overlay(runs.iter().cloned(), layer);
-        self.map(&mut state, &file, &runs)?;
+        runs.iter().for_each(|run| state.cold.remove(run.clone()));
+        self.map(&mut state, &file, layer.serial(), &runs)?;
         runs.iter().try_for_each(|run| self.faults.register(run.clone(), Report::File))?;
+        drop(pinned);
         self.faults.userfault.wake(self.faults.addresses(piece)).context("wake the guest")?;
         drop(state);
         self.faults.premap(runs.into_iter().flat_map(Chunk::covering).map(|(chunk, _)| chunk))

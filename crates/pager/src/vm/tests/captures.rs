@@ -111,11 +111,11 @@ fn a_parent_that_rewrites_the_same_memory_does_not_grow() {
     let region = Region::new();
     let mut parent = region.boot();
     for round in 1..40 {
-        // Each layer keeps its last page in use, and with it one chunk.
+        // Each layer keeps its last page in use.
         parent.write(0, &vec![round as u8; MEMORY_BYTES - round * PAGE_BYTES]);
         region.release(&parent.capture());
     }
-    let bound = (MEMORY_BYTES + 40 * 16 * PAGE_BYTES) as u64;
+    let bound = MEMORY_BYTES as u64;
     eventually("old layers are trimmed", || region.hosts[0].memory_bytes() <= bound);
     parent.check_and_close();
     region.assert_empty();

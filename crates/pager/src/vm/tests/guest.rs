@@ -12,16 +12,19 @@ use std::thread::JoinHandle;
 use forkyard_model::{Contents, Shape, SnapshotId};
 use forkyard_rpc::WorkerChannels;
 use forkyard_rpc::pager::Source;
+use forkyard_snapshot_format::{PAGE_BYTES, Page};
 use forkyard_store::{Cache, Location, Store};
-use forkyard_sys::mapping::{self, Listener};
+use forkyard_sys::mapping::{self, Listener, VmmMemory};
 use forkyard_tls::Authority;
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tempfile::TempDir;
 
 use super::lender::Lender;
-use super::{block_on, eventually};
+use super::{RUNTIME, block_on, eventually};
+use crate::layer::{Prefer, Space, SpillSpace};
 use crate::memory::MemoryKind;
 use crate::snapshots::LocalSnapshots;
 use crate::vm::{MAX_COPYING, Vm};
@@ -34,6 +37,7 @@ pub const DISK_BYTES: usize = (SHAPE.disk_mib as usize) << 20;
 pub struct Region {
     pub hosts: [Arc<LocalSnapshots>; 2],
     pub lenders: [Arc<Lender>; 2],
+    pub spill: Arc<SpillSpace>,
     pub dir: TempDir,
 }
 
@@ -51,11 +55,12 @@ impl Region {
             let cache = Arc::new(Cache::open(&dir.path().join(host), 8 << 20).unwrap());
             let lenders = WorkerChannels::new(&credentials);
             block_on(async {
-                LocalSnapshots::start(store.clone(), cache, lenders, dir.path().to_owned())
+                LocalSnapshots::start(store.clone(), cache, lenders, dir.path().to_owned(), 0)
             })
         });
         let lenders = hosts.clone().map(|host| block_on(Lender::start(host, &credentials)));
-        Self { hosts, lenders, dir }
+        let spill = SpillSpace::new(dir.path().to_owned(), u64::MAX, 0).into();
+        Self { hosts, lenders, spill, dir }
     }
 
     /// A guest whose memory and disk are zeros.
@@ -94,6 +99,13 @@ impl Region {
 
     pub fn release(&self, snapshot: &TestSnapshot) {
         block_on(async { self.hosts.iter().for_each(|host| host.release(snapshot.id)) });
+    }
+
+    /// Evicts every page that can be, whoever needs it.
+    pub fn evict(&self, host: usize, prefer: Prefer) {
+        for layer in self.hosts[host].layers().iter().filter(|it| it.space() == Space::Memory) {
+            layer.evict(&RangeSet::new(), &self.spill, prefer);
+        }
     }
 
     /// Waits until no layer is left, in memory or as an open file.
@@ -139,6 +151,7 @@ impl Ram {
 
 pub struct Vmm {
     pub ram: Ram,
+    memory: &'static VmmMemory,
     mapper: JoinHandle<std::io::Result<()>>,
 }
 
@@ -153,10 +166,11 @@ impl Vmm {
         // SAFETY: the kernel picks an unused address.
         let address =
             unsafe { mmap(anywhere, MEMORY_BYTES, ProtFlags::READ, MapFlags::SHARED, &file, 0) };
-        let mapper = std::thread::spawn(move || mapping::serve(&socket));
+        let memory: &VmmMemory = Box::leak(Box::default());
+        let mapper = std::thread::spawn(move || memory.serve(&socket));
         attach();
         std::fs::remove_file(placeholder).unwrap();
-        Self { ram: Ram(address.unwrap() as usize), mapper }
+        Self { ram: Ram(address.unwrap() as usize), memory, mapper }
     }
 
     /// The pager hangs up only when its fault thread and every task have let go of the memory.
@@ -194,6 +208,25 @@ impl Guest {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         self.vmm.ram.write(offset, bytes);
         self.expected.memory[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    /// Reports the whole pages in `bytes` as free.
+    pub fn free(&mut self, bytes: Range<usize>) {
+        let start = bytes.start / PAGE_BYTES * PAGE_BYTES;
+        let end = bytes.end.next_multiple_of(PAGE_BYTES);
+        let address = |offset| (self.vmm.ram.0 + offset) as u64;
+        self.vmm.memory.free(address(start)..address(end)).unwrap().unwrap();
+        self.expected.memory[start..end].fill(0);
+    }
+
+    pub fn shrink(&self, pages: Range<Page>) {
+        let _runtime = RUNTIME.enter();
+        self.vm.shrink(pages, true).unwrap();
+    }
+
+    pub fn discard(&mut self, bytes: Range<usize>) {
+        block_on(self.vm.disk.discard(bytes.start as u64..bytes.end as u64)).unwrap();
+        self.expected.disk[bytes].fill(0);
     }
 
     pub fn write_disk(&mut self, offset: usize, bytes: &[u8]) {

@@ -12,9 +12,10 @@ use rand::{Rng, RngExt, SeedableRng};
 use super::block_on;
 use super::guest::{DISK_BYTES, Guest, MEMORY_BYTES, Region, TestSnapshot};
 use crate::image::merge::MAX_LAYERS;
+use crate::layer::Prefer;
 
 const GENERATIONS: usize = 110;
-const STEPS_A_GENERATION: usize = 12;
+const STEPS_A_GENERATION: usize = 16;
 
 /// Each generation of the lineage writes its own page here, so that its layers stay in use.
 const RESERVED_BYTES: usize = GENERATIONS * PAGE_BYTES;
@@ -58,7 +59,7 @@ impl World {
     fn step(&mut self) {
         let guest = self.random.random_range(0..self.guests.len());
         let snapshot = self.random.random_range(0..self.snapshots.len());
-        match self.random.random_range(0..20) {
+        match self.random.random_range(0..29) {
             0..6 => {
                 let range = self.range(RESERVED_BYTES..MEMORY_BYTES);
                 let bytes = self.contents(range.len());
@@ -84,6 +85,24 @@ impl World {
             // A snapshot that is in the store can still be started from, with its layers trimmed.
             16 if self.snapshots[snapshot].1 => self.region.release(&self.snapshots[snapshot].0),
             17 => self.guests[guest].vm.record_working_set().unwrap(),
+            18 | 19 => {
+                let range = self.range(RESERVED_BYTES..MEMORY_BYTES);
+                self.guests[guest].free(range);
+            }
+            20 => {
+                let range = self.range(RESERVED_BYTES..DISK_BYTES);
+                self.guests[guest].discard(range);
+            }
+            21..24 => {
+                let first = self.random.random_range(0..3) * 300;
+                self.guests[guest].shrink(first..self.random.random_range(first + 1..=1024));
+            }
+            24 | 25 => {
+                let prefer =
+                    [Prefer::QuickReturn, Prefer::QuickRelief][self.random.random_range(0..2)];
+                self.region.evict(self.guests[guest].host, prefer);
+            }
+            26 => block_on(async { self.guests[guest].vm.forget_freed() }),
             _ => block_on(self.region.hosts[self.guests[guest].host].trim()).unwrap(),
         }
     }
@@ -128,12 +147,12 @@ impl World {
         self.guests[0].write(number * PAGE_BYTES, &[number as u8 + 1]);
         self.guests[0].write_disk(number * PAGE_BYTES, &[number as u8 + 1]);
         self.capture(0);
+        let image = self.guests[0].vm.base.lock().clone();
         if self.random.random_ratio(1, 12) {
             let child = self.child(self.snapshots.len() - 1);
             std::mem::replace(&mut self.guests[0], child).check_and_close();
         }
         (0..STEPS_A_GENERATION).for_each(|_| self.step());
-        let image = self.guests[0].vm.base.lock().clone();
         [image.memory.layers().len(), image.disk.layers().len()]
     }
 }

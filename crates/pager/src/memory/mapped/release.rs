@@ -1,0 +1,126 @@
+//! Takes pages away from a running guest: those that it has freed, and its private copies of pages
+//! that a layer has too.
+//!
+//! A page leaves the VMM only under the lock of the fault handler's state, and only once no capture
+//! has yet to copy it.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Weak;
+
+use forkyard_snapshot_format::{Page, pieces};
+use forkyard_sys::IoContext;
+use forkyard_sys::mapping::{Mapper, REPORT_BYTES, reported_pages};
+use forkyard_sys::userfault::Report;
+use rangemap::RangeSet;
+use tokio::net::UnixDatagram;
+use tokio::task::spawn_blocking;
+
+use super::MappedMemory;
+use crate::error::Error;
+use crate::image::Extents;
+use crate::page_faults::State;
+use crate::page_faults::mappings::Kind;
+
+/// A smaller run of freed pages is not worth a mapping that saves its faults the trip to the pager.
+const MIN_ZEROED_PAGES: usize = 64;
+
+/// Faults are turned on for aligned blocks of this size, which bounds the number of mappings.
+const BLOCK_PAGES: Page = 512;
+
+/// Answers the VMM's reports of freed pages, until the VMM or its memory has gone.
+pub async fn serve_reports(memory: Weak<MappedMemory>, reports: OwnedFd) -> io::Result<()> {
+    // A Unix datagram socket reads a `SEQPACKET` socket as well, and reads nothing at its end.
+    let reports = UnixDatagram::from_std(reports.into())?;
+    let mut report = [0; REPORT_BYTES];
+    while reports.recv(&mut report).await? == REPORT_BYTES
+        && let Some(memory) = memory.upgrade()
+    {
+        let failure = memory.faults.failure.clone();
+        let freed = spawn_blocking(move || memory.free(reported_pages(report))).await?;
+        freed.unwrap_or_else(|error| failure.raise(&error));
+        reports.send(&[0]).await?;
+    }
+    Ok(())
+}
+
+impl MappedMemory {
+    /// Makes `pages` zeros, and gives their memory back.
+    fn free(&self, pages: Range<Page>) -> Result<(), Error> {
+        if pages.is_empty() || pages.end > self.pages {
+            return Err(Error::Misuse("the VMM reported pages that its guest does not have"));
+        }
+        pieces(pages, super::capture::PAGES_A_PIECE).try_for_each(|piece| {
+            let mut state = self.faults.state.lock();
+            state.forget(piece.clone());
+            let is_zeros = state.mappings.split(piece.clone()).all(|(_, it)| it == Kind::Zeros);
+            let ranges = std::slice::from_ref(&piece);
+            if is_zeros || piece.len() < MIN_ZEROED_PAGES || state.mappings.is_full() {
+                return self.ask(&state, "free guest memory", |mapper| mapper.drop_pages(ranges));
+            }
+            self.ask(&state, "free guest memory", |mapper| mapper.map_zeros(ranges))?;
+            state.mappings.add(piece.clone(), Kind::Zeros);
+            self.faults.register(piece, Report::OnlyProtected)
+        })
+    }
+
+    /// Drops the clean private pages in `within`, which `base` must have. The guest
+    /// cannot write one meanwhile, since that takes the state's lock.
+    pub(super) fn drop_clean_pages(
+        &self,
+        within: Range<Page>,
+        base: &Extents,
+    ) -> Result<(), Error> {
+        let state = &mut *self.faults.state.lock();
+        let clean = self.pagemap.clean(self.process.address, within.clone());
+        let mut clean = RangeSet::from_iter(clean.context("find the guest's clean pages")?);
+        for not_in_base in
+            [&state.uncaptured, &state.freed].into_iter().chain(state.copying.values())
+        {
+            not_in_base.overlapping(&within).for_each(|range| clean.remove(range.clone()));
+        }
+        if clean.is_empty() {
+            return Ok(());
+        }
+        let ranges = Vec::from_iter(clean);
+        for range in &ranges {
+            // The pages count as newly cold, even if they have come back with no fault of their own.
+            state.cold.remove(range.clone());
+            state.backing.remove(range.clone());
+            for (extent, layer) in base.within(range.clone()) {
+                self.report_missing_pages(state, &extent)?;
+                state.backing.overlay([extent], layer);
+            }
+        }
+        self.ask(state, "drop guest memory", |mapper| mapper.drop_pages(&ranges))
+    }
+
+    /// Makes sure that the kernel supplies no zeros by itself within `range`.
+    fn report_missing_pages(&self, state: &mut State, range: &Range<Page>) -> Result<(), Error> {
+        let blocks = match state.mappings.is_full() {
+            true => 0..self.pages,
+            false => {
+                range.start - range.start % BLOCK_PAGES..range.end.next_multiple_of(BLOCK_PAGES)
+            }
+        };
+        let zeros = state.mappings.split(blocks).filter(|(_, kind)| *kind == Kind::Zeros);
+        let zeros = zeros.filter(|(part, _)| part.start < range.end && range.start < part.end);
+        for (part, _) in zeros.collect::<Vec<_>>() {
+            self.faults.register(part.clone(), Report::Anonymous)?;
+            state.mappings.add(part, Kind::Copied);
+        }
+        Ok(())
+    }
+
+    /// Has the VMM change its memory, even if it is braked. The state must be locked, so that a VMM
+    /// that was found halted under that lock stays so.
+    pub(super) fn ask(
+        &self,
+        _locked: &State,
+        action: &'static str,
+        request: impl FnOnce(&mut Mapper) -> io::Result<()>,
+    ) -> Result<(), Error> {
+        Ok(self.brake.lifted(|| request(&mut self.mapper.lock())).context(action)?)
+    }
+}
