@@ -26,11 +26,15 @@ pub struct ConnectRequest {
     pub timeout: Option<i64>,
     /// With false, a paused sandbox boots from its disk. A running sandbox is not affected.
     pub memory: Option<bool>,
-    /// If this is given for a paused sandbox, it must equal the sandbox's number of vCPUs.
+    /// A paused sandbox gets this many vCPUs. Any change of size needs `memory: false`, unless the
+    /// pause kept only the disk. A running sandbox keeps its size.
     pub cpu_count: Option<u32>,
-    /// If this is given for a paused sandbox, it must equal the sandbox's memory.
+    /// A paused sandbox gets this many MiB of memory.
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,
+    /// A paused sandbox's disk grows to this many MiB.
+    #[serde(rename = "diskSizeMB")]
+    pub disk_size_mb: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

@@ -23,11 +23,18 @@ pub struct CreateRequest {
     /// Every command gets these variables. They are laid over a snapshot's own.
     #[schema(value_type = Option<BTreeMap<String, String>>)]
     pub env_vars: Option<Hidden<BTreeMap<String, String>>>,
-    /// If this is given, it must equal the template's number of vCPUs.
+    /// The sandbox has this many vCPUs. The default is the template's number. The first create of a
+    /// template at another size boots and saves it, and later ones restore that.
     pub cpu_count: Option<u32>,
-    /// If this is given, it must equal the template's memory.
+    /// The sandbox has this many MiB of memory. The default is the template's.
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,
+    /// The sandbox has this many MiB of disk. The default, and the least, is the template's.
+    #[serde(rename = "diskSizeMB")]
+    pub disk_size_mb: Option<u32>,
+    /// With true, a snapshot of another size boots from its disk, without its processes and memory.
+    /// Otherwise such a create is refused, unless the snapshot has only a disk.
+    pub reboot: Option<bool>,
     /// With true, the sandbox is paused when its timeout passes, and not killed.
     pub auto_pause: Option<bool>,
     /// With false, the pause at the timeout keeps only the disk.

@@ -23,6 +23,7 @@ mod secrets;
 mod snapshot_uploads;
 mod stories;
 mod teams;
+mod variants;
 mod volumes;
 mod workers;
 
@@ -143,8 +144,8 @@ impl Entry<'_> {
             Command::Pause { id, snapshot, contents, now } => {
                 self.pause(&id, snapshot, contents, now)
             }
-            Command::Resume { id, epoch, request, worker, contents, now, deadline } => {
-                self.resume(NextRun { id, epoch, request, worker, now, deadline }, contents)
+            Command::Resume { id, epoch, request, worker, contents, shape, now, deadline } => {
+                self.resume(NextRun { id, epoch, request, worker, now, deadline }, contents, shape)
             }
             Command::Keep { id, snapshot, contents, name, now, expires_at } => {
                 self.keep(&id, snapshot, contents, name, now, expires_at)
@@ -249,6 +250,10 @@ impl Entry<'_> {
     /// Writes a sandbox's row, tells the workers whose runs that changes, and releases the
     /// snapshots that the old row used.
     fn store(&mut self, mut new: Sandbox) {
+        // A run at a new size may be reverted or lost before it has a snapshot of that size.
+        if new.is_paused() {
+            new.shape = self.catalog.snapshot(new.snapshot).map_or(new.shape, |it| it.shape);
+        }
         let old = self.catalog.sandbox(&new.id).ok().cloned();
         let order =
             |it: &Sandbox| (it.epoch, it.state, it.spec.policy.failover, it.egress_revision);

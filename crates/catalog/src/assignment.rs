@@ -132,7 +132,7 @@ impl Catalog {
         let runs = self.index.runs_on.get(name).filter_map(|id| {
             let sandbox = self.sandbox(id).ok()?;
             let snapshot = self.snapshot(sandbox.snapshot)?;
-            let contents = snapshot.contents.cut_to(sandbox.contents());
+            let contents = sandbox.contents_of(snapshot);
             let hardware = match contents {
                 Contents::Everything => offer.hardware_for(&snapshot.compat),
                 Contents::DiskOnly => offer.hardware_for(&offer.running(sandbox, snapshot)),

@@ -4,4 +4,5 @@ pub(crate) mod default_policy;
 pub(crate) mod needed_objects;
 pub(crate) mod preconditions;
 pub(crate) mod quotas;
+pub(crate) mod sizes;
 pub(crate) mod source;

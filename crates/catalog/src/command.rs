@@ -181,6 +181,9 @@ pub enum Command {
         request: u64,
         worker: WorkerName,
         contents: Contents,
+        /// The shape in which the run boots, if the sandbox changes size. From format level 2.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        shape: Option<Shape>,
         now: UnixMillis,
         deadline: UnixMillis,
     },

@@ -67,6 +67,7 @@ pub use state::templates::{
     Build, BuildBase, BuildFailure, BuildOptions, BuildOutput, BuildState, Cached, Item,
     TeamTemplate, TemplateChange,
 };
+pub use state::variants::{MAX_VARIANTS, MissingVariant, Variant, VariantId, VariantState};
 pub use state::volumes::{
     Attributes, Content, FsError, Inode, Node, ROOT, Requester, Volume, VolumeChange,
 };

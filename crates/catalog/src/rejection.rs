@@ -5,7 +5,7 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{EndReason, FsError};
+use crate::{EndReason, FsError, MissingVariant};
 
 /// Why a request changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -79,6 +79,9 @@ pub enum Rejection {
     /// The request is past a limit or malformed. The text names the cause and the cure.
     #[error("{0}")]
     Invalid(String),
+    /// The gateway should make the variant, or wait for it, and ask again. From format level 2.
+    #[error("the template has yet to be saved at that size; try again")]
+    NoVariant(Box<MissingVariant>),
 }
 
 impl Rejection {

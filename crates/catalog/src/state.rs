@@ -18,5 +18,6 @@ pub(crate) mod team_totals;
 pub(crate) mod teams;
 pub(crate) mod template_lookup;
 pub(crate) mod templates;
+pub(crate) mod variants;
 pub(crate) mod volumes;
 pub(crate) mod workers;

@@ -173,7 +173,7 @@ impl ApiError {
                     .of_kind(ErrorKind::Capacity)
                     .with_error_code("sandbox_capacity_unavailable")
             }
-            WorkerSilent(_) | Pausing(_) => with(StatusCode::SERVICE_UNAVAILABLE),
+            WorkerSilent(_) | Pausing(_) | NoVariant(_) => with(StatusCode::SERVICE_UNAVAILABLE),
             NotCaptured(_) | Superseded(_) | StaleEpoch(_) | OrderClosed(_) | IdTaken(_)
             | Collected(_) => with(StatusCode::INTERNAL_SERVER_ERROR).not_to_be_repeated(),
         }

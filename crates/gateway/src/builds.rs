@@ -10,6 +10,7 @@ mod cache_key;
 pub mod log;
 mod plan;
 mod sandbox;
+pub mod variants;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -76,8 +77,13 @@ impl Job {
         })
     }
 
+    fn builder(&self) -> sandbox::BuildSandbox<'_> {
+        let BuildRunner { operations, proxy, .. } = &self.services;
+        sandbox::BuildSandbox::new(operations, proxy, self.build, &self.log)
+    }
+
     async fn run(self, plan: Plan) {
-        let builder = sandbox::BuildSandbox::new(&self);
+        let builder = self.builder();
         let outcome = tokio::select! {
             outcome = timeout(MAX_BUILD_TIME, plan.execute(&self, &builder)) => outcome.unwrap_or_else(|_| {
                 let message = format!("the build took over {} hours", MAX_BUILD_TIME.as_secs() / 3600);

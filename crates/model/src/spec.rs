@@ -38,10 +38,7 @@ pub enum InvalidSpec {
     FailoverAlone,
     #[error("a volume cannot be mounted at {path:?}: {why}")]
     Mount { path: String, why: &'static str },
-    #[error(
-        "{field} is {asked}, but a sandbox has the size of its template, here {fixed}; leave \
-         {field} out"
-    )]
+    #[error("{field} is {asked}, but what the sandbox starts from was saved with {fixed}")]
     OtherSize { field: &'static str, asked: u32, fixed: u32 },
 }
 
@@ -55,21 +52,37 @@ pub struct Spec {
     pub mounts: Vec<Mount>,
 }
 
-/// The size that a client insists on, if any.
+/// The size that a client asks for. What is absent is taken from what the sandbox starts from.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
     pub vcpus: Option<u32>,
     pub memory_mib: Option<u32>,
+    /// This field and the next need format level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disk_mib: Option<u32>,
+    /// Whether a snapshot of another size may give up its memory, and boot from its disk.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_boot: bool,
 }
 
 impl Size {
+    pub fn laid_over(self, shape: Shape) -> Shape {
+        Shape {
+            vcpus: self.vcpus.unwrap_or(shape.vcpus),
+            memory_mib: self.memory_mib.unwrap_or(shape.memory_mib),
+            disk_mib: self.disk_mib.unwrap_or(shape.disk_mib),
+        }
+    }
+
+    /// Checks that `shape` has this size already.
     pub fn check(self, shape: Shape) -> Result<(), InvalidSpec> {
         let check = |field, asked: Option<u32>, fixed| match asked {
             Some(asked) if asked != fixed => Err(InvalidSpec::OtherSize { field, asked, fixed }),
             _ => Ok(()),
         };
         check("cpuCount", self.vcpus, shape.vcpus)?;
-        check("memoryMB", self.memory_mib, shape.memory_mib)
+        check("memoryMB", self.memory_mib, shape.memory_mib)?;
+        check("diskSizeMB", self.disk_mib, shape.disk_mib)
     }
 }
 

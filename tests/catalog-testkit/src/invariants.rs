@@ -63,7 +63,7 @@ fn check_workers(catalog: &Catalog) {
 fn check_sandbox(catalog: &Catalog, sandbox: &Sandbox) {
     let order = |id| catalog.snapshot(id).unwrap().pending.as_ref();
     let snapshot = catalog.snapshot(sandbox.snapshot).unwrap();
-    assert_eq!(snapshot.shape, sandbox.shape);
+    assert!(snapshot.shape == sandbox.shape || !sandbox.is_paused());
     assert_eq!(sandbox.spec.check(), Ok(()));
     assert!(
         sandbox.run_origin.is_none_or(|run_origin| order(run_origin.fallback.snapshot).is_none())

@@ -137,9 +137,14 @@ impl Request {
             Self::Fork(id, snapshot, children, placement) => {
                 planner.fork(&Source::Sandbox(id), snapshot, &children, LIFETIME, placement)
             }
-            Self::Resume(id, request) => {
-                planner.resume(&id, request, Contents::Everything, LIFETIME, Placement::Auto)
-            }
+            Self::Resume(id, request) => planner.resume(
+                &id,
+                request,
+                Contents::Everything,
+                Size::default(),
+                LIFETIME,
+                Placement::Auto,
+            ),
             Self::Rollback(id, request, to) => {
                 planner.rollback(&id, request, to.as_ref(), LIFETIME)
             }

@@ -88,6 +88,8 @@ impl Entry<'_> {
         let keys: Vec<_> =
             self.catalog.index.cache_by_last_use.get(team).map(|(_, key)| *key).collect();
         keys.into_iter().for_each(|key| self.evict(team.clone(), key));
+        let variants: Vec<_> = self.catalog.variants(team).map(|variant| variant.id).collect();
+        variants.into_iter().for_each(|id| self.drop_variant(team, id));
     }
 
     pub(super) fn evict(&mut self, team: TeamName, key: CacheKey) {

@@ -60,7 +60,16 @@ impl Entry<'_> {
                         "team {owner} has a public template called {name}"
                     )));
                 }
+                let builds = template.builds.iter().filter_map(|id| self.catalog.builds.get(id));
+                let unshared: Vec<_> =
+                    builds.filter_map(|it| it.product()).filter(|_| !public).collect();
+                unshared.into_iter().for_each(|it| self.drop_variants_of(it.cold, Some(team)));
                 self.store_template(TeamTemplate { public, ..template }, now);
+                Ok(())
+            }
+            MakeVariant { from, id, build } => self.make_variant(team, &from, id, build, now),
+            EndVariant { id, build, outcome } => {
+                self.end_variant(team, id, build, outcome, now);
                 Ok(())
             }
         }
@@ -278,13 +287,18 @@ impl Entry<'_> {
         let old = self.catalog.builds.get(&build.id).cloned();
         if old.as_deref() != Some(&build) {
             self.put(Row::Build(build.into()));
-            old.iter().flat_map(|old| old.pins()).for_each(|snapshot| self.release(snapshot));
+            old.iter().for_each(|old| self.release_product(old));
         }
     }
 
     fn forget_build(&mut self, id: BuildId) {
         let Some(build) = self.catalog.builds.get(&id).cloned() else { return };
         self.delete(Key::Build(id));
+        self.release_product(&build);
+    }
+
+    fn release_product(&mut self, build: &Build) {
+        build.product().into_iter().for_each(|it| self.drop_variants_of(it.cold, None));
         build.pins().for_each(|snapshot| self.release(snapshot));
     }
 }

@@ -31,9 +31,13 @@ impl Entry<'_> {
         }
         let resolved =
             self.catalog.resolve_create_source(&child.new_sandbox.team, template, spec, size)?;
+        let team = resolved.team.clone();
+        let variant = resolved.variant;
+        let now = options.now;
         self.new_sandboxes(&resolved, &[child], options)?
             .into_iter()
             .for_each(|sandbox| self.store(sandbox));
+        variant.into_iter().for_each(|id| self.note_variant_use(&team, id, now));
         Ok(())
     }
 

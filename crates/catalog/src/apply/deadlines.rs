@@ -1,5 +1,6 @@
 //! Sets deadlines and the policy that decides them, and acts on the deadlines that have passed:
-//! timeouts, retention, autosaves, and the expiry of snapshots, builds, cached items and claims.
+//! timeouts, retention, autosaves, and the expiry of snapshots, builds, cached items, variants and
+//! claims.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -113,6 +114,7 @@ impl Entry<'_> {
             match key {
                 Key::Build(id) => self.expire_build(id, now),
                 Key::Cached(team, key) => self.evict(team, key),
+                Key::Variant(team, id) => self.drop_variant(&team, id),
                 claim => self.delete(claim),
             }
         }

@@ -137,7 +137,10 @@ impl Entry<'_> {
         // A guest that fails twice from one save would do so for ever.
         let is_tried = |it: &Move| it.cause == Cause::Failover && it.to == save.snapshot;
         let has_failed_twice = has_failed && sandbox.last_move.as_ref().is_some_and(is_tried);
-        let restarts = policy.failover && !has_failed_twice;
+        // A save from before a change of size may be larger than the team's quotas now allow.
+        let has_size =
+            self.catalog.snapshot(save.snapshot).is_none_or(|it| it.shape == sandbox.shape);
+        let restarts = policy.failover && !has_failed_twice && has_size;
         self.return_to_save(sandbox, save, restarts, reason.to_string(), now);
     }
 

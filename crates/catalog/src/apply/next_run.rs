@@ -2,11 +2,13 @@
 
 use std::slice;
 
-use forkyard_model::{Contents, Epoch, SandboxId, SnapshotId, TokenDigest, UnixMillis, WorkerName};
+use forkyard_model::{
+    Contents, Epoch, SandboxId, Shape, SnapshotId, TokenDigest, UnixMillis, WorkerName,
+};
 
 use super::Entry;
 use super::deadlines::paused;
-use crate::{Cause, EndReason, Move, Rejection, RunOrigin, Sandbox, Save, Saves, State};
+use crate::{Cause, EndReason, Move, Rejection, RunOrigin, Sandbox, Save, Saves, Snapshot, State};
 
 /// What a resume and a rollback have in common.
 pub(super) struct NextRun {
@@ -88,6 +90,7 @@ impl Entry<'_> {
         &mut self,
         next_run: NextRun,
         contents: Contents,
+        shape: Option<Shape>,
     ) -> Result<(), Rejection> {
         let NextRun { id, epoch, request, worker, now, deadline } = next_run;
         let (sandbox, snapshot) = self.catalog.with_snapshot(&id)?;
@@ -100,11 +103,14 @@ impl Entry<'_> {
         if sandbox.epoch != epoch {
             return Err(Rejection::Overtaken(worker));
         }
-        self.catalog.check_resume_quotas(sandbox)?;
-        self.find_room(&[snapshot.cut_to(contents)], [&worker], None)?;
+        let contents = shape.map_or(contents, |_| Contents::DiskOnly);
+        let shape = shape.unwrap_or(sandbox.shape);
+        self.catalog.check_resume_quotas(sandbox, shape)?;
+        self.find_room(&[Snapshot { shape, ..snapshot.cut_to(contents) }], [&worker], None)?;
         let fallback = sandbox.paused_state(now);
         self.store(Sandbox {
             state: State::Running,
+            shape,
             worker,
             epoch: epoch.next(),
             running_since: now,
@@ -142,7 +148,7 @@ impl Entry<'_> {
         if checkpoint.is_some() && worker != old.worker {
             return Err(Rejection::NotDurable(to));
         }
-        self.catalog.check_resume_quotas(old)?;
+        self.catalog.check_resume_quotas(old, old.shape)?;
         self.find_room(slice::from_ref(target), [&worker], Some(old))?;
 
         let ordered = self.revision;

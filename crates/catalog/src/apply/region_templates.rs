@@ -87,6 +87,7 @@ impl Entry<'_> {
         // A worker chooses the first build that suits it, so the order must stay.
         template.snapshots.iter_mut().filter(|id| **id == old).for_each(|id| *id = new.id);
         template.editions.remove(&old);
+        self.drop_variants_of(old, None);
         let replaced = template.replaced.iter().copied().chain([old]);
         let (used, unused): (_, Vec<_>) =
             replaced.partition(|id| self.catalog.is_build_in_use(*id));

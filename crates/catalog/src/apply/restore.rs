@@ -58,6 +58,12 @@ impl Entry<'_> {
                 Row::Snapshot(ref snapshot) if snapshot.pending.is_none() => self.put(row),
                 Row::Team(_) | Row::ApiKey(_) | Row::Secret(_) | Row::Event(_) => self.put(row),
                 Row::TeamTemplate(_) | Row::Build(_) | Row::Cached(_) => self.put(row),
+                // This region has its own `base`, and no gateway here is making the old one's variants.
+                Row::Variant(ref it)
+                    if it.snapshot().is_some() && !old.index.builds.contains(&it.id.source) =>
+                {
+                    self.put(row)
+                }
                 Row::Volume(_) | Row::Node(_) | Row::ReservedTime(..) => self.put(row),
                 Row::Sandbox(sandbox) => self.put(Row::Sandbox(inherited(&sandbox).into())),
                 Row::Ended(ended) => self.put(Row::Ended(Ended { revision: Revision(0), ..ended })),

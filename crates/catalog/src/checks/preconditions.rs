@@ -100,13 +100,14 @@ impl Catalog {
         Ok(sandbox)
     }
 
-    /// The snapshot that a running sandbox started from, with the contents and compatibility that a
-    /// new capture of the sandbox would have.
+    /// The snapshot that a running sandbox started from, with the shape, contents and compatibility
+    /// that a new capture of the sandbox would have.
     pub(crate) fn next_capture(&self, id: &SandboxId) -> Result<Snapshot, Rejection> {
         let (sandbox @ Sandbox { worker, .. }, ancestor) = self.with_snapshot(id)?;
         let worker = self.worker(worker).ok_or_else(|| Rejection::WorkerSilent(worker.clone()))?;
         let compat = worker.offer.running(sandbox, ancestor);
-        Ok(Snapshot { compat, contents: Contents::Everything, ..ancestor.clone() })
+        let shape = sandbox.shape;
+        Ok(Snapshot { shape, compat, contents: Contents::Everything, ..ancestor.clone() })
     }
 
     /// The sandbox and its snapshot, if the sandbox runs at `epoch` and any worker can read the
@@ -123,7 +124,8 @@ impl Catalog {
         if snapshot.pending.is_some() {
             return Err(Rejection::NotDurable(snapshot.id));
         }
-        Ok((sandbox, snapshot.cut_to(sandbox.contents())))
+        let contents = sandbox.contents_of(snapshot);
+        Ok((sandbox, Snapshot { shape: sandbox.shape, contents, ..snapshot.clone() }))
     }
 
     /// The checkpoint or kept snapshot `to`, if the sandbox can go back to it.

@@ -65,10 +65,15 @@ impl Catalog {
         check_stored(team, self.team(team)?.quotas.stored_bytes, self.usage(team).stored_bytes)
     }
 
-    /// Whether a sandbox that is at rest may run again. Any other sandbox has its share already.
-    pub(crate) fn check_resume_quotas(&self, sandbox: &Sandbox) -> Result<(), Rejection> {
+    /// Whether a sandbox that is at rest may run again, in that shape. Any other sandbox has its
+    /// share already.
+    pub(crate) fn check_resume_quotas(
+        &self,
+        sandbox: &Sandbox,
+        shape: Shape,
+    ) -> Result<(), Rejection> {
         match sandbox.is_at_rest() {
-            true => self.check_runs(&sandbox.team, 1, sandbox.shape),
+            true => self.check_runs(&sandbox.team, 1, shape),
             false => Ok(()),
         }
     }

@@ -10,7 +10,7 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{BuildOutput, Catalog, Rejection, Requester, Sandbox, Snapshot};
+use crate::{BuildOutput, Catalog, Rejection, Requester, Sandbox, Snapshot, VariantId};
 
 /// A sandbox that is yet to be placed. The requester chooses its id and token, so that a repeated
 /// request is recognised.
@@ -60,6 +60,8 @@ pub(crate) struct ResolvedSource<'a> {
     pub team: TeamName,
     pub template: TemplateName,
     pub parent: Option<&'a SandboxId>,
+    /// The variant of the template that `builds` has, if the request is for another size.
+    pub variant: Option<VariantId>,
     spec: Arc<Spec>,
 }
 
@@ -144,6 +146,7 @@ impl Catalog {
             team: team.clone(),
             template: sandbox.template.clone(),
             parent: Some(&sandbox.id),
+            variant: None,
             spec: sandbox.spec.clone(),
         })
     }
@@ -162,11 +165,7 @@ impl Catalog {
         for mount in &spec.mounts {
             self.volume(&Requester::Team(team.clone()), mount.volume)?;
         }
-        let size_error = resolved.builds.iter().find_map(|build| size.check(build.shape).err());
-        resolved.builds.retain(|build| size.check(build.shape).is_ok());
-        if let Some(size_error) = size_error.filter(|_| resolved.builds.is_empty()) {
-            return Err(size_error.into());
-        }
+        self.resize_source(&mut resolved, name, size)?;
         let inherited = std::mem::replace(&mut resolved.spec, spec.clone());
         for (name, value) in &inherited.env {
             Arc::make_mut(&mut resolved.spec)
@@ -178,7 +177,7 @@ impl Catalog {
     }
 
     /// Resolves the name of `base`, of a kept snapshot or of a team's template, or the id of a
-    /// cached step that a build goes on from.
+    /// snapshot that a build goes on from or a variant is being made from.
     fn resolve_name(&self, team: &TeamName, name: &SnapshotName) -> Option<ResolvedSource<'_>> {
         let fresh = |builds, template: &TemplateName| {
             let team = team.clone();
@@ -189,6 +188,7 @@ impl Catalog {
                 team,
                 template,
                 parent: None,
+                variant: None,
                 spec: Arc::default(),
             })
         };
@@ -202,7 +202,8 @@ impl Catalog {
             let warm = self.snapshot(warm).filter(|warm| self.has_a_worker(warm));
             fresh(vec![warm.or(self.snapshot(cold))?.clone()], &build.template)
         } else {
-            let step = self.pinned(team, name.as_str().parse().ok()?)?;
+            let id = name.as_str().parse().ok()?;
+            let step = self.pinned(team, id).or_else(|| self.source_in_making(team, id))?;
             fresh(vec![step.clone()], &TemplateName::base())
         }
     }

@@ -24,7 +24,7 @@ pub struct RoomRequest {
 pub enum Purpose {
     Create { team: TeamName, template: SnapshotName, size: Size },
     Fork { team: TeamName, source: Source, children: usize },
-    Resume { contents: Contents },
+    Resume { contents: Contents, size: Size },
 }
 
 /// The room that a [`RoomRequest`] needs, by the catalog of one moment.
@@ -45,9 +45,10 @@ impl Demand {
     pub fn of(request: &RoomRequest, Planner { catalog, .. }: Planner) -> Option<Self> {
         let RoomRequest { sandbox, placement, purpose } = request;
         let (team, builds, runs, parent) = match purpose {
-            Purpose::Resume { contents } => {
+            Purpose::Resume { contents, size } => {
                 let (paused, snapshot) = catalog.with_snapshot(sandbox).ok()?;
-                let builds = paused.is_at_rest().then(|| vec![snapshot.cut_to(*contents)])?;
+                let build = catalog.at_size(snapshot.cut_to(*contents), *size).ok()?;
+                let builds = paused.is_at_rest().then(|| vec![build])?;
                 (&paused.team, builds, 1, None)
             }
             _ if catalog.is_known_sandbox(sandbox) => return None,

@@ -13,7 +13,7 @@ use forkyard_model::{
 };
 
 use crate::leader::placement::{Candidate, Search};
-use crate::{Catalog, Child, Command, Leases, NewSandbox, Rejection, Source};
+use crate::{Catalog, Child, Command, Leases, NewSandbox, Rejection, Snapshot, Source, VariantId};
 
 type Plan = Result<Option<Command>, Rejection>;
 
@@ -42,8 +42,11 @@ impl Planner<'_> {
         if self.catalog.is_created(new_sandbox, made_by)? {
             return Ok(None);
         }
-        let resolved =
-            self.catalog.resolve_create_source(&new_sandbox.team, template, spec, size)?;
+        let resolved = self.catalog.resolve_create_source(&new_sandbox.team, template, spec, size);
+        if let Err(Rejection::NoVariant(missing)) = &resolved {
+            self.check_could_boot(missing.id, &new_sandbox.id)?;
+        }
+        let resolved = resolved?;
         resolved.specs(self.catalog, [new_sandbox].into_iter())?;
         let mut candidates =
             self.candidates(&resolved.builds, Search::for_one(&new_sandbox.id, placement));
@@ -60,6 +63,19 @@ impl Planner<'_> {
             now: self.now,
             deadline: self.now + lifetime,
         }))
+    }
+
+    /// Refuses a variant that no worker could ever boot, before any gateway begins to make it.
+    fn check_could_boot(self, variant: VariantId, sandbox: &SandboxId) -> Result<(), Rejection> {
+        let source = self.catalog.snapshot(variant.source).into_iter();
+        let disks =
+            source.map(|it| Snapshot { shape: variant.shape, ..it.cut_to(Contents::DiskOnly) });
+        let disks: Vec<_> = disks.collect();
+        let mut candidates = self.candidates(&disks, Search::for_one(sandbox, Placement::Auto));
+        match candidates.take(Candidate::score) {
+            Err(unsuitable @ Rejection::NoSuitableWorker(_)) => Err(unsuitable),
+            _ => Ok(()),
+        }
     }
 
     pub fn fork(
@@ -113,6 +129,7 @@ impl Planner<'_> {
         id: &SandboxId,
         request: u64,
         contents: Contents,
+        size: Size,
         lifetime: Duration,
         placement: Placement,
     ) -> Plan {
@@ -123,10 +140,13 @@ impl Planner<'_> {
         let epoch = sandbox.epoch;
         let now = self.now;
         let deadline = self.now + lifetime;
+        let mut shape = None;
         let worker = if self.catalog.settled(id)?.is_paused() {
-            self.catalog.check_resume_quotas(sandbox)?;
+            let build = self.catalog.at_size(snapshot.cut_to(contents), size)?;
+            self.catalog.check_resume_quotas(sandbox, build.shape)?;
+            shape = Some(build.shape).filter(|shape| *shape != sandbox.shape);
             let home = &snapshot.origin;
-            let builds = [snapshot.cut_to(contents)];
+            let builds = [build];
             let mut candidates = self.candidates(&builds, Search::for_one(id, placement));
             candidates.take(|c| match placement {
                 Placement::Spread => c.headroom(),
@@ -146,6 +166,7 @@ impl Planner<'_> {
             request,
             worker,
             contents,
+            shape,
             now,
             deadline,
         }))
@@ -182,7 +203,7 @@ impl Planner<'_> {
             },
         };
         let target = self.catalog.rollback_target(sandbox, to)?;
-        self.catalog.check_resume_quotas(sandbox)?;
+        self.catalog.check_resume_quotas(sandbox, sandbox.shape)?;
         // On a worker that is cut off, the old run would go on serving any gateway that has not
         // heard of the rollback.
         let worker = self.catalog.worker(&sandbox.worker);

@@ -45,7 +45,7 @@ impl Offer {
     /// run's VMM can outlive an upgrade of the worker, so the answer may describe the worker as it
     /// was before.
     pub(crate) fn running(&self, sandbox: &Sandbox, ancestor: &Snapshot) -> Compat {
-        let has_booted = ancestor.contents.cut_to(sandbox.contents()) == Contents::DiskOnly;
+        let has_booted = sandbox.contents_of(ancestor) == Contents::DiskOnly;
         match sandbox.started_under.as_deref().filter(|(epoch, _)| *epoch == sandbox.epoch) {
             Some((_, then)) if has_booted || then.needs.is_some() => then.clone(),
             Some(_) => ancestor.compat.clone(),

@@ -17,7 +17,7 @@ use crate::state::groups::Groups;
 use crate::state::team_totals::{self, TeamTotals, encoded_bytes};
 use crate::{
     Backup, BlobClaim, Build, Cached, EndReason, Ended, Event, Hold, Inode, Item, Key, Node, Role,
-    Sandbox, Secret, Snapshot, TeamTemplate, Template, Volume,
+    Sandbox, Secret, Snapshot, TeamTemplate, Template, Variant, VariantId, Volume,
 };
 
 /// Selects sandboxes by their team, and by whether they are at rest. A `None` selects all.
@@ -92,11 +92,14 @@ pub(crate) struct Indexes {
     pub templates_of: Groups<TeamName, TemplateName>,
     pub public: BTreeMap<TemplateName, TeamName>,
     pub open_builds: Groups<TeamName, BuildId>,
-    /// How many builds and cached steps use each snapshot.
+    /// How many builds, cached steps and variants use each snapshot.
     pub pins: BTreeMap<SnapshotId, u32>,
     pub cache_by_last_use: Groups<TeamName, (UnixMillis, CacheKey)>,
+    pub variants_by_last_use: Groups<TeamName, (UnixMillis, VariantId)>,
+    /// The variants that boot each snapshot's disk.
+    pub variants_of: Groups<SnapshotId, (TeamName, VariantId)>,
     pub claims_of: Groups<TeamName, BlobId>,
-    /// When each open build, cached item and claim ends by itself.
+    /// When each open build, cached item, variant and claim ends by itself.
     pub row_deadlines: BTreeSet<(UnixMillis, Key)>,
     pub volumes_of: Groups<TeamName, (VolumeName, VolumeId)>,
     pub mounted_by: Groups<VolumeId, SandboxId>,
@@ -195,6 +198,16 @@ impl Indexes {
             Item::Step(snapshot) => count_uses(&mut self.pins, snapshot, present),
             Item::Upload(blob) => self.blob(team, blob, present),
         }
+    }
+
+    pub fn variant(&mut self, variant: &Variant, present: bool) {
+        let Variant { team, id, used_at, .. } = variant;
+        self.count_bytes(team, variant, present);
+        self.variants_by_last_use.set_member(team.clone(), (*used_at, *id), present);
+        self.variants_of.set_member(id.source, (team.clone(), *id), present);
+        let deadline = (variant.deadline(), Key::Variant(team.clone(), *id));
+        set_member(&mut self.row_deadlines, deadline, present);
+        variant.snapshot().into_iter().for_each(|it| count_uses(&mut self.pins, it, present));
     }
 
     pub fn claim(&mut self, BlobClaim { id, team, until }: &BlobClaim, present: bool) {

@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     ApiKey, Backup, BlobClaim, Build, Cached, Ended, Event, Hold, Inode, Item, Node, RestoreOrigin,
-    Sandbox, Secret, Snapshot, Staged, Team, TeamTemplate, Template, Volume, Worker,
+    Sandbox, Secret, Snapshot, Staged, Team, TeamTemplate, Template, Variant, VariantId, Volume,
+    Worker,
 };
 
 /// Large rows are behind an `Arc`, so that copying out the whole catalog delays no commit for long.
@@ -49,6 +50,7 @@ pub enum Row {
     #[serde(rename = "Spent")]
     ReservedTime(TeamName, ReservedTime),
     Staged(Arc<Staged>),
+    Variant(Variant),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -80,6 +82,7 @@ pub enum Key {
     #[serde(rename = "Spent")]
     ReservedTime(TeamName),
     Staged(u32),
+    Variant(TeamName, VariantId),
 }
 
 impl Row {
@@ -119,6 +122,7 @@ impl Row {
             Self::Node(node) => Key::Node(node.volume, node.inode),
             Self::ReservedTime(team, _) => Key::ReservedTime(team.clone()),
             Self::Staged(piece) => Key::Staged(piece.number),
+            Self::Variant(variant) => Key::Variant(variant.team.clone(), variant.id),
         }
     }
 }

@@ -10,6 +10,8 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::Snapshot;
+
 /// How many of its requests a sandbox remembers. A repeat that is overtaken by more requests than
 /// this is taken for a new request.
 const REQUESTS_REMEMBERED: usize = 16;
@@ -25,6 +27,7 @@ pub struct Sandbox {
     /// The snapshot that the run started from or, while the sandbox is paused, that its next run
     /// will.
     pub snapshot: SnapshotId,
+    /// The shape is that of `snapshot`, except in a run that has booted its disk at another size.
     pub shape: Shape,
     pub spec: Arc<Spec>,
     /// The last entry that changed the network policy, or a secret that the policy names.
@@ -124,9 +127,13 @@ impl Sandbox {
         }
     }
 
-    /// How much of its snapshot the sandbox's run asked for.
-    pub(crate) fn contents(&self) -> Contents {
-        self.run_origin.map_or(Contents::Everything, |run_origin| run_origin.contents)
+    /// How much the sandbox's run takes of `snapshot`, which it starts from.
+    pub(crate) fn contents_of(&self, snapshot: &Snapshot) -> Contents {
+        match self.run_origin {
+            _ if self.shape != snapshot.shape => Contents::DiskOnly,
+            Some(run_origin) => snapshot.contents.cut_to(run_origin.contents),
+            None => snapshot.contents,
+        }
     }
 
     /// The snapshots that must outlive this row.

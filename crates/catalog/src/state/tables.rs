@@ -17,8 +17,8 @@ use forkyard_model::{
 use crate::state::indexes::Indexes;
 use crate::{
     ApiKey, Backup, BlobClaim, Build, Cached, Ended, Event, Hold, Inode, Key, Node, Rejection,
-    RestoreOrigin, Row, Sandbox, Secret, Snapshot, Staged, Team, TeamTemplate, Template, Volume,
-    Worker,
+    RestoreOrigin, Row, Sandbox, Secret, Snapshot, Staged, Team, TeamTemplate, Template, Variant,
+    VariantId, Volume, Worker,
 };
 
 /// A write that a copy of the rows must make in order to follow the catalog.
@@ -59,6 +59,7 @@ pub struct Catalog {
     pub(crate) team_templates: BTreeMap<(TeamName, TemplateName), TeamTemplate>,
     pub(crate) builds: BTreeMap<BuildId, Arc<Build>>,
     pub(crate) cache: BTreeMap<(TeamName, CacheKey), Cached>,
+    pub(crate) variants: BTreeMap<(TeamName, VariantId), Variant>,
     pub(crate) claims: BTreeMap<BlobId, BlobClaim>,
     pub(crate) volumes: BTreeMap<VolumeId, Volume>,
     pub(crate) nodes: BTreeMap<(VolumeId, Inode), Arc<Node>>,
@@ -180,6 +181,7 @@ impl Catalog {
             .chain(self.team_templates.values().cloned().map(Row::TeamTemplate))
             .chain(self.builds.values().cloned().map(Row::Build))
             .chain(self.cache.values().cloned().map(Row::Cached))
+            .chain(self.variants.values().cloned().map(Row::Variant))
             .chain(self.claims.values().cloned().map(Row::BlobClaim))
             .chain(self.volumes.values().cloned().map(Row::Volume))
             .chain(self.nodes.values().cloned().map(Row::Node))
@@ -251,6 +253,10 @@ impl Catalog {
                 self.index.cached(&it, true);
                 self.cache.insert((it.team.clone(), it.key), it);
             }
+            Row::Variant(it) => {
+                self.index.variant(&it, true);
+                self.variants.insert((it.team.clone(), it.id), it);
+            }
             Row::BlobClaim(it) => {
                 self.index.claim(&it, true);
                 self.claims.insert(it.id, it);
@@ -302,6 +308,9 @@ impl Catalog {
             Key::Build(id) => self.builds.remove(id).map(|it| index.build(&it, false)),
             Key::Cached(team, key) => {
                 self.cache.remove(&(team.clone(), *key)).map(|it| index.cached(&it, false))
+            }
+            Key::Variant(team, id) => {
+                self.variants.remove(&(team.clone(), *id)).map(|it| index.variant(&it, false))
             }
             Key::BlobClaim(id) => self.claims.remove(id).map(|it| index.claim(&it, false)),
             Key::Volume(id) => self.volumes.remove(id).map(|it| index.volume(&it, false)),

@@ -89,7 +89,7 @@ impl Catalog {
         self.workers().any(|worker| !worker.silent && snapshot.suits(&worker.offer))
     }
 
-    /// The snapshot, if it is the team's and a build or the build cache uses it.
+    /// The snapshot, if it is the team's and a build, the build cache or a variant uses it.
     pub(crate) fn pinned(&self, team: &TeamName, id: SnapshotId) -> Option<&Snapshot> {
         let found = self.snapshot(id).filter(|_| self.index.pins.contains_key(&id));
         found.filter(|snapshot| snapshot.team.as_ref() == Some(team))

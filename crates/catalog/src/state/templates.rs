@@ -9,6 +9,8 @@ use forkyard_model::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::VariantId;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TeamTemplate {
     pub team: TeamName,
@@ -148,6 +150,7 @@ pub enum TemplateChange {
         key: CacheKey,
         item: Item,
     },
+    /// Forgets the team's cache and its variants.
     Prune,
     Tag {
         target: SnapshotName,
@@ -160,6 +163,19 @@ pub enum TemplateChange {
     Share {
         name: TemplateName,
         public: bool,
+    },
+    /// Takes or renews the lease to make a variant of the template `from`. From format level 2.
+    MakeVariant {
+        from: SnapshotName,
+        id: VariantId,
+        build: BuildId,
+    },
+    /// Ends that lease. A kept snapshot becomes the variant, and stops being kept. With no outcome,
+    /// any gateway may try again at once.
+    EndVariant {
+        id: VariantId,
+        build: BuildId,
+        outcome: Option<Result<SnapshotId, BuildFailure>>,
     },
 }
 

@@ -11,7 +11,7 @@ use crate::region::*;
 const RUNNER: u64 = 1;
 
 impl Region {
-    fn template(&mut self, change: TemplateChange) -> Result<(), Rejection> {
+    pub fn template(&mut self, change: TemplateChange) -> Result<(), Rejection> {
         self.apply(Command::Template { team: self.team.clone(), change, now: self.now() }).result
     }
 
@@ -38,7 +38,7 @@ impl Region {
         self.template(TemplateChange::End { build, runner: RUNNER, outcome, log: None }).unwrap();
     }
 
-    fn build_app(&mut self) -> SnapshotId {
+    pub fn build_app(&mut self) -> SnapshotId {
         let build = self.request();
         let step = self.step();
         self.end(build, Ok(step));

@@ -26,13 +26,13 @@ fn a_key_gives_the_same_sandbox_or_a_conflict() {
 }
 
 #[test]
-fn a_size_is_that_of_the_template_or_refused() {
+fn at_the_first_format_level_a_size_is_that_of_the_template_or_refused() {
     let mut region = Region::even(&["a"], 1);
     let new_sandbox = region.new_sandbox();
     let base = called("base");
     let spec = Arc::default();
     let plan = |vcpus, memory_mib| {
-        let size = Size { vcpus, memory_mib };
+        let size = Size { vcpus, memory_mib, ..Size::default() };
         region.planner().create(&new_sandbox, &base, &spec, size, None, MINUTE, Auto)
     };
     assert!(plan(Some(1), Some(512)).unwrap().is_some());

@@ -24,6 +24,7 @@ mod queue;
 mod quotas;
 mod region;
 mod rollback;
+mod sizes;
 mod stories;
 mod teams;
 mod unconfirmed;

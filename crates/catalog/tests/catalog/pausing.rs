@@ -114,7 +114,14 @@ fn of_two_resumes_at_once_the_second_only_puts_off_the_deadline() {
     let (mut region, sandbox) = running();
     region.pause(&sandbox);
     let plans = [(1, 2), (2, 3), (3, 1)].map(|(request, minutes)| {
-        region.planner().resume(&sandbox.id, request, Everything, MINUTE * minutes, Placement::Auto)
+        region.planner().resume(
+            &sandbox.id,
+            request,
+            Everything,
+            Size::default(),
+            MINUTE * minutes,
+            Placement::Auto,
+        )
     });
     plans.into_iter().for_each(|plan| region.commit(plan.unwrap().unwrap()));
     let Sandbox { epoch, last_request, deadline, .. } = region.current(&sandbox);

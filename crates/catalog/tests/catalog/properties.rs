@@ -187,7 +187,14 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
         Act::Replace => planner.replace(&id?, sandbox?.epoch, placement).ok()??,
         Act::Pause => Command::Pause { id: id?, snapshot: fresh, contents, now },
         Act::Resume => planner
-            .resume(&paused.or(sandbox)?.id, request, contents, lifetime, placement)
+            .resume(
+                &paused.or(sandbox)?.id,
+                request,
+                contents,
+                Size::default(),
+                lifetime,
+                placement,
+            )
             .ok()??,
         Act::Keep => {
             let name = pick(["x", "y", ""], detail)?.parse().ok();

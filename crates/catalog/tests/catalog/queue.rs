@@ -201,7 +201,7 @@ fn a_resume_is_called_without_room_once_its_sandbox_has_ended() {
     let paused = leader.region.create(Placement::Auto).unwrap();
     leader.region.pause(&paused);
     leader.ask("one", 1);
-    let purpose = Purpose::Resume { contents: Contents::Everything };
+    let purpose = Purpose::Resume { contents: Contents::Everything, size: Size::default() };
     let room = RoomRequest { sandbox: paused.id.clone(), placement: Placement::Auto, purpose };
     let resume = Request { room, children: Vec::new() };
     let ticket = leader.join(resume.clone()).unwrap();

@@ -58,7 +58,8 @@ fn a_paused_sandbox_gives_back_its_processors_and_memory_and_needs_them_to_run_a
         region.keep(&first, "saved");
         region.rollback(&first, Some(called("saved"))).unwrap();
         region.pause(&first);
-        let late = region.planner().resume(&first.id, 999, Everything, MINUTE, Auto);
+        let late =
+            region.planner().resume(&first.id, 999, Everything, Size::default(), MINUTE, Auto);
         let second = region.create(Auto).unwrap();
         is_over(region.apply(late.unwrap().unwrap()).result, words);
         is_over(region.rollback(&first, Some(called("saved"))), words);

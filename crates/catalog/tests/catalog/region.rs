@@ -240,8 +240,14 @@ impl Region {
     }
 
     pub fn resume(&mut self, sandbox: &Sandbox, contents: Contents) -> Result<Sandbox, Rejection> {
-        let plan =
-            self.planner().resume(&sandbox.id, self.revision, contents, MINUTE, Placement::Auto);
+        let plan = self.planner().resume(
+            &sandbox.id,
+            self.revision,
+            contents,
+            Size::default(),
+            MINUTE,
+            Placement::Auto,
+        );
         plan?.into_iter().for_each(|command| self.commit(command));
         Ok(self.current(sandbox))
     }

@@ -33,11 +33,8 @@ impl Api {
         request: CreateRequest,
     ) -> Result<Answer<Sandbox>> {
         let template_id = Some(from.map_or("base", SnapshotName::as_str).to_owned());
-        let request = self.with_body(
-            Method::POST,
-            "/v2/sandboxes",
-            &CreateRequest { template_id, ..request },
-        );
+        // The first create at a new size waits for a variant of the template to be stored.
+        let request = self.slow_post("/v2/sandboxes", &CreateRequest { template_id, ..request });
         self.call(request.header(PLACEMENT_HEADER, placement.as_str())).await
     }
 
@@ -78,6 +75,10 @@ impl Api {
     pub async fn connect(&self, id: &SandboxId, timeout: Option<u64>) -> Result<Answer<Sandbox>> {
         let body =
             ConnectRequest { timeout: timeout.map(signed_seconds), ..ConnectRequest::default() };
+        self.resume(id, body).await
+    }
+
+    pub async fn resume(&self, id: &SandboxId, body: ConnectRequest) -> Result<Answer<Sandbox>> {
         self.call(self.slow_post(&format!("/v2/sandboxes/{id}/connect"), &body)).await
     }
 

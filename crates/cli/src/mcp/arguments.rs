@@ -10,7 +10,7 @@ use crate::client::sandboxes::Pairs;
 pub const MAX_COMMAND_SECONDS: u64 = 3600;
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Create {
     /// A template, or a snapshot's name or id. The default, `base`, is Debian with Python and git.
     #[schemars(with = "Option<String>")]
@@ -21,6 +21,14 @@ pub struct Create {
     /// Labels that `list` can filter by.
     #[serde(default)]
     pub metadata: Pairs,
+    /// Processors. Each size defaults to that of `from`, and the first use of a new size is slower.
+    pub cpus: Option<u32>,
+    /// Memory, in MiB.
+    pub memory_mib: Option<u32>,
+    /// Disk, in MiB. It can only grow.
+    pub disk_mib: Option<u32>,
+    /// Let a snapshot start at another size, with its files but without its processes and memory.
+    pub reboot: Option<bool>,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -41,6 +41,10 @@ impl Server {
         let request = CreateRequest {
             env_vars: Some(Hidden(new.env)),
             metadata: Some(new.metadata),
+            cpu_count: new.cpus,
+            memory_mb: new.memory_mib,
+            disk_size_mb: new.disk_mib,
+            reboot: new.reboot,
             timeout: Some(signed_seconds(self.options.timeout)),
             auto_pause: Some(true),
             paused_retention_seconds: Some(signed_seconds(self.options.retention)),

@@ -22,6 +22,8 @@ pub struct Create {
     #[arg(short, long, value_name = "NAME:PATH", value_parser = mount)]
     volume: Vec<(String, String)>,
     #[command(flatten)]
+    size: SizeOptions,
+    #[command(flatten)]
     start: StartOptions,
     /// Pause it when its time is up, in place of ending it
     #[arg(long)]
@@ -53,6 +55,36 @@ pub struct StartOptions {
     pub placement: Option<Placement>,
 }
 
+/// What `create`, `run` and `resume` share.
+#[derive(clap::Args)]
+pub struct SizeOptions {
+    /// Its processors [default: those of what it starts from]
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u32>,
+    /// Its memory [default: that of what it starts from]
+    #[arg(long, value_name = "MIB")]
+    pub memory_mib: Option<u32>,
+    /// Its disk, which can only grow [default: that of what it starts from]
+    #[arg(long, value_name = "MIB")]
+    pub disk_mib: Option<u32>,
+    /// Give up the processes and memory of a snapshot or a pause, as a new size requires
+    #[arg(long)]
+    pub reboot: bool,
+}
+
+impl SizeOptions {
+    /// A create that asks for this size and nothing else.
+    pub fn request(&self) -> CreateRequest {
+        CreateRequest {
+            cpu_count: self.cpus,
+            memory_mb: self.memory_mib,
+            disk_size_mb: self.disk_mib,
+            reboot: self.reboot.then_some(true),
+            ..CreateRequest::default()
+        }
+    }
+}
+
 impl Create {
     pub async fn run(self) -> Result<()> {
         let mounts = self.volume.into_iter().map(|(name, path)| VolumeMount { name, path });
@@ -66,7 +98,7 @@ impl Create {
             paused_retention_seconds: self.retention.map(signed_seconds),
             checkpoints: self.checkpoints,
             volume_mounts: Some(mounts.collect()),
-            ..CreateRequest::default()
+            ..self.size.request()
         };
         let api = self.shared.api()?;
         let create =

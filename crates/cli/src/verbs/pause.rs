@@ -1,9 +1,12 @@
 //! `pause` and `resume`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use forkyard_api_types::ConnectRequest;
 use forkyard_model::SandboxId;
 use serde_json::json;
 
+use super::create::SizeOptions;
+use crate::client::signed_seconds;
 use crate::options::{Shared, seconds};
 use crate::terminal::{Progress, note};
 
@@ -26,6 +29,8 @@ pub struct Resume {
     #[arg(short, long, value_name = "TIME", value_parser = seconds)]
     timeout: Option<u64>,
     #[command(flatten)]
+    size: SizeOptions,
+    #[command(flatten)]
     shared: Shared,
 }
 
@@ -43,7 +48,20 @@ impl Pause {
 impl Resume {
     pub async fn run(self) -> Result<()> {
         let api = self.shared.api()?;
-        let resumed = api.connect(&self.id, self.timeout);
+        let SizeOptions { cpus, memory_mib, disk_mib, reboot } = self.size;
+        // The API would leave a running sandbox as it is, and report success.
+        if reboot || cpus.or(memory_mib).or(disk_mib).is_some() {
+            let is_paused = api.detail(&self.id).await?.is_paused();
+            ensure!(is_paused, "sandbox {} is running; pause it to reboot or resize it", self.id);
+        }
+        let request = ConnectRequest {
+            timeout: self.timeout.map(signed_seconds),
+            memory: reboot.then_some(false),
+            cpu_count: cpus,
+            memory_mb: memory_mib,
+            disk_size_mb: disk_mib,
+        };
+        let resumed = api.resume(&self.id, request);
         self.shared.report(&Progress::during("Resuming", resumed).await?, String::new)
     }
 }

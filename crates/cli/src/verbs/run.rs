@@ -22,6 +22,7 @@ use tokio::net::unix::pipe;
 use tokio::time::{sleep, timeout};
 use tokio_util::io::ReaderStream;
 
+use super::create::SizeOptions;
 use super::exec::{Collected, CommandArgs};
 use super::working_tree::WorkingTree;
 use crate::client::command::{CommandOptions, CommandOutcome};
@@ -47,6 +48,8 @@ pub struct Run {
     #[arg(long, value_name = "TIME", default_value = "1m", value_parser = seconds)]
     linger: u64,
     #[command(flatten)]
+    size: SizeOptions,
+    #[command(flatten)]
     job: CommandArgs,
 }
 
@@ -57,7 +60,7 @@ impl Run {
         let request = CreateRequest {
             timeout: Some(signed_seconds(self.linger.max(MIN_FIRST_TIMEOUT_SECONDS))),
             metadata: Some([("run".to_owned(), self.job.command[0].clone())].into()),
-            ..CreateRequest::default()
+            ..self.size.request()
         };
         let mut stop = pin!(signals::interruption()?);
         let create = api.create(self.from.as_ref(), Placement::Auto, request);

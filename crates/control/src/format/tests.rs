@@ -5,8 +5,8 @@ use std::fmt::Debug;
 
 use forkyard_catalog::*;
 use forkyard_model::{
-    Actor, BackupId, ClusterId, Encryption, KeyRef, RequestId, Revision, Sealed, SealingKeyId,
-    SnapshotId, Trace, UnixMillis,
+    Actor, BackupId, BuildId, ClusterId, Encryption, KeyRef, RequestId, Revision, Sealed,
+    SealingKeyId, Shape, Size, SnapshotId, TeamName, Trace, UnixMillis,
 };
 use serde::de::IgnoredAny;
 
@@ -132,6 +132,40 @@ fn the_mark_of_an_unconfirmed_start_keeps_its_bytes() {
     check_plain("v2-unconfirmed-commands.hex", &unconfirmed());
 }
 
+/// A variant's row in each state, and the commands that carry a size.
+fn sizes() -> (Vec<Row>, Vec<Command>) {
+    let shape = Shape { vcpus: 2, memory_mib: 1024, disk_mib: 8192 };
+    let id = VariantId { source: SnapshotId([1; 16]), shape };
+    let snapshot = SnapshotId([2; 16]);
+    let build = BuildId::from_bytes([3; 16]);
+    let now = UnixMillis(4);
+    let failure = BuildFailure { step: None, message: "exit 1".into(), sealed_message: None };
+    let states = [
+        VariantState::Making { build, until: now },
+        VariantState::Ready(snapshot),
+        VariantState::Failed { build, failure, until: now },
+    ];
+    let row = |state| Row::Variant(Variant { team: TeamName::default(), id, state, used_at: now });
+    let changes = [
+        TemplateChange::MakeVariant { from: "app".parse().unwrap(), id, build },
+        TemplateChange::EndVariant { id, build, outcome: Some(Ok(snapshot)) },
+    ];
+    let changes =
+        changes.map(|change| Command::Template { team: TeamName::default(), change, now });
+    let mut resume = commands().into_iter().find(|it| it.name() == "resume").unwrap();
+    if let Command::Resume { shape: new, .. } = &mut resume {
+        *new = Some(shape);
+    }
+    (states.map(row).into(), changes.into_iter().chain([resume]).collect())
+}
+
+#[test]
+fn variants_and_sizes_keep_their_bytes() {
+    let (rows, commands) = sizes();
+    let size = Size { disk_mib: Some(8192), may_boot: true, ..Size::default() };
+    check_plain("v2-sizes.hex", &[(rows, commands, size)]);
+}
+
 /// The stored names of the variants of an enum that are not among `values`.
 fn missing<T: Serialize + DeserializeOwned + Debug>(values: &[T]) -> Vec<String> {
     let refusal = decode::<T>("", &encode(&"?").unwrap()).unwrap_err().to_string();
@@ -150,7 +184,7 @@ fn missing<T: Serialize + DeserializeOwned + Debug>(values: &[T]) -> Vec<String>
 #[test]
 fn the_fixtures_have_every_command_and_every_row() {
     let commands = [commands(), recovery(), encryption(), unconfirmed(), checkpoints()].concat();
-    let rows = [rows(), replay(&recovery()), replay(&encryption())].concat();
+    let rows = [rows(), replay(&recovery()), replay(&encryption()), sizes().0].concat();
     assert_eq!([missing(&commands), missing(&rows)].concat(), [""; 0]);
     assert_eq!(missing(&[Cause::Drain]), ["Failover", "Lost"]);
 }

@@ -75,12 +75,12 @@ impl Node {
         request: Resume,
     ) -> Answer<Located> {
         let room = request.room_request();
-        let Resume { id, token, request, lifetime, contents, placement, max_run } = request;
+        let Resume { id, token, request, lifetime, contents, size, placement, max_run } = request;
         check_lifetime(lifetime)?;
         self.renew_token(context, &id, token).await?;
         self.decide_in_turn(context, &room, |plan| {
             let lifetime = plan.catalog.cut_lifetime(&id, lifetime, max_run, plan.now);
-            plan.resume(&id, request, contents, lifetime, placement)
+            plan.resume(&id, request, contents, size, lifetime, placement)
         })
         .await?;
         let located = self.replica.catalog().located(&id)?;

@@ -169,6 +169,7 @@ fn name(key: &Key) -> Vec<u8> {
         Key::TeamTemplate(team, name) => format!("team-template/{team}/{name}"),
         Key::Build(id) => format!("build/{id}"),
         Key::Cached(team, key) => format!("cached/{team}/{key}"),
+        Key::Variant(team, id) => format!("variant/{team}/{id}"),
         Key::BlobClaim(id) => format!("claim/{id}"),
         Key::Volume(id) => format!("volume/{id}"),
         Key::Node(volume, inode) => format!("node/{volume}/{inode}"),

@@ -25,7 +25,16 @@ fn resume(sandbox: &Sandbox, request: u64) -> Resume {
     let token = sandbox.token;
     let contents = Contents::Everything;
     let placement = Placement::Auto;
-    Resume { id, token, request, lifetime: FOREVER, contents, placement, max_run: None }
+    Resume {
+        id,
+        token,
+        request,
+        lifetime: FOREVER,
+        contents,
+        size: Default::default(),
+        placement,
+        max_run: None,
+    }
 }
 
 #[tokio::test]

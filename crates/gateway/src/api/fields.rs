@@ -1,8 +1,10 @@
 //! Fields that several requests have.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use forkyard_model::Contents;
+use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS, TEMPLATE_DISK_MIB};
+use forkyard_model::{Contents, Size};
 use serde_json::Value;
 
 use super::{Answer, Api};
@@ -27,6 +29,30 @@ pub fn parse_retention(field: &str, seconds: Option<i64>) -> Answer<Option<Durat
         _ => Err(ApiError::bad_request(format_args!(
             "{field} of {seconds} is out of range: use 1 to {MAX_KEPT_SECONDS}, or null for no end"
         ))),
+    }
+}
+
+/// Checks the vCPUs, the memory and the disk that a request asks for, each under its field's name.
+pub fn parse_size([vcpus, memory, disk]: [(&str, Option<u32>); 3]) -> Answer<Size> {
+    Ok(Size {
+        vcpus: in_range(vcpus, BASE_VCPUS)?,
+        memory_mib: in_range(memory, BASE_MEMORY_MIB)?.map(|mib| mib.next_multiple_of(2)),
+        disk_mib: in_range(disk, TEMPLATE_DISK_MIB)?,
+        may_boot: false,
+    })
+}
+
+pub fn in_range(
+    (field, value): (&str, Option<u32>),
+    range: RangeInclusive<u32>,
+) -> Answer<Option<u32>> {
+    match value {
+        Some(value) if !range.contains(&value) => Err(ApiError::bad_request(format_args!(
+            "{field} of {value} is out of range: use {} to {}",
+            range.start(),
+            range.end()
+        ))),
+        _ => Ok(value),
     }
 }
 

@@ -51,7 +51,7 @@ pub async fn describe(
     let job = Job::new(services, BuildId::nil(), BuildOptions::default()).await?;
     // The work has a task of its own, so that a client which hangs up leaves no sandbox behind.
     let task = async move {
-        let builder = BuildSandbox::new(&job);
+        let builder = job.builder();
         let described = timeout(DESCRIBE_WITHIN, job.describe(&builder, base)).await;
         builder.clear().await;
         described.map_err(step_error)?

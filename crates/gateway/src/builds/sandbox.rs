@@ -20,15 +20,17 @@ use forkyard_agent_protocol::envd::{Base64, Code};
 use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_agent_protocol::streamed::{MessageError, Messages};
 use forkyard_catalog::{BUILD_LEASE, Item, TemplateChange};
-use forkyard_model::{CacheKey, Contents, Placement, Policy, SandboxId, Size, SnapshotId};
+use forkyard_model::{BuildId, CacheKey, Contents, Placement, Policy, SandboxId, Size, SnapshotId};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use tokio::io::AsyncRead;
 use tokio::time::sleep;
 use tokio_util::io::ReaderStream;
 
-use super::{BuildRunner, Job, RENEW_EVERY, StepError, cache_key, step_error};
-use crate::operations::{CreateOptions, NewNetwork, NewSnapshot};
+use super::log::Log;
+use super::{RENEW_EVERY, StepError, cache_key, step_error};
+use crate::operations::{CreateOptions, NewNetwork, NewSnapshot, Operations, Outcome};
+use crate::proxy::Proxy;
 
 /// The key of a builder's metadata that names its build.
 const METADATA_KEY: &str = "forkyard.build";
@@ -38,13 +40,21 @@ const SNAPSHOT_TTL: Duration = Duration::from_secs(600);
 pub type Archive = Pin<Box<dyn AsyncRead + Send>>;
 
 pub struct BuildSandbox<'a> {
-    job: &'a Job,
+    operations: &'a Arc<Operations>,
+    proxy: &'a Arc<Proxy>,
+    build: BuildId,
+    log: &'a Log,
     sandbox: Mutex<Option<SandboxId>>,
 }
 
 impl<'a> BuildSandbox<'a> {
-    pub fn new(job: &'a Job) -> Self {
-        Self { job, sandbox: Mutex::default() }
+    pub fn new(
+        operations: &'a Arc<Operations>,
+        proxy: &'a Arc<Proxy>,
+        build: BuildId,
+        log: &'a Log,
+    ) -> Self {
+        Self { operations, proxy, build, log, sandbox: Mutex::default() }
     }
 
     /// Keeps renewing the sandbox's timeout. The timeout is short, so that the sandbox does not
@@ -54,19 +64,19 @@ impl<'a> BuildSandbox<'a> {
             sleep(RENEW_EVERY).await;
             let sandbox = self.sandbox.lock().clone();
             if let Some(id) = sandbox {
-                _ = self.job.services.operations.set_timeout(id, self.lifetime()).await;
+                _ = self.operations.set_timeout(id, self.lifetime()).await;
             }
         }
     }
 
     fn lifetime(&self) -> Duration {
-        self.job.services.operations.default_lifetime().min(BUILD_LEASE * 3)
+        self.operations.default_lifetime().min(BUILD_LEASE * 3)
     }
 
     pub async fn clear(&self) {
         let sandbox = self.sandbox.lock().take();
         if let Some(id) = sandbox {
-            _ = self.job.services.operations.kill(id).await;
+            _ = self.operations.kill(id).await;
         }
     }
 
@@ -86,14 +96,14 @@ impl<'a> BuildSandbox<'a> {
 
     /// Makes a sandbox whose agent runs steps as this release means them.
     async fn open(&self, at: SnapshotId) -> Result<(SandboxId, ImageConfig), StepError> {
-        let id = self.create(at).await?;
+        let id = self.create(at, Size::default()).await?;
         if let Some(config) = self.describe(&id).await? {
             return Ok((id, config));
         }
-        self.job.log.info("its agent is of an earlier release, so it boots again from its disk");
+        self.log.info("its agent is of an earlier release, so it boots again from its disk");
         let disk = self.keep(id, cache_key::of_step(at, "disk")?, Contents::DiskOnly).await?;
         self.clear().await;
-        let id = self.create(disk).await?;
+        let id = self.create(disk, Size::default()).await?;
         let config = self.describe(&id).await?.ok_or_else(|| {
             StepError("its worker runs an earlier release than this gateway; build again once the workers are upgraded".into())
         })?;
@@ -114,20 +124,21 @@ impl<'a> BuildSandbox<'a> {
         }
     }
 
-    async fn create(&self, at: SnapshotId) -> Result<SandboxId, StepError> {
+    /// Makes the sandbox from `at`. The builder must have none yet.
+    pub async fn create(&self, at: SnapshotId, size: Size) -> Outcome<SandboxId> {
         let new = CreateOptions {
             template: at.into(),
-            metadata: [(METADATA_KEY.into(), self.job.build.to_string())].into(),
+            metadata: [(METADATA_KEY.into(), self.build.to_string())].into(),
             env: [(IN_A_BUILD.into(), "1".into())].into(),
             policy: Policy { private_preview: true, ..Policy::default() },
             network: NewNetwork::default(),
             mounts: Vec::new(),
-            size: Size::default(),
+            size,
             lifetime: self.lifetime(),
             placement: Placement::Auto,
             idempotency: None,
         };
-        let id = self.job.services.operations.create(new).await?.located.sandbox.id;
+        let id = self.operations.create(new).await?.located.sandbox.id;
         Ok(self.sandbox.lock().insert(id).clone())
     }
 
@@ -162,9 +173,8 @@ impl<'a> BuildSandbox<'a> {
         id: &SandboxId,
         body: Body,
     ) -> Result<Messages<BodyDataStream>, StepError> {
-        let BuildRunner { proxy, operations, .. } = &self.job.services;
         let request = Request::post(build::PATH).body(body).map_err(step_error)?;
-        let answer = proxy.send_for(operations, id, AGENT_PORT, request).await?;
+        let answer = self.proxy.send_for(self.operations, id, AGENT_PORT, request).await?;
         Ok(Messages::new(answer.into_body().into_data_stream()))
     }
 
@@ -173,7 +183,7 @@ impl<'a> BuildSandbox<'a> {
         let mut guest_state = None;
         loop {
             match reports.next().await {
-                Ok(Some(Report::Output(Base64(bytes)))) => self.job.log.output(&bytes),
+                Ok(Some(Report::Output(Base64(bytes)))) => self.log.output(&bytes),
                 Ok(Some(Report::Done(done))) => guest_state = Some(done),
                 Ok(None) => return guest_state.ok_or_else(|| stopped_answering(id)),
                 Ok(Some(Report::Described(_))) | Err(MessageError::Cut) => {
@@ -200,11 +210,17 @@ impl<'a> BuildSandbox<'a> {
         key: CacheKey,
         contents: Contents,
     ) -> Result<SnapshotId, StepError> {
-        let operations = &self.job.services.operations;
-        let new = NewSnapshot { contents, name: None, ttl: SNAPSHOT_TTL };
-        let id = operations.snapshot(sandbox, new).await?.snapshot.id;
-        operations.change_template(TemplateChange::Cache { key, item: Item::Step(id) }).await?;
+        let id = self.snapshot(sandbox, contents).await?;
+        self.operations
+            .change_template(TemplateChange::Cache { key, item: Item::Step(id) })
+            .await?;
         Ok(id)
+    }
+
+    /// Takes a snapshot that is kept until a step's cache or a variant takes it over.
+    pub async fn snapshot(&self, sandbox: SandboxId, contents: Contents) -> Outcome<SnapshotId> {
+        let new = NewSnapshot { contents, name: None, ttl: SNAPSHOT_TTL };
+        Ok(self.operations.snapshot(sandbox, new).await?.snapshot.id)
     }
 }
 

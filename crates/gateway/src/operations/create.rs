@@ -19,6 +19,7 @@ use super::room::Ordered;
 use super::{NewNetwork, OperationError, Operations, Outcome, Started, failed_write};
 use crate::stats;
 
+#[derive(Clone)]
 pub struct CreateOptions {
     /// The name of a template, or the name or id of a kept snapshot.
     pub template: SnapshotName,
@@ -35,6 +36,7 @@ pub struct CreateOptions {
 }
 
 /// Two creates with the same API key and the same idempotency key are one create.
+#[derive(Clone)]
 pub struct Idempotency {
     pub api_key: Vec<u8>,
     pub key: Vec<u8>,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_catalog::Rejection;
-use forkyard_model::{Contents, Epoch, Placement, Policy, SandboxId};
+use forkyard_model::{Contents, Epoch, Placement, Policy, SandboxId, Size};
 use forkyard_rpc::ControlError;
 use forkyard_rpc::control::Located;
 use parking_lot::Mutex;
@@ -91,8 +91,9 @@ impl Operations {
     pub async fn wake(self: &Arc<Self>, id: SandboxId, policy: Policy) -> Outcome<Located> {
         self.detached(|this| async move {
             let lifetime = this.lifetime_to_start(policy);
-            let (located, _) =
-                this.resume(id, lifetime, Contents::Everything, Placement::Auto).await?;
+            let (located, _) = this
+                .resume(id, lifetime, Contents::Everything, Size::default(), Placement::Auto)
+                .await?;
             this.begin_idling(&located).await;
             Ok(located)
         })

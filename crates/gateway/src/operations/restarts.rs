@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use forkyard_catalog::{Rejection, Sandbox, State};
 use forkyard_gateway_core::Visibility;
-use forkyard_model::{Contents, Placement, SandboxId, SnapshotName};
+use forkyard_model::{Contents, Placement, SandboxId, Size, SnapshotName};
 use forkyard_rpc::control::{Located, Resume, Rollback, SetTimeout};
 
 use super::{OperationError, Operations, Outcome, Started};
@@ -23,6 +23,7 @@ impl Operations {
         id: SandboxId,
         lifetime: Duration,
         contents: Contents,
+        size: Size,
         placement: Placement,
     ) -> Outcome<(Located, bool)> {
         self.check_lifetime(lifetime)?;
@@ -37,6 +38,7 @@ impl Operations {
                     request,
                     lifetime,
                     contents,
+                    size,
                     placement,
                     max_run: this.max_lifetime,
                 };

@@ -44,6 +44,15 @@ impl Operations {
         BuildFailure { step: failure.step, message, sealed_message }
     }
 
+    pub fn open_failure(&self, build: BuildId, failure: &BuildFailure) -> String {
+        let BuildFailure { message, sealed_message, .. } = failure;
+        self.sealing.open_text(
+            Purpose::BuildFailure(build),
+            message.clone(),
+            sealed_message.as_ref(),
+        )
+    }
+
     pub async fn templates(&self) -> Outcome<Vec<TemplateView>> {
         Ok(self.control.templates(ListTemplates { team: self.team.clone(), called: None }).await?)
     }
@@ -61,10 +70,8 @@ impl Operations {
 
     pub async fn build(&self, template: &TemplateName, id: BuildId) -> Outcome<Build> {
         let mut build = self.control.build(GetBuild { team: self.team.clone(), id }).await?;
-        if let BuildState::Failed(BuildFailure { message, sealed_message, .. }) = &mut build.state {
-            let text = std::mem::take(message);
-            *message =
-                self.sealing.open_text(Purpose::BuildFailure(id), text, sealed_message.as_ref());
+        if let BuildState::Failed(failure) = &mut build.state {
+            failure.message = self.open_failure(id, failure);
         }
         Ok(Some(build)
             .filter(|it| it.template == *template)

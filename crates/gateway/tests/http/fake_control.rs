@@ -229,7 +229,11 @@ impl Faked for FakeControl {
     }
 
     fn resume(&self, request: Request<Resume>) -> Reply<Located> {
-        self.lead(request, |state, Resume { id, lifetime, .. }| {
+        self.lead(request, |state, Resume { id, lifetime, size, .. }| {
+            let sandbox = state.find(&id)?.sandbox;
+            if sandbox.is_paused() {
+                size.check(sandbox.shape)?;
+            }
             state.set_deadline(id, UnixMillis(0) + lifetime, true)
         })
     }

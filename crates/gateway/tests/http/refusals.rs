@@ -113,8 +113,9 @@ async fn missing_features_are_refused_by_name_and_their_defaults_accepted() {
         (json!({"volumeMounts": [{"name": "a", "readOnly": true}]}), "readOnly"),
         (json!({"iam": {"tokens": {"a": {}}}}), "iam"),
         (json!({"gpu": 1}), "gpu"),
-        (json!({"cpuCount": 2}), "cpuCount"),
-        (json!({"memoryMB": 1024}), "memoryMB"),
+        (json!({"cpuCount": 0}), "cpuCount of 0 is out of range"),
+        (json!({"memoryMB": u32::MAX}), "memoryMB of 4294967295 is out of range"),
+        (json!({"diskSizeMB": 131_073}), "use 4096 to 131072"),
     ] {
         region.post("/v2/sandboxes", body).await.refused(400, name);
     }

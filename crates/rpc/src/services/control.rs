@@ -103,6 +103,9 @@ pub struct Resume {
     pub lifetime: Duration,
     /// `DiskOnly` boots from the disk of a snapshot that has memory too.
     pub contents: Contents,
+    /// The size that a paused sandbox is to have. Only a run that boots can change it.
+    #[serde(default)]
+    pub size: Size,
     pub placement: Placement,
     /// Caps the deadline of a sandbox that is running, as in [`SetTimeout`].
     pub max_run: Option<Duration>,

@@ -4,18 +4,17 @@ pub mod recipe;
 pub mod status;
 
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 
 use axum::Json;
 use forkyard_api_types::{BuildRequest, RequestedBuild, StartBuildRequest};
 use forkyard_catalog::{Build, BuildOptions, TemplateChange};
-use forkyard_model::limits::{BASE_MEMORY_MIB, BASE_VCPUS, TEMPLATE_DISK_MIB};
-use forkyard_model::{SnapshotName, Tag, TemplateName};
+use forkyard_model::limits::TEMPLATE_DISK_MIB;
+use forkyard_model::{Size, SnapshotName, Tag, TemplateName};
 use http::StatusCode;
 
 use super::tags::tags_of;
 use crate::api::extract::{Object, PathParameters};
-use crate::api::fields::refuse_any;
+use crate::api::fields::{in_range, parse_size, refuse_any};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
 use crate::builds::{self, BuildRunner};
@@ -28,7 +27,7 @@ pub async fn request_build(
     api: Api,
     Object(request): Object<BuildRequest>,
 ) -> Answer<(StatusCode, Json<RequestedBuild>)> {
-    let fixed = "a sandbox has the size of its template";
+    let fixed = "a template has no largest size, and any create may ask for another";
     refuse_any([
         (
             "maxCpuCount",
@@ -48,19 +47,15 @@ pub async fn request_build(
     let mut tags: BTreeSet<_> =
         tags_of(request.tags.unwrap_or_default())?.into_iter().chain(tag).collect();
     tags.extend(tags.is_empty().then(Tag::default));
-    let build_options = BuildOptions {
-        vcpus: in_range("cpuCount", request.cpu_count, BASE_VCPUS)?,
-        memory_mib: in_range("memoryMB", request.memory_mb, BASE_MEMORY_MIB)?
-            .map(|mib| mib.next_multiple_of(2)),
-        disk_mib: in_range("diskSizeMB", request.disk_size_mb, TEMPLATE_DISK_MIB)?,
-        free_disk_mib: in_range(
-            "minFreeDiskMb",
-            request.min_free_disk_mb,
-            0..=*TEMPLATE_DISK_MIB.end(),
-        )?
-        .unwrap_or(0),
-        tags,
-    };
+    let Size { vcpus, memory_mib, disk_mib, .. } = parse_size([
+        ("cpuCount", request.cpu_count),
+        ("memoryMB", request.memory_mb),
+        ("diskSizeMB", request.disk_size_mb),
+    ])?;
+    let free_disk_mib =
+        in_range(("minFreeDiskMb", request.min_free_disk_mb), 0..=*TEMPLATE_DISK_MIB.end())?
+            .unwrap_or(0);
+    let build_options = BuildOptions { tags, vcpus, memory_mib, disk_mib, free_disk_mib };
     // A gateway that has no store fails here, before the client uploads anything.
     api.operations.access().await?;
     let build = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
@@ -79,17 +74,6 @@ pub async fn request_build(
         tags,
     };
     Ok((StatusCode::ACCEPTED, Json(requested)))
-}
-
-fn in_range(field: &str, value: Option<u32>, range: RangeInclusive<u32>) -> Answer<Option<u32>> {
-    match value {
-        Some(value) if !range.contains(&value) => Err(ApiError::bad_request(format_args!(
-            "{field} of {value} is out of range: use {} to {}",
-            range.start(),
-            range.end()
-        ))),
-        _ => Ok(value),
-    }
 }
 
 /// Start a build, once its files are uploaded

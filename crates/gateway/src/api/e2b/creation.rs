@@ -10,9 +10,10 @@ use http::{HeaderMap, StatusCode};
 use super::answers::started_sandbox;
 use super::{autosave, network, volumes};
 use crate::api::extract::{IDEMPOTENCY_HEADER, Object, PlacementHeader};
-use crate::api::fields::{contents, is_set, parse_retention, refuse_any};
+use crate::api::fields::{contents, is_set, parse_retention, parse_size, refuse_any};
 use crate::api::{Answer, Api};
 use crate::api_error::ApiError;
+use crate::builds::variants;
 use crate::caller::API_KEY_HEADER;
 use crate::operations::{CreateOptions, Idempotency};
 
@@ -33,6 +34,11 @@ pub async fn create(
     Object(request): Object<CreateRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
     let policy = policy(&request)?;
+    let size = parse_size([
+        ("cpuCount", request.cpu_count),
+        ("memoryMB", request.memory_mb),
+        ("diskSizeMB", request.disk_size_mb),
+    ])?;
     let template = request.template_id.unwrap_or_else(|| TemplateName::base().to_string());
     let new = CreateOptions {
         template: template.parse().map_err(|error| {
@@ -51,12 +57,12 @@ pub async fn create(
             .flatten()
             .map(volumes::parse_mount)
             .collect::<Answer<_>>()?,
-        size: Size { vcpus: request.cpu_count, memory_mib: request.memory_mb },
+        size: Size { may_boot: request.reboot == Some(true), ..size },
         lifetime: api.lifetime(request.timeout)?,
         placement,
         idempotency: idempotency(&headers)?,
     };
-    let started = api.operations.create(new).await?;
+    let started = variants::create(&api.operations, &api.proxy, new).await?;
     Ok((StatusCode::CREATED, Json(started_sandbox(&api, started))))
 }
 

@@ -6,14 +6,13 @@ use axum::Json;
 use forkyard_api_types::{
     ConnectRequest, ErrorBody, PauseRequest, RetentionRequest, Sandbox, TimeoutRequest,
 };
-use forkyard_catalog::State;
-use forkyard_model::{Setting, Size};
+use forkyard_model::Setting;
 use http::StatusCode;
 
 use super::answers::summary;
 use super::guest_metrics;
 use crate::api::extract::{Id, Object, PlacementHeader};
-use crate::api::fields::{contents, parse_retention};
+use crate::api::fields::{contents, parse_retention, parse_size};
 use crate::api::{Answer, Api};
 
 /// Set a running sandbox's timeout, sooner or later than before
@@ -72,15 +71,13 @@ pub async fn connect(
     Object(request): Object<ConnectRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
     let lifetime = api.lifetime(request.timeout)?;
-    let size = Size { vcpus: request.cpu_count, memory_mib: request.memory_mb };
-    if size != Size::default() {
-        let sandbox = api.operations.get(id.clone()).await?.sandbox;
-        if sandbox.state != State::Running {
-            size.check(sandbox.shape)?;
-        }
-    }
+    let size = parse_size([
+        ("cpuCount", request.cpu_count),
+        ("memoryMB", request.memory_mb),
+        ("diskSizeMB", request.disk_size_mb),
+    ])?;
     let contents = contents(request.memory);
-    let (located, resumed) = api.operations.resume(id, lifetime, contents, placement).await?;
+    let (located, resumed) = api.operations.resume(id, lifetime, contents, size, placement).await?;
     let status = if resumed { StatusCode::CREATED } else { StatusCode::OK };
     Ok((status, Json(Sandbox { summary: summary(&api, &located), timings: None })))
 }

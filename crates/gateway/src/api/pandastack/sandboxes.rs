@@ -18,7 +18,9 @@ use utoipa::ToSchema;
 use super::lifecycle::{self, Change};
 use super::{Answer, Api, Region, agent, whole_list};
 use crate::api::extract::{Id, Object};
+use crate::api::fields::parse_size;
 use crate::api_error::ApiError;
+use crate::builds::variants;
 use crate::operations::{CreateOptions, NewNetwork, Started};
 
 /// What the Python and JavaScript SDKs send for a user who names no template.
@@ -39,6 +41,12 @@ pub struct CreateRequest {
     /// With true, the sandbox hibernates when its TTL passes, and does not end.
     persistent: Option<bool>,
     metadata: Option<BTreeMap<String, String>>,
+    /// The sandbox has this many vCPUs. This and the next two default to the template's size.
+    cpu: Option<u32>,
+    memory_mb: Option<u32>,
+    disk_mb: Option<u32>,
+    /// With true, a snapshot of another size boots from its disk, without its processes and memory.
+    reboot: Option<bool>,
     /// Volumes are not supported in this API, so the list must be empty.
     volumes: Option<Vec<Value>>,
 }
@@ -100,11 +108,18 @@ impl From<Started> for Sandbox {
     responses((status = 201, description = "The sandbox is ready", body = Sandbox)),
 )]
 pub async fn create(
-    Api(Region { operations, .. }): Api,
+    Api(Region { operations, proxy, .. }): Api,
     Object(request): Object<CreateRequest>,
 ) -> Answer<(StatusCode, Json<Sandbox>)> {
-    let CreateRequest { template, from_snapshot, ttl_seconds, persistent, metadata, volumes } =
-        request;
+    let size = parse_size([
+        ("cpu", request.cpu),
+        ("memory_mb", request.memory_mb),
+        ("disk_mb", request.disk_mb),
+    ])?;
+    let size = Size { may_boot: request.reboot == Some(true), ..size };
+    let CreateRequest {
+        template, from_snapshot, ttl_seconds, persistent, metadata, volumes, ..
+    } = request;
     if volumes.is_some_and(|volumes| !volumes.is_empty()) {
         return Err(ApiError::bad_request(
             "volumes are not supported in this API; mount them through E2B's, or leave them out",
@@ -121,12 +136,12 @@ pub async fn create(
             policy,
             network: NewNetwork::default(),
             mounts: Vec::new(),
-            size: Size::default(),
+            size,
             lifetime: operations.lifetime_to_start(policy),
             placement: Placement::Auto,
             idempotency: None,
         };
-        Answer::Ok(operations.create(new).await)
+        Answer::Ok(variants::create(&operations, &proxy, new).await)
     };
     let base = TemplateName::base();
     let name = from_snapshot.as_deref().or(template.as_deref()).unwrap_or(base.as_str());

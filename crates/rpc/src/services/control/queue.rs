@@ -49,7 +49,7 @@ impl Fork {
 
 impl Resume {
     pub fn room_request(&self) -> RoomRequest {
-        let purpose = Purpose::Resume { contents: self.contents };
+        let purpose = Purpose::Resume { contents: self.contents, size: self.size };
         RoomRequest { sandbox: self.id.clone(), placement: self.placement, purpose }
     }
 }
