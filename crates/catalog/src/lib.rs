@@ -39,7 +39,8 @@ pub use leader::memory::{
     MAX_NAMED_TO_MOVE, MemoryReport, VMM_BYTES, WorkerMemory, expected_bytes,
 };
 pub use leader::planner::Planner;
-pub use leader::queue::{MAX_QUEUED, NotQueued, Queue, Ticket};
+pub use leader::proposed_runs::ProposedRuns;
+pub use leader::queue::{NotQueued, Queue, Ticket};
 pub use query::MAX_BATCH_ROWS;
 pub use query::counts::RegionCounts;
 pub use query::family::{Family, FamilyMember, LiveSandbox, SizedSnapshot};

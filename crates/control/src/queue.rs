@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use forkyard_catalog::{Command, NotQueued, Planner, Queue, Rejection, RoomRequest, Ticket};
+use forkyard_catalog::{
+    Command, NotQueued, Planner, ProposedRuns, Queue, Rejection, RoomRequest, Ticket,
+};
 use forkyard_rpc::control::{Answer, AwaitTurn, MAX_PATIENCE, Refusal, Turn};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -26,6 +28,7 @@ const REST_FACTOR: u32 = 10;
 #[derive(Default)]
 pub struct SharedQueue {
     state: Mutex<State>,
+    proposed: Mutex<ProposedRuns>,
     /// Signals that a request has joined, or that a turn has ended.
     changed: Notify,
 }
@@ -53,6 +56,15 @@ impl Drop for Place<'_> {
         {
             stats::left_queue(exit, Some(self.leadership.age().saturating_sub(since)));
         }
+    }
+}
+
+/// Takes a request's runs out of the count of proposed runs, even if the request is dropped.
+struct Proposing<'a>(&'a Mutex<ProposedRuns>, &'a RoomRequest);
+
+impl Drop for Proposing<'_> {
+    fn drop(&mut self) {
+        self.0.lock().remove(&self.1.sandbox);
     }
 }
 
@@ -103,10 +115,12 @@ impl Node {
         plan: impl Fn(Planner) -> Result<Option<Command>, Rejection>,
     ) -> Answer<()> {
         let leadership = self.leading()?;
-        let SharedQueue { state, changed } = &leadership.queue;
+        let SharedQueue { state, proposed, changed } = &leadership.queue;
+        let _proposing = Proposing(proposed, request);
         let admitted = |planner: Planner| {
             let Some(command) = plan(planner)? else { return Ok(None) };
             state.lock().queue.admit(planner, request, &command)?;
+            proposed.lock().add(planner, request, &command)?;
             Ok(Some(command))
         };
         let outcome = self.decide(context, admitted).await;
@@ -123,7 +137,7 @@ impl Node {
 
 /// Calls each waiting request when its turn comes.
 pub async fn call_waiting_requests(node: &Node, leadership: &Leadership) -> Infallible {
-    let SharedQueue { state, changed } = &leadership.queue;
+    let SharedQueue { state, changed, .. } = &leadership.queue;
     loop {
         let began = Instant::now();
         let (is_empty, has_called) = leadership.plan(&node.replica.catalog(), |planner| {

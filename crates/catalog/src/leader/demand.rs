@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use forkyard_model::{
-    Contents, Placement, Resources, SandboxId, Size, SnapshotName, TeamName, WorkerName,
+    Contents, Placement, Resources, SandboxId, Shape, Size, SnapshotName, TeamName, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::leader::placement::{Candidate, Search};
-use crate::{Planner, Snapshot, Source, Worker, expected_bytes};
+use crate::{Command, Planner, Snapshot, Source, Worker, expected_bytes};
 
 /// The parts of a request that decide its placement. A waiting request leaves its metadata and
 /// variables with its gateway, so that a long queue costs the leader little memory.
@@ -30,6 +30,7 @@ pub enum Purpose {
 /// The room that a [`RoomRequest`] needs, by the catalog of one moment.
 pub(super) struct Demand {
     pub team: TeamName,
+    pub shape: Shape,
     /// The memory and vCPUs of all the runs together.
     pub total: Resources,
     sandbox: SandboxId,
@@ -66,6 +67,7 @@ impl Demand {
         let in_all = |each: u32| u64::from(each).saturating_mul(runs as u64);
         Some(Self {
             team: team.clone(),
+            shape,
             total: Resources { vcpus: in_all(shape.vcpus), memory_mib: in_all(shape.memory_mib) },
             sandbox: sandbox.clone(),
             builds,
@@ -119,5 +121,15 @@ impl Demand {
     fn search(&self) -> Search<'_> {
         let one = Search::for_one(&self.sandbox, self.placement);
         Search { runs: self.runs, home: self.home.as_ref(), ..one }
+    }
+}
+
+/// The worker of each run that a create, a fork or a resume orders.
+pub(super) fn placed_on(command: &Command) -> Vec<&WorkerName> {
+    match command {
+        Command::Create { child, .. } => vec![&child.worker],
+        Command::Fork { children, .. } => children.iter().map(|child| &child.worker).collect(),
+        Command::Resume { worker, .. } => vec![worker],
+        _ => Vec::new(),
     }
 }

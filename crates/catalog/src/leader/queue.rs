@@ -20,11 +20,11 @@ use std::time::Duration;
 
 use forkyard_model::{Resources, SandboxId, TeamName, WorkerName};
 
-use crate::leader::demand::Demand;
+use crate::leader::demand::{Demand, placed_on};
 use crate::{Command, Planner, Rejection, RoomRequest, Worker, share_of};
 
 /// The most requests that wait at once. A team may have half of the places that the others leave.
-pub const MAX_QUEUED: u64 = 2048;
+const MAX_QUEUED: u64 = 2048;
 
 /// How long the next call waits for the last request that was called. A gateway that has stalled
 /// delays the queue by no more than this for each of its requests.
@@ -174,12 +174,7 @@ impl Queue {
         }
         let Some(demand) = Demand::of(request, planner) else { return Ok(()) };
         let now = planner.term_age;
-        let workers = match command {
-            Command::Create { child, .. } => rows(planner, [&child.worker]),
-            Command::Fork { children, .. } => rows(planner, children.iter().map(|it| &it.worker)),
-            Command::Resume { worker, .. } => rows(planner, [worker]),
-            _ => return Ok(()),
-        };
+        let workers = rows(planner, placed_on(command));
         let called = self.called(&request.sandbox);
         let rank = match called {
             Some(ticket) => self.rank(&self.waiters[&ticket]),

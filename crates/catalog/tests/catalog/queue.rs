@@ -222,3 +222,25 @@ fn a_team_has_half_of_the_places_that_the_others_leave() {
     });
     assert_eq!(places, [1024, 512, 256]);
 }
+
+#[test]
+fn plans_that_are_made_together_do_not_take_the_same_memory() {
+    let mut leader = Leader::of(&["a"], 8);
+    let room_bytes = 3 * expected_bytes(Resources::default().plus(SHAPE));
+    let totals = WorkerMemory { budget_bytes: 1 << 30, ..WorkerMemory::default() };
+    let report = MemoryReport { totals, room_bytes, ..MemoryReport::default() };
+    leader.region.renew("a", &[]);
+    leader.region.leases.record_memory(&name("a"), Some(report), UnixMillis(0));
+    let [first, second, third] = [2, 2, 1].map(|width| {
+        let Request { room, children } = leader.request("one", width, Placement::Auto);
+        let source = Source::Named(called("base"));
+        let plan = leader.region.planner().fork(&source, BASE, &children, MINUTE, room.placement);
+        (room, plan.unwrap().unwrap())
+    });
+    let mut proposed = ProposedRuns::default();
+    proposed.add(leader.region.planner(), &first.0, &first.1).unwrap();
+    let overtaken = proposed.add(leader.region.planner(), &second.0, &second.1);
+    assert_eq!(overtaken, Err(Rejection::Overtaken(name("a"))));
+    leader.region.commit(first.1);
+    assert_eq!(proposed.add(leader.region.planner(), &third.0, &third.1), Ok(()));
+}
