@@ -96,17 +96,26 @@ pub async fn pager(config: &str) -> Result<(), Error> {
     // The pager's series are served on its worker's page. A label tells them apart, because both
     // processes count traffic with the store.
     let recorder = init_process(format!("{}/pager", config.worker), &[("process", "pager")])?;
-    let trim_heap = || mimalloc::collect(true);
-    forkyard_pager::run(config, move || recorder.render(), trim_heap).await.map_err(role_error)
+    forkyard_pager::run(config, move || recorder.render()).await.map_err(role_error)
 }
 
 fn init_process(name: String, labels: &[(&str, &str)]) -> Result<Recorder, Error> {
     logging::init(name.clone());
     traces::export(&name);
     raise_open_file_limit();
+    std::thread::spawn(give_back_free_memory);
     let recorder = Recorder::install(labels)?;
     forkyard_store::describe_metrics();
     Ok(recorder)
+}
+
+/// The allocator returns freed memory to the kernel only in the course of later frees, so a node
+/// that falls idle would keep the most that it ever had.
+fn give_back_free_memory() {
+    loop {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        mimalloc::collect(true);
+    }
 }
 
 /// The usual soft limit, 1,024, is a few dozen sandboxes' worth of sockets and layers.

@@ -88,12 +88,10 @@ fn signed(bytes: u64) -> i64 {
 }
 
 impl Budget {
-    /// `trim_heap` gives the allocator's free memory back to the kernel.
     pub fn start(
         limits: MemoryLimits,
         snapshots: Arc<LocalSnapshots>,
         spill: SpillSpace,
-        trim_heap: fn(),
     ) -> Result<Arc<Self>, Error> {
         let budget = Arc::new(Self {
             limits,
@@ -105,7 +103,7 @@ impl Budget {
             status: Mutex::default(),
         });
         let action = "start a thread for the memory budget";
-        let reclaimer = reclaim::Reclaimer::new(budget.clone(), Handle::current(), trim_heap);
+        let reclaimer = reclaim::Reclaimer::new(budget.clone(), Handle::current());
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
         let reclaimer = thread("reclaimer").spawn(|| reclaimer.run()).context(action)?;
         let watched = budget.clone();

@@ -48,12 +48,10 @@ pub fn isolate() -> io::Result<()> {
     forkyard_sys::namespace::private_mounts()
 }
 
-/// Prints one line when it is ready, and serves until it is of no more use. `trim_heap` gives the
-/// allocator's free memory back to the kernel.
+/// Prints one line when it is ready, and serves until it is of no more use.
 pub async fn run(
     config: Config,
     render_metrics: impl Fn() -> String + Send + Sync + 'static,
-    trim_heap: fn(),
 ) -> Result<(), Error> {
     stats::describe();
     let store = Store::open(&config.store.parse::<Location>()?, &config.region)?;
@@ -77,7 +75,7 @@ pub async fn run(
         config.memory.spill_bytes,
         config.reserve_bytes.saturating_add(disk::BALLAST_BYTES),
     );
-    let budget = budget::Budget::start(config.memory, snapshots.clone(), spill, trim_heap)?;
+    let budget = budget::Budget::start(config.memory, snapshots.clone(), spill)?;
 
     let service = service::Service::new(&config, snapshots, budget, Box::new(render_metrics))?;
     let socket: PathBuf = config.dir.join(SOCKET_NAME);

@@ -59,7 +59,7 @@ pub trait GuestMemory: Send + Sync {
     /// [`Capture::replacement_layer`] says what stands for it.
     fn copy(&self, capture: &Capture) -> Result<(), Error>;
 
-    /// Whether the pager can take private pages away from the VMM, with the next two calls.
+    /// Whether the pager can take private pages away from the VMM, with the next three calls.
     fn can_shrink(&self) -> bool {
         false
     }
@@ -73,6 +73,11 @@ pub trait GuestMemory: Send + Sync {
     /// Frees the VM's own copy of the pages in `within` that are the same in `base`.
     fn drop_clean(&self, _within: Range<Page>, _base: &Extents) -> Result<(), Error> {
         Ok(())
+    }
+
+    /// Moves an emulator's translated code into a layer, and returns where all of it now is.
+    fn drop_code(&self, _snapshots: &LocalSnapshots) -> Result<Extents, Error> {
+        Ok(Extents::default())
     }
 
     /// Marks `pages` as cold, and returns how many of those that come from layers were not yet.

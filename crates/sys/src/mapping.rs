@@ -58,6 +58,12 @@ const REPORT: u8 = 3;
 const MAP_ZEROS: u8 = 4;
 /// Drops the pages in ranges, and keeps their mappings.
 const DROP: u8 = 5;
+/// Does as `ATTACH` and `DROP` do, for an emulator's translated code, which it leaves as it is.
+const ATTACH_CODE: u8 = 6;
+const DROP_CODE: u8 = 7;
+
+/// An emulator is given less than this for its translated code.
+const MAX_CODE_BYTES: u64 = 256 << 20;
 
 pub const REPORT_BYTES: usize = 8;
 
@@ -122,25 +128,42 @@ impl Mapper {
 
     /// Returns where the guest's `pages` start in the VMM, and the VMM's userfaultfd.
     pub fn attach(&mut self, pages: u32) -> io::Result<(u64, Userfault)> {
-        let address = self.find_placeholder(pages)?;
-        let body = [encode(std::slice::from_ref(&(0..pages))), address.to_le_bytes().into()];
-        let userfault = self.ask(ATTACH, &body.concat(), Some(Userfault::device()?.as_fd()))?;
-        Ok((address, userfault.ok_or(Errno::PROTO)?.into()))
+        let placeholders = self.mappings(|line| line.ends_with(PLACEHOLDER))?;
+        let is_guests = |it: &Range<u64>| it.end - it.start == u64::from(pages) * PAGE_BYTES;
+        let address = placeholders.into_iter().find(is_guests).ok_or(Errno::NOENT)?.start;
+        Ok((address, self.attach_at(ATTACH, address, pages)?))
     }
 
-    /// Finds the placeholder's address. The pager does this, because a jail has no `/proc` in which
-    /// the VMM could look.
-    fn find_placeholder(&self, pages: u32) -> io::Result<u64> {
+    /// Returns where an emulator keeps its translated code, how many pages that is, and a userfaultfd
+    /// for them. No other memory is both writable and executable.
+    pub fn attach_code(&mut self) -> io::Result<Option<(u64, u32, Userfault)>> {
+        let parts = self.mappings(|line| line.trim_end().ends_with(" rwxp 00000000 00:00 0"))?;
+        // Each vCPU has parts of its own, with a guard page after each.
+        let is_one_buffer = parts.windows(2).all(|it| it[1].start <= it[0].end + PAGE_BYTES);
+        let buffer = parts.first().zip(parts.last()).map(|(first, last)| first.start..last.end);
+        let Some(buffer) = buffer.filter(|it| is_one_buffer && it.end - it.start <= MAX_CODE_BYTES)
+        else {
+            return Ok(None);
+        };
+        let pages = ((buffer.end - buffer.start) / PAGE_BYTES) as u32;
+        Ok(Some((buffer.start, pages, self.attach_at(ATTACH_CODE, buffer.start, pages)?)))
+    }
+
+    fn attach_at(&mut self, kind: u8, address: u64, pages: u32) -> io::Result<Userfault> {
+        let body = [encode(std::slice::from_ref(&(0..pages))), address.to_le_bytes().into()];
+        let userfault = self.ask(kind, &body.concat(), Some(Userfault::device()?.as_fd()))?;
+        Ok(userfault.ok_or(Errno::PROTO)?.into())
+    }
+
+    /// The addresses of some of the VMM's mappings, in order. The pager looks for them, because a
+    /// jail has no `/proc` in which the VMM could.
+    fn mappings(&self, is_wanted: impl Fn(&&str) -> bool) -> io::Result<Vec<Range<u64>>> {
         let maps = std::fs::read(format!("/proc/{}/maps", self.pid()?))?;
-        let placeholder = String::from_utf8_lossy(&maps)
-            .lines()
-            .filter(|line| line.ends_with(PLACEHOLDER))
-            .filter_map(|line| line.split(' ').next()?.split_once('-'))
-            .filter_map(|(start, end)| {
-                Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
-            })
-            .find(|mapped| mapped.end - mapped.start == u64::from(pages) * PAGE_BYTES);
-        Ok(placeholder.ok_or(Errno::NOENT)?.start)
+        let addresses = |line: &str| {
+            let (start, end) = line.split(' ').next()?.split_once('-')?;
+            Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)
+        };
+        Ok(String::from_utf8_lossy(&maps).lines().filter(is_wanted).filter_map(addresses).collect())
     }
 
     /// Maps `ranges` of `file` into the VMM. Whatever the VMM had in those ranges is gone, its
@@ -157,6 +180,11 @@ impl Mapper {
     /// Takes the pages in `ranges` out of the VMM's page tables. Private ones are gone for good.
     pub fn drop_pages(&mut self, ranges: &[Range<u32>]) -> io::Result<()> {
         self.ask_about(DROP, ranges, None)
+    }
+
+    /// Does as [`Self::drop_pages`] does, for pages of the translated code.
+    pub fn drop_code(&mut self, ranges: &[Range<u32>]) -> io::Result<()> {
+        self.ask_about(DROP_CODE, ranges, None)
     }
 
     /// Returns the socket, which does not block, on which the VMM will report freed pages. There is

@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 use super::idleness::Sample;
 use super::sweep::Depth;
 use super::{Budget, Guest};
+use crate::error::Error;
 use crate::stats;
 
 const TICK: Duration = Duration::from_millis(500);
@@ -43,7 +44,6 @@ const LONGEST_MERGE: Duration = Duration::from_secs(5);
 pub struct Reclaimer {
     budget: Arc<Budget>,
     runtime: Handle,
-    trim_heap: fn(),
     next_sample: Instant,
     next_upkeep: Instant,
     earliest_sweep: Instant,
@@ -60,13 +60,16 @@ impl Guest {
     }
 }
 
+fn warn(guest: &Guest, error: &Error) {
+    tracing::warn!(vm = %guest.id, error = forkyard_rpc::chain(error), "cannot shrink a guest");
+}
+
 impl Reclaimer {
-    pub fn new(budget: Arc<Budget>, runtime: Handle, trim_heap: fn()) -> Self {
+    pub fn new(budget: Arc<Budget>, runtime: Handle) -> Self {
         let now = Instant::now();
         Self {
             budget,
             runtime,
-            trim_heap,
             next_sample: now,
             next_upkeep: now,
             earliest_sweep: now,
@@ -119,13 +122,12 @@ impl Reclaimer {
         }
     }
 
-    /// Gives back the heap and the page cache that are not in use, if it is time to. Returns whether
+    /// Gives back the page cache that is not in use, if it is time to. Returns whether
     /// it was.
     fn upkeep(&mut self) -> bool {
         let is_due = Instant::now() >= self.next_upkeep;
         if is_due {
             self.next_upkeep = Instant::now() + UPKEEP_EVERY;
-            (self.trim_heap)();
             self.budget.snapshots.cache.age_page_cache();
             self.budget.snapshots.layers().iter().for_each(|layer| layer.age_page_cache());
             self.budget.guests().iter().for_each(|guest| guest.vm.disk.age_page_cache());
@@ -142,29 +144,37 @@ impl Reclaimer {
             let is_due = guest.account.lock().idleness.is_due(shrink_after);
             // On a crowded host, a busy guest may get too little processor time to show it.
             if is_due && !guest.vm.is_being_captured() && !guest.vm.brake.is_runnable() {
-                self.shrink_whole(guest, "idle");
+                layers.extend(self.shrink_whole(guest, "idle").1);
                 layers.extend(guest.vm.layers());
             }
         }
         layers
     }
 
-    fn shrink_whole(&self, guest: &Guest, cause: &'static str) -> u64 {
-        let Some(taken) = self.shrink(guest, 0..guest.vm.pages(), cause) else { return 0 };
+    /// Returns about how many bytes the guest gave up, and the layers that have its emulator's code.
+    fn shrink_whole(&self, guest: &Guest, cause: &'static str) -> (u64, Vec<u64>) {
+        let Some(taken) = self.shrink(guest, 0..guest.vm.pages(), cause) else {
+            return Default::default();
+        };
+        let code =
+            self.can_spill().then(|| guest.vm.shrink_emulator().inspect_err(|it| warn(guest, it)));
         let sample = guest.sample();
         guest.account.lock().idleness.count_shrink(sample);
-        taken
+        (taken, code.and_then(Result::ok).unwrap_or_default())
+    }
+
+    /// Pages that cannot be spilled would only move from a VMM into a layer.
+    fn can_spill(&self) -> bool {
+        self.budget.spill.room_bytes() >= LITTLE_BYTES
     }
 
     /// Returns about how many bytes the guest gave up, or `None` if it cannot be shrunk just now.
     fn shrink(&self, guest: &Guest, within: Range<Page>, cause: &'static str) -> Option<u64> {
-        let Guest { vm, id, .. } = guest;
-        // Pages that cannot be spilled would only move from the VMM into a layer.
-        let write_back = self.budget.spill.room_bytes() >= LITTLE_BYTES;
-        let taken = vm.shrink(within, write_back).unwrap_or_else(|error| {
-            tracing::warn!(vm = %id, error = forkyard_rpc::chain(&error), "cannot shrink a guest");
-            Some(0)
-        });
+        let vm = &guest.vm;
+        let taken = vm
+            .shrink(within, self.can_spill())
+            .inspect_err(|it| warn(guest, it))
+            .unwrap_or(Some(0));
         metrics::counter!(stats::SHRINKS, "cause" => cause)
             .increment(taken.is_some_and(|it| it > 0).into());
         if vm.has_too_many_layers() {
@@ -180,7 +190,6 @@ impl Reclaimer {
         let budget = &self.budget;
         let lacking = || (budget.margin() * 3 / 2 - budget.measure().room).max(0).unsigned_abs();
         let sweep = |depth| budget.sweep(depth, &HashSet::new());
-        (self.trim_heap)();
         let mut freed = sweep(Depth::AllLoose);
         if lacking() > 0 && self.squeeze(lacking()) > 0 {
             freed += sweep(Depth::AllLoose);
@@ -189,9 +198,9 @@ impl Reclaimer {
             freed += sweep(Depth::Templates);
         }
         let is_stuck = freed < LITTLE_BYTES;
-        let why = match budget.spill.room_bytes() < LITTLE_BYTES {
-            true => "the space for spilling it to disk is full",
-            false => "none of what is in use can be spilled to disk",
+        let why = match self.can_spill() {
+            true => "none of what is in use can be spilled to disk",
+            false => "the space for spilling it to disk is full",
         };
         let shortage = (is_stuck && budget.measure().room < 0).then_some(why);
         let before = std::mem::replace(&mut budget.status.lock().shortage, shortage);
@@ -213,7 +222,7 @@ impl Reclaimer {
         let mut taken = 0;
         for guest in &guests {
             if taken < wanted && is_newly_idle(guest) {
-                taken += self.shrink_whole(guest, "pressure");
+                taken += self.shrink_whole(guest, "pressure").0;
                 continue;
             }
             for _ in 0..PARTS {

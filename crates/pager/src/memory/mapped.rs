@@ -4,12 +4,13 @@
 mod capture;
 mod plan;
 mod release;
+mod translated;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use forkyard_snapshot_format::{Chunk, Page};
 use forkyard_sys::IoContext;
@@ -20,6 +21,7 @@ use parking_lot::Mutex;
 use plan::Plan;
 use rangemap::RangeSet;
 use tokio::task::spawn_blocking;
+use translated::TranslatedCode;
 
 use super::{Backing, Binding, Capture, GuestMemory};
 use crate::brake::Brake;
@@ -29,6 +31,7 @@ use crate::image::{Extents, PendingRead};
 use crate::layer::ProcessMemory;
 use crate::page_faults::mappings::Kind;
 use crate::page_faults::{FaultHandler, FaultThread, Region, State};
+use crate::snapshots::LocalSnapshots;
 
 /// The VMM ends when this is dropped.
 pub struct MappedMemory {
@@ -40,6 +43,8 @@ pub struct MappedMemory {
     /// Whether the VMM can drop pages. It cannot if a worker of the first release launched it.
     drops_pages: bool,
     brake: Arc<Brake>,
+    /// This is looked for at the first shrink.
+    code: OnceLock<Option<TranslatedCode>>,
 }
 
 #[tonic::async_trait]
@@ -93,6 +98,12 @@ impl GuestMemory for MappedMemory {
         self.drop_clean_pages(within, base)
     }
 
+    fn drop_code(&self, snapshots: &LocalSnapshots) -> Result<Extents, Error> {
+        self.drop_translated_code(snapshots)?;
+        let code = self.code.get().and_then(Option::as_ref);
+        Ok(code.map(|code| code.faults.backing()).unwrap_or_default())
+    }
+
     fn mark_cold(&self, pages: &RangeSet<Page>) -> usize {
         self.faults.state.lock().mark_cold(pages)
     }
@@ -134,6 +145,7 @@ impl MappedMemory {
             mapper: Mutex::new(mapper),
             drops_pages: reports.is_some(),
             brake,
+            code: OnceLock::new(),
         });
         if let Some(reports) = reports {
             tokio::spawn(release::serve_reports(Arc::downgrade(&memory), reports));

@@ -77,6 +77,16 @@ impl Vm {
         copied.map(|()| true)
     }
 
+    /// Takes away what an emulator has translated for the guest, and returns the serials of the layers
+    /// that have it. This call blocks.
+    pub fn shrink_emulator(&self) -> Result<Vec<u64>, Error> {
+        let memory = self.memory()?;
+        let slot = self.copy_slots.try_acquire().ok();
+        let slot = slot.filter(|_| memory.can_shrink() && self.failure.check().is_ok());
+        let code = slot.map(|_slot| memory.drop_code(&self.snapshots)).transpose()?;
+        Ok(code.unwrap_or_default().layers().into_keys().map(|layer| layer.serial()).collect())
+    }
+
     pub fn has_too_many_layers(&self) -> bool {
         self.base.lock().memory.layers().len() >= MAX_LAYERS_BETWEEN_CAPTURES
     }

@@ -11,8 +11,8 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
 use rustix::net::{SocketAddrUnix, SocketType};
 
 use super::{
-    ATTACH, DROP, MAP, MAP_ZEROS, REPORT, REQUEST_BYTES, VERSION, decode, encode, receive, send,
-    socket,
+    ATTACH, ATTACH_CODE, DROP, DROP_CODE, MAP, MAP_ZEROS, REPORT, REQUEST_BYTES, VERSION, decode,
+    encode, receive, send, socket,
 };
 use crate::PAGE_BYTES;
 use crate::userfault::Userfault;
@@ -26,6 +26,7 @@ const REPLACE_PRIVATELY: MapFlags =
 #[derive(Default)]
 pub struct VmmMemory {
     attached: OnceLock<Attached>,
+    code: OnceLock<Attached>,
     reports: Mutex<Option<OwnedFd>>,
 }
 
@@ -37,7 +38,7 @@ struct Attached {
 
 impl VmmMemory {
     pub const fn new() -> Self {
-        Self { attached: OnceLock::new(), reports: Mutex::new(None) }
+        Self { attached: OnceLock::new(), code: OnceLock::new(), reports: Mutex::new(None) }
     }
 
     /// Answers the pager's requests until the pager goes away.
@@ -63,11 +64,17 @@ impl VmmMemory {
         let mut ranges = decode(body);
         match (*kind, self.attached.get(), file) {
             (ATTACH, None, Some(device)) => {
-                let pages = ranges.next().ok_or(Errno::PROTO)?.end;
-                let address = u64::from_le_bytes(*body.last_chunk().ok_or(Errno::PROTO)?);
-                let memory = Attached { address, pages, userfault: Userfault::open(device)? };
-                memory.map_zeros(0..pages)?;
+                let memory = Attached::new(body, device)?;
+                memory.map_zeros(0..memory.pages)?;
                 return Ok(Some(self.attached.get_or_init(|| memory).userfault.as_fd()));
+            }
+            (ATTACH_CODE, Some(_), Some(device)) => {
+                let code = Attached::new(body, device)?;
+                return Ok(Some(self.code.get_or_init(|| code).userfault.as_fd()));
+            }
+            (DROP_CODE, Some(_), None) => {
+                let code = self.code.get().ok_or(Errno::PROTO)?;
+                ranges.try_for_each(|it| code.drop_pages(it))?;
             }
             (MAP, Some(memory), Some(file)) => ranges.try_for_each(|it| memory.map(&file, it))?,
             (MAP_ZEROS, Some(memory), None) => ranges.try_for_each(|it| memory.map_zeros(it))?,
@@ -96,6 +103,12 @@ impl VmmMemory {
 }
 
 impl Attached {
+    fn new(request: &[u8], device: OwnedFd) -> io::Result<Self> {
+        let pages = decode(request).next().ok_or(Errno::PROTO)?.end;
+        let address = u64::from_le_bytes(*request.last_chunk().ok_or(Errno::PROTO)?);
+        Ok(Self { address, pages, userfault: Userfault::open(device)? })
+    }
+
     /// The address and length of `range`. It contains no Rust value.
     fn locate(&self, range: &Range<u32>) -> io::Result<(*mut libc::c_void, usize)> {
         if range.is_empty() || range.end > self.pages {
@@ -125,7 +138,7 @@ impl Attached {
 
     fn drop_pages(&self, range: Range<u32>) -> io::Result<()> {
         let (address, length) = self.locate(&range)?;
-        // SAFETY: as in `map_zeros`.
+        // SAFETY: the range stays mapped, and the pager supplies its pages when they are touched.
         Ok(unsafe { madvise(address, length, Advice::LinuxDontNeed) }?)
     }
 }

@@ -115,12 +115,12 @@ impl MappedMemory {
 
     /// Has the VMM change its memory, even if it is braked. The state must be locked, so that a VMM
     /// that was found halted under that lock stays so.
-    pub(super) fn ask(
+    pub(super) fn ask<T>(
         &self,
         _locked: &State,
         action: &'static str,
-        request: impl FnOnce(&mut Mapper) -> io::Result<()>,
-    ) -> Result<(), Error> {
+        request: impl FnOnce(&mut Mapper) -> io::Result<T>,
+    ) -> Result<T, Error> {
         Ok(self.brake.lifted(|| request(&mut self.mapper.lock())).context(action)?)
     }
 }
