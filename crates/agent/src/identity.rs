@@ -27,6 +27,7 @@ use trust::TrustStore;
 use crate::command::Commands;
 use crate::handshake::HostChannel;
 use crate::hooks::Hooks;
+use crate::reclaim::Reclaimer;
 use crate::server::Server;
 use crate::startup::Startup;
 use crate::volumes::Volumes;
@@ -48,6 +49,7 @@ pub struct Machine {
     startup: Startup,
     trust: TrustStore,
     volumes: Volumes,
+    reclaimer: Reclaimer,
     sandbox_id: String,
     frozen: Option<FrozenCgroups>,
 }
@@ -66,6 +68,7 @@ impl Machine {
             hooks,
             startup,
             volumes: Volumes::default(),
+            reclaimer: Reclaimer::start().context("start to reclaim memory")?,
             trust: TrustStore::under("/".as_ref()),
             sandbox_id: String::new(),
             frozen: None,
@@ -99,10 +102,10 @@ impl Machine {
             let reply = match parse(&request) {
                 Ok(request) => {
                     let nonce = request.nonce;
-                    let flush = request.flush;
+                    let flush = request.flush.then(|| self.reclaimer.flush(request.release_memory));
                     let mut outcome = self.handle_request(request, &mut server).await;
-                    if flush && outcome.is_ok() {
-                        outcome = flush_and_reply(nonce).map(|reply| flushing = Some(reply));
+                    if let Some(flush) = flush.filter(|_| outcome.is_ok()) {
+                        outcome = flush_and_reply(flush, nonce).map(|reply| flushing = Some(reply));
                     }
                     Reply::to(nonce, outcome.err().map(|failure| format!("{failure:#}")))
                 }
@@ -113,6 +116,7 @@ impl Machine {
             if flushing.is_none() {
                 channel.send(&reply).context("write the handshake port")?;
             }
+            self.reclaimer.exempt_inherited_cache();
         }
     }
 
@@ -176,7 +180,9 @@ impl Machine {
         if self.commands.defaults().from_image {
             _ = list_in_hosts(&sandbox_id);
         }
-        if std::mem::replace(&mut self.sandbox_id, sandbox_id.clone()) != sandbox_id {
+        let is_new_sandbox =
+            std::mem::replace(&mut self.sandbox_id, sandbox_id.clone()) != sandbox_id;
+        if is_new_sandbox {
             self.commands.log().clear();
         }
         if let Some(authority) = authority {
@@ -186,6 +192,7 @@ impl Machine {
         env.insert("E2B_SANDBOX_ID".into(), sandbox_id);
         env.insert("E2B_TEMPLATE_ID".into(), template);
         let is_in_a_build = env.remove(IN_A_BUILD).is_some();
+        self.reclaimer.begin_run(is_new_sandbox, is_in_a_build);
         self.commands.set_variables(env);
         self.volumes.set(mounts)?;
         // Like a hook, the start command cannot fail the run.
@@ -201,13 +208,16 @@ impl Machine {
 }
 
 /// A flush may take long or never end, so it has a thread of its own.
-fn flush_and_reply(nonce: u64) -> Result<oneshot::Receiver<Reply>, SystemError> {
+fn flush_and_reply(
+    flush: impl FnOnce() + Send + 'static,
+    nonce: u64,
+) -> Result<oneshot::Receiver<Reply>, SystemError> {
     let (flushed, reply) = oneshot::channel();
-    let flush = move || {
-        rustix::fs::sync();
+    let work = move || {
+        flush();
         _ = flushed.send(Reply::to(nonce, None));
     };
-    std::thread::Builder::new().spawn(flush).context("start a flush")?;
+    std::thread::Builder::new().spawn(work).context("start a flush")?;
     Ok(reply)
 }
 

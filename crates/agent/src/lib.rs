@@ -2,8 +2,8 @@
 //! commands and files.
 //!
 //! Being process 1 is what protects it: neither the OOM killer nor a command's `kill` can end it,
-//! and commands inherit none of that. It runs on one thread, with a few more for file I/O, and
-//! sets no timer while idle.
+//! and commands inherit none of that. It runs on one thread, with a few more for file I/O. Its only
+//! timer while idle is that of the thread in `reclaim`.
 
 mod api;
 mod boot;
@@ -15,6 +15,7 @@ mod handshake;
 mod hooks;
 mod identity;
 mod log;
+mod reclaim;
 mod server;
 mod startup;
 mod usage;
@@ -57,6 +58,10 @@ pub fn run() -> Result<Infallible, SystemError> {
     let cgroups = boot::limit_resources()?;
     if let Some(init) = defaults.init().filter(|_| defaults.armed && !is_under_init()) {
         return boot::exec_init(init);
+    }
+    if !is_under_init() {
+        // The agent needs a cgroup so that the files which it transfers can leave the cache.
+        boot::move_to(boot::AGENT_CGROUP, std::process::id()).context("give the agent a cgroup")?;
     }
     tokio::runtime::Builder::new_current_thread()
         .enable_all()

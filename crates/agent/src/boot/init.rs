@@ -2,13 +2,11 @@
 
 use std::convert::Infallible;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
-use std::{fs, io};
 
 use forkyard_sys::{IoContext, SystemError};
 
-use super::mounts::CGROUP_ROOT;
+use super::resources::{AGENT_CGROUP, COMMANDS_CGROUP, move_to};
 
 const UNDER_INIT: &str = "FORKYARD_UNDER_INIT";
 
@@ -23,14 +21,9 @@ pub fn exec_init(init: &str) -> Result<Infallible, SystemError> {
     let pid = agent.spawn().context("start the agent again")?.id();
     // Otherwise systemd would take the agent for its own, and remove the commands' cgroup while
     // that is empty.
-    move_to("commands/agent", pid).context("give the agent a cgroup")?;
+    move_to(&format!("{COMMANDS_CGROUP}/{AGENT_CGROUP}"), pid)
+        .context("give the agent a cgroup")?;
     // The root cgroup cannot be frozen. This is the one that systemd would choose for itself.
     move_to("init.scope", std::process::id()).context("give init a cgroup")?;
     Err(Command::new(init).exec()).with_context(|| format!("run {init}"))
-}
-
-fn move_to(new_cgroup: &str, pid: u32) -> io::Result<()> {
-    let cgroup = Path::new(CGROUP_ROOT).join(new_cgroup);
-    fs::create_dir(&cgroup)?;
-    fs::write(cgroup.join("cgroup.procs"), pid.to_string())
 }
