@@ -13,8 +13,14 @@ use super::host::Host;
 
 /// The devices as QEMU makes them by default.
 pub const FIRST_REVISION: u32 = 1;
-/// The network card has no UDP segmentation, which needs Linux 6.2 on every host that it moves to.
-pub const REVISION: u32 = 2;
+/// From revision 2, the network card has no UDP segmentation, which needs Linux 6.2 on every host
+/// that it moves to.
+pub const REVISION: u32 = 3;
+/// From this revision, a balloon takes reports of free memory, and the disk's discards reach the pager.
+const RECLAIMS_SINCE: u32 = 3;
+
+/// A guest reports free blocks of 256 KiB and more. A smaller one is not worth a call to the pager.
+const REPORTING_ORDER: u32 = 6;
 
 /// `microvm` has no versions, as QEMU's other machines have. So the defaults that have changed for
 /// its parts are put back here, from the tables of QEMU's `hw/core/machine.c` and `hw/i386/pc.c`.
@@ -110,6 +116,7 @@ pub fn sandbox(
     let Descriptors { monitor, agent, disk, tap } = fds;
     let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
     let port = handshake::PORT_NAME;
+    let (discard, balloon) = reclaiming_devices(hardware);
     let mut arguments = machine(host, hardware, ",memory-backend=ram");
     // QEMU believes that the memory is a shared file, and so leaves it out of what it saves. The
     // disk is never opened with O_DIRECT, whose pinned pages would escape write protection. QEMU
@@ -121,22 +128,35 @@ pub fn sandbox(
          -mon chardev=monitor,mode=control
          -global virtio-mmio.force-legacy=false
          -add-fd fd={disk},set=1
-         -blockdev driver=file,node-name=disk,filename=/dev/fdset/1,locking=off,cache.no-flush=on
+         -blockdev driver=file,node-name=disk,filename=/dev/fdset/1,locking=off,cache.no-flush=on{discard}
          -device virtio-blk-device,drive=disk,werror=report,rerror=report
          -netdev tap,id=net,fd={tap}
          -device virtio-net-device,netdev=net,mac={mac},guest_announce=off
          -chardev socket,id=agent,fd={agent},server=on,wait=off
          -device virtio-serial-device,max_ports=2
-         -device virtserialport,chardev=agent,name={port}"
+         -device virtserialport,chardev=agent,name={port}
+         {balloon}"
     )));
     arguments
 }
 
+/// The disk's option for discards, and the balloon. Nothing ever inflates the balloon, so it only
+/// takes reports. For each one, QEMU calls `madvise`, which the preload library passes to the pager.
+fn reclaiming_devices(hardware: Option<&VirtualHardware>) -> (&'static str, &'static str) {
+    match hardware.is_some_and(|it| it.revision >= RECLAIMS_SINCE) {
+        true => (",discard=unmap", "-device virtio-balloon-device,free-page-reporting=on"),
+        false => ("", ""),
+    }
+}
+
 pub fn kernel(host: &Host) -> String {
     // With `-no-reboot`, this makes a guest that panics shut down.
-    let always = "console=ttyS0 quiet reboot=t panic=-1 pci=off i8042.noaux i8042.nokbd";
+    let always = format!(
+        "console=ttyS0 quiet reboot=t panic=-1 pci=off i8042.noaux i8042.nokbd {}={REPORTING_ORDER}",
+        handshake::REPORTING_ORDER
+    );
     match host.accelerator {
-        Accelerator::Kvm => always.to_owned(),
+        Accelerator::Kvm => always,
         // Calibrating against emulated timers can hang. Emulation is no security boundary, and the
         // mitigations are slow under it.
         Accelerator::Tcg => format!(
@@ -160,6 +180,23 @@ mod tests {
         assert_eq!(line(Accelerator::Kvm, Version(10, 0)), "-cpu host,-vmx,-svm");
         assert_eq!(line(Accelerator::Tcg, Version(7, 2)), "-cpu qemu64,+arat,-cx16");
         assert_eq!(line(Accelerator::Tcg, Version(10, 0)), "-cpu qemu64,+arat");
+    }
+
+    #[test]
+    fn only_a_guest_that_booted_with_a_balloon_is_given_one() {
+        let devices = |revision| {
+            let machine = Version(7, 2);
+            let cpu = Cpu::default();
+            reclaiming_devices(Some(&VirtualHardware {
+                machine,
+                revision,
+                cpu,
+                same_model_only: false,
+            }))
+        };
+        assert_eq!([reclaiming_devices(None), devices(1), devices(2)], [("", ""); 3]);
+        let (discard, balloon) = devices(REVISION);
+        assert!(discard.contains("unmap") && balloon.contains("free-page-reporting=on"));
     }
 
     #[test]
