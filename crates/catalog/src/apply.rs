@@ -113,9 +113,9 @@ impl Entry<'_> {
             Command::HoldSnapshot { worker, incarnation, snapshot } => {
                 self.hold_snapshot(&worker, incarnation, snapshot)
             }
-            Command::Release { worker, incarnation, snapshots } => {
+            Command::Release { worker, incarnation, snapshots, except } => {
                 self.catalog.current_worker(&worker, incarnation)?;
-                self.drop_holds(&worker, snapshots);
+                self.drop_holds(&worker, snapshots, &except);
                 Ok(())
             }
             Command::Verdict { worker, incarnation, silent, now } => {

@@ -123,6 +123,9 @@ pub enum Command {
         worker: WorkerName,
         incarnation: Incarnation,
         snapshots: Vec<SnapshotId>,
+        /// The layers of those snapshots that stay held. This field needs format level 2.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        except: Vec<LayerUse>,
     },
     /// A worker has uploaded a template. The first upload for each kind of worker wins, until a
     /// later edition replaces it.

@@ -151,6 +151,7 @@ fn may_drop_objects(change: &Change) -> bool {
         Change::Delete(key) => matches!(key, Key::Snapshot(_) | Key::Hold(..) | Key::Backup(_)),
         // Publishing a snapshot releases the objects that it kept while it was pending.
         Change::Put(Row::Snapshot(snapshot)) => snapshot.pending.is_none(),
+        Change::Put(Row::Hold(hold)) => hold.narrowed,
         Change::Put(row) => matches!(row, Row::RestoreOrigin(_) | Row::Node(_)),
     }
 }

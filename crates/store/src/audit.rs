@@ -26,9 +26,9 @@ pub struct NeededObjects {
     /// Each snapshot's id, the id of its manifest, and its layers.
     pub durable: Vec<(SnapshotId, SnapshotId, Vec<LayerUse>)>,
     pub blobs: Vec<Blob>,
-    /// Objects that pending snapshots, claims and backups keep.
+    /// Objects that pending snapshots, narrowed holds, claims and backups keep.
     pub pinned: Vec<Object>,
-    /// The snapshots that have a hold. Workers may use any object that is named after one of them.
+    /// The snapshots that are held whole. Workers may use any object that is named after one.
     pub held: Vec<SnapshotId>,
 }
 

@@ -19,7 +19,12 @@ fn check_usage(catalog: &Catalog) {
     let durable = || catalog.snapshots().filter(|snapshot| snapshot.pending.is_none());
     let is_shared =
         |id| durable().any(|it| it.team.is_none() && it.layers.iter().any(|l| l.id == id));
-    let layers = durable().flat_map(|it| &it.layers).filter(|layer| !is_shared(layer.id));
+    let counted = catalog.rows().flat_map(|row| match row {
+        Row::Snapshot(it) if it.pending.is_none() || catalog.level() > 1 => it.layers.clone(),
+        Row::Hold(hold) if hold.team.is_some() => hold.layers,
+        _ => Vec::new(),
+    });
+    let layers = counted.filter(|layer| !is_shared(layer.id));
     let layers: BTreeSet<_> = layers.map(|layer| (layer.id, layer.stored_bytes)).collect();
     let expected = Usage {
         sandboxes: catalog.sandboxes().len() as u64,
@@ -150,6 +155,10 @@ pub fn check_step(before: &Catalog, command: &Command, after: &Catalog) {
     for snapshot in after.snapshots().filter(|snapshot| snapshot.pending.is_none()) {
         let mut layers = snapshot.layers.iter().map(|layer| Object::Layer(layer.id));
         assert!(layers.all(|layer| before.needs(layer)), "{snapshot:?} has a dead layer");
+    }
+    for row in after.rows() {
+        let Row::Hold(hold) = row else { continue };
+        assert!(hold.objects().all(|layer| before.needs(layer)), "{hold:?} has a dead layer");
     }
     for Worker { offer, .. } in before.workers().filter(|w| after.worker(&w.offer.name).is_some()) {
         let (old, new) = (assignment(before, &offer.name), assignment(after, &offer.name));

@@ -106,13 +106,18 @@ impl Host {
         running.chain(self.snapshots.values()).flat_map(|image| &image.layers)
     }
 
-    fn in_use(&self) -> BTreeSet<SnapshotId> {
-        let names = self.layers().filter_map(|layer| {
-            layer.stored.get().map(|id| id.snapshot).or(layer.loan.map(|(loan, _)| loan))
-        });
+    fn report_of_uses(&self, applied: Revision) -> Call {
+        let unstored = self.layers().filter(|layer| layer.stored.get().is_none());
+        let loans = unstored.filter_map(|layer| layer.loan.map(|(loan, _)| loan));
         let Process { assignment, uploads, .. } = &self.process;
         let ordered = assignment.runs.iter().map(|run| run.snapshot);
-        names.chain(ordered).chain(uploads.iter().chain(self.snapshots.keys()).copied()).collect()
+        let present = uploads.iter().chain(self.snapshots.keys()).copied();
+        let mut in_use: BTreeSet<_> = loans.chain(ordered).chain(present).collect();
+        let stored = self.layers().filter_map(|layer| layer.stored.get());
+        let only_layers = stored.filter(|id| !in_use.contains(&id.snapshot));
+        let only_layers: Vec<_> = only_layers.map(|id| LayerUse { id, stored_bytes: 1 }).collect();
+        in_use.extend(only_layers.iter().map(|layer| layer.id.snapshot));
+        Call::Tidy { applied, in_use, only_layers }
     }
 }
 
@@ -239,7 +244,7 @@ impl World {
             self.call(at, Call::Renew { asked_at });
         }
         if self.every(3000) {
-            self.call(at, Call::Tidy { applied, in_use: self.hosts[at].in_use() });
+            self.call(at, self.hosts[at].report_of_uses(applied));
         }
         if self.every(500) {
             self.call(at, Call::Poll { after: applied });

@@ -120,8 +120,8 @@ impl World {
                     Some(ReplyTo::Worker(caller, Answer::Reported(number))),
                 ));
             }
-            Call::Tidy { applied, in_use } => {
-                let release = catalog.release(&name, incarnation, applied, &in_use);
+            Call::Tidy { applied, in_use, only_layers } => {
+                let release = catalog.release(&name, incarnation, applied, &in_use, &only_layers);
                 return proposals.extend(release.ok().flatten().map(|command| (command, None)));
             }
             Call::Renew { asked_at } => {

@@ -35,7 +35,7 @@ pub enum Call {
     Renew { asked_at: Duration },
     Poll { after: Revision },
     Report(u64, Box<Command>),
-    Tidy { applied: Revision, in_use: BTreeSet<SnapshotId> },
+    Tidy { applied: Revision, in_use: BTreeSet<SnapshotId>, only_layers: Vec<LayerUse> },
 }
 
 /// What control tells a worker.

@@ -33,9 +33,6 @@ impl Entry<'_> {
             return Ok(());
         }
         let (sandbox, snapshot) = self.catalog.movable(id, epoch)?;
-        if sandbox.newer_save().is_some() {
-            return Err(Rejection::WorkerSilent(sandbox.worker.clone()));
-        }
         self.find_room(&[snapshot], [&worker], Some(sandbox))?;
         // Clients know the id of a resumed sandbox, so its run may have started and served through
         // another gateway.

@@ -51,7 +51,7 @@ impl Entry<'_> {
         }
         // The build's row names its objects now, and its worker will use the build for as long as
         // that worker runs.
-        self.drop_holds(worker, vec![id]);
+        self.drop_holds(worker, vec![id], &[]);
         Ok(())
     }
 

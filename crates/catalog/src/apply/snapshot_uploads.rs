@@ -30,6 +30,7 @@ impl Entry<'_> {
             let team = snapshot.team.as_ref();
             kept.name.take_if(|name| team.is_none_or(|it| !self.free_name(it, name, created_at)));
         }
+        self.record_held_layers(id, &layers);
         self.put_snapshot(Snapshot { layers, ..snapshot });
         order.borrows.into_iter().for_each(|borrowed| self.release(borrowed));
 

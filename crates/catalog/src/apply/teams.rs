@@ -49,6 +49,7 @@ impl Entry<'_> {
             catalog.index.claims_of.get(name).copied().map(Key::BlobClaim).collect();
         rows.into_iter().chain(claims).for_each(|row| self.delete(row));
         self.prune(name);
+        self.disown_holds(name);
         if self.catalog.reserved_time.contains_key(name) {
             self.delete(Key::ReservedTime(name.clone()));
         }

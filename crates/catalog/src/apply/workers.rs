@@ -172,7 +172,7 @@ impl Entry<'_> {
         }
         self.abandon_uploads(name, "was removed", now);
         let holds: Vec<_> = self.catalog.index.holds_of.get(name).copied().collect();
-        self.drop_holds(name, holds);
+        self.drop_holds(name, holds, &[]);
         self.delete(Key::Worker(name.clone()));
         Ok(())
     }

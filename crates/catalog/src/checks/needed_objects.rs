@@ -2,12 +2,14 @@
 //!
 //! An object is needed while a row names it, or while a worker holds the snapshot that it is named
 //! after. A worker holds what it was told to upload or has borrowed, since its runs go on using
-//! those layers after their snapshot's row has gone. A publish may name only objects that are
-//! needed. So an object that the collector has listed, and that is then not needed, never will be
-//! needed again.
+//! those layers after their snapshot's row has gone. Once the worker uses only some of the layers,
+//! its hold is narrowed, and names those layers as any other row does. A publish may name only
+//! objects that are needed. So an object that the collector has listed, and that is then not
+//! needed, never will be needed again.
 
 use forkyard_model::{LayerId, LayerUse, Object, SnapshotId, WorkerName};
 
+use crate::state::workers::LAYER_HOLDS_LEVEL;
 use crate::{Catalog, Rejection};
 
 impl Catalog {
@@ -22,7 +24,11 @@ impl Catalog {
         self.restore_origin().is_none_or(|restore_origin| restore_origin.unretired.is_empty())
     }
 
-    /// The snapshots that any worker holds, with repeats.
+    pub(crate) fn has_layer_holds(&self) -> bool {
+        self.level() >= LAYER_HOLDS_LEVEL
+    }
+
+    /// The snapshots that any worker holds, in whole or in part, with repeats.
     pub fn held(&self) -> impl Iterator<Item = SnapshotId> {
         self.holds.keys().map(|(snapshot, _)| *snapshot)
     }

@@ -110,8 +110,8 @@ impl Catalog {
         Ok(Snapshot { shape, compat, contents: Contents::Everything, ..ancestor.clone() })
     }
 
-    /// The sandbox and its snapshot, if the sandbox runs at `epoch` and any worker can read the
-    /// snapshot.
+    /// The sandbox and its snapshot, if the sandbox runs at `epoch`, has not been saved since it
+    /// started, and any worker can read the snapshot.
     pub(crate) fn movable(
         &self,
         id: &SandboxId,
@@ -123,6 +123,9 @@ impl Catalog {
         }
         if snapshot.pending.is_some() {
             return Err(Rejection::NotDurable(snapshot.id));
+        }
+        if sandbox.newer_save().is_some() {
+            return Err(Rejection::WorkerSilent(sandbox.worker.clone()));
         }
         let contents = sandbox.contents_of(snapshot);
         Ok((sandbox, Snapshot { shape: sandbox.shape, contents, ..snapshot.clone() }))

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use forkyard_model::{LayerId, Resources, Shape, SnapshotId, TeamName};
 use serde::{Deserialize, Serialize};
 
-use crate::state::team_totals::TeamTotals;
+use crate::state::team_totals::{LayerTotals, TeamTotals};
 use crate::{Catalog, Rejection, Sandbox};
 
 /// What a team uses of each of its quotas.
@@ -17,8 +17,8 @@ pub struct Usage {
     pub sandboxes: u64,
     pub running: Resources,
     pub snapshots: u64,
-    /// The bytes of the team's blobs and of the layers that its durable snapshots use. Each layer
-    /// counts once, and the layers of `base` do not count.
+    /// The bytes of the team's blobs, and of the layers that its snapshots and the holds on them
+    /// keep. Each layer counts once, and the layers of `base` do not count.
     pub stored_bytes: u64,
 }
 
@@ -29,19 +29,24 @@ impl Catalog {
         let mut layers = self.snapshot(build).into_iter().flat_map(|it| &it.layers);
         let is_used_by_a_team = |id: LayerId| {
             let mut teams = self.index.totals.values();
-            teams.any(|totals| totals.layers.range((id, 0)..=(id, u64::MAX)).next().is_some())
+            teams.any(|totals| self.counted_layers(totals).sizes_of(id).next().is_some())
         };
         self.index.used_by.has(&build) || layers.any(|layer| is_used_by_a_team(layer.id))
+    }
+
+    /// The layers that count for a team. Quotas are checked as commands are applied, so at format
+    /// level 1 the count must equal that of a node of the first release.
+    fn counted_layers<'a>(&self, totals: &'a TeamTotals) -> &'a LayerTotals {
+        if self.has_layer_holds() { &totals.needed_layers } else { &totals.durable_layers }
     }
 
     pub fn usage(&self, team: &TeamName) -> Usage {
         let Some(totals) = self.index.totals.get(team) else { return Usage::default() };
         let builds = self.index.builds.iter().filter_map(|id| self.snapshot(*id));
         let shared: BTreeSet<_> = builds.flat_map(|it| &it.layers).map(|layer| layer.id).collect();
-        let shared =
-            shared.into_iter().flat_map(|id| totals.layers.range((id, 0)..=(id, u64::MAX)));
-        let own = totals.layer_bytes + u128::from(totals.blob_bytes)
-            - shared.map(|((_, bytes), _)| u128::from(*bytes)).sum::<u128>();
+        let layers = self.counted_layers(totals);
+        let shared = shared.into_iter().flat_map(|id| layers.sizes_of(id)).map(u128::from);
+        let own = layers.bytes + u128::from(totals.blob_bytes) - shared.sum::<u128>();
         let TeamTotals { sandboxes, running, snapshots, .. } = *totals;
         Usage { sandboxes, running, snapshots, stored_bytes: own.try_into().unwrap_or(u64::MAX) }
     }
@@ -126,7 +131,7 @@ fn check_stored(team: &TeamName, quota: Option<u64>, used: u64) -> Result<(), Re
     match quota {
         Some(quota) if used >= quota => Err(Rejection::OverQuota(format!(
             "team {team} has a quota of {quota} stored bytes, and uses {used}; delete snapshots, \
-             templates or files in volumes, kill paused sandboxes, or ask an operator to raise it"
+             templates or files in volumes, kill sandboxes, or ask an operator to raise it"
         ))),
         _ => Ok(()),
     }

@@ -69,7 +69,7 @@ pub(crate) struct Indexes {
     pub borrowed_by: Groups<SnapshotId, SnapshotId>,
     /// How many rows name each object.
     pub uses: BTreeMap<Object, u32>,
-    /// The workers that have a hold on each snapshot.
+    /// The workers that hold the whole of each snapshot.
     pub holders_of: Groups<SnapshotId, WorkerName>,
     pub holds_of: Groups<WorkerName, SnapshotId>,
     /// The kept snapshots of each sandbox, pending ones included. The indexes of snapshots that
@@ -268,9 +268,16 @@ impl Indexes {
         }
     }
 
-    pub fn hold(&mut self, Hold { snapshot, worker, .. }: &Hold, present: bool) {
-        self.holders_of.set_member(*snapshot, worker.clone(), present);
+    pub fn hold(&mut self, hold: &Hold, present: bool) {
+        let Hold { snapshot, worker, team, layers, narrowed, .. } = hold;
         self.holds_of.set_member(worker.clone(), *snapshot, present);
+        match narrowed {
+            true => self.count(hold.objects(), present),
+            false => self.holders_of.set_member(*snapshot, worker.clone(), present),
+        }
+        if let Some(team) = team {
+            self.update_totals(team, |totals| totals.needed_layers.count(layers, present));
+        }
     }
 
     pub fn backup(&mut self, backup: &Backup, present: bool) {

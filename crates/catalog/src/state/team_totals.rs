@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use forkyard_model::{Blob, LayerId, Resources};
+use forkyard_model::{Blob, LayerId, LayerUse, Resources};
 use serde::Serialize;
 
 use crate::{Sandbox, Snapshot};
@@ -15,9 +15,10 @@ pub(crate) struct TeamTotals {
     pub sandboxes: u64,
     pub running: Resources,
     pub snapshots: u64,
-    /// How many of the team's durable snapshots use each layer, by the layer's id and size.
-    pub layers: BTreeMap<(LayerId, u64), u64>,
-    pub layer_bytes: u128,
+    /// The layers of the team's durable snapshots, which is all that format level 1 counts.
+    pub durable_layers: LayerTotals,
+    /// Those layers, and the ones that the team's pending snapshots and holds keep in the store.
+    pub needed_layers: LayerTotals,
     pub blob_bytes: u64,
     /// The largest size that the team's kept snapshots which are still uploading could come to.
     pub uploading_bytes: u64,
@@ -50,24 +51,44 @@ impl TeamTotals {
     ) {
         let is_kept = u64::from(kept.is_some());
         count(&mut self.snapshots, is_kept, present);
+        self.needed_layers.count(layers, present);
         if pending.is_some() {
             let most = shape.memory_bytes() + shape.disk_bytes();
             return count(&mut self.uploading_bytes, is_kept * most, present);
         }
+        self.durable_layers.count(layers, present);
+    }
+}
+
+/// Some layers, each of which counts once however many rows name it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct LayerTotals {
+    /// How many rows name each layer, by the layer's id and size.
+    uses: BTreeMap<(LayerId, u64), u64>,
+    pub bytes: u128,
+}
+
+impl LayerTotals {
+    pub fn count(&mut self, layers: &[LayerUse], present: bool) {
         for layer in layers {
             let key = (layer.id, layer.stored_bytes);
             let bytes = u128::from(layer.stored_bytes);
-            let uses = self.layers.entry(key).or_default();
+            let uses = self.uses.entry(key).or_default();
             count(uses, 1, present);
             match (*uses, present) {
-                (1, true) => self.layer_bytes += bytes,
+                (1, true) => self.bytes += bytes,
                 (0, _) => {
-                    self.layers.remove(&key);
-                    self.layer_bytes = self.layer_bytes.saturating_sub(bytes);
+                    self.uses.remove(&key);
+                    self.bytes = self.bytes.saturating_sub(bytes);
                 }
                 _ => {}
             }
         }
+    }
+
+    /// The sizes with which a layer is counted. There is one, unless workers disagree.
+    pub fn sizes_of(&self, id: LayerId) -> impl Iterator<Item = u64> {
+        self.uses.range((id, 0)..=(id, u64::MAX)).map(|((_, bytes), _)| *bytes)
     }
 }
 

@@ -47,6 +47,7 @@ enum Act {
     Move,
     HoldSnapshot,
     Release,
+    RaiseLevel,
     Backup,
     /// Applies any command that was planned earlier, applied or not.
     Recall,
@@ -73,6 +74,7 @@ fn step() -> impl Strategy<Value = Step> {
         9 => select(vec![Create, Fork, Pause, Resume, Keep, Checkpoint, Rollback, Recall]),
         4 => Just(Publish),
         2 => Just(Move),
+        1 => select(vec![RaiseLevel, Release, Release]),
         2 => select(vec![Adopt, WriteOff, RemoveWorker, Drain, HoldSnapshot, Release, Backup]),
         4 => select(vec![Replace, End, SetDeadline, SetPolicy, Delete, Abandon, Expire]),
         1 => select(vec![Found, Register, Verdict, AddTemplate, EndFamily]),
@@ -153,8 +155,11 @@ fn plan(region: &mut Region, step: &Step, earlier: &[Command]) -> Option<Command
         }
         Act::HoldSnapshot => Command::HoldSnapshot { worker, incarnation, snapshot: fresh },
         Act::Release => {
-            catalog.release(&worker, incarnation, Revision(region.revision), &[].into()).ok()??
+            let applied = Revision(region.revision);
+            let only_layers: Vec<_> = catalog.held().filter(|_| flag).map(layer).collect();
+            catalog.release(&worker, incarnation, applied, &[].into(), &only_layers).ok()??
         }
+        Act::RaiseLevel => Command::RaiseLevel { level: 2 },
         Act::Backup if flag => Command::Backup { id: BackupId([amount; 16]), now },
         Act::Backup => Command::DeleteBackup { id: BackupId([amount; 16]) },
         Act::Verdict => Command::Verdict { worker, incarnation, silent: flag, now },

@@ -126,7 +126,12 @@ pub fn histories() -> [Vec<Proposal>; 2] {
     first.extend(proposals(volumes()));
     let [kept, deleted] = [BackupId([30; 16]), BackupId([31; 16])];
     first.extend(proposals([
-        Command::Release { worker: worker(), incarnation: INCARNATION, snapshots: vec![BASE] },
+        Command::Release {
+            worker: worker(),
+            incarnation: INCARNATION,
+            snapshots: vec![BASE],
+            except: vec![],
+        },
         Command::RaiseLevel { level: 1 },
         Command::SetControl { id: 1, address: None },
         Command::SetControl { id: 4, address: Some("c:1".into()) },

@@ -5,8 +5,9 @@ use std::fmt::Debug;
 
 use forkyard_catalog::*;
 use forkyard_model::{
-    Actor, BackupId, BuildId, ClusterId, Encryption, KeyRef, RequestId, Revision, Sealed,
-    SealingKeyId, Shape, Size, SnapshotId, TeamName, Trace, UnixMillis,
+    Actor, BackupId, BuildId, ClusterId, Encryption, Incarnation, KeyRef, LayerId, LayerUse,
+    RequestId, Revision, Sealed, SealingKeyId, Shape, Size, SnapshotId, TeamName, Trace,
+    UnixMillis, WorkerName,
 };
 use serde::de::IgnoredAny;
 
@@ -164,6 +165,22 @@ fn variants_and_sizes_keep_their_bytes() {
     let (rows, commands) = sizes();
     let size = Size { disk_mib: Some(8192), may_boot: true, ..Size::default() };
     check_plain("v2-sizes.hex", &[(rows, commands, size)]);
+}
+
+#[test]
+fn narrowed_holds_keep_their_bytes() {
+    let snapshot = SnapshotId([4; 16]);
+    let worker: WorkerName = "a".parse().unwrap();
+    let layers = vec![LayerUse { id: LayerId { snapshot, part: 1 }, stored_bytes: 2 }];
+    let release = Command::Release {
+        worker: worker.clone(),
+        incarnation: Incarnation([3; 16]),
+        snapshots: vec![snapshot],
+        except: layers.clone(),
+    };
+    let team = Some(TeamName::default());
+    let hold = Hold { snapshot, worker, since: Revision(5), team, layers, narrowed: true };
+    check_plain("v2-holds.hex", &[(release, Row::Hold(hold))]);
 }
 
 /// The stored names of the variants of an enum that are not among `values`.

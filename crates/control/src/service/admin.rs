@@ -120,6 +120,7 @@ fn inventory(
             }
             Row::Backup(backup) => pinned.extend(&backup.objects),
             Row::BlobClaim(claim) => _ = pinned.insert(Object::Blob(claim.id)),
+            Row::Hold(hold) if hold.narrowed => pinned.extend(hold.objects()),
             Row::Hold(hold) => held.push(hold.snapshot),
             _ => {}
         }

@@ -69,11 +69,13 @@ impl Node {
         context: &RequestContext,
         request: ReleaseHolds,
     ) -> Answer<LayerIds> {
-        let ReleaseHolds { caller, applied, in_use, mut cached } = request;
+        let ReleaseHolds { caller, applied, in_use, only_layers, mut cached } = request;
         self.check_cluster(caller.cluster)?;
         let Caller { worker, incarnation, .. } = caller;
-        self.decide(context, |plan| plan.catalog.release(&worker, incarnation, applied, &in_use))
-            .await?;
+        self.decide(context, |plan| {
+            plan.catalog.release(&worker, incarnation, applied, &in_use, &only_layers)
+        })
+        .await?;
         let catalog = self.replica.catalog();
         cached.retain(|layer| !catalog.needs(Object::Layer(*layer)));
         Ok(cached)

@@ -67,6 +67,7 @@ async fn a_worker_speaks_only_as_itself_and_of_what_is_its_own() {
         caller: caller(),
         applied: Default::default(),
         in_use: [].into(),
+        only_layers: vec![],
         cached: vec![],
     };
     for why in [

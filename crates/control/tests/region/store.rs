@@ -91,7 +91,13 @@ impl Region {
     async fn release(&self) {
         let caller = self.worker.clone();
         let applied = Revision(u64::MAX);
-        let release_holds = ReleaseHolds { caller, applied, in_use: [].into(), cached: vec![] };
+        let release_holds = ReleaseHolds {
+            caller,
+            applied,
+            in_use: [].into(),
+            only_layers: vec![],
+            cached: vec![],
+        };
         self.nodes.as_worker(&self.worker.worker).release_holds(release_holds).await.unwrap();
     }
 

@@ -241,11 +241,7 @@ impl Pager for Service {
     }
 
     async fn in_use(&self, _: Request<()>) -> Reply<InUse> {
-        self.blocking(|snapshots| InUse {
-            snapshots: snapshots.in_use(),
-            cached: snapshots.cache.layers(),
-        })
-        .await
+        self.blocking(LocalSnapshots::in_use).await
     }
 
     async fn evict(&self, layers: Request<LayerIds>) -> Reply<()> {

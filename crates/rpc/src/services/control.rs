@@ -330,6 +330,9 @@ pub struct ReleaseHolds {
     /// use.
     pub applied: Revision,
     pub in_use: BTreeSet<SnapshotId>,
+    /// As in [`InUse::only_layers`](crate::pager::InUse::only_layers).
+    #[serde(default)]
+    pub only_layers: Vec<LayerUse>,
     pub cached: LayerIds,
 }
 

@@ -226,6 +226,10 @@ pub struct PagerSnapshot {
 pub struct InUse {
     /// The snapshots whose objects the pager may yet read, write or name in a manifest.
     pub snapshots: Vec<SnapshotId>,
+    /// Of the snapshots that these layers are named after, nothing else is used. Those snapshots
+    /// are listed too, for a reader that does not know this field.
+    #[serde(default)]
+    pub only_layers: Vec<LayerUse>,
     /// The layers in the cache on disk.
     pub cached: LayerIds,
 }

@@ -1,4 +1,4 @@
-//! Tells control which snapshots this host has no more use for, so that their objects can be
+//! Tells control which snapshots and layers this host still uses, so that other objects can be
 //! collected, and drops from the cache what control says is dead.
 //!
 //! The use of a snapshot passes from an order to the worker, and from the worker to the pager. Each
@@ -76,9 +76,11 @@ impl HoldReleaser {
         asked: &mut Option<(BTreeSet<LayerId>, Instant)>,
     ) -> Result<usize, Error> {
         let mut in_use: BTreeSet<_> = self.uses.0.lock().keys().copied().collect();
-        let InUse { snapshots, cached } = self.pager.in_use(()).await?.into_inner();
+        let InUse { snapshots, mut only_layers, cached } =
+            self.pager.in_use(()).await?.into_inner();
+        only_layers.retain(|layer| !in_use.contains(&layer.id.snapshot));
         in_use.extend(snapshots);
-        let ids = in_use.len() + cached.len();
+        let ids = in_use.len() + only_layers.len() + cached.len();
 
         let recent = asked.as_ref().filter(|(_, at)| at.elapsed() < UNCHANGED_EVERY);
         let is_known = |layer| recent.is_some_and(|(kept, _)| kept.contains(layer));
@@ -87,9 +89,8 @@ impl HoldReleaser {
         }
         let mut kept: BTreeSet<_> = cached.iter().copied().collect();
         let Membership { leader, caller, .. } = &*self.membership;
-        let dead = leader
-            .release_holds(ReleaseHolds { caller: caller.clone(), applied, in_use, cached })
-            .await?;
+        let report = ReleaseHolds { caller: caller.clone(), applied, in_use, only_layers, cached };
+        let dead = leader.release_holds(report).await?;
         dead.iter().for_each(|layer| _ = kept.remove(layer));
         self.pager.evict(dead).await?;
         *asked = Some((kept, Instant::now()));
