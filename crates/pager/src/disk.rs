@@ -74,10 +74,6 @@ impl Disk {
         (state.extents.clone(), written)
     }
 
-    pub fn extents(&self) -> Extents {
-        self.state.lock().extents.clone()
-    }
-
     /// The pages that the disk still has from its immutable layers.
     pub fn below_head(&self) -> Extents {
         let state = self.state.lock();

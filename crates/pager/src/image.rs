@@ -2,6 +2,7 @@
 
 pub mod merge;
 mod read;
+pub mod sparse;
 
 use std::sync::Arc;
 

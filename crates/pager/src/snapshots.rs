@@ -5,6 +5,7 @@
 //! by weak references, so that a stored layer is on the host once and so that [`trim`] knows every
 //! user of a page. All of this is in memory, and a crash loses what is not in the store.
 
+mod compact;
 mod in_use;
 mod lend;
 mod load;
@@ -21,7 +22,7 @@ use forkyard_rpc::WorkerChannels;
 use forkyard_snapshot_format::pages_in;
 use forkyard_store::{Cache, Store};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OnceCell, Semaphore};
+use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 
 use crate::disk::SpaceReclaimer;
 use crate::error::Error;
@@ -78,6 +79,8 @@ pub struct LocalSnapshots {
     /// Where disk layers are made.
     dir: PathBuf,
     by_id: Mutex<HashMap<SnapshotId, Arc<OnceCell<Arc<Snapshot>>>>>,
+    /// A channel for each snapshot that is being compacted, which closes when that is done.
+    compacting: Mutex<HashMap<SnapshotId, watch::Receiver<()>>>,
     /// Layers by their ids in the store, and by the aliases under which they are lent.
     named_layers: Mutex<HashMap<LayerId, Weak<Layer>>>,
     tracked: Mutex<Tracked>,
@@ -112,6 +115,7 @@ impl LocalSnapshots {
             lenders,
             dir,
             by_id: Mutex::default(),
+            compacting: Mutex::default(),
             named_layers: Mutex::default(),
             tracked: Mutex::default(),
             needs_trim: Notify::default(),

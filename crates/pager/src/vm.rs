@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use capture::MAX_COPYING;
-use forkyard_model::Shape;
+use forkyard_model::{Shape, SnapshotId};
 use forkyard_snapshot_format::Page;
 use forkyard_sys::mapping::Listener;
 use parking_lot::Mutex;
@@ -55,6 +55,8 @@ pub struct Vm {
     /// Until when the worker is taken to be capturing the VM, for which the VMM must run.
     capturing_until: Mutex<Option<Instant>>,
     pub brake: Arc<Brake>,
+    /// What [`Self::plan_compaction`] was last told.
+    compact_exempt: Mutex<Option<Vec<SnapshotId>>>,
     /// Ends the delay before each copy, because something waits for the copies.
     copy_now: Notify,
     pub failure: FailureSignal,
@@ -81,6 +83,7 @@ impl Vm {
             capture_lock: Mutex::default(),
             capturing_until: Mutex::default(),
             brake: Arc::default(),
+            compact_exempt: Mutex::default(),
             copy_now: Notify::new(),
             copy_slots: Semaphore::new(MAX_COPYING as usize).into(),
             failure: FailureSignal::default(),

@@ -241,6 +241,11 @@ impl Index {
         self.0.values().copied()
     }
 
+    /// The pages that the object has. Pages of zeros are not among them.
+    pub fn pages(&self) -> impl Iterator<Item = (Chunk, Mask)> {
+        self.locations().map(|location| (location.chunk, location.mask))
+    }
+
     /// Finds a chunk's frame. A chunk that is all zeros has none.
     pub fn location(&self, chunk: Chunk) -> Option<FrameLocation> {
         self.0.get(&chunk).copied()

@@ -221,7 +221,7 @@ impl StoredLayer {
         Ok(stream::iter([Ok(zeros)]).chain(fetched.buffer_unordered(REQUESTS_AT_ONCE).boxed()))
     }
 
-    async fn index(&self) -> Result<&Index, Error> {
+    pub async fn index(&self) -> Result<&Index, Error> {
         let fetch = || {
             let decoder = Decoder::new(self.reference, &self.store);
             self.fetch(self.reference.index_range(), move |bytes| decoder.index(bytes))

@@ -4,6 +4,7 @@
 //! A page is evicted only if it can be had again. Either it has been *spilled* to the host's disk,
 //! or it is *dropped* because the store has it.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -108,13 +109,13 @@ impl Layer {
         })
     }
 
-    /// Returns whether this host has all of `wanted`. If so, no page is dropped from then on, and
-    /// the layer's object may be collected.
-    pub fn keep_local(&self, mut wanted: impl Iterator<Item = (Chunk, Mask)>) -> bool {
+    /// Drops no page from now on, and returns those chunks of `wanted` that this host lacks. Once
+    /// there are none, the layer's object may be collected.
+    pub fn keep_local(&self, mut wanted: BTreeMap<Chunk, Mask>) -> BTreeMap<Chunk, Mask> {
         let mut state = self.state.lock();
-        let has_all = wanted.all(|(chunk, mask)| state.chunks.has(chunk, mask));
-        state.only_local |= has_all;
-        has_all
+        state.only_local = true;
+        wanted.retain(|chunk, mask| !state.chunks.has(*chunk, *mask));
+        wanted
     }
 
     pub fn whereabouts(&self, pages: &RangeSet<Page>) -> Whereabouts {

@@ -1,6 +1,6 @@
 //! Sends a layer away: to the store, once, and meanwhile to the workers that borrow it.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use forkyard_model::LayerId;
@@ -50,6 +50,24 @@ impl Layer {
             }
             LayerRef::placeholder(self.alias)
         })
+    }
+
+    /// The pages that the layer's object has, or would have if it were uploaded now. Nothing is
+    /// known of a borrowed layer until its lender has stored it.
+    pub async fn object_pages(&self) -> Result<BTreeMap<Chunk, Mask>, Error> {
+        match self.stored.get() {
+            Some(stored) => Ok(stored.index().await?.pages().collect()),
+            None if self.remote.is_some() => Ok(BTreeMap::new()),
+            None => {
+                let state = self.state.lock();
+                let mut pages: BTreeMap<_, _> =
+                    state.chunks.iter().map(|(chunk, known)| (chunk, known.data)).collect();
+                for (chunk, mask) in state.pending.iter().cloned().flat_map(Chunk::covering) {
+                    *pages.entry(chunk).or_default() |= mask;
+                }
+                Ok(pages)
+            }
+        }
     }
 
     /// Uploads the layer as `id`, unless it is stored already. If the layer is borrowed, its lender

@@ -105,9 +105,7 @@ impl Pager for Service {
     async fn prepare(&self, request: Request<Prepare>) -> Reply<()> {
         let (Prepare { vm, contents, compact_exempt }, _) = self.check_sender(request).await?;
         let vm = self.vm(vm)?;
-        if let Some(exempt) = compact_exempt {
-            vm.compact(contents, &exempt).await;
-        }
+        vm.plan_compaction(compact_exempt);
         Ok(Response::new(vm.prepare_capture(contents).await?))
     }
 
@@ -120,9 +118,10 @@ impl Pager for Service {
         let capture = tokio::spawn(async move {
             let _guard = guard;
             let changed = match devices {
-                Some(DeviceState(devices)) => vm.take_capture(snapshot, devices).await?,
+                Some(DeviceState(devices)) => vm.clone().take_capture(snapshot, devices).await?,
                 None => vm.take_disk_capture(snapshot)?,
             };
+            vm.start_compaction(snapshot);
             Ok::<_, Error>(restart_state.lock().captured(id, snapshot, changed))
         });
         Ok(Response::new(capture.await.map_err(Error::from)??))

@@ -23,6 +23,7 @@ type BorrowedLayer = (Weak<Layer>, Space, Page);
 impl LocalSnapshots {
     /// Returns a snapshot, and loads it from the store unless this host has it already.
     pub async fn get_or_load(&self, id: SnapshotId) -> Result<Arc<Snapshot>, Error> {
+        self.await_compaction(id).await;
         let load = async || Ok(self.load(self.store.manifest(id).await?, None)?.0);
         let cell = self.by_id.lock().entry(id).or_default().clone();
         cell.get_or_try_init(load).await.cloned()

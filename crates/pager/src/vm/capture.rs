@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use forkyard_model::{Contents, SnapshotId};
 use forkyard_rpc::pager::ChangedBytes;
-use tokio::task::spawn_blocking;
+use tokio::task::{block_in_place, spawn_blocking};
 
 use super::Vm;
 use crate::error::Error;
@@ -75,6 +75,7 @@ impl Vm {
     pub fn take_disk_capture(&self, id: SnapshotId) -> Result<ChangedBytes, Error> {
         self.failure.check()?;
         self.expect_capture_for(LONGEST_RESUME);
+        let _guard = block_in_place(|| self.capture_lock.lock());
         let (disk, written) =
             self.disk.rotate_head(self.snapshots.empty_layer(Space::Disk, self.shape)?);
         self.rebase(|image| image.disk = disk.clone());

@@ -2,6 +2,7 @@
 
 mod borrowers;
 mod captures;
+mod compaction;
 mod elastic;
 mod external;
 mod failures;

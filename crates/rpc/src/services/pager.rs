@@ -134,8 +134,8 @@ pub struct DeviceState(#[serde(with = "serde_bytes")] pub Vec<u8>);
 pub struct Prepare {
     pub vm: VmId,
     pub contents: Contents,
-    /// If set, stored layers that are mostly unused are rewritten. The layers of the listed
-    /// snapshots are exempt.
+    /// If set, the capture's sparse layers are rewritten before anything uses it. The layers of the
+    /// listed snapshots are exempt.
     #[serde(rename = "compact_sparing")]
     pub compact_exempt: Option<Vec<SnapshotId>>,
 }

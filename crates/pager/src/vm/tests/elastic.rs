@@ -133,7 +133,8 @@ fn with_no_room_to_spill_only_what_the_store_still_has_is_evicted() {
     assert_eq!(left(), 0);
     guest.check_memory(0..MEMORY_BYTES);
     let layer = guest.vm.base.lock().memory.get(0).unwrap().clone();
-    assert!(layer.keep_local(forkyard_snapshot_format::Chunk::covering(0..PAGES)));
+    let wanted = forkyard_snapshot_format::Chunk::covering(0..PAGES).collect();
+    assert!(layer.keep_local(wanted).is_empty());
     assert_eq!(left(), MEMORY_BYTES);
     guest.check_and_close();
 }
