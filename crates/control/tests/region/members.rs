@@ -15,7 +15,9 @@ fn addition(nodes: &Nodes, node: usize) -> Add {
 }
 
 pub async fn add(nodes: &Nodes, node: usize) -> Added {
-    nodes.report(node).await;
+    // A full report would hash the catalog at each attempt, while the node is trying to catch up.
+    let channel = nodes.channel("gateway", node);
+    eventually(async || ask(channel.clone(), Detail::Brief, HOUR).await.ok()).await;
     nodes.client.add_control(addition(nodes, node)).await.unwrap()
 }
 
