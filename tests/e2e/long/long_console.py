@@ -150,7 +150,7 @@ def test_the_overview_and_the_tree_follow_the_region(region, page):
     expect(card(page, "Usage by team")).to_contain_text("default")
     size = r"[\d.,]+ (?:[KMG]i)?B"
     used = page.locator(".tile", has_text="Memory used")
-    expect(used).to_contain_text(re.compile(f"{size} shared, {size} spilled$"))
+    expect(used).to_contain_text(re.compile(f"{size} shared{size} spilled$"))
     figures = re.compile(f"{size} of {size}{size}{size}$")
     expect(card(page, "Workers").locator("tbody tr")).to_have_text([figures] * 2)
     picture(page, "overview")

@@ -106,7 +106,8 @@ function memoryTile(workers) {
     "Memory used",
     bytes(sum("usedBytes")),
     meter(sum("usedBytes"), sum("budgetBytes"), `of ${bytes(sum("budgetBytes"))}`),
-    h("p", {}, `${bytes(sum("sharedBytes"))} shared, ${bytes(sum("spilledBytes"))} spilled`),
+    h("p", {}, `${bytes(sum("sharedBytes"))} shared`),
+    h("p", {}, `${bytes(sum("spilledBytes"))} spilled`),
     unknown > 0 && h("p", { class: "wary" }, `unknown on ${counted(unknown, "worker")}`),
   );
 }
