@@ -4,6 +4,7 @@
 //! meaning, and a new field has a default.
 
 pub mod build;
+pub mod discard;
 pub mod egress;
 pub mod envd;
 pub mod handshake;

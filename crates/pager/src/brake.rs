@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use forkyard_sys::jail::signal_on_close;
 use forkyard_sys::memory::{Gauge, Resident};
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -31,6 +32,8 @@ struct Process {
     pidfd: OwnedFd,
     memory: Gauge,
     stat: File,
+    /// A VMM that stayed stopped could not end with its pager.
+    _continue_on_close: [OwnedFd; 2],
 }
 
 #[derive(Default)]
@@ -49,8 +52,14 @@ impl Brake {
     pub fn attach(&self, pid: i32) -> io::Result<()> {
         let pidfd = pidfd_open(Pid::from_raw(pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
         let stat = File::open(format!("/proc/{pid}/stat"))?;
-        _ = self.process.set(Process { pid, pidfd, memory: Gauge::of(pid)?, stat });
+        let _continue_on_close = signal_on_close(pid, Signal::CONT)?;
+        let memory = Gauge::of(pid)?;
+        _ = self.process.set(Process { pid, pidfd, memory, stat, _continue_on_close });
         Ok(())
+    }
+
+    pub fn pid(&self) -> Option<i32> {
+        self.process.get().map(|process| process.pid)
     }
 
     pub fn apply(&self, applied: bool) {
@@ -166,4 +175,20 @@ fn a_lift_comes_before_a_halt_and_breaks_it() {
     assert!(!is_stopped());
     child.kill().unwrap();
     child.wait().unwrap();
+}
+
+#[test]
+fn a_vmm_does_not_stay_stopped_without_its_pager() {
+    let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+    let [brake, witness] = [(); 2].map(|()| Brake::default());
+    [&brake, &witness].iter().for_each(|it| it.attach(child.id() as i32).unwrap());
+    brake.apply(true);
+    while !witness.thread_states().all(|state| state == 'T') {
+        std::thread::sleep(CHECK_HALT_EVERY);
+    }
+    drop(brake);
+    let states = String::from_iter(witness.thread_states());
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert_ne!(states, "T");
 }

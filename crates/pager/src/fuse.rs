@@ -1,6 +1,9 @@
 //! Serves a folder for each VM through FUSE. The folder has the VM's disk as one raw file and, if
 //! its VMM maps its own memory, that memory too. The host never looks inside either.
 //!
+//! Two more files make up for what Firecracker lacks: a drive that takes its guest's discards, and
+//! a *lifeline*, which ties the process that opens it to the VM and to the pager.
+//!
 //! A jail is shown its own folder alone. The VMs of one snapshot find one inode under the name of
 //! their memory, so the kernel caches each of its pages once.
 
@@ -8,6 +11,7 @@ mod requests;
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -38,6 +42,8 @@ pub struct Folder {
     /// The user that the VM's VMM runs as.
     pub user: OnceLock<u32>,
     memory: OnceLock<Node>,
+    /// The VMM gets SIGHUP when these close.
+    lifeline: OnceLock<[OwnedFd; 2]>,
 }
 
 /// A file or folder in the mount. No inode number is used twice, so nothing that the kernel has
@@ -48,23 +54,33 @@ enum Node {
     Folder(VmId),
     Disk(VmId),
     Memory(u64),
+    Discards(VmId),
+    Lifeline(VmId),
 }
 
 impl Node {
+    /// How many sorts of node there are besides the root.
+    const SORTS: u64 = 5;
+
     fn inode(self) -> INodeNo {
-        INodeNo(match self {
-            Self::Root => INodeNo::ROOT.0,
-            Self::Folder(VmId(number)) => 3 * number + 3,
-            Self::Disk(VmId(number)) => 3 * number + 4,
-            Self::Memory(number) => 3 * number + 5,
-        })
+        let (number, sort) = match self {
+            Self::Root => return INodeNo::ROOT,
+            Self::Folder(VmId(number)) => (number, 0),
+            Self::Disk(VmId(number)) => (number, 1),
+            Self::Discards(VmId(number)) => (number, 2),
+            Self::Lifeline(VmId(number)) => (number, 3),
+            Self::Memory(number) => (number, 4),
+        };
+        INodeNo(Self::SORTS * (number + 1) + sort)
     }
 
     fn of(INodeNo(inode): INodeNo) -> Self {
-        match ((inode / 3).checked_sub(1), inode % 3) {
+        match ((inode / Self::SORTS).checked_sub(1), inode % Self::SORTS) {
             (None, _) => Self::Root,
             (Some(number), 0) => Self::Folder(VmId(number)),
             (Some(number), 1) => Self::Disk(VmId(number)),
+            (Some(number), 2) => Self::Discards(VmId(number)),
+            (Some(number), 3) => Self::Lifeline(VmId(number)),
             (Some(number), _) => Self::Memory(number),
         }
     }
@@ -94,7 +110,13 @@ impl FuseMount {
     }
 
     pub fn add(&self, id: VmId, vm: Arc<Vm>, throttle: Throttle) -> PathBuf {
-        let folder = Folder { vm, throttle, user: OnceLock::new(), memory: OnceLock::new() };
+        let folder = Folder {
+            vm,
+            throttle,
+            user: OnceLock::new(),
+            memory: OnceLock::new(),
+            lifeline: OnceLock::new(),
+        };
         self.folders.write().insert(id, Arc::new(folder));
         self.path.join(id.to_string())
     }

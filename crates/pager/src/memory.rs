@@ -166,7 +166,9 @@ impl MemoryKind {
                 snapshots.track_fault_handler(&mapped.faults);
                 Ok(mapped)
             }
-            Self::External { jail } => Ok(Arc::new(ExternalMemory::new(pages, jail, listener))),
+            Self::External { jail } => {
+                Ok(Arc::new(ExternalMemory::new(pages, jail, listener, brake.pid())?))
+            }
         }
     }
 }

@@ -178,6 +178,18 @@ impl FaultHandler {
         address(range.start)..address(range.end)
     }
 
+    /// Returns the guest's pages that lie at `addresses`.
+    fn pages_at(&self, addresses: Range<u64>) -> impl Iterator<Item = Range<Page>> {
+        let within = move |region: &Region| {
+            let page = |address: u64| {
+                let nth = address.saturating_sub(region.address) / PAGE_BYTES as u64;
+                region.pages.start + nth.min(region.pages.len() as u64) as Page
+            };
+            page(addresses.start)..page(addresses.end)
+        };
+        self.regions.iter().map(within).filter(|pages| !pages.is_empty())
+    }
+
     fn page_at(&self, address: u64) -> Option<Page> {
         self.regions.iter().find_map(|region| {
             let nth = address.checked_sub(region.address)? / PAGE_BYTES as u64;

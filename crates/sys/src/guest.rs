@@ -14,7 +14,11 @@ use rustix::process::{Gid, Uid};
 
 /// # Safety
 /// `T` must be the structure that the kernel reads for `request`, with any pointer in it valid.
-unsafe fn ioctl<T>(fd: impl AsFd, request: impl Into<u64>, argument: &mut T) -> io::Result<()> {
+pub(crate) unsafe fn ioctl<T>(
+    fd: impl AsFd,
+    request: impl Into<u64>,
+    argument: &mut T,
+) -> io::Result<()> {
     // SAFETY: the descriptor is open, and the caller vouches for the argument.
     match unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), request.into() as _, &raw mut *argument) } {
         -1 => Err(io::Error::last_os_error()),

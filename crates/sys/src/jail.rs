@@ -9,7 +9,7 @@ use std::process::Command;
 use linux_raw_sys::general::F_SETSIG;
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
+use rustix::process::{Gid, Resource, Rlimit, Signal, Uid, setrlimit};
 use rustix::thread::{self, CapabilitySet, LinkNameSpaceType, UnshareFlags, unshare_unsafe};
 use seccompiler::BpfProgramRef;
 
@@ -63,14 +63,18 @@ pub fn demote_on_spawn(command: &mut Command, user: u32, filter: BpfProgramRef<'
     unsafe { command.pre_exec(demote) };
 }
 
-/// Has the kernel send SIGHUP to a process when these descriptors close, even if that is because this
-/// one is killed. The first process of a PID namespace would ignore a SIGKILL that was sent this way.
-pub fn hang_up_on_close(pid: i32) -> io::Result<[OwnedFd; 2]> {
+/// Has the kernel send `signal` to a process when these descriptors close, even if that is because
+/// this one is killed. The first process of a PID namespace would ignore a SIGKILL that was sent
+/// this way.
+pub fn signal_on_close(pid: i32, signal: Signal) -> io::Result<[OwnedFd; 2]> {
     let ends: [OwnedFd; 2] = pipe_with(PipeFlags::CLOEXEC)?.into();
     // Both ends are set up, since whichever closes first raises the signal on the other.
     for end in &ends {
-        let steps =
-            [(libc::F_SETOWN, pid), (F_SETSIG as _, libc::SIGHUP), (libc::F_SETFL, libc::O_ASYNC)];
+        let steps = [
+            (libc::F_SETOWN, pid),
+            (F_SETSIG as _, signal.as_raw()),
+            (libc::F_SETFL, libc::O_ASYNC),
+        ];
         for (command, value) in steps {
             // SAFETY: the descriptor is open, and each of these commands takes a number.
             if unsafe { libc::fcntl(end.as_raw_fd(), command, value) } < 0 {

@@ -5,6 +5,7 @@
 pub mod clock;
 pub mod descriptor;
 mod error;
+pub mod free_space;
 pub mod guest;
 pub mod jail;
 pub mod mapping;

@@ -42,6 +42,10 @@ pub const PLACEHOLDER: &str = "guest-memory";
 /// VMM that maps its own memory, the contents of that memory.
 pub const DISK_FILE: &str = "disk";
 pub const MEMORY_FILE: &str = "memory";
+/// The file behind the drive to which a guest writes its disk's free ranges.
+pub const DISCARDS_FILE: &str = "discards";
+/// An empty JSON object. The first process to open it gets SIGHUP when the VM or the pager ends.
+pub const LIFELINE_FILE: &str = "lifeline";
 
 /// A sparse file in the root of a VMM that maps its own memory. It has the pages that have changed
 /// since the pager last took the file away.

@@ -101,6 +101,11 @@ impl Pagemap {
         })
     }
 
+    /// The runs of `pages` that are neither in memory nor swapped out.
+    pub fn absent(&self, address: u64, pages: Range<u32>) -> io::Result<Vec<Range<u32>>> {
+        self.runs(address, pages, |entry| entry & (PRESENT | SWAPPED) == 0)
+    }
+
     fn runs(
         &self,
         address: u64,

@@ -4,6 +4,10 @@
 //! shared-memory features. It also needs libclang to build, which `cargo install` should not.
 //!
 //! No call here wakes a faulting thread except [`Userfault::unprotect`] and [`Userfault::wake`].
+//!
+//! A process may have asked for its removals of pages to be reported. While one is under way, the
+//! kernel refuses to change its pages. The calls that answer faults then change nothing and succeed,
+//! so that the thread faults again once it is woken.
 
 use std::fs::File;
 use std::io;
@@ -11,14 +15,16 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use linux_raw_sys::general::{
-    UFFD_API, UFFD_EVENT_PAGEFAULT, UFFD_FEATURE_MINOR_SHMEM, UFFD_FEATURE_MISSING_SHMEM,
-    UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_FEATURE_WP_HUGETLBFS_SHMEM, UFFD_PAGEFAULT_FLAG_WP,
-    UFFD_PAGEFAULT_FLAG_WRITE, UFFDIO_COPY_MODE_DONTWAKE, UFFDIO_COPY_MODE_WP,
-    UFFDIO_REGISTER_MODE_MINOR, UFFDIO_REGISTER_MODE_MISSING, UFFDIO_REGISTER_MODE_WP, uffd_msg,
-    uffdio_api, uffdio_continue, uffdio_copy, uffdio_range, uffdio_register, uffdio_writeprotect,
+    UFFD_API, UFFD_EVENT_PAGEFAULT, UFFD_EVENT_REMOVE, UFFD_FEATURE_MINOR_SHMEM,
+    UFFD_FEATURE_MISSING_SHMEM, UFFD_FEATURE_PAGEFAULT_FLAG_WP, UFFD_FEATURE_WP_HUGETLBFS_SHMEM,
+    UFFD_PAGEFAULT_FLAG_WP, UFFD_PAGEFAULT_FLAG_WRITE, UFFDIO_COPY_MODE_DONTWAKE,
+    UFFDIO_COPY_MODE_WP, UFFDIO_REGISTER_MODE_MINOR, UFFDIO_REGISTER_MODE_MISSING,
+    UFFDIO_REGISTER_MODE_WP, uffd_msg, uffdio_api, uffdio_continue, uffdio_copy, uffdio_range,
+    uffdio_register, uffdio_writeprotect, uffdio_zeropage,
 };
 use linux_raw_sys::ioctl::{
     UFFDIO_API, UFFDIO_CONTINUE, UFFDIO_COPY, UFFDIO_REGISTER, UFFDIO_WAKE, UFFDIO_WRITEPROTECT,
+    UFFDIO_ZEROPAGE,
 };
 use rustix::io::Errno;
 use rustix::ioctl::opcode;
@@ -29,8 +35,12 @@ const USERFAULTFD_IOC_NEW: u32 = opcode::none(0xAA, 0);
 
 const WRITEPROTECT_MODE_WP: u64 = 1;
 const CONTINUE_MODE_DONTWAKE: u64 = 1;
+const ZEROPAGE_MODE_DONTWAKE: u64 = 1;
 
 const MESSAGE_BYTES: usize = size_of::<uffd_msg>();
+const MESSAGES_A_READ: usize = 16;
+/// This many reads take more faults than KVM lets the largest guest have waiting.
+const MAX_READS: usize = 256;
 
 /// Which accesses to a range are reported. Writes to protected pages always are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,6 +64,13 @@ pub enum Access {
 pub struct Fault {
     pub address: u64,
     pub access: Access,
+}
+
+#[derive(Debug, Default)]
+pub struct Events {
+    pub faults: Vec<Fault>,
+    /// The addresses whose pages the process is about to drop.
+    pub removals: Vec<Range<u64>>,
 }
 
 #[derive(Debug)]
@@ -117,8 +134,11 @@ impl Userfault {
     }
 
     pub fn unprotect(&self, addresses: Range<u64>) -> io::Result<()> {
-        let mut unprotect = uffdio_writeprotect { range: span(addresses), mode: 0 };
-        Ok(self.request(UFFDIO_WRITEPROTECT, &mut unprotect)?)
+        let mut unprotect = uffdio_writeprotect { range: span(addresses.clone()), mode: 0 };
+        match self.request(UFFDIO_WRITEPROTECT, &mut unprotect) {
+            Err(Errno::AGAIN) => self.wake(addresses),
+            result => Ok(result?),
+        }
     }
 
     /// Gives the process a private copy of `page`, unless it has a page there already.
@@ -133,9 +153,25 @@ impl Userfault {
         let mut copy =
             uffdio_copy { dst: address, src, len: PAGE_BYTES, mode: mode.into(), copy: 0 };
         match self.request(UFFDIO_COPY, &mut copy) {
-            Err(Errno::EXIST) => Ok(()),
+            Err(Errno::EXIST | Errno::AGAIN) => Ok(()),
             result => Ok(result?),
         }
+    }
+
+    /// Maps the kernel's one page of zeros wherever the process has no page yet. A write to it is
+    /// not reported.
+    pub fn zero(&self, mut addresses: Range<u64>) -> io::Result<()> {
+        while !addresses.is_empty() {
+            let range = span(addresses.clone());
+            let mut zero = uffdio_zeropage { range, mode: ZEROPAGE_MODE_DONTWAKE, zeropage: 0 };
+            addresses.start += match self.request(UFFDIO_ZEROPAGE, &mut zero) {
+                Err(Errno::EXIST) => PAGE_BYTES,
+                Err(Errno::AGAIN) if zero.zeropage > 0 => zero.zeropage as u64,
+                Ok(()) | Err(Errno::AGAIN) => break,
+                Err(error) => return Err(error.into()),
+            };
+        }
+        Ok(())
     }
 
     /// Maps the file's own pages wherever the process has none yet. The range must lie within one
@@ -158,15 +194,24 @@ impl Userfault {
         Ok(self.request(UFFDIO_WAKE, &mut span(addresses))?)
     }
 
-    /// Reads some of the faults that are waiting, if there are any. Poll the descriptor to wait.
-    pub fn faults(&self) -> io::Result<Vec<Fault>> {
-        let mut buffer = [0; 16 * MESSAGE_BYTES];
-        let length = match rustix::io::read(&self.0, &mut buffer) {
-            Err(Errno::AGAIN | Errno::INTR) => 0,
-            result => result?,
-        };
-        let messages = buffer[..length].as_chunks::<MESSAGE_BYTES>().0;
-        Ok(messages.iter().filter_map(parse).collect())
+    /// Reads all the events that are waiting, if there are any. Poll the descriptor to wait.
+    ///
+    /// The kernel puts faults before removals. A reader that took only some would therefore never
+    /// get past the faults that a removal makes come again.
+    pub fn events(&self) -> io::Result<Events> {
+        let mut events = Events::default();
+        let mut buffer = [0; MESSAGES_A_READ * MESSAGE_BYTES];
+        for _ in 0..MAX_READS {
+            let length = match rustix::io::read(&self.0, &mut buffer) {
+                Err(Errno::AGAIN | Errno::INTR) => 0,
+                result => result?,
+            };
+            buffer[..length].as_chunks().0.iter().for_each(|message| events.add(message));
+            if length < buffer.len() {
+                break;
+            }
+        }
+        Ok(events)
     }
 
     fn request<T>(&self, code: u32, argument: &mut T) -> Result<(), Errno> {
@@ -184,14 +229,21 @@ fn span(addresses: Range<u64>) -> uffdio_range {
     uffdio_range { start: addresses.start, len: addresses.end - addresses.start }
 }
 
-fn parse(message: &[u8; MESSAGE_BYTES]) -> Option<Fault> {
-    let &[_, flags, address, _] = message.as_chunks::<8>().0 else { return None };
-    let has = |flag: u32| u64::from_ne_bytes(flags) & u64::from(flag) != 0;
-    let access = match (has(UFFD_PAGEFAULT_FLAG_WP), has(UFFD_PAGEFAULT_FLAG_WRITE)) {
-        (true, _) => Access::Protected,
-        (false, true) => Access::Write,
-        (false, false) => Access::Read,
-    };
-    let fault = Fault { address: u64::from_ne_bytes(address), access };
-    (u32::from(message[0]) == UFFD_EVENT_PAGEFAULT).then_some(fault)
+impl Events {
+    fn add(&mut self, message: &[u8; MESSAGE_BYTES]) {
+        let field = |index: usize| u64::from_ne_bytes(message.as_chunks().0[index]);
+        match u32::from(message[0]) {
+            UFFD_EVENT_PAGEFAULT => {
+                let has = |flag: u32| field(1) & u64::from(flag) != 0;
+                let access = match (has(UFFD_PAGEFAULT_FLAG_WP), has(UFFD_PAGEFAULT_FLAG_WRITE)) {
+                    (true, _) => Access::Protected,
+                    (false, true) => Access::Write,
+                    (false, false) => Access::Read,
+                };
+                self.faults.push(Fault { address: field(2), access });
+            }
+            UFFD_EVENT_REMOVE => self.removals.push(field(1)..field(2)),
+            _ => {}
+        }
+    }
 }

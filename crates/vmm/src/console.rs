@@ -1,7 +1,7 @@
 //! The output of a VMM and its guest. The last of it is kept, to explain a failure.
 //!
 //! The output comes through a pipe that the VMM writes without blocking. While there is no worker
-//! the pipe has no reader, and the VMM drops what it cannot write.
+//! nothing reads the pipe, and the VMM drops what it cannot write.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};

@@ -3,10 +3,15 @@
 //! The jailer drops Firecracker's privileges and gives it a root of its own. That root is a tmpfs
 //! which is made here, with room for one capture, and into which the VM's folder in the pager is
 //! bound.
+//!
+//! Firecracker has nothing that ties it to its pager, so it is told to read a file of the pager's
+//! as it starts. That read fails, and ends it, if the pager has gone. Otherwise the pager learns
+//! which process to hang up on, even if the worker dies before it can say.
 
 mod api;
 mod cpu;
 mod host;
+mod machine;
 mod vcpus;
 
 use std::io;
@@ -14,7 +19,9 @@ use std::path::Path;
 
 pub use api::Api;
 use forkyard_sys::IoContext;
+use forkyard_sys::mapping::LIFELINE_FILE;
 pub use host::Host;
+use machine::{FIRST_REVISION, Machine};
 
 use crate::jail::{CommandSetup, Limits, Root, open_to_all};
 use crate::supervised::Started;
@@ -53,11 +60,17 @@ pub async fn launch(
             root.bind_read_only(&boot.kernel, api::KERNEL)
                 .and_then(|()| root.bind_read_only(&boot.initrd, api::INITRD))?;
         }
-        let mut command = setup.command(&host.jailer)?;
+        // Firecracker logs SIGPIPE to the pipe that raised it. It then deadlocks in its logger, and
+        // no longer runs its guest nor ends on SIGHUP.
+        let mut command = setup.without_sigpipe()?.command(&host.jailer)?;
         let user = user.to_string();
         command.args(["--id", ID, "--uid", &user, "--gid", &user]);
         command.arg("--exec-file").arg(&host.binary).arg("--chroot-base-dir").arg(&dir);
         command.args(["--", "--api-sock", api::SOCKET, "--level", "Warn"]);
+        // A pager of the first release has no such file, and ties a VMM when it is attached.
+        if files.join(LIFELINE_FILE).try_exists()? {
+            command.arg("--metadata").arg(Path::new(api::FILES).join(LIFELINE_FILE));
+        }
         Ok(command)
     };
     // The changes that Firecracker writes out are a second copy of the memory, until the pager has
@@ -67,7 +80,8 @@ pub async fn launch(
     let ready = async {
         let tap = forkyard_sys::tap::persist(spec.tap, user).context("hand over the TAP")?;
         let mut api = Api::once_listening(id).await;
-        api.to_boot = spec.boot.map(|_| (spec.shape, tap));
+        let revision = spec.virtual_hardware.map_or(FIRST_REVISION, |it| it.revision);
+        api.to_boot = spec.boot.map(|_| Machine { shape: spec.shape, revision, tap });
         Ok(api)
     };
     let (supervised, driver) = supervised.await_start(ready).await?;

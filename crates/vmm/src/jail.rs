@@ -9,7 +9,7 @@ mod tree;
 
 use std::fs::{File, Permissions};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -18,7 +18,7 @@ use std::process::{Child, Command};
 pub use cgroup::{Cgroup, Limits};
 use forkyard_sys::IoContext;
 pub use root::Root;
-use rustix::fs::Mode;
+use rustix::fs::{Mode, OFlags};
 use tokio::net::unix::pipe::Receiver;
 pub use tree::{Jails, clear_abandoned_jails};
 
@@ -89,6 +89,14 @@ pub struct CommandSetup {
 }
 
 impl CommandSetup {
+    /// Makes the command a reader of its own output, so that the pipe does not break while there is
+    /// no worker. A write to a full pipe then fails, and does not block.
+    pub fn without_sigpipe(self) -> io::Result<Self> {
+        let path = format!("/proc/self/fd/{}", self.output.as_raw_fd());
+        let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        Ok(Self { output: rustix::fs::open(path, flags, Mode::empty())?.into(), ..self })
+    }
+
     pub fn command(self, program: impl AsRef<std::ffi::OsStr>) -> io::Result<Command> {
         let mut command = Command::new(program);
         // The worker's environment contains the store's credentials.
@@ -97,4 +105,14 @@ impl CommandSetup {
         forkyard_sys::jail::limit_on_spawn(&mut command, self.members);
         Ok(command)
     }
+}
+
+#[test]
+fn a_command_can_outlive_the_reader_of_its_output() {
+    let (printed, output) = io::pipe().unwrap();
+    drop(printed);
+    let null_device = File::open("/dev/null").unwrap();
+    let setup = CommandSetup { members: Vec::new(), null_device, output };
+    let mut command = setup.without_sigpipe().unwrap().command("/bin/echo").unwrap();
+    assert!(command.status().unwrap().success());
 }

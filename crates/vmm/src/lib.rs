@@ -51,8 +51,8 @@ impl Kind {
 pub struct LaunchSpec<'a> {
     pub shape: Shape,
     /// The devices and processor to build. With `None`, the guest gets this host's default for
-    /// snapshots that record no hardware. Firecracker ignores this, since it boots only one kind of
-    /// machine and finds any other in its saved state.
+    /// snapshots that record no hardware. Firecracker needs this only to boot, since it finds a
+    /// restored guest's machine in its saved state.
     pub virtual_hardware: Option<&'a VirtualHardware>,
     /// An empty folder for this VMM alone. The path must be short enough for a Unix socket.
     pub dir: &'a Path,

@@ -5,15 +5,19 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use forkyard_agent_protocol::discard;
 use forkyard_rpc::pager::VmId;
-use forkyard_snapshot_format::PAGE_BYTES;
-use forkyard_sys::mapping::{DISK_FILE, MEMORY_FILE};
+use forkyard_snapshot_format::{PAGE_BYTES, offset_of, pages_in};
+use forkyard_sys::jail::signal_on_close;
+use forkyard_sys::mapping::{DISCARDS_FILE, DISK_FILE, LIFELINE_FILE, MEMORY_FILE};
 use fuser::{
     Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
     KernelConfig, LockOwner, OpenAccMode, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry,
     ReplyOpen, ReplyWrite, Request, WriteFlags,
 };
+use rangemap::RangeSet;
 use rustix::fs::FallocateFlags;
+use rustix::process::Signal;
 use tokio::runtime::Handle;
 
 use super::{Folder, Folders, Node};
@@ -29,6 +33,11 @@ const ATTRIBUTES_TTL: Duration = Duration::from_secs(24 * 3600);
 const BACKGROUND_READS: u16 = 4096;
 
 const ROOT: u32 = 0;
+
+const LIFELINE_CONTENTS: &[u8] = b"{}";
+
+/// A list of discards moves no data but has many ranges, so it counts as the largest request.
+const DISCARDS_COST_BYTES: usize = 1 << 20;
 
 pub struct FuseServer {
     pub(super) folders: Folders,
@@ -46,7 +55,9 @@ impl FuseServer {
             |folder: &Folder| user.is_some_and(|u| u == ROOT || folder.user.get() == Some(&u));
         match node {
             Node::Root => None,
-            Node::Folder(id) | Node::Disk(id) => Some((id, self.folder(id).filter(|f| may(f))?)),
+            Node::Folder(id) | Node::Disk(id) | Node::Discards(id) | Node::Lifeline(id) => {
+                Some((id, self.folder(id).filter(|f| may(f))?))
+            }
             Node::Memory(_) => (self.folders.read().iter())
                 .find(|(_, folder)| folder.memory.get() == Some(&node) && may(folder))
                 .map(|(id, folder)| (*id, folder.clone())),
@@ -56,8 +67,12 @@ impl FuseServer {
     fn attributes(&self, node: Node) -> Option<FileAttr> {
         let (kind, perm, size) = match (node, self.owner(node, Some(ROOT))) {
             (Node::Root, _) | (Node::Folder(_), Some(_)) => (FileType::Directory, 0o111, 0),
-            (Node::Disk(_), Some((_, it))) => (FileType::RegularFile, 0o600, it.size(node)),
-            (Node::Memory(_), Some((_, it))) => (FileType::RegularFile, 0o400, it.size(node)),
+            (Node::Disk(_) | Node::Discards(_), Some((_, it))) => {
+                (FileType::RegularFile, 0o600, it.size(node))
+            }
+            (Node::Memory(_) | Node::Lifeline(_), Some((_, it))) => {
+                (FileType::RegularFile, 0o400, it.size(node))
+            }
             (_, None) => return None,
         };
         Some(FileAttr {
@@ -84,8 +99,39 @@ impl FuseServer {
             (Node::Root, _) => Some(Node::Folder(VmId(name.parse().ok()?))),
             (Node::Folder(id), DISK_FILE) => Some(Node::Disk(id)),
             (Node::Folder(id), MEMORY_FILE) => self.folder(id)?.memory.get().copied(),
+            (Node::Folder(id), DISCARDS_FILE) => Some(Node::Discards(id)),
+            (Node::Folder(id), LIFELINE_FILE) => Some(Node::Lifeline(id)),
             _ => None,
         }
+    }
+
+    /// Only the first process to ask is tied. That is the VMM, before its user is known and before
+    /// it has a guest.
+    fn tie(&self, id: VmId, pid: u32) -> Result<(), Errno> {
+        let folder =
+            self.folder(id).filter(|it| it.lifeline.get().is_none()).ok_or(Errno::EACCES)?;
+        let lifeline = signal_on_close(pid as i32, Signal::HUP)?;
+        folder.lifeline.set(lifeline).map_err(|_| Errno::EACCES)
+    }
+
+    /// Discards the pages of the disk that a list names.
+    fn discard(&self, folder: Arc<Folder>, node: Node, list: &[u8], reply: ReplyWrite) {
+        let Some(ranges) = discard::decode(list, pages_in(folder.vm.shape.disk_mib)) else {
+            return reply.error(Errno::EINVAL);
+        };
+        let must_wait = !folder.throttle.admits_at_once(DISCARDS_COST_BYTES);
+        self.runtime.spawn(async move {
+            let discard = async {
+                for pages in RangeSet::from_iter(ranges) {
+                    folder.vm.disk.discard(offset_of(pages.start)..offset_of(pages.end)).await?;
+                }
+                Ok(())
+            };
+            match folder.run_async((node, DISCARDS_COST_BYTES, must_wait), discard).await {
+                Ok(()) => reply.written(discard::LIST_BYTES as u32),
+                Err(errno) => reply.error(errno),
+            }
+        });
     }
 }
 
@@ -93,6 +139,8 @@ impl Folder {
     fn size(&self, node: Node) -> u64 {
         match node {
             Node::Disk(_) => self.vm.shape.disk_bytes(),
+            Node::Discards(_) => discard::LIST_BYTES as u64,
+            Node::Lifeline(_) => LIFELINE_CONTENTS.len() as u64,
             _ => self.vm.shape.memory_bytes(),
         }
     }
@@ -157,12 +205,21 @@ impl Filesystem for FuseServer {
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let node = Node::of(inode);
+        if let Node::Lifeline(id) = node {
+            return match self.tie(id, request.pid()) {
+                Ok(()) => reply.opened(
+                    FileHandle(id.0),
+                    FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_NOFLUSH,
+                ),
+                Err(errno) => reply.error(errno),
+            };
+        }
         let Some((VmId(id), _)) = self.owner(node, request.uid()) else {
             return reply.error(Errno::EACCES);
         };
         let caching = match (node, flags.acc_mode()) {
             // The layers' files are in the page cache once. Caching here would add a copy for each VM.
-            (Node::Disk(_), _) => FopenFlags::FOPEN_DIRECT_IO,
+            (Node::Disk(_) | Node::Discards(_), _) => FopenFlags::FOPEN_DIRECT_IO,
             (_, OpenAccMode::O_RDONLY) => FopenFlags::FOPEN_KEEP_CACHE,
             _ => return reply.error(Errno::EACCES),
         };
@@ -183,8 +240,13 @@ impl Filesystem for FuseServer {
         let Some(folder) = self.folder(VmId(id)) else { return reply.error(Errno::EIO) };
         let node = Node::of(inode);
         let length = folder.size(node).saturating_sub(offset).min(length.into()) as usize;
-        if length == 0 {
-            return reply.data(&[]);
+        match node {
+            _ if length == 0 => return reply.data(&[]),
+            Node::Discards(_) => return reply.data(&[0; discard::LIST_BYTES][..length]),
+            Node::Lifeline(_) => {
+                return reply.data(&LIFELINE_CONTENTS[offset as usize..][..length]);
+            }
+            _ => {}
         }
         let must_wait = matches!(node, Node::Disk(_)) && !folder.throttle.admits_at_once(length);
         let (read, skip) = match folder.read(node, offset, length) {
@@ -214,8 +276,12 @@ impl Filesystem for FuseServer {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let (node @ Node::Disk(_), Some(folder)) = (Node::of(inode), self.folder(VmId(id))) else {
-            return reply.error(Errno::EIO);
+        let (node, folder) = match (Node::of(inode), self.folder(VmId(id))) {
+            (node @ Node::Disk(_), Some(folder)) => (node, folder),
+            (node @ Node::Discards(_), Some(folder)) => {
+                return self.discard(folder, node, bytes, reply);
+            }
+            _ => return reply.error(Errno::EIO),
         };
         let length = bytes.len();
         if folder.size(node).saturating_sub(offset) < length as u64 {

@@ -5,6 +5,11 @@
 //! but a miss fetches no more than the guest needs. Either way, the VMM writes its dirty pages into
 //! a file in its jail while it is stopped. The pager copies them from there into a layer, which the
 //! VMM cannot write.
+//!
+//! The VMM does not count the pages that its guest frees as changed. The fault handler is told of
+//! them, and [`freed`] finds them in a mapped file. Those of a guest that booted are not found.
+
+mod freed;
 
 use std::fs::File;
 use std::ops::Range;
@@ -15,6 +20,7 @@ use forkyard_snapshot_format::{PAGE_BYTES, Page, offset_of};
 use forkyard_sys::IoContext;
 use forkyard_sys::mapping::{CHANGES_FILE, Listener};
 use forkyard_sys::userfault::Report;
+use freed::FreedPages;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
@@ -36,6 +42,7 @@ pub struct ExternalMemory {
     listener: Listener,
     /// The contents of the file that the VMM maps, if it maps one.
     file: OnceLock<Arc<Image>>,
+    freed_in_file: Mutex<Option<FreedPages>>,
     fault_thread: OnceLock<FaultThread>,
     cold: Mutex<RangeSet<Page>>,
 }
@@ -49,15 +56,36 @@ struct FirecrackerRegion {
 }
 
 impl ExternalMemory {
-    pub fn new(pages: Page, jail: OwnedFd, listener: Listener) -> Self {
-        Self {
+    /// `pid` is the VMM's.
+    pub fn new(
+        pages: Page,
+        jail: OwnedFd,
+        listener: Listener,
+        pid: Option<i32>,
+    ) -> Result<Self, Error> {
+        let freed_in_file =
+            pid.map(FreedPages::of).transpose().context("watch the VMM's memory")?;
+        Ok(Self {
             pages,
             jail,
             listener,
             file: OnceLock::new(),
+            freed_in_file: Mutex::new(freed_in_file),
             fault_thread: OnceLock::new(),
             cold: Mutex::default(),
+        })
+    }
+
+    /// Returns the pages that the guest has freed since the last call.
+    fn take_freed(&self) -> RangeSet<Page> {
+        if let Some(faults) = self.fault_handler() {
+            return std::mem::take(&mut faults.state.lock().freed);
         }
+        let found = self.freed_in_file.lock().as_mut().map(|freed| freed.take(self.pages));
+        // A failure only leaves free pages in the snapshot.
+        let warn =
+            |error: &_| tracing::warn!(%error, "cannot find the pages that a guest has freed");
+        found.transpose().inspect_err(warn).ok().flatten().unwrap_or_default()
     }
 
     /// Waits for the VMM's userfaultfd, and answers its faults from `extents`.
@@ -75,6 +103,9 @@ impl ExternalMemory {
 impl GuestMemory for ExternalMemory {
     async fn bind(self: Arc<Self>, binding: Binding) -> Result<(), Error> {
         let Binding { image, restores, as_file, snapshots, failure, .. } = binding;
+        if !(restores && as_file) {
+            *self.freed_in_file.lock() = None;
+        }
         if !restores {
             return Ok(());
         }
@@ -126,7 +157,7 @@ impl GuestMemory for ExternalMemory {
         unlinkat(&self.jail, CHANGES_FILE, AtFlags::empty()).context(action)?;
         let source = Arc::new(ProcessMemory { file, address: 0 });
         let layer = Arc::new(layer.capturing(source.clone(), Clone::clone(&pages)));
-        Ok(Capture { layer, pages, freed: RangeSet::new(), only_in: Some(source) })
+        Ok(Capture { layer, pages, freed: self.take_freed(), only_in: Some(source) })
     }
 
     /// The pager cannot change this VMM's mappings, so the VM keeps its own copy of each page.

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use forkyard_snapshot_format::{Chunk, Mask, PAGE_BYTES, Page};
 use forkyard_sys::IoContext;
-use forkyard_sys::userfault::{Access, Fault};
+use forkyard_sys::userfault::{Access, Events, Fault};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use tokio::runtime::Handle;
@@ -47,7 +47,7 @@ impl FaultHandler {
             if !ready[1].revents().is_empty() {
                 return Ok(());
             }
-            for fault in self.userfault.faults().context("read page faults")? {
+            for fault in self.take_faults()? {
                 let began = (sample_counter.next() == Some(0)).then(Instant::now);
                 // The fault stays unanswered, and the worker ends the run. Others are still
                 // answered, so that the VMM does not hang in the meantime.
@@ -56,6 +56,16 @@ impl FaultHandler {
                 }
             }
         }
+    }
+
+    /// Reads the waiting faults, and forgets the pages that the VMM is removing. A removal goes
+    /// ahead as soon as it is read, so without the lock a capture or an answer could come between.
+    fn take_faults(&self) -> Result<Vec<Fault>, Error> {
+        let mut state = self.state.lock();
+        let Events { faults, removals } = self.userfault.events().context("read page faults")?;
+        let removed = removals.into_iter().flat_map(|addresses| self.pages_at(addresses));
+        removed.for_each(|pages| state.forget(pages));
+        Ok(faults)
     }
 
     /// Answers one fault, or starts the task that will. The fault is timed if `began` is set.
@@ -143,6 +153,7 @@ impl FaultHandler {
         let protected = access == Access::Read;
         let mut installed = Installed::FromMemory;
         match state.backing.get(page) {
+            None if self.copies_chunks => self.zero(state, chunk)?,
             None => self.copy(page, None, protected)?,
             Some(layer) => {
                 let found = layer.with_chunk(chunk, wanted, |mut locked| {
@@ -171,6 +182,17 @@ impl FaultHandler {
         }
         self.userfault.wake(self.addresses(page..page + 1)).context("wake the guest")?;
         Ok(installed)
+    }
+
+    /// Maps zeros wherever `chunk` has no layer, for a VMM that finds its own dirty pages. Such a
+    /// VMM reads the freed ones too at a capture, and copies would take their memory again.
+    fn zero(&self, state: &State, chunk: Chunk) -> Result<(), Error> {
+        let backed = state.backing.within(chunk.pages());
+        let unbacked = |rest: Mask, (pages, _)| rest.without(chunk.mask(&pages));
+        for run in chunk.runs(backed.fold(chunk.mask(&chunk.pages()), unbacked)) {
+            self.userfault.zero(self.addresses(run)).context("map zeros")?;
+        }
+        Ok(())
     }
 
     /// Gives the guest a private page, of zeros if it has no `contents`.

@@ -9,9 +9,7 @@ use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use bytes::Bytes;
-use forkyard_agent_protocol::{handshake, link};
-use forkyard_model::Shape;
-use forkyard_sys::mapping::{CHANGES_FILE, DISK_FILE, MEMORY_FILE};
+use forkyard_sys::mapping::{CHANGES_FILE, MEMORY_FILE};
 use http::{Method, Request};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper_util::rt::TokioIo;
@@ -19,12 +17,9 @@ use rustix::fs::{AtFlags, Mode, OFlags, fchmod, openat, unlinkat};
 use serde_json::{Value, json};
 use tokio::net::UnixStream;
 
+use super::machine::Machine;
 use super::vcpus;
 use crate::{Error, MAX_STATE_BYTES, ProcessId, refused};
-
-/// Raise this with any change to the devices. A snapshot contains its own devices, so older ones
-/// still restore.
-pub const HARDWARE_REVISION: u32 = 1;
 
 /// These paths are relative to Firecracker's root, which is its working directory.
 pub const SOCKET: &str = "firecracker-api.sock";
@@ -41,9 +36,9 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 pub struct Api {
     root: File,
-    /// The machine to boot, and the name of its TAP. The boot waits for the first resume, since
-    /// only by then does the pager let Firecracker open its disk.
-    pub to_boot: Option<(Shape, String)>,
+    /// The machine to boot. The boot waits for the first resume, since only by then does the pager
+    /// let Firecracker open its disk.
+    pub to_boot: Option<Machine>,
 }
 
 impl Api {
@@ -64,37 +59,9 @@ impl Api {
         }
     }
 
-    async fn boot(&self, shape: Shape, tap: &str) -> Result<(), Error> {
-        // A guest that panics resets its keyboard controller, which ends Firecracker.
-        let arguments = format!(
-            "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nokbd {}=1",
-            handshake::OVER_TCP
-        );
-        let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
-        let Shape { vcpus, memory_mib, .. } = shape;
-        let disk = format!("{FILES}/{DISK_FILE}");
-        for (path, part) in [
-            (
-                "/machine-config",
-                json!({"vcpu_count": vcpus, "mem_size_mib": memory_mib, "track_dirty_pages": true}),
-            ),
-            (
-                "/boot-source",
-                json!({"kernel_image_path": KERNEL, "initrd_path": INITRD, "boot_args": arguments}),
-            ),
-            (
-                "/drives/disk",
-                json!({
-                    "drive_id": "disk", "path_on_host": disk,
-                    "is_root_device": false, "is_read_only": false,
-                }),
-            ),
-            (
-                "/network-interfaces/net",
-                json!({"iface_id": "net", "host_dev_name": tap, "guest_mac": mac}),
-            ),
-            ("/actions", json!({"action_type": "InstanceStart"})),
-        ] {
+    async fn boot(&self, machine: &Machine) -> Result<(), Error> {
+        let start = ("/actions", json!({"action_type": "InstanceStart"}));
+        for (path, part) in machine.parts().into_iter().chain([start]) {
             self.call(Method::PUT, path, part).await.map_err(refused("boot"))?;
         }
         Ok(())
@@ -127,8 +94,8 @@ impl Api {
     }
 
     pub async fn resume(&mut self) -> Result<(), Error> {
-        if let Some((shape, tap)) = self.to_boot.take() {
-            return self.boot(shape, &tap).await;
+        if let Some(machine) = self.to_boot.take() {
+            return self.boot(&machine).await;
         }
         let resumed = self.call(Method::PATCH, "/vm", json!({"state": "Resumed"})).await;
         resumed.map(drop).map_err(refused("resume"))

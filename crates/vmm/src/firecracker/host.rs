@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use forkyard_model::{Accelerator, Capabilities, Compat, Software, Version, VirtualHardware};
 
-use super::api::HARDWARE_REVISION;
 use super::cpu;
+use super::machine::{FIRST_REVISION, REVISION};
 use crate::Error;
 use crate::fingerprint::fingerprint;
 use crate::program::{first_line, identify, parse_version};
@@ -54,18 +54,16 @@ impl Host {
             return refuse(format!("it gives {text:?} for the version of its snapshots"));
         };
         let kernel = parse_version(&rustix::system::uname().release().to_string_lossy(), "");
-        let boots = Arc::new(VirtualHardware {
-            machine: format,
-            revision: HARDWARE_REVISION,
-            cpu: cpu.clone(),
-            same_model_only: true,
-        });
+        let hardware = |revision| {
+            let cpu = cpu.clone();
+            Arc::new(VirtualHardware { machine: format, revision, cpu, same_model_only: true })
+        };
         let capabilities = Arc::new(Capabilities {
             software: Software { vmm: format, kernel },
             oldest_vmm: Version(format.0, 0),
+            unrecorded: hardware(FIRST_REVISION),
+            boots: hardware(REVISION),
             cpu,
-            unrecorded: boots.clone(),
-            boots,
         });
         Ok(Self { binary, jailer, capabilities, version, processor: fingerprint()? })
     }
@@ -74,7 +72,7 @@ impl Host {
     pub fn compat(&self) -> Compat {
         Compat {
             vmm: "firecracker".to_owned(),
-            vmm_version: format!("{}-r1", self.version),
+            vmm_version: format!("{}-r{FIRST_REVISION}", self.version),
             accelerator: Accelerator::Kvm,
             cpu_class: format!("host-{}", self.processor),
             needs: None,
