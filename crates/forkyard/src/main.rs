@@ -4,6 +4,7 @@ mod bootstrap;
 mod certs;
 mod dev;
 mod doctor;
+mod heap;
 mod init;
 mod node;
 
@@ -14,10 +15,6 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use forkyard_cli::{Verb, WorkerVerb};
-
-/// With the C library's allocator, a busy control node spends a tenth of its time allocating.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// The exit code `EX_CONFIG`, after which the systemd units do not start a node again.
 const EXIT_DO_NOT_RESTART: u8 = 78;
@@ -133,7 +130,10 @@ fn run(command: Command) -> Result<ExitCode> {
 
 /// Runs `work` on the main thread, and does not wait for the tasks that it leaves.
 fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .on_thread_park(heap::trim_now_and_then)
+        .build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
     Ok(outcome)

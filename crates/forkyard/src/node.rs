@@ -103,19 +103,10 @@ fn init_process(name: String, labels: &[(&str, &str)]) -> Result<Recorder, Error
     logging::init(name.clone());
     traces::export(&name);
     raise_open_file_limit();
-    std::thread::spawn(give_back_free_memory);
+    std::thread::spawn(crate::heap::give_back_periodically);
     let recorder = Recorder::install(labels)?;
     forkyard_store::describe_metrics();
     Ok(recorder)
-}
-
-/// The allocator returns freed memory to the kernel only in the course of later frees, so a node
-/// that falls idle would keep the most that it ever had.
-fn give_back_free_memory() {
-    loop {
-        std::thread::sleep(std::time::Duration::from_secs(1));
-        mimalloc::collect(true);
-    }
 }
 
 /// The usual soft limit, 1,024, is a few dozen sandboxes' worth of sockets and layers.

@@ -37,7 +37,6 @@ use forkyard_sys::IoContext;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, fallocate, memfd_create};
-use spill::SpillFile;
 pub use spill::SpillSpace;
 use tokio::sync::{Notify, OnceCell};
 
@@ -63,7 +62,7 @@ pub struct Layer {
     made_at: Instant,
     state: Mutex<State>,
     /// Locked for the whole of an eviction, so that only one writes to the spill file.
-    evicting: Mutex<Option<Arc<SpillFile>>>,
+    evicting: Mutex<()>,
     /// Signalled when chunks leave `fetching`.
     fetched: Notify,
     stored: OnceCell<StoredLayer>,

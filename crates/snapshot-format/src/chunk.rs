@@ -140,6 +140,12 @@ impl Pages {
         &self.bytes
     }
 
+    /// Makes zeros of the pages that are not in `kept`.
+    pub fn only(&self, kept: Mask) -> Self {
+        let runs: Vec<_> = self.runs(kept).map(|(_, bytes)| bytes).collect();
+        Self { chunk: self.chunk, mask: self.mask & kept, bytes: runs.concat() }
+    }
+
     /// Returns `None` for a page of zeros.
     pub fn page(&self, page: Page) -> Option<&[u8]> {
         self.runs(self.chunk.mask(&(page..page + 1))).next().map(|(_, bytes)| bytes)

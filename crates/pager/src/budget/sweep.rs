@@ -88,6 +88,9 @@ impl Budget {
                 Some(left) if may_stay || loose == 0 => allowed = left,
                 _ => freed += layer.evict(&needed, &self.spill, prefer),
             }
+            if let Err(error) = layer.compact_spill_file(&self.spill) {
+                tracing::warn!(%error, "cannot rewrite a spill file");
+            }
             spilled_bytes += layer.spilled_bytes();
         }
         self.status.lock().spilled_bytes = spilled_bytes;

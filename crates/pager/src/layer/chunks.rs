@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -78,7 +79,7 @@ impl Chunks {
             RESIDENT_PAGES.fetch_add(pages(now).wrapping_sub(pages(before)), Relaxed);
         }
         if now.is_none() {
-            self.spilled.remove(chunk);
+            self.spilled.retain(chunk, Mask::NONE);
         }
     }
 
@@ -132,19 +133,20 @@ impl Chunks {
         }
     }
 
-    /// Takes the pages in `unwanted` out of the layer's file, and so out of every VMM that maps
-    /// them. Returns how many were there.
-    pub fn punch(&mut self, file: &File, chunk: Chunk, unwanted: Mask) -> io::Result<usize> {
-        let Some(Known { data, resident }) = self.get(chunk) else { return Ok(0) };
-        // A run may take in pages that are not resident, which saves calls.
-        for run in chunk.runs(unwanted | Mask::ALL.without(resident)) {
-            if !(chunk.mask(&run) & resident).is_empty() {
-                fallocate(file, PUNCH, offset_of(run.start), (run.len() * PAGE_BYTES) as u64)?;
-                let resident = self.resident(chunk).without(chunk.mask(&run));
-                self.set(chunk, Some(Known { data, resident }));
+    /// Takes `pages` out of the layer's file, and so out of every VMM that maps them. Returns how
+    /// many were there.
+    pub fn punch(&mut self, file: &File, pages: Range<Page>) -> io::Result<usize> {
+        let resident = |(chunk, mask)| (self.resident(chunk) & mask).count();
+        let count = Chunk::covering(pages.clone()).map(resident).sum();
+        if count > 0 {
+            fallocate(file, PUNCH, offset_of(pages.start), (pages.len() * PAGE_BYTES) as u64)?;
+            for (chunk, mask) in Chunk::covering(pages) {
+                if let Some(Known { data, resident }) = self.get(chunk) {
+                    self.set(chunk, Some(Known { data, resident: resident.without(mask) }));
+                }
             }
         }
-        Ok((resident & unwanted).count())
+        Ok(count)
     }
 
     /// Has the kernel drop its cache of the layer's disk file or spill file, on the second and third

@@ -9,16 +9,19 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use forkyard_snapshot_format::{Chunk, Mask, PAGE_BYTES, Page};
+use forkyard_snapshot_format::{Chunk, Mask, PAGE_BYTES, Page, Pages, pieces};
 use rangemap::RangeSet;
 
 use super::chunks::{Known, drop_page_cache};
-use super::spill::{SpillFile, SpillSpace};
+use super::spill::{SpillFile, SpillSpace, Spilled};
 use super::{Layer, Space, State};
 use crate::stats;
 
 /// Each batch waits once for the disk, and its memory is freed when it is done.
 const CHUNKS_A_BATCH: usize = 128;
+
+/// Guests' faults and reads wait while one piece is trimmed.
+const PAGES_A_TRIM: Page = 2048;
 
 /// What to do with pages that both a spill file and the store could give back.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,17 +55,24 @@ fn bytes(pages: usize) -> u64 {
 impl Layer {
     /// Frees the pages that are not in `used`. A VM's private copies of them stay.
     pub fn trim(&self, used: &RangeSet<Page>) {
-        let mut wasteful = self.state.lock().chunks.iter().collect::<Vec<_>>();
-        wasteful.retain(|(chunk, known)| {
+        let state = self.state.lock();
+        let here = state
+            .chunks
+            .iter()
+            .map(|(chunk, it)| (chunk, it.resident | state.chunks.spilled.mask(chunk)));
+        let here: Vec<_> = here.collect();
+        drop(state);
+        let mut unused = RangeSet::new();
+        for (chunk, pages) in here {
             let used = chunk.mask_of(used);
-            used.is_empty() || !known.data.without(used).is_empty()
-        });
-        for (chunk, _) in wasteful {
+            if used.is_empty() || !pages.without(used).is_empty() {
+                unused.extend(chunk.runs(Mask::ALL.without(used)));
+            }
+        }
+        for piece in unused.into_iter().flat_map(|range| pieces(range, PAGES_A_TRIM)) {
             let mut state = self.state.lock();
             // An imported image cannot be trimmed, and need not be.
-            if state.fixed_layout.is_some()
-                || self.trim_chunk(&mut state, chunk, chunk.mask_of(used)).is_err()
-            {
+            if state.fixed_layout.is_some() || self.forget(&mut state, piece).is_err() {
                 return;
             }
         }
@@ -70,28 +80,19 @@ impl Layer {
 
     /// Makes `pages` zeros. The layer must not be in any image yet.
     pub fn discard(&self, pages: Range<Page>) -> io::Result<()> {
-        let mut state = self.state.lock();
-        Chunk::covering(pages).try_for_each(|(chunk, unused)| {
-            let data = state.chunks.get(chunk).unwrap_or_default().data;
-            self.trim_chunk(&mut state, chunk, data.without(unused))
-        })
+        self.forget(&mut self.state.lock(), pages)
     }
 
-    fn trim_chunk(&self, state: &mut State, chunk: Chunk, used: Mask) -> io::Result<()> {
+    fn forget(&self, state: &mut State, pages: Range<Page>) -> io::Result<()> {
         let chunks = &mut state.chunks;
-        chunks.punch(&self.file, chunk, Mask::ALL.without(used))?;
-        let Some(Known { data, resident }) = chunks.get(chunk).filter(|_| !used.is_empty()) else {
-            chunks.set(chunk, None);
-            return Ok(());
-        };
-        // A later manifest may use the other pages of a layer that exists elsewhere too.
-        if self.stored.get().is_none() && self.remote.is_none() {
-            chunks.set(chunk, Some(Known { data: data & used, resident }));
-        }
-        // A spilled chunk that is mostly waste comes back, to be spilled again without the waste.
-        if chunks.spilled.mask(chunk).count() > 2 * (chunks.spilled.mask(chunk) & used).count() {
-            chunks.restore(&self.file, chunk, used)?;
-            chunks.spilled.remove(chunk);
+        chunks.punch(&self.file, pages.clone())?;
+        // A later manifest may use these pages of a layer that exists elsewhere too.
+        let is_only_here = self.stored.get().is_none() && self.remote.is_none();
+        for (chunk, gone) in Chunk::covering(pages) {
+            chunks.spilled.retain(chunk, Mask::ALL.without(gone));
+            let known = chunks.get(chunk).filter(|_| gone != Mask::ALL);
+            let zeros = if is_only_here { gone } else { Mask::NONE };
+            chunks.set(chunk, known.map(|it| Known { data: it.data.without(zeros), ..it }));
         }
         Ok(())
     }
@@ -149,7 +150,7 @@ impl Layer {
     /// Evicts what it can of the pages outside `kept`, and returns the bytes that it has freed. The
     /// layer must be of memory.
     pub fn evict(&self, kept: &RangeSet<Page>, space: &Arc<SpillSpace>, prefer: Prefer) -> u64 {
-        let mut spill_file = self.evicting.lock();
+        let _alone = self.evicting.lock();
         let mut unwanted = self.loose(kept);
         unwanted.sort_unstable_by_key(|(chunk, _)| *chunk);
         let mut freed = 0;
@@ -158,10 +159,10 @@ impl Layer {
                 let state = self.state.lock();
                 self.may_drop(&state) && (state.is_from_store || prefer == Prefer::QuickRelief)
             };
-            if !drops && let Err(error) = self.spill(batch, &mut spill_file, space) {
+            if !drops && let Err(error) = self.spill(batch, space) {
                 tracing::warn!(%error, "cannot spill memory");
             }
-            freed += batch.iter().map(|(chunk, pages)| self.punch(*chunk, *pages)).sum::<u64>();
+            freed += self.punch(batch);
         }
         freed
     }
@@ -171,61 +172,77 @@ impl Layer {
     }
 
     /// Writes to the spill file those chunks of `batch` that it does not have yet.
-    fn spill(
-        &self,
-        batch: &[(Chunk, Mask)],
-        file: &mut Option<Arc<SpillFile>>,
-        space: &Arc<SpillSpace>,
-    ) -> io::Result<()> {
-        if space.room_bytes() < PAGE_BYTES as u64 {
+    fn spill(&self, batch: &[(Chunk, Mask)], space: &Arc<SpillSpace>) -> io::Result<()> {
+        let room = space.room_bytes();
+        let mut state = self.state.lock();
+        let spilled = &mut state.chunks.spilled;
+        let new = batch.iter().map(|(chunk, _)| *chunk).filter(|it| spilled.mask(*it).is_empty());
+        let new: Vec<_> = new.collect();
+        if new.is_empty() || room < PAGE_BYTES as u64 {
             return Ok(());
         }
-        let mut contents = Vec::new();
-        for &(chunk, _) in batch {
+        let file = spilled.file.clone().map_or_else(|| SpillFile::new(space), Ok)?;
+        spilled.file = Some(file.clone());
+        drop(state);
+        let read = |chunk: Chunk| {
             let chunks = &mut self.state.lock().chunks;
-            if chunks.spilled.mask(chunk).is_empty() {
-                let pages = chunks.read(&self.file, chunk, Mask::ALL)?;
-                // A merge writes pages of zeros too. They need no place anywhere.
-                let zeros = chunks.resident(chunk).without(pages.mask());
-                chunks.punch(&self.file, chunk, zeros)?;
-                let known = chunks.get(chunk);
-                chunks.set(chunk, known.map(|it| Known { data: it.data.without(zeros), ..it }));
-                contents.extend(Some(pages).filter(|pages| !pages.mask().is_empty()));
-            }
-        }
-        if contents.is_empty() {
-            return Ok(());
-        }
-        let file = match file {
-            Some(file) => file,
-            None => file.insert(SpillFile::new(space)?.into()),
+            let pages = chunks.read(&self.file, chunk, Mask::ALL)?;
+            // A merge writes pages of zeros too. They need no place anywhere.
+            let zeros = chunks.resident(chunk).without(pages.mask());
+            chunk.runs(zeros).try_for_each(|run| chunks.punch(&self.file, run).map(drop))?;
+            let known = chunks.get(chunk);
+            chunks.set(chunk, known.map(|it| Known { data: it.data.without(zeros), ..it }));
+            Ok(pages)
         };
-        let records = file.write(&contents)?;
-        drop_page_cache(&file.file);
+        let records = file.append(new.into_iter().map(read), room)?;
+        let chunks = &mut self.state.lock().chunks;
         for (chunk, record) in records {
-            let chunks = &mut self.state.lock().chunks;
-            match chunks.get(chunk) {
-                Some(_) => chunks.spilled.insert(file, chunk, record),
-                None => file.erase(chunk),
-            }
+            // Some of the pages may have been trimmed meanwhile.
+            chunks.spilled.records.insert(chunk, record);
+            chunks.spilled.retain(chunk, chunks.resident(chunk));
         }
         Ok(())
     }
 
-    /// Frees those of `pages` that can be had again, and returns their size.
-    fn punch(&self, chunk: Chunk, pages: Mask) -> u64 {
+    /// Frees those pages of `batch` that can be had again, and returns their size.
+    fn punch(&self, batch: &[(Chunk, Mask)]) -> u64 {
         let mut state = self.state.lock();
-        if state.pins > 0 {
-            return 0;
+        let may_drop = self.may_drop(&state);
+        let mut spilled = RangeSet::new();
+        let mut dropped = RangeSet::new();
+        for &(chunk, pages) in batch.iter().filter(|_| state.pins == 0) {
+            let in_file = pages & state.chunks.spilled.mask(chunk);
+            spilled.extend(chunk.runs(in_file));
+            dropped.extend(chunk.runs(pages.without(in_file)).filter(|_| may_drop));
         }
-        let spilled = pages & state.chunks.spilled.mask(chunk);
-        let dropped = if self.may_drop(&state) { pages.without(spilled) } else { Mask::NONE };
-        let mut punch = |pages| bytes(state.chunks.punch(&self.file, chunk, pages).unwrap_or(0));
-        let spilled_bytes = punch(spilled);
-        let dropped_bytes = punch(dropped);
-        stats::SPILLED.increment(spilled_bytes);
-        stats::DROPPED.increment(dropped_bytes);
-        spilled_bytes + dropped_bytes
+        let mut punch = |pages: RangeSet<Page>, counter: &metrics::Counter| {
+            let freed = pages.into_iter().flat_map(|run| state.chunks.punch(&self.file, run));
+            let freed = bytes(freed.sum());
+            counter.increment(freed);
+            freed
+        };
+        punch(spilled, &stats::SPILLED) + punch(dropped, &stats::DROPPED)
+    }
+
+    /// Rewrites the spill file if it is mostly waste. The old file takes its space until that is done.
+    pub fn compact_spill_file(&self, space: &Arc<SpillSpace>) -> io::Result<()> {
+        let _alone = self.evicting.lock();
+        let old =
+            Some(&self.state.lock().chunks.spilled).filter(|it| it.is_mostly_waste()).cloned();
+        let Some(old) = old else { return Ok(()) };
+        let mut live = Vec::from_iter(old.records.keys().copied());
+        live.sort_unstable();
+        let mut new = Spilled::default();
+        for batch in live.chunks(CHUNKS_A_BATCH) {
+            let file = new.file.clone().map_or_else(|| SpillFile::new(space), Ok)?;
+            let read = |chunk: &Chunk| Ok::<Pages, _>(old.read(*chunk)?.only(old.mask(*chunk)));
+            new.records.extend(file.append(batch.iter().map(read), u64::MAX)?);
+            new.file = Some(file);
+        }
+        let spilled = &mut self.state.lock().chunks.spilled;
+        live.into_iter().for_each(|chunk| new.retain(chunk, spilled.mask(chunk)));
+        *spilled = new;
+        Ok(())
     }
 
     /// Has the kernel drop its cache of this layer's file on the disk, if that file has not been

@@ -1,10 +1,13 @@
 //! Spill files, which keep a layer's chunks on the host's disk while they are out of memory.
 //!
-//! A layer has one unnamed, sparse file, with each chunk at its own address. A chunk is compressed,
-//! and then encrypted under a key that only this process ever has. So a guest's memory cannot be
-//! read from the disk, and a damaged chunk is never taken for a good one.
+//! A layer has one unnamed file, which only grows, and is rewritten once it is mostly waste. Holes
+//! would be simpler, but some file systems take a millisecond to free each extent.
+//!
+//! A chunk is compressed, and then encrypted under a key that only this process ever has. So a
+//! guest's memory cannot be read from the disk, and a damaged chunk is never taken for a good one.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -13,13 +16,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-use forkyard_snapshot_format::{CHUNK_BYTES, Chunk, Mask, PAGE_BYTES, Pages, offset_of};
-use rustix::fs::{fallocate, statvfs};
+use forkyard_snapshot_format::{CHUNK_BYTES, Chunk, Mask, PAGE_BYTES, Pages};
+use rustix::fs::statvfs;
 
-use super::PUNCH;
+use super::chunks::drop_page_cache;
 
 /// The fastest level that still codes entropy: guests may be waiting for the memory.
 const LEVEL: i32 = 1;
+
+/// A file with less waste is not worth a rewrite, unless it has nothing else.
+const MIN_WASTE_BYTES: u64 = 1 << 20;
 
 /// The part of the host's disk that all spill files share.
 pub struct SpillSpace {
@@ -55,17 +61,14 @@ impl SpillSpace {
 /// What is needed to read one chunk back.
 #[derive(Clone, Copy)]
 pub(super) struct Record {
-    mask: Mask,
+    offset: u64,
     /// A chunk that does not compress is stored as it is, and so has the length of its pages.
     length: u32,
+    mask: Mask,
+    /// The pages in `mask` that have not been trimmed.
+    pub live: Mask,
     nonce: u64,
     tag: [u8; 16],
-}
-
-impl Record {
-    fn disk_bytes(&self) -> u64 {
-        u64::from(self.length).next_multiple_of(PAGE_BYTES as u64)
-    }
 }
 
 fn nonce(number: u64) -> Nonce {
@@ -76,58 +79,69 @@ fn nonce(number: u64) -> Nonce {
 
 pub(super) struct SpillFile {
     pub file: File,
+    length: AtomicU64,
     space: Arc<SpillSpace>,
 }
 
 impl SpillFile {
-    pub fn new(space: &Arc<SpillSpace>) -> io::Result<Self> {
-        Ok(Self { file: tempfile::tempfile_in(&space.dir)?, space: space.clone() })
+    pub fn new(space: &Arc<SpillSpace>) -> io::Result<Arc<Self>> {
+        let file = tempfile::tempfile_in(&space.dir)?;
+        Ok(Arc::new(Self { file, length: AtomicU64::new(0), space: space.clone() }))
     }
 
-    /// Writes chunks that have no record yet, as many as there is room for. They are on the disk
-    /// when this returns, since a failure that came to light later would lose them.
-    pub fn write(&self, chunks: &[Pages]) -> io::Result<Vec<(Chunk, Record)>> {
-        let mut compressor = zstd::bulk::Compressor::new(LEVEL)?;
-        let mut room = self.space.room_bytes();
-        let mut records = Vec::new();
-        let mut write_all = || {
-            for pages in chunks {
-                let (record, bytes) = self.encode(&mut compressor, pages.mask(), pages.bytes())?;
-                let Some(left) = room.checked_sub(record.disk_bytes()) else { break };
-                room = left;
-                records.push((pages.chunk(), record));
-                self.file.write_all_at(&bytes, offset_of(pages.chunk().pages().start))?;
-            }
-            self.file.sync_data()
-        };
-        let written = write_all();
-        if written.is_err() {
-            records.iter().for_each(|(chunk, _)| self.erase(*chunk));
-        }
-        written.map(|()| records)
-    }
-
-    fn encode(
+    /// Appends as many of `chunks` as fit in `room` bytes. They are on the disk when this returns,
+    /// since a failure that came to light later would lose them. One caller may append at a time.
+    pub fn append(
         &self,
-        compressor: &mut zstd::bulk::Compressor,
-        mask: Mask,
-        plain: &[u8],
-    ) -> io::Result<(Record, Vec<u8>)> {
-        let compressed = Some(compressor.compress(plain)?).filter(|it| it.len() < plain.len());
-        let mut bytes = compressed.unwrap_or_else(|| plain.to_vec());
-        let number = self.space.next_nonce.fetch_add(1, Relaxed);
-        let tag =
-            self.space.key.seal_in_place_separate_tag(nonce(number), Aad::empty(), &mut bytes);
-        let tag = tag.map_err(io::Error::other)?.as_ref().try_into().map_err(io::Error::other)?;
-        let record = Record { mask, length: bytes.len() as u32, nonce: number, tag };
-        // A whole block spares the file system a read of what was there.
-        bytes.resize(record.disk_bytes() as usize, 0);
-        Ok((record, bytes))
+        chunks: impl ExactSizeIterator<Item = io::Result<Pages>>,
+        room: u64,
+    ) -> io::Result<Vec<(Chunk, Record)>> {
+        let mut compressor = zstd::bulk::Compressor::new(LEVEL)?;
+        let mut compressed = Vec::with_capacity(2 * CHUNK_BYTES);
+        let mut batch = Vec::with_capacity(chunks.len() * CHUNK_BYTES);
+        let mut records = Vec::new();
+        let end = self.length.load(Relaxed);
+        for pages in chunks {
+            let pages = pages?;
+            compressor.compress_to_buffer(pages.bytes(), &mut compressed)?;
+            let bytes = std::cmp::min_by_key(pages.bytes(), &compressed, |it| it.len());
+            if bytes.is_empty() || (batch.len() + bytes.len()) as u64 > room {
+                continue;
+            }
+            let start = batch.len();
+            batch.extend_from_slice(bytes);
+            let number = self.space.next_nonce.fetch_add(1, Relaxed);
+            let key = &self.space.key;
+            let tag =
+                key.seal_in_place_separate_tag(nonce(number), Aad::empty(), &mut batch[start..]);
+            let record = Record {
+                offset: end + start as u64,
+                length: bytes.len() as u32,
+                mask: pages.mask(),
+                live: pages.mask(),
+                nonce: number,
+                tag: tag
+                    .map_err(io::Error::other)?
+                    .as_ref()
+                    .try_into()
+                    .map_err(io::Error::other)?,
+            };
+            records.push((pages.chunk(), record));
+        }
+        // A later batch must not share a block with this one, which its failure could spoil.
+        batch.resize(batch.len().next_multiple_of(PAGE_BYTES), 0);
+        let written = self.file.write_all_at(&batch, end).and_then(|()| self.file.sync_data());
+        written.inspect_err(|_| _ = self.file.set_len(end))?;
+        drop_page_cache(&self.file);
+        self.length.fetch_add(batch.len() as u64, Relaxed);
+        self.space.used_bytes.fetch_add(batch.len() as u64, Relaxed);
+        Ok(records)
     }
 
-    fn read(&self, chunk: Chunk, record: &Record) -> io::Result<Pages> {
-        let mut bytes = vec![0; record.length as usize];
-        self.file.read_exact_at(&mut bytes, offset_of(chunk.pages().start))?;
+    pub fn read(&self, chunk: Chunk, record: &Record) -> io::Result<Pages> {
+        let mut bytes = Vec::with_capacity(CHUNK_BYTES + record.tag.len());
+        bytes.resize(record.length as usize, 0);
+        self.file.read_exact_at(&mut bytes, record.offset)?;
         bytes.extend(record.tag);
         let damaged = || io::Error::new(io::ErrorKind::InvalidData, "a spilled chunk is damaged");
         let opened = self.space.key.open_in_place(nonce(record.nonce), Aad::empty(), &mut bytes);
@@ -138,31 +152,26 @@ impl SpillFile {
         }
         Pages::from_bytes(chunk, record.mask, bytes).ok_or_else(damaged)
     }
+}
 
-    /// A failure only leaves the space taken until the layer goes.
-    pub fn erase(&self, chunk: Chunk) {
-        _ = fallocate(&self.file, PUNCH, offset_of(chunk.pages().start), CHUNK_BYTES as u64);
+impl Drop for SpillFile {
+    fn drop(&mut self) {
+        self.space.used_bytes.fetch_sub(*self.length.get_mut(), Relaxed);
     }
 }
 
 /// The chunks of one layer that are in its spill file. A chunk stays there when it is read back, so
 /// that it can leave memory again for free.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Spilled {
     pub file: Option<Arc<SpillFile>>,
-    records: HashMap<Chunk, Record>,
+    pub records: HashMap<Chunk, Record>,
 }
 
 impl Spilled {
     /// The pages of `chunk` that the file has.
     pub fn mask(&self, chunk: Chunk) -> Mask {
-        self.records.get(&chunk).map_or(Mask::NONE, |record| record.mask)
-    }
-
-    pub fn insert(&mut self, file: &Arc<SpillFile>, chunk: Chunk, record: Record) {
-        file.space.used_bytes.fetch_add(record.disk_bytes(), Relaxed);
-        self.file.get_or_insert_with(|| file.clone());
-        self.records.insert(chunk, record);
+        self.records.get(&chunk).map_or(Mask::NONE, |record| record.live)
     }
 
     pub fn read(&self, chunk: Chunk) -> io::Result<Pages> {
@@ -172,20 +181,21 @@ impl Spilled {
         }
     }
 
-    pub fn remove(&mut self, chunk: Chunk) {
-        if let Some((file, record)) = self.file.as_ref().zip(self.records.remove(&chunk)) {
-            file.space.used_bytes.fetch_sub(record.disk_bytes(), Relaxed);
-            file.erase(chunk);
+    /// Forgets the pages of `chunk` that are not in `kept`.
+    pub fn retain(&mut self, chunk: Chunk, kept: Mask) {
+        if let Entry::Occupied(mut record) = self.records.entry(chunk) {
+            record.get_mut().live = record.get().live & kept;
+            if record.get().live.is_empty() {
+                record.remove();
+            }
         }
     }
-}
 
-impl Drop for Spilled {
-    fn drop(&mut self) {
-        if let Some(file) = &self.file {
-            file.space
-                .used_bytes
-                .fetch_sub(self.records.values().map(Record::disk_bytes).sum(), Relaxed);
-        }
+    pub fn is_mostly_waste(&self) -> bool {
+        let live =
+            |it: &Record| u64::from(it.length) * it.live.count() as u64 / it.mask.count() as u64;
+        let live: u64 = self.records.values().map(live).sum();
+        let length = self.file.as_ref().map_or(0, |file| file.length.load(Relaxed));
+        length > 2 * live + if self.records.is_empty() { 0 } else { MIN_WASTE_BYTES }
     }
 }

@@ -159,3 +159,25 @@ fn a_spill_file_has_no_plaintext_and_its_damage_is_noticed() {
     std::thread::spawn(move || ram.read(0..1));
     assert!(block_on(guest.vm.failure.raised()).contains("a spilled chunk is damaged"));
 }
+
+#[test]
+fn a_spill_file_shrinks_with_the_pages_in_use() {
+    const LIMIT: u64 = 64 << 20;
+    let mut region = Region::new();
+    region.spill = Arc::new(SpillSpace::new(region.dir.path().to_owned(), LIMIT, 0));
+    let mut guest = region.boot();
+    guest.write(0, &noise(MEMORY_BYTES));
+    guest.shrink(0..PAGES);
+    let spill_file_bytes = || {
+        block_on(region.hosts[0].trim()).unwrap();
+        region.evict(0, Prefer::QuickReturn);
+        (LIMIT - region.spill.room_bytes()) as usize
+    };
+    assert_eq!(spill_file_bytes(), MEMORY_BYTES);
+    for chunk in (0..MEMORY_BYTES).step_by(16 * PAGE_BYTES) {
+        guest.free(chunk + PAGE_BYTES..chunk + 16 * PAGE_BYTES);
+    }
+    block_on(async { guest.vm.forget_freed() });
+    eventually("one page of each chunk is left", || spill_file_bytes() == MEMORY_BYTES / 16);
+    guest.check_and_close();
+}

@@ -105,6 +105,7 @@ impl Region {
     pub fn evict(&self, host: usize, prefer: Prefer) {
         for layer in self.hosts[host].layers().iter().filter(|it| it.space() == Space::Memory) {
             layer.evict(&RangeSet::new(), &self.spill, prefer);
+            layer.compact_spill_file(&self.spill).unwrap();
         }
     }
 
