@@ -26,14 +26,13 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use crate::error::Error;
-use crate::layer::{self, SpillSpace};
+use crate::layer;
 use crate::snapshots::LocalSnapshots;
 use crate::vm::Vm;
 
 pub struct Budget {
     limits: MemoryLimits,
     snapshots: Arc<LocalSnapshots>,
-    spill: Arc<SpillSpace>,
     guests: Mutex<HashMap<VmId, Arc<Guest>>>,
     pager: Gauge,
     worker: Mutex<Option<Gauge>>,
@@ -88,15 +87,10 @@ fn signed(bytes: u64) -> i64 {
 }
 
 impl Budget {
-    pub fn start(
-        limits: MemoryLimits,
-        snapshots: Arc<LocalSnapshots>,
-        spill: SpillSpace,
-    ) -> Result<Arc<Self>, Error> {
+    pub fn start(limits: MemoryLimits, snapshots: Arc<LocalSnapshots>) -> Result<Arc<Self>, Error> {
         let budget = Arc::new(Self {
             limits,
             snapshots,
-            spill: spill.into(),
             guests: Mutex::default(),
             pager: Gauge::of(std::process::id() as i32).context("measure the pager")?,
             worker: Mutex::default(),
@@ -164,7 +158,7 @@ impl Budget {
             }
         };
         let vms = self.guests.lock().values().map(vm_usage).collect();
-        let spill_room_bytes = self.spill.room_bytes();
+        let spill_room_bytes = self.snapshots.spill.room_bytes();
         let status = self.status.lock();
         Usage {
             budget_bytes: self.limits.budget_bytes,

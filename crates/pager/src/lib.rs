@@ -62,20 +62,21 @@ pub async fn run(
     let role = Expected::AnyOf(&[Role::Worker]);
     let credentials = Credentials::load_renewed(&config.node_certificate, folder, role)?;
     let lenders = WorkerChannels::new(&credentials);
-    let snapshots = snapshots::LocalSnapshots::start(
-        store,
-        cache,
-        lenders,
-        config.dir.clone(),
-        config.memory.reserve_bytes,
-    );
-    tokio::spawn(snapshots.reclaimer.clone().keep_ballast(config.reserve_bytes));
     let spill = layer::SpillSpace::new(
         config.dir.clone(),
         config.memory.spill_bytes,
         config.reserve_bytes.saturating_add(disk::BALLAST_BYTES),
     );
-    let budget = budget::Budget::start(config.memory, snapshots.clone(), spill)?;
+    let snapshots = snapshots::LocalSnapshots::start(
+        store,
+        cache,
+        lenders,
+        config.dir.clone(),
+        spill,
+        config.memory.reserve_bytes,
+    );
+    tokio::spawn(snapshots.reclaimer.clone().keep_ballast(config.reserve_bytes));
+    let budget = budget::Budget::start(config.memory, snapshots.clone())?;
 
     let service = service::Service::new(&config, snapshots, budget, Box::new(render_metrics))?;
     let socket: PathBuf = config.dir.join(SOCKET_NAME);

@@ -59,6 +59,8 @@ pub struct Region {
 
 pub struct State {
     pub mappings: Mappings,
+    /// Whether a page that is copied in is write-protected, so that it can be told to be clean.
+    pub protects_copies: bool,
     /// The layer behind each backed page. A page is copied in unless its layer is mapped there.
     pub backing: Extents,
     /// The layers that are being copied from this VM, each with its pages that are still clean.
@@ -128,6 +130,7 @@ impl FaultHandler {
     ) -> Result<FaultThread, Error> {
         let state = Mutex::new(State {
             mappings: Mappings::new(regions.last().map_or(0, |last| last.pages.end)),
+            protects_copies: true,
             backing,
             copying: BTreeMap::new(),
             uncaptured: RangeSet::new(),

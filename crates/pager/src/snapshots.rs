@@ -27,7 +27,7 @@ use tokio::sync::{Notify, OnceCell, Semaphore, watch};
 use crate::disk::SpaceReclaimer;
 use crate::error::Error;
 use crate::image::Image;
-use crate::layer::{Layer, Space};
+use crate::layer::{Layer, Space, SpillSpace};
 use crate::page_faults::FaultHandler;
 use crate::working_set::WorkingSet;
 
@@ -74,6 +74,7 @@ impl Snapshot {
 pub struct LocalSnapshots {
     pub store: Store,
     pub cache: Arc<Cache>,
+    pub spill: Arc<SpillSpace>,
     pub reclaimer: Arc<SpaceReclaimer>,
     lenders: WorkerChannels,
     /// Where disk layers are made.
@@ -104,6 +105,7 @@ impl LocalSnapshots {
         cache: Arc<Cache>,
         lenders: WorkerChannels,
         dir: PathBuf,
+        spill: SpillSpace,
         memory_reserve_bytes: u64,
     ) -> Arc<Self> {
         let upload_slots = Semaphore::new(publish::uploads_at_once(memory_reserve_bytes));
@@ -111,6 +113,7 @@ impl LocalSnapshots {
         let snapshots = Arc::new(Self {
             store,
             cache,
+            spill: spill.into(),
             reclaimer,
             lenders,
             dir,

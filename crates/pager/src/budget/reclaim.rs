@@ -165,7 +165,7 @@ impl Reclaimer {
 
     /// Pages that cannot be spilled would only move from a VMM into a layer.
     fn can_spill(&self) -> bool {
-        self.budget.spill.room_bytes() >= LITTLE_BYTES
+        self.budget.snapshots.spill.room_bytes() >= LITTLE_BYTES
     }
 
     /// Returns about how many bytes the guest gave up, or `None` if it cannot be shrunk just now.

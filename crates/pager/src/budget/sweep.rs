@@ -86,9 +86,9 @@ impl Budget {
                 && !at_once.contains(&layer.serial());
             match allowed.checked_sub(loose) {
                 Some(left) if may_stay || loose == 0 => allowed = left,
-                _ => freed += layer.evict(&needed, &self.spill, prefer),
+                _ => freed += layer.evict(&needed, &self.snapshots.spill, prefer),
             }
-            if let Err(error) = layer.compact_spill_file(&self.spill) {
+            if let Err(error) = layer.compact_spill_file(&self.snapshots.spill) {
                 tracing::warn!(%error, "cannot rewrite a spill file");
             }
             spilled_bytes += layer.spilled_bytes();

@@ -5,6 +5,7 @@
 //! captured may use three quarters, since a pause is how it gets out.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
@@ -51,7 +52,9 @@ impl Budget {
         let reserve = signed(self.limits.reserve_bytes);
         loop {
             let room = self.measure().room;
-            if room < self.margin() {
+            let is_tight = room < self.margin();
+            self.snapshots.spill.is_wanted.store(is_tight, Ordering::Relaxed);
+            if is_tight {
                 reclaimer.unpark();
             }
             let guests = self.guests();

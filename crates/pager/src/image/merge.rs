@@ -7,15 +7,17 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use forkyard_snapshot_format::{PAGE_BYTES, Page};
 use futures::{TryStreamExt, stream};
 use parking_lot::Mutex;
 use rangemap::RangeSet;
+use tokio::task::block_in_place;
 
 use crate::error::Error;
 use crate::image::{Extents, PendingRead};
-use crate::layer::Layer;
+use crate::layer::{Layer, Prefer, Space, SpillSpace};
 
 /// The most layers that an image's memory may have. Its disk may have as many again.
 pub const MAX_LAYERS: usize = 64;
@@ -24,6 +26,8 @@ pub const MAX_LAYERS: usize = 64;
 const PAGES_A_READ: Page = 256;
 /// Reads run in parallel, because the old layers may be only in the store.
 const READS_AT_ONCE: usize = 32;
+/// While memory is short, the new layer is spilled after this many reads.
+const READS_A_SPILL: usize = 8;
 
 /// One new layer that takes over the pages which an image used from some old ones.
 pub struct Merge {
@@ -42,6 +46,7 @@ impl Merge {
     /// another layer.
     pub async fn of_smallest(
         extents: &Extents,
+        spill: &Arc<SpillSpace>,
         empty_layer: impl FnOnce() -> Result<Layer, Error>,
     ) -> Result<Option<Self>, Error> {
         let mut layers: Vec<_> = extents.layers().into_iter().collect();
@@ -52,13 +57,19 @@ impl Merge {
         layers.truncate(layers.len() - MAX_LAYERS / 2 + 1);
         let old = layers.into_iter().map(|(layer, _)| layer.clone()).collect();
         let merge = Self::new(old, empty_layer()?);
-        merge.copy(extents, usize::MAX).await?;
+        merge.copy(extents, usize::MAX, spill).await?;
         Ok(Some(merge))
     }
 
     /// Copies the pages that `extents` have from the old layers, up to about `most_pages`. A merge
     /// whose copy was cut short can still be applied, and then replaces only what it has.
-    pub async fn copy(&self, extents: &Extents, most_pages: usize) -> Result<(), Error> {
+    pub async fn copy(
+        &self,
+        extents: &Extents,
+        most_pages: usize,
+        spill: &Arc<SpillSpace>,
+    ) -> Result<(), Error> {
+        let reads_done = AtomicUsize::new(0);
         let old = extents.iter().filter(|(_, layer)| self.old.contains(*layer));
         let old: Extents = old.map(|(range, layer)| (range, layer.clone())).collect();
         let copy = async |read: Range<Page>| {
@@ -68,6 +79,11 @@ impl Merge {
                 let bytes = &bytes[(range.start - read.start) as usize * PAGE_BYTES..];
                 self.new.write(range.start, &bytes[..range.len() * PAGE_BYTES])?;
                 self.copied.lock().insert(range);
+            }
+            // The budget knows nothing of the new layer until it is in an image.
+            let is_due = reads_done.fetch_add(1, Relaxed) % READS_A_SPILL == READS_A_SPILL - 1;
+            if is_due && self.new.space() == Space::Memory && spill.is_wanted.load(Relaxed) {
+                block_in_place(|| self.new.evict(&RangeSet::new(), spill, Prefer::QuickRelief));
             }
             Ok(())
         };

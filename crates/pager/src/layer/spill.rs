@@ -13,7 +13,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use forkyard_snapshot_format::{CHUNK_BYTES, Chunk, Mask, PAGE_BYTES, Pages};
@@ -36,6 +36,8 @@ pub struct SpillSpace {
     used_bytes: AtomicU64,
     key: LessSafeKey,
     next_nonce: AtomicU64,
+    /// Whether the worker is so short of memory that a merge must spill as it goes.
+    pub is_wanted: AtomicBool,
 }
 
 impl SpillSpace {
@@ -48,6 +50,7 @@ impl SpillSpace {
             used_bytes: AtomicU64::new(0),
             key: LessSafeKey::new(key.expect("the key has the right length")),
             next_nonce: AtomicU64::new(0),
+            is_wanted: AtomicBool::new(false),
         }
     }
 

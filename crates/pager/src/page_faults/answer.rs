@@ -150,7 +150,7 @@ impl FaultHandler {
         let chunk = Chunk::of(page);
         let wanted = chunk.mask(&(page..page + 1));
         // Protection is what tells a copy that was only read from one that has been written.
-        let protected = access == Access::Read;
+        let protected = state.protects_copies && access == Access::Read;
         let mut installed = Installed::FromMemory;
         match state.backing.get(page) {
             None if self.copies_chunks => self.zero(state, chunk)?,
@@ -173,7 +173,9 @@ impl FaultHandler {
                     let pages = locked.read(wanted | rest)?;
                     self.copy(page, pages.page(page), protected)?;
                     let mut rest = chunk.runs(pages.mask().without(wanted)).flatten();
-                    rest.try_for_each(|other| self.copy(other, pages.page(other), true))
+                    rest.try_for_each(|other| {
+                        self.copy(other, pages.page(other), state.protects_copies)
+                    })
                 })?;
                 if found.is_none() {
                     return Ok(Installed::Lacking(layer.clone()));

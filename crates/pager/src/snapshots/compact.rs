@@ -91,7 +91,7 @@ impl LocalSnapshots {
                 return Ok(());
             }
             let merge = merge.insert(Merge::new(old, self.empty_layer(space, snapshot.shape)?));
-            merge.copy(extents, MAX_REWRITTEN_PAGES as usize).await
+            merge.copy(extents, MAX_REWRITTEN_PAGES as usize, &self.spill).await
         };
         let copied = timeout(LONGEST_COMPACTION, copy).await.context("read sparse layers in time");
         if let Err(error) = copied.map_err(Error::from).flatten() {

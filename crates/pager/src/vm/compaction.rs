@@ -16,7 +16,7 @@ impl Vm {
         let base = self.base.lock().clone();
         for (space, extents) in [(Space::Memory, &base.memory), (Space::Disk, &base.disk)] {
             let empty = || self.snapshots.empty_layer(space, self.shape);
-            if let Some(merge) = Merge::of_smallest(extents, empty).await? {
+            if let Some(merge) = Merge::of_smallest(extents, &self.snapshots.spill, empty).await? {
                 self.adopt(space, &merge);
             }
         }

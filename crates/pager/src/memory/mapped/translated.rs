@@ -37,16 +37,15 @@ impl MappedMemory {
         // While this is locked, the emulator can neither add a page nor write a protected one.
         let mut state = faults.state.lock();
         let action = "find the emulator's code";
-        for range in self.pagemap.dirty(process.address, 0..*pages).context(action)? {
-            state.uncaptured.insert(range.clone());
-            faults.userfault.protect(faults.addresses(range)).context(action)?;
-        }
-        let layer = Layer::memory(*pages)?.capturing(process.clone(), state.uncaptured.clone());
-        layer.copy_all()?;
-        let written = std::mem::take(&mut state.uncaptured);
-        state.backing.overlay(written, &Arc::new(layer));
-        snapshots.track_image(Image { memory: state.backing.clone(), disk: Extents::default() });
         let private = self.pagemap.private(process.address, 0..*pages).context(action)?;
+        for range in &private {
+            faults.userfault.protect(faults.addresses(range.clone())).context(action)?;
+        }
+        let layer =
+            Layer::memory(*pages)?.capturing(process.clone(), private.iter().cloned().collect());
+        layer.copy_all()?;
+        state.backing.overlay(private.iter().cloned(), &Arc::new(layer));
+        snapshots.track_image(Image { memory: state.backing.clone(), disk: Extents::default() });
         let guest = self.faults.state.lock();
         self.ask(&guest, "drop the emulator's code", |mapper| mapper.drop_code(&private))
     }
@@ -61,6 +60,8 @@ impl MappedMemory {
         let regions = vec![Region { pages: 0..pages, address }];
         let empty = (Extents::default(), Report::Anonymous);
         let faults = FaultHandler::serve(regions, userfault, empty, self.faults.failure.clone())?;
+        // The emulator rewrites its code all the time, and each first write would be a fault.
+        faults.state.lock().protects_copies = false;
         snapshots.track_fault_handler(&faults);
         Ok(Some(TranslatedCode { faults, pages, process: ProcessMemory { file, address }.into() }))
     }

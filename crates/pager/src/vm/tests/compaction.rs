@@ -120,7 +120,7 @@ fn a_merge_that_is_cut_short_replaces_only_what_it_has_copied() {
     let disk = guest.vm.disk.below_head();
     let old = disk.layers().into_keys().map(Arc::clone).collect();
     let merge = Merge::new(old, region.hosts[0].empty_layer(Space::Disk, SHAPE).unwrap());
-    block_on(merge.copy(&disk, 1)).unwrap();
+    block_on(merge.copy(&disk, 1, &region.spill)).unwrap();
     guest.vm.disk.apply_merge(&merge);
     assert_eq!(Vec::from_iter(guest.vm.disk.below_head().layers().into_values()), [208, 208]);
     guest.check_and_close();

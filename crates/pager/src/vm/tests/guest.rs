@@ -55,7 +55,17 @@ impl Region {
             let cache = Arc::new(Cache::open(&dir.path().join(host), 8 << 20).unwrap());
             let lenders = WorkerChannels::new(&credentials);
             block_on(async {
-                LocalSnapshots::start(store.clone(), cache, lenders, dir.path().to_owned(), 0)
+                let spill = SpillSpace::new(dir.path().to_owned(), u64::MAX, 0);
+                // One host merges as if it were short of memory.
+                spill.is_wanted.store(host == "a", std::sync::atomic::Ordering::Relaxed);
+                LocalSnapshots::start(
+                    store.clone(),
+                    cache,
+                    lenders,
+                    dir.path().to_owned(),
+                    spill,
+                    0,
+                )
             })
         });
         let lenders = hosts.clone().map(|host| block_on(Lender::start(host, &credentials)));
