@@ -1,13 +1,10 @@
 """Preview URLs and signed URLs."""
 
-import ctypes
 import hashlib
 import os
-import re
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from functools import partial
 
 import httpx
 import pytest
@@ -15,6 +12,7 @@ from e2b import Sandbox
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from gateways import SECOND_URL, second_gateway
 from paths import SUPPORT
 from region import MIB, wait_for
 from sandboxes import LIFETIME_SECONDS, PATIENCE_SECONDS, create, fork, shell
@@ -59,37 +57,6 @@ def websocket(region, sandbox, headers=None):
 def assert_refused(response, status, words):
     assert (response.status_code, response.headers["Forkyard-Answered-By"]) == (status, "gateway")
     assert words in response.json()["message"]
-
-
-@contextmanager
-def second_gateway(region, folder):
-    """Yields `visit` by way of another gateway, which runs on the first one's host."""
-    ports = {"listen": 7800, "metrics_listen": 7801}
-    config = (region.folder / "gateway-1.toml").read_text()
-    for key, port in ports.items():
-        config = re.sub(f"(?m)^{key} = .*", f'{key} = "127.0.0.1:{port}"', config)
-    (folder / "gateway.toml").write_text(config)
-    url = f"http://127.0.0.1:{ports['listen']}"
-
-    def enter_its_host():
-        with open(f"/proc/{region.nodes['gateway-1']['pid']}/ns/net") as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-
-    def is_listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", ports["listen"])) == 0
-
-    with ThreadPoolExecutor(1, initializer=enter_its_host) as inside:
-        command = [region.binary, "gateway", "--config", folder / "gateway.toml"]
-        process = inside.submit(subprocess.Popen, command).result()
-        try:
-            inside.submit(wait_for, "the second gateway", is_listening).result()
-            yield lambda *what, **how: inside.submit(
-                visit, region, *what, gateway=url, **how
-            ).result()
-        finally:
-            process.terminate()
-            process.wait()
 
 
 def test_http_and_websocket_reach_a_server_on_loopback(site, region):
@@ -153,7 +120,8 @@ def test_a_url_outlives_pause_rollback_and_a_change_of_host(site, region, scratc
     sandbox = serve(site)
     name, home = sandbox.sandbox_id, region.worker_of(sandbox.sandbox_id)
     body = os.urandom(MIB)
-    with second_gateway(region, scratch) as visit_elsewhere:
+    with second_gateway(region, scratch) as on_its_host:
+        visit_elsewhere = partial(on_its_host, visit, region, gateway=SECOND_URL)
 
         def visits():
             """Visits through both gateways, and returns the count. The second is told of no
@@ -195,7 +163,8 @@ def test_a_quiet_websocket_keeps_a_sandbox_from_being_idle(site, region):
 
 def test_a_killed_sandboxs_url_never_reaches_the_next_on_its_host(site, region, scratch):
     same_host = {"api_headers": {"Forkyard-Placement": "same-host"}}
-    with second_gateway(region, scratch) as visit_elsewhere:
+    with second_gateway(region, scratch) as on_its_host:
+        visit_elsewhere = partial(on_its_host, visit, region, gateway=SECOND_URL)
         dead = []
         for _ in range(3):
             sandbox = serve(site, **same_host)
