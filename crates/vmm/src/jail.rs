@@ -5,6 +5,7 @@
 
 mod cgroup;
 mod root;
+mod scheduling;
 mod tree;
 
 use std::fs::{File, Permissions};
@@ -19,6 +20,7 @@ pub use cgroup::{Cgroup, Limits};
 use forkyard_sys::IoContext;
 pub use root::Root;
 use rustix::fs::{Mode, OFlags};
+pub use scheduling::{CpuWeight, Scheduling};
 use tokio::net::unix::pipe::Receiver;
 pub use tree::{Jails, clear_abandoned_jails};
 
@@ -44,7 +46,11 @@ impl Jails {
             Ok((namespaces, Receiver::from_owned_fd(printed.into())?, output))
         };
         let ((mounts, network), printed, output) = prepare().context("prepare a jail")?;
+        let weight = spec.weight;
         let start = move |user, cgroup: &Cgroup| -> io::Result<Child> {
+            if weight != CpuWeight::FULL {
+                cgroup.set_weight(weight)?;
+            }
             let setup = CommandSetup {
                 members: cgroup.members()?,
                 null_device: File::open("/dev/null")?,

@@ -25,7 +25,7 @@ use std::path::{Path, PathBuf};
 pub use error::Error;
 use error::{refused, with_path};
 use forkyard_model::{Shape, VirtualHardware};
-pub use jail::{Jails, clear_abandoned_jails};
+pub use jail::{CpuWeight, Jails, Scheduling, clear_abandoned_jails};
 pub use launcher::{Installed, Launcher, UnbootableKernel};
 pub use process::ProcessId;
 use serde::{Deserialize, Serialize};
@@ -50,6 +50,7 @@ impl Kind {
 /// What a VMM is launched with.
 pub struct LaunchSpec<'a> {
     pub shape: Shape,
+    pub weight: CpuWeight,
     /// The devices and processor to build. With `None`, the guest gets this host's default for
     /// snapshots that record no hardware. Firecracker needs this only to boot, since it finds a
     /// restored guest's machine in its saved state.

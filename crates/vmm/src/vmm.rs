@@ -10,7 +10,7 @@ use tokio::net::unix::pipe::Receiver;
 
 use crate::console::Console;
 use crate::firecracker::Api;
-use crate::jail::Cgroup;
+use crate::jail::{Cgroup, Scheduling};
 use crate::process::{Process, ProcessId};
 use crate::qemu::{self, Monitor};
 use crate::supervised::{GUEST_STEP_TIMEOUT, STEP_TIMEOUT, Started, Supervised};
@@ -92,6 +92,10 @@ impl Vmm {
 
     pub fn id(&self) -> ProcessId {
         self.supervised.process.id
+    }
+
+    pub fn scheduling(&self) -> Scheduling {
+        Scheduling { cgroup: self.supervised.cgroup.clone(), pid: self.id().pid }
     }
 
     /// See [`Launcher::maps_own_memory`](crate::Launcher::maps_own_memory).

@@ -33,7 +33,7 @@ use forkyard_net::{Dialer, Outlet, Slot};
 use forkyard_rpc::chain;
 use forkyard_rpc::pager::{Bind, DeviceState, Record, Source};
 use forkyard_sys::IoContext;
-use forkyard_vmm::Vmm;
+use forkyard_vmm::{Scheduling, Vmm};
 use pager_vm::PagerVm;
 pub use record::{MachineRecord, RunRecord};
 pub use spares::Spares;
@@ -98,6 +98,10 @@ impl Machine {
             vmm: self.vmm.id(),
             kind: self.vmm.kind(),
         }
+    }
+
+    pub fn scheduling(&self) -> Scheduling {
+        self.vmm.scheduling()
     }
 
     pub fn has_ended(&self) -> bool {

@@ -25,7 +25,10 @@ use crate::control::membership::Membership;
 use crate::host::pressure::Pressure;
 use crate::machine::{CaptureOptions, FlushFor, MachineSpec, Spares};
 use crate::recovery::Recovered;
-use crate::run::{OpenedOrder, Origin, Run, RunIdentity, RunServices, SOURCE_ENDED, Stories};
+use crate::resources::cores;
+use crate::run::{
+    OpenedOrder, Origin, Run, RunIdentity, RunServices, SOURCE_ENDED, Stories, Turns,
+};
 use crate::snapshot::holds::Uses;
 use crate::snapshot::publish::{self, UploadOrder, UploadPurpose};
 use crate::snapshot::{Snapshot, checkpoints};
@@ -39,7 +42,6 @@ pub struct Reconciler {
     table: watch::Sender<RunTable>,
     snapshots: HashMap<SnapshotId, TrackedSnapshot>,
     services: RunServices,
-    pressure: Arc<Pressure>,
     uses: Uses,
 }
 
@@ -93,8 +95,14 @@ impl Reconciler {
             runs: HashMap::new(),
             table,
             snapshots: HashMap::new(),
-            services: RunServices { spares, membership, egress, stories },
-            pressure,
+            services: RunServices {
+                turns: Turns::new(cores() + 1).into(),
+                pressure,
+                spares,
+                membership,
+                egress,
+                stories,
+            },
             uses,
         };
         (reconciler, observed)
@@ -163,10 +171,10 @@ impl Reconciler {
     fn origin_of(&mut self, order: &RunOrder, replaces_a_run: bool, revision: Revision) -> Origin {
         let snapshot = self.track(order.snapshot, revision).snapshot.clone();
         // A rollback takes the room of the run that it ends, and refusing it could lose both.
-        if !replaces_a_run && let Err(reason) = self.pressure.admit(order.shape) {
+        if !replaces_a_run && let Err(reason) = self.services.pressure.check(order.shape) {
             return Origin::Refused { reason };
         }
-        match OpenedOrder::open(order, &self.services.membership.keys) {
+        match OpenedOrder::open(order, replaces_a_run, &self.services.membership.keys) {
             Ok(order) => Origin::Ordered { order: order.into(), snapshot },
             Err(error) => Origin::Refused { reason: error.to_string() },
         }
@@ -231,7 +239,7 @@ impl Reconciler {
         let destination = Destination::of(order);
         let is_save = destination == Destination::Store(UploadPurpose::Save);
         // Pauses and saves free or protect state, so they go on under pressure.
-        let refusal = self.pressure.refusal().filter(|_| !is_save);
+        let refusal = self.services.pressure.refusal().filter(|_| !is_save);
         match (self.runs.get(&(order.source.clone(), order.epoch)), refusal) {
             // The last worker took this capture, and children may be running from it.
             _ if snapshot.changed.get().is_some() => {}

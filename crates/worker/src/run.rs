@@ -12,6 +12,7 @@ mod requests;
 mod status;
 mod story;
 mod story_writer;
+mod turns;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,10 +35,12 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
+pub use turns::Turns;
 
 use crate::control::gate::Gate;
 use crate::control::membership::Membership;
 use crate::guest::GuestClient;
+use crate::host::pressure::Pressure;
 use crate::machine::{CaptureOptions, MachineRecord, Spares};
 use crate::snapshot::Snapshot;
 
@@ -47,6 +50,8 @@ const FENCE_WAIT: Duration = Duration::from_secs(2);
 
 /// What all of a worker's runs share.
 pub struct RunServices {
+    pub turns: Arc<Turns>,
+    pub pressure: Arc<Pressure>,
     pub spares: Arc<Spares>,
     pub membership: Arc<Membership>,
     pub egress: Arc<Egress>,
@@ -95,6 +100,8 @@ impl Run {
             gate: gate.clone(),
             egress,
             story: story.clone(),
+            turns: services.turns.clone(),
+            pressure: services.pressure.clone(),
             spares: services.spares.clone(),
             membership: services.membership.clone(),
         };

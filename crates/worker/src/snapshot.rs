@@ -5,26 +5,18 @@ pub mod checkpoints;
 pub mod holds;
 pub mod publish;
 
-use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use forkyard_catalog::Lender;
 use forkyard_model::{SnapshotId, Trace};
 use forkyard_rpc::pager::{Borrow, Changed};
 use forkyard_rpc::trace::Span;
-use tokio::sync::{Semaphore, watch};
-use tokio::time::sleep;
+use tokio::sync::watch;
 
 use crate::error::Error;
 use crate::pager::Pager;
-use crate::resources::cores;
 use crate::snapshot::holds::{Use, Uses};
-
-/// How long one start may delay its siblings. A start that takes longer is waiting for the store or
-/// for a hook, and gives up its turn.
-const LONGEST_TURN: Duration = Duration::from_millis(500);
 
 pub struct Snapshot {
     pub id: SnapshotId,
@@ -36,8 +28,6 @@ pub struct Snapshot {
     /// The request that ordered the snapshot's capture here.
     pub ordered_by: OnceLock<Trace>,
     has_started_a_run: AtomicBool,
-    /// Limits how many runs start from the snapshot at once.
-    turns: Semaphore,
     pager: Pager,
     _use: Use,
 }
@@ -50,7 +40,6 @@ impl Snapshot {
             changed: OnceLock::new(),
             ordered_by: OnceLock::new(),
             has_started_a_run: AtomicBool::new(false),
-            turns: Semaphore::new(cores() + 1),
             pager,
             _use: uses.begin(id),
         })
@@ -81,22 +70,6 @@ impl Snapshot {
         let mut outcome = self.outcome.subscribe();
         let outcome = outcome.wait_for(Option::is_some).await.ok().and_then(|known| known.clone());
         outcome.unwrap_or(Ok(())).map_err(Error::NoSnapshot)
-    }
-
-    /// Does `start` when few enough other runs are starting from this snapshot. If all the children
-    /// of a wide fork shared the processors, the first would be ready no sooner than the last.
-    pub async fn in_turn<T>(&self, start: impl Future<Output = T>) -> T {
-        let mut start = pin!(start);
-        let turn = self.turns.acquire().await;
-        let lapse = async {
-            _ = self.available().await;
-            sleep(LONGEST_TURN).await;
-            drop(turn);
-        };
-        tokio::select! {
-            started = &mut start => started,
-            () = lapse => start.await,
-        }
     }
 
     pub async fn borrow(self: Arc<Self>, lender: Lender) {

@@ -114,9 +114,7 @@ impl<'a> Planner<'a> {
         let is_here = |it: &Sandbox| it.worker == sandbox.worker && !it.is_paused();
         let gone = named.iter().filter(|(id, _)| !self.catalog.sandbox(id).is_ok_and(is_here));
         let at_once = MOVES_PER_LIST.saturating_sub(gone.count());
-        // A worker that the sandbox would fill to the brim would soon be short in its turn.
-        let needs_bytes = Some(used_bytes.saturating_add(used_bytes / 2));
-        let departure = Departure { since, at_once, needs_bytes };
+        let departure = Departure { since, at_once, needs_bytes: Some(with_margin(*used_bytes)) };
         (!self.has_landed_within(sandbox, STAYS_FOR)).then_some(departure)
     }
 
@@ -132,18 +130,18 @@ impl<'a> Planner<'a> {
         let bytes = in_transit.map(|it| it.shape.memory_bytes()).fold(bytes, u64::saturating_add);
         let search = Search::for_one(id, Placement::Auto);
         let mut candidates = self.candidates(slice::from_ref(snapshot), search);
-        let has_enough = |worker: &Worker| self.free_bytes(worker).is_some_and(|it| it >= bytes);
+        let has_enough = |worker: &Worker| self.free_bytes(worker) >= bytes.max(1);
         let best = candidates.take(|candidate| has_enough(candidate.worker));
         best.is_ok_and(|name| self.catalog.worker(&name).is_some_and(has_enough))
     }
 
-    /// The memory that a guest could take on a worker without anything being spilled, if the worker
-    /// reports its memory.
-    fn free_bytes(self, worker: &Worker) -> Option<u64> {
-        let free_bytes = self.leases.memory(worker)?.free_bytes;
+    /// The memory that a guest could take on a worker without anything being spilled. A worker
+    /// that does not report its memory is taken to have none.
+    fn free_bytes(self, worker: &Worker) -> u64 {
+        let free_bytes = self.leases.memory(worker).map_or(0, |report| report.free_bytes);
         let runs = self.runs_on(&worker.offer.name);
         let refilling = runs.filter(|it| self.has_landed_within(it, REFILLS_FOR));
-        Some(refilling.map(|it| it.shape.memory_bytes()).fold(free_bytes, u64::saturating_sub))
+        refilling.map(|it| it.shape.memory_bytes()).fold(free_bytes, u64::saturating_sub)
     }
 
     /// Where a sandbox in transit goes. One that was moved on purpose goes where most of its memory
@@ -152,10 +150,10 @@ impl<'a> Planner<'a> {
         if sandbox.last_move.as_ref().is_none_or(|it| it.cause != Cause::Drain) {
             return self.room_for(&sandbox.id, snapshot, 1);
         }
-        let size = sandbox.shape.memory_bytes();
+        let enough = with_margin(sandbox.shape.memory_bytes());
         let search = Search::for_one(&sandbox.id, Placement::Auto);
         self.candidates(slice::from_ref(snapshot), search).take(|candidate| {
-            let free = self.free_bytes(candidate.worker).map_or(size, |bytes| bytes.min(size));
+            let free = self.free_bytes(candidate.worker).min(enough);
             (*candidate.name() != sandbox.worker, free, candidate.score())
         })
     }
@@ -172,6 +170,11 @@ impl<'a> Planner<'a> {
         (1..runs).try_for_each(|_| candidates.take(Candidate::score).map(drop))?;
         candidates.take(Candidate::score)
     }
+}
+
+/// A worker that a sandbox would fill to the brim would soon be short in its turn.
+fn with_margin(bytes: u64) -> u64 {
+    bytes.saturating_add(bytes / 2)
 }
 
 fn is_busy(sandbox: &Sandbox) -> bool {

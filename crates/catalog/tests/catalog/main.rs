@@ -14,6 +14,7 @@ mod kept_snapshots;
 mod leases;
 mod lifecycle;
 mod listing;
+mod memory;
 mod moves;
 mod needed_objects;
 mod network;

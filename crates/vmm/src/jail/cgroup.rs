@@ -10,6 +10,7 @@ use backon::{BlockingRetryable, ConstantBuilder};
 use forkyard_model::Shape;
 use rustix::process::{Pid, Signal, kill_process};
 
+use super::CpuWeight;
 use crate::with_path;
 
 const MOUNT: &str = "/sys/fs/cgroup";
@@ -138,6 +139,11 @@ impl Cgroup {
         // A kernel may not count swap.
         set(memory, swap, swap_bytes).or_else(unless(ErrorKind::NotFound))?;
         set(pids, "pids.max", tasks)
+    }
+
+    pub fn set_weight(&self, weight: CpuWeight) -> io::Result<()> {
+        let (name, full) = if *IS_V2 { ("cpu.weight", 100) } else { ("cpu.shares", 1024) };
+        set(self.dir(), name, u32::div_ceil(full, weight.one_in.get()))
     }
 
     /// The files to which a process with one thread writes "0" to join it.

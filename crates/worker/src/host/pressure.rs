@@ -15,10 +15,12 @@ use forkyard_model::{Resources, Shape};
 use forkyard_rpc::pager::Usage;
 use forkyard_sys::memory::{self, Gauge, Resident};
 use tokio::sync::watch;
+use tokio::time::timeout_at;
 
 use self::relief::Relief;
 use self::room::{Guest, Policy, Reading, Room};
 use crate::config::Config;
+use crate::error::Error;
 use crate::host::folder::SCRATCH;
 use crate::pager::Pager;
 use crate::reconcile::{RunTable, Runs};
@@ -29,6 +31,9 @@ const MEASURE_EVERY: Duration = Duration::from_secs(1);
 
 /// For this long after it was ordered, a run may not yet show what it will use.
 const NEW_FOR: Duration = Duration::from_secs(30);
+
+/// How long a start waits for memory. This is long enough for idle guests to be shrunk.
+const ROOM_WAIT: Duration = Duration::from_secs(60);
 
 /// The pager's last measurement. It is `None` until there is one, and for a pager that keeps no
 /// budget.
@@ -86,28 +91,36 @@ impl Pressure {
         _ = self.room.subscribe().wait_for(|room| room.max_spares != known).await;
     }
 
-    /// Counts a new run against the room until the next measurement, or says why it cannot start.
-    /// The leader has checked this too, but plans that it makes together do not see each other.
-    pub fn admit(&self, shape: Shape) -> Result<(), String> {
-        let budget_bytes = self.usage().borrow().as_ref().map_or(u64::MAX, |it| it.budget_bytes);
-        let worker = &self.policy.worker;
+    /// Says why a new run of this shape is refused, if it is.
+    pub fn check(&self, shape: Shape) -> Result<(), String> {
         self.refusal().map_or(Ok(()), Err)?;
-        if shape.memory_bytes() > budget_bytes {
-            return Err(format!(
-                "worker {worker} has a memory budget of {} MiB, and the sandbox has {} MiB",
-                budget_bytes >> 20,
+        match self.usage().borrow().as_ref() {
+            Some(usage) if shape.memory_bytes() > usage.budget_bytes => Err(format!(
+                "worker {} has a memory budget of {} MiB, and the sandbox has {} MiB",
+                self.policy.worker,
+                usage.budget_bytes >> 20,
                 shape.memory_mib
-            ));
+            )),
+            _ => Ok(()),
         }
+    }
+
+    /// Counts a run that was ordered at `since` against the room until the next measurement. The
+    /// leader has found room for it, but plans that the leader makes together do not see each other.
+    pub async fn wait_for_room(&self, shape: Shape, since: Instant) -> Result<(), Error> {
         let expected = expected_bytes(Resources::default().plus(shape));
         let take = |room: &mut Room| {
             let left = room.start_bytes.checked_sub(expected);
             left.map(|left| room.start_bytes = left).is_some()
         };
-        match self.room.send_if_modified(take) {
-            true => Ok(()),
-            false => Err(self.policy.short_of_memory("its sandboxes leave no room for another")),
+        let mut measurements = self.room.subscribe();
+        while !self.room.send_if_modified(take) {
+            if timeout_at((since + ROOM_WAIT).into(), measurements.changed()).await.is_err() {
+                let cause = "its sandboxes leave no room for another";
+                return Err(Error::Refusing(self.policy.short_of_memory(cause)));
+            }
         }
+        Ok(())
     }
 
     /// Measures the host for ever.

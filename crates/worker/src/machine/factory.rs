@@ -9,7 +9,7 @@ use forkyard_model::{Contents, Shape, VirtualHardware};
 use forkyard_net::Slots;
 use forkyard_rpc::pager::{Attach, Open, Opened, VmId};
 use forkyard_sys::IoContext;
-use forkyard_vmm::{LaunchSpec, Launched, Launcher};
+use forkyard_vmm::{CpuWeight, LaunchSpec, Launched, Launcher};
 
 use super::Machine;
 use super::pager_vm::PagerVm;
@@ -31,6 +31,8 @@ pub struct MachineFactory {
     pub(super) launcher: Arc<Launcher>,
     /// The image that every booting guest boots from. No disk has a kernel or drivers of its own.
     pub images: Images,
+    /// The weight that new VMMs are launched with.
+    pub(super) weight: CpuWeight,
     disk_mib_per_second: NonZeroU32,
     slots: Slots,
     pub pager: Pager,
@@ -43,6 +45,7 @@ impl MachineFactory {
         Self {
             launcher: host.launcher.clone(),
             images: host.images.clone(),
+            weight: CpuWeight::FULL,
             disk_mib_per_second: host.disk_mib_per_second,
             slots,
             pager,
@@ -71,6 +74,7 @@ impl MachineFactory {
             std::fs::create_dir(&pager_vm.dir).context("make a VMM's folder")?;
             let launch = LaunchSpec {
                 shape,
+                weight: self.weight,
                 virtual_hardware: spec.hardware.as_deref(),
                 dir: &pager_vm.dir,
                 memory_socket: &memory_socket,

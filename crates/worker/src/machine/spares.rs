@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use forkyard_model::Contents;
 use forkyard_rpc::chain;
+use forkyard_vmm::CpuWeight;
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -102,9 +103,20 @@ impl Spares {
         StartGuard(self)
     }
 
-    pub async fn take(&self, spec: &MachineSpec, contents: Contents) -> Result<Machine, Error> {
+    /// Takes a spare, which has its full weight, or else launches a VMM with `weight`.
+    pub async fn take(
+        &self,
+        spec: &MachineSpec,
+        contents: Contents,
+        weight: CpuWeight,
+    ) -> Result<Machine, Error> {
+        let make = || {
+            let mut factory = self.factory.clone();
+            factory.weight = weight;
+            factory.make(spec, contents)
+        };
         if contents == Contents::DiskOnly {
-            return self.factory.clone().make(spec, contents).await;
+            return make().await;
         }
         let spare = {
             let mut machines = self.machines.lock();
@@ -115,7 +127,7 @@ impl Spares {
         self.recent_starts.send_modify(|recent_starts| recent_starts.spec = Some(spec.clone()));
         match spare {
             Some(machine) => Ok(machine),
-            None => self.factory.clone().make(spec, contents).await,
+            None => make().await,
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use forkyard_catalog::RunOrder;
 use forkyard_encryption::Keys;
 use forkyard_model::{
-    Contents, Epoch, Mount, SandboxId, SnapshotId, TemplateName, TokenDigest, Trace,
+    Contents, Epoch, Mount, SandboxId, SnapshotId, TeamName, TemplateName, TokenDigest, Trace,
 };
 
 use crate::machine::{MachineRecord, MachineSpec, RunRecord};
@@ -47,23 +47,32 @@ pub enum Origin {
 /// What a start needs from a [`RunOrder`], with the sealed variables decrypted. This type is
 /// neither `Debug` nor `Serialize`, so that the variables reach no log and no message.
 pub struct OpenedOrder {
+    pub team: TeamName,
     pub template: TemplateName,
     pub spec: MachineSpec,
     pub contents: Contents,
     pub env: BTreeMap<String, String>,
     pub mounts: Vec<Mount>,
     pub ordered_by: Option<Trace>,
+    /// Whether the run takes the memory of an earlier run of its sandbox, as in a rollback.
+    pub replaces_a_run: bool,
 }
 
 impl OpenedOrder {
-    pub fn open(order: &RunOrder, keys: &Keys) -> Result<Self, forkyard_encryption::Error> {
+    pub fn open(
+        order: &RunOrder,
+        replaces_a_run: bool,
+        keys: &Keys,
+    ) -> Result<Self, forkyard_encryption::Error> {
         Ok(Self {
+            team: order.team.clone(),
             template: order.template.clone(),
             spec: MachineSpec { shape: order.shape, hardware: order.hardware.clone() },
             contents: order.contents,
             env: keys.open_env(&order.team, &order.sealed_env)?,
             mounts: order.mounts.clone(),
             ordered_by: order.ordered_by,
+            replaces_a_run,
         })
     }
 }

@@ -95,10 +95,12 @@ use super::origin::{OpenedOrder, Origin, RunIdentity};
 use super::requests::RequestReceiver;
 use super::status::{ReadyRun, Status};
 use super::story::Story;
+use super::turns::Turns;
 use crate::control::gate::Gate;
 use crate::control::membership::Membership;
 use crate::error::Error;
 use crate::guest::GuestClient;
+use crate::host::pressure::Pressure;
 use crate::machine::{Machine, MachineRecord, Spares};
 use crate::snapshot::Snapshot;
 use crate::stats;
@@ -145,6 +147,8 @@ pub struct Owner {
     pub gate: Gate,
     pub egress: RunEgress,
     pub story: Story,
+    pub turns: Arc<Turns>,
+    pub pressure: Arc<Pressure>,
     pub spares: Arc<Spares>,
     pub membership: Arc<Membership>,
 }

@@ -47,6 +47,11 @@ impl Guest {
         expected_bytes(Resources::default().plus(self.shape))
     }
 
+    /// What a new run is expected to take beyond what it has so far.
+    fn unshown_bytes(&self) -> u64 {
+        if self.is_new { self.expected_bytes().saturating_sub(self.private_bytes) } else { 0 }
+    }
+
     fn unwritten_bytes(&self) -> u64 {
         self.shape.memory_bytes().saturating_sub(self.private_bytes)
     }
@@ -55,7 +60,7 @@ impl Guest {
 pub struct Room {
     pub refusal: Option<String>,
     pub report: Option<MemoryReport>,
-    /// The memory that starts may take before the worker refuses them. It is never less than the
+    /// The memory that starts may take before the worker delays them. It is never less than the
     /// report's room, so the worker starts all the children of a fork that the leader has placed.
     pub start_bytes: u64,
     pub max_spares: usize,
@@ -123,8 +128,9 @@ impl Policy {
         let in_guests: u64 = in_guests.map(|it| it.private_bytes.saturating_sub(VMM_BYTES)).sum();
         let spillable = (shared_bytes + in_guests).min(usage.spill_room_bytes);
 
-        let new = guests().filter(|guest| guest.is_new);
-        let unshown: u64 = new.map(|it| it.expected_bytes().saturating_sub(it.private_bytes)).sum();
+        let unshown: u64 = guests().map(Guest::unshown_bytes).sum();
+        let ready = guests().filter(|guest| guest.vm.is_some());
+        let unshown_by_ready: u64 = ready.map(Guest::unshown_bytes).sum();
         // Whatever guests go on to write needs room in memory, unless it could be spilled.
         let growth: u64 = guests().map(|it| it.expected_bytes().min(it.unwritten_bytes())).sum();
         let spill_left = if self.shrinks_guests { usage.spill_room_bytes - spillable } else { 0 };
@@ -145,7 +151,7 @@ impl Policy {
         Room {
             refusal: None,
             report: Some(report),
-            start_bytes: (free + spillable).saturating_sub(unshown),
+            start_bytes: (free + spillable).saturating_sub(unshown_by_ready),
             max_spares: (unless_pressed(for_spares) / VMM_BYTES) as usize,
         }
     }
@@ -231,6 +237,11 @@ pub mod tests {
         assert_eq!(rooms(&policy(), &new), (1916, 2016));
         new.guests[0].is_new = true;
         assert_eq!(rooms(&policy(), &new), (1916 - 64, 2016 - 64));
+
+        let mut waiting = reading(&[0], |_| {});
+        waiting.guests[0].is_new = true;
+        waiting.guests[0].vm = None;
+        assert_eq!(rooms(&policy(), &waiting), (1948 - 96, 2048), "it must not wait for itself");
     }
 
     #[test]
