@@ -15,6 +15,10 @@ use crate::boot::{AGENT_CGROUP, CGROUP_ROOT, COMMANDS_CGROUP};
 /// The cgroups that use files for the sandbox's owner.
 const USERS: [&str; 2] = [COMMANDS_CGROUP, AGENT_CGROUP];
 
+/// The kernel counts the inodes that it frees towards a request, so one round leaves some pages. They
+/// are scattered, and each keeps the free pages around it from being reported.
+const MAX_ROUNDS: usize = 8;
+
 pub fn enable_accounting() -> io::Result<()> {
     control("+memory")
 }
@@ -34,8 +38,13 @@ pub fn droppable_bytes() -> u64 {
 pub fn drop_unmapped() -> io::Result<()> {
     rustix::fs::syncfs(File::open("/")?)?;
     for cgroup in USERS {
-        // The write fails if the kernel finds less than was asked for.
-        _ = fs::write(path(cgroup, "memory.reclaim"), unmapped_bytes_of(cgroup).to_string());
+        for _ in 0..MAX_ROUNDS {
+            let bytes = unmapped_bytes_of(cgroup);
+            // The write fails once the kernel finds less than was asked for.
+            if bytes == 0 || fs::write(path(cgroup, "memory.reclaim"), bytes.to_string()).is_err() {
+                break;
+            }
+        }
     }
     Ok(())
 }
