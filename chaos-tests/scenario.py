@@ -76,6 +76,7 @@ def run(
         began = time.monotonic()
         workload.start()
         workload.start_uploads_and_backups()
+        workload.repeat(lambda: coverage.note_spilling(cluster, findings), 5)
         try:
             wait_for("the first writes", workload.is_under_way)
             schedule.run(minutes * 60)

@@ -44,6 +44,7 @@ LANES: list[Lane] = [
         "stop-worker": processes.stop_worker,
         "partition-worker": partitions.partition_worker,
         "full-disk-worker": storage.fill_worker,
+        "full-disk-spill": storage.fill_spill_disk,
         "drain": drain,
     },
     {

@@ -2,6 +2,7 @@
 
 from faults.schedule import KINDS
 from findings import Findings
+from rig.cluster import Cluster
 
 OPERATIONS = [
     *["create", "create-with-key", "fork-same-host", "fork-other-host", "pause", "resume"],
@@ -11,12 +12,29 @@ OPERATIONS = [
 RESTORES = ["snapshot", "fork", "resume", "rollback", "checkpoint", "disk"]
 MIN_SHARE_OK = 0.4
 MIN_WRITES_A_MINUTE = 30
+# The counters that show a worker's spilling, each with its label. The first three must move.
+SPILLING = {
+    "bytes spilled": ("forkyard_spilled_bytes_total", ""),
+    "faults on spilled pages": ("forkyard_page_faults_total", 'source="spill"'),
+    "idle guests shrunk": ("forkyard_shrinks_total", 'cause="idle"'),
+    "guests shrunk under pressure": ("forkyard_shrinks_total", 'cause="pressure"'),
+    "guests made to wait": ("forkyard_memory_waits_total", ""),
+}
+
+
+def note_spilling(cluster: Cluster, findings: Findings) -> None:
+    """Keeps the highest value of each counter, since a pager that is killed loses its own."""
+    highest = findings.counts["most by one pager"]
+    for host in cluster.workers:
+        for name, series in SPILLING.items():
+            highest[name] = max(highest[name], int(cluster.metric(host, *series) or 0))
 
 
 def unexercised(findings: Findings) -> list[str]:
     """Lists what the load has yet to do."""
     wanted = [(f"operation {operation}", "ok") for operation in OPERATIONS]
     wanted += [("checked restores", origin) for origin in RESTORES]
+    wanted += [("most by one pager", name) for name in list(SPILLING)[:3]]
     wanted += [
         ("old epochs asked for", "on its successor's worker"),
         ("checks", "digests compared"),

@@ -11,7 +11,7 @@ from rig.host import Host
 # These faults end a host's runs. Killing only the worker's process does not.
 FATAL_TO_RUNS = {"kill-pager", "kill-host"}
 # A running guest waits for room. Only a start or a capture fails for want of it, and says so.
-FULL_DISK = "full-disk-worker"
+FULL_DISK = {"full-disk-worker", "full-disk-spill"}
 NAMES_THE_DISK = re.compile("short of disk|No space left|disk of its worker's host is full")
 # No fault excuses these reasons: none takes anything from the store, and no timeout is left to
 # pass.
@@ -44,13 +44,13 @@ def check_sandboxes(
         for move in sandbox.moves:
             findings.count("moves", move.cause)
             before = [fault for fault in faults if move.at - 120 <= fault.began <= move.at]
-            fatal = any(affects(fault, sandbox, FATAL_TO_RUNS | {FULL_DISK}) for fault in before)
+            fatal = any(affects(fault, sandbox, FATAL_TO_RUNS | FULL_DISK) for fault in before)
             if move.cause == "lost" and not fatal:
                 findings.violation(f"sandbox {sandbox.id} lost its run to no fault: {move}")
         if not sandbox.ended or sandbox.ended[1] == KILLED:
             continue
         at, reason = sandbox.ended
-        kinds = {FULL_DISK} if NAMES_THE_DISK.search(reason) else FATAL_TO_RUNS
+        kinds = FULL_DISK if NAMES_THE_DISK.search(reason) else FATAL_TO_RUNS
         causes = [f for f in during(faults, sandbox.worked_at, at) if affects(f, sandbox, kinds)]
         # An autosaved sandbox has had a state in the store from its start, unless it is a fork's
         # child.

@@ -72,12 +72,17 @@ class Workload:
             (self.digests.compare, 1),
         ]
         periodic_jobs += [(self.cleaner.sweep, 2)]
-        self._threads = [self.findings.repeat(*job, until=self._stopping) for job in periodic_jobs]
+        for job in periodic_jobs:
+            self.repeat(*job)
 
     def start_uploads_and_backups(self) -> None:
         """An upgrade skips these: the first release loses uploads, and its backup must stay."""
-        for job in [(self.uploader.step, 0.5), (self.backup_client.step, 5)]:
-            self._threads.append(self.findings.repeat(*job, until=self._stopping))
+        self.repeat(self.uploader.step, 0.5)
+        self.repeat(self.backup_client.step, 5)
+
+    def repeat(self, job: Callable[[], object], seconds: float) -> None:
+        """Runs `job` periodically, until the load stops."""
+        self._threads.append(self.findings.repeat(job, seconds, until=self._stopping))
 
     def is_under_way(self) -> bool:
         return self.findings.counts["checked restores"]["snapshot"] > OWNERS

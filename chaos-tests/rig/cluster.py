@@ -22,6 +22,8 @@ WORKER_PORT = 7702
 PROXY_PORT = 7703
 METRICS_PORT = 7709
 BASE_MEMORY_MIB = 256
+# A few of the load's sandboxes fill this, so workers spill under pressure as well as when idle.
+MEMORY_BUDGET_MIB = 512
 
 
 class Cluster:
@@ -71,6 +73,7 @@ class Cluster:
                     listen = "{host.address}:{API_PORT}"
                     controls = {controls}
                     plain_http = true
+                    wait_for_room_seconds = 3
                     api_keys = ["{self.key}"]
                     token_secret = "{token_secret}"
                 """,
@@ -83,6 +86,8 @@ class Cluster:
                     store = "{store}"
                     accelerator = "tcg"
                     memory_mib = 8192
+                    memory_budget_mib = {MEMORY_BUDGET_MIB}
+                    shrink_idle_seconds = 1
                     base_memory_mib = {BASE_MEMORY_MIB}
                     spare_vmms = 1
                 """,
@@ -101,13 +106,14 @@ class Cluster:
                 continue
         return None
 
-    def metric(self, host: Host, name: str) -> float | None:
+    def metric(self, host: Host, name: str, label: str = "") -> float | None:
+        """The first series of a metric, or the first with `label`, such as `kind="disk"`."""
         try:
             page = self.http.get(f"http://{host.address}:{METRICS_PORT}/metrics", timeout=1).text
         except httpx.HTTPError:
             return None
-        lines = (line.split() for line in page.splitlines() if line.startswith(f"{name} "))
-        return next((float(value) for _, value in lines), None)
+        lines = (it for it in page.splitlines() if it.startswith((f"{name} ", f"{name}{{")))
+        return next((float(line.split()[-1]) for line in lines if label in line), None)
 
     def leader(self) -> Host | None:
         return next((c for c in self.controls if self.metric(c, "forkyard_raft_leader")), None)
