@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from cgroup import Cgroup
-from region import MIB, Region, wait_for
+from region import MIB, Process, Region, wait_for
 
 WORKER = "worker-1"
 # Regions' folders belong here, since /tmp may be a tmpfs, to which nothing can be spilled.
@@ -106,7 +106,10 @@ class LimitedRegion(Region):
         try:
             wait_for("memory", lambda: self.held_bytes() <= most_bytes, seconds)
         except TimeoutError:
-            held = f"{self.held_bytes() // MIB} MiB, {self.cgroup.stat()['shmem'] // MIB} in tmpfs"
+            parts = [f"tmpfs {self.cgroup.stat()['shmem'] // MIB}"]
+            for process in map(Process.of, self.cgroup.pids()):
+                parts.append(f"{process.name} {process.own_bytes() // MIB}")
+            held = f"{self.held_bytes() // MIB} MiB ({', '.join(parts)})"
             raise AssertionError(f"the worker holds {held}, over {most_bytes // MIB}") from None
 
     def disk_bytes(self) -> int:
