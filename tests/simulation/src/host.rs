@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -59,6 +60,8 @@ pub struct Host {
     /// Until when the host refuses connections, because its worker is restarting.
     pub refuses_until: Duration,
     pub fails_starts_until: Duration,
+    /// When the worker's long poll hangs on a broken connection, though its other calls get through.
+    pub poll_hangs: Range<Duration>,
     /// The runs that have failed to start. They fail again if a restarted worker tries them afresh.
     failed_starts: BTreeSet<RunName>,
     pub runs: BTreeMap<RunName, Run>,
@@ -74,6 +77,7 @@ impl Host {
             asleep_until: Duration::ZERO,
             refuses_until: Duration::ZERO,
             fails_starts_until: Duration::ZERO,
+            poll_hangs: Range::default(),
             failed_starts: BTreeSet::new(),
             runs: BTreeMap::new(),
             snapshots: BTreeMap::new(),
@@ -247,7 +251,9 @@ impl World {
             self.call(at, self.hosts[at].report_of_uses(applied));
         }
         if self.every(500) {
-            self.call(at, Call::Poll { after: applied });
+            if !self.hosts[at].poll_hangs.contains(&self.now) {
+                self.call(at, Call::Poll { after: applied });
+            }
             if self.now >= self.bucket.down_until {
                 self.follow_loans(at);
                 self.start_runs(at);
@@ -368,7 +374,9 @@ impl World {
                 Some(_) if is_down && !order.lent => Some(abandon),
                 Some(image) => {
                     let waits = |it: &Rc<Layer>| !it.is_local && it.stored.get().is_none();
-                    if is_down || image.layers.iter().any(waits) || self.rng.random_bool(0.6) {
+                    // A loan lasts long enough for its borrowers to make saves of their own.
+                    let is_slow = self.rng.random_bool(if order.lent { 0.93 } else { 0.6 });
+                    if is_down || image.layers.iter().any(waits) || is_slow {
                         continue;
                     }
                     let layers = self.store(snapshot, &image);

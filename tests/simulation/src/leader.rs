@@ -11,6 +11,10 @@ use crate::clients::Request;
 use crate::network::{Answer, Call, CallId, Caller, Message, Reply};
 use crate::world::{Bug, World};
 
+/// The model's leader is slow, so that proposals overtake each other's plans. Past this backlog it
+/// keeps up, or else the repeats of unanswered calls would swamp it for good.
+const MAX_BACKLOG: usize = 40;
+
 type Proposal = (Command, Option<ReplyTo>);
 
 /// Who is told once a proposal is committed.
@@ -153,7 +157,7 @@ impl World {
             sent: catalog.workers().map(|it| (it.offer.name.clone(), it.revision)).collect(),
             ..Term::default()
         });
-        while self.rng.random_bool(0.85)
+        while (self.control.proposals.len() > MAX_BACKLOG || self.rng.random_bool(0.85))
             && let Some((command, reply)) = self.control.proposals.pop_front()
         {
             let result = self.commit(command);

@@ -197,6 +197,7 @@ impl World {
             0..3 => {
                 let ways = [(until, self.now), (self.now, until), (until, until)];
                 self.network.cuts.insert(at, ways[self.rng.random_range(0..ways.len())]);
+                host.poll_hangs = until..until + length / 5;
                 "partition"
             }
             3 => {
