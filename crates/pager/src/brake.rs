@@ -94,7 +94,8 @@ impl Brake {
         let mut state = self.state.lock();
         change(&mut state);
         let stop = state.lifts == 0 && (state.applied || state.halted);
-        if std::mem::replace(&mut state.is_stopped, stop) != stop {
+        // A stop is sent again each time, in case the VMM has had itself continued.
+        if std::mem::replace(&mut state.is_stopped, stop) || stop {
             state.releases += u64::from(!stop);
             let signal = if stop { Signal::STOP } else { Signal::CONT };
             // The call fails only if the VMM has ended.

@@ -97,9 +97,11 @@ impl Budget {
             status: Mutex::default(),
         });
         let action = "start a thread for the memory budget";
-        let reclaimer = reclaim::Reclaimer::new(budget.clone(), Handle::current());
+        let reclaimer = reclaim::Reclaimer::new(budget.clone());
+        let runtime = Handle::current();
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
-        let reclaimer = thread("reclaimer").spawn(|| reclaimer.run()).context(action)?;
+        let reclaimer =
+            thread("reclaimer").spawn(move || reclaimer.run(&runtime)).context(action)?;
         let watched = budget.clone();
         thread("watcher").spawn(move || watched.watch(reclaimer.thread())).context(action)?;
         Ok(budget)

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkyard_snapshot_format::{PAGE_BYTES, Page, offset_of, pieces};
+use forkyard_snapshot_format::{CHUNK_BYTES, PAGE_BYTES, Page, offset_of, pieces};
 pub use import::import;
 use parking_lot::Mutex;
 pub use reclaim::{BALLAST_BYTES, SpaceReclaimer};
@@ -181,20 +181,16 @@ impl Disk {
 }
 
 impl State {
-    /// Pages of zeros are discarded, which is all that a VMM without discards can ask for.
     fn write(&mut self, pages: Range<Page>, bytes: &[u8]) -> Result<(), Error> {
-        static ZEROS: [u8; PAGE_BYTES] = [0; PAGE_BYTES];
-        let mut first = pages.start;
-        for run in bytes.as_chunks().0.chunk_by(|a, b| (*a == ZEROS) == (*b == ZEROS)) {
-            let pages = first..first + run.len() as Page;
-            first = pages.end;
-            if run[0] == ZEROS {
-                self.discard(pages);
-            } else {
-                self.head.write(pages.start, run.as_flattened())?;
-                self.extents.overlay([pages], &self.head);
-            }
+        // A guest erases its files with large writes of zeros. A hole costs more than a small write.
+        if bytes.len() >= CHUNK_BYTES
+            && bytes.as_chunks().0.iter().all(|page| *page == [0; PAGE_BYTES])
+        {
+            self.discard(pages);
+            return Ok(());
         }
+        self.head.write(pages.start, bytes)?;
+        self.extents.overlay([pages], &self.head);
         Ok(())
     }
 

@@ -55,9 +55,10 @@ pub trait GuestMemory: Send + Sync {
     fn take_capture(&self) -> Result<Capture, Error>;
 
     /// Copies the rest of the capture's pages into its layer, and frees the VM's own copy of those
-    /// that it has not written since, if it can. After an error the capture is lost, and
+    /// that it has not written since, if it can. It frees scattered pages, which are slow to come
+    /// back, only while `frees_all` says so. After an error the capture is lost, and
     /// [`Capture::replacement_layer`] says what stands for it.
-    fn copy(&self, capture: &Capture) -> Result<(), Error>;
+    fn copy(&self, capture: &Capture, frees_all: &dyn Fn() -> bool) -> Result<(), Error>;
 
     /// Whether the pager can take private pages away from the VMM, with the next three calls.
     fn can_shrink(&self) -> bool {

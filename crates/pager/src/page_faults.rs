@@ -42,13 +42,22 @@ pub struct FaultHandler {
     /// The guest's memory, in order and with no page left out.
     regions: Vec<Region>,
     pub userfault: Userfault,
-    /// Whether a fault copies in the rest of its chunk too, because the VMM has mapped none of the
-    /// layers.
-    copies_chunks: bool,
+    served: Served,
     pub state: Mutex<State>,
     pub failure: FailureSignal,
     /// Wakes the thread that answers faults, to end it.
     closing: OwnedFd,
+}
+
+/// The kind of memory that a handler serves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Served {
+    /// A guest's memory, into which the pager maps layers.
+    Mapped,
+    /// A guest's memory, which its VMM has mapped by itself. A fault fills the whole chunk.
+    External,
+    /// An emulator's translated code. It is rewritten all the time, so it is not write-protected.
+    Code,
 }
 
 /// Pages that are next to each other in the VMM, and the address of the first.
@@ -59,8 +68,6 @@ pub struct Region {
 
 pub struct State {
     pub mappings: Mappings,
-    /// Whether a page that is copied in is write-protected, so that it can be told to be clean.
-    pub protects_copies: bool,
     /// The layer behind each backed page. A page is copied in unless its layer is mapped there.
     pub backing: Extents,
     /// The layers that are being copied from this VM, each with its pages that are still clean.
@@ -121,16 +128,15 @@ impl Drop for FaultThread {
 }
 
 impl FaultHandler {
-    /// Starts to answer the faults that `report` names.
+    /// Starts to answer the faults in `regions`.
     pub fn serve(
         regions: Vec<Region>,
         userfault: Userfault,
-        (backing, report): (Extents, Report),
+        (backing, served): (Extents, Served),
         failure: FailureSignal,
     ) -> Result<FaultThread, Error> {
         let state = Mutex::new(State {
             mappings: Mappings::new(regions.last().map_or(0, |last| last.pages.end)),
-            protects_copies: true,
             backing,
             copying: BTreeMap::new(),
             uncaptured: RangeSet::new(),
@@ -140,8 +146,9 @@ impl FaultHandler {
             read_ahead: ReadAhead::default(),
         });
         let closing = eventfd(0, EventfdFlags::CLOEXEC).context("make an event descriptor")?;
-        let copies_chunks = report == Report::Anonymous;
-        let handler = Arc::new(Self { regions, userfault, copies_chunks, state, failure, closing });
+        let report =
+            if served == Served::Mapped { Report::OnlyProtected } else { Report::Anonymous };
+        let handler = Arc::new(Self { regions, userfault, served, state, failure, closing });
         handler
             .regions
             .iter()

@@ -55,6 +55,8 @@ pub struct Vm {
     /// Until when the worker is taken to be capturing the VM, for which the VMM must run.
     capturing_until: Mutex<Option<Instant>>,
     pub brake: Arc<Brake>,
+    /// Locked while the layers of write-backs are merged.
+    merging: tokio::sync::Mutex<()>,
     /// What [`Self::plan_compaction`] was last told.
     compact_exempt: Mutex<Option<Vec<SnapshotId>>>,
     /// Ends the delay before each copy, because something waits for the copies.
@@ -83,6 +85,7 @@ impl Vm {
             capture_lock: Mutex::default(),
             capturing_until: Mutex::default(),
             brake: Arc::default(),
+            merging: Default::default(),
             compact_exempt: Mutex::default(),
             copy_now: Notify::new(),
             copy_slots: Semaphore::new(MAX_COPYING as usize).into(),

@@ -39,11 +39,8 @@ const LITTLE_BYTES: u64 = 4 << 20;
 /// How long the worker counts as under pressure after it has taken memory from a busy guest.
 pub const PRESSURE_LASTS: Duration = Duration::from_secs(5);
 
-const LONGEST_MERGE: Duration = Duration::from_secs(5);
-
 pub struct Reclaimer {
     budget: Arc<Budget>,
-    runtime: Handle,
     next_sample: Instant,
     next_upkeep: Instant,
     earliest_sweep: Instant,
@@ -65,20 +62,12 @@ fn warn(guest: &Guest, error: &Error) {
 }
 
 impl Reclaimer {
-    pub fn new(budget: Arc<Budget>, runtime: Handle) -> Self {
+    pub fn new(budget: Arc<Budget>) -> Self {
         let now = Instant::now();
-        Self {
-            budget,
-            runtime,
-            next_sample: now,
-            next_upkeep: now,
-            earliest_sweep: now,
-            used_at_sweep: 0,
-        }
+        Self { budget, next_sample: now, next_upkeep: now, earliest_sweep: now, used_at_sweep: 0 }
     }
 
-    pub fn run(mut self) {
-        let runtime = self.runtime.clone();
+    pub fn run(mut self, runtime: &Handle) {
         let _in_runtime = runtime.enter();
         loop {
             self.sample();
@@ -122,8 +111,7 @@ impl Reclaimer {
         }
     }
 
-    /// Gives back the page cache that is not in use, if it is time to. Returns whether
-    /// it was.
+    /// Gives back the page cache that is not in use, if it is time to. Returns whether it was.
     fn upkeep(&mut self) -> bool {
         let is_due = Instant::now() >= self.next_upkeep;
         if is_due {
@@ -177,10 +165,6 @@ impl Reclaimer {
             .unwrap_or(Some(0));
         metrics::counter!(stats::SHRINKS, "cause" => cause)
             .increment(taken.is_some_and(|it| it > 0).into());
-        if vm.has_too_many_layers() {
-            // After a failure the layers stay, and the next shrink or capture tries again.
-            _ = self.runtime.block_on(tokio::time::timeout(LONGEST_MERGE, vm.limit_layers()));
-        }
         taken
     }
 

@@ -40,9 +40,9 @@ impl Guest {
         let since = &mut self.account.lock().waiting_since;
         if since.is_some() != waits {
             *since = waits.then(Instant::now);
-            self.vm.brake.apply(waits);
             metrics::counter!(stats::MEMORY_WAITS).increment(waits.into());
         }
+        self.vm.brake.apply(waits);
     }
 }
 
@@ -84,18 +84,27 @@ impl Budget {
             };
             guest.set_waiting(guest.has_grown() && excess > allowed);
         }
-        let is_overdue = |guest: &&Arc<Guest>| {
+        let is_overdue = |guest: &Arc<Guest>| {
             guest.account.lock().waiting_since.is_some_and(|it| it.elapsed() > outage::LONGEST)
         };
-        // One guest is failed at a time. It stays the fullest until it has been closed.
-        if let Some(guest) =
-            guests.iter().filter(is_overdue).max_by_key(|it| it.holding().fullness())
-        {
-            let why = self.status.lock().shortage.unwrap_or("it cannot free any in time");
-            guest.vm.failure.raise(&Error::Lost(format!(
-                "the guest waited {} minutes, and its worker is short of memory: {why}",
-                outage::LONGEST.as_secs() / 60
-            )));
+        if guests.iter().any(is_overdue) {
+            self.fail_the_fullest(guests);
+        }
+    }
+
+    /// The fullest guest may not be one that waits, since it may have stopped growing. The others
+    /// begin their waits anew, so that a host which other programs have filled loses few guests.
+    fn fail_the_fullest(&self, guests: &[Arc<Guest>]) {
+        let why = self.status.lock().shortage.unwrap_or("it cannot free any in time");
+        let error = Error::Lost(format!(
+            "its worker has been short of memory for {} minutes, and it was the furthest over its \
+             share: {why}",
+            outage::LONGEST.as_secs() / 60
+        ));
+        let fullest = guests.iter().max_by_key(|guest| guest.holding().fullness());
+        fullest.inspect(|guest| guest.vm.failure.raise(&error));
+        for guest in guests {
+            guest.account.lock().waiting_since.iter_mut().for_each(|since| *since = Instant::now());
         }
     }
 }

@@ -229,7 +229,9 @@ impl Layer {
         let _alone = self.evicting.lock();
         let old =
             Some(&self.state.lock().chunks.spilled).filter(|it| it.is_mostly_waste()).cloned();
-        let Some(old) = old else { return Ok(()) };
+        let Some(old) = old.filter(|it| space.has_room_to_rewrite(it.live_bytes())) else {
+            return Ok(());
+        };
         let mut live = Vec::from_iter(old.records.keys().copied());
         live.sort_unstable();
         let mut new = Spilled::default();

@@ -10,6 +10,7 @@ use futures::{Stream, TryStreamExt};
 use tokio::time::Instant;
 
 use super::Layer;
+use super::chunks::Known;
 use crate::error::Error;
 use crate::outage;
 
@@ -75,7 +76,14 @@ impl Layer {
         let chunks = &mut self.state.lock().chunks;
         let chunk = pages.chunk();
         let wanted = Mask::ALL.without(chunks.spilled.mask(chunk));
-        Ok(chunks.write(&self.file, pages, wanted).context("hold a fetched page")?)
+        chunks.write(&self.file, pages, wanted).context("hold a fetched page")?;
+        // A merge may have written pages of zeros, which the store leaves out.
+        let known = chunks.get(chunk);
+        chunks.set(
+            chunk,
+            known.map(|it| Known { data: it.data & (pages.mask() | it.resident), ..it }),
+        );
+        Ok(())
     }
 
     /// Takes out of `chunks` those that this host has, and marks those that nobody is fetching as

@@ -36,7 +36,7 @@ pub struct SpillSpace {
     used_bytes: AtomicU64,
     key: LessSafeKey,
     next_nonce: AtomicU64,
-    /// Whether the worker is so short of memory that a merge must spill as it goes.
+    /// Whether the worker is so short of memory that merges and captures must free it as they go.
     pub is_wanted: AtomicBool,
 }
 
@@ -55,9 +55,17 @@ impl SpillSpace {
     }
 
     pub fn room_bytes(&self) -> u64 {
-        let free = statvfs(&self.dir).map_or(0, |disk| disk.f_bavail * disk.f_frsize);
         let under_limit = self.limit_bytes.saturating_sub(self.used_bytes.load(Relaxed));
-        under_limit.min(free.saturating_sub(self.reserve_bytes))
+        under_limit.min(self.free_bytes().saturating_sub(self.reserve_bytes))
+    }
+
+    /// A rewrite frees more than it takes, so it may borrow half of the reserve and pass the limit.
+    pub(super) fn has_room_to_rewrite(&self, bytes: u64) -> bool {
+        bytes <= self.free_bytes().saturating_sub(self.reserve_bytes / 2)
+    }
+
+    fn free_bytes(&self) -> u64 {
+        statvfs(&self.dir).map_or(0, |disk| disk.f_bavail * disk.f_frsize)
     }
 }
 
@@ -194,11 +202,15 @@ impl Spilled {
         }
     }
 
-    pub fn is_mostly_waste(&self) -> bool {
+    /// About how large the file would be without its waste.
+    pub fn live_bytes(&self) -> u64 {
         let live =
             |it: &Record| u64::from(it.length) * it.live.count() as u64 / it.mask.count() as u64;
-        let live: u64 = self.records.values().map(live).sum();
+        self.records.values().map(live).sum()
+    }
+
+    pub fn is_mostly_waste(&self) -> bool {
         let length = self.file.as_ref().map_or(0, |file| file.length.load(Relaxed));
-        length > 2 * live + if self.records.is_empty() { 0 } else { MIN_WASTE_BYTES }
+        length > 2 * self.live_bytes() + if self.records.is_empty() { 0 } else { MIN_WASTE_BYTES }
     }
 }

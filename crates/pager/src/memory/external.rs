@@ -19,7 +19,6 @@ use std::sync::{Arc, OnceLock};
 use forkyard_snapshot_format::{PAGE_BYTES, Page, offset_of};
 use forkyard_sys::IoContext;
 use forkyard_sys::mapping::{CHANGES_FILE, Listener};
-use forkyard_sys::userfault::Report;
 use freed::FreedPages;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
@@ -32,7 +31,7 @@ use crate::error::Error;
 use crate::failure::FailureSignal;
 use crate::image::{Extents, Image, PendingRead};
 use crate::layer::{Layer, ProcessMemory};
-use crate::page_faults::{FaultHandler, FaultThread, Region};
+use crate::page_faults::{FaultHandler, FaultThread, Region, Served};
 use crate::sparse_file::written_pages;
 
 pub struct ExternalMemory {
@@ -93,8 +92,7 @@ impl ExternalMemory {
         let (layout, userfault) = self.listener.accept_userfault().context("meet the VMM")?;
         let regions = regions(&layout, self.pages)
             .ok_or(Error::Misuse("the VMM's memory is not of the VM's shape"))?;
-        let thread =
-            FaultHandler::serve(regions, userfault, (extents, Report::Anonymous), failure)?;
+        let thread = FaultHandler::serve(regions, userfault, (extents, Served::External), failure)?;
         Ok(self.fault_thread.get_or_init(|| thread))
     }
 }
@@ -161,7 +159,7 @@ impl GuestMemory for ExternalMemory {
     }
 
     /// The pager cannot change this VMM's mappings, so the VM keeps its own copy of each page.
-    fn copy(&self, capture: &Capture) -> Result<(), Error> {
+    fn copy(&self, capture: &Capture, _: &dyn Fn() -> bool) -> Result<(), Error> {
         capture.layer.copy_all()
     }
 

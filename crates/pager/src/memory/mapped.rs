@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use forkyard_snapshot_format::{Chunk, Page};
 use forkyard_sys::IoContext;
@@ -30,7 +31,7 @@ use crate::failure::FailureSignal;
 use crate::image::{Extents, PendingRead};
 use crate::layer::ProcessMemory;
 use crate::page_faults::mappings::Kind;
-use crate::page_faults::{FaultHandler, FaultThread, Region, State};
+use crate::page_faults::{FaultHandler, FaultThread, Region, Served, State};
 use crate::snapshots::LocalSnapshots;
 
 /// The VMM ends when this is dropped.
@@ -40,6 +41,8 @@ pub struct MappedMemory {
     process: Arc<ProcessMemory>,
     pagemap: Pagemap,
     mapper: Mutex<Mapper>,
+    /// When the VMM will have made up for the time that its slow answers have cost.
+    in_debt_until: Mutex<Instant>,
     /// Whether the VMM can drop pages. It cannot if a worker of the first release launched it.
     drops_pages: bool,
     brake: Arc<Brake>,
@@ -82,8 +85,8 @@ impl GuestMemory for MappedMemory {
         self.capture_dirty(&mut self.faults.state.lock(), &std::iter::once(0..self.pages).collect())
     }
 
-    fn copy(&self, capture: &Capture) -> Result<(), Error> {
-        self.copy_and_remap(capture)
+    fn copy(&self, capture: &Capture, frees_all: &dyn Fn() -> bool) -> Result<(), Error> {
+        self.copy_and_remap(capture, frees_all)
     }
 
     fn can_shrink(&self) -> bool {
@@ -136,13 +139,14 @@ impl MappedMemory {
         let (address, userfault) = mapper.attach(pages).context("take over the guest's memory")?;
         let reports = mapper.ask_for_reports().context("ask the VMM for freed pages")?;
         let regions = vec![Region { pages: 0..pages, address }];
-        let zeros = (Extents::default(), Report::OnlyProtected);
+        let zeros = (Extents::default(), Served::Mapped);
         let memory = Arc::new(Self {
             faults: FaultHandler::serve(regions, userfault, zeros, failure)?,
             pages,
             process: Arc::new(ProcessMemory { file, address }),
             pagemap,
             mapper: Mutex::new(mapper),
+            in_debt_until: Instant::now().into(),
             drops_pages: reports.is_some(),
             brake,
             code: OnceLock::new(),

@@ -16,7 +16,7 @@ use rustix::io::retry_on_intr;
 use tokio::runtime::Handle;
 
 use super::mappings::Kind;
-use super::{FaultHandler, State};
+use super::{FaultHandler, Served, State};
 use crate::error::Error;
 use crate::layer::{Layer, LockedChunk};
 use crate::stats;
@@ -150,10 +150,11 @@ impl FaultHandler {
         let chunk = Chunk::of(page);
         let wanted = chunk.mask(&(page..page + 1));
         // Protection is what tells a copy that was only read from one that has been written.
-        let protected = state.protects_copies && access == Access::Read;
+        let protects = self.served != Served::Code;
+        let protected = protects && access == Access::Read;
         let mut installed = Installed::FromMemory;
         match state.backing.get(page) {
-            None if self.copies_chunks => self.zero(state, chunk)?,
+            None if self.served == Served::External => self.zero(state, chunk)?,
             None => self.copy(page, None, protected)?,
             Some(layer) => {
                 let found = layer.with_chunk(chunk, wanted, |mut locked| {
@@ -169,13 +170,15 @@ impl FaultHandler {
                     // One read of a spilled chunk serves all its pages. And KVM waits for a missing
                     // page by writing to it, even if its guest only reads: without the rest of the
                     // chunk, all that such a guest had read would be in its next capture.
-                    let rest = if is_spilled || self.copies_chunks { copied } else { Mask::NONE };
+                    let rest = if is_spilled || self.served != Served::Mapped {
+                        copied
+                    } else {
+                        Mask::NONE
+                    };
                     let pages = locked.read(wanted | rest)?;
                     self.copy(page, pages.page(page), protected)?;
                     let mut rest = chunk.runs(pages.mask().without(wanted)).flatten();
-                    rest.try_for_each(|other| {
-                        self.copy(other, pages.page(other), state.protects_copies)
-                    })
+                    rest.try_for_each(|other| self.copy(other, pages.page(other), protects))
                 })?;
                 if found.is_none() {
                     return Ok(Installed::Lacking(layer.clone()));

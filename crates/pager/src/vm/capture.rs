@@ -140,7 +140,9 @@ impl Vm {
         let memory_bytes = stats::captured("memory", dirty);
         let disk_bytes = stats::captured("disk", written);
         let copy_and_remap = move || {
-            if let Err(error) = memory.copy(&capture) {
+            let is_tight =
+                || self.snapshots.spill.is_wanted.load(std::sync::atomic::Ordering::Relaxed);
+            if let Err(error) = memory.copy(&capture, &is_tight) {
                 tracing::error!(snapshot = %id, error = forkyard_rpc::chain(&error), "lost a capture");
                 self.remove_lost_capture(&capture);
             }

@@ -12,7 +12,7 @@ use crate::layer::Space;
 
 impl Vm {
     /// Merges the smallest layers of the memory and of the disk, if either has no room for another.
-    pub async fn limit_layers(&self) -> Result<(), Error> {
+    pub(super) async fn limit_layers(&self) -> Result<(), Error> {
         let base = self.base.lock().clone();
         for (space, extents) in [(Space::Memory, &base.memory), (Space::Disk, &base.disk)] {
             let empty = || self.snapshots.empty_layer(space, self.shape);

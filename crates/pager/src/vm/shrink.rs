@@ -9,6 +9,7 @@
 //!    A page is cold until the guest next touches it.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use forkyard_snapshot_format::{PAGE_BYTES, Page, pages_in, pieces};
@@ -23,8 +24,9 @@ use crate::memory::{Backing, GuestMemory};
 const PAGES_A_PIECE: Page = 4096;
 
 /// Each write-back adds a layer. They are merged at the next capture, or when there are this many.
-/// Some may come between a capture's merge and the capture, and a snapshot can name only 256.
-const MAX_LAYERS_BETWEEN_CAPTURES: usize = 128;
+const MERGE_AT_LAYERS: usize = 128;
+/// A snapshot can name only 256 layers, so write-backs stop here if the merge waits for the store.
+const MAX_WRITTEN_LAYERS: usize = 180;
 
 impl Vm {
     pub fn pages(&self) -> Page {
@@ -39,7 +41,11 @@ impl Vm {
     /// Takes away the guest's pages in `within`, except its working set. Without `write_back`, its
     /// dirty pages stay. Returns about how many bytes it took, or `None` if the VM is too busy. This
     /// call blocks.
-    pub fn shrink(&self, within: Range<Page>, write_back: bool) -> Result<Option<u64>, Error> {
+    pub fn shrink(
+        self: &Arc<Self>,
+        within: Range<Page>,
+        write_back: bool,
+    ) -> Result<Option<u64>, Error> {
         let memory = self.memory()?;
         // The slot keeps the VM from being closed meanwhile.
         let Ok(_slot) = self.copy_slots.try_acquire() else { return Ok(None) };
@@ -48,6 +54,11 @@ impl Vm {
         }
         let mut cold = RangeSet::from([within.clone()]);
         self.working_set()?.chunks().iter().for_each(|chunk| cold.remove(chunk.pages()));
+        let layers = self.base.lock().memory.layers().len();
+        if layers >= MERGE_AT_LAYERS {
+            tokio::spawn(self.clone().merge_written_layers());
+        }
+        let write_back = write_back && layers < MAX_WRITTEN_LAYERS;
         if write_back && memory.can_shrink() && !self.write_back(&**memory, &cold)? {
             return Ok(None);
         }
@@ -72,7 +83,8 @@ impl Vm {
         let image = self.rebase(|image| capture.apply(&mut image.memory));
         written_back.extend(capture.pages.iter().cloned());
         drop(written_back);
-        let copied = memory.copy(&capture).inspect_err(|_| self.remove_lost_capture(&capture));
+        let copied =
+            memory.copy(&capture, &|| true).inspect_err(|_| self.remove_lost_capture(&capture));
         self.snapshots.discard(image);
         copied.map(|()| true)
     }
@@ -87,8 +99,13 @@ impl Vm {
         Ok(code.unwrap_or_default().layers().into_keys().map(|layer| layer.serial()).collect())
     }
 
-    pub fn has_too_many_layers(&self) -> bool {
-        self.base.lock().memory.layers().len() >= MAX_LAYERS_BETWEEN_CAPTURES
+    /// After a failure the layers stay, and the next shrink or capture tries again.
+    async fn merge_written_layers(self: Arc<Self>) {
+        let Ok(_alone) = self.merging.try_lock() else { return };
+        tokio::select! {
+            _ = self.limit_layers() => {}
+            _ = self.failure.raised() => {}
+        }
     }
 
     /// Takes what the guest has freed or discarded out of `base`, so that it can be trimmed without

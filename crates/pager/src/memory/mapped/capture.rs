@@ -92,22 +92,33 @@ impl MappedMemory {
 
     /// Copies and remaps a piece at a time, so that the pages are never all in memory twice. After
     /// an error the capture is lost, and its pages are dirty again for the next one.
-    pub(super) fn copy_and_remap(&self, capture: &Capture) -> Result<(), Error> {
+    pub(super) fn copy_and_remap(
+        &self,
+        capture: &Capture,
+        frees_all: &dyn Fn() -> bool,
+    ) -> Result<(), Error> {
         let Capture { layer, pages, .. } = capture;
         let mut has_remapped = false;
         let mut can_remap = true;
-        let large = pages.iter().filter(|range| range.len() >= MIN_REMAPPED_PAGES);
-        let copied =
-            large.flat_map(|range| pieces(range.clone(), PAGES_A_PIECE)).try_for_each(|piece| {
-                layer.copy_range(piece.clone())?;
-                has_remapped = true;
-                if can_remap && let Err(error) = self.remap_piece(layer, piece) {
-                    // The capture may yet be whole, but nothing can be known of this VM's mappings.
-                    self.faults.failure.raise(&error);
-                    can_remap = false;
+        let mut pieces = pieces(0..self.pages, PAGES_A_PIECE).filter(|piece| pages.overlaps(piece));
+        let copied = pieces.try_for_each(|piece| {
+            layer.copy_range(piece.clone())?;
+            has_remapped = true;
+            let remap = || {
+                self.remap_piece(layer, piece.clone())?;
+                if self.drops_pages && frees_all() {
+                    self.drop_copied_pages(layer, piece)
+                } else {
+                    Ok(())
                 }
-                Ok(())
-            });
+            };
+            if can_remap && let Err(error) = remap() {
+                // The capture may yet be whole, but nothing can be known of this VM's mappings.
+                self.faults.failure.raise(&error);
+                can_remap = false;
+            }
+            Ok(())
+        });
         let copied = copied.and_then(|()| layer.copy_all());
         let state = &mut *self.faults.state.lock();
         let clean = state.copying.remove(layer).unwrap_or_default();

@@ -7,7 +7,8 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use forkyard_snapshot_format::{Page, pieces};
 use forkyard_sys::IoContext;
@@ -20,6 +21,7 @@ use tokio::task::spawn_blocking;
 use super::MappedMemory;
 use crate::error::Error;
 use crate::image::Extents;
+use crate::layer::Layer;
 use crate::page_faults::State;
 use crate::page_faults::mappings::Kind;
 
@@ -28,6 +30,12 @@ const MIN_ZEROED_PAGES: usize = 64;
 
 /// Faults are turned on for aligned blocks of this size, which bounds the number of mappings.
 const BLOCK_PAGES: Page = 512;
+
+/// Others wait while a VMM answers a request. Beyond a prompt answer each time, it may use one in
+/// this many parts of the time, and this much at a stretch.
+const PROMPT: Duration = Duration::from_millis(250);
+const SLOW_ONE_IN: u32 = 10;
+const LONGEST_DELAY: Duration = Duration::from_secs(60);
 
 /// Answers the VMM's reports of freed pages, until the VMM or its memory has gone.
 pub async fn serve_reports(memory: Weak<MappedMemory>, reports: OwnedFd) -> io::Result<()> {
@@ -80,10 +88,35 @@ impl MappedMemory {
         {
             not_in_base.overlapping(&within).for_each(|range| clean.remove(range.clone()));
         }
-        if clean.is_empty() {
+        self.drop_pages(state, Vec::from_iter(clean), base)
+    }
+
+    /// Drops the private pages in `within` that have been copied into `layer` and are still clean.
+    pub(super) fn drop_copied_pages(
+        &self,
+        layer: &Arc<Layer>,
+        within: Range<Page>,
+    ) -> Result<(), Error> {
+        let state = &mut *self.faults.state.lock();
+        let private = self.pagemap.clean(self.process.address, within.clone());
+        let private = RangeSet::from_iter(private.context("find the guest's clean pages")?);
+        let Some(clean) = state.copying.get(layer) else { return Ok(()) };
+        let overlaps = private.iter().flat_map(|range| {
+            clean.overlapping(range).map(|run| run.start.max(range.start)..run.end.min(range.end))
+        });
+        let ranges = overlaps.collect();
+        self.drop_pages(state, ranges, &Extents::from_iter([(within, layer.clone())]))
+    }
+
+    fn drop_pages(
+        &self,
+        state: &mut State,
+        ranges: Vec<Range<Page>>,
+        base: &Extents,
+    ) -> Result<(), Error> {
+        if ranges.is_empty() {
             return Ok(());
         }
-        let ranges = Vec::from_iter(clean);
         for range in &ranges {
             // The pages count as newly cold, even if they have come back with no fault of their own.
             state.cold.remove(range.clone());
@@ -121,6 +154,17 @@ impl MappedMemory {
         action: &'static str,
         request: impl FnOnce(&mut Mapper) -> io::Result<T>,
     ) -> Result<T, Error> {
-        Ok(self.brake.lifted(|| request(&mut self.mapper.lock())).context(action)?)
+        let began = Instant::now();
+        let answer = self.brake.lifted(|| request(&mut self.mapper.lock())).and_then(|answer| {
+            let mut in_debt_until = self.in_debt_until.lock();
+            *in_debt_until =
+                began.max(*in_debt_until) + began.elapsed().saturating_sub(PROMPT) * SLOW_ONE_IN;
+            let is_prompt = *in_debt_until - began < LONGEST_DELAY * SLOW_ONE_IN;
+            is_prompt
+                .then_some(answer)
+                .ok_or_else(|| io::Error::other("the VMM keeps answering slowly"))
+        });
+        // The VMM may yet carry out a request that timed out, when its pages are no longer guarded.
+        answer.context(action).map_err(Error::from).inspect_err(|it| self.faults.failure.raise(it))
     }
 }

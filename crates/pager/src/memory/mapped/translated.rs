@@ -9,13 +9,12 @@ use std::sync::Arc;
 
 use forkyard_snapshot_format::Page;
 use forkyard_sys::IoContext;
-use forkyard_sys::userfault::Report;
 
 use super::MappedMemory;
 use crate::error::Error;
 use crate::image::{Extents, Image};
 use crate::layer::{Layer, ProcessMemory};
-use crate::page_faults::{FaultHandler, FaultThread, Region};
+use crate::page_faults::{FaultHandler, FaultThread, Region, Served};
 use crate::snapshots::LocalSnapshots;
 
 pub struct TranslatedCode {
@@ -58,10 +57,8 @@ impl MappedMemory {
         drop(guest);
         let Some((address, pages, userfault)) = found else { return Ok(None) };
         let regions = vec![Region { pages: 0..pages, address }];
-        let empty = (Extents::default(), Report::Anonymous);
+        let empty = (Extents::default(), Served::Code);
         let faults = FaultHandler::serve(regions, userfault, empty, self.faults.failure.clone())?;
-        // The emulator rewrites its code all the time, and each first write would be a fault.
-        faults.state.lock().protects_copies = false;
         snapshots.track_fault_handler(&faults);
         Ok(Some(TranslatedCode { faults, pages, process: ProcessMemory { file, address }.into() }))
     }

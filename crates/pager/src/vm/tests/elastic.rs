@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use forkyard_snapshot_format::{PAGE_BYTES, Page};
+use forkyard_model::{LayerId, SnapshotId};
+use forkyard_snapshot_format::{Chunk, PAGE_BYTES, Page};
 use forkyard_sys::pagemap::Pagemap;
 use rand::rngs::StdRng;
 use rand::{Rng, RngExt, SeedableRng};
+use rangemap::RangeSet;
 
 use super::guest::{DISK_BYTES, Guest, MEMORY_BYTES, Region};
 use super::{RUNTIME, block_on, eventually};
-use crate::layer::{Prefer, SpillSpace};
+use crate::layer::{Layer, Prefer, SpillSpace};
 
 const PAGES: Page = (MEMORY_BYTES / PAGE_BYTES) as Page;
 
@@ -133,7 +135,7 @@ fn with_no_room_to_spill_only_what_the_store_still_has_is_evicted() {
     assert_eq!(left(), 0);
     guest.check_memory(0..MEMORY_BYTES);
     let layer = guest.vm.base.lock().memory.get(0).unwrap().clone();
-    let wanted = forkyard_snapshot_format::Chunk::covering(0..PAGES).collect();
+    let wanted = Chunk::covering(0..PAGES).collect();
     assert!(layer.keep_local(wanted).is_empty());
     assert_eq!(left(), MEMORY_BYTES);
     guest.check_and_close();
@@ -180,4 +182,32 @@ fn a_spill_file_shrinks_with_the_pages_in_use() {
     block_on(async { guest.vm.forget_freed() });
     eventually("one page of each chunk is left", || spill_file_bytes() == MEMORY_BYTES / 16);
     guest.check_and_close();
+}
+
+#[test]
+fn a_merged_page_of_zeros_comes_back_from_the_store() {
+    let region = Region::new();
+    let host = &region.hosts[1];
+    let layer = Arc::new(Layer::memory(PAGES).unwrap());
+    layer.write(0, &[[0; PAGE_BYTES], [1; PAGE_BYTES]].concat()).unwrap();
+    let id = LayerId { snapshot: SnapshotId(rand::random()), part: 0 };
+    block_on(layer.upload(id, &Default::default(), &host.store, &host.cache)).unwrap();
+    assert_eq!(
+        layer.evict(&RangeSet::new(), &region.spill, Prefer::QuickRelief),
+        2 * PAGE_BYTES as u64
+    );
+    block_on(layer.fetch(&Chunk::covering(0..1).collect())).unwrap();
+    assert!(layer.keep_local(Chunk::covering(0..2).collect()).is_empty());
+}
+
+#[test]
+fn a_copy_that_must_free_all_leaves_no_scattered_page_in_the_vmm() {
+    let region = Region::new();
+    region.hosts[0].spill.is_wanted.store(true, Ordering::Relaxed);
+    let mut guest = region.boot();
+    (0..MEMORY_BYTES).step_by(2 * PAGE_BYTES).for_each(|at| guest.write(at, &[7]));
+    let captured = guest.capture();
+    guest.await_copies();
+    assert_eq!(private_pages(&guest), 0);
+    [region.child(0, &captured), guest].into_iter().for_each(Guest::check_and_close);
 }

@@ -56,8 +56,8 @@ impl Region {
             let lenders = WorkerChannels::new(&credentials);
             block_on(async {
                 let spill = SpillSpace::new(dir.path().to_owned(), u64::MAX, 0);
-                // One host merges as if it were short of memory.
-                spill.is_wanted.store(host == "a", std::sync::atomic::Ordering::Relaxed);
+                // One host acts as if it were short of memory.
+                spill.is_wanted.store(host == "b", std::sync::atomic::Ordering::Relaxed);
                 LocalSnapshots::start(
                     store.clone(),
                     cache,
