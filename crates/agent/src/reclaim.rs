@@ -7,6 +7,7 @@
 //! reported.
 
 mod cache;
+mod discard_drive;
 mod disk;
 mod free_pages;
 mod schedule;
@@ -42,6 +43,7 @@ impl Reclaimer {
         // A kernel that lacks either setting still works.
         _ = free_pages::configure();
         _ = cache::enable_accounting();
+        _ = discard_drive::open();
         let is_in_a_build = Arc::<AtomicBool>::default();
         let (inherited, receiver) = mpsc::channel();
         let shared = is_in_a_build.clone();
@@ -71,7 +73,7 @@ impl Reclaimer {
                 _ = release_memory(is_in_a_build);
             }
             rustix::fs::sync();
-            _ = disk::trim();
+            _ = disk::trim(true);
         }
     }
 }
@@ -116,7 +118,7 @@ fn work_in_background(inherited: &Receiver<()>, is_in_a_build: &AtomicBool) {
                     _ = cache::drop_unmapped();
                 }
                 if due.trim {
-                    _ = disk::trim();
+                    _ = disk::trim(false);
                 }
             }
             Err(RecvTimeoutError::Disconnected) => return,

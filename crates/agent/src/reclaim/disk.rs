@@ -6,6 +6,8 @@
 use std::fs::{self, File};
 use std::io;
 
+use super::discard_drive;
+
 const STATISTICS: &str = "/sys/block/vda/stat";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -15,9 +17,10 @@ pub struct Traffic {
 }
 
 /// Discards the free blocks of each block group in which a deletion has been committed since the
-/// last trim. It writes nothing.
-pub fn trim() -> io::Result<()> {
-    forkyard_sys::guest::trim(&File::open("/")?)
+/// last trim. It writes nothing. A guest that has a [`discard_drive`] uses that instead.
+pub fn trim(is_flush: bool) -> io::Result<()> {
+    discard_drive::pass_if_due(is_flush)
+        .unwrap_or_else(|| forkyard_sys::guest::trim(&File::open("/")?))
 }
 
 pub fn traffic() -> io::Result<Traffic> {
