@@ -4,8 +4,10 @@ The lines that it prints are the figures in docs/internals/vmms.md.
 """
 
 import os
+import shlex
 import signal
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,7 +28,23 @@ from sandboxes import (
 from vmms import cgroups, limit, status, within_reach
 
 INHERITED = 48 * MIB
+FREED = 64 * MIB
 PATIENT = {"request_timeout": PATIENCE_SECONDS}
+
+# These run in a guest. Chunks are compressed one by one, so a repeated MiB stays as large.
+FILL = """
+import os, sys
+block = os.urandom(1 << 20)
+for path in sys.argv[2:]:
+    with open(path, "wb") as file:
+        file.writelines([block] * (int(sys.argv[1]) >> 20))
+os.sync()
+"""
+FIBMAP = """
+import fcntl, struct, sys
+with open(sys.argv[1]) as file:
+    print(*struct.unpack("i", fcntl.ioctl(file, 1, struct.pack("i", 1000))))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +122,7 @@ def test_each_vmm_is_jailed(region, vmm, parent):
     devices = {"dev/kvm", "dev/net/tun", "dev/urandom", "dev/userfaultfd"}
     programs = {"preload.so", "etc/ld.so.cache", vmm.path[1:], Path(vmm.path).name}
     programs.add(f"{Path(vmm.path).name}.pid")
-    own = {"files/disk"} if vmm.name == "firecracker" else {"guest-memory"}
+    own = {"files/disk", "files/discards"} if vmm.name == "firecracker" else {"guest-memory"}
     assert writable - devices - programs == own
     assert readable - devices - programs - {"files/memory"} == own
 
@@ -182,6 +200,44 @@ def test_memory_and_disk_are_of_one_instant_through_generations_and_hosts(region
     assert shell(sandbox, "cat lineage; hostname").split() == expected
 
 
+def test_what_a_guest_frees_leaves_the_host_and_its_snapshots(region, parent, checksum, say):
+    def python(sandbox, program, arguments):
+        return shell(sandbox, f"sudo python3 -c {shlex.quote(program)} {arguments}")
+
+    def is_discarded(sandbox):
+        read = f"sudo dd if=/dev/vda bs=4096 skip={block} count=1 iflag=direct"
+        return shell(sandbox, f"{read} | tr -d '\\0' | wc -c") == "0"
+
+    def free(sandbox):
+        worker, vmm = region.worker_of(sandbox.sandbox_id), process_of(region, sandbox)
+        python(sandbox, FILL, f"{FREED} /dev/shm/new")
+        assert not is_discarded(sandbox)
+        full = vmm.memory("RssAnon")
+        freed = region.metric(worker, "forkyard_freed_bytes_total", 'kind="memory"')
+        shell(sandbox, "sudo rm old /dev/shm/old /dev/shm/new; sync")
+        wait_for("the memory to go", lambda: vmm.memory("RssAnon") < full - FREED / 2)
+        wait_for("the file to go", lambda: is_discarded(sandbox))
+        given_back = full - vmm.memory("RssAnon")
+
+        snapshot = region.api("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", json={})
+        snapshot = snapshot.raise_for_status().json()
+        size = snapshot["exclusiveBytes"]
+        freed = region.metric(worker, "forkyard_freed_bytes_total", 'kind="memory"') - freed
+        say(f"{given_back // MIB} MiB went back, and the snapshot added {size / MIB:.1f} MiB")
+        assert size < FREED / 2 < freed
+
+        restored = Sandbox.create(snapshot["snapshotID"], timeout=LIFETIME_SECONDS, **PATIENT)
+        assert is_discarded(restored) and ask_keeper(restored, "checksum") == checksum
+
+    python(parent, FILL, f"{FREED} old /dev/shm/old")
+    block = python(parent, FIBMAP, "old")
+    # Firecracker gives a child on another host its memory in another way than its parent.
+    child = fork(parent, "other-host")
+    region.wait_until_durable(child.sandbox_id)
+    free(child)
+    free(parent)
+
+
 def test_pause_rollback_and_drain_keep_the_sandbox(binary, region, scratch, parent, checksum):
     path = f"/sandboxes/{parent.sandbox_id}"
     shell(parent, "echo first >note")
@@ -211,8 +267,11 @@ def test_pause_rollback_and_drain_keep_the_sandbox(binary, region, scratch, pare
 def test_a_vmm_outlives_its_worker_but_not_its_guest_or_its_pager(region, parent, checksum):
     worker = region.worker_of(parent.sandbox_id)
     spares = {it.pid for it in region.vmms(worker)} - {process_of(region, parent).pid}
+    # The guest prints to its console while nothing reads that.
+    report = "sleep 1; echo '<0>alone' >/dev/kmsg"
+    parent.commands.run(f"while :; do {report}; done", user="root", background=True)
     with region.down(worker):
-        pass
+        time.sleep(2)
     child = fork(parent, "same-host")
     assert ask_keeper(child, "checksum") == checksum
     wait_for("the old spares to end", lambda: not spares & {it.pid for it in region.vmms(worker)})

@@ -57,7 +57,8 @@ def within_reach(pid: int, flags: int) -> set[str]:
     root = Path(f"/proc/{pid}/root")
     [user, *_] = map(int, status(root.parent)["Uid"])
     # The pager's folder cannot be listed.
-    paths = ["files/disk", "files/memory", *(f"files/../{n}/disk" for n in range(64))]
+    paths = [f"files/{name}" for name in ("disk", "memory", "discards", "lifeline")]
+    paths += [f"files/../{n}/disk" for n in range(64)]
     for folder, folders, files in os.walk(root):
         folders[:] = {*folders} - {"lib", "lib64", "share"}
         paths += [os.path.relpath(Path(folder, name), root) for name in files]
