@@ -16,7 +16,7 @@ const EXPECTED_MIB: u64 = 64;
 impl Region {
     /// Has a worker with a budget of 4 GiB report on the runs that it has now. Each sandbox that it
     /// names uses 400 MiB.
-    fn report(&mut self, worker: &str, room_mib: u64, free_mib: u64, to_move: &[&Sandbox]) {
+    fn report_memory(&mut self, worker: &str, room_mib: u64, free_mib: u64, to_move: &[&Sandbox]) {
         let report = MemoryReport {
             totals: WorkerMemory { budget_bytes: 4096 * MIB, ..WorkerMemory::default() },
             room_bytes: room_mib * MIB,
@@ -51,12 +51,12 @@ impl Region {
 fn starts_that_a_report_does_not_count_take_from_its_room() {
     let mut region = Region::even(&["a"], 1000);
     let parent = region.create(Auto).unwrap();
-    region.report("a", 101 * EXPECTED_MIB, 0, &[]);
+    region.report_memory("a", 101 * EXPECTED_MIB, 0, &[]);
     region.fork(&parent, 100, Auto).unwrap();
     let Err(Rejection::NoCapacity(why)) = region.fork(&parent, 2, Auto) else { panic!() };
     assert!(why.contains("room for 1 more") && why.contains("in use"), "{why}");
 
-    region.report("a", 2 * EXPECTED_MIB, 0, &[]);
+    region.report_memory("a", 2 * EXPECTED_MIB, 0, &[]);
     region.fork(&parent, 2, Auto).unwrap();
     assert!(matches!(region.create(Auto), Err(Rejection::NoCapacity(_))));
 }
@@ -64,12 +64,12 @@ fn starts_that_a_report_does_not_count_take_from_its_room() {
 #[test]
 fn use_decides_between_workers_once_it_is_scarce() {
     let mut region = Region::even(&["a", "b"], 1000);
-    region.report("a", 3000, 0, &[]);
-    region.report("b", 4000, 0, &[]);
+    region.report_memory("a", 3000, 0, &[]);
+    region.report_memory("b", 4000, 0, &[]);
     assert_eq!(region.create(Auto).unwrap().worker, name("a"));
     region.create(OtherHost).unwrap();
     region.create(OtherHost).unwrap();
-    region.report("a", 1000, 0, &[]);
+    region.report_memory("a", 1000, 0, &[]);
     assert_eq!(region.create(Auto).unwrap().worker, name("b"));
 }
 
@@ -78,7 +78,7 @@ fn a_rollback_needs_no_room_of_its_own() {
     let mut region = Region::even(&["a"], 1000);
     let sandbox = region.create(Auto).unwrap();
     region.keep(&sandbox, "earlier");
-    region.report("a", 0, 0, &[]);
+    region.report_memory("a", 0, 0, &[]);
     assert_eq!(region.rollback(&sandbox, Some(called("earlier"))).unwrap().epoch, Epoch(2));
 }
 
@@ -106,18 +106,18 @@ fn a_guest_that_is_larger_than_every_budget_is_refused_for_good() {
 fn a_short_worker_loses_the_first_two_that_it_names_to_a_worker_with_free_memory() {
     let mut region = Region::even(&["a", "b", "c"], 1000);
     let [first, second, third] = [(); 3].map(|()| region.create(SameHost).unwrap());
-    region.report("a", 0, 0, &[&third, &first, &second]);
-    region.report("b", 4000, 599, &[]);
+    region.report_memory("a", 0, 0, &[&third, &first, &second]);
+    region.report_memory("b", 4000, 599, &[]);
     assert_eq!(region.finish_moves(), [], "b would have to spill, and c has not reported");
     assert_eq!(region.current(&third).saves, Saves::default());
 
-    region.report("c", 2000, 2000, &[]);
+    region.report_memory("c", 2000, 2000, &[]);
     let landed = region.finish_moves();
     let places: Vec<_> = landed.iter().map(|it| (&it.id, it.worker.as_str())).collect();
     assert_eq!(places, [(&third.id, "c"), (&first.id, "c")]);
     assert_eq!(landed[0].last_move.as_ref().unwrap().restored_to, None);
 
-    region.report("a", 0, 0, &[&second]);
+    region.report_memory("a", 0, 0, &[&second]);
     assert_eq!(region.finish_moves().len(), 1);
 }
 
@@ -126,14 +126,14 @@ fn a_sandbox_that_has_moved_fills_its_new_worker_and_stays_there() {
     let mut region = Region::even(&["a", "b"], 1000);
     let policy = Policy::default();
     let [first, second] = [(); 2].map(|()| region.create_under(policy));
-    region.report("a", 0, 0, &[&first, &second]);
-    region.report("b", 4000, 1000, &[]);
+    region.report_memory("a", 0, 0, &[&first, &second]);
+    region.report_memory("b", 4000, 1000, &[]);
     assert_eq!(region.finish_moves().len(), 1);
 
-    region.report("a", 4000, 4000, &[]);
-    region.report("b", 0, 0, &[&first]);
+    region.report_memory("a", 4000, 4000, &[]);
+    region.report_memory("b", 0, 0, &[&first]);
     assert_eq!(region.finish_moves(), []);
     region.age += Duration::from_secs(600);
-    region.report("a", 4000, 4000, &[]);
+    region.report_memory("a", 4000, 4000, &[]);
     assert_eq!(region.finish_moves()[0].worker, name("a"));
 }
