@@ -15,7 +15,7 @@ impl Region {
     }
 
     /// Has a worker report that it uses the whole of some snapshots, and some layers of others.
-    pub fn report(&mut self, worker: &str, whole: &[SnapshotId], layers: &[LayerUse]) {
+    fn report(&mut self, worker: &str, whole: &[SnapshotId], layers: &[LayerUse]) {
         let Assignment { revision, .. } = self.assignment(worker);
         let incarnation = self.catalog.worker(&name(worker)).unwrap().offer.incarnation;
         let in_use = whole.iter().copied().chain(layers.iter().map(|it| it.id.snapshot)).collect();

@@ -171,7 +171,7 @@ fn each_team_has_its_own_variants_of_a_public_template_while_it_is_public() {
     region.template(share(false)).unwrap();
     assert_eq!([owners, reds].map(|it| region.has(it)), [true, false]);
     // The layers count until the worker that made them gives up its hold.
-    region.report("a", &[], &[]);
+    region.tidy("a", &[]);
     assert_eq!(region.catalog.usage(&"red".parse().unwrap()), Usage::default());
 }
 
