@@ -140,7 +140,8 @@ impl Entry<'_> {
                 StartOptions { made_by: None, now, deadline },
             ),
             Command::Replace { id, epoch, worker, now } => self.replace(&id, epoch, worker, now),
-            Command::MarkUnconfirmed { id, epoch } => self.mark_unconfirmed(&id, epoch),
+            Command::MarkUnconfirmed { id, epoch } => self.set_unconfirmed(&id, epoch, true),
+            Command::ConfirmRun { id, epoch } => self.set_unconfirmed(&id, epoch, false),
             Command::Pause { id, snapshot, contents, now } => {
                 self.pause(&id, snapshot, contents, now)
             }

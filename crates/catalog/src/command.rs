@@ -29,6 +29,10 @@ pub use proposal::{Attribution, Proposal};
 /// not written before then, so nodes can be upgraded one at a time, and taken back.
 pub const FORMAT_LEVEL: u32 = 2;
 
+/// The first format level that handles doubtful starts safely: a run can be marked unconfirmed, a
+/// discard outlasts a late create, and a borrower with a save of its own outlives its lender.
+pub const DOUBTFUL_STARTS_LEVEL: u32 = 2;
+
 /// A new sandbox and the worker that the leader chose for it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Child {
@@ -167,6 +171,12 @@ pub enum Command {
     /// Records that the request which ordered the run at `epoch` never saw it ready. This command
     /// needs format level 2.
     MarkUnconfirmed {
+        id: SandboxId,
+        epoch: Epoch,
+    },
+    /// Takes that mark off, because a later request has seen the run ready. This command needs format
+    /// level 2.
+    ConfirmRun {
         id: SandboxId,
         epoch: Epoch,
     },

@@ -22,6 +22,7 @@ mod command;
 mod leader;
 mod query;
 mod rejection;
+mod shortage;
 mod state;
 
 pub use apply::{Applied, BUILD_LEASE, TRANSIT_LIMIT, first_line_of};
@@ -31,7 +32,7 @@ pub use assignment::{
 };
 pub use checks::quotas::Usage;
 pub use checks::source::{NewSandbox, Source};
-pub use command::{Attribution, Child, Command, FORMAT_LEVEL, Proposal};
+pub use command::{Attribution, Child, Command, DOUBTFUL_STARTS_LEVEL, FORMAT_LEVEL, Proposal};
 pub use leader::budget::{Growth, share_of};
 pub use leader::demand::{Purpose, RoomRequest};
 pub use leader::leases::{LEASE, Lease, Leases, MARGIN, RENEW_EVERY};
@@ -49,6 +50,7 @@ pub use query::located::Located;
 pub use query::sealed_values::SealedValues;
 pub use query::usage::StoredBytes;
 pub use rejection::Rejection;
+pub use shortage::Shortage;
 pub use state::backups::{
     Backup, RecoveryStep, RestoreOrigin, Staged, StoredBackup, backed_up_objects,
 };

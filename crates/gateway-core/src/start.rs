@@ -4,14 +4,19 @@
 //!
 //! The request that ordered a run *owns* its start. Only the owner may place the run again, because
 //! that undoes whatever a client had done in it. Any other request that needs the run *joins* the
-//! start: it watches, and changes nothing. Each request has a [`Start`] of its own, and they share
-//! nothing but the catalog.
+//! start: it watches, and leaves the run as it is. Each request has a [`Start`] of its own, and they
+//! share nothing but the catalog.
 //!
 //! No client can have used a sandbox whose id only the owner knows, so the owner ends such a sandbox
 //! at the first trouble. Any other run may be serving through another gateway, and only its worker
 //! can know that it never did. So the owner never ends such a run: it marks the run *unconfirmed*,
 //! and leaves it to that worker. Meanwhile the gateway keeps the sandbox locked for the owner, so its
-//! other requests to resume or roll back the sandbox wait.
+//! other requests to resume or roll back the sandbox wait. A later request that sees the run ready
+//! takes the mark off, since its client then knows that the sandbox runs.
+//!
+//! Format level 1 has no mark, and there a timeout or a lost worker would end the sandbox with its
+//! stored state. So at that level the owner does end a run that has failed, is too slow, or has lost
+//! its worker and can go to no other. That leaves the sandbox paused.
 //!
 //! # States
 //!
@@ -22,7 +27,8 @@
 //!        ▼                                  │ and then answer Unreachable
 //!   AskingWorker ── gone, or no answer ──► CheckingCatalog
 //!        │                                  │
-//!        ├─ ready ──► answer Ok             ├─ paused, or a newer run ──► superseded
+//!        ├─ ready ──► Confirming, if marked ├─ paused, or a newer run ──► superseded
+//!        │            and answer Ok         │
 //!        ├─ failed ─► failed                ├─ the worker is silent ────► worker lost
 //!        └─ refused at once ─► worker lost  └─ the read fails ─► answer the error, or give up
 //! ```
@@ -32,13 +38,15 @@
 //! ```text
 //! Owner    worker lost ──► PlacingAgain ──► AskingWorker, up to 3 times
 //!                               │ control refuses
-//!                               ├─ id is known ──► LeavingRun ──► answer Unreachable
+//!                               ├─ id is known ──► Marking ──► answer Unreachable
 //!          failed,              ▼            id is secret
 //!          deadline ───────► GivingUp ─────► EndingSandbox ──────────────┐ with a `Discard` if
 //!                               │ id is known                            ▼ there is no quorum
 //!                               ▼                                   Answering ─► answer NotStarted
-//!                           Reporting ─► ReadingOutcome ─────────────────┘
-//!          superseded ─► GivingUp if the id is secret; or else Reporting
+//!                            Marking ──► ReadingOutcome ─────────────────┘
+//!          superseded ─► GivingUp if the id is secret; or else Reporting ─► ReadingOutcome
+//!          Marking ─┬─ no quorum ─► MarkingLater, and then on as if marked
+//!                   └─ level 1 ───► ReadingBeforeEnd ─► EndingRun ─► ReadingOutcome
 //!
 //! Joiner   failed, worker lost ─► WaitingForOwner ─► CheckingOwner ─► AskingWorker, for up to 2 s
 //!          superseded ─► AskingWorker about the newer run, or answer Ok if there is none
@@ -109,12 +117,29 @@ enum State {
     CheckingOwner { cause: String },
     PlacingAgain { cause: String },
     GivingUp { reason: String },
-    LeavingRun { cause: String },
+    Confirming,
+    Marking(Trouble),
+    MarkingLater(Trouble),
+    ReportingBeforeEnd { reason: String },
+    ReadingBeforeEnd { reason: String },
+    EndingRun { reason: String },
     EndingSandbox { reason: String },
     Reporting { reason: String },
     ReadingOutcome { reason: String },
     Answering { reason: String },
     Finished,
+}
+
+/// Why an owner stops following a run that clients may know of.
+#[derive(Debug)]
+enum Trouble {
+    /// The run has failed, or is too slow.
+    GivenUp { reason: String },
+    /// The run's worker is lost, and no other can take the run.
+    Stranded { cause: String, reason: String },
+    /// The worker may be serving, or may come back with the only copy of the sandbox's state, so the
+    /// run is not ended at any level.
+    OutOfReach { cause: String },
 }
 
 impl Start {
@@ -204,7 +229,7 @@ impl Start {
                     self.on_no_other_worker(cause, format!("and no other can take it: {error}"))
                 }
             },
-            (State::LeavingRun { cause }, Event::Done) => self.answer_unreachable(cause),
+            (State::Confirming, Event::Done) => Action::Answer(Ok(())),
 
             (State::GivingUp { reason }, Event::Done) if self.is_secret() => {
                 let end = Action::EndSandbox(EndReason::NotStarted(reason.clone()));
@@ -218,12 +243,25 @@ impl Start {
             }
             (State::EndingSandbox { reason }, Event::Ended(_)) => self.not_started(reason),
 
-            (State::GivingUp { reason }, Event::Done) => {
-                self.enter(State::Reporting { reason }, Action::MarkUnconfirmed)
+            (State::GivingUp { reason }, Event::Done) => self.mark(Trouble::GivenUp { reason }),
+            (State::Marking(trouble), Event::Marked(Ok(false))) => self.on_no_mark(trouble),
+            (State::Marking(trouble), Event::Marked(Err(error))) if error.is_unavailable() => {
+                self.enter(State::MarkingLater(trouble), Action::MarkLater)
             }
-            (State::Reporting { reason }, Event::Done) => {
-                self.enter(State::ReadingOutcome { reason }, Action::ReadSandbox)
+            (State::Marking(trouble), Event::Marked(_))
+            | (State::MarkingLater(trouble), Event::Done) => self.leave_run(trouble),
+
+            (State::ReportingBeforeEnd { reason }, Event::Done) => self.take_back(reason),
+            (State::ReadingBeforeEnd { reason }, Event::Located(Ok(current)))
+                if self.is_same_run(&current) =>
+            {
+                let end = Action::EndRun(EndReason::NotStarted(reason.clone()));
+                self.enter(State::EndingRun { reason }, end)
             }
+            // A failed end is not tried again later, since by then a client might have reached the run.
+            (State::ReadingBeforeEnd { reason }, Event::Located(_))
+            | (State::EndingRun { reason }, Event::Ended(_))
+            | (State::Reporting { reason }, Event::Done) => self.read_outcome(reason),
             (State::ReadingOutcome { reason }, Event::Located(Ok(current))) => {
                 self.enter(State::Answering { reason }, Action::CacheLocation(current))
             }
@@ -243,6 +281,9 @@ impl Start {
 
     fn on_worker_answer<E>(&mut self, answer: WorkerAnswer) -> Action<E> {
         let check = match answer {
+            WorkerAnswer::Ready if self.run.sandbox.is_unconfirmed() => {
+                return self.enter(State::Confirming, Action::ConfirmRun);
+            }
             WorkerAnswer::Ready => return Action::Answer(Ok(())),
             WorkerAnswer::Failed(reason) => return self.on_run_failed(reason),
             WorkerAnswer::Gone => {
@@ -333,9 +374,21 @@ impl Start {
 
     /// The run's worker is lost for `cause`, and `rest` says why the run is on no other.
     fn on_no_other_worker<E>(&mut self, cause: String, rest: String) -> Action<E> {
+        let reason = format!("{}, {rest}", reasons::worker_lost(&self.run, &cause));
         match self.is_secret() {
-            true => self.give_up(format!("{}, {rest}", reasons::worker_lost(&self.run, &cause))),
-            false => self.unreachable(format!("{cause}, {rest}")),
+            true => self.give_up(reason),
+            false => self.mark(Trouble::Stranded { cause: format!("{cause}, {rest}"), reason }),
+        }
+    }
+
+    fn on_no_mark<E>(&mut self, trouble: Trouble) -> Action<E> {
+        match trouble {
+            Trouble::GivenUp { reason } => self.take_back(reason),
+            Trouble::Stranded { reason, .. } => {
+                let report = Action::ReportFailure(reason.clone());
+                self.enter(State::ReportingBeforeEnd { reason }, report)
+            }
+            Trouble::OutOfReach { .. } => self.leave_run(trouble),
         }
     }
 
@@ -369,6 +422,28 @@ impl Start {
         self.enter(State::GivingUp { reason: reason.clone() }, Action::ReportFailure(reason))
     }
 
+    fn mark<E>(&mut self, trouble: Trouble) -> Action<E> {
+        self.enter(State::Marking(trouble), Action::MarkUnconfirmed)
+    }
+
+    fn leave_run<E>(&mut self, trouble: Trouble) -> Action<E> {
+        match trouble {
+            Trouble::GivenUp { reason } => self.read_outcome(reason),
+            Trouble::Stranded { cause, .. } | Trouble::OutOfReach { cause } => {
+                self.answer_unreachable(cause)
+            }
+        }
+    }
+
+    /// The sandbox is read first, because a run that is pausing has served, and must not be ended.
+    fn take_back<E>(&mut self, reason: String) -> Action<E> {
+        self.enter(State::ReadingBeforeEnd { reason }, Action::ReadSandbox)
+    }
+
+    fn read_outcome<E>(&mut self, reason: String) -> Action<E> {
+        self.enter(State::ReadingOutcome { reason }, Action::ReadSandbox)
+    }
+
     fn enter<E>(&mut self, state: State, action: Action<E>) -> Action<E> {
         self.state = state;
         action
@@ -380,7 +455,7 @@ impl Start {
 
     fn unreachable<E>(&mut self, cause: String) -> Action<E> {
         match self.role {
-            Role::Owner { .. } => self.enter(State::LeavingRun { cause }, Action::MarkUnconfirmed),
+            Role::Owner { .. } => self.mark(Trouble::OutOfReach { cause }),
             Role::Joiner { .. } => self.answer_unreachable(cause),
         }
     }

@@ -6,7 +6,7 @@ use std::fmt;
 use std::time::Duration;
 
 use forkyard_catalog::{
-    Catalog, EndReason, Leases, Located, NewSandbox, Planner, Rejection, State,
+    Catalog, EndReason, Leases, Located, NewSandbox, Planner, Rejection, RunOrigin, Save, State,
 };
 use forkyard_catalog_testkit::samples::{base_commands, called, name, offer};
 use forkyard_gateway_core::Visibility::{AnyClient, OwnerOnly};
@@ -149,6 +149,10 @@ impl Driver {
         self.send(Event::Located(answer.map(Box::new)))
     }
 
+    fn marked(&mut self, answer: Result<bool, Error>) -> Action<Error> {
+        self.send(Event::Marked(answer))
+    }
+
     fn done(&mut self) -> Action<Error> {
         self.send(Event::Done)
     }
@@ -243,7 +247,7 @@ fn a_known_run_is_left_alone_if_its_state_is_only_on_the_lost_worker() {
     let run = run_with(|run| run.durable = false);
     let mut driver = Driver::new(Start::own(Duration::ZERO, run, Placement::Auto, AnyClient));
     assert_eq!(driver.no_answer(true), Action::MarkUnconfirmed);
-    assert_eq!(driver.done(), unreachable("down"));
+    assert_eq!(driver.marked(Ok(true)), unreachable("down"));
 }
 
 #[test]
@@ -254,7 +258,7 @@ fn a_known_run_that_no_other_worker_can_take_is_not_ended() {
         let cause = format!("down, and no other can take it: {error}");
         assert_eq!(driver.no_answer(true), places_again());
         assert_eq!(driver.control(Err(error)), Action::MarkUnconfirmed);
-        assert_eq!(driver.done(), unreachable(&cause));
+        assert_eq!(driver.marked(Ok(true)), unreachable(&cause));
     }
 }
 
@@ -270,7 +274,7 @@ fn a_worker_that_only_this_gateway_cannot_reach_is_waited_for_and_then_left_alon
     driver.now += MOMENT;
     driver.no_answer(false);
     assert_eq!(driver.control(Ok(run())), Action::MarkUnconfirmed);
-    assert_eq!(driver.done(), unreachable("down"));
+    assert_eq!(driver.marked(Ok(true)), unreachable("down"));
 }
 
 #[test]
@@ -278,9 +282,79 @@ fn a_known_run_that_fails_is_left_for_its_worker_to_end() {
     let mut driver = Driver::owner(AnyClient);
     assert_eq!(driver.worker(WorkerAnswer::Failed("no VMM".into())), gives_up("no VMM"));
     assert_eq!(driver.done(), Action::MarkUnconfirmed);
-    assert_eq!(driver.done(), Action::ReadSandbox);
+    assert_eq!(driver.marked(Ok(true)), Action::ReadSandbox);
     assert_eq!(driver.control(Ok(paused())), Action::CacheLocation(paused().into()));
     assert_eq!(driver.done(), not_started("no VMM"));
+}
+
+#[test]
+fn at_level_1_a_run_that_no_other_worker_can_take_is_taken_back() {
+    let full = Error::Rejected(Rejection::NoCapacity("add a worker".into()));
+    let reason = format!("{LOST}, and no other can take it: {full}");
+    let mut driver = Driver::owner(AnyClient);
+    driver.no_answer(true);
+    assert_eq!(driver.control(Err(full)), Action::MarkUnconfirmed);
+    assert_eq!(driver.marked(Ok(false)), gives_up(&reason));
+    assert_eq!(driver.done(), Action::ReadSandbox);
+    assert_eq!(driver.control(Ok(run())), Action::EndRun(EndReason::NotStarted(reason.clone())));
+    assert_eq!(driver.send(Event::Ended(Ok(()))), Action::ReadSandbox);
+    assert_eq!(driver.control(Ok(paused())), Action::CacheLocation(paused().into()));
+    assert_eq!(driver.done(), not_started(&reason));
+}
+
+#[test]
+fn at_level_1_a_run_that_is_given_up_is_taken_back_unless_it_has_changed() {
+    let ends = Action::EndRun(EndReason::NotStarted("no VMM".into()));
+    let pausing = run_with(|run| {
+        run.sandbox.state = State::Pausing { snapshot: SnapshotId([1; 16]), since: UnixMillis(0) };
+    });
+    let read = || Action::ReadSandbox;
+    for (current, action) in [(run(), ends), (pausing, read()), (next_run(), read())] {
+        let mut driver = Driver::owner(AnyClient);
+        driver.worker(WorkerAnswer::Failed("no VMM".into()));
+        driver.done();
+        assert_eq!(driver.marked(Ok(false)), read());
+        assert_eq!(driver.control(Ok(current)), action);
+    }
+}
+
+#[test]
+fn at_level_1_a_run_whose_state_is_only_on_its_worker_is_still_left_alone() {
+    let run = run_with(|run| run.durable = false);
+    let mut driver = Driver::new(Start::own(Duration::ZERO, run, Placement::Auto, AnyClient));
+    driver.no_answer(true);
+    assert_eq!(driver.marked(Ok(false)), unreachable("down"));
+}
+
+#[test]
+fn a_run_is_marked_later_if_there_is_no_quorum() {
+    let mut driver = Driver::owner(AnyClient);
+    driver.no_answer(true);
+    assert_eq!(driver.control(Err(Error::NoQuorum)), Action::MarkUnconfirmed);
+    assert_eq!(driver.marked(Err(Error::NoQuorum)), Action::MarkLater);
+    assert_eq!(driver.done(), unreachable("down, and no other can take it: NoQuorum"));
+}
+
+#[test]
+fn a_request_that_sees_a_marked_run_ready_confirms_it_before_answering() {
+    let join = |unconfirmed| {
+        let mut run = run();
+        run.sandbox.run_origin = Some(RunOrigin {
+            ordered: run.revision,
+            contents: Contents::Everything,
+            fallback: Save { snapshot: run.sandbox.snapshot, at: UnixMillis(0) },
+            since: UnixMillis(0),
+            moved: false,
+            doubted: false,
+            unconfirmed,
+        });
+        Driver::new(Start::join(Duration::ZERO, run))
+    };
+    assert_eq!(join(false).worker(WorkerAnswer::Ready), Action::Answer(Ok(())));
+    assert_eq!(join(true).no_answer(true), RETRY);
+    let mut driver = join(true);
+    assert_eq!(driver.worker(WorkerAnswer::Ready), Action::ConfirmRun);
+    assert_eq!(driver.done(), Action::Answer(Ok(())));
 }
 
 #[test]
@@ -288,7 +362,7 @@ fn the_cache_learns_of_a_sandbox_that_ended_while_its_start_failed() {
     let mut driver = Driver::owner(AnyClient);
     driver.worker(WorkerAnswer::Failed("no VMM".into()));
     driver.done();
-    assert_eq!(driver.done(), Action::ReadSandbox);
+    assert_eq!(driver.marked(Ok(true)), Action::ReadSandbox);
     assert_eq!(
         driver.control(Err(ended(EndReason::TimedOut))),
         Action::CacheEnd(EndReason::TimedOut)

@@ -20,7 +20,8 @@ macro_rules! control_calls {
             QUICK create(Create) -> Located;
             QUICK fork(Fork) -> Children;
             QUICK replace(Replace) -> Located;
-            QUICK mark_unconfirmed(MarkUnconfirmed) -> ();
+            QUICK mark_unconfirmed(MarkUnconfirmed) -> IsMarked;
+            QUICK confirm_run(ConfirmRun) -> ();
             SLOW await_turn(AwaitTurn) -> Turn;
             QUICK pause(Pause) -> ();
             QUICK resume(Resume) -> Located;

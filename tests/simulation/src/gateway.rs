@@ -44,6 +44,8 @@ enum Job {
     Order(Request),
     Follow(Box<Follower>),
     Discard(Discard, Vec<SandboxId>),
+    /// Control has yet to mark a run whose owner has answered.
+    Mark(Request),
 }
 
 struct Follower {
@@ -216,6 +218,10 @@ impl World {
                 discard.handle(answer.map(drop));
                 self.continue_discard(gateway, discard, ids);
             }
+            (Job::Mark(mark), Outcome::Control(Err(ControlError::Unavailable))) => {
+                self.call_control(gateway, Job::Mark(mark.clone()), mark)
+            }
+            (Job::Mark(_), Outcome::Control(_)) => {}
             (Job::Follow(mut follower), outcome) => {
                 let event = match outcome {
                     Outcome::Other(event) => event,
@@ -278,7 +284,8 @@ impl World {
         }
         follower.to_event = match action {
             Action::EndSandbox(_) => |answer| Event::Ended(answer.map(drop)),
-            Action::MarkUnconfirmed => |_| Event::Done,
+            Action::MarkUnconfirmed => |answer| Event::Marked(answer.map(|_| true)),
+            Action::ConfirmRun => |_| Event::Done,
             _ => located,
         };
         let request = match action {
@@ -307,6 +314,16 @@ impl World {
                 self.referee.count("start unconfirmed", 1);
                 Request::Plain(Command::MarkUnconfirmed { id: run.0, epoch: run.1 }.into())
             }
+            Action::MarkLater => {
+                let mark =
+                    Request::Plain(Command::MarkUnconfirmed { id: run.0, epoch: run.1 }.into());
+                self.call_control(gateway, Job::Mark(mark.clone()), mark);
+                return self.proceed(gateway, follower);
+            }
+            Action::ConfirmRun => {
+                Request::Plain(Command::ConfirmRun { id: run.0, epoch: run.1 }.into())
+            }
+            Action::EndRun(_) => unreachable!("{run:?} is taken back, though it could be marked"),
             Action::DiscardLater(discard) => {
                 follower.has_left_a_discard = true;
                 self.discard_later(gateway, discard, vec![run.0]);

@@ -80,7 +80,7 @@ impl Entry<'_> {
         for id in due(&self.catalog.index.by_deadline, now) {
             let Ok(sandbox) = self.catalog.sandbox(&id).cloned() else { continue };
             let on_timeout = match sandbox.spec.policy.on_timeout {
-                OnTimeout::Kill if sandbox.run_origin.is_some_and(|it| it.unconfirmed) => {
+                OnTimeout::Kill if sandbox.is_unconfirmed() => {
                     OnTimeout::Pause(Contents::Everything)
                 }
                 chosen => chosen,

@@ -3,7 +3,7 @@
 use forkyard_model::{Epoch, SandboxId, TeamName, UnixMillis};
 
 use super::Entry;
-use crate::{EndReason, Ended, Key, Rejection, Role, Row};
+use crate::{DOUBTFUL_STARTS_LEVEL, EndReason, Ended, Key, Rejection, Role, Row};
 
 impl Entry<'_> {
     pub(super) fn end_on_request(
@@ -20,7 +20,7 @@ impl Entry<'_> {
             Err(Rejection::UnknownSandbox(_))
                 if epoch.is_none()
                     && matches!(reason, EndReason::NotStarted(_))
-                    && self.catalog.level() >= 2 =>
+                    && self.catalog.level() >= DOUBTFUL_STARTS_LEVEL =>
             {
                 self.end_before_creation(id, reason);
                 return Ok(());

@@ -58,14 +58,15 @@ impl Entry<'_> {
         Ok(())
     }
 
-    pub(super) fn mark_unconfirmed(
+    pub(super) fn set_unconfirmed(
         &mut self,
         id: &SandboxId,
         epoch: Epoch,
+        unconfirmed: bool,
     ) -> Result<(), Rejection> {
         let sandbox = self.catalog.sandbox(id)?;
         if sandbox.epoch == epoch {
-            let run_origin = sandbox.run_origin.map(|it| RunOrigin { unconfirmed: true, ..it });
+            let run_origin = sandbox.run_origin.map(|it| RunOrigin { unconfirmed, ..it });
             self.store(Sandbox { run_origin, ..sandbox.clone() });
         }
         Ok(())

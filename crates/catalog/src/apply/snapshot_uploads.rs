@@ -5,7 +5,9 @@ use forkyard_model::{Incarnation, LayerUse, SnapshotId, UnixMillis};
 
 use super::Entry;
 use super::deadlines::{RETRY_PAUSE_AFTER, paused};
-use crate::{Cause, EndReason, Move, Rejection, Sandbox, Saves, Snapshot, State};
+use crate::{
+    Cause, DOUBTFUL_STARTS_LEVEL, EndReason, Move, Rejection, Sandbox, Saves, Snapshot, State,
+};
 
 impl Entry<'_> {
     pub(super) fn publish(
@@ -83,7 +85,7 @@ impl Entry<'_> {
             for child in stranded {
                 // A save of the child's own is whole in the store, so the run needs no lender, and
                 // descends from that save from now on. Format level 1 loses such a run too.
-                match child.newer_save().filter(|_| self.catalog.level() >= 2) {
+                match child.newer_save().filter(|_| self.catalog.level() >= DOUBTFUL_STARTS_LEVEL) {
                     Some(save) => {
                         self.reassign(&child.worker);
                         self.store(Sandbox { snapshot: save.snapshot, ..child });

@@ -81,6 +81,10 @@ impl Sandbox {
         matches!(self.state, State::Paused { .. })
     }
 
+    pub fn is_unconfirmed(&self) -> bool {
+        self.run_origin.is_some_and(|it| it.unconfirmed)
+    }
+
     pub(crate) fn has_seen_request(&self, request: u64) -> bool {
         self.recent.contains(&request)
     }
@@ -209,6 +213,7 @@ pub struct RunOrigin {
     pub doubted: bool,
     /// Whether the client that asked for the run was told of a failure, and so may believe that the
     /// sandbox is safe in the store. Neither a timeout nor the loss of such a run ends the sandbox.
+    /// This is cleared once a later request has seen the run ready.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unconfirmed: bool,
 }

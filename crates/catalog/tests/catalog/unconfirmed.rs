@@ -49,6 +49,26 @@ fn an_unconfirmed_run_is_paused_at_its_timeout_once_its_worker_is_back() {
 }
 
 #[test]
+fn a_run_that_is_confirmed_later_ends_like_any_other() {
+    for is_lost in [false, true] {
+        let mut region = region_at(2);
+        let (run, _) = unconfirmed(&mut region);
+        region.commit(Command::ConfirmRun { id: run.id.clone(), epoch: run.epoch.next() });
+        assert!(region.current(&run).is_unconfirmed(), "another run's readiness proves nothing");
+        region.commit(Command::ConfirmRun { id: run.id.clone(), epoch: run.epoch });
+        let reason = if is_lost {
+            region.restart("a", region.revision);
+            EndReason::WorkerRestarted(run.worker.clone())
+        } else {
+            region.wait(MINUTE * 2);
+            EndReason::TimedOut
+        };
+        let ended = Rejection::Ended { id: run.id.clone(), reason };
+        assert_eq!(region.catalog.sandbox(&run.id), Err(ended));
+    }
+}
+
+#[test]
 fn from_level_2_a_create_that_comes_after_its_discard_makes_nothing() {
     for (level, made) in [(1, 1), (2, 0)] {
         let mut region = region_at(level);

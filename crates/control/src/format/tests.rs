@@ -125,7 +125,9 @@ fn changes_to_checkpoints_keep_their_bytes() {
 }
 
 fn unconfirmed() -> Vec<Command> {
-    vec![Command::MarkUnconfirmed { id: "a".parse().unwrap(), epoch: forkyard_model::Epoch(2) }]
+    let id = || "a".parse().unwrap();
+    let epoch = forkyard_model::Epoch(2);
+    vec![Command::MarkUnconfirmed { id: id(), epoch }, Command::ConfirmRun { id: id(), epoch }]
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! The calls that start runs.
 
-use forkyard_catalog::{Command, NewSandbox};
+use forkyard_catalog::{Command, DOUBTFUL_STARTS_LEVEL, NewSandbox};
 use forkyard_model::{SandboxId, TokenDigest};
 use forkyard_rpc::control::*;
 
@@ -61,12 +61,25 @@ impl Node {
         &self,
         context: &RequestContext,
         MarkUnconfirmed { id, epoch }: MarkUnconfirmed,
+    ) -> Answer<IsMarked> {
+        self.write_mark(context, Command::MarkUnconfirmed { id, epoch }).await
+    }
+
+    pub(super) async fn confirm_run(
+        &self,
+        context: &RequestContext,
+        ConfirmRun { id, epoch }: ConfirmRun,
     ) -> Answer<()> {
+        self.write_mark(context, Command::ConfirmRun { id, epoch }).await.map(drop)
+    }
+
+    /// Commits a change to a run's mark. Answers false if the region's level has no marks.
+    async fn write_mark(&self, context: &RequestContext, change: Command) -> Answer<bool> {
         self.leading()?;
-        if self.replica.catalog().level() < 2 {
-            return Ok(());
+        if self.replica.catalog().level() < DOUBTFUL_STARTS_LEVEL {
+            return Ok(false);
         }
-        self.write(context, Command::MarkUnconfirmed { id, epoch }).await
+        self.write(context, change).await.map(|()| true)
     }
 
     pub(super) async fn resume(

@@ -47,7 +47,7 @@ macro_rules! team_scoped {
 team_scoped! {
     |it, team, catalog|
     Get, Replace, Pause, Resume, Keep, TakeCheckpoint, Rollback, SetPolicy, SetNetwork, SetTimeout,
-        ResolveCheckpoint, MarkUnconfirmed, End => catalog.check_owner(team, &it.id);
+        ResolveCheckpoint, MarkUnconfirmed, ConfirmRun, End => catalog.check_owner(team, &it.id);
     AwaitSnapshot => catalog.check_owner(team, &it.source);
     AwaitTurn => match &it.request.purpose {
         Purpose::Create { team: named, .. } | Purpose::Fork { team: named, .. } => require(named == team),

@@ -19,11 +19,17 @@ pub enum Action<E> {
     PlaceAgain { placement: Placement, cause: String },
     /// Ask control to end the sandbox, whatever its epoch. Leads to [`Event::Ended`].
     EndSandbox(EndReason),
-    /// Sleep. Leads to [`Event::Done`], as do the next five.
-    Wait(Duration),
+    /// Ask control to take back the run, by its epoch. Leads to [`Event::Ended`].
+    EndRun(EndReason),
     /// Tell control that the run was never seen ready, so that neither a timeout nor the loss of the
-    /// run costs the sandbox the state that it has in the store.
+    /// run costs the sandbox the state that it has in the store. Leads to [`Event::Marked`].
     MarkUnconfirmed,
+    /// Sleep. Leads to [`Event::Done`], as do the next six.
+    Wait(Duration),
+    /// Keep asking for that mark in the background, for as long as a [`Discard`] would.
+    MarkLater,
+    /// Ask control to take the mark off. If that fails, the next request to join asks again.
+    ConfirmRun,
     /// Log and count a start that is being given up for this reason.
     ReportFailure(String),
     /// Drive this discard in the background.
@@ -43,6 +49,8 @@ pub enum Event<E> {
     Worker(WorkerAnswer),
     Located(Result<Box<Located>, E>),
     Ended(Result<(), E>),
+    /// Whether control has marked the run, which it cannot do at format level 1.
+    Marked(Result<bool, E>),
     Done,
     /// The time that `Start::deadline` gave has come, and the driver has abandoned the action.
     DeadlinePassed,

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use forkyard_agent_protocol::build::{Request, Step};
-use forkyard_catalog::{BuildFailure, MissingVariant, Rejection, TemplateChange, VariantState};
+use forkyard_catalog::{
+    BuildFailure, MissingVariant, Rejection, Shortage, TemplateChange, VariantState,
+};
 use forkyard_model::{BuildId, Contents, Size, SnapshotId, SnapshotName};
 use forkyard_rpc::ControlError;
 use forkyard_rpc::trace::carried;
@@ -139,8 +141,8 @@ impl Maker {
             may_boot: true,
         };
         let sandbox = match builder.create(id.source, size).await {
-            Err(OperationError::NotStarted { reason, .. }) => return Ok(Err(StepError(reason))),
-            created => created?,
+            Ok(sandbox) => sandbox,
+            Err(error) => return template_failure(error).map(Err),
         };
         // `base` has no start command, and any step would give it the `/run` of a built template.
         let launch = Request { step: Step::Launch, as_root: false, proxies: [].into() };
@@ -148,5 +150,33 @@ impl Maker {
             return Ok(Err(failure));
         }
         builder.snapshot(sandbox, Contents::Everything).await.map(Ok)
+    }
+}
+
+/// Returns a builder's failure to start as the template's, unless the region is to blame.
+fn template_failure(error: OperationError) -> Outcome<StepError> {
+    match error {
+        OperationError::NotStarted { reason, .. } if Shortage::explains(&reason) => {
+            Err(Rejection::NoCapacity(reason).into())
+        }
+        OperationError::NotStarted { reason, .. } => Ok(StepError(reason)),
+        error => Err(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_workers_refusal_is_not_blamed_on_the_template() {
+        let judge = |reason: &str| {
+            let id = "s1".parse().unwrap();
+            template_failure(OperationError::NotStarted { id, reason: reason.into() })
+        };
+        let busy = Shortage::Disk.reason(&"w".parse().unwrap(), "free some space");
+        let error = judge(&busy).err().unwrap();
+        assert_eq!(error.rejection(), Some(&Rejection::NoCapacity(busy)));
+        assert_eq!(judge("the guest halted").unwrap().0, "the guest halted");
     }
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use forkyard_catalog::EndReason;
 use forkyard_gateway_core::{Action, Discard, Event, Start, Visibility, WorkerAnswer};
 use forkyard_model::{Placement, SandboxId};
-use forkyard_rpc::Leader;
-use forkyard_rpc::control::{End, Located, MarkUnconfirmed, Replace};
+use forkyard_rpc::control::{ConfirmRun, End, Located, MarkUnconfirmed, Replace};
 use forkyard_rpc::worker::{RunOutcome, Timings};
+use forkyard_rpc::{ControlError, Leader};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{OperationError, Operations, Outcome};
@@ -67,6 +67,7 @@ impl Operations {
         timings: &mut Timings,
     ) -> Outcome<Option<Event<OperationError>>> {
         let id = &run.sandbox.id;
+        let epoch = run.sandbox.epoch;
         let event = match action {
             Action::AskWorker => Event::Worker(match self.workers.await_run(run).await {
                 Ok(RunOutcome::Ready(measured)) => {
@@ -81,17 +82,29 @@ impl Operations {
             Action::PlaceAgain { placement, cause } => {
                 stats::placed_again();
                 tracing::warn!(sandbox = %id, cause, "placing the run again");
-                let replace = Replace { id: id.clone(), epoch: run.sandbox.epoch, placement };
+                let replace = Replace { id: id.clone(), epoch, placement };
                 let replaced = self.control.replace(replace).await;
                 Event::Located(replaced.map(Box::new).map_err(Into::into))
             }
             Action::EndSandbox(reason) => {
                 Event::Ended(end(&self.control, id.clone(), reason).await)
             }
+            Action::EndRun(reason) => {
+                let end = End { id: id.clone(), epoch: Some(epoch), reason };
+                Event::Ended(self.control.end(end).await.map_err(Into::into))
+            }
             Action::MarkUnconfirmed => {
-                let mark = MarkUnconfirmed { id: id.clone(), epoch: run.sandbox.epoch };
-                if let Err(error) = self.control.mark_unconfirmed(mark).await {
-                    tracing::warn!(sandbox = %id, %error, "cannot mark a start as unconfirmed");
+                let mark = MarkUnconfirmed { id: id.clone(), epoch };
+                Event::Marked(self.control.mark_unconfirmed(mark).await.map_err(Into::into))
+            }
+            Action::MarkLater => {
+                self.mark_later(MarkUnconfirmed { id: id.clone(), epoch });
+                Event::Done
+            }
+            Action::ConfirmRun => {
+                let confirm = ConfirmRun { id: id.clone(), epoch };
+                if let Err(error) = self.control.confirm_run(confirm).await {
+                    tracing::warn!(sandbox = %id, %error, "cannot confirm a run");
                 }
                 Event::Done
             }
@@ -123,6 +136,16 @@ impl Operations {
             }
         };
         Ok(Some(event))
+    }
+
+    fn mark_later(&self, mark: MarkUnconfirmed) {
+        tracing::warn!(sandbox = %mark.id, "cannot mark a start as unconfirmed yet");
+        let control = self.control.acting_for(None);
+        // A retry needs no delay, since the failed call has tried every node for some seconds.
+        tokio::spawn(timeout(Discard::WITHIN, async move {
+            let send = || control.mark_unconfirmed(mark.clone());
+            while let Err(ControlError::Unavailable { .. }) = send().await {}
+        }));
     }
 
     /// Ends sandboxes that no client was given, in the background.

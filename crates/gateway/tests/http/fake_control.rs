@@ -199,8 +199,8 @@ impl Faked for FakeControl {
         })
     }
 
-    fn mark_unconfirmed(&self, request: Request<MarkUnconfirmed>) -> Reply<()> {
-        self.lead(request, |_, _| Ok(()))
+    fn mark_unconfirmed(&self, request: Request<MarkUnconfirmed>) -> Reply<bool> {
+        self.lead(request, |state, _| Ok(!state.is_at_first_level))
     }
 
     fn replace(&self, request: Request<Replace>) -> Reply<Located> {

@@ -236,10 +236,19 @@ pub struct Replace {
     pub placement: Placement,
 }
 
-/// Says that the request which ordered a run has failed without seeing the run ready. Below format
-/// level 2 it changes nothing.
+/// Says that the request which ordered a run has failed without seeing the run ready.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct MarkUnconfirmed {
+    pub id: SandboxId,
+    pub epoch: Epoch,
+}
+
+/// This is false below format level 2, where no run can be marked.
+pub type IsMarked = bool;
+
+/// Says that a request has seen an unconfirmed run ready.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ConfirmRun {
     pub id: SandboxId,
     pub epoch: Epoch,
 }

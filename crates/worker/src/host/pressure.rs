@@ -10,7 +10,7 @@ mod room;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use forkyard_catalog::{Assignment, MemoryReport, RunOrder, expected_bytes};
+use forkyard_catalog::{Assignment, MemoryReport, RunOrder, Shortage, expected_bytes};
 use forkyard_model::{Resources, Shape};
 use forkyard_rpc::pager::Usage;
 use forkyard_sys::memory::{self, Gauge, Resident};
@@ -95,12 +95,11 @@ impl Pressure {
     pub fn check(&self, shape: Shape) -> Result<(), String> {
         self.refusal().map_or(Ok(()), Err)?;
         match self.usage().borrow().as_ref() {
-            Some(usage) if shape.memory_bytes() > usage.budget_bytes => Err(format!(
-                "worker {} has a memory budget of {} MiB, and the sandbox has {} MiB",
-                self.policy.worker,
-                usage.budget_bytes >> 20,
-                shape.memory_mib
-            )),
+            Some(usage) if shape.memory_bytes() > usage.budget_bytes => {
+                let budget = usage.budget_bytes >> 20;
+                let detail = format!("{budget} MiB, and the sandbox has {} MiB", shape.memory_mib);
+                Err(Shortage::Budget.reason(&self.policy.worker, &detail))
+            }
             _ => Ok(()),
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use forkyard_catalog::{MemoryReport, VMM_BYTES, WorkerMemory, expected_bytes};
+use forkyard_catalog::{MemoryReport, Shortage, VMM_BYTES, WorkerMemory, expected_bytes};
 use forkyard_model::{Resources, SandboxId, Shape, WorkerName};
 use forkyard_rpc::pager::{Usage, VmId};
 
@@ -81,20 +81,18 @@ impl Policy {
     }
 
     pub fn short_of_memory(&self, cause: &str) -> String {
-        let worker = &self.worker;
-        format!(
-            "worker {worker} is short of memory: {cause}; pause or kill sandboxes, or add a worker"
-        )
+        let detail = format!("{cause}; pause or kill sandboxes, or add a worker");
+        Shortage::Memory.reason(&self.worker, &detail)
     }
 
     fn refusal(&self, reading: &Reading) -> Option<String> {
         if reading.free_disk_bytes < self.disk_reserve_bytes {
-            let worker = &self.worker;
             let reserve = self.disk_reserve_bytes >> 20;
-            return Some(format!(
-                "worker {worker} is short of disk: under its reserve of {reserve} MiB is free; free \
-                 some space, or pause or kill sandboxes"
-            ));
+            let detail = format!(
+                "under its reserve of {reserve} MiB is free; free some space, or pause or kill \
+                 sandboxes"
+            );
+            return Some(Shortage::Disk.reason(&self.worker, &detail));
         }
         let coming = match reading.usage.as_deref() {
             Some(Usage { shortage: Some(cause), .. }) => return Some(self.short_of_memory(cause)),
