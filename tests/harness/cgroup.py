@@ -12,7 +12,7 @@ from typing import Self
 from region import wait_for
 
 IS_V2 = Path("/sys/fs/cgroup/cgroup.controllers").exists()
-MOUNT = Path("/sys/fs/cgroup" if IS_V2 else "/sys/fs/cgroup/memory")
+MOUNT = Path("/sys/fs/cgroup")
 PAGE = 4096
 # The parts of an entry in `pagemap`.
 PRESENT_FILE_PAGE = 1 << 63 | 1 << 61
@@ -28,13 +28,13 @@ class Cgroup:
         self.enter = ["sh", "-ec", 'echo $$ >"$0"; exec "$@"', str(folder / "cgroup.procs")]
 
     @classmethod
-    def under_own(cls, name: str) -> Self:
+    def under_own(cls, name: str, controller: str = "memory") -> Self:
         """Makes a cgroup beneath this process's. In version 2 it is made beside that one, because a
         cgroup that has processes cannot have limited children.
         """
         rows = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-        wanted = "" if IS_V2 else "memory"
-        [own] = (MOUNT / path[1:] for _, names, path in rows if wanted in names.split(","))
+        wanted = "" if IS_V2 else controller
+        [own] = (MOUNT / wanted / path[1:] for _, names, path in rows if wanted in names.split(","))
         return cls._under(own.parent if IS_V2 and own != MOUNT else own, name)
 
     @classmethod

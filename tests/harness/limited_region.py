@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
 
-from cgroup import Cgroup
+from cgroup import IS_V2, Cgroup
 from region import MIB, Process, Region, wait_for
 
 WORKER = "worker-1"
@@ -43,7 +43,12 @@ class LimitedRegion(Region):
         self._worker = self.cgroup.child("worker")
         if limit_mib:
             self.cgroup.limit(limit_mib * MIB)
-        super().__init__(binary, folder, ["--workers=1", *options], env, output, self._others.enter)
+        # A worker finds other workers' jails in its processor cgroup, and would half clear them if
+        # it shared that one but not its memory cgroup.
+        self._apart = [] if IS_V2 else [Cgroup.under_own(self._root.folder.name, "cpu")]
+        self._enter = [word for cgroup in self._apart for word in cgroup.enter]
+        enter = [*self._enter, *self._others.enter]
+        super().__init__(binary, folder, ["--workers=1", *options], env, output, enter)
 
     def __enter__(self) -> Self:
         # The worker starts outside the limit, under which the template might not build.
@@ -67,14 +72,14 @@ class LimitedRegion(Region):
             self.cgroup.kill()
             return super().stop(how)
         finally:
-            self.cgroup.remove()
-            self._root.remove()
+            for cgroup in [self.cgroup, self._root, *self._apart]:
+                cgroup.remove()
 
     def start_worker(
         self, worker: str, enter: list[str], **settings: object
     ) -> subprocess.Popen[bytes]:
         return super().start_worker(
-            worker, [*self._worker.enter, *enter], **self.settings | settings
+            worker, [*self._enter, *self._worker.enter, *enter], **self.settings | settings
         )
 
     def replace_worker(self, **settings: object) -> None:

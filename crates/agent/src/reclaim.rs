@@ -3,8 +3,7 @@
 //! The kernel reports free memory by itself. The agent adds what the kernel would not do: it
 //! discards the disk's free blocks, drops the page cache, and waits for the reports before a
 //! snapshot. One thread does this in the background, and each flush has a thread of its own. A
-//! step that fails only costs the host space, so no failure is
-//! reported.
+//! step that fails only costs the host space, so no failure is reported.
 
 mod cache;
 mod discard_drive;
@@ -28,6 +27,10 @@ const MIN_SNAPSHOT_SAVING_BYTES: u64 = 32 << 20;
 
 /// A guest is busy if its commands use a quarter of a processor over this time.
 const BUSY_WINDOW: Duration = Duration::from_millis(100);
+
+/// Whether the guest had a cache worth exempting when its disk was last seen in use. A child goes by
+/// this, since a look of its own would slow its start.
+static HAD_CACHE: AtomicBool = AtomicBool::new(false);
 
 pub struct Reclaimer {
     /// Whether this run makes a template, whose cache is warmed for its sandboxes to share.
@@ -54,7 +57,7 @@ impl Reclaimer {
     pub fn begin_run(&mut self, is_new_sandbox: bool, is_in_a_build: bool) {
         // A template's cache became exempt before its capture.
         let is_from_a_template = self.is_in_a_build.swap(is_in_a_build, Ordering::Relaxed);
-        self.may_have_inherited = is_new_sandbox && !is_from_a_template;
+        self.may_have_inherited = is_new_sandbox && !is_from_a_template && HAD_CACHE.load(Ordering::Relaxed);
     }
 
     /// Call this after each reply to the host, so that the work does not delay a handshake.
@@ -107,12 +110,18 @@ fn work_in_background(inherited: &Receiver<()>, is_in_a_build: &AtomicBool) {
     // Without reports, the host would keep the pages of a cache that was dropped.
     let is_reported = free_pages::are_reported();
     let has_cache = || is_reported && cache::droppable_bytes() >= MIN_IDLE_CACHE_BYTES;
+    let mut last_traffic = None;
     loop {
         match inherited.recv_timeout(schedule::PERIOD) {
-            Ok(()) if has_cache() => _ = cache::exempt(),
-            Ok(()) => {}
+            Ok(()) => {
+                HAD_CACHE.store(false, Ordering::Relaxed);
+                _ = has_cache().then(cache::exempt);
+            }
             Err(RecvTimeoutError::Timeout) => {
                 let Ok(traffic) = disk::traffic() else { continue };
+                if last_traffic.replace(traffic) != Some(traffic) {
+                    HAD_CACHE.store(has_cache(), Ordering::Relaxed);
+                }
                 let due = schedule.next(traffic, cache::users_cpu_time);
                 if due.drop_cache && !is_in_a_build.load(Ordering::Relaxed) && has_cache() {
                     _ = cache::drop_unmapped();

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use forkyard_sys::jail::signal_on_close;
 use forkyard_sys::memory::{Gauge, Resident};
+use forkyard_sys::threads;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -82,7 +83,7 @@ impl Brake {
         let deadline = Instant::now() + LONGEST_HALT;
         while Instant::now() < deadline {
             halt.releases = self.state.lock().releases;
-            if self.thread_states().all(|state| state == 'T') && halt.is_unbroken() {
+            if self.is_stopped() && halt.is_unbroken() {
                 return Some(halt);
             }
             std::thread::sleep(CHECK_HALT_EVERY);
@@ -111,35 +112,19 @@ impl Brake {
         let mut line = [0; 512];
         let length = self.process.get().and_then(|it| it.stat.read_at(&mut line, 0).ok());
         let line = String::from_utf8_lossy(&line[..length.unwrap_or(0)]);
-        let user_and_system = fields(&line).skip(11).take(2);
+        let user_and_system = threads::stat_fields(&line).skip(11).take(2);
         let ticks: u64 = user_and_system.filter_map(|ticks| ticks.parse::<u64>().ok()).sum();
         Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second())
     }
 
     /// Whether a thread is running, or is waiting for a processor.
     pub fn is_runnable(&self) -> bool {
-        self.thread_states().any(|state| state == 'R')
+        self.pid().is_some_and(threads::any_is_runnable)
     }
 
-    /// The letter for each thread's state. A thread whose state cannot be read counts as running.
-    fn thread_states(&self) -> impl Iterator<Item = char> {
-        let threads = self.process.get().into_iter().flat_map(|process| {
-            let listing = std::fs::read_dir(format!("/proc/{}/task", process.pid));
-            listing.map_or_else(|error| vec![Err(error)], Vec::from_iter)
-        });
-        threads.map(|thread| {
-            let line =
-                thread.and_then(|it| std::fs::read(it.path().join("stat"))).unwrap_or_default();
-            let state =
-                fields(&String::from_utf8_lossy(&line)).next().and_then(|it| it.chars().next());
-            state.unwrap_or('R')
-        })
+    fn is_stopped(&self) -> bool {
+        self.pid().into_iter().flat_map(threads::states).all(|state| state == Some('T'))
     }
-}
-
-/// The fields of a `stat` file after the name, which the process chooses and which may be anything.
-fn fields(line: &str) -> impl Iterator<Item = &str> {
-    line.rsplit_once(") ").unwrap_or_default().1.split_whitespace()
 }
 
 /// Keeps a VMM stopped, except while its brake is [lifted](Brake::lifted).
@@ -167,7 +152,7 @@ fn a_lift_comes_before_a_halt_and_breaks_it() {
     let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
     let brake = Brake::default();
     brake.attach(child.id() as i32).unwrap();
-    let is_stopped = || brake.thread_states().all(|state| state == 'T');
+    let is_stopped = || brake.is_stopped();
     let halt = std::iter::repeat_with(|| brake.halt()).flatten().next().unwrap();
     assert!(is_stopped() && halt.is_unbroken());
     assert!(!brake.lifted(is_stopped));
@@ -184,12 +169,12 @@ fn a_vmm_does_not_stay_stopped_without_its_pager() {
     let [brake, witness] = [(); 2].map(|()| Brake::default());
     [&brake, &witness].iter().for_each(|it| it.attach(child.id() as i32).unwrap());
     brake.apply(true);
-    while !witness.thread_states().all(|state| state == 'T') {
+    while !witness.is_stopped() {
         std::thread::sleep(CHECK_HALT_EVERY);
     }
     drop(brake);
-    let states = String::from_iter(witness.thread_states());
+    let is_stopped = witness.is_stopped();
     child.kill().unwrap();
     child.wait().unwrap();
-    assert_ne!(states, "T");
+    assert!(!is_stopped);
 }

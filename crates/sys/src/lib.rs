@@ -13,6 +13,7 @@ pub mod memory;
 pub mod namespace;
 pub mod pagemap;
 pub mod tap;
+pub mod threads;
 pub mod tsc;
 pub mod userfault;
 

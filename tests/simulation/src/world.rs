@@ -95,9 +95,6 @@ impl World {
         self.until("a start", |world| world.control.catalog.workers().len() == world.hosts.len());
         self.commit(Command::RaiseLevel { level: FORMAT_LEVEL }).unwrap();
         self.build_base();
-        // Holds are narrowed to layers only from level 2.
-        let level = self.rng.random_range(1..=FORMAT_LEVEL);
-        self.commit(Command::RaiseLevel { level }).unwrap();
         let baseline = self.bucket.objects.clone();
 
         self.network.is_faulty = true;

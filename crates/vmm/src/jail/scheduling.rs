@@ -1,9 +1,8 @@
 //! How a VMM competes with the others for the host's processors.
 
-use std::fs;
 use std::num::NonZeroU32;
 
-use forkyard_sys::{IoContext, SystemError};
+use forkyard_sys::{IoContext, SystemError, threads};
 
 use super::Cgroup;
 
@@ -30,27 +29,6 @@ impl Scheduling {
 
     /// Whether any of the VMM's threads is running, or is waiting for a processor.
     pub fn is_runnable(&self) -> bool {
-        is_runnable(self.pid)
+        threads::any_is_runnable(self.pid as i32)
     }
-}
-
-fn is_runnable(pid: u32) -> bool {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    threads.filter_map(|thread| fs::read(thread.path().join("stat")).ok()).any(|stat| {
-        // A thread chooses its own name, so the state is found after the last parenthesis.
-        let after_name = stat.rsplit(|byte| *byte == b')').next();
-        after_name.is_some_and(|fields| fields.starts_with(b" R"))
-    })
-}
-
-#[test]
-fn a_process_is_runnable_until_it_sleeps() {
-    assert!(is_runnable(std::process::id()));
-    let mut sleeper = std::process::Command::new("sleep").arg("600").spawn().unwrap();
-    while is_runnable(sleeper.id()) {
-        std::thread::yield_now();
-    }
-    assert!(sleeper.try_wait().unwrap().is_none());
-    sleeper.kill().unwrap();
-    sleeper.wait().unwrap();
 }
