@@ -71,7 +71,9 @@ def test_a_drain_moves_sandboxes_with_their_memory_ids_and_urls(binary, pair, sc
             assert (move["cause"], move["from"], move["restoredTo"]) == ("drain", home, None)
             assert ask_keeper(moved, "checksum") == checksum
         elsewhere = {"Forkyard-Placement": "other-host"}
-        refusal = pair.api("POST", f"/sandboxes/{child.sandbox_id}/fork", headers=elsewhere)
+        # A fork that the drained worker could hold would wait for room before it is refused.
+        path = f"/sandboxes/{child.sandbox_id}/fork"
+        refusal = pair.api("POST", path, headers=elsewhere, json={"count": 500})
         assert refusal.status_code == 503 and "draining" in refusal.text
         cli.attempt("worker", "undrain", home).check_returncode()
     back = fork(child, "other-host")

@@ -8,5 +8,5 @@ pub(crate) mod memory;
 pub(crate) mod moves;
 pub(crate) mod placement;
 pub(crate) mod planner;
-pub(crate) mod proposed_runs;
+pub(crate) mod promises;
 pub(crate) mod queue;

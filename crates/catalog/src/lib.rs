@@ -39,8 +39,9 @@ pub use leader::leases::{LEASE, Lease, Leases, MARGIN, RENEW_EVERY};
 pub use leader::memory::{
     MAX_NAMED_TO_MOVE, MemoryReport, VMM_BYTES, WorkerMemory, expected_bytes,
 };
+pub use leader::moves::BUILDER_KEY;
 pub use leader::planner::Planner;
-pub use leader::proposed_runs::ProposedRuns;
+pub use leader::promises::Promises;
 pub use leader::queue::{NotQueued, Queue, Ticket};
 pub use query::MAX_BATCH_ROWS;
 pub use query::counts::RegionCounts;

@@ -142,9 +142,9 @@ async fn move_sandboxes(node: &Node, leadership: &Leadership) -> Answer<Infallib
         let sandboxes_to_move =
             leadership.plan(&node.replica.catalog(), |plan| plan.sandboxes_to_move());
         for id in &sandboxes_to_move {
-            let snapshot = SnapshotId(rand::random());
-            let planned = leadership.plan(&node.replica.catalog(), |p| p.next_move(id, snapshot));
-            if let Ok(Some(command)) = planned {
+            let planned =
+                leadership.plan(&node.replica.catalog(), |p| leadership.queue.plan_move(p, id));
+            if let Some((command, _proposing)) = planned {
                 if let Command::Land { worker, .. } = &command {
                     tracing::info!(sandbox = %id, %worker, "moving");
                 }

@@ -8,9 +8,8 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use forkyard_catalog::{
-    Command, NotQueued, Planner, ProposedRuns, Queue, Rejection, RoomRequest, Ticket,
-};
+use forkyard_catalog::{Command, NotQueued, Planner, Queue, Rejection, RoomRequest, Ticket};
+use forkyard_model::{SandboxId, SnapshotId};
 use forkyard_rpc::control::{Answer, AwaitTurn, MAX_PATIENCE, Refusal, Turn};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
@@ -28,7 +27,6 @@ const REST_FACTOR: u32 = 10;
 #[derive(Default)]
 pub struct SharedQueue {
     state: Mutex<State>,
-    proposed: Mutex<ProposedRuns>,
     /// Signals that a request has joined, or that a turn has ended.
     changed: Notify,
 }
@@ -59,12 +57,24 @@ impl Drop for Place<'_> {
     }
 }
 
-/// Takes a request's runs out of the count of proposed runs, even if the request is dropped.
-struct Proposing<'a>(&'a Mutex<ProposedRuns>, &'a RoomRequest);
+/// Takes a plan's runs out of the count of proposed runs, even if its request is dropped.
+pub struct Proposing<'a>(&'a Mutex<State>, &'a SandboxId);
 
 impl Drop for Proposing<'_> {
     fn drop(&mut self) {
-        self.0.lock().remove(&self.1.sandbox);
+        self.0.lock().queue.forget_plan(self.1);
+    }
+}
+
+impl SharedQueue {
+    /// The next command in a sandbox's move, if it has one now.
+    pub fn plan_move<'a>(
+        &'a self,
+        planner: Planner,
+        id: &'a SandboxId,
+    ) -> Option<(Command, Proposing<'a>)> {
+        let command = self.state.lock().queue.plan_move(planner, id, SnapshotId(rand::random()));
+        Some((command.ok()??, Proposing(&self.state, id)))
     }
 }
 
@@ -115,15 +125,13 @@ impl Node {
         plan: impl Fn(Planner) -> Result<Option<Command>, Rejection>,
     ) -> Answer<()> {
         let leadership = self.leading()?;
-        let SharedQueue { state, proposed, changed } = &leadership.queue;
-        let _proposing = Proposing(proposed, request);
-        let admitted = |planner: Planner| {
-            let Some(command) = plan(planner)? else { return Ok(None) };
-            state.lock().queue.admit(planner, request, &command)?;
-            proposed.lock().add(planner, request, &command)?;
-            Ok(Some(command))
-        };
-        let outcome = self.decide(context, admitted).await;
+        let SharedQueue { state, changed } = &leadership.queue;
+        let _proposing = Proposing(state, &request.sandbox);
+        let outcome = self.decide(context, |it| state.lock().queue.plan(it, request, &plan)).await;
+        if outcome.is_ok() {
+            let catalog = self.replica.catalog();
+            state.lock().queue.charge(&catalog, request, leadership.age());
+        }
         if let Some(since) = state.lock().queue.end_turn(&request.sandbox) {
             changed.notify_one();
             // A request that has lost its room after all joins again, and is counted when it leaves.
@@ -137,7 +145,7 @@ impl Node {
 
 /// Calls each waiting request when its turn comes.
 pub async fn call_waiting_requests(node: &Node, leadership: &Leadership) -> Infallible {
-    let SharedQueue { state, changed, .. } = &leadership.queue;
+    let SharedQueue { state, changed } = &leadership.queue;
     loop {
         let began = Instant::now();
         let (is_empty, has_called) = leadership.plan(&node.replica.catalog(), |planner| {

@@ -53,7 +53,13 @@ fn run() -> Located {
         catalog.apply(Revision(revision), command).result.unwrap();
     }
     let leases = Leases::default();
-    let planner = Planner { catalog: &catalog, leases: &leases, term_age: Duration::ZERO, now };
+    let planner = Planner {
+        catalog: &catalog,
+        leases: &leases,
+        term_age: Duration::ZERO,
+        now,
+        promises: None,
+    };
     let new = NewSandbox::new(id(), TeamName::default(), TokenDigest::of(b"token"));
     let spec = Default::default();
     let plan = planner.create(

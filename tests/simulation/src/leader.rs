@@ -71,7 +71,13 @@ impl World {
     fn plan<T>(&self, plan: impl FnOnce(Planner) -> T) -> Option<T> {
         let Term { began, leases, .. } = self.control.term.as_ref()?;
         let catalog = &self.control.catalog;
-        Some(plan(Planner { catalog, leases, term_age: self.now - *began, now: self.wall() }))
+        Some(plan(Planner {
+            catalog,
+            leases,
+            term_age: self.now - *began,
+            now: self.wall(),
+            promises: None,
+        }))
     }
 
     pub fn propose(&mut self, command: Command) {

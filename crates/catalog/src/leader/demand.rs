@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use forkyard_model::{
-    Contents, Placement, Resources, SandboxId, Shape, Size, SnapshotName, TeamName, WorkerName,
+    Contents, Placement, Resources, SandboxId, Size, SnapshotName, TeamName, WorkerName,
 };
 use serde::{Deserialize, Serialize};
 
 use crate::leader::placement::{Candidate, Search};
-use crate::{Command, Planner, Snapshot, Source, Worker, expected_bytes};
+use crate::{Planner, Snapshot, Source, Worker};
 
 /// The parts of a request that decide its placement. A waiting request leaves its metadata and
 /// variables with its gateway, so that a long queue costs the leader little memory.
@@ -30,7 +30,6 @@ pub enum Purpose {
 /// The room that a [`RoomRequest`] needs, by the catalog of one moment.
 pub(super) struct Demand {
     pub team: TeamName,
-    pub shape: Shape,
     /// The memory and vCPUs of all the runs together.
     pub total: Resources,
     sandbox: SandboxId,
@@ -67,7 +66,6 @@ impl Demand {
         let in_all = |each: u32| u64::from(each).saturating_mul(runs as u64);
         Some(Self {
             team: team.clone(),
-            shape,
             total: Resources { vcpus: in_all(shape.vcpus), memory_mib: in_all(shape.memory_mib) },
             sandbox: sandbox.clone(),
             builds,
@@ -77,59 +75,32 @@ impl Demand {
         })
     }
 
-    /// The workers that have room for the runs now, or `None` if any run finds none.
-    pub fn find_room(&self, planner: Planner) -> Option<Vec<WorkerName>> {
+    pub fn has_room(&self, planner: Planner) -> bool {
         let mut candidates = planner.candidates(&self.builds, self.search());
-        (0..self.runs).map(|_| candidates.take(Candidate::score).ok()).collect()
+        (0..self.runs).all(|_| candidates.take(Candidate::score).is_ok())
     }
 
-    /// Whether the runs would fit if every sandbox ended. A draining or silent worker does not
-    /// count, since it takes an operator to bring that worker back.
-    pub fn could_fit(&self, Planner { catalog, leases, .. }: Planner) -> bool {
-        let room_on = |worker: &Worker| {
-            let each = Resources::default().plus(self.build_for(worker)?.shape);
-            let capacity = worker.offer.capacity;
-            let budget_bytes = leases.memory(worker).map_or(u64::MAX, |it| it.totals.budget_bytes);
-            let by_vcpus = capacity.vcpus.checked_div(each.vcpus)?;
-            let by_memory = capacity.memory_mib.checked_div(each.memory_mib)?;
-            Some(by_vcpus.min(by_memory).min(budget_bytes / expected_bytes(each)))
-        };
-        let workers = catalog.workers().filter(|it| !it.silent && it.draining.is_none());
-        workers.filter_map(room_on).fold(0, u64::saturating_add) >= self.runs as u64
+    pub fn could_fit(&self, planner: Planner) -> bool {
+        planner.could_fit(&self.builds, &self.search(), self.runs)
     }
 
     /// Whether room on any of `workers` is of use to this demand.
     pub fn competes_for(&self, workers: &[&Worker]) -> bool {
-        workers.iter().any(|worker| self.build_for(worker).is_some())
+        workers.iter().any(|worker| self.search().build_for(worker, &self.builds).is_some())
     }
 
     /// Whether this demand finds room exactly when `other` does.
     pub fn is_like(&self, other: &Self) -> bool {
         let is_alike = |(ours, theirs): (&Snapshot, &Snapshot)| {
-            (ours.shape, ours.contents, &ours.origin, &ours.compat)
-                == (theirs.shape, theirs.contents, &theirs.origin, &theirs.compat)
+            ours.needs_the_same_as(theirs) && ours.origin == theirs.origin
         };
         (self.runs, self.placement, &self.home, self.builds.len())
             == (other.runs, other.placement, &other.home, other.builds.len())
             && self.builds.iter().zip(&other.builds).all(is_alike)
     }
 
-    fn build_for(&self, Worker { offer, .. }: &Worker) -> Option<&Snapshot> {
-        offer.choose(&self.builds).filter(|build| self.search().admits(&offer.name, build))
-    }
-
     fn search(&self) -> Search<'_> {
         let one = Search::for_one(&self.sandbox, self.placement);
         Search { runs: self.runs, home: self.home.as_ref(), ..one }
-    }
-}
-
-/// The worker of each run that a create, a fork or a resume orders.
-pub(super) fn placed_on(command: &Command) -> Vec<&WorkerName> {
-    match command {
-        Command::Create { child, .. } => vec![&child.worker],
-        Command::Fork { children, .. } => children.iter().map(|child| &child.worker).collect(),
-        Command::Resume { worker, .. } => vec![worker],
-        _ => Vec::new(),
     }
 }

@@ -39,6 +39,9 @@ pub struct MemoryReport {
     /// The sandboxes to move off a worker that stays short, each with the memory that it uses. Those
     /// whose leaving would help most come first.
     pub to_move: Vec<(SandboxId, u64)>,
+    /// Whether the pager cannot free enough, so that guests are waiting for memory.
+    #[serde(default)]
+    pub has_shortage: bool,
 }
 
 impl MemoryReport {

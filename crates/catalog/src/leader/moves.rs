@@ -13,6 +13,9 @@ use forkyard_model::{Placement, SandboxId, SnapshotId, UnixMillis, WorkerName};
 use crate::leader::placement::{Candidate, Search};
 use crate::{Cause, Command, Planner, Rejection, Sandbox, Snapshot, State, Worker};
 
+/// The key of a builder's metadata that names its build.
+pub const BUILDER_KEY: &str = "forkyard.build";
+
 /// How many sandboxes move off one worker at once. They share the worker's link to the store, and
 /// each pause lasts as long as its upload.
 const MOVES_AT_ONCE: usize = 4;
@@ -109,7 +112,15 @@ impl<'a> Planner<'a> {
             return Some(Departure { since, at_once: MOVES_AT_ONCE, needs_bytes: None });
         }
         let since = self.leases.short_since(worker)?;
-        let named = &self.leases.memory(worker)?.to_move;
+        let report = self.leases.memory(worker)?;
+        // A sandbox that takes checkpoints may get its first before its move is applied.
+        let takes_checkpoints = sandbox.spec.policy.checkpoints > 0;
+        // A move breaks the stream of a builder's step, which fails the build.
+        let is_builder = sandbox.spec.metadata.contains_key(BUILDER_KEY);
+        if is_builder || takes_checkpoints && !report.has_shortage {
+            return None;
+        }
+        let named = &report.to_move;
         let (_, used_bytes) = named.iter().find(|(id, _)| *id == sandbox.id)?;
         let is_here = |it: &Sandbox| it.worker == sandbox.worker && !it.is_paused();
         let gone = named.iter().filter(|(id, _)| !self.catalog.sandbox(id).is_ok_and(is_here));

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use forkyard_model::{Placement, Resources, SandboxId, Shape, WorkerName};
 
-use crate::{MemoryReport, Planner, Rejection, Snapshot, Worker};
+use crate::{MemoryReport, Planner, Rejection, Snapshot, Worker, expected_bytes};
 
 /// A worker that has all of a snapshot cached beats one that is emptier by up to this much, in
 /// thousandths of its capacity.
@@ -41,7 +41,16 @@ impl<'a> Search<'a> {
         Self { sandbox, runs: 1, placement, home: None, avoid: None }
     }
 
-    pub(super) fn admits(&self, worker: &WorkerName, build: &Snapshot) -> bool {
+    /// The one of `builds` that `worker` would run, if the placement allows that worker.
+    pub(super) fn build_for<'b>(
+        &self,
+        worker: &Worker,
+        builds: &'b [Snapshot],
+    ) -> Option<&'b Snapshot> {
+        worker.offer.choose(builds).filter(|build| self.admits(&worker.offer.name, build))
+    }
+
+    fn admits(&self, worker: &WorkerName, build: &Snapshot) -> bool {
         let is_home = worker == self.home.unwrap_or(&build.origin);
         match self.placement {
             Placement::SameHost => is_home,
@@ -51,7 +60,27 @@ impl<'a> Search<'a> {
     }
 }
 
+impl Snapshot {
+    /// Whether a run of this snapshot fits wherever a run of `other` does.
+    pub(super) fn needs_the_same_as(&self, other: &Self) -> bool {
+        (self.shape, self.contents, &self.compat) == (other.shape, other.contents, &other.compat)
+    }
+}
+
 impl<'a> Planner<'a> {
+    /// Whether waiting could give `runs` runs their room: they would fit if every worker were empty
+    /// and took work. A region that has no workers is only waiting for its first.
+    pub(super) fn could_fit(self, builds: &[Snapshot], search: &Search, runs: usize) -> bool {
+        let mut room = 0_u64;
+        let completes = |worker: &Worker| {
+            let Some(build) = search.build_for(worker, builds) else { return false };
+            room =
+                room.saturating_add(room_if_empty(worker, self.leases.memory(worker), build.shape));
+            room >= runs as u64
+        };
+        self.catalog.workers().next().is_none() || self.catalog.workers().any(completes)
+    }
+
     /// Gathers workers that could run one of `builds`: first those most likely to have it cached,
     /// and then others until enough of them have room. The result lacks room only if the region
     /// does.
@@ -74,11 +103,11 @@ impl<'a> Planner<'a> {
                 break;
             }
             if let Some(worker) = self.catalog.worker(name)
-                && let Some(build) = worker.offer.choose(builds)
-                && search.admits(name, build)
+                && let Some(build) = search.build_for(worker, builds)
                 && Some(name) != search.avoid
                 && self.leases.takes_work(worker, self.term_age)
                 && !candidates.contains_key(name)
+                && !self.promises.is_some_and(|promises| promises.blocks(worker))
             {
                 let candidate = self.candidate(worker, build);
                 with_room += usize::from(candidate.fits());
@@ -93,10 +122,11 @@ impl<'a> Planner<'a> {
         let total = layers.clone().map(|layer| layer.stored_bytes).fold(0, u64::saturating_add);
         let cached = layers.filter(|layer| self.leases.has_cached(worker, layer.id));
         let cached = cached.map(|layer| layer.stored_bytes).fold(0, u64::saturating_add);
+        let reserved = self.catalog.reserved_on(&worker.offer.name);
         Candidate {
             worker,
             snapshot,
-            reserved: self.catalog.reserved_on(&worker.offer.name),
+            reserved: self.promises.map_or(reserved, |it| it.add_to(reserved, &worker.offer.name)),
             memory: self.leases.memory(worker),
             replaces_a_run: false,
             cache_bonus: cached.saturating_mul(CACHE_BONUS) / total.max(1),
@@ -121,6 +151,12 @@ pub(crate) struct Candidate<'a> {
 impl Candidate<'_> {
     pub(crate) fn name(&self) -> &WorkerName {
         &self.worker.offer.name
+    }
+
+    fn reserve(&mut self) -> (WorkerName, Shape) {
+        self.reserved = self.reserved.plus(self.snapshot.shape);
+        self.taken += 1;
+        (self.name().clone(), self.snapshot.shape)
     }
 
     fn fits(&self) -> bool {
@@ -183,9 +219,20 @@ impl<'a> Candidates<'a> {
         let Some(best) = with_room.min_by_key(|candidate| Reverse(rank(candidate))) else {
             return Err(self.rejection());
         };
-        best.reserved = best.reserved.plus(best.snapshot.shape);
-        best.taken += 1;
+        let run = best.reserve();
+        if let Some(promises) = self.planner.promises {
+            promises.placed.borrow_mut().push(run);
+        }
         Ok(best.name().clone())
+    }
+
+    /// Reserves room on the emptiest candidate that has any. If none has, this overbooks the
+    /// emptiest that is large enough, so that room gathers there.
+    pub(super) fn take_or_overbook(&mut self) -> Option<(WorkerName, Shape)> {
+        let candidates = self.candidates.iter_mut();
+        let large_enough =
+            candidates.filter(|it| room_if_empty(it.worker, it.memory, it.snapshot.shape) > 0);
+        large_enough.min_by_key(|it| Reverse((it.fits(), it.headroom()))).map(Candidate::reserve)
     }
 
     /// Why no candidate has room, and whether waiting could help.
@@ -199,29 +246,22 @@ impl<'a> Candidates<'a> {
         }
     }
 
-    /// Why none of the region's workers could take the run even if it were empty and answering. A
-    /// region that has no workers is only waiting for its first.
+    /// Why none of the region's workers could take one run even if it were empty and answering.
     fn explain_unsuitable(&self) -> Option<String> {
-        let Planner { catalog, leases, .. } = self.planner;
-        catalog.workers().next()?;
-        let of_kind = catalog.workers().filter_map(|it| Some((it, it.offer.choose(self.builds)?)));
-        let mut of_kind = of_kind.peekable();
-        if of_kind.peek().is_none() {
+        let Self { planner, builds, search, .. } = self;
+        if planner.could_fit(builds, search, 1) {
+            return None;
+        }
+        if planner.catalog.workers().all(|it| it.offer.choose(*builds).is_none()) {
             return Some(self.explain_kind());
         }
-        let mut placed = of_kind.filter(|(it, build)| self.search.admits(&it.offer.name, build));
-        let Some(first) = placed.next() else { return Some(NOT_AS_PLACED.into()) };
-        let is_large_enough = |(worker, build): (&Worker, &Snapshot)| {
-            Resources::default().plus(build.shape).fits_in(worker.offer.capacity)
-                && leases.memory(worker).is_none_or(|report| is_within_budget(build.shape, report))
-        };
-        let Shape { memory_mib, vcpus, .. } = first.1.shape;
-        (!is_large_enough(first) && !placed.any(is_large_enough)).then(|| {
-            format!(
-                "no worker is large enough for a sandbox of {memory_mib} MiB and {vcpus} vCPU; use a \
+        let placed = planner.catalog.workers().find_map(|it| search.build_for(it, builds));
+        let Some(build) = placed else { return Some(NOT_AS_PLACED.into()) };
+        let Shape { memory_mib, vcpus, .. } = build.shape;
+        Some(format!(
+            "no worker is large enough for a sandbox of {memory_mib} MiB and {vcpus} vCPU; use a \
                  smaller size, or add a worker whose memory budget, `memory_mib` and `vcpus` allow it"
-            )
-        })
+        ))
     }
 
     fn explain_full(&self) -> String {
@@ -269,6 +309,19 @@ impl<'a> Candidates<'a> {
         let shortfall = shortfall.unwrap_or_default();
         format!("the snapshot needs a worker with {kinds}{shortfall}; start one")
     }
+}
+
+/// How many runs of this shape a worker would have room for if all its sandboxes ended.
+fn room_if_empty(worker: &Worker, memory: Option<&MemoryReport>, shape: Shape) -> u64 {
+    let each = Resources::default().plus(shape);
+    let capacity = worker.offer.capacity;
+    let by_use = memory.map_or(u64::MAX, |report| match is_within_budget(shape, report) {
+        true => report.totals.budget_bytes / expected_bytes(each).max(1),
+        false => 0,
+    });
+    (capacity.vcpus / each.vcpus.max(1))
+        .min(capacity.memory_mib / each.memory_mib.max(1))
+        .min(by_use)
 }
 
 /// A guest that is larger than its worker's whole budget could never have its memory at once.

@@ -13,9 +13,11 @@ use forkyard_model::{
 };
 
 use crate::leader::placement::{Candidate, Search};
-use crate::{Catalog, Child, Command, Leases, NewSandbox, Rejection, Snapshot, Source, VariantId};
+use crate::{
+    Catalog, Child, Command, Leases, NewSandbox, Promises, Rejection, Snapshot, Source, VariantId,
+};
 
-type Plan = Result<Option<Command>, Rejection>;
+pub(super) type Plan = Result<Option<Command>, Rejection>;
 
 /// All that the leader knows at one moment.
 #[derive(Clone, Copy)]
@@ -25,6 +27,8 @@ pub struct Planner<'a> {
     /// The time since the leader's term began, which is the clock of the leases.
     pub term_age: Duration,
     pub now: UnixMillis,
+    /// The [`crate::Queue`] sets this for the plans that go through it.
+    pub promises: Option<&'a Promises<'a>>,
 }
 
 impl Planner<'_> {

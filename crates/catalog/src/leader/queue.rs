@@ -5,7 +5,7 @@
 //! that leaves the queue leaves no sandbox, and after an election it only has to join again.
 //!
 //! ```text
-//! join ──► waiting ── call_next ──► called ── admit, end_turn ──► served
+//! join ──► waiting ── call_next ──► called ── plan, end_turn ──► served
 //!             └─ leave                 └─ expire_turns
 //! ```
 //!
@@ -13,15 +13,21 @@
 //! by age. A request that does not fit is passed by those that do. Once they have taken as much
 //! memory as it wants, the request *blocks* them for a while, so that room can gather for it.
 //!
+//! Sandboxes in transit come before every request, because their users take them to be running.
+//!
 //! Times are on the clock of the leases.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use forkyard_model::{Resources, SandboxId, TeamName, WorkerName};
+use forkyard_model::{Resources, SandboxId, SnapshotId, TeamName};
 
-use crate::leader::demand::{Demand, placed_on};
-use crate::{Command, Planner, Rejection, RoomRequest, Worker, share_of};
+use crate::leader::demand::Demand;
+use crate::leader::planner::Plan;
+use crate::leader::promises::{ProposedRuns, Runs};
+use crate::{
+    Catalog, Command, Planner, Promises, Purpose, Rejection, RoomRequest, Worker, share_of,
+};
 
 /// The most requests that wait at once. A team may have half of the places that the others leave.
 const MAX_QUEUED: u64 = 2048;
@@ -54,6 +60,7 @@ pub struct Queue {
     position_mib: u64,
     /// The one request that blocks others, and until when.
     block: Option<(Ticket, Duration)>,
+    proposed: ProposedRuns,
 }
 
 struct Waiter {
@@ -143,6 +150,7 @@ impl Queue {
         }
         let waiting = self.waiters.iter().filter(|(_, waiter)| waiter.called_at.is_none());
         let order: BTreeSet<_> = waiting.map(|(ticket, it)| (self.rank(it), *ticket)).collect();
+        let mut promises = Promises::for_proposed_and_moving(planner, &self.proposed);
         // A burst of like requests costs one search of the workers.
         let mut without_room: Vec<Demand> = Vec::new();
         let (_, ticket) = order.into_iter().find(|(rank, ticket)| {
@@ -152,8 +160,8 @@ impl Queue {
             if without_room.iter().any(|other| other.is_like(&demand)) {
                 return false;
             }
-            let room = demand.find_room(planner);
-            let may_go = room.is_some_and(|it| !self.is_blocked(*rank, &rows(planner, &it), now));
+            promises.ahead = self.blocker_of(*rank, now).into_iter().collect();
+            let may_go = demand.has_room(promises.bind(planner));
             without_room.push(demand);
             may_go
         })?;
@@ -161,47 +169,61 @@ impl Queue {
         Some(ticket)
     }
 
-    /// Decides whether `command`, the plan for `request`, may take its room now. It may if the
-    /// request was called, or if no waiting request has a better right to that room.
-    pub fn admit(
+    /// Makes the `plan` for `request` in the room that nobody has a better right to. Its runs count
+    /// against later plans until [`Self::forget_plan`].
+    pub fn plan(
         &mut self,
         planner: Planner,
         request: &RoomRequest,
-        command: &Command,
-    ) -> Result<(), Rejection> {
-        if self.is_empty() {
-            return Ok(());
+        plan: impl Fn(Planner) -> Plan,
+    ) -> Plan {
+        self.forget_plan(&request.sandbox);
+        let mut promises = Promises::for_proposed_and_moving(planner, &self.proposed);
+        let mut command = plan(promises.bind(planner))?;
+        let mut runs = promises.placed.take();
+        promises.ahead = self.ahead_of(planner, request, &runs);
+        if rows(planner.catalog, &runs).into_iter().any(|worker| promises.blocks(worker)) {
+            let kept = "the room that is free is kept for requests that have waited longer; try \
+                        later, kill or pause some sandboxes, or add a worker";
+            command =
+                plan(promises.bind(planner)).map_err(|_| Rejection::NoCapacity(kept.into()))?;
+            runs = promises.placed.take();
         }
-        let Some(demand) = Demand::of(request, planner) else { return Ok(()) };
-        let now = planner.term_age;
-        let workers = rows(planner, placed_on(command));
+        if !runs.is_empty() {
+            self.proposed.insert(request.sandbox.clone(), runs);
+        }
+        Ok(command)
+    }
+
+    /// Does what [`Planner::next_move`] does, beside the runs that have been proposed. A landing
+    /// counts against later plans until [`Self::forget_plan`].
+    pub fn plan_move(&mut self, planner: Planner, id: &SandboxId, snapshot: SnapshotId) -> Plan {
+        let promises = Promises::for_proposed(planner, &self.proposed);
+        let command = promises.bind(planner).next_move(id, snapshot)?;
+        if let Some(Command::Land { .. }) = command {
+            self.proposed.insert(id.clone(), promises.placed.take());
+        }
+        Ok(command)
+    }
+
+    /// Call this once the plan for `sandbox` has been answered or dropped.
+    pub fn forget_plan(&mut self, sandbox: &SandboxId) {
+        self.proposed.remove(sandbox);
+    }
+
+    /// Counts the plan for `request`, which has been committed, against its team's turns.
+    pub fn charge(&mut self, catalog: &Catalog, request: &RoomRequest, now: Duration) {
+        let Some(runs) = self.proposed.remove(&request.sandbox) else { return };
+        let Some((team, rank)) = self.standing(catalog, request, now) else { return };
+        let memory_mib = total(&runs).memory_mib;
         let called = self.called(&request.sandbox);
-        let rank = match called {
-            Some(ticket) => self.rank(&self.waiters[&ticket]),
-            None => (self.position_of(&demand.team).max(self.position_mib), now),
-        };
-        // A waiting request that is no larger than this one fits in the same room.
-        let goes_first = |waiter: &Waiter| {
-            (waiter.called_at.is_some() || waiter.demand.total.fits_in(demand.total))
-                && waiter.demand.competes_for(&workers)
-        };
-        if called.is_none()
-            && (self.waiters.values().any(goes_first) || self.is_blocked(rank, &workers, now))
-        {
-            return Err(Rejection::NoCapacity(
-                "the room that is free is kept for requests that have waited longer; try later, \
-                 kill or pause some sandboxes, or add a worker"
-                    .into(),
-            ));
-        }
-        self.pass(rank, demand.total.memory_mib, &workers, now);
+        self.pass(rank, memory_mib, &rows(catalog, &runs), now);
         self.position_mib = self.position_mib.max(rank.0);
-        let account = self.teams.entry(demand.team).or_default();
-        account.position_mib = rank.0.saturating_add(demand.total.memory_mib);
+        let account = self.teams.entry(team.clone()).or_default();
+        account.position_mib = rank.0.saturating_add(memory_mib);
         if self.block.take_if(|(blocker, _)| Some(*blocker) == called).is_some() {
             account.may_block_from = now;
         }
-        Ok(())
     }
 
     /// Removes the request that was called for `sandbox`, if any was, and returns when it was made.
@@ -250,8 +272,42 @@ impl Queue {
         self.waiters.get(&ticket)
     }
 
-    fn is_blocked(&self, rank: Rank, workers: &[&Worker], now: Duration) -> bool {
-        self.blocker(now).is_some_and(|it| self.rank(it) < rank && it.demand.competes_for(workers))
+    fn blocker_of(&self, rank: Rank, now: Duration) -> Option<&Demand> {
+        self.blocker(now).filter(|it| self.rank(it) < rank).map(|it| &it.demand)
+    }
+
+    /// The waiting requests that have a better right to room than `request` has for `runs`.
+    fn ahead_of(&self, planner: Planner, request: &RoomRequest, runs: &Runs) -> Vec<&Demand> {
+        let now = planner.term_age;
+        let Some((_, rank)) = self.standing(planner.catalog, request, now) else {
+            return Vec::new();
+        };
+        let is_new = self.called(&request.sandbox).is_none();
+        let total = total(runs);
+        // A waiting request that is no larger than this one fits in the same room.
+        let goes_first =
+            |it: &&Waiter| is_new && (it.called_at.is_some() || it.demand.total.fits_in(total));
+        let first = self.waiters.values().filter(goes_first).map(|it| &it.demand);
+        first.chain(self.blocker_of(rank, now)).collect()
+    }
+
+    /// The team and the rank of a request that is being made. Neither matters while nobody waits.
+    fn standing<'a>(
+        &self,
+        catalog: &'a Catalog,
+        request: &'a RoomRequest,
+        now: Duration,
+    ) -> Option<(&'a TeamName, Rank)> {
+        let team = match &request.purpose {
+            _ if self.is_empty() => return None,
+            Purpose::Create { team, .. } | Purpose::Fork { team, .. } => team,
+            Purpose::Resume { .. } => &catalog.sandbox(&request.sandbox).ok()?.team,
+        };
+        let rank = match self.called(&request.sandbox) {
+            Some(ticket) => self.rank(&self.waiters[&ticket]),
+            None => (self.position_of(team).max(self.position_mib), now),
+        };
+        Some((team, rank))
     }
 
     fn called(&self, sandbox: &SandboxId) -> Option<Ticket> {
@@ -268,11 +324,12 @@ impl Queue {
     }
 }
 
-/// The rows of the named workers, each once.
-fn rows<'a, 'n>(
-    planner: Planner<'a>,
-    names: impl IntoIterator<Item = &'n WorkerName>,
-) -> Vec<&'a Worker> {
-    let names: BTreeSet<_> = names.into_iter().collect();
-    names.into_iter().filter_map(|name| planner.catalog.worker(name)).collect()
+fn total(runs: &Runs) -> Resources {
+    runs.iter().map(|(_, shape)| *shape).fold(Resources::default(), Resources::plus)
+}
+
+/// The rows of the runs' workers, each once.
+fn rows<'a>(catalog: &'a Catalog, runs: &Runs) -> Vec<&'a Worker> {
+    let names: BTreeSet<_> = runs.iter().map(|(worker, _)| worker).collect();
+    names.into_iter().filter_map(|name| catalog.worker(name)).collect()
 }

@@ -23,6 +23,7 @@ impl Region {
             free_bytes: free_mib * MIB,
             counted: self.catalog.reserved_on(&name(worker)),
             to_move: to_move.iter().map(|it| (it.id.clone(), 400 * MIB)).collect(),
+            has_shortage: false,
         };
         self.renew(worker, &[]);
         self.leases.record_memory(&name(worker), Some(report), self.now());
@@ -136,4 +137,22 @@ fn a_sandbox_that_has_moved_fills_its_new_worker_and_stays_there() {
     region.age += Duration::from_secs(600);
     region.report_memory("a", 4000, 4000, &[]);
     assert_eq!(region.finish_moves()[0].worker, name("a"));
+}
+
+#[test]
+fn checkpoints_are_given_up_only_in_a_shortage_and_a_builder_never_moves_for_memory() {
+    let mut region = Region::even(&["a", "b"], 1000);
+    let undoable = region.create_under(Policy { checkpoints: 1, ..Policy::default() });
+    let spec = Spec { metadata: pairs(&[(BUILDER_KEY, "1")]), ..Spec::default() };
+    let builder = region.create_from("base", spec, SameHost).unwrap();
+    region.report_memory("a", 0, 0, &[&builder, &undoable]);
+    region.report_memory("b", 4000, 4000, &[]);
+    region.checkpoint(&undoable).unwrap();
+    assert_eq!(region.finish_moves(), []);
+
+    let report = region.leases.memory(region.catalog.worker(&name("a")).unwrap()).unwrap();
+    let report = MemoryReport { has_shortage: true, ..report.clone() };
+    region.leases.record_memory(&name("a"), Some(report), region.now());
+    let landed: Vec<_> = region.finish_moves().into_iter().map(|it| it.id).collect();
+    assert_eq!(landed, [undoable.id]);
 }

@@ -42,13 +42,17 @@ impl Leader {
         }
     }
 
-    fn order(&mut self, Request { room, children }: &Request) -> Result<(), Rejection> {
+    fn plan(&mut self, Request { room, children }: &Request) -> Result<Command, Rejection> {
         let snapshot = self.region.snapshot_id();
-        let planner = self.region.planner();
         let source = Source::Named(called("base"));
-        let command = planner.fork(&source, snapshot, children, MINUTE, room.placement)?.unwrap();
-        self.queue.admit(planner, room, &command)?;
+        let fork = |it: Planner| it.fork(&source, snapshot, children, MINUTE, room.placement);
+        self.queue.plan(self.region.planner(), room, fork).map(Option::unwrap)
+    }
+
+    fn order(&mut self, request @ Request { room, children }: &Request) -> Result<(), Rejection> {
+        let command = self.plan(request)?;
         self.region.commit(command);
+        self.queue.charge(&self.region.catalog, room, self.region.age);
         let made = children.iter().map(|child| self.region.catalog.sandbox(&child.id).unwrap());
         self.running.extend(made.cloned());
         Ok(())
@@ -91,6 +95,21 @@ impl Leader {
             Some(ticket)
         };
         std::iter::from_fn(serve_one).collect()
+    }
+
+    /// Puts a sandbox of worker `a` in transit, and leaves that worker silent.
+    fn fail_over(&mut self, template: &str) -> Sandbox {
+        let policy = Policy { autosave: Some(MINUTE), failover: true, ..Policy::default() };
+        let spec = Spec { policy, ..Spec::default() };
+        let sandbox = self.region.create_from(template, spec, Placement::SameHost).unwrap();
+        self.region.silence("a", true);
+        self.region.end_run(&sandbox, EndReason::Failed("panic".into())).unwrap();
+        assert!(self.region.current(&sandbox).transit.is_some());
+        sandbox
+    }
+
+    fn plan_move(&mut self, sandbox: &Sandbox) -> Result<Command, Rejection> {
+        self.queue.plan_move(self.region.planner(), &sandbox.id, BASE).map(Option::unwrap)
     }
 
     /// Fills one worker of four places, and has a fork of three wait until it blocks.
@@ -189,10 +208,25 @@ fn a_request_waits_for_a_worker_under_pressure_but_not_for_room_that_cannot_come
     assert_eq!(leader.serve(), []);
     leader.region.renew("a", &[]);
     assert_eq!(leader.serve(), [ticket]);
+}
 
-    leader.region.commit(Command::Drain { worker: name("a"), draining: true, now: UnixMillis(0) });
-    let on_a = leader.request("one", 1, Placement::SameHost);
-    assert_eq!(leader.join(on_a), Err(NotQueued::NeverFits));
+#[test]
+fn a_request_waits_in_a_region_whose_workers_are_silent_draining_or_gone() {
+    let mut leader = Leader::of(&["a", "b"], 2);
+    let now = UnixMillis(0);
+    leader.region.silence("a", true);
+    leader.region.commit(Command::Drain { worker: name("b"), draining: true, now });
+    let first = leader.ask("one", 1).unwrap();
+    leader.region.age += MINUTE;
+    for worker in ["a", "b"] {
+        let removal = leader.region.planner().remove_worker(&name(worker));
+        leader.region.commit(removal.unwrap().unwrap());
+    }
+    let second = leader.ask("one", 5).unwrap();
+    assert_eq!(leader.queue.wanted().vcpus, 6);
+    leader.region.register(offer("c", 6, 6 * 512, Accelerator::Tcg));
+    leader.region.renew("c", &[]);
+    assert_eq!(leader.serve(), [first, second]);
 }
 
 #[test]
@@ -225,22 +259,109 @@ fn a_team_has_half_of_the_places_that_the_others_leave() {
 
 #[test]
 fn plans_that_are_made_together_do_not_take_the_same_memory() {
-    let mut leader = Leader::of(&["a"], 8);
-    let room_bytes = 3 * expected_bytes(Resources::default().plus(SHAPE));
-    let totals = WorkerMemory { budget_bytes: 1 << 30, ..WorkerMemory::default() };
-    let report = MemoryReport { totals, room_bytes, ..MemoryReport::default() };
-    leader.region.renew("a", &[]);
-    leader.region.leases.record_memory(&name("a"), Some(report), UnixMillis(0));
-    let [first, second, third] = [2, 2, 1].map(|width| {
-        let Request { room, children } = leader.request("one", width, Placement::Auto);
-        let source = Source::Named(called("base"));
-        let plan = leader.region.planner().fork(&source, BASE, &children, MINUTE, room.placement);
-        (room, plan.unwrap().unwrap())
+    let mut leader = Leader::of(&["a", "b"], 8);
+    for (worker, runs) in [("a", 3), ("b", 2)] {
+        let room_bytes = runs * expected_bytes(Resources::default().plus(SHAPE));
+        let totals = WorkerMemory { budget_bytes: 1 << 30, ..WorkerMemory::default() };
+        let report = MemoryReport { totals, room_bytes, ..MemoryReport::default() };
+        leader.region.renew(worker, &[]);
+        leader.region.leases.record_memory(&name(worker), Some(report), UnixMillis(0));
+    }
+    let [first, second, third, last] =
+        [2, 2, 2, 1].map(|it| leader.request("one", it, Placement::Auto));
+    let commands = [&first, &second].map(|request| leader.plan(request).unwrap());
+    assert!(leader.plan(&third).unwrap_err().is_for_lack_of_room());
+    commands.into_iter().for_each(|command| leader.region.commit(command));
+    assert_eq!(["a", "b"].map(|it| leader.region.catalog.reserved_on(&name(it)).vcpus), [2, 2]);
+    assert_eq!(leader.order(&last), Ok(()), "runs that have been applied count once");
+}
+
+#[test]
+fn a_block_delays_no_request_that_has_room_on_another_worker() {
+    let mut leader = Leader::of(&["a", "b"], 4);
+    leader.ask_with("small", 4, Placement::SameHost);
+    leader.ask_with("small", 3, Placement::OtherHost);
+    let wide = leader.ask_with("wide", 4, Placement::SameHost).unwrap();
+    leader.kill(4);
+    assert_eq!(leader.ask_with("small", 3, Placement::SameHost), None);
+    leader.running.rotate_left(3);
+    leader.kill(1);
+    assert_eq!(leader.ask_with("small", 1, Placement::SameHost), None);
+    leader.kill(2);
+
+    assert_eq!(leader.ask("small", 1), None, "a is emptier, but blocked");
+    assert_eq!(leader.running.last().unwrap().worker, name("b"));
+    let small = leader.ask("small", 1).unwrap();
+    leader.kill(1);
+    assert_eq!(leader.serve(), [small]);
+    assert_eq!(leader.running.last().unwrap().worker, name("b"));
+    leader.kill(3);
+    assert_eq!(leader.serve(), [wide]);
+}
+
+#[test]
+fn a_plan_that_is_not_committed_costs_its_team_no_turn() {
+    let mut leader = Leader::of(&["a"], 4);
+    leader.ask("one", 4);
+    let [first, second] = ["one", "two"].map(|team| leader.ask(team, 2).unwrap());
+    leader.kill(4);
+    let refused = leader.request("one", 1, Placement::Auto);
+    leader.plan(&refused).unwrap();
+    leader.queue.forget_plan(&refused.room.sandbox);
+    assert_eq!(leader.serve(), [first, second]);
+}
+
+#[test]
+fn a_sandbox_in_transit_comes_before_every_request_and_takes_only_its_own_room() {
+    let mut leader = Leader::of(&["a", "b"], 3);
+    leader.ask_with("one", 3, Placement::OtherHost);
+    let moving = leader.fail_over("base");
+    let waiting = leader.ask("one", 1).unwrap();
+    leader.kill(1);
+    assert_eq!(leader.serve(), []);
+    let landing = leader.plan_move(&moving).unwrap();
+    assert_eq!(leader.serve(), []);
+    leader.kill(1);
+    assert_eq!(leader.serve(), [waiting]);
+    assert!(leader.ask("two", 1).is_some());
+    leader.region.commit(landing);
+    assert_eq!(leader.region.current(&moving).worker, name("b"));
+}
+
+#[test]
+fn a_sandbox_in_transit_that_no_worker_could_take_delays_nothing() {
+    let mut leader = Leader::of(&["a"], 1);
+    let moving = leader.fail_over("base");
+    leader.region.register(offer("b", 1, 512, Accelerator::Kvm));
+    let template = leader.region.snapshot_id();
+    leader.region.build("b", template);
+    assert!(leader.plan_move(&moving).is_err());
+    assert_eq!(leader.ask("one", 1), None);
+}
+
+#[test]
+fn room_gathers_on_one_worker_for_a_large_sandbox_in_transit() {
+    let mut leader = Leader::of(&["a", "b", "c"], 2);
+    leader.ask_with("one", 4, Placement::OtherHost);
+    let (worker, snapshot) = (name("a"), leader.region.snapshot_id());
+    leader.region.commit(Command::HoldSnapshot { worker: name("a"), incarnation: FIRST, snapshot });
+    leader.region.commit(Command::AddTemplate {
+        name: "large".parse().unwrap(),
+        worker,
+        incarnation: FIRST,
+        snapshot,
+        shape: Shape { memory_mib: 1024, ..SHAPE },
+        layers: Vec::new(),
+        edition: None,
     });
-    let mut proposed = ProposedRuns::default();
-    proposed.add(leader.region.planner(), &first.0, &first.1).unwrap();
-    let overtaken = proposed.add(leader.region.planner(), &second.0, &second.1);
-    assert_eq!(overtaken, Err(Rejection::Overtaken(name("a"))));
-    leader.region.commit(first.1);
-    assert_eq!(proposed.add(leader.region.planner(), &third.0, &third.1), Ok(()));
+    let moving = leader.fail_over("large");
+    let [first, _] = [1; 2].map(|width| leader.ask("one", width).unwrap());
+    leader.kill(1);
+    assert_eq!(leader.serve(), []);
+    leader.running.swap(0, 1);
+    leader.kill(1);
+    assert_eq!(leader.serve(), [first], "the other worker is not kept");
+    leader.kill(1);
+    assert_eq!(leader.serve(), []);
+    assert!(leader.plan_move(&moving).is_ok());
 }

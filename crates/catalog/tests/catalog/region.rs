@@ -91,6 +91,7 @@ impl Region {
             leases: &self.leases,
             term_age: self.age,
             now: self.now(),
+            promises: None,
         }
     }
 

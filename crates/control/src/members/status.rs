@@ -54,7 +54,8 @@ impl OperatorService {
     pub(super) fn workers(&self) -> Vec<WorkerStatus> {
         let catalog = &*self.node.replica.catalog();
         let leases = &Leases::default();
-        let planner = Planner { catalog, leases, term_age: Duration::ZERO, now: now() };
+        let planner =
+            Planner { catalog, leases, term_age: Duration::ZERO, now: now(), promises: None };
         let status = |worker: &Worker| WorkerStatus {
             offer: (*worker.offer).clone(),
             silent: worker.silent,

@@ -89,6 +89,12 @@ impl Leadership {
 
     pub fn plan<T>(&self, catalog: &Catalog, plan: impl FnOnce(Planner) -> T) -> T {
         let leases = &self.leases.lock();
-        plan(Planner { catalog, leases, term_age: self.began.elapsed(), now: now() })
+        plan(Planner {
+            catalog,
+            leases,
+            term_age: self.began.elapsed(),
+            now: now(),
+            promises: None,
+        })
     }
 }

@@ -19,7 +19,7 @@ use forkyard_agent_protocol::build::{
 use forkyard_agent_protocol::envd::{Base64, Code};
 use forkyard_agent_protocol::link::AGENT_PORT;
 use forkyard_agent_protocol::streamed::{MessageError, Messages};
-use forkyard_catalog::{BUILD_LEASE, Item, TemplateChange};
+use forkyard_catalog::{BUILD_LEASE, BUILDER_KEY, Item, TemplateChange};
 use forkyard_model::{BuildId, CacheKey, Contents, Placement, Policy, SandboxId, Size, SnapshotId};
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -32,8 +32,6 @@ use super::{RENEW_EVERY, StepError, cache_key, step_error};
 use crate::operations::{CreateOptions, NewNetwork, NewSnapshot, Operations, Outcome};
 use crate::proxy::Proxy;
 
-/// The key of a builder's metadata that names its build.
-const METADATA_KEY: &str = "forkyard.build";
 /// A step's snapshot is kept for this long, which covers the time until the cache takes it over.
 const SNAPSHOT_TTL: Duration = Duration::from_secs(600);
 
@@ -128,7 +126,7 @@ impl<'a> BuildSandbox<'a> {
     pub async fn create(&self, at: SnapshotId, size: Size) -> Outcome<SandboxId> {
         let new = CreateOptions {
             template: at.into(),
-            metadata: [(METADATA_KEY.into(), self.build.to_string())].into(),
+            metadata: [(BUILDER_KEY.into(), self.build.to_string())].into(),
             env: [(IN_A_BUILD.into(), "1".into())].into(),
             policy: Policy { private_preview: true, ..Policy::default() },
             network: NewNetwork::default(),

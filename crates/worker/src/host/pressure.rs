@@ -105,7 +105,7 @@ impl Pressure {
     }
 
     /// Counts a run that was ordered at `since` against the room until the next measurement. The
-    /// leader has found room for it, but plans that the leader makes together do not see each other.
+    /// leader has found room for it, but by an older measurement, so the run may have to wait.
     pub async fn wait_for_room(&self, shape: Shape, since: Instant) -> Result<(), Error> {
         let expected = expected_bytes(Resources::default().plus(shape));
         let take = |room: &mut Room| {
@@ -194,4 +194,21 @@ fn measure(mut guests: Vec<Guest>, usage: Option<Arc<Usage>>) -> Reading {
     metrics::gauge!(stats::AVAILABLE_BYTES).set(available_bytes as f64);
     metrics::gauge!(stats::FREE_DISK_BYTES).set(free_disk_bytes as f64);
     Reading { available_bytes, free_disk_bytes, usage, guests }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::room::tests::{policy, reading};
+    use super::*;
+
+    #[tokio::test]
+    async fn a_start_that_finds_no_room_waits_for_a_measurement_that_has_some() {
+        let full = reading(&[1848], |usage| usage.spill_room_bytes = 0);
+        let room = watch::Sender::new(policy().room(&full));
+        let pressure = Pressure { policy: policy(), usage: watch::Sender::default(), room };
+        let mut start = Box::pin(pressure.wait_for_room(full.guests[0].shape, Instant::now()));
+        assert!(futures::poll!(&mut start).is_pending());
+        pressure.publish(policy().room(&reading(&[1848], |_| {})));
+        start.await.unwrap();
+    }
 }

@@ -145,6 +145,7 @@ impl Policy {
             free_bytes: unless_pressed(free.saturating_sub(coming)),
             counted: guests().map(|it| it.shape).fold(Resources::default(), Resources::plus),
             to_move: Vec::new(),
+            has_shortage: usage.shortage.is_some(),
         };
         Room {
             refusal: None,
@@ -163,7 +164,7 @@ pub mod tests {
 
     pub const MIB: u64 = 1 << 20;
 
-    fn policy() -> Policy {
+    pub fn policy() -> Policy {
         Policy {
             worker: "w".parse().unwrap(),
             memory_reserve_bytes: 100 * MIB,
@@ -258,8 +259,10 @@ pub mod tests {
         let report = pressed.report.unwrap();
         assert_eq!((report.room_bytes, report.free_bytes, pressed.max_spares), (0, 0, 0));
         assert_eq!(pressed.refusal, None, "checkpoints go on");
+        assert!(!report.has_shortage);
 
         let short = reading(&[432], |usage| usage.shortage = Some("the disk is full".into()));
+        assert!(policy().room(&short).report.unwrap().has_shortage);
         let refusal = policy().room(&short).refusal.unwrap();
         assert!(refusal.contains("short of memory: the disk is full"), "{refusal}");
 
