@@ -57,7 +57,8 @@ impl Reclaimer {
     pub fn begin_run(&mut self, is_new_sandbox: bool, is_in_a_build: bool) {
         // A template's cache became exempt before its capture.
         let is_from_a_template = self.is_in_a_build.swap(is_in_a_build, Ordering::Relaxed);
-        self.may_have_inherited = is_new_sandbox && !is_from_a_template && HAD_CACHE.load(Ordering::Relaxed);
+        self.may_have_inherited =
+            is_new_sandbox && !is_from_a_template && HAD_CACHE.load(Ordering::Relaxed);
     }
 
     /// Call this after each reply to the host, so that the work does not delay a handshake.
