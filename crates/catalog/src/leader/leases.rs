@@ -79,7 +79,6 @@ impl Leases {
             short_since: None,
         });
         renewal.at = now;
-        renewal.refusing = None;
         if let Some(cached) = cached {
             renewal.cached = cached.iter().copied().take(MAX_REPORTED_LAYERS).collect();
         }

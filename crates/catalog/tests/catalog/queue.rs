@@ -207,6 +207,9 @@ fn a_request_waits_for_a_worker_under_pressure_but_not_for_room_that_cannot_come
     let ticket = leader.join(request).unwrap();
     assert_eq!(leader.serve(), []);
     leader.region.renew("a", &[]);
+    assert_eq!(leader.serve(), [], "a worker that registers again still refuses");
+    let Region { leases, catalog, age, .. } = &mut leader.region;
+    leases.grant(catalog, &name("a"), FIRST, None, None, *age).unwrap();
     assert_eq!(leader.serve(), [ticket]);
 }
 
