@@ -84,11 +84,13 @@ impl Entry<'_> {
             self.stop_keeping(id);
             for child in stranded {
                 // A save of the child's own is whole in the store, so the run needs no lender, and
-                // descends from that save from now on. Format level 1 loses such a run too.
+                // descends from that save from now on. Its checkpoints go, since they may use layers
+                // that only the lender held. Format level 1 loses the run too.
                 match child.newer_save().filter(|_| self.catalog.level() >= DOUBTFUL_STARTS_LEVEL) {
                     Some(save) => {
                         self.reassign(&child.worker);
-                        self.store(Sandbox { snapshot: save.snapshot, ..child });
+                        let checkpoints = Vec::new();
+                        self.store(Sandbox { snapshot: save.snapshot, checkpoints, ..child });
                     }
                     None => self.handle_lost_run(child, EndReason::Failed(reason.clone()), now),
                 }

@@ -308,10 +308,15 @@ fn from_level_2_a_borrower_that_has_a_save_runs_on_when_its_lender_gives_up() {
         let (parent, _) = region.create_saved(false);
         let children = region.fork(&parent, 2, Placement::OtherHost).unwrap();
         region.wait(EVERY);
+        region.set(&children[0], Setting::Checkpoints(1)).unwrap();
+        region.checkpoint(&children[0]).unwrap();
         let saved = region.finish_save(&children[0]);
         region.abandon(children[0].snapshot);
         let child = region.current(&children[0]);
-        assert_eq!((child.snapshot, child.epoch), (saved, Epoch::FIRST));
+        assert_eq!(
+            (child.snapshot, child.epoch, child.checkpoints.len()),
+            (saved, Epoch::FIRST, 0)
+        );
         assert_eq!((child.state == State::Running, child.last_move.is_none()), (runs_on, runs_on));
         assert!(region.ending(&children[1]).is_some());
         crate::invariants::check(&region.catalog);
