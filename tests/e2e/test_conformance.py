@@ -29,6 +29,9 @@ from vmms import cgroups, limit, status, within_reach
 
 INHERITED = 48 * MIB
 FREED = 64 * MIB
+# A snapshot does not wait for the guest to report less free memory than this.
+UNREPORTED = 32 * MIB
+OWN_CHANGES = 16 * MIB
 PATIENT = {"request_timeout": PATIENCE_SECONDS}
 
 # These run in a guest. Chunks are compressed one by one, so a repeated MiB stays as large.
@@ -224,7 +227,7 @@ def test_what_a_guest_frees_leaves_the_host_and_its_snapshots(region, parent, ch
         size = snapshot["exclusiveBytes"]
         freed = region.metric(worker, "forkyard_freed_bytes_total", 'kind="memory"') - freed
         say(f"{given_back // MIB} MiB went back, and the snapshot added {size / MIB:.1f} MiB")
-        assert size < FREED / 2 < freed
+        assert size < UNREPORTED + OWN_CHANGES < FREED and freed > FREED / 2
 
         restored = Sandbox.create(snapshot["snapshotID"], timeout=LIFETIME_SECONDS, **PATIENT)
         assert is_discarded(restored) and ask_keeper(restored, "checksum") == checksum
