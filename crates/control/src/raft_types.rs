@@ -6,6 +6,9 @@ use forkyard_catalog::{Proposal, Rejection, Row};
 use openraft::EmptyNode;
 use openraft::type_config::alias;
 
+/// An append ends with the entry that takes it past this size.
+pub const APPEND_BYTES: usize = 8 << 20;
+
 openraft::declare_raft_types!(
     /// A membership has no addresses, so that a node can move.
     pub Types: D = Proposal, R = Result<(), Rejection>, Node = EmptyNode

@@ -15,9 +15,7 @@ use serde_bytes::ByteBuf;
 
 use super::Types;
 use crate::format::{Position, Progress, Vote, decode_entry, encode_entry};
-
-/// An append ends with the entry that takes it past this size.
-const APPEND_BYTES: usize = 8 << 20;
+use crate::raft_types::APPEND_BYTES;
 
 /// A message that names its receiver, so that a wrong address in `peers` cannot mix two nodes or
 /// two regions.

@@ -18,7 +18,7 @@ use super::blocking;
 use super::journal::{Journal, Slot, Write};
 use super::writer::Writer;
 use crate::format::{self, Position};
-use crate::raft_types::{Entry, LogId, Types, Vote};
+use crate::raft_types::{APPEND_BYTES, Entry, LogId, Types, Vote};
 
 #[derive(Clone)]
 pub struct Log {
@@ -97,6 +97,14 @@ impl RaftLogReader<Types> for Log {
         let mut entries = blocking(move || journal.entries(older)).await?;
         entries.extend(recent);
         Ok(entries)
+    }
+
+    /// Reads from disk only what one append can carry. The rest would be read again for the next.
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        let is_cached = self.cache.lock().tail.contains_key(&start);
+        let end =
+            if is_cached { end } else { self.end_of_prefix(start..end, APPEND_BYTES).await? };
+        self.try_get_log_entries(start..end).await
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {

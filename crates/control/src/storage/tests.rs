@@ -1,15 +1,15 @@
 use forkyard_catalog::{Change, Command, FORMAT_LEVEL, Key, Row};
 use forkyard_model::ClusterId;
-use openraft::StorageError;
 use openraft::storage::RaftStateMachine;
 use openraft::testing::log::{StoreBuilder, Suite};
+use openraft::{RaftLogReader, StorageError};
 use tempfile::TempDir;
 
 use super::journal::Write;
 use super::mirror::Mirror;
 use super::*;
 use crate::format::{self, Position, Progress};
-use crate::raft_types::{Entry, Types};
+use crate::raft_types::{APPEND_BYTES, Entry, Types};
 
 fn owner() -> Owner {
     Owner { node: 1 }
@@ -125,6 +125,22 @@ fn the_last_deferred_write_is_made_by_the_time_that_the_writer_has_stopped() {
     }
     drop(writer);
     assert_eq!(journal.get(Slot::Committed).unwrap(), Some(2_u64));
+}
+
+#[tokio::test]
+async fn no_more_is_read_for_a_follower_than_one_append_carries() {
+    let entry = |index| {
+        let command = Command::SetControl { id: 1, address: Some("a".repeat(APPEND_BYTES / 2)) };
+        let log_id = progress(index).applied.unwrap().into();
+        let entry = Entry { log_id, payload: openraft::EntryPayload::Normal(command.into()) };
+        (index, format::encode_entry(&entry).unwrap())
+    };
+    let dir = TempDir::new().unwrap();
+    journal(&dir).write([Write::Append((0..3).map(entry).collect())]).unwrap();
+    let (mut log, _) = open_folder(dir.path(), &owner(), Arc::default(), 0).unwrap();
+    for (start, count) in [(0, 2), (2, 1)] {
+        assert_eq!(log.limited_get_log_entries(start, 3).await.unwrap().len(), count);
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Requests that make the catalog large, and what must still work then.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use forkyard_catalog::{EndReason, Rejection, Sandbox};
@@ -13,6 +14,9 @@ use tempfile::TempDir;
 use crate::harness::*;
 use crate::members::{add, agree};
 use crate::store::Region;
+
+/// How many entries there are between two of Raft's snapshots.
+const ENTRIES: u64 = 1500;
 
 /// Makes a paused sandbox with about the most metadata and variables that are allowed.
 async fn largest(region: &Region) -> Sandbox {
@@ -39,6 +43,20 @@ async fn keep(region: &Region, sandbox: &Sandbox, count: usize) -> Vec<Result<()
     stream::iter(0..count).map(keep).buffer_unordered(100).collect().await
 }
 
+fn snapshot_of(nodes: &Nodes, node: usize) -> PathBuf {
+    nodes.configs[node].dir.join("raft.snapshot")
+}
+
+/// Makes enough entries for the first node to take a new snapshot, and returns its size.
+async fn compact(nodes: &Nodes) -> u64 {
+    let size = || snapshot_of(nodes, 0).metadata().ok().map(|file| file.len());
+    let before = size();
+    let entry = |_| nodes.client.delete_team(DeleteTeam { name: "none".parse().unwrap() });
+    let entries = stream::iter(0..ENTRIES).map(entry).buffer_unordered(100);
+    entries.for_each(async |it| it.unwrap()).await;
+    eventually(async || size().filter(|bytes| Some(*bytes) != before)).await
+}
+
 #[tokio::test]
 async fn a_catalog_past_the_size_of_one_object_is_backed_up_restored_and_sent_to_a_new_node() {
     let store = TempDir::new().unwrap();
@@ -48,15 +66,13 @@ async fn a_catalog_past_the_size_of_one_object_is_backed_up_restored_and_sent_to
     let backup = old.backup().await;
     drop(old);
 
-    let mut new = Region::start_with(store.path(), 1, |config| config.compact_every = 1500).await;
+    let mut new =
+        Region::start_with(store.path(), 1, |config| config.compact_every = ENTRIES).await;
+    // Once there has been a second snapshot, the log's start is gone, so no node can begin from it.
+    compact(&new.nodes).await;
     assert_eq!(new.restore(backup.cluster, None).await.unwrap().snapshots, 1400);
-    // Each call makes an entry, and after enough of them the log is cut back to a snapshot.
-    let entry = |_| new.nodes.client.delete_team(DeleteTeam { name: "none".parse().unwrap() });
-    stream::iter(0..1500).map(entry).buffer_unordered(100).for_each(async |it| it.unwrap()).await;
-    let snapshot_of = |nodes: &Nodes, node: usize| nodes.configs[node].dir.join("raft.snapshot");
-    let file = snapshot_of(&new.nodes, 0);
-    let bytes = eventually(async || Some(file.metadata().ok()?.len())).await;
-    assert!(bytes < 16 << 20, "{bytes}");
+    let bytes = compact(&new.nodes).await;
+    assert!((64 << 10..16 << 20).contains(&bytes), "{bytes}");
 
     let joining_node = new.nodes.joining_node();
     eventually(async || add(&new.nodes, joining_node).await.unwrap().then_some(())).await;
