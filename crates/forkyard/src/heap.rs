@@ -12,6 +12,10 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const TRIM_EVERY: Duration = Duration::from_secs(1);
 
+/// A thread that waits for blocking work has no hook in which to trim, so its heap goes back only
+/// when it ends. The threads take turns, so a longer wait would let a trickle of work keep them all.
+pub const BLOCKING_THREAD_LINGERS: Duration = Duration::from_millis(250);
+
 /// Hands the free parts of this thread's heap to [`give_back_periodically`].
 pub fn trim_now_and_then() {
     thread_local!(static LAST_TRIM: Cell<Instant> = Instant::now().into());

@@ -133,6 +133,7 @@ fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .on_thread_park(heap::trim_now_and_then)
+        .thread_keep_alive(heap::BLOCKING_THREAD_LINGERS)
         .build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_background();
