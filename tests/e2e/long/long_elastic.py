@@ -229,8 +229,13 @@ def test_with_nowhere_to_spill_the_one_over_its_share_waits_and_others_are_serve
     pool = ThreadPoolExecutor()
     written = pool.submit(greedy.write, "data", DATA_MIB)
     pool.shutdown(wait=False)
-    reason = wait_for("it to wait", lambda: region.memory_of(sandbox.sandbox_id)["waiting"], 60)
-    assert "short of memory" in reason and "spill" in reason
+
+    def reason():
+        return region.memory_of(sandbox.sandbox_id)["waiting"] or ""
+
+    # Its first waits may be short ones, while the worker frees what little it can.
+    lasting = "short of memory: the space for spilling it to disk is full"
+    wait_for("it to wait for lack of spill space", lambda: lasting in reason(), 60)
 
     bystander.write("kept", 4)
     bystander.check()
@@ -245,4 +250,4 @@ def test_with_nowhere_to_spill_the_one_over_its_share_waits_and_others_are_serve
     else:
         written.result()
     greedy.check()
-    wait_for("the reason to go", lambda: not region.memory_of(sandbox.sandbox_id)["waiting"], 30)
+    wait_for("the reason to go", lambda: not reason(), 30)
