@@ -171,7 +171,7 @@ impl Reconciler {
     fn origin_of(&mut self, order: &RunOrder, replaces_a_run: bool, revision: Revision) -> Origin {
         let snapshot = self.track(order.snapshot, revision).snapshot.clone();
         // A rollback takes the room of the run that it ends, and refusing it could lose both.
-        if !replaces_a_run && let Err(reason) = self.services.pressure.check(order.shape) {
+        if !replaces_a_run && let Err(reason) = self.services.pressure.check_size(order.shape) {
             return Origin::Refused { reason };
         }
         match OpenedOrder::open(order, replaces_a_run, &self.services.membership.keys) {
@@ -238,8 +238,11 @@ impl Reconciler {
         order.ordered_by.into_iter().for_each(|trace| _ = snapshot.ordered_by.set(trace));
         let destination = Destination::of(order);
         let is_save = destination == Destination::Store(UploadPurpose::Save);
-        // Pauses and saves free or protect state, so they go on under pressure.
-        let refusal = self.services.pressure.refusal().filter(|_| !is_save);
+        // Under pressure, pauses and saves go on, since they free or protect state. So does a
+        // fork's capture, whose children wait for room or run elsewhere.
+        let is_for_children =
+            || order.lent || assignment.runs.iter().any(|run| run.snapshot == order.snapshot);
+        let refusal = self.services.pressure.refusal().filter(|_| !is_save && !is_for_children());
         match (self.runs.get(&(order.source.clone(), order.epoch)), refusal) {
             // The last worker took this capture, and children may be running from it.
             _ if snapshot.changed.get().is_some() => {}

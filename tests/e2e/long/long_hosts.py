@@ -161,6 +161,18 @@ def test_a_worker_short_of_memory_refuses_starts_and_forks_but_pauses(host):
     assert sandbox.connect().files.read("note") == "kept"
 
 
+def test_a_sandbox_on_a_worker_that_refuses_work_is_forked_to_another(binary, scratch):
+    options = ["--workers=2", "--accelerator=tcg", "--worker-memory-mib=16384"]
+    with Region(binary, scratch / "region", options) as region:
+        sandbox = create()
+        sandbox.files.write("note", "kept")
+        worker = region.worker_of(sandbox.sandbox_id)
+        with region.down(worker, reserve_memory_mib=1 << 30):
+            pass
+        wait_for("it to refuse work", lambda: region.metric(worker, "forkyard_worker_refusing"))
+        assert fork(sandbox, "other-host").files.read("note") == "kept"
+
+
 @pytest.fixture
 def small_disk(scratch):
     disk = scratch / "disk"

@@ -35,6 +35,9 @@ const NEW_FOR: Duration = Duration::from_secs(30);
 /// How long a start waits for memory. This is long enough for idle guests to be shrunk.
 const ROOM_WAIT: Duration = Duration::from_secs(60);
 
+/// How long a start waits for a refusal to end. One that outlasts a few measurements tends to stay.
+const REFUSAL_WAIT: Duration = Duration::from_secs(10);
+
 /// The pager's last measurement. It is `None` until there is one, and for a pager that keeps no
 /// budget.
 pub type MemoryUsage = watch::Receiver<Option<Arc<Usage>>>;
@@ -72,7 +75,7 @@ impl Pressure {
         self.usage.subscribe()
     }
 
-    /// Why the worker takes no starts, forks or checkpoints for now.
+    /// Why the worker takes no starts or checkpoints for now.
     pub fn refusal(&self) -> Option<String> {
         self.room.borrow().refusal.clone()
     }
@@ -91,9 +94,8 @@ impl Pressure {
         _ = self.room.subscribe().wait_for(|room| room.max_spares != known).await;
     }
 
-    /// Says why a new run of this shape is refused, if it is.
-    pub fn check(&self, shape: Shape) -> Result<(), String> {
-        self.refusal().map_or(Ok(()), Err)?;
+    /// Says why a run of this shape could never start here, if it could not.
+    pub fn check_size(&self, shape: Shape) -> Result<(), String> {
         match self.usage().borrow().as_ref() {
             Some(usage) if shape.memory_bytes() > usage.budget_bytes => {
                 let budget = usage.budget_bytes >> 20;
@@ -109,14 +111,16 @@ impl Pressure {
     pub async fn wait_for_room(&self, shape: Shape, since: Instant) -> Result<(), Error> {
         let expected = expected_bytes(Resources::default().plus(shape));
         let take = |room: &mut Room| {
-            let left = room.start_bytes.checked_sub(expected);
+            let left = room.start_bytes.checked_sub(expected).filter(|_| room.refusal.is_none());
             left.map(|left| room.start_bytes = left).is_some()
         };
         let mut measurements = self.room.subscribe();
         while !self.room.send_if_modified(take) {
-            if timeout_at((since + ROOM_WAIT).into(), measurements.changed()).await.is_err() {
-                let cause = "its sandboxes leave no room for another";
-                return Err(Error::Refusing(self.policy.short_of_memory(cause)));
+            let no_room = || self.policy.short_of_memory("its sandboxes leave no room for another");
+            let (wait, reason) =
+                self.refusal().map_or_else(|| (ROOM_WAIT, no_room()), |it| (REFUSAL_WAIT, it));
+            if timeout_at((since + wait).into(), measurements.changed()).await.is_err() {
+                return Err(Error::Refusing(reason));
             }
         }
         Ok(())
@@ -209,6 +213,21 @@ mod tests {
         let mut start = Box::pin(pressure.wait_for_room(full.guests[0].shape, Instant::now()));
         assert!(futures::poll!(&mut start).is_pending());
         pressure.publish(policy().room(&reading(&[1848], |_| {})));
+        start.await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_start_that_meets_a_refusal_waits_a_little_for_it_to_end() {
+        let short = reading(&[24], |usage| usage.shortage = Some("the disk is full".into()));
+        let shape = short.guests[0].shape;
+        let room = watch::Sender::new(policy().room(&short));
+        let pressure = Pressure { policy: policy(), usage: watch::Sender::default(), room };
+        let late = pressure.wait_for_room(shape, Instant::now() - REFUSAL_WAIT).await;
+        assert!(late.unwrap_err().to_string().contains("short of memory: the disk is full"));
+
+        let mut start = Box::pin(pressure.wait_for_room(shape, Instant::now()));
+        assert!(futures::poll!(&mut start).is_pending());
+        pressure.publish(policy().room(&reading(&[24], |_| {})));
         start.await.unwrap();
     }
 }
