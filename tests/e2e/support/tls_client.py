@@ -1,5 +1,6 @@
 """Run by the tests of TLS, in a process that trusts the gateway's CA from its start."""
 
+import asyncio
 import hashlib
 import os
 import re
@@ -10,7 +11,7 @@ import subprocess
 import httpx
 import pandastack
 from e2b import Sandbox
-from websockets.sync.client import connect
+from websockets.asyncio.client import connect
 
 from paths import SUPPORT
 from sandboxes import PATIENCE_SECONDS, create, fork, shell
@@ -57,11 +58,17 @@ def previews(sandbox: Sandbox) -> None:
     assert (seen["headers"]["host"], seen["headers"]["cookie"]) == (host, "a=1; b=2")
     assert seen["headers"]["x-forwarded-proto"] == "https"
     assert seen["sha256"] == hashlib.sha256(b"body").hexdigest()
+    asyncio.run(websocket(host, trust))
 
+
+async def websocket(host: str, trust: ssl.SSLContext) -> None:
+    # The blocking client reads and writes one TLS socket from two threads, which OpenSSL does not
+    # allow, and loses a handshake now and then.
     line = socket.create_connection((GATEWAY.host, GATEWAY.port))
-    with connect(f"wss://{host}/", sock=line, ssl=trust, open_timeout=PATIENCE_SECONDS) as echo:
-        echo.send("over TLS")
-        assert echo.recv(PATIENCE_SECONDS) == "over TLS"
+    url = f"wss://{host}/"
+    async with connect(url, sock=line, ssl=trust, open_timeout=PATIENCE_SECONDS) as echo:
+        await echo.send("over TLS")
+        assert await asyncio.wait_for(echo.recv(), PATIENCE_SECONDS) == "over TLS"
 
 
 sandbox = create()
